@@ -1,0 +1,119 @@
+"""A batch of arrays that differ in shape."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, Self, SupportsIndex, overload
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+
+class Ragged:
+    """Arrays of one dtype and rank but different shapes, stored without padding.
+
+    `values` is flat: each row's elements in C order, row after row. `shapes` is an int64
+    array with one line for each row, and row `i` is `values[offsets[i] : offsets[i + 1]]`.
+
+    >>> batch = Ragged.fromlist([np.array([1, 2, 3]), np.array([4])])
+    >>> batch[1]
+    array([4])
+    >>> batch.padded(0).tolist()
+    [[1, 2, 3], [4, 0, 0]]
+    """
+
+    __slots__ = ("offsets", "shapes", "values")
+
+    values: NDArray[Any]
+    shapes: NDArray[np.int64]
+    offsets: NDArray[np.int64]
+
+    def __init__(self, values: ArrayLike, shapes: ArrayLike) -> None:
+        self.values = np.asarray(values)
+        self.shapes = np.asarray(shapes).astype(np.int64, casting="same_kind", copy=False)
+        if self.values.ndim != 1 or self.shapes.ndim != 2 or (self.shapes < 0).any():
+            raise ValueError(
+                "Ragged needs flat values and a (rows, rank) array of sizes of zero or more, but "
+                f"got values of shape {self.values.shape} and shapes of shape {self.shapes.shape}."
+            )
+        self.offsets = np.zeros(len(self.shapes) + 1, np.int64)
+        np.cumsum(self.shapes.prod(1), out=self.offsets[1:])
+        if self.offsets[-1] != len(self.values):
+            raise ValueError(
+                f"The shapes describe {self.offsets[-1]} elements, "
+                f"but there are {len(self.values)} values."
+            )
+
+    @classmethod
+    def fromlist(cls, rows: Sequence[ArrayLike]) -> Self:
+        """Pack one or more arrays that share a dtype and a rank."""
+        arrays = [np.asarray(row) for row in rows]
+        if not arrays:
+            raise ValueError("Ragged.fromlist needs at least one row, to know the dtype and rank.")
+        first = arrays[0]
+        for index, array in enumerate(arrays):
+            if array.dtype != first.dtype or array.ndim != first.ndim:
+                raise ValueError(
+                    f"Row {index} is {array.dtype} of rank {array.ndim}, but row 0 is "
+                    f"{first.dtype} of rank {first.ndim}. Give all rows one dtype and rank."
+                )
+        shapes = np.array([array.shape for array in arrays], np.int64)
+        return cls(np.concatenate(arrays, axis=None, dtype=first.dtype), shapes)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """The dtype of every row."""
+        return self.values.dtype
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def __iter__(self) -> Iterator[NDArray[Any]]:
+        return (self[index] for index in range(len(self)))
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> NDArray[Any]: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "Ragged": ...
+
+    def __getitem__(self, index: SupportsIndex | slice) -> "NDArray[Any] | Ragged":
+        """Return a view of one row, or a slice of the rows."""
+        if isinstance(index, slice):
+            return self._slice(range(len(self))[index])
+        row = operator.index(index)
+        if not -len(self) <= row < len(self):
+            raise IndexError(f"Row {row} is out of range for {len(self)} rows.")
+        row %= len(self)
+        return self.values[self.offsets[row] : self.offsets[row + 1]].reshape(self.shapes[row])
+
+    def _slice(self, rows: range) -> "Ragged":
+        if not rows:
+            return Ragged(self.values[:0], self.shapes[:0])
+        if rows.step != 1:
+            return Ragged.fromlist([self[row] for row in rows])
+        # The loader cuts every batch this way, so skip the constructor's checks.
+        part = object.__new__(Ragged)
+        offsets = self.offsets[rows.start : rows.stop + 1]
+        part.values = self.values[offsets[0] : offsets[-1]]
+        part.shapes = self.shapes[rows.start : rows.stop]
+        part.offsets = offsets - offsets[0]
+        return part
+
+    def padded(self, fill: Any = 0) -> NDArray[Any]:
+        """Return one array as large as the largest row in each dimension, with `fill` around."""
+        size = self.shapes.max(0, initial=0)
+        out = np.full((len(self), *size), fill, self.dtype)
+        if not len(size):
+            out[:] = self.values
+        elif (self.shapes[:, 1:] == size[1:]).all():
+            real = np.arange(size[0]) < self.shapes[:, :1]
+            out[real] = self.values.reshape(self.shapes[:, 0].sum(), *size[1:])
+        else:
+            for index, row in enumerate(self):
+                out[(index, *map(slice, row.shape))] = row
+        return out
+
+    def __repr__(self) -> str:
+        return f"Ragged({len(self)} rows, {self.dtype}, shapes={self.shapes[:4].tolist()}" + (
+            "...)" if len(self) > 4 else ")"
+        )
