@@ -1,0 +1,138 @@
+"""One array as a record: msgpack `[dtype, shape, data]`, with the data in C order."""
+
+import functools
+import math
+import re
+import reprlib
+import sys
+from typing import Any
+
+import msgpack
+import numpy as np
+from numpy.typing import NDArray
+
+# Text from a record reaches np.dtype only in this form: no objects, fields or empty items.
+_PLAIN = re.compile(r"[<>|][biufcmMSUV][1-9]\d{0,9}(\[\d{0,9}[a-zA-Z]{1,2}\])?", re.ASCII)
+_MAX_RANK = 64
+MAX_BYTES = 2**32 - 1  # The largest msgpack bin.
+_MAX_HEADER = 1024
+_LARGE = 1 << 15  # From this many bytes, a copy costs more than the work to avoid it.
+
+
+def as_array(value: Any) -> NDArray[Any]:
+    """View an array, a NumPy scalar or a CPU tensor as a plain NumPy array."""
+    # Neither kind of value can exist unless its module has been imported.
+    torch, masked = sys.modules.get("torch"), sys.modules.get("numpy.ma")
+    if isinstance(value, getattr(masked, "MaskedArray", ())):
+        raise TypeError("A masked array would lose its mask. Store its data and mask apart.")
+    if isinstance(value, getattr(torch, "Tensor", ())):
+        try:
+            value = value.detach().resolve_conj().resolve_neg().numpy()
+        except (TypeError, RuntimeError) as error:
+            raise TypeError(
+                f"Cannot store a {value.dtype} tensor on {value.device}: {error}. Make it a dense "
+                "CPU tensor with a dtype that NumPy has, as in tensor.cpu().float()."
+            ) from error
+    if not hasattr(value, "__array__"):
+        raise TypeError(
+            f"Expected an array or a CPU tensor, but got {type(value).__name__} "
+            f"{reprlib.repr(value)}. Give it a dtype with np.asarray(value, dtype)."
+        )
+    return np.asarray(value)
+
+
+@functools.lru_cache(256)
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """Return the text that a dtype is stored as, if that text reads back as the same dtype."""
+    if not _PLAIN.fullmatch(dtype.str) or dtype.names is not None or np.dtype(dtype.str) != dtype:
+        raise TypeError(
+            f"Cannot store an array of dtype {dtype}. Convert it to numbers, booleans, dates or "
+            "fixed-width strings; a structured array can go in a 'tree' as a dict of its fields."
+        )
+    return dtype.str
+
+
+@functools.lru_cache(4096)
+def header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    """Return the bytes of a record that come before the data."""
+    name = dtype_name(dtype)
+    size = math.prod(shape) * dtype.itemsize
+    if size > MAX_BYTES:
+        raise ValueError(f"An array must be under 4 GiB, but this one has {size} bytes. Split it.")
+    # msgpack has no call for a bin's header alone: swap the empty bin's for the right one.
+    tag, width = (b"\xc4", 1) if size < 1 << 8 else (b"\xc5", 2) if size < 1 << 16 else (b"\xc6", 4)
+    start: bytes = msgpack.packb((name, shape, b""))[:-2]
+    return start + tag + size.to_bytes(width, "big")
+
+
+def encode_array(value: Any) -> bytes:
+    """Store an array of any plain dtype and any strides, or a CPU tensor."""
+    if type(value) is not np.ndarray:
+        value = as_array(value)
+    start = header(value.dtype, value.shape)
+    if value.nbytes < _LARGE:
+        return start + value.tobytes()
+    return b"".join((start, np.ascontiguousarray(value).reshape(-1).view(np.uint8).data))
+
+
+def _damaged(fault: str) -> ValueError:
+    return ValueError(
+        f"Not a stored array: {fault}. It is damaged, or was written as another type."
+    )
+
+
+@functools.lru_cache(4096)
+def _measure(name: Any, shape: Any) -> tuple[np.dtype[Any], int]:
+    """Check a stored dtype and shape, and return the dtype and the size of the data."""
+    if not isinstance(name, str) or not _PLAIN.fullmatch(name):
+        raise ValueError(f"{reprlib.repr(name)} is not a plain dtype")
+    if not (
+        type(shape) is tuple
+        and len(shape) <= _MAX_RANK
+        and all(type(size) is int and size >= 0 for size in shape)
+    ):
+        raise ValueError(f"{reprlib.repr(shape)} is not a shape")
+    dtype = np.dtype(name)
+    return dtype, math.prod(shape) * dtype.itemsize
+
+
+def build(name: Any, shape: Any, data: Any) -> NDArray[Any]:
+    """Make a writable array from the three stored parts, once they are seen to agree."""
+    try:
+        dtype, size = _measure(name, shape)
+        if type(data) is not bytes:
+            raise ValueError(f"its data is {type(data).__name__}, not bytes")
+        if len(data) != size:
+            raise ValueError(f"{dtype} of shape {shape} needs {size} bytes, but has {len(data)}")
+        return np.ndarray(shape, dtype, data).copy()
+    except (TypeError, ValueError) as error:
+        raise _damaged(str(error)) from None
+
+
+def read_header(record: bytes | memoryview) -> tuple[np.dtype[Any], tuple[int, ...], bytes] | None:
+    """Return dtype, shape and header of a sound record in the form that we write, or None."""
+    start = bytes(record[:_MAX_HEADER])
+    unpacker = msgpack.Unpacker(use_list=False, max_buffer_size=_MAX_HEADER)
+    unpacker.feed(start)
+    try:
+        unpacker.read_array_header()
+        name, shape = unpacker.unpack(), unpacker.unpack()
+        dtype, size = _measure(name, shape)
+        expected = header(dtype, shape)
+    except (TypeError, ValueError, msgpack.UnpackException):
+        return None
+    if not start.startswith(expected) or len(record) != len(expected) + size:
+        return None
+    return dtype, shape, expected
+
+
+def decode_array(record: bytes) -> NDArray[Any]:
+    """Read an array. It is writable, and shares no memory with the record."""
+    if len(record) >= _LARGE and (found := read_header(record)):
+        dtype, shape, start = found
+        return np.ndarray(shape, dtype, record, len(start)).copy()
+    try:
+        name, shape, data = msgpack.unpackb(record, use_list=False, max_array_len=_MAX_RANK)
+    except (TypeError, ValueError) as error:
+        raise _damaged(f"it is not msgpack [dtype, shape, data] ({error!r})") from None
+    return build(name, shape, data)

@@ -1,0 +1,132 @@
+"""Nested lists and dicts: `msgpack`, and `tree`, which also holds arrays."""
+
+import reprlib
+from collections.abc import Callable
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from granular.codecs import arrays
+
+_LEAVES = frozenset([str, int, float, bool, bytes, type(None)])
+# msgpack allocates a list as soon as it reads the length. Longer ones are checked first.
+_TRUSTED_LENGTH = 4096
+
+
+def _is_number(value: Any) -> bool:
+    """Tell whether this is a NumPy scalar that a Python number holds exactly."""
+    return isinstance(value, np.generic) and value.dtype.kind in "biuf" and value.itemsize <= 8
+
+
+def _convert(value: Any) -> Any:
+    """Convert or refuse a value that msgpack does not know."""
+    if _is_number(value):
+        return value.item()
+    if isinstance(value, int):
+        raise OverflowError(
+            f"msgpack holds integers from -2**63 to 2**64 - 1, but got one of "
+            f"{value.bit_length()} bits. Give it a key of the type 'int'."
+        )
+    remedy = "Use the type 'tree' for arrays" if hasattr(value, "__array__") else "Convert it"
+    raise TypeError(
+        f"Cannot store {type(value).__name__} {reprlib.repr(value)}: msgpack holds None, "
+        f"booleans, numbers, strings, bytes, lists and dicts. {remedy}."
+    )
+
+
+def _key(value: Any) -> Any:
+    return tuple(map(_key, value)) if isinstance(value, list) else value
+
+
+def _dict(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
+    return {_key(key): value for key, value in pairs}
+
+
+def _unpack(record: bytes, list_hook: Callable[[list[Any]], Any] | None) -> Any:
+    try:
+        return msgpack.unpackb(
+            record, strict_map_key=False, list_hook=list_hook, max_array_len=_TRUSTED_LENGTH
+        )
+    except (TypeError, ValueError):
+        pass  # A tuple as a key, a long list, or damage.
+    try:
+        unpacker = msgpack.Unpacker(max_buffer_size=len(record))
+        unpacker.feed(record)
+        unpacker.skip()  # Builds nothing, and fails unless every promised item is there.
+        return msgpack.unpackb(
+            record, strict_map_key=False, list_hook=list_hook, object_pairs_hook=_dict
+        )
+    except (TypeError, RecursionError, UnicodeDecodeError, msgpack.UnpackException) as error:
+        raise _damaged(error) from None
+    except msgpack.ExtraData as error:
+        raise _damaged(error) from None
+
+
+def _damaged(error: Exception) -> ValueError:
+    return ValueError(
+        f"Not a msgpack value ({type(error).__name__}: {error}). "
+        "It is damaged, or was written as another type."
+    )
+
+
+def encode_msgpack(value: Any) -> bytes:
+    """Store nested lists and dicts of plain values."""
+    record: bytes = msgpack.packb(value, default=_convert)
+    return record
+
+
+def decode_msgpack(record: bytes) -> Any:
+    """Read nested lists and dicts. Tuples return as lists, except as keys."""
+    return _unpack(record, None)
+
+
+def _is_array(items: list[Any]) -> bool:
+    return (
+        len(items) == 4
+        and isinstance(items[0], str)
+        and items[0] == "_"
+        and isinstance(items[1], str)
+        and isinstance(items[2], list)
+        and isinstance(items[3], (bytes, bytearray, memoryview))
+    )
+
+
+def _lower(value: Any) -> Any:
+    """Replace each array with the list that stands for it."""
+    if type(value) in _LEAVES:
+        return value
+    if isinstance(value, dict):
+        for key in value:
+            if isinstance(key, tuple):
+                _lower(key)
+        return {key: _lower(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)) and not isinstance(value, msgpack.ExtType):
+        items = [_lower(item) for item in value]
+        if _is_array(items):
+            raise ValueError(
+                f"A tree cannot hold {reprlib.repr(value)}: a list of '_', a string, a list and "
+                "bytes would read back as an array. Change it, or use the type 'msgpack'."
+            )
+        return items
+    if isinstance(value, (str, bytes)) or _is_number(value) or not hasattr(value, "__array__"):
+        return value
+    array = arrays.as_array(value)
+    return ["_", arrays.dtype_name(array.dtype), array.shape, array.tobytes()]
+
+
+def _lift(items: list[Any]) -> Any:
+    return arrays.build(items[1], tuple(items[2]), items[3]) if _is_array(items) else items
+
+
+def encode_tree(value: Any) -> bytes:
+    """Store nested lists and dicts of plain values, arrays and CPU tensors."""
+    try:
+        return encode_msgpack(_lower(value))
+    except RecursionError:
+        raise ValueError("The tree contains itself, or is nested too deeply. Flatten it.") from None
+
+
+def decode_tree(record: bytes) -> Any:
+    """Read nested lists and dicts with writable arrays. Tuples return as lists, except as keys."""
+    return _unpack(record, _lift)
