@@ -16,7 +16,7 @@ Ints = NDArray[np.int64]
 
 
 class _Field:
-    """Reads a msgpack item that is a tag byte and a big-endian number, from each of many records."""
+    """Reads one msgpack item, a tag byte and a big-endian number, from each of many records."""
 
     def __init__(self, widths: dict[int, int]) -> None:
         """Take the size of the number after each tag; 0 means that the tag is the number."""

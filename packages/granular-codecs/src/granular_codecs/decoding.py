@@ -1,0 +1,127 @@
+"""Read JPEG and PNG files: with simplejpeg where it gives Pillow's pixels, else with Pillow."""
+
+import io
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from granular.ragged import Ragged
+from granular_codecs.pixels import JPEG_MAGIC, Pixels, is_upright, to_pixels, upright
+
+if TYPE_CHECKING:
+    from PIL.ImageFile import ImageFile
+
+    from bagfile import Records
+
+Shape = tuple[int, ...]
+
+_METADATA_MARKER = b"\xff\xe1"  # Starts a JPEG's EXIF and XMP segments.
+
+
+def decode_image(record: bytes) -> Pixels:
+    """Decode a JPEG or PNG file to a writable array of shape (H, W) or (H, W, C)."""
+    record = bytes(record)
+    shape = _plain_jpeg_shape(record)
+    if shape is None:
+        return _decode_with_pillow(record)
+    out = np.empty(shape, np.uint8)
+    _decode_into(out, record)
+    return out
+
+
+def decode_images(records: "Records") -> Pixels | Ragged | list[Any]:
+    """Decode images into one array, or a `Ragged`, or a list if their dtypes or ranks differ."""
+    files = records.tolist()
+    plain = [_plain_jpeg_shape(file) for file in files]
+    shapes = [shape for shape in plain if shape is not None]
+    if len(shapes) < len(files) or len(set(map(len, shapes))) > 1:
+        return _collate([decode_image(file) for file in files])
+    out: Pixels | Ragged
+    if len(set(shapes)) == 1:
+        out = np.empty((len(files), *shapes[0]), np.uint8)
+    else:
+        out = Ragged(np.empty(np.prod(shapes, 1).sum(), np.uint8), shapes)
+    for row, file in zip(out, files, strict=True):
+        _decode_into(row, file)
+    return out
+
+
+def _collate(images: list[Pixels]) -> Pixels | Ragged | list[Any]:
+    if len({(image.dtype, image.ndim) for image in images}) > 1:
+        return images
+    if len({image.shape for image in images}) > 1:
+        return Ragged.fromlist(images)
+    return np.stack(images)
+
+
+def _plain_jpeg_shape(file: bytes) -> Shape | None:
+    """Return the shape of an upright, grey or colour JPEG within the pixel limit, or None."""
+    import simplejpeg
+    from PIL import Image
+
+    if not file.startswith(JPEG_MAGIC):
+        return None
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(file)
+    except (ValueError, KeyError):  # It raises KeyError for a rare subsampling.
+        return None
+    if Image.MAX_IMAGE_PIXELS is not None and height * width > Image.MAX_IMAGE_PIXELS:
+        return None
+    if _METADATA_MARKER in file and not is_upright(_open(file)):
+        return None
+    return {"Gray": (height, width), "YCbCr": (height, width, 3)}.get(colours)
+
+
+def _decode_into(out: Pixels, file: bytes) -> None:
+    import simplejpeg
+
+    colours = "RGB" if out.ndim == 3 else "GRAY"
+    try:
+        simplejpeg.decode_jpeg(file, colours, fastdct=False, fastupsample=False, buffer=out)
+    except ValueError:
+        # It also refuses harmless flaws, such as stray bytes between segments.
+        out[...] = _decode_with_pillow(file)
+
+
+def _unreadable(error: Exception) -> ValueError:
+    return ValueError(
+        f"Not a readable JPEG or PNG file ({error}). It is damaged, or is of another type."
+    )
+
+
+def _open(file: bytes) -> "ImageFile":
+    from PIL import Image
+
+    try:
+        return Image.open(io.BytesIO(file), formats=("JPEG", "PNG"))
+    except Image.DecompressionBombError as error:
+        raise ValueError(f"{error} If it is real, raise PIL.Image.MAX_IMAGE_PIXELS.") from None
+    except OSError as error:
+        raise _unreadable(error) from None
+
+
+def _decode_with_pillow(file: bytes) -> Pixels:
+    image = _open(file)
+    try:
+        layout = image.tile[0].args if image.format == "PNG" and image.tile else None
+        if layout in ("LA;16B", "RGB;16B", "RGBA;16B"):
+            return _decode_deep_png(file, str(layout))
+        return to_pixels(image)
+    except (OSError, SyntaxError) as error:
+        raise _unreadable(error) from None
+
+
+def _decode_deep_png(file: bytes, layout: str) -> Pixels:
+    """Read several 16-bit channels, of which Pillow by itself keeps only the high bytes."""
+
+    def unpack(layout: str) -> "ImageFile":
+        image = _open(file)
+        image.tile = [tile._replace(args=layout) for tile in image.tile]
+        return image
+
+    if layout == "LA;16B":
+        image = unpack("RGBA")  # The four bytes of each pixel, untouched.
+        return upright(np.asarray(image).view(">u2").astype(np.uint16), image)
+    # Read as little-endian, the bytes that it keeps are the low ones.
+    image, low = unpack(layout), unpack(layout.replace("16B", "16L"))
+    return upright(np.asarray(image).astype(np.uint16) << 8 | np.asarray(low), image)
