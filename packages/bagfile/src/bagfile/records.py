@@ -1,6 +1,7 @@
 """A batch of records, as spans of one buffer."""
 
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -45,9 +46,11 @@ class Records:
 
     def __iter__(self) -> Iterator[memoryview]:
         """Yield a read-only view of each record."""
-        view = self.buffer.data
-        spans = zip(self.starts.tolist(), (self.starts + self.sizes).tolist(), strict=True)
-        return (view[start:stop] for start, stop in spans)
+        view = self.buffer.data.toreadonly()
+        return (view[start:stop] for start, stop in self._spans())
+
+    def _spans(self) -> Iterator[tuple[int, int]]:
+        return zip(self.starts.tolist(), (self.starts + self.sizes).tolist(), strict=True)
 
     def __getitem__(self, which: slice | NDArray[Any]) -> "Records":
         """Select some of the records."""
@@ -77,6 +80,8 @@ class Records:
             return np.empty((len(self), width), np.uint8)
         if self.sizes.min() < width:
             raise ValueError(f"A record has fewer than {width} bytes.")
+        if width >= 1 << 20:  # A NumPy item cannot reach 2 GiB, and a loop costs nothing here.
+            return np.stack([self.buffer[start : start + width] for start in self.starts.tolist()])
         rows: Bytes = windows(self.buffer, f"V{width}")[self.starts].view(np.uint8)
         return rows.reshape(len(self), width)
 
@@ -85,7 +90,32 @@ class Records:
         width = self.width()
         if width is not None:
             return self.head(width).reshape(-1)
-        return np.frombuffer(bytearray().join(list(self)), np.uint8)
+        # Grouping has a fixed cost and copies twice, so it pays for many small records.
+        if len(self) >= 1024 and self.sizes.max() < 1 << 20 and self.sizes.mean() < 1536:
+            return self._join_in_groups()
+        view = self.buffer.data
+        return np.frombuffer(bytearray().join([view[a:b] for a, b in self._spans()]), np.uint8)
+
+    def _join_in_groups(self) -> Bytes:
+        """Copy records of `w` to `2w - 1` bytes together, as their first and last `w` bytes.
+
+        The two parts overlap and cover the record, and no byte outside it is touched.
+        """
+        ends = np.cumsum(self.sizes)
+        out = np.empty(ends[-1], np.uint8)
+        bit_lengths = np.frexp(self.sizes)[1].astype(np.uint8)
+        order = bit_lengths.argsort(kind="stable")
+        starts, sizes, ends = self.starts[order], self.sizes[order], ends[order]
+        stops, begins = starts + sizes, ends - sizes
+        edges = np.bincount(bit_lengths).cumsum().tolist()
+        for power, (a, b) in enumerate(pairwise(edges)):
+            if a < b:
+                width = 1 << power
+                item = np.dtype((np.void, width))
+                source, target = windows(self.buffer, item), windows(out, item)
+                target[begins[a:b]] = source[starts[a:b]]
+                target[ends[a:b] - width] = source[stops[a:b] - width]
+        return out
 
     def tolist(self) -> list[bytes]:
         """Copy each record into a `bytes` object."""
@@ -93,4 +123,5 @@ class Records:
         if width and width <= 1024:
             rows: list[bytes] = windows(self.buffer, f"V{width}")[self.starts].tolist()
             return rows
-        return [view.tobytes() for view in self]
+        view = self.buffer.data
+        return [view[a:b].tobytes() for a, b in self._spans()]

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 
 Shape = tuple[int, ...]
 
-_METADATA_MARKER = b"\xff\xe1"  # Starts a JPEG's EXIF and XMP segments.
+# Markers of a JPEG's segments: the pixels, and those that cannot hold an orientation.
+_SCAN = b"\xff\xda"
+_OTHERS = frozenset([0xC0, 0xC1, 0xC2, 0xC4, 0xDB, 0xDD, 0xE0, *range(0xE2, 0xF0), 0xFE])
 
 
 def decode_image(record: bytes) -> Pixels:
@@ -67,9 +69,17 @@ def _plain_jpeg_shape(file: bytes) -> Shape | None:
         return None
     if Image.MAX_IMAGE_PIXELS is not None and height * width > Image.MAX_IMAGE_PIXELS:
         return None
-    if _METADATA_MARKER in file and not is_upright(_open(file)):
+    if _may_be_turned(file) and not is_upright(_open(file)):
         return None
     return {"Gray": (height, width), "YCbCr": (height, width, 3)}.get(colours)
+
+
+def _may_be_turned(file: bytes) -> bool:
+    """Look for EXIF, XMP or anything odd ahead of a JPEG's pixels, as asking Pillow is slow."""
+    at = 2
+    while at + 4 <= len(file) and file[at] == 0xFF and file[at + 1] in _OTHERS:
+        at += 2 + (file[at + 2] << 8 | file[at + 3])
+    return file[at : at + 2] != _SCAN
 
 
 def _decode_into(out: Pixels, file: bytes) -> None:
@@ -96,7 +106,7 @@ def _open(file: bytes) -> "ImageFile":
         return Image.open(io.BytesIO(file), formats=("JPEG", "PNG"))
     except Image.DecompressionBombError as error:
         raise ValueError(f"{error} If it is real, raise PIL.Image.MAX_IMAGE_PIXELS.") from None
-    except OSError as error:
+    except (OSError, ValueError) as error:
         raise _unreadable(error) from None
 
 
@@ -107,7 +117,7 @@ def _decode_with_pillow(file: bytes) -> Pixels:
         if layout in ("LA;16B", "RGB;16B", "RGBA;16B"):
             return _decode_deep_png(file, str(layout))
         return to_pixels(image)
-    except (OSError, SyntaxError) as error:
+    except (OSError, SyntaxError, ValueError) as error:
         raise _unreadable(error) from None
 
 

@@ -1,5 +1,6 @@
 """The one rule that turns an image into an array, whether it came as a file or from Pillow."""
 
+import struct
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -28,7 +29,10 @@ _TURNS = {
 
 def is_upright(image: "Image") -> bool:
     """Tell whether the image is shown the way that it is stored."""
-    return image.getexif().get(_ORIENTATION_TAG) not in _TURNS
+    try:
+        return image.getexif().get(_ORIENTATION_TAG) not in _TURNS
+    except (SyntaxError, ValueError, struct.error):
+        return True  # Viewers, too, ignore metadata that they cannot read.
 
 
 def upright(pixels: Pixels, image: "Image") -> Pixels:

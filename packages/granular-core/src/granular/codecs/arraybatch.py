@@ -48,33 +48,47 @@ _BIN_SIZE = _Field({0xC4: 1, 0xC5: 2, 0xC6: 4})
 
 def decode_many_array(records: Records) -> NDArray[Any] | Ragged | None:
     """Read arrays of one shape as one array, and those of one dtype and rank as a `Ragged`."""
-    first = read_header(next(iter(records[:1])))
+    start, size = int(records.starts[0]), int(records.sizes[0])
+    first = read_header(records.buffer.data[start : start + size])
     if first is None:
         return None
     dtype, shape, header = first
-    width = records.width()
-    if width is not None and _all_start_with(records, header):
-        data = records.skip(len(header)).head(width - len(header))
-        return np.ndarray((len(records), *shape), dtype, data)
-    if not 0 < len(shape) < 16:  # A larger rank is stored in another form.
+    if records.width() == size:
+        # The data goes first, as it brings the headers into the processor's cache.
+        data = _after(records, len(header)).head(size - len(header))
+        if _all_start_with(records, header):
+            return np.ndarray((len(records), *shape), dtype, data)
+    prefix = header[: len(dtype.str) + 3]
+    # A rank of 16 or more is stored in another form.
+    if not 0 < len(shape) < 16 or records.sizes.min() < len(prefix):
         return None
-    return _uneven(records, dtype, len(shape), header[: len(dtype.str) + 3])
+    if not _all_start_with(records, prefix):
+        return None
+    return _uneven(_after(records, len(prefix)), dtype, len(shape))
+
+
+def _after(records: Records, count: int) -> Records:
+    """Skip bytes that every record is known to have."""
+    return Records(records.buffer, records.starts + count, records.sizes - count)
 
 
 def _all_start_with(records: Records, prefix: bytes) -> bool:
-    if records.sizes.min() < len(prefix):
-        return False
-    return records.head(len(prefix)).tobytes() == prefix * len(records)
+    """Compare 8 bytes at a time. No record may be shorter than the prefix."""
+    for offset in range(0, len(prefix), 8):
+        part = prefix[offset : offset + 8]
+        words = (_after(records, offset) if offset else records).words()
+        if len(part) < 8:
+            words &= np.uint64(256 ** len(part) - 1)
+        if (words != np.uint64(int.from_bytes(part, "little"))).any():
+            return False
+    return True
 
 
-def _uneven(records: Records, dtype: np.dtype[Any], rank: int, prefix: bytes) -> Ragged | None:
-    """Read records that should all begin with `prefix`, which holds dtype and rank."""
-    if not _all_start_with(records, prefix):
-        return None
-    rest = records.skip(len(prefix))
-    shapes = np.empty((len(records), rank), np.int64)
+def _uneven(rest: Records, dtype: np.dtype[Any], rank: int) -> Ragged | None:
+    """Read what follows the dtype and rank: each dimension, the size of the data, the data."""
+    shapes = np.empty((len(rest), rank), np.int64)
     # In floats a product cannot wrap around, and is exact for any size that a bin can have.
-    needed = np.full(len(records), float(dtype.itemsize))
+    needed = np.full(len(rest), float(dtype.itemsize))
     for axis in range(rank):
         if (field := _DIMENSION.read(rest)) is None:
             return None

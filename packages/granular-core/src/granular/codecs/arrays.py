@@ -14,18 +14,21 @@ from numpy.typing import NDArray
 # Text from a record reaches np.dtype only in this form: no objects, fields or empty items.
 _PLAIN = re.compile(r"[<>|][biufcmMSUV][1-9]\d{0,9}(\[\d{0,9}[a-zA-Z]{1,2}\])?", re.ASCII)
 _MAX_RANK = 64
-MAX_BYTES = 2**32 - 1  # The largest msgpack bin.
+_MAX_BYTES = 2**32 - 1  # The largest msgpack bin.
 _MAX_HEADER = 1024
 _LARGE = 1 << 15  # From this many bytes, a copy costs more than the work to avoid it.
 
 
+def _imported(module: str, name: str) -> Any:
+    """Return a class for `isinstance`, without an import: until then it has no instances."""
+    return getattr(sys.modules.get(module), name, ())
+
+
 def as_array(value: Any) -> NDArray[Any]:
     """View an array, a NumPy scalar or a CPU tensor as a plain NumPy array."""
-    # Neither kind of value can exist unless its module has been imported.
-    torch, masked = sys.modules.get("torch"), sys.modules.get("numpy.ma")
-    if isinstance(value, getattr(masked, "MaskedArray", ())):
+    if isinstance(value, _imported("numpy.ma", "MaskedArray")):
         raise TypeError("A masked array would lose its mask. Store its data and mask apart.")
-    if isinstance(value, getattr(torch, "Tensor", ())):
+    if isinstance(value, _imported("torch", "Tensor")):
         try:
             value = value.detach().resolve_conj().resolve_neg().numpy()
         except (TypeError, RuntimeError) as error:
@@ -57,7 +60,7 @@ def header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
     """Return the bytes of a record that come before the data."""
     name = dtype_name(dtype)
     size = math.prod(shape) * dtype.itemsize
-    if size > MAX_BYTES:
+    if size > _MAX_BYTES:
         raise ValueError(f"An array must be under 4 GiB, but this one has {size} bytes. Split it.")
     # msgpack has no call for a bin's header alone: swap the empty bin's for the right one.
     tag, width = (b"\xc4", 1) if size < 1 << 8 else (b"\xc5", 2) if size < 1 << 16 else (b"\xc6", 4)
@@ -71,28 +74,37 @@ def encode_array(value: Any) -> bytes:
         value = as_array(value)
     start = header(value.dtype, value.shape)
     if value.nbytes < _LARGE:
-        return start + value.tobytes()
+        data: bytes = value.tobytes()
+        return start + data
     return b"".join((start, np.ascontiguousarray(value).reshape(-1).view(np.uint8).data))
 
 
-def _damaged(fault: str) -> ValueError:
-    return ValueError(
+class BadArrayError(ValueError):
+    """A record, or a part of one, is not the array that it should be."""
+
+
+def _damaged(fault: str) -> BadArrayError:
+    return BadArrayError(
         f"Not a stored array: {fault}. It is damaged, or was written as another type."
     )
 
 
-@functools.lru_cache(4096)
-def _measure(name: Any, shape: Any) -> tuple[np.dtype[Any], int]:
-    """Check a stored dtype and shape, and return the dtype and the size of the data."""
+@functools.lru_cache(256)
+def _dtype(name: Any) -> np.dtype[Any]:
     if not isinstance(name, str) or not _PLAIN.fullmatch(name):
         raise ValueError(f"{reprlib.repr(name)} is not a plain dtype")
+    return np.dtype(name)
+
+
+def _measure(name: Any, shape: Any) -> tuple[np.dtype[Any], int]:
+    """Check a stored dtype and shape, and return the dtype and the size of the data."""
+    dtype = _dtype(name)
     if not (
         type(shape) is tuple
         and len(shape) <= _MAX_RANK
         and all(type(size) is int and size >= 0 for size in shape)
     ):
         raise ValueError(f"{reprlib.repr(shape)} is not a shape")
-    dtype = np.dtype(name)
     return dtype, math.prod(shape) * dtype.itemsize
 
 
@@ -109,27 +121,39 @@ def build(name: Any, shape: Any, data: Any) -> NDArray[Any]:
         raise _damaged(str(error)) from None
 
 
-def read_header(record: bytes | memoryview) -> tuple[np.dtype[Any], tuple[int, ...], bytes] | None:
+Layout = tuple[np.dtype[Any], tuple[int, ...], bytes]
+
+# The last layout seen for each record size. Comparing a header is quicker than parsing it.
+_layouts: dict[int, Layout] = {}
+
+
+def read_header(record: bytes | memoryview) -> Layout | None:
     """Return dtype, shape and header of a sound record in the form that we write, or None."""
-    start = bytes(record[:_MAX_HEADER])
+    layout = _layouts.get(len(record))
+    if layout is not None and record[: len(layout[2])] == layout[2]:
+        return layout
     unpacker = msgpack.Unpacker(use_list=False, max_buffer_size=_MAX_HEADER)
-    unpacker.feed(start)
+    unpacker.feed(record[:_MAX_HEADER])
     try:
         unpacker.read_array_header()
         name, shape = unpacker.unpack(), unpacker.unpack()
         dtype, size = _measure(name, shape)
-        expected = header(dtype, shape)
+        start = header(dtype, shape)
+        if record[: len(start)] != start or len(record) != len(start) + size:
+            return None
+        np.ndarray(shape, dtype, record, len(start))  # NumPy has limits even for empty arrays.
     except (TypeError, ValueError, msgpack.UnpackException):
         return None
-    if not start.startswith(expected) or len(record) != len(expected) + size:
-        return None
-    return dtype, shape, expected
+    if len(_layouts) >= 4096:
+        _layouts.clear()
+    layout = _layouts[len(record)] = dtype, shape, start
+    return layout
 
 
 def decode_array(record: bytes) -> NDArray[Any]:
     """Read an array. It is writable, and shares no memory with the record."""
-    if len(record) >= _LARGE and (found := read_header(record)):
-        dtype, shape, start = found
+    if layout := read_header(record):
+        dtype, shape, start = layout
         return np.ndarray(shape, dtype, record, len(start)).copy()
     try:
         name, shape, data = msgpack.unpackb(record, use_list=False, max_array_len=_MAX_RANK)

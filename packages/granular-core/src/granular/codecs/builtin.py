@@ -1,5 +1,7 @@
 """Granular's own codecs, which arrive through the same hook as a plugin's."""
 
+from typing import Any
+
 from granular.codecs import arraybatch, arrays, scalars, trees
 from granular.codecs.codec import Codec, hookimpl
 
@@ -7,7 +9,7 @@ from granular.codecs.codec import Codec, hookimpl
 @hookimpl
 def granular_codecs() -> list[Codec]:
     """Return the codecs that need nothing but NumPy and msgpack."""
-    batched = [
+    batched: list[tuple[str, Any, Any, Any]] = [
         ("bytes", scalars.encode_bytes, scalars.decode_bytes, scalars.decode_many_bytes),
         ("utf8", scalars.encode_utf8, scalars.decode_utf8, scalars.decode_many_utf8),
         ("int", scalars.encode_int, scalars.decode_int, scalars.decode_many_int),

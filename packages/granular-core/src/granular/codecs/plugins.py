@@ -104,9 +104,10 @@ def _origin(entry: Any) -> str:
 
 
 def _importing(module: str) -> bool:
-    """Tell whether a module is half imported, as when its own import began the search."""
+    """Tell whether a module or its package is half imported, as when it began the search."""
     spec = getattr(sys.modules.get(module), "__spec__", None)
-    return getattr(spec, "_initializing", False)
+    package = module.rpartition(".")[0]
+    return getattr(spec, "_initializing", False) or (package != "" and _importing(package))
 
 
 def _ask(plugin: object) -> list[Codec]:

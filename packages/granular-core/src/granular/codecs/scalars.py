@@ -30,10 +30,11 @@ def _wrong_size(name: str, size: int, record: bytes) -> ValueError:
 
 
 def _item(value: Any) -> Any:
-    """Unwrap a NumPy scalar, or an array or tensor of rank 0. Dates would unwrap to integers."""
-    if getattr(value, "ndim", None) == 0 and getattr(value.dtype, "kind", "f") in "biuf":
-        return value.item()
-    return value
+    """Unwrap a NumPy scalar, or an array or tensor of rank 0."""
+    if getattr(value, "ndim", None) != 0 or hasattr(value, "mask"):
+        return value
+    # Dates would unwrap to integers. A torch dtype has no kind.
+    return value.item() if getattr(value.dtype, "kind", "f") in "biuf" else value
 
 
 def _fixed(records: Records, dtype: str) -> NDArray[Any] | None:
@@ -78,7 +79,7 @@ def decode_many_utf8(records: Records) -> list[str]:
 
 def _integer(name: str, value: Any) -> int:
     # Torch would also turn a one-element tensor of any rank into an index.
-    if not getattr(value, "ndim", 0):
+    if not getattr(value, "ndim", 0) and not hasattr(value, "mask"):
         try:
             return operator.index(value)
         except TypeError:

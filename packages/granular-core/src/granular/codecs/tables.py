@@ -69,7 +69,7 @@ class Table(MutableMapping[str, Function]):
     def __ror__(self, other: Mapping[str, Function]) -> dict[str, Function]:
         return {**other, **self}
 
-    def __ior__(self, other: Mapping[str, Function]) -> Self:  # type: ignore[misc]
+    def __ior__(self, other: Mapping[str, Function]) -> Self:
         self.update(other)
         return self
 

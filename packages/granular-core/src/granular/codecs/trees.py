@@ -57,23 +57,20 @@ def _unpack(record: bytes, list_hook: Callable[[list[Any]], Any] | None) -> Any:
         return msgpack.unpackb(
             record, strict_map_key=False, list_hook=list_hook, object_pairs_hook=_dict
         )
-    except (TypeError, RecursionError, UnicodeDecodeError, msgpack.UnpackException) as error:
-        raise _damaged(error) from None
-    except msgpack.ExtraData as error:
-        raise _damaged(error) from None
-
-
-def _damaged(error: Exception) -> ValueError:
-    return ValueError(
-        f"Not a msgpack value ({type(error).__name__}: {error}). "
-        "It is damaged, or was written as another type."
-    )
+    except (TypeError, ValueError, RecursionError, msgpack.UnpackException) as error:
+        if isinstance(error, arrays.BadArrayError):
+            raise
+        raise ValueError(
+            f"Not a msgpack value ({type(error).__name__}: {error}). "
+            "It is damaged, or was written as another type."
+        ) from None
 
 
 def encode_msgpack(value: Any) -> bytes:
     """Store nested lists and dicts of plain values."""
-    record: bytes = msgpack.packb(value, default=_convert)
-    return record
+    # msgpack writes one level deeper than it reads, so an outer list uses that level up.
+    record: bytes = msgpack.packb([value], default=_convert)
+    return record[1:]
 
 
 def decode_msgpack(record: bytes) -> Any:
