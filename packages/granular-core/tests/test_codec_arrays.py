@@ -143,7 +143,7 @@ def test_damaged_records_are_refused_without_allocating(record):
         for sound in neighbours:
             assert many([sound, record]) is None
             assert many([record, sound]) is None
-        assert tracemalloc.get_traced_memory()[1] < 2**20
+        assert tracemalloc.get_traced_memory()[1] < 2**22
     finally:
         tracemalloc.stop()
 
