@@ -1,5 +1,6 @@
 """A batch of arrays that differ in shape."""
 
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, Self, SupportsIndex, overload
@@ -91,7 +92,7 @@ class Ragged:
             return Ragged(self.values[:0], self.shapes[:0])
         if rows.step != 1:
             return Ragged.fromlist([self[row] for row in rows])
-        # The loader cuts every batch this way, so skip the constructor's checks.
+        # A run of sound rows is sound, so skip the constructor's checks.
         part = object.__new__(Ragged)
         offsets = self.offsets[rows.start : rows.stop + 1]
         part.values = self.values[offsets[0] : offsets[-1]]
@@ -99,15 +100,37 @@ class Ragged:
         part.offsets = offsets - offsets[0]
         return part
 
+    def _split(self, size: int, count: int) -> "list[Ragged]":
+        """Cut the rows into `count` runs of `size`, faster than slicing each would."""
+        edges = np.arange(count)[:, None] * size + np.arange(size + 1)
+        offsets = self.offsets.take(edges, mode="clip")
+        starts, stops = offsets[:, 0].tolist(), offsets[:, -1].tolist()
+        offsets = offsets - offsets[:, :1]
+        parts = []
+        for number, (start, stop) in enumerate(zip(starts, stops, strict=True)):
+            part = object.__new__(Ragged)
+            part.values = self.values[start:stop]
+            part.shapes = self.shapes[number * size : (number + 1) * size]
+            part.offsets = offsets[number, : len(part.shapes) + 1]
+            parts.append(part)
+        return parts
+
     def padded(self, fill: Any = 0) -> NDArray[Any]:
         """Return one array as large as the largest row in each dimension, with `fill` around."""
-        size = self.shapes.max(0, initial=0)
-        out = np.full((len(self), *size), fill, self.dtype)
-        if not len(size):
+        size = self.shapes.max(0, initial=0).tolist()
+        out = np.empty((len(self), *size), self.dtype)
+        if self.dtype.kind in "biu" and not _holds(self.dtype, fill):
+            raise ValueError(f"Cannot pad {self.dtype} with {fill!r}. Choose a fill that it holds.")
+        out[...] = fill
+        if not size:
             out[:] = self.values
-        elif (self.shapes[:, 1:] == size[1:]).all():
-            real = np.arange(size[0]) < self.shapes[:, :1]
-            out[real] = self.values.reshape(self.shapes[:, 0].sum(), *size[1:])
+        elif len(size) == 1 or (self.shapes[:, 1:] == size[1:]).all():
+            # Each row of the output is one run of values, then one of padding.
+            runs = np.empty((len(self), 2), np.int64)
+            np.subtract(self.offsets[1:], self.offsets[:-1], out=runs[:, 0])
+            np.subtract(math.prod(size), runs[:, 0], out=runs[:, 1])
+            real = np.frombuffer(b"\1\0" * len(self), bool).repeat(runs.ravel())
+            out.reshape(-1)[real] = self.values
         else:
             for index, row in enumerate(self):
                 out[(index, *map(slice, row.shape))] = row
@@ -117,3 +140,13 @@ class Ragged:
         return f"Ragged({len(self)} rows, {self.dtype}, shapes={self.shapes[:4].tolist()}" + (
             "...)" if len(self) > 4 else ")"
         )
+
+
+def _holds(dtype: np.dtype[Any], fill: Any) -> bool:
+    """Say whether a dtype of booleans or integers has exactly this value."""
+    bits = 1 if dtype.kind == "b" else 8 * dtype.itemsize
+    low = -(2 ** (bits - 1)) if dtype.kind == "i" else 0
+    try:
+        return bool(int(fill) == fill) and low <= int(fill) < low + 2**bits
+    except (OverflowError, TypeError, ValueError):
+        return False

@@ -1,0 +1,104 @@
+import pickle
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from granular.ragged import Ragged
+
+
+@st.composite
+def rows(draw):
+    rank = draw(st.integers(0, 3))
+    dtype = draw(st.sampled_from(["u1", "<i4", ">i4", "f8", "?", "M8[s]"]))
+    shapes = draw(st.lists(st.tuples(*[st.integers(0, 3)] * rank), min_size=1, max_size=6))
+    if draw(st.booleans()):
+        shapes = [shape[:1] + shapes[0][1:] for shape in shapes]
+    rng = np.random.default_rng(0)
+    return [rng.integers(0, 99, shape[::-1]).astype(dtype).T for shape in shapes]
+
+
+def same(ragged, arrays):
+    return len(ragged) == len(arrays) and all(
+        a.dtype == b.dtype and np.array_equal(a, b) for a, b in zip(ragged, arrays, strict=True)
+    )
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(rows(), st.slices(7), st.integers(1, 4))
+def test_acts_like_a_list_of_arrays(arrays, part, size):
+    ragged = Ragged.fromlist(arrays)
+    assert ragged.dtype == arrays[0].dtype
+    assert same(ragged, arrays)
+    assert np.array_equal(ragged[-1], arrays[-1])
+    assert same(ragged[part], arrays[part])
+    assert same(Ragged(ragged[part].values, ragged[part].shapes), arrays[part])
+    assert same(pickle.loads(pickle.dumps(ragged, 5)), arrays)
+    for number, piece in enumerate(ragged._split(size, 8)):
+        assert same(piece, arrays[number * size : (number + 1) * size])
+        assert piece.offsets.tolist() == Ragged(piece.values, piece.shapes).offsets.tolist()
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(rows(), st.sampled_from([0, 1]))
+def test_padding(arrays, fill):
+    size = [max(sizes) for sizes in zip(*(array.shape for array in arrays), strict=True)]
+    expected = np.full((len(arrays), *size), fill, arrays[0].dtype)
+    for row, array in enumerate(arrays):
+        expected[(row, *map(slice, array.shape))] = array
+    padded = Ragged.fromlist(arrays).padded(fill)
+    assert padded.dtype == expected.dtype and padded.flags.writeable
+    assert np.array_equal(padded, expected)
+
+
+def test_padding_of_long_rows_and_strided_values():
+    ragged = Ragged(np.arange(4000)[::2], [[1500], [0], [500]])
+    padded = ragged.padded(-1)
+    assert padded[0].tolist() == list(range(0, 3000, 2))
+    assert padded[1].tolist() == [-1] * 1500
+    assert padded[2].tolist() == [*range(3000, 4000, 2), *[-1] * 1000]
+
+
+@pytest.mark.parametrize(("dtype", "fill"), [("u1", -1), ("i4", 0.5), ("i8", np.nan), ("?", 2)])
+def test_a_fill_that_the_dtype_cannot_hold_is_refused(dtype, fill):
+    with pytest.raises(ValueError, match="Cannot pad"):
+        Ragged.fromlist([np.ones(1, dtype)]).padded(fill)
+
+
+def test_floats_pad_with_nan_and_with_the_sign_of_zero():
+    ragged = Ragged.fromlist([np.ones(1, "f4"), np.ones(2, "f4")])
+    assert np.isnan(ragged.padded(np.nan)[0, 1])
+    assert np.signbit(ragged.padded(-0.0)[0, 1])
+
+
+def test_rows_are_views():
+    ragged = Ragged.fromlist([[1, 2], [3]])
+    ragged[1][0] = 9
+    assert ragged.values.tolist() == [1, 2, 9]
+    assert repr(ragged) == "Ragged(2 rows, int64, shapes=[[2], [1]])"
+
+
+def test_no_rows():
+    empty = Ragged.fromlist([np.ones((2, 3))])[:0]
+    assert list(empty) == []
+    assert empty.padded().shape == (0, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: Ragged([1, 2], [[3]]), ValueError, "3 elements, but there are 2"),
+        (lambda: Ragged([[1]], [[1]]), ValueError, "flat values"),
+        (lambda: Ragged([1], [1]), ValueError, r"\(rows, rank\)"),
+        (lambda: Ragged([1], [[-1, -1]]), ValueError, "zero or more"),
+        (lambda: Ragged([1], [[1.5]]), TypeError, "float64"),
+        (lambda: Ragged.fromlist([]), ValueError, "at least one"),
+        (lambda: Ragged.fromlist([[1], [1.5]]), ValueError, "Row 1 is float64"),
+        (lambda: Ragged.fromlist([[1], [[1]]]), ValueError, "rank 2"),
+        (lambda: Ragged.fromlist([[1]])[1], IndexError, "out of range"),
+    ],
+)
+def test_bad_input(make, error, message):
+    with pytest.raises(error, match=message):
+        make()
