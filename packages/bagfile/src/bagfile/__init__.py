@@ -1,5 +1,17 @@
-"""A seekable record file: bytes in, bytes out."""
+"""A seekable record file: bytes in, bytes out.
 
+>>> import tempfile
+>>> with tempfile.TemporaryDirectory() as folder:
+...     with BagWriter(f"{folder}/words.bag") as writer:
+...         indices = [writer.append(word) for word in (b"one", b"two", b"three")]
+...     with BagReader(f"{folder}/words.bag") as reader:
+...         reader[-1], reader[:2]
+(b'three', [b'one', b'two'])
+"""
+
+from bagfile.errors import BagLockedError, CorruptBagError
+from bagfile.reader import BagReader
 from bagfile.records import Records
+from bagfile.writer import BagWriter
 
-__all__ = ["Records"]
+__all__ = ["BagLockedError", "BagReader", "BagWriter", "CorruptBagError", "Records"]

@@ -1,0 +1,33 @@
+"""Store uneven data one example at a time, and load it in deterministic batches."""
+
+from bagfile import BagLockedError, BagReader, BagWriter, CorruptBagError
+from granular import bag as bag
+from granular import formats as formats
+from granular import sources
+from granular.codecs import Codec, decoders, encoders, hookimpl
+from granular.dataset import DatasetReader, DatasetWriter
+from granular.loader import Loader
+from granular.ragged import Ragged
+from granular.sharded import ShardedDatasetReader, ShardedDatasetWriter
+from granular.sharded import open as open
+
+__version__ = "0.1.0"
+
+# `open` is left out, so that `from granular import *` does not hide the built-in one.
+__all__ = [
+    "BagLockedError",
+    "BagReader",
+    "BagWriter",
+    "Codec",
+    "CorruptBagError",
+    "DatasetReader",
+    "DatasetWriter",
+    "Loader",
+    "Ragged",
+    "ShardedDatasetReader",
+    "ShardedDatasetWriter",
+    "decoders",
+    "encoders",
+    "hookimpl",
+    "sources",
+]

@@ -1,0 +1,160 @@
+"""The steps that extend one bag, and the simple form of them for users' path objects."""
+
+import abc
+import contextlib
+import itertools
+import struct
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bagfile import checksums
+from bagfile.checked import Stream
+from bagfile.checksums import BLOCK, DATA, TABLE
+from bagfile.files import Buffer, write_file
+from bagfile.layout import BagFiles, Layout, OpenBag
+from bagfile.outputs import MemoryOutput, Output, StreamOutput
+
+STEP = 1 << 22
+_ENTRY = struct.Struct("<Q")
+
+
+class Tip(NamedTuple):
+    """The committed end of a bag, with the partial blocks that the next hashes will cover."""
+
+    records: int = 0
+    nbytes: int = 0
+    data_tail: bytes = b""
+    table_tail: bytes = b""
+
+
+def pack(tip: Tip, records: Sequence[bytes]) -> tuple[bytes, bytes]:
+    """Return the data and the table entries that add `records` at `tip`."""
+    data = b"".join(records)
+    if len(records) == 1:
+        return data, _ENTRY.pack(tip.nbytes + len(data))
+    if len(records) < 64:
+        ends = itertools.accumulate(map(len, records), initial=tip.nbytes)
+        return data, struct.pack(f"<{len(records) + 1}Q", *ends)[8:]
+    sizes = np.fromiter(map(len, records), np.int64, len(records))
+    return data, (sizes.cumsum() + tip.nbytes).astype("<u8").tobytes()
+
+
+def chunks(stream: Stream, start: int, stop: int) -> Iterator[memoryview]:
+    """Read a long range in checked pieces."""
+    return (stream.read(at, min(at + STEP, stop)) for at in range(start, stop, STEP))
+
+
+class Appender(abc.ABC):
+    """One bag's outputs. `layout` is the one that `finish` leaves it in."""
+
+    data: Output
+    index: Output
+    sums: Output | None = None
+
+    def __init__(self, files: BagFiles, layout: Layout) -> None:
+        self.files = files
+        self.layout = layout
+        self._turn = 0
+
+    def write_data(self, tip: Tip, data: bytes, table: bytes) -> Tip:
+        """Write all that may run out of space before the commit, and return the tip after it."""
+        records, nbytes, data_tail, table_tail = tip
+        self.data.write(data, nbytes)
+        if self.sums:
+            data_tail = self._hash(self.sums, DATA, nbytes, data_tail, data)
+            table_tail = self._hash(self.sums, TABLE, 8 * records, table_tail, table)
+        return Tip(records + len(table) // 8, nbytes + len(data), data_tail, table_tail)
+
+    def write_slot(self, tip: Tip) -> None:
+        """Record a tip that the index has committed."""
+        if self.sums:
+            self._turn += 1
+            self.sums.write(checksums.pack_slot(*tip), checksums.slot_offset(self._turn))
+
+    @staticmethod
+    def _hash(sums: Output, stream: int, size: int, tail: bytes, more: Buffer) -> bytes:
+        """Store the hashes of the blocks that `more` completes, and return the new tail."""
+        room = BLOCK - len(tail)
+        if len(more) < room:
+            return tail + more
+        rest = memoryview(more)[room:]
+        hashes = checksums.hash_blocks(tail + more[:room]) + checksums.hash_blocks(rest)
+        first = size // BLOCK
+        for start, stop in checksums.hash_ranges(stream, first, first + len(hashes) // 8):
+            sums.write(hashes[: stop - start], start)
+            hashes = hashes[stop - start :]
+        return rest[len(rest) - len(rest) % BLOCK :].tobytes()
+
+    def resume(self, bag: OpenBag | None, records: int) -> Tip:
+        """Return the tip after a bag's first records, hashing those that had no checksums."""
+        if bag is None:
+            return Tip()
+        view, nbytes, tails = bag.view(), bag.end_of(records), [b"", b""]
+        for number, stream, size in (DATA, view.data, nbytes), (TABLE, view.table, 8 * records):
+            if self.sums:
+                done = min(stream.hashes.size, size) // BLOCK * BLOCK if stream.hashes else 0
+                for chunk in chunks(stream, done, size):
+                    tails[number] = self._hash(self.sums, number, done, tails[number], chunk)
+                    done += len(chunk)
+        return Tip(records, nbytes, *tails)
+
+    def leading_zero(self, first_entry: Buffer) -> bytes:
+        """Return the zero that starts a sealed table, where it needs one.
+
+        Readers drop a first entry of zero, so an empty first record needs one before it.
+        """
+        return bytes(8) if self.layout == "tail-zero" or first_entry == bytes(8) else b""
+
+    def sync(self) -> None:
+        for output in self.data, self.index, self.sums:
+            if output:
+                output.sync()
+
+    def close(self) -> None:
+        """Let go of the files, whatever state they are in."""
+        with contextlib.ExitStack() as stack:
+            for name in "sums", "index", "data":
+                if output := getattr(self, name, None):
+                    stack.callback(output.close)
+
+    @abc.abstractmethod
+    def finish(self, tip: Tip) -> None:
+        """Leave the bag durable and in its final layout."""
+
+
+class StreamAppender(Appender):
+    """Writes through a path object that can do no more than open a file and write in order."""
+
+    def open(self, bag: OpenBag | None, records: int, with_sums: bool) -> Tip:
+        """Open the outputs, to continue after the first `records` records of `bag`."""
+        files = self.files
+        if bag and not (
+            bag.layout == self.layout == "idx"
+            and (bag.table.size, bag.data.size) == (8 * records, bag.nbytes)
+            and not hasattr(files.data, "fs")  # Some fsspec stores overwrite on append.
+        ):
+            raise ValueError(
+                f"Cannot append to {files.data} through a {type(files.data).__name__}: that "
+                "needs its files rewritten. Write a new shard, or append on a local disk."
+            )
+        if bag and bag.sums:
+            self.sums = MemoryOutput(bag.sums.read(0, bag.sums.size))
+        elif with_sums and not bag and files.sums is not None:
+            self.sums = MemoryOutput(checksums.empty_file())
+        tip = self.resume(bag, records)
+        self.data = StreamOutput(files.data, tip.nbytes)
+        sealed = self.layout != "idx"
+        self.index = MemoryOutput() if sealed else StreamOutput(files.index, 8 * records)
+        return tip
+
+    def finish(self, tip: Tip) -> None:
+        if isinstance(self.index, MemoryOutput):
+            table = bytes(self.index.content[: 8 * tip.records])
+            self.data.write(self.leading_zero(table[:8]) + table, tip.nbytes)
+        self.write_slot(tip)
+        self.write_slot(tip)
+        self.close()
+        if isinstance(self.sums, MemoryOutput):
+            write_file(self.files.sums, [bytes(self.sums.content)])

@@ -1,0 +1,52 @@
+"""What a dataset layer needs to keep several bags in a folder, without knowing their bytes.
+
+This is the seam between bagfile and granular-core, which pins the minor version that it needs.
+Programs use the names that `bagfile` exports.
+"""
+
+from bagfile.appender import Tip
+from bagfile.files import (
+    AnyPath,
+    as_path,
+    file_size,
+    is_local,
+    make_folder,
+    on_disk,
+    read_file,
+    sync_folder,
+    write_file,
+)
+from bagfile.group import GroupWriter
+from bagfile.indices import clip, is_single, many_indices, one_index
+from bagfile.layout import FOLDER_LOCK, Bag, BagFiles
+from bagfile.mapped import MappedBags
+from bagfile.reader import Bags, open_bags
+from bagfile.records import Ints
+from bagfile.writer import as_bytes, confirm_append
+
+__all__ = [
+    "FOLDER_LOCK",
+    "AnyPath",
+    "Bag",
+    "BagFiles",
+    "Bags",
+    "GroupWriter",
+    "Ints",
+    "MappedBags",
+    "Tip",
+    "as_bytes",
+    "as_path",
+    "clip",
+    "confirm_append",
+    "file_size",
+    "is_local",
+    "is_single",
+    "make_folder",
+    "many_indices",
+    "on_disk",
+    "one_index",
+    "open_bags",
+    "read_file",
+    "sync_folder",
+    "write_file",
+]

@@ -1,0 +1,9 @@
+"""The errors that are particular to bags."""
+
+
+class CorruptBagError(ValueError):
+    """A file is damaged, cut short, or not what its name says."""
+
+
+class BagLockedError(OSError):
+    """Another writer has the bag or dataset open."""

@@ -1,0 +1,164 @@
+"""Byte ranges of local files, of users' path objects and of memory, behind one interface."""
+
+import io
+import os
+import pathlib
+import secrets
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+# A `pathlib.Path`, or an object with `/`, `name`, `exists`, `mkdir`, `glob` and `open`.
+AnyPath: TypeAlias = Any
+Buffer: TypeAlias = bytes | memoryview
+
+_LOCAL = type(pathlib.Path())
+
+
+def as_path(path: AnyPath) -> AnyPath:
+    """Make a local path absolute, so that it survives `chdir`; keep other objects as they are."""
+    if type(path) is not _LOCAL and hasattr(path, "open"):
+        return path
+    local = os.fspath(path)
+    if "://" in local:
+        raise ValueError(
+            f"{local.partition('://')[0]}:// is not a local path. Pass a path object that can "
+            "open it, such as an elements.Path or a UPath."
+        )
+    return pathlib.Path(local).absolute()
+
+
+def _raw(handle: Any) -> io.FileIO | None:
+    """Return the operating system's file, unless a wrapper could be changing its bytes."""
+    if type(handle) in (io.BufferedReader, io.BufferedWriter):
+        handle = handle.raw
+    return handle if type(handle) is io.FileIO else None
+
+
+def on_disk(path: AnyPath) -> pathlib.Path | None:
+    """Return the local file behind a path that is about to be written, if there is one.
+
+    Only opening a path object shows this, so a missing file may be created, empty.
+    """
+    if type(path) is _LOCAL:
+        return path
+    with path.open("rb" if path.exists() else "wb") as handle:
+        raw = _raw(handle)
+        return pathlib.Path(raw.name).absolute() if raw and not isinstance(raw.name, int) else None
+
+
+class File:
+    """An open file to read ranges from. One thread at a time may use it."""
+
+    def __init__(self, source: AnyPath | bytes) -> None:
+        self._handle: Any
+        if isinstance(source, bytes):
+            self.name, self._handle = "<bytes>", io.BytesIO(source)
+        else:
+            self.name = str(source)
+            self._handle = io.FileIO(source) if type(source) is _LOCAL else source.open("rb")
+        raw = _raw(self._handle)
+        self.descriptor = raw.fileno() if raw else None
+        self._handle.seek(0, os.SEEK_END)
+        self.size: int = self._handle.tell()
+
+    @classmethod
+    def optional(cls, source: AnyPath) -> "File | None":
+        """Open a file that may not exist."""
+        if source is None or not (type(source) in (_LOCAL, bytes) or source.exists()):
+            return None
+        try:
+            return cls(source)
+        except FileNotFoundError:
+            return None
+
+    def read(self, start: int, stop: int) -> bytes:
+        """Return a range, which is short only where the file ends."""
+        missing, parts = min(stop, self.size) - start, []
+        while missing > 0:
+            if self.descriptor is not None and hasattr(os, "pread"):
+                part = os.pread(self.descriptor, missing, start)
+            else:
+                self._handle.seek(start)
+                part = self._handle.read(missing)
+            if not part:
+                break
+            parts.append(part)
+            start, missing = start + len(part), missing - len(part)
+        return b"".join(parts)
+
+    def close(self) -> None:
+        self._handle.close()
+
+
+def read_file(path: AnyPath) -> bytes | None:
+    """Return a whole file, or None if it does not exist."""
+    file = File.optional(path)
+    if file is None:
+        return None
+    try:
+        return file.read(0, file.size)
+    finally:
+        file.close()
+
+
+def write_file(path: AnyPath, chunks: Iterable[Buffer], *, sync: bool = True) -> None:
+    """Write a whole file. On a local disk it appears complete or not at all."""
+    if type(path) is not _LOCAL:
+        with path.open("wb") as handle:
+            for chunk in chunks:
+                handle.write(bytes(chunk))
+        return
+    draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        with draft.open("xb") as handle:
+            handle.writelines(chunks)
+            handle.flush()
+            if sync:
+                os.fsync(handle.fileno())
+        os.replace(draft, path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def remove_drafts(folder: pathlib.Path, names: Iterable[str]) -> None:
+    """Remove what killed calls of `write_file` left. The caller holds these files' lock."""
+    wanted = set(names)
+    for draft in folder.glob("*.????????.tmp"):
+        if draft.name.rsplit(".", 2)[0] in wanted:
+            draft.unlink(missing_ok=True)
+
+
+def sync_folder(folder: AnyPath) -> None:
+    """Make a local folder's names survive a loss of power."""
+    if type(folder) is _LOCAL and os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def make_folder(folder: AnyPath) -> None:
+    """Make a folder and its parents, unless it exists."""
+    if type(folder) is _LOCAL:
+        folder.mkdir(parents=True, exist_ok=True)
+    elif not folder.exists():
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except TypeError:  # Path objects written for Granular 0.21 take no arguments.
+            folder.mkdir()
+
+
+def is_local(path: AnyPath) -> bool:
+    """Tell whether this is a plain `pathlib` path, and not an object of the user's."""
+    return type(path) is _LOCAL
+
+
+def file_size(path: AnyPath) -> int:
+    """Return a file's size, or 0 if it does not exist."""
+    file = File.optional(path)
+    if file:
+        file.close()
+    return file.size if file else 0

@@ -1,0 +1,253 @@
+"""Find a bag's files, tell its layout, and measure what it has committed."""
+
+import contextlib
+import errno
+from dataclasses import dataclass, replace
+from typing import Literal, Self, get_args
+
+from bagfile import checksums
+from bagfile.checked import RESTORE, Stream, View
+from bagfile.checksums import Hashes, Read
+from bagfile.errors import CorruptBagError
+from bagfile.files import AnyPath, File
+
+Layout = Literal["idx", "tail", "tail-zero"]
+
+FOLDER_LOCK = "writer.lock"
+
+
+@dataclass(frozen=True, slots=True)
+class BagFiles:
+    """Where a bag's files are, or would be. Without a `layout`, the files tell it."""
+
+    data: AnyPath  # For a reader, `data` and `index` may also be the files' bytes.
+    index: AnyPath = None
+    sums: AnyPath = None
+    lock: AnyPath = None
+    limits: AnyPath = None
+    layout: Layout | None = None
+
+    def __post_init__(self) -> None:
+        if self.layout is not None and self.layout not in get_args(Layout):
+            raise ValueError(f"layout must be one of {get_args(Layout)}, not {self.layout!r}.")
+
+    @classmethod
+    def beside(cls, path: AnyPath | bytes, layout: Layout | None = None) -> Self:
+        """Name the files of a bag that stands alone."""
+        folder = getattr(path, "parent", None)
+        if folder is None or isinstance(path, bytes):
+            return cls(path, layout=layout)
+        name = path.name
+        if name.endswith((".idx", ".sum", ".lock")):
+            raise ValueError(f"{path} has the suffix of a side file. Name the .bag file.")
+        stem = name.rpartition(".")[0] or name
+        index, sums = folder / f"{stem}.idx", folder / f"{name}.sum"
+        return cls(
+            path, index, sums, folder / f"{stem}.idx.lock", folder / f"limits.{name}", layout
+        )
+
+    @classmethod
+    def inside(cls, folder: AnyPath, name: str, layout: Layout | None = None) -> Self:
+        """Name the files of one of several bags that are written together in a folder."""
+        data, index, sums = (folder / f"{name}.{suffix}" for suffix in ("bag", "idx", "bag.sum"))
+        return cls(data, index, sums, folder / FOLDER_LOCK, layout=layout)
+
+
+class OpenBag:
+    """A bag's open files, and what they held at one moment. One thread at a time may use it.
+
+    A writer extends the data, then the table, then the checksums, so they are measured in the
+    opposite order. Unless `strict`, files that are cut short fail only where they are read.
+    """
+
+    layout: Layout
+    records: int
+    nbytes: int
+    data: File
+    table: File
+    table_at = 0
+
+    def __init__(self, files: BagFiles, strict: bool = True) -> None:
+        self._files = files
+        # A writer that seals or repairs the bag can swap files between two of our looks.
+        for tries_left in (2, 1, 0):
+            self._open = contextlib.ExitStack()
+            try:
+                self._measure(strict)
+                return
+            except BaseException as error:
+                self.close()
+                if not (tries_left and isinstance(error, CorruptBagError)):
+                    raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._open.close()
+
+    def _optional(self, source: AnyPath | bytes | None) -> File | None:
+        file = File.optional(source)
+        if file:
+            self._open.callback(file.close)
+        return file
+
+    def _measure(self, strict: bool) -> None:
+        files = self._files
+        self.sums = self._optional(files.sums)
+        self.slot = checksums.read_slot(self.sums) if self.sums else None
+        may_have_index = files.layout in (None, "idx")
+        index = self._optional(files.index) if may_have_index else None
+        self.data = self._required(files.data)
+        if may_have_index and not index:
+            if index := self._optional(files.index):
+                self.data = self._required(files.data)  # A writer has just unsealed the bag.
+            else:
+                index = self._optional(files.limits)
+        if files.layout == "idx" and not index:
+            index = self._required(files.index)
+        if index and not self._is_stray(index):
+            self._measure_index(index, strict)
+        else:
+            self._measure_tail()
+
+    def _required(self, source: AnyPath | bytes | None) -> File:
+        file = self._optional(source)
+        if file is None:
+            raise FileNotFoundError(errno.ENOENT, "A file of the bag is missing", str(source))
+        return file
+
+    def _is_stray(self, index: File) -> bool:
+        """Tell whether this is the empty index that Granular 0.24 leaves beside a sealed bag."""
+        if index.size or not self.data.size or self._files.layout == "idx":
+            return False
+        if self.slot:
+            return self.slot.records > 0
+        if self._files.lock is not None and self._files.lock.exists():
+            return False
+        return self._find_tail() is not None
+
+    def _measure_index(self, index: File, strict: bool) -> None:
+        self.layout, self.table, self.records = "idx", index, index.size // 8
+        if self.slot and self.slot.records >= self.records:
+            self.records, self.nbytes = self.slot.records, self.slot.nbytes
+        else:
+            self.nbytes = _entry(index, 8 * self.records - 8) if self.records else 0
+        for file, size in (index, 8 * self.records), (self.data, self.nbytes):
+            if strict and file.size < size:
+                raise CorruptBagError(
+                    f"{file.name} should have {size} bytes for {self.records} records, but it has "
+                    f"{file.size}. {RESTORE} To read the records that are left, pass strict=False."
+                )
+
+    def _find_tail(self) -> tuple[int, int] | None:
+        """Return the offset and the number of entries of a table at the end of the data."""
+        size = self.data.size
+        if size < 8:
+            return None if size else (0, 0)
+        nbytes = _entry(self.data, size - 8)
+        if nbytes > size - 8 or (size - nbytes) % 8 or _entry(self.data, nbytes) > nbytes:
+            return None
+        return nbytes, (size - nbytes) // 8
+
+    def _measure_tail(self) -> None:
+        data, slot = self.data, self.slot
+        extra = data.size - slot.nbytes - 8 * slot.records if slot else None
+        if slot and (extra == 0 or (extra == 8 and _entry(data, slot.nbytes) == 0)):
+            # The checksums locate the table, so one damaged entry does not hide all of it.
+            zero, self.nbytes, self.records = extra == 8, slot.nbytes, slot.records
+        elif (extra is None or extra > 0) and (tail := self._find_tail()):
+            self.nbytes, entries = tail
+            zero = entries > 0 and self._files.layout != "tail" and _entry(data, self.nbytes) == 0
+            if self._files.layout == "tail-zero" and not zero:
+                raise CorruptBagError(f"The table of {data.name} does not start with a zero.")
+            self.records = entries - zero
+        else:
+            wanted = f" ({data.size - extra} with its table)" if extra else ""
+            raise CorruptBagError(
+                f"{data.name} has {data.size} bytes{wanted}, with no table of records at their "
+                "end and no index file beside it: it is cut short, lacks its .idx file, or is "
+                f"not a bag. {RESTORE}"
+            )
+        self.layout = "tail-zero" if zero else "tail"
+        self.table, self.table_at = data, self.nbytes + 8 * zero
+
+    def read_table(self, start: int, stop: int) -> bytes:
+        """Return unchecked bytes of the table."""
+        return self.table.read(self.table_at + start, self.table_at + stop)
+
+    def end_of(self, records: int) -> int:
+        """Return how many bytes the first `records` records fill."""
+        if records == self.records:
+            return self.nbytes
+        return int(self.view().bounds(records - 1, records)[1]) if records else 0
+
+    def view(
+        self, data: Read | None = None, table: Read | None = None, sums: Read | None = None
+    ) -> View:
+        """Return checked access to the files, or to the copies of them that are given."""
+        hashes = [
+            Hashes(self.sums.name, sums or self.sums.read, self.slot, stream)
+            if self.sums and self.slot
+            else None
+            for stream in (checksums.DATA, checksums.TABLE)
+        ]
+        return View(
+            Stream(self.data.name, "data", data or self.data.read, hashes[0]),
+            Stream(self.table.name, "table", table or self.read_table, hashes[1]),
+            self.records,
+            self.nbytes,
+        )
+
+
+def _entry(file: File, offset: int) -> int:
+    return int.from_bytes(file.read(offset, offset + 8), "little")
+
+
+@dataclass(frozen=True, slots=True)
+class Bag:
+    """The records that a bag had when it was measured. Holds no open file, and pickles."""
+
+    files: BagFiles
+    records: int
+    nbytes: int
+    leading_zero: bool
+    local: bool
+    strict: bool = True
+
+    @classmethod
+    def measure(cls, files: BagFiles, strict: bool = True) -> Self:
+        """Look at the bag's files now."""
+        with OpenBag(files, strict) as bag:
+            local = bag.data.descriptor is not None
+            return cls(files, bag.records, bag.nbytes, bag.layout == "tail-zero", local, strict)
+
+    @property
+    def size(self) -> int:
+        """The bytes of the records and of their table."""
+        return self.nbytes + 8 * (self.records + self.leading_zero)
+
+    def prefix(self, records: int) -> Self:
+        """Keep only the first records."""
+        if records >= self.records:
+            return self
+        with OpenBag(self.files, self.strict) as bag:
+            return replace(self, records=records, nbytes=bag.end_of(records))
+
+    def open(self) -> OpenBag:
+        """Open the files, which may have grown or been sealed since they were measured."""
+        bag = OpenBag(self.files, self.strict)
+        try:
+            if bag.records < self.records or bag.end_of(self.records) != self.nbytes:
+                raise CorruptBagError(
+                    f"{bag.data.name} should start with {self.records} records of {self.nbytes} "
+                    f"bytes, but it has {bag.records} records of {bag.nbytes} bytes. If it was "
+                    f"replaced after it was opened, open it again. Otherwise: {RESTORE}"
+                )
+        except BaseException:
+            bag.close()
+            raise
+        return bag

@@ -1,0 +1,109 @@
+"""Extend a bag on a local disk so that a kill at any moment loses nothing committed.
+
+Bytes that a reader may have mapped are never cut off or changed: such a file is copied, and
+the copy takes its name.
+"""
+
+import itertools
+import pathlib
+from collections.abc import Iterator
+
+from bagfile import checksums
+from bagfile.appender import STEP, Appender, Tip, chunks
+from bagfile.files import write_file
+from bagfile.layout import BagFiles, Layout, OpenBag
+from bagfile.outputs import LocalOutput
+
+
+def _pieces(output: LocalOutput, size: int) -> Iterator[bytes]:
+    return (output.read(at, min(at + STEP, size)) for at in range(0, size, STEP))
+
+
+class LocalAppender(Appender):
+    """Writes `k.bag` and `k.idx`, and seals them at the end if the layout has one file."""
+
+    data: LocalOutput
+    index: LocalOutput
+
+    def __init__(self, files: BagFiles, layout: Layout) -> None:
+        super().__init__(files, layout)
+        self._data_path: pathlib.Path = files.data
+        self._index_path: pathlib.Path = files.index
+        self._unrecognised = False
+
+    def open(self, bag: OpenBag | None, records: int, with_sums: bool) -> Tip:
+        """Open the outputs, to continue after the first `records` records of `bag`."""
+        self._unrecognised = not bag and self._data_path.exists() and not self._index_path.exists()
+        if bag and bag.layout != "idx":
+            view = bag.view()
+            write_file(self._index_path, chunks(view.table, 0, 8 * bag.records))
+            write_file(self._data_path, chunks(view.data, 0, bag.nbytes))
+        self._open_outputs()
+        sums = self.files.sums
+        if sums is not None and (with_sums or sums.exists()):
+            if not sums.exists():
+                write_file(sums, [checksums.empty_file()], sync=False)
+            self.sums = LocalOutput(sums)
+        tip = self.resume(bag, records)
+        if bag:
+            self.write_slot(tip)
+            self.write_slot(tip)
+        return tip
+
+    def _open_outputs(self) -> None:
+        # The index comes first: data without one would be read as a sealed bag.
+        self.index = LocalOutput(self._index_path)
+        self.data = LocalOutput(self._data_path)
+        self.data.lock()
+
+    def has_leftovers(self, tip: Tip) -> bool:
+        """Tell whether an unfinished write left data or whole entries after the tip."""
+        return self.data.size > tip.nbytes or self.index.size // 8 > tip.records
+
+    def leftovers_match(self, tip: Tip, data: bytes, table: bytes) -> bool:
+        """Tell whether writing these at the tip would change none of the leftovers."""
+        entries = self.index.read(8 * tip.records, 8 * tip.records + len(table))
+        return table.startswith(entries[: len(entries) // 8 * 8]) and data.startswith(
+            self.data.read(tip.nbytes, tip.nbytes + len(data))
+        )
+
+    def drop_leftovers(self, tip: Tip) -> None:
+        """Remove everything after the tip."""
+        ahead = self.index.size // 8 > tip.records
+        # A kill while unsealing leaves the old table, which readers may still have mapped.
+        sealed = tip.records and self.data.size - tip.nbytes - 8 * tip.records in (0, 8)
+        if ahead or sealed:
+            try:
+                write_file(self._index_path, _pieces(self.index, 8 * tip.records))
+                write_file(self._data_path, _pieces(self.data, tip.nbytes))
+            finally:
+                self.index.close()
+                self.data.close()
+                self._open_outputs()
+        else:
+            self.index.truncate(8 * tip.records)
+            self.data.truncate(tip.nbytes)
+
+    def finish(self, tip: Tip) -> None:
+        self.write_slot(tip)
+        self.write_slot(tip)
+        leftovers = self.has_leftovers(tip)
+        if self.layout != "idx" and not leftovers:
+            at, zero = tip.nbytes, self.leading_zero(self.index.read(0, 8))
+            for piece in itertools.chain([zero], _pieces(self.index, 8 * tip.records)):
+                self.data.write(piece, at)
+                at += len(piece)
+            self.data.sync()
+            if self.sums:
+                self.sums.sync()
+            self.close()
+            self._index_path.unlink()
+        elif leftovers and self._unrecognised and not tip.records:
+            # Side files would make a file that we could not read look like an empty bag.
+            self.close()
+            self._index_path.unlink()
+            if self.sums and self.files.sums is not None:
+                self.files.sums.unlink()
+        else:
+            self.sync()
+            self.close()

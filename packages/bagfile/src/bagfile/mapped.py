@@ -1,0 +1,182 @@
+"""Read bags that are mapped or copied into memory, a batch at a time."""
+
+import contextlib
+import itertools
+import mmap
+import os
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bagfile.arena import ALIGN, Arena, aligned
+from bagfile.checked import GROUP, View
+from bagfile.checksums import BLOCK, Read
+from bagfile.errors import CorruptBagError
+from bagfile.files import File
+from bagfile.layout import Bag
+from bagfile.records import Ints, Records, windows
+
+# Data is checked in spans of 64 KiB, about what one page fault brings in, and tables in groups
+# of 512 entries. A flag says that one is sound; in any other, records are checked one by one.
+SPAN_BITS = ALIGN.bit_length() - 1
+GROUP_BITS = GROUP.bit_length() - 1
+
+_placing = threading.Lock()
+
+
+def _reset_lock() -> None:
+    global _placing
+    _placing = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_lock)
+
+
+class Placed(NamedTuple):
+    """A bag that is in the arena."""
+
+    view: View
+    ends: memoryview
+    data_at: int
+    group_at: int
+
+
+def _starts(sizes: list[int], first: int = 0) -> list[int]:
+    return list(itertools.accumulate(sizes, initial=first))
+
+
+def _reader(memory: memoryview) -> Read:
+    return lambda start, stop: memory[start:stop]
+
+
+def _hold(file: File, copy: bool) -> Read:
+    """Keep a checksum file at hand, mapping it only if it is large."""
+    if file.size > 4 * ALIGN:
+        with contextlib.suppress(MemoryError):
+            arena = Arena(aligned(file.size), 1)
+            return _reader(arena.bytes.data[slice(*arena.place(0, file, 0, file.size, copy))])
+    return _reader(memoryview(file.read(0, file.size)))
+
+
+class MappedBags:
+    """Several bags in one arena. Each is mapped or copied there when it is first read."""
+
+    def __init__(self, bags: Sequence[Bag], copy: bool) -> None:
+        self.bags = bags
+        self._copy = copy
+        data_at = _starts([aligned(bag.nbytes) for bag in bags])
+        # The spare room before the first table keeps "the entry before" inside the arena.
+        self._table_room = _starts(
+            [aligned(8 * bag.records) + ALIGN for bag in bags], data_at[-1] + ALIGN
+        )
+        self._arena = Arena(self._table_room[-1], 2 * len(bags))
+        self.memory = self._arena.memory
+        self._words = windows(self._arena.bytes, "<i8")
+        self._data_at = np.array(data_at)
+        self._table_at = np.zeros(len(bags), np.int64)
+        self._group_at = np.array(_starts([-(-bag.records // GROUP) for bag in bags]))
+        # Private, lazily zeroed pages: untouched flags cost nothing, and a fork gets its own.
+        self.spans = mmap.mmap(-1, (data_at[-1] >> SPAN_BITS) + 1, access=mmap.ACCESS_COPY)
+        self.groups = mmap.mmap(-1, int(self._group_at[-1]) + 1, access=mmap.ACCESS_COPY)
+        self.spans[-1] = self.groups[-1] = 1
+        self._span_flags = np.frombuffer(self.spans, np.bool_)
+        self._group_flags = np.frombuffer(self.groups, np.bool_)
+        self._all_spans = self._all_groups = False
+        self._placed: list[Placed | None] = [None] * len(bags)
+
+    def place(self, number: int) -> Placed:
+        """Return a bag, after laying it into the arena if this is its first use."""
+        if placed := self._placed[number]:
+            return placed
+        bag, arena, copy = self.bags[number], self._arena, self._copy
+        with _placing, bag.open() as files:
+            if placed := self._placed[number]:
+                return placed
+            # A bag that has grown has hashes for whole blocks, so include the rest of ours.
+            data_size = min(bag.nbytes + -bag.nbytes % BLOCK, files.nbytes)
+            table_size = 8 * min(bag.records + -bag.records % GROUP, files.records)
+            data_at, table_room = int(self._data_at[number]), self._table_room[number]
+            data = slice(*arena.place(data_at, files.data, 0, data_size, copy))
+            start = files.table_at
+            table = slice(*arena.place(table_room, files.table, start, start + table_size, copy))
+            memory = arena.bytes.data
+            sums = _hold(files.sums, copy) if files.sums else None
+            whole = files.view(_reader(memory[data]), _reader(memory[table]), sums)
+            view = View(whole.data, whole.table, bag.records, bag.nbytes)
+            ends = memory[table.start : table.start + 8 * bag.records].cast("Q")
+            self._table_at[number] = table.start
+            placed = self._placed[number] = Placed(view, ends, data_at, int(self._group_at[number]))
+            return placed
+
+    def read(self, bag: int, record: int) -> bytes:
+        """Return one record. The caller has checked that it exists."""
+        _, ends, data_at, group_at = self._placed[bag] or self.place(bag)
+        if self.groups[group_at + (record >> GROUP_BITS)]:
+            start, stop = data_at + (ends[record - 1] if record else 0), data_at + ends[record]
+            if self.spans.find(b"\0", start >> SPAN_BITS, (stop >> SPAN_BITS) + 1) < 0:
+                return self.memory[start:stop]
+        return self.take(bag, np.array([record])).tolist()[0]
+
+    def take(self, bags: Ints | int, records: Ints) -> Records:
+        """Locate record `records[i]` of bag `bags[i]`. The caller has checked that they exist."""
+        if not self._all_groups:
+            groups = self._group_at[bags] + (records >> GROUP_BITS)
+            if not self._group_flags[groups].all():
+                self._check_groups(groups, bags, records)
+        entries = self._table_at[bags] + (records << 3)
+        starts = self._words[entries - 8]
+        starts *= records > 0
+        sizes = self._words[entries] - starts
+        starts += self._data_at[bags]
+        if not self._all_spans:
+            self._check_spans(starts, sizes, bags, records)
+        return Records(self._arena.bytes, starts, sizes)
+
+    def _check_groups(self, groups: Ints, bags: Ints | int, records: Ints) -> None:
+        new = np.unique(groups[~self._group_flags[groups]])
+        owners = np.searchsorted(self._group_at, new, "right") - 1
+        for group, owner in zip(new.tolist(), owners.tolist(), strict=True):
+            view, _, _, group_at = self.place(owner)
+            first = (group - group_at) * GROUP
+            with contextlib.suppress(CorruptBagError):
+                view.bounds(first, min(first + GROUP, view.records))
+                self.groups[group] = 1
+        self._check_singly(~self._group_flags[groups], bags, records)
+        self._all_groups = self.groups.find(b"\0") < 0
+
+    def _check_spans(self, starts: Ints, sizes: Ints, bags: Ints | int, records: Ints) -> None:
+        first, last = starts >> SPAN_BITS, (starts + sizes - 1) >> SPAN_BITS
+        doubtful = self._doubtful(first, last, sizes)
+        if not doubtful.any():
+            return
+        wanted = {*first[doubtful].tolist(), *last[doubtful].tolist()}
+        for long in np.flatnonzero(doubtful & (sizes > ALIGN)):
+            wanted.update(range(first[long], last[long]))
+        new = np.array(sorted(span for span in wanted if not self.spans[span]), np.int64)
+        owners = np.searchsorted(self._data_at, new << SPAN_BITS, "right") - 1
+        for span, owner in zip(new.tolist(), owners.tolist(), strict=True):
+            view, _, data_at, _ = self.place(owner)
+            start = (span << SPAN_BITS) - data_at
+            with contextlib.suppress(CorruptBagError):
+                view.data.read(start, min(start + ALIGN, view.nbytes))
+                self.spans[span] = 1
+        self._check_singly(self._doubtful(first, last, sizes), bags, records)
+        self._all_spans = self.spans.find(b"\0") < 0
+
+    def _doubtful(self, first: Ints, last: Ints, sizes: Ints) -> np.typing.NDArray[np.bool_]:
+        """Mark the records that touch a span which is not known to be sound."""
+        doubtful = ~(self._span_flags[first] & self._span_flags[last]) & (sizes > 0)
+        for long in np.flatnonzero(sizes > ALIGN).tolist():
+            doubtful[long] = self.spans.find(b"\0", first[long], last[long] + 1) >= 0
+        return doubtful
+
+    def _check_singly(
+        self, which: np.typing.NDArray[np.bool_], bags: Ints | int, records: Ints
+    ) -> None:
+        """Raise for a record that damage reaches; those merely near it pass."""
+        for at in np.flatnonzero(which).tolist():
+            bag, record = bags if isinstance(bags, int) else int(bags[at]), int(records[at])
+            self.place(bag).view.read(record, record + 1)

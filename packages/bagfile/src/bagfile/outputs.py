@@ -1,0 +1,174 @@
+"""Files that a writer extends, and the lock that keeps other writers out."""
+
+import errno
+import io
+import os
+import pathlib
+import sys
+import weakref
+from typing import Protocol
+
+from bagfile.errors import BagLockedError
+from bagfile.files import AnyPath, Buffer
+
+if sys.platform == "win32":
+    import msvcrt
+else:
+    import fcntl
+
+
+class Output(Protocol):
+    def write(self, data: Buffer, offset: int) -> None: ...
+
+    def sync(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+_open_files: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
+
+
+def _close_inherited() -> None:
+    """Keep a forked child from holding its parent's locks after the parent has died."""
+    for file in list(_open_files):
+        file.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited)
+
+
+class LocalOutput:
+    """A local file. Writes name their offset, so repeating one after a failure is harmless."""
+
+    def __init__(self, path: pathlib.Path) -> None:
+        self.path = path
+        flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0)
+        self._file = io.FileIO(os.open(path, flags, 0o666), "r+")
+        _open_files.add(self._file)
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self._file.fileno()).st_size
+
+    def write(self, data: Buffer, offset: int) -> None:
+        try:
+            while data:
+                if sys.platform == "win32":
+                    self._file.seek(offset)
+                    done = self._file.write(data)
+                else:
+                    done = os.pwrite(self._file.fileno(), data, offset)
+                if done == len(data):
+                    break
+                data, offset = memoryview(data)[done:], offset + done
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self.path)) from None
+
+    def read(self, start: int, stop: int) -> bytes:
+        with open(self._file.fileno(), "rb", closefd=False) as file:
+            file.seek(start)
+            return file.read(stop - start)
+
+    def truncate(self, size: int) -> None:
+        if self.size > size:
+            os.ftruncate(self._file.fileno(), size)
+
+    def sync(self) -> None:
+        try:
+            os.fsync(self._file.fileno())
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(self.path)) from None
+
+    def lock(self) -> bool:
+        """Take a lock that ends with this file or process. Return whether `path` is still ours."""
+        try:
+            if sys.platform == "win32":
+                # Windows locks bar readers too, so lock a byte that no file reaches.
+                self._file.seek(1 << 62)
+                msvcrt.locking(self._file.fileno(), msvcrt.LK_NBLCK, 1)
+            else:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                self.close()
+                raise BagLockedError(
+                    f"Another writer holds {self.path}. Close it first, or give each writer "
+                    "shards of its own."
+                ) from None
+            # Some cluster file systems are mounted without locks. They must stay writable.
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+        try:
+            return os.path.samestat(os.fstat(self._file.fileno()), self.path.stat())
+        except FileNotFoundError:
+            return False
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Lock:
+    """A lock file. It stays behind, marked, if its writer may have left a write unfinished."""
+
+    def __init__(self, path: pathlib.Path) -> None:
+        self._file = LocalOutput(path)
+        while not self._file.lock():  # Its last holder has just removed it.
+            self._file.close()
+            self._file = LocalOutput(path)
+        self.marked = self._file.size > 0
+
+    def mark(self) -> None:
+        """Record that any uncommitted bytes from now on are this library's own."""
+        if not self.marked:
+            self._file.write(b"writing\n", 0)
+            self.marked = True
+
+    def release(self, finished: bool) -> None:
+        if sys.platform == "win32":  # It cannot remove an open file.
+            self._file.close()
+        try:
+            if finished or not self.marked:
+                self._file.path.unlink(missing_ok=True)
+        finally:
+            self._file.close()
+
+
+class StreamOutput:
+    """A file of a user's path object, which can only be written in order."""
+
+    def __init__(self, path: AnyPath, size: int) -> None:
+        self._path = path
+        self._size: int | None = size
+        self._handle = path.open("ab" if size else "wb")
+
+    def write(self, data: Buffer, offset: int) -> None:
+        if offset != self._size:
+            raise OSError(f"An earlier write to {self._path} failed, and it cannot be repeated.")
+        self._size = None
+        self._handle.write(bytes(data))
+        self._handle.flush()
+        self._size = offset + len(data)
+
+    def sync(self) -> None:
+        self._handle.flush()
+
+    def close(self) -> None:
+        self._handle.close()
+
+
+class MemoryOutput:
+    """A small file that is built in memory, to be written whole."""
+
+    def __init__(self, content: bytes = b"") -> None:
+        self.content = bytearray(content)
+
+    def write(self, data: Buffer, offset: int) -> None:
+        self.content += bytes(max(offset - len(self.content), 0))
+        self.content[offset : offset + len(data)] = data
+
+    def sync(self) -> None:
+        """There is nothing to sync."""
+
+    def close(self) -> None:
+        """There is nothing to close."""

@@ -1,0 +1,157 @@
+"""Read one bag."""
+
+import contextlib
+import copy
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Self, TypeAlias, overload
+
+import numpy as np
+
+from bagfile.arena import CAN_MAP
+from bagfile.files import AnyPath, as_path
+from bagfile.indices import is_single, many_indices, one_index
+from bagfile.layout import Bag, BagFiles, Layout
+from bagfile.mapped import MappedBags
+from bagfile.ranged import RangedBags
+from bagfile.records import Ints, Records
+
+Bags: TypeAlias = MappedBags | RangedBags
+
+
+def open_bags(bags: Sequence[Bag], cache_index: bool, cache_data: bool) -> Bags:
+    """Choose the fastest way to read these bags. With `cache_data`, each is read only once."""
+    if sys.byteorder == "little":
+        if cache_data:
+            return MappedBags(bags, copy=True)
+        if CAN_MAP and all(bag.local for bag in bags):
+            with contextlib.suppress(MemoryError):
+                return MappedBags(bags, copy=False)
+    return RangedBags(bags, cache_index)
+
+
+def _as_source(source: AnyPath | bytes) -> AnyPath | bytes:
+    return bytes(source) if isinstance(source, bytes | bytearray | memoryview) else as_path(source)
+
+
+class BagReader:
+    """The records of a bag, as a read-only sequence of `bytes`.
+
+    It sees the records that were committed when it was opened. Threads and forks can share
+    it, and it pickles.
+
+    Args:
+        source: A path, a path object of your own, or the bytes of a bag.
+        idx_source: The index, where it is not the `.idx` file beside the bag.
+        cache_index: Keep the table of a bag that is not on a local disk in memory.
+        cache_data: Read the whole bag into memory now.
+        single_file: Expect the table at the end of the bag, and ignore any index file.
+        layout: `"idx"`, `"tail"` or `"tail-zero"`. By default the files tell. Pass `"tail"`
+            for a bag from bagz whose first record is empty.
+        strict: Refuse a bag that is cut short, instead of only its missing records.
+    """
+
+    def __init__(
+        self,
+        source: AnyPath | bytes = None,
+        idx_source: AnyPath | bytes | None = None,
+        cache_index: bool | None = None,
+        cache_data: bool = False,
+        single_file: bool = False,
+        *,
+        bag_source: AnyPath | bytes = None,
+        layout: Layout | None = None,
+        strict: bool = True,
+    ) -> None:
+        if (source is None) == (bag_source is None):
+            raise TypeError("BagReader needs one source: a path, or the bytes of a bag.")
+        if isinstance(idx_source, bool):  # Granular 0.21 has (source, cache_index, cache_data).
+            idx_source, cache_index, cache_data = None, idx_source, cache_data or bool(cache_index)
+        files = BagFiles.beside(_as_source(bag_source if source is None else source), layout)
+        if idx_source is not None:
+            files = replace(files, index=_as_source(idx_source), layout="idx")
+        elif single_file:
+            files = replace(files, index=None, limits=None)
+        self._bag = Bag.measure(files, strict)
+        self._cache_index = cache_index is not False
+        self._cache_data = cache_data or isinstance(files.data, bytes)
+        self._attach(self._cache_data)
+
+    def _attach(self, cache_data: bool) -> None:
+        bags = self._bags = open_bags([self._bag], self._cache_index, cache_data)
+        self._mapped_length = 0
+        if isinstance(bags, MappedBags):
+            self._ends = bags.place(0).ends
+            self._memory, self._groups, self._spans = bags.memory, bags.groups, bags.spans
+            self._mapped_length = self._bag.records
+
+    def _open_bags(self) -> Bags:
+        try:
+            return self._bags
+        except AttributeError:
+            raise ValueError("This BagReader is closed.") from None
+
+    @property
+    def size(self) -> int:
+        """The bytes of the records and of their table."""
+        return self._bag.size
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close` has been called."""
+        return not hasattr(self, "_bags")
+
+    def __len__(self) -> int:
+        return self._bag.records
+
+    @overload
+    def __getitem__(self, index: "int | np.integer[Any]") -> bytes: ...
+
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | Ints) -> list[bytes]: ...
+
+    def __getitem__(self, index: Any) -> bytes | list[bytes]:
+        """Return one record, or a list of them for a slice, a range or a list of indices."""
+        # MappedBags.read, inlined for a short record: a call would cost a fifth of the time.
+        if type(index) is int and 0 < index < self._mapped_length and self._groups[index >> 9]:
+            start, stop = self._ends[index - 1], self._ends[index]
+            if stop - start < 65536 and self._spans[start >> 16] and self._spans[stop >> 16]:
+                return self._memory[start:stop]
+        if is_single(index):
+            return self._open_bags().read(0, one_index(index, self._bag.records))
+        return self.take(index).tolist()
+
+    def __iter__(self) -> Iterator[bytes]:
+        step = max(min(1024, (len(self) << 20) // (self.size + 1)), 1)
+        for first in range(0, len(self), step):
+            yield from self[first : first + step]
+
+    def take(self, indices: slice | Sequence[int] | Ints) -> Records:
+        """Locate and check many records, without making an object for each."""
+        return self._open_bags().take(0, many_indices(indices, self._bag.records))
+
+    def copy(self) -> Self:
+        """Return an independent reader of the same records."""
+        return copy.copy(self)
+
+    def close(self) -> None:
+        """Let go of the files. `Records` that were taken stay valid."""
+        self._mapped_length = 0
+        for name in "_bags", "_ends", "_memory", "_groups", "_spans":
+            if hasattr(self, name):
+                delattr(self, name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> tuple[Bag, bool, bool]:
+        return self._bag, self._cache_index, self._cache_data
+
+    def __setstate__(self, state: tuple[Bag, bool, bool]) -> None:
+        self._bag, self._cache_index, self._cache_data = state
+        # Copies of a local bag share the system's page cache, instead of each holding it all.
+        self._attach(self._cache_data and not self._bag.local)

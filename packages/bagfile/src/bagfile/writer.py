@@ -1,0 +1,134 @@
+"""Write one bag."""
+
+import warnings
+import weakref
+from dataclasses import replace
+from typing import Self
+
+from bagfile.files import AnyPath, as_path, make_folder, on_disk
+from bagfile.group import BUFFER_BYTES, GroupWriter
+from bagfile.layout import BagFiles, Layout
+
+_VERSIONS: dict[int | None, Layout | None] = {None: None, 1: "tail-zero", 2: "tail"}
+
+
+def confirm_append(path: AnyPath, length: int, append: bool | None, stacklevel: int = 3) -> None:
+    """Warn or refuse, as the caller chose, before adding to records that exist."""
+    if length and append is False:
+        raise FileExistsError(f"{path} already has {length} records. Choose another path.")
+    if length and append is None:
+        warnings.warn(
+            f"{path} already has {length} records, and new ones go after them. Pass append=True "
+            "if you mean that, or delete it to start again.",
+            stacklevel=stacklevel,
+        )
+
+
+def as_bytes(value: object) -> bytes:
+    """Copy a bytes-like value, which its owner might change before it is written."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    raise TypeError(f"A record must be bytes, not {type(value).__name__}. Encode it first.")
+
+
+class BagWriter:
+    """Appends records to a bag: `x.bag`, its index `x.idx` and its checksums `x.bag.sum`.
+
+    Only one writer can have a bag open. What it has flushed survives a kill.
+
+    Args:
+        filepath: A path, or a path object of your own. Missing folders are made.
+        idx_path: Where the index goes, if not beside the bag.
+        version: Seal the bag on `close`, by moving the index to its end. 2 gives the file that
+            bagz and Granular 0.21 read, and 1 that of earlier Granular releases.
+        append: For a bag that has records: True continues it, False refuses, and the default
+            continues it with a warning.
+        checksums: Write the checksum file.
+        repair: Drop the leftovers of a write that another program did not finish.
+    """
+
+    def __init__(
+        self,
+        filepath: AnyPath = None,
+        idx_path: AnyPath = None,
+        *,
+        bag_path: AnyPath = None,
+        version: int | None = None,
+        append: bool | None = None,
+        checksums: bool = True,
+        repair: bool = False,
+    ) -> None:
+        if (filepath is None) == (bag_path is None):
+            raise TypeError("BagWriter needs one path.")
+        if isinstance(idx_path, int):  # Granular 0.21 has (filepath, version).
+            idx_path, version = None, idx_path
+        if version not in _VERSIONS or (version and idx_path is not None):
+            raise ValueError(f"version must be 1 or 2, with no idx_path, but got {version!r}.")
+        files = _name_files(as_path(bag_path if filepath is None else filepath), idx_path, version)
+        self._group = group = GroupWriter(
+            [files], _VERSIONS[version], lambda rows, _: [rows], checksums=checksums, repair=repair
+        )
+        self._finalizer = weakref.finalize(self, group.close)
+        try:
+            confirm_append(files.data, len(group), append)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def size(self) -> int:
+        """The bytes of the records and of their table, with those not yet flushed."""
+        return self._group.size
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close` has been called."""
+        return self._group.closed
+
+    def __len__(self) -> int:
+        return len(self._group)
+
+    def append(self, value: bytes | bytearray | memoryview, flush: bool = True) -> int:
+        """Add a record and return its index. If this raises, the record was not added.
+
+        With `flush=False`, records wait in memory until about 1 MiB of them is there.
+        """
+        group = self._group
+        if type(value) is not bytes:
+            value = as_bytes(value)
+        pending = group.pending_bytes + len(value) + 8
+        if flush or pending > BUFFER_BYTES or group.closed:
+            return group.append(value, len(value) + 8, flush)
+        group.rows.append(value)
+        group.pending_bytes = pending
+        return group.tips[0][0] + len(group.rows) - 1
+
+    def flush(self, sync: bool = False) -> None:
+        """Make the records survive this process and, with `sync`, a loss of power."""
+        self._group.flush(sync)
+
+    def close(self) -> None:
+        """Flush, sync, and let another writer in. Closing again does nothing."""
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _name_files(path: AnyPath, idx_path: AnyPath, version: int | None) -> BagFiles:
+    files = BagFiles.beside(path)
+    if files.limits is not None and files.limits.exists():
+        raise ValueError(f"Cannot append to {path}, whose table is in {files.limits}. Copy it.")
+    if files.index is not None:
+        make_folder(path.parent)
+    files = BagFiles.beside(on_disk(path) or path)
+    if idx_path is not None:
+        idx_path = as_path(idx_path)
+        make_folder(idx_path.parent)
+        return replace(files, index=on_disk(idx_path) or idx_path, layout="idx")
+    if files.index is None and not version:
+        raise TypeError(f"{path} has no `parent` to put the index in. Pass idx_path or version=2.")
+    return files

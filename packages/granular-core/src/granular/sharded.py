@@ -1,0 +1,275 @@
+"""A dataset in numbered folders, each a dataset of its own."""
+
+import itertools
+import math
+import operator
+import threading
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from bagfile.columns import FOLDER_LOCK, AnyPath, as_path, confirm_append, make_folder
+from granular import codecs
+from granular.dataset import DatasetReader
+from granular.storage import listing
+from granular.storage.column import Decoders
+from granular.storage.encoding import Encoders, RowEncoder
+from granular.storage.folder import FolderWriter, Layout, existing_refs, wants_refs
+from granular.storage.reader import Options, Reader
+from granular.storage.shard import bag_files
+from granular.storage.spec import SPEC_FILE, Spec, check_spec, read_spec
+
+__all__ = ["ShardedDatasetReader", "ShardedDatasetWriter", "open"]
+
+
+def _at_least(name: str, value: int, least: int) -> int:
+    if isinstance(value, float) and value.is_integer():  # As in shardlen=1e6.
+        value = int(value)
+    if operator.index(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
+    return operator.index(value)
+
+
+def _refuse_plain(directory: AnyPath, remedy: str) -> None:
+    if (directory / SPEC_FILE).exists():
+        raise ValueError(f"{directory} holds a dataset that is not sharded. Use {remedy}.")
+
+
+class ShardedDatasetWriter:
+    """Appends datapoints to shard `shardstart`, and moves on by `shardstep` as each fills.
+
+    Several writers can share a folder, each with its own `shardstart` below a common
+    `shardstep`. A writer that finds shards of its own continues in the last of them.
+
+    Args:
+        shardlen: The number of datapoints that fills a shard.
+        shardsize: The number of bytes that fills a shard. With neither, there is one shard.
+
+    The other arguments are those of `DatasetWriter`.
+    """
+
+    def __init__(
+        self,
+        directory: AnyPath,
+        spec: Mapping[str, str],
+        encoders: Encoders = codecs.encoders,
+        shardlen: int | None = None,
+        shardstart: int = 0,
+        shardstep: int = 1,
+        *,
+        shardsize: int | None = None,
+        append: bool | None = None,
+        layout: Layout | None = None,
+        checksums: bool = True,
+        repair: bool = False,
+    ) -> None:
+        self._directory, self._spec = as_path(directory), check_spec(spec)
+        self._encode = RowEncoder(self._spec, encoders)
+        self._shardlen = math.inf if shardlen is None else _at_least("shardlen", shardlen, 1)
+        self._shardsize = math.inf if shardsize is None else _at_least("shardsize", shardsize, 1)
+        self._start = self._number = _at_least("shardstart", shardstart, 0)
+        self._step = _at_least("shardstep", shardstep, 1)
+        self._checksums, self._repair = checksums, repair
+        self._mutex = threading.RLock()
+        self._folder: FolderWriter | None = None
+        self._closed = False
+        # The totals of our shards, but for the open one.
+        self._length = self._size = self._shards = 0
+        _refuse_plain(self._directory, "DatasetWriter")
+        self._layout = self._choose_layout(layout)
+        self._continue(append)
+        make_folder(self._directory)
+
+    def _choose_layout(self, layout: Layout | None) -> Layout:
+        refs = wants_refs(self._spec, layout)
+        for number in listing.shard_numbers(self._directory) if self._directory.exists() else ():
+            folder = listing.shard_folder(self._directory, number)
+            if found := read_spec(folder):
+                refs = existing_refs(folder, found, self._spec, layout)
+                break
+        bag_files(self._directory, self._spec, refs)  # Refuses a key that the layout needs.
+        return "refs" if refs else "columns"
+
+    def _continue(self, append: bool | None) -> None:
+        """Count the shards that are ours already, and open the last unless it is full."""
+        shards = []
+        for number in itertools.count(self._start, self._step):
+            exists = listing.shard_folder(self._directory, number).exists()
+            if not (shard := exists and listing.measure_shard(self._directory, number, True)):
+                break
+            shards.append(shard)
+        if self._start == 0 and self._step == 1:
+            listing.require_listed(self._directory, shards)
+        confirm_append(self._directory, sum(shard.length for shard in shards), append, 4)
+        last = shards[-1] if shards else None
+        # A killed writer's last shard is opened even if full, so that closing it seals it.
+        reopen = last and (
+            not self._is_full(last.length, last.size) or (last.folder / FOLDER_LOCK).exists()
+        )
+        done = shards[:-1] if reopen else shards
+        self._shards, self._number = len(done), self._start + self._step * len(done)
+        self._length, self._size = sum(s.length for s in done), sum(s.size for s in done)
+        if reopen:
+            self._open_shard()
+            self._close_if_full()
+
+    def _is_full(self, length: int, size: int) -> bool:
+        return length >= self._shardlen or size >= self._shardsize
+
+    def _open_shard(self) -> FolderWriter:
+        listing.remove_list(self._directory)
+        path = listing.shard_folder(self._directory, self._number)
+        self._folder = FolderWriter(path, self._spec, self._layout, self._checksums, self._repair)
+        self._finalizer = weakref.finalize(self, self._folder.group.close)
+        return self._folder
+
+    def _close_shard(self) -> None:
+        if self._folder:
+            group = self._folder.group
+            try:
+                self._finalizer()
+            finally:
+                self._length, self._size = self._length + len(group), self._size + group.size
+                self._folder, self._number = None, self._number + self._step
+                self._shards += 1
+
+    def _close_if_full(self) -> None:
+        group = self._folder.group if self._folder else None
+        by_size = self._shardsize < math.inf  # Adding the size up takes time.
+        if group is not None and self._is_full(len(group), group.size if by_size else 0):
+            group.flush()  # If the disk is full, the rows stay here for another try.
+            self._close_shard()
+
+    @property
+    def spec(self) -> Spec:
+        """The type of each key."""
+        return dict(self._spec)
+
+    @property
+    def size(self) -> int:
+        """The bytes of the records and tables in this writer's shards, flushed or not."""
+        return self._size + (self._folder.group.size if self._folder else 0)
+
+    @property
+    def shards(self) -> int:
+        """The number of this writer's shards."""
+        return self._shards + (self._folder is not None)
+
+    @property
+    def shardnum(self) -> int:
+        """The number of the shard that the next datapoint goes to."""
+        full = self._folder and self._is_full(len(self._folder.group), self._folder.group.size)
+        return self._number + (self._step if full else 0)
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close` has been called."""
+        return self._closed
+
+    def __len__(self) -> int:
+        return self._length + (len(self._folder.group) if self._folder else 0)
+
+    def append(self, value: Mapping[str, Any], flush: bool = True) -> int:
+        """Add a datapoint and return its index among this writer's. If this raises, it was not."""
+        row, nbytes = self._encode(value)
+        with self._mutex:
+            self._require_open()
+            # A full shard is closed now and not earlier, so that a failure adds no datapoint.
+            self._close_if_full()
+            folder = self._folder or self._open_new_shard()
+            return self._length + folder.group.append(row, nbytes + folder.row_bytes, flush)
+
+    def _open_new_shard(self) -> FolderWriter:
+        path = listing.shard_folder(self._directory, self._number)
+        shard = path.exists() and listing.measure_shard(self._directory, self._number, True)
+        if shard and shard.length:
+            raise FileExistsError(
+                f"The next shard, {path}, already has another writer's datapoints. Give each "
+                "writer its own shardstart, and all the same shardstep."
+            )
+        return self._open_shard()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise ValueError("This writer is closed.")
+
+    def flush(self, sync: bool = False) -> None:
+        """Make the datapoints survive this process and, with `sync`, a loss of power."""
+        with self._mutex:
+            self._require_open()
+            if self._folder:
+                self._folder.group.flush(sync)
+
+    def close(self) -> None:
+        """Flush and sync, and list the shards if they are all this writer's."""
+        with self._mutex:
+            if self._closed:
+                return
+            self._closed = True
+            if self._start == 0 and not self.shards:
+                self._open_shard()  # An empty dataset still has a spec.
+            self._close_shard()
+            if (self._start, self._step) == (0, 1) and self._checksums:
+                listing.list_if_complete(self._directory, self._shards)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class ShardedDatasetReader(Reader):
+    """Reads every `shardstep`-th shard from `shardstart`, as one dataset.
+
+    Args:
+        strict: Refuse a dataset that lacks a shard, or whose files are cut short.
+
+    The other arguments are those of `DatasetReader`.
+    """
+
+    def __init__(
+        self,
+        directory: AnyPath,
+        decoders: Decoders = codecs.decoders,
+        cache_index: bool = True,
+        cache_keys: Iterable[str] = (),
+        parallel: bool = False,
+        shardstart: int = 0,
+        shardstep: int = 1,
+        *,
+        strict: bool = True,
+    ) -> None:
+        directory = as_path(directory)
+        start, step = _at_least("shardstart", shardstart, 0), _at_least("shardstep", shardstep, 1)
+        _refuse_plain(directory, "granular.open")
+        shards = listing.find_shards(directory, start, step, strict)
+        if not shards and not listing.shard_numbers(directory):
+            if not directory.exists():
+                raise FileNotFoundError(f"{directory} does not exist.")
+            if any(not path.name.startswith(".") for path in directory.glob("*")):
+                raise FileNotFoundError(
+                    f"{directory} is not a dataset: it has no {SPEC_FILE}, and no shard folders "
+                    "such as 000000. Check the path."
+                )
+        super().__init__(shards, Options(decoders, cache_index, cache_keys, parallel))
+
+    @property
+    def shards(self) -> int:
+        """The number of shards that this reader joins."""
+        return len(self._shards)
+
+
+def open(
+    directory: AnyPath,
+    decoders: Decoders = codecs.decoders,
+    *,
+    cache_index: bool = True,
+    cache_keys: Iterable[str] = (),
+    parallel: bool = False,
+    strict: bool = True,
+) -> DatasetReader | ShardedDatasetReader:
+    """Open a dataset for reading, sharded or not. The arguments are those of `DatasetReader`."""
+    directory = as_path(directory)
+    kind = DatasetReader if (directory / SPEC_FILE).exists() else ShardedDatasetReader
+    return kind(directory, decoders, cache_index, cache_keys, parallel, strict=strict)

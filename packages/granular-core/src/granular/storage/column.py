@@ -1,0 +1,111 @@
+"""One key of a dataset across its shards: from record numbers to values."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from bagfile import CorruptBagError, Records
+from bagfile.columns import Bags, Ints
+from granular.codecs import Codec, find_decoder
+from granular.ragged import Ragged
+from granular.storage.legacy import find_old_decoder
+from granular.storage.spec import is_sequence, item_type
+
+Decoders = Mapping[str, Any] | None
+# The shard of each record, or the one shard of them all.
+Shards = Ints | int
+# Which items of a sequence to read. None is all of them.
+Window = slice | range | None
+
+_RAW = Codec("bytes", encode=bytes, decode=bytes, decode_many=Records.tolist)
+
+
+def _find_codec(key: str, type_name: str, decoders: Decoders, old: bool) -> Codec:
+    if decoders is None:
+        return _RAW
+    try:
+        if old:
+            return find_old_decoder(key, type_name, decoders)
+        return find_decoder(type_name, decoders)
+    except KeyError as error:
+        error.args = (f"Cannot read the key {key!r}. {error.args[0]}",)
+        raise
+
+
+class Column:
+    """The bags of one key, one for each shard, with their codec."""
+
+    def __init__(self, key: str, type_name: str, bags: Bags, decoders: Decoders) -> None:
+        self.key = key
+        self.sequence = is_sequence(type_name)
+        self.bags = bags
+        self._counts = np.array([bag.records for bag in bags.bags])
+        eras = {bag.leading_zero for bag in bags.bags}
+        codecs = {old: _find_codec(key, item_type(type_name), decoders, old) for old in eras}
+        self.codecs = [codecs[bag.leading_zero] for bag in bags.bags]
+        self._mixed = len({codec.decode for codec in codecs.values()}) > 1
+
+    def check_refs(self, shards: Shards, first: Ints, counts: Ints) -> None:
+        """Refuse references to records that the bags do not have."""
+        if (first + counts > self._counts[shards]).any():
+            raise CorruptBagError(f"A reference points past the records of the key {self.key!r}.")
+
+    def one(self, shard: int, record: int) -> Any:
+        """Return one value."""
+        data = self.bags.read(shard, record)
+        try:
+            return self.codecs[shard].decode(data)
+        except Exception as error:
+            self._blame(error, shard, record)
+
+    def each(self, shards: Shards, numbers: Ints) -> list[Any]:
+        """Return some values, exactly as `one` would."""
+        return self._decode_each(self.bags.take(shards, numbers), shards, numbers)
+
+    def batch(self, shards: Shards, numbers: Ints) -> Any:
+        """Return some values as one array or `Ragged` where the codec can, or else as a list."""
+        records = self.bags.take(shards, numbers)
+        codec = self.codecs[0]
+        if codec.decode_many and len(records) and not self._mixed:
+            # If it fails, decoding singly finds the record to blame.
+            with contextlib.suppress(Exception):
+                if (values := codec.decode_many(records)) is not None:
+                    return values
+        return self._decode_each(records, shards, numbers)
+
+    def _decode_each(self, records: Records, shards: Shards, numbers: Ints) -> list[Any]:
+        values: list[Any] = []
+        owners = [shards] * len(numbers) if isinstance(shards, int) else shards.tolist()
+        try:
+            for shard, view in zip(owners, records, strict=True):
+                values.append(self.codecs[shard].decode(view.tobytes()))
+        except Exception as error:
+            self._blame(error, owners[len(values)], int(numbers[len(values)]))
+        return values
+
+    def _blame(self, error: Exception, shard: int, record: int) -> NoReturn:
+        codec = self.codecs[shard]
+        where = f"record {record} of {self.bags.bags[shard].files.data} as {codec.name!r}"
+        if codec.installed and not isinstance(error, MemoryError | ImportError):
+            raise CorruptBagError(f"Cannot decode {where}: {error}") from error
+        error.add_note(f"Raised while decoding {where}, for the key {self.key!r}.")
+        raise error
+
+
+def as_column(values: Any, ragged: bool) -> Any:
+    """Make a batch a `Ragged` if and only if that was asked for and its rows allow it."""
+    if not ragged:
+        return list(values) if isinstance(values, Ragged) else values
+    if isinstance(values, np.ndarray):
+        shapes = np.tile(np.array(values.shape[1:], np.int64), (len(values), 1))
+        return Ragged(values.reshape(-1), shapes)
+    if isinstance(values, list) and values and _agree(values):
+        return Ragged.fromlist(values)
+    return values
+
+
+def _agree(values: Sequence[Any]) -> bool:
+    arrays = all(isinstance(value, np.ndarray) for value in values)
+    return arrays and len({(value.dtype, value.ndim) for value in values}) == 1

@@ -1,0 +1,125 @@
+"""Open one folder of a dataset for writing."""
+
+import functools
+from collections.abc import Sequence
+from typing import Literal
+
+from bagfile.columns import (
+    AnyPath,
+    Bag,
+    GroupWriter,
+    Tip,
+    file_size,
+    make_folder,
+    on_disk,
+    sync_folder,
+)
+from granular.storage.encoding import Row
+from granular.storage.listing import is_shard_name, remove_list, shard_folder
+from granular.storage.refs import Refs
+from granular.storage.shard import bag_files, has_refs
+from granular.storage.spec import (
+    SPEC_FILE,
+    Spec,
+    is_sequence,
+    item_type,
+    read_spec,
+    require_same_spec,
+    write_spec,
+)
+
+Layout = Literal["columns", "refs"]
+
+
+def wants_refs(spec: Spec, layout: Layout | None) -> bool:
+    """Tell whether a new dataset gets references."""
+    sequences = [key for key, type_name in spec.items() if is_sequence(type_name)]
+    if layout not in (None, "columns", "refs"):
+        raise ValueError(f"layout must be 'columns', 'refs' or None, not {layout!r}.")
+    if sequences and layout == "columns":
+        raise ValueError(f"The sequence {sequences[0]!r} needs layout='refs', not 'columns'.")
+    return bool(sequences) or layout == "refs"
+
+
+def existing_refs(folder: AnyPath, found: Spec, spec: Spec, layout: Layout | None) -> bool:
+    """Tell whether a folder has references, after checking that a writer can continue it."""
+    require_same_spec(spec, found, "your spec", str(folder))
+    refs = has_refs(folder, found)
+    if layout is not None and refs != (layout == "refs"):
+        raise ValueError(f"{folder} does not have the layout {layout!r}. Leave `layout` out.")
+    if refs and list(found) != list(spec):
+        raise ValueError(f"Cannot append to {folder}: the keys in its {SPEC_FILE} are not sorted.")
+    return refs
+
+
+def _split_columns(rows: list[Row], _: list[Tip]) -> Sequence[Sequence[bytes]]:
+    return list(zip(*rows, strict=True))
+
+
+def _split_with_refs(refs: Refs, rows: list[Row], tips: list[Tip]) -> list[list[bytes]]:
+    bases = [tip.records for tip in tips[:-1]]
+    columns: list[list[bytes]] = [[] for _ in bases]
+    references = [refs.add(row, columns, bases) for row in rows]
+    return [*columns, references]
+
+
+class FolderWriter:
+    """The open bags of one folder. `row_bytes` is what a datapoint's reference adds to its size."""
+
+    def __init__(
+        self, folder: AnyPath, spec: Spec, layout: Layout | None, checksums: bool, repair: bool
+    ) -> None:
+        found = read_spec(folder)
+        refs = existing_refs(folder, found, spec, layout) if found else wants_refs(spec, layout)
+        files = bag_files(folder, spec, refs)
+        if found and refs:
+            _refuse_old_encodings(spec, {key: Bag.measure(files[key]) for key in spec})
+        if not found:
+            _refuse_other_data(folder, [each.data for each in files.values()])
+            make_folder(folder)
+        if local := on_disk(folder / SPEC_FILE if found else next(iter(files.values())).data):
+            folder = local.parent
+        references = Refs([is_sequence(type_name) for type_name in spec.values()])
+        self.row_bytes = references.width + 8 if refs else 0
+        self.group = GroupWriter(
+            list(bag_files(folder, spec, refs).values()),
+            "tail" if refs else "idx",
+            functools.partial(_split_with_refs, references) if refs else _split_columns,
+            aligned=not refs,
+            must_exist=bool(found),
+            checksums=checksums,
+            repair=repair,
+        )
+        try:
+            # Look again, now that the folder is locked.
+            if found := read_spec(folder):
+                require_same_spec(spec, found, "your spec", str(folder))
+            else:
+                write_spec(folder, spec)
+                sync_folder(getattr(folder, "parent", None))
+            if is_shard_name(folder.name) and hasattr(folder, "parent"):
+                remove_list(folder.parent)
+        except BaseException:
+            self.group.close()
+            raise
+
+
+def _refuse_other_data(folder: AnyPath, bags: list[AnyPath]) -> None:
+    if (shard_folder(folder, 0) / SPEC_FILE).exists():
+        raise FileExistsError(f"{folder} holds a sharded dataset. Use ShardedDatasetWriter.")
+    for path in bags:
+        if file_size(path) and not read_spec(folder):
+            raise FileExistsError(
+                f"{path} exists, but {folder} has no {SPEC_FILE}. Restore that, or write to "
+                "another folder."
+            )
+
+
+def _refuse_old_encodings(spec: Spec, bags: dict[str, Bag]) -> None:
+    """Integers in the oldest layout are unsigned, so ours would be misread among them."""
+    for key, bag in bags.items():
+        if bag.leading_zero and item_type(spec[key]) == "int":
+            raise ValueError(
+                f"Cannot append to {bag.files.data}: Granular wrote it before 0.20, when 'int' had "
+                "another encoding. Copy its datapoints to a new dataset."
+            )

@@ -1,0 +1,85 @@
+"""The records of `refs.bag`, which say where a datapoint's values are in the other bags."""
+
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import msgpack
+import numpy as np
+
+from bagfile import CorruptBagError, Records
+from bagfile.columns import Ints
+
+REFS = "refs"
+
+_PAIR, _UINT32 = b"\x92", b"\xce"
+
+
+class Refs:
+    """A msgpack array with a record number for each plain key, and `[first, count]` for others.
+
+    We write every number in 32 bits. That is still msgpack, and NumPy can read a batch of it.
+    """
+
+    def __init__(self, sequences: Sequence[bool]) -> None:
+        self._sequences = sequences
+        markers = [msgpack.Packer().pack_array_header(len(sequences))]
+        # Where each key's first number is, among the numbers of a record.
+        self._places = []
+        for sequence in sequences:
+            self._places.append(len(markers) - 1)
+            markers[-1] += _PAIR * sequence + _UINT32
+            markers += [_UINT32, b""] if sequence else [b""]
+        self._markers = markers[:-1]
+        self._format = ">" + "".join(f"{len(marker)}sI" for marker in self._markers)
+        self.width = struct.calcsize(self._format)
+        self._offsets = np.cumsum([len(marker) + 4 for marker in self._markers]) - 4
+        template = np.frombuffer(b"".join(marker + bytes(4) for marker in self._markers), np.uint8)
+        numeric = (self._offsets[:, None] + np.arange(4)).ravel()
+        self._marker_at = np.setdiff1d(np.arange(self.width), numeric)
+        self._marker_bytes = template[self._marker_at]
+
+    def add(self, row: Sequence[Any], columns: list[list[bytes]], bases: list[int]) -> bytes:
+        """Put a datapoint's records into columns that start at `bases`; return its reference."""
+        numbers = []
+        for sequence, value, column, base in zip(self._sequences, row, columns, bases, strict=True):
+            numbers.append(base + len(column))
+            if sequence:
+                numbers.append(len(value))
+                column += value
+            else:
+                column.append(value)
+        if max(numbers) >> 32:
+            keys = zip(self._places, self._sequences, strict=True)
+            return bytes(msgpack.packb([numbers[i : i + 2] if s else numbers[i] for i, s in keys]))
+        fields: list[Any] = [None] * (2 * len(numbers))
+        fields[::2], fields[1::2] = self._markers, numbers
+        return struct.pack(self._format, *fields)
+
+    def parse(self, record: bytes | memoryview) -> list[tuple[int, int]]:
+        """Return each key's first record and number of records."""
+        try:
+            items = zip(msgpack.unpackb(record), self._sequences, strict=True)
+            spans = [(item or (0, 0)) if sequence else (item, 1) for item, sequence in items]
+            if all(type(a) is type(b) is int and not (a | b) >> 60 for a, b in spans):
+                return spans
+        except (ValueError, TypeError, msgpack.UnpackException):
+            pass
+        raise CorruptBagError(f"it does not refer to the {len(self._sequences)} keys of the spec")
+
+    def parse_many(self, records: Records, keys: Sequence[int]) -> list[tuple[Ints, Ints]]:
+        """Return the first records and the numbers of records of some keys, by position."""
+        if records.width() == self.width:
+            rows = records.head(self.width)
+            if (rows[:, self._marker_at] == self._marker_bytes).all():
+                ones = np.ones(len(rows), np.int64)
+
+                def number(place: int) -> Ints:
+                    at = self._offsets[place]
+                    return rows[:, at : at + 4].view(">u4")[:, 0].astype(np.int64)
+
+                places = [(self._places[key], self._sequences[key]) for key in keys]
+                return [(number(at), number(at + 1) if many else ones) for at, many in places]
+        spans = np.array([self.parse(record) for record in records], np.int64)
+        spans = spans.reshape(len(records), len(self._sequences), 2)
+        return [(spans[:, key, 0], spans[:, key, 1]) for key in keys]

@@ -1,0 +1,95 @@
+"""A dataset's spec: the type of each key."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+
+from bagfile import CorruptBagError
+from bagfile.columns import AnyPath, read_file, write_file
+
+Spec = dict[str, str]
+
+SPEC_FILE = "spec.json"
+MAX_KEY_BYTES = 200
+
+# Keys become file names. Reading refuses what could leave the folder; writing also refuses
+# what some system cannot store, so that a dataset can be copied anywhere.
+_ESCAPES = re.compile(r"[/\\:\0]" if os.name == "nt" else r"[/\0]")
+_UNPORTABLE = re.compile(r'[/\\<>:"|?*\x00-\x1f\ud800-\udfff]|^\.|^$')
+
+
+def is_sequence(type_name: str) -> bool:
+    """Tell whether a type holds a sequence of values."""
+    return type_name.endswith("[]")
+
+
+def item_type(type_name: str) -> str:
+    """Return the type of one record. Granular reads `x[][]` as `x[]`."""
+    while is_sequence(type_name):
+        type_name = type_name[:-2]
+    return type_name
+
+
+def check_spec(spec: Mapping[str, str]) -> Spec:
+    """Return a spec to write, sorted by key."""
+    if not isinstance(spec, Mapping) or not spec:
+        raise TypeError(f"A spec maps one or more keys to types, as {{'x': 'int'}}; got {spec!r}.")
+    folded: dict[str, str] = {}
+    for key, type_name in spec.items():
+        if not isinstance(key, str) or not isinstance(type_name, str) or not item_type(type_name):
+            raise TypeError(f"A spec maps strings to type names, not {key!r} to {type_name!r}.")
+        if _UNPORTABLE.search(key) or len(key.encode()) > MAX_KEY_BYTES:
+            raise ValueError(
+                f"The key {key!r} cannot name a file. Use 1 to {MAX_KEY_BYTES} bytes, with no "
+                'leading dot, no control character and none of / \\ < > : " | ? *'
+            )
+        if (twin := folded.setdefault(key.casefold(), key)) != key:
+            raise ValueError(
+                f"The keys {twin!r} and {key!r} would share a file on macOS and Windows. "
+                "Rename one of them."
+            )
+    return dict(sorted(spec.items()))
+
+
+def parse_spec(found: object, source: AnyPath) -> Spec:
+    """Check a spec that came from a file."""
+    if not (isinstance(found, dict) and found and all(isinstance(t, str) for t in found.values())):
+        raise CorruptBagError(f"{source} should map keys to type names, but has {found!r:.200}.")
+    for key in found:
+        if _ESCAPES.search(key):
+            raise CorruptBagError(
+                f"{source} has the key {key!r}, which names a file outside the dataset's folder."
+            )
+    return found
+
+
+def read_json(path: AnyPath) -> object:
+    """Return a file's JSON value, or None if there is no such file."""
+    text = read_file(path)
+    try:
+        return None if text is None else json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CorruptBagError(f"{path} is not valid JSON: {error}. Restore it.") from None
+
+
+def read_spec(folder: AnyPath) -> Spec | None:
+    """Return a folder's spec, or None if it has none."""
+    found = read_json(folder / SPEC_FILE)
+    return None if found is None else parse_spec(found, folder / SPEC_FILE)
+
+
+def write_spec(folder: AnyPath, spec: Spec) -> None:
+    """Write a folder's spec."""
+    write_file(folder / SPEC_FILE, [json.dumps(spec).encode()])
+
+
+def require_same_spec(spec: Spec, other: Spec, whose: str, others: str) -> None:
+    """Raise, naming the first key on which two specs differ."""
+    for key in {**spec, **other}:
+        if spec.get(key) != other.get(key):
+            first, second = (repr(each[key]) if key in each else "absent" for each in (spec, other))
+            raise ValueError(
+                f"The key {key!r} is {first} in {whose}, but {second} in {others}. A dataset has "
+                "one spec: keep data with another in a folder of its own."
+            )
