@@ -1,0 +1,58 @@
+"""What matchbox raises, and where in the user's code it happened."""
+
+import functools
+import os
+import sys
+import sysconfig
+from types import FrameType
+
+import numpy
+import torch
+
+_LIBRARIES = tuple(
+    os.path.dirname(path) + os.sep for path in (__file__, torch.__file__, numpy.__file__)
+)
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+
+
+class BatchError(RuntimeError):
+    """Matchbox cannot give the answer that a loop over the examples would give."""
+
+
+@functools.cache
+def is_library(filename: str) -> bool:
+    """Whether a file belongs to matchbox, PyTorch, NumPy or Python itself."""
+    if filename.startswith((*_LIBRARIES, "<frozen")):
+        return True
+    return filename.startswith(_STDLIB) and "-packages" not in filename
+
+
+def user_line() -> str:
+    """The file and line of the innermost user code on the stack."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_library(frame.f_code.co_filename):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "<unknown>"
+
+
+def refusal(message: str) -> BatchError:
+    """An error that starts with the user's line."""
+    return BatchError(f"{user_line()}: {message}")
+
+
+def disagreement(what: str) -> BatchError:
+    """The error for Python code that needs one value where the examples have several."""
+    return refusal(
+        f"{what} differs between examples, but Python needs one value here. Decorate this "
+        "function with @matchbox.batch, and use the value in an if, for or while statement, "
+        "an index or a call. To look at each example, use .examples()."
+    )
+
+
+def mark_partial(error: BaseException) -> None:
+    """Record that some examples might not have raised this, so no handler may take them all."""
+    error.__dict__["_matchbox_partial"] = True
+
+
+def is_partial(error: BaseException) -> bool:
+    return isinstance(error, BatchError) or "_matchbox_partial" in error.__dict__

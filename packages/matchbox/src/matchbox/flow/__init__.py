@@ -1,0 +1,42 @@
+"""What Python's statements mean when examples disagree. Rewritten code calls these names."""
+
+from matchbox.flow.calls import call, export, scope
+from matchbox.flow.expressions import (
+    both,
+    choose,
+    collect,
+    compare,
+    each,
+    either,
+    keep,
+    negate,
+    tag,
+)
+from matchbox.flow.objects import LocalDict, attributes, augment, items, rebind_outer
+from matchbox.flow.statements import Frame, active
+from matchbox.merge import UNSET
+from matchbox.sequence import LocalList
+
+__all__ = [
+    "UNSET",
+    "Frame",
+    "LocalDict",
+    "LocalList",
+    "active",
+    "attributes",
+    "augment",
+    "both",
+    "call",
+    "choose",
+    "collect",
+    "compare",
+    "each",
+    "either",
+    "export",
+    "items",
+    "keep",
+    "negate",
+    "rebind_outer",
+    "scope",
+    "tag",
+]

@@ -1,0 +1,159 @@
+"""Calls made by rewritten code, and the scope that the outermost one runs in."""
+
+import collections
+import functools
+import random
+import types
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+import torch.utils.checkpoint
+
+from matchbox import aliases, private
+from matchbox.errors import refusal
+from matchbox.flow import builtin
+from matchbox.flow.objects import LocalDict, by_group, owners, shared_change
+from matchbox.flow.statements import active
+from matchbox.lanes import Lanes, running
+from matchbox.masked import MaskedBatch
+from matchbox.merge import UNSET, merge
+from matchbox.number import Number
+from matchbox.rules.dispatch import PerExampleMode
+from matchbox.sequence import LocalList, Steps
+from matchbox.values import leaves
+from matchbox.varied import Varied
+
+Convert = Callable[[types.FunctionType], Callable[..., Any]]
+
+# Gives the batched form of a user's function. The rewriter supplies it.
+_CONVERT: ContextVar[Convert] = ContextVar("matchbox.convert")
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
+_CONTAINERS = (list, dict, set, bytearray, collections.deque, np.ndarray)
+_MUTATORS = frozenset(
+    """append appendleft extend extendleft insert pop popleft popitem remove discard clear add
+    update setdefault sort reverse rotate fill subtract move_to_end difference_update
+    intersection_update symmetric_difference_update __setitem__ __delitem__""".split()  # noqa: SIM905
+)
+_NATIVE = (types.BuiltinFunctionType, np.ufunc)
+
+
+@contextmanager
+def scope(lanes: Lanes, convert: Convert) -> Iterator[None]:
+    """Run per-example code on `lanes`."""
+    plain, converter = aliases.PLAIN.set(aliases.Plain()), _CONVERT.set(convert)
+    try:
+        with running(lanes), PerExampleMode():
+            yield
+    finally:
+        aliases.PLAIN.reset(plain)
+        _CONVERT.reset(converter)
+
+
+def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`func(*args, **kwargs)`, as each running example would do it."""
+    for value in (func, *args, *kwargs.values()):
+        if value is UNSET:
+            UNSET.fail()
+        if isinstance(value, Varied) and not _only_stores(func):
+            return by_group(lambda f, a, k: call(f, *a, **k), (func, args, kwargs), value)
+    if isinstance(func, torch.nn.Module):
+        # With hooks, only PyTorch's own `__call__` is right, and `forward` runs as it is.
+        if type(func).__call__ is torch.nn.Module.__call__ and not private.has_hooks(func):
+            return call(func.forward, *args, **kwargs)
+        return func(*args, **kwargs)
+    if isinstance(func, functools.partial):
+        return call(func.func, *func.args, *args, **{**func.keywords, **kwargs})
+    owner = getattr(func, "__self__", None)
+    if isinstance(owner, _GENERATORS) and func.__name__ not in ("seed", "getstate", "setstate"):
+        return _draw(func, args, kwargs)
+    if isinstance(owner, _CONTAINERS) and not isinstance(owner, (LocalList, Steps)):  # noqa: SIM102
+        if func.__name__ in _MUTATORS and owners(owner):
+            raise shared_change(f"call {func.__name__}() on", owner)
+    if isinstance(func, types.MethodType) and isinstance(func.__func__, types.FunctionType):
+        return _CONVERT.get()(func.__func__)(owner, *args, **kwargs)
+    if isinstance(func, types.FunctionType):
+        if func is torch.utils.checkpoint.checkpoint and args:
+            return func(_replayable(args[0]), *args[1:], **kwargs)
+        if func is not torch.is_tensor:
+            return _CONVERT.get()(func)(*args, **kwargs)
+    elif not isinstance(func, (type, *_NATIVE)):
+        method = getattr(type(func), "__call__", None)  # noqa: B004
+        if isinstance(method, types.FunctionType):
+            return _CONVERT.get()(method)(func, *args, **kwargs)
+        return func(*args, **kwargs)
+    if isinstance(owner, torch.Tensor):
+        return func(*args, **kwargs)
+    return _call_native(func, args, kwargs)
+
+
+def _call_native(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    result = builtin.run(func, args, kwargs)
+    if result is not NotImplemented:
+        return result
+    if func is dict:
+        return LocalDict(dict(*args, **kwargs))
+    if func in (next, setattr, delattr) and args and owners(args[0]):
+        raise shared_change(f"call {func.__name__}() on", args[0])
+    module = getattr(func, "__module__", None) or ""
+    if module.startswith("torch") or _only_stores(func) or func is print:
+        return func(*args, **kwargs)
+    if module in ("math", "builtins", "numpy", "") or not isinstance(func, type):
+        # Such code needs real numbers, so it runs once for each distinct one.
+        for value in args:
+            if isinstance(value, Number) or (module == "math" and isinstance(value, MaskedBatch)):
+                return by_group(lambda *own: call(func, *own, **kwargs), args, value)
+    return func(*args, **kwargs)
+
+
+def _only_stores(func: Any) -> bool:
+    """Whether `func` keeps its arguments without looking at them."""
+    if not isinstance(func, (types.BuiltinFunctionType, types.MethodType)):
+        return False
+    stores = isinstance(func.__self__, list) and func.__name__ == "append"
+    return stores or func is setattr
+
+
+def _draw(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Python's and NumPy's random draws, one for each example."""
+    if func.__name__ == "shuffle":
+        raise refusal("Examples cannot each shuffle one list in place. Use random.sample.")
+    parts = []
+    for lane in active().singles():
+        with running(lane):
+            own = [x._here() if isinstance(x, Number) else x for x in args]
+            parts.append((lane, func(*own, **kwargs)))
+    return merge(parts)
+
+
+def _replayable(func: Any) -> Callable[..., Any]:
+    """A checkpoint runs its function again during backward, after our scope has ended."""
+    lanes, convert = active(), _CONVERT.get()
+
+    def replay(*args: Any, **kwargs: Any) -> Any:
+        if not any(isinstance(x, MaskedBatch) for x in leaves((args, kwargs))):
+            return func(*args, **kwargs)
+        if aliases.PLAIN.get() is not None and active() == lanes:
+            return call(func, *args, **kwargs)
+        with scope(lanes, convert):
+            return call(func, *args, **kwargs)
+
+    return replay
+
+
+def export(value: Any) -> Any:
+    """A result as the caller should see it: plain containers, with the examples inside them."""
+    if value is UNSET:
+        UNSET.fail()
+    if isinstance(value, Varied):
+        return merge([(lanes, export(own)) for lanes, own in value._groups], copy=True)
+    if type(value) is LocalList:
+        return [export(item) for item in value]
+    if type(value) is LocalDict:
+        return {key: export(item) for key, item in value.items()}
+    if type(value) is tuple:
+        return tuple(export(item) for item in value)
+    return value

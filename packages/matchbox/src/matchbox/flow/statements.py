@@ -1,0 +1,280 @@
+"""Branches, loops and jumps. Each narrows the running examples, and merges where control joins.
+
+The rewritten code hands over the variables at stake as a tuple, the *state*, and assigns what
+it gets back. Examples that jump are *parked* with their state until their target is reached.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from matchbox import private
+from matchbox.errors import is_partial, mark_partial, refusal
+from matchbox.lanes import ACTIVE, Lanes, running
+from matchbox.masked import MaskedBatch
+from matchbox.merge import UNSET, merge
+from matchbox.number import Number
+from matchbox.sequence import LocalList, Steps
+from matchbox.values import PerExample, leaves, substitute
+from matchbox.varied import Varied
+
+State = tuple[Any, ...]
+Parked = list[tuple[Lanes, State]]
+
+
+def active() -> Lanes:
+    lanes = ACTIVE.get()
+    if lanes is None:
+        raise refusal("This code was made under @matchbox.batch, and must run under it.")
+    return lanes
+
+
+def takers(condition: Any, lanes: Lanes) -> Lanes:
+    """The lanes for which a condition holds."""
+    if isinstance(condition, Varied):
+        parts = []
+        for part, value in condition._within(lanes):
+            with running(part):
+                parts.append(takers(value, part))
+        return lanes & Lanes.union(parts)
+    if isinstance(condition, Steps):
+        return lanes.where(condition._lengths(lanes) > 0)
+    if isinstance(condition, MaskedBatch):
+        with private.unobserved():
+            x = condition._narrow(lanes)
+            if x._rows.numel() != lanes.count or (x._axes and (x._layout.counts != 1).any()):
+                raise refusal(
+                    "A condition must have one element for each example. Use .any() or .all()."
+                )
+            return lanes.where(x._rows.detach().reshape(-1).bool().cpu().numpy())
+    if isinstance(condition, Number):
+        return lanes.where(np.array([bool(value) for value in condition.examples()]))
+    return lanes if condition else Lanes(0, lanes.total)
+
+
+def positions(iterable: Any, lanes: Lanes) -> Iterator[tuple[Lanes, Any]]:
+    """The items of a loop, each with the lanes that get as far."""
+    if isinstance(iterable, MaskedBatch):
+        iterable = iterable.unbind(0)
+    if isinstance(iterable, Varied):
+        entries = []
+        for part, value in iterable._within(lanes):
+            with running(part):
+                entries += list(positions(value, part))
+        iterable = Steps(entries, lanes)
+    if not isinstance(iterable, (Steps, LocalList)):
+        return ((lanes, item) for item in iterable)
+    return _list_positions(iterable, lanes)
+
+
+def _list_positions(items: Any, lanes: Lanes) -> Iterator[tuple[Lanes, Any]]:
+    """Goes by index, since the loop's body may change the list, or make it uneven."""
+    index, edits, entries = 0, None, []
+    while not isinstance(items, Steps):
+        if index >= len(items):
+            return
+        yield lanes, items[index]
+        index += 1
+    while True:
+        if items._edits != edits:
+            edits, entries = items._edits, items._aligned(lanes)
+        if index >= len(entries):
+            return
+        yield entries[index]
+        index += 1
+
+
+class Frame:
+    """One call of a rewritten function. `live` is false while every example is parked."""
+
+    __slots__ = ("_caught", "_entry", "_returned", "live")
+
+    def __init__(self) -> None:
+        self.live = True
+        self._entry = active()
+        self._returned: list[tuple[Lanes, Any]] = []
+        self._caught: BaseException | None = None
+
+    @property
+    def lanes(self) -> Lanes:
+        return active()
+
+    def resume(self, lanes: Lanes) -> None:
+        self.live = lanes.bits != 0
+        if self.live:
+            ACTIVE.set(lanes)
+
+    def park(self, parked: Parked, state: State) -> None:
+        if self.live:
+            parked.append((active(), state))
+            self.live = False
+
+    def join(self, parked: Parked, state: State, within: Lanes) -> State:
+        """Go on with the running and the parked examples together."""
+        if not parked:
+            return state
+        self.park(parked, state)
+        self.resume(Lanes.union(lanes for lanes, _ in parked) & within)
+        if active() == within:
+            ACTIVE.set(within)  # The original object has the cached index maps.
+        columns = range(len(state))
+        state = tuple(merge([(lanes, own[i]) for lanes, own in parked]) for i in columns)
+        parked.clear()
+        return state
+
+    def branch(self, condition: Any, state: State) -> "Branch":
+        if not isinstance(condition, PerExample):
+            return _TAKEN if condition else _SKIPPED
+        lanes = active()
+        taken = takers(condition, lanes)
+        if taken.count in (0, lanes.count):
+            return _TAKEN if taken else _SKIPPED
+        return _Split(self, lanes, taken, state)
+
+    def loop(self, iterable: Any = ()) -> "Loop":
+        return Loop(self, iterable)
+
+    def subject(self, value: Any) -> Any:
+        """The subject of a `match`, whose patterns look at types and so see through nothing."""
+        value = substitute(value, lambda x: x if isinstance(x, MaskedBatch) else x._here())
+        if any(isinstance(leaf, (Number, Varied, Steps)) for leaf in leaves(value)):
+            raise refusal(
+                "match cannot take a value that differs between examples. Use if and elif."
+            )
+        return value
+
+    def leave(self, value: Any) -> bool:
+        """`return value`. True if no example is left anywhere in the function."""
+        if value is UNSET:
+            UNSET.fail()
+        self._returned.append((active(), value))
+        self.live = sum(lanes.count for lanes, _ in self._returned) == self._entry.count
+        return self.live
+
+    def result(self) -> Any:
+        return merge(self._returned)
+
+    def close(self) -> None:
+        ACTIVE.set(self._entry)
+
+    def fail(self, error: BaseException, lanes: Lanes | None = None) -> None:
+        """An exception leaves the function, or a block that `lanes` entered."""
+        if active() != (lanes or self._entry):
+            mark_partial(error)
+        self._caught = error if is_partial(error) else None
+
+    def handled(self) -> None:
+        """An exception may have been caught or suppressed, which takes every example along."""
+        error, self._caught = self._caught, None
+        if error is not None:
+            raise refusal(
+                f"This would handle {type(error).__name__} for all examples, though only some "
+                "may have raised it. Test for the case with an if statement instead."
+            ) from error
+
+    def finalize(self, lanes: Lanes) -> None:
+        """A `finally` block starts, which parked examples would miss."""
+        if self._caught is None and not (self.live and active() == lanes):
+            raise refusal(
+                "break, continue or an early return cannot leave a try with a finally under "
+                "@matchbox.batch. Set a variable instead, and jump after the try statement."
+            )
+
+
+class Branch:
+    """An `if` on which the examples agree."""
+
+    def __init__(self, then: bool, otherwise: bool) -> None:
+        self.then, self.otherwise = then, otherwise
+
+    def switch(self, state: State) -> State:
+        return state
+
+    def join(self, state: State) -> State:
+        return state
+
+
+_TAKEN, _SKIPPED = Branch(True, False), Branch(False, True)
+
+
+class _Split(Branch):
+    """An `if` whose arms both run, each on its own examples."""
+
+    def __init__(self, frame: Frame, lanes: Lanes, taken: Lanes, state: State) -> None:
+        super().__init__(True, True)
+        self._frame, self._lanes, self._rest, self._before = frame, lanes, lanes - taken, state
+        self._parked: Parked = []
+        frame.resume(taken)
+
+    def switch(self, state: State) -> State:
+        self._frame.park(self._parked, state)
+        self._frame.resume(self._rest)
+        before, self._before = self._before, ()
+        return before
+
+    def join(self, state: State) -> State:
+        return self._frame.join(self._parked, state, self._lanes)
+
+
+class Loop:
+    """A `for` or `while` that sheds examples as they finish."""
+
+    def __init__(self, frame: Frame, iterable: Any) -> None:
+        self._frame, self._lanes = frame, active()
+        self._items = positions(iterable, self._lanes)
+        self._item: Any = None
+        self._finished: Parked = []
+        self._broken: Parked = []
+        self._skipping: Parked = []
+        self._pass = self._lanes
+
+    def step(self, state: State) -> bool:
+        """Move a `for` to its next item, if any example has one."""
+        if not self._frame.live:
+            return False
+        lanes, self._item = next(self._items, (None, None))
+        return lanes is not None and self._keep(active() & lanes, state)
+
+    def item(self) -> Any:
+        item, self._item = self._item, None
+        return item
+
+    def test(self, condition: Any, state: State) -> bool:
+        """Whether any example stays in a `while`."""
+        if not isinstance(condition, PerExample):
+            self._pass = active()
+            return bool(condition)
+        return self._keep(takers(condition, active()), state)
+
+    def _keep(self, staying: Lanes, state: State) -> bool:
+        if not staying:
+            return False
+        lanes = active()
+        if staying.count != lanes.count:
+            self._finished.append((lanes - staying, state))
+        ACTIVE.set(staying)
+        self._pass = staying
+        return True
+
+    def leave(self, state: State) -> None:
+        """`break`."""
+        self._frame.park(self._broken, state)
+
+    def skip(self, state: State) -> None:
+        """`continue`."""
+        self._frame.park(self._skipping, state)
+
+    def rejoin(self, state: State) -> State:
+        """The end of the body, where `continue` leads."""
+        return self._frame.join(self._skipping, state, self._pass)
+
+    def finish(self, state: State) -> State:
+        """The start of the `else` clause, for the examples that did not break."""
+        return self._frame.join(self._finished, state, self._lanes)
+
+    def join(self, state: State) -> State:
+        self._items = iter(())
+        self._broken += self._finished
+        self._finished.clear()
+        return self._frame.join(self._broken, state, self._lanes)

@@ -1,0 +1,112 @@
+"""Sets of examples, and the set that the running code applies to."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from matchbox.errors import refusal
+
+Ints = NDArray[np.int64]
+
+
+class Lanes:
+    """Some of the `total` examples of a batch. Bit `i` of `bits` stands for example `i`."""
+
+    def __init__(self, bits: int, total: int) -> None:
+        self.bits = bits
+        self.total = total
+        self.count = bits.bit_count()
+        self.cache: dict[Any, Any] = {}
+
+    @classmethod
+    def all(cls, total: int) -> "Lanes":
+        return cls((1 << total) - 1, total)
+
+    @classmethod
+    def union(cls, parts: Iterable["Lanes"]) -> "Lanes":
+        bits = total = 0
+        for part in parts:
+            bits, total = bits | part.bits, part.total
+        return cls(bits, total)
+
+    @cached_property
+    def ids(self) -> Ints:
+        """The examples' positions in the whole batch, ascending."""
+        packed = np.frombuffer(self.bits.to_bytes(-(-self.total // 8), "little"), np.uint8)
+        return np.unpackbits(packed, bitorder="little").nonzero()[0]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Lanes) and self.bits == other.bits and self.total == other.total
+
+    def __hash__(self) -> int:
+        return hash(self.bits)
+
+    def __bool__(self) -> bool:
+        return self.bits != 0
+
+    def __and__(self, other: "Lanes") -> "Lanes":
+        bits = self.bits & other.bits
+        if bits == other.bits:  # Reuse an object where possible, for its caches.
+            return other
+        return self if bits == self.bits else Lanes(bits, self.total)
+
+    def __sub__(self, other: "Lanes") -> "Lanes":
+        return Lanes(self.bits & ~other.bits, self.total)
+
+    def where(self, keep: NDArray[np.bool_]) -> "Lanes":
+        """The lanes whose flag is set, given one flag for each lane."""
+        ids = self.ids[keep]
+        if len(ids) == self.count:
+            return self
+        flags = np.zeros(self.total, np.bool_)
+        flags[ids] = True
+        bits = int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
+        lanes = Lanes(bits, self.total)
+        lanes.ids = ids
+        return lanes
+
+    def singles(self) -> list["Lanes"]:
+        return [Lanes(1 << lane, self.total) for lane in self.ids.tolist()]
+
+    def require(self, part: "Lanes") -> None:
+        """Raise unless a value with these lanes can be used by every lane of `part`."""
+        if part.total != self.total:
+            raise refusal(
+                f"A batch of {self.total} examples meets a batch of {part.total}. "
+                "Batches that are used together must hold the same examples."
+            )
+        if part.bits & ~self.bits:
+            raise refusal(
+                f"A value is missing for example {(part - self).ids[0]}: it was made in a branch "
+                "or loop step that this example did not run. Give it a value before the branch "
+                "or loop, and keep the code that uses it under @matchbox.batch."
+            )
+
+    def positions(self, part: "Lanes") -> Ints:
+        """Where each lane of `part` lies among these."""
+        self.require(part)
+        return part.ids if self.count == self.total else self.ids.searchsorted(part.ids)
+
+
+# None outside `@batch`, where an op applies to all the examples of its operands.
+ACTIVE: ContextVar[Lanes | None] = ContextVar("matchbox.lanes", default=None)
+
+
+@contextmanager
+def running(lanes: Lanes | None) -> Iterator[None]:
+    token = ACTIVE.set(lanes)
+    try:
+        yield
+    finally:
+        ACTIVE.reset(token)
+
+
+def diverged() -> bool:
+    """Whether only some of the examples are running."""
+    lanes = ACTIVE.get()
+    return lanes is not None and lanes.count != lanes.total

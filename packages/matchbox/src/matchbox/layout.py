@@ -1,0 +1,121 @@
+"""Which packed row belongs to which example and position. All of it lives on the host."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from matchbox.lanes import Ints, Lanes
+
+Size = int | Ints  # One size for all examples, or one for each.
+
+
+def index_tensor(array: Any, device: torch.device) -> torch.Tensor:
+    """Put a host array on a device, fit to be cached and used by autograd later."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):
+            return index_tensor(array, device)
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    return tensor if device.type == "cpu" else tensor.to(device, non_blocking=True)
+
+
+def same_size(a: Size, b: Size) -> bool:
+    if isinstance(a, int) and isinstance(b, int):
+        return a == b
+    return a is b or bool((np.asarray(a) == b).all())
+
+
+def spans(starts: Ints, counts: Ints) -> Ints:
+    """Join `arange(start, start + count)` for each pair."""
+    shifts = np.repeat(starts - (counts.cumsum() - counts), counts)
+    return shifts + np.arange(len(shifts))
+
+
+class Layout:
+    """The sizes of the dynamic dimensions, with one array of per-example sizes for each.
+
+    Rows are ordered by example, then by position in C order. With no dynamic dimension
+    each example has one row.
+    """
+
+    def __init__(self, lanes: Lanes, sizes: Sequence[Ints]) -> None:
+        self.lanes = lanes
+        self.sizes = tuple(sizes)
+        self.cache: dict[Any, Any] = {}
+
+    @classmethod
+    def of(cls, lanes: Lanes, sizes: Sequence[Ints] = ()) -> "Layout":
+        """The layout with these sizes. Equal ones are shared, and so are their index maps."""
+        key = tuple(size.tobytes() for size in sizes) if sizes else ()
+        layout: Layout | None = lanes.cache.get(key)
+        if layout is None:
+            if len(lanes.cache) >= 32:  # A loop that grows a tensor makes a layout a step.
+                lanes.cache.clear()
+            layout = lanes.cache[key] = cls(lanes, sizes)
+        return layout
+
+    @cached_property
+    def counts(self) -> Ints:
+        """The number of rows of each example."""
+        counts = np.ones(self.lanes.count, np.int64)
+        for size in self.sizes:
+            counts = counts * size
+        return counts
+
+    @cached_property
+    def starts(self) -> Ints:
+        return self.counts.cumsum() - self.counts
+
+    @cached_property
+    def total(self) -> int:
+        return int(self.counts.sum())
+
+    @cached_property
+    def owners(self) -> Ints:
+        """The example of each row."""
+        return np.repeat(np.arange(self.lanes.count), self.counts)
+
+    @cached_property
+    def coords(self) -> list[Ints]:
+        """The position of each row along each dynamic dimension."""
+        rest = np.arange(self.total) - self.starts[self.owners]
+        coords = []
+        for size in self.sizes[:0:-1]:
+            rest, coord = np.divmod(rest, size[self.owners])
+            coords.append(coord)
+        return [rest, *coords[::-1]] if self.sizes else []
+
+    def locate(self, owners: Ints, coords: Sequence[Size]) -> Ints:
+        """The rows at the given examples and positions."""
+        offset: Size = 0
+        for size, coord in zip(self.sizes, coords, strict=True):
+            offset = offset * size[owners] + coord
+        return self.starts[owners] + offset
+
+    def matches(self, other: "Layout") -> bool:
+        """Whether the sizes are equal. The caller knows that the lanes are."""
+        return self is other or (
+            len(self.sizes) == len(other.sizes) and all(map(same_size, self.sizes, other.sizes))
+        )
+
+    def index(self, key: Any, device: torch.device, make: Callable[[], Any]) -> torch.Tensor:
+        """A cached index map."""
+        found: torch.Tensor | None = self.cache.get((key, device))
+        if found is None:
+            if len(self.cache) >= 32:
+                self.cache.clear()
+            found = self.cache[key, device] = index_tensor(make(), device)
+        return found
+
+    def rows_of(self, lanes: Lanes) -> Ints:
+        """The rows that belong to some of the examples."""
+        positions = self.lanes.positions(lanes)
+        return spans(self.starts[positions], self.counts[positions]) if self.sizes else positions
+
+    def narrow(self, lanes: Lanes) -> "Layout":
+        if not self.sizes:
+            return Layout.of(lanes)
+        positions = self.lanes.positions(lanes)
+        return Layout.of(lanes, [size[positions] for size in self.sizes])

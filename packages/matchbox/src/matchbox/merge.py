@@ -1,0 +1,147 @@
+"""Join the values of disjoint sets of examples into one value."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from matchbox import aliases, private
+from matchbox.errors import user_line
+from matchbox.lanes import Lanes
+from matchbox.layout import Layout, spans
+from matchbox.masked import MaskedBatch, wrap
+from matchbox.number import DTYPES, Number, number
+from matchbox.packing import make_dynamic, shared, take
+from matchbox.sequence import Steps, entries_of
+from matchbox.values import rebuild, unpack
+from matchbox.varied import Parts, Varied
+
+
+class _Unset:
+    """The value of a variable that has not been assigned. Any use of it raises."""
+
+    def fail(self, *args: Any, **kwargs: Any) -> Any:
+        raise UnboundLocalError(f"{user_line()}: a local variable is used before it has a value.")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self.fail()
+
+    __bool__ = __call__ = __iter__ = __getitem__ = __eq__ = __format__ = fail
+    __hash__ = object.__hash__
+
+
+UNSET = _Unset()
+
+
+def merge(parts: Parts, copy: bool = False) -> Any:
+    """One value from `(lanes, value)` pairs. A value may hold more lanes than its pair gives it.
+
+    Different lists and dicts stay apart, since other names may refer to them, unless `copy`.
+    """
+    first = parts[0][1]
+    if all(value is first for _, value in parts):
+        return first
+    present: list[tuple[Lanes, Any]] = []
+    for lanes, value in parts:
+        if isinstance(value, (MaskedBatch, Number, Varied)):
+            lanes = lanes & value._lanes  # Unset in the others; using it there still raises.
+        if isinstance(value, Varied):
+            present += value._within(lanes)
+        elif lanes and value is not UNSET:
+            present.append((lanes, value))
+    if not present:
+        return UNSET
+    kinds: dict[Any, list[tuple[Lanes, Any]]] = {}
+    with private.unobserved():
+        for lanes, value in present:
+            kinds.setdefault(_kind(value, copy), []).append((lanes, value))
+    groups = [
+        (Lanes.union(lanes for lanes, _ in group), _merge_alike(group, copy))
+        for group in kinds.values()
+    ]
+    whole = groups[0][0].count == sum(lanes.count for lanes, _ in parts)
+    if len(groups) == 1 and (whole or isinstance(groups[0][1], (MaskedBatch, Number))):
+        return groups[0][1]
+    return Varied(groups)
+
+
+def _kind(value: Any, copy: bool) -> Any:
+    """Equal for values that can be vectorised together."""
+    if isinstance(value, Number):
+        return type(value._values[0])
+    if type(value) in DTYPES:
+        return type(value)
+    if isinstance(value, Tensor) and value.layout is torch.strided:
+        return value.dim(), value.dtype, value.device
+    if isinstance(value, tuple):
+        return tuple if isinstance(value, torch.Size) else type(value), len(value)
+    if copy and isinstance(value, list):
+        return list
+    if copy and isinstance(value, dict) and type(value).__init__ is dict.__init__:
+        return dict, tuple(value)
+    if isinstance(value, (str, bytes, torch.device)):
+        return type(value), value
+    return id(value)
+
+
+def _merge_alike(parts: Parts, copy: bool) -> Any:
+    first = parts[0][1]
+    lanes = Lanes.union(part for part, _ in parts)
+    if all(value is first for _, value in parts):
+        if not isinstance(first, (MaskedBatch, Number)) or first._lanes == lanes:
+            return first
+    if isinstance(first, Number) or type(first) in DTYPES:
+        values = np.empty(lanes.total, object)
+        for part, value in parts:
+            values[part.ids] = unpack(value, part) if isinstance(value, Number) else value
+        return number(values[lanes.ids].tolist(), lanes)
+    if isinstance(first, Tensor):
+        # A merge is not an op of the user's, so their `no_grad` must not cut the graph.
+        with private.unobserved(), torch.enable_grad():  # type: ignore[no-untyped-call]
+            merged = merge_tensors(parts, lanes)
+            aliases.link_twins(merged, parts)
+        return merged
+
+    def column(key: Any) -> Any:
+        return merge([(part, value[key]) for part, value in parts], copy)
+
+    if isinstance(first, dict):
+        return {key: column(key) for key in first}
+    if isinstance(first, list) and any(
+        isinstance(value, Steps) or len(value) != len(first) for _, value in parts
+    ):
+        return Steps([e for part, value in parts for e in entries_of(value, part)], lanes)
+    if isinstance(first, (tuple, list)):
+        return rebuild(first, [column(index) for index in range(len(first))])
+    return first
+
+
+def merge_tensors(parts: Parts, lanes: Lanes) -> MaskedBatch:
+    """Merge tensors of one rank with one concatenation and one gather."""
+    batches = [shared(value, part) for part, value in parts]
+    first = batches[0]
+    if any(x._axes != first._axes or x._rows.shape[1:] != first._rows.shape[1:] for x in batches):
+        axes = [
+            dim
+            for dim, sizes in enumerate(zip(*(x._sizes() for x in batches), strict=True))
+            if not all(isinstance(size, int) and size == sizes[0] for size in sizes)
+        ]
+        batches = [make_dynamic(x, axes) for x in batches]
+    starts = np.empty(lanes.total, np.int64)
+    sizes = np.empty((len(batches[0]._axes), lanes.total), np.int64)
+    offset = 0
+    for (part, _), x in zip(parts, batches, strict=True):
+        positions = x._lanes.positions(part)
+        starts[part.ids] = offset + (x._layout.starts[positions] if x._axes else positions)
+        for merged, size in zip(sizes, x._layout.sizes, strict=True):
+            merged[part.ids] = size[positions]
+        offset += x._rows.size(0)
+    layout = Layout.of(lanes, [size[lanes.ids] for size in sizes])
+    rows = take(torch.cat([x._rows for x in batches]), spans(starts[lanes.ids], layout.counts))
+    return wrap(rows, layout, batches[0]._axes)
+
+
+Steps.merge = staticmethod(merge)

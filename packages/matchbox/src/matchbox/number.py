@@ -1,0 +1,157 @@
+"""Python numbers that differ between examples: sizes, counters and the results of `.item()`."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from matchbox import private
+from matchbox.errors import disagreement, mark_partial
+from matchbox.lanes import Lanes
+from matchbox.layout import Size
+from matchbox.values import Engine, PerExampleTensor, lanes_for, unpack
+from matchbox.varied import Varied
+
+DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+
+
+class Number(PerExampleTensor):
+    """A bool, int or float for each example, with Python's own arithmetic.
+
+    It is a tensor only so that PyTorch accepts it as a size or an index.
+    """
+
+    _values: list[Any]
+    _held: Lanes
+
+    @property
+    def _lanes(self) -> Lanes:
+        return self._held
+
+    def _narrow(self, lanes: Lanes) -> Any:
+        if lanes == self._held:
+            return self
+        return number([self._values[i] for i in self._held.positions(lanes).tolist()], lanes)
+
+    def _unpack(self) -> list[Any]:
+        return list(self._values)
+
+    def _single(self) -> Any:
+        values = self.examples()
+        if not values or not _all_equal(values):
+            raise disagreement(f"A number ({self!r})")
+        return values[0]
+
+    def __bool__(self) -> bool:
+        truths = set(map(bool, self.examples()))
+        if len(truths) != 1:
+            raise disagreement("A condition")
+        return truths.pop()
+
+    def __index__(self) -> int:
+        return operator.index(self._single())
+
+    def __int__(self) -> int:
+        return int(self._single())
+
+    def __float__(self) -> float:
+        return float(self._single())
+
+    def __hash__(self) -> int:
+        return hash(self._single())
+
+    def __format__(self, spec: str) -> str:
+        return format(self._single(), spec)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        more = ", ..." if len(self._values) > 8 else ""
+        return f"PerExample({', '.join(map(repr, self._values[:8]))}{more})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return number, (self._values, Lanes(self._held.bits, self._held.total))
+
+    def __deepcopy__(self, memo: Any) -> "Number":
+        return self
+
+
+def _all_equal(values: list[Any]) -> bool:
+    first = values[0]
+    if values.count(first) != len(values):
+        return False
+    return first != 0 or type(first) is not float or len(set(map(repr, values))) == 1  # -0.0
+
+
+def number(values: list[Any], lanes: Lanes) -> Any:
+    """One value for each lane: a plain number if they agree."""
+    kinds = set(map(type, values)) or {int}
+    if len(kinds) > 1 or not kinds <= DTYPES.keys():
+        return Varied.of(list(zip(lanes.singles(), values, strict=True)))
+    if values and _all_equal(values):
+        return values[0]
+    result = private.placeholder(Number, DTYPES[kinds.pop()])
+    result._values, result._held = values, lanes
+    return result
+
+
+def as_size(value: Any) -> Size:
+    """A size or an index as rules want it. The value is already narrowed."""
+    if isinstance(value, Number):
+        if value._values and type(value._values[0]) is not int:
+            raise TypeError(f"Expected integers, got {value!r}.")
+        return np.array(value._values, np.int64)
+    if isinstance(value, (torch.Tensor, bool)):
+        raise TypeError("A tensor or a bool as a size has no rule.")
+    return operator.index(value)
+
+
+def from_size(size: Size, lanes: Lanes) -> Any:
+    return size if isinstance(size, int) else number(size.tolist(), lanes)
+
+
+def compute(func: Callable[..., Any], *args: Any) -> Any:
+    """Apply a Python function to each example's numbers."""
+    lanes = lanes_for(args)
+    try:
+        return number(list(map(func, *(unpack(arg, lanes) for arg in args))), lanes)
+    except Exception as error:
+        mark_partial(error)
+        raise
+
+
+def _binary(op: Callable[[Any, Any], Any], flipped: bool) -> Callable[..., Any]:
+    def method(self: Number, other: Any) -> Any:
+        args = (other, self) if flipped else (self, other)
+        if isinstance(other, Varied):
+            return NotImplemented
+        if isinstance(other, Number) or type(other) in DTYPES:
+            return compute(op, *args)
+        return Engine.dispatch(op, args, {})
+
+    return method
+
+
+def _unary(op: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args: compute(op, *args)
+
+
+for _name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split():  # noqa: SIM905
+    _op = getattr(operator, f"__{_name}__")
+    setattr(Number, f"__{_name}__", _binary(_op, False))
+    setattr(Number, f"__i{_name}__", _binary(_op, False))  # Numbers are immutable.
+    setattr(Number, f"__r{_name}__", _binary(_op, True))
+for _op in (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge):
+    setattr(Number, f"__{_op.__name__}__", _binary(_op, False))
+for _op in (operator.neg, operator.pos, operator.invert, abs, round, math.floor, math.ceil):
+    setattr(Number, f"__{_op.__name__}__", _unary(_op))
+
+
+class Shape(tuple[Any, ...]):
+    """Stands in for `torch.Size` where a size differs between examples."""
+
+    __slots__ = ()
+
+    def numel(self) -> Any:
+        return math.prod(self)

@@ -1,0 +1,122 @@
+"""Moving packed rows about: the few primitives that rules and merges are built from."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from matchbox.lanes import Ints, Lanes
+from matchbox.layout import Layout, Size, index_tensor
+from matchbox.masked import MaskedBatch, wrap
+
+
+def like(x: MaskedBatch, rows: Tensor) -> MaskedBatch:
+    return wrap(rows, x._layout, x._axes)
+
+
+def shared(tensor: Tensor, lanes: Lanes) -> MaskedBatch:
+    """A tensor as a batch; a plain one becomes every example's value, without a copy."""
+    if isinstance(tensor, MaskedBatch):
+        return tensor
+    return wrap(tensor.expand(lanes.count, *tensor.shape), Layout.of(lanes))
+
+
+def normal_dim(dim: int, rank: int) -> int:
+    if type(dim) is not int or not -rank <= dim < rank:
+        raise IndexError(f"Dimension {dim} is out of range for rank {rank}.")
+    return dim % rank
+
+
+def row_dim(x: MaskedBatch, dim: int) -> int:
+    """Where a static dimension of the example lies in the rows."""
+    return 1 + dim - sum(axis < dim for axis in x._axes)
+
+
+def split_sizes(sizes: Sequence[Size], lanes: Lanes) -> tuple[Layout, tuple[int, ...], list[int]]:
+    """The layout, dynamic axes and static sizes of examples with these sizes."""
+    axes = tuple(dim for dim, size in enumerate(sizes) if not isinstance(size, int))
+    dynamic = [size for size in sizes if not isinstance(size, int)]
+    if any((size < 0).any() for size in dynamic):
+        raise ValueError("A size is negative.")
+    return Layout.of(lanes, dynamic), axes, [size for size in sizes if isinstance(size, int)]
+
+
+def take(rows: Tensor, index: Ints) -> Tensor:
+    return rows.index_select(0, index_tensor(index, rows.device))
+
+
+def reorder(rows: Tensor, layout: Layout, order: Sequence[int]) -> tuple[Tensor, Layout]:
+    """Permute the dynamic dimensions."""
+    if list(order) == sorted(order):
+        return rows, layout
+    out = Layout.of(layout.lanes, [layout.sizes[i] for i in order])
+    index = layout.index(
+        ("reorder", *order),
+        rows.device,
+        lambda: layout.locate(out.owners, [out.coords[i] for i in np.argsort(order)]),
+    )
+    return rows.index_select(0, index), out
+
+
+def make_dynamic(x: MaskedBatch, dims: Sequence[int]) -> MaskedBatch:
+    """The same examples, stored with `dims` among the dynamic dimensions."""
+    for dim in dims:
+        if dim in x._axes:
+            continue
+        rows = x._rows.movedim(row_dim(x, dim), 1)
+        size = np.full(x._lanes.count, rows.size(1), np.int64)
+        axes = (*x._axes, dim)
+        layout = Layout.of(x._lanes, (*x._layout.sizes, size))
+        rows, layout = reorder(rows.flatten(0, 1), layout, np.argsort(axes).tolist())
+        x = wrap(rows, layout, tuple(sorted(axes)))
+    return x
+
+
+def make_static(x: MaskedBatch, dim: int) -> MaskedBatch:
+    """The same examples, stored with `dim` static. Its sizes must be equal."""
+    if dim not in x._axes:
+        return x
+    which = x._axes.index(dim)
+    size = x._layout.sizes[which]
+    if (size != size[0]).any():
+        raise ValueError(f"The size of dimension {dim} differs between examples.")
+    others = [i for i in range(len(x._axes)) if i != which]
+    rows, layout = reorder(x._rows, x._layout, [*others, which])
+    layout = Layout.of(x._lanes, layout.sizes[:-1])
+    rows = rows.unflatten(0, (layout.total, int(size[0])))  # type: ignore[no-untyped-call]
+    return wrap(rows.movedim(1, row_dim(x, dim)), layout, tuple(x._axes[i] for i in others))
+
+
+def store_as(x: MaskedBatch, axes: Sequence[int]) -> MaskedBatch:
+    """The same examples, stored with exactly these dynamic dimensions."""
+    for axis in x._axes:
+        if axis not in axes:
+            x = make_static(x, axis)
+    return make_dynamic(x, axes)
+
+
+def _interleaved(sizes: Sequence[Size]) -> list[int]:
+    """Static dimensions that precede a dynamic one, so that rows are not in C order."""
+    last = max((dim for dim, size in enumerate(sizes) if not isinstance(size, int)), default=0)
+    return [dim for dim, size in enumerate(sizes[:last]) if isinstance(size, int) and size != 1]
+
+
+def flat_values(x: MaskedBatch) -> Tensor:
+    """Each example's elements in C order, one example after another."""
+    return make_dynamic(x, _interleaved(x._sizes()))._rows.reshape(-1)
+
+
+def from_flat(values: Tensor, sizes: Sequence[Size], lanes: Lanes) -> MaskedBatch:
+    """The inverse of `flat_values`, for examples of any sizes."""
+    moved = _interleaved(sizes)
+    stored = [np.full(lanes.count, s) if dim in moved else s for dim, s in enumerate(sizes)]
+    layout, axes, static = split_sizes(stored, lanes)
+    x = wrap(values.view(layout.total, *static), layout, axes)
+    for dim in moved:
+        x = make_static(x, dim)
+    return x
+
+
+def numel(sizes: Sequence[Size]) -> Size:
+    return math.prod(sizes)  # type: ignore[arg-type]

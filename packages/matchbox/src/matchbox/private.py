@@ -1,0 +1,65 @@
+"""Every use of PyTorch's private names, so that a new release has one file to break."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+# Inside this context neither the mode nor a subclass sees an op.
+unobserved: Any = torch._C.DisableTorchFunction
+_make_wrapper: Any = Tensor._make_wrapper_subclass
+
+
+def placeholder(cls: type[T], dtype: torch.dtype) -> T:
+    """A 0-d instance of a Tensor subclass with no storage, so there is no value to misread."""
+    return _make_wrapper(cls, (), dtype=dtype, device="cpu")  # type: ignore[no-any-return]
+
+
+def version(tensor: Tensor) -> int:
+    """A count of the writes to a tensor, where PyTorch keeps one."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_id(tensor: Tensor) -> int:
+    """A number that tensors have in common exactly when they share memory."""
+    if tensor.layout is not torch.strided:
+        return id(tensor)
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_sole_owner(tensor: Tensor) -> bool:
+    """Whether no view and no autograd graph refers to this tensor or its memory."""
+    storage = tensor.untyped_storage()  # This object is the second user of the memory.
+    return tensor._use_count() == 1 and torch._C._storage_Use_Count(storage._cdata) <= 2
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling a module does more than call its `forward`."""
+    shared = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module._compiled_call_impl
+        or shared._global_forward_hooks
+        or shared._global_forward_pre_hooks
+        or shared._global_backward_hooks
+        or shared._global_backward_pre_hooks
+    )
+
+
+def intercept_custom_functions(handler: Callable[..., Any]) -> None:
+    """Send `autograd.Function.apply` through `handler(apply, args, kwargs)`.
+
+    It bypasses `__torch_function__`, and would lose the gradient of a batch's rows.
+    """
+    owner: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return handler(super(owner, cls).apply, args, kwargs)
+
+    owner.apply = classmethod(apply)

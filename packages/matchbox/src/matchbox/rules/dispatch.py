@@ -1,0 +1,151 @@
+"""Route an op on per-example values to its rule, or to the fallback."""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from matchbox import aliases, private
+from matchbox.errors import BatchError
+from matchbox.lanes import ACTIVE, Lanes
+from matchbox.masked import MaskedBatch
+from matchbox.number import Number
+from matchbox.packing import like, shared
+from matchbox.rules import writes
+from matchbox.rules.creation import is_random
+from matchbox.rules.fallback import per_example, per_group
+from matchbox.rules.indexing import is_basic
+from matchbox.rules.table import RULES, VIEWS, op_name
+from matchbox.sequence import Steps
+from matchbox.values import Engine, PerExample, find, lanes_for, leaves, narrow
+from matchbox.varied import Varied
+
+_SIMPLE = {Tensor, torch.nn.Parameter, int, float, bool, str, type(None), torch.dtype}
+_GETITEM, _SETITEM = Tensor.__getitem__, Tensor.__setitem__
+
+
+def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    lanes = lanes_for((args, kwargs))
+    if kwargs or not all(type(arg) is MaskedBatch or type(arg) in _SIMPLE for arg in args):
+        for leaf in leaves((args, kwargs)):
+            if isinstance(leaf, Varied):
+                return per_group(lambda c: func(*c[0], **c[1]), (args, kwargs), leaf, lanes)
+    if written := writes.targets(func, args, kwargs):
+        return _in_place(func, args, kwargs, lanes, written)
+    result, reason = _try_rule(func, args, kwargs, lanes)
+    if reason:
+        return per_example(func, args, kwargs, lanes, reason)
+    if func in VIEWS and result is not args[0] and (func is not _GETITEM or is_basic(args[1])):
+        _link_views(result, func, args, kwargs)
+    return result
+
+
+def _try_rule(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes) -> tuple[Any, str]:
+    """The rule's result, or the reason why there is none."""
+    rule = RULES.get(func)
+    if rule is None:
+        return None, "it has no rule"
+    if func in VIEWS and not args:
+        return None, "its rule needs a positional input"
+    token = ACTIVE.set(lanes)
+    try:
+        with private.unobserved():
+            own = [arg if type(arg) in _SIMPLE else narrow(arg, lanes) for arg in args]
+            result = rule(*own, **(narrow(kwargs, lanes) if kwargs else kwargs))
+    except (BatchError, torch.OutOfMemoryError):
+        raise
+    except (TypeError, ValueError, IndexError, AttributeError, RuntimeError) as error:
+        return None, f"its rule declined: {error}"
+    finally:
+        ACTIVE.reset(token)
+    if result is NotImplemented:
+        return None, "its rule does not cover these arguments"
+    # An op that returns its input, as `x.float()` may, must not return a narrowed copy.
+    return args[0] if own and result is own[0] else result, ""
+
+
+def _link_views(result: Any, func: Any, args: tuple[Any, ...], kwargs: Any) -> None:
+    if isinstance(result, MaskedBatch):
+        aliases.link_view(result, func, args, kwargs)
+        return
+    items = [value for _, value in result._entries] if isinstance(result, Steps) else result
+    for index, item in enumerate(items):
+        if func.__name__ == "unbind":  # Replaying one step must not make them all.
+            dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
+            aliases.link_view(item, torch.select, (args[0], dim, index), {})
+        else:
+            aliases.link_view(item, func, args, kwargs, index)
+
+
+def _in_place(func: Any, args: Any, kwargs: Any, lanes: Lanes, written: list[Any]) -> Any:
+    for tensor in written:
+        if isinstance(tensor, Tensor) and not isinstance(tensor, PerExample):
+            writes.promote(tensor, op_name(func))
+    x = written[0]
+    if isinstance(x, MaskedBatch) and args and x is args[0] and "out" not in kwargs:
+        # Random fills take other arguments than their out-of-place namesakes.
+        own_rule = func in RULES or is_random(func, args, kwargs)
+        op = func if own_rule else writes.out_of_place(func)
+        options = {**kwargs, "inplace": False} if "inplace" in kwargs else kwargs
+        new, reason = _try_rule(op, args, options, lanes)
+        usable = not reason and op not in VIEWS and isinstance(new, MaskedBatch)
+        if usable and torch.can_cast(new.dtype, x.dtype):
+            if new is not x:
+                writes.write(x, like(new, new._rows.to(x.dtype)))
+            return None if func is _SETITEM else x
+    return per_example(func, args, kwargs, lanes, "it has no rule for writing in place")
+
+
+class PerExampleMode(TorchFunctionMode):
+    """Under `@batch`, sees the ops that have no batch as an argument of their own.
+
+    They may hold a per-example size, draw random numbers, or write to a plain tensor.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.__name__ == "__get__" and not isinstance(args[0], PerExample):
+            return func(*args)
+        for arg in args:
+            if type(arg) is MaskedBatch:
+                return dispatch(func, args, kwargs)
+        lanes, state = ACTIVE.get(), aliases.PLAIN.get()
+        if find((args, kwargs)) is not None:
+            return dispatch(func, args, kwargs)
+        if lanes is None or state is None:
+            return func(*args, **kwargs)
+        written = writes.targets(func, args, kwargs)
+        if is_random(func, args, kwargs):
+            if args and isinstance(args[0], Tensor) and not written:
+                args = (shared(args[0], lanes), *args[1:])
+            return dispatch(func, args, kwargs)
+        if not all(writes.check_plain_write(x, op_name(func)) for x in written):
+            return dispatch(func, args, kwargs)
+        result = func(*args, **kwargs)
+        if type(result) is Tensor and not written:
+            storage = private.storage_id(result)
+            inputs = (x for x in leaves((args, kwargs)) if isinstance(x, Tensor))
+            if all(private.storage_id(x) != storage for x in inputs):
+                state.born[id(result)] = weakref.ref(result), lanes
+                state.storages[storage] = lanes
+        return result
+
+
+def _apply_custom_function(apply: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    found = [x for x in leaves((args, kwargs)) if isinstance(x, (MaskedBatch, Number, Varied))]
+    if not found:
+        return apply(*args, **kwargs)
+    with private.unobserved():
+        return per_example(apply, args, kwargs, lanes_for(found), "it is an autograd.Function")
+
+
+@functools.cache
+def _start() -> None:
+    private.intercept_custom_functions(_apply_custom_function)
+
+
+Engine.dispatch = staticmethod(dispatch)
+Engine.start = staticmethod(_start)

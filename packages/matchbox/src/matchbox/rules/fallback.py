@@ -1,0 +1,121 @@
+"""The definition of every op on a batch: run it on each example."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from matchbox import aliases, private, report
+from matchbox.errors import mark_partial, refusal, user_line
+from matchbox.lanes import Lanes, running
+from matchbox.masked import MaskedBatch, pack
+from matchbox.merge import merge
+from matchbox.rules.table import op_name
+from matchbox.rules.writes import targets, write
+from matchbox.sequence import Steps
+from matchbox.values import PerExample, leaves, pick, rebuild, substitute, unpack
+from matchbox.varied import Varied
+
+# These are about a tensor's identity or memory, and the examples here are temporary copies.
+_NO_MEANING = {"register_hook", "register_post_accumulate_grad_hook", "data_ptr", "__set__"}
+_NO_MEANING |= {"untyped_storage", "storage", "share_memory_", "set_", "detach_", "__dlpack__"}
+_NO_MEANING |= {"as_strided", "as_strided_", "stride", "storage_offset", "__delete__", "resize_"}
+_NO_MEANING |= {"t_", "transpose_", "swapaxes_", "swapdims_"}
+
+
+def per_example(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes, reason: str) -> Any:
+    name = op_name(func)
+    if getattr(func, "__name__", None) in _NO_MEANING:
+        raise refusal(
+            f"{name} depends on a tensor's identity or memory, which examples in a batch do not "
+            "have. Use it on the plain tensors that the batch was built from."
+        )
+    if not lanes:
+        raise refusal(f"{name} needs an example, but the batch is empty. Skip empty batches.")
+    start = time.perf_counter()
+    inputs = {id(x): x for x in leaves((args, kwargs)) if isinstance(x, PerExample)}
+    batches = {key: x for key, x in inputs.items() if isinstance(x, MaskedBatch)}
+    with private.unobserved():
+        columns = {key: unpack(x, lanes) for key, x in inputs.items()}
+        for key in batches:
+            columns[key] = [x.clone(memory_format=torch.contiguous_format) for x in columns[key]]
+        before = {key: private.version(columns[key][0]) for key in batches}
+        results = []
+        for index, lane in enumerate(lanes.ids.tolist()):
+            own_args, own_kwargs = pick((args, kwargs), columns, index)
+            try:
+                with running(None):
+                    results.append(func(*own_args, **own_kwargs))
+            except Exception as error:
+                shapes = [tuple(x.shape) for x in leaves(own_args) if isinstance(x, Tensor)]
+                error.add_note(f"In {name} on example {lane}, shapes {shapes}, at {user_line()}.")
+                mark_partial(error)
+                raise
+    report.record(name, reason, time.perf_counter() - start)
+    declared = {id(x) for x in targets(func, args, kwargs)}
+    for key, x in batches.items():
+        if key in declared or any(private.version(e) != before[key] for e in columns[key]):
+            write(x, pack(columns[key], lanes, x._axes if columns[key][0].dim() == x.dim() else ()))
+    for key, x in batches.items():
+        if all(result is own for result, own in zip(results, columns[key], strict=True)):
+            return x
+    with private.unobserved():
+        merged = _combine(results, lanes)
+        if args and isinstance(args[0], Tensor):
+            sources = columns.get(id(args[0]), [args[0]] * lanes.count)
+            _link(merged, results, sources, func, args, kwargs)
+    return merged
+
+
+def _combine(results: list[Any], lanes: Lanes) -> Any:
+    first = results[0]
+    if all(isinstance(x, Tensor) and x.layout is torch.strided for x in results):
+        if len({(x.dim(), x.dtype, x.device) for x in results}) == 1:
+            return pack(results, lanes)
+    elif isinstance(first, (tuple, list)) and all(type(x) is type(first) for x in results):
+        lengths = torch.tensor([len(x) for x in results]).numpy()
+        entries = []
+        for index in range(lengths.max()):
+            part = lanes.where(lengths > index)
+            entries.append((part, _combine([x[index] for x in results if len(x) > index], part)))
+        if lengths.min() == lengths.max():
+            return rebuild(first, [value for _, value in entries])
+        return Steps(entries, lanes)
+    return merge(list(zip(lanes.singles(), results, strict=True)))
+
+
+def _link(merged: Any, results: list[Any], sources: list[Any], *call: Any) -> None:
+    """Mark the outputs that were views of the first argument."""
+
+    def shares(result: Any, source: Any) -> bool:
+        both = isinstance(result, Tensor) and isinstance(source, Tensor)
+        return both and private.storage_id(result) == private.storage_id(source)
+
+    if isinstance(merged, MaskedBatch):
+        if any(map(shares, results, sources)):
+            aliases.link_view(merged, *call)
+    elif isinstance(merged, (tuple, list)):
+        items = [value for _, value in merged._entries] if isinstance(merged, Steps) else merged
+        for index, item in enumerate(items):
+            own = [result[index] if index < len(result) else None for result in results]
+            if isinstance(item, MaskedBatch) and any(map(shares, own, sources)):
+                aliases.link_view(item, call[0], call[1], call[2], index)
+
+
+def per_group(call: Callable[..., Any], value: Any, varied: Varied, lanes: Lanes) -> Any:
+    """Run `call(value)` once for each group of `varied`, which is somewhere inside `value`."""
+    parts = []
+    for part, own in varied._within(lanes):
+        with running(part):
+            try:
+                parts.append((part, call(_replace(value, varied, own))))
+            except Exception as error:
+                mark_partial(error)
+                raise
+    return merge(parts)
+
+
+def _replace(value: Any, old: Any, new: Any) -> Any:
+    return substitute(value, lambda leaf: new if leaf is old else leaf)

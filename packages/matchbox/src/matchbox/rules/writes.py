@@ -1,0 +1,199 @@
+"""In-place ops. A write gives a batch new rows, then updates its parent and its views."""
+
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from matchbox import aliases, private
+from matchbox.errors import refusal
+from matchbox.lanes import ACTIVE, Lanes, running
+from matchbox.layout import same_size
+from matchbox.masked import MaskedBatch
+from matchbox.merge import merge_tensors
+from matchbox.packing import like, shared, store_as
+from matchbox.rules.table import named, op_name
+from matchbox.values import leaves, unpack
+
+_OPERATORS = "add sub mul matmul truediv div floordiv mod pow and or xor lshift rshift"
+_DUNDERS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
+_NOT_WRITES = {"requires_grad_", "share_memory_", "and_", "or_", "is_", "not_"}
+_MAY_COPY = set(named("reshape reshape_as flatten ravel contiguous"))
+_NO_WAY_BACK = set(named("expand expand_as broadcast_to unfold"))
+
+
+def targets(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that an op writes to."""
+    if kwargs:
+        if kwargs.get("out") is not None:
+            return list(leaves(kwargs["out"]))
+        if kwargs.get("inplace"):
+            return [args[0]]
+    name = getattr(func, "__name__", "")
+    if name[-1:] == "_" and (name in _DUNDERS or (name[-2:] != "__" and name not in _NOT_WRITES)):
+        return list(leaves(args[0] if args else kwargs.get("tensor")))  # nn.init passes tensor=.
+    return []
+
+
+def promote(tensor: Tensor, name: str) -> None:
+    """Turn a plain tensor that this call made into a batch, so that examples can write to it."""
+    state = aliases.PLAIN.get()
+    if state is not None:
+        ref, lanes = state.born.pop(id(tensor), (None, None))
+        if ref is not None and lanes is not None and ref() is tensor:
+            del ref  # Swapping refuses tensors with weak references.
+            with private.unobserved():
+                if private.is_sole_owner(tensor) and not has_copies(tensor):
+                    with torch.enable_grad():  # type: ignore[no-untyped-call]
+                        batch = shared(tensor.clone(), lanes)
+                    torch.utils.swap_tensors(tensor, batch)  # type: ignore[no-untyped-call]
+                    return
+    raise refusal(
+        f"{name} would write each example's own values into a plain tensor, which all examples "
+        "share. Make the tensor from a batch, as in x.new_zeros(...), or use the out-of-place op."
+    )
+
+
+def has_copies(tensor: Tensor) -> bool:
+    """Whether a batch stands for a view of this plain tensor, and would miss a write to it."""
+    state = aliases.PLAIN.get()
+    refs = state.copied.get(private.storage_id(tensor), ()) if state else ()
+    return any(ref() is not None for ref in refs)
+
+
+def write(x: MaskedBatch, new: MaskedBatch) -> None:
+    """Give the examples that `new` holds its values, in `x` and in everything that aliases `x`."""
+    if x.dim() != new.dim() or not all(
+        map(same_size, x._narrow(new._lanes)._sizes(), new._sizes())
+    ):
+        raise refusal("An in-place op cannot change a batch's shape. Use the out-of-place op.")
+    updates: list[tuple[MaskedBatch, MaskedBatch]] = []
+    path = x
+    # Work out the whole way up first, so that a refusal changes nothing.
+    while True:
+        _check_twins(path, new._lanes)
+        updates.append((path, new))
+        lanes = _aliasing_lanes(path, new._lanes)
+        if not lanes:
+            break
+        new = _write_back(path, new._narrow(lanes))
+        path = path._origin.parent
+    for batch, value in updates:
+        _store(batch, value)
+    done = {id(batch) for batch, _ in updates}
+    for batch, value in updates:
+        _refresh_views(batch, value._lanes, done)
+
+
+def _check_twins(x: MaskedBatch, lanes: Lanes) -> None:
+    if x._twins and aliases.live_twins(x, lanes.bits):
+        raise refusal(
+            "For some examples this tensor is the same as another one, through an assignment in "
+            "a branch or loop, so it cannot be changed in place. Write y = y + z for y += z, or "
+            "clone() it first."
+        )
+
+
+def _store(x: MaskedBatch, new: MaskedBatch) -> None:
+    if new._lanes != x._lanes:
+        new = merge_tensors([(new._lanes, new), (x._lanes - new._lanes, x)], x._lanes)
+    rows = store_as(new, x._axes)._rows
+    if x._rows.requires_grad and (x._rows.is_leaf or not torch.is_grad_enabled()):
+        x._rows.copy_(rows)  # PyTorch's own rules for leaves and for no_grad apply.
+    else:
+        x._rows = rows
+
+
+def _replay(origin: aliases.Origin, parent: Any, lanes: Lanes) -> Any:
+    with running(lanes):
+        result = origin.func(parent, *origin.args, **origin.kwargs)
+        return result if origin.item is None else result[origin.item]
+
+
+def _aliasing_lanes(view: MaskedBatch, lanes: Lanes) -> Lanes | None:
+    """The examples for which a view really shares memory: `reshape` and its like may copy."""
+    lanes = lanes & view._lanes
+    if view._origin is None or not lanes:
+        return None
+    if view._origin.func not in _MAY_COPY:
+        return lanes
+    chain, root = [], view
+    while isinstance(root, MaskedBatch) and root._origin is not None:
+        chain.insert(0, root._origin)
+        root = root._origin.parent
+    calls = [unpack((origin.args, origin.kwargs), lanes) for origin in chain]
+    flags = []
+    with private.unobserved(), torch.no_grad():
+        for index, example in enumerate(unpack(root, lanes)):
+            result = example.contiguous() if isinstance(root, MaskedBatch) else example
+            for origin, call in zip(chain, calls, strict=True):
+                parent, (args, kwargs) = result, call[index]
+                result = origin.func(parent, *args, **kwargs)
+                result = result if origin.item is None else result[origin.item]
+            flags.append(private.storage_id(result) == private.storage_id(parent))
+    return lanes.where(np.array(flags))
+
+
+def positions_in(x: MaskedBatch) -> MaskedBatch:
+    """A batch like `x`, with each element's position in the flattened rows."""
+    return like(x, torch.arange(x._rows.numel(), device=x.device).view(x._rows.shape))
+
+
+def scatter(x: MaskedBatch, positions: MaskedBatch, new: MaskedBatch) -> MaskedBatch:
+    values = store_as(new, positions._axes)._rows
+    flat = x._rows.reshape(-1).index_put((positions._rows,), values)
+    return like(x, flat.view(x._rows.shape))
+
+
+def _write_back(view: MaskedBatch, new: MaskedBatch) -> MaskedBatch:
+    """The parent's values once the view holds `new`."""
+    origin, name = view._origin, op_name(view._origin.func)
+    parent = origin.parent
+    if not isinstance(parent, MaskedBatch):
+        raise refusal(
+            "This is a view of a plain tensor, which all examples share, so they cannot write "
+            "to it. clone() the view first."
+        )
+    detached = parent.requires_grad != view.requires_grad or (
+        name == "detach" and new.requires_grad
+    )
+    if origin.func in _NO_WAY_BACK or parent.dtype != view.dtype or detached:
+        raise refusal(f"Writing to the result of {name} is not supported. clone() it first.")
+    parent = parent._narrow(new._lanes)
+    return scatter(parent, _replay(origin, positions_in(parent), new._lanes), new)
+
+
+def _refresh_views(parent: MaskedBatch, changed: Lanes, done: set[int]) -> None:
+    for view in [ref() for ref in parent._views or ()]:
+        if view is None or id(view) in done or not (lanes := _aliasing_lanes(view, changed)):
+            continue
+        with torch.set_grad_enabled(view._origin.grad_enabled):
+            source = parent._narrow(lanes)
+            new = _replay(view._origin, like(source, source._rows), lanes)
+            if lanes != view._lanes:
+                new = merge_tensors([(lanes, new), (view._lanes - lanes, view)], view._lanes)
+            view._rows = store_as(new, view._axes)._rows
+        _refresh_views(view, lanes, done)
+
+
+def check_plain_write(tensor: Tensor, name: str) -> bool:
+    """Whether a write of shared values to a plain tensor can go ahead as it is."""
+    state, lanes = aliases.PLAIN.get(), ACTIVE.get()
+    if state is None or lanes is None:
+        return True
+    if has_copies(tensor):
+        raise refusal(
+            f"{name} changes a plain tensor that a per-example value is a view of. "
+            "clone() that value, or use the out-of-place op."
+        )
+    return lanes.count == lanes.total or state.storages.get(private.storage_id(tensor)) == lanes
+
+
+def out_of_place(func: Any) -> Any:
+    """The op that computes what an in-place op writes, if there is one."""
+    name = func.__name__
+    if name in _DUNDERS:
+        return getattr(operator, f"__{name[3:]}", None)
+    return getattr(Tensor, name[:-1], None) if name.endswith("_") else func

@@ -1,0 +1,143 @@
+"""What all per-example values have in common, and how to find them in arguments."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import torch
+
+from matchbox.errors import refusal
+from matchbox.lanes import ACTIVE, Lanes
+
+
+class Engine:
+    """The way up from a value to the rules, which fill this in when they are imported."""
+
+    dispatch: ClassVar[Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]]
+    start: ClassVar[Callable[[], None]]  # Called whenever a user builds a batch.
+
+
+class PerExample:
+    """A value that each example has its own version of."""
+
+    __slots__ = ()
+
+    @property
+    def _lanes(self) -> Lanes:
+        """The examples that have a value."""
+        raise NotImplementedError
+
+    def _narrow(self, lanes: Lanes) -> Any:
+        """The value for fewer examples. Raises if it lacks one of them."""
+        raise NotImplementedError
+
+    def _unpack(self) -> list[Any]:
+        """The value of each example held."""
+        raise NotImplementedError
+
+    def _here(self) -> Any:
+        """The value for the examples that are running."""
+        lanes = ACTIVE.get()
+        return self if lanes is None else self._narrow(lanes)
+
+    def examples(self) -> list[Any]:
+        """Return each example's own value, as a loop over the examples would have it."""
+        lanes = ACTIVE.get()
+        if lanes is None:
+            lanes = Lanes.all(self._lanes.total)
+        return unpack(self, lanes)
+
+
+class PerExampleTensor(PerExample, torch.Tensor):
+    """A per-example value that PyTorch's argument parser accepts and hands back to us."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        return Engine.dispatch(func, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        raise refusal(
+            f"PyTorch read a per-example value directly, in {func}, where matchbox cannot step "
+            "in. Decorate this function with @matchbox.batch, or call the op on each of "
+            ".examples()."
+        )
+
+
+def rebuild(like: Any, items: list[Any]) -> Any:
+    """A tuple or list of the same kind as `like`."""
+    if isinstance(like, list):
+        return items
+    if hasattr(like, "_make"):
+        return like._make(items)
+    return type(like)(items) if hasattr(like, "n_fields") else tuple(items)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """Everything inside nested tuples, lists, dicts and slices."""
+    if isinstance(value, PerExample):
+        yield value
+    elif isinstance(value, (tuple, list)):
+        for item in value:
+            yield from leaves(item)
+    elif isinstance(value, dict):
+        for item in value.values():
+            yield from leaves(item)
+    elif type(value) is slice:
+        yield from (value.start, value.stop, value.step)
+    else:
+        yield value
+
+
+def find(value: Any) -> PerExample | None:
+    """The first per-example value in a nest of arguments."""
+    for leaf in leaves(value):
+        if isinstance(leaf, PerExample):
+            return leaf
+    return None
+
+
+def substitute(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Apply `change` to each per-example value in a nest. Other nests are kept, not copied."""
+    if isinstance(value, PerExample):
+        return change(value)
+    if isinstance(value, (tuple, list)):
+        items = [substitute(item, change) for item in value]
+        same = all(new is old for new, old in zip(items, value, strict=True))
+        return value if same else rebuild(value, items)
+    if isinstance(value, dict) and find(value) is not None:
+        return {key: substitute(item, change) for key, item in value.items()}
+    if type(value) is slice:
+        return slice(*substitute((value.start, value.stop, value.step), change))
+    return value
+
+
+def narrow(value: Any, lanes: Lanes) -> Any:
+    return substitute(value, lambda leaf: leaf._narrow(lanes))
+
+
+def unpack(value: Any, lanes: Lanes) -> list[Any]:
+    """The nest as each of `lanes` sees it."""
+    if isinstance(value, PerExample):
+        value = value._narrow(lanes)
+        if isinstance(value, PerExample):
+            return value._unpack()
+    columns = {id(x): unpack(x, lanes) for x in leaves(value) if isinstance(x, PerExample)}
+    return [pick(value, columns, index) for index in range(lanes.count)]
+
+
+def pick(value: Any, columns: dict[int, list[Any]], index: int) -> Any:
+    return substitute(value, lambda leaf: columns[id(leaf)][index])
+
+
+def lanes_for(value: Any) -> Lanes:
+    """The examples that an op on these arguments applies to."""
+    lanes = ACTIVE.get()
+    if lanes is not None:
+        return lanes
+    # Never the intersection: an operand that lacks an example must raise, not drop it.
+    held = [leaf._lanes for leaf in leaves(value) if isinstance(leaf, PerExample)]
+    return held[0] if held[0].count == held[0].total else Lanes.all(held[0].total)

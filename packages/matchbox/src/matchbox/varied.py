@@ -1,0 +1,107 @@
+"""Values that cannot be vectorised: a partition of the examples, with a value for each group."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from matchbox.errors import disagreement
+from matchbox.lanes import Lanes
+from matchbox.values import Engine, PerExample, unpack
+
+Parts = Sequence[tuple[Lanes, Any]]
+_BY_VALUE = (bool, int, float, complex, str, bytes)
+
+
+class Varied(PerExample):
+    """Strings, modules, `None` against a tensor... Whatever uses one runs once for each group."""
+
+    __slots__ = ("_groups", "_held")
+    __array_ufunc__ = None  # NumPy must defer to our reflected operators.
+
+    def __init__(self, groups: Parts) -> None:
+        self._groups = groups
+        self._held = Lanes.union(lanes for lanes, _ in groups)
+
+    @classmethod
+    def of(cls, parts: Parts) -> Any:
+        """Group equal values. If there is only one, return it as it is."""
+        groups: dict[Any, tuple[list[Lanes], Any]] = {}
+        for lanes, value in parts:
+            key = (type(value), repr(value)) if type(value) in _BY_VALUE else id(value)
+            groups.setdefault(key, ([], value))[0].append(lanes)
+        if len(groups) == 1:
+            return parts[0][1]
+        return cls([(Lanes.union(lanes), value) for lanes, value in groups.values()])
+
+    @property
+    def _lanes(self) -> Lanes:
+        return self._held
+
+    def _within(self, lanes: Lanes) -> list[tuple[Lanes, Any]]:
+        self._held.require(lanes)
+        return [(part & lanes, value) for part, value in self._groups if part.bits & lanes.bits]
+
+    def _narrow(self, lanes: Lanes) -> Any:
+        groups = self._within(lanes)
+        if len(groups) != 1:
+            return Varied(groups)
+        value = groups[0][1]
+        return value._narrow(lanes) if isinstance(value, PerExample) else value
+
+    def _unpack(self) -> list[Any]:
+        found: dict[int, Any] = {}
+        for lanes, value in self._groups:
+            found.update(zip(lanes.ids.tolist(), unpack(value, lanes), strict=True))
+        return [found[lane] for lane in sorted(found)]
+
+    def _single(self) -> Any:
+        value = self._here()
+        if isinstance(value, Varied):
+            raise disagreement(f"A value ({self!r})")
+        return value
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return Engine.dispatch(func, args, kwargs or {})
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return Engine.dispatch(getattr, (self, name), {})
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return Engine.dispatch(operator.call, (self, *args), kwargs)
+
+    def __bool__(self) -> bool:
+        return bool(self._single())
+
+    def __len__(self) -> int:
+        return len(self._single())
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(Engine.dispatch(tuple, (self,), {}))
+
+    def __hash__(self) -> int:
+        return hash(self._single())
+
+    def __format__(self, spec: str) -> str:
+        return format(self._single(), spec)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._single().__array__(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        groups = (f"{lanes.ids.tolist()}: {value!r}" for lanes, value in self._groups[:4])
+        return f"PerExample({', '.join(groups)}{', ...' if len(self._groups) > 4 else ''})"
+
+
+def _forward(op: Callable[..., Any], flipped: bool = False) -> Callable[..., Any]:
+    return lambda *args: Engine.dispatch(op, args[::-1] if flipped else args, {})
+
+
+for _name in "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift".split():  # noqa: SIM905
+    setattr(Varied, f"__{_name}__", _forward(getattr(operator, f"__{_name}__")))
+    setattr(Varied, f"__i{_name}__", _forward(getattr(operator, f"__i{_name}__")))
+    setattr(Varied, f"__r{_name}__", _forward(getattr(operator, f"__{_name}__"), True))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", "getitem"):
+    setattr(Varied, f"__{_name}__", _forward(getattr(operator, _name)))
