@@ -22,7 +22,7 @@ from granular.storage.spec import SPEC_FILE, Spec, check_spec, read_spec
 __all__ = ["ShardedDatasetReader", "ShardedDatasetWriter", "open"]
 
 
-def _at_least(name: str, value: int, least: int) -> int:
+def _at_least(name: str, value: Any, least: int) -> int:
     if isinstance(value, float) and value.is_integer():  # As in shardlen=1e6.
         value = int(value)
     if operator.index(value) < least:

@@ -53,7 +53,7 @@ def items(first: Ints, counts: Ints, window: Window) -> tuple[Ints, Ints]:
     step = 1
     if window is not None and len(counts):
         spans = [clip(window, count) for count in counts.tolist()]
-        first = first + [span.start if span else 0 for span in spans]
+        first = first + np.array([span.start if span else 0 for span in spans], np.int64)
         counts = np.array([len(span) for span in spans])
         step = spans[0].step if counts.max() > 1 else 1
     offsets = np.cumsum(counts) - counts
