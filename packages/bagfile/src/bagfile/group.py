@@ -76,14 +76,12 @@ class GroupWriter:
         if must_exist:
             return stack.enter_context(OpenBag(files))
         indexed = files.index is not None and files.index.exists()
-        if self._lock and not indexed and not file_size(files.data):
-            # Checksums outlive a sealed bag that was deleted to start again.
-            files.sums.unlink(missing_ok=True)
-            return None
-        if not files.data.exists() and not (indexed and file_size(files.index)):
+        if not file_size(files.data) and not (indexed and file_size(files.index)):
+            if self._lock:  # Checksums outlive a sealed bag that was deleted to start again.
+                files.sums.unlink(missing_ok=True)
             return None
         try:
-            bag = stack.enter_context(OpenBag(files))
+            return stack.enter_context(OpenBag(files))
         except FileNotFoundError:
             raise FileExistsError(
                 f"{files.index} belongs to {files.data}, which is missing. Put that back, or "
@@ -94,7 +92,6 @@ class GroupWriter:
                 raise
             self._foreign = True  # Perhaps a first write that never reached its index.
             return None
-        return bag if self._lock or bag.data.size or bag.records else None
 
     def _open(
         self,

@@ -156,10 +156,12 @@ class OpenBag:
     def _measure_tail(self) -> None:
         data, slot = self.data, self.slot
         extra = data.size - slot.nbytes - 8 * slot.records if slot else None
-        if slot and (extra == 0 or (extra == 8 and _entry(data, slot.nbytes) == 0)):
+        if slot and extra in (0, 8):
             # The checksums locate the table, so one damaged entry does not hide all of it.
             zero, self.nbytes, self.records = extra == 8, slot.nbytes, slot.records
-        elif (extra is None or extra > 0) and (tail := self._find_tail()):
+        elif (tail := self._find_tail()) and (
+            not slot or (tail[0] >= slot.nbytes and tail[1] > slot.records)
+        ):
             self.nbytes, entries = tail
             zero = entries > 0 and self._files.layout != "tail" and _entry(data, self.nbytes) == 0
             if self._files.layout == "tail-zero" and not zero:
