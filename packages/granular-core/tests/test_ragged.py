@@ -52,12 +52,13 @@ def test_padding(arrays, fill):
     assert np.array_equal(padded, expected)
 
 
-def test_padding_of_long_rows_and_strided_values():
-    ragged = Ragged(np.arange(4000)[::2], [[1500], [0], [500]])
-    padded = ragged.padded(-1)
-    assert padded[0].tolist() == list(range(0, 3000, 2))
-    assert padded[1].tolist() == [-1] * 1500
-    assert padded[2].tolist() == [*range(3000, 4000, 2), *[-1] * 1000]
+@pytest.mark.parametrize("width", [1500, 20_000])
+def test_padding_of_long_rows_and_strided_values(width):
+    values = np.arange(2 * (width + 5))[::2]
+    padded = Ragged(values, [[width], [0], [5]]).padded(-1)
+    assert padded[0].tolist() == values[:width].tolist()
+    assert padded[1].tolist() == [-1] * width
+    assert padded[2].tolist() == values[width:].tolist() + [-1] * (width - 5)
 
 
 @pytest.mark.parametrize(("dtype", "fill"), [("u1", -1), ("i4", 0.5), ("i8", np.nan), ("?", 2)])

@@ -117,23 +117,23 @@ class Ragged:
 
     def padded(self, fill: Any = 0) -> NDArray[Any]:
         """Return one array as large as the largest row in each dimension, with `fill` around."""
-        size = self.shapes.max(0, initial=0).tolist()
-        out = np.empty((len(self), *size), self.dtype)
-        if self.dtype.kind in "biu" and not _holds(self.dtype, fill):
-            raise ValueError(f"Cannot pad {self.dtype} with {fill!r}. Choose a fill that it holds.")
-        out[...] = fill
-        if not size:
-            out[:] = self.values
-        elif len(size) == 1 or (self.shapes[:, 1:] == size[1:]).all():
-            # Each row of the output is one run of values, then one of padding.
-            runs = np.empty((len(self), 2), np.int64)
-            np.subtract(self.offsets[1:], self.offsets[:-1], out=runs[:, 0])
-            np.subtract(math.prod(size), runs[:, 0], out=runs[:, 1])
-            real = np.frombuffer(b"\1\0" * len(self), bool).repeat(runs.ravel())
-            out.reshape(-1)[real] = self.values
+        dtype, size = self.dtype, self.shapes.max(0, initial=0).tolist()
+        if type(fill) is int and not fill and dtype.kind in "biufc":
+            out = np.zeros((len(self.shapes), *size), dtype)
+        elif dtype.kind in "biu" and not _holds(dtype, fill):
+            raise ValueError(f"Cannot pad {dtype} with {fill!r}. Choose a fill that it holds.")
+        else:
+            out = np.full((len(self.shapes), *size), fill, dtype)
+        width = math.prod(size)
+        if 0 < width <= 16384 and (len(size) < 2 or (self.shapes[:, 1:] == size[1:]).all()):
+            # Short rows are quicker through a mask than one by one. Item `n` of `masks` is `n`
+            # trues and then falses: a window that slides backwards over one buffer.
+            ramp = b"\1" * width + bytes(width)
+            masks = np.ndarray((width + 1,), f"V{width}", ramp, width, (-1,))
+            out.ravel()[masks[self.offsets[1:] - self.offsets[:-1]].view(bool)] = self.values
         else:
             for index, row in enumerate(self):
-                out[(index, *map(slice, row.shape))] = row
+                out[index, ...][tuple(slice(length) for length in row.shape)] = row
         return out
 
     def __repr__(self) -> str:

@@ -1,0 +1,133 @@
+"""What all sources share: a chain of them resolves steps into routes to the data."""
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, SupportsIndex
+
+import numpy as np
+
+from granular._order import Steps
+from granular.dataset import Reader
+
+LAST_STEP = 2**62  # Leaves room for the loader's arithmetic in int64.
+
+
+def whole(name: str, value: Any, least: int, most: int | None = LAST_STEP) -> int:
+    """Return an argument as an int, if it is an integer within bounds."""
+    if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, but it is {value!r}.")
+    number = operator.index(value)
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, but it is {number}.")
+    if most is not None and number > most:
+        raise ValueError(f"{name} must be at most {most}, but it is {number}.")
+    return number
+
+
+class Route(NamedTuple):
+    """The part of a request that one leaf serves."""
+
+    leaf: "Leaf"
+    indices: Steps  # What to read from the leaf.
+    rows: Steps  # Where in the request each item belongs, in rising order.
+    # What to apply to each item, innermost first: a function of item and step, and the steps.
+    transforms: tuple[tuple[Callable[[Any, int], Any], Steps], ...] = ()
+
+
+class Source:
+    """A function from step to datapoint that can also resolve many steps at once."""
+
+    _inner: "Sequence[Source]" = ()
+    _length: int | None = None  # How many items an outer source may choose from.
+    _end: int | None = None  # The first step that has no datapoint.
+    _seed = 0
+    _runs_user_code = False
+
+    def __call__(self, step: SupportsIndex) -> Any:
+        """Return the datapoint at a step."""
+        step = operator.index(step)
+        if step < 0:
+            raise IndexError(f"Steps count from 0, but got step {step}.")
+        if self._end is not None and step >= self._end:
+            raise IndexError(f"There is no step {step}: the source ends after {self._end} steps.")
+        return self._at(step)
+
+    def __len__(self) -> int:
+        if self._length is None:
+            raise TypeError(f"This {type(self).__name__} never ends, so it has no length.")
+        return self._length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _at(self, step: int) -> Any:
+        raise NotImplementedError
+
+    def _routes(self, steps: Steps, rows: Steps) -> list[Route]:
+        """Resolve one or more steps, all before the end, without reading anything."""
+        raise NotImplementedError
+
+    def _order(self, bounded: bool = False) -> str:
+        """Describe all that decides the order. Saved states hold a hash of this text.
+
+        `bounded` says that an outer source has stated how many items it uses, so that it does
+        not matter whether a dataset has grown since.
+        """
+        raise NotImplementedError
+
+    def _walk(self) -> "Iterator[Source]":
+        yield self
+        for source in self._inner:
+            yield from source._walk()
+
+
+class Leaf(Source):
+    """The user's reader, sequence or function, at the bottom of a chain."""
+
+    def __init__(self, data: Any) -> None:
+        self.data = data
+        self.called = callable(data)
+        if hasattr(data, "__len__"):
+            # A subclass of one of our sources has __len__ whether it ends or not.
+            self._length = data._length if isinstance(data, Source) else len(data)
+        if isinstance(data, Source):
+            self._end = data._end
+        elif not self.called:
+            self._end = self._length
+        # `take` would bypass a subclass's __getitem__, and the seeding of a user's decoder.
+        self.columnar = (
+            isinstance(data, Reader)
+            and not self.called
+            and type(data).__getitem__.__module__.startswith("granular.")
+            and not data.custom_decoders
+        )
+        self._runs_user_code = not self.columnar and type(data) not in (
+            list,
+            tuple,
+            range,
+            np.ndarray,
+        )
+
+    def _at(self, step: int) -> Any:
+        return self.data(step) if self.called else self.data[step]
+
+    def _routes(self, steps: Steps, rows: Steps) -> list[Route]:
+        return [Route(self, steps, rows)]
+
+    def _order(self, bounded: bool = False) -> str:
+        if isinstance(self.data, Source):
+            return self.data._order(bounded)
+        return "data" if bounded or self._end is None else f"data({self._end})"
+
+
+def as_source(source: Any) -> Source:
+    """Return one of our sources as it is, and anything else as a leaf."""
+    if isinstance(source, Source) and type(source).__call__ is Source.__call__:
+        return source
+    usable = callable(source) or hasattr(source, "__getitem__")
+    if not usable or isinstance(source, str | bytes):
+        raise TypeError(
+            "A source must be a reader, a sequence or a function from step to datapoint, but got "
+            f"{type(source).__name__}. Open a path with granular.open(), or put items in a list."
+        )
+    return Leaf(source)

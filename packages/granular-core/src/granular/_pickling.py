@@ -1,0 +1,109 @@
+"""Pickling for worker processes, which cannot import all that their parent has loaded."""
+
+import io
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+_lock = threading.RLock()  # cloudpickle's list of modules to send by value is global.
+_sent: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+
+
+def _importable(name: str) -> bool:
+    """Say whether a fresh interpreter with our `sys.path` would find this loaded module."""
+    file = getattr(sys.modules.get(name), "__file__", None)
+    if not isinstance(file, str) or not file.endswith(".py"):
+        return True  # Compiled or made by other code, so there is no sending it by value.
+    parts, path, spec = name.split("."), None, None
+    for depth in range(1, len(parts) + 1):
+        # Not importlib.util.find_spec, which answers from sys.modules.
+        specs = (_find(finder, ".".join(parts[:depth]), path) for finder in sys.meta_path)
+        spec = next(filter(None, specs), None)
+        if spec is None:
+            # An importable package may put its own submodules into sys.modules.
+            return depth > 1 and _is_installed(file)
+        path = list(spec.submodule_search_locations or ())
+    return spec is not None and (spec.origin in (file, "frozen") or _is_installed(file))
+
+
+def _find(finder: Any, name: str, path: list[str] | None) -> Any:
+    try:
+        return finder.find_spec(name, path)
+    except (AttributeError, ImportError, KeyError):
+        return None
+
+
+def _is_installed(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file
+
+
+class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=5)
+        self.seen = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+        self.registered: list[types.ModuleType] = []
+        self.classes: dict[int, type] = {}
+
+    def reducer_override(self, obj: Any) -> Any:
+        name = None
+        if isinstance(obj, type | types.FunctionType):
+            name = obj.__module__
+        elif isinstance(obj, types.ModuleType):
+            name = obj.__name__
+        if isinstance(name, str) and name not in self.seen:
+            self.seen.add(name)
+            if not _importable(name):
+                cloudpickle.register_pickle_by_value(sys.modules[name])
+                self.registered.append(sys.modules[name])
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, type) and reduced is not NotImplemented:
+            self.classes[id(obj)] = _sent[id(obj)] = obj
+        return reduced
+
+
+def dump_for_worker(value: Any) -> bytes:
+    """Pickle a value, and after it a dict of the classes that went by value.
+
+    Code from modules that a worker could not import, such as pytest's test files, goes by value
+    like that of `__main__`. Read both pickles with one unpickler.
+    """
+    file = io.BytesIO()
+    with _lock:
+        pickler = _ToWorker(file)
+        try:
+            pickler.dump(value)
+            pickler.dump(dict(pickler.classes))
+        finally:
+            for module in pickler.registered:
+                cloudpickle.unregister_pickle_by_value(module)
+    return file.getvalue()
+
+
+def _original(token: int) -> type:
+    return _sent[token]
+
+
+class _ToParent(cloudpickle.Pickler):  # type: ignore[misc]
+    tokens: dict[int, int]
+
+    def reducer_override(self, obj: Any) -> Any:
+        # Sent back by value, a class would overwrite the methods of the parent's own.
+        if isinstance(obj, type) and id(obj) in self.tokens:
+            return _original, (self.tokens[id(obj)],)
+        return super().reducer_override(obj)
+
+
+def dump_for_parent(
+    value: Any, classes: dict[int, type], buffers: Callable[[Any], None] | None = None
+) -> bytes:
+    """Pickle a worker's answer, handing the memory of arrays to `buffers` if given."""
+    file = io.BytesIO()
+    pickler = _ToParent(file, protocol=5, buffer_callback=buffers)
+    pickler.tokens = {id(cls): token for token, cls in classes.items()}
+    pickler.dump(value)
+    return file.getvalue()

@@ -1,0 +1,150 @@
+"""Workers that fetch ahead: threads that do the work themselves, or that each drive a process."""
+
+import os
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from granular._fetch import Fetched, Fetcher, measured
+from granular._pickling import dump_for_worker
+from granular._process import Process
+
+PATIENCE = 5.0  # Seconds that closing waits for threads, which cannot be killed.
+
+
+def cores() -> int:
+    """Count the cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+@dataclass
+class _Task:
+    step: int
+    count: int
+    wanted: bool = True
+    results: "queue.SimpleQueue[list[Fetched]]" = field(default_factory=queue.SimpleQueue)
+
+
+class Pool:
+    """Delivers consecutive fetches in order.
+
+    It starts with a worker for each core, and adds more, up to `limit`, only while the consumer
+    waits for workers that are themselves waiting for input.
+    """
+
+    def __init__(
+        self, fetcher: Fetcher, processes: bool, limit: int, prefetch: int, context: Any
+    ) -> None:
+        self.fetcher, self.limit, self.prefetch, self.context = fetcher, limit, prefetch, context
+        self.payload = _payload(fetcher) if processes else None
+        self.pid, self.cores = os.getpid(), cores()
+        self.todo: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
+        self.pending: deque[_Task] = deque()
+        self.threads: list[threading.Thread] = []
+        self.processes: list[Process] = []
+        self.started: list[None] = []  # One item for each worker that is ready.
+        self.step, self.count = 0, 1
+
+    def seek(self, step: int) -> None:
+        """Drop what was fetched ahead, and start again at a step."""
+        self._drop()
+        self.step, self.count = step, 1
+        self._grow(self.cores)
+        self._submit()
+
+    def next(self) -> list[Fetched]:
+        """Wait for the next fetch."""
+        task = self.pending[0]
+        waited = task.results.empty()
+        results: list[Fetched] = []
+        while not results:
+            try:
+                results = task.results.get(timeout=0.25)
+            except queue.Empty:
+                for process in self.processes:
+                    process.check()
+            if not task.wanted:
+                raise ValueError("Another thread closed or moved the loader during next().")
+        self.pending.popleft()
+        last = results[-1]
+        self.count = last.advice
+        if waited and last.load < 1 and len(self.started) == len(self.threads):
+            self._grow(min(2 * len(self.threads), int(self.cores / last.load)))
+        self._submit()
+        return results
+
+    def close(self) -> None:
+        """End all workers."""
+        if os.getpid() != self.pid:
+            return  # After a fork, they belong to the parent.
+        self._drop()
+        for _ in self.threads:
+            self.todo.put(None)
+        for process in self.processes:
+            process.cancel()
+        deadline = time.monotonic() + PATIENCE
+        # The garbage collector may call this on one of our own threads.
+        if threading.current_thread() not in self.threads:
+            for thread in self.threads:
+                thread.join(max(0, deadline - time.monotonic()))
+
+    def _drop(self) -> None:
+        while self.pending:
+            self.pending.pop().wanted = False
+
+    def _submit(self) -> None:
+        while len(self.pending) < len(self.threads) + self.prefetch:
+            count = self.fetcher.remaining(self.step, self.count)
+            if not count:
+                return
+            self.pending.append(_Task(self.step, count))
+            self.todo.put(self.pending[-1])
+            self.step += count * self.fetcher.stride
+
+    def _grow(self, size: int) -> None:
+        size = min(size, self.limit, len(self.pending) + self.fetcher.remaining(self.step, size))
+        while len(self.threads) < size:
+            process = None
+            if self.payload is not None:
+                process = Process(self.payload, self.fetcher.stride, self.context)
+                self.processes.append(process)
+            thread = threading.Thread(
+                target=self._work, args=(process,), name="granular-loader", daemon=True
+            )
+            thread.start()
+            self.threads.append(thread)
+
+    def _work(self, process: Process | None) -> None:
+        if process is None:
+            self._serve(lambda step, count: [measured(self.fetcher, step, count)])
+            return
+        try:
+            process.prepare()
+            self._serve(process.fetch)
+        finally:
+            process.close()
+
+    def _serve(self, fetch: Callable[[int, int], list[Fetched]]) -> None:
+        self.started.append(None)
+        while (task := self.todo.get()) is not None:
+            if task.wanted:
+                try:
+                    task.results.put(fetch(task.step, task.count))
+                except BaseException as error:  # The consumer must hear, or it would wait for ever.
+                    task.results.put([Fetched({}, 0, error)])
+
+
+def _payload(fetcher: Fetcher) -> bytes:
+    try:
+        return dump_for_worker(fetcher)
+    except Exception as error:
+        raise TypeError(
+            f"The source cannot be sent to worker processes: {error}. Create locks, files and "
+            "connections where they are used, or pass executor='thread' or executor='inline'."
+        ) from error

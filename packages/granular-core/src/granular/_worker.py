@@ -1,0 +1,132 @@
+"""What runs inside a worker process, and the messages between it and its parent.
+
+Arrays cross a socket as raw bytes, straight into memory that the receiver owns. Unlike shared
+memory, that cannot outlive a killed process, run out in a container or change under a batch.
+"""
+
+import contextlib
+import ctypes
+import io
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import struct
+import sys
+import threading
+import time
+import traceback
+from typing import Any
+
+import numpy as np
+
+from granular._fetch import Fetched, measured
+from granular._pickling import dump_for_parent
+
+HEADER = struct.Struct("<QQ")  # Two counts: the parts of a message and their bytes.
+REQUEST = struct.Struct("<QQ")  # The step and the number of batches.
+ALIGNMENT = 64
+PR_SET_PDEATHSIG = 1
+
+
+def send(link: socket.socket, parts: list[Any]) -> None:
+    """Send a list of buffers as one message."""
+    views = [memoryview(part) for part in parts]
+    sizes = struct.pack(f"<{len(views)}Q", *(view.nbytes for view in views))
+    views.insert(0, memoryview(sizes))
+    link.sendall(HEADER.pack(len(parts), sum(_aligned(view.nbytes) for view in views)))
+    for view in views:
+        link.sendall(view)
+        if padding := -view.nbytes % ALIGNMENT:
+            link.sendall(bytes(padding))
+
+
+def receive(link: socket.socket) -> list[memoryview]:
+    """Return a message's buffers, writable and aligned. Raises EOFError if the peer is gone."""
+    count, size = HEADER.unpack(_read(link, HEADER.size))
+    body, start, parts = _read(link, size), _aligned(8 * count), []
+    for length in struct.unpack_from(f"<{count}Q", body):
+        parts.append(body[start : start + length])
+        start += _aligned(length)
+    return parts
+
+
+def _aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def _read(link: socket.socket, size: int) -> memoryview:
+    view, done = np.empty(size, np.uint8).data, 0
+    while done < size:
+        # In one call where possible, as each return has to wait for the GIL.
+        got = link.recv_into(view[done:], 0, getattr(socket, "MSG_WAITALL", 0))
+        if not got:
+            raise EOFError
+        done += got
+    return view
+
+
+def serve(link: socket.socket, parent: int) -> None:
+    """Receive a fetcher, then answer requests until the parent hangs up or dies."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle.
+    _die_with(parent)
+    link.setblocking(True)
+    link.set_inheritable(False)
+    with contextlib.suppress(EOFError, ConnectionError):
+        unpickler = pickle.Unpickler(io.BytesIO(receive(link)[0]))
+        try:
+            fetcher, classes = unpickler.load(), unpickler.load()
+        except Exception:
+            send(link, [traceback.format_exc().encode(errors="backslashreplace")])
+            return
+        del unpickler
+        send(link, [])
+        while True:
+            step, count = REQUEST.unpack(_read(link, REQUEST.size))
+            send(link, _pack(measured(fetcher, step, count), classes, step))
+
+
+def _pack(fetched: Fetched, classes: dict[int, type], step: int) -> list[Any]:
+    """Return the pickled result, the pickled cause of its error, and the arrays' memory."""
+    cause = b""
+    if fetched.error is not None and (original := fetched.error.__cause__) is not None:
+        trace = "".join(traceback.format_exception(original)).rstrip()
+        fetched.error = RuntimeError(f"{fetched.error}\n\nIn the worker process:\n{trace}")
+        with contextlib.suppress(Exception):
+            cause = dump_for_parent(original, classes)
+    buffers: list[pickle.PickleBuffer] = []
+    try:
+        result = dump_for_parent(fetched, classes, buffers.append)
+    except Exception as problem:
+        error = TypeError(
+            f"A datapoint at or soon after step {step} cannot be sent from a worker process: "
+            f"{problem}. Return values that can be pickled, or pass executor='inline'."
+        )
+        return [pickle.dumps(Fetched({}, 0, error)), b""]
+    return [result, cause, *(buffer.raw() for buffer in buffers)]
+
+
+def unpack(parts: list[memoryview]) -> Fetched:
+    """Rebuild a worker's answer in the parent."""
+    fetched: Fetched = pickle.loads(parts[0], buffers=parts[2:])
+    if fetched.error is not None and len(parts[1]):
+        with contextlib.suppress(Exception):  # Many exceptions do not survive pickling.
+            fetched.error.__cause__ = pickle.loads(parts[1])
+    return fetched
+
+
+def _die_with(parent: int) -> None:
+    if sys.platform == "linux":
+        # Works even while the user's code holds the GIL. It follows the thread that started
+        # us, which lives for as long as it needs us.
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
+    starter = multiprocessing.parent_process()
+
+    def watch() -> None:
+        while starter.is_alive() if starter else os.getppid() == parent:
+            time.sleep(0.25)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,251 @@
+"""Sources: pure functions from a step number to a datapoint.
+
+Each class here wraps readers, sequences, functions of the step or other sources. A seed gives
+the same order on every machine and in every release.
+"""
+
+import inspect
+import math
+import numbers
+from collections.abc import Callable, Iterable
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from granular._chain import Route, Source, as_source, whole
+from granular._order import Schedule, Shuffle, Steps, derive, groups, hashed, integer_weights
+
+__all__ = ["Epochs", "Interleave", "Mix", "Sample", "Transform", "Truncate"]
+
+
+class _Choice(Source):
+    """Chooses, at each step, one of the first `_items` items of another source."""
+
+    def __init__(self, source: Any, length: int | None, empty: bool = False) -> None:
+        inner, name = as_source(source), type(self).__name__
+        length = inner._length if length is None else whole("length", length, 0)
+        if length is None:
+            raise TypeError(f"{name} got a source with no length. Say how many items: length=n.")
+        if inner._end is not None and length > inner._end:
+            raise ValueError(f"{name} got length={length}, but the source has {inner._end} items.")
+        if not length and not empty:
+            raise ValueError(f"{name} needs at least one item, but the source is empty.")
+        self._inner = (inner,)
+        self._items = length
+
+    def _at(self, step: int) -> Any:
+        return self._inner[0]._at(self._index(step))
+
+    def _routes(self, steps: Steps, rows: Steps) -> list[Route]:
+        return self._inner[0]._routes(self._indices(steps), rows)
+
+    def _index(self, step: int) -> int:
+        return step % self._items
+
+    def _indices(self, steps: Steps) -> Steps:
+        return steps % self._items
+
+
+class Epochs(_Choice):
+    """Visit each of the first `length` items once an epoch, in a new order each time.
+
+    `length` defaults to all items. The source ends after `epochs` passes, or never. Shuffling
+    takes constant memory and no time to start, whatever the length.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        length: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        *,
+        epochs: int | None = None,
+    ) -> None:
+        super().__init__(source, length, empty=epochs is not None)
+        seed = whole("seed", seed, 0, None)
+        self._seed = seed
+        self._shuffle = Shuffle(self._items, seed) if shuffle and self._items else None
+        if epochs is not None:
+            self._length = self._end = whole("epochs", epochs, 0) * self._items
+
+    def _index(self, step: int) -> int:
+        return self._shuffle.at(step) if self._shuffle else super()._index(step)
+
+    def _indices(self, steps: Steps) -> Steps:
+        return self._shuffle.many(steps) if self._shuffle else super()._indices(steps)
+
+    def _order(self, bounded: bool = False) -> str:
+        # Without the number of epochs, so that a finished run can be extended.
+        return (
+            f"Epochs({self._inner[0]._order(True)}, length={self._items}, "
+            f"shuffle={bool(self._shuffle)}, seed={self._seed})"
+        )
+
+
+class Sample(_Choice):
+    """Draw one of the first `length` items at each step, with replacement, without end."""
+
+    def __init__(self, source: Any, length: int | None = None, seed: int = 0) -> None:
+        super().__init__(source, length)
+        self._seed = whole("seed", seed, 0, None)
+        self._key = derive("sample", self._items, self._seed)
+
+    def _index(self, step: int) -> int:
+        return int(hashed(self._key, step) % self._items)
+
+    def _indices(self, steps: Steps) -> Steps:
+        hashes = hashed(self._key, steps.astype(np.uint64))
+        return np.asarray(hashes % np.uint64(self._items), np.int64)
+
+    def _order(self, bounded: bool = False) -> str:
+        return f"Sample({self._inner[0]._order(True)}, length={self._items}, seed={self._seed})"
+
+
+class Truncate(_Choice):
+    """Repeat the first `limit` items of a source, or all `length` if there are fewer.
+
+    It never ends, but its `len` is that number of items, so that `Epochs` can shuffle them.
+    """
+
+    def __init__(self, source: Any, limit: int, length: int | None = None) -> None:
+        inner, limit = as_source(source), whole("limit", limit, 1)
+        length = inner._length if length is None else whole("length", length, 0)
+        super().__init__(inner, limit if length is None else min(length, limit))
+        self._length = self._items
+
+    def _order(self, bounded: bool = False) -> str:
+        return f"Truncate({self._inner[0]._order(True)}, limit={self._items})"
+
+
+class Transform(Source):
+    """Apply `fn` to each datapoint of a source, keeping its length.
+
+    If `fn` takes the keyword `seed`, it gets the list `[seed, step]`, ready for
+    `numpy.random.default_rng`.
+    """
+
+    _runs_user_code = True
+
+    def __init__(self, source: Any, fn: Callable[..., Any], seed: int = 0) -> None:
+        if not callable(fn):
+            raise TypeError(f"Transform needs a function as its second argument, but got {fn!r}.")
+        inner = as_source(source)
+        self._inner, self._length, self._end = (inner,), inner._length, inner._end
+        self._fn = fn
+        self._seed = whole("seed", seed, 0, None)
+        self._takes_seed = _takes_seed(fn)
+
+    def _apply(self, value: Any, step: int) -> Any:
+        if type(value) is dict:
+            value = value.copy()  # Assigning to a key must not change the user's list.
+        return self._fn(value, seed=[self._seed, step]) if self._takes_seed else self._fn(value)
+
+    def _at(self, step: int) -> Any:
+        return self._apply(self._inner[0]._at(step), step)
+
+    def _routes(self, steps: Steps, rows: Steps) -> list[Route]:
+        return [
+            route._replace(
+                transforms=(*route.transforms, (self._apply, steps[rows.searchsorted(route.rows)]))
+            )
+            for route in self._inner[0]._routes(steps, rows)
+        ]
+
+    def _order(self, bounded: bool = False) -> str:
+        inner = self._inner[0]._order(bounded)
+        return f"Transform({inner}, seed={self._seed})" if self._seed else inner
+
+
+def _takes_seed(fn: Callable[..., Any]) -> bool:
+    try:
+        parameters = inspect.signature(fn, follow_wrapped=False).parameters
+    except (TypeError, ValueError):
+        return True
+    return "seed" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+class _Merge(Source):
+    """Hands each step to one of several sources."""
+
+    def __init__(self, sources: Iterable[Any]) -> None:
+        name = type(self).__name__
+        if isinstance(sources, Source) or not isinstance(sources, Iterable):
+            raise TypeError(f"{name} needs a list of sources, but got {type(sources).__name__}.")
+        self._inner = [as_source(source) for source in sources]
+        if not self._inner:
+            raise ValueError(f"{name} needs at least one source.")
+
+    def _dispatch(self, sources: Steps, steps: Steps, rows: Steps) -> list[Route]:
+        return [
+            route
+            for source, places in groups(sources)
+            for route in self._inner[source]._routes(steps[places], rows[places])
+        ]
+
+    def _orders(self, bounded: bool) -> str:
+        return ", ".join(source._order(bounded) for source in self._inner)
+
+
+class Interleave(_Merge):
+    """Take one datapoint from each source in turn, until one of them has none left."""
+
+    def __init__(self, sources: Iterable[Any]) -> None:
+        super().__init__(sources)
+        count = len(self._inner)
+        ends = [s._end * count + turn for turn, s in enumerate(self._inner) if s._end is not None]
+        self._length = self._end = min(ends, default=None)
+
+    def _at(self, step: int) -> Any:
+        position, source = divmod(step, len(self._inner))
+        return self._inner[source]._at(position)
+
+    def _routes(self, steps: Steps, rows: Steps) -> list[Route]:
+        positions, sources = np.divmod(steps, len(self._inner))
+        return self._dispatch(sources, positions, rows)
+
+    def _order(self, bounded: bool = False) -> str:
+        return f"Interleave([{self._orders(bounded)}])"
+
+
+class Mix(_Merge):
+    """Draw from sources at random, in proportion to `weights`, until one has nothing left.
+
+    Each source is read at its own steps 0, 1, 2, ..., so none skips or repeats an item.
+    """
+
+    def __init__(self, sources: Iterable[Any], weights: Iterable[float], seed: int = 0) -> None:
+        super().__init__(sources)
+        exact = [_weight(weight) for weight in weights]
+        if len(exact) != len(self._inner):
+            raise ValueError(f"Mix got {len(self._inner)} sources but {len(exact)} weights.")
+        if not any(exact):
+            raise ValueError("Mix needs at least one weight above zero.")
+        self._seed = whole("seed", seed, 0, None)
+        self._schedule = Schedule(integer_weights(exact), self._seed)
+        ends = [
+            self._schedule.step_of(number, source._end)
+            for number, source in enumerate(self._inner)
+            if exact[number] and source._end is not None
+        ]
+        self._length = self._end = min(ends, default=None)
+
+    def _at(self, step: int) -> Any:
+        source, position = self._schedule.at(step)
+        return self._inner[source]._at(position)
+
+    def _routes(self, steps: Steps, rows: Steps) -> list[Route]:
+        return self._dispatch(*self._schedule.many(steps), rows)
+
+    def _order(self, bounded: bool = False) -> str:
+        weights = self._schedule.weights
+        return f"Mix([{self._orders(bounded)}], weights={weights}, seed={self._seed})"
+
+
+def _weight(weight: Any) -> Fraction:
+    if not isinstance(weight, numbers.Real):
+        raise TypeError(f"Mix needs numbers as weights, but got {weight!r}.")
+    if not math.isfinite(weight) or weight < 0:
+        raise ValueError(f"Mix needs finite weights of zero or more, but got {weight}.")
+    return Fraction(float(weight))

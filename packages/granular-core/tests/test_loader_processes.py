@@ -1,0 +1,314 @@
+"""Worker processes: what reaches them, and that nothing hangs or stays behind."""
+
+import dataclasses
+import itertools
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from granular.loader import Loader
+from granular.sources import Epochs, Transform
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and sends signals")
+
+FACTOR = 3
+
+
+@dataclasses.dataclass
+class Box:
+    value: int
+
+    def scaled(self):
+        return self.value * FACTOR
+
+
+class Picky(Exception):
+    def __init__(self, one, two):
+        super().__init__(f"{one} and {two}")
+
+
+def whoami(step):
+    return {"step": step, "pid": os.getpid()}
+
+
+def take(loader, count, key="step"):
+    return [int(x) for batch in itertools.islice(loader, count) for x in batch[key]]
+
+
+def alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def wait_until_dead(pids):
+    while any(map(alive, pids)):  # The suite's timeout ends a wait in vain.
+        time.sleep(0.02)
+
+
+def script(tmp_path, code):
+    path = tmp_path / "train.py"
+    path.write_text(textwrap.dedent(code))
+    return subprocess.Popen(
+        [sys.executable, "-u", str(path)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def test_a_script_needs_no_main_guard_and_may_use_lambdas_and_its_own_modules(tmp_path):
+    (tmp_path / "helper.py").write_text("def double(x):\n    return 2 * x\n")
+    process = script(
+        tmp_path,
+        """
+        import sys
+        import helper
+        from granular.loader import Loader
+        print("started", "torch" in sys.modules)
+        loader = Loader(lambda step: {"x": helper.double(step)}, 3, workers=64)
+        print(next(loader)["x"].tolist())
+        """,
+    )
+    assert process.communicate() == ("started False\n[0, 2, 4]\n", "")
+    assert process.returncode == 0
+
+
+def test_code_from_a_module_that_workers_cannot_import():
+    method = Box.scaled
+    source = Transform(range(6), lambda x: {"x": Box(x).scaled(), "box": Box(x), **whoami(x)})
+    (batch,) = Loader(source, 6)
+    assert batch["x"].tolist() == [0, 3, 6, 9, 12, 15]
+    assert batch["box"] == [Box(x) for x in range(6)]
+    assert os.getpid() not in batch["pid"]
+    assert Box.scaled is method
+
+
+def test_many_workers_give_the_inline_stream():
+    def augment(x, seed):
+        return {"step": x, "image": np.random.default_rng(seed).random((200, 300))}
+
+    source = Transform(Epochs(range(50), epochs=2), augment)
+    batches = zip(Loader(source, 8, workers=64), Loader(source, 8, workers=0), strict=True)
+    for ours, inline in batches:
+        assert all(np.array_equal(ours[key], inline[key]) for key in inline)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+def test_a_multiprocessing_context(method):
+    def source(step):
+        return {"step": step, "child": multiprocessing.parent_process() is not None}
+
+    with Loader(source, 2, workers=1, mp=multiprocessing.get_context(method)) as loader:
+        assert take(loader, 5) == list(range(10))
+        assert take(loader, 1, "child") == [1, 1]
+    assert not multiprocessing.active_children()
+
+
+@linux
+@pytest.mark.parametrize("how", ["close", "drop", "end", "error"])
+def test_nothing_stays_behind(how):
+    before = threading.active_count(), set(os.listdir("/proc/self/fd"))
+    source = Transform(range(40), lambda x: whoami(x) if x < 38 or how != "error" else 1 / 0)
+    loader = Loader(source, 2)
+    pids = set(take(loader, 10, "pid"))
+    if how == "close":
+        loader.close()
+    elif how == "drop":
+        del loader
+    elif how == "end":
+        list(loader)
+    else:
+        with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+            list(loader)
+    assert not any(Path(f"/proc/{pid}").exists() for pid in pids)
+    assert threading.active_count() <= before[0]
+    assert set(os.listdir("/proc/self/fd")) <= before[1]
+
+
+@linux
+def test_a_killed_worker_is_replaced(caplog):
+    with Loader(whoami, 2, workers=1, prefetch=0) as loader:
+        (pid,) = set(take(loader, 1, "pid"))
+        os.kill(pid, signal.SIGKILL)
+        assert take(loader, 50) == list(range(2, 102))
+        assert pid not in take(loader, 1, "pid")
+    assert "killed by SIGKILL" in caplog.text
+
+
+def test_a_worker_that_keeps_dying_is_an_error_after_the_sound_batches():
+    with Loader(lambda step: sys.exit(7) if step == 7 else whoami(step), 2, 0, 1) as loader:
+        assert take(loader, 3) == list(range(6))
+        with pytest.raises(RuntimeError, match=r"step 6; the last one exited with status 7"):
+            next(loader)
+
+
+@linux
+def test_a_death_is_noticed_while_the_workers_child_holds_its_socket(tmp_path):
+    def source(step):
+        if step == 1 and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            if os.fork() == 0:
+                while not (tmp_path / "done").exists():
+                    time.sleep(0.02)
+            os._exit(1)
+        return whoami(step)
+
+    try:
+        with Loader(source, 2, workers=1) as loader:
+            assert take(loader, 2) == [0, 1, 2, 3]
+    finally:
+        (tmp_path / "done").touch()
+
+
+@linux
+def test_close_does_not_wait_for_a_stuck_worker():
+    with Loader(lambda step: time.sleep(999) if step else whoami(0), 1, workers=1) as loader:
+        (pid,) = take(loader, 1, "pid")
+    assert not alive(pid)
+
+
+def test_closing_from_another_thread_ends_a_wait(tmp_path):
+    def source(step):
+        if step:
+            (tmp_path / "stuck").touch()
+            time.sleep(999)
+        return whoami(step)
+
+    def close():
+        while not (tmp_path / "stuck").exists():
+            time.sleep(0.02)
+        loader.close()
+
+    loader = Loader(source, 2, workers=1)
+    closer = threading.Thread(target=close)
+    closer.start()
+    with pytest.raises(ValueError, match="closed"):
+        next(loader)
+    closer.join()
+
+
+@linux
+def test_workers_die_with_their_parent(tmp_path):
+    process = script(
+        tmp_path,
+        """
+        import os
+        from granular.loader import Loader
+        # From step 1 on, the worker is busy and never lets go of the GIL.
+        source = lambda step: {"pid": sum(range(10**15)) if step else os.getpid()}
+        for batch in Loader(source, 1, workers=1):
+            print(batch["pid"][0])
+        """,
+    )
+    with process:
+        pid = int(process.stdout.readline())
+        assert alive(pid)
+        process.kill()
+    wait_until_dead([pid])
+
+
+@linux
+def test_ctrl_c_reaches_only_the_parent_which_can_go_on(tmp_path):
+    process = script(
+        tmp_path,
+        f"""
+        import os, signal, time
+        from granular.loader import Loader
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        flag = {str(tmp_path / "go")!r}
+        def source(step):
+            while step == 1 and not os.path.exists(flag):
+                time.sleep(0.01)
+            return {{"step": step, "pid": os.getpid()}}
+        loader = Loader(source, 1, workers=1)
+        try:
+            for batch in loader:
+                print(batch["pid"][0])
+        except KeyboardInterrupt:
+            open(flag, "w").close()
+            print(next(loader)["step"][0])
+        """,
+    )
+    pid = int(process.stdout.readline())
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.communicate() == ("1\n", "")
+    assert not alive(pid)
+
+
+@linux
+def test_a_forked_copy_of_a_running_loader_has_workers_of_its_own(tmp_path):
+    process = script(
+        tmp_path,
+        """
+        import itertools, os, sys
+        from granular.loader import Loader
+        loader = Loader(lambda step: {"x": step}, 1, workers=1)
+        next(loader)
+        if child := os.fork():
+            os.waitpid(child, 0)
+        print([int(batch["x"][0]) for batch in itertools.islice(loader, 99)] == [*range(1, 100)])
+        """,
+    )
+    assert process.communicate()[0] == "True\nTrue\n"
+
+
+def test_a_source_that_cannot_be_pickled():
+    lock = threading.Lock()
+    with pytest.raises(TypeError, match=r"lock.*executor='inline'"):
+        iter(Loader(lambda step: {"x": lock.locked()}, 1))
+
+
+def test_a_source_that_cannot_be_unpickled():
+    class Source:
+        def __call__(self, step):
+            return {"x": step}
+
+        def __reduce__(self):
+            return int, ("not a source",)
+
+    with pytest.raises(RuntimeError, match=r"(?s)could not unpickle.*not a source"):
+        next(Loader(Source(), 1, workers=1))
+
+
+def test_a_value_that_cannot_be_pickled():
+    with pytest.raises(TypeError, match="step 0 cannot be sent"):
+        next(Loader(lambda step: {"x": threading.Lock()}, 1, workers=1))
+
+
+def test_an_exception_that_cannot_be_unpickled():
+    def source(step):
+        if step:
+            raise Picky("this", "that")
+        return whoami(step)
+
+    with pytest.raises(RuntimeError, match=r"(?s)step 1: Picky: this and that.*in source"):
+        next(Loader(source, 2, workers=1))
+
+
+def test_torch_is_seeded_even_if_the_source_imports_it():
+    torch = pytest.importorskip("torch")
+
+    def source(step):
+        import torch
+
+        return {"x": torch.rand(2)}
+
+    state = torch.get_rng_state()
+    inline = next(Loader(source, 4, workers=0))["x"]
+    assert torch.equal(torch.get_rng_state(), state)
+    assert inline.dtype == np.float32 and len(np.unique(inline)) == 8
+    with Loader(source, 4, workers=1) as loader:
+        assert np.array_equal(next(loader)["x"], inline)
