@@ -1,0 +1,41 @@
+import doctest
+import importlib
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("packages/*/README.md")]
+
+
+def name(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if b"```python" in p.read_bytes()], ids=name)
+def test_the_code_on_a_page_runs(page, run_page):
+    run_page(page)  # Raises if the page, or one of its asserts, does.
+
+
+def test_links_lead_somewhere():
+    links = [
+        (page, target)
+        for page in PAGES
+        for target in re.findall(r"\]\((?!http)([\w./-]+\.md|LICENSE)[#)]", page.read_text("utf-8"))
+    ]
+    assert links
+    assert [(name(page), to) for page, to in links if not (page.parent / to).exists()] == []
+
+
+def test_the_examples_in_docstrings_run():
+    results = []
+    for package in map(
+        importlib.import_module, ["bagfile", "granular", "granular_codecs", "matchbox"]
+    ):
+        found = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
+        modules = [package, *(importlib.import_module(module.name) for module in found)]
+        results += map(doctest.testmod, modules)
+    assert sum(result.attempted for result in results) > 0
+    assert sum(result.failed for result in results) == 0
