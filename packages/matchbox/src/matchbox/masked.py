@@ -32,9 +32,11 @@ class MaskedBatch(PerExampleTensor):
     _rows: Tensor  # [rows of all examples, *static sizes]
     _layout: Layout
     _axes: tuple[int, ...]  # Which of an example's dimensions are dynamic, ascending.
+    _rank: int
     _origin: Any = None  # These three are kept by `matchbox.aliases`.
     _views: Any = None
     _twins: Any = None
+    _step: Any = None  # For a step of `unbind`, its `Timeline` and its place in it.
 
     def __new__(cls, data: Tensor, mask: Tensor, dims: Sequence[bool]) -> "MaskedBatch":
         Engine.start()
@@ -72,8 +74,7 @@ class MaskedBatch(PerExampleTensor):
         """
         if ACTIVE.get() is not None:
             return self.detach()
-        sizes = self._padded_sizes()
-        rows = self._rows
+        sizes, rows = self._padded_sizes(), self._across("data")
         if self._axes:
             out = rows.new_zeros(self.batch_size, *(sizes[a] for a in self._axes), *rows.shape[1:])
             rows = out.index_put(self._coordinates(), rows)
@@ -158,8 +159,7 @@ class MaskedBatch(PerExampleTensor):
     # Model code asks for these all the time, so they skip dispatch.
 
     def dim(self) -> int:
-        with private.unobserved():
-            return self._rows.dim() - 1 + len(self._axes)
+        return self._rank
 
     def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
         with private.unobserved():
@@ -270,6 +270,7 @@ MaskedBatch.requires_grad = _from_rows("requires_grad").setter(MaskedBatch.requi
 def wrap(rows: Tensor, layout: Layout, axes: tuple[int, ...] = ()) -> MaskedBatch:
     batch = private.placeholder(MaskedBatch, rows.dtype)
     batch._rows, batch._layout, batch._axes = rows, layout, axes
+    batch._rank = rows.dim() - 1 + len(axes)
     return batch
 
 

@@ -90,9 +90,9 @@ def _kind(value: Any, copy: bool) -> Any:
 def _merge_alike(parts: Parts, copy: bool) -> Any:
     first = parts[0][1]
     lanes = Lanes.union(part for part, _ in parts)
-    if all(value is first for _, value in parts):
-        if not isinstance(first, (MaskedBatch, Number)) or first._lanes == lanes:
-            return first
+    exact = not isinstance(first, (MaskedBatch, Number)) or first._lanes == lanes
+    if exact and all(value is first for _, value in parts):
+        return first
     if isinstance(first, Number) or type(first) in DTYPES:
         values = np.empty(lanes.total, object)
         for part, value in parts:

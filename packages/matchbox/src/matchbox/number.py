@@ -39,6 +39,9 @@ class Number(PerExampleTensor):
     def _unpack(self) -> list[Any]:
         return list(self._values)
 
+    def dim(self) -> int:
+        return 0
+
     def _single(self) -> Any:
         values = self.examples()
         if not values or not _all_equal(values):
@@ -127,6 +130,8 @@ def _binary(op: Callable[[Any, Any], Any], flipped: bool) -> Callable[..., Any]:
         if isinstance(other, Varied):
             return NotImplemented
         if isinstance(other, Number) or type(other) in DTYPES:
+            return compute(op, *args)
+        if isinstance(other, (str, bytes, tuple, list)):
             return compute(op, *args)
         return Engine.dispatch(op, args, {})
 

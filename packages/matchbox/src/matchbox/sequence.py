@@ -243,6 +243,8 @@ def _mutator(name: str) -> Callable[..., Any]:
     decides = name != "append"
 
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(self, Steps):  # It changed while the arguments were being computed.
+            return getattr(self, name)(*args, **kwargs)
         lanes = ACTIVE.get()
         if lanes is not None and self._held is not None:
             uneven = decides and args and isinstance(args[0], (Steps, Number, Varied))

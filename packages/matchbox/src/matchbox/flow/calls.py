@@ -55,6 +55,8 @@ def scope(lanes: Lanes, convert: Convert) -> Iterator[None]:
 
 def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`func(*args, **kwargs)`, as each running example would do it."""
+    if aliases.PLAIN.get() is None:  # A generator expression has outlived the call that made it.
+        return func(*args, **kwargs)
     for value in (func, *args, *kwargs.values()):
         if value is UNSET:
             UNSET.fail()

@@ -11,7 +11,7 @@ from torch import Tensor
 from matchbox.errors import refusal
 from matchbox.lanes import ACTIVE, Lanes, diverged
 from matchbox.masked import MaskedBatch
-from matchbox.merge import UNSET, merge
+from matchbox.merge import merge
 from matchbox.number import Number
 from matchbox.rules.fallback import per_group
 from matchbox.sequence import LocalList, Steps
@@ -90,7 +90,12 @@ def _set_attribute(target: Any, name: str, value: Any) -> None:
     if others is not None and (setter or isinstance(target, Tensor)):
         raise shared_change(f"set the property {name} of", target)
     if others is not None:
-        value = _blend(others, getattr(target, name, UNSET), value)
+        if not hasattr(target, name):
+            raise refusal(
+                f"Only some examples add the attribute {name}. Give it a value for all of them, "
+                "such as None, before the branch or loop."
+            )
+        value = _blend(others, getattr(target, name), value)
     setattr(target, name, value)
 
 

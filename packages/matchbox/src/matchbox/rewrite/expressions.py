@@ -25,7 +25,6 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
 
     visit_FunctionDef = visit_AsyncFunctionDef = visit_ClassDef = visit_Lambda = _leave
     visit_MatchValue = visit_MatchClass = visit_MatchMapping = _leave
-    visit_GeneratorExp = _leave  # It may run after the call has returned.
 
     def visit_AnnAssign(self, node: Node) -> Node:
         if node.value is None:

@@ -17,6 +17,7 @@ from matchbox.packing import like, shared
 from matchbox.rules import writes
 from matchbox.rules.creation import is_random
 from matchbox.rules.fallback import per_example, per_group
+from matchbox.rules.gradients import PASSES
 from matchbox.rules.indexing import is_basic
 from matchbox.rules.table import RULES, VIEWS, op_name
 from matchbox.sequence import Steps
@@ -24,15 +25,18 @@ from matchbox.values import Engine, PerExample, find, lanes_for, leaves, narrow
 from matchbox.varied import Varied
 
 _SIMPLE = {Tensor, torch.nn.Parameter, int, float, bool, str, type(None), torch.dtype}
+_NOT_NESTED = {*_SIMPLE, MaskedBatch, Number}
 _GETITEM, _SETITEM = Tensor.__getitem__, Tensor.__setitem__
 
 
 def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     lanes = lanes_for((args, kwargs))
-    if kwargs or not all(type(arg) is MaskedBatch or type(arg) in _SIMPLE for arg in args):
+    if kwargs or not _NOT_NESTED.issuperset(map(type, args)):
         for leaf in leaves((args, kwargs)):
             if isinstance(leaf, Varied):
                 return per_group(lambda c: func(*c[0], **c[1]), (args, kwargs), leaf, lanes)
+    if func in PASSES:
+        return PASSES[func](lanes, *args, **kwargs)
     if written := writes.targets(func, args, kwargs):
         return _in_place(func, args, kwargs, lanes, written)
     result, reason = _try_rule(func, args, kwargs, lanes)

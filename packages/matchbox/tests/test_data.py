@@ -1,0 +1,70 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from matchbox.data import batches
+
+
+def ragged(rows, rank):
+    shapes = np.array([row.shape for row in rows], np.int64).reshape(len(rows), rank)
+    values = np.concatenate([np.zeros(0, np.float32), *(row.ravel() for row in rows)])
+    return SimpleNamespace(values=values, shapes=shapes)
+
+
+def convert(value, **options):
+    return next(batches([{"x": value}], **options))["x"]
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(3,), (0,), (1,)],
+        [(2, 4), (5, 4)],
+        [(3, 2), (3, 5)],
+        [(2, 3, 2), (1, 4, 2)],
+        [(), ()],
+        [(2,)],
+    ],
+)
+def test_ragged_rows_become_examples_without_a_copy(shapes):
+    rows = [np.random.default_rng(0).random(shape, np.float32) for shape in shapes]
+    source = ragged(rows, len(shapes[0]))
+    batch = convert(source)
+    torch.testing.assert_close(batch.examples(), [torch.tensor(row)[None] for row in rows])
+    source.values[:] = 7
+    assert all((example == 7).all() for example in batch.examples())
+
+
+def test_columns_line_up_by_example():
+    text = ragged([np.ones(2, np.float32), np.ones(3, np.float32)], 1)
+    names = np.array(["a", "b"])
+    item = {"text": text, "meta": {"label": np.array([10, 20]), "path": ["a", "b"], "name": names}}
+    (batch,) = batches([item])
+    assert (batch["text"].sum(1) + batch["meta"]["label"]).data.tolist() == [12, 23]
+    assert batch["meta"]["path"] == ["a", "b"]
+    assert batch["meta"]["name"] is names
+
+
+def test_an_empty_batch():
+    for batch in (convert(ragged([], 1)), convert(ragged([], 2)), convert(np.zeros((0, 3)))):
+        assert (batch.batch_size, batch.examples(), len(batch.data)) == (0, [], 0)
+        assert (batch * 2).sum().batch_sum() == 0
+
+
+def test_memory_that_torch_cannot_share_is_copied():
+    frozen = np.frombuffer(bytes([1, 2]), np.uint8)
+    for array in (frozen, np.array([1, 2], ">i4"), np.array([2, 1])[::-1]):
+        assert convert(array).data.tolist() == [1, 2]
+
+
+def test_device():
+    assert convert(np.zeros(2), device="meta").device.type == "meta"
+
+
+def test_bad_input():
+    with pytest.raises(TypeError, match="must yield dicts"):
+        next(batches([np.zeros(2)]))
+    with pytest.raises(ValueError, match=r"batch\['x'\]"):
+        convert(SimpleNamespace(values=np.zeros(3), shapes=np.array([[2]])))
