@@ -168,9 +168,9 @@ def compare(
         return [out, *torch.autograd.grad(out.square().mean(), list(model.parameters()))]
 
     with matchbox.explain(strict=True):
-        expected = step(contenders["loop"])
-        for contender in contenders.values():
-            torch.testing.assert_close(step(contender), expected, rtol=1e-3, atol=1e-5)
+        results = {name: step(contender) for name, contender in contenders.items()}
+    for result in results.values():
+        torch.testing.assert_close(result, results["loop"], rtol=1e-3, atol=1e-5)
     seconds = race({name: lambda c=c: step(c) for name, c in contenders.items()}, rounds)
     lengths = lengths_of(examples)
     real = lengths.float().mean() / lengths.max()
@@ -181,8 +181,8 @@ def main() -> None:
     torch.manual_seed(0)
     gru = Recurrent(128)
     title = "GRUCell loop, width 128, 128 examples, median length 24"
-    compare(title, gru, make_examples(128, 24, 128), {"expert": gru.expert}, rounds=7)
-    for width, count, median, rounds in ((64, 128, 16, 9), (256, 64, 40, 5)):
+    compare(title, gru, make_examples(128, 24, 128), {"expert": gru.expert}, rounds=5)
+    for width, count, median, rounds in ((64, 128, 16, 7), (256, 64, 40, 3)):
         model = Transformer(width)
         title = f"2 transformer blocks, width {width}, {count} examples, median length {median}"
         experts: dict[str, Contender] = {

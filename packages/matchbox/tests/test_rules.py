@@ -26,7 +26,8 @@ LENGTHS = {
 ANY_LENGTH = """
 x + y; x - v; v * x; 2 / (x.abs() + 1); 1 - x; x ** 2; 2 ** x; -x; x % 2; ids // 2; x + w[0]
 x > y; (x > 0) & (y < 0); ~(x > 0); ids + 1; ids / 2; ids * 0.5; x + ids[..., None]
-x.detach().float() + x.detach().sum(); ids * x.sum(); x * t; t * x; ids + t; ids / (t + 1); w * t; x + 0.5 * t
+x.detach().float() + x.detach().sum()
+ids * x.sum(); x * t; t * x; ids + t; ids / (t + 1); w * t; x + 0.5 * t
 x[:, :, None] * z[:, None]; m + x[..., :1]; m * z[:, None, :, 0]; torch.add(x, y, alpha=2)
 torch.where(x > 0, x, y); torch.where(x > 0, x, 0.0); x.where(v > 0, y); torch.where(x > 0, 1, 2)
 x.masked_fill(y > 0, -1.0); x.clamp(min=0); x.clamp(-v.abs(), v.abs()); torch.max(x, y)
@@ -49,7 +50,8 @@ x.argmax(-1); x.var(-1); x.norm(dim=-1); x.norm(dim=1); x.norm(); F.normalize(x,
 x.softmax(-1); x.softmax(1); m.softmax(-1); F.log_softmax(m, dim=1); x.cumsum(1); x.topk(2)
 torch.arange(t); torch.arange(s, s + t); torch.arange(t, 0, -2); torch.zeros(1, t, 2)
 torch.ones(t, s); x.new_zeros(1, t); x.new_ones(x.shape); x.new_full((s,), 3.0); torch.tensor(t)
-torch.full((t, 2), 7); x.numel(); x.shape; len(x[0]); v[0, 0].item(); math.sqrt(t); F.one_hot(ids, 4)
+torch.full((t, 2), 7); x.numel(); x.shape; len(x[0]); v[0, 0].item(); math.sqrt(t)
+F.one_hot(ids, 4)
 F.linear(x, w, w[0]); F.linear(v, w); F.embedding(ids, w); F.embedding(ids, w, padding_idx=1)
 F.layer_norm(x, (4,), w[0], w[1]); F.rms_norm(x, (4,)); F.gelu(x); F.dropout(x, 0.5, False)
 x @ w; x @ w[0]; x @ z.mT; m @ z; x.mT @ y; w @ x.mT; torch.bmm(m, z); v @ x[0].T; x @ v[0]
@@ -61,8 +63,10 @@ sdpa(heads(x), heads(y), heads(y), is_causal=True); sdpa(x[0], y[0], y[0], scale
 
 NOT_EMPTY = """
 x[:, -1]; x[:, 0]; x[:, t - 1]; m[:, -1]; m[:, :, 0]; x.select(1, t // 2); x[:, x.sum(2).argmax()]
-x.mean(); x.mean(1); m.mean(2, keepdim=True); x.max(); x.max(1); x.min(1, keepdim=True); m.amin((1, 2))
-x.argmax(); x.argmin(1); m.logsumexp(-1); x.var(1, correction=0); x.std(); x / t; x.view(1, t, 2, -1)
+x.mean(); x.mean(1); m.mean(2, keepdim=True); x.max(); x.max(1); x.min(1, keepdim=True)
+m.amin((1, 2))
+x.argmax(); x.argmin(1); m.logsumexp(-1); x.var(1, correction=0); x.std(); x / t
+x.view(1, t, 2, -1)
 torch.stack(x.unbind(1), 1); torch.stack(m.unbind(1), 0); torch.cat(x.unbind(1), 1)
 F.cross_entropy(x.transpose(1, 2), ids); F.cross_entropy(x.view(-1, 4), ids.view(-1))
 F.cross_entropy(x[0], ids[0], weight=w[0].detach().abs(), label_smoothing=0.1)

@@ -227,6 +227,7 @@ def test_a_write_into_a_plain_tensor_is_refused_without_the_decorator(x):
         lambda x: torch.nn.Parameter(x.detach()).sum(),
     ],
 )
+@pytest.mark.filterwarnings("ignore::UserWarning")
 def test_without_the_decorator_a_placeholder_is_never_read(x, use):
     """Raising is fine, and so is the loop's answer. Any other answer is an AssertionError."""
     with contextlib.suppress(RuntimeError, TypeError):

@@ -43,7 +43,7 @@ def batch(target: T) -> T:
                 setattr(target, name, batch(member))
         return target
     if isinstance(target, (staticmethod, classmethod)):
-        return type(target)(batch(target.__func__))  # type: ignore[return-value]
+        return type(target)(batch(target.__func__))
     if not isinstance(target, FunctionType):
         raise TypeError(
             f"@matchbox.batch takes a function, a method's definition or a class, not a "
@@ -51,6 +51,10 @@ def batch(target: T) -> T:
         )
     if target in _WRAPPERS:
         return target
+    return _batched(target)  # type: ignore[return-value]
+
+
+def _batched(target: FunctionType) -> Callable[..., Any]:
     if not is_library(target.__code__.co_filename):
         _required(rewritten, target)
     elif hasattr(target, "__wrapped__"):
@@ -73,7 +77,7 @@ def batch(target: T) -> T:
             return flow.export(_convert(target)(*args, **kwargs))
 
     _WRAPPERS.add(wrapper)
-    return wrapper  # type: ignore[return-value]
+    return wrapper
 
 
 def source(function: Callable[..., Any]) -> str:

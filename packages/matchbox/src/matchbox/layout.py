@@ -30,7 +30,7 @@ def same_size(a: Size, b: Size) -> bool:
 def spans(starts: Ints, counts: Ints) -> Ints:
     """Join `arange(start, start + count)` for each pair."""
     shifts = np.repeat(starts - (counts.cumsum() - counts), counts)
-    return shifts + np.arange(len(shifts))
+    return shifts + np.arange(len(shifts))  # type: ignore[no-any-return]
 
 
 class Layout:
@@ -66,7 +66,7 @@ class Layout:
 
     @cached_property
     def starts(self) -> Ints:
-        return self.counts.cumsum() - self.counts
+        return self.counts.cumsum() - self.counts  # type: ignore[no-any-return]
 
     @cached_property
     def total(self) -> int:

@@ -36,7 +36,6 @@ class MaskedBatch(PerExampleTensor):
     _origin: Any = None  # These three are kept by `matchbox.aliases`.
     _views: Any = None
     _twins: Any = None
-    _step: Any = None  # For a step of `unbind`, its `Timeline` and its place in it.
 
     def __new__(cls, data: Tensor, mask: Tensor, dims: Sequence[bool]) -> "MaskedBatch":
         Engine.start()
@@ -152,7 +151,7 @@ class MaskedBatch(PerExampleTensor):
         if not self._axes:
             return list(self._rows.unbind(0))
         order, static = logical_order(self._axes, self.dim()), self._rows.shape[1:]
-        pieces = self._rows.split(self._layout.counts.tolist())
+        pieces = self._rows.split_with_sizes(self._layout.counts.tolist())
         sizes = zip(*(size.tolist() for size in self._layout.sizes), strict=True)
         return [p.view(*s, *static).permute(order) for p, s in zip(pieces, sizes, strict=False)]
 
@@ -161,7 +160,7 @@ class MaskedBatch(PerExampleTensor):
     def dim(self) -> int:
         return self._rank
 
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         with private.unobserved():
             sizes = self._sizes()
         if dim is not None:
@@ -180,8 +179,8 @@ class MaskedBatch(PerExampleTensor):
     def numel(self) -> Any:
         return math.prod(self.size())
 
-    ndim = property(dim)  # type: ignore[assignment]
-    shape = property(size)  # type: ignore[assignment]
+    ndim = property(dim)
+    shape = property(size)
 
     @property
     def grad(self) -> "MaskedBatch | None":  # type: ignore[override]
@@ -189,7 +188,7 @@ class MaskedBatch(PerExampleTensor):
         grad = self._rows.grad
         return None if grad is None else wrap(grad, self._layout, self._axes)
 
-    def requires_grad_(self, requires_grad: bool = True) -> "MaskedBatch":  # type: ignore[override]
+    def requires_grad_(self, requires_grad: bool = True) -> "MaskedBatch":
         if self._rows.requires_grad != requires_grad:
             # Other batches may share these rows, and must not be affected.
             rows = self._rows.detach() if self._rows.is_leaf else self._rows
@@ -311,7 +310,7 @@ def _check_examples(examples: list[Tensor], dims: Sequence[bool] | None) -> tupl
     for index, x in enumerate(examples):
         if not isinstance(x, Tensor) or isinstance(x, PerExampleTensor):
             raise TypeError(f"Example {index} is a {type(x).__name__}; pass plain tensors.")
-        if x.shape[:1] != (1,):
+        if not x.dim() or x.size(0) != 1:
             raise ValueError(
                 f"Example {index} has shape {tuple(x.shape)}, but an example has a leading "
                 "dimension of 1. Add it with unsqueeze(0)."

@@ -71,7 +71,7 @@ def merge(parts: Parts, copy: bool = False) -> Any:
 def _kind(value: Any, copy: bool) -> Any:
     """Equal for values that can be vectorised together."""
     if isinstance(value, Number):
-        return type(value._values[0])
+        return type(value._numbers[0])
     if type(value) in DTYPES:
         return type(value)
     if isinstance(value, Tensor) and value.layout is torch.strided:
@@ -100,7 +100,7 @@ def _merge_alike(parts: Parts, copy: bool) -> Any:
         return number(values[lanes.ids].tolist(), lanes)
     if isinstance(first, Tensor):
         # A merge is not an op of the user's, so their `no_grad` must not cut the graph.
-        with private.unobserved(), torch.enable_grad():  # type: ignore[no-untyped-call]
+        with private.unobserved(), torch.enable_grad():
             merged = merge_tensors(parts, lanes)
             aliases.link_twins(merged, parts)
         return merged

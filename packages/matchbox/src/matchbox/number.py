@@ -24,7 +24,7 @@ class Number(PerExampleTensor):
     It is a tensor only so that PyTorch accepts it as a size or an index.
     """
 
-    _values: list[Any]
+    _numbers: list[Any]
     _held: Lanes
 
     @property
@@ -34,10 +34,10 @@ class Number(PerExampleTensor):
     def _narrow(self, lanes: Lanes) -> Any:
         if lanes == self._held:
             return self
-        return number([self._values[i] for i in self._held.positions(lanes).tolist()], lanes)
+        return number([self._numbers[i] for i in self._held.positions(lanes).tolist()], lanes)
 
     def _unpack(self) -> list[Any]:
-        return list(self._values)
+        return list(self._numbers)
 
     def dim(self) -> int:
         return 0
@@ -70,11 +70,11 @@ class Number(PerExampleTensor):
         return format(self._single(), spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        more = ", ..." if len(self._values) > 8 else ""
-        return f"PerExample({', '.join(map(repr, self._values[:8]))}{more})"
+        more = ", ..." if len(self._numbers) > 8 else ""
+        return f"PerExample({', '.join(map(repr, self._numbers[:8]))}{more})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return number, (self._values, Lanes(self._held.bits, self._held.total))
+        return number, (self._numbers, Lanes(self._held.bits, self._held.total))
 
     def __deepcopy__(self, memo: Any) -> "Number":
         return self
@@ -95,16 +95,16 @@ def number(values: list[Any], lanes: Lanes) -> Any:
     if values and _all_equal(values):
         return values[0]
     result = private.placeholder(Number, DTYPES[kinds.pop()])
-    result._values, result._held = values, lanes
+    result._numbers, result._held = values, lanes
     return result
 
 
 def as_size(value: Any) -> Size:
     """A size or an index as rules want it. The value is already narrowed."""
     if isinstance(value, Number):
-        if value._values and type(value._values[0]) is not int:
+        if value._numbers and type(value._numbers[0]) is not int:
             raise TypeError(f"Expected integers, got {value!r}.")
-        return np.array(value._values, np.int64)
+        return np.array(value._numbers, np.int64)
     if isinstance(value, (torch.Tensor, bool)):
         raise TypeError("A tensor or a bool as a size has no rule.")
     return operator.index(value)

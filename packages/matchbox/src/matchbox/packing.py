@@ -119,4 +119,4 @@ def from_flat(values: Tensor, sizes: Sequence[Size], lanes: Lanes) -> MaskedBatc
 
 
 def numel(sizes: Sequence[Size]) -> Size:
-    return math.prod(sizes)  # type: ignore[arg-type]
+    return math.prod(sizes)

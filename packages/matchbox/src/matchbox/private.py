@@ -33,7 +33,7 @@ def storage_id(tensor: Tensor) -> int:
 def is_sole_owner(tensor: Tensor) -> bool:
     """Whether no view and no autograd graph refers to this tensor or its memory."""
     storage = tensor.untyped_storage()  # This object is the second user of the memory.
-    return tensor._use_count() == 1 and torch._C._storage_Use_Count(storage._cdata) <= 2
+    return tensor._use_count() == 1 and torch._C._storage_Use_Count(storage._cdata) <= 2  # type: ignore[attr-defined]
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

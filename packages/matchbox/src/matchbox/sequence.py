@@ -162,7 +162,7 @@ class Steps(PerExample, list[Any]):
         self.extend(items)
         return self
 
-    def __add__(self, items: Any) -> "Steps":  # type: ignore[override]
+    def __add__(self, items: Any) -> "Steps":
         lanes = lanes_for(self)
         return Steps(self._within(lanes) + entries_of(items, lanes), lanes)
 
@@ -185,7 +185,7 @@ class Steps(PerExample, list[Any]):
         return iter([value for _, value in self._aligned(lanes_for(self))])
 
     def __reversed__(self) -> Iterator[Any]:
-        return reversed(list(iter(self)))
+        return reversed(list(iter(self)))  # type: ignore[no-any-return]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return Steps, (self._entries.copy(), self._held)

@@ -116,6 +116,8 @@ def substitute(value: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def narrow(value: Any, lanes: Lanes) -> Any:
+    if isinstance(value, PerExample):
+        return value._narrow(lanes)
     return substitute(value, lambda leaf: leaf._narrow(lanes))
 
 

@@ -79,7 +79,7 @@ class Varied(PerExample):
         return len(self._single())
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(Engine.dispatch(tuple, (self,), {}))
+        return iter(Engine.dispatch(tuple, (self,), {}))  # type: ignore[no-any-return]
 
     def __hash__(self) -> int:
         return hash(self._single())

@@ -27,7 +27,7 @@ def _len(value: Any) -> Any:
 
 def _range(*bounds: Any) -> Any:
     lanes = active()
-    numbers = [x.item() if isinstance(x, MaskedBatch) else x for x in bounds]
+    numbers: list[Any] = [x.item() if isinstance(x, MaskedBatch) else x for x in bounds]
     numbers = [x._here() if isinstance(x, Number) else x for x in numbers]
     if find(numbers) is None:
         return range(*numbers)
@@ -118,12 +118,12 @@ def _scalar(kind: type, value: Any, *rest: Any) -> Any:
 
 
 def _isinstance(value: Any, kinds: Any) -> Any:
-    return isinstance(value._values[0], kinds) if isinstance(value, Number) else NotImplemented
+    return isinstance(value._numbers[0], kinds) if isinstance(value, Number) else NotImplemented
 
 
 def _type(value: Any) -> Any:
     if isinstance(value, Number):
-        return type(value._values[0])
+        return type(value._numbers[0])
     return torch.Tensor if isinstance(value, MaskedBatch) else list
 
 

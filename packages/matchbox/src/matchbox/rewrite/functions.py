@@ -78,7 +78,10 @@ def _candidates(node: ast.AST, code: CodeType, owner: str | None = None) -> Any:
                 blank.args, blank.body[0].value = child.args, child.body
                 yield blank, owner
         elif isinstance(child, ast.FunctionDef) and child.name == code.co_name:  # noqa: SIM102
-            if min(n.lineno for n in (child, *child.decorator_list)) == code.co_firstlineno:
+            if (
+                min([child.lineno, *(d.lineno for d in child.decorator_list)])
+                == code.co_firstlineno
+            ):
                 yield child, owner
         yield from _candidates(
             child, code, child.name if isinstance(child, ast.ClassDef) else owner

@@ -31,7 +31,7 @@ def attention(
     q, k, v = (make_dynamic(shared(x, lanes), [rank - 2]) for x in (query, key, value))
     if any(x._axes != (rank - 2,) or x.dim() != rank for x in (q, k, v)):
         return NotImplemented
-    *outer, queries, width = q._sizes()
+    *outer, queries, _ = q._sizes()
     keys = k._layout.sizes[0]
     if not k._layout.matches(v._layout) or np.any((keys == 0) & (queries > 0)):
         return NotImplemented
@@ -41,7 +41,7 @@ def attention(
     if is_causal and attn_mask is not None:
         return NotImplemented
 
-    groups = Groups.of(lanes, [*outer, queries, keys], 1 + width / 32, q.device)
+    groups = Groups.of(lanes, [*outer, queries, keys], 1 + q._rows.size(-1) / 32, q.device)
     # Padding repeats a row of the same example, so no other example's values can leak in.
     qs, ks, vs = (groups.pad(x, None) for x in (q, k, v))
     masks: list[Any] = [None] * len(qs)

@@ -69,7 +69,7 @@ def randint(*args: Any, **kwargs: Any) -> Any:
     *bounds, size = (*args, kwargs.pop("size")) if "size" in kwargs else args
     if per_example(*bounds):
         return NotImplemented
-    return _filled(lambda shape, **kw: torch.randint(*bounds, shape, **kw), size, kwargs)
+    return _filled(lambda shape, **kw: torch.randint(*bounds, shape, **kw), size, kwargs)  # type: ignore[call-overload]
 
 
 def _template(x: Tensor) -> Tensor:
@@ -91,7 +91,7 @@ def new_full(x: Tensor, size: Any, fill_value: Any, **kwargs: Any) -> Any:
 def tensor(op: Any, data: Any, **kwargs: Any) -> Any:
     if not isinstance(data, Number):
         return NotImplemented
-    return wrap(op(data._values, **kwargs), Layout.of(data._lanes))
+    return wrap(op(data._numbers, **kwargs), Layout.of(data._lanes))
 
 
 @rule(torch.arange)

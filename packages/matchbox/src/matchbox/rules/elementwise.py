@@ -96,7 +96,7 @@ def rows_in(x: Tensor, layout: Layout, axes: tuple[int, ...], rank: int) -> Tens
         x = shared(x, layout.lanes)
     x = make_dynamic(x, [axis - shift for axis in axes if axis not in stretched])
     own, rows = x._layout, x._rows
-    static = [size for dim, size in enumerate(sizes) if dim not in axes]
+    static = [int(size) for dim, size in enumerate(sizes) if dim not in axes]
     if rows.dim() != len(static) + 1 or stretched:
         rows = rows.reshape(own.total, *static)
     if not stretched and own.matches(layout):
@@ -122,10 +122,10 @@ def expanded(x: Tensor, sizes: Sequence[Size], lanes: Lanes) -> MaskedBatch:
 def _number_as_tensor(value: Number, operands: Sequence[Any]) -> MaskedBatch:
     """A number as a 0-d example that promotes as the Python number would."""
     tensors = [x for x in operands if isinstance(x, Tensor) and not isinstance(x, Number)]
-    dtype = torch.result_type(_probe(tensors[-1]), value._values[0])
+    dtype = torch.result_type(_probe(tensors[-1]), value._numbers[0])
     if dtype not in (torch.float32, *DTYPES.values()):
         raise TypeError(f"{dtype} may not hold the number.")
-    rows = torch.tensor(value._values, dtype=dtype).to(tensors[-1].device, non_blocking=True)
+    rows = torch.tensor(value._numbers, dtype=dtype).to(tensors[-1].device, non_blocking=True)
     return wrap(rows, Layout.of(value._lanes))
 
 

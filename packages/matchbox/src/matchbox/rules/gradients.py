@@ -23,7 +23,7 @@ def backward(lanes: Lanes, x: Any, gradient: Any = None, **options: Any) -> None
         rows = torch.ones_like(x._rows)
     else:
         raise RuntimeError("grad can be implicitly created only for scalar outputs")
-    x._rows.backward(rows, **options)  # type: ignore[no-untyped-call]
+    x._rows.backward(rows, **options)
 
 
 def refuse(lanes: Lanes, *args: Any, **kwargs: Any) -> None:

@@ -12,7 +12,6 @@ from matchbox.layout import Layout, same_size, spans
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import Number
 from matchbox.packing import like, make_dynamic, normal_dim, reorder, row_dim, shared, take
-from matchbox.rules.cells import Timeline
 from matchbox.rules.shapes import unsqueeze, without
 from matchbox.rules.table import rule
 from matchbox.sequence import Steps
@@ -30,16 +29,14 @@ def unbind(x: MaskedBatch, dim: int = 0) -> Any:
     axes = tuple(axis - (axis > dim) for axis in x._axes if axis != dim)
     # One gather into time order and one split, so the backward pass is one join and one scatter.
     counts = np.bincount(positions, minlength=lengths.max(initial=0)).tolist()
-    timeline = Timeline(take(x._rows, positions.argsort(kind="stable")), counts)
+    pieces = take(x._rows, positions.argsort(kind="stable")).split_with_sizes(counts)
     ends = {0, *lengths.tolist()}
     entries = []
-    for step, rows in enumerate(timeline.steps):
+    for step, rows in enumerate(pieces):
         if step in ends:
             alive = lengths > step
             layout = Layout.of(x._lanes.where(alive), [size[alive] for size in others])
-        item = wrap(rows, layout, axes)
-        item._step = timeline, step
-        entries.append((layout.lanes, item))
+        entries.append((layout.lanes, wrap(rows, layout, axes)))
     if all(lanes is x._lanes for lanes, _ in entries):
         return tuple(step for _, step in entries)
     return Steps(entries, x._lanes)

@@ -14,7 +14,7 @@ from matchbox.masked import MaskedBatch, logical_order, stored_order, wrap
 from matchbox.packing import split_sizes
 
 # How many elements of padding cost as much as running one more group.
-_GROUP_COST = {"cpu": 60_000}
+_GROUP_COST = {"cpu": 40_000}
 _ACCELERATOR_GROUP_COST = 8_000_000
 
 
@@ -86,7 +86,7 @@ class Groups:
                 0, filling
             )
         order = [0, *(1 + dim for dim in logical_order(x._axes, x.dim()))]
-        pieces = rows.split([math.prod(shape) for shape in shapes])
+        pieces = rows.split_with_sizes([math.prod(shape) for shape in shapes])
         return [p.view(*s, *static).permute(order) for p, s in zip(pieces, shapes, strict=True)]
 
     def unpad(self, pieces: Sequence[Tensor], sizes: Sequence[Size]) -> MaskedBatch:

@@ -102,7 +102,7 @@ def _outline(sizes: Sequence[Size]) -> list[Size]:
 
 def reshaped(x: MaskedBatch, sizes: list[Size]) -> MaskedBatch:
     old = x._sizes()
-    if any(np.any(size < -1 if isinstance(size, int) else size < 0) for size in sizes):
+    if any(size < -1 if isinstance(size, int) else size.min(initial=0) < 0 for size in sizes):
         raise ValueError("A size is negative.")
     if free := [dim for dim, size in enumerate(sizes) if isinstance(size, int) and size == -1]:
         (dim,) = free

@@ -46,7 +46,7 @@ def promote(tensor: Tensor, name: str) -> None:
             del ref  # Swapping refuses tensors with weak references.
             with private.unobserved():
                 if private.is_sole_owner(tensor) and not has_copies(tensor):
-                    with torch.enable_grad():  # type: ignore[no-untyped-call]
+                    with torch.enable_grad():
                         batch = shared(tensor.clone(), lanes)
                     torch.utils.swap_tensors(tensor, batch)  # type: ignore[no-untyped-call]
                     return
@@ -119,7 +119,8 @@ def _aliasing_lanes(view: MaskedBatch, lanes: Lanes) -> Lanes | None:
         return None
     if view._origin.func not in _MAY_COPY:
         return lanes
-    chain, root = [], view
+    chain: list[aliases.Origin] = []
+    root = view
     while isinstance(root, MaskedBatch) and root._origin is not None:
         chain.insert(0, root._origin)
         root = root._origin.parent
