@@ -200,3 +200,16 @@ def test_a_missing_file_and_a_url_are_named(tmp_path):
         BagReader(tmp_path / "none.bag")
     with pytest.raises(ValueError, match="own:// is not a local path"):
         BagReader("own://bucket/x.bag")
+
+
+@pytest.mark.parametrize("version", [None, 2])
+@pytest.mark.parametrize("widths", [(8,), (137,), (137, 0), (5, 11)])
+def test_large_batches_of_even_and_uneven_records(tmp_path, write, version, widths):
+    rng = random.Random(0)
+    records = [b"odd"] * (len(widths) - 1) + [rng.randbytes(rng.choice(widths)) for _ in range(999)]
+    reader = BagReader(write(tmp_path / "x.bag", records, version=version))
+    order = [index for index in rng.choices(range(999), k=2000) if len(records[index]) == widths[0]]
+    taken = reader.take(order)
+    assert taken.tolist() == [records[index] for index in order]
+    assert taken.words().view("u1").reshape(-1, 8)[:, :5].tobytes() == taken.head(5).tobytes()
+    assert reader[:] == records

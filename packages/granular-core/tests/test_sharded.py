@@ -2,6 +2,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 import granular
@@ -141,3 +142,14 @@ for bagfile.arena.MAX_MAPPINGS in bagfile.arena.MAX_MAPPINGS, 0:
 """
     output = subprocess.check_output([sys.executable, "-c", script, tmp_path / "many"], text=True)
     assert output.split() == ["True", "1"] * 2
+
+
+def test_a_large_take_of_small_rows_across_shards(tmp_path, write):
+    vectors = np.random.default_rng(0).random((5000, 32), np.float32)
+    data = [{"n": n, "x": vector} for n, vector in enumerate(vectors)]
+    data[-1]["x"] = vectors[-1].view(np.int32)  # The same size, but another header.
+    reader = granular.open(write(tmp_path, {"n": "int", "x": "array"}, data, shardlen=700))
+    order = np.random.default_rng(1).permutation(4999)
+    batch = reader.take(order)
+    assert (batch["n"] == order).all() and (batch["x"] == vectors[order]).all()
+    assert [x.dtype for x in reader.take([*order, -1])["x"][-2:]] == [np.float32, np.int32]

@@ -9,9 +9,18 @@
 (b'three', [b'one', b'two'])
 """
 
-from bagfile.errors import BagLockedError, CorruptBagError
+from bagfile.errors import BagLockedError, CorruptBagError, LimitError
+from bagfile.limit import limits
 from bagfile.reader import BagReader
 from bagfile.records import Records
 from bagfile.writer import BagWriter
 
-__all__ = ["BagLockedError", "BagReader", "BagWriter", "CorruptBagError", "Records"]
+__all__ = [
+    "BagLockedError",
+    "BagReader",
+    "BagWriter",
+    "CorruptBagError",
+    "LimitError",
+    "Records",
+    "limits",
+]

@@ -7,3 +7,7 @@ class CorruptBagError(ValueError):
 
 class BagLockedError(OSError):
     """Another writer has the bag or dataset open."""
+
+
+class LimitError(ValueError):
+    """A record is larger or deeper than `limits` allows."""

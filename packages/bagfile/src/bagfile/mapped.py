@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import mmap
 import os
 import threading
@@ -16,7 +17,7 @@ from bagfile.checksums import BLOCK, Read
 from bagfile.errors import CorruptBagError
 from bagfile.files import File
 from bagfile.layout import Bag
-from bagfile.records import Ints, Records, windows
+from bagfile.records import GRID_WIDTH, Ints, Records, words_at
 
 # Data is checked in spans of 64 KiB, about what one page fault brings in, and tables in groups
 # of 512 entries. A flag says that one is sound; in any other, records are checked one by one.
@@ -48,6 +49,12 @@ def _starts(sizes: list[int], first: int = 0) -> list[int]:
     return list(itertools.accumulate(sizes, initial=first))
 
 
+def _pitch(bags: Sequence[Bag]) -> int:
+    """Space bags so that, if their records have one size, they all lie on one grid."""
+    width, rest = divmod(sum(bag.nbytes for bag in bags), sum(bag.records for bag in bags) or 1)
+    return math.lcm(width, ALIGN) if 0 < width <= GRID_WIDTH and not rest else ALIGN
+
+
 def _reader(memory: memoryview) -> Read:
     return lambda start, stop: memory[start:stop]
 
@@ -67,14 +74,14 @@ class MappedBags:
     def __init__(self, bags: Sequence[Bag], copy: bool) -> None:
         self.bags = bags
         self._copy = copy
-        data_at = _starts([aligned(bag.nbytes) for bag in bags])
+        pitch = _pitch(bags)
+        data_at = _starts([bag.nbytes + -bag.nbytes % pitch for bag in bags])
         # The spare room before the first table keeps "the entry before" inside the arena.
         self._table_room = _starts(
             [aligned(8 * bag.records) + ALIGN for bag in bags], data_at[-1] + ALIGN
         )
         self._arena = Arena(self._table_room[-1], 2 * len(bags))
         self.memory = self._arena.memory
-        self._words = windows(self._arena.bytes, "<i8")
         self._data_at = np.array(data_at)
         self._table_at = np.zeros(len(bags), np.int64)
         self._group_at = np.array(_starts([-(-bag.records // GROUP) for bag in bags]))
@@ -84,6 +91,8 @@ class MappedBags:
         self.spans[-1] = self.groups[-1] = 1
         self._span_flags = np.frombuffer(self.spans, np.bool_)
         self._group_flags = np.frombuffer(self.groups, np.bool_)
+        for bag, (start, stop) in zip(bags, itertools.pairwise(data_at), strict=True):
+            self._span_flags[aligned(start + bag.nbytes) >> SPAN_BITS : stop >> SPAN_BITS] = True
         self._all_spans = self._all_groups = False
         self._placed: list[Placed | None] = [None] * len(bags)
 
@@ -127,9 +136,9 @@ class MappedBags:
             if not self._group_flags[groups].all():
                 self._check_groups(groups, bags, records)
         entries = self._table_at[bags] + (records << 3)
-        starts = self._words[entries - 8]
+        starts = words_at(self._arena.bytes, entries - 8).view(np.int64)
         starts *= records > 0
-        sizes = self._words[entries] - starts
+        sizes = words_at(self._arena.bytes, entries).view(np.int64) - starts
         starts += self._data_at[bags]
         if not self._all_spans:
             self._check_spans(starts, sizes, bags, records)

@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int64]
 Bytes = NDArray[np.uint8]
 
+# Up to this size, it pays to keep equal records at multiples of their size.
+GRID_WIDTH = 512
+
 
 def windows(buffer: Bytes, dtype: Any) -> NDArray[Any]:
     """View `buffer` as overlapping items, so that item `i` starts at byte `i`.
@@ -18,6 +21,21 @@ def windows(buffer: Bytes, dtype: Any) -> NDArray[Any]:
     """
     count = max(len(buffer) - np.dtype(dtype).itemsize + 1, 0)
     return np.ndarray((count,), dtype, buffer, 0, (1,))
+
+
+def words_at(buffer: Bytes, offsets: Ints) -> NDArray[np.uint64]:
+    """Read 8 bytes at each offset, little-endian."""
+    if len(offsets) < 256 or (len(buffer) | buffer.ctypes.data) % 8:
+        words: NDArray[np.uint64] = windows(buffer, "<u8")[offsets]
+        return words
+    # NumPy gathers aligned words several times as fast, so splice each from two of those.
+    aligned, places = buffer.view("<u8"), offsets >> 3
+    words, shifts = aligned.take(places), (offsets & 7).view(np.uint64)
+    if shifts.any():
+        shifts <<= np.uint64(3)
+        words >>= shifts
+        words |= aligned[1:].take(places, mode="clip") << (np.uint64(64) - shifts)
+    return words
 
 
 class Records:
@@ -71,8 +89,7 @@ class Records:
 
     def words(self) -> NDArray[np.uint64]:
         """Read 8 bytes at each record's start, little-endian. Mask those past its end yourself."""
-        words: NDArray[np.uint64] = windows(self.buffer, "<u8")[self.starts]
-        return words
+        return words_at(self.buffer, self.starts)
 
     def head(self, width: int) -> Bytes:
         """Copy the first `width` bytes of each record into a `(len, width)` array."""
@@ -82,8 +99,19 @@ class Records:
             raise ValueError(f"A record has fewer than {width} bytes.")
         if width >= 1 << 20:  # A NumPy item cannot reach 2 GiB, and a loop costs nothing here.
             return np.stack([self.buffer[start : start + width] for start in self.starts.tolist()])
-        rows: Bytes = windows(self.buffer, f"V{width}")[self.starts].view(np.uint8)
+        rows: Bytes = self._items(width).view(np.uint8)
         return rows.reshape(len(self), width)
+
+    def _items(self, width: int) -> NDArray[np.void]:
+        """Copy the first `width` bytes of each record as one item."""
+        if len(self) >= 256 and width <= GRID_WIDTH:
+            # Records of one size lie on a grid, where `take` is nearly twice as fast as `[]`.
+            origin, places = int(self.starts[0]) % width, self.starts // width
+            if (places * width + origin == self.starts).all():
+                count = (len(self.buffer) - origin) // width
+                return np.ndarray(count, f"V{width}", self.buffer, origin).take(places)
+        items: NDArray[np.void] = windows(self.buffer, f"V{width}")[self.starts]
+        return items
 
     def join(self) -> Bytes:
         """Copy all the records, end to end, into one writable array."""
@@ -121,7 +149,7 @@ class Records:
         """Copy each record into a `bytes` object."""
         width = self.width()
         if width and width <= 1024:
-            rows: list[bytes] = windows(self.buffer, f"V{width}")[self.starts].tolist()
+            rows: list[bytes] = self._items(width).tolist()
             return rows
         view = self.buffer.data
         return [view[a:b].tobytes() for a, b in self._spans()]

@@ -1,6 +1,6 @@
 """Store uneven data one example at a time, and load it in deterministic batches."""
 
-from bagfile import BagLockedError, BagReader, BagWriter, CorruptBagError
+from bagfile import BagLockedError, BagReader, BagWriter, CorruptBagError, LimitError, limits
 from granular import bag as bag
 from granular import formats as formats
 from granular import sources
@@ -22,6 +22,7 @@ __all__ = [
     "CorruptBagError",
     "DatasetReader",
     "DatasetWriter",
+    "LimitError",
     "Loader",
     "Ragged",
     "ShardedDatasetReader",
@@ -29,5 +30,6 @@ __all__ = [
     "decoders",
     "encoders",
     "hookimpl",
+    "limits",
     "sources",
 ]
