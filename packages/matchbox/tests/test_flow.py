@@ -1,6 +1,7 @@
 """Programs whose examples really take different paths, checked against the loop."""
 
 import contextlib
+import heapq
 import math
 
 import numpy as np
@@ -148,7 +149,7 @@ def filtered_list(x):
     alias = kept
     for step in x[0]:
         if step[0] > 0:
-            kept.append(step[None])
+            list.append(kept, step[None])
     total = 0
     for index, item in enumerate(alias):
         total = total + index * item
@@ -361,6 +362,27 @@ def advances_an_iterator(x):
     numbers = iter(range(9))
     if x.size(1) > 2:
         next(numbers)
+
+
+@refused("all of them share it")
+def leaves_an_iterator_at_different_points(x):
+    numbers = iter(range(9))
+    for n in numbers:
+        if n >= x.size(1):
+            break
+
+
+@refused("all of them share it")
+def pushes_on_a_heap(x):
+    heap = []
+    if x.size(1) > 2:
+        heapq.heappush(heap, 1)
+
+
+@refused("same object for only some")
+def compares_identity(x):
+    y = x if x.size(1) > 2 else -x
+    return y is x
 
 
 @refused("add the key")

@@ -51,7 +51,7 @@ x.softmax(-1); x.softmax(1); m.softmax(-1); F.log_softmax(m, dim=1); x.cumsum(1)
 torch.arange(t); torch.arange(s, s + t); torch.arange(t, 0, -2); torch.zeros(1, t, 2)
 torch.ones(t, s); x.new_zeros(1, t); x.new_ones(x.shape); x.new_full((s,), 3.0); torch.tensor(t)
 torch.full((t, 2), 7); x.numel(); x.shape; len(x[0]); v[0, 0].item(); math.sqrt(t)
-F.one_hot(ids, 4)
+F.one_hot(ids, 4); ids[0].float() + w[0, :1]
 F.linear(x, w, w[0]); F.linear(v, w); F.embedding(ids, w); F.embedding(ids, w, padding_idx=1)
 F.layer_norm(x, (4,), w[0], w[1]); F.rms_norm(x, (4,)); F.gelu(x); F.dropout(x, 0.5, False)
 x @ w; x @ w[0]; x @ z.mT; m @ z; x.mT @ y; w @ x.mT; torch.bmm(m, z); v @ x[0].T; x @ v[0]

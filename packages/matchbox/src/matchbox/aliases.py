@@ -6,6 +6,7 @@ refused while the other is alive.
 """
 
 import weakref
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -42,7 +43,7 @@ PLAIN: ContextVar[Plain | None] = ContextVar("matchbox.plain", default=None)
 
 
 def _remember(refs: list[Any], batch: MaskedBatch) -> None:
-    if len(refs) % 256 == 255:
+    if len(refs).bit_count() == 1:  # At powers of two, so the cost stays linear.
         refs[:] = [ref for ref in refs if ref() is not None]
     refs.append(weakref.ref(batch))
 
@@ -72,24 +73,40 @@ def root_of(x: Tensor) -> Tensor:
     return x
 
 
-def live_twins(x: MaskedBatch, bits: int) -> list[tuple[Tensor, int]]:
-    twins = ((ref(), shared & bits) for ref, shared in x._twins or ())
-    return [(twin, shared) for twin, shared in twins if twin is not None and shared]
+class Family:
+    """Tensors that are one and the same for some examples, each with the bits of those."""
+
+    def __init__(self, founder: Tensor, bits: int) -> None:
+        self.members = [(weakref.ref(founder), bits)]
+        self.plain = None if isinstance(founder, MaskedBatch) else self.members[0][0]
+
+    def admit(self, batch: MaskedBatch, bits: int) -> None:
+        if len(self.members).bit_count() == 1:
+            self.members = [member for member in self.members if member[0]() is not None]
+        self.members.append((weakref.ref(batch), bits))
+        batch._twins.append((self, bits))
+        if self.plain is not None and (plain := self.plain()) is not None:
+            _borrow(batch, plain)
+
+
+def live_twins(x: Any, bits: int) -> Iterator[Tensor]:
+    """The other tensors that are `x` for one of these examples."""
+    for family, own in getattr(x, "_twins", None) or ():
+        for ref, theirs in family.members if own & bits else ():
+            if theirs & own & bits and (twin := ref()) is not None and twin is not x:
+                yield twin
 
 
 def link_twins(merged: MaskedBatch, parts: Parts) -> None:
     merged._twins = []
     for lanes, value in parts:
-        root = root_of(value)
-        twins = [(root, lanes.bits)]
-        if isinstance(root, MaskedBatch) and root._twins:
-            twins += live_twins(root, lanes.bits)
-        for twin, bits in twins:
-            if twin is merged:
-                continue
-            merged._twins.append((weakref.ref(twin), bits))
-            if isinstance(twin, MaskedBatch):
-                alive = [pair for pair in twin._twins or () if pair[0]() is not None]
-                twin._twins = [*alive, (weakref.ref(merged), bits)]
-            else:
-                _borrow(merged, twin)
+        root, left = root_of(value), lanes.bits
+        for family, bits in getattr(root, "_twins", None) or ():
+            if bits & left:
+                family.admit(merged, bits & left)
+                left &= ~bits
+        if left:
+            family = Family(root, left)
+            family.admit(merged, left)
+            if isinstance(root, MaskedBatch):
+                root._twins = [*(root._twins or ()), (family, left)]

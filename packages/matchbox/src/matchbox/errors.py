@@ -43,9 +43,9 @@ def refusal(message: str) -> BatchError:
 def disagreement(what: str) -> BatchError:
     """The error for Python code that needs one value where the examples have several."""
     return refusal(
-        f"{what} differs between examples, but Python needs one value here. Decorate this "
-        "function with @matchbox.batch, and use the value in an if, for or while statement, "
-        "an index or a call. To look at each example, use .examples()."
+        f"{what} differs between examples, but Python needs one value here. It may differ "
+        "in an if, for or while statement, an index or a call, in a function that has the "
+        "decorator @matchbox.batch. To look at each example, use .examples()."
     )
 
 

@@ -1,7 +1,10 @@
 """Calls made by rewritten code, and the scope that the outermost one runs in."""
 
+import bisect
 import collections
 import functools
+import heapq
+import operator
 import random
 import types
 from collections.abc import Callable, Iterator
@@ -38,6 +41,10 @@ _MUTATORS = frozenset(
     update setdefault sort reverse rotate fill subtract move_to_end difference_update
     intersection_update symmetric_difference_update __setitem__ __delitem__""".split()  # noqa: SIM905
 )
+_EXACT = {*_CONTAINERS, LocalList, LocalDict, Steps}
+_CHANGE_THEIR_ARGUMENT = {next, setattr, delattr, operator.setitem, operator.delitem}
+_CHANGE_THEIR_ARGUMENT |= {heapq.heappush, heapq.heappop, heapq.heapify, heapq.heapreplace}
+_CHANGE_THEIR_ARGUMENT |= {heapq.heappushpop, bisect.insort_left, bisect.insort_right}
 _NATIVE = (types.BuiltinFunctionType, np.ufunc)
 
 
@@ -69,6 +76,8 @@ def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
         return func(*args, **kwargs)
     if isinstance(func, functools.partial):
         return call(func.func, *func.args, *args, **{**func.keywords, **kwargs})
+    if isinstance(func, types.MethodDescriptorType) and args and type(args[0]) in _EXACT:
+        return call(getattr(args[0], func.__name__), *args[1:], **kwargs)  # list.append(items, x)
     owner = getattr(func, "__self__", None)
     if isinstance(owner, _GENERATORS) and func.__name__ not in ("seed", "getstate", "setstate"):
         return _draw(func, args, kwargs)
@@ -98,7 +107,7 @@ def _call_native(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         return result
     if func is dict:
         return LocalDict(dict(*args, **kwargs))
-    if func in (next, setattr, delattr) and args and owners(args[0]):
+    if func in _CHANGE_THEIR_ARGUMENT and args and owners(args[0]):
         raise shared_change(f"call {func.__name__}() on", args[0])
     module = getattr(func, "__module__", None) or ""
     if module.startswith("torch") or _only_stores(func) or func is print:

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from matchbox.errors import mark_partial
+from matchbox import aliases
+from matchbox.errors import mark_partial, refusal
 from matchbox.flow.statements import active, positions, takers
 from matchbox.lanes import ACTIVE, Lanes, running
 from matchbox.masked import MaskedBatch
@@ -86,6 +88,14 @@ def _compare(left: Any, name: str, right: Any) -> Any:
         numbers = isinstance(left, Number) or isinstance(right, Number)
         if numbers and not isinstance(left, MaskedBatch) and not isinstance(right, MaskedBatch):
             return compute(op, left, right)
+        for one, other in ((left, right), (right, left)):
+            if isinstance(one, MaskedBatch) and isinstance(other, Tensor):
+                twins = aliases.live_twins(one, lanes_for(one).bits)
+                if one is not other and any(twin is aliases.root_of(other) for twin in twins):
+                    raise refusal(
+                        "These tensors may be the same object for only some examples. "
+                        "Set a flag in the branch that assigns one, and test that."
+                    )
     elif name in ("In", "NotIn") or (
         isinstance(left, (tuple, list)) and find((left, right)) is not None
     ):

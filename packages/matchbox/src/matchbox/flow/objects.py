@@ -35,7 +35,7 @@ def owners(container: Any) -> Lanes | None:
     lanes = ACTIVE.get()
     if lanes is None or lanes.count == lanes.total:
         return None
-    held = container._held if isinstance(container, LocalDict) else None
+    held = container._held if isinstance(container, (LocalDict, LocalList)) else None
     return ((held or Lanes.all(lanes.total)) - lanes) or None
 
 

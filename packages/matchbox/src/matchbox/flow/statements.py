@@ -11,7 +11,7 @@ import numpy as np
 
 from matchbox import private
 from matchbox.errors import is_partial, mark_partial, refusal
-from matchbox.lanes import ACTIVE, Lanes, running
+from matchbox.lanes import ACTIVE, Lanes, diverged, running
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
 from matchbox.number import Number
@@ -132,8 +132,9 @@ class Frame:
             return _TAKEN if taken else _SKIPPED
         return _Split(self, lanes, taken, state)
 
-    def loop(self, iterable: Any = ()) -> "Loop":
-        return Loop(self, iterable)
+    def loop(self, iterable: Any = (), named: bool = False) -> "Loop":
+        """Start a loop. A `named` iterable can be reached again after it."""
+        return Loop(self, iterable, named and isinstance(iterable, Iterator))
 
     def subject(self, value: Any) -> Any:
         """The subject of a `match`, whose patterns look at types and so see through nothing."""
@@ -220,7 +221,8 @@ class _Split(Branch):
 class Loop:
     """A `for` or `while` that sheds examples as they finish."""
 
-    def __init__(self, frame: Frame, iterable: Any) -> None:
+    def __init__(self, frame: Frame, iterable: Any, shared: bool) -> None:
+        self._shared = shared
         self._frame, self._lanes = frame, active()
         self._items = positions(iterable, self._lanes)
         self._item: Any = None
@@ -233,6 +235,11 @@ class Loop:
         """Move a `for` to its next item, if any example has one."""
         if not self._frame.live:
             return False
+        if self._shared and diverged():
+            raise refusal(
+                "Only some examples advance this iterator, but all of them share it. "
+                "Loop over a list of its items instead."
+            )
         lanes, self._item = next(self._items, (None, None))
         return lanes is not None and self._keep(active() & lanes, state)
 

@@ -173,7 +173,8 @@ if {name}.otherwise:
         return statements(template, node, TEST=test, THEN=then, OTHERWISE=self._block(node.orelse))
 
     def _for(self, node: Node) -> list[Node]:
-        start = "{name} = {frame}.loop(ITERABLE)\nwhile {name}.step({state}):\n"
+        named = isinstance(node.iter, (gast.Name, gast.Attribute, gast.Subscript))
+        start = f"{{name}} = {{frame}}.loop(ITERABLE, {named})\nwhile {{name}}.step({{state}}):\n"
         holes = {"ITERABLE": self._visit(node.iter), "TARGET": self._visit(node.target)}
         return self._loop(node, start + "    TARGET = {name}.item()\n", holes)
 

@@ -92,7 +92,9 @@ def rows_in(x: Tensor, layout: Layout, axes: tuple[int, ...], rank: int) -> Tens
     stretched = [axis for axis in axes if isinstance(sizes[axis], int) and sizes[axis] == 1]
     if not isinstance(x, MaskedBatch):
         if len(stretched) == len(axes):
-            return x.squeeze([axis - shift for axis in axes if axis >= shift]) if axes else x
+            dropped = [axis - shift for axis in axes if axis >= shift]
+            # It keeps a dimension, since a 0-d tensor has less say in type promotion.
+            return x.squeeze(dropped).unsqueeze(0) if dropped else x
         x = shared(x, layout.lanes)
     x = make_dynamic(x, [axis - shift for axis in axes if axis not in stretched])
     own, rows = x._layout, x._rows

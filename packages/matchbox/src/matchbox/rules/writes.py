@@ -88,7 +88,7 @@ def write(x: MaskedBatch, new: MaskedBatch) -> None:
 
 
 def _check_twins(x: MaskedBatch, lanes: Lanes) -> None:
-    if x._twins and aliases.live_twins(x, lanes.bits):
+    if next(aliases.live_twins(x, lanes.bits), None) is not None:
         raise refusal(
             "For some examples this tensor is the same as another one, through an assignment in "
             "a branch or loop, so it cannot be changed in place. Write y = y + z for y += z, or "
