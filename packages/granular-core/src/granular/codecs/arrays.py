@@ -160,3 +160,11 @@ def decode_array(record: bytes) -> NDArray[Any]:
     except (TypeError, ValueError) as error:
         raise _damaged(f"it is not msgpack [dtype, shape, data] ({error!r})") from None
     return build(name, shape, data)
+
+
+def decode_part_array(record: memoryview, index: Any) -> Any:
+    """Read `array[index]`, and copy no more than that."""
+    if layout := read_header(record):
+        dtype, shape, start = layout
+        return np.ndarray(shape, dtype, record, len(start))[index].copy()
+    return decode_array(bytes(record))[index].copy()

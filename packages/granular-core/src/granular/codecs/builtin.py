@@ -17,10 +17,16 @@ def granular_codecs() -> list[Codec]:
         ("u64", scalars.encode_u64, scalars.decode_u64, scalars.decode_many_u64),
         ("float", scalars.encode_float, scalars.decode_float, scalars.decode_many_float),
         ("bool", scalars.encode_bool, scalars.decode_bool, scalars.decode_many_bool),
-        ("array", arrays.encode_array, arrays.decode_array, arraybatch.decode_many_array),
     ]
     return [
         *(Codec(name, encode=e, decode=d, decode_many=many) for name, e, d, many in batched),
+        Codec(
+            "array",
+            encode=arrays.encode_array,
+            decode=arrays.decode_array,
+            decode_many=arraybatch.decode_many_array,
+            decode_part=arrays.decode_part_array,
+        ),
         Codec("msgpack", encode=trees.encode_msgpack, decode=trees.decode_msgpack),
         Codec("tree", encode=trees.encode_tree, decode=trees.decode_tree),
     ]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Literal
 
 import pluggy
 from numpy.typing import NDArray
@@ -29,6 +29,13 @@ class Codec:
         decode_many: Optionally decodes one or more records at once, into a fresh, writable,
             C-contiguous array with a leading batch axis, a `Ragged` or a list. Item `j` must
             equal `decode` of record `j`. If it returns None, each record goes to `decode`.
+        decode_part: Optionally returns `decode(record)[index]` with less work, given a
+            `memoryview` of the record and a slice, or a tuple of ints, slices and `...`.
+            The result must share no memory with the record.
+        check_options: Declares, as its keyword arguments, the options that a writer may pass
+            to `encode`, and raises for bad values. Without it, the type has no options.
+        prepare: Optionally called with "encode" as a writer opens and "decode" as a reader does,
+            to raise `ImportError` early if a library is missing.
         releases_gil: Whether decoding mostly runs without the GIL, so that threads speed it up.
     """
 
@@ -37,6 +44,9 @@ class Codec:
     encode: Callable[[Any], bytes]
     decode: Callable[[bytes], Any]
     decode_many: Callable[[Records], NDArray[Any] | Ragged | list[Any] | None] | None = None
+    decode_part: Callable[[memoryview, Any], Any] | None = None
+    check_options: Callable[..., object] | None = None
+    prepare: Callable[[Literal["encode", "decode"]], object] | None = None
     releases_gil: bool = False
 
     def __post_init__(self) -> None:
@@ -48,9 +58,10 @@ class Codec:
                 f"Cannot name a codec {self.name!r}. Start with a-z or '_', and go on with "
                 "letters, digits, '_', '.' or '-'."
             )
-        for role in ("encode", "decode", "decode_many"):
+        optional = ("decode_many", "decode_part", "check_options", "prepare")
+        for role in ("encode", "decode", *optional):
             function = getattr(self, role)
-            if not callable(function) and (role != "decode_many" or function is not None):
+            if not callable(function) and (role not in optional or function is not None):
                 raise TypeError(f"Codec {self.name!r}: {role} must be callable, not {function!r}.")
 
     @property

@@ -3,14 +3,18 @@
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, Literal, NoReturn, Self
 
+from granular.codecs import compression
 from granular.codecs.codec import Codec
+from granular.codecs.options import bind
 from granular.codecs.plugins import registry
 
 Function = Callable[[Any], Any]
 Role = Literal["encode", "decode"]
 
 # Which of our packages to suggest for a type that is not installed.
-_PACKAGES = {"jpg": "granular-codecs", "png": "granular-codecs"}
+_PACKAGES = dict.fromkeys(
+    ["jpg", "png", "webp", "mp4", "webm", "wav", "flac", "zarr"], "granular-codecs"
+)
 
 
 class UnknownTypeError(KeyError, ValueError):
@@ -96,18 +100,40 @@ def _other_direction(_: Any) -> NoReturn:
     raise TypeError("This codec wraps one function. Look the other one up in its own table.")
 
 
-def find_encoder(type_name: str, table: Mapping[str, Function]) -> Codec:
-    """Return a codec whose `encode` is `table[type_name]`. See `find_decoder`."""
-    return _find(type_name, table, "encode")
+def find_encoder(
+    type_name: str, table: Mapping[str, Function], options: Mapping[str, Any] | None = None
+) -> Codec:
+    """Return a codec whose `encode` is `table[type_name]`, with `options` as keyword arguments.
+
+    An unknown option or a bad value raises `ValueError`. For the rest, see `find_decoder`.
+    """
+    if options is not None and not isinstance(options, Mapping):
+        raise TypeError(f"The options for the type {type_name!r} must be a dict, not {options!r}.")
+    options = dict(options or {})
+    if inner := _inner_name(type_name, table):
+        level = options.pop(compression.OPTION, 3)
+        codec = bind(_find(inner, table, "encode"), options, [compression.OPTION])
+        return compression.compressed(codec, level)
+    return bind(_find(type_name, table, "encode"), options)
 
 
 def find_decoder(type_name: str, table: Mapping[str, Function]) -> Codec:
     """Return a codec whose `decode` is `table[type_name]`.
 
     If that function is an installed codec's own, the result is that codec, fast path included.
-    A type that is not in the table raises an error that is a `KeyError` and a `ValueError`.
+    A type that is not in the table raises an error that is a `KeyError` and a `ValueError`,
+    unless it is one that is, followed by `+zstd`. A missing library raises `ImportError`.
     """
+    if inner := _inner_name(type_name, table):
+        return compression.compressed(_find(inner, table, "decode"))
     return _find(type_name, table, "decode")
+
+
+def _inner_name(name: str, table: Mapping[str, Function]) -> str | None:
+    """Return the type that this one compresses. A table's own entry for it comes first."""
+    if name.endswith(compression.SUFFIX) and name not in table:
+        return name.removesuffix(compression.SUFFIX)
+    return None
 
 
 def _find(name: str, table: Mapping[str, Function], role: Role) -> Codec:
@@ -121,7 +147,10 @@ def _find(name: str, table: Mapping[str, Function], role: Role) -> Codec:
         raise TypeError(f"The {role}r for the type {name!r} must be callable, not {function!r}.")
     owners = {n: c for n, c in registry().codecs.items() if getattr(c, role) is function}
     if owners:
-        return owners.get(name) or next(iter(owners.values()))
+        codec = owners.get(name) or next(iter(owners.values()))
+        if codec.prepare:
+            codec.prepare(role)
+        return codec
     if role == "encode":
         return _Wrapped(name, encode=function, decode=_other_direction)
     return _Wrapped(name, encode=_other_direction, decode=function)
