@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from granular._order import Schedule, Shuffle, hashed
+from granular.loading.order import Schedule, Shuffle, hashed
 from granular.sources import Epochs, Mix, Sample
 
 

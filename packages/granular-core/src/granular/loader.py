@@ -7,14 +7,14 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
-from granular._chain import as_source, whole
-from granular._collate import split
-from granular._fetch import Fetcher
-from granular._order import derive
-from granular._seeding import Seeder, draws_from_globals
+from granular.loading.chain import as_source, whole
+from granular.loading.collate import split
+from granular.loading.fetch import Fetcher
+from granular.loading.order import derive
+from granular.loading.seeding import Seeder, draws_from_globals
 
 if TYPE_CHECKING:
-    from granular._pool import Pool
+    from granular.loading.pool import Pool
 
 __all__ = ["Loader"]
 
@@ -222,7 +222,7 @@ class Loader:
         if self._executor == "inline" or (self._pool and self._pool.pid == os.getpid()):
             return
         if self._fetcher.remaining(self._consumed, 1):
-            from granular._pool import Pool  # Keeps `import granular` quick.
+            from granular.loading.pool import Pool  # Keeps `import granular` quick.
 
             processes = self._executor == "process"
             pool = Pool(self._fetcher, processes, self._workers, self._prefetch, self._mp)

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from granular._chain import Route, Source, as_source, whole
-from granular._order import Schedule, Shuffle, Steps, derive, groups, hashed, integer_weights
+from granular.loading.chain import Route, Source, as_source, whole
+from granular.loading.order import Schedule, Shuffle, Steps, derive, groups, hashed, integer_weights
 
 __all__ = ["Epochs", "Interleave", "Mix", "Sample", "Transform", "Truncate"]
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
-from granular._order import Steps
 from granular.dataset import Reader
+from granular.loading.order import Steps
 
 LAST_STEP = 2**62  # Leaves room for the loader's arithmetic in int64.
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from granular._order import derive, hashed
+from granular.loading.order import derive, hashed
 
 _lock = threading.RLock()  # Two loaders on two threads would reseed each other's datapoints.
 

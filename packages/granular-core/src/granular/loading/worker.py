@@ -21,8 +21,8 @@ from typing import Any
 
 import numpy as np
 
-from granular._fetch import Fetched, measured
-from granular._pickling import dump_for_parent
+from granular.loading.fetch import Fetched, measured
+from granular.loading.pickling import dump_for_parent
 
 HEADER = struct.Struct("<QQ")  # Two counts: the parts of a message and their bytes.
 REQUEST = struct.Struct("<QQ")  # The step and the number of batches.

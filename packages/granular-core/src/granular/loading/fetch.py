@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from granular import _collate
-from granular._chain import Leaf, Route, Source
-from granular._collate import Drift, Field, Nested, Uneven
-from granular._order import Steps
-from granular._seeding import Seeder, restoring
+from granular.loading import collate
+from granular.loading.chain import Leaf, Route, Source
+from granular.loading.collate import Drift, Field, Nested, Uneven
+from granular.loading.order import Steps
+from granular.loading.seeding import Seeder, restoring
 from granular.ragged import Ragged
 
 # A fetch grows until it meets one of these. Past them it gains little, falls out of the
@@ -67,7 +67,7 @@ class Fetcher:
         routes = self.source._routes(steps, np.arange(len(steps))) if len(steps) else []
         columns = self._by_column(routes, len(steps))
         fetched = self._by_row(routes, steps, count) if columns is None else Fetched(columns, count)
-        size = max(_collate.weigh(fetched.columns), self.stored * len(steps), 1)
+        size = max(collate.weigh(fetched.columns), self.stored * len(steps), 1)
         seconds = max(time.perf_counter() - started, 1e-6)
         room = min(4, FETCH_BYTES / size, FETCH_SECONDS / seconds)
         fetched.advice = max(1, min(int(count * room), FETCH_ROWS // self.batch))
@@ -138,10 +138,10 @@ class Fetcher:
                     "Wrap the source: Transform(source, lambda value: {'key': value}).",
                 )
             for step in range(1, min(LOOK_AHEAD, end or LOOK_AHEAD)):
-                if not _collate.has_gaps(example):
+                if not collate.has_gaps(example):
                     break
                 with contextlib.suppress(Exception):  # It is reported when its turn comes.
-                    example = _collate.fill_gaps(example, self._datapoint(step))
+                    example = collate.fill_gaps(example, self._datapoint(step))
             unsigned = {
                 key
                 for reader in self.readers
@@ -149,14 +149,14 @@ class Fetcher:
                 if kind in ("u64", "u64[]")
             }
             fields = {
-                key: _collate.infer(value, self.ragged, unsigned, str(key))
+                key: collate.infer(value, self.ragged, unsigned, str(key))
                 for key, value in example.items()
             }
         except Exception as cause:
             error = _blame(cause, 0)
             raise error from error.__cause__
         root = Nested("", fields)
-        known = _collate.names(root)
+        known = collate.names(root)
         if unknown := [name for name in self.ragged if name not in known]:
             raise ValueError(f"ragged= names {unknown}, but the datapoints have the keys {known}.")
         return root

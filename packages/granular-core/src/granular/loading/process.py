@@ -11,8 +11,8 @@ import sys
 import threading
 from typing import Any
 
-from granular import _worker
-from granular._fetch import Fetched
+from granular.loading import worker
+from granular.loading.fetch import Fetched
 
 ATTEMPTS = 3
 
@@ -22,7 +22,7 @@ import signal, socket, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 link, parent, *sys.path[:] = sys.argv[1:]
 del sys.argv[1:]
-from granular._worker import serve
+from granular.loading.worker import serve
 serve(socket.socket(fileno=int(link)), int(parent))
 """
 
@@ -58,12 +58,12 @@ class Process:
                 logging.getLogger("granular").warning("A loader worker %s; replacing it.", status)
             try:
                 link = self.link or self._start()
-                link.sendall(_worker.REQUEST.pack(step, count))
-                parts = _worker.receive(link)
+                link.sendall(worker.REQUEST.pack(step, count))
+                parts = worker.receive(link)
             except (EOFError, ConnectionError):
                 status = self._obituary()
             else:
-                return [_worker.unpack(parts)]
+                return [worker.unpack(parts)]
             if self.cancelled:
                 return []
             if count > 1 and attempt:
@@ -124,8 +124,8 @@ class Process:
                     link.close()
                     raise
             self.link = link
-        _worker.send(link, [self.payload])
-        if failure := _worker.receive(link):
+        worker.send(link, [self.payload])
+        if failure := worker.receive(link):
             self.close()
             raise RuntimeError(
                 "A loader worker could not unpickle the source. Make what it uses importable, or "
@@ -135,9 +135,7 @@ class Process:
 
     def _spawn(self, link: socket.socket) -> Any:
         if self.context is not None:
-            child = self.context.Process(
-                target=_worker.serve, args=(link, os.getpid()), daemon=True
-            )
+            child = self.context.Process(target=worker.serve, args=(link, os.getpid()), daemon=True)
             child.start()
             return child
         path = [entry for entry in sys.path if isinstance(entry, str)]

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from granular._fetch import Fetched, Fetcher, measured
-from granular._pickling import dump_for_worker
-from granular._process import Process
+from granular.loading.fetch import Fetched, Fetcher, measured
+from granular.loading.pickling import dump_for_worker
+from granular.loading.process import Process
 
 PATIENCE = 5.0  # Seconds that closing waits for threads, which cannot be killed.
 

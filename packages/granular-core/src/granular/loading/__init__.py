@@ -1,0 +1,1 @@
+"""What sources and the loader are made of: orders, fetches, collation and workers."""
