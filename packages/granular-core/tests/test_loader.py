@@ -5,6 +5,9 @@ import json
 import random
 import threading
 import time
+import tracemalloc
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -32,7 +35,7 @@ def column(values, **options):
 
 
 def scramble(point, seed):
-    return {"x": (point["x"] * 31 + seed[0] * 7 + seed[1]) % 1_000_003}
+    return {"x": (point["x"] * 31 + seed[0] * 7 + sum(seed[1:])) % 1_000_003}
 
 
 seeds = st.integers(0, 3)
@@ -427,3 +430,48 @@ def test_a_closed_loader_saves_but_gives_no_batches():
 def test_bad_arguments(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_branches_get_distinct_seeds(executor):
+    a, b, c = (Transform(points(400), lambda _, seed: {"x": str(seed)}) for _ in range(3))
+    source = Mix([a, Interleave([b, Epochs(c)])], [1, 1])
+    with Loader(source, 10, executor=executor) as loader:
+        seeds = [x for batch in itertools.islice(loader, 30) for x in batch["x"]]
+    assert seeds == [source(step)["x"] for step in range(300)]
+    assert len(set(seeds)) == 300
+
+
+@pytest.mark.parametrize("executor", EXECUTORS)
+def test_keeping_a_column_does_not_keep_the_others(executor):
+    def source(step):
+        return {"image": np.zeros(1 << 20, np.uint8), "wide": np.full(2000, step), "x": step}
+
+    tracemalloc.start()
+    try:
+        with Loader(source, 4, executor=executor, workers=1) as loader:
+            kept = [(batch["x"], batch["wide"]) for batch in itertools.islice(loader, 20)]
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert kept[-1][0].tolist() == kept[-1][1][:, -1].tolist() == [76, 77, 78, 79]
+    assert held < 16 << 20  # The images are 80 MB.
+
+
+def test_seeding_on_a_background_thread_warns():
+    source = Transform(points(99), noisy)
+    with ThreadPoolExecutor(1) as background:
+        with pytest.warns(UserWarning, match="background thread.*seed_globals=False") as caught:
+            background.submit(take, Loader(source, 2, workers=0), 30).result()
+        assert [warning.filename for warning in caught] == [__file__]
+        with pytest.warns(UserWarning, match="main thread"):
+            background.submit(Loader, source, 2).result()
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            for loader in (
+                Loader(source, 2, workers=0, seed_globals=False),
+                Loader(source, 2, workers=1),
+                Loader(points(9), 2),
+            ):
+                with loader:
+                    assert len(background.submit(take, loader, 2).result()) == 2

@@ -1,6 +1,7 @@
 """Worker processes: what reaches them, and that nothing hangs or stays behind."""
 
 import dataclasses
+import gc
 import itertools
 import multiprocessing
 import os
@@ -10,6 +11,7 @@ import sys
 import textwrap
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -312,3 +314,53 @@ def test_torch_is_seeded_even_if_the_source_imports_it():
     assert inline.dtype == np.float32 and len(np.unique(inline)) == 8
     with Loader(source, 4, workers=1) as loader:
         assert np.array_equal(next(loader)["x"], inline)
+
+
+@linux
+@pytest.mark.parametrize("executor", ["thread", "process"])
+def test_workers_stop_when_the_owner_of_the_transform_is_freed(executor):
+    class Trainer:
+        def __init__(self):
+            source = Transform(range(99), self.prepare)
+            self.loaders = [Loader(source, 2, workers=1, executor=executor) for _ in range(2)]
+
+        def prepare(self, step):
+            if step == 4:  # A waiting error leads back to us too, through its traceback.
+                raise KeyError(step)
+            return whoami(step)
+
+    before = set(threading.enumerate())
+    trainer = Trainer()
+    pids = {int(next(loader)["pid"][0]) for loader in trainer.loaders} - {os.getpid()}
+    threads, reference = set(threading.enumerate()) - before, weakref.ref(trainer)
+    del trainer
+    while reference() is not None:  # A thread holds the source for the length of a fetch.
+        gc.collect()
+        time.sleep(0.02)
+    assert len(threads) == 2
+    for thread in threads:
+        thread.join()
+    assert not any(map(alive, pids))
+
+
+@linux
+def test_loading_and_closing_late_in_an_exit(tmp_path):
+    process = script(
+        tmp_path,
+        """
+        import atexit, os, threading
+        @atexit.register  # First in, so it runs after the handler of weakref.finalize.
+        def late():
+            batches = [next(loader) for _ in range(50)]
+            loader.close()
+            print([int(batch["x"][0]) for batch in batches] == [*range(1, 51)])
+            print(os.path.exists(f"/proc/{batches[-1]['pid'][0]}"), threading.active_count())
+        from granular.loader import Loader
+        loader = Loader(lambda step: {"x": step, "pid": os.getpid()}, 1, workers=1)
+        next(loader)
+        """,
+    )
+    out, errors = process.communicate()
+    if "at interpreter shutdown" in errors:
+        pytest.skip("This Python starts no threads during exit.")
+    assert (out, errors) == ("True\nFalse 1\n", "")

@@ -1,8 +1,11 @@
+import functools
 import pickle
+import warnings
 
 import numpy as np
 import pytest
 
+import granular
 from granular import sources
 from granular.sources import Epochs, Interleave, Mix, Sample, Transform, Truncate
 
@@ -149,3 +152,82 @@ def test_a_subclass_that_overrides_call_is_not_bypassed():
 def test_bad_arguments(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def seed_of(value, seed):
+    return tuple(seed)
+
+
+def test_merged_transforms_get_the_outermost_step():
+    a, b, c = (Transform(Epochs(range(9), seed=seed), seed_of) for seed in range(3))
+    for source in (
+        Mix([a, b], [1, 1]),
+        Interleave([a, b]),
+        Mix([Interleave([a, b]), c], [1, 2]),
+        Interleave([Transform(Mix([a, b], [3, 1]), lambda value: value), c]),
+    ):
+        assert head(source, 1200) == [(0, step) for step in range(1200)]
+
+
+def test_a_transform_inside_epochs_gets_the_index_and_its_branches():
+    def items():
+        return Epochs(Transform([None] * 2, seed_of, seed=5))
+
+    assert set(head(items(), 50)) == {(5, 0), (5, 1)}
+    seeds = set(head(Mix([items(), Interleave([items(), items()])], [1, 1]), 99))
+    assert seeds == {(5, index, *way) for index in (0, 1) for way in ([1], [2, 1], [2, 2])}
+
+
+def test_mix_warns_if_branches_repeat_each_other(tmp_path):
+    with granular.DatasetWriter(tmp_path / "data", {"x": "int"}) as writer:
+        writer.append({"x": 1})
+    data = list(range(9))
+    shared = Epochs(data)
+    with granular.open(tmp_path / "data") as one, granular.open(tmp_path / "data") as other:
+        for pair in (
+            [Transform(shared, abs), Transform(shared, str)],
+            [shared, Epochs(Transform(data, abs), epochs=2)],
+            [shared, Interleave([range(3), shared])],
+            [Sample(range(9)), Sample(range(9))],
+            [data, Epochs(data, shuffle=False)],
+            [Epochs(one), Epochs(other)],
+        ):
+            with pytest.warns(UserWarning, match=r"Sources 0 and 1 .* seed=1") as caught:
+                Mix(pair, [1, 1])
+            assert caught[0].filename == __file__
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for different in (Epochs(data, seed=1), Sample(data), Epochs([0] * 9), Epochs(data, 3)):
+            Mix([shared, different], [1, 1])
+        Mix([shared, shared], [1, 0])
+    assert not caught
+
+
+def test_wrappers_get_a_seed_only_if_what_they_wrap_takes_one():
+    def passing(fn):
+        return functools.wraps(fn)(lambda *args, **kwargs: fn(*args, **kwargs))
+
+    class Negate:
+        @passing
+        def __call__(self, value):
+            return -value
+
+    negate = passing(passing(lambda value: -value))
+    for fn in (negate, functools.partial(negate), Negate(), Negate().__call__):
+        assert Transform([3], fn)(0) == -3
+    for fn in (passing(seed_of), functools.wraps(abs)(lambda value, seed: tuple(seed))):
+        assert Transform([3], fn)(0) == (0, 0)
+    assert Transform([{"x": 1}], dict)(0) == {"x": 1}
+
+
+def test_torch_modules_and_decorators_as_transforms():
+    torch = pytest.importorskip("torch")
+
+    class Seeded(torch.nn.Module):
+        @torch.no_grad()
+        def forward(self, value, seed):
+            return seed
+
+    for fn in (torch.nn.ReLU(), torch.no_grad()(lambda x: x.relu()), torch.relu):
+        assert Transform([torch.tensor([-1, 2])], fn)(0).tolist() == [0, 2]
+    assert Transform([0], Seeded(), seed=4)(0) == [4, 0]

@@ -1,8 +1,7 @@
 """The loader: batches from a source, the same on any number of workers and ranks."""
 
-import os
+import threading
 import warnings
-import weakref
 from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -12,11 +11,12 @@ from granular.loading.collate import split
 from granular.loading.fetch import Fetcher
 from granular.loading.order import derive
 from granular.loading.seeding import Seeder, draws_from_globals
+from granular.loading.shared import SharedArray
 
 if TYPE_CHECKING:
     from granular.loading.pool import Pool
 
-__all__ = ["Loader"]
+__all__ = ["Loader", "SharedArray"]
 
 Executor = Literal["auto", "inline", "thread", "process"]
 
@@ -88,6 +88,9 @@ class Loader:
         self._seed = next((part._seed for part in chain._walk() if part._seed), 0)
         user_code = any(part._runs_user_code for part in chain._walk())
         seeder = Seeder(self._seed) if seed_globals and user_code else None
+        self._warned = False
+        if seeder:
+            self._check_thread()  # Whatever the executor, step 0 is computed here.
         keys = (ragged,) if isinstance(ragged, str) else tuple(ragged)
         self._fetcher = Fetcher(chain, batch, shard_id, num_shards, keys, seeder)
         self._executor = self._choose(executor, user_code)
@@ -104,6 +107,18 @@ class Loader:
         self._pool: Pool | None = None
         self._consumed, self._count = 0, 1
         self._closed = self._finished = False
+
+    def _check_thread(self, stacklevel: int = 3) -> None:
+        if not self._warned and threading.current_thread() is not threading.main_thread():
+            warnings.warn(
+                "The loader is running your source on a background thread, where it seeds and "
+                "restores the global random generators. If another thread draws from them "
+                "meanwhile, its numbers repeat and the batches differ between runs. Make the "
+                "loader on the main thread with executor='process', or pass seed_globals=False "
+                "and use the seed that Transform passes.",
+                stacklevel=stacklevel,
+            )
+            self._warned = True
 
     def _choose(self, executor: Executor, user_code: bool) -> Executor:
         if executor not in ("auto", "inline", "thread", "process"):
@@ -146,7 +161,7 @@ class Loader:
             raise ValueError(f"Cannot go to step {step}: the source ends after {end} steps.")
         self._ready.clear()
         self._consumed, self._count, self._error, self._finished = step, 1, None, False
-        if self._pool is not None and self._pool.pid == os.getpid():
+        if self._pool is not None and self._pool.running:
             self._pool.seek(step)
 
     def save(self) -> dict[str, Any]:
@@ -211,6 +226,8 @@ class Loader:
         if not count:
             self._finished = True
             raise StopIteration
+        if self._executor == "inline" and self._fetcher.seeder:
+            self._check_thread(stacklevel=4)
         results = self._pool.next() if self._pool else [self._fetcher(self._consumed, count)]
         for fetched in results:
             self._ready.extend(split(fetched.columns, self._fetcher.batch, fetched.count))
@@ -219,32 +236,35 @@ class Loader:
     def _start(self) -> None:
         if self._closed:
             raise ValueError("The loader is closed. Make a new one, and load() this one's save().")
-        if self._executor == "inline" or (self._pool and self._pool.pid == os.getpid()):
+        if self._executor == "inline" or (self._pool and self._pool.running):
             return
         if self._fetcher.remaining(self._consumed, 1):
             from granular.loading.pool import Pool  # Keeps `import granular` quick.
 
             processes = self._executor == "process"
             pool = Pool(self._fetcher, processes, self._workers, self._prefetch, self._mp)
-            self._release = weakref.finalize(self, pool.close)
             try:
                 pool.seek(self._consumed)
             except BaseException:
-                self._release()
+                pool.close()
                 raise
             self._pool = pool
 
     def _stop(self) -> None:
         self._ready.clear()
         self._count, self._error = 1, None
-        if self._pool is not None:
-            self._pool = None
-            self._release()
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            pool.close()
 
     def close(self) -> None:
         """Stop the workers. That also happens at the source's end, and when the loader is freed."""
         self._closed = True
         self._stop()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A method used as a transform takes its owner's loaders along to the workers.
+        return {**vars(self), "_pool": None, "_ready": deque(), "_error": None}
 
     def __enter__(self) -> Self:
         return self

@@ -4,23 +4,27 @@ Each class here wraps readers, sequences, functions of the step or other sources
 the same order on every machine and in every release.
 """
 
-import inspect
+import functools
 import math
 import numbers
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Hashable, Iterable
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
-from granular.loading.chain import Route, Source, as_source, whole
+from granular.loading.chain import Route, Source, Trail, as_source, whole
 from granular.loading.order import Schedule, Shuffle, Steps, derive, groups, hashed, integer_weights
+from granular.loading.signatures import takes_seed
 
 __all__ = ["Epochs", "Interleave", "Mix", "Sample", "Transform", "Truncate"]
 
 
 class _Choice(Source):
     """Chooses, at each step, one of the first `_items` items of another source."""
+
+    _key: int | None = None  # What the random choice follows from, if it is random.
 
     def __init__(self, source: Any, length: int | None, empty: bool = False) -> None:
         inner, name = as_source(source), type(self).__name__
@@ -34,11 +38,17 @@ class _Choice(Source):
         self._inner = (inner,)
         self._items = length
 
-    def _at(self, step: int) -> Any:
-        return self._inner[0]._at(self._index(step))
+    def _at(self, step: int, trail: Trail | None = None) -> Any:
+        index = self._index(step)
+        return self._inner[0]._at(index, trail and trail.chosen(index))
 
-    def _routes(self, steps: Steps, rows: Steps) -> list[Route]:
-        return self._inner[0]._routes(self._indices(steps), rows)
+    def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
+        indices = self._indices(steps)
+        return self._inner[0]._routes(indices, rows, trail and trail.chosen(indices))
+
+    def _streams(self) -> frozenset[Hashable]:
+        inner = self._inner[0]._streams()
+        return inner if self._key is None else frozenset([(self._key, inner)])
 
     def _index(self, step: int) -> int:
         return step % self._items
@@ -67,6 +77,7 @@ class Epochs(_Choice):
         seed = whole("seed", seed, 0, None)
         self._seed = seed
         self._shuffle = Shuffle(self._items, seed) if shuffle and self._items else None
+        self._key = self._shuffle.key if self._shuffle else None
         if epochs is not None:
             self._length = self._end = whole("epochs", epochs, 0) * self._items
 
@@ -123,7 +134,8 @@ class Transform(Source):
     """Apply `fn` to each datapoint of a source, keeping its length.
 
     If `fn` takes the keyword `seed`, it gets the list `[seed, step]`, ready for
-    `numpy.random.default_rng`.
+    `numpy.random.default_rng`. Under a `Mix` or an `Interleave`, the step is theirs, so that no
+    two branches share a seed.
     """
 
     _runs_user_code = True
@@ -135,35 +147,35 @@ class Transform(Source):
         self._inner, self._length, self._end = (inner,), inner._length, inner._end
         self._fn = fn
         self._seed = whole("seed", seed, 0, None)
-        self._takes_seed = _takes_seed(fn)
+        self._takes_seed = takes_seed(fn)
 
-    def _apply(self, value: Any, step: int) -> Any:
+    def _apply(self, suffix: tuple[int, ...], value: Any, step: int) -> Any:
         if type(value) is dict:
             value = value.copy()  # Assigning to a key must not change the user's list.
-        return self._fn(value, seed=[self._seed, step]) if self._takes_seed else self._fn(value)
+        if self._takes_seed:
+            return self._fn(value, seed=[self._seed, step, *suffix])
+        return self._fn(value)
 
-    def _at(self, step: int) -> Any:
-        return self._apply(self._inner[0]._at(step), step)
+    def _at(self, step: int, trail: Trail | None = None) -> Any:
+        outer, _, suffix = trail or Trail(step)
+        return self._apply(suffix, self._inner[0]._at(step, trail), outer)
 
-    def _routes(self, steps: Steps, rows: Steps) -> list[Route]:
+    def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
+        outer, _, suffix = trail or Trail(steps)
+        apply = functools.partial(self._apply, suffix)
         return [
             route._replace(
-                transforms=(*route.transforms, (self._apply, steps[rows.searchsorted(route.rows)]))
+                transforms=(*route.transforms, (apply, outer[rows.searchsorted(route.rows)]))
             )
-            for route in self._inner[0]._routes(steps, rows)
+            for route in self._inner[0]._routes(steps, rows, trail)
         ]
+
+    def _streams(self) -> frozenset[Hashable]:
+        return self._inner[0]._streams()
 
     def _order(self, bounded: bool = False) -> str:
         inner = self._inner[0]._order(bounded)
         return f"Transform({inner}, seed={self._seed})" if self._seed else inner
-
-
-def _takes_seed(fn: Callable[..., Any]) -> bool:
-    try:
-        parameters = inspect.signature(fn, follow_wrapped=False).parameters
-    except (TypeError, ValueError):
-        return True
-    return "seed" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
 class _Merge(Source):
@@ -177,12 +189,20 @@ class _Merge(Source):
         if not self._inner:
             raise ValueError(f"{name} needs at least one source.")
 
-    def _dispatch(self, sources: Steps, steps: Steps, rows: Steps) -> list[Route]:
+    def _hand(self, source: int, step: int, trail: Trail) -> Any:
+        return self._inner[source]._at(step, trail.into(source, trail.step))
+
+    def _dispatch(self, sources: Steps, steps: Steps, rows: Steps, trail: Trail) -> list[Route]:
         return [
             route
             for source, places in groups(sources)
-            for route in self._inner[source]._routes(steps[places], rows[places])
+            for route in self._inner[source]._routes(
+                steps[places], rows[places], trail.into(source, trail.step[places])
+            )
         ]
+
+    def _streams(self) -> frozenset[Hashable]:
+        return frozenset().union(*(source._streams() for source in self._inner))
 
     def _orders(self, bounded: bool) -> str:
         return ", ".join(source._order(bounded) for source in self._inner)
@@ -197,13 +217,13 @@ class Interleave(_Merge):
         ends = [s._end * count + turn for turn, s in enumerate(self._inner) if s._end is not None]
         self._length = self._end = min(ends, default=None)
 
-    def _at(self, step: int) -> Any:
+    def _at(self, step: int, trail: Trail | None = None) -> Any:
         position, source = divmod(step, len(self._inner))
-        return self._inner[source]._at(position)
+        return self._hand(source, position, trail or Trail(step))
 
-    def _routes(self, steps: Steps, rows: Steps) -> list[Route]:
+    def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
         positions, sources = np.divmod(steps, len(self._inner))
-        return self._dispatch(sources, positions, rows)
+        return self._dispatch(sources, positions, rows, trail or Trail(steps))
 
     def _order(self, bounded: bool = False) -> str:
         return f"Interleave([{self._orders(bounded)}])"
@@ -230,13 +250,28 @@ class Mix(_Merge):
             if exact[number] and source._end is not None
         ]
         self._length = self._end = min(ends, default=None)
+        self._warn_of_repeats([number for number, weight in enumerate(exact) if weight])
 
-    def _at(self, step: int) -> Any:
+    def _warn_of_repeats(self, used: list[int]) -> None:
+        owners: dict[Hashable, int] = {}
+        for number in used:
+            for stream in self._inner[number]._streams():
+                if (first := owners.setdefault(stream, number)) != number:
+                    warnings.warn(
+                        f"Sources {first} and {number} of this Mix read the same data in the same "
+                        "order, each from the start, so one repeats the other's items. Give each "
+                        "its own order, as in Epochs(data, seed=1) and Epochs(data, seed=2), or "
+                        "use one Transform that picks a function by its seed.",
+                        stacklevel=3,
+                    )
+                    return
+
+    def _at(self, step: int, trail: Trail | None = None) -> Any:
         source, position = self._schedule.at(step)
-        return self._inner[source]._at(position)
+        return self._hand(source, position, trail or Trail(step))
 
-    def _routes(self, steps: Steps, rows: Steps) -> list[Route]:
-        return self._dispatch(*self._schedule.many(steps), rows)
+    def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
+        return self._dispatch(*self._schedule.many(steps), rows, trail or Trail(steps))
 
     def _order(self, bounded: bool = False) -> str:
         weights = self._schedule.weights

@@ -1,7 +1,10 @@
 """What all sources share: a chain of them resolves steps into routes to the data."""
 
+import contextlib
 import operator
-from collections.abc import Callable, Iterator, Sequence
+import pickle
+import types
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
@@ -34,6 +37,22 @@ class Route(NamedTuple):
     transforms: tuple[tuple[Callable[[Any, int], Any], Steps], ...] = ()
 
 
+class Trail(NamedTuple):
+    """The way down through merged sources, which keeps their transforms' seeds apart."""
+
+    step: Any  # The step or steps that seeds are made from.
+    branches: tuple[int, ...] = ()  # From 1, as NumPy ignores zeros at the end of a seed.
+    suffix: tuple[int, ...] = ()  # What follows the step in a seed.
+
+    def into(self, branch: int, step: Any) -> "Trail":
+        """Go into one of the sources of a merge."""
+        return Trail(step, (*self.branches, branch + 1), self.suffix)
+
+    def chosen(self, index: Any) -> "Trail":
+        """Go on by an item's index, which other branches may use as well."""
+        return Trail(index, self.branches, self.branches)
+
+
 class Source:
     """A function from step to datapoint that can also resolve many steps at once."""
 
@@ -60,10 +79,10 @@ class Source:
     def __bool__(self) -> bool:
         return True
 
-    def _at(self, step: int) -> Any:
+    def _at(self, step: int, trail: Trail | None = None) -> Any:
         raise NotImplementedError
 
-    def _routes(self, steps: Steps, rows: Steps) -> list[Route]:
+    def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
         """Resolve one or more steps, all before the end, without reading anything."""
         raise NotImplementedError
 
@@ -73,6 +92,10 @@ class Source:
         `bounded` says that an outer source has stated how many items it uses, so that it does
         not matter whether a dataset has grown since.
         """
+        raise NotImplementedError
+
+    def _streams(self) -> frozenset[Hashable]:
+        """Name each order of data that this source passes on. Equal names mean equal items."""
         raise NotImplementedError
 
     def _walk(self) -> "Iterator[Source]":
@@ -108,16 +131,27 @@ class Leaf(Source):
             np.ndarray,
         )
 
-    def _at(self, step: int) -> Any:
+    def _at(self, step: int, trail: Trail | None = None) -> Any:
         return self.data(step) if self.called else self.data[step]
 
-    def _routes(self, steps: Steps, rows: Steps) -> list[Route]:
+    def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
         return [Route(self, steps, rows)]
 
     def _order(self, bounded: bool = False) -> str:
         if isinstance(self.data, Source):
             return self.data._order(bounded)
         return "data" if bounded or self._end is None else f"data({self._end})"
+
+    def _streams(self) -> frozenset[Hashable]:
+        data = self.data
+        if isinstance(data, range):
+            return frozenset([data])
+        if isinstance(data, types.MethodType):  # A new object at each look-up.
+            return frozenset([(id(data.__self__), data.__func__)])
+        if isinstance(data, Reader):  # Its pickle says what it opened, and how.
+            with contextlib.suppress(Exception):
+                return frozenset([pickle.dumps(data)])
+        return frozenset([id(data)])
 
 
 def as_source(source: Any) -> Source:

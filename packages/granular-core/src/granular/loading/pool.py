@@ -4,8 +4,8 @@ import os
 import queue
 import threading
 import time
+import weakref
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,8 +27,73 @@ def cores() -> int:
 class _Task:
     step: int
     count: int
+    fetcher: Fetcher | None  # None if a process does the work.
     wanted: bool = True
     results: "queue.SimpleQueue[list[Fetched]]" = field(default_factory=queue.SimpleQueue)
+
+
+class _Crew:
+    """The threads and processes.
+
+    Running threads and a finalizer keep this alive. The source may lead back to the loader, so
+    nothing here may hold on to it, or to results, beyond a fetch: the loader would never be freed.
+    """
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.todo: queue.SimpleQueue[weakref.ref[_Task] | None] = queue.SimpleQueue()
+        self.threads: list[threading.Thread] = []
+        self.processes: list[Process] = []
+        self.started: list[None] = []  # One item for each worker that is ready.
+        self.closed = False
+
+    def add(self, process: Process | None) -> None:
+        """Start a thread that drives a process, or that works by itself."""
+        if process is not None:
+            self.processes.append(process)
+        thread = threading.Thread(
+            target=self._work, args=(process,), name="granular-loader", daemon=True
+        )
+        thread.start()
+        self.threads.append(thread)
+
+    def close(self) -> None:
+        """End all workers."""
+        if os.getpid() != self.pid:
+            return  # After a fork, they belong to the parent.
+        self.closed = True
+        for _ in self.threads:
+            self.todo.put(None)
+        for process in self.processes:
+            process.cancel()
+        deadline = time.monotonic() + PATIENCE
+        # The garbage collector may call this on one of our own threads.
+        if threading.current_thread() not in self.threads:
+            for thread in self.threads:
+                thread.join(max(0, deadline - time.monotonic()))
+
+    def _work(self, process: Process | None) -> None:
+        try:
+            if process is not None:
+                process.prepare()
+            self.started.append(None)
+            while (reference := self.todo.get()) is not None and not self.closed:
+                _run(reference(), process)
+        finally:
+            if process is not None:
+                process.close()
+
+
+def _run(task: _Task | None, process: Process | None) -> None:
+    if task is None or not task.wanted:
+        return
+    try:
+        if process is not None:
+            task.results.put(process.fetch(task.step, task.count))
+        elif task.fetcher is not None:
+            task.results.put([measured(task.fetcher, task.step, task.count)])
+    except BaseException as error:  # The consumer must hear, or it would wait for ever.
+        task.results.put([Fetched({}, 0, error)])
 
 
 class Pool:
@@ -43,13 +108,16 @@ class Pool:
     ) -> None:
         self.fetcher, self.limit, self.prefetch, self.context = fetcher, limit, prefetch, context
         self.payload = _payload(fetcher) if processes else None
-        self.pid, self.cores = os.getpid(), cores()
-        self.todo: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
+        self.cores = cores()
         self.pending: deque[_Task] = deque()
-        self.threads: list[threading.Thread] = []
-        self.processes: list[Process] = []
-        self.started: list[None] = []  # One item for each worker that is ready.
         self.step, self.count = 0, 1
+        self.crew = _Crew()
+        self._finalizer = weakref.finalize(self, self.crew.close)
+
+    @property
+    def running(self) -> bool:
+        """Whether the workers are ours and at work. A fork or the start of exit ends that."""
+        return self.crew.pid == os.getpid() and not self.crew.closed
 
     def seek(self, step: int) -> None:
         """Drop what was fetched ahead, and start again at a step."""
@@ -67,77 +135,45 @@ class Pool:
             try:
                 results = task.results.get(timeout=0.25)
             except queue.Empty:
-                for process in self.processes:
+                for process in self.crew.processes:
                     process.check()
-            if not task.wanted:
+            if not task.wanted or self.crew.closed:
                 raise ValueError("Another thread closed or moved the loader during next().")
         self.pending.popleft()
         last = results[-1]
         self.count = last.advice
-        if waited and last.load < 1 and len(self.started) == len(self.threads):
-            self._grow(min(2 * len(self.threads), int(self.cores / last.load)))
+        if waited and last.load < 1 and len(self.crew.started) == len(self.crew.threads):
+            self._grow(min(2 * len(self.crew.threads), int(self.cores / last.load)))
         self._submit()
         return results
 
     def close(self) -> None:
         """End all workers."""
-        if os.getpid() != self.pid:
-            return  # After a fork, they belong to the parent.
         self._drop()
-        for _ in self.threads:
-            self.todo.put(None)
-        for process in self.processes:
-            process.cancel()
-        deadline = time.monotonic() + PATIENCE
-        # The garbage collector may call this on one of our own threads.
-        if threading.current_thread() not in self.threads:
-            for thread in self.threads:
-                thread.join(max(0, deadline - time.monotonic()))
+        self.crew.close()  # Not through the finalizer, which does nothing late in an exit.
+        self._finalizer.detach()
 
     def _drop(self) -> None:
         while self.pending:
             self.pending.pop().wanted = False
 
     def _submit(self) -> None:
-        while len(self.pending) < len(self.threads) + self.prefetch:
+        while len(self.pending) < len(self.crew.threads) + self.prefetch:
             count = self.fetcher.remaining(self.step, self.count)
             if not count:
                 return
-            self.pending.append(_Task(self.step, count))
-            self.todo.put(self.pending[-1])
+            task = _Task(self.step, count, self.fetcher if self.payload is None else None)
+            self.pending.append(task)
+            self.crew.todo.put(weakref.ref(task))
             self.step += count * self.fetcher.stride
 
     def _grow(self, size: int) -> None:
         size = min(size, self.limit, len(self.pending) + self.fetcher.remaining(self.step, size))
-        while len(self.threads) < size:
-            process = None
-            if self.payload is not None:
-                process = Process(self.payload, self.fetcher.stride, self.context)
-                self.processes.append(process)
-            thread = threading.Thread(
-                target=self._work, args=(process,), name="granular-loader", daemon=True
-            )
-            thread.start()
-            self.threads.append(thread)
-
-    def _work(self, process: Process | None) -> None:
-        if process is None:
-            self._serve(lambda step, count: [measured(self.fetcher, step, count)])
-            return
-        try:
-            process.prepare()
-            self._serve(process.fetch)
-        finally:
-            process.close()
-
-    def _serve(self, fetch: Callable[[int, int], list[Fetched]]) -> None:
-        self.started.append(None)
-        while (task := self.todo.get()) is not None:
-            if task.wanted:
-                try:
-                    task.results.put(fetch(task.step, task.count))
-                except BaseException as error:  # The consumer must hear, or it would wait for ever.
-                    task.results.put([Fetched({}, 0, error)])
+        while len(self.crew.threads) < size:
+            if self.payload is None:
+                self.crew.add(None)
+            else:
+                self.crew.add(Process(self.payload, self.fetcher.stride, self.context))
 
 
 def _payload(fetcher: Fetcher) -> bytes:

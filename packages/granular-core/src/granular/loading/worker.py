@@ -24,9 +24,9 @@ import numpy as np
 from granular.loading.fetch import Fetched, measured
 from granular.loading.pickling import dump_for_parent
 
-HEADER = struct.Struct("<QQ")  # Two counts: the parts of a message and their bytes.
+HEADER = struct.Struct("<Q")  # The number of parts in a message.
 REQUEST = struct.Struct("<QQ")  # The step and the number of batches.
-ALIGNMENT = 64
+SMALL = 32 << 10  # Parts below this travel together, as a copy costs less than a system call.
 PR_SET_PDEATHSIG = 1
 
 
@@ -34,26 +34,29 @@ def send(link: socket.socket, parts: list[Any]) -> None:
     """Send a list of buffers as one message."""
     views = [memoryview(part) for part in parts]
     sizes = struct.pack(f"<{len(views)}Q", *(view.nbytes for view in views))
-    views.insert(0, memoryview(sizes))
-    link.sendall(HEADER.pack(len(parts), sum(_aligned(view.nbytes) for view in views)))
+    small = [view for view in views if view.nbytes < SMALL]
+    link.sendall(b"".join([HEADER.pack(len(views)), sizes, *small]))
     for view in views:
-        link.sendall(view)
-        if padding := -view.nbytes % ALIGNMENT:
-            link.sendall(bytes(padding))
+        if view.nbytes >= SMALL:
+            link.sendall(view)
 
 
 def receive(link: socket.socket) -> list[memoryview]:
-    """Return a message's buffers, writable and aligned. Raises EOFError if the peer is gone."""
-    count, size = HEADER.unpack(_read(link, HEADER.size))
-    body, start, parts = _read(link, size), _aligned(8 * count), []
-    for length in struct.unpack_from(f"<{count}Q", body):
-        parts.append(body[start : start + length])
-        start += _aligned(length)
+    """Return a message's buffers, writable and aligned. Raises EOFError if the peer is gone.
+
+    Each has memory of its own, so that keeping one column does not keep the others.
+    """
+    (count,) = HEADER.unpack(_read(link, HEADER.size))
+    sizes = struct.unpack(f"<{count}Q", _read(link, 8 * count))
+    small = np.asarray(_read(link, sum(size for size in sizes if size < SMALL)))
+    parts = []
+    for size in sizes:
+        if size < SMALL:
+            parts.append(small[:size].copy().data)
+            small = small[size:]
+        else:
+            parts.append(_read(link, size))
     return parts
-
-
-def _aligned(size: int) -> int:
-    return size + -size % ALIGNMENT
 
 
 def _read(link: socket.socket, size: int) -> memoryview:
