@@ -8,7 +8,7 @@ from pathlib import Path
 
 import nox
 
-nox.options.sessions = ["lint", "types", "package", "tests", "wheels", "cuda"]
+nox.options.sessions = ["lint", "types", "package", "tests", "peers", "wheels", "cuda"]
 nox.options.default_venv_backend = "venv"
 
 ROOT = Path(__file__).resolve().parent
@@ -21,6 +21,8 @@ PACKAGES = {
     "granular-codecs": ["bagfile", "granular-core"],
     "matchbox": [],
 }
+EXTRAS = {"bagfile": "[zstd]", "granular-core": "[zstd]", "granular-codecs": "[all]"}
+UPSTREAM = ["0.21.0", "0.24.2"]
 PINNED = ["--no-compile", "-c", "constraints.txt"]
 
 
@@ -41,12 +43,21 @@ def develop(session):
     stamp = folder / state.hexdigest()
     if not stamp.exists():
         session.log("Installing the packages, torch and the tools. This happens once.")
-        editable = [f"--editable=packages/{name}" for name in PACKAGES]
+        editable = [f"--editable=packages/{name}{EXTRAS.get(name, '')}" for name in PACKAGES]
         install = [python, "-m", "pip", "install", *PINNED, *editable, *group("dev")]
         session.run(sys.executable, "-m", "venv", "--clear", str(folder), external=True)
         session.run(*install, external=True, silent=True)
         stamp.touch()
     return lambda *args, **options: session.run(python, *args, external=True, **options)
+
+
+def install_peers(python):
+    """Install bagz, and each of upstream's releases in a folder, as they are `granular` too."""
+    python("-m", "pip", "install", *PINNED, *group("peers"), silent=True)
+    for version in UPSTREAM:
+        if not (folder := ROOT / ".nox" / "upstream" / version).exists():
+            options = ["--no-deps", f"--target={folder}"]
+            python("-m", "pip", "install", *options, f"granular=={version}", silent=True)
 
 
 @nox.session(python=False)
@@ -75,7 +86,7 @@ def types(session):
 @nox.parametrize("name", list(PACKAGES), ids=list(PACKAGES))
 def package(session, name):
     """Test one package, with only the dependencies that it declares."""
-    paths = [f"packages/{each}" for each in (*PACKAGES[name], name)]
+    paths = [f"packages/{each}{EXTRAS.get(each, '')}" for each in (*PACKAGES[name], name)]
     session.install(*PINNED, *paths, *group("test"))
     session.run("pytest", "-q", f"packages/{name}", *session.posargs)
 
@@ -85,6 +96,22 @@ def tests(session):
     """Test all packages together, the docs and the demo, with branch coverage."""
     python = develop(session)
     python("-m", "pytest", "-q", "--cov", *session.posargs)
+
+
+@nox.session(python=False)
+def peers(session):
+    """Show that both eras of upstream Granular, and bagz, read what we write."""
+    python = develop(session)
+    install_peers(python)
+    python("-m", "pytest", "-v", "-m", "peers", "tests/test_peers.py", *session.posargs)
+
+
+@nox.session(python=False)
+def fuzz(session):
+    """Fuzz the parsers under a memory cap. Arguments go to libFuzzer."""
+    python = develop(session)
+    python("-m", "pip", "install", *PINNED, *group("fuzz"), silent=True)
+    python("tests/fuzz.py", "-max_total_time=120", *session.posargs)
 
 
 @nox.session(python=False)
@@ -105,8 +132,8 @@ def cuda(session):
 def benchmarks(session):
     """Print our speed as ratios to peers. Name some files of benchmarks/ to run only those."""
     python = develop(session)
-    python("-m", "pip", "install", *PINNED, *group("benchmarks"), silent=True)
-    for name in session.posargs or ["loading", "batching"]:
+    install_peers(python)
+    for name in session.posargs or ["storage", "loading", "batching"]:
         python(f"benchmarks/{name}.py")
 
 

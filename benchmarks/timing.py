@@ -5,14 +5,21 @@ import time
 from collections.abc import Callable, Mapping
 
 
-def race(contenders: Mapping[str, Callable[[], object]], rounds: int = 7) -> dict[str, float]:
+def race(
+    contenders: Mapping[str, Callable[[], object]],
+    rounds: int = 7,
+    before: Callable[[], object] | None = None,
+) -> dict[str, float]:
     """Return each contender's median seconds a call, after one warm-up call.
 
     They take turns, so that a noisy moment on the machine does not favour one of them.
+    `before` runs ahead of each call, untimed.
     """
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds + 1):
         for name, run in contenders.items():
+            if before:
+                before()
             start = time.perf_counter()
             run()
             seconds[name].append(time.perf_counter() - start)

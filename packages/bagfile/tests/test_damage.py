@@ -75,10 +75,20 @@ def test_a_cut_file_names_both_sizes_and_can_be_read_in_part(tmp_path, write, vi
     path.write_bytes(path.read_bytes()[:100_000])
     with pytest.raises(CorruptBagError, match=r"x\.bag should have 163840 bytes.* has 100000"):
         BagReader(via(path))
-    assert refused(via(path), records, strict=False) == set(range(24, 40))
+    assert BagReader(via(path), strict=False)[:] == records[:24]
     with pytest.raises(CorruptBagError, match="163840"):
         BagWriter(path, append=True)
     assert path.stat().st_size == 100_000
+    write(path, [b"new"], append=True, repair=True)
+    assert not refused(via(path), [*records[:24], b"new"])
+
+
+def test_a_sealed_bag_cut_inside_its_table_is_not_read_shifted(tmp_path, write, via):
+    records = [struct.pack("<q", index) for index in range(5000)]
+    path = write(tmp_path / "x.bag", records, version=2, checksums=False)
+    path.write_bytes(path.read_bytes()[:77_824])
+    with pytest.raises(CorruptBagError, match=r"x\.bag is damaged"):
+        BagReader(via(path))[3000]
 
 
 def test_a_missing_index_is_not_an_empty_bag(tmp_path, write):

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from bagfile import BagReader, BagWriter, CorruptBagError, arena
+from bagfile import BagReader, BagWriter, CorruptBagError, LimitError, arena, limits
 
 
 @pytest.mark.parametrize("version", [None, 1, 2])
@@ -142,7 +142,7 @@ def test_copies_are_independent_and_see_the_same_records(tmp_path, write):
 def test_a_copy_notices_that_the_bag_was_replaced(tmp_path, write):
     state = pickle.dumps(BagReader(write(tmp_path / "x.bag", [b"a", b"b"], version=2)))
     (tmp_path / "x.bag").unlink()
-    write(tmp_path / "x.bag", [b"xx", b"y", b"z"], version=2)
+    write(tmp_path / "x.bag", [b"x", b"y", b"z"], version=2)
     with pytest.raises(CorruptBagError, match="replaced"):
         pickle.loads(state)
 
@@ -213,3 +213,23 @@ def test_large_batches_of_even_and_uneven_records(tmp_path, write, version, widt
     assert taken.tolist() == [records[index] for index in order]
     assert taken.words().view("u1").reshape(-1, 8)[:, :5].tobytes() == taken.head(5).tobytes()
     assert reader[:] == records
+
+
+def test_a_bag_does_not_take_anothers_index(tmp_path, write):
+    write(tmp_path / "d.train", [b"1234"] * 3, version=2, checksums=False)
+    write(tmp_path / "d.test", [b"a", b"bb"])
+    with pytest.raises(FileExistsError, match="another bag's"):
+        BagWriter(tmp_path / "d.train", append=True)
+    assert BagReader(tmp_path / "d.train")[:] == [b"1234"] * 3
+    assert BagReader(tmp_path / "d.test")[:] == [b"a", b"bb"]
+
+
+def test_the_limit_on_a_records_size(tmp_path, write, via, monkeypatch):
+    path = write(tmp_path / "x.bag", [b"a", bytes(300_000)])
+    monkeypatch.setenv("GRANULAR_MAX_RECORD_BYTES", "299999")
+    with pytest.raises(LimitError, match=r"x\.bag: 300,000 .* granular\.limits\.record_bytes"):
+        BagReader(via(path))[1]
+    with pytest.raises(LimitError):
+        write(path, [bytes(300_000)], append=True)
+    limits.record_bytes = 300_000
+    assert BagReader(via(path))[:] == [b"a", bytes(300_000)]

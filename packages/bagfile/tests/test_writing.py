@@ -35,6 +35,22 @@ def test_a_writer_that_is_dropped_loses_nothing(tmp_path):
     assert BagReader(tmp_path / "x.bag")[:] == [b"a"]
 
 
+def test_a_writer_works_while_the_process_exits(tmp_path):
+    script = """
+import atexit, sys, bagfile
+
+@atexit.register
+def late():
+    with bagfile.BagWriter(sys.argv[1], append=True) as writer:
+        writer.append(b"late", flush=False)
+
+unclosed = bagfile.BagWriter(sys.argv[1])
+unclosed.append(b"early", flush=False)
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "x.bag"], check=True)
+    assert BagReader(tmp_path / "x.bag")[:] == [b"early", b"late"]
+
+
 def test_appending_warns_unless_asked_for(tmp_path, write):
     path = write(tmp_path / "x.bag", [b"a"])
     with pytest.warns(UserWarning, match="already has 1 records"):
@@ -84,7 +100,7 @@ writer.append(b"a")
 if os.fork():
     os._exit(0)
 try:
-    writer.append(b"child")
+    writer.append(b"child", flush=False)
 except ValueError as error:
     print(error, flush=True)
 sys.stdin.read()

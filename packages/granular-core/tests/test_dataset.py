@@ -1,6 +1,7 @@
 import json
 import pickle
 import random
+import shutil
 import threading
 
 import cloudpickle
@@ -82,6 +83,20 @@ def test_take_gives_arrays_where_records_agree(tmp_path, write):
     assert all(isinstance(column, Ragged) for column in batch.values())
     assert batch["ids"].padded(9).tolist() == [[0, 1, 2], [9, 9, 9], [0, 9, 9]]
     assert batch["uneven"].padded(9).tolist() == batch["ids"].padded(9).tolist()
+    assert reader.take([0], ragged=["ids"])["ids"].shapes.tolist() == [[0]]
+
+
+def test_a_part_of_an_array(tmp_path, write):
+    volumes = [np.arange(12 * n).reshape(n, 3, 4) for n in (2, 5)]
+    reader = granular.open(write(tmp_path, {"x": "array"}, [{"x": x} for x in volumes]))
+    for index in np.s_[1:], np.s_[1, :, ::2], np.s_[..., np.int64(-1)]:
+        np.testing.assert_equal(reader[1, {"x": index}], {"x": volumes[1][index]})
+        np.testing.assert_equal(reader[:, {"x": index}], {"x": [x[index] for x in volumes]})
+    assert reader.take([0, 1], {"x": np.s_[:2]})["x"].shape == (2, 2, 3, 4)
+    with pytest.raises(IndexError, match="key 'x'"):
+        reader[0, {"x": (2,)}]
+    with pytest.raises(TypeError, match="integers, slices"):
+        reader[0, {"x": ([0, 1],)}]
 
 
 def test_a_range_of_a_sequence_is_one_read(memory_path, write):
@@ -269,6 +284,8 @@ def test_a_column_that_another_program_pushed_ahead(tmp_path, write):
         column.append(b"1")
         column.append(b"2")
     ahead = granular.BagReader(tmp_path / "a.bag")
+    with pytest.warns(UserWarning, match="different numbers of records"):
+        assert len(DatasetReader(tmp_path)) == 1
     with DatasetWriter(tmp_path, spec, append=True) as writer:
         assert writer.append({"a": "1", "b": "1"}) == 1
         with pytest.raises(ValueError, match="Record mismatch"):
@@ -309,3 +326,30 @@ def test_a_missing_file_is_named(tmp_path, write, name):
     for attempt in granular.open, lambda path: DatasetWriter(path, {"a": "int"}, append=True):
         with pytest.raises(FileNotFoundError, match=name):
             attempt(tmp_path)
+
+
+def test_a_cut_index_does_not_make_a_writer_cut_the_other_keys(tmp_path, write):
+    spec = {"a": "i64", "b": "utf8"}
+    write(tmp_path, spec, [{"a": n, "b": str(n)} for n in range(500)], checksums=False)
+    (tmp_path / "a.idx").write_bytes((tmp_path / "a.idx").read_bytes()[:803])
+    DatasetWriter(tmp_path, spec, append=True).close()
+    assert len(granular.BagReader(tmp_path / "b.bag")) == 500
+
+
+def test_a_reader_does_not_mix_old_data_with_a_rewrite(tmp_path, write):
+    spec = {"x": "i64", "y": "i64"}
+    reader = granular.open(write(tmp_path / "data", spec, [{"x": 0, "y": 0}]))
+    assert reader[0, "x"] == {"x": 0}
+    shutil.rmtree(tmp_path / "data")
+    write(tmp_path / "data", spec, [{"x": 1, "y": 1}])
+    with pytest.raises(CorruptBagError, match=r"y\.bag no longer starts with"):
+        reader[0]
+
+
+def test_limits_name_the_datapoint(tmp_path, write, monkeypatch):
+    write(tmp_path, {"a": "bytes"}, [{"a": b""}, {"a": bytes(200_000)}])
+    monkeypatch.setenv("GRANULAR_MAX_RECORD_BYTES", "100000")
+    with pytest.raises(granular.LimitError, match="Datapoint 1, key 'a'"):
+        granular.open(tmp_path).take([0, 1])
+    with pytest.raises(granular.LimitError, match="key 'a'"):
+        write(tmp_path, {"a": "bytes"}, [{"a": bytes(200_000)}], append=True)

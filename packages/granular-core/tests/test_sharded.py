@@ -98,6 +98,14 @@ def test_a_list_that_another_program_outdated_is_passed_over(tmp_path, write, co
         granular.open(tmp_path)
 
 
+def test_a_listed_shard_that_was_replaced_is_not_misread(tmp_path, write):
+    write(tmp_path / "data", {"n": "i64"}, numbers(40), shardlen=1)
+    shutil.rmtree(tmp_path / "data" / "000007")
+    write(tmp_path / "other", {"n": "float"}, numbers(5)).rename(tmp_path / "data" / "000007")
+    with pytest.raises(CorruptBagError, match=r"000007.n\.bag no longer"):
+        granular.open(tmp_path / "data")[7]
+
+
 def test_shards_must_agree(tmp_path, write):
     write(tmp_path / "000000", SPEC, numbers(1))
     write(tmp_path / "000001", {"n": "utf8"}, [{"n": "a"}])

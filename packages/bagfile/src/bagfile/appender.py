@@ -70,8 +70,8 @@ class Appender(abc.ABC):
     def write_slot(self, tip: Tip) -> None:
         """Record a tip that the index has committed."""
         if self.sums:
-            self._turn += 1
             self.sums.write(checksums.pack_slot(*tip), checksums.slot_offset(self._turn))
+            self._turn += 1  # Only now, so that a retry spares the sound slot.
 
     @staticmethod
     def _hash(sums: Output, stream: int, size: int, tail: bytes, more: Buffer) -> bytes:

@@ -4,13 +4,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bagfile.checksums import BLOCK, Hashes, Read
+from bagfile.checksums import BLOCK, Hashes, Read, digest
 from bagfile.errors import CorruptBagError
+from bagfile.limit import limits
 from bagfile.records import Ints
 
 # The number of table entries in a block.
 GROUP = BLOCK // 8
 RESTORE = "Restore the bag and its side files from a copy."
+SALVAGE = (
+    "Or keep what is left, as after a loss of power: read with strict=False, or write with "
+    "repair=True."
+)
+
+
+def check_size(size: int, name: object) -> None:
+    """Refuse a record that is past the limit. Short ones skip looking the limit up."""
+    if size > 1 << 16:
+        limits.check("record_bytes", size, f"The size of a record of {name}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +54,12 @@ class Stream:
             )
         return data[start - first : stop - first]
 
+    def fingerprint(self, size: int) -> str:
+        """Hash the last block of the first `size` bytes, to tell them from other bytes later."""
+        start = max(size - 1, 0) // BLOCK * BLOCK
+        stored = size and self.hashes and self.hashes.stored(start, size)
+        return (stored or digest(self.fetch(start, size))).hex()
+
 
 @dataclass(frozen=True, slots=True)
 class View:
@@ -67,10 +84,27 @@ class View:
             )
         return ends[first - low : stop - low + 1].view(np.int64)
 
+    def check_order(self) -> None:
+        """Check the order of the whole table or, past 4 MiB, of 64 even samples of it.
+
+        A sealed bag that is cut inside its table seems to have one that starts in its data.
+        Each block may then be in order, while all point at the wrong records.
+        """
+        end, piece = 0, 16 * GROUP
+        for first in range(0, self.records, max(piece, self.records // 64)):
+            bounds = self.bounds(first, min(first + piece, self.records))
+            if bounds[0] < end:
+                raise CorruptBagError(
+                    f"{self.table.name} is damaged or cut short: its table falls before record "
+                    f"{first}. {RESTORE}"
+                )
+            end = bounds[-1]
+
     def read(self, first: int, stop: int) -> tuple[Ints, memoryview]:
         """Return the bounds and the bytes of some consecutive records."""
         try:
             bounds = self.bounds(first, stop)
+            check_size(int(np.diff(bounds).max()), self.data.name)
             return bounds, self.data.read(int(bounds[0]), int(bounds[-1]))
         except CorruptBagError as error:
             which = f"record {first}" if stop == first + 1 else f"records {first} to {stop - 1}"

@@ -4,13 +4,14 @@ import struct
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from xxhash import xxh3_64_digest as digest
+from xxhash import xxh3_64_digest
 
 from bagfile.errors import CorruptBagError
 from bagfile.files import Buffer, File
 
 BLOCK = 4096
 DATA, TABLE = 0, 1
+digest = xxh3_64_digest
 
 _MAGIC = b"BAGSUMS"
 _VERSION = 1
@@ -70,6 +71,15 @@ def read_slot(file: File) -> Slot:
     return max(slots)
 
 
+def whole_blocks(slot: Slot, records: int, nbytes: int, file_size: int) -> Slot:
+    """Return a slot that covers only the whole blocks of a cut bag whose hashes are there."""
+    sizes = []
+    for stream, size in (DATA, min(slot.nbytes, nbytes)), (TABLE, 8 * min(slot.records, records)):
+        ranges = hash_ranges(stream, 0, size // BLOCK)
+        sizes.append(sum(max(min(stop, file_size) - start, 0) // 8 for start, stop in ranges))
+    return Slot(sizes[TABLE] * BLOCK // 8, sizes[DATA] * BLOCK, b"", b"")
+
+
 def hash_blocks(data: Buffer) -> bytes:
     """Hash each whole block of `data`."""
     view = memoryview(data)
@@ -95,6 +105,13 @@ class Hashes:
         self._tail = slot.table_tail if stream == TABLE else slot.data_tail
         self._read = read
         self._stream = stream
+
+    def stored(self, start: int, stop: int) -> bytes | None:
+        """Return the hash of exactly this range of one block, if there is one."""
+        if stop % BLOCK:
+            return self._tail if stop == self.size else None
+        where = next(hash_ranges(self._stream, start // BLOCK, stop // BLOCK))
+        return bytes(self._read(*where)) if stop <= self.size else None
 
     def first_damage(self, start: int, data: Buffer) -> int | None:
         """Return the offset of the first block that does not match, if any.

@@ -5,6 +5,7 @@ Programs use the names that `bagfile` exports.
 """
 
 from bagfile.appender import Tip
+from bagfile.checked import SALVAGE, check_size
 from bagfile.files import (
     AnyPath,
     as_path,
@@ -13,19 +14,22 @@ from bagfile.files import (
     make_folder,
     on_disk,
     read_file,
+    remove_drafts,
     sync_folder,
     write_file,
 )
 from bagfile.group import GroupWriter
 from bagfile.indices import clip, is_single, many_indices, one_index
-from bagfile.layout import FOLDER_LOCK, Bag, BagFiles
+from bagfile.layout import FOLDER_LOCK, BagFiles
 from bagfile.mapped import MappedBags
 from bagfile.reader import Bags, open_bags
 from bagfile.records import Ints
+from bagfile.snapshot import Bag
 from bagfile.writer import as_bytes, confirm_append
 
 __all__ = [
     "FOLDER_LOCK",
+    "SALVAGE",
     "AnyPath",
     "Bag",
     "BagFiles",
@@ -36,6 +40,7 @@ __all__ = [
     "Tip",
     "as_bytes",
     "as_path",
+    "check_size",
     "clip",
     "confirm_append",
     "file_size",
@@ -47,6 +52,7 @@ __all__ = [
     "one_index",
     "open_bags",
     "read_file",
+    "remove_drafts",
     "sync_folder",
     "write_file",
 ]

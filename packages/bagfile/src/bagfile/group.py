@@ -3,8 +3,8 @@
 import contextlib
 import os
 import threading
+import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from bagfile.appender import Appender, StreamAppender, Tip, pack
@@ -20,6 +20,17 @@ BUFFER_BYTES = 1 << 20
 # Turns rows into each bag's new records, given each bag's committed end.
 Split = Callable[[list[Any], list[Tip]], Sequence[Sequence[bytes]]]
 
+_open_writers: "weakref.WeakSet[GroupWriter]" = weakref.WeakSet()
+
+
+def _disown() -> None:
+    for writer in _open_writers:
+        writer.room, writer.inherited, writer.mutex = -1, True, threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)
+
 
 class GroupWriter:
     """The write protocol: all data, then all indexes, then all checksum slots.
@@ -32,7 +43,8 @@ class GroupWriter:
             length. If not, the last bag has one record a row, and is committed last.
         must_exist: Refuse to create a bag.
         checksums: Give a bag that has no checksum file one.
-        repair: Drop leftovers of a write that another program did not finish.
+        repair: Drop leftovers that are not ours, and accept files that are cut short.
+        length: Given once the bags are locked, the number of rows to keep if not `aligned`.
     """
 
     def __init__(
@@ -45,14 +57,16 @@ class GroupWriter:
         must_exist: bool = False,
         checksums: bool = True,
         repair: bool = False,
+        length: Callable[[], int] | None = None,
     ) -> None:
         self.rows: list[Any] = []
-        self.pending_bytes = 0
-        self.closed = False
+        # How many more bytes may wait in `rows`. Below zero once no more may be added.
+        self.room = BUFFER_BYTES
+        self.closed = self.inherited = False
+        self._finalizer: weakref.finalize[..., object] | None = None
         self.mutex = threading.RLock()
         self._split = split
         self._aligned = aligned
-        self._pid = os.getpid()
         self._bags: list[Appender] = []
         # Whether bytes may lie past the tips: from our own failed write, or from someone else's.
         self._torn = self._foreign = False
@@ -61,27 +75,36 @@ class GroupWriter:
         self._lock = Lock(files[0].lock) if local else None
         try:
             with contextlib.ExitStack() as stack:
-                found = [self._inspect(each, must_exist, stack) for each in files]
-                self._open(files, found, layout, checksums, repair)
+                found = [self._inspect(each, must_exist, not repair, stack) for each in files]
+                counts = [bag.records if bag else 0 for bag in found]
+                if aligned:
+                    counts = [min(counts)] * len(counts)
+                elif length:
+                    counts[-1] = length()
+                self._claim_leftovers(files, found, counts, repair)
+                self._open(files, found, counts, layout, checksums)
         except BaseException:
             self._release(finished=False)
             raise
+        _open_writers.add(self)
+
+    def close_with(self, owner: object) -> None:
+        """Close when `owner` is freed or the process exits, if that has not happened before."""
+        self._finalizer = weakref.finalize(owner, self.close)
 
     def _inspect(
-        self, files: BagFiles, must_exist: bool, stack: contextlib.ExitStack
+        self, files: BagFiles, must_exist: bool, strict: bool, stack: contextlib.ExitStack
     ) -> OpenBag | None:
         """Open a bag as it is. Return None if there is none yet."""
-        if self._lock and not self._lock.marked:
-            files = replace(files, lock=None)  # The lock file is ours, not a dead writer's.
         if must_exist:
-            return stack.enter_context(OpenBag(files))
+            return stack.enter_context(OpenBag(files, strict))
         indexed = files.index is not None and files.index.exists()
         if not file_size(files.data) and not (indexed and file_size(files.index)):
             if self._lock:  # Checksums outlive a sealed bag that was deleted to start again.
                 files.sums.unlink(missing_ok=True)
             return None
         try:
-            return stack.enter_context(OpenBag(files))
+            return stack.enter_context(OpenBag(files, strict))
         except FileNotFoundError:
             raise FileExistsError(
                 f"{files.index} belongs to {files.data}, which is missing. Put that back, or "
@@ -93,28 +116,37 @@ class GroupWriter:
             self._foreign = True  # Perhaps a first write that never reached its index.
             return None
 
+    def _claim_leftovers(
+        self,
+        files: Sequence[BagFiles],
+        found: list[OpenBag | None],
+        counts: list[int],
+        repair: bool,
+    ) -> None:
+        """Decide whether what lies past the last whole row is ours to drop."""
+        if not (self._lock and self._folder):
+            return
+        for each, bag, count in zip(files, found, counts, strict=True):
+            if bag and bag.layout != "idx" and not file_size(each.index):
+                each.index.unlink(missing_ok=True)  # Beside our mark, a stray one would count.
+            if bag and bag.layout == "idx" and not self._lock.marked:
+                # Part of an index entry shows that a write was cut off, but only for its own data.
+                unindexed = bag.data.size > bag.nbytes and not bag.table.size % 8
+                self._foreign |= unindexed or bag.records > count
+        self._foreign &= not repair
+        if not self._foreign:
+            self._lock.mark()
+        paths = [path for each in files for path in (each.data, each.index, each.sums)]
+        remove_drafts(self._folder, (path.name for path in paths))
+
     def _open(
         self,
         files: Sequence[BagFiles],
         found: list[OpenBag | None],
+        counts: list[int],
         layout: Layout | None,
         checksums: bool,
-        repair: bool,
     ) -> None:
-        counts = [bag.records if bag else 0 for bag in found]
-        if self._aligned:
-            counts = [min(counts)] * len(counts)
-        if self._lock and self._folder:
-            unsealed = [bag for bag in found if bag and bag.layout == "idx"]
-            # Part of an index entry proves a write was cut off, as a dead writer's mark does.
-            if not (self._lock.marked or any(bag.table.size % 8 for bag in unsealed)):
-                self._foreign |= any(bag.data.size > bag.nbytes for bag in unsealed)
-                self._foreign |= counts != [bag.records if bag else 0 for bag in found]
-            self._foreign &= not repair
-            if not self._foreign:
-                self._lock.mark()
-            paths = [path for each in files for path in (each.data, each.index, each.sums)]
-            remove_drafts(self._folder, (path.name for path in paths))
         self.tips: list[Tip] = []
         for each, bag, count in zip(files, found, counts, strict=True):
             kind = LocalAppender if self._lock else StreamAppender
@@ -122,42 +154,42 @@ class GroupWriter:
             appender = kind(each, kept or layout or "idx")
             self._bags.append(appender)
             self.tips.append(appender.open(bag, count, checksums))
+        self.committed = counts[-1]
         if not self._foreign:
             self._drop_leftovers()
 
     def __len__(self) -> int:
-        return self.tips[-1].records + len(self.rows)
+        return self.committed + len(self.rows)
 
     @property
     def size(self) -> int:
         """The bytes of the records and their tables, with those not yet flushed."""
         zeros = sum(bag.layout == "tail-zero" for bag in self._bags)
-        return self.pending_bytes + 8 * zeros + sum(t.nbytes + 8 * t.records for t in self.tips)
+        waiting = BUFFER_BYTES - self.room if self.rows else 0
+        return waiting + 8 * zeros + sum(t.nbytes + 8 * t.records for t in self.tips)
 
     def check_open(self) -> None:
         """Raise unless this process may write."""
         if self.closed:
             raise ValueError("This writer is closed.")
-        if self._pid != os.getpid():
+        if self.inherited:
             raise ValueError("A writer cannot be used after a fork. Open one in this process.")
 
     def append(self, row: Any, nbytes: int, flush: bool) -> int:
         """Add a row and return its index. If a write fails, the row is not added."""
         with self.mutex:
-            self.check_open()
-            index = len(self)
+            if self.closed or self.inherited:
+                self.check_open()
+            index = self.committed + len(self.rows)
             self.rows.append(row)
-            self.pending_bytes += nbytes
+            self.room -= nbytes
             # A column that is ahead is compared at once, so that the error names the datapoint.
-            if flush or self.pending_bytes > BUFFER_BYTES or (self._foreign and self._bags[1:]):
+            if flush or self.room < 0 or (self._foreign and self._bags[1:]):
                 try:
                     self._commit()
-                except Exception as error:
-                    if self.tips[-1].records > index:
-                        error.add_note(f"Record {index} was stored all the same.")
-                    else:
-                        del self.rows[index - self.tips[-1].records]
-                        self.pending_bytes -= nbytes
+                except Exception:
+                    del self.rows[index - self.committed]
+                    self.room += nbytes
                     raise
             return index
 
@@ -167,7 +199,8 @@ class GroupWriter:
             self.check_open()
             self._commit()
             if sync:
-                for bag in self._bags:
+                for bag, tip in zip(self._bags, self.tips, strict=True):
+                    bag.write_slot(tip)
                     bag.sync()
                 sync_folder(self._folder)
 
@@ -189,14 +222,18 @@ class GroupWriter:
             bags[at].index.write(packed[at][1], 8 * tips[at].records)
         # No call comes between these lines, so Ctrl-C cannot either.
         written = slice(len(rows))
-        self.tips, self.pending_bytes, self._torn = moved, 0, had_leftovers
+        self.tips, self.committed, self._torn = moved, moved[-1].records, had_leftovers
+        self.room = BUFFER_BYTES
         del self.rows[written]
-        for bag, tip in zip(bags, moved):  # noqa: B905
-            bag.write_slot(tip)
-        if had_leftovers and not self._with_leftovers():
-            self._torn = self._foreign = False
-            if self._lock:
-                self._lock.mark()
+        try:
+            for bag, tip in zip(bags, moved):  # noqa: B905
+                bag.write_slot(tip)
+            if had_leftovers and not self._with_leftovers():
+                self._torn = self._foreign = False
+                if self._lock:
+                    self._lock.mark()
+        except OSError:
+            pass  # The rows are stored. The next flush writes a slot again, and `close` reports.
 
     def _with_leftovers(self) -> list[tuple[int, LocalAppender]]:
         return [
@@ -226,18 +263,20 @@ class GroupWriter:
 
     def close(self) -> None:
         """Commit, sync and seal. The files are let go even if that fails."""
-        if self._pid != os.getpid():
+        if self.inherited:
             return
         with self.mutex:
             if self.closed:
                 return
             self.closed, finished = True, False
+            if self._finalizer:
+                self._finalizer.detach()
             try:
                 try:
                     self._commit()
                 finally:
                     self.rows.clear()
-                    self.pending_bytes = 0
+                    self.room = -1
                     if self._torn and not self._foreign:
                         self._drop_leftovers()
                     for bag, tip in zip(self._bags, self.tips, strict=True):

@@ -1,19 +1,25 @@
 """Find a bag's files, tell its layout, and measure what it has committed."""
 
+import bisect
 import contextlib
 import errno
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, Self, get_args
 
 from bagfile import checksums
-from bagfile.checked import RESTORE, Stream, View
+from bagfile.checked import RESTORE, SALVAGE, Stream, View
 from bagfile.checksums import Hashes, Read
 from bagfile.errors import CorruptBagError
-from bagfile.files import AnyPath, File
+from bagfile.files import AnyPath, File, file_size
 
 Layout = Literal["idx", "tail", "tail-zero"]
 
 FOLDER_LOCK = "writer.lock"
+
+
+def is_bagz(path: AnyPath) -> bool:
+    """Tell whether a name has the suffix by which bagz marks compressed records."""
+    return bool(getattr(path, "name", "").endswith(".bagz"))
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +46,8 @@ class BagFiles:
         name = path.name
         if name.endswith((".idx", ".sum", ".lock")):
             raise ValueError(f"{path} has the suffix of a side file. Name the .bag file.")
-        stem = name.rpartition(".")[0] or name
+        # Granular replaces the suffix, so `x.train` and `x.test` have the same index.
+        stem = name if is_bagz(path) else name.rpartition(".")[0] or name
         index, sums = folder / f"{stem}.idx", folder / f"{name}.sum"
         return cls(
             path, index, sums, folder / f"{stem}.idx.lock", folder / f"limits.{name}", layout
@@ -57,7 +64,7 @@ class OpenBag:
     """A bag's open files, and what they held at one moment. One thread at a time may use it.
 
     A writer extends the data, then the table, then the checksums, so they are measured in the
-    opposite order. Unless `strict`, files that are cut short fail only where they are read.
+    opposite order. Unless `strict`, files that are cut short give the records that are left.
     """
 
     layout: Layout
@@ -121,27 +128,46 @@ class OpenBag:
         return file
 
     def _is_stray(self, index: File) -> bool:
-        """Tell whether this is the empty index that Granular 0.24 leaves beside a sealed bag."""
-        if index.size or not self.data.size or self._files.layout == "idx":
+        """Tell whether this index stands beside a sealed bag that it does not belong to."""
+        if not self.data.size or self._files.layout == "idx":
             return False
+        if index.size:  # It may be that of another bag with the same stem.
+            if self.data.name.endswith(".bag") or not (tail := self._find_tail()):
+                return False
+            return _entry(index, max(index.size // 8 * 8 - 8, 0)) not in (self.data.size, tail[0])
+        # Granular 0.24 leaves an empty one. So does our writer, until its first commit.
         if self.slot:
             return self.slot.records > 0
-        if self._files.lock is not None and self._files.lock.exists():
+        if file_size(self._files.lock):
             return False
         return self._find_tail() is not None
 
     def _measure_index(self, index: File, strict: bool) -> None:
-        self.layout, self.table, self.records = "idx", index, index.size // 8
-        if self.slot and self.slot.records >= self.records:
+        self.layout, self.table, entries = "idx", index, index.size // 8
+
+        def end(records: int) -> int:
+            return _entry(index, 8 * records - 8) if records else 0
+
+        if self.slot and self.slot.records >= entries:
             self.records, self.nbytes = self.slot.records, self.slot.nbytes
         else:
-            self.nbytes = _entry(index, 8 * self.records - 8) if self.records else 0
+            self.records, self.nbytes = entries, end(entries)
+        cut = False
         for file, size in (index, 8 * self.records), (self.data, self.nbytes):
-            if strict and file.size < size:
+            if file.size < size and strict:
                 raise CorruptBagError(
                     f"{file.name} should have {size} bytes for {self.records} records, but it has "
-                    f"{file.size}. {RESTORE} To read the records that are left, pass strict=False."
+                    f"{file.size}. {RESTORE} {SALVAGE}"
                 )
+            cut |= file.size < size
+        if cut:
+            self.records = bisect.bisect_right(range(entries + 1), self.data.size, key=end) - 1
+            self.nbytes = end(self.records)
+        if self.slot and self.sums and not strict:
+            left = checksums.whole_blocks(self.slot, self.records, self.nbytes, self.sums.size)
+            lost = max(self.slot.nbytes - left.nbytes, 8 * (self.slot.records - left.records))
+            if cut or lost >= checksums.BLOCK:
+                self.slot = left
 
     def _find_tail(self) -> tuple[int, int] | None:
         """Return the offset and the number of entries of a table at the end of the data."""
@@ -177,6 +203,11 @@ class OpenBag:
         self.layout = "tail-zero" if zero else "tail"
         self.table, self.table_at = data, self.nbytes + 8 * zero
 
+    @property
+    def table_is_a_guess(self) -> bool:
+        """Whether only the file's last bytes say where the table is."""
+        return self.layout != "idx" and not self.slot
+
     def read_table(self, start: int, stop: int) -> bytes:
         """Return unchecked bytes of the table."""
         return self.table.read(self.table_at + start, self.table_at + stop)
@@ -207,49 +238,3 @@ class OpenBag:
 
 def _entry(file: File, offset: int) -> int:
     return int.from_bytes(file.read(offset, offset + 8), "little")
-
-
-@dataclass(frozen=True, slots=True)
-class Bag:
-    """The records that a bag had when it was measured. Holds no open file, and pickles."""
-
-    files: BagFiles
-    records: int
-    nbytes: int
-    leading_zero: bool
-    local: bool
-    strict: bool = True
-
-    @classmethod
-    def measure(cls, files: BagFiles, strict: bool = True) -> Self:
-        """Look at the bag's files now."""
-        with OpenBag(files, strict) as bag:
-            local = bag.data.descriptor is not None
-            return cls(files, bag.records, bag.nbytes, bag.layout == "tail-zero", local, strict)
-
-    @property
-    def size(self) -> int:
-        """The bytes of the records and of their table."""
-        return self.nbytes + 8 * (self.records + self.leading_zero)
-
-    def prefix(self, records: int) -> Self:
-        """Keep only the first records."""
-        if records >= self.records:
-            return self
-        with OpenBag(self.files, self.strict) as bag:
-            return replace(self, records=records, nbytes=bag.end_of(records))
-
-    def open(self) -> OpenBag:
-        """Open the files, which may have grown or been sealed since they were measured."""
-        bag = OpenBag(self.files, self.strict)
-        try:
-            if bag.records < self.records or bag.end_of(self.records) != self.nbytes:
-                raise CorruptBagError(
-                    f"{bag.data.name} should start with {self.records} records of {self.nbytes} "
-                    f"bytes, but it has {bag.records} records of {bag.nbytes} bytes. If it was "
-                    f"replaced after it was opened, open it again. Otherwise: {RESTORE}"
-                )
-        except BaseException:
-            bag.close()
-            raise
-        return bag

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from bagfile import checksums
 from bagfile.appender import STEP, Appender, Tip, chunks
-from bagfile.files import write_file
+from bagfile.files import file_size, write_file
 from bagfile.layout import BagFiles, Layout, OpenBag
 from bagfile.outputs import LocalOutput
 
@@ -36,6 +36,13 @@ class LocalAppender(Appender):
         self._unrecognised = not bag and self._data_path.exists() and not self._index_path.exists()
         if bag and bag.layout != "idx":
             view = bag.view()
+            if bag.table_is_a_guess:
+                view.check_order()
+            if file_size(self._index_path):
+                raise FileExistsError(
+                    f"Cannot append to {self._data_path}: its index would be {self._index_path}, "
+                    "which is another bag's. Rename one of them."
+                )
             write_file(self._index_path, chunks(view.table, 0, 8 * bag.records))
             write_file(self._data_path, chunks(view.data, 0, bag.nbytes))
         self._open_outputs()

@@ -12,12 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from bagfile.arena import ALIGN, Arena, aligned
-from bagfile.checked import GROUP, View
+from bagfile.checked import GROUP, View, check_size
 from bagfile.checksums import BLOCK, Read
 from bagfile.errors import CorruptBagError
 from bagfile.files import File
-from bagfile.layout import Bag
 from bagfile.records import GRID_WIDTH, Ints, Records, words_at
+from bagfile.snapshot import Bag
 
 # Data is checked in spans of 64 KiB, about what one page fault brings in, and tables in groups
 # of 512 entries. A flag says that one is sound; in any other, records are checked one by one.
@@ -115,6 +115,8 @@ class MappedBags:
             sums = _hold(files.sums, copy) if files.sums else None
             whole = files.view(_reader(memory[data]), _reader(memory[table]), sums)
             view = View(whole.data, whole.table, bag.records, bag.nbytes)
+            if files.table_is_a_guess and bag.strict:
+                view.check_order()
             ends = memory[table.start : table.start + 8 * bag.records].cast("Q")
             self._table_at[number] = table.start
             placed = self._placed[number] = Placed(view, ends, data_at, int(self._group_at[number]))
@@ -161,6 +163,9 @@ class MappedBags:
         doubtful = self._doubtful(first, last, sizes)
         if not doubtful.any():
             return
+        largest = int(sizes.argmax())
+        owner = bags if isinstance(bags, int) else bags[largest]
+        check_size(int(sizes[largest]), self.bags[owner].files.data)
         wanted = {*first[doubtful].tolist(), *last[doubtful].tolist()}
         for long in np.flatnonzero(doubtful & (sizes > ALIGN)):
             wanted.update(range(first[long], last[long]))

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from bagfile.checked import Stream, View
-from bagfile.layout import Bag, OpenBag
+from bagfile.layout import OpenBag
 from bagfile.records import Ints, Records
+from bagfile.snapshot import Bag
 
 MAX_IDLE_BAGS = 24
 
@@ -65,19 +66,23 @@ class RangedBags:
     def __init__(self, bags: Sequence[Bag], cache_index: bool) -> None:
         self.bags = bags
         self._cache_index = cache_index
-        self._cached: dict[int, View] = {}
+        self._cached: dict[int, View | None] = {}
         self._token = object()
         weakref.finalize(self, _idle.release, self._token)
 
     def _view(self, number: int, files: OpenBag) -> View:
+        bag, first_use = self.bags[number], number not in self._cached
         view = self._cached.get(number) or files.view()
-        if self._cache_index and number not in self._cached:
+        if first_use and self._cache_index:
             table = memoryview(files.read_table(0, 8 * files.records))
             sums = memoryview(files.sums.read(0, files.sums.size) if files.sums else b"")
             view = files.view(table=lambda a, b: table[a:b], sums=lambda a, b: sums[a:b])
-            self._cached[number] = view
+        if first_use:
+            if files.table_is_a_guess and bag.strict:
+                view.check_order()
+            self._cached[number] = view if self._cache_index else None
         data = Stream(view.data.name, view.data.part, files.data.read, view.data.hashes)
-        return View(data, view.table, self.bags[number].records, self.bags[number].nbytes)
+        return View(data, view.table, bag.records, bag.nbytes)
 
     def read(self, bag: int, record: int) -> bytes:
         """Return one record. The caller has checked that it exists."""

@@ -9,13 +9,16 @@ from typing import Any, Self, TypeAlias, overload
 
 import numpy as np
 
+from bagfile import zstd
 from bagfile.arena import CAN_MAP
+from bagfile.errors import CorruptBagError, LimitError
 from bagfile.files import AnyPath, as_path
 from bagfile.indices import is_single, many_indices, one_index
-from bagfile.layout import Bag, BagFiles, Layout
+from bagfile.layout import BagFiles, Layout, is_bagz
 from bagfile.mapped import MappedBags
 from bagfile.ranged import RangedBags
 from bagfile.records import Ints, Records
+from bagfile.snapshot import Bag
 
 Bags: TypeAlias = MappedBags | RangedBags
 
@@ -49,7 +52,8 @@ class BagReader:
         single_file: Expect the table at the end of the bag, and ignore any index file.
         layout: `"idx"`, `"tail"` or `"tail-zero"`. By default the files tell. Pass `"tail"`
             for a bag from bagz whose first record is empty.
-        strict: Refuse a bag that is cut short, instead of only its missing records.
+        strict: Refuse a bag that is cut short, instead of reading the records that are left.
+        compressed: Whether each record is a Zstandard frame. By default, for a `.bagz` file.
     """
 
     def __init__(
@@ -63,6 +67,7 @@ class BagReader:
         bag_source: AnyPath | bytes = None,
         layout: Layout | None = None,
         strict: bool = True,
+        compressed: bool | None = None,
     ) -> None:
         if (source is None) == (bag_source is None):
             raise TypeError("BagReader needs one source: a path, or the bytes of a bag.")
@@ -76,6 +81,9 @@ class BagReader:
         self._bag = Bag.measure(files, strict)
         self._cache_index = cache_index is not False
         self._cache_data = cache_data or isinstance(files.data, bytes)
+        self._compressed = is_bagz(files.data) if compressed is None else compressed
+        if self._compressed:
+            zstd.library()
         self._attach(self._cache_data)
 
     def _attach(self, cache_data: bool) -> None:
@@ -84,7 +92,7 @@ class BagReader:
         if isinstance(bags, MappedBags):
             self._ends = bags.place(0).ends
             self._memory, self._groups, self._spans = bags.memory, bags.groups, bags.spans
-            self._mapped_length = self._bag.records
+            self._mapped_length = 0 if self._compressed else self._bag.records
 
     def _open_bags(self) -> Bags:
         try:
@@ -113,14 +121,27 @@ class BagReader:
 
     def __getitem__(self, index: Any) -> bytes | list[bytes]:
         """Return one record, or a list of them for a slice, a range or a list of indices."""
-        # MappedBags.read, inlined for a short record: a call would cost a fifth of the time.
+        # MappedBags.read, inlined: a call would cost a fifth of the time.
         if type(index) is int and 0 < index < self._mapped_length and self._groups[index >> 9]:
-            start, stop = self._ends[index - 1], self._ends[index]
-            if stop - start < 65536 and self._spans[start >> 16] and self._spans[stop >> 16]:
+            start, stop, spans = self._ends[index - 1], self._ends[index], self._spans
+            if (
+                spans[start >> 16] and spans[stop >> 16]
+                if stop - start < 65536
+                else spans.find(b"\0", start >> 16, (stop >> 16) + 1) < 0
+            ):
                 return self._memory[start:stop]
-        if is_single(index):
-            return self._open_bags().read(0, one_index(index, self._bag.records))
-        return self.take(index).tolist()
+        if not is_single(index):
+            return self.take(index).tolist()
+        index = one_index(index, self._bag.records)
+        record = self._open_bags().read(0, index)
+        return self._decompress(index, record) if self._compressed else record
+
+    def _decompress(self, index: int, frame: bytes | memoryview) -> bytes:
+        try:
+            return zstd.decompress(frame)
+        except ValueError as error:
+            kind = LimitError if isinstance(error, LimitError) else CorruptBagError
+            raise kind(f"Cannot read record {index} of {self._bag.files.data}. {error}") from None
 
     def __iter__(self) -> Iterator[bytes]:
         step = max(min(1024, (len(self) << 20) // (self.size + 1)), 1)
@@ -129,7 +150,11 @@ class BagReader:
 
     def take(self, indices: slice | Sequence[int] | Ints) -> Records:
         """Locate and check many records, without making an object for each."""
-        return self._open_bags().take(0, many_indices(indices, self._bag.records))
+        numbers = many_indices(indices, self._bag.records)
+        records = self._open_bags().take(0, numbers)
+        if self._compressed:
+            return Records.of(list(map(self._decompress, numbers.tolist(), records)))
+        return records
 
     def copy(self) -> Self:
         """Return an independent reader of the same records."""
@@ -148,10 +173,10 @@ class BagReader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __getstate__(self) -> tuple[Bag, bool, bool]:
-        return self._bag, self._cache_index, self._cache_data
+    def __getstate__(self) -> tuple[Bag, bool, bool, bool]:
+        return self._bag, self._cache_index, self._cache_data, self._compressed
 
-    def __setstate__(self, state: tuple[Bag, bool, bool]) -> None:
-        self._bag, self._cache_index, self._cache_data = state
+    def __setstate__(self, state: tuple[Bag, bool, bool, bool]) -> None:
+        self._bag, self._cache_index, self._cache_data, self._compressed = state
         # Copies of a local bag share the system's page cache, instead of each holding it all.
         self._attach(self._cache_data and not self._bag.local)

@@ -1,13 +1,14 @@
 """Write one bag."""
 
 import warnings
-import weakref
 from dataclasses import replace
 from typing import Self
 
+from bagfile import zstd
+from bagfile.checked import check_size
 from bagfile.files import AnyPath, as_path, make_folder, on_disk
-from bagfile.group import BUFFER_BYTES, GroupWriter
-from bagfile.layout import BagFiles, Layout
+from bagfile.group import GroupWriter
+from bagfile.layout import BagFiles, Layout, is_bagz
 
 _VERSIONS: dict[int | None, Layout | None] = {None: None, 1: "tail-zero", 2: "tail"}
 
@@ -34,7 +35,8 @@ def as_bytes(value: object) -> bytes:
 class BagWriter:
     """Appends records to a bag: `x.bag`, its index `x.idx` and its checksums `x.bag.sum`.
 
-    Only one writer can have a bag open. What it has flushed survives a kill.
+    A path that ends in `.bagz` gives bagz's compressed file. Only one writer can have a bag
+    open. What it has flushed survives a kill.
 
     Args:
         filepath: A path, or a path object of your own. Missing folders are made.
@@ -44,7 +46,7 @@ class BagWriter:
         append: For a bag that has records: True continues it, False refuses, and the default
             continues it with a warning.
         checksums: Write the checksum file.
-        repair: Drop the leftovers of a write that another program did not finish.
+        repair: Drop what another program's interrupted write, or a loss of power, left half done.
     """
 
     def __init__(
@@ -64,11 +66,18 @@ class BagWriter:
             idx_path, version = None, idx_path
         if version not in _VERSIONS or (version and idx_path is not None):
             raise ValueError(f"version must be 1 or 2, with no idx_path, but got {version!r}.")
-        files = _name_files(as_path(bag_path if filepath is None else filepath), idx_path, version)
+        path = as_path(bag_path if filepath is None else filepath)
+        # Values of this type are stored as they are.
+        self._ready: type | None = bytes
+        if is_bagz(path):
+            zstd.library()
+            self._ready, version = None, version or 2
+        files = _name_files(path, idx_path, version)
         self._group = group = GroupWriter(
             [files], _VERSIONS[version], lambda rows, _: [rows], checksums=checksums, repair=repair
         )
-        self._finalizer = weakref.finalize(self, group.close)
+        group.close_with(self)
+        self._path = path
         try:
             confirm_append(files.data, len(group), append)
         except BaseException:
@@ -93,15 +102,17 @@ class BagWriter:
 
         With `flush=False`, records wait in memory until about 1 MiB of them is there.
         """
-        group = self._group
-        if type(value) is not bytes:
+        if type(value) is not self._ready:
             value = as_bytes(value)
-        pending = group.pending_bytes + len(value) + 8
-        if flush or pending > BUFFER_BYTES or group.closed:
-            return group.append(value, len(value) + 8, flush)
+            if value and not self._ready:
+                value = zstd.compress(value)
+        group, nbytes = self._group, len(value) + 8
+        if flush or nbytes > group.room or nbytes > 65536:
+            check_size(len(value), self._path)
+            return group.append(value, nbytes, flush)
         group.rows.append(value)
-        group.pending_bytes = pending
-        return group.tips[0][0] + len(group.rows) - 1
+        group.room -= nbytes
+        return group.committed + len(group.rows) - 1
 
     def flush(self, sync: bool = False) -> None:
         """Make the records survive this process and, with `sync`, a loss of power."""
@@ -109,7 +120,7 @@ class BagWriter:
 
     def close(self) -> None:
         """Flush, sync, and let another writer in. Closing again does nothing."""
-        self._finalizer()
+        self._group.close()
 
     def __enter__(self) -> Self:
         return self

@@ -6,6 +6,7 @@ from granular import formats as formats
 from granular import sources
 from granular.codecs import Codec, decoders, encoders, hookimpl
 from granular.dataset import DatasetReader, DatasetWriter
+from granular.joined import join
 from granular.loader import Loader
 from granular.ragged import Ragged
 from granular.sharded import ShardedDatasetReader, ShardedDatasetWriter
@@ -30,6 +31,7 @@ __all__ = [
     "decoders",
     "encoders",
     "hookimpl",
+    "join",
     "limits",
     "sources",
 ]

@@ -1,23 +1,23 @@
 """A dataset in one folder: a spec, and a bag for each key."""
 
-import weakref
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
 
 from bagfile.columns import AnyPath, as_path, confirm_append
 from granular import codecs
 from granular.storage.column import Decoders
-from granular.storage.encoding import Encoders, RowEncoder
+from granular.storage.encoding import Encoders, Options, Row
 from granular.storage.folder import FolderWriter, Layout
 from granular.storage.listing import shard_folder
-from granular.storage.reader import Options, Reader
+from granular.storage.reader import Reader
 from granular.storage.shard import Shard
-from granular.storage.spec import SPEC_FILE, Spec, check_spec, read_spec
+from granular.storage.spec import SPEC_FILE, read_spec
+from granular.storage.stored import ReadOptions, StoredReader
+from granular.storage.writer import Writer
 
 __all__ = ["DatasetReader", "DatasetWriter", "Reader"]
 
 
-class DatasetWriter:
+class DatasetWriter(Writer):
     """Appends datapoints to a dataset. What it has flushed survives a kill.
 
     Args:
@@ -25,12 +25,13 @@ class DatasetWriter:
         spec: The type of each key, such as `{"label": "int", "frames": "jpg[]"}`.
         encoders: From type name to a function that gives bytes. By default the installed
             codecs; None takes values that are bytes already.
+        options: Each key's options for its encoder, such as `{"frames": {"quality": 90}}`.
         append: For a dataset that has datapoints: True continues it, False refuses, and the
             default continues it with a warning.
         layout: `"refs"`, which Granular 0.21 reads and sequences need, or `"columns"`, which
             Granular 0.24 reads. By default, columns unless the spec has a sequence.
         checksums: Write a checksum file beside each bag.
-        repair: Drop the leftovers of a write that another program did not finish.
+        repair: Drop what another program's interrupted write, or a loss of power, left half done.
     """
 
     def __init__(
@@ -39,61 +40,40 @@ class DatasetWriter:
         spec: Mapping[str, str],
         encoders: Encoders = codecs.encoders,
         *,
+        options: Options = None,
         append: bool | None = None,
         layout: Layout | None = None,
         checksums: bool = True,
         repair: bool = False,
     ) -> None:
-        directory, self._spec = as_path(directory), check_spec(spec)
-        self._encode = RowEncoder(self._spec, encoders)
+        super().__init__(spec, encoders, options)
+        directory = as_path(directory)
         if not append and (found := read_spec(directory)) == self._spec:
-            confirm_append(directory, Shard.measure(directory, found, True).length, append)
+            confirm_append(directory, Shard.measure(directory, found, False).length, append)
         folder = FolderWriter(directory, self._spec, layout, checksums, repair)
         self._group, self._row_bytes = folder.group, folder.row_bytes
-        self._finalizer = weakref.finalize(self, self._group.close)
-
-    @property
-    def spec(self) -> Spec:
-        """The type of each key."""
-        return dict(self._spec)
+        self._group.close_with(self)
 
     @property
     def size(self) -> int:
-        """The bytes of the records and of their tables, with those not yet flushed."""
         return self._group.size
-
-    @property
-    def closed(self) -> bool:
-        """Whether `close` has been called."""
-        return self._group.closed
 
     def __len__(self) -> int:
         return len(self._group)
 
-    def append(self, value: Mapping[str, Any], flush: bool = True) -> int:
-        """Add a datapoint and return its index. If this raises, it was not added.
-
-        With `flush=False`, datapoints wait in memory until about 1 MiB of them is there.
-        """
-        row, nbytes = self._encode(value)
+    def _add(self, row: Row, nbytes: int, flush: bool) -> int:
         return self._group.append(row, nbytes + self._row_bytes, flush)
 
     def flush(self, sync: bool = False) -> None:
-        """Make the datapoints survive this process and, with `sync`, a loss of power."""
         self._group.flush(sync)
 
     def close(self) -> None:
         """Flush, sync, and let another writer in. Closing again does nothing."""
-        self._finalizer()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+        self.closed = True
+        self._group.close()
 
 
-class DatasetReader(Reader):
+class DatasetReader(StoredReader):
     """Reads a dataset in one folder.
 
     Args:
@@ -104,7 +84,7 @@ class DatasetReader(Reader):
         cache_keys: Keys to read into memory now.
         parallel: Read and decode a datapoint's keys in threads.
         pool_name: The name of those threads.
-        strict: Refuse a dataset whose files are cut short, instead of only what they lack.
+        strict: Refuse a dataset whose files are cut short, instead of reading what is left.
     """
 
     def __init__(
@@ -124,5 +104,5 @@ class DatasetReader(Reader):
             sharded = shard_folder(directory, 0).exists()
             advice = "It is sharded: use granular.open." if sharded else "Check the path."
             raise FileNotFoundError(f"{directory} has no {SPEC_FILE}. {advice}")
-        options = Options(decoders, cache_index, cache_keys, parallel, pool_name)
+        options = ReadOptions(decoders, cache_index, cache_keys, parallel, pool_name)
         super().__init__([Shard.measure(directory, spec, strict)], options)

@@ -3,21 +3,22 @@
 import itertools
 import math
 import operator
+import os
 import threading
-import weakref
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any
 
 from bagfile.columns import FOLDER_LOCK, AnyPath, as_path, confirm_append, make_folder
 from granular import codecs
 from granular.dataset import DatasetReader
 from granular.storage import listing
 from granular.storage.column import Decoders
-from granular.storage.encoding import Encoders, RowEncoder
+from granular.storage.encoding import Encoders, Options, Row
 from granular.storage.folder import FolderWriter, Layout, existing_refs, wants_refs
-from granular.storage.reader import Options, Reader
 from granular.storage.shard import bag_files
-from granular.storage.spec import SPEC_FILE, Spec, check_spec, read_spec
+from granular.storage.spec import SPEC_FILE, read_spec
+from granular.storage.stored import ReadOptions, StoredReader
+from granular.storage.writer import Writer
 
 __all__ = ["ShardedDatasetReader", "ShardedDatasetWriter", "open"]
 
@@ -35,7 +36,7 @@ def _refuse_plain(directory: AnyPath, remedy: str) -> None:
         raise ValueError(f"{directory} holds a dataset that is not sharded. Use {remedy}.")
 
 
-class ShardedDatasetWriter:
+class ShardedDatasetWriter(Writer):
     """Appends datapoints to shard `shardstart`, and moves on by `shardstep` as each fills.
 
     Several writers can share a folder, each with its own `shardstart` below a common
@@ -58,21 +59,21 @@ class ShardedDatasetWriter:
         shardstep: int = 1,
         *,
         shardsize: int | None = None,
+        options: Options = None,
         append: bool | None = None,
         layout: Layout | None = None,
         checksums: bool = True,
         repair: bool = False,
     ) -> None:
-        self._directory, self._spec = as_path(directory), check_spec(spec)
-        self._encode = RowEncoder(self._spec, encoders)
+        super().__init__(spec, encoders, options)
+        self._directory = as_path(directory)
         self._shardlen = math.inf if shardlen is None else _at_least("shardlen", shardlen, 1)
         self._shardsize = math.inf if shardsize is None else _at_least("shardsize", shardsize, 1)
         self._start = self._number = _at_least("shardstart", shardstart, 0)
         self._step = _at_least("shardstep", shardstep, 1)
         self._checksums, self._repair = checksums, repair
-        self._mutex = threading.RLock()
+        self._mutex, self._pid = threading.RLock(), os.getpid()
         self._folder: FolderWriter | None = None
-        self._closed = False
         # The totals of our shards, but for the open one.
         self._length = self._size = self._shards = 0
         _refuse_plain(self._directory, "DatasetWriter")
@@ -94,8 +95,11 @@ class ShardedDatasetWriter:
         """Count the shards that are ours already, and open the last unless it is full."""
         shards = []
         for number in itertools.count(self._start, self._step):
-            exists = listing.shard_folder(self._directory, number).exists()
-            if not (shard := exists and listing.measure_shard(self._directory, number, True)):
+            exists, strict = (
+                listing.shard_folder(self._directory, number).exists(),
+                not self._repair,
+            )
+            if not (shard := exists and listing.measure_shard(self._directory, number, strict)):
                 break
             shards.append(shard)
         if self._start == 0 and self._step == 1:
@@ -104,7 +108,9 @@ class ShardedDatasetWriter:
         last = shards[-1] if shards else None
         # A killed writer's last shard is opened even if full, so that closing it seals it.
         reopen = last and (
-            not self._is_full(last.length, last.size) or (last.folder / FOLDER_LOCK).exists()
+            self._repair
+            or not self._is_full(last.length, last.size)
+            or (last.folder / FOLDER_LOCK).exists()
         )
         done = shards[:-1] if reopen else shards
         self._shards, self._number = len(done), self._start + self._step * len(done)
@@ -120,14 +126,14 @@ class ShardedDatasetWriter:
         listing.remove_list(self._directory)
         path = listing.shard_folder(self._directory, self._number)
         self._folder = FolderWriter(path, self._spec, self._layout, self._checksums, self._repair)
-        self._finalizer = weakref.finalize(self, self._folder.group.close)
+        self._folder.group.close_with(self)
         return self._folder
 
     def _close_shard(self) -> None:
         if self._folder:
             group = self._folder.group
             try:
-                self._finalizer()
+                group.close()
             finally:
                 self._length, self._size = self._length + len(group), self._size + group.size
                 self._folder, self._number = None, self._number + self._step
@@ -139,11 +145,6 @@ class ShardedDatasetWriter:
         if group is not None and self._is_full(len(group), group.size if by_size else 0):
             group.flush()  # If the disk is full, the rows stay here for another try.
             self._close_shard()
-
-    @property
-    def spec(self) -> Spec:
-        """The type of each key."""
-        return dict(self._spec)
 
     @property
     def size(self) -> int:
@@ -161,17 +162,10 @@ class ShardedDatasetWriter:
         full = self._folder and self._is_full(len(self._folder.group), self._folder.group.size)
         return self._number + (self._step if full else 0)
 
-    @property
-    def closed(self) -> bool:
-        """Whether `close` has been called."""
-        return self._closed
-
     def __len__(self) -> int:
         return self._length + (len(self._folder.group) if self._folder else 0)
 
-    def append(self, value: Mapping[str, Any], flush: bool = True) -> int:
-        """Add a datapoint and return its index among this writer's. If this raises, it was not."""
-        row, nbytes = self._encode(value)
+    def _add(self, row: Row, nbytes: int, flush: bool) -> int:
         with self._mutex:
             self._require_open()
             # A full shard is closed now and not earlier, so that a failure adds no datapoint.
@@ -190,11 +184,10 @@ class ShardedDatasetWriter:
         return self._open_shard()
 
     def _require_open(self) -> None:
-        if self._closed:
+        if self.closed:
             raise ValueError("This writer is closed.")
 
     def flush(self, sync: bool = False) -> None:
-        """Make the datapoints survive this process and, with `sync`, a loss of power."""
         with self._mutex:
             self._require_open()
             if self._folder:
@@ -203,23 +196,19 @@ class ShardedDatasetWriter:
     def close(self) -> None:
         """Flush and sync, and list the shards if they are all this writer's."""
         with self._mutex:
-            if self._closed:
+            if self.closed:
                 return
-            self._closed = True
+            self.closed = True
+            if self._pid != os.getpid():
+                return
             if self._start == 0 and not self.shards:
                 self._open_shard()  # An empty dataset still has a spec.
             self._close_shard()
             if (self._start, self._step) == (0, 1) and self._checksums:
                 listing.list_if_complete(self._directory, self._shards)
 
-    def __enter__(self) -> Self:
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-
-class ShardedDatasetReader(Reader):
+class ShardedDatasetReader(StoredReader):
     """Reads every `shardstep`-th shard from `shardstart`, as one dataset.
 
     Args:
@@ -252,7 +241,7 @@ class ShardedDatasetReader(Reader):
                     f"{directory} is not a dataset: it has no {SPEC_FILE}, and no shard folders "
                     "such as 000000. Check the path."
                 )
-        super().__init__(shards, Options(decoders, cache_index, cache_keys, parallel))
+        super().__init__(shards, ReadOptions(decoders, cache_index, cache_keys, parallel))
 
     @property
     def shards(self) -> int:

@@ -6,18 +6,17 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from bagfile import CorruptBagError, Records
+from bagfile import CorruptBagError, LimitError, Records
 from bagfile.columns import Bags, Ints
 from granular.codecs import Codec, find_decoder
 from granular.ragged import Ragged
 from granular.storage.legacy import find_old_decoder
+from granular.storage.selection import Window
 from granular.storage.spec import is_sequence, item_type
 
 Decoders = Mapping[str, Any] | None
 # The shard of each record, or the one shard of them all.
 Shards = Ints | int
-# Which items of a sequence to read. None is all of them.
-Window = slice | range | None
 
 _RAW = Codec("bytes", encode=bytes, decode=bytes, decode_many=Records.tolist)
 
@@ -45,6 +44,7 @@ class Column:
         eras = {bag.leading_zero for bag in bags.bags}
         codecs = {old: _find_codec(key, item_type(type_name), decoders, old) for old in eras}
         self.codecs = [codecs[bag.leading_zero] for bag in bags.bags]
+        self.sliceable = not self.sequence and all(c.decode_part for c in codecs.values())
         self._mixed = len({codec.decode for codec in codecs.values()}) > 1
 
     def check_refs(self, shards: Shards, first: Ints, counts: Ints) -> None:
@@ -60,36 +60,55 @@ class Column:
         except Exception as error:
             self._blame(error, shard, record)
 
-    def each(self, shards: Shards, numbers: Ints) -> list[Any]:
-        """Return some values, exactly as `one` would."""
-        return self._decode_each(self.bags.take(shards, numbers), shards, numbers)
+    def each(self, shards: Shards, numbers: Ints, part: Window = None) -> list[Any]:
+        """Return some values, exactly as `one` would, or the same part of each."""
+        return self._decode_each(self.bags.take(shards, numbers), shards, numbers, part)
 
-    def batch(self, shards: Shards, numbers: Ints) -> Any:
+    def batch(self, shards: Shards, numbers: Ints, part: Window = None) -> Any:
         """Return some values as one array or `Ragged` where the codec can, or else as a list."""
         records = self.bags.take(shards, numbers)
         codec = self.codecs[0]
-        if codec.decode_many and len(records) and not self._mixed:
+        if codec.decode_many and len(records) and part is None and not self._mixed:
             # If it fails, decoding singly finds the record to blame.
             with contextlib.suppress(Exception):
                 if (values := codec.decode_many(records)) is not None:
                     return values
-        return self._decode_each(records, shards, numbers)
+        values = self._decode_each(records, shards, numbers, part)
+        if codec.installed and _agree(values) and len({value.shape for value in values}) == 1:
+            return np.stack(values, dtype=values[0].dtype)
+        return values
 
-    def _decode_each(self, records: Records, shards: Shards, numbers: Ints) -> list[Any]:
+    def no_values(self) -> Any:
+        """Return an empty batch with the dtype of the first stored value, if that gives one."""
+        for shard in np.flatnonzero(self._counts)[:1].tolist():
+            with contextlib.suppress(CorruptBagError):
+                if isinstance(first := self.batch(shard, np.zeros(1, np.int64)), np.ndarray):
+                    return first[:0]
+        return []
+
+    def _decode_each(
+        self, records: Records, shards: Shards, numbers: Ints, part: Window
+    ) -> list[Any]:
         values: list[Any] = []
         owners = [shards] * len(numbers) if isinstance(shards, int) else shards.tolist()
         try:
             for shard, view in zip(owners, records, strict=True):
-                values.append(self.codecs[shard].decode(view.tobytes()))
+                codec = self.codecs[shard]
+                if part is not None and codec.decode_part:
+                    values.append(codec.decode_part(view, part))
+                else:
+                    values.append(codec.decode(view.tobytes()))
         except Exception as error:
-            self._blame(error, owners[len(values)], int(numbers[len(values)]))
+            misindexed = part is not None and isinstance(error, IndexError)
+            self._blame(error, owners[len(values)], int(numbers[len(values)]), misindexed)
         return values
 
-    def _blame(self, error: Exception, shard: int, record: int) -> NoReturn:
+    def _blame(self, error: Exception, shard: int, record: int, callers: bool = False) -> NoReturn:
         codec = self.codecs[shard]
         where = f"record {record} of {self.bags.bags[shard].files.data} as {codec.name!r}"
-        if codec.installed and not isinstance(error, MemoryError | ImportError):
-            raise CorruptBagError(f"Cannot decode {where}: {error}") from error
+        if codec.installed and not (callers or isinstance(error, MemoryError | ImportError)):
+            kind = LimitError if isinstance(error, LimitError) else CorruptBagError
+            raise kind(f"Cannot decode {where}: {error}") from error
         error.add_note(f"Raised while decoding {where}, for the key {self.key!r}.")
         raise error
 
@@ -101,7 +120,7 @@ def as_column(values: Any, ragged: bool) -> Any:
     if isinstance(values, np.ndarray):
         shapes = np.tile(np.array(values.shape[1:], np.int64), (len(values), 1))
         return Ragged(values.reshape(-1), shapes)
-    if isinstance(values, list) and values and _agree(values):
+    if isinstance(values, list) and _agree(values):
         return Ragged.fromlist(values)
     return values
 

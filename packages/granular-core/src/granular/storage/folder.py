@@ -4,20 +4,24 @@ import functools
 from collections.abc import Sequence
 from typing import Literal
 
+from bagfile import CorruptBagError
 from bagfile.columns import (
+    SALVAGE,
     AnyPath,
     Bag,
     GroupWriter,
     Tip,
     file_size,
+    is_local,
     make_folder,
     on_disk,
+    remove_drafts,
     sync_folder,
 )
 from granular.storage.encoding import Row
 from granular.storage.listing import is_shard_name, remove_list, shard_folder
 from granular.storage.refs import Refs
-from granular.storage.shard import bag_files, has_refs
+from granular.storage.shard import Shard, bag_files, has_refs
 from granular.storage.spec import (
     SPEC_FILE,
     Spec,
@@ -73,7 +77,7 @@ class FolderWriter:
         refs = existing_refs(folder, found, spec, layout) if found else wants_refs(spec, layout)
         files = bag_files(folder, spec, refs)
         if found and refs:
-            _refuse_old_encodings(spec, {key: Bag.measure(files[key]) for key in spec})
+            _refuse_old_encodings(spec, Shard.measure(folder, spec, strict=not repair).bags)
         if not found:
             _refuse_other_data(folder, [each.data for each in files.values()])
             make_folder(folder)
@@ -89,6 +93,7 @@ class FolderWriter:
             must_exist=bool(found),
             checksums=checksums,
             repair=repair,
+            length=functools.partial(_sound_length, folder, spec, repair) if found else None,
         )
         try:
             # Look again, now that the folder is locked.
@@ -97,11 +102,24 @@ class FolderWriter:
             else:
                 write_spec(folder, spec)
                 sync_folder(getattr(folder, "parent", None))
+            if is_local(folder):
+                remove_drafts(folder, [SPEC_FILE])
             if is_shard_name(folder.name) and hasattr(folder, "parent"):
                 remove_list(folder.parent)
         except BaseException:
             self.group.close()
             raise
+
+
+def _sound_length(folder: AnyPath, spec: Spec, repair: bool) -> int:
+    """Return how many references to keep. One that dangles would come to mean a new record."""
+    shard = Shard.measure(folder, spec, strict=not repair)
+    if shard.referable() < shard.length:
+        raise CorruptBagError(
+            f"{folder} has {shard.length} datapoints, but the records of only "
+            f"{shard.referable()}. Restore it from a copy. {SALVAGE}"
+        )
+    return shard.length
 
 
 def _refuse_other_data(folder: AnyPath, bags: list[AnyPath]) -> None:
@@ -117,8 +135,8 @@ def _refuse_other_data(folder: AnyPath, bags: list[AnyPath]) -> None:
 
 def _refuse_old_encodings(spec: Spec, bags: dict[str, Bag]) -> None:
     """Integers in the oldest layout are unsigned, so ours would be misread among them."""
-    for key, bag in bags.items():
-        if bag.leading_zero and item_type(spec[key]) == "int":
+    for key, type_name in spec.items():
+        if (bag := bags[key]).leading_zero and item_type(type_name) == "int":
             raise ValueError(
                 f"Cannot append to {bag.files.data}: Granular wrote it before 0.20, when 'int' had "
                 "another encoding. Copy its datapoints to a new dataset."

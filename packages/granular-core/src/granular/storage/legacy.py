@@ -40,12 +40,13 @@ def find_old_decoder(key: str, type_name: str, table: Mapping[str, Any]) -> Code
             codec,
             decode=functools.partial(_any_array, codec),
             decode_many=functools.partial(_current_arrays, codec),
+            decode_part=lambda record, index: _any_array(codec, bytes(record))[index],
         )
     return codec
 
 
 def _only(codec: Codec, decode: Callable[[bytes], Any]) -> Codec:
-    return replace(codec, decode=decode, decode_many=None)
+    return replace(codec, decode=decode, decode_many=None, decode_part=None)
 
 
 def _array(data: bytes, dtype_name: str, sizes: Any) -> Any:

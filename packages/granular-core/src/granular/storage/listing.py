@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from bagfile import CorruptBagError
-from bagfile.columns import AnyPath, Bag, file_size, is_local, write_file
+from bagfile.columns import AnyPath, Bag, file_size, is_local, remove_drafts, write_file
 from granular.storage.shard import Shard, bag_files
 from granular.storage.spec import SPEC_FILE, parse_spec, read_json, read_spec, require_same_spec
 
@@ -89,8 +89,8 @@ def _require_complete(directory: AnyPath, present: list[int], listed: int) -> No
         )
 
 
-def _row(shard: Shard) -> list[list[int]]:
-    return [[bag.records, bag.nbytes, int(bag.leading_zero)] for bag in shard.bags.values()]
+def _row(shard: Shard) -> list[list[Any]]:
+    return [[b.records, b.nbytes, b.fingerprint, b.leading_zero] for b in shard.bags.values()]
 
 
 class _List:
@@ -99,7 +99,7 @@ class _List:
     def __init__(self, directory: AnyPath) -> None:
         self._directory = directory
         self._path = shard_folder(directory, 0) / LIST_FILE
-        self._rows: list[list[list[int]]] = []
+        self._rows: list[list[list[Any]]] = []
         try:
             found: Any = read_json(self._path)
             if not found:
@@ -110,7 +110,7 @@ class _List:
             self._rows = list(found["shards"])
             for row in self._rows:
                 if len(row) != len(self._spec) + self._refs or not all(
-                    len(bag) == 3 and all(type(n) is int and not n >> 60 for n in bag)
+                    [*map(type, bag)] == [int, int, str, bool] and not (bag[0] | bag[1]) >> 48
                     for bag in row
                 ):
                     raise ValueError(f"{row!r:.80} does not describe a shard")
@@ -125,10 +125,8 @@ class _List:
     def shard(self, number: int, local: bool) -> Shard:
         folder = shard_folder(self._directory, number)
         files = bag_files(folder, self._spec, self._refs)
-        bags = {
-            name: Bag(files[name], records, nbytes, bool(zero), local)
-            for name, (records, nbytes, zero) in zip(files, self._rows[number], strict=True)
-        }
+        rows = zip(files.items(), self._rows[number], strict=True)
+        bags = {name: Bag(paths, *row, local=local) for (name, paths), row in rows}  # type: ignore[misc]
         return Shard(folder, self._spec, self._refs, bags)
 
     def agrees(self, found: dict[int, Shard | None]) -> bool:
@@ -180,5 +178,6 @@ def remove_list(directory: AnyPath) -> None:
     path = shard_folder(directory, 0) / LIST_FILE
     if is_local(path):
         path.unlink(missing_ok=True)
+        remove_drafts(path.parent, [LIST_FILE])
     elif path.exists():  # Path objects agree on no way to remove a file.
         write_file(path, [b"{}"])

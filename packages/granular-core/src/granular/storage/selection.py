@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from bagfile.columns import Ints, clip
-from granular.storage.column import Window
+from bagfile.columns import Ints, clip, is_single
 from granular.storage.spec import Spec, is_sequence
 
 Mask = Mapping[str, Any] | Iterable[str] | None
+# What to read of a value: None for all, a slice or range of a sequence, or an array's index.
+Window = Any
 
 
 def check_keys(keys: Iterable[str], spec: Spec) -> list[str]:
@@ -21,7 +22,7 @@ def check_keys(keys: Iterable[str], spec: Spec) -> list[str]:
     return names
 
 
-def select(mask: Mask, spec: Spec) -> dict[str, Window]:
+def select(mask: Mask, spec: Spec, sliceable: set[str]) -> dict[str, Window]:
     """Turn a mask, or some keys, into the window of each key that is wanted."""
     if mask is None:
         return dict.fromkeys(spec)
@@ -39,13 +40,29 @@ def select(mask: Mask, spec: Spec) -> dict[str, Window]:
                 windows[key] = None
         elif isinstance(choice, slice | range) and is_sequence(spec[key]):
             windows[key] = choice
+        elif key in sliceable and isinstance(choice, slice | tuple):
+            windows[key] = _array_index(key, choice)
         else:
             allowed = "True, False, a range or a slice" if is_sequence(spec[key]) else "a bool"
+            allowed = (
+                "True, False or an index such as np.s_[2:4, 0]" if key in sliceable else allowed
+            )
             raise TypeError(
                 f"The mask for the key {key!r} of type {spec[key]!r} must be {allowed}, "
                 f"not {choice!r}."
             )
     return windows
+
+
+def _array_index(key: str, index: slice | tuple[Any, ...]) -> Window:
+    """Refuse a bad index here, where it cannot be taken for damage to a record."""
+    parts = index if isinstance(index, tuple) else (index,)
+    for part in parts:
+        if isinstance(part, slice):
+            part.indices(0)
+        elif part is not ... and (isinstance(part, bool | np.bool_) or not is_single(part)):
+            raise TypeError(f"Index the key {key!r} with integers, slices and ..., not {part!r}.")
+    return tuple(int(part) if is_single(part) else part for part in parts)
 
 
 def items(first: Ints, counts: Ints, window: Window) -> tuple[Ints, Ints]:

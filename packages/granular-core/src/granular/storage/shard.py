@@ -1,11 +1,13 @@
 """One folder of a dataset, as it was at one moment."""
 
-from dataclasses import dataclass
+import bisect
+import warnings
+from dataclasses import dataclass, replace
 from typing import Self
 
 from bagfile import CorruptBagError
-from bagfile.columns import AnyPath, Bag, BagFiles
-from granular.storage.refs import REFS
+from bagfile.columns import FOLDER_LOCK, AnyPath, Bag, BagFiles, open_bags
+from granular.storage.refs import REFS, Refs
 from granular.storage.spec import Spec, is_sequence
 
 
@@ -54,10 +56,44 @@ class Shard:
                 raise FileNotFoundError(
                     f"Cannot open the key {name!r}: {lost}. Copy the whole folder again."
                 ) from None
-        if not refs:
-            length = min(bag.records for bag in bags.values())
-            bags = {name: bag.prefix(length) for name, bag in bags.items()}
-        return cls(folder, spec, refs, dict(reversed(bags.items())))
+        shard = cls(folder, spec, refs, dict(reversed(bags.items())))
+        if refs:
+            return shard if strict else shard._with(REFS, shard.referable())
+        counts = {key: bag.records for key, bag in shard.bags.items()}
+        length = min(counts.values())
+        if strict and max(counts.values()) > length and not (folder / FOLDER_LOCK).exists():
+            warnings.warn(
+                f"The keys of {folder} have different numbers of records, {counts}, so it is read "
+                f"as {length} datapoints. That is right if Granular's writer is at work or was "
+                "killed; otherwise an .idx file is cut short. strict=False silences this.",
+                stacklevel=2,
+            )
+        for key in spec:
+            shard = shard._with(key, length)
+        return shard
+
+    def _with(self, name: str, records: int) -> Self:
+        bag = self.bags[name]
+        if bag.records <= records:
+            return self
+        return replace(self, bags={**self.bags, name: bag.prefix(records)})
+
+    def referable(self) -> int:
+        """Count the datapoints before the first that refers to records which are not there."""
+        refs = Refs([is_sequence(type_name) for type_name in self.spec.values()])
+        records = open_bags([self.bags[REFS]], cache_index=False, cache_data=False)
+
+        def dangles(row: int) -> bool:
+            try:
+                spans = refs.parse(records.read(0, row))
+            except CorruptBagError:
+                return False  # Reading that datapoint will tell.
+            keys = zip(self.spec, spans, strict=True)
+            return any(first + count > self.bags[key].records for key, (first, count) in keys)
+
+        if not any(map(dangles, range(self.length)[-1:])):
+            return self.length
+        return bisect.bisect_left(range(self.length), True, key=dangles)
 
     @property
     def length(self) -> int:

@@ -1,0 +1,86 @@
+"""Read several datasets of one length as one, side by side."""
+
+from typing import Any, Self
+
+from bagfile.columns import AnyPath, Ints
+from granular import sharded
+from granular.storage.reader import Datapoint, Reader
+from granular.storage.selection import Window
+
+
+class JoinedReader(Reader):
+    """Reads each key from the last part that has it, and closes the parts that it opened."""
+
+    def __init__(self, parts: list[Reader], own: list[Reader]) -> None:
+        super().__init__()
+        self._parts, self._own = parts, own
+        owners = {key: part for part in parts for key in part.spec}
+        self._owners = dict(sorted(owners.items()))
+        self._spec = {key: part.spec[key] for key, part in self._owners.items()}
+        self._sliceable = {key for key, part in owners.items() if key in part._sliceable}
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self._parts)
+
+    @property
+    def releases_gil(self) -> bool:
+        return any(part.releases_gil for part in self._owners.values())
+
+    @property
+    def custom_decoders(self) -> bool:
+        return any(part.custom_decoders for part in self._owners.values())
+
+    def __len__(self) -> int:
+        return len(self._parts[0])
+
+    def _gather(self, read: Any, windows: dict[str, Window]) -> Datapoint:
+        if self.closed:
+            raise ValueError("This joined reader is closed.")
+        found: Datapoint = {}
+        for part in self._parts:
+            if own := {key: window for key, window in windows.items() if self._owners[key] is part}:
+                found |= read(part, own)
+        return {key: found[key] for key in windows}
+
+    def available(self, index: int) -> dict[str, bool | range]:
+        def read(part: Reader, keys: dict[str, Window]) -> Datapoint:
+            return {key: mask for key, mask in part.available(index).items() if key in keys}
+
+        return self._gather(read, dict.fromkeys(self._spec))
+
+    def _one(self, index: int, windows: dict[str, Window]) -> Datapoint:
+        return self._gather(lambda part, own: part._one(index, own), windows)
+
+    def _many(
+        self, indices: Ints, windows: dict[str, Window], ragged: list[str] | None
+    ) -> Datapoint:
+        return self._gather(lambda part, own: part._many(indices, own, ragged), windows)
+
+    def close(self) -> None:
+        self.closed = True
+        for part in self._own:
+            part.close()
+
+    def __copy__(self) -> Self:
+        parts = [part.copy() for part in self._parts]
+        return type(self)(parts, parts)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._parts, self._parts)
+
+
+def join(first: Reader | AnyPath, *others: Reader | AnyPath) -> Reader:
+    """Read datasets, given as readers or paths, side by side. A later one's keys win.
+
+    To add or replace a column, write it as a dataset of its own, with a datapoint for each of
+    the first one's and in the same order. Nothing is rewritten, and a replaced key is not read.
+    """
+    given = first, *others
+    parts = [each if isinstance(each, Reader) else sharded.open(each) for each in given]
+    if len(set(map(len, parts))) > 1:
+        raise ValueError(
+            f"Joined datasets must have one length, but these have {[*map(len, parts)]} "
+            "datapoints. Append the missing ones to the shorter."
+        )
+    return JoinedReader(parts, [p for p, each in zip(parts, given, strict=True) if p is not each])

@@ -1,0 +1,232 @@
+"""Read datapoints from a list of shards. A plain dataset is a list of one."""
+
+import bisect
+import itertools
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bagfile import CorruptBagError, LimitError
+from bagfile.columns import Bags, Ints, MappedBags, one_index, open_bags
+from granular.ragged import Ragged
+from granular.storage.column import Column, Decoders, Shards, as_column
+from granular.storage.reader import Datapoint, Reader
+from granular.storage.refs import REFS, Refs
+from granular.storage.selection import Window, check_keys, items
+from granular.storage.shard import Shard
+from granular.storage.spec import is_sequence
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How the caller asked for a dataset to be read."""
+
+    decoders: Decoders
+    cache_index: bool
+    cache_keys: Iterable[str]
+    parallel: bool
+    pool_name: str | None = None
+
+
+class StoredReader(Reader):
+    """Finds each key's records, through the references if there are any."""
+
+    def __init__(self, shards: list[Shard], options: ReadOptions) -> None:
+        self._shards = shards
+        self._spec = shards[0].spec if shards else {}
+        cached = options.cache_keys
+        names = [cached] if isinstance(cached, str) else list(cached)
+        check_keys([key for key in names if key != REFS and shards], self._spec)
+        self._options = replace(options, cache_keys=tuple(names))
+        self._attach(original=True)
+
+    def _attach(self, original: bool) -> None:
+        shards, spec = self._shards, self._spec
+        self._firsts = list(itertools.accumulate((shard.length for shard in shards), initial=0))
+        self._first_array = np.array(self._firsts)
+        lengths = [shard.length for shard in shards]
+        even = len(set(lengths[:-1])) == 1 and lengths[-1] <= lengths[0]
+        self._shard_length = lengths[0] if even else 0
+        self._refs = Refs([*map(is_sequence, spec.values())]) if shards and shards[0].refs else None
+        self._ref_bags = self._open(REFS, original) if self._refs else None
+        self._positions = {key: position for position, key in enumerate(spec)}
+        self.closed = False
+        self._pool: tuple[int, ThreadPoolExecutor] | None = None
+        decoders = self._options.decoders
+        self._columns: dict[str, Column] | None = {
+            key: Column(key, type_name, self._open(key, original), decoders)
+            for key, type_name in spec.items()
+        }
+        self._sliceable = {key for key, column in self._columns.items() if column.sliceable}
+
+    def _open(self, name: str, original: bool) -> Bags:
+        bags, options = [shard.bags[name] for shard in self._shards], self._options
+        local, wanted = all(bag.local for bag in bags), name in options.cache_keys
+        # Copies of a local reader share the system's page cache, instead of each holding it all.
+        cached = wanted and (original or not local)
+        is_index = name not in self._spec and options.cache_index and not local
+        opened = open_bags(bags, options.cache_index, cached or is_index)
+        if cached and isinstance(opened, MappedBags):
+            for number in range(len(bags)):
+                opened.place(number)
+        return opened
+
+    def _open_columns(self) -> dict[str, Column]:
+        if self._columns is None:
+            raise ValueError(f"This {type(self).__name__} is closed.")
+        return self._columns
+
+    @property
+    def size(self) -> int:
+        return sum(shard.size for shard in self._shards)
+
+    @property
+    def releases_gil(self) -> bool:
+        return any(
+            column.codecs[0].releases_gil or not isinstance(column.bags, MappedBags)
+            for column in self._open_columns().values()
+        )
+
+    @property
+    def custom_decoders(self) -> bool:
+        return any(not column.codecs[0].installed for column in self._open_columns().values())
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def available(self, index: int) -> dict[str, bool | range]:
+        columns, index = self._open_columns(), one_index(index, len(self))
+        shard, row = self._locate_one(index)
+        spans = self._spans(index, shard, row) if self._refs else [(row, 1)] * len(columns)
+        return {
+            key: range(count) if column.sequence else True
+            for (key, column), (_, count) in zip(columns.items(), spans, strict=True)
+        }
+
+    def _locate_one(self, index: int) -> tuple[int, int]:
+        shard = bisect.bisect_right(self._firsts, index) - 1
+        return shard, index - self._firsts[shard]
+
+    def _locate(self, indices: Ints) -> tuple[Shards, Ints]:
+        if len(self._shards) <= 1:
+            return 0, indices
+        if self._shard_length:
+            shards = indices // self._shard_length
+        else:
+            shards = np.searchsorted(self._first_array, indices, "right") - 1
+        return shards, indices - self._first_array[shards]
+
+    def _spans(self, index: int, shard: int, row: int) -> list[tuple[int, int]]:
+        """Return the first record and the number of records of each key of a datapoint."""
+        refs, ref_bags, bags = self._refs, self._ref_bags, self._shards[shard].bags
+        if refs is None or ref_bags is None:
+            return []
+        try:
+            spans = refs.parse(ref_bags.read(shard, row))
+            for key, (first, count) in zip(self._spec, spans, strict=True):
+                if first + count > bags[key].records:
+                    raise CorruptBagError(
+                        f"it needs {first + count} records of the key {key!r}, but "
+                        f"{bags[key].files.data} has {bags[key].records}. Restore both files."
+                    )
+        except CorruptBagError as error:
+            where = f"Datapoint {index}, record {row} of {bags[REFS].files.data}"
+            raise CorruptBagError(f"{where}: {error}") from None
+        return spans
+
+    def _one(self, index: int, windows: dict[str, Window]) -> Datapoint:
+        columns = self._open_columns()
+        shard, row = self._locate_one(index)
+        spans = self._spans(index, shard, row)
+
+        def read(key: str) -> Any:
+            column = columns[key]
+            first, count = spans[self._positions[key]] if spans else (row, 1)
+            try:
+                if not column.sequence:
+                    if windows[key] is None:
+                        return column.one(shard, first)
+                    return column.each(shard, np.array([first]), windows[key])[0]
+                numbers, _ = items(np.array([first]), np.array([count]), windows[key])
+                return column.each(shard, numbers)
+            except (CorruptBagError, LimitError) as error:
+                message = f"Datapoint {index}, key {key!r}: {error}"
+                raise type(error)(message) from error.__cause__
+
+        return self._for_keys(read, windows)
+
+    def _many(
+        self, indices: Ints, windows: dict[str, Window], ragged: list[str] | None
+    ) -> Datapoint:
+        columns = self._open_columns()
+        shards, rows = self._locate(indices)
+        spans: dict[str, tuple[Ints, Ints]] = {}
+
+        def read(key: str) -> Any:
+            column, numbers = columns[key], rows
+            if spans:
+                column.check_refs(shards, *spans[key])
+                numbers = spans[key][0]
+            if column.sequence:
+                packed = ragged is not None and key in ragged
+                return _sequences(column, shards, *items(*spans[key], windows[key]), packed)
+            if ragged is None:
+                return column.each(shards, numbers, windows[key])
+            return as_column(column.batch(shards, numbers, windows[key]), key in ragged)
+
+        try:
+            if self._refs and self._ref_bags:
+                positions = [self._positions[key] for key in windows]
+                found = self._refs.parse_many(self._ref_bags.take(shards, rows), positions)
+                spans.update(zip(windows, found, strict=True))
+            return self._for_keys(read, windows)
+        except (CorruptBagError, LimitError) as error:
+            failure = error
+        for index in indices.tolist():  # Find the datapoint to name.
+            self._one(index, windows)
+        raise failure
+
+    def _for_keys(self, read: Callable[[str], Any], keys: dict[str, Window]) -> Datapoint:
+        if not self._options.parallel or len(keys) < 2:
+            return {key: read(key) for key in keys}
+        pool = self._pool
+        if pool is None or pool[0] != os.getpid():  # Threads do not survive a fork.
+            name = self._options.pool_name or "granular-reader"
+            pool = self._pool = os.getpid(), ThreadPoolExecutor(min(len(self._spec), 32), name)
+        return dict(zip(keys, pool[1].map(read, keys), strict=True))
+
+    def close(self) -> None:
+        """Let go of the files and threads. Closing again does nothing."""
+        self.closed = True
+        pool, self._pool, self._columns, self._ref_bags = self._pool, None, None, None
+        if pool and pool[0] == os.getpid():
+            pool[1].shutdown()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _ATTACHED}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._attach(original=False)
+
+
+# What belongs to one process. A subclass's own attributes are pickled with the rest.
+_ATTACHED = frozenset({"_columns", "_ref_bags", "_refs", "_pool"})
+
+
+def _sequences(column: Column, shards: Shards, numbers: Ints, counts: Ints, packed: bool) -> Any:
+    """Read the items of some sequences as a list of lists or, if `packed`, as a `Ragged`."""
+    owners = shards if isinstance(shards, int) else np.repeat(shards, counts)
+    values = column.batch(owners, numbers) if packed else column.each(owners, numbers)
+    if packed and not len(values):
+        values = column.no_values()
+    if isinstance(values, np.ndarray):
+        shapes = np.tile(np.array(values.shape, np.int64), (len(counts), 1))
+        shapes[:, 0] = counts
+        return Ragged(values.reshape(-1), shapes)
+    flat = iter(values)
+    return [list(itertools.islice(flat, count)) for count in counts.tolist()]

@@ -1,0 +1,125 @@
+import pickle
+import threading
+
+import numpy as np
+import pytest
+
+import granular
+
+BASE = {"n": "int", "text": "utf8", "ids": "int[]"}
+EXTRA = {"text": "bytes", "x": "array"}
+
+
+@pytest.fixture
+def parts(tmp_path, write, make_datapoints):
+    base, extra = make_datapoints(BASE, 11), make_datapoints(EXTRA, 11, seed=1)
+    write(tmp_path / "base", BASE, base, shardlen=4)
+    write(tmp_path / "extra", EXTRA, extra)
+    return tmp_path / "base", tmp_path / "extra", [a | b for a, b in zip(base, extra, strict=True)]
+
+
+def test_join_adds_and_replaces_columns(parts, plain):
+    base, extra, data = parts
+    reader = granular.join(base, granular.open(extra))
+    for shard in base.iterdir():  # The replaced column is never read.
+        (shard / "text.bag").write_bytes(b"")
+    assert (len(reader), reader.spec) == (11, BASE | EXTRA)
+    assert plain(list(reader)) == plain(data)
+    assert reader[2:5, {"ids": slice(1, None), "text": True}] == {
+        "ids": [datapoint["ids"][1:] for datapoint in data[2:5]],
+        "text": [datapoint["text"] for datapoint in data[2:5]],
+    }
+    assert reader.available(3) == dict.fromkeys(reader.spec, True) | {
+        "ids": range(len(data[3]["ids"]))
+    }
+    assert plain(reader[3, {"x": np.s_[:, 0]}]) == plain({"x": data[3]["x"][:, 0]})
+
+
+@pytest.mark.parametrize("executor", ["inline", "process"])
+def test_a_joined_reader_loads(parts, plain, executor):
+    base, extra, data = parts
+    reader = granular.join(granular.join(base), extra)
+    (batch,) = granular.Loader(reader, 11, ragged=["x", "ids"], executor=executor, workers=1)
+    assert batch["n"].tolist() == [datapoint["n"] for datapoint in data]
+    assert plain(list(batch["x"])) == plain([datapoint["x"] for datapoint in data])
+
+
+def test_closing_a_join_leaves_its_parts_and_copies_open(parts, plain):
+    base, extra, data = parts
+    part = granular.open(base)
+    with granular.join(part, extra) as reader:
+        copies = reader.copy(), pickle.loads(pickle.dumps(reader))
+    with pytest.raises(ValueError, match="closed"):
+        reader[0]
+    assert part[0]["n"] == data[0]["n"]
+    part.close()
+    assert [plain(copy[10]) for copy in copies] == [plain(data[10])] * 2
+
+
+def test_join_needs_equal_lengths(parts):
+    with pytest.raises(ValueError, match=r"\[11, 4\]"):
+        granular.join(parts[0], parts[0] / "000000")
+
+
+SPEC = {"n": "int", "x": "own", "frames": "own[]"}
+ENCODERS = {**granular.encoders, "own": lambda array: array.tobytes()}
+
+
+def reusing_one_array(count):
+    array = np.zeros(3, np.uint8)
+    for n in range(count):
+        array[:] = n
+        yield {"n": n, "x": array, "frames": (array + step for step in range(n % 4))}
+
+
+@pytest.mark.parametrize("workers", [None, 0, 1, 3])
+def test_extend_writes_what_append_does(tmp_path, write, workers):
+    one = write(tmp_path / "one", SPEC, reusing_one_array(90), encoders=ENCODERS, shardlen=50)
+    with granular.ShardedDatasetWriter(tmp_path / "many", SPEC, ENCODERS, 50) as writer:
+        writer.extend(reusing_one_array(90), workers)
+        assert granular.open(tmp_path / "many", None)[:] == granular.open(one, None)[:]
+
+
+def test_extend_encodes_at_the_same_time(tmp_path):
+    barrier = threading.Barrier(3, timeout=30)
+
+    def encode(view):
+        barrier.wait()
+        return view
+
+    with granular.DatasetWriter(tmp_path, {"a": "own"}, {"own": encode}) as writer:
+        writer.extend(({"a": bytes([n])} for n in range(6)), workers=3)
+    assert granular.open(tmp_path, None)[:] == {"a": [bytes([n]) for n in range(6)]}
+    assert not [thread for thread in threading.enumerate() if "encoder" in thread.name]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("fault", [{"n": "text"}, {"x": None}, {"frames": [None]}, {"y": 1}, None])
+def test_extend_stops_at_the_first_bad_datapoint(tmp_path, workers, fault):
+    def datapoints():
+        for n, datapoint in enumerate(reusing_one_array(90)):
+            yield datapoint | fault if n == 40 else datapoint  # With None, the source raises.
+
+    with granular.DatasetWriter(tmp_path, SPEC, ENCODERS) as writer:
+        named = f"'{min(fault)}'" if fault else "unsupported operand"
+        with pytest.raises((TypeError, ValueError, AttributeError), match=named):
+            writer.extend(datapoints(), workers)
+        assert len(writer) == 40
+    assert len(granular.open(tmp_path, None)) == 40
+
+
+def test_options_and_compression_by_key(tmp_path, write):
+    pytest.importorskip("zstandard")
+    text = " ".join(str(n * n % 977) for n in range(5000))
+    spec = {"plain": "utf8", "fast": "utf8+zstd", "small": "utf8+zstd[]"}
+    datapoint = {"plain": text, "fast": text, "small": [text]}
+    options = {"fast": {"zstd_level": 1}, "small": {"zstd_level": 19}}
+    assert (
+        granular.open(write(tmp_path / "data", spec, [datapoint], options=options))[0] == datapoint
+    )
+    plain, fast, small = ((tmp_path / "data" / f"{key}.bag").stat().st_size for key in spec)
+    assert small < fast and small < plain / 4
+    for bad, message in ({"nope": {}}, "no key 'nope'"), ({"plain": {"loud": 1}}, "'plain'.*loud"):
+        with pytest.raises((KeyError, TypeError, ValueError), match=message):
+            granular.DatasetWriter(tmp_path / "bad", spec, options=bad)
+    assert not (tmp_path / "bad").exists()
