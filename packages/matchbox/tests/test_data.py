@@ -47,8 +47,19 @@ def test_columns_line_up_by_example():
     assert batch["meta"]["name"] is names
 
 
-def test_an_empty_batch():
-    for batch in (convert(ragged([], 1)), convert(ragged([], 2)), convert(np.zeros((0, 3)))):
+def test_a_tensor_is_a_batch_too():
+    labels = convert(torch.tensor([10, 20]))
+    torch.testing.assert_close(labels.examples(), [torch.tensor([10]), torch.tensor([20])])
+
+
+def test_a_dict_with_no_examples_is_skipped():
+    items = [{"x": np.zeros(rows), "names": ["a"] * rows} for rows in (2, 0, 1, 0)]
+    assert [batch["x"].batch_size for batch in batches(items)] == [2, 1]
+
+
+def test_an_empty_batch_can_be_kept():
+    for value in (ragged([], 1), ragged([], 2), np.zeros((0, 3))):
+        batch = convert(value, keep_empty=True)
         assert (batch.batch_size, batch.examples(), len(batch.data)) == (0, [], 0)
         assert (batch * 2).sum().batch_sum() == 0
 

@@ -7,21 +7,28 @@ import numpy as np
 import torch
 
 from matchbox.lanes import Lanes
-from matchbox.layout import Size
+from matchbox.layout import Layout, Size
+from matchbox.masked import wrap
 from matchbox.packing import from_flat
-from matchbox.values import Engine
+from matchbox.values import Engine, PerExample
 
 __all__ = ["batches"]
 
 
 def batches(
-    loader: Iterable[Mapping[str, Any]], device: torch.device | str | None = None
+    loader: Iterable[Mapping[str, Any]],
+    device: torch.device | str | None = None,
+    *,
+    keep_empty: bool = False,
 ) -> Iterator[dict[str, Any]]:
     """Yield a loader's dicts with each array as a `MaskedBatch`, on `device` if one is given.
 
-    A value may be a NumPy array with a leading batch axis, a ragged array (flat `values`, and
-    `shapes` with a line for each row), or a dict of such. A row of shape `s` becomes an example
-    of shape `(1, *s)`. Lists and arrays of strings pass through as they are.
+    A value may be a NumPy array or tensor with a leading batch axis, a ragged array (flat
+    `values`, and `shapes` with a line for each row), or a dict of such. A row of shape `s` becomes
+    an example of shape `(1, *s)`. Lists and arrays of strings pass through as they are.
+
+    A dict with no examples is skipped, unless `keep_empty`: ranks that communicate at every step
+    need it to stay in step.
 
     On the CPU the batch shares the loader's memory, unless that is read-only.
     """
@@ -29,12 +36,18 @@ def batches(
     for item in loader:
         if not isinstance(item, Mapping):
             raise TypeError(f"The loader must yield dicts, but yielded a {type(item).__name__}.")
-        yield _convert(item, "batch", {}, device)
+        known: dict[int, Lanes] = {}  # By number of rows.
+        batch = _convert(item, "batch", known, device)
+        if keep_empty or set(known) != {0}:
+            yield batch
 
 
 def _convert(value: Any, name: str, known: dict[int, Lanes], device: Any) -> Any:
     if isinstance(value, Mapping):
         return {k: _convert(v, f"{name}[{k!r}]", known, device) for k, v in value.items()}
+    if isinstance(value, torch.Tensor) and not isinstance(value, PerExample) and value.dim():
+        lanes = known.setdefault(len(value), Lanes.all(len(value)))
+        return wrap(value.to(device=device).unsqueeze(1), Layout.of(lanes))
     sizes: list[Size]
     if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "biufc":
         values, count, sizes = value.reshape(-1), len(value), list(value.shape[1:])
