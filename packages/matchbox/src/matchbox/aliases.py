@@ -15,7 +15,8 @@ from torch import Tensor
 
 from matchbox import private
 from matchbox.lanes import Lanes
-from matchbox.masked import MaskedBatch
+from matchbox.masked import MaskedBatch, wrap
+from matchbox.values import PerExample, rebuild
 from matchbox.varied import Parts
 
 
@@ -37,6 +38,10 @@ class Plain:
         self.born: dict[int, tuple[weakref.ref[Tensor], Lanes]] = {}  # By id.
         self.storages: dict[int, Lanes] = {}  # Who made the memory.
         self.copied: dict[int, list[weakref.ref[MaskedBatch]]] = {}  # Batches that alias it.
+
+    def made(self, value: Any) -> bool:
+        """Whether this call made the tensor, so that in a loop each example would have its own."""
+        return id(value) in self.born and self.born[id(value)][0]() is value
 
 
 PLAIN: ContextVar[Plain | None] = ContextVar("matchbox.plain", default=None)
@@ -67,6 +72,22 @@ def link_view(
     _remember(parent._views, view)
 
 
+def frozen(value: Any) -> Any:
+    """A view's arguments as they are now, so that a later `i += 1` does not move `x[i]`."""
+    if type(value) is MaskedBatch:
+        return wrap(value._rows, value._layout, value._axes)
+    if type(value) is Tensor and not value.dim():
+        with private.unobserved():
+            return value.clone()
+    if isinstance(value, (tuple, list)) and not isinstance(value, PerExample):
+        return rebuild(value, [frozen(item) for item in value])
+    if type(value) is dict:
+        return {key: frozen(item) for key, item in value.items()}
+    if type(value) is slice:
+        return slice(frozen(value.start), frozen(value.stop), frozen(value.step))
+    return value
+
+
 def root_of(x: Tensor) -> Tensor:
     while isinstance(x, MaskedBatch) and x._origin is not None:
         x = x._origin.parent
@@ -87,6 +108,16 @@ class Family:
         batch._twins.append((self, bits))
         if self.plain is not None and (plain := self.plain()) is not None:
             _borrow(batch, plain)
+
+
+def link_array(array: Any, source: MaskedBatch, bits: int) -> None:
+    """`source.numpy()` is a copy, so neither may be written to while it lives."""
+    array.flags.writeable = False
+    root = root_of(source)
+    if isinstance(root, MaskedBatch):
+        family = Family(root, bits)
+        family.members.append((weakref.ref(array.base), bits))  # Its slices keep the base alive.
+        root._twins = [*(root._twins or ()), (family, bits)]
 
 
 def live_twins(x: Any, bits: int) -> Iterator[Tensor]:

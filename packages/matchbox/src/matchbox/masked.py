@@ -12,7 +12,7 @@ from matchbox import private
 from matchbox.errors import disagreement, refusal
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.layout import Layout, Size, index_tensor
-from matchbox.number import Shape, from_size
+from matchbox.number import from_size, shape_of
 from matchbox.values import Engine, PerExampleTensor
 
 
@@ -66,7 +66,7 @@ class MaskedBatch(PerExampleTensor):
         return tuple(dim in self._axes for dim in range(self._skip(), self.dim()))
 
     @property
-    def data(self) -> Tensor:  # type: ignore[override]
+    def data(self) -> Tensor:
         """The examples padded with zeros. Under `@batch` it is `detach()`, as for any tensor.
 
         The batch dimension replaces the examples' leading 1, or comes first if they have none.
@@ -77,8 +77,14 @@ class MaskedBatch(PerExampleTensor):
         if self._axes:
             out = rows.new_zeros(self.batch_size, *(sizes[a] for a in self._axes), *rows.shape[1:])
             rows = out.index_put(self._coordinates(), rows)
+        else:
+            rows = rows.clone()
         rows = rows.permute(0, *(1 + dim for dim in logical_order(self._axes, self.dim())))
         return rows.squeeze(1) if self._skip() else rows
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        raise refusal("A batch's .data cannot be assigned. Use copy_() under torch.no_grad().")
 
     @property
     def mask(self) -> Tensor:
@@ -167,8 +173,7 @@ class MaskedBatch(PerExampleTensor):
             if not -len(sizes) <= dim < len(sizes):
                 raise IndexError(f"Dimension {dim} is out of range for rank {len(sizes)}.")
             return self._own(sizes[dim])
-        shape = [self._own(size) for size in sizes]
-        return torch.Size(shape) if all(type(size) is int for size in shape) else Shape(shape)
+        return shape_of([self._own(size) for size in sizes])
 
     def _own(self, size: Size) -> Any:
         lanes = ACTIVE.get()

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,9 @@ class Number(PerExampleTensor):
 
     def __float__(self) -> float:
         return float(self._single())
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        return np.asarray(self._single(), *args, **kwargs)
 
     def __hash__(self) -> int:
         return hash(self._single())
@@ -158,5 +161,16 @@ class Shape(tuple[Any, ...]):
 
     __slots__ = ()
 
+    def __getitem__(self, index: Any) -> Any:
+        item = super().__getitem__(index)
+        return shape_of(item) if isinstance(index, slice) else item
+
+    def __add__(self, other: Any) -> Any:
+        return shape_of((*self, *other)) if isinstance(other, tuple) else NotImplemented
+
     def numel(self) -> Any:
         return math.prod(self)
+
+
+def shape_of(sizes: Sequence[Any]) -> Any:
+    return torch.Size(sizes) if all(type(size) is int for size in sizes) else Shape(sizes)

@@ -35,6 +35,7 @@ class Steps(PerExample, list[Any]):
     """
 
     merge: Callable[[Parts], Any]  # Set by `matchbox.merge`, which needs this class.
+    _kind: type = list  # What each example has: `unbind` gives tuples.
 
     def __init__(self, entries: Entries, lanes: Lanes) -> None:
         self._become(entries, lanes)
@@ -45,6 +46,10 @@ class Steps(PerExample, list[Any]):
         marker = private.placeholder(_Unreadable, torch.float32)
         list.__setitem__(self, slice(None), [marker] * (list.__len__(self) + 1))
 
+    def _as(self, kind: type) -> "Steps":
+        self._kind = kind
+        return self
+
     @property
     def _lanes(self) -> Lanes:
         return self._held
@@ -54,14 +59,14 @@ class Steps(PerExample, list[Any]):
         return [(lanes & part, value) for part, value in self._entries if part.bits & lanes.bits]
 
     def _narrow(self, lanes: Lanes) -> "Steps":
-        return self if lanes == self._held else Steps(self._within(lanes), lanes)
+        return self if lanes == self._held else Steps(self._within(lanes), lanes)._as(self._kind)
 
     def _unpack(self) -> list[Any]:
         lists: dict[int, list[Any]] = {lane: [] for lane in self._held.ids.tolist()}
         for lanes, value in self._entries:
             for lane, item in zip(lanes.ids.tolist(), unpack(value, lanes), strict=True):
                 lists[lane].append(item)
-        return list(lists.values())
+        return list(map(self._kind, lists.values()))
 
     def _lengths(self, lanes: Lanes) -> Ints:
         ids = [part.ids for part, _ in self._within(lanes)]
@@ -126,7 +131,7 @@ class Steps(PerExample, list[Any]):
             ahead, left = (at - start[own]) * step, (stop[own] - at) * step
             if kept := part.where((ahead >= 0) & (left > 0) & ((at - start[own]) % step == 0)):
                 entries.append((kept, value))
-        return Steps(entries[:: 1 if step > 0 else -1], lanes)
+        return Steps(entries[:: 1 if step > 0 else -1], lanes)._as(self._kind)
 
     def _edit(self) -> Lanes:
         lanes = lanes_for(self)
@@ -154,21 +159,35 @@ class Steps(PerExample, list[Any]):
     def extend(self, items: Iterable[Any]) -> None:
         self._entries += entries_of(items, self._edit())
 
+    def insert(self, index: Any, item: Any) -> None:
+        lanes = self._edit()
+        self._rewrite([*self[:index]._entries, (lanes, item), *self[index:]._entries], lanes)
+
+    def reverse(self) -> None:
+        lanes = self._edit()
+        self._rewrite(self._within(lanes)[::-1], lanes)
+
+    def _rewrite(self, entries: Entries, lanes: Lanes) -> None:
+        """Replace the lists of `lanes`."""
+        self._entries = self._within(self._held - lanes) + entries
+
     def copy(self) -> "Steps":
         lanes = lanes_for(self)
         return Steps(self._within(lanes), lanes)
 
     def __iadd__(self, items: Iterable[Any]) -> "Steps":  # type: ignore[misc]
+        if self._kind is tuple:
+            return self + items
         self.extend(items)
         return self
 
     def __add__(self, items: Any) -> "Steps":
         lanes = lanes_for(self)
-        return Steps(self._within(lanes) + entries_of(items, lanes), lanes)
+        return Steps(self._within(lanes) + entries_of(items, lanes), lanes)._as(self._kind)
 
     def __radd__(self, items: Any) -> "Steps":
         lanes = lanes_for(self)
-        return Steps(entries_of(items, lanes) + self._within(lanes), lanes)
+        return Steps(entries_of(items, lanes) + self._within(lanes), lanes)._as(self._kind)
 
     def __len__(self) -> int:
         length = self._length()
@@ -212,7 +231,7 @@ def sequence(entries: Entries, lanes: Lanes) -> list[Any]:
 def _unsupported(action: str) -> Exception:
     return refusal(
         f"{action} a list that differs between examples is not supported. Use append, extend, "
-        "pop, indexing, slicing and for loops, or torch.stack it and work on the tensor."
+        "insert, pop, reverse, indexing, slicing and for loops, or work on its torch.stack."
     )
 
 
@@ -266,9 +285,18 @@ def _refuser(name: str) -> Callable[..., Any]:
     return method
 
 
-_REARRANGE = ("insert", "remove", "clear", "sort", "reverse", "__delitem__", "__imul__")
+_REARRANGE = ("remove", "clear", "sort", "__delitem__", "__imul__")
 _INSPECT = ("index", "count", "__contains__", "__mul__", "__rmul__", "__eq__", "__ne__")
-for _name in ("append", "extend", "pop", "__setitem__", "__iadd__", *_REARRANGE):
+for _name in (
+    "append",
+    "extend",
+    "insert",
+    "pop",
+    "reverse",
+    "__setitem__",
+    "__iadd__",
+    *_REARRANGE,
+):
     setattr(LocalList, _name, _mutator(_name))
 for _name in (*_REARRANGE, *_INSPECT, "__lt__", "__le__", "__gt__", "__ge__"):
     setattr(Steps, _name, _refuser(_name))

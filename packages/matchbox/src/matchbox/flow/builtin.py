@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,8 @@ import numpy as np
 import torch
 
 from matchbox.flow.expressions import choose, negate
-from matchbox.flow.statements import active, positions
-from matchbox.lanes import running
+from matchbox.flow.statements import Zipped, active, positions, zipped
+from matchbox.lanes import diverged, running
 from matchbox.masked import MaskedBatch
 from matchbox.merge import merge
 from matchbox.number import Number, Shape, as_size, compute
@@ -42,19 +43,19 @@ def _range(*bounds: Any) -> Any:
 
 
 def _zip(*iterables: Any, strict: bool = False) -> Any:
-    lanes = active()
-    entries = []
-    for row in zip(*(positions(iterable, lanes) for iterable in iterables), strict=strict):
-        part = functools.reduce(operator.and_, (own for own, _ in row))
-        if strict and any(own != part for own, _ in row):
-            raise ValueError("zip() has arguments of different lengths for some examples")
-        if not part:
-            break
-        entries.append((part, tuple(item for _, item in row)))
-    return Steps(entries, lanes)
+    result = Zipped(list(zipped(iterables, active(), strict)), active())
+    result.sources = [
+        iterable
+        if isinstance(iterable, (Steps, LocalList, range))
+        else Steps([(part, row[column]) for part, row in result._entries], active())
+        for column, iterable in enumerate(iterables)
+    ]
+    return result
 
 
 def _enumerate(iterable: Any, start: Any = 0) -> Any:
+    if type(start) is int:
+        return _zip(range(start, sys.maxsize), iterable)
     return _zip(map(operator.add, itertools.repeat(start), itertools.count()), iterable)
 
 
@@ -74,7 +75,7 @@ def _list(iterable: Any) -> Any:
 
 def _tuple(iterable: Any) -> Any:
     items = _list(iterable)
-    return items if isinstance(items, Steps) else tuple(items)
+    return items._as(tuple) if isinstance(items, Steps) else tuple(items)
 
 
 def _fold(combine: Callable[[Any, Any], Any], items: Steps, start: Any) -> Any:
@@ -118,13 +119,13 @@ def _scalar(kind: type, value: Any, *rest: Any) -> Any:
 
 
 def _isinstance(value: Any, kinds: Any) -> Any:
-    return isinstance(value._numbers[0], kinds) if isinstance(value, Number) else NotImplemented
+    return issubclass(_type(value), kinds) if isinstance(value, (Number, Steps)) else NotImplemented
 
 
 def _type(value: Any) -> Any:
     if isinstance(value, Number):
         return type(value._numbers[0])
-    return torch.Tensor if isinstance(value, MaskedBatch) else list
+    return torch.Tensor if isinstance(value, MaskedBatch) else value._kind
 
 
 def _is_tensor(value: Any) -> bool:
@@ -164,6 +165,10 @@ def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The result of a built-in that needs our help, or `NotImplemented`."""
     if func in DIRECT and any(isinstance(arg, PerExample) for arg in args):
         return DIRECT[func](*args, **kwargs)
+    if func in (zip, enumerate) and diverged() and any(type(arg) is LocalList for arg in args):
+        return DIRECT[func](*args, **kwargs)  # A write in the loop would make the list uneven.
+    if func is isinstance and args and type(args[0]) is Shape:
+        return isinstance(torch.Size(), *args[1:])
     if func in NESTED and any(isinstance(a, (PerExample, list, tuple)) for a in args):  # noqa: SIM102
         if find(args) is not None:
             return NESTED[func](*args, **kwargs)

@@ -110,6 +110,10 @@ def _call_native(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     if func in _CHANGE_THEIR_ARGUMENT and args and owners(args[0]):
         raise shared_change(f"call {func.__name__}() on", args[0])
     module = getattr(func, "__module__", None) or ""
+    if module == "numpy" or func is torch.Tensor or type(func) is type(torch.LongTensor):
+        for value in leaves([arg for arg in args if not isinstance(arg, Steps)]):
+            if isinstance(value, Number):  # These read the numbers in a list directly.
+                return by_group(lambda *own: call(func, *own, **kwargs), args, value)
     if module.startswith("torch") or _only_stores(func) or func is print:
         return func(*args, **kwargs)
     if module in ("math", "builtins", "numpy", "") or not isinstance(func, type):

@@ -4,6 +4,8 @@ The rewritten code hands over the variables at stake as a tuple, the *state*, an
 it gets back. Examples that jump are *parked* with their state until their target is reached.
 """
 
+import functools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +13,7 @@ import numpy as np
 
 from matchbox import private
 from matchbox.errors import is_partial, mark_partial, refusal
+from matchbox.flow.parking import fetch, stow
 from matchbox.lanes import ACTIVE, Lanes, diverged, running
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
@@ -55,6 +58,8 @@ def takers(condition: Any, lanes: Lanes) -> Lanes:
 
 def positions(iterable: Any, lanes: Lanes) -> Iterator[tuple[Lanes, Any]]:
     """The items of a loop, each with the lanes that get as far."""
+    if isinstance(iterable, Zipped):
+        return zipped(iterable.sources, lanes)
     if isinstance(iterable, MaskedBatch):
         iterable = iterable.unbind(0)
     if isinstance(iterable, Varied):
@@ -66,6 +71,22 @@ def positions(iterable: Any, lanes: Lanes) -> Iterator[tuple[Lanes, Any]]:
     if not isinstance(iterable, (Steps, LocalList)):
         return ((lanes, item) for item in iterable)
     return _list_positions(iterable, lanes)
+
+
+class Zipped(Steps):
+    """A `zip` or `enumerate`. A loop reads its lists as it goes, and so sees changes to them."""
+
+    sources: list[Any]
+
+
+def zipped(iterables: Any, lanes: Lanes, strict: bool = False) -> Iterator[tuple[Lanes, Any]]:
+    for row in zip(*(positions(iterable, lanes) for iterable in iterables), strict=strict):
+        part = functools.reduce(operator.and_, (own for own, _ in row))
+        if strict and any(own != part for own, _ in row):
+            raise ValueError("zip() has arguments of different lengths for some examples")
+        if not part:
+            return
+        yield part, tuple(item for _, item in row)
 
 
 def _list_positions(items: Any, lanes: Lanes) -> Iterator[tuple[Lanes, Any]]:
@@ -107,7 +128,7 @@ class Frame:
 
     def park(self, parked: Parked, state: State) -> None:
         if self.live:
-            parked.append((active(), state))
+            parked.append((active(), stow(state)))
             self.live = False
 
     def join(self, parked: Parked, state: State, within: Lanes) -> State:
@@ -118,10 +139,9 @@ class Frame:
         self.resume(Lanes.union(lanes for lanes, _ in parked) & within)
         if active() == within:
             ACTIVE.set(within)  # The original object has the cached index maps.
-        columns = range(len(state))
-        state = tuple(merge([(lanes, own[i]) for lanes, own in parked]) for i in columns)
+        states = [(lanes, fetch(own, lanes)) for lanes, own in parked]
         parked.clear()
-        return state
+        return tuple(merge([(lanes, own[i]) for lanes, own in states]) for i in range(len(state)))
 
     def branch(self, condition: Any, state: State) -> "Branch":
         if not isinstance(condition, PerExample):
@@ -204,7 +224,8 @@ class _Split(Branch):
 
     def __init__(self, frame: Frame, lanes: Lanes, taken: Lanes, state: State) -> None:
         super().__init__(True, True)
-        self._frame, self._lanes, self._rest, self._before = frame, lanes, lanes - taken, state
+        self._frame, self._lanes, self._rest = frame, lanes, lanes - taken
+        self._before = stow(state)
         self._parked: Parked = []
         frame.resume(taken)
 
@@ -212,7 +233,7 @@ class _Split(Branch):
         self._frame.park(self._parked, state)
         self._frame.resume(self._rest)
         before, self._before = self._before, ()
-        return before
+        return fetch(before, self._rest)
 
     def join(self, state: State) -> State:
         return self._frame.join(self._parked, state, self._lanes)
@@ -259,7 +280,7 @@ class Loop:
             return False
         lanes = active()
         if staying.count != lanes.count:
-            self._finished.append((lanes - staying, state))
+            self._finished.append((lanes - staying, stow(state)))
         ACTIVE.set(staying)
         self._pass = staying
         return True

@@ -72,6 +72,7 @@ def _try_rule(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes) -> tu
 
 
 def _link_views(result: Any, func: Any, args: tuple[Any, ...], kwargs: Any) -> None:
+    args, kwargs = (args[0], *aliases.frozen(args[1:])), kwargs and aliases.frozen(kwargs)
     if isinstance(result, MaskedBatch):
         aliases.link_view(result, func, args, kwargs)
         return

@@ -1,5 +1,6 @@
 """The definition of every op on a batch: run it on each example."""
 
+import itertools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -63,9 +64,10 @@ def per_example(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes, rea
             return x
     with private.unobserved():
         merged = _combine(results, lanes)
-        if args and isinstance(args[0], Tensor):
-            sources = columns.get(id(args[0]), [args[0]] * lanes.count)
-            _link(merged, results, sources, func, args, kwargs)
+        _link(merged, results, columns, func, args, kwargs)
+        if func is Tensor.numpy and id(args[0]) in batches:
+            for array, lane in zip(results, lanes.singles(), strict=True):
+                aliases.link_array(array, args[0], lane.bits)
     return merged
 
 
@@ -82,26 +84,48 @@ def _combine(results: list[Any], lanes: Lanes) -> Any:
             entries.append((part, _combine([x[index] for x in results if len(x) > index], part)))
         if lengths.min() == lengths.max():
             return rebuild(first, [value for _, value in entries])
-        return Steps(entries, lanes)
+        return Steps(entries, lanes)._as(tuple if isinstance(first, tuple) else list)
     return merge(list(zip(lanes.singles(), results, strict=True)))
 
 
-def _link(merged: Any, results: list[Any], sources: list[Any], *call: Any) -> None:
-    """Mark the outputs that were views of the first argument."""
-
-    def shares(result: Any, source: Any) -> bool:
-        both = isinstance(result, Tensor) and isinstance(source, Tensor)
-        return both and private.storage_id(result) == private.storage_id(source)
-
-    if isinstance(merged, MaskedBatch):
-        if any(map(shares, results, sources)):
-            aliases.link_view(merged, *call)
-    elif isinstance(merged, (tuple, list)):
+def _link(merged: Any, results: list[Any], columns: dict[int, list[Any]], *call: Any) -> None:
+    """Mark the outputs that were views of an argument."""
+    func, args, kwargs = call
+    outputs: list[tuple[Any, list[Any], int | None]] = [(merged, results, None)]
+    if isinstance(merged, (tuple, list)):
         items = [value for _, value in merged._entries] if isinstance(merged, Steps) else merged
-        for index, item in enumerate(items):
-            own = [result[index] if index < len(result) else None for result in results]
-            if isinstance(item, MaskedBatch) and any(map(shares, own, sources)):
-                aliases.link_view(item, call[0], call[1], call[2], index)
+        outputs = [
+            (item, [result[index] if index < len(result) else None for result in results], index)
+            for index, item in enumerate(items)
+            if isinstance(item, MaskedBatch)
+        ]
+    tensors = [x for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
+    for output, own, index in outputs:
+        for source in tensors if isinstance(output, MaskedBatch) else ():
+            if not any(map(_shares, own, columns.get(id(source)) or itertools.repeat(source))):
+                continue
+            if args and source is args[0]:
+                rest = aliases.frozen(args[1:])
+                aliases.link_view(output, func, (source, *rest), aliases.frozen(kwargs), index)
+            else:
+                aliases.link_view(output, _through(source, *call), (source,), {}, index)
+            break
+
+
+def _shares(result: Any, source: Any) -> bool:
+    both = isinstance(result, Tensor) and isinstance(source, Tensor)
+    return both and private.storage_id(result) == private.storage_id(source)
+
+
+def _through(source: Tensor, func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
+    """The call as a function of `source`, which is not its first argument."""
+
+    def view(parent: Tensor) -> Any:
+        own_args, own_kwargs = _replace((args, kwargs), source, parent)
+        return func(*own_args, **own_kwargs)
+
+    view.__name__ = op_name(func)
+    return view
 
 
 def per_group(call: Callable[..., Any], value: Any, varied: Varied, lanes: Lanes) -> Any:

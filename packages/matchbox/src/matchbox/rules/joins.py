@@ -39,7 +39,7 @@ def unbind(x: MaskedBatch, dim: int = 0) -> Any:
         entries.append((layout.lanes, wrap(rows, layout, axes)))
     if all(lanes is x._lanes for lanes, _ in entries):
         return tuple(step for _, step in entries)
-    return Steps(entries, x._lanes)
+    return Steps(entries, x._lanes)._as(tuple)
 
 
 @rule("chunk split", view=True, generic=True)
@@ -59,8 +59,8 @@ def _conform(batches: list[MaskedBatch], also: Sequence[int] = ()) -> list[Maske
 
 
 def _batch(x: Tensor, lanes: Lanes) -> MaskedBatch:
-    if isinstance(x, Number):
-        raise TypeError("A number is not a tensor.")
+    if isinstance(x, Number) or not isinstance(x, Tensor):
+        raise TypeError("An item is not a tensor of one rank and dtype for all examples.")
     return shared(x, lanes)._narrow(lanes)
 
 

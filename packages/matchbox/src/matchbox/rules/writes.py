@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from matchbox import aliases, private
@@ -32,6 +33,11 @@ def targets(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[An
         if kwargs.get("inplace"):
             return [args[0]]
     name = getattr(func, "__name__", "")
+    if func is F.batch_norm or func is F.instance_norm:
+        # A module's statistics are shared on purpose. Those that an example made are its own.
+        state = aliases.PLAIN.get()
+        stats = [*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")]
+        return [x for x in stats if isinstance(x, MaskedBatch) or (state and state.made(x))]
     if name[-1:] == "_" and (name in _DUNDERS or (name[-2:] != "__" and name not in _NOT_WRITES)):
         return list(leaves(args[0] if args else kwargs.get("tensor")))  # nn.init passes tensor=.
     return []
@@ -91,8 +97,8 @@ def _check_twins(x: MaskedBatch, lanes: Lanes) -> None:
     if next(aliases.live_twins(x, lanes.bits), None) is not None:
         raise refusal(
             "For some examples this tensor is the same as another one, through an assignment in "
-            "a branch or loop, so it cannot be changed in place. Write y = y + z for y += z, or "
-            "clone() it first."
+            "a branch or loop or through numpy(), so it cannot be changed in place. Write "
+            "y = y + z for y += z, or clone() it first."
         )
 
 

@@ -1,0 +1,62 @@
+"""Keep the variables of examples that wait, without keeping their tensors alive.
+
+A write is refused while a twin lives. If waiting examples kept the old value of `h` alive,
+the running ones could not do `h += ...`, though no variable of theirs holds that value.
+"""
+
+import weakref
+from typing import Any
+
+from matchbox.lanes import Lanes
+from matchbox.masked import MaskedBatch, wrap
+from matchbox.varied import Varied
+
+
+class _Stowed:
+    """A batch if it outlives the wait, or else its rows, which waiting examples cannot change."""
+
+    __slots__ = ("_contents", "_ref", "_twins")
+
+    def __init__(self, x: MaskedBatch) -> None:
+        self._ref, self._twins = weakref.ref(x), x._twins
+        self._contents = x._rows, x._layout, x._axes
+
+    def fetch(self, lanes: Lanes, made: dict[int, MaskedBatch]) -> MaskedBatch:
+        x = self._ref()
+        if x is None:
+            x = made.get(id(self._ref))  # Two variables that named one batch still do.
+        if x is None:
+            x = made[id(self._ref)] = wrap(*self._contents)
+            x._twins = []
+            for family, bits in self._twins or ():
+                if bits & lanes.bits:
+                    family.admit(x, bits & lanes.bits)
+        return x
+
+
+class _StowedGroups(list[tuple[Lanes, Any]]):
+    """The groups of a `Varied`."""
+
+
+def stow(state: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(map(_stow, state))
+
+
+def _stow(value: Any) -> Any:
+    if type(value) is MaskedBatch and value._origin is None:
+        return _Stowed(value)
+    if type(value) is Varied:
+        return _StowedGroups((lanes, _stow(own)) for lanes, own in value._groups)
+    return value
+
+
+def fetch(state: tuple[Any, ...], lanes: Lanes) -> tuple[Any, ...]:
+    """The state that `lanes` stowed."""
+    made: dict[int, MaskedBatch] = {}
+    return tuple(_fetch(value, lanes, made) for value in state)
+
+
+def _fetch(value: Any, lanes: Lanes, made: dict[int, MaskedBatch]) -> Any:
+    if type(value) is _StowedGroups:
+        return Varied([(part, _fetch(own, lanes, made)) for part, own in value])
+    return value.fetch(lanes, made) if type(value) is _Stowed else value
