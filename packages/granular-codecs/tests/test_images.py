@@ -9,10 +9,11 @@ import pytest
 import simplejpeg
 from PIL import Image, ImageOps
 
-from bagfile import Records
+from bagfile import LimitError, Records, limits
 from granular import formats
-from granular.codecs import decoders, encoders, find_decoder
+from granular.codecs import decoders, encoders, find_decoder, find_encoder
 from granular.ragged import Ragged
+from granular.testing import check_codec
 
 decode = decoders["jpg"]
 
@@ -47,7 +48,7 @@ def check(file, expected):
         np.testing.assert_array_equal(pixels, expected, strict=True)
 
 
-@pytest.mark.parametrize("name", ["jpg", "png"])
+@pytest.mark.parametrize("name", ["jpg", "png", "webp"])
 def test_found_through_the_entry_point(name):
     codec = find_decoder(name, decoders)
     assert codec.name == name and codec.installed and codec.releases_gil
@@ -135,7 +136,7 @@ def test_a_16_bit_colour_png_from_another_writer():
     check(file, np.array([[[0x0102, 0x0304, 0x0506], [0x1112, 0x1314, 0x1516]]], np.uint16))
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
 @pytest.mark.parametrize("orientation", range(10))
 def test_images_come_upright_however_they_were_passed(format, orientation):
     exif = Image.Exif()
@@ -167,7 +168,7 @@ def test_cmyk_becomes_rgb():
     check(encoders["png"](pillow(file)), pillow(file).convert("RGB"))
 
 
-@pytest.mark.parametrize(("name", "format"), [("jpg", "JPEG"), ("png", "PNG")])
+@pytest.mark.parametrize(("name", "format"), [("jpg", "JPEG"), ("png", "PNG"), ("webp", "WEBP")])
 def test_encoded_files_are_kept_if_they_are_sound(name, format):
     file = save(noise(32, 32, 3), format, optimize=True)
     for kind in (bytes, bytearray, memoryview):
@@ -188,6 +189,9 @@ def test_encoded_files_are_kept_if_they_are_sound(name, format):
         ("jpg", noise(4, 4, dtype="?")),
         ("jpg", noise(1, 65501)),
         ("jpg", Image.new("RGBA", (4, 4))),
+        ("webp", noise(4, 4)),
+        ("webp", noise(4, 4, 3, dtype="u2")),
+        ("webp", noise(1, 16384, 3)),
         ("png", noise(4, 4, 1)),
         ("png", noise(3, 8, 8)),
         ("png", noise(4, 4, dtype="i4")),
@@ -240,7 +244,7 @@ def test_threads_decode_the_same_pixels():
             np.testing.assert_array_equal(batch, [np.asarray(pillow(file)) for file in files])
 
 
-@pytest.mark.parametrize("name", ["jpg", "png"])
+@pytest.mark.parametrize("name", ["jpg", "png", "webp"])
 def test_a_cut_file_gives_its_pixels_or_an_error(name):
     file = encoders[name](noise(16, 16, 3))
     refused = 0
@@ -258,19 +262,86 @@ def test_a_cut_file_gives_its_pixels_or_an_error(name):
 
 
 def test_huge_claimed_sizes_are_refused():
-    file = encoders["jpg"](noise(8, 8, 3))
-    at = file.index(b"\xff\xc0") + 5
-    for bomb in (file[:at] + b"\xf0\0\xf0\0" + file[at + 4 :], png(2**16, 2**16, 8, 2, b"")):
+    jpg, webp = encoders["jpg"](noise(8, 8, 3)), encoders["webp"](noise(8, 8, 4))
+    at = jpg.index(b"\xff\xc0") + 5
+    for bomb in (
+        jpg[:at] + b"\xf0\0\xf0\0" + jpg[at + 4 :],
+        png(2**16, 2**16, 8, 2, b""),
+        webp[:24] + b"\0\xf0\0" * 2 + webp[30:],
+    ):
         for read in (decode, lambda file: many([file])):
-            with pytest.raises(ValueError, match="MAX_IMAGE_PIXELS"):
+            with pytest.raises(LimitError, match=r"limits\.pixels"):
                 read(bomb)
 
 
-def test_the_pixel_limit_is_adjustable_and_holds_on_writing(monkeypatch):
-    file = encoders["jpg"](noise(8, 8))
-    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
-    for refuse in (lambda: decode(file), lambda: encoders["png"](noise(8, 8))):
-        with pytest.raises(ValueError, match="MAX_IMAGE_PIXELS"):
-            refuse()
-    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", None)
+@pytest.mark.parametrize("name", ["jpg", "png", "webp"])
+def test_the_pixel_limit_is_adjustable_and_holds_on_writing(name, monkeypatch):
+    monkeypatch.setenv("GRANULAR_MAX_PIXELS", "64")
+    file = encoders[name](noise(8, 8, 3))
     check(file, pillow(file))
+    limits.pixels = 63
+    for function, value in [(decode, file), (encoders[name], noise(8, 8, 3))]:
+        with pytest.raises(LimitError, match=r"limits\.pixels"):
+            function(value)
+
+
+def test_pillows_own_limit_holds_for_webp_alone(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    check(encoders["png"](noise(8, 8)), noise(8, 8))
+    with pytest.raises(LimitError, match="MAX_IMAGE_PIXELS"):
+        encoders["webp"](noise(8, 8, 3))
+
+
+@pytest.mark.parametrize("alpha", [None, 0, 255])
+def test_webp_keeps_alpha_even_if_it_is_opaque(alpha):
+    image = noise(5, 7, 4)
+    if alpha is not None:
+        image[..., 3] = alpha
+    check(encoders["webp"](image, lossless=True), image)
+    file = encoders["webp"](image)
+    check(file, pillow(file))
+    np.testing.assert_array_equal(decode(file)[..., 3], image[..., 3])
+
+
+def test_an_animated_webp_gives_its_first_frame():
+    later = [Image.fromarray(noise(4, 4, 3, seed=1))]
+    file = save(noise(4, 4, 3), "WEBP", lossless=True, save_all=True, append_images=later)
+    np.testing.assert_array_equal(decode(file)[..., :3], noise(4, 4, 3))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "larger", "smaller"),
+    [
+        ("jpg", "u1", {"quality": 95}, {}),
+        ("webp", "u1", {}, {"quality": 5}),
+        ("png", "u1", {"level": 0}, {}),
+        ("png", "u2", {"level": 0}, {}),
+    ],
+)
+def test_options_change_the_size(name, dtype, larger, smaller):
+    image = noise(32, 32, 3, dtype=dtype) & 0xC0
+    big, small = (find_encoder(name, encoders, o).encode(image) for o in (larger, smaller))
+    assert len(big) > len(small)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("jpg", {"quality": True}, "from 1 to 100"),
+        ("png", {"quality": 5}, "Its options are: level"),
+        ("webp", {"lossless": "no"}, "True or False"),
+        ("webp", {"lossless": True, "quality": 5}, "has no quality"),
+    ],
+)
+def test_bad_options_are_refused_ahead(name, options, message):
+    with pytest.raises(ValueError, match=message):
+        find_encoder(name, encoders, options)
+
+
+def test_the_codecs_keep_the_rules():
+    images = [noise(8, 8, 3), noise(1, 5, 3)]
+    check_codec("png", [*images, noise(3, 3, 2, dtype="u2")])
+    check_codec("webp", images, options={"lossless": True})
+    for name in ("jpg", "webp"):
+        flat = np.full((9, 9, 3), (200, 90, 10), np.uint8)
+        check_codec(name, [flat, flat[:4]], equal=lambda a, b: np.allclose(a, b, atol=4))

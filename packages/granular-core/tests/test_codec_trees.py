@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from bagfile import LimitError, limits
 from granular.codecs import decoders, encoders
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -139,3 +140,38 @@ def test_lists_are_not_allocated_on_a_records_word(name):
         assert tracemalloc.get_traced_memory()[1] < 10 * len(record)
     finally:
         tracemalloc.stop()
+
+
+def nest(depth, inner):
+    for level in range(depth):
+        inner = [0, inner] if level % 2 else {"a": inner}
+    return inner
+
+
+@both
+@pytest.mark.parametrize("limit", [32, 200, 250])
+@pytest.mark.parametrize("leaf", [None, b"\x91" * 5000], ids=["small", "large"])
+def test_the_nesting_limit_is_exact_on_writing_and_reading(name, limit, leaf, monkeypatch):
+    monkeypatch.setenv("GRANULAR_MAX_NESTING", str(limit))
+    assert through(name, nest(limit, leaf)) == nest(limit, leaf)
+    for value in (nest(limit + 1, leaf), nest(limit, [])):
+        with pytest.raises(LimitError, match=rf"of {limit}\b.*limits\.nesting"):
+            encoders[name](value)
+        with pytest.raises(LimitError, match=r"limits\.nesting"):
+            decoders[name](msgpack.packb(value))
+
+
+@both
+def test_width_is_not_depth(name):
+    wide = [[{}] for _ in range(10 * limits.nesting)]
+    assert through(name, wide) == wide
+
+
+@both
+def test_bottomless_values_are_refused(name):
+    loop = []
+    loop.append(loop)
+    with pytest.raises(LimitError, match="contains itself"):
+        encoders[name](loop)
+    with pytest.raises(LimitError, match="nesting"):
+        decoders[name](b"\x91" * 10**6 + b"\0")

@@ -50,5 +50,13 @@ def test_images_need_their_package():
 
 
 def test_other_image_formats_are_refused():
-    with pytest.raises(ValueError, match="Use 'jpg' or 'png'"):
+    with pytest.raises(ValueError, match="Use 'jpg', 'png' or 'webp'"):
         formats.encode_image(np.zeros((2, 2), np.uint8), format="array")
+
+
+def test_other_video_formats_are_refused():
+    frames = np.zeros((1, 2, 2, 3), np.uint8)
+    with pytest.raises(ValueError, match="Use 'mp4' or 'webm'"):
+        formats.encode_video(frames, 20, "avi", "h264")
+    with pytest.raises(ValueError, match="must be 'vp9'"):
+        formats.encode_video(frames, 20, "webm", "h264")

@@ -1,21 +1,45 @@
-"""Image codecs for Granular datasets. Granular finds them through the entry point.
+"""Image, video, audio and zarr codecs for Granular, which finds them through the entry point.
 
-Any dataset loads this package, so its modules import the image libraries on first use.
+Any dataset loads this package, so its modules import their libraries on first use.
 """
 
+from functools import partial
+
 from granular.codecs import Codec, hookimpl
-from granular_codecs.decoding import decode_image, decode_images
-from granular_codecs.encoding import encode_jpg, encode_png
+from granular_codecs import audio, video_decoding, video_encoding, zarr_decoding, zarr_encoding
+from granular_codecs import image_encoding as images
+from granular_codecs.image_decoding import decode_image, decode_images
 
 __all__ = ["granular_codecs"]
 
 
 @hookimpl
 def granular_codecs() -> list[Codec]:
-    """Return the `jpg` and `png` codecs."""
+    """Return every codec, whether or not its extra is installed."""
+    image = partial(Codec, decode=decode_image, decode_many=decode_images, releases_gil=True)
+    video = partial(
+        Codec,
+        decode=video_decoding.decode_video,
+        decode_part=video_decoding.decode_part_video,
+        prepare=video_decoding.prepare,
+        releases_gil=True,
+    )
+    sound = partial(Codec, decode=audio.decode_audio, prepare=audio.prepare, releases_gil=True)
     return [
+        image("jpg", encode=images.encode_jpg, check_options=images.check_jpg),
+        image("png", encode=images.encode_png, check_options=images.check_png),
+        image("webp", encode=images.encode_webp, check_options=images.check_webp),
+        video("mp4", encode=video_encoding.encode_mp4, check_options=video_encoding.check_mp4),
+        video("webm", encode=video_encoding.encode_webm, check_options=video_encoding.check_webm),
+        sound("wav", encode=audio.encode_wav),
+        sound("flac", encode=audio.encode_flac, check_options=audio.check_flac),
         Codec(
-            name, encode=encode, decode=decode_image, decode_many=decode_images, releases_gil=True
-        )
-        for name, encode in [("jpg", encode_jpg), ("png", encode_png)]
+            "zarr",
+            encode=zarr_encoding.encode_zarr,
+            decode=zarr_decoding.decode_zarr,
+            decode_part=zarr_decoding.decode_part_zarr,
+            check_options=zarr_encoding.check_zarr,
+            prepare=zarr_decoding.prepare,
+            releases_gil=True,
+        ),
     ]

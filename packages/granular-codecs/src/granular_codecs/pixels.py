@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bagfile import limits
+
 if TYPE_CHECKING:
     from PIL.Image import Image
 
@@ -25,6 +27,18 @@ _TURNS = {
     7: (True, -1, -1),
     8: (True, -1, 1),
 }
+
+
+def format_of(file: bytes) -> str | None:
+    """Return 'jpg', 'png', 'webp' or None."""
+    if file[:4] == b"RIFF" and file[8:12] == b"WEBP":
+        return "webp"
+    return "jpg" if file.startswith(JPEG_MAGIC) else "png" if file.startswith(PNG_MAGIC) else None
+
+
+def check_pixels(height: int, width: int) -> None:
+    """Refuse an image of more pixels than the limit."""
+    limits.check("pixels", height * width, "An image's pixels")
 
 
 def is_upright(image: "Image") -> bool:

@@ -7,11 +7,44 @@ from typing import Any
 import msgpack
 import numpy as np
 
+from bagfile import LimitError, limits
 from granular.codecs import arrays
 
 _LEAVES = frozenset([str, int, float, bool, bytes, type(None)])
 # msgpack allocates a list as soon as it reads the length. Longer ones are checked first.
 _TRUSTED_LENGTH = 4096
+# This depth always passes, so that small records need not look the limit up.
+_SHALLOW = 32
+# msgpack's parser stops at this depth.
+_STACK = 1024
+_NOT_CONTAINERS = bytes(set(range(256)) - {*range(0x80, 0xA0), *range(0xDC, 0xE0)})
+
+
+def _too_deep(depth: int) -> LimitError:
+    return LimitError(
+        f"A value's lists and dicts are nested past the limit nesting of {depth}. If the data is "
+        "sound, raise granular.limits.nesting, or set GRANULAR_MAX_NESTING."
+    )
+
+
+def _check_nesting(record: bytes) -> None:
+    """Refuse a record that is nested past the limit, without building any of it."""
+    # Each level needs a byte that starts a list or dict. In a short record, count those.
+    most = len(record.translate(None, _NOT_CONTAINERS)) if len(record) < 4096 else len(record)
+    if most <= _SHALLOW or most <= (depth := max(limits.nesting, _SHALLOW)) or depth >= _STACK:
+        return
+    # msgpack has no setting for depth, so use up the levels that it would allow beyond ours.
+    unpacker = msgpack.Unpacker(
+        max_buffer_size=len(record) + _STACK, read_size=len(record) + _STACK
+    )
+    unpacker.feed(b"\x91" * (_STACK - depth))
+    unpacker.feed(record)
+    try:
+        unpacker.skip()
+    except msgpack.StackError:
+        raise _too_deep(depth) from None
+    except (ValueError, msgpack.UnpackException):
+        pass  # Damage, which decoding will describe.
 
 
 def _is_number(value: Any) -> bool:
@@ -44,6 +77,8 @@ def _dict(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 def _unpack(record: bytes, list_hook: Callable[[list[Any]], Any] | None) -> Any:
+    if len(record) > _SHALLOW:
+        _check_nesting(bytes(record))
     try:
         return msgpack.unpackb(
             record, strict_map_key=False, list_hook=list_hook, max_array_len=_TRUSTED_LENGTH
@@ -66,11 +101,25 @@ def _unpack(record: bytes, list_hook: Callable[[list[Any]], Any] | None) -> Any:
         ) from None
 
 
+def _bottomless() -> LimitError:
+    return LimitError(
+        "The value contains itself, or is nested more deeply than msgpack can hold, whatever "
+        "granular.limits.nesting is. Flatten it."
+    )
+
+
 def encode_msgpack(value: Any) -> bytes:
     """Store nested lists and dicts of plain values."""
     # msgpack writes one level deeper than it reads, so an outer list uses that level up.
-    record: bytes = msgpack.packb([value], default=_convert)
-    return record[1:]
+    try:
+        record: bytes = msgpack.packb([value], default=_convert)[1:]
+    except ValueError as error:
+        if "recursion" not in str(error):
+            raise
+        raise _bottomless() from None
+    if len(record) > _SHALLOW:
+        _check_nesting(record)
+    return record
 
 
 def decode_msgpack(record: bytes) -> Any:
@@ -121,7 +170,7 @@ def encode_tree(value: Any) -> bytes:
     try:
         return encode_msgpack(_lower(value))
     except RecursionError:
-        raise ValueError("The tree contains itself, or is nested too deeply. Flatten it.") from None
+        raise _bottomless() from None
 
 
 def decode_tree(record: bytes) -> Any:

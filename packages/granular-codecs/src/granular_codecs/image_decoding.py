@@ -1,12 +1,22 @@
-"""Read JPEG and PNG files: with simplejpeg where it gives Pillow's pixels, else with Pillow."""
+"""Read JPEG, PNG and WebP: with simplejpeg where it gives Pillow's pixels, else with Pillow."""
 
 import io
+import struct
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from bagfile import LimitError
 from granular.ragged import Ragged
-from granular_codecs.pixels import JPEG_MAGIC, Pixels, is_upright, to_pixels, upright
+from granular_codecs.pixels import (
+    JPEG_MAGIC,
+    Pixels,
+    check_pixels,
+    format_of,
+    is_upright,
+    to_pixels,
+    upright,
+)
 
 if TYPE_CHECKING:
     from PIL.ImageFile import ImageFile
@@ -18,10 +28,11 @@ Shape = tuple[int, ...]
 # Markers of a JPEG's segments: the pixels, and those that cannot hold an orientation.
 _SCAN = b"\xff\xda"
 _OTHERS = frozenset([0xC0, 0xC1, 0xC2, 0xC4, 0xDB, 0xDD, 0xE0, *range(0xE2, 0xF0), 0xFE])
+_FLAWS = (OSError, EOFError, SyntaxError, ValueError, struct.error)
 
 
 def decode_image(record: bytes) -> Pixels:
-    """Decode a JPEG or PNG file to a writable array of shape (H, W) or (H, W, C)."""
+    """Decode a JPEG, PNG or WebP file to a writable array of shape (H, W) or (H, W, C)."""
     record = bytes(record)
     shape = _plain_jpeg_shape(record)
     if shape is None:
@@ -57,9 +68,8 @@ def _collate(images: list[Pixels]) -> Pixels | Ragged | list[Any]:
 
 
 def _plain_jpeg_shape(file: bytes) -> Shape | None:
-    """Return the shape of an upright, grey or colour JPEG within the pixel limit, or None."""
+    """Return the shape of an upright, grey or colour JPEG, or None."""
     import simplejpeg
-    from PIL import Image
 
     if not file.startswith(JPEG_MAGIC):
         return None
@@ -67,8 +77,7 @@ def _plain_jpeg_shape(file: bytes) -> Shape | None:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(file)
     except (ValueError, KeyError):  # It raises KeyError for a rare subsampling.
         return None
-    if Image.MAX_IMAGE_PIXELS is not None and height * width > Image.MAX_IMAGE_PIXELS:
-        return None
+    check_pixels(height, width)
     if _may_be_turned(file) and not is_upright(_open(file)):
         return None
     return {"Gray": (height, width), "YCbCr": (height, width, 3)}.get(colours)
@@ -93,21 +102,37 @@ def _decode_into(out: Pixels, file: bytes) -> None:
         out[...] = _decode_with_pillow(file)
 
 
-def _unreadable(error: Exception) -> ValueError:
+def _unreadable(fault: object) -> ValueError:
     return ValueError(
-        f"Not a readable JPEG or PNG file ({error}). It is damaged, or is of another type."
+        f"Not a readable JPEG, PNG or WebP file ({fault}). It is damaged, or is of another type."
     )
 
 
 def _open(file: bytes) -> "ImageFile":
-    from PIL import Image
+    """Open a file under our limit on pixels. `Image.open` would add Pillow's."""
+    from PIL import Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
+    # Pillow allocates the canvas of an animation as it opens it.
+    name = format_of(file)
+    if name == "png" and file[12:16] == b"IHDR":
+        check_pixels(int.from_bytes(file[20:24]), int.from_bytes(file[16:20]))
+    if name == "webp" and file[12:16] == b"VP8X":
+        check_pixels(*(1 + int.from_bytes(file[at : at + 3], "little") for at in (27, 24)))
+    if name is None:
+        raise _unreadable(f"it starts with {file[:12]!r}")
+    kind: Any = {
+        "jpg": JpegImagePlugin.JpegImageFile,
+        "png": PngImagePlugin.PngImageFile,
+        "webp": WebPImagePlugin.WebPImageFile,
+    }[name]
     try:
-        return Image.open(io.BytesIO(file), formats=("JPEG", "PNG"))
-    except Image.DecompressionBombError as error:
-        raise ValueError(f"{error} If it is real, raise PIL.Image.MAX_IMAGE_PIXELS.") from None
-    except (OSError, ValueError) as error:
+        image: ImageFile = kind(io.BytesIO(file))
+    except Image.DecompressionBombError as error:  # For WebP, it may apply its own even so.
+        raise LimitError(f"{error} If it is sound, raise PIL.Image.MAX_IMAGE_PIXELS.") from None
+    except _FLAWS as error:
         raise _unreadable(error) from None
+    check_pixels(image.height, image.width)
+    return image
 
 
 def _decode_with_pillow(file: bytes) -> Pixels:
@@ -117,7 +142,7 @@ def _decode_with_pillow(file: bytes) -> Pixels:
         if layout in ("LA;16B", "RGB;16B", "RGBA;16B"):
             return _decode_deep_png(file, str(layout))
         return to_pixels(image)
-    except (OSError, SyntaxError, ValueError) as error:
+    except _FLAWS as error:
         raise _unreadable(error) from None
 
 

@@ -1,0 +1,162 @@
+"""Read MP4 and WebM files.
+
+This uses PyAV directly. imageio does not tell the size of a clip ahead of decoding it, or whether
+a frame is damaged.
+"""
+
+import contextlib
+import io
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from bagfile import limits
+from granular_codecs.checks import require
+from granular_codecs.containers import container_of, is_cut_short
+from granular_codecs.pixels import Pixels
+
+_CODECS = ("h264", "hevc", "mpeg4", "vp8", "vp9", "av1")
+
+
+def prepare(role: str) -> None:
+    """Import the libraries that writing or reading needs, or say how to get them."""
+    require("the types 'mp4' and 'webm'", "av", *(["imageio"] if role == "encode" else []))
+
+
+def decode_video(record: bytes) -> Pixels:
+    """Decode an MP4 or WebM file to upright uint8 RGB frames of shape (T, H, W, 3)."""
+    return _decode(bytes(record), slice(None))
+
+
+def decode_part_video(record: memoryview, index: Any) -> Any:
+    """Return `decode_video(record)[index]`, keeping no other frames and decoding no later ones."""
+    first, *rest = index if isinstance(index, tuple) and index else (index,)
+    if isinstance(first, slice):
+        bounds = [n for n in (first.start, first.stop, first.step) if n is not None]
+        if min(bounds, default=0) >= 0:
+            frames = _decode(bytes(record), first)
+            return frames[:, *rest].copy() if rest else frames
+    elif type(first) is int and first >= 0:
+        frames = _decode(bytes(record), slice(first, first + 1))
+        if len(frames):
+            return frames[0, *rest].copy()
+    # Only decoding tells where the end is, as a file may hide some of its frames.
+    return decode_video(bytes(record))[index].copy()
+
+
+def check_video(file: bytes) -> None:
+    """Raise whatever decoding would, while holding one frame at a time."""
+    _decode(file, slice(0), to_the_end=True)
+
+
+def _unreadable(fault: object) -> ValueError:
+    return ValueError(
+        f"Not a readable MP4 or WebM file ({fault}). It is damaged, or is of another type."
+    )
+
+
+def _decode(file: bytes, wanted: slice, to_the_end: bool = False) -> Pixels:
+    with _open(file) as container:
+        packets = _packets(container)
+        stream = container.streams.video[0]
+        keep = range(len(packets))[wanted]
+        last = keep[-1] if keep else 0
+        limits.check("pixels", len(packets) * stream.width * stream.height, "A video's pixels")
+        out, count = None, 0
+        for number, frame in enumerate(_frames(stream, packets)):
+            if out is None:
+                # The first frame may be larger than the headers said.
+                pixels = len(packets) * frame.width * frame.height
+                limits.check("pixels", pixels, "A video's pixels")
+                convert = _converter(frame)
+                out = np.empty((len(keep), *convert(frame).shape), np.uint8)
+            if number in keep:
+                out[count] = convert(frame)
+                count += 1
+            if number == last < len(packets) - 1 and not to_the_end:
+                break
+    if out is None:
+        raise _unreadable("it has no frames")
+    return out if count == len(out) else out[:count].copy()
+
+
+@contextlib.contextmanager
+def _open(file: bytes) -> Iterator[Any]:
+    prepare("decode")
+    import av
+
+    if (name := container_of(file)) is None:
+        raise _unreadable(f"it starts with {file[:12]!r}")
+    if is_cut_short(file):
+        raise _unreadable("it was cut short")
+    # Left to guess the format, FFmpeg would follow a playlist to other files and to URLs.
+    # It would also decode some frames of every stream, before we could check their codec or size.
+    options = {"protocol_whitelist": "none", "codec_whitelist": "none"}
+    try:
+        with av.open(io.BytesIO(file), "r", name, options, metadata_errors="ignore") as container:
+            yield container
+    except (av.FFmpegError, OSError) as error:
+        raise _unreadable(error) from None
+
+
+def _packets(container: Any) -> list[Any]:
+    """Return the first video stream's packets, each of which gives at most one frame."""
+    if not container.streams.video or container.streams.video[0].codec_context is None:
+        raise _unreadable("it has no video stream that FFmpeg knows")
+    stream = container.streams.video[0]
+    if (name := stream.codec_context.codec.canonical_name) not in _CODECS:
+        raise ValueError(f"Cannot read video in {name}. Convert it to one of {', '.join(_CODECS)}.")
+    packets: list[Any] = []
+    size = 0
+    for packet in container.demux(stream):
+        size += packet.size
+        # An MP4's table can name the same bytes many times over.
+        if packet.is_corrupt or size > 2 * container.size:
+            raise _unreadable(f"packet {len(packets)} is unsound")
+        if packet.size:
+            packets.append(packet)
+    # Only an MP4 states its number of frames, and its index has those that its edit list keeps.
+    if stream.frames and len(packets) < len(stream.index_entries):
+        raise _unreadable(f"it has {len(packets)} of its {stream.frames} frames")
+    return packets
+
+
+def _frames(stream: Any, packets: list[Any]) -> Iterator[Any]:
+    decoder = stream.codec_context
+    decoder.thread_count = 1  # A loader decodes many clips at once.
+    # A frame can claim any size. FFmpeg's count includes the padding of each row.
+    most = min(limits.pixels + (1 << 20), 2**31 - 1)
+    decoder.options = {"err_detect": "explode", "max_pixels": str(most)}
+    size, count = None, 0
+    for packet in [*packets, None]:
+        for frame in decoder.decode(packet):
+            if frame.is_corrupt or count == len(packets):
+                raise _unreadable(f"frame {count} is unsound")
+            size = size or (frame.height, frame.width)
+            if (frame.height, frame.width) != size:
+                raise ValueError(
+                    f"Frame {count} has the size {frame.height, frame.width}, but the first has "
+                    f"{size}. Scale the video to one size."
+                )
+            count += 1
+            yield frame
+
+
+def _converter(first: Any) -> Any:
+    """Return a function from a frame to its pixels, turned the way that a player would."""
+    from av.video.reformatter import VideoReformatter
+
+    # PyAV's shared one keeps threads, which a forked process would wait on for ever.
+    reformatter = VideoReformatter()
+    matrix = first.side_data.get("DISPLAYMATRIX")
+    a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix)) if matrix else (1, 0, 0, 0, 1)
+    swap = abs(b) > abs(a)
+    columns, rows = (-1 if n < 0 else 1 for n in ((c, b) if swap else (a, d)))
+
+    def convert(frame: Any) -> Any:
+        pixels = reformatter.reformat(frame, format="rgb24").to_ndarray()
+        return (pixels.swapaxes(0, 1) if swap else pixels)[::rows, ::columns]
+
+    return convert
