@@ -142,10 +142,11 @@ def test_upstreams_clips(release, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "codec"), [("mp4", "libx264"), ("mp4", "libx265"), ("webm", "libvpx")]
+    ("name", "codec"),
+    [("mp4", "libx264"), ("mp4", "libx265"), ("webm", "libvpx"), ("webm", "libsvtav1")],
 )
 def test_files_are_kept_as_they_are(name, codec):
-    file = foreign(clip(4, 32, 32), name, codec)
+    file = foreign(clip(4, 64, 64), name, codec)
     assert encoders[name](bytearray(file)) == file
     np.testing.assert_array_equal(decode(file), pyav(file))
     with pytest.raises(ValueError, match="only if they are"):
