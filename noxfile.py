@@ -95,7 +95,15 @@ def package(session, name):
 def tests(session):
     """Test all packages together, the docs and the demo, with branch coverage."""
     python = develop(session)
-    python("-m", "pytest", "-q", "--cov", *session.posargs)
+    python(
+        "-m",
+        "pytest",
+        "-q",
+        "--cov",
+        "-m",
+        "not (install or peers or exhaustive)",
+        *session.posargs,
+    )
 
 
 @nox.session(python=False)

@@ -97,7 +97,7 @@ def record_files(folder, count, size, reads):
         report(f"Read {title} 256 at a time", seconds, "ours", reads)
 
 
-def datasets(folder, count=20_000):
+def datasets(folder, count=50_000):
     rng = np.random.default_rng(0)
     lengths = np.clip(rng.lognormal(np.log(100), 0.7, count), 1, 1024).astype(int)
     # Upstream's `int` refuses many numbers above 127.
@@ -123,7 +123,7 @@ def datasets(folder, count=20_000):
         for name, write in writers.items():
             written = granular.open(write(folder / f"{title} {flush} {name}"))
             np.testing.assert_equal(written[-1], data[-1])
-        seconds = race_writers(folder, writers, 5)
+        seconds = race_writers(folder, writers, 3)
         report(f"Write {count:,} {title} as a dataset, flush={flush}", seconds, "ours", count)
 
 

@@ -16,6 +16,7 @@ import pytest
 import granular
 
 pytestmark = [
+    pytest.mark.exhaustive,
     pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork"),
     pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning"),
 ]

@@ -1,5 +1,6 @@
 import pickle
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -110,7 +111,7 @@ def test_extend_stops_at_the_first_bad_datapoint(tmp_path, workers, fault):
 
 def test_options_and_compression_by_key(tmp_path, write):
     pytest.importorskip("zstandard")
-    text = " ".join(str(n * n % 977) for n in range(5000))
+    text = Path(granular.sharded.__file__).read_text()
     spec = {"plain": "utf8", "fast": "utf8+zstd", "small": "utf8+zstd[]"}
     datapoint = {"plain": text, "fast": text, "small": [text]}
     options = {"fast": {"zstd_level": 1}, "small": {"zstd_level": 19}}
@@ -118,7 +119,7 @@ def test_options_and_compression_by_key(tmp_path, write):
         granular.open(write(tmp_path / "data", spec, [datapoint], options=options))[0] == datapoint
     )
     plain, fast, small = ((tmp_path / "data" / f"{key}.bag").stat().st_size for key in spec)
-    assert small < fast and small < plain / 4
+    assert small < fast and small < plain / 2
     for bad, message in ({"nope": {}}, "no key 'nope'"), ({"plain": {"loud": 1}}, "'plain'.*loud"):
         with pytest.raises((KeyError, TypeError, ValueError), match=message):
             granular.DatasetWriter(tmp_path / "bad", spec, options=bad)

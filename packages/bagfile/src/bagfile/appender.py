@@ -17,7 +17,7 @@ from bagfile.layout import BagFiles, Layout, OpenBag
 from bagfile.outputs import MemoryOutput, Output, StreamOutput
 
 STEP = 1 << 22
-_ENTRY = struct.Struct("<Q")
+ENTRY = struct.Struct("<Q")
 
 
 class Tip(NamedTuple):
@@ -33,7 +33,7 @@ def pack(tip: Tip, records: Sequence[bytes]) -> tuple[bytes, bytes]:
     """Return the data and the table entries that add `records` at `tip`."""
     data = b"".join(records)
     if len(records) == 1:
-        return data, _ENTRY.pack(tip.nbytes + len(data))
+        return data, ENTRY.pack(tip.nbytes + len(data))
     if len(records) < 64:
         ends = itertools.accumulate(map(len, records), initial=tip.nbytes)
         return data, struct.pack(f"<{len(records) + 1}Q", *ends)[8:]
@@ -56,29 +56,37 @@ class Appender(abc.ABC):
     def __init__(self, files: BagFiles, layout: Layout) -> None:
         self.files = files
         self.layout = layout
-        self._turn = 0
+        self.turn = 0
+        self._starts_empty = False
 
-    def write_data(self, tip: Tip, data: bytes, table: bytes) -> Tip:
-        """Write all that may run out of space before the commit, and return the tip after it."""
-        records, nbytes, data_tail, table_tail = tip
+    def write_data(self, tip: Tip, records: Sequence[bytes]) -> tuple[Tip, bytes]:
+        """Write all that precedes the commit. Return the next tip and the table entries."""
+        count, nbytes, data_tail, table_tail = tip
+        data, table = pack(tip, records)
         self.data.write(data, nbytes)
+        if not count:
+            self._starts_empty = table[:8] == bytes(8)
         if self.sums:
-            data_tail = self._hash(self.sums, DATA, nbytes, data_tail, data)
-            table_tail = self._hash(self.sums, TABLE, 8 * records, table_tail, table)
-        return Tip(records + len(table) // 8, nbytes + len(data), data_tail, table_tail)
+            data_tail = self.hash(self.sums, DATA, nbytes, data_tail, data)
+            table_tail = self.hash(self.sums, TABLE, 8 * count, table_tail, table)
+        return Tip(count + len(records), nbytes + len(data), data_tail, table_tail), table
 
     def write_slot(self, tip: Tip) -> None:
         """Record a tip that the index has committed."""
         if self.sums:
-            self.sums.write(checksums.pack_slot(*tip), checksums.slot_offset(self._turn))
-            self._turn += 1  # Only now, so that a retry spares the sound slot.
+            self.sums.write(checksums.pack_slot(*tip), checksums.SLOT_OFFSETS[self.turn])
+            self.turn ^= 1  # Only now, so that a retry spares the sound slot.
 
     @staticmethod
-    def _hash(sums: Output, stream: int, size: int, tail: bytes, more: Buffer) -> bytes:
+    def hash(sums: Output, stream: int, size: int, tail: bytes, more: Buffer) -> bytes:
         """Store the hashes of the blocks that `more` completes, and return the new tail."""
         room = BLOCK - len(tail)
         if len(more) < room:
             return tail + more
+        if len(more) < room + BLOCK:  # One block, as when each record is flushed.
+            offset = checksums.hash_offset(stream, size // BLOCK)
+            sums.write(checksums.digest(tail + more[:room]), offset)
+            return bytes(more[room:])
         rest = memoryview(more)[room:]
         hashes = checksums.hash_blocks(tail + more[:room]) + checksums.hash_blocks(rest)
         first = size // BLOCK
@@ -92,20 +100,23 @@ class Appender(abc.ABC):
         if bag is None:
             return Tip()
         view, nbytes, tails = bag.view(), bag.end_of(records), [b"", b""]
+        self._starts_empty = records > 0 and bag.read_table(0, 8) == bytes(8)
         for number, stream, size in (DATA, view.data, nbytes), (TABLE, view.table, 8 * records):
             if self.sums:
                 done = min(stream.hashes.size, size) // BLOCK * BLOCK if stream.hashes else 0
                 for chunk in chunks(stream, done, size):
-                    tails[number] = self._hash(self.sums, number, done, tails[number], chunk)
+                    tails[number] = self.hash(self.sums, number, done, tails[number], chunk)
                     done += len(chunk)
         return Tip(records, nbytes, *tails)
 
-    def leading_zero(self, first_entry: Buffer) -> bytes:
-        """Return the zero that starts a sealed table, where it needs one.
+    @property
+    def leading_zero(self) -> bytes:
+        """The zero that will start the sealed table, where it needs one.
 
         Readers drop a first entry of zero, so an empty first record needs one before it.
         """
-        return bytes(8) if self.layout == "tail-zero" or first_entry == bytes(8) else b""
+        needed = self.layout == "tail-zero" or (self.layout == "tail" and self._starts_empty)
+        return bytes(8 * needed)
 
     def sync(self) -> None:
         for output in self.data, self.index, self.sums:
@@ -152,7 +163,7 @@ class StreamAppender(Appender):
     def finish(self, tip: Tip) -> None:
         if isinstance(self.index, MemoryOutput):
             table = bytes(self.index.content[: 8 * tip.records])
-            self.data.write(self.leading_zero(table[:8]) + table, tip.nbytes)
+            self.data.write(self.leading_zero + table, tip.nbytes)
         self.write_slot(tip)
         self.write_slot(tip)
         self.close()

@@ -18,6 +18,8 @@ _VERSION = 1
 _SLOT = struct.Struct("<QQ8s8s")
 _SLOT_SIZE = _SLOT.size + 8
 _HEADER = 8 + 2 * _SLOT_SIZE
+# Flushes alternate between two slots, so that a torn write spoils only one.
+SLOT_OFFSETS = 8, 8 + _SLOT_SIZE
 # Both lists of hashes grow, so they take turns in pages of this many.
 _PAGE = 512
 
@@ -39,11 +41,6 @@ def pack_slot(records: int, nbytes: int, data_tail: bytes, table_tail: bytes) ->
     return body + digest(body)
 
 
-def slot_offset(turn: int) -> int:
-    """Flushes alternate between two slots, so that a torn write spoils only one."""
-    return 8 + turn % 2 * _SLOT_SIZE
-
-
 def empty_file() -> bytes:
     """Return the checksums of a bag with no records."""
     return _MAGIC + bytes([_VERSION]) + 2 * pack_slot(0, 0, b"", b"")
@@ -59,7 +56,7 @@ def read_slot(file: File) -> Slot:
                 f"{file.name} has checksum format {header[7]}, but this release reads format "
                 f"{_VERSION}. Upgrade bagfile, or delete that file to read without checksums."
             )
-        for start in map(slot_offset, (0, 1)):
+        for start in SLOT_OFFSETS:
             body = header[start : start + _SLOT.size]
             if digest(body) == header[start + _SLOT.size : start + _SLOT_SIZE]:
                 slots.append(Slot(*_SLOT.unpack(body)))
@@ -86,12 +83,15 @@ def hash_blocks(data: Buffer) -> bytes:
     return b"".join([digest(view[end - BLOCK : end]) for end in range(BLOCK, len(view) + 1, BLOCK)])
 
 
+def hash_offset(stream: int, block: int) -> int:
+    """Return where the side file holds the hash of a block."""
+    return _HEADER + 8 * ((block // _PAGE * 2 + stream) * _PAGE + block % _PAGE)
+
+
 def hash_ranges(stream: int, first: int, stop: int) -> Iterator[tuple[int, int]]:
     """Yield the ranges of the side file that hold the hashes of blocks `first` to `stop`."""
     while first < stop:
-        page, place = divmod(first, _PAGE)
-        count = min(stop - first, _PAGE - place)
-        start = _HEADER + 8 * ((2 * page + stream) * _PAGE + place)
+        start, count = hash_offset(stream, first), min(stop - first, _PAGE - first % _PAGE)
         yield start, start + 8 * count
         first += count
 
@@ -110,8 +110,8 @@ class Hashes:
         """Return the hash of exactly this range of one block, if there is one."""
         if stop % BLOCK:
             return self._tail if stop == self.size else None
-        where = next(hash_ranges(self._stream, start // BLOCK, stop // BLOCK))
-        return bytes(self._read(*where)) if stop <= self.size else None
+        offset = hash_offset(self._stream, start // BLOCK)
+        return bytes(self._read(offset, offset + 8)) if stop <= self.size else None
 
     def first_damage(self, start: int, data: Buffer) -> int | None:
         """Return the offset of the first block that does not match, if any.

@@ -18,7 +18,7 @@ from bagfile.files import (
     sync_folder,
     write_file,
 )
-from bagfile.group import GroupWriter
+from bagfile.group import GroupWriter, by_column
 from bagfile.indices import clip, is_single, many_indices, one_index
 from bagfile.layout import FOLDER_LOCK, BagFiles
 from bagfile.mapped import MappedBags
@@ -40,6 +40,7 @@ __all__ = [
     "Tip",
     "as_bytes",
     "as_path",
+    "by_column",
     "check_size",
     "clip",
     "confirm_append",

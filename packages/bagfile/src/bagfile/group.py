@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from bagfile import express
 from bagfile.appender import Appender, StreamAppender, Tip, pack
 from bagfile.errors import CorruptBagError
 from bagfile.files import file_size, is_local, remove_drafts, sync_folder
@@ -15,10 +16,16 @@ from bagfile.local import LocalAppender
 from bagfile.outputs import Lock
 
 # Rows that were appended without a flush are written once they fill this much.
-BUFFER_BYTES = 1 << 20
+BUFFER_BYTES = 1 << 18
 
 # Turns rows into each bag's new records, given each bag's committed end.
 Split = Callable[[list[Any], list[Tip]], Sequence[Sequence[bytes]]]
+
+
+def by_column(rows: list[Any], _: list[Tip]) -> Sequence[Sequence[bytes]]:
+    """Split rows that have one record for each bag."""
+    return list(zip(*rows, strict=True))
+
 
 _open_writers: "weakref.WeakSet[GroupWriter]" = weakref.WeakSet()
 
@@ -155,6 +162,8 @@ class GroupWriter:
             self._bags.append(appender)
             self.tips.append(appender.open(bag, count, checksums))
         self.committed = counts[-1]
+        rows_are_records = self._split is by_column and express.AVAILABLE
+        self._express = [b for b in self._bags if isinstance(b, LocalAppender) and rows_are_records]
         if not self._foreign:
             self._drop_leftovers()
 
@@ -164,9 +173,9 @@ class GroupWriter:
     @property
     def size(self) -> int:
         """The bytes of the records and their tables, with those not yet flushed."""
-        zeros = sum(bag.layout == "tail-zero" for bag in self._bags)
+        zeros = sum(len(bag.leading_zero) for bag in self._bags)
         waiting = BUFFER_BYTES - self.room if self.rows else 0
-        return waiting + 8 * zeros + sum(t.nbytes + 8 * t.records for t in self.tips)
+        return waiting + zeros + sum(t.nbytes + 8 * t.records for t in self.tips)
 
     def check_open(self) -> None:
         """Raise unless this process may write."""
@@ -181,6 +190,12 @@ class GroupWriter:
             if self.closed or self.inherited:
                 self.check_open()
             index = self.committed + len(self.rows)
+            if flush and self._express and not (self.rows or self._torn or self._foreign):
+                self._torn = True
+                if moved := express.commit_row(self._express, self.tips, row):
+                    self.tips, self.committed, self._torn = moved, index + 1, False
+                    express.write_slots(self._express, moved)
+                    return index
             self.rows.append(row)
             self.room -= nbytes
             # A column that is ahead is compared at once, so that the error names the datapoint.
@@ -205,28 +220,17 @@ class GroupWriter:
                 sync_folder(self._folder)
 
     def _commit(self) -> None:
-        rows, bags, tips = self.rows[:], self._bags, self.tips
-        if not rows:
+        rows = self.rows[:]
+        if not (count := len(rows)):
             return
-        packed = list(map(pack, tips, self._split(rows, tips)))
-        had_leftovers = self._torn or self._foreign
-        if had_leftovers:
-            self._meet_leftovers(packed)
-        self._torn = True
-        moved = [bag.write_data(tip, *new) for bag, tip, new in zip(bags, tips, packed)]  # noqa: B905
-        order: Sequence[int] = range(len(bags))
-        if self._aligned and len(bags) > 1:
-            # Undoing a committed entry copies that bag, so never let the largest get ahead.
-            order = sorted(order, key=[tip.nbytes for tip in moved].__getitem__)
-        for at in order:
-            bags[at].index.write(packed[at][1], 8 * tips[at].records)
+        had_leftovers, self._torn = self._torn or self._foreign, True
+        moved = self._write(self._split(rows, self.tips), had_leftovers)
         # No call comes between these lines, so Ctrl-C cannot either.
-        written = slice(len(rows))
-        self.tips, self.committed, self._torn = moved, moved[-1].records, had_leftovers
+        self.tips, self.committed, self._torn = moved, moved[-1][0], had_leftovers
         self.room = BUFFER_BYTES
-        del self.rows[written]
+        del self.rows[:count]
         try:
-            for bag, tip in zip(bags, moved):  # noqa: B905
+            for bag, tip in zip(self._bags, moved, strict=True):
                 bag.write_slot(tip)
             if had_leftovers and not self._with_leftovers():
                 self._torn = self._foreign = False
@@ -234,6 +238,20 @@ class GroupWriter:
                     self._lock.mark()
         except OSError:
             pass  # The rows are stored. The next flush writes a slot again, and `close` reports.
+
+    def _write(self, columns: Sequence[Sequence[bytes]], leftovers: bool) -> list[Tip]:
+        """Write the data and then the indexes, and return the new tips."""
+        bags, tips = self._bags, self.tips
+        if leftovers:
+            self._meet_leftovers(list(map(pack, tips, columns)))
+        written = [bag.write_data(tips[at], columns[at]) for at, bag in enumerate(bags)]
+        order = list(range(len(bags)))
+        if self._aligned:
+            # Undoing a committed entry copies that bag, so never let the largest get ahead.
+            order.sort(key=lambda at: written[at][0].nbytes)
+        for at in order:
+            bags[at].index.write(written[at][1], 8 * tips[at].records)
+        return [tip for tip, _ in written]
 
     def _with_leftovers(self) -> list[tuple[int, LocalAppender]]:
         return [

@@ -24,6 +24,7 @@ class LocalAppender(Appender):
 
     data: LocalOutput
     index: LocalOutput
+    sums: LocalOutput | None = None
 
     def __init__(self, files: BagFiles, layout: Layout) -> None:
         super().__init__(files, layout)
@@ -96,7 +97,7 @@ class LocalAppender(Appender):
         self.write_slot(tip)
         leftovers = self.has_leftovers(tip)
         if self.layout != "idx" and not leftovers:
-            at, zero = tip.nbytes, self.leading_zero(self.index.read(0, 8))
+            at, zero = tip.nbytes, self.leading_zero
             for piece in itertools.chain([zero], _pieces(self.index, 8 * tip.records)):
                 self.data.write(piece, at)
                 at += len(piece)

@@ -96,6 +96,11 @@ class MappedBags:
         self._all_spans = self._all_groups = False
         self._placed: list[Placed | None] = [None] * len(bags)
 
+    @property
+    def sound(self) -> bool:
+        """Whether every block has been checked and passed."""
+        return self._all_groups and self._all_spans
+
     def place(self, number: int) -> Placed:
         """Return a bag, after laying it into the arena if this is its first use."""
         if placed := self._placed[number]:

@@ -1,10 +1,12 @@
 """Files that a writer extends, and the lock that keeps other writers out."""
 
+import contextlib
 import errno
 import io
 import os
 import pathlib
 import sys
+import threading
 import weakref
 from typing import Protocol
 
@@ -25,6 +27,7 @@ class Output(Protocol):
     def close(self) -> None: ...
 
 
+_SYNC_AHEAD = 4 << 20
 _open_files: weakref.WeakSet[io.FileIO] = weakref.WeakSet()
 
 
@@ -38,6 +41,12 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_inherited)
 
 
+def _sync_quietly(path: pathlib.Path) -> None:
+    # With a descriptor of its own, this leaves any error for the writer's sync to report.
+    with contextlib.suppress(OSError), path.open("r+b", buffering=0) as file:
+        os.fsync(file.fileno())
+
+
 class LocalOutput:
     """A local file. Writes name their offset, so repeating one after a failure is harmless."""
 
@@ -45,6 +54,9 @@ class LocalOutput:
         self.path = path
         flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0)
         self._file = io.FileIO(os.open(path, flags, 0o666), "r+")
+        self.descriptor = self._file.fileno()  # Valid until `close`, and not after a fork.
+        self._sync_at = self.size + _SYNC_AHEAD
+        self._syncer: threading.Thread | None = None
         _open_files.add(self._file)
 
     @property
@@ -53,17 +65,25 @@ class LocalOutput:
 
     def write(self, data: Buffer, offset: int) -> None:
         try:
-            while data:
-                if sys.platform == "win32":
-                    self._file.seek(offset)
-                    done = self._file.write(data)
-                else:
-                    done = os.pwrite(self._file.fileno(), data, offset)
-                if done == len(data):
-                    break
-                data, offset = memoryview(data)[done:], offset + done
+            if sys.platform == "win32":
+                self._file.seek(offset)
+                done = self._file.write(data)
+            else:
+                done = os.pwrite(self._file.fileno(), data, offset)
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(self.path)) from None
+        if done != len(data):
+            self.write(memoryview(data)[done:], offset + done)
+        elif offset > self._sync_at:
+            self.sync_ahead(offset)
+
+    def sync_ahead(self, offset: int) -> None:
+        """Let the disk work while we do, so that the sync on closing finds little left."""
+        if offset > self._sync_at and not (self._syncer and self._syncer.is_alive()):
+            self._sync_at = offset + _SYNC_AHEAD
+            self._syncer = threading.Thread(target=_sync_quietly, args=[self.path], daemon=True)
+            with contextlib.suppress(RuntimeError):  # No thread starts while Python exits.
+                self._syncer.start()
 
     def read(self, start: int, stop: int) -> bytes:
         with open(self._file.fileno(), "rb", closefd=False) as file:
@@ -106,6 +126,8 @@ class LocalOutput:
 
     def close(self) -> None:
         self._file.close()
+        if self._syncer and self._syncer.is_alive():
+            self._syncer.join()
 
 
 class Lock:

@@ -88,7 +88,7 @@ class BagReader:
 
     def _attach(self, cache_data: bool) -> None:
         bags = self._bags = open_bags([self._bag], self._cache_index, cache_data)
-        self._mapped_length = 0
+        self._mapped_length, self._sound = 0, False
         if isinstance(bags, MappedBags):
             self._ends = bags.place(0).ends
             self._memory, self._groups, self._spans = bags.memory, bags.groups, bags.spans
@@ -122,18 +122,24 @@ class BagReader:
     def __getitem__(self, index: Any) -> bytes | list[bytes]:
         """Return one record, or a list of them for a slice, a range or a list of indices."""
         # MappedBags.read, inlined: a call would cost a fifth of the time.
-        if type(index) is int and 0 < index < self._mapped_length and self._groups[index >> 9]:
-            start, stop, spans = self._ends[index - 1], self._ends[index], self._spans
-            if (
-                spans[start >> 16] and spans[stop >> 16]
-                if stop - start < 65536
-                else spans.find(b"\0", start >> 16, (stop >> 16) + 1) < 0
+        if type(index) is int and index > 0 and index < self._mapped_length:
+            ends, spans = self._ends, self._spans
+            start, stop = ends[index - 1], ends[index]
+            if self._sound or (
+                self._groups[index >> 9]
+                and (
+                    spans[start >> 16] and spans[stop >> 16]
+                    if stop - start < 65536
+                    else spans.find(b"\0", start >> 16, (stop >> 16) + 1) < 0
+                )
             ):
                 return self._memory[start:stop]
         if not is_single(index):
             return self.take(index).tolist()
         index = one_index(index, self._bag.records)
-        record = self._open_bags().read(0, index)
+        bags = self._open_bags()
+        record = bags.read(0, index)
+        self._sound = isinstance(bags, MappedBags) and bags.sound
         return self._decompress(index, record) if self._compressed else record
 
     def _decompress(self, index: int, frame: bytes | memoryview) -> bytes:

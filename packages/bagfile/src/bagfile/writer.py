@@ -100,19 +100,22 @@ class BagWriter:
     def append(self, value: bytes | bytearray | memoryview, flush: bool = True) -> int:
         """Add a record and return its index. If this raises, the record was not added.
 
-        With `flush=False`, records wait in memory until about 1 MiB of them is there.
+        With `flush=False`, records wait in memory until about 256 KiB of them is there.
         """
         if type(value) is not self._ready:
             value = as_bytes(value)
             if value and not self._ready:
                 value = zstd.compress(value)
         group, nbytes = self._group, len(value) + 8
-        if flush or nbytes > group.room or nbytes > 65536:
+        room = group.room - nbytes
+        if flush or room < 0 or nbytes > 65536:
             check_size(len(value), self._path)
             return group.append(value, nbytes, flush)
-        group.rows.append(value)
-        group.room -= nbytes
-        return group.committed + len(group.rows) - 1
+        # GroupWriter.append, inlined: the call would double the time.
+        group.room, rows = room, group.rows
+        index = group.committed + len(rows)
+        rows.append(value)
+        return index
 
     def flush(self, sync: bool = False) -> None:
         """Make the records survive this process and, with `sync`, a loss of power."""

@@ -53,11 +53,8 @@ def decode_many_array(records: Records) -> NDArray[Any] | Ragged | None:
     if first is None:
         return None
     dtype, shape, header = first
-    if records.width() == size:
-        # The data goes first, as it brings the headers into the processor's cache.
-        data = _after(records, len(header)).head(size - len(header))
-        if _all_start_with(records, header):
-            return np.ndarray((len(records), *shape), dtype, data)
+    if records.width() == size and (data := _even(records, header, size)) is not None:
+        return np.ndarray((len(records), *shape), dtype, data)
     prefix = header[: len(dtype.str) + 3]
     # A rank of 16 or more is stored in another form.
     if not 0 < len(shape) < 16 or records.sizes.min() < len(prefix):
@@ -65,6 +62,24 @@ def decode_many_array(records: Records) -> NDArray[Any] | Ragged | None:
     if not _all_start_with(records, prefix):
         return None
     return _uneven(_after(records, len(prefix)), dtype, len(shape))
+
+
+def _even(records: Records, header: bytes, size: int) -> NDArray[np.uint8] | None:
+    """Return the data of records of one size, if all have this header."""
+    skip = len(header)
+    if not skip < size <= 512:
+        data = _after(records, skip).head(size - skip)
+        return data if _all_start_with(records, header) else None
+    # Finding a small record in memory costs more than copying it. So visit each once, and split
+    # it while it is in the processor's cache.
+    data = np.empty(len(records), f"V{size - skip}")
+    step = (256 << 10) // size
+    for start in range(0, len(records), step):
+        rows = records[start : start + step].head(size)
+        if np.ndarray(len(rows), f"V{skip}", rows, 0, size).tobytes() != header * len(rows):
+            return None
+        data[start : start + step] = np.ndarray(len(rows), data.dtype, rows, skip, size)
+    return data.view(np.uint8)
 
 
 def _after(records: Records, count: int) -> Records:

@@ -50,7 +50,7 @@ class RowEncoder:
 
     def encode(self, datapoint: Mapping[str, Any], plan: _Plan | None = None) -> tuple[Row, int]:
         """Return a datapoint's records, and the bytes that they and their table entries fill."""
-        if type(datapoint) is not dict or datapoint.keys() != self._spec.keys():
+        if type(datapoint) is not dict or len(datapoint) != len(self._plan):
             self._check_keys(datapoint)
         row: Row = []
         record: Any
@@ -66,6 +66,7 @@ class RowEncoder:
                         record = _checked(record)
                     nbytes += len(record) + 8
             except Exception as error:
+                self._check_keys(datapoint)
                 self._blame(error, key)
             row.append(record)
         return row, nbytes
@@ -78,7 +79,7 @@ class RowEncoder:
         if missing or extra:
             raise ValueError(
                 f"A datapoint must have the keys of the spec. Missing: {missing}. Extra: {extra}."
-            )
+            ) from None
 
     def _blame(self, error: Exception, key: str) -> NoReturn:
         where = f"Cannot encode the key {key!r} as {self._spec[key]!r}"

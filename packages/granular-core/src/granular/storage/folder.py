@@ -1,7 +1,6 @@
 """Open one folder of a dataset for writing."""
 
 import functools
-from collections.abc import Sequence
 from typing import Literal
 
 from bagfile import CorruptBagError
@@ -11,6 +10,7 @@ from bagfile.columns import (
     Bag,
     GroupWriter,
     Tip,
+    by_column,
     file_size,
     is_local,
     make_folder,
@@ -56,10 +56,6 @@ def existing_refs(folder: AnyPath, found: Spec, spec: Spec, layout: Layout | Non
     return refs
 
 
-def _split_columns(rows: list[Row], _: list[Tip]) -> Sequence[Sequence[bytes]]:
-    return list(zip(*rows, strict=True))
-
-
 def _split_with_refs(refs: Refs, rows: list[Row], tips: list[Tip]) -> list[list[bytes]]:
     bases = [tip.records for tip in tips[:-1]]
     columns: list[list[bytes]] = [[] for _ in bases]
@@ -88,7 +84,7 @@ class FolderWriter:
         self.group = GroupWriter(
             list(bag_files(folder, spec, refs).values()),
             "tail" if refs else "idx",
-            functools.partial(_split_with_refs, references) if refs else _split_columns,
+            functools.partial(_split_with_refs, references) if refs else by_column,
             aligned=not refs,
             must_exist=bool(found),
             checksums=checksums,

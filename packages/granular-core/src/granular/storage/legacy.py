@@ -63,7 +63,10 @@ def _any_array(codec: Codec, record: bytes) -> Any:
     if record[:1] == b"\x93" and b"\xa0" <= record[1:2] <= b"\xbf":
         return codec.decode(record)
     stop = 4 + int.from_bytes(record[:4], "little")
-    return _array(record[stop:], *msgpack.unpackb(record[4:stop]))
+    try:
+        return _array(record[stop:], *msgpack.unpackb(record[4:stop]))
+    except (TypeError, OverflowError) as error:
+        raise ValueError(f"Not a stored array: {error}") from None
 
 
 def _current_arrays(codec: Codec, records: Records) -> Any:

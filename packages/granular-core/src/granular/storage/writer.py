@@ -34,7 +34,7 @@ class Writer(Closing, abc.ABC):
     def append(self, value: Mapping[str, Any], flush: bool = True) -> int:
         """Add a datapoint and return its index. If this raises, it was not added.
 
-        With `flush=False`, datapoints wait in memory until about 1 MiB of them is there.
+        With `flush=False`, datapoints wait in memory until about 256 KiB of them is there.
         """
         row, nbytes = self._encoder.encode(value)
         return self._add(row, nbytes, flush)
