@@ -120,8 +120,8 @@ def datasets(folder, count=50_000):
             return write
 
         writers = {name: writer(library) for name, library in libraries.items()}
-        for name, write in writers.items():
-            written = granular.open(write(folder / f"{title} {flush} {name}"))
+        for name in writers:
+            written = granular.open(writers[name](folder / f"{title} {flush} {name}"))
             np.testing.assert_equal(written[-1], data[-1])
         seconds = race_writers(folder, writers, 3)
         report(f"Write {count:,} {title} as a dataset, flush={flush}", seconds, "ours", count)

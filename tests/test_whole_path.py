@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import torch
+from PIL import Image
 
 import granular
 import matchbox
@@ -99,3 +100,14 @@ def test_loaded_batches_give_the_loops_values_and_gradients(tmp_path):
 def test_granular_imports_nothing_heavy():
     script = "import sys, granular; print({'torch', 'PIL', 'matchbox'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+def test_extend_stores_media_as_append_does(tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (8, 8, 4), np.uint8)
+    images = [Image.fromarray(pixels).quantize(16), torch.from_numpy(pixels)[2:], pixels[::2]]
+    with granular.DatasetWriter(tmp_path, {"image": "png"}) as writer:
+        writer.extend({"image": image} for image in images)
+        for image in images:
+            writer.append({"image": image})
+    records = granular.open(tmp_path, None)[:]["image"]
+    assert records[:3] == records[3:]

@@ -122,3 +122,31 @@ def test_a_later_checksum_format_asks_for_an_upgrade(tmp_path, write):
     flip(tmp_path / "x.bag.sum", 7)
     with pytest.raises(CorruptBagError, match="Upgrade"):
         BagReader(tmp_path / "x.bag")
+
+
+@pytest.mark.parametrize("checksums", [True, False])
+@pytest.mark.parametrize("zeros", [1, 3, 600])
+def test_zeros_after_the_index_do_not_make_a_writer_cut_the_data(tmp_path, write, checksums, zeros):
+    records = [bytes([index]) * 60 for index in range(200)]
+    path = write(tmp_path / "x.bag", records, checksums=checksums)
+    (tmp_path / "x.idx.lock").write_text("writing")
+    with (tmp_path / "x.idx").open("ab") as index:
+        index.write(bytes(8 * zeros))
+    with pytest.raises(CorruptBagError, match=r"x\.idx is damaged"):
+        BagWriter(path, append=True)
+    assert path.stat().st_size == 12_000
+    assert BagReader(write(path, [b"new"], append=True, repair=True))[:] == [*records, b"new"]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_cut_sealed_bag_is_salvaged_only_with_its_checksums(tmp_path, write, version):
+    records = [bytes([index]) * 60 for index in range(200)]
+    for checksums in True, False:
+        path = write(tmp_path / f"{checksums}.bag", records, version=version, checksums=checksums)
+        path.write_bytes(cut := path.read_bytes()[:-11])
+    with pytest.raises(CorruptBagError, match="cut short"):
+        BagWriter(path, repair=True)
+    assert path.read_bytes() == cut
+    assert BagReader(tmp_path / "True.bag", strict=False)[:] == records[:198]
+    write(tmp_path / "True.bag", [b"new"], append=True, repair=True)
+    assert BagReader(tmp_path / "True.bag")[:] == [*records[:198], b"new"]

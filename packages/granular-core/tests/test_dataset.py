@@ -227,6 +227,7 @@ def test_unusual_keys_are_stored(tmp_path, write):
         ({"x" * 300: "int"}, "200 bytes"),
         ({"a": "int", "A": "int"}, "'a' and 'A'"),
         ({"refs": "int[]"}, "'refs'"),
+        ({"Refs": "int[]"}, "'Refs'"),
         ({"a": "nope"}, "'nope'"),
         ({"a": int}, "type names"),
         ({}, "one or more"),

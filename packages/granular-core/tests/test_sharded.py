@@ -76,6 +76,27 @@ def test_a_missing_shard_is_named(tmp_path, write, count, lost):
         write(tmp_path, SPEC, numbers(2), shardlen=1, append=True)
 
 
+@pytest.mark.parametrize("lost", ["000000", "000001"])
+def test_an_emptied_or_unlisted_shard_is_not_passed_over(tmp_path, write, lost):
+    write(tmp_path, SPEC, numbers(10), shardlen=4, checksums=False)
+    for path in (tmp_path / lost).iterdir():
+        path.unlink()
+    with pytest.raises(FileExistsError, match=f"lacks {lost}"):
+        ShardedDatasetWriter(tmp_path, SPEC, shardlen=4, append=True)
+    with pytest.warns(UserWarning) as caught:
+        ShardedDatasetWriter(tmp_path, SPEC, shardlen=4).close()
+    assert f"lacks {lost}" in str(caught[0].message)
+    with pytest.raises(FileNotFoundError, match=f"shard {lost}"):
+        granular.open(tmp_path)
+
+
+def test_a_cut_last_shard_can_be_repaired(tmp_path, write):
+    last = write(tmp_path, SPEC, numbers(7), shardlen=4) / "000001" / "n.bag"
+    last.write_bytes(last.read_bytes()[:-1])
+    write(tmp_path, SPEC, numbers(6, 9), shardlen=4, append=True, repair=True)
+    assert list(granular.open(tmp_path)) == numbers(9)
+
+
 def test_the_list_spares_opening_each_shard(memory_path, write):
     write(memory_path, SPEC, numbers(100), shardlen=1)
     memory_path.reads.clear()

@@ -118,7 +118,8 @@ class GroupWriter:
                 "delete the .idx and .sum files too to start again."
             ) from None
         except CorruptBagError:
-            if indexed or not self._lock or file_size(files.sums):
+            # Repairing what may be a damaged bag would drop all of it.
+            if indexed or not self._lock or not strict or file_size(files.sums):
                 raise
             self._foreign = True  # Perhaps a first write that never reached its index.
             return None

@@ -6,6 +6,8 @@ import errno
 from dataclasses import dataclass
 from typing import Literal, Self, get_args
 
+import numpy as np
+
 from bagfile import checksums
 from bagfile.checked import RESTORE, SALVAGE, Stream, View
 from bagfile.checksums import Hashes, Read
@@ -119,7 +121,7 @@ class OpenBag:
         if index and not self._is_stray(index):
             self._measure_index(index, strict)
         else:
-            self._measure_tail()
+            self._measure_tail(strict)
 
     def _required(self, source: AnyPath | bytes | None) -> File:
         file = self._optional(source)
@@ -136,37 +138,48 @@ class OpenBag:
                 return False
             return _entry(index, max(index.size // 8 * 8 - 8, 0)) not in (self.data.size, tail[0])
         # Granular 0.24 leaves an empty one. So does our writer, until its first commit.
-        if self.slot:
-            return self.slot.records > 0
         if file_size(self._files.lock):
             return False
-        return self._find_tail() is not None
+        return self.slot.records > 0 if self.slot else self._find_tail() is not None
 
     def _measure_index(self, index: File, strict: bool) -> None:
         self.layout, self.table, entries = "idx", index, index.size // 8
 
         def end(records: int) -> int:
-            return _entry(index, 8 * records - 8) if records else 0
+            return _entry(index, 8 * records - 8) if records > 0 else 0
 
-        if self.slot and self.slot.records >= entries:
-            self.records, self.nbytes = self.slot.records, self.slot.nbytes
-        else:
-            self.records, self.nbytes = entries, end(entries)
-        cut = False
+        self.records, self.nbytes = checked = self.slot[:2] if self.slot else (0, 0)
+        fault = None
+        if entries > self.records:
+            # Nothing vouches for the last entry, yet a writer would cut the data off there.
+            last = end(entries)
+            # A zero may be the last of many, as a loss of power can leave.
+            earlier = [entries - 1] if last else [1 << bit for bit in range(entries.bit_length())]
+            if last < max(self.nbytes, *map(end, earlier)):
+                fault = f"{index.name} is damaged: its last entries are out of order"
+            self.records, self.nbytes = entries, last
         for file, size in (index, 8 * self.records), (self.data, self.nbytes):
-            if file.size < size and strict:
-                raise CorruptBagError(
+            if file.size < size:
+                fault = (
                     f"{file.name} should have {size} bytes for {self.records} records, but it has "
-                    f"{file.size}. {RESTORE} {SALVAGE}"
+                    f"{file.size}"
                 )
-            cut |= file.size < size
-        if cut:
-            self.records = bisect.bisect_right(range(entries + 1), self.data.size, key=end) - 1
+        if fault and strict:
+            raise CorruptBagError(f"{fault}. {RESTORE} {SALVAGE}")
+        if fault:
+            known = range(min(checked[0], entries) + 1)
+            self.records = bisect.bisect_right(known, self.data.size, key=end) - 1
+            self.records += _count_in_order(index, self.records, end(self.records), self.data.size)
             self.nbytes = end(self.records)
-        if self.slot and self.sums and not strict:
+        if not strict:
+            self._trust_whole_blocks(always=fault is not None)
+
+    def _trust_whole_blocks(self, always: bool) -> None:
+        """Give up the hashes that are lost, or whose blocks are only partly there."""
+        if self.slot and self.sums:
             left = checksums.whole_blocks(self.slot, self.records, self.nbytes, self.sums.size)
             lost = max(self.slot.nbytes - left.nbytes, 8 * (self.slot.records - left.records))
-            if cut or lost >= checksums.BLOCK:
+            if always or lost >= checksums.BLOCK:
                 self.slot = left
 
     def _find_tail(self) -> tuple[int, int] | None:
@@ -179,12 +192,20 @@ class OpenBag:
             return None
         return nbytes, (size - nbytes) // 8
 
-    def _measure_tail(self) -> None:
+    def _measure_tail(self, strict: bool) -> None:
         data, slot = self.data, self.slot
         extra = data.size - slot.nbytes - 8 * slot.records if slot else None
         if slot and extra in (0, 8):
             # The checksums locate the table, so one damaged entry does not hide all of it.
             zero, self.nbytes, self.records = extra == 8, slot.nbytes, slot.records
+        elif slot and not strict and 8 <= data.size - slot.nbytes < 8 * slot.records:
+            zero = _entry(data, slot.nbytes) == 0
+            self.layout = "tail-zero" if zero else "tail"
+            self.table, self.table_at = data, slot.nbytes + 8 * zero
+            self.records = (data.size - self.table_at) // 8
+            self.nbytes = min(_entry(data, self.table_at + 8 * self.records - 8), slot.nbytes)
+            self._trust_whole_blocks(always=True)
+            return
         elif (tail := self._find_tail()) and (
             not slot or (tail[0] >= slot.nbytes and tail[1] > slot.records)
         ):
@@ -238,3 +259,14 @@ class OpenBag:
 
 def _entry(file: File, offset: int) -> int:
     return int.from_bytes(file.read(offset, offset + 8), "little")
+
+
+def _count_in_order(index: File, first: int, end: int, limit: int) -> int:
+    """Count the entries from `first` on that rise from `end` without passing `limit`."""
+    for start in range(8 * first, index.size // 8 * 8, 1 << 20):
+        piece = index.read(start, start + (1 << 20))
+        ends = np.frombuffer(end.to_bytes(8, "little") + piece, "<u8", len(piece) // 8 + 1)
+        if len(bad := np.flatnonzero((ends[1:] < ends[:-1]) | (ends[1:] > limit))):
+            return start // 8 - first + int(bad[0])
+        end = int(ends[-1])
+    return index.size // 8 - first

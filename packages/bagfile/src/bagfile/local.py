@@ -35,10 +35,10 @@ class LocalAppender(Appender):
     def open(self, bag: OpenBag | None, records: int, with_sums: bool) -> Tip:
         """Open the outputs, to continue after the first `records` records of `bag`."""
         self._unrecognised = not bag and self._data_path.exists() and not self._index_path.exists()
+        if bag and not bag.slot:
+            bag.view().check_order()
         if bag and bag.layout != "idx":
             view = bag.view()
-            if bag.table_is_a_guess:
-                view.check_order()
             if file_size(self._index_path):
                 raise FileExistsError(
                     f"Cannot append to {self._data_path}: its index would be {self._index_path}, "

@@ -5,6 +5,7 @@ import math
 import operator
 import os
 import threading
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,7 +16,6 @@ from granular.storage import listing
 from granular.storage.column import Decoders
 from granular.storage.encoding import Encoders, Options, Row
 from granular.storage.folder import FolderWriter, Layout, existing_refs, wants_refs
-from granular.storage.shard import bag_files
 from granular.storage.spec import SPEC_FILE, read_spec
 from granular.storage.stored import ReadOptions, StoredReader
 from granular.storage.writer import Writer
@@ -88,7 +88,6 @@ class ShardedDatasetWriter(Writer):
             if found := read_spec(folder):
                 refs = existing_refs(folder, found, self._spec, layout)
                 break
-        bag_files(self._directory, self._spec, refs)  # Refuses a key that the layout needs.
         return "refs" if refs else "columns"
 
     def _continue(self, append: bool | None) -> None:
@@ -102,8 +101,9 @@ class ShardedDatasetWriter(Writer):
             if not (shard := exists and listing.measure_shard(self._directory, number, strict)):
                 break
             shards.append(shard)
-        if self._start == 0 and self._step == 1:
+        if self._start == 0 and self._step == 1 and not self._repair:
             listing.require_listed(self._directory, shards)
+        self._mind_the_gap(self._start + self._step * len(shards), append)
         confirm_append(self._directory, sum(shard.length for shard in shards), append, 4)
         last = shards[-1] if shards else None
         # A killed writer's last shard is opened even if full, so that closing it seals it.
@@ -118,6 +118,21 @@ class ShardedDatasetWriter(Writer):
         if reopen:
             self._open_shard()
             self._close_if_full()
+
+    def _mind_the_gap(self, missing: int, append: bool | None) -> None:
+        """Keep a new shard from hiding a lost one. Writers with a step of 1 may also leave gaps."""
+        present = listing.shard_numbers(self._directory) if self._directory.exists() else []
+        later = [n for n in present if n > missing and (n - missing) % self._step == 0]
+        self._hides_a_gap = bool(later)
+        if later:
+            message = (
+                f"{self._directory} has the shard {later[0]:06}, but lacks {missing:06}, which "
+                "this writer would fill. Restore it if it is lost. If several writers share the "
+                "folder, set shardstep to their number."
+            )
+            if append is not None or self._step > 1:
+                raise FileExistsError(message)
+            warnings.warn(message, stacklevel=4)
 
     def _is_full(self, length: int, size: int) -> bool:
         return length >= self._shardlen or size >= self._shardsize
@@ -201,7 +216,7 @@ class ShardedDatasetWriter(Writer):
             self.closed = True
             if self._pid != os.getpid():
                 return
-            if self._start == 0 and not self.shards:
+            if self._start == 0 and not self.shards and not self._hides_a_gap:
                 self._open_shard()  # An empty dataset still has a spec.
             self._close_shard()
             if (self._start, self._step) == (0, 1) and self._checksums:

@@ -1,11 +1,13 @@
 """Turn datapoints into the records of each key."""
 
 import collections
-import copy
 import os
+import sys
 from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NoReturn
+
+import numpy as np
 
 from bagfile import LimitError
 from bagfile.columns import as_bytes, check_size
@@ -152,14 +154,33 @@ def _starter(codec: Codec, pool: ThreadPoolExecutor | None) -> Callable[[Any], A
 
     def start(value: Any) -> Future[bytes]:
         try:
-            # The caller may reuse its array for the next datapoint.
-            return pool.submit(encode, copy.deepcopy(value))
-        except Exception:
+            return pool.submit(encode, _snapshot(value))
+        except _UnknownKindError:
             future = pool.submit(encode, value)
             future.exception()  # What cannot be copied is waited for.
             return future
 
     return start
+
+
+class _UnknownKindError(Exception):
+    """A value may not survive copying: `deepcopy` drops a Pillow palette's alpha, for one."""
+
+
+def _snapshot(value: Any) -> Any:
+    """Copy a value that the caller may reuse for the next datapoint."""
+    kind, torch = type(value), sys.modules.get("torch")
+    if kind in (bytes, str, int, float, bool, type(None)) or isinstance(value, np.number):
+        return value
+    if kind in (np.ndarray, bytearray):
+        return value.copy()
+    if torch and kind is torch.Tensor:
+        return value.clone()
+    if kind in (list, tuple):
+        return kind(map(_snapshot, value))
+    if kind is dict:
+        return {key: _snapshot(item) for key, item in value.items()}
+    raise _UnknownKindError
 
 
 def _cores() -> int:

@@ -20,7 +20,7 @@ from bagfile.columns import (
 )
 from granular.storage.encoding import Row
 from granular.storage.listing import is_shard_name, remove_list, shard_folder
-from granular.storage.refs import Refs
+from granular.storage.refs import REFS, Refs
 from granular.storage.shard import Shard, bag_files, has_refs
 from granular.storage.spec import (
     SPEC_FILE,
@@ -42,7 +42,11 @@ def wants_refs(spec: Spec, layout: Layout | None) -> bool:
         raise ValueError(f"layout must be 'columns', 'refs' or None, not {layout!r}.")
     if sequences and layout == "columns":
         raise ValueError(f"The sequence {sequences[0]!r} needs layout='refs', not 'columns'.")
-    return bool(sequences) or layout == "refs"
+    refs = bool(sequences) or layout == "refs"
+    for key in spec:
+        if refs and key.casefold() == REFS:
+            raise ValueError(f"The key {key!r} would share a file with the references. Rename it.")
+    return refs
 
 
 def existing_refs(folder: AnyPath, found: Spec, spec: Spec, layout: Layout | None) -> bool:

@@ -6,7 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from bagfile import CorruptBagError
-from bagfile.columns import AnyPath, Bag, file_size, is_local, remove_drafts, write_file
+from bagfile.columns import (
+    FOLDER_LOCK,
+    AnyPath,
+    Bag,
+    file_size,
+    is_local,
+    remove_drafts,
+    write_file,
+)
 from granular.storage.shard import Shard, bag_files
 from granular.storage.spec import SPEC_FILE, parse_spec, read_json, read_spec, require_same_spec
 
@@ -67,6 +75,13 @@ def find_shards(directory: AnyPath, start: int, step: int, strict: bool) -> list
     elif listed is not None and known:
         local = all(bag.local for shard in found.values() if shard for bag in shard.bags.values())
         found = {number: found.get(number) or listed.shard(number, local) for number in numbers}
+    for number, shard in found.items():
+        folder = shard_folder(directory, number)
+        # Only a writer that has just started, or the last one if killed, leaves no spec.
+        if strict and not shard and number < present[-1] and not (folder / FOLDER_LOCK).exists():
+            found[number] = measure_shard(directory, number, strict)
+            if not found[number]:
+                _require_complete(directory, [n for n in present if n != number], 0)
     shards = [shard for shard in found.values() if shard]
     for shard in shards[1:]:
         require_same_spec(shards[0].spec, shard.spec, str(shards[0].folder), str(shard.folder))

@@ -42,7 +42,8 @@ class Writer(Closing, abc.ABC):
     def extend(self, datapoints: Iterable[Mapping[str, Any]], workers: int | None = None) -> None:
         """Append many datapoints in order, encoding media and compressing on threads, and flush.
 
-        If one is refused, those before it were added, and `len(writer)` is its index.
+        If one is refused, those before it were added, and `len(writer)` is its index. Threads
+        read ahead, so go on from that index, and not from where an iterator stands.
 
         Args:
             workers: The number of threads: by default one for each core, and with 0 none. Your
