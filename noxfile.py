@@ -23,7 +23,10 @@ PACKAGES = {
 }
 EXTRAS = {"bagfile": "[zstd]", "granular-core": "[zstd]", "granular-codecs": "[all]"}
 UPSTREAM = ["0.21.0", "0.24.2"]
+# Compiling all of torch takes longer than compiling what is imported, as long as that is kept.
 PINNED = ["--no-compile", "-c", "constraints.txt"]
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+PARALLEL = ["-n", "auto", "--maxprocesses=4", "--dist=worksteal"]
 
 
 def group(*names):
@@ -88,7 +91,7 @@ def package(session, name):
     """Test one package, with only the dependencies that it declares."""
     paths = [f"packages/{each}{EXTRAS.get(each, '')}" for each in (*PACKAGES[name], name)]
     session.install(*PINNED, *paths, *group("test"))
-    session.run("pytest", "-q", f"packages/{name}", *session.posargs)
+    session.run("pytest", "-q", *PARALLEL, f"packages/{name}", *session.posargs)
 
 
 @nox.session(python=False)
@@ -99,6 +102,7 @@ def tests(session):
         "-m",
         "pytest",
         "-q",
+        *PARALLEL,
         "--cov",
         "-m",
         "not (install or peers or exhaustive)",

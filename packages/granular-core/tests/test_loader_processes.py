@@ -120,6 +120,22 @@ def test_a_multiprocessing_context(method):
 
 
 @linux
+def test_a_fork_that_inherits_a_held_lock_is_replaced():
+    script = """
+import multiprocessing, os, threading, granular, granular.loading.process
+granular.loading.process.FORK_SECONDS = 0.5
+lock = threading.Lock()
+lock.acquire()
+os.register_at_fork(after_in_child=lock.acquire)
+os.register_at_fork(after_in_parent=lambda: lock.locked() and lock.release())
+context = multiprocessing.get_context("fork")
+loader = granular.Loader(lambda step: {"step": step}, 2, workers=1, mp=context)
+print(*next(loader)["step"])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "0 1\n"
+
+
+@linux
 @pytest.mark.parametrize("how", ["close", "drop", "end", "error"])
 def test_nothing_stays_behind(how):
     before = threading.active_count(), set(os.listdir("/proc/self/fd"))

@@ -15,6 +15,8 @@ from granular.loading import worker
 from granular.loading.fetch import Fetched
 
 ATTEMPTS = 3
+# A fork can inherit a lock that another thread held, and then never answers.
+FORK_SECONDS = 10.0
 
 # A fresh interpreter that, unlike those of multiprocessing, never runs the user's script again.
 BOOT = """\
@@ -38,6 +40,8 @@ class Process:
         if context is None and os.name != "posix":  # Elsewhere, subprocess cannot pass a socket.
             context = multiprocessing.get_context("spawn")
         self.context = context
+        forks = hasattr(context, "get_start_method") and context.get_start_method() == "fork"
+        self.patience = FORK_SECONDS if forks else None
         self.child: Any = None
         self.link: socket.socket | None = None
         self.cancelled = False
@@ -124,8 +128,15 @@ class Process:
                     link.close()
                     raise
             self.link = link
-        worker.send(link, [self.payload])
-        if failure := worker.receive(link):
+        link.settimeout(self.patience)
+        try:
+            worker.send(link, [self.payload])
+            failure = worker.receive(link)
+        except TimeoutError:
+            self.patience = self.patience and 4 * self.patience  # The source may just be slow.
+            raise EOFError from None
+        link.settimeout(None)
+        if failure:
             self.close()
             raise RuntimeError(
                 "A loader worker could not unpickle the source. Make what it uses importable, or "
@@ -165,7 +176,7 @@ class Process:
             status = None if self.child is None else self._status(2)
             self.close()
         if status is None:
-            return "closed its connection"
+            return "closed its connection or did not answer"
         if status >= 0:
             return f"exited with status {status}"
         try:
