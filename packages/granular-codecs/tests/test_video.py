@@ -49,7 +49,10 @@ def foreign(frames, container="mp4", codec="libx264", setup=None, first=0, path=
 
 def pyav(file):
     with av.open(io.BytesIO(file)) as container:
-        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+        # The converter that `to_ndarray` shares keeps threads, which would hang a later fork.
+        convert = av.video.reformatter.VideoReformatter().reformat
+        frames = container.decode(video=0)
+        return np.stack([convert(frame, format="rgb24").to_ndarray() for frame in frames])
 
 
 def describe(file):

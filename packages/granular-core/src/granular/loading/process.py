@@ -16,7 +16,7 @@ from granular.loading.fetch import Fetched
 
 ATTEMPTS = 3
 # A fork can inherit a lock that another thread held, and then never answers.
-FORK_SECONDS = 10.0
+FORK_SECONDS = 5.0
 
 # A fresh interpreter that, unlike those of multiprocessing, never runs the user's script again.
 BOOT = """\
@@ -78,7 +78,10 @@ class Process:
             "the source in this process, pass executor='inline'."
         )
         if self.context is not None:
-            error.add_note("With mp=, the script needs an `if __name__ == '__main__':` guard.")
+            error.add_note(
+                "With mp=, the script needs an `if __name__ == '__main__':` guard, and a fork can "
+                "hang on another library's threads. Try without mp=."
+            )
         return [Fetched({}, 0, error)]
 
     def _fetch_singly(self, step: int, count: int) -> list[Fetched]:
@@ -133,7 +136,7 @@ class Process:
             worker.send(link, [self.payload])
             failure = worker.receive(link)
         except TimeoutError:
-            self.patience = self.patience and 4 * self.patience  # The source may just be slow.
+            self.patience = self.patience and 2 * self.patience  # The source may just be slow.
             raise EOFError from None
         link.settimeout(None)
         if failure:
