@@ -99,3 +99,10 @@ def test_loaded_batches_give_the_loops_values_and_gradients(tmp_path):
 def test_granular_imports_nothing_heavy():
     script = "import sys, granular; print({'torch', 'PIL', 'matchbox'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+def test_a_reader_is_a_torch_dataset(tmp_path):
+    subset = torch.utils.data.Subset(write(tmp_path), [9, 2, 40, 7])
+    loader = torch.utils.data.DataLoader(subset, 2, num_workers=1, collate_fn=matchbox.data.collate)
+    found = [x[0].numpy() for batch in loader for x in batch["xyz"].examples()]
+    np.testing.assert_equal(found, [datapoint(i)["xyz"] for i in subset.indices])

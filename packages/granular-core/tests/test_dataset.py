@@ -353,3 +353,38 @@ def test_limits_name_the_datapoint(tmp_path, write, monkeypatch):
         granular.open(tmp_path).take([0, 1])
     with pytest.raises(granular.LimitError, match="key 'a'"):
         write(tmp_path, {"a": "bytes"}, [{"a": bytes(200_000)}], append=True)
+
+
+@pytest.mark.parametrize("key", ["ids", "x", "text", "blob", "wide"])
+def test_lengths_are_those_of_the_values(anywhere, write, make_datapoints, key):
+    spec = {"ids": "int[]", "x": "array", "text": "utf8", "blob": "bytes"}
+    shapes = [(0,), (127, 1), (128,), (300, 2), (70_000,)]
+    data = [
+        {**datapoint, "wide": np.zeros(shapes[index % 5], ["u1", "c16", "?"][index % 3])}
+        for index, datapoint in enumerate(make_datapoints(spec, 10))
+    ]
+    reader = granular.join(write(anywhere, {**spec, "wide": "array"}, data, shardlen=4))
+    order = [9, 0, 3, 3, 4, 7, 1]
+    assert reader.lengths(order, key).tolist() == [len(data[index][key]) for index in order]
+    assert reader.lengths([], key).tolist() == []
+
+
+@pytest.mark.parametrize(("kind", "value"), [("int", 1), ("array", np.zeros(())), ("tree", {})])
+def test_some_values_have_no_length(tmp_path, write, kind, value):
+    with pytest.raises(TypeError, match="'a' has no length"):
+        granular.open(write(tmp_path, {"a": kind}, [{"a": value}])).lengths([0], "a")
+
+
+def test_a_window_for_each_row(anywhere, write, make_datapoints, plain):
+    spec = {"ids": "int[]", "x": "array"}
+    data = make_datapoints(spec, 30)
+    reader = granular.open(write(anywhere, spec, data, shardlen=7))
+    spans = np.random.default_rng(0).integers(0, 6, (30, 2))
+    found = reader.take(range(30), dict.fromkeys(spec, spans))
+    for key in spec:
+        wanted = [row[key][start:stop] for row, (start, stop) in zip(data, spans, strict=True)]
+        assert plain(list(found[key])) == plain(wanted)
+    for bad in spans[1:], -spans, spans / 2:
+        with pytest.raises(ValueError, match=r"'ids' must be a \(30, 2\) array"):
+            reader.take(range(30), {"ids": bad})
+    assert plain(reader.__getitems__([4, 2])) == plain([data[4], data[2]])

@@ -57,6 +57,11 @@ class JoinedReader(Reader):
     ) -> Datapoint:
         return self._gather(lambda part, own: part._many(indices, own, ragged), windows)
 
+    def _lengths(self, indices: Ints, key: str) -> Ints:
+        found = self._gather(lambda part, _: {key: part._lengths(indices, key)}, {key: None})
+        lengths: Ints = found[key]
+        return lengths
+
     def close(self) -> None:
         self.closed = True
         for part in self._own:

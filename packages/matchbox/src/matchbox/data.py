@@ -1,6 +1,6 @@
 """Turn what a loader yields into batches."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,11 +8,13 @@ import torch
 
 from matchbox.lanes import Lanes
 from matchbox.layout import Layout, Size
-from matchbox.masked import wrap
-from matchbox.packing import from_flat
-from matchbox.values import Engine, PerExample
+from matchbox.masked import MaskedBatch, wrap
+from matchbox.packing import from_flat, like
+from matchbox.values import Engine, PerExample, find
 
-__all__ = ["batches"]
+__all__ = ["batches", "collate"]
+
+Move = Callable[[torch.Tensor], torch.Tensor]
 
 
 def batches(
@@ -30,24 +32,109 @@ def batches(
     A dict with no examples is skipped, unless `keep_empty`: ranks that communicate at every step
     need it to stay in step.
 
-    On the CPU the batch shares the loader's memory, unless that is read-only.
+    On the CPU the batch shares the loader's memory, unless that is read-only. Copies to a CUDA
+    device overlap the work that is queued there. No batch is read early, so the loader's saved
+    state is always that of the last one yielded.
     """
     Engine.start()
+    move = _mover(device)
     for item in loader:
         if not isinstance(item, Mapping):
             raise TypeError(f"The loader must yield dicts, but yielded a {type(item).__name__}.")
         known: dict[int, Lanes] = {}  # By number of rows.
-        batch = _convert(item, "batch", known, device)
+        batch = _convert(item, "batch", known, move)
         if keep_empty or set(known) != {0}:
             yield batch
 
 
-def _convert(value: Any, name: str, known: dict[int, Lanes], device: Any) -> Any:
+def _mover(device: torch.device | str | None) -> Move:
+    if device is None or torch.device(device).type != "cuda":
+        return lambda tensor: tensor.to(device=device)
+    copying = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_cpu or tensor.requires_grad:
+            return tensor.to(device)
+        computing = torch.cuda.current_stream(copying.device)
+        with torch.cuda.stream(copying):
+            moved = tensor.pin_memory().to(copying.device, non_blocking=True)
+        computing.wait_stream(copying)
+        moved.record_stream(computing)  # Or the next copy could reuse memory that is in use.
+        return moved
+
+    return move
+
+
+def collate(samples: Sequence[Any]) -> Any:
+    """Batch samples of different sizes without padding: a `collate_fn` for torch's `DataLoader`.
+
+    Numbers, and arrays and tensors of shape `s`, become a `MaskedBatch` of examples of shape
+    `(1, *s)`. So do lists of numbers or of like arrays, unless all are empty. Dicts and tuples keep
+    their form, and anything else comes as a list.
+    """
+    if not len(samples):
+        raise ValueError("collate needs at least one sample.")
+    return _collate(samples, "sample")
+
+
+def _collate(values: Sequence[Any], name: str) -> Any:
+    first = values[0]
+    if isinstance(first, Mapping | tuple):
+        keys = list(first) if isinstance(first, Mapping) else range(len(first))
+        for row, value in enumerate(values):
+            same = isinstance(value, Mapping) == isinstance(first, Mapping)
+            if not (same and isinstance(value, Mapping | tuple) and len(value) == len(keys)) or (
+                isinstance(value, Mapping) and any(key not in value for key in keys)
+            ):
+                raise ValueError(f"{name} has other keys or items in row {row} than in row 0.")
+        parts = {key: _collate([v[key] for v in values], f"{name}[{key!r}]") for key in keys}
+        if isinstance(first, Mapping):
+            return parts
+        return getattr(first, "_make", tuple)(parts.values())
+    tensors = [_tensor(value) for value in values]
+    model = next((tensor for tensor in tensors if tensor is not None), None)
+    if model is None:
+        return list(values)
+    examples = []
+    for row, (value, tensor) in enumerate(zip(values, tensors, strict=True)):
+        if isinstance(value, list) and not value and model.dim():
+            tensor = model[:0]
+        if tensor is None or (tensor.dtype, tensor.dim()) != (model.dtype, model.dim()):
+            found = repr(value)[:60] if tensor is None else f"{tensor.dtype} of rank {tensor.dim()}"
+            raise ValueError(
+                f"{name} is {found} in row {row}, but {model.dtype} of rank {model.dim()} in "
+                "another. Give it one dtype and rank."
+            )
+        examples.append(tensor[None])
+    return MaskedBatch.fromlist(examples)
+
+
+def _tensor(value: Any) -> torch.Tensor | None:
+    """Return a value as a tensor of its own dtype, if it is numeric."""
+    if isinstance(value, torch.Tensor):
+        return value
+    if isinstance(value, list):
+        items = [_tensor(item) for item in value]
+        kinds = {None if item is None else (item.dtype, item.shape) for item in items}
+        return torch.stack(items) if len(kinds) == 1 and None not in kinds else None  # type: ignore[arg-type]
+    if isinstance(value, np.ndarray | np.generic | int | float):
+        array = np.asarray(value)
+        if array.dtype.kind in "biufc":
+            return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CWA"))
+    return None
+
+
+def _convert(value: Any, name: str, known: dict[int, Lanes], move: Move) -> Any:
     if isinstance(value, Mapping):
-        return {k: _convert(v, f"{name}[{k!r}]", known, device) for k, v in value.items()}
+        return {k: _convert(v, f"{name}[{k!r}]", known, move) for k, v in value.items()}
+    if isinstance(value, tuple) and find(value) is not None:  # As `collate` makes them.
+        items = (_convert(v, f"{name}[{i}]", known, move) for i, v in enumerate(value))
+        return getattr(value, "_make", tuple)(items)
+    if isinstance(value, MaskedBatch):
+        return like(value, move(value._rows))
     if isinstance(value, torch.Tensor) and not isinstance(value, PerExample) and value.dim():
         lanes = known.setdefault(len(value), Lanes.all(len(value)))
-        return wrap(value.to(device=device).unsqueeze(1), Layout.of(lanes))
+        return wrap(move(value).unsqueeze(1), Layout.of(lanes))
     sizes: list[Size]
     if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "biufc":
         values, count, sizes = value.reshape(-1), len(value), list(value.shape[1:])
@@ -65,7 +152,7 @@ def _convert(value: Any, name: str, known: dict[int, Lanes], device: Any) -> Any
             f"{name} has dtype {values.dtype}, which PyTorch lacks. Convert it in the loader."
         ) from None
     lanes = known.setdefault(count, Lanes.all(count))
-    return from_flat(tensor if device is None else tensor.to(device), [1, *sizes], lanes)
+    return from_flat(move(tensor), [1, *sizes], lanes)
 
 
 def _ragged_sizes(values: Any, shapes: Any, name: str) -> list[Size]:

@@ -9,9 +9,12 @@ import numpy as np
 from bagfile import CorruptBagError, LimitError, Records
 from bagfile.columns import Bags, Ints
 from granular.codecs import Codec, find_decoder
+from granular.codecs.arraylengths import first_dimensions
+from granular.codecs.arrays import decode_array
+from granular.codecs.scalars import decode_bytes
 from granular.ragged import Ragged
 from granular.storage.legacy import find_old_decoder
-from granular.storage.selection import Window
+from granular.storage.selection import Window, of_row
 from granular.storage.spec import is_sequence, item_type
 
 Decoders = Mapping[str, Any] | None
@@ -78,6 +81,29 @@ class Column:
             return np.stack(values, dtype=values[0].dtype)
         return values
 
+    def lengths(self, shards: Shards, numbers: Ints) -> Ints:
+        """Return the `len` of some values, from their headers where the type allows."""
+        records, decode = self.bags.take(shards, numbers), self.codecs[0].decode
+        if len(records) and not self._mixed:
+            if decode in (bytes, decode_bytes):
+                return records.sizes
+            if decode is decode_array and (found := first_dimensions(records)) is not None:
+                return found
+        lengths = np.empty(len(numbers), np.int64)
+        for row in range(len(numbers)):  # One at a time, as they may be large.
+            value = self.one(shards if isinstance(shards, int) else shards[row], int(numbers[row]))
+            if (
+                isinstance(value, Mapping)
+                or not hasattr(value, "__len__")
+                or getattr(value, "ndim", 1) == 0
+            ):
+                raise TypeError(
+                    f"The key {self.key!r} has no length: it holds {value!r:.60}. Name a key that "
+                    "holds sequences, arrays or text."
+                )
+            lengths[row] = len(value)
+        return lengths
+
     def no_values(self) -> Any:
         """Return an empty batch with the dtype of the first stored value, if that gives one."""
         for shard in np.flatnonzero(self._counts)[:1].tolist():
@@ -95,7 +121,7 @@ class Column:
             for shard, view in zip(owners, records, strict=True):
                 codec = self.codecs[shard]
                 if part is not None and codec.decode_part:
-                    values.append(codec.decode_part(view, part))
+                    values.append(codec.decode_part(view, of_row(part, len(values))))
                 else:
                     values.append(codec.decode(view.tobytes()))
         except Exception as error:

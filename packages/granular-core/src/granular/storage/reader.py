@@ -78,9 +78,31 @@ class Reader(Closing, abc.ABC):
         Item `j` of a column is that key of `reader[indices[j]]`. Numbers, and arrays that agree
         in shape and dtype, come as one array. Arrays and sequences named in `ragged` come as a
         `Ragged`, if they agree in dtype and rank. Any other column is a list.
+
+        Here a mask may also give each row a window of its own into a sequence, or into an array's
+        first dimension: an integer array with a line `[start, stop)` for each index.
         """
-        windows, keys = select(mask, self._spec, self._sliceable), check_keys(ragged, self._spec)
-        return self._many(many_indices(indices, len(self)), windows, keys)
+        numbers = many_indices(indices, len(self))
+        windows = select(mask, self._spec, self._sliceable, len(numbers))
+        return self._many(numbers, windows, check_keys(ragged, self._spec))
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Datapoint]:
+        """Return `[reader[i] for i in indices]` from one fetch. torch's `DataLoader` calls this."""
+        columns = self[list(indices)]
+        rows = zip(*columns.values(), strict=True)
+        return [dict(zip(columns, row, strict=True)) for row in rows]
+
+    def lengths(self, indices: Sequence[int] | Ints | slice, key: str) -> Ints:
+        """Return `len(reader[i][key])` for each index.
+
+        The values are not decoded if they are sequences, or of the types `array` or `bytes`.
+        """
+        check_keys([key], self._spec)
+        return self._lengths(many_indices(indices, len(self)), key)
+
+    @abc.abstractmethod
+    def _lengths(self, indices: Ints, key: str) -> Ints:
+        """Measure one key of some datapoints."""
 
     @abc.abstractmethod
     def available(self, index: int) -> dict[str, bool | range]:

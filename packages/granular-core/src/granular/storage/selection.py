@@ -10,6 +10,7 @@ from granular.storage.spec import Spec, is_sequence
 
 Mask = Mapping[str, Any] | Iterable[str] | None
 # What to read of a value: None for all, a slice or range of a sequence, or an array's index.
+# An array of integers holds `[start, stop)` for each row.
 Window = Any
 
 
@@ -22,8 +23,10 @@ def check_keys(keys: Iterable[str], spec: Spec) -> list[str]:
     return names
 
 
-def select(mask: Mask, spec: Spec, sliceable: set[str]) -> dict[str, Window]:
-    """Turn a mask, or some keys, into the window of each key that is wanted."""
+def select(
+    mask: Mask, spec: Spec, sliceable: set[str], rows: int | None = None
+) -> dict[str, Window]:
+    """Turn a mask, or some keys, into the window of each key. `rows` allows one for each row."""
     if mask is None:
         return dict.fromkeys(spec)
     if not isinstance(mask, Iterable):
@@ -40,6 +43,12 @@ def select(mask: Mask, spec: Spec, sliceable: set[str]) -> dict[str, Window]:
                 windows[key] = None
         elif isinstance(choice, slice | range) and is_sequence(spec[key]):
             windows[key] = choice
+        elif (
+            rows is not None
+            and isinstance(choice, np.ndarray)
+            and (is_sequence(spec[key]) or key in sliceable)
+        ):
+            windows[key] = _row_windows(key, choice, rows)
         elif key in sliceable and isinstance(choice, slice | tuple):
             windows[key] = _array_index(key, choice)
         else:
@@ -52,6 +61,24 @@ def select(mask: Mask, spec: Spec, sliceable: set[str]) -> dict[str, Window]:
                 f"not {choice!r}."
             )
     return windows
+
+
+def _row_windows(key: str, spans: Any, rows: int) -> Ints:
+    if (
+        spans.shape != (rows, 2)
+        or spans.dtype.kind not in "iu"
+        or (spans.astype(np.int64) < 0).any()
+    ):
+        raise ValueError(
+            f"The windows for the key {key!r} must be a ({rows}, 2) array of starts and stops, "
+            f"none negative, but got {spans!r:.80}."
+        )
+    return np.asarray(spans, np.int64)
+
+
+def of_row(window: Window, row: int) -> Window:
+    """Return the part of a window that applies to one row."""
+    return slice(*window[row].tolist()) if isinstance(window, np.ndarray) else window
 
 
 def _array_index(key: str, index: slice | tuple[Any, ...]) -> Window:
@@ -68,7 +95,10 @@ def _array_index(key: str, index: slice | tuple[Any, ...]) -> Window:
 def items(first: Ints, counts: Ints, window: Window) -> tuple[Ints, Ints]:
     """Return the record numbers that a window picks from some sequences, and how many from each."""
     step = 1
-    if window is not None and len(counts):
+    if isinstance(window, np.ndarray):
+        start, stop = np.minimum(window, counts[:, None]).T
+        first, counts = first + start, np.maximum(stop - start, 0)
+    elif window is not None and len(counts):
         spans = [clip(window, count) for count in counts.tolist()]
         first = first + np.array([span.start if span else 0 for span in spans], np.int64)
         counts = np.array([len(span) for span in spans])

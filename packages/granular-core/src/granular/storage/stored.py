@@ -16,7 +16,7 @@ from granular.ragged import Ragged
 from granular.storage.column import Column, Decoders, Shards, as_column
 from granular.storage.reader import Datapoint, Reader
 from granular.storage.refs import REFS, Refs
-from granular.storage.selection import Window, check_keys, items
+from granular.storage.selection import Window, check_keys, items, of_row
 from granular.storage.shard import Shard
 from granular.storage.spec import is_sequence
 
@@ -186,8 +186,25 @@ class StoredReader(Reader):
             return self._for_keys(read, windows)
         except (CorruptBagError, LimitError) as error:
             failure = error
-        for index in indices.tolist():  # Find the datapoint to name.
-            self._one(index, windows)
+        for row, index in enumerate(indices.tolist()):  # Find the datapoint to name.
+            self._one(index, {key: of_row(window, row) for key, window in windows.items()})
+        raise failure
+
+    def _lengths(self, indices: Ints, key: str) -> Ints:
+        column = self._open_columns()[key]
+        shards, numbers = self._locate(indices)
+        try:
+            if self._refs and self._ref_bags:
+                references = self._ref_bags.take(shards, numbers)
+                ((numbers, counts),) = self._refs.parse_many(references, [self._positions[key]])
+                column.check_refs(shards, numbers, counts)
+                if column.sequence:
+                    return counts
+            return column.lengths(shards, numbers)
+        except (CorruptBagError, LimitError) as error:
+            failure = error
+        for index in indices.tolist():
+            self._one(index, {key: slice(0) if column.sequence else None})
         raise failure
 
     def _for_keys(self, read: Callable[[str], Any], keys: dict[str, Window]) -> Datapoint:
