@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import runpy
 import shutil
 import sys
 from pathlib import Path
@@ -138,11 +139,18 @@ def cuda(session):
 
 @nox.session(python=False)
 def benchmarks(session):
-    """Print our speed as ratios to peers. Name some files of benchmarks/ to run only those."""
+    """Print our speed as ratios to peers. Name some files of benchmarks/ to run only those.
+
+    With --plot, also draw the loader's ratios to docs/loading.svg.
+    """
     python = develop(session)
     install_peers(python)
-    for name in session.posargs or ["storage", "loading", "batching"]:
-        python(f"benchmarks/{name}.py")
+    python("-m", "pip", "install", *PINNED, *group("benchmarks"), silent=True)
+    offline = runpy.run_path(str(ROOT / "benchmarks" / "offline.py"))["OFFLINE"]
+    names = [name for name in session.posargs if name != "--plot"]
+    names = names or ["storage", "rows", "tokens", "images", "transform", "scale", "batching"]
+    for name in names + ["plot"] * ("--plot" in session.posargs):
+        python(f"benchmarks/{name}.py", env=offline)
 
 
 @nox.session(python=False)

@@ -1,34 +1,130 @@
-"""Shuffled loading of small rows and of uneven tokens, against bagz with hand-written collates.
+"""What the loader benchmarks share: the stopwatch, the search for settings, and two peers.
 
-Each timed call is one whole epoch, shuffle included. Our loader runs with its defaults, checksums
-on, and is built anew in each call. bagz keeps all of a row in one record and its index in memory,
-and gets the thread count and the read size that a trial finds fastest.
+Our loader runs with its defaults, checksums on, and is built anew for each epoch. A peer gets the
+settings that a trial finds fastest. Contenders take turns, and a figure is a median.
 """
 
 import functools
 import itertools
+import json
+import multiprocessing
+import os
+import statistics
+import sys
 import tempfile
-from collections import deque
+import time
+from collections.abc import Callable, Iterator
+from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 import bagz
 import numpy as np
-from timing import race, report
+from offline import OFFLINE
+from storage import upstream
+from timing import report
 
 import granular
 from granular.sources import Epochs
 
-ROW = np.dtype([("label", "<i8"), ("vector", "<f4", 32)])
+os.environ.update(OFFLINE)
+
+RESULTS = Path(__file__).resolve().parents[1] / ".nox" / "benchmarks"
+CORES = len(os.sched_getaffinity(0))
+UPSTREAM = "0.24.2"
 
 
-def write_ours(path, spec, points, shardlen):
+class Contender(NamedTuple):
+    """A way to load a shuffled epoch. A slow one is timed on `seconds` after its first batch."""
+
+    epoch: Callable[[], Iterator]
+    seconds: float | None = None
+
+
+class Pace(NamedTuple):
+    """Seconds a batch: with the wait for the first one, and without."""
+
+    whole: float
+    running: float
+
+
+def pace(contender):
+    start = time.perf_counter()
+    batches = contender.epoch()
+    next(batches)
+    first, count = time.perf_counter(), 0
+    for _ in batches:
+        count += 1
+        if contender.seconds and time.perf_counter() - first > contender.seconds:
+            break
+    stop = time.perf_counter()
+    batches.close()
+    running = (stop - first) / count
+    return Pace(running if contender.seconds else (stop - start) / (count + 1), running)
+
+
+def compare(contenders, rounds):
+    """Return each contender's median `Pace`."""
+    paces = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            paces[name].append(pace(contender))
+    return {
+        name: Pace(*map(statistics.median, zip(*each, strict=True))) for name, each in paces.items()
+    }
+
+
+def fastest(package, settings, rounds=2):
+    """Try a peer's settings, and return the contender with the fastest single run."""
+    trials = [compare(settings, 1) for _ in range(rounds)]
+    best = min(settings, key=lambda name: min(trial[name].whole for trial in trials))
+    release = UPSTREAM if package == "upstream" else version(package)
+    print(f"{package} {release} is fastest with {best}", flush=True)
+    return settings[best]
+
+
+def sample(contender, slow=8):
+    """Yield the batches to check: a whole epoch, or a few of a slow contender's."""
+    batches = contender.epoch()
+    yield from itertools.islice(batches, slow if contender.seconds else None)
+    batches.close()
+
+
+def require(condition, name):
+    if not condition:
+        raise SystemExit(f"The batches of {name} are wrong.")
+
+
+def publish(title, seconds, batch, target, ours="granular"):
+    """Print rates and the verdict, given seconds a batch. Return them for the plot."""
+    report(title, seconds, ours, batch)
+    ratios = {name: spent / seconds[ours] for name, spent in seconds.items() if name != ours}
+    worst = min(ratios.values())
+    verdict = "met" if worst >= target else "missed"
+    print(f"  {worst:.2f}x the fastest other; the target of {target}x is {verdict}\n", flush=True)
+    return {"title": title, "ratios": ratios, "target": target, "cores": CORES}
+
+
+def main(workload):
+    """Run a workload in a temporary folder, and keep what it yields for plot.py."""
+    with tempfile.TemporaryDirectory() as temporary:
+        results = list(workload(Path(temporary)))
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    (RESULTS / f"{Path(sys.argv[0]).stem}.json").write_text(json.dumps(results))
+
+
+def write_ours(path, spec, points, shardlen=None):
     with granular.ShardedDatasetWriter(path, spec, shardlen=shardlen) as writer:
         for point in points:
             writer.append(point, flush=False)
     return granular.open(path)
 
 
-def write_bagz(stem, records, shards):
+def our_epoch(reader, batch, **options):
+    return granular.Loader(Epochs(reader, epochs=1), batch, **options)
+
+
+def write_bagz(stem, records, shards=1):
     size = len(records) // shards
     for shard in range(shards):
         with bagz.Writer(f"{stem}-{shard:05d}-of-{shards:05d}.bag") as writer:
@@ -37,125 +133,53 @@ def write_bagz(stem, records, shards):
     return f"{stem}@{shards}.bag"
 
 
-def collate_rows(records, batch):
-    rows = np.frombuffer(b"".join(records), ROW)
-    labels, vectors = rows["label"], rows["vector"]  # Read-only, strided views: the least work.
-    for start in range(0, len(rows), batch):
-        yield {"label": labels[start : start + batch], "vector": vectors[start : start + batch]}
+def open_bagz(files, threads=1):
+    in_memory = bagz.LimitsStorage.IN_MEMORY
+    return bagz.Reader(
+        files, bagz.Reader.Options(limits_storage=in_memory, max_parallelism=threads)
+    )
 
 
-def collate_padded(records, batch):
-    for start in range(0, len(records), batch):
-        part = records[start : start + batch]
-        width = max(map(len, part))
-        joined = b"".join([record.ljust(width, b"\0") for record in part])
-        yield np.frombuffer(joined, np.int32).reshape(len(part), -1)
-
-
-def collate_flat(records, batch):
-    values = np.frombuffer(b"".join(records), np.int32)
-    lengths = np.fromiter(map(len, records), np.int64, len(records)) >> 2
-    edges = [0, *lengths.cumsum()[batch - 1 :: batch].tolist(), len(values)]
-    for number, start in enumerate(range(0, len(records), batch)):
-        yield values[edges[number] : edges[number + 1]], lengths[start : start + batch]
-
-
-def bagz_epoch(reader, collate, batch, rows_a_read, order=None):
+def shuffled(count, size, order=None):
+    """Cut a random order, or the given one, into runs of `size` indices."""
     if order is None:
-        order = np.random.default_rng(0).permutation(len(reader))
-    for start in range(0, len(order), rows_a_read):
-        yield from collate(reader.read_indices(order[start : start + rows_a_read]), batch)
+        order = np.random.default_rng(0).permutation(count)
+    return (order[start : start + size] for start in range(0, count, size))
 
 
 def tuned_bagz(files, collate, batch):
-    """Return the fastest way for bagz to run an epoch, as a function of an optional order."""
-    epochs = {}
-    for threads, batches in itertools.product((1, 2), (1, 4, 16, 64)):
-        options = bagz.Reader.Options(
-            limits_storage=bagz.LimitsStorage.IN_MEMORY, max_parallelism=threads
-        )
-        reader = bagz.Reader(files, options)
-        epoch = functools.partial(bagz_epoch, reader, collate, batch, batch * batches)
-        epochs[f"{threads} threads, {batches} batches a read"] = epoch
-    trial = np.random.default_rng(1).permutation(len(reader))[:32768]
-    seconds = race({name: drain(epoch, trial) for name, epoch in epochs.items()}, rounds=3)
-    return epochs[min(seconds, key=seconds.get)]
+    """bagz with a hand-written collate. Its epoch takes an optional order."""
 
+    def epoch(reader, batches, order=None):
+        for indices in shuffled(len(reader), batch * batches, order):
+            yield from collate(reader.read_indices(indices), batch)
 
-def drain(epoch, *args):
-    return lambda: deque(epoch(*args), maxlen=1)
-
-
-def our_epoch(reader, batch, **options):
-    return granular.Loader(Epochs(reader, epochs=1), batch, **options)
-
-
-def our_order(count):
-    loader = our_epoch([{"index": index} for index in range(count)], count)
-    return next(loader)["index"]
-
-
-def check(ours, theirs):
-    for one, other in zip(ours, theirs, strict=True):
-        if not all(np.array_equal(a, b) for a, b in zip(one, other, strict=True)):
-            raise SystemExit("Our batches differ from those of bagz.")
-
-
-def small_rows(folder, count=500_000, batch=256):
-    rng = np.random.default_rng(0)
-    rows = np.empty(count, ROW)
-    rows["label"], rows["vector"] = np.arange(count), rng.random((count, 32), np.float32)
-    records, order = rows.view(f"V{ROW.itemsize}").tolist(), our_order(count)
-    for shards in (1, 50):
-        points = (
-            {"label": label, "vector": vector}
-            for label, vector in zip(rows["label"].tolist(), rows["vector"], strict=True)
-        )
-        spec = {"label": "int", "vector": "array"}
-        peer = tuned_bagz(
-            write_bagz(folder / f"rows{shards}", records, shards), collate_rows, batch
-        )
-        with write_ours(folder / f"rows{shards}", spec, points, count // shards) as reader:
-            check(map(dict.values, our_epoch(reader, batch)), map(dict.values, peer(order)))
-            seconds = race({"granular": drain(our_epoch, reader, batch), "bagz": drain(peer)}, 5)
-        title = f"Small rows: {count:,} of int + float32[32], batch {batch}, shards: {shards}"
-        report(title, seconds, "granular", count)
-
-
-def tokens(folder, count=200_000, batch=64):
-    rng = np.random.default_rng(0)
-    lengths = np.clip(rng.lognormal(np.log(100), 0.7, count), 1, 1024).astype(int)
-    rows = np.split(rng.integers(1, 50_000, lengths.sum(), np.int32), lengths.cumsum()[:-1])
-    files, order = (
-        write_bagz(folder / "tokens", [row.tobytes() for row in rows], 1),
-        our_order(count),
+    return fastest(
+        "bagz",
+        {
+            f"max_parallelism={threads}, {batches} batches a read": Contender(
+                functools.partial(epoch, open_bagz(files, threads), batches)
+            )
+            for threads, batches in itertools.product({1, CORES}, (1, 4, 16, 64))
+        },
     )
-    flat, padded = (tuned_bagz(files, collate, batch) for collate in (collate_flat, collate_padded))
-    points = ({"tokens": row} for row in rows)
-    with write_ours(folder / "tokens", {"tokens": "array"}, points, None) as reader:
-
-        def our_ragged():
-            return (part["tokens"] for part in our_epoch(reader, batch, ragged=["tokens"]))
-
-        def our_padded():
-            return (part.padded(0) for part in our_ragged())
-
-        check(((part.values, part.shapes[:, 0]) for part in our_ragged()), flat(order))
-        check(zip(our_padded()), zip(padded(order)))
-        epochs = {
-            "granular Ragged": our_ragged,
-            "granular padded": our_padded,
-            "bagz unpadded": flat,
-            "bagz padded": padded,
-        }
-        seconds = race({name: drain(epoch) for name, epoch in epochs.items()}, 5)
-    title = f"Tokens: {count:,} int32 rows of median length 100, batch {batch}"
-    for ours, peers in [("Ragged", ["padded", "unpadded"]), ("padded", ["padded"])]:
-        names = [f"granular {ours}", *(f"bagz {peer}" for peer in peers)]
-        report(f"{title}, {ours}", {name: seconds[name] for name in names}, names[0], count)
 
 
-if __name__ == "__main__":
-    for workload in (small_rows, tokens):
-        with tempfile.TemporaryDirectory() as temporary:
-            workload(Path(temporary))
+def tuned_upstream(path, batch, **decoders):
+    """Upstream's loader on our files, which it holds in memory, with forked workers."""
+    library = upstream(UPSTREAM)
+    folder = next(path.rglob("spec.json")).parent
+    keys = tuple(json.loads((folder / "spec.json").read_text()))
+    reader = library.DatasetReader(folder, library.decoders | decoders, cache_keys=keys)
+    source, fork = library.sources.Epochs(reader), multiprocessing.get_context("fork")
+
+    def epoch(workers):
+        loader = library.Loader(source, batch, workers=workers, recycle_after=2, mp=fork)
+        try:
+            yield from loader
+        finally:
+            loader.close()
+
+    counts = sorted({1, CORES, 2 * CORES})
+    settings = {f"workers={n}": Contender(functools.partial(epoch, n), 0.7) for n in counts}
+    return fastest("upstream", settings, 1)
