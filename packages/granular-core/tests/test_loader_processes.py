@@ -1,5 +1,6 @@
 """Worker processes: what reaches them, and that nothing hangs or stays behind."""
 
+import contextlib
 import dataclasses
 import gc
 import itertools
@@ -138,6 +139,28 @@ def test_nothing_stays_behind(how):
     assert not any(Path(f"/proc/{pid}").exists() for pid in pids)
     assert threading.active_count() <= before[0]
     assert set(os.listdir("/proc/self/fd")) <= before[1]
+
+
+@linux
+@pytest.mark.parametrize("how", ["break", "ctrl-c", "killed worker"])
+def test_nothing_stays_behind_a_loop_that_is_cut_short(how):
+    def leftovers():
+        maps = Path("/proc/self/maps").read_text().splitlines()
+        shared = [line for line in maps if "/dev/shm" in line or "memfd" in line]
+        return {*threading.enumerate(), *os.listdir("/proc/self/fd"), *shared}
+
+    before, pids = leftovers(), set()
+    with contextlib.suppress(KeyboardInterrupt):
+        for number, batch in enumerate(Loader(whoami, 2, workers=1, prefetch=0)):
+            pids.add(int(batch["pid"][0]))
+            if how == "ctrl-c":
+                signal.default_int_handler(signal.SIGINT, None)
+            if how == "break" or len(pids) == 2:
+                break
+            if number == 0:
+                os.kill(int(batch["pid"][0]), signal.SIGKILL)
+    assert not any(Path(f"/proc/{pid}").exists() for pid in pids)
+    assert leftovers() <= before
 
 
 @linux

@@ -21,7 +21,19 @@ def everything(source):
 
 
 def test_public_names():
-    assert sources.__all__ == ["Epochs", "Interleave", "Mix", "Sample", "Transform", "Truncate"]
+    assert sources.__all__ == [
+        "Concat",
+        "Epochs",
+        "Interleave",
+        "Mix",
+        "Sample",
+        "Select",
+        "Subset",
+        "Transform",
+        "Truncate",
+        "Window",
+        "split",
+    ]
 
 
 def test_epochs_visit_every_item_in_a_new_order():

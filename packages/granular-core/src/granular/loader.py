@@ -1,22 +1,27 @@
 """The loader: batches from a source, the same on any number of workers and ranks."""
 
+import copy
+import logging
 import threading
+import time
 import warnings
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from granular.loading.chain import as_source, whole
 from granular.loading.collate import split
-from granular.loading.fetch import Fetcher
+from granular.loading.course import Course, Planner
+from granular.loading.fetch import BatchTransform, Fetcher
 from granular.loading.order import derive
+from granular.loading.plans import Bucket, Pack
 from granular.loading.seeding import Seeder, draws_from_globals
 from granular.loading.shared import SharedArray
 
 if TYPE_CHECKING:
     from granular.loading.pool import Pool
 
-__all__ = ["Loader", "SharedArray"]
+__all__ = ["Bucket", "Loader", "Pack", "SharedArray"]
 
 Executor = Literal["auto", "inline", "thread", "process"]
 
@@ -42,7 +47,11 @@ class Loader:
         ragged: Keys whose shape varies, to come as `Ragged`. Name a nested key `outer/inner`.
         executor: Where the work runs. Batches are the same for all four choices.
         seed_globals: Whether to seed Python's, NumPy's and torch's global generators from the
-            step before running your code for a datapoint.
+            step before running your code for a datapoint or a batch.
+        plan: A `Bucket` or a `Pack`, to group examples by length instead of taking them in turn.
+        batch_transform: A function that the workers apply to each whole batch. It gets `seed` if
+            it takes one.
+        skip_damaged: Whether to leave out, and count, datapoints that raise `CorruptBagError`.
 
     Upstream's `fns` and `shuffle`, which came before `prefetch`, are accepted if unset.
     """
@@ -61,6 +70,9 @@ class Loader:
         ragged: Iterable[str] = (),
         executor: Executor = "auto",
         seed_globals: bool = True,
+        plan: Bucket | Pack | None = None,
+        batch_transform: Callable[..., Any] | None = None,
+        skip_damaged: bool = False,
         fns: Iterable[Any] | None = (),
         shuffle: bool | None = None,
     ) -> None:
@@ -82,6 +94,12 @@ class Loader:
             whole("recycle_after", recycle_after, 0)
         if mp is not None and not hasattr(mp, "Process"):
             raise TypeError(f"mp must be like multiprocessing.get_context('spawn'), not {mp!r}.")
+        if plan is not None and not isinstance(plan, Bucket | Pack):
+            raise TypeError(f"plan must be like Bucket(key) or Pack(key, length), not {plan!r}.")
+        if batch_transform is not None and not callable(batch_transform):
+            raise TypeError(f"batch_transform must be a function, not {batch_transform!r}.")
+        if not isinstance(skip_damaged, bool):
+            raise TypeError(f"skip_damaged must be True or False, not {skip_damaged!r}.")
         self._prefetch, self._workers = whole("prefetch", prefetch, 0), whole("workers", workers, 0)
         self._mp = mp
         self._source = chain = as_source(source)
@@ -92,21 +110,48 @@ class Loader:
         if seeder:
             self._check_thread()  # Whatever the executor, step 0 is computed here.
         keys = (ragged,) if isinstance(ragged, str) else tuple(ragged)
-        self._fetcher = Fetcher(chain, batch, shard_id, num_shards, keys, seeder)
-        self._executor = self._choose(executor, user_code)
-        if self._executor == "thread" and seeder:
-            if chain._end != 0 and draws_from_globals(lambda: chain(0)):
-                raise ValueError(
-                    "The source draws from a global random generator, which threads share, so "
-                    "batches would differ between runs. Use the seed that Transform passes, "
-                    "another executor, or seed_globals=False."
-                )
-            self._fetcher.seeder = None
+        transform = None
+        if batch_transform is not None:
+            transform = BatchTransform(batch_transform, self._seed, seed_globals)
+        self._order = chain._order()
+        self._course = Course(chain, batch * num_shards)
+        if plan is not None:
+            self._order += f" in {plan._order(batch)}"
+            self._course = Planner(chain, plan, batch, shard_id, num_shards, skip_damaged)
+        self._fetcher = Fetcher(
+            chain, batch, shard_id, num_shards, keys, seeder, plan, transform, skip_damaged
+        )
+        self._executor = self._choose(executor, user_code or transform is not None)
+        self._seeds = seed_globals and (user_code or transform is not None)
+        if self._executor == "thread" and self._seeds:
+            self._stop_seeding()
         self._ready: deque[dict[Any, Any]] = deque()
+        self._damage: dict[int, list[str]] = {}  # What each ready batch lacks, by its position.
         self._error: BaseException | None = None
         self._pool: Pool | None = None
-        self._consumed, self._count = 0, 1
+        self._position, self._count = 0, 1
         self._closed = self._finished = False
+        self._batches = self._skipped = 0
+        self._seconds = dict.fromkeys(("startup", "wait", "read", "transform"), 0.0)
+        self._first_time = self._last_time = 0.0  # When those two batches were delivered.
+
+    def _stop_seeding(self) -> None:
+        """Leave the global generators alone, unless the user's code turns out to need them."""
+        fetcher, course, transform = self._fetcher, self._course, self._fetcher.transform
+        draws = False
+        if self._source._end != 0 and fetcher.seeder:
+            draws = draws_from_globals(lambda: self._source(fetcher.first))
+        fetcher.seeder = None
+        if transform:
+            transform.seeder = None
+            if course.remaining(0, 1):
+                draws = draws or draws_from_globals(lambda: fetcher(course.job(0, 1)))
+        if draws:
+            raise ValueError(
+                "The source draws from a global random generator, which threads share, so "
+                "batches would differ between runs. Use the seed that Transform passes, "
+                "another executor, or seed_globals=False."
+            )
 
     def _check_thread(self, stacklevel: int = 3) -> None:
         if not self._warned and threading.current_thread() is not threading.main_thread():
@@ -141,7 +186,7 @@ class Loader:
 
         The sizes of a ragged key are None, and a key that comes as a list has dtype `object`.
         """
-        return dict(self._fetcher.root.spec())
+        return copy.deepcopy(dict(self._fetcher.spec))
 
     @property
     def executor(self) -> Executor:
@@ -150,24 +195,65 @@ class Loader:
 
     @property
     def consumed(self) -> int:
-        """How many steps all shards together have delivered. Assign to it to seek."""
-        end = self._source._end
-        return self._consumed if end is None else min(self._consumed, end)
+        """How many steps all shards together have delivered. Assign to it to seek.
+
+        Under a plan, it is the first step of the window that is being delivered.
+        """
+        return self._course.locate(self._position)[0]
 
     @consumed.setter
     def consumed(self, step: int) -> None:
-        step, end = whole("step", step, 0), self._source._end
-        if end is not None and step > end:
-            raise ValueError(f"Cannot go to step {step}: the source ends after {end} steps.")
+        self._seek(step, step, 0)
+
+    def _seek(self, step: int, stop: int, done: int) -> None:
+        step, stop, end = whole("step", step, 0), whole("stop", stop, step), self._source._end
+        if end is not None and stop > end:
+            raise ValueError(f"Cannot go to step {stop}: the source ends after {end} steps.")
+        if isinstance(self._course, Planner):
+            self._course.seek(step, stop, done)
+            step = done
         self._ready.clear()
-        self._consumed, self._count, self._error, self._finished = step, 1, None, False
+        self._damage.clear()
+        self._position, self._count, self._error, self._finished = step, 1, None, False
         if self._pool is not None and self._pool.running:
             self._pool.seek(step)
 
+    def __len__(self) -> int:
+        """Count this shard's batches in a whole pass, wherever the loader is now."""
+        if self._source._end is None:
+            raise TypeError(
+                "This loader never ends, so it has no length. To give it one, pass epochs= to "
+                "Epochs."
+            )
+        return self._course.total(self._source._end)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def stats(self) -> dict[str, float]:
+        """Return counts and times for this shard, since the loader was made.
+
+        `wait_share` is the part of the time from the first batch to the latest that was spent
+        inside `next()`. Near 0, faster loading would not speed up training.
+        """
+        elapsed = self._last_time - self._first_time
+        return {
+            "batches": self._batches,
+            "skipped": self._skipped,
+            "workers": len(self._pool.crew.threads) if self._pool else 0,
+            "wait_share": min(1.0, self._seconds["wait"] / elapsed) if elapsed > 0 else 0.0,
+            **{f"{name}_seconds": seconds for name, seconds in self._seconds.items()},
+            "plan_seconds": self._course.seconds,
+        }
+
     def save(self) -> dict[str, Any]:
         """Return the position, as a dict that JSON can hold. It is the same on all shards."""
-        fingerprint = f"{derive('order', self._source._order()):016x}"
-        return {"step": self.consumed, "seed": self._seed, "fingerprint": fingerprint}
+        step, stop, done = self._course.locate(self._position)
+        fingerprint = f"{derive('order', self._order):016x}"
+        state: dict[str, Any] = {"step": step, "seed": self._seed, "fingerprint": fingerprint}
+        if self._fetcher.plan:
+            state["cursor"] = {"stop": stop, "done": done}
+        return state
 
     def load(self, state: Mapping[str, Any]) -> None:
         """Continue from a saved position, with any batch size and any workers and shards.
@@ -181,7 +267,7 @@ class Loader:
             if key in state and state[key] != ours[key]:
                 raise ValueError(
                     f"The state belongs to a different order: its {key} is {state[key]!r}, but "
-                    f"this loader's is {ours[key]!r}, for {self._source._order()}. Use the seeds, "
+                    f"this loader's is {ours[key]!r}, for {self._order}. Use the seeds, "
                     "weights and dataset lengths of the saved run. To go on in the new order, "
                     "set loader.consumed = state['step']."
                 )
@@ -192,7 +278,24 @@ class Loader:
                 "some items.",
                 stacklevel=2,
             )
-        self.consumed = state["step"]
+        if "cursor" not in state and ("cursor" not in ours or "fingerprint" not in state):
+            self.consumed = state["step"]
+            return
+        cursor = state.get("cursor")
+        if "cursor" not in ours or not isinstance(cursor, Mapping) or {*cursor} != {"stop", "done"}:
+            raise ValueError(
+                f"The state's cursor is {cursor!r}, but this loader's is {ours.get('cursor')!r}. "
+                "Load the whole dict from save(), with the plan of the saved run."
+            )
+        self._seek(state["step"], cursor["stop"], whole("done", cursor["done"], 0))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return `save()`, under the name that PyTorch's checkpointing looks for."""
+        return self.save()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Call `load()`, under the name that PyTorch's checkpointing looks for."""
+        self.load(state_dict)
 
     def __iter__(self) -> Self:
         """Start the workers, and return the loader, which goes on from where it is."""
@@ -206,45 +309,79 @@ class Loader:
         return self
 
     def __next__(self) -> dict[Any, Any]:
-        step = self._consumed
+        position = self._position
         try:
-            while not self._ready:
-                self._refill()
-            self._consumed = step + self._fetcher.stride
+            if not self._ready:
+                self._wait()
+            if self._damage:
+                self._report(self._damage.pop(position, []))
+            self._last_time = time.perf_counter()
+            self._batches += 1
+            self._position = position + self._course.stride
             return self._ready.popleft()
         except BaseException:
             # Also for Ctrl-C at any point: the next call starts afresh at the same step.
-            self._consumed = step
+            self._position = position
             self._stop()
             raise
+
+    def _wait(self) -> None:
+        started = time.perf_counter()
+        while not self._ready:
+            self._refill()
+        now = time.perf_counter()
+        self._seconds["wait" if self._batches else "startup"] += now - started
+        if not self._batches:
+            self._first_time = now
+
+    def _report(self, damage: list[str]) -> None:
+        for problem in damage:
+            self._skipped += 1
+            if self._skipped <= 10 or self._skipped.bit_count() == 1:  # Or the log would flood.
+                logging.getLogger("granular").warning(
+                    "Skipped a damaged datapoint (%d so far), at %s", self._skipped, problem
+                )
 
     def _refill(self) -> None:
         if self._error is not None:
             raise self._error
+        course, position = self._course, self._position
+        course.forget(position)
         self._start()
-        count = self._fetcher.remaining(self._consumed, self._count)
+        count = course.remaining(position, 1 if self._pool else self._count)
         if not count:
+            if course.error is not None:
+                raise course.error
             self._finished = True
             raise StopIteration
-        if self._executor == "inline" and self._fetcher.seeder:
-            self._check_thread(stacklevel=4)
-        results = self._pool.next() if self._pool else [self._fetcher(self._consumed, count)]
+        if self._executor == "inline" and self._seeds:
+            self._check_thread(stacklevel=5)
+        results = self._pool.next() if self._pool else [self._fetcher(course.job(position, count))]
         for fetched in results:
-            self._ready.extend(split(fetched.columns, self._fetcher.batch, fetched.count))
+            for number, damage in fetched.skipped.items():
+                self._damage[position + (len(self._ready) + number) * course.stride] = damage
+            if fetched.batches is None:
+                self._ready.extend(split(fetched.columns, self._fetcher.batch, fetched.count))
+            else:
+                self._ready.extend(fetched.batches)
             self._count, self._error = fetched.advice, fetched.error
+            self._seconds["read"] += fetched.read_seconds
+            self._seconds["transform"] += fetched.transform_seconds
 
     def _start(self) -> None:
         if self._closed:
             raise ValueError("The loader is closed. Make a new one, and load() this one's save().")
         if self._executor == "inline" or (self._pool and self._pool.running):
             return
-        if self._fetcher.remaining(self._consumed, 1):
+        if self._course.remaining(self._position, 1):
             from granular.loading.pool import Pool  # Keeps `import granular` quick.
 
             processes = self._executor == "process"
-            pool = Pool(self._fetcher, processes, self._workers, self._prefetch, self._mp)
+            pool = Pool(
+                self._fetcher, self._course, processes, self._workers, self._prefetch, self._mp
+            )
             try:
-                pool.seek(self._consumed)
+                pool.seek(self._position)
             except BaseException:
                 pool.close()
                 raise
@@ -252,7 +389,8 @@ class Loader:
 
     def _stop(self) -> None:
         self._ready.clear()
-        self._count, self._error = 1, None
+        self._damage.clear()
+        self._count, self._error, self._course.error = 1, None, None
         pool, self._pool = self._pool, None
         if pool is not None:
             pool.close()

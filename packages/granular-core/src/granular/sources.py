@@ -4,7 +4,10 @@ Each class here wraps readers, sequences, functions of the step or other sources
 the same order on every machine and in every release.
 """
 
+import bisect
 import functools
+import hashlib
+import itertools
 import math
 import numbers
 import warnings
@@ -14,11 +17,25 @@ from typing import Any
 
 import numpy as np
 
-from granular.loading.chain import Route, Source, Trail, as_source, whole
+from granular.loading import reading
+from granular.loading.chain import Leaf, Route, Source, Trail, as_source, whole
+from granular.loading.cuts import Cut, key_names
 from granular.loading.order import Schedule, Shuffle, Steps, derive, groups, hashed, integer_weights
 from granular.loading.signatures import takes_seed
 
-__all__ = ["Epochs", "Interleave", "Mix", "Sample", "Transform", "Truncate"]
+__all__ = [
+    "Concat",
+    "Epochs",
+    "Interleave",
+    "Mix",
+    "Sample",
+    "Select",
+    "Subset",
+    "Transform",
+    "Truncate",
+    "Window",
+    "split",
+]
 
 
 class _Choice(Source):
@@ -75,7 +92,7 @@ class Epochs(_Choice):
     ) -> None:
         super().__init__(source, length, empty=epochs is not None)
         seed = whole("seed", seed, 0, None)
-        self._seed = seed
+        self._seed, self._epoch = seed, self._items
         self._shuffle = Shuffle(self._items, seed) if shuffle and self._items else None
         self._key = self._shuffle.key if self._shuffle else None
         if epochs is not None:
@@ -124,10 +141,166 @@ class Truncate(_Choice):
         inner, limit = as_source(source), whole("limit", limit, 1)
         length = inner._length if length is None else whole("length", length, 0)
         super().__init__(inner, limit if length is None else min(length, limit))
-        self._length = self._items
+        self._length = self._epoch = self._items
 
     def _order(self, bounded: bool = False) -> str:
         return f"Truncate({self._inner[0]._order(True)}, limit={self._items})"
+
+
+class Subset(_Choice):
+    """Give the items of a source at `indices`, in that order, and end.
+
+    The indices may repeat. A `range` takes no memory, however long.
+    """
+
+    def __init__(self, source: Any, indices: Any) -> None:
+        inner = as_source(source)
+        self._chosen: range | Steps
+        if isinstance(indices, range):
+            self._chosen, name = indices, repr(indices)
+            bounds = [indices[0], indices[-1]] if indices else []
+        else:
+            array = np.asarray(indices)
+            if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+                raise TypeError(
+                    f"Subset needs a range or a list of integers, but got {array.dtype} of shape "
+                    f"{array.shape}. Turn a mask into indices with np.flatnonzero(mask)."
+                )
+            bounds = [int(array.min()), int(array.max())] if array.size else []
+            self._chosen = array.astype(np.int64)
+            name = hashlib.blake2b(array.astype("<i8").tobytes(), digest_size=8).hexdigest()
+        for index in bounds:
+            if index < 0 or (inner._end is not None and index >= inner._end):
+                limit = "" if inner._end is None else f" and stay below {inner._end}"
+                raise IndexError(f"Subset got the index {index}, but they must start at 0{limit}.")
+            whole("An index", index, 0)
+        self._inner, self._name, self._key = (inner,), name, derive("subset", name)
+        self._length = self._end = self._items = len(self._chosen)
+
+    def _index(self, step: int) -> int:
+        return int(self._chosen[step])
+
+    def _indices(self, steps: Steps) -> Steps:
+        chosen = self._chosen
+        return chosen.start + chosen.step * steps if isinstance(chosen, range) else chosen[steps]
+
+    def _order(self, bounded: bool = False) -> str:
+        return f"Subset({self._inner[0]._order(True)}, {self._name})"
+
+
+class _Part(_Choice):
+    """A run of one fixed shuffle of a source."""
+
+    def __init__(self, source: Source, seed: int, start: int, stop: int) -> None:
+        super().__init__(source, None)
+        self._seed, self._start = seed, start
+        # Not the shuffle of an Epochs with this seed.
+        self._shuffle = Shuffle(self._items, derive("split", seed))
+        self._key = derive(self._shuffle.key, start)
+        self._length = self._end = stop - start
+
+    def _index(self, step: int) -> int:
+        return self._shuffle.at(self._start + step)
+
+    def _indices(self, steps: Steps) -> Steps:
+        return self._shuffle.many(self._start + steps)
+
+    def _order(self, bounded: bool = False) -> str:
+        return (
+            f"split({self._inner[0]._order(True)}, length={self._items}, seed={self._seed}, "
+            f"start={self._start}, size={self._end})"
+        )
+
+
+def split(source: Any, weights: Iterable[float], seed: int = 0) -> list[Source]:
+    """Deal a source's items at random into parts, in proportion to `weights`.
+
+    Each item is in exactly one part. The parts follow from the seed and the source's length, and
+    take no memory.
+
+    >>> [len(part) for part in split(range(50), [0.9, 0.1])]
+    [45, 5]
+    """
+    inner, seed = as_source(source), whole("seed", seed, 0, None)
+    if inner._length is None:
+        raise TypeError("split needs a source with a length. Split the data, then wrap the parts.")
+    if not isinstance(weights, Iterable):
+        raise TypeError(f"split needs a weight for each part, as in [0.9, 0.1], not {weights!r}.")
+    exact = [_weight(weight, "split") for weight in weights]
+    if len(exact) < 2 or not all(exact):
+        raise ValueError("split needs two or more weights above zero, as in [0.9, 0.1].")
+    sums = list(itertools.accumulate(integer_weights(exact), initial=0))
+    edges = [(2 * inner._length * part + sums[-1]) // (2 * sums[-1]) for part in sums]
+    if len(set(edges)) < len(edges):
+        raise ValueError(
+            f"split would make parts of {np.diff(edges).tolist()} items. Give the empty one more "
+            "weight."
+        )
+    return [_Part(inner, seed, start, stop) for start, stop in itertools.pairwise(edges)]
+
+
+class _Narrowed(Source):
+    """Leaves out part of each datapoint, before it is read unless a transform is in the way."""
+
+    def __init__(self, source: Any, cut: Cut) -> None:
+        inner = as_source(source)
+        self._inner, self._length, self._end = (inner,), inner._length, inner._end
+        self._epoch, self._cut = inner._epoch, cut
+        if not any(part._runs_user_code for part in inner._walk()):
+            for part in inner._walk():
+                if isinstance(part, Leaf) and part.columnar:
+                    cut.check(part.data.spec)
+
+    def _at(self, step: int, trail: Trail | None = None) -> Any:
+        trail = trail and trail._replace(step=np.array([trail.step], np.int64))
+        (route,) = self._routes(np.array([step], np.int64), np.zeros(1, np.int64), trail)
+        value = reading.one(route, 0)
+        for fn, steps in route.transforms:
+            value = fn(value, int(steps[0]))
+        return value
+
+    def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
+        outer, _, suffix = trail or Trail(steps)
+        if self._cut.size is not None:
+            outer = hashed(derive("window", self._seed, *suffix), outer.astype(np.uint64))
+        routes = []
+        for route in self._inner[0]._routes(steps, rows, trail):
+            draws = outer if len(route.rows) == len(rows) else outer[rows.searchsorted(route.rows)]
+            if route.transforms:
+                transforms = (*route.transforms, (self._cut.apply, draws))
+                routes.append(route._replace(transforms=transforms))
+            else:
+                routes.append(route._replace(cuts=(*route.cuts, (self._cut, draws))))
+        return routes
+
+    def _streams(self) -> frozenset[Hashable]:
+        return self._inner[0]._streams()
+
+
+class Select(_Narrowed):
+    """Keep only some keys of each datapoint. A reader below does not read the others."""
+
+    def __init__(self, source: Any, keys: str | Iterable[str]) -> None:
+        super().__init__(source, Cut(key_names("Select", keys)))
+
+    def _order(self, bounded: bool = False) -> str:
+        return self._inner[0]._order(bounded)
+
+
+class Window(_Narrowed):
+    """Cut `keys` to the same random run of `size` items, such as a clip from an episode.
+
+    All starts are equally likely, and shorter values stay whole. A reader below reads only that
+    run of a sequence. Wrap it around `Epochs` for new windows in each epoch.
+    """
+
+    def __init__(self, source: Any, keys: str | Iterable[str], size: int, seed: int = 0) -> None:
+        super().__init__(source, Cut(key_names("Window", keys), whole("size", size, 1)))
+        self._seed = whole("seed", seed, 0, None)
+
+    def _order(self, bounded: bool = False) -> str:
+        inner, (keys, size) = self._inner[0]._order(bounded), self._cut
+        return f"Window({inner}, {sorted(keys)}, size={size}, seed={self._seed})"
 
 
 class Transform(Source):
@@ -145,7 +318,7 @@ class Transform(Source):
             raise TypeError(f"Transform needs a function as its second argument, but got {fn!r}.")
         inner = as_source(source)
         self._inner, self._length, self._end = (inner,), inner._length, inner._end
-        self._fn = fn
+        self._epoch, self._fn = inner._epoch, fn
         self._seed = whole("seed", seed, 0, None)
         self._takes_seed = takes_seed(fn)
 
@@ -208,6 +381,37 @@ class _Merge(Source):
         return ", ".join(source._order(bounded) for source in self._inner)
 
 
+class Concat(_Merge):
+    """Give all items of one source after another, and end. Each must have a length."""
+
+    def __init__(self, sources: Iterable[Any]) -> None:
+        super().__init__(sources)
+        self._starts = [0]
+        for number, source in enumerate(self._inner):
+            if source._length is None:
+                raise TypeError(
+                    f"Source {number} of this Concat has no length. Concatenate the data, and put "
+                    "Epochs around that."
+                )
+            self._starts.append(self._starts[-1] + source._length)
+        self._length = self._end = self._starts[-1]
+
+    def _at(self, step: int, trail: Trail | None = None) -> Any:
+        source = bisect.bisect_right(self._starts, step) - 1
+        return self._hand(source, step - self._starts[source], trail or Trail(step))
+
+    def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
+        starts = np.array(self._starts, np.int64)
+        sources = starts.searchsorted(steps, "right") - 1
+        return self._dispatch(sources, steps - starts[sources], rows, trail or Trail(steps))
+
+    def _streams(self) -> frozenset[Hashable]:
+        return frozenset([tuple(source._streams() for source in self._inner)])
+
+    def _order(self, bounded: bool = False) -> str:
+        return f"Concat([{self._orders(True)}], starts={self._starts})"
+
+
 class Interleave(_Merge):
     """Take one datapoint from each source in turn, until one of them has none left."""
 
@@ -237,7 +441,7 @@ class Mix(_Merge):
 
     def __init__(self, sources: Iterable[Any], weights: Iterable[float], seed: int = 0) -> None:
         super().__init__(sources)
-        exact = [_weight(weight) for weight in weights]
+        exact = [_weight(weight, "Mix") for weight in weights]
         if len(exact) != len(self._inner):
             raise ValueError(f"Mix got {len(self._inner)} sources but {len(exact)} weights.")
         if not any(exact):
@@ -278,9 +482,9 @@ class Mix(_Merge):
         return f"Mix([{self._orders(bounded)}], weights={weights}, seed={self._seed})"
 
 
-def _weight(weight: Any) -> Fraction:
+def _weight(weight: Any, owner: str) -> Fraction:
     if not isinstance(weight, numbers.Real):
-        raise TypeError(f"Mix needs numbers as weights, but got {weight!r}.")
+        raise TypeError(f"{owner} needs numbers as weights, but got {weight!r}.")
     if not math.isfinite(weight) or weight < 0:
-        raise ValueError(f"Mix needs finite weights of zero or more, but got {weight}.")
+        raise ValueError(f"{owner} needs finite weights of zero or more, but got {weight}.")
     return Fraction(float(weight))

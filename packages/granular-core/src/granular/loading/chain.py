@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, SupportsIndex
 import numpy as np
 
 from granular.dataset import Reader
+from granular.loading.cuts import Cut
 from granular.loading.order import Steps
 
 LAST_STEP = 2**62  # Leaves room for the loader's arithmetic in int64.
@@ -27,6 +28,14 @@ def whole(name: str, value: Any, least: int, most: int | None = LAST_STEP) -> in
     return number
 
 
+def blame(cause: Exception, step: int) -> Exception:
+    """Return the error that reports a failure of the source."""
+    # Never the user's own type: a StopIteration would end the loop in silence.
+    error = RuntimeError(f"The source failed at step {step}: {type(cause).__name__}: {cause}")
+    error.__cause__ = cause
+    return error
+
+
 class Route(NamedTuple):
     """The part of a request that one leaf serves."""
 
@@ -35,6 +44,8 @@ class Route(NamedTuple):
     rows: Steps  # Where in the request each item belongs, in rising order.
     # What to apply to each item, innermost first: a function of item and step, and the steps.
     transforms: tuple[tuple[Callable[[Any, int], Any], Steps], ...] = ()
+    # What to leave of each item before that, innermost first, with a hash for each item.
+    cuts: tuple[tuple[Cut, Steps], ...] = ()
 
 
 class Trail(NamedTuple):
@@ -59,6 +70,7 @@ class Source:
     _inner: "Sequence[Source]" = ()
     _length: int | None = None  # How many items an outer source may choose from.
     _end: int | None = None  # The first step that has no datapoint.
+    _epoch: int | None = None  # After so many steps, the same items come again.
     _seed = 0
     _runs_user_code = False
 

@@ -288,6 +288,14 @@ def split(columns: dict[Any, Any], size: int, count: int) -> list[dict[Any, Any]
     return batches
 
 
+def rows_of(columns: dict[Any, Any], rows: slice) -> dict[Any, Any]:
+    """Return a run of rows as a batch."""
+    return {
+        key: rows_of(column, rows) if type(column) is dict else column[rows]
+        for key, column in columns.items()
+    }
+
+
 def weigh(column: Any) -> int:
     """Estimate the bytes that a column holds, from a sample if it is a list."""
     if isinstance(column, np.ndarray):

@@ -1,20 +1,24 @@
 """The loader's unit of work: read a run of batches, as one set of columns."""
 
 import contextlib
-import functools
+import itertools
 import sys
 import time
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from granular.loading import collate
-from granular.loading.chain import Leaf, Route, Source
-from granular.loading.collate import Drift, Field, Nested, Uneven
+from bagfile import CorruptBagError
+from granular.loading import collate, reading
+from granular.loading.chain import Leaf, Route, Source, blame
+from granular.loading.collate import Dense, Drift, Field, Nested, Uneven
+from granular.loading.course import Job, Planned
 from granular.loading.order import Steps
+from granular.loading.plans import Plan
 from granular.loading.seeding import Seeder, restoring
+from granular.loading.signatures import takes_seed
 from granular.ragged import Ragged
 
 # A fetch grows until it meets one of these. Past them it gains little, falls out of the
@@ -35,6 +39,26 @@ class Fetched:
     error: BaseException | None = None
     advice: int = 1  # How many batches a fetch should have, judging by this one.
     load: float = 1.0  # The share of a core that the work needs. Low if it waits for input.
+    batches: list[Any] | None = None  # In place of `columns`, if they take more than slicing.
+    skipped: dict[int, list[str]] = field(default_factory=dict)  # Each batch's damaged records.
+    read_seconds: float = 0.0
+    transform_seconds: float = 0.0
+
+
+class BatchTransform:
+    """The user's function of a whole batch, with its seeds."""
+
+    def __init__(self, fn: Callable[..., Any], seed: int, seed_globals: bool) -> None:
+        self.fn, self.seed, self.takes_seed = fn, seed, takes_seed(fn)
+        self.seeder = Seeder(seed, "batch globals") if seed_globals else None
+
+    def __call__(self, batch: dict[Any, Any], step: int) -> Any:
+        """Transform the batch whose first row is from this step."""
+        # No Transform's seed has a 0 in third place, as branches are numbered from 1.
+        out = self.fn(batch, seed=[self.seed, step, 0, 1]) if self.takes_seed else self.fn(batch)
+        if not isinstance(out, Mapping):
+            raise TypeError(f"it must return a dict, but returned {type(out).__name__}.")
+        return out
 
 
 class Fetcher:
@@ -48,35 +72,104 @@ class Fetcher:
         num_shards: int,
         ragged: Collection[str],
         seeder: Seeder | None,
+        plan: Plan | None,
+        transform: BatchTransform | None,
+        skip: bool,
     ) -> None:
         self.source = source
-        self.batch, self.offset, self.stride = batch, shard_id * batch, num_shards * batch
-        self.ragged = ragged
-        self.seeder = seeder
+        self.batch, self.offset, self.num_shards = batch, shard_id * batch, num_shards
+        self.ragged = (*ragged, *(plan._packed if plan else ()))
+        self.seeder, self.plan, self.transform, self.skip = seeder, plan, transform, skip
         self.readers = [s.data for s in source._walk() if isinstance(s, Leaf) and s.columnar]
         self.stored = max((r.size // max(len(r), 1) for r in self.readers), default=0)
+        self.first = 0  # The step that the spec comes from.
         self.root = self._infer()
+        self.spec = plan._spec(self.root) if plan and source._end != 0 else self.root.spec()
 
-    def __call__(self, step: int, count: int) -> Fetched:
-        """Return `count` batches, the first of which is due when `step` items are consumed."""
+    def __call__(self, job: Job) -> Fetched:
+        """Return a job's batches, or those before a fault."""
         started = time.perf_counter()
-        starts = step + self.offset + self.stride * np.arange(count, dtype=np.int64)
+        steps, edges = self._steps(job)
+        routes = self.source._routes(steps, np.arange(len(steps))) if len(steps) else []
+        fetched = self._read(job, routes, steps, edges)
+        stored = 0 if all(route.cuts for route in routes) else self.stored * len(steps)
+        size = max(collate.weigh(fetched.batches or fetched.columns), stored, 1)
+        if self.transform:
+            self._transform(self.transform, job, fetched, steps, edges)
+            size = max(size, collate.weigh(fetched.batches))
+        seconds = max(time.perf_counter() - started, 1e-6)
+        fetched.read_seconds = seconds - fetched.transform_seconds
+        room = min(4, FETCH_BYTES / size, FETCH_SECONDS / seconds)
+        # Under a plan, each batch ahead means keeping the plan for all shards' batches.
+        rows = self.num_shards * len(steps) // job.size if self.plan else self.batch
+        fetched.advice = max(1, min(int(job.size * room), FETCH_ROWS // max(rows, 1)))
+        return fetched
+
+    def _steps(self, job: Job) -> tuple[Steps, Steps]:
+        """Return a job's steps, and where among them each batch starts and the last one stops."""
+        if job.planned is not None:
+            parts = [planned.steps for planned in job.planned]
+            return np.concatenate(parts), np.cumsum([0, *map(len, parts)])
+        starts = job.position + self.offset + job.stride * np.arange(job.size, dtype=np.int64)
         steps = (starts[:, None] + np.arange(self.batch)).ravel()
         if self.source._end is not None and int(steps[-1]) >= self.source._end:
             steps = steps[steps < self.source._end]
-        routes = self.source._routes(steps, np.arange(len(steps))) if len(steps) else []
-        columns = self._by_column(routes, len(steps))
-        fetched = self._by_row(routes, steps, count) if columns is None else Fetched(columns, count)
-        size = max(collate.weigh(fetched.columns), self.stored * len(steps), 1)
-        seconds = max(time.perf_counter() - started, 1e-6)
-        room = min(4, FETCH_BYTES / size, FETCH_SECONDS / seconds)
-        fetched.advice = max(1, min(int(count * room), FETCH_ROWS // self.batch))
+        return steps, np.minimum(np.arange(job.size + 1) * self.batch, len(steps))
+
+    def _read(self, job: Job, routes: list[Route], steps: Steps, edges: Steps) -> Fetched:
+        kept = np.ones(len(steps), bool)
+        if (columns := self._by_column(routes, len(steps))) is not None:
+            fetched = Fetched(columns, job.size)
+        else:
+            fetched = self._by_row(routes, steps, edges, kept)
+        if not (self.plan or self.transform or fetched.skipped):
+            return fetched
+        columns, fetched.columns, fetched.batches = fetched.columns, {}, []
+        bounds = np.concatenate([[0], kept.cumsum()])[edges] if fetched.skipped else edges
+        for number, rows in enumerate(itertools.pairwise(bounds[: fetched.count + 1].tolist())):
+            batch = collate.rows_of(columns, slice(*rows))
+            if self.plan and job.planned:
+                planned = job.planned[number]
+                if number in fetched.skipped:
+                    planned = _without(planned, kept[edges[number] : edges[number + 1]])
+                try:
+                    batch = self.plan._finish(batch, *planned, self.root)
+                except ValueError as error:
+                    fetched.count, fetched.error = number, error
+                    break
+            fetched.batches.append(batch)
         return fetched
 
-    def remaining(self, step: int, most: int) -> int:
-        """Count the batches from a step to the source's end, up to `most`."""
-        end = self.source._end
-        return most if end is None else max(0, min(most, -((step - end) // self.stride)))
+    def _transform(
+        self, transform: BatchTransform, job: Job, fetched: Fetched, steps: Steps, edges: Steps
+    ) -> None:
+        started, batches = time.perf_counter(), fetched.batches or []
+
+        def run(again: bool) -> Any:
+            # The first run may have changed the batch in place.
+            return transform(self.plain([*job.singly()][number]) if again else batch, step)
+
+        with restoring() if transform.seeder else contextlib.nullcontext():
+            for number, batch in enumerate(batches):  # noqa: B007
+                empty = edges[number] == edges[number + 1]
+                step = (self.source._end or 0) if empty else int(steps[edges[number]])
+                try:
+                    seeder = transform.seeder
+                    batches[number] = seeder.run(step, run) if seeder else run(False)
+                except Exception as cause:
+                    fetched.count, fetched.error = number, _blame_batch(cause, step)
+                    break
+        del batches[fetched.count :]
+        fetched.transform_seconds += time.perf_counter() - started
+
+    def plain(self, job: Job) -> Any:
+        """Return a job's one batch as the batch transform gets it."""
+        steps, edges = self._steps(job)
+        routes = self.source._routes(steps, np.arange(len(steps))) if len(steps) else []
+        fetched = self._read(job, routes, steps, edges)
+        if not fetched.batches:
+            raise fetched.error or ValueError("The job has no batch.")
+        return fetched.batches[0]
 
     def _by_column(self, routes: list[Route], rows: int) -> dict[Any, Any] | None:
         if not routes or any(route.transforms or not route.leaf.columnar for route in routes):
@@ -85,14 +178,16 @@ class Fetcher:
         try:
             tables = []
             for route in routes:
-                reader = route.leaf.data
-                if reader.spec.keys() != fields.keys():
-                    return None
+                spec = route.leaf.data.spec
+                sequences = [key for key in fields if spec[key].endswith("[]")]
                 ragged = [key for key in fields if key in self.ragged]
-                tables.append(reader.take(route.indices, ragged=ragged))
-                for key in ragged:
-                    if reader.spec[key].endswith("[]"):
-                        _shape_empty_sequences(fields[key], tables[-1][key])
+                even = [key for key in sequences if type(fields[key]) is Dense]
+                table = reading.take(route, ragged=ragged + even)
+                if table.keys() != fields.keys():
+                    return None
+                for key in sequences:
+                    table[key] = _shape_sequences(fields[key], table[key])
+                tables.append(table)
             return {
                 key: _join(field, [table[key] for table in tables], routes, rows)
                 for key, field in fields.items()
@@ -100,21 +195,35 @@ class Fetcher:
         except Exception:
             return None  # Going row by row finds the step at fault, and keeps those before it.
 
-    def _by_row(self, routes: list[Route], steps: Steps, count: int) -> Fetched:
+    def _by_row(self, routes: list[Route], steps: Steps, edges: Steps, kept: Any) -> Fetched:
+        """Read one datapoint after another, and clear `kept` for those that are skipped."""
         put, finish = self.root.builder(len(steps))
+        chunk = max(1, FETCH_BYTES // 4 // max(self.stored, 1))
+        each = [_Walker(route, chunk, self.seeder) for route in routes]
         walkers: list[Any] = [None] * len(steps)
-        for route in routes:
-            walker = _Walker(route, max(1, FETCH_BYTES // 4 // max(self.stored, 1)), self.seeder)
-            for row in route.rows.tolist():
+        for walker in each:
+            for row in walker.route.rows.tolist():
                 walkers[row] = walker
+        fetched, filled = Fetched({}, len(edges) - 1), 0
         with self._guard():
             for row, step in enumerate(steps.tolist()):
                 try:
-                    put(row, walkers[row].next(step))
+                    put(filled, walkers[row].next(step))
+                    filled += 1
                 except Exception as cause:
-                    done = row // self.batch
-                    return Fetched(finish(done * self.batch), done, _blame(cause, step))
-        return Fetched(finish(len(steps)), count)
+                    number = int(edges.searchsorted(row, "right")) - 1
+                    if not self._skips(cause):
+                        fetched.count, fetched.error = number, _blame(cause, step)
+                        filled = int(kept[: edges[number]].sum())
+                        break
+                    kept[row] = False
+                    fetched.skipped.setdefault(number, []).append(f"step {step}: {cause}")
+        fetched.columns = finish(filled)
+        fetched.transform_seconds = sum(walker.seconds for walker in each)
+        return fetched
+
+    def _skips(self, cause: Exception) -> bool:
+        return self.skip and isinstance(cause, CorruptBagError)
 
     def _guard(self) -> contextlib.AbstractContextManager[None]:
         return restoring() if self.seeder else contextlib.nullcontext()
@@ -125,19 +234,31 @@ class Fetcher:
                 return self.seeder.run(step, lambda _: self.source._at(step))
             return self.source._at(step)
 
+    def _first_datapoint(self) -> Any:
+        """Return step 0's datapoint or, if damage is to be skipped, an early one that is sound."""
+        while True:
+            try:
+                return self._datapoint(self.first)
+            except Exception as cause:
+                # Damage comes in runs, so take ever longer strides.
+                step = self.first + 1 + self.first // 16
+                if not self._skips(cause) or step >= min(self.source._end or 2**32, 2**32):
+                    raise
+                self.first = step
+
     def _infer(self) -> Nested:
         end = self.source._end
         if end == 0:
             return Nested("", {})
         try:
-            example = self._datapoint(0)
+            example = self._first_datapoint()
             if not isinstance(example, Mapping):
                 raise Drift(
                     "",
                     f"is of type {type(example).__name__}, but the Loader needs a dict. "
                     "Wrap the source: Transform(source, lambda value: {'key': value}).",
                 )
-            for step in range(1, min(LOOK_AHEAD, end or LOOK_AHEAD)):
+            for step in range(self.first + 1, min(self.first + LOOK_AHEAD, end or 2**62)):
                 if not collate.has_gaps(example):
                     break
                 with contextlib.suppress(Exception):  # It is reported when its turn comes.
@@ -153,28 +274,46 @@ class Fetcher:
                 for key, value in example.items()
             }
         except Exception as cause:
-            error = _blame(cause, 0)
+            error = _blame(cause, self.first)
             raise error from error.__cause__
         root = Nested("", fields)
         known = collate.names(root)
         if unknown := [name for name in self.ragged if name not in known]:
-            raise ValueError(f"ragged= names {unknown}, but the datapoints have the keys {known}.")
+            owner = "Pack" if self.plan and unknown[0] in self.plan._packed else "ragged="
+            raise ValueError(f"{owner} names {unknown}, but the datapoints have the keys {known}.")
         return root
 
 
 def _blame(cause: Exception, step: int) -> Exception:
-    if isinstance(cause, Drift):
-        return cause.at(step)
-    # Never the user's own type: a StopIteration would end the loop in silence.
-    error = RuntimeError(f"The source failed at step {step}: {type(cause).__name__}: {cause}")
+    return cause.at(step) if isinstance(cause, Drift) else blame(cause, step)
+
+
+def _blame_batch(cause: Exception, step: int) -> Exception:
+    error = RuntimeError(
+        f"batch_transform failed on the batch that starts at step {step}: "
+        f"{type(cause).__name__}: {cause}"
+    )
     error.__cause__ = cause
     return error
 
 
-def _shape_empty_sequences(field: Field, column: Any) -> None:
-    """Give empty rows the spec's inner shape. `take` gives that of whatever else it read."""
+def _without(planned: Planned, kept: Any) -> Planned:
+    """Return what is left of a planned batch after some examples were skipped."""
+    groups = np.arange(len(planned.counts)).repeat(planned.counts)
+    counts = np.bincount(groups[kept], minlength=len(planned.counts)).astype(np.int64)
+    return Planned(planned.steps[kept], planned.lengths[kept], counts)
+
+
+def _shape_sequences(field: Field, column: Any) -> Any:
+    """Give a reader's column of sequences the form that the spec asks for, if it can have it."""
     if isinstance(field, Uneven) and field.fits(column):
+        # `take` gives empty rows the inner shape of whatever else it read.
         column.shapes[column.shapes[:, 0] == 0, 1:] = field.shape[1:]
+    elif type(field) is Dense and isinstance(column, Ragged):
+        shapes = column.shapes
+        if shapes.shape[1] == len(field.shape) and (shapes == field.shape).all():
+            return column.values.reshape(len(column), *field.shape)
+    return column
 
 
 def _join(field: Field, columns: list[Any], routes: list[Route], rows: int) -> Any:
@@ -203,55 +342,37 @@ class _Walker:
     """Gives a route's datapoints one after another, with its transforms applied."""
 
     def __init__(self, route: Route, chunk: int, seeder: Seeder | None) -> None:
-        self.leaf, self.indices = route.leaf, route.indices.tolist()
+        self.route, self.leaf, self.indices = route, route.leaf, route.indices.tolist()
         self.transforms = [(fn, steps.tolist()) for fn, steps in route.transforms]
         self.seeder = seeder if route.transforms or route.leaf._runs_user_code else None
-        self.taken = (
-            _take_rows(route.leaf.data, route.indices, chunk) if self.leaf.columnar else None
-        )
+        self.rows = reading.Rows(route, chunk) if route.leaf.columnar else None
         self.place = -1
+        self.seconds = 0.0  # Spent in the transforms.
 
     def next(self, step: int) -> Any:
         self.place += 1
         return self.seeder.run(step, self._compute) if self.seeder else self._compute(False)
 
     def _compute(self, again: bool) -> Any:
-        if self.taken is None or again:
-            value = self.leaf._at(self.indices[self.place])
+        if self.rows is not None and not again:
+            value = self.rows(self.place)
+        elif self.route.cuts:
+            value = reading.one(self.route, self.place)
         else:
-            value = next(self.taken)
-        for fn, steps in self.transforms:
-            value = fn(value, steps[self.place])
+            value = self.leaf._at(self.indices[self.place])
+        if self.transforms:
+            started = time.perf_counter()
+            for fn, steps in self.transforms:
+                value = fn(value, steps[self.place])
+            self.seconds += time.perf_counter() - started
         return value
 
 
-def _take_rows(reader: Any, indices: Steps, chunk: int) -> Iterator[dict[str, Any]]:
-    """Yield what `reader[index]` would, down to the types, from one `take` for each chunk."""
-    example = functools.cache(lambda: reader[int(indices[0])])
-    for start in range(0, len(indices), chunk):
-        part = indices[start : start + chunk]
-        try:
-            table = reader.take(part)
-        except Exception:
-            table = None
-        if not table:  # Single reads raise at the record that is at fault.
-            yield from (reader[index] for index in part.tolist())
-            continue
-        for key, column in table.items():
-            if isinstance(column, np.ndarray) and column.ndim == 1:
-                if isinstance(example()[key], np.ndarray):
-                    table[key] = [column[row, ...] for row in range(len(column))]
-                elif not isinstance(example()[key], np.generic):
-                    table[key] = column.tolist()
-        for values in zip(*table.values(), strict=True):
-            yield dict(zip(table, values, strict=True))
-
-
-def measured(fetcher: Fetcher, step: int, count: int) -> Fetched:
+def measured(fetcher: Fetcher, job: Job) -> Fetched:
     """Fetch, and note whether the work mostly waited for something other than a core."""
     clocks = (time.perf_counter, time.thread_time, time.process_time, _waits)
     before = [clock() for clock in clocks]
-    fetched = fetcher(step, count)
+    fetched = fetcher(job)
     wall, own, total, waits = (clock() - then for clock, then in zip(clocks, before, strict=True))
     # If the process was busy, the wait was probably for the GIL, and more threads would not help.
     if wall > max(2 * own, 1.25 * total, 0.002) and waits > 0:

@@ -9,6 +9,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
+from granular.loading.course import Course, Job
 from granular.loading.fetch import Fetched, Fetcher, measured
 from granular.loading.pickling import dump_for_worker
 from granular.loading.process import Process
@@ -25,8 +26,7 @@ def cores() -> int:
 
 @dataclass
 class _Task:
-    step: int
-    count: int
+    job: Job
     fetcher: Fetcher | None  # None if a process does the work.
     wanted: bool = True
     results: "queue.SimpleQueue[list[Fetched]]" = field(default_factory=queue.SimpleQueue)
@@ -89,9 +89,9 @@ def _run(task: _Task | None, process: Process | None) -> None:
         return
     try:
         if process is not None:
-            task.results.put(process.fetch(task.step, task.count))
+            task.results.put(process.fetch(task.job))
         elif task.fetcher is not None:
-            task.results.put([measured(task.fetcher, task.step, task.count)])
+            task.results.put([measured(task.fetcher, task.job)])
     except BaseException as error:  # The consumer must hear, or it would wait for ever.
         task.results.put([Fetched({}, 0, error)])
 
@@ -104,8 +104,15 @@ class Pool:
     """
 
     def __init__(
-        self, fetcher: Fetcher, processes: bool, limit: int, prefetch: int, context: Any
+        self,
+        fetcher: Fetcher,
+        course: Course,
+        processes: bool,
+        limit: int,
+        prefetch: int,
+        context: Any,
     ) -> None:
+        self.course = course
         self.fetcher, self.limit, self.prefetch, self.context = fetcher, limit, prefetch, context
         self.payload = _payload(fetcher) if processes else None
         self.cores = cores()
@@ -159,21 +166,22 @@ class Pool:
 
     def _submit(self) -> None:
         while len(self.pending) < len(self.crew.threads) + self.prefetch:
-            count = self.fetcher.remaining(self.step, self.count)
+            count = self.course.remaining(self.step, self.count)
             if not count:
                 return
-            task = _Task(self.step, count, self.fetcher if self.payload is None else None)
+            job = self.course.job(self.step, count)
+            task = _Task(job, self.fetcher if self.payload is None else None)
             self.pending.append(task)
             self.crew.todo.put(weakref.ref(task))
-            self.step += count * self.fetcher.stride
+            self.step += count * self.course.stride
 
     def _grow(self, size: int) -> None:
-        size = min(size, self.limit, len(self.pending) + self.fetcher.remaining(self.step, size))
+        size = min(size, self.limit, len(self.pending) + self.course.remaining(self.step, size))
         while len(self.crew.threads) < size:
             if self.payload is None:
                 self.crew.add(None)
             else:
-                self.crew.add(Process(self.payload, self.fetcher.stride, self.context))
+                self.crew.add(Process(self.payload, self.context))
 
 
 def _payload(fetcher: Fetcher) -> bytes:

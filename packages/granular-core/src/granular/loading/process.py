@@ -4,6 +4,7 @@ import contextlib
 import logging
 import multiprocessing
 import os
+import pickle
 import signal
 import socket
 import subprocess
@@ -12,6 +13,7 @@ import threading
 from typing import Any
 
 from granular.loading import worker
+from granular.loading.course import Job
 from granular.loading.fetch import Fetched
 
 ATTEMPTS = 3
@@ -33,8 +35,8 @@ ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_
 class Process:
     """One worker. A single thread uses it; any thread may call `check` and `cancel`."""
 
-    def __init__(self, payload: bytes, stride: int, context: Any) -> None:
-        self.payload, self.stride = payload, stride
+    def __init__(self, payload: bytes, context: Any) -> None:
+        self.payload = payload
         if context is None and os.name != "posix":  # Elsewhere, subprocess cannot pass a socket.
             context = multiprocessing.get_context("spawn")
         self.context = context
@@ -50,7 +52,7 @@ class Process:
         except Exception:
             self.close()
 
-    def fetch(self, step: int, count: int) -> list[Fetched]:
+    def fetch(self, job: Job) -> list[Fetched]:
         """Return the batches, or those before a failure and then the failure."""
         status = ""
         for attempt in range(ATTEMPTS):
@@ -58,7 +60,7 @@ class Process:
                 logging.getLogger("granular").warning("A loader worker %s; replacing it.", status)
             try:
                 link = self.link or self._start()
-                link.sendall(worker.REQUEST.pack(step, count))
+                worker.send(link, [pickle.dumps(job)])
                 parts = worker.receive(link)
             except (EOFError, ConnectionError):
                 status = self._obituary()
@@ -66,21 +68,21 @@ class Process:
                 return [worker.unpack(parts)]
             if self.cancelled:
                 return []
-            if count > 1 and attempt:
-                return self._fetch_singly(step, count)
+            if job.size > 1 and attempt:
+                return self._fetch_singly(job)
         error = RuntimeError(
             f"A loader worker died {ATTEMPTS} times in a row on the batch that starts at step "
-            f"{step}; the last one {status}. If memory ran out, lower batch or workers. To debug "
-            "the source in this process, pass executor='inline'."
+            f"{job.first_step()}; the last one {status}. If memory ran out, lower batch or "
+            "workers. To debug the source in this process, pass executor='inline'."
         )
         if self.context is not None:
             error.add_note("With mp=, the script needs an `if __name__ == '__main__':` guard.")
         return [Fetched({}, 0, error)]
 
-    def _fetch_singly(self, step: int, count: int) -> list[Fetched]:
+    def _fetch_singly(self, job: Job) -> list[Fetched]:
         results: list[Fetched] = []
-        for number in range(count):
-            results += self.fetch(step + number * self.stride, 1)
+        for single in job.singly():
+            results += self.fetch(single)
             if self.cancelled or results[-1].error is not None:
                 break
         return results

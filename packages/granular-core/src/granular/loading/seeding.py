@@ -31,9 +31,9 @@ def _torch_generator() -> Any:
 class Seeder:
     """Makes what a function draws from the global generators depend on the step alone."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, purpose: str = "globals") -> None:
         # All three are Mersenne Twisters, and would draw the same numbers from one seed.
-        self.keys = [derive("globals", name, seed) for name in ("python", "numpy", "torch")]
+        self.keys = [derive(purpose, name, seed) for name in ("python", "numpy", "torch")]
 
     def seed(self, step: int) -> None:
         """Put the generators in the state that belongs to a step."""

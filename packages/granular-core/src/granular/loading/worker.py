@@ -25,7 +25,6 @@ from granular.loading.fetch import Fetched, measured
 from granular.loading.pickling import dump_for_parent
 
 HEADER = struct.Struct("<Q")  # The number of parts in a message.
-REQUEST = struct.Struct("<QQ")  # The step and the number of batches.
 SMALL = 32 << 10  # Parts below this travel together, as a copy costs less than a system call.
 PR_SET_PDEATHSIG = 1
 
@@ -86,8 +85,8 @@ def serve(link: socket.socket, parent: int) -> None:
         del unpickler
         send(link, [])
         while True:
-            step, count = REQUEST.unpack(_read(link, REQUEST.size))
-            send(link, _pack(measured(fetcher, step, count), classes, step))
+            job = pickle.loads(receive(link)[0])
+            send(link, _pack(measured(fetcher, job), classes, job.first_step()))
 
 
 def _pack(fetched: Fetched, classes: dict[int, type], step: int) -> list[Any]:

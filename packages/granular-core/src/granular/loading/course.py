@@ -1,0 +1,222 @@
+"""Which steps of the source go into which of a shard's batches.
+
+A position counts what all shards have delivered: steps of the source or, under a plan, groups
+since the last seek. Only the loader's own process follows a course, and hands out jobs.
+"""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from bagfile import CorruptBagError
+from granular.loading import reading
+from granular.loading.chain import Leaf, Route, Source, blame
+from granular.loading.order import Steps, derive, sorted_permutation
+from granular.loading.plans import Plan
+from granular.storage.reader import Reader
+
+NOTHING = np.zeros(0, np.int64)
+
+
+class Planned(NamedTuple):
+    """The examples of one batch, their stored lengths, and how many each of its groups has."""
+
+    steps: Steps = NOTHING
+    lengths: Steps = NOTHING
+    counts: Steps = NOTHING
+
+
+class Job(NamedTuple):
+    """A run of one shard's batches, the first of which is due at `position`."""
+
+    position: int
+    size: int
+    stride: int
+    planned: list[Planned] | None = None
+
+    def singly(self) -> "Iterator[Job]":
+        """Yield a job for each batch."""
+        for number in range(self.size):
+            planned = self.planned and self.planned[number : number + 1]
+            yield Job(self.position + number * self.stride, 1, self.stride, planned)
+
+    def first_step(self) -> int:
+        """Return a step by which to name the job in an error."""
+        if self.planned and len(self.planned[0].steps):
+            return int(self.planned[0].steps[0])
+        return self.position
+
+
+class Course:
+    """The source's steps as they come."""
+
+    error: Exception | None = None  # What ends the course early.
+    seconds = 0.0  # Spent on planning.
+
+    def __init__(self, source: Source, stride: int) -> None:
+        self.source, self.stride = source, stride
+
+    def remaining(self, position: int, most: int) -> int:
+        """Count the batches from a position to the end, up to `most`."""
+        end = self.source._end
+        return most if end is None else max(0, min(most, -((position - end) // self.stride)))
+
+    def job(self, position: int, count: int) -> Job:
+        """Return the job for so many of the batches that `remaining` has counted."""
+        return Job(position, count, self.stride)
+
+    def locate(self, position: int) -> tuple[int, int, int]:
+        """Return the start and the stop of a position's window, and its groups that are done."""
+        step = position if self.source._end is None else min(position, self.source._end)
+        return step, step, 0
+
+    def forget(self, position: int) -> None:
+        """Free what only earlier positions need."""
+
+    def total(self, end: int) -> int:
+        """Count the batches in a whole pass over a source that has this end."""
+        return -(-end // self.stride)
+
+
+class _Window(NamedTuple):
+    start: int
+    stop: int
+    first: int  # The position of its first group.
+    last: int  # The position after its last group.
+    steps: Steps = NOTHING
+    lengths: Steps = NOTHING
+    edges: Steps = NOTHING
+
+
+class Planner(Course):
+    """The groups that a plan makes of one window of the source after another.
+
+    Every shard works out all groups, from stored lengths alone, and takes its turn at them.
+    """
+
+    def __init__(
+        self, source: Source, plan: Plan, batch: int, shard_id: int, num_shards: int, skip: bool
+    ) -> None:
+        self.each = batch if plan._packed else 1  # Groups in a batch.
+        super().__init__(source, self.each * num_shards)
+        self.plan, self.batch, self.offset, self.skip = plan, batch, self.each * shard_id, skip
+        self.windows = deque([_Window(0, 0, 0, 0)])
+        self.groups: int | None = None
+        name = type(plan).__name__
+        for data in (part.data for part in source._walk() if isinstance(part, Leaf)):
+            if not isinstance(data, Reader | list | tuple):
+                raise TypeError(
+                    f"{name} needs stored lengths, so the source must draw on readers or lists, "
+                    f"not on a {type(data).__name__}. Put your code in a Transform over one."
+                )
+            if isinstance(data, Reader) and plan._key not in data.spec:
+                raise KeyError(
+                    f"{name} needs the stored lengths of {plan._key!r}, but the dataset has the "
+                    f"keys {list(data.spec)}."
+                )
+
+    def seek(self, start: int, stop: int, done: int) -> None:
+        """Make position `done` what `locate` gave these numbers for."""
+        window = self._plan(start, stop, 0) if done else _Window(start, start, 0, 0)
+        if done and done >= window.last:
+            raise ValueError(
+                f"The state is at group {done} of steps {start} to {stop}, but they make "
+                f"{window.last} groups. Use the data of the saved run."
+            )
+        self.windows, self.error = deque([window]), None
+
+    def remaining(self, position: int, most: int) -> int:
+        last = self.windows[-1]
+        while last.last < position + most * self.stride and last.stop != self.source._end:
+            if self.error is None:
+                try:
+                    self.windows.append(last := self._after(last))
+                except Exception as error:  # It waits for the batches before it.
+                    self.error = error
+            if self.error is not None:
+                return max(0, (last.last - position) // self.stride)
+        return max(0, min(most, -((position - last.last) // self.stride)))
+
+    def job(self, position: int, count: int) -> Job:
+        planned, first = [], position + self.offset
+        windows = [window for window in self.windows if window.last > first]
+        for low in range(first, first + count * self.stride, self.stride):
+            parts = []
+            for window in windows:
+                if window.first < low + self.each and low < window.last:
+                    offset = low - window.first
+                    edges = window.edges[max(offset, 0) : offset + self.each + 1]
+                    rows = slice(edges[0], edges[-1])
+                    counts = edges[1:] - edges[:-1]
+                    parts.append(Planned(window.steps[rows], window.lengths[rows], counts))
+            joined = map(np.concatenate, zip(*parts, strict=True))
+            planned.append(parts[0] if len(parts) == 1 else Planned(*joined))
+        return Job(position, count, self.stride, planned)
+
+    def locate(self, position: int) -> tuple[int, int, int]:
+        for window in self.windows:
+            if position < window.last:
+                return window.start, window.stop, position - window.first
+        start = self.windows[-1].stop
+        return start, self._stop(start), 0
+
+    def forget(self, position: int) -> None:
+        while len(self.windows) > 1 and self.windows[0].last <= position:
+            self.windows.popleft()
+
+    def total(self, end: int) -> int:
+        if self.groups is None:
+            window = _Window(0, 0, 0, 0)
+            while window.stop < end:
+                window = self._after(window)
+            self.groups = window.last
+        return -(-self.groups // self.stride)
+
+    def _after(self, window: _Window) -> _Window:
+        return self._plan(window.stop, self._stop(window.stop), window.last)
+
+    def _stop(self, start: int) -> int:
+        span, end = self.plan._span(self.batch), self.source._end
+        # Across epochs, sorting would bring an item's repeats together in one batch.
+        if epoch := self.source._epoch:
+            stop = start + min(span - start % epoch % span, epoch - start % epoch)
+        else:
+            stop = start + span - start % span
+        return stop if end is None else min(stop, end)
+
+    def _plan(self, start: int, stop: int, first: int) -> _Window:
+        started, plan = time.perf_counter(), self.plan
+        steps = np.arange(start, stop, dtype=np.int64)
+        lengths = np.zeros_like(steps)
+        for route in self.source._routes(steps, np.arange(len(steps))):
+            lengths[route.rows] = self._lengths(route, start)
+        if plan._limit and len(odd := np.flatnonzero(lengths > plan._limit)):
+            raise ValueError(
+                f"At step {start + int(odd[0])}, key {plan._key!r} has length {lengths[odd[0]]}, "
+                f"but {type(plan).__name__} has room for {plan._limit}. Give it more, crop with "
+                f"sources.Window(source, {plan._key!r}, {plan._limit}) below any Transform, or "
+                "leave long examples out with sources.Subset."
+            )
+        order, sizes = plan._group(lengths, self.batch)
+        turns = sorted_permutation(derive("plan", plan._seed, start), len(sizes))
+        edges = np.concatenate([[0], sizes[turns].cumsum()])
+        shifts = (sizes.cumsum() - sizes)[turns] - edges[:-1]
+        order = order[np.arange(len(order)) + shifts.repeat(sizes[turns])]
+        self.seconds += time.perf_counter() - started
+        return _Window(start, stop, first, first + len(sizes), steps[order], lengths[order], edges)
+
+    def _lengths(self, route: Route, start: int, low: int = 0, high: int | None = None) -> Steps:
+        high = len(route.rows) if high is None else high
+        try:
+            return reading.lengths(route, self.plan._key, slice(low, high))
+        except Exception as cause:
+            if high - low == 1:
+                if self.skip and isinstance(cause, CorruptBagError):
+                    return np.zeros(1, np.int64)  # The fetch meets the damage too, and counts it.
+                raise blame(cause, start + int(route.rows[low])) from cause
+        middle = (low + high) // 2
+        halves = self._lengths(route, start, low, middle), self._lengths(route, start, middle, high)
+        return np.concatenate(halves)

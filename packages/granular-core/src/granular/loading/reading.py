@@ -1,0 +1,116 @@
+"""Reading what a route points to, and of a reader only the keys and items that its cuts leave."""
+
+import contextlib
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from granular.loading.chain import Route
+from granular.loading.order import Steps
+from granular.storage.spec import is_sequence
+
+ALL = slice(None)
+WORTH_SKIPPING = 4  # Arrays so many times as long as their windows are decoded in part.
+
+
+def _resolve(route: Route, part: slice) -> tuple[list[str], dict[str, tuple[Steps, Steps, Steps]]]:
+    """Return a reader's wanted keys, and each window's starts, sizes and stored lengths."""
+    reader, indices = route.leaf.data, route.indices[part]
+    keys = list(reader.spec)
+    spans: dict[str, tuple[Steps, Steps, Steps]] = {}
+    for cut, draws in route.cuts:
+        cut.check(keys)
+        if cut.size is None:
+            keys = list(cut.keys)
+            continue
+        for key in cut.keys:
+            if key not in spans:
+                stored = reader.lengths(indices, key)
+                spans[key] = np.zeros_like(stored), stored, stored
+        starts, sizes = cut.place([spans[key][1] for key in cut.keys], draws[part])
+        spans |= {key: (spans[key][0] + starts, sizes, spans[key][2]) for key in cut.keys}
+    return keys, {key: span for key, span in spans.items() if key in keys}
+
+
+def one(route: Route, place: int) -> Any:
+    """Return one of a route's items, before its transforms."""
+    leaf, index = route.leaf, int(route.indices[place])
+    if not route.cuts or not leaf.columnar:
+        value = leaf._at(index)
+        for cut, draws in route.cuts:
+            value = cut.apply(value, int(draws[place]))
+        return value
+    reader = leaf.data
+    keys, spans = _resolve(route, slice(place, place + 1))
+    parts = {key: slice(int(a[0]), int(a[0] + n[0])) for key, (a, n, _) in spans.items()}
+    later = [k for k in parts if not is_sequence(reader.spec[k]) and k not in reader._sliceable]
+    point = reader[index, {key: key in later or parts.get(key, True) for key in keys}]
+    return point | {key: point[key][parts[key]] for key in later}
+
+
+def take(route: Route, part: slice = ALL, ragged: Collection[str] = ()) -> dict[str, Any]:
+    """Return some of the items of a route to a reader, as columns."""
+    reader, indices = route.leaf.data, route.indices[part]
+    keys, spans = _resolve(route, part)
+    mask: dict[str, Any] = dict.fromkeys(keys, True)
+    slices = {}
+    for key, (starts, sizes, stored) in spans.items():
+        if is_sequence(reader.spec[key]):
+            mask[key] = np.stack([starts, starts + sizes], 1)
+        elif (sizes < stored).any():
+            slices[key] = list(map(slice, starts.tolist(), (starts + sizes).tolist()))
+            mask[key] = key not in reader._sliceable or stored.sum() < WORTH_SKIPPING * sizes.sum()
+    table = reader.take(indices, mask, ragged=[key for key in ragged if key in keys])
+    for key, cuts in slices.items():
+        if key in table:
+            table[key] = [value[cut] for value, cut in zip(table[key], cuts, strict=True)]
+        else:
+            pairs = zip(indices.tolist(), cuts, strict=True)
+            table[key] = [reader[index, {key: cut}][key] for index, cut in pairs]
+    return {key: table[key] for key in keys}
+
+
+class Rows:
+    """Gives what `one` would, down to the types, from one `take` for each chunk of a route."""
+
+    def __init__(self, route: Route, chunk: int) -> None:
+        self.route, self.chunk = route, chunk
+        self.example: dict[str, Any] = {}
+        self.start = -1
+        self.table: dict[str, Any] = {}
+
+    def __call__(self, place: int) -> Any:
+        """Return an item. Ask for each once, in order."""
+        row = place % self.chunk
+        if place - row != self.start:
+            self.start, self.table = place - row, {}
+            with contextlib.suppress(Exception):  # Single reads raise at the record at fault.
+                self.table = self._take()
+        if not self.table:
+            return one(self.route, place)
+        return {key: column[row] for key, column in self.table.items()}
+
+    def _take(self) -> dict[str, Any]:
+        table = take(self.route, slice(self.start, self.start + self.chunk))
+        for key, column in table.items():
+            if isinstance(column, np.ndarray) and column.ndim == 1:
+                self.example = self.example or one(self.route, self.start)
+                if isinstance(self.example[key], np.ndarray):
+                    table[key] = [column[row, ...] for row in range(len(column))]
+                elif not isinstance(self.example[key], np.generic):
+                    table[key] = column.tolist()
+        return table
+
+
+def lengths(route: Route, key: str, part: slice = ALL) -> Steps:
+    """Return the stored lengths of a key, or those of its windows, for a reader or a list."""
+    data, indices = route.leaf.data, route.indices[part]
+    if isinstance(data, list | tuple):
+        found = np.array([len(data[index][key]) for index in indices.tolist()], np.int64)
+    else:
+        found = data.lengths(indices, key)
+    for cut, _ in route.cuts:
+        if cut.size is not None and key in cut.keys:
+            found = np.minimum(found, cut.size)
+    return found
