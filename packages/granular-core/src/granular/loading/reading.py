@@ -1,7 +1,7 @@
 """Reading what a route points to, and of a reader only the keys and items that its cuts leave."""
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -77,22 +77,23 @@ class Rows:
     def __init__(self, route: Route, chunk: int) -> None:
         self.route, self.chunk = route, chunk
         self.example: dict[str, Any] = {}
-        self.start = -1
+        self.start = self.stop = 0
         self.table: dict[str, Any] = {}
+        self.values: Iterator[tuple[Any, ...]] = iter(())
 
     def __call__(self, place: int) -> Any:
         """Return an item. Ask for each once, in order."""
-        row = place % self.chunk
-        if place - row != self.start:
-            self.start, self.table = place - row, {}
+        if place == self.stop:
+            self.start, self.stop, self.table = place, place + self.chunk, {}
             with contextlib.suppress(Exception):  # Single reads raise at the record at fault.
                 self.table = self._take()
+            self.values = zip(*self.table.values(), strict=True)
         if not self.table:
             return one(self.route, place)
-        return {key: column[row] for key, column in self.table.items()}
+        return dict(zip(self.table, next(self.values), strict=True))
 
     def _take(self) -> dict[str, Any]:
-        table = take(self.route, slice(self.start, self.start + self.chunk))
+        table = take(self.route, slice(self.start, self.stop))
         for key, column in table.items():
             if isinstance(column, np.ndarray) and column.ndim == 1:
                 self.example = self.example or one(self.route, self.start)
