@@ -111,3 +111,17 @@ def test_extend_stores_media_as_append_does(tmp_path):
             writer.append({"image": image})
     records = granular.open(tmp_path, None)[:]["image"]
     assert records[:3] == records[3:]
+
+
+def test_a_reader_is_a_torch_dataset(tmp_path):
+    subset = torch.utils.data.Subset(write(tmp_path), [9, 2, 40, 7])
+    loader = torch.utils.data.DataLoader(subset, 2, num_workers=1, collate_fn=matchbox.data.collate)
+    found = [x[0].numpy() for batch in loader for x in batch["xyz"].examples()]
+    np.testing.assert_equal(found, [datapoint(i)["xyz"] for i in subset.indices])
+
+
+def test_a_reader_loads_after_its_with_block(tmp_path):
+    with write(tmp_path) as reader:
+        assert len(reader) == 50
+    with granular.Loader(sources.Epochs(reader, shuffle=False), 3, ragged=["xyz"]) as loader:
+        assert next(loader)["foo"].tolist() == [0, 1, 2]

@@ -7,7 +7,7 @@ from granular import sources
 from granular.codecs import Codec, decoders, encoders, hookimpl
 from granular.dataset import DatasetReader, DatasetWriter
 from granular.joined import join
-from granular.loader import Loader
+from granular.loader import Bucket, Loader, Pack
 from granular.ragged import Ragged
 from granular.sharded import ShardedDatasetReader, ShardedDatasetWriter
 from granular.sharded import open as open
@@ -19,12 +19,14 @@ __all__ = [
     "BagLockedError",
     "BagReader",
     "BagWriter",
+    "Bucket",
     "Codec",
     "CorruptBagError",
     "DatasetReader",
     "DatasetWriter",
     "LimitError",
     "Loader",
+    "Pack",
     "Ragged",
     "ShardedDatasetReader",
     "ShardedDatasetWriter",
