@@ -49,10 +49,10 @@ def _starts(sizes: list[int], first: int = 0) -> list[int]:
     return list(itertools.accumulate(sizes, initial=first))
 
 
-def _pitch(bags: Sequence[Bag]) -> int:
-    """Space bags so that, if their records have one size, they all lie on one grid."""
+def _likely_width(bags: Sequence[Bag]) -> int:
+    """Return the one size that all records could have, or 0."""
     width, rest = divmod(sum(bag.nbytes for bag in bags), sum(bag.records for bag in bags) or 1)
-    return math.lcm(width, ALIGN) if 0 < width <= GRID_WIDTH and not rest else ALIGN
+    return 0 if rest else width
 
 
 def _reader(memory: memoryview) -> Read:
@@ -74,7 +74,10 @@ class MappedBags:
     def __init__(self, bags: Sequence[Bag], copy: bool) -> None:
         self.bags = bags
         self._copy = copy
-        pitch = _pitch(bags)
+        # The size of every record, until a checked part of a table says otherwise.
+        self._width = width = _likely_width(bags)
+        # Space the bags so that such records all lie on one grid.
+        pitch = math.lcm(width, ALIGN) if 0 < width <= GRID_WIDTH else ALIGN
         data_at = _starts([bag.nbytes + -bag.nbytes % pitch for bag in bags])
         # The spare room before the first table keeps "the entry before" inside the arena.
         self._table_room = _starts(
@@ -84,6 +87,8 @@ class MappedBags:
         self.memory = self._arena.memory
         self._data_at = np.array(data_at)
         self._table_at = np.zeros(len(bags), np.int64)
+        self._entries = self._arena.bytes[: self._table_room[-1] & -8].view("<i8")
+        self._tables_aligned = True
         self._group_at = np.array(_starts([-(-bag.records // GROUP) for bag in bags]))
         # Private, lazily zeroed pages: untouched flags cost nothing, and a fork gets its own.
         self.spans = mmap.mmap(-1, (data_at[-1] >> SPAN_BITS) + 1, access=mmap.ACCESS_COPY)
@@ -124,6 +129,7 @@ class MappedBags:
                 view.check_order()
             ends = memory[table.start : table.start + 8 * bag.records].cast("Q")
             self._table_at[number] = table.start
+            self._tables_aligned &= table.start % 8 == 0
             placed = self._placed[number] = Placed(view, ends, data_at, int(self._group_at[number]))
             return placed
 
@@ -142,23 +148,38 @@ class MappedBags:
             groups = self._group_at[bags] + (records >> GROUP_BITS)
             if not self._group_flags[groups].all():
                 self._check_groups(groups, bags, records)
-        entries = self._table_at[bags] + (records << 3)
-        starts = words_at(self._arena.bytes, entries - 8).view(np.int64)
-        starts *= records > 0
-        sizes = words_at(self._arena.bytes, entries).view(np.int64) - starts
+        starts, sizes = self._bounds(bags, records)
         starts += self._data_at[bags]
         if not self._all_spans:
             self._check_spans(starts, sizes, bags, records)
         return Records(self._arena.bytes, starts, sizes)
 
+    def _bounds(self, bags: Ints | int, records: Ints) -> tuple[Ints, Ints]:
+        """Return the start in its bag and the size of records whose entries have been checked."""
+        if self._all_groups and (width := self._width):
+            return records * width, np.full(len(records), width, np.int64)
+        if self._tables_aligned:
+            places = records + ((self._table_at[bags] >> 3) - 1)
+            starts, ends = self._entries.take(places), self._entries[1:].take(places)
+        else:
+            entries = self._table_at[bags] + (records << 3)
+            starts = words_at(self._arena.bytes, entries - 8).view(np.int64)
+            ends = words_at(self._arena.bytes, entries).view(np.int64)
+        starts *= records > 0
+        ends -= starts
+        return starts, ends
+
     def _check_groups(self, groups: Ints, bags: Ints | int, records: Ints) -> None:
-        new = np.unique(groups[~self._group_flags[groups]])
+        # Not np.unique, whose import of numpy.ma would delay a process's first read.
+        new = np.array(sorted(set(groups[~self._group_flags[groups]].tolist())), np.int64)
         owners = np.searchsorted(self._group_at, new, "right") - 1
         for group, owner in zip(new.tolist(), owners.tolist(), strict=True):
             view, _, _, group_at = self.place(owner)
             first = (group - group_at) * GROUP
             with contextlib.suppress(CorruptBagError):
-                view.bounds(first, min(first + GROUP, view.records))
+                bounds = view.bounds(first, min(first + GROUP, view.records))
+                if self._width and (bounds[1:] - bounds[:-1] != self._width).any():
+                    self._width = 0
                 self.groups[group] = 1
         self._check_singly(~self._group_flags[groups], bags, records)
         self._all_groups = self.groups.find(b"\0") < 0

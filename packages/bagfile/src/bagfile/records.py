@@ -1,7 +1,6 @@
 """A batch of records, as spans of one buffer."""
 
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -12,6 +11,8 @@ Bytes = NDArray[np.uint8]
 
 # Up to this size, it pays to keep equal records at multiples of their size.
 GRID_WIDTH = 512
+# Copies that take two steps go this many bytes at a time, to stay in the processor's cache.
+CACHE_BYTES = 256 << 10
 
 
 def windows(buffer: Bytes, dtype: Any) -> NDArray[Any]:
@@ -104,46 +105,77 @@ class Records:
 
     def _items(self, width: int) -> NDArray[np.void]:
         """Copy the first `width` bytes of each record as one item."""
+        return next(self._blocks(width, len(self)))
+
+    def _blocks(self, width: int, step: int) -> Iterator[NDArray[np.void]]:
+        """Do the same for `step` records at a time. None may be shorter than `width`."""
         if len(self) >= 256 and width <= GRID_WIDTH:
             # Records of one size lie on a grid, where `take` is nearly twice as fast as `[]`.
             origin, places = int(self.starts[0]) % width, self.starts // width
             if (places * width + origin == self.starts).all():
                 count = (len(self.buffer) - origin) // width
-                return np.ndarray(count, f"V{width}", self.buffer, origin).take(places)
-        items: NDArray[np.void] = windows(self.buffer, f"V{width}")[self.starts]
-        return items
+                grid = np.ndarray(count, f"V{width}", self.buffer, origin)
+                return (grid.take(places[at : at + step]) for at in range(0, len(self), step))
+        items = windows(self.buffer, f"V{width}")
+        return (items[self.starts[at : at + step]] for at in range(0, len(self), step))
+
+    def after(self, prefix: bytes) -> Bytes | None:
+        """Copy what follows `prefix` in each record into a `(len, width)` array.
+
+        Returns None unless there are records, all of one size and all with that prefix.
+        """
+        size, skip = self.width(), len(prefix)
+        if size is None or size < skip:
+            return None
+        if not 0 < skip < size <= GRID_WIDTH:
+            same = self.head(skip).tobytes() == prefix * len(self)
+            return self.skip(skip).head(size - skip) if same else None
+        # Finding a small record in memory costs more than copying it. So visit each once, and
+        # split it while it is in the processor's cache.
+        out, step = np.empty(len(self), f"V{size - skip}"), CACHE_BYTES // size
+        for number, rows in enumerate(self._blocks(size, step)):
+            for at in range(0, skip, 8):  # NumPy has quick loops for items of 8 bytes, and of 1.
+                part = prefix[at : at + 8]
+                found = np.ndarray(len(rows), f"V{len(part)}", rows, at, size)
+                if found.tobytes() != part * len(rows):
+                    return None
+            out[number * step :][:step] = np.ndarray(len(rows), out.dtype, rows, skip, size)
+        return out.view(np.uint8).reshape(len(self), -1)
 
     def join(self) -> Bytes:
         """Copy all the records, end to end, into one writable array."""
         width = self.width()
         if width is not None:
             return self.head(width).reshape(-1)
-        # Grouping has a fixed cost and copies twice, so it pays for many small records.
-        if len(self) >= 1024 and self.sizes.max() < 1 << 20 and self.sizes.mean() < 1536:
-            return self._join_in_groups()
+        # Pieces have a fixed cost and are copied twice, so they pay for many small records.
+        if len(self) >= 256 and (mean := int(self.sizes.mean())) < 1536:
+            return self._join_in_pieces(max(mean, 1))
         view = self.buffer.data
         return np.frombuffer(bytearray().join([view[a:b] for a, b in self._spans()]), np.uint8)
 
-    def _join_in_groups(self) -> Bytes:
-        """Copy records of `w` to `2w - 1` bytes together, as their first and last `w` bytes.
+    def _join_in_pieces(self, width: int) -> Bytes:
+        """Copy each record as whole pieces of `width` bytes, which NumPy can move in one call.
 
-        The two parts overlap and cover the record, and no byte outside it is touched.
+        A record's last piece runs over, and later pieces overwrite the excess: of assignments
+        to one place through an index array, the last remains.
         """
         ends = np.cumsum(self.sizes)
-        out = np.empty(ends[-1], np.uint8)
-        bit_lengths = np.frexp(self.sizes)[1].astype(np.uint8)
-        order = bit_lengths.argsort(kind="stable")
-        starts, sizes, ends = self.starts[order], self.sizes[order], ends[order]
-        stops, begins = starts + sizes, ends - sizes
-        edges = np.bincount(bit_lengths).cumsum().tolist()
-        for power, (a, b) in enumerate(pairwise(edges)):
-            if a < b:
-                width = 1 << power
-                item = np.dtype((np.void, width))
-                source, target = windows(self.buffer, item), windows(out, item)
-                target[begins[a:b]] = source[starts[a:b]]
-                target[ends[a:b] - width] = source[stops[a:b] - width]
-        return out
+        begins, counts = ends - self.sizes, (self.sizes + (width - 1)) // width
+        out = np.empty(ends[-1] + width, np.uint8)
+        owners = np.repeat(np.arange(len(self)), counts)
+        targets = (begins - (np.cumsum(counts) - counts) * width).take(owners)
+        targets += np.arange(0, len(owners) * width, width)
+        sources = (self.starts - begins).take(owners)
+        sources += targets
+        source, target = windows(self.buffer, f"V{width}"), windows(out, f"V{width}")
+        late = np.flatnonzero(sources >= len(source))  # These would run past the buffer.
+        sources[late] = 0
+        step = CACHE_BYTES // width
+        for at in range(0, len(sources), step):
+            target[targets[at : at + step]] = source[sources[at : at + step]]
+        for row in owners[late].tolist():
+            out[begins[row] : ends[row]] = self.buffer[self.starts[row] :][: self.sizes[row]]
+        return out[:-width]
 
     def tolist(self) -> list[bytes]:
         """Copy each record into a `bytes` object."""

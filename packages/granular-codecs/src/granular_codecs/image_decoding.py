@@ -34,7 +34,7 @@ _FLAWS = (OSError, EOFError, SyntaxError, ValueError, struct.error)
 def decode_image(record: bytes) -> Pixels:
     """Decode a JPEG, PNG or WebP file to a writable array of shape (H, W) or (H, W, C)."""
     record = bytes(record)
-    shape = _plain_jpeg_shape(record)
+    shape = _plain_jpeg_shape(record, _plain_header(record))
     if shape is None:
         return _decode_with_pillow(record)
     out = np.empty(shape, np.uint8)
@@ -45,8 +45,7 @@ def decode_image(record: bytes) -> Pixels:
 def decode_images(records: "Records") -> Pixels | Ragged | list[Any]:
     """Decode images into one array, or a `Ragged`, or a list if their dtypes or ranks differ."""
     files = records.tolist()
-    plain = [_plain_jpeg_shape(file) for file in files]
-    shapes = [shape for shape in plain if shape is not None]
+    shapes = _plain_jpeg_shapes(files)
     if len(shapes) < len(files) or len(set(map(len, shapes))) > 1:
         return _collate([decode_image(file) for file in files])
     out: Pixels | Ragged
@@ -67,7 +66,23 @@ def _collate(images: list[Pixels]) -> Pixels | Ragged | list[Any]:
     return np.stack(images)
 
 
-def _plain_jpeg_shape(file: bytes) -> Shape | None:
+def _plain_jpeg_shapes(files: list[bytes]) -> list[Shape]:
+    """Return the shapes of the files before the first that is no plain JPEG."""
+    shapes: list[Shape] = []
+    header = b""
+    for file in files:
+        # One encoder gives images of one size the same header, so there is no need to parse it.
+        if header and file.startswith(header):
+            shapes.append(shapes[-1])
+            continue
+        header = _plain_header(file)
+        if (shape := _plain_jpeg_shape(file, header)) is None:
+            break
+        shapes.append(shape)
+    return shapes
+
+
+def _plain_jpeg_shape(file: bytes, plain_header: bytes) -> Shape | None:
     """Return the shape of an upright, grey or colour JPEG, or None."""
     import simplejpeg
 
@@ -78,17 +93,22 @@ def _plain_jpeg_shape(file: bytes) -> Shape | None:
     except (ValueError, KeyError):  # It raises KeyError for a rare subsampling.
         return None
     check_pixels(height, width)
-    if _may_be_turned(file) and not is_upright(_open(file)):
+    if not plain_header and not is_upright(_open(file)):
         return None
     return {"Gray": (height, width), "YCbCr": (height, width, 3)}.get(colours)
 
 
-def _may_be_turned(file: bytes) -> bool:
-    """Look for EXIF, XMP or anything odd ahead of a JPEG's pixels, as asking Pillow is slow."""
+def _plain_header(file: bytes) -> bytes:
+    """Return all that is ahead of a JPEG's pixels, or nothing if that has EXIF, XMP or oddities.
+
+    Only those can turn the image, and asking Pillow is slow.
+    """
     at = 2
     while at + 4 <= len(file) and file[at] == 0xFF and file[at + 1] in _OTHERS:
         at += 2 + (file[at + 2] << 8 | file[at + 3])
-    return file[at : at + 2] != _SCAN
+    if file[at : at + 2] != _SCAN:
+        return b""
+    return file[: at + 2 + int.from_bytes(file[at + 2 : at + 4])]
 
 
 def _decode_into(out: Pixels, file: bytes) -> None:

@@ -3,12 +3,14 @@
 Whatever is unusual or unsound is declined, and so left to the decoder of single records.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bagfile import Records
+from granular.codecs.arrays import header as make_header
 from granular.codecs.arrays import read_header
 from granular.ragged import Ragged
 
@@ -53,8 +55,10 @@ def decode_many_array(records: Records) -> NDArray[Any] | Ragged | None:
     if first is None:
         return None
     dtype, shape, header = first
-    if records.width() == size and (data := _even(records, header, size)) is not None:
+    if (data := records.after(header)) is not None:
         return np.ndarray((len(records), *shape), dtype, data)
+    if len(shape) == 1 and (vectors := _vectors(records, dtype)) is not None:
+        return vectors
     prefix = header[: len(dtype.str) + 3]
     # A rank of 16 or more is stored in another form.
     if not 0 < len(shape) < 16 or records.sizes.min() < len(prefix):
@@ -64,22 +68,37 @@ def decode_many_array(records: Records) -> NDArray[Any] | Ragged | None:
     return _uneven(_after(records, len(prefix)), dtype, len(shape))
 
 
-def _even(records: Records, header: bytes, size: int) -> NDArray[np.uint8] | None:
-    """Return the data of records of one size, if all have this header."""
-    skip = len(header)
-    if not skip < size <= 512:
-        data = _after(records, skip).head(size - skip)
-        return data if _all_start_with(records, header) else None
-    # Finding a small record in memory costs more than copying it. So visit each once, and split
-    # it while it is in the processor's cache.
-    data = np.empty(len(records), f"V{size - skip}")
-    step = (256 << 10) // size
-    for start in range(0, len(records), step):
-        rows = records[start : start + step].head(size)
-        if np.ndarray(len(rows), f"V{skip}", rows, 0, size).tobytes() != header * len(rows):
-            return None
-        data[start : start + step] = np.ndarray(len(rows), data.dtype, rows, skip, size)
-    return data.view(np.uint8)
+@functools.lru_cache(16)
+def _vector_headers(dtype: np.dtype[Any], longest: int) -> tuple[NDArray[Any], NDArray[Any], Ints]:
+    """Tabulate our header for a vector by the size of its record: 16 bytes, a mask, a length.
+
+    The length is 0 for a size that no vector has.
+    """
+    sizes = longest * dtype.itemsize + 17
+    headers, lengths = bytearray(16 * sizes), np.zeros(sizes, np.int64)
+    for count in range(longest + 1):
+        start = make_header.__wrapped__(dtype, (count,))  # These would flood its cache.
+        if len(start) <= 16:
+            size = len(start) + count * dtype.itemsize
+            headers[16 * size : 16 * size + len(start)], lengths[size] = start, len(start)
+    masks = (np.arange(16) < lengths[:, None]) * np.uint8(255)
+    return np.frombuffer(headers, np.uint64).reshape(-1, 2), masks.view(np.uint64), lengths
+
+
+def _vectors(records: Records, dtype: np.dtype[Any]) -> Ragged | None:
+    """Read many short vectors, if each has the header that the size of its record implies."""
+    longest = int(records.sizes.max()) // dtype.itemsize
+    if len(records) < 1024 or longest > 4096 or dtype.itemsize > 8 or records.sizes.min() < 8:
+        return None
+    headers, masks, lengths = _vector_headers(dtype, 1 << longest.bit_length())
+    skips = lengths.take(records.sizes)
+    # Eight readable bytes follow each record.
+    found = Records(records.buffer, records.starts, records.sizes + 8).head(16).view(np.uint64)
+    found &= masks.take(records.sizes, 0)
+    if not skips.all() or (found != headers.take(records.sizes, 0)).any():
+        return None
+    data = Records(records.buffer, records.starts + skips, records.sizes - skips)
+    return Ragged(data.join().view(dtype), (data.sizes // dtype.itemsize)[:, None])
 
 
 def _after(records: Records, count: int) -> Records:
