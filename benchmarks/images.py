@@ -8,7 +8,6 @@ import io
 import itertools
 import math
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 
 import loading
 import numpy as np
@@ -70,7 +69,7 @@ def tuned_spdl(reader):
     return fastest("spdl", settings)
 
 
-def tuned_torch(reader, transform=None, rounds=2):
+def tuned_torch(reader, transform=None):
     """torch's DataLoader on bagz, with forked workers that outlive an epoch."""
     import torch
 
@@ -109,7 +108,7 @@ def tuned_torch(reader, transform=None, rounds=2):
     settings = {name: Contender(functools.partial(epoch, each)) for name, each in loaders.items()}
     for loader in loaders.values():
         iter(loader)  # Starts the workers, which is then no part of any epoch.
-    return fastest("torch", settings, rounds)
+    return fastest("torch", settings, 1 if transform else 2)
 
 
 def check(contenders, files, transform=dict):
@@ -130,17 +129,6 @@ def check(contenders, files, transform=dict):
         require(contender.seconds or len(seen) == len(files), name)
 
 
-def decoding_alone(files):
-    """The ceiling: files in memory, decoded on every core over one image that stays in cache."""
-
-    def decode(start):
-        part = files[start : start + BATCH]
-        decode_into([np.empty(SHAPE, np.uint8)] * len(part), part)
-
-    with ThreadPoolExecutor(CORES) as pool:
-        yield from pool.map(decode, range(0, len(files), BATCH))
-
-
 def images(folder, count=5000):
     files = make_files(count)
     ours, theirs = write(folder, files)
@@ -153,10 +141,8 @@ def images(folder, count=5000):
         ),
     }
     check(contenders, files)
-    ceiling = {"ceiling": Contender(functools.partial(decoding_alone, files))}
-    seconds = {name: pace.whole for name, pace in compare(contenders | ceiling, 7).items()}
+    seconds = {name: pace.whole for name, pace in compare(contenders, 7).items()}
     batch = count / math.ceil(count / BATCH)  # The last one is short.
-    print(f"Decoding alone, with no batches: {batch / seconds.pop('ceiling'):,.0f} /s")
     yield publish("Images", seconds, batch, 1.1)
 
 

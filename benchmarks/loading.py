@@ -1,7 +1,8 @@
 """What the loader benchmarks share: the stopwatch, the search for settings, and two peers.
 
-Our loader runs with its defaults, checksums on, and is built anew for each epoch. A peer gets the
-settings that a trial finds fastest. Contenders take turns, and a figure is a median.
+Our loader runs with its defaults, checksums on, and is built anew for each epoch, on a reader that
+stays open and so checks each block once. A peer gets the settings that a trial finds fastest.
+Contenders take turns, and a figure is a median.
 """
 
 import functools

@@ -67,12 +67,14 @@ def tuned_grain(path, records):
             batches = batches.mp_prefetch(grain.MultiprocessingOptions(processes))
         return iter(batches)
 
+    # Processes take seconds to start, so they are tried only with the quicker plan.
     settings = {
         f"{name}, {threads} threads, {processes} processes": Contender(
             functools.partial(epoch, plan, threads, processes), 0.5
         )
         for name, plan in plans.items()
         for threads, processes in [(0, 0), (CORES, 0), (0, CORES)]
+        if name == "batched reads" or not processes
     }
     return fastest("grain", settings, 1)
 
@@ -133,7 +135,7 @@ def small_rows(folder, count=500_000):
     }
     for name, contender in (contenders | slow).items():
         check(name, contender, rows)
-    paces = compare(contenders, 9) | compare(slow, 3)
+    paces = compare(contenders, 7) | compare(slow, 3)
     seconds = {name: pace.whole for name, pace in paces.items()}
     one = {name: spent for name, spent in seconds.items() if "shards" not in name}
     yield publish("Small rows", one, BATCH, 3)

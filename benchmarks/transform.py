@@ -31,10 +31,10 @@ def transformed(folder, count=5000):
     transform = functools.partial(spin, round(10_000 * 0.001 / trial))
     contenders = {
         "granular": Contender(lambda: Loader(Transform(Epochs(ours, epochs=1), transform), BATCH)),
-        "torch DataLoader": images.tuned_torch(theirs, transform, rounds=1),
+        "torch DataLoader": images.tuned_torch(theirs, transform),
     }
     images.check(contenders, files, transform)
-    paces = compare(contenders, 5)
+    paces = compare(contenders, 3)
     batch = count / math.ceil(count / BATCH)
     print(f"The transform alone, on {CORES} cores: {CORES * 1000:,} /s")
     running = {name: pace.running for name, pace in paces.items()}
