@@ -81,3 +81,25 @@ def test_records_at_both_ends_of_a_mapping():
     records = Records(np.frombuffer(mapping, np.uint8), starts, sizes)
     expected = [data[start : start + size] for start, size in zip(starts, sizes, strict=True)]
     assert records.join().tobytes() == b"".join(expected)
+
+
+@pytest.mark.parametrize("largest", [1, 9, 300, 2500])
+def test_a_large_shuffled_batch_joins_exactly(largest):
+    rng = np.random.default_rng(largest)
+    items = [rng.bytes(size) for size in rng.integers(0, largest + 1, 1500)]
+    order = np.array([len(items) - 1, *rng.integers(0, len(items), 3000), len(items) - 1])
+    assert Records.of(items)[order].join().tobytes() == b"".join(items[i] for i in order)
+
+
+@pytest.mark.parametrize(("skip", "size"), [(0, 4), (3, 3), (9, 137), (17, 20), (9, 600)])
+def test_after_a_prefix(skip, size):
+    rng = np.random.default_rng(size)
+    prefix = rng.bytes(skip)
+    items = [prefix + rng.bytes(size - skip) for _ in range(4000)]
+    found = Records.of(items).after(prefix)
+    assert [row.tobytes() for row in found] == [item[skip:] for item in items]
+    assert Records.of([*items, items[0] + b"x"]).after(prefix) is None
+    for at in range(skip):
+        odd = bytearray(items[0])
+        odd[at] ^= 1
+        assert Records.of([*items, odd]).after(prefix) is None

@@ -182,3 +182,22 @@ def test_a_large_take_of_small_rows_across_shards(tmp_path, write):
     batch = reader.take(order)
     assert (batch["n"] == order).all() and (batch["x"] == vectors[order]).all()
     assert [x.dtype for x in reader.take([*order, -1])["x"][-2:]] == [np.float32, np.int32]
+
+
+@pytest.mark.parametrize("dtype", ["u1", "<i4", ">f8"])
+def test_a_large_take_of_uneven_vectors(tmp_path, write, dtype):
+    rng = np.random.default_rng(0)
+    rows = [rng.integers(0, 99, size).astype(dtype) for size in rng.integers(0, 400, 2000)]
+    rows.append(np.zeros(5, "<u4"))
+    reader = granular.open(write(tmp_path, {"x": "array"}, [{"x": x} for x in rows], shardlen=700))
+    order = rng.permutation(2000)
+    found = reader.take(order, ragged=["x"])["x"]
+    assert found.dtype == dtype and found.shapes[:, 0].tolist() == [len(rows[i]) for i in order]
+    assert found.values.tobytes() == b"".join(rows[i].tobytes() for i in order)
+    assert reader.take([*order, -1], ragged=["x"])["x"][-1].dtype == "<u4"
+
+
+def test_records_whose_sizes_only_average_out_are_not_taken_for_even(tmp_path, write):
+    blobs = [b"ab"] * 1200 + [b"a", b"abc"]
+    reader = granular.open(write(tmp_path, {"x": "bytes"}, [{"x": x} for x in blobs], shardlen=700))
+    assert reader[:]["x"] == reader[:]["x"] == blobs
