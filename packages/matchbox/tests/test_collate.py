@@ -72,3 +72,21 @@ def test_torchs_loader_can_pin_a_batch():
     loader = torch.utils.data.DataLoader(samples, 2, collate_fn=collate, pin_memory=True)
     (batch,) = matchbox.data.batches(loader, "cuda")
     assert batch["x"].sum(1).data.tolist() == [1, 3]
+
+
+def test_lists_may_mix_integers_and_floats():
+    batch = collate([[1, 2.5], [0.5]])
+    assert [x[0].tolist() for x in batch.examples()] == [[1, 2.5], [0.5]]
+    assert collate([[2**53 + 1, 0.5]]) == [[2**53 + 1, 0.5]]
+
+
+def test_the_largest_integers_arrive_exactly():
+    assert collate([2**64 - 1]).examples()[0].tolist() == [2**64 - 1]
+    (batch,) = batches([{"x": np.array([2**64 - 1], np.ulonglong)}])
+    assert batch["x"].examples()[0].tolist() == [2**64 - 1]
+
+
+def test_a_numpy_mask_is_not_dropped():
+    array = np.ma.array([1, 2], mask=[False, True])
+    assert collate([array])[0] is array
+    assert next(batches([{"x": array}]))["x"] is array

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from matchbox.lanes import Lanes
 from matchbox.layout import Layout, Size
@@ -27,7 +28,7 @@ def batches(
 
     A value may be a NumPy array or tensor with a leading batch axis, a ragged array (flat
     `values`, and `shapes` with a line for each row), or a dict of such. A row of shape `s` becomes
-    an example of shape `(1, *s)`. Lists and arrays of strings pass through as they are.
+    an example of shape `(1, *s)`. Lists, arrays of strings and NumPy's masked arrays pass through.
 
     A dict with no examples is skipped, unless `keep_empty`: ranks that communicate at every step
     need it to stay in step.
@@ -113,15 +114,27 @@ def _tensor(value: Any) -> torch.Tensor | None:
     """Return a value as a tensor of its own dtype, if it is numeric."""
     if isinstance(value, torch.Tensor):
         return value
+    if isinstance(value, np.ma.MaskedArray):
+        return None  # A tensor would lose the mask.
     if isinstance(value, list):
+        types = set(map(type, value))
+        if types == {int, float} and all(abs(x) <= 2**53 for x in value if type(x) is int):
+            return torch.tensor(value, dtype=torch.float64)
         items = [_tensor(item) for item in value]
         kinds = {None if item is None else (item.dtype, item.shape) for item in items}
         return torch.stack(items) if len(kinds) == 1 and None not in kinds else None  # type: ignore[arg-type]
     if isinstance(value, np.ndarray | np.generic | int | float):
         array = np.asarray(value)
         if array.dtype.kind in "biufc":
-            return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), "CWA"))
+            return _from_numpy(array)
     return None
+
+
+def _from_numpy(array: NDArray[Any]) -> torch.Tensor:
+    # PyTorch takes neither read-only memory, negative strides nor a foreign byte order, and of
+    # NumPy's two names for uint64 only one.
+    dtype = np.dtype(array.dtype.newbyteorder("=").str)
+    return torch.from_numpy(np.require(array, dtype, ["C", "W", "A"]).view(dtype))
 
 
 def _convert(value: Any, name: str, known: dict[int, Lanes], move: Move) -> Any:
@@ -135,6 +148,8 @@ def _convert(value: Any, name: str, known: dict[int, Lanes], move: Move) -> Any:
     if isinstance(value, torch.Tensor) and not isinstance(value, PerExample) and value.dim():
         lanes = known.setdefault(len(value), Lanes.all(len(value)))
         return wrap(move(value).unsqueeze(1), Layout.of(lanes))
+    if isinstance(value, np.ma.MaskedArray):
+        return value  # A tensor would lose the mask.
     sizes: list[Size]
     if isinstance(value, np.ndarray) and value.ndim and value.dtype.kind in "biufc":
         values, count, sizes = value.reshape(-1), len(value), list(value.shape[1:])
@@ -143,10 +158,8 @@ def _convert(value: Any, name: str, known: dict[int, Lanes], move: Move) -> Any:
         sizes = _ragged_sizes(values, np.asarray(value.shapes), name)
     else:
         return value
-    # PyTorch takes neither read-only memory, negative strides nor a foreign byte order.
-    values = np.require(values, values.dtype.newbyteorder("="), ["C", "W", "A"])
     try:
-        tensor = torch.from_numpy(values)
+        tensor = _from_numpy(values)
     except TypeError:
         raise TypeError(
             f"{name} has dtype {values.dtype}, which PyTorch lacks. Convert it in the loader."
