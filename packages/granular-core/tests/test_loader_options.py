@@ -31,6 +31,13 @@ def test_an_endless_loader_has_no_length_but_is_true():
         len(loader)
 
 
+def test_use_as_a_torch_dataset_is_refused_with_advice():
+    # A DataLoader takes the length of its dataset, and then indexes it.
+    for use in lambda: len(Loader(Epochs(POINTS), 2)), lambda: Loader(POINTS, 2)[0]:
+        with pytest.raises(TypeError, match="in place of torch's DataLoader"):
+            use()
+
+
 def test_state_dict():
     loader, other = Loader(Epochs(POINTS), 3), Loader(Epochs(POINTS), 3)
     next(loader)

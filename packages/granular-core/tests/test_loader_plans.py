@@ -132,7 +132,8 @@ def test_resuming_reads_one_window_however_late(plan):
     loader.consumed = 10**15
     next(loader)
     state = json.loads(json.dumps(loader.save()))
-    assert (state["step"], state["cursor"]) == (10**15, {"stop": 10**15 + 16, "done": 1})
+    cursor = state["cursor"]
+    assert (state["step"], cursor["stop"], cursor["done"]) == (10**15, 10**15 + 16, 1)
     other = load(Epochs(Spy(DATA * 20)), plan, 1, workers=0)
     touched.clear()
     other.load(state)
@@ -163,7 +164,8 @@ def test_a_bad_cursor_is_refused_and_changes_nothing():
     loader = load(DATA, PLANS[0])
     next(loader)
     state = loader.save()
-    for cursor in None, {"done": 1}, {"stop": 16, "done": 4}, {"stop": 99, "done": 1}:
+    sound = state["cursor"]
+    for cursor in None, {"done": 1}, {**sound, "done": 4}, {**sound, "stop": 99}:
         with pytest.raises(ValueError, match=r"cursor|4 groups|ends after"):
             loader.load({**state, "cursor": cursor})
     assert loader.save() == state
@@ -202,19 +204,21 @@ def test_bucketing_by_a_key_that_a_transform_replaces():
 
 
 @pytest.mark.parametrize(
-    ("plan", "first", "digest"),
+    ("plan", "first", "digest", "groups"),
     [
-        (PLANS[0], [2, 39, 13], "d6a1cfaaaa992b95"),
-        (PLANS[1], [39, 13, 48], "bbbb3cb3c17af696"),
-        (PLANS[2], [39, 13, 48, 8, 8, 6, 27, 14], "62865f00cd812143"),
-        (Bucket("t", seed=1), [18, 44, 5], "bb37a61dc2f9cd44"),
-        (Pack("t", 12, seed=1), [31, 18, 45, 32], "c00c132e47152909"),
+        (PLANS[0], [2, 39, 13], "d6a1cfaaaa992b95", "0c6565f2925f0d32"),
+        (PLANS[1], [39, 13, 48], "bbbb3cb3c17af696", ""),
+        (PLANS[2], [39, 13, 48, 8, 8, 6, 27, 14], "62865f00cd812143", "d1e47b4078de97e2"),
+        (Bucket("t", seed=1), [18, 44, 5], "bb37a61dc2f9cd44", "dede74a19a09b989"),
+        (Pack("t", 12, seed=1), [31, 18, 45, 32], "c00c132e47152909", "49b7dac1b28e150a"),
     ],
 )
-def test_golden_orders(plan, first, digest):
+def test_golden_orders(plan, first, digest, groups):
     loader = load(Epochs(DATA * 200, seed=3), plan, 3)
     batches = ids(loader, 200)
-    text = json.dumps([batches, loader.save()])
+    state = loader.save()
+    assert state["cursor"].pop("digest") == groups
+    text = json.dumps([batches, state])
     assert (batches[0], hashlib.sha256(text.encode()).hexdigest()[:16]) == (first, digest)
 
 
@@ -226,6 +230,7 @@ def test_golden_orders(plan, first, digest):
         (lambda: Pack("t", 8, window=0), ValueError, "window must be at least 1"),
         (lambda: load(DATA.__getitem__, PLANS[0]), TypeError, "needs stored lengths"),
         (lambda: next(load(DATA, Bucket("id"))), RuntimeError, "step 0: TypeError"),
+        (lambda: next(Loader([{"t": {"a": 1}}], 1, plan=PLANS[0])), RuntimeError, "holds a dict"),
         (lambda: load(DATA, Pack("id", 8)), ValueError, "array or a list of numbers"),
         (lambda: load(DATA, Pack("t", 8, fill=0.5)), ValueError, "Cannot pad int64"),
         (lambda: Loader(Select(DATA, "id"), 2, plan=PLANS[2]), ValueError, r"Pack names \['t'\]"),
@@ -240,3 +245,36 @@ def test_golden_orders(plan, first, digest):
 def test_bad_arguments(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+@pytest.mark.parametrize("plan", [Bucket("t", budget=8), Pack("t", 4)])
+def test_a_window_counts_above_a_transform_as_below_it(plan):
+    above, below = Window(Transform(DATA, dict), "t", 4), Transform(Window(DATA, "t", 4), dict)
+    assert ids(load(above, plan, workers=0)) == ids(load(below, plan, workers=0))
+
+
+@pytest.mark.parametrize("plan", PLANS)
+def test_a_run_can_be_shortened_to_where_it_is(plan):
+    longer, short = load(Epochs(DATA, epochs=2), plan), load(Epochs(DATA, epochs=1), plan)
+    longer.consumed = 50
+    short.load(longer.save())
+    assert ids(short) == []
+
+
+def test_the_state_does_not_depend_on_the_class_of_a_key():
+    def states(key):
+        source = Window(DATA, key, 4)
+        return [load(source, plan).save() for plan in (Bucket(key), Pack(key, 4))]
+
+    assert states(np.str_("t")) == states("t")
+
+
+@pytest.mark.parametrize("plan", PLANS)
+def test_a_window_that_has_changed_is_not_resumed(plan):
+    loader = load(DATA, plan, 2)
+    other = load([{"id": 0, "t": np.arange(12)}, *DATA[1:]], plan, 2)
+    other.load(loader.save())  # Nothing of the window is done, so nothing can repeat.
+    next(loader)
+    with pytest.raises(ValueError, match=r"other groups.*consumed = 0.*consumed = 16"):
+        other.load(loader.save())
+    assert sorted(n for batch in ids(other) for n in batch) == list(range(50))

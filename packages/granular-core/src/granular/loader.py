@@ -7,7 +7,7 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
 from granular.loading.chain import as_source, whole
 from granular.loading.collate import split
@@ -26,6 +26,7 @@ __all__ = ["Bucket", "Loader", "Pack", "SharedArray"]
 Executor = Literal["auto", "inline", "thread", "process"]
 
 _POSITIONAL = ("prefetch", "workers", "recycle_after", "shard_id", "num_shards", "mp")
+_NO_DATASET = "Iterate over it in place of torch's DataLoader, not inside one."
 
 
 class Loader:
@@ -205,12 +206,13 @@ class Loader:
     def consumed(self, step: int) -> None:
         self._seek(step, step, 0)
 
-    def _seek(self, step: int, stop: int, done: int) -> None:
+    def _seek(self, step: int, stop: int, done: int, digest: str = "") -> None:
         step, stop, end = whole("step", step, 0), whole("stop", stop, step), self._source._end
-        if end is not None and stop > end:
-            raise ValueError(f"Cannot go to step {stop}: the source ends after {end} steps.")
+        needed = stop if done else step  # A window that has not begun is planned afresh.
+        if end is not None and needed > end:
+            raise ValueError(f"Cannot go to step {needed}: the source ends after {end} steps.")
         if isinstance(self._course, Planner):
-            self._course.seek(step, stop, done)
+            self._course.seek(step, stop, done, digest)
             step = done
         self._ready.clear()
         self._damage.clear()
@@ -223,9 +225,13 @@ class Loader:
         if self._source._end is None:
             raise TypeError(
                 "This loader never ends, so it has no length. To give it one, pass epochs= to "
-                "Epochs."
+                f"Epochs. {_NO_DATASET}"
             )
         return self._course.total(self._source._end)
+
+    def __getitem__(self, index: object) -> NoReturn:
+        # Torch's DataLoader calls this. If it iterated instead, its workers would repeat items.
+        raise TypeError(f"A loader cannot be indexed. {_NO_DATASET}")
 
     def __bool__(self) -> bool:
         return True
@@ -251,12 +257,13 @@ class Loader:
         step, stop, done = self._course.locate(self._position)
         fingerprint = f"{derive('order', self._order):016x}"
         state: dict[str, Any] = {"step": step, "seed": self._seed, "fingerprint": fingerprint}
-        if self._fetcher.plan:
-            state["cursor"] = {"stop": stop, "done": done}
+        if isinstance(self._course, Planner):
+            digest = self._course.digest(self._position)
+            state["cursor"] = {"stop": stop, "done": done, "digest": digest}
         return state
 
     def load(self, state: Mapping[str, Any]) -> None:
-        """Continue from a saved position, with any batch size and any workers and shards.
+        """Continue from a saved position, with any workers, shards and (unless bucketed) batch.
 
         Raises ValueError if the state belongs to another order.
         """
@@ -282,12 +289,14 @@ class Loader:
             self.consumed = state["step"]
             return
         cursor = state.get("cursor")
-        if "cursor" not in ours or not isinstance(cursor, Mapping) or {*cursor} != {"stop", "done"}:
+        if not (isinstance(cursor, Mapping) and cursor and {*cursor} == {*ours.get("cursor", ())}):
             raise ValueError(
                 f"The state's cursor is {cursor!r}, but this loader's is {ours.get('cursor')!r}. "
                 "Load the whole dict from save(), with the plan of the saved run."
             )
-        self._seek(state["step"], cursor["stop"], whole("done", cursor["done"], 0))
+        self._seek(
+            state["step"], cursor["stop"], whole("done", cursor["done"], 0), cursor["digest"]
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """Return `save()`, under the name that PyTorch's checkpointing looks for."""

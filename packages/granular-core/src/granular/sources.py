@@ -267,8 +267,7 @@ class _Narrowed(Source):
         for route in self._inner[0]._routes(steps, rows, trail):
             draws = outer if len(route.rows) == len(rows) else outer[rows.searchsorted(route.rows)]
             if route.transforms:
-                transforms = (*route.transforms, (self._cut.apply, draws))
-                routes.append(route._replace(transforms=transforms))
+                routes.append(route._replace(transforms=(*route.transforms, (self._cut, draws))))
             else:
                 routes.append(route._replace(cuts=(*route.cuts, (self._cut, draws))))
         return routes
@@ -299,7 +298,7 @@ class Window(_Narrowed):
         self._seed = whole("seed", seed, 0, None)
 
     def _order(self, bounded: bool = False) -> str:
-        inner, (keys, size) = self._inner[0]._order(bounded), self._cut
+        inner, keys, size = self._inner[0]._order(bounded), self._cut.keys, self._cut.size
         return f"Window({inner}, {sorted(keys)}, size={size}, seed={self._seed})"
 
 

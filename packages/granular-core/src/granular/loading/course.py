@@ -4,6 +4,7 @@ A position counts what all shards have delivered: steps of the source or, under 
 since the last seek. Only the loader's own process follows a course, and hands out jobs.
 """
 
+import hashlib
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -90,6 +91,11 @@ class _Window(NamedTuple):
     lengths: Steps = NOTHING
     edges: Steps = NOTHING
 
+    def digest(self) -> str:
+        """Hash the groups. Saved states hold this."""
+        data = np.concatenate([self.edges, self.steps]).astype("<i8").tobytes()
+        return hashlib.blake2b(data, digest_size=8).hexdigest()
+
 
 class Planner(Course):
     """The groups that a plan makes of one window of the source after another.
@@ -118,9 +124,15 @@ class Planner(Course):
                     f"keys {list(data.spec)}."
                 )
 
-    def seek(self, start: int, stop: int, done: int) -> None:
-        """Make position `done` what `locate` gave these numbers for."""
+    def seek(self, start: int, stop: int, done: int, digest: str) -> None:
+        """Make position `done` what `locate` and `digest` gave these values for."""
         window = self._plan(start, stop, 0) if done else _Window(start, start, 0, 0)
+        if done and window.digest() != digest:
+            raise ValueError(
+                f"Steps {start} to {stop} make other groups than when the state was saved, so "
+                "their lengths have changed or can no longer be read. To repeat that window, set "
+                f"loader.consumed = {start}; to give up its rest, set loader.consumed = {stop}."
+            )
         if done and done >= window.last:
             raise ValueError(
                 f"The state is at group {done} of steps {start} to {stop}, but they make "
@@ -163,6 +175,10 @@ class Planner(Course):
         start = self.windows[-1].stop
         return start, self._stop(start), 0
 
+    def digest(self, position: int) -> str:
+        """Hash the groups of a position's window, if it has begun: only then must they stay."""
+        return next((w.digest() for w in self.windows if w.first < position < w.last), "")
+
     def forget(self, position: int) -> None:
         while len(self.windows) > 1 and self.windows[0].last <= position:
             self.windows.popleft()
@@ -197,8 +213,8 @@ class Planner(Course):
             raise ValueError(
                 f"At step {start + int(odd[0])}, key {plan._key!r} has length {lengths[odd[0]]}, "
                 f"but {type(plan).__name__} has room for {plan._limit}. Give it more, crop with "
-                f"sources.Window(source, {plan._key!r}, {plan._limit}) below any Transform, or "
-                "leave long examples out with sources.Subset."
+                f"sources.Window(source, {plan._key!r}, {plan._limit}), or leave long examples "
+                "out with sources.Subset."
             )
         order, sizes = plan._group(lengths, self.batch)
         turns = sorted_permutation(derive("plan", plan._seed, start), len(sizes))

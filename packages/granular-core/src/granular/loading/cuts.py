@@ -1,7 +1,8 @@
 """What `Select` and `Window` leave of a datapoint."""
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,10 +16,12 @@ def key_names(owner: str, keys: str | Iterable[str]) -> tuple[str, ...]:
         raise TypeError(f"{owner} needs a key or a list of keys, but got {keys!r}.")
     if not names:
         raise ValueError(f"{owner} needs at least one key.")
-    return tuple(dict.fromkeys(names))
+    # Plain strings, as saved states hash their repr, which differs for NumPy's and an enum's.
+    return tuple(dict.fromkeys(map(str.__str__, names)))
 
 
-class Cut(NamedTuple):
+@dataclass(frozen=True)
+class Cut:
     """Keeps only `keys` or, given a `size`, shortens them to one window of that many items."""
 
     keys: tuple[str, ...]
@@ -42,7 +45,7 @@ class Cut(NamedTuple):
         sizes = np.minimum(lengths[0], self.size or 0)
         return (draws % (lengths[0] - sizes + 1).astype(np.uint64)).astype(np.int64), sizes
 
-    def apply(self, point: Any, draw: int) -> dict[Any, Any]:
+    def __call__(self, point: Any, draw: int) -> dict[Any, Any]:
         """Cut a datapoint that is in memory."""
         if not isinstance(point, Mapping):
             raise TypeError(f"Select and Window need dicts, but got {type(point).__name__}.")

@@ -77,7 +77,7 @@ class Bucket(Plan):
         super().__init__(window, seed)
         if not isinstance(key, str):
             raise TypeError(f"Bucket needs the name of one key, but got {key!r}.")
-        self._key = key
+        (self._key,) = key_names("Bucket", key)
         self._limit = None if budget is None else whole("budget", budget, 1)
 
     def _span(self, batch: int) -> int:

@@ -1,12 +1,13 @@
 """Reading what a route points to, and of a reader only the keys and items that its cuts leave."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from granular.loading.chain import Route
+from granular.loading.cuts import Cut
 from granular.loading.order import Steps
 from granular.storage.spec import is_sequence
 
@@ -39,7 +40,7 @@ def one(route: Route, place: int) -> Any:
     if not route.cuts or not leaf.columnar:
         value = leaf._at(index)
         for cut, draws in route.cuts:
-            value = cut.apply(value, int(draws[place]))
+            value = cut(value, int(draws[place]))
         return value
     reader = leaf.data
     keys, spans = _resolve(route, slice(place, place + 1))
@@ -108,10 +109,13 @@ def lengths(route: Route, key: str, part: slice = ALL) -> Steps:
     """Return the stored lengths of a key, or those of its windows, for a reader or a list."""
     data, indices = route.leaf.data, route.indices[part]
     if isinstance(data, list | tuple):
-        found = np.array([len(data[index][key]) for index in indices.tolist()], np.int64)
+        values = [data[index][key] for index in indices.tolist()]
+        if any(issubclass(kind, Mapping) for kind in set(map(type, values))):
+            raise TypeError(f"The key {key!r} holds a dict. Name one of sequences, arrays or text.")
+        found = np.array(list(map(len, values)), np.int64)
     else:
         found = data.lengths(indices, key)
-    for cut, _ in route.cuts:
-        if cut.size is not None and key in cut.keys:
+    for cut, _ in (*route.cuts, *route.transforms):
+        if isinstance(cut, Cut) and cut.size is not None and key in cut.keys:
             found = np.minimum(found, cut.size)
     return found
