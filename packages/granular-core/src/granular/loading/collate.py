@@ -4,6 +4,7 @@ The first datapoints fix a tree of fields. A field then builds its column one va
 copying as it goes because a source may reuse its arrays, or adopts a column from a reader.
 """
 
+import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -36,7 +37,9 @@ def as_array(value: Any, unsigned: bool = False) -> NDArray[Any] | None:
     """Return the array that holds exactly this value, or None if there is none."""
     if type(value) is np.ndarray:
         return None if value.dtype.hasobject else value
-    if isinstance(value, str | bytes | np.ma.MaskedArray):
+    # Naming np.ma would import it, which takes longer than a first batch.
+    masked = getattr(sys.modules.get("numpy.ma"), "MaskedArray", str)
+    if isinstance(value, (str, bytes, masked)):
         return None
     if isinstance(value, list | tuple):
         return _list_as_array(value, unsigned)
