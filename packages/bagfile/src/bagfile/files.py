@@ -5,7 +5,7 @@ import os
 import pathlib
 import secrets
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 # A `pathlib.Path`, or an object with `/`, `name`, `exists`, `mkdir`, `glob` and `open`.
 AnyPath: TypeAlias = Any
@@ -14,9 +14,14 @@ Buffer: TypeAlias = bytes | memoryview
 _LOCAL = type(pathlib.Path())
 
 
+def is_local(path: AnyPath) -> TypeGuard[pathlib.Path]:
+    """Tell whether this is a plain `pathlib` path, and not an object of the user's."""
+    return type(path) is _LOCAL
+
+
 def as_path(path: AnyPath) -> AnyPath:
     """Make a local path absolute, so that it survives `chdir`; keep other objects as they are."""
-    if type(path) is not _LOCAL and hasattr(path, "open"):
+    if not is_local(path) and hasattr(path, "open"):
         return path
     local = os.fspath(path)
     if "://" in local:
@@ -39,7 +44,7 @@ def on_disk(path: AnyPath) -> pathlib.Path | None:
 
     Only opening a path object shows this, so a missing file may be created, empty.
     """
-    if type(path) is _LOCAL:
+    if is_local(path):
         return path
     with path.open("rb" if path.exists() else "wb") as handle:
         raw = _raw(handle)
@@ -55,7 +60,7 @@ class File:
             self.name, self._handle = "<bytes>", io.BytesIO(source)
         else:
             self.name = str(source)
-            self._handle = io.FileIO(source) if type(source) is _LOCAL else source.open("rb")
+            self._handle = io.FileIO(source) if is_local(source) else source.open("rb")
         raw = _raw(self._handle)
         self.descriptor = raw.fileno() if raw else None
         self._handle.seek(0, os.SEEK_END)
@@ -103,7 +108,7 @@ def read_file(path: AnyPath) -> bytes | None:
 
 def write_file(path: AnyPath, chunks: Iterable[Buffer], *, sync: bool = True) -> None:
     """Write a whole file. On a local disk it appears complete or not at all."""
-    if type(path) is not _LOCAL:
+    if not is_local(path):
         with path.open("wb") as handle:
             for chunk in chunks:
                 handle.write(bytes(chunk))
@@ -132,7 +137,7 @@ def remove_drafts(folder: pathlib.Path, names: Iterable[str]) -> None:
 
 def sync_folder(folder: AnyPath) -> None:
     """Make a local folder's names survive a loss of power."""
-    if type(folder) is _LOCAL and os.name == "posix":
+    if is_local(folder) and os.name == "posix":
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -142,18 +147,13 @@ def sync_folder(folder: AnyPath) -> None:
 
 def make_folder(folder: AnyPath) -> None:
     """Make a folder and its parents, unless it exists."""
-    if type(folder) is _LOCAL:
+    if is_local(folder):
         folder.mkdir(parents=True, exist_ok=True)
     elif not folder.exists():
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except TypeError:  # Path objects written for Granular 0.21 take no arguments.
             folder.mkdir()
-
-
-def is_local(path: AnyPath) -> bool:
-    """Tell whether this is a plain `pathlib` path, and not an object of the user's."""
-    return type(path) is _LOCAL
 
 
 def file_size(path: AnyPath) -> int:

@@ -69,7 +69,7 @@ class ShardedDatasetWriter(Writer):
         self._directory = as_path(directory)
         self._shardlen = math.inf if shardlen is None else _at_least("shardlen", shardlen, 1)
         self._shardsize = math.inf if shardsize is None else _at_least("shardsize", shardsize, 1)
-        self._start = self._number = _at_least("shardstart", shardstart, 0)
+        self._start = _at_least("shardstart", shardstart, 0)
         self._step = _at_least("shardstep", shardstep, 1)
         self._checksums, self._repair = checksums, repair
         self._mutex, self._pid = threading.RLock(), os.getpid()
@@ -77,33 +77,31 @@ class ShardedDatasetWriter(Writer):
         # The totals of our shards, but for the open one.
         self._length = self._size = self._shards = 0
         _refuse_plain(self._directory, "DatasetWriter")
-        self._layout = self._choose_layout(layout)
-        self._continue(append)
+        present = listing.shard_numbers(self._directory) if self._directory.exists() else []
+        self._layout = self._choose_layout(layout, present)
+        self._continue(append, present)
         make_folder(self._directory)
 
-    def _choose_layout(self, layout: Layout | None) -> Layout:
+    def _choose_layout(self, layout: Layout | None, present: list[int]) -> Layout:
         refs = wants_refs(self._spec, layout)
-        for number in listing.shard_numbers(self._directory) if self._directory.exists() else ():
+        for number in present:
             folder = listing.shard_folder(self._directory, number)
             if found := read_spec(folder):
                 refs = existing_refs(folder, found, self._spec, layout)
                 break
         return "refs" if refs else "columns"
 
-    def _continue(self, append: bool | None) -> None:
+    def _continue(self, append: bool | None, present: list[int]) -> None:
         """Count the shards that are ours already, and open the last unless it is full."""
-        shards = []
+        shards, strict = [], not self._repair
         for number in itertools.count(self._start, self._step):
-            exists, strict = (
-                listing.shard_folder(self._directory, number).exists(),
-                not self._repair,
-            )
+            exists = listing.shard_folder(self._directory, number).exists()
             if not (shard := exists and listing.measure_shard(self._directory, number, strict)):
                 break
             shards.append(shard)
         if self._start == 0 and self._step == 1 and not self._repair:
             listing.require_listed(self._directory, shards)
-        self._mind_the_gap(self._start + self._step * len(shards), append)
+        self._mind_the_gap(self._start + self._step * len(shards), append, present)
         confirm_append(self._directory, sum(shard.length for shard in shards), append, 4)
         last = shards[-1] if shards else None
         # A killed writer's last shard is opened even if full, so that closing it seals it.
@@ -113,15 +111,14 @@ class ShardedDatasetWriter(Writer):
             or (last.folder / FOLDER_LOCK).exists()
         )
         done = shards[:-1] if reopen else shards
-        self._shards, self._number = len(done), self._start + self._step * len(done)
+        self._shards = len(done)
         self._length, self._size = sum(s.length for s in done), sum(s.size for s in done)
         if reopen:
             self._open_shard()
             self._close_if_full()
 
-    def _mind_the_gap(self, missing: int, append: bool | None) -> None:
+    def _mind_the_gap(self, missing: int, append: bool | None, present: list[int]) -> None:
         """Keep a new shard from hiding a lost one. Writers with a step of 1 may also leave gaps."""
-        present = listing.shard_numbers(self._directory) if self._directory.exists() else []
         later = [n for n in present if n > missing and (n - missing) % self._step == 0]
         self._hides_a_gap = bool(later)
         if later:
@@ -133,6 +130,11 @@ class ShardedDatasetWriter(Writer):
             if append is not None or self._step > 1:
                 raise FileExistsError(message)
             warnings.warn(message, stacklevel=4)
+
+    @property
+    def _number(self) -> int:
+        """The number of the shard that is open, or else of the next."""
+        return self._start + self._step * self._shards
 
     def _is_full(self, length: int, size: int) -> bool:
         return length >= self._shardlen or size >= self._shardsize
@@ -151,7 +153,7 @@ class ShardedDatasetWriter(Writer):
                 group.close()
             finally:
                 self._length, self._size = self._length + len(group), self._size + group.size
-                self._folder, self._number = None, self._number + self._step
+                self._folder = None
                 self._shards += 1
 
     def _close_if_full(self) -> None:

@@ -9,19 +9,13 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
+from granular.cores import cores
 from granular.loading.course import Course, Job
 from granular.loading.fetch import Fetched, Fetcher, measured
 from granular.loading.pickling import dump_for_worker
 from granular.loading.process import Process
 
 PATIENCE = 5.0  # Seconds that closing waits for threads, which cannot be killed.
-
-
-def cores() -> int:
-    """Count the cores that this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 @dataclass

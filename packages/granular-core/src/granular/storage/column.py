@@ -9,7 +9,7 @@ import numpy as np
 from bagfile import CorruptBagError, LimitError, Records
 from bagfile.columns import Bags, Ints
 from granular.codecs import Codec, find_decoder
-from granular.codecs.arraylengths import first_dimensions
+from granular.codecs.arraybatch import first_dimensions
 from granular.codecs.arrays import decode_array
 from granular.codecs.scalars import decode_bytes
 from granular.ragged import Ragged

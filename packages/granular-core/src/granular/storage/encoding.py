@@ -1,7 +1,6 @@
 """Turn datapoints into the records of each key."""
 
 import collections
-import os
 import sys
 from collections.abc import Callable, Generator, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +11,7 @@ import numpy as np
 from bagfile import LimitError
 from bagfile.columns import as_bytes, check_size
 from granular.codecs import Codec, find_encoder
+from granular.cores import cores
 from granular.storage.selection import check_keys
 from granular.storage.spec import Spec, is_sequence, item_type
 
@@ -101,7 +101,7 @@ class RowEncoder:
             # Only the caller knows whether their own functions are safe on threads.
             return codec.releases_gil or (workers is not None and not codec.installed)
 
-        threads = _cores() if workers is None else workers
+        threads = cores() if workers is None else workers
         if not threads or not any(map(is_slow, self._codecs.values())):
             yield from map(self.encode, datapoints)
             return
@@ -181,10 +181,6 @@ def _snapshot(value: Any) -> Any:
     if kind is dict:
         return {key: _snapshot(item) for key, item in value.items()}
     raise _UnknownKindError
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _checked(record: Any) -> bytes:
