@@ -29,3 +29,10 @@ def make():
 @pytest.fixture
 def x(make):
     return make((3, 1, 6, 2, 6, 4), 4)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    return request.param

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+import torch.utils._device
 from torch import Tensor
 
 T = TypeVar("T")
@@ -11,6 +12,8 @@ T = TypeVar("T")
 # Inside this context neither the mode nor a subclass sees an op.
 unobserved: Any = torch._C.DisableTorchFunction
 _make_wrapper: Any = Tensor._make_wrapper_subclass
+# The ops that `torch.set_default_device` and `with torch.device(...)` apply to.
+CONSTRUCTORS: set[Any] = torch.utils._device._device_constructors()
 
 
 def placeholder(cls: type[T], dtype: torch.dtype) -> T:

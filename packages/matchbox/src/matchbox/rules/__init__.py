@@ -1,5 +1,7 @@
 """Batched forms of PyTorch's ops. Importing this fills the table and connects the dispatcher."""
 
-from matchbox.rules import attention, dispatch, joins, layers, losses, products
+import importlib
+import pkgutil
 
-__all__ = ["attention", "dispatch", "joins", "layers", "losses", "products"]
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

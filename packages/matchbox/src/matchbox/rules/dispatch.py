@@ -35,6 +35,10 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for leaf in leaves((args, kwargs)):
             if isinstance(leaf, Varied):
                 return per_group(lambda c: func(*c[0], **c[1]), (args, kwargs), leaf, lanes)
+    if func in private.CONSTRUCTORS and kwargs.get("device") is None:
+        # Rules run with all modes off, and so without the one that supplies the default device.
+        device = torch.get_default_device()
+        kwargs = kwargs if device.type == "cpu" else {**kwargs, "device": device}
     if func in PASSES:
         return PASSES[func](lanes, *args, **kwargs)
     if written := writes.targets(func, args, kwargs):

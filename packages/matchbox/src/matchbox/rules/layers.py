@@ -1,4 +1,4 @@
-"""Layers that treat each position alone, and recurrent cells. They never see padding."""
+"""Layers that treat each position alone. They never see padding."""
 
 from typing import Any
 
@@ -6,9 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from matchbox.masked import MaskedBatch
-from matchbox.packing import like, make_static, shared
+from matchbox.packing import like, make_static
 from matchbox.rules.table import per_example, rule
-from matchbox.values import lanes_for
 
 
 def _with_static_end(x: MaskedBatch, count: int) -> MaskedBatch:
@@ -58,17 +57,3 @@ def dropout(x: MaskedBatch, p: float = 0.5, training: bool = True, inplace: bool
         return NotImplemented
     rows = F.dropout(x._rows, p, training)
     return x if rows is x._rows else like(x, rows)
-
-
-@rule("rnn_tanh_cell rnn_relu_cell gru_cell lstm_cell", generic=True)
-def cell(op: Any, x: Tensor, state: Any, *weights: Tensor | None) -> Any:
-    lanes = lanes_for((x, state))
-    single = isinstance(state, Tensor)
-    inputs = [shared(tensor, lanes) for tensor in ((x, state) if single else (x, *state))]
-    lead, shape = inputs[0], inputs[1]._rows.shape  # [examples, 1, width]
-    if per_example(*weights) or any(t._axes or t._rows.shape[:-1] != shape[:2] for t in inputs):
-        return NotImplemented
-    rows, *states = [tensor._rows.flatten(0, 1) for tensor in inputs]
-    if single:
-        return like(lead, op(rows, states[0], *weights).view(shape))
-    return tuple(like(lead, out.view(shape)) for out in op(rows, states, *weights))
