@@ -62,3 +62,17 @@ def fixed_rank(op: Any, a: Tensor, b: Tensor) -> Any:
     if not a.dim() == b.dim() == rank or not all(map(same_size, sizes_of(a)[:-2], sizes_of(b))):
         return NotImplemented
     return matmul(a, b)
+
+
+@rule("addmm")
+def addmm(input: Tensor, mat1: MaskedBatch, mat2: Tensor, **scales: Any) -> Any:
+    if (
+        per_example(input, mat2, *scales.values())
+        or input.dim() > 1
+        or mat1._axes not in ((), (0,))
+    ):
+        return NotImplemented
+    if mat1.dim() != 2:
+        return NotImplemented
+    rows = torch.addmm(input, mat1._rows.flatten(0, -2), mat2, **scales)
+    return like(mat1, rows.view(*mat1._rows.shape[:-1], rows.size(-1)))
