@@ -13,6 +13,7 @@ from matchbox.layout import Layout, Size, same_size
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import DTYPES, Number, number
 from matchbox.packing import like, make_dynamic, shared, split_sizes, take
+from matchbox.rules.padded_operands import read_padded
 from matchbox.rules.table import per_example, rule
 from matchbox.values import find, lanes_for
 
@@ -186,7 +187,9 @@ def _alike(x: MaskedBatch, other: Tensor) -> bool:
 
 @rule(NARY, *OPERATORS, *REFLECTED, *(getattr(operator, name) for name in OPERATORS), generic=True)
 def nary(op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return broadcast(op, args, kwargs)
+    operands = read_padded([*args, *kwargs.values()])
+    named = dict(zip(kwargs, operands[len(args) :], strict=True))
+    return broadcast(op, operands[: len(args)], named)
 
 
 @rule(torch.where)
@@ -195,7 +198,7 @@ def where(condition: Tensor, input: Any, other: Any) -> Any:
         return NotImplemented
     if not isinstance(input, Tensor) and not isinstance(other, Tensor):
         return unary(torch.where, condition, input, other)  # type: ignore[arg-type]
-    return broadcast(torch.where, (condition, input, other), {}, first=1)
+    return broadcast(torch.where, read_padded((condition, input, other)), {}, first=1)
 
 
 @rule(Tensor.where)
@@ -205,7 +208,8 @@ def where_method(x: Tensor, condition: Tensor, other: Any) -> Any:
 
 @rule("masked_fill")
 def masked_fill(x: Tensor, mask: Tensor, value: Any) -> Any:
-    return broadcast(lambda x, mask: x.masked_fill(mask, _plain(value)), (x, mask), {}, first=1)
+    pair = read_padded((x, mask))
+    return broadcast(lambda x, mask: x.masked_fill(mask, _plain(value)), pair, {}, first=1)
 
 
 def _plain(value: Any) -> Any:

@@ -1,0 +1,43 @@
+"""A plain operand that has a batch's padded shape, such as a table built from `maxsize()`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from matchbox.masked import MaskedBatch, stored_order
+from matchbox.packing import like
+from matchbox.values import PerExample
+
+
+def read_padded(operands: Sequence[Any]) -> list[Any]:
+    """The operands, with each example's own slice in place of any that is padded data."""
+    batches = [x for x in operands if isinstance(x, MaskedBatch) and x._axes]
+
+    def read(value: Any) -> Any:
+        if isinstance(value, Tensor) and not isinstance(value, PerExample) and value.dim() > 1:
+            return next((_cut(value, x) for x in batches if _is_padded(value, x)), value)
+        return value
+
+    return [read(value) for value in operands]
+
+
+def _is_padded(data: Tensor, x: MaskedBatch) -> bool:
+    lanes, skip = x._lanes, x._skip()
+    if lanes.total < 2 or data.size(0) != lanes.total or data.dim() != x.dim() + 1 - skip:
+        return False
+    some = lanes.count < lanes.total  # The longest example may not be running.
+    pairs = enumerate(zip(data.shape[1:], x._padded_sizes()[skip:], strict=True), skip)
+    return all(
+        size == own or (some and size > own and dim in x._axes) for dim, (size, own) in pairs
+    )
+
+
+def _cut(data: Tensor, x: MaskedBatch) -> MaskedBatch:
+    layout = x._layout
+    data = data.unsqueeze(1) if x._skip() else data
+    data = data.permute(0, *(1 + dim for dim in stored_order(x._axes, x.dim())))
+    where = layout.index(
+        "padded", data.device, lambda: [layout.lanes.ids[layout.owners], *layout.coords]
+    )
+    return like(x, data[where.unbind(0)])

@@ -1,0 +1,61 @@
+"""A plain operand with exactly a batch's padded shape is read as padded data."""
+
+import pytest
+import torch
+
+import matchbox
+from matchbox import MaskedBatch
+from matchbox.testing import assert_matches_loop
+
+OPS = {
+    "add": lambda x, p: x + p,
+    "reflected": lambda x, p: p - x,
+    "keyword": lambda x, p: torch.mul(x, other=p),
+    "in place": lambda x, p: x.clone().mul_(p),
+    "where": lambda x, p: torch.where(p > 0, x, p),
+    "masked_fill": lambda x, p: x.masked_fill(p > 0, 2.0) + p,
+}
+
+
+def slices(table, x):
+    """Each example's part of the table, by hand."""
+    examples = enumerate(x.examples())
+    return [table[(slice(i, i + 1), *map(slice, own.shape[1:]))] for i, own in examples]
+
+
+def assert_same(actual, expected, table):
+    torch.testing.assert_close(actual, expected)
+    sums = [sum(own.square().sum() for own in side) for side in (actual, expected)]
+    torch.testing.assert_close(*(torch.autograd.grad(total, table) for total in sums))
+
+
+@pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+@pytest.mark.parametrize("sizes", [((3, 0, 2), 4), ((2, 2), 3), ((1, 3), 2, (4, 2))], ids=str)
+def test_each_example_gets_its_slice(make, op, sizes, device):
+    x = make(*sizes).to(device)
+    table = torch.randn(x.maxsize(), dtype=x.dtype, device=device, requires_grad=True)
+    with matchbox.explain(strict=True):
+        actual = op(x, table).examples()
+    assert_same(actual, list(map(op, x.examples(), slices(table, x))), table)
+
+
+def test_the_longest_example_need_not_be_running(make):
+    @matchbox.batch
+    def add_to_short(x, table):
+        if x.size(1) < 4:
+            x = x.tanh() + table
+        return x
+
+    x = make((3, 5, 1), 2)
+    table = torch.randn(x.maxsize(), dtype=x.dtype, requires_grad=True)
+    pairs = zip(x.examples(), slices(table, x), strict=True)
+    expected = [add_to_short(*pair) for pair in pairs]
+    assert_same(add_to_short(x, table).examples(), expected, table)
+
+
+def test_other_shapes_broadcast_as_in_the_loop(make):
+    static = MaskedBatch.fromlist(torch.randn(2, 1, 3, 4))
+    assert_matches_loop(torch.add, static, torch.randn(2, 3, 4))
+    assert_matches_loop(torch.add, make((3, 3), 4), torch.randn(2, 3, 1))
+    with pytest.raises(RuntimeError, match="must match"):
+        make((3, 2), 4) + torch.randn(2, 4, 4)
