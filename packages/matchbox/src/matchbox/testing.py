@@ -50,7 +50,7 @@ def assert_matches_loop(
         own = {key: like(x, x._rows.clone()) for key, x in fresh.items()}
         if not split:
             return substitute(args, lambda x: own.get(id(x), x))
-        columns = {key: [e.clone() for e in x.examples()] for key, x in own.items()}
+        columns = {key: [_dense(e) for e in x.examples()] for key, x in own.items()}
         return [
             substitute(args, lambda x, i=i: (columns.get(id(x)) or x.examples())[i])  # type: ignore[misc]
             for i in range(lanes.count)
@@ -67,6 +67,10 @@ def assert_matches_loop(
         gradients = [_gradients([pair[side] for pair in pairs], tensors) for side in (0, 1)]
         for name, actual, expected in zip(sources, *gradients, strict=True):
             _compare(actual, expected, f"The gradient of {name}", [], rtol, atol)
+
+
+def _dense(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _compare(actual: Any, expected: Any, where: str, pairs: list[Any], *tolerances: Any) -> None:
