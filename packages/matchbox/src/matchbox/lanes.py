@@ -1,9 +1,9 @@
 """Sets of examples, and the set that the running code applies to."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -110,3 +110,13 @@ def diverged() -> bool:
     """Whether only some of the examples are running."""
     lanes = ACTIVE.get()
     return lanes is not None and lanes.count != lanes.total
+
+
+# Under `@batch`: calls a function on some lanes as decorated code would, even after it has ended.
+RESUME: ContextVar[Callable[..., Any] | None] = ContextVar("matchbox.resume", default=None)
+
+
+def deferred(func: Callable[..., Any], lanes: Lanes) -> Callable[..., Any]:
+    """`func` for PyTorch to call later, as it does with a hook or a checkpoint."""
+    resume = RESUME.get()
+    return func if resume is None else partial(resume, lanes, func)

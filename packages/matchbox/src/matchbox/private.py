@@ -1,10 +1,12 @@
 """Every use of PyTorch's private names, so that a new release has one file to break."""
 
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
 import torch.utils._device
+import torch.utils.checkpoint
 from torch import Tensor
 
 T = TypeVar("T")
@@ -12,6 +14,10 @@ T = TypeVar("T")
 # Inside this context neither the mode nor a subclass sees an op.
 unobserved: Any = torch._C.DisableTorchFunction
 _make_wrapper: Any = Tensor._make_wrapper_subclass
+# Custom functions of PyTorch's own that must see all examples at once.
+MODULE_HOOK_POINT: Any = torch.nn.modules._functions.BackwardHookFunction
+CHECKPOINT: Any = torch.utils.checkpoint.CheckpointFunction
+SAVE_INPUTS: Any = getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)  # Before torch 2.13.
 # The ops that `torch.set_default_device` and `with torch.device(...)` apply to.
 CONSTRUCTORS: set[Any] = torch.utils._device._device_constructors()
 
@@ -39,20 +45,54 @@ def is_sole_owner(tensor: Tensor) -> bool:
     return tensor._use_count() == 1 and torch._C._storage_Use_Count(storage._cdata) <= 2  # type: ignore[attr-defined]
 
 
+def registered_op(op: Any) -> Any:
+    """The entry of `torch.ops` for what `torch.library.custom_op` returns, or else `op`."""
+    return op._opoverload.overloadpacket if isinstance(op, torch.library.CustomOpDef) else op
+
+
+def mode_is_on(kind: type) -> bool:
+    stack: Any = torch.overrides._get_current_function_mode_stack
+    return any(isinstance(mode, kind) for mode in stack())
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling a module does more than call its `forward`."""
-    shared = torch.nn.modules.module
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or module._compiled_call_impl
+        or _needs_itself(module)
+    )
+
+
+def _needs_itself(module: torch.nn.Module) -> bool:
+    shared = torch.nn.modules.module
+    return bool(
+        module._compiled_call_impl
         or shared._global_forward_hooks
         or shared._global_forward_pre_hooks
         or shared._global_backward_hooks
         or shared._global_backward_pre_hooks
     )
+
+
+def call_with_hooks(module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
+    """Call a module by PyTorch's own protocol, but with another `forward`."""
+    protocol: Any = torch.nn.Module
+    if _needs_itself(module):
+        return protocol.__call__(module, *args, **kwargs)
+
+    def bound(hook: Any) -> Any:
+        return lambda _, *rest: hook(module, *rest)
+
+    stand_in = types.SimpleNamespace(**{**vars(module), "forward": forward})
+    full, deprecated = (list(map(bound, hooks)) for hooks in module._get_backward_hooks())
+    stand_in._get_backward_hooks = lambda: (full, deprecated)
+    stand_in._get_backward_pre_hooks = lambda: list(map(bound, module._get_backward_pre_hooks()))
+    for name in ("_forward_hooks", "_forward_pre_hooks"):
+        setattr(stand_in, name, {key: bound(hook) for key, hook in vars(module)[name].items()})
+    return protocol._call_impl(stand_in, *args, **kwargs)
 
 
 def intercept_custom_functions(handler: Callable[..., Any]) -> None:

@@ -21,7 +21,7 @@ from matchbox.errors import refusal
 from matchbox.flow import builtin
 from matchbox.flow.objects import LocalDict, by_group, owners, shared_change
 from matchbox.flow.statements import active
-from matchbox.lanes import Lanes, running
+from matchbox.lanes import RESUME, Lanes, deferred, running
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
 from matchbox.number import Number
@@ -45,6 +45,7 @@ _EXACT = {*_CONTAINERS, LocalList, LocalDict, Steps}
 _CHANGE_THEIR_ARGUMENT = {next, setattr, delattr, operator.setitem, operator.delitem}
 _CHANGE_THEIR_ARGUMENT |= {heapq.heappush, heapq.heappop, heapq.heapify, heapq.heapreplace}
 _CHANGE_THEIR_ARGUMENT |= {heapq.heappushpop, bisect.insort_left, bisect.insort_right}
+_MODULE_CALL = torch.nn.Module.__call__
 _NATIVE = (types.BuiltinFunctionType, np.ufunc)
 
 
@@ -52,12 +53,20 @@ _NATIVE = (types.BuiltinFunctionType, np.ufunc)
 def scope(lanes: Lanes, convert: Convert) -> Iterator[None]:
     """Run per-example code on `lanes`."""
     plain, converter = aliases.PLAIN.set(aliases.Plain()), _CONVERT.set(convert)
+    resume = RESUME.set(functools.partial(_resume, convert))
     try:
         with running(lanes), PerExampleMode():
             yield
     finally:
         aliases.PLAIN.reset(plain)
         _CONVERT.reset(converter)
+        RESUME.reset(resume)
+
+
+def _resume(convert: Convert, lanes: Lanes, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    inside = aliases.PLAIN.get() is not None and private.mode_is_on(PerExampleMode)
+    with running(lanes) if inside else scope(lanes, convert):
+        return func(*args, **kwargs)
 
 
 def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -69,11 +78,8 @@ def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
             UNSET.fail()
         if isinstance(value, Varied) and not _only_stores(func):
             return by_group(lambda f, a, k: call(f, *a, **k), (func, args, kwargs), value)
-    if isinstance(func, torch.nn.Module):
-        # With hooks, only PyTorch's own `__call__` is right, and `forward` runs as it is.
-        if type(func).__call__ is torch.nn.Module.__call__ and not private.has_hooks(func):
-            return call(func.forward, *args, **kwargs)
-        return func(*args, **kwargs)
+    if isinstance(func, torch.nn.Module) and type(func).__call__ is _MODULE_CALL:
+        return _call_module(func, args, kwargs)
     if isinstance(func, functools.partial):
         return call(func.func, *func.args, *args, **{**func.keywords, **kwargs})
     if isinstance(func, types.MethodDescriptorType) and args and type(args[0]) in _EXACT:
@@ -85,10 +91,12 @@ def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
         if func.__name__ in _MUTATORS and owners(owner):
             raise shared_change(f"call {func.__name__}() on", owner)
     if isinstance(func, types.MethodType) and isinstance(func.__func__, types.FunctionType):
-        return _CONVERT.get()(func.__func__)(owner, *args, **kwargs)
+        func, args = func.__func__, (owner, *args)
     if isinstance(func, types.FunctionType):
+        if func is _MODULE_CALL:  # From the `__call__` of a subclass.
+            return _call_module(args[0], args[1:], kwargs)
         if func is torch.utils.checkpoint.checkpoint and args:
-            return func(_replayable(args[0]), *args[1:], **kwargs)
+            return func(deferred(functools.partial(call, args[0]), active()), *args[1:], **kwargs)
         if func is not torch.is_tensor:
             return _CONVERT.get()(func)(*args, **kwargs)
     elif not isinstance(func, (type, *_NATIVE)):
@@ -97,8 +105,22 @@ def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
             return _CONVERT.get()(method)(func, *args, **kwargs)
         return func(*args, **kwargs)
     if isinstance(owner, torch.Tensor):
-        return func(*args, **kwargs)
+        return _call_torch(func, args, kwargs)
     return _call_native(func, args, kwargs)
+
+
+def _call_module(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not private.has_hooks(module):
+        return call(module.forward, *args, **kwargs)
+    return private.call_with_hooks(module, functools.partial(call, module.forward), args, kwargs)
+
+
+def _call_torch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    for value in (*args, *kwargs.values()):
+        # PyTorch takes a tensor in place of an int or a float, but not of a flag.
+        if type(value) is Number and type(value._numbers[0]) is bool:
+            return by_group(lambda a, k: _call_torch(func, a, k), (args, kwargs), value)
+    return func(*args, **kwargs)
 
 
 def _call_native(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -114,7 +136,9 @@ def _call_native(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         for value in leaves([arg for arg in args if not isinstance(arg, Steps)]):
             if isinstance(value, Number):  # These read the numbers in a list directly.
                 return by_group(lambda *own: call(func, *own, **kwargs), args, value)
-    if module.startswith("torch") or _only_stores(func) or func is print:
+    if module.startswith("torch"):
+        return _call_torch(func, args, kwargs)
+    if _only_stores(func) or func is print:
         return func(*args, **kwargs)
     if module in ("math", "builtins", "numpy", "") or not isinstance(func, type):
         # Such code needs real numbers, so it runs once for each distinct one.
@@ -142,21 +166,6 @@ def _draw(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             own = [x._here() if isinstance(x, Number) else x for x in args]
             parts.append((lane, func(*own, **kwargs)))
     return merge(parts)
-
-
-def _replayable(func: Any) -> Callable[..., Any]:
-    """A checkpoint runs its function again during backward, after our scope has ended."""
-    lanes, convert = active(), _CONVERT.get()
-
-    def replay(*args: Any, **kwargs: Any) -> Any:
-        if not any(isinstance(x, MaskedBatch) for x in leaves((args, kwargs))):
-            return func(*args, **kwargs)
-        if aliases.PLAIN.get() is not None and active() == lanes:
-            return call(func, *args, **kwargs)
-        with scope(lanes, convert):
-            return call(func, *args, **kwargs)
-
-    return replay
 
 
 def export(value: Any) -> Any:

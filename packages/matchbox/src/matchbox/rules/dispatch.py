@@ -14,10 +14,10 @@ from matchbox.lanes import ACTIVE, Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.number import Number
 from matchbox.packing import like, shared
-from matchbox.rules import writes
+from matchbox.rules import custom, writes
 from matchbox.rules.creation import is_random
 from matchbox.rules.fallback import per_example, per_group
-from matchbox.rules.gradients import PASSES
+from matchbox.rules.gradients import PASSES, WHOLE_BATCH
 from matchbox.rules.indexing import is_basic
 from matchbox.rules.table import RULES, VIEWS, op_name
 from matchbox.sequence import Steps
@@ -43,6 +43,10 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return PASSES[func](lanes, *args, **kwargs)
     if written := writes.targets(func, args, kwargs):
         return _in_place(func, args, kwargs, lanes, written)
+    if func in custom.RULES:
+        result = custom.run(func, args, kwargs, lanes)
+        if result is not NotImplemented:
+            return result
     result, reason = _try_rule(func, args, kwargs, lanes)
     if reason:
         return per_example(func, args, kwargs, lanes, reason)
@@ -78,6 +82,10 @@ def _try_rule(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes) -> tu
 def _link_views(result: Any, func: Any, args: tuple[Any, ...], kwargs: Any) -> None:
     args, kwargs = (args[0], *aliases.frozen(args[1:])), kwargs and aliases.frozen(kwargs)
     if isinstance(result, MaskedBatch):
+        rows = result._rows
+        if rows.requires_grad and rows is getattr(args[0], "_rows", None):
+            with private.unobserved():  # A node of its own, for hooks, `retain_grad` and `no_grad`.
+                result._rows = rows.view_as(rows)
         aliases.link_view(result, func, args, kwargs)
         return
     items = [value for _, value in result._entries] if isinstance(result, Steps) else result
@@ -147,8 +155,17 @@ def _apply_custom_function(apply: Any, args: tuple[Any, ...], kwargs: dict[str, 
     found = [x for x in leaves((args, kwargs)) if isinstance(x, (MaskedBatch, Number, Varied))]
     if not found:
         return apply(*args, **kwargs)
+    function, lanes = apply.__self__, lanes_for(found)
+    if function is private.SAVE_INPUTS:  # It only keeps them, for a checkpoint.
+        return apply(*args, **kwargs)
+    if function in WHOLE_BATCH:
+        return WHOLE_BATCH[function](apply, lanes, *args)
+    if function in custom.RULES:
+        result = custom.run(function, args, kwargs, lanes)
+        if result is not NotImplemented:
+            return result
     with private.unobserved():
-        return per_example(apply, args, kwargs, lanes_for(found), "it is an autograd.Function")
+        return per_example(apply, args, kwargs, lanes, "it is an autograd.Function")
 
 
 @functools.cache

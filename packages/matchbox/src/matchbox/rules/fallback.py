@@ -75,7 +75,7 @@ def _combine(results: list[Any], lanes: Lanes) -> Any:
     first = results[0]
     if all(isinstance(x, Tensor) and x.layout is torch.strided for x in results):
         if len({(x.dim(), x.dtype, x.device) for x in results}) == 1:
-            return pack(results, lanes)
+            return pack([_with_dense_gradient(x) for x in results], lanes)
     elif isinstance(first, (tuple, list)) and all(type(x) is type(first) for x in results):
         lengths = torch.tensor([len(x) for x in results]).numpy()
         entries = []
@@ -86,6 +86,11 @@ def _combine(results: list[Any], lanes: Lanes) -> Any:
             return rebuild(first, [value for _, value in entries])
         return Steps(entries, lanes)._as(tuple if isinstance(first, tuple) else list)
     return merge(list(zip(lanes.singles(), results, strict=True)))
+
+
+def _with_dense_gradient(x: Tensor) -> Tensor:
+    """Packed gradients have odd strides, which some kernels, such as BatchNorm's, misread."""
+    return x.reshape(-1).view(x.shape) if x.requires_grad and x.dim() > 2 else x
 
 
 def _link(merged: Any, results: list[Any], columns: dict[int, list[Any]], *call: Any) -> None:
