@@ -43,14 +43,6 @@ def one_hot(x: MaskedBatch, num_classes: int = -1) -> Any:
     return like(x, F.one_hot(x._rows, num_classes))
 
 
-@rule("layer_norm rms_norm", generic=True)
-def norm(op: Any, input: MaskedBatch, normalized_shape: Any, *args: Any, **kwargs: Any) -> Any:
-    if per_example(*normalized_shape, *args, *kwargs.values()):
-        return NotImplemented
-    x = _with_static_end(input, len(normalized_shape))
-    return like(x, op(x._rows, normalized_shape, *args, **kwargs))
-
-
 @rule(F.dropout)
 def dropout(x: MaskedBatch, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
     if per_example(p, training):

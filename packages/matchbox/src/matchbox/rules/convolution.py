@@ -1,0 +1,149 @@
+"""Convolution and transposed convolution in one to three dimensions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from matchbox.layout import Size
+from matchbox.masked import MaskedBatch
+from matchbox.packing import make_static
+from matchbox.rules.planes import Planes, check_planes, folded, is_regular, per_dim
+from matchbox.rules.table import per_example, rule
+from matchbox.rules.tiling import Resize, Strip, tile
+
+# The number of multiply-adds that cost as much as one more call, and as moving one element.
+_CALL_COST = {"cpu": 8_000_000}
+_ACCELERATOR_CALL_COST = 2_000_000_000
+_MOVE_COST = 32
+# Elsewhere a kernel may use Winograd's method or an FFT, which spread a NaN along a strip.
+_STRIP_DEVICES = {"cpu"}
+
+
+def _input(op: Any, x: MaskedBatch, weight: Tensor, bias: Tensor | None) -> tuple[MaskedBatch, int]:
+    """The input with static channels, and the number of spatial dimensions."""
+    rank = int(op.__name__[-2])
+    if per_example(weight, bias) or weight.dim() != rank + 2 or not weight.numel():
+        raise ValueError(f"The weight and bias must be shared, for {rank} dimensions.")
+    check_planes(x, rank)
+    return make_static(x, x.dim() - rank - 1), rank
+
+
+def _extents(weight: Tensor, dilation: Sequence[int]) -> list[int]:
+    return [d * (k - 1) + 1 for k, d in zip(weight.shape[2:], dilation, strict=True)]
+
+
+def _slide(
+    op: Any,
+    planes: Planes,
+    weight: Tensor,
+    bias: Tensor | None,
+    options: dict[str, Any],
+    resize: Resize,
+    strip: Strip,
+    work: float,
+) -> MaskedBatch:
+    """Convolve the planes. `work` is the number of multiply-adds for an input position."""
+    sizes, device = resize(planes.sizes), planes.rows.device.type
+    work += _MOVE_COST * planes.rows.size(1)
+    allowance = _CALL_COST.get(device, _ACCELERATOR_CALL_COST) / work
+    shared = strip if device in _STRIP_DEVICES else None
+    window = (op, weight.shape[2:], *options.values(), shared is None)
+    canvases, unpad = tile(planes, window, resize, allowance, 0, shared)
+    if len(sizes) == 1:  # PyTorch's 1-d kernels would copy the channels to the front.
+        op = F.conv2d if op is F.conv1d else F.conv_transpose2d
+        weight, canvases = weight.unsqueeze(2), [canvas.unsqueeze(2) for canvas in canvases]
+        options = {
+            name: (int("padding" not in name), *value) if isinstance(value, tuple) else value
+            for name, value in options.items()
+        }
+    weight = weight.movedim(1, -1).contiguous().movedim(-1, 1)
+    return planes.batch(unpad([op(canvas, weight, bias, **options) for canvas in canvases]), sizes)
+
+
+@rule("conv1d conv2d conv3d", generic=True)
+def convolve(
+    op: Any,
+    input: MaskedBatch,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Any:
+    x, rank = _input(op, input, weight, bias)
+    stride, dilation = per_dim(stride, rank), per_dim(dilation, rank)
+    extents = _extents(weight, dilation)
+    if isinstance(padding, str):
+        added = [extent - 1 if padding == "same" else 0 for extent in extents]
+    else:
+        padding = per_dim(padding, rank)
+        added = [2 * amount for amount in padding]
+    (groups,) = per_dim(groups, 1)
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    if is_regular(x, rank):
+        return folded(lambda rows: op(rows, weight, bias, **options), x, rank)
+    if min(*stride, *dilation) < 1 or min(added) < 0:
+        return NotImplemented
+
+    def resize(sizes: Sequence[Size]) -> list[Size]:
+        terms = zip(sizes, added, extents, stride, strict=True)
+        return [(size + more - extent) // step + 1 for size, more, extent, step in terms]
+
+    planes = Planes(x, rank)
+    sizes = resize(planes.sizes)
+    if any(np.any(size < 1) for size in sizes):
+        return NotImplemented
+    if max(extents) == max(stride) == groups == 1 and not any(added) and _is_plain(x, weight, bias):
+        return planes.batch(F.linear(planes.rows, weight.flatten(1), bias), sizes)
+    # One gap of zeros is the padding of both its neighbours.
+    filled = planes.layout.sizes[0] + (added[0] + 1) // 2
+    pitch = np.maximum(-(-filled // stride[0]), planes.each(sizes[0]))
+    strip, work = Strip(pitch * stride[0], pitch), weight.numel() / np.prod(stride)
+    return _slide(op, planes, weight, bias, options, resize, strip, work)
+
+
+def _is_plain(x: MaskedBatch, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether `linear` accepts nothing here that a convolution would refuse."""
+    return x.is_floating_point() and (bias is None or bias.shape == weight.shape[:1])
+
+
+@rule("conv_transpose1d conv_transpose2d conv_transpose3d", generic=True)
+def convolve_transposed(
+    op: Any,
+    input: MaskedBatch,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Any:
+    x, rank = _input(op, input, weight, bias)
+    stride, dilation = per_dim(stride, rank), per_dim(dilation, rank)
+    padding, output_padding = per_dim(padding, rank), per_dim(output_padding, rank)
+    options = {"stride": stride, "padding": padding, "output_padding": output_padding}
+    options |= {"dilation": dilation, "groups": per_dim(groups, 1)[0]}  # type: ignore[dict-item]
+    if is_regular(x, rank):
+        return folded(lambda rows: op(rows, weight, bias, **options), x, rank)
+    if min(*stride, *dilation) < 1 or min(*padding, *output_padding) < 0:
+        return NotImplemented
+    terms = zip(_extents(weight, dilation), padding, output_padding, strict=True)
+    added = [extent - 2 * less + more for extent, less, more in terms]
+
+    def resize(sizes: Sequence[Size]) -> list[Size]:
+        return [(n - 1) * step + more for n, step, more in zip(sizes, stride, added, strict=True)]
+
+    planes = Planes(x, rank)
+    sizes = resize(planes.sizes)
+    if any(np.any(size < 1) for size in sizes):
+        return NotImplemented
+    # What `padding` crops from a plane's result must fall into the gap.
+    reach = planes.each(sizes[0]) + padding[0]
+    pitch = np.maximum(-(-reach // stride[0]), planes.layout.sizes[0])
+    strip = Strip(pitch, pitch * stride[0])
+    return _slide(op, planes, weight, bias, options, resize, strip, weight.numel())

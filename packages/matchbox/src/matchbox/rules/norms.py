@@ -1,0 +1,225 @@
+"""Normalisation. Only real positions count towards a mean or a variance."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from matchbox.errors import refusal
+from matchbox.layout import same_size
+from matchbox.masked import MaskedBatch
+from matchbox.number import as_size
+from matchbox.packing import like, make_static, numel, row_dim, shared
+from matchbox.rules.elementwise import broadcast, sizes_of
+from matchbox.rules.planes import Planes, as_rows, is_regular
+from matchbox.rules.pooling import call_cost
+from matchbox.rules.reductions import mean
+from matchbox.rules.shapes import reshaped
+from matchbox.rules.table import per_example, rule
+from matchbox.values import lanes_for
+
+
+def _wide(x: MaskedBatch) -> MaskedBatch:
+    return like(x, x._rows.to(torch.promote_types(x.dtype, torch.float32)))
+
+
+def _centred(x: MaskedBatch, dims: Sequence[int]) -> tuple[MaskedBatch, MaskedBatch]:
+    centre = mean(x, dims, True)
+    return broadcast(torch.sub, (x, centre), {}), centre
+
+
+def _scaled(x: MaskedBatch, dims: Sequence[int], eps: float) -> tuple[MaskedBatch, MaskedBatch]:
+    """`x` with a mean square of one, and the mean square that it had."""
+    square = mean(like(x, x._rows.square()), dims, True)
+    return broadcast(torch.mul, (x, like(square, (square._rows + eps).rsqrt())), {}), square
+
+
+def _affine(x: MaskedBatch, weight: Any, bias: Any, dtype: torch.dtype) -> MaskedBatch:
+    for op, operand in ((torch.mul, weight), (torch.add, bias)):
+        x = x if operand is None else broadcast(op, (x, operand), {})
+    return like(x, x._rows.to(dtype))
+
+
+def _stand_in(x: Tensor | None, size: int) -> Tensor | None:
+    """A small tensor like `x`, on which an op checks dtypes and shows that of its result."""
+    return None if x is None else torch.ones(size, dtype=x.dtype, device=x.device)
+
+
+def _over_last(op: Any, x: Tensor, shape: Any, operands: Sequence[Any], eps: Any) -> Any:
+    x = shared(x, lanes_for((x, shape, operands)))
+    sizes = [as_size(size) for size in shape]
+    if per_example(eps) or not 0 < len(sizes) <= x.dim():
+        return NotImplemented
+    if is_regular(x, len(sizes)) and not per_example(*shape, *operands):
+        return like(x, op(x._rows, shape, *operands, eps))
+    for own in (x._sizes()[-len(sizes) :], *(sizes_of(t) for t in operands if t is not None)):
+        if len(own) != len(sizes) or not all(map(same_size, own, sizes)):
+            return NotImplemented
+    dims = list(range(x.dim() - len(sizes), x.dim()))
+    if not per_example(*operands) and all(same_size(s, int(np.max(s))) for s in sizes):
+        for dim in dims:
+            x = make_static(x, dim)
+        return like(x, op(x._rows, [int(np.max(s)) for s in sizes], *operands, eps))
+    dtype = op(_stand_in(x, 2), [2], *(_stand_in(t, 2) for t in operands), eps).dtype
+    if not dtype.is_floating_point:
+        return NotImplemented
+    x = _wide(x)
+    if op is F.layer_norm:
+        return _affine(_scaled(_centred(x, dims)[0], dims, eps)[0], *operands, dtype)  # type: ignore[call-arg]
+    eps = torch.finfo(x.dtype).eps if eps is None else eps
+    return _affine(_scaled(x, dims, eps)[0], operands[0], None, dtype)
+
+
+@rule("layer_norm")
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Any,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Any:
+    return _over_last(F.layer_norm, input, normalized_shape, (weight, bias), eps)
+
+
+@rule("rms_norm")
+def rms_norm(
+    input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None
+) -> Any:
+    return _over_last(F.rms_norm, input, normalized_shape, (weight,), eps)
+
+
+def _channels_second(x: MaskedBatch) -> Tensor:
+    """The rows as `[anything, channels, *the rest]`. The channels are static."""
+    return x._rows.flatten(0, row_dim(x, 1) - 1)
+
+
+def _by_channel(x: MaskedBatch, values: Tensor | None) -> Tensor | None:
+    return None if values is None else values.view(-1, *[1] * (x.dim() - 2))
+
+
+@rule("group_norm")
+def group_norm(
+    input: MaskedBatch,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Any:
+    if per_example(num_groups, weight, bias, eps) or input.dim() < 2 or num_groups < 1:
+        return NotImplemented
+    x = make_static(input, 1)
+    count, channels, *rest = x._sizes()
+    if np.any(count * (channels // num_groups) * numel(rest) < 2):
+        return NotImplemented
+
+    def run(planes: Tensor) -> Tensor:
+        # The kernel for channels last is less accurate.
+        return F.group_norm(planes.contiguous(), num_groups, weight, bias, eps)
+
+    if is_regular(x, len(rest)):
+        return like(x, run(_channels_second(x)).view(x._rows.shape))
+    planes = Planes(x, len(rest))
+    if planes.layout.total >= call_cost(planes) * planes.layout.lanes.count:
+        return planes.batch(as_rows([run(plane) for plane in planes.split()]), rest)
+    dtype = run(x._rows.new_zeros(1, int(channels), 2)).dtype
+    grouped = reshaped(_wide(x), [count, num_groups, channels // num_groups, *rest])
+    dims = list(range(2, grouped.dim()))
+    out = reshaped(_scaled(_centred(grouped, dims)[0], dims, eps)[0], x._sizes())
+    return _affine(out, _by_channel(x, weight), _by_channel(x, bias), dtype)
+
+
+@rule(F.batch_norm)
+def batch_norm(
+    input: MaskedBatch,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    if per_example(running_mean, running_var, weight, bias):
+        return NotImplemented
+    try:
+        if per_example(training, momentum, eps):
+            raise ValueError("training, momentum and eps must be the same for all examples")
+        if input.dim() < 2:
+            raise ValueError("The input has no dimension for channels")
+        x = make_static(input, 1)
+        tensors = (_channels_second(x), running_mean, running_var, weight, bias)
+        return like(x, F.batch_norm(*tensors, training, momentum, eps).reshape(x._rows.shape))
+    except (TypeError, ValueError, IndexError, RuntimeError) as error:
+        if training is False or isinstance(error, torch.OutOfMemoryError):
+            raise
+        # The fallback would take each example's own statistics, and so give other numbers.
+        raise refusal(
+            f"batch_norm in training pools the positions of all running examples, and cannot "
+            f"here: {str(error).rstrip('.')}. Change its arguments, or use eval() or GroupNorm."
+        ) from error
+
+
+@rule(F.instance_norm)
+def instance_norm(
+    input: MaskedBatch,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Any:
+    if per_example(running_mean, running_var, weight, bias, use_input_stats, momentum, eps):
+        return NotImplemented
+    x = make_static(input, 1)
+    count, channels, *rest = x._sizes()
+    if not np.all(count) or np.any(numel(rest) < 1 + use_input_stats):
+        return NotImplemented
+    stats = [None if t is None else t.clone() for t in (running_mean, running_var)]
+    sample = x._rows.new_zeros(1, int(channels), 2)
+    dtype = F.instance_norm(sample, *stats, weight, bias, use_input_stats, momentum, eps).dtype
+    if not use_input_stats:
+        return batch_norm(x, running_mean, running_var, weight, bias, False, momentum, eps)
+    # The gradient of PyTorch's group_norm fails for a bias without a weight.
+    if running_mean is running_var is None and (weight is not None or bias is None):  # noqa: SIM102
+        if dtype.itemsize >= 4:
+            return group_norm(x, int(channels), weight, bias, eps)
+    dims = list(range(2, x.dim()))
+    centred, centre = _centred(_wide(x), dims)
+    out, variance = _scaled(centred, dims, eps)
+    out = _affine(out, _by_channel(x, weight), _by_channel(x, bias), dtype)
+    positions = np.broadcast_to(numel(rest), x._lanes.count)
+    _track(running_mean, centre, momentum, 1)
+    _track(running_var, variance, momentum, positions / (positions - 1))
+    return out
+
+
+@torch.no_grad()
+def _track(running: Tensor | None, own: MaskedBatch, momentum: float, factors: Any) -> None:
+    """Update a running statistic as the examples would, one after another."""
+    if running is not None:
+        rows, count = mean(own, [0, *range(2, own.dim())])._rows, own._lanes.count
+        shares = factors * momentum * (1.0 - momentum) ** np.arange(count)[::-1]
+        weights = torch.from_numpy(shares).to(rows.dtype).to(rows.device, non_blocking=True)
+        running.copy_(running * (1 - momentum) ** count + (rows * weights[:, None]).sum(0))
+
+
+@rule(F.local_response_norm)
+def local_response_norm(
+    input: MaskedBatch, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
+) -> Any:
+    if per_example(size, alpha, beta, k) or input.dim() < 3:
+        return NotImplemented
+    x = make_static(input, 1)
+    rows = _channels_second(x)
+    shaped = rows.reshape(*rows.shape[:2], 1, math.prod(rows.shape[2:]))
+    # PyTorch pools with another kernel, which takes other dtypes, for more than three dimensions.
+    out = F.local_response_norm(shaped if x.dim() > 3 else shaped[:, :, 0], size, alpha, beta, k)
+    return like(x, out.reshape(x._rows.shape))

@@ -1,0 +1,33 @@
+"""Cases for `test_rules.py`: normalisation. `test_norms.py` has `batch_norm` in training."""
+
+import torch
+from torch import nn
+
+INPUTS = {
+    "signal": lambda make, t, s: make(4, tuple(n + 1 for n in t)),
+    "image": lambda make, t, s: make(4, tuple(n + 1 for n in t), s),
+    "frames": lambda make, t, s: make(t, 4, 3)[0],
+    "grouped": lambda make, t, s: nn.GroupNorm(2, 4),
+    "mean": lambda make, t, s: torch.randn(4).double(),
+    "variance": lambda make, t, s: torch.rand(4).double() + 1,
+}
+
+ANY_LENGTH = """
+F.layer_norm(x, (4,), w[0], w[1]); F.rms_norm(x, (4,)); torch.layer_norm(x, [4], eps=0.1)
+F.batch_norm(x.mT, mean.detach(), variance.detach(), w[0], w[1])
+F.batch_norm(v, mean.detach(), variance.detach(), eps=0.5)
+"""
+
+NOT_EMPTY = """
+F.layer_norm(x, (t, 4)); F.layer_norm(m, (s,)); F.layer_norm(x, x.shape[1:], y[0], y[0].cos())
+F.layer_norm(x, (4,), v[0]); F.rms_norm(m, (t, s)); F.rms_norm(x.mT, [t], y[0, :, 0], 0.1)
+F.layer_norm(w, (4,), v[0]); grouped(signal); grouped(v); F.group_norm(image, 4, w[0], w[1])
+F.group_norm(frames, 1, eps=0.1); F.instance_norm(signal); F.instance_norm(image, bias=w[0])
+F.instance_norm(frames, weight=w[0], bias=w[1]); F.local_response_norm(signal, 3, 0.5)
+F.instance_norm(signal, mean.detach(), variance.detach(), use_input_stats=False)
+F.local_response_norm(image, 2, 0.5, k=2.0)
+"""
+
+NO_RULE = """
+F.batch_norm(signal, None, None, v[0], training=True); F.group_norm(signal, 2, v[0])
+"""
