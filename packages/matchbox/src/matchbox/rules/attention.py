@@ -1,5 +1,6 @@
 """Scaled dot-product attention, with one fused kernel for each group of similar lengths."""
 
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -7,12 +8,96 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from matchbox.layout import index_tensor, same_size
-from matchbox.packing import make_dynamic, shared
-from matchbox.rules.elementwise import expanded
+from matchbox.layout import same_size
+from matchbox.masked import MaskedBatch
+from matchbox.rules import varlen
+from matchbox.rules.contraction import Term, conform, from_end
+from matchbox.rules.elementwise import broadcast_sizes, sizes_of
 from matchbox.rules.padding import Groups
-from matchbox.rules.table import per_example, rule
+from matchbox.rules.table import RULES, per_example, rule
 from matchbox.values import lanes_for
+
+
+class Attention:
+    """The operands of attention, checked and brought to one rank."""
+
+    def __init__(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: bool = False
+    ) -> None:
+        given = [x for x in (q, k, v, mask) if x is not None]
+        if min(x.dim() for x in given[:3]) < 2 + grouped or given[-1].dim() < 2:
+            raise ValueError("An operand has too few dimensions.")
+        self.lanes, rank = lanes_for(given), max(x.dim() for x in (q, k, v))
+        _check_sizes(sizes_of(q), sizes_of(k), sizes_of(v), mask, grouped)
+        outer = from_end(rank - 2)
+        fewer: list[Hashable] = [*outer[:-1], "key heads"] if grouped else outer
+        labels = [*outer, "q", "c"], [*fewer, "k", "c"], [*fewer, "k", "v"], [*outer, "q", "k"]
+        terms: list[Term] = [(_raised(x, rank), own) for x, own in zip(given, labels, strict=False)]
+        tensors, sizes = conform(terms, self.lanes)
+        self.q, self.k, self.v = tensors[:3]
+        self.mask = None if mask is None else tensors[3]
+        self.outer, self.queries, self.keys = [sizes[n] for n in outer], sizes["q"], sizes["k"]
+        self.width, self.out = sizes["c"], [*self.outer, sizes["q"], sizes["v"]]
+        if np.any((self.keys == 0) & (self.queries > 0)):
+            raise ValueError("An example has queries but no keys.")
+        if np.ptp(self.width):
+            raise ValueError("The scale differs between examples.")
+
+    def groups(self) -> Groups:
+        unit = 1 + int(np.max(self.width)) / 32
+        return Groups.of(self.lanes, [*self.outer, self.queries, self.keys], unit, self.q.device)
+
+    def padded(self, groups: Groups, causal: bool) -> Iterator[tuple[Any, ...]]:
+        """Each group's queries, keys, values, a mask that hides the padding, and `is_causal`."""
+        columns: list[Any] = [groups.pad(x, 0) for x in (self.q, self.k, self.v)]
+        nothing = [None] * len(groups.members)
+        # The mask lets a query of padding see the real keys, so that its softmax is finite.
+        mask = self.mask
+        columns.append(nothing if mask is None else groups.pad(mask, mask.dtype == torch.bool))
+        # Under a causal mask, a real query may never look as far as the padding.
+        hidden = causal and np.all(self.queries <= self.keys)
+        columns.append(nothing if hidden else groups.real(_at_least_one(self.keys), self.q.device))
+        for members, q, k, v, mask, real in zip(groups.members, *columns, strict=True):
+            if len(q) != len(members):  # Shared queries still get each example's own dropout.
+                q = q.expand(len(members), *q.shape[1:])
+            if real is None:
+                yield q, k, v, mask, causal
+                continue
+            real = real.view(len(real), *[1] * (q.dim() - 2), -1)
+            if causal:
+                real = real & real.new_ones(q.size(-2), k.size(-2)).tril()
+            yield q, k, v, _restricted(mask, real), False
+
+
+def _check_sizes(q: Any, k: Any, v: Any, mask: Tensor | None, grouped: bool) -> None:
+    """Labels broadcast more freely than attention does."""
+    if not same_size(q[-1], k[-1]) or not same_size(k[-2], v[-2]):
+        raise ValueError("The keys do not fit the queries or the values.")
+    if grouped:
+        if np.ptp(q[-3]) or np.ptp(k[-3]) or not same_size(k[-3], v[-3]) or np.any(k[-3] == 0):
+            raise ValueError("The numbers of heads differ.")
+        k = [*k[:-3], 1, *k[-2:]]
+    if mask is not None:
+        scores = [*broadcast_sizes([q[:-2], k[:-2]]), q[-2], k[-2]]
+        full = broadcast_sizes([scores, sizes_of(mask)])
+        if len(full) != len(scores) or not all(map(same_size, full, scores)):
+            raise ValueError("The mask is larger than the scores.")
+
+
+def _raised(x: Tensor, rank: int) -> Tensor:
+    while x.dim() < rank:
+        x = RULES[torch.unsqueeze](x, 0) if isinstance(x, MaskedBatch) else x.unsqueeze(0)
+    return x
+
+
+def _at_least_one(size: Any) -> Any:
+    return size if isinstance(size, int) else np.maximum(size, 1)
+
+
+def _restricted(mask: Tensor | None, real: Tensor) -> Tensor:
+    if mask is None:
+        return real
+    return mask & real if mask.dtype == torch.bool else mask.where(real, -torch.inf)
 
 
 @rule(F.scaled_dot_product_attention)
@@ -23,57 +108,45 @@ def attention(
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
-    **options: Any,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Any:
-    lanes, rank = lanes_for((query, key, value, attn_mask)), query.dim()
-    if rank < 2 or per_example(dropout_p, is_causal, *options.values()):
+    if per_example(dropout_p, is_causal, scale, enable_gqa):
         return NotImplemented
-    q, k, v = (make_dynamic(shared(x, lanes), [rank - 2]) for x in (query, key, value))
-    if any(x._axes != (rank - 2,) or x.dim() != rank for x in (q, k, v)):
+    # A subclass of mask, such as `CausalBias`, has its own meaning and no values.
+    if attn_mask is not None and (is_causal or type(attn_mask) not in _MASKS):
         return NotImplemented
-    *outer, queries, _ = q._sizes()
-    keys = k._layout.sizes[0]
-    if not k._layout.matches(v._layout) or np.any((keys == 0) & (queries > 0)):
-        return NotImplemented
-    lead = -2 if options.get("enable_gqa") else -1  # Then keys may have fewer heads.
-    if any(x._rows.shape[1:lead] != q._rows.shape[1:lead] for x in (k, v)):
-        return NotImplemented
-    if is_causal and attn_mask is not None:
-        return NotImplemented
-
-    groups = Groups.of(lanes, [*outer, queries, keys], 1 + q._rows.size(-1) / 32, q.device)
-    # Padding repeats a row of the same example, so no other example's values can leak in.
-    qs, ks, vs = (groups.pad(x, None) for x in (q, k, v))
-    masks: list[Any] = [None] * len(qs)
-    if attn_mask is not None:
-        heads = outer if any(s != 1 for s in shared(attn_mask, lanes)._sizes()[:-2]) else None
-        sizes = [*(heads or [1] * len(outer)), queries, keys]
-        masks = groups.pad(expanded(attn_mask, sizes, lanes), attn_mask.dtype == torch.bool)
-    # Under a causal mask, a real query never looks as far as the padding.
-    safe = is_causal and same_size(queries, keys)
-    pieces = []
-    for members, one, two, three, mask in zip(groups.members, qs, ks, vs, masks, strict=True):
-        lengths, causal = np.maximum(keys[members], 1), is_causal
-        if not safe and lengths.min() < two.size(-2):
-            real = np.arange(two.size(-2)) < lengths.reshape(-1, *[1] * rank)
-            if is_causal:
-                real, causal = real & np.tri(one.size(-2), two.size(-2), dtype=np.bool_), False
-            mask = _restricted(mask, index_tensor(real, q.device))
-        shape = one.shape[:-1]
-        if mask is not None and rank > 3:
-            mask = mask.expand(*shape[:-2], *mask.shape[-3:])
-        tensors = [x if x is None else _four_dimensional(x) for x in (one, two, three, mask)]
-        out = F.scaled_dot_product_attention(*tensors, dropout_p, causal, **options)  # type: ignore[arg-type,call-arg]
-        pieces.append(out.view(*shape, out.size(-1)))
-    return groups.unpad(pieces, [*outer, queries, v._rows.size(-1)])
+    task = Attention(query, key, value, attn_mask, enable_gqa)
+    if attn_mask is None and not dropout_p:
+        out = varlen.attend(task.q, task.k, task.v, is_causal, scale)
+        if out is not None:
+            return out
+    groups, pieces = task.groups(), []
+    for q, k, v, mask, causal in task.padded(groups, is_causal):
+        outer = tuple(map(_broadcast, q.shape[:-2], k.shape[:-2], v.shape[:-2]))
+        if enable_gqa:
+            outer = (*outer[:-1], q.size(-3))
+        fewer = (*outer[:-1], k.size(-3)) if enable_gqa else outer
+        if mask is not None and mask.dim() != 4:
+            mask = _for_kernel(mask, (*outer[:-1], mask.size(-3)))
+        q, k, v = _for_kernel(q, outer), _for_kernel(k, fewer), _for_kernel(v, fewer)
+        out = F.scaled_dot_product_attention(
+            q, k, v, mask, dropout_p, causal, scale=scale, enable_gqa=enable_gqa
+        )
+        pieces.append(out.view(*outer, *out.shape[-2:]))
+    return groups.unpad(pieces, task.out)
 
 
-def _restricted(mask: Tensor | None, real: Tensor) -> Tensor:
-    if mask is None:
-        return real
-    return mask & real if mask.dtype == torch.bool else mask.masked_fill(~real, -torch.inf)
+_MASKS = (Tensor, torch.nn.Parameter, MaskedBatch)
 
 
-def _four_dimensional(x: Tensor) -> Tensor:
-    """The only rank that the fused kernels take."""
+def _broadcast(q: int, k: int, v: int) -> int:
+    return q if q != 1 else k if k != 1 else v
+
+
+def _for_kernel(x: Tensor, outer: tuple[int, ...]) -> Tensor:
+    """The fused kernels take four dimensions, and do not broadcast the first two."""
+    if x.shape[:-2] != outer:
+        x = x.expand(*outer, -1, -1)
     return x.unsqueeze(1) if x.dim() == 3 else x.flatten(0, -4)
