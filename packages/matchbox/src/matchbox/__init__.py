@@ -1,9 +1,28 @@
 """Run PyTorch code written for one example on a batch of different-sized ones."""
 
-from matchbox import data, testing
+import importlib
+from types import ModuleType
+
+from matchbox import across, data, helpers, testing  # noqa: F401  Two add methods to batches.
 from matchbox.decorator import batch, source
 from matchbox.errors import BatchError
 from matchbox.masked import MaskedBatch
+from matchbox.packed import PackedBatch
 from matchbox.report import explain
 
-__all__ = ["BatchError", "MaskedBatch", "batch", "data", "explain", "source", "testing"]
+__all__ = [
+    "BatchError",
+    "MaskedBatch",
+    "PackedBatch",
+    "batch",
+    "data",
+    "explain",
+    "source",
+    "testing",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("functional", "test_utils"):  # Only on request, since they extend torch.Tensor.
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from matchbox.field import MaskedBatchField
 from matchbox.lanes import Lanes
 from matchbox.layout import Layout, Size
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.packing import from_flat, like
 from matchbox.values import Engine, PerExample, find
 
-__all__ = ["batches", "collate"]
+__all__ = ["MaskedBatchField", "batches", "collate"]
 
 Move = Callable[[torch.Tensor], torch.Tensor]
 

@@ -2,18 +2,23 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from matchbox import private
+from matchbox import building, printing, private
+from matchbox.building import logical_order as logical_order
+from matchbox.building import stored_order as stored_order
 from matchbox.errors import disagreement, refusal
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.layout import Layout, Size, index_tensor
 from matchbox.number import from_size, shape_of
 from matchbox.values import Engine, PerExampleTensor
+
+if TYPE_CHECKING:
+    from matchbox import across, helpers, packed
 
 
 class MaskedBatch(PerExampleTensor):
@@ -37,9 +42,29 @@ class MaskedBatch(PerExampleTensor):
     _views: Any = None
     _twins: Any = None
 
+    if TYPE_CHECKING:  # See `add_methods`.
+        batch_sum = across.batch_sum
+        batch_mean = across.batch_mean
+        batch_numel = across.batch_numel
+        batch_cat = across.batch_cat
+        batch_select = across.batch_select
+        values: Any
+        offsets: Tensor
+        lengths: Tensor
+        to_padded = packed.to_padded
+        to_packed_sequence = packed.to_packed_sequence
+        to_nested = packed.to_nested
+        batch_zeros = helpers.batch_zeros
+        batch_ones = helpers.batch_ones
+        batch_empty = helpers.batch_empty
+        split_dim = helpers.split_dim
+        join_dims = helpers.join_dims
+        causal_mask = helpers.causal_mask
+        size_as_tensor = helpers.size_as_tensor
+
     def __new__(cls, data: Tensor, mask: Tensor, dims: Sequence[bool]) -> "MaskedBatch":
         Engine.start()
-        return _from_padded(data, mask, tuple(map(bool, dims)))
+        return wrap(*building.unpad(data, mask, tuple(map(bool, dims))))
 
     def __init__(self, data: Tensor, mask: Tensor, dims: Sequence[bool]) -> None:
         pass
@@ -51,7 +76,7 @@ class MaskedBatch(PerExampleTensor):
         """Pack tensors of shape `(1, *sizes)`. By default, `dims` marks the sizes that differ."""
         Engine.start()
         examples = list(examples)
-        axes = _check_examples(examples, dims)
+        axes = building.check_examples(examples, dims)
         with private.unobserved():
             return pack(examples, Lanes.all(len(examples)), axes)
 
@@ -96,31 +121,15 @@ class MaskedBatch(PerExampleTensor):
         return torch.from_numpy(mask).view(lanes.total, *shape[self._skip() :]).to(self.device)
 
     def maxsize(self, dim: int | None = None) -> Any:
-        """The shape of `data`, or its size in one dimension."""
-        shape = torch.Size([self.batch_size, *self._padded_sizes()[self._skip() :]])
-        return shape if dim is None else shape[dim]
-
-    def batch_sum(self) -> Tensor:
-        """The sum of all elements of all examples, as a plain scalar."""
-        return self._across("batch_sum").sum()
-
-    def batch_mean(self, per: str = "example") -> Tensor:
-        """A mean across the batch, as a plain scalar.
-
-        With `per="example"` it is the mean of the examples' own means, so each example counts
-        the same. With `per="element"` each element does, so long examples count more.
-        """
-        rows = self._across("batch_mean")
-        if per == "element":
-            return rows.mean()
-        if per == "example":
-            return self.mean()._rows.mean()  # type: ignore[attr-defined,no-any-return]
-        raise ValueError(f"batch_mean takes per='example' or per='element', not {per!r}.")
+        """The shape of `data`, or the largest size of the examples' `dim`. 0 is the batch."""
+        sizes = self._padded_sizes()
+        shape = torch.Size([self.batch_size, *sizes[self._skip() :]])
+        return shape if dim is None else sizes[dim] if dim > 0 else shape[dim]
 
     def _across(self, name: str) -> Tensor:
         if ACTIVE.get() is not None:
             raise refusal(
-                f"{name}() looks across examples, but code under @matchbox.batch sees only one. "
+                f"{name} looks across examples, but code under @matchbox.batch sees only one. "
                 "Return the batch and call it outside."
             )
         self._lanes.require(Lanes.all(self.batch_size))
@@ -237,27 +246,40 @@ class MaskedBatch(PerExampleTensor):
         return str(self._single(lambda x: format(x, spec))) if spec else repr(self)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        sizes = [
-            str(s) if isinstance(s, int) else f"{s.min()}..{s.max()}" if len(s) else "*"
-            for s in self._sizes()
-        ]
-        device = "" if self.device.type == "cpu" else f", {self.device}"
-        count = self._lanes.count
-        head = f"MaskedBatch({count} examples of shape ({', '.join(sizes)}), {self.dtype}{device}"
-        lines = []
-        for example in wrap(self._rows.detach(), self._layout, self._axes)._unpack()[:4]:
-            example = example.cpu()
-            array = (example.float() if example.dtype == torch.bfloat16 else example).numpy()
-            text = np.array2string(array, threshold=12, edgeitems=2, precision=4, prefix="  ")
-            lines.append(f"\n  {text}")
-        return head + "".join(lines) + ("\n  ...)" if count > 4 else ")")
+        with private.unobserved():
+            return printing.describe(self)
+
+    def pin_memory(self, *args: Any, **kwargs: Any) -> "MaskedBatch":
+        with private.unobserved():
+            rows = self._rows.pin_memory(*args, **kwargs)
+            return self if rows is self._rows else wrap(rows, self._layout, self._axes)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        lanes = self._lanes
-        return _restore, (self._rows, lanes.bits, lanes.total, self._layout.sizes, self._axes)
+        # Only this class, tensors and lists, so allowing the class is enough for `weights_only`.
+        lanes, none = self._lanes, torch.empty(0, dtype=self.dtype, device="cpu")
+        missing = (Lanes.all(lanes.total) - lanes).ids.tolist()
+        sizes = [size.tolist() for size in self._layout.sizes]
+        return MaskedBatch, (none, none, ()), (self._rows, lanes.total, missing, sizes, self._axes)
+
+    def __setstate__(self, state: Any) -> None:
+        self._rows, total, missing, sizes, self._axes = state
+        lanes = Lanes.all(total) - Lanes(sum(1 << lane for lane in missing), total)
+        self._layout = Layout.of(lanes, [np.array(size, np.int64) for size in sizes])
+        self._rank = self._rows.dim() - 1 + len(self._axes)
+
+    def __copy__(self) -> Tensor:
+        """As for a tensor: a new leaf with the same memory and a gradient of its own."""
+        return self.detach().requires_grad_(self.requires_grad)
 
     def __deepcopy__(self, memo: Any) -> "MaskedBatch":
-        return wrap(self._rows.__deepcopy__(memo), self._layout, self._axes)  # type: ignore[no-untyped-call]
+        with private.unobserved():
+            return wrap(self._rows.__deepcopy__(memo), self._layout, self._axes)  # type: ignore[no-untyped-call]
+
+
+def add_methods(*functions: Any) -> None:
+    """Give batches methods that are written in a module above this one."""
+    for function in functions:
+        setattr(MaskedBatch, getattr(function, "fget", function).__name__, function)
 
 
 def _from_rows(name: str) -> property:
@@ -268,6 +290,8 @@ for _name in ("dtype", "device", "layout", "is_cuda", "is_cpu", "is_leaf", "grad
     setattr(MaskedBatch, _name, _from_rows(_name))
 for _name in ("is_floating_point", "is_complex", "element_size", "is_nested", "is_sparse"):
     setattr(MaskedBatch, _name, _from_rows(_name))
+for _name in ("is_meta", "is_pinned", "get_device"):
+    setattr(MaskedBatch, _name, _from_rows(_name))
 MaskedBatch.requires_grad = _from_rows("requires_grad").setter(MaskedBatch.requires_grad_)  # type: ignore[assignment,arg-type]
 
 
@@ -276,21 +300,6 @@ def wrap(rows: Tensor, layout: Layout, axes: tuple[int, ...] = ()) -> MaskedBatc
     batch._rows, batch._layout, batch._axes = rows, layout, axes
     batch._rank = rows.dim() - 1 + len(axes)
     return batch
-
-
-def _restore(rows: Tensor, bits: int, total: int, sizes: Any, axes: Any) -> MaskedBatch:
-    Engine.start()
-    return wrap(rows, Layout.of(Lanes(bits, total), sizes), axes)
-
-
-def stored_order(axes: Sequence[int], rank: int) -> list[int]:
-    """An example's dimensions in the order they are stored: the dynamic ones first."""
-    return [*axes, *(dim for dim in range(rank) if dim not in axes)]
-
-
-def logical_order(axes: Sequence[int], rank: int) -> list[int]:
-    order = stored_order(axes, rank)
-    return [order.index(dim) for dim in range(rank)]
 
 
 def pack(examples: Sequence[Tensor], lanes: Lanes, axes: tuple[int, ...] = ()) -> MaskedBatch:
@@ -306,65 +315,3 @@ def pack(examples: Sequence[Tensor], lanes: Lanes, axes: tuple[int, ...] = ()) -
         order = stored_order(axes, rank)
         rows = torch.cat([x.permute(order).flatten(0, len(axes) - 1) for x in examples])
     return wrap(rows, Layout.of(lanes, [shapes[:, axis].copy() for axis in axes]), axes)
-
-
-def _check_examples(examples: list[Tensor], dims: Sequence[bool] | None) -> tuple[int, ...]:
-    if not examples:
-        raise ValueError("fromlist needs at least one example, to know the dtype and rank.")
-    first = examples[0]
-    for index, x in enumerate(examples):
-        if not isinstance(x, Tensor) or isinstance(x, PerExampleTensor):
-            raise TypeError(f"Example {index} is a {type(x).__name__}; pass plain tensors.")
-        if not x.dim() or x.size(0) != 1:
-            raise ValueError(
-                f"Example {index} has shape {tuple(x.shape)}, but an example has a leading "
-                "dimension of 1. Add it with unsqueeze(0)."
-            )
-        if x.dim() != first.dim() or x.dtype != first.dtype or x.device != first.device:
-            raise ValueError(
-                f"Example {index} is {x.dtype} of rank {x.dim()} on {x.device}, but example 0 is "
-                f"{first.dtype} of rank {first.dim()} on {first.device}. Make them agree."
-            )
-    if dims is None:
-        return ()
-    if len(dims) != first.dim() - 1:
-        raise ValueError(
-            f"dims has {len(dims)} entries, but needs one for each of the {first.dim() - 1} "
-            "dimensions after the leading 1."
-        )
-    for dim, dynamic in enumerate(dims, 1):
-        if not dynamic and len(sizes := {x.size(dim) for x in examples}) > 1:
-            raise ValueError(
-                f"Dimension {dim} has sizes {sorted(sizes)}, but dims calls it static. "
-                f"Set dims[{dim - 1}] to True."
-            )
-    return tuple(dim for dim, dynamic in enumerate(dims, 1) if dynamic)
-
-
-def _from_padded(data: Tensor, mask: Tensor, dims: tuple[bool, ...]) -> MaskedBatch:
-    if any(not isinstance(x, Tensor) or isinstance(x, PerExampleTensor) for x in (data, mask)):
-        raise TypeError("MaskedBatch takes plain tensors. For a list of examples, use fromlist.")
-    if len(dims) != data.dim() - 1:
-        raise ValueError(
-            f"dims has {len(dims)} entries, but data has shape {tuple(data.shape)}. "
-            "Give one bool for each dimension after the batch dimension."
-        )
-    axes = tuple(dim for dim, dynamic in enumerate(dims, 1) if dynamic)
-    expected = tuple(n if dim == 0 or dim in axes else 1 for dim, n in enumerate(data.shape))
-    if mask.shape != expected:
-        raise ValueError(
-            f"For data of shape {tuple(data.shape)} and dims {dims}, the mask must have shape "
-            f"{expected}, not {tuple(mask.shape)}."
-        )
-    real = (mask != 0).cpu().numpy().reshape([expected[dim] for dim in (0, *axes)])
-    inner = range(1, real.ndim)
-    sizes = [real.any(tuple(d for d in inner if d != dim)).sum(1, np.int64) for dim in inner]
-    layout = Layout.of(Lanes.all(len(data)), sizes)
-    where = (layout.owners, *layout.coords)
-    if real.sum() != layout.total or not real[where].all():
-        raise ValueError(
-            "The mask must mark one block for each example, starting at position 0 of every "
-            "dynamic dimension. Move the padding to the end, or use fromlist."
-        )
-    rows = data.unsqueeze(1).permute(0, *(1 + dim for dim in stored_order(axes, data.dim())))
-    return wrap(rows[tuple(index_tensor(i, data.device) for i in where)], layout, axes)

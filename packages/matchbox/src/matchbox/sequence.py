@@ -8,12 +8,12 @@ import torch
 
 from matchbox import private
 from matchbox.errors import disagreement, mark_partial, refusal
+from matchbox.iteration import Entries as Entries
+from matchbox.iteration import Uneven
 from matchbox.lanes import ACTIVE, Ints, Lanes
 from matchbox.number import Number, from_size
 from matchbox.values import PerExample, PerExampleTensor, lanes_for, unpack
 from matchbox.varied import Parts, Varied
-
-Entries = list[tuple[Lanes, Any]]
 
 
 class _Unreadable(PerExampleTensor):
@@ -199,12 +199,17 @@ class Steps(PerExample, list[Any]):
         return bool(self._length())
 
     def __iter__(self) -> Iterator[Any]:
-        # A plain `for` cannot let examples leave, so its counters and sums would be wrong.
-        len(self)
-        return iter([value for _, value in self._aligned(lanes_for(self))])
+        return self._iterate(reverse=False)
 
     def __reversed__(self) -> Iterator[Any]:
-        return reversed(list(iter(self)))  # type: ignore[no-any-return]
+        return self._iterate(reverse=True)
+
+    def _iterate(self, reverse: bool) -> Iterator[Any]:
+        lanes = lanes_for(self)
+        entries = self._aligned(lanes, reverse)
+        if all(part.count == lanes.count for part, _ in entries):
+            return iter([value for _, value in entries])
+        return Uneven(entries, lanes)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return Steps, (self._entries.copy(), self._held)
