@@ -74,6 +74,8 @@ def link_view(
 
 def frozen(value: Any) -> Any:
     """A view's arguments as they are now, so that a later `i += 1` does not move `x[i]`."""
+    if value is None or type(value) is int:
+        return value
     if type(value) is MaskedBatch:
         return wrap(value._rows, value._layout, value._axes)
     if type(value) is Tensor and not value.dim():

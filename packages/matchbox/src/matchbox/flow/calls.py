@@ -45,6 +45,10 @@ _EXACT = {*_CONTAINERS, LocalList, LocalDict, Steps}
 _CHANGE_THEIR_ARGUMENT = {next, setattr, delattr, operator.setitem, operator.delitem}
 _CHANGE_THEIR_ARGUMENT |= {heapq.heappush, heapq.heappop, heapq.heapify, heapq.heapreplace}
 _CHANGE_THEIR_ARGUMENT |= {heapq.heappushpop, bisect.insort_left, bisect.insort_right}
+_WATCHED = (*_GENERATORS, *_CONTAINERS)
+_UNUSUAL = frozenset({type(UNSET), Varied, Number})
+_TORCH_OPS = frozenset({torch.add.__module__, torch.nn.functional.linear.__module__})
+_CHECKPOINT = torch.utils.checkpoint.checkpoint
 _MODULE_CALL = torch.nn.Module.__call__
 _NATIVE = (types.BuiltinFunctionType, np.ufunc)
 
@@ -73,13 +77,39 @@ def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`func(*args, **kwargs)`, as each running example would do it."""
     if aliases.PLAIN.get() is None:  # A generator expression has outlived the call that made it.
         return func(*args, **kwargs)
-    for value in (func, *args, *kwargs.values()):
+    values = (func, *args, *kwargs.values())
+    ordinary = _UNUSUAL.isdisjoint(map(type, values))
+    for value in () if ordinary else values:
         if value is UNSET:
             UNSET.fail()
-        if isinstance(value, Varied) and not _only_stores(func):
+        if type(value) is Varied and not _only_stores(func):
             return by_group(lambda f, a, k: call(f, *a, **k), (func, args, kwargs), value)
-    if isinstance(func, torch.nn.Module) and type(func).__call__ is _MODULE_CALL:
+    kind = type(func)
+    if kind is types.MethodType and type(func.__func__) is types.FunctionType:
+        if not isinstance(func.__self__, _WATCHED):
+            return _call_function(func.__func__, (func.__self__, *args), kwargs)
+    elif kind is types.FunctionType:
+        return _call_function(func, args, kwargs)
+    elif kind is types.BuiltinFunctionType and (
+        issubclass(type(func.__self__), torch.Tensor) or func.__module__ in _TORCH_OPS
+    ):
+        return func(*args, **kwargs) if ordinary else _call_torch(func, args, kwargs)
+    elif kind.__call__ is _MODULE_CALL:
         return _call_module(func, args, kwargs)
+    return _call_other(func, args, kwargs)
+
+
+def _call_function(func: types.FunctionType, args: tuple[Any, ...], kwargs: Any) -> Any:
+    if func is _MODULE_CALL:  # From the `__call__` of a subclass.
+        return _call_module(args[0], args[1:], kwargs)
+    if func is _CHECKPOINT and args:
+        return func(deferred(functools.partial(call, args[0]), active()), *args[1:], **kwargs)
+    if func is torch.is_tensor:
+        return _call_native(func, args, kwargs)
+    return _CONVERT.get()(func)(*args, **kwargs)
+
+
+def _call_other(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if isinstance(func, functools.partial):
         return call(func.func, *func.args, *args, **{**func.keywords, **kwargs})
     if isinstance(func, types.MethodDescriptorType) and args and type(args[0]) in _EXACT:
@@ -91,22 +121,13 @@ def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
         if func.__name__ in _MUTATORS and owners(owner):
             raise shared_change(f"call {func.__name__}() on", owner)
     if isinstance(func, types.MethodType) and isinstance(func.__func__, types.FunctionType):
-        func, args = func.__func__, (owner, *args)
-    if isinstance(func, types.FunctionType):
-        if func is _MODULE_CALL:  # From the `__call__` of a subclass.
-            return _call_module(args[0], args[1:], kwargs)
-        if func is torch.utils.checkpoint.checkpoint and args:
-            return func(deferred(functools.partial(call, args[0]), active()), *args[1:], **kwargs)
-        if func is not torch.is_tensor:
-            return _CONVERT.get()(func)(*args, **kwargs)
-    elif not isinstance(func, (type, *_NATIVE)):
-        method = getattr(type(func), "__call__", None)  # noqa: B004
-        if isinstance(method, types.FunctionType):
-            return _CONVERT.get()(method)(func, *args, **kwargs)
-        return func(*args, **kwargs)
-    if isinstance(owner, torch.Tensor):
-        return _call_torch(func, args, kwargs)
-    return _call_native(func, args, kwargs)
+        return _call_function(func.__func__, (owner, *args), kwargs)
+    if isinstance(func, (type, *_NATIVE)):
+        return _call_native(func, args, kwargs)
+    method = getattr(type(func), "__call__", None)  # noqa: B004
+    if isinstance(method, types.FunctionType):
+        return _call_function(method, (func, *args), kwargs)
+    return func(*args, **kwargs)
 
 
 def _call_module(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

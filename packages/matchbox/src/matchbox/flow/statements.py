@@ -109,11 +109,12 @@ def _list_positions(items: Any, lanes: Lanes) -> Iterator[tuple[Lanes, Any]]:
 class Frame:
     """One call of a rewritten function. `live` is false while every example is parked."""
 
-    __slots__ = ("_caught", "_entry", "_returned", "live")
+    __slots__ = ("_caught", "_entry", "_left", "_returned", "live")
 
     def __init__(self) -> None:
         self.live = True
         self._entry = active()
+        self._left = self._entry.count
         self._returned: list[tuple[Lanes, Any]] = []
         self._caught: BaseException | None = None
 
@@ -169,12 +170,14 @@ class Frame:
         """`return value`. True if no example is left anywhere in the function."""
         if value is UNSET:
             UNSET.fail()
-        self._returned.append((active(), value))
-        self.live = sum(lanes.count for lanes, _ in self._returned) == self._entry.count
+        lanes = active()
+        self._returned.append((lanes, value))
+        self._left -= lanes.count
+        self.live = not self._left
         return self.live
 
     def result(self) -> Any:
-        return merge(self._returned)
+        return self._returned[0][1] if len(self._returned) == 1 else merge(self._returned)
 
     def close(self) -> None:
         ACTIVE.set(self._entry)

@@ -11,7 +11,7 @@ import linecache
 import warnings
 import weakref
 from types import CellType, CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import astor
 import gast
@@ -24,29 +24,39 @@ __all__ = ["Unsupported", "rewritten", "source_of"]
 
 _FLOW_CELL = CellType(flow)
 _NAME = "_mb_function"
-# Equal code objects may come from different files, so those are told apart inside.
-_CACHE: "weakref.WeakKeyDictionary[CodeType, dict[str, CodeType | tuple[str, int]]]"
-_CACHE = weakref.WeakKeyDictionary()
+# By the id of the original code, which is slow to hash and may equal code in another file.
+_CACHE: dict[int, "_Compiled | Unsupported"] = {}
+
+
+class _Compiled(NamedTuple):
+    code: CodeType
+    cells: tuple[int, ...]  # Where each free variable lies in the original's closure; -1 is ours.
 
 
 def rewritten(function: FunctionType) -> FunctionType:
     """The function with its control flow batched. It shares the original's closure."""
-    original = function.__code__
-    known = _CACHE.setdefault(original, {})
-    code = known.get(original.co_filename)
-    if code is None:
-        try:
-            code = _compile(*_rewritten_tree(function), original)
-        except Unsupported as error:
-            code = str(error), error.line
-        known[original.co_filename] = code
-    if isinstance(code, tuple):
-        raise Unsupported(*code)
-    cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
-    closure = tuple(_FLOW_CELL if name == FLOW else cells[name] for name in code.co_freevars)
-    result = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+    known = _CACHE.get(id(function.__code__)) or _rewrite(function)
+    if isinstance(known, Unsupported):
+        raise Unsupported(str(known), known.line)
+    cells = (*(function.__closure__ or ()), _FLOW_CELL)
+    closure = tuple([cells[index] for index in known.cells])
+    result = FunctionType(known.code, function.__globals__, None, function.__defaults__, closure)
     result.__kwdefaults__ = function.__kwdefaults__
     return result
+
+
+def _rewrite(function: FunctionType) -> _Compiled | Unsupported:
+    original = function.__code__
+    known: _Compiled | Unsupported
+    try:
+        code = _compile(*_rewritten_tree(function), original)
+        cells = [-1 if n == FLOW else original.co_freevars.index(n) for n in code.co_freevars]
+        known = _Compiled(code, tuple(cells))
+    except Unsupported as error:
+        known = Unsupported(str(error), error.line)  # Without the traceback, which holds frames.
+    weakref.finalize(original, _CACHE.pop, id(original), None)
+    _CACHE[id(original)] = known
+    return known
 
 
 def source_of(function: FunctionType) -> str:

@@ -33,6 +33,8 @@ from matchbox.rewrite.syntax import (
 )
 
 _JUMPS = (gast.Break, gast.Continue, gast.Return)
+_COMPOUND = (gast.If, gast.For, gast.While, gast.With, gast.Match, gast.Assert, gast.Delete, *TRIES)
+_COMPOUND += (gast.Raise, gast.ListComp)
 _FUNCTION = f"""
 {FRAME} = {FLOW}.Frame()
 try:
@@ -76,12 +78,16 @@ class _Rewriter:
         self._expressions = Expressions()
         nodes = list(walk(function.body))
         self._declared = [n for n in nodes if isinstance(n, (gast.Global, gast.Nonlocal))]
+        # With no paths to join, a function needs no frame, and a call of it costs little.
+        self._straight = not any(isinstance(n, _COMPOUND) for n in nodes)
         self._outer = {name for node in self._declared for name in node.names}
         # Python unbinds these at the end of their handler.
         self._errors = {n.name.id for n in nodes if isinstance(n, gast.ExceptHandler) and n.name}
 
     def function(self) -> list[Node]:
         node = self._function
+        if self._straight:
+            return [*self._declared, *(s for own in node.body for s in self._statement(own))]
         parameters = {n.id for n in walk(node.args) if isinstance(n, gast.Name)}
         unset = sorted(stored(node.body) - parameters - self._outer)
         start = statements(" = ".join([*unset, f"{FLOW}.UNSET"]), node) if unset else []
@@ -146,6 +152,8 @@ class _Rewriter:
         )
 
     def _return(self, node: Node) -> list[Node]:
+        if self._straight:
+            return [self._visit(node)]
         template = f"if {FRAME}.leave({'VALUE' if node.value else None}):\n"
         template += f"    return {FRAME}.result()"
         return statements(template, node, VALUE=node.value and self._visit(node.value))

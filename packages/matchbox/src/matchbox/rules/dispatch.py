@@ -25,13 +25,16 @@ from matchbox.values import Engine, PerExample, find, lanes_for, leaves, narrow
 from matchbox.varied import Varied
 
 _SIMPLE = {Tensor, torch.nn.Parameter, int, float, bool, str, type(None), torch.dtype}
+_CONSTANT = {int, Number}
 _NOT_NESTED = {*_SIMPLE, MaskedBatch, Number}
 _GETITEM, _SETITEM = Tensor.__getitem__, Tensor.__setitem__
 
 
 def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    lanes = lanes_for((args, kwargs))
-    if kwargs or not _NOT_NESTED.issuperset(map(type, args)):
+    lanes = ACTIVE.get()
+    if lanes is None:
+        lanes = lanes_for((args, kwargs))
+    if not _NOT_NESTED.issuperset(map(type, (*args, *kwargs.values()) if kwargs else args)):
         for leaf in leaves((args, kwargs)):
             if isinstance(leaf, Varied):
                 return per_group(lambda c: func(*c[0], **c[1]), (args, kwargs), leaf, lanes)
@@ -65,8 +68,15 @@ def _try_rule(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes) -> tu
     token = ACTIVE.set(lanes)
     try:
         with private.unobserved():
-            own = [arg if type(arg) in _SIMPLE else narrow(arg, lanes) for arg in args]
-            result = rule(*own, **(narrow(kwargs, lanes) if kwargs else kwargs))
+            own = [
+                arg
+                if type(arg) in _SIMPLE or (type(arg) is MaskedBatch and arg._layout.lanes is lanes)
+                else narrow(arg, lanes)
+                for arg in args
+            ]
+            if kwargs and not _SIMPLE.issuperset(map(type, kwargs.values())):
+                kwargs = narrow(kwargs, lanes)
+            result = rule(*own, **kwargs)
     except (BatchError, torch.OutOfMemoryError):
         raise
     except (TypeError, ValueError, IndexError, AttributeError, RuntimeError) as error:
@@ -80,12 +90,14 @@ def _try_rule(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes) -> tu
 
 
 def _link_views(result: Any, func: Any, args: tuple[Any, ...], kwargs: Any) -> None:
-    args, kwargs = (args[0], *aliases.frozen(args[1:])), kwargs and aliases.frozen(kwargs)
+    if kwargs or not _CONSTANT.issuperset(map(type, args[1:])):
+        args, kwargs = (args[0], *aliases.frozen(args[1:])), aliases.frozen(kwargs)
     if isinstance(result, MaskedBatch):
         rows = result._rows
-        if rows.requires_grad and rows is getattr(args[0], "_rows", None):
-            with private.unobserved():  # A node of its own, for hooks, `retain_grad` and `no_grad`.
-                result._rows = rows.view_as(rows)
+        if rows is getattr(args[0], "_rows", None):
+            with private.unobserved():
+                if rows.requires_grad:  # A node of its own, for hooks and `retain_grad`.
+                    result._rows = rows.view_as(rows)
         aliases.link_view(result, func, args, kwargs)
         return
     items = [value for _, value in result._entries] if isinstance(result, Steps) else result
@@ -124,11 +136,11 @@ class PerExampleMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.__name__ == "__get__" and not isinstance(args[0], PerExample):
-            return func(*args)
         for arg in args:
             if type(arg) is MaskedBatch:
                 return dispatch(func, args, kwargs)
+        if func.__name__ == "__get__" and not isinstance(args[0], PerExample):
+            return func(*args)
         lanes, state = ACTIVE.get(), aliases.PLAIN.get()
         if find((args, kwargs)) is not None:
             return dispatch(func, args, kwargs)

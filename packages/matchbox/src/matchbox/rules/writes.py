@@ -1,5 +1,6 @@
 """In-place ops. A write gives a batch new rows, then updates its parent and its views."""
 
+import functools
 import operator
 from typing import Any
 
@@ -32,15 +33,19 @@ def targets(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[An
             return list(leaves(kwargs["out"]))
         if kwargs.get("inplace"):
             return [args[0]]
-    name = getattr(func, "__name__", "")
     if func is F.batch_norm or func is F.instance_norm:
         # A module's statistics are shared on purpose. Those that an example made are its own.
         state = aliases.PLAIN.get()
         stats = [*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")]
         return [x for x in stats if isinstance(x, MaskedBatch) or (state and state.made(x))]
-    if name[-1:] == "_" and (name in _DUNDERS or (name[-2:] != "__" and name not in _NOT_WRITES)):
+    if _writes_by_name(getattr(func, "__name__", "")):
         return list(leaves(args[0] if args else kwargs.get("tensor")))  # nn.init passes tensor=.
     return []
+
+
+@functools.cache
+def _writes_by_name(name: str) -> bool:
+    return name in _DUNDERS or (name[-1:] == "_" and name[-2:] != "__" and name not in _NOT_WRITES)
 
 
 def promote(tensor: Tensor, name: str) -> None:
