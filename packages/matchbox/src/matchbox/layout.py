@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -10,6 +10,18 @@ import torch
 from matchbox.lanes import Ints, Lanes
 
 Size = int | Ints  # One size for all examples, or one for each.
+T = TypeVar("T")
+
+
+def _recall(cache: dict[Any, Any], key: Any, make: Callable[[], T], limit: int) -> T:
+    """Look up or make a value. A loop that makes one a step pushes out only the idle ones."""
+    found: T | None = cache.pop(key, None)
+    if found is None:
+        found = make()
+        if len(cache) >= limit:
+            cache.pop(next(iter(cache)), None)
+    cache[key] = found
+    return found
 
 
 def index_tensor(array: Any, device: torch.device) -> torch.Tensor:
@@ -25,6 +37,11 @@ def same_size(a: Size, b: Size) -> bool:
     if isinstance(a, int) and isinstance(b, int):
         return a == b
     return a is b or bool((np.asarray(a) == b).all())
+
+
+def size_key(size: Size | None) -> Any:
+    """A size as part of a cache's key."""
+    return size.tobytes() if isinstance(size, np.ndarray) else size
 
 
 def spans(starts: Ints, counts: Ints) -> Ints:
@@ -49,12 +66,17 @@ class Layout:
     def of(cls, lanes: Lanes, sizes: Sequence[Ints] = ()) -> "Layout":
         """The layout with these sizes. Equal ones are shared, and so are their index maps."""
         key = tuple(size.tobytes() for size in sizes) if sizes else ()
-        layout: Layout | None = lanes.cache.get(key)
-        if layout is None:
-            if len(lanes.cache) >= 32:  # A loop that grows a tensor makes a layout a step.
-                lanes.cache.clear()
-            layout = lanes.cache[key] = cls(lanes, sizes)
-        return layout
+        return _recall(lanes.cache, key, lambda: cls(lanes, sizes), 32)
+
+    @cached_property
+    def lists(self) -> list[list[int]]:
+        """The sizes as Python numbers."""
+        return [size.tolist() for size in self.sizes]
+
+    @cached_property
+    def ranges(self) -> list[tuple[int, int]]:
+        """The least and the greatest size of each dynamic dimension."""
+        return [(min(sizes, default=0), max(sizes, default=0)) for sizes in self.lists]
 
     @cached_property
     def counts(self) -> Ints:
@@ -80,17 +102,17 @@ class Layout:
     @cached_property
     def coords(self) -> list[Ints]:
         """The position of each row along each dynamic dimension."""
-        rest = np.arange(self.total) - self.starts[self.owners]
+        rest = np.arange(self.total) - np.repeat(self.starts, self.counts)
         coords = []
         for size in self.sizes[:0:-1]:
-            rest, coord = np.divmod(rest, size[self.owners])
+            rest, coord = np.divmod(rest, np.repeat(size, self.counts))
             coords.append(coord)
         return [rest, *coords[::-1]] if self.sizes else []
 
     def locate(self, owners: Ints, coords: Sequence[Size]) -> Ints:
         """The rows at the given examples and positions."""
-        offset: Size = 0
-        for size, coord in zip(self.sizes, coords, strict=True):
+        offset: Size = coords[0] if self.sizes else 0
+        for size, coord in zip(self.sizes[1:], coords[1:], strict=True):
             offset = offset * size[owners] + coord
         return self.starts[owners] + offset
 
@@ -100,14 +122,13 @@ class Layout:
             len(self.sizes) == len(other.sizes) and all(map(same_size, self.sizes, other.sizes))
         )
 
+    def memo(self, key: Any, make: Callable[[], T]) -> T:
+        """A cached value that depends only on these sizes and the key."""
+        return _recall(self.cache, key, make, 48)
+
     def index(self, key: Any, device: torch.device, make: Callable[[], Any]) -> torch.Tensor:
         """A cached index map."""
-        found: torch.Tensor | None = self.cache.get((key, device))
-        if found is None:
-            if len(self.cache) >= 32:
-                self.cache.clear()
-            found = self.cache[key, device] = index_tensor(make(), device)
-        return found
+        return self.memo((key, device), lambda: index_tensor(make(), device))
 
     def rows_of(self, lanes: Lanes) -> Ints:
         """The rows that belong to some of the examples."""

@@ -1,6 +1,7 @@
 """Moving packed rows about: the few primitives that rules and merges are built from."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 from matchbox.lanes import Ints, Lanes
 from matchbox.layout import Layout, Size, index_tensor
 from matchbox.masked import MaskedBatch, wrap
+from matchbox.values import PerExample
 
 
 def like(x: MaskedBatch, rows: Tensor) -> MaskedBatch:
@@ -19,6 +21,8 @@ def shared(tensor: Tensor, lanes: Lanes) -> MaskedBatch:
     """A tensor as a batch; a plain one becomes every example's value, without a copy."""
     if isinstance(tensor, MaskedBatch):
         return tensor
+    if isinstance(tensor, PerExample):
+        raise TypeError("A per-example number is not a tensor.")
     return wrap(tensor.expand(lanes.count, *tensor.shape), Layout.of(lanes))
 
 
@@ -30,7 +34,7 @@ def normal_dim(dim: int, rank: int) -> int:
 
 def row_dim(x: MaskedBatch, dim: int) -> int:
     """Where a static dimension of the example lies in the rows."""
-    return 1 + dim - sum(axis < dim for axis in x._axes)
+    return 1 + dim - bisect_left(x._axes, dim)
 
 
 def split_sizes(sizes: Sequence[Size], lanes: Lanes) -> tuple[Layout, tuple[int, ...], list[int]]:
@@ -51,6 +55,9 @@ def reorder(rows: Tensor, layout: Layout, order: Sequence[int]) -> tuple[Tensor,
     if list(order) == sorted(order):
         return rows, layout
     out = Layout.of(layout.lanes, [layout.sizes[i] for i in order])
+    moved = [i for i in order if layout.ranges[i][1] > 1]
+    if moved == sorted(moved):
+        return rows, out
     index = layout.index(
         ("reorder", *order),
         rows.device,
@@ -78,22 +85,30 @@ def make_static(x: MaskedBatch, dim: int) -> MaskedBatch:
     if dim not in x._axes:
         return x
     which = x._axes.index(dim)
-    size = x._layout.sizes[which]
-    if (size != size[0]).any():
+    size, greatest = x._layout.ranges[which]
+    if size != greatest:
         raise ValueError(f"The size of dimension {dim} differs between examples.")
     others = [i for i in range(len(x._axes)) if i != which]
     rows, layout = reorder(x._rows, x._layout, [*others, which])
     layout = Layout.of(x._lanes, layout.sizes[:-1])
-    rows = rows.unflatten(0, (layout.total, int(size[0])))  # type: ignore[no-untyped-call]
+    rows = rows.unflatten(0, (layout.total, size))  # type: ignore[no-untyped-call]
     return wrap(rows.movedim(1, row_dim(x, dim)), layout, tuple(x._axes[i] for i in others))
 
 
 def store_as(x: MaskedBatch, axes: Sequence[int]) -> MaskedBatch:
     """The same examples, stored with exactly these dynamic dimensions."""
-    for axis in x._axes:
+    for axis in reversed(x._axes):  # The last one becomes static without a gather.
         if axis not in axes:
             x = make_static(x, axis)
     return make_dynamic(x, axes)
+
+
+def conform(batches: Sequence[MaskedBatch], also: Sequence[int] = ()) -> list[MaskedBatch]:
+    """Store batches of one rank with the same dynamic dimensions, `also` among them."""
+    if len({x._rank for x in batches}) != 1:
+        raise ValueError("The ranks differ.")
+    axes = sorted({*also, *(axis for x in batches for axis in x._axes)})
+    return [make_dynamic(x, axes) for x in batches]
 
 
 def _interleaved(sizes: Sequence[Size]) -> list[int]:
@@ -107,13 +122,18 @@ def flat_values(x: MaskedBatch) -> Tensor:
     return make_dynamic(x, _interleaved(x._sizes()))._rows.reshape(-1)
 
 
+def flat_layout(x: MaskedBatch) -> Layout:
+    """The layout of `flat_values`."""
+    return Layout.of(x._lanes, [x._layout.counts * math.prod(x._rows.shape[1:])])
+
+
 def from_flat(values: Tensor, sizes: Sequence[Size], lanes: Lanes) -> MaskedBatch:
     """The inverse of `flat_values`, for examples of any sizes."""
     moved = _interleaved(sizes)
     stored = [np.full(lanes.count, s) if dim in moved else s for dim, s in enumerate(sizes)]
     layout, axes, static = split_sizes(stored, lanes)
     x = wrap(values.view(layout.total, *static), layout, axes)
-    for dim in moved:
+    for dim in reversed(moved):
         x = make_static(x, dim)
     return x
 

@@ -1,180 +1,158 @@
-"""Slices, positions and look-ups, each relative to the example's own sizes."""
+"""Reading and assigning by position, slice, tensor or mask, relative to the example's sizes."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from matchbox.layout import Size, index_tensor
+from matchbox.layout import Layout, Size, index_tensor, same_size
 from matchbox.masked import MaskedBatch, wrap
-from matchbox.number import Number, as_size
-from matchbox.packing import like, normal_dim, row_dim, shared, split_sizes, take
-from matchbox.rules.elementwise import broadcast, expanded
-from matchbox.rules.shapes import unsqueeze, without
+from matchbox.number import Number
+from matchbox.packing import like, normal_dim, shared
+from matchbox.rules.elementwise import sizes_of
+from matchbox.rules.keys import (
+    INTEGERS,
+    check_mask,
+    coordinates,
+    host_size,
+    is_basic,
+    is_mask,
+    items_of,
+    position,
+    selected,
+    sliced,
+    tidy,
+)
+from matchbox.rules.selections import WHOLE, Run, along, fitted
+from matchbox.rules.spellings import spelled
 from matchbox.rules.table import rule
-from matchbox.rules.writes import positions_in, scatter
 from matchbox.values import lanes_for
+
+__all__ = ["as_value", "assign", "getitem", "is_basic", "narrow", "nonzero", "select", "strided"]
 
 
 def strided(x: MaskedBatch, dim: int, start: Size, count: Size | None, step: int = 1) -> Any:
     """`count` positions along `dim`, or with `None` just `start`, dropping the dimension."""
-    static = dim not in x._axes
-    if static and isinstance(start, int) and step > 0:
-        if count is None:
-            return without(x, x._rows.select(row_dim(x, dim), start), [dim])
-        if isinstance(count, int):
-            cut = slice(start, start + count * step, step)
-            return like(x, x._rows[(slice(None),) * row_dim(x, dim) + (cut,)])
-    sizes = x._sizes()
-    if count is None:
-        del sizes[dim]
-    else:
-        sizes[dim] = np.full(x._lanes.count, count)
-    layout, axes, _ = split_sizes(sizes, x._lanes)
-    owners = layout.owners
-    kept = [axis + (count is None and axis >= dim) for axis in axes]
-    coords: dict[int, Any] = dict(zip(kept, layout.coords, strict=True))
-    coords[dim] = coords.get(dim, 0) * step + np.broadcast_to(start, x._lanes.count)[owners]
-    index = x._layout.locate(owners, [coords[axis] for axis in x._axes])
-    if not static:
-        return wrap(take(x._rows, index), layout, axes)
-    rows = x._rows.movedim(row_dim(x, dim), 1)
-    return wrap(rows[tuple(index_tensor(i, x.device) for i in (index, coords[dim]))], layout, axes)
+    return along(x, {dim: Run(start, count, step)}, x._lanes).read(x)
 
 
-def _position(index: Any) -> Size:
-    if isinstance(index, Tensor) and not isinstance(index, Number):
-        if index.dim() or index.dtype not in (torch.int64, torch.int32):
-            raise TypeError("Indexing by this tensor has no rule.")
-        if isinstance(index, MaskedBatch):
-            return index._rows.cpu().numpy().astype(np.int64)
-        return int(index)
-    return as_size(index)
-
-
-def _tidy(size: Any) -> Size:
-    return size if np.ndim(size) else int(size)
-
-
-@rule("select", view=True)
+@spelled("select", view=True)
 def select(x: Tensor, dim: int, index: Any) -> Any:
-    x = shared(x, lanes_for(x))
     dim = normal_dim(dim, x.dim())
-    size, index = x._sizes()[dim], _position(index)
-    if np.any(index < -size) or np.any(index >= size):
-        raise IndexError("An index is out of range.")
-    return strided(x, dim, _tidy(index + size * (index < 0)), None)
+    return along(x, {dim: position(index, sizes_of(x)[dim], x.device)}, lanes_for(x)).read(x)
 
 
-def _slice(x: MaskedBatch, dim: int, cut: slice) -> Any:
-    step = 1 if cut.step is None else as_size(cut.step)
-    if not isinstance(step, int) or step < 1:
-        raise ValueError("The step must be one positive number.")
-    if cut.start is None and cut.stop is None and step == 1:
-        return x
-    size = x._sizes()[dim]
-
-    def bound(given: Any, default: Size) -> Size:
-        if given is None:
-            return default
-        given = _position(given)
-        return _tidy(np.minimum(np.maximum(given + size * (given < 0), 0), size))
-
-    start, stop = bound(cut.start, 0), bound(cut.stop, size)
-    return strided(x, dim, start, _tidy(np.maximum(-((start - stop) // step), 0)), step)
-
-
-def is_basic(key: Any) -> bool:
-    """Whether indexing with this key gives a view."""
-    items = key if isinstance(key, tuple) else (key,)
-    return not any(isinstance(k, list) or (isinstance(k, Tensor) and k.dim()) for k in items)
+@spelled("narrow", view=True)
+def narrow(x: Tensor, dim: int, start: Any, length: Any) -> Any:
+    dim = normal_dim(dim, x.dim())
+    size, start, length = sizes_of(x)[dim], host_size(start), host_size(length)
+    start = tidy(start + size * (start < 0))
+    if np.any((start < 0) | (length < 0) | (start + length > size)):
+        return NotImplemented
+    return along(x, {dim: Run(start, length)}, lanes_for(x)).read(x)
 
 
 @rule(Tensor.__getitem__, view=True)
 def getitem(x: Tensor, key: Any) -> Any:
-    if isinstance(key, MaskedBatch) and not isinstance(x, MaskedBatch) and key.dim():
-        return (
-            like(key, x[key._rows]) if key.dtype in (torch.int64, torch.int32) else NotImplemented
-        )
-    out = shared(x, lanes_for(x))
-    items = key if isinstance(key, tuple) else (key,)
-    spare = out.dim() - sum(item is not None and item is not ... for item in items)
-    if spare < 0 or sum(item is ... for item in items) > 1:
+    if isinstance(x, MaskedBatch):
+        return selected(x, key, x._layout.lanes).read(x)
+    if isinstance(x, Number):
         return NotImplemented
-    dim = 0
-    for item in items:
-        if item is ...:
-            dim += spare
-        elif item is None:
-            out, dim = unsqueeze(out, dim), dim + 1
-        elif isinstance(item, slice):
-            out, dim = _slice(out, dim, item), dim + 1
-        else:
-            out = select(out, dim, item)
-    return like(out, out._rows) if out is x else out
+    if isinstance(key, MaskedBatch) and key.dtype in INTEGERS:
+        return like(key, x[key._rows])
+    return selected(x, key, lanes_for(key)).read(x)
+
+
+def as_value(value: Any, x: Tensor) -> Tensor:
+    """What is written to `x`, as a tensor. A number must fit the dtype of `x`."""
+    if not isinstance(value, Tensor):
+        return torch.scalar_tensor(value, dtype=x.dtype, device=x.device)
+    if not isinstance(value, Number):
+        return value
+    numbers = np.array(value._numbers)
+    finite = numbers[np.isfinite(numbers)] if x.is_floating_point() else numbers
+    for extreme in (finite.min(initial=0), finite.max(initial=0)):
+        torch.scalar_tensor(extreme.item(), dtype=x.dtype)  # Raises if it overflows.
+    return wrap(index_tensor(numbers, x.device).to(x.dtype), Layout.of(value._lanes))
 
 
 @rule(Tensor.__setitem__)
 def assign(x: MaskedBatch, key: Any, value: Any) -> Any:
     """What `x` is after `x[key] = value`."""
-    if isinstance(value, Number) or not is_basic(key):
-        return NotImplemented
-    positions = getitem(positions_in(x), key)
-    if not isinstance(value, Tensor):
-        value = torch.full((), value, dtype=x.dtype, device=x.device)
-    while value.dim() > positions.dim():  # Assignment ignores extra leading ones.
-        positions = unsqueeze(positions, 0)
-    new = expanded(value, positions._sizes(), x._lanes)
-    return scatter(x, positions, like(new, new._rows.to(x.dtype)))
+    value = as_value(value, x)
+    if not is_basic(key):
+        if value.dtype != x.dtype or (value.device != x.device and value.dim()):
+            return NotImplemented
+        if (filled := _fill(x, items_of(key, x.dim(), x._lanes), value)) is not None:
+            return filled
+    return selected(x, key, x._lanes).written(x, value)
 
 
-@rule("narrow", view=True)
-def narrow(x: Tensor, dim: int, start: Any, length: Any) -> Any:
+def _fill(x: MaskedBatch, items: list[Any], value: Tensor) -> MaskedBatch | None:
+    """Assign through one mask without counting its entries, if they all get the same value."""
+    masks = [at for at, item in enumerate(items) if is_mask(item)]
+    others = [item for item in items if not is_mask(item)]
+    if len(masks) != 1 or not all(type(i) is int or type(i) is slice for i in others):
+        return None
+    (at,), mask = masks, items[masks[0]]
+    after = sum(type(item) is slice for item in items[at:])
+    if value.dim() > after or mask.device != x.device:
+        return None
+    selection = selected(x, (*items[:at], *[WHOLE] * mask.dim(), *items[at + 1 :]), x._lanes)
+    old, sizes = selection.read(x), selection.sizes
+    check_mask(mask, sizes[len(sizes) - after - mask.dim() :])
+    mask = shared(mask, x._lanes) if not isinstance(mask, MaskedBatch) and not mask.dim() else mask
+    if after:
+        mask = selected(mask, (..., *[None] * after), x._lanes).read(mask)
+    flags, new = (fitted(t, sizes, old._layout, old._axes) for t in (mask, value))
+    new = like(old, torch.where(flags, new.to(x.device), old._rows))
+    return selection.written(x, new) if selection.basic or selection.indices else new
+
+
+@spelled("index_put")
+def index_put(
+    x: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
+) -> Any:
     x = shared(x, lanes_for(x))
+    if not indices or any(
+        type(t) is Number or not isinstance(t, Tensor) for t in (*indices, values)
+    ):
+        return NotImplemented
+    if values.dtype != x.dtype:
+        return NotImplemented
+    selection = selected(x, tuple(indices), x._lanes)
+    if values.dim() > len(selection.sizes) or (accumulate and not selection.indices):
+        return NotImplemented
+    return selection.written(x, values, accumulate)
+
+
+def _replace(x: Tensor, src: Tensor, dim: int, entry: Any) -> Any:
+    x = shared(x, lanes_for(x))
+    selection = along(x, {dim: entry}, x._lanes)
+    if src.dim() != len(selection.sizes) or not all(map(same_size, sizes_of(src), selection.sizes)):
+        return NotImplemented
+    return selection.written(x, shared(src, x._lanes))
+
+
+@spelled("slice_scatter")
+def slice_scatter(
+    x: Tensor, src: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+) -> Any:
     dim = normal_dim(dim, x.dim())
-    size, start, length = x._sizes()[dim], _position(start), as_size(length)
-    start = start + size * (start < 0)
-    if np.any(start < 0) or np.any(length < 0) or np.any(start + length > size):
-        return NotImplemented
-    return strided(x, dim, start, length)
+    return _replace(x, src, dim, sliced(slice(start, end, step), sizes_of(x)[dim]))
 
 
-@rule("flip")
-def flip(x: MaskedBatch, *given: Any, dims: Any = None) -> Any:
-    dims = dims if dims is not None else given if isinstance(given[0], int) else given[0]
-    dims = [normal_dim(dim, x.dim()) for dim in dims]
-    if len(set(dims)) != len(dims):
-        return NotImplemented
-    x = like(x, x._rows.flip([row_dim(x, dim) for dim in dims if dim not in x._axes]))
-    for dim in set(dims) & set(x._axes):
-        x = strided(x, dim, x._sizes()[dim] - 1, x._sizes()[dim], -1)
-    return x
-
-
-@rule("gather")
-def gather(x: MaskedBatch, dim: int, index: MaskedBatch) -> Any:
+@spelled("select_scatter")
+def select_scatter(x: Tensor, src: Tensor, dim: int, index: Any) -> Any:
     dim = normal_dim(dim, x.dim())
-    if dim in x._axes or x._axes != index._axes or not x._layout.matches(index._layout):
-        return NotImplemented
-    return like(x, x._rows.gather(row_dim(x, dim), index._rows))
+    return _replace(x, src, dim, position(index, sizes_of(x)[dim], x.device))
 
 
-@rule("tril triu", generic=True)
-def triangle(op: Any, x: MaskedBatch, diagonal: int = 0) -> Any:
-    def positions(size: Size) -> Tensor:
-        if isinstance(size, int):
-            return torch.arange(size, device=x.device)
-        layout, axes, _ = split_sizes([size], x._lanes)
-        return wrap(index_tensor(layout.coords[0], x.device), layout, axes)
-
-    down, across = (shared(positions(size), x._lanes) for size in x._sizes()[-2:])
-    if type(diagonal) is not int:
-        return NotImplemented
-    outside = torch.gt if op.__name__ == "tril" else torch.lt
-    return broadcast(
-        lambda x, i, j: x.masked_fill(outside(j - i, diagonal), 0),
-        (x, unsqueeze(down, 1), across),
-        {},
-        first=2,
-    )
+@spelled("nonzero argwhere")
+def nonzero(x: MaskedBatch, *, as_tuple: bool = False) -> Any:
+    found: list[Any] = coordinates(x, x._rows.device)
+    if as_tuple:
+        return tuple(found)
+    return like(found[0], torch.stack([index._rows for index in found], 1)[:, : x.dim()])

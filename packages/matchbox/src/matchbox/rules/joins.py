@@ -1,4 +1,4 @@
-"""Taking tensors apart along a dimension, and putting them together."""
+"""Putting tensors together."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,116 +7,115 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from matchbox.lanes import Lanes
-from matchbox.layout import Layout, same_size, spans
+from matchbox.lanes import Ints, Lanes
+from matchbox.layout import Layout, index_tensor, same_size
 from matchbox.masked import MaskedBatch, wrap
-from matchbox.number import Number
-from matchbox.packing import like, make_dynamic, normal_dim, reorder, row_dim, shared, take
-from matchbox.rules.shapes import unsqueeze, without
-from matchbox.rules.table import rule
+from matchbox.packing import conform, like, normal_dim, row_dim, shared, take
+from matchbox.rules.shapes import at_least, unsqueeze
+from matchbox.rules.spellings import spelled
 from matchbox.sequence import Steps
-from matchbox.values import find, lanes_for
+from matchbox.values import lanes_for
 
 
-@rule("unbind", view=True)
-def unbind(x: MaskedBatch, dim: int = 0) -> Any:
-    dim = normal_dim(dim, x.dim())
-    if dim not in x._axes:
-        return tuple(without(x, rows, [dim]) for rows in x._rows.unbind(row_dim(x, dim)))
-    which = x._axes.index(dim)
-    lengths, positions = x._layout.sizes[which], x._layout.coords[which]
-    others = [size for i, size in enumerate(x._layout.sizes) if i != which]
-    axes = tuple(axis - (axis > dim) for axis in x._axes if axis != dim)
-    # One gather into time order and one split, so the backward pass is one join and one scatter.
-    counts = np.bincount(positions, minlength=lengths.max(initial=0)).tolist()
-    pieces = take(x._rows, positions.argsort(kind="stable")).split_with_sizes(counts)
-    ends = {0, *lengths.tolist()}
-    entries = []
-    for step, rows in enumerate(pieces):
-        if step in ends:
-            alive = lengths > step
-            layout = Layout.of(x._lanes.where(alive), [size[alive] for size in others])
-        entries.append((layout.lanes, wrap(rows, layout, axes)))
-    if all(lanes is x._lanes for lanes, _ in entries):
-        return tuple(step for _, step in entries)
-    return Steps(entries, x._lanes)._as(tuple)
+def _batches(tensors: Sequence[Tensor], lanes: Lanes) -> list[MaskedBatch]:
+    """The items as batches. One of a `Steps` holds only the examples that have it."""
+    entries = tensors._entries if isinstance(tensors, Steps) else [(lanes, x) for x in tensors]
+    return [shared(x, part)._narrow(part) for part, x in entries]
 
 
-@rule("chunk split", view=True, generic=True)
-def split(op: Any, x: MaskedBatch, parts: Any, dim: int = 0) -> Any:
-    dim = normal_dim(dim, x.dim())
-    if dim in x._axes or find(parts) is not None:
-        return NotImplemented
-    return tuple(like(x, rows) for rows in op(x._rows, parts, row_dim(x, dim)))
-
-
-def _conform(batches: list[MaskedBatch], also: Sequence[int] = ()) -> list[MaskedBatch]:
-    """Store batches of one rank with the same dynamic dimensions."""
-    if len({x.dim() for x in batches}) != 1:
-        raise ValueError("The ranks differ.")
-    axes = sorted({*also, *(axis for x in batches for axis in x._axes)})
-    return [make_dynamic(x, axes) for x in batches]
-
-
-def _batch(x: Tensor, lanes: Lanes) -> MaskedBatch:
-    if isinstance(x, Number) or not isinstance(x, Tensor):
-        raise TypeError("An item is not a tensor of one rank and dtype for all examples.")
-    return shared(x, lanes)._narrow(lanes)
-
-
-@rule(torch.cat, torch.concat, torch.concatenate)
+@spelled(torch.cat, torch.concat, torch.concatenate)
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     lanes = lanes_for(tensors)
-    entries = tensors._entries if isinstance(tensors, Steps) else [(lanes, x) for x in tensors]
-    batches = [_batch(x, part) for part, x in entries]
-    dim = normal_dim(dim, batches[0].dim())
-    if isinstance(tensors, Steps) or any(dim in x._axes for x in batches):
-        return _join(_conform(batches, [dim]), dim, lanes)
-    first, *rest = batches = _conform(batches)
+    return _cat(_batches(tensors, lanes), dim, lanes)
+
+
+def _cat(batches: list[MaskedBatch], dim: int, lanes: Lanes) -> Any:
+    rank = max(x._rank for x in batches)
+    dim = normal_dim(dim, rank)
+    # An item of shape (0,) joins any rank, and counts only towards the dtype.
+    empty = [x._rows.flatten() for x in batches if x._rank == 1 < rank and not x._rows.numel()]
+    if empty:
+        batches = [x for x in batches if x._rank != 1 or x._rows.numel()]
+    if any(dim in x._axes or x._layout.lanes.count != lanes.count for x in batches):
+        first, *_ = batches = conform(batches, [dim])
+        layouts, device = tuple(x._layout for x in batches), first._rows.device
+        which = first._axes.index(dim)
+
+        def plan() -> tuple[Layout, Tensor]:
+            layout, index = _joined(layouts, which, lanes)
+            return layout, index_tensor(index, device)
+
+        # The key keeps the other layouts alive, so it is the first that holds it: the oldest.
+        layout, index = first._layout.memo(("cat", layouts, which, lanes, device), plan)
+        rows = torch.cat([x._rows for x in batches] + empty)
+        return wrap(rows.index_select(0, index), layout, first._axes)
+    first, *rest = batches = conform(batches)
     if not all(x._layout.matches(first._layout) for x in rest):
         return NotImplemented
-    return like(first, torch.cat([x._rows for x in batches], row_dim(first, dim)))
+    return like(first, torch.cat([x._rows for x in batches] + empty, row_dim(first, dim)))
 
 
-@rule(torch.stack)
+def _joined(parts: Sequence[Layout], which: int, lanes: Lanes) -> tuple[Layout, Ints]:
+    """The layout of parts joined along a dynamic dimension, and where its rows come from."""
+    sizes = np.zeros((len(parts[0].sizes), lanes.count), np.int64)
+    seen = np.zeros(lanes.count, np.bool_)
+    places = []
+    for part in parts:
+        own = lanes.positions(part.lanes)
+        coords = list(part.coords)
+        coords[which] = coords[which] + sizes[which, own][part.owners]
+        places.append((own[part.owners], *coords))
+        for dim, size in enumerate(part.sizes):
+            if dim == which:
+                sizes[dim, own] += size
+            elif same_size(sizes[dim, own][seen[own]], size[seen[own]]):
+                sizes[dim, own] = size
+            else:
+                raise ValueError("The sizes differ in another dimension.")
+        seen[own] = True
+    if not seen.all():
+        raise ValueError("An example has nothing to join.")
+    layout = Layout.of(lanes, list(sizes))
+    owners, *coords = map(np.concatenate, zip(*places, strict=True))
+    index = np.empty(layout.total, np.int64)
+    index[layout.locate(owners, coords)] = np.arange(layout.total)
+    return layout, index
+
+
+@spelled(torch.stack)
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     lanes = lanes_for(tensors)
+    first, *_ = batches = _batches(tensors, lanes)
+    dim = normal_dim(dim, first._rank + 1)
+    if any(x._rank != first._rank for x in batches):
+        return NotImplemented
     if not isinstance(tensors, Steps):
-        return cat([unsqueeze(_batch(x, lanes), dim) for x in tensors], dim)
-    batches = [_batch(x, part) for part, x in tensors._entries]
+        first, *rest = batches = conform(batches)
+        if not all(x._layout.matches(first._layout) for x in rest):
+            return NotImplemented
+        rows = torch.stack([x._rows for x in batches], row_dim(first, dim))
+        return wrap(rows, first._layout, tuple(axis + (axis >= dim) for axis in first._axes))
     if any(x._axes for x in batches):
-        return cat(Steps([(x._lanes, unsqueeze(x, dim)) for x in batches], lanes), dim)
+        return _cat([unsqueeze(x, dim) for x in batches], dim, lanes)
     # The usual end of a recurrent loop: each step has one row for each example still running.
     owners = np.concatenate([x._lanes.ids for x in batches])
     lengths = np.bincount(owners, minlength=lanes.total)[lanes.ids]
     if not lengths.all():
         return NotImplemented
     rows = take(torch.cat([x._rows for x in batches]), owners.argsort(kind="stable"))
-    return wrap(rows, Layout.of(lanes, [lengths]), (normal_dim(dim, rows.dim()),))
+    return wrap(rows, Layout.of(lanes, [lengths]), (dim,))
 
 
-def _join(batches: list[MaskedBatch], dim: int, lanes: Lanes) -> Any:
-    """Concatenate along a dynamic dimension. A batch may hold only some of `lanes`."""
-    axes = batches[0]._axes
-    which = axes.index(dim)
-    order = [which, *(i for i in range(len(axes)) if i != which)]
-    # With `dim` stored first, joining examples is joining their rows.
-    parts = [reorder(x._rows, x._layout, order) for x in batches]
-    sizes = np.zeros((len(axes), lanes.total), np.int64)
-    seen = np.zeros(lanes.total, np.bool_)
-    for _, layout in parts:
-        ids = layout.lanes.ids
-        sizes[0, ids] += layout.sizes[0]
-        for known, size in zip(sizes[1:], layout.sizes[1:], strict=True):
-            if not same_size(known[ids][seen[ids]], size[seen[ids]]):
-                return NotImplemented
-            known[ids] = size
-        seen[ids] = True
-    if not seen[lanes.ids].all():
+@spelled(
+    torch.hstack, torch.vstack, torch.row_stack, torch.dstack, torch.column_stack, generic=True
+)
+def stack_by_name(op: Any, tensors: Sequence[Tensor]) -> Any:
+    lanes, name = lanes_for(tensors), op.__name__
+    batches = _batches(tensors, lanes)
+    if name == "column_stack":
+        batches = [unsqueeze(at_least(x, 1), 1) if x._rank < 2 else x for x in batches]
+    rank, dim = {"hstack": (1, 1), "column_stack": (2, 1), "dstack": (3, 2)}.get(name, (2, 0))
+    batches = [at_least(x, rank) for x in batches]
+    if isinstance(tensors, Steps) and len({x._rank for x in batches}) > 1:
         return NotImplemented
-    counts = np.concatenate([layout.counts for _, layout in parts])
-    blocks = np.concatenate([layout.lanes.ids for _, layout in parts]).argsort(kind="stable")
-    index = spans((counts.cumsum() - counts)[blocks], counts[blocks])
-    rows = take(torch.cat([rows for rows, _ in parts]), index)
-    layout = Layout.of(lanes, [size[lanes.ids] for size in sizes])
-    return wrap(*reorder(rows, layout, np.argsort(order).tolist()), axes)
+    return _cat(batches, min(dim, batches[0]._rank - 1), lanes)

@@ -1,14 +1,17 @@
 """Ops that rearrange dimensions. Most only change which dimensions are marked dynamic."""
 
+import math
 from collections.abc import Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from matchbox.layout import Size, same_size
 from matchbox.masked import MaskedBatch, wrap
-from matchbox.number import as_size
+from matchbox.number import Number, as_size, from_size
 from matchbox.packing import (
     flat_values,
     from_flat,
@@ -19,57 +22,83 @@ from matchbox.packing import (
     reorder,
     row_dim,
     shared,
+    store_as,
 )
-from matchbox.rules.elementwise import expanded, sizes_of
-from matchbox.rules.table import rule, unwrap
-from matchbox.values import lanes_for
+from matchbox.rules.elementwise import broadcast_sizes, expanded, sizes_of
+from matchbox.rules.spellings import spelled
+from matchbox.rules.table import unwrap
+from matchbox.values import Engine, lanes_for
 
 
-@rule("permute", view=True)
-def permute(x: MaskedBatch, *order: Any, dims: Any = None) -> MaskedBatch:
-    rank = x.dim()
-    dims = [normal_dim(dim, rank) for dim in (unwrap(order) if dims is None else dims)]
-    if sorted(dims) != list(range(rank)):
+@lru_cache(1024)
+def _permutation(axes: tuple[int, ...], dims: tuple[int, ...]) -> tuple[Any, Any, tuple[int, ...]]:
+    """The new order of the rows' dimensions and of the dynamic ones, and where those end up."""
+    if sorted(dims) != list(range(len(dims))):
         raise ValueError("The dimensions are not a permutation.")
-    static = [row_dim(x, dim) for dim in dims if dim not in x._axes]
-    rows = x._rows if static == sorted(static) else x._rows.permute(0, *static)
-    rows, layout = reorder(rows, x._layout, [x._axes.index(d) for d in dims if d in x._axes])
-    return wrap(rows, layout, tuple(new for new, dim in enumerate(dims) if dim in x._axes))
+    static = [1 + dim - sum(axis < dim for axis in axes) for dim in dims if dim not in axes]
+    dynamic = [axes.index(dim) for dim in dims if dim in axes]
+    return (
+        static != sorted(static) and (0, *static),
+        dynamic != sorted(dynamic) and dynamic,
+        tuple(new for new, dim in enumerate(dims) if dim in axes),
+    )
 
 
-@rule("transpose swapaxes swapdims", view=True)
+def _permuted(x: MaskedBatch, dims: Sequence[int]) -> MaskedBatch:
+    static, dynamic, axes = _permutation(x._axes, tuple(dims))
+    rows, layout = x._rows.permute(static) if static else x._rows, x._layout
+    if dynamic:
+        rows, layout = reorder(rows, layout, dynamic)
+    return wrap(rows, layout, axes)
+
+
+@spelled("permute", view=True)
+def permute(x: MaskedBatch, *order: Any, dims: Any = None) -> Any:
+    dims = [normal_dim(dim, x._rank) for dim in (unwrap(order) if dims is None else dims)]
+    return _permuted(x, dims) if len(dims) == x._rank else NotImplemented
+
+
+@spelled("transpose swapaxes swapdims", view=True)
 def transpose(x: MaskedBatch, dim0: int, dim1: int) -> MaskedBatch:
-    dims = list(range(x.dim()))
+    dims = list(range(x._rank))
     dims[dim0], dims[dim1] = dims[dim1], dims[dim0]
-    return permute(x, dims)
+    return _permuted(x, dims)
 
 
-@rule("movedim moveaxis", view=True)
-def movedim(x: MaskedBatch, source: int, destination: int) -> MaskedBatch:
-    dims = list(range(x.dim()))
-    dims.insert(normal_dim(destination, x.dim()), dims.pop(source))
-    return permute(x, dims)
+@spelled("movedim moveaxis", view=True)
+def movedim(x: MaskedBatch, source: Any, destination: Any) -> MaskedBatch:
+    sources, targets = (
+        [normal_dim(dim, x._rank) for dim in unwrap((dims,))] for dims in (source, destination)
+    )
+    if len(set(sources)) != len(sources) or len(set(targets)) != len(targets):
+        raise ValueError("A dimension is named twice.")
+    dims = [dim for dim in range(x._rank) if dim not in sources]
+    for target, dim in sorted(zip(targets, sources, strict=True)):
+        dims.insert(target, dim)
+    return _permuted(x, dims)
 
 
-@rule("t", Tensor.T.__get__, view=True)  # type: ignore[attr-defined]
+@spelled("t", Tensor.T.__get__, view=True)  # type: ignore[attr-defined]
 def matrix_transpose(x: MaskedBatch) -> Any:
-    return transpose(x, 0, 1) if x.dim() == 2 else NotImplemented
+    return _permuted(x, range(x._rank)[::-1]) if x._rank <= 2 else NotImplemented
 
 
-@rule(Tensor.mT.__get__, view=True)  # type: ignore[attr-defined]
+@spelled(Tensor.mT.__get__, view=True)  # type: ignore[attr-defined]
 def last_two_transposed(x: MaskedBatch) -> MaskedBatch:
     return transpose(x, -2, -1)
 
 
-@rule("contiguous", view=True)
-def contiguous(x: MaskedBatch) -> MaskedBatch:
+@spelled("contiguous", view=True)
+def contiguous(x: MaskedBatch, *, memory_format: Any = torch.contiguous_format) -> Any:
+    if memory_format is not torch.contiguous_format:
+        return NotImplemented
     return like(x, x._rows.contiguous())
 
 
-@rule("unsqueeze", view=True)
+@spelled("unsqueeze", view=True)
 def unsqueeze(x: MaskedBatch, dim: int) -> MaskedBatch:
-    dim = normal_dim(dim, x.dim() + 1)
-    axes = tuple(axis + (axis >= dim) for axis in x._axes)
+    dim = normal_dim(dim, x._rank + 1)
+    axes = tuple([axis + (axis >= dim) for axis in x._axes])
     return wrap(x._rows.unsqueeze(row_dim(x, dim)), x._layout, axes)
 
 
@@ -78,71 +107,106 @@ def without(x: MaskedBatch, rows: Tensor, dims: Sequence[int]) -> MaskedBatch:
     return wrap(rows, x._layout, tuple(a - sum(dim < a for dim in dims) for a in x._axes))
 
 
-@rule("squeeze", view=True)
-def squeeze(x: MaskedBatch, dim: Any = None) -> MaskedBatch:
-    sizes = x._sizes()
+@spelled("squeeze", view=True)
+def squeeze(x: MaskedBatch, dim: Any = None, *more: int) -> MaskedBatch:
+    sizes, dim = x._sizes(), (dim, *more) if more else dim
     asked = range(len(sizes)) if dim is None else [dim] if isinstance(dim, int) else dim
     dims = [normal_dim(d, len(sizes)) for d in asked]
-    dims = [d for d in dims if np.any(sizes[d] == 1)]
+    if len(set(dims)) != len(dims):
+        raise ValueError("A dimension is named twice.")
+    dims = [d for d in dims if (np.any(sizes[d] == 1) if d in x._axes else sizes[d] == 1)]
     for d in dims:
         x = make_static(x, d)  # Raises if only some examples would lose the dimension.
     return without(x, x._rows.squeeze([row_dim(x, d) for d in dims]), dims)
 
 
-def _outline(sizes: Sequence[Size]) -> list[Size]:
-    """The dynamic sizes, with the product of the static ones before, between and after them."""
-    outline: list[Size] = [1]
+def at_least(x: MaskedBatch, rank: int) -> MaskedBatch:
+    while x._rank < rank:
+        x = unsqueeze(x, 2 if x._rank == 2 else 0)
+    return x
+
+
+@spelled("atleast_1d atleast_2d atleast_3d", view=True, generic=True)
+def atleast(op: Any, x: MaskedBatch) -> MaskedBatch:
+    return at_least(x, int(op.__name__[-2]))
+
+
+def _sizes_for(x: Tensor, given: Sequence[Any]) -> list[Size]:
+    """Sizes as the user gave them. One that `x` has is its own array, so `is` can compare it."""
+    sizes = list(given)
+    for dim, size in enumerate(sizes):
+        if type(size) is int:
+            continue
+        known = x._layout.lists if isinstance(x, MaskedBatch) else []
+        if type(size) is Number and size._numbers in known and type(size._numbers[0]) is int:
+            sizes[dim] = x._layout.sizes[known.index(size._numbers)]  # type: ignore[attr-defined]
+        else:
+            sizes[dim] = as_size(size)
+    return sizes
+
+
+def _outline(sizes: Sequence[Size]) -> tuple[list[int], list[Size]]:
+    """The products of the static sizes before, between and after the dynamic ones, and those."""
+    static, dynamic = [1], []
     for size in sizes:
         if isinstance(size, int):
-            outline[-1] *= size
+            static[-1] *= size
         else:
-            outline += [size, 1]
-    return outline
+            static.append(1)
+            dynamic.append(size)
+    return static, dynamic  # type: ignore[return-value]
 
 
 def reshaped(x: MaskedBatch, sizes: list[Size]) -> MaskedBatch:
-    old = x._sizes()
-    if any(size < -1 if isinstance(size, int) else size.min(initial=0) < 0 for size in sizes):
-        raise ValueError("A size is negative.")
-    if free := [dim for dim, size in enumerate(sizes) if isinstance(size, int) and size == -1]:
-        (dim,) = free
-        sizes[dim] = _infer(old, sizes[:dim] + sizes[dim + 1 :])
-    before, after = _outline(old), _outline(sizes)
-    if len(before) == len(after) and all(map(same_size, before, after)):
+    old, layout = x._sizes(), x._layout
+    for dim, size in enumerate(sizes):
+        if isinstance(size, int) and size < 0:
+            sizes[dim] = _infer(old, size, sizes[:dim] + sizes[dim + 1 :])
+    (before, own), (after, wanted) = _outline(old), _outline(sizes)
+    if before == after and all(map(same_size, own, wanted)):
         static = [size for size in sizes if isinstance(size, int)]
-        axes = tuple(dim for dim, size in enumerate(sizes) if not isinstance(size, int))
-        if all(
-            isinstance(a, int) == isinstance(b, int) for a, b in zip(before, after, strict=True)
-        ):
-            return wrap(x._rows.reshape(x._layout.total, *static), x._layout, axes)
+        axes = tuple([dim for dim, size in enumerate(sizes) if not isinstance(size, int)])
+        return wrap(x._rows.reshape(layout.total, *static), layout, axes)
+    # Where all examples agree on a size, the user holds it as a plain number.
+    uneven = [axis for axis, (low, high) in zip(x._axes, layout.ranges, strict=True) if low < high]
+    if len(wanted) == len(uneven) < len(own):
+        return reshaped(store_as(x, uneven), sizes)
     if not same_size(numel(old), numel(sizes)):
         raise ValueError("The new shape has another number of elements.")
     return from_flat(flat_values(x), sizes, x._lanes)
 
 
-def _infer(old: list[Size], known: list[Size]) -> Size:
+def _infer(old: list[Size], given: int, known: list[Size]) -> Size:
     """The size that -1 stands for. It is static if the dynamic sizes cancel."""
-    total, part = numel(old), numel(known)
-    if np.any(part == 0):
-        raise ValueError("The size -1 is ambiguous.")
-    size = total // part
-    if isinstance(size, int) or isinstance(part, int) or (size != size[0]).any():
-        return size
-    return int(size[0])
+    (static, own), (divisors, wanted) = _outline(old), _outline(known)
+    if given != -1 or not all(size > 0 if isinstance(size, int) else size.all() for size in known):
+        raise ValueError("A size is negative, or -1 is ambiguous.")
+    quotient, rest = divmod(math.prod(static), math.prod(divisors))
+    if not rest and len(own) == len(wanted) and all(map(same_size, own, wanted)):
+        return quotient
+    if (quotient, rest, len(own), len(wanted)) == (1, 0, 1, 0):
+        return own[0]
+    size = numel(old) // numel(known)
+    return size if isinstance(size, int) or not wanted or (size != size[0]).any() else int(size[0])
 
 
-@rule("view reshape", view=True)
-def reshape(x: Tensor, *sizes: Any, shape: Any = None) -> MaskedBatch:
-    sizes = unwrap(sizes) if shape is None else shape
-    return reshaped(shared(x, lanes_for(x)), [as_size(size) for size in sizes])
+@spelled("view reshape", view=True)
+def reshape(x: Tensor, *given: Any, shape: Any = None, size: Any = None, dtype: Any = None) -> Any:
+    given = unwrap(given or (shape if shape is not None else size if dtype is None else dtype,))
+    x = shared(x, lanes_for(x))
+    if not given or type(given[0]) is not torch.dtype:
+        return reshaped(x, _sizes_for(x, given))
+    if given[0].itemsize != x.dtype.itemsize and (not x._rank or x._rank - 1 in x._axes):
+        return NotImplemented
+    return like(x, x._rows.view(*given))
 
 
-@rule("view_as reshape_as", view=True)
-def reshape_as(x: MaskedBatch, other: Tensor) -> MaskedBatch:
-    return reshaped(x, sizes_of(other))
+@spelled("view_as reshape_as", view=True)
+def reshape_as(x: Tensor, other: Tensor) -> MaskedBatch:
+    return reshaped(shared(x, lanes_for(x)), sizes_of(other))
 
 
-@rule("flatten ravel", view=True)
+@spelled("flatten ravel", view=True)
 def flatten(x: MaskedBatch, start_dim: int = 0, end_dim: int = -1) -> Any:
     sizes = x._sizes() or [1]
     start, end = normal_dim(start_dim, len(sizes)), normal_dim(end_dim, len(sizes)) + 1
@@ -151,28 +215,93 @@ def flatten(x: MaskedBatch, start_dim: int = 0, end_dim: int = -1) -> Any:
     return reshaped(x, [*sizes[:start], numel(sizes[start:end]), *sizes[end:]])
 
 
-@rule("unflatten", view=True)
-def unflatten(x: MaskedBatch, dim: int, sizes: Sequence[Any]) -> Any:
+@spelled("unflatten", view=True)
+def unflatten(x: Tensor, dim: int, sizes: Sequence[Any]) -> Any:
+    x = shared(x, lanes_for(x))
     old = x._sizes()
     dim = normal_dim(dim, len(old))
-    new = [as_size(size) for size in sizes]
+    new = _sizes_for(x, sizes)
     for index, size in enumerate(new):
-        if isinstance(size, int) and size == -1:
-            new[index] = _infer([old[dim]], new[:index] + new[index + 1 :])
+        if isinstance(size, int) and size < 0:
+            new[index] = _infer([old[dim]], size, new[:index] + new[index + 1 :])
     if not new or not same_size(numel(new), old[dim]):
         return NotImplemented
     return reshaped(x, [*old[:dim], *new, *old[dim + 1 :]])
 
 
-@rule("expand broadcast_to", view=True)
-def expand(x: Tensor, *shape: Any) -> MaskedBatch:
-    sizes, old = [as_size(size) for size in unwrap(shape)], sizes_of(x)
-    for dim in range(-len(sizes), 0):
-        if isinstance(sizes[dim], int) and sizes[dim] == -1:
-            sizes[dim] = old[dim]
+def _stretched(x: Tensor, sizes: list[Size]) -> MaskedBatch:
+    if isinstance(x, MaskedBatch) and (extra := len(sizes) - x._rank) >= 0:
+        axes = tuple([axis + extra for axis in x._axes])
+        static = [size for dim, size in enumerate(sizes) if dim not in axes]
+        own = map(same_size, [sizes[axis] for axis in axes], x._layout.sizes)
+        if all(own) and all(isinstance(size, int) and size >= 0 for size in static):
+            rows = x._rows[(slice(None), *[None] * extra)] if extra else x._rows
+            return wrap(rows.expand(-1, *static), x._layout, axes)  # type: ignore[call-overload]
+    if isinstance(x, Number) or any(isinstance(size, int) and size < 0 for size in sizes):
+        raise ValueError("A size is negative.")
     return expanded(x, sizes, lanes_for(x))
 
 
-@rule("expand_as", view=True)
+@spelled("expand broadcast_to", view=True)
+def expand(x: Tensor, *shape: Any, size: Any = None) -> MaskedBatch:
+    sizes, old = _sizes_for(x, unwrap(shape) if size is None else size), sizes_of(x)
+    for dim in range(-len(sizes), 0):
+        if isinstance(sizes[dim], int) and sizes[dim] == -1:
+            sizes[dim] = old[dim]
+    return _stretched(x, sizes)
+
+
+@spelled("expand_as", view=True)
 def expand_as(x: Tensor, other: Tensor) -> MaskedBatch:
-    return expanded(x, sizes_of(other), lanes_for(x))
+    return _stretched(x, sizes_of(other))
+
+
+def _views(tensors: Sequence[Tensor], sizes: Sequence[Size], keys: Sequence[Any]) -> Any:
+    """Each `tensor[key]` expanded to these sizes, as a view of its own tensor.
+
+    The dispatcher knows only views of the first argument, so each op is dispatched anew. Where
+    some examples are not running, the tensors are copies, and a write would miss the originals.
+    """
+    lanes = lanes_for(tensors)
+    if lanes.count != lanes.total or any(isinstance(x, Number) for x in tensors):
+        return NotImplemented
+    shape = [from_size(size, lanes) for size in sizes]
+    views = []
+    for x, key in zip(tensors, keys, strict=True):
+        run = Engine.dispatch if isinstance(x, MaskedBatch) else lambda op, args, _: op(*args)
+        x = run(Tensor.__getitem__, (x, key), {}) if key else x
+        if x.dim() != len(sizes) or not all(map(same_size, sizes_of(x), sizes)):
+            x = Engine.dispatch(Tensor.expand, (x, shape), {})
+        views.append(x)
+    return tuple(views)
+
+
+@spelled(torch.broadcast_tensors)
+def broadcast_tensors(*tensors: Tensor) -> Any:
+    return _views(tensors, broadcast_sizes([sizes_of(x) for x in tensors]), [()] * len(tensors))
+
+
+@spelled(torch.meshgrid)
+def meshgrid(*given: Any, indexing: str | None = None) -> Any:
+    tensors = unwrap(given)
+    if indexing not in (None, "ij", "xy") or len({(x.dtype, x.device) for x in tensors}) != 1:
+        return NotImplemented
+    dims = list(range(len(tensors)))
+    if indexing == "xy":
+        dims[:2] = dims[1::-1]
+    if any(x.dim() != 1 for x in tensors):
+        return NotImplemented
+    keys = [tuple(slice(None) if dim == own else None for dim in range(len(dims))) for own in dims]
+    return _views(tensors, [sizes_of(tensors[dim])[0] for dim in dims], keys)
+
+
+@spelled("real imag view_as_real view_as_complex conj", view=True, generic=True)
+def complex_view(op: Any, x: MaskedBatch) -> Any:
+    if op is torch.view_as_complex and (not x._rank or x._rank - 1 in x._axes):
+        return NotImplemented
+    rows = op(x._rows)
+    return x if rows is x._rows else like(x, rows)
+
+
+for _name in ("real", "imag"):
+    spelled(getattr(Tensor, _name).__get__, view=True)(partial(complex_view, getattr(torch, _name)))

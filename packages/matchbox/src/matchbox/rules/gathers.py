@@ -1,0 +1,219 @@
+"""Gathers and scatters. Along a dynamic dimension, positions become rows, so each is one kernel."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from matchbox.layout import Layout, same_size
+from matchbox.masked import MaskedBatch, wrap
+from matchbox.number import Number
+from matchbox.packing import (
+    conform,
+    flat_layout,
+    flat_values,
+    from_flat,
+    like,
+    make_dynamic,
+    normal_dim,
+    row_dim,
+    shared,
+    store_as,
+)
+from matchbox.rules.elementwise import broadcast_sizes, expanded, sizes_of
+from matchbox.rules.indexing import as_value, getitem
+from matchbox.rules.keys import INTEGERS
+from matchbox.rules.selections import Index, along, fitted, in_range, per_row, row_index
+from matchbox.rules.shapes import flatten
+from matchbox.rules.spellings import spelled
+from matchbox.values import lanes_for
+
+
+def _check(x: Tensor, index: Tensor, dtypes: Any = INTEGERS) -> None:
+    if isinstance(index, Number) or index.dtype not in dtypes or index.device != x.device:
+        raise TypeError("The index is not a tensor of integers on the same device.")
+
+
+def _corner(x: MaskedBatch, out: Layout, free: int | None = None) -> Tensor:
+    """The row of `x` at the position of each row of `out`, but at 0 in dynamic dimension `free`."""
+
+    def make() -> Any:
+        pairs = enumerate(zip(out.sizes, x._layout.sizes, strict=True))
+        if any(which != free and (own > limit).any() for which, (own, limit) in pairs):
+            raise ValueError("The index is larger than the tensor.")
+        coords = [0 if which == free else out.coords[which] for which in range(len(out.sizes))]
+        return x._layout.locate(out.owners, coords)
+
+    return out.index(("corner", x._layout, free), x._rows.device, make)
+
+
+def _address(dim: int, *tensors: Tensor) -> tuple[int, Tensor, list[MaskedBatch]]:
+    """The dimension and index that do the op on rows, and `x, index, ...` stored alike."""
+    _check(*tensors[:2])
+    lanes = lanes_for(tensors)
+    dim = normal_dim(dim, tensors[0].dim())
+    x, index, *_ = batches = conform([shared(tensor, lanes) for tensor in tensors])
+    if dim not in x._axes and x._layout.matches(index._layout):
+        return row_dim(x, dim), index._rows, batches
+    x, index, *_ = batches = conform(batches, [dim])
+    # An index that was expanded over the features stays so, which spares work here and later.
+    whole = index._rows
+    once = whole[(slice(None), *(slice(None if step else 1) for step in whole.stride()[1:]))]
+    positions = in_range(like(index, once), x._sizes()[dim], False, x._layout.total)._rows
+    base = _corner(x, index._layout, x._axes.index(dim))
+    return 0, row_index(x, index._layout, base, {dim: positions}).expand_as(whole), batches
+
+
+def _axes(x: Tensor) -> tuple[int, ...]:
+    return x._axes if isinstance(x, MaskedBatch) else ()
+
+
+@spelled("gather")
+def gather(x: Tensor, dim: int, index: Tensor) -> Any:
+    if not isinstance(x, MaskedBatch):
+        return _gather_shared(x, normal_dim(dim, x.dim()), index)
+    at, rows, (x, stored) = _address(dim, x, index)
+    out = like(stored, x._rows.gather(at, rows))
+    return (
+        out
+        if dim % x.dim() in _axes(index)
+        else store_as(out, [a for a in out._axes if a != dim % x.dim()])
+    )
+
+
+def _gather_shared(x: Tensor, dim: int, index: Any) -> Any:
+    """Gather from a plain tensor, without a copy of it for each example where that is easy."""
+    _check(x, index)
+    if index._axes != (dim,) or index.dim() != x.dim():
+        return gather(shared(x, index._lanes), dim, index)
+    return like(index, x.movedim(dim, 0).gather(0, index._rows))
+
+
+@spelled("scatter scatter_add scatter_reduce", generic=True)
+def scatter(
+    op: Any, x: Tensor, dim: int, index: Tensor, src: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    src = kwargs.pop("value") if src is None else src
+    if isinstance(src, Number):
+        src = expanded(as_value(src, x), sizes_of(index), src._lanes)
+    if not isinstance(src, Tensor):
+        at, rows, (base, _) = _address(dim, x, index)
+    else:
+        at, rows, (base, stored, source) = _address(dim, x, index, src)
+        src = source._rows
+        if not source._layout.matches(stored._layout):
+            src = src.index_select(0, _corner(source, stored._layout))
+    return store_as(like(base, op(base._rows, at, rows, src, *args, **kwargs)), _axes(x))
+
+
+@spelled("take_along_dim")
+def take_along_dim(x: Tensor, indices: Tensor, dim: int | None = None) -> Any:
+    _check(x, indices, [torch.int64])
+    lanes = lanes_for((x, indices))
+    x, index = shared(x, lanes), shared(indices, lanes)
+    if dim is None:
+        return gather(flatten(x), 0, flatten(index))
+    dim = normal_dim(dim, x.dim())
+    own, wanted = x._sizes(), index._sizes()
+    if len(own) != len(wanted) or np.any(own[dim] == 0):
+        return NotImplemented
+    index = like(index, index._rows % per_row(own[dim], index._layout, index._rows))
+    sizes = broadcast_sizes([[*s[:dim], 1, *s[dim + 1 :]] for s in (own, wanted)])
+    x, index = (
+        expanded(t, [*sizes[:dim], t._sizes()[dim], *sizes[dim + 1 :]], lanes) for t in (x, index)
+    )
+    return gather(x, dim, index)
+
+
+@spelled("take")
+def take(x: Tensor, index: Tensor) -> Any:
+    _check(x, index, [torch.int64])
+    out = getitem(flatten(x) if isinstance(x, MaskedBatch) else x.flatten(), index)
+    return out if index.dim() else like(out, out._rows.clone())
+
+
+def _vector(x: Tensor, index: Tensor) -> Tensor:
+    _check(x, index)
+    if index.dim() > 1:
+        raise ValueError("The index must be a vector.")
+    if index.dim():
+        return index
+    return like(index, index._rows[:, None]) if isinstance(index, MaskedBatch) else index[None]
+
+
+@spelled("index_select")
+def index_select(x: Tensor, dim: int, index: Tensor) -> Any:
+    dim, index = normal_dim(dim, x.dim()), _vector(x, index)
+    if isinstance(x, MaskedBatch) and dim not in x._axes and not isinstance(index, MaskedBatch):
+        return like(x, x._rows.index_select(row_dim(x, dim), index))
+    return along(x, {dim: Index(index, negative=False)}, lanes_for((x, index))).read(x)
+
+
+@spelled("index_add index_copy", generic=True)
+def index_add(
+    op: Any, x: Tensor, dim: int, index: Tensor, source: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    lanes = lanes_for((x, index, source))
+    dim, index = normal_dim(dim, x.dim()), _vector(x, index)
+    sizes = sizes_of(x)
+    sizes[dim] = sizes_of(index)[0]
+    if source.dim() != x.dim() or not all(map(same_size, sizes, sizes_of(source))):
+        return NotImplemented
+    if any(isinstance(value, Tensor) for value in kwargs.values()):
+        return NotImplemented
+    if op.__name__ == "index_copy" and index.dtype != torch.int64:
+        return NotImplemented
+    base, source = shared(x, lanes), shared(source, lanes)
+    if dim in base._axes or isinstance(index, MaskedBatch):
+        base, index = make_dynamic(base, [dim]), make_dynamic(shared(index, lanes), [0])
+        at, (index,) = 0, along(base, {dim: Index(index, negative=False)}, lanes).indices
+    else:
+        at = row_dim(base, dim)
+    rows = op(base._rows, at, index, store_as(source, base._axes)._rows, *args, **kwargs)
+    return store_as(like(base, rows), _axes(x))
+
+
+@spelled("index_fill")
+def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
+    _check(x, index, [torch.int64])
+    x = shared(x, lanes_for(x))
+    value = as_value(value, x)
+    # An index that repeats counts once in the value's gradient, unlike in an assignment.
+    if value.dim() or value.requires_grad or value.dtype != x.dtype:
+        return NotImplemented
+    selection = along(x, {normal_dim(dim, x.dim()): Index(_vector(x, index))}, x._lanes)
+    return selection.written(x, value)
+
+
+def _with_mask(x: Tensor, mask: Tensor) -> tuple[MaskedBatch, MaskedBatch]:
+    """Both broadcast together."""
+    _check(x, mask, [torch.bool])
+    lanes = lanes_for((x, mask))
+    x = shared(x, lanes)
+    sizes = broadcast_sizes([x._sizes(), sizes_of(mask)])
+    x = expanded(x, sizes, lanes)
+    return x, like(x, fitted(mask, sizes, x._layout, x._axes))
+
+
+@spelled("masked_select")
+def masked_select(x: Tensor, mask: Tensor) -> Any:
+    x, mask = _with_mask(x, mask)
+    return getitem(*(wrap(flat_values(t), flat_layout(t), (0,)) for t in (x, mask)))
+
+
+@spelled("masked_scatter")
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
+    x, mask = _with_mask(x, mask)
+    source = shared(source, x._lanes)
+    if source.dtype != x.dtype:
+        return NotImplemented
+    own, given, flags = flat_layout(x), flat_layout(source), flat_values(mask)
+    counts = flags.cumsum(0)
+    earlier = torch.cat([counts.new_zeros(1), counts])[per_row(own.starts, own, counts)]
+    counts = counts - earlier  # How many of its source an example has used so far.
+    # One spare element is read where the mask is false. A source that runs out goes beyond it.
+    index = torch.where(flags, counts - 1 + per_row(given.starts, own, counts), given.total)
+    index = index.masked_fill(counts > per_row(given.counts, own, counts), given.total + 1)
+    values = torch.cat([flat_values(source), source._rows.new_zeros(1)]).index_select(0, index)
+    return from_flat(torch.where(flags, values, flat_values(x)), x._sizes(), x._lanes)
