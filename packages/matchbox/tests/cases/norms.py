@@ -16,6 +16,7 @@ ANY_LENGTH = """
 F.layer_norm(x, (4,), w[0], w[1]); F.rms_norm(x, (4,)); torch.layer_norm(x, [4], eps=0.1)
 F.batch_norm(x.mT, mean.detach(), variance.detach(), w[0], w[1])
 F.batch_norm(v, mean.detach(), variance.detach(), eps=0.5)
+torch.batch_norm(v, w[0], None, mean.detach(), variance.detach(), False, 0.1, 1e-5, False)
 """
 
 NOT_EMPTY = """

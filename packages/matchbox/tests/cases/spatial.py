@@ -42,6 +42,7 @@ F.conv_transpose1d(signal, k1, b, 2, 1, 1); F.conv_transpose1d(signal, k1, None,
 F.conv_transpose2d(image, k2, None, (2, 3), (2, 0), (1, 2), 2, (1, 2))
 F.conv_transpose2d(frames, k2, b); F.conv_transpose3d(volume, k3, stride=2)
 reflecting(signal); wrapping(image); upward(signal); normed(signal)
+upward(signal, output_size=[2 * (t + 3) + 1 + t % 2])
 
 F.pad(signal, (-2, 1)); F.pad(signal, (3, -1), "reflect"); F.pad(signal, (t, 0), "replicate")
 F.pad(spectrum, (1, 4, 2, 0), "circular"); F.pad(volume, (1, 0, 2, 2, 0, 1), "reflect")
@@ -69,6 +70,10 @@ F.interpolate(image, None, 0.7, "bilinear", recompute_scale_factor=True)
 F.interpolate(volume, 4, mode="trilinear"); F.interpolate(image, 3, mode="area")
 F.interpolate(image, (2, 9), mode="bilinear", antialias=True)
 F.interpolate(image, 3, mode="bicubic", antialias=True)
+
+F.unfold(image, (2, 3), 1, (0, 2), 2); F.unfold(frames, 2); F.unfold(spectrum[0], 2, dilation=2)
+F.pixel_shuffle(image, 2); F.pixel_shuffle(frames, 2); F.pixel_unshuffle(frames, 3)
+F.pixel_unshuffle(F.interpolate(image, scale_factor=2).cumsum(2), 2)
 """
 
 NO_RULE = """

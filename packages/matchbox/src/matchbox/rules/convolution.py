@@ -9,7 +9,9 @@ from torch import Tensor
 
 from matchbox.layout import Size
 from matchbox.masked import MaskedBatch
+from matchbox.number import as_size
 from matchbox.packing import make_static
+from matchbox.rules.borders import pad
 from matchbox.rules.planes import Planes, check_planes, folded, is_regular, per_dim
 from matchbox.rules.table import per_example, rule
 from matchbox.rules.tiling import Resize, Strip, tile
@@ -124,6 +126,16 @@ def convolve_transposed(
     dilation: Any = 1,
 ) -> Any:
     x, rank = _input(op, input, weight, bias)
+    if isinstance(output_padding, (tuple, list)) and per_example(*output_padding):
+        # A module's `output_size` leads here. Make the most that any example wants, and crop.
+        wanted = [as_size(amount) for amount in output_padding]
+        most = [int(np.max(amount)) for amount in wanted]
+        out = convolve_transposed(op, x, weight, bias, stride, padding, most, groups, dilation)
+        if out is NotImplemented or len(most) != rank or any(np.any(n < 0) for n in wanted):
+            return NotImplemented
+        crops = [n for own, top in zip(output_padding, most, strict=True) for n in (own - top, 0)]
+        out = pad(out, crops[::-1])
+        return out if out is NotImplemented or out._layout.counts.all() else NotImplemented
     stride, dilation = per_dim(stride, rank), per_dim(dilation, rank)
     padding, output_padding = per_dim(padding, rank), per_dim(output_padding, rank)
     options = {"stride": stride, "padding": padding, "output_padding": output_padding}

@@ -13,8 +13,9 @@ from matchbox.errors import refusal
 from matchbox.layout import same_size
 from matchbox.masked import MaskedBatch
 from matchbox.number import as_size
-from matchbox.packing import like, make_static, numel, row_dim, shared
+from matchbox.packing import like, make_static, numel, shared
 from matchbox.rules.elementwise import broadcast, sizes_of
+from matchbox.rules.layers import channels_second, stand_in
 from matchbox.rules.planes import Planes, as_rows, is_regular
 from matchbox.rules.pooling import call_cost
 from matchbox.rules.reductions import mean
@@ -44,11 +45,6 @@ def _affine(x: MaskedBatch, weight: Any, bias: Any, dtype: torch.dtype) -> Maske
     return like(x, x._rows.to(dtype))
 
 
-def _stand_in(x: Tensor | None, size: int) -> Tensor | None:
-    """A small tensor like `x`, on which an op checks dtypes and shows that of its result."""
-    return None if x is None else torch.ones(size, dtype=x.dtype, device=x.device)
-
-
 def _over_last(op: Any, x: Tensor, shape: Any, operands: Sequence[Any], eps: Any) -> Any:
     x = shared(x, lanes_for((x, shape, operands)))
     sizes = [as_size(size) for size in shape]
@@ -64,7 +60,7 @@ def _over_last(op: Any, x: Tensor, shape: Any, operands: Sequence[Any], eps: Any
         for dim in dims:
             x = make_static(x, dim)
         return like(x, op(x._rows, [int(np.max(s)) for s in sizes], *operands, eps))
-    dtype = op(_stand_in(x, 2), [2], *(_stand_in(t, 2) for t in operands), eps).dtype
+    dtype = op(stand_in(x, 2), [2], *(stand_in(t, 2) for t in operands), eps).dtype
     if not dtype.is_floating_point:
         return NotImplemented
     x = _wide(x)
@@ -93,11 +89,6 @@ def rms_norm(
     return _over_last(F.rms_norm, input, normalized_shape, (weight,), eps)
 
 
-def _channels_second(x: MaskedBatch) -> Tensor:
-    """The rows as `[anything, channels, *the rest]`. The channels are static."""
-    return x._rows.flatten(0, row_dim(x, 1) - 1)
-
-
 def _by_channel(x: MaskedBatch, values: Tensor | None) -> Tensor | None:
     return None if values is None else values.view(-1, *[1] * (x.dim() - 2))
 
@@ -123,7 +114,7 @@ def group_norm(
         return F.group_norm(planes.contiguous(), num_groups, weight, bias, eps)
 
     if is_regular(x, len(rest)):
-        return like(x, run(_channels_second(x)).view(x._rows.shape))
+        return like(x, run(channels_second(x)).view(x._rows.shape))
     planes = Planes(x, len(rest))
     if planes.layout.total >= call_cost(planes) * planes.layout.lanes.count:
         return planes.batch(as_rows([run(plane) for plane in planes.split()]), rest)
@@ -153,7 +144,7 @@ def batch_norm(
         if input.dim() < 2:
             raise ValueError("The input has no dimension for channels")
         x = make_static(input, 1)
-        tensors = (_channels_second(x), running_mean, running_var, weight, bias)
+        tensors = (channels_second(x), running_mean, running_var, weight, bias)
         return like(x, F.batch_norm(*tensors, training, momentum, eps).reshape(x._rows.shape))
     except (TypeError, ValueError, IndexError, RuntimeError) as error:
         if training is False or isinstance(error, torch.OutOfMemoryError):
@@ -163,6 +154,21 @@ def batch_norm(
             f"batch_norm in training pools the positions of all running examples, and cannot "
             f"here: {str(error).rstrip('.')}. Change its arguments, or use eval() or GroupNorm."
         ) from error
+
+
+@rule(torch.batch_norm)
+def batch_norm_weight_first(
+    input: MaskedBatch,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
+) -> Any:
+    return batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
 
 
 @rule(F.instance_norm)
@@ -218,7 +224,7 @@ def local_response_norm(
     if per_example(size, alpha, beta, k) or input.dim() < 3:
         return NotImplemented
     x = make_static(input, 1)
-    rows = _channels_second(x)
+    rows = channels_second(x)
     shaped = rows.reshape(*rows.shape[:2], 1, math.prod(rows.shape[2:]))
     # PyTorch pools with another kernel, which takes other dtypes, for more than three dimensions.
     out = F.local_response_norm(shaped if x.dim() > 3 else shaped[:, :, 0], size, alpha, beta, k)

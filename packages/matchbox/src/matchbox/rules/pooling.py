@@ -31,7 +31,7 @@ def rank_of(op: Any) -> int:
     return int(op.__name__.removesuffix("_with_indices")[-2])
 
 
-class _Window:
+class Window:
     def __init__(
         self, rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
     ) -> None:
@@ -64,6 +64,11 @@ def _widened(canvas: Tensor) -> Tensor:
     return canvas.unsqueeze(2) if canvas.dim() == 3 else canvas
 
 
+def _safe(x: Tensor) -> Tensor:
+    """For volumes with the channels last, PyTorch gives a window of -inf the wrong index."""
+    return x.clone(memory_format=torch.contiguous_format) if x.dim() == 5 else x
+
+
 def _renumbered(indices: Tensor, old: Sequence[Any], new: Sequence[Any]) -> Tensor:
     """Flat positions in a box of sizes `old`, as those in a box of sizes `new`."""
     out, step = torch.zeros_like(indices), 1
@@ -88,10 +93,10 @@ def max_pool(
     check_planes(input, rank)
     if per_example(ceil_mode, *options.values()):
         return NotImplemented
-    window = _Window(rank, kernel_size, stride, padding, dilation, ceil_mode)
+    window = Window(rank, kernel_size, stride, padding, dilation, ceil_mode)
 
     def run(x: Tensor) -> Any:
-        return op(x, kernel_size, window.stride, padding, dilation, ceil_mode, **options)
+        return op(_safe(x), kernel_size, window.stride, padding, dilation, ceil_mode, **options)
 
     if is_regular(input, rank):
         return folded(run, input, rank)
@@ -105,10 +110,8 @@ def max_pool(
     # Padding comes last in a window, so it wins no tie.
     lowest = -math.inf if input.is_floating_point() else torch.iinfo(input.dtype).min
     canvases, unpad = window.tile(planes, lowest)
-    if rank == 3:  # With the channels last, PyTorch gives a window of -inf the wrong index.
-        canvases = [canvas.contiguous() for canvas in canvases]
     pool = F.max_pool3d_with_indices if rank == 3 else F.max_pool2d_with_indices
-    results = [pool(_widened(canvas), *window.arguments(), ceil_mode) for canvas in canvases]
+    results = [pool(_widened(_safe(c)), *window.arguments(), ceil_mode) for c in canvases]
     sizes = window.resize(planes.sizes)
     values = planes.batch(unpad([result[0] for result in results]), sizes)
     if not with_indices:
@@ -135,7 +138,7 @@ def avg_pool(
     check_planes(input, rank)
     if per_example(ceil_mode, count_include_pad, divisor_override):
         return NotImplemented
-    window = _Window(rank, kernel_size, stride, padding, 1, ceil_mode)
+    window = Window(rank, kernel_size, stride, padding, 1, ceil_mode)
     override = () if divisor_override is None else (divisor_override,)
 
     def run(x: Tensor) -> Any:
@@ -180,7 +183,7 @@ def lp_pool(
     check_planes(input, rank)
     if per_example(norm_type, ceil_mode) or not math.isfinite(norm_type) or not norm_type:
         return NotImplemented
-    window = _Window(rank, kernel_size, stride, 0, 1, ceil_mode)
+    window = Window(rank, kernel_size, stride, 0, 1, ceil_mode)
     rehearse(lambda x: op(x, norm_type, kernel_size, stride, ceil_mode), input, rank)
     powers = like(input, input._rows.pow(norm_type))
     out = avg_pool(getattr(F, f"avg_pool{rank}d"), powers, kernel_size, stride, 0, ceil_mode)
