@@ -12,6 +12,7 @@ An expression sees the file's globals, `torch`, `F`, the lengths `t` and `s`, th
 and the file's own `INPUTS`, which may be batches, tensors or modules.
 """
 
+import contextlib
 import runpy
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +25,7 @@ import matchbox
 from matchbox import MaskedBatch
 from matchbox.rules.table import RULES, op_name
 from matchbox.testing import assert_matches_loop
+from matchbox.values import unpack
 
 LENGTHS = {
     "uneven": ((3, 1, 6, 2), (2, 4, 1, 5)),
@@ -74,7 +76,12 @@ def evaluate(expression, inputs, anchor):
     return expression(inputs)
 
 
-def prepare(case, make, lengths, device):
+@matchbox.batch
+def evaluate_for_some(expression, inputs, anchor):
+    return expression(inputs) if anchor.size(1) != 3 else None
+
+
+def prepare(case, make, lengths, device, dtype=torch.float64):
     """The arguments of `evaluate`, and the plain tensors among them that have a gradient."""
     code = compile(case.code, "<case>", "eval")
     builders = INPUTS | case.names.get("INPUTS", {})
@@ -82,12 +89,13 @@ def prepare(case, make, lengths, device):
     for name in filter(builders.__contains__, names_in(code)):
         value = builders[name](make, *LENGTHS[lengths])
         if isinstance(value, torch.nn.Module):
-            value.to(device, torch.float64)
+            value.to(device, dtype)
             parameters += value.parameters()
         elif isinstance(value, MaskedBatch):
-            value = value.to(device)
+            value = value.to(device, dtype if value.dtype == torch.float64 else value.dtype)
         elif type(value) is torch.Tensor:
-            value = value.to(device).requires_grad_(value.is_floating_point())
+            value = value.to(device, dtype if value.dtype == torch.float64 else value.dtype)
+            value.requires_grad_(value.is_floating_point())
             parameters.append(value)
         inputs[name] = value
 
@@ -110,21 +118,48 @@ def outline(result):
     return [outline(item) for item in result] if isinstance(result, (tuple, list)) else result
 
 
+def outlined(expression):
+    return lambda inputs: outline(expression(inputs))
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_case(make, case, device):
-    for lengths in LENGTHS:
-        if lengths == "empty" and case.kind != "ANY_LENGTH":
-            continue
-        args, parameters = prepare(case, make, lengths, device)
+    runs = [(evaluate, name) for name in LENGTHS if name != "empty" or case.kind == "ANY_LENGTH"]
+    for function, lengths in [*runs, (evaluate_for_some, "uneven")]:
+        (expression, *rest), parameters = prepare(case, make, lengths, device)
+        expression = outlined(expression) if case.kind == "RANDOM" else expression
+        strict = case.kind != "NO_RULE"
         try:
-            with torch.device(device):
-                if case.kind == "RANDOM":
-                    args = (lambda own, draw=args[0]: outline(draw(own)), *args[1:])
-                strict = case.kind != "NO_RULE"
-                assert_matches_loop(evaluate, *args, parameters=parameters, strict=strict)
+            with contextlib.nullcontext() if device == "cpu" else torch.device(device):
+                assert_matches_loop(
+                    function, expression, *rest, parameters=parameters, strict=strict
+                )
         except Exception as error:
-            error.add_note(f"With the {lengths} lengths {LENGTHS[lengths]}.")
+            error.add_note(f"In {function.__name__}, with the lengths {LENGTHS[lengths]}.")
             raise
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("family", sorted({case.family for case in CASES}))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_autocast_gives_the_loops_dtypes(make, family, dtype, device):
+    wrong = []
+    for case in CASES:
+        if case.family != family or case.kind == "NO_RULE":
+            continue
+        (expression, inputs, anchor), _ = prepare(case, make, "uneven", device, dtype)
+        with torch.autocast(device, torch.bfloat16), torch.device(device), torch.no_grad():
+            try:
+                expression(unpack(inputs, anchor._lanes)[0])
+            except (RuntimeError, TypeError):
+                continue  # PyTorch has no kernel for this dtype.
+            try:
+                assert_matches_loop(evaluate, outlined(expression), inputs, anchor)
+            except AssertionError as error:
+                wrong.append(f"{case.code}: {error}")
+    assert not wrong, "\n".join(wrong)
 
 
 @pytest.mark.parametrize("family", sorted({case.family for case in CASES}))
