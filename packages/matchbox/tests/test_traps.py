@@ -145,6 +145,35 @@ def write_into_a_new_plain_tensor(x):
     return alias
 
 
+@aliasing
+def write_through_views_of_a_new_plain_tensor(x):
+    out = torch.zeros(2, 4, dtype=x.dtype)
+    (first, second), corner = out.unbind(0), out[1:][:, :2].T
+    second = out[1]
+    out[0] += x[0, 0].detach()
+    if x.size(1) > 2:
+        corner.add_(1)
+    return out, first, second, corner
+
+
+@aliasing
+def accumulate_into_a_new_plain_tensor(x):
+    out = torch.zeros(6, 4, dtype=x.dtype)
+    for t in range(x.size(1)):
+        out[t // 2] += x[0, t]
+    return out
+
+
+@aliasing
+def change_the_shape_in_place(x):
+    y = x[:, 1:]
+    last = y[..., -1]
+    y.squeeze_(0).t_().unsqueeze_(1)
+    y[0] += 1
+    x *= 2
+    return x, y, last
+
+
 @pytest.mark.parametrize("function", ALIASING)
 def test_writes_reach_every_alias(x, function):
     assert_matches_loop(matchbox.batch(function), x)
@@ -166,11 +195,11 @@ def into_a_view_of_a_plain_tensor(x):
     BUFFER[: x.size(1)].add_(1)
 
 
-def into_a_plain_tensor_that_has_a_view(x):
+def into_a_plain_tensor_that_has_an_unknown_view(x):
     out = torch.zeros(3)
-    view = out[:1]
+    array = out.numpy()
     out[0] = x.sum()
-    return view
+    return array
 
 
 def under_a_per_example_view(x):
@@ -191,7 +220,7 @@ def into_a_tensor_that_is_another_for_some(x):
         into_an_outer_tensor,
         into_an_outer_tensor_in_a_branch,
         into_a_view_of_a_plain_tensor,
-        into_a_plain_tensor_that_has_a_view,
+        into_a_plain_tensor_that_has_an_unknown_view,
         under_a_per_example_view,
         into_a_tensor_that_is_another_for_some,
     ],

@@ -31,17 +31,29 @@ class Origin(NamedTuple):
     grad_enabled: bool
 
 
+class Birth(NamedTuple):
+    """A plain tensor that a decorated call made. A view has the op that made it."""
+
+    ref: "weakref.ref[Tensor]"
+    lanes: Lanes
+    origin: Origin | None
+
+
 class Plain:
     """What one call under `@batch` knows about plain tensors."""
 
     def __init__(self) -> None:
-        self.born: dict[int, tuple[weakref.ref[Tensor], Lanes]] = {}  # By id.
+        self.born: dict[int, Birth] = {}  # By id, of live tensors, oldest first.
         self.storages: dict[int, Lanes] = {}  # Who made the memory.
         self.copied: dict[int, list[weakref.ref[MaskedBatch]]] = {}  # Batches that alias it.
 
     def made(self, value: Any) -> bool:
         """Whether this call made the tensor, so that in a loop each example would have its own."""
-        return id(value) in self.born and self.born[id(value)][0]() is value
+        return id(value) in self.born
+
+    def record(self, tensor: Tensor, lanes: Lanes, origin: Origin | None = None) -> None:
+        key, born = id(tensor), self.born
+        born[key] = Birth(weakref.ref(tensor, lambda _: born.pop(key, None)), lanes, origin)
 
 
 PLAIN: ContextVar[Plain | None] = ContextVar("matchbox.plain", default=None)
@@ -62,14 +74,32 @@ def _borrow(batch: MaskedBatch, plain: Tensor) -> None:
 def link_view(
     view: MaskedBatch, func: Any, args: tuple[Any, ...], kwargs: Any, item: int | None = None
 ) -> None:
-    parent = args[0]
-    view._origin = Origin(parent, func, args[1:], kwargs, item, torch.is_grad_enabled())
+    adopt(view, Origin(args[0], func, args[1:], kwargs, item, torch.is_grad_enabled()))
+
+
+def adopt(view: MaskedBatch, origin: Origin) -> None:
+    view._origin, parent = origin, origin.parent
     if not isinstance(parent, MaskedBatch):
         _borrow(view, parent)
         return
     if parent._views is None:
         parent._views = []
     _remember(parent._views, view)
+
+
+def step_aside(x: MaskedBatch) -> MaskedBatch:
+    """A new batch that takes over the place of `x` among its views and its parent."""
+    heir = wrap(x._rows, x._layout, x._axes)
+    heir._twins, x._twins = x._twins, None
+    if x._origin is not None:
+        if siblings := getattr(x._origin.parent, "_views", None):
+            siblings[:] = [ref for ref in siblings if ref() is not x]
+        adopt(heir, x._origin)
+    for view in [ref() for ref in x._views or ()]:
+        if view is not None:
+            adopt(view, view._origin._replace(parent=heir))
+    x._origin = x._views = None
+    return heir
 
 
 def frozen(value: Any) -> Any:

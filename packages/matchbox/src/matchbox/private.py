@@ -39,10 +39,13 @@ def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def is_sole_owner(tensor: Tensor) -> bool:
-    """Whether no view and no autograd graph refers to this tensor or its memory."""
-    storage = tensor.untyped_storage()  # This object is the second user of the memory.
-    return tensor._use_count() == 1 and torch._C._storage_Use_Count(storage._cdata) <= 2  # type: ignore[attr-defined]
+def are_sole_owners(family: list[Tensor]) -> bool:
+    """Whether no other view and no autograd graph refers to a tensor, its views or their memory."""
+    storage = family[0].untyped_storage()  # This object is one more user of the memory.
+    users = torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]
+    views = sum(view._base is family[0] for view in family[1:])
+    held = sum(member._use_count() - 1 for member in family)
+    return bool(users <= len(family) + 1 and held == views)
 
 
 def registered_op(op: Any) -> Any:

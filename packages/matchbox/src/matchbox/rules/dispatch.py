@@ -1,7 +1,6 @@
 """Route an op on per-example values to its rule, or to the fallback."""
 
 import functools
-import weakref
 from typing import Any
 
 import torch
@@ -27,6 +26,10 @@ from matchbox.varied import Varied
 _SIMPLE = {Tensor, torch.nn.Parameter, int, float, bool, str, type(None), torch.dtype}
 _CONSTANT = {int, Number}
 _NOT_NESTED = {*_SIMPLE, MaskedBatch, Number}
+_RESHAPERS = {
+    getattr(Tensor, f"{name}_"): getattr(Tensor, name)
+    for name in ("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "swapdims")
+}
 _GETITEM, _SETITEM = Tensor.__getitem__, Tensor.__setitem__
 
 
@@ -114,6 +117,9 @@ def _in_place(func: Any, args: Any, kwargs: Any, lanes: Lanes, written: list[Any
         if isinstance(tensor, Tensor) and not isinstance(tensor, PerExample):
             writes.promote(tensor, op_name(func))
     x = written[0]
+    if func in _RESHAPERS:
+        op, rest = _RESHAPERS[func], args[1:]
+        return writes.reshape_in_place(x, lanes, lambda x: dispatch(op, (x, *rest), kwargs))
     if isinstance(x, MaskedBatch) and args and x is args[0] and "out" not in kwargs:
         # Random fills take other arguments than their out-of-place namesakes.
         own_rule = func in RULES or is_random(func, args, kwargs)
@@ -139,7 +145,7 @@ class PerExampleMode(TorchFunctionMode):
         for arg in args:
             if type(arg) is MaskedBatch:
                 return dispatch(func, args, kwargs)
-        if func.__name__ == "__get__" and not isinstance(args[0], PerExample):
+        if func.__name__ == "__get__" and func not in VIEWS and not isinstance(args[0], PerExample):
             return func(*args)
         lanes, state = ACTIVE.get(), aliases.PLAIN.get()
         if find((args, kwargs)) is not None:
@@ -154,13 +160,28 @@ class PerExampleMode(TorchFunctionMode):
         if not all(writes.check_plain_write(x, op_name(func)) for x in written):
             return dispatch(func, args, kwargs)
         result = func(*args, **kwargs)
-        if type(result) is Tensor and not written:
-            storage = private.storage_id(result)
-            inputs = (x for x in leaves((args, kwargs)) if isinstance(x, Tensor))
-            if all(private.storage_id(x) != storage for x in inputs):
-                state.born[id(result)] = weakref.ref(result), lanes
-                state.storages[storage] = lanes
+        if not written:
+            _record(state, result, func, args, kwargs, lanes)
         return result
+
+
+def _record(
+    state: aliases.Plain, result: Any, func: Any, args: Any, kwargs: Any, lanes: Lanes
+) -> None:
+    """Note the plain tensors that an op made, and those that are views of such tensors."""
+    if type(result) is not Tensor and not isinstance(result, (tuple, list)):
+        return
+    inputs = [private.storage_id(x) for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
+    for item, tensor in [(None, result)] if type(result) is Tensor else enumerate(result):
+        if type(tensor) is not Tensor or state.made(tensor):
+            continue
+        storage = private.storage_id(tensor)
+        if storage not in inputs:
+            state.record(tensor, lanes)
+            state.storages[storage] = lanes
+        elif args and state.made(args[0]) and storage == inputs[0]:
+            rest, grad = aliases.frozen((args[1:], kwargs)), torch.is_grad_enabled()
+            state.record(tensor, lanes, aliases.Origin(args[0], func, *rest, item, grad))
 
 
 def _apply_custom_function(apply: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

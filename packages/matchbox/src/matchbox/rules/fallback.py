@@ -20,10 +20,9 @@ from matchbox.values import PerExample, leaves, pick, rebuild, substitute, unpac
 from matchbox.varied import Varied
 
 # These are about a tensor's identity or memory, and the examples here are temporary copies.
-_NO_MEANING = {"register_hook", "register_post_accumulate_grad_hook", "data_ptr", "__set__"}
+_NO_MEANING = {"register_post_accumulate_grad_hook", "data_ptr", "__set__"}
 _NO_MEANING |= {"untyped_storage", "storage", "share_memory_", "set_", "detach_", "__dlpack__"}
 _NO_MEANING |= {"as_strided", "as_strided_", "stride", "storage_offset", "__delete__", "resize_"}
-_NO_MEANING |= {"t_", "transpose_", "swapaxes_", "swapdims_"}
 
 
 def per_example(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes, reason: str) -> Any:

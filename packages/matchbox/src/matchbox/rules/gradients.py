@@ -75,7 +75,7 @@ def _as_list(value: Any) -> list[Any]:
 def backward(lanes: Lanes, tensors: Any, grad_tensors: Any = None, **options: Any) -> None:
     """One pass for all examples, which adds up their gradients as the loop does."""
     state = aliases.PLAIN.get()
-    made = [ref() for ref, _ in state.born.values()] if state else []
+    made = [birth.ref() for birth in list(state.born.values())] if state else []
     if any(type(leaf) is Tensor and leaf.requires_grad and leaf.is_leaf for leaf in made):
         raise refusal(
             "backward() would add all examples' gradients into a plain tensor that each made for "

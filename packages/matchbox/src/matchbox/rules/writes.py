@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -51,20 +52,39 @@ def _writes_by_name(name: str) -> bool:
 def promote(tensor: Tensor, name: str) -> None:
     """Turn a plain tensor that this call made into a batch, so that examples can write to it."""
     state = aliases.PLAIN.get()
-    if state is not None:
-        ref, lanes = state.born.pop(id(tensor), (None, None))
-        if ref is not None and lanes is not None and ref() is tensor:
-            del ref  # Swapping refuses tensors with weak references.
-            with private.unobserved():
-                if private.is_sole_owner(tensor) and not has_copies(tensor):
-                    with torch.enable_grad():
-                        batch = shared(tensor.clone(), lanes)
-                    torch.utils.swap_tensors(tensor, batch)  # type: ignore[no-untyped-call]
-                    return
-    raise refusal(
-        f"{name} would write each example's own values into a plain tensor, which all examples "
-        "share. Make the tensor from a batch, as in x.new_zeros(...), or use the out-of-place op."
-    )
+    with private.unobserved():
+        if (
+            state is None
+            or not state.made(tensor)
+            or has_copies(tensor)
+            or not _swap(tensor, state)
+        ):
+            raise refusal(
+                f"{name} would write each example's own values into a plain tensor, which all "
+                "examples share. Make the tensor from a batch, as in x.new_zeros(...), or use the "
+                "out-of-place op."
+            )
+
+
+def _swap(tensor: Tensor, state: aliases.Plain) -> bool:
+    """Make batches of a tensor and all that shares its memory, unless some of that is unknown."""
+    storage, family = private.storage_id(tensor), []
+    for key in list(state.born):
+        member = state.born[key].ref() if key in state.born else None
+        if member is not None and private.storage_id(member) == storage:
+            family.append((member, *state.born[key][1:]))
+    root, lanes, origin = family[0]
+    if origin is not None or not private.are_sole_owners([member for member, *_ in family]):
+        return False
+    with torch.enable_grad():
+        batches = {id(root): shared(root.clone(), lanes)}
+        batches |= {id(view): shared(view.clone(), own) for view, own, _ in family[1:]}
+    for member, *_ in reversed(family):  # Views first, since they hold on to their base.
+        del state.born[id(member)]  # Swapping refuses tensors with weak references.
+        torch.utils.swap_tensors(member, batches.pop(id(member)))  # type: ignore[no-untyped-call]
+    for view, _, origin in family[1:]:
+        aliases.adopt(view, origin)
+    return True
 
 
 def has_copies(tensor: Tensor) -> bool:
@@ -96,6 +116,17 @@ def write(x: MaskedBatch, new: MaskedBatch) -> None:
     done = {id(batch) for batch, _ in updates}
     for batch, value in updates:
         _refresh_views(batch, value._lanes, done)
+
+
+def reshape_in_place(x: MaskedBatch, lanes: Lanes, view: Callable[[MaskedBatch], Any]) -> Any:
+    """`unsqueeze_` and its like: `x` becomes a view of what it was."""
+    _check_twins(x, lanes)
+    if lanes != x._lanes or not isinstance(view(like(x, x._rows)), MaskedBatch):
+        raise refusal("Only some examples change this tensor's rank. Use the out-of-place op.")
+    new = view(aliases.step_aside(x))
+    x._rows, x._layout, x._axes, x._rank = new._rows, new._layout, new._axes, new._rank
+    aliases.adopt(x, new._origin)
+    return x
 
 
 def _check_twins(x: MaskedBatch, lanes: Lanes) -> None:
