@@ -1,21 +1,55 @@
 """Per-example code under matchbox, against the same models batched by hand.
 
-Every contender starts from a list of examples, and runs forward and backward in float32.
+Every contender starts from a list of examples, and runs forward and backward: in float32 on the
+CPU, and in bfloat16 on a CUDA device if there is one. Words on the command line pick workloads.
 """
 
-from collections.abc import Callable
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
+from sequence_models import Bidirectional, Contender, Recurrent, Transformer, in_buckets, lengths_of
 from timing import race, report
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pack_sequence, pad_sequence
+from torch.profiler import ProfilerActivity, profile
 
 import matchbox
 
-# Takes examples of shape (1, length, width), and returns one row for each.
-Contender = Callable[[list[Tensor]], Tensor]
+
+class Workload(NamedTuple):
+    title: str
+    model: nn.Module
+    examples: list[Tensor]
+    contenders: dict[str, Contender]
+    rounds: int
+
+    def step(self, name: str) -> list[Tensor]:
+        out = self.contenders[name](self.examples)
+        gradients = torch.autograd.grad(out.square().mean(), list(self.model.parameters()))
+        if out.is_cuda:
+            torch.cuda.synchronize()
+        return [out.detach(), *gradients]
+
+    def seconds(self) -> dict[str, float]:
+        with matchbox.explain(strict=True):
+            ours, *others = map(self.step, self.contenders)
+        rtol, atol = (1e-3, 1e-5) if ours[0].dtype == torch.float32 else (0.05, 0.05)
+        for result in others:
+            torch.testing.assert_close(ours, result, rtol=rtol, atol=atol)
+        runs = {name: functools.partial(self.step, name) for name in self.contenders}
+        return race(runs, self.rounds)
+
+    def peak_bytes(self, name: str) -> int:
+        """The most memory that a step's tensors hold at once, from the allocator's own events."""
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+            self.step(name)
+        events = [e for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"]
+        events.sort(key=lambda event: event.start_ns())
+        return max(itertools.accumulate(event.nbytes() for event in events))
 
 
 def make_examples(count: int, median: int, width: int) -> list[Tensor]:
@@ -23,173 +57,111 @@ def make_examples(count: int, median: int, width: int) -> list[Tensor]:
     return [torch.randn(1, int(length), width) for length in lengths]
 
 
-def lengths_of(examples: list[Tensor]) -> Tensor:
-    return torch.tensor([x.size(1) for x in examples])
+def batched(model: nn.Module, dims: tuple[bool, ...] | None = None) -> Contender:
+    return lambda examples: model(matchbox.MaskedBatch.fromlist(examples, dims)).data
 
 
-def pad(examples: list[Tensor]) -> tuple[Tensor, Tensor]:
-    data = pad_sequence([x[0] for x in examples], batch_first=True)
-    return data, torch.arange(data.size(1)) < lengths_of(examples)[:, None]
-
-
-def in_buckets(padded: Contender, examples: list[Tensor]) -> Tensor:
-    order = lengths_of(examples).argsort()
-    outputs = [padded([examples[i] for i in bucket.tolist()]) for bucket in order.chunk(4)]
-    return torch.cat(outputs)[order.argsort()]
-
-
-class Recurrent(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.cell = nn.GRUCell(width, width)
-
-    @matchbox.batch
-    def forward(self, x: Tensor) -> Tensor:
-        h = x.new_zeros(x.size(0), x.size(-1))
-        for step in x.unbind(1):
-            h = self.cell(step, h)
-        return h
-
-    def padded(self, examples: list[Tensor]) -> Tensor:
-        x, mask = pad(examples)
-        h = x.new_zeros(x.size(0), x.size(-1))
-        for step, real in zip(x.unbind(1), mask[..., None].unbind(1), strict=True):
-            h = torch.where(real, self.cell(step, h), h)
-        return h
-
-    def expert(self, examples: list[Tensor]) -> Tensor:
-        """Longest first, so that the examples still running are a prefix of the state."""
-        packed = pack_sequence([x[0] for x in examples], enforce_sorted=False)
-        h = packed.data.new_zeros(len(examples), packed.data.size(-1))
-        finished = []
-        for step in packed.data.split(packed.batch_sizes.tolist()):
-            if len(step) < len(h):
-                h, done = h.split([len(step), len(h) - len(step)])
-                finished.append(done)
-            h = self.cell(step, h)
-        return torch.cat([h, *reversed(finished)])[packed.unsorted_indices]
-
-
-class Block(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.norm = nn.LayerNorm(width)
-        self.qkv = nn.Linear(width, 3 * width)
-        self.out = nn.Linear(width, width)
-        self.mlp = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
-        )
-
-    def forward(self, x: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
-        x = x + self.out(attend(self.qkv(self.norm(x))))
-        return x + self.mlp(x)
-
-
-def attention(qkv: Tensor, mask: Tensor | None = None) -> Tensor:
-    batch, length, width = qkv.shape
-    q, k, v = (part.view(batch, length, 4, -1).transpose(1, 2) for part in qkv.chunk(3, -1))
-    out = F.scaled_dot_product_attention(q, k, v, mask)
-    return out.transpose(1, 2).reshape(batch, length, width // 3)
-
-
-class Transformer(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.blocks = nn.ModuleList([Block(width), Block(width)])
-
-    @matchbox.batch
-    def forward(self, x: Tensor) -> Tensor:
-        for block in self.blocks:
-            x = block(x, attention)
-        return x.mean(1)
-
-    def padded(self, examples: list[Tensor]) -> Tensor:
-        x, mask = pad(examples)
-        for block in self.blocks:
-            x = block(x, lambda qkv: attention(qkv, mask[:, None, None]))
-        return (x * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
-
-    def packed(self, examples: list[Tensor], attend: Callable[[Tensor], Tensor]) -> Tensor:
-        x, lengths = torch.cat(examples, 1)[0], lengths_of(examples)
-        for block in self.blocks:
-            x = block(x, attend)
-        sums = x.new_zeros(len(examples), x.size(1)).index_add(
-            0, torch.repeat_interleave(lengths), x
-        )
-        return sums / lengths[:, None]
-
-    def expert_each(self, examples: list[Tensor]) -> Tensor:
-        """Packed rows, with attention for one example at a time."""
-        lengths = lengths_of(examples).tolist()
-        return self.packed(
-            examples, lambda qkv: torch.cat([attention(x[None])[0] for x in qkv.split(lengths)])
-        )
-
-    def expert_groups(self, examples: list[Tensor]) -> Tensor:
-        """Packed rows, with attention padded in eight groups of similar length."""
-        lengths = lengths_of(examples)
-        starts = lengths.cumsum(0) - lengths
-        masks, rows = [], []
-        for group in lengths.argsort().chunk(8):
-            steps = torch.arange(lengths[group].max())
-            masks.append(steps < lengths[group, None])
-            rows.append((starts[group, None] + steps * masks[-1]).flatten())
-        index, real = torch.cat(rows), torch.cat([mask.flatten() for mask in masks])
-        back = real.nonzero()[:, 0][index[real].argsort()]
-
-        def attend(qkv: Tensor) -> Tensor:
-            pieces = qkv.index_select(0, index).split([mask.numel() for mask in masks])
-            outputs = [
-                attention(piece.view(*mask.shape, -1), mask[:, None, None]).flatten(0, 1)
-                for piece, mask in zip(pieces, masks, strict=True)
-            ]
-            return torch.cat(outputs).index_select(0, back)
-
-        return self.packed(examples, attend)
-
-
-def compare(
-    title: str,
-    model: Recurrent | Transformer,
-    examples: list[Tensor],
-    experts: dict[str, Contender],
-    rounds: int,
-) -> None:
-    contenders: dict[str, Contender] = {
-        "matchbox": lambda xs: model(matchbox.MaskedBatch.fromlist(xs)).data,
-        "loop": lambda xs: torch.cat([model(x) for x in xs]),
+def usual(model: Recurrent | Bidirectional | Transformer) -> dict[str, Contender]:
+    return {
+        "matchbox": batched(model),
+        "loop": lambda examples: torch.cat([model(x) for x in examples]),
         "padded": model.padded,
-        "4 buckets": lambda xs: in_buckets(model.padded, xs),
-        **experts,
+        "4 buckets": functools.partial(in_buckets, model.padded),
     }
 
-    def step(contender: Contender) -> list[Tensor]:
-        out = contender(examples)
-        return [out, *torch.autograd.grad(out.square().mean(), list(model.parameters()))]
 
-    with matchbox.explain(strict=True):
-        results = {name: step(contender) for name, contender in contenders.items()}
-    for result in results.values():
-        torch.testing.assert_close(result, results["loop"], rtol=1e-3, atol=1e-5)
-    seconds = race({name: lambda c=c: step(c) for name, c in contenders.items()}, rounds)
-    lengths = lengths_of(examples)
-    real = lengths.float().mean() / lengths.max()
-    report(f"{title} ({real:.0%} of the padded batch is real)", seconds, "matchbox")
+def cell_loop() -> Workload:
+    model, title = Recurrent(128), "GRUCell loop, width 128, 128 examples, median length 24"
+    contenders = usual(model) | {"expert": model.expert}
+    return Workload(title, model, make_examples(128, 24, 128), contenders, 5)
+
+
+def lstm() -> Workload:
+    model = Bidirectional(128)
+    title = "Bidirectional LSTM, width 128, 128 examples, median length 24"
+    contenders = usual(model) | {"pack_sequence": model.packed}
+    return Workload(title, model, make_examples(128, 24, 128), contenders, 5)
+
+
+def transformer(width: int, count: int, median: int, rounds: int, fused: bool = True) -> Workload:
+    model, kind = Transformer(width, fused=fused), "" if fused else " with written-out attention"
+    title = f"2 transformer blocks{kind}, width {width}, {count} examples, median length {median}"
+    experts = {"expert, by group": model.expert_groups, "expert, by example": model.expert_each}
+    examples = make_examples(count, median, width)
+    return Workload(title, model, examples, usual(model) | experts, rounds)
+
+
+def equal_lengths() -> Workload:
+    model, title = Transformer(256), "2 transformer blocks, width 256, 64 examples of length 48"
+    contenders = {
+        "matchbox": batched(model),
+        "matchbox, declared dynamic": batched(model, (True, False)),
+        "plain batch": lambda examples: model(torch.cat(examples)),
+    }
+    return Workload(title, model, list(torch.randn(64, 1, 48, 256)), contenders, 15)
+
+
+def on_cuda() -> Workload:
+    model = Transformer(768, heads=12).to("cuda", torch.bfloat16)
+    examples = [x.to("cuda", torch.bfloat16) for x in make_examples(128, 128, 768)]
+    title = "CUDA, bfloat16: 2 transformer blocks, width 768, 128 examples, median length 128"
+    return Workload(title, model, examples, usual(model), 15)
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "cell": cell_loop,
+    "lstm": lstm,
+    "narrow": lambda: transformer(64, 128, 16, rounds=15),
+    "wide": lambda: transformer(256, 64, 40, rounds=9),
+    "written": lambda: transformer(64, 128, 16, rounds=9, fused=False),
+    "equal": equal_lengths,
+    **({"cuda": on_cuda} if torch.cuda.is_available() else {}),
+}
+
+
+def workloads(names: list[str]) -> Iterator[Workload]:
+    for name in filter(WORKLOADS.__contains__, names):
+        torch.manual_seed(0)
+        yield WORKLOADS[name]()
+
+
+def measure() -> dict[str, dict[str, float]]:
+    """The seconds that each contender takes on each workload."""
+    return {workload.title: workload.seconds() for workload in workloads(list(WORKLOADS))}
+
+
+def print_memory() -> None:
+    for workload in workloads(["narrow", "wide", "lstm"]):
+        ours, padded = (workload.peak_bytes(name) / 2**20 for name in ("matchbox", "padded"))
+        print(
+            f"\nPeak memory: {workload.title}\n  matchbox {ours:.0f} MiB, padded {padded:.0f} MiB"
+        )
+
+
+def print_growth() -> None:
+    """Repeating the same examples keeps the mix of lengths, so time should grow in proportion."""
+    for workload in workloads(["narrow", "lstm"]):
+        copies = [workload._replace(examples=workload.examples * times) for times in (1, 4, 16)]
+        runs = {str(len(w.examples)): functools.partial(w.step, "matchbox") for w in copies}
+        print(f"\nMore examples: {workload.title}")
+        for count, seconds in race(runs, 3).items():
+            print(f"  {count:>5} examples {seconds / int(count) * 1e6:>7.0f} µs each")
 
 
 def main() -> None:
-    torch.manual_seed(0)
-    gru = Recurrent(128)
-    title = "GRUCell loop, width 128, 128 examples, median length 24"
-    compare(title, gru, make_examples(128, 24, 128), {"expert": gru.expert}, rounds=5)
-    for width, count, median, rounds in ((64, 128, 16, 7), (256, 64, 40, 3)):
-        model = Transformer(width)
-        title = f"2 transformer blocks, width {width}, {count} examples, median length {median}"
-        experts: dict[str, Contender] = {
-            "expert, by group": model.expert_groups,
-            "expert, by example": model.expert_each,
-        }
-        compare(title, model, make_examples(count, median, width), experts, rounds)
+    known = [*WORKLOADS, "memory", "growth"]
+    names = sys.argv[1:] or known
+    if not set(names) <= set(known):
+        sys.exit(f"Pick workloads from: {' '.join(known)}.")
+    for workload in workloads(names):
+        lengths = lengths_of(workload.examples)
+        real = lengths.float().mean() / lengths.max()
+        title = f"{workload.title} ({real:.0%} of the padded batch is real)"
+        report(title, workload.seconds(), "matchbox")
+    if "memory" in names:
+        print_memory()
+    if "growth" in names:
+        print_growth()
 
 
 if __name__ == "__main__":

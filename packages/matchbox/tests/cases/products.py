@@ -18,7 +18,7 @@ torch.linalg.matmul(x, z.mT); x.__rmatmul__(m.mT); torch.mm(x[0], w); m[0].mv(b)
 a.dot(a); torch.vdot(a, a); torch.inner(x, z); x.inner(w); x.sum().inner(z); a.outer(b)
 torch.ger(a, w[0]); torch.outer(w[0], b)
 torch.addmm(w[0], x.view(-1, 4), w); torch.addmm(v, m[0], z[0], beta=0.5, alpha=2)
-torch.addmv(a, m[0], b); m.baddbmm(x, z.mT); torch.addmm(v, w, w)
+m.baddbmm(x, z.mT); torch.addmm(v, w, w)
 torch.baddbmm(torch.full_like(m, torch.nan), x, z.mT, beta=0)
 torch.tensordot(x, y, ([1], [1])); torch.tensordot(x, w, 1); torch.tensordot(a, b, 0)
 torch.tensordot(grid, m, ([2, 1], [-1, -2])); torch.linalg.vecdot(x, y)
@@ -37,6 +37,7 @@ F.pairwise_distance(x, y); F.pairwise_distance(x, v, p=1, keepdim=True)
 """
 
 NOT_EMPTY = """
+torch.addmv(a, m[0], b)
 F.pairwise_distance(x.mT, y.mT, eps=0.1); F.pairwise_distance(m, b, torch.inf, keepdim=True)
 """
 

@@ -77,6 +77,10 @@ def _check_sizes(q: Any, k: Any, v: Any, mask: Tensor | None, grouped: bool) -> 
         if np.ptp(q[-3]) or np.ptp(k[-3]) or not same_size(k[-3], v[-3]) or np.any(k[-3] == 0):
             raise ValueError("The numbers of heads differ.")
         k = [*k[:-3], 1, *k[-2:]]
+    elif not (len(q) == len(k) == len(v) and all(map(same_size, q[:-2] * 2, k[:-2] + v[:-2]))):
+        # With an empty operand, PyTorch returns zeros and forgets to broadcast them.
+        if any(np.any(size == 0) for size in (*q, *k, *v)):
+            raise ValueError("An empty operand is broadcast.")
     if mask is not None:
         scores = [*broadcast_sizes([q[:-2], k[:-2]]), q[-2], k[-2]]
         full = broadcast_sizes([scores, sizes_of(mask)])

@@ -123,6 +123,8 @@ def added(op: Any, input: Tensor, a: Any, b: Tensor, *, beta: Any = 1, alpha: An
         return like(a, rows.view(*a._rows.shape[:-1], rows.size(-1)))
     if not (input.is_floating_point() or input.is_complex()):
         return NotImplemented
+    if b.dim() == 1 and any(np.any(size == 0) for size in sizes_of(a)):
+        return NotImplemented  # Then `addmv` does not broadcast its input.
     out = matmul(a, b) if per_example(a, b) else a @ b
     if beta == 0:  # Then the input is not read, and may hold NaN.
         input = _each_row(input, lambda x: x.masked_fill(x.new_ones((), dtype=torch.bool), 0))
