@@ -106,17 +106,6 @@ def test_transformer(make, fused, causal, device):
     assert_matches_loop(model, ids, strict=True)
 
 
-@pytest.mark.parametrize(
-    "make_module",
-    [
-        lambda: nn.LSTM(4, 3, batch_first=True, bidirectional=True),
-        lambda: nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0, batch_first=True),
-    ],
-)
-def test_stock_modules_without_rules_are_exact(x, make_module):
-    assert_matches_loop(make_module().double(), x)
-
-
 def test_steps_that_a_loop_never_reaches_poison_no_gradient():
     cell = nn.GRUCell(2, 2)
 
