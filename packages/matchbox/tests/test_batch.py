@@ -1,6 +1,7 @@
 """The batch's own names, `explain`, and the oracle."""
 
 import copy
+import io
 import pickle
 
 import pytest
@@ -87,6 +88,80 @@ def test_data_is_detach_under_the_decorator(x):
     assert_matches_loop(matchbox.batch(lambda x: x.data * x), x, strict=True)
 
 
+def test_torch_load_needs_only_the_class_to_be_allowed(x):
+    many = MaskedBatch.fromlist([torch.ones(1, n % 3) for n in range(2100)])
+    batches = [x.requires_grad_(), x.sum().long(), x @ x.mT, many, x.batch_select([])]
+    torch.save(batches, file := io.BytesIO())
+    with pytest.raises(pickle.UnpicklingError, match="MaskedBatch"):
+        torch.load(io.BytesIO(file.getvalue()))
+    with torch.serialization.safe_globals([MaskedBatch]):
+        loaded = torch.load(io.BytesIO(file.getvalue()))
+        assert torch.load(io.BytesIO(file.getvalue()), map_location="meta")[0].is_meta
+    for new, old in zip(loaded, batches, strict=True):
+        assert (new.dims, new.requires_grad) == (old.dims, old.requires_grad)
+        assert new.mask.equal(old.mask) and new.data.equal(old.data)
+    assert_matches_loop(torch.add, loaded[0], x, strict=True)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_has_a_gradient_of_its_own(x, duplicate):
+    twin = duplicate(x.requires_grad_())
+    (twin * 2).sum().backward()
+    assert x.grad is None
+    assert twin.grad.batch_mean() == 2
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_shares_what_a_tensors_would(x, duplicate):
+    def write(x):
+        x = x.detach().clone()
+        twin = duplicate(x)
+        twin += 1
+        x *= 2
+        return x, twin
+
+    assert_matches_loop(write, x)
+    assert_matches_loop(matchbox.batch(write), x)
+
+
+def step_two(x):
+    """A value that only the examples of three steps or more have."""
+    steps = []
+    layer = torch.nn.Identity()
+    layer.register_forward_hook(lambda _, args, out: steps.append(out))
+    matchbox.batch(lambda x: layer(x[:, 2]) if x.size(1) > 2 else None)(x)
+    return steps[0]
+
+
+def test_a_batch_that_lacks_some_examples_prints_and_pickles():
+    step = step_two(MaskedBatch.fromlist([torch.arange(n)[None] * n for n in (3, 1, 4)]))
+    text = "MaskedBatch(2 of 3 examples of shape (1), torch.int64\n  0: [6]\n  2: [8])"
+    assert repr(step) == repr(pickle.loads(pickle.dumps(step))) == text
+    assert step.mask.tolist() == [True, False, True]
+
+
+DTYPES = sorted({d for d in vars(torch).values() if isinstance(d, torch.dtype)}, key=str)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_every_dtype_prints():
+    for dtype in (dtype for dtype in DTYPES if "q" not in str(dtype)):
+        values = torch.zeros(3 * dtype.itemsize, dtype=torch.uint8).view(dtype)
+        head, *lines = str(matchbox.PackedBatch(values, lengths=[1, 2])).splitlines()
+        assert head == f"MaskedBatch(2 examples of shape (1, 1..2), {dtype}"
+        assert len(lines) == 2
+
+
+def test_printing(make):
+    x = MaskedBatch.fromlist([torch.full((1, n), 0.5) for n in range(5)])
+    head = "MaskedBatch(5 examples of shape (1, 0..4), torch.float32"
+    assert f"{x}" == f"{head}\n  []\n  [[0.5]]\n  [[0.5 0.5]]\n  [[0.5 0.5 0.5]]\n  ...)"
+    assert repr(x.to("meta").requires_grad_()) == f"{head}, meta, requires_grad=True)"
+    assert repr(x.batch_select([])) == "MaskedBatch(0 examples of shape (1, *), torch.float32)"
+    assert "0.-0.5j" in repr((x * 1j).conj())
+    assert len(repr(make((500, 400), 300)).splitlines()) < 15
+
+
 def test_to(x):
     moved = x.to("meta", torch.float16)
     assert (moved.device.type, moved.dtype, moved.dims) == ("meta", torch.float16, x.dims)
@@ -115,13 +190,13 @@ def test_bad_input(build, message):
 def test_explain_lists_fallbacks_with_their_lines(x):
     with matchbox.explain() as report:
         for _ in range(2):
-            (x + 1).median(1)
+            torch.linalg.svdvals(x + 1)
     (entry,) = report.fallbacks
-    assert (entry.op, entry.calls, entry.reason) == ("median", 2, "it has no rule")
+    assert (entry.op, entry.calls, entry.reason) == ("linalg_svdvals", 2, "it has no rule")
     assert "test_batch.py:" in entry.where
     assert entry.where in str(report)
-    with pytest.raises(BatchError, match="median"), matchbox.explain(strict=True):
-        x.median(1)
+    with pytest.raises(BatchError, match="svdvals"), matchbox.explain(strict=True):
+        torch.linalg.svdvals(x)
 
 
 @pytest.mark.parametrize(

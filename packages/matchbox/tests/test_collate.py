@@ -70,8 +70,17 @@ def test_copies_beside_queued_work_arrive_whole():
 def test_torchs_loader_can_pin_a_batch():
     samples = [{"x": torch.arange(n)} for n in (2, 3)]
     loader = torch.utils.data.DataLoader(samples, 2, collate_fn=collate, pin_memory=True)
+    assert next(iter(loader))["x"].is_pinned()
     (batch,) = matchbox.data.batches(loader, "cuda")
     assert batch["x"].sum(1).data.tolist() == [1, 3]
+
+
+def test_pinning_keeps_the_pinned_memory(monkeypatch):
+    pinned = []  # Real pinning needs an accelerator.
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda x: pinned.append(x + 0) or pinned[-1])
+    batch = collate([torch.arange(2), torch.arange(3)]).pin_memory()
+    assert [batch.values.data_ptr()] == [x.data_ptr() for x in pinned]
+    assert batch.sum(1).data.tolist() == [1, 3]
 
 
 def test_lists_may_mix_integers_and_floats():

@@ -63,6 +63,7 @@ def stack(sequence: Iterable[Tensor], dim: int = 0, dynamic: bool | None = None)
 def _collect(items: Iterable[Tensor]) -> Any:
     if isinstance(items, PerExample) and not isinstance(items, Tensor):
         return items
+    items = iter(items)
     uneven = drive(items)
     return list(items) if uneven is None else Steps(*uneven)
 
@@ -134,11 +135,18 @@ def cross_entropy(
     if reduction == "sum":
         return total(losses).to(losses.dtype)
     counted = tokens != ignore_index
-    weights = counted if weight is None else weight[tokens * counted].masked_fill(~counted, 0)
+    weights = (
+        counted if weight is None else weight[tokens.long() * counted].masked_fill(~counted, 0)
+    )
     return (total(losses) / total(weights)).to(losses.dtype)
 
 
+def _dropout(self: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False) -> Tensor:
+    return F.dropout(self, p, training, inplace)
+
+
 def _extend_tensor() -> None:
+    Tensor.dropout = _dropout  # type: ignore[attr-defined]
     for helper in (*HELPERS, maxsize):
         setattr(Tensor, helper.__name__, helper)
     original = Tensor.softmax
@@ -147,6 +155,7 @@ def _extend_tensor() -> None:
     def widened(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         return original(self, *args, **(kwargs if args else {"dim": -1, **kwargs}))
 
+    widened.__module__, widened.__qualname__ = "torch", "Tensor.softmax"  # For pickle.
     Tensor.softmax = widened  # type: ignore[method-assign]
     RULES[widened] = RULES.pop(original)  # PyTorch reports a method by looking up its name.
 

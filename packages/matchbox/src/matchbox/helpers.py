@@ -1,5 +1,6 @@
 """The convenience methods of salesforce/matchbox. Each takes a batch or a plain tensor."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,9 @@ from torch import Tensor
 from matchbox import private
 from matchbox.layout import Layout, index_tensor
 from matchbox.masked import MaskedBatch, add_methods, wrap
-from matchbox.number import Number
-from matchbox.packing import normal_dim
+from matchbox.number import Number, number
+from matchbox.packing import make_dynamic, normal_dim, store_as
+from matchbox.rules.table import RULES, Rule, named, unwrap
 
 
 def batch_zeros(self: Tensor, *sizes: Any) -> Tensor:
@@ -62,11 +64,31 @@ def _pair(x: Tensor, a: int, b: int) -> tuple[int, int]:
 def size_as_tensor(self: Tensor, dim: int) -> Tensor:
     """Each example's size in `dim`, as an int64 tensor of shape `(1,)`."""
     dim = normal_dim(dim, self.dim())
-    if not isinstance(self, MaskedBatch):
+    if not isinstance(self, MaskedBatch) or dim not in self._axes:
         return torch.tensor([self.size(dim)], device=self.device)
     with private.unobserved():
-        sizes = np.full((self._lanes.count, 1), np.reshape(self._sizes()[dim], (-1, 1)), np.int64)
+        sizes = np.array(self._sizes()[dim])[:, None]
         return wrap(index_tensor(sizes, self.device), Layout.of(self._lanes))
+
+
+def _with_tensor_sizes(rule: Rule, x: Tensor, *shape: Any, **kwargs: Any) -> Any:
+    """A constructor's rule, for sizes that may come from `size_as_tensor`."""
+    sizes = unwrap(shape)
+    if not any(type(size) in (Tensor, MaskedBatch) for size in sizes):
+        return rule(x, *shape, **kwargs)
+    result = rule(x, [_read_size(size) for size in sizes], **kwargs)
+    dynamic = [dim for dim, size in enumerate(sizes) if isinstance(size, MaskedBatch)]
+    return result if result is NotImplemented else make_dynamic(result, dynamic)
+
+
+def _read_size(size: Any) -> Any:
+    if type(size) not in (Tensor, MaskedBatch):
+        return size
+    if size.dtype != torch.int64 or size.dim() > 1:
+        raise TypeError("A size is not one int64.")
+    if isinstance(size, MaskedBatch):
+        return number(store_as(size, ())._rows.view(size._lanes.count).tolist(), size._lanes)
+    return int(size)
 
 
 def new(self: MaskedBatch, *args: Any, **kwargs: Any) -> Any:
@@ -80,3 +102,5 @@ def new(self: MaskedBatch, *args: Any, **kwargs: Any) -> Any:
 
 HELPERS = (batch_zeros, batch_ones, batch_empty, split_dim, join_dims, causal_mask, size_as_tensor)
 add_methods(*HELPERS, new)
+for _op in named("new_zeros new_ones new_empty"):
+    RULES[_op] = functools.partial(_with_tensor_sizes, RULES[_op])

@@ -5,13 +5,15 @@ lists would be wrong for the others. Such an iterator therefore raises, unless `
 through code that is certain to stop when it stops.
 """
 
+import contextlib
 import dis
+import functools
 import inspect
 from collections.abc import Iterable, Iterator
-from types import GeneratorType
+from types import CellType, CodeType, FunctionType, GeneratorType
 from typing import Any
 
-from matchbox.errors import refusal
+from matchbox.errors import is_library, refusal
 from matchbox.lanes import ACTIVE, Lanes, running
 
 Entries = list[tuple[Lanes, Any]]  # Values, each with the examples that have it.
@@ -30,8 +32,9 @@ class Uneven(Iterator[Any]):
             raise refusal(
                 "The length of a list differs between examples, but ordinary Python would run all "
                 "of them to the end of the longest. Write a for loop or a list comprehension in a "
-                "function that has the decorator @matchbox.batch, or give a generator expression "
-                "to matchbox.functional.stack. To look at each example, use .examples()."
+                "function that has the decorator @matchbox.batch, or give "
+                "matchbox.functional.stack a generator expression that assigns no outer variable. "
+                "To look at each example, use .examples()."
             )
         if self.position == len(self.entries) or not lanes & self.entries[self.position][0]:
             raise StopIteration
@@ -64,20 +67,42 @@ def _sources(items: Any) -> Iterator[Uneven]:
         if not items.position:
             yield items
     elif type(items) in (zip, map, enumerate):
-        _, arguments, *strict = items.__reduce__()
-        if not any(strict):  # That would have to raise for the examples that end early.
+        _, arguments, *strict = items.__reduce__()  # Strict would have to raise for some examples.
+        if not any(strict) and not _keeps_count(arguments, set()):
             for argument in arguments:
                 yield from _sources(argument)
-    elif _is_pure_expression(items):
-        yield from _sources(inspect.getgeneratorlocals(items).get(".0"))
+    elif isinstance(items, GeneratorType) and items.gi_code.co_name == "<genexpr>":
+        names = inspect.getgeneratorlocals(items)
+        inner = list(_sources(names.get(".0")))  # What its first `for` reads.
+        if inner and items.gi_frame is not None:
+            used = [*names.values(), *map(items.gi_frame.f_globals.get, items.gi_code.co_names)]
+            if not _assigns_outside(items.gi_code) and not _keeps_count(used, set()):
+                yield from inner
 
 
-def _is_pure_expression(items: Any) -> bool:
-    """Whether this is a generator expression with no `:=`, which could count its steps."""
-    if not isinstance(items, GeneratorType) or items.gi_code.co_name != "<genexpr>":
-        return False
-    code = items.gi_code
-    return not any(
+def _keeps_count(values: Iterable[Any], seen: set[Any]) -> bool:
+    """Whether one of these is a function that, itself or through another, has `nonlocal` state."""
+    for value in values:
+        if type(value) is FunctionType and value not in seen:
+            seen.add(value)
+            code = value.__code__
+            if not is_library(code.co_filename):
+                used = [*map(value.__globals__.get, code.co_names), *_contents(value.__closure__)]
+                if _assigns_outside(code) or _keeps_count(used, seen):
+                    return True
+    return False
+
+
+def _contents(cells: Iterable[CellType] | None) -> Iterator[Any]:
+    for cell in cells or ():
+        with contextlib.suppress(ValueError):  # It has no value yet.
+            yield cell.cell_contents
+
+
+@functools.lru_cache(maxsize=256)
+def _assigns_outside(code: CodeType) -> bool:
+    """Whether code assigns a variable that outlives it, by `nonlocal`, `global` or `:=`."""
+    return any(
         op.opname == "STORE_GLOBAL"
         or (op.opname == "STORE_DEREF" and op.argval in code.co_freevars)
         for op in dis.get_instructions(code)
