@@ -95,7 +95,7 @@ def _positions(index: Any, count: int) -> Ints:
         if array.ndim and len(array) != count:
             raise IndexError(f"The mask has {len(array)} entries, but the batch has {count}.")
         # One bool stands for all: it is what a condition on sizes gives when examples agree.
-        return everyone[np.broadcast_to(array, count)]
+        return np.flatnonzero(np.broadcast_to(array, count))
     for position in array[(array < -count) | (array >= count)]:
         raise IndexError(f"Example {position} is out of range for a batch of {count}.")
     return everyone[array.reshape(-1).astype(np.int64)]

@@ -156,7 +156,7 @@ def _extend_tensor() -> None:
         return original(self, *args, **(kwargs if args else {"dim": -1, **kwargs}))
 
     widened.__module__, widened.__qualname__ = "torch", "Tensor.softmax"  # For pickle.
-    Tensor.softmax = widened  # type: ignore[method-assign]
+    Tensor.softmax = widened  # type: ignore[assignment,method-assign]
     RULES[widened] = RULES.pop(original)  # PyTorch reports a method by looking up its name.
 
 

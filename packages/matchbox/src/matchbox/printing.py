@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from matchbox.layout import Size
@@ -43,7 +44,7 @@ def _span(size: Size) -> str:
 def _text(example: Tensor, prefix: str) -> str:
     try:
         if example.is_complex():
-            example = example.cdouble()
+            example = example.to(torch.complex128)
         elif example.is_floating_point():  # NumPy lacks bfloat16 and the 8-bit floats.
             example = example.double()
         array = example.numpy(force=True)
