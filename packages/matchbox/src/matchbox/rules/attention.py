@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from matchbox.layout import same_size
+from matchbox.layout import Size, same_size
 from matchbox.masked import MaskedBatch
 from matchbox.rules import varlen
 from matchbox.rules.contraction import Term, conform, from_end
@@ -16,6 +16,8 @@ from matchbox.rules.elementwise import broadcast_sizes, sizes_of
 from matchbox.rules.padding import Groups
 from matchbox.rules.table import RULES, per_example, rule
 from matchbox.values import lanes_for
+
+_MASKS = (Tensor, torch.nn.Parameter, MaskedBatch)
 
 
 class Attention:
@@ -77,15 +79,19 @@ def _check_sizes(q: Any, k: Any, v: Any, mask: Tensor | None, grouped: bool) -> 
         if np.ptp(q[-3]) or np.ptp(k[-3]) or not same_size(k[-3], v[-3]) or np.any(k[-3] == 0):
             raise ValueError("The numbers of heads differ.")
         k = [*k[:-3], 1, *k[-2:]]
-    elif not (len(q) == len(k) == len(v) and all(map(same_size, q[:-2] * 2, k[:-2] + v[:-2]))):
-        # With an empty operand, PyTorch returns zeros and forgets to broadcast them.
-        if any(np.any(size == 0) for size in (*q, *k, *v)):
-            raise ValueError("An empty operand is broadcast.")
-    if mask is not None:
-        scores = [*broadcast_sizes([q[:-2], k[:-2]]), q[-2], k[-2]]
-        full = broadcast_sizes([scores, sizes_of(mask)])
-        if len(full) != len(scores) or not all(map(same_size, full, scores)):
-            raise ValueError("The mask is larger than the scores.")
+        v = [*v[:-3], 1, *v[-2:]]
+    scores = [*broadcast_sizes([q[:-2], k[:-2]]), q[-2], k[-2]]
+    if mask is not None and _enlarges(sizes_of(mask), scores):
+        raise ValueError("The mask is larger than the scores.")
+    # With an empty operand, PyTorch returns zeros and forgets to broadcast them.
+    empty = not all(s if isinstance(s, int) else s.all() for s in (*q, *k, *v))
+    if empty and any(_enlarges(x[:-2], q[:-2]) for x in (k, v)):
+        raise ValueError("An empty operand is broadcast.")
+
+
+def _enlarges(sizes: list[Size], target: list[Size]) -> bool:
+    full = broadcast_sizes([sizes, target])
+    return len(full) != len(target) or not all(map(same_size, full, target))
 
 
 def _raised(x: Tensor, rank: int) -> Tensor:
@@ -126,15 +132,21 @@ def attention(
         out = varlen.attend(task.q, task.k, task.v, is_causal, scale)
         if out is not None:
             return out
+    # Where a finite mask hides a whole row, the fused kernels' gradient is not the plain
+    # formula's. So with a float mask they run only if they would for one example.
+    either = attn_mask is None or attn_mask.dtype == torch.bool
+    fusable = either or _fusable(query, key, value, attn_mask, enable_gqa)
     groups, pieces = task.groups(), []
     for q, k, v, mask, causal in task.padded(groups, is_causal):
         outer = tuple(map(_broadcast, q.shape[:-2], k.shape[:-2], v.shape[:-2]))
+        fewer = (*outer[:-1], k.size(-3)) if enable_gqa else outer
         if enable_gqa:
             outer = (*outer[:-1], q.size(-3))
-        fewer = (*outer[:-1], k.size(-3)) if enable_gqa else outer
         if mask is not None and mask.dim() != 4:
             mask = _for_kernel(mask, (*outer[:-1], mask.size(-3)))
         q, k, v = _for_kernel(q, outer), _for_kernel(k, fewer), _for_kernel(v, fewer)
+        if not fusable:
+            q, k, v = q[None], k[None], v[None]
         out = F.scaled_dot_product_attention(
             q, k, v, mask, dropout_p, causal, scale=scale, enable_gqa=enable_gqa
         )
@@ -142,7 +154,11 @@ def attention(
     return groups.unpad(pieces, task.out)
 
 
-_MASKS = (Tensor, torch.nn.Parameter, MaskedBatch)
+def _fusable(q: Tensor, k: Tensor, v: Tensor, mask: Any, grouped: bool) -> bool:
+    if not q.dim() == k.dim() == v.dim() == 4 or mask.dim() == 3:
+        return False
+    outer = sizes_of(q)[: 1 if grouped else 2]
+    return all(all(map(same_size, outer, sizes_of(x))) for x in (k, v))
 
 
 def _broadcast(q: int, k: int, v: int) -> int:

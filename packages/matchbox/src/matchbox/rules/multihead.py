@@ -101,7 +101,9 @@ def multi_head_attention(
             Attention(q, k, v, mask), dropout_p, options["average_attn_weights"]
         )
     else:
+        q, k, v, mask = map(_four_dimensional, (q, k, v, mask))
         out = attention(q, k, v, mask, dropout_p, causal)
+        out = out if inner else _run(torch.squeeze, out, 0)
     out = _run(torch.movedim, out, -2, 0)
     return _run(F.linear, like(out, out._rows.flatten(-2)), out_weight, out_bias), weights
 
@@ -115,6 +117,11 @@ def _project(q: Tensor, k: Tensor, v: Tensor, weight: Any, bias: Any, options: A
         weights = weight.chunk(3)
     biases = [None] * 3 if bias is None else bias.chunk(3)
     return [_run(F.linear, *args) for args in zip((q, k, v), weights, biases, strict=True)]
+
+
+def _four_dimensional(x: Any) -> Any:
+    """The rank at which PyTorch attends, and so picks the same kernel."""
+    return x if x is None or x.dim() != 3 else _run(torch.unsqueeze, x, 0)
 
 
 def _split(x: MaskedBatch, heads: int) -> MaskedBatch:

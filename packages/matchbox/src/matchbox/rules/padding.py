@@ -16,7 +16,7 @@ from matchbox.masked import MaskedBatch, logical_order, stored_order, wrap
 from matchbox.packing import split_sizes
 
 # How many elements of padding cost as much as running one more group.
-_GROUP_COST = {"cpu": 40_000}
+_GROUP_COST = {"cpu": 30_000}
 _ACCELERATOR_GROUP_COST = 8_000_000
 
 

@@ -149,6 +149,8 @@ def _stepwise(
         own = weights[layer * ways * each : (layer + 1) * ways * each]
         w_input, w_state, *rest = (own[index::each] for index in range(each))
         b_input, b_state = (rest.pop(0), rest.pop(0)) if has_biases else ([None] * ways, None)
+        if b_state is not None and op is not torch.gru:  # Only a GRU gates its second bias.
+            b_input, b_state = list(map(torch.add, b_input, b_state)), None
         rows = F.dropout(rows, dropout, train) if layer else rows
         inputs = [rows, move(rows, *schedule.mirror)] if bidirectional else [rows]
         gates = torch.stack(list(map(F.linear, inputs, w_input, b_input)))
@@ -189,17 +191,17 @@ class _Recurrence(NamedTuple):
         return torch.cat(outputs, 1), finals
 
     def step(self, gates: Tensor, h: Tensor, c: Any = None) -> list[Tensor]:
-        own = h.bmm(self.weight) if self.bias is None else self.bias.baddbmm(h, self.weight)
         if self.op is torch.gru:
+            own = h.bmm(self.weight) if self.bias is None else self.bias.baddbmm(h, self.weight)
             sizes = [2 * h.size(2), h.size(2)]
             (gate, new), (own_gate, own_new) = (x.split_with_sizes(sizes, 2) for x in (gates, own))
             reset, keep = (gate + own_gate).sigmoid().chunk(2, 2)
             new = new.addcmul(reset, own_new).tanh()
             return [new.addcmul(keep, h - new)]
-        gates = gates + own
+        gates = gates.baddbmm(h, self.weight)
         if c is None:
             return [gates.tanh() if self.op is torch.rnn_tanh else gates.relu()]
         admit, keep, new, show = gates.chunk(4, 2)
-        c = (keep.sigmoid() * c).addcmul(admit.sigmoid(), new.tanh())
+        c = (keep.sigmoid() * c).addcmul(admit.sigmoid(), new.contiguous().tanh())
         h = show.sigmoid() * c.tanh()
         return [h if self.projection is None else h.bmm(self.projection), c]
