@@ -1,4 +1,4 @@
-"""Constructors with per-example sizes, and random draws, which each example makes for itself."""
+"""Constructors whose sizes or values differ between examples."""
 
 from typing import Any
 
@@ -6,12 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from matchbox.layout import Layout, index_tensor
+from matchbox.lanes import Lanes
+from matchbox.layout import Layout, Size
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import Number, as_size
-from matchbox.packing import like, split_sizes
+from matchbox.packing import like, shared, split_sizes
+from matchbox.rules.broadcasting import expanded
+from matchbox.rules.elementwise import item, unary
+from matchbox.rules.promotion import as_value, is_scalar, stand_in
 from matchbox.rules.table import per_example, rule, unwrap
-from matchbox.values import find, lanes_for
+from matchbox.values import find, lanes_for, leaves, substitute, unpack
 
 _DRAWS = frozenset(
     """rand randn randint randperm rand_like randn_like randint_like normal bernoulli multinomial
@@ -47,74 +51,190 @@ def is_random(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return False
 
 
-def _filled(make: Any, shape: Any, kwargs: Any) -> Any:
-    if find(kwargs) is not None:
-        return NotImplemented
-    layout, axes, static = split_sizes([as_size(size) for size in shape], lanes_for(shape))
-    return wrap(make((layout.total, *static), **kwargs), layout, axes)
+def host_value(value: Any) -> Any:
+    """A 0-d tensor's value, which PyTorch also reads where it wants a number."""
+    if isinstance(value, Number) or not isinstance(value, Tensor):
+        return value
+    if value.dim() or value.requires_grad:
+        raise TypeError("Only a 0-d tensor without a gradient stands for a number.")
+    return item(value) if isinstance(value, MaskedBatch) else value.item()
+
+
+def host_size(value: Any) -> Size:
+    return as_size(host_value(value))
+
+
+def _column(value: Any, lanes: Lanes) -> Any:
+    """A real number for each example, as an array."""
+    column = np.array(unpack(host_value(value), lanes))
+    if column.dtype.kind not in "if":
+        raise TypeError("Expected an int or a float.")
+    return column
+
+
+def filled(make: Any, shape: Any, options: dict[str, Any]) -> MaskedBatch:
+    """Examples of this shape, from one call of `make(shape of the rows, **options)`."""
+    if find(options) is not None:
+        raise TypeError("An option differs between examples.")
+    layout, axes, static = split_sizes([host_size(size) for size in shape], lanes_for(shape))
+    return wrap(make((layout.total, *static), **options), layout, axes)
+
+
+def _written(out: MaskedBatch, values: Any) -> MaskedBatch:
+    """Put values in a new batch, which stays a leaf."""
+    if not isinstance(values, Tensor):
+        values = torch.from_numpy(values).to(out.dtype)
+    with torch.no_grad():
+        out._rows.copy_(values, non_blocking=not out.is_cpu)
+    return out
+
+
+def _full(out: MaskedBatch, value: Any) -> MaskedBatch:
+    if value.requires_grad if isinstance(value, MaskedBatch) else False:
+        raise TypeError("The fill value has a gradient.")
+    values = as_value(value, out.dtype, out.device)
+    return _written(out, expanded(values, out._sizes(), out._lanes)._rows)
+
+
+def _example(value: Any) -> Any:
+    """A plain number of the kind that a per-example value has."""
+    return type(stand_in(value) if isinstance(value, Number) else stand_in(value).item())(0)
 
 
 @rule(torch.zeros, torch.ones, torch.empty, torch.rand, torch.randn, generic=True)
-def construct(op: Any, *shape: Any, size: Any = None, **kwargs: Any) -> Any:
-    return _filled(op, unwrap(shape) if size is None else size, kwargs)
+def construct(op: Any, *shape: Any, size: Any = None, **options: Any) -> Any:
+    return filled(op, unwrap(shape) if size is None else size, options)
+
+
+def _full_by(make: Any, size: Any, value: Any, options: dict[str, Any]) -> MaskedBatch:
+    if not per_example(value):
+        return filled(make, size, {"fill_value": value, **options})
+    return _full(filled(make, size, {"fill_value": _example(value), **options}), value)
 
 
 @rule(torch.full)
-def full(size: Any, fill_value: Any, **kwargs: Any) -> Any:
-    return _filled(torch.full, size, {"fill_value": fill_value, **kwargs})
+def full(size: Any, fill_value: Any, **options: Any) -> Any:
+    return _full_by(torch.full, size, fill_value, options)
 
 
-@rule(torch.randint)
-def randint(*args: Any, **kwargs: Any) -> Any:
-    *bounds, size = (*args, kwargs.pop("size")) if "size" in kwargs else args
-    if per_example(*bounds):
-        return NotImplemented
-    return _filled(lambda shape, **kw: torch.randint(*bounds, shape, **kw), size, kwargs)  # type: ignore[call-overload]
+@rule(torch.full_like)
+def full_like(input: Tensor, fill_value: Any, **options: Any) -> Any:
+    if not per_example(fill_value):
+        return unary(torch.full_like, input, fill_value, **options)  # type: ignore[arg-type]
+    return _full(unary(torch.empty_like, shared(input, lanes_for(input)), **options), fill_value)
 
 
 def _template(x: Tensor) -> Tensor:
+    if isinstance(x, Number):
+        raise TypeError("A number is not a tensor.")
     return x._rows if isinstance(x, MaskedBatch) else x
 
 
 @rule("new_zeros new_ones new_empty", generic=True)
-def new(op: Any, x: Tensor, *shape: Any, size: Any = None, **kwargs: Any) -> Any:
+def new(op: Any, x: Tensor, *shape: Any, size: Any = None, **options: Any) -> Any:
     shape = unwrap(shape) if size is None else size
-    return _filled(getattr(_template(x), op.__name__), shape, kwargs)
+    return filled(getattr(_template(x), op.__name__), shape, options)
 
 
 @rule("new_full")
-def new_full(x: Tensor, size: Any, fill_value: Any, **kwargs: Any) -> Any:
-    return _filled(_template(x).new_full, size, {"fill_value": fill_value, **kwargs})
+def new_full(x: Tensor, size: Any, fill_value: Any, **options: Any) -> Any:
+    return _full_by(_template(x).new_full, size, fill_value, options)
 
 
 @rule(torch.tensor, torch.as_tensor, generic=True)
-def tensor(op: Any, data: Any, **kwargs: Any) -> Any:
-    if not isinstance(data, Number):
+def tensor(op: Any, data: Any, *args: Any, **options: Any) -> Any:
+    lanes = lanes_for(data)
+    if isinstance(data, MaskedBatch):
+        rows = op(data._rows, *args, **options)
+        return data if rows is data._rows else like(data, rows)
+    entries = list(leaves(data))
+    if not all(is_scalar(x) or isinstance(x, (bool, int, float)) for x in entries):
         return NotImplemented
-    return wrap(op(data._numbers, **kwargs), Layout.of(data._lanes))
+    devices = [x.device for x in entries if isinstance(x, MaskedBatch)]
+    if not devices:
+        return wrap(op(unpack(data, lanes), *args, **options), Layout.of(lanes))
+    # One example with stand-ins shows the shape, dtype and device.
+    one = op(substitute(data, stand_in), *args, **options)
+    columns = [
+        as_value(x, one.dtype, one.device)._rows
+        if per_example(x)
+        else one.new_full((lanes.count,), x)
+        for x in entries
+    ]
+    rows = torch.stack(columns, 1).view(lanes.count, *one.shape).detach()
+    return wrap(rows.requires_grad_(one.requires_grad), Layout.of(lanes))
+
+
+@rule("new_tensor")
+def new_tensor(x: Tensor, data: Any, **options: Any) -> Any:
+    template = _template(x)
+    options = {"dtype": template.dtype, "device": template.device} | {
+        name: value for name, value in options.items() if value is not None
+    }
+    return tensor(torch.tensor, data, **options)
+
+
+@rule(torch.scalar_tensor)
+def scalar_tensor(s: Any, **options: Any) -> Any:
+    return _full(filled(torch.empty, (), options), s)
+
+
+@rule(torch.eye)
+def eye(n: Any, m: Any = None, **options: Any) -> Any:
+    sizes = np.broadcast_arrays(host_size(n), host_size(n if m is None else m))
+    lanes = lanes_for((n, m))
+    layout, axes, _ = split_sizes([np.full(lanes.count, size) for size in sizes], lanes)
+    out = wrap(torch.empty(layout.total, **options), layout, axes)
+    return _written(out, np.equal(*layout.coords))
+
+
+def _sequence(counts: Size, lanes: Lanes, options: Any) -> tuple[MaskedBatch, Any, Any]:
+    """Empty vectors of these lengths, and each element's example and position."""
+    layout, axes, static = split_sizes([counts], lanes)
+    out = wrap(torch.empty(layout.total, *static, **options), layout, axes)
+    if axes:
+        return out, layout.owners, layout.coords[0]
+    return out, layout.owners[:, None], np.arange(counts)
 
 
 @rule(torch.arange)
-def arange(*bounds: Any, dtype: Any = None, device: Any = None) -> Any:
-    given = [as_size(bound) for bound in bounds]
-    start, stop, step = [0, *given, 1] if len(given) == 1 else [*given, 1][:3]
-    if not isinstance(step, int) or step == 0 or np.any((stop - start) * step < 0):
-        return NotImplemented
+def arange(*bounds: Any, dtype: Any = None, **options: Any) -> Any:
+    named = {name: options.pop(name) for name in ("start", "end", "step") if name in options}
+    if len(bounds) + len(named) == 1 and (bounds or "end" in named):
+        bounds = (0, *bounds)
+
+    def read(start: Any, end: Any, step: Any = 1) -> list[Any]:
+        return [_column(bound, lanes) for bound in (start, end, step)]
+
     lanes = lanes_for(bounds)
-    layout = Layout.of(lanes, [np.full(lanes.count, -((start - stop) // step))])
-    values = layout.coords[0] * step + np.broadcast_to(start, lanes.count)[layout.owners]
-    rows = index_tensor(values, torch.device(device or torch.get_default_device()))
-    return wrap(rows.to(dtype or torch.int64), layout, (0,))
-
-
-@rule("bernoulli", generic=True)
-def bernoulli(op: Any, x: MaskedBatch, *, generator: Any = None) -> MaskedBatch:
-    return like(x, op(x._rows, generator=generator))
-
-
-@rule("multinomial", generic=True)
-def multinomial(op: Any, x: MaskedBatch, num_samples: int, *args: Any, **kwargs: Any) -> Any:
-    if x.dim() not in (1, 2) or x.dim() - 1 in x._axes or per_example(num_samples):
+    start, end, step = read(*bounds, **named)
+    whole = all(bound.dtype.kind == "i" for bound in (start, end, step))
+    dtype = dtype or (torch.int64 if whole else torch.get_default_dtype())
+    if not (dtype.is_floating_point or (whole and dtype in (torch.int32, torch.int64))):
         return NotImplemented
-    drawn = op(x._rows.flatten(0, -2), num_samples, *args, **kwargs)
-    return like(x, drawn.view(*x._rows.shape[:-1], num_samples))
+    if not np.all(
+        np.isfinite(start + end + step) & (np.sign(end - start) * step >= 0) & (step != 0)
+    ):
+        return NotImplemented
+    counts = -((start - end) // step) if whole else np.ceil((end - start) / step).astype(np.int64)
+    out, owners, positions = _sequence(counts, lanes, {"dtype": dtype, **options})
+    return _written(out, start[owners] + positions * step[owners])
+
+
+@rule(torch.linspace, torch.logspace, generic=True)
+def linspace(op: Any, start: Any, end: Any, steps: Any, *base: Any, **options: Any) -> Any:
+    lanes, steps = lanes_for((start, end, steps)), host_size(steps)
+    if op is torch.logspace and not base:
+        base = (options.pop("base", 10.0),)
+    out, owners, positions = _sequence(steps, lanes, options)
+    if not out.is_floating_point() or len(base) != (op is torch.logspace):
+        return NotImplemented
+    start, end = (_column(bound, lanes)[owners] for bound in (start, end))
+    last = np.full(lanes.count, np.maximum(steps - 1, 1))[owners]
+    with np.errstate(all="ignore"):
+        step = (end - start) / last
+        # Each half is counted from its own end, so that both ends are exact.
+        values = np.where(
+            2 * positions < last, start + positions * step, end - (last - positions) * step
+        )
+        return _written(out, _column(base[0], lanes)[owners] ** values if base else values)

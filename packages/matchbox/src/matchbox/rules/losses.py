@@ -1,70 +1,231 @@
 """Losses. A reduction is over one example's positions, so each example has its own loss."""
 
+import inspect
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from matchbox.layout import same_size
-from matchbox.masked import MaskedBatch
+from matchbox.errors import refusal
+from matchbox.masked import MaskedBatch, wrap
+from matchbox.number import Number, from_size
 from matchbox.packing import like, make_dynamic, make_static, shared
-from matchbox.rules.elementwise import broadcast, sizes_of
+from matchbox.rules.broadcasting import broadcast, expanded, same_shape, sizes_of
+from matchbox.rules.elementwise import nary
+from matchbox.rules.lines import Lines
 from matchbox.rules.reductions import mean, total
-from matchbox.rules.shapes import movedim
+from matchbox.rules.scans import softmax
+from matchbox.rules.shapes import movedim, unsqueeze
 from matchbox.rules.table import per_example, rule
 from matchbox.values import lanes_for
 
 
-def _check(options: dict[str, Any], a: Any, b: Any) -> str:
-    """Take out the reduction, if the options and the shapes `a` and `b` are ones we cover."""
-    legacy = options.pop("size_average", None), options.pop("reduce", None)
+def take_reduction(options: dict[str, Any], *more: str) -> str:
+    """Take the reduction out of the options, in its current or its legacy spelling."""
+    average, reduce = options.pop("size_average", None), options.pop("reduce", None)
     reduction: str = options.pop("reduction")
-    if legacy != (None, None) or reduction not in ("none", "sum", "mean"):
+    if average is not None or reduce is not None:
+        reduction = "mean" if average is None or average else "sum"
+        reduction = reduction if reduce is None or reduce else "none"
+        message = f"size_average and reduce args will be deprecated, please use {reduction=}."
+        warnings.warn(message, stacklevel=1)
+    if reduction not in ("none", "sum", "mean", *more):
         raise ValueError("This reduction has no rule.")
-    if per_example(*options.values()) or len(a) != len(b) or not all(map(same_size, a, b)):
-        raise ValueError("An option differs between examples, or the shapes do not match.")
     return reduction
 
 
+def _reduced(losses: MaskedBatch, reduction: str) -> Any:
+    if reduction == "none":
+        return losses
+    return total(losses, dtype=losses.dtype) if reduction == "sum" else mean(losses)
+
+
+def _ratio(losses: MaskedBatch, weights: MaskedBatch) -> MaskedBatch:
+    wide = torch.promote_types(losses.dtype, torch.float32)
+    summed = total(losses, dtype=wide)
+    return like(summed, (summed._rows / total(weights, dtype=wide)._rows).to(losses.dtype))
+
+
+def _batches(*tensors: Any) -> list[MaskedBatch]:
+    if not all(isinstance(x, Tensor) and not isinstance(x, Number) for x in tensors):
+        raise TypeError("A loss takes tensors.")
+    return [shared(x, lanes_for(tensors)) for x in tensors]
+
+
+def _samples(op: Any, vectors: Sequence[MaskedBatch], labels: Sequence[MaskedBatch]) -> MaskedBatch:
+    """Run a loss of `[samples, features]` and `[samples]` tensors on all examples' samples."""
+    vectors = [make_static(x, x.dim() - 1) for x in vectors]
+    shapes = [x._sizes()[:-1] for x in vectors] + [x._sizes() for x in labels]
+    if not vectors[0].dim() or not all(same_shape(shape, shapes[0]) for shape in shapes):
+        raise ValueError("The shapes do not match.")
+    axes = sorted({axis for x in (*vectors, *labels) for axis in x._axes})
+    vectors = [make_dynamic(x, axes) for x in vectors]
+    rows = op(
+        *(x._rows.flatten(0, -2) for x in vectors),
+        *(make_dynamic(x, axes)._rows.flatten() for x in labels),
+    )
+    return like(vectors[0], rows.view(vectors[0]._rows.shape[:-1]))
+
+
 @rule(F.cross_entropy, F.nll_loss, generic=True)
-def classify(op: Any, input: Tensor, target: Tensor, **options: Any) -> Any:
-    lanes = lanes_for((input, target))
-    x, y = shared(input, lanes), shared(target, lanes)
-    classes = min(x.dim() - 1, 1)
-    x = movedim(make_static(x, classes), classes, -1)
-    soft = y.is_floating_point()
+def classify(op: Any, input: Tensor, target: Tensor, weight: Any, **options: Any) -> Any:
+    reduction = take_reduction(options)
+    x, y = _batches(input, target)
+    soft, classes = y.is_floating_point(), min(x.dim() - 1, 1)
+    if per_example(*options.values()) or not (
+        op is F.cross_entropy if soft else y.dtype == torch.int64
+    ):
+        return NotImplemented
+    x, y = movedim(x, classes, -1), movedim(y, classes, -1) if soft else y
+    if x.dim() - 1 in x._axes or per_example(weight):
+        losses, weights = _own_classes(op, x, y, weight, options)
+    else:
+        losses = _samples(
+            lambda *pair: op(*pair, weight, reduction="none", **options),
+            *(([x, y], []) if soft else ([x], [y])),
+        )
+        weights = None
+    if reduction != "mean" or soft:
+        return _reduced(losses, reduction)
+    if weights is None:
+        counted = y._rows != options["ignore_index"]
+        own = counted if weight is None else weight[y._rows * counted].where(counted, 0)
+        weights = like(y, own)
+    return _ratio(losses, weights)
+
+
+def _own_classes(op: Any, x: MaskedBatch, y: MaskedBatch, weight: Any, options: Any) -> Any:
+    """The losses and their weights, if the number of classes, last in `x`, or `weight` differs."""
+    soft, last, sizes = y.is_floating_point(), x.dim() - 1, x._sizes()
+    if not same_shape(sizes if soft else sizes[:-1], y._sizes()):
+        raise ValueError("The shapes do not match.")
+    if weight is not None and not same_shape(sizes_of(weight), sizes[-1:]):
+        raise ValueError("There must be one weight for each class.")
+    if weight is not None and weight.requires_grad:
+        raise ValueError("The weights have a gradient.")
+    # A tiny call checks the dtypes and options, and shows what autocast does.
+    label = x._rows.new_zeros((1,) * (1 + soft), dtype=y.dtype)
+    unit = None if weight is None else x._rows.new_ones(1, dtype=weight.dtype)
+    dtype = op(x._rows.new_zeros(1, 1), label, unit, **options).dtype
+    x = make_dynamic(like(x, x._rows.to(dtype)), [*y._axes, last])
+    logs = softmax(torch.log_softmax, x, last) if op is F.cross_entropy else x
+    scale = None if weight is None else expanded(weight, x._sizes(), x._lanes)._rows.to(dtype)
+    lines = Lines(like(x, logs._rows if scale is None else logs._rows * scale), [last])
+    lines.require_elements()
+    smoothing = options.get("label_smoothing", 0.0)
     if soft:
-        y = movedim(make_static(y, classes), classes, -1)
-    reduction = _check(options, x._sizes() if soft else x._sizes()[:-1], y._sizes())
-    x, y = make_dynamic(x, y._axes), make_dynamic(y, x._axes)
-    labels = y._rows.flatten(0, -2 if soft else -1)
-    rows = op(x._rows.flatten(0, -2), labels, reduction="none", **options)
-    losses = like(x, rows.view(x._rows.shape[:-1]))
-    if reduction != "mean":
-        return losses if reduction == "none" else total(losses)
-    if soft:
-        return mean(losses)
-    counted = y._rows != options["ignore_index"]
-    weight = options["weight"]
-    weights = counted if weight is None else weight[y._rows * counted].where(counted, 0)
-    summed = total(losses, dtype=torch.promote_types(rows.dtype, torch.float32))
-    return like(summed, (summed._rows / total(like(y, weights))._rows).to(rows.dtype))
+        share = make_dynamic(y, x._axes)._rows.to(dtype)
+        if smoothing > 0:
+            count = lines.count if lines.even else lines.spread(lines.count).to(dtype)
+            share = share * (1 - smoothing) + smoothing / count
+        return total(like(x, -lines.rows * share), last, dtype=dtype), None
+    labels = make_dynamic(y, x._axes[:-1])._rows
+    counted = labels != options["ignore_index"]
+    labels = labels * counted
+    # A class that an example lacks points past the rows, so that `gather` raises.
+    index = (lines.starts + labels).where((labels >= 0) & (labels < lines.count), len(lines.rows))
+    losses = -lines.rows.gather(0, index)
+    if smoothing > 0:
+        spread = mean(like(x, lines.rows), last)._rows
+        losses = (1 - smoothing) * losses - smoothing * spread
+    weights = counted if scale is None else scale.gather(0, index).where(counted, 0)
+    return (wrap(rows, lines.outer, x._axes[:-1]) for rows in (losses.where(counted, 0), weights))
+
+
+def _check_dropped_weight() -> None:
+    """`F.l1_loss` hands a tensor subclass all its arguments but `weight`."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is F.l1_loss.__code__ and frame.f_locals.get("weight") is not None:
+            raise refusal(
+                "PyTorch does not pass the weight of l1_loss on to a batch. Use reduction='none', "
+                "and weigh the result."
+            )
+        frame = frame.f_back
 
 
 @rule(
-    "mse_loss l1_loss smooth_l1_loss huber_loss",
+    F.mse_loss,
+    F.l1_loss,
+    F.smooth_l1_loss,
+    F.huber_loss,
     F.binary_cross_entropy,
     F.binary_cross_entropy_with_logits,
+    F.kl_div,
+    F.poisson_nll_loss,
+    F.hinge_embedding_loss,
+    F.soft_margin_loss,
+    F.margin_ranking_loss,
     generic=True,
 )
-def compare(op: Any, input: Tensor, target: Tensor, **options: Any) -> Any:
-    reduction = _check(options, sizes_of(input), sizes_of(target))
-    if any(isinstance(option, Tensor) for option in options.values()):
+def compare(op: Any, *tensors: Tensor, **options: Any) -> Any:
+    """The losses that have one term for each element."""
+    if op is F.l1_loss and "weight" not in options:
+        _check_dropped_weight()
+    reduction = take_reduction(options, *["batchmean"] * (op is F.kl_div))
+    x, *others = _batches(*tensors)
+    sizes, lanes = x._sizes(), x._lanes
+    weights = {name: value for name, value in options.items() if isinstance(value, Tensor)}
+    if weights.keys() - {"weight", "pos_weight"} or Number in map(type, weights.values()):
         return NotImplemented
-    losses: MaskedBatch = broadcast(
-        lambda *pair: op(*torch.broadcast_tensors(*pair), reduction="none", **options),  # type: ignore[no-untyped-call]
-        (input, target),
-        {},
+    exact = [*others, *(() if "binary" in op.__name__ else weights.values())]
+    if not all(same_shape(sizes, sizes_of(other)) for other in exact):
+        return NotImplemented  # PyTorch raises, or warns as it broadcasts.
+    if any(not t.dim() and t.dtype != x.dtype for t in (*others, *weights.values())):
+        return NotImplemented
+    weights = {name: expanded(value, sizes, lanes) for name, value in weights.items()}
+    plain = {name: value for name, value in options.items() if name not in weights}
+    losses = broadcast(
+        lambda *args, **named: op(*args, reduction="none", **named, **plain), (x, *others), weights
     )
-    return losses if reduction == "none" else total(losses) if reduction == "sum" else mean(losses)
+    if op is F.kl_div and reduction == "mean":
+        warnings.warn("reduction: 'mean' divides by all elements; see 'batchmean'.", stacklevel=1)
+    if reduction == "batchmean":
+        return nary(torch.div, _reduced(losses, "sum"), from_size(sizes[0], lanes) if sizes else 1)
+    if reduction == "mean" and weights and op in (F.mse_loss, F.l1_loss):
+        return _ratio(losses, weights["weight"])  # type: ignore[arg-type]
+    return _reduced(losses, reduction)
+
+
+@rule(F.gaussian_nll_loss)
+def gaussian_nll_loss(input: Tensor, target: Tensor, var: Any, **options: Any) -> Any:
+    reduction = take_reduction(options)
+    x, y = _batches(input, target)
+    sizes = x._sizes()
+    if isinstance(var, Tensor):
+        (var,) = _batches(var)
+        var = unsqueeze(var, -1) if var.dim() == x.dim() - 1 else var
+        own = var._sizes()
+        if not same_shape(own[:-1], sizes[:-1]) or var.dim() != x.dim() or not x.dim():
+            return NotImplemented
+        var = expanded(var, sizes, x._lanes)
+    if per_example(*options.values()) or not same_shape(sizes, y._sizes()):
+        return NotImplemented
+    losses = broadcast(
+        lambda *args: F.gaussian_nll_loss(*args, reduction="none", **options), (x, y, var), {}
+    )
+    return _reduced(losses, reduction)
+
+
+@rule(
+    F.cosine_embedding_loss,
+    F.triplet_margin_loss,
+    F.multi_margin_loss,
+    F.multilabel_margin_loss,
+    F.multilabel_soft_margin_loss,
+    generic=True,
+)
+def compare_vectors(op: Any, *tensors: Tensor, **options: Any) -> Any:
+    """The losses that have one term for each vector along the last dimension."""
+    reduction, vectors = take_reduction(options), _batches(*tensors)
+    any_rank = op in (F.triplet_margin_loss, F.multilabel_soft_margin_loss)
+    if per_example(*options.values()) or (vectors[0].dim() > 2 and not any_rank):
+        return NotImplemented
+    if any(isinstance(option, Tensor) and option.dim() > 1 for option in options.values()):
+        return NotImplemented
+    labels = [vectors.pop()] if op in (F.cosine_embedding_loss, F.multi_margin_loss) else []
+    losses = _samples(lambda *args: op(*args, reduction="none", **options), vectors, labels)
+    return _reduced(losses, reduction)

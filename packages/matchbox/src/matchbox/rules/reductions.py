@@ -1,190 +1,256 @@
-"""Reductions and scans. Padding, where there is any, holds the op's neutral value."""
+"""Sums, and the reductions that are made of them or have a neutral value to pad with."""
 
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
-from matchbox.layout import Size, index_tensor
+from matchbox.lanes import running
+from matchbox.layout import Layout
 from matchbox.masked import MaskedBatch, wrap
-from matchbox.packing import like, normal_dim, numel, row_dim, split_sizes
-from matchbox.rules.elementwise import broadcast, nary
-from matchbox.rules.padding import Groups
-from matchbox.rules.shapes import flatten, unsqueeze, without
+from matchbox.number import Number, number
+from matchbox.packing import like, make_dynamic, shared, take
+from matchbox.rules.broadcasting import broadcast, same_shape, sizes_of, stretch
+from matchbox.rules.elementwise import item
+from matchbox.rules.lines import Lines, dim_rule, dims_of
+from matchbox.rules.shapes import flatten
 from matchbox.rules.table import per_example, rule
-from matchbox.values import rebuild
+from matchbox.values import lanes_for
 
 
-def _dims(x: MaskedBatch, dim: Any) -> list[int]:
-    if dim is None:
-        return list(range(x.dim()))
-    dims = sorted(
-        normal_dim(d, x.dim()) for d in (dim if isinstance(dim, (tuple, list)) else [dim])
-    )
-    if not dims or len(set(dims)) != len(dims):
-        raise ValueError("The dimensions are missing or repeated.")
-    return dims
+def _inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
 
 
-def _each(result: Any, change: Any) -> Any:
-    if isinstance(result, tuple):
-        return rebuild(result, [change(item) for item in result])
-    return change(result)
+def _wide(rows: Tensor) -> Tensor:
+    """Half-precision values are added up in float32."""
+    return rows.float() if rows.dtype in (torch.float16, torch.bfloat16) else rows
 
 
-def _keep(x: MaskedBatch, dims: list[int], keepdim: bool) -> MaskedBatch:
-    for dim in dims if keepdim else ():
-        x = unsqueeze(x, dim)
-    return x
-
-
-@rule("sum")
+@dim_rule("sum")
 def total(x: MaskedBatch, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-    dims = _dims(x, dim)
-    rows = x._rows if dtype is None else x._rows.to(dtype)
-    if dtype is None:
-        dtype = rows.dtype if rows.is_floating_point() or rows.is_complex() else torch.int64
-    static = [row_dim(x, d) for d in dims if d not in x._axes]
-    if len(static) == len(dims):
-        rows = rows.sum(static, dtype=dtype) if static else rows.to(dtype, copy=True)
-        return _keep(without(x, rows, dims), dims, keepdim)
-    # `index_add` adds in sequence, so it needs more precision than `sum` to be as accurate.
-    wide = dtype
-    if dtype.is_floating_point:
-        wide = torch.float32 if dtype.itemsize < 4 or rows.device.type == "mps" else torch.float64
-    rows = rows.sum(static, dtype=wide) if static else rows.to(wide)
-    old = x._layout
-    layout, axes, _ = split_sizes([s for d, s in enumerate(x._sizes()) if d not in dims], x._lanes)
-    kept = tuple(i for i, axis in enumerate(x._axes) if axis not in dims)
-    index = old.index(
-        ("sum", kept), rows.device, lambda: layout.locate(old.owners, [old.coords[i] for i in kept])
-    )
-    rows = rows.new_zeros(layout.total, *rows.shape[1:]).index_add(0, index, rows)
-    return _keep(wrap(rows.to(dtype), layout, axes), dims, keepdim)
+    lines = Lines(x, dims_of(x, dim))
+    if not lines.ragged:
+        return lines.result(lines.rows.sum(lines.static, True, dtype=dtype), keepdim)
+    dtype = dtype or x._rows.new_empty(0).sum().dtype  # Autocast has a say.
+    return lines.result(lines.sum(_wide(lines.rows.to(dtype))).to(dtype), keepdim)
 
 
-def _divided(x: MaskedBatch, count: Size, dtype: torch.dtype) -> MaskedBatch:
-    if isinstance(count, int):
-        return like(x, (x._rows / count).to(dtype))
-    divisor = index_tensor(count[x._layout.owners], x.device).view(-1, *[1] * (x._rows.dim() - 1))
-    return like(x, (x._rows / divisor).to(dtype))
-
-
-@rule("mean")
+@dim_rule("mean")
 def mean(x: MaskedBatch, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    lines = Lines(x, dims_of(x, dim))
+    if not lines.ragged:
+        return lines.result(lines.rows.mean(lines.static, True, dtype=dtype), keepdim)
     dtype = dtype or x.dtype
-    if not dtype.is_floating_point:
+    if not _inexact(dtype):
         return NotImplemented
-    summed = total(x, dim, keepdim, dtype=torch.promote_types(dtype, torch.float32))
-    return _divided(summed, numel([x._sizes()[d] for d in _dims(x, dim)]), dtype)
+    rows = lines.rows.to(torch.promote_types(dtype, torch.float32))
+    return lines.result((lines.sum(rows) / lines.count).to(dtype), keepdim)
 
 
-@rule("var std", generic=True)
+@dim_rule("nansum")
+def nansum(x: MaskedBatch, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    if x.is_complex():
+        return NotImplemented
+    return total(like(x, x._rows.masked_fill(x._rows.isnan(), 0)), dim, keepdim, dtype=dtype)
+
+
+@dim_rule("nanmean")
+def nanmean(x: MaskedBatch, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    if not x.is_floating_point() or not (dtype or x.dtype).is_floating_point:
+        return NotImplemented
+    summed = nansum(x, dim, keepdim, dtype=dtype)
+    return like(summed, summed._rows / total(like(x, ~x._rows.isnan()), dim, keepdim)._rows)
+
+
+@dim_rule("count_nonzero")
+def count_nonzero(x: MaskedBatch, dim: Any = None) -> Any:
+    return total(like(x, x._rows != 0), dim)
+
+
+@dim_rule("var std var_mean std_mean", generic=True)
 def spread(
     op: Any,
     x: MaskedBatch,
     dim: Any = None,
-    unbiased: bool = True,
+    unbiased: Any = None,
     keepdim: bool = False,
     *,
-    correction: int | None = None,
+    correction: Any = None,
 ) -> Any:
-    dims = _dims(x, dim)
-    correction = int(unbiased) if correction is None else correction
-    if dims and not set(dims) & set(x._axes):
-        rows = op(x._rows, [row_dim(x, d) for d in dims], correction=correction)
-        return _keep(without(x, rows, dims), dims, keepdim)
-    count = numel([x._sizes()[d] for d in dims]) - correction
-    if np.any(count <= 0) or x.dtype not in (torch.float32, torch.float64):
+    if isinstance(dim, bool) and unbiased is None and not keepdim:
+        dim, unbiased = None, dim
+    if unbiased is not None and (correction is not None or not isinstance(unbiased, bool)):
         return NotImplemented
-    squares = broadcast(lambda a, b: (a - b).square(), (x, mean(x, dims, True)), {})
-    out = _divided(total(squares, dims, keepdim), count, x.dtype)
-    if op.__name__ == "var":
-        return out
-    flat = out._rows == 0  # As in PyTorch, a deviation of zero has a gradient of zero.
-    return like(out, out._rows.masked_fill(flat, 1).sqrt().masked_fill(flat, 0))
+    correction = int(unbiased is not False) if correction is None else correction
+    if not isinstance(correction, (int, float)):
+        return NotImplemented
+    lines = Lines(x, dims_of(x, dim))
+    if not lines.ragged or lines.even:
+        rows = lines.reduce(lambda t, dims: op(t, dims, correction=correction, keepdim=True), 0)
+        return lines.result(rows, keepdim)
+    if not x.is_floating_point() or correction > 1:
+        return NotImplemented
+    rows = _wide(lines.rows)
+    # Constant values have a deviation of exactly 0, which rounding in the mean would spoil.
+    center = (lines.sum(rows) / lines.count).detach()
+    center = center + lines.sum(rows - lines.spread(center)) / lines.count
+    squares = lines.sum((rows - lines.spread(center)).square())
+    out = squares / (lines.count.to(rows.dtype) - correction).clamp_min(0)
+    if op.__name__.startswith("std"):
+        flat = out == 0  # As in PyTorch, a deviation of zero has a gradient of zero.
+        out = out.masked_fill(flat, 1).sqrt().masked_fill(flat, 0)
+    if op.__name__.endswith("mean"):
+        middle = lines.sum(rows) / lines.count
+        return lines.result((out.to(x.dtype), middle.to(x.dtype)), keepdim)
+    return lines.result(out.to(x.dtype), keepdim)
 
 
-def _neutral(name: str, dtype: torch.dtype) -> Any:
-    if name in ("any", "all", "prod"):
-        return name != "any"
-    lowest = "min" not in name
-    if dtype == torch.bool:
-        return not lowest
-    if dtype.is_floating_point:
-        return -torch.inf if lowest else torch.inf
-    return torch.iinfo(dtype).min if lowest else torch.iinfo(dtype).max
+@dim_rule("any all", generic=True)
+def truth(op: Any, x: MaskedBatch, dim: Any = None, keepdim: bool = False) -> Any:
+    lines = Lines(x, dims_of(x, dim))
+    rows = lines.reduce(lambda t, dims: op(t, dims, True), op.__name__ == "all")
+    return lines.result(rows, keepdim)
 
 
-@rule("amax amin argmax argmin max min any all prod logsumexp", generic=True)
-def reduce(op: Any, x: MaskedBatch, dim: Any = None, keepdim: bool = False) -> Any:
-    name = op.__name__
-    if isinstance(dim, torch.Tensor):
-        return nary(op, x, dim) if name in ("max", "min") else NotImplemented
+@dim_rule("prod")
+def prod(x: MaskedBatch, *dim: Any, dtype: Any = None, **named: Any) -> Any:
+    def along(dim: int, keepdim: bool = False) -> Any:
+        lines = Lines(x, dims_of(x, [dim]))
+        rows = lines.reduce(lambda t, dims: t.prod(dims[0], True, dtype=dtype), 1)
+        return lines.result(rows, keepdim)
+
+    return along(*dim, **named) if dim or named else prod(flatten(x), 0, dtype=dtype)
+
+
+@dim_rule("logsumexp", torch.special.logsumexp)
+def logsumexp(x: MaskedBatch, dim: Any, keepdim: bool = False) -> Any:
     if dim is None:
-        if keepdim or name == "logsumexp":
+        return NotImplemented
+    x = x if _inexact(x.dtype) else like(x, x._rows.to(torch.get_default_dtype()))
+    lines = Lines(x, dims_of(x, dim))
+    return lines.result(lines.reduce(lambda t, dims: t.logsumexp(dims, True), -torch.inf), keepdim)
+
+
+@dim_rule(torch.linalg.vector_norm)
+def vector_norm(
+    x: MaskedBatch, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Any:
+    if not isinstance(ord, (int, float)):
+        return NotImplemented
+    lines, keys = Lines(x, dims_of(x, dim)), None
+    if ord < 0 or ord == torch.inf:
+        lines.require_elements()
+    if ord < 0 and lines.ragged:
+        keys = lines.lengths  # Only infinity is neutral here, and it could tie with a real one.
+    rows = lines.reduce(
+        lambda t, dims: torch.linalg.vector_norm(t, ord, dims, True, dtype=dtype), 0, keys
+    )
+    return lines.result(rows, keepdim)
+
+
+@rule(torch.norm, Tensor.norm)
+def norm(
+    input: MaskedBatch,
+    p: Any = "fro",
+    dim: Any = None,
+    keepdim: bool = False,
+    out: None = None,
+    dtype: Any = None,
+) -> Any:
+    frobenius = p == "fro" and (not isinstance(dim, (tuple, list)) or len(dim) <= 2)
+    return vector_norm(input, 2 if frobenius or p is None else p, dim, keepdim, dtype=dtype)
+
+
+@dim_rule(torch.linalg.matrix_norm)
+def matrix_norm(
+    x: MaskedBatch, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, **options: Any
+) -> Any:
+    if not isinstance(ord, str) or ord != "fro" or len(dim) != 2:
+        return NotImplemented
+    return vector_norm(x, 2, dim, keepdim, **options)
+
+
+@dim_rule(torch.linalg.norm)
+def linalg_norm(
+    x: MaskedBatch, ord: Any = None, dim: Any = None, keepdim: bool = False, **options: Any
+) -> Any:
+    dims = dims_of(x, dim)
+    if ord is None and (dim is None or len(dims) <= 2):
+        return vector_norm(x, 2, dim, keepdim, **options)
+    return (vector_norm if len(dims) == 1 else matrix_norm)(x, ord, dims, keepdim, **options)
+
+
+@rule("dist")
+def dist(input: Tensor, other: Tensor, p: Any = 2) -> Any:
+    if input.dtype != other.dtype or Number in (type(input), type(other)):
+        return NotImplemented
+    return vector_norm(broadcast(torch.sub, (input, other), {}), p)
+
+
+@rule(F.normalize)
+def normalize(
+    x: MaskedBatch, p: Any = 2.0, dim: Any = 1, eps: Any = 1e-12, out: None = None
+) -> Any:
+    length = norm(x, p, dim, True)
+    if length is NotImplemented or isinstance(eps, Tensor):
+        return NotImplemented
+    return broadcast(torch.div, (x, like(length, length._rows.clamp_min(eps))), {})
+
+
+@rule("trace")
+def trace(input: MaskedBatch) -> Any:
+    dtype = input._rows.new_zeros((1,) * input.dim()).trace().dtype
+    x = make_dynamic(input, (0, 1))
+    diagonal = Layout.of(x._lanes, [np.minimum(*x._layout.sizes)])
+    rows = take(x._rows, x._layout.locate(diagonal.owners, diagonal.coords * 2))
+    return total(wrap(rows, diagonal, (0,)), dtype=dtype)
+
+
+@rule("bincount")
+def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
+    lanes = lanes_for((input, weights))
+    if input.dim() != 1 or input.dtype != torch.int64 or type(minlength) is not int:
+        return NotImplemented
+    x = make_dynamic(shared(input, lanes), [0])
+    if weights is not None:
+        if not same_shape(sizes_of(weights), x._sizes()) or not x._layout.counts.all():
             return NotImplemented
-        op = {"max": torch.amax, "min": torch.amin}.get(name, op)
-        x, dim = flatten(x), 0
-    dims, sizes = _dims(x, dim), x._sizes()
-
-    def run(tensor: torch.Tensor, where: list[int]) -> Any:
-        return op(tensor, where if isinstance(dim, (tuple, list)) else where[0])
-
-    if not set(dims) & set(x._axes):
-        result = run(x._rows, [row_dim(x, d) for d in dims])
-        return _each(result, lambda rows: _keep(without(x, rows, dims), dims, keepdim))
-    if name not in ("any", "all", "prod") and any(np.any(sizes[d] == 0) for d in dims):
+        weights = make_dynamic(shared(weights, lanes), [0])._rows
+    values, sizes = x._rows.cpu().numpy(), np.full(lanes.count, minlength)
+    if min(values.min(initial=0), minlength) < 0:
         return NotImplemented
-    if name == "logsumexp" and not x.dtype.is_floating_point:
+    np.maximum.at(sizes, x._layout.owners, values + 1)
+    layout = Layout.of(lanes, [sizes])
+    bins = torch.from_numpy(layout.starts[x._layout.owners] + values).to(x.device)
+    return wrap(bins.bincount(weights, layout.total), layout, (0,))
+
+
+@rule("equal")
+def equal(input: Tensor, other: Tensor) -> Any:
+    lanes, one, two = lanes_for((input, other)), sizes_of(input), sizes_of(other)
+    if input.dtype != other.dtype or Number in (type(input), type(other)):
         return NotImplemented
-    groups = Groups.of(x._lanes, sizes, 1, x.device)
-    pieces = groups.pad(x, _neutral(name, x.dtype))
-    results = [run(piece, [d + 1 for d in dims]) for piece in pieces]
-    left = [size for d, size in enumerate(sizes) if d not in dims]
-    if isinstance(results[0], tuple):
-        columns = [groups.unpad(column, left) for column in zip(*results, strict=True)]
-        return rebuild(results[0], [_keep(column, dims, keepdim) for column in columns])
-    return _keep(groups.unpad(results, left), dims, keepdim)
+    same = np.full(lanes.count, len(one) == len(two))
+    for a, b in zip(one, two, strict=False):
+        same &= a == b
+    if part := lanes.where(same):
+        with running(part):
+            pair = [shared(x, lanes)._narrow(part) for x in (input, other)]
+            same[same] = truth(torch.all, stretch(torch.eq, pair, boxes=True))._rows.tolist()
+    return number(same.tolist(), lanes)
 
 
-@rule("softmax log_softmax cumsum", generic=True)
-def scan(op: Any, x: MaskedBatch, dim: int, dtype: Any = None, _stacklevel: int = 3) -> Any:
-    dim = normal_dim(dim, x.dim())
-    if dim not in x._axes:
-        return like(x, op(x._rows, row_dim(x, dim), dtype=dtype))
-    groups = Groups.of(x._lanes, x._sizes(), 1, x.device)
-    pieces = groups.pad(x, 0 if op.__name__ == "cumsum" else -torch.inf)
-    return groups.unpad([op(piece, dim + 1, dtype=dtype) for piece in pieces], x._sizes())
-
-
-@rule("topk", generic=True)
-def topk(op: Any, x: MaskedBatch, k: int, dim: int = -1, *args: Any, **kwargs: Any) -> Any:
-    dim = normal_dim(dim, x.dim())
-    if dim in x._axes or per_example(k):
+@rule("allclose")
+def allclose(input: Tensor, other: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if input.dtype != other.dtype or per_example(*args, *kwargs.values()):
         return NotImplemented
-    return _each(op(x._rows, k, row_dim(x, dim), *args, **kwargs), lambda rows: like(x, rows))
+    close = stretch(lambda a, b: a.isclose(b, *args, **kwargs), (input, other), boxes=True)
+    return item(truth(torch.all, close))
 
 
-@rule(F.normalize, F.glu, generic=True)
-def along_static(op: Any, x: MaskedBatch, *, dim: int, **kwargs: Any) -> Any:
-    dim = normal_dim(dim, x.dim())
-    if dim in x._axes or per_example(*kwargs.values()):
-        return NotImplemented
-    return like(x, op(x._rows, dim=row_dim(x, dim), **kwargs))
-
-
-@rule(torch.norm, torch.Tensor.norm)
-def norm(x: MaskedBatch, p: Any = "fro", dim: Any = None, keepdim: bool = False, **kw: Any) -> Any:
-    dims = _dims(x, dim)
-    if p not in ("fro", 1, 2) or any(kw.values()) or not dims:
-        return NotImplemented
-    order = 2 if p == "fro" else p
-    if not set(dims) & set(x._axes):
-        rows = torch.linalg.vector_norm(x._rows, order, [row_dim(x, d) for d in dims])
-        return _keep(without(x, rows, dims), dims, keepdim)
-    groups = Groups.of(x._lanes, x._sizes(), 1, x.device)
-    pieces = [torch.linalg.vector_norm(t, order, [d + 1 for d in dims]) for t in groups.pad(x, 0)]
-    left = [size for d, size in enumerate(x._sizes()) if d not in dims]
-    return _keep(groups.unpad(pieces, left), dims, keepdim)
+@rule("is_nonzero")
+def is_nonzero(input: MaskedBatch) -> Any:
+    return item(like(input, input._rows != 0))
