@@ -57,6 +57,7 @@ x + y; x - v; v * x; 2 / (x.abs() + 1); 1 - x; x ** 2; 2 ** x; -x; x % 2; ids //
 (x > 0) & (y < 0); ~(x > 0); ids + 1; ids / 2; ids * 0.5; x + ids[..., None]; ids << 2, 64 >> ids
 x.detach().float() + x.detach().sum(); ids * x.sum(); x * t; t * x; ids + t; ids / (t + 1); w * t
 x + 0.5 * t; x[:, :, None] * z[:, None]; m + x[..., :1]; m * z[:, None, :, 0]; ids ** t, t << ids
+t & ids, t | ids, t ^ ids, t >> ids, t // (ids + 1), t % (ids + 1); torch.threshold(x, 0.1, 2.0)
 torch.add(x, y, alpha=2); torch.mul(input=x, other=v), torch.sin(input=x)
 torch.where(x > 0, x, y); torch.where(x > 0, x, 0.0); x.where(v > 0, y); torch.where(x > 0, 1, 2)
 torch.where(x > 0, t, x), torch.where(x > 0, t, 0.5), torch.where(x.sum() > 0, t, s)

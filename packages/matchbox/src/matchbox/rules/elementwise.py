@@ -52,7 +52,7 @@ _REFLECTED = [f"__r{name}__" for name in [*_ARITHMETIC, "div"]]
 _SCALING = {"mul", "multiply", "div", "divide", "true_divide", "truediv", "floor_divide"}
 _SCALING |= {"floordiv", "rmul", "rdiv", "rtruediv"}
 # These are composites, or do not cast their operands to one dtype.
-_OWN_PROMOTION = {"ldexp", "float_power", "logical_and", "logical_or", "logical_xor"}
+_OWN_PROMOTION = {"ldexp", "logical_and", "logical_or", "logical_xor"}
 
 
 @rule(UNARY, generic=True)
@@ -119,14 +119,13 @@ def _with_scalars(op: Any, operands: Sequence[Any], names: Any) -> Any:
     name, dtype = op.__name__.strip("_"), common_dtype(operands)
     if not isinstance(result, Tensor) or (name in _OWN_PROMOTION and _mixed(operands)):
         return NotImplemented
-    if result.is_floating_point() and not (dtype.is_floating_point or dtype.is_complex):
+    whole = not (dtype.is_floating_point or dtype.is_complex)
+    if name == "float_power" or (whole and result.is_floating_point()):
         dtype = result.dtype  # As in the division of integers.
-    if name in ("pow", "rpow") and not (dtype.is_floating_point or dtype.is_complex):
-        exponent = dict(zip(reversed(names), reversed(operands), strict=False)).get(
-            "exponent", operands[name == "pow"]
-        )
-        if isinstance(exponent, Number) and min(exponent._numbers) < 0:
-            return NotImplemented  # The loop raises, but not for a tensor of exponents.
+    if name in ("pow", "rpow", "float_power"):
+        named = dict(zip(reversed(names), reversed(operands), strict=False))
+        if _special_exponent(named.get("exponent", operands[name != "rpow"]), dtype):
+            return NotImplemented
     halved = dtype in (torch.float16, torch.bfloat16) and name in _SCALING
     flipped = op in (operator.mul, operator.truediv) and isinstance(operands[0], Number)
     if halved and (flipped or is_scalar(operands[1])):
@@ -134,6 +133,15 @@ def _with_scalars(op: Any, operands: Sequence[Any], names: Any) -> Any:
         return like(out, out._rows.to(dtype))
     out = stretch(op, promote(operands, operands, dtype), names, boxes=True)
     return out if out.dtype == result.dtype else NotImplemented
+
+
+def _special_exponent(exponent: Any, dtype: torch.dtype) -> bool:
+    """Whether PyTorch treats one of these numbers otherwise than a tensor of them."""
+    if not isinstance(exponent, Number):
+        return False
+    if dtype.is_floating_point:  # Square roots differ from powers at -0.0 and -inf.
+        return not {-0.5, 0.5, 1.5}.isdisjoint(exponent._numbers)
+    return dtype.is_complex or min(exponent._numbers) < 0  # It raises for integers.
 
 
 def _mixed(operands: Sequence[Any]) -> bool:

@@ -172,7 +172,7 @@ def compare(op: Any, *tensors: Tensor, **options: Any) -> Any:
     if weights.keys() - {"weight", "pos_weight"} or Number in map(type, weights.values()):
         return NotImplemented
     exact = [*others, *(() if "binary" in op.__name__ else weights.values())]
-    if not all(same_shape(sizes, sizes_of(other)) for other in exact):
+    if not x.is_floating_point() or not all(same_shape(sizes, sizes_of(t)) for t in exact):
         return NotImplemented  # PyTorch raises, or warns as it broadcasts.
     if any(not t.dim() and t.dtype != x.dtype for t in (*others, *weights.values())):
         return NotImplemented

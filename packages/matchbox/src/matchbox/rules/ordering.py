@@ -11,7 +11,7 @@ from torch import Tensor
 from matchbox.layout import Layout, index_tensor, spans
 from matchbox.masked import MaskedBatch
 from matchbox.number import as_size
-from matchbox.packing import make_dynamic, make_static
+from matchbox.packing import make_dynamic, make_static, numel
 from matchbox.rules.elementwise import nary
 from matchbox.rules.lines import Lines, dim_rule, dims_of, each, joined, pick
 from matchbox.rules.shapes import flatten, movedim, reshaped
@@ -108,7 +108,7 @@ def amax(op: Any, x: MaskedBatch, dim: Any = None, keepdim: bool = False) -> Any
 @dim_rule("aminmax")
 def aminmax(x: MaskedBatch, *, dim: Any = None, keepdim: bool = False) -> Any:
     lines = Lines(x, dims_of(x, dim if dim is None else [dim]))
-    pair = [lines.result(_extreme(lines, name, dim is None), keepdim) for name in ("amin", "amax")]
+    pair = [lines.result(_extreme(lines, name), keepdim) for name in ("amin", "amax")]
     return torch.return_types.aminmax(pair)
 
 
@@ -209,7 +209,7 @@ def kthvalue(x: MaskedBatch, k: Any, dim: int = -1, keepdim: bool = False) -> An
 def quantile(
     op: Any, x: MaskedBatch, q: Any, dim: Any = None, keepdim: bool = False, **options: Any
 ) -> Any:
-    if per_example(q):
+    if per_example(q) or not np.all(numel(x._sizes())):
         return NotImplemented
     many = isinstance(q, Tensor) and q.dim() > 0
     source = flatten(x) if dim is None else x
@@ -254,4 +254,6 @@ def choose(x: MaskedBatch, k: Any, dim: int, op: Callable[[Tensor, int, int], An
 
 @dim_rule("topk")
 def topk(x: MaskedBatch, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
+    if not x.dim():
+        return NotImplemented
     return choose(x, k, dim, lambda t, k, dim: t.topk(k, dim, largest, sorted))

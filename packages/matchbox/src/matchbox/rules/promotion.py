@@ -82,7 +82,7 @@ def promote(operands: Sequence[Any], among: Sequence[Any], dtype: Any = None) ->
 
     def cast(x: Any) -> Any:
         if isinstance(x, Number):
-            return number_rows(x, torch.bool if x.dtype == torch.bool else dtype, device)
+            return number_rows(x, dtype, device)
         if not isinstance(x, Tensor) or x.dim():
             return x
         # Some ops refuse bools, and some take only a real weight beside complex values.

@@ -54,7 +54,7 @@ def mean(x: MaskedBatch, dim: Any = None, keepdim: bool = False, *, dtype: Any =
 def nansum(x: MaskedBatch, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     if x.is_complex():
         return NotImplemented
-    return total(like(x, x._rows.masked_fill(x._rows.isnan(), 0)), dim, keepdim, dtype=dtype)
+    return total(like(x, x._rows.unsqueeze(-1).nansum(-1, dtype=dtype)), dim, keepdim, dtype=dtype)
 
 
 @dim_rule("nanmean")

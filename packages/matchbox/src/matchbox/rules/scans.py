@@ -33,6 +33,8 @@ def functional_softmax(
 
 @dim_rule("cumsum cumprod cummax cummin logcumsumexp", generic=True)
 def cumulative(op: Any, x: MaskedBatch, dim: int, **options: Any) -> Any:
+    if not x.dim():
+        return NotImplemented
     # No real result depends on the padding behind it.
     return Lines(x, dims_of(x, [dim])).scan(lambda t, dim: op(t, dim, **options), 1)
 
