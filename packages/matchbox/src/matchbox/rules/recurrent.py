@@ -202,6 +202,6 @@ class _Recurrence(NamedTuple):
         if c is None:
             return [gates.tanh() if self.op is torch.rnn_tanh else gates.relu()]
         admit, keep, new, show = gates.chunk(4, 2)
-        c = (keep.sigmoid() * c).addcmul(admit.sigmoid(), new.contiguous().tanh())
+        c = (keep.sigmoid() * c).addcmul(admit.sigmoid(), new.tanh())
         h = show.sigmoid() * c.tanh()
         return [h if self.projection is None else h.bmm(self.projection), c]
