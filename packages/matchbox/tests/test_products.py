@@ -55,6 +55,12 @@ def test_autocast_gives_the_dtype_of_the_loop(make, device, op):
         assert_matches_loop(op, x, w, strict=True, rtol=0.05, atol=0.1)
 
 
+def test_autocast_dtype_may_depend_on_an_example_of_length_one(make):
+    x = make((0, 1, 3), 4, dtype=torch.float32)
+    with torch.autocast("cpu"), torch.no_grad():
+        assert_matches_loop(torch.einsum, "btc,btd->cd", x, x)
+
+
 @pytest.mark.parametrize(
     "op",
     [

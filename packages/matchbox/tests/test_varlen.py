@@ -105,6 +105,11 @@ def test_dropout_and_equal_lengths_take_the_dense_kernels(make, device, calls):
     assert not calls
 
 
+def test_pytorch_is_asked_whether_it_can_run_flash():
+    rows = torch.zeros(3, 2, 8, dtype=torch.bfloat16)
+    assert varlen.runs_flash(rows, rows, rows) is False
+
+
 def cuda(test):
     needs = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
     return pytest.mark.cuda(needs(pytest.mark.parametrize("device", ["cuda"])(test)))

@@ -29,7 +29,7 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _AUTOMATIC
     (a, b), sizes = conform([(x1, left), (x2, right)], lanes)
     out = [sizes[label] for label in (*from_end(max(a.dim(), b.dim()) - 2), "i", "j")]
     groups = Groups.of(lanes, [*out, sizes["c"]], 1 / 4, a.device)
-    few = np.broadcast_to(np.maximum(*out[-2:]) <= _FEW_POINTS, lanes.count)
+    few = np.broadcast_to(np.maximum(out[-2], out[-1]) <= _FEW_POINTS, lanes.count)
     pieces = []
     for members, *pair in zip(groups.members, groups.pad(a, 0), groups.pad(b, 0), strict=True):
         exact = compute_mode == _AUTOMATIC and few[members].any()

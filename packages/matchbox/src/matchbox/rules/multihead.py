@@ -81,7 +81,7 @@ def multi_head_attention(
     causal = causal and key_padding_mask is None and not need_weights  # Otherwise only a hint.
     scores = [*inner, heads, queries, keys]
     mask = None if causal else _mask(attn_mask, key_padding_mask, scores, query.dtype, lanes)
-    extras = [] if bias_k is None else [(bias_k, bias_v)]
+    extras: list[Any] = [] if bias_k is None else [(bias_k, bias_v)]
     if add_zero_attn:
         extras.append((k._rows.new_zeros(1, 1, width), v._rows.new_zeros(1, 1, width)))
     for pair in extras:

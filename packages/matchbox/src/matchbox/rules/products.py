@@ -33,8 +33,12 @@ def _typed(function: Rule, op: Any, /, *args: Any, **kwargs: Any) -> Any:
             return NotImplemented
         return function(op, *args, **kwargs)
     # Autocast treats each op in its own way, and `einsum` even by its sizes. So ask it.
-    probes = (functools.partial(_miniature, pick) for pick in (np.min, np.max))
-    (dtype,) = {_mapped(op, probe, args, kwargs).dtype for probe in probes}
+    sizes = [s.clip(max=2).tolist() for x in tensors for s in sizes_of(x) if not isinstance(s, int)]
+    kinds = {kind: example for example, kind in enumerate(zip(*sizes, strict=True))}
+    probes = (functools.partial(_miniature, example) for example in kinds.values() or [0])
+    dtype, *others = {_mapped(op, probe, args, kwargs).dtype for probe in probes}
+    if others:
+        return NotImplemented
     with torch.autocast(device, enabled=False):
         run = functools.partial(function, op)
         return _mapped(run, lambda x: _each_row(x, lambda rows: rows.to(dtype)), args, kwargs)
@@ -55,8 +59,8 @@ def _mapped(function: Any, change: Any, args: Any, kwargs: Any) -> Any:
     return function(*map(one, args), **{name: one(x) for name, x in kwargs.items()})
 
 
-def _miniature(pick: Any, x: Tensor) -> Tensor:
-    shape = [min(int(pick(size)), 2) for size in sizes_of(x)]
+def _miniature(example: int, x: Tensor) -> Tensor:
+    shape = [min(s if isinstance(s, int) else int(s[example]), 2) for s in sizes_of(x)]
     return torch.zeros(shape, dtype=x.dtype, device=x.device)
 
 

@@ -150,7 +150,7 @@ def _stepwise(
         w_input, w_state, *rest = (own[index::each] for index in range(each))
         b_input, b_state = (rest.pop(0), rest.pop(0)) if has_biases else ([None] * ways, None)
         if b_state is not None and op is not torch.gru:  # Only a GRU gates its second bias.
-            b_input, b_state = list(map(torch.add, b_input, b_state)), None
+            b_input, b_state = [a + b for a, b in zip(b_input, b_state, strict=True)], None
         rows = F.dropout(rows, dropout, train) if layer else rows
         inputs = [rows, move(rows, *schedule.mirror)] if bidirectional else [rows]
         gates = torch.stack(list(map(F.linear, inputs, w_input, b_input)))

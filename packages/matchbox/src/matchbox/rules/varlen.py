@@ -22,7 +22,7 @@ def kernel() -> Any:
 def runs_flash(q: Tensor, k: Tensor, v: Tensor) -> bool:
     """Whether the device and the user's `sdpa_kernel` allow it, for `[rows, heads, width]`."""
     dense = [x.transpose(0, 1).unsqueeze(0) for x in (q, k, v)]
-    params = torch.backends.cuda.SDPAParams(*dense, None, 0.0, False, False)
+    params = torch.backends.cuda.SDPAParams(*dense, None, 0.0, False, False)  # type: ignore[arg-type,call-arg]
     return torch.backends.cuda.can_use_flash_attention(params)
 
 
