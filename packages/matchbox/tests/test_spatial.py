@@ -91,6 +91,18 @@ def test_autocast_gives_the_loops_dtype(op, dtype, make, device):
         assert_matches_loop(op, x, strict=True, rtol=0.05, atol=0.05)
 
 
+def test_a_strided_kernel_of_size_one_survives_float32(make):
+    """With the channels last, these end the process."""
+    x = make(2, (9, 9, 10), (6, 8, 7), dtype=torch.float32)
+    weight = torch.randn(2, 1, 1, 1, requires_grad=True)
+
+    def both(x):
+        up = F.conv_transpose2d(x.contiguous(), weight, None, (1, 2), 0, (0, 1))
+        return up, F.conv2d(x.contiguous(), weight, None, 2, groups=2)
+
+    assert_matches_loop(both, x, parameters=[weight], strict=True, rtol=1e-4, atol=1e-4)
+
+
 def test_convolution_has_a_second_derivative(make):
     x = make(2, (3, 5), (4, 3))
     assert torch.autograd.gradgradcheck(

@@ -37,6 +37,7 @@ F.conv1d(signal, k1, b); F.conv1d(signal, k1, b, 2, 4); F.conv1d(signal[0], k1, 
 F.conv1d(signal, k1[:, :2], padding="same", dilation=3, groups=2); F.conv1d(clips, k1, b, 2, 1)
 F.conv1d(signal, k1[..., :1], b); F.conv1d(x.mT, k1, padding=1); F.conv2d(frames, k2, b)
 F.conv2d(image, k2, b, (2, 1), (1, 2)); F.conv2d(image[0], k2, padding="valid")
+F.conv2d(image, k2[..., :1, :1], b, (2, 3)); F.conv2d(image, k2[:, :2, :1, :1], b, 2, groups=2)
 F.conv2d(spectrum, k2, b, 2, 1); F.conv3d(volume, k3, None, (2, 1, 2), 1)
 F.conv_transpose1d(signal, k1, b, 2, 1, 1); F.conv_transpose1d(signal, k1, None, 4)
 F.conv_transpose2d(image, k2, None, (2, 3), (2, 0), (1, 2), 2, (1, 2))

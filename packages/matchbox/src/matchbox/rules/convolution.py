@@ -1,25 +1,30 @@
 """Convolution and transposed convolution in one to three dimensions."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from matchbox.lanes import Ints
 from matchbox.layout import Size
 from matchbox.masked import MaskedBatch
 from matchbox.number import as_size
 from matchbox.packing import make_static
 from matchbox.rules.borders import pad
-from matchbox.rules.planes import Planes, check_planes, folded, is_regular, per_dim
+from matchbox.rules.planes import Planes, as_rows, check_planes, folded, is_regular, per_dim
 from matchbox.rules.table import per_example, rule
-from matchbox.rules.tiling import Resize, Strip, tile
+from matchbox.rules.tiling import Pitch, Resize, tile
 
 # The number of multiply-adds that cost as much as one more call, and as moving one element.
-_CALL_COST = {"cpu": 8_000_000}
+_CALL_COST = {"cpu": 12_000_000}
 _ACCELERATOR_CALL_COST = 2_000_000_000
 _MOVE_COST = 32
+_GAIN = 0.15  # The share of its work that a plane saves by not running alone.
 # Elsewhere a kernel may use Winograd's method or an FFT, which spread a NaN along a strip.
 _STRIP_DEVICES = {"cpu"}
 
@@ -37,6 +42,27 @@ def _extents(weight: Tensor, dilation: Sequence[int]) -> list[int]:
     return [d * (k - 1) + 1 for k, d in zip(weight.shape[2:], dilation, strict=True)]
 
 
+def _call(op: Any, weight: Tensor, bias: Tensor | None, options: dict[str, Any], x: Tensor) -> Any:
+    if max(weight.shape[2:]) == 1 < max(options["stride"]):
+        # With the channels last, oneDNN's gradient of such a convolution can corrupt memory.
+        x, weight = (t.clone(memory_format=torch.contiguous_format) for t in (x, weight))
+    return op(x, weight, bias, **options)
+
+
+def _pointwise(
+    planes: Planes, weight: Tensor, bias: Tensor | None, stride: Sequence[int], sizes: list[Size]
+) -> MaskedBatch:
+    """A kernel of size one is a linear layer."""
+    rows, old, new = planes.rows, planes.layout, planes.layout_of(sizes)
+
+    def sources() -> Ints:
+        return old.locate(new.owners, list(map(np.multiply, new.coords, stride)))
+
+    if max(stride) > 1:
+        rows = rows.index_select(0, old.index(("strided", *stride), rows.device, sources))
+    return planes.batch(F.linear(rows, weight.flatten(1), bias), sizes)
+
+
 def _slide(
     op: Any,
     planes: Planes,
@@ -44,16 +70,20 @@ def _slide(
     bias: Tensor | None,
     options: dict[str, Any],
     resize: Resize,
-    strip: Strip,
+    pitch: Pitch,
     work: float,
 ) -> MaskedBatch:
     """Convolve the planes. `work` is the number of multiply-adds for an input position."""
     sizes, device = resize(planes.sizes), planes.rows.device.type
-    work += _MOVE_COST * planes.rows.size(1)
-    allowance = _CALL_COST.get(device, _ACCELERATOR_CALL_COST) / work
-    shared = strip if device in _STRIP_DEVICES else None
-    window = (op, weight.shape[2:], *options.values(), shared is None)
-    canvases, unpad = tile(planes, window, resize, allowance, 0, shared)
+    call = _CALL_COST.get(device, _ACCELERATOR_CALL_COST)
+    moves = _MOVE_COST * (planes.rows.size(1) + len(weight))
+    unpad: Callable[[Sequence[Tensor]], Tensor]
+    if planes.layout.lanes.count == 1 or planes.mean_size() * (moves - _GAIN * work) > call:
+        canvases, unpad = planes.split(), as_rows
+    else:
+        room = pitch if device in _STRIP_DEVICES else None
+        window = (op, weight.shape[2:], *options.values(), room is None)
+        canvases, unpad = tile(planes, window, resize, call / (work + moves), 0, room)
     if len(sizes) == 1:  # PyTorch's 1-d kernels would copy the channels to the front.
         op = F.conv2d if op is F.conv1d else F.conv_transpose2d
         weight, canvases = weight.unsqueeze(2), [canvas.unsqueeze(2) for canvas in canvases]
@@ -62,7 +92,8 @@ def _slide(
             for name, value in options.items()
         }
     weight = weight.movedim(1, -1).contiguous().movedim(-1, 1)
-    return planes.batch(unpad([op(canvas, weight, bias, **options) for canvas in canvases]), sizes)
+    results = [_call(op, weight, bias, options, canvas) for canvas in canvases]
+    return planes.batch(unpad(results), sizes)
 
 
 @rule("conv1d conv2d conv3d", generic=True)
@@ -87,7 +118,7 @@ def convolve(
     (groups,) = per_dim(groups, 1)
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     if is_regular(x, rank):
-        return folded(lambda rows: op(rows, weight, bias, **options), x, rank)
+        return folded(partial(_call, op, weight, bias, options), x, rank)
     if min(*stride, *dilation) < 1 or min(added) < 0:
         return NotImplemented
 
@@ -99,13 +130,14 @@ def convolve(
     sizes = resize(planes.sizes)
     if any(np.any(size < 1) for size in sizes):
         return NotImplemented
-    if max(extents) == max(stride) == groups == 1 and not any(added) and _is_plain(x, weight, bias):
-        return planes.batch(F.linear(planes.rows, weight.flatten(1), bias), sizes)
+    unpadded = padding in ("valid", (0,) * rank)
+    if max(extents) == groups == 1 and unpadded and _is_plain(x, weight, bias):
+        return _pointwise(planes, weight, bias, stride, sizes)
     # One gap of zeros is the padding of both its neighbours.
     filled = planes.layout.sizes[0] + (added[0] + 1) // 2
-    pitch = np.maximum(-(-filled // stride[0]), planes.each(sizes[0]))
-    strip, work = Strip(pitch * stride[0], pitch), weight.numel() / np.prod(stride)
-    return _slide(op, planes, weight, bias, options, resize, strip, work)
+    pitch = Pitch(np.maximum(-(-filled // stride[0]), planes.each(sizes[0])), stride[0], 1)
+    work = weight.numel() / math.prod(stride)
+    return _slide(op, planes, weight, bias, options, resize, pitch, work)
 
 
 def _is_plain(x: MaskedBatch, weight: Tensor, bias: Tensor | None) -> bool:
@@ -141,7 +173,7 @@ def convolve_transposed(
     options = {"stride": stride, "padding": padding, "output_padding": output_padding}
     options |= {"dilation": dilation, "groups": per_dim(groups, 1)[0]}  # type: ignore[dict-item]
     if is_regular(x, rank):
-        return folded(lambda rows: op(rows, weight, bias, **options), x, rank)
+        return folded(partial(_call, op, weight, bias, options), x, rank)
     if min(*stride, *dilation) < 1 or min(*padding, *output_padding) < 0:
         return NotImplemented
     terms = zip(_extents(weight, dilation), padding, output_padding, strict=True)
@@ -156,6 +188,5 @@ def convolve_transposed(
         return NotImplemented
     # What `padding` crops from a plane's result must fall into the gap.
     reach = planes.each(sizes[0]) + padding[0]
-    pitch = np.maximum(-(-reach // stride[0]), planes.layout.sizes[0])
-    strip = Strip(pitch, pitch * stride[0])
-    return _slide(op, planes, weight, bias, options, resize, strip, weight.numel())
+    pitch = Pitch(np.maximum(-(-reach // stride[0]), planes.layout.sizes[0]), 1, stride[0])
+    return _slide(op, planes, weight, bias, options, resize, pitch, weight.numel())

@@ -116,7 +116,7 @@ def group_norm(
     if is_regular(x, len(rest)):
         return like(x, run(channels_second(x)).view(x._rows.shape))
     planes = Planes(x, len(rest))
-    if planes.layout.total >= call_cost(planes) * planes.layout.lanes.count:
+    if planes.mean_size() >= call_cost(planes):
         return planes.batch(as_rows([run(plane) for plane in planes.split()]), rest)
     dtype = run(x._rows.new_zeros(1, int(channels), 2)).dtype
     grouped = reshaped(_wide(x), [count, num_groups, channels // num_groups, *rest])

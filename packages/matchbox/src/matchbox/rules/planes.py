@@ -75,6 +75,9 @@ class Planes:
         self.repeats = math.prod(x._layout.sizes[:-rank])
         self.layout = self.layout_of(self.sizes)
 
+    def mean_size(self) -> float:
+        return self.layout.total / self.layout.lanes.count
+
     def each(self, size: Size) -> Ints:
         """A size for each plane."""
         own = np.full(self.lanes.count, size) if isinstance(size, int) else size

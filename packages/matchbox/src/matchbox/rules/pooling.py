@@ -12,7 +12,15 @@ from torch import Tensor
 from matchbox.layout import Size, index_tensor
 from matchbox.masked import MaskedBatch
 from matchbox.packing import like
-from matchbox.rules.planes import Planes, check_planes, folded, is_regular, per_dim, rehearse
+from matchbox.rules.planes import (
+    Planes,
+    as_rows,
+    check_planes,
+    folded,
+    is_regular,
+    per_dim,
+    rehearse,
+)
 from matchbox.rules.table import per_example, rule
 from matchbox.rules.tiling import tile
 
@@ -51,6 +59,8 @@ class Window:
         return out
 
     def tile(self, planes: Planes, fill: float) -> tuple[list[Tensor], Callable[..., Tensor]]:
+        if planes.mean_size() >= call_cost(planes):
+            return planes.split(), as_rows
         return tile(planes, (self.dims, self.ceil_mode), self.resize, call_cost(planes), fill)
 
     def arguments(self) -> list[tuple[int, ...]]:
