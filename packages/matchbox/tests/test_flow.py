@@ -399,24 +399,11 @@ def adds_an_attribute(x):
         module.flag = True
 
 
-@refused("outer scope")
-def assigns_a_nonlocal(x):
-    n = 0
-
-    def bump():
-        nonlocal n
-        n += 1
-
+@refused("outside the decorated call")
+def assigns_a_global(x):
+    global COUNT
     if x.size(1) > 2:
-        bump()
-
-
-@refused("only some may have raised")
-def catches_an_ops_error(x):
-    try:
-        return x[:, 2]
-    except IndexError:
-        return x[:, 0]
+        COUNT = 1
 
 
 @refused("only some may have raised")
@@ -424,22 +411,6 @@ def suppresses_a_raise_in_a_branch(x):
     with contextlib.suppress(ValueError):
         if x.size(1) > 2:
             raise ValueError
-
-
-@refused("finally")
-def jumps_past_finally(x):
-    try:
-        if x.size(1) > 2:
-            return 1
-    finally:
-        x = None
-
-
-@refused("Use if and elif")
-def matches(x):
-    match x.size(1):
-        case 1:
-            return 1
 
 
 @refused("differs between examples")

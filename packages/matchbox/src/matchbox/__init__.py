@@ -9,6 +9,7 @@ from matchbox.errors import BatchError
 from matchbox.masked import MaskedBatch
 from matchbox.packed import PackedBatch
 from matchbox.report import explain
+from matchbox.rules.custom import rule
 
 __all__ = [
     "BatchError",
@@ -17,6 +18,7 @@ __all__ = [
     "batch",
     "data",
     "explain",
+    "rule",
     "source",
     "testing",
 ]

@@ -40,10 +40,11 @@ class Birth(NamedTuple):
 
 
 class Plain:
-    """What one call under `@batch` knows about plain tensors."""
+    """What one call under `@batch` knows about plain tensors and variables."""
 
     def __init__(self) -> None:
         self.born: dict[int, Birth] = {}  # By id, of live tensors, oldest first.
+        self.cells: dict[int, tuple[Any, Lanes]] = {}  # Variables that inner scopes assign.
         self.storages: dict[int, Lanes] = {}  # Who made the memory.
         self.copied: dict[int, list[weakref.ref[MaskedBatch]]] = {}  # Batches that alias it.
 

@@ -12,7 +12,7 @@ import torch
 
 from matchbox import aliases, flow
 from matchbox.errors import BatchError, is_library, refusal
-from matchbox.lanes import ACTIVE
+from matchbox.lanes import ACTIVE, CATCHER
 from matchbox.rewrite import Unsupported, rewritten, source_of
 from matchbox.values import PerExample, find, lanes_for, leaves
 
@@ -130,6 +130,6 @@ def _convert(function: FunctionType) -> Callable[..., Any]:
     if is_library(function.__code__.co_filename) and function is not _SEQUENTIAL:
         return function
     try:
-        return rewritten(function)
+        return rewritten(function, CATCHER.get() is not None)
     except Unsupported:
         return function  # As plain Python, it raises if it needs one value and meets several.

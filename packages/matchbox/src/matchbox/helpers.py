@@ -39,7 +39,10 @@ def join_dims(self: Tensor, dim1: int, dim2: int) -> Tensor:
     """Move `dim2` to just after `dim1`, and merge the two."""
     dim1, dim2 = _pair(self, dim1, dim2)
     first = dim1 - (dim2 < dim1)
-    return self.movedim(dim2, first + 1).flatten(first, first + 1)
+    joined = self.movedim(dim2, first + 1).flatten(first, first + 1)
+    if first == 0 and isinstance(joined, MaskedBatch):
+        joined._lanes.folded = True
+    return joined
 
 
 def causal_mask(self: Tensor, in_dim: int, out_dim: int) -> Tensor:

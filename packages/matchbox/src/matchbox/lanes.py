@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from matchbox.errors import refusal
+from matchbox.errors import mark_partial, refusal
 
 Ints = NDArray[np.int64]
 
 
 class Lanes:
     """Some of the `total` examples of a batch. Bit `i` of `bits` stands for example `i`."""
+
+    # After `join_dims(0, ...)`, `maxsize` counts dimension 0 into the batch, as old code does.
+    folded = False
 
     def __init__(self, bits: int, total: int) -> None:
         self.bits = bits
@@ -97,13 +100,24 @@ class Lanes:
 ACTIVE: ContextVar[Lanes | None] = ContextVar("matchbox.lanes", default=None)
 
 
+# The `try` statement that can take an error which only some examples raise. See `raising`.
+CATCHER: ContextVar[Any] = ContextVar("matchbox.catcher", default=None)
+
+
 @contextmanager
 def running(lanes: Lanes | None) -> Iterator[None]:
-    token = ACTIVE.set(lanes)
+    """Run a block on `lanes`. The caller cannot go on without some, so none may be abandoned."""
+    outer = ACTIVE.get()
+    token, catcher = ACTIVE.set(lanes), CATCHER.set(None)
     try:
         yield
+    except Exception as error:
+        if outer is not None and ACTIVE.get() not in (None, outer):
+            mark_partial(error)
+        raise
     finally:
         ACTIVE.reset(token)
+        CATCHER.reset(catcher)
 
 
 def diverged() -> bool:

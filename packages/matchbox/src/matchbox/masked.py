@@ -41,6 +41,7 @@ class MaskedBatch(PerExampleTensor):
     _origin: Any = None  # These three are kept by `matchbox.aliases`.
     _views: Any = None
     _twins: Any = None
+    _node: Any = None  # Shown as `grad_fn` while PyTorch sets up a module's backward hooks.
 
     if TYPE_CHECKING:  # See `add_methods`.
         batch_sum = across.batch_sum
@@ -121,10 +122,12 @@ class MaskedBatch(PerExampleTensor):
         return torch.from_numpy(mask).view(lanes.total, *shape[self._skip() :]).to(self.device)
 
     def maxsize(self, dim: int | None = None) -> Any:
-        """The shape of `data`, or the largest size of the examples' `dim`. 0 is the batch."""
+        """The shape of `data`, or its size in one dimension."""
         sizes = self._padded_sizes()
         shape = torch.Size([self.batch_size, *sizes[self._skip() :]])
-        return shape if dim is None else sizes[dim] if dim > 0 else shape[dim]
+        if dim is None:
+            return shape
+        return sizes[dim] if dim > 0 and self._lanes.folded else shape[dim]
 
     def _across(self, name: str) -> Tensor:
         if ACTIVE.get() is not None:
@@ -163,12 +166,14 @@ class MaskedBatch(PerExampleTensor):
         return wrap(self._rows.index_select(0, index), layout.narrow(lanes), self._axes)
 
     def _unpack(self) -> list[Tensor]:
+        # Dense, since some kernels misread a leading 1 whose stride is small.
         if not self._axes:
-            return list(self._rows.unbind(0))
+            return list(self._rows.contiguous().unbind(0))
         order, static = logical_order(self._axes, self.dim()), self._rows.shape[1:]
         pieces = self._rows.split_with_sizes(self._layout.counts.tolist())
         sizes = zip(*(size.tolist() for size in self._layout.sizes), strict=True)
-        return [p.view(*s, *static).permute(order) for p, s in zip(pieces, sizes, strict=False)]
+        pairs = zip(pieces, sizes, strict=False)
+        return [piece.view(*own, *static).permute(order).contiguous() for piece, own in pairs]
 
     # Model code asks for these all the time, so they skip dispatch.
 
@@ -201,6 +206,10 @@ class MaskedBatch(PerExampleTensor):
         """The gradient, after `requires_grad_()` or `retain_grad()` on this batch."""
         grad = self._rows.grad
         return None if grad is None else wrap(grad, self._layout, self._axes)
+
+    @property
+    def grad_fn(self) -> Any:  # type: ignore[override]
+        return self._node or self._rows.grad_fn
 
     def requires_grad_(self, requires_grad: bool = True) -> "MaskedBatch":
         if self._rows.requires_grad != requires_grad:
@@ -286,7 +295,7 @@ def _from_rows(name: str) -> property:
     return property(lambda self: getattr(self._rows, name))
 
 
-for _name in ("dtype", "device", "layout", "is_cuda", "is_cpu", "is_leaf", "grad_fn"):
+for _name in ("dtype", "device", "layout", "is_cuda", "is_cpu", "is_leaf"):
     setattr(MaskedBatch, _name, _from_rows(_name))
 for _name in ("is_floating_point", "is_complex", "element_size", "is_nested", "is_sparse"):
     setattr(MaskedBatch, _name, _from_rows(_name))
@@ -300,6 +309,12 @@ def wrap(rows: Tensor, layout: Layout, axes: tuple[int, ...] = ()) -> MaskedBatc
     batch._rows, batch._layout, batch._axes = rows, layout, axes
     batch._rank = rows.dim() - 1 + len(axes)
     return batch
+
+
+def _restore(rows: Tensor, bits: int, total: int, sizes: Any, axes: Any) -> MaskedBatch:
+    """Pickles made by earlier releases name this function."""
+    Engine.start()
+    return wrap(rows, Layout.of(Lanes(bits, total), sizes), axes)
 
 
 def pack(examples: Sequence[Tensor], lanes: Lanes, axes: tuple[int, ...] = ()) -> MaskedBatch:

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from matchbox import private
-from matchbox.errors import disagreement, mark_partial
+from matchbox.errors import disagreement
 from matchbox.lanes import Lanes
 from matchbox.layout import Size
+from matchbox.raising import abandon_one, go_on
 from matchbox.values import Engine, PerExampleTensor, lanes_for, unpack
 from matchbox.varied import Varied
 
@@ -38,6 +39,9 @@ class Number(PerExampleTensor):
 
     def _unpack(self) -> list[Any]:
         return list(self._numbers)
+
+    # Library code that takes it for a tensor asks for these.
+    device, requires_grad = torch.device("cpu"), False
 
     def dim(self) -> int:
         return 0
@@ -120,11 +124,14 @@ def from_size(size: Size, lanes: Lanes) -> Any:
 def compute(func: Callable[..., Any], *args: Any) -> Any:
     """Apply a Python function to each example's numbers."""
     lanes = lanes_for(args)
-    try:
-        return number(list(map(func, *(unpack(arg, lanes) for arg in args))), lanes)
-    except Exception as error:
-        mark_partial(error)
-        raise
+    results = []
+    for index, own in enumerate(zip(*(unpack(arg, lanes) for arg in args), strict=True)):
+        try:
+            results.append(func(*own))
+        except Exception as error:
+            if not abandon_one(error, lanes, index):
+                raise
+    return number(results, go_on(lanes))
 
 
 def _binary(op: Callable[[Any, Any], Any], flipped: bool) -> Callable[..., Any]:

@@ -9,6 +9,8 @@ import torch.utils._device
 import torch.utils.checkpoint
 from torch import Tensor
 
+from matchbox.errors import refusal
+
 T = TypeVar("T")
 
 # Inside this context neither the mode nor a subclass sees an op.
@@ -86,12 +88,17 @@ def call_with_hooks(module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
     if _needs_itself(module):
         return protocol.__call__(module, *args, **kwargs)
 
+    full, deprecated = module._get_backward_hooks()
+    if deprecated:
+        raise refusal(
+            "register_backward_hook would see packed rows. Use register_full_backward_hook."
+        )
+
     def bound(hook: Any) -> Any:
         return lambda _, *rest: hook(module, *rest)
 
     stand_in = types.SimpleNamespace(**{**vars(module), "forward": forward})
-    full, deprecated = (list(map(bound, hooks)) for hooks in module._get_backward_hooks())
-    stand_in._get_backward_hooks = lambda: (full, deprecated)
+    stand_in._get_backward_hooks = lambda: (list(map(bound, full)), [])
     stand_in._get_backward_pre_hooks = lambda: list(map(bound, module._get_backward_pre_hooks()))
     for name in ("_forward_hooks", "_forward_pre_hooks"):
         setattr(stand_in, name, {key: bound(hook) for key, hook in vars(module)[name].items()})

@@ -12,6 +12,7 @@ from matchbox.iteration import Entries as Entries
 from matchbox.iteration import Uneven
 from matchbox.lanes import ACTIVE, Ints, Lanes
 from matchbox.number import Number, from_size
+from matchbox.raising import abandon, go_on
 from matchbox.values import PerExample, PerExampleTensor, lanes_for, unpack
 from matchbox.varied import Parts, Varied
 
@@ -110,9 +111,13 @@ class Steps(PerExample, list[Any]):
             wanted = np.full(lanes.count, index.__index__())
         wanted = np.where(wanted < 0, wanted + lengths, wanted)
         if (bad := (wanted < 0) | (wanted >= lengths)).any():
-            error = IndexError(f"list index out of range for example {lanes.ids[bad][0]}")
-            mark_partial(error)
-            raise error
+            error = IndexError("list index out of range")
+            if not abandon(error, lanes.where(bad)):
+                error.add_note(f"For example {lanes.ids[bad][0]}.")
+                if not bad.all():
+                    mark_partial(error)
+                raise error
+            wanted, lanes = wanted[~bad], go_on(lanes)
         places = self._places(lanes)
         return [part.where(at == wanted[lanes.positions(part)]) for part, at, _ in places]
 

@@ -1,6 +1,8 @@
 """What Python's statements mean when examples disagree. Rewritten code calls these names."""
 
+from matchbox.flow import patterns
 from matchbox.flow.calls import call, export, scope
+from matchbox.flow.cells import Cell, own, rebind_outer
 from matchbox.flow.expressions import (
     both,
     choose,
@@ -12,16 +14,21 @@ from matchbox.flow.expressions import (
     negate,
     tag,
 )
-from matchbox.flow.objects import LocalDict, attributes, augment, items, rebind_outer
+from matchbox.flow.handling import Finally, Handlers, Managed
+from matchbox.flow.objects import LocalDict, attributes, augment, items
 from matchbox.flow.statements import Frame, active
 from matchbox.merge import UNSET
 from matchbox.sequence import LocalList
 
 __all__ = [
     "UNSET",
+    "Cell",
+    "Finally",
     "Frame",
+    "Handlers",
     "LocalDict",
     "LocalList",
+    "Managed",
     "active",
     "attributes",
     "augment",
@@ -36,6 +43,8 @@ __all__ = [
     "items",
     "keep",
     "negate",
+    "own",
+    "patterns",
     "rebind_outer",
     "scope",
     "tag",

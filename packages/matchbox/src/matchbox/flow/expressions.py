@@ -8,12 +8,13 @@ import numpy as np
 from torch import Tensor
 
 from matchbox import aliases
-from matchbox.errors import mark_partial, refusal
+from matchbox.errors import refusal
 from matchbox.flow.statements import active, positions, takers
 from matchbox.lanes import ACTIVE, Lanes, running
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
 from matchbox.number import Number, compute, number
+from matchbox.raising import in_parts
 from matchbox.rules.fallback import per_group
 from matchbox.sequence import sequence
 from matchbox.values import PerExample, find, lanes_for, unpack
@@ -30,15 +31,7 @@ def choose(condition: Any, then: Thunk, otherwise: Thunk) -> Any:
     taken = takers(condition, lanes)
     if taken.count in (0, lanes.count):
         return then() if taken else otherwise()
-    parts = []
-    for part, arm in ((taken, then), (lanes - taken, otherwise)):
-        with running(part):
-            try:
-                parts.append((part, arm()))
-            except Exception as error:
-                mark_partial(error)
-                raise
-    return merge(parts)
+    return merge(in_parts([(taken, then), (lanes - taken, otherwise)], lanes))
 
 
 def both(left: Any, right: Thunk) -> Any:
@@ -128,6 +121,8 @@ def tag(item: Any) -> tuple[Lanes, Any]:
     return active(), item
 
 
-def collect(lanes: Lanes, entries: list[tuple[Lanes, Any]]) -> list[Any]:
-    """The list that a comprehension started by `lanes` made."""
+def collect(comprehension: Callable[[], list[tuple[Lanes, Any]]]) -> list[Any]:
+    lanes = active()
+    with running(lanes):
+        entries = comprehension()
     return sequence(entries, lanes)

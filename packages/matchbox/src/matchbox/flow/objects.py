@@ -180,12 +180,3 @@ def augment(value: Any) -> Any:
     if mutable and not isinstance(value, (LocalList, Steps)) and owners(value):
         raise shared_change("change", value)
     return value
-
-
-def rebind_outer(name: str) -> None:
-    """Check an assignment to a global or nonlocal variable."""
-    if diverged():
-        raise refusal(
-            f"Only some examples assign to {name}, which belongs to an outer scope. "
-            "Return the new value instead, or keep it in an attribute."
-        )

@@ -18,8 +18,9 @@ from matchbox.lanes import ACTIVE, Lanes, diverged, running
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
 from matchbox.number import Number
+from matchbox.raising import Gone, abandon, survivors
 from matchbox.sequence import LocalList, Steps
-from matchbox.values import PerExample, leaves, substitute
+from matchbox.values import PerExample
 from matchbox.varied import Varied
 
 State = tuple[Any, ...]
@@ -109,13 +110,14 @@ def _list_positions(items: Any, lanes: Lanes) -> Iterator[tuple[Lanes, Any]]:
 class Frame:
     """One call of a rewritten function. `live` is false while every example is parked."""
 
-    __slots__ = ("_caught", "_entry", "_left", "_returned", "live")
+    __slots__ = ("_captured", "_caught", "_entry", "_left", "_returned", "live")
 
     def __init__(self) -> None:
         self.live = True
         self._entry = active()
         self._left = self._entry.count
         self._returned: list[tuple[Lanes, Any]] = []
+        self._captured: Parked = []
         self._caught: BaseException | None = None
 
     @property
@@ -157,35 +159,44 @@ class Frame:
         """Start a loop. A `named` iterable can be reached again after it."""
         return Loop(self, iterable, named and isinstance(iterable, Iterator))
 
-    def subject(self, value: Any) -> Any:
-        """The subject of a `match`, whose patterns look at types and so see through nothing."""
-        value = substitute(value, lambda x: x if isinstance(x, MaskedBatch) else x._here())
-        if any(isinstance(leaf, (Number, Varied, Steps)) for leaf in leaves(value)):
-            raise refusal(
-                "match cannot take a value that differs between examples. Use if and elif."
-            )
-        return value
-
-    def leave(self, value: Any) -> bool:
+    def leave(self, value: Any, captured: State = ()) -> bool:
         """`return value`. True if no example is left anywhere in the function."""
         if value is UNSET:
             UNSET.fail()
         lanes = active()
         self._returned.append((lanes, value))
         self._left -= lanes.count
+        if captured and (self._left or self._captured):
+            self._captured.append((lanes, stow(captured)))
         self.live = not self._left
         return self.live
 
     def result(self) -> Any:
+        if not self._returned:
+            raise Gone
         return self._returned[0][1] if len(self._returned) == 1 else merge(self._returned)
 
-    def close(self) -> None:
-        ACTIVE.set(self._entry)
+    def close(self, captured: State = ()) -> State:
+        """The function ends. Closures may outlive it, so the variables they read are merged."""
+        if self._captured:
+            self.live = False
+            captured = self.join(self._captured, captured, self._entry)
+        ACTIVE.set(survivors(self._entry))
+        return captured
+
+    def drop(self, error: BaseException) -> bool:
+        """Whether the running examples can wait for a handler, so that parked ones go on."""
+        dropped = isinstance(error, Gone) or (self.live and abandon(error, active()))
+        self.live &= not dropped
+        return dropped
 
     def fail(self, error: BaseException, lanes: Lanes | None = None) -> None:
         """An exception leaves the function, or a block that `lanes` entered."""
-        if active() != (lanes or self._entry):
+        if active() != survivors(lanes or self._entry):
             mark_partial(error)
+        self.doubt(error)
+
+    def doubt(self, error: BaseException) -> None:
         self._caught = error if is_partial(error) else None
 
     def handled(self) -> None:
@@ -194,16 +205,9 @@ class Frame:
         if error is not None:
             raise refusal(
                 f"This would handle {type(error).__name__} for all examples, though only some "
-                "may have raised it. Test for the case with an if statement instead."
+                "may have raised it, in a place that the others cannot go on from. Move the try "
+                "closer to what raises, or test for the case with an if statement."
             ) from error
-
-    def finalize(self, lanes: Lanes) -> None:
-        """A `finally` block starts, which parked examples would miss."""
-        if self._caught is None and not (self.live and active() == lanes):
-            raise refusal(
-                "break, continue or an early return cannot leave a try with a finally under "
-                "@matchbox.batch. Set a variable instead, and jump after the try statement."
-            )
 
 
 class Branch:

@@ -4,7 +4,7 @@ import gast
 
 from matchbox.rewrite.syntax import FLOW, Node, contains, expression, walk
 
-_NEED_THEIR_FRAME = {"super", "locals", "globals", "vars", "dir", "eval", "exec", "breakpoint"}
+_NEED_THEIR_FRAME = {"locals", "globals", "vars", "dir", "eval", "exec", "breakpoint"}
 _EAGER = {"sum", "list", "tuple", "min", "max", "sorted"}
 
 
@@ -17,6 +17,17 @@ def _deferrable(nodes: list[Node]) -> bool:
     )
 
 
+def _is_cell(node: Node) -> bool:
+    """Whether this is `Cell(...)`, its `.value` or its `.assign(...)`, which take any value."""
+    while isinstance(node, (gast.Call, gast.Attribute)):
+        if isinstance(node, gast.Attribute) and getattr(node.value, "id", None) == FLOW:
+            return bool(node.attr == "Cell")
+        if isinstance(node, gast.Attribute) and node.attr not in ("value", "assign"):
+            return False
+        node = node.func if isinstance(node, gast.Call) else node.value
+    return False
+
+
 class Expressions(gast.NodeTransformer):  # type: ignore[misc]
     """Nested functions and classes are left alone; they are rewritten if they are called."""
 
@@ -24,7 +35,6 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
         return node
 
     visit_FunctionDef = visit_AsyncFunctionDef = visit_ClassDef = visit_Lambda = _leave
-    visit_MatchValue = visit_MatchClass = visit_MatchMapping = _leave
 
     def visit_AnnAssign(self, node: Node) -> Node:
         if node.value is None:
@@ -37,7 +47,7 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
             inner = node.args[0]
             node.args[0] = gast.copy_location(gast.ListComp(inner.elt, inner.generators), inner)
         self.generic_visit(node)
-        if name not in _NEED_THEIR_FRAME:
+        if name not in _NEED_THEIR_FRAME and name != "super" and not _is_cell(node):
             node.args.insert(0, node.func)
             node.func = expression(f"{FLOW}.call", node)
         return node
@@ -98,17 +108,17 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
 
     def visit_ListComp(self, node: Node) -> Node:
         self.generic_visit(node)
-        if contains(node, gast.NamedExpr):  # Its variable would need a merge.
+        if not _deferrable([node]):
             return expression(f"{FLOW}.LocalList(A)", node, A=node)
         node.elt = expression(f"{FLOW}.tag(A)", node.elt, A=node.elt)
         for clause in node.generators:
             clause.iter = expression(f"{FLOW}.each(A)", clause.iter, A=clause.iter)
             clause.ifs = [expression(f"{FLOW}.keep(A)", test, A=test) for test in clause.ifs]
-        return expression(f"{FLOW}.collect({FLOW}.active(), A)", node, A=node)
+        return expression(f"{FLOW}.collect(lambda: A)", node, A=node)
 
     def visit_Attribute(self, node: Node) -> Node:
         self.generic_visit(node)
-        if not isinstance(node.ctx, gast.Load):
+        if not isinstance(node.ctx, gast.Load) and not _is_cell(node):
             node.value = expression(f"{FLOW}.attributes(A)", node, A=node.value)
         return node
 

@@ -25,7 +25,7 @@ __all__ = ["Unsupported", "rewritten", "source_of"]
 _FLOW_CELL = CellType(flow)
 _NAME = "_mb_function"
 # By the id of the original code, which is slow to hash and may equal code in another file.
-_CACHE: dict[int, "_Compiled | Unsupported"] = {}
+_CACHE: dict[tuple[int, bool], "_Compiled | Unsupported"] = {}
 
 
 class _Compiled(NamedTuple):
@@ -33,9 +33,12 @@ class _Compiled(NamedTuple):
     cells: tuple[int, ...]  # Where each free variable lies in the original's closure; -1 is ours.
 
 
-def rewritten(function: FunctionType) -> FunctionType:
-    """The function with its control flow batched. It shares the original's closure."""
-    known = _CACHE.get(id(function.__code__)) or _rewrite(function)
+def rewritten(function: FunctionType, guarded: bool = False) -> FunctionType:
+    """The function with its control flow batched. It shares the original's closure.
+
+    The `guarded` form is for a caller that may catch what only some examples raise.
+    """
+    known = _CACHE.get((id(function.__code__), guarded)) or _rewrite(function, guarded)
     if isinstance(known, Unsupported):
         raise Unsupported(str(known), known.line)
     cells = (*(function.__closure__ or ()), _FLOW_CELL)
@@ -45,22 +48,25 @@ def rewritten(function: FunctionType) -> FunctionType:
     return result
 
 
-def _rewrite(function: FunctionType) -> _Compiled | Unsupported:
+def _rewrite(function: FunctionType, guarded: bool) -> _Compiled | Unsupported:
     original = function.__code__
     known: _Compiled | Unsupported
     try:
-        code = _compile(*_rewritten_tree(function), original)
+        code = _compile(*_rewritten_tree(function, guarded), original)
         cells = [-1 if n == FLOW else original.co_freevars.index(n) for n in code.co_freevars]
         known = _Compiled(code, tuple(cells))
     except Unsupported as error:
         known = Unsupported(str(error), error.line)  # Without the traceback, which holds frames.
-    weakref.finalize(original, _CACHE.pop, id(original), None)
-    _CACHE[id(original)] = known
+    except SyntaxError as error:  # Python limits how deep blocks nest, and we add some.
+        message = f"{original.co_name} cannot be batched: {error.msg}. Split it into functions."
+        known = Unsupported(message, error.lineno or original.co_firstlineno)
+    weakref.finalize(original, _CACHE.pop, (id(original), guarded), None)
+    _CACHE[id(original), guarded] = known
     return known
 
 
 def source_of(function: FunctionType) -> str:
-    tree, _ = _rewritten_tree(function)
+    tree, _ = _rewritten_tree(function, False)
     try:
         with warnings.catch_warnings(action="ignore"):
             text: str = astor.to_source(copy.deepcopy(tree))
@@ -98,7 +104,7 @@ def _candidates(node: ast.AST, code: CodeType, owner: str | None = None) -> Any:
         )
 
 
-def _rewritten_tree(function: FunctionType) -> tuple[ast.FunctionDef, str | None]:
+def _rewritten_tree(function: FunctionType, guarded: bool) -> tuple[ast.FunctionDef, str | None]:
     code = function.__code__
     if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         raise Unsupported("An async function cannot be batched. Use def.", code.co_firstlineno)
@@ -113,7 +119,7 @@ def _rewritten_tree(function: FunctionType) -> tuple[ast.FunctionDef, str | None
             code.co_firstlineno,
         )
     tree = gast.ast_to_gast(found[0])
-    rewrite_function(tree)
+    rewrite_function(tree, guarded)
     return ast.fix_missing_locations(gast.gast_to_ast(tree)), found[1]
 
 

@@ -22,12 +22,13 @@ class Liveness:
     def __init__(self, function: Node) -> None:
         self.at_join: dict[Node, Names] = {}
         self.at_head: dict[Node, Names] = {}
-        self._always: set[str] = set()
+        self.captured: set[str] = set()
         for node in walk(function.body):
             if isinstance(node, (*FUNCTIONS, gast.ClassDef, gast.GeneratorExp)):
-                self._always |= loaded(node)  # It may run at any later time.
+                self.captured |= loaded(node)  # It may run at any later time.
             elif isinstance(node, gast.Name) and node.id in ("locals", "vars", "eval", "exec"):
-                self._always |= stored(function.body)
+                self.captured |= stored(function.body)
+        self._always = set(self.captured)
         self._block(function.body, frozenset(), Targets(frozenset(), frozenset()))
 
     def _block(self, body: list[Node], live: Names, targets: Targets) -> Names:
@@ -42,7 +43,7 @@ class Liveness:
             return self._block(node.body, live, targets) | otherwise | loaded(node.test)
         if isinstance(node, (gast.For, gast.While)):
             return self._loop(node, live, targets)
-        if isinstance(node, (*TRIES, gast.With, gast.Match)):
+        if isinstance(node, (*TRIES, gast.With)):
             return self._irregular(node, live, targets)
         if isinstance(node, (gast.Break, gast.Continue)):
             return targets.after if isinstance(node, gast.Break) else targets.head
@@ -66,14 +67,13 @@ class Liveness:
 
     def _irregular(self, node: Node, live: Names, targets: Targets) -> Names:
         """An exception can skip any assignment, so nothing stops being live in here."""
-        live = live | loaded(node)
-        if not isinstance(node, gast.Match):
-            self._always, always = self._always | live, self._always
+        live = live | loaded(node) | targets.after | targets.head
+        self._always, always = self._always | live, self._always
+        self.at_join[node] = frozenset(self._always)
         blocks = [getattr(node, field, []) for field in ("body", "orelse", "finalbody")]
-        blocks += [part.body for part in getattr(node, "handlers", getattr(node, "cases", []))]
+        blocks += [part.body for part in getattr(node, "handlers", [])]
         entering = live.union(*(self._block(block, live, targets) for block in blocks))
-        if not isinstance(node, gast.Match):
-            self._always = always
+        self._always = always
         return entering
 
 

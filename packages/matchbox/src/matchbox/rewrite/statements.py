@@ -9,15 +9,19 @@
                             (y,) = _mb_1.join((y,))
 
 A jump parks the running examples, and what follows it is guarded by `if _mb_frame.live`.
+Where a `try` may catch an error, in this function or a caller, each block that runs while other
+examples are parked is *guarded*: an error in it parks the examples that raised, like a jump.
 """
 
 import itertools
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import gast
 
 from matchbox.rewrite.expressions import Expressions
 from matchbox.rewrite.liveness import Liveness
+from matchbox.rewrite.lowering import lower, stored_parameters
 from matchbox.rewrite.syntax import (
     FLOW,
     FRAME,
@@ -33,8 +37,7 @@ from matchbox.rewrite.syntax import (
 )
 
 _JUMPS = (gast.Break, gast.Continue, gast.Return)
-_COMPOUND = (gast.If, gast.For, gast.While, gast.With, gast.Match, gast.Assert, gast.Delete, *TRIES)
-_COMPOUND += (gast.Raise, gast.ListComp)
+_FORKS = (gast.If, gast.For, gast.While, *TRIES)
 _FUNCTION = f"""
 {FRAME} = {FLOW}.Frame()
 try:
@@ -43,14 +46,43 @@ except BaseException as _mb_error:
     {FRAME}.fail(_mb_error)
     raise
 finally:
-    {FRAME}.close()
+    {{captured}} = {FRAME}.close({{captured}})
 """
-_WATCHED = f"""
+_GUARDED = f"""
 try:
     BODY
 except BaseException as _mb_error:
-    {FRAME}.fail(_mb_error, {{lanes}})
-    raise
+    if not {FRAME}.drop(_mb_error):
+        raise
+"""
+_HANDLERS = f"""
+{{name}} = {FLOW}.Handlers({FRAME}, lambda: {{state}}, {{reads_error}})
+try:
+    BODY
+except BaseException as _mb_error:
+    {{name}}.caught(_mb_error)
+finally:
+    {{name}}.close()
+OTHERWISE
+while {{name}}.pending({{state}}):
+    {{state}} = {{name}}.resume({{state}})
+    HANDLERS
+{{state}} = {{name}}.join({{state}})
+"""
+_FINALLY = f"""
+{{name}} = {FLOW}.Finally({FRAME}, lambda: {{state}})
+try:
+    BODY
+except BaseException as _mb_error:
+    if not {{name}}.caught(_mb_error):
+        raise
+finally:
+    {{state}} = {{name}}.gather({{state}})
+    if {FRAME}.live:
+        FINAL
+while {{name}}.pending():
+    ONWARD
+{{name}}.join(())
 """
 
 
@@ -60,41 +92,54 @@ class _Loop(NamedTuple):
     at_head: str
 
 
-def rewrite_function(function: Node) -> None:
-    """Replace the body of a function's tree."""
+class _Finally(NamedTuple):
+    """A `try` with a `finally` block, and the kinds of jump that leave it."""
+
+    name: str
+    jumps: set[str]
+
+
+def rewrite_function(function: Node, guarded: bool) -> None:
+    """Replace the body of a function's tree. It is `guarded` if a caller may catch its errors."""
     for node in walk(function.body):
         if isinstance(node, (gast.Yield, gast.YieldFrom)):
             raise Unsupported("A generator cannot be batched. Return a list.", node.lineno)
-    function.body = _Rewriter(function).function()
+    function.body = _Rewriter(function, guarded).function()
 
 
 class _Rewriter:
-    def __init__(self, function: Node) -> None:
-        self._function = function
+    def __init__(self, function: Node, guarded: bool) -> None:
+        self._function, self._guarded = function, guarded
+        self._cells = lower(function)
         function.body += statements("return None", function.body[-1])
         self._liveness = Liveness(function)
         self._numbers = itertools.count(1)
-        self._loops: list[_Loop] = []
+        self._enclosing: list[_Loop | _Finally] = []
         self._expressions = Expressions()
         nodes = list(walk(function.body))
         self._declared = [n for n in nodes if isinstance(n, (gast.Global, gast.Nonlocal))]
         # With no paths to join, a function needs no frame, and a call of it costs little.
-        self._straight = not any(isinstance(n, _COMPOUND) for n in nodes)
+        compound = (*_FORKS, gast.With, gast.Delete)
+        self._straight = not self._cells and not any(isinstance(n, compound) for n in nodes)
         self._outer = {name for node in self._declared for name in node.names}
         # Python unbinds these at the end of their handler.
         self._errors = {n.name.id for n in nodes if isinstance(n, gast.ExceptHandler) and n.name}
+        self._captured = self._state(function.body, frozenset(self._liveness.captured))
 
     def function(self) -> list[Node]:
         node = self._function
         if self._straight:
             return [*self._declared, *(s for own in node.body for s in self._statement(own))]
-        parameters = {n.id for n in walk(node.args) if isinstance(n, gast.Name)}
-        unset = sorted(stored(node.body) - parameters - self._outer)
+        unset = sorted((stored(node.body) | self._cells) - stored_parameters(node) - self._outer)
         start = statements(" = ".join([*unset, f"{FLOW}.UNSET"]), node) if unset else []
-        return [*self._declared, *start, *statements(_FUNCTION, node, BODY=self._block(node.body))]
+        if self._cells:
+            start += statements(f"{FLOW}.own(lambda: ({', '.join(sorted(self._cells))},))", node)
+        body = self._guard(node.body) + statements(f"return {FRAME}.result()", node)
+        whole = statements(_FUNCTION.format(captured=self._captured), node, BODY=body)
+        return [*self._declared, *start, *whole]
 
-    def _state(self, node: Node, live: frozenset[str]) -> str:
-        names = sorted(stored(node) & live - self._outer - self._errors)
+    def _state(self, node: Node, live: frozenset[str], also: Iterable[str] = ()) -> str:
+        names = sorted({*also, *stored(node) & live} - self._outer - self._errors)
         return "(" + "".join(f"{name}, " for name in names) + ")"
 
     def _fresh(self) -> str:
@@ -104,13 +149,19 @@ class _Rewriter:
         """Each run of statements after a possible jump is guarded, side by side, not nested."""
         runs: list[list[Node]] = [[]]
         for node in body:
-            jumps = contains(node, _JUMPS)
+            jumps = contains(node, (*_JUMPS, *_FORKS) if self._guarded else _JUMPS)
             runs[-1] += self._statement(node)
             if jumps:
                 runs.append([])
         for run in filter(None, runs[1:]):
             runs[0] += statements(f"if {FRAME}.live:\n    BODY", run[0], BODY=run)
         return runs[0]
+
+    def _guard(self, body: list[Node]) -> list[Node]:
+        return self._guarding(self._block(body))
+
+    def _guarding(self, done: list[Node]) -> list[Node]:
+        return statements(_GUARDED, done[0], BODY=done) if self._guarded and done else done
 
     def _statement(self, node: Node) -> list[Node]:
         checks = []
@@ -143,28 +194,30 @@ class _Rewriter:
                 result.append(gast.copy_location(gast.Delete([self._visit(target)]), node))
         return result
 
-    def _assert(self, node: Node) -> list[Node]:
-        name = self._fresh()
-        template = f"if __debug__:\n    {name} = {FRAME}.branch({FLOW}.negate(TEST), ())\n"
-        template += f"    assert not {name}.then" + (", MESSAGE" if node.msg else "")
-        return statements(
-            template, node, TEST=self._visit(node.test), MESSAGE=node.msg and self._visit(node.msg)
-        )
-
     def _return(self, node: Node) -> list[Node]:
         if self._straight:
             return [self._visit(node)]
-        template = f"if {FRAME}.leave({'VALUE' if node.value else None}):\n"
-        template += f"    return {FRAME}.result()"
-        return statements(template, node, VALUE=node.value and self._visit(node.value))
+        value = self._visit(node.value) if node.value else expression("None", node)
+        return self._jump("return", node, value)
 
     def _break(self, node: Node) -> list[Node]:
-        loop = self._loops[-1]
-        return statements(f"{loop.name}.leave({loop.at_join})", node)
+        return self._jump("break", node)
 
     def _continue(self, node: Node) -> list[Node]:
-        loop = self._loops[-1]
-        return statements(f"{loop.name}.skip({loop.at_head})", node)
+        return self._jump("continue", node)
+
+    def _jump(self, kind: str, node: Node, value: Node = None) -> list[Node]:
+        for target in reversed(self._enclosing):
+            if isinstance(target, _Finally):
+                target.jumps.add(kind)
+                template = f"{target.name}.jump({kind!r}{', VALUE' if value else ''})"
+                return statements(template, node, VALUE=value)
+            if kind == "break":
+                return statements(f"{target.name}.leave({target.at_join})", node)
+            if kind == "continue":
+                return statements(f"{target.name}.skip({target.at_head})", node)
+        template = f"if {FRAME}.leave(VALUE, {self._captured}):\n    return {FRAME}.result()"
+        return statements(template, node, VALUE=value)
 
     def _if(self, node: Node) -> list[Node]:
         name, state = self._fresh(), self._state(node, self._liveness.at_join[node])
@@ -177,68 +230,87 @@ if {name}.otherwise:
     OTHERWISE
 {state} = {name}.join({state})
 """
-        test, then = self._visit(node.test), self._block(node.body)
-        return statements(template, node, TEST=test, THEN=then, OTHERWISE=self._block(node.orelse))
+        test, then = self._visit(node.test), self._guard(node.body)
+        return statements(template, node, TEST=test, THEN=then, OTHERWISE=self._guard(node.orelse))
 
     def _for(self, node: Node) -> list[Node]:
         named = isinstance(node.iter, (gast.Name, gast.Attribute, gast.Subscript))
-        start = f"{{name}} = {{frame}}.loop(ITERABLE, {named})\nwhile {{name}}.step({{state}}):\n"
+        header = "while {name}.step({state}):\n    TARGET = {name}.item()\n"
         holes = {"ITERABLE": self._visit(node.iter), "TARGET": self._visit(node.target)}
-        return self._loop(node, start + "    TARGET = {name}.item()\n", holes)
+        return self._loop(node, f"ITERABLE, {named}", header, holes)
 
     def _while(self, node: Node) -> list[Node]:
-        start = "{name} = {frame}.loop()\nwhile {frame}.live and {name}.test(TEST, {state}):\n"
-        return self._loop(node, start, {"TEST": self._visit(node.test)})
+        header = f"while {FRAME}.live and {{name}}.test(TEST, {{state}}):\n"
+        return self._loop(node, "", header, {"TEST": self._visit(node.test)})
 
-    def _loop(self, node: Node, start: str, holes: dict[str, Any]) -> list[Node]:
+    def _loop(self, node: Node, start: str, header: str, holes: dict[str, Any]) -> list[Node]:
         name, state = self._fresh(), self._state(node, self._liveness.at_join[node])
         head = self._state(node, self._liveness.at_head[node])
-        template = start.format(name=name, frame=FRAME, state=state) + "    BODY\n"
-        if contains(node.body, gast.Continue):
-            template += f"    {head} = {name}.rejoin({head})\n"
+        skips = contains(node.body, gast.Continue)
+        self._enclosing.append(_Loop(name, state, head))
+        body = self._guard(node.body) if skips else self._block(node.body)
+        self._enclosing.pop()
+        if skips:
+            body += statements(f"{head} = {name}.rejoin({head})", node)
+        template = header.format(name=name, state=state) + "    BODY"
+        loop = self._guarding(statements(template, node, BODY=body, **holes))
+        template = f"{name} = {FRAME}.loop({start})\nLOOP\n"
         if node.orelse:
             template += f"{state} = {name}.finish({state})\nif {FRAME}.live:\n    OTHERWISE\n"
         template += f"{state} = {name}.join({state})"
-        self._loops.append(_Loop(name, state, head))
-        body = self._block(node.body)
-        self._loops.pop()
-        return statements(template, node, BODY=body, OTHERWISE=self._block(node.orelse), **holes)
-
-    def _watched(self, node: Node, body: list[Node], lanes: str) -> list[Node]:
-        return statements(_WATCHED.format(lanes=lanes), node, BODY=body)
+        return statements(template, node, LOOP=loop, OTHERWISE=self._guard(node.orelse), **holes)
 
     def _with(self, node: Node) -> list[Node]:
-        lanes = self._fresh()
+        name = self._fresh()
         node.items = [self._visit(item) for item in node.items]
-        node.body = self._watched(node, self._block(node.body), lanes)
-        template = f"{lanes} = {FRAME}.lanes\nWITH\n{FRAME}.handled()"
+        for item in node.items:
+            item.context_expr = expression(f"{name}.watch(A)", node, A=item.context_expr)
+        node.items.append(gast.withitem(expression(name, node), None))
+        node.body = self._block(node.body)
+        template = f"{name} = {FLOW}.Managed({FRAME})\nWITH\n{FRAME}.handled()"
         return statements(template, node, WITH=[node])
 
     def _try(self, node: Node) -> list[Node]:
+        # Inner scopes may assign some variables unseen, and those must wait with the examples too.
+        live = self._liveness.at_join[node]
+        state = self._state(node, live, self._cells)
+        if not node.finalbody:
+            return self._handlers(node, state)
         if contains(node.finalbody, _JUMPS, (*SCOPES, gast.For, gast.While)):
             message = "A jump out of a finally block cannot be batched. Move it after the try."
             raise Unsupported(message, node.finalbody[0].lineno)
-        lanes, final = self._fresh(), node.finalbody
-        result = self._watched(node, self._block(node.body), lanes)
-        if node.handlers:
-            for handler in node.handlers:
-                handler.body = statements(f"{FRAME}.handled()", handler) + self._block(handler.body)
-            if node.orelse:
-                template = f"if {FRAME}.live:\n    BODY"
-                node.orelse = statements(template, node.orelse[0], BODY=self._block(node.orelse))
-            node.body, node.finalbody = result, []
-            result = [node]
-        if final:
-            template = f"try:\n    BODY\nfinally:\n    {FRAME}.finalize({lanes})\n    FINAL"
-            body = self._watched(node, result, lanes)
-            result = statements(template, final[0], BODY=body, FINAL=self._block(final))
-        return statements(f"{lanes} = {FRAME}.lanes", node) + result
+        name, jumps, final = self._fresh(), set[str](), node.finalbody
+        self._enclosing.append(_Finally(name, jumps))
+        body = self._handlers(node, state) if node.handlers else self._block(node.body)
+        self._enclosing.pop()
+        onward = statements(f"{name}.throw()", node)
+        for kind in sorted(jumps):
+            jump = self._jump(
+                kind, node, expression(f"{name}.value", node) if kind == "return" else None
+            )
+            onward += statements(f"if {name}.reason == {kind!r}:\n    JUMP", node, JUMP=jump)
+        holes = {"BODY": body, "FINAL": self._block(final), "ONWARD": self._guarding(onward)}
+        return statements(_FINALLY.format(name=name, state=state), node, **holes)
 
     _trystar = _try
 
-    def _match(self, node: Node) -> list[Node]:
-        node.subject = expression(f"{FRAME}.subject(A)", node, A=self._visit(node.subject))
-        for case in node.cases:
-            case.guard = case.guard and self._visit(case.guard)
-            case.body = self._block(case.body)
-        return [node]
+    def _handlers(self, node: Node, state: str) -> list[Node]:
+        name, outside = self._fresh(), self._guarded
+        self._guarded = True
+        body = self._block(node.body)
+        self._guarded = outside
+        otherwise = []
+        if node.orelse:
+            otherwise = statements(
+                f"if {FRAME}.live:\n    BODY", node, BODY=self._guard(node.orelse)
+            )
+        # A handler that can tell errors apart runs once for each, and others once for each type.
+        reads_error = type(node) is gast.TryStar or any(
+            handler.name or contains(handler.body, gast.Raise) for handler in node.handlers
+        )
+        for handler in node.handlers:
+            handler.body = statements(f"{FRAME}.handled()", handler) + self._block(handler.body)
+        node.body, node.orelse, node.finalbody = statements(f"{name}.throw()", node), [], []
+        template = _HANDLERS.format(name=name, state=state, reads_error=bool(reads_error))
+        holes = {"BODY": body, "OTHERWISE": otherwise, "HANDLERS": self._guarding([node])}
+        return statements(template, node, **holes)

@@ -5,8 +5,10 @@ from typing import Any
 
 import gast
 
+from matchbox.raising import FLOW as FLOW
+
 Node = Any
-FLOW, FRAME = "_mb_flow", "_mb_frame"
+FRAME = "_mb_frame"
 FUNCTIONS = (gast.FunctionDef, gast.AsyncFunctionDef, gast.Lambda)
 SCOPES = (*FUNCTIONS, gast.ClassDef)
 COMPREHENSIONS = (gast.ListComp, gast.SetComp, gast.DictComp, gast.GeneratorExp)

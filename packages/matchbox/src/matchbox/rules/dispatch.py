@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from matchbox import aliases, private
 from matchbox.errors import BatchError
-from matchbox.lanes import ACTIVE, Lanes
+from matchbox.lanes import ACTIVE, CATCHER, Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.number import Number
 from matchbox.packing import like, shared
@@ -68,7 +68,7 @@ def _try_rule(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes) -> tu
         return None, "it has no rule"
     if func in VIEWS and not args:
         return None, "its rule needs a positional input"
-    token = ACTIVE.set(lanes)
+    token, catcher = ACTIVE.set(lanes), CATCHER.get() and CATCHER.set(None)
     try:
         with private.unobserved():
             own = [
@@ -86,6 +86,8 @@ def _try_rule(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes) -> tu
         return None, f"its rule declined: {error}"
     finally:
         ACTIVE.reset(token)
+        if catcher:
+            CATCHER.reset(catcher)
     if result is NotImplemented:
         return None, "its rule does not cover these arguments"
     # An op that returns its input, as `x.float()` may, must not return a narrowed copy.

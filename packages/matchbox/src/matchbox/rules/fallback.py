@@ -3,16 +3,18 @@
 import itertools
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from matchbox import aliases, private, report
-from matchbox.errors import mark_partial, refusal, user_line
+from matchbox.errors import refusal, user_line
 from matchbox.lanes import Lanes, running
 from matchbox.masked import MaskedBatch, pack
 from matchbox.merge import merge
+from matchbox.raising import abandon_one, go_on, in_parts
 from matchbox.rules.table import op_name
 from matchbox.rules.writes import targets, write
 from matchbox.sequence import Steps
@@ -51,8 +53,11 @@ def per_example(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes, rea
             except Exception as error:
                 shapes = [tuple(x.shape) for x in leaves(own_args) if isinstance(x, Tensor)]
                 error.add_note(f"In {name} on example {lane}, shapes {shapes}, at {user_line()}.")
-                mark_partial(error)
-                raise
+                if not abandon_one(error, lanes, index):
+                    raise
+    if len(results) < lanes.count:  # Some examples wait for a handler. Start afresh without them.
+        left = go_on(lanes)
+        return per_example(func, args, kwargs, left, reason)
     report.record(name, reason, time.perf_counter() - start)
     declared = {id(x) for x in targets(func, args, kwargs)}
     for key, x in batches.items():
@@ -134,15 +139,9 @@ def _through(source: Tensor, func: Any, args: tuple[Any, ...], kwargs: Any) -> A
 
 def per_group(call: Callable[..., Any], value: Any, varied: Varied, lanes: Lanes) -> Any:
     """Run `call(value)` once for each group of `varied`, which is somewhere inside `value`."""
-    parts = []
-    for part, own in varied._within(lanes):
-        with running(part):
-            try:
-                parts.append((part, call(_replace(value, varied, own))))
-            except Exception as error:
-                mark_partial(error)
-                raise
-    return merge(parts)
+    groups = varied._within(lanes)
+    calls = [(part, partial(call, _replace(value, varied, own))) for part, own in groups]
+    return merge(in_parts(calls, lanes))
 
 
 def _replace(value: Any, old: Any, new: Any) -> Any:

@@ -1,0 +1,160 @@
+"""`try` and `with`, when examples raise or jump at different points."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from matchbox.errors import is_partial, mark_partial
+from matchbox.flow.parking import stow
+from matchbox.flow.statements import Frame, Parked, State, active
+from matchbox.lanes import CATCHER, Lanes
+from matchbox.merge import UNSET
+from matchbox.raising import Gone
+
+
+class _Attempt:
+    """The body of a `try`. Examples that leave it early wait in groups, each with its reason."""
+
+    def __init__(self, frame: Frame, state: Callable[[], State], catching: bool) -> None:
+        self.lanes = active()
+        self.gone = Lanes(0, self.lanes.total)
+        self.caller: FrameType | None = sys._getframe(2)
+        self.reason: Any = None
+        self._frame, self._state = frame, state
+        self._groups: dict[Any, tuple[Any, Parked]] = {}
+        self._done: Parked = []
+        self._token = CATCHER.set(self if catching else None)
+
+    def _wait(self, key: Any, reason: Any, lanes: Lanes) -> None:
+        self._groups.setdefault(key, (reason, []))[1].append((lanes, stow(self._state())))
+
+    def take(self, lanes: Lanes, error: BaseException) -> None:
+        self._wait(id(error), error, lanes)
+        self.gone = Lanes.union([self.gone, lanes])
+
+    def close(self) -> None:
+        CATCHER.reset(self._token)
+        self.caller = None
+
+    def throw(self) -> None:
+        """Raise the running group's error again, if it has one."""
+        if isinstance(self.reason, BaseException):
+            try:
+                raise self.reason
+            finally:
+                self.reason = None  # Its traceback holds this frame.
+
+    def join(self, state: State) -> State:
+        return self._frame.join(self._done, state, self.lanes)
+
+
+class Handlers(_Attempt):
+    """`try` with `except`. The handlers run after the body, once for each kind of error."""
+
+    def __init__(self, frame: Frame, state: Callable[[], State], reads_error: bool) -> None:
+        super().__init__(frame, state, True)
+        self._reads_error = reads_error
+
+    def take(self, lanes: Lanes, error: BaseException) -> None:
+        self._wait(id(error) if self._reads_error else type(error), error, lanes)
+        self.gone = Lanes.union([self.gone, lanes])
+
+    def caught(self, error: BaseException) -> None:
+        """An error has ended the body for all examples that were still in it."""
+        if isinstance(error, KeyboardInterrupt) and active() != self.lanes:
+            mark_partial(error)
+        if not isinstance(error, Gone):
+            if is_partial(error):  # A handler for it will refuse, and without one it is fatal.
+                self._groups.clear()
+            self.take(active(), error)
+        self._frame.live = False
+
+    def pending(self, state: State) -> bool:
+        """Whether another group waits for a handler."""
+        if self._groups:
+            self._frame.park(self._done, state)
+        return bool(self._groups)
+
+    def resume(self, state: State) -> State:
+        self.reason, parked = self._groups.pop(next(iter(self._groups)))
+        self._frame.doubt(self.reason)
+        return self._frame.join(parked, state, self.lanes)
+
+
+class Finally(_Attempt):
+    """`try` with `finally`. The block runs once for all, then each group goes its own way."""
+
+    def __init__(self, frame: Frame, state: Callable[[], State]) -> None:
+        super().__init__(frame, state, CATCHER.get() is not None)
+        self.value: Any = None
+        self._ways: list[tuple[Any, Lanes]] = []
+        self._failed = False
+
+    def jump(self, kind: str, value: Any = None) -> None:
+        if value is UNSET:
+            UNSET.fail()
+        self._wait((kind, id(value)), (kind, value), active())
+        self._frame.live = False
+
+    def caught(self, error: BaseException) -> bool:
+        """Whether the examples that raised can wait for the block, instead of ending the call."""
+        if not isinstance(error, Gone):
+            waits = CATCHER.get() is self and not isinstance(error, KeyboardInterrupt)
+            if not waits or is_partial(error) or active() == self.lanes:
+                self._failed = True
+                return False
+            self.take(active(), error)
+        self._frame.live = False
+        return True
+
+    def gather(self, state: State) -> State:
+        self.close()
+        if self._failed:
+            return state
+        groups, self._groups = self._groups.values(), {}
+        self._ways = [(why, Lanes.union(lanes for lanes, _ in own)) for why, own in groups]
+        return self._frame.join([entry for _, own in groups for entry in own], state, self.lanes)
+
+    def pending(self) -> bool:
+        """Move on to the next group that has to raise or jump after the block."""
+        if self._ways and self._frame.live:
+            left = active()
+            self._ways = [(why, lanes & left) for why, lanes in self._ways if lanes & left]
+            if staying := left - Lanes.union(lanes for _, lanes in self._ways):
+                self._done.append((staying, ()))
+            self._frame.live, self._groups = False, dict(enumerate(self._ways))  # type: ignore[arg-type]
+        self._ways = []
+        if not self._groups:
+            return False
+        self.reason, lanes = self._groups.pop(next(iter(self._groups)))
+        if isinstance(self.reason, tuple):
+            self.reason, self.value = self.reason
+        self._frame.resume(lanes)  # type: ignore[arg-type]
+        return True
+
+
+class Managed:
+    """The body of a `with`. A manager exits once, so it cannot be told of a partial error."""
+
+    def __init__(self, frame: Frame) -> None:
+        self._frame, self._lanes = frame, active()
+        self._token: Any = None
+        self._heedful = False
+
+    def watch(self, manager: Any) -> Any:
+        kind = type(manager)
+        # PyTorch's grad modes and autocast neither read an error nor suppress it.
+        self._heedful |= kind is not contextlib.nullcontext and kind.__module__[:6] != "torch."
+        return manager
+
+    def __enter__(self) -> None:
+        if self._heedful:
+            self._token = CATCHER.set(None)
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if self._heedful:
+            CATCHER.reset(self._token)
+            if error is not None:
+                self._frame.fail(error, self._lanes)

@@ -1,0 +1,91 @@
+"""Exceptions that only some examples raise.
+
+Inside a `try` of rewritten code, those examples wait there for their handler and the others go
+on. Anywhere else the exception ends the call, marked so that no handler takes every example.
+"""
+
+import sys
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any, Protocol
+
+from matchbox.errors import is_library, is_partial, mark_partial
+from matchbox.lanes import ACTIVE, CATCHER, Lanes
+
+FLOW = "_mb_flow"  # The free variable by which rewritten code is known.
+
+
+class Gone(BaseException):
+    """Every running example waits for a handler, so the statement at hand has no one left."""
+
+
+class Catcher(Protocol):
+    lanes: Lanes
+    gone: Lanes
+    caller: FrameType | None
+
+    def take(self, lanes: Lanes, error: BaseException) -> None: ...
+
+
+def abandon(error: BaseException, lanes: Lanes) -> bool:
+    """Send `lanes` to the innermost `try`. False if the error must travel there by itself."""
+    catcher: Catcher | None = CATCHER.get()
+    if catcher is None or lanes == catcher.lanes:
+        return False
+    if is_partial(error) or isinstance(error, KeyboardInterrupt):
+        return False
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not catcher.caller:
+        code = frame.f_code
+        if code.co_exceptiontable and not (
+            FLOW in code.co_freevars or is_library(code.co_filename)
+        ):
+            return False  # Plain Python lies between, and may have a handler of its own.
+        frame = frame.f_back
+    catcher.take(lanes, error)
+    return True
+
+
+def abandon_one(error: BaseException, lanes: Lanes, index: int) -> bool:
+    """`abandon` for one of the running `lanes`. If that fails, the error counts as partial."""
+    if abandon(error, Lanes(1 << int(lanes.ids[index]), lanes.total)):
+        return True
+    if lanes.count > 1:
+        mark_partial(error)
+    return False
+
+
+def survivors(lanes: Lanes) -> Lanes:
+    catcher: Catcher | None = CATCHER.get()
+    return lanes - catcher.gone if catcher and catcher.gone.bits & lanes.bits else lanes
+
+
+def go_on(lanes: Lanes) -> Lanes:
+    """Continue with those of `lanes` that have not been abandoned."""
+    left = survivors(lanes)
+    if left is not lanes:
+        if not left:
+            raise Gone
+        ACTIVE.set(left)
+    return left
+
+
+def in_parts(parts: Iterable[tuple[Lanes, Callable[[], Any]]], lanes: Lanes) -> list[Any]:
+    """Run each function on its part of `lanes`. Gives `(lanes, result)` for those that finish."""
+    results = []
+    for part, run in parts:
+        token = ACTIVE.set(part)
+        try:
+            result = run()
+            results.append((survivors(part), result))
+        except Gone:
+            pass
+        except BaseException as error:
+            if not abandon(error, survivors(part)):
+                if part != lanes:
+                    mark_partial(error)
+                raise
+        finally:
+            ACTIVE.reset(token)
+    go_on(lanes)
+    return results

@@ -1,0 +1,268 @@
+"""Hooks, checkpoints, grad modes, autocast and rules of the user's own."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import matchbox
+from matchbox import BatchError, MaskedBatch
+from matchbox.rules import custom
+from matchbox.testing import assert_matches_loop
+
+either_way = pytest.mark.parametrize("decorate", [matchbox.batch, lambda f: f], ids=["@", "bare"])
+
+
+def unit(gradient):
+    """Depends on the example's whole gradient, so packed rows would give another answer."""
+    return gradient / gradient.norm()
+
+
+class Gate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4, dtype=torch.float64)
+
+    def forward(self, x):
+        return self.linear(x) if x.size(1) > 2 else x.tanh()
+
+
+@either_way
+def test_tensor_hook_sees_each_examples_gradient(x, decorate):
+    def f(x):
+        y = x.tanh()
+        view = y.transpose(1, 2)
+        early = view * 3
+        view.register_hook(unit)
+        return early, view.sin(), y * 2
+
+    assert_matches_loop(decorate(f), x, strict=True)
+
+
+def test_tensor_hook_in_a_branch_may_branch_too(x):
+    @matchbox.batch
+    def f(x):
+        y = x * 2
+        if y.size(1) > 1:
+            y.register_hook(matchbox.batch(lambda g: unit(g) if g.size(1) > 3 else -g))
+        return y.sin()
+
+    assert_matches_loop(f, x, strict=True)
+
+
+def test_tensor_hook_can_be_removed(x):
+    y = x.requires_grad_() * 2
+    y.register_hook(lambda g: g * 0).remove()
+    y.sum().backward()
+    assert (x.grad == 2).all().data.all()
+
+
+def test_tensor_hook_of_the_wrong_shape_raises(x):
+    y = x.requires_grad_() * 2
+    y.register_hook(lambda g: g[:, :1])
+    with pytest.raises(RuntimeError, match="shape of its tensor"):
+        y.sum().backward()
+
+
+def test_a_view_retains_only_its_own_gradient(x):
+    y = x.requires_grad_() * 1
+    view = y.transpose(1, 2)
+    view.retain_grad()
+    (view.sum() + y.sum()).backward()
+    assert (view.grad == 1).all().data.all()
+
+
+def test_a_module_with_hooks_may_branch_and_so_may_a_decorated_hook(x):
+    @matchbox.batch
+    def residual(module, args, kwargs, out):
+        return out + args[0] if out.sum() > 0 else out
+
+    gate, seen = Gate(), []
+    gate.register_forward_pre_hook(lambda _, args: args[0][:, :4])
+    gate.register_forward_hook(lambda module, *_: seen.append(module))
+    gate.register_forward_hook(residual, with_kwargs=True)
+    f = matchbox.batch(lambda x: gate(x))
+    assert_matches_loop(f, x, parameters=gate.parameters(), strict=True)
+    assert set(seen) == {gate}
+
+
+@either_way
+def test_backward_hooks_of_a_module(x, decorate):
+    linear = nn.Linear(4, 4, dtype=torch.float64)
+    linear.register_full_backward_pre_hook(lambda _, outputs: (unit(outputs[0]),))
+    linear.register_full_backward_hook(lambda _, inputs, outputs: (inputs[0] * outputs[0].max(),))
+    f = decorate(lambda x: linear(x.sin()).cos())
+    assert_matches_loop(f, x, parameters=linear.parameters(), strict=True)
+
+
+def test_the_deprecated_backward_hook_is_refused(x):
+    linear = nn.Linear(4, 4, dtype=torch.float64)
+    linear.register_backward_hook(lambda *_: None)
+    with pytest.raises(BatchError, match="register_full_backward_hook"):
+        matchbox.batch(lambda x: linear(x))(x)
+
+
+def test_a_module_with_its_own_call_is_batched_inside(x):
+    class Doubled(Gate):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    gate = Doubled()
+    assert_matches_loop(matchbox.batch(lambda x: gate(x)), x, parameters=gate.parameters())
+
+
+def after_backward(f, x, module):
+    """A reentrant checkpoint allows only `backward()`, which the oracle does not use."""
+    module.zero_grad()
+    x = x.detach().requires_grad_()
+    f(x).square().sum().backward()
+    return x.grad, [p.grad.clone() for p in module.parameters()]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("decorated", [False, True])
+def test_checkpoint(x, reentrant, decorated):
+    gate = Gate()
+    layer = gate if decorated else gate.linear
+
+    def block(x, length, scale):
+        return layer(x).softmax(1) * length * scale
+
+    def f(x, wrap):
+        inner = functools.partial(block, scale=x.detach().mean(1, keepdim=True))
+        if decorated and x.size(1) == 1:
+            return x
+        return wrap(inner, x.sin(), x.size(1))
+
+    run = matchbox.batch(f) if decorated else f
+    saving = functools.partial(checkpoint, use_reentrant=reentrant)
+    with matchbox.explain(strict=True):
+        actual = after_backward(lambda x: run(x, saving), x, gate)
+    expected = after_backward(lambda x: run(x, lambda g, *args: g(*args)), x, gate)
+    torch.testing.assert_close(actual[0].examples(), expected[0].examples())
+    torch.testing.assert_close(actual[1], expected[1])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoint_draws_the_same_numbers_again(x, reentrant):
+    @matchbox.batch
+    def f(x):
+        return checkpoint(lambda x: x * torch.rand(4), x, use_reentrant=reentrant)
+
+    out = f(x.requires_grad_())
+    out.sum().backward()
+    torch.testing.assert_close((x.grad * x).examples(), out.examples())
+
+
+@either_way
+def test_gradient_with_respect_to_a_batch(x, decorate):
+    linear = nn.Linear(4, 4, dtype=torch.float64)
+
+    def penalty(x):
+        (gradient,) = torch.autograd.grad(linear(x).tanh().mean(), x, create_graph=True)
+        return (gradient.norm() - 1) ** 2
+
+    assert_matches_loop(decorate(penalty), x, parameters=linear.parameters(), strict=True)
+
+
+def test_gradient_inside_a_branch(x):
+    @matchbox.batch
+    def f(x):
+        if x.size(1) > 2:
+            return torch.autograd.grad(x.sin(), [x], [x.cos()], create_graph=True)[0]
+        return x
+
+    assert_matches_loop(f, x, strict=True)
+
+
+def test_gradient_with_respect_to_a_shared_tensor_is_refused(x):
+    weight = torch.ones(4, requires_grad=True)
+    with pytest.raises(BatchError, match="batch_sum"):
+        torch.autograd.grad((x * weight).sum(), weight)
+
+
+@either_way
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_grad_modes_leave_nothing_behind(x, decorate, mode):
+    linear = nn.Linear(4, 4, dtype=torch.float64)
+
+    def f(x):
+        y = linear(x)
+        y[:, -1] += 1
+        return (y @ y.mT).softmax(-1).cumsum(1).mean(1)
+
+    with mode():
+        out = decorate(f)(x)
+        torch.testing.assert_close(out.examples(), [f(e) for e in x.examples()])
+    assert not out.requires_grad
+    # The index maps that were cached just now must be fit for autograd.
+    assert_matches_loop(decorate(f), x, parameters=linear.parameters(), strict=True)
+
+
+def test_the_fallback_hands_kernels_an_ordinary_gradient(make):
+    """BatchNorm's kernel misreads a gradient whose leading 1 has a small stride."""
+    weight, ones = torch.randn(3, dtype=torch.float64, requires_grad=True), torch.ones(3).double()
+
+    def f(x):
+        return torch.ops.aten.native_batch_norm(x, weight, None, ones, ones, False, 0.1, 1e-5)[0]
+
+    assert_matches_loop(f, make(3, (4, 2), (5, 3)), parameters=[weight])
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 3 * gradient * ctx.saved_tensors[0] ** 2
+
+
+@torch.library.custom_op("matchbox_tests::cube", mutates_args=())
+def cube(x: torch.Tensor) -> torch.Tensor:
+    return x**3
+
+
+cube.register_autograd(
+    Cube.backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+)
+
+
+@pytest.fixture
+def _own_rules(monkeypatch):
+    monkeypatch.setattr(custom, "RULES", {})
+
+
+@pytest.mark.usefixtures("_own_rules")
+@pytest.mark.parametrize(
+    ("op", "call"),
+    [(Cube, Cube.apply), (cube, cube), (cube, torch.ops.matchbox_tests.cube), (torch.erf,) * 2],
+)
+def test_a_users_rule_sees_a_whole_batch_even_in_a_branch(x, op, call):
+    sizes = []
+
+    @matchbox.rule(op)
+    def padded(x):
+        sizes.append(x.batch_size)
+        return MaskedBatch(call(x.data), x.mask, x.dims)
+
+    assert_matches_loop(matchbox.batch(lambda x: call(x) if x.size(1) > 2 else x), x, strict=True)
+    assert sizes == [4]
+
+
+@pytest.mark.usefixtures("_own_rules")
+def test_a_users_rule_may_decline_but_not_return_padded_data(x):
+    matchbox.rule(Cube)(lambda x: NotImplemented)
+    assert_matches_loop(Cube.apply, x)
+    matchbox.rule(Cube)(lambda x: x.data**3)
+    with pytest.raises(BatchError, match="a batch of 6 examples, but returned a plain tensor"):
+        Cube.apply(x)
+
+
+def test_a_rule_that_would_never_run_is_refused():
+    with pytest.raises(TypeError, match="would never run"):
+        matchbox.rule(unit)
