@@ -11,6 +11,7 @@ from matchbox.lanes import Ints, Lanes
 
 Size = int | Ints  # One size for all examples, or one for each.
 T = TypeVar("T")
+_LANES_LIMIT = 96  # Layouts and plans, together.
 
 
 def _recall(cache: dict[Any, Any], key: Any, make: Callable[[], T], limit: int) -> T:
@@ -66,7 +67,7 @@ class Layout:
     def of(cls, lanes: Lanes, sizes: Sequence[Ints] = ()) -> "Layout":
         """The layout with these sizes. Equal ones are shared, and so are their index maps."""
         key = tuple(size.tobytes() for size in sizes) if sizes else ()
-        return _recall(lanes.cache, key, lambda: cls(lanes, sizes), 32)
+        return _recall(lanes.cache, key, lambda: cls(lanes, sizes), _LANES_LIMIT)
 
     @cached_property
     def lists(self) -> list[list[int]]:
@@ -123,12 +124,15 @@ class Layout:
         )
 
     def memo(self, key: Any, make: Callable[[], T]) -> T:
-        """A cached value that depends only on these sizes and the key."""
-        return _recall(self.cache, key, make, 48)
+        """A cached plan, which may refer to other layouts.
+
+        The lanes keep it. If layouts did, a loop that grows a tensor would chain them all together.
+        """
+        return _recall(self.lanes.cache, (self, key), make, _LANES_LIMIT)
 
     def index(self, key: Any, device: torch.device, make: Callable[[], Any]) -> torch.Tensor:
         """A cached index map."""
-        return self.memo((key, device), lambda: index_tensor(make(), device))
+        return _recall(self.cache, (key, device), lambda: index_tensor(make(), device), 32)
 
     def rows_of(self, lanes: Lanes) -> Ints:
         """The rows that belong to some of the examples."""

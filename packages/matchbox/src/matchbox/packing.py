@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -32,6 +32,13 @@ def normal_dim(dim: int, rank: int) -> int:
     return dim % rank
 
 
+def distinct_dims(dims: Iterable[int], rank: int) -> list[int]:
+    dims = [normal_dim(dim, rank) for dim in dims]
+    if len(set(dims)) != len(dims):
+        raise ValueError("A dimension is named twice.")
+    return dims
+
+
 def row_dim(x: MaskedBatch, dim: int) -> int:
     """Where a static dimension of the example lies in the rows."""
     return 1 + dim - bisect_left(x._axes, dim)
@@ -54,16 +61,17 @@ def reorder(rows: Tensor, layout: Layout, order: Sequence[int]) -> tuple[Tensor,
     """Permute the dynamic dimensions."""
     if list(order) == sorted(order):
         return rows, layout
-    out = Layout.of(layout.lanes, [layout.sizes[i] for i in order])
-    moved = [i for i in order if layout.ranges[i][1] > 1]
-    if moved == sorted(moved):
-        return rows, out
-    index = layout.index(
-        ("reorder", *order),
-        rows.device,
-        lambda: layout.locate(out.owners, [out.coords[i] for i in np.argsort(order)]),
-    )
-    return rows.index_select(0, index), out
+
+    def plan() -> tuple[Layout, Tensor | None]:
+        out = Layout.of(layout.lanes, [layout.sizes[i] for i in order])
+        moved = [i for i in order if layout.ranges[i][1] > 1]
+        if moved == sorted(moved):
+            return out, None
+        index = layout.locate(out.owners, [out.coords[i] for i in np.argsort(order)])
+        return out, index_tensor(index, rows.device)
+
+    out, index = layout.memo(("reorder", rows.device, *order), plan)
+    return rows if index is None else rows.index_select(0, index), out
 
 
 def make_dynamic(x: MaskedBatch, dims: Sequence[int]) -> MaskedBatch:
@@ -75,8 +83,8 @@ def make_dynamic(x: MaskedBatch, dims: Sequence[int]) -> MaskedBatch:
         size = np.full(x._lanes.count, rows.size(1), np.int64)
         axes = (*x._axes, dim)
         layout = Layout.of(x._lanes, (*x._layout.sizes, size))
-        rows, layout = reorder(rows.flatten(0, 1), layout, np.argsort(axes).tolist())
-        x = wrap(rows, layout, tuple(sorted(axes)))
+        order = sorted(range(len(axes)), key=axes.__getitem__)
+        x = wrap(*reorder(rows.flatten(0, 1), layout, order), tuple(sorted(axes)))
     return x
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from matchbox.layout import Layout, same_size
+from matchbox.layout import Layout, index_tensor, same_size
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import Number
 from matchbox.packing import (
@@ -24,7 +24,8 @@ from matchbox.packing import (
 from matchbox.rules.elementwise import broadcast_sizes, expanded, sizes_of
 from matchbox.rules.indexing import as_value, getitem
 from matchbox.rules.keys import INTEGERS
-from matchbox.rules.selections import Index, along, fitted, in_range, per_row, row_index
+from matchbox.rules.positions import in_range, per_row, row_index
+from matchbox.rules.selections import Index, along, fitted
 from matchbox.rules.shapes import flatten
 from matchbox.rules.spellings import spelled
 from matchbox.values import lanes_for
@@ -38,14 +39,14 @@ def _check(x: Tensor, index: Tensor, dtypes: Any = INTEGERS) -> None:
 def _corner(x: MaskedBatch, out: Layout, free: int | None = None) -> Tensor:
     """The row of `x` at the position of each row of `out`, but at 0 in dynamic dimension `free`."""
 
-    def make() -> Any:
+    def make() -> Tensor:
         pairs = enumerate(zip(out.sizes, x._layout.sizes, strict=True))
         if any(which != free and (own > limit).any() for which, (own, limit) in pairs):
             raise ValueError("The index is larger than the tensor.")
         coords = [0 if which == free else out.coords[which] for which in range(len(out.sizes))]
-        return x._layout.locate(out.owners, coords)
+        return index_tensor(x._layout.locate(out.owners, coords), x._rows.device)
 
-    return out.index(("corner", x._layout, free), x._rows.device, make)
+    return out.memo(("corner", x._layout, free, x._rows.device), make)
 
 
 def _address(dim: int, *tensors: Tensor) -> tuple[int, Tensor, list[MaskedBatch]]:
@@ -71,23 +72,11 @@ def _axes(x: Tensor) -> tuple[int, ...]:
 
 @spelled("gather")
 def gather(x: Tensor, dim: int, index: Tensor) -> Any:
-    if not isinstance(x, MaskedBatch):
-        return _gather_shared(x, normal_dim(dim, x.dim()), index)
-    at, rows, (x, stored) = _address(dim, x, index)
-    out = like(stored, x._rows.gather(at, rows))
-    return (
-        out
-        if dim % x.dim() in _axes(index)
-        else store_as(out, [a for a in out._axes if a != dim % x.dim()])
-    )
-
-
-def _gather_shared(x: Tensor, dim: int, index: Any) -> Any:
-    """Gather from a plain tensor, without a copy of it for each example where that is easy."""
-    _check(x, index)
-    if index._axes != (dim,) or index.dim() != x.dim():
-        return gather(shared(x, index._lanes), dim, index)
-    return like(index, x.movedim(dim, 0).gather(0, index._rows))
+    dim = normal_dim(dim, x.dim())
+    if not isinstance(x, MaskedBatch) and isinstance(index, MaskedBatch) and index._axes == (dim,):
+        return like(index, x.movedim(dim, 0).gather(0, index._rows))  # No copy for each example.
+    at, rows, (base, stored) = _address(dim, x, index)
+    return store_as(like(stored, base._rows.gather(at, rows)), _axes(index))
 
 
 @spelled("scatter scatter_add scatter_reduce", generic=True)
@@ -129,6 +118,8 @@ def take_along_dim(x: Tensor, indices: Tensor, dim: int | None = None) -> Any:
 @spelled("take")
 def take(x: Tensor, index: Tensor) -> Any:
     _check(x, index, [torch.int64])
+    if x.is_cpu and torch.is_autocast_enabled("cpu") and x.element_size() < 4:
+        return NotImplemented  # Autocast widens the result.
     out = getitem(flatten(x) if isinstance(x, MaskedBatch) else x.flatten(), index)
     return out if index.dim() else like(out, out._rows.clone())
 

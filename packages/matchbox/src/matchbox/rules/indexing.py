@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from matchbox.layout import Layout, Size, index_tensor, same_size
+from matchbox.layout import Layout, index_tensor, same_size
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import Number
 from matchbox.packing import like, normal_dim, shared
@@ -30,17 +30,14 @@ from matchbox.rules.spellings import spelled
 from matchbox.rules.table import rule
 from matchbox.values import lanes_for
 
-__all__ = ["as_value", "assign", "getitem", "is_basic", "narrow", "nonzero", "select", "strided"]
-
-
-def strided(x: MaskedBatch, dim: int, start: Size, count: Size | None, step: int = 1) -> Any:
-    """`count` positions along `dim`, or with `None` just `start`, dropping the dimension."""
-    return along(x, {dim: Run(start, count, step)}, x._lanes).read(x)
+__all__ = ["as_value", "assign", "getitem", "is_basic", "narrow", "nonzero", "select"]
 
 
 @spelled("select", view=True)
 def select(x: Tensor, dim: int, index: Any) -> Any:
     dim = normal_dim(dim, x.dim())
+    if type(index) is int:
+        return getitem(x, (*[WHOLE] * dim, index))
     return along(x, {dim: position(index, sizes_of(x)[dim], x.device)}, lanes_for(x)).read(x)
 
 

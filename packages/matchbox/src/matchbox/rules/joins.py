@@ -45,7 +45,6 @@ def _cat(batches: list[MaskedBatch], dim: int, lanes: Lanes) -> Any:
             layout, index = _joined(layouts, which, lanes)
             return layout, index_tensor(index, device)
 
-        # The key keeps the other layouts alive, so it is the first that holds it: the oldest.
         layout, index = first._layout.memo(("cat", layouts, which, lanes, device), plan)
         rows = torch.cat([x._rows for x in batches] + empty)
         return wrap(rows.index_select(0, index), layout, first._axes)

@@ -1,4 +1,4 @@
-"""Ops that reorder or repeat the elements of an example, or take some by where they lie."""
+"""Ops that reorder or repeat the elements of an example."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,26 +7,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from matchbox.layout import Layout, Size, index_tensor, size_key
+from matchbox.layout import Layout, Size, index_tensor
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import Number, as_size
-from matchbox.packing import like, make_dynamic, normal_dim, row_dim, shared, split_sizes, store_as
+from matchbox.packing import (
+    distinct_dims,
+    like,
+    make_dynamic,
+    normal_dim,
+    row_dim,
+    shared,
+    store_as,
+)
 from matchbox.rules.elementwise import sizes_of
 from matchbox.rules.indexing import getitem
 from matchbox.rules.joins import cat
-from matchbox.rules.keys import INTEGERS, tidy
-from matchbox.rules.selections import WHOLE, Index, Run, along, counting
-from matchbox.rules.shapes import flatten, movedim, reshaped, transpose, unsqueeze, without
+from matchbox.rules.keys import INTEGERS
+from matchbox.rules.positions import counting
+from matchbox.rules.selections import WHOLE, Index, Run, along
+from matchbox.rules.shapes import flatten, movedim, reshaped, transpose, unsqueeze
 from matchbox.rules.spellings import spelled
 from matchbox.rules.table import unwrap
 from matchbox.values import lanes_for
-
-
-def _distinct(dims: Any, rank: int) -> list[int]:
-    dims = [normal_dim(dim, rank) for dim in dims]
-    if len(set(dims)) != len(dims):
-        raise ValueError("A dimension is named twice.")
-    return dims
 
 
 def _follow(x: MaskedBatch, runs: dict[int, Run]) -> MaskedBatch:
@@ -38,7 +40,7 @@ def _follow(x: MaskedBatch, runs: dict[int, Run]) -> MaskedBatch:
 
 @spelled("flip")
 def flip(x: MaskedBatch, *given: Any, dims: Any = None) -> MaskedBatch:
-    dims, sizes = _distinct(unwrap(given) if dims is None else dims, x.dim()), x._sizes()
+    dims, sizes = distinct_dims(unwrap(given) if dims is None else dims, x.dim()), x._sizes()
     runs = {dim: Run(sizes[dim] - 1, sizes[dim], -1) for dim in dims if dim in x._axes}
     if static := [row_dim(x, dim) for dim in dims if dim not in runs]:
         x = like(x, x._rows.flip(static))
@@ -52,7 +54,7 @@ def flip_one(op: Any, x: MaskedBatch) -> MaskedBatch:
 
 @spelled("rot90")
 def rot90(x: MaskedBatch, k: int = 1, dims: Sequence[int] = (0, 1)) -> Any:
-    first, second = _distinct(dims, x.dim())
+    first, second = distinct_dims(dims, x.dim())
     if type(k) is not int:
         return NotImplemented
     out = flip(x, [[], [second], [first, second], [first]][k % 4])
@@ -185,73 +187,3 @@ def diff(x: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any 
         later, earlier = (getitem(out, (*[WHOLE] * dim, s)) for s in (slice(1, None), slice(-1)))
         out = like(later, subtract(later._rows, earlier._rows))
     return out
-
-
-@spelled("tril triu", generic=True)
-def triangle(op: Any, x: Tensor, diagonal: Any = 0) -> Any:
-    batch, offset, rank = shared(x, lanes_for(x)), as_size(diagonal), x.dim()
-    layout, axes, rows = batch._layout, batch._axes, batch._rows
-    *_, height, width = batch._sizes()
-    if all(isinstance(size, int) for size in (height, width, offset)):
-        return like(batch, op(rows, offset))
-    static = tuple(size if isinstance(size, int) else None for size in (height, width))
-
-    def outside() -> Any:
-        down, across = (
-            layout.coords[axes.index(dim)][:, None, None]
-            if size is None
-            else np.arange(size).reshape(shape)
-            for dim, size, shape in zip(
-                (rank - 2, rank - 1), static, ((size_down, 1), (-1,)), strict=True
-            )
-        )
-        above = across - down - np.full(layout.lanes.count, offset)[layout.owners, None, None]
-        return above > 0 if op.__name__ == "tril" else above < 0
-
-    size_down = static[0] or 0
-    mask = layout.index((op.__name__, size_key(offset), static), rows.device, outside)
-    shape = [size for size in static if size is not None]
-    mask = mask.view(layout.total, *[1] * (rows.dim() - 1 - len(shape)), *shape)
-    return like(batch, rows.masked_fill(mask, 0))
-
-
-def _diagonal(x: MaskedBatch, offset: Size, dims: Sequence[int]) -> Any:
-    """The selection of a diagonal, and the dimension along which it comes to lie."""
-    sizes, starts = x._sizes(), [tidy(np.maximum(sign * offset, 0)) for sign in (-1, 1)]
-    room = [sizes[dim] - start for dim, start in zip(dims, starts, strict=True)]
-    length = tidy(np.maximum(np.minimum(room[0], room[1]), 0))
-    indices = [Index(counting(length, x._lanes, x.device, start), trusted=True) for start in starts]
-    place = min(dims) if abs(dims[0] - dims[1]) == 1 else 0
-    return along(x, dict(zip(dims, indices, strict=True)), x._lanes), place
-
-
-@spelled("diagonal", view=True)
-def diagonal(x: Tensor, offset: Any = 0, dim1: int = 0, dim2: int = 1) -> MaskedBatch:
-    x, offset, dims = shared(x, lanes_for(x)), as_size(offset), _distinct((dim1, dim2), x.dim())
-    if isinstance(offset, int) and not set(dims) & set(x._axes):
-        return without(x, x._rows.diagonal(offset, *(row_dim(x, dim) for dim in dims)), dims)
-    selection, place = _diagonal(x, offset, dims)
-    return movedim(selection.read(x), place, -1)
-
-
-@spelled("diag_embed")
-def diag_embed(x: Tensor, offset: Any = 0, dim1: int = -2, dim2: int = -1) -> MaskedBatch:
-    x, offset, dims = shared(x, lanes_for(x)), as_size(offset), _distinct((dim1, dim2), x.dim() + 1)
-    *sizes, length = x._sizes()
-    for dim in sorted(dims):
-        sizes.insert(dim, length + abs(offset))
-    layout, axes, static = split_sizes(sizes, x._lanes)
-    out = wrap(x._rows.new_zeros(layout.total, *static), layout, axes)
-    selection, place = _diagonal(out, offset, dims)
-    return like(out, selection.write(out._rows, movedim(x, -1, place)))
-
-
-@spelled("diag")
-def diag(x: Tensor, diagonal: Any = 0) -> Any:
-    if x.dim() != 2:
-        return diag_embed(x, diagonal) if x.dim() == 1 else NotImplemented
-    out = _take_diagonal(x, diagonal)
-    return like(out, out._rows.clone())
-
-
-_take_diagonal = diagonal

@@ -13,8 +13,9 @@ from torch import Tensor
 from matchbox.lanes import Ints, Lanes
 from matchbox.layout import Layout, Size, index_tensor, size_key
 from matchbox.masked import MaskedBatch, wrap
-from matchbox.packing import like, numel, shared, split_sizes, store_as
+from matchbox.packing import like, shared, split_sizes, store_as
 from matchbox.rules.elementwise import broadcast_sizes, expanded, rows_in, sizes_of
+from matchbox.rules.positions import each_row, in_range, per_row, row_index
 
 WHOLE = slice(None)
 
@@ -100,56 +101,6 @@ def fitted(value: Tensor, sizes: Sequence[Size], layout: Layout, axes: tuple[int
     return store_as(expanded(value, sizes, layout.lanes), axes)._rows
 
 
-def counting(length: Size, lanes: Lanes, device: torch.device, start: Size = 0) -> MaskedBatch:
-    """Each example's `arange(start, start + length)`."""
-    layout = Layout.of(lanes, [np.full(lanes.count, length)])
-    key = ("counting", size_key(start))
-    return wrap(
-        layout.index(key, device, lambda: layout.coords[0] + _each(start, layout)), layout, (0,)
-    )
-
-
-def _each(size: Size, layout: Layout) -> Size:
-    return size if isinstance(size, int) else size[layout.owners]
-
-
-def per_row(size: Size, layout: Layout, rows: Tensor) -> Any:
-    """Each example's number, to broadcast against these rows."""
-    if isinstance(size, int):
-        return size
-    column = layout.index(("each", size.tobytes()), rows.device, lambda: size[layout.owners])
-    return column.view(len(column), *[1] * (rows.dim() - 1))
-
-
-def in_range(index: MaskedBatch, size: Size, negative: bool, beyond: int) -> MaskedBatch:
-    """Positions from 0 to each example's size.
-
-    Any other must not reach a neighbour's rows. Off the CPU, looking would mean waiting, so it
-    becomes `beyond`, which the kernel rejects.
-    """
-    rows = index._rows.long()
-    bound = per_row(size, index._layout, rows)
-    if negative:
-        rows = torch.where(rows < 0, rows + bound, rows)
-    bad = (rows < 0).logical_or_(rows >= bound)
-    if not rows.is_cpu:
-        rows = rows.masked_fill(bad, beyond)
-    elif bad.any():
-        raise IndexError("An index is out of range.")
-    return like(index, rows)
-
-
-def row_index(x: MaskedBatch, out: Layout, base: Tensor, given: dict[int, Tensor]) -> Tensor:
-    """The rows of `x` that lie the `given` number of positions from `base`, by dimension."""
-    for dim, positions in given.items():
-        stride = numel(x._layout.sizes[x._axes.index(dim) + 1 :])
-        if not isinstance(stride, int):
-            positions = positions * per_row(stride, out, positions)
-        base = positions + base.view(*base.shape, *[1] * (positions.dim() - base.dim()))
-    # A kernel may narrow its indices to 32 bits, where a large one could come back into range.
-    return base if base.is_cpu or len(x._axes) == 1 else base.clamp(max=x._layout.total)
-
-
 def _cut(entry: Any, size: int) -> Any:
     """The entry as a basic index of a static dimension, if it is one."""
     if entry is WHOLE:
@@ -166,8 +117,31 @@ def _cut(entry: Any, size: int) -> Any:
     )
 
 
+def _look_up(x: MaskedBatch, entries: Sequence[Any]) -> Selection | None:
+    """The short way for `x[ids]`: a batch of positions along the only dynamic dimension."""
+    if len(x._axes) != 1 or len(entries) != x._rank:
+        return None
+    (dim,), entry = x._axes, entries[x._axes[0]]
+    if type(entry) is not Index or sum(e is not WHOLE for e in entries) != 1:
+        return None
+    index, sizes, source = entry.tensor, x._sizes(), x._layout
+    if not isinstance(index, MaskedBatch):
+        return None
+    if not entry.trusted:
+        index = in_range(index, sizes[dim], entry.negative, source.total)
+    rows, layout = index._rows, index._layout
+    sizes[dim : dim + 1] = index._sizes()
+    placed = tuple(range(dim + 1, dim + rows.dim())) if dim else ()
+    rows = rows + per_row(source.starts, layout, rows)
+    return Selection(
+        (), (0,), (rows,), placed, True, layout, tuple(dim + a for a in index._axes), sizes
+    )
+
+
 def choose(x: Tensor, entries: Sequence[Any], lanes: Lanes) -> Selection:
     """Work out a selection. Tensors are placed in the result as PyTorch's indexing does."""
+    if isinstance(x, MaskedBatch) and (direct := _look_up(x, entries)):
+        return direct
     old = sizes_of(x)
     sizes: list[Size] = []
     basic: list[Any] = [WHOLE]
@@ -234,7 +208,7 @@ def _locate(
         if isinstance(entry, Index):
             return 0
         if entry is not WHOLE and entry.length is None:
-            return _each(entry.start, layout)
+            return each_row(entry.start, layout)
         steps = layout.coords[axes.index(at)]
         return steps if entry is WHOLE else _follow(entry, steps, old[dim], layout)
 
@@ -260,21 +234,20 @@ def _locate(
             indices[kept] = column(index_tensor(np.full(layout.total, on_host(dim)), device))
     if isinstance(x, MaskedBatch):
         source, own = x._layout, [(dim, *moved[dim][:2]) for dim in x._axes]
-        key = ("base", source, axes, *((at, signature(entry)) for _, entry, at in own))
-        base = layout.index(
-            key, device, lambda: source.locate(layout.owners, [*map(on_host, x._axes)])
-        )
+
+        def locate() -> Tensor:
+            return index_tensor(source.locate(layout.owners, [*map(on_host, x._axes)]), device)
+
         given = {dim: on_device(dim) for dim, entry, _ in own if isinstance(entry, Index)}
-        indices = {
-            0: row_index(x, layout, column(base), given) if given else column(base)
-        } | indices
+        if given:
+            key = ("base", source, axes, device, *((at, signature(entry)) for _, entry, at in own))
+            indices = {0: row_index(x, layout, column(layout.memo(key, locate)), given), **indices}
+        else:
+            indices = {0: column(locate()), **indices}
     elif indices:  # A plain tensor has no rows.
         basic, indices = basic[1:], {kept - 1: index for kept, index in indices.items()}
     else:
-        basic, indices = (
-            (None, *basic[1:]),
-            {0: torch.zeros(shape, dtype=torch.long, device=device)},
-        )
+        basic, indices[0] = (None, *basic[1:]), torch.zeros(shape, dtype=torch.long, device=device)
     lead, *others = indices.values()
     placed = tuple(range(first + 1, last + 1)) if first else ()
     lead = lead if lead.shape == shape else lead.expand(shape)
@@ -283,9 +256,9 @@ def _locate(
 
 def _follow(run: Run, steps: Ints, size: Size, layout: Layout) -> Ints:
     if run.each is not None:
-        steps = steps // _each(run.each, layout)
-    positions = steps * _each(run.step, layout) + _each(run.start, layout)
-    return positions % _each(size, layout) if run.cyclic else positions
+        steps = steps // each_row(run.each, layout)
+    positions = steps * each_row(run.step, layout) + each_row(run.start, layout)
+    return positions % each_row(size, layout) if run.cyclic else positions
 
 
 def signature(entry: Any) -> Any:

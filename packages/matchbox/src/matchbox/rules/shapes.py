@@ -11,8 +11,9 @@ from torch import Tensor
 
 from matchbox.layout import Size, same_size
 from matchbox.masked import MaskedBatch, wrap
-from matchbox.number import Number, as_size, from_size
+from matchbox.number import Number, as_size
 from matchbox.packing import (
+    distinct_dims,
     flat_values,
     from_flat,
     like,
@@ -24,10 +25,10 @@ from matchbox.packing import (
     shared,
     store_as,
 )
-from matchbox.rules.elementwise import broadcast_sizes, expanded, sizes_of
+from matchbox.rules.elementwise import sizes_of
 from matchbox.rules.spellings import spelled
 from matchbox.rules.table import unwrap
-from matchbox.values import Engine, lanes_for
+from matchbox.values import lanes_for
 
 
 @lru_cache(1024)
@@ -67,11 +68,7 @@ def transpose(x: MaskedBatch, dim0: int, dim1: int) -> MaskedBatch:
 
 @spelled("movedim moveaxis", view=True)
 def movedim(x: MaskedBatch, source: Any, destination: Any) -> MaskedBatch:
-    sources, targets = (
-        [normal_dim(dim, x._rank) for dim in unwrap((dims,))] for dims in (source, destination)
-    )
-    if len(set(sources)) != len(sources) or len(set(targets)) != len(targets):
-        raise ValueError("A dimension is named twice.")
+    sources, targets = (distinct_dims(unwrap((dims,)), x._rank) for dims in (source, destination))
     dims = [dim for dim in range(x._rank) if dim not in sources]
     for target, dim in sorted(zip(targets, sources, strict=True)):
         dims.insert(target, dim)
@@ -86,6 +83,11 @@ def matrix_transpose(x: MaskedBatch) -> Any:
 @spelled(Tensor.mT.__get__, view=True)  # type: ignore[attr-defined]
 def last_two_transposed(x: MaskedBatch) -> MaskedBatch:
     return transpose(x, -2, -1)
+
+
+@spelled("adjoint", Tensor.mH.__get__, view=True)  # type: ignore[attr-defined]
+def adjoint(x: MaskedBatch) -> Any:
+    return NotImplemented if x.is_complex() else transpose(x, -2, -1)
 
 
 @spelled("contiguous", view=True)
@@ -111,9 +113,7 @@ def without(x: MaskedBatch, rows: Tensor, dims: Sequence[int]) -> MaskedBatch:
 def squeeze(x: MaskedBatch, dim: Any = None, *more: int) -> MaskedBatch:
     sizes, dim = x._sizes(), (dim, *more) if more else dim
     asked = range(len(sizes)) if dim is None else [dim] if isinstance(dim, int) else dim
-    dims = [normal_dim(d, len(sizes)) for d in asked]
-    if len(set(dims)) != len(dims):
-        raise ValueError("A dimension is named twice.")
+    dims = distinct_dims(asked, len(sizes))
     dims = [d for d in dims if (np.any(sizes[d] == 1) if d in x._axes else sizes[d] == 1)]
     for d in dims:
         x = make_static(x, d)  # Raises if only some examples would lose the dimension.
@@ -131,7 +131,7 @@ def atleast(op: Any, x: MaskedBatch) -> MaskedBatch:
     return at_least(x, int(op.__name__[-2]))
 
 
-def _sizes_for(x: Tensor, given: Sequence[Any]) -> list[Size]:
+def sizes_for(x: Tensor, given: Sequence[Any]) -> list[Size]:
     """Sizes as the user gave them. One that `x` has is its own array, so `is` can compare it."""
     sizes = list(given)
     for dim, size in enumerate(sizes):
@@ -178,27 +178,62 @@ def reshaped(x: MaskedBatch, sizes: list[Size]) -> MaskedBatch:
 
 def _infer(old: list[Size], given: int, known: list[Size]) -> Size:
     """The size that -1 stands for. It is static if the dynamic sizes cancel."""
-    (static, own), (divisors, wanted) = _outline(old), _outline(known)
     if given != -1 or not all(size > 0 if isinstance(size, int) else size.all() for size in known):
         raise ValueError("A size is negative, or -1 is ambiguous.")
-    quotient, rest = divmod(math.prod(static), math.prod(divisors))
-    if not rest and len(own) == len(wanted) and all(map(same_size, own, wanted)):
-        return quotient
-    if (quotient, rest, len(own), len(wanted)) == (1, 0, 1, 0):
-        return own[0]
     size = numel(old) // numel(known)
-    return size if isinstance(size, int) or not wanted or (size != size[0]).any() else int(size[0])
+    if isinstance(size, int) or isinstance(numel(known), int) or (size != size[0]).any():
+        return size
+    return int(size[0])
+
+
+@lru_cache(1024)
+def _regrouping(axes: tuple[int, ...], static: tuple[int, ...], new: tuple[Any, ...]) -> Any:
+    """The static sizes and axes after a reshape that keeps the dynamic dimensions, or `None`.
+
+    `None` in `new` stands for the next of them. The answer holds for any lengths but 0.
+    """
+    if len(axes) == 1 and None not in new:
+        new = tuple(None if size == -1 else size for size in new)
+    known = [size for size in new if size is not None and size != -1]
+    if new.count(None) != len(axes) or new.count(-1) > 1 or min(known, default=1) < 1:
+        return None
+    new = tuple(math.prod(static) // math.prod(known) if size == -1 else size for size in new)
+    old: list[Any] = list(static)
+    for axis in axes:
+        old.insert(axis, None)
+    if _outline(old)[0] != _outline(new)[0]:
+        return None
+    return [s for s in new if s is not None], tuple(d for d, s in enumerate(new) if s is None)
+
+
+def _regrouped(x: MaskedBatch, given: Sequence[Any]) -> MaskedBatch | None:
+    """The reshapes that every layer makes, such as splitting heads, with little host time."""
+    layout, rows, new = x._layout, x._rows, list(given)
+    lists = iter(layout.lists)
+    for dim, size in enumerate(given):
+        if type(size) is Number and size._numbers == next(lists, None):
+            if type(size._numbers[0]) is not int:
+                return None
+            new[dim] = None
+        elif type(size) is not int:
+            return None
+    plan = _regrouping(x._axes, rows.shape[1:], tuple(new))
+    if plan is None or (-1 in new and None in new and any(low == 0 for low, _ in layout.ranges)):
+        return None
+    return wrap(rows.reshape(layout.total, *plan[0]), layout, plan[1])
 
 
 @spelled("view reshape", view=True)
 def reshape(x: Tensor, *given: Any, shape: Any = None, size: Any = None, dtype: Any = None) -> Any:
     given = unwrap(given or (shape if shape is not None else size if dtype is None else dtype,))
-    x = shared(x, lanes_for(x))
+    x = x if isinstance(x, MaskedBatch) else shared(x, lanes_for(x))
     if not given or type(given[0]) is not torch.dtype:
-        return reshaped(x, _sizes_for(x, given))
+        out = _regrouped(x, given)
+        return reshaped(x, sizes_for(x, given)) if out is None else out
     if given[0].itemsize != x.dtype.itemsize and (not x._rank or x._rank - 1 in x._axes):
         return NotImplemented
-    return like(x, x._rows.view(*given))
+    rows = x._rows.view(*given)
+    return x if rows.dtype == x.dtype and not x.requires_grad else like(x, rows)
 
 
 @spelled("view_as reshape_as", view=True)
@@ -220,79 +255,13 @@ def unflatten(x: Tensor, dim: int, sizes: Sequence[Any]) -> Any:
     x = shared(x, lanes_for(x))
     old = x._sizes()
     dim = normal_dim(dim, len(old))
-    new = _sizes_for(x, sizes)
+    new = sizes_for(x, sizes)
     for index, size in enumerate(new):
         if isinstance(size, int) and size < 0:
             new[index] = _infer([old[dim]], size, new[:index] + new[index + 1 :])
     if not new or not same_size(numel(new), old[dim]):
         return NotImplemented
     return reshaped(x, [*old[:dim], *new, *old[dim + 1 :]])
-
-
-def _stretched(x: Tensor, sizes: list[Size]) -> MaskedBatch:
-    if isinstance(x, MaskedBatch) and (extra := len(sizes) - x._rank) >= 0:
-        axes = tuple([axis + extra for axis in x._axes])
-        static = [size for dim, size in enumerate(sizes) if dim not in axes]
-        own = map(same_size, [sizes[axis] for axis in axes], x._layout.sizes)
-        if all(own) and all(isinstance(size, int) and size >= 0 for size in static):
-            rows = x._rows[(slice(None), *[None] * extra)] if extra else x._rows
-            return wrap(rows.expand(-1, *static), x._layout, axes)  # type: ignore[call-overload]
-    if isinstance(x, Number) or any(isinstance(size, int) and size < 0 for size in sizes):
-        raise ValueError("A size is negative.")
-    return expanded(x, sizes, lanes_for(x))
-
-
-@spelled("expand broadcast_to", view=True)
-def expand(x: Tensor, *shape: Any, size: Any = None) -> MaskedBatch:
-    sizes, old = _sizes_for(x, unwrap(shape) if size is None else size), sizes_of(x)
-    for dim in range(-len(sizes), 0):
-        if isinstance(sizes[dim], int) and sizes[dim] == -1:
-            sizes[dim] = old[dim]
-    return _stretched(x, sizes)
-
-
-@spelled("expand_as", view=True)
-def expand_as(x: Tensor, other: Tensor) -> MaskedBatch:
-    return _stretched(x, sizes_of(other))
-
-
-def _views(tensors: Sequence[Tensor], sizes: Sequence[Size], keys: Sequence[Any]) -> Any:
-    """Each `tensor[key]` expanded to these sizes, as a view of its own tensor.
-
-    The dispatcher knows only views of the first argument, so each op is dispatched anew. Where
-    some examples are not running, the tensors are copies, and a write would miss the originals.
-    """
-    lanes = lanes_for(tensors)
-    if lanes.count != lanes.total or any(isinstance(x, Number) for x in tensors):
-        return NotImplemented
-    shape = [from_size(size, lanes) for size in sizes]
-    views = []
-    for x, key in zip(tensors, keys, strict=True):
-        run = Engine.dispatch if isinstance(x, MaskedBatch) else lambda op, args, _: op(*args)
-        x = run(Tensor.__getitem__, (x, key), {}) if key else x
-        if x.dim() != len(sizes) or not all(map(same_size, sizes_of(x), sizes)):
-            x = Engine.dispatch(Tensor.expand, (x, shape), {})
-        views.append(x)
-    return tuple(views)
-
-
-@spelled(torch.broadcast_tensors)
-def broadcast_tensors(*tensors: Tensor) -> Any:
-    return _views(tensors, broadcast_sizes([sizes_of(x) for x in tensors]), [()] * len(tensors))
-
-
-@spelled(torch.meshgrid)
-def meshgrid(*given: Any, indexing: str | None = None) -> Any:
-    tensors = unwrap(given)
-    if indexing not in (None, "ij", "xy") or len({(x.dtype, x.device) for x in tensors}) != 1:
-        return NotImplemented
-    dims = list(range(len(tensors)))
-    if indexing == "xy":
-        dims[:2] = dims[1::-1]
-    if any(x.dim() != 1 for x in tensors):
-        return NotImplemented
-    keys = [tuple(slice(None) if dim == own else None for dim in range(len(dims))) for own in dims]
-    return _views(tensors, [sizes_of(tensors[dim])[0] for dim in dims], keys)
 
 
 @spelled("real imag view_as_real view_as_complex conj", view=True, generic=True)

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from matchbox.lanes import Ints
@@ -118,6 +119,8 @@ def tensor_split(x: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 def _tensor_split(x: Tensor, parts: Any, dim: int = 0) -> Any:
     dim = normal_dim(dim, x.dim())
+    if type(parts) is Tensor and parts.is_cpu and parts.dtype == torch.int64:
+        parts = parts.tolist()
     if pieces := _on_rows(Tensor.tensor_split, x, parts, dim):
         return pieces
     x = shared(x, lanes_for(x))

@@ -1,0 +1,207 @@
+"""What the cases of indexing and shapes cannot show: errors, aliases, copies and caches."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import matchbox
+from matchbox import BatchError, MaskedBatch
+from matchbox.lanes import Lanes
+from matchbox.masked import wrap
+from matchbox.rules.keys import selected
+from matchbox.rules.overwriting import overwrite
+from matchbox.rules.table import RULES
+from matchbox.testing import assert_matches_loop
+
+
+def function(code):
+    return eval(f"lambda x, i=None: {code}")
+
+
+def positions(*values):
+    return MaskedBatch.fromlist([torch.tensor([value]) for value in values])[0]
+
+
+# Each takes positions `i` of shape (1,) along dimension 1.
+LOOK_UPS = {
+    "getitem": (Tensor.__getitem__, lambda x, i: (x, (slice(None), i))),
+    "getitem twice": (Tensor.__getitem__, lambda x, i: (x, (0, i, i * 0))),
+    "position": (Tensor.select, lambda x, i: (x, 1, i[0])),
+    "index_select": (Tensor.index_select, lambda x, i: (x, 1, i)),
+    "gather": (Tensor.gather, lambda x, i: (x, 1, i[None, None])),
+    "scatter": (Tensor.scatter, lambda x, i: (x, 1, i[None, None], 1.0)),
+    "index_add": (Tensor.index_add, lambda x, i: (x, 1, i, x[:, :1])),
+    "index_fill": (Tensor.index_fill, lambda x, i: (x, 1, i, 1.0)),
+}
+
+
+@pytest.mark.parametrize("name", LOOK_UPS)
+@pytest.mark.parametrize("width", [4, (2, 3, 1)])
+def test_an_index_never_reaches_a_neighbour(make, name, width, monkeypatch):
+    op, arguments = LOOK_UPS[name]
+    x = make((3, 2, 4), width)
+    calls = [arguments(x, positions([0], [bad], [0])) for bad in (2, -3)]
+    for args in calls:
+        with pytest.raises((IndexError, RuntimeError)) as caught:
+            op(*args)
+        assert "example 1" in caught.value.__notes__[0]
+
+    # Off the CPU nothing looks at the index, so it is the kernel that must reject it.
+    monkeypatch.setattr(Tensor, "is_cpu", False, raising=False)
+    good = positions([2], [1], [3])
+    assert_matches_loop(lambda x, i: op(*arguments(x, i)), x, good, strict=True)
+    for args in calls:
+        with pytest.raises((IndexError, RuntimeError), match=r"out of (bounds|range in|DATA)"):
+            RULES[op](*args)
+
+
+def test_masked_scatter_does_not_borrow_from_a_neighbour(make):
+    x, source = make((2, 3)), make((1, 9))
+    with pytest.raises(RuntimeError, match="Number of elements of source"):
+        x.masked_scatter(x == x, source)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "x[:, 1::2]",
+        "x[:, x.sum(2).argmax()]",
+        "x.split(2, 1)[0]",
+        "x.chunk(2, 1)[0]",
+        "x.tensor_split(2, 1)[1]",
+        "x.diagonal(0, 1, 2)",
+        "x.movedim((0, 1), (2, 0))",
+        "x.view(torch.float64)",
+        "torch.atleast_3d(x[0])",
+        "torch.broadcast_tensors(x[..., :1], x)[1]",
+        # These are copies, even where they move nothing.
+        "x[True]",
+        "x[:, [0]]",
+        "x.repeat(1, 1, 1)",
+        "x.roll(0, 1)",
+        "x.flip([])",
+        "x[0].diag()",
+        "torch.cat([x], 1)",
+    ],
+)
+def test_writes_reach_exactly_the_views(x, code):
+    take = function(code)
+
+    @matchbox.batch
+    def write(x):
+        if x.size(1) == 2:
+            return None
+        part = take(x)
+        part.mul_(2)
+        seen = x.clone()
+        x.add_(1)
+        return x, seen, part
+
+    with torch.no_grad():
+        assert_matches_loop(write, x, strict=True)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "x.expand(2, -1, -1)",
+        "x.unfold(1, 1, 1)",
+        "x.view(torch.int64)",
+        "torch.view_as_complex(x.unflatten(2, (2, 2)))",
+        "torch.meshgrid(x[0, 0], x[0, :, 0])[1]",
+    ],
+)
+def test_a_write_with_no_way_back_is_refused(x, code):
+    before, view = x.clone(), function(code)(x)
+    with pytest.raises(BatchError, match="clone"):
+        view.zero_()
+    assert torch.equal(x.data, before.data)
+    x.zero_()
+    assert not view.data.any()
+
+
+class Kernels(TorchDispatchMode):
+    """Lists the ops that compute floating-point values, rather than view them."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__
+        if isinstance(result, Tensor) and result.is_floating_point():
+            self.names += [] if func.is_view or name == "_unsafe_view" else [name]
+        return result
+
+
+@pytest.mark.parametrize("lengths", [(3, 1, 6), (3, 3, 3)])
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("x.view(1, x.size(1), 2, -1).transpose(1, 2).reshape(2, x.size(1), 2)", []),
+        ("x.view(1, -1, 2, 2).transpose(1, 2)[:, :, None].expand(1, 2, 3, x.size(1), 2)", []),
+        ("x.mT[:, :, None].expand(1, 4, 3, -1).reshape(1, 12, x.size(1))", ["clone"]),
+        ("x.chunk(2, -1)[1][..., 1:].squeeze(0)", []),
+        ("x[0][i]", ["index_select"]),
+        ("x[0].index_add(0, i, x[0][i])", ["index_select", "index_add"]),
+    ],
+)
+def test_common_idioms_move_no_more_than_they_must(make, lengths, code, expected):
+    x, i, run = make(lengths, 4), positions([0, 2], [0], [1, 1, 2]), function(code)
+    with Kernels() as kernels:
+        run(x, i)
+    assert kernels.names == expected
+
+
+def test_index_maps_are_built_once(x):
+    first = selected(x, (slice(None), slice(None, -1)), x._lanes)
+    assert selected(x * 2, (slice(None), slice(None, -1)), x._lanes) is first
+    assert x[:, 0].shape == (1, 4)
+    assert x[:, False].examples()[0].shape == (1, 0, 3, 4)  # False == 0, but is another key.
+
+
+def test_a_growing_tensor_does_not_keep_its_old_layouts(x):
+    grown = torch.cat([x, x[:, -1:]], 1)
+    early = weakref.ref(grown._layout)
+    for _ in range(60):
+        grown = torch.cat([grown, grown[:, -1:]], 1)
+    gc.collect(1)
+    assert early() is None
+
+
+@pytest.mark.parametrize("key", [(slice(None), 0), (..., 1), (0, slice(1, None), 2)])
+@pytest.mark.parametrize("bits", [0b111111, 0b010110])
+def test_overwriting_matches_the_loop(x, key, bits):
+    lanes = Lanes(bits, 6)
+
+    def write(x, chosen):
+        out = x * 2
+        for value in (x.sum(), x.mean()):
+            if isinstance(x, MaskedBatch):
+                assert overwrite(out, key, value + out.sum(), lanes)
+            elif chosen:
+                out[key] = value + out.sum()
+        return out
+
+    assert_matches_loop(write, x, positions(*(bits >> lane & 1 for lane in range(6))))
+
+
+def test_overwriting_copies_only_rows_that_others_see(x):
+    def copies(out):
+        before = out._rows.data_ptr()
+        assert overwrite(out, (slice(None), 0), 7.0, out._lanes)
+        return out._rows.data_ptr() != before
+
+    assert not copies(x * 2)
+    assert copies(wrap(x._rows, x._layout, x._axes))
+    assert copies(wrap(torch.from_numpy(x._rows.numpy()), x._layout, x._axes))
+    assert copies(x.clone().requires_grad_().exp())  # Its backward pass reads the result.
+    view = x[0]
+    assert not overwrite(x, 0, 7.0, x._lanes)
+    assert not overwrite(view, 0, 7.0, x._lanes)
+    assert not (x.data == 7).any()
