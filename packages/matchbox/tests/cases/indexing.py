@@ -34,8 +34,8 @@ x[0, torch.arange(t), ids[0]]; x[..., [0, t % 4]]
 put(x, K[:, 1:], y[:, :-1]); put(x, K[..., 0], t); put(m, K[:, ::2, 1:], 1.5); put(v, K[:, :t], 2)
 put(x, x > 0, 0); put(x, keep, w[0]); put(x, K[:, keep[0], 1], s); put(x, K[..., flags], v.sum())
 put(x, K[..., pair], y[..., :2]); put(x[0], K[:, 1], y[..., 0])
-x.gather(2, ids[..., None]); w.gather(0, ids.T); x.index_select(2, ids[0])
-w.index_select(1, ids[0])
+x.gather(2, ids[..., None]); w.gather(0, ids.T, sparse_grad=False)
+x.index_select(2, ids[0]); w.index_select(1, ids[0])
 x.scatter(2, ids[..., None], y[..., 1:2]); x.scatter(2, ids[..., None], value=t); w.take(ids)
 x.masked_scatter(x > 0, y); x.slice_scatter(y[:, 1:], 1, end=-1); w.index_add(0, ids[0], x[0])
 """

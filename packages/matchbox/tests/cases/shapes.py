@@ -25,7 +25,7 @@ x.split_with_sizes([t, 0], 1); x.tensor_split(3, 1); m.tensor_split([1, -1], dim
 x.mH; x.adjoint(); x.view(t, 4).view(1, -1, 2, 2)
 x.fliplr(); x[0].flipud(); m.rot90(1, (1, 2)); x.roll(1, 1); m.roll((s, -1), (1, 2)); x.roll(t, 2)
 torch.roll(input=x, shifts=3); x.repeat(2, 2, 1); v.repeat(1, t, 1); m.tile(2); w.tril(t - 3)
-x.repeat_interleave(2, 1); x.repeat_interleave(2, dim=2); v.repeat_interleave(t)
+x.repeat_interleave(2, 1, output_size=2 * t); x.repeat_interleave(2, dim=2); v.repeat_interleave(t)
 m.diagonal(1, 1, 2); x.diagonal(0, 0, 2); x.mT.diag_embed(-1); m[0].diag(); x[0, :, 0].diag()
 x.unfold(2, 2, 1); x.diff(dim=1); x.diff(2); torch.diff(ids, prepend=ids[:, :1] - 1); (m > 0).diff()
 """

@@ -27,7 +27,7 @@ def _stretched(x: Tensor, sizes: list[Size]) -> MaskedBatch:
         own = map(same_size, [sizes[axis] for axis in axes], x._layout.sizes)
         if all(own) and all(isinstance(size, int) and size >= 0 for size in static):
             rows = x._rows[(slice(None), *[None] * extra)] if extra else x._rows
-            return wrap(rows.expand(-1, *static), x._layout, axes)  # type: ignore[call-overload]
+            return wrap(rows.expand(-1, *static), x._layout, axes)  # type: ignore[arg-type]
     if isinstance(x, Number) or any(isinstance(size, int) and size < 0 for size in sizes):
         raise ValueError("A size is negative.")
     return expanded(x, sizes, lanes_for(x))

@@ -71,7 +71,9 @@ def _axes(x: Tensor) -> tuple[int, ...]:
 
 
 @spelled("gather")
-def gather(x: Tensor, dim: int, index: Tensor) -> Any:
+def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
+    if sparse_grad:
+        return NotImplemented
     dim = normal_dim(dim, x.dim())
     if not isinstance(x, MaskedBatch) and isinstance(index, MaskedBatch) and index._axes == (dim,):
         return like(index, x.movedim(dim, 0).gather(0, index._rows))  # No copy for each example.

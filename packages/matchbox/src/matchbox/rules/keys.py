@@ -129,7 +129,8 @@ def items_of(key: Any, rank: int, lanes: Lanes) -> list[Any]:
     """The key's items, with tensors for lists and with a slice for every dimension left out."""
     if isinstance(key, (list, range)) and not all(np.isscalar(i) or type(i) is Number for i in key):
         raise TypeError("PyTorch may read this list as a tuple.")
-    items, spare, gap = [], rank, None
+    items: list[Any] = []
+    spare, gap = rank, None
     for item in key if isinstance(key, tuple) else (key,):
         if isinstance(item, _SEQUENCES):
             item = _from_sequence(item, lanes)

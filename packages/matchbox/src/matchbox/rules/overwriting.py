@@ -57,5 +57,5 @@ def _is_private(x: MaskedBatch) -> bool:
         and rows.is_contiguous()
         and rows.is_inference() == torch.is_inference_mode_enabled()
         and rows.untyped_storage().resizable()
-        and private.is_sole_owner(rows)
+        and private.are_sole_owners([rows])
     )

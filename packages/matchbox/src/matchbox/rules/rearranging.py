@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from matchbox.layout import Layout, Size, index_tensor
+from matchbox.layout import Layout, Size, index_tensor, same_size
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import Number, as_size
 from matchbox.packing import (
@@ -114,7 +114,13 @@ def tile(x: Tensor, *given: Any, dims: Any = None) -> Any:
 
 
 @spelled("repeat_interleave")
-def repeat_interleave(x: Tensor, repeats: Any = None, dim: int | None = None) -> Any:
+def repeat_interleave(
+    x: Tensor, repeats: Any = None, dim: int | None = None, *, output_size: Any = None
+) -> Any:
+    if output_size is not None:
+        out = repeat_interleave(x, repeats, dim)
+        fits = out is not NotImplemented and same_size(out._sizes()[dim or 0], as_size(output_size))
+        return out if fits else NotImplemented
     lanes = lanes_for((x, repeats))
     if repeats is None:
         (size,) = sizes_of(x)
@@ -179,7 +185,7 @@ def diff(x: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any 
     parts = [part for part in (prepend, x, append) if part is not None]
     if any(part.dim() != x.dim() for part in parts):
         return NotImplemented
-    out = cat(parts, dim) if len(parts) > 1 else x
+    out: Any = cat(parts, dim) if len(parts) > 1 else x
     if dim not in out._axes:
         return like(out, out._rows.diff(n, row_dim(out, dim)))
     subtract = torch.logical_xor if out.dtype == torch.bool else torch.sub

@@ -254,10 +254,10 @@ def _locate(
     return Selection(basic, tuple(indices), (lead, *others), placed, checked, layout, axes, sizes)
 
 
-def _follow(run: Run, steps: Ints, size: Size, layout: Layout) -> Ints:
+def _follow(run: Run, steps: Ints, size: Size, layout: Layout) -> Any:
     if run.each is not None:
         steps = steps // each_row(run.each, layout)
-    positions = steps * each_row(run.step, layout) + each_row(run.start, layout)
+    positions: Any = steps * each_row(run.step, layout) + each_row(run.start, layout)
     return positions % each_row(size, layout) if run.cyclic else positions
 
 

@@ -158,6 +158,10 @@ def _outline(sizes: Sequence[Size]) -> tuple[list[int], list[Size]]:
 
 
 def reshaped(x: MaskedBatch, sizes: list[Size]) -> MaskedBatch:
+    # Where all examples agree on a size, the user holds it as a plain number.
+    uneven = [a for a, (low, high) in zip(x._axes, x._layout.ranges, strict=True) if low < high]
+    if sum(not isinstance(size, int) for size in sizes) <= len(uneven) < len(x._axes):
+        x = store_as(x, uneven)
     old, layout = x._sizes(), x._layout
     for dim, size in enumerate(sizes):
         if isinstance(size, int) and size < 0:
@@ -167,10 +171,6 @@ def reshaped(x: MaskedBatch, sizes: list[Size]) -> MaskedBatch:
         static = [size for size in sizes if isinstance(size, int)]
         axes = tuple([dim for dim, size in enumerate(sizes) if not isinstance(size, int)])
         return wrap(x._rows.reshape(layout.total, *static), layout, axes)
-    # Where all examples agree on a size, the user holds it as a plain number.
-    uneven = [axis for axis, (low, high) in zip(x._axes, layout.ranges, strict=True) if low < high]
-    if len(wanted) == len(uneven) < len(own):
-        return reshaped(store_as(x, uneven), sizes)
     if not same_size(numel(old), numel(sizes)):
         raise ValueError("The new shape has another number of elements.")
     return from_flat(flat_values(x), sizes, x._lanes)
