@@ -21,10 +21,9 @@ from matchbox.rules.table import per_example, rule
 from matchbox.rules.tiling import Pitch, Resize, tile
 
 # The number of multiply-adds that cost as much as one more call, and as moving one element.
-_CALL_COST = {"cpu": 12_000_000}
+_CALL_COST = {"cpu": 5_000_000}
 _ACCELERATOR_CALL_COST = 2_000_000_000
 _MOVE_COST = 32
-_GAIN = 0.15  # The share of its work that a plane saves by not running alone.
 # Elsewhere a kernel may use Winograd's method or an FFT, which spread a NaN along a strip.
 _STRIP_DEVICES = {"cpu"}
 
@@ -78,8 +77,8 @@ def _slide(
     call = _CALL_COST.get(device, _ACCELERATOR_CALL_COST)
     moves = _MOVE_COST * (planes.rows.size(1) + len(weight))
     unpad: Callable[[Sequence[Tensor]], Tensor]
-    if planes.layout.lanes.count == 1 or planes.mean_size() * (moves - _GAIN * work) > call:
-        canvases, unpad = planes.split(), as_rows
+    if planes.layout.lanes.count == 1 or planes.mean_size() * moves > call:
+        canvases, unpad = planes.split(), as_rows  # Large planes are fastest where they lie.
     else:
         room = pitch if device in _STRIP_DEVICES else None
         window = (op, weight.shape[2:], *options.values(), room is None)
@@ -171,7 +170,7 @@ def convolve_transposed(
     stride, dilation = per_dim(stride, rank), per_dim(dilation, rank)
     padding, output_padding = per_dim(padding, rank), per_dim(output_padding, rank)
     options = {"stride": stride, "padding": padding, "output_padding": output_padding}
-    options |= {"dilation": dilation, "groups": per_dim(groups, 1)[0]}  # type: ignore[dict-item]
+    options |= {"dilation": dilation, "groups": per_dim(groups, 1)[0]}
     if is_regular(x, rank):
         return folded(partial(_call, op, weight, bias, options), x, rank)
     if min(*stride, *dilation) < 1 or min(*padding, *output_padding) < 0:

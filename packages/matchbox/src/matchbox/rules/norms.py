@@ -188,7 +188,7 @@ def instance_norm(
     count, channels, *rest = x._sizes()
     if not np.all(count) or np.any(numel(rest) < 1 + use_input_stats):
         return NotImplemented
-    stats = [None if t is None else t.clone() for t in (running_mean, running_var)]
+    stats: Any = [None if t is None else t.clone() for t in (running_mean, running_var)]
     sample = x._rows.new_zeros(1, int(channels), 2)
     dtype = F.instance_norm(sample, *stats, weight, bias, use_input_stats, momentum, eps).dtype
     if not use_input_stats:

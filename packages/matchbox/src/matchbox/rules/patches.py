@@ -76,7 +76,7 @@ def pixel_shuffle(input: MaskedBatch, upscale_factor: int) -> Any:
 
     def sources() -> Ints:
         (row, down), (column, across) = (np.divmod(coord, factor) for coord in new.coords)
-        return (old.locate(new.owners, [row, column]) * factor + down) * factor + across  # type: ignore[no-any-return]
+        return (old.locate(new.owners, [row, column]) * factor + down) * factor + across
 
     return planes.batch(
         rows.index_select(0, old.index(("shuffle", factor), x.device, sources)), sizes

@@ -120,7 +120,7 @@ def max_pool(
     # Padding comes last in a window, so it wins no tie.
     lowest = -math.inf if input.is_floating_point() else torch.iinfo(input.dtype).min
     canvases, unpad = window.tile(planes, lowest)
-    pool = F.max_pool3d_with_indices if rank == 3 else F.max_pool2d_with_indices
+    pool: Any = F.max_pool3d_with_indices if rank == 3 else F.max_pool2d_with_indices
     results = [pool(_widened(_safe(c)), *window.arguments(), ceil_mode) for c in canvases]
     sizes = window.resize(planes.sizes)
     values = planes.batch(unpad([result[0] for result in results]), sizes)
@@ -165,7 +165,7 @@ def avg_pool(
         input = like(input, input._rows.to(torch.promote_types(dtype, torch.float32)))
     planes = Planes(input, rank)
     canvases, unpad = window.tile(planes, 0)
-    pool = F.avg_pool3d if rank == 3 else F.avg_pool2d
+    pool: Any = F.avg_pool3d if rank == 3 else F.avg_pool2d
     arguments = (*window.arguments()[:3], ceil_mode, True, divisor_override if uniform else 1)
     rows = unpad([pool(_widened(canvas), *arguments) for canvas in canvases])
     sizes = window.resize(planes.sizes)

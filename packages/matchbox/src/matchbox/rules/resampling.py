@@ -129,7 +129,7 @@ def adaptive_max_pool(op: Any, input: MaskedBatch, output_size: Any, **options: 
     # The last dimension first, so that the first maximum or the last NaN wins, as in PyTorch.
     for dim in reversed(range(rank)):
         sources, _, layout = _read(rows, layout, dim, planes.each(sizes[dim]), taps.area)
-        best, tap = F.adaptive_max_pool1d_with_indices(_gather(rows, sources).mT, 1)
+        best, tap = F.adaptive_max_pool1d_with_indices(_gather(rows, sources).mT, [1])
         rows, chosen = best[..., 0], chosen.gather(0, sources.gather(1, tap[..., 0]))
     dtype = (sample[0] if isinstance(sample, tuple) else sample).dtype
     values = planes.batch(planes.rows.gather(0, chosen).to(dtype), sizes)

@@ -41,7 +41,8 @@ class _Move(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return _move(grad, *ctx.gathers, 0), None, None, None
+        back, there = ctx.gathers
+        return _move(grad, back, there, 0), None, None, None
 
 
 _move: Callable[[Tensor, _Gather, _Gather, float], Tensor] = _Move.apply
