@@ -10,13 +10,14 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from matchbox import private
-from matchbox.lanes import Lanes
+from matchbox.lanes import ACTIVE, Lanes
 from matchbox.masked import MaskedBatch, wrap
-from matchbox.values import PerExample, rebuild
+from matchbox.values import PerExample, leaves, rebuild
 from matchbox.varied import Parts
 
 
@@ -40,11 +41,12 @@ class Birth(NamedTuple):
 
 
 class Plain:
-    """What one call under `@batch` knows about plain tensors and variables."""
+    """What one call under `@batch` knows about the tensors, objects and variables that it made."""
 
     def __init__(self) -> None:
         self.born: dict[int, Birth] = {}  # By id, of live tensors, oldest first.
         self.cells: dict[int, tuple[Any, Lanes]] = {}  # Variables that inner scopes assign.
+        self.objects: dict[int, tuple[Any, Lanes]] = {}  # Who made an instance or an array.
         self.storages: dict[int, Lanes] = {}  # Who made the memory.
         self.copied: dict[int, list[weakref.ref[MaskedBatch]]] = {}  # Batches that alias it.
 
@@ -58,6 +60,36 @@ class Plain:
 
 
 PLAIN: ContextVar[Plain | None] = ContextVar("matchbox.plain", default=None)
+
+
+def note_object(value: Any) -> None:
+    """Record that the running examples made this object, so that no others can see it."""
+    state, lanes, key = PLAIN.get(), ACTIVE.get(), id(value)
+    if state is not None and lanes is not None and lanes.count != lanes.total:
+        objects = state.objects
+        try:
+            objects[key] = weakref.ref(value, lambda _: objects.pop(key, None)), lanes
+        except TypeError:
+            objects[key] = value, lanes  # It takes no weak reference, and its id must stay taken.
+
+
+def note_arrays(result: Any, inputs: Any) -> None:
+    """Record the NumPy arrays that an op made, other than views of its inputs."""
+    for array in leaves(result):
+        if isinstance(array, np.ndarray):
+            memory = _memory(array)
+            if not any(_memory(x) is memory for x in leaves(inputs)) and makers(memory) is None:
+                note_object(memory)
+
+
+def _memory(value: Any) -> Any:
+    return value.base if isinstance(value, np.ndarray) and value.base is not None else value
+
+
+def makers(value: Any) -> Lanes | None:
+    """The examples that made an object, if only some did."""
+    state = PLAIN.get()
+    return state.objects.get(id(_memory(value)), (None, None))[1] if state else None
 
 
 def _remember(refs: list[Any], batch: MaskedBatch) -> None:
@@ -78,7 +110,7 @@ def link_view(
     adopt(view, Origin(args[0], func, args[1:], kwargs, item, torch.is_grad_enabled()))
 
 
-def adopt(view: MaskedBatch, origin: Origin) -> None:
+def adopt(view: Any, origin: Any) -> None:
     view._origin, parent = origin, origin.parent
     if not isinstance(parent, MaskedBatch):
         _borrow(view, parent)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import os
 import weakref
 from collections.abc import Callable
 from types import CellType, FunctionType
@@ -21,6 +22,8 @@ T = TypeVar("T", bound=Callable[..., Any])
 _WRAPPERS: "weakref.WeakSet[Any]" = weakref.WeakSet()
 # `Sequential` is the one part of PyTorch whose job is to call the user's modules.
 _SEQUENTIAL = torch.nn.Sequential.forward
+# These branch on sizes and build shapes from them, in Python.
+_DISTRIBUTIONS = os.path.dirname(torch.distributions.__file__) + os.sep
 
 
 def batch(target: T) -> T:
@@ -127,7 +130,10 @@ def _first_batch(value: Any) -> PerExample | None:
 
 def _convert(function: FunctionType) -> Callable[..., Any]:
     """The batched form of a function that is called under `batch`."""
-    if is_library(function.__code__.co_filename) and function is not _SEQUENTIAL:
+    filename = function.__code__.co_filename
+    if is_library(filename) and not (
+        function is _SEQUENTIAL or filename.startswith(_DISTRIBUTIONS)
+    ):
         return function
     try:
         return rewritten(function, CATCHER.get() is not None)

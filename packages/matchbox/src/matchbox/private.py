@@ -41,10 +41,10 @@ def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def are_sole_owners(family: list[Tensor]) -> bool:
+def are_sole_owners(family: list[Any]) -> bool:
     """Whether no other view and no autograd graph refers to a tensor, its views or their memory."""
     storage = family[0].untyped_storage()  # This object is one more user of the memory.
-    users = torch._C._storage_Use_Count(storage._cdata)  # type: ignore[attr-defined]
+    users = torch._C._storage_Use_Count(storage._cdata)
     views = sum(view._base is family[0] for view in family[1:])
     held = sum(member._use_count() - 1 for member in family)
     return bool(users <= len(family) + 1 and held == views)
@@ -52,7 +52,7 @@ def are_sole_owners(family: list[Tensor]) -> bool:
 
 def registered_op(op: Any) -> Any:
     """The entry of `torch.ops` for what `torch.library.custom_op` returns, or else `op`."""
-    return op._opoverload.overloadpacket if isinstance(op, torch.library.CustomOpDef) else op
+    return op._opoverload.overloadpacket if hasattr(op, "_opoverload") else op
 
 
 def mode_is_on(kind: type) -> bool:

@@ -276,6 +276,8 @@ def _mutator(name: str) -> Callable[..., Any]:
             return getattr(self, name)(*args, **kwargs)
         lanes = ACTIVE.get()
         if lanes is not None and self._held is not None:
+            if self._held.total != lanes.total:  # It was made in a call on another batch.
+                self._held = Lanes.all(lanes.total)
             uneven = decides and args and isinstance(args[0], (Steps, Number, Varied))
             if uneven or lanes != self._held:
                 entries = [(self._held, item) for item in self]

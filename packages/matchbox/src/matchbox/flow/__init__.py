@@ -15,7 +15,7 @@ from matchbox.flow.expressions import (
     tag,
 )
 from matchbox.flow.handling import Finally, Handlers, Managed
-from matchbox.flow.objects import LocalDict, attributes, augment, items
+from matchbox.flow.objects import LocalDict, attributes, augment, extendable, items
 from matchbox.flow.statements import Frame, active
 from matchbox.merge import UNSET
 from matchbox.sequence import LocalList
@@ -40,6 +40,7 @@ __all__ = [
     "each",
     "either",
     "export",
+    "extendable",
     "items",
     "keep",
     "negate",

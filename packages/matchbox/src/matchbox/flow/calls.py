@@ -19,6 +19,7 @@ import torch.utils.checkpoint
 from matchbox import aliases, private
 from matchbox.errors import refusal
 from matchbox.flow import builtin
+from matchbox.flow.arrays import call_numpy, is_numpy
 from matchbox.flow.objects import LocalDict, by_group, owners, shared_change
 from matchbox.flow.statements import active
 from matchbox.lanes import RESUME, Lanes, deferred, running
@@ -34,7 +35,6 @@ Convert = Callable[[types.FunctionType], Callable[..., Any]]
 
 # Gives the batched form of a user's function. The rewriter supplies it.
 _CONVERT: ContextVar[Convert] = ContextVar("matchbox.convert")
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _CONTAINERS = (list, dict, set, bytearray, collections.deque, np.ndarray)
 _MUTATORS = frozenset(
     """append appendleft extend extendleft insert pop popleft popitem remove discard clear add
@@ -45,12 +45,12 @@ _EXACT = {*_CONTAINERS, LocalList, LocalDict, Steps}
 _CHANGE_THEIR_ARGUMENT = {next, setattr, delattr, operator.setitem, operator.delitem}
 _CHANGE_THEIR_ARGUMENT |= {heapq.heappush, heapq.heappop, heapq.heapify, heapq.heapreplace}
 _CHANGE_THEIR_ARGUMENT |= {heapq.heappushpop, bisect.insort_left, bisect.insort_right}
-_WATCHED = (*_GENERATORS, *_CONTAINERS)
+_MAKERS = {set, bytearray, collections.deque, collections.defaultdict, types.SimpleNamespace}
+_WATCHED = (random.Random, *_CONTAINERS)
 _UNUSUAL = frozenset({type(UNSET), Varied, Number})
 _TORCH_OPS = frozenset({torch.add.__module__, torch.nn.functional.linear.__module__})
 _CHECKPOINT = torch.utils.checkpoint.checkpoint
 _MODULE_CALL = torch.nn.Module.__call__
-_NATIVE = (types.BuiltinFunctionType, np.ufunc)
 
 
 @contextmanager
@@ -106,6 +106,8 @@ def _call_function(func: types.FunctionType, args: tuple[Any, ...], kwargs: Any)
         return func(deferred(functools.partial(call, args[0]), active()), *args[1:], **kwargs)
     if func is torch.is_tensor:
         return _call_native(func, args, kwargs)
+    if (func.__module__ or "").startswith("numpy") and is_numpy(func):
+        return call_numpy(func, args, kwargs)
     return _CONVERT.get()(func)(*args, **kwargs)
 
 
@@ -115,19 +117,36 @@ def _call_other(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     if isinstance(func, types.MethodDescriptorType) and args and type(args[0]) in _EXACT:
         return call(getattr(args[0], func.__name__), *args[1:], **kwargs)  # list.append(items, x)
     owner = getattr(func, "__self__", None)
-    if isinstance(owner, _GENERATORS) and func.__name__ not in ("seed", "getstate", "setstate"):
+    if is_numpy(func):
+        return call_numpy(func, args, kwargs)
+    if isinstance(owner, random.Random) and func.__name__ not in ("seed", "getstate", "setstate"):
         return _draw(func, args, kwargs)
     if isinstance(owner, _CONTAINERS) and not isinstance(owner, (LocalList, Steps)):  # noqa: SIM102
         if func.__name__ in _MUTATORS and owners(owner):
             raise shared_change(f"call {func.__name__}() on", owner)
     if isinstance(func, types.MethodType) and isinstance(func.__func__, types.FunctionType):
         return _call_function(func.__func__, (owner, *args), kwargs)
-    if isinstance(func, (type, *_NATIVE)):
+    if isinstance(func, type) and _has_python_constructor(func):
+        return _construct(func, args, kwargs)
+    if isinstance(func, (type, types.BuiltinFunctionType)):
         return _call_native(func, args, kwargs)
     method = getattr(type(func), "__call__", None)  # noqa: B004
     if isinstance(method, types.FunctionType):
         return _call_function(method, (func, *args), kwargs)
     return func(*args, **kwargs)
+
+
+def _has_python_constructor(cls: Any) -> bool:
+    return type(cls).__call__ is type.__call__ and type(cls.__init__) is types.FunctionType
+
+
+def _construct(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    instance = cls.__new__(cls, *args, **kwargs)
+    if isinstance(instance, cls):
+        if cls.__new__ is object.__new__:  # Another `__new__` may hand out a shared instance.
+            aliases.note_object(instance)
+        call(instance.__init__, *args, **kwargs)
+    return instance
 
 
 def _call_module(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -153,7 +172,7 @@ def _call_native(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     if func in _CHANGE_THEIR_ARGUMENT and args and owners(args[0]):
         raise shared_change(f"call {func.__name__}() on", args[0])
     module = getattr(func, "__module__", None) or ""
-    if module == "numpy" or func is torch.Tensor or type(func) is type(torch.LongTensor):
+    if func is torch.Tensor or type(func) is type(torch.LongTensor):
         for value in leaves([arg for arg in args if not isinstance(arg, Steps)]):
             if isinstance(value, Number):  # These read the numbers in a list directly.
                 return by_group(lambda *own: call(func, *own, **kwargs), args, value)
@@ -161,12 +180,15 @@ def _call_native(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         return _call_torch(func, args, kwargs)
     if _only_stores(func) or func is print:
         return func(*args, **kwargs)
-    if module in ("math", "builtins", "numpy", "") or not isinstance(func, type):
+    if module in ("math", "builtins", "") or not isinstance(func, type):
         # Such code needs real numbers, so it runs once for each distinct one.
         for value in args:
             if isinstance(value, Number) or (module == "math" and isinstance(value, MaskedBatch)):
                 return by_group(lambda *own: call(func, *own, **kwargs), args, value)
-    return func(*args, **kwargs)
+    result = func(*args, **kwargs)
+    if func in _MAKERS:
+        aliases.note_object(result)
+    return result
 
 
 def _only_stores(func: Any) -> bool:
@@ -178,7 +200,7 @@ def _only_stores(func: Any) -> bool:
 
 
 def _draw(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Python's and NumPy's random draws, one for each example."""
+    """Python's random draws, one for each example."""
     if func.__name__ == "shuffle":
         raise refusal("Examples cannot each shuffle one list in place. Use random.sample.")
     parts = []
@@ -189,12 +211,23 @@ def _draw(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return merge(parts)
 
 
+def _same_array(a: Any, b: Any) -> bool:
+    if not type(a) is type(b) is np.ndarray or not b.flags.writeable:
+        return False
+    return (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
+
+
 def export(value: Any) -> Any:
     """A result as the caller should see it: plain containers, with the examples inside them."""
     if value is UNSET:
         UNSET.fail()
     if isinstance(value, Varied):
-        return merge([(lanes, export(own)) for lanes, own in value._groups], copy=True)
+        groups = value._groups
+        if len(groups) == groups[0][0].total and all(
+            _same_array(groups[0][1], x) for _, x in groups
+        ):
+            return groups[0][1]  # Each example had its own only in case it wrote to it.
+        return merge([(lanes, export(own)) for lanes, own in groups], copy=True)
     if type(value) is LocalList:
         return [export(item) for item in value]
     if type(value) is LocalDict:

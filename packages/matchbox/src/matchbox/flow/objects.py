@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from matchbox import aliases
 from matchbox.errors import refusal
 from matchbox.lanes import ACTIVE, Lanes, diverged
 from matchbox.masked import MaskedBatch
 from matchbox.merge import merge
-from matchbox.number import Number
+from matchbox.number import Number, Shape
 from matchbox.rules.fallback import per_group
 from matchbox.sequence import LocalList, Steps
-from matchbox.values import PerExample, lanes_for, leaves, substitute
+from matchbox.values import PerExample, find, lanes_for, leaves, substitute, unpack
 from matchbox.varied import Varied
 
 
@@ -35,8 +36,11 @@ def owners(container: Any) -> Lanes | None:
     lanes = ACTIVE.get()
     if lanes is None or lanes.count == lanes.total:
         return None
-    held = container._held if isinstance(container, (LocalDict, LocalList)) else None
-    return ((held or Lanes.all(lanes.total)) - lanes) or None
+    local = isinstance(container, (LocalDict, LocalList))
+    held = container._held if local else aliases.makers(container)
+    if held is None or held.total != lanes.total:  # Or it was made in a call on another batch.
+        held = Lanes.all(lanes.total)
+    return (held - lanes) or None
 
 
 def shared_change(action: str, container: Any) -> Exception:
@@ -148,6 +152,8 @@ def _get_item(target: Any, key: Any) -> Any:
     if hasattr(type(target), "__missing__") and key not in target and owners(target):
         raise shared_change("add a key to", target)
     value = operator.getitem(target, key)
+    if type(target) is np.ndarray and target.dtype != object:
+        aliases.note_arrays(value, target)
     return LocalList(value) if type(key) is slice and isinstance(target, LocalList) else value
 
 
@@ -156,6 +162,10 @@ def _set_item(target: Any, key: Any, value: Any) -> None:
     if splitter is not None:
         by_group(lambda t, k: _set_item(t, k, value), (target, key), splitter)
         return
+    if isinstance(target, np.ndarray) and find(value) is not None:
+        value, *rest = unpack(value, lanes_for(value))
+        if rest:
+            raise shared_change("assign into", target)
     others = None if isinstance(target, (Tensor, Steps)) else owners(target)
     if others is not None:
         if isinstance(target, Mapping) and key not in target:
@@ -172,6 +182,11 @@ def _set_item(target: Any, key: Any, value: Any) -> None:
 
 def items(target: Any, augmenting: bool = False) -> Any:
     return target if isinstance(target, Tensor) else _Items(target, augmenting)
+
+
+def extendable(value: Any) -> Any:
+    """The left side of `+`. A `torch.Size` would refuse sizes that differ between examples."""
+    return Shape(value) if type(value) is torch.Size else value
 
 
 def augment(value: Any) -> Any:

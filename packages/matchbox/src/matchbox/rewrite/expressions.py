@@ -1,5 +1,7 @@
 """Rewrite the expressions that Python gives a type no way to override."""
 
+import re
+
 import gast
 
 from matchbox.rewrite.syntax import FLOW, Node, contains, expression, walk
@@ -61,6 +63,14 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
         for value in reversed(node.values[:-1]):
             result = expression(f"{FLOW}.{name}(A, lambda: B)", node, A=value, B=result)
         return result
+
+    def visit_BinOp(self, node: Node) -> Node:
+        names = [getattr(x, "attr", None) or getattr(x, "id", "") for x in walk(node.left)]
+        self.generic_visit(node)
+        # Only where a shape is likely, to keep other sums readable. Elsewhere one raises.
+        if isinstance(node.op, gast.Add) and re.search("shape|size", " ".join(names), re.I):
+            node.left = expression(f"{FLOW}.extendable(A)", node, A=node.left)
+        return node
 
     def visit_UnaryOp(self, node: Node) -> Node:
         self.generic_visit(node)

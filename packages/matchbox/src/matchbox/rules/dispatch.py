@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -40,7 +41,7 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not _NOT_NESTED.issuperset(map(type, (*args, *kwargs.values()) if kwargs else args)):
         for leaf in leaves((args, kwargs)):
             if isinstance(leaf, Varied):
-                return per_group(lambda c: func(*c[0], **c[1]), (args, kwargs), leaf, lanes)
+                return per_group(functools.partial(_for_group, func), (args, kwargs), leaf, lanes)
     if func in private.CONSTRUCTORS and kwargs.get("device") is None:
         # Rules run with all modes off, and so without the one that supplies the default device.
         device = torch.get_default_device()
@@ -58,6 +59,15 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return per_example(func, args, kwargs, lanes, reason)
     if func in VIEWS and result is not args[0] and (func is not _GETITEM or is_basic(args[1])):
         _link_views(result, func, args, kwargs)
+    return result
+
+
+def _for_group(func: Any, call: tuple[Any, Any]) -> Any:
+    result = func(*call[0], **call[1])
+    if func is not getattr and isinstance(
+        call[0][0] if call[0] else None, (np.ndarray, np.generic)
+    ):
+        aliases.note_arrays(result, call)
     return result
 
 
@@ -182,8 +192,8 @@ def _record(
             state.record(tensor, lanes)
             state.storages[storage] = lanes
         elif args and state.made(args[0]) and storage == inputs[0]:
-            rest, grad = aliases.frozen((args[1:], kwargs)), torch.is_grad_enabled()
-            state.record(tensor, lanes, aliases.Origin(args[0], func, *rest, item, grad))
+            (rest, named), grad = aliases.frozen((args[1:], kwargs)), torch.is_grad_enabled()
+            state.record(tensor, lanes, aliases.Origin(args[0], func, rest, named, item, grad))
 
 
 def _apply_custom_function(apply: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

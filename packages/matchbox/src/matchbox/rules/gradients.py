@@ -161,7 +161,7 @@ def _own(x: Any, lanes: Lanes) -> Any:
 def reentrant_checkpoint(apply: Any, lanes: Lanes, function: Any, keep: bool, *args: Any) -> Any:
     """PyTorch keeps and detaches the rows, and the function sees batches."""
     hidden = [x if find(x) is not None and not isinstance(x, MaskedBatch) else None for x in args]
-    forms, found = [Form.of(x) for x in args], []
+    forms, found = [Form.of(x) for x in args], list[Form | None]()
 
     def on_rows(*rows: Any) -> Any:
         pairs = zip(_dressed(rows, forms), hidden, strict=True)

@@ -1,0 +1,115 @@
+"""Hugging Face models as they are, in small random configurations, with no attention mask."""
+
+import pytest
+import torch
+
+import matchbox
+from matchbox.testing import assert_matches_loop
+
+hf = pytest.importorskip("transformers")
+
+SMALL = {
+    "vocab_size": 30,
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 24,
+}
+WAVE = {
+    "conv_dim": (8, 8),
+    "conv_stride": (5, 2),
+    "conv_kernel": (10, 3),
+    "num_conv_pos_embeddings": 8,
+    "num_conv_pos_embedding_groups": 2,
+}
+# For each model: its input, and its configuration.
+MODELS = {
+    "BertForMaskedLM": ("text", SMALL),
+    "DistilBertModel": ("text", {**SMALL, "hidden_dim": 24}),
+    "GPT2LMHeadModel": ("text", {**SMALL, "bos_token_id": 1, "eos_token_id": 2}),
+    "LlamaForCausalLM": ("text", {**SMALL, "num_key_value_heads": 2}),
+    "T5EncoderModel": ("text", {**SMALL, "d_kv": 4, "d_ff": 24}),
+    "Wav2Vec2Model": ("audio", {**SMALL, **WAVE}),
+    "ResNetModel": ("image", {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}),
+}
+# Some of these models compute in float32 whatever their dtype.
+CLOSE = {"rtol": 1e-4, "atol": 1e-5}
+
+
+@pytest.fixture
+def build(make, device):
+    def build(name, **options):
+        kind, settings = MODELS[name]
+        cls = getattr(hf, name)
+        model = cls(cls.config_class(**settings, **options)).to(device, torch.float64).eval()
+        inputs = {
+            "text": lambda: make((5, 1, 9, 3), high=30),
+            "audio": lambda: make((200, 130, 333)),
+            "image": lambda: make(3, (32, 17, 50), (40, 23, 20)),
+        }
+        return model, inputs[kind]().to(device)
+
+    return build
+
+
+def check(model, function, x):
+    function = matchbox.batch(function)
+    assert_matches_loop(function, x, parameters=model.parameters(), strict=True, **CLOSE)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_matches_the_loop_with_no_fallback(build, name):
+    model, x = build(name)
+    check(model, lambda x: model(x)[0], x)
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "ResNetModel"])
+def test_eager_attention_with_its_weights(build, name):
+    model, x = build(name, attn_implementation="eager")
+
+    def inspect(x):
+        out = model(x, output_attentions=True, output_hidden_states=True)
+        return out.attentions, out.hidden_states
+
+    check(model, inspect, x)
+
+
+@pytest.mark.parametrize("name", ["BertForMaskedLM", "GPT2LMHeadModel", "LlamaForCausalLM"])
+def test_the_models_own_loss(build, make, device, name):
+    model, _ = build(name)
+    check(model, lambda x: model(x, labels=x).loss, make((5, 2, 9), high=30).to(device))
+
+
+def test_a_cache_of_uneven_length(build):
+    model, x = build("LlamaForCausalLM")
+
+    def continued(x):
+        first = model(x, use_cache=True)
+        return model(first.logits[:, -1:].argmax(-1), past_key_values=first.past_key_values).logits
+
+    check(model, continued, x)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(build, reentrant):
+    model, x = build("LlamaForCausalLM", use_cache=False)
+    run, gradients = matchbox.batch(lambda x: model(x).logits.square().mean()), []
+    for batches in (x.examples(), [x]):
+        model.train().zero_grad()
+        with matchbox.explain(strict=True):
+            for each in batches:
+                run(each).backward()
+        gradients.append([p.grad for p in model.parameters()])
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    torch.testing.assert_close(*gradients, **CLOSE)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_training_step_with_dropout(build, name):
+    model, x = build(name)
+    out = matchbox.batch(lambda x: model.train()(x)[0])(x)
+    out.square().batch_mean().backward()
+    assert [e.shape for e in out.examples()] == [model.eval()(e)[0].shape for e in x.examples()]
+    gradients = [p.grad for p in model.parameters() if p.grad is not None]
+    assert all(g.isfinite().all() for g in gradients)
+    assert any(g.any() for g in gradients)
