@@ -90,7 +90,7 @@ def _written(out: MaskedBatch, values: Any) -> MaskedBatch:
 
 
 def _full(out: MaskedBatch, value: Any) -> MaskedBatch:
-    if value.requires_grad if isinstance(value, MaskedBatch) else False:
+    if isinstance(value, MaskedBatch) and value.requires_grad:
         raise TypeError("The fill value has a gradient.")
     values = as_value(value, out.dtype, out.device)
     return _written(out, expanded(values, out._sizes(), out._lanes)._rows)
@@ -192,9 +192,9 @@ def _sequence(counts: Size, lanes: Lanes, options: Any) -> tuple[MaskedBatch, An
     """Empty vectors of these lengths, and each element's example and position."""
     layout, axes, static = split_sizes([counts], lanes)
     out = wrap(torch.empty(layout.total, *static, **options), layout, axes)
-    if axes:
-        return out, layout.owners, layout.coords[0]
-    return out, layout.owners[:, None], np.arange(counts)
+    if isinstance(counts, int):
+        return out, layout.owners[:, None], np.arange(counts)
+    return out, layout.owners, layout.coords[0]
 
 
 @rule(torch.arange)

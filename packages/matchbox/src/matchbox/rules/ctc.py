@@ -54,8 +54,8 @@ def ctc_loss(
         F.ctc_loss(
             own.transpose(0, 1),
             wanted,
-            frames[members].tolist(),  # type: ignore[arg-type]
-            labels[members].tolist(),  # type: ignore[arg-type]
+            frames[members].tolist(),
+            labels[members].tolist(),
             reduction="none",
             **options,
         )

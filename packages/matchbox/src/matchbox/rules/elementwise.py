@@ -43,7 +43,7 @@ NARY = """add sub subtract rsub mul multiply div divide true_divide floor_divide
     eq ne not_equal lt less le less_equal gt greater ge greater_equal
     logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor bitwise_left_shift
     bitwise_right_shift addcmul addcdiv lerp clamp_min clamp_max"""
-SPECIAL = sorted(set(torch.special.__all__) - {"softmax", "log_softmax", "logsumexp"})  # type: ignore[attr-defined]
+SPECIAL = sorted(set(torch.special.__all__) - {"softmax", "log_softmax", "logsumexp"})
 _ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
 _OPERATORS = [f"__{name}__" for name in [*_ARITHMETIC, "eq", "ne", "lt", "le", "gt", "ge"]]
 _REFLECTED = [f"__r{name}__" for name in [*_ARITHMETIC, "div"]]
@@ -162,7 +162,7 @@ def clamp(op: Any, input: Tensor, min: Any = None, max: Any = None) -> Any:
 @rule(torch.where)
 def where(condition: Tensor, *args: Any, **kwargs: Any) -> Any:
     if not args and not kwargs:
-        return RULES.get(torch.nonzero, lambda *_, **__: NotImplemented)(condition, as_tuple=True)
+        return RULES[torch.nonzero](condition, as_tuple=True)
     return _select(condition, *args, **kwargs)
 
 

@@ -66,7 +66,7 @@ class Lines:
     """
 
     def __init__(self, x: MaskedBatch, dims: Sequence[int]) -> None:
-        self.x, self.dims = x, dims
+        self.dims, self.axes, self.rank = dims, x._axes, x._rank
         self.static = [row_dim(x, dim) for dim in dims if dim not in x._axes]
         self.ragged = len(self.static) < len(dims)
         self.rows, self.layout, self.outer = x._rows, x._layout, x._layout
@@ -85,6 +85,8 @@ class Lines:
         key = ("lines", len(self.outer.sizes), self.rows.device, key)
         cache = self.layout.cache
         if key not in cache:
+            if len(cache) >= 32:  # A loop may bring new keys at each step.
+                cache.clear()
             cache[key] = make()
         return cache[key]
 
@@ -147,9 +149,11 @@ class Lines:
 
     def _plan(self, keys: Ints | None) -> Any:
         """Each group's examples and shape, each row's slot, and each line's place among them."""
+        if not len(self.lengths):
+            raise ValueError("The batch is empty.")
         if keys is None:
             width = math.prod(self.rows.shape[1:]) * self.outer.total // len(self.lengths)
-            members = Groups.of(self.x._lanes, [self.lengths], width, self.rows.device).members
+            members = Groups.of(self.layout.lanes, [self.lengths], width, self.rows.device).members
         else:
             order = np.lexsort((keys, self.lengths))
             changes = np.diff(keys[order]) | np.diff(self.lengths[order])
@@ -210,7 +214,7 @@ class Lines:
         layout = layout or self.layout
         if self.ragged:
             rows, layout = reorder(rows, layout, np.argsort(self.order).tolist())
-        return wrap(rows if self.x._rank else rows.squeeze(1), layout, self.x._axes)
+        return wrap(rows if self.rank else rows.squeeze(1), layout, self.axes)
 
     def result(self, rows: Any, keepdim: bool) -> Any:
         """The batch, or batches, of a reduction that gave these rows."""
@@ -218,12 +222,12 @@ class Lines:
             return each(rows, lambda part: self.result(part, keepdim))
         if type(keepdim) is not bool:
             raise TypeError("keepdim is not a bool.")
-        x, dims = self.x, self.dims
-        axes = [axis for axis in x._axes if axis not in dims]
-        if not keepdim or not x._rank:
+        dims = self.dims
+        axes = [axis for axis in self.axes if axis not in dims]
+        if not keepdim or not self.rank:
             rows = rows.squeeze(self.static) if self.static else rows
             return wrap(rows, self.outer, tuple(a - sum(d < a for d in dims) for a in axes))
-        for axis in x._axes:
+        for axis in self.axes:
             if axis in dims:
                 rows = rows.unsqueeze(1 + axis - sum(a < axis for a in axes))
         return wrap(rows, self.outer, tuple(axes))

@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -190,6 +191,21 @@ def compare(op: Any, *tensors: Tensor, **options: Any) -> Any:
     return _reduced(losses, reduction)
 
 
+@rule(F.multilabel_soft_margin_loss)
+def multilabel_soft_margin_loss(input: Tensor, target: Tensor, weight: Any, **options: Any) -> Any:
+    reduction = take_reduction(options)
+    x, *others = _batches(input, target, *([] if weight is None else [weight]))
+    if not x.dim() or any(other.dtype != x.dtype and not other.dim() for other in others):
+        return NotImplemented
+
+    def terms(*rows: Any) -> Tensor:  # Each element is a sample with one class.
+        columns: list[Any] = [own.unsqueeze(-1) for own in rows]
+        return F.multilabel_soft_margin_loss(*columns, reduction="none")  # type: ignore[misc]
+
+    operands = x, *(expanded(other, x._sizes(), x._lanes) for other in others)
+    return _reduced(mean(broadcast(terms, operands, {}), -1), reduction)
+
+
 @rule(F.gaussian_nll_loss)
 def gaussian_nll_loss(input: Tensor, target: Tensor, var: Any, **options: Any) -> Any:
     reduction = take_reduction(options)
@@ -204,9 +220,7 @@ def gaussian_nll_loss(input: Tensor, target: Tensor, var: Any, **options: Any) -
         var = expanded(var, sizes, x._lanes)
     if per_example(*options.values()) or not same_shape(sizes, y._sizes()):
         return NotImplemented
-    losses = broadcast(
-        lambda *args: F.gaussian_nll_loss(*args, reduction="none", **options), (x, y, var), {}
-    )
+    losses = broadcast(partial(F.gaussian_nll_loss, reduction="none", **options), (x, y, var), {})
     return _reduced(losses, reduction)
 
 
@@ -215,14 +229,12 @@ def gaussian_nll_loss(input: Tensor, target: Tensor, var: Any, **options: Any) -
     F.triplet_margin_loss,
     F.multi_margin_loss,
     F.multilabel_margin_loss,
-    F.multilabel_soft_margin_loss,
     generic=True,
 )
 def compare_vectors(op: Any, *tensors: Tensor, **options: Any) -> Any:
     """The losses that have one term for each vector along the last dimension."""
     reduction, vectors = take_reduction(options), _batches(*tensors)
-    any_rank = op in (F.triplet_margin_loss, F.multilabel_soft_margin_loss)
-    if per_example(*options.values()) or (vectors[0].dim() > 2 and not any_rank):
+    if per_example(*options.values()) or (vectors[0].dim() > 2 and op is not F.triplet_margin_loss):
         return NotImplemented
     if any(isinstance(option, Tensor) and option.dim() > 1 for option in options.values()):
         return NotImplemented

@@ -1,5 +1,6 @@
 """Ops that compare the elements along a dimension: extremes, sorting and order statistics."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -35,7 +36,8 @@ class _ShareAmongTies(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, values: Tensor, lines: Lines, nan_ties: bool) -> Tensor:
         ctx.save_for_backward(rows, values)
-        ctx.lines, ctx.nan_ties = lines, nan_ties
+        ctx.lines, ctx.nan_ties = copy.copy(lines), nan_ties
+        ctx.lines.rows = rows.new_empty(0, *rows.shape[1:])  # Only saved tensors are freed in time.
         return values.clone()
 
     @staticmethod
@@ -108,8 +110,8 @@ def amax(op: Any, x: MaskedBatch, dim: Any = None, keepdim: bool = False) -> Any
 @dim_rule("aminmax")
 def aminmax(x: MaskedBatch, *, dim: Any = None, keepdim: bool = False) -> Any:
     lines = Lines(x, dims_of(x, dim if dim is None else [dim]))
-    pair = [lines.result(_extreme(lines, name), keepdim) for name in ("amin", "amax")]
-    return torch.return_types.aminmax(pair)
+    pair = _extreme(lines, "amin"), _extreme(lines, "amax")
+    return lines.result(torch.return_types.aminmax(pair), keepdim)
 
 
 @dim_rule("max min", generic=True)
