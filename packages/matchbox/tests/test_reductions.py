@@ -17,9 +17,16 @@ def test_long_sums_keep_their_precision(dtype, shape, device):
 
 def test_lines_in_several_groups_return_to_their_examples(make, device):
     def reduce(x):
-        return x.softmax(1), x.logsumexp(1), x.max(1), x.amin(1), x.sort(1), x.cumsum(2)
+        return x.softmax(1), x.logsumexp(1), x.max(1), x.amin(1), x.topk(1, 1), x.cumsum(2)
 
     assert_matches_loop(reduce, make((2, 9000, 5, 1), (2, 3, 1, 2), 3).to(device), strict=True)
+
+
+def test_ties_fall_as_in_the_loop(make):
+    def order(x):
+        return x.sort(), x.sort(stable=True), x.topk(9), x.kthvalue(9), x.mode(), x.median(1)
+
+    assert_matches_loop(order, make((300, 40, 1500, 40), high=5), strict=True)
 
 
 def test_constant_values_have_no_deviation_and_no_gradient():
@@ -61,6 +68,12 @@ def test_an_empty_example_raises_as_in_the_loop(make, op):
     with pytest.raises((IndexError, RuntimeError)) as caught:
         eval(f"x.{op}", {"x": make((2, 0), 3), "torch": torch})
     assert "example 1" in caught.value.__notes__[0]
+
+
+def test_a_batch_of_no_examples_reduces_to_none():
+    x = MaskedBatch(torch.zeros(0, 3, 2), torch.zeros(0, 3, 1), (True, False))
+    for out in (x.mean(1), x.max(1).values, x.softmax(1), x.norm(), x.any()):
+        assert out.examples() == []
 
 
 @pytest.mark.parametrize("name", ["softmax", "softmin", "log_softmax"])

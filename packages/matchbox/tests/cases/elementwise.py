@@ -76,7 +76,8 @@ torch.bucketize(t, torch.arange(4)); torch.isin(ids, torch.arange(2), invert=Tru
 """
 
 READS_VALUES = """
-torch.where(x > 0); v[0, 0].item(); x.cpu(); torch.equal(x, x), x.equal(y), x.equal(z), ids.equal(ids.clamp(max=2))
+torch.where(x > 0); v[0, 0].item(); x.cpu()
+torch.equal(x, x), x.equal(y), x.equal(z), ids.equal(ids.clamp(max=2))
 torch.allclose(x, x + 0.1, atol=0.2), x.allclose(v); ids[0, 0].is_nonzero()
 """
 

@@ -14,6 +14,8 @@ from matchbox.packing import make_dynamic, shared, split_sizes, take
 from matchbox.rules.promotion import promote
 from matchbox.values import lanes_for
 
+_NUMBERS = frozenset((int, float, bool, type(None)))
+
 
 def sizes_of(x: Tensor) -> list[Size]:
     return x._sizes() if isinstance(x, MaskedBatch) else list(x.shape)
@@ -45,6 +47,8 @@ def broadcast_sizes(shapes: Sequence[Sequence[Size]]) -> list[Size]:
 def rows_in(x: Tensor, layout: Layout, axes: tuple[int, ...], rank: int) -> Tensor:
     """`x` as rows that broadcast against those of a batch with this layout."""
     shift = rank - x.dim()
+    if not shift and isinstance(x, MaskedBatch) and x._layout is layout and x._axes == axes:
+        return x._rows
     sizes = [1] * shift + sizes_of(x)
     stretched = [axis for axis in axes if isinstance(sizes[axis], int) and sizes[axis] == 1]
     if not isinstance(x, MaskedBatch):
@@ -82,7 +86,9 @@ def aligned(operands: Sequence[Any]) -> tuple[MaskedBatch, list[Any]] | None:
     """A batch of the result's layout and the operands' rows, if no row has to move."""
     lead, trailing, rows = None, 0, []
     for x in operands:
-        if isinstance(x, MaskedBatch):
+        if type(x) in _NUMBERS:  # Sooner said than that it is no tensor.
+            pass
+        elif isinstance(x, MaskedBatch):
             if lead is None:
                 lead = x
             elif not (

@@ -79,7 +79,8 @@ class Lines:
             self.outer = Layout.of(x._lanes, self.layout.sizes[: len(kept)])
             along = self.layout.sizes[len(kept) :]
             self.lengths: Ints = functools.reduce(np.multiply, along)  # For each example.
-            self.even = box_of(Layout.of(x._lanes, [self.lengths]))
+            # The one length, if all agree. Any will do for a batch of no examples.
+            self.even = box_of(Layout.of(x._lanes, [self.lengths])) if x._lanes else (1,)
 
     def cached(self, key: Any, make: Callable[[], Any]) -> Any:
         key = ("lines", len(self.outer.sizes), self.rows.device, key)
@@ -142,15 +143,13 @@ class Lines:
             if rows.numel() > _FEW:
                 chunks = self.index("chunks", _chunk_of_row)
                 owners = self.index("chunk owners", _line_of_chunk)
-                rows = _add(rows, chunks, len(owners))
+                rows = _add(rows, chunks, owners.size(0))
             if rows.device.type != "mps":
                 rows = rows.to(torch.promote_types(dtype, torch.float64))
         return _add(rows, owners, self.outer.total).to(dtype)
 
     def _plan(self, keys: Ints | None) -> Any:
         """Each group's examples and shape, each row's slot, and each line's place among them."""
-        if not len(self.lengths):
-            raise ValueError("The batch is empty.")
         if keys is None:
             width = math.prod(self.rows.shape[1:]) * self.outer.total // len(self.lengths)
             members = Groups.of(self.layout.lanes, [self.lengths], width, self.rows.device).members
@@ -174,7 +173,7 @@ class Lines:
         With `keys`, one for each example, a group has one length and one key, and no padding.
         """
         static = self.rows.shape[1:]
-        if self.even and (keys is None or (keys == keys[0]).all()):
+        if self.even and (keys is None or (keys == keys[:1]).all()):
             self.members, self.slots, self.places = [np.arange(len(self.lengths))], None, None
             return [self.rows.view(self.outer.total, *self.even, *static)]
         key = ("plan", math.prod(static) if keys is None else keys.tobytes())
@@ -194,14 +193,14 @@ class Lines:
         places = self.places if len(results) > 1 else None
         return joined(results, lambda parts: pick(_cat(parts), places).squeeze(1))
 
-    def scan(self, op: Callable[..., Any], fill: Any) -> Any:
+    def scan(self, op: Callable[..., Any], fill: Any, keys: Ints | None = None) -> Any:
         """Run `op(tensor, dim)`, which keeps its shape, along the one dimension."""
         if not self.ragged:
             return each(op(self.rows, self.static[0]), self.restore)
         static = self.rows.shape[1:]
         # Kernels are fastest along the last dimension.
         narrow = math.prod(static) == 1
-        results = [op(piece.flatten(1) if narrow else piece, 1) for piece in self.pad(fill)]
+        results = [op(piece.flatten(1) if narrow else piece, 1) for piece in self.pad(fill, keys)]
 
         def unpad(parts: Sequence[Tensor]) -> MaskedBatch:
             rows = pick(_cat([part.flatten(0, 1) for part in parts]), self.slots)
@@ -212,7 +211,7 @@ class Lines:
     def restore(self, rows: Tensor, layout: Layout | None = None) -> MaskedBatch:
         """The batch whose lines hold these rows."""
         layout = layout or self.layout
-        if self.ragged:
+        if self.ragged and len(self.order) > 1:
             rows, layout = reorder(rows, layout, np.argsort(self.order).tolist())
         return wrap(rows if self.rank else rows.squeeze(1), layout, self.axes)
 
@@ -235,13 +234,15 @@ class Lines:
 
 def _flat(rows: Tensor) -> Tensor:
     """Rows of one element as a vector, which PyTorch indexes much faster."""
-    return rows.flatten() if rows.shape[1:].numel() == 1 else rows
+    return rows.flatten() if rows.dim() > 1 and rows.numel() == rows.size(0) > 0 else rows
 
 
 def pick(rows: Tensor, index: Tensor | None) -> Tensor:
     if index is None:
         return rows
-    return _flat(rows).index_select(0, index).view(len(index), *rows.shape[1:])
+    flat = _flat(rows)
+    out = flat.index_select(0, index)
+    return out if flat is rows else out.view(-1, *rows.shape[1:])
 
 
 def _add(rows: Tensor, index: Tensor, count: int) -> Tensor:

@@ -157,8 +157,9 @@ def sort(
     lines = Lines(x, dims_of(x, [dim]))
     # A stable sort keeps padding behind the real values that equal it. NaN is the largest.
     fill = torch.nan if x.is_floating_point() and not descending else _last(x.dtype, descending)
-    stable = bool(stable) or lines.ragged
-    return lines.scan(lambda t, dim: op(t, dim=dim, descending=descending, stable=stable), fill)
+    keys = lines.lengths if lines.ragged and not stable else None  # Ties depend on the length.
+    options = {"descending": descending, "stable": bool(stable)}
+    return lines.scan(lambda t, dim: op(t, dim=dim, **options), fill, keys)
 
 
 @dim_rule("msort")

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -58,16 +59,15 @@ def _common_dtype(kinds: frozenset[tuple[Any, bool]], default: torch.dtype) -> t
 
 def number_rows(value: Number, dtype: torch.dtype, device: Any) -> MaskedBatch:
     """A number as a 0-d example. It must fit, since some ops wrap around and others raise."""
-    numbers = value._numbers
+    numbers = np.array(value._numbers)
     if dtype.is_floating_point or dtype.is_complex:
-        largest = torch.finfo(dtype).max
-        fits = all(not largest < abs(n) < torch.inf for n in numbers)
+        fits = np.abs(numbers[np.isfinite(numbers)]).max(initial=0).item() <= torch.finfo(dtype).max
     else:
         limits = torch.iinfo(torch.int64 if dtype == torch.bool else dtype)
-        fits = all(limits.min <= n <= limits.max for n in numbers)
+        fits = limits.min <= numbers.min().item() and numbers.max().item() <= limits.max
     if not fits:
         raise ValueError(f"{dtype} does not hold the number.")
-    rows = torch.tensor(numbers, dtype=dtype, device="cpu").to(device, non_blocking=True)
+    rows = torch.from_numpy(numbers).to(dtype).to(device, non_blocking=True)
     return wrap(rows, Layout.of(value._lanes))
 
 
