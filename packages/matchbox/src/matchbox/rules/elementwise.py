@@ -140,7 +140,7 @@ def _special_exponent(exponent: Any, dtype: torch.dtype) -> bool:
     if not isinstance(exponent, Number):
         return False
     if dtype.is_floating_point:  # Square roots differ from powers at -0.0 and -inf.
-        return not {-0.5, 0.5, 1.5}.isdisjoint(exponent._numbers)
+        return exponent.dtype == torch.bool or not {-0.5, 0.5, 1.5}.isdisjoint(exponent._numbers)
     return dtype.is_complex or min(exponent._numbers) < 0  # It raises for integers.
 
 
