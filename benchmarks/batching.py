@@ -108,6 +108,7 @@ def on_cuda() -> Workload:
     return Workload(title, model, examples, usual(model), 15)
 
 
+# The first contender of an early round may pay for growing the heap again, so medians need many.
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "cell": cell_loop,
     "lstm": lstm,
