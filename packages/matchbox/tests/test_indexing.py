@@ -205,3 +205,23 @@ def test_overwriting_copies_only_rows_that_others_see(x):
     assert not overwrite(x, 0, 7.0, x._lanes)
     assert not overwrite(view, 0, 7.0, x._lanes)
     assert not (x.data == 7).any()
+
+
+@pytest.mark.parametrize("code", ["x.conj()", "x.mH", "x[0].H", "x.adjoint()"])
+def test_a_write_through_a_conjugate_is_refused(x, code):
+    with pytest.raises(BatchError, match="clone"):
+        function(code)(x * 1j).mul_(1j)
+
+
+def test_assignment_in_a_loop_does_not_copy(x):
+    @matchbox.batch
+    def fill(x):
+        out = x * 2
+        before = id(out._rows)
+        for t, step in enumerate(x.unbind(1)):
+            out[:, t] = step
+        return out, id(out._rows) == before
+
+    out, kept = fill(x)
+    assert kept
+    assert torch.equal(out.data, x.data)

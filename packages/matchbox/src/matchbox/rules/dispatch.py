@@ -19,6 +19,7 @@ from matchbox.rules.creation import is_random
 from matchbox.rules.fallback import per_example, per_group
 from matchbox.rules.gradients import PASSES, WHOLE_BATCH
 from matchbox.rules.indexing import is_basic
+from matchbox.rules.overwriting import overwrite
 from matchbox.rules.table import RULES, VIEWS, op_name
 from matchbox.sequence import Steps
 from matchbox.values import Engine, PerExample, find, lanes_for, leaves, narrow
@@ -133,6 +134,8 @@ def _in_place(func: Any, args: Any, kwargs: Any, lanes: Lanes, written: list[Any
         op, rest = _RESHAPERS[func], args[1:]
         return writes.reshape_in_place(x, lanes, lambda x: dispatch(op, (x, *rest), kwargs))
     if isinstance(x, MaskedBatch) and args and x is args[0] and "out" not in kwargs:
+        if func is _SETITEM and overwrite(x, args[1], args[2], lanes):
+            return None
         # Random fills take other arguments than their out-of-place namesakes.
         own_rule = func in RULES or is_random(func, args, kwargs)
         op = func if own_rule else writes.out_of_place(func)

@@ -202,7 +202,8 @@ def _write_back(view: MaskedBatch, new: MaskedBatch) -> MaskedBatch:
     detached = parent.requires_grad != view.requires_grad or (
         name == "detach" and new.requires_grad
     )
-    if origin.func in _NO_WAY_BACK or parent.dtype != view.dtype or detached:
+    conjugated = parent.is_complex() and name in ("conj", "mH", "H", "adjoint")
+    if origin.func in _NO_WAY_BACK or parent.dtype != view.dtype or detached or conjugated:
         raise refusal(f"Writing to the result of {name} is not supported. clone() it first.")
     parent = parent._narrow(new._lanes)
     return scatter(parent, _replay(origin, positions_in(parent), new._lanes), new)
