@@ -94,6 +94,22 @@ def pools_examples(op, sample):
     return name_of(op) == "batch_norm" and sample.kwargs.get("training")
 
 
+def loop_has_backward(call, columns):
+    """PyTorch runs some ops forward on shapes that it cannot run backward, as for `scatter`."""
+    for own in zip(*columns, strict=True):
+        own = [x.detach().requires_grad_() if is_differentiable(x) else x for x in own]
+        results = [x for x in tree_flatten(call(*own))[0] if is_dense(x) and x.requires_grad]
+        try:
+            torch.autograd.backward([x.abs().sum() for x in results])
+        except RuntimeError:
+            return False
+    return True
+
+
+def is_differentiable(x):
+    return is_dense(x) and (x.is_floating_point() or x.is_complex())
+
+
 @matchbox.batch
 def run(call, leaves):
     return call(*leaves)
@@ -119,10 +135,7 @@ def compare(op, variant, sample, rng, shrink):
         return outline(result) if arbitrary else result
 
     call.__code__ = call.__code__.replace(co_filename="<sample>")  # Runs as plain Python.
-    columns = [
-        [e.contiguous() for e in x.examples()] if type(x) is matchbox.MaskedBatch else [x] * 3
-        for x in leaves
-    ]
+    columns = [x.examples() if type(x) is matchbox.MaskedBatch else [x] * 3 for x in leaves]
     try:
         looped = [call(*own) for own in zip(*columns, strict=True)]
     except Exception:
@@ -138,6 +151,8 @@ def compare(op, variant, sample, rng, shrink):
     except matchbox.BatchError:
         return "refused"
     except Exception as error:
+        if not loop_has_backward(call, columns):
+            return "skipped"
         shapes = [[getattr(x, "shape", x) for x in own] for own in zip(*columns, strict=True)]
         error.add_note(f"{variant} on {sample.summary()}\nas {shapes}")
         raise

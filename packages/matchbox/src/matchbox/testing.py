@@ -41,8 +41,8 @@ def assert_matches_loop(
     fresh: dict[int, MaskedBatch] = {}
     for x in leaves(args):
         if isinstance(x, MaskedBatch) and id(x) not in fresh:
-            fresh[id(x)] = like(x, x._rows.detach().requires_grad_(x.is_floating_point()))
-            if x.is_floating_point():
+            fresh[id(x)] = like(x, x._rows.detach().requires_grad_(_is_inexact(x)))
+            if _is_inexact(x):
                 sources[f"batch {len(fresh) - 1}"] = fresh[id(x)]._rows
 
     def copies(split: bool) -> Any:
@@ -67,6 +67,10 @@ def assert_matches_loop(
         gradients = [_gradients([pair[side] for pair in pairs], tensors) for side in (0, 1)]
         for name, actual, expected in zip(sources, *gradients, strict=True):
             _compare(actual, expected, f"The gradient of {name}", [], rtol, atol)
+
+
+def _is_inexact(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
 
 
 def _dense(x: Tensor) -> Tensor:
@@ -96,7 +100,7 @@ def _compare(actual: Any, expected: Any, where: str, pairs: list[Any], *toleranc
                 equal_nan=True,
                 msg=lambda message: f"{where} differs from the loop's. {message}",
             )
-        if isinstance(expected, Tensor) and expected.is_floating_point():
+        if isinstance(expected, Tensor) and _is_inexact(expected):
             pairs.append((actual, expected))
     else:
         same = type(actual) is type(expected) and actual == expected
@@ -107,7 +111,8 @@ def _compare(actual: Any, expected: Any, where: str, pairs: list[Any], *toleranc
 def _gradients(outputs: list[Tensor], sources: list[Tensor]) -> list[Tensor]:
     """Random weights on the outputs, since a plain sum hides errors: softmax sums to one."""
     generator = torch.Generator().manual_seed(0)
-    weights = [torch.randn(out.shape, generator=generator).to(out) for out in outputs]
+    outputs = [torch.stack([out.real, out.imag]) if out.is_complex() else out for out in outputs]
+    weights = [torch.randn(x.shape, generator=generator, device="cpu").to(x) for x in outputs]
     terms = [(out * w).sum() for out, w in zip(outputs, weights, strict=True) if out.requires_grad]
     if not terms:
         return [torch.zeros_like(source) for source in sources]

@@ -8,6 +8,8 @@ import torch
 from matchbox.errors import refusal
 from matchbox.lanes import ACTIVE, Lanes
 
+_CONSTANTS = frozenset({int, type(None), type(...), torch.Size})
+
 
 class Engine:
     """The way up from a value to the rules, which fill this in when they are imported."""
@@ -90,6 +92,16 @@ def leaves(value: Any) -> Iterator[Any]:
         yield from (value.start, value.stop, value.step)
     else:
         yield value
+
+
+def is_constant(value: Any) -> bool:
+    """A quick test for the usual sizes and keys, which hold no tensor and cannot change."""
+    kind = type(value)
+    if kind is tuple:
+        return _CONSTANTS.issuperset(map(type, value)) or all(map(is_constant, value))
+    if kind is slice:
+        return _CONSTANTS.issuperset((type(value.start), type(value.stop), type(value.step)))
+    return kind in _CONSTANTS
 
 
 def find(value: Any) -> PerExample | None:

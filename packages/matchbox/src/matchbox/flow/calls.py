@@ -26,7 +26,7 @@ from matchbox.lanes import RESUME, Lanes, deferred, running
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
 from matchbox.number import Number
-from matchbox.rules.dispatch import PerExampleMode
+from matchbox.rules.mode import PerExampleMode
 from matchbox.sequence import LocalList, Steps
 from matchbox.values import leaves
 from matchbox.varied import Varied

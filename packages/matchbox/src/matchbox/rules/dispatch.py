@@ -6,27 +6,25 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from matchbox import aliases, private
 from matchbox.errors import BatchError
 from matchbox.lanes import ACTIVE, CATCHER, Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.number import Number
-from matchbox.packing import like, shared
+from matchbox.packing import like
 from matchbox.rules import custom, writes
 from matchbox.rules.creation import is_random
 from matchbox.rules.fallback import per_example, per_group
-from matchbox.rules.gradients import PASSES, WHOLE_BATCH
+from matchbox.rules.gradients import WHOLE_BATCH
 from matchbox.rules.indexing import is_basic
 from matchbox.rules.overwriting import overwrite
-from matchbox.rules.table import RULES, VIEWS, op_name
+from matchbox.rules.table import PASSES, RULES, VIEWS, op_name
 from matchbox.sequence import Steps
-from matchbox.values import Engine, PerExample, find, lanes_for, leaves, narrow
+from matchbox.values import Engine, PerExample, is_constant, lanes_for, leaves, narrow
 from matchbox.varied import Varied
 
 _SIMPLE = {Tensor, torch.nn.Parameter, int, float, bool, str, type(None), torch.dtype}
-_CONSTANT = {int, Number}
 _NOT_NESTED = {*_SIMPLE, MaskedBatch, Number}
 _RESHAPERS = {
     getattr(Tensor, f"{name}_"): getattr(Tensor, name)
@@ -39,8 +37,11 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     lanes = ACTIVE.get()
     if lanes is None:
         lanes = lanes_for((args, kwargs))
-    if not _NOT_NESTED.issuperset(map(type, (*args, *kwargs.values()) if kwargs else args)):
-        for leaf in leaves((args, kwargs)):
+    if not args and func in VIEWS and "input" in kwargs:  # A view's parent is its first argument.
+        kwargs = dict(kwargs)
+        args = (kwargs.pop("input"),)
+    for arg in (*args, *kwargs.values()) if kwargs else args:
+        for leaf in () if type(arg) in _NOT_NESTED or is_constant(arg) else leaves(arg):
             if isinstance(leaf, Varied):
                 return per_group(functools.partial(_for_group, func), (args, kwargs), leaf, lanes)
     if func in private.CONSTRUCTORS and kwargs.get("device") is None:
@@ -65,9 +66,7 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _for_group(func: Any, call: tuple[Any, Any]) -> Any:
     result = func(*call[0], **call[1])
-    if func is not getattr and isinstance(
-        call[0][0] if call[0] else None, (np.ndarray, np.generic)
-    ):
+    if func is not getattr and any(isinstance(x, np.ndarray) for x in call[0][:2]):
         aliases.note_arrays(result, call)
     return result
 
@@ -84,7 +83,8 @@ def _try_rule(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes) -> tu
         with private.unobserved():
             own = [
                 arg
-                if type(arg) in _SIMPLE or (type(arg) is MaskedBatch and arg._layout.lanes is lanes)
+                if type(arg) in _SIMPLE
+                or (arg._layout.lanes is lanes if type(arg) is MaskedBatch else is_constant(arg))
                 else narrow(arg, lanes)
                 for arg in args
             ]
@@ -106,7 +106,7 @@ def _try_rule(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes) -> tu
 
 
 def _link_views(result: Any, func: Any, args: tuple[Any, ...], kwargs: Any) -> None:
-    if kwargs or not _CONSTANT.issuperset(map(type, args[1:])):
+    if kwargs or not is_constant(args[1:]):
         args, kwargs = (args[0], *aliases.frozen(args[1:])), aliases.frozen(kwargs)
     if isinstance(result, MaskedBatch):
         rows = result._rows
@@ -147,56 +147,6 @@ def _in_place(func: Any, args: Any, kwargs: Any, lanes: Lanes, written: list[Any
                 writes.write(x, like(new, new._rows.to(x.dtype)))
             return None if func is _SETITEM else x
     return per_example(func, args, kwargs, lanes, "it has no rule for writing in place")
-
-
-class PerExampleMode(TorchFunctionMode):
-    """Under `@batch`, sees the ops that have no batch as an argument of their own.
-
-    They may hold a per-example size, draw random numbers, or write to a plain tensor.
-    """
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        for arg in args:
-            if type(arg) is MaskedBatch:
-                return dispatch(func, args, kwargs)
-        if func.__name__ == "__get__" and func not in VIEWS and not isinstance(args[0], PerExample):
-            return func(*args)
-        lanes, state = ACTIVE.get(), aliases.PLAIN.get()
-        if find((args, kwargs)) is not None:
-            return dispatch(func, args, kwargs)
-        if lanes is None or state is None:
-            return func(*args, **kwargs)
-        written = writes.targets(func, args, kwargs)
-        if is_random(func, args, kwargs):
-            if args and isinstance(args[0], Tensor) and not written:
-                args = (shared(args[0], lanes), *args[1:])
-            return dispatch(func, args, kwargs)
-        if not all(writes.check_plain_write(x, op_name(func)) for x in written):
-            return dispatch(func, args, kwargs)
-        result = func(*args, **kwargs)
-        if not written:
-            _record(state, result, func, args, kwargs, lanes)
-        return result
-
-
-def _record(
-    state: aliases.Plain, result: Any, func: Any, args: Any, kwargs: Any, lanes: Lanes
-) -> None:
-    """Note the plain tensors that an op made, and those that are views of such tensors."""
-    if type(result) is not Tensor and not isinstance(result, (tuple, list)):
-        return
-    inputs = [private.storage_id(x) for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
-    for item, tensor in [(None, result)] if type(result) is Tensor else enumerate(result):
-        if type(tensor) is not Tensor or state.made(tensor):
-            continue
-        storage = private.storage_id(tensor)
-        if storage not in inputs:
-            state.record(tensor, lanes)
-            state.storages[storage] = lanes
-        elif args and state.made(args[0]) and storage == inputs[0]:
-            (rest, named), grad = aliases.frozen((args[1:], kwargs)), torch.is_grad_enabled()
-            state.record(tensor, lanes, aliases.Origin(args[0], func, rest, named, item, grad))
 
 
 def _apply_custom_function(apply: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -13,10 +13,9 @@ from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import Number, as_size, from_size
 from matchbox.rules.elementwise import broadcast_sizes, expanded, sizes_of
 from matchbox.rules.fallback import per_example
-from matchbox.rules.gradients import PASSES
 from matchbox.rules.shapes import sizes_for
 from matchbox.rules.spellings import spelled
-from matchbox.rules.table import unwrap
+from matchbox.rules.table import PASSES, unwrap
 from matchbox.values import Engine, lanes_for
 
 

@@ -14,6 +14,7 @@ from matchbox.masked import MaskedBatch, wrap
 from matchbox.merge import merge_tensors
 from matchbox.packing import shared, store_as
 from matchbox.rules.elementwise import sizes_of
+from matchbox.rules.table import PASSES
 from matchbox.values import PerExample, find, narrow
 
 
@@ -177,7 +178,7 @@ def reentrant_checkpoint(apply: Any, lanes: Lanes, function: Any, keep: bool, *a
     return _dressed([result], found)[0]
 
 
-PASSES: dict[Any, Any] = {
+PASSES |= {
     Tensor.backward: backward_method,
     torch.autograd.backward: backward,
     torch.autograd.grad: grad,

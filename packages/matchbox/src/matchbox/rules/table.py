@@ -18,6 +18,7 @@ Rule = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
 
 RULES: dict[Any, Rule] = {}
+PASSES: dict[Any, Rule] = {}  # These take the lanes and unnarrowed arguments, and never decline.
 VIEWS: set[Any] = set()  # Ops whose result shares memory with their first argument.
 
 
