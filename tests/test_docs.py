@@ -2,6 +2,7 @@ import doctest
 import importlib
 import pkgutil
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,11 @@ def name(page):
 @pytest.mark.parametrize("page", [p for p in PAGES if b"```python" in p.read_bytes()], ids=name)
 def test_the_code_on_a_page_runs(page, run_page):
     run_page(page)  # Raises if the page, or one of its asserts, does.
+
+
+def test_the_table_of_rules_is_current():
+    page = runpy.run_path(str(ROOT / "docs" / "operators.py"))["page"]()
+    assert page == (ROOT / "docs" / "operators.md").read_text("utf-8"), "Run docs/operators.py."
 
 
 def test_links_lead_somewhere():

@@ -19,7 +19,8 @@ from matchbox.masked import pack
 from matchbox.testing import assert_matches_loop
 
 pytest.importorskip("expecttest")  # op_db imports it.
-from torch.testing._internal.common_methods_invocations import op_db
+with torch.backends.__allow_nonbracketed_mutation():  # Undoes a lock that the import sets.
+    from torch.testing._internal.common_methods_invocations import op_db
 
 pytestmark = [pytest.mark.exhaustive, pytest.mark.filterwarnings("ignore")]
 
@@ -100,7 +101,7 @@ def loop_has_backward(call, columns):
         own = [x.detach().requires_grad_() if is_differentiable(x) else x for x in own]
         results = [x for x in tree_flatten(call(*own))[0] if is_dense(x) and x.requires_grad]
         try:
-            torch.autograd.backward([x.abs().sum() for x in results])
+            torch.autograd.backward(results, list(map(torch.randn_like, results)))
         except RuntimeError:
             return False
     return True

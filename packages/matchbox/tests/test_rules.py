@@ -179,6 +179,7 @@ def test_rules_never_wait_for_the_device(make, family):
 def test_every_rule_has_a_case(make, monkeypatch):
     # PyTorch hands most operators over under the name of their method.
     untested = {name for name in map(op_name, RULES) if not name.startswith("__")}
+    untested.remove("cuda")  # It shares the rule of `cpu`.
 
     def watched(op, rule):
         def run(*args, **kwargs):
