@@ -73,6 +73,12 @@ def test_batch_norm_in_training_never_falls_back(make):
         F.batch_norm(x.mT, None, None, training=True)
 
 
+def test_an_unseen_write_to_an_examples_statistics_is_refused(make):
+    x = make(3, (4, 2))
+    with pytest.raises(matchbox.BatchError, match="per-example statistics"):
+        torch.batch_norm(x, None, None, x.new_zeros(3), x.new_ones(3), True, 0.1, 1e-5, False)
+
+
 def test_instance_norm_tracks_statistics_as_the_loop_does(make, device):
     x = make(3, (4, 2, 7), (2, 3, 1)).to(device)
     ours = nn.InstanceNorm2d(3, momentum=0.3, affine=True, track_running_stats=True)

@@ -71,6 +71,7 @@ F.interpolate(image, None, 0.7, "bilinear", recompute_scale_factor=True)
 F.interpolate(volume, 4, mode="trilinear"); F.interpolate(image, 3, mode="area")
 F.interpolate(image, (2, 9), mode="bilinear", antialias=True)
 F.interpolate(image, 3, mode="bicubic", antialias=True)
+F.interpolate(image.contiguous(), (9, 1), mode="bilinear", antialias=True)
 
 F.unfold(image, (2, 3), 1, (0, 2), 2); F.unfold(frames, 2); F.unfold(spectrum[0], 2, dilation=2)
 F.pixel_shuffle(image, 2); F.pixel_shuffle(frames, 2); F.pixel_unshuffle(frames, 3)

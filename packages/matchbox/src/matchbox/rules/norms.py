@@ -168,6 +168,9 @@ def batch_norm_weight_first(
     eps: float,
     cudnn_enabled: bool,
 ) -> Any:
+    if per_example(running_mean, running_var) and training is not False:
+        # The fallback cannot see this op write to them.
+        raise refusal("torch.batch_norm cannot update per-example statistics. Use F.batch_norm.")
     return batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
 
 
@@ -188,9 +191,9 @@ def instance_norm(
     count, channels, *rest = x._sizes()
     if not np.all(count) or np.any(numel(rest) < 1 + use_input_stats):
         return NotImplemented
-    stats: Any = [None if t is None else t.clone() for t in (running_mean, running_var)]
+    centres, spreads = (None if t is None else t.clone() for t in (running_mean, running_var))
     sample = x._rows.new_zeros(1, int(channels), 2)
-    dtype = F.instance_norm(sample, *stats, weight, bias, use_input_stats, momentum, eps).dtype
+    dtype = F.instance_norm(sample, centres, spreads, weight, bias, use_input_stats, momentum).dtype
     if not use_input_stats:
         return batch_norm(x, running_mean, running_var, weight, bias, False, momentum, eps)
     # The gradient of PyTorch's group_norm fails for a bias without a weight.

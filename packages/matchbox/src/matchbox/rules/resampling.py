@@ -166,14 +166,16 @@ def interpolate(
 
     def run(x: Tensor, own: Any) -> Any:
         options = (mode, align_corners, recompute_scale_factor, antialias)
-        # Which position is nearest may depend on the kernel, and so on the memory format.
-        x = x.contiguous() if "nearest" in mode or not x.is_floating_point() else x
+        if "nearest" in mode or antialias or not x.is_floating_point():
+            x = x.clone(memory_format=torch.contiguous_format)  # Other kernels give other answers.
         return F.interpolate(x, None if size is None else own, scale_factor, *options)
 
     if _is_fixed(input, sizes):
         return folded(lambda x: run(x, sizes), input, rank)
     planes = Planes(input, rank)
-    if _is_large(planes, sizes) or not input.is_floating_point():
+    # For a result of width 1, PyTorch's antialiasing does not follow its own formula.
+    irregular = not input.is_floating_point() or (antialias and np.any(sizes[-1] == 1))
+    if irregular or _is_large(planes, sizes):
         return _alone(planes, sizes, run)
     dtype = rehearse(lambda x: run(x, [1] * rank), input, rank).dtype
     precision = np.float64 if dtype == torch.float64 else np.float32
