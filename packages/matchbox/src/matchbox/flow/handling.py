@@ -9,9 +9,35 @@ from typing import Any
 from matchbox.errors import is_partial, mark_partial
 from matchbox.flow.parking import stow
 from matchbox.flow.statements import Frame, Parked, State, active
-from matchbox.lanes import CATCHER, Lanes
+from matchbox.lanes import ACTIVE, CATCHER, Lanes
 from matchbox.merge import UNSET
-from matchbox.raising import Gone
+from matchbox.raising import Gone, abandon, survivors
+from matchbox.values import unpack
+from matchbox.varied import Varied
+
+
+def thrown(error: Any, cause: Any = UNSET) -> Any:
+    """What `raise` raises. If errors differ, as with `KeyError(n)`, each group raises its own."""
+    lanes = active()
+    groups = error._within(lanes) if isinstance(error, Varied) else [(lanes, error)]
+    for part, own in groups:
+        own = own() if isinstance(own, type) and issubclass(own, BaseException) else own
+        if not isinstance(own, BaseException):
+            return own  # Python refuses it.
+        if cause is not UNSET:
+            origin = unpack(cause, part)[0]
+            own.__cause__ = origin() if isinstance(origin, type) else origin
+        if part.count != part.total and not hasattr(own, "__notes__"):
+            own.add_note(f"Raised for example {part.ids[0]}{' and others' * (part.count > 1)}.")
+        if part is groups[-1][0] or not abandon(own, part):
+            break
+    if survivors(lanes) != part:
+        mark_partial(own)
+    ACTIVE.set(part)
+    return own
+
+
+Failure = AssertionError  # By a name that the user's code cannot hide.
 
 
 class _Attempt:

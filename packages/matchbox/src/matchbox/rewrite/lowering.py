@@ -78,7 +78,8 @@ class _Lowering(gast.NodeTransformer):  # type: ignore[misc]
 
     def visit_Assert(self, node: Node) -> list[Node]:
         self.generic_visit(node)
-        template = "if __debug__ and not TEST:\n    assert False" + ", MESSAGE" * bool(node.msg)
+        error = f"{FLOW}.handling.Failure({'MESSAGE' * bool(node.msg)})"
+        template = f"if __debug__:\n    if not TEST:\n        raise {error}"
         return statements(template, node, TEST=node.test, MESSAGE=node.msg)
 
     def visit_Match(self, node: Node) -> list[Node]:
@@ -166,6 +167,4 @@ def _skippable_parts(node: Node) -> list[Node]:
         return [node.body, node.orelse]
     if isinstance(node, gast.Compare):
         return node.comparators[1:]  # type: ignore[no-any-return]
-    if isinstance(node, gast.Assert):
-        return [node.test]
     return [node] if isinstance(node, COMPREHENSIONS) else []

@@ -119,7 +119,7 @@ class _Rewriter:
         nodes = list(walk(function.body))
         self._declared = [n for n in nodes if isinstance(n, (gast.Global, gast.Nonlocal))]
         # With no paths to join, a function needs no frame, and a call of it costs little.
-        compound = (*_FORKS, gast.With, gast.Delete)
+        compound = (*_FORKS, gast.With, gast.Delete, gast.Raise)
         self._straight = not self._cells and not any(isinstance(n, compound) for n in nodes)
         self._outer = {name for node in self._declared for name in node.names}
         # Python unbinds these at the end of their handler.
@@ -199,6 +199,13 @@ class _Rewriter:
             return [self._visit(node)]
         value = self._visit(node.value) if node.value else expression("None", node)
         return self._jump("return", node, value)
+
+    def _raise(self, node: Node) -> list[Node]:
+        node = self._visit(node)
+        if node.exc:
+            template = f"{FLOW}.handling.thrown(A{', B' * bool(node.cause)})"
+            node.exc, node.cause = expression(template, node, A=node.exc, B=node.cause), None
+        return [node]
 
     def _break(self, node: Node) -> list[Node]:
         return self._jump("break", node)

@@ -1,5 +1,6 @@
 """Small tools for reading and building trees."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,28 +24,36 @@ class Unsupported(Exception):
         self.line = line
 
 
-class _Fill(gast.NodeTransformer):  # type: ignore[misc]
-    def __init__(self, holes: dict[str, Any]) -> None:
-        self.holes = holes
+_parsed = functools.lru_cache(maxsize=1024)(gast.parse)
 
-    def visit_Name(self, node: Node) -> Node:
-        return self.holes.get(node.id, node)
 
-    def visit_Expr(self, node: Node) -> Node:
-        if isinstance(node.value, gast.Name) and isinstance(self.holes.get(node.value.id), list):
-            return self.holes[node.value.id] or gast.copy_location(gast.Pass(), node)
-        return self.generic_visit(node)
+def _filled(node: Any, place: dict[str, int], holes: dict[str, Any]) -> Any:
+    """A copy of part of a template."""
+    if type(node) is list:
+        items = []
+        for item in node:
+            block = holes.get(getattr(item.value, "id", "")) if type(item) is gast.Expr else None
+            if isinstance(block, list):
+                items += block or _filled([gast.Pass()], place, holes)
+            else:
+                items.append(_filled(item, place, holes))
+        return items
+    if not isinstance(node, gast.AST):
+        return node
+    if type(node) is gast.Name and node.id in holes:
+        return holes[node.id]
+    copy = type(node)(*(_filled(getattr(node, field), place, holes) for field in node._fields))
+    if "lineno" in node._attributes:
+        vars(copy).update(place)
+    return copy
 
 
 def statements(template: str, at: Node, **holes: Any) -> list[Node]:
     """Parse a template, put it on the line of `at`, and replace the names in `holes`."""
-    tree = gast.parse(template)
-    for node in gast.walk(tree):
-        if "lineno" in node._attributes:
-            node.lineno = node.end_lineno = at.lineno
-            node.col_offset = at.col_offset
-            node.end_col_offset = at.end_col_offset if at.end_lineno == at.lineno else at.col_offset
-    return _Fill(holes).visit(tree).body  # type: ignore[no-any-return]
+    end = at.end_col_offset if at.end_lineno == at.lineno else at.col_offset
+    place = {"lineno": at.lineno, "end_lineno": at.lineno}
+    place |= {"col_offset": at.col_offset, "end_col_offset": end}
+    return _filled(_parsed(template).body, place, holes)  # type: ignore[no-any-return]
 
 
 def expression(template: str, at: Node, **holes: Any) -> Node:
@@ -53,10 +62,15 @@ def expression(template: str, at: Node, **holes: Any) -> Node:
 
 def walk(node: Node, stop: tuple[type, ...] = SCOPES) -> Iterator[Node]:
     """A node, or a list of them, and all below, without entering those of the kinds `stop`."""
-    for child in node if isinstance(node, list) else [node]:
-        yield child
-        if not isinstance(child, stop):
-            yield from walk(list(gast.iter_child_nodes(child)), stop)
+    stack = [node]
+    while stack:
+        child = stack.pop()
+        if type(child) is list:
+            stack += child[::-1]
+        elif isinstance(child, gast.AST):
+            yield child
+            if not isinstance(child, stop):
+                stack += [getattr(child, field, None) for field in child._fields[::-1]]
 
 
 def contains(node: Node, kinds: Any, stop: tuple[type, ...] = SCOPES) -> bool:
