@@ -128,6 +128,14 @@ def fuzz(session):
 
 
 @nox.session(python=False)
+def thorough(session):
+    """Check Matchbox against the loop on all of PyTorch's op samples and 20,000 random programs."""
+    tests = [f"packages/matchbox/tests/test_{name}.py" for name in ("op_db", "random_programs")]
+    env = {"OP_DB": "all", "PROGRAMS": "0:20000"}
+    develop(session)("-m", "pytest", "-q", *PARALLEL, *tests, *session.posargs, env=env)
+
+
+@nox.session(python=False)
 def cuda(session):
     """Run the tests that need a CUDA device."""
     python = develop(session)
