@@ -108,23 +108,59 @@ def test_transformer_module_with_time_first_and_every_mask(make):
     assert_matches_loop(translate, *batches, parameters=model.parameters(), strict=True)
 
 
-@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
-@pytest.mark.parametrize("nested", [False, True])
-def test_encoder_with_padding_inside_an_example(x, nested):
+def positions(x):
+    return torch.ones_like(x[0, :, 0]).cumsum(0) - 1
+
+
+def encoder(**options):
     layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
-    model = nn.TransformerEncoder(layer, 1, enable_nested_tensor=nested).double().eval()
+    return nn.TransformerEncoder(layer, 1, **options).double().eval()
 
-    @matchbox.batch
-    @torch.no_grad()
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("decorate", [matchbox.batch, lambda f: f])
+@pytest.mark.parametrize("mask_check", [False, True])
+def test_encoder_that_would_zero_the_padding_is_refused(x, decorate, mask_check):
+    model = encoder(mask_check=mask_check)
+
+    @decorate
     def encode(x):
-        return model(x, src_key_padding_mask=torch.arange(x.size(1))[None] > 2)
+        return model(x, src_key_padding_mask=positions(x)[None] > 2)
 
-    if nested:
+    assert_matches_loop(encode, x, strict=True)  # With gradients there is no shortcut.
+    with torch.no_grad():
         assert not encode(x.examples()[2])[:, 3:].any()
         with pytest.raises(BatchError, match="enable_nested_tensor=False"):
             encode(x)
-    else:
-        assert_matches_loop(encode, x, strict=True)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@torch.no_grad()
+def test_encoder_that_keeps_masked_positions(x):
+    usual, dense = encoder(), encoder(enable_nested_tensor=False)
+
+    def encode(x):
+        position = positions(x)
+        return (
+            dense(x, src_key_padding_mask=position[None] > 2),
+            usual(x, position > position[:, None], position[None] > 2),
+            usual(x, src_key_padding_mask=(position[None] == 1) & (position[-1] > 1)),
+        )
+
+    assert_matches_loop(encode, x, strict=True)
+
+
+@pytest.mark.parametrize("decorate", [matchbox.batch, lambda f: f])
+def test_mask_that_is_causal_for_only_some_examples(x, decorate):
+    model = nn.Transformer(4, 2, 1, 1, 8, 0.0, batch_first=True).double()
+
+    @decorate
+    def attend(x):
+        age = positions(x)[:, None] - positions(x)
+        window = (age < 0) | (age > 2)
+        return model(x, x, window, window)
+
+    assert_matches_loop(attend, x, parameters=model.parameters(), strict=True)
 
 
 def test_attention_module_for_only_some_examples(x):

@@ -1,5 +1,6 @@
 """Every use of PyTorch's private names, so that a new release has one file to break."""
 
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -22,6 +23,7 @@ CHECKPOINT: Any = torch.utils.checkpoint.CheckpointFunction
 SAVE_INPUTS: Any = getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)  # Before torch 2.13.
 # The ops that `torch.set_default_device` and `with torch.device(...)` apply to.
 CONSTRUCTORS: set[Any] = torch.utils._device._device_constructors()
+IS_LEFT_ALIGNED: Any = torch._nested_tensor_from_mask_left_aligned
 
 
 def placeholder(cls: type[T], dtype: torch.dtype) -> T:
@@ -58,6 +60,33 @@ def registered_op(op: Any) -> Any:
 def mode_is_on(kind: type) -> bool:
     stack: Any = torch.overrides._get_current_function_mode_stack
     return any(isinstance(mode, kind) for mode in stack())
+
+
+def _frame_of(function: Any) -> types.FrameType | None:
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not function.__code__:
+        frame = frame.f_back
+    return frame
+
+
+def is_detecting_causality() -> bool:
+    """Whether a transformer is comparing its mask with a causal one, to get a hint."""
+    return _frame_of(torch.nn.modules.transformer._detect_is_causal_mask) is not None
+
+
+def missed_encoder_shortcut() -> tuple[Tensor, bool] | None:
+    """If a `TransformerEncoder` is running that would use nested tensors were it not for batches:
+    its padding mask, and whether it would first check that padding comes last.
+
+    It decides in plain Python, so only its variables tell.
+    """
+    frame = _frame_of(torch.nn.TransformerEncoder.forward)
+    own = frame.f_locals if frame else {}
+    if "has_torch_function" not in own.get("why_not_sparsity_fast_path", ""):
+        return None
+    if torch.is_grad_enabled() and any(x.requires_grad for x in own["tensor_args"]):
+        return None
+    return own["src_key_padding_mask"], getattr(own["self"], "mask_check", True)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,29 +15,10 @@ from matchbox.masked import MaskedBatch, wrap
 from matchbox.packing import normal_dim, reorder, row_dim
 from matchbox.rules.broadcasting import box_of
 from matchbox.rules.padding import Groups
-from matchbox.rules.table import rule
 from matchbox.values import rebuild
 
-R = TypeVar("R", bound=Callable[..., Any])
-
-_SPELLINGS = {"input": "x", "axis": "dim", "keepdims": "keepdim"}
 _CHUNK = 32  # How many rows are added one after another in float32.
 _FEW = 16_384  # Up to this many elements, a second pass costs more than float64.
-
-
-def dim_rule(*ops: Any, generic: bool = False) -> Callable[[R], R]:
-    """`rule`, for a function of `x`, `dim` and `keepdim`. PyTorch takes NumPy's names as well."""
-
-    def register(function: R) -> R:
-        @functools.wraps(function)
-        def renamed(*args: Any, **kwargs: Any) -> Any:
-            named = {_SPELLINGS.get(name, name): value for name, value in kwargs.items()}
-            return function(*args, **named) if len(named) == len(kwargs) else NotImplemented
-
-        rule(*ops, generic=generic)(renamed)
-        return function
-
-    return register
 
 
 def dims_of(x: MaskedBatch, dim: Any) -> list[int]:

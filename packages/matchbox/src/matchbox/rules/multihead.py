@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from matchbox import private
 from matchbox.errors import refusal
 from matchbox.lanes import Lanes
 from matchbox.layout import Size, same_size
@@ -22,8 +23,6 @@ from matchbox.rules.elementwise import broadcast, expanded, sizes_of
 from matchbox.rules.products import autocasting
 from matchbox.rules.table import RULES, per_example, rule
 from matchbox.values import lanes_for
-
-_IS_LEFT_ALIGNED = torch._nested_tensor_from_mask_left_aligned
 
 
 def _run(op: Any, x: Any, *args: Any) -> Any:
@@ -61,6 +60,8 @@ def multi_head_attention(
     **options: Any,
 ) -> Any:
     lanes = lanes_for((query, key, value, key_padding_mask, attn_mask))
+    if key_padding_mask is not None and not options["training"]:
+        _check_encoder(lanes)
     settings = (width, heads, in_weight, in_bias, bias_k, bias_v, add_zero_attn, dropout_p)
     if per_example(*settings, out_weight, out_bias, *options.values()) or width % heads:
         return NotImplemented
@@ -174,24 +175,26 @@ def _weighted(task: Attention, dropout_p: float, average: bool) -> tuple[Tensor,
     return groups.unpad(outputs, task.out), groups.unpad(kept, [*outer, task.queries, task.keys])
 
 
-@rule(_IS_LEFT_ALIGNED)
+@rule(private.IS_LEFT_ALIGNED)
 def is_left_aligned(src: Tensor, kept: Tensor) -> bool:
-    """`TransformerEncoder` asks this in evaluation, before a shortcut that no batch can take.
+    """`TransformerEncoder` asks this before its shortcut. `_check_encoder` asks each example."""
+    return True
 
-    The shortcut writes zeros at masked positions, where the usual path computes values.
-    """
-    if autocasting(src.device.type) or (torch.is_grad_enabled() and src.requires_grad):
-        return False
-    mask = shared(kept, lanes_for((src, kept)))
-    if not mask._rows.all() and any(
-        not own.all() and (own[:, 1:] <= own[:, :-1]).all() for own in mask._unpack()
-    ):
-        raise refusal(
-            "In evaluation, nn.TransformerEncoder may write zeros where src_key_padding_mask hides "
-            "the end of an example, and cannot do so for a batch. Build it with "
-            "enable_nested_tensor=False, or leave the padding out of the examples."
-        )
-    return False
+
+def _check_encoder(lanes: Lanes) -> None:
+    """No batch takes the encoder's shortcut, which writes zeros at masked positions."""
+    missed = private.missed_encoder_shortcut()
+    if missed is None:
+        return
+    padding, checked = missed
+    mask = shared(padding, lanes)._narrow(lanes)
+    for own in like(mask, mask._rows != 0)._unpack() if mask._rows.any() else ():
+        if own.any() and (not checked or (own[:, 1:] >= own[:, :-1]).all()):
+            raise refusal(
+                "In evaluation, nn.TransformerEncoder writes zeros where src_key_padding_mask "
+                "hides the end of an example, and cannot do so for a batch. Build it with "
+                "enable_nested_tensor=False, or leave the padding out of the examples."
+            )
 
 
 @rule(torch.is_floating_point)

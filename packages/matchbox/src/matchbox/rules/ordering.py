@@ -14,8 +14,9 @@ from matchbox.masked import MaskedBatch
 from matchbox.number import as_size
 from matchbox.packing import make_dynamic, make_static, numel
 from matchbox.rules.elementwise import nary
-from matchbox.rules.lines import Lines, dim_rule, dims_of, each, joined, pick
+from matchbox.rules.lines import Lines, dims_of, each, joined, pick
 from matchbox.rules.shapes import flatten, movedim, reshaped
+from matchbox.rules.spellings import spelled
 from matchbox.rules.table import per_example
 
 _WIDE = 32  # From this many elements in a row, scattering on the CPU beats padding.
@@ -101,20 +102,20 @@ def _position(lines: Lines, name: str) -> Tensor:
         return lines.reduce(lambda t, dims: getattr(t, name)(dims[0], True).indices, fill)  # type: ignore[no-any-return]
 
 
-@dim_rule("amax amin", generic=True)
+@spelled("amax amin", generic=True)
 def amax(op: Any, x: MaskedBatch, dim: Any = None, keepdim: bool = False) -> Any:
     lines = Lines(x, dims_of(x, dim))
     return lines.result(_extreme(lines, op.__name__), keepdim)
 
 
-@dim_rule("aminmax")
+@spelled("aminmax")
 def aminmax(x: MaskedBatch, *, dim: Any = None, keepdim: bool = False) -> Any:
     lines = Lines(x, dims_of(x, dim if dim is None else [dim]))
     pair = _extreme(lines, "amin"), _extreme(lines, "amax")
     return lines.result(torch.return_types.aminmax(pair), keepdim)
 
 
-@dim_rule("max min", generic=True)
+@spelled("max min", generic=True)
 def maximum(op: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     name = op.__name__
     if not args and not kwargs:
@@ -134,7 +135,7 @@ def maximum(op: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
     return along(*args, **kwargs)
 
 
-@dim_rule("argmax argmin", generic=True)
+@spelled("argmax argmin", generic=True)
 def argmax(op: Any, x: MaskedBatch, dim: Any = None, keepdim: bool = False) -> Any:
     if dim is None:
         position = argmax(op, flatten(x), 0)
@@ -148,7 +149,7 @@ def argmax(op: Any, x: MaskedBatch, dim: Any = None, keepdim: bool = False) -> A
     return lines.result(_position(lines, op.__name__[3:]), keepdim)
 
 
-@dim_rule("sort argsort", generic=True)
+@spelled("sort argsort", generic=True)
 def sort(
     op: Any, x: MaskedBatch, dim: int = -1, descending: bool = False, *, stable: Any = False
 ) -> Any:
@@ -162,7 +163,7 @@ def sort(
     return lines.scan(lambda t, dim: op(t, dim=dim, **options), fill, keys)
 
 
-@dim_rule("msort")
+@spelled("msort")
 def msort(x: MaskedBatch) -> Any:
     return sort(torch.sort, x, 0).values
 
@@ -177,7 +178,7 @@ def _unpadded(lines: Lines, op: Callable[[Tensor, int], Any]) -> Any:
     return lines.reduce(lambda t, dims: op(t, dims[0]), 0, keys)
 
 
-@dim_rule("median nanmedian", generic=True)
+@spelled("median nanmedian", generic=True)
 def median(op: Any, x: MaskedBatch, *args: Any, **kwargs: Any) -> Any:
     def along(dim: int, keepdim: bool = False) -> Any:
         lines = Lines(x, dims_of(x, [dim]))
@@ -190,13 +191,13 @@ def median(op: Any, x: MaskedBatch, *args: Any, **kwargs: Any) -> Any:
     return lines.result(rows, False)
 
 
-@dim_rule("mode")
+@spelled("mode")
 def mode(x: MaskedBatch, dim: int = -1, keepdim: bool = False) -> Any:
     lines = Lines(x, dims_of(x, [dim]))
     return lines.result(_unpadded(lines, lambda t, dim: t.mode(dim, True)), keepdim)
 
 
-@dim_rule("kthvalue")
+@spelled("kthvalue")
 def kthvalue(x: MaskedBatch, k: Any, dim: int = -1, keepdim: bool = False) -> Any:
     lines = Lines(
         x if isinstance(k, int) else make_dynamic(x, dims_of(x, [dim])), dims_of(x, [dim])
@@ -208,7 +209,7 @@ def kthvalue(x: MaskedBatch, k: Any, dim: int = -1, keepdim: bool = False) -> An
     return lines.result(rows, keepdim)
 
 
-@dim_rule("quantile nanquantile", generic=True)
+@spelled("quantile nanquantile", generic=True)
 def quantile(
     op: Any, x: MaskedBatch, q: Any, dim: Any = None, keepdim: bool = False, **options: Any
 ) -> Any:
@@ -255,7 +256,7 @@ def choose(x: MaskedBatch, k: Any, dim: int, op: Callable[[Tensor, int, int], An
     return joined(results, join)
 
 
-@dim_rule("topk")
+@spelled("topk")
 def topk(x: MaskedBatch, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     if not x.dim():
         return NotImplemented

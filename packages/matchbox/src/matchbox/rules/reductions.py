@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from matchbox import private
 from matchbox.lanes import running
 from matchbox.layout import Layout
 from matchbox.masked import MaskedBatch, wrap
@@ -14,8 +15,9 @@ from matchbox.number import Number, number
 from matchbox.packing import like, make_dynamic, shared, take
 from matchbox.rules.broadcasting import broadcast, same_shape, sizes_of, stretch
 from matchbox.rules.elementwise import item
-from matchbox.rules.lines import Lines, dim_rule, dims_of
+from matchbox.rules.lines import Lines, dims_of
 from matchbox.rules.shapes import flatten
+from matchbox.rules.spellings import spelled
 from matchbox.rules.table import per_example, rule
 from matchbox.values import lanes_for
 
@@ -29,7 +31,7 @@ def _wide(rows: Tensor) -> Tensor:
     return rows.float() if rows.dtype in (torch.float16, torch.bfloat16) else rows
 
 
-@dim_rule("sum")
+@spelled("sum")
 def total(x: MaskedBatch, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     lines = Lines(x, dims_of(x, dim))
     if not lines.ragged:
@@ -38,7 +40,7 @@ def total(x: MaskedBatch, dim: Any = None, keepdim: bool = False, *, dtype: Any 
     return lines.result(lines.sum(_wide(lines.rows.to(dtype))).to(dtype), keepdim)
 
 
-@dim_rule("mean")
+@spelled("mean")
 def mean(x: MaskedBatch, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     lines = Lines(x, dims_of(x, dim))
     if not lines.ragged:
@@ -50,14 +52,14 @@ def mean(x: MaskedBatch, dim: Any = None, keepdim: bool = False, *, dtype: Any =
     return lines.result((lines.sum(rows) / lines.count).to(dtype), keepdim)
 
 
-@dim_rule("nansum")
+@spelled("nansum")
 def nansum(x: MaskedBatch, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     if x.is_complex():
         return NotImplemented
     return total(like(x, x._rows.unsqueeze(-1).nansum(-1, dtype=dtype)), dim, keepdim, dtype=dtype)
 
 
-@dim_rule("nanmean")
+@spelled("nanmean")
 def nanmean(x: MaskedBatch, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     if not x.is_floating_point() or not (dtype or x.dtype).is_floating_point:
         return NotImplemented
@@ -65,12 +67,12 @@ def nanmean(x: MaskedBatch, dim: Any = None, keepdim: bool = False, *, dtype: An
     return like(summed, summed._rows / total(like(x, ~x._rows.isnan()), dim, keepdim)._rows)
 
 
-@dim_rule("count_nonzero")
+@spelled("count_nonzero")
 def count_nonzero(x: MaskedBatch, dim: Any = None) -> Any:
     return total(like(x, x._rows != 0), dim)
 
 
-@dim_rule("var std var_mean std_mean", generic=True)
+@spelled("var std var_mean std_mean", generic=True)
 def spread(
     op: Any,
     x: MaskedBatch,
@@ -108,14 +110,16 @@ def spread(
     return lines.result(out.to(x.dtype), keepdim)
 
 
-@dim_rule("any all", generic=True)
+@spelled("any all", generic=True)
 def truth(op: Any, x: MaskedBatch, dim: Any = None, keepdim: bool = False) -> Any:
+    if dim is None and x._rank == 2 and private.is_detecting_causality():
+        return x._rows.all()  # One hint for all examples. Without it the mask gives the same.
     lines = Lines(x, dims_of(x, dim))
     rows = lines.reduce(lambda t, dims: op(t, dims, True), op.__name__ == "all")
     return lines.result(rows, keepdim)
 
 
-@dim_rule("prod")
+@spelled("prod")
 def prod(x: MaskedBatch, *dim: Any, dtype: Any = None, **named: Any) -> Any:
     def along(dim: int, keepdim: bool = False) -> Any:
         lines = Lines(x, dims_of(x, [dim]))
@@ -125,7 +129,7 @@ def prod(x: MaskedBatch, *dim: Any, dtype: Any = None, **named: Any) -> Any:
     return along(*dim, **named) if dim or named else prod(flatten(x), 0, dtype=dtype)
 
 
-@dim_rule("logsumexp", torch.special.logsumexp)
+@spelled("logsumexp", torch.special.logsumexp)
 def logsumexp(x: MaskedBatch, dim: Any, keepdim: bool = False) -> Any:
     if dim is None:
         return NotImplemented
@@ -134,7 +138,7 @@ def logsumexp(x: MaskedBatch, dim: Any, keepdim: bool = False) -> Any:
     return lines.result(lines.reduce(lambda t, dims: t.logsumexp(dims, True), -torch.inf), keepdim)
 
 
-@dim_rule(torch.linalg.vector_norm)
+@spelled(torch.linalg.vector_norm)
 def vector_norm(
     x: MaskedBatch, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
@@ -164,7 +168,7 @@ def norm(
     return vector_norm(input, 2 if frobenius or p is None else p, dim, keepdim, dtype=dtype)
 
 
-@dim_rule(torch.linalg.matrix_norm)
+@spelled(torch.linalg.matrix_norm)
 def matrix_norm(
     x: MaskedBatch, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, **options: Any
 ) -> Any:
@@ -173,7 +177,7 @@ def matrix_norm(
     return vector_norm(x, 2, dim, keepdim, **options)
 
 
-@dim_rule(torch.linalg.norm)
+@spelled(torch.linalg.norm)
 def linalg_norm(
     x: MaskedBatch, ord: Any = None, dim: Any = None, keepdim: bool = False, **options: Any
 ) -> Any:

@@ -8,11 +8,12 @@ import torch.nn.functional as F
 
 from matchbox.masked import MaskedBatch
 from matchbox.packing import like, normal_dim, row_dim
-from matchbox.rules.lines import Lines, dim_rule, dims_of
+from matchbox.rules.lines import Lines, dims_of
+from matchbox.rules.spellings import spelled
 from matchbox.rules.table import rule
 
 
-@dim_rule("softmax log_softmax", torch.special.softmax, torch.special.log_softmax, generic=True)
+@spelled("softmax log_softmax", torch.special.softmax, torch.special.log_softmax, generic=True)
 def softmax(op: Any, x: MaskedBatch, dim: int, dtype: Any = None) -> Any:
     if dtype is not None and not x.is_floating_point():
         x = like(x, x._rows.to(dtype))
@@ -31,7 +32,7 @@ def functional_softmax(
     return softmax(torch.log_softmax if op is F.log_softmax else torch.softmax, x, dim, dtype)
 
 
-@dim_rule("cumsum cumprod cummax cummin logcumsumexp", generic=True)
+@spelled("cumsum cumprod cummax cummin logcumsumexp", generic=True)
 def cumulative(op: Any, x: MaskedBatch, dim: int, **options: Any) -> Any:
     if not x.dim():
         return NotImplemented

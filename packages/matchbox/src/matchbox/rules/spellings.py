@@ -5,7 +5,7 @@ from typing import Any
 
 from matchbox.rules.table import R, Rule, rule
 
-_NUMPY_NAMES = {"axis": "dim", "axis0": "dim0", "axis1": "dim1"}
+_NUMPY_NAMES = {"axis": "dim", "axis0": "dim0", "axis1": "dim1", "keepdims": "keepdim"}
 
 
 def spelled(*ops: Any, view: bool = False, generic: bool = False) -> Callable[[R], R]:
@@ -24,6 +24,7 @@ def _respelling(function: Rule) -> Rule:
             return function(*args)
         if "input" in kwargs:
             args = (*args, kwargs.pop("input"))
-        return function(*args, **{_NUMPY_NAMES.get(k, k): v for k, v in kwargs.items()})
+        named = {_NUMPY_NAMES.get(name, name): value for name, value in kwargs.items()}
+        return function(*args, **named) if len(named) == len(kwargs) else NotImplemented
 
     return call
