@@ -266,3 +266,95 @@ def test_a_users_rule_may_decline_but_not_return_padded_data(x):
 def test_a_rule_that_would_never_run_is_refused():
     with pytest.raises(TypeError, match="would never run"):
         matchbox.rule(unit)
+
+
+def zeroed(x):
+    x.grad.zero_()
+
+
+def edited(x):
+    last = x.grad[:, -1]
+    x.grad.clamp_(-0.5, 0.5)
+    x.grad[:, 0] = 3
+    x.grad *= 2
+    return last.clone()
+
+
+def replaced(x):
+    x.grad = x.grad.flip(1)
+
+
+def dropped(x):
+    x.grad = None
+
+
+def copied(x):
+    copy = x.grad.mT.contiguous()
+    x.grad.zero_()
+    return copy.clone()
+
+
+def clipped(x):
+    return torch.nn.utils.clip_grad_norm_([x], 0.1)
+
+
+@pytest.mark.parametrize("change", [zeroed, edited, replaced, dropped, copied, clipped])
+@pytest.mark.parametrize("decorate", [matchbox.batch, lambda f: f])
+def test_changes_to_a_gradient_last(x, change, decorate):
+    @decorate
+    def twice(x):
+        x = x.detach().requires_grad_()
+        x.square().sum().backward()
+        seen = change(x)
+        x.sin().sum().backward()
+        return seen, x.grad
+
+    assert_matches_loop(twice, x)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.Adam])
+def test_optimising_the_examples_themselves(x, kind):
+    def descend(x):
+        x = x.detach().clone().requires_grad_()
+        optimizer = kind([x], lr=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            x.sin().sum().backward()
+            optimizer.step()
+        return x.detach()
+
+    assert_matches_loop(descend, x)
+
+
+def test_retained_gradient_follows_writes(x):
+    def retained(x):
+        y = x.detach().requires_grad_() * 2
+        y.retain_grad()
+        y.mul_(3)
+        y[:, 0] = 1
+        y.square().sum().backward()
+        return y.grad
+
+    assert_matches_loop(retained, x)
+
+
+@pytest.mark.parametrize("which", [0, 1])
+def test_write_without_gradient_spares_a_copy(x, which):
+    def write(x):
+        pair = x, x.mT.contiguous()
+        with torch.no_grad():
+            pair[which].add_(1)
+        return [y.detach() for y in pair]
+
+    assert_matches_loop(write, x)
+
+
+def test_views_whose_ranks_differ_follow_writes(x):
+    @matchbox.batch
+    def write(x):
+        view = x.squeeze()
+        view.add_(1)
+        x.mul_(2)
+        return x, view
+
+    assert_matches_loop(write, x)

@@ -11,6 +11,7 @@ INPUTS = {
 }
 
 ANY_LENGTH = """
+torch.bmm(mat2=z.mT, input=x); m.baddbmm(batch2=z.mT, batch1=x); x[0].mv(vec=w[0])
 x @ w; x @ w[0]; x @ z.mT; m @ z; x.mT @ y; w @ x.mT; torch.bmm(m, z); v @ x[0].T; x @ v[0]
 x[0, :, 0] @ y[0, :, 1]; x[0, :, 0] @ y; v @ v.T; (x @ y.mT / 2).softmax(-1) @ y
 x @ cube; cube @ x.mT; w[0] @ x.mT; grid @ x[..., None]; grid.mT @ grid; grid @ z.mT

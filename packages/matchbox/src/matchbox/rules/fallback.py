@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -68,7 +69,7 @@ def per_example(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes, rea
             return x
     with private.unobserved():
         merged = _combine(results, lanes)
-        _link(merged, results, columns, func, args, kwargs)
+        _link(merged, lanes, results, columns, func, args, kwargs)
         if func is Tensor.numpy and id(args[0]) in batches:
             for array, lane in zip(results, lanes.singles(), strict=True):
                 aliases.link_array(array, args[0], lane.bits)
@@ -78,10 +79,15 @@ def per_example(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes, rea
 def _combine(results: list[Any], lanes: Lanes) -> Any:
     first = results[0]
     if all(isinstance(x, Tensor) and x.layout is torch.strided for x in results):
-        if len({(x.dim(), x.dtype, x.device) for x in results}) == 1:
-            return pack([_with_dense_gradient(x) for x in results], lanes)
-    elif isinstance(first, (tuple, list)) and all(type(x) is type(first) for x in results):
-        lengths = torch.tensor([len(x) for x in results]).numpy()
+        kinds = [(x.dim(), x.dtype, x.device) for x in results]
+        parts = []
+        for kind in dict.fromkeys(kinds):
+            part = lanes.where(np.array([own == kind for own in kinds]))
+            alike = [x for x, own in zip(results, kinds, strict=True) if own == kind]
+            parts.append((part, pack(list(map(_with_dense_gradient, alike)), part)))
+        return merge(parts)
+    if isinstance(first, (tuple, list)) and all(type(x) is type(first) for x in results):
+        lengths = np.array([len(x) for x in results])
         entries = []
         for index in range(lengths.max()):
             part = lanes.where(lengths > index)
@@ -97,9 +103,17 @@ def _with_dense_gradient(x: Tensor) -> Tensor:
     return x.reshape(-1).view(x.shape) if x.requires_grad and x.dim() > 2 else x
 
 
-def _link(merged: Any, results: list[Any], columns: dict[int, list[Any]], *call: Any) -> None:
+def _link(
+    merged: Any, lanes: Lanes, results: list[Any], columns: dict[int, list[Any]], *call: Any
+) -> None:
     """Mark the outputs that were views of an argument."""
     func, args, kwargs = call
+    if isinstance(merged, Varied):  # The ranks differ, as after `squeeze()`.
+        for part, value in merged._groups:
+            own = lanes.positions(part).tolist()
+            some = {key: [column[i] for i in own] for key, column in columns.items()}
+            _link(value, part, [results[i] for i in own], some, *call)
+        return
     outputs: list[tuple[Any, list[Any], int | None]] = [(merged, results, None)]
     if isinstance(merged, (tuple, list)):
         items = [value for _, value in merged._entries] if isinstance(merged, Steps) else merged

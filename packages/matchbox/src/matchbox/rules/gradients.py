@@ -52,6 +52,29 @@ def _gradient_rows(gradient: Any, x: MaskedBatch, lanes: Lanes) -> Tensor:
     return store_as(gradient, x._axes)._rows
 
 
+def _get_gradient(x: MaskedBatch) -> MaskedBatch | None:
+    """The gradient, after `requires_grad_()` or `retain_grad()`. Writes to it reach autograd's."""
+    with private.unobserved():
+        rows, known = x._rows.grad, vars(x).get("_gradient")
+        if rows is None:
+            known = None
+        elif known is None or known._rows is not rows:
+            known = wrap(rows, x._layout, x._axes)
+            vars(known)["_is_gradient"] = True
+    vars(x)["_gradient"] = known
+    return known
+
+
+def _set_gradient(x: MaskedBatch, value: Tensor | None) -> None:
+    if value is None or value is not _get_gradient(x):
+        with private.unobserved():
+            x._rows.grad = None if value is None else _gradient_rows(value, x, x._lanes).clone()
+        _get_gradient(x)  # Lets go of the old one.
+
+
+MaskedBatch.grad = property(_get_gradient, _set_gradient)  # type: ignore[assignment,method-assign]
+
+
 def _seeds(outputs: Any, gradients: Any, lanes: Lanes) -> tuple[list[Tensor], list[Tensor]]:
     """The rows that a backward pass starts from, and their gradients."""
     outputs = _as_list(outputs)

@@ -12,6 +12,7 @@ from matchbox.masked import MaskedBatch, wrap
 from matchbox.rules.indexing import as_value
 from matchbox.rules.keys import is_basic, selected
 from matchbox.rules.selections import Selection
+from matchbox.rules.writes import keeps_rows
 from matchbox.values import narrow
 
 
@@ -22,7 +23,7 @@ def overwrite(x: MaskedBatch, key: Any, value: Any, lanes: Lanes) -> bool:
     if not is_basic(key) or next(aliases.live_twins(x, lanes.bits), None) is not None:
         return False
     with private.unobserved(), running(lanes):
-        if x._rows.requires_grad and (x._rows.is_leaf or not torch.is_grad_enabled()):
+        if keeps_rows(x) or x._rows.retains_grad:
             return False
         try:
             selection = _among_all(x, narrow(key, lanes), lanes)

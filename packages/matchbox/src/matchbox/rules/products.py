@@ -20,6 +20,7 @@ from matchbox.values import find, lanes_for
 
 _RANKS = {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1), "vdot": (1, 1)}
 _RANKS |= {"addmm": (2, 2), "baddbmm": (3, 3), "addmv": (2, 1)}
+_OPERANDS = ("input", "mat", "mat1", "batch1", "mat2", "batch2", "vec", "tensor", "other")
 
 
 def _typed(function: Rule, op: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -104,6 +105,11 @@ def any_rank(op: Any, input: Tensor, other: Tensor) -> Any:
     return matmul(other, input) if op is Tensor.__rmatmul__ else matmul(input, other)
 
 
+def _in_order(args: Sequence[Tensor], named: dict[str, Tensor]) -> list[Any]:
+    """The operands, however many came by name."""
+    return [*args, *(named[name] for name in sorted(named, key=_OPERANDS.index))]
+
+
 def _check_ranks(op: Any, a: Tensor, b: Tensor) -> None:
     if (a.dim(), b.dim()) != _RANKS[op.__name__]:
         raise ValueError("The ranks are not those of this product.")
@@ -112,13 +118,15 @@ def _check_ranks(op: Any, a: Tensor, b: Tensor) -> None:
 
 
 @product("mm bmm mv dot vdot")
-def fixed_rank(op: Any, a: Tensor, b: Tensor) -> Any:
+def fixed_rank(op: Any, *args: Tensor, **named: Tensor) -> Any:
+    a, b = _in_order(args, named)
     _check_ranks(op, a, b)
     return matmul(_each_row(a, torch.conj) if op.__name__ == "vdot" else a, b)
 
 
 @product("addmm baddbmm addmv")
-def added(op: Any, input: Tensor, a: Any, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+def added(op: Any, *args: Tensor, beta: Any = 1, alpha: Any = 1, **named: Tensor) -> Any:
+    input, a, b = _in_order(args, named)
     _check_ranks(op, a, b)
     if isinstance(beta, Tensor) or isinstance(alpha, Tensor) or alpha == 0:
         return NotImplemented

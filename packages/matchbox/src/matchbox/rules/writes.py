@@ -111,6 +111,8 @@ def write(x: MaskedBatch, new: MaskedBatch) -> None:
             break
         new = _write_back(path, new._narrow(lanes))
         path = path._origin.parent
+    if any(keeps_rows(batch) for batch, _ in updates):
+        _unshare_views(x, set())
     for batch, value in updates:
         _store(batch, value)
     done = {id(batch) for batch, _ in updates}
@@ -142,10 +144,39 @@ def _store(x: MaskedBatch, new: MaskedBatch) -> None:
     if new._lanes != x._lanes:
         new = merge_tensors([(new._lanes, new), (x._lanes - new._lanes, x)], x._lanes)
     rows = store_as(new, x._axes)._rows
-    if x._rows.requires_grad and (x._rows.is_leaf or not torch.is_grad_enabled()):
-        x._rows.copy_(rows)  # PyTorch's own rules for leaves and for no_grad apply.
+    if keeps_rows(x):
+        x._rows.copy_(rows)
     else:
-        x._rows = rows
+        _rebind(x, rows)
+
+
+def keeps_rows(x: MaskedBatch) -> bool:
+    """Whether a write must go into the rows that `x` has, since autograd knows them."""
+    rows = x._rows
+    if rows.requires_grad and (rows.is_leaf or not torch.is_grad_enabled()):
+        return True  # PyTorch's own rules for leaves and for no_grad apply.
+    return "_is_gradient" in vars(x)
+
+
+def _rebind(x: MaskedBatch, rows: Tensor) -> None:
+    with private.unobserved():
+        if x._rows.retains_grad and rows.requires_grad:
+            rows.retain_grad()
+    x._rows = rows
+
+
+def _unshare_views(x: Tensor, seen: set[int]) -> None:
+    """Give the views related to `x` their own rows. Some are copies in the loop."""
+    if id(x) in seen or not isinstance(x, MaskedBatch):
+        return
+    seen.add(id(x))
+    if x._origin is not None:
+        with private.unobserved(), torch.enable_grad():
+            if not (x._rows.requires_grad and x._rows.is_leaf):
+                _rebind(x, x._rows.clone())
+        _unshare_views(x._origin.parent, seen)
+    for ref in x._views or ():
+        _unshare_views(ref(), seen)
 
 
 def _replay(origin: aliases.Origin, parent: Any, lanes: Lanes) -> Any:
@@ -218,7 +249,7 @@ def _refresh_views(parent: MaskedBatch, changed: Lanes, done: set[int]) -> None:
             new = _replay(view._origin, like(source, source._rows), lanes)
             if lanes != view._lanes:
                 new = merge_tensors([(lanes, new), (view._lanes - lanes, view)], view._lanes)
-            view._rows = store_as(new, view._axes)._rows
+            _rebind(view, store_as(new, view._axes)._rows)
         _refresh_views(view, lanes, done)
 
 
