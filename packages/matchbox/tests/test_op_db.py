@@ -33,6 +33,7 @@ ARBITRARY = """empty empty_like empty_strided empty_permuted new_empty new_empty
     feature_alpha_dropout fractional_max_pool2d fractional_max_pool3d rrelu""".split()  # noqa: SIM905
 # These read memory outside the tensor, or sizes that a cut would make unsafe. CUDA only: jiterator.
 LEFT_OUT = ("as_strided", "resize", "jiterator", "sparse.", "torch.", "_", "max_unpool", "lu_")
+LEFT_OUT += ("max_pool2d_with_indices_backward",)  # It trusts its indices.
 LEFT_OUT += ("item",)  # Its wrapper asks the result whether it is a tensor, in plain Python.
 
 
@@ -95,6 +96,21 @@ def pools_examples(op, sample):
     return name_of(op) == "batch_norm" and sample.kwargs.get("training")
 
 
+def is_undefined(op, x, args, kwargs):
+    """Whether a cut gave arguments that PyTorch does not check: it crashes, or reads garbage."""
+    match name_of(op):
+        case "native_batch_norm":  # The backward pass divides by the number of channels.
+            return x.numel() == 0
+        case "embedding_bag":  # No bags at all.
+            return kwargs.get("include_last_offset") and len(kwargs["offsets"]) < 2
+        case "ctc_loss":  # A label beyond the classes.
+            return args[0].numel() and args[0].max() >= x.size(-1)
+        case "pad" if "circular" in args:  # More is wrapped round than a negative amount leaves.
+            ends = zip(reversed(x.shape), args[0][::2], args[0][1::2], strict=False)
+            return any(min(pair) < 0 and max(pair) > size + min(pair) for size, *pair in ends)
+    return False
+
+
 def loop_has_backward(call, columns):
     """PyTorch runs some ops forward on shapes that it cannot run backward, as for `scatter`."""
     for own in zip(*columns, strict=True):
@@ -137,6 +153,8 @@ def compare(op, variant, sample, rng, shrink):
 
     call.__code__ = call.__code__.replace(co_filename="<sample>")  # Runs as plain Python.
     columns = [x.examples() if type(x) is matchbox.MaskedBatch else [x] * 3 for x in leaves]
+    if any(is_undefined(op, *tree_unflatten(own, spec)) for own in zip(*columns, strict=True)):
+        return "skipped"
     try:
         looped = [call(*own) for own in zip(*columns, strict=True)]
     except Exception:

@@ -55,6 +55,9 @@ F.max_pool3d(volume[0], 2, return_indices=True); torch.max_pool1d_with_indices(s
 F.avg_pool1d(signal, 3, 2, 1); F.avg_pool1d(clips, 3, 2, 1, True, False); F.avg_pool2d(frames, 2)
 F.avg_pool2d(image, 3, 2, 1, True); F.avg_pool2d(spectrum, 2, ceil_mode=True, divisor_override=3)
 F.avg_pool3d(volume, 2, 1, 1, count_include_pad=False); F.lp_pool1d(signal, 2, 3, 2, True)
+F.max_pool1d(signal, signal.size(2)); F.max_pool2d(image, image.shape[2:], 1, return_indices=True)
+F.avg_pool2d(image, image.shape[2:]); F.avg_pool1d(x.mT, t, t)
+F.max_pool3d(volume, volume.shape[2:])
 F.lp_pool2d(image, 4, 2); F.lp_pool3d(volume, 2, 2)
 
 F.adaptive_avg_pool1d(signal, 3); F.adaptive_avg_pool2d(image, 1); F.adaptive_avg_pool2d(frames, 2)
@@ -70,7 +73,8 @@ F.interpolate(image, scale_factor=(0.6, 1.5), mode="bicubic"); F.interpolate(fra
 F.interpolate(image, None, 0.7, "bilinear", recompute_scale_factor=True)
 F.interpolate(volume, 4, mode="trilinear"); F.interpolate(image, 3, mode="area")
 F.interpolate(image, (2, 9), mode="bilinear", antialias=True)
-F.interpolate(image, 3, mode="bicubic", antialias=True)
+F.interpolate(image, 3, mode="bicubic", antialias=True); F.adaptive_avg_pool1d(k1, t)
+F.interpolate(k2, (t, s), mode="bicubic"); F.adaptive_max_pool1d(k1, s); F.pad(w, (0, t))
 F.interpolate(image.contiguous(), (9, 1), mode="bilinear", antialias=True)
 
 F.unfold(image, (2, 3), 1, (0, 2), 2); F.unfold(frames, 2); F.unfold(spectrum[0], 2, dilation=2)

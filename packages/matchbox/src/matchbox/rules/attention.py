@@ -11,6 +11,7 @@ from torch import Tensor
 from matchbox.layout import Size, same_size
 from matchbox.masked import MaskedBatch
 from matchbox.rules import varlen
+from matchbox.rules.broadcasting import same_shape
 from matchbox.rules.contraction import Term, conform, from_end
 from matchbox.rules.elementwise import broadcast_sizes, sizes_of
 from matchbox.rules.padding import Groups
@@ -91,7 +92,7 @@ def _check_sizes(q: Any, k: Any, v: Any, mask: Tensor | None, grouped: bool) -> 
 
 def _enlarges(sizes: list[Size], target: list[Size]) -> bool:
     full = broadcast_sizes([sizes, target])
-    return len(full) != len(target) or not all(map(same_size, full, target))
+    return not same_shape(full, target)
 
 
 def _raised(x: Tensor, rank: int) -> Tensor:

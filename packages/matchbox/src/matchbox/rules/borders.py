@@ -5,13 +5,15 @@ from typing import Any
 
 import numpy as np
 import torch.nn.functional as F
+from torch import Tensor
 
 from matchbox.lanes import Ints
 from matchbox.layout import Layout, Size
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import as_size
-from matchbox.packing import like, make_dynamic, row_dim, take
+from matchbox.packing import like, make_dynamic, row_dim, shared, take
 from matchbox.rules.table import per_example, rule
+from matchbox.values import lanes_for
 
 
 def _fits(mode: str, size: Size, before: Size, after: Size) -> bool:
@@ -30,8 +32,9 @@ def _source(mode: str, position: Ints, size: Size) -> Any:
 
 
 @rule(F.pad)
-def pad(input: MaskedBatch, pad: Sequence[Any], mode: str = "constant", value: Any = None) -> Any:
-    x, sizes = input, input._sizes()
+def pad(input: Tensor, pad: Sequence[Any], mode: str = "constant", value: Any = None) -> Any:
+    x = shared(input, lanes_for(input))
+    sizes = x._sizes()
     if per_example(value) or (mode != "constant" and not all(np.all(s) for s in sizes)):
         return NotImplemented
     # PyTorch's own checks, and the dtype that autocast gives.

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from matchbox.layout import Layout, index_tensor, same_size
+from matchbox.layout import Layout, index_tensor
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import Number
 from matchbox.packing import (
@@ -21,6 +21,7 @@ from matchbox.packing import (
     shared,
     store_as,
 )
+from matchbox.rules.broadcasting import same_shape
 from matchbox.rules.elementwise import broadcast_sizes, expanded, sizes_of
 from matchbox.rules.indexing import as_value, getitem
 from matchbox.rules.keys import INTEGERS
@@ -151,7 +152,7 @@ def index_add(
     dim, index = normal_dim(dim, x.dim()), _vector(x, index)
     sizes = sizes_of(x)
     sizes[dim] = sizes_of(index)[0]
-    if source.dim() != x.dim() or not all(map(same_size, sizes, sizes_of(source))):
+    if not same_shape(sizes, sizes_of(source)):
         return NotImplemented
     if any(isinstance(value, Tensor) for value in kwargs.values()):
         return NotImplemented

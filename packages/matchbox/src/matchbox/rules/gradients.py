@@ -9,10 +9,11 @@ from torch import Tensor
 from matchbox import aliases, private
 from matchbox.errors import refusal
 from matchbox.lanes import Lanes, deferred
-from matchbox.layout import Layout, same_size
+from matchbox.layout import Layout
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.merge import merge_tensors
 from matchbox.packing import shared, store_as
+from matchbox.rules.broadcasting import same_shape
 from matchbox.rules.elementwise import sizes_of
 from matchbox.rules.table import PASSES
 from matchbox.values import PerExample, find, narrow
@@ -44,7 +45,7 @@ def _gradient_rows(gradient: Any, x: MaskedBatch, lanes: Lanes) -> Tensor:
     if isinstance(gradient, PerExample) and not isinstance(gradient, MaskedBatch):
         raise refusal("A gradient must be a tensor for every example, or None for every example.")
     given, needed = sizes_of(gradient), x._narrow(lanes)._sizes()
-    if len(given) != len(needed) or not all(map(same_size, given, needed)):
+    if not same_shape(given, needed):
         raise RuntimeError("A gradient must have the shape of its tensor, in each example.")
     gradient = shared(gradient, lanes)
     if lanes != x._lanes:

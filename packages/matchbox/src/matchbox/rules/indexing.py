@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from matchbox.layout import Layout, index_tensor, same_size
+from matchbox.layout import Layout, index_tensor
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import Number
 from matchbox.packing import like, normal_dim, shared
+from matchbox.rules.broadcasting import same_shape
 from matchbox.rules.elementwise import sizes_of
 from matchbox.rules.keys import (
     INTEGERS,
@@ -128,7 +129,7 @@ def index_put(
 def _replace(x: Tensor, src: Tensor, dim: int, entry: Any) -> Any:
     x = shared(x, lanes_for(x))
     selection = along(x, {dim: entry}, x._lanes)
-    if src.dim() != len(selection.sizes) or not all(map(same_size, sizes_of(src), selection.sizes)):
+    if not same_shape(sizes_of(src), selection.sizes):
         return NotImplemented
     return selection.written(x, shared(src, x._lanes))
 

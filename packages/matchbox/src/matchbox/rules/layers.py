@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from matchbox.layout import same_size
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.packing import like, make_dynamic, make_static, row_dim, shared, split_sizes, store_as
+from matchbox.rules.broadcasting import same_shape
 from matchbox.rules.elementwise import broadcast, sizes_of
 from matchbox.rules.products import matmul
 from matchbox.rules.shapes import transpose
@@ -25,10 +25,6 @@ def stand_in(x: Tensor | None, *shape: int) -> Any:
 def channels_second(x: MaskedBatch) -> Tensor:
     """The rows as `[anything, channels, *the rest]`. Dimension 1 of `x` must be static."""
     return x._rows.flatten(0, row_dim(x, 1) - 1)
-
-
-def _same_sizes(a: Any, b: Any) -> bool:
-    return len(a) == len(b) and all(map(same_size, a, b))
 
 
 def _with_static_end(x: MaskedBatch) -> MaskedBatch:
@@ -49,7 +45,7 @@ def linear(input: Any, weight: Tensor, bias: Tensor | None = None) -> Any:
 
 
 def _own_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-    if weight.dim() != 2 or not (bias is None or _same_sizes(sizes_of(bias), sizes_of(weight)[:1])):
+    if weight.dim() != 2 or not (bias is None or same_shape(sizes_of(bias), sizes_of(weight)[:1])):
         return NotImplemented
     dtype = F.linear(stand_in(x, 1, 1), stand_in(weight, 1, 1), stand_in(bias, 1)).dtype
     out = matmul(x, transpose(weight, 0, 1) if isinstance(weight, MaskedBatch) else weight.mT)
@@ -60,7 +56,7 @@ def _own_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
 
 @rule("bilinear")
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if per_example(weight, bias) or not _same_sizes(sizes_of(input1)[:-1], sizes_of(input2)[:-1]):
+    if per_example(weight, bias) or not same_shape(sizes_of(input1)[:-1], sizes_of(input2)[:-1]):
         return NotImplemented
     lanes = lanes_for((input1, input2))
     a = _with_static_end(shared(input1, lanes))
@@ -121,7 +117,7 @@ def embedding_bag(
         return NotImplemented
     ids, shares = make_dynamic(input, (0, 1)), per_sample_weights
     if shares is not None:
-        if not _same_sizes(sizes_of(shares), (bags, length)):
+        if not same_shape(sizes_of(shares), (bags, length)):
             return NotImplemented
         shares = make_dynamic(shared(shares, ids._lanes), (0, 1))._rows
     layout = ids._layout

@@ -14,11 +14,12 @@ from torch import Tensor
 from matchbox import private
 from matchbox.errors import refusal
 from matchbox.lanes import Lanes
-from matchbox.layout import Size, same_size
+from matchbox.layout import Size
 from matchbox.masked import MaskedBatch
 from matchbox.number import from_size
 from matchbox.packing import like, make_static, shared
 from matchbox.rules.attention import Attention, attention
+from matchbox.rules.broadcasting import same_shape
 from matchbox.rules.elementwise import broadcast, expanded, sizes_of
 from matchbox.rules.products import autocasting
 from matchbox.rules.table import RULES, per_example, rule
@@ -35,7 +36,7 @@ def _run(op: Any, x: Any, *args: Any) -> Any:
 
 
 def _require(x: Tensor, *sizes: Size) -> None:
-    if x.dim() != len(sizes) or not all(map(same_size, sizes_of(x), sizes)):
+    if not same_shape(sizes_of(x), sizes):
         raise ValueError("An operand has the wrong shape.")
 
 

@@ -14,6 +14,7 @@ from matchbox.layout import same_size
 from matchbox.masked import MaskedBatch
 from matchbox.number import as_size
 from matchbox.packing import like, make_static, numel, shared
+from matchbox.rules.broadcasting import same_shape
 from matchbox.rules.elementwise import broadcast, sizes_of
 from matchbox.rules.layers import channels_second, stand_in
 from matchbox.rules.planes import Planes, as_rows, is_regular
@@ -53,7 +54,7 @@ def _over_last(op: Any, x: Tensor, shape: Any, operands: Sequence[Any], eps: Any
     if is_regular(x, len(sizes)) and not per_example(*shape, *operands):
         return like(x, op(x._rows, shape, *operands, eps))
     for own in (x._sizes()[-len(sizes) :], *(sizes_of(t) for t in operands if t is not None)):
-        if len(own) != len(sizes) or not all(map(same_size, own, sizes)):
+        if not same_shape(own, sizes):
             return NotImplemented
     dims = list(range(x.dim() - len(sizes), x.dim()))
     if not per_example(*operands) and all(same_size(s, int(np.max(s))) for s in sizes):

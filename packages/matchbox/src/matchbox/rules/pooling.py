@@ -1,4 +1,4 @@
-"""Pooling with a window of fixed size, in one to three dimensions."""
+"""Pooling with a window that is fixed or covers the example, in one to three dimensions."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +11,9 @@ from torch import Tensor
 
 from matchbox.layout import Size, index_tensor
 from matchbox.masked import MaskedBatch
+from matchbox.number import as_size
 from matchbox.packing import like
+from matchbox.rules.broadcasting import same_shape
 from matchbox.rules.planes import (
     Planes,
     as_rows,
@@ -21,8 +23,9 @@ from matchbox.rules.planes import (
     per_dim,
     rehearse,
 )
-from matchbox.rules.table import per_example, rule
+from matchbox.rules.table import RULES, per_example, rule
 from matchbox.rules.tiling import tile
+from matchbox.values import find
 
 # The number of elements that cost as much as one more call.
 _CALL_COST = {"cpu": 8_000}
@@ -69,6 +72,19 @@ class Window:
         return list(zip(*dims, strict=True))
 
 
+def _is_global(x: MaskedBatch, rank: int, kernel: Any, stride: Any, padding: Any) -> bool:
+    """Whether the window is each example's whole size, as in `max_pool1d(x, x.size(2))`."""
+    if find(kernel) is None or any(per_dim(padding, rank)):
+        return False
+    kernel, stride = (n if isinstance(n, (tuple, list)) else [n] * rank for n in (kernel, stride))
+    valid = len(stride) in (0, 1, rank) and all(n is None or np.all(as_size(n) > 0) for n in stride)
+    return valid and same_shape([as_size(n) for n in kernel], x._sizes()[-rank:])
+
+
+def _globally(op: Any, x: MaskedBatch, **options: Any) -> Any:
+    return RULES[getattr(F, f"adaptive_{op.__name__}")](x, 1, **options)
+
+
 def _widened(canvas: Tensor) -> Tensor:
     """Only kernels for two and three dimensions keep the channels last."""
     return canvas.unsqueeze(2) if canvas.dim() == 3 else canvas
@@ -103,6 +119,10 @@ def max_pool(
     check_planes(input, rank)
     if per_example(ceil_mode, *options.values()):
         return NotImplemented
+    if _is_global(input, rank, kernel_size, stride, padding) and set(per_dim(dilation, rank)) == {
+        1
+    }:
+        return _globally(op, input, **options)
     window = Window(rank, kernel_size, stride, padding, dilation, ceil_mode)
 
     def run(x: Tensor) -> Any:
@@ -148,6 +168,8 @@ def avg_pool(
     check_planes(input, rank)
     if per_example(ceil_mode, count_include_pad, divisor_override):
         return NotImplemented
+    if divisor_override is None and _is_global(input, rank, kernel_size, stride, padding):
+        return _globally(op, input)
     window = Window(rank, kernel_size, stride, padding, 1, ceil_mode)
     override = () if divisor_override is None else (divisor_override,)
 

@@ -16,11 +16,13 @@ from matchbox.lanes import Ints
 from matchbox.layout import Layout, Size, index_tensor
 from matchbox.masked import MaskedBatch
 from matchbox.number import as_size
+from matchbox.packing import shared
 from matchbox.rules import taps
 from matchbox.rules.planes import Planes, as_rows, check_planes, folded, is_regular, rehearse
 from matchbox.rules.pooling import call_cost, rank_of
 from matchbox.rules.reductions import mean
 from matchbox.rules.table import per_example, rule
+from matchbox.values import lanes_for
 
 
 def _read(
@@ -99,6 +101,7 @@ def _has_none(sizes: Any) -> bool:
 
 @rule("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d", generic=True)
 def adaptive_avg_pool(op: Any, input: MaskedBatch, output_size: Any) -> Any:
+    input = shared(input, lanes_for(input))
     sizes = _adaptive_sizes(op, input, output_size)
     rank = len(sizes)
     if _is_fixed(input, sizes):
@@ -114,6 +117,7 @@ def adaptive_avg_pool(op: Any, input: MaskedBatch, output_size: Any) -> Any:
 
 @rule(*(f"adaptive_max_pool{n}d adaptive_max_pool{n}d_with_indices" for n in "123"), generic=True)
 def adaptive_max_pool(op: Any, input: MaskedBatch, output_size: Any, **options: Any) -> Any:
+    input = shared(input, lanes_for(input))
     sizes = _adaptive_sizes(op, input, output_size)
     rank, run = len(sizes), partial(op, **options)
     if per_example(*options.values()):
@@ -149,7 +153,7 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Any:
-    rank = input.dim() - 2
+    input, rank = shared(input, lanes_for(input)), input.dim() - 2
     factors = scale_factor if isinstance(scale_factor, (tuple, list)) else [scale_factor] * rank
     if rank < 1 or per_example(*factors, align_corners, recompute_scale_factor, antialias):
         return NotImplemented
