@@ -6,13 +6,16 @@ python run.py SESSION [ARGS]   one session of noxfile.py
 """
 
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 NOX_ENV = ROOT / ".nox" / "nox"
+TOGETHER = ["lint", "types", "tests", "peers", "wheels", "cuda"]
 
 
 def main():
@@ -24,9 +27,20 @@ def main():
     if not python.exists() or subprocess.call([python, "-c", "import pip"]):
         venv.create(NOX_ENV, clear=True, with_pip=True, symlinks=os.name != "nt")
     install = [python, "-m", "pip", "install", "-q", "-c", ROOT / "constraints.txt", "nox"]
-    session = [] if sys.argv[1] == "check" else ["-s", sys.argv[1]]
-    nox = [python, "-m", "nox", "-f", ROOT / "noxfile.py", *session, "--", *sys.argv[2:]]
-    sys.exit(subprocess.call(install) or subprocess.call(nox))
+    nox = [python, "-m", "nox", "-f", ROOT / "noxfile.py"]
+    rest = ["--", *sys.argv[2:]]
+    if failed := subprocess.call(install):
+        sys.exit(failed)
+    if sys.argv[1] != "check":
+        sys.exit(subprocess.call([*nox, "-s", sys.argv[1], *rest]))
+    # Installing and type checking use one core, so the packages' own sessions run beside the rest.
+    with tempfile.TemporaryFile() as log:
+        alone = [*nox, "-s", "package", *rest]
+        with subprocess.Popen(alone, stdout=log, stderr=subprocess.STDOUT) as packages:
+            failed = subprocess.call([*nox, "-s", *TOGETHER, *rest])
+        log.seek(0)
+        shutil.copyfileobj(log, sys.stdout.buffer)
+    sys.exit(failed or packages.returncode)
 
 
 if __name__ == "__main__":

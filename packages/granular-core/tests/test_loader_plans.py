@@ -50,6 +50,7 @@ def test_bucketing_fills_padded_batches(tokens):
     assert total / sum(64 * shapes.max() for shapes in columns) >= 0.9
 
 
+@pytest.mark.exhaustive
 def test_packing_fills_rows(tokens):
     source, total = tokens
     used = room = 0

@@ -189,6 +189,7 @@ def test_a_killed_worker_is_replaced(caplog):
     assert "killed by SIGKILL" in caplog.text
 
 
+@pytest.mark.exhaustive
 def test_a_worker_that_keeps_dying_is_an_error_after_the_sound_batches():
     with Loader(lambda step: sys.exit(7) if step == 7 else whoami(step), 2, 0, 1) as loader:
         assert take(loader, 3) == list(range(6))

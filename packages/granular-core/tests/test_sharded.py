@@ -157,6 +157,7 @@ def test_bad_shard_options(tmp_path, option):
         ShardedDatasetWriter(tmp_path, SPEC, **option)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits")
 def test_two_thousand_shards_with_few_open_files(tmp_path, write):
     source = write(tmp_path / "one", SPEC, numbers(2))
