@@ -1,35 +1,31 @@
-"""`@matchbox.batch`."""
+"""`@matchbox.batch`, for each kind of thing that it takes."""
 
-import dataclasses
 import functools
 import inspect
-import os
+import sys
 import weakref
 from collections.abc import Callable
-from types import CellType, FunctionType
+from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
-import torch
+from torch import nn
 
-from matchbox import aliases, flow
-from matchbox.errors import BatchError, is_library, refusal
-from matchbox.lanes import ACTIVE, CATCHER
-from matchbox.rewrite import Unsupported, rewritten, source_of
-from matchbox.values import PerExample, find, lanes_for, leaves
+from matchbox import flow
+from matchbox.entry import around, is_lazy, is_rewritable, required, target_of, wrap
+from matchbox.errors import is_library
+from matchbox.flow.cached import CACHED
+from matchbox.rewrite import prepare, source_of
 
-T = TypeVar("T", bound=Callable[..., Any])
+T = TypeVar("T")
 
-_WRAPPERS: "weakref.WeakSet[Any]" = weakref.WeakSet()
-# `Sequential` is the one part of PyTorch whose job is to call the user's modules.
-_SEQUENTIAL = torch.nn.Sequential.forward
-# These branch on sizes and build shapes from them, in Python.
-_DISTRIBUTIONS = os.path.dirname(torch.distributions.__file__) + os.sep
+_SUBCLASSES: "weakref.WeakValueDictionary[type, Any]" = weakref.WeakValueDictionary()
 
 
 def batch(target: T) -> T:
     """Let each example take its own path through the `if`, `for` and `while` of `target`.
 
-    `target` is a function, a method, or a class, whose methods are then all decorated. The
+    `target` is a function, method, property or other callable; a class, whose own methods and
+    `forward` are then decorated; or a module, whose `forward` is decorated in place. The
     functions and modules that it calls need no decorator. Given no batch, it runs unchanged.
 
     >>> @batch
@@ -40,102 +36,201 @@ def batch(target: T) -> T:
     ...             found = step
     ...     return found
     """
+    return _batch(target)  # type: ignore[no-any-return]
+
+
+def _batch(target: Any) -> Any:
     if isinstance(target, type):
-        for name, member in list(vars(target).items()):
-            if _is_batchable(name, getattr(member, "__func__", member)):
-                setattr(target, name, batch(member))
-        return target
+        return _batch_class(target)
+    if isinstance(target, nn.Module):
+        return _batch_module(target)
     if isinstance(target, (staticmethod, classmethod)):
         return type(target)(batch(target.__func__))
-    if not isinstance(target, FunctionType):
+    if isinstance(target, property):
+        getter = target.getter(batch(target.fget)) if target.fget else target
+        return getter.setter(batch(target.fset)) if target.fset else getter
+    if isinstance(target, functools.cached_property):
+        return type(target)(batch(target.func))
+    if not callable(target):
         raise TypeError(
-            f"@matchbox.batch takes a function, a method's definition or a class, not a "
-            f"{type(target).__name__}. Call that from a function that has the decorator."
+            "@matchbox.batch takes a function, a method, a property, a class or a module, not a "
+            f"{type(target).__name__}."
         )
-    if target in _WRAPPERS:
+    if isinstance(target, _Batched) or target_of(target) is not None:
         return target
-    return _batched(target)  # type: ignore[return-value]
+    if isinstance(target, FunctionType) and not _has_its_name(target):
+        return _batch_function(target)
+    return _Batched.of(target)
 
 
-def _batched(target: FunctionType) -> Callable[..., Any]:
-    if not is_library(target.__code__.co_filename):
-        _required(rewritten, target)
-    elif hasattr(target, "__wrapped__"):
-        target = _batched_inside(target)
+def _batch_function(function: FunctionType) -> Any:
+    inner = function
+    if not is_library(function.__code__.co_filename):
+        required(prepare, function)
+    elif hasattr(function, "__wrapped__"):
+        inner = around(function, batch(function.__wrapped__))
+        functools.update_wrapper(inner, function)
+    return functools.update_wrapper(wrap(inner), function)
 
-    @functools.wraps(target)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if aliases.PLAIN.get() is not None and ACTIVE.get() is not None:
-            return _convert(target)(*args, **kwargs)
-        found = _first_batch((args, kwargs))
-        if found is None:
-            return target(*args, **kwargs)
-        lanes = lanes_for(found)
-        if not lanes:
-            raise refusal(
-                f"{target.__qualname__} was given an empty batch, so there is no path to follow. "
-                "Skip batches whose batch_size is 0."
-            )
-        with flow.scope(lanes, _convert):
-            return flow.export(_convert(target)(*args, **kwargs))
 
-    _WRAPPERS.add(wrapper)
+def _has_its_name(function: Any) -> bool:
+    """Whether pickle would find this very object under its name."""
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    return getattr(module, "__dict__", {}).get(getattr(function, "__qualname__", "")) is function
+
+
+class _Batched(functools.partial[Any]):
+    """For what a plain function would pickle or copy wrongly: `batch(model.encode)`, `batch(f)`."""
+
+    __wrapped__: Any
+
+    @classmethod
+    def of(cls, target: Any) -> "_Batched":
+        if isinstance(target, FunctionType):
+            self = cls(_batch_function(target))
+        elif isinstance(target, functools.partial):  # Its arguments may hold the batch.
+            self = cls(wrap(target.func), *target.args, **target.keywords)
+        else:
+            self = cls(wrap(target))
+        own = target.__dict__ if isinstance(target, FunctionType) else {}
+        functools.update_wrapper(self, target, updated=()).__dict__.update(own, __wrapped__=target)
+        return self
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        binds = instance is not None and isinstance(self.__wrapped__, (FunctionType, CACHED))
+        return MethodType(self, instance) if binds else self
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") and name not in ("__self__", "__code__", "__globals__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> Any:
+        return self.__qualname__ if _has_its_name(self) else (batch, (self.__wrapped__,))
+
+    def __repr__(self) -> str:
+        return f"matchbox.batch({self.__wrapped__!r})"
+
+
+def _batch_class(cls: Any) -> Any:
+    for name, member in list(vars(cls).items()):
+        function = getattr(member, "__func__", member)
+        if name.startswith("__") and name != "__call__":
+            continue
+        if isinstance(function, FunctionType) and not is_lazy(function):
+            setattr(cls, name, batch(member))
+        elif type(member) is property and isinstance(member.fget, FunctionType):
+            setattr(cls, name, member.getter(_when_inside(member.fget)))
+    name = "forward" if issubclass(cls, nn.Module) else "__call__"
+    inherited = next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None)
+    plain = isinstance(inherited, FunctionType) and target_of(inherited) is None
+    if plain and inherited is not nn.Module.forward and not is_lazy(inherited):
+        setattr(cls, name, _inherit(cls, name, inherited))
+    return cls
+
+
+def _when_inside(getter: FunctionType) -> Any:
+    """A class's property is batched only within a call, as it may look across examples outside."""
+    return functools.wraps(getter)(lambda self: flow.call(getter, self))
+
+
+def _inherit(cls: Any, name: str, inherited: Any) -> Any:
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # A subclass may put another base next. With slots, a dataclass is a copy of `cls`.
+        found = getattr(super(cls, self), name) if isinstance(self, cls) else None
+        return flow.call(found or MethodType(inherited, self), *args, **kwargs)
+
+    wrapper = functools.update_wrapper(wrap(method), inherited)
+    wrapper.__module__ = cls.__module__
+    wrapper.__qualname__ = method.__qualname__ = f"{cls.__qualname__}.{name}"
     return wrapper
 
 
-def source(function: Callable[..., Any]) -> str:
-    """Return the code that `batch` runs in place of a function, for reading."""
-    function = inspect.unwrap(getattr(function, "__func__", function))
-    if not isinstance(function, FunctionType):
-        raise TypeError(f"source takes a function or a method, not a {type(function).__name__}.")
-    return _required(source_of, function)  # type: ignore[no-any-return]
+class _Decorated:
+    """Mixed into the class that a decorated module is given.
+
+    A `forward` on the instance would go on using the first module in a shallow copy or replica.
+    """
+
+    __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        """The module's own class must not notice, since it may keep a registry."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        make, args, *rest = super().__reduce_ex__(max(protocol, 2))
+        own = type(self)
+        make, *args = [own.__base__ if part is own else part for part in (make, *args)]
+        return (_restore, (make, *args), *rest)
 
 
-def _batched_inside(wrapper: FunctionType) -> Any:
-    """A copy of a library's wrapper, such as `torch.no_grad()`'s, around a batched function."""
-    inner = wrapper.__dict__["__wrapped__"]
-    cells = [
-        CellType(batch(inner)) if cell.cell_contents is inner else cell
-        for cell in wrapper.__closure__ or ()
-    ]
-    code, defaults = wrapper.__code__, wrapper.__defaults__
-    copy = FunctionType(code, wrapper.__globals__, None, defaults, tuple(cells))
-    copy.__kwdefaults__ = wrapper.__kwdefaults__
-    return functools.update_wrapper(copy, wrapper)
+def _mixed_in(cls: type) -> list[type]:
+    """As a first base, `_Decorated` would make Python refuse to change an instance's class."""
+    order = type.mro(cls)
+    return order if _Decorated in order else [cls, _Decorated, *order[1:]]
 
 
-def _is_batchable(name: str, member: Any) -> bool:
-    if not isinstance(member, FunctionType) or (name.startswith("__") and name != "__call__"):
-        return False
-    inner = inspect.unwrap(member)
-    lazy = inspect.isgeneratorfunction(inner) or inspect.iscoroutinefunction(inner)
-    return not lazy and not inspect.isasyncgenfunction(inner)
+def _restore(make: Callable[..., Any], *args: Any) -> Any:
+    return _batch_module(make(*args))  # Saved modules name this function.
 
 
-def _required(make: Callable[[FunctionType], Any], function: FunctionType) -> Any:
-    try:
-        return make(function)
-    except Unsupported as error:
-        raise BatchError(f"{function.__code__.co_filename}:{error.line}: {error}") from None
+def _batch_module(module: Any) -> Any:
+    cls = type(module)
+    if "forward" in vars(module):
+        module.forward = batch(module.forward)
+    elif cls.forward is nn.Module.forward:
+        raise TypeError(
+            f"This {cls.__name__} has no forward for matchbox.batch to decorate. Decorate its "
+            "class, one of its methods, or the modules that it holds."
+        )
+    elif target_of(cls.forward) is None:
+        # A parametrized module has a class to itself already, which PyTorch goes on to change.
+        own = cls.__module__ == nn.utils.parametrize.__name__
+        module.__class__ = _batch_class(cls) if own else _subclass(cls)
+    return module
 
 
-def _first_batch(value: Any) -> PerExample | None:
-    for leaf in leaves(value):
-        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-            leaf = find([getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)])
-        if isinstance(leaf, PerExample):
-            return leaf
-    return None
+def _subclass(cls: Any) -> Any:
+    known = _SUBCLASSES.get(cls)
+    if known is None:
+        names = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
+        meta = type(type(cls).__name__, (type(cls),), {"mro": _mixed_in})
+        known = meta(cls.__name__, (cls,), names)
+        known.forward = _inherit(known, "forward", cls.forward)
+        if getattr(cls, "cls_to_become", None):  # A lazy module changes its class when it runs.
+            known.cls_to_become = _subclass(cls.cls_to_become)
+        _SUBCLASSES[cls] = known
+    return known
 
 
-def _convert(function: FunctionType) -> Callable[..., Any]:
-    """The batched form of a function that is called under `batch`."""
-    filename = function.__code__.co_filename
-    if is_library(filename) and not (
-        function is _SEQUENTIAL or filename.startswith(_DISTRIBUTIONS)
-    ):
-        return function
-    try:
-        return rewritten(function, CATCHER.get() is not None)
-    except Unsupported:
-        return function  # As plain Python, it raises if it needs one value and meets several.
+def source(function: Any) -> str:
+    """Return the code that `batch` runs in place of anything that it takes, for reading."""
+    found = _functions(function)
+    if not found:
+        raise TypeError(
+            f"matchbox rewrites no Python code for {function!r}. source takes a function, a "
+            "method, a property, a class or a module that is written in Python, outside PyTorch."
+        )
+    return "\n\n".join(required(source_of, own) for own in dict.fromkeys(found))
+
+
+def _functions(target: Any) -> list[FunctionType]:
+    if isinstance(target, type):
+        names = [name for name in vars(target) if not name.startswith("__")]
+        members = [inspect.getattr_static(target, n, None) for n in (*names, "forward", "__call__")]
+        kinds = (FunctionType, staticmethod, classmethod, property, _Batched)
+        methods = [member for member in members if isinstance(member, kinds)]
+        return [f for method in methods for f in _functions(method) if not is_lazy(f)]
+    if isinstance(target, nn.Module):
+        return _functions(target.forward)
+    if isinstance(target, property):
+        return _functions(target.fget) + _functions(target.fset)
+    for name in ("__func__", "__wrapped__"):
+        if hasattr(target, name):
+            return _functions(getattr(target, name))
+    if isinstance(target, (functools.partial, functools.cached_property)):
+        return _functions(target.func)
+    if not isinstance(target, FunctionType):
+        target = inspect.getattr_static(type(target), "__call__", None)
+        return _functions(target) if isinstance(target, FunctionType) else []
+    return [target] if is_rewritable(target) else []
