@@ -48,9 +48,7 @@ def keep_source(function: FunctionType) -> None:
     if not versions and not kept:
         raise _missing(function.__code__)
     kept += [lines for lines in versions if lines not in kept]
-    function.__dict__[_ATTRIBUTE] = (
-        kept  # For cloudpickle, which sends a function without its file.
-    )
+    function.__dict__[_ATTRIBUTE] = kept  # cloudpickle sends a function without its file.
 
 
 def _versions(function: FunctionType) -> Iterator[list[str]]:
