@@ -19,6 +19,7 @@ FAMILIES = {
     "Convolution, pooling and resampling": "convolution pooling resampling borders patches",
     "Attention and recurrent layers": "attention multihead recurrent",
     "Losses": "losses ctc",
+    "Properties": "facts",
     "Autograd": "gradients",
 }
 HEAD = """\
@@ -51,7 +52,7 @@ def page():
     for op, rule in (table.RULES | table.PASSES).items():
         module = next(module for module in modules_of(rule) if module in headings)
         name = table.op_name(op).removeprefix("special_").replace("linalg_", "linalg.")
-        if not name.startswith("_") and name not in ("and_", "or_", "is_floating_point"):
+        if not name.startswith("_") and name not in ("and_", "or_"):
             found[headings[module]].add(name)
     rows = [f"| {name} | `{'`, `'.join(sorted(found[name]))}` |\n" for name in FAMILIES]
     return HEAD + "".join(rows)

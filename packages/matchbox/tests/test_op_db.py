@@ -9,6 +9,7 @@ import itertools
 import os
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
@@ -103,6 +104,9 @@ def is_undefined(op, x, args, kwargs):
             return x.numel() == 0
         case "embedding_bag":  # No bags at all.
             return kwargs.get("include_last_offset") and len(kwargs["offsets"]) < 2
+        case "max_pool2d" | "max_pool3d":  # A window that meets only padding has no index.
+            gaps = np.resize(kwargs["dilation"], int(op.name[-2]))
+            return np.any(kwargs["padding"]) and np.any(x.shape[-len(gaps) :] < gaps)
         case "ctc_loss":  # A label beyond the classes.
             return args[0].numel() and args[0].max() >= x.size(-1)
         case "pad" if "circular" in args:  # More is wrapped round than a negative amount leaves.

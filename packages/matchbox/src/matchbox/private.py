@@ -1,8 +1,8 @@
 """Every use of PyTorch's private names, so that a new release has one file to break."""
 
-import sys
+import inspect
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -62,16 +62,17 @@ def mode_is_on(kind: type) -> bool:
     return any(isinstance(mode, kind) for mode in stack())
 
 
-def _frame_of(function: Any) -> types.FrameType | None:
-    frame: types.FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not function.__code__:
+def variables_of(function: Any) -> Mapping[str, Any]:
+    """The local variables of a function that has called us. Empty if it has not."""
+    frame, code = inspect.currentframe(), inspect.unwrap(function).__code__
+    while frame is not None and frame.f_code is not code:
         frame = frame.f_back
-    return frame
+    return frame.f_locals if frame else {}
 
 
 def is_detecting_causality() -> bool:
     """Whether a transformer is comparing its mask with a causal one, to get a hint."""
-    return _frame_of(torch.nn.modules.transformer._detect_is_causal_mask) is not None
+    return bool(variables_of(torch.nn.modules.transformer._detect_is_causal_mask))
 
 
 def missed_encoder_shortcut() -> tuple[Tensor, bool] | None:
@@ -80,8 +81,7 @@ def missed_encoder_shortcut() -> tuple[Tensor, bool] | None:
 
     It decides in plain Python, so only its variables tell.
     """
-    frame = _frame_of(torch.nn.TransformerEncoder.forward)
-    own = frame.f_locals if frame else {}
+    own = variables_of(torch.nn.TransformerEncoder.forward)
     if "has_torch_function" not in own.get("why_not_sparsity_fast_path", ""):
         return None
     if torch.is_grad_enabled() and any(x.requires_grad for x in own["tensor_args"]):

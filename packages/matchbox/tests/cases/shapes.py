@@ -22,6 +22,8 @@ torch.view_as_real(torch.view_as_complex(x.view(1, t, 2, 2)).conj().clone())
 torch.view_as_complex(x[..., :2]).imag; torch.view_as_complex(x[..., :2]).real
 x.split(2, 1); x.split([t // 2, t - t // 2], 1); m.chunk(3, 2); table.split(t + 1)
 x.split_with_sizes([t, 0], 1); x.tensor_split(3, 1); m.tensor_split([1, -1], dim=1)
+x.ndimension(), x.nelement(), torch.numel(m), x.is_contiguous(), x.itemsize, x.retains_grad
+x.is_mps, torch.is_floating_point(ids), torch.is_complex(x), x.is_signed()
 x.mH; x.adjoint(); x.view(t, 4).view(1, -1, 2, 2)
 x.fliplr(); x[0].flipud(); m.rot90(1, (1, 2)); x.roll(1, 1); m.roll((s, -1), (1, 2)); x.roll(t, 2)
 torch.roll(input=x, shifts=3); x.repeat(2, 2, 1); v.repeat(1, t, 1); m.tile(2); w.tril(t - 3)

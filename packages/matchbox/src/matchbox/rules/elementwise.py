@@ -65,17 +65,6 @@ def unary(op: Any, /, input: MaskedBatch, *args: Any, **kwargs: Any) -> Any:
     return input if rows is input._rows else like(input, rows)
 
 
-_PARTS = Tensor.real.__get__, Tensor.imag.__get__  # type: ignore[attr-defined]
-rule("real imag conj view_as_real", *_PARTS, view=True, generic=True)(unary)
-
-
-@rule(torch.view_as_complex, view=True)
-def view_as_complex(x: MaskedBatch) -> Any:
-    if not x.dim() or x.dim() - 1 in x._axes:
-        return NotImplemented
-    return like(x, torch.view_as_complex(x._rows.contiguous()))
-
-
 @rule("to type_as type", generic=True)
 def convert(op: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     args = tuple(arg._rows if isinstance(arg, MaskedBatch) else arg for arg in args)

@@ -1,6 +1,5 @@
 """Losses. A reduction is over one example's positions, so each example has its own loss."""
 
-import inspect
 import warnings
 from collections.abc import Sequence
 from functools import partial
@@ -10,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from matchbox import private
 from matchbox.errors import refusal
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import Number, from_size
@@ -136,18 +136,6 @@ def _own_classes(op: Any, x: MaskedBatch, y: MaskedBatch, weight: Any, options: 
     return (wrap(rows, lines.outer, x._axes[:-1]) for rows in (losses.where(counted, 0), weights))
 
 
-def _check_dropped_weight() -> None:
-    """`F.l1_loss` hands a tensor subclass all its arguments but `weight`."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code is F.l1_loss.__code__ and frame.f_locals.get("weight") is not None:
-            raise refusal(
-                "PyTorch does not pass the weight of l1_loss on to a batch. Use reduction='none', "
-                "and weigh the result."
-            )
-        frame = frame.f_back
-
-
 @rule(
     F.mse_loss,
     F.l1_loss,
@@ -164,8 +152,12 @@ def _check_dropped_weight() -> None:
 )
 def compare(op: Any, *tensors: Tensor, **options: Any) -> Any:
     """The losses that have one term for each element."""
-    if op is F.l1_loss and "weight" not in options:
-        _check_dropped_weight()
+    unseen = op is F.l1_loss and "weight" not in options  # PyTorch does not hand it over.
+    if unseen and private.variables_of(op).get("weight") is not None:
+        raise refusal(
+            "PyTorch does not pass the weight of l1_loss on to a batch. Use reduction='none', "
+            "and weigh the result."
+        )
     reduction = take_reduction(options, *["batchmean"] * (op is F.kl_div))
     x, *others = _batches(*tensors)
     sizes, lanes = x._sizes(), x._lanes

@@ -196,9 +196,3 @@ def _check_encoder(lanes: Lanes) -> None:
                 "hides the end of an example, and cannot do so for a batch. Build it with "
                 "enable_nested_tensor=False, or leave the padding out of the examples."
             )
-
-
-@rule(torch.is_floating_point)
-def is_floating_point(input: MaskedBatch) -> bool:
-    """The attention modules ask this of every mask."""
-    return input._rows.is_floating_point()

@@ -268,7 +268,7 @@ def unflatten(x: Tensor, dim: int, sizes: Sequence[Any]) -> Any:
 def complex_view(op: Any, x: MaskedBatch) -> Any:
     if op is torch.view_as_complex and (not x._rank or x._rank - 1 in x._axes):
         return NotImplemented
-    rows = op(x._rows)
+    rows = op(x._rows.contiguous() if op is torch.view_as_complex else x._rows)
     return x if rows is x._rows else like(x, rows)
 
 
