@@ -1,4 +1,4 @@
-"""Matchbox in a real Jupyter kernel, in terminal IPython, at the prompt and in a spawned process."""
+"""Matchbox in a Jupyter kernel, in terminal IPython, at the prompt and in a spawned process."""
 
 import os
 import subprocess

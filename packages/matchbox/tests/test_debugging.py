@@ -16,6 +16,7 @@ import matchbox
 from matchbox import BatchError, MaskedBatch
 from matchbox.testing import assert_matches_loop
 
+SET_TRACE = runpy.run_path(pdb.__file__)["set_trace"]  # pytest replaces the one in `pdb`.
 PROGRAM = """\
 import matchbox
 @matchbox.batch
@@ -93,9 +94,7 @@ def test_pdb_breaks_steps_and_prints(load, signs, debug, tmp_path):
 
 
 def test_set_trace_stops_in_the_users_frame(load, signs, debug, monkeypatch):
-    monkeypatch.setattr(
-        pdb, "set_trace", runpy.run_path(pdb.__file__)["set_trace"]
-    )  # Not pytest's.
+    monkeypatch.setattr(pdb, "set_trace", SET_TRACE)
     monkeypatch.setattr("signal.signal", lambda *args: None)
     f = load("import pdb\ndef f(x):\n    y = 41\n    pdb.set_trace()\n    return x\n")
     text = debug(lambda: matchbox.batch(f)(signs), "p y + 1", "c")
@@ -126,6 +125,12 @@ def test_coverage_reports_the_lines_that_no_example_ran(load, signs, tmp_path):
     with measure.collect():
         load(PROGRAM)(signs.abs())
     assert measure.analysis(path)[2] == [8, 12]
+
+
+def test_log_records_name_the_users_line(load, signs, caplog):
+    text = "def f(x):\n    log.warning('a')\n    g()\ndef g():\n    log.error('b', stacklevel=2)\n"
+    matchbox.batch(load(f"import logging; log = logging.getLogger()\n{text}"))(signs)
+    assert [(r.filename, r.lineno) for r in caplog.records] == [("model.py", 3), ("model.py", 4)]
 
 
 def test_rewriting_repeats_no_warning(load, signs):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import functools
 import gc
 import itertools
 import sys
@@ -113,6 +114,14 @@ def test_another_batch_within_a_call_is_refused(x, make):
     examples = make((1, 2), 4).examples()
     with pytest.raises(BatchError, match=r"test_state.py:\d+: A batch"):
         matchbox.batch(lambda x: walk(MaskedBatch.fromlist(examples)))(x)
+    alike = MaskedBatch.fromlist(examples * 3)
+    builders = (
+        lambda: MaskedBatch.fromlist(examples * 3),
+        functools.partial(MaskedBatch, alike.data, alike.mask, alike.dims),
+    )
+    for build in builders:
+        with pytest.raises(BatchError, match="a new batch cannot be made"):
+            matchbox.batch(lambda x, make: walk(make()) if x.size(1) > 2 else 0)(x, build)
     assert state() == CLEAN
 
 

@@ -24,7 +24,7 @@ def _fields(value: Any) -> list[Any]:
 
 
 def _attributes(value: Any) -> Iterable[Any]:
-    return vars(value).values()
+    return list(vars(value).values())
 
 
 def _opener(kind: type) -> Callable[[Any], Iterable[Any]] | None:

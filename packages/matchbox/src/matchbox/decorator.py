@@ -158,7 +158,8 @@ class _Decorated:
         """The module's own class must not notice, since it may keep a registry."""
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        make, args, *rest = super().__reduce_ex__(max(protocol, 2))
+        recipe: Any = super().__reduce_ex__(max(protocol, 2))
+        make, args, *rest = recipe
         own = type(self)
         make, *args = [own.__base__ if part is own else part for part in (make, *args)]
         return (_restore, (make, *args), *rest)

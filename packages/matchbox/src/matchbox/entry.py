@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import logging
 import os
 import sys
 import threading
@@ -15,9 +16,10 @@ import torch
 
 from matchbox import aliases, flow, private, tracebacks
 from matchbox.arguments import Opaque, first_batch
-from matchbox.errors import BatchError, is_library, refusal
+from matchbox.errors import BatchError, from_user, is_library, refusal
 from matchbox.flow.cached import CACHED, call_cached
-from matchbox.lanes import ACTIVE, CATCHER, RESUME, Lanes
+from matchbox.lanes import ACTIVE, CATCHER, RESUME, Lanes, diverged
+from matchbox.masked import MaskedBatch
 from matchbox.rewrite import Unsupported, rewritten
 from matchbox.rules.mode import PerExampleMode
 from matchbox.values import lanes_for
@@ -37,6 +39,12 @@ _MANAGED = {
 }
 # With these, asyncio copies the context for code that runs after the call has ended.
 _SCHEDULERS = {"create_task", "ensure_future", "gather", "call_soon", "call_later", "call_at"}
+_LOGGERS = {
+    id(getattr(owner, name).__code__)
+    for owner in (logging, logging.Logger, logging.LoggerAdapter)
+    for name in ("debug", "info", "warning", "error", "exception", "critical", "log")
+}
+_BUILDERS = (vars(MaskedBatch)["fromlist"].__func__, MaskedBatch.__init__)
 
 
 class _Call:
@@ -58,7 +66,9 @@ def wrap(target: Callable[..., Any]) -> Any:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         try:
             for value in (*args, *kwargs.values()) if kwargs else args:
-                if type(value) not in opaque:
+                if type(value) not in opaque and not (
+                    type(value) in (tuple, list) and opaque.issuperset(map(type, value))
+                ):
                     break
             else:
                 if aliases.PLAIN.get() is None:
@@ -201,6 +211,10 @@ def convert(function: FunctionType) -> Callable[..., Any]:
             return function  # As plain Python, it raises if it needs one value and meets several.
     if id(code) in _MANAGED and not is_lazy(function):
         return around(function, _inside(function.__dict__["__wrapped__"]))
+    if id(code) in _LOGGERS:
+        return functools.partial(from_user, function)
+    if function in _BUILDERS and diverged():
+        return functools.partial(_build, function)
     if code.co_name in _SCHEDULERS and function.__module__.startswith("asyncio."):
         context = copy_context()
         context.run(_forget)
@@ -208,6 +222,17 @@ def convert(function: FunctionType) -> Callable[..., Any]:
     if code.co_name == "set_trace" and function.__qualname__ == "set_trace":
         return tracebacks.set_trace
     return function
+
+
+def _build(builder: FunctionType, first: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A new batch of the running one's size would be taken for it, and lose examples with it."""
+    result = builder(first, *args, **kwargs)
+    if (first if result is None else result).batch_size == flow.active().total:
+        raise refusal(
+            "Only some examples get here, so a new batch cannot be made. Make it outside the "
+            "decorated call."
+        )
+    return result
 
 
 def is_lazy(function: Any) -> bool:

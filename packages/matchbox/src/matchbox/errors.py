@@ -4,11 +4,14 @@ import functools
 import os
 import sys
 import sysconfig
+from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 import numpy
 import torch
 
+PACKAGE = os.path.dirname(__file__) + os.sep
 _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep for path in (__file__, torch.__file__, numpy.__file__)
 )
@@ -33,6 +36,16 @@ def user_line() -> str:
     while frame is not None and is_library(frame.f_code.co_filename):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "<unknown>"
+
+
+def from_user(report: Callable[..., Any], /, *args: Any, stacklevel: int = 1, **kwargs: Any) -> Any:
+    """Call a function that takes a `stacklevel`, counting only the frames that a loop has."""
+    frame: FrameType | None = sys._getframe()
+    level, stacklevel = 0, max(stacklevel, 1)
+    while frame is not None and stacklevel > 0:
+        stacklevel -= not frame.f_code.co_filename.startswith(PACKAGE)
+        frame, level = frame.f_back, level + 1
+    return report(*args, stacklevel=level, **kwargs)
 
 
 def refusal(message: str) -> BatchError:

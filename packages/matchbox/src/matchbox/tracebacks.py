@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
-from matchbox.errors import is_library
+from matchbox.errors import PACKAGE, is_library
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
 # These lie between an op and matchbox, or between two of matchbox's frames.
 _RELAYS = (contextlib.__file__, torch.overrides.__file__)
 
@@ -34,7 +33,7 @@ def _entries(error: BaseException) -> Iterator[TracebackType]:
 
 
 def _is_ours(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith((_PACKAGE, *_RELAYS))
+    return frame.f_code.co_filename.startswith((PACKAGE, *_RELAYS))
 
 
 def hide_frames(error: BaseException) -> None:

@@ -110,5 +110,6 @@ def _hide_guards(tree: ast.AST) -> None:
     for node in ast.walk(tree):
         test: Any = node.test if isinstance(node, ast.If) else None
         if getattr(test, "attr", None) == "live" and getattr(test.value, "id", None) == FRAME:
-            for part in (node, test, test.value):
+            parts: list[Any] = [node, test, test.value]
+            for part in parts:
                 part.lineno = part.end_lineno = part.col_offset = part.end_col_offset = -1
