@@ -324,6 +324,7 @@ def test_a_module_chosen_by_each_example(x):
 
 REFUSED = []
 SHARED = []
+NUMBERS = iter(range(99))
 
 
 def refused(message):
@@ -351,32 +352,28 @@ def appends_to_an_outer_list(x):
 
 
 @refused("all of them share it")
-def adds_to_a_set(x):
-    seen = set()
+def adds_to_an_outer_set(x, seen=set()):  # noqa: B006
     if x.size(1) > 2:
         seen.add(1)
 
 
 @refused("all of them share it")
-def advances_an_iterator(x):
-    numbers = iter(range(9))
+def advances_an_outer_iterator(x):
     if x.size(1) > 2:
-        next(numbers)
+        next(NUMBERS)
 
 
 @refused("all of them share it")
-def leaves_an_iterator_at_different_points(x):
-    numbers = iter(range(9))
-    for n in numbers:
+def leaves_an_outer_iterator_at_different_points(x):
+    for n in NUMBERS:
         if n >= x.size(1):
             break
 
 
 @refused("all of them share it")
-def pushes_on_a_heap(x):
-    heap = []
+def pushes_on_an_outer_heap(x):
     if x.size(1) > 2:
-        heapq.heappush(heap, 1)
+        heapq.heappush(SHARED, 1)
 
 
 @refused("same object for only some")
@@ -386,17 +383,17 @@ def compares_identity(x):
 
 
 @refused("add the key")
-def adds_a_key(x):
-    found = {}
+def adds_a_key_to_an_outer_dict(x, found={}):  # noqa: B006
     if x.size(1) > 2:
         found["long"] = True
 
 
-@refused("add the attribute")
-def adds_an_attribute(x):
+@refused("missing for example")
+def reads_an_attribute_that_only_some_have(x):
     module = nn.Identity()
     if x.size(1) > 2:
         module.flag = True
+    return x * module.flag
 
 
 @refused("outside the decorated call")
@@ -413,20 +410,10 @@ def suppresses_a_raise_in_a_branch(x):
             raise ValueError
 
 
-@refused("differs between examples")
-def lazy_generator(x):
-    return all(step.sum() > 0 for step in x.unbind(1))
-
-
 @refused("one element for each example")
 def ambiguous_condition(x):
     if x > 0:
         return 1
-
-
-@refused("not supported")
-def sorts_an_uneven_list(x):
-    list(x.unbind(1)).sort()
 
 
 @pytest.mark.parametrize(("function", "message"), REFUSED)

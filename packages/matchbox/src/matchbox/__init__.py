@@ -6,6 +6,7 @@ from types import ModuleType
 from matchbox import across, data, helpers, testing  # noqa: F401  Two add methods to batches.
 from matchbox.decorator import batch, source
 from matchbox.errors import BatchError
+from matchbox.flow.results import each
 from matchbox.masked import MaskedBatch
 from matchbox.packed import PackedBatch
 from matchbox.report import explain
@@ -17,6 +18,7 @@ __all__ = [
     "PackedBatch",
     "batch",
     "data",
+    "each",
     "explain",
     "rule",
     "source",

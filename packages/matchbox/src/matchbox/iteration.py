@@ -10,7 +10,7 @@ import dis
 import functools
 import inspect
 from collections.abc import Iterable, Iterator
-from types import CellType, CodeType, FunctionType, GeneratorType
+from types import CodeType, FunctionType, GeneratorType
 from typing import Any
 
 from matchbox.errors import is_library, refusal
@@ -46,6 +46,10 @@ class Uneven(Iterator[Any]):
 
 def drive(items: Iterable[Any]) -> tuple[Entries, Lanes] | None:
     """The items and all their examples, if `items` is made from an uneven list."""
+    if hasattr(type(items), "_drain") and (active := ACTIVE.get()):  # An iterator of `flow`.
+        with running(active):
+            entries = items._drain(active)  # type: ignore[attr-defined]
+        return entries, active
     sources = list(_sources(items))
     if not sources:
         return None
@@ -68,7 +72,7 @@ def _sources(items: Any) -> Iterator[Uneven]:
             yield items
     elif type(items) in (zip, map, enumerate):
         _, arguments, *strict = items.__reduce__()  # Strict would have to raise for some examples.
-        if not any(strict) and not _keeps_count(arguments, set()):
+        if not any(strict) and not keeps_count(arguments, set()):
             for argument in arguments:
                 yield from _sources(argument)
     elif isinstance(items, GeneratorType) and items.gi_code.co_name == "<genexpr>":
@@ -76,25 +80,25 @@ def _sources(items: Any) -> Iterator[Uneven]:
         inner = list(_sources(names.get(".0")))  # What its first `for` reads.
         if inner and items.gi_frame is not None:
             used = [*names.values(), *map(items.gi_frame.f_globals.get, items.gi_code.co_names)]
-            if not _assigns_outside(items.gi_code) and not _keeps_count(used, set()):
+            if not _assigns_outside(items.gi_code) and not keeps_count(used, set()):
                 yield from inner
 
 
-def _keeps_count(values: Iterable[Any], seen: set[Any]) -> bool:
+def keeps_count(values: Iterable[Any], seen: set[Any]) -> bool:
     """Whether one of these is a function that, itself or through another, has `nonlocal` state."""
     for value in values:
         if type(value) is FunctionType and value not in seen:
             seen.add(value)
             code = value.__code__
             if not is_library(code.co_filename):
-                used = [*map(value.__globals__.get, code.co_names), *_contents(value.__closure__)]
-                if _assigns_outside(code) or _keeps_count(used, seen):
+                used = [*map(value.__globals__.get, code.co_names), *closed_over(value)]
+                if _assigns_outside(code) or keeps_count(used, seen):
                     return True
     return False
 
 
-def _contents(cells: Iterable[CellType] | None) -> Iterator[Any]:
-    for cell in cells or ():
+def closed_over(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # It has no value yet.
             yield cell.cell_contents
 

@@ -1,5 +1,8 @@
 """Lists whose length differs between examples."""
 
+import itertools
+import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -7,14 +10,16 @@ import numpy as np
 import torch
 
 from matchbox import private
-from matchbox.errors import disagreement, mark_partial, refusal
+from matchbox.errors import disagreement, mark_partial
 from matchbox.iteration import Entries as Entries
 from matchbox.iteration import Uneven
 from matchbox.lanes import ACTIVE, Ints, Lanes
-from matchbox.number import Number, from_size
+from matchbox.number import Number, number
 from matchbox.raising import abandon, go_on
 from matchbox.values import PerExample, PerExampleTensor, lanes_for, unpack
 from matchbox.varied import Parts, Varied
+
+Lists = dict[int, list[Any]]  # By lane. An item may hold other lanes too.
 
 
 class _Unreadable(PerExampleTensor):
@@ -28,11 +33,16 @@ class _Unreadable(PerExampleTensor):
         raise disagreement("The length of a list")
 
 
+def unreadable() -> Any:
+    return private.placeholder(_Unreadable, torch.float32)
+
+
 class Steps(PerExample, list[Any]):
     """What `x.unbind(1)` returns, and what a list becomes when only some examples append.
 
     Each entry is a value and the lanes that have it. An example's own list is the entries
-    that it is part of, in order.
+    that it is part of, in order. Ops want the entries, and indexing wants those lists, so each
+    form is made from the other on demand. `flow.lists` adds the methods that compare items.
     """
 
     merge: Callable[[Parts], Any]  # Set by `matchbox.merge`, which needs this class.
@@ -42,10 +52,26 @@ class Steps(PerExample, list[Any]):
         self._become(entries, lanes)
 
     def _become(self, entries: Entries, lanes: Lanes) -> None:
-        self._entries, self._held = entries, lanes
-        self._edits = 0
-        marker = private.placeholder(_Unreadable, torch.float32)
-        list.__setitem__(self, slice(None), [marker] * (list.__len__(self) + 1))
+        self._log: Entries | None = entries
+        self._own: Lists | None = None
+        self._held, self._edits = lanes, 0
+        list.__setitem__(self, slice(None), [unreadable()] * (list.__len__(self) + 1))
+
+    @property
+    def _entries(self) -> Entries:
+        if self._log is None:
+            self._log = regroup(self._own or {}, self._held)
+        return self._log
+
+    def _lists(self, lanes: Lanes) -> Lists:
+        """The lists of at least `lanes`."""
+        self._held.require(lanes)
+        if self._own is None:
+            self._own = {lane: [] for lane in self._held.ids.tolist()}
+            for part, value in self._entries:
+                for lane in part.ids.tolist():
+                    self._own[lane].append(value)
+        return self._own
 
     def _as(self, kind: type) -> "Steps":
         self._kind = kind
@@ -70,12 +96,12 @@ class Steps(PerExample, list[Any]):
         return list(map(self._kind, lists.values()))
 
     def _lengths(self, lanes: Lanes) -> Ints:
-        ids = [part.ids for part, _ in self._within(lanes)]
-        return np.bincount(np.concatenate([lanes.ids, *ids]))[lanes.ids] - 1
+        lists = self._lists(lanes)
+        return np.array([len(lists[lane]) for lane in lanes.ids.tolist()], np.int64)
 
     def _length(self) -> Any:
         lanes = lanes_for(self)
-        return from_size(self._lengths(lanes), lanes)
+        return number(self._lengths(lanes).tolist(), lanes)
 
     def _aligned(self, lanes: Lanes, reverse: bool = False) -> Entries:
         """One entry for each position, holding the examples that are long enough."""
@@ -94,91 +120,75 @@ class Steps(PerExample, list[Any]):
             seen[part.ids] += 1
         return [(Lanes.union(part for part, _ in slot), Steps.merge(slot)) for slot in slots]
 
-    def _places(self, lanes: Lanes) -> Iterator[tuple[Lanes, Ints, Any]]:
-        """Each entry's lanes, its position in their lists, and its value."""
-        seen = np.zeros(lanes.total, np.int64)
-        for part, value in self._entries:
-            part = lanes & part
-            yield part, seen[part.ids], value
-            seen[part.ids] += 1
-
-    def _locate(self, index: Any, lanes: Lanes) -> list[Lanes]:
-        """For each entry, the lanes whose item `index` it is."""
-        lengths = self._lengths(lanes)
-        if isinstance(index, PerExample):
-            wanted = np.array([i.__index__() for i in unpack(index, lanes)])
-        else:
-            wanted = np.full(lanes.count, index.__index__())
-        wanted = np.where(wanted < 0, wanted + lengths, wanted)
-        if (bad := (wanted < 0) | (wanted >= lengths)).any():
+    def _locate(self, index: Any) -> tuple[Lanes, list[tuple[int, list[Any], int]]]:
+        """The examples that have an item `index`, and for each its lane, list and position."""
+        lanes = lanes_for(self)
+        lists = self._lists(lanes)
+        wanted = unpack(index, lanes) if isinstance(index, PerExample) else [index] * lanes.count
+        ids = lanes.ids.tolist()
+        places = [(i, lists[i], operator.index(at)) for i, at in zip(ids, wanted, strict=True)]
+        bad = [not -len(own) <= at < len(own) for _, own, at in places]
+        if any(bad):
             error = IndexError("list index out of range")
-            if not abandon(error, lanes.where(bad)):
-                error.add_note(f"For example {lanes.ids[bad][0]}.")
-                if not bad.all():
+            if not abandon(error, lanes.where(np.array(bad))):
+                error.add_note(f"For example {ids[bad.index(True)]}.")
+                if not all(bad):
                     mark_partial(error)
                 raise error
-            wanted, lanes = wanted[~bad], go_on(lanes)
-        places = self._places(lanes)
-        return [part.where(at == wanted[lanes.positions(part)]) for part, at, _ in places]
+            return go_on(lanes), list(itertools.compress(places, map(operator.not_, bad)))
+        return lanes, places
 
     def __getitem__(self, index: Any) -> Any:
-        lanes = lanes_for(self)
         if not isinstance(index, slice):
-            found = zip(self._locate(index, lanes), self._entries, strict=True)
-            return Steps.merge([(part, value) for part, (_, value) in found if part])
-        lengths = self._lengths(lanes).tolist()
-        bounds = [s.indices(n) for s, n in zip(unpack(index, lanes), lengths, strict=True)]
-        start, stop, _ = np.array(bounds).T
-        step = 1 if index.step is None else int(index.step)
-        entries = []
-        for part, at, value in self._places(lanes):
-            own = lanes.positions(part)
-            ahead, left = (at - start[own]) * step, (stop[own] - at) * step
-            if kept := part.where((ahead >= 0) & (left > 0) & ((at - start[own]) % step == 0)):
-                entries.append((kept, value))
-        return Steps(entries[:: 1 if step > 0 else -1], lanes)._as(self._kind)
+            lanes, places = self._locate(index)
+            return Steps.merge(grouped([(lane, own[at]) for lane, own, at in places], lanes))
+        lanes = lanes_for(self)
+        lists, pairs = (
+            self._lists(lanes),
+            zip(lanes.ids.tolist(), unpack(index, lanes), strict=True),
+        )
+        return from_lists({lane: lists[lane][own] for lane, own in pairs}, lanes)._as(self._kind)
 
     def _edit(self) -> Lanes:
+        if self._kind is tuple:
+            raise TypeError("A tuple cannot be changed.")
         lanes = lanes_for(self)
         self._held.require(lanes)
         self._edits += 1
         return lanes
 
-    def __setitem__(self, index: Any, item: Any) -> None:
-        if isinstance(index, slice):
-            raise _unsupported("Assigning to a slice of")
-        entries = []
-        found = self._locate(index, self._edit())
-        for hit, (part, value) in zip(found, self._entries, strict=True):
-            entries += [entry for entry in ((part - hit, value), (hit, item)) if entry[0]]
-        self._entries = entries
+    def _assign(self, index: Any, item: Any) -> None:
+        self._edit()
+        for _, own, at in self._locate(index)[1]:
+            own[at] = item
+        self._log = None
 
     def pop(self, index: Any = -1) -> Any:
-        found = list(zip(self._locate(index, self._edit()), self._entries, strict=True))
-        self._entries = [(part - hit, value) for hit, (part, value) in found if part - hit]
-        return Steps.merge([(hit, value) for hit, (_, value) in found if hit])
+        self._edit()
+        lanes, places = self._locate(index)
+        self._log = None
+        return Steps.merge(grouped([(lane, own.pop(at)) for lane, own, at in places], lanes))
+
+    def _add(self, lanes: Lanes, item: Any) -> None:
+        if self._log is not None:
+            self._log.append((lanes, item))
+        if self._own is not None:
+            for lane in lanes.ids.tolist():
+                self._own[lane].append(item)
 
     def append(self, item: Any) -> None:
-        self._entries.append((self._edit(), item))
+        self._add(self._edit(), item)
 
     def extend(self, items: Iterable[Any]) -> None:
-        self._entries += entries_of(items, self._edit())
-
-    def insert(self, index: Any, item: Any) -> None:
-        lanes = self._edit()
-        self._rewrite([*self[:index]._entries, (lanes, item), *self[index:]._entries], lanes)
-
-    def reverse(self) -> None:
-        lanes = self._edit()
-        self._rewrite(self._within(lanes)[::-1], lanes)
-
-    def _rewrite(self, entries: Entries, lanes: Lanes) -> None:
-        """Replace the lists of `lanes`."""
-        self._entries = self._within(self._held - lanes) + entries
+        for lanes, item in entries_of(items, self._edit()):
+            self._add(lanes, item)
 
     def copy(self) -> "Steps":
         lanes = lanes_for(self)
         return Steps(self._within(lanes), lanes)
+
+    def __copy__(self) -> "Steps":
+        return self.copy()._as(self._kind)
 
     def __iadd__(self, items: Iterable[Any]) -> "Steps":  # type: ignore[misc]
         if self._kind is tuple:
@@ -211,16 +221,50 @@ class Steps(PerExample, list[Any]):
 
     def _iterate(self, reverse: bool) -> Iterator[Any]:
         lanes = lanes_for(self)
+        if lanes.count == 1:
+            own = self._lists(lanes)[lanes.bits.bit_length() - 1]
+            return reversed(own) if reverse else iter(own)
         entries = self._aligned(lanes, reverse)
         if all(part.count == lanes.count for part, _ in entries):
             return iter([value for _, value in entries])
         return Uneven(entries, lanes)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return Steps, (self._entries.copy(), self._held)
+        return Steps, (self._entries.copy(), self._held), {"_kind": self._kind}
 
     def __repr__(self) -> str:
         return f"PerExample(lists of lengths {self._lengths(self._held).tolist()})"
+
+
+def grouped(items: Iterable[tuple[int, Any]], lanes: Lanes) -> Entries:
+    """From an item for each of some lanes, an entry for each distinct object."""
+    found: dict[int, list[Any]] = {}
+    for lane, item in items:
+        found.setdefault(id(item), [0, item])[0] |= 1 << lane
+    return [(Lanes(bits, lanes.total) & lanes, item) for bits, item in found.values()]
+
+
+def regroup(lists: Lists, lanes: Lanes) -> Entries:
+    """Few entries for these lists. An item waits, if it can, for all the lists that hold it."""
+    left = Counter(map(id, itertools.chain.from_iterable(lists.values())))
+    rests = {lane: own[::-1] for lane, own in lists.items() if own}
+    entries = []
+    while rests:
+        heads = grouped([(lane, rest[-1]) for lane, rest in rests.items()], lanes)
+        for part, item in [head for head in heads if head[0].count == left[id(head[1])]] or heads:
+            entries.append((part, item))
+            left[id(item)] -= part.count
+            for lane in part.ids.tolist():
+                rests[lane].pop()
+                if not rests[lane]:
+                    del rests[lane]
+    return entries
+
+
+def from_lists(lists: Lists, lanes: Lanes) -> Steps:
+    steps = Steps([], lanes)
+    steps._log, steps._own = None, lists
+    return steps
 
 
 def entries_of(items: Any, lanes: Lanes) -> Entries:
@@ -228,6 +272,10 @@ def entries_of(items: Any, lanes: Lanes) -> Entries:
         return items._within(lanes)
     if isinstance(items, Varied):
         return [e for part, value in items._within(lanes) for e in entries_of(value, part)]
+    if hasattr(type(items), "_drain"):  # The iterators and containers of `flow`.
+        return items._drain(lanes)  # type: ignore[no-any-return]
+    if isinstance(items, PerExampleTensor):
+        return entries_of(items.unbind(0), lanes)
     return [(lanes, item) for item in items]
 
 
@@ -236,13 +284,6 @@ def sequence(entries: Entries, lanes: Lanes) -> list[Any]:
     if all(part.count == lanes.count for part, _ in entries):
         return LocalList(value for _, value in entries)
     return Steps(entries, lanes)
-
-
-def _unsupported(action: str) -> Exception:
-    return refusal(
-        f"{action} a list that differs between examples is not supported. Use append, extend, "
-        "insert, pop, reverse, indexing, slicing and for loops, or work on its torch.stack."
-    )
 
 
 class LocalList(list[Any]):
@@ -260,55 +301,10 @@ class LocalList(list[Any]):
             return NotImplemented
         return LocalList([*self, *other])
 
-    def __mul__(self, count: Any) -> Any:
-        return NotImplemented if isinstance(count, PerExample) else LocalList(list(self) * count)
+    def __radd__(self, other: Any) -> Any:
+        return LocalList([*other, *self]) if type(other) is list else NotImplemented
 
     def copy(self) -> "LocalList":
         return LocalList(self)
 
-
-def _mutator(name: str) -> Callable[..., Any]:
-    # Whether the first argument decides the list's length or which item changes.
-    decides = name != "append"
-
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(self, Steps):  # It changed while the arguments were being computed.
-            return getattr(self, name)(*args, **kwargs)
-        lanes = ACTIVE.get()
-        if lanes is not None and self._held is not None:
-            if self._held.total != lanes.total:  # It was made in a call on another batch.
-                self._held = Lanes.all(lanes.total)
-            uneven = decides and args and isinstance(args[0], (Steps, Number, Varied))
-            if uneven or lanes != self._held:
-                entries = [(self._held, item) for item in self]
-                self.__class__ = Steps
-                self._become(entries, self._held)
-                return getattr(self, name)(*args, **kwargs)
-        return getattr(list, name)(self, *args, **kwargs)
-
-    method.__name__ = name
-    return method
-
-
-def _refuser(name: str) -> Callable[..., Any]:
-    def method(self: Steps, *args: Any, **kwargs: Any) -> Any:
-        raise _unsupported(f"Calling {name} on")
-
-    return method
-
-
-_REARRANGE = ("remove", "clear", "sort", "__delitem__", "__imul__")
-_INSPECT = ("index", "count", "__contains__", "__mul__", "__rmul__", "__eq__", "__ne__")
-for _name in (
-    "append",
-    "extend",
-    "insert",
-    "pop",
-    "reverse",
-    "__setitem__",
-    "__iadd__",
-    *_REARRANGE,
-):
-    setattr(LocalList, _name, _mutator(_name))
-for _name in (*_REARRANGE, *_INSPECT, "__lt__", "__le__", "__gt__", "__ge__"):
-    setattr(Steps, _name, _refuser(_name))
+    __copy__ = copy

@@ -1,5 +1,9 @@
 """What all per-example values have in common, and how to find them in arguments."""
 
+import copy
+import sys
+import types
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
@@ -9,12 +13,14 @@ from matchbox.errors import refusal
 from matchbox.lanes import ACTIVE, Lanes
 
 _CONSTANTS = frozenset({int, type(None), type(...), torch.Size})
+_NOT_DATA = sys.stdlib_module_names | {"matchbox", "torch", "numpy"}
 
 
 class Engine:
     """The way up from a value to the rules, which fill this in when they are imported."""
 
     dispatch: ClassVar[Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]]
+    call: ClassVar[Callable[..., Any]]  # Calls a user's function as decorated code would.
     start: ClassVar[Callable[[], None]]  # Called whenever a user builds a batch.
 
 
@@ -46,7 +52,14 @@ class PerExample:
         lanes = ACTIVE.get()
         if lanes is None:
             lanes = Lanes.all(self._lanes.total)
-        return unpack(self, lanes)
+        values = unpack(self, lanes)
+        if isinstance(self, torch.Tensor):
+            return values
+        return list(map(own_fields, values, lanes.singles()))
+
+    def _examples(self, lanes: Lanes) -> list[Any]:
+        """The value of each of `lanes`, once it is narrowed to them."""
+        return self._unpack()
 
 
 class PerExampleTensor(PerExample, torch.Tensor):
@@ -138,9 +151,55 @@ def unpack(value: Any, lanes: Lanes) -> list[Any]:
     if isinstance(value, PerExample):
         value = value._narrow(lanes)
         if isinstance(value, PerExample):
-            return value._unpack()
+            return value._examples(lanes)
     columns = {id(x): unpack(x, lanes) for x in leaves(value) if isinstance(x, PerExample)}
     return [pick(value, columns, index) for index in range(lanes.count)]
+
+
+def fields_of(value: Any) -> dict[str, Any] | None:
+    """The attributes of an object that holds data, such as a dataclass."""
+    kind = type(value)
+    if kind is not types.SimpleNamespace and (
+        kind.__module__.partition(".")[0] in _NOT_DATA
+        or isinstance(value, (type, torch.nn.Module, torch.Tensor))
+    ):
+        return None
+    return getattr(value, "__dict__", None)
+
+
+def differs(value: Any) -> bool:
+    """Whether a nest holds a per-example value, even inside an object or a deque."""
+    seen, waiting = set(), [value]
+    while waiting:
+        for leaf in leaves(waiting.pop()):
+            if isinstance(leaf, PerExample):
+                return True
+            if id(leaf) not in seen:
+                seen.add(id(leaf))
+                waiting += leaf if isinstance(leaf, deque) else (fields_of(leaf) or {}).values()
+    return False
+
+
+def own_fields(value: Any, lane: Lanes, copies: dict[int, Any] | None = None) -> Any:
+    """One example's nest, with a copy of each object in it that holds all examples' values."""
+    copies = {} if copies is None else copies
+    if id(value) in copies or not differs(value):
+        return copies.get(id(value), value)
+    if isinstance(value, PerExample):
+        return own_fields(unpack(value, lane)[0], lane, copies) if lane & value._lanes else value
+    if isinstance(value, (tuple, list)):
+        return rebuild(value, [own_fields(item, lane, copies) for item in value])
+    if isinstance(value, dict):
+        return {key: own_fields(item, lane, copies) for key, item in value.items()}
+    if isinstance(value, deque):
+        return deque((own_fields(item, lane, copies) for item in value), value.maxlen)
+    result = copies[id(value)] = copy.copy(value)
+    for name, item in vars(value).items():
+        if isinstance(item, PerExample) and not lane & item._lanes:
+            del vars(result)[name]  # Only other examples set it.
+        else:
+            vars(result)[name] = own_fields(item, lane, copies)
+    return result
 
 
 def pick(value: Any, columns: dict[int, list[Any]], index: int) -> Any:

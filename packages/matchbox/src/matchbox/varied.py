@@ -79,7 +79,8 @@ class Varied(PerExample):
         return len(self._single())
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(Engine.dispatch(tuple, (self,), {}))  # type: ignore[no-any-return]
+        items = Engine.dispatch(tuple, (self,), {})
+        return iter(items._single() if isinstance(items, Varied) else items)
 
     def __hash__(self) -> int:
         return hash(self._single())

@@ -1,22 +1,18 @@
 """What Python's statements mean when examples disagree. Rewritten code calls these names."""
 
 from matchbox.flow import patterns
-from matchbox.flow.calls import call, export, scope
+from matchbox.flow.calls import call, scope
 from matchbox.flow.cells import Cell, own, rebind_outer
-from matchbox.flow.expressions import (
-    both,
-    choose,
-    collect,
-    compare,
-    each,
-    either,
-    keep,
-    negate,
-    tag,
-)
+from matchbox.flow.comprehensions import apply, collect, each, generate, joined, keep, spread, tag
+from matchbox.flow.containers import LocalDict, make_dict, make_set, operand
+from matchbox.flow.expressions import both, choose, compare, either, error, negate
 from matchbox.flow.handling import Finally, Handlers, Managed
-from matchbox.flow.objects import LocalDict, attributes, augment, extendable, items
-from matchbox.flow.statements import Frame, active
+from matchbox.flow.loops import Frame
+from matchbox.flow.objects import attributes, augment, extendable, items
+from matchbox.flow.results import export
+from matchbox.flow.statements import active
+from matchbox.flow.streams import listed
+from matchbox.flow.text import concatenate, field, modulo
 from matchbox.merge import UNSET
 from matchbox.sequence import LocalList
 
@@ -30,6 +26,7 @@ __all__ = [
     "LocalList",
     "Managed",
     "active",
+    "apply",
     "attributes",
     "augment",
     "both",
@@ -37,16 +34,27 @@ __all__ = [
     "choose",
     "collect",
     "compare",
+    "concatenate",
     "each",
     "either",
+    "error",
     "export",
     "extendable",
+    "field",
+    "generate",
     "items",
+    "joined",
     "keep",
+    "listed",
+    "make_dict",
+    "make_set",
+    "modulo",
     "negate",
+    "operand",
     "own",
     "patterns",
     "rebind_outer",
     "scope",
+    "spread",
     "tag",
 ]

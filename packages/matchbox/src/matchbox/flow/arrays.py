@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from matchbox import aliases
-from matchbox.flow.objects import owners, shared_change
+from matchbox.flow.apart import shared_change
+from matchbox.flow.objects import owners
 from matchbox.flow.statements import active
 from matchbox.masked import MaskedBatch
 from matchbox.merge import merge

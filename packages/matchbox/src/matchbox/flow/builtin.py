@@ -1,29 +1,50 @@
 """Python's built-in functions on per-example values. Each may decline with `NotImplemented`."""
 
+import bisect
 import functools
+import heapq
 import itertools
+import math
 import operator
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from matchbox.flow.expressions import choose, negate
-from matchbox.flow.statements import Zipped, active, positions, zipped
-from matchbox.lanes import diverged, running
+from matchbox.flow import containers, lists, objects, text
+from matchbox.flow.apart import attempt, users_method
+from matchbox.flow.comprehensions import as_tuple
+from matchbox.flow.containers import Forked, Local, View
+from matchbox.flow.expressions import choose, contains, decide, negate, truth
+from matchbox.flow.statements import active, takers
+from matchbox.flow.streams import (
+    Chained,
+    Mapped,
+    Shared,
+    Stream,
+    Zipped,
+    fail,
+    is_followed,
+    listed,
+    stream,
+)
 from matchbox.masked import MaskedBatch
-from matchbox.merge import merge
+from matchbox.merge import UNSET, merge
 from matchbox.number import Number, Shape, as_size, compute
-from matchbox.sequence import LocalList, Steps, sequence
-from matchbox.values import PerExample, find
+from matchbox.raising import go_on
+from matchbox.sequence import LocalList, Steps
+from matchbox.values import Engine, PerExample, find
 
 
 def _len(value: Any) -> Any:
     if isinstance(value, MaskedBatch) and value.dim():
         return value.size(0)
-    return value._length() if isinstance(value, Steps) else NotImplemented
+    value = value._mapping if isinstance(value, View) else value
+    if isinstance(value, (Steps, Forked)):
+        return value._length()
+    method = users_method(value, "__len__")
+    return Engine.call(method, value) if method else NotImplemented
 
 
 def _range(*bounds: Any) -> Any:
@@ -43,121 +64,211 @@ def _range(*bounds: Any) -> Any:
 
 
 def _zip(*iterables: Any, strict: bool = False) -> Any:
-    result = Zipped(list(zipped(iterables, active(), strict)), active())
-    result.sources = [
-        iterable
-        if isinstance(iterable, (Steps, LocalList, range))
-        else Steps([(part, row[column]) for part, row in result._entries], active())
-        for column, iterable in enumerate(iterables)
-    ]
-    return result
+    return Zipped(*iterables, strict=strict) if any(map(is_followed, iterables)) else NotImplemented
 
 
 def _enumerate(iterable: Any, start: Any = 0) -> Any:
-    if type(start) is int:
-        return _zip(range(start, sys.maxsize), iterable)
-    return _zip(map(operator.add, itertools.repeat(start), itertools.count()), iterable)
-
-
-def _steps(iterable: Any) -> Steps:
-    return Steps(list(positions(iterable, active())), active())
+    if not is_followed(iterable) and type(start) is int:
+        return NotImplemented
+    counts: Stream = Shared(itertools.count(start if type(start) is int else 0))
+    if type(start) is not int:
+        counts = Mapped(counts, lambda count: start + count)
+    return Zipped(counts, iterable)
 
 
 def _reversed(iterable: Any) -> Any:
     if isinstance(iterable, MaskedBatch):
         return iterable.flip(0)
-    return Steps(iterable._aligned(active(), reverse=True), active())
-
-
-def _list(iterable: Any) -> Any:
-    return sequence(list(positions(iterable, active())), active())
-
-
-def _tuple(iterable: Any) -> Any:
-    items = _list(iterable)
-    return items._as(tuple) if isinstance(items, Steps) else tuple(items)
-
-
-def _fold(combine: Callable[[Any, Any], Any], items: Steps, start: Any) -> Any:
-    lanes, done = active(), []
-    for part, item in items._aligned(lanes):
-        if part.count != lanes.count:
-            done.append((lanes - part, start))
-        lanes = part
-        with running(part):
-            start = combine(start, item)
-    return merge([*done, (lanes, start)])
-
-
-def _sum(iterable: Any, start: Any = 0) -> Any:
-    return _fold(operator.add, _steps(iterable), start)
-
-
-def _extreme(better: Callable[[Any, Any], Any], *args: Any, **options: Any) -> Any:
-    if options:
+    if not isinstance(iterable, (PerExample, View, LocalList, Local)) or isinstance(
+        iterable, (set, Stream)
+    ):
         return NotImplemented
-
-    def pick(best: Any, item: Any) -> Any:
-        return choose(better(item, best), lambda: item, lambda: best)
-
-    items = _steps(args[0] if len(args) == 1 else args)
-    return _fold(pick, items[1:], items[0])
+    items, lanes = listed(iterable), active()
+    if isinstance(items, Steps):
+        return stream(Steps(items._aligned(lanes, reverse=True), lanes))
+    return stream(items[::-1])
 
 
-def _decide(stop_at: bool, iterable: Any) -> Any:
-    def step(known: Any, item: Any) -> Any:
-        done = known if stop_at else negate(known)
-        return choose(done, lambda: stop_at, lambda: negate(negate(item)))
+def _iter(iterable: Any, *sentinel: Any) -> Any:
+    known = type(iterable) in (list, tuple, range, str) or is_followed(iterable)
+    own_iterator = hasattr(iterable, "__next__")
+    return stream(iterable) if known and not sentinel and not own_iterator else NotImplemented
 
-    return _fold(step, _steps(iterable), not stop_at)
+
+def _next(items: Any, *default: Any) -> Any:
+    if not hasattr(items, "__next__"):
+        return NotImplemented
+    if not is_followed(items):
+        method = users_method(items, "__next__")
+        return Engine.call(method, items) if method and not default else NotImplemented
+    lanes = active()
+    part, item = stream(items).pull(lanes)
+    parts = [(part, item)] if part else []
+    if ended := go_on(lanes) - part:
+        if default:
+            parts.append((ended, default[0]))
+        else:
+            attempt(ended, fail, StopIteration())
+            go_on(lanes)
+    return merge(parts)
+
+
+def _map(func: Any, *iterables: Any, **options: Any) -> Any:
+    return Mapped(Zipped(*iterables, **options), lambda row: Engine.call(func, *row))
+
+
+def _filter(func: Any, iterable: Any) -> Any:
+    def sift(item: Any) -> Any:
+        kept = takers(truth(item if func is None else Engine.call(func, item)), active())
+        return [(kept, item)] if kept else []
+
+    return Mapped(stream(iterable), sift, sifts=True)
+
+
+def _fold(combine: Callable[[Any, Any], Any], items: Stream, start: Any) -> Any:
+    lanes = left = active()
+    done = []
+    while left:
+        part, item = items.pull(left)
+        if ended := go_on(lanes) & (left - part):
+            done.append((ended, start))
+        left, start = attempt(part, combine, start, item) if part else (part, None)
+    go_on(lanes)
+    return merge(done)
+
+
+def _sum(iterable: Any, /, start: Any = 0) -> Any:
+    items = listed(iterable)
+    if not isinstance(items, Steps):
+        return sum(items, start)
+    return _fold(operator.add, stream(items), start)
+
+
+def _prod(iterable: Any, /, *, start: Any = 1) -> Any:
+    return _fold(operator.mul, stream(iterable), start)
+
+
+def _reduce(func: Any, iterable: Any, initial: Any = UNSET) -> Any:
+    items, lanes = stream(iterable), active()
+    if initial is UNSET:
+        part, initial = items.pull(lanes)
+        if empty := go_on(lanes) - part:
+            attempt(empty, fail, TypeError("reduce() of empty iterable with no initial value"))
+            go_on(lanes)
+    return _fold(functools.partial(Engine.call, func), items, initial)
+
+
+def _extreme(pick: Any, *args: Any, **options: Any) -> Any:
+    if len(args) > 1 and not options and all(type(x) in (int, float, Number) for x in args):
+        return pick(args) if find(args) is None else compute(pick, *args)
+    if len(args) == 2 and not options and MaskedBatch in map(type, args):
+        first, second = args
+        better = second > first if pick is max else second < first
+        return choose(better, lambda: second, lambda: first)
+    return lists.extreme(pick, *args, **options)
+
+
+def _best(reverse: bool, n: Any, iterable: Any, key: Any = None) -> Any:
+    return objects.get_item(
+        lists.sort(iterable, key=key, reverse=reverse), slice(_extreme(max, n, 0))
+    )
+
+
+def _edit(func: Any, items: Any, *args: Any, **kwargs: Any) -> Any:
+    """A function such as `heappush`, whose C code changes a list behind its back."""
+    if not isinstance(items, (LocalList, Steps)):
+        return NotImplemented
+    if find((items, args)) is None and not objects.owners(items):
+        return NotImplemented
+    return lists.edit(items, lambda mine: func(mine, *args, **kwargs))
 
 
 def _scalar(kind: type, value: Any, *rest: Any) -> Any:
-    if isinstance(value, Steps):
-        return negate(negate(value)) if kind is bool else NotImplemented
+    if isinstance(value, (Steps, Forked)):
+        return NotImplemented
     return compute(kind, value.item() if isinstance(value, MaskedBatch) else value, *rest)
 
 
+def _bool(value: Any = False) -> Any:
+    return _scalar(bool, value) if isinstance(value, MaskedBatch) else negate(negate(value))
+
+
 def _isinstance(value: Any, kinds: Any) -> Any:
-    return issubclass(_type(value), kinds) if isinstance(value, (Number, Steps)) else NotImplemented
+    stands_in = isinstance(value, (Number, Steps, Shape))
+    return issubclass(_type(value), kinds) if stands_in else NotImplemented
 
 
-def _type(value: Any) -> Any:
+def _type(value: Any, *rest: Any) -> Any:
     if isinstance(value, Number):
         return type(value._numbers[0])
-    return torch.Tensor if isinstance(value, MaskedBatch) else value._kind
+    if isinstance(value, (Steps, Forked, Local)):
+        return value._kind
+    kinds: dict[type, type] = {MaskedBatch: torch.Tensor, LocalList: list, Shape: torch.Size}
+    return kinds.get(type(value), NotImplemented)
 
 
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, MaskedBatch)
+def _getattr(target: Any, name: str, *default: Any) -> Any:
+    if not default:
+        return getattr(target, name)
+    value = getattr(target, name, UNSET)
+    if not isinstance(value, PerExample):
+        return default[0] if value is UNSET else value
+    return choose(objects.has_attribute(target, name), lambda: value, lambda: default[0])
 
 
-def _size(sizes: Any) -> Any:
-    return Shape(sizes)
+def _size(sizes: Any = ()) -> Any:
+    sizes = as_tuple(listed(sizes))
+    return Shape(sizes) if find(sizes) is not None else torch.Size(sizes)
 
 
 # Tried when an argument is a per-example value.
 DIRECT: dict[Any, Callable[..., Any]] = {
-    len: _len,
     range: _range,
+    torch.is_tensor: lambda value: isinstance(value, MaskedBatch),
+    **{kind: functools.partial(_scalar, kind) for kind in (int, float)},
+}
+_HEAPS = (heapq.heappush, heapq.heappop, heapq.heapify, heapq.heapreplace, heapq.heappushpop)
+EDITORS = {*_HEAPS, bisect.insort_left, bisect.insort_right}
+ALWAYS: dict[Any, Callable[..., Any]] = {
+    len: _len,
     zip: _zip,
     enumerate: _enumerate,
     reversed: _reversed,
-    tuple: _tuple,
+    iter: _iter,
+    next: _next,
+    map: _map,
+    filter: _filter,
+    bool: _bool,
     isinstance: _isinstance,
     type: _type,
-    torch.is_tensor: _is_tensor,
-    **{kind: functools.partial(_scalar, kind) for kind in (bool, int, float)},
-}
-# Tried when an argument is a per-example value, or holds one.
-NESTED: dict[Any, Callable[..., Any]] = {
-    list: _list,
+    list: lambda iterable=(), /: listed(iterable),
+    tuple: lambda iterable=(), /: (
+        as_tuple(listed(iterable)) if is_followed(iterable) else NotImplemented
+    ),
     sum: _sum,
-    max: functools.partial(_extreme, operator.gt),
-    min: functools.partial(_extreme, operator.lt),
-    any: functools.partial(_decide, True),
-    all: functools.partial(_decide, False),
+    sorted: lists.sort,
+    max: functools.partial(_extreme, max),
+    min: functools.partial(_extreme, min),
+    any: functools.partial(decide, True),
+    all: functools.partial(decide, False),
+    getattr: _getattr,
+    hasattr: objects.has_attribute,
+    setattr: objects.set_attribute,
+    delattr: objects.delete_attribute,
+    operator.getitem: lambda target, key: objects.items(target)[key],
+    operator.setitem: objects.set_item,
+    operator.delitem: objects.delete_item,
+    operator.contains: contains,
+    operator.not_: negate,
+    math.prod: _prod,
+    functools.reduce: _reduce,
+    heapq.nlargest: functools.partial(_best, True),
+    heapq.nsmallest: functools.partial(_best, False),
+    itertools.chain.from_iterable: lambda iterables: Chained(stream(iterables)),
     torch.Size: _size,
+    **{func: functools.partial(text.convert, func) for func in (str, repr, ascii, format)},
+    **{kind: functools.partial(containers.make, kind) for kind in containers.LOCAL},
+    **{func: functools.partial(_edit, func) for func in EDITORS},
 }
 
 
@@ -165,13 +276,4 @@ def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The result of a built-in that needs our help, or `NotImplemented`."""
     if func in DIRECT and any(isinstance(arg, PerExample) for arg in args):
         return DIRECT[func](*args, **kwargs)
-    if func in (zip, enumerate) and diverged() and any(type(arg) is LocalList for arg in args):
-        return DIRECT[func](*args, **kwargs)  # A write in the loop would make the list uneven.
-    if func is isinstance and args and type(args[0]) is Shape:
-        return isinstance(torch.Size(), *args[1:])
-    if func in NESTED and any(isinstance(a, (PerExample, list, tuple)) for a in args):  # noqa: SIM102
-        if find(args) is not None:
-            return NESTED[func](*args, **kwargs)
-    if func is list or func is sorted:
-        return LocalList(func(*args, **kwargs))
-    return NotImplemented
+    return ALWAYS[func](*args, **kwargs) if func in ALWAYS else NotImplemented

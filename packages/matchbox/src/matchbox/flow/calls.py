@@ -1,10 +1,10 @@
 """Calls made by rewritten code, and the scope that the outermost one runs in."""
 
-import bisect
 import collections
+import dataclasses
 import functools
 import heapq
-import operator
+import inspect
 import random
 import types
 from collections.abc import Callable, Iterator
@@ -17,18 +17,22 @@ import torch
 import torch.utils.checkpoint
 
 from matchbox import aliases, private
-from matchbox.errors import refusal
-from matchbox.flow import builtin
+from matchbox.errors import is_library, refusal
+from matchbox.flow import builtin, text
+from matchbox.flow.apart import by_group, for_each, own, shared_change
 from matchbox.flow.arrays import call_numpy, is_numpy
-from matchbox.flow.objects import LocalDict, by_group, owners, shared_change
+from matchbox.flow.containers import VIEWS, Forked, Local, View, localize, make
+from matchbox.flow.generators import MUTATORS, call_generator, call_itertools
+from matchbox.flow.objects import TRACKED, owners
 from matchbox.flow.statements import active
+from matchbox.flow.streams import Mapped, Stream, is_followed, listed, stream
 from matchbox.lanes import RESUME, Lanes, deferred, running
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
 from matchbox.number import Number
 from matchbox.rules.mode import PerExampleMode
 from matchbox.sequence import LocalList, Steps
-from matchbox.values import leaves
+from matchbox.values import Engine, PerExample, find, leaves
 from matchbox.varied import Varied
 
 Convert = Callable[[types.FunctionType], Callable[..., Any]]
@@ -36,16 +40,10 @@ Convert = Callable[[types.FunctionType], Callable[..., Any]]
 # Gives the batched form of a user's function. The rewriter supplies it.
 _CONVERT: ContextVar[Convert] = ContextVar("matchbox.convert")
 _CONTAINERS = (list, dict, set, bytearray, collections.deque, np.ndarray)
-_MUTATORS = frozenset(
-    """append appendleft extend extendleft insert pop popleft popitem remove discard clear add
-    update setdefault sort reverse rotate fill subtract move_to_end difference_update
-    intersection_update symmetric_difference_update __setitem__ __delitem__""".split()  # noqa: SIM905
-)
-_EXACT = {*_CONTAINERS, LocalList, LocalDict, Steps}
-_CHANGE_THEIR_ARGUMENT = {next, setattr, delattr, operator.setitem, operator.delitem}
-_CHANGE_THEIR_ARGUMENT |= {heapq.heappush, heapq.heappop, heapq.heapify, heapq.heapreplace}
-_CHANGE_THEIR_ARGUMENT |= {heapq.heappushpop, bisect.insort_left, bisect.insort_right}
-_MAKERS = {set, bytearray, collections.deque, collections.defaultdict, types.SimpleNamespace}
+_CHANGE_THEIR_ARGUMENT = {next, *builtin.EDITORS}
+_MAKERS = {bytearray, types.SimpleNamespace}
+_IN_PYTHON = frozenset({torch.is_tensor, heapq.nlargest, heapq.nsmallest})
+_FROM_KEYS = (dict.fromkeys, collections.OrderedDict.fromkeys)
 _WATCHED = (random.Random, *_CONTAINERS)
 _UNUSUAL = frozenset({type(UNSET), Varied, Number})
 _TORCH_OPS = frozenset({torch.add.__module__, torch.nn.functional.linear.__module__})
@@ -75,15 +73,15 @@ def _resume(convert: Convert, lanes: Lanes, func: Any, /, *args: Any, **kwargs: 
 
 def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`func(*args, **kwargs)`, as each running example would do it."""
-    if aliases.PLAIN.get() is None:  # A generator expression has outlived the call that made it.
+    if aliases.PLAIN.get() is None:  # A container has outlived the call that made it.
         return func(*args, **kwargs)
     values = (func, *args, *kwargs.values())
     ordinary = _UNUSUAL.isdisjoint(map(type, values))
     for value in () if ordinary else values:
         if value is UNSET:
             UNSET.fail()
-        if type(value) is Varied and not _only_stores(func):
-            return by_group(lambda f, a, k: call(f, *a, **k), (func, args, kwargs), value)
+        if type(value) is Varied and (value is func or not _takes_groups(func)):
+            return by_group(functools.partial(_call_with, values, kwargs, value), (value,), value)
     kind = type(func)
     if kind is types.MethodType and type(func.__func__) is types.FunctionType:
         if not isinstance(func.__self__, _WATCHED):
@@ -99,31 +97,69 @@ def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _call_other(func, args, kwargs)
 
 
+def _call_with(values: tuple[Any, ...], names: dict[str, Any], old: Any, new: Any) -> Any:
+    """A call with `new` for `old`. A list that holds `old` is passed itself, and not a copy."""
+    func, *given = [new if value is old else value for value in values]
+    count = len(given) - len(names)
+    return call(func, *given[:count], **dict(zip(names, given[count:], strict=True)))
+
+
+def _takes_groups(func: Any) -> bool:
+    """Whether `func` is better called once than for each group of an argument."""
+    if _only_stores(func) or func is map or func is zip or func is enumerate:
+        return True
+    function = getattr(func, "__func__", func) if type(func) is types.MethodType else func
+    if type(function) is not types.FunctionType:
+        return False
+    # In a recursion over each example's own tree, the examples then go down together.
+    inner = getattr(function, "__wrapped__", function)  # It may have the decorator.
+    code = getattr(inner, "__code__", function.__code__)
+    recursive = code.co_name in code.co_names or code.co_name in code.co_freevars
+    if not recursive or code.co_name == "__init__" or type(inner) is not types.FunctionType:
+        return False
+    return _CONVERT.get()(inner) is not inner
+
+
 def _call_function(func: types.FunctionType, args: tuple[Any, ...], kwargs: Any) -> Any:
     if func is _MODULE_CALL:  # From the `__call__` of a subclass.
         return _call_module(args[0], args[1:], kwargs)
     if func is _CHECKPOINT and args:
         return func(deferred(functools.partial(call, args[0]), active()), *args[1:], **kwargs)
-    if func is torch.is_tensor:
+    if func in _IN_PYTHON:
         return _call_native(func, args, kwargs)
     if (func.__module__ or "").startswith("numpy") and is_numpy(func):
         return call_numpy(func, args, kwargs)
+    code = func.__code__
+    if code.co_flags & inspect.CO_GENERATOR and not is_library(code.co_filename):
+        return call_generator(func, args, kwargs)
     return _CONVERT.get()(func)(*args, **kwargs)
 
 
 def _call_other(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if isinstance(func, functools.partial):
         return call(func.func, *func.args, *args, **{**func.keywords, **kwargs})
-    if isinstance(func, types.MethodDescriptorType) and args and type(args[0]) in _EXACT:
-        return call(getattr(args[0], func.__name__), *args[1:], **kwargs)  # list.append(items, x)
+    unbound = isinstance(func, types.MethodDescriptorType) and args  # list.append(items, x)
+    if unbound and (type(args[0]) in (str, *_CONTAINERS) or isinstance(args[0], TRACKED)):
+        return call(getattr(args[0], func.__name__), *args[1:], **kwargs)
     owner = getattr(func, "__self__", None)
     if is_numpy(func):
         return call_numpy(func, args, kwargs)
     if isinstance(owner, random.Random) and func.__name__ not in ("seed", "getstate", "setstate"):
         return _draw(func, args, kwargs)
-    if isinstance(owner, _CONTAINERS) and not isinstance(owner, (LocalList, Steps)):  # noqa: SIM102
-        if func.__name__ in _MUTATORS and owners(owner):
+    if isinstance(owner, TRACKED):
+        if type(func) is not types.MethodType and isinstance(owner, PerExample):
+            return getattr(owner, func.__name__)(*args, **kwargs)  # It has just become uneven.
+        if isinstance(owner, Local) and func.__name__ in VIEWS:
+            return VIEWS[func.__name__](owner)
+    elif isinstance(owner, _CONTAINERS) and func.__name__ in MUTATORS:
+        if owners(owner) or any(
+            isinstance(x, Forked) for x in args if func.__name__[-6:] == "update"
+        ):
             raise shared_change(f"call {func.__name__}() on", owner)
+        if type(owner) is list and func.__name__ in ("sort", "extend"):
+            return _change_shared_list(owner, func.__name__, args, kwargs)
+    if isinstance(func, type) and func in builtin.ALWAYS:
+        return _call_native(func, args, kwargs)
     if isinstance(func, types.MethodType) and isinstance(func.__func__, types.FunctionType):
         return _call_function(func.__func__, (owner, *args), kwargs)
     if isinstance(func, type) and _has_python_constructor(func):
@@ -136,6 +172,13 @@ def _call_other(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     return func(*args, **kwargs)
 
 
+def _change_shared_list(items: list[Any], name: str, args: tuple[Any, ...], kwargs: Any) -> None:
+    """A list from outside can take a change that leaves all examples the same length."""
+    changed = LocalList(items)
+    getattr(changed, name)(*args, **kwargs)
+    items[:] = list(iter(changed))
+
+
 def _has_python_constructor(cls: Any) -> bool:
     return type(cls).__call__ is type.__call__ and type(cls.__init__) is types.FunctionType
 
@@ -145,8 +188,19 @@ def _construct(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if isinstance(instance, cls):
         if cls.__new__ is object.__new__:  # Another `__new__` may hand out a shared instance.
             aliases.note_object(instance)
-        call(instance.__init__, *args, **kwargs)
+        call(instance.__init__, *args, **_with_factories(cls, args, kwargs))
     return instance
+
+
+def _with_factories(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A dataclass's `__init__` has no source, so its default containers are made here."""
+    code = cls.__init__.__code__
+    if not dataclasses.is_dataclass(cls) or code.co_filename != "<string>":
+        return kwargs
+    given = {*code.co_varnames[1 : len(args) + 1], *kwargs}
+    fields = [field for field in dataclasses.fields(cls) if field.init and field.name not in given]
+    made = {f.name: call(f.default_factory) for f in fields if callable(f.default_factory)}
+    return {**kwargs, **made}
 
 
 def _call_module(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -167,8 +221,6 @@ def _call_native(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     result = builtin.run(func, args, kwargs)
     if result is not NotImplemented:
         return result
-    if func is dict:
-        return LocalDict(dict(*args, **kwargs))
     if func in _CHANGE_THEIR_ARGUMENT and args and owners(args[0]):
         raise shared_change(f"call {func.__name__}() on", args[0])
     module = getattr(func, "__module__", None) or ""
@@ -180,15 +232,50 @@ def _call_native(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         return _call_torch(func, args, kwargs)
     if _only_stores(func) or func is print:
         return func(*args, **kwargs)
+    if func in _FROM_KEYS and args and is_followed(args[0]):
+        value = args[1] if args[1:] else None
+        pairs = Mapped(stream(args[0]), lambda key: (key, value))
+        return make(func.__self__, pairs)
+    if module == "itertools" and isinstance(func, type):
+        return call_itertools(func, args, kwargs)
+    owner = getattr(func, "__self__", None)
+    if isinstance(owner, (str, bytes)):
+        args = (listed(*args),) if func.__name__ == "join" else args
+        return text.render(lambda *a, **k: localize(func(*a, **k)), *args, **kwargs)
     if module in ("math", "builtins", "") or not isinstance(func, type):
         # Such code needs real numbers, so it runs once for each distinct one.
         for value in args:
             if isinstance(value, Number) or (module == "math" and isinstance(value, MaskedBatch)):
-                return by_group(lambda *own: call(func, *own, **kwargs), args, value)
+                return by_group(
+                    functools.partial(_call_with, (func, *args, *kwargs.values()), kwargs, value),
+                    (value,),
+                    value,
+                )
+        if module in ("math", "_bisect") or func is frozenset or _searches(owner, func):
+            return _call_reader(func, owner, args, kwargs)
     result = func(*args, **kwargs)
+    if func.__name__ == "fromkeys":
+        return localize(result)
     if func in _MAKERS:
         aliases.note_object(result)
     return result
+
+
+def _call_reader(func: Any, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call C code that looks at the values inside its arguments, or inside its list."""
+    given = [listed(x) if isinstance(x, (Stream, View)) else x for x in args]
+    read = 1 if isinstance(owner, dict) else len(given)  # A default is only handed back.
+    searched = owner if isinstance(owner, (list, tuple)) and given else None
+    fresh = localize if isinstance(owner, set) or func.__name__ == "copy" else lambda x: x
+    if find((given[:read], kwargs, searched)) is None:
+        return fresh(func(*given, **kwargs))
+    return for_each(lambda: fresh(func(*own(given[:read]), *given[read:], **own(kwargs))))
+
+
+def _searches(owner: Any, func: Any) -> bool:
+    """Whether `func` is a method that compares or hashes its argument, and changes nothing."""
+    holds = isinstance(owner, (list, tuple, dict, set, frozenset, range, collections.deque))
+    return holds and func.__name__ not in MUTATORS
 
 
 def _only_stores(func: Any) -> bool:
@@ -196,7 +283,7 @@ def _only_stores(func: Any) -> bool:
     if not isinstance(func, (types.BuiltinFunctionType, types.MethodType)):
         return False
     stores = isinstance(func.__self__, list) and func.__name__ == "append"
-    return stores or func is setattr
+    return stores
 
 
 def _draw(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -206,32 +293,9 @@ def _draw(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     parts = []
     for lane in active().singles():
         with running(lane):
-            own = [x._here() if isinstance(x, Number) else x for x in args]
-            parts.append((lane, func(*own, **kwargs)))
+            mine = [x._here() if isinstance(x, Number) else x for x in args]
+            parts.append((lane, func(*mine, **kwargs)))
     return merge(parts)
 
 
-def _same_array(a: Any, b: Any) -> bool:
-    if not type(a) is type(b) is np.ndarray or not b.flags.writeable:
-        return False
-    return (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
-
-
-def export(value: Any) -> Any:
-    """A result as the caller should see it: plain containers, with the examples inside them."""
-    if value is UNSET:
-        UNSET.fail()
-    if isinstance(value, Varied):
-        groups = value._groups
-        if len(groups) == groups[0][0].total and all(
-            _same_array(groups[0][1], x) for _, x in groups
-        ):
-            return groups[0][1]  # Each example had its own only in case it wrote to it.
-        return merge([(lanes, export(own)) for lanes, own in groups], copy=True)
-    if type(value) is LocalList:
-        return [export(item) for item in value]
-    if type(value) is LocalDict:
-        return {key: export(item) for key, item in value.items()}
-    if type(value) is tuple:
-        return tuple(export(item) for item in value)
-    return value
+Engine.call = staticmethod(call)

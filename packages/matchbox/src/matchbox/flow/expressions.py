@@ -1,30 +1,46 @@
-"""Expressions with control flow in them: `and`, `or`, conditionals and comprehensions."""
+"""Expressions with control flow in them: `and`, `or`, conditionals and comparisons."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, ValuesView
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from matchbox import aliases
-from matchbox.errors import refusal
-from matchbox.flow.statements import active, positions, takers
-from matchbox.lanes import ACTIVE, Lanes, running
+from matchbox.errors import mark_partial, refusal
+from matchbox.flow.apart import attempt, by_group, for_each, own, users_method
+from matchbox.flow.containers import Forked, View
+from matchbox.flow.statements import active, takers
+from matchbox.flow.streams import Mapped, Stream, stream
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
 from matchbox.number import Number, compute, number
-from matchbox.raising import in_parts
-from matchbox.rules.fallback import per_group
-from matchbox.sequence import sequence
-from matchbox.values import PerExample, find, lanes_for, unpack
+from matchbox.raising import Gone, abandon, go_on, in_parts
+from matchbox.sequence import Steps
+from matchbox.values import Engine, PerExample, find, lanes_for, leaves
 from matchbox.varied import Varied
 
 Thunk = Callable[[], Any]
 
 
+def truth(value: Any) -> Any:
+    """What decides a condition: the value itself, unless the user's class has a method for it."""
+    if type(value) is bool or isinstance(value, Tensor):
+        return value
+    if type(value) is Varied:
+        return by_group(lambda own: negate(negate(own)), (value,), value)
+    if isinstance(value, Forked):
+        return value._length()
+    name = "__bool__" if hasattr(type(value), "__bool__") else "__len__"
+    method = users_method(value, name)
+    return Engine.call(method, value) if method else value
+
+
 def choose(condition: Any, then: Thunk, otherwise: Thunk) -> Any:
     """`then() if condition else otherwise()`."""
+    condition = truth(condition)
     if not isinstance(condition, PerExample):
         return then() if condition else otherwise()
     lanes = lanes_for(condition)
@@ -43,6 +59,7 @@ def either(left: Any, right: Thunk) -> Any:
 
 
 def negate(value: Any) -> Any:
+    value = truth(value)
     if not isinstance(value, PerExample):
         return not value
     lanes = lanes_for(value)
@@ -58,8 +75,6 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "GtE": operator.ge,
     "Is": operator.is_,
     "IsNot": operator.is_not,
-    "In": lambda item, container: item in container,
-    "NotIn": lambda item, container: item not in container,
 }
 
 
@@ -70,13 +85,17 @@ def compare(left: Any, name: str, right: Any, rest: Callable[[Any], Any] | None 
 
 
 def _compare(left: Any, name: str, right: Any) -> Any:
-    op = _COMPARISONS[name]
     for side in (left, right):
         if side is UNSET:
             UNSET.fail()
         if isinstance(side, Varied):
-            pair = (left, right)
-            return per_group(lambda p: _compare(p[0], name, p[1]), pair, side, lanes_for(side))
+            if side is left:
+                return by_group(lambda own: _compare(own, name, right), (side,), side)
+            return by_group(lambda own: _compare(left, name, own), (side,), side)
+    if name in ("In", "NotIn"):
+        found = contains(right, left)
+        return found if name == "In" else negate(found)
+    op = _COMPARISONS[name]
     if name in ("Is", "IsNot"):
         numbers = isinstance(left, Number) or isinstance(right, Number)
         if numbers and not isinstance(left, MaskedBatch) and not isinstance(right, MaskedBatch):
@@ -89,40 +108,80 @@ def _compare(left: Any, name: str, right: Any) -> Any:
                         "These tensors may be the same object for only some examples. "
                         "Set a flag in the branch that assigns one, and test that."
                     )
-    elif name in ("In", "NotIn") or (
-        isinstance(left, (tuple, list)) and find((left, right)) is not None
-    ):
-        # Python would ask the elements for one truth value.
-        found = find((left, right))
-        if found is not None:
-            lanes = lanes_for(found)
-            return number(list(map(op, unpack(left, lanes), unpack(right, lanes))), lanes)
+    elif isinstance(left, (tuple, list, dict, set, deque, View)):
+        if _differs(left) or _differs(right):  # Python would ask the items for one truth value.
+            return for_each(lambda: op(own(left), own(right)))
+    elif method := users_method(left, f"__{op.__name__}__"):
+        # Otherwise the right side may have the first say.
+        result = Engine.call(method, left, right) if type(left) is type(right) else NotImplemented
+        if result is not NotImplemented:
+            return result
     return op(left, right)
 
 
-def each(iterable: Any) -> Iterator[Any]:
-    """The `for` of a comprehension: sets the running examples for each item."""
-    lanes = active()
-    for part, item in positions(iterable, lanes):
-        ACTIVE.set(part)
-        yield item
-        ACTIVE.set(lanes)
+def _differs(value: Any) -> bool:
+    if isinstance(value, View):
+        value = value._mapping
+    return (
+        find(list(value) if isinstance(value, deque) and find(value) is None else value) is not None
+    )
 
 
-def keep(condition: Any) -> bool:
-    """The `if` of a comprehension. The enclosing `each` undoes the narrowing."""
-    taken = takers(condition, active())
-    if taken:
-        ACTIVE.set(taken)
-    return bool(taken)
+def contains(container: Any, item: Any) -> Any:
+    if method := users_method(container, "__contains__"):
+        return negate(negate(Engine.call(method, container, item)))
+    if isinstance(container, Forked):
+        return container.__contains__(item)
+    if isinstance(container, (dict, set, frozenset)):
+        for leaf in leaves(item):
+            if isinstance(leaf, (Number, Varied)):
+                return by_group(lambda own: contains(container, own), (item,), leaf)
+        return (
+            for_each(lambda: own(item) in container)
+            if isinstance(item, Steps)
+            else item in container
+        )
+    if isinstance(container, Stream) or _holds_tensors(container, item):
+        tests = Mapped(stream(container), lambda x: x is item or _compare(x, "Eq", item))
+        return decide(True, tests)
+    if _differs(container) or _differs(item):
+        return for_each(lambda: own(item) in own(container))
+    return item in container
 
 
-def tag(item: Any) -> tuple[Lanes, Any]:
-    return active(), item
+def _holds_tensors(container: Any, item: Any) -> bool:
+    """Whether a search is of or for batches, so that a kernel for each position beats a loop."""
+    if not isinstance(container, (list, tuple, ValuesView)):
+        return False
+    values = container._entries if isinstance(container, Steps) else container
+    return isinstance(container, ValuesView) or MaskedBatch in map(type, leaves((item, values)))
 
 
-def collect(comprehension: Callable[[], list[tuple[Lanes, Any]]]) -> list[Any]:
-    lanes = active()
-    with running(lanes):
-        entries = comprehension()
-    return sequence(entries, lanes)
+def decide(stop_at: bool, iterable: Any) -> Any:
+    """`any` or `all`. An example reads no further than the item that settles its answer."""
+    lanes = left = active()
+    items, settled = stream(iterable), 0
+    while left:
+        left, item = items.pull(left)
+        if left:
+            left, true = attempt(left, lambda: takers(truth(item), active()))  # noqa: B023
+            stopped = (true if stop_at else left - true) if left else left
+            left, settled = left - stopped, settled | stopped.bits
+    lanes = go_on(lanes)
+    return number([bool(settled >> lane & 1) == stop_at for lane in lanes.ids.tolist()], lanes)
+
+
+def error(exception: Any, *cause: Any) -> Any:
+    """What `raise` raises, if each example has an exception of its own."""
+    if not isinstance(exception, Varied):
+        return exception
+    groups = sorted(exception._within(active()), key=lambda group: group[0].ids[0])
+    for part, value in groups:
+        raised = value() if isinstance(value, type) else value
+        if cause:
+            raised.__cause__ = cause[0]() if isinstance(cause[0], type) else cause[0]
+        if not abandon(raised, part):
+            if len(groups) > 1:
+                mark_partial(raised)
+            return raised
+    raise Gone

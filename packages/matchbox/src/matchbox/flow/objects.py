@@ -1,6 +1,7 @@
 """Attributes, dicts and lists, when only some examples change them or an index differs."""
 
 import operator
+from collections import Counter, deque
 from collections.abc import Mapping, MutableSequence, MutableSet
 from typing import Any
 
@@ -10,25 +11,20 @@ from torch import Tensor
 
 from matchbox import aliases
 from matchbox.errors import refusal
-from matchbox.lanes import ACTIVE, Lanes, diverged
+from matchbox.flow.apart import by_group, for_each, own, shared_change, users_method
+from matchbox.flow.containers import Forked, Local
+from matchbox.lanes import ACTIVE, Lanes, diverged, running
 from matchbox.masked import MaskedBatch
-from matchbox.merge import merge
-from matchbox.number import Number, Shape
-from matchbox.rules.fallback import per_group
+from matchbox.merge import UNSET, merge
+from matchbox.number import Number, Shape, number
 from matchbox.sequence import LocalList, Steps
-from matchbox.values import PerExample, find, lanes_for, leaves, substitute, unpack
+from matchbox.values import Engine, find, lanes_for, leaves, unpack
 from matchbox.varied import Varied
 
-
-class LocalDict(dict[Any, Any]):
-    """A dict made under `@batch`. It knows the examples that it belongs to."""
-
-    def __init__(self, items: Any = ()) -> None:
-        super().__init__(items)
-        self._held = ACTIVE.get()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return dict, (dict(self),)
+# These follow each example by themselves.
+TRACKED = (LocalList, Steps, Local, Forked)
+_BY_POSITION = (list, tuple, str, bytes, range, deque, torch.nn.ModuleList, torch.nn.Sequential)
+_BY_POSITION += (torch.nn.ParameterList,)  # type: ignore[assignment]
 
 
 def owners(container: Any) -> Lanes | None:
@@ -36,33 +32,11 @@ def owners(container: Any) -> Lanes | None:
     lanes = ACTIVE.get()
     if lanes is None or lanes.count == lanes.total:
         return None
-    local = isinstance(container, (LocalDict, LocalList))
+    local = isinstance(container, (Local, LocalList))
     held = container._held if local else aliases.makers(container)
     if held is None or held.total != lanes.total:  # Or it was made in a call on another batch.
         held = Lanes.all(lanes.total)
     return (held - lanes) or None
-
-
-def shared_change(action: str, container: Any) -> Exception:
-    return refusal(
-        f"Only some examples {action} this {type(container).__name__}, but all of them share it. "
-        "Collect values in a list made with [] under @matchbox.batch, or change it outside the "
-        "branch or loop."
-    )
-
-
-def by_group(func: Any, args: tuple[Any, ...], value: Any) -> Any:
-    """`func(*args)` once for each distinct value of `value`, which is among the arguments."""
-    lanes = lanes_for(value)
-    varied = value
-    if not isinstance(value, Varied):
-        own = value.item() if isinstance(value, MaskedBatch) else value
-        values = own.examples() if isinstance(own, PerExample) else [own] * lanes.count
-        varied = Varied.of(list(zip(lanes.singles(), values, strict=True)))
-        if not isinstance(varied, Varied):
-            varied = Varied([(lanes, varied)])
-    args = substitute(args, lambda leaf: varied if leaf is value else leaf)
-    return per_group(lambda own: func(*own), args, varied, lanes)
 
 
 def _blend(others: Lanes, old: Any, new: Any) -> Any:
@@ -79,28 +53,53 @@ class _Attributes:
         return augment(getattr(object.__getattribute__(self, "target"), name))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        _set_attribute(object.__getattribute__(self, "target"), name, value)
+        set_attribute(object.__getattribute__(self, "target"), name, value)
 
     def __delattr__(self, name: str) -> None:
-        raise shared_change("delete an attribute of", object.__getattribute__(self, "target"))
+        delete_attribute(object.__getattribute__(self, "target"), name)
 
 
-def _set_attribute(target: Any, name: str, value: Any) -> None:
-    if isinstance(target, Varied):
-        by_group(_set_attribute, (target, name, value), target)
-        return
+def _others_with_attribute(target: Any, name: str) -> Lanes | None:
     others = owners(target)
     setter = isinstance(getattr(type(target), name, None), property)
     if others is not None and (setter or isinstance(target, Tensor)):
         raise shared_change(f"set the property {name} of", target)
-    if others is not None:
-        if not hasattr(target, name):
-            raise refusal(
-                f"Only some examples add the attribute {name}. Give it a value for all of them, "
-                "such as None, before the branch or loop."
-            )
-        value = _blend(others, getattr(target, name), value)
+    return others
+
+
+def set_attribute(target: Any, name: str, value: Any) -> None:
+    """An attribute that only some examples have is a value that lacks the others."""
+    if isinstance(target, Varied):
+        by_group(lambda mine: set_attribute(mine, name, value), (target,), target)
+        return
+    if others := _others_with_attribute(target, name):
+        value = _blend(others, getattr(target, name, UNSET), value)
     setattr(target, name, value)
+
+
+def delete_attribute(target: Any, name: str) -> None:
+    if isinstance(target, Varied):
+        by_group(delete_attribute, (target, name), target)
+        return
+    others = _others_with_attribute(target, name)
+    if has_attribute(target, name) is not True or (others and hasattr(type(target), name)):
+        raise refusal(f"Only some examples have or delete {name}. Set it to None instead.")
+    if others and (rest := _blend(others, getattr(target, name), UNSET)) is not UNSET:
+        setattr(target, name, rest)
+    else:
+        delattr(target, name)
+
+
+def has_attribute(target: Any, name: str) -> Any:
+    if isinstance(target, (Number, Steps)):
+        kind = target._kind if isinstance(target, Steps) else type(target._numbers[0])
+        return hasattr(kind, name)
+    value, lanes = getattr(target, name, UNSET), ACTIVE.get()
+    if lanes and isinstance(value, (MaskedBatch, Number, Varied)):
+        held = value._lanes
+        if held.total == lanes.total and lanes - held:
+            return number(np.isin(lanes.ids, held.ids).tolist(), lanes)
+    return value is not UNSET
 
 
 def attributes(target: Any) -> Any:
@@ -116,16 +115,14 @@ class _Items:
         self._target, self._augmenting = target, augmenting
 
     def __getitem__(self, key: Any) -> Any:
-        value = _get_item(self._target, key)
+        value = get_item(self._target, key)
         return augment(value) if self._augmenting else value
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        _set_item(self._target, key, value)
+        set_item(self._target, key, value)
 
     def __delitem__(self, key: Any) -> None:
-        if not isinstance(self._target, (LocalList, Steps)) and owners(self._target):
-            raise shared_change("delete from", self._target)
-        del self._target[key]
+        delete_item(self._target, key)
 
 
 def _splitter(target: Any, key: Any) -> Any:
@@ -135,48 +132,82 @@ def _splitter(target: Any, key: Any) -> Any:
     if isinstance(target, (Tensor, Steps)):
         return None
     # A dict looks a tensor up by identity, and other objects may index by a whole tensor.
-    indexed = isinstance(
-        target, (list, tuple, str, range, torch.nn.ModuleList, torch.nn.Sequential)
-    )
+    indexed = isinstance(target, _BY_POSITION)
     for leaf in leaves(key):
         if isinstance(leaf, (Number, Varied)) or (indexed and isinstance(leaf, MaskedBatch)):
+            return leaf
+        if isinstance(leaf, Steps) and isinstance(target, Mapping):
             return leaf
     return None
 
 
-def _get_item(target: Any, key: Any) -> Any:
+def get_item(target: Any, key: Any) -> Any:
     if type(key) is not int or isinstance(target, Varied):
+        if type(target) is LocalList and isinstance(key, slice) and find(key) is not None:
+            lanes = lanes_for(key)
+            return Steps([(lanes, item) for item in target], lanes)[key]
         splitter = _splitter(target, key)
         if splitter is not None:
-            return by_group(_get_item, (target, key), splitter)
-    if hasattr(type(target), "__missing__") and key not in target and owners(target):
-        raise shared_change("add a key to", target)
+            return _split(get_item, target, key, splitter)
+    if not isinstance(target, (tuple, *TRACKED)):
+        if method := users_method(target, "__getitem__"):
+            return Engine.call(method, target, key)
+        adds = hasattr(type(target), "__missing__") and not isinstance(target, Counter)
+        if adds and key not in target and owners(target):
+            raise shared_change("add a key to", target)
     value = operator.getitem(target, key)
     if type(target) is np.ndarray and target.dtype != object:
         aliases.note_arrays(value, target)
     return LocalList(value) if type(key) is slice and isinstance(target, LocalList) else value
 
 
-def _set_item(target: Any, key: Any, value: Any) -> None:
+def _split(func: Any, target: Any, key: Any, splitter: Any) -> Any:
+    if splitter is target:
+        return by_group(lambda mine: func(mine, key), (target,), target)
+    if isinstance(splitter, Steps):
+        return for_each(lambda: func(target, own(key)))
+    return by_group(lambda mine: func(target, mine), (key,), splitter)  # Not a copy of the target.
+
+
+def delete_item(target: Any, key: Any) -> None:
+    if isinstance(target, TRACKED):
+        del target[key]
+    elif (splitter := _splitter(target, key)) is not None:
+        _split(delete_item, target, key, splitter)
+    elif method := users_method(target, "__delitem__"):
+        Engine.call(method, target, key)
+    elif owners(target):
+        raise shared_change("delete from", target)
+    else:
+        del target[key]
+
+
+def set_item(target: Any, key: Any, value: Any) -> None:
+    if isinstance(target, TRACKED):
+        target[key] = value
+        return
     splitter = _splitter(target, key)
     if splitter is not None:
-        by_group(lambda t, k: _set_item(t, k, value), (target, key), splitter)
+        _split(lambda t, k: set_item(t, k, value), target, key, splitter)
+        return
+    if not isinstance(target, (dict, list)) and (method := users_method(target, "__setitem__")):
+        Engine.call(method, target, key, value)
         return
     if isinstance(target, np.ndarray) and find(value) is not None:
         value, *rest = unpack(value, lanes_for(value))
         if rest:
             raise shared_change("assign into", target)
-    others = None if isinstance(target, (Tensor, Steps)) else owners(target)
+    others = None if isinstance(target, Tensor) else owners(target)
     if others is not None:
         if isinstance(target, Mapping) and key not in target:
             raise refusal(
-                f"Only some examples add the key {key!r} to this dict. Give the key a value for "
-                "all of them, such as None, before the branch or loop."
+                f"Only some examples add the key {key!r} to this dict, but all of them share it. "
+                "Make it, or a copy such as dict(items), under @matchbox.batch, or give the key "
+                "a value for all of them, such as None, before the branch or loop."
             )
         if type(key) is slice or not isinstance(target, (dict, list)):
             raise shared_change("assign into", target)
-        if not isinstance(target, LocalList):
-            value = _blend(others, target[key], value)
+        value = _blend(others, target[key], value)
     target[key] = value
 
 
@@ -191,7 +222,11 @@ def extendable(value: Any) -> Any:
 
 def augment(value: Any) -> Any:
     """Check the left side of `+=` and its like, which change a container in place."""
+    if type(value) is Varied:
+        for lanes, mine in value._within(lanes_for(value)):
+            with running(lanes):
+                augment(mine)
     mutable = isinstance(value, (MutableSequence, MutableSet, dict, np.ndarray))
-    if mutable and not isinstance(value, (LocalList, Steps)) and owners(value):
+    if mutable and not isinstance(value, TRACKED) and owners(value):
         raise shared_change("change", value)
     return value

@@ -1,10 +1,12 @@
 """Rewrite the expressions that Python gives a type no way to override."""
 
+import copy
 import re
+from typing import Any
 
 import gast
 
-from matchbox.rewrite.syntax import FLOW, Node, contains, expression, walk
+from matchbox.rewrite.syntax import FLOW, Node, expression, statements, walk
 
 _NEED_THEIR_FRAME = {"locals", "globals", "vars", "dir", "eval", "exec", "breakpoint"}
 _EAGER = {"sum", "list", "tuple", "min", "max", "sorted"}
@@ -30,6 +32,42 @@ def _is_cell(node: Node) -> bool:
     return False
 
 
+def _has_star(items: list[Node]) -> bool:
+    return any(isinstance(item, gast.Starred) for item in items)
+
+
+def _joined(kind: str, items: list[Node], at: Node) -> Node:
+    """A display with stars in it. Each iterable is read before the next item is computed."""
+    call = expression(f"{FLOW}.joined({kind!r})", at)
+    for item in items:
+        starred = isinstance(item, gast.Starred)
+        template = f"{FLOW}.listed(A)" if starred else "(A,)"
+        call.args.append(expression(template, at, A=item.value if starred else item))
+    return call
+
+
+def _pattern(target: Node) -> Any:
+    """The nesting of a target, for `flow.spread`. Each star is removed from the target."""
+    if not isinstance(target, (gast.Tuple, gast.List)):
+        return None
+    shape = tuple("*" if isinstance(x, gast.Starred) else _pattern(x) for x in target.elts)
+    target.elts = [x.value if isinstance(x, gast.Starred) else x for x in target.elts]
+    return shape
+
+
+def _is_starred(target: Node) -> bool:
+    nested = isinstance(target, (gast.Tuple, gast.List)) and any(map(_is_starred, target.elts))
+    return nested or isinstance(target, gast.Starred)
+
+
+def _operand(node: Node, right: Node, in_place: bool) -> Node:
+    """The right side of an operator, watched if it may be a set."""
+    sets = isinstance(node.op, (gast.BitAnd, gast.BitOr, gast.BitXor, gast.Sub))
+    if not sets or isinstance(right, gast.Constant):
+        return right
+    return expression(f"{FLOW}.operand(A{', True' * in_place})", node, A=right)
+
+
 class Expressions(gast.NodeTransformer):  # type: ignore[misc]
     """Nested functions and classes are left alone; they are rewritten if they are called."""
 
@@ -43,6 +81,37 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
             return node
         return self.visit(gast.copy_location(gast.Assign([node.target], node.value, None), node))
 
+    def visit_Assign(self, node: Node) -> Node:
+        self.generic_visit(node)
+        if len(node.targets) == 1 and _is_starred(node.targets[0]):
+            template = f"{FLOW}.spread(A, {_pattern(node.targets[0])})"
+            node.value = expression(template, node, A=node.value)
+        return node
+
+    def visit_Raise(self, node: Node) -> Node:
+        self.generic_visit(node)
+        if node.exc is not None:
+            cause = node.cause if isinstance(node.cause, (gast.Name, gast.Constant)) else None
+            template = f"{FLOW}.error(A, B)" if cause else f"{FLOW}.error(A)"
+            node.exc = expression(template, node, A=node.exc, B=copy.copy(cause))
+        return node
+
+    def visit_Assert(self, node: Node) -> Node:
+        """What is left of an `assert` is `assert False`, for the examples that fail it."""
+        if node.msg is None or getattr(node.test, "value", None) is not False:
+            return self.generic_visit(node)
+        return self.visit(statements("raise AssertionError(A)", node, A=node.msg)[0])
+
+    def visit_JoinedStr(self, node: Node) -> Node:
+        call = expression(f"{FLOW}.concatenate()", node)
+        for part in node.values:
+            if isinstance(part, gast.FormattedValue):
+                spec = self.visit(part.format_spec) if part.format_spec else expression("''", node)
+                template = f"{FLOW}.field(A, {part.conversion}, B)"
+                part = expression(template, node, A=self.visit(part.value), B=spec)
+            call.args.append(part)
+        return call
+
     def visit_Call(self, node: Node) -> Node:
         name = node.func.id if isinstance(node.func, gast.Name) else None
         if name in _EAGER and node.args and isinstance(node.args[0], gast.GeneratorExp):
@@ -50,8 +119,12 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
             node.args[0] = gast.copy_location(gast.ListComp(inner.elt, inner.generators), inner)
         self.generic_visit(node)
         if name not in _NEED_THEIR_FRAME and name != "super" and not _is_cell(node):
-            node.args.insert(0, node.func)
-            node.func = expression(f"{FLOW}.call", node)
+            starred = _has_star(node.args)
+            node.args = [
+                node.func,
+                *([_joined("tuple", node.args, node)] if starred else node.args),
+            ]
+            node.func = expression(f"{FLOW}.{'apply' if starred else 'call'}", node)
         return node
 
     def visit_BoolOp(self, node: Node) -> Node:
@@ -67,6 +140,9 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
     def visit_BinOp(self, node: Node) -> Node:
         names = [getattr(x, "attr", None) or getattr(x, "id", "") for x in walk(node.left)]
         self.generic_visit(node)
+        if isinstance(node.op, gast.Mod):
+            return expression(f"{FLOW}.modulo(A, B)", node, A=node.left, B=node.right)
+        node.right = _operand(node, node.right, False)
         # Only where a shape is likely, to keep other sums readable. Elsewhere one raises.
         if isinstance(node.op, gast.Add) and re.search("shape|size", " ".join(names), re.I):
             node.left = expression(f"{FLOW}.extendable(A)", node, A=node.left)
@@ -102,29 +178,63 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
         self.generic_visit(node)
         if not isinstance(node.ctx, gast.Load):
             return node
-        if not contains(node.elts, gast.Starred, (gast.expr,)):
-            return expression(f"{FLOW}.LocalList(A)", node, A=node)
-        result = expression(f"{FLOW}.LocalList()", node)
-        for item in node.elts:
-            starred = isinstance(item, gast.Starred)
-            template = f"A + {FLOW}.call(list, B)" if starred else "A + [B]"
-            result = expression(template, node, A=result, B=item.value if starred else item)
-        return result
+        if _has_star(node.elts):
+            return _joined("list", node.elts, node)
+        return expression(f"{FLOW}.LocalList(A)", node, A=node)
+
+    def visit_Tuple(self, node: Node) -> Node:
+        self.generic_visit(node)
+        starred = isinstance(node.ctx, gast.Load) and _has_star(node.elts)
+        return _joined("tuple", node.elts, node) if starred else node
+
+    def visit_Set(self, node: Node) -> Node:
+        items = _joined("list", self.generic_visit(node).elts, node)
+        return expression(f"{FLOW}.make_set(A)", node, A=items)
 
     def visit_Dict(self, node: Node) -> Node:
-        return expression(f"{FLOW}.LocalDict(A)", node, A=self.generic_visit(node))
+        self.generic_visit(node)
+        if all(isinstance(key, gast.Constant) for key in node.keys):
+            return expression(f"{FLOW}.LocalDict(A)", node, A=node)
+        call = expression(f"{FLOW}.make_dict()", node)
+        for key, value in zip(node.keys, node.values, strict=True):
+            call.args.append(expression("((A, B),)", node, A=key, B=value) if key else value)
+        return call
 
-    visit_DictComp = visit_Dict
+    def visit_SetComp(self, node: Node) -> Node:
+        items = gast.copy_location(gast.ListComp(node.elt, node.generators), node)
+        return expression(f"{FLOW}.make_set(A)", node, A=self.visit(items))
+
+    def visit_DictComp(self, node: Node) -> Node:
+        pair = expression("(A, B)", node, A=node.key, B=node.value)
+        items = gast.copy_location(gast.ListComp(pair, node.generators), node)
+        return expression(f"{FLOW}.make_dict(A)", node, A=self.visit(items))
 
     def visit_ListComp(self, node: Node) -> Node:
         self.generic_visit(node)
         if not _deferrable([node]):
             return expression(f"{FLOW}.LocalList(A)", node, A=node)
-        node.elt = expression(f"{FLOW}.tag(A)", node.elt, A=node.elt)
+        return expression(f"{FLOW}.collect(lambda: A)", node, A=self._entries(node))
+
+    def _entries(self, node: Node) -> Node:
+        """A list comprehension that gives each item with the examples that have it."""
+        node.elt = expression(f"{FLOW}.tag(lambda: A)", node.elt, A=node.elt)
         for clause in node.generators:
-            clause.iter = expression(f"{FLOW}.each(A)", clause.iter, A=clause.iter)
-            clause.ifs = [expression(f"{FLOW}.keep(A)", test, A=test) for test in clause.ifs]
-        return expression(f"{FLOW}.collect(lambda: A)", node, A=node)
+            shape = _pattern(clause.target) if _is_starred(clause.target) else None
+            template = f"{FLOW}.each(lambda: A, {shape})"
+            clause.iter = expression(template, clause.iter, A=clause.iter)
+            clause.ifs = [expression(f"{FLOW}.keep(lambda: A)", x, A=x) for x in clause.ifs]
+        return node
+
+    def visit_GeneratorExp(self, node: Node) -> Node:
+        """A function of each item of the first iterable. Later clauses nest inside it."""
+        if not _deferrable([node]):
+            return self.generic_visit(node)
+        first, *rest = node.generators
+        element = gast.copy_location(gast.GeneratorExp(node.elt, rest), node) if rest else node.elt
+        source, first.iter = self.visit(first.iter), expression("(_mb_item,)", node)
+        step = self.generic_visit(gast.copy_location(gast.ListComp(element, [first]), node))
+        template = f"{FLOW}.generate(A, lambda _mb_item: B, {bool(rest)})"
+        return expression(template, node, A=source, B=self._entries(step))
 
     def visit_Attribute(self, node: Node) -> Node:
         self.generic_visit(node)
@@ -139,6 +249,7 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
 
     def visit_AugAssign(self, node: Node) -> Node:
         self.generic_visit(node)
+        node.value = _operand(node, node.value, True)
         if isinstance(node.target, gast.Subscript):
             node.target.value.args.append(expression("True", node))
         return node

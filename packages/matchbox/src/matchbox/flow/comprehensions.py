@@ -1,0 +1,118 @@
+"""Comprehensions, generator expressions, and stars in displays, calls and assignments."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from matchbox.errors import mark_partial
+from matchbox.flow.apart import attempt, by_group
+from matchbox.flow.expressions import Thunk, truth
+from matchbox.flow.statements import active, takers
+from matchbox.flow.streams import Chained, Mapped, Stream, collected, fail, listed, stream
+from matchbox.lanes import ACTIVE, Lanes
+from matchbox.number import Number
+from matchbox.raising import go_on, survivors
+from matchbox.sequence import Entries, LocalList, Steps, entries_of
+from matchbox.values import Engine
+
+
+def each(iterable: Thunk, shape: Any = None) -> Iterator[Any]:
+    """The `for` of a comprehension: sets the running examples for each item."""
+    lanes = active()
+    left, source = attempt(lanes, iterable)
+    if type(source) is tuple and shape is None:  # The usual case, and the quickest.
+        for item in source:
+            if left := survivors(left):
+                ACTIVE.set(left)
+                yield item
+    elif left:
+        left, items = attempt(left, stream, source)
+        if shape is not None:
+            items = Mapped(items, lambda item: spread(item, shape))
+        while left := survivors(left):
+            ACTIVE.set(left)
+            left, item = items.pull(left)
+            if left:
+                ACTIVE.set(left)
+                yield item
+    ACTIVE.set(lanes)
+
+
+def keep(condition: Thunk) -> bool:
+    """The `if` of a comprehension. The enclosing `each` undoes the narrowing."""
+    left, taken = attempt(active(), lambda: takers(truth(condition()), active()))
+    if left and taken:
+        ACTIVE.set(taken)
+    return bool(left and taken)
+
+
+def tag(element: Thunk) -> tuple[Lanes, Any]:
+    return attempt(active(), element)
+
+
+def _run(comprehension: Callable[..., Entries], *args: Any) -> Entries:
+    lanes = active()
+    try:
+        return [entry for entry in comprehension(*args) if entry[0]]
+    except Exception as error:
+        if active() != lanes:
+            mark_partial(error)
+        raise
+    finally:
+        ACTIVE.set(lanes)
+
+
+def collect(comprehension: Callable[[], Entries]) -> list[Any]:
+    return collected(_run(comprehension), active())
+
+
+def generate(iterable: Any, step: Callable[[Any], Entries], nested: bool) -> Stream:
+    items = Mapped(stream(iterable), lambda item: _run(step, item), sifts=True)
+    return Chained(items) if nested else items
+
+
+def as_tuple(items: list[Any]) -> Any:
+    """A list that nothing else refers to, as a tuple."""
+    if not isinstance(items, Steps):
+        return tuple(items)
+    return items._as(tuple) if isinstance(items._length(), Number) else tuple(iter(items))
+
+
+def joined(kind: str, *parts: Any) -> Any:
+    """`[*a, b]` or `(*a, b)`."""
+    if Steps not in map(type, parts):
+        items = [item for part in parts for item in part]
+        return tuple(items) if kind == "tuple" else LocalList(items)
+    lanes = active()
+    result = collected([entry for part in parts for entry in entries_of(part, lanes)], lanes)
+    return as_tuple(result) if kind == "tuple" else result
+
+
+def apply(func: Any, args: Any, /, **kwargs: Any) -> Any:
+    """`func(*args)`, once for each number of arguments."""
+    if type(args) is tuple:
+        return Engine.call(func, *args, **kwargs)
+    count = args._length()
+    return by_group(lambda _: Engine.call(func, *iter(args), **kwargs), (count,), count)
+
+
+def spread(value: Any, shape: Any) -> Any:
+    """What an assignment unpacks. `shape` has the target's nesting, and "*" for a starred name."""
+    if not isinstance(shape, tuple):
+        return value
+    items, starred = listed(value), "*" in shape
+    if isinstance(items, Steps):
+        lanes, least = active(), len(shape) - starred
+        lengths = items._lengths(lanes)
+        for wrong, what in ((lengths < least, "not enough"), (lengths > least, "too many")):
+            if wrong.any() and not (starred and what == "too many"):
+                attempt(lanes.where(wrong), fail, ValueError(f"{what} values to unpack"))
+        go_on(lanes)
+    elif len(items) < len(shape) - starred or (len(items) > len(shape) and not starred):
+        raise ValueError(f"{'too many' if items[len(shape) :] else 'not enough'} values to unpack")
+    star = shape.index("*") if starred else len(shape)
+    return [
+        listed(items[at : at + 1 - len(shape) or None])
+        if at == star
+        else spread(items[at if at < star else at - len(shape)], inner)
+        for at, inner in enumerate(shape)
+    ]

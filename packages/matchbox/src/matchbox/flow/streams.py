@@ -1,0 +1,322 @@
+"""Iterators that keep a position for each example, and compute an item only on demand."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from matchbox import aliases
+from matchbox.errors import disagreement, refusal
+from matchbox.flow.apart import attempt, users_method
+from matchbox.flow.statements import active
+from matchbox.lanes import ACTIVE, RESUME, Lanes, running
+from matchbox.masked import MaskedBatch
+from matchbox.merge import merge
+from matchbox.raising import go_on, survivors
+from matchbox.sequence import Entries, LocalList, Steps, sequence
+from matchbox.values import Engine, PerExample
+from matchbox.varied import Varied
+
+Pulled = tuple[Lanes, Any]
+_END = object()
+# For each decorated call, the streams that have taken over an ordinary iterator, by its id.
+_ADOPTED: "weakref.WeakKeyDictionary[Any, dict[int, Shared]]" = weakref.WeakKeyDictionary()
+
+
+class Stream:
+    """What a generator expression, `iter`, `zip`, `map` and their like give under `@batch`."""
+
+    def __init__(self) -> None:
+        self._held, self._resume = active(), RESUME.get()
+
+    def pull(self, lanes: Lanes) -> Pulled:
+        """Advance `lanes`. Gives those that have another item, and the item."""
+        raise NotImplementedError
+
+    def _drain(self, lanes: Lanes) -> Entries:
+        """All that is left for `lanes`."""
+        entries = []
+        while (entry := self.pull(lanes))[0]:
+            entries.append(entry)
+            lanes = entry[0]
+        return entries
+
+    def __iter__(self) -> "Stream":
+        return self
+
+    def __next__(self) -> Any:
+        """For ordinary Python, which needs all examples to stop together."""
+        lanes = ACTIVE.get()
+        if lanes is None and self._resume is not None:  # It has outlived the decorated call.
+            return self._resume(self._held, next, self)
+        part, item = self.pull(active())
+        if go_on(active()) == part:
+            return item
+        if part:
+            raise disagreement("The length of an iterator")
+        raise StopIteration
+
+    def close(self) -> None:
+        """As for a generator: the running examples get no more items."""
+        self.pull = functools.partial(_pull_unless, active(), self.pull)  # type: ignore[method-assign]
+        self._drain = functools.partial(Stream._drain, self)  # type: ignore[method-assign]
+
+
+def _pull_unless(closed: Lanes, pull: Callable[[Lanes], Pulled], lanes: Lanes) -> Pulled:
+    return pull(left) if (left := lanes - closed) else (left, None)
+
+
+def _joined(parts: Entries, lanes: Lanes) -> Pulled:
+    parts = [part for part in parts if part[0]]
+    if len(parts) == 1:
+        return parts[0]
+    if not parts:
+        return Lanes(0, lanes.total), None
+    return Lanes.union(part for part, _ in parts) & lanes, merge(parts)
+
+
+class _Indexed(Stream):
+    """Reads by position. Examples that are at the same position advance together."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._at = {0: self._held.bits}
+
+    def _item(self, position: int, lanes: Lanes) -> Pulled:
+        raise NotImplementedError
+
+    def pull(self, lanes: Lanes) -> Pulled:
+        self._held.require(lanes)
+        parts, at = [], self._at
+        for position, bits in [
+            (p, bits & lanes.bits) for p, bits in at.items() if bits & lanes.bits
+        ]:
+            part = lanes if bits == lanes.bits else Lanes(bits, lanes.total)
+            parts.append((position + 1, self._item(position, part)))
+            at[position] &= ~bits
+            if not at[position]:
+                del at[position]
+        for position, (part, _) in parts:
+            if part:
+                at[position] = at.get(position, 0) | part.bits
+        return _joined([entry for _, entry in parts], lanes)
+
+
+class _Listed(_Indexed):
+    """Over a list, which may change, or become uneven, while it is read."""
+
+    def __init__(self, items: list[Any]) -> None:
+        super().__init__()
+        self._items = items
+        self._aligned: Entries | None = None
+        self._edits = getattr(items, "_edits", None)
+
+    def _item(self, position: int, lanes: Lanes) -> Pulled:
+        items = self._items
+        if not isinstance(items, Steps):
+            return (lanes, items[position]) if position < len(items) else (lanes - lanes, None)
+        if items._edits != self._edits:
+            lanes = lanes.where(items._lengths(lanes) > position)
+            return attempt(lanes, items.__getitem__, position) if lanes else (lanes, None)
+        if self._aligned is None:
+            self._aligned = items._aligned(self._held)
+        if position >= len(self._aligned):
+            return lanes - lanes, None
+        part, item = self._aligned[position]
+        return lanes & part, item
+
+    def _drain(self, lanes: Lanes) -> Entries:
+        if not isinstance(self._items, Steps) or self._at.get(0, 0) & lanes.bits != lanes.bits:
+            return super()._drain(lanes)
+        self._at[0] &= ~lanes.bits
+        return self._items._within(lanes)
+
+
+class Shared(_Indexed):
+    """Over an ordinary iterator. Its items are kept for the examples that lag, if `repeatable`."""
+
+    def __init__(self, source: Iterator[Any], repeatable: bool = True) -> None:
+        super().__init__()
+        self._source, self._repeatable = source, repeatable
+        self._kept: dict[int, Any] = {}
+
+    def _item(self, position: int, lanes: Lanes) -> Pulled:
+        if position not in self._kept:
+            if len(self._at) == 1:
+                self._kept.clear()
+            with running(lanes):  # It cannot go on for some examples after it has raised.
+                self._kept[position] = next(self._source, _END)
+        elif not self._repeatable:
+            raise refusal(
+                "The examples advance this generator at different times, but it has side effects, "
+                "which happen only once. Make it a function that returns a list."
+            )
+        item = self._kept[position]
+        return (lanes - lanes if item is _END else lanes), item
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__.get("_source"), name)  # Such as a generator's `send`.
+
+    def close(self) -> None:
+        if active() == self._held:
+            self.__getattr__("close")()
+        super().close()
+
+
+class Separate(Stream):
+    """An ordinary iterator for each example, which is advanced with that example running alone."""
+
+    def __init__(self, make: Callable[[], Iterator[Any]]) -> None:
+        super().__init__()
+        self._sources = dict(attempt(lane, make) for lane in self._held.singles())
+        go_on(self._held)
+
+    def pull(self, lanes: Lanes) -> Pulled:
+        self._held.require(lanes)
+        parts = [attempt(lane, next, self._sources[lane], _END) for lane in lanes.singles()]
+        return _joined([part for part in parts if part[1] is not _END], lanes)
+
+
+class _Grouped(Stream):
+    """Over an iterable that differs between groups of examples."""
+
+    def __init__(self, varied: Varied) -> None:
+        super().__init__()
+        self._groups = [attempt(part, stream, value) for part, value in varied._within(self._held)]
+        go_on(self._held)
+
+    def pull(self, lanes: Lanes) -> Pulled:
+        self._held.require(lanes)
+        return _joined(
+            [own.pull(part & lanes) for part, own in self._groups if part & lanes], lanes
+        )
+
+    def _drain(self, lanes: Lanes) -> Entries:
+        return [e for part, own in self._groups if part & lanes for e in own._drain(part & lanes)]
+
+
+class Mapped(Stream):
+    """`func` of each item. If `sifts`, it gives an entry for the examples that keep the item."""
+
+    def __init__(self, source: Stream, func: Callable[[Any], Any], sifts: bool = False) -> None:
+        super().__init__()
+        self._source, self._func, self._sifts = source, func, sifts
+
+    def _apply(self, part: Lanes, item: Any) -> Entries:
+        part, result = attempt(part, self._func, item)
+        return [] if not part else result if self._sifts else [(part, result)]
+
+    def pull(self, lanes: Lanes) -> Pulled:
+        found: Entries = []
+        left = lanes
+        while left:
+            left, item = self._source.pull(left)
+            for entry in self._apply(left, item) if left else ():
+                found.append(entry)
+                left -= entry[0]
+            left = survivors(left)
+        return _joined(found, lanes)
+
+    def _drain(self, lanes: Lanes) -> Entries:
+        entries: Entries = []
+        while lanes:
+            lanes, item = self._source.pull(lanes)
+            entries += self._apply(lanes, item) if lanes else ()
+            lanes = survivors(lanes)
+        return entries
+
+
+class Chained(Stream):
+    """The items of each iterable that `source` gives."""
+
+    def __init__(self, source: Stream) -> None:
+        super().__init__()
+        self._source = Mapped(source, stream)
+        self._current: list[tuple[Lanes, Stream]] = []
+
+    def pull(self, lanes: Lanes) -> Pulled:
+        found: Entries = []
+        left = lanes
+        while left:
+            current = []
+            for part, inner in self._current:
+                if asked := part & left:
+                    found.append(inner.pull(asked))
+                    part, left = part - (asked - found[-1][0]), left - found[-1][0]
+                current += [(part, inner)] if part else []
+            self._current = current
+            if left := survivors(left):
+                left, inner = self._source.pull(left)
+                self._current += inner._within(left) if type(inner) is Varied else [(left, inner)]
+        return _joined(found, lanes)
+
+
+class Zipped(Stream):
+    def __init__(self, *iterables: Any, strict: bool = False) -> None:
+        super().__init__()
+        self._sources, self._strict = list(map(stream, iterables)), strict
+
+    def pull(self, lanes: Lanes) -> Pulled:
+        row, left, ended = [], lanes, lanes - lanes
+        for source in self._sources:
+            part, item = source.pull(left) if left else (left, None)
+            if self._strict and not row:
+                ended = survivors(left - part)
+            elif self._strict:
+                longer = source.pull(ended)[0] if ended else ended
+                if uneven := survivors(Lanes.union([left - part, longer])):
+                    attempt(uneven, fail, ValueError("zip() has arguments of different lengths"))
+                    ended -= longer
+            left = part
+            row.append(item)
+        return (left if row else ended), tuple(row)
+
+
+def fail(error: Exception) -> None:
+    raise error
+
+
+def stream(iterable: Any) -> Stream:
+    """`iter(iterable)`."""
+    if isinstance(iterable, Stream):
+        return iterable
+    if isinstance(iterable, MaskedBatch):
+        iterable = iterable.unbind(0)
+    if isinstance(iterable, (Steps, LocalList)) or type(iterable) in (list, tuple):
+        return _Listed(iterable)
+    if isinstance(iterable, Varied):
+        return _Grouped(iterable)
+    if hasattr(type(iterable), "_stream"):
+        return iterable._stream()  # type: ignore[no-any-return]
+    if (method := users_method(iterable, "__iter__")) and not hasattr(iterable, "__next__"):
+        return stream(Engine.call(method, iterable))
+    source = iter(iterable)
+    if source is not iterable:
+        return Shared(source)
+    return _ADOPTED.setdefault(aliases.PLAIN.get(), {}).setdefault(id(source), Shared(source))
+
+
+def is_followed(value: Any) -> bool:
+    """Whether examples may come to differ in what they read from this iterable."""
+    if isinstance(value, (PerExample, Stream, LocalList)) or hasattr(type(value), "_stream"):
+        return True
+    if hasattr(type(value), "__next__"):
+        return id(value) in _ADOPTED.get(aliases.PLAIN.get() or Stream, ())
+    return users_method(value, "__iter__") is not None
+
+
+def listed(iterable: Any) -> list[Any]:
+    """`list(iterable)`."""
+    if type(iterable) in (list, tuple, LocalList) or not is_followed(iterable):
+        return LocalList(iterable)
+    lanes = active()
+    source = iterable if hasattr(type(iterable), "_drain") else stream(iterable)
+    return collected(source._drain(lanes), lanes)
+
+
+def collected(entries: Entries, lanes: Lanes) -> list[Any]:
+    """A list of the entries, for those of `lanes` that raised no error."""
+    left = go_on(lanes)
+    if left is not lanes:
+        entries = [(part & left, item) for part, item in entries if part & left]
+    return sequence(entries, left)

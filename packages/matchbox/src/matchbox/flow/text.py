@@ -1,0 +1,65 @@
+"""f-strings, `%`, `str` and `format`: each example gets its own text."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from matchbox.flow.apart import attempt, by_group, users_method
+from matchbox.flow.statements import active
+from matchbox.merge import UNSET, merge
+from matchbox.number import Shape
+from matchbox.raising import go_on
+from matchbox.values import Engine, differs, own_fields, unpack
+from matchbox.varied import Varied
+
+_CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
+
+
+def render(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that makes text, on the values that each example would have in a loop."""
+    if any(arg is UNSET for arg in args):
+        UNSET.fail()
+    if not differs((args, kwargs)):
+        return func(*args, **kwargs)
+    lanes = active()
+    results = []
+    for lane, given in zip(lanes.singles(), unpack((args, kwargs), lanes), strict=True):
+        mine, named = own_fields(given, lane)
+        mine = [
+            torch.Size(x) if type(arg) is Shape else x for arg, x in zip(args, mine, strict=True)
+        ]
+        results.append(attempt(lane, lambda: func(*mine, **named)))  # noqa: B023
+    go_on(lanes)
+    return merge([result for result in results if result[0]])
+
+
+def convert(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """`str`, `repr`, `ascii` or `format`."""
+    if len(args) == 1 and type(args[0]) is Varied:
+        return by_group(lambda own: convert(func, own), args, args[0])
+    if len(args) == 1 and func in (str, repr):
+        inherits = func is repr or type(args[0]).__str__ is object.__str__
+        if method := users_method(args[0], "__repr__" if inherits else "__str__"):
+            return Engine.call(method, args[0])
+    return render(func, *args, **kwargs)
+
+
+def field(value: Any, conversion: int, spec: Any) -> Any:
+    """One `{}` of an f-string."""
+    if conversion != -1:
+        value = convert(_CONVERSIONS[conversion], value)
+    elif type(spec) is str and not spec and type(value).__format__ is object.__format__:
+        return convert(str, value)
+    return render(format, value, spec)
+
+
+def concatenate(*parts: Any) -> Any:
+    return render(lambda *own: "".join(own), *parts)
+
+
+def modulo(left: Any, right: Any) -> Any:
+    if type(left) is Varied:
+        return by_group(lambda own: modulo(own, right), (left,), left)
+    return render(operator.mod, left, right) if isinstance(left, (str, bytes)) else left % right
