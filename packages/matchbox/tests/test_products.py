@@ -114,3 +114,13 @@ def test_second_derivatives_pass_through_padding():
 
     examples = [torch.randn(1, n, 2, dtype=torch.float64, requires_grad=True) for n in (1, 3)]
     assert torch.autograd.gradgradcheck(total, examples)
+
+
+def test_autocast_leaves_a_product_in_place_alone(make):
+    weight = torch.randn(4, 4)
+
+    @torch.autocast("cpu")
+    def update(x):
+        return x[0].clone().addmm_(x[0], weight)
+
+    assert_matches_loop(update, make((3, 1, 5), 4, dtype=torch.float32))

@@ -39,6 +39,7 @@ F.mse_loss(x, y, reduction="sum"); F.kl_div(x, y, reduction="none", log_target=T
 """
 
 NOT_EMPTY = f"""
+F.cross_entropy(torch.cat([v, v * 2]).repeat(1, t), torch.tensor([1, 4 * t]), ignore_index=4 * t)
 {reduced(EVERY_REDUCTION)}
 F.cross_entropy(x.view(-1, 4), ids.view(-1)); F.cross_entropy(x[0, :, 0], ids[0, 0] % t)
 F.cross_entropy(x[0], ids[0], weight=w[0].detach().abs(), label_smoothing=0.1)

@@ -82,6 +82,10 @@ F.pixel_shuffle(image, 2); F.pixel_shuffle(frames, 2); F.pixel_unshuffle(frames,
 F.pixel_unshuffle(F.interpolate(image, scale_factor=2).cumsum(2), 2)
 """
 
+READS_VALUES = """
+F.pad(signal, (1, ids.sum()))
+"""
+
 NO_RULE = """
 F.conv1d(x.mT, v[..., None], padding=1) if t else x; F.pad(signal, (-1, 2), "circular")
 """

@@ -10,8 +10,8 @@ from torch import Tensor
 from matchbox.lanes import Ints
 from matchbox.layout import Layout, Size
 from matchbox.masked import MaskedBatch, wrap
-from matchbox.number import as_size
 from matchbox.packing import like, make_dynamic, row_dim, shared, take
+from matchbox.rules.creation import host_size
 from matchbox.rules.table import per_example, rule
 from matchbox.values import lanes_for
 
@@ -39,7 +39,7 @@ def pad(input: Tensor, pad: Sequence[Any], mode: str = "constant", value: Any = 
         return NotImplemented
     # PyTorch's own checks, and the dtype that autocast gives.
     dtype = F.pad(x._rows.new_zeros([1] * x.dim()), [0] * len(pad), mode, value).dtype
-    amounts = [as_size(amount) for amount in pad]
+    amounts = [host_size(amount) for amount in pad]
     static, dynamic = {}, {}
     for index, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
         dim = x.dim() - 1 - index

@@ -142,11 +142,17 @@ def _in_place(func: Any, args: Any, kwargs: Any, lanes: Lanes, written: list[Any
         options = {**kwargs, "inplace": False} if "inplace" in kwargs else kwargs
         new, reason = _try_rule(op, args, options, lanes)
         usable = not reason and op not in VIEWS and isinstance(new, MaskedBatch)
-        if usable and torch.can_cast(new.dtype, x.dtype):
+        if usable and (new.dtype is x.dtype or _can_store(new.dtype, x.dtype)):
             if new is not x:
                 writes.write(x, like(new, new._rows.to(x.dtype)))
             return None if func is _SETITEM else x
     return per_example(func, args, kwargs, lanes, "it has no rule for writing in place")
+
+
+def _can_store(result: torch.dtype, target: torch.dtype) -> bool:
+    """A narrower float comes from autocast, which leaves in-place ops alone."""
+    narrowed = result.is_floating_point and result.itemsize < target.itemsize
+    return torch.can_cast(result, target) and not narrowed
 
 
 def _apply_custom_function(apply: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

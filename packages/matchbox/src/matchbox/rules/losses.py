@@ -12,11 +12,12 @@ from torch import Tensor
 from matchbox import private
 from matchbox.errors import refusal
 from matchbox.masked import MaskedBatch, wrap
-from matchbox.number import Number, from_size
+from matchbox.number import Number, as_size, from_size
 from matchbox.packing import like, make_dynamic, make_static, shared
 from matchbox.rules.broadcasting import broadcast, expanded, same_shape, sizes_of
 from matchbox.rules.elementwise import nary
 from matchbox.rules.lines import Lines
+from matchbox.rules.positions import per_row
 from matchbox.rules.reductions import mean, total
 from matchbox.rules.scans import softmax
 from matchbox.rules.shapes import movedim, unsqueeze
@@ -76,6 +77,11 @@ def classify(op: Any, input: Tensor, target: Tensor, weight: Any, **options: Any
     reduction = take_reduction(options)
     x, y = _batches(input, target)
     soft, classes = y.is_floating_point(), min(x.dim() - 1, 1)
+    ignored = options["ignore_index"]
+    if isinstance(ignored, Number) and (ignored.dtype, y.dtype) == (torch.int64, torch.int64):
+        options["ignore_index"] = unused = torch.iinfo(torch.int64).min
+        own = per_row(as_size(ignored), y._layout, y._rows)
+        y = like(y, y._rows.masked_fill(y._rows == own, unused))
     if per_example(*options.values()) or not (
         op is F.cross_entropy if soft else y.dtype == torch.int64
     ):
