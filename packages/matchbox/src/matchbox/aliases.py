@@ -1,12 +1,13 @@
 """Remember which batches would share memory in a loop, since repacking copies it.
 
 A *view* knows the op that made it from its parent, so a write to one can reach the other.
-*Twins* are the same tensor for some examples only, as after `if c: y = x`. A write to one is
-refused while the other is alive.
+*Twins* are the same tensor for some examples only, as after `if c: y = x`. A write to one reaches
+the other. If one stands for a view of the other, the write is refused while both are alive.
 """
 
 import weakref
 from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -49,10 +50,15 @@ class Plain:
         self.objects: dict[int, tuple[Any, Lanes]] = {}  # Who made an instance or an array.
         self.storages: dict[int, Lanes] = {}  # Who made the memory.
         self.copied: dict[int, list[weakref.ref[MaskedBatch]]] = {}  # Batches that alias it.
+        self.families: weakref.WeakValueDictionary[int, Family] = weakref.WeakValueDictionary()
 
     def made(self, value: Any) -> bool:
         """Whether this call made the tensor, so that in a loop each example would have its own."""
         return id(value) in self.born
+
+    def owns(self, value: Any) -> bool:
+        """Whether this call made the tensor and its memory."""
+        return id(value) in self.born and self.born[id(value)].origin is None
 
     def record(self, tensor: Tensor, lanes: Lanes, origin: Origin | None = None) -> None:
         key, born = id(tensor), self.born
@@ -98,10 +104,10 @@ def _remember(refs: list[Any], batch: MaskedBatch) -> None:
     refs.append(weakref.ref(batch))
 
 
-def _borrow(batch: MaskedBatch, plain: Tensor) -> None:
+def _borrow(batch: MaskedBatch, storage: int) -> None:
     state = PLAIN.get()
     if state is not None:
-        _remember(state.copied.setdefault(private.storage_id(plain), []), batch)
+        _remember(state.copied.setdefault(storage, []), batch)
 
 
 def link_view(
@@ -113,7 +119,7 @@ def link_view(
 def adopt(view: Any, origin: Any) -> None:
     view._origin, parent = origin, origin.parent
     if not isinstance(parent, MaskedBatch):
-        _borrow(view, parent)
+        _borrow(view, private.storage_id(parent))
         return
     if parent._views is None:
         parent._views = []
@@ -160,19 +166,43 @@ def root_of(x: Tensor) -> Tensor:
 
 
 class Family:
-    """Tensors that are one and the same for some examples, each with the bits of those."""
+    """Tensors that share memory for some examples.
 
-    def __init__(self, founder: Tensor, bits: int) -> None:
-        self.members = [(weakref.ref(founder), bits)]
-        self.plain = None if isinstance(founder, MaskedBatch) else self.members[0][0]
+    A member is a weak reference, the bits of those examples, and a *role*. Members with the same
+    role are one and the same tensor there. Each batch lists its `(family, bits, role)` in `_twins`.
+    """
 
-    def admit(self, batch: MaskedBatch, bits: int) -> None:
-        if len(self.members).bit_count() == 1:
+    __slots__ = ("__weakref__", "members", "memory")
+
+    def __init__(self, founder: Any = None, bits: int = 0) -> None:
+        self.members: list[tuple[Any, int, Any]] = (
+            [] if founder is None else [(weakref.ref(founder), bits, None)]
+        )
+        self.memory: Any = None  # For plain tensors: a weak reference to their storage, and its id.
+
+    def admit(self, batch: MaskedBatch, bits: int, role: Any) -> None:
+        if len(self.members) > 3 and len(self.members).bit_count() == 1:
             self.members = [member for member in self.members if member[0]() is not None]
-        self.members.append((weakref.ref(batch), bits))
-        batch._twins.append((self, bits))
-        if self.plain is not None and (plain := self.plain()) is not None:
-            _borrow(batch, plain)
+        self.members.append((weakref.ref(batch), bits, role))
+        batch._twins.append((self, bits, role))
+        if self.memory is not None and self.memory[0]() is not None:
+            _borrow(batch, self.memory[1])
+
+
+def _family_of(plain: Tensor) -> tuple[Family, Any]:
+    """The one family of all plain tensors with this memory, and the role of this one."""
+    state, key = PLAIN.get() or Plain(), private.storage_id(plain)
+    family = state.families.get(key)
+    if family is None or family.memory[0]() is None:
+        family = state.families[key] = Family()
+        family.memory = weakref.ref(plain.untyped_storage()), key
+    for ref, _, role in family.members:
+        if ref() is plain:
+            return family, role
+    if not state.owns(plain):  # It may die before the tensor that it is a view of.
+        family.members.append((family.memory[0], -1, object()))
+    family.members.append((weakref.ref(plain), -1, role := object()))
+    return family, role
 
 
 def link_array(array: Any, source: MaskedBatch, bits: int) -> None:
@@ -181,28 +211,85 @@ def link_array(array: Any, source: MaskedBatch, bits: int) -> None:
     root = root_of(source)
     if isinstance(root, MaskedBatch):
         family = Family(root, bits)
-        family.members.append((weakref.ref(array.base), bits))  # Its slices keep the base alive.
-        root._twins = [*(root._twins or ()), (family, bits)]
+        # The array's slices keep its base alive.
+        family.members.append((weakref.ref(array.base), bits, object()))
+        root._twins = [*(root._twins or ()), (family, bits, None)]
+
+
+def _relatives(x: Any, bits: int) -> Iterator[tuple[Tensor, int, bool]]:
+    """Each live twin, the examples that it is one for, and whether it has the role of `x`."""
+    for family, own, role in getattr(x, "_twins", None) or ():
+        for ref, theirs, other in family.members if own & bits else ():
+            if theirs & own & bits and (twin := ref()) is not None and twin is not x:
+                yield twin, theirs & own & bits, other is role
 
 
 def live_twins(x: Any, bits: int) -> Iterator[Tensor]:
-    """The other tensors that are `x` for one of these examples."""
-    for family, own in getattr(x, "_twins", None) or ():
-        for ref, theirs in family.members if own & bits else ():
-            if theirs & own & bits and (twin := ref()) is not None and twin is not x:
-                yield twin
+    """The other tensors that share memory with `x` for one of these examples."""
+    return (twin for twin, _, _ in _relatives(x, bits))
+
+
+def identical_twins(x: Any, bits: int) -> list[tuple[Tensor, int]]:
+    """The live twins of `x` with their examples, or none unless each is the very same tensor."""
+    found: dict[int, tuple[Tensor, int]] = {}
+    for twin, common, same in _relatives(x, bits):
+        if not same:
+            return []
+        found[id(twin)] = twin, common | found.get(id(twin), (None, 0))[1]
+    # `numpy()` founds a family of its own, which only the batch that it was called on knows.
+    for twin, common in found.values():
+        if not all(same for _, _, same in _relatives(twin, common)):
+            return []
+    return list(found.values())
+
+
+def has_only_twins(plain: Tensor) -> bool:
+    """Whether batches have copied this plain tensor, but none stands for a view of it."""
+    state = PLAIN.get()
+    if state is None or not state.families or not state.owns(plain):
+        return False
+    key = private.storage_id(plain)
+    family = state.families.get(key)
+    copies = [batch for ref in state.copied.get(key, ()) if (batch := ref()) is not None]
+    if family is None or not any(ref() is plain for ref, _, _ in family.members):
+        return False
+    return all(any(own is family for own, _, _ in x._twins or ()) for x in copies)
+
+
+@contextmanager
+def released(plain: Tensor) -> Iterator[None]:
+    """Let go of a plain tensor so that it can become a batch, which keeps its twins."""
+    state = PLAIN.get()
+    if state is None or not has_only_twins(plain):
+        yield
+        return
+    (family, role), key = _family_of(plain), private.storage_id(plain)
+    copies = state.copied.pop(key, [])
+    family.members = [member for member in family.members if member[0]() is not plain]
+    try:
+        yield
+    finally:
+        family.members.append((weakref.ref(plain), -1, role))
+        if isinstance(plain, MaskedBatch):
+            plain._twins = [(family, plain._lanes.bits, role)]
+        else:
+            state.copied[key] = copies
 
 
 def link_twins(merged: MaskedBatch, parts: Parts) -> None:
     merged._twins = []
     for lanes, value in parts:
         root, left = root_of(value), lanes.bits
-        for family, bits in getattr(root, "_twins", None) or ():
+        view = None if root is value else object()  # A view has a role of its own.
+        if not isinstance(root, MaskedBatch):
+            family, role = _family_of(root)
+            family.admit(merged, left, view or role)
+            continue
+        for family, bits, role in root._twins or ():
             if bits & left:
-                family.admit(merged, bits & left)
+                family.admit(merged, bits & left, view or role)
                 left &= ~bits
         if left:
             family = Family(root, left)
-            family.admit(merged, left)
-            if isinstance(root, MaskedBatch):
-                root._twins = [*(root._twins or ()), (family, left)]
+            family.admit(merged, left, view)
+            root._twins = [*(root._twins or ()), (family, left, None)]

@@ -1,7 +1,7 @@
 """Keep the variables of examples that wait, without keeping their tensors alive.
 
-A write is refused while a twin lives. If waiting examples kept the old value of `h` alive,
-the running ones could not do `h += ...`, though no variable of theirs holds that value.
+A write must reach every live twin, or be refused. If waiting examples kept the old values of `h`
+alive, each `h += ...` would pay for them, though no variable of the running ones holds those.
 """
 
 import weakref
@@ -28,9 +28,9 @@ class _Stowed:
         if x is None:
             x = made[id(self._ref)] = wrap(*self._contents)
             x._twins = []
-            for family, bits in self._twins or ():
+            for family, bits, role in self._twins or ():
                 if bits & lanes.bits:
-                    family.admit(x, bits & lanes.bits)
+                    family.admit(x, bits & lanes.bits, role)
         return x
 
 

@@ -13,7 +13,7 @@ from matchbox.lanes import ACTIVE, CATCHER, Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.number import Number
 from matchbox.packing import like
-from matchbox.rules import custom, writes
+from matchbox.rules import custom, twins, writes
 from matchbox.rules.creation import is_random
 from matchbox.rules.fallback import per_example, per_group
 from matchbox.rules.gradients import WHOLE_BATCH
@@ -30,6 +30,7 @@ _RESHAPERS = {
     getattr(Tensor, f"{name}_"): getattr(Tensor, name)
     for name in ("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "swapdims")
 }
+_BACKWARDS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _GETITEM, _SETITEM = Tensor.__getitem__, Tensor.__setitem__
 
 
@@ -49,6 +50,8 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         device = torch.get_default_device()
         kwargs = kwargs if device.type == "cpu" else {**kwargs, "device": device}
     if func in PASSES:
+        if func in _BACKWARDS and lanes.count != lanes.total:
+            kwargs = {**kwargs, "retain_graph": True}  # The other examples share its nodes.
         return PASSES[func](lanes, *args, **kwargs)
     if written := writes.targets(func, args, kwargs):
         return _in_place(func, args, kwargs, lanes, written)
@@ -128,7 +131,7 @@ def _link_views(result: Any, func: Any, args: tuple[Any, ...], kwargs: Any) -> N
 def _in_place(func: Any, args: Any, kwargs: Any, lanes: Lanes, written: list[Any]) -> Any:
     for tensor in written:
         if isinstance(tensor, Tensor) and not isinstance(tensor, PerExample):
-            writes.promote(tensor, op_name(func))
+            twins.promote(tensor, op_name(func))
     x = written[0]
     if func in _RESHAPERS:
         op, rest = _RESHAPERS[func], args[1:]
@@ -144,7 +147,7 @@ def _in_place(func: Any, args: Any, kwargs: Any, lanes: Lanes, written: list[Any
         usable = not reason and op not in VIEWS and isinstance(new, MaskedBatch)
         if usable and (new.dtype is x.dtype or _can_store(new.dtype, x.dtype)):
             if new is not x:
-                writes.write(x, like(new, new._rows.to(x.dtype)))
+                twins.write(x, like(new, new._rows.to(x.dtype)))
             return None if func is _SETITEM else x
     return per_example(func, args, kwargs, lanes, "it has no rule for writing in place")
 

@@ -40,7 +40,10 @@ class PerExampleMode(TorchFunctionMode):
             if args and isinstance(args[0], Tensor) and not written:
                 args = (shared(args[0], lanes), *args[1:])
             return dispatch(func, args, kwargs)
-        if not all(writes.check_plain_write(x, op_name(func)) for x in written):
+        if written and (
+            any(aliases.has_only_twins(x) and writes.has_copies(x) for x in written)
+            or not all(writes.check_plain_write(x, op_name(func)) for x in written)
+        ):
             return dispatch(func, args, kwargs)
         result = func(*args, **kwargs)
         if not written:

@@ -56,9 +56,9 @@ class Schedule:
         starts, place = self.running.cumsum() - self.running, _inverse(order)[sequence]
         slots, mirror = starts[step] + place, np.empty_like(step)
         mirror[slots] = starts[lengths[sequence] - 1 - step] + place
-        self.rows = _moves(_inverse(slots), x.device)
-        self.states = _moves(order, x.device)
-        self.mirror = _moves(mirror, x.device)  # Reverses each sequence.
+        self.rows = moves(_inverse(slots), x.device)
+        self.states = moves(order, x.device)
+        self.mirror = moves(mirror, x.device)  # Reverses each sequence.
 
 
 def _inverse(order: Ints) -> Ints:
@@ -67,7 +67,8 @@ def _inverse(order: Ints) -> Ints:
     return inverse
 
 
-def _moves(order: Ints, device: torch.device) -> tuple[Move, Move]:
+def moves(order: Ints, device: torch.device) -> tuple[Move, Move]:
+    """A permutation of rows, and its inverse."""
     return Move(index_tensor(order, device)), Move(index_tensor(_inverse(order), device))
 
 

@@ -10,9 +10,11 @@ from matchbox.lanes import Ints
 from matchbox.layout import Layout
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import Number, as_size
-from matchbox.packing import like, make_dynamic, normal_dim, row_dim, shared, take
+from matchbox.packing import like, make_dynamic, normal_dim, row_dim, shared
 from matchbox.rules.indexing import getitem
 from matchbox.rules.keys import host_size
+from matchbox.rules.padding import move
+from matchbox.rules.recurrent import moves
 from matchbox.rules.selections import WHOLE
 from matchbox.rules.shapes import without
 from matchbox.rules.spellings import spelled
@@ -21,9 +23,13 @@ from matchbox.values import find, lanes_for
 
 
 def _sorted_apart(x: MaskedBatch, labels: Ints, count: int) -> list[Tensor]:
-    """The rows with each label. One gather and one split keep the backward pass linear."""
+    """The rows with each label. One gather and one split keep the backward pass linear.
+
+    Neither saves a tensor, so there can be a backward pass for each piece, as in the loop.
+    """
     counts = np.bincount(labels, minlength=count).tolist()
-    return list(take(x._rows, labels.argsort(kind="stable")).split_with_sizes(counts))
+    rows = move(x._rows, *moves(labels.argsort(kind="stable"), x._rows.device))
+    return list(rows.split_with_sizes(counts))
 
 
 def _pieces(x: MaskedBatch, entries: Entries) -> Any:

@@ -1,0 +1,36 @@
+"""A write to a tensor that, for some examples, another name holds too."""
+
+from torch import Tensor
+
+from matchbox import aliases, private
+from matchbox.lanes import Lanes
+from matchbox.masked import MaskedBatch
+from matchbox.rules import writes
+
+
+def write(x: MaskedBatch, new: MaskedBatch) -> None:
+    """`writes.write`, for the twins of `x` too. It refuses if one only overlaps with `x`."""
+    root, lanes = aliases.root_of(x), new._lanes
+    found = aliases.identical_twins(root, lanes.bits)
+    if not found or not isinstance(root, MaskedBatch):
+        writes.write(x, new)
+        return
+    twins = [(promote(twin), Lanes(bits, lanes.total)) for twin, bits in found]
+    links = [(batch, batch._twins) for batch in (root, *(twin for twin, _ in twins))]
+    try:
+        for batch, _ in links:
+            batch._twins = None
+        writes.write(x, new)
+        for twin, part in twins:
+            writes.write(twin, root._narrow(part))
+    finally:
+        for batch, own in links:
+            batch._twins = own
+
+
+def promote(tensor: Tensor, name: str = "An in-place op") -> MaskedBatch:
+    """Turn a plain tensor into a batch, even if it has twins."""
+    if not isinstance(tensor, MaskedBatch):
+        with private.unobserved(), aliases.released(tensor):
+            writes.promote(tensor, name)
+    return tensor  # type: ignore[return-value]
