@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cached_property, partial
-from typing import Any
+from functools import partial
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,20 @@ from numpy.typing import NDArray
 from matchbox.errors import mark_partial, refusal
 
 Ints = NDArray[np.int64]
+T = TypeVar("T")
+
+
+class lazy(Generic[T]):
+    """`functools.cached_property`, without the lock that it takes in Python 3.11."""
+
+    def __init__(self, make: Callable[[Any], T]) -> None:
+        self._make, self.__doc__ = make, make.__doc__
+
+    def __get__(self, instance: Any, owner: Any = None) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = instance.__dict__[self._make.__name__] = self._make(instance)
+        return value
 
 
 class Lanes:
@@ -19,6 +33,7 @@ class Lanes:
 
     # After `join_dims(0, ...)`, `maxsize` counts dimension 0 into the batch, as old code does.
     folded = False
+    static: Any = None  # Their layout with no dynamic dimension. See `Layout.of`.
 
     def __init__(self, bits: int, total: int) -> None:
         self.bits = bits
@@ -37,7 +52,7 @@ class Lanes:
             bits, total = bits | part.bits, part.total
         return cls(bits, total)
 
-    @cached_property
+    @lazy
     def ids(self) -> Ints:
         """The examples' positions in the whole batch, ascending."""
         packed = np.frombuffer(self.bits.to_bytes(-(-self.total // 8), "little"), np.uint8)
@@ -66,11 +81,13 @@ class Lanes:
         ids = self.ids[keep]
         if len(ids) == self.count:
             return self
+        if not len(ids):
+            return Lanes(0, self.total)
         flags = np.zeros(self.total, np.bool_)
         flags[ids] = True
         bits = int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
         lanes = Lanes(bits, self.total)
-        lanes.ids = ids
+        lanes.__dict__["ids"] = ids
         return lanes
 
     def singles(self) -> list["Lanes"]:
@@ -104,11 +121,29 @@ ACTIVE: ContextVar[Lanes | None] = ContextVar("matchbox.lanes", default=None)
 CATCHER: ContextVar[Any] = ContextVar("matchbox.catcher", default=None)
 
 
+class Narrowed:
+    """The rows that ops have gathered for the latest lanes, so that no batch is narrowed twice."""
+
+    __slots__ = ("lanes", "rows")
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self, lanes: Lanes | None = None) -> None:
+        self.lanes = lanes
+        self.rows: dict[Any, Any] = {}
+
+
+NARROWED: ContextVar[Narrowed | None] = ContextVar("matchbox.narrowed", default=None)
+
+
 @contextmanager
 def running(lanes: Lanes | None) -> Iterator[None]:
     """Run a block on `lanes`. The caller cannot go on without some, so none may be abandoned."""
     outer = ACTIVE.get()
     token, catcher = ACTIVE.set(lanes), CATCHER.set(None)
+    # A checkpoint must gather the same rows when it runs again, so blocks share none.
+    narrowed = NARROWED.set(Narrowed())
     try:
         yield
     except Exception as error:
@@ -118,6 +153,13 @@ def running(lanes: Lanes | None) -> Iterator[None]:
     finally:
         ACTIVE.reset(token)
         CATCHER.reset(catcher)
+        NARROWED.reset(narrowed)
+        forget_narrowed()
+
+
+def forget_narrowed() -> None:
+    if (narrowed := NARROWED.get()) is not None:
+        narrowed.reset()
 
 
 def diverged() -> bool:

@@ -1,16 +1,16 @@
 """Which packed row belongs to which example and position. All of it lives on the host."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from matchbox.lanes import Ints, Lanes
+from matchbox.lanes import Ints, Lanes, lazy
 
 Size = int | Ints  # One size for all examples, or one for each.
 T = TypeVar("T")
+_CPU = torch.device("cpu")
 _LANES_LIMIT = 96  # Layouts and plans, together.
 
 
@@ -31,7 +31,7 @@ def index_tensor(array: Any, device: torch.device) -> torch.Tensor:
         with torch.inference_mode(False):
             return index_tensor(array, device)
     tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor if device.type == "cpu" else tensor.to(device, non_blocking=True)
+    return tensor if device == _CPU else tensor.to(device, non_blocking=True)
 
 
 def same_size(a: Size, b: Size) -> bool:
@@ -66,20 +66,24 @@ class Layout:
     @classmethod
     def of(cls, lanes: Lanes, sizes: Sequence[Ints] = ()) -> "Layout":
         """The layout with these sizes. Equal ones are shared, and so are their index maps."""
-        key = tuple(size.tobytes() for size in sizes) if sizes else ()
+        if not sizes:
+            if lanes.static is None:
+                lanes.static = cls(lanes, ())
+            return lanes.static  # type: ignore[no-any-return]
+        key = tuple(size.tobytes() for size in sizes)
         return _recall(lanes.cache, key, lambda: cls(lanes, sizes), _LANES_LIMIT)
 
-    @cached_property
+    @lazy
     def lists(self) -> list[list[int]]:
         """The sizes as Python numbers."""
         return [size.tolist() for size in self.sizes]
 
-    @cached_property
+    @lazy
     def ranges(self) -> list[tuple[int, int]]:
         """The least and the greatest size of each dynamic dimension."""
         return [(min(sizes, default=0), max(sizes, default=0)) for sizes in self.lists]
 
-    @cached_property
+    @lazy
     def counts(self) -> Ints:
         """The number of rows of each example."""
         counts = np.ones(self.lanes.count, np.int64)
@@ -87,20 +91,20 @@ class Layout:
             counts = counts * size
         return counts
 
-    @cached_property
+    @lazy
     def starts(self) -> Ints:
         return self.counts.cumsum() - self.counts  # type: ignore[no-any-return]
 
-    @cached_property
+    @lazy
     def total(self) -> int:
         return int(self.counts.sum())
 
-    @cached_property
+    @lazy
     def owners(self) -> Ints:
         """The example of each row."""
         return np.repeat(np.arange(self.lanes.count), self.counts)
 
-    @cached_property
+    @lazy
     def coords(self) -> list[Ints]:
         """The position of each row along each dynamic dimension."""
         rest = np.arange(self.total) - np.repeat(self.starts, self.counts)

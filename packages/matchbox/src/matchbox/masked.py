@@ -160,9 +160,10 @@ class MaskedBatch(PerExampleTensor):
 
     def _narrow(self, lanes: Lanes) -> "MaskedBatch":
         layout = self._layout
-        if lanes is layout.lanes or lanes == layout.lanes:
+        if lanes.bits == layout.lanes.bits and lanes.total == layout.lanes.total:
             return self
-        index = layout.index(lanes, self._rows.device, lambda: layout.rows_of(lanes))
+        key = lanes.bits, lanes.total
+        index = layout.index(key, self._rows.device, lambda: layout.rows_of(lanes))
         return wrap(self._rows.index_select(0, index), layout.narrow(lanes), self._axes)
 
     def _unpack(self) -> list[Tensor]:
@@ -182,6 +183,8 @@ class MaskedBatch(PerExampleTensor):
 
     def size(self, dim: int | None = None) -> Any:
         with private.unobserved():
+            if not self._axes and type(dim) is int and -self._rank <= dim < self._rank:
+                return self._rows.size(dim + (dim >= 0))
             sizes = self._sizes()
         if dim is not None:
             if not -len(sizes) <= dim < len(sizes):

@@ -59,7 +59,10 @@ def merge(parts: Parts, copy: bool = False) -> Any:
         for lanes, value in present:
             kinds.setdefault(_kind(value, copy), []).append((lanes, value))
     groups = [
-        (Lanes.union(lanes for lanes, _ in group), _merge_alike(group, copy))
+        # A group may hold a value with more lanes than its own, which saves a copy.
+        group[0]
+        if len(group) == 1 < len(kinds) and isinstance(group[0][1], Tensor)
+        else (Lanes.union(lanes for lanes, _ in group), _merge_alike(group, copy))
         for group in kinds.values()
     ]
     whole = groups[0][0].count == sum(lanes.count for lanes, _ in parts)

@@ -125,7 +125,7 @@ def compute(func: Callable[..., Any], *args: Any) -> Any:
     """Apply a Python function to each example's numbers."""
     lanes = lanes_for(args)
     results = []
-    for index, own in enumerate(zip(*(unpack(arg, lanes) for arg in args), strict=True)):
+    for index, own in enumerate(zip(*(_column(arg, lanes) for arg in args), strict=True)):
         try:
             results.append(func(*own))
         except Exception as error:
@@ -134,13 +134,32 @@ def compute(func: Callable[..., Any], *args: Any) -> Any:
     return number(results, go_on(lanes))
 
 
+def _column(value: Any, lanes: Lanes) -> list[Any]:
+    if type(value) is Number:
+        if value._held is lanes:
+            return value._numbers
+        value = value._narrow(lanes)
+    return [value] * lanes.count if type(value) in DTYPES else unpack(value, lanes)
+
+
+def _arithmetic(op: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+    """`compute` for an operator, which has no side effect and so can be tried for all at once."""
+    lanes = lanes_for((left, right))
+    columns = _column(left, lanes), _column(right, lanes)
+    try:
+        results = list(map(op, *columns))
+    except (ArithmeticError, TypeError, ValueError):
+        results = None
+    return compute(op, left, right) if results is None else number(results, lanes)
+
+
 def _binary(op: Callable[[Any, Any], Any], flipped: bool) -> Callable[..., Any]:
     def method(self: Number, other: Any) -> Any:
         args = (other, self) if flipped else (self, other)
+        if type(other) is Number or type(other) in DTYPES:
+            return _arithmetic(op, *args)
         if isinstance(other, Varied):
             return NotImplemented
-        if isinstance(other, Number) or type(other) in DTYPES:
-            return compute(op, *args)
         if isinstance(other, (str, bytes, tuple, list)):
             return compute(op, *args)
         return Engine.dispatch(op, args, {})

@@ -1,13 +1,16 @@
 """Moving packed rows about: the few primitives that rules and merges are built from."""
 
 import math
+import weakref
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from matchbox.lanes import Ints, Lanes
+from matchbox import private
+from matchbox.lanes import NARROWED, Ints, Lanes
 from matchbox.layout import Layout, Size, index_tensor
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.values import PerExample
@@ -15,6 +18,24 @@ from matchbox.values import PerExample
 
 def like(x: MaskedBatch, rows: Tensor) -> MaskedBatch:
     return wrap(rows, x._layout, x._axes)
+
+
+def narrowed(x: MaskedBatch, lanes: Lanes) -> MaskedBatch:
+    """`x._narrow(lanes)` for a rule, whose result must not be a view. Ops share one gather."""
+    recent, rows = NARROWED.get(), x._rows
+    if recent is None or lanes.bits == x._layout.lanes.bits or rows.is_inference():
+        return x._narrow(lanes)
+    if recent.lanes is not lanes:
+        recent.reset(lanes)
+    state = private.version(rows), torch.is_grad_enabled() and rows.requires_grad
+    key = id(rows), x._layout, x._axes
+    source, then, part, layout = recent.rows.get(key, (None,) * 4)
+    if then == state and source() is rows:
+        return wrap(part, layout, x._axes)
+    x = x._narrow(lanes)
+    if not x._rows.is_inference():
+        recent.rows[key] = weakref.ref(rows), state, x._rows, x._layout
+    return x
 
 
 def shared(tensor: Tensor, lanes: Lanes) -> MaskedBatch:

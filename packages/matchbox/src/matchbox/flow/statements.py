@@ -20,7 +20,7 @@ from matchbox.merge import UNSET, merge
 from matchbox.number import Number
 from matchbox.raising import Gone, abandon, survivors
 from matchbox.sequence import LocalList, Steps
-from matchbox.values import PerExample
+from matchbox.values import PerExample, unpack
 from matchbox.varied import Varied
 
 State = tuple[Any, ...]
@@ -39,6 +39,9 @@ def takers(condition: Any, lanes: Lanes) -> Lanes:
     if isinstance(condition, Varied):
         parts = []
         for part, value in condition._within(lanes):
+            if type(value) is bool or value is None:
+                parts.append(part if value else Lanes(0, part.total))
+                continue
             with running(part):
                 parts.append(takers(value, part))
         return lanes & Lanes.union(parts)
@@ -51,9 +54,10 @@ def takers(condition: Any, lanes: Lanes) -> Lanes:
                 raise refusal(
                     "A condition must have one element for each example. Use .any() or .all()."
                 )
-            return lanes.where(x._rows.detach().reshape(-1).bool().cpu().numpy())
+            return lanes.where(x._rows.bool().cpu().numpy().reshape(-1))
     if isinstance(condition, Number):
-        return lanes.where(np.array([bool(value) for value in condition.examples()]))
+        numbers = unpack(condition, lanes)
+        return lanes if all(numbers) else lanes.where(np.array(list(map(bool, numbers))))
     return lanes if condition else Lanes(0, lanes.total)
 
 

@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from matchbox import aliases, private
 from matchbox.errors import BatchError
-from matchbox.lanes import ACTIVE, CATCHER, Lanes
+from matchbox.lanes import ACTIVE, CATCHER, Lanes, forget_narrowed
 from matchbox.masked import MaskedBatch
 from matchbox.number import Number
-from matchbox.packing import like
+from matchbox.packing import like, narrowed
 from matchbox.rules import custom, twins, writes
 from matchbox.rules.creation import is_random
 from matchbox.rules.fallback import per_example, per_group
@@ -31,6 +32,8 @@ _RESHAPERS = {
     for name in ("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "swapdims")
 }
 _BACKWARDS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+_NORMS = {F.batch_norm, F.instance_norm}  # They may write to their statistics.
+_COMPUTING: set[Any] = set()
 _GETITEM, _SETITEM = Tensor.__getitem__, Tensor.__setitem__
 
 
@@ -38,6 +41,9 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     lanes = ACTIVE.get()
     if lanes is None:
         lanes = lanes_for((args, kwargs))
+    elif not kwargs and _NOT_NESTED.issuperset(map(type, args)) and _only_computes(func):
+        result, reason = _try_rule(func, args, kwargs, lanes)
+        return per_example(func, args, kwargs, lanes, reason) if reason else result
     if not args and func in VIEWS and "input" in kwargs:  # A view's parent is its first argument.
         kwargs = dict(kwargs)
         args = (kwargs.pop("input"),)
@@ -50,6 +56,7 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         device = torch.get_default_device()
         kwargs = kwargs if device.type == "cpu" else {**kwargs, "device": device}
     if func in PASSES:
+        forget_narrowed()  # A backward pass frees their part of the graph.
         if func in _BACKWARDS and lanes.count != lanes.total:
             kwargs = {**kwargs, "retain_graph": True}  # The other examples share its nodes.
         return PASSES[func](lanes, *args, **kwargs)
@@ -67,6 +74,16 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return result
 
 
+def _only_computes(func: Any) -> bool:
+    """Whether an op has our own rule, and none of the special cases in `dispatch` applies."""
+    if func not in _COMPUTING:
+        special = func in VIEWS or func in PASSES or func in private.CONSTRUCTORS
+        if special or func not in RULES or func in _NORMS or writes.targets(func, (None,), {}):
+            return False
+        _COMPUTING.add(func)
+    return func not in custom.RULES
+
+
 def _for_group(func: Any, call: tuple[Any, Any]) -> Any:
     result = func(*call[0], **call[1])
     if func is not getattr and any(isinstance(x, np.ndarray) for x in call[0][:2]):
@@ -79,18 +96,21 @@ def _try_rule(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes) -> tu
     rule = RULES.get(func)
     if rule is None:
         return None, "it has no rule"
-    if func in VIEWS and not args:
+    view = func in VIEWS
+    if view and not args:
         return None, "its rule needs a positional input"
-    token, catcher = ACTIVE.set(lanes), CATCHER.get() and CATCHER.set(None)
+    token = ACTIVE.get() is not lanes and ACTIVE.set(lanes)
+    catcher = CATCHER.get() and CATCHER.set(None)
     try:
         with private.unobserved():
-            own = [
-                arg
-                if type(arg) in _SIMPLE
-                or (arg._layout.lanes is lanes if type(arg) is MaskedBatch else is_constant(arg))
-                else narrow(arg, lanes)
-                for arg in args
-            ]
+            own = []
+            for arg in args:
+                if type(arg) is MaskedBatch:
+                    if arg._layout.lanes is not lanes:
+                        arg = arg._narrow(lanes) if view else narrowed(arg, lanes)
+                elif type(arg) not in _SIMPLE and not is_constant(arg):
+                    arg = narrow(arg, lanes)
+                own.append(arg)
             if kwargs and not _SIMPLE.issuperset(map(type, kwargs.values())):
                 kwargs = narrow(kwargs, lanes)
             result = rule(*own, **kwargs)
@@ -99,7 +119,8 @@ def _try_rule(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes) -> tu
     except (TypeError, ValueError, IndexError, AttributeError, RuntimeError) as error:
         return None, f"its rule declined: {error}"
     finally:
-        ACTIVE.reset(token)
+        if token:
+            ACTIVE.reset(token)
         if catcher:
             CATCHER.reset(catcher)
     if result is NotImplemented:

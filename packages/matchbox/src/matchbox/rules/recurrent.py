@@ -19,12 +19,18 @@ from matchbox.values import lanes_for
 
 # Here PyTorch's packed kernel slices its input at each step, and so has a quadratic backward pass.
 STEPWISE_DEVICES = {"cpu"}
+_PLAIN = {Tensor, torch.nn.Parameter, type(None)}
 
 
 @rule("rnn_tanh_cell rnn_relu_cell gru_cell lstm_cell", generic=True)
 def cell(op: Any, x: Tensor, state: Any, *weights: Tensor | None) -> Any:
-    lanes = lanes_for((x, state))
     single = isinstance(state, Tensor)
+    if type(x) is type(state) is MaskedBatch and x._rank == state._rank == 2:  # The usual step.
+        rows, old = x._rows, state._rows
+        static = not x._axes and not state._axes and rows.size(1) == old.size(1) == 1
+        if static and _PLAIN.issuperset(map(type, weights)):
+            return like(x, op(rows.squeeze(1), old.squeeze(1), *weights).unsqueeze(1))
+    lanes = lanes_for((x, state))
     inputs = [shared(tensor, lanes) for tensor in ((x, state) if single else (x, *state))]
     if any(tensor._axes for tensor in inputs):
         inputs = [store_as(tensor, [0]) for tensor in inputs]
