@@ -1,4 +1,4 @@
-"""Beam search. A hypothesis that ends leaves the beam, so each example's beam shrinks in its way."""
+"""Beam search. A hypothesis that ends leaves the beam, so each example has its own width."""
 
 import compare
 import torch

@@ -10,13 +10,14 @@ START, END = 0, 1
 
 
 class Translator(nn.Module):
-    def __init__(self, words=12, width=16):
+    def __init__(self, words=6, width=16):
         super().__init__()
         self.embed = nn.Embedding(words, width)
         self.encoder = nn.GRU(width, width, batch_first=True)
         self.cell = nn.GRUCell(width, width)
         self.out = nn.Linear(2 * width, words)
-        nn.init.normal_(self.out.weight)  # Untrained, it would say the same about every source.
+        for weight in (self.cell.weight_hh, self.out.weight):
+            nn.init.normal_(weight)  # Untrained, it would say the same about every source.
 
     def encode(self, source):
         memory, h = self.encoder(self.embed(source))
@@ -43,7 +44,7 @@ class Translator(nn.Module):
 
 def sources(count):
     lengths = torch.randint(2, 8, (count,))
-    return matchbox.MaskedBatch.fromlist([torch.randint(2, 12, (1, n)) for n in lengths])
+    return matchbox.MaskedBatch.fromlist([torch.randint(2, 6, (1, n)) for n in lengths])
 
 
 def build(count):

@@ -1,4 +1,4 @@
-"""A shift-reduce tree encoder, as in SPINN (Bowman et al., 2016). Each sentence has its own tree."""
+"""A shift-reduce encoder, as in SPINN (Bowman et al., 2016). Each sentence has its own tree."""
 
 import compare
 import torch

@@ -166,7 +166,7 @@ def write_under_an_array(x):
 
 def write_to_a_twin_made_while_others_wait(x):
     a = x.sum(1)
-    b = a if x.size(1) > 2 else a * 2
+    b = a[:] if x.size(1) > 2 else a * 2
     if x.size(1) == 6:
         b = b * 3
     else:

@@ -209,8 +209,8 @@ def under_a_per_example_view(x):
     return view
 
 
-def into_a_tensor_that_is_another_for_some(x):
-    y = x if x.size(1) > 2 else x * 2
+def into_a_tensor_that_is_a_view_for_some(x):
+    y = x[:, 1:] if x.size(1) > 2 else x * 2
     y += 1
 
 
@@ -222,7 +222,7 @@ def into_a_tensor_that_is_another_for_some(x):
         into_a_view_of_a_plain_tensor,
         into_a_plain_tensor_that_has_an_unknown_view,
         under_a_per_example_view,
-        into_a_tensor_that_is_another_for_some,
+        into_a_tensor_that_is_a_view_for_some,
     ],
 )
 def test_writes_that_cannot_be_exact_are_refused(x, function):
