@@ -1,79 +1,263 @@
-"""Seeded random programs, to try the statements in combinations that nobody thought of."""
+"""Seeded random programs, to try the language in combinations that nobody thought of.
 
+`PROGRAMS=0:20000` in the environment runs that range of seeds. A failure shows its program.
+"""
+
+import os
 import random
+import re
 import runpy
 
 import pytest
+import torch
 
 import matchbox
 from matchbox.testing import assert_matches_loop
 
-CONDITIONS = [
-    "a.sum() > 0",
-    "b[0, 1] > a[0, 0]",
-    "n % 2",
-    "x.size(1) > n",
-    "len(items) > 1 and items[-1].sum() > 0",
-    "last is None or not n",
-    "True",
-]
-SIMPLE = [
-    "a = (a + b).tanh()",
-    "b = b * 0.5 + n",
-    "a, b = b, a",
-    "n += 1",
-    "n = len(items)",
-    "items.append(a)",
-    "b = items.pop() if items else -b",
-    "last = a",
-    "a = a - last if last is not None else a",
-    "x = x[:, 1:]",
-    "b = b + x.sum(1)",
-    "state['count'] += n",
-]
+SEEDS = range(*map(int, os.environ.get("PROGRAMS", "0:300").split(":")))
+CHUNK = 20
+
+PRELUDE = """
+import math
+import types
+
+import torch
+from torch import nn
 
 
-def block(rng, depth, in_loop):
-    lines = []
-    for _ in range(rng.randint(1, 3)):
-        kind = rng.choice(["simple", "simple", "jump", "if", "for", "while"][: 6 if depth else 3])
-        if kind == "simple":
-            lines.append(rng.choice(SIMPLE))
-        elif kind == "jump":
-            jump = rng.choice(["return a, n", *["break", "continue"] * 2 * in_loop])
-            lines += [f"if {rng.choice(CONDITIONS)}:", f"    {jump}"]
-        else:
-            counter = f"i{depth}"
-            heads = {
-                "if": [f"if {rng.choice(CONDITIONS)}:"],
-                "for": [rng.choice(["for b in x.unbind(1):", "for n in range(x.size(1)):"])],
-                "while": [
-                    f"{counter} = 0",
-                    f"while {counter} < 3 and ({rng.choice(CONDITIONS)}):",
-                    f"    {counter} += 1",
-                ],
-            }
-            lines += heads[kind] + indent(block(rng, depth - 1, in_loop or kind != "if"))
-            if rng.random() < 0.4:
-                lines += ["else:", *indent(block(rng, depth - 1, in_loop))]
-    return lines
+class Base(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(2, 2, dtype=torch.float64) for _ in range(3))
+
+    def forward(self, v):
+        return v.tanh() if v.sum() > 0.013 else self.experts[0](v)
 
 
-def indent(lines):
-    return [f"    {line}" for line in lines]
+def fold(s):
+    if s.size(1) < 2:
+        return s.sum(1)
+    return (fold(s[:, : s.size(1) // 2]) - fold(s[:, s.size(1) // 2 :])).tanh()
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_random_program(make, tmp_path, seed):
-    rng = random.Random(seed)
-    results = rng.sample(["a", "b", "n", "items", "last", "x", "state"], 3)
-    body = [
-        "a, b, n, items, last, state = x.sum(1), x[:, 0], 0, [], None, {'count': 0}",
-        *block(rng, 3, False),
-        *block(rng, 2, False),
-        f"return {', '.join(results)}",
-    ]
-    path = tmp_path / "program.py"
-    path.write_text("\n".join(["def program(x):", *indent(body)]))
-    program = matchbox.batch(runpy.run_path(str(path))["program"])
-    assert_matches_loop(program, make((3, 1, 4, 2, 4, 1), 2), strict=True)
+def checked(v):
+    for value in v[0]:
+        if value > 0.71:
+            raise ValueError("large")
+    return v * 2
+"""
+START = """
+a, b, y = x.sum(1).tanh(), x[:, 0], x.flip(1)
+n, k, f, word, last, other = 0, x.size(1), 0.5, "", None, x
+items, numbers, acc, counts, seen = [], [1], x.new_zeros(1, 2), {}, set()
+state, box = {"v": b, "n": 0}, types.SimpleNamespace(v=a, n=1)
+"""
+RESULTS = "a b x y n k f word last other items numbers acc state box.v box.n counts"
+
+# V: a vector, S: a sequence of them, N: an int, F: a float, C: a condition, L: a list of vectors.
+# The first line of each has the leaves. Odd thresholds keep rounding from deciding a branch.
+GRAMMAR = {
+    "V": """a; b; a; b; state['v']; box.v; acc.clone()
+        (V + V).tanh(); V.sin() * V.cos(); (V * N).sin(); (V - F).tanh(); S.sum(1).tanh()
+        (V if C else V); (items[-1] if items else V); (V if last is None else last); fold(S)
+        self.experts[N % 3](V).tanh(); super(Model, self).forward(V); (lambda v: v * a.cos())(V)
+        sum(L, V).tanh(); (torch.stack(items).mean(0) if len(items) > 1 else V)
+        (y[:, N % y.size(1)] if y.size(1) else V); (b := V); V.flip(1)""",
+    "S": """x; y
+        S[:, 1:]; S[:, :N]; S[:, ::2]; S.flip(1); torch.cat([S, V[:, None]], 1)[:, -5:]
+        (S * V[:, None]).tanh(); (S if C else S); torch.stack([V, *L], 1)[:, :4]""",
+    "N": """n; k; 1; 2; x.size(1); len(items); state['n']; box.n; len(y[0])
+        (N + N) % 7; N * N % 5; abs(N - N); N // 2; min(N, N); max(N, 2); int(C); S.size(1)
+        int(F * 2 + 0.113) % 4; (V + torch.arange(2) * 0.013).argmax().item(); len(L); len(word) % 5
+        (N if C else N); (N or N); (N and N); sum(numbers) % 6; math.gcd(N, 6); (k := N)
+        sum(1 for v in L if v[0, 0] > 0.013); numbers[N % len(numbers)]; max(numbers) % 5
+        counts.get(N, 0); len(seen); next((i for i in numbers if i > N), 0) % 6; numbers.count(N)
+        len({i % 3 for i in numbers}); sum(counts.values()) % 4; round(F + 0.113) % 3""",
+    "F": """f; 0.25
+        V[0, 1].item(); float(V.mean().detach()); math.sin(F); math.sqrt(N); N / 3; abs(F) % 2
+        max(F, F); (F - F) / 2; (F if C else N); math.floor(F + 0.113)""",
+    "C": """a.sum() > 0.013; b[0, 1] > 0.013; n % 2 == 1; k > 2; last is None; x.size(1) > 2
+        V.sum() > 0.013; V[0, 0] > V[0, 1] + 0.013; N < N; N == N; (0 < N <= N); F > 0.313
+        (C and C); (C or C); (not C); bool(L); N in (1, 3); word == 'a'; (S > 0.713).any()
+        any(v.sum() > 0.513 for v in L); all(i != N for i in numbers); N in seen; N in counts
+        isinstance(last, torch.Tensor)""",
+    "L": """items; list(x.unbind(1))
+        L[1:]; L[::-1]; (L + L)[:4]; [V, V]; [(v * V).tanh() for v in L if C]; list(S.unbind(1))
+        [V for _ in range(N % 3)]; [u - v for u, v in zip(L, L)]; (L if C else [])
+        sorted(L, key=lambda v: v[0, 0].item() // 0.513)""",
+}
+SIMPLE = """a = V; b = V; a = b = V; a, b = V, a; (a, n), k = (V, N), N; last = V; last = None
+    n = N; k = N; n += 1; k *= 2; k %= 5; f = F; f -= 0.5; word += 'a'; word = str(N); word = f'{n}'
+    box.v: torch.Tensor = V
+    x = S; y = S; other = V; other = S[0]; other = N; other = V.sum(); other = (V, N)
+    items.append(V); items = L[:]; items += L[:2]; items.reverse(); items.insert(0, V)
+    b = items.pop() if items else V; numbers.append(N); numbers[0] = N; numbers[-1] += 1
+    a, *items = [V, *L]; acc += V; acc[:, N % 2] = V[:, 0]; acc[0, 1] -= F
+    counts[N] = N; counts.pop(N, None); seen.add(N); numbers.sort(); del items[1:]
+    state['v'] = V; state['n'] += N; box.v = V; box.n = (box.n + N) % 9; a = inner(V); inner(V)"""
+# These may raise, so they stand only where a handler waits.
+RISKY = """a = checked(V); b = V + checked(V); a = items.pop(); b = x[:, N]; n = 6 // N
+    assert C; assert C, 'no'; k = {0: 1, 2: 3}[N]; f = math.sqrt(F + 0.013); b = L[N]
+    k = counts[N]; items = [checked(v) for v in L]; a, b = L"""
+LOOPS = """for b in S.unbind(1); for b in S[0][:, None]; for n in range(N % 4); for a in L[:]
+    for n, b in enumerate(S.unbind(1)); for a, b in zip(L[:], S.unbind(1)); for y in S.split(2, 1)
+    for b in reversed(S.unbind(1)); for k in reversed(range(1, N % 5)); for k in numbers[:3]
+    for n, k in list(counts.items())
+    for a in (v.sin() for v in list(x.unbind(1)) if v[0, 0] > -0.513)"""
+PATTERNS = {
+    "N": "0; 1 | 2; 3 if C; int(k) if k > 1; _",
+    "L[:]": "[]; [a]; [b, _] if C; [a, *items]; [*_, b]",
+    "(N, last)": "(0, None); (n, None) if C; (_, torch.Tensor() as a); (1 | 2, _)",
+}
+
+
+def options(text):
+    return [option.strip() for option in re.split("[;\n]", text) if option.strip()]
+
+
+LEAVES = {kind: options(text.split("\n")[0]) for kind, text in GRAMMAR.items()}
+FORMS = {kind: options(text) for kind, text in GRAMMAR.items()}
+
+
+class Writer:
+    def __init__(self, seed):
+        self.rng = random.Random(seed)
+        self.counters = 0
+
+    def fill(self, text, depth=2, assigns=True):
+        """Replace each capital with an expression of that kind."""
+        # Python forbids `:=` in a comprehension's iterable, and it would be local to a lambda.
+        assigns = assigns and not re.search(r"\S for |lambda", text)
+
+        def expression(match):
+            forms = (FORMS if depth and self.rng.random() < 0.6 else LEAVES)[match[0]]
+            form = self.rng.choice([form for form in forms if assigns or ":=" not in form])
+            filled = self.fill(form, depth - 1, assigns)
+            return f"({filled})" if " " in form or form[0].isdigit() else filled
+
+        return re.sub(r"\b[VSNFCL]\b(?!\w)", expression, text)
+
+    def pick(self, text):
+        return self.fill(self.rng.choice(options(text)))
+
+    def block(self, depth, where):
+        return [f"    {line}" for line in self.statements(depth, where)]
+
+    def statements(self, depth, where):
+        """`where` holds the jumps that are allowed, and "raise" if a handler waits."""
+        lines = []
+        for _ in range(self.rng.randint(1, 3)):
+            kinds = ["simple"] * 3 + ["jump"] + ["risky"] * 2 * ("raise" in where)
+            kinds += [
+                "branch",
+                "branch",
+                "each",
+                "each",
+                "repeat",
+                "attempt",
+                "match",
+                "manage",
+            ] * bool(depth)
+            lines += getattr(self, self.rng.choice(kinds))(depth - 1, where)
+        return lines
+
+    def simple(self, depth, where):
+        line = self.pick(SIMPLE)
+        return ["pass" if "inner(" in line and "return V" in where else line]
+
+    def risky(self, depth, where):
+        return [self.pick(RISKY)]
+
+    def jump(self, depth, where):
+        jump = self.rng.choice(sorted(where) or ["pass"])
+        jump = "raise KeyError(N)" if jump == "raise" else jump
+        return [self.fill("if C:"), self.fill(f"    {jump}")]
+
+    def otherwise(self, depth, where):
+        return ["else:", *self.block(depth, where)] if self.rng.random() < 0.35 else []
+
+    def branch(self, depth, where):
+        lines = [self.fill("if C:"), *self.block(depth, where)]
+        if self.rng.random() < 0.3:
+            lines += [self.fill("elif C:"), *self.block(depth, where)]
+        return lines + self.otherwise(depth, where)
+
+    def each(self, depth, where):
+        body = self.block(depth, where | {"break", "continue"})
+        return [self.pick(LOOPS) + ":", *body, *self.otherwise(depth, where)]
+
+    def repeat(self, depth, where):
+        self.counters += 1
+        count = f"i{self.counters}"
+        head = [f"{count} = 0", self.fill(f"while ({count} := {count} + 1) < 4 and C:")]
+        body = self.block(depth, where | {"break", "continue"})
+        return head + body + self.otherwise(depth, where)
+
+    def attempt(self, depth, where):
+        handles = self.rng.random() < 0.75
+        lines = ["try:", *self.block(depth, where | {"raise"} if handles else where)]
+        if handles:
+            if self.rng.random() < 0.5:
+                lines += ["except KeyError as error:", "    n = error.args[0] % 5"]
+                lines += self.block(0, where)
+            lines += ["except (LookupError, ArithmeticError, ValueError, AssertionError):"]
+            lines += self.block(depth, where)
+            if "raise" in where and self.rng.random() < 0.3:
+                lines += [self.fill("    if C:"), "        raise"]
+            lines += self.otherwise(depth, where)
+        if not handles or self.rng.random() < 0.25:
+            lines += ["finally:", *self.block(0, where & {"raise"})]
+        return lines
+
+    def match(self, depth, where):
+        subject = self.rng.choice(list(PATTERNS))
+        cases, lines = options(PATTERNS[subject]), [self.fill(f"match {subject}:")]
+        for index in sorted(self.rng.sample(range(len(cases)), 2)):
+            lines += [self.fill(f"    case {cases[index]}:")]
+            lines += [f"    {line}" for line in self.block(depth, where)]
+        return lines
+
+    def manage(self, depth, where):
+        if self.rng.random() < 0.5:
+            return ["with torch.no_grad():", self.fill("    other = V.tanh()", assigns=False)]
+        return ["with torch.enable_grad():", *self.block(depth, where)]
+
+    def program(self):
+        result = f"return {', '.join(self.rng.sample(RESULTS.split(), 4))}"
+        inner = ["def inner(v):", "    nonlocal a, b, x, y, n, k, f, word, last, other, items, acc"]
+        inner += self.block(1, {"return V"})
+        inner += [self.fill("    return (v + V).tanh()")]
+        body = self.statements(2, {result}) + self.statements(1, {result})
+        needed = any("inner(" in line for line in body)
+        lines = [*START.strip().split("\n"), *inner * needed, *body, result]
+        head = "class Model(Base):\n    def forward(self, x):\n"
+        return head + "".join(f"        {line}\n" for line in lines)
+
+
+@pytest.fixture(scope="module")
+def prelude(tmp_path_factory):
+    path = tmp_path_factory.mktemp("programs") / "prelude.py"
+    path.write_text(PRELUDE)
+    return runpy.run_path(str(path))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("first", SEEDS[::CHUNK])
+def test_random_programs(make, prelude, tmp_path, first):
+    failures = []
+    for seed in range(first, min(first + CHUNK, SEEDS.stop)):
+        writer, path = Writer(seed), tmp_path / f"program{seed}.py"
+        path.write_text(source := writer.program())
+        torch.manual_seed(seed)
+        names = dict(prelude)
+        exec(compile(source, str(path), "exec"), names)
+        model = matchbox.batch(names["Model"])()
+        x = make(tuple(writer.rng.randint(1, 5) for _ in range(writer.rng.randint(2, 6))), 2)
+        try:
+            assert_matches_loop(model, x)
+        except Exception as error:
+            error.add_note(f"Seed {seed}:\n{source}")
+            failures.append(error)
+    if failures:
+        raise ExceptionGroup("These programs disagree with the loop.", failures)

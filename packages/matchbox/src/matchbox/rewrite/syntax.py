@@ -32,7 +32,8 @@ def _filled(node: Any, place: dict[str, int], holes: dict[str, Any]) -> Any:
     if type(node) is list:
         items = []
         for item in node:
-            block = holes.get(getattr(item.value, "id", "")) if type(item) is gast.Expr else None
+            name = getattr(item.value, "id", "") if isinstance(item, gast.Expr) else ""
+            block = holes.get(name)
             if isinstance(block, list):
                 items += block or _filled([gast.Pass()], place, holes)
             else:
