@@ -275,6 +275,14 @@ def many_elifs(x):
     return x
 
 
+@program
+def in_a_comprehension(x):
+    try:
+        return [checked(x[:, :n]) for n in range(x.size(1))]
+    except (ValueError, AssertionError):
+        return None
+
+
 @pytest.mark.parametrize("function", PROGRAMS)
 def test_matches_the_loop(make, function):
     for lengths in [(3, 1, 6, 2, 6, 4), (2, 5), (5, 5), (2,), (1, 3, 4, 3, 1, 2, 2, 4)]:
@@ -320,13 +328,6 @@ def test_an_error_with_no_handler_ends_the_call(x):
     assert CATCHER.get() is None
 
 
-def in_a_comprehension(x):
-    try:
-        return [checked(x[:, :n]) for n in range(x.size(1))]
-    except (ValueError, AssertionError):
-        return None
-
-
 def in_a_manager_that_may_suppress(x):
     try:
         with contextlib.suppress(ValueError):
@@ -335,10 +336,9 @@ def in_a_manager_that_may_suppress(x):
         return None
 
 
-@pytest.mark.parametrize("function", [in_a_comprehension, in_a_manager_that_may_suppress])
-def test_an_error_that_the_others_cannot_go_on_from_is_refused(x, function):
+def test_an_error_that_the_others_cannot_go_on_from_is_refused(x):
     with pytest.raises(BatchError, match=r"test_language.py:\d+.*only some may have raised"):
-        matchbox.batch(function)(x)
+        matchbox.batch(in_a_manager_that_may_suppress)(x)
 
 
 def test_a_variable_from_outside_the_call_is_not_split(x):

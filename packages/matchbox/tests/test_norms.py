@@ -92,3 +92,11 @@ def test_instance_norm_tracks_statistics_as_the_loop_does(make, device):
 def test_group_norm_refuses_what_the_loop_refuses(make):
     with pytest.raises(ValueError, match="more than 1 value"):
         F.group_norm(make(2, (3, 1)), 2)
+
+
+def test_a_batch_norm_module_trains_in_a_branch(make):
+    x, norm = make(4, (5, 1, 3)), nn.BatchNorm1d(4, momentum=None, dtype=torch.float64)
+    matchbox.batch(lambda x: norm(x) if x.size(2) > 1 else x)(x)
+    taken = torch.cat(x.examples()[::2], 2)
+    torch.testing.assert_close(norm.running_mean, taken.mean((0, 2)))
+    assert norm.num_batches_tracked == 1

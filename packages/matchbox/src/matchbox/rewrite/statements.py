@@ -105,6 +105,8 @@ def rewrite_function(function: Node, guarded: bool) -> None:
         if isinstance(node, (gast.Yield, gast.YieldFrom)):
             raise Unsupported("A generator cannot be batched. Return a list.", node.lineno)
     function.body = _Rewriter(function, guarded).function()
+    if named := function.args.kwarg:  # The dict is new, so it belongs to the running examples.
+        function.body[:0] = statements(f"{named.id} = {FLOW}.LocalDict({named.id})", function)
 
 
 class _Rewriter:

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -263,7 +264,17 @@ def check_plain_write(tensor: Tensor, name: str) -> bool:
             f"{name} changes a plain tensor that a per-example value is a view of. "
             "clone() that value, or use the out-of-place op."
         )
-    return lanes.count == lanes.total or state.storages.get(private.storage_id(tensor)) == lanes
+    if lanes.count == lanes.total or state.storages.get(private.storage_id(tensor)) == lanes:
+        return True
+    return _is_batch_norm_counter(tensor)
+
+
+def _is_batch_norm_counter(tensor: Tensor) -> bool:
+    """BatchNorm pools the running examples on purpose, and counts them as one batch."""
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_code.co_filename != torch.nn.modules.batchnorm.__file__:
+        frame = frame.f_back
+    return bool(frame) and frame.f_locals["self"].num_batches_tracked is tensor
 
 
 def out_of_place(func: Any) -> Any:
