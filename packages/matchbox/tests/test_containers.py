@@ -181,6 +181,23 @@ def iterators(x):
     return next(numbers), item, list(pairs)
 
 
+@program
+def an_ordinary_iterator_is_read_at_different_speeds(x):
+    pairs = zip(range(9), range(9), strict=True)
+    head = list(zip(ids(x), pairs, strict=False))
+    return head, next(pairs), list(itertools.islice(pairs, x.size(1) % 3)), list(pairs)
+
+
+@program
+def a_loop_sees_writes_ahead(x):
+    items, queue, seen = [1, 2, 3], deque([1, 2]), []
+    for item, queued in zip(reversed(items), queue, strict=False):
+        if x.size(1) > 2:
+            items[1] = queue[1] = x.size(1)
+        seen.append((item, queued))
+    return seen, queue.count(3), range(x.size(1))[1:], [f() for f in (lambda: i for i in "ab")]  # noqa: B023
+
+
 def runs(x):
     run = []
     for step in x.unbind(1):
@@ -256,6 +273,10 @@ def sets_and_queues(x):
         recent[i] = step
         recent.move_to_end("a", last=i > 1)
     seen -= {3}
+    twice = {1}
+    if seen:
+        twice ^= twice
+    window.append((twice, recent.keys() & seen, copy.deepcopy(seen)))
     window.append(frozenset({0, 1}) - seen)
     both = {0, 1} & seen, seen | {8}, seen <= {0, 1}, frozenset(seen), {i % 2 for i in ids(x)}
     return seen, sorted(seen), both, list(window), len(window), list(reversed(recent))
@@ -296,7 +317,17 @@ def attributes(x):
     if x.size(1) > 2:
         del box.gone
         setattr(box, f"n{x.size(1)}", 1)
-    return getattr(box, "first", None), hasattr(box, "gone"), hasattr(box, "n6"), result.parts
+    try:
+        first = box.first
+    except AttributeError:
+        first = None
+    return (
+        first is None,
+        getattr(box, "first", None),
+        hasattr(box, "gone"),
+        hasattr(box, "n6"),
+        result.parts,
+    )
 
 
 @program
@@ -430,8 +461,11 @@ def test_a_stack_is_not_walked_at_each_step(x, monkeypatch):
 def test_a_generator_with_side_effects_is_not_repeated(x):
     log = []
 
-    def steps(x):
+    def start():
         log.append("started")
+
+    def steps(x):
+        start()
         yield from x.unbind(1)
 
     with pytest.raises(BatchError, match=r"test_containers.py:\d+"):

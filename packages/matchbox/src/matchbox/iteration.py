@@ -72,7 +72,7 @@ def _sources(items: Any) -> Iterator[Uneven]:
             yield items
     elif type(items) in (zip, map, enumerate):
         _, arguments, *strict = items.__reduce__()  # Strict would have to raise for some examples.
-        if not any(strict) and not keeps_count(arguments, set()):
+        if not any(strict) and not _keeps_count(arguments, set()):
             for argument in arguments:
                 yield from _sources(argument)
     elif isinstance(items, GeneratorType) and items.gi_code.co_name == "<genexpr>":
@@ -80,11 +80,11 @@ def _sources(items: Any) -> Iterator[Uneven]:
         inner = list(_sources(names.get(".0")))  # What its first `for` reads.
         if inner and items.gi_frame is not None:
             used = [*names.values(), *map(items.gi_frame.f_globals.get, items.gi_code.co_names)]
-            if not _assigns_outside(items.gi_code) and not keeps_count(used, set()):
+            if not assigns_outside(items.gi_code) and not _keeps_count(used, set()):
                 yield from inner
 
 
-def keeps_count(values: Iterable[Any], seen: set[Any]) -> bool:
+def _keeps_count(values: Iterable[Any], seen: set[Any]) -> bool:
     """Whether one of these is a function that, itself or through another, has `nonlocal` state."""
     for value in values:
         if type(value) is FunctionType and value not in seen:
@@ -92,7 +92,7 @@ def keeps_count(values: Iterable[Any], seen: set[Any]) -> bool:
             code = value.__code__
             if not is_library(code.co_filename):
                 used = [*map(value.__globals__.get, code.co_names), *closed_over(value)]
-                if _assigns_outside(code) or keeps_count(used, seen):
+                if assigns_outside(code) or _keeps_count(used, seen):
                     return True
     return False
 
@@ -104,7 +104,7 @@ def closed_over(function: FunctionType) -> Iterator[Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def _assigns_outside(code: CodeType) -> bool:
+def assigns_outside(code: CodeType) -> bool:
     """Whether code assigns a variable that outlives it, by `nonlocal`, `global` or `:=`."""
     return any(
         op.opname == "STORE_GLOBAL"

@@ -4,6 +4,7 @@ import itertools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -93,7 +94,14 @@ class Steps(PerExample, list[Any]):
         for lanes, value in self._entries:
             for lane, item in zip(lanes.ids.tolist(), unpack(value, lanes), strict=True):
                 lists[lane].append(item)
-        return list(map(self._kind, lists.values()))
+        return list(map(self._build, lists.values()))
+
+    def _build(self, items: list[Any]) -> Any:
+        """One example's items, in the type that it would have."""
+        if self._kind is not range:
+            return self._kind(items)
+        step = items[1] - items[0] if items[1:] else 1
+        return range(items[0], items[-1] + step, step) if items else range(0)
 
     def _lengths(self, lanes: Lanes) -> Ints:
         lists = self._lists(lanes)
@@ -150,8 +158,8 @@ class Steps(PerExample, list[Any]):
         return from_lists({lane: lists[lane][own] for lane, own in pairs}, lanes)._as(self._kind)
 
     def _edit(self) -> Lanes:
-        if self._kind is tuple:
-            raise TypeError("A tuple cannot be changed.")
+        if self._kind is not list:
+            raise TypeError(f"A {self._kind.__name__} cannot be changed.")
         lanes = lanes_for(self)
         self._held.require(lanes)
         self._edits += 1
@@ -186,6 +194,11 @@ class Steps(PerExample, list[Any]):
     def copy(self) -> "Steps":
         lanes = lanes_for(self)
         return Steps(self._within(lanes), lanes)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Steps":
+        lanes = ACTIVE.get() or self._held
+        entries = [(part, deepcopy(item, memo)) for part, item in self._within(lanes)]
+        return Steps(entries, lanes)._as(self._kind)
 
     def __copy__(self) -> "Steps":
         return self.copy()._as(self._kind)
@@ -308,3 +321,8 @@ class LocalList(list[Any]):
         return LocalList(self)
 
     __copy__ = copy
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "LocalList":
+        result = memo[id(self)] = LocalList()
+        list.extend(result, [deepcopy(item, memo) for item in self])
+        return result

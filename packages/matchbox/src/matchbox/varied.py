@@ -1,7 +1,7 @@
 """Values that cannot be vectorised: a partition of the examples, with a value for each group."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from matchbox.errors import disagreement
@@ -79,7 +79,7 @@ class Varied(PerExample):
         return len(self._single())
 
     def __iter__(self) -> Iterator[Any]:
-        items = Engine.dispatch(tuple, (self,), {})
+        items: Iterable[Any] = Engine.dispatch(tuple, (self,), {})
         return iter(items._single() if isinstance(items, Varied) else items)
 
     def __hash__(self) -> int:

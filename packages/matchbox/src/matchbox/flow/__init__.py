@@ -4,11 +4,11 @@ from matchbox.flow import patterns
 from matchbox.flow.calls import call, scope
 from matchbox.flow.cells import Cell, own, rebind_outer
 from matchbox.flow.comprehensions import apply, collect, each, generate, joined, keep, spread, tag
-from matchbox.flow.containers import LocalDict, make_dict, make_set, operand
-from matchbox.flow.expressions import both, choose, compare, either, error, negate
+from matchbox.flow.expressions import both, choose, compare, either, negate
+from matchbox.flow.forking import LocalDict, make_dict, make_set, operand
 from matchbox.flow.handling import Finally, Handlers, Managed
 from matchbox.flow.loops import Frame
-from matchbox.flow.objects import attributes, augment, extendable, items
+from matchbox.flow.objects import attributes, augment, extendable, items, present, whole
 from matchbox.flow.results import export
 from matchbox.flow.statements import active
 from matchbox.flow.streams import listed
@@ -37,7 +37,6 @@ __all__ = [
     "concatenate",
     "each",
     "either",
-    "error",
     "export",
     "extendable",
     "field",
@@ -53,8 +52,10 @@ __all__ = [
     "operand",
     "own",
     "patterns",
+    "present",
     "rebind_outer",
     "scope",
     "spread",
     "tag",
+    "whole",
 ]

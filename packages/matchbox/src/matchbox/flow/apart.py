@@ -62,7 +62,7 @@ def _own(value: Any) -> Any:
     if isinstance(value, Number):
         return value._here()
     if isinstance(value, Steps):
-        return value._kind(map(own, value))
+        return value._build([own(item) for item in value])
     return own(value._within(active())[0][1])
 
 
@@ -95,3 +95,8 @@ def shared_change(action: str, container: Any) -> Exception:
         "Make it, or a copy such as list(items) or dict(items), under @matchbox.batch, or change "
         "it outside the branch or loop."
     )
+
+
+def holders(held: Lanes | None, lanes: Lanes) -> Lanes:
+    """Who can see a container that `held` made: all, if that was outside this batch's call."""
+    return held if held is not None and held.total == lanes.total else Lanes.all(lanes.total)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from matchbox.flow import containers, lists, objects, text
+from matchbox.flow import containers, forking, lists, objects, text
 from matchbox.flow.apart import attempt, users_method
 from matchbox.flow.comprehensions import as_tuple
 from matchbox.flow.containers import Forked, Local, View
@@ -20,8 +20,9 @@ from matchbox.flow.expressions import choose, contains, decide, negate, truth
 from matchbox.flow.statements import active, takers
 from matchbox.flow.streams import (
     Chained,
+    Counting,
     Mapped,
-    Shared,
+    Reversed,
     Stream,
     Zipped,
     fail,
@@ -60,7 +61,7 @@ def _range(*bounds: Any) -> Any:
         if index in ends:
             part = lanes.where(lengths > index)
         entries.append((part, start + index * step))
-    return Steps(entries, lanes)
+    return Steps(entries, lanes)._as(range)
 
 
 def _zip(*iterables: Any, strict: bool = False) -> Any:
@@ -70,10 +71,7 @@ def _zip(*iterables: Any, strict: bool = False) -> Any:
 def _enumerate(iterable: Any, start: Any = 0) -> Any:
     if not is_followed(iterable) and type(start) is int:
         return NotImplemented
-    counts: Stream = Shared(itertools.count(start if type(start) is int else 0))
-    if type(start) is not int:
-        counts = Mapped(counts, lambda count: start + count)
-    return Zipped(counts, iterable)
+    return Zipped(Counting(start), iterable)
 
 
 def _reversed(iterable: Any) -> Any:
@@ -83,10 +81,7 @@ def _reversed(iterable: Any) -> Any:
         iterable, (set, Stream)
     ):
         return NotImplemented
-    items, lanes = listed(iterable), active()
-    if isinstance(items, Steps):
-        return stream(Steps(items._aligned(lanes, reverse=True), lanes))
-    return stream(items[::-1])
+    return Reversed(iterable if isinstance(iterable, list) else listed(iterable))
 
 
 def _iter(iterable: Any, *sentinel: Any) -> Any:
@@ -209,11 +204,11 @@ def _type(value: Any, *rest: Any) -> Any:
 
 def _getattr(target: Any, name: str, *default: Any) -> Any:
     if not default:
-        return getattr(target, name)
+        return objects.present(getattr(target, name))
+    if isinstance(target, (Number, Steps)) and not objects.has_attribute(target, name):
+        return default[0]
     value = getattr(target, name, UNSET)
-    if not isinstance(value, PerExample):
-        return default[0] if value is UNSET else value
-    return choose(objects.has_attribute(target, name), lambda: value, lambda: default[0])
+    return choose(objects.is_present(value), lambda: value, lambda: default[0])
 
 
 def _size(sizes: Any = ()) -> Any:
@@ -267,7 +262,7 @@ ALWAYS: dict[Any, Callable[..., Any]] = {
     itertools.chain.from_iterable: lambda iterables: Chained(stream(iterables)),
     torch.Size: _size,
     **{func: functools.partial(text.convert, func) for func in (str, repr, ascii, format)},
-    **{kind: functools.partial(containers.make, kind) for kind in containers.LOCAL},
+    **{kind: functools.partial(forking.make, kind) for kind in containers.LOCAL},
     **{func: functools.partial(_edit, func) for func in EDITORS},
 }
 

@@ -21,8 +21,10 @@ from matchbox.errors import is_library, refusal
 from matchbox.flow import builtin, text
 from matchbox.flow.apart import by_group, for_each, own, shared_change
 from matchbox.flow.arrays import call_numpy, is_numpy
-from matchbox.flow.containers import VIEWS, Forked, Local, View, localize, make
+from matchbox.flow.containers import VIEWS, Forked, Local, View, localize
+from matchbox.flow.forking import make
 from matchbox.flow.generators import MUTATORS, call_generator, call_itertools
+from matchbox.flow.lists import edit
 from matchbox.flow.objects import TRACKED, owners
 from matchbox.flow.statements import active
 from matchbox.flow.streams import Mapped, Stream, is_followed, listed, stream
@@ -42,7 +44,7 @@ _CONVERT: ContextVar[Convert] = ContextVar("matchbox.convert")
 _CONTAINERS = (list, dict, set, bytearray, collections.deque, np.ndarray)
 _CHANGE_THEIR_ARGUMENT = {next, *builtin.EDITORS}
 _MAKERS = {bytearray, types.SimpleNamespace}
-_IN_PYTHON = frozenset({torch.is_tensor, heapq.nlargest, heapq.nsmallest})
+_IN_PYTHON: frozenset[Any] = frozenset({torch.is_tensor, heapq.nlargest, heapq.nsmallest})
 _FROM_KEYS = (dict.fromkeys, collections.OrderedDict.fromkeys)
 _WATCHED = (random.Random, *_CONTAINERS)
 _UNUSUAL = frozenset({type(UNSET), Varied, Number})
@@ -81,7 +83,7 @@ def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
         if value is UNSET:
             UNSET.fail()
         if type(value) is Varied and (value is func or not _takes_groups(func)):
-            return by_group(functools.partial(_call_with, values, kwargs, value), (value,), value)
+            return _call_by_group(value, values, kwargs)
     kind = type(func)
     if kind is types.MethodType and type(func.__func__) is types.FunctionType:
         if not isinstance(func.__self__, _WATCHED):
@@ -97,11 +99,15 @@ def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _call_other(func, args, kwargs)
 
 
-def _call_with(values: tuple[Any, ...], names: dict[str, Any], old: Any, new: Any) -> Any:
-    """A call with `new` for `old`. A list that holds `old` is passed itself, and not a copy."""
-    func, *given = [new if value is old else value for value in values]
-    count = len(given) - len(names)
-    return call(func, *given[:count], **dict(zip(names, given[count:], strict=True)))
+def _call_by_group(old: Any, values: tuple[Any, ...], names: dict[str, Any]) -> Any:
+    """A call for each group of `old`. A list that holds `old` is passed itself, and not a copy."""
+
+    def run(new: Any) -> Any:
+        func, *given = [new if value is old else value for value in values]
+        count = len(given) - len(names)
+        return call(func, *given[:count], **dict(zip(names, given[count:], strict=True)))
+
+    return by_group(run, (old,), old)
 
 
 def _takes_groups(func: Any) -> bool:
@@ -115,7 +121,7 @@ def _takes_groups(func: Any) -> bool:
     inner = getattr(function, "__wrapped__", function)  # It may have the decorator.
     code = getattr(inner, "__code__", function.__code__)
     recursive = code.co_name in code.co_names or code.co_name in code.co_freevars
-    if not recursive or code.co_name == "__init__" or type(inner) is not types.FunctionType:
+    if not recursive or "super" in code.co_names or type(inner) is not types.FunctionType:
         return False
     return _CONVERT.get()(inner) is not inner
 
@@ -246,15 +252,11 @@ def _call_native(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         # Such code needs real numbers, so it runs once for each distinct one.
         for value in args:
             if isinstance(value, Number) or (module == "math" and isinstance(value, MaskedBatch)):
-                return by_group(
-                    functools.partial(_call_with, (func, *args, *kwargs.values()), kwargs, value),
-                    (value,),
-                    value,
-                )
+                return _call_by_group(value, (func, *args, *kwargs.values()), kwargs)
         if module in ("math", "_bisect") or func is frozenset or _searches(owner, func):
             return _call_reader(func, owner, args, kwargs)
     result = func(*args, **kwargs)
-    if func.__name__ == "fromkeys":
+    if func in _FROM_KEYS:
         return localize(result)
     if func in _MAKERS:
         aliases.note_object(result)
@@ -265,7 +267,9 @@ def _call_reader(func: Any, owner: Any, args: tuple[Any, ...], kwargs: dict[str,
     """Call C code that looks at the values inside its arguments, or inside its list."""
     given = [listed(x) if isinstance(x, (Stream, View)) else x for x in args]
     read = 1 if isinstance(owner, dict) else len(given)  # A default is only handed back.
-    searched = owner if isinstance(owner, (list, tuple)) and given else None
+    searched = (
+        list(owner) if isinstance(owner, (list, tuple, collections.deque)) and given else None
+    )
     fresh = localize if isinstance(owner, set) or func.__name__ == "copy" else lambda x: x
     if find((given[:read], kwargs, searched)) is None:
         return fresh(func(*given, **kwargs))
@@ -282,12 +286,13 @@ def _only_stores(func: Any) -> bool:
     """Whether `func` keeps its arguments without looking at them."""
     if not isinstance(func, (types.BuiltinFunctionType, types.MethodType)):
         return False
-    stores = isinstance(func.__self__, list) and func.__name__ == "append"
-    return stores
+    return isinstance(func.__self__, list) and func.__name__ == "append"
 
 
 def _draw(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Python's random draws, one for each example."""
+    if func.__name__ == "shuffle" and args and isinstance(args[0], (LocalList, Steps)):
+        return edit(args[0], func)
     if func.__name__ == "shuffle":
         raise refusal("Examples cannot each shuffle one list in place. Use random.sample.")
     parts = []

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from matchbox import aliases
-from matchbox.errors import mark_partial, refusal
+from matchbox.errors import refusal
 from matchbox.flow.apart import attempt, by_group, for_each, own, users_method
 from matchbox.flow.containers import Forked, View
 from matchbox.flow.statements import active, takers
@@ -17,7 +17,7 @@ from matchbox.flow.streams import Mapped, Stream, stream
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
 from matchbox.number import Number, compute, number
-from matchbox.raising import Gone, abandon, go_on, in_parts
+from matchbox.raising import go_on, in_parts
 from matchbox.sequence import Steps
 from matchbox.values import Engine, PerExample, find, lanes_for, leaves
 from matchbox.varied import Varied
@@ -97,6 +97,8 @@ def _compare(left: Any, name: str, right: Any) -> Any:
         return found if name == "In" else negate(found)
     op = _COMPARISONS[name]
     if name in ("Is", "IsNot"):
+        if type(left) is MaskedBatch and right is None and left._lanes.total == active().total:
+            left._lanes.require(active())  # An attribute that only some examples have.
         numbers = isinstance(left, Number) or isinstance(right, Number)
         if numbers and not isinstance(left, MaskedBatch) and not isinstance(right, MaskedBatch):
             return compute(op, left, right)
@@ -131,7 +133,7 @@ def contains(container: Any, item: Any) -> Any:
     if method := users_method(container, "__contains__"):
         return negate(negate(Engine.call(method, container, item)))
     if isinstance(container, Forked):
-        return container.__contains__(item)
+        return container.__contains__(item)  # type: ignore[operator]
     if isinstance(container, (dict, set, frozenset)):
         for leaf in leaves(item):
             if isinstance(leaf, (Number, Varied)):
@@ -169,19 +171,3 @@ def decide(stop_at: bool, iterable: Any) -> Any:
             left, settled = left - stopped, settled | stopped.bits
     lanes = go_on(lanes)
     return number([bool(settled >> lane & 1) == stop_at for lane in lanes.ids.tolist()], lanes)
-
-
-def error(exception: Any, *cause: Any) -> Any:
-    """What `raise` raises, if each example has an exception of its own."""
-    if not isinstance(exception, Varied):
-        return exception
-    groups = sorted(exception._within(active()), key=lambda group: group[0].ids[0])
-    for part, value in groups:
-        raised = value() if isinstance(value, type) else value
-        if cause:
-            raised.__cause__ = cause[0]() if isinstance(cause[0], type) else cause[0]
-        if not abandon(raised, part):
-            if len(groups) > 1:
-                mark_partial(raised)
-            return raised
-    raise Gone

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from matchbox.flow.apart import attempt, for_each, own, running_lane
+from matchbox.flow.apart import attempt, for_each, holders, own, running_lane
 from matchbox.flow.statements import active
 from matchbox.flow.streams import listed
 from matchbox.lanes import ACTIVE, Lanes
@@ -31,14 +31,8 @@ def edit(items: Any, func: Callable[..., Any], *args: Any) -> Any:
         items._log = None
 
 
-def _holders(items: LocalList, lanes: Lanes) -> Lanes:
-    held = items._held
-    # Otherwise it was made outside the decorator, or in a call on another batch.
-    return held if held is not None and held.total == lanes.total else Lanes.all(lanes.total)
-
-
 def _make_uneven(items: Any) -> None:
-    held = _holders(items, active())
+    held = holders(items._held, active())
     entries = [(held, item) for item in items]
     items.__class__ = Steps
     items._become(entries, held)
@@ -64,7 +58,7 @@ def _column(key: Any, lanes: Lanes, as_numbers: bool) -> list[Any]:
     if type(key) is tuple and key:
         return list(zip(*(_column(part, lanes, as_numbers) for part in key), strict=True))
     if type(key) is Varied:
-        found = {}
+        found: dict[int, Any] = {}
         for part, value in key._within(lanes):
             found.update(zip(part.ids.tolist(), _column(value, part, as_numbers), strict=True))
         return [found[lane] for lane in lanes.ids.tolist()]
@@ -185,8 +179,8 @@ def _mutator(name: str) -> Callable[..., Any]:
             args = (listed(*args),)
         elif lanes is not None and name == "__setitem__" and isinstance(args[0], slice):
             args = (args[0], listed(args[1]))
-        even = lanes is None or isinstance(self, Steps) or self._held is None
-        if not even and (lanes != _holders(self, active()) or _decides(name, self, args)):
+        even = lanes is None or isinstance(self, Steps)
+        if not even and (lanes != holders(self._held, active()) or _decides(name, self, args)):
             _make_uneven(self)
         if isinstance(self, Steps):  # Perhaps since the method was looked up.
             return getattr(self, name)(*args)

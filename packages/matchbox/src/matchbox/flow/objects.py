@@ -7,24 +7,40 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from matchbox import aliases
 from matchbox.errors import refusal
-from matchbox.flow.apart import by_group, for_each, own, shared_change, users_method
+from matchbox.flow.apart import attempt, for_each, holders, own, shared_change, users_method
+from matchbox.flow.apart import by_group as by_group
 from matchbox.flow.containers import Forked, Local
+from matchbox.flow.forking import LocalDict
+from matchbox.flow.statements import active
+from matchbox.flow.streams import fail
 from matchbox.lanes import ACTIVE, Lanes, diverged, running
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
 from matchbox.number import Number, Shape, number
+from matchbox.raising import go_on
 from matchbox.sequence import LocalList, Steps
-from matchbox.values import Engine, find, lanes_for, leaves, unpack
+from matchbox.values import Engine, PerExample, fields_of, find, lanes_for, leaves, unpack
 from matchbox.varied import Varied
 
 # These follow each example by themselves.
-TRACKED = (LocalList, Steps, Local, Forked)
-_BY_POSITION = (list, tuple, str, bytes, range, deque, torch.nn.ModuleList, torch.nn.Sequential)
-_BY_POSITION += (torch.nn.ParameterList,)  # type: ignore[assignment]
+TRACKED: Any = (LocalList, Steps, Local, Forked)
+_PARTIAL = frozenset({MaskedBatch, Number, Varied})  # These may lack some examples.
+_PLAIN = frozenset({tuple, list, dict, torch.Size, Shape, LocalList, Steps, LocalDict})
+_BY_POSITION = (
+    list,
+    tuple,
+    str,
+    bytes,
+    range,
+    deque,
+    nn.ModuleList,
+    nn.Sequential,
+    nn.ParameterList,
+)
 
 
 def owners(container: Any) -> Lanes | None:
@@ -34,9 +50,7 @@ def owners(container: Any) -> Lanes | None:
         return None
     local = isinstance(container, (Local, LocalList))
     held = container._held if local else aliases.makers(container)
-    if held is None or held.total != lanes.total:  # Or it was made in a call on another batch.
-        held = Lanes.all(lanes.total)
-    return (held - lanes) or None
+    return (holders(held, lanes) - lanes) or None
 
 
 def _blend(others: Lanes, old: Any, new: Any) -> Any:
@@ -94,12 +108,37 @@ def has_attribute(target: Any, name: str) -> Any:
     if isinstance(target, (Number, Steps)):
         kind = target._kind if isinstance(target, Steps) else type(target._numbers[0])
         return hasattr(kind, name)
-    value, lanes = getattr(target, name, UNSET), ACTIVE.get()
-    if lanes and isinstance(value, (MaskedBatch, Number, Varied)):
+    return is_present(getattr(target, name, UNSET))
+
+
+def is_present(value: Any) -> Any:
+    """For each example, whether it has this value."""
+    lanes = ACTIVE.get()
+    if lanes and type(value) in _PARTIAL:
         held = value._lanes
-        if held.total == lanes.total and lanes - held:
+        if held.total == lanes.total and lanes.bits & ~held.bits:
             return number(np.isin(lanes.ids, held.ids).tolist(), lanes)
     return value is not UNSET
+
+
+def present(value: Any) -> Any:
+    """The value of an attribute. The examples that lack it raise, as they would alone."""
+    if type(value) in _PARTIAL and is_present(value) is not True:
+        lanes = active()
+        attempt(lanes - value._lanes, fail, AttributeError("This example has no such attribute."))
+        go_on(lanes)
+    return value
+
+
+def whole(target: Any) -> Any:
+    """Check an object whose attributes are about to be listed."""
+    for name, value in (fields_of(target) or {}).items():
+        if isinstance(value, PerExample) and has_attribute(target, name) is not True:
+            raise refusal(
+                f"Only some examples have the attribute {name}. Test it with hasattr, or give it "
+                "a value for all of them, such as None, before the branch or loop."
+            )
+    return target
 
 
 def attributes(target: Any) -> Any:
@@ -149,16 +188,16 @@ def get_item(target: Any, key: Any) -> Any:
         splitter = _splitter(target, key)
         if splitter is not None:
             return _split(get_item, target, key, splitter)
-    if not isinstance(target, (tuple, *TRACKED)):
+    if type(target) not in _PLAIN:
         if method := users_method(target, "__getitem__"):
             return Engine.call(method, target, key)
         adds = hasattr(type(target), "__missing__") and not isinstance(target, Counter)
-        if adds and key not in target and owners(target):
+        if adds and not isinstance(target, TRACKED) and key not in target and owners(target):
             raise shared_change("add a key to", target)
     value = operator.getitem(target, key)
     if type(target) is np.ndarray and target.dtype != object:
         aliases.note_arrays(value, target)
-    return LocalList(value) if type(key) is slice and isinstance(target, LocalList) else value
+    return LocalList(value) if type(key) is slice and type(target) in (list, LocalList) else value
 
 
 def _split(func: Any, target: Any, key: Any, splitter: Any) -> Any:

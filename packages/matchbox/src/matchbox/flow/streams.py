@@ -1,9 +1,12 @@
 """Iterators that keep a position for each example, and compute an item only on demand."""
 
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
+
+import numpy as np
 
 from matchbox import aliases
 from matchbox.errors import disagreement, refusal
@@ -14,7 +17,7 @@ from matchbox.masked import MaskedBatch
 from matchbox.merge import merge
 from matchbox.raising import go_on, survivors
 from matchbox.sequence import Entries, LocalList, Steps, sequence
-from matchbox.values import Engine, PerExample
+from matchbox.values import Engine, PerExample, unpack
 from matchbox.varied import Varied
 
 Pulled = tuple[Lanes, Any]
@@ -87,19 +90,20 @@ class _Indexed(Stream):
 
     def pull(self, lanes: Lanes) -> Pulled:
         self._held.require(lanes)
-        parts, at = [], self._at
-        for position, bits in [
-            (p, bits & lanes.bits) for p, bits in at.items() if bits & lanes.bits
-        ]:
-            part = lanes if bits == lanes.bits else Lanes(bits, lanes.total)
-            parts.append((position + 1, self._item(position, part)))
+        at = self._at
+        asked = [(p, bits & lanes.bits) for p, bits in at.items() if bits & lanes.bits]
+        parts = [
+            self._item(p, lanes if bits == lanes.bits else Lanes(bits, lanes.total))
+            for p, bits in asked
+        ]
+        for position, bits in asked:
             at[position] &= ~bits
             if not at[position]:
                 del at[position]
-        for position, (part, _) in parts:
+        for (position, _), (part, _) in zip(asked, parts, strict=True):
             if part:
-                at[position] = at.get(position, 0) | part.bits
-        return _joined([entry for _, entry in parts], lanes)
+                at[position + 1] = at.get(position + 1, 0) | part.bits
+        return _joined(parts, lanes)
 
 
 class _Listed(_Indexed):
@@ -130,6 +134,36 @@ class _Listed(_Indexed):
             return super()._drain(lanes)
         self._at[0] &= ~lanes.bits
         return self._items._within(lanes)
+
+
+class Reversed(_Listed):
+    def __init__(self, items: list[Any]) -> None:
+        super().__init__(items)
+        self._length = Engine.call(len, items)
+        if isinstance(items, Steps):
+            self._aligned = items._aligned(self._held, reverse=True)
+
+    def _item(self, position: int, lanes: Lanes) -> Pulled:
+        items = self._items
+        if self._aligned is not None and getattr(items, "_edits", None) == self._edits:
+            return super()._item(position, lanes)
+        index = attempt(lanes, operator.sub, self._length, position + 1)[1]
+        if not isinstance(items, Steps):
+            return (lanes, items[index]) if 0 <= index < len(items) else (lanes - lanes, None)
+        wanted = np.array(unpack(index, lanes))
+        lanes = lanes.where((wanted >= 0) & (wanted < items._lengths(lanes)))
+        return attempt(lanes, items.__getitem__, index) if lanes else (lanes, None)
+
+    _drain = Stream._drain
+
+
+class Counting(_Indexed):
+    def __init__(self, start: Any) -> None:
+        super().__init__()
+        self._start = start
+
+    def _item(self, position: int, lanes: Lanes) -> Pulled:
+        return attempt(lanes, operator.add, self._start, position)
 
 
 class Shared(_Indexed):
@@ -257,7 +291,8 @@ class Zipped(Stream):
         self._sources, self._strict = list(map(stream, iterables)), strict
 
     def pull(self, lanes: Lanes) -> Pulled:
-        row, left, ended = [], lanes, lanes - lanes
+        row: list[Any] = []
+        left, ended = lanes, lanes - lanes
         for source in self._sources:
             part, item = source.pull(left) if left else (left, None)
             if self._strict and not row:

@@ -35,12 +35,16 @@ def render(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return merge([result for result in results if result[0]])
 
 
+def _inherits(value: Any, name: str) -> bool:
+    return getattr(type(value), name) is getattr(object, name)
+
+
 def convert(func: Any, *args: Any, **kwargs: Any) -> Any:
     """`str`, `repr`, `ascii` or `format`."""
     if len(args) == 1 and type(args[0]) is Varied:
         return by_group(lambda own: convert(func, own), args, args[0])
     if len(args) == 1 and func in (str, repr):
-        inherits = func is repr or type(args[0]).__str__ is object.__str__
+        inherits = func is repr or _inherits(args[0], "__str__")
         if method := users_method(args[0], "__repr__" if inherits else "__str__"):
             return Engine.call(method, args[0])
     return render(func, *args, **kwargs)
@@ -50,7 +54,7 @@ def field(value: Any, conversion: int, spec: Any) -> Any:
     """One `{}` of an f-string."""
     if conversion != -1:
         value = convert(_CONVERSIONS[conversion], value)
-    elif type(spec) is str and not spec and type(value).__format__ is object.__format__:
+    elif type(spec) is str and not spec and _inherits(value, "__format__"):
         return convert(str, value)
     return render(format, value, spec)
 

@@ -1,12 +1,11 @@
 """Rewrite the expressions that Python gives a type no way to override."""
 
-import copy
 import re
 from typing import Any
 
 import gast
 
-from matchbox.rewrite.syntax import FLOW, Node, expression, statements, walk
+from matchbox.rewrite.syntax import FLOW, Node, expression, loaded, stored, walk
 
 _NEED_THEIR_FRAME = {"locals", "globals", "vars", "dir", "eval", "exec", "breakpoint"}
 _EAGER = {"sum", "list", "tuple", "min", "max", "sorted"}
@@ -68,6 +67,24 @@ def _operand(node: Node, right: Node, in_place: bool) -> Node:
     return expression(f"{FLOW}.operand(A{', True' * in_place})", node, A=right)
 
 
+def _binds_late(node: Node) -> bool:
+    """Whether a comprehension's items are closures over its variable, which they all share."""
+    names = {name for clause in node.generators for name in stored(clause.target)}
+    for item in walk(node.elt, (gast.Call, gast.Lambda, gast.GeneratorExp)):
+        if isinstance(item, gast.Lambda):
+            used = loaded(item.body) - {x.id for x in item.args.args}
+        elif isinstance(item, gast.GeneratorExp):
+            first, *rest = item.generators
+            used = loaded([item.elt, *first.ifs, *rest]) - stored(
+                [c.target for c in item.generators]
+            )
+        else:
+            continue
+        if used & names:
+            return True
+    return False
+
+
 class Expressions(gast.NodeTransformer):  # type: ignore[misc]
     """Nested functions and classes are left alone; they are rewritten if they are called."""
 
@@ -81,26 +98,22 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
             return node
         return self.visit(gast.copy_location(gast.Assign([node.target], node.value, None), node))
 
-    def visit_Assign(self, node: Node) -> Node:
+    def visit_Expr(self, node: Node) -> Node:
+        """An attribute that is only read, perhaps to see whether it raises."""
+        probes = isinstance(node.value, gast.Attribute)
         self.generic_visit(node)
+        if probes:
+            node.value = expression(f"{FLOW}.present(A)", node, A=node.value)
+        return node
+
+    visit_Return = visit_Expr
+
+    def visit_Assign(self, node: Node) -> Node:
+        self.visit_Expr(node)
         if len(node.targets) == 1 and _is_starred(node.targets[0]):
             template = f"{FLOW}.spread(A, {_pattern(node.targets[0])})"
             node.value = expression(template, node, A=node.value)
         return node
-
-    def visit_Raise(self, node: Node) -> Node:
-        self.generic_visit(node)
-        if node.exc is not None:
-            cause = node.cause if isinstance(node.cause, (gast.Name, gast.Constant)) else None
-            template = f"{FLOW}.error(A, B)" if cause else f"{FLOW}.error(A)"
-            node.exc = expression(template, node, A=node.exc, B=copy.copy(cause))
-        return node
-
-    def visit_Assert(self, node: Node) -> Node:
-        """What is left of an `assert` is `assert False`, for the examples that fail it."""
-        if node.msg is None or getattr(node.test, "value", None) is not False:
-            return self.generic_visit(node)
-        return self.visit(statements("raise AssertionError(A)", node, A=node.msg)[0])
 
     def visit_JoinedStr(self, node: Node) -> Node:
         call = expression(f"{FLOW}.concatenate()", node)
@@ -118,6 +131,8 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
             inner = node.args[0]
             node.args[0] = gast.copy_location(gast.ListComp(inner.elt, inner.generators), inner)
         self.generic_visit(node)
+        if name in ("vars", "dir") and len(node.args) == 1 and not _has_star(node.args):
+            node.args = [expression(f"{FLOW}.whole(A)", node, A=node.args[0])]
         if name not in _NEED_THEIR_FRAME and name != "super" and not _is_cell(node):
             starred = _has_star(node.args)
             node.args = [
@@ -210,8 +225,9 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
         return expression(f"{FLOW}.make_dict(A)", node, A=self.visit(items))
 
     def visit_ListComp(self, node: Node) -> Node:
+        plain = _binds_late(node)
         self.generic_visit(node)
-        if not _deferrable([node]):
+        if plain or not _deferrable([node]):
             return expression(f"{FLOW}.LocalList(A)", node, A=node)
         return expression(f"{FLOW}.collect(lambda: A)", node, A=self._entries(node))
 
@@ -227,7 +243,7 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
 
     def visit_GeneratorExp(self, node: Node) -> Node:
         """A function of each item of the first iterable. Later clauses nest inside it."""
-        if not _deferrable([node]):
+        if _binds_late(node) or not _deferrable([node]):
             return self.generic_visit(node)
         first, *rest = node.generators
         element = gast.copy_location(gast.GeneratorExp(node.elt, rest), node) if rest else node.elt
@@ -240,6 +256,8 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
         self.generic_visit(node)
         if not isinstance(node.ctx, gast.Load) and not _is_cell(node):
             node.value = expression(f"{FLOW}.attributes(A)", node, A=node.value)
+        elif node.attr == "__dict__":
+            node.value = expression(f"{FLOW}.whole(A)", node, A=node.value)
         return node
 
     def visit_Subscript(self, node: Node) -> Node:
