@@ -358,3 +358,9 @@ def test_views_whose_ranks_differ_follow_writes(x):
         return x, view
 
     assert_matches_loop(write, x)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad, torch.func.jacrev])
+def test_transforms_of_torch_func_run_for_each_example(x, transform):
+    assert_matches_loop(matchbox.batch(lambda x: transform(lambda v: v.sin().sum())(x)), x)

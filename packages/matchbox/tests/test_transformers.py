@@ -113,3 +113,13 @@ def test_a_training_step_with_dropout(build, name):
     gradients = [p.grad for p in model.parameters() if p.grad is not None]
     assert all(g.isfinite().all() for g in gradients)
     assert any(g.any() for g in gradients)
+
+
+def test_generate_stops_each_example_at_its_own_end_token(build):
+    model, x = build("LlamaForCausalLM", initializer_range=0.5)
+    options = {"max_new_tokens": 5, "do_sample": False, "eos_token_id": list(range(10))}
+    generate = matchbox.batch(
+        lambda x: model.generate(x, pad_token_id=0, **options)[:, x.size(1) :]
+    )
+    assert_matches_loop(generate, x, strict=True)
+    assert len({tokens.size(1) for tokens in generate(x).examples()}) > 1

@@ -21,8 +21,9 @@ from matchbox.flow.cached import CACHED, call_cached
 from matchbox.lanes import ACTIVE, CATCHER, RESUME, Lanes, diverged
 from matchbox.masked import MaskedBatch
 from matchbox.rewrite import Unsupported, rewritten
+from matchbox.rules.fallback import per_example
 from matchbox.rules.mode import PerExampleMode
-from matchbox.values import lanes_for
+from matchbox.values import find, lanes_for
 
 # `Sequential` is the one part of PyTorch whose job is to call the user's modules.
 _SEQUENTIAL = torch.nn.Sequential.forward
@@ -37,6 +38,8 @@ _MANAGED = {
         contextlib.ContextDecorator(),
     )
 }
+# `vmap`, `grad`, `jacrev` and the like wrap tensors in a way that no subclass sees.
+_TRANSFORMS = {inspect.getfile(inspect.unwrap(f)) for f in (torch.vmap, torch.func.jacrev)}
 # With these, asyncio copies the context for code that runs after the call has ended.
 _SCHEDULERS = {"create_task", "ensure_future", "gather", "call_soon", "call_later", "call_at"}
 _LOGGERS = {
@@ -211,6 +214,8 @@ def convert(function: FunctionType) -> Callable[..., Any]:
             return function  # As plain Python, it raises if it needs one value and meets several.
     if id(code) in _MANAGED and not is_lazy(function):
         return around(function, _inside(function.__dict__["__wrapped__"]))
+    if code.co_filename in _TRANSFORMS:
+        return functools.partial(_transformed, function)
     if id(code) in _LOGGERS:
         return functools.partial(from_user, function)
     if function in _BUILDERS and diverged():
@@ -222,6 +227,12 @@ def convert(function: FunctionType) -> Callable[..., Any]:
     if code.co_name == "set_trace" and function.__qualname__ == "set_trace":
         return tracebacks.set_trace
     return function
+
+
+def _transformed(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    if find((args, kwargs)) is None:
+        return function(*args, **kwargs)
+    return per_example(function, args, kwargs, flow.active(), "it is a transform of torch.func")
 
 
 def _build(builder: FunctionType, first: Any, /, *args: Any, **kwargs: Any) -> Any:
