@@ -53,6 +53,26 @@ class Ponderer(nn.Module):
                 break
         return mixed
 
+    def expert(self, examples: list[Tensor]) -> Tensor:
+        """Drops each example from the state as it halts."""
+        x = torch.cat(examples)
+        h, mixed, total = torch.zeros_like(x), torch.zeros_like(x), x.new_zeros(len(x), 1)
+        ids, results, order = torch.arange(len(x)), [], []
+        for step in range(self.limit):
+            h = self.cell(x, h)
+            p = self.halt(h).sigmoid()
+            halts = (total + p)[:, 0] > (0.99 if step < self.limit - 1 else -1)
+            if halts.any():
+                done, left = halts.nonzero()[:, 0], (~halts).nonzero()[:, 0]
+                results.append((mixed + (1 - total) * h).index_select(0, done))
+                order.append(ids[done])
+                if not len(left):
+                    break
+                state = (x, h, p, mixed, total, ids)
+                x, h, p, mixed, total, ids = (part.index_select(0, left) for part in state)
+            mixed, total = mixed + p * h, total + p
+        return torch.cat(results)[torch.cat(order).argsort()]
+
 
 class Decoder(nn.Module):
     """Greedy decoding from a state. It returns the mean log-probability of its words."""
@@ -100,12 +120,14 @@ def against_masks(title: str, model: Ponderer | Decoder, examples: list[Tensor])
         "loop": lambda examples: torch.cat([model(x) for x in examples]),
         "masked": model.masked,
     }
+    if isinstance(model, Ponderer):
+        contenders["expert"] = model.expert
     return Workload(title, model, examples, contenders, 5)
 
 
-def halting() -> Workload:
-    title = "Adaptive halting, width 128, 128 examples"
-    return against_masks(title, Ponderer(128, 100), list(torch.randn(128, 1, 128)))
+def halting(width: int) -> Workload:
+    title = f"Adaptive halting, width {width}, 128 examples"
+    return against_masks(title, Ponderer(width, 100), list(torch.randn(128, 1, width)))
 
 
 def decoding() -> Workload:
@@ -113,7 +135,11 @@ def decoding() -> Workload:
     return against_masks(title, Decoder(128, 1000, 100), list(torch.randn(128, 1, 128).tanh()))
 
 
-WORKLOADS: dict[str, Callable[[], Workload]] = {"halting": halting, "decoding": decoding}
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "halting": lambda: halting(128),
+    "wide": lambda: halting(384),
+    "decoding": decoding,
+}
 
 
 @matchbox.batch

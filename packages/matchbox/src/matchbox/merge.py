@@ -8,7 +8,7 @@ from torch import Tensor
 
 from matchbox import aliases, private
 from matchbox.errors import user_line
-from matchbox.lanes import Lanes
+from matchbox.lanes import ACTIVE, Lanes
 from matchbox.layout import Layout, spans
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import DTYPES, Number, number
@@ -44,6 +44,8 @@ def merge(parts: Parts, copy: bool = False) -> Any:
     first = parts[0][1]
     if all(value is first for _, value in parts):
         return first
+    if _are_alike_batches(parts):
+        return _merge_alike(parts, copy)
     present: list[tuple[Lanes, Any]] = []
     for lanes, value in parts:
         if isinstance(value, (MaskedBatch, Number, Varied)):
@@ -71,6 +73,16 @@ def merge(parts: Parts, copy: bool = False) -> Any:
     return Varied(groups)
 
 
+def _are_alike_batches(parts: Parts) -> bool:
+    """A quick test for the usual case, in which there is nothing to sort out."""
+    for lanes, x in parts:
+        if type(x) is not MaskedBatch or not lanes.bits or lanes.bits & ~x._layout.lanes.bits:
+            return False
+    with private.unobserved():
+        kinds = {(x._rank, x._rows.dtype, x._rows.device, x._rows.layout) for _, x in parts}
+    return len(kinds) == 1 and kinds.pop()[3] is torch.strided
+
+
 def _kind(value: Any, copy: bool) -> Any:
     """Equal for values that can be vectorised together."""
     if isinstance(value, Number):
@@ -93,6 +105,8 @@ def _kind(value: Any, copy: bool) -> Any:
 def _merge_alike(parts: Parts, copy: bool) -> Any:
     first = parts[0][1]
     lanes = Lanes.union(part for part, _ in parts)
+    if (running := ACTIVE.get()) is not None and running == lanes:
+        lanes = running  # That object has the cached index maps.
     exact = not isinstance(first, (MaskedBatch, Number)) or first._lanes == lanes
     if exact and all(value is first for _, value in parts):
         return first
@@ -125,26 +139,26 @@ def _merge_alike(parts: Parts, copy: bool) -> Any:
 def merge_tensors(parts: Parts, lanes: Lanes) -> MaskedBatch:
     """Merge tensors of one rank with one concatenation and one gather."""
     batches = [shared(value, part) for part, value in parts]
-    first = batches[0]
-    if any(x._axes != first._axes or x._rows.shape[1:] != first._rows.shape[1:] for x in batches):
-        axes = [
+    if len({(x._axes, x._rows.shape[1:]) for x in batches}) > 1:
+        uneven = [
             dim
             for dim, sizes in enumerate(zip(*(x._sizes() for x in batches), strict=True))
             if not all(isinstance(size, int) and size == sizes[0] for size in sizes)
         ]
-        batches = [make_dynamic(x, axes) for x in batches]
+        batches = [make_dynamic(x, uneven) for x in batches]
+    axes, offset = batches[0]._axes, 0
     starts = np.empty(lanes.total, np.int64)
-    sizes = np.empty((len(batches[0]._axes), lanes.total), np.int64)
-    offset = 0
+    sizes = [np.empty(lanes.total, np.int64) for _ in axes]
     for (part, _), x in zip(parts, batches, strict=True):
-        positions = x._lanes.positions(part)
-        starts[part.ids] = offset + (x._layout.starts[positions] if x._axes else positions)
-        for merged, size in zip(sizes, x._layout.sizes, strict=True):
+        own = x._layout
+        positions = own.lanes.positions(part)
+        starts[part.ids] = offset + (own.starts[positions] if axes else positions)
+        for merged, size in zip(sizes, own.sizes, strict=True):
             merged[part.ids] = size[positions]
-        offset += x._rows.size(0)
+        offset += own.total if axes else own.lanes.count
     layout = Layout.of(lanes, [size[lanes.ids] for size in sizes])
-    rows = take(torch.cat([x._rows for x in batches]), spans(starts[lanes.ids], layout.counts))
-    return wrap(rows, layout, batches[0]._axes)
+    index = spans(starts[lanes.ids], layout.counts) if axes else starts[lanes.ids]
+    return wrap(take(torch.cat([x._rows for x in batches]), index), layout, axes)
 
 
 Steps.merge = staticmethod(merge)

@@ -7,6 +7,7 @@ alive, each `h += ...` would pay for them, though no variable of the running one
 import weakref
 from typing import Any
 
+from matchbox import private
 from matchbox.lanes import Lanes
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.varied import Varied
@@ -39,7 +40,7 @@ class _StowedGroups(list[tuple[Lanes, Any]]):
 
 
 def stow(state: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(map(_stow, state))
+    return state and tuple(map(_stow, state))
 
 
 def _stow(value: Any) -> Any:
@@ -52,8 +53,11 @@ def _stow(value: Any) -> Any:
 
 def fetch(state: tuple[Any, ...], lanes: Lanes) -> tuple[Any, ...]:
     """The state that `lanes` stowed."""
+    if not state:
+        return state
     made: dict[int, MaskedBatch] = {}
-    return tuple(_fetch(value, lanes, made) for value in state)
+    with private.unobserved():
+        return tuple([_fetch(value, lanes, made) for value in state])
 
 
 def _fetch(value: Any, lanes: Lanes, made: dict[int, MaskedBatch]) -> Any:

@@ -144,8 +144,6 @@ class Frame:
             return state
         self.park(parked, state)
         self.resume(Lanes.union(lanes for lanes, _ in parked) & within)
-        if active() == within:
-            ACTIVE.set(within)  # The original object has the cached index maps.
         states = [(lanes, fetch(own, lanes)) for lanes, own in parked]
         parked.clear()
         return tuple(merge([(lanes, own[i]) for lanes, own in states]) for i in range(len(state)))
