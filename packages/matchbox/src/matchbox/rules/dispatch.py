@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from matchbox import aliases, private
@@ -32,8 +31,6 @@ _RESHAPERS = {
     for name in ("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "swapdims")
 }
 _BACKWARDS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
-_NORMS = {F.batch_norm, F.instance_norm}  # They may write to their statistics.
-_COMPUTING: set[Any] = set()
 _GETITEM, _SETITEM = Tensor.__getitem__, Tensor.__setitem__
 
 
@@ -41,13 +38,11 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     lanes = ACTIVE.get()
     if lanes is None:
         lanes = lanes_for((args, kwargs))
-    elif not kwargs and _NOT_NESTED.issuperset(map(type, args)) and _only_computes(func):
-        result, reason = _try_rule(func, args, kwargs, lanes)
-        return per_example(func, args, kwargs, lanes, reason) if reason else result
     if not args and func in VIEWS and "input" in kwargs:  # A view's parent is its first argument.
         kwargs = dict(kwargs)
         args = (kwargs.pop("input"),)
-    for arg in (*args, *kwargs.values()) if kwargs else args:
+    given = (*args, *kwargs.values()) if kwargs else args
+    for arg in () if _NOT_NESTED.issuperset(map(type, given)) else given:
         for leaf in () if type(arg) in _NOT_NESTED or is_constant(arg) else leaves(arg):
             if isinstance(leaf, Varied):
                 return per_group(functools.partial(_for_group, func), (args, kwargs), leaf, lanes)
@@ -72,16 +67,6 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if func in VIEWS and result is not args[0] and (func is not _GETITEM or is_basic(args[1])):
         _link_views(result, func, args, kwargs)
     return result
-
-
-def _only_computes(func: Any) -> bool:
-    """Whether an op has our own rule, and none of the special cases in `dispatch` applies."""
-    if func not in _COMPUTING:
-        special = func in VIEWS or func in PASSES or func in private.CONSTRUCTORS
-        if special or func not in RULES or func in _NORMS or writes.targets(func, (None,), {}):
-            return False
-        _COMPUTING.add(func)
-    return func not in custom.RULES
 
 
 def _for_group(func: Any, call: tuple[Any, Any]) -> Any:
