@@ -248,6 +248,14 @@ def dicts(x):
 
 
 @program
+def one_dict_or_another(x):
+    mine, other = {}, {"a": 1}
+    if x.size(1) > 1:
+        mine = {i: x.size(1) for i in ids(x)}
+    return mine if x.size(1) < 6 else other, str([x.shape])
+
+
+@program
 def counting(x):
     counts, groups, fixed = defaultdict(int), defaultdict(list), dict.fromkeys(range(4), 0)
     for step in x.unbind(1):
@@ -471,3 +479,22 @@ def test_a_generator_with_side_effects_is_not_repeated(x):
     with pytest.raises(BatchError, match=r"test_containers.py:\d+"):
         matchbox.batch(lambda x: list(steps(x)))(x)
     assert log == ["started"]
+
+
+def test_only_all_examples_can_send_to_a_generator(x):
+    def totals():
+        total = 0
+        while True:
+            total += yield total
+
+    @matchbox.batch
+    def run(x, limit):
+        running = totals()
+        next(running)
+        if x.size(1) > limit:
+            running.send(2)
+        return running.send(x.size(1))
+
+    assert_matches_loop(run, x, 0)
+    with pytest.raises(BatchError, match="Only some examples send"):
+        run(x, 2)

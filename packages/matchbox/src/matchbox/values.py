@@ -86,6 +86,8 @@ def rebuild(like: Any, items: list[Any]) -> Any:
     """A tuple or list of the same kind as `like`."""
     if isinstance(like, list):
         return items
+    if hasattr(like, "numel") and all(type(item) is int for item in items):
+        return torch.Size(items)
     if hasattr(like, "_make"):
         return like._make(items)
     return type(like)(items) if hasattr(like, "n_fields") else tuple(items)

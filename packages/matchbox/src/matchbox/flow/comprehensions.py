@@ -6,9 +6,18 @@ from typing import Any
 from matchbox.errors import mark_partial
 from matchbox.flow.apart import attempt, by_group
 from matchbox.flow.expressions import Thunk, truth
-from matchbox.flow.statements import active, takers
-from matchbox.flow.streams import Chained, Mapped, Stream, collected, fail, listed, stream
-from matchbox.lanes import ACTIVE, Lanes
+from matchbox.flow.statements import active, positions, takers
+from matchbox.flow.streams import (
+    Chained,
+    Mapped,
+    Stream,
+    collected,
+    fail,
+    is_followed,
+    listed,
+    stream,
+)
+from matchbox.lanes import ACTIVE, CATCHER, Lanes
 from matchbox.number import Number
 from matchbox.raising import go_on, survivors
 from matchbox.sequence import Entries, LocalList, Steps, entries_of
@@ -19,11 +28,12 @@ def each(iterable: Thunk, shape: Any = None) -> Iterator[Any]:
     """The `for` of a comprehension: sets the running examples for each item."""
     lanes = active()
     left, source = attempt(lanes, iterable)
-    if type(source) is tuple and shape is None:  # The usual case, and the quickest.
-        for item in source:
-            if left := survivors(left):
-                ACTIVE.set(left)
+    if left and shape is None and (isinstance(source, list) or not is_followed(source)):
+        for part, item in positions(source, left):
+            if part := survivors(part):
+                ACTIVE.set(part)
                 yield item
+                ACTIVE.set(survivors(left) or left)
     elif left:
         left, items = attempt(left, stream, source)
         if shape is not None:
@@ -46,7 +56,7 @@ def keep(condition: Thunk) -> bool:
 
 
 def tag(element: Thunk) -> tuple[Lanes, Any]:
-    return attempt(active(), element)
+    return (active(), element()) if CATCHER.get() is None else attempt(active(), element)
 
 
 def _run(comprehension: Callable[..., Entries], *args: Any) -> Entries:

@@ -89,6 +89,10 @@ class Forked(PerExample):
     _held: Lanes
     _groups: Entries
 
+    def __init__(self) -> None:
+        """Defined so that `merge` does not take this for an ordinary dict, and copy it."""
+        raise TypeError("Only a container made under @matchbox.batch can become one of these.")
+
     @property
     def _lanes(self) -> Lanes:
         return self._held

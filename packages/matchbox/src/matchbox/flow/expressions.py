@@ -19,7 +19,7 @@ from matchbox.merge import UNSET, merge
 from matchbox.number import Number, compute, number
 from matchbox.raising import go_on, in_parts
 from matchbox.sequence import Steps
-from matchbox.values import Engine, PerExample, find, lanes_for, leaves
+from matchbox.values import Engine, PerExample, differs, find, lanes_for, leaves
 from matchbox.varied import Varied
 
 Thunk = Callable[[], Any]
@@ -30,6 +30,8 @@ def truth(value: Any) -> Any:
     if type(value) is bool or isinstance(value, Tensor):
         return value
     if type(value) is Varied:
+        if all(mine is None or isinstance(mine, (int, str, Tensor)) for _, mine in value._groups):
+            return value
         return by_group(lambda own: negate(negate(own)), (value,), value)
     if isinstance(value, Forked):
         return value._length()
@@ -113,12 +115,20 @@ def _compare(left: Any, name: str, right: Any) -> Any:
     elif isinstance(left, (tuple, list, dict, set, deque, View)):
         if _differs(left) or _differs(right):  # Python would ask the items for one truth value.
             return for_each(lambda: op(own(left), own(right)))
+    elif _has_generated(left, op) and differs((left, right)):
+        return for_each(lambda: op(left, right))
     elif method := users_method(left, f"__{op.__name__}__"):
         # Otherwise the right side may have the first say.
         result = Engine.call(method, left, right) if type(left) is type(right) else NotImplemented
         if result is not NotImplemented:
             return result
     return op(left, right)
+
+
+def _has_generated(value: Any, op: Any) -> bool:
+    """Whether a dataclass compares its fields for this operator, as ordinary Python."""
+    is_data = hasattr(type(value), "__dataclass_fields__")
+    return is_data and not users_method(value, f"__{op.__name__}__")
 
 
 def _differs(value: Any) -> bool:

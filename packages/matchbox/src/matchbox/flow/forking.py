@@ -123,7 +123,7 @@ def _compares(self: Any, name: str, args: tuple[Any, ...]) -> bool:
     if name in _BLIND or _is_keyed(name, self):
         return False
     if name not in _ABSORB and name not in _MAKE:
-        return forked or find((list(self), args)) is not None
+        return forked or find((self, list(self), args)) is not None
     if isinstance(self, Counter) and (forked or find((self, args)) is not None):
         return True
     return any(_keys_differ(self, arg) for arg in args)
@@ -134,6 +134,12 @@ def _method(name: str) -> Callable[..., Any]:
         lanes = lanes_for(self) if isinstance(self, Forked) else ACTIVE.get()
         if lanes is None or not (isinstance(self, Forked) or self._filled):
             return getattr(self._kind, name)(self, *args, **kwargs)
+        if (
+            name == "__or__"
+            and self._kind is dict
+            and isinstance(args[0], (defaultdict, OrderedDict))
+        ):
+            return NotImplemented  # Python asks a subclass first.
         key = _differing_key(self, args[0]) if args and _is_keyed(name, self) else None
         if isinstance(key, Steps):
             return for_each(lambda: method(self, own(args[0]), *args[1:], **kwargs), lanes)

@@ -138,7 +138,8 @@ def _sort(self: list[Any], /, **options: Any) -> None:
 
 def _set(self: Steps, index: Any, item: Any) -> None:
     if isinstance(index, slice):
-        edit(self, list.__setitem__, index, listed(item) if ACTIVE.get() else item)
+        items = listed(item) if ACTIVE.get() else item
+        edit(self, lambda mine: mine.__setitem__(own(index), items))
     else:
         self._assign(index, item)
 
@@ -162,7 +163,10 @@ def _repeat_in_place(self: Steps, count: Any) -> Any:
 
 
 def _editor(name: str) -> Callable[..., Any]:
-    return lambda self, *args: edit(self, getattr(list, name), *args)
+    def change(mine: list[Any], *args: Any) -> Any:
+        return getattr(mine, name)(*own(args[:1]), *args[1:])  # The rest is only stored.
+
+    return lambda self, *args: edit(self, change, *args)
 
 
 def _reader(func: Callable[..., Any]) -> Callable[..., Any]:

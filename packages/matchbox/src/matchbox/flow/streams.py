@@ -3,7 +3,7 @@
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -188,12 +188,23 @@ class Shared(_Indexed):
         item = self._kept[position]
         return (lanes - lanes if item is _END else lanes), item
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__.get("_source"), name)  # Such as a generator's `send`.
+    def _as_generator(self) -> Any:
+        if list(self._at.values()) != [active().bits] or max(self._at) in self._kept:
+            raise refusal(
+                "Only some examples send to this generator, but all of them share it. "
+                "Keep its state in an object instead."
+            )
+        return self._source
+
+    def send(self, value: Any) -> Any:
+        return self._as_generator().send(value)
+
+    def throw(self, *error: Any) -> Any:
+        return self._as_generator().throw(*error)
 
     def close(self) -> None:
-        if active() == self._held:
-            self.__getattr__("close")()
+        if active() == self._held and isinstance(self._source, Generator):
+            self._source.close()
         super().close()
 
 

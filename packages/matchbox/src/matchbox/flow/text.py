@@ -4,12 +4,9 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from matchbox.flow.apart import attempt, by_group, users_method
 from matchbox.flow.statements import active
 from matchbox.merge import UNSET, merge
-from matchbox.number import Shape
 from matchbox.raising import go_on
 from matchbox.values import Engine, differs, own_fields, unpack
 from matchbox.varied import Varied
@@ -27,9 +24,6 @@ def render(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     results = []
     for lane, given in zip(lanes.singles(), unpack((args, kwargs), lanes), strict=True):
         mine, named = own_fields(given, lane)
-        mine = [
-            torch.Size(x) if type(arg) is Shape else x for arg, x in zip(args, mine, strict=True)
-        ]
         results.append(attempt(lane, lambda: func(*mine, **named)))  # noqa: B023
     go_on(lanes)
     return merge([result for result in results if result[0]])
