@@ -95,6 +95,15 @@ def stars(x):
 
 
 @program
+def unpacking_raises_for_some(x):
+    try:
+        a, b = x.unbind(1)
+    except ValueError:
+        a, b = (step * 2 for step in (x[:, 0], x[:, -1]))
+    return a, b
+
+
+@program
 def arithmetic(x):
     n, items = x.size(1), ids(x)
     simple = divmod(n, 4), divmod(9, n), round(n / 3, 1), pow(n, 2, 5), abs(2 - n), 7 % n

@@ -11,6 +11,7 @@ from matchbox.flow.streams import (
     Chained,
     Mapped,
     Stream,
+    Zipped,
     collected,
     fail,
     is_followed,
@@ -107,9 +108,12 @@ def apply(func: Any, args: Any, /, **kwargs: Any) -> Any:
 
 def spread(value: Any, shape: Any) -> Any:
     """What an assignment unpacks. `shape` has the target's nesting, and "*" for a starred name."""
-    if not isinstance(shape, tuple):
+    if shape is None or (not any(shape) and (type(value) is tuple or not is_followed(value))):
         return value
-    items, starred = listed(value), "*" in shape
+    starred = "*" in shape
+    if isinstance(value, Iterator) and not starred:  # Python reads one item more, and no further.
+        value = Mapped(Zipped(range(len(shape) + 1), value), lambda pair: pair[1])
+    items = listed(value)
     if isinstance(items, Steps):
         lanes, least = active(), len(shape) - starred
         lengths = items._lengths(lanes)

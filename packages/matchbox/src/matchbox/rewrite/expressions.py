@@ -110,7 +110,11 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
 
     def visit_Assign(self, node: Node) -> Node:
         self.visit_Expr(node)
-        if len(node.targets) == 1 and _is_starred(node.targets[0]):
+        target = node.targets[0]
+        unpacks = isinstance(target, (gast.Tuple, gast.List)) and not isinstance(
+            node.value, gast.Tuple
+        )
+        if len(node.targets) == 1 and (unpacks or _is_starred(target)):
             template = f"{FLOW}.spread(A, {_pattern(node.targets[0])})"
             node.value = expression(template, node, A=node.value)
         return node
