@@ -205,12 +205,6 @@ class MaskedBatch(PerExampleTensor):
     shape = property(size)
 
     @property
-    def grad(self) -> "MaskedBatch | None":  # type: ignore[override]
-        """The gradient, after `requires_grad_()` or `retain_grad()` on this batch."""
-        grad = self._rows.grad
-        return None if grad is None else wrap(grad, self._layout, self._axes)
-
-    @property
     def grad_fn(self) -> Any:  # type: ignore[override]
         return self._node or self._rows.grad_fn
 
