@@ -23,6 +23,8 @@ PACKAGES = {
     "matchbox": [],
 }
 EXTRAS = {"bagfile": "[zstd]", "granular-core": "[zstd]", "granular-codecs": "[all]"}
+BENCHMARKS = ["storage", "rows", "tokens", "images", "transform", "scale"]
+BENCHMARKS += ["batching", "bert", "convolution", "control"]
 UPSTREAM = ["0.21.0", "0.24.2"]
 # Compiling all of torch takes longer than compiling what is imported, as long as that is kept.
 PINNED = ["--no-compile", "-c", "constraints.txt"]
@@ -153,15 +155,14 @@ def cuda(session):
 def benchmarks(session):
     """Print our speed as ratios to peers. Name some files of benchmarks/ to run only those.
 
-    With --plot, also draw the loader's ratios to docs/loading.svg.
+    With --plot, also draw the ratios to docs/loading.svg and docs/batching.svg.
     """
     python = develop(session)
     install_peers(python)
     python("-m", "pip", "install", *PINNED, *group("benchmarks"), silent=True)
     offline = runpy.run_path(str(ROOT / "benchmarks" / "offline.py"))["OFFLINE"]
     names = [name for name in session.posargs if name != "--plot"]
-    names = names or ["storage", "rows", "tokens", "images", "transform", "scale", "batching"]
-    for name in names + ["plot"] * ("--plot" in session.posargs):
+    for name in (names or BENCHMARKS) + ["plot"] * ("--plot" in session.posargs):
         python(f"benchmarks/{name}.py", env=offline)
 
 

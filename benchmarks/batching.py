@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from sequence_models import Bidirectional, Contender, Recurrent, Transformer, in_buckets, lengths_of
-from timing import race, report
+from timing import keep, race, versus
 from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile
 
@@ -73,7 +73,7 @@ def usual(model: Recurrent | Bidirectional | Transformer) -> dict[str, Contender
 def cell_loop() -> Workload:
     model, title = Recurrent(128), "GRUCell loop, width 128, 128 examples, median length 24"
     contenders = usual(model) | {"expert": model.expert}
-    return Workload(title, model, make_examples(128, 24, 128), contenders, 5)
+    return Workload(title, model, make_examples(128, 24, 128), contenders, 11)
 
 
 def lstm() -> Workload:
@@ -118,17 +118,21 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "equal": equal_lengths,
     **({"cuda": on_cuda} if torch.cuda.is_available() else {}),
 }
+# The least speed over each peer's.
+BY_HAND = {"padded": 2, "loop": 1, "4 buckets": 1, "expert": 1 / 1.15}
+TARGETS = {
+    "cell": BY_HAND,
+    "narrow": BY_HAND,
+    "wide": BY_HAND,
+    "equal": {"plain batch": 1 / 1.1},
+    "cuda": {"padded": 1},
+}
 
 
 def workloads(names: list[str]) -> Iterator[Workload]:
     for name in filter(WORKLOADS.__contains__, names):
         torch.manual_seed(0)
         yield WORKLOADS[name]()
-
-
-def measure() -> dict[str, dict[str, float]]:
-    """The seconds that each contender takes on each workload."""
-    return {workload.title: workload.seconds() for workload in workloads(list(WORKLOADS))}
 
 
 def print_memory() -> None:
@@ -154,11 +158,13 @@ def main() -> None:
     names = sys.argv[1:] or known
     if not set(names) <= set(known):
         sys.exit(f"Pick workloads from: {' '.join(known)}.")
-    for workload in workloads(names):
+    results = []
+    for name, workload in zip(filter(WORKLOADS.__contains__, names), workloads(names), strict=True):
         lengths = lengths_of(workload.examples)
         real = lengths.float().mean() / lengths.max()
-        title = f"{workload.title} ({real:.0%} of the padded batch is real)"
-        report(title, workload.seconds(), "matchbox")
+        title = f"{workload.title} ({real:.0%} real)"
+        results.append(versus(title, workload.seconds(), TARGETS.get(name, {})))
+    keep(results)
     if "memory" in names:
         print_memory()
     if "growth" in names:

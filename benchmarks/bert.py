@@ -5,7 +5,7 @@ import os
 import numpy as np
 import torch
 from offline import OFFLINE
-from timing import race, report
+from timing import keep, race, versus
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -61,5 +61,4 @@ def measure() -> dict[str, dict[str, float]]:
 
 
 if __name__ == "__main__":
-    for title, seconds in measure().items():
-        report(title, seconds, "matchbox")
+    keep(versus(title, seconds, {"padded": 2}) for title, seconds in measure().items())

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import torch
 from batching import Workload
-from timing import race, report
+from timing import keep, race, report, versus
 from torch import Tensor, nn
 
 import matchbox
@@ -185,7 +185,7 @@ def print_growth() -> None:
     print("\nLong loops over 8 examples, forward and backward")
     for function in (over_steps, with_counter, with_list, with_branch):
         runs = {str(n): functools.partial(long_loop, function, n) for n in (1_000, 10_000)}
-        short, long = race(runs, 1).values()
+        short, long = race(runs, 3).values()
         print(
             f"  {function.__name__:<12} 1,000 steps {short * 1e3:>4.0f} ms, "
             f"10,000 steps {long * 1e3:>5.0f} ms: {long / short:.1f} times as long",
@@ -211,15 +211,8 @@ def on_plain_tensors() -> tuple[str, dict[str, float]]:
 
 def seconds(name: str) -> tuple[str, dict[str, float]]:
     torch.manual_seed(0)
-    if name == "plain":
-        return on_plain_tensors()
     workload = WORKLOADS[name]()
     return workload.title, workload.seconds()
-
-
-def measure() -> dict[str, dict[str, float]]:
-    """The seconds that each contender takes on each workload."""
-    return dict(map(seconds, [*WORKLOADS, "plain"]))
 
 
 def main() -> None:
@@ -227,11 +220,12 @@ def main() -> None:
     names = sys.argv[1:] or known
     if not set(names) <= set(known):
         sys.exit(f"Pick workloads from: {' '.join(known)}.")
-    for name in names:
-        if name == "growth":
-            print_growth()
-        else:
-            report(*seconds(name), "matchbox")
+    races = [name for name in names if name in WORKLOADS]
+    keep(versus(*seconds(name), {"masked": 1.5, "loop": 5}) for name in races)
+    if "plain" in names:
+        report(*on_plain_tensors(), "matchbox")
+    if "growth" in names:
+        print_growth()
 
 
 if __name__ == "__main__":

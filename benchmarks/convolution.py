@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 import torch.nn.functional as F
-from timing import race, report
+from timing import keep, race, versus
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -128,13 +128,12 @@ def measure() -> dict[str, dict[str, float]]:
         examples = make_examples(*arguments)
         sizes = sizes_of(examples)
         real = sizes.prod(1).float().mean() / sizes.amax(0).prod()
-        results[f"{title} ({real:.0%} of the padded batch is real)"] = compare(model, examples)
+        results[f"{title} ({real:.0%} real)"] = compare(model, examples)
     return results
 
 
 def main() -> None:
-    for title, seconds in measure().items():
-        report(title, seconds, "matchbox")
+    keep(versus(title, seconds, {"padded": 1.5}) for title, seconds in measure().items())
 
 
 if __name__ == "__main__":

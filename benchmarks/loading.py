@@ -11,7 +11,6 @@ import json
 import multiprocessing
 import os
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -23,15 +22,13 @@ import bagz
 import numpy as np
 from offline import OFFLINE
 from storage import upstream
-from timing import report
+from timing import CORES, keep, report
 
 import granular
 from granular.sources import Epochs
 
 os.environ.update(OFFLINE)
 
-RESULTS = Path(__file__).resolve().parents[1] / ".nox" / "benchmarks"
-CORES = len(os.sched_getaffinity(0))
 UPSTREAM = "0.24.2"
 
 
@@ -103,15 +100,14 @@ def publish(title, seconds, batch, target, ours="granular"):
     worst = min(ratios.values())
     verdict = "met" if worst >= target else "missed"
     print(f"  {worst:.2f}x the fastest other; the target of {target}x is {verdict}\n", flush=True)
-    return {"title": title, "ratios": ratios, "target": target, "cores": CORES}
+    targets = {min(ratios, key=ratios.get): target}
+    return {"title": title, "ratios": ratios, "targets": targets, "cores": CORES}
 
 
 def main(workload):
     """Run a workload in a temporary folder, and keep what it yields for plot.py."""
     with tempfile.TemporaryDirectory() as temporary:
-        results = list(workload(Path(temporary)))
-    RESULTS.mkdir(parents=True, exist_ok=True)
-    (RESULTS / f"{Path(sys.argv[0]).stem}.json").write_text(json.dumps(results))
+        keep(workload(Path(temporary)))
 
 
 def write_ours(path, spec, points, shardlen=None):

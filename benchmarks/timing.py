@@ -1,8 +1,15 @@
 """Time contenders against each other in one run, and print the ratios."""
 
+import json
+import os
 import statistics
+import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+RESULTS = Path(__file__).resolve().parents[1] / ".nox" / "benchmarks"
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 
 def race(
@@ -34,3 +41,22 @@ def report(title: str, seconds: Mapping[str, float], ours: str, items: int | Non
         figure = f"{items / spent:>12,.0f} /s" if items else f"{spent * 1e3:>9.1f} ms"
         ratio = "" if name == ours else f"   {ours} is {spent / seconds[ours]:.2f}x as fast"
         print(f"  {name:<{width}} {figure}{ratio}", flush=True)
+
+
+def keep(results: Iterable[dict]) -> None:
+    """Store this script's results for plot.py."""
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    (RESULTS / f"{Path(sys.argv[0]).stem}.json").write_text(json.dumps(list(results)))
+
+
+def versus(title: str, seconds: Mapping[str, float], targets: Mapping[str, float]) -> dict:
+    """Report a race of matchbox's, with a verdict on each target. Return it for `keep`."""
+    report(title, seconds, "matchbox")
+    ratios = {name: spent / seconds["matchbox"] for name, spent in seconds.items()}
+    ratios = {name: ratio for name, ratio in ratios.items() if not name.startswith("matchbox")}
+    # A target applies to every peer whose name starts with its key.
+    goals = {name: goal for key, goal in targets.items() for name in ratios if name.startswith(key)}
+    missed = [f"{goal:.2f}x {name}" for name, goal in goals.items() if ratios[name] < goal]
+    if goals:
+        print(f"  missed: {', '.join(missed)}" if missed else "  all targets are met", flush=True)
+    return {"title": title, "ratios": ratios, "targets": goals, "cores": CORES}
