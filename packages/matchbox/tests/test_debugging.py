@@ -133,6 +133,13 @@ def test_log_records_name_the_users_line(load, signs, caplog):
     assert [(r.filename, r.lineno) for r in caplog.records] == [("model.py", 3), ("model.py", 4)]
 
 
+def test_warnings_name_the_users_line(load, signs):
+    text = "def f(x):\n    warn('a')\n    g()\ndef g():\n    warn('b', UserWarning, 2)\n"
+    with pytest.warns(UserWarning) as caught:
+        matchbox.batch(load(f"from warnings import warn\n{text}"))(signs)
+    assert [(w.filename[-8:], w.lineno) for w in caught] == [("model.py", 3), ("model.py", 4)]
+
+
 def test_rewriting_repeats_no_warning(load, signs):
     with pytest.warns((SyntaxWarning, DeprecationWarning)):
         f = load("def f(x):\n    return x if x.sum() > 0 else ('\\d', len is 1)\n")

@@ -286,7 +286,7 @@ def test_decorators_stack_either_way(x, other):
         assert "def flip(" in matchbox.source(stacked)
 
 
-@pytest.mark.parametrize("other", WRAPPERS[:-1])
+@pytest.mark.parametrize("other", WRAPPERS)
 def test_a_wrapped_callee_needs_no_decorator(x, other):
     callee = other(flip)
     assert_matches_loop(matchbox.batch(lambda x: callee(x)), x, strict=True)
@@ -302,9 +302,16 @@ def test_static_and_class_methods_stack_either_way(x):
         assert_matches_loop(getattr(Holder(), name), x, strict=True)
 
 
-def test_a_cache_holds_one_plain_result_for_each_key(x):
-    @matchbox.batch
-    @functools.cache
+@pytest.mark.parametrize(
+    "cached",
+    [
+        functools.cache,
+        lambda f: matchbox.batch(functools.cache(f)),
+        lambda f: functools.cache(matchbox.batch(f)),
+    ],
+)
+def test_a_cache_holds_one_plain_result_for_each_key(x, cached):
+    @cached
     def noise(length):
         return torch.randn(length)
 

@@ -92,7 +92,7 @@ def test_a_mean_of_means_is_not_a_mean_of_tokens():
 @pytest.mark.parametrize(
     "use",
     [
-        lambda x: x.size(1) / 2,
+        lambda x: (x.size(1) / 2, (x.size(1) / 2).is_integer(), x.size(1).bit_length()),
         lambda x: x.size(1) // -4 + x.size(1) % -4,
         lambda x: x.size(1) ** -0.5 * x.float(),
         lambda x: x.half() * x.size(1),

@@ -1,6 +1,7 @@
 """Decorated calls in threads and tasks, and what they leave behind."""
 
 import asyncio
+import contextlib
 import contextvars
 import functools
 import gc
@@ -179,6 +180,24 @@ def test_batches_and_modules_die_without_the_collector(make):
         refs = [weakref.ref(value) for value in (model, x, x._rows, result, result._rows)]
         del model, x, result
         assert [ref() is None for ref in refs] == [True] * 5
+    finally:
+        gc.enable()
+
+
+def test_a_batch_dies_after_an_exception_too(make):
+    @matchbox.batch
+    def fail(x):
+        if x.size(1) > 2:
+            raise ValueError
+
+    x = make((3, 1, 2), 4)
+    ref = weakref.ref(x)
+    gc.disable()
+    try:
+        with contextlib.suppress(ValueError):
+            fail(x)
+        del x
+        assert ref() is None
     finally:
         gc.enable()
 

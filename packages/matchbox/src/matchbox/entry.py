@@ -17,7 +17,6 @@ import torch
 from matchbox import aliases, flow, private, tracebacks
 from matchbox.arguments import Opaque, first_batch
 from matchbox.errors import BatchError, from_user, is_library, refusal
-from matchbox.flow.cached import CACHED, call_cached
 from matchbox.lanes import ACTIVE, CATCHER, RESUME, Lanes, diverged
 from matchbox.masked import MaskedBatch
 from matchbox.rewrite import Unsupported, rewritten
@@ -190,8 +189,6 @@ def required(make: Callable[[FunctionType], Any], function: FunctionType) -> Any
 def _inside(target: Any) -> Callable[..., Any]:
     if type(target) is FunctionType:
         return convert(target)
-    if isinstance(target, CACHED):
-        return lambda *args, **kwargs: call_cached(flow.call, target, args, kwargs)
     return functools.partial(flow.call, target)
 
 

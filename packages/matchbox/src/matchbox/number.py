@@ -180,6 +180,8 @@ for _op in (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, ope
     setattr(Number, f"__{_op.__name__}__", _binary(_op, False))
 for _op in (operator.neg, operator.pos, operator.invert, abs, round, math.floor, math.ceil):
     setattr(Number, f"__{_op.__name__}__", _unary(_op))
+for _name in ("is_integer", "bit_length", "bit_count"):
+    setattr(Number, _name, _unary(operator.methodcaller(_name)))
 
 
 class Shape(tuple[Any, ...]):

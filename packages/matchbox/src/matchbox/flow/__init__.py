@@ -7,10 +7,10 @@ from matchbox.flow.comprehensions import apply, collect, each, generate, joined,
 from matchbox.flow.expressions import both, choose, compare, either, negate
 from matchbox.flow.forking import LocalDict, make_dict, make_set, operand
 from matchbox.flow.handling import Finally, Handlers, Managed
-from matchbox.flow.loops import Frame
 from matchbox.flow.objects import attributes, augment, extendable, items, present, whole
+from matchbox.flow.paths import active
 from matchbox.flow.results import export
-from matchbox.flow.statements import active
+from matchbox.flow.statements import Frame
 from matchbox.flow.streams import listed
 from matchbox.flow.text import concatenate, field, modulo
 from matchbox.merge import UNSET

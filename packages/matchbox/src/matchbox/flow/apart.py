@@ -6,7 +6,7 @@ from types import FunctionType
 from typing import Any
 
 from matchbox.errors import is_library, mark_partial, refusal
-from matchbox.flow.statements import active
+from matchbox.flow.paths import active
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.merge import merge

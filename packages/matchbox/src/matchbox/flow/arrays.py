@@ -8,7 +8,7 @@ import numpy as np
 from matchbox import aliases
 from matchbox.flow.apart import shared_change
 from matchbox.flow.objects import owners
-from matchbox.flow.statements import active
+from matchbox.flow.paths import active
 from matchbox.masked import MaskedBatch
 from matchbox.merge import merge
 from matchbox.raising import in_parts

@@ -17,7 +17,7 @@ from matchbox.flow.apart import attempt, users_method
 from matchbox.flow.comprehensions import as_tuple
 from matchbox.flow.containers import Forked, Local, View
 from matchbox.flow.expressions import choose, contains, decide, negate, truth
-from matchbox.flow.statements import active, takers
+from matchbox.flow.paths import active, takers
 from matchbox.flow.streams import (
     Chained,
     Counting,

@@ -7,6 +7,7 @@ import heapq
 import inspect
 import random
 import types
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,16 +18,17 @@ import torch
 import torch.utils.checkpoint
 
 from matchbox import aliases, private
-from matchbox.errors import is_library, refusal
+from matchbox.errors import from_user, is_library, refusal
 from matchbox.flow import builtin, text
 from matchbox.flow.apart import by_group, for_each, own, shared_change
 from matchbox.flow.arrays import call_numpy, is_numpy
+from matchbox.flow.cached import CACHED, call_cached
 from matchbox.flow.containers import VIEWS, Forked, Local, View, localize
 from matchbox.flow.forking import make
 from matchbox.flow.generators import MUTATORS, call_generator, call_itertools
 from matchbox.flow.lists import edit
 from matchbox.flow.objects import TRACKED, owners
-from matchbox.flow.statements import active
+from matchbox.flow.paths import active
 from matchbox.flow.streams import Mapped, Stream, is_followed, listed, stream
 from matchbox.lanes import RESUME, Lanes, deferred, running
 from matchbox.masked import MaskedBatch
@@ -142,6 +144,13 @@ def _call_function(func: types.FunctionType, args: tuple[Any, ...], kwargs: Any)
 
 
 def _call_other(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if func is warnings.warn:
+        named = dict(zip(("message", "category", "stacklevel", "source"), args, strict=False))
+        return from_user(func, **named, **kwargs)
+    if isinstance(func, CACHED):
+        return call_cached(call, func, args, kwargs)
+    if isinstance(func, types.MethodType) and isinstance(func.__func__, CACHED):
+        return call_cached(call, func.__func__, (func.__self__, *args), kwargs)
     if isinstance(func, functools.partial):
         return call(func.func, *func.args, *args, **{**func.keywords, **kwargs})
     unbound = isinstance(func, types.MethodDescriptorType) and args  # list.append(items, x)

@@ -6,7 +6,7 @@ from typing import Any
 from matchbox.errors import mark_partial
 from matchbox.flow.apart import attempt, by_group
 from matchbox.flow.expressions import Thunk, truth
-from matchbox.flow.statements import active, positions, takers
+from matchbox.flow.paths import active, positions, takers
 from matchbox.flow.streams import (
     Chained,
     Mapped,

@@ -5,14 +5,13 @@ from collections import deque
 from collections.abc import Callable, ValuesView
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from matchbox import aliases
 from matchbox.errors import refusal
 from matchbox.flow.apart import attempt, by_group, for_each, own, users_method
 from matchbox.flow.containers import Forked, View
-from matchbox.flow.statements import active, takers
+from matchbox.flow.paths import active, takers
 from matchbox.flow.streams import Mapped, Stream, stream
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
@@ -65,7 +64,8 @@ def negate(value: Any) -> Any:
     if not isinstance(value, PerExample):
         return not value
     lanes = lanes_for(value)
-    return number(np.isin(lanes.ids, takers(value, lanes).ids, invert=True).tolist(), lanes)
+    taken = takers(value, lanes).bits
+    return number([not taken >> lane & 1 for lane in lanes.ids.tolist()], lanes)
 
 
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {

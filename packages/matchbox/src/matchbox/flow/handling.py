@@ -8,7 +8,8 @@ from typing import Any
 
 from matchbox.errors import is_partial, mark_partial
 from matchbox.flow.parking import stow
-from matchbox.flow.statements import Frame, Parked, State, active
+from matchbox.flow.paths import active
+from matchbox.flow.statements import Frame, Parked, State
 from matchbox.lanes import ACTIVE, CATCHER, Lanes
 from matchbox.merge import UNSET
 from matchbox.raising import Gone, abandon, survivors

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from matchbox.flow.apart import attempt, for_each, holders, own, running_lane
-from matchbox.flow.statements import active
+from matchbox.flow.paths import active
 from matchbox.flow.streams import listed
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.masked import MaskedBatch

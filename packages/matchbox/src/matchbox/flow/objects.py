@@ -15,7 +15,7 @@ from matchbox.flow.apart import attempt, for_each, holders, own, shared_change, 
 from matchbox.flow.apart import by_group as by_group
 from matchbox.flow.containers import Forked, Local
 from matchbox.flow.forking import LocalDict
-from matchbox.flow.statements import active
+from matchbox.flow.paths import active
 from matchbox.flow.streams import fail
 from matchbox.lanes import ACTIVE, Lanes, diverged, running
 from matchbox.masked import MaskedBatch

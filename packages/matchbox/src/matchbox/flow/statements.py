@@ -4,111 +4,22 @@ The rewritten code hands over the variables at stake as a tuple, the *state*, an
 it gets back. Examples that jump are *parked* with their state until their target is reached.
 """
 
-import functools
-import operator
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from matchbox import private
 from matchbox.errors import is_partial, mark_partial, refusal
+from matchbox.flow.expressions import truth
 from matchbox.flow.parking import fetch, stow
-from matchbox.lanes import ACTIVE, Lanes, diverged, running
+from matchbox.flow.paths import active, positions, takers
+from matchbox.flow.streams import Pulled, Stream, is_followed, stream
+from matchbox.lanes import ACTIVE, Lanes, diverged
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
-from matchbox.number import Number
-from matchbox.raising import Gone, abandon, survivors
-from matchbox.sequence import LocalList, Steps
-from matchbox.values import PerExample, unpack
-from matchbox.varied import Varied
+from matchbox.raising import Gone, abandon, go_on, survivors
+from matchbox.values import PerExample
 
 State = tuple[Any, ...]
 Parked = list[tuple[Lanes, State]]
-
-
-def active() -> Lanes:
-    lanes = ACTIVE.get()
-    if lanes is None:
-        raise refusal("This code was made under @matchbox.batch, and must run under it.")
-    return lanes
-
-
-def takers(condition: Any, lanes: Lanes) -> Lanes:
-    """The lanes for which a condition holds."""
-    if isinstance(condition, Varied):
-        parts = []
-        for part, value in condition._within(lanes):
-            if type(value) is bool or value is None:
-                parts.append(part if value else Lanes(0, part.total))
-                continue
-            with running(part):
-                parts.append(takers(value, part))
-        return lanes & Lanes.union(parts)
-    if isinstance(condition, Steps):
-        return lanes.where(condition._lengths(lanes) > 0)
-    if isinstance(condition, MaskedBatch):
-        with private.unobserved():
-            x = condition._narrow(lanes)
-            if x._rows.numel() != lanes.count or (x._axes and (x._layout.counts != 1).any()):
-                raise refusal(
-                    "A condition must have one element for each example. Use .any() or .all()."
-                )
-            return lanes.where(x._rows.bool().cpu().numpy().reshape(-1))
-    if isinstance(condition, Number):
-        numbers = unpack(condition, lanes)
-        return lanes if all(numbers) else lanes.where(np.array(list(map(bool, numbers))))
-    return lanes if condition else Lanes(0, lanes.total)
-
-
-def positions(iterable: Any, lanes: Lanes) -> Iterator[tuple[Lanes, Any]]:
-    """The items of a loop, each with the lanes that get as far."""
-    if isinstance(iterable, Zipped):
-        return zipped(iterable.sources, lanes)
-    if isinstance(iterable, MaskedBatch):
-        iterable = iterable.unbind(0)
-    if isinstance(iterable, Varied):
-        entries = []
-        for part, value in iterable._within(lanes):
-            with running(part):
-                entries += list(positions(value, part))
-        iterable = Steps(entries, lanes)
-    if not isinstance(iterable, (Steps, LocalList)):
-        return ((lanes, item) for item in iterable)
-    return _list_positions(iterable, lanes)
-
-
-class Zipped(Steps):
-    """A `zip` or `enumerate`. A loop reads its lists as it goes, and so sees changes to them."""
-
-    sources: list[Any]
-
-
-def zipped(iterables: Any, lanes: Lanes, strict: bool = False) -> Iterator[tuple[Lanes, Any]]:
-    for row in zip(*(positions(iterable, lanes) for iterable in iterables), strict=strict):
-        part = functools.reduce(operator.and_, (own for own, _ in row))
-        if strict and any(own != part for own, _ in row):
-            raise ValueError("zip() has arguments of different lengths for some examples")
-        if not part:
-            return
-        yield part, tuple(item for _, item in row)
-
-
-def _list_positions(items: Any, lanes: Lanes) -> Iterator[tuple[Lanes, Any]]:
-    """Goes by index, since the loop's body may change the list, or make it uneven."""
-    index, edits, entries = 0, None, []
-    while not isinstance(items, Steps):
-        if index >= len(items):
-            return
-        yield lanes, items[index]
-        index += 1
-    while True:
-        if items._edits != edits:
-            edits, entries = items._edits, items._aligned(lanes)
-        if index >= len(entries):
-            return
-        yield entries[index]
-        index += 1
 
 
 class Frame:
@@ -123,10 +34,6 @@ class Frame:
         self._returned: list[tuple[Lanes, Any]] = []
         self._captured: Parked = []
         self._caught: BaseException | None = None
-
-    @property
-    def lanes(self) -> Lanes:
-        return active()
 
     def resume(self, lanes: Lanes) -> None:
         self.live = lanes.bits != 0
@@ -149,7 +56,7 @@ class Frame:
         return tuple(merge([(lanes, own[i]) for lanes, own in states]) for i in range(len(state)))
 
     def branch(self, condition: Any, state: State) -> "Branch":
-        if not isinstance(condition, PerExample):
+        if type(condition) is bool or not isinstance(condition := truth(condition), PerExample):
             return _TAKEN if condition else _SKIPPED
         lanes = active()
         taken = takers(condition, lanes)
@@ -159,7 +66,10 @@ class Frame:
 
     def loop(self, iterable: Any = (), named: bool = False) -> "Loop":
         """Start a loop. A `named` iterable can be reached again after it."""
-        return Loop(self, iterable, named and isinstance(iterable, Iterator))
+        if isinstance(iterable, (list, MaskedBatch)) or not is_followed(iterable):
+            shared = named and isinstance(iterable, Iterator)
+            return Loop(self, positions(iterable, active()), shared)
+        return Loop(self, _pulls(stream(iterable)), False)
 
     def leave(self, value: Any, captured: State = ()) -> bool:
         """`return value`. True if no example is left anywhere in the function."""
@@ -184,6 +94,7 @@ class Frame:
             self.live = False
             captured = self.join(self._captured, captured, self._entry)
         ACTIVE.set(survivors(self._entry))
+        self._caught = None  # Its traceback holds the frame that holds this object.
         return captured
 
     def drop(self, error: BaseException) -> bool:
@@ -248,13 +159,23 @@ class _Split(Branch):
         return self._frame.join(self._parked, state, self._lanes)
 
 
+def _pulls(items: Stream) -> Iterator[Pulled]:
+    while True:
+        lanes = active()
+        pulled = items.pull(lanes)
+        go_on(lanes)
+        if not pulled[0]:
+            return
+        yield pulled
+
+
 class Loop:
     """A `for` or `while` that sheds examples as they finish."""
 
-    def __init__(self, frame: Frame, iterable: Any, shared: bool) -> None:
+    def __init__(self, frame: Frame, items: Iterator[Pulled], shared: bool) -> None:
         self._shared = shared
         self._frame, self._lanes = frame, active()
-        self._items = positions(iterable, self._lanes)
+        self._items = items
         self._item: Any = None
         self._finished: Parked = []
         self._broken: Parked = []
@@ -279,7 +200,7 @@ class Loop:
 
     def test(self, condition: Any, state: State) -> bool:
         """Whether any example stays in a `while`."""
-        if not isinstance(condition, PerExample):
+        if not isinstance(condition := truth(condition), PerExample):
             self._pass = active()
             return bool(condition)
         return self._keep(takers(condition, active()), state)

@@ -11,7 +11,7 @@ import numpy as np
 from matchbox import aliases
 from matchbox.errors import disagreement, refusal
 from matchbox.flow.apart import attempt, users_method
-from matchbox.flow.statements import active
+from matchbox.flow.paths import active
 from matchbox.lanes import ACTIVE, RESUME, Lanes, running
 from matchbox.masked import MaskedBatch
 from matchbox.merge import merge

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from matchbox.flow.apart import attempt, by_group, users_method
-from matchbox.flow.statements import active
+from matchbox.flow.paths import active
 from matchbox.merge import UNSET, merge
 from matchbox.raising import go_on
 from matchbox.values import Engine, differs, own_fields, unpack

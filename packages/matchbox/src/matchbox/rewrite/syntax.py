@@ -30,7 +30,7 @@ _parsed = functools.lru_cache(maxsize=1024)(gast.parse)
 def _filled(node: Any, place: dict[str, int], holes: dict[str, Any]) -> Any:
     """A copy of part of a template."""
     if type(node) is list:
-        items = []
+        items: list[Any] = []
         for item in node:
             name = getattr(item.value, "id", "") if isinstance(item, gast.Expr) else ""
             block = holes.get(name)

@@ -73,7 +73,7 @@ def _set_gradient(x: MaskedBatch, value: Tensor | None) -> None:
         _get_gradient(x)  # Lets go of the old one.
 
 
-MaskedBatch.grad = property(_get_gradient, _set_gradient)  # type: ignore[assignment,method-assign]
+MaskedBatch.grad = property(_get_gradient, _set_gradient)  # type: ignore[assignment]
 
 
 def _seeds(outputs: Any, gradients: Any, lanes: Lanes) -> tuple[list[Tensor], list[Tensor]]:
