@@ -162,8 +162,7 @@ class Writer:
         return lines
 
     def simple(self, depth, where):
-        line = self.pick(SIMPLE)
-        return ["pass" if "inner(" in line and "return V" in where else line]
+        return [self.pick(SIMPLE)]
 
     def risky(self, depth, where):
         return [self.pick(RISKY)]
@@ -225,7 +224,8 @@ class Writer:
     def program(self):
         result = f"return {', '.join(self.rng.sample(RESULTS.split(), 4))}"
         inner = ["def inner(v):", "    nonlocal a, b, x, y, n, k, f, word, last, other, items, acc"]
-        inner += self.block(1, {"return V"})
+        # It must not call itself, since nothing would end the recursion.
+        inner += [line.replace("inner(", "abs(") for line in self.block(1, {"return V"})]
         inner += [self.fill("    return (v + V).tanh()")]
         body = self.statements(2, {result}) + self.statements(1, {result})
         needed = any("inner(" in line for line in body)
