@@ -6,6 +6,7 @@ the other. If one stands for a view of the other, the write is refused while bot
 """
 
 import weakref
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,8 +19,8 @@ from torch import Tensor
 from matchbox import private
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.masked import MaskedBatch, wrap
-from matchbox.values import PerExample, leaves, rebuild
-from matchbox.varied import Parts
+from matchbox.values import PerExample, fields_of, leaves, rebuild
+from matchbox.varied import Parts, Varied
 
 
 class Origin(NamedTuple):
@@ -48,6 +49,7 @@ class Plain:
         self.born: dict[int, Birth] = {}  # By id, of live tensors, oldest first.
         self.cells: dict[int, tuple[Any, Lanes]] = {}  # Variables that inner scopes assign.
         self.objects: dict[int, tuple[Any, Lanes]] = {}  # Who made an instance or an array.
+        self.given: Any = None  # The arguments, until `makers` has looked through them.
         self.storages: dict[int, Lanes] = {}  # Who made the memory.
         self.copied: dict[int, list[weakref.ref[MaskedBatch]]] = {}  # Batches that alias it.
         self.families: weakref.WeakValueDictionary[int, Family] = weakref.WeakValueDictionary()
@@ -71,7 +73,7 @@ PLAIN: ContextVar[Plain | None] = ContextVar("matchbox.plain", default=None)
 def note_object(value: Any) -> None:
     """Record that the running examples made this object, so that no others can see it."""
     state, lanes, key = PLAIN.get(), ACTIVE.get(), id(value)
-    if state is not None and lanes is not None and lanes.count != lanes.total:
+    if state is not None and lanes is not None:
         objects = state.objects
         try:
             objects[key] = weakref.ref(value, lambda _: objects.pop(key, None)), lanes
@@ -93,9 +95,30 @@ def _memory(value: Any) -> Any:
 
 
 def makers(value: Any) -> Lanes | None:
-    """The examples that made an object, if only some did."""
+    """The examples that made an object in this call, or the one that `each` gave it to."""
     state = PLAIN.get()
+    if state is not None and state.given:
+        given, state.given = state.given, None
+        state.objects |= _private_objects(given)
     return state.objects.get(id(_memory(value)), (None, None))[1] if state else None
+
+
+def _private_objects(arguments: Any) -> dict[int, tuple[Any, Lanes]]:
+    """The containers and objects that only one example's arguments lead to."""
+    found: dict[int, tuple[Any, Lanes]] = {}
+    waiting = [group for x in leaves(arguments) if type(x) is Varied for group in x._groups]
+    while waiting:
+        lanes, x = waiting.pop()
+        fields = None if isinstance(x, PerExample) else fields_of(x)
+        if type(x) is Varied:
+            waiting += x._within(lanes & x._lanes)
+        elif fields is not None or type(x) in (tuple, list, dict, set, deque):
+            before = found.get(id(x), (x, lanes - lanes))[1]
+            if before.count < 2 and lanes - before:
+                found[id(x)] = x, Lanes.union([before, lanes])
+                inner = x if fields is None else fields
+                waiting += [(lanes, y) for y in (inner.values() if type(inner) is dict else inner)]
+    return {key: entry for key, entry in found.items() if entry[1].count == 1}
 
 
 def _remember(refs: list[Any], batch: MaskedBatch) -> None:

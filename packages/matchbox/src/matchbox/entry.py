@@ -127,6 +127,7 @@ def _enter(target: Any, lanes: Lanes, /, *args: Any, **kwargs: Any) -> Any:
         token = _CALL.set(call)
         with flow.scope(lanes, convert):
             call.state = aliases.PLAIN.get()
+            call.state.given = args, kwargs  # type: ignore[union-attr]
             result = flow.export(_inside(target)(*args, **kwargs))
         _CALL.reset(token)
         return result

@@ -98,7 +98,8 @@ class Lanes:
         if part.total != self.total:
             raise refusal(
                 f"A batch of {self.total} examples meets a batch of {part.total}. "
-                "Batches that are used together must hold the same examples."
+                "Batches that are used together must hold the same examples. An attribute that "
+                "an earlier call assigned may still hold a value for each example: reset it."
             )
         if part.bits & ~self.bits:
             raise refusal(

@@ -65,7 +65,7 @@ class Varied(PerExample):
         return Engine.dispatch(func, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
+        if name.startswith("__") and name != "__name__":
             raise AttributeError(name)
         return Engine.dispatch(getattr, (self, name), {})
 

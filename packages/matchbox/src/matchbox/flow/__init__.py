@@ -1,5 +1,7 @@
 """What Python's statements mean when examples disagree. Rewritten code calls these names."""
 
+import operator
+
 from matchbox.flow import patterns
 from matchbox.flow.calls import call, scope
 from matchbox.flow.cells import Cell, own, rebind_outer
@@ -7,7 +9,8 @@ from matchbox.flow.comprehensions import apply, collect, each, generate, joined,
 from matchbox.flow.expressions import both, choose, compare, either, negate
 from matchbox.flow.forking import LocalDict, make_dict, make_set, operand
 from matchbox.flow.handling import Finally, Handlers, Managed
-from matchbox.flow.objects import attributes, augment, extendable, items, present, whole
+from matchbox.flow.implicit import attribute, augment
+from matchbox.flow.objects import attributes, bound, extendable, items, present, whole
 from matchbox.flow.paths import active
 from matchbox.flow.results import export
 from matchbox.flow.statements import Frame
@@ -27,9 +30,11 @@ __all__ = [
     "Managed",
     "active",
     "apply",
+    "attribute",
     "attributes",
     "augment",
     "both",
+    "bound",
     "call",
     "choose",
     "collect",
@@ -50,6 +55,7 @@ __all__ = [
     "modulo",
     "negate",
     "operand",
+    "operator",
     "own",
     "patterns",
     "present",

@@ -1,20 +1,24 @@
 """Run a piece of Python for some of the examples: one part, each group, or each one alone."""
 
+import sys
 from collections import deque
-from collections.abc import Callable
-from types import FunctionType
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType, FunctionType, GeneratorType
 from typing import Any
 
-from matchbox.errors import is_library, mark_partial, refusal
+from matchbox import aliases
+from matchbox.errors import is_library, is_partial, mark_partial, refusal
 from matchbox.flow.paths import active
-from matchbox.lanes import ACTIVE, Lanes
+from matchbox.iteration import assigns_outside
+from matchbox.lanes import ACTIVE, CATCHER, Lanes, diverged
 from matchbox.masked import MaskedBatch
-from matchbox.merge import merge
+from matchbox.merge import UNSET, merge
 from matchbox.number import Number
 from matchbox.raising import Gone, abandon, go_on, survivors
 from matchbox.rules.fallback import per_group
-from matchbox.sequence import Steps
-from matchbox.values import PerExample, lanes_for, substitute
+from matchbox.sequence import LocalList, Steps
+from matchbox.values import PerExample, fields_of, lanes_for, substitute
 from matchbox.varied import Varied
 
 
@@ -34,6 +38,43 @@ def attempt(part: Lanes, func: Callable[..., Any], *args: Any) -> tuple[Lanes, A
     finally:
         ACTIVE.reset(token)
     return Lanes(0, part.total), None
+
+
+class _Errors:
+    """A `raising.Catcher` that only collects."""
+
+    def __init__(self, lanes: Lanes) -> None:
+        self.lanes, self.gone = lanes, lanes - lanes
+        self.taken: list[tuple[Lanes, BaseException]] = []
+        self.caller: FrameType | None = sys._getframe(1)
+
+    def take(self, lanes: Lanes, error: BaseException) -> None:
+        self.taken.append((lanes, error))
+        self.gone = Lanes.union([self.gone, lanes])
+
+
+def catch(kind: type[Exception], func: Callable[..., Any], *args: Any) -> tuple[Lanes, Any]:
+    """`attempt` for the running examples. Those that raise `kind` only drop out of the result."""
+    errors = _Errors(lanes := active())
+    token = CATCHER.set(errors)
+    try:
+        result = attempt(lanes, func, *args)
+    except Exception as error:
+        if is_partial(error):
+            raise
+        errors.take(lanes - errors.gone, error)
+        result = lanes - lanes, None
+    finally:
+        CATCHER.reset(token)
+        errors.caller = None
+    for part, raised in errors.taken:
+        if not isinstance(raised, kind):
+            attempt(part, fail, raised)
+    return result
+
+
+def fail(error: BaseException) -> None:
+    raise error
 
 
 def for_each(func: Callable[[], Any], lanes: Lanes | None = None) -> Any:
@@ -95,6 +136,50 @@ def shared_change(action: str, container: Any) -> Exception:
         "Make it, or a copy such as list(items) or dict(items), under @matchbox.batch, or change "
         "it outside the branch or loop."
     )
+
+
+def owners(container: Any) -> Lanes | None:
+    """The examples that can see a container but are not running, if there are any."""
+    lanes = ACTIVE.get()
+    if lanes is None or lanes.count == lanes.total:
+        return None
+    local = isinstance(container, LocalList) or hasattr(type(container), "_fork")
+    held = container._held if local else aliases.makers(container)
+    return (holders(held, lanes) - lanes) or None
+
+
+def blend(others: Lanes, old: Any, new: Any) -> Any:
+    return merge([(lanes_for(new), new), (others, old)])
+
+
+@contextmanager
+def confined(source: Any) -> Iterator[None]:
+    """Around a step of a generator, which is ordinary Python.
+
+    What it assigns to this call's objects and variables takes effect for the running examples only.
+    """
+    state = aliases.PLAIN.get()
+    frame = source.gi_frame if isinstance(source, GeneratorType) else None
+    if state is None or frame is None or not diverged():
+        yield
+        return
+    objects = [
+        (fields, dict(fields), others)
+        for x in frame.f_locals.values()
+        if aliases.makers(x) is not None and (others := owners(x)) and (fields := fields_of(x))
+    ]
+    known = state.cells.values() if assigns_outside(frame.f_code) else ()
+    cells = [(cell, cell.cell_contents, held - active()) for cell, held in known]
+    try:
+        yield
+    finally:
+        for fields, before, others in objects:
+            for name, value in fields.items():
+                if value is not (old := before.get(name, UNSET)):
+                    fields[name] = blend(others, old, value)
+        for cell, old, others in cells:
+            if others and cell.cell_contents is not old:
+                cell.cell_contents = blend(others, old, cell.cell_contents)
 
 
 def holders(held: Lanes | None, lanes: Lanes) -> Lanes:

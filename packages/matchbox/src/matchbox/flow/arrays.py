@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from matchbox import aliases
-from matchbox.flow.apart import shared_change
-from matchbox.flow.objects import owners
+from matchbox.flow.apart import owners, shared_change
 from matchbox.flow.paths import active
 from matchbox.masked import MaskedBatch
 from matchbox.merge import merge

@@ -6,14 +6,14 @@ import heapq
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 import numpy as np
 import torch
 
-from matchbox.flow import containers, forking, lists, objects, text
-from matchbox.flow.apart import attempt, users_method
+from matchbox.flow import containers, forking, implicit, lists, objects, text
+from matchbox.flow.apart import attempt, fail, owners, users_method
 from matchbox.flow.comprehensions import as_tuple
 from matchbox.flow.containers import Forked, Local, View
 from matchbox.flow.expressions import choose, contains, decide, negate, truth
@@ -23,9 +23,10 @@ from matchbox.flow.streams import (
     Counting,
     Mapped,
     Reversed,
+    Shared,
+    Stepped,
     Stream,
     Zipped,
-    fail,
     is_followed,
     listed,
     stream,
@@ -65,12 +66,14 @@ def _range(*bounds: Any) -> Any:
 
 
 def _zip(*iterables: Any, strict: bool = False) -> Any:
-    return Zipped(*iterables, strict=strict) if any(map(is_followed, iterables)) else NotImplemented
+    if any(map(is_followed, iterables)):
+        return Zipped(*iterables, strict=strict)
+    return Shared(zip(*iterables, strict=strict))
 
 
 def _enumerate(iterable: Any, start: Any = 0) -> Any:
     if not is_followed(iterable) and type(start) is int:
-        return NotImplemented
+        return Shared(enumerate(iterable, start))
     return Zipped(Counting(start), iterable)
 
 
@@ -80,12 +83,12 @@ def _reversed(iterable: Any) -> Any:
     if not isinstance(iterable, (PerExample, View, LocalList, Local)) or isinstance(
         iterable, (set, Stream)
     ):
-        return NotImplemented
+        return Shared(reversed(iterable))  # type: ignore[arg-type]
     return Reversed(iterable if isinstance(iterable, list) else listed(iterable))
 
 
 def _iter(iterable: Any, *sentinel: Any) -> Any:
-    known = type(iterable) in (list, tuple, range, str) or is_followed(iterable)
+    known = isinstance(iterable, Sized) or is_followed(iterable)
     own_iterator = hasattr(iterable, "__next__")
     return stream(iterable) if known and not sentinel and not own_iterator else NotImplemented
 
@@ -93,9 +96,12 @@ def _iter(iterable: Any, *sentinel: Any) -> Any:
 def _next(items: Any, *default: Any) -> Any:
     if not hasattr(items, "__next__"):
         return NotImplemented
+    if method := users_method(items, "__next__"):
+        if not default:
+            return Engine.call(method, items)
+        items = Stepped(items)
     if not is_followed(items):
-        method = users_method(items, "__next__")
-        return Engine.call(method, items) if method and not default else NotImplemented
+        return NotImplemented
     lanes = active()
     part, item = stream(items).pull(lanes)
     parts = [(part, item)] if part else []
@@ -173,7 +179,7 @@ def _edit(func: Any, items: Any, *args: Any, **kwargs: Any) -> Any:
     """A function such as `heappush`, whose C code changes a list behind its back."""
     if not isinstance(items, (LocalList, Steps)):
         return NotImplemented
-    if find((items, args)) is None and not objects.owners(items):
+    if find((items, args)) is None and not owners(items):
         return NotImplemented
     return lists.edit(items, lambda mine: func(mine, *args, **kwargs))
 
@@ -204,10 +210,10 @@ def _type(value: Any, *rest: Any) -> Any:
 
 def _getattr(target: Any, name: str, *default: Any) -> Any:
     if not default:
-        return objects.present(getattr(target, name))
+        return objects.present(implicit.attribute(target, name))
     if isinstance(target, (Number, Steps)) and not objects.has_attribute(target, name):
         return default[0]
-    value = getattr(target, name, UNSET)
+    value = objects.lookup(target, name)
     return choose(objects.is_present(value), lambda: value, lambda: default[0])
 
 
@@ -261,6 +267,7 @@ ALWAYS: dict[Any, Callable[..., Any]] = {
     heapq.nsmallest: functools.partial(_best, False),
     itertools.chain.from_iterable: lambda iterables: Chained(stream(iterables)),
     torch.Size: _size,
+    **{op: functools.partial(implicit.update, op) for op in implicit.UPDATES},
     **{func: functools.partial(text.convert, func) for func in (str, repr, ascii, format)},
     **{kind: functools.partial(forking.make, kind) for kind in containers.LOCAL},
     **{func: functools.partial(_edit, func) for func in EDITORS},

@@ -1,17 +1,24 @@
 """Calls of `functools.cache` functions, whose results outlive the examples that asked for them."""
 
 import functools
+import weakref
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 from matchbox import aliases
-from matchbox.flow.objects import by_group
-from matchbox.lanes import running
+from matchbox.flow.apart import attempt, by_group
+from matchbox.flow.paths import active
+from matchbox.iteration import closed_over
+from matchbox.lanes import Lanes, running
+from matchbox.merge import merge
 from matchbox.number import Number
-from matchbox.values import PerExample, leaves
+from matchbox.raising import go_on
+from matchbox.values import PerExample, differs, leaves
 from matchbox.varied import Varied
 
 CACHED = type(functools.cache(len))
+_RESULTS: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 
 def call_cached(call: Callable[..., Any], func: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
@@ -21,9 +28,21 @@ def call_cached(call: Callable[..., Any], func: Any, args: tuple[Any, ...], kwar
         return call(func.__wrapped__, *args, **kwargs)
     if own:
         return by_group(lambda a, k: call_cached(call, func, a, k), (args, kwargs), own[0])
+    wrapped = func.__wrapped__
+    if type(wrapped) is FunctionType and differs(list(closed_over(wrapped))):
+        return _remembered(lambda: call(wrapped, *args, **kwargs), (func, args, *kwargs.items()))
     token = aliases.PLAIN.set(None)
     try:
         with running(None):
             return func(*args, **kwargs)
     finally:
         aliases.PLAIN.reset(token)
+
+
+def _remembered(compute: Callable[[], Any], key: Any) -> Any:
+    """For a closure over per-example values: each example has a cache, for this call only."""
+    known, lanes = _RESULTS.setdefault(aliases.PLAIN.get(), {}).setdefault(key, []), active()
+    if lacking := lanes - Lanes.union(part for part, _ in known):
+        known.append(attempt(lacking, compute))
+        lanes = go_on(lanes)
+    return merge([(part & lanes, value) for part, value in known if part & lanes])

@@ -1,33 +1,38 @@
 """Calls made by rewritten code, and the scope that the outermost one runs in."""
 
+import array
 import collections
-import dataclasses
+import enum
 import functools
 import heapq
 import inspect
+import json
+import queue
 import random
 import types
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, MutableMapping, MutableSequence
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 import torch
 import torch.utils.checkpoint
+from torch import nn
 
 from matchbox import aliases, private
 from matchbox.errors import from_user, is_library, refusal
 from matchbox.flow import builtin, text
-from matchbox.flow.apart import by_group, for_each, own, shared_change
+from matchbox.flow.apart import by_group, for_each, own, owners, shared_change
 from matchbox.flow.arrays import call_numpy, is_numpy
 from matchbox.flow.cached import CACHED, call_cached
-from matchbox.flow.containers import VIEWS, Forked, Local, View, localize
+from matchbox.flow.constructors import construct, is_plain_class
+from matchbox.flow.containers import TRACKED, VIEWS, Forked, Local, View, localize
 from matchbox.flow.forking import make
 from matchbox.flow.generators import MUTATORS, call_generator, call_itertools
 from matchbox.flow.lists import edit
-from matchbox.flow.objects import TRACKED, owners
+from matchbox.flow.objects import set_attribute
 from matchbox.flow.paths import active
 from matchbox.flow.streams import Mapped, Stream, is_followed, listed, stream
 from matchbox.lanes import RESUME, Lanes, deferred, running
@@ -43,15 +48,27 @@ Convert = Callable[[types.FunctionType], Callable[..., Any]]
 
 # Gives the batched form of a user's function. The rewriter supplies it.
 _CONVERT: ContextVar[Convert] = ContextVar("matchbox.convert")
-_CONTAINERS = (list, dict, set, bytearray, collections.deque, np.ndarray)
+_CONTAINERS = (list, dict, set, bytearray, collections.deque, np.ndarray, array.array)
+# These are written in Python, but in a library, so their methods are not rewritten.
+_LIBRARY_CONTAINERS = (
+    MutableMapping,
+    MutableSequence,
+    queue.Queue,
+    nn.ModuleList,
+    nn.ModuleDict,
+    nn.Sequential,
+    ExitStack,
+)
+_EDITS = MUTATORS | {"put", "put_nowait", "get_nowait", "enter_context", "callback", "push"}
 _CHANGE_THEIR_ARGUMENT = {next, *builtin.EDITORS}
-_MAKERS = {bytearray, types.SimpleNamespace}
+_MAKERS = {array.array, bytearray, types.SimpleNamespace}
 _IN_PYTHON: frozenset[Any] = frozenset({torch.is_tensor, heapq.nlargest, heapq.nsmallest})
 _FROM_KEYS = (dict.fromkeys, collections.OrderedDict.fromkeys)
 _WATCHED = (random.Random, *_CONTAINERS)
 _UNUSUAL = frozenset({type(UNSET), Varied, Number})
 _TORCH_OPS = frozenset({torch.add.__module__, torch.nn.functional.linear.__module__})
 _CHECKPOINT = torch.utils.checkpoint.checkpoint
+_SINGLE_DISPATCH = functools.singledispatch(len).__code__  # type: ignore[attr-defined]
 _MODULE_CALL = torch.nn.Module.__call__
 
 
@@ -137,10 +154,31 @@ def _call_function(func: types.FunctionType, args: tuple[Any, ...], kwargs: Any)
         return _call_native(func, args, kwargs)
     if (func.__module__ or "").startswith("numpy") and is_numpy(func):
         return call_numpy(func, args, kwargs)
+    if func.__module__ == "statistics" or func is json.dumps:  # These need real numbers.
+        return text.render(
+            func, *(listed(x) if isinstance(x, Stream) else x for x in args), **kwargs
+        )
     code = func.__code__
+    if code is _SINGLE_DISPATCH and args:
+        return call(call(func.__dict__["dispatch"], call(type, args[0])), *args, **kwargs)
+    if (
+        args
+        and (func.__name__ in _EDITS or func is queue.Queue.get)
+        and is_library(code.co_filename)
+    ):
+        _check_edit(args[0], func.__name__)
     if code.co_flags & inspect.CO_GENERATOR and not is_library(code.co_filename):
         return call_generator(func, args, kwargs)
     return _CONVERT.get()(func)(*args, **kwargs)
+
+
+def _check_edit(target: Any, name: str) -> None:
+    if (
+        isinstance(target, _LIBRARY_CONTAINERS)
+        and not isinstance(target, TRACKED)
+        and owners(target)
+    ):
+        raise shared_change(f"call {name}() on", target)
 
 
 def _call_other(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -157,6 +195,10 @@ def _call_other(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     if unbound and (type(args[0]) in (str, *_CONTAINERS) or isinstance(args[0], TRACKED)):
         return call(getattr(args[0], func.__name__), *args[1:], **kwargs)
     owner = getattr(func, "__self__", None)
+    if func is object.__setattr__:
+        return set_attribute(*args, store=func)  # type: ignore[misc]
+    if isinstance(func, types.MethodWrapperType) and func.__name__ == "__setattr__":
+        return set_attribute(owner, *args, store=lambda _, *rest: func(*rest))  # type: ignore[misc]
     if is_numpy(func):
         return call_numpy(func, args, kwargs)
     if isinstance(owner, random.Random) and func.__name__ not in ("seed", "getstate", "setstate"):
@@ -177,8 +219,10 @@ def _call_other(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         return _call_native(func, args, kwargs)
     if isinstance(func, types.MethodType) and isinstance(func.__func__, types.FunctionType):
         return _call_function(func.__func__, (owner, *args), kwargs)
-    if isinstance(func, type) and _has_python_constructor(func):
-        return _construct(func, args, kwargs)
+    if isinstance(func, type) and is_plain_class(func):
+        return construct(func, args, kwargs)
+    if isinstance(func, enum.EnumType) and args and type(args[0]) is Number:
+        return by_group(func, args, args[0])
     if isinstance(func, (type, types.BuiltinFunctionType)):
         return _call_native(func, args, kwargs)
     method = getattr(type(func), "__call__", None)  # noqa: B004
@@ -192,30 +236,6 @@ def _change_shared_list(items: list[Any], name: str, args: tuple[Any, ...], kwar
     changed = LocalList(items)
     getattr(changed, name)(*args, **kwargs)
     items[:] = list(iter(changed))
-
-
-def _has_python_constructor(cls: Any) -> bool:
-    return type(cls).__call__ is type.__call__ and type(cls.__init__) is types.FunctionType
-
-
-def _construct(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    instance = cls.__new__(cls, *args, **kwargs)
-    if isinstance(instance, cls):
-        if cls.__new__ is object.__new__:  # Another `__new__` may hand out a shared instance.
-            aliases.note_object(instance)
-        call(instance.__init__, *args, **_with_factories(cls, args, kwargs))
-    return instance
-
-
-def _with_factories(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A dataclass's `__init__` has no source, so its default containers are made here."""
-    code = cls.__init__.__code__
-    if not dataclasses.is_dataclass(cls) or code.co_filename != "<string>":
-        return kwargs
-    given = {*code.co_varnames[1 : len(args) + 1], *kwargs}
-    fields = [field for field in dataclasses.fields(cls) if field.init and field.name not in given]
-    made = {f.name: call(f.default_factory) for f in fields if callable(f.default_factory)}
-    return {**kwargs, **made}
 
 
 def _call_module(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

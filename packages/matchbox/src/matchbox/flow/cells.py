@@ -6,7 +6,7 @@ from typing import Any
 
 from matchbox import aliases
 from matchbox.errors import refusal
-from matchbox.flow.objects import augment
+from matchbox.flow.implicit import augment
 from matchbox.flow.paths import active
 from matchbox.lanes import diverged
 from matchbox.merge import UNSET, merge

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from matchbox.errors import mark_partial
-from matchbox.flow.apart import attempt, by_group
+from matchbox.flow.apart import attempt, by_group, fail
 from matchbox.flow.expressions import Thunk, truth
 from matchbox.flow.paths import active, positions, takers
 from matchbox.flow.streams import (
@@ -13,7 +13,6 @@ from matchbox.flow.streams import (
     Stream,
     Zipped,
     collected,
-    fail,
     is_followed,
     listed,
     stream,

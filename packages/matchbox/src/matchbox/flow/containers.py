@@ -14,7 +14,7 @@ from matchbox.flow.streams import Counting, Mapped, Stream, Zipped, listed, stre
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.merge import merge
 from matchbox.raising import go_on
-from matchbox.sequence import Entries, Steps, unreadable
+from matchbox.sequence import Entries, LocalList, Steps, unreadable
 from matchbox.values import PerExample, lanes_for, unpack
 from matchbox.varied import Varied
 
@@ -169,6 +169,10 @@ class Forked(PerExample):
 
     def __repr__(self) -> str:
         return repr(Varied(self._groups))
+
+
+# These follow each example by themselves.
+TRACKED: Any = (LocalList, Steps, Local, Forked)
 
 
 def _stream_of(container: Any, items: list[Any]) -> Stream:

@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 from matchbox.errors import is_partial, mark_partial
+from matchbox.flow.implicit import Manager
 from matchbox.flow.parking import stow
 from matchbox.flow.paths import active
 from matchbox.flow.statements import Frame, Parked, State
@@ -38,7 +39,7 @@ def thrown(error: Any, cause: Any = UNSET) -> Any:
     return own
 
 
-Failure = AssertionError  # By a name that the user's code cannot hide.
+Failure, exception = AssertionError, sys.exception  # By names that the user's code cannot hide.
 
 
 class _Attempt:
@@ -173,8 +174,10 @@ class Managed:
     def watch(self, manager: Any) -> Any:
         kind = type(manager)
         # PyTorch's grad modes and autocast neither read an error nor suppress it.
-        self._heedful |= kind is not contextlib.nullcontext and kind.__module__[:6] != "torch."
-        return manager
+        if kind is contextlib.nullcontext or kind.__module__[:6] == "torch.":
+            return manager
+        self._heedful = True
+        return Manager(manager)
 
     def __enter__(self) -> None:
         if self._heedful:

@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter, deque
-from collections.abc import Mapping, MutableSequence, MutableSet
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,24 +10,32 @@ import torch
 from torch import Tensor, nn
 
 from matchbox import aliases
-from matchbox.errors import refusal
-from matchbox.flow.apart import attempt, for_each, holders, own, shared_change, users_method
-from matchbox.flow.apart import by_group as by_group
-from matchbox.flow.containers import Forked, Local
+from matchbox.errors import refusal, user_line
+from matchbox.flow.apart import (
+    attempt,
+    blend,
+    by_group,
+    catch,
+    fail,
+    for_each,
+    own,
+    owners,
+    shared_change,
+    users_method,
+)
+from matchbox.flow.containers import TRACKED
 from matchbox.flow.forking import LocalDict
+from matchbox.flow.implicit import accessor, attribute, augment
 from matchbox.flow.paths import active
-from matchbox.flow.streams import fail
-from matchbox.lanes import ACTIVE, Lanes, diverged, running
+from matchbox.lanes import ACTIVE, Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
 from matchbox.number import Number, Shape, number
-from matchbox.raising import go_on
+from matchbox.raising import abandon, go_on
 from matchbox.sequence import LocalList, Steps
 from matchbox.values import Engine, PerExample, fields_of, find, lanes_for, leaves, unpack
 from matchbox.varied import Varied
 
-# These follow each example by themselves.
-TRACKED: Any = (LocalList, Steps, Local, Forked)
 _PARTIAL = frozenset({MaskedBatch, Number, Varied})  # These may lack some examples.
 _PLAIN = frozenset({tuple, list, dict, torch.Size, Shape, LocalList, Steps, LocalDict})
 _BY_POSITION = (
@@ -43,20 +51,6 @@ _BY_POSITION = (
 )
 
 
-def owners(container: Any) -> Lanes | None:
-    """The examples that can see a container but are not running, if there are any."""
-    lanes = ACTIVE.get()
-    if lanes is None or lanes.count == lanes.total:
-        return None
-    local = isinstance(container, (Local, LocalList))
-    held = container._held if local else aliases.makers(container)
-    return (holders(held, lanes) - lanes) or None
-
-
-def _blend(others: Lanes, old: Any, new: Any) -> Any:
-    return merge([(lanes_for(new), new), (others, old)])
-
-
 class _Attributes:
     """Stands for an object as the target of `obj.name = ...` or `obj.name += ...`."""
 
@@ -64,13 +58,18 @@ class _Attributes:
         object.__setattr__(self, "target", target)
 
     def __getattribute__(self, name: str) -> Any:
-        return augment(getattr(object.__getattribute__(self, "target"), name))
+        return augment(attribute(object.__getattribute__(self, "target"), name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         set_attribute(object.__getattribute__(self, "target"), name, value)
 
     def __delattr__(self, name: str) -> None:
         delete_attribute(object.__getattribute__(self, "target"), name)
+
+
+def _narrowed(value: Any) -> Any:
+    """A number as the running examples have it: an object of one example then gets a plain one."""
+    return value._here() if type(value) is Number else value
 
 
 def _others_with_attribute(target: Any, name: str) -> Lanes | None:
@@ -81,14 +80,18 @@ def _others_with_attribute(target: Any, name: str) -> Lanes | None:
     return others
 
 
-def set_attribute(target: Any, name: str, value: Any) -> None:
+def set_attribute(target: Any, name: str, value: Any, store: Any = setattr) -> None:
     """An attribute that only some examples have is a value that lacks the others."""
     if isinstance(target, Varied):
-        by_group(lambda mine: set_attribute(mine, name, value), (target,), target)
+        by_group(lambda mine: set_attribute(mine, name, value, store), (target,), target)
+        return
+    direct = store is setattr and users_method(target, "__setattr__") is None
+    if direct and not isinstance(target, nn.Module) and (setter := accessor(target, name, "fset")):
+        Engine.call(setter, target, value)
         return
     if others := _others_with_attribute(target, name):
-        value = _blend(others, getattr(target, name, UNSET), value)
-    setattr(target, name, value)
+        value = blend(others, getattr(target, name, UNSET), value)
+    store(target, name, value if others else _narrowed(value))
 
 
 def delete_attribute(target: Any, name: str) -> None:
@@ -96,9 +99,10 @@ def delete_attribute(target: Any, name: str) -> None:
         by_group(delete_attribute, (target, name), target)
         return
     others = _others_with_attribute(target, name)
-    if has_attribute(target, name) is not True or (others and hasattr(type(target), name)):
+    held = (fields_of(target) or {}).get(name) if others is None else getattr(target, name, UNSET)
+    if is_present(held) is not True or (others and hasattr(type(target), name)):
         raise refusal(f"Only some examples have or delete {name}. Set it to None instead.")
-    if others and (rest := _blend(others, getattr(target, name), UNSET)) is not UNSET:
+    if others and (rest := blend(others, getattr(target, name), UNSET)) is not UNSET:
         setattr(target, name, rest)
     else:
         delattr(target, name)
@@ -108,7 +112,16 @@ def has_attribute(target: Any, name: str) -> Any:
     if isinstance(target, (Number, Steps)):
         kind = target._kind if isinstance(target, Steps) else type(target._numbers[0])
         return hasattr(kind, name)
-    return is_present(getattr(target, name, UNSET))
+    return is_present(lookup(target, name))
+
+
+def lookup(target: Any, name: str) -> Any:
+    """An attribute, as a value that lacks the examples which have none."""
+    if accessor(target, name, "fget") is None:
+        return getattr(target, name, UNSET)
+    lanes = active()
+    found = catch(AttributeError, attribute, target, name)
+    return merge([part for part in (found, (go_on(lanes) - found[0], UNSET)) if part[0]])
 
 
 def is_present(value: Any) -> Any:
@@ -130,6 +143,19 @@ def present(value: Any) -> Any:
     return value
 
 
+def bound(value: Any, name: str) -> Any:
+    """The value of a variable that may not have been assigned."""
+    if is_present(value) is not True:
+        lanes = active()
+        error = UnboundLocalError(f"{user_line()}: {name} is used before it has a value.")
+        if value is UNSET:
+            raise error
+        if not abandon(error, lanes - value._lanes):
+            value._lanes.require(lanes)
+        go_on(lanes)
+    return value
+
+
 def whole(target: Any) -> Any:
     """Check an object whose attributes are about to be listed."""
     for name, value in (fields_of(target) or {}).items():
@@ -141,8 +167,7 @@ def whole(target: Any) -> Any:
     return target
 
 
-def attributes(target: Any) -> Any:
-    return _Attributes(target) if isinstance(target, Varied) or diverged() else target
+attributes = _Attributes
 
 
 class _Items:
@@ -246,8 +271,8 @@ def set_item(target: Any, key: Any, value: Any) -> None:
             )
         if type(key) is slice or not isinstance(target, (dict, list)):
             raise shared_change("assign into", target)
-        value = _blend(others, target[key], value)
-    target[key] = value
+        value = blend(others, target[key], value)
+    target[key] = value if others else _narrowed(value)
 
 
 def items(target: Any, augmenting: bool = False) -> Any:
@@ -257,15 +282,3 @@ def items(target: Any, augmenting: bool = False) -> Any:
 def extendable(value: Any) -> Any:
     """The left side of `+`. A `torch.Size` would refuse sizes that differ between examples."""
     return Shape(value) if type(value) is torch.Size else value
-
-
-def augment(value: Any) -> Any:
-    """Check the left side of `+=` and its like, which change a container in place."""
-    if type(value) is Varied:
-        for lanes, mine in value._within(lanes_for(value)):
-            with running(lanes):
-                augment(mine)
-    mutable = isinstance(value, (MutableSequence, MutableSet, dict, np.ndarray))
-    if mutable and not isinstance(value, TRACKED) and owners(value):
-        raise shared_change("change", value)
-    return value

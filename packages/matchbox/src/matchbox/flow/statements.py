@@ -7,6 +7,8 @@ it gets back. Examples that jump are *parked* with their state until their targe
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from matchbox.errors import is_partial, mark_partial, refusal
 from matchbox.flow.expressions import truth
 from matchbox.flow.parking import fetch, stow
@@ -147,15 +149,26 @@ class _Split(Branch):
         self._frame, self._lanes, self._rest = frame, lanes, lanes - taken
         self._before = stow(state)
         self._parked: Parked = []
+        self._grad = torch.is_grad_enabled()
         frame.resume(taken)
 
+    def _check_mode(self) -> None:
+        if torch.is_grad_enabled() != self._grad:
+            torch.set_grad_enabled(self._grad)
+            raise refusal(
+                "Only some examples change the grad mode, but all of them share it. "
+                "Use a with statement inside the branch."
+            )
+
     def switch(self, state: State) -> State:
+        self._check_mode()
         self._frame.park(self._parked, state)
         self._frame.resume(self._rest)
         before, self._before = self._before, ()
         return fetch(before, self._rest)
 
     def join(self, state: State) -> State:
+        self._check_mode()
         return self._frame.join(self._parked, state, self._lanes)
 
 

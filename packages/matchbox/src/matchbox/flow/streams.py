@@ -10,7 +10,7 @@ import numpy as np
 
 from matchbox import aliases
 from matchbox.errors import disagreement, refusal
-from matchbox.flow.apart import attempt, users_method
+from matchbox.flow.apart import attempt, catch, confined, fail, users_method
 from matchbox.flow.paths import active
 from matchbox.lanes import ACTIVE, RESUME, Lanes, running
 from matchbox.masked import MaskedBatch
@@ -178,7 +178,8 @@ class Shared(_Indexed):
         if position not in self._kept:
             if len(self._at) == 1:
                 self._kept.clear()
-            with running(lanes):  # It cannot go on for some examples after it has raised.
+            # It cannot go on for some examples after it has raised.
+            with running(lanes), confined(self._source):
                 self._kept[position] = next(self._source, _END)
         elif not self._repeatable:
             raise refusal(
@@ -220,6 +221,18 @@ class Separate(Stream):
         self._held.require(lanes)
         parts = [attempt(lane, next, self._sources[lane], _END) for lane in lanes.singles()]
         return _joined([part for part in parts if part[1] is not _END], lanes)
+
+
+class Stepped(Stream):
+    """Over the user's iterator, made in this call. Its attributes hold each example's position."""
+
+    def __init__(self, source: Iterator[Any]) -> None:
+        super().__init__()
+        self._source = source
+
+    def pull(self, lanes: Lanes) -> Pulled:
+        part, pulled = attempt(lanes, catch, StopIteration, Engine.call, self._source.__next__)
+        return pulled if part else (part, None)
 
 
 class _Grouped(Stream):
@@ -318,10 +331,6 @@ class Zipped(Stream):
         return (left if row else ended), tuple(row)
 
 
-def fail(error: Exception) -> None:
-    raise error
-
-
 def stream(iterable: Any) -> Stream:
     """`iter(iterable)`."""
     if isinstance(iterable, Stream):
@@ -334,12 +343,18 @@ def stream(iterable: Any) -> Stream:
         return _Grouped(iterable)
     if hasattr(type(iterable), "_stream"):
         return iterable._stream()  # type: ignore[no-any-return]
-    if (method := users_method(iterable, "__iter__")) and not hasattr(iterable, "__next__"):
-        return stream(Engine.call(method, iterable))
+    method = users_method(iterable, "__iter__")
+    if method and (_is_own(iterable) or not hasattr(iterable, "__next__")):
+        source = Engine.call(method, iterable)
+        return Stepped(source) if _is_own(source) else stream(source)
     source = iter(iterable)
     if source is not iterable:
         return Shared(source)
     return _ADOPTED.setdefault(aliases.PLAIN.get(), {}).setdefault(id(source), Shared(source))
+
+
+def _is_own(iterator: Any) -> bool:
+    return aliases.makers(iterator) is not None and users_method(iterator, "__next__") is not None
 
 
 def is_followed(value: Any) -> bool:
@@ -347,7 +362,7 @@ def is_followed(value: Any) -> bool:
     if isinstance(value, (PerExample, Stream, LocalList)) or hasattr(type(value), "_stream"):
         return True
     if hasattr(type(value), "__next__"):
-        return id(value) in _ADOPTED.get(aliases.PLAIN.get() or Stream, ())
+        return id(value) in _ADOPTED.get(aliases.PLAIN.get() or Stream, ()) or _is_own(value)
     return users_method(value, "__iter__") is not None
 
 

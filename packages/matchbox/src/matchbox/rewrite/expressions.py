@@ -5,9 +5,10 @@ from typing import Any
 
 import gast
 
-from matchbox.rewrite.syntax import FLOW, Node, expression, loaded, stored, walk
+from matchbox.rewrite.syntax import FLOW, Node, expression, loaded, statements, stored, walk
 
 _NEED_THEIR_FRAME = {"locals", "globals", "vars", "dir", "eval", "exec", "breakpoint"}
+_UPDATES = {"Mult": "mul", "MatMult": "matmul", "Div": "truediv"}
 _EAGER = {"sum", "list", "tuple", "min", "max", "sorted"}
 
 
@@ -31,6 +32,12 @@ def _is_cell(node: Node) -> bool:
     return False
 
 
+def _is_ours(node: Node) -> bool:
+    while isinstance(node, gast.Attribute) and not _is_cell(node):
+        node = node.value
+    return getattr(node, "id", None) == FLOW or _is_cell(node)
+
+
 def _has_star(items: list[Node]) -> bool:
     return any(isinstance(item, gast.Starred) for item in items)
 
@@ -45,11 +52,11 @@ def _joined(kind: str, items: list[Node], at: Node) -> Node:
     return call
 
 
-def _pattern(target: Node) -> Any:
+def pattern(target: Node) -> Any:
     """The nesting of a target, for `flow.spread`. Each star is removed from the target."""
     if not isinstance(target, (gast.Tuple, gast.List)):
         return None
-    shape = tuple("*" if isinstance(x, gast.Starred) else _pattern(x) for x in target.elts)
+    shape = tuple("*" if isinstance(x, gast.Starred) else pattern(x) for x in target.elts)
     target.elts = [x.value if isinstance(x, gast.Starred) else x for x in target.elts]
     return shape
 
@@ -88,10 +95,24 @@ def _binds_late(node: Node) -> bool:
 class Expressions(gast.NodeTransformer):  # type: ignore[misc]
     """Nested functions and classes are left alone; they are rewritten if they are called."""
 
-    def _leave(self, node: Node) -> Node:
+    def __init__(self, doubtful: set[str]) -> None:
+        self._doubtful = doubtful  # Variables that may be read before they are assigned.
+        self._callees: set[Node] = set()
+
+    def visit_ClassDef(self, node: Node) -> Node:
         return node
 
-    visit_FunctionDef = visit_AsyncFunctionDef = visit_ClassDef = visit_Lambda = _leave
+    def visit_Lambda(self, node: Node) -> Node:
+        for defaults in (node.args.defaults, node.args.kw_defaults):
+            defaults[:] = [default and self.visit(default) for default in defaults]
+        return node
+
+    visit_FunctionDef = visit_AsyncFunctionDef = visit_Lambda
+
+    def visit_Name(self, node: Node) -> Node:
+        if node.id in self._doubtful and isinstance(node.ctx, gast.Load):
+            return expression(f"{FLOW}.bound(A, {node.id!r})", node, A=node)
+        return node
 
     def visit_AnnAssign(self, node: Node) -> Node:
         if node.value is None:
@@ -115,7 +136,7 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
             node.value, gast.Tuple
         )
         if len(node.targets) == 1 and (unpacks or _is_starred(target)):
-            template = f"{FLOW}.spread(A, {_pattern(node.targets[0])})"
+            template = f"{FLOW}.spread(A, {pattern(node.targets[0])})"
             node.value = expression(template, node, A=node.value)
         return node
 
@@ -134,6 +155,7 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
         if name in _EAGER and node.args and isinstance(node.args[0], gast.GeneratorExp):
             inner = node.args[0]
             node.args[0] = gast.copy_location(gast.ListComp(inner.elt, inner.generators), inner)
+        self._callees.add(node.func)
         self.generic_visit(node)
         if name in ("vars", "dir") and len(node.args) == 1 and not _has_star(node.args):
             node.args = [expression(f"{FLOW}.whole(A)", node, A=node.args[0])]
@@ -239,7 +261,7 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
         """A list comprehension that gives each item with the examples that have it."""
         node.elt = expression(f"{FLOW}.tag(lambda: A)", node.elt, A=node.elt)
         for clause in node.generators:
-            shape = _pattern(clause.target) if _is_starred(clause.target) else None
+            shape = pattern(clause.target) if _is_starred(clause.target) else None
             template = f"{FLOW}.each(lambda: A, {shape})"
             clause.iter = expression(template, clause.iter, A=clause.iter)
             clause.ifs = [expression(f"{FLOW}.keep(lambda: A)", x, A=x) for x in clause.ifs]
@@ -262,6 +284,8 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
             node.value = expression(f"{FLOW}.attributes(A)", node, A=node.value)
         elif node.attr == "__dict__":
             node.value = expression(f"{FLOW}.whole(A)", node, A=node.value)
+        elif node not in self._callees and node.attr[:2] != "__" and not _is_ours(node):
+            return expression(f"{FLOW}.attribute(A, {node.attr!r})", node, A=node.value)
         return node
 
     def visit_Subscript(self, node: Node) -> Node:
@@ -274,4 +298,9 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
         node.value = _operand(node, node.value, True)
         if isinstance(node.target, gast.Subscript):
             node.target.value.args.append(expression("True", node))
+        elif isinstance(node.target, gast.Name):
+            name, op = node.target.id, type(node.op).__name__
+            op = _UPDATES.get(op, op.lower().removeprefix("bit"))
+            template = f"{name} = {FLOW}.operator.i{op}({FLOW}.augment(A), B)"
+            return statements(template, node, A=self.visit(expression(name, node)), B=node.value)[0]
         return node

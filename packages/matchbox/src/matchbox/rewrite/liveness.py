@@ -29,7 +29,7 @@ class Liveness:
             elif isinstance(node, gast.Name) and node.id in ("locals", "vars", "eval", "exec"):
                 self.captured |= stored(function.body)
         self._always = set(self.captured)
-        self._block(function.body, frozenset(), Targets(frozenset(), frozenset()))
+        self.at_entry = self._block(function.body, frozenset(), Targets(frozenset(), frozenset()))
 
     def _block(self, body: list[Node], live: Names, targets: Targets) -> Names:
         for node in reversed(body):

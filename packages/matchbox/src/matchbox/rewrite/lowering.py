@@ -52,6 +52,11 @@ class _Lowering(gast.NodeTransformer):  # type: ignore[misc]
         return node  # Its target is a variable of its own.
 
     def visit_ExceptHandler(self, node: Node) -> Node:
+        if node.name:  # An ordinary variable, since other examples keep their value of it.
+            template = (
+                f"{node.name.id} = {FLOW}.handling.exception()\nBODY\n{node.name.id} = {FLOW}.UNSET"
+            )
+            node.name, node.body = None, statements(template, node, BODY=node.body)
         node.body = self.block(node.body)
         return node
 

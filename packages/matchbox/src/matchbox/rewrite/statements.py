@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import gast
 
-from matchbox.rewrite.expressions import Expressions
+from matchbox.rewrite.expressions import Expressions, pattern
 from matchbox.rewrite.liveness import Liveness
 from matchbox.rewrite.lowering import lower, stored_parameters
 from matchbox.rewrite.syntax import (
@@ -38,6 +38,7 @@ from matchbox.rewrite.syntax import (
 
 _JUMPS = (gast.Break, gast.Continue, gast.Return)
 _FORKS = (gast.If, gast.For, gast.While, *TRIES)
+_READERS = ("exception", "exc_info", "format_exc", "print_exc")  # Of the error being handled.
 _FUNCTION = f"""
 {FRAME} = {FLOW}.Frame()
 try:
@@ -117,22 +118,25 @@ class _Rewriter:
         self._liveness = Liveness(function)
         self._numbers = itertools.count(1)
         self._enclosing: list[_Loop | _Finally] = []
-        self._expressions = Expressions()
         nodes = list(walk(function.body))
         self._declared = [n for n in nodes if isinstance(n, (gast.Global, gast.Nonlocal))]
         # With no paths to join, a function needs no frame, and a call of it costs little.
         compound = (*_FORKS, gast.With, gast.Delete, gast.Raise)
         self._straight = not self._cells and not any(isinstance(n, compound) for n in nodes)
         self._outer = {name for node in self._declared for name in node.names}
-        # Python unbinds these at the end of their handler.
-        self._errors = {n.name.id for n in nodes if isinstance(n, gast.ExceptHandler) and n.name}
+        self._unset = (
+            (stored(function.body) | self._cells) - stored_parameters(function) - self._outer
+        )
+        deleted = stored([n for n in nodes if isinstance(n, gast.Delete)]) - self._outer
+        doubtful = set() if self._straight else self._unset & self._liveness.at_entry | deleted
+        self._expressions = Expressions(doubtful)
         self._captured = self._state(function.body, frozenset(self._liveness.captured))
 
     def function(self) -> list[Node]:
         node = self._function
         if self._straight:
             return [*self._declared, *(s for own in node.body for s in self._statement(own))]
-        unset = sorted((stored(node.body) | self._cells) - stored_parameters(node) - self._outer)
+        unset = sorted(self._unset)
         start = statements(" = ".join([*unset, f"{FLOW}.UNSET"]), node) if unset else []
         if self._cells:
             start += statements(f"{FLOW}.own(lambda: ({', '.join(sorted(self._cells))},))", node)
@@ -141,7 +145,7 @@ class _Rewriter:
         return [*self._declared, *start, *whole]
 
     def _state(self, node: Node, live: frozenset[str], also: Iterable[str] = ()) -> str:
-        names = sorted({*also, *stored(node) & live} - self._outer - self._errors)
+        names = sorted({*also, *stored(node) & live} - self._outer)
         return "(" + "".join(f"{name}, " for name in names) + ")"
 
     def _fresh(self) -> str:
@@ -170,8 +174,6 @@ class _Rewriter:
         if not isinstance(node, (gast.If, gast.While, *TRIES)):
             header = node.target if isinstance(node, gast.For) else getattr(node, "items", node)
             checks = [f"{FLOW}.rebind_outer({name!r})" for name in stored(header) & self._outer]
-        if isinstance(node, gast.AugAssign) and isinstance(node.target, gast.Name):
-            checks.append(f"{FLOW}.augment({node.target.id})")
         method = getattr(self, f"_{type(node).__name__.lower()}", None)
         return statements("\n".join(checks), node) + (
             method(node) if method else [self._visit(node)]
@@ -191,7 +193,9 @@ class _Rewriter:
             if isinstance(target, (gast.Tuple, gast.List)):
                 result += self._delete(gast.copy_location(gast.Delete(target.elts), node))
             elif isinstance(target, gast.Name) and target.id not in self._outer:
-                result += statements(f"{target.id} = {FLOW}.UNSET", node)
+                result += statements(
+                    f"{FLOW}.bound({target.id}, {target.id!r})\n{target.id} = {FLOW}.UNSET", node
+                )
             else:
                 result.append(gast.copy_location(gast.Delete([self._visit(target)]), node))
         return result
@@ -244,8 +248,10 @@ if {name}.otherwise:
 
     def _for(self, node: Node) -> list[Node]:
         named = isinstance(node.iter, (gast.Name, gast.Attribute, gast.Subscript))
-        header = "while {name}.step({state}):\n    TARGET = {name}.item()\n"
         holes = {"ITERABLE": self._visit(node.iter), "TARGET": self._visit(node.target)}
+        shape = pattern(holes["TARGET"])
+        item = f"{FLOW}.spread({{name}}.item(), {shape})" if shape else "{name}.item()"
+        header = f"while {{name}}.step({{state}}):\n    TARGET = {item}\n"
         return self._loop(node, f"ITERABLE, {named}", header, holes)
 
     def _while(self, node: Node) -> list[Node]:
@@ -315,7 +321,8 @@ if {name}.otherwise:
             )
         # A handler that can tell errors apart runs once for each, and others once for each type.
         reads_error = type(node) is gast.TryStar or any(
-            handler.name or contains(handler.body, gast.Raise) for handler in node.handlers
+            isinstance(part, gast.Raise) or getattr(part, "attr", None) in _READERS
+            for part in walk(node.handlers)
         )
         for handler in node.handlers:
             handler.body = statements(f"{FRAME}.handled()", handler) + self._block(handler.body)
