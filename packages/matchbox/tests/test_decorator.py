@@ -13,7 +13,6 @@ import subprocess
 import sys
 import types
 
-import cloudpickle
 import pytest
 import torch
 from torch import nn
@@ -138,6 +137,7 @@ def saved(value):
 
 @pytest.mark.parametrize("kind", TARGETS)
 def test_each_kind_of_target_runs_copies_and_shows_its_source(x, kind):
+    cloudpickle = pytest.importorskip("cloudpickle")
     decorated = matchbox.batch(TARGETS[kind]())
     assert matchbox.batch(decorated) is decorated
     assert_matches_loop(decorated, x, strict=True)
@@ -156,6 +156,7 @@ def test_source_of_a_class_has_each_method():
 
 
 def test_a_local_function_goes_through_cloudpickle(x):
+    cloudpickle = pytest.importorskip("cloudpickle")
     decorated = matchbox.batch(lambda x: x if x.sum() > 0 else -x)
     assert_matches_loop(pickle.loads(cloudpickle.dumps(decorated)), x)
 

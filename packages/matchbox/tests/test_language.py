@@ -283,6 +283,22 @@ def in_a_comprehension(x):
         return None
 
 
+@program
+def a_try_in_a_branch_keeps_the_others_variables(x):
+    name = "long" if x.size(1) > 3 else "short"
+
+    def rename():
+        nonlocal name
+        name = "renamed"
+
+    if x.size(1) > 2:
+        try:
+            checked(x)
+        except ValueError:
+            rename()
+    return name
+
+
 @pytest.mark.parametrize("function", PROGRAMS)
 def test_matches_the_loop(make, function):
     for lengths in [(3, 1, 6, 2, 6, 4), (2, 5), (5, 5), (2,), (1, 3, 4, 3, 1, 2, 2, 4)]:

@@ -14,7 +14,6 @@ examples are parked is *guarded*: an error in it parks the examples that raised,
 """
 
 import itertools
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import gast
@@ -144,7 +143,10 @@ class _Rewriter:
         whole = statements(_FUNCTION.format(captured=self._captured), node, BODY=body)
         return [*self._declared, *start, *whole]
 
-    def _state(self, node: Node, live: frozenset[str], also: Iterable[str] = ()) -> str:
+    def _state(self, node: Node, live: frozenset[str]) -> str:
+        # Inner scopes may assign some variables unseen. Those wait with examples that raise, and so
+        # must be merged again by every statement around the `try`.
+        also = self._cells if self._cells and contains(node, TRIES) else ()
         names = sorted({*also, *stored(node) & live} - self._outer)
         return "(" + "".join(f"{name}, " for name in names) + ")"
 
@@ -286,9 +288,7 @@ if {name}.otherwise:
         return statements(template, node, WITH=[node])
 
     def _try(self, node: Node) -> list[Node]:
-        # Inner scopes may assign some variables unseen, and those must wait with the examples too.
-        live = self._liveness.at_join[node]
-        state = self._state(node, live, self._cells)
+        state = self._state(node, self._liveness.at_join[node])
         if not node.finalbody:
             return self._handlers(node, state)
         if contains(node.finalbody, _JUMPS, (*SCOPES, gast.For, gast.While)):
