@@ -381,3 +381,33 @@ def test_a_cache_in_a_property_serves_later_batches(x, make):
     f = matchbox.batch(lambda x: x + table.ones if long(x) else x)
     f(x)
     assert_matches_loop(f, make((1, 5), 4))
+
+
+SCOPES, SQUARES, DEPTH = [], {}, 0
+
+
+class Scope:
+    def __init__(self, x):
+        self.x = x
+        SQUARES.setdefault(3, 9)
+
+    def __enter__(self):
+        global DEPTH
+        DEPTH += 1
+        SCOPES.append("inner")
+
+    def __exit__(self, *error):
+        global DEPTH
+        DEPTH -= 1
+        SCOPES.pop()
+
+
+def test_managers_and_constructors_may_keep_books_outside_the_call(x):
+    @matchbox.batch
+    def f(x):
+        if x.size(1) > 2:
+            with Scope(x):
+                x = x * len(SCOPES) * DEPTH * SQUARES[3]
+        return x, len(SCOPES), DEPTH
+
+    assert_matches_loop(f, x, strict=True)

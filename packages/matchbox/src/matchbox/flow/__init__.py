@@ -3,8 +3,9 @@
 import operator
 
 from matchbox.flow import patterns
+from matchbox.flow.apart import rebind_outer
 from matchbox.flow.calls import call, scope
-from matchbox.flow.cells import Cell, own, rebind_outer
+from matchbox.flow.cells import Cell, own
 from matchbox.flow.comprehensions import apply, collect, each, generate, joined, keep, spread, tag
 from matchbox.flow.expressions import both, choose, compare, either, negate
 from matchbox.flow.forking import LocalDict, make_dict, make_set, operand

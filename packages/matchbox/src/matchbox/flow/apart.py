@@ -4,6 +4,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType, FunctionType, GeneratorType
 from typing import Any
 
@@ -18,8 +19,10 @@ from matchbox.number import Number
 from matchbox.raising import Gone, abandon, go_on, survivors
 from matchbox.rules.fallback import per_group
 from matchbox.sequence import LocalList, Steps
-from matchbox.values import PerExample, fields_of, lanes_for, substitute
+from matchbox.values import Engine, PerExample, fields_of, lanes_for, substitute
 from matchbox.varied import Varied
+
+_KEEPS_BOOKS = ContextVar("matchbox.bookkeeping", default=False)
 
 
 def attempt(part: Lanes, func: Callable[..., Any], *args: Any) -> tuple[Lanes, Any]:
@@ -145,7 +148,27 @@ def owners(container: Any) -> Lanes | None:
         return None
     local = isinstance(container, LocalList) or hasattr(type(container), "_fork")
     held = container._held if local else aliases.makers(container)
+    if held is None and _KEEPS_BOOKS.get():
+        return None
     return (holders(held, lanes) - lanes) or None
+
+
+def bookkeeping(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a manager, constructor or property, which may keep a flag, stack or cache for all."""
+    token = _KEEPS_BOOKS.set(True)
+    try:
+        return Engine.call(func, *args, **kwargs)
+    finally:
+        _KEEPS_BOOKS.reset(token)
+
+
+def rebind_outer(name: str) -> None:
+    """Check an assignment to a variable that all examples share."""
+    if diverged() and not _KEEPS_BOOKS.get():
+        raise refusal(
+            f"Only some examples assign to {name}, which belongs to a scope outside the decorated "
+            "call. Return the new value instead, or keep it in an attribute."
+        )
 
 
 def blend(others: Lanes, old: Any, new: Any) -> Any:

@@ -5,10 +5,9 @@ from types import CellType
 from typing import Any
 
 from matchbox import aliases
-from matchbox.errors import refusal
+from matchbox.flow.apart import rebind_outer
 from matchbox.flow.implicit import augment
 from matchbox.flow.paths import active
-from matchbox.lanes import diverged
 from matchbox.merge import UNSET, merge
 
 
@@ -48,12 +47,3 @@ class Cell:
             merged = merge([(active(), value), (others, self._read())])
         self._cell.cell_contents = merged
         return value
-
-
-def rebind_outer(name: str) -> None:
-    """Check an assignment to a variable that all examples share."""
-    if diverged():
-        raise refusal(
-            f"Only some examples assign to {name}, which belongs to a scope outside the decorated "
-            "call. Return the new value instead, or keep it in an attribute."
-        )

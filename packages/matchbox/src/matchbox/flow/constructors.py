@@ -5,7 +5,7 @@ from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from matchbox import aliases
-from matchbox.flow.apart import users_method
+from matchbox.flow.apart import bookkeeping, users_method
 from matchbox.values import Engine
 
 
@@ -33,7 +33,7 @@ def construct(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if fresh and users_method(instance, "__post_init__"):
             _fill(instance, args, kwargs)
             return instance
-    Engine.call(instance.__init__, *args, **kwargs)
+    bookkeeping(instance.__init__, *args, **kwargs)
     return instance
 
 
@@ -47,4 +47,4 @@ def _fill(instance: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     for name, value in vars(fields).items():
         store(instance, name, value)
     for given in calls:
-        Engine.call(instance.__post_init__, *given)
+        bookkeeping(instance.__post_init__, *given)

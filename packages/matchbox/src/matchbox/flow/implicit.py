@@ -11,7 +11,7 @@ import torch
 
 from matchbox import aliases
 from matchbox.errors import is_library, is_partial, refusal
-from matchbox.flow.apart import by_group, confined, owners, shared_change, users_method
+from matchbox.flow.apart import bookkeeping, by_group, confined, owners, shared_change, users_method
 from matchbox.flow.containers import TRACKED
 from matchbox.flow.paths import active
 from matchbox.lanes import running
@@ -53,7 +53,7 @@ def attribute(target: Any, name: str) -> Any:
             return by_group(lambda mine: attribute(mine, name), (target,), target)
     elif type(target) not in _SIMPLE and (getter := accessor(target, name, "fget")):
         try:
-            return Engine.call(getter, target)
+            return bookkeeping(getter, target)
         except AttributeError as error:
             if is_partial(error) or not hasattr(type(target), "__getattr__"):
                 raise
@@ -116,7 +116,7 @@ class Manager:
     def _run(self, name: str, *args: Any) -> Any:
         manager = self._manager
         if users_method(manager, name) and _is_own(manager):
-            return Engine.call(getattr(manager, name), *args)
+            return bookkeeping(getattr(manager, name), *args)
         with confined(manager.gen if type(manager) is _FROM_GENERATOR else None):
             return getattr(manager, name)(*args)
 
