@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 # Inside this context neither the mode nor a subclass sees an op.
 unobserved: Any = torch._C.DisableTorchFunction
+_CPU = torch.device("cpu")
 _make_wrapper: Any = Tensor._make_wrapper_subclass
 # Custom functions of PyTorch's own that must see all examples at once.
 MODULE_HOOK_POINT: Any = torch.nn.modules._functions.BackwardHookFunction
@@ -28,7 +29,7 @@ IS_LEFT_ALIGNED: Any = torch._nested_tensor_from_mask_left_aligned
 
 def placeholder(cls: type[T], dtype: torch.dtype) -> T:
     """A 0-d instance of a Tensor subclass with no storage, so there is no value to misread."""
-    return _make_wrapper(cls, (), dtype=dtype, device="cpu")  # type: ignore[no-any-return]
+    return _make_wrapper(cls, (), dtype=dtype, device=_CPU)  # type: ignore[no-any-return]
 
 
 def version(tensor: Tensor) -> int:

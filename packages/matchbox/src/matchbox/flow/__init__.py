@@ -7,7 +7,7 @@ from matchbox.flow.apart import rebind_outer
 from matchbox.flow.calls import call, scope
 from matchbox.flow.cells import Cell, own
 from matchbox.flow.comprehensions import apply, collect, each, generate, joined, keep, spread, tag
-from matchbox.flow.expressions import both, choose, compare, either, negate
+from matchbox.flow.expressions import both, choose, compare, either, negate, short_circuit
 from matchbox.flow.forking import LocalDict, make_dict, make_set, operand
 from matchbox.flow.handling import Finally, Handlers, Managed
 from matchbox.flow.implicit import attribute, augment
@@ -62,6 +62,7 @@ __all__ = [
     "present",
     "rebind_outer",
     "scope",
+    "short_circuit",
     "spread",
     "tag",
     "whole",

@@ -13,6 +13,7 @@ from matchbox.flow.apart import attempt, by_group, for_each, own, users_method
 from matchbox.flow.containers import Forked, View
 from matchbox.flow.paths import active, takers
 from matchbox.flow.streams import Mapped, Stream, stream
+from matchbox.lanes import Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
 from matchbox.number import Number, compute, number
@@ -57,6 +58,23 @@ def both(left: Any, right: Thunk) -> Any:
 
 def either(left: Any, right: Thunk) -> Any:
     return choose(left, lambda: left, right)
+
+
+def short_circuit(stop_at: bool, left: Any, right: Thunk) -> Any:
+    """`or` (which stops at True) or `and`, where only the truth counts and nothing is merged."""
+    left = truth(left)
+    if not isinstance(left, PerExample):
+        return stop_at if bool(left) is stop_at else right()
+    lanes = active()
+    taken = takers(left, lanes)
+    undecided = lanes - taken if stop_at else taken
+    if undecided.count in (0, lanes.count):
+        return right() if undecided else stop_at
+    ran, also = attempt(undecided, lambda: takers(truth(right()), active()))
+    lanes = go_on(lanes)
+    also = also if ran else ran
+    taken = Lanes.union([taken, also]) if stop_at else also
+    return Varied([(part, flag) for part, flag in ((taken, True), (lanes - taken, False)) if part])
 
 
 def negate(value: Any) -> Any:

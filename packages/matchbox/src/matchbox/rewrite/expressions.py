@@ -168,6 +168,16 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
             node.func = expression(f"{FLOW}.{'apply' if starred else 'call'}", node)
         return node
 
+    def condition(self, node: Node) -> Node:
+        """The test of an `if` or `while`, whose value nobody sees."""
+        if not isinstance(node, gast.BoolOp) or not _deferrable(node.values[1:]):
+            return self.visit(node)
+        *values, result = map(self.condition, node.values)
+        template = f"{FLOW}.short_circuit({isinstance(node.op, gast.Or)}, A, lambda: B)"
+        for value in reversed(values):
+            result = expression(template, node, A=value, B=result)
+        return result
+
     def visit_BoolOp(self, node: Node) -> Node:
         self.generic_visit(node)
         if not _deferrable(node.values[1:]):

@@ -245,7 +245,7 @@ if {name}.otherwise:
     OTHERWISE
 {state} = {name}.join({state})
 """
-        test, then = self._visit(node.test), self._guard(node.body)
+        test, then = self._expressions.condition(node.test), self._guard(node.body)
         return statements(template, node, TEST=test, THEN=then, OTHERWISE=self._guard(node.orelse))
 
     def _for(self, node: Node) -> list[Node]:
@@ -258,7 +258,7 @@ if {name}.otherwise:
 
     def _while(self, node: Node) -> list[Node]:
         header = f"while {FRAME}.live and {{name}}.test(TEST, {{state}}):\n"
-        return self._loop(node, "", header, {"TEST": self._visit(node.test)})
+        return self._loop(node, "", header, {"TEST": self._expressions.condition(node.test)})
 
     def _loop(self, node: Node, start: str, header: str, holes: dict[str, Any]) -> list[Node]:
         name, state = self._fresh(), self._state(node, self._liveness.at_join[node])
