@@ -299,6 +299,25 @@ def a_try_in_a_branch_keeps_the_others_variables(x):
     return name
 
 
+@program
+def errors_in_finally_replace_the_first(x):
+    results = []
+    for least in (0, 3):
+        outcome = None
+        try:
+            try:
+                raise ValueError
+            finally:
+                if x.size(1) > least:
+                    raise KeyError(x.size(1))
+        except KeyError as error:
+            outcome = error.args[0]
+        except ValueError:
+            outcome = "first"
+        results.append(outcome)
+    return results
+
+
 @pytest.mark.parametrize("function", PROGRAMS)
 def test_matches_the_loop(make, function):
     for lengths in [(3, 1, 6, 2, 6, 4), (2, 5), (5, 5), (2,), (1, 3, 4, 3, 1, 2, 2, 4)]:

@@ -145,6 +145,11 @@ class Finally(_Attempt):
         self._ways = [(why, Lanes.union(lanes for lanes, _ in own)) for why, own in groups]
         return self._frame.join([entry for _, own in groups for entry in own], state, self.lanes)
 
+    def finish(self) -> None:
+        """The block has run. If all examples raised in it, the error that led there is no one's."""
+        if self._failed and not self._frame.live:
+            raise Gone
+
     def pending(self) -> bool:
         """Move on to the next group that has to raise or jump after the block."""
         if self._ways and self._frame.live:

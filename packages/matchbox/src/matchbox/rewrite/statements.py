@@ -80,6 +80,7 @@ finally:
     {{state}} = {{name}}.gather({{state}})
     if {FRAME}.live:
         FINAL
+        {{name}}.finish()
 while {{name}}.pending():
     ONWARD
 {{name}}.join(())
