@@ -84,7 +84,7 @@ def lstm() -> Workload:
 
 
 def transformer(width: int, count: int, median: int, rounds: int, fused: bool = True) -> Workload:
-    model, kind = Transformer(width, fused=fused), "" if fused else " with written-out attention"
+    model, kind = Transformer(width, fused=fused), "" if fused else ", unfused"
     title = f"2 transformer blocks{kind}, width {width}, {count} examples, median length {median}"
     experts = {"expert, by group": model.expert_groups, "expert, by example": model.expert_each}
     examples = make_examples(count, median, width)
@@ -112,7 +112,7 @@ def on_cuda() -> Workload:
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "cell": cell_loop,
     "lstm": lstm,
-    "narrow": lambda: transformer(64, 128, 16, rounds=15),
+    "narrow": lambda: transformer(64, 128, 16, rounds=41),
     "wide": lambda: transformer(256, 64, 40, rounds=9),
     "written": lambda: transformer(64, 128, 16, rounds=9, fused=False),
     "equal": equal_lengths,

@@ -16,11 +16,12 @@ AHEAD, BEHIND, INK = "#2f6fb0", "#d98324", "#222222"
 
 def draw(results, ours):
     lines = sum(len(result["ratios"]) + 1.3 for result in results)
-    figure = Figure((8, 0.9 + 0.24 * lines), layout="constrained")
+    figure = Figure((9, 0.9 + 0.24 * lines), layout="constrained")
     axes = figure.subplots()
     line, labels = 0, {}
     for result in results:
-        axes.text(0.51, line, result["title"], va="center", weight="bold", backgroundcolor="white")
+        style = {"va": "center", "weight": "bold", "backgroundcolor": "white", "in_layout": False}
+        axes.text(0.51, line, result["title"], **style)
         for peer, ratio in sorted(result["ratios"].items(), key=lambda x: x[1]):
             line += 1
             labels[line], target = peer, result["targets"].get(peer)
@@ -40,7 +41,7 @@ def draw(results, ours):
     axes.tick_params("y", length=0)
     axes.axvline(1, color=INK, linewidth=0.6, zorder=0)
     axes.spines[["left", "right", "top"]].set_visible(False)
-    axes.legend([mark], ["Target"], loc="lower right", frameon=False)
+    figure.legend([mark], ["Target"], loc="outside lower right", frameon=False)
     return figure
 
 
