@@ -45,6 +45,8 @@ Failure, exception = AssertionError, sys.exception  # By names that the user's c
 class _Attempt:
     """The body of a `try`. Examples that leave it early wait in groups, each with its reason."""
 
+    _reads_error = True  # Otherwise, errors of one type wait together.
+
     def __init__(self, frame: Frame, state: Callable[[], State], catching: bool) -> None:
         self.lanes = active()
         self.gone = Lanes(0, self.lanes.total)
@@ -59,7 +61,7 @@ class _Attempt:
         self._groups.setdefault(key, (reason, []))[1].append((lanes, stow(self._state())))
 
     def take(self, lanes: Lanes, error: BaseException) -> None:
-        self._wait(id(error), error, lanes)
+        self._wait(id(error) if self._reads_error else type(error), error, lanes)
         self.gone = Lanes.union([self.gone, lanes])
 
     def close(self) -> None:
@@ -84,10 +86,6 @@ class Handlers(_Attempt):
     def __init__(self, frame: Frame, state: Callable[[], State], reads_error: bool) -> None:
         super().__init__(frame, state, True)
         self._reads_error = reads_error
-
-    def take(self, lanes: Lanes, error: BaseException) -> None:
-        self._wait(id(error) if self._reads_error else type(error), error, lanes)
-        self.gone = Lanes.union([self.gone, lanes])
 
     def caught(self, error: BaseException) -> None:
         """An error has ended the body for all examples that were still in it."""
@@ -117,7 +115,8 @@ class Finally(_Attempt):
     def __init__(self, frame: Frame, state: Callable[[], State]) -> None:
         super().__init__(frame, state, CATCHER.get() is not None)
         self.value: Any = None
-        self._ways: list[tuple[Any, Lanes]] = []
+        self._ways: list[tuple[Any, Lanes]] = []  # The groups that entered the block.
+        self._onward: list[tuple[Any, Lanes]] = []  # What is left of them after it.
         self._failed = False
 
     def jump(self, kind: str, value: Any = None) -> None:
@@ -154,17 +153,17 @@ class Finally(_Attempt):
         """Move on to the next group that has to raise or jump after the block."""
         if self._ways and self._frame.live:
             left = active()
-            self._ways = [(why, lanes & left) for why, lanes in self._ways if lanes & left]
-            if staying := left - Lanes.union(lanes for _, lanes in self._ways):
+            self._onward = [(why, lanes & left) for why, lanes in self._ways if lanes & left]
+            if staying := left - Lanes.union(lanes for _, lanes in self._onward):
                 self._done.append((staying, ()))
-            self._frame.live, self._groups = False, dict(enumerate(self._ways))  # type: ignore[arg-type]
+            self._frame.live = False
         self._ways = []
-        if not self._groups:
+        if not self._onward:
             return False
-        self.reason, lanes = self._groups.pop(next(iter(self._groups)))
+        self.reason, lanes = self._onward.pop(0)
         if isinstance(self.reason, tuple):
             self.reason, self.value = self.reason
-        self._frame.resume(lanes)  # type: ignore[arg-type]
+        self._frame.resume(lanes)
         return True
 
 
