@@ -108,7 +108,7 @@ def tests(session):
         *PARALLEL,
         "--cov",
         "-m",
-        "not (install or peers or exhaustive)",
+        "not (install or peers or cloud or exhaustive)",
         *session.posargs,
     )
 
