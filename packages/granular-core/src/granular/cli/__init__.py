@@ -1,0 +1,127 @@
+"""The `granular` command.
+
+A subcommand is a line in `COMMANDS` and a module in this package, imported only when it is run:
+
+- The module's docstring is its `--help` text, and ends with `example:` and some commands.
+- `add_arguments(parser)` declares its arguments. Import nothing heavy for that: reach the work
+  as `tools.name(...)`, which loads on first use.
+- `run(args)` does the work. It prints with `terminal.say`, draws with `terminal.progress`, and
+  fails by raising: the error becomes one line on stderr.
+"""
+
+import argparse
+import contextlib
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import granular
+from granular.cli import terminal
+
+# From each command to its module and its line in `granular --help`.
+COMMANDS = {
+    "index": ("indexing", "write a sharded dataset's list of shards"),
+}
+
+_DESCRIPTION = """Import, check and look at Granular datasets.
+
+example:
+  granular import reviews.csv data/reviews
+  granular info data/reviews
+  granular show --help
+"""
+
+
+class _UsageError(Exception):
+    """The command line makes no sense."""
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM arrived. It cleans up as Ctrl-C does."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise _UsageError(f"{message.rstrip('.')}. See '{self.prog} --help'.")
+
+    def print_help(self, file: Any = None) -> None:
+        sys.stdout.write(self.format_help())  # argparse would hide a failed write.
+
+
+def _parser(prog: str, text: str | None) -> _Parser:
+    description, heading, examples = (text or "").partition("example:")
+    return _Parser(
+        prog=prog,
+        description=description,
+        epilog=heading + examples,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+
+
+def _run(argv: Sequence[str]) -> int:
+    if not argv or argv[0] not in COMMANDS:
+        parser = _parser("granular", _DESCRIPTION)
+        parser.add_argument("--version", action="version", version=granular.__version__)
+        choices = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+        for name, (_, summary) in COMMANDS.items():
+            choices.add_parser(name, help=summary)
+        parser.parse_args(argv)
+        parser.error("the command must come first")
+    command = importlib.import_module(f"granular.cli.{COMMANDS[argv[0]][0]}")
+    parser = _parser(f"granular {argv[0]}", command.__doc__)
+    command.add_arguments(parser)
+    return command.run(parser.parse_args(argv[1:])) or 0
+
+
+def _explain(error: BaseException) -> tuple[int, str]:
+    """Return the exit status and the message for an error."""
+    if isinstance(error, _UsageError):
+        return 2, str(error)
+    if isinstance(error, KeyboardInterrupt):
+        return (143, "Terminated.") if isinstance(error, _Terminated) else (130, "Interrupted.")
+    if isinstance(error, BrokenPipeError):
+        return 141, "The output was closed before all of it was written."
+    return 1, terminal.describe(error)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, and return its exit status."""
+    with terminal.session():
+        try:
+            try:
+                status = _run(sys.argv[1:] if argv is None else argv)
+            except SystemExit as stop:  # After --help and --version.
+                if stop.code:
+                    raise
+                status = 0
+            sys.stdout.flush()
+        except (Exception, KeyboardInterrupt) as error:
+            if os.environ.get("GRANULAR_TRACEBACK"):
+                raise
+            status, message = _explain(error)
+            terminal.complain(message)
+        else:
+            terminal.show_warnings()
+    return status
+
+
+def script() -> NoReturn:
+    """Run as a program."""
+    pid = os.getpid()
+
+    def terminate(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        if os.getpid() != pid:  # A forked worker has nothing of ours to clean up.
+            signal.raise_signal(number)
+        raise _Terminated
+
+    signal.signal(signal.SIGTERM, terminate)
+    status = main()
+    # What could not be written is still buffered, and Python would report that again on exit.
+    with contextlib.suppress(OSError):
+        sys.stdout.close()
+    sys.exit(status)

@@ -1,0 +1,149 @@
+"""All that the commands write: text, tables, progress, warnings and errors."""
+
+import contextlib
+import io
+import logging
+import os
+import sys
+import time
+import unicodedata
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+
+# Warnings wait until the command has worked, so that a failure is one line.
+_warnings: dict[str, None] = {}
+_MAX_WARNINGS = 20
+# Controls, line breaks and halves of surrogate pairs, and what reverses the direction of text.
+_UNSAFE_KINDS = {"Cc", "Cs", "Zl", "Zp"}
+_UNSAFE = {*map(chr, range(0x202A, 0x202F)), *map(chr, range(0x2066, 0x206A))}
+
+
+def clean(text: str) -> str:
+    """Spell out the characters that a terminal would obey, line breaks included."""
+    if text.isprintable():
+        return text
+    return "".join(
+        ascii(c)[1:-1] if c in _UNSAFE or unicodedata.category(c) in _UNSAFE_KINDS else c
+        for c in text
+    )
+
+
+def say(line: str = "") -> None:
+    """Print one line, which may hold anyone's text."""
+    print(clean(line), flush=True)
+
+
+def table(rows: Sequence[Sequence[str]]) -> None:
+    """Print rows in aligned columns."""
+    cells = [[clean(cell) for cell in row] for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = (c + " " * (width - _width(c)) for c, width in zip(row, widths, strict=True))
+        say("  ".join(padded).rstrip(" "))
+
+
+def _width(text: str) -> int:
+    wide = sum(unicodedata.east_asian_width(c) in "WF" for c in text)
+    return len(text) + wide - sum(bool(unicodedata.combining(c)) for c in text)
+
+
+def size(nbytes: float) -> str:
+    """Write a number of bytes for people, as `1.5 MB`."""
+    power = next((power for power in range(5) if nbytes < 999.95 * 1000**power), 5)
+    return f"{nbytes / 1000**power:.1f} {' kMGTP'[power]}B" if power else f"{nbytes:.0f} B"
+
+
+def count(number: int, noun: str) -> str:
+    """Write a number of things, as `1 shard` or `1,200 shards`."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+@contextlib.contextmanager
+def progress(
+    label: str, unit: Callable[[int], str] = "{:,}".format
+) -> Iterator[Callable[[int, int | None], None] | None]:
+    """Give the `progress` argument of a tool: None, unless stderr is a terminal.
+
+    The bar appears once the work has taken a moment, and is wiped at the end. For bytes, pass
+    `unit=size`.
+    """
+    if not sys.stderr.isatty():
+        yield None
+        return
+    start = last = time.monotonic()
+    drawn = 0
+
+    def draw(done: int, total: int | None) -> None:
+        nonlocal last, drawn
+        if (now := time.monotonic()) - last < 0.2:
+            return
+        line = f"{label} {unit(done)}"
+        if total:
+            share = min(done / total, 1)
+            line = f"{label} [{'#' * int(20 * share):20}] {int(100 * share)}%"
+            line += f"  {unit(done)} of {unit(total)}"
+            if share:
+                minutes, seconds = divmod(round((now - start) * (1 - share) / share), 60)
+                line += f"  {minutes}:{seconds:02} left"
+        columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+        line = line.ljust(drawn)[: columns - 1]
+        last, drawn = now, len(line)
+        print(f"\r{line}", end="", file=sys.stderr, flush=True)
+
+    try:
+        yield draw
+    finally:
+        if drawn:
+            print(f"\r{' ' * drawn}\r", end="", file=sys.stderr, flush=True)
+
+
+def describe(error: BaseException) -> str:
+    """Say what went wrong, naming the error's class only if its message may not stand alone."""
+    text = str(error)
+    if isinstance(error, OSError) and error.strerror:
+        text = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    elif not text or not isinstance(error, ValueError | OSError | ImportError | IndexError):
+        text = f"{type(error).__name__}: {text}".removesuffix(": ")
+    return " ".join([text, *getattr(error, "__notes__", ())])
+
+
+def complain(message: str) -> None:
+    """Print one line on stderr."""
+    line = " ".join(part.strip(" ") for part in message.split("\n"))
+    with contextlib.suppress(OSError):
+        print(f"granular: {clean(line)}", file=sys.stderr, flush=True)
+
+
+def show_warnings() -> None:
+    """Print the warnings so far, one line each. A command that runs until stopped calls this."""
+    for message in list(_warnings):
+        complain(f"warning: {message}")
+    _warnings.clear()
+
+
+def _hold(message: object, *_: object) -> None:
+    _warnings[str(message) if len(_warnings) < _MAX_WARNINGS else "There were more."] = None
+
+
+class _HoldLogs(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _hold(record.getMessage())
+
+
+@contextlib.contextmanager
+def session() -> Iterator[None]:
+    """Hold back libraries' warnings, and escape the text that the locale cannot encode."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # The program was started with it closed.
+            setattr(sys, name, io.TextIOWrapper(io.FileIO(os.devnull, "w")))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    _warnings.clear()
+    handler = _HoldLogs(logging.WARNING)
+    logging.root.addHandler(handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = _hold  # type: ignore[assignment]
+            yield
+    finally:
+        logging.root.removeHandler(handler)

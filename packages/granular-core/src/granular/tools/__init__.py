@@ -1,0 +1,20 @@
+"""The functions behind the `granular` command. None of them prints.
+
+Long work takes `progress`, a function that is called with what is done and the total, if known.
+"""
+
+from typing import TYPE_CHECKING
+
+from granular import lazy
+
+# Each function is named twice: for type checkers, and with the module to import on first use.
+if TYPE_CHECKING:
+    from granular.tools.indexing import index as index
+
+_HOMES = {
+    "index": "granular.tools.indexing",
+}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+    __getattr__, __dir__ = lazy.exports(__name__, _HOMES)
