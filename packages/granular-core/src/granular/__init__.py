@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from granular import tools as tools
     from granular.codecs import Codec, decoders, encoders, hookimpl
     from granular.dataset import DatasetReader, DatasetWriter
+    from granular.importing import Importer
     from granular.joined import join
     from granular.loader import Bucket, Loader, Pack
     from granular.ragged import Ragged
@@ -22,14 +23,15 @@ else:
         "bagfile": "BagLockedError BagReader BagWriter CorruptBagError LimitError limits",
         "granular.codecs": "Codec decoders encoders hookimpl",
         "granular.dataset": "DatasetReader DatasetWriter",
+        "granular.importing": "Importer",
         "granular.joined": "join",
         "granular.loader": "Bucket Loader Pack",
         "granular.ragged": "Ragged",
         "granular.sharded": "ShardedDatasetReader ShardedDatasetWriter open",
     }
     _MODULES = (
-        "bag codecs cores dataset formats joined loader loading ragged sharded sources storage "
-        "tools utils"
+        "bag codecs cores dataset formats importing joined loader loading ragged sharded sources "
+        "storage tools utils"
     )
     __getattr__, __dir__ = lazy.exports(
         __name__,
@@ -49,6 +51,7 @@ __all__ = [
     "CorruptBagError",
     "DatasetReader",
     "DatasetWriter",
+    "Importer",
     "LimitError",
     "Loader",
     "Pack",

@@ -12,7 +12,7 @@ from bagfile import Records
 from granular.ragged import Ragged
 
 hookimpl = pluggy.HookimplMarker("granular")
-"""Marks a plugin's `granular_codecs()` function, which returns a list of `Codec`."""
+"""Marks a plugin's `granular_codecs()` or `granular_importers()` function."""
 
 
 @dataclass(frozen=True)
@@ -68,3 +68,17 @@ class Codec:
     def installed(self) -> bool:
         """False if this only wraps a function from the caller's own encoders or decoders."""
         return True
+
+
+@dataclass(frozen=True, kw_only=True)
+class Derived(Codec):
+    """A codec around another, for a type with a suffix such as `+zstd`."""
+
+    inner: Codec
+
+    def __post_init__(self) -> None:
+        """Allow the suffix that no plugin may use. The rest was checked in the inner codec."""
+
+    @property
+    def installed(self) -> bool:
+        return self.inner.installed

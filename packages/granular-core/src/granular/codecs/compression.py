@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bagfile import Records, zstd
-from granular.codecs.codec import Codec
+from granular.codecs.codec import Codec, Derived
 
 SUFFIX = "+zstd"
 OPTION = "zstd_level"
@@ -38,18 +38,6 @@ class _Frames:
         return self.inner.decode_part(memoryview(record), index)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Compressed(Codec):
-    inner: Codec
-
-    def __post_init__(self) -> None:
-        """Allow the `+` that no plugin may use. The rest was checked in the inner codec."""
-
-    @property
-    def installed(self) -> bool:
-        return self.inner.installed
-
-
 def compressed(inner: Codec, level: Any = 3) -> Codec:
     """Return `inner` with compression, and with each of its fast paths."""
     if (
@@ -60,7 +48,7 @@ def compressed(inner: Codec, level: Any = 3) -> Codec:
         raise ValueError(f"The option {OPTION} must be an integer from 1 to 22, not {level!r}.")
     zstd.library()
     frames = _Frames(inner, int(level))
-    return _Compressed(
+    return Derived(
         inner.name + SUFFIX,
         encode=frames.encode,
         decode=frames.decode,

@@ -1,14 +1,18 @@
-"""Find the installed codecs, on first use."""
+"""Find the installed codecs and importers, on first use."""
 
+import importlib
 import sys
 import threading
 import warnings
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pluggy
 
 from granular.codecs.codec import Codec
+
+if TYPE_CHECKING:
+    from granular.importing.importer import Importer
 
 
 class _Hooks:
@@ -16,30 +20,45 @@ class _Hooks:
     def granular_codecs(self) -> Any:
         """Return a list of `Codec`."""
 
+    @pluggy.HookspecMarker("granular")
+    def granular_importers(self) -> Any:
+        """Return a list of `Importer`."""
+
 
 @dataclass
 class Registry:
-    """The usable codecs by name, and reports on those that are not."""
+    """What the plugins offer through one hook, by name, and reports on what is not usable."""
 
-    codecs: dict[str, Codec] = field(default_factory=dict)
+    kind: str
+    usable: dict[str, Any] = field(default_factory=dict)
     clashes: dict[str, str] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
-    _owners: dict[str, list[str]] = field(default_factory=dict)
+    owners: dict[str, list[str]] = field(default_factory=dict)
 
-    def add(self, codec: Codec, owner: str) -> None:
-        """Add a codec. A name with two claims goes to neither, as their bytes may differ."""
-        name = codec.name
-        if self.codecs.get(name) == codec:
+    @property
+    def codecs(self) -> dict[str, Codec]:
+        return self.usable
+
+    @property
+    def importers(self) -> "dict[str, Importer]":
+        return self.usable
+
+    def add(self, item: Any, owner: str) -> None:
+        """Add an item. A name with two claims goes to neither, as their results may differ."""
+        name = item.name
+        if self.usable.get(name) == item:
             return
-        owners = self._owners.setdefault(name, [])
+        owners = self.owners.setdefault(name, [])
         owners.append(owner)
         if len(owners) == 1:
-            self.codecs[name] = codec
+            self.usable[name] = item
             return
-        self.codecs.pop(name, None)
+        self.usable.pop(name, None)
+        claim = f"{name!r} is claimed by {' and by '.join(owners)}. Uninstall all but one"
         self.clashes[name] = (
-            f"The type {name!r} is claimed by {' and by '.join(owners)}. Uninstall all but one, "
-            "or choose by passing your own encoders and decoders."
+            f"The type {claim}, or choose by passing your own encoders and decoders."
+            if self.kind == "codecs"
+            else f"The format {claim}."
         )
 
 
@@ -47,44 +66,44 @@ _published: dict[str, Registry] = {}
 _thread = threading.local()
 
 
-def registry() -> Registry:
+def registry(kind: Literal["codecs", "importers"] = "codecs") -> Registry:
     """Return what is installed, and warn once about plugins that fail or clash.
 
     There is no lock, as one held across imports can deadlock with theirs, or with a fork.
     Threads that arrive together each search, and all use the first result.
     """
-    if _published:
-        return _published["registry"]
+    if kind in _published:
+        return _published[kind]
     # A plugin that builds on other codecs while it loads sees those loaded before it.
-    found: Registry | None = getattr(_thread, "registry", None)
+    found: Registry | None = getattr(_thread, kind, None)
     if found is not None:
         return found
-    found = _thread.registry = Registry()
+    found = Registry(kind)
+    setattr(_thread, kind, found)
     try:
         complete = _search(found)
     finally:
-        _thread.registry = None
+        setattr(_thread, kind, None)
     if not complete:
         return found
-    if _published.setdefault("registry", found) is found:
+    if _published.setdefault(kind, found) is found:
         for report in [*found.failures, *found.clashes.values()]:
             warnings.warn(report, RuntimeWarning, stacklevel=2)
-    return _published["registry"]
+    return _published[kind]
 
 
 def _search(found: Registry) -> bool:
     """Load every plugin, and return False if one could not be asked yet."""
     from importlib.metadata import entry_points
 
-    from granular.codecs import builtin
-
-    for codec in _ask(builtin):
-        found.add(codec, "granular-core")
+    builtin = "granular.codecs.builtin" if found.kind == "codecs" else "granular.importing.formats"
+    for item in _ask(importlib.import_module(builtin), found.kind):
+        found.add(item, "granular-core")
     complete = True
     for entry in sorted(entry_points(group="granular"), key=lambda e: (e.name, e.value)):
         owner = f"the plugin {entry.name!r}"
         try:
-            codecs = _ask(entry.load())
+            items = _ask(entry.load(), found.kind)
         except (Exception, SystemExit) as error:
             if _importing(entry.value.partition(":")[0].strip()):
                 complete = False
@@ -94,8 +113,8 @@ def _search(found: Registry) -> bool:
                 f"{type(error).__name__}: {str(error).rstrip('.')}. Repair or uninstall it."
             )
         else:
-            for codec in codecs:
-                found.add(codec, f"{owner} ({_origin(entry)})")
+            for item in items:
+                found.add(item, f"{owner} ({_origin(entry)})")
     return complete
 
 
@@ -110,17 +129,28 @@ def _importing(module: str) -> bool:
     return getattr(spec, "_initializing", False) or (package != "" and _importing(package))
 
 
-def _ask(plugin: object) -> list[Codec]:
+def _ask(plugin: object, kind: str) -> list[Any]:
     """Call one plugin's hook, in a manager of its own so that its faults stay its own."""
+    from granular.importing.importer import Importer
+
     manager = pluggy.PluginManager("granular")
     manager.add_hookspecs(_Hooks)
     manager.register(plugin)
     manager.check_pending()
-    if not manager.hook.granular_codecs.get_hookimpls():
-        raise TypeError("it has no granular_codecs() function marked with @granular.hookimpl")
-    codecs: list[Codec] = []
-    for result in manager.hook.granular_codecs() or [None]:
-        if not isinstance(result, list | tuple) or not all(isinstance(c, Codec) for c in result):
-            raise TypeError(f"granular_codecs() must return a list of Codec, not {result!r}")
-        codecs += result
-    return codecs
+    if not manager.get_hookcallers(plugin):
+        raise TypeError(
+            "it has no granular_codecs() or granular_importers() function marked with "
+            "@granular.hookimpl"
+        )
+    hook, wanted = (
+        getattr(manager.hook, f"granular_{kind}"),
+        Codec if kind == "codecs" else Importer,
+    )
+    items: list[Any] = []
+    for result in (hook() or [None]) if hook.get_hookimpls() else []:
+        if not isinstance(result, list | tuple) or not all(isinstance(i, wanted) for i in result):
+            raise TypeError(
+                f"{hook.name}() must return a list of {wanted.__name__}, not {result!r}"
+            )
+        items += result
+    return items

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, Literal, NoReturn, Self
 
-from granular.codecs import compression
+from granular.codecs import compression, optional
 from granular.codecs.codec import Codec
 from granular.codecs.options import bind
 from granular.codecs.plugins import registry
@@ -109,12 +109,7 @@ def find_encoder(
     """
     if options is not None and not isinstance(options, Mapping):
         raise TypeError(f"The options for the type {type_name!r} must be a dict, not {options!r}.")
-    options = dict(options or {})
-    if inner := _inner_name(type_name, table):
-        level = options.pop(compression.OPTION, 3)
-        codec = bind(_find(inner, table, "encode"), options, [compression.OPTION])
-        return compression.compressed(codec, level)
-    return bind(_find(type_name, table, "encode"), options)
+    return _build(type_name, table, "encode", dict(options or {}))
 
 
 def find_decoder(type_name: str, table: Mapping[str, Function]) -> Codec:
@@ -122,18 +117,29 @@ def find_decoder(type_name: str, table: Mapping[str, Function]) -> Codec:
 
     If that function is an installed codec's own, the result is that codec, fast path included.
     A type that is not in the table raises an error that is a `KeyError` and a `ValueError`,
-    unless it is one that is, followed by `+zstd`. A missing library raises `ImportError`.
+    unless it is one that is, followed by `+zstd` or `?`. A missing library raises `ImportError`.
     """
-    if inner := _inner_name(type_name, table):
-        return compression.compressed(_find(inner, table, "decode"))
-    return _find(type_name, table, "decode")
+    return _build(type_name, table, "decode", {})
 
 
-def _inner_name(name: str, table: Mapping[str, Function]) -> str | None:
-    """Return the type that this one compresses. A table's own entry for it comes first."""
-    if name.endswith(compression.SUFFIX) and name not in table:
-        return name.removesuffix(compression.SUFFIX)
-    return None
+def _build(
+    name: str,
+    table: Mapping[str, Function],
+    role: Role,
+    options: dict[str, Any],
+    taken: tuple[str, ...] = (),
+) -> Codec:
+    """Take the suffixes off a type, last first. A table's own entry for a name comes before."""
+    if name.endswith(compression.SUFFIX) and not taken and name not in table:
+        level = options.pop(compression.OPTION, 3)
+        inner = name.removesuffix(compression.SUFFIX)
+        codec = _build(inner, table, role, options, (compression.OPTION,))
+        return compression.compressed(codec, level)
+    if name.endswith(optional.SUFFIX) and not name.endswith("??") and name not in table:
+        inner = name.removesuffix(optional.SUFFIX)
+        codec = _build(inner.removesuffix("[]"), table, role, options, taken)
+        return optional.optional(optional.listed(codec) if inner.endswith("[]") else codec)
+    return bind(_find(name, table, role), options, taken)
 
 
 def _find(name: str, table: Mapping[str, Function], role: Role) -> Codec:

@@ -123,6 +123,21 @@ class Field:
         return put, lambda count: values[:count]
 
 
+class Nullable(Field):
+    """A key of an optional type, whose values come in a list even where none is missing."""
+
+    def fits(self, column: Any) -> bool:
+        return type(column) is list
+
+    def builder(self, rows: int) -> Builder:
+        values: list[Any] = []
+
+        def put(row: int, value: Any) -> None:
+            values.append(value.copy() if type(value) in (list, dict, np.ndarray) else value)
+
+        return put, lambda count: values[:count]
+
+
 class Dense(Field):
     """A key of one dtype and shape."""
 

@@ -269,8 +269,12 @@ class Fetcher:
                 for key, kind in reader.spec.items()
                 if kind in ("u64", "u64[]")
             }
+            specs = [item for reader in self.readers for item in reader.spec.items()]
+            optional = {key for key, kind in specs if "?" in kind and key not in self.ragged}
             fields = {
-                key: collate.infer(value, self.ragged, unsigned, str(key))
+                key: collate.Nullable(key)
+                if key in optional
+                else collate.infer(value, self.ragged, unsigned, str(key))
                 for key, value in example.items()
             }
         except Exception as cause:

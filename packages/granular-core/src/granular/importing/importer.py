@@ -1,0 +1,123 @@
+"""What an importer plugin provides: a way to cut files into chunks of rows."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple
+
+from bagfile.columns import AnyPath
+
+# A column's name in the source. A repeat of a name is `(name, 2)`, `(name, 3)` and so on.
+Name = str | tuple[str, int]
+
+
+class File(NamedTuple):
+    """A file, or a folder that an importer claimed whole.
+
+    Attributes:
+        path: Has `/`, `name`, `exists`, `glob` and `open`, and may not be local.
+        name: The path below the folder that the user gave, with `/` between its parts, or the
+            file's own name if the user gave the file.
+    """
+
+    path: AnyPath
+    name: str
+
+
+class Skipped(NamedTuple):
+    """Something in the source that is not imported, for the user to be told."""
+
+    what: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A run of rows, of a few megabytes where the format allows. It must pickle.
+
+    Attributes:
+        read: Returns the rows, as dicts or as one dict of equally long lists, maybe in another
+            process. None, or an absent key, is a missing value.
+        origin: The file, for messages.
+        start: The number of the first row in that file, for messages.
+        locate: Optionally says where row `i` of this chunk is, as in "a.csv, line 7".
+        types: The type of each column whose type the format knows. Others are inferred.
+        length: The number of rows. Give it only if `types` has every column, with a `?` where
+            values are missing. The chunk is then read once instead of twice.
+        text: Whether the values are text that may spell numbers or booleans, as in CSV.
+    """
+
+    read: Callable[[], Iterable[Mapping[Any, Any]] | Mapping[Any, Sequence[Any]]]
+    origin: str
+    _: KW_ONLY
+    start: int = 1
+    locate: Callable[[int], str] | None = None
+    types: Mapping[Any, str] = field(default_factory=dict)
+    length: int | None = None
+    text: bool = False
+
+    def where(self, row: int) -> str:
+        """Say where one of this chunk's rows came from."""
+        return self.locate(row) if self.locate else f"{self.origin}, row {self.start + row}"
+
+
+@dataclass(frozen=True)
+class Option:
+    """An importer's own option: `name=` in Python, and `--name` with dashes on the command line.
+
+    Attributes:
+        parse: Turns the command line's text into the value. `bool` makes a flag with no text,
+            and `list` an option that may be repeated.
+    """
+
+    name: str
+    help: str
+    parse: Callable[[str], Any] = str
+
+
+@dataclass(frozen=True)
+class Importer:
+    """How the files of one format become rows.
+
+    Attributes:
+        name: The format's name, for `--format`.
+        claims: Says from a path, cheaply, whether it has this format. It is asked about each
+            file and folder, and a folder that it claims is not searched further.
+        split: Takes a list of `File`, and as keywords the options that the user gave. Yields each
+            `Chunk` in order, and a `Skipped` for what it leaves out. It is called twice, and
+            again after a kill, and must yield the same each time.
+        options: The keywords of `split`.
+        loose: Whether each file is one datapoint, as an image is. Such files also lie beside
+            data of other formats, so a folder has this format only if most of its files do.
+    """
+
+    name: str
+    _: KW_ONLY
+    claims: Callable[[AnyPath], bool]
+    split: Callable[..., Iterable[Chunk | Skipped]]
+    options: Sequence[Option] = ()
+    loose: bool = False
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and re.fullmatch(r"[a-z][a-z0-9_.-]*", self.name)):
+            raise ValueError(
+                f"Cannot name an importer {self.name!r}. Start with a-z, and go on with those, "
+                "digits, '_', '.' or '-'."
+            )
+        for role in "claims", "split":
+            if not callable(function := getattr(self, role)):
+                raise TypeError(
+                    f"Importer {self.name!r}: {role} must be callable, not {function!r}."
+                )
+        if not all(isinstance(option, Option) for option in self.options):
+            raise TypeError(f"Importer {self.name!r}: options must be a list of Option.")
+
+
+def distinct(names: Iterable[str]) -> list[Name]:
+    """Return a header's names so that they can key a dict, even if some repeat."""
+    seen: dict[str, int] = {}
+    result: list[Name] = []
+    for name in names:
+        seen[name] = seen.get(name, 0) + 1
+        result.append(name if seen[name] == 1 else (name, seen[name]))
+    return result
