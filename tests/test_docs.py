@@ -9,13 +9,16 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("packages/*/README.md")]
+# The code on these needs a server or Ray, so tests/cloud/test_pages.py runs it.
+CLOUD = [*ROOT.glob("docs/cloud*.md"), ROOT / "docs" / "ray.md"]
+RUN = [page for page in PAGES if page not in CLOUD and b"```python" in page.read_bytes()]
 
 
 def name(page):
     return page.relative_to(ROOT).as_posix()
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if b"```python" in p.read_bytes()], ids=name)
+@pytest.mark.parametrize("page", RUN, ids=name)
 def test_the_code_on_a_page_runs(page, run_page):
     run_page(page)  # Raises if the page, or one of its asserts, does.
 

@@ -1,0 +1,57 @@
+"""Servers on loopback. Every test in this folder has the marker `cloud`."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).resolve().parent
+sys.path.append(str(HERE))  # So that tests can import it too.
+import loopback  # noqa: E402
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Leave these files unread unless the tests were asked for, since their imports may fail."""
+    return None if "cloud" in config.option.markexpr.replace("not cloud", "") else True
+
+
+def pytest_itemcollected(item):
+    item.add_marker("cloud")
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    """The URL of the S3 server itself, past the proxy."""
+    with loopback.s3_server() as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def s3_proxy(s3_server):
+    """The one proxy, which the environment points every client at. Tests take `proxy`."""
+    with loopback.Proxy(s3_server) as proxy, pytest.MonkeyPatch.context() as patch:
+        for name, value in loopback.environment(proxy.url).items():
+            patch.setenv(name, value)
+        yield proxy
+
+
+@pytest.fixture
+def proxy(s3_proxy):
+    """The `loopback.Proxy` in front of the S3 server, with no requests, faults or delay yet."""
+    s3_proxy.reset()
+    yield s3_proxy
+    s3_proxy.reset()
+
+
+@pytest.fixture
+def bucket(s3_server, proxy):
+    """The URL of a new, empty bucket, as `s3://name`. Requests for it go through `proxy`."""
+    return f"s3://{loopback.make_bucket(s3_server)}"
+
+
+@pytest.fixture(scope="session")
+def s3(s3_server, s3_proxy):
+    """An s3fs file system that goes past the proxy: to set objects up, and as an oracle."""
+    import s3fs
+
+    return s3fs.S3FileSystem(endpoint_url=s3_server, use_listings_cache=False)
