@@ -6,7 +6,16 @@ Any dataset loads this package, so its modules import their libraries on first u
 from functools import partial
 
 from granular.codecs import Codec, hookimpl
-from granular_codecs import audio, video_decoding, video_encoding, zarr_decoding, zarr_encoding
+from granular_codecs import (
+    any_audio,
+    any_image,
+    any_video,
+    audio,
+    video_decoding,
+    video_encoding,
+    zarr_decoding,
+    zarr_encoding,
+)
 from granular_codecs import image_encoding as images
 from granular_codecs.image_decoding import decode_image, decode_images
 
@@ -33,6 +42,20 @@ def granular_codecs() -> list[Codec]:
         video("webm", encode=video_encoding.encode_webm, check_options=video_encoding.check_webm),
         sound("wav", encode=audio.encode_wav),
         sound("flac", encode=audio.encode_flac, check_options=audio.check_flac),
+        image(
+            "image",
+            encode=any_image.encode,
+            decode=any_image.decode,
+            decode_many=any_image.decode_many,
+        ),
+        video(
+            "video",
+            encode=any_video.encode,
+            decode=any_video.decode,
+            decode_part=any_video.decode_part,
+            check_options=video_encoding.check_mp4,
+        ),
+        sound("audio", encode=any_audio.encode, decode=any_audio.decode),
         Codec(
             "zarr",
             encode=zarr_encoding.encode_zarr,

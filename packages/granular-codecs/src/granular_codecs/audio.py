@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bagfile import limits
-from granular_codecs.checks import FILES, as_array, check_format, check_integer, require
+from granular_codecs.checks import FILES, as_array, check_format, check_integer, require, unreadable
 
+_NAMES = "WAV or FLAC"
 _SUBTYPES = {"i2": "PCM_16", "i4": "PCM_32", "f4": "FLOAT", "f8": "DOUBLE"}
 # The dtype that holds each kind of sample without loss.
-_DTYPES = {
+DTYPES = {
     **dict.fromkeys(["PCM_S8", "PCM_U8", "PCM_16", "ULAW", "ALAW"], "int16"),
     **dict.fromkeys(["PCM_24", "PCM_32"], "int32"),
     "FLOAT": "float32",
@@ -27,7 +28,7 @@ _UNKNOWN_LENGTH = 2**63 - 1
 
 def prepare(_role: str) -> None:
     """Import soundfile, or say how to get it."""
-    require("the types 'wav' and 'flac'", "soundfile")
+    require("the types 'wav', 'flac' and 'audio'", "soundfile")
 
 
 def check_flac(level: int = 5) -> None:
@@ -74,42 +75,42 @@ def encode_flac(value: Any, level: int = 5) -> bytes:
 
 def decode_audio(record: bytes) -> dict[str, Any]:
     """Decode a WAV or FLAC file to `{"samples": array of shape (N,) or (N, C), "rate": int}`."""
+    record = bytes(record)
+    # For what it does not recognise, libsndfile looks for a resource fork on the disk.
+    if format_of(record) is None:
+        raise unreadable(_NAMES, f"it starts with {record[:12]!r}")
+    return read_sound(record, _NAMES, DTYPES)
+
+
+def read_sound(file: bytes, wanted: str, dtypes: Mapping[str, str]) -> dict[str, Any]:
+    """Decode a file of a known format with libsndfile, if its samples are among `dtypes`."""
     prepare("decode")
     import soundfile
 
-    record = bytes(record)
-    # For what it does not recognise, libsndfile looks for a resource fork on the disk.
-    if _format(record) is None:
-        raise _unreadable(f"it starts with {record[:12]!r}")
-    if _format(record) == "wav":
-        _check_wav(record)
+    if format_of(file) == "wav":
+        _check_wav(file)
     try:
-        with soundfile.SoundFile(io.BytesIO(record)) as sound:
-            if sound.subtype not in _DTYPES:
+        with soundfile.SoundFile(io.BytesIO(file)) as sound:
+            if sound.subtype not in dtypes:
                 raise ValueError(f"Cannot read samples in {sound.subtype}. Convert them to PCM.")
             if sound.frames == _UNKNOWN_LENGTH:
                 raise ValueError("The file does not state its length. Encode it again, to a file.")
-            dtype = _DTYPES[sound.subtype]
+            dtype = dtypes[sound.subtype]
             size = sound.frames * sound.channels * np.dtype(dtype).itemsize
             limits.check("decoded_bytes", size, "The size of a sound's samples")
             samples = sound.read(sound.frames, dtype)
             if len(samples) != sound.frames:
-                raise _unreadable(f"it has {len(samples)} of its {sound.frames} samples")
+                raise unreadable(wanted, f"it has {len(samples)} of its {sound.frames} samples")
             return {"samples": samples, "rate": sound.samplerate}
     except soundfile.LibsndfileError as error:
-        raise _unreadable(error.error_string.rstrip(".")) from None
+        raise unreadable(wanted, error.error_string.rstrip(".")) from None
 
 
-def _format(file: bytes) -> str | None:
+def format_of(file: bytes) -> str | None:
+    """Return 'wav', 'flac' or None."""
     if file[:4] == b"RIFF" and file[8:12] == b"WAVE":
         return "wav"
     return "flac" if file[:4] == b"fLaC" else None
-
-
-def _unreadable(fault: str) -> ValueError:
-    return ValueError(
-        f"Not a readable WAV or FLAC file ({fault}). It is damaged, or is of another type."
-    )
 
 
 def _wav_chunks(file: bytes) -> Iterator[tuple[bytes, int, int]]:
@@ -126,13 +127,15 @@ def _check_wav(file: bytes) -> None:
     for name, start, size in _wav_chunks(file):
         if name == b"data":
             if size != _UNKNOWN_SIZE and start + size > len(file):
-                raise _unreadable(f"it has {len(file) - start} of its {size} bytes of samples")
+                raise unreadable(
+                    "WAV", f"it has {len(file) - start} of its {size} bytes of samples"
+                )
             return
-    raise _unreadable("it ends before its samples")
+    raise unreadable("WAV", "it ends before its samples")
 
 
 def _checked_file(file: bytes, name: str) -> bytes:
-    check_format(name, _format(file), file, "Decode other formats, and pass their samples.")
+    check_format(name, format_of(file), file, "Decode other formats, and pass their samples.")
     decode_audio(file)
     return file
 

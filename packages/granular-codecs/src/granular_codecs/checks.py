@@ -50,3 +50,10 @@ def check_format(name: str, found: str | None, file: bytes, remedy: str) -> None
             f"The type {name!r} takes bytes only if they are a {name} file, but these start with "
             f"{file[:12]!r}. {remedy}"
         )
+
+
+def unreadable(wanted: str, fault: object) -> ValueError:
+    """Return the error for a file that is not a sound one of the `wanted` formats."""
+    return ValueError(
+        f"Not a readable {wanted} file ({fault}). It is damaged, or is of another type."
+    )

@@ -2,12 +2,14 @@
 
 import io
 import struct
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bagfile import LimitError
 from granular.ragged import Ragged
+from granular_codecs.checks import unreadable
 from granular_codecs.pixels import (
     JPEG_MAGIC,
     Pixels,
@@ -42,12 +44,14 @@ def decode_image(record: bytes) -> Pixels:
     return out
 
 
-def decode_images(records: "Records") -> Pixels | Ragged | list[Any]:
+def decode_images(
+    records: "Records", decode: Callable[[bytes], Pixels] = decode_image
+) -> Pixels | Ragged | list[Any]:
     """Decode images into one array, or a `Ragged`, or a list if their dtypes or ranks differ."""
     files = records.tolist()
     shapes = _plain_jpeg_shapes(files)
     if len(shapes) < len(files) or len(set(map(len, shapes))) > 1:
-        return _collate([decode_image(file) for file in files])
+        return _collate([decode(file) for file in files])
     out: Pixels | Ragged
     if len(set(shapes)) == 1:
         out = np.empty((len(files), *shapes[0]), np.uint8)
@@ -123,9 +127,7 @@ def _decode_into(out: Pixels, file: bytes) -> None:
 
 
 def _unreadable(fault: object) -> ValueError:
-    return ValueError(
-        f"Not a readable JPEG, PNG or WebP file ({fault}). It is damaged, or is of another type."
-    )
+    return unreadable("JPEG, PNG or WebP", fault)
 
 
 def _open(file: bytes) -> "ImageFile":

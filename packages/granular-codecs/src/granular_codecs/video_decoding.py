@@ -1,4 +1,4 @@
-"""Read MP4 and WebM files.
+"""Read video files.
 
 This uses PyAV directly. imageio does not tell the size of a clip ahead of decoding it, or whether
 a frame is damaged.
@@ -7,59 +7,72 @@ a frame is damaged.
 import contextlib
 import io
 import struct
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bagfile import limits
-from granular_codecs.checks import require
-from granular_codecs.containers import container_of, is_cut_short
+from granular_codecs.checks import require, unreadable
+from granular_codecs.containers import any_container_of, container_of, is_cut_short
 from granular_codecs.pixels import Pixels
 
-_CODECS = ("h264", "hevc", "mpeg4", "vp8", "vp9", "av1")
+
+class Allowed(NamedTuple):
+    """The containers and the codecs that a type hands to FFmpeg."""
+
+    names: str
+    container_of: Callable[[bytes], str | None]
+    codecs: tuple[str, ...]
+
+
+WEB = Allowed("MP4 or WebM", container_of, ("h264", "hevc", "mpeg4", "vp8", "vp9", "av1"))
+ANY = Allowed(
+    "MP4, MOV, WebM, MKV or AVI",
+    any_container_of,
+    (*WEB.codecs, "mpeg2video", "msmpeg4v3", "mjpeg", "prores", "ffv1"),
+)
+
+
+class _UnreadableError(Exception):
+    """What is wrong with a file. `open_container` words it for the user."""
 
 
 def prepare(role: str) -> None:
     """Import the libraries that writing or reading needs, or say how to get them."""
-    require("the types 'mp4' and 'webm'", "av", *(["imageio"] if role == "encode" else []))
+    require("the types 'mp4', 'webm' and 'video'", "av", *(["imageio"] if role == "encode" else []))
 
 
-def decode_video(record: bytes) -> Pixels:
-    """Decode an MP4 or WebM file to upright uint8 RGB frames of shape (T, H, W, 3)."""
-    return _decode(bytes(record), slice(None))
+def decode_video(record: bytes, allowed: Allowed = WEB) -> Pixels:
+    """Decode a video file to upright uint8 RGB frames of shape (T, H, W, 3)."""
+    return _decode(bytes(record), allowed, slice(None))
 
 
-def decode_part_video(record: memoryview, index: Any) -> Any:
+def decode_part_video(record: memoryview, index: Any, allowed: Allowed = WEB) -> Any:
     """Return `decode_video(record)[index]`, keeping no other frames and decoding no later ones."""
     first, *rest = index if isinstance(index, tuple) and index else (index,)
     if isinstance(first, slice):
         bounds = [n for n in (first.start, first.stop, first.step) if n is not None]
         if min(bounds, default=0) >= 0:
-            frames = _decode(bytes(record), first)
+            frames = _decode(bytes(record), allowed, first)
             return frames[:, *rest].copy() if rest else frames
     elif type(first) is int and first >= 0:
-        frames = _decode(bytes(record), slice(first, first + 1))
+        frames = _decode(bytes(record), allowed, slice(first, first + 1))
         if len(frames):
             return frames[0, *rest].copy()
     # Only decoding tells where the end is, as a file may hide some of its frames.
-    return decode_video(bytes(record))[index].copy()
+    return decode_video(bytes(record), allowed)[index].copy()
 
 
-def check_video(file: bytes) -> None:
+def check_video(file: bytes, allowed: Allowed = WEB) -> None:
     """Raise whatever decoding would, while holding one frame at a time."""
-    _decode(file, slice(0), to_the_end=True)
+    _decode(file, allowed, slice(0), to_the_end=True)
 
 
-def _unreadable(fault: object) -> ValueError:
-    return ValueError(
-        f"Not a readable MP4 or WebM file ({fault}). It is damaged, or is of another type."
-    )
-
-
-def _decode(file: bytes, wanted: slice, to_the_end: bool = False) -> Pixels:
-    with _open(file) as container:
-        packets = _packets(container)
+def _decode(file: bytes, allowed: Allowed, wanted: slice, to_the_end: bool = False) -> Pixels:
+    prepare("decode")
+    with open_container(file, allowed.container_of(file), allowed.names) as container:
+        packets = _packets(container, allowed.codecs)
         stream = container.streams.video[0]
         keep = range(len(packets))[wanted]
         last = keep[-1] if keep else 0
@@ -77,49 +90,49 @@ def _decode(file: bytes, wanted: slice, to_the_end: bool = False) -> Pixels:
                 count += 1
             if number == last < len(packets) - 1 and not to_the_end:
                 break
-    if out is None:
-        raise _unreadable("it has no frames")
+        if out is None:
+            raise _UnreadableError("it has no frames")
     return out if count == len(out) else out[:count].copy()
 
 
 @contextlib.contextmanager
-def _open(file: bytes) -> Iterator[Any]:
-    prepare("decode")
+def open_container(file: bytes, name: str | None, wanted: str) -> Iterator[Any]:
+    """Open a file with FFmpeg's reader of that `name`, and report its faults as `ValueError`."""
     import av
 
-    if (name := container_of(file)) is None:
-        raise _unreadable(f"it starts with {file[:12]!r}")
-    if is_cut_short(file):
-        raise _unreadable("it was cut short")
     # Left to guess the format, FFmpeg would follow a playlist to other files and to URLs.
     # It would also decode some frames of every stream, before we could check their codec or size.
     options = {"protocol_whitelist": "none", "codec_whitelist": "none"}
     try:
+        if name is None:
+            raise _UnreadableError(f"it starts with {file[:12]!r}")
+        if is_cut_short(file, name):
+            raise _UnreadableError("it was cut short")
         with av.open(io.BytesIO(file), "r", name, options, metadata_errors="ignore") as container:
             yield container
-    except (av.FFmpegError, OSError) as error:
-        raise _unreadable(error) from None
+    except (av.FFmpegError, OSError, _UnreadableError) as error:
+        raise unreadable(wanted, error) from None
 
 
-def _packets(container: Any) -> list[Any]:
+def _packets(container: Any, codecs: tuple[str, ...]) -> list[Any]:
     """Return the first video stream's packets, each of which gives at most one frame."""
     if not container.streams.video or container.streams.video[0].codec_context is None:
-        raise _unreadable("it has no video stream that FFmpeg knows")
+        raise _UnreadableError("it has no video stream that FFmpeg knows")
     stream = container.streams.video[0]
-    if (name := stream.codec_context.codec.canonical_name) not in _CODECS:
-        raise ValueError(f"Cannot read video in {name}. Convert it to one of {', '.join(_CODECS)}.")
+    if (name := stream.codec_context.codec.canonical_name) not in codecs:
+        raise ValueError(f"Cannot read video in {name}. Convert it to one of {', '.join(codecs)}.")
     packets: list[Any] = []
     size = 0
     for packet in container.demux(stream):
         size += packet.size
         # An MP4's table can name the same bytes many times over.
         if packet.is_corrupt or size > 2 * container.size:
-            raise _unreadable(f"packet {len(packets)} is unsound")
+            raise _UnreadableError(f"packet {len(packets)} is unsound")
         if packet.size:
             packets.append(packet)
     # Only an MP4 states its number of frames, and its index has those that its edit list keeps.
     if stream.frames and len(packets) < len(stream.index_entries):
-        raise _unreadable(f"it has {len(packets)} of its {stream.frames} frames")
+        raise _UnreadableError(f"it has {len(packets)} of its {stream.frames} frames")
     return packets
 
 
@@ -133,7 +146,7 @@ def _frames(stream: Any, packets: list[Any]) -> Iterator[Any]:
     for packet in [*packets, None]:
         for frame in decoder.decode(packet):
             if frame.is_corrupt or count == len(packets):
-                raise _unreadable(f"frame {count} is unsound")
+                raise _UnreadableError(f"frame {count} is unsound")
             size = size or (frame.height, frame.width)
             if (frame.height, frame.width) != size:
                 raise ValueError(

@@ -13,7 +13,8 @@ Role = Literal["encode", "decode"]
 
 # Which of our packages to suggest for a type that is not installed.
 _PACKAGES = dict.fromkeys(
-    ["jpg", "png", "webp", "mp4", "webm", "wav", "flac", "zarr"], "granular-codecs"
+    ["jpg", "png", "webp", "mp4", "webm", "wav", "flac", "zarr", "image", "audio", "video"],
+    "granular-codecs",
 )
 
 
