@@ -41,7 +41,7 @@ class Number(PerExampleTensor):
         return list(self._numbers)
 
     # Library code that takes it for a tensor asks for these.
-    device, requires_grad = torch.device("cpu"), False
+    device, requires_grad, grad_fn = torch.device("cpu"), False, None
 
     def dim(self) -> int:
         return 0

@@ -21,6 +21,7 @@ _make_wrapper: Any = Tensor._make_wrapper_subclass
 # Custom functions of PyTorch's own that must see all examples at once.
 MODULE_HOOK_POINT: Any = torch.nn.modules._functions.BackwardHookFunction
 CHECKPOINT: Any = torch.utils.checkpoint.CheckpointFunction
+DDP_SINK: Any = torch.nn.parallel.distributed._DDPSink
 SAVE_INPUTS: Any = getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)  # Before torch 2.13.
 # The ops that `torch.set_default_device` and `with torch.device(...)` apply to.
 CONSTRUCTORS: set[Any] = torch.utils._device._device_constructors()
@@ -146,3 +147,13 @@ def intercept_custom_functions(handler: Callable[..., Any]) -> None:
         return handler(super(owner, cls).apply, args, kwargs)
 
     owner.apply = classmethod(apply)
+
+
+def intercept_ddp_outputs(reveal: Callable[[Any], Any]) -> None:
+    """Have `DistributedDataParallel` look for its outputs' graphs in `reveal(output)`.
+
+    It reads them in C++, where a batch has none, and would take every parameter for unused.
+    """
+    owner: Any = torch.nn.parallel.distributed
+    search = owner._find_tensors
+    owner._find_tensors = lambda output: search(reveal(output))

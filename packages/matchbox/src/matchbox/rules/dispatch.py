@@ -16,7 +16,7 @@ from matchbox.packing import like, narrowed
 from matchbox.rules import custom, twins, writes
 from matchbox.rules.creation import is_random
 from matchbox.rules.fallback import per_example, per_group
-from matchbox.rules.gradients import WHOLE_BATCH
+from matchbox.rules.gradients import WHOLE_BATCH, graph_ends
 from matchbox.rules.indexing import is_basic
 from matchbox.rules.overwriting import overwrite
 from matchbox.rules.table import PASSES, RULES, VIEWS, op_name
@@ -184,6 +184,7 @@ def _apply_custom_function(apply: Any, args: tuple[Any, ...], kwargs: dict[str, 
 @functools.cache
 def _start() -> None:
     private.intercept_custom_functions(_apply_custom_function)
+    private.intercept_ddp_outputs(graph_ends)
 
 
 Engine.dispatch = staticmethod(dispatch)

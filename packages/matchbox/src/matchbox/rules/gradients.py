@@ -202,6 +202,21 @@ def reentrant_checkpoint(apply: Any, lanes: Lanes, function: Any, keep: bool, *a
     return _dressed([result], found)[0]
 
 
+def graph_ends(output: Any) -> Any:
+    """Plain values whose graphs reach the same parameters as a per-example value's."""
+    if isinstance(output, MaskedBatch):
+        return output._rows
+    return output.examples() if isinstance(output, PerExample) else output
+
+
+def ddp_sink(apply: Any, lanes: Lanes, model: Any, *outputs: Any) -> Any:
+    """The identity that `DistributedDataParallel` puts after a model."""
+    others = [isinstance(x, PerExample) and not isinstance(x, MaskedBatch) for x in outputs]
+    shown = [None if other else x for x, other in zip(outputs, others, strict=True)]
+    results = _dressed(apply(model, *_bare(shown)), [Form.of(x) for x in shown])
+    return tuple(x if other else y for x, y, other in zip(outputs, results, others, strict=True))
+
+
 PASSES |= {
     Tensor.backward: backward_method,
     torch.autograd.backward: backward,
@@ -211,4 +226,5 @@ PASSES |= {
 WHOLE_BATCH: dict[Any, Any] = {
     private.MODULE_HOOK_POINT: module_hook_point,
     private.CHECKPOINT: reentrant_checkpoint,
+    private.DDP_SINK: ddp_sink,
 }
