@@ -9,10 +9,11 @@
 (b'three', [b'one', b'two'])
 """
 
-from bagfile.errors import BagLockedError, CorruptBagError, LimitError
+from bagfile.errors import BagLockedError, CorruptBagError, LimitError, StoreError
 from bagfile.limit import limits
 from bagfile.reader import BagReader
 from bagfile.records import Records
+from bagfile.remote.settings import network
 from bagfile.writer import BagWriter
 
 __all__ = [
@@ -22,5 +23,7 @@ __all__ = [
     "CorruptBagError",
     "LimitError",
     "Records",
+    "StoreError",
     "limits",
+    "network",
 ]

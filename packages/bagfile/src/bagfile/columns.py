@@ -10,6 +10,7 @@ from bagfile.files import (
     AnyPath,
     as_path,
     file_size,
+    is_file,
     is_local,
     make_folder,
     on_disk,
@@ -24,6 +25,8 @@ from bagfile.layout import FOLDER_LOCK, BagFiles
 from bagfile.mapped import MappedBags
 from bagfile.reader import Bags, open_bags
 from bagfile.records import Ints
+from bagfile.remote.calls import concurrently
+from bagfile.remote.path import StorePath
 from bagfile.snapshot import Bag
 from bagfile.writer import as_bytes, confirm_append
 
@@ -37,14 +40,17 @@ __all__ = [
     "GroupWriter",
     "Ints",
     "MappedBags",
+    "StorePath",
     "Tip",
     "as_bytes",
     "as_path",
     "by_column",
     "check_size",
     "clip",
+    "concurrently",
     "confirm_append",
     "file_size",
+    "is_file",
     "is_local",
     "is_single",
     "make_folder",

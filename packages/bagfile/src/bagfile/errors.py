@@ -11,3 +11,7 @@ class BagLockedError(OSError):
 
 class LimitError(ValueError):
     """A record is larger or deeper than `limits` allows."""
+
+
+class StoreError(OSError):
+    """A server keeps failing or cannot serve a request, or an object changed while in use."""

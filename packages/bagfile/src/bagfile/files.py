@@ -1,5 +1,6 @@
 """Byte ranges of local files, of users' path objects and of memory, behind one interface."""
 
+import contextlib
 import io
 import os
 import pathlib
@@ -7,7 +8,10 @@ import secrets
 from collections.abc import Iterable
 from typing import Any, TypeAlias, TypeGuard
 
-# A `pathlib.Path`, or an object with `/`, `name`, `exists`, `mkdir`, `glob` and `open`.
+from bagfile.remote.path import StorePath
+from bagfile.remote.urls import from_object, from_url
+
+# A `pathlib.Path`, a `StorePath`, or any with `/`, `name`, `exists`, `mkdir`, `glob` and `open`.
 AnyPath: TypeAlias = Any
 Buffer: TypeAlias = bytes | memoryview
 
@@ -20,16 +24,19 @@ def is_local(path: AnyPath) -> TypeGuard[pathlib.Path]:
 
 
 def as_path(path: AnyPath) -> AnyPath:
-    """Make a local path absolute, so that it survives `chdir`; keep other objects as they are."""
+    """Make a local path absolute, so that it survives `chdir`, and a URL a `StorePath`.
+
+    A `UPath` or an `elements.Path` becomes one too where it can. Other objects stay as they are.
+    """
     if not is_local(path) and hasattr(path, "open"):
-        return path
-    local = os.fspath(path)
-    if "://" in local:
-        raise ValueError(
-            f"{local.partition('://')[0]}:// is not a local path. Pass a path object that can "
-            "open it, such as an elements.Path or a UPath."
-        )
-    return pathlib.Path(local).absolute()
+        return from_object(path)
+    text = os.fspath(path)
+    return from_url(text) if "://" in text else pathlib.Path(text).absolute()
+
+
+def is_file(path: AnyPath) -> bool:
+    """Tell whether a file exists. In a store, that takes one request fewer than `exists`."""
+    return bool(path.is_file() if isinstance(path, StorePath) else path.exists())
 
 
 def _raw(handle: Any) -> io.FileIO | None:
@@ -46,6 +53,8 @@ def on_disk(path: AnyPath) -> pathlib.Path | None:
     """
     if is_local(path):
         return path
+    if isinstance(path, StorePath):
+        return None
     with path.open("rb" if path.exists() else "wb") as handle:
         raw = _raw(handle)
         return pathlib.Path(raw.name).absolute() if raw and not isinstance(raw.name, int) else None
@@ -69,7 +78,7 @@ class File:
     @classmethod
     def optional(cls, source: AnyPath) -> "File | None":
         """Open a file that may not exist."""
-        if source is None or not (type(source) in (_LOCAL, bytes) or source.exists()):
+        if source is None or not (type(source) in (_LOCAL, bytes, StorePath) or source.exists()):
             return None
         try:
             return cls(source)
@@ -97,6 +106,10 @@ class File:
 
 def read_file(path: AnyPath) -> bytes | None:
     """Return a whole file, or None if it does not exist."""
+    if isinstance(path, StorePath):
+        with contextlib.suppress(FileNotFoundError):
+            return path.read_bytes()
+        return None
     file = File.optional(path)
     if file is None:
         return None
@@ -107,7 +120,10 @@ def read_file(path: AnyPath) -> bytes | None:
 
 
 def write_file(path: AnyPath, chunks: Iterable[Buffer], *, sync: bool = True) -> None:
-    """Write a whole file. On a local disk it appears complete or not at all."""
+    """Write a whole file. On a local disk or in a store, it appears complete or not at all."""
+    if isinstance(path, StorePath):
+        path.put(b"".join(chunks))
+        return
     if not is_local(path):
         with path.open("wb") as handle:
             for chunk in chunks:
@@ -149,7 +165,7 @@ def make_folder(folder: AnyPath) -> None:
     """Make a folder and its parents, unless it exists."""
     if is_local(folder):
         folder.mkdir(parents=True, exist_ok=True)
-    elif not folder.exists():
+    elif not isinstance(folder, StorePath) and not folder.exists():
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except TypeError:  # Path objects written for Granular 0.21 take no arguments.

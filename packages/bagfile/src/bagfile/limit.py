@@ -7,22 +7,22 @@ from typing import Self, overload
 from bagfile.errors import LimitError
 
 
-class _Limit:
+class Setting:
     """A number that lives in an environment variable, so that worker processes inherit it."""
 
-    def __init__(self, default: int) -> None:
-        self.default = default
+    def __init__(self, default: int, owner: str = "limits", prefix: str = "GRANULAR_MAX_") -> None:
+        self.default, self.owner, self.prefix = default, owner, prefix
 
     def __set_name__(self, _: type, name: str) -> None:
-        self.name, self.variable = name, f"GRANULAR_MAX_{name.upper()}"
+        self.name, self.variable = name, self.prefix + name.upper()
 
     @overload
     def __get__(self, limits: None, _: type) -> Self: ...
 
     @overload
-    def __get__(self, limits: "Limits", _: type) -> int: ...
+    def __get__(self, limits: object, _: type) -> int: ...
 
-    def __get__(self, limits: "Limits | None", _: type) -> int | Self:
+    def __get__(self, limits: object, _: type) -> int | Self:
         if limits is None:
             return self
         text = os.environ.get(self.variable)
@@ -30,12 +30,12 @@ class _Limit:
             raise LimitError(f"{self.variable} must be a whole number, not {text!r}.")
         return self.default if text is None else int(text)
 
-    def __set__(self, _: "Limits", value: int) -> None:
+    def __set__(self, _: object, value: int) -> None:
         if operator.index(value) < 1:
-            raise ValueError(f"limits.{self.name} must be at least 1, not {value}.")
+            raise ValueError(f"{self.owner}.{self.name} must be at least 1, not {value}.")
         os.environ[self.variable] = str(operator.index(value))
 
-    def __delete__(self, _: "Limits") -> None:
+    def __delete__(self, _: object) -> None:
         os.environ.pop(self.variable, None)
 
 
@@ -51,10 +51,10 @@ class Limits:
 
     __slots__ = ()
 
-    record_bytes = _Limit(1 << 33)
-    decoded_bytes = _Limit(1 << 33)
-    pixels = _Limit(1 << 31)
-    nesting = _Limit(200)
+    record_bytes = Setting(1 << 33)
+    decoded_bytes = Setting(1 << 33)
+    pixels = Setting(1 << 31)
+    nesting = Setting(200)
 
     def check(self, name: str, amount: int, what: str) -> None:
         """Raise `LimitError` if `amount`, which measures `what`, is past the limit `name`."""

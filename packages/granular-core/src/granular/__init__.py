@@ -58,10 +58,12 @@ __all__ = [
     "Ragged",
     "ShardedDatasetReader",
     "ShardedDatasetWriter",
+    "StoreError",
     "decoders",
     "encoders",
     "hookimpl",
     "join",
     "limits",
+    "network",
     "sources",
 ]

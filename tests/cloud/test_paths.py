@@ -1,0 +1,131 @@
+"""The path of an object, against an S3 server and through faults."""
+
+import multiprocessing
+import os
+import pickle
+import traceback
+
+import loopback
+import pytest
+from upath import UPath
+
+from bagfile import StoreError
+from bagfile.columns import StorePath, as_path
+
+
+@pytest.mark.parametrize("rate", [0, 0.3])
+def test_objects_act_like_files(bucket, proxy, s3, tmp_path, rate):
+    proxy.fault = loopback.at_random(rate)
+    folder = pickle.loads(pickle.dumps(as_path(f"{bucket}/a b/")))
+    assert (str(folder), folder.name, str(folder.parent)) == (f"{bucket}/a b", "a b", bucket)
+    assert not folder.exists()
+    (tmp_path / "local").write_bytes(b"local")
+    odd = "é 100% #[x]+~"
+    (folder / odd).put(b"0123456789")
+    (folder / "sub/file").put(tmp_path / "local", exclusive=True)
+    with (folder / "empty").open("wb"):
+        pass
+    assert s3.cat_file(f"{bucket}/a b/{odd}") == b"0123456789"
+    assert [path.name for path in folder.glob("*")] == ["empty", "sub", odd]
+    sizes = {name: version.size for name, version in folder.listing().items()}
+    assert sizes == {"empty": 0, "sub/file": 5, odd: 10}
+    assert folder.exists() and not folder.is_file()
+    assert [(folder / odd).read_range(at, at + 4) for at in (2, 8, 20)] == [b"2345", b"89", b""]
+    assert (folder / "empty").read_range(0, 4) == b""
+    with (folder / odd).open("rb") as file:
+        assert (file.seek(-3, os.SEEK_END), file.read(), file.tell()) == (7, b"789", 10)
+    with pytest.raises(FileExistsError, match="sub/file"):
+        (folder / "sub/file").put(b"other", exclusive=True)
+    (folder / odd).unlink()
+    with pytest.raises(FileNotFoundError, match="100%"):
+        (folder / odd).read_bytes()
+
+
+def test_large_uploads_go_in_parts(bucket, proxy, s3):
+    data = os.urandom(1 << 20) * 17
+    as_path(f"{bucket}/stream").put(data[at : at + 999_999] for at in range(0, len(data), 999_999))
+    proxy.fault = loopback.at_random(0.2)
+    as_path(f"{bucket}/whole").put(data)
+    assert s3.cat_file(f"{bucket}/stream") == s3.cat_file(f"{bucket}/whole") == data
+    assert max(request.sent for request in proxy.requests) < len(data)
+
+
+def test_a_failed_block_stores_nothing(bucket):
+    path = as_path(f"{bucket}/x")
+    with pytest.raises(ZeroDivisionError), path.open("wb") as file:
+        file.write(b"half")
+        raise ZeroDivisionError
+    assert not path.exists()
+
+
+def test_creating_survives_a_lost_answer(bucket, proxy):
+    proxy.fault = lambda _: None if proxy.requests else "lost"
+    as_path(f"{bucket}/x").put(b"ours", exclusive=True)
+    assert [request.status for request in proxy.requests] == [200, 412, 200]
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind", "text", "count"),
+    [
+        ("error", StoreError, "500 InternalError, on the last of 2 attempts", 2),
+        ("throttle", StoreError, "503 SlowDown", 2),
+        ("cut", StoreError, "was cut", 2),
+        ("short", StoreError, "was cut", 2),
+        ("forbid", PermissionError, "403 AccessDenied", 1),
+        ("whole", StoreError, "ignores requests for ranges", 1),
+    ],
+)
+@pytest.mark.parametrize("form", ["environment", "options", "user", "web"])
+def test_errors_are_clear_and_hold_no_credentials(
+    bucket, proxy, s3, monkeypatch, fault, kind, text, count, form
+):
+    s3.pipe_file(f"{bucket}/x", b"0123456789", ACL="public-read")
+    monkeypatch.setenv("GRANULAR_ATTEMPTS", "2")
+    name, host = bucket.removeprefix("s3://"), proxy.url.removeprefix("http://")
+    path = as_path(
+        {
+            "environment": f"{bucket}/x",
+            "options": UPath(f"{bucket}/x", key="dummy-id", secret="dummy-secret"),
+            "user": f"s3://dummy-id:dummy%2Fsecret@{name}/x",
+            "web": f"http://dummy:dummy@{host}/{name}/x?Signature=dummy",
+        }[form]
+    )
+    assert isinstance(path, StorePath)
+    proxy.fault = lambda _: fault
+    with pytest.raises(kind, match=f"{name}/x: .*{text}") as caught:
+        path.read_range(2, 6)
+    assert len(proxy.requests) == count
+    assert "dummy" not in "".join([*traceback.format_exception(caught.value), repr(path)])
+    assert caught.value.__context__ is None
+    sent = proxy.requests[0]
+    assert {"environment": "dummy-key-id", "web": "Basic "}.get(form, "dummy-id") in str(sent)
+    assert sent.query == ("Signature=dummy" if form == "web" else "")
+
+
+def test_a_silent_server_is_asked_again(bucket, proxy, s3, monkeypatch):
+    s3.pipe_file(f"{bucket}/x", b"late")
+    monkeypatch.setenv("GRANULAR_TIMEOUT_SECONDS", "1")
+    proxy.fault = lambda _: None if proxy.requests else "stall"
+    assert as_path(f"{bucket}/x").read_bytes() == b"late"
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["s3://id:dummy/dummy@b/x", "s3://b/x?Signature=dummy", "http://me:dummy/x@127.0.0.1", "s3://"],
+)
+def test_a_malformed_url_is_not_quoted(url):
+    with pytest.raises(ValueError, match="Expected a URL like") as caught:
+        as_path(url)
+    assert "dummy" not in str(caught.value)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_and_its_parent_both_go_on(bucket):
+    path = as_path(f"{bucket}/x")
+    path.put(b"parent")
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: path.put(path.read_bytes() + b", child"), daemon=True
+    )
+    child.start()
+    child.join(60)
+    assert (child.exitcode, path.read_bytes()) == (0, b"parent, child")
