@@ -24,6 +24,7 @@ from granular.cli import terminal
 # From each command to its module and its line in `granular --help`.
 COMMANDS = {
     "index": ("indexing", "write a sharded dataset's list of shards"),
+    "view": ("viewing", "show a dataset on a page in your browser"),
 }
 
 _DESCRIPTION = """Import, check and look at Granular datasets.

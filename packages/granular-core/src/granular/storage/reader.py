@@ -124,3 +124,8 @@ class Reader(Closing, abc.ABC):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {len(self)} datapoints: {self._spec}>"
+
+    def _repr_html_(self) -> str:
+        from granular.viewer.notebook import table
+
+        return table(self)

@@ -10,9 +10,11 @@ from granular import lazy
 # Each function is named twice: for type checkers, and with the module to import on first use.
 if TYPE_CHECKING:
     from granular.tools.indexing import index as index
+    from granular.viewer.server import view as view
 
 _HOMES = {
     "index": "granular.tools.indexing",
+    "view": "granular.viewer.server",
 }
 
 if not TYPE_CHECKING:

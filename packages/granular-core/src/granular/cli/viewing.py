@@ -1,0 +1,42 @@
+"""Show a dataset on a page in your browser, until Ctrl-C.
+
+The page is served to this machine only, and reads only what is on screen.
+
+example:
+  granular view data/train --open
+  granular view data/train --port 8000
+"""
+
+import argparse
+import contextlib
+import time
+
+from granular import tools
+from granular.cli.terminal import say, show_warnings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
+    parser.add_argument("dataset", metavar="DATASET", help="a folder or URL")
+    parser.add_argument("--port", type=int, default=0, help="default: any free port")
+    parser.add_argument("--open", action="store_true", help="open the page in your browser")
+    parser.add_argument(
+        "--no-strict",
+        dest="strict",
+        action="store_false",
+        help="show what is left of a dataset that lacks a shard or has a file cut short",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    """Serve the page. Being interrupted is the usual way to end, so it is no failure."""
+    viewer = tools.view(args.dataset, port=args.port, strict=args.strict)
+    with viewer, contextlib.suppress(KeyboardInterrupt):
+        show_warnings()
+        say(f"Viewing {args.dataset} at {viewer.url} (Ctrl-C stops)")
+        if args.open:
+            import webbrowser
+
+            webbrowser.open(viewer.url)
+        while True:
+            time.sleep(3600)

@@ -1,0 +1,1 @@
+"""Look at a dataset: on a local page, or as a table in a notebook."""

@@ -1,0 +1,239 @@
+"""Describe stored values as cells: plain text, which a page or a notebook lays out.
+
+A cell has a `kind`, and may have a `title`, a `text` and a `note`. `more` says that the text is
+cut, and `brief` that parts inside it are cut. Numbers are sent as text, as JavaScript would
+round them.
+"""
+
+import codecs
+import json
+import math
+import re
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+import numpy as np
+from numpy.typing import NDArray
+
+from granular.codecs import arrays
+from granular.viewer import media
+from granular.viewer.records import Items, Lookup, Part, Value
+
+Cell = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Detail:
+    """How much of a value to read, in bytes, and to show, in characters and in numbers."""
+
+    whole: int
+    head: int
+    characters: int
+    numbers: int
+
+
+BRIEF = Detail(whole=1 << 20, head=1 << 16, characters=400, numbers=8)
+FULL = Detail(whole=1 << 28, head=1 << 24, characters=1_000_000, numbers=10_000)
+
+
+def size_text(size: float) -> str:
+    """Return a number of bytes in a few digits."""
+    for unit in "B", "kB", "MB", "GB", "TB", "PB":  # noqa: B007
+        if size < 999.5:
+            break
+        size /= 1000
+    return f"{size:.3g} {unit}"
+
+
+def error_text(error: Exception) -> str:
+    """Return an error's message, or else its name."""
+    return str(error)[:2000] or type(error).__name__
+
+
+def guarded(describe: Callable[..., Cell]) -> Callable[..., Cell]:
+    """Make a function's failure a cell of its own. A plugin may raise anything."""
+
+    def attempt(*arguments: Any) -> Cell:
+        try:
+            return describe(*arguments)
+        except Exception as error:
+            return {"kind": "error", "text": error_text(error)}
+
+    return attempt
+
+
+@guarded
+def of_datapoint(lookup: Lookup, index: int, start: int, count: int) -> Cell:
+    """Describe one key of a datapoint. Of a sequence, give up to `count` items from `start`."""
+    found = lookup.find(index)
+    if isinstance(found, Value):
+        return of_stored(found)
+    items, budget = [], BRIEF.whole
+    for item in range(found.length)[start : start + count]:
+        items.append(_of_item(found, item))
+        if (budget := budget - items[-1].get("read", 0)) <= 0:
+            break
+    return {"kind": "sequence", "length": found.length, "items": items}
+
+
+@guarded
+def _of_item(items: Items, item: int) -> Cell:
+    return of_stored(items.at(item))
+
+
+def of_stored(value: Value, detail: Detail = BRIEF) -> Cell:
+    """Describe one value or item."""
+    if (content := value.content) is None:
+        return {"kind": "missing"}
+    if kind := media.kind_of(value):
+        return {"kind": kind, "note": size_text(content.size)}
+    if content.size > (detail.head if value.base in ("utf8", "bytes") else detail.whole):
+        return _of_head(value, content, detail) | {"more": True, "read": detail.head}
+    if value.base == "zarr" and (cell := _of_zarr(content, detail)):
+        return cell
+    return _of_value(value.decode(), detail) | {"read": content.size}
+
+
+def _of_head(value: Value, content: Part, detail: Detail) -> Cell:
+    """Describe a large value from its first bytes, if its type allows."""
+    note = {"note": size_text(content.size)}
+    if value.base == "utf8":  # The head may end inside a character.
+        text = codecs.getincrementaldecoder("utf-8")().decode(content.read(0, detail.head))
+        return _of_value(text, detail) | note
+    if value.base == "bytes":
+        return _of_value(content.read(0, detail.head), detail) | note
+    if value.base == "array" and (layout := array_layout(content)):
+        dtype, shape, start = layout
+        head = content.read(start, start + detail.head - detail.head % dtype.itemsize)
+        return _of_array(np.frombuffer(head, dtype), shape, detail)
+    if value.base == "zarr" and (cell := _of_zarr(content, detail)):
+        return cell
+    return {"kind": "large", **note}
+
+
+def array_layout(content: Part) -> tuple[np.dtype[Any], tuple[int, ...], int] | None:
+    """Return an array's dtype, shape and first byte of data, if it has the header that we write."""
+    if not (head := content.read(0, 1024)).startswith(b"\x93"):
+        return None
+    unpacker = msgpack.Unpacker(use_list=False, max_buffer_size=1024)
+    unpacker.feed(head[1:])
+    dtype, shape = arrays.build(unpacker.unpack(), (0,), b"").dtype, unpacker.unpack()
+    if not all(type(size) is int for size in shape):
+        return None
+    start = arrays.header(dtype, shape)
+    sound = (
+        head.startswith(start) and len(start) + math.prod(shape) * dtype.itemsize == content.size
+    )
+    return (dtype, shape, len(start)) if sound else None
+
+
+def _of_zarr(content: Part, detail: Detail) -> Cell | None:
+    """Give the shape of an array that is too large to decode. Its record may be small."""
+    with zipfile.ZipFile(content.file()) as archive, archive.open("zarr.json") as file:
+        meta = json.loads(file.read(1 << 16))
+    dtype, shape = np.dtype(meta["data_type"]), tuple(map(int, meta["shape"]))
+    if (size := math.prod(shape) * dtype.itemsize) <= detail.whole >= content.size:
+        return None
+    return {"kind": "large", "title": _title(dtype, shape), "note": size_text(size), "more": True}
+
+
+def _of_value(value: Any, detail: Detail) -> Cell:
+    if value is None:
+        return {"kind": "missing"}
+    if isinstance(value, np.ndarray):
+        return _of_array(value, value.shape, detail)
+    if isinstance(value, str):
+        cell = _clipped("text", iter([value]), detail)
+        return cell | {"note": f"{len(value):,} characters"} if cell["more"] else cell
+    if isinstance(value, bytes):
+        shown = value[: 4 * detail.numbers]
+        more, note = len(shown) < len(value), size_text(len(value))
+        return {"kind": "code", "text": shown.hex(" "), "more": more, "note": note}
+    kind = "number" if isinstance(value, int | float | np.number | np.bool_) else "code"
+    cell = _clipped(kind, _pieces(value, "", detail), detail)
+    return cell | {"brief": "…" in cell["text"]}
+
+
+def _clipped(kind: str, pieces: Iterator[str], detail: Detail) -> Cell:
+    kept, room = [], detail.characters
+    for piece in pieces:
+        kept.append(piece[:room])
+        if (room := room - len(piece)) < 0:
+            break
+    return {"kind": kind, "text": "".join(kept), "more": room < 0}
+
+
+def _title(dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
+    return f"{dtype} {list(shape)}"
+
+
+def _of_array(values: NDArray[Any], shape: tuple[int, ...], detail: Detail) -> Cell:
+    """Summarise an array, of which `values` may be only the start."""
+    flat, notes = values.reshape(-1), []
+    if flat.size and flat.dtype.kind in "biufmM":
+        if not np.isnan(low := np.fmin.reduce(flat)):
+            notes.append(f"{_element(low, detail)} to {_element(np.fmax.reduce(flat), detail)}")
+        if flat.dtype.kind in "fmM" and (lacking := np.count_nonzero(np.isnan(flat))):
+            notes.append(f"{lacking:,} {'NaN' if flat.dtype.kind == 'f' else 'NaT'}")
+    partial = flat.size < math.prod(shape)
+    note = ", ".join(notes) + (f" in the first {flat.size:,}" if partial and notes else "")
+    shown = flat[: detail.numbers]
+    # In full, the last axis makes the lines.
+    line = values.shape[-1] if detail is FULL and values.ndim > 1 else len(shown)
+    pieces = (
+        ("" if not at else ", " if at % line else "\n") + _element(item, detail)
+        for at, item in enumerate(shown)
+    )
+    cell = _clipped("array", pieces, detail)
+    more = cell["more"] or partial or len(shown) < flat.size
+    cell["brief"] = "…" in cell["text"] + note
+    return cell | {"title": _title(flat.dtype, shape), "note": note, "more": more}
+
+
+def _element(item: Any, detail: Detail) -> str:
+    """Write one value of an array. In brief, a float's digits are cut, and marked so."""
+    if isinstance(item, np.str_ | np.bytes_):
+        return repr(item.item())
+    return str(item) if detail is FULL else re.sub(r"(\.0*[1-9]\d{3})\d{2,}", r"\1…", str(item))
+
+
+def _is_block(value: Any) -> bool:
+    """Tell whether a nested value takes lines of its own."""
+    if isinstance(value, list):
+        return any(isinstance(item, Mapping | list | np.ndarray) for item in value)
+    return isinstance(value, Mapping) and bool(value)
+
+
+def _pieces(value: Any, indent: str, detail: Detail) -> Iterator[str]:
+    """Write a nested value as indented text, a piece at a time so that the reader can stop."""
+    if _is_block(value):
+        named = isinstance(value, Mapping)
+        for at, item in enumerate(value):
+            yield f"\n{indent}" if at else ""
+            if named:
+                bare = isinstance(item, str) and item.isidentifier()
+                yield from [item] if bare else _pieces(item, indent, detail)
+                item = value[item]
+            yield "- " if not named else f":\n{indent}  " if _is_block(item) else ": "
+            yield from _pieces(item, indent + "  ", detail)
+    elif isinstance(value, list):
+        yield "["
+        for at, item in enumerate(value):
+            yield ", " if at else ""
+            yield from _pieces(item, indent, detail)
+        yield "]"
+    elif isinstance(value, np.ndarray):
+        cell = _of_array(value.reshape(-1), value.shape, detail)
+        yield f"{cell['title']} ({cell['note']}): " if cell["note"] else f"{cell['title']}: "
+        yield cell["text"] + (", …" if cell["more"] else "")
+    elif isinstance(value, str):
+        yield json.dumps(value[: detail.characters], ensure_ascii=False)
+    elif isinstance(value, bytes):
+        yield repr(value[: detail.characters])
+    elif isinstance(value, int) and value.bit_length() > 14_000:  # Past what `str` will convert.
+        yield hex(value)
+    else:
+        yield str(value)

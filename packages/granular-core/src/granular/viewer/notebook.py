@@ -1,0 +1,79 @@
+"""The table that a notebook shows for a reader."""
+
+import base64
+import html
+
+from granular.storage.reader import Reader
+from granular.viewer import cells, media
+from granular.viewer.records import Lookup, Value
+
+ROWS, KEYS, ITEMS, CHARACTERS, SIDE = 5, 12, 4, 120, 96
+_CELL = "text-align:left;vertical-align:top;max-width:26em;overflow-wrap:break-word"
+
+
+def table(reader: Reader) -> str:
+    """Return HTML for the first keys of the first datapoints."""
+    spec, rows = dict(list(reader.spec.items())[:KEYS]), range(min(len(reader), ROWS))
+    head = "".join(
+        f'<th style="{_CELL}">{_text(key)}<br>{_faint(kind)}</th>' for key, kind in spec.items()
+    )
+    columns = []
+    for key in spec:
+        with Lookup(reader, key) as lookup:
+            columns.append([_datapoint(lookup, row) for row in rows])
+    body = "".join(
+        f"<tr><th>{row}</th>"
+        + "".join(f'<td style="{_CELL}">{column[row]}</td>' for column in columns)
+        + "</tr>"
+        for row in rows
+    )
+    counts = f"{len(rows)} of {len(reader):,} datapoints, {len(spec)} of {len(reader.spec):,} keys"
+    # Without these classes, Jupyter would typeset stored text between dollar signs.
+    return (
+        '<div class="tex2jax_ignore mathjax_ignore">'
+        f"<table><thead><tr><th></th>{head}</tr></thead><tbody>{body}</tbody></table>"
+        f"<p>{_faint(f'{type(reader).__name__}: {counts}')}</p></div>"
+    )
+
+
+def _text(text: str) -> str:
+    return html.escape(text.encode(errors="backslashreplace").decode())
+
+
+def _faint(text: str) -> str:
+    return f'<small style="opacity:0.7;font-weight:normal">{_text(text)}</small>'
+
+
+def _datapoint(lookup: Lookup, index: int) -> str:
+    try:
+        found = lookup.find(index)
+        if isinstance(found, Value):
+            return _value(found)
+        items = [_value(found.at(item)) for item in range(found.length)[:ITEMS]]
+    except Exception as error:
+        return f"<i>Error:</i> {_text(cells.error_text(error))}"
+    shown = " · ".join([*items, *["…"] * (found.length > ITEMS)])
+    return f"{shown} {_faint(f'(length {found.length:,})')}"
+
+
+def _value(value: Value) -> str:
+    cell = cells.of_stored(value)
+    if cell["kind"] == "missing":
+        return f"<i>{_faint('missing')}</i>"
+    if cell["kind"] == "image" and (thumbnail := _thumbnail(value)):
+        return f'<img alt="" style="display:inline" src="data:image/png;base64,{thumbnail}">'
+    if "text" not in cell:
+        return _faint(f"{cell.get('title', cell['kind'])}, {cell['note']}")
+    text = cell["text"][:CHARACTERS]
+    text += "…" if cell["more"] or text != cell["text"] else ""
+    title = f"{_faint(cell['title'])} " if "title" in cell else ""
+    return f'{title}<span style="white-space:pre-wrap">{_text(text)}</span>'
+
+
+def _thumbnail(value: Value) -> str | None:
+    if not value.content or value.content.size > 8 * cells.BRIEF.whole:
+        return None
+    try:
+        return base64.b64encode(media.convert("image", value, SIDE)).decode()
+    except (KeyError, ImportError):  # No codec is installed.
+        return None

@@ -1,0 +1,103 @@
+"""A server on loopback that starts, and stops without leaving a thread."""
+
+import contextlib
+import errno
+import os
+import socket
+import socketserver
+import threading
+from typing import Any
+
+from bagfile.columns import AnyPath
+from granular import sharded
+from granular.storage.reader import Reader
+from granular.utils import Closing
+from granular.viewer.routes import Handler
+
+_LOOPBACK = "127.0.0.1"
+
+
+class _Server(socketserver.TCPServer):
+    """A thread for each connection. `HTTPServer` would look this machine's name up in DNS."""
+
+    # On Windows, that option would let two servers share a port.
+    allow_reuse_address = os.name != "nt"
+    request_queue_size = 64
+
+    def __init__(self, port: int, reader: Reader, name: str) -> None:
+        self.reader, self.name = reader, name
+        self._connections: dict[threading.Thread, socket.socket] = {}
+        super().__init__((_LOOPBACK, port), Handler)
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        def serve() -> None:
+            try:
+                with contextlib.suppress(ConnectionError):  # Browsers hang up when they please.
+                    self.finish_request(request, client_address)
+            finally:
+                self.shutdown_request(request)
+
+        thread = threading.Thread(target=serve, name="granular-view", daemon=True)
+        self._connections = {t: s for t, s in self._connections.items() if t.is_alive()}
+        thread.start()
+        self._connections[thread] = request
+
+    def server_close(self) -> None:
+        super().server_close()
+        for connection in self._connections.values():
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        for thread in self._connections:
+            thread.join()
+
+
+class Viewer(Closing):
+    """A running page, at `url`. Close it, or use it in a `with` statement."""
+
+    def __init__(self, server: _Server, owns_reader: bool) -> None:
+        super().__init__()
+        self.url = f"http://{_LOOPBACK}:{server.server_address[1]}/"
+        self._server, self._owns_reader = server, owns_reader
+        self._thread = threading.Thread(
+            target=server.serve_forever, args=(0.05,), name="granular-view", daemon=True
+        )
+        self._thread.start()
+
+    def close(self) -> None:
+        """End every connection and thread, and free the port. Closing again does nothing."""
+        self.closed = True
+        self._server.shutdown()
+        self._thread.join()
+        self._server.server_close()
+        if self._owns_reader:
+            self._server.reader.close()
+
+    def __repr__(self) -> str:
+        return f"<Viewer at {self.url}{', closed' * self.closed}>"
+
+
+def view(dataset: AnyPath | Reader, *, port: int = 0, strict: bool = True) -> Viewer:
+    """Serve a page that shows a dataset, on loopback and in the background.
+
+    Args:
+        dataset: A path, or an open reader, such as one with decoders of your own.
+        port: The port to listen on. By default, any that is free.
+        strict: Refuse a path that lacks a shard or has a file cut short.
+    """
+    if not 0 <= port <= 65535:
+        raise ValueError(f"The port must be from 0 to 65535, not {port}.")
+    with contextlib.ExitStack() as on_failure:
+        if isinstance(dataset, Reader):
+            reader, name = dataset, type(dataset).__name__
+        else:  # Without decoders, so that a type with no codec fails only its own cells.
+            reader, name = sharded.open(dataset, None, strict=strict), str(dataset)
+            on_failure.callback(reader.close)
+        try:
+            server = _Server(port, reader, name)
+        except OSError as error:
+            fault = "it is in use" if error.errno == errno.EADDRINUSE else error.strerror
+            raise type(error)(
+                f"Cannot listen on port {port}: {fault}. Choose another, or 0 for any free one."
+            ) from None
+        on_failure.pop_all()
+    return Viewer(server, owns_reader=reader is not dataset)
