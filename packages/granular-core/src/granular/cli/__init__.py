@@ -23,6 +23,7 @@ from granular.cli import terminal
 
 # From each command to its module and its line in `granular --help`.
 COMMANDS = {
+    "import": ("importing", "make a dataset of files"),
     "index": ("indexing", "write a sharded dataset's list of shards"),
     "view": ("viewing", "show a dataset on a page in your browser"),
 }

@@ -31,6 +31,14 @@ class Skipped(NamedTuple):
     reason: str
 
 
+class Noted(dict[Name, Sequence[Any]]):
+    """Columns with `notes` for the user, by topic. Of all chunks, each topic's first is shown."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.notes: dict[str, str] = {}
+
+
 @dataclass(frozen=True)
 class Chunk:
     """A run of rows, of a few megabytes where the format allows. It must pickle.

@@ -9,10 +9,12 @@ from granular import lazy
 
 # Each function is named twice: for type checkers, and with the module to import on first use.
 if TYPE_CHECKING:
+    from granular.importing.engine import import_data as import_data
     from granular.tools.indexing import index as index
     from granular.viewer.server import view as view
 
 _HOMES = {
+    "import_data": "granular.importing.engine",
     "index": "granular.tools.indexing",
     "view": "granular.viewer.server",
 }

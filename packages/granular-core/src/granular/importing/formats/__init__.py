@@ -6,7 +6,10 @@ from granular.codecs.codec import hookimpl
 from granular.importing.importer import Importer
 
 # Each has a list `IMPORTERS`, and imports its format's library only when it reads.
-_MODULES: list[str] = []
+_MODULES: list[str] = [
+    "csv",
+    "jsonl",
+]
 
 
 @hookimpl

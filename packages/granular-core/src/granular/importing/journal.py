@@ -1,0 +1,84 @@
+"""The file in which a dataset records its import, so that a second run can go on from the first."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from bagfile import CorruptBagError
+from bagfile.columns import AnyPath, as_path, is_local, remove_drafts, write_file
+from granular.storage.listing import shard_folder
+from granular.storage.spec import read_json
+
+if TYPE_CHECKING:
+    from granular.importing.plan import Plan
+
+# Like the list of shards, these live in the first shard, where upstream's readers ignore them.
+FILE, LOCK = "import.json", "import.lock"
+_VERSION = 1
+
+
+def read(dataset: AnyPath) -> dict[str, Any] | None:
+    """Return the journal, or None if no import made this dataset."""
+    path = shard_folder(dataset, 0) / FILE
+    found = read_json(path)
+    fields = {"version": int, "finished": bool, "length": int, "request": dict, "plan": dict}
+    if found is None:
+        return None
+    if not (
+        isinstance(found, dict)
+        and all(type(found.get(name)) is kind for name, kind in fields.items())
+        and found["version"] == _VERSION
+    ):
+        raise CorruptBagError(
+            f"{path} is damaged, or from a later release. If the import had finished, deleting "
+            "this file loses no data."
+        )
+    return found
+
+
+def unfinished(dataset: AnyPath) -> int | None:
+    """Return the length that an import has yet to bring a dataset to, or None if there is none."""
+    found = read(as_path(dataset))
+    return None if found is None or found["finished"] else int(found["length"])
+
+
+def write(dataset: AnyPath, request: Mapping[str, Any], plan: "Plan", finished: bool) -> None:
+    """Record what is imported, and how."""
+    content = {"version": _VERSION, "finished": finished, "length": plan.length}
+    kept = dataclasses.replace(plan, counts=[]) if finished else plan
+    folder = shard_folder(dataset, 0)
+    if is_local(folder):
+        remove_drafts(folder, [FILE])
+    write_file(
+        folder / FILE, [json.dumps({**content, "request": request, "plan": vars(kept)}).encode()]
+    )
+
+
+def recall(dataset: AnyPath, request: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return the journal of this same import, or None for an empty folder. Refuse all else."""
+    if is_local(dataset) and dataset.exists() and not dataset.is_dir():
+        raise FileExistsError(f"{dataset} is a file. Name a new folder for the dataset.")
+    found = read(dataset)
+    if found is None:
+        first = shard_folder(dataset, 0)
+        held = [path.name for path in dataset.glob("*") if path.name != first.name]
+        held += [f"{first.name}/{path.name}" for path in first.glob("*")]
+        ours = (f"{first.name}/{FILE}", f"{first.name}/{LOCK}", ".")
+        if held := [name for name in held if not name.startswith(ours)]:
+            raise FileExistsError(
+                f"{dataset} already holds {min(held)}, and is no import. Name a new folder."
+            )
+        return None
+    for name, value in request.items():
+        if (before := found["request"].get(name)) != value:
+            how = (
+                "of other files, or of these before they changed"
+                if name == "source"
+                else f"with {name} {before}, not {value}"
+            )
+            raise FileExistsError(
+                f"{dataset} holds {'an' if found['finished'] else 'an unfinished'} import {how}. "
+                "Name a new folder, or delete this one."
+            )
+    return found
