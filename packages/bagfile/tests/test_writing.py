@@ -153,3 +153,15 @@ def test_an_index_without_its_bag_is_refused(tmp_path, write):
     write(tmp_path / "x.bag", [b"a"]).unlink()
     with pytest.raises(FileExistsError, match="start again"):
         BagWriter(tmp_path / "x.bag")
+
+
+def test_a_refused_append_leaves_a_sealed_bag_untouched(tmp_path):
+    def files():
+        return {p.name: (p.stat().st_ino, p.read_bytes()) for p in tmp_path.iterdir()}
+
+    with BagWriter(tmp_path / "x.bag", version=2, checksums=False) as writer:
+        writer.append(b"a")
+    before = files()
+    with pytest.raises(FileExistsError, match="1 records"):
+        BagWriter(tmp_path / "x.bag", append=False)
+    assert files() == before

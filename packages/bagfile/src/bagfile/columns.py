@@ -28,6 +28,8 @@ from bagfile.records import Ints
 from bagfile.remote.calls import concurrently
 from bagfile.remote.path import StorePath
 from bagfile.snapshot import Bag
+from bagfile.upload import Upload
+from bagfile.uploader import Uploader
 from bagfile.writer import as_bytes, confirm_append
 
 __all__ = [
@@ -42,6 +44,8 @@ __all__ = [
     "MappedBags",
     "StorePath",
     "Tip",
+    "Upload",
+    "Uploader",
     "as_bytes",
     "as_path",
     "by_column",

@@ -1,14 +1,21 @@
 """Write one bag."""
 
+import contextlib
+import functools
 import warnings
 from dataclasses import replace
 from typing import Self
 
 from bagfile import zstd
 from bagfile.checked import check_size
-from bagfile.files import AnyPath, as_path, make_folder, on_disk
+from bagfile.errors import CorruptBagError
+from bagfile.files import AnyPath, as_path, make_folder, on_disk, read_file
 from bagfile.group import GroupWriter
-from bagfile.layout import BagFiles, Layout, is_bagz
+from bagfile.layout import BagFiles, Layout, OpenBag, is_bagz
+from bagfile.remote.calls import concurrently
+from bagfile.remote.path import StorePath
+from bagfile.upload import Upload
+from bagfile.uploader import Uploader
 
 _VERSIONS: dict[int | None, Layout | None] = {None: None, 1: "tail-zero", 2: "tail"}
 
@@ -36,10 +43,11 @@ class BagWriter:
     """Appends records to a bag: `x.bag`, its index `x.idx` and its checksums `x.bag.sum`.
 
     A path that ends in `.bagz` gives bagz's compressed file. Only one writer can have a bag
-    open. What it has flushed survives a kill.
+    open. What it has flushed survives a kill. In a bucket, only `close` stores the bag, an
+    exception inside `with` stores nothing, and a bag that exists is refused.
 
     Args:
-        filepath: A path, or a path object of your own. Missing folders are made.
+        filepath: A path, a bucket's URL, or a path object of your own. Missing folders are made.
         idx_path: Where the index goes, if not beside the bag.
         version: Seal the bag on `close`, by moving the index to its end. 2 gives the file that
             bagz and Granular 0.21 read, and 1 that of earlier Granular releases.
@@ -72,12 +80,29 @@ class BagWriter:
         if is_bagz(path):
             zstd.library()
             self._ready, version = None, version or 2
+        self._path, self._uploader = path, None
+        open_group = functools.partial(_open_group, version, checksums, repair)
+        if isinstance(path, StorePath):
+            upload, index = _plan_upload(path, idx_path)
+            self._uploader = Uploader(self, path)
+            self._group = self._uploader.open(
+                "bag",
+                upload,
+                lambda local: open_group(
+                    _name_files(local / path.name, index and local / index, version)
+                ),
+            )
+            return
         files = _name_files(path, idx_path, version)
-        self._group = group = GroupWriter(
-            [files], _VERSIONS[version], lambda rows, _: [rows], checksums=checksums, repair=repair
-        )
+        if append is False:
+            # Opening to write may unseal the bag or drop leftovers. It also explains these errors.
+            with (
+                contextlib.suppress(FileNotFoundError, CorruptBagError),
+                OpenBag(files, False) as bag,
+            ):
+                confirm_append(files.data, bag.records, append)
+        self._group = group = open_group(files)
         group.close_with(self)
-        self._path = path
         try:
             confirm_append(files.data, len(group), append)
         except BaseException:
@@ -119,17 +144,48 @@ class BagWriter:
 
     def flush(self, sync: bool = False) -> None:
         """Make the records survive this process and, with `sync`, a loss of power."""
+        if self._uploader:
+            self._uploader.flush(sync)
         self._group.flush(sync)
 
     def close(self) -> None:
         """Flush, sync, and let another writer in. Closing again does nothing."""
-        self._group.close()
+        (self._uploader or self._group).close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object = None, error: object = None, trace: object = None) -> None:
+        if self._uploader and isinstance(error, BaseException):
+            self._uploader.discard(error)
         self.close()
+
+
+def _open_group(version: int | None, checksums: bool, repair: bool, files: BagFiles) -> GroupWriter:
+    return GroupWriter(
+        [files], _VERSIONS[version], lambda rows, _: [rows], checksums=checksums, repair=repair
+    )
+
+
+def _plan_upload(path: StorePath, idx_path: AnyPath) -> tuple[Upload, str | None]:
+    """Refuse a bag that a store has already. Return the upload, and any name for the index."""
+    path.parent.mkdir()  # This refuses a web server.
+    files, index = BagFiles.beside(path), None if idx_path is None else as_path(idx_path)
+    if not path.name or (index is not None and index.parent != path.parent):
+        raise ValueError(f"In a store, a bag needs a name, and its index the same folder: {path}")
+    paths = [path, files.lock, index or files.index, files.sums]
+    exists, locked, *sides = concurrently(StorePath.is_file, paths)
+    if exists:
+        raise FileExistsError(
+            f"{path} exists, and a store cannot append to it. Choose another path."
+        )
+    if any(sides) and not locked:
+        raise FileExistsError(
+            f"{paths[2 + sides.index(True)]} belongs to another bag, or to one that is missing. "
+            "Delete it, or choose another path."
+        )
+    stale = read_file(files.lock) if locked else None
+    return Upload(files.lock, path.name, stale, alone=True), index and index.name
 
 
 def _name_files(path: AnyPath, idx_path: AnyPath, version: int | None) -> BagFiles:

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 
-from bagfile.columns import AnyPath, as_path, confirm_append
+from bagfile.columns import AnyPath, StorePath, Uploader, as_path, confirm_append
 from granular import codecs
+from granular.storage.bucket import SpooledFolder, check_new_folder
 from granular.storage.column import Decoders
 from granular.storage.encoding import Encoders, Options, Row
 from granular.storage.folder import FolderWriter, Layout
@@ -20,8 +21,11 @@ __all__ = ["DatasetReader", "DatasetWriter", "Reader"]
 class DatasetWriter(Writer):
     """Appends datapoints to a dataset. What it has flushed survives a kill.
 
+    In a bucket, only `close` stores the dataset, an exception inside `with` stores nothing, and
+    a dataset that exists is refused.
+
     Args:
-        directory: A path, or a path object of your own. Missing folders are made.
+        directory: A path, a bucket's URL, or a path object of your own. Missing folders are made.
         spec: The type of each key, such as `{"label": "int", "frames": "jpg[]"}`.
         encoders: From type name to a function that gives bytes. By default the installed
             codecs; None takes values that are bytes already.
@@ -48,11 +52,18 @@ class DatasetWriter(Writer):
     ) -> None:
         super().__init__(spec, encoders, options)
         directory = as_path(directory)
-        if not append and (found := read_spec(directory)) == self._spec:
-            confirm_append(directory, Shard.measure(directory, found, False).length, append)
-        folder = FolderWriter(directory, self._spec, layout, checksums, repair)
+        self._uploader = None
+        folder: FolderWriter | SpooledFolder
+        if isinstance(directory, StorePath):
+            stale = check_new_folder(directory, self._spec, layout)
+            self._uploader = Uploader(self, directory)
+            folder = SpooledFolder(self._uploader, directory, stale, self._spec, layout, checksums)
+        else:
+            if not append and (found := read_spec(directory)) == self._spec:
+                confirm_append(directory, Shard.measure(directory, found, False).length, append)
+            folder = FolderWriter(directory, self._spec, layout, checksums, repair)
+            folder.group.close_with(self)
         self._group, self._row_bytes = folder.group, folder.row_bytes
-        self._group.close_with(self)
 
     @property
     def size(self) -> int:
@@ -65,12 +76,20 @@ class DatasetWriter(Writer):
         return self._group.append(row, nbytes + self._row_bytes, flush)
 
     def flush(self, sync: bool = False) -> None:
+        if self._uploader:
+            self._uploader.flush(sync)
         self._group.flush(sync)
 
     def close(self) -> None:
         """Flush, sync, and let another writer in. Closing again does nothing."""
         self.closed = True
-        self._group.close()
+        (self._uploader or self._group).close()
+
+    def __exit__(self, *details: object) -> None:
+        # Half a dataset would look whole, and could be neither continued nor written again.
+        if self._uploader and details[1:] and isinstance(details[1], BaseException):
+            self._uploader.discard(details[1])
+        super().__exit__(*details)
 
 
 class DatasetReader(StoredReader):

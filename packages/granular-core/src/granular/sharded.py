@@ -1,5 +1,6 @@
 """A dataset in numbered folders, each a dataset of its own."""
 
+import functools
 import itertools
 import math
 import operator
@@ -9,10 +10,19 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from bagfile.columns import FOLDER_LOCK, AnyPath, as_path, confirm_append, make_folder
+from bagfile.columns import (
+    FOLDER_LOCK,
+    AnyPath,
+    StorePath,
+    as_path,
+    concurrently,
+    confirm_append,
+    make_folder,
+)
 from granular import codecs
 from granular.dataset import DatasetReader
 from granular.storage import listing
+from granular.storage.bucket import BucketShards, SpooledFolder
 from granular.storage.column import Decoders
 from granular.storage.encoding import Encoders, Options, Row
 from granular.storage.folder import FolderWriter, Layout, existing_refs, wants_refs
@@ -23,7 +33,8 @@ from granular.storage.writer import Writer
 __all__ = ["ShardedDatasetReader", "ShardedDatasetWriter", "open"]
 
 
-def _at_least(name: str, value: Any, least: int) -> int:
+def at_least(name: str, value: Any, least: int) -> int:
+    """Return an argument that must be a whole number."""
     if isinstance(value, float) and value.is_integer():  # As in shardlen=1e6.
         value = int(value)
     if operator.index(value) < least:
@@ -41,6 +52,9 @@ class ShardedDatasetWriter(Writer):
 
     Several writers can share a folder, each with its own `shardstart` below a common
     `shardstep`. A writer that finds shards of its own continues in the last of them.
+
+    In a bucket, a shard is uploaded once it is full, or on `flush(sync=True)` or `close`, and
+    a writer that continues starts a new one.
 
     Args:
         shardlen: The number of datapoints that fills a shard.
@@ -67,17 +81,22 @@ class ShardedDatasetWriter(Writer):
     ) -> None:
         super().__init__(spec, encoders, options)
         self._directory = as_path(directory)
-        self._shardlen = math.inf if shardlen is None else _at_least("shardlen", shardlen, 1)
-        self._shardsize = math.inf if shardsize is None else _at_least("shardsize", shardsize, 1)
-        self._start = _at_least("shardstart", shardstart, 0)
-        self._step = _at_least("shardstep", shardstep, 1)
+        self._shardlen = math.inf if shardlen is None else at_least("shardlen", shardlen, 1)
+        self._shardsize = math.inf if shardsize is None else at_least("shardsize", shardsize, 1)
+        self._start = at_least("shardstart", shardstart, 0)
+        self._step = at_least("shardstep", shardstep, 1)
         self._checksums, self._repair = checksums, repair
         self._mutex, self._pid = threading.RLock(), os.getpid()
-        self._folder: FolderWriter | None = None
+        self._folder: FolderWriter | SpooledFolder | None = None
         # The totals of our shards, but for the open one.
         self._length = self._size = self._shards = 0
-        _refuse_plain(self._directory, "DatasetWriter")
-        present = listing.shard_numbers(self._directory) if self._directory.exists() else []
+        self._bucket = None
+        if isinstance(self._directory, StorePath):
+            self._bucket = BucketShards(self, self._directory, self._start, self._step)
+            present = self._bucket.present
+        else:
+            _refuse_plain(self._directory, "DatasetWriter")
+            present = listing.shard_numbers(self._directory) if self._directory.exists() else []
         self._layout = self._choose_layout(layout, present)
         self._continue(append, present)
         make_folder(self._directory)
@@ -93,17 +112,19 @@ class ShardedDatasetWriter(Writer):
 
     def _continue(self, append: bool | None, present: list[int]) -> None:
         """Count the shards that are ours already, and open the last unless it is full."""
-        shards, strict = [], not self._repair
-        for number in itertools.count(self._start, self._step):
-            exists = listing.shard_folder(self._directory, number).exists()
-            if not (shard := exists and listing.measure_shard(self._directory, number, strict)):
-                break
-            shards.append(shard)
-        if self._start == 0 and self._step == 1 and not self._repair:
+        ours = itertools.takewhile(
+            set(present).__contains__, itertools.count(self._start, self._step)
+        )
+        measure = functools.partial(listing.measure_shard, self._directory, strict=not self._repair)
+        measured = concurrently(measure, ours) if self._bucket else map(measure, ours)
+        shards = [shard for shard in itertools.takewhile(bool, measured) if shard]
+        if self._start == 0 and self._step == 1 and present and not self._repair:
             listing.require_listed(self._directory, shards)
         self._mind_the_gap(self._start + self._step * len(shards), append, present)
         confirm_append(self._directory, sum(shard.length for shard in shards), append, 4)
-        last = shards[-1] if shards else None
+        if self._bucket:
+            self._bucket.resume(shards)
+        last = shards[-1] if shards and not self._bucket else None
         # A killed writer's last shard is opened even if full, so that closing it seals it.
         reopen = last and (
             self._repair
@@ -139,7 +160,13 @@ class ShardedDatasetWriter(Writer):
     def _is_full(self, length: int, size: int) -> bool:
         return length >= self._shardlen or size >= self._shardsize
 
-    def _open_shard(self) -> FolderWriter:
+    def _open_shard(self) -> FolderWriter | SpooledFolder:
+        if self._bucket:
+            self._await_uploads(for_all=False)
+            self._folder = self._bucket.open(
+                self._number, self._spec, self._layout, self._checksums
+            )
+            return self._folder
         listing.remove_list(self._directory)
         path = listing.shard_folder(self._directory, self._number)
         self._folder = FolderWriter(path, self._spec, self._layout, self._checksums, self._repair)
@@ -150,11 +177,20 @@ class ShardedDatasetWriter(Writer):
         if self._folder:
             group = self._folder.group
             try:
-                group.close()
+                if not self._bucket:
+                    group.close()
             finally:
                 self._length, self._size = self._length + len(group), self._size + group.size
                 self._folder = None
                 self._shards += 1
+            if self._bucket:
+                self._bucket.uploader.send()
+
+    def _await_uploads(self, for_all: bool) -> None:
+        if self._bucket:
+            self._bucket.uploader.wait(for_all)
+            if self._bucket.uploader.error:
+                self.close()  # This raises it, with what is stored and what is not.
 
     def _close_if_full(self) -> None:
         group = self._folder.group if self._folder else None
@@ -190,9 +226,14 @@ class ShardedDatasetWriter(Writer):
             folder = self._folder or self._open_new_shard()
             return self._length + folder.group.append(row, nbytes + folder.row_bytes, flush)
 
-    def _open_new_shard(self) -> FolderWriter:
+    def _open_new_shard(self) -> FolderWriter | SpooledFolder:
         path = listing.shard_folder(self._directory, self._number)
-        shard = path.exists() and listing.measure_shard(self._directory, self._number, True)
+        # In a store, the upload finds this out.
+        shard = (
+            not self._bucket
+            and path.exists()
+            and listing.measure_shard(self._directory, self._number, True)
+        )
         if shard and shard.length:
             raise FileExistsError(
                 f"The next shard, {path}, already has another writer's datapoints. Give each "
@@ -208,7 +249,10 @@ class ShardedDatasetWriter(Writer):
         with self._mutex:
             self._require_open()
             if self._folder:
-                self._folder.group.flush(sync)
+                self._folder.group.flush(sync and not self._bucket)
+            if self._bucket:
+                (self._close_shard if sync else self._close_if_full)()
+                self._await_uploads(for_all=sync)
 
     def close(self) -> None:
         """Flush and sync, and list the shards if they are all this writer's."""
@@ -221,7 +265,10 @@ class ShardedDatasetWriter(Writer):
             if self._start == 0 and not self.shards and not self._hides_a_gap:
                 self._open_shard()  # An empty dataset still has a spec.
             self._close_shard()
-            if (self._start, self._step) == (0, 1) and self._checksums:
+            with_list = (self._start, self._step) == (0, 1) and self._checksums
+            if self._bucket:
+                self._bucket.close(with_list)
+            elif with_list:
                 listing.list_if_complete(self._directory, self._shards)
 
 
@@ -247,7 +294,7 @@ class ShardedDatasetReader(StoredReader):
         strict: bool = True,
     ) -> None:
         directory = as_path(directory)
-        start, step = _at_least("shardstart", shardstart, 0), _at_least("shardstep", shardstep, 1)
+        start, step = at_least("shardstart", shardstart, 0), at_least("shardstep", shardstep, 1)
         _refuse_plain(directory, "granular.open")
         shards = listing.find_shards(directory, start, step, strict)
         if not shards and not listing.shard_numbers(directory):

@@ -195,6 +195,10 @@ class StorePath:
             if attempts == 1 or self.read_bytes() != ours:
                 raise
 
+    def copy_to(self, target: "StorePath") -> None:
+        """Have the store copy the object within its bucket. S3 does so for up to 5 GiB."""
+        self._request(operations.copy, target.key)
+
     def unlink(self, missing_ok: bool = True) -> None:
         """Delete the object. Stores do not tell whether it existed."""
         self._require_bucket()

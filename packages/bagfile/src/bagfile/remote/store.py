@@ -174,6 +174,10 @@ def upload(client: Any, key: str, data: Any, part: int) -> None:
     client.put(key, data, use_multipart=True, chunk_size=part, max_concurrency=8)
 
 
+def copy(client: Any, key: str, target: str) -> None:
+    client.copy(key, target)
+
+
 def delete(client: Any, key: str) -> None:
     client.delete(key)
 

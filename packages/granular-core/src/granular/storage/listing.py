@@ -10,6 +10,7 @@ from bagfile.columns import (
     FOLDER_LOCK,
     AnyPath,
     Bag,
+    StorePath,
     file_size,
     is_local,
     remove_drafts,
@@ -45,6 +46,8 @@ def measure_shard(directory: AnyPath, number: int, strict: bool) -> Shard | None
     """Return one shard, or None if its writer has not got as far as the spec."""
     folder = shard_folder(directory, number)
     spec = read_spec(folder)
+    if spec is None and isinstance(folder, StorePath) and (folder / FOLDER_LOCK).is_file():
+        return None  # An upload, whose spec comes last.
     if spec is None and any(file_size(p) for p in folder.glob("*") if p.name.endswith(".bag")):
         spec = read_spec(folder)  # Its writer may have started since the first look.
         if spec is None:
@@ -178,14 +181,14 @@ def list_if_complete(directory: AnyPath, count: int) -> None:
         shards = [
             shard for shard in _measure_all(directory, [*range(count)], True).values() if shard
         ]
-        rows = [_row(shard) for shard in shards]
-        content = {
-            "version": _VERSION,
-            "spec": shards[0].spec,
-            "refs": shards[0].refs,
-            "shards": rows,
-        }
-        write_file(shard_folder(directory, 0) / LIST_FILE, [json.dumps(content).encode()])
+        write_list(directory, shards)
+
+
+def write_list(directory: AnyPath, shards: list[Shard]) -> None:
+    """Write the list. The shards may have been measured elsewhere, before they were moved."""
+    rows = [_row(shard) for shard in shards]
+    content = {"version": _VERSION, "spec": shards[0].spec, "refs": shards[0].refs, "shards": rows}
+    write_file(shard_folder(directory, 0) / LIST_FILE, [json.dumps(content).encode()])
 
 
 def remove_list(directory: AnyPath) -> None:
