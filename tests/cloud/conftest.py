@@ -1,6 +1,7 @@
 """Servers on loopback. Every test in this folder has the marker `cloud`."""
 
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -55,3 +56,36 @@ def s3(s3_server, s3_proxy):
     import s3fs
 
     return s3fs.S3FileSystem(endpoint_url=s3_server, use_listings_cache=False)
+
+
+@pytest.fixture(scope="session")
+def ray_settings(s3_proxy, tmp_path_factory):
+    """The variables that keep Ray on loopback, in this process and its children."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in loopback.ray_environment(tmp_path_factory.mktemp("home")).items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(scope="module")
+def ray(ray_settings):
+    """The module `ray`, with an instance of its own running on 127.0.0.1."""
+    import ray
+
+    # A socket's path must be short, which those of `tmp_path` are not.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        ray.init(
+            address="local",
+            num_cpus=2,
+            num_gpus=0,
+            resources={"TPU": 0},  # With one, Ray would ask Google's metadata server about it.
+            include_dashboard=False,
+            log_to_driver=False,
+            object_store_memory=200 << 20,
+            _temp_dir=folder,
+        )
+        try:
+            ray.data.DataContext.get_current().enable_progress_bars = False
+            yield ray
+        finally:
+            ray.shutdown()

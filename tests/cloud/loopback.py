@@ -53,6 +53,21 @@ def environment(endpoint):
     }
 
 
+def ray_environment(home):
+    """Return the variables that keep Ray on 127.0.0.1. Set them before importing it."""
+    # Even with usage statistics off, Ray asks three clouds' metadata servers where it runs,
+    # unless it finds this file.
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    return {
+        "HOME": str(home),
+        "USERPROFILE": str(home),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_DATA_USAGE_DISABLED": "1",
+        # On any system, this stops it from finding its address by a route to a public server.
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    }
+
+
 @contextlib.contextmanager
 def _process(*arguments):
     """Run this file as a server, and give its URL. It ends when its input does, so with us."""

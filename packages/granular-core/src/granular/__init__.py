@@ -30,8 +30,8 @@ else:
         "granular.sharded": "ShardedDatasetReader ShardedDatasetWriter open",
     }
     _MODULES = (
-        "bag codecs cores dataset formats importing joined loader loading ragged sharded sources "
-        "storage tools utils"
+        "bag codecs cores dataset formats importing joined loader loading ragged ray sharded "
+        "sources storage tools utils"
     )
     __getattr__, __dir__ = lazy.exports(
         __name__,

@@ -1,0 +1,126 @@
+"""Read a dataset in Ray's tasks."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from bagfile.columns import AnyPath
+from granular.ray.blocks import Form, base_type
+from granular.sharded import open as open_dataset
+from granular.storage.column import Decoders
+from granular.storage.reader import Reader
+from granular.storage.selection import check_keys
+
+_SAMPLES = 8
+# The most that a task decodes at once. Ray joins such pieces into blocks of its target size.
+_PIECE_BYTES, _PIECE_ROWS = 16 << 20, 1024
+
+
+class Source:
+    """Some keys of a dataset as it was on opening, so that a retried task reads the same."""
+
+    def __init__(
+        self,
+        path: AnyPath,
+        keys: Iterable[str] | None,
+        decoders: Decoders,
+        encoded: Iterable[str],
+        objects: Iterable[str],
+    ) -> None:
+        raw = open_dataset(path, None)
+        spec, self.length = raw.spec, len(raw)
+        self.keys = list(spec) if keys is None else check_keys(keys, spec)
+        if not self.keys:
+            raise ValueError(f"There is no key to read from {path}. It has {list(spec)}.")
+        encoded, objects = check_keys(encoded, spec), check_keys(objects, spec)
+        decoded = [key for key in self.keys if key not in encoded]
+        # Keys that are not decoded need no codec.
+        as_bytes = {base_type(type_name): bytes for type_name in spec.values()}
+        self._parts: list[tuple[Reader, tuple[str, ...]]] = []
+        if decoded:
+            needed = {base_type(spec[key]) for key in decoded}
+            idle = {name: bytes for name in as_bytes if name not in needed}
+            table = None if decoders is None else {**decoders, **idle}
+            self._parts.append((open_dataset(path, table), tuple(decoded)))
+        if rest := tuple(key for key in self.keys if key in encoded):
+            self._parts.append((open_dataset(path, as_bytes), rest))
+        count = min(self.length, _SAMPLES)
+        samples = self._fetch([n * (self.length - 1) // max(count - 1, 1) for n in range(count)])
+        self.row_bytes = _weigh(samples) // max(count, 1)
+        for key in encoded:
+            spec[key] = spec[key].replace(base_type(spec[key]), "bytes", 1)
+        self._forms = [
+            Form(key) if key in objects else Form.choose(key, spec[key], samples[key])
+            for key in self.keys
+        ]
+
+    def _fetch(self, indices: Any) -> dict[str, list[Any]]:
+        parts = (reader[indices, keys] for reader, keys in self._parts)
+        return {key: values for part in parts for key, values in part.items()}
+
+    def pieces(self, start: int, stop: int, block_bytes: int | None) -> Iterator[Any]:
+        """Yield a range of datapoints as tables, each sized by the rows of the last."""
+        import pyarrow as pa
+
+        budget = min(block_bytes or _PIECE_BYTES, _PIECE_BYTES)
+        row_bytes, most = self.row_bytes, 16
+        while start < stop:
+            count = max(min(budget // max(row_bytes, 1), most, stop - start), 1)
+            columns = self._fetch(range(start, start + count))
+            table = pa.table({f.key: f.column(columns[f.key], start) for f in self._forms})
+            yield table
+            start, row_bytes = start + count, table.nbytes // count
+            most = min(4 * count, _PIECE_ROWS)
+
+
+def _weigh(value: Any) -> int:
+    """Estimate the bytes of a value in a block."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return sum(map(_weigh, value))
+    if isinstance(value, np.ndarray):
+        return value.nbytes
+    return len(value) if isinstance(value, str | bytes) else 8
+
+
+def _read(shared: Any, start: int, stop: int, block_bytes: int | None) -> Iterator[Any]:
+    import ray
+
+    yield from ray.get(shared).pieces(start, stop, block_bytes)
+
+
+def datasource(source: Source) -> Any:
+    """Return Ray's view of a source. The class is made here, so that importing us needs no Ray."""
+    import ray
+    from ray.data import DataContext, Datasource, ReadTask
+    from ray.data.block import BlockMetadata
+
+    # One copy of the shards' description serves all tasks.
+    shared, length, row_bytes = ray.put(source), source.length, source.row_bytes
+
+    class GranularDatasource(Datasource):
+        def estimate_inmemory_data_size(self) -> int:
+            return length * row_bytes
+
+        def get_read_tasks(
+            self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
+        ) -> list[ReadTask]:
+            block_bytes = (data_context or DataContext.get_current()).target_max_block_size
+            count = max(min(parallelism, length), 1)
+            tasks = []
+            for start, stop in itertools.pairwise(n * length // count for n in range(count + 1)):
+                facts = BlockMetadata(
+                    num_rows=stop - start,
+                    size_bytes=(stop - start) * row_bytes,
+                    input_files=None,
+                    exec_stats=None,
+                )
+                work = functools.partial(_read, shared, start, stop, block_bytes)
+                tasks.append(ReadTask(work, facts, per_task_row_limit=per_task_row_limit))
+            return tasks
+
+    return GranularDatasource()

@@ -1,0 +1,226 @@
+"""Jobs on a real Ray instance. Ray is imported only by its fixture, which keeps it on loopback."""
+
+import json
+import os
+import signal
+
+import loopback
+import numpy as np
+import pytest
+
+import granular
+import granular.ray
+from bagfile.columns import as_path
+from granular.ray.sink import Sink
+
+SPEC = {"n": "int"}
+AWKWARD = {
+    "big": ("int", [1, -(2**70), 2**63]),
+    "blob": ("bytes", [b"a\0", b"", b"\0"]),
+    "casts": ("array", [np.ones(2, "f4"), np.ones((1, 2), "i1"), np.ones((), ">c8")]),
+    "even": ("array", [np.full((2, 2), n, "f2") for n in range(3)]),
+    "flag": ("bool", [True, False, True]),
+    "frames": ("array[]", [[np.ones(2, "u1"), np.ones(3, "f8")], [], [np.ones(2, "u1")]]),
+    "gaps": ("int?", [None, 2**60 + 1, 3]),
+    "gone": ("array?", [None, np.ones(2, "f4"), None]),
+    "hash": ("u64", [2**64 - 1, 0, 1]),
+    "meta": ("msgpack", [{"a": 1}, {"a": 2.5, "b": None}, [1, "x"]]),
+    "nest": ("tree", [{"a": np.ones(2, "i2")}, {"a": np.ones(3, "i2")}, {}]),
+    "ratio": ("float?", [None, float("nan"), -0.0]),
+    "text": ("utf8?", ["a\0", None, ""]),
+    "tokens": ("array", [np.arange(n, dtype="i4") for n in (3, 0, 1)]),
+    "words": ("utf8[]", [["a", ""], [], ["b"]]),
+    "years": ("int[]?", [[1, 2**65], None, []]),
+}
+
+
+@pytest.fixture(params=["folder", "bucket"])
+def target(request, tmp_path):
+    return (
+        f"{request.getfixturevalue('bucket')}/out"
+        if request.param == "bucket"
+        else tmp_path / "out"
+    )
+
+
+def make(path, spec, datapoints, **options):
+    with granular.ShardedDatasetWriter(path, spec, **options) as writer:
+        writer.extend(datapoints)
+    return path
+
+
+def counting(path, count):
+    return make(path, SPEC, ({"n": n} for n in range(count)), shardlen=7)
+
+
+def names(directory):
+    return sorted(path.name for path in as_path(directory).glob("*"))
+
+
+def exactly(rows):
+    """Return text that also tells types, dtypes and NaNs apart."""
+    return repr([sorted(row.items()) for row in rows])
+
+
+def test_values_survive_blocks_and_a_transform_exactly(ray, tmp_path):
+    spec = {key: type_name for key, (type_name, _) in AWKWARD.items()} | SPEC
+    # Runs of like values, so that the blocks that Ray has to join differ.
+    rows = [{"n": n} | {k: v[n // 20] for k, (_, v) in AWKWARD.items()} for n in range(60)]
+    source = make(tmp_path / "in", spec, rows, shardlen=25)
+    dataset = granular.ray.read(source, override_num_blocks=2)
+    joined = dataset.repartition(1).take_all()
+    assert exactly(sorted(joined, key=lambda row: row["n"])) == exactly(rows)
+    granular.ray.write(granular.ray.transform(dataset, lambda row: row), tmp_path / "out", spec)
+    assert granular.open(tmp_path / "out", None)[:] == granular.open(source, None)[:]
+
+
+def test_an_array_that_ray_would_cast_is_refused_with_the_remedy(ray, tmp_path):
+    rows = [{"x": np.ones(2, "i8" if n == 1 else "f4")} for n in range(40)]
+    source = make(tmp_path / "in", {"x": "array"}, rows)
+    with pytest.raises(ValueError, match=r"datapoint 1 .*objects=\['x'\]"):
+        granular.ray.read(source, override_num_blocks=1).take_all()
+    dataset = granular.ray.read(source, objects=["x"], override_num_blocks=1)
+    assert exactly(dataset.take_all()) == exactly(rows)
+
+
+def test_only_the_chosen_keys_are_fetched_and_media_can_stay_encoded(ray, bucket, proxy, tmp_path):
+    spec = {"n": "int", "other": "bytes", "photo": "jpg?", "mask": "png"}
+    image = np.random.default_rng(0).integers(0, 255, (8, 8, 3), np.uint8)
+    rows = [{"n": n, "other": b"x", "photo": image if n else None, "mask": image} for n in range(3)]
+    make(bucket, spec, rows)
+    dataset = granular.ray.read(bucket, ["photo", "mask"], encoded=["photo"], override_num_blocks=1)
+    proxy.reset()
+    missing, row, _ = dataset.take_all()
+    assert not [request for request in proxy.requests if "other" in request.path]
+    assert (list(row), missing["photo"], row["photo"][:2]) == (["photo", "mask"], None, b"\xff\xd8")
+    assert np.array_equal(row["mask"], image)
+    spec = {"photo": "jpg?", "mask": "png"}
+    granular.ray.write(dataset, tmp_path / "out", spec, encoded=["photo"])
+    assert (
+        granular.open(tmp_path / "out", None)[:]
+        == granular.open(bucket, None)[:, ("mask", "photo")]
+    )
+
+
+def test_blocks_keep_to_rays_target_size(ray, tmp_path, monkeypatch):
+    monkeypatch.setattr(ray.data.DataContext.get_current(), "target_max_block_size", 100_000)
+    # Compressed, so that the stored size is no guide.
+    rows = [{"x": np.zeros(10_000, np.uint8)}] * 200
+    dataset = granular.ray.read(make(tmp_path, {"x": "array+zstd"}, rows), override_num_blocks=1)
+    counts = [bundle.num_rows() for bundle in dataset.iter_internal_ref_bundles()]
+    assert sum(counts) == 200
+    assert max(counts) <= 20
+
+
+def test_lists_of_numbers_are_written_as_arrays_of_their_type(ray, tmp_path):
+    import pyarrow as pa
+
+    table = pa.table({"x": pa.array([[1, 2], []], pa.list_(pa.int16()))})
+    granular.ray.write(ray.data.from_arrow(table), tmp_path, {"x": "array"})
+    assert exactly(granular.open(tmp_path)) == exactly(
+        {"x": np.array(x, "i2")} for x in ([1, 2], [])
+    )
+
+
+def test_a_job_that_loses_a_worker_writes_each_record_once(ray, target, proxy, tmp_path):
+    killed = tmp_path / "killed"
+
+    def encode(n):
+        # By now this task has finished a shard.
+        if n == 28 and not killed.exists():
+            killed.touch()
+            os.kill(os.getpid(), signal.SIGTERM if os.name == "nt" else signal.SIGKILL)
+        return granular.encoders["int"](n)
+
+    dataset = granular.ray.read(counting(tmp_path / "in", 60), override_num_blocks=3)
+    proxy.fault = loopback.at_random(0.05)
+    granular.ray.write(dataset, target, SPEC, shardlen=7, encoders={"int": encode})
+    assert killed.exists()
+    assert granular.open(target)[:]["n"] == list(range(60))
+    assert names(target) == [f"{n:06}" for n in range(9)]
+    listed = json.loads((as_path(target) / "000000" / "shards.json").read_bytes())
+    assert [bags[0][0] for bags in listed["shards"]] == [7, 7, 6] * 3
+
+
+def test_a_first_try_that_is_still_alive_duplicates_nothing(ray, target):
+    import pyarrow as pa
+
+    sink = Sink(as_path(target), SPEC, granular.encoders, None, (), 1, None, None)
+    sink.staging.begin()
+
+    def first_try():
+        yield pa.table({"n": [0, 1]})
+        sink.commit([(0, sink.write([pa.table({"n": [0, 1, 2]})], task=0))], 3)
+        yield pa.table({"n": [2]})
+
+    sink.write(first_try(), task=0)
+    assert granular.open(target)[:]["n"] == [0, 1, 2]
+
+
+def test_a_failed_job_leaves_no_dataset_and_can_be_run_again(ray, target, tmp_path):
+    mended = tmp_path / "mended"
+
+    def check(row):
+        if row["n"] == 29 and not mended.exists():
+            raise ZeroDivisionError("mine")
+        return row
+
+    dataset = granular.ray.read(counting(tmp_path / "in", 30), override_num_blocks=2).map(check)
+    with pytest.raises(Exception, match="mine"):
+        granular.ray.write(dataset, target, SPEC, concurrency=1)
+    for strict in True, False:
+        with pytest.raises(FileNotFoundError):
+            granular.open(target, strict=strict)
+    mended.touch()
+    granular.ray.write(dataset, target, SPEC)
+    with pytest.raises(FileExistsError, match="holds a dataset"):
+        granular.ray.write(ray.data.range(1), target, {"id": "int"})
+    assert granular.open(target)[:]["n"] == list(range(30))
+
+
+@pytest.mark.parametrize("blocks", [1, 3])
+def test_a_failed_commit_leaves_no_dataset_and_can_be_run_again(ray, bucket, proxy, blocks):
+    last = f"{bucket.removeprefix('s3:/')}/000000/spec.json"
+    proxy.fault = lambda r: "forbid" if (r.method, r.path) == ("PUT", last) else None
+    with pytest.raises(PermissionError):
+        granular.ray.write(ray.data.range(6, override_num_blocks=blocks), bucket, {"id": "int"})
+    with pytest.raises((FileNotFoundError, granular.CorruptBagError)):
+        granular.open(bucket)
+    proxy.reset()
+    granular.ray.write(ray.data.from_items([{"n": 1}]), bucket, SPEC)
+    assert (granular.open(bucket)[:], names(bucket)) == ({"n": [1]}, ["000000"])
+
+
+def test_of_two_jobs_for_one_path_the_first_to_commit_wins(ray, target):
+    import pyarrow as pa
+
+    sinks = [Sink(as_path(target), SPEC, granular.encoders, None, (), 1, None, None) for _ in "ab"]
+    for sink in sinks:
+        sink.staging.begin()
+    staged = [sink.write([pa.table({"n": [n, n]})], task=0) for n, sink in enumerate(sinks)]
+    sinks[0].commit([(0, staged[0])], 2)
+    with pytest.raises(FileExistsError):
+        sinks[1].commit([(0, staged[1])], 2)
+    assert granular.open(target)[:]["n"] == [0, 0]
+
+
+def test_empty_blocks_leave_no_gaps(ray, tmp_path):
+    dataset = granular.ray.read(counting(tmp_path / "in", 40), override_num_blocks=4)
+    granular.ray.write(dataset.filter(lambda row: row["n"] in (15, 35)), tmp_path / "some", SPEC)
+    assert granular.open(tmp_path / "some")[:]["n"] == [15, 35]
+    assert names(tmp_path / "some") == ["000000", "000001"]
+    granular.ray.write(dataset.filter(lambda row: False), tmp_path / "none", SPEC)
+    granular.ray.write(granular.ray.read(tmp_path / "none"), tmp_path / "again", SPEC)
+    again = granular.open(tmp_path / "again")
+    assert (len(again), again.spec) == (0, SPEC)
+
+
+def test_bad_arguments_are_refused_before_any_task(ray, tmp_path):
+    dataset, out = granular.ray.read(counting(tmp_path / "in", 1)), tmp_path / "out"
+    with pytest.raises(KeyError, match="no key 'm'"):
+        granular.ray.read(tmp_path / "in", ["m"])
+    with pytest.raises(KeyError, match="No codec"):
+        granular.ray.write(dataset, out, {"n": "integer"})
+    with pytest.raises(ValueError, match="shardlen"):
+        granular.ray.write(dataset, out, SPEC, shardlen=0)
+    assert not out.exists()
