@@ -110,7 +110,7 @@ def test_paging(tmp_path, show, expect):
 def test_stored_text_stays_text(tmp_path, show, expect):
     key = "<img src=x onerror=alert(1)>" if os.name != "nt" else "&amp;"
     spec = {"a": "utf8", "b": "msgpack", "c": "utf8[]", "d": MARKUP, "e": "utf8?", "f": "utf8"}
-    row = {"a": MARKUP, "b": {MARKUP: 2**63}, "c": [MARKUP], "d": b"", "e": None, "f": MARKUP * 99}
+    row = {"a": MARKUP, "b": {MARKUP: 2**63}, "c": [MARKUP], "d": b"", "e": None, "f": MARKUP * 400}
     path = write(tmp_path / key, spec, [row], encoders=granular.encoders | {MARKUP: bytes})
     # Our writers refuse such a key, but others need not.
     (path / "spec.json").write_text(json.dumps({key: spec.pop("a"), **spec}))
@@ -126,7 +126,8 @@ def test_stored_text_stays_text(tmp_path, show, expect):
     expect(cell(page, "d")).to_contain_text(f"No codec is installed for the type '{MARKUP}'")
     expect(cell(page, "e").locator(".missing")).to_have_text("missing")
     cell(page, "f").get_by_text("Show all").click()
-    expect(page.locator("dialog .content")).to_have_text(MARKUP * 99)
+    page.locator("dialog .content .note").evaluate("(end) => end.scrollIntoView()")
+    expect(page.locator("dialog .content")).to_have_text(MARKUP * 400)
     assert page.locator("main img, dialog img, body script").count() == 0
 
 

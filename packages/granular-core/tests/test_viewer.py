@@ -203,13 +203,13 @@ def test_only_what_is_asked_for_is_read(tmp_path, write, serve):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs files with holes")
-@pytest.mark.parametrize("kind", ["utf8", "bytes", "array", "msgpack", "mp4"])
+@pytest.mark.parametrize("kind", ["utf8", "bytes", "array", "msgpack", "mp4", "png"])
 def test_a_value_of_a_gigabyte_is_not_read(tmp_path, serve, kind):
     start = arrays.header(np.dtype("u1"), (10**9,)) if kind == "array" else b""
     reads = collections.Counter()
     path = Counted(one_record(tmp_path / "data", kind, start, len(start) + 10**9), reads)
     client = serve(path)
-    assert client.cell()["kind"] != "error"
+    assert client.cell()["kind"] in ("text", "code", "array", "large", "video")
     assert client.get("/lengths?key=0").status == 200
     assert client.get("/file?key=0&row=0", Range="bytes=900000000-900000009").body == bytes(10)
     assert "Error" not in granular.open(path, None)._repr_html_()

@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> None:
     viewer = tools.view(args.dataset, port=args.port, strict=args.strict)
     with viewer, contextlib.suppress(KeyboardInterrupt):
         show_warnings()
-        say(f"Viewing {args.dataset} at {viewer.url} (Ctrl-C stops)")
+        say(f"Viewing at {viewer.url} (Ctrl-C stops)")
         if args.open:
             import webbrowser
 

@@ -89,6 +89,8 @@ def of_stored(value: Value, detail: Detail = BRIEF) -> Cell:
     if (content := value.content) is None:
         return {"kind": "missing"}
     if kind := media.kind_of(value):
+        if kind == "image" and content.size > 32 * detail.whole:  # A browser fetches it whole.
+            return {"kind": "large", "title": kind, "note": size_text(content.size), "more": True}
         return {"kind": kind, "note": size_text(content.size)}
     if content.size > (detail.head if value.base in ("utf8", "bytes") else detail.whole):
         return _of_head(value, content, detail) | {"more": True, "read": detail.head}

@@ -8,7 +8,7 @@ import socketserver
 import threading
 from typing import Any
 
-from bagfile.columns import AnyPath
+from bagfile.columns import AnyPath, as_path, is_local
 from granular import sharded
 from granular.storage.reader import Reader
 from granular.utils import Closing
@@ -90,7 +90,9 @@ def view(dataset: AnyPath | Reader, *, port: int = 0, strict: bool = True) -> Vi
         if isinstance(dataset, Reader):
             reader, name = dataset, type(dataset).__name__
         else:  # Without decoders, so that a type with no codec fails only its own cells.
-            reader, name = sharded.open(dataset, None, strict=strict), str(dataset)
+            path = as_path(dataset)  # It spells a URL without its password or signature.
+            reader = sharded.open(path, None, strict=strict)
+            name = str(dataset if is_local(path) else path)
             on_failure.callback(reader.close)
         try:
             server = _Server(port, reader, name)

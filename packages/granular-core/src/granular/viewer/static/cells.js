@@ -9,8 +9,10 @@ export function render(cell, place, name, full = false) {
   if (cell.kind === "sequence") return strip(cell, place, name);
   if (cell.kind === "missing") return make("span", "missing", "missing");
   if (["image", "audio", "video"].includes(cell.kind)) return player(cell, place, name, full);
-  const text = cell.text && make("div", "content", ...visible(cell.text), cell.more && (cell.kind === "array" ? ", …" : "…"));
-  if (text) text.style.setProperty("--length", Math.max(...cell.text.split("\n", 9).map((line) => line.length)));
+  const ending = !cell.more ? "" : cell.kind === "array" ? ", …" : "…";
+  const text = cell.text && pour(make("div", "content"), cell.text + ending);
+  const lines = cell.text?.split("\n", 9) ?? [];
+  if (text) text.style.setProperty("--length", Math.max(...lines.map((line) => line.length)));
   const note = make("div", "note", cell.note && make("span", "", cell.note));
   const box = make("div", `value ${cell.kind}`, cell.title && make("div", "title", cell.title));
   box.append(text || (cell.kind === "text" ? make("span", "missing", "empty") : ""), note);
@@ -26,14 +28,26 @@ export function render(cell, place, name, full = false) {
   return box;
 }
 
+// Laying out a million characters at once would freeze the page, so add them as it scrolls.
+function pour(box, text) {
+  const [piece] = text.match(/^[^]{0,20000}/u);
+  box.append(make("span", "", ...visible(piece)));
+  if (piece.length < text.length) {
+    const end = whenSeen(make("div", "note", "…"), () => {
+      end.remove();
+      pour(box, text.slice(piece.length));
+    });
+    box.append(end);
+  }
+  return box;
+}
+
 // Control characters would otherwise show as nothing, or turn the text around.
 function visible(text) {
-  const parts = text.split(/((?:[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\ufeff]|\r(?!\n))+)/, 4001);
   const code = (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`;
-  const marked = parts.map((part, at) =>
-    at % 2 ? make("span", "control", part.replace(/[^]/g, code)) : part,
-  );
-  return [...marked, text.slice(parts.join("").length)];
+  return text
+    .split(/((?:[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\ufeff]|\r(?!\n))+)/)
+    .map((part, at) => (at % 2 ? make("span", "control", part.replace(/[^]/g, code)) : part));
 }
 
 function link(anchor, place, name) {
