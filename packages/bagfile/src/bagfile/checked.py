@@ -28,7 +28,7 @@ def check_size(size: int, name: object) -> None:
 class Stream:
     """A bag's data or its table, with the hashes of as much of it as has any."""
 
-    name: str
+    name: object
     part: str
     fetch: Read
     hashes: Hashes | None

@@ -17,7 +17,7 @@ _MAGIC = b"BAGSUMS"
 _VERSION = 1
 _SLOT = struct.Struct("<QQ8s8s")
 _SLOT_SIZE = _SLOT.size + 8
-_HEADER = 8 + 2 * _SLOT_SIZE
+HEADER = 8 + 2 * _SLOT_SIZE
 # Flushes alternate between two slots, so that a torn write spoils only one.
 SLOT_OFFSETS = 8, 8 + _SLOT_SIZE
 # Both lists of hashes grow, so they take turns in pages of this many.
@@ -48,12 +48,16 @@ def empty_file() -> bytes:
 
 def read_slot(file: File) -> Slot:
     """Return the later of the slots that are sound."""
-    header = file.read(0, _HEADER)
+    return parse_slot(file.read(0, HEADER), file.name)
+
+
+def parse_slot(header: bytes, name: str) -> Slot:
+    """Do the same, given the file's first bytes."""
     slots = []
-    if len(header) == _HEADER and header.startswith(_MAGIC):
+    if len(header) == HEADER and header.startswith(_MAGIC):
         if header[7] != _VERSION:
             raise CorruptBagError(
-                f"{file.name} has checksum format {header[7]}, but this release reads format "
+                f"{name} has checksum format {header[7]}, but this release reads format "
                 f"{_VERSION}. Upgrade bagfile, or delete that file to read without checksums."
             )
         for start in SLOT_OFFSETS:
@@ -62,7 +66,7 @@ def read_slot(file: File) -> Slot:
                 slots.append(Slot(*_SLOT.unpack(body)))
     if not slots:
         raise CorruptBagError(
-            f"{file.name} does not start with a sound checksum header of {_HEADER} bytes. "
+            f"{name} does not start with a sound checksum header of {HEADER} bytes. "
             "Restore it from a copy, or delete it to read without checksums."
         )
     return max(slots)
@@ -85,7 +89,7 @@ def hash_blocks(data: Buffer) -> bytes:
 
 def hash_offset(stream: int, block: int) -> int:
     """Return where the side file holds the hash of a block."""
-    return _HEADER + 8 * ((block // _PAGE * 2 + stream) * _PAGE + block % _PAGE)
+    return HEADER + 8 * ((block // _PAGE * 2 + stream) * _PAGE + block % _PAGE)
 
 
 def hash_ranges(stream: int, first: int, stop: int) -> Iterator[tuple[int, int]]:
@@ -99,7 +103,7 @@ def hash_ranges(stream: int, first: int, stop: int) -> Iterator[tuple[int, int]]
 class Hashes:
     """The stored hashes of the first `size` bytes of a bag's data or table."""
 
-    def __init__(self, name: str, read: Read, slot: Slot, stream: int) -> None:
+    def __init__(self, name: object, read: Read, slot: Slot, stream: int) -> None:
         self.name = name
         self.size = 8 * slot.records if stream == TABLE else slot.nbytes
         self._tail = slot.table_tail if stream == TABLE else slot.data_tail

@@ -25,7 +25,9 @@ from bagfile.layout import FOLDER_LOCK, BagFiles
 from bagfile.mapped import MappedBags
 from bagfile.reader import Bags, open_bags
 from bagfile.records import Ints
-from bagfile.remote.calls import concurrently
+from bagfile.remote.bags import RemoteBags
+from bagfile.remote.calls import Cancelled, concurrently, stops
+from bagfile.remote.pages import run
 from bagfile.remote.path import StorePath
 from bagfile.snapshot import Bag
 from bagfile.upload import Upload
@@ -39,9 +41,11 @@ __all__ = [
     "Bag",
     "BagFiles",
     "Bags",
+    "Cancelled",
     "GroupWriter",
     "Ints",
     "MappedBags",
+    "RemoteBags",
     "StorePath",
     "Tip",
     "Upload",
@@ -64,6 +68,8 @@ __all__ = [
     "open_bags",
     "read_file",
     "remove_drafts",
+    "run",
+    "stops",
     "sync_folder",
     "write_file",
 ]

@@ -8,7 +8,8 @@ import secrets
 from collections.abc import Iterable
 from typing import Any, TypeAlias, TypeGuard
 
-from bagfile.remote.path import StorePath
+from bagfile.remote.path import Download, StorePath
+from bagfile.remote.store import Version
 from bagfile.remote.urls import from_object, from_url
 
 # A `pathlib.Path`, a `StorePath`, or any with `/`, `name`, `exists`, `mkdir`, `glob` and `open`.
@@ -63,9 +64,11 @@ def on_disk(path: AnyPath) -> pathlib.Path | None:
 class File:
     """An open file to read ranges from. One thread at a time may use it."""
 
-    def __init__(self, source: AnyPath | bytes) -> None:
+    def __init__(self, source: AnyPath | bytes | Download) -> None:
         self._handle: Any
-        if isinstance(source, bytes):
+        if isinstance(source, Download):
+            self.name, self._handle = str(source.path), source
+        elif isinstance(source, bytes):
             self.name, self._handle = "<bytes>", io.BytesIO(source)
         else:
             self.name = str(source)
@@ -78,12 +81,19 @@ class File:
     @classmethod
     def optional(cls, source: AnyPath) -> "File | None":
         """Open a file that may not exist."""
-        if source is None or not (type(source) in (_LOCAL, bytes, StorePath) or source.exists()):
+        if source is None or not (
+            type(source) in (_LOCAL, bytes, StorePath, Download) or source.exists()
+        ):
             return None
         try:
             return cls(source)
         except FileNotFoundError:
             return None
+
+    @property
+    def version(self) -> Version | None:
+        """Which version this is, of an object in a store."""
+        return self._handle.version if isinstance(self._handle, Download) else None
 
     def read(self, start: int, stop: int) -> bytes:
         """Return a range, which is short only where the file ends."""

@@ -3,16 +3,20 @@
 import bisect
 import contextlib
 import errno
+import functools
 from dataclasses import dataclass
-from typing import Literal, Self, get_args
+from typing import Literal, NamedTuple, Self, get_args
 
 import numpy as np
 
 from bagfile import checksums
 from bagfile.checked import RESTORE, SALVAGE, Stream, View
-from bagfile.checksums import Hashes, Read
+from bagfile.checksums import Hashes, Read, Slot
 from bagfile.errors import CorruptBagError
 from bagfile.files import AnyPath, File, file_size
+from bagfile.remote.calls import gather
+from bagfile.remote.path import Download, StorePath
+from bagfile.remote.store import Version
 
 Layout = Literal["idx", "tail", "tail-zero"]
 
@@ -39,6 +43,11 @@ class BagFiles:
         if self.layout is not None and self.layout not in get_args(Layout):
             raise ValueError(f"layout must be one of {get_args(Layout)}, not {self.layout!r}.")
 
+    @property
+    def remote(self) -> bool:
+        """Whether all the files are in an object store."""
+        return type(self.data) is StorePath and (not self.index or type(self.index) is StorePath)
+
     @classmethod
     def beside(cls, path: AnyPath | bytes, layout: Layout | None = None) -> Self:
         """Name the files of a bag that stands alone."""
@@ -60,6 +69,32 @@ class BagFiles:
         """Name the files of one of several bags that are written together in a folder."""
         data, index, sums = (folder / f"{name}.{suffix}" for suffix in ("bag", "idx", "bag.sum"))
         return cls(data, index, sums, folder / FOLDER_LOCK, layout=layout)
+
+
+class Seen(NamedTuple):
+    """What a look at a bag in a store found, so that reading it needs no second look."""
+
+    slot: Slot | None
+    table: StorePath
+    table_at: int
+    versions: tuple[Version | None, ...]  # Of the data, the table and the checksums.
+
+
+def _open_at_once(files: BagFiles) -> dict[StorePath, Download | None]:
+    """Open a bag's objects in one round trip."""
+    paths = [files.data, files.sums]
+    if files.layout in (None, "idx"):
+        paths += [files.index] if files.layout else [files.index, files.limits]
+    paths = [path for path in paths if path]
+    heads = [checksums.HEADER * (path is files.sums) for path in paths]
+    attempts = map(functools.partial, [path.try_open for path in paths], heads)
+    found = dict(zip(paths, gather(list(attempts)), strict=True))
+    # A bucket that may not be listed refuses what is missing. Checksums show if an index is.
+    optional = not files.layout and isinstance(found.get(files.sums), Download)
+    for path, result in found.items():
+        if isinstance(result, PermissionError) and (path is files.data or not optional):
+            raise result
+    return {path: each if isinstance(each, Download) else None for path, each in found.items()}
 
 
 class OpenBag:
@@ -99,13 +134,14 @@ class OpenBag:
         self._open.close()
 
     def _optional(self, source: AnyPath | bytes | None) -> File | None:
-        file = File.optional(source)
+        file = File.optional(self._opened.get(source, source) if self._opened else source)
         if file:
             self._open.callback(file.close)
         return file
 
     def _measure(self, strict: bool) -> None:
         files = self._files
+        self._opened: dict[AnyPath, Download | None] = _open_at_once(files) if files.remote else {}
         self.sums = self._optional(files.sums)
         self.slot = checksums.read_slot(self.sums) if self.sums else None
         may_have_index = files.layout in (None, "idx")
@@ -228,6 +264,12 @@ class OpenBag:
     def table_is_a_guess(self) -> bool:
         """Whether only the file's last bytes say where the table is."""
         return self.layout != "idx" and not self.slot
+
+    def seen(self) -> Seen:
+        """Describe a bag in a store."""
+        table = next(path for path in self._opened if str(path) == self.table.name)
+        versions = self.data.version, self.table.version, self.sums.version if self.sums else None
+        return Seen(self.slot, table, self.table_at, versions)
 
     def read_table(self, start: int, stop: int) -> bytes:
         """Return unchecked bytes of the table."""

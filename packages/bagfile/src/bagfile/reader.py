@@ -18,9 +18,10 @@ from bagfile.layout import BagFiles, Layout, is_bagz
 from bagfile.mapped import MappedBags
 from bagfile.ranged import RangedBags
 from bagfile.records import Ints, Records
+from bagfile.remote.bags import RemoteBags
 from bagfile.snapshot import Bag
 
-Bags: TypeAlias = MappedBags | RangedBags
+Bags: TypeAlias = MappedBags | RangedBags | RemoteBags
 
 
 def open_bags(bags: Sequence[Bag], cache_index: bool, cache_data: bool) -> Bags:
@@ -31,6 +32,8 @@ def open_bags(bags: Sequence[Bag], cache_index: bool, cache_data: bool) -> Bags:
         if CAN_MAP and all(bag.local for bag in bags):
             with contextlib.suppress(MemoryError):
                 return MappedBags(bags, copy=False)
+    if bags and all(bag.files.remote for bag in bags):
+        return RemoteBags(bags, cache_index)
     return RangedBags(bags, cache_index)
 
 
@@ -45,7 +48,7 @@ class BagReader:
     it, and it pickles.
 
     Args:
-        source: A path, a path object of your own, or the bytes of a bag.
+        source: A path, a URL, a path object of your own, or the bytes of a bag.
         idx_source: The index, where it is not the `.idx` file beside the bag.
         cache_index: Keep the table of a bag that is not on a local disk in memory.
         cache_data: Read the whole bag into memory now.

@@ -1,11 +1,11 @@
 """A bag as it was at one moment, to be opened again later or elsewhere."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from bagfile.checked import RESTORE
-from bagfile.errors import CorruptBagError
-from bagfile.layout import BagFiles, OpenBag
+from bagfile.errors import CorruptBagError, StoreError
+from bagfile.layout import BagFiles, OpenBag, Seen
 
 
 def _extent(bag: OpenBag, records: int) -> tuple[int, str]:
@@ -24,13 +24,15 @@ class Bag:
     leading_zero: bool
     local: bool
     strict: bool = True
+    seen: Seen | None = field(default=None, compare=False)
 
     @classmethod
     def measure(cls, files: BagFiles, strict: bool = True) -> Self:
         """Look at the bag's files now."""
         with OpenBag(files, strict) as bag:
             zero, local = bag.layout == "tail-zero", bag.data.descriptor is not None
-            return cls(files, bag.records, *_extent(bag, bag.records), zero, local, strict)
+            seen = bag.seen() if files.remote else None
+            return cls(files, bag.records, *_extent(bag, bag.records), zero, local, strict, seen)
 
     @property
     def size(self) -> int:
@@ -49,9 +51,13 @@ class Bag:
         """Open the files, which may have grown or been sealed since they were measured."""
         bag = OpenBag(self.files, self.strict)
         try:
+            if self.seen:
+                paths = self.files.data, self.seen.table, self.files.sums
+                for path, *pair in zip(paths, self.seen.versions, bag.seen().versions, strict=True):
+                    path.require(*pair)
             extent = self.nbytes, self.fingerprint
             if bag.records < self.records or _extent(bag, self.records) != extent:
-                raise CorruptBagError(
+                raise (StoreError if self.files.remote else CorruptBagError)(
                     f"{bag.data.name} no longer starts with the {self.records} records of "
                     f"{self.nbytes} bytes that it had when it was opened or listed; it has "
                     f"{bag.records} of {bag.nbytes}. If it was replaced on purpose, open it again, "

@@ -5,7 +5,16 @@ from typing import TYPE_CHECKING
 from granular import lazy
 
 if TYPE_CHECKING:
-    from bagfile import BagLockedError, BagReader, BagWriter, CorruptBagError, LimitError, limits
+    from bagfile import (
+        BagLockedError,
+        BagReader,
+        BagWriter,
+        CorruptBagError,
+        LimitError,
+        StoreError,
+        limits,
+        network,
+    )
     from granular import bag as bag
     from granular import formats as formats
     from granular import sources
@@ -20,7 +29,10 @@ if TYPE_CHECKING:
     from granular.sharded import open as open
 else:
     _NAMES = {
-        "bagfile": "BagLockedError BagReader BagWriter CorruptBagError LimitError limits",
+        "bagfile": (
+            "BagLockedError BagReader BagWriter CorruptBagError LimitError StoreError limits "
+            "network"
+        ),
         "granular.codecs": "Codec decoders encoders hookimpl",
         "granular.dataset": "DatasetReader DatasetWriter",
         "granular.importing": "Importer",

@@ -96,7 +96,7 @@ class DatasetReader(StoredReader):
     """Reads a dataset in one folder.
 
     Args:
-        directory: A path, or a path object of your own.
+        directory: A path, a URL, or a path object of your own.
         decoders: From type name to a function that takes bytes. By default the installed
             codecs; None gives the bytes.
         cache_index: Keep the tables of a dataset that is not on a local disk in memory.
@@ -120,7 +120,8 @@ class DatasetReader(StoredReader):
         directory = as_path(directory)
         spec = read_spec(directory)
         if spec is None:
-            sharded = shard_folder(directory, 0).exists()
+            first = shard_folder(directory, 0)
+            sharded = first.exists() or (first / SPEC_FILE).exists()
             advice = "It is sharded: use granular.open." if sharded else "Check the path."
             raise FileNotFoundError(f"{directory} has no {SPEC_FILE}. {advice}")
         options = ReadOptions(decoders, cache_index, cache_keys, parallel, pool_name)

@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from bagfile.columns import AnyPath, Ints
+from bagfile.columns import AnyPath, Ints, concurrently
 from granular import sharded
 from granular.storage.reader import Datapoint, Reader
 from granular.storage.selection import Window
@@ -18,6 +18,7 @@ class JoinedReader(Reader):
         self._owners = dict(sorted(owners.items()))
         self._spec = {key: part.spec[key] for key, part in self._owners.items()}
         self._sliceable = {key for key, part in owners.items() if key in part._sliceable}
+        self._remote = any(part._remote for part in owners.values())
 
     @property
     def size(self) -> int:
@@ -37,10 +38,14 @@ class JoinedReader(Reader):
     def _gather(self, read: Any, windows: dict[str, Window]) -> Datapoint:
         if self.closed:
             raise ValueError("This joined reader is closed.")
+
+        def of(part: Reader) -> Datapoint:
+            own = {key: window for key, window in windows.items() if self._owners[key] is part}
+            return read(part, own) if own else {}
+
         found: Datapoint = {}
-        for part in self._parts:
-            if own := {key: window for key, window in windows.items() if self._owners[key] is part}:
-                found |= read(part, own)
+        for values in concurrently(of, self._parts) if self._remote else map(of, self._parts):
+            found |= values
         return {key: found[key] for key in windows}
 
     def available(self, index: int) -> dict[str, bool | range]:

@@ -123,6 +123,7 @@ class Loader:
             chain, batch, shard_id, num_shards, keys, seeder, plan, transform, skip_damaged
         )
         self._executor = self._choose(executor, user_code or transform is not None)
+        self._course.background = self._fetcher.remote and self._executor != "inline"
         self._seeds = seed_globals and (user_code or transform is not None)
         if self._executor == "thread" and self._seeds:
             self._stop_seeding()
@@ -400,6 +401,8 @@ class Loader:
         self._ready.clear()
         self._damage.clear()
         self._count, self._error, self._course.error = 1, None, None
+        if self._course.ahead:
+            self._course.ahead.cancel()
         pool, self._pool = self._pool, None
         if pool is not None:
             pool.close()

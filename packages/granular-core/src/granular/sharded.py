@@ -26,6 +26,7 @@ from granular.storage.bucket import BucketShards, SpooledFolder
 from granular.storage.column import Decoders
 from granular.storage.encoding import Encoders, Options, Row
 from granular.storage.folder import FolderWriter, Layout, existing_refs, wants_refs
+from granular.storage.opening import is_plain, shards_to_read
 from granular.storage.spec import SPEC_FILE, read_spec
 from granular.storage.stored import ReadOptions, StoredReader
 from granular.storage.writer import Writer
@@ -43,7 +44,7 @@ def at_least(name: str, value: Any, least: int) -> int:
 
 
 def _refuse_plain(directory: AnyPath, remedy: str) -> None:
-    if (directory / SPEC_FILE).exists():
+    if is_plain(directory):
         raise ValueError(f"{directory} holds a dataset that is not sharded. Use {remedy}.")
 
 
@@ -296,8 +297,9 @@ class ShardedDatasetReader(StoredReader):
         directory = as_path(directory)
         start, step = at_least("shardstart", shardstart, 0), at_least("shardstep", shardstep, 1)
         _refuse_plain(directory, "granular.open")
-        shards = listing.find_shards(directory, start, step, strict)
-        if not shards and not listing.shard_numbers(directory):
+        shards = shards_to_read(directory, start, step, strict)
+        web = isinstance(directory, StorePath) and directory.is_web
+        if not shards and not web and not listing.shard_numbers(directory):
             if not directory.exists():
                 raise FileNotFoundError(f"{directory} does not exist.")
             if any(not path.name.startswith(".") for path in directory.glob("*")):
@@ -324,5 +326,5 @@ def open(
 ) -> DatasetReader | ShardedDatasetReader:
     """Open a dataset for reading, sharded or not. The arguments are those of `DatasetReader`."""
     directory = as_path(directory)
-    kind = DatasetReader if (directory / SPEC_FILE).exists() else ShardedDatasetReader
+    kind = DatasetReader if is_plain(directory) else ShardedDatasetReader
     return kind(directory, decoders, cache_index, cache_keys, parallel, strict=strict)

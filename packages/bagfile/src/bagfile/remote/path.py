@@ -127,6 +127,16 @@ class StorePath:
             raise PassingFault(f"Cannot read {self}: the answer was cut short")
         return data, found
 
+    def try_open(self, head: int) -> "Download | OSError":
+        """Make one attempt at opening, with some first bytes. Return a refusal, or an absence."""
+        try:
+            if not head:
+                return Download(self, self.store.attempt(operations.find, self.key))
+            data, version = self.try_range(0, head, None)
+            return Download(self, version, bytes(data))
+        except (FileNotFoundError, PermissionError) as error:
+            return error
+
     def require(self, version: Version | None, found: Version) -> None:
         """Raise if the object is no longer the one that was seen before."""
         if version is not None and found != version:

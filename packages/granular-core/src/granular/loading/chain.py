@@ -138,6 +138,8 @@ class Leaf(Source):
             and type(data).__getitem__.__module__.startswith("granular.")
             and not data.custom_decoders
         )
+        self.remote = isinstance(data, Reader) and data._remote
+        self.types: dict[str, type] = {}  # The type that a single read gives for a key.
         self._runs_user_code = not self.columnar and type(data) not in (
             list,
             tuple,

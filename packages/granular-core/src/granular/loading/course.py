@@ -4,6 +4,7 @@ A position counts what all shards have delivered: steps of the source or, under 
 since the last seek. Only the loader's own process follows a course, and hands out jobs.
 """
 
+import functools
 import hashlib
 import time
 from collections import deque
@@ -12,8 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bagfile import CorruptBagError
+from bagfile import CorruptBagError, StoreError
 from granular.loading import reading
+from granular.loading.ahead import Ahead
 from granular.loading.chain import Leaf, Route, Source, blame
 from granular.loading.order import Steps, derive, sorted_permutation
 from granular.loading.plans import Plan
@@ -56,6 +58,8 @@ class Course:
 
     error: Exception | None = None  # What ends the course early.
     seconds = 0.0  # Spent on planning.
+    background = False  # Whether to fetch the next window's lengths ahead of need.
+    ahead: Ahead | None = None
 
     def __init__(self, source: Source, stride: int) -> None:
         self.source, self.stride = source, stride
@@ -206,9 +210,17 @@ class Planner(Course):
     def _plan(self, start: int, stop: int, first: int) -> _Window:
         started, plan = time.perf_counter(), self.plan
         steps = np.arange(start, stop, dtype=np.int64)
-        lengths = np.zeros_like(steps)
-        for route in self.source._routes(steps, np.arange(len(steps))):
-            lengths[route.rows] = self._lengths(route, start)
+        measure = functools.partial(_lengths, self.source, plan._key, self.skip)
+        ahead, self.ahead = self.ahead, None
+        try:
+            ready = ahead and ahead.is_for((start, stop))
+            lengths = ahead.result() if ahead and ready else measure(start, stop)
+        finally:
+            if ahead:
+                ahead.cancel()
+        if self.background and stop != self.source._end:
+            following = stop, self._stop(stop)
+            self.ahead = Ahead(following, functools.partial(measure, *following))
         if plan._limit and len(odd := np.flatnonzero(lengths > plan._limit)):
             raise ValueError(
                 f"At step {start + int(odd[0])}, key {plan._key!r} has length {lengths[odd[0]]}, "
@@ -224,15 +236,23 @@ class Planner(Course):
         self.seconds += time.perf_counter() - started
         return _Window(start, stop, first, first + len(sizes), steps[order], lengths[order], edges)
 
-    def _lengths(self, route: Route, start: int, low: int = 0, high: int | None = None) -> Steps:
-        high = len(route.rows) if high is None else high
+
+def _lengths(source: Source, key: str, skip: bool, start: int, stop: int) -> Steps:
+    """Return the stored length of each step of a window."""
+
+    def of(route: Route, low: int, high: int) -> Steps:
         try:
-            return reading.lengths(route, self.plan._key, slice(low, high))
+            return reading.lengths(route, key, slice(low, high))
         except Exception as cause:
-            if high - low == 1:
-                if self.skip and isinstance(cause, CorruptBagError):
-                    return np.zeros(1, np.int64)  # The fetch meets the damage too, and counts it.
+            if high - low == 1 and skip and isinstance(cause, CorruptBagError):
+                return np.zeros(1, np.int64)  # The fetch meets the damage too, and counts it.
+            if high - low == 1 or isinstance(cause, StoreError):
                 raise blame(cause, start + int(route.rows[low])) from cause
         middle = (low + high) // 2
-        halves = self._lengths(route, start, low, middle), self._lengths(route, start, middle, high)
-        return np.concatenate(halves)
+        return np.concatenate([of(route, low, middle), of(route, middle, high)])
+
+    steps = np.arange(start, stop, dtype=np.int64)
+    lengths = np.zeros_like(steps)
+    for route in source._routes(steps, np.arange(len(steps))):
+        lengths[route.rows] = of(route, 0, len(route.rows))
+    return lengths

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from bagfile import CorruptBagError
+from bagfile import CorruptBagError, StoreError
+from bagfile.columns import concurrently
 from granular.loading import collate, reading
 from granular.loading.chain import Leaf, Route, Source, blame
 from granular.loading.collate import Dense, Drift, Field, Nested, Uneven
@@ -26,6 +27,9 @@ from granular.ragged import Ragged
 FETCH_BYTES = 4 << 20
 FETCH_ROWS = 16384
 FETCH_SECONDS = 0.02
+# From a store, a fetch takes a few round trips however small it is, and a large one overlaps more.
+REMOTE_BYTES = 16 << 20
+REMOTE_SECONDS = 0.4
 
 LOOK_AHEAD = 256  # How many steps to search for the type of a list that starts empty.
 
@@ -81,6 +85,7 @@ class Fetcher:
         self.ragged = (*ragged, *(plan._packed if plan else ()))
         self.seeder, self.plan, self.transform, self.skip = seeder, plan, transform, skip
         self.readers = [s.data for s in source._walk() if isinstance(s, Leaf) and s.columnar]
+        self.remote = any(reader._remote for reader in self.readers)
         self.stored = max((r.size // max(len(r), 1) for r in self.readers), default=0)
         self.first = 0  # The step that the spec comes from.
         self.root = self._infer()
@@ -91,7 +96,10 @@ class Fetcher:
         started = time.perf_counter()
         steps, edges = self._steps(job)
         routes = self.source._routes(steps, np.arange(len(steps))) if len(steps) else []
-        fetched = self._read(job, routes, steps, edges)
+        try:
+            fetched = self._read(job, routes, steps, edges)
+        except StoreError as cause:  # Going row by row would only wait out the retries again.
+            return Fetched({}, 0, blame(cause, int(steps[0])))
         stored = 0 if all(route.cuts for route in routes) else self.stored * len(steps)
         size = max(collate.weigh(fetched.batches or fetched.columns), stored, 1)
         if self.transform:
@@ -100,6 +108,8 @@ class Fetcher:
         seconds = max(time.perf_counter() - started, 1e-6)
         fetched.read_seconds = seconds - fetched.transform_seconds
         room = min(4, FETCH_BYTES / size, FETCH_SECONDS / seconds)
+        if self.remote:
+            room = min(4, FETCH_BYTES / size, REMOTE_SECONDS / seconds)
         # Under a plan, each batch ahead means keeping the plan for all shards' batches.
         rows = self.num_shards * len(steps) // job.size if self.plan else self.batch
         fetched.advice = max(1, min(int(job.size * room), FETCH_ROWS // max(rows, 1)))
@@ -175,31 +185,37 @@ class Fetcher:
         if not routes or any(route.transforms or not route.leaf.columnar for route in routes):
             return None
         fields = self.root.fields
+
+        def take(route: Route) -> dict[str, Any]:
+            spec = route.leaf.data.spec
+            sequences = [key for key in fields if spec[key].endswith("[]")]
+            ragged = [key for key in fields if key in self.ragged]
+            even = [key for key in sequences if type(fields[key]) is Dense]
+            table = reading.take(route, ragged=ragged + even)
+            for key in sequences:
+                table[key] = _shape_sequences(fields[key], table[key])
+            return table
+
         try:
-            tables = []
-            for route in routes:
-                spec = route.leaf.data.spec
-                sequences = [key for key in fields if spec[key].endswith("[]")]
-                ragged = [key for key in fields if key in self.ragged]
-                even = [key for key in sequences if type(fields[key]) is Dense]
-                table = reading.take(route, ragged=ragged + even)
-                if table.keys() != fields.keys():
-                    return None
-                for key in sequences:
-                    table[key] = _shape_sequences(fields[key], table[key])
-                tables.append(table)
+            tables = concurrently(take, routes) if self.remote else list(map(take, routes))
+            if any(table.keys() != fields.keys() for table in tables):
+                return None
             return {
                 key: _join(field, [table[key] for table in tables], routes, rows)
                 for key, field in fields.items()
             }
+        except StoreError:
+            raise
         except Exception:
             return None  # Going row by row finds the step at fault, and keeps those before it.
 
     def _by_row(self, routes: list[Route], steps: Steps, edges: Steps, kept: Any) -> Fetched:
         """Read one datapoint after another, and clear `kept` for those that are skipped."""
         put, finish = self.root.builder(len(steps))
-        chunk = max(1, FETCH_BYTES // 4 // max(self.stored, 1))
+        chunk = max(1, (REMOTE_BYTES if self.remote else FETCH_BYTES // 4) // max(self.stored, 1))
         each = [_Walker(route, chunk, self.seeder) for route in routes]
+        if self.remote:
+            concurrently(reading.Rows.fill, [w.rows for w in each if w.rows and w.leaf.remote])
         walkers: list[Any] = [None] * len(steps)
         for walker in each:
             for row in walker.route.rows.tolist():
@@ -261,8 +277,12 @@ class Fetcher:
             for step in range(self.first + 1, min(self.first + LOOK_AHEAD, end or 2**62)):
                 if not collate.has_gaps(example):
                     break
-                with contextlib.suppress(Exception):  # It is reported when its turn comes.
+                try:
                     example = collate.fill_gaps(example, self._datapoint(step))
+                except StoreError:  # The spec must not depend on the network.
+                    raise
+                except Exception:  # It is reported when its turn comes.
+                    continue
             unsigned = {
                 key
                 for reader in self.readers
@@ -372,12 +392,16 @@ class _Walker:
         return value
 
 
-def measured(fetcher: Fetcher, job: Job) -> Fetched:
-    """Fetch, and note whether the work mostly waited for something other than a core."""
+def measured(fetcher: Fetcher, job: Job, alone: bool = False) -> Fetched:
+    """Fetch, and note whether the work mostly waited for something other than a core.
+
+    If this is `alone` in its process, the threads that make its requests count as its own.
+    """
     clocks = (time.perf_counter, time.thread_time, time.process_time, _waits)
     before = [clock() for clock in clocks]
     fetched = fetcher(job)
     wall, own, total, waits = (clock() - then for clock, then in zip(clocks, before, strict=True))
+    own = total if alone and fetcher.remote else own
     # If the process was busy, the wait was probably for the GIL, and more threads would not help.
     if wall > max(2 * own, 1.25 * total, 0.002) and waits > 0:
         fetched.load = max(own / wall, 0.001)

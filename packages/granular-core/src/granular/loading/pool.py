@@ -9,6 +9,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
+from bagfile.columns import stops
 from granular.cores import cores
 from granular.loading.course import Course, Job
 from granular.loading.fetch import Fetched, Fetcher, measured
@@ -40,6 +41,7 @@ class _Crew:
         self.processes: list[Process] = []
         self.started: list[None] = []  # One item for each worker that is ready.
         self.closed = False
+        self.stop = threading.Event()  # Ends the threads' waits for a store.
 
     def add(self, process: Process | None) -> None:
         """Start a thread that drives a process, or that works by itself."""
@@ -56,6 +58,7 @@ class _Crew:
         if os.getpid() != self.pid:
             return  # After a fork, they belong to the parent.
         self.closed = True
+        self.stop.set()
         for _ in self.threads:
             self.todo.put(None)
         for process in self.processes:
@@ -67,6 +70,7 @@ class _Crew:
                 thread.join(max(0, deadline - time.monotonic()))
 
     def _work(self, process: Process | None) -> None:
+        stops.set((self.stop,))
         try:
             if process is not None:
                 process.prepare()

@@ -1,11 +1,12 @@
 """Reading what a route points to, and of a reader only the keys and items that its cuts leave."""
 
-import contextlib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from bagfile import StoreError
+from bagfile.columns import concurrently
 from granular.loading.chain import Route
 from granular.loading.cuts import Cut
 from granular.loading.order import Steps
@@ -67,8 +68,9 @@ def take(route: Route, part: slice = ALL, ragged: Collection[str] = ()) -> dict[
         if key in table:
             table[key] = [value[cut] for value, cut in zip(table[key], cuts, strict=True)]
         else:
-            pairs = zip(indices.tolist(), cuts, strict=True)
-            table[key] = [reader[index, {key: cut}][key] for index, cut in pairs]
+            wanted = zip(indices.tolist(), [{key: cut} for cut in cuts], strict=True)
+            each = concurrently if route.leaf.remote else map
+            table[key] = [point[key] for point in each(reader.__getitem__, wanted)]
     return {key: table[key] for key in keys}
 
 
@@ -77,7 +79,7 @@ class Rows:
 
     def __init__(self, route: Route, chunk: int) -> None:
         self.route, self.chunk = route, chunk
-        self.example: dict[str, Any] = {}
+        self.types: dict[str, type] = route.leaf.types if route.leaf.remote else {}
         self.start = self.stop = 0
         self.table: dict[str, Any] = {}
         self.values: Iterator[tuple[Any, ...]] = iter(())
@@ -85,22 +87,35 @@ class Rows:
     def __call__(self, place: int) -> Any:
         """Return an item. Ask for each once, in order."""
         if place == self.stop:
-            self.start, self.stop, self.table = place, place + self.chunk, {}
-            with contextlib.suppress(Exception):  # Single reads raise at the record at fault.
-                self.table = self._take()
-            self.values = zip(*self.table.values(), strict=True)
+            self.fill()
         if not self.table:
             return one(self.route, place)
         return dict(zip(self.table, next(self.values), strict=True))
+
+    def fill(self) -> None:
+        """Read the next chunk."""
+        self.start, self.table = self.stop, {}
+        size = min(self.chunk, len(self.route.indices) - self.start)
+        while size:
+            self.stop = self.start + size
+            try:
+                self.table = self._take()
+                break
+            except StoreError:
+                raise
+            except Exception:  # Single reads raise at the record at fault. A store's are slow.
+                size = size // 4 if self.route.leaf.remote else 0
+        self.values = zip(*self.table.values(), strict=True)
 
     def _take(self) -> dict[str, Any]:
         table = take(self.route, slice(self.start, self.stop))
         for key, column in table.items():
             if isinstance(column, np.ndarray) and column.ndim == 1:
-                self.example = self.example or one(self.route, self.start)
-                if isinstance(self.example[key], np.ndarray):
+                if key not in self.types:
+                    self.types |= {k: type(v) for k, v in one(self.route, self.start).items()}
+                if issubclass(self.types[key], np.ndarray):
                     table[key] = [column[row, ...] for row in range(len(column))]
-                elif not isinstance(self.example[key], np.generic):
+                elif not issubclass(self.types[key], np.generic):
                     table[key] = column.tolist()
         return table
 

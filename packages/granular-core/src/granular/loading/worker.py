@@ -86,7 +86,7 @@ def serve(link: socket.socket, parent: int) -> None:
         send(link, [])
         while True:
             job = pickle.loads(receive(link)[0])
-            send(link, _pack(measured(fetcher, job), classes, job.first_step()))
+            send(link, _pack(measured(fetcher, job, alone=True), classes, job.first_step()))
 
 
 def _pack(fetched: Fetched, classes: dict[int, type], step: int) -> list[Any]:

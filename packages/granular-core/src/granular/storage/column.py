@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from bagfile import CorruptBagError, LimitError, Records
-from bagfile.columns import Bags, Ints
+from bagfile.columns import Bags, Ints, RemoteBags
 from granular.codecs import Codec, find_decoder
 from granular.codecs.arraybatch import first_dimensions
 from granular.codecs.arrays import decode_array
@@ -20,6 +20,9 @@ from granular.storage.spec import is_sequence, item_type
 Decoders = Mapping[str, Any] | None
 # The shard of each record, or the one shard of them all.
 Shards = Ints | int
+
+# Of an array in a store, so much is fetched to learn its length.
+HEAD_BYTES = 16 << 10
 
 _RAW = Codec("bytes", encode=bytes, decode=bytes, decode_many=Records.tolist)
 
@@ -63,13 +66,21 @@ class Column:
         except Exception as error:
             self._blame(error, shard, record)
 
-    def each(self, shards: Shards, numbers: Ints, part: Window = None) -> list[Any]:
-        """Return some values, exactly as `one` would, or the same part of each."""
-        return self._decode_each(self.bags.take(shards, numbers), shards, numbers, part)
+    def each(
+        self, shards: Shards, numbers: Ints, part: Window = None, records: Records | None = None
+    ) -> list[Any]:
+        """Return some values, exactly as `one` would, or the same part of each.
 
-    def batch(self, shards: Shards, numbers: Ints, part: Window = None) -> Any:
+        Here and in `batch`, `records` are their records if those have been fetched already.
+        """
+        records = self.bags.take(shards, numbers) if records is None else records
+        return self._decode_each(records, shards, numbers, part)
+
+    def batch(
+        self, shards: Shards, numbers: Ints, part: Window = None, records: Records | None = None
+    ) -> Any:
         """Return some values as one array or `Ragged` where the codec can, or else as a list."""
-        records = self.bags.take(shards, numbers)
+        records = self.bags.take(shards, numbers) if records is None else records
         codec = self.codecs[0]
         if codec.decode_many and len(records) and part is None and not self._mixed:
             # If it fails, decoding singly finds the record to blame.
@@ -83,7 +94,22 @@ class Column:
 
     def lengths(self, shards: Shards, numbers: Ints) -> Ints:
         """Return the `len` of some values, from their headers where the type allows."""
-        records, decode = self.bags.take(shards, numbers), self.codecs[0].decode
+        if not isinstance(self.bags, RemoteBags):
+            return self._lengths(shards, numbers)
+        owners, step = np.broadcast_to(shards, numbers.shape), self.bags.rows_in(64 << 20)
+        cuts = range(step, len(numbers), step)  # So that not all of them are in memory at once.
+        return np.concatenate(
+            [*map(self._lengths, np.split(owners, cuts), np.split(numbers, cuts))]
+        )
+
+    def _lengths(self, shards: Shards, numbers: Ints) -> Ints:
+        decode = self.codecs[0].decode
+        headed = decode in (bytes, decode_bytes, decode_array) and len(numbers) and not self._mixed
+        if headed and isinstance(self.bags, RemoteBags):
+            heads, sizes = self.bags.heads(shards, numbers, HEAD_BYTES)
+            if (found := first_dimensions(heads) if decode is decode_array else sizes) is not None:
+                return found
+        records = self.bags.take(shards, numbers)
         if len(records) and not self._mixed:
             if decode in (bytes, decode_bytes):
                 return records.sizes
@@ -91,7 +117,11 @@ class Column:
                 return found
         lengths = np.empty(len(numbers), np.int64)
         for row in range(len(numbers)):  # One at a time, as they may be large.
-            value = self.one(shards if isinstance(shards, int) else shards[row], int(numbers[row]))
+            shard, number = shards if isinstance(shards, int) else shards[row], int(numbers[row])
+            if isinstance(self.bags, RemoteBags):
+                value = self.each(int(shard), np.array([number]), None, records[row : row + 1])[0]
+            else:
+                value = self.one(shard, number)
             if (
                 isinstance(value, Mapping)
                 or not hasattr(value, "__len__")

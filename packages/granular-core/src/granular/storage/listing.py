@@ -2,7 +2,6 @@
 
 import json
 import re
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from bagfile import CorruptBagError
@@ -11,6 +10,7 @@ from bagfile.columns import (
     AnyPath,
     Bag,
     StorePath,
+    concurrently,
     file_size,
     is_local,
     remove_drafts,
@@ -58,9 +58,9 @@ def measure_shard(directory: AnyPath, number: int, strict: bool) -> Shard | None
 def _measure_all(directory: AnyPath, numbers: list[int], strict: bool) -> dict[int, Shard | None]:
     if is_local(directory):
         return {number: measure_shard(directory, number, strict) for number in numbers}
-    with ThreadPoolExecutor(16) as pool:
-        shards = pool.map(lambda number: measure_shard(directory, number, strict), numbers)
-        return dict(zip(numbers, shards, strict=True))
+    threads = 32 if isinstance(directory, StorePath) else 16
+    shards = concurrently(lambda number: measure_shard(directory, number, strict), numbers, threads)
+    return dict(zip(numbers, shards, strict=True))
 
 
 def find_shards(directory: AnyPath, start: int, step: int, strict: bool) -> list[Shard]:
@@ -141,6 +141,7 @@ class _List:
         return len(self._rows)
 
     def shard(self, number: int, local: bool) -> Shard:
+        """Return a shard as it is listed, without a look at its files."""
         folder = shard_folder(self._directory, number)
         files = bag_files(folder, self._spec, self._refs)
         rows = zip(files.items(), self._rows[number], strict=True)

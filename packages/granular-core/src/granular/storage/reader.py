@@ -1,6 +1,7 @@
 """What every kind of dataset reader offers."""
 
 import abc
+import contextlib
 import copy
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
@@ -23,6 +24,8 @@ class Reader(Closing, abc.ABC):
     _spec: Spec
     # The keys whose codec can decode a part of a value.
     _sliceable: set[str]
+    # Whether a read may wait for an object store, so that few large reads beat many small ones.
+    _remote = False
 
     @property
     def spec(self) -> Spec:
@@ -64,7 +67,19 @@ class Reader(Closing, abc.ABC):
         return self._many(many_indices(index, len(self)), windows, None)
 
     def __iter__(self) -> Iterator[Datapoint]:
+        plain = type(self).__getitem__ is Reader.__getitem__
+        if self._remote and plain and not self.custom_decoders:
+            return self._in_runs()
         return (self[index] for index in range(len(self)))
+
+    def _in_runs(self) -> Iterator[Datapoint]:
+        first, most = 0, min(max((8 << 20) * len(self) // (self.size + 1), 1), 1024)
+        while run := range(first, min(first + min(first + 1, most), len(self))):
+            points: Iterable[Datapoint] = (self[index] for index in run)
+            with contextlib.suppress(ValueError):  # Singly, those before the fault still come.
+                points = self.__getitems__(run)
+            yield from points
+            first = run.stop
 
     def take(
         self,

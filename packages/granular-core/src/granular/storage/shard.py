@@ -6,16 +6,31 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from bagfile import CorruptBagError
-from bagfile.columns import FOLDER_LOCK, AnyPath, Bag, BagFiles, open_bags
+from bagfile.columns import (
+    FOLDER_LOCK,
+    AnyPath,
+    Bag,
+    BagFiles,
+    StorePath,
+    concurrently,
+    is_file,
+    open_bags,
+)
 from granular.storage.refs import REFS, Refs
 from granular.storage.spec import Spec, is_sequence
 
 
 def has_refs(folder: AnyPath, spec: Spec) -> bool:
     """Tell which of the two layouts an existing folder has."""
-    return any(map(is_sequence, spec.values())) or (
-        REFS not in spec and bool((folder / f"{REFS}.bag").exists())
-    )
+    if any(map(is_sequence, spec.values())):
+        return True
+    try:
+        return REFS not in spec and is_file(folder / f"{REFS}.bag")
+    except PermissionError:
+        # A bucket that may not be listed refuses what is missing.
+        if isinstance(folder, StorePath) and is_file(folder / f"{next(iter(spec))}.idx"):
+            return False
+        raise
 
 
 def bag_files(folder: AnyPath, spec: Spec, refs: bool) -> dict[str, BagFiles]:
@@ -29,7 +44,7 @@ def bag_files(folder: AnyPath, spec: Spec, refs: bool) -> dict[str, BagFiles]:
     return {name: BagFiles.inside(folder, name, None if refs else "idx") for name in names}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Shard:
     """The bags of a folder. Without references, each has one record for each datapoint."""
 
@@ -42,11 +57,11 @@ class Shard:
     def measure(cls, folder: AnyPath, spec: Spec, strict: bool) -> Self:
         """Look at the files now."""
         refs = has_refs(folder, spec)
-        bags = {}
-        # References are committed last, so measured first they point only at what is there.
-        for name, files in reversed(bag_files(folder, spec, refs).items()):
+        files = bag_files(folder, spec, refs)
+
+        def measure(name: str) -> Bag:
             try:
-                bags[name] = Bag.measure(files, strict)
+                return Bag.measure(files[name], strict)
             except CorruptBagError as error:
                 raise CorruptBagError(f"Cannot open the key {name!r}: {error}") from None
             except FileNotFoundError as error:
@@ -56,12 +71,19 @@ class Shard:
                 raise FileNotFoundError(
                     f"Cannot open the key {name!r}: {lost}. Copy the whole folder again."
                 ) from None
-        shard = cls(folder, spec, refs, dict(reversed(bags.items())))
+
+        # References are committed last, so measured first they point only at what is there.
+        # In a store, a folder does not grow once it has a spec.
+        names = list(reversed(files))
+        bags = (
+            concurrently(measure, names) if isinstance(folder, StorePath) else map(measure, names)
+        )
+        shard = cls(folder, spec, refs, dict(zip(files, [*bags][::-1], strict=True)))
         if refs:
             return shard if strict else shard._with(REFS, shard.referable())
         counts = {key: bag.records for key, bag in shard.bags.items()}
         length = min(counts.values())
-        if strict and max(counts.values()) > length and not (folder / FOLDER_LOCK).exists():
+        if strict and max(counts.values()) > length and not is_file(folder / FOLDER_LOCK):
             warnings.warn(
                 f"The keys of {folder} have different numbers of records, {counts}, so it is read "
                 f"as {length} datapoints. That is right if Granular's writer is at work or was "

@@ -1,6 +1,7 @@
 """Read datapoints from a list of shards. A plain dataset is a list of one."""
 
 import bisect
+import contextlib
 import itertools
 import os
 from collections.abc import Callable, Iterable
@@ -10,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from bagfile import CorruptBagError, LimitError
-from bagfile.columns import Bags, Ints, MappedBags, one_index, open_bags
+from bagfile import CorruptBagError, LimitError, Records
+from bagfile.columns import Bags, Ints, MappedBags, RemoteBags, one_index, open_bags, run
 from granular.ragged import Ragged
 from granular.storage.column import Column, Decoders, Shards, as_column
 from granular.storage.reader import Datapoint, Reader
@@ -62,6 +63,7 @@ class StoredReader(Reader):
             for key, type_name in spec.items()
         }
         self._sliceable = {key for key, column in self._columns.items() if column.sliceable}
+        self._remote = any(isinstance(each.bags, RemoteBags) for each in self._columns.values())
 
     def _open(self, name: str, original: bool) -> Bags:
         bags, options = [shard.bags[name] for shard in self._shards], self._options
@@ -69,6 +71,7 @@ class StoredReader(Reader):
         # Copies of a local reader share the system's page cache, instead of each holding it all.
         cached = wanted and (original or not local)
         is_index = name not in self._spec and options.cache_index and not local
+        is_index = is_index and not bags[0].files.remote  # Those are kept page by page.
         opened = open_bags(bags, options.cache_index, cached or is_index)
         if cached and isinstance(opened, MappedBags):
             for number in range(len(bags)):
@@ -139,6 +142,10 @@ class StoredReader(Reader):
         return spans
 
     def _one(self, index: int, windows: dict[str, Window]) -> Datapoint:
+        if self._remote and len(windows) > 1:
+            with contextlib.suppress(CorruptBagError, LimitError):  # Key by key, it gets a name.
+                found = self._read(np.array([index]), windows, None)
+                return {key: values[0] for key, values in found.items()}
         columns = self._open_columns()
         shard, row = self._locate_one(index)
         spans = self._spans(index, shard, row)
@@ -162,50 +169,89 @@ class StoredReader(Reader):
     def _many(
         self, indices: Ints, windows: dict[str, Window], ragged: list[str] | None
     ) -> Datapoint:
+        try:
+            return self._read(indices, windows, ragged)
+        except (CorruptBagError, LimitError) as error:
+            failure = error
+
+        def cut(rows: slice) -> dict[str, Window]:
+            return {k: w[rows] if isinstance(w, np.ndarray) else w for k, w in windows.items()}
+
+        for row in self._suspects(len(indices), lambda at: self._read(indices[at], cut(at), None)):
+            self._one(int(indices[row]), {k: of_row(window, row) for k, window in windows.items()})
+        raise failure
+
+    def _suspects(self, count: int, read: Callable[[slice], Any]) -> range:
+        """Return the rows among which to find the datapoint that an error should name."""
+        low, high = 0, count
+        while self._remote and high - low > 1:  # A round trip for each row would take too long.
+            middle = (low + high) // 2
+            try:
+                read(slice(low, middle))
+                low = middle
+            except (CorruptBagError, LimitError):
+                high = middle
+        return range(low, high)
+
+    def _read(
+        self, indices: Ints, windows: dict[str, Window], ragged: list[str] | None
+    ) -> Datapoint:
         columns = self._open_columns()
         shards, rows = self._locate(indices)
-        spans: dict[str, tuple[Ints, Ints]] = {}
+        # For each key: the shards and numbers of its records, and the lengths of its sequences.
+        wanted: dict[str, tuple[Shards, Ints, Ints | None]]
+        wanted = dict.fromkeys(windows, (shards, rows, None))
+        if self._refs and self._ref_bags:
+            positions = [self._positions[key] for key in windows]
+            found = self._refs.parse_many(self._ref_bags.take(shards, rows), positions)
+            for key, (numbers, counts) in zip(windows, found, strict=True):
+                columns[key].check_refs(shards, numbers, counts)
+                wanted[key] = shards, numbers, None
+                if columns[key].sequence:
+                    numbers, counts = items(numbers, counts, windows[key])
+                    owners = shards if isinstance(shards, int) else np.repeat(shards, counts)
+                    wanted[key] = owners, numbers, counts
+        fetched: dict[str, Records] = {}
+        if self._remote:  # All keys' requests go out together.
+            plans = {
+                key: bags.plan(*wanted[key][:2])
+                for key in windows
+                if isinstance(bags := columns[key].bags, RemoteBags)
+            }
+            fetched.update(zip(plans, run(list(plans.values())), strict=True))
 
         def read(key: str) -> Any:
-            column, numbers = columns[key], rows
-            if spans:
-                column.check_refs(shards, *spans[key])
-                numbers = spans[key][0]
-            if column.sequence:
+            column, records, (owners, numbers, counts) = columns[key], fetched.get(key), wanted[key]
+            if counts is not None:
                 packed = ragged is not None and key in ragged
-                return _sequences(column, shards, *items(*spans[key], windows[key]), packed)
+                values = (column.batch if packed else column.each)(owners, numbers, None, records)
+                return _sequences(column, values, counts, packed)
             if ragged is None:
-                return column.each(shards, numbers, windows[key])
-            return as_column(column.batch(shards, numbers, windows[key]), key in ragged)
+                return column.each(owners, numbers, windows[key], records)
+            return as_column(column.batch(owners, numbers, windows[key], records), key in ragged)
 
-        try:
-            if self._refs and self._ref_bags:
-                positions = [self._positions[key] for key in windows]
-                found = self._refs.parse_many(self._ref_bags.take(shards, rows), positions)
-                spans.update(zip(windows, found, strict=True))
-            return self._for_keys(read, windows)
-        except (CorruptBagError, LimitError) as error:
-            failure = error
-        for row, index in enumerate(indices.tolist()):  # Find the datapoint to name.
-            self._one(index, {key: of_row(window, row) for key, window in windows.items()})
-        raise failure
+        return self._for_keys(read, windows)
 
     def _lengths(self, indices: Ints, key: str) -> Ints:
-        column = self._open_columns()[key]
-        shards, numbers = self._locate(indices)
         try:
-            if self._refs and self._ref_bags:
-                references = self._ref_bags.take(shards, numbers)
-                ((numbers, counts),) = self._refs.parse_many(references, [self._positions[key]])
-                column.check_refs(shards, numbers, counts)
-                if column.sequence:
-                    return counts
-            return column.lengths(shards, numbers)
+            return self._measure(indices, key)
         except (CorruptBagError, LimitError) as error:
             failure = error
-        for index in indices.tolist():
-            self._one(index, {key: slice(0) if column.sequence else None})
+        window = slice(0) if is_sequence(self._spec[key]) else None
+        for row in self._suspects(len(indices), lambda rows: self._measure(indices[rows], key)):
+            self._one(int(indices[row]), {key: window})
         raise failure
+
+    def _measure(self, indices: Ints, key: str) -> Ints:
+        column = self._open_columns()[key]
+        shards, numbers = self._locate(indices)
+        if self._refs and self._ref_bags:
+            references = self._ref_bags.take(shards, numbers)
+            ((numbers, counts),) = self._refs.parse_many(references, [self._positions[key]])
+            column.check_refs(shards, numbers, counts)
+            if column.sequence:
+                return counts
+        return column.lengths(shards, numbers)
 
     def _for_keys(self, read: Callable[[str], Any], keys: dict[str, Window]) -> Datapoint:
         if not self._options.parallel or len(keys) < 2:
@@ -235,10 +281,8 @@ class StoredReader(Reader):
 _ATTACHED = frozenset({"_columns", "_ref_bags", "_refs", "_pool"})
 
 
-def _sequences(column: Column, shards: Shards, numbers: Ints, counts: Ints, packed: bool) -> Any:
-    """Read the items of some sequences as a list of lists or, if `packed`, as a `Ragged`."""
-    owners = shards if isinstance(shards, int) else np.repeat(shards, counts)
-    values = column.batch(owners, numbers) if packed else column.each(owners, numbers)
+def _sequences(column: Column, values: Any, counts: Ints, packed: bool) -> Any:
+    """Group the items of some sequences as a list of lists or, if `packed`, as a `Ragged`."""
     if packed and not len(values):
         values = column.no_values()
     if isinstance(values, np.ndarray):
