@@ -201,6 +201,8 @@ def test_overrides_convert_json(load):
         ("a.csv", 'a,b\n1,2\n3,"x\n4,5\n', {}, "line 3: a quote is never closed"),
         ("a.csv", 'a,b\n1,"x\n2,"y"\n', {}, "line 2: a quote is out of place"),
         ("a.csv", 'a,b\n1,"\n"\n2,3\n4,5,6\n7,8\n', {}, "line 5 has 3 cells"),
+        ("a.csv", "name\nann\nbob\nLee,Jo\n", {}, "line 4 has 2 cells"),
+        ("a.csv", "text\nyes, sir\nno, sir\n", {}, "line 2 has 2 cells"),
         ("a.csv", "a,b\nr,1,2\ns,3,4\n", {}, "line 2 has 3 cells"),
         ("a.csv", "a\n1\n\n1.5\n", {"types": {"a": "int"}}, "line 4, column 'a'.* '1.5'"),
         ("a.csv", "a\n9007199254740993\n", {"types": {"a": "float"}}, "line 2, column 'a'"),
@@ -223,7 +225,7 @@ def test_overrides_convert_json(load):
         ("a.jsonl", lines("[1]", "[300]"), {"types": {"x": "array:uint8"}}, "line 2.*fit uint8"),
         ("a.jsonl", json.dumps(dict.fromkeys(range(10_001))), {}, "more than 10,000"),
     ],
-    ids=range(24),
+    ids=range(26),
 )
 def test_bad_input_is_named_before_anything_is_written(
     load, tmp_path, name, text, options, message

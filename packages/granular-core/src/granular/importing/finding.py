@@ -8,12 +8,11 @@ from typing import Any
 
 import xxhash
 
-from bagfile.columns import AnyPath, is_local
+from bagfile.columns import AnyPath, StorePath, is_local
 from granular.codecs.plugins import registry
 from granular.importing.importer import File, Importer, Skipped
 
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini"}
-_SAMPLE = 1 << 16
 
 
 @dataclass
@@ -26,7 +25,11 @@ class Found:
 
 
 def _is_folder(path: AnyPath) -> bool:
-    return bool(path.is_dir() if is_local(path) else any(True for _ in path.glob("*")))
+    if is_local(path):
+        return path.is_dir()
+    if isinstance(path, StorePath) and (path.is_web or path.is_file()):
+        return False
+    return any(True for _ in path.glob("*"))
 
 
 def _natural(path: AnyPath) -> tuple[list[Any], str]:
@@ -135,16 +138,15 @@ def _leaves(path: AnyPath) -> Iterator[AnyPath]:
 
 
 def fingerprint(files: Sequence[File]) -> str:
-    """Hash the files' names and contents. Of a file that is not local, only size and ends count."""
+    """Hash the files' names and contents. A store has hashed its objects already."""
     digest = xxhash.xxh3_128()
     for file in files:
         for path in _leaves(file.path):
             digest.update(f"{file.name}\0{path.name}\0".encode(errors="surrogatepass"))
+            if isinstance(path, StorePath):
+                digest.update(repr(tuple(path.version())).encode())
+                continue
             with path.open("rb") as handle:
-                if not is_local(path):
-                    digest.update(handle.read(_SAMPLE))
-                    handle.seek(0, os.SEEK_END)
-                    handle.seek(max(handle.tell() - _SAMPLE, 0))
                 while block := handle.read(1 << 20):
                     digest.update(block)
                 digest.update(b"\0%d\0" % handle.tell())

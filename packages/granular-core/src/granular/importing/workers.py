@@ -33,16 +33,21 @@ class _Job:
         return 0
 
 
-def _run(job: _Job) -> Fetched:
-    try:
-        chunk, function = pickle.loads(job.task)
-        return Fetched({"result": pickle.dumps(function(chunk), 5)}, 1)
-    except Exception as error:
+class _Runner:
+    """What a worker has in place of a loader's fetcher."""
+
+    remote = False
+
+    def __call__(self, job: _Job) -> Fetched:
         try:
-            failure = pickle.dumps(pickle.loads(pickle.dumps(error)))
-        except Exception:
-            failure = pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}"))
-        return Fetched({"failure": failure}, 0)
+            chunk, function = pickle.loads(job.task)
+            return Fetched({"result": pickle.dumps(function(chunk), 5)}, 1)
+        except Exception as error:
+            try:
+                failure = pickle.dumps(pickle.loads(pickle.dumps(error)))
+            except Exception:
+                failure = pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}"))
+            return Fetched({"failure": failure}, 0)
 
 
 class Workers:
@@ -53,9 +58,8 @@ class Workers:
         self._patience = INLINE_SECONDS if count is None else 0.0
         self._threads = ThreadPoolExecutor(max(self._count, 1), "granular-import")
         self._own = threading.local()
-        self._processes = [
-            Process(pickle.dumps(_run) + pickle.dumps({}), None) for _ in range(self._count)
-        ]
+        payload = pickle.dumps(_Runner()) + pickle.dumps({})  # The user has no classes here.
+        self._processes = [Process(payload, None) for _ in range(self._count)]
         self._idle = list(self._processes)
 
     def map(self, tasks: Iterable[Task]) -> Iterator[tuple[Chunk, Any]]:

@@ -56,6 +56,8 @@ def find_header(rows: list[Row]) -> int:
         set_apart = [each.after_blank for each in below] == [True, False]
         if row.extent > width and set_apart and not has_numbers(below[0]):
             continue  # A title with delimiters in it.
+        if not at or not _starts_table(rows[at:]):
+            break
         named = not has_numbers(row)
         if all(title.extent == 1 for title in above) and (named or _is_title(rows, at)):
             return at
@@ -65,13 +67,21 @@ def find_header(rows: list[Row]) -> int:
     return 0
 
 
+def _starts_table(rows: list[Row]) -> bool:
+    """Tell a table from one column of text in which some rows have the delimiter."""
+    wide = sum(len(row.cells) > 1 for row in rows)
+    if rows[0].extent < 2 or wide < 0.75 * len(rows):
+        return False
+    return rows[0].after_blank or (wide > 1 and _unspaced(rows))
+
+
 def _is_remark(row: Row, extent: int) -> bool:
     return 2 * row.extent <= extent or row.cells[0].startswith("#")
 
 
 def _is_title(rows: list[Row], at: int) -> bool:
     """Tell whether what is above a row reads as a title, and not as one column's name."""
-    return not at or rows[at].after_blank or " " in rows[0].cells[0].strip()
+    return rows[at].after_blank or " " in rows[0].cells[0].strip()
 
 
 def find_delimiter(text: str, usual: str, dialect: dict[str, Any], header: int | None) -> str:

@@ -6,7 +6,7 @@ import gzip
 import io
 import zlib
 from collections.abc import Iterator
-from typing import TextIO
+from typing import Any, TextIO
 
 from bagfile.columns import AnyPath
 from granular.importing.importer import File, Option
@@ -32,7 +32,10 @@ def open_text(file: File, encoding: str, newline: str | None) -> Iterator[TextIO
     except LookupError:
         raise ValueError(f"--encoding names {encoding!r}, which is no text encoding.") from None
     with file.path.open("rb") as raw:
-        stream = gzip.GzipFile(fileobj=raw) if file.name.lower().endswith(".gz") else raw
+        # Each read of a URL is a request.
+        stream: Any = io.BufferedReader(raw, 1 << 22) if isinstance(raw, io.RawIOBase) else raw
+        if file.name.lower().endswith(".gz"):
+            stream = gzip.GzipFile(fileobj=stream)
         try:
             yield io.TextIOWrapper(
                 stream, "utf-8-sig" if name == "utf-8" else name, newline=newline
