@@ -12,6 +12,7 @@ A subcommand is a line in `COMMANDS` and a module in this package, imported only
 import argparse
 import contextlib
 import importlib
+import io
 import os
 import signal
 import sys
@@ -24,8 +25,13 @@ from granular.cli import terminal
 # From each command to its module and its line in `granular --help`.
 COMMANDS = {
     "import": ("importing", "make a dataset of files"),
-    "index": ("indexing", "write a sharded dataset's list of shards"),
+    "info": ("summary", "print a dataset's length, keys and sizes"),
+    "show": ("showing", "print one datapoint"),
     "view": ("viewing", "show a dataset on a page in your browser"),
+    "verify": ("verifying", "check everything, and copy what is sound"),
+    "export": ("exporting", "write a dataset as JSON Lines or Parquet"),
+    "index": ("indexing", "write a sharded dataset's list of shards"),
+    "codecs": ("installed", "list the types and import formats"),
 }
 
 _DESCRIPTION = """Import, check and look at Granular datasets.
@@ -122,6 +128,10 @@ def script() -> NoReturn:
         raise _Terminated
 
     signal.signal(signal.SIGTERM, terminate)
+    sys.set_int_max_str_digits(100_000)  # An `int` can have more digits than Python prints.
+    if sys.stdout and isinstance(sys.stdout.buffer, io.RawIOBase):
+        # Under `python -u`, the rest of a short write, as on a full disk, would be lost unnoticed.
+        sys.stdout = io.TextIOWrapper(io.BufferedWriter(sys.stdout.buffer), sys.stdout.encoding)
     status = main()
     # What could not be written is still buffered, and Python would report that again on exit.
     with contextlib.suppress(OSError):

@@ -10,7 +10,7 @@ example:
 import argparse
 
 from granular import tools
-from granular.cli.terminal import say
+from granular.cli.terminal import count, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,4 +20,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Write the list."""
-    say(f"Listed {tools.index(args.dataset)} shards.")
+    say(f"Listed {count(tools.index(args.dataset), 'shard')}.")

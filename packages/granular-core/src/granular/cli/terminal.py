@@ -102,6 +102,8 @@ def describe(error: BaseException) -> str:
     text = str(error)
     if isinstance(error, OSError) and error.strerror:
         text = f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    elif isinstance(error, UnicodeEncodeError) and sys.getfilesystemencoding() != "utf-8":
+        text = f"This locale cannot spell {error.object!r:.200}. Set PYTHONUTF8=1."
     elif not text or not isinstance(error, ValueError | OSError | ImportError | IndexError):
         text = f"{type(error).__name__}: {text}".removesuffix(": ")
     return " ".join([text, *getattr(error, "__notes__", ())])

@@ -1,0 +1,209 @@
+"""Check the records of one folder, a range of datapoints at a time."""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Executor
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bagfile import CorruptBagError, Records
+from bagfile.audit import Fault, scan
+from bagfile.columns import Ints
+from granular.codecs import Codec
+from granular.cores import cores
+from granular.storage.refs import REFS, Refs
+from granular.storage.shard import bag_files
+from granular.storage.spec import is_sequence
+from granular.tools import rows
+from granular.tools.report import Damage, Report
+from granular.tools.rows import Spans
+from granular.tools.survey import Folder
+from granular.tools.values import find_codec, missing_codec
+
+# Records `first` to `stop`, and what is wrong with them.
+_Bad = tuple[int, int, Fault]
+
+
+class Checker:
+    """Adds the damage in a folder to a report, in which its datapoints start at `offset`."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        offset: int,
+        report: Report,
+        decoders: Mapping[str, Any] | None,
+        pool: Executor,
+        advance: Callable[[int], None],
+    ) -> None:
+        self._folder, self._offset, self._report = folder, offset, report
+        self._pool, self._advance = pool, advance
+        self._files = bag_files(folder.path, folder.spec, folder.refs)
+        self._refs = Refs([*map(is_sequence, folder.spec.values())])
+        self._reach = dict.fromkeys(folder.spec, 0)  # The end of the records referred to so far.
+        self._told: set[Fault] = set()
+        self._codecs: dict[str, Codec] = {}
+        for key, type_name in folder.spec.items():
+            if decoders is not None and (bag := folder.bags[key].bag):
+                if reason := missing_codec(key, type_name, decoders, bag.leading_zero):
+                    report.undecoded[key] = reason
+                else:
+                    self._codecs[key] = find_codec(key, type_name, decoders, bag.leading_zero)
+
+    def check(self) -> Iterator[Spans]:
+        """Check everything, and yield the records of the datapoints that are sound."""
+        folder = self._folder
+        leaders = [folder.bags[REFS]] if folder.refs else folder.bags.values()
+        present = min(folder.length, max(each.records for each in leaders))
+        for start, stop in rows.windows(present, len(folder.spec)):
+            sound = np.ones(stop - start, np.bool_)
+            numbers, ones = np.arange(start, stop), np.ones(stop - start, np.int64)
+            spans = dict.fromkeys(folder.spec, (numbers, ones))
+            if folder.refs:
+                spans = self._references(start, sound)
+            for key, (firsts, counts) in spans.items():
+                if (used := counts > 0).any():
+                    low, high = int(firsts[used].min()), int((firsts + counts)[used].max())
+                    self._reach[key] = max(self._reach[key], high)
+                    self._blame(key, start, firsts, counts, self._bad(key, low, high), sound)
+            self._report.damaged += int((~sound).sum())
+            yield {key: (firsts[sound], counts[sound]) for key, (firsts, counts) in spans.items()}
+        if present < folder.length:
+            self._report.damaged += folder.length - present
+            for name in [REFS] if folder.refs else folder.spec:
+                self._add(name, range(present, folder.length), self._shortage(name))
+        elif folder.refs and not self._told:
+            self._check_leftovers()
+        for key, fault in folder.faults:
+            if fault not in self._told:
+                self._add(key, range(0), fault)
+
+    def _add(self, name: str | None, which: range, fault: Fault) -> None:
+        key = name if name in self._folder.spec else None
+        indices = range(which.start + self._offset, which.stop + self._offset)
+        self._report.add(Damage(indices or range(0), key, self._folder.number, *fault))
+        if not self._told or any(fault == known for _, known in self._folder.faults):
+            self._told.add(fault)
+
+    def _shortage(self, name: str) -> Fault:
+        """Say why a bag has too few records."""
+        found, files = self._folder.bags[name], self._files[name]
+        table = files.data if self._folder.refs else files.index
+        known = (fault for key, fault in self._folder.faults if key == name)
+        reason = f"{table} has only {found.records} records."
+        return found.fault or next(known, Fault(str(table), reason))
+
+    def _check_leftovers(self) -> None:
+        """Without checksums, only records that nothing refers to show that references are lost."""
+        folder, path = self._folder, self._files[REFS].data
+        if folder.bags[REFS].promised is None and not folder.locked and not folder.faults:
+            for key in folder.spec:
+                if folder.bags[key].records > self._reach[key]:
+                    reason = (
+                        f"{path} is cut short, or its writer's last append failed: nothing refers "
+                        f"to the last records of {self._files[key].data}."
+                    )
+                    self._add(None, range(0), Fault(str(path), reason))
+                    return
+
+    def _references(self, start: int, sound: NDArray[np.bool_]) -> Spans:
+        """Read the references of some datapoints. Those that are damaged name no records."""
+        bag, path = self._folder.bags[REFS].bag, str(self._files[REFS].data)
+        keys = range(len(self._folder.spec))
+        spans = np.zeros((len(keys), 2, len(sound)), np.int64)
+
+        def lose(first: int, stop: int, fault: Fault) -> None:
+            self._add(None, range(first, stop), fault)
+            sound[first - start : stop - start] = False
+            spans[..., first - start : stop - start] = 0
+
+        for first, stop, found in scan(bag, start, start + len(sound), rows.BUDGET) if bag else ():
+            if isinstance(found, Fault):
+                lose(first, stop, found)
+                continue
+            self._advance(int(found.sizes.sum()) + 8 * len(found))
+            try:
+                spans[..., first - start : stop - start] = self._refs.parse_many(found, keys)
+            except CorruptBagError:
+                for row, record in enumerate(found, first):
+                    try:
+                        spans[..., row - start] = self._refs.parse(record)
+                    except CorruptBagError as error:
+                        lose(row, row + 1, Fault(path, f"Record {row} of {path}: {error}."))
+        # Writers only append, so where two datapoints overlap, one of them is wrong.
+        tangled = np.zeros(len(sound), np.bool_)
+        for firsts, counts in spans:
+            used = np.flatnonzero(counts)
+            overlaps = firsts[used[1:]] < (firsts + counts)[used[:-1]]
+            tangled[used[1:][overlaps]] = tangled[used[:-1][overlaps]] = True
+        for row in (start + np.flatnonzero(tangled)).tolist():
+            lose(row, row + 1, Fault(path, f"Record {row} of {path} overlaps its neighbour."))
+        return {key: (spans[at, 0], spans[at, 1]) for at, key in enumerate(self._folder.spec)}
+
+    def _bad(self, key: str, low: int, high: int) -> list[_Bad]:
+        """Read and decode some records, and return those that fail, in order."""
+        found, codec = self._folder.bags[key], self._codecs.get(key)
+        bad: list[_Bad] = []
+        pieces = scan(found.bag, low, min(high, found.records), rows.BUDGET) if found.bag else ()
+        for first, stop, records in pieces:
+            if isinstance(records, Fault):
+                bad.append((first, stop, records))
+                continue
+            for at, error in self._failures(codec, records) if codec else ():
+                path = str(self._files[key].data)
+                reason = f"Record {first + at} of {path} does not decode: {error}"
+                bad.append((first + at, first + at + 1, Fault(path, reason)))
+            self._advance(int(records.sizes.sum()) + 8 * len(records))
+        if high > found.records:
+            bad.append((found.records, high, self._shortage(key)))
+        return bad
+
+    def _failures(self, codec: Codec, records: Records) -> list[tuple[int, str]]:
+        def singly(first: int, stop: int) -> list[tuple[int, str]]:
+            failures = []
+            for at, record in enumerate(records[first:stop].tolist(), first):
+                try:
+                    codec.decode(record)
+                except ImportError:
+                    raise
+                except Exception as error:
+                    failures.append((at, f"{str(error) or type(error).__name__:.300}"))
+            return failures
+
+        if codec.releases_gil:
+            step = -(-len(records) // (4 * cores()))
+            firsts = range(0, len(records), step)
+            parts = self._pool.map(lambda first: singly(first, first + step), firsts)
+            return list(itertools.chain.from_iterable(parts))
+        # Compressed records could fill the memory if all were decoded at once.
+        if codec.decode_many and "+zstd" not in codec.name:
+            try:
+                if codec.decode_many(records) is not None:
+                    return []
+            except Exception:
+                return singly(0, len(records))
+        return singly(0, len(records))
+
+    def _blame(
+        self,
+        key: str,
+        start: int,
+        firsts: Ints,
+        counts: Ints,
+        bad: list[_Bad],
+        sound: NDArray[np.bool_],
+    ) -> None:
+        """Report the datapoints that have any of the bad records."""
+        if not bad:
+            return
+        lows, highs = np.array([each[:2] for each in bad]).T
+        nearest = np.minimum(np.searchsorted(highs, firsts, "right"), len(bad) - 1)
+        hit = (counts > 0) & (highs[nearest] > firsts) & (lows[nearest] < firsts + counts)
+        sound &= ~hit
+        for which, run in itertools.groupby(np.where(hit, nearest, -1).tolist()):
+            stop = start + len(list(run))
+            if which >= 0:
+                self._add(key, range(start, stop), bad[which][2])
+            start = stop

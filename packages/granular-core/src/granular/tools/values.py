@@ -1,0 +1,98 @@
+"""How the tools read each type: media as its file, and the rest through its codec."""
+
+import re
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self
+
+from bagfile.columns import AnyPath
+from granular import codecs, sharded
+from granular.codecs import Codec
+from granular.storage.legacy import find_old_decoder
+from granular.storage.shard import Shard
+from granular.storage.spec import Spec, item_type
+
+Progress = Callable[[int, int | None], None] | None
+
+# The types whose records are files, and the kind of each.
+MEDIA = {
+    **dict.fromkeys(["image", "jpg", "jpeg", "png", "webp"], "image"),
+    **dict.fromkeys(["audio", "wav", "flac"], "audio"),
+    **dict.fromkeys(["video", "mp4", "webm"], "video"),
+}
+
+
+class Media(bytes):
+    """The bytes of an image, audio or video file. `type` is the type that it was stored as."""
+
+    type: str
+
+    def __new__(cls, data: bytes, type: str = "") -> Self:
+        media = super().__new__(cls, data)
+        media.type = type
+        return media
+
+
+def base_type(type_name: str) -> str:
+    """Return a type without its suffixes, or the arguments that early releases gave it."""
+    return re.sub(r"\(.*", "", re.sub(r"(\[\]|\?|\+zstd)+$", "", type_name))
+
+
+def find_codec(key: str, type_name: str, decoders: Mapping[str, Any], old: bool) -> Codec:
+    """Return the codec for the records of a bag, which is `old` if its table starts with a zero."""
+    if old:
+        return find_old_decoder(key, item_type(type_name), decoders)
+    return codecs.find_decoder(item_type(type_name), decoders)
+
+
+def missing_codec(key: str, type_name: str, decoders: Mapping[str, Any], old: bool) -> str | None:
+    """Say why a key cannot be decoded here, if so."""
+    try:
+        find_codec(key, type_name, decoders, old)
+    except KeyError:
+        return f"No codec is installed for the type {base_type(type_name)!r}."
+    except ImportError as error:
+        return str(error)
+    return None
+
+
+def is_undecodable(key: str, type_name: str) -> bool:
+    """Tell whether no installed codec reads a type, in this era or an early one."""
+    return all(missing_codec(key, type_name, codecs.decoders, old) for old in (False, True))
+
+
+def plain_decoders(spec: Spec, keys: Iterable[str]) -> dict[str, Any]:
+    """Return decoders that leave media, and types with no codec, as bytes. Warn about `keys`."""
+    table = dict(codecs.decoders)
+    for key, type_name in spec.items():
+        if (base := base_type(type_name)) in MEDIA:
+            table[base] = lambda record, *_, base=base: Media(record, base)
+        elif is_undecodable(key, type_name):
+            # Leave the fewest suffixes undone: `x+zstd?` may lack only zstandard.
+            for name in (base, f"{base}+zstd", item_type(type_name)):
+                if missing_codec(key, type_name, table, False):
+                    table[name] = lambda record, *_: record
+            if key in keys:
+                reason = missing_codec(key, type_name, codecs.decoders, False)
+                warnings.warn(f"{reason} The key {key!r} is given as stored bytes.", stacklevel=3)
+    return table
+
+
+def choose_keys(spec: Spec, keys: Iterable[str] | None) -> list[str]:
+    """Return the keys that were asked for, in that order, or else all."""
+    chosen = list(
+        dict.fromkeys(spec if keys is None else [keys] if isinstance(keys, str) else keys)
+    )
+    if unknown := [key for key in chosen if key not in spec]:
+        raise ValueError(f"The dataset has no key {unknown[0]!r}. Its keys are {list(spec)}.")
+    if spec and not chosen:
+        raise ValueError(f"Name at least one of the keys {list(spec)}.")
+    return chosen
+
+
+def open_shards(dataset: AnyPath) -> list[Shard]:
+    """Return the folders that a reader of this dataset would join."""
+    with sharded.open(dataset, None, cache_index=False) as reader:
+        if not reader._shards:
+            raise FileNotFoundError(f"{dataset} is not a dataset yet: it has no spec.json.")
+        return reader._shards
