@@ -4,10 +4,13 @@ import hashlib
 import os
 import runpy
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import nox
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 nox.options.sessions = ["lint", "types", "package", "tests", "peers", "wheels", "cuda"]
 nox.options.default_venv_backend = "venv"
@@ -88,13 +91,66 @@ def types(session):
     develop(session)("-m", "mypy")
 
 
+@nox.session(python=False)
+def workflows(session):
+    """Check .github/workflows with actionlint, which is no Python package."""
+    if shutil.which("actionlint"):
+        session.run("actionlint", *map(str, ROOT.glob(".github/workflows/*.yml")), external=True)
+    elif "REQUIRE_ACTIONLINT" in os.environ:
+        session.error("REQUIRE_ACTIONLINT is set, but actionlint is not on the PATH.")
+    else:
+        session.skip("actionlint is not on the PATH")
+
+
+def run_alone(session, name, *pip_options):
+    paths = [f"packages/{each}{EXTRAS.get(each, '')}" for each in (*PACKAGES[name], name)]
+    session.install(*pip_options, *paths, *group("test"))
+    session.run("pytest", "-q", *PARALLEL, f"packages/{name}", *session.posargs)
+
+
 @nox.session
 @nox.parametrize("name", list(PACKAGES), ids=list(PACKAGES))
 def package(session, name):
     """Test one package, with only the dependencies that it declares."""
-    paths = [f"packages/{each}{EXTRAS.get(each, '')}" for each in (*PACKAGES[name], name)]
-    session.install(*PINNED, *paths, *group("test"))
-    session.run("pytest", "-q", *PARALLEL, f"packages/{name}", *session.posargs)
+    run_alone(session, name, *PINNED)
+
+
+def lowest_versions(names):
+    """Pin each dependency of some packages to the oldest release that all of them allow."""
+    bounds = {}
+    for name in names:
+        project = nox.project.load_toml(ROOT / "packages" / name / "pyproject.toml")["project"]
+        extras = project.get("optional-dependencies", {}).values()
+        for needed in map(Requirement, sum(extras, project["dependencies"])):
+            lowest = [Version(each.version) for each in needed.specifier if each.operator == ">="]
+            if needed.name not in PACKAGES:
+                bounds[needed.name] = max([*lowest, bounds.get(needed.name, Version("0"))])
+    return [f"{name}=={version}" for name, version in bounds.items()]
+
+
+def newest_python():
+    for minor in range(sys.version_info.minor + 10, sys.version_info.minor, -1):
+        # Version managers put programs on the PATH that refuse to run.
+        found = shutil.which(f"python3.{minor}")
+        if found and subprocess.run([found, "-V"], capture_output=True).returncode == 0:
+            return found
+    return sys.executable
+
+
+@nox.session
+@nox.parametrize("name", list(PACKAGES), ids=list(PACKAGES))
+def oldest(session, name):
+    """Test one package with the oldest dependencies that it declares."""
+    pins = Path(session.create_tmp(), "oldest.txt")
+    pins.write_text("\n".join(lowest_versions([*PACKAGES[name], name])))
+    run_alone(session, name, "--no-compile", "-c", str(pins))
+
+
+@nox.session(python=newest_python())
+@nox.parametrize("name", list(PACKAGES), ids=list(PACKAGES))
+def newest(session, name):
+    """Test one package on the newest Python on the PATH, with the newest dependencies."""
+    run_alone(session, name, "--no-compile")
 
 
 @nox.session(python=False)
@@ -119,6 +175,14 @@ def peers(session):
     python = develop(session)
     install_peers(python)
     python("-m", "pytest", "-v", "-m", "peers", "tests/test_peers.py", *session.posargs)
+
+
+@nox.session(python=False)
+def cloud(session):
+    """Test with an S3 server, Ray and several ranks, all on loopback."""
+    python = develop(session)
+    python("-m", "pip", "install", *PINNED, *group("cloud"), silent=True)
+    python("-m", "pytest", "-q", "-m", "cloud", "tests/cloud", *session.posargs)
 
 
 @nox.session(python=False)
@@ -174,3 +238,18 @@ def wheels(session):
     for name in PACKAGES:
         python("-m", "build", "--no-isolation", "--outdir=dist", f"packages/{name}", silent=True)
     python("-m", "pytest", "-q", "-m", "install", "tests/test_install.py", *session.posargs)
+
+
+@nox.session
+def release(session):
+    """Build the package that a tag such as bagfile-v0.1.0 names into dist/, and check it."""
+    name, _, version = "".join(session.posargs).rpartition("-v")
+    if name not in PACKAGES:
+        session.error(f"Give a tag NAME-vVERSION, where NAME is one of {', '.join(PACKAGES)}.")
+    session.install(*PINNED, *group("release"))
+    shutil.rmtree(ROOT / "dist", ignore_errors=True)
+    session.run("python", "-m", "build", "--outdir=dist", f"packages/{name}", silent=True)
+    (wheel,) = ROOT.glob("dist/*.whl")
+    if (built := wheel.name.split("-")[1]) != version:
+        session.error(f"The tag says {version}, but packages/{name} has the version {built}.")
+    session.run("twine", "check", "--strict", *map(str, ROOT.glob("dist/*")))
