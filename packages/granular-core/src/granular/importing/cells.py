@@ -21,7 +21,6 @@ _LOOSE = re.compile(r"\s*[+-]?[0-9.,]*[0-9][0-9.,]*(?:[eE][+-]?[0-9]+)?\s*")
 # Whole columns of the commonest cells, joined by line breaks.
 _SMALL_INTS = re.compile(r"(?:(?:0|-?[1-9][0-9]{0,14})\n)*+")
 _DECIMALS = re.compile(r"(?:-?(?:0|[1-9][0-9]{0,14})\.[0-9]++\n)*+")
-_LONG = re.compile(r"[1-9](?:\.?[0-9]){17}|0{200}")
 
 
 @dataclass(frozen=True)
@@ -55,10 +54,12 @@ class Spelling:
         plain = joined.count("\n") == len(texts)
         if plain and _SMALL_INTS.fullmatch(joined):
             texts = texts[:1]
-        elif plain and _DECIMALS.fullmatch(joined) and not _LONG.search(joined):
+        elif plain and _DECIMALS.fullmatch(joined):
+            # Look at one cell of each shape, and at those with more digits than a double.
             mark = self.decimal
             shapes = {(len(t) - t.find(mark), t[-1] == "0"): t for t in reversed(texts)}
-            texts = list(filter(set(shapes.values()).__contains__, texts))
+            firsts = set(shapes.values())
+            texts = [t for t in texts if t in firsts or (len(t) > 18 and _is_long(t, mark))]
         words = 0
         for cell in texts:
             found = _kinds(self.pointed(cell))
@@ -78,6 +79,10 @@ class Spelling:
             read = _to_float if forced else float
             return read if self.decimal == "." else lambda cell: read(self.pointed(cell))
         return _to_bool if base == "bool" else None
+
+
+def _is_long(cell: str, mark: str) -> bool:
+    return len(cell) > 200 or len(cell.replace(mark, "").strip("-0")) > 17
 
 
 def _kinds(cell: str) -> list[str]:

@@ -4,25 +4,20 @@ import contextlib
 import functools
 import json
 import operator
-import os
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import granular
 from bagfile import CorruptBagError
-from bagfile.columns import AnyPath, as_path, is_local, make_folder
-from bagfile.outputs import Lock
+from bagfile.columns import AnyPath, as_path
 from granular.codecs import encoders, find_encoder
-from granular.importing import columns, finding, journal, names
+from granular.importing import columns, finding, journal, names, output
 from granular.importing.cells import Spelling
 from granular.importing.columns import Column, Wishes
 from granular.importing.importer import Chunk, Importer, Skipped
 from granular.importing.plan import Plan, decide
 from granular.importing.workers import Task, Workers
-from granular.sharded import ShardedDatasetWriter
-from granular.storage.listing import shard_folder
 from granular.storage.spec import item_type
 
 SHARD_BYTES = 1 << 30
@@ -136,13 +131,16 @@ def import_data(
         if before and before["finished"]:
             _require_length(dataset, len(granular.open(dataset, None)), plan.length)
             return result
-        _allow_open_files(len(plan.columns))
-        with _locked(dataset):
+        output.allow_open_files(len(plan.columns))
+        with output.locked(dataset):
             if not journal.recall(dataset, request):  # Another import may have begun meanwhile.
                 journal.write(dataset, request, plan, finished=False)
-            with ShardedDatasetWriter(dataset, result.spec, None, append=True, **shards) as writer:
+            with output.RecordWriter(dataset, result.spec, None, append=True, **shards) as writer:
                 done = len(writer)
-                _write(writer, _tasks(split(), plan, spelling, done), pool, plan.length, progress)
+                for _, (records, sizes) in pool.map(_tasks(split(), plan, spelling, done)):
+                    writer.add_all(zip(*records, strict=True), sizes)
+                    if progress:
+                        progress(len(writer), plan.length)
             _require_length(dataset, len(writer), plan.length)
             if finding.stamp(found.files) != stamp and (
                 finding.fingerprint(found.files) != request["source"]
@@ -263,54 +261,9 @@ def _tasks(
             done = max(done - length, 0)
 
 
-def _write(
-    writer: ShardedDatasetWriter,
-    tasks: Iterable[Task],
-    pool: Workers,
-    total: int,
-    progress: Progress | None,
-) -> None:
-    for _, (records, sizes) in pool.map(tasks):
-        row: Any
-        for row, size in zip(zip(*records, strict=True), sizes, strict=True):
-            writer._add(row, size, False)
-        if progress:
-            progress(len(writer), total)
-
-
 def _require_length(dataset: AnyPath, found: int, wanted: int) -> None:
     if found != wanted:
         raise ValueError(
             f"{dataset} has {found:,} datapoints, but its import has {wanted:,}: one of them was "
             "changed. Name a new folder, or delete this one."
         )
-
-
-@contextlib.contextmanager
-def _locked(dataset: AnyPath) -> Iterator[None]:
-    """Keep a second import out. A writer's own lock covers only the shard that it has open."""
-    folder = shard_folder(dataset, 0)
-    make_folder(folder)
-    lock = Lock(folder / journal.LOCK) if is_local(folder) else None
-    try:
-        yield
-    finally:
-        if lock:
-            lock.release(True)
-
-
-def _allow_open_files(keys: int) -> None:
-    """A writer holds three files open for each key, and the usual allowance is 256 or 1,024."""
-    if sys.platform == "win32" or os.name != "posix":
-        return
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < (needed := 6 * keys + 128):
-        try:
-            resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
-        except (ValueError, OSError):
-            raise ValueError(
-                f"Writing {keys:,} keys needs {needed:,} open files, more than the system allows. "
-                "Pick fewer with --keys, or raise `ulimit -n`."
-            ) from None
