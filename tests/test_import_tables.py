@@ -1,10 +1,12 @@
 """Tables that pandas wrote come back with their values."""
 
+import json
+
 import numpy as np
 import pytest
 
 import granular
-from granular.tools import import_data
+from granular.tools import export, import_data
 
 pd = pytest.importorskip("pandas")
 
@@ -41,3 +43,14 @@ def test_pandas(tmp_path, name, written, read):
     if "jsonl" in name:
         [batch] = granular.Loader(reader, 3, ragged=["tokens"])
         assert batch["tokens"].values.tolist() == [0, 0, 1]
+
+
+def test_export_gives_json_lines_back(tmp_path):
+    rows = [
+        {"id": 2**70, "zip": "007", "tokens": [1, 2], "tags": ["a"], "meta": {"x": [0.1]}},
+        {"id": None, "zip": "", "tokens": [], "tags": None, "meta": "größe"},
+    ]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    import_data(tmp_path / "a.jsonl", tmp_path / "out")
+    export(tmp_path / "out", tmp_path / "b.jsonl")
+    assert list(map(json.loads, (tmp_path / "b.jsonl").read_bytes().splitlines())) == rows

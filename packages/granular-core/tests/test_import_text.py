@@ -148,6 +148,12 @@ def test_shapes_of_table(load, text, options, columns):
     assert load(text, **options)[1] == columns
 
 
+def test_doubtful_rows_get_a_note(load):
+    notes = load('a\tb\n1\t"x\n2\ty"\n3\n\t\n', "a.tsv")[0].notes
+    assert [note.split(", line ")[1][0] for note in notes] == ["2", "4", "5"]
+    assert "--quote none" in notes[0]
+
+
 def test_names_become_keys_by_one_rule(load):
     header = ["a/b", "a_b", "Label", "label", "Label", "", "refs", ".x", " y ", "é" * 150]
     found, columns = load(",".join(header) + "\n" + ",".join("abcdefghij") + "\n")

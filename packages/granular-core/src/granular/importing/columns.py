@@ -16,6 +16,7 @@ from granular.importing import names, values
 from granular.importing.cells import Spelling
 from granular.importing.formats.jsonl import parse_json
 from granular.importing.importer import Chunk, Name, Noted
+from granular.importing.numbers import EXACT
 from granular.storage.spec import is_sequence, item_type
 
 MAX_COLUMNS = 10_000
@@ -82,7 +83,9 @@ def _read(
     """Return a chunk's length, the wanted columns, the others' names, and the importer's notes."""
     table = chunk.read()
     rows = None if isinstance(table, Mapping) else list(table)
-    found = dict.fromkeys(table if rows is None else itertools.chain.from_iterable(rows))
+    found: dict[Any, None] = dict.fromkeys(
+        table if rows is None else itertools.chain.from_iterable(rows)
+    )
     for name in found:
         if not isinstance(name[0] if isinstance(name, tuple) else name, str):
             raise TypeError(f"{chunk.origin}: a column's name must be text, not {name!r}.")
@@ -141,9 +144,7 @@ def encode(
     sizes = np.zeros(length - skip, np.int64)
     result = []
     for column in plan:
-        cells = spelling.blanked(
-            columns.pop(column.name, None) if column.name in columns else [None] * length
-        )
+        cells = spelling.blanked(columns.pop(column.name, [None] * length))
         records = _records(chunk, column, cells[skip:], spelling, skip)
         if is_sequence(column.type):
             sizes += np.array([sum(map(len, r)) + 8 * len(r) for r in records], np.int64)
@@ -228,4 +229,5 @@ def _converter(column: Column, spelling: Spelling, text: bool) -> Callable[[Any]
 def _number(value: Any, base: str) -> Any:
     if base == "float":
         return values.without_decimals(value)
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+    whole = isinstance(value, float) and value.is_integer() and abs(value) <= EXACT
+    return int(value) if whole else value

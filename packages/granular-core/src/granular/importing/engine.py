@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +17,7 @@ from granular.importing.columns import Column, Wishes
 from granular.importing.importer import Chunk, Importer, Skipped
 from granular.importing.plan import Plan, decide
 from granular.importing.workers import Task, Workers
+from granular.sharded import at_least
 from granular.storage.spec import item_type
 
 SHARD_BYTES = 1 << 30
@@ -92,7 +92,7 @@ def import_data(
     wishes = Wishes(None if keys is None else _words(keys), dict(types or {}), spelling)
     if shardlen is None and shardsize is None:
         shardsize = SHARD_BYTES
-    shards = {
+    shards: dict[str, Any] = {
         "shardlen": _count("shardlen", shardlen, 1),
         "shardsize": _count("shardsize", shardsize, 1),
     }
@@ -157,11 +157,7 @@ def _words(words: Iterable[str]) -> tuple[str, ...]:
 
 
 def _count(name: str, value: Any, least: int) -> int | None:
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if value is not None and operator.index(value) < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}.")
-    return None if value is None else operator.index(value)
+    return None if value is None else at_least(name, value, least)
 
 
 def _plain(value: Any) -> Any:
@@ -250,14 +246,14 @@ def _tasks(
 ) -> Iterator[Task]:
     """Yield the chunks that have rows past the first `done`."""
     ordered = sorted(plan.columns, key=lambda column: column.key)
+    encode = functools.partial(columns.encode, plan=ordered, spelling=spelling)
     counts = iter(plan.counts)
     for chunk in stream:
         if isinstance(chunk, Chunk):
             if (length := next(counts, None)) is None:
                 raise ValueError(f"{chunk.origin} has grown. Delete the dataset, and start again.")
             if done < length:
-                options = {"plan": ordered, "spelling": spelling, "length": length, "skip": done}
-                yield chunk, functools.partial(columns.encode, **options)
+                yield chunk, functools.partial(encode, length=length, skip=done)
             done = max(done - length, 0)
 
 

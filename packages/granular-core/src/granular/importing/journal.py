@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from bagfile import CorruptBagError
-from bagfile.columns import AnyPath, as_path, is_local, remove_drafts, write_file
+from bagfile.columns import FOLDER_LOCK, AnyPath, as_path, is_local, remove_drafts, write_file
 from granular.storage.listing import shard_folder
 from granular.storage.spec import read_json
 
@@ -64,7 +64,7 @@ def recall(dataset: AnyPath, request: Mapping[str, Any]) -> dict[str, Any] | Non
         first = shard_folder(dataset, 0)
         held = [path.name for path in dataset.glob("*") if path.name != first.name]
         held += [f"{first.name}/{path.name}" for path in first.glob("*")]
-        ours = (f"{first.name}/{FILE}", f"{first.name}/{LOCK}", ".")
+        ours = (".", *(f"{first.name}/{name}" for name in (FILE, LOCK, FOLDER_LOCK)))
         if held := [name for name in held if not name.startswith(ours)]:
             raise FileExistsError(
                 f"{dataset} already holds {min(held)}, and is no import. Name a new folder."

@@ -5,11 +5,12 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from bagfile.columns import AnyPath, is_local, make_folder
+from bagfile.columns import FOLDER_LOCK, AnyPath, StorePath, Upload, is_local, make_folder
 from bagfile.outputs import Lock
 from granular.importing import journal
 from granular.sharded import ShardedDatasetWriter
 from granular.storage.listing import shard_folder
+from granular.storage.spec import SPEC_FILE
 
 
 class RecordWriter(ShardedDatasetWriter):
@@ -38,6 +39,11 @@ def locked(dataset: AnyPath) -> Iterator[None]:
     """Keep a second import out. A writer's own lock covers only the shard that it has open."""
     folder = shard_folder(dataset, 0)
     make_folder(folder)
+    if isinstance(folder, StorePath) and not any(
+        (folder / name).is_file() for name in (SPEC_FILE, FOLDER_LOCK)
+    ):
+        # With the journal alone, the shard would look lost. The writer takes this claim over.
+        Upload(folder / FOLDER_LOCK, SPEC_FILE, None).claim([])
     lock = Lock(folder / journal.LOCK) if is_local(folder) else None
     try:
         yield

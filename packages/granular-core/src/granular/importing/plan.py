@@ -67,10 +67,9 @@ def decide(plan: Plan, surveys: Iterable[tuple[Chunk, Survey]], wishes: Wishes) 
     picked = keys if wishes.keys is None else _find(wishes.keys, keys, ignored, "--keys")
     forced = _find(wishes.types, {name: keys[name] for name in picked}, {}, "--type")
     for name in filter(picked.__contains__, keys):
-        kinds = found[name]
-        missing = kinds.pop("none", None) is not None or rows[name] < plan.length
+        missing = found[name].pop("none", None) is not None or rows[name] < plan.length
         chosen = wishes.types[forced[name]] if name in forced else None
-        plan.columns.append(_column(name, keys[name], kinds, missing, chosen, plan.notes))
+        plan.columns.append(_column(name, keys[name], found[name], missing, chosen, plan.notes))
 
 
 def _find(

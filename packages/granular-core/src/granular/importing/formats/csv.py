@@ -80,7 +80,15 @@ class _Rows:
             pattern = rf"{re.escape(quote)}{start}{re.escape(quote)}(?![^{end}\r\n])"
             text, marks = re.subn(pattern, _EMPTY, text)
         lines, rows = [], []
+        # Many TSV files have no quoting, and two stray quotes would swallow the rows between them.
+        wary = quote and self.dialect["delimiter"] == "\t" and quote in text
         for line, cells in self._parse(text):
+            if wary and any("\n" in cell and "\t" in cell for cell in cells):
+                notes.setdefault(
+                    "quotes",
+                    f"At {self.name}, line {line}, quotes join several lines with tabs into one "
+                    "cell. If they are rows, pass --quote none.",
+                )
             usual = len(cells) == width and cells[0].strip(_BLANK)
             if usual or self._fit(line, cells, notes):
                 lines.append(line)
