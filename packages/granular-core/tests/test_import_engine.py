@@ -165,6 +165,8 @@ def test_more_keys_than_the_usual_allowance_of_files(tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
     try:
+        with pytest.raises(ZeroDivisionError):
+            import_data(tmp_path / "a.jsonl", tmp_path / "out", progress=lambda _, n: n and n / 0)
         import_data(tmp_path / "a.jsonl", tmp_path / "out")
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)

@@ -53,13 +53,13 @@ def locked(dataset: AnyPath) -> Iterator[None]:
 
 
 def allow_open_files(keys: int) -> None:
-    """A writer holds three files open for each key, and the usual allowance is 256 or 1,024."""
+    """A writer opens three files for each key, or six to continue. Most systems allow 1,024."""
     if sys.platform == "win32":
         return
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < (needed := 4 * keys + 128):
+    if 0 <= soft < (needed := 6 * keys + 128):
         try:
             resource.setrlimit(resource.RLIMIT_NOFILE, (needed, hard))
         except (ValueError, OSError):
