@@ -199,7 +199,7 @@ def costs(folder):
         _, size = traced(lambda: len(reader.take(firsts + 500, ("x",))))
         print(f"  {size / 200:,.0f} bytes more for each that has")
         print("One value of each of 100 shards, through references, with no table in memory")
-        for name, shift in ("a shard's first", 200_500), ("a later one", 200_700):
+        for name, shift in ("a shard's first", 200_100), ("a later one", 200_300):
             before, cpu = requests(host), time.process_time()
             reader.take(firsts + shift, ("x",))
             cpu, count = time.process_time() - cpu, requests(host) - before
@@ -210,5 +210,10 @@ def costs(folder):
         print(f"{size / 200_000:.1f} bytes of tables and checksums for each record of 200 bytes")
 
 
+def workload(folder):
+    yield from loading(folder)
+    costs(folder)
+
+
 if __name__ == "__main__":
-    main(lambda folder: [*loading(folder), *(costs(folder) or ())])
+    main(workload)

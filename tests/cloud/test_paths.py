@@ -1,16 +1,20 @@
 """The path of an object, against an S3 server and through faults."""
 
+import functools
+import http.server
 import multiprocessing
 import os
 import pickle
+import threading
 import traceback
 
 import loopback
 import pytest
 from upath import UPath
 
-from bagfile import StoreError
+from bagfile import BagReader, BagWriter, StoreError
 from bagfile.columns import StorePath, as_path
+from bagfile.remote.calls import gather
 
 
 @pytest.mark.parametrize("rate", [0, 0.3])
@@ -99,6 +103,7 @@ def test_errors_are_clear_and_hold_no_credentials(
     assert caught.value.__context__ is None
     sent = proxy.requests[0]
     assert {"environment": "dummy-key-id", "web": "Basic "}.get(form, "dummy-id") in str(sent)
+    assert ("x-amz-security-token" in sent.headers) == (form == "environment")
     assert sent.query == ("Signature=dummy" if form == "web" else "")
 
 
@@ -107,6 +112,48 @@ def test_a_silent_server_is_asked_again(bucket, proxy, s3, monkeypatch):
     monkeypatch.setenv("GRANULAR_TIMEOUT_SECONDS", "1")
     proxy.fault = lambda _: None if proxy.requests else "stall"
     assert as_path(f"{bucket}/x").read_bytes() == b"late"
+
+
+def test_an_outage_ends_a_large_batch_early(s3_server, proxy, monkeypatch):
+    monkeypatch.setenv("GRANULAR_ATTEMPTS", "2")
+    # A proxy of its own, since some requests arrive after the error.
+    with loopback.Proxy(s3_server, 0.1, lambda _: "throttle") as failing:
+        with pytest.raises(StoreError, match="503"):
+            gather([functools.partial(as_path(f"{failing.url}/x").try_range, 0, 1, None)] * 5000)
+        assert len(failing.requests) < 2000
+
+
+def test_a_profile_gives_the_credentials(bucket, proxy, monkeypatch, tmp_path):
+    (tmp_path / "file").write_text("[work]\naws_access_key_id=work-id\naws_secret_access_key=x")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "file"))
+    assert not as_path(UPath(f"{bucket}/x", profile="work")).is_file()
+    assert "work-id" in proxy.requests[0].headers["authorization"]
+
+
+def test_a_bucket_in_another_region_is_found(proxy):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(
+                200 if "/eu-west-3/" in self.headers.get("Authorization", "") else 301
+            )
+            self.send_header("x-amz-bucket-region", "eu-west-3")
+            self.send_header("Content-Length", "7")
+            self.send_header("Last-Modified", self.date_time_string())
+            self.send_header("ETag", '"1"')
+            self.end_headers()
+
+    with http.server.HTTPServer((loopback.HOST, 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        path = UPath("s3://far/x", endpoint_url=f"http://{loopback.HOST}:{server.server_port}")
+        assert as_path(path).version().size == 7
+        server.shutdown()
+
+
+def test_other_protocols_go_through_fsspec():
+    with BagWriter("memory://folder/x.bag") as writer:
+        writer.append(b"one")
+    assert BagReader("memory://folder/x.bag")[:] == [b"one"]
+    assert "dummy" not in str(as_path("ftp://me:dummy@127.0.0.1:1/x"))
 
 
 @pytest.mark.parametrize(

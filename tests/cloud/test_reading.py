@@ -16,7 +16,7 @@ import pytest
 from upath import UPath
 
 import granular
-from granular.sources import Epochs, Mix, Transform, Window
+from granular.sources import Epochs, Mix, Select, Transform, Window
 
 SPEC = {"id": "int", "blob": "bytes", "tokens": "array", "words": "utf8[]"}
 COLUMNS = {"id": "int", "blob": "bytes"}
@@ -293,12 +293,16 @@ def test_forked_workers(stored, proxy):
     assert plain(remote[:]) == plain(local[:])
 
 
-def test_states_and_reprs_hold_no_credentials(stored, proxy):
+def test_states_and_reprs_hold_no_credentials(stored, proxy, caplog):
+    caplog.set_level(1)
+    proxy.fault = loopback.at_random(0.1)
     url = f"{web(proxy, stored[1])}?Signature=dummy".replace("//", "//me:dummy@")
     reader = granular.open(url)
     with granular.Loader(Epochs(reader), 4, ragged=["tokens"]) as loader:
         next(loader)
-        assert "dummy" not in f"{json.dumps(loader.save())} {reader!r} {reader._shards!r}"
+        assert (
+            "dummy" not in f"{json.dumps(loader.save())} {reader!r} {reader._shards} {caplog.text}"
+        )
     assert {request.query for request in proxy.requests} == {"Signature=dummy"}
 
 
@@ -318,6 +322,23 @@ def test_a_second_epoch_comes_from_the_cache(stored, proxy, cache):
         again = Epochs(granular.open(url), epochs=1, seed=1)
         assert LOADS[load](again) == LOADS[load](Epochs(local, epochs=1, seed=1))
     assert not data_requests(proxy)
+
+
+def test_threads_work_only_while_the_cache_lacks_records(stored, proxy, cache):
+    local, url = stored
+    remote = granular.open(url)
+    remote[:20]
+    loaders = [
+        granular.Loader(Epochs(Select(reader, "blob"), shuffle=False), 10)
+        for reader in (local, remote)
+    ]
+    workers = []
+    with loaders[0], loaders[1]:
+        while len(workers) < 3 or workers[-1]:
+            assert next(loaders[0]) == next(loaders[1])
+            workers.append(loaders[1].stats()["workers"])
+        assert [next(loaders[0]) for _ in range(9)] == [next(loaders[1]) for _ in range(9)]
+    assert not workers[0] and workers[2]
 
 
 def test_the_cache_serves_nothing_stale(tmp_path, bucket, s3, proxy, cache):

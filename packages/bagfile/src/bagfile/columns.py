@@ -26,7 +26,7 @@ from bagfile.mapped import MappedBags
 from bagfile.reader import Bags, open_bags
 from bagfile.records import Ints
 from bagfile.remote.bags import RemoteBags
-from bagfile.remote.calls import Cancelled, concurrently, stops
+from bagfile.remote.calls import concurrently, requests_made, stops
 from bagfile.remote.pages import run
 from bagfile.remote.path import StorePath
 from bagfile.snapshot import Bag
@@ -41,7 +41,6 @@ __all__ = [
     "Bag",
     "BagFiles",
     "Bags",
-    "Cancelled",
     "GroupWriter",
     "Ints",
     "MappedBags",
@@ -68,6 +67,7 @@ __all__ = [
     "open_bags",
     "read_file",
     "remove_drafts",
+    "requests_made",
     "run",
     "stops",
     "sync_folder",

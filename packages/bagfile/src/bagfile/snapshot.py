@@ -51,10 +51,11 @@ class Bag:
         """Open the files, which may have grown or been sealed since they were measured."""
         bag = OpenBag(self.files, self.strict)
         try:
-            if self.seen:
+            if self.files.remote and self.seen:
                 paths = self.files.data, self.seen.table, self.files.sums
-                for path, *pair in zip(paths, self.seen.versions, bag.seen().versions, strict=True):
-                    path.require(*pair)
+                versions = self.seen.versions, bag.seen().versions
+                for path, before, now in zip(paths, *versions, strict=True):
+                    path.require(before, now)
             extent = self.nbytes, self.fingerprint
             if bag.records < self.records or _extent(bag, self.records) != extent:
                 raise (StoreError if self.files.remote else CorruptBagError)(

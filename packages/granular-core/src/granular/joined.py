@@ -19,6 +19,9 @@ class JoinedReader(Reader):
         self._spec = {key: part.spec[key] for key, part in self._owners.items()}
         self._sliceable = {key for key, part in owners.items() if key in part._sliceable}
         self._remote = any(part._remote for part in owners.values())
+        self._quick_once_cached = self._remote and all(
+            part._quick_once_cached or not part.releases_gil for part in owners.values()
+        )
 
     @property
     def size(self) -> int:

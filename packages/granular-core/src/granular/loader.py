@@ -26,6 +26,7 @@ __all__ = ["Bucket", "Loader", "Pack", "SharedArray"]
 Executor = Literal["auto", "inline", "thread", "process"]
 
 _POSITIONAL = ("prefetch", "workers", "recycle_after", "shard_id", "num_shards", "mp")
+_QUIET_FETCHES = 64  # After so many in a row from the disk cache, threads are not worth having.
 _NO_DATASET = "Iterate over it in place of torch's DataLoader, not inside one."
 
 
@@ -124,6 +125,12 @@ class Loader:
         )
         self._executor = self._choose(executor, user_code or transform is not None)
         self._course.background = self._fetcher.remote and self._executor != "inline"
+        # How many more fetches must need no request before the threads rest, if they ever do.
+        self._until_quiet: int | None = None
+        if executor == "auto" and self._executor == "thread":
+            readers = self._fetcher.readers
+            if all(reader._quick_once_cached or not reader.releases_gil for reader in readers):
+                self._until_quiet = 0
         self._seeds = seed_globals and (user_code or transform is not None)
         if self._executor == "thread" and self._seeds:
             self._stop_seeding()
@@ -377,13 +384,22 @@ class Loader:
             self._count, self._error = fetched.advice, fetched.error
             self._seconds["read"] += fetched.read_seconds
             self._seconds["transform"] += fetched.transform_seconds
+            if self._until_quiet is not None and fetched.error is None:
+                left = max(self._until_quiet - 1, 0)
+                self._until_quiet = _QUIET_FETCHES if fetched.requested else left
+        if self._until_quiet == 0 and self._pool:
+            pool, self._pool = self._pool, None
+            pool.close()
+        elif self._until_quiet and self._error is None:
+            self._start()
 
     def _start(self) -> None:
         if self._closed:
             raise ValueError("The loader is closed. Make a new one, and load() this one's save().")
         if self._executor == "inline" or (self._pool and self._pool.running):
             return
-        if self._course.remaining(self._position, 1):
+        position = self._position + len(self._ready) * self._course.stride
+        if self._until_quiet != 0 and self._course.remaining(position, 1):
             from granular.loading.pool import Pool  # Keeps `import granular` quick.
 
             processes = self._executor == "process"
@@ -391,7 +407,7 @@ class Loader:
                 self._fetcher, self._course, processes, self._workers, self._prefetch, self._mp
             )
             try:
-                pool.seek(self._position)
+                pool.seek(position)
             except BaseException:
                 pool.close()
                 raise

@@ -66,6 +66,11 @@ class RemoteBags:
         self._cached = Cached(bags) if network.cache_dir else None
         weakref.finalize(self, pages.release, self._token)
 
+    @property
+    def cached(self) -> bool:
+        """Whether records are kept in the disk cache."""
+        return self._cached is not None
+
     def rows_in(self, nbytes: int) -> int:
         """Return how many records take about so much memory to fetch."""
         return nbytes // (self._mean + 2 * BLOCK) + 1
@@ -87,6 +92,8 @@ class RemoteBags:
 
     def plan(self, bags: Ints | int, records: Ints) -> Plan[Records]:
         """Do what `take` does, as a plan that can run together with others."""
+        if self._cached and (found := self._cached.recall(bags, records)) is not None:
+            return found
         owners = np.full(len(records), bags) if isinstance(bags, int) else bags
         if self._cached and len(records):
             if unknown := self._cached.unknown(owners):

@@ -39,33 +39,47 @@ def _buckets(capacity: int) -> int:
     return capacity // _BYTES_A_BUCKET
 
 
-class _Mapped:
-    """The segments that there were at one moment, newest first, in one range of addresses."""
+class _Room:
+    """A range of addresses, in which a segment keeps its place once it has been mapped."""
 
-    def __init__(self, folder: pathlib.Path, names: list[tuple[str, int]]) -> None:
-        self.names = names
-        self.arena = Arena(sum(capacity for _, capacity in names), len(names))
-        self.files: list[File] = []
-        weakref.finalize(self, _close, self.files)
-        starts, buckets, at = [], [], 0
+    def __init__(self, size: int, segments: int) -> None:
+        self.arena, self.size, self.used = Arena(size, segments), size, 0
+        self.placed: dict[str, tuple[File, int]] = {}
+        weakref.finalize(self, _close, self.placed)
+        # For each slot, the seed and the offset that this process has found sound.
+        self.sound = np.zeros(WAYS * _buckets(size), np.uint64)
+
+    def holds(self, names: list[tuple[str, int]]) -> bool:
+        """Tell whether these segments fit, and include all that it has."""
+        new = sum(capacity for name, capacity in names if name not in self.placed)
+        return self.used + new <= self.size and self.placed.keys() <= dict(names).keys()
+
+    def place(self, path: pathlib.Path, capacity: int) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            file = File(path)
+            if file.size < _buckets(capacity) * _BUCKET:
+                return file.close()
+            file.size = capacity  # Entries to come are mapped too, and touched only once there.
+            at, self.used = self.used, self.used + capacity
+            self.arena.place(at, file, 0, capacity, copy=False)
+            self.placed[path.name] = file, at
+
+
+class _Mapped:
+    """The segments that there were at one moment, newest first."""
+
+    def __init__(self, folder: pathlib.Path, names: list[tuple[str, int]], room: _Room) -> None:
         for name, capacity in names:
-            with contextlib.suppress(FileNotFoundError):
-                file = File(folder / name)
-                if file.size < _buckets(capacity) * _BUCKET:
-                    file.close()
-                    continue
-                file.size = capacity  # Entries to come are mapped too, and touched only once there.
-                self.files.append(file)
-                self.arena.place(at, file, 0, capacity, copy=False)
-                starts.append(at)
-                buckets.append(_buckets(capacity))
-            at += capacity
-        self.starts, self.buckets = np.array(starts, np.int64), np.array(buckets, np.int64)
+            if name not in room.placed:
+                room.place(folder / name, capacity)
+        placed = [room.placed[name] for name, _ in names if name in room.placed]
+        self.names, self.room, self.arena, self.sound = names, room, room.arena, room.sound
+        self.files = [file for file, _ in placed]
+        self.starts = np.array([at for _, at in placed], np.int64)
+        self.buckets = np.array([_buckets(file.size) for file in self.files], np.int64)
+        self.slots = WAYS * (self.starts // _BYTES_A_BUCKET)
         self.words = self.arena.bytes.view("<u8")
         self.rows = self.arena.bytes.view(f"V{8 * WAYS}")
-        # For each slot, the seed and the offset that this process has found sound.
-        self.sound = np.zeros(WAYS * sum(buckets), np.uint64)
-        self.slots = WAYS * (self.buckets.cumsum() - self.buckets)
 
     def find(self, keys: Words, seeds: Words) -> tuple[Ints, Ints]:
         if not self.files:
@@ -96,8 +110,8 @@ class _Mapped:
         return bool(xxh3_64_intdigest(self.arena.bytes.data[start : start + size], seed) == digest)
 
 
-def _close(files: list[File]) -> None:
-    for file in files:
+def _close(placed: dict[str, tuple[File, int]]) -> None:
+    for file, _ in placed.values():
         file.close()
 
 
@@ -112,7 +126,7 @@ class Cache:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         self._folder, self._limit = folder, limit
         self._capacity = limit // SEGMENTS // ALIGN * ALIGN
-        self._mapped, self._looked = _Mapped(folder, self._names()), time.monotonic()
+        self._mapped, self._looked = _Mapped(folder, [], _Room(0, 0)), -_LOOK_SECONDS
         self._warned = False
 
     def _names(self) -> list[tuple[str, int]]:
@@ -124,15 +138,28 @@ class Cache:
         return []
 
     def _look(self) -> _Mapped:
-        names, self._looked = self._names(), time.monotonic()
-        if names != self._mapped.names or len(names) > len(self._mapped.files):
-            self._mapped = _Mapped(self._folder, names)
-        return self._mapped
+        with _mapping:
+            names, self._looked = self._names(), time.monotonic()
+            if names != self._mapped.names or len(names) > len(self._mapped.files):
+                room = self._mapped.room
+                if not room.holds(names):  # The old one lasts as long as records point into it.
+                    size = max(sum(capacity for _, capacity in names), SEGMENTS * self._capacity)
+                    room = _Room(size, SEGMENTS + len(names))
+                self._mapped = _Mapped(self._folder, names, room)
+            return self._mapped
+
+    def _current(self) -> _Mapped:
+        # A deleted segment takes up the disk for as long as it is mapped.
+        return self._look() if time.monotonic() > self._looked + _LOOK_SECONDS else self._mapped
+
+    @property
+    def buffer(self) -> Bytes:
+        """What `find` gives. For as long as that is one object, entries keep their places."""
+        return self._current().arena.bytes
 
     def find(self, keys: Words, seeds: Words) -> tuple[Bytes, Ints, Ints]:
         """Return a buffer, where each entry starts in it, and which entries it lacks."""
-        # A deleted segment takes up the disk for as long as it is mapped.
-        mapped = self._look() if time.monotonic() > self._looked + _LOOK_SECONDS else self._mapped
+        mapped = self._current()
         entries, missing = mapped.find(keys, seeds)
         if len(missing) and (newer := self._look()) is not mapped:
             mapped, (entries, missing) = newer, newer.find(keys, seeds)
@@ -201,17 +228,17 @@ class Cache:
         return True
 
 
-_adding = threading.Lock()
+_adding, _mapping = threading.Lock(), threading.Lock()
 _caches: "weakref.WeakValueDictionary[tuple[str, int], Cache]" = weakref.WeakValueDictionary()
 
 
-def _reset_lock() -> None:
-    global _adding
-    _adding = threading.Lock()
+def _reset_locks() -> None:
+    global _adding, _mapping
+    _adding, _mapping = threading.Lock(), threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_lock)
+    os.register_at_fork(after_in_child=_reset_locks)
 
 
 def current_cache() -> Cache:

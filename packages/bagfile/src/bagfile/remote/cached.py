@@ -4,17 +4,20 @@ An entry is a run of records that is a few blocks long, or else one record. It s
 each of them begins in the entry, and where the last ends. So a hit needs no table or checksum.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from bagfile.checked import GROUP, check_size
-from bagfile.records import Ints, Records
+from bagfile.records import Bytes, Ints, Records
 from bagfile.remote.cache import Words, current_cache
 from bagfile.remote.pages import Plan
 from bagfile.snapshot import Bag
 
 RUN_BYTES = 16 << 10
+# With no more records than this, their places are remembered, at 16 bytes each.
+REMEMBERED = 1 << 20
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 Fetch = Callable[[Ints, Ints], Plan[tuple[Records, Ints]]]
@@ -28,6 +31,29 @@ class Cached:
         self._named, self._nameless = np.zeros(len(bags), bool), False
         self._keys, self._seeds = np.zeros((2, len(bags)), np.uint64)
         self._runs = np.ones(len(bags), np.int64)  # The records in each entry.
+        self._firsts = np.cumsum([0, *(bag.records for bag in bags)])
+        # A buffer of the cache's, and each record's start and size there. No record starts at 0.
+        self._places: tuple[weakref.ref[Bytes], Ints] | None = None
+
+    def recall(self, owners: Ints | int, records: Ints) -> Records | None:
+        """Return some records if they have all been found in the cache before."""
+        known, buffer = self._places, self._cache.buffer
+        if known and known[0]() is buffer:
+            numbers = records + self._firsts[owners]
+            if (starts := known[1][0].take(numbers)).all():
+                return Records(buffer, starts, known[1][1].take(numbers))
+        return None
+
+    def _remember(self, owners: Ints, records: Ints, found: Records) -> Records:
+        if self._firsts[-1] <= REMEMBERED:
+            known = self._places
+            if not known or known[0]() is not found.buffer:
+                table = np.zeros((2, self._firsts[-1]), np.int64)
+                known = self._places = weakref.ref(found.buffer), table
+            numbers = records + self._firsts[owners]
+            known[1][1, numbers] = found.sizes  # First, since other threads may be looking.
+            known[1][0, numbers] = found.starts
+        return found
 
     def unknown(self, owners: Ints) -> list[int]:
         """Return those of the bags that still need a `name`."""
@@ -51,7 +77,7 @@ class Cached:
         seeds = self._seeds[owners] ^ keys
         buffer, entries, missing = self._cache.find(keys, seeds)
         if not len(missing):
-            return self._unpack(buffer, entries, within, owners)
+            return self._remember(owners, records, self._unpack(buffer, entries, within, owners))
         hits = np.ones(len(keys), bool)
         hits[missing] = False
         old = self._unpack(buffer, entries[hits], within[hits], owners[hits])
@@ -60,14 +86,16 @@ class Cached:
         new, begins = yield from self._fill(
             owners[rows], runs[rows], keys[rows], seeds[rows], fetch
         )
+        # Checking what was stored costs least now, while it is in the processor's cache.
+        buffer, entries, lacking = self._cache.find(keys, seeds)
+        if not len(lacking):
+            return self._remember(owners, records, self._unpack(buffer, entries, within, owners))
         new = new[begins[which] + within[missing]]
         if not len(old):
             return new
         return Records.of([*old, *new])[np.concatenate([np.flatnonzero(hits), missing]).argsort()]
 
-    def _unpack(
-        self, buffer: np.typing.NDArray[np.uint8], entries: Ints, within: Ints, owners: Ints
-    ) -> Records:
+    def _unpack(self, buffer: Bytes, entries: Ints, within: Ints, owners: Ints) -> Records:
         words, places = buffer.view("<i8"), (entries >> 3) + within
         starts = words.take(places)
         sizes = words[1:].take(places) - starts

@@ -20,6 +20,8 @@ T = TypeVar("T")
 Attempt = Callable[[], Any]
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 20.0
+# With so many failures, and more than successes, the rest of a batch waits for the pause too.
+ENOUGH_FAULTS = 64
 _POLL = 0.05
 _jitter = random.SystemRandom()  # The global generator belongs to the user.
 
@@ -48,10 +50,11 @@ class Shared:
 
 
 class _Call:
-    __slots__ = ("attempt", "error", "value", "waiters")
+    __slots__ = ("attempt", "done", "error", "value", "waiters")
 
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
+        self.done = False
         self.value: Any = None
         self.error: BaseException | None = None
         self.waiters: list[_Waiter] = []
@@ -62,6 +65,7 @@ class _Waiter:
 
     def __init__(self, left: int) -> None:
         self.left, self.gone = left, False
+        self.passed = self.failed = 0
         self.woken: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
 
 
@@ -75,10 +79,10 @@ class _Threads:
         self._lock = threading.RLock()  # A finalizer may close a writer inside any allocation.
         self._todo: queue.SimpleQueue[_Call] = queue.SimpleQueue()
         self._shared: dict[Hashable, _Call] = {}
-        self._count = self._unfinished = 0
+        self._count = self._unfinished = self.made = 0
 
     def run(self, attempts: Sequence[Attempt]) -> list[_Call]:
-        """Make each attempt once. Raise as soon as one fails for good."""
+        """Make each attempt once, unless most fail. Raise as soon as one fails for good."""
         waiter, calls, limit = _Waiter(len(attempts)), [], network.connections
         try:
             with self._lock:
@@ -107,6 +111,7 @@ class _Threads:
             if key is not None:
                 self._shared[key] = call
         call.waiters.append(waiter)
+        self.made += 1
         return call
 
     def _grow(self, limit: int) -> bool:
@@ -137,11 +142,14 @@ class _Threads:
         fatal = None if isinstance(call.error, PassingFault) else call.error
         with self._lock:
             self._unfinished -= 1
+            call.done = True
             if isinstance(call.attempt, Shared):
                 self._shared.pop(call.attempt.key, None)
             for waiter in call.waiters:
                 waiter.left -= 1
-                if fatal or not waiter.left:
+                waiter.failed += bool(call.error)
+                waiter.passed += not call.error
+                if fatal or not waiter.left or waiter.failed > max(ENOUGH_FAULTS, waiter.passed):
                     waiter.woken.put(fatal)
 
     def _abandoned(self, call: _Call) -> bool:
@@ -152,6 +160,11 @@ class _Threads:
 _threads, _inside = _Threads(), threading.local()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_threads.forget)
+
+
+def requests_made() -> int:
+    """Return a number that rises whenever this process waits for a request."""
+    return _threads.made
 
 
 def _check_stops() -> None:
@@ -165,6 +178,7 @@ def _here(attempt: Attempt) -> _Call:
         call.value = attempt()
     except PassingFault as fault:
         call.error = fault
+    call.done = True
     return call
 
 
@@ -176,19 +190,26 @@ def gather(attempts: Sequence[Attempt]) -> list[Any]:
         batch = [attempts[at] for at in left]
         # A finalizer that runs on one of the threads must not wait for the others.
         calls = map(_here, batch) if hasattr(_inside, "worker") else _threads.run(batch)
-        faults = {}
+        faults, unmade = {}, []
         for at, call in zip(left, calls, strict=True):
-            results[at] = call.value
-            if call.error:
+            if not call.done:
+                unmade.append(at)
+            elif call.error and not isinstance(call.error, PassingFault):
+                raise call.error
+            elif call.error:
                 faults[at] = call.error
-        left, tries = list(faults), tries + 1
+            else:
+                results[at] = call.value
+        # A round that was cut short counts only if it got nowhere.
+        tries += not unmade or len(faults) + len(unmade) == len(left)
+        left = [*faults, *unmade]
         if left and tries >= network.attempts:
             raise StoreError(
                 f"{faults[left[0]]}, on the last of {tries} attempts. Check the server and the "
                 "network, or raise granular.network.attempts."
             )
         if left:
-            pause = min(FIRST_PAUSE * 2 ** min(tries - 1, 20), LONGEST_PAUSE)
+            pause = min(FIRST_PAUSE * 2 ** min(max(tries - 1, 0), 20), LONGEST_PAUSE)
             end = time.monotonic() + pause * _jitter.uniform(0.5, 1)
             while (rest := end - time.monotonic()) > 0:
                 _check_stops()

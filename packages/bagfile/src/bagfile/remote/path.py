@@ -137,7 +137,7 @@ class StorePath:
         except (FileNotFoundError, PermissionError) as error:
             return error
 
-    def require(self, version: Version | None, found: Version) -> None:
+    def require(self, version: Version | None, found: Version | None) -> None:
         """Raise if the object is no longer the one that was seen before."""
         if version is not None and found != version:
             raise StoreError(

@@ -4,6 +4,7 @@ import errno
 import importlib
 import os
 import re
+import sys
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -43,7 +44,7 @@ class _Clients:
         self.inherited = False
 
     def after_fork(self) -> None:
-        self.lock, self.inherited = threading.RLock(), bool(self.made)
+        self.lock, self.inherited = threading.RLock(), "obstore" in sys.modules
 
 
 _clients = _Clients()
@@ -87,7 +88,8 @@ class Store:
         raise failure  # With no context: the library's text quotes URLs and the server's answer.
 
     def _client(self, retrying: bool) -> Any:
-        if retrying not in self._clients:
+        known = self._clients  # Another thread may replace it.
+        if retrying not in known:
             from bagfile.remote.credentials import environment, make_client
 
             seconds, retries = network.timeout_seconds, min(network.attempts - 1, 3) * retrying
@@ -99,8 +101,8 @@ class Store:
                     # A server is silent for as long as an upload takes.
                     client["read_timeout"] = timeout * 15 if retrying else timeout
                     _clients.made[key] = make_client(self, client, {"max_retries": retries})
-                self._clients[retrying] = _clients.made[key]
-        return self._clients[retrying]
+                known[retrying] = _clients.made[key]
+        return known[retrying]
 
     def _explain(self, kind: str, text: str, operation: Any, key: str) -> Exception:
         url = f"{self.root}/{key}"
@@ -132,7 +134,12 @@ class Store:
                 f"{where}: the server ignores requests for ranges. Use one that honours the "
                 "Range header, or download the files."
             )
-        if "BareRedirect" in text or status == 301:
+        if "BareRedirect" in text or status == 301 or "<Region>" in text:
+            from bagfile.remote.credentials import find_region
+
+            if self.scheme == "s3" and (region := find_region(self)):
+                self.options, self._clients = self.options | {"region": region}, {}
+                return PassingFault(f"{where}: the bucket is in {region}. Set AWS_REGION")
             return StoreError(f"{where}: the bucket is in another region. Set AWS_REGION.")
         if "InvalidCertificate" in text:
             return StoreError(f"{where}: the server's certificate is not trusted.")
@@ -190,5 +197,5 @@ def browse(client: Any, key: str) -> list[str]:
 
 def search(client: Any, key: str, most: int | None) -> list[tuple[str, Version]]:
     stream = client.list(key or None, chunk_size=most or 1000)
-    found = next(iter(stream), []) if most else stream.collect()
+    found: list[Any] = next(iter(stream), []) if most else stream.collect()
     return [(meta["path"], _version(meta)) for meta in found]

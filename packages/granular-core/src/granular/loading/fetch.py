@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from bagfile import CorruptBagError, StoreError
-from bagfile.columns import concurrently
+from bagfile.columns import concurrently, requests_made
 from granular.loading import collate, reading
 from granular.loading.chain import Leaf, Route, Source, blame
 from granular.loading.collate import Dense, Drift, Field, Nested, Uneven
@@ -43,6 +43,7 @@ class Fetched:
     error: BaseException | None = None
     advice: int = 1  # How many batches a fetch should have, judging by this one.
     load: float = 1.0  # The share of a core that the work needs. Low if it waits for input.
+    requested: bool = False  # Whether this process asked a store for anything meanwhile.
     batches: list[Any] | None = None  # In place of `columns`, if they take more than slicing.
     skipped: dict[int, list[str]] = field(default_factory=dict)  # Each batch's damaged records.
     read_seconds: float = 0.0
@@ -93,7 +94,7 @@ class Fetcher:
 
     def __call__(self, job: Job) -> Fetched:
         """Return a job's batches, or those before a fault."""
-        started = time.perf_counter()
+        started, requests = time.perf_counter(), requests_made()
         steps, edges = self._steps(job)
         routes = self.source._routes(steps, np.arange(len(steps))) if len(steps) else []
         try:
@@ -108,7 +109,8 @@ class Fetcher:
         seconds = max(time.perf_counter() - started, 1e-6)
         fetched.read_seconds = seconds - fetched.transform_seconds
         room = min(4, FETCH_BYTES / size, FETCH_SECONDS / seconds)
-        if self.remote:
+        fetched.requested = self.remote and requests_made() != requests
+        if fetched.requested:
             room = min(4, FETCH_BYTES / size, REMOTE_SECONDS / seconds)
         # Under a plan, each batch ahead means keeping the plan for all shards' batches.
         rows = self.num_shards * len(steps) // job.size if self.plan else self.batch

@@ -16,6 +16,7 @@ from granular.loading.fetch import Fetched, Fetcher, measured
 from granular.loading.pickling import dump_for_worker
 from granular.loading.process import Process
 
+STORE_THREADS = 4  # So many threads start at once if they will wait for a store.
 PATIENCE = 5.0  # Seconds that closing waits for threads, which cannot be killed.
 
 
@@ -128,7 +129,8 @@ class Pool:
         """Drop what was fetched ahead, and start again at a step."""
         self._drop()
         self.step, self.count = step, 1
-        self._grow(self.cores)
+        waits = self.fetcher.remote and self.payload is None
+        self._grow(max(self.cores, STORE_THREADS * waits))
         self._submit()
 
     def next(self) -> list[Fetched]:

@@ -66,7 +66,7 @@ def _measure_all(directory: AnyPath, numbers: list[int], strict: bool) -> dict[i
 def find_shards(directory: AnyPath, start: int, step: int, strict: bool) -> list[Shard]:
     """Return every `step`-th shard from `start`. If `strict`, none may be missing or short."""
     present = shard_numbers(directory)
-    listed = _List(directory) if strict else None
+    listed = ShardList(directory) if strict else None
     if listed is not None:
         _require_complete(directory, present, len(listed))
     numbers = [number for number in present if number >= start and (number - start) % step == 0]
@@ -111,7 +111,7 @@ def _row(shard: Shard) -> list[list[Any]]:
     return [[b.records, b.nbytes, b.fingerprint, b.leading_zero] for b in shard.bags.values()]
 
 
-class _List:
+class ShardList:
     """What the list of shards says. It is empty where there is none."""
 
     def __init__(self, directory: AnyPath) -> None:
@@ -167,7 +167,7 @@ class _List:
 
 def require_listed(directory: AnyPath, shards: list[Shard]) -> None:
     """Raise if the list knows of data that these first shards lack, before a writer hides that."""
-    listed = _List(directory)
+    listed = ShardList(directory)
     if len(listed) > len(shards):
         raise FileNotFoundError(
             f"{directory} lacks the shard {len(shards):06}. Restore it or, to write in its place, "

@@ -24,7 +24,7 @@ def is_plain(directory: AnyPath) -> bool:
 def shards_to_read(directory: AnyPath, start: int, step: int, strict: bool) -> list[Shard]:
     """Return every `step`-th shard from `start`."""
     if isinstance(directory, StorePath) and (strict or directory.is_web):
-        listed = listing._List(directory)
+        listed = listing.ShardList(directory)
         if len(listed) and _is_current(directory, listed):
             return [listed.shard(number, False) for number in range(start, len(listed), step)]
         if directory.is_web:
@@ -41,7 +41,7 @@ def shards_to_read(directory: AnyPath, start: int, step: int, strict: bool) -> l
     return listing.find_shards(directory, start, step, strict)
 
 
-def _is_current(directory: StorePath, listed: listing._List) -> bool:
+def _is_current(directory: StorePath, listed: listing.ShardList) -> bool:
     """Tell whether the dataset ends where the list says. Other programs append and leave it."""
     number = len(listed) - 1
     last = listed.shard(number, False)

@@ -26,6 +26,8 @@ class Reader(Closing, abc.ABC):
     _sliceable: set[str]
     # Whether a read may wait for an object store, so that few large reads beat many small ones.
     _remote = False
+    # Whether threads would only slow down the reading of what the disk cache holds.
+    _quick_once_cached = False
 
     @property
     def spec(self) -> Spec:

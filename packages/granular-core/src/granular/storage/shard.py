@@ -44,7 +44,7 @@ def bag_files(folder: AnyPath, spec: Spec, refs: bool) -> dict[str, BagFiles]:
     return {name: BagFiles.inside(folder, name, None if refs else "idx") for name in names}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Shard:
     """The bags of a folder. Without references, each has one record for each datapoint."""
 

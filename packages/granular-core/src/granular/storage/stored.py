@@ -64,6 +64,10 @@ class StoredReader(Reader):
         }
         self._sliceable = {key for key, column in self._columns.items() if column.sliceable}
         self._remote = any(isinstance(each.bags, RemoteBags) for each in self._columns.values())
+        self._quick_once_cached = self._remote and all(
+            getattr(column.bags, "cached", True) and not column.codecs[0].releases_gil
+            for column in self._columns.values()
+        )
 
     def _open(self, name: str, original: bool) -> Bags:
         bags, options = [shard.bags[name] for shard in self._shards], self._options

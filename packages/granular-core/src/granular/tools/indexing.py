@@ -9,7 +9,7 @@ from granular.storage.spec import SPEC_FILE
 
 def listed_shards(directory: AnyPath) -> list[Shard]:
     """Return the shards as the list has them, or none if there is no list."""
-    listed = listing._List(directory)
+    listed = listing.ShardList(directory)
     return [listed.shard(number, False) for number in range(len(listed))]
 
 
