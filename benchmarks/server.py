@@ -63,6 +63,8 @@ class Connection(asyncio.Protocol):
             size, start = len(body), int(first)
             status, body = "206 Partial Content", body[start : int(last or size) + 1]
             headers = f"Content-Range: bytes {start}-{start + len(body) - 1}/{size}\r\n"
+            if not body:
+                status, headers = "416 Range Not Satisfiable", ""
         head = (
             f'HTTP/1.1 {status}\r\nContent-Length: {len(body)}\r\nETag: "1"\r\n{headers}'
             "Accept-Ranges: bytes\r\nLast-Modified: Wed, 01 Jan 2020 00:00:00 GMT\r\n\r\n"

@@ -2,8 +2,10 @@
 
 import itertools
 import json
+import multiprocessing
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -284,8 +286,6 @@ def test_ctrl_c_ends_a_stalled_read(stored, proxy):
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_forked_workers(stored, proxy):
-    import multiprocessing
-
     local, url = stored
     options = {"executor": "process", "mp": multiprocessing.get_context("fork"), "workers": 1}
     remote = granular.open(url)
@@ -339,6 +339,13 @@ def test_threads_work_only_while_the_cache_lacks_records(stored, proxy, cache):
             workers.append(loaders[1].stats()["workers"])
         assert [next(loaders[0]) for _ in range(9)] == [next(loaders[1]) for _ in range(9)]
     assert not workers[0] and workers[2]
+
+
+def test_the_cache_can_be_deleted_while_in_use(stored, proxy, cache):
+    local, remote = stored[0], granular.open(stored[1])
+    for rows in slice(0, 30), slice(20, 50), slice(None):
+        assert plain(remote[rows]) == plain(local[rows])
+        shutil.rmtree(cache)
 
 
 def test_the_cache_serves_nothing_stale(tmp_path, bucket, s3, proxy, cache):

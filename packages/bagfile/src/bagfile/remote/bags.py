@@ -60,7 +60,7 @@ class RemoteBags:
         self._opened: dict[int, Opened] = {}
         records, nbytes = sum(bag.records for bag in bags), sum(bag.nbytes for bag in bags)
         self._small = cache_index and nbytes <= SMALL_RECORD * records
-        tables = 8 * records + nbytes // 256 + nbytes * self._small
+        tables = 8 * records + nbytes // 512 + nbytes * self._small
         self._mean = nbytes // max(records, 1)
         self._fits = tables <= network.table_bytes
         self._cached = Cached(bags) if network.cache_dir else None

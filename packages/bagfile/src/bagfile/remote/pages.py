@@ -152,8 +152,9 @@ class Held:
         data = part.attempt(first * BLOCK, stop * BLOCK)
         count = len(data) // BLOCK + 1  # An empty page marks the object's end.
         found = {key: bytes(data[at * BLOCK :][:BLOCK]) for at, key in enumerate(keys[:count])}
-        if keep:
-            pages.add(found)
+        if keep:  # Nearly half of a checksum file is places that are not in use.
+            unused = bytes(BLOCK) if part.path.name.endswith(".sum") else None
+            pages.add({key: page for key, page in found.items() if page != unused})
         return found
 
     def add(self, results: Iterable[dict[tuple[Part, int], bytes]]) -> None:
