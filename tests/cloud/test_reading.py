@@ -18,6 +18,7 @@ import pytest
 from upath import UPath
 
 import granular
+from granular.cli import main
 from granular.sources import Epochs, Mix, Select, Transform, Window
 
 SPEC = {"id": "int", "blob": "bytes", "tokens": "array", "words": "utf8[]"}
@@ -157,6 +158,11 @@ def test_a_missing_or_outdated_list(tmp_path, bucket, s3, proxy):
     for url in f"{bucket}/none", web(proxy, f"{bucket}/none"):
         with pytest.raises(FileNotFoundError, match="none"):
             granular.open(url)
+
+
+def test_a_web_server_can_be_verified(stored, proxy, capsys):
+    assert not main(["verify", web(proxy, stored[1])])
+    assert "60 datapoints" in capsys.readouterr().out
 
 
 def test_a_server_that_refuses_what_is_missing(stored, proxy, s3):

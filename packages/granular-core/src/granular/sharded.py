@@ -298,8 +298,7 @@ class ShardedDatasetReader(StoredReader):
         start, step = at_least("shardstart", shardstart, 0), at_least("shardstep", shardstep, 1)
         _refuse_plain(directory, "granular.open")
         shards = shards_to_read(directory, start, step, strict)
-        web = isinstance(directory, StorePath) and directory.is_web
-        if not shards and not web and not listing.shard_numbers(directory):
+        if not shards and not listing.shard_numbers(directory):
             if not directory.exists():
                 raise FileNotFoundError(f"{directory} does not exist.")
             if any(not path.name.startswith(".") for path in directory.glob("*")):

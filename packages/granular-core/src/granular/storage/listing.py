@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from bagfile import CorruptBagError
+from bagfile import CorruptBagError, StoreError
 from bagfile.columns import (
     FOLDER_LOCK,
     AnyPath,
@@ -38,8 +38,25 @@ def is_shard_name(name: str) -> bool:
 
 
 def shard_numbers(directory: AnyPath) -> list[int]:
-    """List the shards that are there, in order."""
+    """List the shards that are there, in order. A web server has only the list to tell."""
+    if isinstance(directory, StorePath) and directory.is_web:
+        if count := len(ShardList(directory)):
+            return list(range(count))
+        raise unlisted(directory, "no")
     return sorted(int(path.name) for path in directory.glob("*") if is_shard_name(path.name))
+
+
+def unlisted(directory: StorePath, which: str) -> OSError:
+    """Return the error for a web server's folder that has no list of shards to go by."""
+    if not (shard_folder(directory, 0) / SPEC_FILE).is_file():
+        return FileNotFoundError(
+            f"{directory} is not a dataset: it has neither {SPEC_FILE} nor 000000/{SPEC_FILE}. "
+            "Check the URL."
+        )
+    return StoreError(
+        f"{directory} has {which} list of its shards, and plain HTTP cannot list them. Run "
+        f"`granular index` on the dataset's folder or bucket, and publish 000000/{LIST_FILE}."
+    )
 
 
 def measure_shard(directory: AnyPath, number: int, strict: bool) -> Shard | None:

@@ -2,7 +2,6 @@
 
 import contextlib
 
-from bagfile import StoreError
 from bagfile.columns import AnyPath, StorePath, concurrently, is_file
 from granular.storage import listing
 from granular.storage.shard import Shard
@@ -28,16 +27,7 @@ def shards_to_read(directory: AnyPath, start: int, step: int, strict: bool) -> l
         if len(listed) and _is_current(directory, listed):
             return [listed.shard(number, False) for number in range(start, len(listed), step)]
         if directory.is_web:
-            if not is_file(listing.shard_folder(directory, 0) / SPEC_FILE):
-                raise FileNotFoundError(
-                    f"{directory} is not a dataset: it has neither {SPEC_FILE} nor "
-                    f"000000/{SPEC_FILE}. Check the URL."
-                )
-            raise StoreError(
-                f"{directory} has {'an outdated' if len(listed) else 'no'} list of its shards, and "
-                "plain HTTP cannot list them. Run `granular index` on the dataset's folder or "
-                f"bucket, and publish 000000/{listing.LIST_FILE}."
-            )
+            raise listing.unlisted(directory, "an outdated" if len(listed) else "no")
     return listing.find_shards(directory, start, step, strict)
 
 
