@@ -1,4 +1,4 @@
-"""Hooks, checkpoints, grad modes, autocast and rules of the user's own."""
+"""Hooks, checkpoints, grad modes and gradients."""
 
 import functools
 
@@ -8,8 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import matchbox
-from matchbox import BatchError, MaskedBatch
-from matchbox.rules import custom
+from matchbox import BatchError
 from matchbox.testing import assert_matches_loop
 
 either_way = pytest.mark.parametrize("decorate", [matchbox.batch, lambda f: f], ids=["@", "bare"])
@@ -209,63 +208,6 @@ def test_the_fallback_hands_kernels_an_ordinary_gradient(make):
         return torch.ops.aten.native_batch_norm(x, weight, None, ones, ones, False, 0.1, 1e-5)[0]
 
     assert_matches_loop(f, make(3, (4, 2), (5, 3)), parameters=[weight])
-
-
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x**3
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return 3 * gradient * ctx.saved_tensors[0] ** 2
-
-
-@torch.library.custom_op("matchbox_tests::cube", mutates_args=())
-def cube(x: torch.Tensor) -> torch.Tensor:
-    return x**3
-
-
-cube.register_autograd(
-    Cube.backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
-)
-
-
-@pytest.fixture
-def _own_rules(monkeypatch):
-    monkeypatch.setattr(custom, "RULES", {})
-
-
-@pytest.mark.usefixtures("_own_rules")
-@pytest.mark.parametrize(
-    ("op", "call"),
-    [(Cube, Cube.apply), (cube, cube), (cube, torch.ops.matchbox_tests.cube), (torch.erf,) * 2],
-)
-def test_a_users_rule_sees_a_whole_batch_even_in_a_branch(x, op, call):
-    sizes = []
-
-    @matchbox.rule(op)
-    def padded(x):
-        sizes.append(x.batch_size)
-        return MaskedBatch(call(x.data), x.mask, x.dims)
-
-    assert_matches_loop(matchbox.batch(lambda x: call(x) if x.size(1) > 2 else x), x, strict=True)
-    assert sizes == [4]
-
-
-@pytest.mark.usefixtures("_own_rules")
-def test_a_users_rule_may_decline_but_not_return_padded_data(x):
-    matchbox.rule(Cube)(lambda x: NotImplemented)
-    assert_matches_loop(Cube.apply, x)
-    matchbox.rule(Cube)(lambda x: x.data**3)
-    with pytest.raises(BatchError, match="a batch of 6 examples, but returned a plain tensor"):
-        Cube.apply(x)
-
-
-def test_a_rule_that_would_never_run_is_refused():
-    with pytest.raises(TypeError, match="would never run"):
-        matchbox.rule(unit)
 
 
 def zeroed(x):

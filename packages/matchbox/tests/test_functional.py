@@ -88,6 +88,16 @@ def test_helpers_match_the_loop(make, lengths, device, decorate):
     assert_matches_loop(decorate(helpers), make(lengths, 4).to(device), strict=True)
 
 
+def test_maxsize_of_folded_heads_in_a_branch(x):
+    @matchbox.batch
+    def scaled(x):
+        heads = x.split_dim(-1, 2).join_dims(0, -1)
+        return heads / (heads + 1).maxsize(2) if x.size(1) > 1 else heads
+
+    assert_matches_loop(scaled, x, strict=True)
+    assert x[0].maxsize(1) == x[0].data.size(1)
+
+
 def test_dimensions_stay_dynamic_when_sizes_happen_to_agree(make):
     x = make((2, 2), 4)
     assert x.new_zeros(1, x.size_as_tensor(1), x.size_as_tensor(2)).dims == (True, False)

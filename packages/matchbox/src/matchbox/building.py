@@ -7,18 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from matchbox.lanes import Ints, Lanes
-from matchbox.layout import Layout, index_tensor
+from matchbox.layout import Layout, stored_order
 from matchbox.values import PerExample, PerExampleTensor
-
-
-def stored_order(axes: Sequence[int], rank: int) -> list[int]:
-    """An example's dimensions in the order they are stored: the dynamic ones first."""
-    return [*axes, *(dim for dim in range(rank) if dim not in axes)]
-
-
-def logical_order(axes: Sequence[int], rank: int) -> list[int]:
-    order = stored_order(axes, rank)
-    return [order.index(dim) for dim in range(rank)]
 
 
 def check_examples(examples: list[Tensor], dims: Sequence[bool] | None) -> tuple[int, ...]:
@@ -78,14 +68,13 @@ def unpad(
     inner = range(1, real.ndim)
     sizes = [real.any(tuple(d for d in inner if d != dim)).sum(1, np.int64) for dim in inner]
     layout = Layout.of(Lanes.all(len(data)), sizes)
-    where = (layout.owners, *layout.coords)
-    if real.sum() != layout.total or not real[where].all():
+    if real.sum() != layout.total or not real[layout.owners, *layout.coords].all():
         raise ValueError(
             "The mask must mark one block for each example, starting at position 0 of every "
             "dynamic dimension. Move the padding to the end, or use fromlist."
         )
     rows = data.unsqueeze(1).permute(0, *(1 + dim for dim in stored_order(axes, data.dim())))
-    return rows[tuple(index_tensor(i, data.device) for i in where)], layout, axes
+    return rows[layout.padded_index(data.device)], layout, axes
 
 
 def plain(tensor: Any, name: str, rank: int) -> Tensor:

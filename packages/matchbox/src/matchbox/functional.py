@@ -69,14 +69,17 @@ def _collect(items: Iterable[Tensor]) -> Any:
 
 
 def view(input: Tensor, *sizes: Any) -> Tensor:
+    """`input.view(*sizes)`, as a function."""
     return input.view(*sizes)
 
 
 def permute(input: Tensor, *dims: Any) -> Tensor:
+    """`input.permute(*dims)`, as a function."""
     return input.permute(*dims)
 
 
 def contiguous(input: Tensor) -> Tensor:
+    """`input.contiguous()`, as a function."""
     return input.contiguous()
 
 
@@ -142,6 +145,7 @@ def cross_entropy(
 
 
 def _dropout(self: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False) -> Tensor:
+    """Dropout as a method. Unlike the function, it is off unless `training` is true."""
     return F.dropout(self, p, training, inplace)
 
 

@@ -1,6 +1,5 @@
 """The convenience methods of salesforce/matchbox. Each takes a batch or a plain tensor."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,8 @@ from torch import Tensor
 from matchbox import private
 from matchbox.layout import Layout, index_tensor
 from matchbox.masked import MaskedBatch, add_methods, wrap
-from matchbox.number import Number, number
-from matchbox.packing import make_dynamic, normal_dim, store_as
-from matchbox.rules.table import RULES, Rule, named, unwrap
+from matchbox.number import Number
+from matchbox.packing import normal_dim
 
 
 def batch_zeros(self: Tensor, *sizes: Any) -> Tensor:
@@ -21,12 +19,12 @@ def batch_zeros(self: Tensor, *sizes: Any) -> Tensor:
 
 
 def batch_ones(self: Tensor, *sizes: Any) -> Tensor:
-    """Like `batch_zeros`, with ones."""
+    """Ones of shape `(1, *sizes)` for each example; with no sizes, of its own shape."""
     return self.new_ones((1, *sizes)) if sizes else torch.ones_like(self)
 
 
 def batch_empty(self: Tensor, *sizes: Any) -> Tensor:
-    """Like `batch_zeros`, with undefined values."""
+    """Undefined values of shape `(1, *sizes)` for each example; with no sizes, of its shape."""
     return self.new_empty((1, *sizes)) if sizes else torch.empty_like(self)
 
 
@@ -74,26 +72,6 @@ def size_as_tensor(self: Tensor, dim: int) -> Tensor:
         return wrap(index_tensor(sizes, self.device), Layout.of(self._lanes))
 
 
-def _with_tensor_sizes(rule: Rule, x: Tensor, *shape: Any, **kwargs: Any) -> Any:
-    """A constructor's rule, for sizes that may come from `size_as_tensor`."""
-    sizes = unwrap(shape)
-    if not any(type(size) in (Tensor, MaskedBatch) for size in sizes):
-        return rule(x, *shape, **kwargs)
-    result = rule(x, [_read_size(size) for size in sizes], **kwargs)
-    dynamic = [dim for dim, size in enumerate(sizes) if isinstance(size, MaskedBatch)]
-    return result if result is NotImplemented else make_dynamic(result, dynamic)
-
-
-def _read_size(size: Any) -> Any:
-    if type(size) not in (Tensor, MaskedBatch):
-        return size
-    if size.dtype != torch.int64 or size.dim() > 1:
-        raise TypeError("A size is not one int64.")
-    if isinstance(size, MaskedBatch):
-        return number(store_as(size, ())._rows.view(size._lanes.count).tolist(), size._lanes)
-    return int(size)
-
-
 def new(self: MaskedBatch, *args: Any, **kwargs: Any) -> Any:
     """PyTorch's legacy constructor. `x.new(n)` is plain, since tables for all start that way."""
     if len(args) == 1 and type(args[0]) is int:
@@ -105,5 +83,3 @@ def new(self: MaskedBatch, *args: Any, **kwargs: Any) -> Any:
 
 HELPERS = (batch_zeros, batch_ones, batch_empty, split_dim, join_dims, causal_mask, size_as_tensor)
 add_methods(*HELPERS, new)
-for _op in named("new_zeros new_ones new_empty"):
-    RULES[_op] = functools.partial(_with_tensor_sizes, RULES[_op])

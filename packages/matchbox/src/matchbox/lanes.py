@@ -31,7 +31,7 @@ class lazy(Generic[T]):
 class Lanes:
     """Some of the `total` examples of a batch. Bit `i` of `bits` stands for example `i`."""
 
-    # After `join_dims(0, ...)`, `maxsize` counts dimension 0 into the batch, as old code does.
+    # Set by `join_dims(0, ...)`, for `maxsize`. No shape tells folded heads from a transpose.
     folded = False
     static: Any = None  # Their layout with no dynamic dimension. See `Layout.of`.
 

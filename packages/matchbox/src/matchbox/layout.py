@@ -12,6 +12,7 @@ Size = int | Ints  # One size for all examples, or one for each.
 T = TypeVar("T")
 _CPU = torch.device("cpu")
 _LANES_LIMIT = 96  # Layouts and plans, together.
+_LAYOUT_LIMIT = 32
 
 
 def _recall(cache: dict[Any, Any], key: Any, make: Callable[[], T], limit: int) -> T:
@@ -51,6 +52,17 @@ def spans(starts: Ints, counts: Ints) -> Ints:
     return shifts + np.arange(len(shifts))  # type: ignore[no-any-return]
 
 
+def stored_order(axes: Sequence[int], rank: int) -> list[int]:
+    """An example's dimensions in the order they are stored: the dynamic ones first."""
+    return [*axes, *(dim for dim in range(rank) if dim not in axes)]
+
+
+def logical_order(axes: Sequence[int], rank: int) -> list[int]:
+    """The inverse of `stored_order`."""
+    order = stored_order(axes, rank)
+    return [order.index(dim) for dim in range(rank)]
+
+
 class Layout:
     """The sizes of the dynamic dimensions, with one array of per-example sizes for each.
 
@@ -61,7 +73,7 @@ class Layout:
     def __init__(self, lanes: Lanes, sizes: Sequence[Ints]) -> None:
         self.lanes = lanes
         self.sizes = tuple(sizes)
-        self.cache: dict[Any, Any] = {}
+        self._cache: dict[Any, Any] = {}
 
     @classmethod
     def of(cls, lanes: Lanes, sizes: Sequence[Ints] = ()) -> "Layout":
@@ -82,6 +94,13 @@ class Layout:
     def ranges(self) -> list[tuple[int, int]]:
         """The least and the greatest size of each dynamic dimension."""
         return [(min(sizes, default=0), max(sizes, default=0)) for sizes in self.lists]
+
+    @lazy
+    def box(self) -> tuple[int, ...] | None:
+        """The sizes, if there are examples and all agree on them."""
+        if not self.lanes or any((size != size[0]).any() for size in self.sizes):
+            return None
+        return tuple(int(size[0]) for size in self.sizes)
 
     @lazy
     def counts(self) -> Ints:
@@ -134,9 +153,20 @@ class Layout:
         """
         return _recall(self.lanes.cache, (self, key), make, _LANES_LIMIT)
 
+    def keep(self, key: Any, make: Callable[[], T]) -> T:
+        """A cached value that lives as long as this layout. `memo` says what may not."""
+        return _recall(self._cache, key, make, _LAYOUT_LIMIT)
+
     def index(self, key: Any, device: torch.device, make: Callable[[], Any]) -> torch.Tensor:
         """A cached index map."""
-        return _recall(self.cache, (key, device), lambda: index_tensor(make(), device), 32)
+        return self.keep((key, device), lambda: index_tensor(make(), device))
+
+    def owner_index(self, device: torch.device) -> torch.Tensor:
+        return self.index("owners", device, lambda: self.owners)
+
+    def padded_index(self, device: torch.device) -> tuple[torch.Tensor, ...]:
+        """Where the rows lie in a tensor of shape `[examples, *greatest sizes]`."""
+        return tuple(index_tensor(i, device) for i in (self.owners, *self.coords))
 
     def rows_of(self, lanes: Lanes) -> Ints:
         """The rows that belong to some of the examples."""

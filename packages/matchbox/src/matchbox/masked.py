@@ -9,11 +9,9 @@ import torch
 from torch import Tensor
 
 from matchbox import building, printing, private
-from matchbox.building import logical_order as logical_order
-from matchbox.building import stored_order as stored_order
 from matchbox.errors import disagreement, refusal
 from matchbox.lanes import ACTIVE, Lanes
-from matchbox.layout import Layout, Size, index_tensor
+from matchbox.layout import Layout, Size, logical_order, stored_order
 from matchbox.number import from_size, shape_of
 from matchbox.values import Engine, PerExampleTensor
 
@@ -74,7 +72,11 @@ class MaskedBatch(PerExampleTensor):
     def fromlist(
         cls, examples: Iterable[Tensor], dims: Sequence[bool] | None = None
     ) -> "MaskedBatch":
-        """Pack tensors of shape `(1, *sizes)`. By default, `dims` marks the sizes that differ."""
+        """Copy tensors of shape `(1, *sizes)`, and of one rank, dtype and device, into a batch.
+
+        `dims` has a bool for each of `sizes`: whether it may differ between examples. By default
+        it is true for those that do.
+        """
         Engine.start()
         examples = list(examples)
         axes = building.check_examples(examples, dims)
@@ -102,7 +104,7 @@ class MaskedBatch(PerExampleTensor):
         sizes, rows = self._padded_sizes(), self._across("data")
         if self._axes:
             out = rows.new_zeros(self.batch_size, *(sizes[a] for a in self._axes), *rows.shape[1:])
-            rows = out.index_put(self._coordinates(), rows)
+            rows = out.index_put(self._layout.padded_index(self.device), rows)
         else:
             rows = rows.clone()
         rows = rows.permute(0, *(1 + dim for dim in logical_order(self._axes, self.dim())))
@@ -122,12 +124,17 @@ class MaskedBatch(PerExampleTensor):
         return torch.from_numpy(mask).view(lanes.total, *shape[self._skip() :]).to(self.device)
 
     def maxsize(self, dim: int | None = None) -> Any:
-        """The shape of `data`, or its size in one dimension."""
+        """The shape of `data`, or its size in one dimension, in plain ints.
+
+        Under `@batch`, and after `join_dims(0, ...)`, a static dimension 0 of any size counts as
+        part of the batch dimension, so `dim` means what it means to one example.
+        """
         sizes = self._padded_sizes()
         shape = torch.Size([self.batch_size, *sizes[self._skip() :]])
         if dim is None:
             return shape
-        return sizes[dim] if dim > 0 and self._lanes.folded else shape[dim]
+        folded = 0 not in self._axes and (ACTIVE.get() is not None or self._lanes.folded)
+        return sizes[dim] if folded and 0 < dim < len(sizes) else shape[dim]
 
     def _across(self, name: str) -> Tensor:
         if ACTIVE.get() is not None:
@@ -143,10 +150,6 @@ class MaskedBatch(PerExampleTensor):
 
     def _padded_sizes(self) -> list[int]:
         return [s if isinstance(s, int) else int(s.max(initial=0)) for s in self._sizes()]
-
-    def _coordinates(self) -> tuple[Tensor, ...]:
-        layout = self._layout
-        return tuple(index_tensor(i, self.device) for i in (layout.owners, *layout.coords))
 
     def _sizes(self) -> list[Size]:
         sizes: list[Size] = list(self._rows.shape[1:])
@@ -179,9 +182,11 @@ class MaskedBatch(PerExampleTensor):
     # Model code asks for these all the time, so they skip dispatch.
 
     def dim(self) -> int:
+        """The rank of an example."""
         return self._rank
 
     def size(self, dim: int | None = None) -> Any:
+        """An example's shape, or one size. A size that differs is each example's own number."""
         with private.unobserved():
             if not self._axes and type(dim) is int and -self._rank <= dim < self._rank:
                 return self._rows.size(dim + (dim >= 0))
@@ -199,6 +204,7 @@ class MaskedBatch(PerExampleTensor):
         return from_size(size[self._lanes.positions(lanes)], lanes)
 
     def numel(self) -> Any:
+        """Each example's own number of elements. `batch_numel()` counts those of all."""
         return math.prod(self.size())
 
     ndim = property(dim)
@@ -206,9 +212,11 @@ class MaskedBatch(PerExampleTensor):
 
     @property
     def grad_fn(self) -> Any:  # type: ignore[override]
+        """The autograd node that made the examples. There is one for all."""
         return self._node or self._rows.grad_fn
 
     def requires_grad_(self, requires_grad: bool = True) -> "MaskedBatch":
+        """Have autograd record ops on the examples, or stop it. Returns this batch."""
         if self._rows.requires_grad != requires_grad:
             # Other batches may share these rows, and must not be affected.
             rows = self._rows.detach() if self._rows.is_leaf else self._rows
@@ -216,6 +224,7 @@ class MaskedBatch(PerExampleTensor):
         return self
 
     def retain_grad(self) -> None:
+        """Keep each example's gradient in `grad`, though it is no leaf."""
         self._rows.retain_grad()
 
     def _single(self, convert: Any) -> Any:
@@ -256,6 +265,7 @@ class MaskedBatch(PerExampleTensor):
             return printing.describe(self)
 
     def pin_memory(self, *args: Any, **kwargs: Any) -> "MaskedBatch":
+        """The batch in page-locked memory, from which copies to a GPU need not wait."""
         with private.unobserved():
             rows = self._rows.pin_memory(*args, **kwargs)
             return self if rows is self._rows else wrap(rows, self._layout, self._axes)
@@ -289,14 +299,12 @@ def add_methods(*functions: Any) -> None:
 
 
 def _from_rows(name: str) -> property:
-    return property(lambda self: getattr(self._rows, name))
+    return property(lambda self: getattr(self._rows, name), doc=f"Any example's `{name}`.")
 
 
-for _name in ("dtype", "device", "layout", "is_cuda", "is_cpu", "is_leaf"):
-    setattr(MaskedBatch, _name, _from_rows(_name))
-for _name in ("is_floating_point", "is_complex", "element_size", "is_nested", "is_sparse"):
-    setattr(MaskedBatch, _name, _from_rows(_name))
-for _name in ("is_meta", "is_pinned", "get_device"):
+_AS_THE_ROWS = """dtype device layout element_size get_device is_floating_point is_complex is_leaf
+    is_cpu is_cuda is_meta is_pinned is_nested is_sparse"""
+for _name in _AS_THE_ROWS.split():
     setattr(MaskedBatch, _name, _from_rows(_name))
 MaskedBatch.requires_grad = _from_rows("requires_grad").setter(MaskedBatch.requires_grad_)  # type: ignore[assignment,arg-type]
 

@@ -73,8 +73,7 @@ class PackedBatch(MaskedBatch, metaclass=_EveryBatch):
                 f"has {len(data)} examples."
             )
         layout = Layout(Lanes.all(len(lengths)), [lengths])
-        where = tuple(index_tensor(i, data.device) for i in (layout.owners, *layout.coords))
-        return _sequences(data[where], lengths)
+        return _sequences(data[layout.padded_index(data.device)], lengths)
 
     @staticmethod
     def from_packed_sequence(sequence: PackedSequence) -> MaskedBatch:
@@ -179,7 +178,7 @@ def to_padded(
     rows, layout = _along(self, "to_padded()")
     order = 1 if batch_first else -1
     shape = (self.batch_size, int(layout.counts.max(initial=0)))[::order]
-    where = tuple(index_tensor(i, rows.device) for i in (layout.owners, *layout.coords))[::order]
+    where = layout.padded_index(rows.device)[::order]
     data = rows.new_full((*shape, *rows.shape[1:]), padding_value).index_put_(where, rows)
     return data, torch.from_numpy(layout.counts.copy())
 

@@ -3,6 +3,7 @@
 import inspect
 import types
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
@@ -26,6 +27,9 @@ SAVE_INPUTS: Any = getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)  # B
 # The ops that `torch.set_default_device` and `with torch.device(...)` apply to.
 CONSTRUCTORS: set[Any] = torch.utils._device._device_constructors()
 IS_LEFT_ALIGNED: Any = torch._nested_tensor_from_mask_left_aligned
+# False inside the `forward` of an `autograd.Function`, and in inference mode.
+tracks_tangents = torch._C._is_fwd_grad_enabled
+_INTERCEPTED = ContextVar("matchbox.intercepted", default=False)
 
 
 def placeholder(cls: type[T], dtype: torch.dtype) -> T:
@@ -75,6 +79,13 @@ def variables_of(function: Any) -> Mapping[str, Any]:
 def is_detecting_causality() -> bool:
     """Whether a transformer is comparing its mask with a causal one, to get a hint."""
     return bool(variables_of(torch.nn.modules.transformer._detect_is_causal_mask))
+
+
+def is_counting_batches(tensor: Tensor) -> bool:
+    """Whether a BatchNorm is running, and this is its counter."""
+    kinds = torch.nn.BatchNorm1d, torch.nn.SyncBatchNorm  # The other ranks share the first's code.
+    running = (variables_of(kind.forward).get("self") for kind in kinds)
+    return any(norm is not None and norm.num_batches_tracked is tensor for norm in running)
 
 
 def missed_encoder_shortcut() -> tuple[Tensor, bool] | None:
@@ -141,12 +152,25 @@ def intercept_custom_functions(handler: Callable[..., Any]) -> None:
 
     It bypasses `__torch_function__`, and would lose the gradient of a batch's rows.
     """
-    owner: Any = torch.autograd.function._SingleLevelFunction
+    owner: Any = torch.autograd.Function
+    if isinstance(vars(owner)["apply"], classmethod):
+        # Before torch 2.14 it calls its base class's, and so does a name bound to it earlier.
+        owner = torch.autograd.function._SingleLevelFunction
+    original = inspect.getattr_static(owner, "apply")
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return handler(super(owner, cls).apply, args, kwargs)
+        token = _INTERCEPTED.set(True)
+        try:
+            return handler(original.__get__(None, cls), args, kwargs)
+        finally:
+            _INTERCEPTED.reset(token)
 
     owner.apply = classmethod(apply)
+
+
+def missed_custom_function() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running that was not intercepted."""
+    return not (tracks_tangents() or torch.is_inference_mode_enabled() or _INTERCEPTED.get())
 
 
 def intercept_ddp_outputs(reveal: Callable[[Any], Any]) -> None:

@@ -11,14 +11,14 @@ from torch import Tensor
 from matchbox.layout import Size, same_size
 from matchbox.masked import MaskedBatch
 from matchbox.rules import varlen
-from matchbox.rules.broadcasting import same_shape
-from matchbox.rules.contraction import Term, conform, from_end
-from matchbox.rules.elementwise import broadcast_sizes, sizes_of
+from matchbox.rules.broadcasting import broadcast_sizes, same_shape, sizes_of
+from matchbox.rules.contraction import Term, fit_labels, from_end
 from matchbox.rules.padding import Groups
-from matchbox.rules.table import RULES, per_example, rule
+from matchbox.rules.table import RULES, rule, varies
 from matchbox.values import lanes_for
 
 _MASKS = (Tensor, torch.nn.Parameter, MaskedBatch)
+_FUSED_RANKS = (3, 4) if torch.__version__ >= "2.14" else (4,)
 
 
 class Attention:
@@ -36,7 +36,7 @@ class Attention:
         fewer: list[Hashable] = [*outer[:-1], "key heads"] if grouped else outer
         labels = [*outer, "q", "c"], [*fewer, "k", "c"], [*fewer, "k", "v"], [*outer, "q", "k"]
         terms: list[Term] = [(_raised(x, rank), own) for x, own in zip(given, labels, strict=False)]
-        tensors, sizes = conform(terms, self.lanes)
+        tensors, sizes = fit_labels(terms, self.lanes)
         self.q, self.k, self.v = tensors[:3]
         self.mask = None if mask is None else tensors[3]
         self.outer, self.queries, self.keys = [sizes[n] for n in outer], sizes["q"], sizes["k"]
@@ -123,7 +123,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    if per_example(dropout_p, is_causal, scale, enable_gqa):
+    if varies(dropout_p, is_causal, scale, enable_gqa):
         return NotImplemented
     # A subclass of mask, such as `CausalBias`, has its own meaning and no values.
     if attn_mask is not None and (is_causal or type(attn_mask) not in _MASKS):
@@ -156,9 +156,10 @@ def attention(
 
 
 def _fusable(q: Tensor, k: Tensor, v: Tensor, mask: Any, grouped: bool) -> bool:
-    if not q.dim() == k.dim() == v.dim() == 4 or mask.dim() == 3:
+    rank = q.dim()
+    if rank not in _FUSED_RANKS or not rank == k.dim() == v.dim() or mask.dim() not in (2, rank):
         return False
-    outer = sizes_of(q)[: 1 if grouped else 2]
+    outer = sizes_of(q)[: -3 if grouped else -2]
     return all(all(map(same_size, outer, sizes_of(x))) for x in (k, v))
 
 

@@ -12,7 +12,7 @@ from matchbox.layout import Layout, Size
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.packing import like, make_dynamic, row_dim, shared, take
 from matchbox.rules.creation import host_size
-from matchbox.rules.table import per_example, rule
+from matchbox.rules.table import rule, varies
 from matchbox.values import lanes_for
 
 
@@ -35,7 +35,7 @@ def _source(mode: str, position: Ints, size: Size) -> Any:
 def pad(input: Tensor, pad: Sequence[Any], mode: str = "constant", value: Any = None) -> Any:
     x = shared(input, lanes_for(input))
     sizes = x._sizes()
-    if per_example(value) or (mode != "constant" and not all(np.all(s) for s in sizes)):
+    if varies(value) or (mode != "constant" and not all(np.all(s) for s in sizes)):
         return NotImplemented
     # PyTorch's own checks, and the dtype that autocast gives.
     dtype = F.pad(x._rows.new_zeros([1] * x.dim()), [0] * len(pad), mode, value).dtype

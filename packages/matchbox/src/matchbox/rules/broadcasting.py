@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from matchbox.lanes import Lanes
-from matchbox.layout import Layout, Size, same_size
-from matchbox.masked import MaskedBatch, logical_order, stored_order, wrap
+from matchbox.layout import Layout, Size, logical_order, same_size, stored_order
+from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import Number
 from matchbox.packing import make_dynamic, shared, split_sizes, take
 from matchbox.rules.promotion import promote
@@ -65,7 +65,7 @@ def rows_in(x: Tensor, layout: Layout, axes: tuple[int, ...], rank: int) -> Tens
     if not stretched and own.matches(layout):
         return rows
     if not own.sizes:
-        return rows.index_select(0, layout.index("owners", rows.device, lambda: layout.owners))
+        return rows.index_select(0, layout.owner_index(rows.device))
     coords = [
         layout.coords[axes.index(axis + shift)] * (size != 1)[layout.owners]
         for axis, size in zip(x._axes, own.sizes, strict=True)
@@ -134,25 +134,17 @@ def stretch(op: Any, operands: Sequence[Any], names: Any = (), boxes: bool = Fal
     sizes = broadcast_sizes(shapes)
     layout, axes, _ = split_sizes(sizes, lanes_for(operands))
     batches = [x for x in operands if isinstance(x, MaskedBatch)]
-    if boxes and axes and all(box_of(x._layout) is not None for x in batches):
+    if boxes and axes and all(x._layout.box is not None for x in batches):
         own = [_boxed(x, axes, len(sizes)) if isinstance(x, Tensor) else x for x in operands]
         return wrap(call(op, own, names).flatten(0, len(axes)), layout, axes)
     rows = [rows_in(x, layout, axes, len(sizes)) if isinstance(x, Tensor) else x for x in operands]
     return wrap(call(op, rows, names), layout, axes)
 
 
-def box_of(layout: Layout) -> tuple[int, ...] | None:
-    """The dynamic sizes, if all examples agree on them."""
-    if "box" not in layout.cache:
-        equal = layout.lanes and all((size == size[0]).all() for size in layout.sizes)
-        layout.cache["box"] = tuple(int(size[0]) for size in layout.sizes) if equal else None
-    return layout.cache["box"]  # type: ignore[no-any-return]
-
-
 def _boxed(x: Tensor, axes: tuple[int, ...], rank: int) -> Tensor:
     """A view of shape `[examples or 1, *sizes]`, with `axes` first."""
     if isinstance(x, MaskedBatch):
-        box = x._rows.view(x._lanes.count, *box_of(x._layout) or (), *x._rows.shape[1:])
+        box = x._rows.view(x._lanes.count, *x._layout.box or (), *x._rows.shape[1:])
         box = box.permute(0, *(1 + dim for dim in logical_order(x._axes, x.dim())))
     elif x.dim():
         box = x.unsqueeze(0)

@@ -10,7 +10,7 @@ from matchbox.layout import Size, same_size
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import Number
 from matchbox.packing import split_sizes, store_as
-from matchbox.rules.elementwise import broadcast_sizes, expanded, sizes_of
+from matchbox.rules.broadcasting import broadcast_sizes, expanded, sizes_of
 from matchbox.rules.padding import Groups
 
 Labels = Sequence[Hashable]  # A name for each dimension of a tensor.
@@ -21,7 +21,7 @@ _EXAMPLE = object()  # The label of the first dimension of rows, or of a group.
 _MULTIPLY_ADD = 1 / 16
 
 
-def is_one(size: Size) -> bool:
+def _is_one(size: Size) -> bool:
     return isinstance(size, int) and size == 1
 
 
@@ -30,7 +30,7 @@ def from_end(count: int) -> list[Hashable]:
     return list(range(-count, 0))
 
 
-def conform(terms: Sequence[Term], lanes: Lanes) -> tuple[list[Tensor], dict[Hashable, Size]]:
+def fit_labels(terms: Sequence[Term], lanes: Lanes) -> tuple[list[Tensor], dict[Hashable, Size]]:
     """The tensors, stored so that each dimension has its label's size or a static 1."""
     found: dict[Hashable, list[Size]] = {}
     for x, labels in terms:
@@ -48,7 +48,7 @@ def conform(terms: Sequence[Term], lanes: Lanes) -> tuple[list[Tensor], dict[Has
     for x, labels in terms:
         if isinstance(x, MaskedBatch) and x._axes:
             own = x._sizes()
-            wanted = [1 if is_one(s) else sizes[n] for n, s in zip(labels, own, strict=True)]
+            wanted = [1 if _is_one(s) else sizes[n] for n, s in zip(labels, own, strict=True)]
             if not all(map(same_size, own, wanted)):  # Only some examples broadcast.
                 x = expanded(x, wanted, lanes)
             x = store_as(x, [dim for dim, s in enumerate(wanted) if not isinstance(s, int)])
@@ -65,7 +65,7 @@ def contract(terms: Sequence[Term], out: Labels, lanes: Lanes) -> Tensor:
         terms[:2] = [(contract(terms[:2], kept, lanes), kept)]
     if not any(isinstance(x, MaskedBatch) for x, _ in terms):
         return _einsum(terms, out)
-    tensors, sizes = conform(terms, lanes)
+    tensors, sizes = fit_labels(terms, lanes)
     dynamic = {label for label, size in sizes.items() if not isinstance(size, int)}
     terms = [(x, labels) for x, (_, labels) in zip(tensors, terms, strict=True)]
     result = [sizes[label] for label in out]

@@ -17,7 +17,7 @@ from matchbox.number import as_size
 from matchbox.packing import make_static
 from matchbox.rules.borders import pad
 from matchbox.rules.planes import Planes, as_rows, check_planes, folded, is_regular, per_dim
-from matchbox.rules.table import per_example, rule
+from matchbox.rules.table import rule, varies
 from matchbox.rules.tiling import Pitch, Resize, tile
 
 # The number of multiply-adds that cost as much as one more call, and as moving one element.
@@ -31,7 +31,7 @@ _STRIP_DEVICES = {"cpu"}
 def _input(op: Any, x: MaskedBatch, weight: Tensor, bias: Tensor | None) -> tuple[MaskedBatch, int]:
     """The input with static channels, and the number of spatial dimensions."""
     rank = int(op.__name__[-2])
-    if per_example(weight, bias) or weight.dim() != rank + 2 or not weight.numel():
+    if varies(weight, bias) or weight.dim() != rank + 2 or not weight.numel():
         raise ValueError(f"The weight and bias must be shared, for {rank} dimensions.")
     check_planes(x, rank)
     return make_static(x, x.dim() - rank - 1), rank
@@ -157,7 +157,7 @@ def convolve_transposed(
     dilation: Any = 1,
 ) -> Any:
     x, rank = _input(op, input, weight, bias)
-    if isinstance(output_padding, (tuple, list)) and per_example(*output_padding):
+    if isinstance(output_padding, (tuple, list)) and varies(*output_padding):
         # A module's `output_size` leads here. Make the most that any example wants, and crop.
         wanted = [as_size(amount) for amount in output_padding]
         most = [int(np.max(amount)) for amount in wanted]

@@ -9,46 +9,13 @@ from torch import Tensor
 from matchbox.lanes import Lanes
 from matchbox.layout import Layout, Size
 from matchbox.masked import MaskedBatch, wrap
-from matchbox.number import Number, as_size
-from matchbox.packing import like, shared, split_sizes
+from matchbox.number import Number, as_size, number
+from matchbox.packing import like, make_dynamic, shared, split_sizes, store_as
 from matchbox.rules.broadcasting import expanded
 from matchbox.rules.elementwise import item, unary
 from matchbox.rules.promotion import as_value, is_scalar, stand_in
-from matchbox.rules.table import per_example, rule, unwrap
+from matchbox.rules.table import rule, unwrap, varies
 from matchbox.values import find, lanes_for, leaves, substitute, unpack
-
-_DRAWS = frozenset(
-    """rand randn randint randperm rand_like randn_like randint_like normal bernoulli multinomial
-    poisson binomial gumbel_softmax normal_ uniform_ bernoulli_ exponential_ geometric_ cauchy_
-    log_normal_ random_ kaiming_uniform_ _standard_gamma _sample_dirichlet native_dropout
-    fractional_max_pool2d fractional_max_pool3d fractional_max_pool2d_with_indices
-    fractional_max_pool3d_with_indices""".split()  # noqa: SIM905
-)
-
-
-def _argument(args: Any, kwargs: Any, position: int, *names: str) -> Any:
-    given = [kwargs[name] for name in names if name in kwargs]
-    return given[0] if given else args[position] if position < len(args) else None
-
-
-def is_random(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether this call draws random numbers."""
-    name = getattr(func, "__name__", "")
-    if name in _DRAWS:
-        return True
-    if "dropout" in name:
-        return bool(
-            _argument(args, kwargs, 1, "p") and _argument(args, kwargs, 2, "training", "train")
-        )
-    if name in ("rrelu", "rrelu_"):
-        return bool(_argument(args, kwargs, 3, "training"))
-    if name == "scaled_dot_product_attention":
-        return bool(_argument(args, kwargs, 4, "dropout_p"))
-    if name == "multi_head_attention_forward":
-        return bool(_argument(args, kwargs, 10, "dropout_p") and kwargs.get("training", True))
-    if name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):  # `dropout, train` is the only float, bool.
-        return any(type(p) is float and p > 0 and args[i + 1] for i, p in enumerate(args[:-1]))
-    return False
 
 
 def host_value(value: Any) -> Any:
@@ -107,7 +74,7 @@ def construct(op: Any, *shape: Any, size: Any = None, **options: Any) -> Any:
 
 
 def _full_by(make: Any, size: Any, value: Any, options: dict[str, Any]) -> MaskedBatch:
-    if not per_example(value):
+    if not varies(value):
         return filled(make, size, {"fill_value": value, **options})
     return _full(filled(make, size, {"fill_value": _example(value), **options}), value)
 
@@ -119,7 +86,7 @@ def full(size: Any, fill_value: Any, **options: Any) -> Any:
 
 @rule(torch.full_like)
 def full_like(input: Tensor, fill_value: Any, **options: Any) -> Any:
-    if not per_example(fill_value):
+    if not varies(fill_value):
         return unary(torch.full_like, input, fill_value, **options)  # type: ignore[arg-type]
     return _full(unary(torch.empty_like, shared(input, lanes_for(input)), **options), fill_value)
 
@@ -132,8 +99,24 @@ def _template(x: Tensor) -> Tensor:
 
 @rule("new_zeros new_ones new_empty", generic=True)
 def new(op: Any, x: Tensor, *shape: Any, size: Any = None, **options: Any) -> Any:
-    shape = unwrap(shape) if size is None else size
-    return filled(getattr(_template(x), op.__name__), shape, options)
+    make = getattr(_template(x), op.__name__)
+    if size is not None:
+        return filled(make, size, options)
+    shape = unwrap(shape)
+    out = filled(make, [_from_tensor(own) for own in shape], options)
+    # A batch's size is dynamic even if all examples agree on it.
+    return make_dynamic(out, [dim for dim, own in enumerate(shape) if type(own) is MaskedBatch])
+
+
+def _from_tensor(size: Any) -> Any:
+    """A size that may come from `size_as_tensor`."""
+    if type(size) not in (Tensor, MaskedBatch):
+        return size
+    if size.dtype != torch.int64 or size.dim() > 1:
+        raise TypeError("A size is not one int64.")
+    if not isinstance(size, MaskedBatch):
+        return int(size)
+    return number(store_as(size, ())._rows.view(size._lanes.count).tolist(), size._lanes)
 
 
 @rule("new_full")
@@ -156,9 +139,7 @@ def tensor(op: Any, data: Any, *args: Any, **options: Any) -> Any:
     # One example with stand-ins shows the shape, dtype and device.
     one = op(substitute(data, stand_in), *args, **options)
     columns = [
-        as_value(x, one.dtype, one.device)._rows
-        if per_example(x)
-        else one.new_full((lanes.count,), x)
+        as_value(x, one.dtype, one.device)._rows if varies(x) else one.new_full((lanes.count,), x)
         for x in entries
     ]
     rows = torch.stack(columns, 1).view(lanes.count, *one.shape).detach()

@@ -16,7 +16,7 @@ from matchbox.rules.elementwise import item
 from matchbox.rules.losses import take_reduction
 from matchbox.rules.padding import Groups
 from matchbox.rules.shapes import flatten
-from matchbox.rules.table import per_example, rule
+from matchbox.rules.table import rule, varies
 from matchbox.values import lanes_for
 
 
@@ -37,7 +37,7 @@ def ctc_loss(
 ) -> Any:
     reduction, lanes = take_reduction(options), lanes_for((log_probs, targets))
     x, y = shared(log_probs, lanes), shared(targets, lanes)
-    if x.dim() not in (2, 3) or y.dim() not in (1, 2) or per_example(*options.values()):
+    if x.dim() not in (2, 3) or y.dim() not in (1, 2) or varies(*options.values()):
         return NotImplemented
     if isinstance(input_lengths, Tensor) != isinstance(target_lengths, Tensor):
         return NotImplemented

@@ -17,7 +17,7 @@ from matchbox.values import find, leaves, narrow, substitute
 
 R = TypeVar("R", bound=Callable[..., Any])
 
-RULES: dict[Any, Callable[..., Any]] = {}
+USER_RULES: dict[Any, Callable[..., Any]] = {}
 
 
 def rule(*ops: Any) -> Callable[[R], R]:
@@ -36,7 +36,7 @@ def rule(*ops: Any) -> Callable[[R], R]:
 
     def register(function: R) -> R:
         for op in ops:
-            RULES.update(dict.fromkeys(_spellings(op), function))
+            USER_RULES.update(dict.fromkeys(_spellings(op), function))
         return function
 
     return register
@@ -68,7 +68,7 @@ def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], lanes: Lanes) ->
     plain = aliases.PLAIN.set(None)
     try:
         with running(None):
-            result = RULES[op](*args, **kwargs)
+            result = USER_RULES[op](*args, **kwargs)
     finally:
         aliases.PLAIN.reset(plain)
     for x in leaves(result):

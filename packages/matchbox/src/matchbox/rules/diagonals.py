@@ -64,11 +64,8 @@ def take_diagonal(x: Tensor, offset: Any = 0, dim1: int = 0, dim2: int = 1) -> M
 
 @spelled("diag_embed")
 def diag_embed(x: Tensor, offset: Any = 0, dim1: int = -2, dim2: int = -1) -> MaskedBatch:
-    x, offset, dims = (
-        shared(x, lanes_for(x)),
-        as_size(offset),
-        distinct_dims((dim1, dim2), x.dim() + 1),
-    )
+    x, offset = shared(x, lanes_for(x)), as_size(offset)
+    dims = distinct_dims((dim1, dim2), x.dim() + 1)
     *sizes, length = x._sizes()
     for dim in sorted(dims):
         sizes.insert(dim, length + abs(offset))

@@ -8,18 +8,17 @@ import torch
 from torch import Tensor
 
 from matchbox import aliases, private
-from matchbox.errors import BatchError
+from matchbox.errors import BatchError, refusal
 from matchbox.lanes import ACTIVE, CATCHER, Lanes, forget_narrowed
 from matchbox.masked import MaskedBatch
 from matchbox.number import Number
 from matchbox.packing import like, narrowed
-from matchbox.rules import custom, twins, writes
-from matchbox.rules.creation import is_random
+from matchbox.rules import custom, plain, twins, writes
+from matchbox.rules.draws import is_random
 from matchbox.rules.fallback import per_example, per_group
-from matchbox.rules.gradients import WHOLE_BATCH, graph_ends
-from matchbox.rules.indexing import is_basic
+from matchbox.rules.keys import is_basic
 from matchbox.rules.overwriting import overwrite
-from matchbox.rules.table import PASSES, RULES, VIEWS, op_name
+from matchbox.rules.table import DECLINING, PASSES, RULES, VIEWS, op_name
 from matchbox.sequence import Steps
 from matchbox.values import Engine, PerExample, is_constant, lanes_for, leaves, narrow
 from matchbox.varied import Varied
@@ -35,6 +34,11 @@ _GETITEM, _SETITEM = Tensor.__getitem__, Tensor.__setitem__
 
 
 def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not private.tracks_tangents() and private.missed_custom_function():  # The quick test first.
+        raise refusal(
+            "This autograd.Function was called by another name, as after f = MyFunction.apply. "
+            "Matchbox cannot step in there to keep the gradient. Write MyFunction.apply(...)."
+        )
     lanes = ACTIVE.get()
     if lanes is None:
         lanes = lanes_for((args, kwargs))
@@ -57,7 +61,7 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return PASSES[func](lanes, *args, **kwargs)
     if written := writes.targets(func, args, kwargs):
         return _in_place(func, args, kwargs, lanes, written)
-    if func in custom.RULES:
+    if func in custom.USER_RULES:
         result = custom.run(func, args, kwargs, lanes)
         if result is not NotImplemented:
             return result
@@ -101,7 +105,7 @@ def _try_rule(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes) -> tu
             result = rule(*own, **kwargs)
     except (BatchError, torch.OutOfMemoryError):
         raise
-    except (TypeError, ValueError, IndexError, AttributeError, RuntimeError) as error:
+    except DECLINING as error:
         return None, f"its rule declined: {error}"
     finally:
         if token:
@@ -137,7 +141,7 @@ def _link_views(result: Any, func: Any, args: tuple[Any, ...], kwargs: Any) -> N
 def _in_place(func: Any, args: Any, kwargs: Any, lanes: Lanes, written: list[Any]) -> Any:
     for tensor in written:
         if isinstance(tensor, Tensor) and not isinstance(tensor, PerExample):
-            twins.promote(tensor, op_name(func))
+            plain.make_batch(tensor, op_name(func))
     x = written[0]
     if func in _RESHAPERS:
         op, rest = _RESHAPERS[func], args[1:]
@@ -160,32 +164,8 @@ def _in_place(func: Any, args: Any, kwargs: Any, lanes: Lanes, written: list[Any
 
 def _can_store(result: torch.dtype, target: torch.dtype) -> bool:
     """A narrower float comes from autocast, which leaves in-place ops alone."""
-    narrowed = result.is_floating_point and result.itemsize < target.itemsize
-    return torch.can_cast(result, target) and not narrowed
-
-
-def _apply_custom_function(apply: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    found = [x for x in leaves((args, kwargs)) if isinstance(x, (MaskedBatch, Number, Varied))]
-    if not found:
-        return apply(*args, **kwargs)
-    function, lanes = apply.__self__, lanes_for(found)
-    if function is private.SAVE_INPUTS:  # It only keeps them, for a checkpoint.
-        return apply(*args, **kwargs)
-    if function in WHOLE_BATCH:
-        return WHOLE_BATCH[function](apply, lanes, *args)
-    if function in custom.RULES:
-        result = custom.run(function, args, kwargs, lanes)
-        if result is not NotImplemented:
-            return result
-    with private.unobserved():
-        return per_example(apply, args, kwargs, lanes, "it is an autograd.Function")
-
-
-@functools.cache
-def _start() -> None:
-    private.intercept_custom_functions(_apply_custom_function)
-    private.intercept_ddp_outputs(graph_ends)
+    shorter = result.is_floating_point and result.itemsize < target.itemsize
+    return torch.can_cast(result, target) and not shorter
 
 
 Engine.dispatch = staticmethod(dispatch)
-Engine.start = staticmethod(_start)

@@ -10,10 +10,10 @@ from torch import Tensor
 from matchbox.layout import same_size
 from matchbox.masked import wrap
 from matchbox.packing import normal_dim, row_dim, split_sizes
-from matchbox.rules.contraction import conform, from_end
-from matchbox.rules.elementwise import broadcast, broadcast_sizes, expanded, sizes_of
+from matchbox.rules.broadcasting import broadcast, broadcast_sizes, expanded, sizes_of
+from matchbox.rules.contraction import fit_labels, from_end
 from matchbox.rules.padding import Groups
-from matchbox.rules.table import per_example, rule
+from matchbox.rules.table import rule, varies
 from matchbox.values import lanes_for
 
 _AUTOMATIC = "use_mm_for_euclid_dist_if_necessary"
@@ -22,11 +22,11 @@ _FEW_POINTS = 25  # Up to here PyTorch subtracts. Its matrix product misses a di
 
 @rule(torch.cdist)
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _AUTOMATIC) -> Any:
-    if per_example(p) or not same_size(sizes_of(x1)[-1], sizes_of(x2)[-1]):
+    if varies(p) or not same_size(sizes_of(x1)[-1], sizes_of(x2)[-1]):
         return NotImplemented
     lanes = lanes_for((x1, x2))
     left, right = [*from_end(x1.dim() - 2), "i", "c"], [*from_end(x2.dim() - 2), "j", "c"]
-    (a, b), sizes = conform([(x1, left), (x2, right)], lanes)
+    (a, b), sizes = fit_labels([(x1, left), (x2, right)], lanes)
     out = [sizes[label] for label in (*from_end(max(a.dim(), b.dim()) - 2), "i", "j")]
     groups = Groups.of(lanes, [*out, sizes["c"]], 1 / 4, a.device)
     few = np.broadcast_to(np.maximum(out[-2], out[-1]) <= _FEW_POINTS, lanes.count)
@@ -56,7 +56,7 @@ def _along(measure: Callable[..., Tensor], tensors: list[Tensor], dim: int, keep
 @rule("cosine_similarity")
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Any:
     # Without `eps`, a vector of padding would be divided by zero.
-    if per_example(eps) or eps <= 0 or not x1.dim() or not x2.dim():
+    if varies(eps) or eps <= 0 or not x1.dim() or not x2.dim():
         return NotImplemented
     return _along(lambda a, b, d: torch.cosine_similarity(a, b, d, eps), [x1, x2], dim, False)
 
@@ -65,7 +65,7 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
 def pairwise_distance(
     x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
 ) -> Any:
-    if per_example(p, eps, keepdim) or not x1.dim() or not x2.dim():
+    if varies(p, eps, keepdim) or not x1.dim() or not x2.dim():
         return NotImplemented
     gap = broadcast(lambda a, b: a - b + eps, (x1, x2), {})
     length = gap._sizes()[-1]

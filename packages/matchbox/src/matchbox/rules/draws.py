@@ -13,16 +13,49 @@ from matchbox.number import Number
 from matchbox.packing import like, make_static, shared, store_as
 from matchbox.rules.broadcasting import broadcast_sizes, call, expanded, sizes_of
 from matchbox.rules.creation import filled, host_size
-from matchbox.rules.elementwise import overwrite, unary
+from matchbox.rules.elementwise import on_a_copy, unary
 from matchbox.rules.lines import Lines, dims_of
-from matchbox.rules.ordering import choose
+from matchbox.rules.ordering import keep_some
 from matchbox.rules.promotion import as_value
-from matchbox.rules.table import per_example, rule
+from matchbox.rules.table import rule, varies
 from matchbox.values import lanes_for
 
-rule("normal_ uniform_ exponential_ random_ geometric_ cauchy_ log_normal_", generic=True)(
-    overwrite
+_DRAWS = frozenset(
+    """rand randn randint randperm rand_like randn_like randint_like normal bernoulli multinomial
+    poisson binomial gumbel_softmax normal_ uniform_ bernoulli_ exponential_ geometric_ cauchy_
+    log_normal_ random_ kaiming_uniform_ _standard_gamma _sample_dirichlet native_dropout
+    fractional_max_pool2d fractional_max_pool3d fractional_max_pool2d_with_indices
+    fractional_max_pool3d_with_indices""".split()  # noqa: SIM905
 )
+
+
+def _argument(args: Any, kwargs: Any, position: int, *names: str) -> Any:
+    given = [kwargs[name] for name in names if name in kwargs]
+    return given[0] if given else args[position] if position < len(args) else None
+
+
+def is_random(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether this call draws random numbers."""
+    name = getattr(func, "__name__", "")
+    if name in _DRAWS:
+        return True
+    if "dropout" in name:
+        return bool(
+            _argument(args, kwargs, 1, "p") and _argument(args, kwargs, 2, "training", "train")
+        )
+    if name in ("rrelu", "rrelu_"):
+        return bool(_argument(args, kwargs, 3, "training"))
+    if name == "scaled_dot_product_attention":
+        return bool(_argument(args, kwargs, 4, "dropout_p"))
+    if name == "multi_head_attention_forward":
+        return bool(_argument(args, kwargs, 10, "dropout_p") and kwargs.get("training", True))
+    if name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):  # `dropout, train` is the only float, bool.
+        return any(type(p) is float and p > 0 and args[i + 1] for i, p in enumerate(args[:-1]))
+    return False
+
+
+_FILLS = "normal_ uniform_ exponential_ random_ geometric_ cauchy_ log_normal_"
+rule(_FILLS, generic=True)(on_a_copy)
 
 
 @rule("bernoulli poisson binomial", generic=True)
@@ -56,7 +89,7 @@ def normal(mean: Any, std: Any = 1.0, size: Any = None, **options: Any) -> Any:
     if size is not None:
         if tensors:
             return NotImplemented
-        if not per_example(mean, std):
+        if not varies(mean, std):
             return filled(lambda shape, **kw: torch.normal(mean, std, shape, **kw), size, options)
         if options.keys() - {"generator", "dtype", "device"}:
             return NotImplemented
@@ -118,14 +151,11 @@ def randperm(n: Any, *, dtype: Any = torch.int64, **options: Any) -> Any:
     layout = Layout.of(lanes, [np.full(lanes.count, size)])
     # Within one shuffle of all rows, each example's rows are in a random order of their own.
     order = torch.randperm(layout.total, **options)
-    owners = layout.index("owners", order.device, lambda: layout.owners)
+    owners = layout.owner_index(order.device)
     positions = layout.index("positions", order.device, lambda: layout.coords[0])
     rows = positions[order[owners[order].argsort(stable=True)]].to(dtype or torch.int64)
-    return (
-        make_static(wrap(rows, layout, (0,)), 0)
-        if isinstance(size, int)
-        else wrap(rows, layout, (0,))
-    )
+    out = wrap(rows, layout, (0,))
+    return make_static(out, 0) if isinstance(size, int) else out
 
 
 @rule("multinomial")
@@ -142,12 +172,12 @@ def multinomial(input: Tensor, num_samples: Any, replacement: bool = False, **op
     if type(num_samples) is int and num_samples == 1:  # Padding of weight 0 is never drawn.
         lines = Lines(x, [x.dim() - 1])
         return lines.result(lines.reduce(lambda t, dims: run(t, 1, dims[0]), 0), True)
-    return choose(x, num_samples, -1, run)
+    return keep_some(x, num_samples, -1, run)
 
 
 @rule(F.gumbel_softmax)
 def gumbel_softmax(logits: MaskedBatch, *, dim: int, **options: Any) -> Any:
-    if any(isinstance(x, Tensor) and (x.dim() or per_example(x)) for x in options.values()):
+    if any(isinstance(x, Tensor) and (x.dim() or varies(x)) for x in options.values()):
         return NotImplemented
     lines = Lines(logits, dims_of(logits, [dim]))
     if lines.ragged and isinstance(options["tau"], Tensor):

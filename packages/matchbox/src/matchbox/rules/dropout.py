@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.packing import like, split_sizes
-from matchbox.rules.elementwise import broadcast
-from matchbox.rules.table import per_example, rule
+from matchbox.rules.broadcasting import broadcast
+from matchbox.rules.table import rule, varies
 
 _SELU_FLOOR = -1.7580993408473766  # Alpha dropout drops to this value, not to zero.
 _BATCHED_RANK = {F.dropout1d: 3, F.dropout3d: 5}  # With any other rank, channels come first.
@@ -16,7 +16,7 @@ _BATCHED_RANK = {F.dropout1d: 3, F.dropout3d: 5}  # With any other rank, channel
 
 def _is_training(p: float, flags: tuple[Any, ...], options: dict[str, Any]) -> bool:
     """The switch is `training` in `torch.nn.functional`, and `train` in `torch`."""
-    if per_example(p, *flags, *options.values()):
+    if varies(p, *flags, *options.values()):
         raise TypeError("An argument differs between examples.")
     return bool(flags[0] if flags else options.get("training", options.get("train")))
 

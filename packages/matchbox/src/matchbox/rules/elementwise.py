@@ -12,20 +12,14 @@ from matchbox.number import Number, number
 from matchbox.packing import like
 from matchbox.rules.broadcasting import (
     aligned,
-    broadcast,
-    broadcast_sizes,
     call,
     expanded,
-    rows_in,
-    sizes_of,
     stretch,
 )
 from matchbox.rules.padded_operands import read_padded
 from matchbox.rules.promotion import as_value, common_dtype, is_scalar, promote, stand_in
-from matchbox.rules.table import RULES, per_example, rule
+from matchbox.rules.table import RULES, rule, varies
 from matchbox.values import find, rebuild
-
-__all__ = ["broadcast", "broadcast_sizes", "expanded", "nary", "rows_in", "sizes_of"]
 
 UNARY = """abs absolute acos acosh angle arccos arccosh arcsin arcsinh arctan arctanh asin asinh
     atan atanh bitwise_not ceil celu conj_physical cos cosh deg2rad digamma elu erf erfc erfinv exp
@@ -69,7 +63,7 @@ def unary(op: Any, /, input: MaskedBatch, *args: Any, **kwargs: Any) -> Any:
 def convert(op: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     args = tuple(arg._rows if isinstance(arg, MaskedBatch) else arg for arg in args)
     if not isinstance(x, MaskedBatch):
-        return NotImplemented if per_example(x) else op(x, *args, **kwargs)
+        return NotImplemented if varies(x) else op(x, *args, **kwargs)
     return unary(op, x, *args, **kwargs) if args or kwargs else op(x._rows)
 
 
@@ -144,7 +138,7 @@ def clamp(op: Any, input: Tensor, min: Any = None, max: Any = None) -> Any:
     if any(isinstance(x, Tensor) and not isinstance(x, Number) for x in (min, max)):
         return NotImplemented
     # A number becomes a tensor, and PyTorch takes no tensor beside a plain bound.
-    low = nary(op, input, min, None) if per_example(input, min) else op(input, min, None)
+    low = nary(op, input, min, None) if varies(input, min) else op(input, min, None)
     return low if low is NotImplemented else nary(op, low, None, max)
 
 
@@ -177,7 +171,7 @@ def where_method(x: Tensor, condition: Tensor, other: Any) -> Any:
 def masked_fill(input: Tensor, mask: Tensor, value: Any) -> Any:
     if isinstance(input, Number) or isinstance(mask, Number) or mask.dtype != torch.bool:
         return NotImplemented
-    if per_example(value):
+    if varies(value):
         operands = read_padded((mask, as_value(value, input.dtype, input.device), input))
         return stretch(torch.where, operands, boxes=True)
     if found := aligned((input, mask)):
@@ -197,7 +191,7 @@ def copy(x: MaskedBatch, other: Any, non_blocking: bool = False) -> Any:
 
 @rule(Tensor.fill_, torch.fill_, torch.fill)
 def fill(input: MaskedBatch, value: Any) -> Any:
-    if not per_example(value):
+    if not varies(value):
         return like(input, torch.fill(input._rows, value))
     new = expanded(as_value(value, input.dtype, input.device), input._sizes(), input._lanes)
     # The loop keeps the old values in the graph, with a gradient of zero.
@@ -205,7 +199,7 @@ def fill(input: MaskedBatch, value: Any) -> Any:
 
 
 @rule("zero_ celu_ elu_ selu_ hardtanh_ leaky_relu_ rrelu_ threshold_", generic=True)
-def overwrite(op: Any, x: MaskedBatch, /, *args: Any, **kwargs: Any) -> Any:
+def on_a_copy(op: Any, x: MaskedBatch, /, *args: Any, **kwargs: Any) -> Any:
     """An in-place op that has no out-of-place method."""
     if any(isinstance(arg, Tensor) for arg in (*args, *kwargs.values())):
         return NotImplemented
@@ -214,7 +208,7 @@ def overwrite(op: Any, x: MaskedBatch, /, *args: Any, **kwargs: Any) -> Any:
 
 @rule(torch.isin)
 def isin(elements: MaskedBatch, test_elements: Any, *, invert: bool = False) -> Any:
-    if per_example(test_elements) or (not elements.dim() and _mixed((elements, test_elements))):
+    if varies(test_elements) or (not elements.dim() and _mixed((elements, test_elements))):
         return NotImplemented
     return like(elements, torch.isin(elements._rows, test_elements, invert=invert))
 
@@ -226,7 +220,7 @@ def bucketize(input: MaskedBatch, boundaries: Tensor, **options: Any) -> Any:
 
 @rule(torch.searchsorted)
 def searchsorted(sorted_sequence: Tensor, input: MaskedBatch, **options: Any) -> Any:
-    if per_example(*options.values()):
+    if varies(*options.values()):
         return NotImplemented
     return _search(
         lambda rows: torch.searchsorted(sorted_sequence, rows, **options), input, sorted_sequence
@@ -234,7 +228,7 @@ def searchsorted(sorted_sequence: Tensor, input: MaskedBatch, **options: Any) ->
 
 
 def _search(search: Any, x: Any, boundaries: Tensor) -> Any:
-    if per_example(boundaries) or boundaries.dim() != 1:
+    if varies(boundaries) or boundaries.dim() != 1:
         return NotImplemented
     x = promote([x, boundaries], [boundaries, x])[0]
     return like(x, search(x._rows.contiguous()))

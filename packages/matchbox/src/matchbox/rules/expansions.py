@@ -11,7 +11,7 @@ from matchbox.lanes import Lanes, running
 from matchbox.layout import Size, same_size
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import Number, as_size, from_size
-from matchbox.rules.elementwise import broadcast_sizes, expanded, sizes_of
+from matchbox.rules.broadcasting import broadcast_sizes, expanded, sizes_of
 from matchbox.rules.fallback import per_example
 from matchbox.rules.shapes import sizes_for
 from matchbox.rules.spellings import spelled

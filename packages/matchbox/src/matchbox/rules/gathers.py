@@ -21,9 +21,8 @@ from matchbox.packing import (
     shared,
     store_as,
 )
-from matchbox.rules.broadcasting import same_shape
-from matchbox.rules.elementwise import broadcast_sizes, expanded, sizes_of
-from matchbox.rules.indexing import as_value, getitem
+from matchbox.rules.broadcasting import broadcast_sizes, expanded, same_shape, sizes_of
+from matchbox.rules.indexing import as_source, getitem
 from matchbox.rules.keys import INTEGERS
 from matchbox.rules.positions import in_range, per_row, row_index
 from matchbox.rules.selections import Index, along, fitted
@@ -88,7 +87,7 @@ def scatter(
 ) -> Any:
     src = kwargs.pop("value") if src is None else src
     if isinstance(src, Number):
-        src = expanded(as_value(src, x), sizes_of(index), src._lanes)
+        src = expanded(as_source(src, x), sizes_of(index), src._lanes)
     if not isinstance(src, Tensor):
         at, rows, (base, _) = _address(dim, x, index)
     else:
@@ -172,7 +171,7 @@ def index_add(
 def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
     _check(x, index, [torch.int64])
     x = shared(x, lanes_for(x))
-    value = as_value(value, x)
+    value = as_source(value, x)
     # An index that repeats counts once in the value's gradient, unlike in an assignment.
     if value.dim() or value.requires_grad or value.dtype != x.dtype:
         return NotImplemented

@@ -1,4 +1,4 @@
-"""Backward passes, hooks and checkpoints. They run the user's code later, so they are not rules."""
+"""Backward passes and hooks. They run the user's code later, so they are not rules."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,10 +13,9 @@ from matchbox.layout import Layout
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.merge import merge_tensors
 from matchbox.packing import shared, store_as
-from matchbox.rules.broadcasting import same_shape
-from matchbox.rules.elementwise import sizes_of
+from matchbox.rules.broadcasting import same_shape, sizes_of
 from matchbox.rules.table import PASSES
-from matchbox.values import PerExample, find, narrow
+from matchbox.values import PerExample, narrow
 
 
 class Form(NamedTuple):
@@ -30,12 +29,14 @@ class Form(NamedTuple):
         return cls(x._layout, x._axes) if isinstance(x, MaskedBatch) else None
 
 
-def _dressed(values: Sequence[Any], forms: Sequence[Form | None]) -> list[Any]:
+def dressed(values: Sequence[Any], forms: Sequence[Form | None]) -> list[Any]:
+    """The inverse of `bare`."""
     pairs = zip(values, forms, strict=True)
     return [x if form is None or x is None else wrap(x, *form) for x, form in pairs]
 
 
-def _bare(values: Sequence[Any]) -> list[Any]:
+def bare(values: Sequence[Any]) -> list[Any]:
+    """The values as autograd must see them, with rows for batches."""
     return [x._rows if isinstance(x, MaskedBatch) else x for x in values]
 
 
@@ -90,7 +91,7 @@ def _seeds(outputs: Any, gradients: Any, lanes: Lanes) -> tuple[list[Tensor], li
             seeds.append(torch.ones_like(x._rows))
         else:
             raise RuntimeError("grad can be implicitly created only for scalar outputs")
-    return _bare(roots), seeds
+    return bare(roots), seeds
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -107,7 +108,7 @@ def backward(lanes: Lanes, tensors: Any, grad_tensors: Any = None, **options: An
             "itself. Make it from a batch, as in x.new_zeros(..., requires_grad=True)."
         )
     if options.get("inputs") is not None:
-        options["inputs"] = _bare(_as_list(options["inputs"]))
+        options["inputs"] = bare(_as_list(options["inputs"]))
     torch.autograd.backward(*_seeds(tensors, grad_tensors, lanes), **options)
 
 
@@ -123,11 +124,11 @@ def grad(lanes: Lanes, outputs: Any, inputs: Any, grad_outputs: Any = None, **op
             "sum, pass loss.batch_sum(). For each example's own, take it with respect to a batch."
         )
     roots, seeds = _seeds(outputs, grad_outputs, lanes)
-    found = torch.autograd.grad(roots, _bare(inputs), seeds, **options)
-    return tuple(narrow(_dressed(found, [Form.of(x) for x in inputs]), lanes))
+    found = torch.autograd.grad(roots, bare(inputs), seeds, **options)
+    return tuple(narrow(dressed(found, [Form.of(x) for x in inputs]), lanes))
 
 
-def _replaced(old: MaskedBatch | None, new: Any, lanes: Lanes) -> Any:
+def replaced(old: MaskedBatch | None, new: Any, lanes: Lanes) -> Any:
     return new if old is None or new is None else _gradient_rows(new, old, lanes)
 
 
@@ -138,83 +139,12 @@ def register_hook(lanes: Lanes, x: Any, hook: Callable[..., Any]) -> Any:
     form, run = Form(x._layout, x._axes), deferred(hook, lanes)
 
     def on_rows(rows: Tensor | None) -> Any:
-        (gradient,) = _dressed([rows], [form])
+        (gradient,) = dressed([rows], [form])
         own = narrow(gradient, lanes)
         new = run(own)
-        return _replaced(gradient, own if new is None else new, lanes)
+        return replaced(gradient, own if new is None else new, lanes)
 
     return x._rows.register_hook(on_rows)  # type: ignore[no-untyped-call]
-
-
-class _HookNode:
-    """Stands for the autograd node on which a module's backward hooks are registered."""
-
-    def __init__(self, node: Any, forms: list[Form | None], lanes: Lanes) -> None:
-        self._node, self._forms, self._lanes = node, forms, lanes
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._node, name)
-
-    def register_hook(self, hook: Callable[..., Any]) -> Any:
-        forms, lanes, run = self._forms, self._lanes, deferred(hook, self._lanes)
-
-        def on_rows(*sides: Any) -> Any:
-            inputs, outputs = (tuple(_dressed(side, forms)) for side in sides)
-            new = run(inputs, outputs)
-            pairs = zip(inputs, new or (), strict=False)
-            return new and tuple(_replaced(old, own, lanes) for old, own in pairs)
-
-        return self._node.register_hook(on_rows)
-
-
-def module_hook_point(apply: Any, lanes: Lanes, *tensors: Any) -> Any:
-    """The identity that PyTorch puts around a module that has backward hooks."""
-    batches = [_own(x, lanes) for x in tensors]
-    forms = [Form.of(x) for x in batches]
-    results = _dressed(apply(*_bare(batches)), forms)
-    for x in results:
-        if isinstance(x, MaskedBatch) and x._rows.grad_fn is not None:
-            x._node = _HookNode(x._rows.grad_fn, forms, lanes)
-    return tuple(results)
-
-
-def _own(x: Any, lanes: Lanes) -> Any:
-    """A plain tensor's gradient would be the sum over examples, so each gets its own copy."""
-    return narrow(x, lanes) if isinstance(x, PerExample) else shared(x, lanes)
-
-
-def reentrant_checkpoint(apply: Any, lanes: Lanes, function: Any, keep: bool, *args: Any) -> Any:
-    """PyTorch keeps and detaches the rows, and the function sees batches."""
-    hidden = [x if find(x) is not None and not isinstance(x, MaskedBatch) else None for x in args]
-    forms, found = [Form.of(x) for x in args], list[Form | None]()
-
-    def on_rows(*rows: Any) -> Any:
-        pairs = zip(_dressed(rows, forms), hidden, strict=True)
-        result = function(*(x if other is None else other for x, other in pairs))
-        items = result if isinstance(result, tuple) else (result,)
-        found[:] = [Form.of(x) for x in items]
-        return tuple(_bare(items)) if items is result else _bare(items)[0]
-
-    shown = [x if other is None else None for x, other in zip(args, hidden, strict=True)]
-    result = apply(on_rows, keep, *_bare(shown))
-    if isinstance(result, tuple):
-        return tuple(_dressed(result, found))
-    return _dressed([result], found)[0]
-
-
-def graph_ends(output: Any) -> Any:
-    """Plain values whose graphs reach the same parameters as a per-example value's."""
-    if isinstance(output, MaskedBatch):
-        return output._rows
-    return output.examples() if isinstance(output, PerExample) else output
-
-
-def ddp_sink(apply: Any, lanes: Lanes, model: Any, *outputs: Any) -> Any:
-    """The identity that `DistributedDataParallel` puts after a model."""
-    others = [isinstance(x, PerExample) and not isinstance(x, MaskedBatch) for x in outputs]
-    shown = [None if other else x for x, other in zip(outputs, others, strict=True)]
-    results = _dressed(apply(model, *_bare(shown)), [Form.of(x) for x in shown])
-    return tuple(x if other else y for x, y, other in zip(outputs, results, others, strict=True))
 
 
 PASSES |= {
@@ -222,9 +152,4 @@ PASSES |= {
     torch.autograd.backward: backward,
     torch.autograd.grad: grad,
     Tensor.register_hook: register_hook,
-}
-WHOLE_BATCH: dict[Any, Any] = {
-    private.MODULE_HOOK_POINT: module_hook_point,
-    private.CHECKPOINT: reentrant_checkpoint,
-    private.DDP_SINK: ddp_sink,
 }

@@ -11,13 +11,12 @@ from matchbox.layout import Layout, index_tensor
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import Number
 from matchbox.packing import like, normal_dim, shared
-from matchbox.rules.broadcasting import same_shape
-from matchbox.rules.elementwise import sizes_of
+from matchbox.rules.broadcasting import same_shape, sizes_of
 from matchbox.rules.keys import (
     INTEGERS,
     check_mask,
     coordinates,
-    host_size,
+    host_bound,
     is_basic,
     is_mask,
     items_of,
@@ -31,8 +30,6 @@ from matchbox.rules.spellings import spelled
 from matchbox.rules.table import rule
 from matchbox.values import lanes_for
 
-__all__ = ["as_value", "assign", "getitem", "is_basic", "narrow", "nonzero", "select"]
-
 
 @spelled("select", view=True)
 def select(x: Tensor, dim: int, index: Any) -> Any:
@@ -45,7 +42,7 @@ def select(x: Tensor, dim: int, index: Any) -> Any:
 @spelled("narrow", view=True)
 def narrow(x: Tensor, dim: int, start: Any, length: Any) -> Any:
     dim = normal_dim(dim, x.dim())
-    size, start, length = sizes_of(x)[dim], host_size(start), host_size(length)
+    size, start, length = sizes_of(x)[dim], host_bound(start), host_bound(length)
     start = tidy(start + size * (start < 0))
     if np.any((start < 0) | (length < 0) | (start + length > size)):
         return NotImplemented
@@ -63,7 +60,7 @@ def getitem(x: Tensor, key: Any) -> Any:
     return selected(x, key, lanes_for(key)).read(x)
 
 
-def as_value(value: Any, x: Tensor) -> Tensor:
+def as_source(value: Any, x: Tensor) -> Tensor:
     """What is written to `x`, as a tensor. A number must fit the dtype of `x`."""
     if not isinstance(value, Tensor):
         return torch.scalar_tensor(value, dtype=x.dtype, device=x.device)
@@ -79,7 +76,7 @@ def as_value(value: Any, x: Tensor) -> Tensor:
 @rule(Tensor.__setitem__)
 def assign(x: MaskedBatch, key: Any, value: Any) -> Any:
     """What `x` is after `x[key] = value`."""
-    value = as_value(value, x)
+    value = as_source(value, x)
     if not is_basic(key):
         if value.dtype != x.dtype or (value.device != x.device and value.dim()):
             return NotImplemented

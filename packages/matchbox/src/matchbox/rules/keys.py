@@ -11,7 +11,7 @@ from matchbox.layout import Layout, Size, index_tensor, same_size
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import Number, as_size
 from matchbox.packing import flat_layout, flat_values
-from matchbox.rules.elementwise import sizes_of
+from matchbox.rules.broadcasting import sizes_of
 from matchbox.rules.selections import WHOLE, Index, Run, Selection, choose, recalled
 
 INTEGERS = (torch.int64, torch.int32)
@@ -36,7 +36,7 @@ def is_mask(item: Any) -> bool:
     return isinstance(item, Tensor) and item.dtype == torch.bool
 
 
-def host_size(value: Any) -> Size:
+def host_bound(value: Any) -> Size:
     """A size or a bound. It decides a shape, so a tensor must be read from its device."""
     if not isinstance(value, Tensor) or isinstance(value, Number):
         return as_size(value)
@@ -67,14 +67,14 @@ def position(index: Any, size: Size, device: torch.device) -> Run | Index:
 
 
 def sliced(cut: slice, size: Size) -> Any:
-    step = 1 if cut.step is None else host_size(cut.step)
+    step = 1 if cut.step is None else host_bound(cut.step)
     if np.any(step < 1):
         raise ValueError("The step must be positive.")
 
     def bound(given: Any, default: Size) -> Size:
         if given is None:
             return default
-        given = host_size(given)
+        given = host_bound(given)
         return tidy(np.minimum(np.maximum(given + size * (given < 0), 0), size))
 
     start, stop = bound(cut.start, 0), bound(cut.stop, size)
@@ -183,12 +183,8 @@ def _name(item: Any) -> Any:
         return item
     if kind is slice:
         start, stop, step = _name(item.start), _name(item.stop), _name(item.step)
-        return (
-            start is not False
-            and stop is not False
-            and step is not False
-            and (":", start, stop, step)
-        )
+        known = start is not False and stop is not False and step is not False
+        return known and (":", start, stop, step)
     return kind is Number and item.dtype == torch.int64 and tuple(item._numbers)
 
 

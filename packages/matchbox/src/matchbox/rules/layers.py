@@ -9,15 +9,14 @@ from torch import Tensor
 
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.packing import like, make_dynamic, make_static, row_dim, shared, split_sizes, store_as
-from matchbox.rules.broadcasting import same_shape
-from matchbox.rules.elementwise import broadcast, sizes_of
+from matchbox.rules.broadcasting import broadcast, same_shape, sizes_of
 from matchbox.rules.products import matmul
 from matchbox.rules.shapes import transpose
-from matchbox.rules.table import per_example, rule
+from matchbox.rules.table import rule, varies
 from matchbox.values import lanes_for
 
 
-def stand_in(x: Tensor | None, *shape: int) -> Any:
+def probe(x: Tensor | None, *shape: int) -> Any:
     """A small tensor like `x`, on which an op checks dtypes and shows that of its result."""
     return None if x is None else torch.ones(shape, dtype=x.dtype, device=x.device)
 
@@ -35,7 +34,7 @@ def _with_static_end(x: MaskedBatch) -> MaskedBatch:
 
 @rule(F.linear)
 def linear(input: Any, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if per_example(weight, bias):
+    if varies(weight, bias):
         return _own_linear(input, weight, bias)
     if bias is not None and bias.dim() > 1:
         return NotImplemented
@@ -47,7 +46,7 @@ def linear(input: Any, weight: Tensor, bias: Tensor | None = None) -> Any:
 def _own_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     if weight.dim() != 2 or not (bias is None or same_shape(sizes_of(bias), sizes_of(weight)[:1])):
         return NotImplemented
-    dtype = F.linear(stand_in(x, 1, 1), stand_in(weight, 1, 1), stand_in(bias, 1)).dtype
+    dtype = F.linear(probe(x, 1, 1), probe(weight, 1, 1), probe(bias, 1)).dtype
     out = matmul(x, transpose(weight, 0, 1) if isinstance(weight, MaskedBatch) else weight.mT)
     if out is NotImplemented or bias is None:
         return out
@@ -56,7 +55,7 @@ def _own_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
 
 @rule("bilinear")
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if per_example(weight, bias) or not same_shape(sizes_of(input1)[:-1], sizes_of(input2)[:-1]):
+    if varies(weight, bias) or not same_shape(sizes_of(input1)[:-1], sizes_of(input2)[:-1]):
         return NotImplemented
     lanes = lanes_for((input1, input2))
     a = _with_static_end(shared(input1, lanes))
@@ -66,7 +65,7 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
 
 @rule("prelu")
 def prelu(input: MaskedBatch, weight: Tensor) -> Any:
-    if per_example(weight):
+    if varies(weight):
         return NotImplemented
     if weight.numel() == 1:
         return like(input, F.prelu(input._rows, weight))
@@ -78,8 +77,7 @@ def prelu(input: MaskedBatch, weight: Tensor) -> Any:
 
 def _frequencies(ids: MaskedBatch, limit: int) -> Tensor:
     """How often each id occurs in its own example."""
-    layout = ids._layout
-    owners = layout.index("owners", ids.device, lambda: layout.owners)
+    owners = ids._layout.owner_index(ids.device)
     keys = (ids._rows + limit * owners.view(-1, *[1] * (ids._rows.dim() - 1))).contiguous()
     ordered = keys.flatten().sort().values
     return torch.searchsorted(ordered, keys, right=True) - torch.searchsorted(ordered, keys)
@@ -89,7 +87,7 @@ def _frequencies(ids: MaskedBatch, limit: int) -> Tensor:
 def embedding(
     input: MaskedBatch, weight: Tensor, *, scale_grad_by_freq: bool = False, **options: Any
 ) -> Any:
-    if per_example(weight, scale_grad_by_freq, *options.values()):
+    if varies(weight, scale_grad_by_freq, *options.values()):
         return NotImplemented
     if scale_grad_by_freq and options.get("sparse"):
         return NotImplemented
@@ -110,7 +108,7 @@ def embedding_bag(
     per_sample_weights: Tensor | None = None,
     **options: Any,
 ) -> Any:
-    if per_example(weight, *options.values()) or options.get("scale_grad_by_freq"):
+    if varies(weight, *options.values()) or options.get("scale_grad_by_freq"):
         return NotImplemented
     bags, length = input._sizes()
     if offsets is not None or not np.all(length):
@@ -131,6 +129,6 @@ def embedding_bag(
 
 @rule(F.one_hot)
 def one_hot(x: MaskedBatch, num_classes: int = -1) -> Any:
-    if per_example(num_classes) or num_classes < 0:
+    if varies(num_classes) or num_classes < 0:
         return NotImplemented
     return like(x, F.one_hot(x._rows, num_classes))

@@ -13,7 +13,6 @@ from matchbox.lanes import Ints
 from matchbox.layout import Layout, index_tensor, spans
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.packing import normal_dim, reorder, row_dim
-from matchbox.rules.broadcasting import box_of
 from matchbox.rules.padding import Groups
 from matchbox.values import rebuild
 
@@ -32,7 +31,7 @@ def dims_of(x: MaskedBatch, dim: Any) -> list[int]:
     return dims if x._rank else []
 
 
-def each(result: Any, change: Callable[[Tensor], Any]) -> Any:
+def each_result(result: Any, change: Callable[[Tensor], Any]) -> Any:
     """Change an op's result, or each of its results."""
     if isinstance(result, tuple):
         return rebuild(result, [change(item) for item in result])
@@ -61,16 +60,10 @@ class Lines:
             along = self.layout.sizes[len(kept) :]
             self.lengths: Ints = functools.reduce(np.multiply, along)  # For each example.
             # The one length, if all agree. Any will do for a batch of no examples.
-            self.even = box_of(Layout.of(x._lanes, [self.lengths])) if x._lanes else (1,)
+            self.even = Layout.of(x._lanes, [self.lengths]).box if x._lanes else (1,)
 
     def cached(self, key: Any, make: Callable[[], Any]) -> Any:
-        key = ("lines", len(self.outer.sizes), self.rows.device, key)
-        cache = self.layout.cache
-        if key not in cache:
-            if len(cache) >= 32:  # A loop may bring new keys at each step.
-                cache.clear()
-            cache[key] = make()
-        return cache[key]
+        return self.layout.keep(("lines", len(self.outer.sizes), self.rows.device, key), make)
 
     def index(self, key: Any, make: Callable[[Ints], Any]) -> Tensor:
         """A cached map, made from each line's length."""
@@ -106,7 +99,7 @@ class Lines:
 
     def spread(self, values: Tensor) -> Tensor:
         """Each line's value for each of its rows."""
-        return pick(values, self.owners) if self.ragged else values
+        return rows_at(values, self.owners) if self.ragged else values
 
     def sum(self, rows: Tensor) -> Tensor:
         """One row for each line, with size 1 in the static dimensions of `dims`."""
@@ -172,19 +165,19 @@ class Lines:
         dims = [1, *(dim + 1 for dim in self.static)]
         results = [op(piece, dims) for piece in self.pad(fill, keys)]
         places = self.places if len(results) > 1 else None
-        return joined(results, lambda parts: pick(_cat(parts), places).squeeze(1))
+        return joined(results, lambda parts: rows_at(_cat(parts), places).squeeze(1))
 
     def scan(self, op: Callable[..., Any], fill: Any, keys: Ints | None = None) -> Any:
         """Run `op(tensor, dim)`, which keeps its shape, along the one dimension."""
         if not self.ragged:
-            return each(op(self.rows, self.static[0]), self.restore)
+            return each_result(op(self.rows, self.static[0]), self.restore)
         static = self.rows.shape[1:]
         # Kernels are fastest along the last dimension.
         narrow = math.prod(static) == 1
         results = [op(piece.flatten(1) if narrow else piece, 1) for piece in self.pad(fill, keys)]
 
         def unpad(parts: Sequence[Tensor]) -> MaskedBatch:
-            rows = pick(_cat([part.flatten(0, 1) for part in parts]), self.slots)
+            rows = rows_at(_cat([part.flatten(0, 1) for part in parts]), self.slots)
             return self.restore(rows.view(self.layout.total, *static) if narrow else rows)
 
         return joined(results, unpad)
@@ -199,7 +192,7 @@ class Lines:
     def result(self, rows: Any, keepdim: bool) -> Any:
         """The batch, or batches, of a reduction that gave these rows."""
         if isinstance(rows, tuple):
-            return each(rows, lambda part: self.result(part, keepdim))
+            return each_result(rows, lambda part: self.result(part, keepdim))
         if type(keepdim) is not bool:
             raise TypeError("keepdim is not a bool.")
         dims = self.dims
@@ -218,7 +211,7 @@ def _flat(rows: Tensor) -> Tensor:
     return rows.flatten() if rows.dim() > 1 and rows.numel() == rows.size(0) > 0 else rows
 
 
-def pick(rows: Tensor, index: Tensor | None) -> Tensor:
+def rows_at(rows: Tensor, index: Tensor | None) -> Tensor:
     if index is None:
         return rows
     flat = _flat(rows)
@@ -228,11 +221,8 @@ def pick(rows: Tensor, index: Tensor | None) -> Tensor:
 
 def _add(rows: Tensor, index: Tensor, count: int) -> Tensor:
     flat = _flat(rows)
-    return (
-        flat.new_zeros(count, *flat.shape[1:])
-        .index_add_(0, index, flat)
-        .view(count, *rows.shape[1:])
-    )
+    sums = flat.new_zeros(count, *flat.shape[1:]).index_add_(0, index, flat)
+    return sums.view(count, *rows.shape[1:])
 
 
 def _cat(parts: Sequence[Tensor]) -> Tensor:

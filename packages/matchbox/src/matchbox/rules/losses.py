@@ -21,7 +21,7 @@ from matchbox.rules.positions import per_row
 from matchbox.rules.reductions import mean, total
 from matchbox.rules.scans import softmax
 from matchbox.rules.shapes import movedim, unsqueeze
-from matchbox.rules.table import per_example, rule
+from matchbox.rules.table import rule, varies
 from matchbox.values import lanes_for
 
 
@@ -82,12 +82,10 @@ def classify(op: Any, input: Tensor, target: Tensor, weight: Any, **options: Any
         options["ignore_index"] = unused = torch.iinfo(torch.int64).min
         own = per_row(as_size(ignored), y._layout, y._rows)
         y = like(y, y._rows.masked_fill(y._rows == own, unused))
-    if per_example(*options.values()) or not (
-        op is F.cross_entropy if soft else y.dtype == torch.int64
-    ):
+    if varies(*options.values()) or not (op is F.cross_entropy if soft else y.dtype == torch.int64):
         return NotImplemented
     x, y = movedim(x, classes, -1), movedim(y, classes, -1) if soft else y
-    if x.dim() - 1 in x._axes or per_example(weight):
+    if x.dim() - 1 in x._axes or varies(weight):
         losses, weights = _own_classes(op, x, y, weight, options)
     else:
         losses = _samples(
@@ -216,7 +214,7 @@ def gaussian_nll_loss(input: Tensor, target: Tensor, var: Any, **options: Any) -
         if not same_shape(own[:-1], sizes[:-1]) or var.dim() != x.dim() or not x.dim():
             return NotImplemented
         var = expanded(var, sizes, x._lanes)
-    if per_example(*options.values()) or not same_shape(sizes, y._sizes()):
+    if varies(*options.values()) or not same_shape(sizes, y._sizes()):
         return NotImplemented
     losses = broadcast(partial(F.gaussian_nll_loss, reduction="none", **options), (x, y, var), {})
     return _reduced(losses, reduction)
@@ -232,7 +230,7 @@ def gaussian_nll_loss(input: Tensor, target: Tensor, var: Any, **options: Any) -
 def compare_vectors(op: Any, *tensors: Tensor, **options: Any) -> Any:
     """The losses that have one term for each vector along the last dimension."""
     reduction, vectors = take_reduction(options), _batches(*tensors)
-    if per_example(*options.values()) or (vectors[0].dim() > 2 and op is not F.triplet_margin_loss):
+    if varies(*options.values()) or (vectors[0].dim() > 2 and op is not F.triplet_margin_loss):
         return NotImplemented
     if any(isinstance(option, Tensor) and option.dim() > 1 for option in options.values()):
         return NotImplemented

@@ -10,9 +10,9 @@ from matchbox import aliases, private
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.packing import shared
-from matchbox.rules import writes
-from matchbox.rules.creation import is_random
+from matchbox.rules import plain, writes
 from matchbox.rules.dispatch import dispatch
+from matchbox.rules.draws import is_random
 from matchbox.rules.table import VIEWS, op_name
 from matchbox.values import PerExample, find, leaves
 
@@ -40,10 +40,7 @@ class PerExampleMode(TorchFunctionMode):
             if args and isinstance(args[0], Tensor) and not written:
                 args = (shared(args[0], lanes), *args[1:])
             return dispatch(func, args, kwargs)
-        if written and (
-            any(aliases.has_only_twins(x) and writes.has_copies(x) for x in written)
-            or not all(writes.check_plain_write(x, op_name(func)) for x in written)
-        ):
+        if written and not plain.can_write(written, op_name(func), state, lanes):
             return dispatch(func, args, kwargs)
         result = func(*args, **kwargs)
         if not written:

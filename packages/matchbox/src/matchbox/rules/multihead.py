@@ -19,10 +19,9 @@ from matchbox.masked import MaskedBatch
 from matchbox.number import from_size
 from matchbox.packing import like, make_static, shared
 from matchbox.rules.attention import Attention, attention
-from matchbox.rules.broadcasting import same_shape
-from matchbox.rules.elementwise import broadcast, expanded, sizes_of
+from matchbox.rules.broadcasting import broadcast, expanded, same_shape, sizes_of
 from matchbox.rules.products import autocasting
-from matchbox.rules.table import RULES, per_example, rule
+from matchbox.rules.table import RULES, rule, varies
 from matchbox.values import lanes_for
 
 
@@ -64,7 +63,7 @@ def multi_head_attention(
     if key_padding_mask is not None and not options["training"]:
         _check_encoder(lanes)
     settings = (width, heads, in_weight, in_bias, bias_k, bias_v, add_zero_attn, dropout_p)
-    if per_example(*settings, out_weight, out_bias, *options.values()) or width % heads:
+    if varies(*settings, out_weight, out_bias, *options.values()) or width % heads:
         return NotImplemented
     if options["static_k"] is not None or options["static_v"] is not None:
         return NotImplemented

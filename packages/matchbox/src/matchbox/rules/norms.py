@@ -14,14 +14,13 @@ from matchbox.layout import same_size
 from matchbox.masked import MaskedBatch
 from matchbox.number import as_size
 from matchbox.packing import like, make_static, numel, shared
-from matchbox.rules.broadcasting import same_shape
-from matchbox.rules.elementwise import broadcast, sizes_of
-from matchbox.rules.layers import channels_second, stand_in
+from matchbox.rules.broadcasting import broadcast, same_shape, sizes_of
+from matchbox.rules.layers import channels_second, probe
 from matchbox.rules.planes import Planes, as_rows, is_regular
 from matchbox.rules.pooling import call_cost
 from matchbox.rules.reductions import mean
 from matchbox.rules.shapes import reshaped
-from matchbox.rules.table import per_example, rule
+from matchbox.rules.table import rule, varies
 from matchbox.values import lanes_for
 
 
@@ -49,19 +48,19 @@ def _affine(x: MaskedBatch, weight: Any, bias: Any, dtype: torch.dtype) -> Maske
 def _over_last(op: Any, x: Tensor, shape: Any, operands: Sequence[Any], eps: Any) -> Any:
     x = shared(x, lanes_for((x, shape, operands)))
     sizes = [as_size(size) for size in shape]
-    if per_example(eps) or not 0 < len(sizes) <= x.dim():
+    if varies(eps) or not 0 < len(sizes) <= x.dim():
         return NotImplemented
-    if is_regular(x, len(sizes)) and not per_example(*shape, *operands):
+    if is_regular(x, len(sizes)) and not varies(*shape, *operands):
         return like(x, op(x._rows, shape, *operands, eps))
     for own in (x._sizes()[-len(sizes) :], *(sizes_of(t) for t in operands if t is not None)):
         if not same_shape(own, sizes):
             return NotImplemented
     dims = list(range(x.dim() - len(sizes), x.dim()))
-    if not per_example(*operands) and all(same_size(s, int(np.max(s))) for s in sizes):
+    if not varies(*operands) and all(same_size(s, int(np.max(s))) for s in sizes):
         for dim in dims:
             x = make_static(x, dim)
         return like(x, op(x._rows, [int(np.max(s)) for s in sizes], *operands, eps))
-    dtype = op(stand_in(x, 2), [2], *(stand_in(t, 2) for t in operands), eps).dtype
+    dtype = op(probe(x, 2), [2], *(probe(t, 2) for t in operands), eps).dtype
     if not dtype.is_floating_point:
         return NotImplemented
     x = _wide(x)
@@ -103,7 +102,7 @@ def group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Any:
-    if per_example(num_groups, weight, bias, eps) or input.dim() < 2 or num_groups < 1:
+    if varies(num_groups, weight, bias, eps) or input.dim() < 2 or num_groups < 1:
         return NotImplemented
     x = make_static(input, 1)
     count, channels, *rest = x._sizes()
@@ -137,10 +136,10 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Any:
-    if per_example(running_mean, running_var, weight, bias):
+    if varies(running_mean, running_var, weight, bias):
         return NotImplemented
     try:
-        if per_example(training, momentum, eps):
+        if varies(training, momentum, eps):
             raise ValueError("training, momentum and eps must be the same for all examples")
         if input.dim() < 2:
             raise ValueError("The input has no dimension for channels")
@@ -169,7 +168,7 @@ def batch_norm_weight_first(
     eps: float,
     cudnn_enabled: bool,
 ) -> Any:
-    if per_example(running_mean, running_var) and training is not False:
+    if varies(running_mean, running_var) and training is not False:
         # The fallback cannot see this op write to them.
         raise refusal("torch.batch_norm cannot update per-example statistics. Use F.batch_norm.")
     return batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
@@ -186,7 +185,7 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Any:
-    if per_example(running_mean, running_var, weight, bias, use_input_stats, momentum, eps):
+    if varies(running_mean, running_var, weight, bias, use_input_stats, momentum, eps):
         return NotImplemented
     x = make_static(input, 1)
     count, channels, *rest = x._sizes()
@@ -225,7 +224,7 @@ def _track(running: Tensor | None, own: MaskedBatch, momentum: float, factors: A
 def local_response_norm(
     input: MaskedBatch, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Any:
-    if per_example(size, alpha, beta, k) or input.dim() < 3:
+    if varies(size, alpha, beta, k) or input.dim() < 3:
         return NotImplemented
     x = make_static(input, 1)
     rows = channels_second(x)

@@ -14,10 +14,10 @@ from matchbox.masked import MaskedBatch
 from matchbox.number import as_size
 from matchbox.packing import make_dynamic, make_static, numel
 from matchbox.rules.elementwise import nary
-from matchbox.rules.lines import Lines, dims_of, each, joined, pick
+from matchbox.rules.lines import Lines, dims_of, each_result, joined, rows_at
 from matchbox.rules.shapes import flatten, movedim, reshaped
 from matchbox.rules.spellings import spelled
-from matchbox.rules.table import per_example
+from matchbox.rules.table import varies
 
 _WIDE = 32  # From this many elements in a row, scattering on the CPU beats padding.
 
@@ -199,13 +199,12 @@ def mode(x: MaskedBatch, dim: int = -1, keepdim: bool = False) -> Any:
 
 @spelled("kthvalue")
 def kthvalue(x: MaskedBatch, k: Any, dim: int = -1, keepdim: bool = False) -> Any:
-    lines = Lines(
-        x if isinstance(k, int) else make_dynamic(x, dims_of(x, [dim])), dims_of(x, [dim])
-    )
+    dims = dims_of(x, [dim])
+    lines = Lines(x if isinstance(k, int) else make_dynamic(x, dims), dims)
     if not lines.ragged:
         return lines.result(lines.rows.kthvalue(k, lines.static[0], True), keepdim)
     results = _with_counts(lines, k, lambda t, k: t.kthvalue(k, 1, True))[0]
-    rows = joined(results, lambda parts: pick(torch.cat(list(parts)), lines.places).squeeze(1))
+    rows = joined(results, lambda parts: rows_at(torch.cat(list(parts)), lines.places).squeeze(1))
     return lines.result(rows, keepdim)
 
 
@@ -213,7 +212,7 @@ def kthvalue(x: MaskedBatch, k: Any, dim: int = -1, keepdim: bool = False) -> An
 def quantile(
     op: Any, x: MaskedBatch, q: Any, dim: Any = None, keepdim: bool = False, **options: Any
 ) -> Any:
-    if per_example(q) or not np.all(numel(x._sizes())):
+    if varies(q) or not np.all(numel(x._sizes())):
         return NotImplemented
     many = isinstance(q, Tensor) and q.dim() > 0
     source = flatten(x) if dim is None else x
@@ -236,12 +235,12 @@ def _with_counts(lines: Lines, k: Any, op: Callable[[Tensor, int], Any]) -> tupl
     return [op(piece, int(counts[members[0]])) for piece, members in pairs], counts
 
 
-def choose(x: MaskedBatch, k: Any, dim: int, op: Callable[[Tensor, int, int], Any]) -> Any:
+def keep_some(x: MaskedBatch, k: Any, dim: int, op: Callable[[Tensor, int, int], Any]) -> Any:
     """Run `op(tensor, k, dim)`, which leaves `k` elements along `dim`."""
     dims = dims_of(x, [dim])
-    lines = Lines(make_dynamic(x, dims) if per_example(k) else x, dims)
+    lines = Lines(make_dynamic(x, dims) if varies(k) else x, dims)
     if not lines.ragged:
-        return each(op(lines.rows, as_size(k), lines.static[0]), lines.restore)  # type: ignore[arg-type]
+        return each_result(op(lines.rows, as_size(k), lines.static[0]), lines.restore)  # type: ignore[arg-type]
     results, counts = _with_counts(lines, k, lambda t, k: op(t, k, 1))
     outer, examples = lines.outer, np.concatenate(lines.members)
     layout = Layout.of(x._lanes, [*outer.sizes, counts])
@@ -250,8 +249,10 @@ def choose(x: MaskedBatch, k: Any, dim: int, op: Callable[[Tensor, int, int], An
     )
 
     def join(parts: Any) -> MaskedBatch:
-        out = lines.restore(pick(torch.cat([part.flatten(0, 1) for part in parts]), order), layout)
-        return out if per_example(k) else make_static(out, dims[0])
+        out = lines.restore(
+            rows_at(torch.cat([part.flatten(0, 1) for part in parts]), order), layout
+        )
+        return out if varies(k) else make_static(out, dims[0])
 
     return joined(results, join)
 
@@ -260,4 +261,4 @@ def choose(x: MaskedBatch, k: Any, dim: int, op: Callable[[Tensor, int, int], An
 def topk(x: MaskedBatch, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     if not x.dim():
         return NotImplemented
-    return choose(x, k, dim, lambda t, k, dim: t.topk(k, dim, largest, sorted))
+    return keep_some(x, k, dim, lambda t, k, dim: t.topk(k, dim, largest, sorted))

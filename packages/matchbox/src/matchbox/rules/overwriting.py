@@ -9,9 +9,10 @@ from torch import Tensor
 from matchbox import aliases, private
 from matchbox.lanes import Lanes, running
 from matchbox.masked import MaskedBatch, wrap
-from matchbox.rules.indexing import as_value
+from matchbox.rules.indexing import as_source
 from matchbox.rules.keys import is_basic, selected
 from matchbox.rules.selections import Selection
+from matchbox.rules.table import DECLINING
 from matchbox.rules.writes import keeps_rows
 from matchbox.values import narrow
 
@@ -27,12 +28,12 @@ def overwrite(x: MaskedBatch, key: Any, value: Any, lanes: Lanes) -> bool:
             return False
         try:
             selection = _among_all(x, narrow(key, lanes), lanes)
-            value = as_value(narrow(value, lanes), x)
+            value = as_source(narrow(value, lanes), x)
             rows = (
                 x._rows if _is_private(x) else x._rows.clone(memory_format=torch.contiguous_format)
             )
             x._rows = selection.write(rows, value)
-        except (TypeError, ValueError, IndexError, AttributeError, RuntimeError):
+        except DECLINING:
             return False  # The ordinary way gives the loop's error.
     return True
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from matchbox.masked import MaskedBatch, stored_order
+from matchbox.layout import stored_order
+from matchbox.masked import MaskedBatch
 from matchbox.packing import like
 from matchbox.values import PerExample
 

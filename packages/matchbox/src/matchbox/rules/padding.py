@@ -2,52 +2,39 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from matchbox.lanes import Ints, Lanes
-from matchbox.layout import Layout, Size, index_tensor
-from matchbox.masked import MaskedBatch, logical_order, stored_order, wrap
+from matchbox.lanes import Ints, Lanes, lazy
+from matchbox.layout import Layout, Size, index_tensor, logical_order, stored_order
+from matchbox.masked import MaskedBatch, wrap
 from matchbox.packing import split_sizes
+from matchbox.rules.moves import Gather, Move
 
 # How many elements of padding cost as much as running one more group.
 _GROUP_COST = {"cpu": 30_000}
 _ACCELERATOR_GROUP_COST = 8_000_000
 
 
-class Move(NamedTuple):
-    """New row `i` is old row `sources[i]`, except at `holes`. No old row is used twice."""
+def by_size(boxes: Ints, weights: Ints, allowance: float, share: float = 0) -> list[Ints]:
+    """Sort boxes into groups. Each has a line of sizes, and stands for `weight` of its kind.
 
-    sources: Tensor
-    holes: Tensor | None = None
-
-    def __call__(self, rows: Tensor, fill: Any) -> Tensor:
-        rows = rows.index_select(0, self.sources)
-        return rows if self.holes is None else rows.index_fill_(0, self.holes, fill)
-
-
-class _Moved(torch.autograd.Function):
-    """The gradient is the opposite move: a gather, where `index_select` would scatter and add."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, moves: Any, fill: Any) -> Tensor:
-        ctx.moves = moves
-        return moves.there(rows, fill)  # type: ignore[no-any-return]
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        return move(gradient, ctx.moves.back, ctx.moves.there), None, None
-
-
-def move(rows: Tensor, there: Move, back: Move, fill: Any = 0) -> Tensor:
-    if not (rows.requires_grad and torch.is_grad_enabled()):
-        return there(rows, fill)
-    return _Moved.apply(rows, SimpleNamespace(there=there, back=back), fill)  # type: ignore[no-any-return,no-untyped-call]
+    A group ends before padding it to one box wastes more than `allowance` and a `share` of it.
+    """
+    order = np.argsort(-boxes.prod(1), kind="stable")
+    cuts: list[int] = []
+    box, count, real = [0] * boxes.shape[1], 0, 0
+    pairs = zip(boxes[order].tolist(), weights[order].tolist(), strict=True)
+    for index, (own, weight) in enumerate(pairs):
+        volume = weight * math.prod(own)
+        box, count, real = list(map(max, box, own)), count + weight, real + volume
+        if count * math.prod(box) - real > allowance + share * real:
+            cuts.append(index)
+            box, count, real = own, weight, volume
+    return np.split(order, cuts)
 
 
 class _Plan:
@@ -65,9 +52,9 @@ class _Plan:
         # Then the rows are the rectangles already, one after another.
         self.ready = bool(in_order) and sum(self.slots) == layout.total
 
-    @cached_property
-    def moves(self) -> tuple[Move, Move]:
-        """Into the rectangles and out of them. A hole's source is its example's first row."""
+    @lazy
+    def move(self) -> Move:
+        """Into the rectangles. A hole's source is its example's first row."""
         layout, rows, real = self.layout, [], []
         for members, shape in zip(self.groups, self.shapes, strict=True):
             owner, *coords = np.indices(shape, sparse=True)
@@ -82,9 +69,9 @@ class _Plan:
         slots[row[inside]] = inside.nonzero()[0]
         holes = None if inside.all() else index_tensor((~inside).nonzero()[0], self.device)
         sources = index_tensor(np.minimum(row, layout.total - 1), self.device)
-        return Move(sources, holes), Move(index_tensor(slots, self.device))
+        return Move(Gather(sources, holes), Gather(index_tensor(slots, self.device)))
 
-    @cached_property
+    @lazy
     def masks(self) -> list[Tensor | None]:
         (size,) = self.layout.sizes
         masks = (
@@ -105,25 +92,15 @@ class Groups:
         self._plans: dict[Layout, _Plan] = {}
         allowance = _GROUP_COST.get(device, _ACCELERATOR_GROUP_COST) / max(unit, 1)
         table = np.stack(list(sizes), 1) if sizes else np.ones((lanes.count, 1), np.int64)
-        order = np.argsort(-table.prod(1), kind="stable")
-        cuts: list[int] = []
-        box, count, real = [0] * table.shape[1], 0, 0
-        for index, own in enumerate(table[order].tolist()):
-            box, count, real = list(map(max, box, own)), count + 1, real + math.prod(own)
-            if count * math.prod(box) - real > allowance:
-                cuts.append(index)
-                box, count, real = own, 1, math.prod(own)
-        self.members: list[Ints] = np.split(order, cuts)
+        self.members = by_size(table, np.ones(lanes.count, np.int64), allowance)
 
     @classmethod
     def of(cls, lanes: Lanes, sizes: Sequence[Size], unit: float, device: Any) -> "Groups":
         """The groups for these sizes. Layers that see the same sizes share the index maps."""
         dynamic = [size for size in sizes if not isinstance(size, int)]
         unit *= math.prod(size for size in sizes if isinstance(size, int))
-        cache, key = Layout.of(lanes, dynamic).cache, ("groups", unit, device)
-        if key not in cache:
-            cache[key] = cls(lanes, dynamic, unit, device.type)
-        return cache[key]  # type: ignore[no-any-return]
+        layout = Layout.of(lanes, dynamic)
+        return layout.keep(("groups", unit, device), lambda: cls(lanes, dynamic, unit, device.type))
 
     def _plan(self, layout: Layout, device: torch.device) -> _Plan:
         if layout not in self._plans:
@@ -143,9 +120,9 @@ class Groups:
             filler = rows.new_full((sum(plan.slots), *static), fill or 0)
             rows = torch.cat([rows, filler])  # It stays in the graph.
         elif not plan.ready:
-            there, back = plan.moves
+            there = plan.move.there
             repeat = fill is None and there.holes is not None
-            rows = rows.index_select(0, there.sources) if repeat else move(rows, there, back, fill)
+            rows = rows.index_select(0, there.sources) if repeat else plan.move(rows, fill)
         order = [0, *(1 + dim for dim in logical_order(x._axes, x.dim()))]
         pieces = rows.split_with_sizes(plan.slots) if len(plan.slots) > 1 else [rows]
         return [
@@ -171,5 +148,5 @@ class Groups:
         if not layout.total:
             rows = rows[:0]
         elif not plan.ready:
-            rows = move(rows, *reversed(plan.moves))
+            rows = plan.move.inverse(rows)
         return wrap(rows, layout, axes)

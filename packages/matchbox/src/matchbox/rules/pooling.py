@@ -23,7 +23,7 @@ from matchbox.rules.planes import (
     per_dim,
     rehearse,
 )
-from matchbox.rules.table import RULES, per_example, rule
+from matchbox.rules.table import RULES, rule, varies
 from matchbox.rules.tiling import tile
 from matchbox.values import find
 
@@ -117,11 +117,10 @@ def max_pool(
 ) -> Any:
     rank = rank_of(op)
     check_planes(input, rank)
-    if per_example(ceil_mode, *options.values()):
+    if varies(ceil_mode, *options.values()):
         return NotImplemented
-    if _is_global(input, rank, kernel_size, stride, padding) and set(per_dim(dilation, rank)) == {
-        1
-    }:
+    dense = set(per_dim(dilation, rank)) == {1}
+    if dense and _is_global(input, rank, kernel_size, stride, padding):
         return _globally(op, input, **options)
     window = Window(rank, kernel_size, stride, padding, dilation, ceil_mode)
 
@@ -166,7 +165,7 @@ def avg_pool(
 ) -> Any:
     rank = rank_of(op)
     check_planes(input, rank)
-    if per_example(ceil_mode, count_include_pad, divisor_override):
+    if varies(ceil_mode, count_include_pad, divisor_override):
         return NotImplemented
     if divisor_override is None and _is_global(input, rank, kernel_size, stride, padding):
         return _globally(op, input)
@@ -213,7 +212,7 @@ def lp_pool(
 ) -> Any:
     rank = rank_of(op)
     check_planes(input, rank)
-    if per_example(norm_type, ceil_mode) or not math.isfinite(norm_type) or not norm_type:
+    if varies(norm_type, ceil_mode) or not math.isfinite(norm_type) or not norm_type:
         return NotImplemented
     window = Window(rank, kernel_size, stride, 0, 1, ceil_mode)
     rehearse(lambda x: op(x, norm_type, kernel_size, stride, ceil_mode), input, rank)

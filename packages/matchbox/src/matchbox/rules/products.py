@@ -13,9 +13,9 @@ from torch import Tensor
 from matchbox.layout import same_size
 from matchbox.masked import MaskedBatch
 from matchbox.packing import like, normal_dim
+from matchbox.rules.broadcasting import broadcast, expanded, sizes_of
 from matchbox.rules.contraction import Labels, contract, from_end
-from matchbox.rules.elementwise import broadcast, expanded, sizes_of
-from matchbox.rules.table import Rule, per_example, rule, unwrap
+from matchbox.rules.table import Rule, rule, unwrap, varies
 from matchbox.values import find, lanes_for
 
 _RANKS = {"mm": (2, 2), "bmm": (3, 3), "mv": (2, 1), "dot": (1, 1), "vdot": (1, 1)}
@@ -42,7 +42,7 @@ def _typed(function: Rule, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     with torch.autocast(device, enabled=False):
         run = functools.partial(function, op)
-        return _mapped(run, lambda x: _each_row(x, lambda rows: rows.to(dtype)), args, kwargs)
+        return _mapped(run, lambda x: _on_rows(x, lambda rows: rows.to(dtype)), args, kwargs)
 
 
 def product(*ops: Any) -> Callable[[Rule], Rule]:
@@ -65,7 +65,7 @@ def _miniature(example: int, x: Tensor) -> Tensor:
     return torch.zeros(shape, dtype=x.dtype, device=x.device)
 
 
-def _each_row(x: Tensor, change: Any) -> Any:
+def _on_rows(x: Tensor, change: Any) -> Any:
     return like(x, change(x._rows)) if isinstance(x, MaskedBatch) else change(x)
 
 
@@ -81,10 +81,7 @@ def _pair(a: Tensor, left: Labels, b: Tensor, right: Labels, out: Labels) -> Ten
 def _rows_times(a: Tensor, b: Tensor) -> bool:
     """Whether `a @ b` is the rows of `a` times one shared matrix or vector."""
     return (
-        isinstance(a, MaskedBatch)
-        and not per_example(b)
-        and b.dim() <= 2
-        and a.dim() - 1 not in a._axes
+        isinstance(a, MaskedBatch) and not varies(b) and b.dim() <= 2 and a.dim() - 1 not in a._axes
     )
 
 
@@ -121,7 +118,7 @@ def _check_ranks(op: Any, a: Tensor, b: Tensor) -> None:
 def fixed_rank(op: Any, *args: Tensor, **named: Tensor) -> Any:
     a, b = _in_order(args, named)
     _check_ranks(op, a, b)
-    return matmul(_each_row(a, torch.conj) if op.__name__ == "vdot" else a, b)
+    return matmul(_on_rows(a, torch.conj) if op.__name__ == "vdot" else a, b)
 
 
 @product("addmm baddbmm addmv")
@@ -130,18 +127,18 @@ def added(op: Any, *args: Tensor, beta: Any = 1, alpha: Any = 1, **named: Tensor
     _check_ranks(op, a, b)
     if isinstance(beta, Tensor) or isinstance(alpha, Tensor) or alpha == 0:
         return NotImplemented
-    if b.dim() == 2 and _rows_times(a, b) and not per_example(input) and input.dim() < 2:
+    if b.dim() == 2 and _rows_times(a, b) and not varies(input) and input.dim() < 2:
         rows = torch.addmm(input, a._rows.flatten(0, -2), b, beta=beta, alpha=alpha)
         return like(a, rows.view(*a._rows.shape[:-1], rows.size(-1)))
     if not (input.is_floating_point() or input.is_complex()):
         return NotImplemented
     if b.dim() == 1 and any(np.any(size == 0) for size in sizes_of(a)):
         return NotImplemented  # Then `addmv` does not broadcast its input.
-    out = matmul(a, b) if per_example(a, b) else a @ b
+    out = matmul(a, b) if varies(a, b) else a @ b
     if beta == 0:  # Then the input is not read, and may hold NaN.
-        input = _each_row(input, lambda x: x.masked_fill(x.new_ones((), dtype=torch.bool), 0))
+        input = _on_rows(input, lambda x: x.masked_fill(x.new_ones((), dtype=torch.bool), 0))
     elif beta != 1:
-        input = _each_row(input, lambda x: x * beta)
+        input = _on_rows(input, lambda x: x * beta)
     input = expanded(input, sizes_of(out), lanes_for((input, a, b)))
     return broadcast(torch.add, (input, out), {"alpha": alpha})
 
@@ -150,7 +147,7 @@ def added(op: Any, *args: Tensor, beta: Any = 1, alpha: Any = 1, **named: Tensor
 def outer(input: Tensor, vec2: Tensor) -> Any:
     if (input.dim(), vec2.dim()) != (1, 1):
         return NotImplemented
-    return broadcast(torch.mul, (_each_row(input, lambda x: x.unsqueeze(-1)), vec2), {})
+    return broadcast(torch.mul, (_on_rows(input, lambda x: x.unsqueeze(-1)), vec2), {})
 
 
 def _summed(a: Tensor, b: Tensor, dims_a: Sequence[int], dims_b: Sequence[int]) -> Tensor:
@@ -184,7 +181,7 @@ def vecdot(op: Any, x: Tensor, y: Tensor, *, dim: int = -1) -> Any:
     del out[normal_dim(dim, len(out))]
     if x.dtype == torch.int64:
         return NotImplemented
-    x = _each_row(x, torch.conj)
+    x = _on_rows(x, torch.conj)
     if x.dim() == y.dim() == 1:
         return matmul(x, y)
     return contract([(x, from_end(x.dim())), (y, from_end(y.dim()))], out, lanes_for((x, y)))

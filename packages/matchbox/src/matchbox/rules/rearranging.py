@@ -19,7 +19,7 @@ from matchbox.packing import (
     shared,
     store_as,
 )
-from matchbox.rules.elementwise import sizes_of
+from matchbox.rules.broadcasting import sizes_of
 from matchbox.rules.indexing import getitem
 from matchbox.rules.joins import cat
 from matchbox.rules.keys import INTEGERS
@@ -131,11 +131,9 @@ def repeat_interleave(
     size = x._sizes()[dim]
     if isinstance(repeats, Tensor) and not isinstance(repeats, Number):
         index = _repeated(shared(repeats, lanes), size)
-        return (
-            along(x, {dim: Index(index, trusted=True)}, lanes).read(x)
-            if repeats.device == x.device
-            else NotImplemented
-        )
+        if repeats.device != x.device:
+            return NotImplemented
+        return along(x, {dim: Index(index, trusted=True)}, lanes).read(x)
     count = as_size(repeats)
     if isinstance(size, int) and isinstance(count, int):
         return like(x, x._rows.repeat_interleave(count, row_dim(x, dim)))

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from matchbox.lanes import Ints
-from matchbox.layout import index_tensor, same_size
+from matchbox.layout import same_size
 from matchbox.masked import MaskedBatch
 from matchbox.packing import like, shared, store_as
-from matchbox.rules.padding import Move, move
+from matchbox.rules.moves import Move
 from matchbox.rules.products import autocasting
-from matchbox.rules.table import per_example, rule
+from matchbox.rules.table import rule, varies
 from matchbox.values import lanes_for
 
 # Here PyTorch's packed kernel slices its input at each step, and so has a quadratic backward pass.
@@ -35,7 +35,7 @@ def cell(op: Any, x: Tensor, state: Any, *weights: Tensor | None) -> Any:
     if any(tensor._axes for tensor in inputs):
         inputs = [store_as(tensor, [0]) for tensor in inputs]
     lead, shape = inputs[0], inputs[1]._rows.shape  # [examples, 1, width] or [rows, width]
-    if per_example(*weights) or any(
+    if varies(*weights) or any(
         t._rank != 2 or t._rows.shape[:-1] != shape[:-1] or not t._layout.matches(lead._layout)
         for t in inputs
     ):
@@ -59,30 +59,19 @@ class Schedule:
             step = layout.coords[time]
         order = np.argsort(-lengths, kind="stable")
         self.running = np.bincount(step)
-        starts, place = self.running.cumsum() - self.running, _inverse(order)[sequence]
+        starts, place = self.running.cumsum() - self.running, order.argsort()[sequence]
         slots, mirror = starts[step] + place, np.empty_like(step)
         mirror[slots] = starts[lengths[sequence] - 1 - step] + place
-        self.rows = moves(_inverse(slots), x.device)
-        self.states = moves(order, x.device)
-        self.mirror = moves(mirror, x.device)  # Reverses each sequence.
-
-
-def _inverse(order: Ints) -> Ints:
-    inverse = np.empty_like(order)
-    inverse[order] = np.arange(len(order))
-    return inverse
-
-
-def moves(order: Ints, device: torch.device) -> tuple[Move, Move]:
-    """A permutation of rows, and its inverse."""
-    return Move(index_tensor(order, device)), Move(index_tensor(_inverse(order), device))
+        self.rows = Move.into(slots, len(slots), x.device)
+        self.states = Move.sorting(order, x.device)
+        self.mirror = Move.sorting(mirror, x.device)  # Reverses each sequence.
 
 
 @rule(torch.rnn_tanh, torch.rnn_relu, torch.gru, torch.lstm, generic=True)
 def layers(op: Any, input: Tensor, hx: Any, weights: Sequence[Tensor], *options: Any) -> Any:
     has_biases, depth, _, _, bidirectional, batch_first = options
     # The form for a `PackedSequence` has its weights in the place of `has_biases`.
-    if type(has_biases) is not bool or per_example(*weights, *options) or input.dim() != 3:
+    if type(has_biases) is not bool or varies(*weights, *options) or input.dim() != 3:
         return NotImplemented
     lanes, time = lanes_for((input, hx)), int(batch_first)
     x = shared(input, lanes)
@@ -109,10 +98,8 @@ def layers(op: Any, input: Tensor, hx: Any, weights: Sequence[Tensor], *options:
         finals = [h.transpose(0, 1) for h in finals]
     else:
         key = ("schedule", time, None if axes else inner, x.device)
-        if key not in x._layout.cache:
-            x._layout.cache[key] = Schedule(x, time, lengths)
-        schedule = x._layout.cache[key]
-        data, states = move(rows, *schedule.rows), [move(h, *schedule.states) for h in states]
+        schedule = x._layout.keep(key, lambda: Schedule(x, time, lengths))
+        data, states = schedule.rows(rows), [schedule.states(h) for h in states]
         if x.device.type in STEPWISE_DEVICES:
             with torch.no_grad():  # One step checks the arguments, and shows autocast's dtypes.
                 probes = op(
@@ -124,8 +111,8 @@ def layers(op: Any, input: Tensor, hx: Any, weights: Sequence[Tensor], *options:
         else:
             sizes = torch.from_numpy(schedule.running)
             results = op(data, sizes, _as_argument(states), weights, *options[:-1])
-        out = move(results[0], *reversed(schedule.rows))
-        finals = [move(h.transpose(0, 1), *reversed(schedule.states)) for h in results[1:]]
+        out = schedule.rows.inverse(results[0])
+        finals = [schedule.states.inverse(h.transpose(0, 1)) for h in results[1:]]
     if not axes:
         finals = [h.unflatten(0, (lanes.count, inner)).transpose(1, 2) for h in finals]
     out = like(x, out.reshape(*x._rows.shape[:-1], out.size(-1)))
@@ -159,7 +146,7 @@ def _stepwise(
         if b_state is not None and op is not torch.gru:  # Only a GRU gates its second bias.
             b_input, b_state = [a + b for a, b in zip(b_input, b_state, strict=True)], None
         rows = F.dropout(rows, dropout, train) if layer else rows
-        inputs = [rows, move(rows, *schedule.mirror)] if bidirectional else [rows]
+        inputs = [rows, schedule.mirror(rows)] if bidirectional else [rows]
         gates = torch.stack(list(map(F.linear, inputs, w_input, b_input)))
         recurrence = _Recurrence(
             op,
@@ -171,7 +158,7 @@ def _stepwise(
         out, final = recurrence.run(gates.split_with_sizes(schedule.running.tolist(), 1), state)
         rows, *backward = out.unbind(0)
         if backward:
-            rows = torch.cat([rows, move(backward[0], *schedule.mirror)], 1)
+            rows = torch.cat([rows, schedule.mirror(backward[0])], 1)
         finals.append(final)
     return [rows, *map(torch.cat, zip(*finals, strict=True))]
 

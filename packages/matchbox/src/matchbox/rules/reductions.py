@@ -18,7 +18,7 @@ from matchbox.rules.elementwise import item
 from matchbox.rules.lines import Lines, dims_of
 from matchbox.rules.shapes import flatten
 from matchbox.rules.spellings import spelled
-from matchbox.rules.table import per_example, rule
+from matchbox.rules.table import rule, varies
 from matchbox.values import lanes_for
 
 
@@ -249,7 +249,7 @@ def equal(input: Tensor, other: Tensor) -> Any:
 
 @rule("allclose")
 def allclose(input: Tensor, other: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if input.dtype != other.dtype or per_example(*args, *kwargs.values()):
+    if input.dtype != other.dtype or varies(*args, *kwargs.values()):
         return NotImplemented
     close = stretch(lambda a, b: a.isclose(b, *args, **kwargs), (input, other), boxes=True)
     return item(truth(torch.all, close))

@@ -21,7 +21,7 @@ from matchbox.rules import taps
 from matchbox.rules.planes import Planes, as_rows, check_planes, folded, is_regular, rehearse
 from matchbox.rules.pooling import call_cost, rank_of
 from matchbox.rules.reductions import mean
-from matchbox.rules.table import per_example, rule
+from matchbox.rules.table import rule, varies
 from matchbox.values import lanes_for
 
 
@@ -120,7 +120,7 @@ def adaptive_max_pool(op: Any, input: MaskedBatch, output_size: Any, **options: 
     input = shared(input, lanes_for(input))
     sizes = _adaptive_sizes(op, input, output_size)
     rank, run = len(sizes), partial(op, **options)
-    if per_example(*options.values()):
+    if varies(*options.values()):
         return NotImplemented
     if _is_fixed(input, sizes):
         return folded(lambda x: run(x, sizes), input, rank)
@@ -155,7 +155,7 @@ def interpolate(
 ) -> Any:
     input, rank = shared(input, lanes_for(input)), input.dim() - 2
     factors = scale_factor if isinstance(scale_factor, (tuple, list)) else [scale_factor] * rank
-    if rank < 1 or per_example(*factors, align_corners, recompute_scale_factor, antialias):
+    if rank < 1 or varies(*factors, align_corners, recompute_scale_factor, antialias):
         return NotImplemented
     if _has_none(size) or (size is None) == (scale_factor is None):
         return NotImplemented

@@ -14,14 +14,14 @@ from matchbox.lanes import Ints, Lanes
 from matchbox.layout import Layout, Size, index_tensor, size_key
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.packing import like, shared, split_sizes, store_as
-from matchbox.rules.elementwise import broadcast_sizes, expanded, rows_in, sizes_of
+from matchbox.rules.broadcasting import broadcast_sizes, expanded, rows_in, sizes_of
 from matchbox.rules.positions import each_row, in_range, per_row, row_index
 
 WHOLE = slice(None)
 
 
 class Run(NamedTuple):
-    """The positions `start + step * (i // each)` for `i < count`, which are known on the host."""
+    """The positions `start + step * (i // each)` for `i < length`, which are known on the host."""
 
     start: Size
     length: Size | None  # With None, only `start` is taken, and the dimension is dropped.
@@ -240,7 +240,7 @@ def _locate(
 
         given = {dim: on_device(dim) for dim, entry, _ in own if isinstance(entry, Index)}
         if given:
-            key = ("base", source, axes, device, *((at, signature(entry)) for _, entry, at in own))
+            key = ("base", source, axes, device, *((at, _signature(entry)) for _, entry, at in own))
             indices = {0: row_index(x, layout, column(layout.memo(key, locate)), given), **indices}
         else:
             indices = {0: column(locate()), **indices}
@@ -261,7 +261,7 @@ def _follow(run: Run, steps: Ints, size: Size, layout: Layout) -> Any:
     return positions % each_row(size, layout) if run.cyclic else positions
 
 
-def signature(entry: Any) -> Any:
+def _signature(entry: Any) -> Any:
     """What the host knows of an entry, as part of a cache's key."""
     return tuple(map(size_key, entry)) if isinstance(entry, Run) else entry is WHOLE
 
@@ -280,4 +280,4 @@ def along(x: Tensor, chosen: dict[int, Any], lanes: Lanes) -> Selection:
     entries = [chosen.get(dim, WHOLE) for dim in range(x.dim())]
     if any(isinstance(entry, Index) for entry in entries):
         return choose(x, entries, lanes)
-    return recalled(x, ("along", *map(signature, entries)), lanes, lambda: entries)
+    return recalled(x, ("along", *map(_signature, entries)), lanes, lambda: entries)

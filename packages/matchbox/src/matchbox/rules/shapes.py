@@ -25,7 +25,7 @@ from matchbox.packing import (
     shared,
     store_as,
 )
-from matchbox.rules.elementwise import sizes_of
+from matchbox.rules.broadcasting import sizes_of
 from matchbox.rules.spellings import spelled
 from matchbox.rules.table import unwrap
 from matchbox.values import lanes_for

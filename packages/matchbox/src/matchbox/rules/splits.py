@@ -12,9 +12,8 @@ from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import Number, as_size
 from matchbox.packing import like, make_dynamic, normal_dim, row_dim, shared
 from matchbox.rules.indexing import getitem
-from matchbox.rules.keys import host_size
-from matchbox.rules.padding import move
-from matchbox.rules.recurrent import moves
+from matchbox.rules.keys import host_bound
+from matchbox.rules.moves import Move
 from matchbox.rules.selections import WHOLE
 from matchbox.rules.shapes import without
 from matchbox.rules.spellings import spelled
@@ -28,7 +27,7 @@ def _sorted_apart(x: MaskedBatch, labels: Ints, count: int) -> list[Tensor]:
     Neither saves a tensor, so there can be a backward pass for each piece, as in the loop.
     """
     counts = np.bincount(labels, minlength=count).tolist()
-    rows = move(x._rows, *moves(labels.argsort(kind="stable"), x._rows.device))
+    rows = Move.sorting(labels.argsort(kind="stable"), x._rows.device)(x._rows)
     return list(rows.split_with_sizes(counts))
 
 
@@ -96,7 +95,7 @@ def split(op: Any, x: Tensor, split_sizes: Any, dim: int = 0) -> Any:
         return pieces
     x = shared(x, lanes_for(x))
     if isinstance(split_sizes, (tuple, list)):
-        lengths = [np.full(x._lanes.count, host_size(size)) for size in split_sizes]
+        lengths = [np.full(x._lanes.count, host_bound(size)) for size in split_sizes]
         return _cut(x, dim, np.stack(lengths, 1), len(lengths))
     length = as_size(split_sizes)
     if np.any(length < 1):

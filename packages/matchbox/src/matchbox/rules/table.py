@@ -20,6 +20,7 @@ R = TypeVar("R", bound=Rule)
 RULES: dict[Any, Rule] = {}
 PASSES: dict[Any, Rule] = {}  # These take the lanes and unnarrowed arguments, and never decline.
 VIEWS: set[Any] = set()  # Ops whose result shares memory with their first argument.
+DECLINING = (TypeError, ValueError, IndexError, AttributeError, RuntimeError)
 
 
 def named(names: str) -> Iterator[Any]:
@@ -45,7 +46,8 @@ def rule(*ops: Any, view: bool = False, generic: bool = False) -> Callable[[R], 
     return register
 
 
-def per_example(*values: Any) -> bool:
+def varies(*values: Any) -> bool:
+    """Whether one of these is itself a per-example value. Nests are not searched."""
     return any(isinstance(value, PerExample) for value in values)
 
 

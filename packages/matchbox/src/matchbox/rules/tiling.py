@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from matchbox.lanes import Ints
-from matchbox.layout import Layout, Size, index_tensor, spans
+from matchbox.layout import Layout, Size, spans
+from matchbox.rules.moves import Move
+from matchbox.rules.padding import by_size
 from matchbox.rules.planes import Planes, as_planes, as_rows
 
 Resize = Callable[[Sequence[Size]], list[Size]]  # From an op's input sizes to its output sizes.
@@ -23,44 +25,6 @@ class Pitch(NamedTuple):
     steps: Ints
     before: int
     after: int
-
-
-class _Gather(NamedTuple):
-    sources: Tensor
-    holes: Tensor  # The results that have no source.
-
-
-class _Move(torch.autograd.Function):
-    """A gather that uses no row twice. Its gradient is a gather too, not a slow `index_add`."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, there: _Gather, back: _Gather, fill: float) -> Tensor:
-        ctx.gathers = back, there
-        out = rows.contiguous().index_select(0, there.sources)
-        return out.index_fill_(0, there.holes, fill) if len(there.holes) else out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        back, there = ctx.gathers
-        return _move(grad, back, there, 0), None, None, None
-
-
-_move: Callable[[Tensor, _Gather, _Gather, float], Tensor] = _Move.apply
-
-
-def _groups(boxes: Ints, weights: Ints, allowance: float) -> list[Ints]:
-    """Sort planes by box, and cut when padding them to one box wastes more than a call costs."""
-    order = np.argsort(-boxes.prod(1), kind="stable")
-    cuts: list[int] = []
-    box, count, real = [0] * boxes.shape[1], 0, 0
-    pairs = zip(boxes[order].tolist(), weights[order].tolist(), strict=True)
-    for index, (own, weight) in enumerate(pairs):
-        box, count = list(map(max, box, own)), count + weight
-        real += weight * math.prod(own)
-        if count * math.prod(box) - real > allowance + _TOLERATED * real:
-            cuts.append(index)
-            box, count, real = own, weight, weight * math.prod(own)
-    return np.split(order, cuts)
 
 
 def _deal(lengths: Ints) -> tuple[Ints, Ints]:
@@ -84,10 +48,8 @@ def _deal(lengths: Ints) -> tuple[Ints, Ints]:
     return strips, starts
 
 
-def _gathers(
-    layout: Layout, shapes: Ints, places: Ints, device: torch.device
-) -> tuple[_Gather, _Gather]:
-    """From rows to the cells of all canvases, and back.
+def _placing(layout: Layout, shapes: Ints, places: Ints, device: torch.device) -> Move:
+    """From rows to the cells of all canvases.
 
     `places` has three arrays: each plane's canvas, its strip there, and its start in the strip.
     """
@@ -101,12 +63,7 @@ def _gathers(
     for dim, coord in enumerate(lines.coords, 1):
         offsets = (offsets + coord) * boxes[lines.owners, dim]
     cells = spans(corners[lines.owners] + offsets, layout.sizes[-1][lines.owners])
-    sources = np.full(volumes.sum(), -1)
-    sources[cells] = np.arange(len(cells))
-    holes = (sources < 0).nonzero()[0]
-    sources[holes] = 0
-    there = _Gather(index_tensor(sources, device), index_tensor(holes, device))
-    return there, _Gather(index_tensor(cells, device), there.holes[:0])
+    return Move.into(cells, volumes.sum(), device)
 
 
 class Tiling:
@@ -121,10 +78,10 @@ class Tiling:
     ) -> None:
         sizes, device = np.stack(planes.layout.sizes, 1), planes.rows.device
         if pitch is None:
-            groups = _groups(sizes, np.ones(len(sizes), np.int64), allowance)
+            groups = by_size(sizes, np.ones(len(sizes), np.int64), allowance, _TOLERATED)
         else:
             sizes[:, 0] = pitch.steps * pitch.before
-            groups = _groups(sizes[:, 1:], sizes[:, 0], allowance)
+            groups = by_size(sizes[:, 1:], sizes[:, 0], allowance, _TOLERATED)
         places = np.zeros((3, len(sizes)), np.int64)
         self.shapes = []
         for index, members in enumerate(groups):
@@ -133,22 +90,22 @@ class Tiling:
             places[0, members], places[1, members], places[2, members] = index, strips, starts
             own[:, 0] += starts
             self.shapes.append([int(strips.max()) + 1, *own.max(0).tolist()])
-        self.inward = _gathers(planes.layout, np.array(self.shapes), places, device)
+        self.inward = _placing(planes.layout, np.array(self.shapes), places, device)
         if pitch is not None:
             places[2] = places[2] // pitch.before * pitch.after
         results = np.array([[shape[0], *resize(shape[1:])] for shape in self.shapes])
         output = planes.layout_of(resize(planes.sizes))
-        self.outward = _gathers(output, results, places, device)[::-1]
+        self.outward = _placing(output, results, places, device).inverse
 
     def pad(self, planes: Planes, fill: float) -> list[Tensor]:
-        cells = _move(planes.rows, *self.inward, fill)
+        cells = self.inward(planes.rows, fill)
         if len(self.shapes) == 1:  # The gradient of a split is a copy.
             return [as_planes(cells, self.shapes[0])]
         pieces = cells.split_with_sizes([math.prod(shape) for shape in self.shapes])
         return list(map(as_planes, pieces, self.shapes))
 
     def unpad(self, results: Sequence[Tensor]) -> Tensor:
-        return _move(as_rows(results), *self.outward, 0)
+        return self.outward(as_rows(results))
 
 
 def tile(
@@ -164,7 +121,5 @@ def tile(
     `window` stands for `resize` and `pitch` in the cache.
     """
     key = ("tiling", window, round(math.log2(allowance)), planes.rows.device)
-    tiling = planes.layout.cache.get(key)
-    if tiling is None:
-        tiling = planes.layout.cache[key] = Tiling(planes, resize, allowance, pitch)
+    tiling = planes.layout.keep(key, lambda: Tiling(planes, resize, allowance, pitch))
     return tiling.pad(planes, fill), tiling.unpad

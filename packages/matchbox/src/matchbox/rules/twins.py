@@ -1,11 +1,9 @@
 """A write to a tensor that, for some examples, another name holds too."""
 
-from torch import Tensor
-
-from matchbox import aliases, private
+from matchbox import aliases
 from matchbox.lanes import Lanes
 from matchbox.masked import MaskedBatch
-from matchbox.rules import writes
+from matchbox.rules import plain, writes
 
 
 def write(x: MaskedBatch, new: MaskedBatch) -> None:
@@ -15,7 +13,7 @@ def write(x: MaskedBatch, new: MaskedBatch) -> None:
     if not found or not isinstance(root, MaskedBatch):
         writes.write(x, new)
         return
-    twins = [(promote(twin), Lanes(bits, lanes.total)) for twin, bits in found]
+    twins = [(plain.make_batch(twin), Lanes(bits, lanes.total)) for twin, bits in found]
     links = [(batch, batch._twins) for batch in (root, *(twin for twin, _ in twins))]
     try:
         for batch, _ in links:
@@ -26,11 +24,3 @@ def write(x: MaskedBatch, new: MaskedBatch) -> None:
     finally:
         for batch, own in links:
             batch._twins = own
-
-
-def promote(tensor: Tensor, name: str = "An in-place op") -> MaskedBatch:
-    """Turn a plain tensor into a batch, even if it has twins."""
-    if not isinstance(tensor, MaskedBatch):
-        with private.unobserved(), aliases.released(tensor):
-            writes.promote(tensor, name)
-    return tensor  # type: ignore[return-value]

@@ -62,7 +62,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None) -
     rows = [_operand(x._rows.to(dtype), heads) for x in (q, k, v)]
     if not runs_flash(*rows):
         return None
-    # These are the arguments that releases 2.11 to 2.13 have in common.
+    # These are the arguments that release 2.11 has. Later ones only add to them.
     out = kernel()(
         *rows,
         _offsets(q),

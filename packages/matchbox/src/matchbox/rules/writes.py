@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,11 +12,11 @@ from torch import Tensor
 
 from matchbox import aliases, private
 from matchbox.errors import refusal
-from matchbox.lanes import ACTIVE, Lanes, running
+from matchbox.lanes import Lanes, running
 from matchbox.layout import same_size
 from matchbox.masked import MaskedBatch
 from matchbox.merge import merge_tensors
-from matchbox.packing import like, shared, store_as
+from matchbox.packing import like, store_as
 from matchbox.rules.table import named, op_name
 from matchbox.values import leaves, unpack
 
@@ -48,51 +47,6 @@ def targets(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[An
 @functools.cache
 def _writes_by_name(name: str) -> bool:
     return name in _DUNDERS or (name[-1:] == "_" and name[-2:] != "__" and name not in _NOT_WRITES)
-
-
-def promote(tensor: Tensor, name: str) -> None:
-    """Turn a plain tensor that this call made into a batch, so that examples can write to it."""
-    state = aliases.PLAIN.get()
-    with private.unobserved():
-        if (
-            state is None
-            or not state.made(tensor)
-            or has_copies(tensor)
-            or not _swap(tensor, state)
-        ):
-            raise refusal(
-                f"{name} would write each example's own values into a plain tensor, which all "
-                "examples share. Make the tensor from a batch, as in x.new_zeros(...), or use the "
-                "out-of-place op."
-            )
-
-
-def _swap(tensor: Tensor, state: aliases.Plain) -> bool:
-    """Make batches of a tensor and all that shares its memory, unless some of that is unknown."""
-    storage, family = private.storage_id(tensor), []
-    for key in list(state.born):
-        member = state.born[key].ref() if key in state.born else None
-        if member is not None and private.storage_id(member) == storage:
-            family.append((member, *state.born[key][1:]))
-    root, lanes, origin = family[0]
-    if origin is not None or not private.are_sole_owners([member for member, *_ in family]):
-        return False
-    with torch.enable_grad():
-        batches = {id(root): shared(root.clone(), lanes)}
-        batches |= {id(view): shared(view.clone(), own) for view, own, _ in family[1:]}
-    for member, *_ in reversed(family):  # Views first, since they hold on to their base.
-        del state.born[id(member)]  # Swapping refuses tensors with weak references.
-        torch.utils.swap_tensors(member, batches.pop(id(member)))  # type: ignore[no-untyped-call]
-    for view, _, origin in family[1:]:
-        aliases.adopt(view, origin)
-    return True
-
-
-def has_copies(tensor: Tensor) -> bool:
-    """Whether a batch stands for a view of this plain tensor, and would miss a write to it."""
-    state = aliases.PLAIN.get()
-    refs = state.copied.get(private.storage_id(tensor), ()) if state else ()
-    return any(ref() is not None for ref in refs)
 
 
 def write(x: MaskedBatch, new: MaskedBatch) -> None:
@@ -211,12 +165,12 @@ def _aliasing_lanes(view: MaskedBatch, lanes: Lanes) -> Lanes | None:
     return lanes.where(np.array(flags))
 
 
-def positions_in(x: MaskedBatch) -> MaskedBatch:
+def _positions_in(x: MaskedBatch) -> MaskedBatch:
     """A batch like `x`, with each element's position in the flattened rows."""
     return like(x, torch.arange(x._rows.numel(), device=x.device).view(x._rows.shape))
 
 
-def scatter(x: MaskedBatch, positions: MaskedBatch, new: MaskedBatch) -> MaskedBatch:
+def _scatter(x: MaskedBatch, positions: MaskedBatch, new: MaskedBatch) -> MaskedBatch:
     values = store_as(new, positions._axes)._rows
     flat = x._rows.reshape(-1).index_put((positions._rows,), values)
     return like(x, flat.view(x._rows.shape))
@@ -238,7 +192,7 @@ def _write_back(view: MaskedBatch, new: MaskedBatch) -> MaskedBatch:
     if origin.func in _NO_WAY_BACK or parent.dtype != view.dtype or detached or conjugated:
         raise refusal(f"Writing to the result of {name} is not supported. clone() it first.")
     parent = parent._narrow(new._lanes)
-    return scatter(parent, _replay(origin, positions_in(parent), new._lanes), new)
+    return _scatter(parent, _replay(origin, _positions_in(parent), new._lanes), new)
 
 
 def _refresh_views(parent: MaskedBatch, changed: Lanes, done: set[int]) -> None:
@@ -252,29 +206,6 @@ def _refresh_views(parent: MaskedBatch, changed: Lanes, done: set[int]) -> None:
                 new = merge_tensors([(lanes, new), (view._lanes - lanes, view)], view._lanes)
             _rebind(view, store_as(new, view._axes)._rows)
         _refresh_views(view, lanes, done)
-
-
-def check_plain_write(tensor: Tensor, name: str) -> bool:
-    """Whether a write of shared values to a plain tensor can go ahead as it is."""
-    state, lanes = aliases.PLAIN.get(), ACTIVE.get()
-    if state is None or lanes is None:
-        return True
-    if has_copies(tensor):
-        raise refusal(
-            f"{name} changes a plain tensor that a per-example value is a view of. "
-            "clone() that value, or use the out-of-place op."
-        )
-    if lanes.count == lanes.total or state.storages.get(private.storage_id(tensor)) == lanes:
-        return True
-    return _is_batch_norm_counter(tensor)
-
-
-def _is_batch_norm_counter(tensor: Tensor) -> bool:
-    """BatchNorm pools the running examples on purpose, and counts them as one batch."""
-    frame: Any = sys._getframe(1)
-    while frame and frame.f_code.co_filename != torch.nn.modules.batchnorm.__file__:
-        frame = frame.f_back
-    return bool(frame) and frame.f_locals["self"].num_batches_tracked is tensor
 
 
 def out_of_place(func: Any) -> Any:

@@ -1,0 +1,120 @@
+"""`autograd.Function`s, which bypass the dispatcher: the user's, and three of PyTorch's own."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from matchbox import private
+from matchbox.lanes import Lanes, deferred
+from matchbox.masked import MaskedBatch
+from matchbox.number import Number
+from matchbox.packing import shared
+from matchbox.rules import custom
+from matchbox.rules.fallback import per_example
+from matchbox.rules.gradients import Form, bare, dressed, replaced
+from matchbox.values import Engine, PerExample, find, lanes_for, leaves, narrow
+from matchbox.varied import Varied
+
+
+class _HookNode:
+    """Stands for the autograd node on which a module's backward hooks are registered."""
+
+    def __init__(self, node: Any, forms: list[Form | None], lanes: Lanes) -> None:
+        self._node, self._forms, self._lanes = node, forms, lanes
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._node, name)
+
+    def register_hook(self, hook: Callable[..., Any]) -> Any:
+        forms, lanes, run = self._forms, self._lanes, deferred(hook, self._lanes)
+
+        def on_rows(*sides: Any) -> Any:
+            inputs, outputs = (tuple(dressed(side, forms)) for side in sides)
+            new = run(inputs, outputs)
+            pairs = zip(inputs, new or (), strict=False)
+            return new and tuple(replaced(old, own, lanes) for old, own in pairs)
+
+        return self._node.register_hook(on_rows)
+
+
+def _module_hook_point(apply: Any, lanes: Lanes, *tensors: Any) -> Any:
+    """The identity that PyTorch puts around a module that has backward hooks."""
+    batches = [_own(x, lanes) for x in tensors]
+    forms = [Form.of(x) for x in batches]
+    results = dressed(apply(*bare(batches)), forms)
+    for x in results:
+        if isinstance(x, MaskedBatch) and x._rows.grad_fn is not None:
+            x._node = _HookNode(x._rows.grad_fn, forms, lanes)
+    return tuple(results)
+
+
+def _own(x: Any, lanes: Lanes) -> Any:
+    """A plain tensor's gradient would be the sum over examples, so each gets its own copy."""
+    return narrow(x, lanes) if isinstance(x, PerExample) else shared(x, lanes)
+
+
+def _reentrant_checkpoint(apply: Any, lanes: Lanes, function: Any, keep: bool, *args: Any) -> Any:
+    """PyTorch keeps and detaches the rows, and the function sees batches."""
+    hidden = [x if find(x) is not None and not isinstance(x, MaskedBatch) else None for x in args]
+    forms, found = [Form.of(x) for x in args], list[Form | None]()
+
+    def on_rows(*rows: Any) -> Any:
+        pairs = zip(dressed(rows, forms), hidden, strict=True)
+        result = function(*(x if other is None else other for x, other in pairs))
+        items = result if isinstance(result, tuple) else (result,)
+        found[:] = [Form.of(x) for x in items]
+        return tuple(bare(items)) if items is result else bare(items)[0]
+
+    shown = [x if other is None else None for x, other in zip(args, hidden, strict=True)]
+    result = apply(on_rows, keep, *bare(shown))
+    if isinstance(result, tuple):
+        return tuple(dressed(result, found))
+    return dressed([result], found)[0]
+
+
+def _graph_ends(output: Any) -> Any:
+    """Plain values whose graphs reach the same parameters as a per-example value's."""
+    if isinstance(output, MaskedBatch):
+        return output._rows
+    return output.examples() if isinstance(output, PerExample) else output
+
+
+def _ddp_sink(apply: Any, lanes: Lanes, model: Any, *outputs: Any) -> Any:
+    """The identity that `DistributedDataParallel` puts after a model."""
+    others = [isinstance(x, PerExample) and not isinstance(x, MaskedBatch) for x in outputs]
+    shown = [None if other else x for x, other in zip(outputs, others, strict=True)]
+    results = dressed(apply(model, *bare(shown)), [Form.of(x) for x in shown])
+    return tuple(x if other else y for x, y, other in zip(outputs, results, others, strict=True))
+
+
+_WHOLE_BATCH: dict[Any, Any] = {
+    private.MODULE_HOOK_POINT: _module_hook_point,
+    private.CHECKPOINT: _reentrant_checkpoint,
+    private.DDP_SINK: _ddp_sink,
+}
+
+
+def _apply_custom_function(apply: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    found = [x for x in leaves((args, kwargs)) if isinstance(x, (MaskedBatch, Number, Varied))]
+    if not found:
+        return apply(*args, **kwargs)
+    function, lanes = apply.__self__, lanes_for(found)
+    if function is private.SAVE_INPUTS:  # It only keeps them, for a checkpoint.
+        return apply(*args, **kwargs)
+    if function in _WHOLE_BATCH:
+        return _WHOLE_BATCH[function](apply, lanes, *args)
+    if function in custom.USER_RULES:
+        result = custom.run(function, args, kwargs, lanes)
+        if result is not NotImplemented:
+            return result
+    with private.unobserved():
+        return per_example(apply, args, kwargs, lanes, "it is an autograd.Function")
+
+
+@functools.cache
+def _start() -> None:
+    private.intercept_custom_functions(_apply_custom_function)
+    private.intercept_ddp_outputs(_graph_ends)
+
+
+Engine.start = staticmethod(_start)
