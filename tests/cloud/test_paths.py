@@ -48,9 +48,11 @@ def test_objects_act_like_files(bucket, proxy, s3, tmp_path, rate):
 def test_large_uploads_go_in_parts(bucket, proxy, s3):
     data = os.urandom(1 << 20) * 17
     as_path(f"{bucket}/stream").put(data[at : at + 999_999] for at in range(0, len(data), 999_999))
-    proxy.fault = loopback.at_random(0.2)
+    faults = {"PUT": ["error", "cut"], "POST": ["short", None, "lost"]}
+    proxy.fault = lambda request: (faults.get(request.method) or [None]).pop(0)
     as_path(f"{bucket}/whole").put(data)
     assert s3.cat_file(f"{bucket}/stream") == s3.cat_file(f"{bucket}/whole") == data
+    assert not any(faults.values())
     assert max(request.sent for request in proxy.requests) < len(data)
 
 

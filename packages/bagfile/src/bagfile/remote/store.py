@@ -115,6 +115,9 @@ class Store:
                 f"{where}: no credentials were found or accepted. For a public bucket, set "
                 f"{'AWS' if self.scheme == 's3' else 'GOOGLE'}_SKIP_SIGNATURE=true"
             )
+        if operation is upload and status == 404 and code != "NoSuchBucket":
+            # The request that ends an upload was repeated, as after an answer that got lost.
+            return PassingFault(f"{where}: {answer}")
         if kind == "FileNotFoundError" or status in (404, 410):
             missing = "No such bucket" if code == "NoSuchBucket" else "No such object"
             return FileNotFoundError(errno.ENOENT, missing, url)
