@@ -5,13 +5,9 @@ import re
 import numpy as np
 
 from granular import codecs
+from granular.tools.values import MEDIA
 from granular.viewer.records import Part, Value
 
-KINDS = {
-    **dict.fromkeys(["image", "jpg", "jpeg", "png", "webp"], "image"),
-    **dict.fromkeys(["audio", "wav", "flac"], "audio"),
-    **dict.fromkeys(["video", "mp4", "webm"], "video"),
-}
 OPAQUE = "application/octet-stream"
 
 # Stored bytes are served as one of these or as OPAQUE, so never as anything that runs scripts.
@@ -43,8 +39,8 @@ def media_type(content: Part) -> str:
 def kind_of(value: Value) -> str | None:
     """Return "image", "audio" or "video" for a media type, and for `bytes` that hold a file."""
     if value.base == "bytes" and value.content:
-        return KINDS.get(media_type(value.content).partition("/")[0])
-    return KINDS.get(value.base)
+        return MEDIA.get(media_type(value.content).partition("/")[0])
+    return MEDIA.get(value.base)
 
 
 def convert(kind: str, value: Value, side: int | None = None) -> bytes:
@@ -52,7 +48,7 @@ def convert(kind: str, value: Value, side: int | None = None) -> bytes:
 
     Rows and columns of a picture are left out until it fits `side`.
     """
-    name = value.base if value.base in codecs.decoders and value.base in KINDS else kind
+    name = value.base if value.base in codecs.decoders and value.base in MEDIA else kind
     codec = codecs.find_decoder(name, codecs.decoders)
     record = value.content.read(0, value.content.size) if value.content else b""
     if kind == "audio":
