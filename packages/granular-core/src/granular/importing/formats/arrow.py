@@ -1,0 +1,202 @@
+"""Parquet, Arrow and Feather files, and the folders that Hugging Face's `save_to_disk` writes."""
+
+import json
+import pathlib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+from urllib.parse import unquote
+
+from bagfile import limits
+from bagfile.columns import AnyPath, is_local
+from granular.importing.formats.common import SourceError, has_extension, library, reading
+from granular.importing.importer import Chunk, File, Importer, Name, Option, distinct
+
+if TYPE_CHECKING:
+    from granular.importing.formats.arrow_columns import Column, Fetch
+
+_FORMAT = "Parquet or Arrow"
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+_HUB_SHARD = re.compile(r"([^/]+)-\d{5}-of-\d{5}[^/]*$")
+
+
+def _is_saved(path: AnyPath) -> bool:
+    """Tell whether `save_to_disk` wrote this folder."""
+    if (path / "dataset_dict.json").exists():
+        return True
+    return bool((path / "state.json").exists() and (path / "dataset_info.json").exists())
+
+
+def _listed(folder: File, index: str, key: str) -> list[File]:
+    with reading(f"{folder.name}/{index}", "JSON"), (folder.path / index).open("rb") as handle:
+        entries = json.load(handle)[key]
+        names = [entry if isinstance(entry, str) else entry["filename"] for entry in entries]
+    if outside := [name for name in names if re.search(r"[/\\:]|^\.*$", name)]:
+        raise SourceError(
+            f"{folder.name}/{index} lists {outside[0]!r}, which is not in its folder. Import the "
+            "Arrow files themselves."
+        )
+    return [File(folder.path / name, f"{folder.name}/{name}") for name in names]
+
+
+def _tables(file: File) -> Iterator[tuple[File, dict[str, Any]]]:
+    """Yield each file of rows, with the columns that its place gives all of them."""
+    if not _is_saved(file.path):
+        pairs = (part.partition("=") for part in file.name.split("/")[:-1])
+        texts = {unquote(key): unquote(text) for key, equals, text in pairs if equals}
+        yield file, {key: None if text == _HIVE_NULL else text for key, text in texts.items()}
+    elif (file.path / "dataset_dict.json").exists():
+        for split in _listed(file, "dataset_dict.json", "splits"):
+            for table in _listed(split, "state.json", "_data_files"):
+                yield table, {"split": split.path.name}
+    else:  # It may also hold caches, which are no part of it.
+        yield from ((table, {}) for table in _listed(file, "state.json", "_data_files"))
+
+
+def _root(file: File) -> pathlib.Path | None:
+    """Return the folder that the user gave, or that of the file that they gave."""
+    if not is_local(file.path):
+        return None
+    depth = file.name.count("/")
+    return file.path if not depth and file.path.is_dir() else file.path.parents[depth]
+
+
+def _fetch(origin: str, bases: list[pathlib.Path], roots: list[pathlib.Path], name: str) -> bytes:
+    """Read a file that a row only names. The name is data, so it must stay within `roots`."""
+    places = [(base / name).resolve() for base in bases]
+    allowed = [p for p in places if any(p.is_relative_to(root.resolve()) for root in roots)]
+    for path in allowed:
+        if path.is_file():
+            limits.check("record_bytes", path.stat().st_size, f"The size of {path}")
+            return path.read_bytes()
+    fault = "is not there" if allowed else "is outside the source's folder"
+    raise SourceError(
+        f"{origin} has only the path {name!r} for a file, which {fault}. Give the folder that "
+        "holds such files with --media-root."
+    )
+
+
+def _columns(batch: Any, constants: dict[str, Any], fetch: "Fetch") -> "dict[Name, Column]":
+    import pyarrow as pa
+
+    from granular.importing.formats.arrow_columns import convert, is_media, kind_of, plain
+
+    described = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}"))
+    features = described.get("info", {}).get("features") or {}
+    columns, added = [], []
+    for name, array in zip(batch.schema.names, map(plain, batch.columns), strict=True):
+        feature = features.get(name)
+        columns.append((name, convert(array, feature, fetch)))
+        if kind_of(feature) == "ClassLabel":
+            numbers = pa.array(range(len(feature["names"])), array.type)
+            places = pa.compute.index_in(array, numbers)  # None for -1, which is no label.
+            added.append((f"{name}_name", pa.array(feature["names"], pa.string()).take(places)))
+        elif is_media(array, feature):
+            paths = pa.compute.struct_field(array, "path")
+            if paths.null_count < len(paths):
+                added.append((f"{name}_path", paths))
+    for name, value in constants.items():
+        added.append((name, pa.repeat(value, len(batch))))
+    columns += [(name, convert(array, None, fetch)) for name, array in added]
+    names = distinct(name for name, _ in columns)
+    return dict(zip(names, (column for _, column in columns), strict=True))
+
+
+def _pack(batch: Any) -> Any:
+    """Copy a batch for another process. Pickling a slice would take all of its parent along."""
+    import pyarrow as pa
+
+    from granular.importing.formats.arrow_columns import plain
+
+    arrays = list(map(plain, batch.columns))
+    batch = pa.record_batch(arrays, batch.schema.names, metadata=batch.schema.metadata)
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    return sink.getvalue()
+
+
+@dataclass
+class _Values(Sequence[Any]):
+    """A column that is converted on first use, so that one left out by `--keys` never is."""
+
+    origin: str
+    length: int
+    column: "Column"
+
+    @cached_property
+    def _values(self) -> list[Any]:
+        with reading(self.origin, _FORMAT):
+            return self.column.values()
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._values[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._values)
+
+
+def _read(origin: str, packed: Any, constants: dict[str, Any], fetch: "Fetch") -> dict[Name, Any]:
+    import pyarrow as pa
+
+    batch = pa.ipc.open_stream(packed).read_next_batch()
+    columns = _columns(batch, constants, fetch)
+    return {name: _Values(origin, len(batch), column) for name, column in columns.items()}
+
+
+def _settle(tables: list[tuple[File, dict[str, Any]]]) -> None:
+    """Give the columns from files' names the types and meaning that only all of them tell."""
+    for key in {key for _, constants in tables for key in constants} - {"split"}:
+        places = [constants for _, constants in tables if constants.get(key) is not None]
+        if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", place[key]) for place in places):
+            for place in places:
+                place[key] = int(place[key])
+    splits = [match and match[1] for match in (_HUB_SHARD.search(f.name) for f, _ in tables)]
+    if all(splits) and len(set(splits)) > 1:
+        for (_, constants), split in zip(tables, splits, strict=True):
+            constants.setdefault("split", split)
+
+
+def _split(files: Sequence[File], media_root: Any = None) -> Iterator[Chunk]:
+    library("pyarrow", _FORMAT)
+    from granular.importing.formats.arrow_batches import read_batches
+    from granular.importing.formats.arrow_columns import has_paths
+
+    asked = [] if media_root is None else [pathlib.Path(media_root).absolute()]
+    tables = [table for file in files for table in _tables(file)]
+    roots = [*asked, *dict.fromkeys(filter(None, map(_root, files)))]
+    _settle(tables)
+    for file, constants in tables:
+        beside = [file.path.parent] if is_local(file.path) else []
+        fetch = partial(_fetch, file.name, [*asked, *beside, *roots], roots)
+        start = 1
+        with reading(file.name, _FORMAT):
+            for batch in read_batches(file.path):
+                types = {name: c.type for name, c in _columns(batch, constants, fetch).items()}
+                known = {name: kind for name, kind in types.items() if kind.removesuffix("?")}
+                read = partial(_read, file.name, _pack(batch), constants, fetch)
+                # Without a length, a bad path is found before anything is written.
+                sure = known == types and not any(map(has_paths, batch.columns))
+                length = len(batch) if sure else None
+                yield Chunk(read, file.name, start=start, types=known, length=length)
+                start += len(batch)
+
+
+def _claims_parquet(path: AnyPath) -> bool:
+    return has_extension(path, ("parquet", "parq", "pq"))
+
+
+def _claims_arrow(path: AnyPath) -> bool:
+    return has_extension(path, ("arrow", "arrows", "feather", "ipc")) or _is_saved(path)
+
+
+_OPTIONS = [Option("media_root", "a folder of the media files for which rows have only a path")]
+IMPORTERS = [
+    Importer("parquet", claims=_claims_parquet, split=_split, options=_OPTIONS),
+    Importer("arrow", claims=_claims_arrow, split=_split, options=_OPTIONS),
+]

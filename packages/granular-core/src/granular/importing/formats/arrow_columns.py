@@ -1,0 +1,251 @@
+"""Our type, and Python's values, for each type of Arrow array. This module needs pyarrow."""
+
+import itertools
+from collections.abc import Callable
+from decimal import Decimal
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+_MEDIA = {"Image": "image", "Audio": "audio", "Video": "video", "Pdf": "bytes", "Nifti": "bytes"}
+_DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
+_LISTS = pa.ListType | pa.LargeListType | pa.ListViewType | pa.LargeListViewType
+_TEXT = (pa.string(), pa.large_string(), pa.string_view())
+_BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
+
+Fetch = Callable[[str], bytes]
+
+
+class Column(NamedTuple):
+    """A type, which costs little to find, and a function that makes the values."""
+
+    type: str
+    values: Callable[[], list[Any]]
+
+
+def plain(array: Any) -> Any:
+    """Undo the encodings that do not change what an array means."""
+    if types.is_dictionary(array.type):
+        return plain(array.dictionary_decode())
+    if types.is_run_end_encoded(array.type):
+        return plain(pc.run_end_decode(array))
+    return array
+
+
+def kind_of(feature: Any) -> str:
+    """Return the name of a Hugging Face feature's class, if it has one."""
+    kind = feature.get("_type") if isinstance(feature, dict) else None
+    return kind if isinstance(kind, str) else ""
+
+
+def is_media(array: Any, feature: Any) -> bool:
+    """Tell whether these are Hugging Face's pairs of a file's `bytes` and `path`."""
+    return kind_of(feature) in _MEDIA and types.is_struct(array.type)
+
+
+def has_paths(array: Any) -> bool:
+    """Tell whether some media in this array, at any depth, have a path and no bytes."""
+    if isinstance(array.type, _LISTS | pa.FixedSizeListType):
+        return has_paths(array.flatten())
+    if not types.is_struct(array.type):
+        return False
+    children = dict(zip((field.name for field in array.type), array.flatten(), strict=True))
+    if children.keys() == {"bytes", "path"}:
+        return bool(children["bytes"].null_count > array.null_count)
+    return any(map(has_paths, children.values()))
+
+
+def convert(array: Any, feature: Any, fetch: Fetch) -> Column:
+    """Convert an array. `feature` is what Hugging Face says of it, and `fetch` reads a path."""
+    array = plain(array)
+    if isinstance(array.type, pa.FixedShapeTensorType) and not array.storage.flatten().null_count:
+        return _optional(array, lambda tensors: Column("array", lambda: list(_tensors(tensors))))
+    if isinstance(array.type, pa.BaseExtensionType):
+        if array.type.extension_name == "arrow.bool8":
+            return convert(array.storage.cast(pa.bool_()), None, fetch)
+        return convert(array.storage, feature, fetch)
+    if array.type == pa.null():
+        return Column("", array.to_pylist)
+    if name := _scalar_type(array.type):
+        return Column(name + "?" * (array.null_count > 0), array.to_pylist)
+    return _optional(array, partial(_present, feature=feature, fetch=fetch))
+
+
+def _scalar_type(kind: Any) -> str | None:
+    if types.is_integer(kind):
+        return "u64" if kind == pa.uint64() else "int"
+    if kind in _BINARY or types.is_fixed_size_binary(kind):
+        return "bytes"
+    if types.is_floating(kind):
+        return "float"
+    return "utf8" if kind in _TEXT else "bool" if kind == pa.bool_() else None
+
+
+def _optional(array: Any, present: Callable[[Any], Column]) -> Column:
+    """Convert the values that are there, and put None between them."""
+    if not array.null_count:
+        return present(array)
+    valid = array.is_valid()
+    inner = present(array.filter(valid))
+
+    def values() -> list[Any]:
+        rest = iter(inner.values())
+        return [next(rest) if there else None for there in valid.to_pylist()]
+
+    return Column(inner.type.removesuffix("?") + "?", values)
+
+
+def _present(array: Any, feature: Any, fetch: Fetch) -> Column:
+    kind = array.type
+    if is_media(array, feature):
+        content, path = array.field("bytes"), array.field("path")
+        absent = pc.any(pc.and_(content.is_null(), path.is_null())).as_py()
+        name = _MEDIA[kind_of(feature)] + "?" * bool(absent)
+        return Column(name, partial(_files, content, path, fetch))
+    if types.is_map(kind):
+        entries = pa.struct([kind.key_field, kind.item_field])
+        pairs = _list(array.cast(pa.list_(entries)), None, fetch)
+        return Column(_nested_type(kind), lambda: list(map(_mapping, pairs.values())))
+    if isinstance(kind, _LISTS | pa.FixedSizeListType):
+        return _list(array, feature, fetch)
+    if types.is_struct(kind):
+        return Column(_nested_type(kind), partial(_structs, array, feature, fetch))
+    if types.is_union(kind):
+        return Column(_nested_type(kind), partial(_unions, array, fetch))
+    if types.is_decimal(kind):
+        return Column("utf8", lambda: [format(number, "f") for number in array.to_pylist()])
+    if types.is_interval(kind):
+        return Column("msgpack", lambda: list(map(_interval, array.to_pylist())))
+    return Column("utf8", partial(_times, array))
+
+
+def _interval(span: Any) -> dict[str, int]:
+    return {"months": span.months, "days": span.days, "nanoseconds": span.nanoseconds}
+
+
+def _files(content: Any, path: Any, fetch: Fetch) -> list[Any]:
+    pairs = zip(content.to_pylist(), path.to_pylist(), strict=True)
+    return [fetch(name) if data is None and name is not None else data for data, name in pairs]
+
+
+def _is_number(kind: Any) -> bool:
+    if isinstance(kind, pa.DictionaryType | pa.RunEndEncodedType):
+        kind = kind.value_type
+    return _scalar_type(kind) in ("int", "u64", "float", "bool")
+
+
+def _nested_type(kind: Any) -> str:
+    """Return `tree` if a value of this type may hold an array, and otherwise `msgpack`."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return _nested_type(kind.storage_type)
+    if isinstance(kind, pa.DictionaryType | pa.RunEndEncodedType):
+        return _nested_type(kind.value_type)
+    children = [kind.field(i).type for i in range(kind.num_fields)]
+    if isinstance(kind, _LISTS | pa.FixedSizeListType) and _is_number(kind.value_type):
+        return "tree"
+    return "tree" if "tree" in map(_nested_type, children) else "msgpack"
+
+
+def _tensors(array: Any) -> Any:
+    kind = array.type
+    block = array.storage.flatten().to_numpy(zero_copy_only=False).reshape(len(array), *kind.shape)
+    return block.transpose(0, *(axis + 1 for axis in kind.permutation or range(len(kind.shape))))
+
+
+def _block(items: Any, shape: list[int]) -> Callable[[], Any] | None:
+    """Return a function for the items as one NumPy array, if they are numbers of one shape."""
+    sizes = [len(items)]
+    while not items.null_count:
+        if _is_number(items.type):
+            return lambda: items.to_numpy(zero_copy_only=False).reshape(sizes)
+        if types.is_fixed_size_list(items.type):
+            sizes.append(items.type.list_size)
+        elif isinstance(items.type, _LISTS) and len(sizes) < len(shape):
+            sizes.append(shape[len(sizes)])
+            if pc.any(pc.not_equal(items.value_lengths(), sizes[-1])).as_py():
+                break
+        else:
+            break
+        items = plain(items.flatten())
+    return None
+
+
+def _list(array: Any, feature: Any, fetch: Fetch) -> Column:
+    items = plain(array.flatten())
+
+    def cut(whole: Callable[[], Any]) -> list[Any]:
+        ends = itertools.accumulate(pc.list_value_length(array).to_pylist(), initial=0)
+        values = whole()
+        return [values[start:stop] for start, stop in itertools.pairwise(ends)]
+
+    shape = feature["shape"] if kind_of(feature).startswith("Array") else []
+    if block := _block(items, shape):
+        return Column("array", partial(cut, block))
+    if isinstance(feature, list):
+        feature = feature[0]
+    elif kind_of(feature):
+        feature = feature.get("feature")
+    inner = convert(items, feature, fetch)
+    name = inner.type.removesuffix("?")
+    # Numbers are no array only if some are missing. Other chunks' arrays widen to a `tree`.
+    numbers = _is_number(items.type) or types.is_fixed_size_list(items.type) or shape
+    if numbers or name.endswith("[]"):
+        return Column(_nested_type(array.type), partial(cut, inner.values))
+    return Column(name and f"{inner.type}[]", partial(cut, inner.values))
+
+
+def _mapping(entries: list[dict[str, Any]]) -> Any:
+    """Return a dict, or the pairs if a dict would lose some."""
+    pairs: list[Any] = [list(entry.values()) for entry in entries]
+    if not all(isinstance(key, str | bytes | int | float) for key, _ in pairs):
+        return pairs
+    result = dict(pairs)
+    return result if len(result) == len(pairs) else pairs
+
+
+def _structs(array: Any, feature: Any, fetch: Fetch) -> list[Any]:
+    names = [field.name for field in array.type]
+    if len(set(names)) < len(names):
+        raise ValueError(f"a struct has two fields of one name: {names}")
+    features = feature if isinstance(feature, dict) else {}
+    if kind_of(feature) == "Sequence":  # Of a dict, which is stored as a dict of sequences.
+        features = {name: [child] for name, child in feature["feature"].items()}
+    children = zip(names, array.flatten(), strict=True)
+    columns = {name: convert(child, features.get(name), fetch).values() for name, child in children}
+    return [{name: column[i] for name, column in columns.items()} for i in range(len(array))]
+
+
+def _unions(array: Any, fetch: Fetch) -> list[Any]:
+    scalars = (item.value if item.is_valid else pa.scalar(None) for item in array)
+    return [convert(pa.repeat(scalar, 1), None, fetch).values()[0] for scalar in scalars]
+
+
+def _times(array: Any) -> list[str]:
+    """Write times as ISO 8601 text, with every digit that their unit has."""
+    kind = array.type
+    if types.is_time(kind):
+        return list(array.cast(pa.string()).to_pylist())
+    if types.is_duration(kind):
+        counts = array.cast(pa.int64()).to_pylist()
+        seconds = (Decimal(f"{abs(count)}e-{_DIGITS[kind.unit]}") for count in counts)
+        return [f"{'-' * (n < 0)}PT{s:f}S" for n, s in zip(counts, seconds, strict=True)]
+    if types.is_date(kind):
+        return list(np.datetime_as_string(array.to_numpy(zero_copy_only=False), "D").tolist())
+    universal = array.cast(pa.timestamp(kind.unit)).to_numpy()
+    if kind.tz is None:
+        return list(np.datetime_as_string(universal).tolist())
+    local = pc.local_timestamp(array).to_numpy()
+    offsets = ((local - universal) // np.timedelta64(1, "s")).tolist()
+    texts = {seconds: _offset(seconds) for seconds in set(offsets)}
+    clocks = np.datetime_as_string(local).tolist()
+    return [clock + texts[seconds] for clock, seconds in zip(clocks, offsets, strict=True)]
+
+
+def _offset(seconds: int) -> str:
+    minutes, rest = divmod(abs(seconds), 60)
+    text = f"{'-' if seconds < 0 else '+'}{minutes // 60:02}:{minutes % 60:02}"
+    return f"{text}:{rest:02}" if rest else text

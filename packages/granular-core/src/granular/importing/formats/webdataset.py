@@ -1,0 +1,192 @@
+"""WebDataset: tar files in which neighbours whose names agree up to a dot are one sample."""
+
+import bz2
+import contextlib
+import gzip
+import io
+import json
+import lzma
+import re
+import tarfile
+from collections import Counter, OrderedDict
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from bagfile import limits
+from bagfile.columns import AnyPath
+from granular.codecs.trees import decode_msgpack
+from granular.importing.formats.common import (
+    CHUNK_BYTES,
+    CHUNK_ROWS,
+    MEDIA,
+    SourceError,
+    decode_text,
+    extension,
+    reading,
+)
+from granular.importing.formats.textfiles import ENCODING
+from granular.importing.importer import Chunk, File, Importer, Skipped
+
+Sample = tuple[str, dict[str, bytes]]
+
+_KEY = "__key__"
+_NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
+_NOT_DATA = re.compile(r"^__[^/]*__($|/)|(^|/)(\.[^/]*$|__MACOSX/|(?i:thumbs\.db|desktop\.ini)$)")
+_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip, b"BZh": bz2, b"\xfd7z": lzma}
+_REMEMBERED = 50_000  # Samples in which to notice that a tar is not sorted.
+_TYPES = {
+    **MEDIA,
+    **dict.fromkeys(["img", "image"], "image"),
+    **dict.fromkeys(["txt", "text", "transcript", "html", "htm"], "utf8"),
+    **dict.fromkeys(["cls", "cls2", "class", "count", "index", "inx", "id"], "int"),
+    **dict.fromkeys(["json", "jsn", "mp", "msg", "msgpack"], "msgpack"),
+    "npy": "array",
+    "npz": "tree",
+}
+
+
+class _Header(tarfile.TarInfo):
+    """Refuses a damaged or missing header, which `tarfile` takes for the end of the archive."""
+
+    @classmethod
+    def fromtarfile(cls, tar: Any) -> Any:
+        ended, tar.ended = getattr(tar, "ended", False), False
+        try:
+            return super().fromtarfile(tar)
+        except tarfile.HeaderError as error:
+            fault = type(error).__name__
+            tar.ended = fault == "EOFHeaderError"  # A block of zeros.
+            if tar.ended or (ended and fault == "EmptyHeaderError"):
+                raise
+            raise tarfile.ReadError(f"{error} at byte {tar.offset}") from None
+
+
+def _members(file: File, skipped: Counter[str]) -> Iterator[tuple[str, str, bytes]]:
+    """Yield the key, the field and the content of each member that is part of a sample."""
+    with reading(file.name, "a tar file"), contextlib.ExitStack() as stack:
+        stream = stack.enter_context(file.path.open("rb"))
+        start = stream.read(262)
+        stream.seek(0)
+        if start[:3] in _COMPRESSIONS and start[257:] != b"ustar":
+            stream = stack.enter_context(_COMPRESSIONS[start[:3]].open(stream))
+        # Reading past the zeros finds tars that were joined, and reaches gzip's checksum.
+        tar: Any = stack.enter_context(
+            tarfile.TarFile(fileobj=stream, tarinfo=_Header, ignore_zeros=True, encoding="utf-8")
+        )
+        while member := tar.next():
+            tar.members.clear()
+            if member.isdir():
+                continue
+            if _NOT_DATA.search(member.name):
+                skipped["hidden or metadata"] += 1
+            elif member.islnk():
+                raise SourceError(
+                    f"{file.name}: {member.name} is a hard link, without content of its own. "
+                    "Pack the files again with tar --hard-dereference."
+                )
+            elif not member.isreg():
+                skipped["links or devices"] += 1
+            elif not (match := _NAME.fullmatch(member.name)):
+                skipped["no extension"] += 1
+            else:
+                limits.check("record_bytes", member.size, f"{file.name}: {member.name}'s size")
+                yield match[1], match[2].lower(), tar.extractfile(member).read()
+
+
+def _samples(file: File, skipped: Counter[str]) -> Iterator[Sample]:
+    earlier: OrderedDict[str, tuple[str, ...]] = OrderedDict()
+    current, fields = "", dict[str, bytes]()
+    for key, field, content in _members(file, skipped):
+        if key != current and fields:
+            yield current, fields
+            earlier[current], fields = tuple(fields), {}
+            if len(earlier) > _REMEMBERED:
+                earlier.popitem(last=False)
+        if not fields and field not in earlier.get(key, [field]):
+            raise SourceError(
+                f"{file.name}: {key}.{field} lies apart from {key}.{earlier[key][0]}, so they "
+                "would be two samples. Pack the files again with tar --sort=name."
+            )
+        if field in fields or field == _KEY:
+            raise SourceError(f"{file.name} has {key}.{field} twice. Pack it again with one.")
+        current, fields[field] = key, content
+    if fields:
+        yield current, fields
+
+
+def _type(field: str, content: bytes) -> str:
+    ending = extension(f".{field}")
+    name = _TYPES.get(ending, "bytes")
+    if name == "int":
+        # Zeros in front are padding in a class number, but a part of an id.
+        digits = rb"0|[1-9]\d*" if ending == "id" else rb"\d+"
+        return name if re.fullmatch(rb"\s*-?(%s)\s*" % digits, content) else "utf8"
+    return "bytes" if name == "array" and b"'|O'" in content.partition(b"\n")[0][:256] else name
+
+
+def _value(field: str, name: str, content: bytes) -> Any:
+    if name == "msgpack":
+        if extension(f".{field}") in ("json", "jsn"):
+            return json.loads(content)
+        return decode_msgpack(content)
+    if name == "tree":
+        with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
+            return dict(arrays)
+    if name == "array":
+        return np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
+    return int(content) if name == "int" else content
+
+
+def _read(origin: str, samples: list[Sample], encoding: str) -> Iterator[dict[str, Any]]:
+    for key, fields in samples:
+        row: dict[str, Any] = {_KEY: key}
+        for field, content in fields.items():
+            member = f"{key}.{field} in {origin}"
+            if (name := _type(field, content)) == "utf8":
+                row[field] = decode_text(content, encoding, member)
+                continue
+            try:
+                row[field] = _value(field, name, content)
+            except Exception as error:
+                raise SourceError(f"Cannot read {member}: {error}. Repair or remove it.") from None
+        yield row
+
+
+def _locate(origin: str, keys: list[str], row: int) -> str:
+    return f"{origin}, sample {keys[row]}"
+
+
+def _chunk(origin: str, samples: list[Sample], encoding: str) -> Chunk:
+    # Without a length, the members are parsed once before anything is written.
+    found = dict.fromkeys((f, _type(f, content)) for _, s in samples for f, content in s.items())
+    counts = Counter(field for field, _ in found)
+    types = {_KEY: "utf8"} | {field: name for field, name in found if counts[field] == 1}
+    locate = partial(_locate, origin, [key for key, _ in samples])
+    return Chunk(partial(_read, origin, samples, encoding), origin, locate=locate, types=types)
+
+
+def _split(files: Sequence[File], encoding: str = "utf-8") -> Iterator[Chunk | Skipped]:
+    for file in files:
+        skipped = Counter[str]()
+        run: list[Sample] = []
+        size = 0
+        for sample in _samples(file, skipped):
+            run.append(sample)
+            size += sum(map(len, sample[1].values()))
+            if size >= CHUNK_BYTES or len(run) == CHUNK_ROWS:
+                yield _chunk(file.name, run, encoding)
+                run, size = [], 0
+        if run:
+            yield _chunk(file.name, run, encoding)
+        for reason, count in skipped.items():
+            yield Skipped(f"{count} member{'s' * (count > 1)} of {file.name}", reason)
+
+
+def _claims(path: AnyPath) -> bool:
+    return bool(path.name.lower().endswith((".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")))
+
+
+IMPORTERS = [Importer("webdataset", claims=_claims, split=_split, options=[ENCODING])]

@@ -1,0 +1,163 @@
+"""Zarr groups, whose arrays share a first axis: a datapoint for each row, or for each episode."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from bagfile import limits
+from granular.importing.formats.common import CHUNK_BYTES, CHUNK_ROWS, SourceError, library
+from granular.importing.formats.zarr_stores import is_store, opened, survey
+from granular.importing.importer import Chunk, File, Importer, Option, Skipped
+
+_ENDS = "meta/episode_ends"
+_TYPES = {"b": "bool", "i": "int", "u": "int", "f": "float", "U": "utf8", "S": "bytes"}
+
+
+def _type(array: Any) -> str:
+    dtype = array.dtype
+    if dtype.kind in "OT":  # Variable-length text or bytes, which an `array` cannot hold.
+        name = "utf8" if dtype.kind == "T" else "bytes"
+        return name if array.ndim == 1 else "msgpack"
+    if array.ndim > 1 or (dtype.kind == "f" and dtype.itemsize > 8):
+        return "array"
+    return "u64" if dtype.str[1:] == "u8" else _TYPES.get(dtype.kind, "array")
+
+
+def _values(array: Any, start: int, stop: int) -> list[Any]:
+    block = array[start:stop]
+    return list(block) if _type(array) == "array" else list(block.tolist())
+
+
+def _read(
+    file: File, nodes: dict[str, Any], cuts: dict[str, list[int]], first: int, last: int
+) -> dict[str, list[Any]]:
+    """Read datapoints: a row of each array, or the rows between its `cuts` if it has some."""
+    columns = {}
+    with opened(file, nodes) as arrays:
+        for name, array in arrays.items():
+            if ends := cuts.get(name):
+                values = iter(_values(array, ends[0], ends[-1]))
+                spans = itertools.pairwise(ends)
+                columns[name] = [list(itertools.islice(values, b - a)) for a, b in spans]
+            else:
+                columns[name] = _values(array, first, last)
+    return columns
+
+
+def _ends(file: File, name: str, node: Any) -> Any:
+    """Return the first row of each episode, and then the number of rows."""
+    with opened(file, {name: node}) as arrays:
+        array = arrays[name]
+        limits.check("decoded_bytes", array.nbytes, f"{file.name}: the size of {name}")
+        if array.dtype.kind in "iu" and array.ndim == 1:
+            ends = np.append(0, array[:].astype(np.int64))
+            if (np.diff(ends) >= 0).all():
+                return ends
+    raise SourceError(
+        f"{file.name}: {name} must hold the row after each episode's last, as integers that "
+        "never fall. Name another array with --episode-ends."
+    )
+
+
+def _keys(names: list[str]) -> dict[str, str]:
+    """Name each array by its path, without the groups that all of them are in."""
+    paths = [name.split("/") for name in names]
+    while all(len(path) > 1 for path in paths) and len({path[0] for path in paths}) == 1:
+        paths = [path[1:] for path in paths]
+    return {name: "/".join(path) or "array" for name, path in zip(names, paths, strict=True)}
+
+
+def _step(file: File, arrays: dict[str, Any]) -> int:
+    """Return how many rows to read at once: whole chunks of the array with the largest rows."""
+    sizes = {n: math.prod(a.shape[1:]) * max(a.dtype.itemsize, 1) for n, a in arrays.items()}
+    for name, array in arrays.items():
+        size = max(sizes[name], math.prod(array.chunks) * array.dtype.itemsize)
+        limits.check("decoded_bytes", size, f"{file.name}: a row or chunk of {name}")
+    rows = min(CHUNK_ROWS, CHUNK_BYTES // max(sum(sizes.values()), 1)) or 1
+    chunk: int = arrays[max(sizes, key=sizes.__getitem__)].chunks[0]
+    return max(rows // chunk, 1) * chunk if chunk <= 8 * rows else 8 * rows
+
+
+def _chunks(file: File, nodes: dict[str, Any], steps: list[str], ends: Any) -> Iterator[Chunk]:
+    """Yield runs of rows, or of episodes if there are `ends`. `steps` have a value for each row."""
+    keys = {name: name for name in nodes} | _keys(steps)
+    if len(set(keys.values())) == len(keys):
+        nodes, steps = {keys[n]: node for n, node in nodes.items()}, [keys[n] for n in steps]
+    cut = [] if ends is None else steps
+    with opened(file, nodes) as arrays:
+        step = _step(file, {name: arrays[name] for name in steps})
+        types = {name: _type(array) + "[]" * (name in cut) for name, array in arrays.items()}
+    total = len(ends) - 1 if cut else nodes[steps[0]]["shape"][0]
+    first = 0
+    while True:
+        reach = int(np.searchsorted(ends, ends[first] + step)) if cut else first + step
+        last = min(reach, first + 8 * CHUNK_ROWS, total)
+        cuts = dict.fromkeys(cut, ends[first : last + 1].tolist()) if cut else {}
+        read = partial(_read, file, nodes, cuts, first, last)
+        yield Chunk(read, file.name, start=first, types=types, length=last - first)
+        if (first := last) == total:
+            return
+
+
+def _store(
+    file: File, episode_ends: str | None, rows: bool, wanted: Sequence[str]
+) -> Iterator[Chunk | Skipped]:
+    found = survey(file)
+    if any(node.get("attributes") for node in found.values()):
+        yield Skipped(f"the attributes in {file.name}", "not part of a row")
+    found = {name: node for name, node in found.items() if "shape" in node}
+    listing = ", ".join(f"{name} {tuple(node['shape'])}" for name, node in found.items()) or "none"
+    episode_ends = episode_ends or (_ENDS if _ENDS in found else None)
+    for name in filter(None, [*wanted, episode_ends]):
+        if name not in found:
+            raise SourceError(f"{file.name} has no array {name!r}. Its arrays are: {listing}.")
+    ends = _ends(file, episode_ends, found[episode_ends]) if episode_ends else None
+    nodes, steps = {}, []
+    for name in dict.fromkeys(wanted) or [name for name in found if name != episode_ends]:
+        shape = found[name]["shape"][:1]
+        aside = not shape or (ends is not None and name.startswith("meta/"))
+        if ends is not None and shape == [len(ends) - 1] and (aside or shape != [ends[-1]]):
+            if not rows:
+                nodes[name] = found[name]  # A value for each episode.
+        elif not aside or (ends is not None and shape == [ends[-1]]):
+            nodes[name] = found[name]
+            steps.append(name)
+        if name not in nodes:
+            yield Skipped(f"{name} in {file.name}", "not a value for each datapoint")
+    lengths = {nodes[name]["shape"][0] for name in steps}
+    if len(lengths) != 1 or (ends is not None and lengths != {ends[-1]}):
+        expected = "one length" if ends is None else f"the {ends[-1]} rows that its episodes have"
+        raise SourceError(
+            f"{file.name} needs arrays of {expected}, but has: {listing}. Name those to import "
+            "with --array, or the ends of episodes with --episode-ends."
+        )
+    yield from _chunks(file, nodes, steps, None if rows else ends)
+
+
+def _split(
+    files: Sequence[File],
+    episode_ends: str | None = None,
+    rows: bool = False,
+    array: Sequence[str] = (),
+) -> Iterator[Chunk | Skipped]:
+    library("zarr", "Zarr")
+    for file in files:
+        yield from _store(file, episode_ends, rows, [array] if isinstance(array, str) else array)
+
+
+IMPORTERS = [
+    Importer(
+        "zarr",
+        claims=is_store,
+        split=_split,
+        options=[
+            Option("episode_ends", f"the array of episodes' ends (default: {_ENDS}, if present)"),
+            Option("rows", "make a datapoint of each row, even if there are episodes", bool),
+            Option("array", "an array to import, by its path (default: all)", list),
+        ],
+    )
+]

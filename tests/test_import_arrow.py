@@ -1,0 +1,276 @@
+"""Parquet, Arrow and Hugging Face datasets, as pyarrow, pandas and datasets write them."""
+
+import datetime as dt
+import io
+import json
+import runpy
+from decimal import Decimal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import soundfile
+from PIL import Image
+from pyarrow import feather, parquet
+
+import granular
+from granular.tools import import_data
+
+ZONED = 1_700_000_000_123_456_789
+F32 = pa.float32()
+
+
+def floats(*values):
+    return np.array(values, np.float32)
+
+
+# For each column: its Arrow type, two values, our type, and the values if they read otherwise.
+CASES = {
+    "bool": (pa.bool_(), [True, False], "bool"),
+    "int8": (pa.int8(), [-128, 127], "int"),
+    "int64": (pa.int64(), [-(2**63), 2**53 + 1], "int"),
+    "uint64": (pa.uint64(), [2**64 - 1, 0], "u64"),
+    "float16": (pa.float16(), [0.5, -2.0], "float"),
+    "float32": (F32, [0.1, np.nan], "float", [float(np.float32(0.1)), np.nan]),
+    "string": (pa.large_string(), ["007", ""], "utf8"),
+    "binary": (pa.binary(2), [b"\0\xff", b"ab"], "bytes"),
+    "decimal": (
+        pa.decimal256(50, 9),
+        [Decimal(f"{'9' * 40}.5"), Decimal("-1e-9")],
+        "utf8",
+        [f"{'9' * 40}.500000000", "-0.000000001"],
+    ),
+    "zoned": (
+        pa.timestamp("ns", "Asia/Kolkata"),
+        [ZONED, -1],
+        "utf8",
+        ["2023-11-15T03:43:20.123456789+05:30", "1970-01-01T05:29:59.999999999+05:30"],
+    ),
+    "local_mean": (
+        pa.timestamp("ms", "America/New_York"),
+        [-3_000_000_000_000, 0],
+        "utf8",
+        ["1874-12-07T13:43:58.000-04:56:02", "1969-12-31T19:00:00.000-05:00"],
+    ),
+    "naive": (
+        pa.timestamp("us"),
+        [dt.datetime(9999, 1, 2), 1],
+        "utf8",
+        ["9999-01-02T00:00:00.000000", "1970-01-01T00:00:00.000001"],
+    ),
+    "date": (pa.date32(), [dt.date(1, 2, 3), 0], "utf8", ["0001-02-03", "1970-01-01"]),
+    "time": (pa.time64("ns"), [1, 0], "utf8", ["00:00:00.000000001", "00:00:00.000000000"]),
+    "duration": (pa.duration("ms"), [-1500, 0], "utf8", ["-PT1.500S", "PT0.000S"]),
+    "dictionary": (pa.dictionary(pa.int32(), pa.string()), ["b", "a"], "utf8"),
+    "list": (pa.list_(F32), [[1, 2], []], "array", [floats(1, 2), floats()]),
+    "fixed": (pa.list_(F32, 2), [[1, 2], [3, 4]], "array", [floats(1, 2), floats(3, 4)]),
+    "points": (
+        pa.list_(pa.list_(F32, 2)),
+        [[[1, 2]], []],
+        "array",
+        [floats([1, 2]), floats().reshape(0, 2)],
+    ),
+    "ragged": (pa.list_(pa.list_(F32)), [[[1], []], []], "array[]", [[floats(1), floats()], []]),
+    "holes": (pa.list_(pa.int64()), [[2**53 + 1, None], [1]], "tree"),
+    "words": (pa.large_list(pa.string()), [["a", None], []], "utf8?[]"),
+    "struct": (
+        pa.struct({"day": pa.date32(), "box": pa.list_(F32)}),
+        [{"day": 1, "box": [1]}, {}],
+        "tree",
+        [{"day": "1970-01-02", "box": floats(1)}, {"day": None, "box": None}],
+    ),
+    "structs": (pa.list_(pa.struct({"a": pa.uint64()})), [[{"a": 2**64 - 1}], []], "msgpack[]"),
+    "map": (
+        pa.map_(pa.int8(), pa.string()),
+        [[(1, "a"), (2, None)], [(1, "a"), (1, "b")]],
+        "msgpack",
+        [{1: "a", 2: None}, [[1, "a"], [1, "b"]]],
+    ),
+}
+
+
+def exact(value):
+    """Return a form whose equality covers types, dtypes and NaN."""
+    if isinstance(value, dict):
+        return {key: exact(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(exact, value))
+    return repr((value.dtype, value.shape, value.tolist()) if hasattr(value, "dtype") else value)
+
+
+def load(source, raw=(), **options):
+    target = source.parent / f"out{len(list(source.parent.iterdir()))}"
+    import_data(source, target, **{"workers": 0} | options)
+    reader = granular.open(target, granular.decoders | dict.fromkeys(raw, bytes))
+    return dict(reader.spec), reader[:]
+
+
+def write_stream(table, path):
+    with pa.ipc.new_stream(path, table.schema) as writer:
+        writer.write_table(table, 2)
+
+
+WRITERS = {
+    "a.PARQUET": parquet.write_table,
+    "a.feather": feather.write_feather,
+    "a.arrow": write_stream,
+}
+
+
+@pytest.mark.parametrize("nulls", [[], [None]])
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_type_keeps_its_values(name, nulls, tmp_path):
+    arrays = {key: pa.array(case[1] + nulls + case[1], case[0]) for key, case in CASES.items()}
+    WRITERS[name](pa.table(arrays), tmp_path / name)
+    spec, columns = load(tmp_path / name)
+    assert spec == {key: case[2] + "?" * len(nulls) for key, case in CASES.items()}
+    for key, (_, given, _, *read) in CASES.items():
+        values = read[0] if read else given
+        assert exact(columns[key]) == exact(values + nulls + values), key
+
+
+def test_tensors_and_the_types_that_only_arrow_has(tmp_path):
+    tensors = np.arange(24, dtype=np.int16).reshape(2, 3, 4).transpose(0, 2, 1)
+    children = [pa.array([1, 2]), pa.array(["a", "b"])]
+    table = {
+        "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(tensors),
+        "union": pa.UnionArray.from_sparse(pa.array([0, 1], pa.int8()), children),
+        "runs": pa.RunEndEncodedArray.from_arrays([2], ["x"]),
+        "view": pa.array(["a", None], pa.string_view()),
+        "interval": pa.array([(1, 2, 3)] * 2, pa.month_day_nano_interval()),
+        "nothing": pa.nulls(2),
+    }
+    write_stream(pa.table(table), tmp_path / "a.arrows")
+    assert exact(load(tmp_path / "a.arrows", workers=1)[1]) == exact(
+        {
+            "tensor": list(tensors),
+            "union": [1, "b"],
+            "runs": ["x", "x"],
+            "view": ["a", None],
+            "interval": [{"months": 1, "days": 2, "nanoseconds": 3}] * 2,
+            "nothing": [None, None],
+        }
+    )
+
+
+def test_a_late_hole_in_a_list_widens_the_column(tmp_path):
+    table = pa.table({"a": [[1], [None]], "b": [[[1]], [[None]]]})
+    parquet.write_table(table, tmp_path / "a.parquet", row_group_size=1)
+    spec, columns = load(tmp_path / "a.parquet")
+    assert spec == {"a": "tree", "b": "tree[]"}
+    assert exact(columns) == exact({"a": [np.array([1]), [None]], "b": [[np.array([1])], [[None]]]})
+
+
+@pytest.mark.parametrize(
+    ("value", "unit", "text"),
+    [
+        (dt.datetime(9999, 12, 31), "us", "9999-12-31T00:00:00.000000"),
+        (ZONED, "ns", "2023-11-14T22:13:20.123456789"),
+    ],
+)
+def test_sparks_timestamps_neither_wrap_nor_lose_digits(value, unit, text, tmp_path):
+    table = pa.table({"at": pa.array([value], pa.timestamp(unit))})
+    parquet.write_table(table, tmp_path / "a.parquet", use_deprecated_int96_timestamps=True)
+    assert load(tmp_path / "a.parquet")[1] == {"at": [text]}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_large_batch_is_cut_up_and_a_cut_file_is_named(name, tmp_path):
+    from granular.importing.formats.arrow_batches import read_batches
+
+    table = pa.table({"n": range(300), "same": [bytes(100_000)] * 300})
+    WRITERS[name](table, path := tmp_path / name)
+    batches = list(read_batches(path))
+    assert max(batch.nbytes for batch in batches) < 9e6
+    assert pa.Table.from_batches(batches).equals(table)
+    (cut := tmp_path / f"cut-{name}").write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=f"cut-{name}: cannot read it"):
+        load(cut)
+    WRITERS[name](table.slice(0, 0), empty := tmp_path / f"empty-{name}")
+    assert load(empty) == ({"n": "int", "same": "bytes"}, {"n": [], "same": []})
+
+
+def test_partitions_and_splits_in_names_become_columns(tmp_path):
+    frame = pd.DataFrame({"x": [1, 2], "year": [9, 10], "code": ["007", "a/b"]})
+    frame.to_parquet(tmp_path / "a.parquet", partition_cols=["year", "code"])
+    assert load(tmp_path / "a.parquet")[1] == frame.to_dict("list")
+    (tmp_path / "hub").mkdir()
+    for split in "train", "test":
+        frame[["x"]].to_parquet(tmp_path / "hub" / f"{split}-00000-of-00001.parquet")
+    assert load(tmp_path / "hub")[1]["split"] == ["test", "test", "train", "train"]
+
+
+@pytest.fixture
+def datasets(root, monkeypatch):
+    for name, value in runpy.run_path(root / "benchmarks" / "offline.py")["OFFLINE"].items():
+        monkeypatch.setenv(name, value)
+    import datasets
+
+    return datasets
+
+
+def picture(format):
+    Image.new("RGB", (4, 3), "red").save(file := io.BytesIO(), format)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_hugging_faces_features(saved, datasets, tmp_path):
+    soundfile.write(sound := io.BytesIO(), np.zeros(80, np.int16), 8000, format="FLAC")
+    images, grids = [picture("JPEG"), picture("PNG"), None], np.ones((3, 2, 2), np.float32)
+    features = {
+        "image": datasets.Image(),
+        "frames": datasets.List(datasets.Image()),
+        "label": datasets.ClassLabel(names=["dog", "cat"]),
+        "grid": datasets.Array2D((None, 2), "float32"),
+        "audio": datasets.Value("binary"),
+    }
+    columns = {
+        "image": [data and {"bytes": data, "path": "a.jpg"} for data in images],
+        "frames": [[{"bytes": images[1], "path": None}]] * 3,
+        "label": [1, 0, -1],
+        "grid": list(grids),
+        "audio": [sound.getvalue()] * 3,
+    }
+    table = datasets.Dataset.from_dict(columns, datasets.Features(features))
+    table = table.cast_column("audio", datasets.Audio(decode=False))
+    if saved:
+        table.save_to_disk(source := tmp_path / "saved", num_shards=2)
+        write_stream(pa.table({"stale": [1]}), source / "cache-1.arrow")
+    else:
+        table.to_parquet(source := tmp_path / "a.parquet")
+    spec, found = load(source, raw=["image", "audio"])
+    assert [spec[key] for key in columns] == ["image?", "image[]", "int", "array", "audio"]
+    columns |= {"image": images, "frames": [images[1:2]] * 3}
+    columns |= {"image_path": ["a.jpg", "a.jpg", None], "label_name": ["cat", "dog", None]}
+    assert exact(found) == exact(columns)
+
+
+def test_a_dataset_dict_keeps_its_splits_apart(datasets, tmp_path):
+    splits = {name: datasets.Dataset.from_dict({"n": [n]}) for n, name in enumerate("ba")}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path / "saved")
+    assert load(tmp_path / "saved")[1] == {"n": [0, 1], "split": ["b", "a"]}
+    (tmp_path / "saved" / "dataset_dict.json").write_text(json.dumps({"splits": ["../saved/a"]}))
+    with pytest.raises(ValueError, match="not in its folder"):
+        load(tmp_path / "saved")
+
+
+@pytest.mark.parametrize("name", ["../outside.png", "{}/outside.png"])
+def test_a_path_in_a_row_stays_within_the_source(name, datasets, tmp_path):
+    (source := tmp_path / "source").mkdir()
+    for path in source / "inside.png", tmp_path / "outside.png":
+        path.write_bytes(picture("PNG"))
+
+    def write(name):
+        table = datasets.Dataset.from_dict({"n": [1], "image": [name]})
+        table.cast_column("image", datasets.Image()).to_parquet(source / "a.parquet")
+
+    write("inside.png")
+    assert load(source, raw=["image"])[1]["image"] == [picture("PNG")]
+    write(name.format(tmp_path))
+    with pytest.raises(ValueError, match=r"outside the source's folder.*--media-root"):
+        import_data(source, tmp_path / "refused")
+    assert not (tmp_path / "refused").exists()
+    assert load(source, keys=["n"])[1] == {"n": [1]}
+    assert load(source, raw=["image"], media_root=tmp_path)[1]["image"] == [picture("PNG")]

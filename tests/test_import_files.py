@@ -1,0 +1,241 @@
+"""WebDataset tars, folders of files and Zarr groups, as their own tools write them."""
+
+import gzip
+import io
+import json
+import os
+import pickle
+import shutil
+import subprocess
+import tarfile
+
+import numpy as np
+import pytest
+import soundfile
+import zarr
+from PIL import Image
+
+import granular
+from granular.tools import import_data
+
+PIXELS = np.arange(36, dtype=np.uint8).reshape(3, 4, 3)
+RAW = granular.decoders | dict.fromkeys(["image", "audio", "video"], bytes)
+
+
+def load(source, **options):
+    target = source.parent / f"out{len(list(source.parent.iterdir()))}"
+    result = import_data(source, target, **{"workers": 0} | options)
+    return result, granular.open(target, RAW)
+
+
+def picture(format):
+    Image.fromarray(PIXELS).save(file := io.BytesIO(), format)
+    return file.getvalue()
+
+
+def make(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def pack(path, files):
+    with tarfile.open(path, "w") as tar:
+        for name, content in files:
+            (member := tarfile.TarInfo(name)).size = len(content)
+            tar.addfile(member, io.BytesIO(content))
+    return path
+
+
+def test_tars_from_webdataset_read_as_it_reads_them(tmp_path):
+    import webdataset
+
+    (tmp_path / "shards").mkdir()
+    paths = [str(tmp_path / "shards" / name) for name in ("2.tar", "10.TAR.gz")]
+    for n, path in enumerate(paths):
+        with webdataset.TarWriter(path) as writer:
+            sample = {"jpg": PIXELS, "seg.PNG": PIXELS, "cls": n, "pyd": {1}, "npy": PIXELS}
+            writer.write({"__key__": f"v1.0/{n}", "json": {"a": [2**60, None]}, **sample})
+            writer.write({"__key__": f"b{n}", "txt": "größe\r\n", "id": b"007", **sample})
+    result, reader = load(tmp_path / "shards", workers=1)
+    assert result.spec == {
+        **{"__key__": "utf8", "jpg": "image", "seg.png": "image", "cls": "int", "pyd": "bytes"},
+        **{"npy": "array", "json": "msgpack?", "txt": "utf8?", "id": "utf8?"},
+    }
+    samples = list(webdataset.WebDataset(paths, shardshuffle=False))
+    for key in "__key__", "jpg", "seg.png", "pyd":
+        assert reader[:][key] == [sample[key] for sample in samples]
+    assert reader[:]["cls"] == [0, 0, 1, 1] and np.array_equal(reader[3]["npy"], PIXELS)
+    assert reader[:2]["json"] == [{"a": [2**60, None]}, None]
+    assert reader[:2]["txt"] == [None, "größe\r\n"] and reader[1]["id"] == "007"
+
+
+@pytest.mark.skipif(not shutil.which("tar"), reason="needs tar")
+def test_a_tar_of_a_mac_folder(tmp_path):
+    files = {"._a.txt": b"x", "a.cls": b"03\n", "a.txt": b"\xe9", ".DS_Store": b"", "README": b""}
+    command = ["tar", "-czf", "../a.tgz", *(f"./{name}" for name in files)]
+    subprocess.run(command, cwd=make(tmp_path / "in", files), check=True)
+    with pytest.raises(ValueError, match=r"a\.txt in a\.tgz is not utf-8.*--encoding"):
+        load(tmp_path / "a.tgz")
+    result, reader = load(tmp_path / "a.tgz", encoding="cp1252")
+    assert reader[:] == {"__key__": ["./a"], "cls": [3], "txt": ["é"]}
+    assert [what for what, _ in result.skipped] == ["2 members of a.tgz", "1 member of a.tgz"]
+
+
+def test_a_damaged_tar_is_never_a_shorter_one(tmp_path):
+    whole = pack(tmp_path / "a.tar", [(f"{n}.bin", bytes([n + 1]) * 600) for n in range(3)])
+    whole = whole.read_bytes()
+    damaged = [whole[:size] for size in (0, 100, 700, 1200, 1536, 1600, 4608)]
+    damaged += [whole[:1536] + b"x" + whole[1537:], gzip.compress(whole)[:-4]]
+    for content in damaged:
+        (tmp_path / "a.tar").write_bytes(content)
+        with pytest.raises(ValueError, match=r"a\.tar: cannot read it as a tar"):
+            load(tmp_path / "a.tar")
+    (tmp_path / "a.tar").write_bytes(whole * 2)
+    assert load(tmp_path / "a.tar")[1][:]["__key__"] == list("012012")
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("a.txt b.txt a.cls", "--sort=name"),
+        ("a.txt a.TXT", "a.txt twice"),
+        ("a.json", r"a\.json in a\.tar"),
+        ("a.jpg", r"a\.tar, sample a"),
+    ],
+)
+def test_a_tars_faults_are_named(names, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        load(pack(tmp_path / "a.tar", [(name, b"{") for name in names.split()]))
+
+
+def test_pickles_in_a_tar_stay_bytes(tmp_path):
+    np.save(objects := io.BytesIO(), np.array([{}]))
+    files = {"a.npy": objects.getvalue(), "a.pkl": pickle.dumps(1), "a.pth": b"PK"}
+    _, reader = load(pack(tmp_path / "a.tar", files.items()))
+    assert reader[0] == {"__key__": "a"} | {name[2:]: data for name, data in files.items()}
+
+
+def test_a_folder_of_images(tmp_path):
+    images = {"cat/2.jpg": picture("PNG"), "cat/10.JPG": picture("JPEG")}
+    images |= {"dog/deep/a.gif": picture("GIF"), "e\u0301/b.tif": picture("TIFF")}
+    clutter = [".DS_Store", "cat/._2.jpg", "cat/Thumbs.db", "__MACOSX/cat/2.jpg", ".git/a.png"]
+    source = make(tmp_path / "in", images | dict.fromkeys([*clutter, "cat/notes.pdf"], b"x"))
+    if os.name == "posix":
+        (source / "dog" / "loop").symlink_to(source)
+    result, reader = load(source)
+    assert result.spec == {"image": "image", "path": "utf8", "label": "int", "label_name": "utf8"}
+    assert reader[:] == {
+        "image": list(images.values()),
+        "path": list(images),
+        "label": [0, 0, 1, 2],
+        "label_name": ["cat", "cat", "dog", "é"],
+    }
+    assert "cat/notes.pdf" in dict(result.skipped)
+    make(source, {"dog/cut.jpg": picture("JPEG")[:-30]})
+    with pytest.raises(ValueError, match=r"dog/cut\.jpg"):
+        load(source)
+
+
+@pytest.mark.parametrize(
+    ("names", "columns"),
+    [
+        ("a b", {}),
+        ("cat/a", {"label": [0], "label_name": ["cat"]}),
+        ("a cat/b", {"label": [None, 0], "label_name": [None, "cat"]}),
+        ("all/cat/a all/dog/a", {"label": [0, 1], "label_name": ["cat", "dog"]}),
+        ("test/a train/a", {"split": ["test", "train"]}),
+        (
+            "test/a train/cat/a val/cat/a",
+            {
+                "split": ["test", "train", "val"],
+                "label": [None, 0, 0],
+                "label_name": [None, "cat", "cat"],
+            },
+        ),
+    ],
+)
+def test_labels_and_splits(names, columns, tmp_path):
+    paths = [f"{name}.txt" for name in names.split()]
+    _, reader = load(make(tmp_path / "in", dict.fromkeys(paths, b"\xef\xbb\xbf007\r\n")))
+    assert reader[:] == {"text": ["007\n"] * len(paths), "path": paths} | columns
+
+
+def test_text_in_another_encoding(tmp_path):
+    source = make(tmp_path / "in", {"a.TXT": "größe".encode("utf-16")})
+    with pytest.raises(ValueError, match=r"a\.TXT is not utf-8.*--encoding"):
+        import_data(source, tmp_path / "out")
+    import_data(source, tmp_path / "out", encoding="utf-16")
+    assert granular.open(tmp_path / "out")[0]["text"] == "größe"
+
+
+def test_folders_of_audio_and_video(tmp_path):
+    sounds, frames = {}, np.zeros((2, 16, 16, 3), np.uint8)
+    for format in "FLAC", "MP3", "OGG", "WAV":
+        soundfile.write(file := io.BytesIO(), np.zeros(800), 8000, format=format)
+        sounds[f"a.{format}"] = file.getvalue()
+    clips = {f"a.{name}": granular.encoders[name](frames) for name in ("mp4", "webm")}
+    for kind, files in ("audio", sounds), ("video", clips):
+        result, reader = load(make(tmp_path / kind, files))
+        assert result.spec[kind] == kind and reader[:][kind] == list(files.values())
+
+
+def group(path, format, arrays):
+    root = zarr.open_group(path, mode="w", zarr_format=format)
+    for name, values in arrays.items():
+        array = root.create_array(name, shape=values.shape, dtype=values.dtype)
+        array[...] = values
+    return path
+
+
+@pytest.mark.filterwarnings("ignore:The data type")
+@pytest.mark.parametrize("format", [2, 3])
+def test_zarr_rows(format, tmp_path):
+    arrays = {
+        "obs/image": PIXELS,
+        "id": np.array([2**64 - 1, 0, 1], np.uint64),
+        "name": np.array(["007", "", "é"], "T" if np.__version__ >= "2" else "U"),
+        "day": np.arange(3).astype("M8[ns]"),
+    }
+    source = group(tmp_path / "a.zarr", format, arrays | {"version": np.array(1)})
+    archives = [(tmp_path / "flat", "zip", source), (tmp_path / "deep", "zip", tmp_path, "a.zarr")]
+    for path in source, *(tmp_path / shutil.make_archive(*archive) for archive in archives):
+        result, reader = load(path)
+        assert result.spec == {"obs_image": "array", "id": "u64", "name": "utf8", "day": "array"}
+        for name, values in arrays.items():
+            assert np.array_equal(np.array(reader[:][name.replace("/", "_")], values.dtype), values)
+        assert result.skipped[0].what == f"version in {path.name}"
+
+
+@pytest.mark.parametrize("format", [2, 3])
+def test_zarr_episodes(format, tmp_path):
+    frames = np.random.default_rng(0).integers(0, 256, (9, 700, 1000), np.uint8)
+    arrays = {"data/img": frames, "data/reward": np.arange(9.0), "meta/task": np.arange(4)}
+    source = group(tmp_path / "a", format, arrays | {"meta/episode_ends": np.array([2, 2, 8, 9])})
+    result, reader = load(source)
+    assert result.spec == {"img": "array[]", "reward": "float[]", "meta_task": "int"}
+    assert reader[:]["reward"] == [[0, 1], [], [2, 3, 4, 5, 6, 7], [8]]
+    assert reader[:]["meta_task"] == [0, 1, 2, 3]
+    assert np.array_equal(reader[2, {"img": range(1, 4)}]["img"], frames[3:6])
+    assert load(source, rows=True, array=["data/reward"])[1][:] == {"reward": list(range(9))}
+    with pytest.raises(ValueError, match="the 3 rows that its episodes have"):
+        load(source, episode_ends="meta/task")
+    with pytest.raises(ValueError, match="integers that never fall"):
+        load(source, episode_ends="data/reward")
+    with pytest.raises(ValueError, match="has no array 'ends'"):
+        load(source, episode_ends="ends")
+
+
+def test_zarr_refusals(tmp_path):
+    source = group(tmp_path / "a.zarr", 2, {"x": np.arange(1, 4), "y": np.arange(1, 3)})
+    with pytest.raises(ValueError, match=r"one length, but has: x \(3,\), y \(2,\)"):
+        load(source)
+    metadata = json.loads((source / "y" / ".zarray").read_text())
+    (source / "y" / ".zarray").write_text(json.dumps(metadata | {"filters": [{"id": "pickle"}]}))
+    with pytest.raises(ValueError, match="'y' uses the codec 'pickle'"):
+        load(source, array=["y"])
+    assert load(source, array=["x"])[1][:] == {"x": [1, 2, 3]}
+    (source / "x" / "0").write_bytes(b"cut")
+    with pytest.raises(ValueError, match=r"a\.zarr: cannot read it as Zarr"):
+        load(source, array=["x"])
