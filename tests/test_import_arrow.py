@@ -72,7 +72,7 @@ CASES = {
         [floats([1, 2]), floats().reshape(0, 2)],
     ),
     "ragged": (pa.list_(pa.list_(F32)), [[[1], []], []], "array[]", [[floats(1), floats()], []]),
-    "holes": (pa.list_(pa.int64()), [[2**53 + 1, None], [1]], "tree"),
+    "holes": (pa.list_(pa.int64()), [[2**53 + 1, None], [1]], "tree", [[2**53 + 1, None], np.array([1])]),
     "words": (pa.large_list(pa.string()), [["a", None], []], "utf8?[]"),
     "struct": (
         pa.struct({"day": pa.date32(), "box": pa.list_(F32)}),
@@ -264,7 +264,8 @@ def test_a_path_in_a_row_stays_within_the_source(name, datasets, tmp_path):
 
     def write(name):
         table = datasets.Dataset.from_dict({"n": [1], "image": [name]})
-        table.cast_column("image", datasets.Image()).to_parquet(source / "a.parquet")
+        table = table.cast_column("image", datasets.Image())
+        table.to_parquet(source / "a.parquet", batch_size=1)
 
     write("inside.png")
     assert load(source, raw=["image"])[1]["image"] == [picture("PNG")]

@@ -1,7 +1,7 @@
 """Our type, and Python's values, for each type of Arrow array. This module needs pyarrow."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from decimal import Decimal
 from functools import partial
 from typing import Any, NamedTuple
@@ -177,23 +177,31 @@ def _block(items: Any, shape: list[int]) -> Callable[[], Any] | None:
 def _list(array: Any, feature: Any, fetch: Fetch) -> Column:
     items = plain(array.flatten())
 
+    def spans() -> Iterator[tuple[int, int]]:
+        sizes = pc.list_value_length(array).to_pylist()
+        return itertools.pairwise(itertools.accumulate(sizes, initial=0))
+
     def cut(whole: Callable[[], Any]) -> list[Any]:
-        ends = itertools.accumulate(pc.list_value_length(array).to_pylist(), initial=0)
         values = whole()
-        return [values[start:stop] for start, stop in itertools.pairwise(ends)]
+        return [values[start:stop] for start, stop in spans()]
+
+    def singly() -> list[Any]:
+        rows = (items[start:stop] for start, stop in spans())
+        return [(_block(row, shape) or convert(row, None, fetch).values)() for row in rows]
 
     shape = feature["shape"] if kind_of(feature).startswith("Array") else []
     if block := _block(items, shape):
         return Column("array", partial(cut, block))
+    # A row that lacks a number is a list. The rest stay arrays, which a tree also holds.
+    if shape or _block(items[:0], shape):
+        return Column("tree", singly)
     if isinstance(feature, list):
         feature = feature[0]
     elif kind_of(feature):
         feature = feature.get("feature")
     inner = convert(items, feature, fetch)
     name = inner.type.removesuffix("?")
-    # Numbers are no array only if some are missing. Other chunks' arrays widen to a `tree`.
-    numbers = _is_number(items.type) or types.is_fixed_size_list(items.type) or shape
-    if numbers or name.endswith("[]"):
+    if name.endswith("[]"):
         return Column(_nested_type(array.type), partial(cut, inner.values))
     return Column(name and f"{inner.type}[]", partial(cut, inner.values))
 
