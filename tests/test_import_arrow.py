@@ -72,7 +72,12 @@ CASES = {
         [floats([1, 2]), floats().reshape(0, 2)],
     ),
     "ragged": (pa.list_(pa.list_(F32)), [[[1], []], []], "array[]", [[floats(1), floats()], []]),
-    "holes": (pa.list_(pa.int64()), [[2**53 + 1, None], [1]], "tree", [[2**53 + 1, None], np.array([1])]),
+    "holes": (
+        pa.list_(pa.int64()),
+        [[2**53 + 1, None], [1]],
+        "tree",
+        [[2**53 + 1, None], np.array([1])],
+    ),
     "words": (pa.large_list(pa.string()), [["a", None], []], "utf8?[]"),
     "struct": (
         pa.struct({"day": pa.date32(), "box": pa.list_(F32)}),

@@ -60,8 +60,8 @@ def test_tars_from_webdataset_read_as_it_reads_them(tmp_path):
             writer.write({"__key__": f"b{n}", "txt": "größe\r\n", "id": b"007", **sample})
     result, reader = load(tmp_path / "shards", workers=1)
     assert result.spec == {
-        **{"__key__": "utf8", "jpg": "image", "seg.png": "image", "cls": "int", "pyd": "bytes"},
-        **{"npy": "array", "json": "msgpack?", "txt": "utf8?", "id": "utf8?"},
+        "__key__": "utf8", "jpg": "image", "seg.png": "image", "cls": "int", "pyd": "bytes",
+        "npy": "array", "json": "msgpack?", "txt": "utf8?", "id": "utf8?",
     }
     samples = list(webdataset.WebDataset(paths, shardshuffle=False))
     for key in "__key__", "jpg", "seg.png", "pyd":

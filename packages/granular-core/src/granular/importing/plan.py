@@ -20,7 +20,7 @@ _WIDER = [
     ("image", {"image", "jpg", "png", "webp"}),
     ("audio", {"audio", "wav", "flac"}),
     ("video", {"video", "mp4", "webm"}),
-    ("tree", {"tree", "msgpack"}),
+    ("tree", {"tree", "msgpack", "array"}),
 ]
 
 

@@ -7,8 +7,12 @@ from granular.importing.importer import Importer
 
 # Each has a list `IMPORTERS`, and imports its format's library only when it reads.
 _MODULES: list[str] = [
+    "arrow",
     "csv",
+    "folders",
     "jsonl",
+    "webdataset",
+    "zarr",
 ]
 
 

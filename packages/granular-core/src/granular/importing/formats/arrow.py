@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from bagfile import limits
 from bagfile.columns import AnyPath, is_local
-from granular.importing.formats.common import SourceError, has_extension, library, reading
+from granular.importing.formats.common import SourceError, has_extension, holds, library, reading
 from granular.importing.importer import Chunk, File, Importer, Name, Option, distinct
 
 if TYPE_CHECKING:
@@ -24,9 +24,8 @@ _HUB_SHARD = re.compile(r"([^/]+)-\d{5}-of-\d{5}[^/]*$")
 
 def _is_saved(path: AnyPath) -> bool:
     """Tell whether `save_to_disk` wrote this folder."""
-    if (path / "dataset_dict.json").exists():
-        return True
-    return bool((path / "state.json").exists() and (path / "dataset_info.json").exists())
+    single = holds(path, "state.json") and holds(path, "dataset_info.json")
+    return single or holds(path, "dataset_dict.json")
 
 
 def _listed(folder: File, index: str, key: str) -> list[File]:

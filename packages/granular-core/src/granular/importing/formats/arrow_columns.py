@@ -11,11 +11,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
+from granular.codecs import arrays
+
 _MEDIA = {"Image": "image", "Audio": "audio", "Video": "video", "Pdf": "bytes", "Nifti": "bytes"}
 _DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 _LISTS = pa.ListType | pa.LargeListType | pa.ListViewType | pa.LargeListViewType
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
 _BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
+# How `granular export` writes the arrays that nested lists cannot hold.
+_EXPORTED = pa.struct({"dtype": pa.string(), "shape": pa.list_(pa.int64()), "data": pa.binary()})
 
 Fetch = Callable[[str], bytes]
 
@@ -112,6 +116,8 @@ def _present(array: Any, feature: Any, fetch: Fetch) -> Column:
         return Column(_nested_type(kind), lambda: list(map(_mapping, pairs.values())))
     if isinstance(kind, _LISTS | pa.FixedSizeListType):
         return _list(array, feature, fetch)
+    if _is_exported(array):
+        return Column("array", lambda: list(map(_exported, array.to_pylist())))
     if types.is_struct(kind):
         return Column(_nested_type(kind), partial(_structs, array, feature, fetch))
     if types.is_union(kind):
@@ -121,6 +127,16 @@ def _present(array: Any, feature: Any, fetch: Fetch) -> Column:
     if types.is_interval(kind):
         return Column("msgpack", lambda: list(map(_interval, array.to_pylist())))
     return Column("utf8", partial(_times, array))
+
+
+def _is_exported(array: Any) -> bool:
+    if array.type != _EXPORTED or any(part.null_count for part in array.flatten()):
+        return False
+    return all(name[:1] in ("<", ">", "|") for name in array.field("dtype").unique().to_pylist())
+
+
+def _exported(parts: dict[str, Any]) -> Any:
+    return arrays.build(parts["dtype"], tuple(parts["shape"]), parts["data"])
 
 
 def _interval(span: Any) -> dict[str, int]:

@@ -30,6 +30,11 @@ def has_extension(path: AnyPath, extensions: Container[str]) -> bool:
     return extension(path.name) in extensions and not (is_local(path) and path.is_dir())
 
 
+def holds(path: AnyPath, name: str) -> bool:
+    """Tell whether this is a folder with such a file, without a request for each remote image."""
+    return extension(path.name) not in MEDIA and bool((path / name).exists())
+
+
 def decode_text(content: bytes, encoding: str, origin: str) -> str:
     """Return a file's text, without a byte-order mark."""
     try:

@@ -11,6 +11,7 @@ from bagfile.columns import AnyPath, is_local
 from granular.importing.formats.common import (
     SourceError,
     extension,
+    holds,
     library,
     reading,
 )
@@ -29,7 +30,7 @@ _CODECS = {
 def is_store(path: AnyPath) -> bool:
     """Tell whether this is a Zarr folder, or an archive of one."""
     if extension(path.name) != "zip":
-        return any((path / marker).exists() for marker in _MARKERS)
+        return any(holds(path, marker) for marker in _MARKERS)
     try:
         with path.open("rb") as handle, zipfile.ZipFile(handle) as archive:
             return any(name.rpartition("/")[2] in _MARKERS for name in archive.namelist())
