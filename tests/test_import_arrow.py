@@ -15,7 +15,7 @@ from PIL import Image
 from pyarrow import feather, parquet
 
 import granular
-from granular.tools import import_data
+from granular.tools import export, import_data
 
 ZONED = 1_700_000_000_123_456_789
 F32 = pa.float32()
@@ -133,6 +133,26 @@ def test_every_type_keeps_its_values(name, nulls, tmp_path):
     for key, (_, given, _, *read) in CASES.items():
         values = read[0] if read else given
         assert exact(columns[key]) == exact(values + nulls + values), key
+
+
+def test_export_gives_the_values_back(tmp_path):
+    arrays = {key: pa.array([*case[1], None], case[0]) for key, case in CASES.items()}
+    del arrays["map"]  # Parquet has no one type for dicts and pairs.
+    parquet.write_table(table := pa.table(arrays), tmp_path / "a.parquet")
+    import_data(tmp_path / "a.parquet", tmp_path / "data")
+    for name in "back.parquet", "back.jsonl":
+        export(tmp_path / "data", tmp_path / name)
+    back = parquet.read_table(tmp_path / "back.parquet")
+    lines = list(map(json.loads, (tmp_path / "back.jsonl").read_text().splitlines()))
+    for key, (kind, _, _, *read) in CASES.items():
+        if key in arrays and key != "float32":
+            is_text = read and not pa.types.is_list(kind) and isinstance(read[0][0], str)
+            wanted = [*read[0], None] if is_text else table[key].to_pylist()
+            if key == "struct":
+                wanted[0]["day"] = "1970-01-02"
+            assert back[key].to_pylist() == wanted, key
+            assert key == "binary" or [line[key] for line in lines] == wanted, key
+    assert exact(load(tmp_path / "back.parquet")[1]) == exact(granular.open(tmp_path / "data")[:])
 
 
 def test_tensors_and_the_types_that_only_arrow_has(tmp_path):

@@ -16,7 +16,7 @@ import zarr
 from PIL import Image
 
 import granular
-from granular.tools import import_data
+from granular.tools import export, import_data
 
 PIXELS = np.arange(36, dtype=np.uint8).reshape(3, 4, 3)
 RAW = granular.decoders | dict.fromkeys(["image", "audio", "video"], bytes)
@@ -60,8 +60,15 @@ def test_tars_from_webdataset_read_as_it_reads_them(tmp_path):
             writer.write({"__key__": f"b{n}", "txt": "größe\r\n", "id": b"007", **sample})
     result, reader = load(tmp_path / "shards", workers=1)
     assert result.spec == {
-        "__key__": "utf8", "jpg": "image", "seg.png": "image", "cls": "int", "pyd": "bytes",
-        "npy": "array", "json": "msgpack?", "txt": "utf8?", "id": "utf8?",
+        "__key__": "utf8",
+        "jpg": "image",
+        "seg.png": "image",
+        "cls": "int",
+        "pyd": "bytes",
+        "npy": "array",
+        "json": "msgpack?",
+        "txt": "utf8?",
+        "id": "utf8?",
     }
     samples = list(webdataset.WebDataset(paths, shardshuffle=False))
     for key in "__key__", "jpg", "seg.png", "pyd":
@@ -225,6 +232,26 @@ def test_zarr_episodes(format, tmp_path):
         load(source, episode_ends="data/reward")
     with pytest.raises(ValueError, match="has no array 'ends'"):
         load(source, episode_ends="ends")
+
+
+@pytest.mark.parametrize("format", ["images", "webdataset", "zarr"])
+def test_an_export_imports_as_the_same_dataset(format, tmp_path):
+    files = {"cat/a.jpg": picture("JPEG"), "dog/b.gif": picture("GIF")}
+    if format == "images":
+        source = make(tmp_path / "in", files)
+    elif format == "webdataset":
+        for name, array in ("dog/b.npy", PIXELS), ("c.npy", np.array(1j)):
+            np.save(file := io.BytesIO(), array)
+            files[name] = file.getvalue()
+        source = pack(tmp_path / "a.tar", files.items())
+    else:
+        source = group(tmp_path / "in", 3, {"x": PIXELS, "meta/episode_ends": np.array([1, 3])})
+    import_data(source, tmp_path / "data")
+    export(tmp_path / "data", tmp_path / "back.parquet")
+    first, second = granular.open(tmp_path / "data", RAW), load(tmp_path / "back.parquet")[1]
+    for key in first.spec:
+        for a, b in zip(first[:][key], second[:][key], strict=True):
+            assert np.array_equal(a, b) and np.asarray(a).dtype == np.asarray(b).dtype
 
 
 def test_zarr_refusals(tmp_path):

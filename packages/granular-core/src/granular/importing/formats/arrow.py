@@ -86,7 +86,7 @@ def _columns(batch: Any, constants: dict[str, Any], fetch: "Fetch") -> "dict[Nam
     features = described.get("info", {}).get("features") or {}
     columns, added = [], []
     for name, array in zip(batch.schema.names, map(plain, batch.columns), strict=True):
-        feature = features.get(name)
+        feature: Any = features.get(name)
         columns.append((name, convert(array, feature, fetch)))
         if kind_of(feature) == "ClassLabel":
             numbers = pa.array(range(len(feature["names"])), array.type)

@@ -90,7 +90,7 @@ def survey(file: File) -> dict[str, Any]:
     if not is_local(file.path):
         raise SourceError(f"{file.name}: Zarr is imported only from a local disk. Copy it there.")
     with reading(file.name, "Zarr"), contextlib.ExitStack() as stack:
-        root = file.path
+        root: Any = file.path
         if not root.is_dir():
             root = zipfile.Path(stack.enter_context(zipfile.ZipFile(root)))
         nodes = {path: node | {"path": path} for path, node in _nodes(root, "") if node}
