@@ -10,7 +10,6 @@ A subcommand is a line in `COMMANDS` and a module in this package, imported only
 """
 
 import argparse
-import contextlib
 import importlib
 import io
 import os
@@ -133,7 +132,7 @@ def script() -> NoReturn:
         # Under `python -u`, the rest of a short write, as on a full disk, would be lost unnoticed.
         sys.stdout = io.TextIOWrapper(io.BufferedWriter(sys.stdout.buffer), sys.stdout.encoding)
     status = main()
-    # What could not be written is still buffered, and Python would report that again on exit.
-    with contextlib.suppress(OSError):
-        sys.stdout.close()
+    if status:
+        # Drop what is still buffered. On exit, Python would wait for it, or fail on it again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     sys.exit(status)

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any, Literal
 
 from bagfile import CorruptBagError, LimitError
-from bagfile.columns import AnyPath, as_path, is_local, write_file
+from bagfile.columns import AnyPath, StorePath, as_path, is_local, write_file
 from granular.storage.spec import is_sequence
 from granular.tools import rows
 from granular.tools.drafts import draft_of
@@ -128,7 +128,7 @@ def _parquet_writer() -> Any:
         from granular.tools.parquet import write_table
     except ModuleNotFoundError as error:
         raise ImportError(
-            f"Writing Parquet needs pyarrow ({error}). Install it: pip install pyarrow"
+            f"Writing Parquet needs pyarrow ({error}). Run: pip install pyarrow"
         ) from None
     return write_table
 
@@ -171,8 +171,12 @@ def _whole_file(path: AnyPath, overwrite: bool) -> Iterator[IO[bytes]]:
             os.fsync(file.fileno())
             _require_free(path, overwrite)
         return
+    if isinstance(path, StorePath):
+        with path.open("wb") as upload:  # Stored on closing, unless there was an error.
+            yield upload
+            _require_free(path, overwrite)
+        return
     with tempfile.TemporaryFile() as spool:
         yield spool
-        _require_free(path, overwrite)
         spool.seek(0)
         write_file(path, iter(functools.partial(spool.read, 1 << 23), b""))

@@ -1,17 +1,15 @@
 """Find what a dataset should hold and what is left of it, without reading its records."""
 
 import collections
-import contextlib
 import itertools
 import unicodedata
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 from bagfile import CorruptBagError
 from bagfile.audit import Audit, Fault, audit
-from bagfile.columns import FOLDER_LOCK, AnyPath, is_local
+from bagfile.columns import FOLDER_LOCK, AnyPath, StorePath, concurrently, is_file, is_local
 from granular.storage import listing
 from granular.storage.refs import REFS
 from granular.storage.shard import Shard, bag_files, has_refs
@@ -53,7 +51,7 @@ class Folder:
 
 def survey(directory: AnyPath, report: Report) -> list[Folder]:
     """Return a dataset's folders in order, and report on its list and its checksums."""
-    plain = (directory / SPEC_FILE).exists()
+    plain = is_file(directory / SPEC_FILE)
     folders = [] if plain else _shards(directory, report)
     if not folders and not plain and not _bag_names(directory):
         raise FileNotFoundError(
@@ -70,15 +68,16 @@ def survey(directory: AnyPath, report: Report) -> list[Folder]:
 
 
 def _each(work: Callable[[Folder], None], folders: list[Folder]) -> None:
-    with ThreadPoolExecutor(16) as pool:
-        apply: Any = map if is_local(folders[0].path) else pool.map
-        list(apply(work, [folder for folder in folders if not folder.lost]))
+    there = [folder for folder in folders if not folder.lost]
+    list(map(work, there) if is_local(folders[0].path) else concurrently(work, there))
+
+
+def _is_web(path: AnyPath) -> bool:
+    return isinstance(path, StorePath) and path.is_web
 
 
 def _bag_names(folder: AnyPath) -> list[str]:
-    names: list[str] = []
-    with contextlib.suppress(OSError):  # A plain web server cannot list a folder.
-        names = sorted(path.name for path in folder.glob("*"))
+    names = [] if _is_web(folder) else sorted(path.name for path in folder.glob("*"))
     return [name[:-4] for name in names if name.endswith(".bag") and not name.startswith(".")]
 
 
@@ -88,7 +87,13 @@ def _shards(directory: AnyPath, report: Report) -> list[Folder]:
         listed = listed_shards(directory)
     except CorruptBagError as error:
         report.add(Damage(range(0), None, 0, str(path), f"{error} Run 'granular index'."))
-    present = set(listing.shard_numbers(directory))
+    if not _is_web(directory):
+        present = set(listing.shard_numbers(directory))
+    elif not (present := set(range(len(listed)))):
+        raise FileNotFoundError(
+            f"{directory} has no {SPEC_FILE} and no sound list of shards, and plain HTTP has no "
+            "listings. Check the URL, or run 'granular index' where the files are."
+        )
     numbers = sorted(present | set(range(len(listed))))
     folders = []
     for before, number in itertools.pairwise([-1, *numbers]):
@@ -115,7 +120,7 @@ def _shards(directory: AnyPath, report: Report) -> list[Folder]:
 
 def _read_spec(folder: Folder) -> None:
     path = folder.path / SPEC_FILE
-    folder.locked = (folder.path / FOLDER_LOCK).exists()
+    folder.locked = is_file(folder.path / FOLDER_LOCK)
     try:
         folder.spec = read_spec(folder.path) or {}
     except CorruptBagError as error:
@@ -166,7 +171,7 @@ def _measure(folder: Folder, common: _Form) -> None:
         return
     # References are committed last, so measured first they point only at what is there.
     folder.bags = bags = {name: audit(files[name]) for name in reversed(files)}
-    folder.locked |= (folder.path / FOLDER_LOCK).exists()
+    folder.locked |= is_file(folder.path / FOLDER_LOCK)
     leaders = [bags[REFS]] if folder.refs else bags.values()
     counts = [
         max(each.records, each.promised or 0) for each in leaders if each.bag or each.promised
