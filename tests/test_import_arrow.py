@@ -162,7 +162,8 @@ def test_tensors_and_the_types_that_only_arrow_has(tmp_path):
         "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(tensors),
         "union": pa.UnionArray.from_sparse(pa.array([0, 1], pa.int8()), children),
         "runs": pa.RunEndEncodedArray.from_arrays([2], ["x"]),
-        "view": pa.array(["a", None], pa.string_view()),
+        "view": pa.array([["a"], None], pa.large_list(pa.string_view())),
+        "category": pa.DictionaryArray.from_arrays([0, None], pa.array(["a"], pa.string_view())),
         "interval": pa.array([(1, 2, 3)] * 2, pa.month_day_nano_interval()),
         "nothing": pa.nulls(2),
     }
@@ -172,7 +173,8 @@ def test_tensors_and_the_types_that_only_arrow_has(tmp_path):
             "tensor": list(tensors),
             "union": [1, "b"],
             "runs": ["x", "x"],
-            "view": ["a", None],
+            "view": [["a"], None],
+            "category": ["a", None],
             "interval": [{"months": 1, "days": 2, "nanoseconds": 3}] * 2,
             "nothing": [None, None],
         }

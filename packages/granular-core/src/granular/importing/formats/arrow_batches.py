@@ -28,11 +28,36 @@ def read_batches(path: AnyPath) -> Iterator[Any]:
 
 
 def _pieces(batch: Any) -> Iterator[Any]:
+    if len(batch) <= CHUNK_ROWS:
+        schema = pa.schema(map(_without_views, batch.schema), batch.schema.metadata)
+        if schema != batch.schema:
+            batch.validate(full=True)
+            batch = batch.cast(schema)
     if len(batch) > 1 and (len(batch) > CHUNK_ROWS or _size(batch) > 2 * CHUNK_BYTES):
         yield from _pieces(batch.slice(0, len(batch) // 2))
         yield from _pieces(batch.slice(len(batch) // 2))
     else:
         yield batch
+
+
+def _without_views(field: Any) -> Any:
+    """Replace the strings that Polars writes, of which a slice keeps all and few kernels work."""
+    kind = field.type
+    children = [_without_views(kind.field(i)) for i in range(kind.num_fields)]
+    if pa.types.is_string_view(kind):
+        kind = pa.large_string()
+    elif pa.types.is_binary_view(kind):
+        kind = pa.large_binary()
+    elif pa.types.is_dictionary(kind):
+        values = _without_views(pa.field("", kind.value_type)).type
+        kind = pa.dictionary(kind.index_type, values, kind.ordered)
+    elif pa.types.is_struct(kind):
+        kind = pa.struct(children)
+    elif pa.types.is_large_list(kind):
+        kind = pa.large_list(*children)
+    elif pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        kind = pa.list_(*children, getattr(kind, "list_size", -1))
+    return field.with_type(kind)
 
 
 def _size(batch: Any) -> int:
