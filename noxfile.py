@@ -12,7 +12,17 @@ import nox
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-nox.options.sessions = ["lint", "types", "package", "tests", "peers", "wheels", "cuda"]
+nox.options.sessions = [
+    "lint",
+    "types",
+    "package",
+    "tests",
+    "peers",
+    "cloud",
+    "wheels",
+    "workflows",
+    "cuda",
+]
 nox.options.default_venv_backend = "venv"
 
 ROOT = Path(__file__).resolve().parent
@@ -25,7 +35,11 @@ PACKAGES = {
     "granular-codecs": ["bagfile", "granular-core"],
     "matchbox": [],
 }
-EXTRAS = {"bagfile": "[zstd]", "granular-core": "[zstd]", "granular-codecs": "[all]"}
+EXTRAS = {
+    "bagfile": "[cloud,zstd]",
+    "granular-core": "[arrow,cloud,zarr,zstd]",
+    "granular-codecs": "[all]",
+}
 BENCHMARKS = ["storage", "rows", "tokens", "images", "transform", "scale"]
 BENCHMARKS += ["batching", "bert", "convolution", "control"]
 UPSTREAM = ["0.21.0", "0.24.2"]

@@ -15,7 +15,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 NOX_ENV = ROOT / ".nox" / "nox"
-TOGETHER = ["lint", "types", "tests", "peers", "wheels", "cuda"]
+TOGETHER = ["lint", "types", "tests", "peers", "cloud", "wheels", "workflows", "cuda"]
 
 
 def main():

@@ -34,7 +34,8 @@ MODULES = {
 BORROWED = {"granular.hookimpl": "Marks a plugin's hook. It is a `pluggy.HookimplMarker`."}
 HEAD = """# Reference
 
-Every public name, with its docstring. Anything else may change. `docs/reference.py` writes this page.
+Every public name, with its docstring. Anything else may change.
+`docs/reference.py` writes this page.
 """
 
 
@@ -73,7 +74,7 @@ def signature(thing, method=False):
 
 
 def members(cls, path, listed):
-    """Our methods and properties, but for a listed base's, and bare overrides of a foreign one's."""
+    """Our methods and properties, except a listed base's and bare overrides of a foreign one."""
     inherited = {name for base in cls.__mro__ if not is_ours(base) for name in dir(base)}
     for name in vars(cls) if id(cls.__mro__[1]) in listed else dir(cls):
         member = inspect.getattr_static(cls, name)

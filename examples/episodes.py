@@ -27,7 +27,10 @@ def play(seed):
     floor = rng.integers(0, 256, (16, 16, 3), np.uint8).repeat(6, 0).repeat(6, 1)
     actions = rng.integers(len(MOVES), size=int(3 * 100 ** rng.random()))
     places = np.cumsum(MOVES[actions], 0) - MOVES[actions]  # An action follows its frame.
-    return {"frames": [np.roll(floor, at, (0, 1))[:SIDE, :SIDE] for at in places], "actions": actions}
+    return {
+        "frames": [np.roll(floor, at, (0, 1))[:SIDE, :SIDE] for at in places],
+        "actions": actions,
+    }
 
 
 class InverseDynamics(nn.Module):

@@ -49,7 +49,9 @@ class Layer(nn.Module):
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2 + decoder))
         self.own = Attention(width, causal=decoder)
         self.source = Attention(width) if decoder else None
-        self.mix = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
+        self.mix = nn.Sequential(
+            nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        )
         self.drop = nn.Dropout(0.1)
 
     def forward(self, x, memory=None):
@@ -64,7 +66,9 @@ class Translator(nn.Module):
     def __init__(self, words, width=128, depth=2):
         super().__init__()
         self.words, self.places = nn.Embedding(words, width), nn.Embedding(MAX_WORDS + 2, width)
-        self.encoder = nn.Sequential(*(Layer(width, False) for _ in range(depth)), nn.LayerNorm(width))
+        self.encoder = nn.Sequential(
+            *(Layer(width, False) for _ in range(depth)), nn.LayerNorm(width)
+        )
         self.decoder = nn.ModuleList(Layer(width, True) for _ in range(depth))
         self.norm = nn.LayerNorm(width)
         for table in self.words, self.places:

@@ -1,0 +1,83 @@
+"""The three worked examples, with few steps and no fallback."""
+
+import random
+import re
+import runpy
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import matchbox
+
+
+@pytest.fixture
+def example(root, monkeypatch, capsys):
+    def run(name, *arguments):
+        script = str(root / "examples" / f"{name}.py")
+        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+        with matchbox.explain(strict=True):
+            runpy.run_path(script, run_name="__main__")
+        return capsys.readouterr().out
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # Other tests have the other cores.
+    yield run
+    torch.set_num_threads(threads)
+
+
+def losses(output):
+    return [float(loss) for loss in re.findall(r"^step \d+  loss (\S+)", output, re.MULTILINE)]
+
+
+def test_translation_learns_a_tsv_as_a_spreadsheet_saves_it(example, tmp_path):
+    german = {"one": "eins", "two": "zwei", "three": "drei", "four": "vier", "five": "fünf"}
+    rng = random.Random(0)
+    sentences = [rng.sample(list(german), rng.randint(1, 4)) for _ in range(600)]
+    lines = [f"{' '.join(s)}\t{' '.join(map(german.get, s))}\ta credit\r\n\r\n" for s in sentences]
+    (tmp_path / "pairs.tsv").write_bytes("".join(lines).encode("utf-8-sig"))
+    output = example("translate", tmp_path / "pairs.tsv", "--steps=60")
+    assert f"Stored {len(set(map(tuple, sentences)))} distinct pairs" in output
+    assert float(re.search(r"Held out: .* word F1 (\S+)", output)[1]) > 0.9
+    assert output.count("10 of 10 the same when translated alone") == 2
+
+
+def test_translation_finds_djangos_german(root):
+    import django
+
+    read_pairs = runpy.run_path(str(root / "examples" / "translate.py"))["read_pairs"]
+    assert ("Monday", "Montag") in read_pairs(root / django.__path__[0], "de")
+
+
+def test_translation_names_a_line_without_a_tab(example, tmp_path):
+    (tmp_path / "pairs.tsv").write_text("one\teins\ntwo zwei\n")
+    with pytest.raises(SystemExit, match=r"pairs\.tsv, line 2"):
+        example("translate", tmp_path / "pairs.tsv")
+
+
+def test_classification_learns_its_own_digits(example):
+    found = losses(example("classify", "--digits=40", "--epochs=20"))
+    assert found[-1] < found[0] / 2
+
+
+def test_classification_takes_images_of_any_mode(example, tmp_path):
+    rng = np.random.default_rng(0)
+    for number in range(60):
+        name, pixels = ("across", "down")[number % 2], np.zeros(rng.integers(8, 20, 2), np.uint8)
+        (pixels.T if number % 2 else pixels)[::2] = 255
+        (tmp_path / name).mkdir(exist_ok=True)
+        mode = ["1", "L", "LA", "P", "RGBA"][number % 5]
+        Image.fromarray(pixels).convert(mode).save(tmp_path / name / f"{number}.PNG")
+    assert "Classified 6 of 6" in example("classify", tmp_path, "--epochs=8")
+
+
+def test_episodes_resume_in_the_middle_of_an_epoch(example, tmp_path):
+    options = "--episodes=60", "--epochs=10"
+    unbroken = example("episodes", tmp_path, *options).splitlines()[-1]
+    right, moves = map(int, re.match(r"Recognised (\d+) of (\d+)", unbroken).groups())
+    assert right > 0.8 * moves
+    assert "Recognised" not in example("episodes", tmp_path, *options, "--stop-after=5")
+    resumed = example("episodes", tmp_path, *options).splitlines()
+    assert (resumed[1], resumed[-1]) == ("Resuming at epoch 1.48", unbroken)
