@@ -184,8 +184,9 @@ def test_a_failed_commit_leaves_no_dataset_and_can_be_run_again(ray, bucket, pro
     proxy.fault = lambda r: "forbid" if (r.method, r.path) == ("PUT", last) else None
     with pytest.raises(PermissionError):
         granular.ray.write(ray.data.range(6, override_num_blocks=blocks), bucket, {"id": "int"})
-    with pytest.raises((FileNotFoundError, granular.CorruptBagError)):
-        granular.open(bucket)
+    for strict in True, False:
+        with pytest.raises(FileNotFoundError):
+            granular.open(bucket, strict=strict)
     proxy.reset()
     granular.ray.write(ray.data.from_items([{"n": 1}]), bucket, SPEC)
     assert (granular.open(bucket)[:], names(bucket)) == ({"n": [1]}, ["000000"])
@@ -224,3 +225,9 @@ def test_bad_arguments_are_refused_before_any_task(ray, tmp_path):
     with pytest.raises(ValueError, match="shardlen"):
         granular.ray.write(dataset, out, SPEC, shardlen=0)
     assert not out.exists()
+
+
+def test_the_code_on_the_page_about_ray_runs(run_page, root, ray, monkeypatch):
+    # The page joins the fixture's instance, and starts none of its own.
+    monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
+    run_page(root / "docs" / "ray.md")

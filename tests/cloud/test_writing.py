@@ -1,6 +1,7 @@
 """Writing to a bucket gives the files that a disk would hold, whatever goes wrong on the way."""
 
 import gc
+import io
 import json
 import multiprocessing
 import os
@@ -13,12 +14,14 @@ from pathlib import Path
 
 import loopback
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import upath
 
 import bagfile
 import granular
 from granular import BagWriter, DatasetWriter, ShardedDatasetWriter
+from granular.cli import main
 
 SPEC = {"n": "int"}
 
@@ -270,6 +273,45 @@ def test_a_killed_upload_is_unseen_and_then_replaced(bucket, proxy, s3, tmp_path
     files.pop("000000/writer.lock", None)  # The kill may have come just before its removal.
     assert files == on_disk(tmp_path / "disk")
     assert not list(spools.iterdir())
+
+
+def test_an_unfinished_upload_is_neither_an_empty_dataset_nor_a_silent_gap(bucket, proxy):
+    kill_at(proxy, "000000/spec.json", bucket, "ShardedDatasetWriter", "8", "0", "2")
+    with pytest.raises(FileNotFoundError, match="no whole shard"):
+        granular.open(bucket)
+    fill(ShardedDatasetWriter(bucket, SPEC, shardstart=1, shardstep=2), [8])
+    with pytest.raises(FileNotFoundError, match="lacks the shard 000000"):
+        granular.open(bucket)
+    assert numbers(bucket, strict=False) == [8]
+
+
+def test_the_commands_write_to_a_bucket_despite_faults(bucket, proxy, s3, tmp_path):
+    rows = [{"n": n, "text": f"row {n}"} for n in range(5)]
+    (tmp_path / "in.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    data, listed = f"{bucket}/data", f"{bucket}/data/000000/shards.json"
+    proxy.fault = loopback.at_random(0.1)
+    assert main(["import", str(tmp_path / "in.jsonl"), data, "--shard-len", "3"]) == 0
+    before = s3.cat(listed)
+    s3.rm(listed)
+    assert (main(["index", data]), s3.cat(listed)) == (0, before)
+    assert main(["verify", data, "--copy-to", f"{bucket}/copy"]) == 0
+    assert main(["export", f"{bucket}/copy", f"{bucket}/out.jsonl"]) == 0
+    assert list(map(json.loads, s3.cat(f"{bucket}/out.jsonl").splitlines())) == rows
+    assert main(["export", data, f"{bucket}/out.parquet"]) == 0
+    assert pq.read_table(io.BytesIO(s3.cat(f"{bucket}/out.parquet"))).to_pylist() == rows
+    names = sorted(name.rpartition("/")[2] for name in s3.ls(bucket))
+    assert names == ["copy", "data", "out.jsonl", "out.parquet"]
+
+
+def test_an_import_goes_on_after_its_first_upload_failed(bucket, proxy, tmp_path):
+    (tmp_path / "in.csv").write_text("n\n0\n1\n2\n")
+    for name in "000000/writer.lock", "000000/spec.json":
+        proxy.fault = lambda request, name=name: "forbid" if is_put(request, name) else None
+        with pytest.raises(PermissionError):
+            granular.tools.import_data(tmp_path / "in.csv", bucket, shardlen=2)
+    proxy.reset()
+    granular.tools.import_data(tmp_path / "in.csv", bucket, shardlen=2)
+    assert numbers(bucket) == [0, 1, 2]
 
 
 def test_a_killed_upload_of_another_spec_is_replaced(bucket, proxy, s3):

@@ -174,10 +174,13 @@ class Uploader:
             self._spool.remove()
 
     def _give_up(self) -> str:
-        unsent = sum(len(job.group) for job in self._pending if not job.stored)
-        if self._spool:
-            self._spool.keep()
+        """Keep what was not stored, and return the sentences that say so."""
+        unsent = [job for job in self._pending if not job.stored]
+        stored = f"This writer has {self.stored} records in {self._target}."
+        if not (unsent and self._spool):
+            return stored
+        self._spool.keep()
         return (
-            f"This writer has {self.stored} records in {self._target}. The {unsent} after them "
-            f"are not known to be stored, and are kept in {self._spool and self._spool.folder}."
+            f"{stored} The {sum(len(job.group) for job in unsent)} after them are not known to be "
+            f"stored, and are kept in {self._spool.folder if unsent[1:] else unsent[0].folder}."
         )

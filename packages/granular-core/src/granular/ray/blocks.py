@@ -97,6 +97,7 @@ def rows(block: Any, spec: Mapping[str, str]) -> Iterator[dict[str, Any]]:
         for key in table.column_names
         if base_type(spec.get(key, "")) in ("array", "zarr") and (dtype := _list_dtype(table[key]))
     }
+    row: Any
     for row in BlockAccessor.for_block(table).iter_rows(public_row_format=True):
         for key, dtype in dtypes.items():
             row[key] = _as_arrays(row[key], dtype, "[]" in spec[key])

@@ -123,4 +123,4 @@ def datasource(source: Source) -> Any:
                 tasks.append(ReadTask(work, facts, per_task_row_limit=per_task_row_limit))
             return tasks
 
-    return GranularDatasource()
+    return GranularDatasource()  # type: ignore[no-untyped-call]

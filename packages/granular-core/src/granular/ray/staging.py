@@ -7,6 +7,7 @@ The driver moves the shards of the tries that Ray accepted into place.
 import contextlib
 import secrets
 import shutil
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -95,12 +96,19 @@ class Staging:
         specs = [move for move in moves if move[1].name == SPEC_FILE]
         concurrently(self._move, (move for move in moves if move[1].name != SPEC_FILE))
         concurrently(self._move, specs[1:])
-        listing.write_list(self._directory, [each.shard for each in staged])
         for folder in *folders, self._directory:
             sync_folder(folder)
         self._move(specs[0])
         self._committed = True
         sync_folder(folders[0])
+        try:  # Only now, since readers of a store take the list's word for the shards.
+            listing.write_list(self._directory, [each.shard for each in staged])
+        except OSError as error:
+            warnings.warn(
+                f"{self._directory} is whole, but has no list of shards: {error} Run `granular "
+                "index` on it.",
+                stacklevel=1,
+            )
 
     def _move(self, move: tuple[AnyPath, AnyPath]) -> None:
         source, target = move

@@ -91,12 +91,13 @@ class BucketShards:
         ours = range(start, max(folders, default=0) + 1, step)
         unfinished = [n for n in folders if n in ours and SPEC_FILE not in folders[n]]
         for number in unfinished:
-            if FOLDER_LOCK not in folders[number]:
+            held = folders[number]
+            if FOLDER_LOCK not in held and any(name.endswith(".bag") for name in held):
                 raise FileNotFoundError(
                     f"{self._folder(number) / SPEC_FILE} is missing. Copy it from another shard."
                 )
         locks = concurrently(lambda n: read_file(self._folder(n) / FOLDER_LOCK), unfinished)
-        self._stale = dict(zip(unfinished, locks, strict=True))
+        self._stale = {n: lock for n, lock in zip(unfinished, locks, strict=True) if lock}
         self._kept: list[Shard] = []
         self._added: list[SpooledFolder] = []
         self.uploader = Uploader(owner, directory)
@@ -122,6 +123,13 @@ class BucketShards:
     def close(self, with_list: bool) -> None:
         """Wait for the uploads, tidy up after a killed writer, and list a sole writer's shards."""
         self.uploader.close()
+        try:
+            self._tidy(with_list)
+        except OSError as error:
+            error.add_note("Every datapoint is stored. `granular index` writes the list of shards.")
+            raise
+
+    def _tidy(self, with_list: bool) -> None:
         for number, stale in self._stale.items():
             upload = Upload(self._folder(number) / FOLDER_LOCK, SPEC_FILE, stale)
             try:

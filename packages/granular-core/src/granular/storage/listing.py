@@ -95,14 +95,21 @@ def find_shards(directory: AnyPath, start: int, step: int, strict: bool) -> list
     elif listed is not None and known:
         local = all(bag.local for shard in found.values() if shard for bag in shard.bags.values())
         found = {number: found.get(number) or listed.shard(number, local) for number in numbers}
+    stored = isinstance(directory, StorePath)
+    # An upload counts as not there, so one before a whole shard is a gap.
+    last = max((n for n in found if found[n]) if stored else present, default=0)
     for number, shard in found.items():
-        folder = shard_folder(directory, number)
+        lock = shard_folder(directory, number) / FOLDER_LOCK
         # Only a writer that has just started, or the last one if killed, leaves no spec.
-        if strict and not shard and number < present[-1] and not (folder / FOLDER_LOCK).exists():
+        if strict and not shard and number < last and (stored or not lock.exists()):
             found[number] = measure_shard(directory, number, strict)
             if not found[number]:
                 _require_complete(directory, [n for n in present if n != number], 0)
     shards = [shard for shard in found.values() if shard]
+    if stored and present and numbers == present and not shards:
+        raise FileNotFoundError(
+            f"{directory} has no whole shard. Wait for its writer or, if that died, run it again."
+        )
     for shard in shards[1:]:
         require_same_spec(shards[0].spec, shard.spec, str(shards[0].folder), str(shard.folder))
         if shard.refs != shards[0].refs or (shard.refs and [*shard.spec] != [*shards[0].spec]):
