@@ -20,6 +20,8 @@ class Gather(NamedTuple):
     holes: Tensor | None = None
 
     def __call__(self, rows: Tensor, fill: Any) -> Tensor:
+        if not rows.size(0):  # Not even a row for the holes to read.
+            return rows.new_full((self.sources.size(0), *rows.shape[1:]), fill)
         rows = rows.index_select(0, self.sources)
         return rows if self.holes is None else rows.index_fill_(0, self.holes, fill)
 

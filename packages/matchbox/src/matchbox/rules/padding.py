@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from matchbox.lanes import Ints, Lanes, lazy
-from matchbox.layout import Layout, Size, index_tensor, logical_order, stored_order
+from matchbox.layout import Layout, Size, index_tensor, logical_order, spans, stored_order
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.packing import split_sizes
-from matchbox.rules.moves import Gather, Move
+from matchbox.rules.moves import Move
 
 # How many elements of padding cost as much as running one more group.
 _GROUP_COST = {"cpu": 30_000}
@@ -37,6 +37,24 @@ def by_size(boxes: Ints, weights: Ints, allowance: float, share: float = 0) -> l
     return np.split(order, cuts)
 
 
+def placing(layout: Layout, shapes: Ints, places: Ints, device: torch.device) -> Move:
+    """From rows to the cells of rectangles of these shapes, each `[strips, *sizes]`.
+
+    `places` has three arrays: each example's rectangle, its strip there, and its start in that.
+    """
+    rectangle, strip, start = places
+    volumes, boxes = shapes.prod(1), shapes[rectangle, 1:]
+    corners = (strip * boxes[:, 0] + start) * boxes[:, 1:].prod(1)
+    corners += (volumes.cumsum() - volumes)[rectangle]
+    # Whole lines stay together, so only the last step is as long as the rows.
+    lines = Layout.of(layout.lanes, layout.sizes[:-1])
+    offsets: Size = 0
+    for dim, coord in enumerate(lines.coords, 1):
+        offsets = (offsets + coord) * boxes[lines.owners, dim]
+    cells = spans(corners[lines.owners] + offsets, layout.sizes[-1][lines.owners])
+    return Move.into(cells, volumes.sum(), device)
+
+
 class _Plan:
     """Where the rows of one layout lie in the groups' rectangles."""
 
@@ -54,22 +72,12 @@ class _Plan:
 
     @lazy
     def move(self) -> Move:
-        """Into the rectangles. A hole's source is its example's first row."""
-        layout, rows, real = self.layout, [], []
-        for members, shape in zip(self.groups, self.shapes, strict=True):
-            owner, *coords = np.indices(shape, sparse=True)
-            offset, inside = 0 * owner, np.ones(owner.shape, np.bool_)
-            for size, coord in zip(layout.sizes, coords, strict=True):
-                own = size[members][owner]
-                offset, inside = offset * own + coord, inside & (coord < own)
-            rows.append((layout.starts[members][owner] + offset * inside).ravel())
-            real.append(inside.ravel())
-        row, inside = np.concatenate(rows), np.concatenate(real)
-        slots = np.empty(layout.total, np.int64)
-        slots[row[inside]] = inside.nonzero()[0]
-        holes = None if inside.all() else index_tensor((~inside).nonzero()[0], self.device)
-        sources = index_tensor(np.minimum(row, layout.total - 1), self.device)
-        return Move(Gather(sources, holes), Gather(index_tensor(slots, self.device)))
+        if not self.layout.sizes:
+            return Move.sorting(np.concatenate(self.groups), self.device)
+        places = np.zeros((3, self.layout.lanes.count), np.int64)
+        for index, members in enumerate(self.groups):
+            places[0, members], places[1, members] = index, np.arange(len(members))
+        return placing(self.layout, np.array(self.shapes), places, self.device)
 
     @lazy
     def masks(self) -> list[Tensor | None]:
@@ -110,19 +118,12 @@ class Groups:
     def pad(self, x: Tensor, fill: Any) -> list[Tensor]:
         """Each group as `[examples, *padded example]`, which may share memory with `x`.
 
-        With `fill=None` an example's first row is its padding. A plain tensor is not repeated:
-        it gets a first dimension of 1.
+        A plain tensor is not repeated: it gets a first dimension of 1.
         """
         if not isinstance(x, MaskedBatch):
             return [x.unsqueeze(0)] * len(self.members)
         plan, rows, static = self._plan(x._layout, x.device), x._rows, x._rows.shape[1:]
-        if not len(rows):
-            filler = rows.new_full((sum(plan.slots), *static), fill or 0)
-            rows = torch.cat([rows, filler])  # It stays in the graph.
-        elif not plan.ready:
-            there = plan.move.there
-            repeat = fill is None and there.holes is not None
-            rows = rows.index_select(0, there.sources) if repeat else plan.move(rows, fill)
+        rows = rows if plan.ready else plan.move(rows, fill)
         order = [0, *(1 + dim for dim in logical_order(x._axes, x.dim()))]
         pieces = rows.split_with_sizes(plan.slots) if len(plan.slots) > 1 else [rows]
         return [
@@ -145,8 +146,4 @@ class Groups:
         plan = self._plan(layout, rows.device)
         if len(rows) != sum(plan.slots):
             raise ValueError("The pieces do not have the padded shapes of these sizes.")
-        if not layout.total:
-            rows = rows[:0]
-        elif not plan.ready:
-            rows = plan.move.inverse(rows)
-        return wrap(rows, layout, axes)
+        return wrap(rows if plan.ready else plan.move.inverse(rows), layout, axes)

@@ -6,13 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from matchbox.lanes import Ints
-from matchbox.layout import Layout, Size, spans
-from matchbox.rules.moves import Move
-from matchbox.rules.padding import by_size
+from matchbox.layout import Size
+from matchbox.rules.padding import by_size, placing
 from matchbox.rules.planes import Planes, as_planes, as_rows
 
 Resize = Callable[[Sequence[Size]], list[Size]]  # From an op's input sizes to its output sizes.
@@ -48,24 +46,6 @@ def _deal(lengths: Ints) -> tuple[Ints, Ints]:
     return strips, starts
 
 
-def _placing(layout: Layout, shapes: Ints, places: Ints, device: torch.device) -> Move:
-    """From rows to the cells of all canvases.
-
-    `places` has three arrays: each plane's canvas, its strip there, and its start in the strip.
-    """
-    canvas, strip, start = places
-    volumes, boxes = shapes.prod(1), shapes[canvas, 1:]
-    corners = (strip * boxes[:, 0] + start) * boxes[:, 1:].prod(1)
-    corners += (volumes.cumsum() - volumes)[canvas]
-    # Whole lines stay together, so only the last step is as long as the rows.
-    lines = Layout.of(layout.lanes, layout.sizes[:-1])
-    offsets: Size = 0
-    for dim, coord in enumerate(lines.coords, 1):
-        offsets = (offsets + coord) * boxes[lines.owners, dim]
-    cells = spans(corners[lines.owners] + offsets, layout.sizes[-1][lines.owners])
-    return Move.into(cells, volumes.sum(), device)
-
-
 class Tiling:
     """Canvases of shape `[strips, channels, *sizes]`, on which planes are padded at the far ends.
 
@@ -90,12 +70,12 @@ class Tiling:
             places[0, members], places[1, members], places[2, members] = index, strips, starts
             own[:, 0] += starts
             self.shapes.append([int(strips.max()) + 1, *own.max(0).tolist()])
-        self.inward = _placing(planes.layout, np.array(self.shapes), places, device)
+        self.inward = placing(planes.layout, np.array(self.shapes), places, device)
         if pitch is not None:
             places[2] = places[2] // pitch.before * pitch.after
         results = np.array([[shape[0], *resize(shape[1:])] for shape in self.shapes])
         output = planes.layout_of(resize(planes.sizes))
-        self.outward = _placing(output, results, places, device).inverse
+        self.outward = placing(output, results, places, device).inverse
 
     def pad(self, planes: Planes, fill: float) -> list[Tensor]:
         cells = self.inward(planes.rows, fill)
