@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import matchbox
-from matchbox import BatchError, MaskedBatch
+from matchbox import BatchError, MaskedBatch, private
 from matchbox.rules import custom
 from matchbox.testing import assert_matches_loop
 
@@ -78,6 +78,6 @@ def test_a_name_for_apply_keeps_the_gradient_or_raises(x):
     if torch.__version__ < "2.14":
         assert_matches_loop(EARLY_NAME, x)
     # From torch 2.14, this is what such a name holds.
-    direct = vars(torch._C._FunctionBase)["apply"].__get__(None, Cube)
+    direct = private.direct_apply(Cube)
     with pytest.raises(BatchError, match="called by another name"):
         direct(x)

@@ -15,16 +15,18 @@ def check_examples(examples: list[Tensor], dims: Sequence[bool] | None) -> tuple
     """The dimensions that `dims` declares dynamic, if the examples fit it and each other."""
     if not examples:
         raise ValueError("fromlist needs at least one example, to know the dtype and rank.")
-    first = examples[0]
+    first, kinds = examples[0], set()
     for index, x in enumerate(examples):
         if not isinstance(x, Tensor) or isinstance(x, PerExampleTensor):
             raise TypeError(f"Example {index} is a {type(x).__name__}; pass plain tensors.")
-        if not x.dim() or x.size(0) != 1:
+        shape = x.shape
+        if not shape or shape[0] != 1:
             raise ValueError(
-                f"Example {index} has shape {tuple(x.shape)}, but an example has a leading "
+                f"Example {index} has shape {tuple(shape)}, but an example has a leading "
                 "dimension of 1. Add it with unsqueeze(0)."
             )
-        if x.dim() != first.dim() or x.dtype != first.dtype or x.device != first.device:
+        kinds.add((len(shape), x.dtype, x.device))
+        if len(kinds) > 1:
             raise ValueError(
                 f"Example {index} is {x.dtype} of rank {x.dim()} on {x.device}, but example 0 is "
                 f"{first.dtype} of rank {first.dim()} on {first.device}. Make them agree."

@@ -168,6 +168,11 @@ def intercept_custom_functions(handler: Callable[..., Any]) -> None:
     owner.apply = classmethod(apply)
 
 
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tensor]:
+    """`function.apply` without the layers of Python around it, for plain tensors only."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)  # type: ignore[no-any-return]
+
+
 def missed_custom_function() -> bool:
     """Whether the `forward` of an `autograd.Function` is running that was not intercepted."""
     return not (tracks_tangents() or torch.is_inference_mode_enabled() or _INTERCEPTED.get())

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from matchbox import private
 from matchbox.lanes import Ints
 from matchbox.layout import index_tensor
 
@@ -56,7 +57,7 @@ class Move:
     def __call__(self, rows: Tensor, fill: Any = 0) -> Tensor:
         if not (rows.requires_grad and torch.is_grad_enabled()):
             return self.there(rows, fill)
-        return _Moved.apply(rows, self, fill)  # type: ignore[no-any-return,no-untyped-call]
+        return _apply(rows, self, fill)
 
 
 class _Moved(torch.autograd.Function):
@@ -68,3 +69,6 @@ class _Moved(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         return ctx.move.inverse(gradient), None, None
+
+
+_apply = private.direct_apply(_Moved)

@@ -24,12 +24,12 @@ def by_size(boxes: Ints, weights: Ints, allowance: float, share: float = 0) -> l
 
     A group ends before padding it to one box wastes more than `allowance` and a `share` of it.
     """
-    order = np.argsort(-boxes.prod(1), kind="stable")
+    volumes = boxes.prod(1)
+    order = np.argsort(-volumes, kind="stable")
     cuts: list[int] = []
     box, count, real = [0] * boxes.shape[1], 0, 0
-    pairs = zip(boxes[order].tolist(), weights[order].tolist(), strict=True)
-    for index, (own, weight) in enumerate(pairs):
-        volume = weight * math.prod(own)
+    columns = (column[order].tolist() for column in (boxes, weights, weights * volumes))
+    for index, (own, weight, volume) in enumerate(zip(*columns, strict=True)):
         box, count, real = list(map(max, box, own)), count + weight, real + volume
         if count * math.prod(box) - real > allowance + share * real:
             cuts.append(index)
