@@ -142,8 +142,9 @@ def _next_pieces(files: BagFiles, view: View, first: int, stop: int, budget: int
     low = 0
     for fault, run in itertools.groupby(faults):
         high = low + len(list(run))
-        found = fault or _attempt(files, _read, view, bounds[low : high + 1])
-        pieces.append((first + low, first + high, found))
+        if fault is None:
+            records = _attempt(files, _read, view, bounds[low : high + 1])
+        pieces.append((first + low, first + high, fault or records))
         low = high
     return pieces
 

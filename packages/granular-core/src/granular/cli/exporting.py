@@ -46,4 +46,4 @@ def run(args: argparse.Namespace) -> None:
             progress=None if on_screen else progress,
         )
     if not piped:
-        terminal.say(f"Wrote {terminal.count(rows, 'row')} to {args.file}.")
+        terminal.say(f"Wrote {terminal.count(rows, 'row')} to {terminal.place(args.file)}.")

@@ -4,6 +4,7 @@ import contextlib
 import io
 import logging
 import os
+import re
 import sys
 import time
 import unicodedata
@@ -45,6 +46,11 @@ def table(rows: Sequence[Sequence[str]]) -> None:
 def _width(text: str) -> int:
     wide = sum(unicodedata.east_asian_width(c) in "WF" for c in text)
     return len(text) + wide - sum(bool(unicodedata.combining(c)) for c in text)
+
+
+def place(argument: str) -> str:
+    """Write a path or URL as the user gave it, but for a URL's credentials and query."""
+    return re.sub(r"(?<=://)[^/]*@|\?.*", "", argument) if "://" in argument else argument
 
 
 def size(nbytes: float) -> str:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 import granular
 from granular import tools
 from granular.cli import terminal
-from granular.cli.terminal import count, say
+from granular.cli.terminal import count, place, say
 
 if TYPE_CHECKING:
     from granular.tools.report import Damage, Report
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
         if args.copy_to is None:
             remedy += ", or keep what is sound with --copy-to"
         raise ValueError(
-            f"{args.dataset} is damaged: {faults}, in {report.damaged:,} of its "
+            f"{place(args.dataset)} is damaged: {faults}, in {report.damaged:,} of its "
             f"{count(report.length, 'known datapoint')}. {remedy}."
         )
     for key, reason in report.undecoded.items():
@@ -72,7 +72,7 @@ def _print(report: "Report", args: argparse.Namespace) -> None:
     for note in report.notes:
         say(note)
     if report.copied is not None:
-        say(f"Copied {count(report.copied, 'sound datapoint')} to {args.copy_to}.")
+        say(f"Copied {count(report.copied, 'sound datapoint')} to {place(args.copy_to)}.")
     elif args.copy_to is not None:
         say("Nothing was copied, as no spec is left.")
     if report.ok:

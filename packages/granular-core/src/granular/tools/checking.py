@@ -76,9 +76,9 @@ class Checker:
                 self._add(name, range(present, folder.length), self._shortage(name))
         elif folder.refs and not self._told:
             self._check_leftovers()
-        for key, fault in folder.faults:
+        for owner, fault in folder.faults:
             if fault not in self._told:
-                self._add(key, range(0), fault)
+                self._add(owner, range(0), fault)
 
     def _add(self, name: str | None, which: range, fault: Fault) -> None:
         key = name if name in self._folder.spec else None

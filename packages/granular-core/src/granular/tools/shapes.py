@@ -114,7 +114,8 @@ class Shape:
                 for _ in range(rank):
                     shape.kinds = shape.kinds - {"array"} | {"list"}
                     shape = shape.item
-                for value in {"b": [True], "f": [0.5]}.get(kind, [self._low, self._high]):
+                typical: dict[str, list[Any]] = {"b": [True], "f": [0.5]}
+                for value in typical.get(kind, [self._low, self._high]):
                     shape.add(value)
         if len(self.kinds) > 1 or max(-self._low, self._high) >= 10**76:
             self.kinds = {"json"}

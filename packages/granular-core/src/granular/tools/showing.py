@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from bagfile.columns import AnyPath
+from bagfile.columns import AnyPath, as_path
 from granular import sharded
 from granular.tools.values import choose_keys, plain_decoders
 
@@ -17,7 +17,7 @@ def show(dataset: AnyPath, index: int, *, keys: Iterable[str] | None = None) -> 
     with sharded.open(dataset, None, cache_index=False) as reader:
         spec, length = reader.spec, len(reader)
     if not -length <= index < length:
-        raise IndexError(f"{dataset} has no index {index}: its length is {length:,}.")
+        raise IndexError(f"{as_path(dataset)} has no index {index}: its length is {length:,}.")
     chosen = choose_keys(spec, keys)
     with sharded.open(dataset, plain_decoders(spec, chosen), cache_index=False) as reader:
         datapoint = reader[index % length, tuple(chosen)]

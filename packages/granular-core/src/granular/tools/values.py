@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
-from bagfile.columns import AnyPath
+from bagfile.columns import AnyPath, as_path
 from granular import codecs, sharded
 from granular.codecs import Codec
 from granular.storage.legacy import find_old_decoder
@@ -80,9 +80,10 @@ def plain_decoders(spec: Spec, keys: Iterable[str]) -> dict[str, Any]:
 
 def choose_keys(spec: Spec, keys: Iterable[str] | None) -> list[str]:
     """Return the keys that were asked for, in that order, or else all."""
-    chosen = list(
-        dict.fromkeys(spec if keys is None else [keys] if isinstance(keys, str) else keys)
-    )
+    chosen = list(spec if keys is None else [keys] if isinstance(keys, str) else keys)
+    # `a,b` names two keys, as it does for `granular import`.
+    chosen = [part for key in chosen for part in ([key] if key in spec else key.split(","))]
+    chosen = list(dict.fromkeys(chosen))
     if unknown := [key for key in chosen if key not in spec]:
         raise ValueError(f"The dataset has no key {unknown[0]!r}. Its keys are {list(spec)}.")
     if spec and not chosen:
@@ -94,5 +95,7 @@ def open_shards(dataset: AnyPath) -> list[Shard]:
     """Return the folders that a reader of this dataset would join."""
     with sharded.open(dataset, None, cache_index=False) as reader:
         if not reader._shards:
-            raise FileNotFoundError(f"{dataset} is not a dataset yet: it has no spec.json.")
+            raise FileNotFoundError(
+                f"{as_path(dataset)} is not a dataset yet: it has no spec.json."
+            )
         return reader._shards
