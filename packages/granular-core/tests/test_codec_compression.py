@@ -49,7 +49,7 @@ def test_a_callers_functions_are_compressed_too():
     assert zstandard.decompress(record) == b"[\n1\n]"
     codec = find_decoder("json+zstd", {"json": json.loads})
     assert codec.decode(record) == [1] and not codec.installed
-    with pytest.raises(TypeError, match="must return bytes, not int"):
+    with pytest.raises(TypeError, match="must be bytes, not int"):
         find_encoder("size+zstd", {"size": len}).encode("abc")
 
 

@@ -56,3 +56,9 @@ def test_records():
     for record in b"", b"\2", b"\0a":
         with pytest.raises(ValueError, match="optional type"):
             find_decoder("utf8?", granular.decoders).decode(record)
+
+
+@pytest.mark.parametrize("value", ["ab", {"a": "b"}, 1])
+def test_an_optional_sequence_refuses_what_is_no_sequence(value):
+    with pytest.raises(TypeError, match="Expected a sequence"):
+        find_encoder("utf8[]?", granular.encoders).encode(value)

@@ -78,7 +78,7 @@ def test_the_callers_function_replaces_the_fast_path(table):
 
 @pytest.mark.parametrize("kind", [KeyError, ValueError])
 def test_an_unknown_type_lists_what_is_installed(kind):
-    with pytest.raises(kind, match=r"^No codec .* 'nope'\. Installed: array, bool, .*Install a pl"):
+    with pytest.raises(kind, match=r"^No codec .* 'nope'\. Installed: array, .*Install a plugin"):
         find_encoder("nope", encoders)
 
 

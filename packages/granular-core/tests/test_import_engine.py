@@ -250,7 +250,8 @@ def test_the_command_prints_the_spec_and_the_rule(tmp_path, capsys):
         ["€_kg", "float?", "from", "'€/kg'"],
     ]
     assert lines[3].startswith("Keys name files")
-    assert "a title, 'Prices'" in lines[4]
+    assert "split at ';'" in lines[4]
+    assert "a title, 'Prices'" in lines[5]
     reader = granular.open(out)
     assert (reader[:], reader.shards) == ({"id": ["1", "2"], "€_kg": [2.5, None]}, 2)
     assert main(line.split()) == 0

@@ -38,7 +38,7 @@ CELLS = [
     ("1 -2 0", "int", [1, -2, 0]),
     ("12345678901234567890 1", "int", [12345678901234567890, 1]),
     ("1 2.5 1e-05 .5 1e5", "float", [1.0, 2.5, 1e-5, 0.5, 1e5]),
-    ("1.10 2.25 3", "float", [1.1, 2.25, 3.0]),
+    ("1.50 2.5 3", "float", [1.5, 2.5, 3.0]),
     ("0.5 inf 1.000000000000000056e-01", "float", [0.5, float("inf"), 0.1]),
     ("true FALSE True", "bool", [True, False, True]),
     ('1 ~ ""', "int?", [1, None, None]),
@@ -52,7 +52,6 @@ TEXTS = [
     "1e5 12",
     "+1 2",
     "-0 1",
-    "1.9 1.10",
     "9007199254740993 0.5",
     "9007199254740993.0 0.5",
     "0.12345678901234567890123 0.5",
@@ -78,13 +77,22 @@ def test_cells_keep_their_values(load, cells, kind, values):
 
 def test_numbers_that_stay_text_come_with_a_remedy(load):
     text = "a;b;c\n1;1,5;1\nNA;2,25;007\n"
-    notes = load(text)[0].notes
+    notes = load(text, delimiter=";")[0].notes
     assert "line 3 has 'NA'" in notes[0]
     assert "--decimal-comma" in notes[1]
     assert "line 3 has '007'" in notes[2]
-    found, columns = load(text, missing=["NA"], decimal_comma=True, types={"c": "int"})
+    options = {"missing": ["NA"], "decimal_comma": True, "types": {"c": "int"}}
+    found, columns = load(text, delimiter=";", **options)
     assert (columns, found.notes) == ({"a": [1, None], "b": [1.5, 2.25], "c": [1, 7]}, [])
     assert load("a;b\n1;1.234\n2;2,5\n", decimal_comma=True)[1]["b"] == ["1.234", "2,5"]
+
+
+def test_dropped_zeros_get_a_note(load):
+    text = "version,size\n1.9,1.0\n1.10,2.5\n"
+    [note] = load(text)[0].notes
+    assert "'1.10' at a.csv, line 3. If one of ['version']" in note
+    found, columns = load(text, types={"version": "utf8"})
+    assert (columns["version"], found.notes) == (["1.9", "1.10"], [])
 
 
 CLEAN = 'id,Sepal Length,größe\n1,5.1,"a\nb"\n2,4.9,"x, y"\n3,,z\n'
@@ -102,6 +110,9 @@ SAVED = {
     "padded title": "Iris;;\n;;\n" + SEMI,
     "title with commas": "Iris, by size, in cm, 2024\n\n" + CLEAN,
     "title with commas over semicolons": "Iris, by size\n" + SEMI,
+    "title in the table's width": "Iris, by size, 2024\n\n" + CLEAN,
+    "title over each group": "Sizes,,Words\n" + CLEAN,
+    "joined files": CLEAN.replace("\n3,", "\nid,Sepal Length,größe\n3,"),
     "remarks": "# from the lab\nExported,2024-01-02\n\n" + CLEAN,
     "unused columns": 'id,Sepal Length,größe,,\n1,5.1,"a\nb",,\n2,4.9,"x, y",,\n3,,z,,\n',
     "trailing delimiter": 'id,Sepal Length,größe\n1,5.1,"a\nb",\n2,4.9,"x, y",\n3,,z,\n',
@@ -129,7 +140,15 @@ def test_encodings_are_never_guessed(load):
 @pytest.mark.parametrize(
     ("text", "options", "columns"),
     [
-        ("tags\na;b\nc;d\n", {}, {"tags": ["a;b", "c;d"]}),
+        ("tags\na;b\nc\n", {}, {"tags": ["a;b", "c"]}),
+        ("all tags\na|b\nc|b\n", {}, {"all tags": ["a|b", "c|b"]}),
+        ("tags\na;b\nc;d\n", {"delimiter": ","}, {"tags": ["a;b", "c;d"]}),
+        (",0\na,x\nb,y\n", {}, {"column": ["a", "b"], "0": ["x", "y"]}),
+        ("a,b,c\n\nx,y\nu,v\n", {}, {"a": ["x", "u"], "b": ["y", "v"], "c": [None, None]}),
+        ("a,b,,\nx,y,,z\nu,v,,w\n", {}, {"a": ["x", "u"], "b": ["y", "v"], "column": ["z", "w"]}),
+        ("GDP,,\nland,2020,2021\nx,1,2\n", {}, {"land": ["x"], "2020": [1], "2021": [2]}),
+        ("Towns\nname,land\nUlm,DE\n", {}, {"name": ["Ulm"], "land": ["DE"]}),
+        ('"a\r\nb",c\r1,2\r', {}, {"a__b": [1], "c": [2]}),
         ('x\n""\n\n1\n', {}, {"x": [None, 1]}),
         ("a,b,c\n1,2\n3\n4,5,6\n", {}, {"a": [1, 3, 4], "b": [2, None, 5], "c": [None, None, 6]}),
         (",a\n0,x\n", {}, {"column": [0], "a": ["x"]}),
@@ -142,7 +161,7 @@ def test_encodings_are_never_guessed(load):
         ('a,b\n1,"[1, 2]"\n', {"types": {"b": "array:uint8"}}, {"a": [1], "b": [[1, 2]]}),
         (f'a,b\n1,"{"x" * 999_999}\n"\n', {}, {"a": [1], "b": ["x" * 999_999 + "\n"]}),
     ],
-    ids=range(12),
+    ids=range(20),
 )
 def test_shapes_of_table(load, text, options, columns):
     assert load(text, **options)[1] == columns
@@ -152,6 +171,31 @@ def test_doubtful_rows_get_a_note(load):
     notes = load('a\tb\n1\t"x\n2\ty"\n3\n\t\n', "a.tsv")[0].notes
     assert [note.split(", line ")[1][0] for note in notes] == ["2", "4", "5"]
     assert "--quote none" in notes[0]
+
+
+@pytest.mark.parametrize("block", [10, 1000])
+def test_quotes_in_tsv_are_text_if_one_is_stray(load, monkeypatch, block):
+    monkeypatch.setattr(textfiles, "BLOCK", block)
+    start = "en\tde\nGood day.\tGuten Tag.\n"
+    stray, enclosed = 'Say "hi".\t"Hallo", bitte.\n', '"Good bye."\t"Ade."\n'
+    found, columns = load(start + stray + enclosed, "a.tsv")
+    assert columns["de"] == ["Guten Tag.", '"Hallo", bitte.', '"Ade."']
+    assert "line 3 has a stray" in found.notes[0]
+    found, columns = load(start + enclosed, "a.tsv")
+    assert columns["de"] == ["Guten Tag.", "Ade."]
+    assert "--quote none" in found.notes[0]
+    if block == 10:  # By then, rows were read the other way.
+        with pytest.raises(ValueError, match="line 4 has a stray quote"):
+            load(start + enclosed + stray, "a.tsv")
+
+
+@pytest.mark.parametrize("text", ["Go.\tGeh.\nHi.\tHallo!", "a\tspam\nb\tspam", "a\t1\nb\t2"])
+def test_a_header_that_looks_like_data_gets_a_note(load, text):
+    assert "--header 0" in load(text, "a.tsv")[0].notes[0]
+
+
+def test_commas_do_not_split_prose_in_tsv(load):
+    assert load("Hi, you\nyes, sir\nno, sir\n", "a.tsv")[1] == {"Hi, you": ["yes, sir", "no, sir"]}
 
 
 def test_names_become_keys_by_one_rule(load):
@@ -210,6 +254,17 @@ def test_overrides_convert_json(load):
         ("a.csv", "name\nann\nbob\nLee,Jo\n", {}, "line 4 has 2 cells"),
         ("a.csv", "text\nyes, sir\nno, sir\n", {}, "line 2 has 2 cells"),
         ("a.csv", "a,b\nr,1,2\ns,3,4\n", {}, "line 2 has 3 cells"),
+        ("a.csv", "a,b\nr,s,t,u\nv,w,x,y\n", {}, "line 2 has 4 cells"),
+        ("a.csv", "Preis in Euro\n1,5\n2,25\n", {}, "line 2 has 2 cells"),
+        ("a.csv", "Name;Preis,EUR\nA;1,5\n", {}, "with ',' or with ';'.*--delimiter"),
+        ("a.csv", "1,a|b|c\n2,d|e|f\n", {"header": 0}, "--delimiter"),
+        ("a.csv", "my tags\na;b\nc;d\n", {}, "--delimiter"),
+        ("a.csv", "a\n1\n", {"delimiter": '"'}, "must differ"),
+        ("a.json", '[{"a": 1},\n{"a": 2}', {}, "line 2, item 2: Expecting ','"),
+        ("a.json", '[{"a": 1},\n{"a": x}]', {}, "line 2, item 2: Expecting value"),
+        ("a.json", '[{"a": 1}, 2]', {}, "line 1, item 2: .*one JSON object"),
+        ("a.json", '[{"a": 1}]\n[{"a": 2}]', {}, "goes on after its array"),
+        ("a.jsonl", lines("null", '{"k": 1}'), {"types": {"x": "utf8[]"}}, "line 2.* one dict"),
         ("a.csv", "a\n1\n\n1.5\n", {"types": {"a": "int"}}, "line 4, column 'a'.* '1.5'"),
         ("a.csv", "a\n9007199254740993\n", {"types": {"a": "float"}}, "line 2, column 'a'"),
         ("a.csv", "a\n1\n", {"keys": ["b"]}, r"--keys names 'b'.*\['a'\]"),
@@ -231,7 +286,7 @@ def test_overrides_convert_json(load):
         ("a.jsonl", lines("[1]", "[300]"), {"types": {"x": "array:uint8"}}, "line 2.*fit uint8"),
         ("a.jsonl", json.dumps(dict.fromkeys(range(10_001))), {}, "more than 10,000"),
     ],
-    ids=range(26),
+    ids=range(37),
 )
 def test_bad_input_is_named_before_anything_is_written(
     load, tmp_path, name, text, options, message
@@ -241,10 +296,15 @@ def test_bad_input_is_named_before_anything_is_written(
     assert [path.name for path in tmp_path.iterdir()] == [name]
 
 
-def test_a_late_change_of_type_widens_the_column(load):
-    text = "a,b,c\n" + "1,1,1\n" * 100_000 + "0.5,x,\n"
-    found = load(text, keys=["b"])[0]
-    assert found.spec == {"b": "utf8"}
+def test_a_late_change_of_type_widens_the_column(tmp_path):
+    (tmp_path / "a.csv").write_text("a,b,c\n" + "1,1,1\n" * 100_000 + "0.5,x,\n")
+    found = import_data(tmp_path / "a.csv", tmp_path / "out", workers=0)
+    assert found.spec == {"a": "float", "b": "utf8", "c": "int?"}
+    reader = granular.open(tmp_path / "out")
+    assert [reader[0], reader[100_000]] == [
+        {"a": 1, "b": "1", "c": 1},
+        {"a": 0.5, "b": "x", "c": None},
+    ]
     assert "a.csv, line 100002 has 'x'" in found.notes[0]
 
 
@@ -280,6 +340,8 @@ def test_random_rows_come_back(load, monkeypatch, seed):
     if seed % 2:
         sparse = [{k: v for k, v in r.items() if v is not None or not r["n"]} for r in rows]
         name, text = "a.jsonl", "\n".join(json.dumps(r, ensure_ascii=seed % 3) for r in sparse)
+        if seed % 4 == 1:
+            name, text = "a.json", json.dumps(sparse, indent=rng.choice([None, 2]))
     else:
         out = io.StringIO(newline="")
         writer = csv.DictWriter(out, rows[0], delimiter=rng.choice(",;\t"))

@@ -47,7 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments, and those of every installed importer."""
     from granular.codecs.plugins import registry
 
-    importers = registry("importers").importers
+    importers = registry("importers").usable
     add = parser.add_argument
     add("source", metavar="SRC", nargs="+", help="files or folders, or their URLs")
     add("dataset", metavar="DST", help="a new folder, or its URL")

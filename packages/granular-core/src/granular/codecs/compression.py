@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bagfile import Records, zstd
+from bagfile.columns import as_bytes
 from granular.codecs.codec import Codec, Derived
 
 SUFFIX = "+zstd"
@@ -17,10 +18,7 @@ class _Frames:
     level: int
 
     def encode(self, value: Any) -> bytes:
-        record = self.inner.encode(value)
-        if not isinstance(record, bytes | bytearray | memoryview):
-            raise TypeError(f"An encoder must return bytes, not {type(record).__name__}.")
-        return zstd.compress(bytes(record), self.level)
+        return zstd.compress(as_bytes(self.inner.encode(value)), self.level)
 
     def decode(self, frame: bytes) -> Any:
         return self.inner.decode(zstd.decompress(frame))

@@ -1,5 +1,7 @@
 """Types spelt `name?`: a byte that says whether there is a value, then that value's record."""
 
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,21 +49,27 @@ class _Flagged:
         return self.inner.decode_part(content, index)
 
 
+def items(values: Any) -> Iterator[Any]:
+    """Iterate over a sequence. Text would give its letters, and a dict only its keys."""
+    if not isinstance(values, str | bytes | bytearray | memoryview | Mapping):
+        with contextlib.suppress(TypeError):
+            return iter(values)  # type: ignore[no-any-return]
+    raise TypeError(f"Expected a sequence, but got one {type(values).__name__}.")
+
+
 @dataclass(frozen=True)
 class _Items:
     inner: Codec
 
     def encode(self, values: Any) -> bytes:
-        if isinstance(values, str | bytes | bytearray | memoryview):
-            raise TypeError(f"expected a sequence, but got one {type(values).__name__}.")
-        record: bytes = msgpack.packb([as_bytes(self.inner.encode(value)) for value in values])
+        record: bytes = msgpack.packb([as_bytes(self.inner.encode(v)) for v in items(values)])
         return record
 
     def decode(self, record: bytes) -> list[Any]:
-        items = msgpack.unpackb(record)
-        if type(items) is not list or not all(type(item) is bytes for item in items):
+        records = msgpack.unpackb(record)
+        if type(records) is not list or not all(type(item) is bytes for item in records):
             raise ValueError("The record of an optional sequence is not a list of records.")
-        return list(map(self.inner.decode, items))
+        return list(map(self.inner.decode, records))
 
 
 def optional(inner: Codec) -> Codec:

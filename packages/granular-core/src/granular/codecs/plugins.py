@@ -1,18 +1,20 @@
 """Find the installed codecs and importers, on first use."""
 
 import importlib
+import pkgutil
 import sys
 import threading
 import warnings
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import pluggy
 
-from granular.codecs.codec import Codec
-
-if TYPE_CHECKING:
-    from granular.importing.importer import Importer
+# For each hook: the module with our own offer, and where to find the class of what is offered.
+_KINDS = {
+    "codecs": ("granular.codecs.builtin", "granular.codecs.codec:Codec"),
+    "importers": ("granular.importing.formats", "granular.importing.importer:Importer"),
+}
 
 
 class _Hooks:
@@ -34,14 +36,6 @@ class Registry:
     clashes: dict[str, str] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
     owners: dict[str, list[str]] = field(default_factory=dict)
-
-    @property
-    def codecs(self) -> dict[str, Codec]:
-        return self.usable
-
-    @property
-    def importers(self) -> "dict[str, Importer]":
-        return self.usable
 
     def add(self, item: Any, owner: str) -> None:
         """Add an item. A name with two claims goes to neither, as their results may differ."""
@@ -96,8 +90,7 @@ def _search(found: Registry) -> bool:
     """Load every plugin, and return False if one could not be asked yet."""
     from importlib.metadata import entry_points
 
-    builtin = "granular.codecs.builtin" if found.kind == "codecs" else "granular.importing.formats"
-    for item in _ask(importlib.import_module(builtin), found.kind):
+    for item in _ask(importlib.import_module(_KINDS[found.kind][0]), found.kind):
         found.add(item, "granular-core")
     complete = True
     for entry in sorted(entry_points(group="granular"), key=lambda e: (e.name, e.value)):
@@ -131,8 +124,6 @@ def _importing(module: str) -> bool:
 
 def _ask(plugin: object, kind: str) -> list[Any]:
     """Call one plugin's hook, in a manager of its own so that its faults stay its own."""
-    from granular.importing.importer import Importer
-
     manager = pluggy.PluginManager("granular")
     manager.add_hookspecs(_Hooks)
     manager.register(plugin)
@@ -142,10 +133,7 @@ def _ask(plugin: object, kind: str) -> list[Any]:
             "it has no granular_codecs() or granular_importers() function marked with "
             "@granular.hookimpl"
         )
-    hook, wanted = (
-        getattr(manager.hook, f"granular_{kind}"),
-        Codec if kind == "codecs" else Importer,
-    )
+    hook, wanted = getattr(manager.hook, f"granular_{kind}"), pkgutil.resolve_name(_KINDS[kind][1])
     items: list[Any] = []
     for result in (hook() or [None]) if hook.get_hookimpls() else []:
         if not isinstance(result, list | tuple) or not all(isinstance(i, wanted) for i in result):

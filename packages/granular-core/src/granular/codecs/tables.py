@@ -40,7 +40,7 @@ class Table(MutableMapping[str, Function]):
         """Return the entries as a plain dict."""
         installed = {
             name: getattr(codec, self._role)
-            for name, codec in registry().codecs.items()
+            for name, codec in registry().usable.items()
             if name not in self._removed
         }
         return installed | self._added
@@ -152,7 +152,9 @@ def _find(name: str, table: Mapping[str, Function], role: Role) -> Codec:
         raise UnknownTypeError(_not_in_table(name, role, table)) from None
     if not callable(function):
         raise TypeError(f"The {role}r for the type {name!r} must be callable, not {function!r}.")
-    owners = {n: c for n, c in registry().codecs.items() if getattr(c, role) is function}
+    owners: dict[str, Codec] = {
+        n: c for n, c in registry().usable.items() if getattr(c, role) is function
+    }
     if owners:
         codec = owners.get(name) or next(iter(owners.values()))
         if codec.prepare:
@@ -171,7 +173,7 @@ def _not_installed(name: str, role: Role, table: Mapping[str, Function]) -> str:
     found = registry()
     if name in found.clashes:
         return found.clashes[name]
-    if name in found.codecs:
+    if name in found.usable:
         return f"The type {name!r} was deleted from granular.{role}rs, which has {_listing(table)}."
     package = f"the package {_PACKAGES[name]}" if name in _PACKAGES else "a plugin that provides it"
     advice = (
@@ -184,7 +186,7 @@ def _not_installed(name: str, role: Role, table: Mapping[str, Function]) -> str:
 def _not_in_table(name: str, role: Role, table: Mapping[str, Function]) -> str:
     found = registry()
     advice = f"The {role}rs that you passed have no {name!r}. They have: {_listing(table)}. Add it"
-    if name in found.codecs:
+    if name in found.usable:
         return f"{advice}, or pass granular.{role}rs | yours to include the installed codecs."
     if name in found.clashes:
         return f"{advice}. {found.clashes[name]}"

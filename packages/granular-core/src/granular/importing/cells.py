@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from granular.importing.numbers import EXACT, number
+from granular.importing.literals import EXACT, number, rounded
 
 BOOLEANS = {
     spell(word): word == "true"
@@ -21,6 +21,7 @@ _LOOSE = re.compile(r"\s*[+-]?[0-9.,]*[0-9][0-9.,]*(?:[eE][+-]?[0-9]+)?\s*")
 # Whole columns of the commonest cells, joined by line breaks.
 _SMALL_INTS = re.compile(r"(?:(?:0|-?[1-9][0-9]{0,14})\n)*+")
 _DECIMALS = re.compile(r"(?:-?(?:0|[1-9][0-9]{0,14})\.[0-9]++\n)*+")
+_PADDED = re.compile(r"0\n(?<!\.0\n)")
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,11 @@ class Spelling:
         if plain and _SMALL_INTS.fullmatch(joined):
             texts = texts[:1]
         elif plain and _DECIMALS.fullmatch(joined):
-            # Look at one cell of each shape, and at those with more digits than a double.
-            mark = self.decimal
-            shapes = {(len(t) - t.find(mark), t[-1] == "0"): t for t in reversed(texts)}
-            firsts = set(shapes.values())
-            texts = [t for t in texts if t in firsts or (len(t) > 18 and _is_long(t, mark))]
+            # Look at the first cell, the first that ends in a zero, and any with many digits.
+            padded = _PADDED.search(joined)
+            firsts = {0, joined.count("\n", 0, padded.start()) if padded else 0}
+            longs = [at for at, t in enumerate(texts) if len(t) > 18 and _is_long(t, self.decimal)]
+            texts = [texts[at] for at in sorted(firsts.union(longs))]
         words = 0
         for cell in texts:
             found = _kinds(self.pointed(cell))
@@ -99,29 +100,23 @@ def _kinds(cell: str) -> list[str]:
         if match[2]:
             return ["cell float"]
         padded = len(match[1]) > 1 and cell[-1] == "0"
-        return ["cell float", f"cell places {min(len(match[1]), 99)}", *["cell padded"] * padded]
+        return ["cell float", *["cell padded"] * padded]
     return ["cell loose" if len(cell) < 60 and _LOOSE.fullmatch(cell) else "cell word"]
 
 
 def choose(kinds: Sequence[str]) -> tuple[str, str | None]:
     """Return the type for these kinds of cell, and the kind that keeps numbers as text, if any."""
-    found = {kind.removeprefix("cell ") for kind in kinds} - {"blank"}
-    places = {kind for kind in found if kind.startswith("places")}
-    found -= places
+    found = {kind.removeprefix("cell ") for kind in kinds} - {"blank", "padded"}
     if found == {"bool"}:
         return "bool", None
     if found and found <= {"int", "big"}:
         return "int", None
-    # 1.10 is a price beside 2.25, but a version beside 1.9.
-    fit = {"int", "float", "doubtful", *["padded"] * (len(places) == 1)}
-    if "float" in found and found <= fit:
+    if "float" in found and found <= {"int", "float", "doubtful"}:
         return "float", None
     if "words" in found or not found - {"word", "bool", "doubtful"}:
         return "utf8", None
-    order = ["word", "loose", "bool", "long", "big", "padded", "doubtful"]
-    return "utf8", next(
-        f"cell {kind}" for kind in order if kind in found - fit or kind == order[-1]
-    )
+    order = ["word", "loose", "bool", "long", "big", "doubtful"]
+    return "utf8", next(f"cell {kind}" for kind in order if kind in found)
 
 
 def _to_int(cell: str) -> int:
@@ -138,14 +133,6 @@ def _to_float(cell: str) -> float | int:
     except ValueError:
         raise ValueError("It is not a number.") from None
     return rounded(value)
-
-
-def rounded(value: Any) -> float:
-    """Return the nearest double, for a user who asked for floats."""
-    result = float(value)
-    if type(value) is not float and result != value and not 0 < abs(result) < float("inf"):
-        raise ValueError("It is beyond the range of a float.")
-    return result
 
 
 def _to_bool(cell: str) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
@@ -12,11 +13,11 @@ import numpy as np
 
 from bagfile.columns import as_bytes, check_size
 from granular.codecs import encoders, find_encoder
+from granular.codecs.optional import items
 from granular.importing import names, values
 from granular.importing.cells import Spelling
-from granular.importing.formats.jsonl import parse_json
 from granular.importing.importer import Chunk, Name, Noted
-from granular.importing.numbers import EXACT
+from granular.importing.literals import EXACT, parse_json
 from granular.storage.spec import is_sequence, item_type
 
 MAX_COLUMNS = 10_000
@@ -159,7 +160,7 @@ def _records(
 ) -> list[Any]:
     convert = _converter(column, spelling, chunk.text)
     one = find_encoder(item_type(column.type), encoders).encode
-    blank_is_missing = chunk.text and _base(column.type) not in ("utf8", "bytes")
+    blank_is_missing = chunk.text and not holds_text(column.type)
 
     def run(cells: Sequence[Any]) -> list[Any]:
         if blank_is_missing and "" in cells:
@@ -167,7 +168,7 @@ def _records(
         if convert:
             cells = [None if cell is None else convert(cell) for cell in cells]
         if is_sequence(column.type):
-            return [_checked(list(map(one, _items(cell)))) for cell in cells]
+            return [_checked(list(map(one, items(cell)))) for cell in cells]
         return _checked(list(map(one, cells)))
 
     try:
@@ -187,12 +188,6 @@ def _records(
         raise
 
 
-def _items(value: Any) -> Any:
-    if value is None or isinstance(value, str | bytes | Mapping):
-        raise TypeError("It is not a list.")
-    return value
-
-
 def _checked(records: list[Any]) -> list[bytes]:
     if set(map(type, records)) != {bytes}:
         records = list(map(as_bytes, records))
@@ -203,6 +198,11 @@ def _checked(records: list[Any]) -> list[bytes]:
 
 def _base(type_name: str) -> str:
     return type_name.replace("?", "").replace("+zstd", "")
+
+
+def holds_text(type_name: str) -> bool:
+    """Tell whether a cell of `""` is a value of this type, and not a missing one."""
+    return _base(type_name) in ("utf8", "bytes")
 
 
 def _converter(column: Column, spelling: Spelling, text: bool) -> Callable[[Any], Any] | None:
@@ -223,7 +223,14 @@ def _converter(column: Column, spelling: Spelling, text: bool) -> Callable[[Any]
     if base not in ("array", "msgpack", "tree") and not is_sequence(base):
         return None
     finish = array if base == "array" else values.without_decimals
-    return (lambda cell: finish(parse_json(cell))) if text else finish
+    return (lambda cell: finish(_from_json(cell))) if text else finish
+
+
+def _from_json(cell: str) -> Any:
+    try:
+        return parse_json(cell)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"It is not JSON, such as [1, 2]: {error}") from None
 
 
 def _number(value: Any, base: str) -> Any:

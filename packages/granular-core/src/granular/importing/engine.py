@@ -8,12 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import granular
-from bagfile import CorruptBagError
 from bagfile.columns import AnyPath, as_path
 from granular.codecs import encoders, find_encoder
 from granular.importing import columns, finding, journal, names, output
 from granular.importing.cells import Spelling
-from granular.importing.columns import Column, Wishes
+from granular.importing.columns import Wishes
 from granular.importing.importer import Chunk, Importer, Skipped
 from granular.importing.plan import Plan, decide
 from granular.importing.workers import Task, Workers
@@ -117,18 +116,14 @@ def import_data(
     request = json.loads(json.dumps(request, default=_plain, sort_keys=True))
     before = None if dry_run else journal.recall(dataset, request)
     with contextlib.closing(Workers(workers)) as pool:
-        plan = (
-            _recalled(dataset, before)
-            if before
-            else _survey(split(), found, wishes, pool, progress)
-        )
+        plan = before.plan if before else _survey(split(), found, wishes, pool, progress)
         result = _describe(found.importer, plan)
         _require_codecs(result.spec.values())
         if planned:
             planned(result)
         if dry_run:
             return result
-        if before and before["finished"]:
+        if before and before.finished:
             _require_length(dataset, len(granular.open(dataset, None)), plan.length)
             return result
         output.allow_open_files(len(plan.columns))
@@ -219,17 +214,6 @@ def _survey(
         more = f" and {len(found.files) - 1:,} more" * (len(found.files) > 1)
         why = "".join(f" Skipped {what}: {reason}." for what, reason in plan.skipped[-3:])
         raise ValueError(f"Found no data in {found.files[0].path}{more}.{why}")
-    return plan
-
-
-def _recalled(dataset: AnyPath, before: Mapping[str, Any]) -> Plan:
-    try:
-        plan = Plan(**before["plan"])
-        stored: list[Any] = plan.columns
-        plan.columns = [Column(n if isinstance(n, str) else tuple(n), *rest) for n, *rest in stored]
-        plan.skipped = [Skipped(*skipped) for skipped in plan.skipped]
-    except (TypeError, ValueError) as error:
-        raise CorruptBagError(f"The {journal.FILE} in {dataset} is damaged: {error}.") from None
     return plan
 
 

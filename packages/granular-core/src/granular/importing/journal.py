@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bagfile import CorruptBagError
 from bagfile.columns import FOLDER_LOCK, AnyPath, as_path, is_local, remove_drafts, write_file
@@ -18,7 +18,14 @@ FILE, LOCK = "import.json", "import.lock"
 _VERSION = 1
 
 
-def read(dataset: AnyPath) -> dict[str, Any] | None:
+class Earlier(NamedTuple):
+    """What an earlier run of the same import decided, and whether it got to the end."""
+
+    plan: "Plan"
+    finished: bool
+
+
+def _read(dataset: AnyPath) -> dict[str, Any] | None:
     """Return the journal, or None if no import made this dataset."""
     path = shard_folder(dataset, 0) / FILE
     found = read_json(path)
@@ -39,7 +46,7 @@ def read(dataset: AnyPath) -> dict[str, Any] | None:
 
 def unfinished(dataset: AnyPath) -> int | None:
     """Return the length that an import has yet to bring a dataset to, or None if there is none."""
-    found = read(as_path(dataset))
+    found = _read(as_path(dataset))
     return None if found is None or found["finished"] else int(found["length"])
 
 
@@ -55,11 +62,11 @@ def write(dataset: AnyPath, request: Mapping[str, Any], plan: "Plan", finished: 
     )
 
 
-def recall(dataset: AnyPath, request: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Return the journal of this same import, or None for an empty folder. Refuse all else."""
+def recall(dataset: AnyPath, request: Mapping[str, Any]) -> Earlier | None:
+    """Return what is known of this same import, or None for an empty folder. Refuse all else."""
     if is_local(dataset) and dataset.exists() and not dataset.is_dir():
         raise FileExistsError(f"{dataset} is a file. Name a new folder for the dataset.")
-    found = read(dataset)
+    found = _read(dataset)
     if found is None:
         first = shard_folder(dataset, 0)
         held = [path.name for path in dataset.glob("*") if path.name != first.name]
@@ -81,4 +88,9 @@ def recall(dataset: AnyPath, request: Mapping[str, Any]) -> dict[str, Any] | Non
                 f"{dataset} holds {'an' if found['finished'] else 'an unfinished'} import {how}. "
                 "Name a new folder, or delete this one."
             )
-    return found
+    from granular.importing.plan import Plan  # `unfinished` alone needs none of the engine.
+
+    try:
+        return Earlier(Plan.from_json(found["plan"]), found["finished"])
+    except (TypeError, ValueError) as error:
+        raise CorruptBagError(f"The {FILE} in {dataset} is damaged: {error}.") from None

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any, Self
 
 from granular.importing import cells, names, values
-from granular.importing.columns import Column, Survey, Wishes, require_few, split_dtype
+from granular.importing.columns import Column, Survey, Wishes, holds_text, require_few, split_dtype
 from granular.importing.importer import Chunk, Name, Skipped
 
 MAX_LISTED = 100
@@ -34,6 +35,15 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     skipped_count: int = 0
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        """Restore the tuples that JSON turned into lists."""
+        plan = cls(**stored)
+        columns: list[Any] = plan.columns
+        plan.columns = [Column(n if type(n) is str else tuple(n), *rest) for n, *rest in columns]
+        plan.skipped = [Skipped(*skipped) for skipped in plan.skipped]
+        return plan
 
     def skip(self, skipped: Skipped) -> None:
         """Count something that is left out, and list it if the list is still short."""
@@ -70,6 +80,13 @@ def decide(plan: Plan, surveys: Iterable[tuple[Chunk, Survey]], wishes: Wishes) 
         missing = found[name].pop("none", None) is not None or rows[name] < plan.length
         chosen = wishes.types[forced[name]] if name in forced else None
         plan.columns.append(_column(name, keys[name], found[name], missing, chosen, plan.notes))
+    floats = [c for c in plan.columns if c.type.startswith("float") and not c.forced]
+    if padded := [c for c in floats if "cell padded" in found[c.name]]:
+        where, value = found[padded[0].name]["cell padded"]
+        plan.notes.append(
+            f"Floats drop trailing zeros, as of {value} at {where}. If one of "
+            f"{[c.key for c in padded]!r:.200} holds codes or versions, pass --type KEY=utf8."
+        )
 
 
 def _find(
@@ -100,8 +117,7 @@ def _column(
             notes.append(_why_text(key, culprit, *kinds[culprit]))
     else:
         type_name = _infer(name, key, kinds, notes)
-    missing |= "cell blank" in kinds and not type_name.startswith(("utf8", "bytes"))
-    missing |= "cell blank" in kinds and "[]" in type_name
+    missing |= "cell blank" in kinds and not holds_text(type_name)
     if missing and not type_name.endswith("?"):
         type_name += "?"
     if form and type_name.startswith("array"):

@@ -12,8 +12,7 @@ from typing import Any
 import numpy as np
 
 from granular.codecs.trees import encode_msgpack, encode_tree
-from granular.importing.cells import rounded
-from granular.importing.numbers import EXACT
+from granular.importing.literals import EXACT, rounded
 
 _PLAIN: dict[type, str] = {type(None): "none", bool: "bool", float: "float", bytes: "bytes"}
 _PLAIN |= {np.ndarray: "ndarray", Decimal: "unfit"}
@@ -181,13 +180,9 @@ def without_decimals(value: Any) -> Any:
 
 def to_text(value: Any) -> str:
     """Return text as it is, and any other value as JSON."""
-    return (
-        value
-        if isinstance(value, str)
-        else str(value, "utf-8")
-        if type(value) is bytes
-        else _json(value)
-    )
+    if isinstance(value, str):
+        return value
+    return str(value, "utf-8") if type(value) is bytes else _json(value)
 
 
 def _json(value: Any) -> str:

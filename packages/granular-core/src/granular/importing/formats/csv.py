@@ -1,15 +1,14 @@
-"""CSV and TSV. Python's `csv` module parses; this cuts files between rows, and checks the rows."""
+"""CSV and TSV: settle how each file is laid out, and cut it between rows."""
 
-import csv
 import functools
 import io
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, TextIO
+from typing import TextIO
 
 from granular.importing.formats import headers
+from granular.importing.formats.csv_rows import QUOTES, Dialect, Rows
 from granular.importing.formats.textfiles import (
     ENCODING,
     MAX_ROW,
@@ -18,145 +17,15 @@ from granular.importing.formats.textfiles import (
     read_line,
     suffix,
 )
-from granular.importing.importer import (
-    Chunk,
-    File,
-    Importer,
-    Name,
-    Noted,
-    Option,
-    Skipped,
-    distinct,
-)
-
-# The module gives "" for an empty cell, quoted or not. So the quotes make way for this, which no
-# decoded text has.
-_EMPTY = "\ud800"
-_BLANK = " \t" + _EMPTY
-_QUOTES = "Repair it or, if quotes are plain text in this file, pass --quote none."
+from granular.importing.importer import Chunk, File, Importer, Name, Option, Skipped, distinct
 
 
 def _count_lines(text: str) -> int:
-    return text.count("\n") + ("\r" in text and text.count("\r") - text.count("\r\n"))
+    return text.count("\n") + ("\r" in text and len(re.findall("\r(?!\n)", text)))
 
 
-def _allow_long_cells() -> None:
-    csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW))
-
-
-def _cell_start(dialect: dict[str, Any]) -> str:
-    """Return a pattern that matches just after a quote that is first in its cell."""
-    delimiter, quote = re.escape(dialect["delimiter"]), re.escape(dialect["quotechar"])
-    first = rf"(?<![^{delimiter}\r\n]{quote})"
-    return rf"(?:{first}|(?<={delimiter} {quote}))" if dialect["skipinitialspace"] else first
-
-
-@dataclass
-class _Rows:
-    name: str
-    first: int
-    text: str
-    dialect: dict[str, Any]
-    header: list[Name]
-
-    def _parse(self, text: str) -> Iterator[tuple[int, list[str]]]:
-        _allow_long_cells()
-        reader = csv.reader(io.StringIO(text, newline=""), strict=True, **self.dialect)
-        line = self.first
-        try:
-            for cells in reader:
-                yield line, cells
-                line = self.first + reader.line_num
-        except csv.Error as error:
-            raise ValueError(
-                f"{self.name}, line {line}: a quote is out of place ({error}). {_QUOTES}"
-            ) from None
-
-    def _rows(self, notes: dict[str, str]) -> tuple[list[int], list[list[str]], bool]:
-        """Return each row's line and cells, and whether any cell has the mark for `""`."""
-        text, marks, width = self.text, 0, len(self.header)
-        if quote := self.dialect["quotechar"]:
-            start, end = _cell_start(self.dialect), re.escape(self.dialect["delimiter"])
-            pattern = rf"{re.escape(quote)}{start}{re.escape(quote)}(?![^{end}\r\n])"
-            text, marks = re.subn(pattern, _EMPTY, text)
-        lines, rows = [], []
-        # Many TSV files have no quoting, and two stray quotes would swallow the rows between them.
-        wary = quote and self.dialect["delimiter"] == "\t" and quote in text
-        for line, cells in self._parse(text):
-            if wary and any("\n" in cell and "\t" in cell for cell in cells):
-                notes.setdefault(
-                    "quotes",
-                    f"At {self.name}, line {line}, quotes join several lines with tabs into one "
-                    "cell. If they are rows, pass --quote none.",
-                )
-            usual = len(cells) == width and cells[0].strip(_BLANK)
-            if usual or self._fit(line, cells, notes):
-                lines.append(line)
-                rows.append(cells)
-        return lines, rows, marks > 0
-
-    def _fit(self, line: int, cells: list[str], notes: dict[str, str]) -> bool:
-        """Give a row the header's width, or return False if it is blank."""
-        where, width = f"{self.name}, line {line}", len(self.header)
-        filled = [bool(cell.strip(_BLANK)) for cell in cells]
-        if not any(filled) and not (width == 1 == len(cells)):
-            if len(cells) > 1 or width == 1:
-                notes.setdefault("blank", f"Rows with no value are left out, as at {where}.")
-            return False
-        if any(filled[width:]):
-            raise ValueError(
-                f"{where} has {len(cells)} cells, but the header has {width}. Put quotes around a "
-                f"cell that holds {self.dialect['delimiter']!r}, or see --delimiter and --header."
-            )
-        if len(cells) < width:
-            notes.setdefault("short", f"Short rows end in missing values, as at {where}.")
-        cells[:] = cells[:width] + [""] * (width - len(cells))
-        return True
-
-    def read(self) -> Noted:
-        table = Noted()
-        _, rows, marked = self._rows(table.notes)
-        columns = zip(*rows, strict=True) if rows else [()] * len(self.header)
-        quote = self.dialect["quotechar"]
-        for name, cells in zip(self.header, columns, strict=True):
-            if marked:  # Inside a longer cell, the two quotes stood for one.
-                table[name] = [
-                    "" if c == _EMPTY else c.replace(_EMPTY, quote) or None for c in cells
-                ]
-            else:
-                table[name] = [cell or None for cell in cells] if "" in cells else cells
-        return table
-
-    @functools.cached_property
-    def _lines(self) -> list[int]:
-        return self._rows({})[0] or [self.first]
-
-    def locate(self, row: int) -> str:
-        return f"{self.name}, line {self._lines[row]}"
-
-
-def _finish_row(text: str, line: int, stream: TextIO, file: File, dialect: dict[str, Any]) -> str:
-    """Extend a block, which starts on this line, until it does not end inside quotes."""
-    if not dialect["quotechar"]:
-        return text
-    q, start = re.escape(dialect["quotechar"]), _cell_start(dialect)
-    closed = re.compile(
-        rf"(?:[^{q}]*+{q}(?:{start}(?:[^{q}]++|{q}{q})*+{q}|(?!{start})))*+[^{q}]*+"
-    )
-
-    def open_quote(text: str) -> int | None:
-        match = closed.match(text)
-        return match.end() if match and match.end() < len(text) else None
-
-    if (opened := open_quote(text)) is None:
-        return text
-    more = io.StringIO(newline="")
-    while more.tell() < MAX_ROW and (rest := read_line(stream, file)):
-        more.write(rest)
-        if open_quote(dialect["quotechar"] + " " + rest) is None:
-            return text + more.getvalue()
-    line += _count_lines(text[:opened])
-    raise ValueError(f"{file.name}, line {line}: a quote is never closed. {_QUOTES}")
+def _drop_lines(text: str, count: int) -> str:
+    return "".join(itertools.islice(io.StringIO(text, newline=""), count, None))
 
 
 def _character(option: str, value: str) -> str:
@@ -166,59 +35,146 @@ def _character(option: str, value: str) -> str:
     return value
 
 
-def _split_file(
-    file: File, stream: TextIO, usual: str, delimiter: str | None, quote: str, header: int | None
-) -> Iterator[Chunk | Skipped]:
-    text = read_block(stream, file).removeprefix("\ufeff")
-    if "\0" in text[:4]:
-        raise ValueError(
-            f"{file.name} is not text. If it is UTF-16, pass --encoding utf-16-le or -be."
-        )
-    dialect: dict[str, Any] = {"quotechar": None, "quoting": csv.QUOTE_NONE}
-    if quote != "none":
-        dialect = {"quotechar": _character("quote", quote)}
-    if hint := re.match(r'"?sep=([^\r\n])"?[,;\t]*(?=[\r\n])', text, re.IGNORECASE):
-        delimiter, text = delimiter or hint[1], text[hint.end() :]
-    delimiter = delimiter or headers.find_delimiter(text, usual, dialect, header)
-    dialect |= {"delimiter": _character("delimiter", delimiter), "skipinitialspace": False}
-    rows = headers.sample(text, dialect)
-    if not rows:
-        if any(block.strip() for block in iter(lambda: read_block(stream, file), "")):
-            raise ValueError(f"{file.name} starts with too many blank rows. Remove them.")
-        yield Skipped(file.name, "it is empty")
-        return
-    top = rows[headers.find_header(rows)] if header is None else rows[0]
-    if header:
-        below = "".join(itertools.islice(io.StringIO(text, newline=""), header - 1, None))
-        if not (found := headers.sample(below, dialect)) or found[0].line != 1:
-            raise ValueError(f"--header names line {header}, but {file.name} has no row there.")
-        top = found[0]._replace(line=header)
-    if top.line > rows[0].line:
-        title = dialect["delimiter"].join(rows[0].cells[: rows[0].extent])
-        yield Skipped(
-            f"{file.name}, above line {top.line}", f"a title, {title[:60]!r} (see --header)"
-        )
-    if header is None and top.extent > 1 and all(cell[:1] == " " for cell in top.cells[1:]):
-        dialect["skipinitialspace"] = True
-        yield Skipped(f"{file.name}, spaces after {delimiter!r}", "the header has them too")
-    line = top.line
-    text = "".join(itertools.islice(io.StringIO(text, newline=""), line - 1, None))
-    text = _finish_row(text, line, stream, file, dialect)
-    names = [f"column_{at + 1}" for at in range(len(top.cells))]
-    if header != 0:
-        _, names = next(_Rows(file.name, line, "", dialect, [])._parse(text))
-        lines = io.StringIO(text, newline="")
-        next(reader := csv.reader(lines, **dialect))
-        line, text = line + reader.line_num, lines.read()
-        if header is None and headers.has_numbers(top):
-            reason = "it is the header, though it has numbers. If it is data, pass --header 0"
-            yield Skipped(f"{file.name}, line {top.line}", reason)
-    while True:
-        part = _Rows(file.name, line, text, dialect, distinct(names))
-        yield Chunk(part.read, file.name, locate=part.locate, text=True)
-        line += _count_lines(text)
-        if not (text := _finish_row(read_block(stream, file), line, stream, file, dialect)):
+class _Table:
+    """One open file. `text` holds the next lines, and `line` is the number of the first."""
+
+    dialect: Dialect
+
+    def __init__(self, file: File, stream: TextIO, quote: str | None) -> None:
+        self.file, self.stream, self.quote = file, stream, quote
+        self.line, self.text = 1, read_block(stream, file).removeprefix("\ufeff")
+        self.notes: dict[str, str] = {}
+        if "\0" in self.text[:4]:
+            raise ValueError(
+                f"{file.name} is not text. If it is UTF-16, pass --encoding utf-16-le or -be."
+            )
+
+    def _where(self, place: int) -> str:
+        return f"{self.file.name}, line {self.line + _count_lines(self.text[:place])}"
+
+    def _skip_to(self, line: int) -> None:
+        self.line, self.text = line, _drop_lines(self.text, line - self.line)
+
+    def _dialect(self, delimiter: str) -> Dialect:
+        dialect = Dialect(delimiter, '"' if self.quote is None else self.quote)
+        if self._is_unsure(dialect) and dialect.stray_quote(self.text) is not None:
+            return Dialect(delimiter, "")
+        return dialect
+
+    def _is_unsure(self, dialect: Dialect) -> bool:
+        """Some programs quote the cells of a TSV file, and others write quotes as plain text."""
+        return self.quote is None and dialect.delimiter == "\t" and '"' in self.text
+
+    def _settle_quotes(self) -> None:
+        """Decide at a TSV file's first quotes whether they are text, and hold the rest to that."""
+        if not self._is_unsure(self.dialect):
             return
+        self.dialect = self.dialect._replace(quote='"')
+        if (stray := self.dialect.stray_quote(self.text)) is None:
+            self.notes.setdefault(
+                "quoted",
+                f"Quotes enclose cells, as at {self._where(self.text.index(self.dialect.quote))}, "
+                "and are removed. If they are part of the text, pass --quote none.",
+            )
+        elif "quoted" in self.notes:
+            raise ValueError(
+                f"{self._where(stray)} has a stray quote, but earlier quotes enclose cells. "
+                "Pass --quote none if they are all plain text, or else --quote '\"'."
+            )
+        else:
+            self.quote, self.dialect = "", self.dialect._replace(quote="")
+            self.notes["unquoted"] = (
+                f"Quotes are kept as text, since {self._where(stray)} has a stray one. "
+                "If others enclose cells, pass --quote '\"'."
+            )
+
+    def _finish_row(self) -> None:
+        """Extend the text until it does not end inside quotes."""
+        self._settle_quotes()
+        if (opened := self.dialect.open_quote(self.text)) is None:
+            return
+        more = io.StringIO(newline="")
+        while more.tell() < MAX_ROW and (rest := read_line(self.stream, self.file)):
+            more.write(rest)
+            if self.dialect.open_quote(f"{self.dialect.quote} {rest}") is None:
+                self.text += more.getvalue()
+                return
+        raise ValueError(f"{self._where(opened)}: a quote is never closed. {QUOTES}")
+
+    def _find_dialect(self, usual: str, delimiter: str | None, header: int | None) -> None:
+        if hint := re.match(r'"?sep=([^\r\n])"?[,;\t]*(?=[\r\n])', self.text, re.IGNORECASE):
+            delimiter, self.text = delimiter or hint[1], self.text[hint.end() :]
+        if delimiter:
+            self.dialect = self._dialect(delimiter)
+        else:
+            dialects = [self._dialect(each) for each in dict.fromkeys(usual + "\t;,|")]
+            text = _drop_lines(self.text, (header or 1) - 1)
+            self.dialect = headers.find_dialect(self.file.name, text, dialects, header is None)
+            if self.dialect.delimiter != usual:
+                self.notes["delimiter"] = (
+                    f"The cells of {self.file.name} are split at {self.dialect.delimiter!r}. "
+                    "For another character, pass --delimiter."
+                )
+        if self.dialect.delimiter == self.dialect.quote:
+            raise ValueError("--delimiter and --quote must differ.")
+
+    def _find_top(self, rows: list[headers.Row], header: int | None) -> list[headers.Row]:
+        """Return the first rows of the table, from its header on."""
+        if not header:
+            return rows[headers.find_header(rows) if header is None else 0 :]
+        table = headers.sample(_drop_lines(self.text, header - 1), self.dialect, header)
+        if not table or table[0].line != header:
+            raise ValueError(
+                f"--header names line {header}, but {self.file.name} has no row there."
+            )
+        return table
+
+    def _read_header(self, table: list[headers.Row], header: int | None) -> list[Name]:
+        name, top = self.file.name, table[0]
+        if header is None and top.extent > 1 and all(cell[:1] == " " for cell in top.cells[1:]):
+            self.dialect = self.dialect._replace(spaces=True)
+            self.notes["spaces"] = (
+                f"Spaces after {self.dialect.delimiter!r} are removed, since the header of {name} "
+                f"has them too. To keep them, pass --header {top.line}."
+            )
+        if header is None and headers.looks_like_data(table):
+            self.notes["header"] = (
+                f"{name}, line {top.line} is the header, though it looks like data. If the file "
+                "has no header, pass --header 0."
+            )
+        self._skip_to(top.line)
+        self._finish_row()
+        if header == 0:
+            return [f"column_{at + 1}" for at in range(len(top.cells))]
+        _, names = next(Rows(name, self.line, "", self.dialect, [], {}).numbered(self.text))
+        self._skip_to(self.line + 1 + sum(map(_count_lines, names)))
+        return distinct(names)
+
+    def chunks(
+        self, usual: str, delimiter: str | None, header: int | None
+    ) -> Iterator[Chunk | Skipped]:
+        """Yield what is skipped above the header, and then the rows."""
+        name = self.file.name
+        self._find_dialect(usual, delimiter, header)
+        if not (rows := headers.sample(self.text, self.dialect)):
+            if any(block.strip() for block in iter(lambda: read_block(self.stream, self.file), "")):
+                raise ValueError(f"{name} starts with too many blank rows. Remove them.")
+            yield Skipped(name, "it is empty")
+            return
+        table = self._find_top(rows, header)
+        if table[0].line > rows[0].line:
+            title = self.dialect.delimiter.join(rows[0].cells[: rows[0].extent])
+            remedy = f". If that is the header, pass --header {rows[0].line}" * (header is None)
+            yield Skipped(f"{name}, above line {table[0].line}", f"a title, {title[:60]!r}{remedy}")
+        names = self._read_header(table, header)
+        while True:
+            part = Rows(name, self.line, self.text, self.dialect, names, dict(self.notes))
+            yield Chunk(part.read, name, locate=part.locate, text=True)
+            self.line += _count_lines(self.text)
+            self.text = read_block(self.stream, self.file)
+            if not self.text:
+                return
+            self._finish_row()
 
 
 def _split(
@@ -226,21 +182,24 @@ def _split(
     files: Sequence[File],
     encoding: str = "utf-8",
     delimiter: str | None = None,
-    quote: str = '"',
+    quote: str | None = None,
     header: int | None = None,
 ) -> Iterator[Chunk | Skipped]:
     if header is not None and (type(header) is not int or header < 0):
         raise ValueError(f"--header must be a line's number, or 0 for none, not {header!r}.")
-    _allow_long_cells()
+    if delimiter is not None:
+        delimiter = _character("delimiter", delimiter)
+    if quote is not None:
+        quote = "" if quote == "none" else _character("quote", quote)
     for file in files:
         with open_text(file, encoding, "") as stream:
-            yield from _split_file(file, stream, usual, delimiter, quote, header)
+            yield from _Table(file, stream, quote).chunks(usual, delimiter, header)
 
 
 _OPTIONS = [
     ENCODING,
     Option("delimiter", "the character between cells, or 'tab' (default: from the first lines)"),
-    Option("quote", "the character around cells, or 'none' (default: \")"),
+    Option("quote", "the character around cells, or 'none' (default: \", unless a TSV has strays)"),
     Option("header", "the header's line, or 0 if there is none (default: below any title)", int),
 ]
 

@@ -1,14 +1,16 @@
 """Find the delimiter and the header in the first lines of a CSV file."""
 
 import collections
-import csv
-import io
-import itertools
 import re
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from granular.importing.formats.csv_rows import Dialect
 
 _SAMPLE_ROWS = 200
+_TITLE_ROWS = 20
 _NUMBER = re.compile(r"\s*[+-]?[0-9]*[.,]?[0-9]+(?:[eE][+-]?[0-9]+)?\s*")
+_YEAR = re.compile(r"\s*(?:19|20)[0-9]{2}\s*")
 
 
 class Row(NamedTuple):
@@ -19,25 +21,30 @@ class Row(NamedTuple):
     extent: int
     after_blank: bool
 
+    @property
+    def spaced(self) -> bool:
+        """Whether a space follows a delimiter, as it follows a comma in prose."""
+        return any(cell.startswith(" ") for cell in self.cells[1:])
 
-def sample(text: str, dialect: dict[str, Any]) -> list[Row]:
-    """Return the first rows that are not blank."""
-    reader = csv.reader(io.StringIO(text, newline=""), **dialect)
+    @property
+    def numbers(self) -> int:
+        """How many of the cells spell a number."""
+        return sum(1 for cell in self.cells if _NUMBER.fullmatch(cell))
+
+
+def sample(text: str, dialect: Dialect, first: int = 1) -> list[Row]:
+    """Return the first rows that are not blank, of a text that starts on the line `first`."""
+    reader = dialect.reader(text, strict=False)
     rows: list[Row] = []
-    line, blank = 1, False
+    line, blank = first, False
     for cells in reader:
         extent = max((at for at, cell in enumerate(cells, 1) if cell.strip()), default=0)
         if extent:
             rows.append(Row(line, cells, extent, blank))
             if len(rows) == _SAMPLE_ROWS:
                 break
-        line, blank = reader.line_num + 1, not extent
+        line, blank = first + reader.line_num, not extent
     return rows
-
-
-def has_numbers(row: Row) -> bool:
-    """Tell whether a row has a cell that looks more like data than like a name."""
-    return any(map(_NUMBER.fullmatch, row.cells))
 
 
 def _usual(sizes: list[int]) -> int:
@@ -46,72 +53,98 @@ def _usual(sizes: list[int]) -> int:
     return counts.most_common(1)[0][0] if counts else 1
 
 
+def _column(rows: list[Row], at: int) -> list[str]:
+    return [row.cells[at] for row in rows if at < row.extent and row.cells[at].strip()]
+
+
+def _names_numbers(table: list[Row]) -> bool:
+    """Tell whether the first row has only words, over at least one column of numbers."""
+    columns = (_column(table[1:], at) for at in range(table[0].extent))
+    return not table[0].numbers and any(
+        2 * sum(1 for cell in cells if _NUMBER.fullmatch(cell)) > len(cells) for cells in columns
+    )
+
+
+def _recurs(table: list[Row]) -> bool:
+    """Tell whether a cell of the first row is also a value in its column."""
+    rows = [row for row in table[1:] if row.cells != table[0].cells]
+    return any(cell in _column(rows, at) for at, cell in enumerate(table[0].cells))
+
+
+def looks_like_data(table: list[Row]) -> bool:
+    """Tell whether the first row has numbers, sentences, or values of the rows below."""
+    sentences = all(cell.endswith((".", "!", "?")) for cell in table[0].cells)
+    return bool(table[0].numbers) or sentences or _recurs(table)
+
+
 def find_header(rows: list[Row]) -> int:
     """Return the header's place: the first row's, unless the rows above another are titles."""
     width, extent = _usual([len(row.cells) for row in rows]), _usual([row.extent for row in rows])
-    for at, row in enumerate(rows[:20]):
-        if row.extent < extent or len(row.cells) < width:
-            continue
-        above, below = rows[:at], rows[at + 1 : at + 3]
-        set_apart = [each.after_blank for each in below] == [True, False]
-        if row.extent > width and set_apart and not has_numbers(below[0]):
-            continue  # A title with delimiters in it.
-        if not at or not _starts_table(rows[at:]):
-            break
-        named = not has_numbers(row)
-        if all(title.extent == 1 for title in above) and (named or _is_title(rows, at)):
+    for at, row in enumerate(rows[1:_TITLE_ROWS], 1):
+        table = rows[at:]
+        wide = sum(len(each.cells) > 1 for each in table)
+        if (
+            row.extent >= max(extent, 2)
+            and len(row.cells) >= width
+            and 4 * wide >= 3 * len(table)  # Or else some rows of one column have the delimiter.
+            and all(_is_title(above, table) for above in rows[:at])
+        ):
             return at
-        if named and (row.after_blank or all(_is_remark(title, extent) for title in above)):
-            return at
-        break
     return 0
 
 
-def _starts_table(rows: list[Row]) -> bool:
-    """Tell a table from one column of text in which some rows have the delimiter."""
-    wide = sum(len(row.cells) > 1 for row in rows)
-    if rows[0].extent < 2 or wide < 0.75 * len(rows):
+def _is_title(row: Row, table: list[Row]) -> bool:
+    """Tell whether a row above a table is a title. The more it is like a header, the more it takes.
+
+    A wrong yes loses a row, while a wrong no mostly ends in an error about the row's width.
+    """
+    header, typed = table[0], _names_numbers(table)
+    filled = sum(1 for cell in row.cells if cell.strip())
+    if header.numbers == header.extent or (_recurs(table) and not typed):
         return False
-    return rows[0].after_blank or (wide > 1 and _unspaced(rows))
+    # Unlike the header `,0` over a column of row names, a title starts where the table does.
+    alone = filled == 1 and not any(header.cells[: row.extent - 1])
+    if alone and header.numbers:  # As in `country,2020,2021`.
+        years = sum(1 for cell in header.cells if _YEAR.fullmatch(cell))
+        return header.after_blank or years == header.numbers > 1
+    if alone:
+        return typed or header.after_blank or (len(table) > 1 and not header.spaced)
+    narrow = len(row.cells) < len(header.cells) or 2 * filled <= header.extent
+    if header.after_blank and not header.numbers and (narrow or row.spaced > header.spaced):
+        return True
+    groups = not all(row.cells[1 : row.extent])  # Labels over several columns each.
+    return typed and (narrow or groups or row.cells[0].startswith("#"))
 
 
-def _is_remark(row: Row, extent: int) -> bool:
-    return 2 * row.extent <= extent or row.cells[0].startswith("#")
+def find_dialect(name: str, text: str, dialects: Sequence[Dialect], titles: bool) -> Dialect:
+    """Return the dialect that makes the most even table, or else the first, which is the usual one.
 
-
-def _is_title(rows: list[Row], at: int) -> bool:
-    """Tell whether what is above a row reads as a title, and not as one column's name."""
-    return rows[at].after_blank or " " in rows[0].cells[0].strip()
-
-
-def find_delimiter(text: str, usual: str, dialect: dict[str, Any], header: int | None) -> str:
-    """Return the delimiter that makes the most even table, or else the format's usual one."""
-    scores = {}
-    for delimiter in dict.fromkeys(usual + "\t;,|"):
-        rows = sample(text, dialect | {"delimiter": delimiter})
-        rows = [row for row in rows if row.line >= (header or 0)]
-        at = find_header(rows) if header is None else 0
+    Where two ways to read the file are as good as each other, this raises.
+    """
+    usual = dialects[0]
+    scores: dict[Dialect, tuple[float, int]] = {}
+    for dialect in dialects:
+        rows = sample(text, dialect)
+        at = find_header(rows) if titles else 0
         if not rows or (width := len(rows[at].cells)) == 1:
             continue
         table = rows[at:]
         even = sum(len(row.cells) == width or row.extent == width for row in table)
-        if at and delimiter != usual:
-            # One column of text may have this character in it.
-            typed = not has_numbers(table[0]) and any(map(has_numbers, table[1:]))
-            if even < max(2, 0.9 * len(table)) or not (typed or _is_title(rows, at)):
+        if dialect != usual and (at or usual.delimiter == "\t"):
+            # This may be one column of text that has the character in it.
+            typed = _names_numbers(table)
+            if even < max(2, 0.9 * len(table)) or (table[0].spaced and not typed):
                 continue
-        quotes = sum('"' in cell for row in itertools.islice(table, 5) for cell in row.cells)
-        scores[delimiter] = (
-            even / len(rows),
-            delimiter == usual == "\t",
-            -quotes,
-            not has_numbers(table[0]),
-            delimiter != "," or _unspaced(table),
-            width,
+            plain = all(len(row.cells) == 1 for row in rows[:at])
+            if at and plain and not (table[0].after_blank or typed):
+                scores.setdefault(usual, (even / len(rows), 0))
+        quotes = sum('"' in cell for row in table[:5] for cell in row.cells)
+        scores[dialect] = (even / len(rows), -quotes)
+    best = [dialect for dialect, score in scores.items() if score == max(scores.values())]
+    if len(best) > 1 and best[0].delimiter != "\t":  # Text seldom has a tab.
+        one, other = (repr(dialect.delimiter) for dialect in best[:2])
+        raise ValueError(
+            f"{name} can be read with {one} or with {other} between its cells. Choose with "
+            "--delimiter."
         )
-    return max(scores, key=scores.__getitem__, default=usual)
-
-
-def _unspaced(table: list[Row]) -> bool:
-    """Commas in prose have a space after them."""
-    return not any(cell.startswith(" ") for cell in table[0].cells)
+    return best[0] if best else usual

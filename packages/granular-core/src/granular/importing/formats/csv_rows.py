@@ -1,0 +1,149 @@
+"""Parse whole rows of a CSV file with Python's `csv` module, and check them against the header."""
+
+import csv
+import functools
+import io
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from granular.importing.formats.textfiles import MAX_ROW
+from granular.importing.importer import Name, Noted
+
+QUOTES = "Repair it or, if quotes are plain text in this file, pass --quote none."
+
+# The module gives "" for an empty cell, quoted or not. So the quotes make way for this, which no
+# decoded text has.
+_EMPTY = "\ud800"
+_BLANK = " \t" + _EMPTY
+
+
+class Dialect(NamedTuple):
+    """How cells are set apart. An empty `quote` means that quotes are plain text."""
+
+    delimiter: str
+    quote: str
+    spaces: bool = False
+
+    def reader(self, text: str, strict: bool = True) -> Any:
+        """Return a `csv.reader` of the text."""
+        csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW))
+        return csv.reader(
+            io.StringIO(text, newline=""),
+            delimiter=self.delimiter,
+            quotechar=self.quote or None,
+            quoting=csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE,
+            skipinitialspace=self.spaces,
+            strict=strict,
+        )
+
+    def _opening(self) -> str:
+        """Return a pattern that matches just after a quote that is first in its cell."""
+        delimiter, quote = re.escape(self.delimiter), re.escape(self.quote)
+        first = rf"(?<![^{delimiter}\r\n]{quote})"
+        return rf"(?:{first}|(?<={delimiter} {quote}))" if self.spaces else first
+
+    def open_quote(self, text: str) -> int | None:
+        """Return the place of a quote that opens a cell and is not closed, if there is one."""
+        if not self.quote:
+            return None
+        q, opening = re.escape(self.quote), self._opening()
+        closed = rf"(?:[^{q}]*+{q}(?:{opening}(?:[^{q}]++|{q}{q})*+{q}|(?!{opening})))*+[^{q}]*+"
+        return _short_match(closed, text)
+
+    def stray_quote(self, text: str) -> int | None:
+        """Return the place of a quote that no writer of CSV would have put there, if any."""
+        q, end = re.escape(self.quote), rf"(?![^{re.escape(self.delimiter)}\r\n])"
+        cell = rf"{q}{self._opening()}(?:[^{q}]++|{q}{q})*+(?:{q}{end}|\Z)"
+        return _short_match(rf"(?:[^{q}]*+{cell})*+[^{q}]*+", text)
+
+    def mark_empty(self, text: str) -> tuple[str, int]:
+        """Put a mark in place of each cell that is two quotes, and count them."""
+        if not self.quote:
+            return text, 0
+        q, delimiter = re.escape(self.quote), re.escape(self.delimiter)
+        return re.subn(rf"{q}{self._opening()}{q}(?![^{delimiter}\r\n])", _EMPTY, text)
+
+
+def _short_match(pattern: str, text: str) -> int | None:
+    match = re.match(pattern, text)
+    return match.end() if match and match.end() < len(text) else None
+
+
+@dataclass
+class Rows:
+    """Whole rows of the file `name`, from the line `first` on, with the notes on that file."""
+
+    name: str
+    first: int
+    text: str
+    dialect: Dialect
+    header: list[Name]
+    notes: dict[str, str]
+
+    def numbered(self, text: str) -> Iterator[tuple[int, list[str]]]:
+        """Yield each row's line and cells."""
+        reader, line = self.dialect.reader(text), self.first
+        try:
+            for cells in reader:
+                yield line, cells
+                line = self.first + reader.line_num
+        except csv.Error as error:
+            raise ValueError(
+                f"{self.name}, line {line}: a quote is out of place ({error}). {QUOTES}"
+            ) from None
+
+    def _kept(self, text: str, notes: dict[str, str]) -> Iterator[tuple[int, list[str]]]:
+        width = len(self.header)
+        start = self.header[0] if width > 1 else None
+        for line, cells in self.numbered(text):
+            usual = len(cells) == width and cells[0].strip(_BLANK) and cells[0] != start
+            if usual or self._fit(line, cells, notes):
+                yield line, cells
+
+    def _fit(self, line: int, cells: list[str], notes: dict[str, str]) -> bool:
+        """Give a row the header's width, or return False if it is no datapoint."""
+        where, width = f"{self.name}, line {line}", len(self.header)
+        filled = [bool(cell.strip(_BLANK)) for cell in cells]
+        if not any(filled) and not (width == 1 == len(cells)):
+            if len(cells) > 1 or width == 1:
+                notes.setdefault("blank", f"Rows with no value are left out, as at {where}.")
+            return False
+        if width > 1 and cells == self.header:  # Joining files with `cat` leaves these.
+            notes.setdefault("again", f"Rows that repeat the header are left out, as at {where}.")
+            return False
+        if any(filled[width:]):
+            raise ValueError(
+                f"{where} has {len(cells)} cells, but the header has {width}. Put quotes around a "
+                f"cell that holds {self.dialect.delimiter!r}, or see --delimiter and --header."
+            )
+        if len(cells) < width:
+            notes.setdefault("short", f"Short rows end in missing values, as at {where}.")
+        cells[:] = cells[:width] + [""] * (width - len(cells))
+        return True
+
+    def read(self) -> Noted:
+        """Return the columns, with None for an empty cell and an empty string for `""`."""
+        table = Noted()
+        table.notes |= self.notes
+        text, marks = self.dialect.mark_empty(self.text)
+        rows = [cells for _, cells in self._kept(text, table.notes)]
+        columns = zip(*rows, strict=True) if rows else [()] * len(self.header)
+        quote = self.dialect.quote
+        for name, cells in zip(self.header, columns, strict=True):
+            if marks:  # Inside a longer cell, the two quotes stood for one.
+                table[name] = [
+                    "" if c == _EMPTY else c.replace(_EMPTY, quote) or None for c in cells
+                ]
+            else:
+                table[name] = cells if all(cells) else [cell or None for cell in cells]
+        return table
+
+    @functools.cached_property
+    def _lines(self) -> list[int]:
+        return [line for line, _ in self._kept(self.text, {})] or [self.first]
+
+    def locate(self, row: int) -> str:
+        """Say where a row starts."""
+        return f"{self.name}, line {self._lines[row]}"
