@@ -110,8 +110,8 @@ def export(
     format = format or next((f for end, f in _SUFFIXES.items() if name.endswith(end)), None)
     if format not in ("jsonl", "parquet"):
         raise ValueError(
-            f"Cannot tell the format of {path or target}. End its name in .jsonl, .jsonl.gz or .parquet, "
-            "or set --format to jsonl or parquet."
+            f"Cannot tell the format of {path or target}. End its name in .jsonl, .jsonl.gz or "
+            ".parquet, or set --format to jsonl or parquet."
         )
     write = _write_lines if format == "jsonl" else _parquet_writer()
     source = Source(dataset, keys, raw, progress)
