@@ -228,6 +228,30 @@ def test_partitions_and_splits_in_names_become_columns(tmp_path):
     assert load(tmp_path / "hub")[1]["split"] == ["test", "test", "train", "train"]
 
 
+def test_times_and_decimals_are_noted_and_cast_back(tmp_path):
+    keys = "date", "decimal", "naive", "zoned"
+    table = pa.table({key: pa.array(CASES[key][1], CASES[key][0]) for key in keys})
+    parquet.write_table(table, tmp_path / "a.parquet")
+    notes = import_data(tmp_path / "a.parquet", tmp_path / "data").notes
+    assert len(notes) == 4 and notes[2].startswith("'naive' is timestamp[us]. It is kept")
+    export(tmp_path / "data", tmp_path / "back.parquet")
+    assert parquet.read_table(tmp_path / "back.parquet").cast(table.schema).equals(table)
+
+
+def test_the_index_that_pandas_keeps_in_its_metadata(tmp_path):
+    frame = pd.DataFrame({"x": range(40)}, pd.RangeIndex(5, 85, 2, name="id"))
+    frame.to_parquet(tmp_path / "a.parquet")
+    assert load(tmp_path / "a.parquet")[1] == frame.reset_index().to_dict("list")
+
+
+def test_a_delta_table_is_refused(tmp_path):
+    for folder in "_delta_log", "year=1":
+        (tmp_path / "table" / folder).mkdir(parents=True)
+    parquet.write_table(pa.table({"x": [1]}), tmp_path / "table" / "year=1" / "a.parquet")
+    with pytest.raises(ValueError, match="is a Delta table"):
+        load(tmp_path / "table")
+
+
 @pytest.fixture
 def datasets(root, monkeypatch):
     for name, value in runpy.run_path(root / "benchmarks" / "offline.py")["OFFLINE"].items():

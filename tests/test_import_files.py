@@ -1,5 +1,7 @@
 """WebDataset tars, folders of files and Zarr groups, as their own tools write them."""
 
+import base64
+import contextlib
 import gzip
 import io
 import json
@@ -10,6 +12,7 @@ import subprocess
 import tarfile
 
 import numpy as np
+import pandas as pd
 import pytest
 import soundfile
 import zarr
@@ -140,9 +143,88 @@ def test_a_folder_of_images(tmp_path):
         "label_name": ["cat", "cat", "dog", "é"],
     }
     assert "cat/notes.pdf" in dict(result.skipped)
-    make(source, {"dog/cut.jpg": picture("JPEG")[:-30]})
-    with pytest.raises(ValueError, match=r"dog/cut\.jpg"):
-        load(source)
+
+
+@pytest.mark.parametrize("format", ["images", "webdataset", "parquet"])
+def test_broken_media_stops_the_import_before_it_writes_or_is_skipped(format, tmp_path):
+    good = picture("JPEG")
+    files = {f"{n}.jpg": good[:-30] if n in (1, 299) else good + bytes(n) for n in range(301)}
+    if format == "images":
+        source, key, where = make(tmp_path / "in", files), "image", "1.jpg"
+    elif format == "webdataset":
+        source, key, where = pack(tmp_path / "a.tar", files.items()), "jpg", "a.tar, sample 1"
+    else:
+        source, key, where = tmp_path / "a.parquet", "image", "a.parquet, row 2"
+        with granular.DatasetWriter(tmp_path / "raw", {key: "image"}, {"image": bytes}) as writer:
+            for file in files.values():
+                writer.append({key: file})
+        export(tmp_path / "raw", source)
+    with pytest.raises(ValueError, match=f"^{where}, column '{key}'.*--skip-broken"):
+        import_data(source, tmp_path / "out", workers=0)
+    assert not (tmp_path / "out").exists()
+    assert load(source, types={key: "bytes"})[1][:][key] == list(files.values())
+
+    def interrupt(done, total):
+        if total and done < total:
+            raise KeyboardInterrupt
+
+    options = {"skip_broken": True, "workers": 0}
+    with contextlib.suppress(KeyboardInterrupt):
+        import_data(source, tmp_path / "out", progress=interrupt, **options)
+    result = import_data(source, tmp_path / "out", **options)
+    assert (result.length, result.skipped_count, result.skipped[0].what) == (299, 2, where)
+    sound = [file for file in files.values() if file.startswith(good)]
+    assert granular.open(tmp_path / "out", RAW)[:][key] == sound
+
+
+def test_captions_beside_images(tmp_path):
+    files = dict.fromkeys(["a.jpg", "b.1.png", "c.png"], picture("PNG"))
+    files |= {"a.txt": b"A cat.\r\n", "b.1.TXT": b"007", "README.txt": b"", "LICENSE.txt": b""}
+    result, reader = load(source := make(tmp_path / "in", files))
+    assert result.spec == {"image": "image", "path": "utf8", "text": "utf8?"}
+    assert reader[:]["text"] == ["A cat.\n", "007", None] and result.skipped_count == 2
+    assert len(load(source, format="text")[1]) == 4
+    # Two sources can have files of one name.
+    other = make(tmp_path / "other", {"a.jpg": picture("PNG"), "a.txt": b"A dog."})
+    import_data([other, source], tmp_path / "both")
+    assert granular.open(tmp_path / "both")[:2]["text"] == ["A dog.", "A cat.\n"]
+
+
+@pytest.mark.parametrize("format", ["csv", "jsonl", "parquet"])
+def test_a_table_of_metadata(format, tmp_path):
+    names = ["train/x/a.png", "train/y/b.png", "train/y/c.png", "val/a.png"]
+    files = {name: picture("PNG") + name.encode() for name in names}
+    source = make(tmp_path / "in", files)
+    (tmp_path / "outside.png").write_bytes(picture("PNG"))
+
+    def write(folder, named):
+        frame = pd.DataFrame({"file_name": named, "label": range(len(named)), "path": "007"})
+        path = source / folder / f"metadata.{format}"
+        if format == "jsonl":
+            frame.to_json(path, orient="records", lines=True)
+        else:
+            getattr(frame, f"to_{format}")(path, index=False)
+
+    write("train", ["y\\b.png", "./x/a.png", "x/a.png"])
+    write("val", ["a.png"])
+    paths = [names[n] for n in (1, 0, 0, 3, 2)]
+    assert load(source, workers=1 if format == "csv" else 0)[1][:] == {
+        "image": [files[path] for path in paths],
+        "path": paths,
+        "split": ["train", "train", "train", "val", "train"],
+        "label": [0, 1, 2, 0, None],
+        "path_2": ["007"] * 4 + [None],
+    }
+    for name in "gone.png", "../../outside.png", str(tmp_path / "outside.png"):
+        write("val", [name])
+        with pytest.raises(ValueError, match=r"val/metadata.* not among the files"):
+            load(source)
+
+
+def test_a_metadata_file_of_another_form_is_listed(tmp_path):
+    files = dict.fromkeys(["a.png", "b.png"], picture("PNG")) | {"metadata.csv": b'a|"One\nb|2'}
+    result, reader = load(make(tmp_path / "in", files))
+    assert len(reader) == 2 and result.skipped == [("metadata.csv", "it has no column 'file_name'")]
 
 
 @pytest.mark.parametrize(
@@ -235,7 +317,7 @@ def test_zarr_episodes(format, tmp_path):
 
 
 @pytest.mark.parametrize("format", ["images", "webdataset", "zarr"])
-def test_an_export_imports_as_the_same_dataset(format, tmp_path):
+def test_exports_give_the_values_back(format, tmp_path):
     files = {"cat/a.jpg": picture("JPEG"), "dog/b.gif": picture("GIF")}
     if format == "images":
         source = make(tmp_path / "in", files)
@@ -248,10 +330,33 @@ def test_an_export_imports_as_the_same_dataset(format, tmp_path):
         source = group(tmp_path / "in", 3, {"x": PIXELS, "meta/episode_ends": np.array([1, 3])})
     import_data(source, tmp_path / "data")
     export(tmp_path / "data", tmp_path / "back.parquet")
+    export(tmp_path / "data", tmp_path / "back.jsonl")
+    lines = list(map(json.loads, (tmp_path / "back.jsonl").read_bytes().splitlines()))
+    if format == "zarr":
+        assert lines == [{"x": PIXELS[:1].tolist()}, {"x": PIXELS[1:].tolist()}]
+    else:
+        media = [line.get("image") or line.get("jpg") or line["gif"] for line in lines[:2]]
+        assert [base64.b64decode(file["base64"]) for file in media] == list(files.values())[:2]
+        key, wanted = ("label", 1) if format == "images" else ("npy", PIXELS.tolist())
+        assert lines[1][key] == wanted
     first, second = granular.open(tmp_path / "data", RAW), load(tmp_path / "back.parquet")[1]
     for key in first.spec:
         for a, b in zip(first[:][key], second[:][key], strict=True):
             assert np.array_equal(a, b) and np.asarray(a).dtype == np.asarray(b).dtype
+
+
+def test_zarr_opens_only_the_metadata_that_was_checked(tmp_path):
+    source = group(tmp_path / "a.zarr", 2, {"x": np.arange(3)})
+    plain = json.loads((source / "x" / ".zarray").read_text())
+    (source / "x" / "zarr.json").write_text(json.dumps(plain))
+    (source / "x" / ".zarray").write_text(json.dumps(plain | {"filters": [{"id": "pickle"}]}))
+    assert load(source)[1][:] == {"x": [0, 1, 2]}
+    source = group(tmp_path / "b.zarr", 3, {"x": np.arange(3)})
+    metadata = json.loads((source / "x" / "zarr.json").read_text())
+    metadata["codecs"].append({"id": "zstd", "name": "numcodecs.pickle"})
+    (source / "x" / "zarr.json").write_text(json.dumps(metadata))
+    with pytest.raises(ValueError, match=r"uses the codec 'numcodecs\.pickle'"):
+        load(source)
 
 
 def test_zarr_refusals(tmp_path):

@@ -6,7 +6,7 @@ import json
 import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,8 @@ from granular.importing.literals import EXACT, parse_json
 from granular.storage.spec import is_sequence, item_type
 
 MAX_COLUMNS = 10_000
+# The types of files that are kept as they are. The survey decodes them, and the writing does not.
+_MEDIA = ("image", "audio", "video")
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 60
@@ -33,6 +35,7 @@ class Wishes:
     keys: Sequence[str] | None
     types: Mapping[str, str]
     spelling: Spelling
+    skip_broken: bool = False
 
 
 class Column(NamedTuple):
@@ -48,12 +51,16 @@ class Column(NamedTuple):
 
 @dataclass
 class Survey:
-    """A chunk's length, and for each column the first row and value of each kind."""
+    """A chunk's length, and for each column the first row and value of each kind.
+
+    The rows that are `broken`, each with the reason, do not count towards the length.
+    """
 
     length: int
     kinds: dict[Name, dict[str, tuple[int, str]]]
     notes: Mapping[str, str] = field(default_factory=dict)
     ignored: Sequence[Name] = ()
+    broken: dict[int, str] = field(default_factory=dict)
 
 
 def split_dtype(type_name: str) -> tuple[str, str | None]:
@@ -105,6 +112,31 @@ def _read(
     return lengths.pop(), columns, others[:50], table.notes if isinstance(table, Noted) else {}
 
 
+def _is_media(chunk: Chunk, name: Name) -> bool:
+    return chunk.types.get(name, "").rstrip("?[]") in _MEDIA
+
+
+def _broken(chunk: Chunk, name: Name, cells: Sequence[Any], wishes: Wishes) -> dict[int, str]:
+    """Decode a column's media files, and return why each row that fails does so."""
+    if isinstance(name, str) and {name, *names.to_keys([name]).values()} & wishes.types.keys():
+        return {}  # The user's type decides what is sound.
+    check = find_encoder(chunk.types[name].rstrip("?[]"), encoders).encode
+    broken = {}
+    for row, cell in enumerate(cells):
+        try:
+            for file in cell if type(cell) is list else [cell]:
+                if type(file) is bytes:
+                    check(file)
+        except ValueError as error:
+            broken[row] = f"column {names.text(name)!r}: {str(error).rstrip('.')}"
+            if not wishes.skip_broken:
+                raise ValueError(
+                    f"{chunk.where(row)}, {broken[row]}. Repair or remove it, or pass "
+                    "--skip-broken to leave such datapoints out."
+                ) from None
+    return broken
+
+
 def survey(chunk: Chunk, wishes: Wishes) -> Survey:
     """Find the kinds of value in each column, and try the types that the user chose."""
 
@@ -112,7 +144,8 @@ def survey(chunk: Chunk, wishes: Wishes) -> Survey:
         return wishes.keys is None or names.may_become(name, wishes.keys)
 
     declared = {name: {f"type {t}": (0, t)} for name, t in chunk.types.items() if wanted(name)}
-    if chunk.length is not None:
+    media = [name for name in declared if _is_media(chunk, name)]
+    if chunk.length is not None and not media:
         return Survey(chunk.length, declared, {}, [n for n in chunk.types if n not in declared])
     length, columns, ignored, notes = _read(chunk, wanted)
     result = Survey(length, {name: {} for name in columns} | declared, notes, ignored)
@@ -128,15 +161,27 @@ def survey(chunk: Chunk, wishes: Wishes) -> Survey:
             type_name, dtype = split_dtype(wishes.types[name])
             trial = Column(name, name, type_name.removesuffix("?") + "?", True, dtype)
             _records(chunk, trial, cells, wishes.spelling, 0)
+        if name in media:
+            result.broken |= _broken(chunk, name, cells, wishes)
+    result.length -= len(result.broken)
     return result
 
 
 def encode(
-    chunk: Chunk, plan: Sequence[Column], spelling: Spelling, length: int, skip: int
+    chunk: Chunk,
+    plan: Sequence[Column],
+    spelling: Spelling,
+    length: int,
+    skip: int,
+    broken: Sequence[int],
 ) -> tuple[list[list[Any]], list[int]]:
     """Return each key's records after the first `skip` rows, and the bytes that each row fills."""
     wanted = {column.name for column in plan}
     found, columns, _, _ = _read(chunk, wanted.__contains__)
+    if broken:
+        kept, where = sorted(set(range(found)).difference(broken)), chunk.where
+        columns = {name: [cells[row] for row in kept] for name, cells in columns.items()}
+        chunk, found = replace(chunk, locate=lambda row: where(kept[row])), len(kept)
     if found != length:
         raise ValueError(
             f"{chunk.where(0)} starts {found:,} rows where {length:,} were counted. If the file "
@@ -159,7 +204,11 @@ def _records(
     chunk: Chunk, column: Column, cells: Sequence[Any], spelling: Spelling, first: int
 ) -> list[Any]:
     convert = _converter(column, spelling, chunk.text)
-    one = find_encoder(item_type(column.type), encoders).encode
+    table: Mapping[str, Any] = encoders
+    if not column.forced and _is_media(chunk, column.name):
+        name = chunk.types[column.name].rstrip("?[]")
+        table = {**table, name: lambda v: v if type(v) is bytes else encoders[name](v)}
+    one = find_encoder(item_type(column.type), table).encode
     blank_is_missing = chunk.text and not holds_text(column.type)
 
     def run(cells: Sequence[Any]) -> list[Any]:

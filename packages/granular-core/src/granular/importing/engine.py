@@ -58,6 +58,7 @@ def import_data(
     keys: Sequence[str] | None = None,
     missing: Sequence[str] = (),
     decimal_comma: bool = False,
+    skip_broken: bool = False,
     shardlen: int | None = None,
     shardsize: int | None = None,
     workers: int | None = None,
@@ -77,6 +78,8 @@ def import_data(
         keys: The columns or keys to import. By default all.
         missing: Texts that stand for a missing value, such as `"NA"`.
         decimal_comma: Read the text `1,5` as a number, and `1.5` as text.
+        skip_broken: Leave out, and count, each datapoint with an image, sound or video that does
+            not decode. Otherwise the first one stops the import, before anything is written.
         shardlen: The number of datapoints that fills a shard.
         shardsize: The number of bytes that fills a shard. With neither, 1 GiB does.
         workers: The number of processes. By default one for each core, once the work proves long.
@@ -88,7 +91,9 @@ def import_data(
     sources = [as_path(s) for s in (source if isinstance(source, list | tuple) else [source])]
     dataset = as_path(dataset)
     spelling = Spelling(_words(missing), "," if decimal_comma else ".")
-    wishes = Wishes(None if keys is None else _words(keys), dict(types or {}), spelling)
+    wishes = Wishes(
+        None if keys is None else _words(keys), dict(types or {}), spelling, skip_broken
+    )
     if shardlen is None and shardsize is None:
         shardsize = SHARD_BYTES
     shards: dict[str, Any] = {
@@ -111,6 +116,7 @@ def import_data(
         "keys": wishes.keys and sorted(set(wishes.keys)),
         "missing": sorted(spelling.missing),
         "decimal_comma": bool(decimal_comma),
+        "skip_broken": bool(skip_broken),
         **shards,
     }
     request = json.loads(json.dumps(request, default=_plain, sort_keys=True))
@@ -232,13 +238,13 @@ def _tasks(
     ordered = sorted(plan.columns, key=lambda column: column.key)
     encode = functools.partial(columns.encode, plan=ordered, spelling=spelling)
     counts = iter(plan.counts)
-    for chunk in stream:
-        if isinstance(chunk, Chunk):
-            if (length := next(counts, None)) is None:
-                raise ValueError(f"{chunk.origin} has grown. Delete the dataset, and start again.")
-            if done < length:
-                yield chunk, functools.partial(encode, length=length, skip=done)
-            done = max(done - length, 0)
+    for number, chunk in enumerate(item for item in stream if isinstance(item, Chunk)):
+        if (length := next(counts, None)) is None:
+            raise ValueError(f"{chunk.origin} has grown. Delete the dataset, and start again.")
+        if done < length:
+            broken = plan.broken.get(str(number), [])
+            yield chunk, functools.partial(encode, length=length, skip=done, broken=broken)
+        done = max(done - length, 0)
 
 
 def _require_length(dataset: AnyPath, found: int, wanted: int) -> None:

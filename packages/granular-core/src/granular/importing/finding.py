@@ -91,6 +91,8 @@ def find(sources: Sequence[AnyPath], format_name: str | None, dataset: AnyPath) 
         if format_name and not any(claims for _, claims in inside):
             inside = [(file, importers) for file, _ in inside]
         entries += inside
+    for importer in importers:
+        _add_companions(importer, entries)
     importer = _choose(entries, ", ".join(map(str, sources[:3])))
     for file, claims in named:
         if importer not in claims:
@@ -105,6 +107,15 @@ def find(sources: Sequence[AnyPath], format_name: str | None, dataset: AnyPath) 
     reason = f"not {importer.name}"
     others = [Skipped(file.name, reason) for file, claims in entries if importer not in claims]
     return Found(importer, files, others)
+
+
+def _add_companions(importer: Importer, entries: Sequence[tuple[File, list[Importer]]]) -> None:
+    if importer.companions and (own := [file for file, claims in entries if importer in claims]):
+        others = [file for file, claims in entries if importer not in claims]
+        wanted = {str(file.path) for file in importer.companions(own, others)}
+        for file, claims in entries:
+            if str(file.path) in wanted:
+                claims.append(importer)
 
 
 def _choose(entries: Sequence[tuple[File, list[Importer]]], source: str) -> Importer:

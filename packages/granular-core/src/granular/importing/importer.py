@@ -97,6 +97,8 @@ class Importer:
         options: The keywords of `split`.
         loose: Whether each file is one datapoint, as an image is. Such files also lie beside
             data of other formats, so a folder has this format only if most of its files do.
+        companions: Given the files that it claims and all the others, returns those others that
+            describe them, as captions do. They count as its own, and `split` gets them too.
     """
 
     name: str
@@ -105,6 +107,7 @@ class Importer:
     split: Callable[..., Iterable[Chunk | Skipped]]
     options: Sequence[Option] = ()
     loose: bool = False
+    companions: Callable[[list[File], list[File]], Iterable[File]] | None = None
 
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and re.fullmatch(r"[a-z][a-z0-9_.-]*", self.name)):

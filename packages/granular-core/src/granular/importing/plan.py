@@ -35,6 +35,8 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     skipped_count: int = 0
+    # The rows to leave out, under their chunk's number.
+    broken: dict[str, list[int]] = field(default_factory=dict)
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
@@ -59,6 +61,9 @@ def decide(plan: Plan, surveys: Iterable[tuple[Chunk, Survey]], wishes: Wishes) 
     notes: dict[str, str] = {}
     ignored: dict[Name, None] = {}
     for chunk, survey in surveys:
+        for row, reason in sorted(survey.broken.items()):
+            plan.broken.setdefault(str(len(plan.counts)), []).append(row)
+            plan.skip(Skipped(chunk.where(row), reason))
         plan.counts.append(survey.length)
         notes = {**notes, **survey.notes, **notes}
         if len(ignored) < MAX_LISTED:

@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from bagfile import limits
 from bagfile.columns import AnyPath, is_local
 from granular.importing.formats.common import SourceError, has_extension, holds, library, reading
-from granular.importing.importer import Chunk, File, Importer, Name, Option, distinct
+from granular.importing.importer import Chunk, File, Importer, Name, Noted, Option, distinct
 
 if TYPE_CHECKING:
     from granular.importing.formats.arrow_columns import Column, Fetch
@@ -40,9 +40,20 @@ def _listed(folder: File, index: str, key: str) -> list[File]:
     return [File(folder.path / name, f"{folder.name}/{name}") for name in names]
 
 
+def _refuse_delta(file: File) -> None:
+    folders = file.path.parents[: file.name.count("/") + 1]
+    if table := next((f for f in folders if (f / "_delta_log").is_dir()), None):
+        raise SourceError(
+            f"{table} is a Delta table, whose files also hold rows that were deleted or replaced. "
+            "Save it as plain Parquet first."
+        )
+
+
 def _tables(file: File) -> Iterator[tuple[File, dict[str, Any]]]:
     """Yield each file of rows, with the columns that its place gives all of them."""
     if not _is_saved(file.path):
+        if is_local(file.path):
+            _refuse_delta(file)
         pairs = (part.partition("=") for part in file.name.split("/")[:-1])
         texts = {unquote(key): unquote(text) for key, equals, text in pairs if equals}
         yield file, {key: None if text == _HIVE_NULL else text for key, text in texts.items()}
@@ -140,12 +151,27 @@ class _Values(Sequence[Any]):
         return iter(self._values)
 
 
-def _read(origin: str, packed: Any, constants: dict[str, Any], fetch: "Fetch") -> dict[Name, Any]:
+def _notes(schema: Any) -> dict[str, str]:
+    """Say which columns are kept as text, since an export has them as text too."""
+    import pyarrow as pa
+
+    fields = [f for f in schema if pa.types.is_temporal(f.type) or pa.types.is_decimal(f.type)]
+    return {
+        f"text {f.name}": f"{f.name!r} is {f.type}. It is kept, and exported, as exact text."
+        for f in fields
+        if not pa.types.is_interval(f.type)
+    }
+
+
+def _read(origin: str, packed: Any, constants: dict[str, Any], fetch: "Fetch") -> Noted:
     import pyarrow as pa
 
     batch = pa.ipc.open_stream(packed).read_next_batch()
-    columns = _columns(batch, constants, fetch)
-    return {name: _Values(origin, len(batch), column) for name, column in columns.items()}
+    table = Noted()
+    table.notes = _notes(batch.schema)
+    for name, column in _columns(batch, constants, fetch).items():
+        table[name] = _Values(origin, len(batch), column)
+    return table
 
 
 def _settle(tables: list[tuple[File, dict[str, Any]]]) -> None:
@@ -179,8 +205,8 @@ def _split(files: Sequence[File], media_root: Any = None) -> Iterator[Chunk]:
                 types = {name: c.type for name, c in _columns(batch, constants, fetch).items()}
                 known = {name: kind for name, kind in types.items() if kind.removesuffix("?")}
                 read = partial(_read, file.name, _pack(batch), constants, fetch)
-                # Without a length, a bad path is found before anything is written.
-                sure = known == types and not any(map(has_paths, batch.columns))
+                # Without a length, the survey reads it: for the notes, and to find a bad path.
+                sure = start > 1 and known == types and not any(map(has_paths, batch.columns))
                 length = len(batch) if sure else None
                 yield Chunk(read, file.name, start=start, types=known, length=length)
                 start += len(batch)

@@ -1,32 +1,75 @@
 """Folders of images, audio, video or text: a datapoint for each file, labelled by its subfolder."""
 
+import posixpath
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from bagfile import limits
 from bagfile.columns import file_size
-from granular.importing.formats.common import CHUNK_BYTES, MEDIA, decode_text, has_extension
+from granular.codecs.plugins import registry
+from granular.importing.formats.common import (
+    CHUNK_BYTES,
+    MEDIA,
+    decode_text,
+    extension,
+    has_extension,
+)
 from granular.importing.formats.textfiles import ENCODING
-from granular.importing.importer import Chunk, File, Importer, Option
+from granular.importing.importer import Chunk, File, Importer, Name, Skipped
 
 _KINDS = MEDIA | {"txt": "text"}
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing", "eval"}
 _CHUNK_FILES = 256
+# Hugging Face's tables of facts about files, and the column that names each row's file.
+_TABLES = {"metadata.csv": "csv", "metadata.jsonl": "jsonl", "metadata.parquet": "parquet"}
+_FILE_NAME = "file_name"
+
+
+class _Row(NamedTuple):
+    """A datapoint before its files are read."""
+
+    where: str
+    file: File
+    facts: Mapping[Name, Any]
+
+
+def _place(path: Any, *below: str) -> str:
+    """Spell a path so that two spellings of one file are equal."""
+    joined = posixpath.join(str(path), *below).replace("\\", "/")
+    # macOS may spell an accent apart from its letter.
+    return unicodedata.normalize("NFC", posixpath.normpath(joined))
+
+
+def _stem(file: File) -> str:
+    return posixpath.splitext(_place(file.path))[0]
 
 
 def _folder(file: File) -> str:
     return file.name.rpartition("/")[0]
 
 
+def _is_table(file: File) -> bool:
+    return file.path.name.lower() in _TABLES
+
+
+def _is_caption(kind: str, file: File) -> bool:
+    return kind != "text" and extension(file.name) == "txt"
+
+
+def _companions(kind: str, files: list[File], others: list[File]) -> list[File]:
+    texts = [file for file in others if _is_caption(kind, file)]
+    stems = set(map(_stem, files)) if texts else ()
+    return [*filter(_is_table, others), *(file for file in texts if _stem(file) in stems)]
+
+
 def _labels(folders: set[str]) -> dict[str, dict[str, Any]]:
     """Return the columns that each folder gives its files."""
-    # macOS may spell an accent apart from its letter, which would change names and numbers.
     parts = {f: unicodedata.normalize("NFC", f).split("/") if f else [] for f in folders}
     columns: dict[str, dict[str, Any]] = {folder: {} for folder in folders}
     split = False
-    while all(parts.values()):
+    while parts and all(parts.values()):
         tops = {rest[0] for rest in parts.values()}
         if not split and {top.lower() for top in tops} <= _SPLITS:
             split = True
@@ -43,47 +86,124 @@ def _labels(folders: set[str]) -> dict[str, dict[str, Any]]:
     return columns
 
 
-def _split(kind: str, files: Sequence[File], encoding: str = "utf-8") -> Iterator[Chunk]:
-    labels = _labels(set(map(_folder, files)))
+def _parts(table: File, encoding: str) -> Iterator[Chunk | Skipped]:
+    importer = registry("importers").usable[_TABLES[table.path.name.lower()]]
+    options = {"encoding": encoding} if ENCODING in importer.options else {}
+    return iter(importer.split([table], **options))
+
+
+def _names_files(table: File) -> bool:
+    """Tell whether this is such a table. LJSpeech has a `metadata.csv` of another form."""
+    with table.path.open("rb") as handle:
+        start = handle.read(1 << 20).replace(b"\0", b"")  # It may be UTF-16.
+    return start.startswith(b"PAR1") or _FILE_NAME.encode() in start
+
+
+def _described(table: File, part: Chunk, files: Mapping[str, File]) -> Iterator[_Row]:
+    """Yield a table's rows with their files. Only a file that the source has can be named."""
+    rows: Any = part.read()
+    if isinstance(rows, Mapping):
+        rows = [dict(zip(rows, row, strict=True)) for row in zip(*rows.values(), strict=True)]
+    for number, row in enumerate(rows):
+        name, where = row.pop(_FILE_NAME, None), part.where(number)
+        file = files.get(_place(table.path.parent, name)) if isinstance(name, str) else None
+        if file is None:
+            raise ValueError(
+                f"{where} has the {_FILE_NAME} {name!r}, which is not among the files to import. "
+                "Add the file, or remove the row."
+            )
+        yield _Row(f"{file.name} ({where})", file, row)
+
+
+def _split(kind: str, files: Sequence[File], encoding: str = "utf-8") -> Iterator[Chunk | Skipped]:
+    captions = {_stem(file): file for file in files if _is_caption(kind, file)}
+    own = [file for file in files if not (_is_table(file) or _is_caption(kind, file))]
+    tables = []
+    for table in filter(_is_table, files):
+        if _names_files(table):
+            tables.append(table)
+        else:
+            yield Skipped(table.name, f"it has no column {_FILE_NAME!r}")
+    labels = _labels(set(map(_folder, own)))
+    if tables:  # As in Hugging Face's datasets, they take the place of the folders' labels.
+        labels = {f: {k: v for k, v in c.items() if k == "split"} for f, c in labels.items()}
+    # The survey sees which values are missing, as no chunk states its length.
     types = {kind: "utf8" if kind == "text" else kind, "path": "utf8"}
-    for columns in labels.values():
-        for key, value in columns.items():
-            if value is None or key not in types:
-                types[key] = ("int" if key == "label" else "utf8") + "?" * (value is None)
-    run: list[File] = []
-    size = 0
-    for number, file in enumerate(files, 1):
-        run.append(file)
-        size += (length := file_size(file.path))
-        limits.check("record_bytes", length, f"The size of {file.name}")
-        if size >= CHUNK_BYTES or len(run) == _CHUNK_FILES or number == len(files):
-            names = [file.name for file in run]
-            read = partial(_read, kind, run, [labels[_folder(file)] for file in run], encoding)
-            # Without a length, a wrong encoding is found before anything is written.
-            count = None if kind == "text" else len(run)
-            yield Chunk(read, names[0], locate=names.__getitem__, types=types, length=count)
-            run, size = [], 0
+    types |= {"text": "utf8"} if captions else {}
+    types |= {key: "int" if key == "label" else "utf8" for c in labels.values() for key in c}
+
+    def chunks(rows: list[_Row], part: Chunk | None = None) -> Iterator[Chunk]:
+        known: dict[Name, str] = {**types}  # type: ignore[dict-item]
+        known |= {_apart(name, types): t for name, t in (part.types if part else {}).items()}
+        known.pop(_FILE_NAME, None)
+        for run in _runs(rows):
+            values = [
+                {kind: row.file, "path": row.file.name}
+                | ({"text": captions.get(_stem(row.file))} if captions else {})
+                | labels[_folder(row.file)]
+                | {_apart(name, types): value for name, value in row.facts.items()}
+                for row in run
+            ]
+            read, locate = partial(_read, values, encoding), [row.where for row in run].__getitem__
+            text = part is not None and part.text
+            yield Chunk(read, run[0].where, locate=locate, types=known, text=text)
+
+    places = {_place(file.path): file for file in own} if tables else {}
+    named = set()
+    for table in tables:
+        for part in _parts(table, encoding):
+            if isinstance(part, Skipped):
+                yield part
+                continue
+            rows = list(_described(table, part, places))
+            named |= {id(row.file) for row in rows}
+            yield from chunks(rows, part)
+    yield from chunks([_Row(file.name, file, {}) for file in own if id(file) not in named])
 
 
-def _read(
-    kind: str, files: list[File], labels: list[dict[str, Any]], encoding: str
-) -> Iterator[dict[str, Any]]:
-    for file, columns in zip(files, labels, strict=True):
+def _apart(name: Name, taken: Mapping[str, str]) -> Name:
+    """Keep a table's column apart from one of ours, and from its own repeats, which start at 2."""
+    return (name, 1) if isinstance(name, str) and name in taken else name
+
+
+def _runs(rows: list[_Row]) -> Iterator[list[_Row]]:
+    start = size = 0
+    for stop, row in enumerate(rows, 1):
+        size += (length := file_size(row.file.path))
+        limits.check("record_bytes", length, f"The size of {row.file.name}")
+        if size >= CHUNK_BYTES or stop - start == _CHUNK_FILES or stop == len(rows):
+            yield rows[start:stop]
+            start, size = stop, 0
+
+
+def _read(rows: list[dict[Name, Any]], encoding: str) -> Iterator[dict[Name, Any]]:
+    """Yield the rows, with each file's content in its place."""
+
+    def content(name: Name, file: File) -> bytes | str:
         with file.path.open("rb") as handle:
-            value = handle.read()
-        if kind == "text":
-            value = decode_text(value, encoding, file.name).replace("\r\n", "\n")
-        yield {kind: value, "path": file.name, **columns}
+            data: bytes = handle.read()
+        if name == "text":
+            return decode_text(data, encoding, file.name).replace("\r\n", "\n")
+        return data
+
+    for row in rows:
+        yield {name: content(name, v) if isinstance(v, File) else v for name, v in row.items()}
 
 
-def _importer(name: str, kind: str, *options: Option) -> Importer:
-    claims = partial(has_extension, extensions={e for e in _KINDS if _KINDS[e] == kind})
-    return Importer(name, claims=claims, split=partial(_split, kind), options=options, loose=True)
+def _importer(name: str, kind: str) -> Importer:
+    return Importer(
+        name,
+        claims=partial(has_extension, extensions={e for e in _KINDS if _KINDS[e] == kind}),
+        split=partial(_split, kind),
+        options=[ENCODING],
+        loose=True,
+        companions=partial(_companions, kind),
+    )
 
 
 IMPORTERS = [
     _importer("images", "image"),
     _importer("audio", "audio"),
     _importer("video", "video"),
-    _importer("text", "text", ENCODING),
+    _importer("text", "text"),
 ]

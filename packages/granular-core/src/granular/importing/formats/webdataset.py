@@ -134,6 +134,8 @@ def _value(field: str, name: str, content: bytes) -> Any:
         return decode_msgpack(content)
     if name == "tree":
         with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
+            size = sum(entry.file_size for entry in arrays.zip.filelist)
+            limits.check("decoded_bytes", size, "The size of its arrays")
             return dict(arrays)
     if name == "array":
         return np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)

@@ -39,10 +39,18 @@ def is_store(path: AnyPath) -> bool:
 
 
 def _codecs(listed: Any) -> Iterator[str]:
-    for codec in filter(None, listed or []):
-        yield codec if isinstance(codec, str) else codec.get("id", codec.get("name"))
-        inner = {} if isinstance(codec, str) else codec.get("configuration") or {}
-        yield from _codecs([*inner.get("codecs", []), *inner.get("index_codecs", [])])
+    """Yield every name that any format of metadata could take for a codec's, at any depth."""
+    if isinstance(listed, dict):
+        yield from (str(listed[key]) for key in ("id", "name") if key in listed)
+        for key in "configuration", "compressor", "filters", "codecs", "index_codecs":
+            # The filters within LZMA's settings are numbers, and no codecs.
+            if (key, listed.get("id")) != ("filters", "lzma"):
+                yield from _codecs(listed.get(key))
+    elif isinstance(listed, list):
+        for codec in listed:
+            yield from _codecs(codec)
+    elif listed is not None:
+        yield str(listed)
 
 
 def _nodes(folder: Any, name: str, above: tuple[Any, ...] = ()) -> Iterator[tuple[str, Any]]:
@@ -64,8 +72,7 @@ def opened(file: File, nodes: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Open arrays, once their metadata is seen to name only harmless codecs."""
     zarr = library("zarr", "Zarr")
     for name, node in nodes.items():
-        listed = [node.get("compressor"), *(node.get("filters") or []), *node.get("codecs", [])]
-        for codec in _codecs(listed):
+        for codec in _codecs([node.get(key) for key in ("compressor", "filters", "codecs")]):
             if codec.removeprefix("numcodecs.") not in _CODECS:
                 raise SourceError(
                     f"{file.name}: the array {name!r} uses the codec {codec!r}, which is refused "
@@ -74,15 +81,14 @@ def opened(file: File, nodes: dict[str, Any]) -> Iterator[dict[str, Any]]:
                 )
     kind = zarr.storage.LocalStore if file.path.is_dir() else zarr.storage.ZipStore
     with reading(file.name, "Zarr"):
-        store = kind(file.path, read_only=True)
-        arrays = {
-            name: zarr.open_array(
-                store, path=node["path"], mode="r", zarr_format=node["zarr_format"]
-            )
-            for name, node in nodes.items()
-        }
+        store = zarr.core.sync.sync(kind.open(file.path, read_only=True))
         with store:
-            yield arrays
+            yield {name: _array(zarr, store, dict(node)) for name, node in nodes.items()}
+
+
+def _array(zarr: Any, store: Any, node: dict[str, Any]) -> Any:
+    # `open_array` would read metadata again, and might find another file than the one we checked.
+    return zarr.Array.from_dict(zarr.storage.StorePath(store, node.pop("path")), node)
 
 
 def survey(file: File) -> dict[str, Any]:
