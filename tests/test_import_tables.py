@@ -1,11 +1,13 @@
 """Tables that pandas wrote come back with their values."""
 
 import json
+import re
 
 import numpy as np
 import pytest
 
 import granular
+from granular.cli import main
 from granular.tools import export, import_data
 
 pd = pytest.importorskip("pandas")
@@ -54,3 +56,14 @@ def test_export_gives_json_lines_back(tmp_path):
     import_data(tmp_path / "a.jsonl", tmp_path / "out")
     export(tmp_path / "out", tmp_path / "b.jsonl")
     assert list(map(json.loads, (tmp_path / "b.jsonl").read_bytes().splitlines())) == rows
+
+
+def test_the_manual_shows_what_the_command_prints(root, tmp_path, monkeypatch, capsys):
+    page = (root / "docs" / "importing.md").read_text("utf-8")
+    [(name, table, command, printed)] = re.findall(
+        r"```console\n\$ cat (\S+)\n(.*?)\$ granular (.*?)\n(.*?)```", page, re.DOTALL
+    )
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / name).write_text(table)
+    assert main(command.split()) == 0
+    assert capsys.readouterr().out == printed

@@ -154,7 +154,8 @@ def test_a_killed_import_goes_on_to_the_same_bytes(tmp_path, monkeypatch):
     assert import_data(source, out, shardsize=700_000).written == len(rows) - lengths[2]
     import_data(source, tmp_path / "whole", shardsize=700_000, workers=0)
     assert contents(out) == contents(tmp_path / "whole")
-    assert (unfinished(out), list(granular.open(out))) == (None, rows)
+    assert unfinished(out) is None
+    assert granular.open(out)[:] == {key: [row[key] for row in rows] for key in rows[0]}
 
 
 @posix

@@ -189,7 +189,10 @@ def test_quotes_in_tsv_are_text_if_one_is_stray(load, monkeypatch, block):
             load(start + enclosed + stray, "a.tsv")
 
 
-@pytest.mark.parametrize("text", ["Go.\tGeh.\nHi.\tHallo!", "a\tspam\nb\tspam", "a\t1\nb\t2"])
+@pytest.mark.parametrize(
+    "text",
+    ["Go.\tGeh.\nHi.\tHallo!", "a\tspam\nb\tspam", "a\t1\nb\t2", "T\t\t\na\tb\t\n1\t2\t3\n4\t5\t6"],
+)
 def test_a_header_that_looks_like_data_gets_a_note(load, text):
     assert "--header 0" in load(text, "a.tsv")[0].notes[0]
 
@@ -255,7 +258,7 @@ def test_overrides_convert_json(load):
         ("a.csv", "text\nyes, sir\nno, sir\n", {}, "line 2 has 2 cells"),
         ("a.csv", "a,b\nr,1,2\ns,3,4\n", {}, "line 2 has 3 cells"),
         ("a.csv", "a,b\nr,s,t,u\nv,w,x,y\n", {}, "line 2 has 4 cells"),
-        ("a.csv", "Preis in Euro\n1,5\n2,25\n", {}, "line 2 has 2 cells"),
+        ("a.csv", "Preis in Euro\n1,5\n2,25\n", {}, "line 2 has 2 cells.*--delimiter tab"),
         ("a.csv", "Name;Preis,EUR\nA;1,5\n", {}, "with ',' or with ';'.*--delimiter"),
         ("a.csv", "1,a|b|c\n2,d|e|f\n", {"header": 0}, "--delimiter"),
         ("a.csv", "my tags\na;b\nc;d\n", {}, "--delimiter"),

@@ -137,10 +137,10 @@ class _Table:
                 f"Spaces after {self.dialect.delimiter!r} are removed, since the header of {name} "
                 f"has them too. To keep them, pass --header {top.line}."
             )
-        if header is None and headers.looks_like_data(table):
+        if header is None and headers.is_odd_header(table):
             self.notes["header"] = (
-                f"{name}, line {top.line} is the header, though it looks like data. If the file "
-                "has no header, pass --header 0."
+                f"{name}, line {top.line} is the header, though it looks like data or a title. "
+                "Pass --header with another line, or --header 0 if there is none."
             )
         self._skip_to(top.line)
         self._finish_row()

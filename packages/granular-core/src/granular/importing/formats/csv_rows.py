@@ -114,9 +114,12 @@ class Rows:
             notes.setdefault("again", f"Rows that repeat the header are left out, as at {where}.")
             return False
         if any(filled[width:]):
+            single = width == 1 and self.dialect.delimiter != "\t"
             raise ValueError(
                 f"{where} has {len(cells)} cells, but the header has {width}. Put quotes around a "
                 f"cell that holds {self.dialect.delimiter!r}, or see --delimiter and --header."
+                + " If the file has one column, pass --delimiter tab."
+                * single
             )
         if len(cells) < width:
             notes.setdefault("short", f"Short rows end in missing values, as at {where}.")

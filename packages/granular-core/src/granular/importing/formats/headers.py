@@ -71,10 +71,12 @@ def _recurs(table: list[Row]) -> bool:
     return any(cell in _column(rows, at) for at, cell in enumerate(table[0].cells))
 
 
-def looks_like_data(table: list[Row]) -> bool:
-    """Tell whether the first row has numbers, sentences, or values of the rows below."""
-    sentences = all(cell.endswith((".", "!", "?")) for cell in table[0].cells)
-    return bool(table[0].numbers) or sentences or _recurs(table)
+def is_odd_header(table: list[Row]) -> bool:
+    """Tell whether the first row has numbers, sentences, few names, or values from below."""
+    top = table[0]
+    sentences = all(cell.endswith((".", "!", "?")) for cell in top.cells)
+    few = 2 * top.extent <= _usual([row.extent for row in table])
+    return bool(top.numbers) or sentences or few or _recurs(table)
 
 
 def find_header(rows: list[Row]) -> int:
@@ -104,11 +106,10 @@ def _is_title(row: Row, table: list[Row]) -> bool:
         return False
     # Unlike the header `,0` over a column of row names, a title starts where the table does.
     alone = filled == 1 and not any(header.cells[: row.extent - 1])
-    if alone and header.numbers:  # As in `country,2020,2021`.
-        years = sum(1 for cell in header.cells if _YEAR.fullmatch(cell))
-        return header.after_blank or years == header.numbers > 1
+    years = sum(1 for cell in header.cells if _YEAR.fullmatch(cell))  # As in `land,2020,2021`.
     if alone:
-        return typed or header.after_blank or (len(table) > 1 and not header.spaced)
+        names = years == header.numbers and len(table) > 1 and not header.spaced
+        return typed or header.after_blank or names
     narrow = len(row.cells) < len(header.cells) or 2 * filled <= header.extent
     if header.after_blank and not header.numbers and (narrow or row.spaced > header.spaced):
         return True
