@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from sequence_models import Bidirectional, Contender, Recurrent, Transformer, in_buckets, lengths_of
-from timing import keep, race, versus
+from timing import figure, race, report
 from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile
 
@@ -118,6 +118,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "equal": equal_lengths,
     **({"cuda": on_cuda} if torch.cuda.is_available() else {}),
 }
+LINEAR = 1.25  # What "in proportion" allows: the noise between runs.
 # The least speed over each peer's.
 BY_HAND = {"padded": 2, "loop": 1, "4 buckets": 1, "expert": 1 / 1.15}
 TARGETS = {
@@ -135,22 +136,20 @@ def workloads(names: list[str]) -> Iterator[Workload]:
         yield WORKLOADS[name]()
 
 
-def print_memory() -> None:
+def memory() -> None:
     for workload in workloads(["narrow", "wide", "lstm"]):
         ours, padded = (workload.peak_bytes(name) / 2**20 for name in ("matchbox", "padded"))
-        print(
-            f"\nPeak memory: {workload.title}\n  matchbox {ours:.0f} MiB, padded {padded:.0f} MiB"
-        )
+        figure(f"Peak memory: {workload.title}", ours / padded, "of padding's", at_most=1)
 
 
-def print_growth() -> None:
+def growth() -> None:
     """Repeating the same examples keeps the mix of lengths, so time should grow in proportion."""
     for workload in workloads(["narrow", "lstm"]):
-        copies = [workload._replace(examples=workload.examples * times) for times in (1, 4, 16)]
+        copies = [workload._replace(examples=workload.examples * times) for times in (1, 16)]
         runs = {str(len(w.examples)): functools.partial(w.step, "matchbox") for w in copies}
-        print(f"\nMore examples: {workload.title}")
-        for count, seconds in race(runs, 3).items():
-            print(f"  {count:>5} examples {seconds / int(count) * 1e6:>7.0f} µs each")
+        few, many = race(runs, 3).values()
+        title = f"Time for each example, at 16 times as many: {workload.title}"
+        figure(title, many / few / 16, "times as much", at_most=LINEAR)
 
 
 def main() -> None:
@@ -158,17 +157,15 @@ def main() -> None:
     names = sys.argv[1:] or known
     if not set(names) <= set(known):
         sys.exit(f"Pick workloads from: {' '.join(known)}.")
-    results = []
     for name, workload in zip(filter(WORKLOADS.__contains__, names), workloads(names), strict=True):
         lengths = lengths_of(workload.examples)
         real = lengths.float().mean() / lengths.max()
         title = f"{workload.title} ({real:.0%} real)"
-        results.append(versus(title, workload.seconds(), TARGETS.get(name, {})))
-    keep(results)
+        report(title, workload.seconds(), "matchbox", targets=TARGETS.get(name))
     if "memory" in names:
-        print_memory()
+        memory()
     if "growth" in names:
-        print_growth()
+        growth()
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import torch
 from offline import OFFLINE
-from timing import keep, race, versus
+from timing import race, report
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -16,7 +16,7 @@ os.environ.update(OFFLINE)  # The library reads these as it is imported.
 from transformers import BertConfig, BertModel
 
 
-def measure() -> dict[str, dict[str, float]]:
+def measure() -> tuple[str, dict[str, float]]:
     torch.manual_seed(0)
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
     config = BertConfig(vocab_size=2000, num_hidden_layers=4, **sizes)
@@ -57,8 +57,8 @@ def measure() -> dict[str, dict[str, float]]:
             torch.testing.assert_close(step(name), expected, rtol=1e-3, atol=1e-5)
     real = lengths.mean() / lengths.max()
     title = f"BERT, 4 layers of width 256, 64 examples, median length 24 ({real:.0%} real)"
-    return {title: race({name: lambda name=name: step(name) for name in forwards}, rounds=5)}
+    return title, race({name: lambda name=name: step(name) for name in forwards}, rounds=5)
 
 
 if __name__ == "__main__":
-    keep(versus(title, seconds, {"padded": 2}) for title, seconds in measure().items())
+    report(*measure(), "matchbox", targets={"padded": 2})

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable
 
 import torch
-from batching import Workload
-from timing import keep, race, report, versus
+from batching import LINEAR, Workload
+from timing import figure, race, report
 from torch import Tensor, nn
 
 import matchbox
@@ -181,16 +181,12 @@ def long_loop(function: Callable[[Tensor], Tensor], steps: int) -> None:
     function(MaskedBatch.fromlist(examples)).sum().backward()
 
 
-def print_growth() -> None:
-    print("\nLong loops over 8 examples, forward and backward")
+def growth() -> None:
     for function in (over_steps, with_counter, with_list, with_branch):
         runs = {str(n): functools.partial(long_loop, function, n) for n in (1_000, 10_000)}
         short, long = race(runs, 3).values()
-        print(
-            f"  {function.__name__:<12} 1,000 steps {short * 1e3:>4.0f} ms, "
-            f"10,000 steps {long * 1e3:>5.0f} ms: {long / short:.1f} times as long",
-            flush=True,
-        )
+        title = f"Time for each step, at 10,000 against 1,000: the loop `{function.__name__}`"
+        figure(title, long / short / 10, "times as much", at_most=LINEAR)
 
 
 def on_plain_tensors() -> tuple[str, dict[str, float]]:
@@ -220,12 +216,12 @@ def main() -> None:
     names = sys.argv[1:] or known
     if not set(names) <= set(known):
         sys.exit(f"Pick workloads from: {' '.join(known)}.")
-    races = [name for name in names if name in WORKLOADS]
-    keep(versus(*seconds(name), {"masked": 1.5, "loop": 5}) for name in races)
+    for name in filter(WORKLOADS.__contains__, names):
+        report(*seconds(name), "matchbox", targets={"masked": 1.5, "loop": 5})
     if "plain" in names:
         report(*on_plain_tensors(), "matchbox")
     if "growth" in names:
-        print_growth()
+        growth()
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 import torch.nn.functional as F
-from timing import keep, race, versus
+from timing import race, report
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
@@ -133,7 +133,8 @@ def measure() -> dict[str, dict[str, float]]:
 
 
 def main() -> None:
-    keep(versus(title, seconds, {"padded": 1.5}) for title, seconds in measure().items())
+    for title, seconds in measure().items():
+        report(title, seconds, "matchbox", targets={"padded": 1.5})
 
 
 if __name__ == "__main__":

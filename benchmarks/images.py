@@ -143,7 +143,7 @@ def images(folder, count=5000):
     check(contenders, files)
     seconds = {name: pace.whole for name, pace in compare(contenders, 7).items()}
     batch = count / math.ceil(count / BATCH)  # The last one is short.
-    yield publish("Images", seconds, batch, 1.1)
+    publish("Images", seconds, batch, 1.1)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ import bagz
 import numpy as np
 from offline import OFFLINE
 from storage import upstream
-from timing import CORES, keep, report
+from timing import CORES, report
 
 import granular
 from granular.sources import Epochs
@@ -93,21 +93,14 @@ def require(condition, name):
         raise SystemExit(f"The batches of {name} are wrong.")
 
 
-def publish(title, seconds, batch, target, ours="granular"):
-    """Print rates and the verdict, given seconds a batch. Return them for the plot."""
-    report(title, seconds, ours, batch)
-    ratios = {name: spent / seconds[ours] for name, spent in seconds.items() if name != ours}
-    worst = min(ratios.values())
-    verdict = "met" if worst >= target else "missed"
-    print(f"  {worst:.2f}x the fastest other; the target of {target}x is {verdict}\n", flush=True)
-    targets = {min(ratios, key=ratios.get): target}
-    return {"title": title, "ratios": ratios, "targets": targets, "cores": CORES}
+def publish(title, seconds, batch, target):
+    """Record the rates, given seconds a batch. The target is against the fastest other."""
+    report(title, seconds, "granular", batch, {"": target})
 
 
 def main(workload):
-    """Run a workload in a temporary folder, and keep what it yields for plot.py."""
     with tempfile.TemporaryDirectory() as temporary:
-        keep(workload(Path(temporary)))
+        workload(Path(temporary))
 
 
 def write_ours(path, spec, points, shardlen=None):

@@ -1,20 +1,15 @@
-"""Draw the ratios of the benchmarks' last runs, to docs/loading.svg and docs/batching.svg."""
-
-import json
-from pathlib import Path
+"""Draw our speed over each peer's, with the targets."""
 
 import matplotlib
 from matplotlib.figure import Figure
-from timing import RESULTS
+from timing import CORES
 
-PLOTS = {
-    "loading": ("Granular", ["rows", "tokens", "images", "transform"]),
-    "batching": ("Matchbox", ["batching", "bert", "convolution", "control"]),
-}
 AHEAD, BEHIND, INK = "#2f6fb0", "#d98324", "#222222"
 
 
-def draw(results, ours):
+def draw(results, ours, path):
+    # Text stays text, and the same figures give the same file.
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
     lines = sum(len(result["ratios"]) + 1.3 for result in results)
     figure = Figure((9, 0.9 + 0.24 * lines), layout="constrained")
     axes = figure.subplots()
@@ -36,24 +31,10 @@ def draw(results, ours):
     axes.set(xscale="log", xlim=(0.5, 2 * most), ylim=(line - 0.5, -0.8))
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     axes.set_yticks(list(labels), labels.values())
-    axes.set_xlabel(f"{ours}'s speed over the peer's, on {results[0]['cores']} cores")
+    axes.set_xlabel(f"{ours}'s speed over the peer's, on {CORES} cores")
     axes.minorticks_off()
     axes.tick_params("y", length=0)
     axes.axvline(1, color=INK, linewidth=0.6, zorder=0)
     axes.spines[["left", "right", "top"]].set_visible(False)
     figure.legend([mark], ["Target"], loc="outside lower right", frameon=False)
-    return figure
-
-
-if __name__ == "__main__":
-    # Text stays text, and the same figures give the same file.
-    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
-    for plot, (ours, names) in PLOTS.items():
-        files = [RESULTS / f"{name}.json" for name in names]
-        if missing := [file.stem for file in files if not file.exists()]:
-            print(f"For {plot}.svg, run these benchmarks first: {' '.join(missing)}")
-            continue
-        path = Path(__file__).parents[1] / "docs" / f"{plot}.svg"
-        figure = draw([result for file in files for result in json.loads(file.read_text())], ours)
-        figure.savefig(path, metadata={"Date": None, "Creator": None})
-        print(f"Wrote {path}")
+    figure.savefig(path, metadata={"Date": None, "Creator": None})

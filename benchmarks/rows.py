@@ -138,9 +138,9 @@ def small_rows(folder, count=500_000):
     paces = compare(contenders, 7) | compare(slow, 3)
     seconds = {name: pace.whole for name, pace in paces.items()}
     one = {name: spent for name, spent in seconds.items() if "shards" not in name}
-    yield publish("Small rows", one, BATCH, 3)
+    publish("Small rows", one, BATCH, 3)
     many = {"granular": seconds["granular, 50 shards"], "bagz": seconds["bagz, 50 shards"]}
-    yield publish("Small rows, 50 shards", many, BATCH, 3)
+    publish("Small rows, 50 shards", many, BATCH, 3)
     both = {"granular": many["granular"], "granular, 1 shard": one["granular"]}
     publish("Small rows, 50 shards against one", both, BATCH, 0.7)
 

@@ -12,10 +12,13 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from timing import figure
+
 import granular
 from granular.sources import Epochs
 
 BATCH = 256
+FLAT = 1.25  # What "flat" allows: the noise between runs.
 
 
 def private_megabytes():
@@ -54,15 +57,19 @@ def afresh(function, *args):
 def measure(path):
     figures = dict(
         zip(
-            ["µs a batch, first epoch", "µs a batch, second epoch", "MB of private memory"],
+            [
+                ("A batch in the first epoch", "µs"),
+                ("A batch in the second epoch", "µs"),
+                ("Private memory", "MB"),
+            ],
             afresh(epochs, path),
             strict=True,
         )
     )
     with granular.open(path) as reader, granular.Loader(Epochs(reader), BATCH) as loader:
-        for name, step in ("the first batch", 0), ("resume at step 10^12", 10**12):
+        for name, step in ("The first batch", 0), ("A resume at step 10¹²", 10**12):
             loader.consumed = step
-            figures[f"ms to {name}"], labels = afresh(first_batch, path, step and loader.save())
+            figures[name, "ms"], labels = afresh(first_batch, path, step and loader.save())
             if labels != next(loader)["label"].tolist():
                 raise SystemExit(f"A new process has another batch at step {step}.")
     return figures
@@ -78,10 +85,12 @@ def scale(folder, counts=(500_000, 5_000_000)):
                 writer.append(point, flush=False)
     for _, count in itertools.product(range(3), counts):
         runs[count].append(measure(folder / str(count)))
-    print(f"\n{'Small rows':<30}{counts[0]:>12,}{counts[1]:>12,}")
-    for name in runs[counts[0]][0]:
-        few, many = (statistics.median(run[name] for run in runs[count]) for count in counts)
-        print(f"  {name:<28}{few:>12.1f}{many:>12.1f}{many / few:>8.2f}x", flush=True)
+    for name, unit in runs[counts[0]][0]:
+        few, many = (statistics.median(run[name, unit] for run in runs[count]) for count in counts)
+        for count, value in zip(counts, (few, many), strict=True):
+            figure(f"{name}, {count:,} small rows", value, unit, 50 if unit == "ms" else None)
+        if unit != "ms":
+            figure(f"{name}, at ten times the rows", many / few, "times as much", FLAT)
 
 
 if __name__ == "__main__":

@@ -79,7 +79,7 @@ def record_files(folder, count, size, reads):
     if size < 1000:
         writers = {"ours": lambda path: write_ours(path, records)}
         writers["bagz"] = lambda path: write_bagz(path, records)
-        report(f"Write {title}", race_writers(folder, writers, 5), "ours", count)
+        report(f"Write {title}", race_writers(folder, writers, 5), "ours", count, {"bagz": 1})
     ours = granular.BagReader(write_ours(folder / f"ours{size}.bag", records))
     options = bagz.Reader.Options(limits_storage=bagz.LimitsStorage.IN_MEMORY, max_parallelism=1)
     theirs = bagz.Reader(write_bagz(folder / f"theirs{size}.bag", records), options)
@@ -87,14 +87,15 @@ def record_files(folder, count, size, reads):
     if not all(ours[index] == theirs[index] == records[index] for index in indices[:2000]):
         raise SystemExit("The readers disagree.")
     seconds = race({"ours": singly(ours, indices), "bagz": singly(theirs, indices)})
-    report(f"Read {title} singly, at random", seconds, "ours", reads)
+    target = {"bagz": 0.8 if size < 1000 else 0.9}
+    report(f"Read {title} singly, at random", seconds, "ours", reads, target)
     if size < 1000:
         batches = np.array(indices).reshape(-1, 256)
         if ours[batches[0]] != theirs.read_indices(batches[0]):
             raise SystemExit("The readers disagree.")
         readers = {"ours": ours.__getitem__, "bagz": theirs.read_indices}
         seconds = race({name: in_batches(read, batches) for name, read in readers.items()})
-        report(f"Read {title} 256 at a time", seconds, "ours", reads)
+        report(f"Read {title} 256 at a time", seconds, "ours", reads, {"bagz": 1.2})
 
 
 def datasets(folder, count=50_000):
@@ -124,7 +125,9 @@ def datasets(folder, count=50_000):
             written = granular.open(writers[name](folder / f"{title} {flush} {name}"))
             np.testing.assert_equal(written[-1], data[-1])
         seconds = race_writers(folder, writers, 3)
-        report(f"Write {count:,} {title} as a dataset, flush={flush}", seconds, "ours", count)
+        targets = dict.fromkeys(list(libraries)[1:], 1 if flush else 3)
+        name = f"Write {count:,} {title} as a dataset, flush={flush}"
+        report(name, seconds, "ours", count, targets)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
-"""Time contenders against each other in one run, and print the ratios."""
+"""Time contenders against each other, and print and keep each figure with its verdict."""
 
 import json
 import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 RESULTS = Path(__file__).resolve().parents[1] / ".nox" / "benchmarks"
@@ -33,30 +33,51 @@ def race(
     return {name: statistics.median(times[1:]) for name, times in seconds.items()}
 
 
-def report(title: str, seconds: Mapping[str, float], ours: str, items: int | None = None) -> None:
-    """Print a table of times (or of rates, given `items` a call) and our speed over each."""
+def report(
+    title: str,
+    seconds: Mapping[str, float],
+    ours: str,
+    items: float | None = None,
+    targets: Mapping[str, float] | None = None,
+) -> None:
+    """Record times (or rates, given `items` a call), and our speed over each peer's.
+
+    A target is the least such ratio, over the fastest peer whose name starts with its key.
+    """
+
+    def shown(spent: float) -> str:
+        return f"{items / spent:,.0f} /s" if items else f"{spent * 1e3:,.1f} ms"
+
+    ratios = {name: spent / seconds[ours] for name, spent in seconds.items() if name != ours}
+    goals = {
+        min((name for name in ratios if name.startswith(key)), key=ratios.get): goal
+        for key, goal in (targets or {}).items()
+    }
     print(f"\n{title}")
-    width = max(map(len, seconds))
     for name, spent in seconds.items():
-        figure = f"{items / spent:>12,.0f} /s" if items else f"{spent * 1e3:>9.1f} ms"
-        ratio = "" if name == ours else f"   {ours} is {spent / seconds[ours]:.2f}x as fast"
-        print(f"  {name:<{width}} {figure}{ratio}", flush=True)
+        line = f"  {name:<{max(map(len, seconds))}} {shown(spent):>15}"
+        if name != ours:
+            line += f"   {ours} is {ratios[name]:.2f}x as fast"
+        if name in goals:
+            line += f"; {goals[name]:.2f}x is {'met' if ratios[name] >= goals[name] else 'missed'}"
+        print(line, flush=True)
+    _keep({"title": title, "ours": shown(seconds[ours]), "ratios": ratios, "targets": goals})
 
 
-def keep(results: Iterable[dict]) -> None:
-    """Store this script's results for plot.py."""
+def figure(title: str, value: float, unit: str = "", at_most: float | None = None) -> None:
+    """Record a figure that is no race, such as an amount of memory."""
+    verdict = ""
+    if at_most is not None:
+        verdict = f"; at most {at_most:g} is {'met' if value <= at_most else 'missed'}"
+    print(f"{title}: {value:,.2f} {unit}".rstrip() + verdict, flush=True)
+    _keep({"title": title, "value": value, "unit": unit, "at_most": at_most})
+
+
+_results: list[dict] = []
+
+
+def _keep(result: dict) -> None:
+    """Store this script's results so far, for page.py."""
+    _results.append(result)
     RESULTS.mkdir(parents=True, exist_ok=True)
-    (RESULTS / f"{Path(sys.argv[0]).stem}.json").write_text(json.dumps(list(results)))
-
-
-def versus(title: str, seconds: Mapping[str, float], targets: Mapping[str, float]) -> dict:
-    """Report a race of matchbox's, with a verdict on each target. Return it for `keep`."""
-    report(title, seconds, "matchbox")
-    ratios = {name: spent / seconds["matchbox"] for name, spent in seconds.items()}
-    ratios = {name: ratio for name, ratio in ratios.items() if not name.startswith("matchbox")}
-    # A target applies to every peer whose name starts with its key.
-    goals = {name: goal for key, goal in targets.items() for name in ratios if name.startswith(key)}
-    missed = [f"{goal:.2f}x {name}" for name, goal in goals.items() if ratios[name] < goal]
-    if goals:
-        print(f"  missed: {', '.join(missed)}" if missed else "  all targets are met", flush=True)
-    return {"title": title, "ratios": ratios, "targets": goals, "cores": CORES}
+    (RESULTS / f"{Path(sys.argv[0]).stem}.json").write_text(json.dumps(_results))

@@ -58,9 +58,9 @@ def tokens(folder, count=200_000):
     }
     seconds = {name: pace.whole for name, pace in compare(contenders, 9).items()}
     peers = {name: spent for name, spent in seconds.items() if "bagz" in name}
-    yield publish("Tokens, as Ragged", {"granular": seconds["Ragged"], **peers}, BATCH, 1.5)
+    publish("Tokens, as Ragged", {"granular": seconds["Ragged"], **peers}, BATCH, 1.5)
     del peers["bagz, unpadded"]
-    yield publish("Tokens, padded", {"granular": seconds["padded"], **peers}, BATCH, 1)
+    publish("Tokens, padded", {"granular": seconds["padded"], **peers}, BATCH, 1)
 
 
 if __name__ == "__main__":

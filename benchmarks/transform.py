@@ -38,9 +38,9 @@ def transformed(folder, count=5000):
     batch = count / math.ceil(count / BATCH)
     print(f"The transform alone, on {CORES} cores: {CORES * 1000:,} /s")
     running = {name: pace.running for name, pace in paces.items()}
-    yield publish("Images + 1 ms of Python, after the first batch", running, batch, 1)
+    publish("Images + 1 ms of Python, after the first batch", running, batch, 1)
     whole = {name: pace.whole for name, pace in paces.items()}
-    yield publish("Images + 1 ms of Python, starting our workers too", whole, batch, 1)
+    publish("Images + 1 ms of Python, starting our workers too", whole, batch, 1)
 
 
 if __name__ == "__main__":

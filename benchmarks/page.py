@@ -1,0 +1,69 @@
+"""Write the results of a whole run into docs/benchmarks.md, and draw its plots.
+
+The page marks each table's place with `<!-- results: NAME ... -->` and `<!-- end -->`, where the
+names are those of scripts in this folder.
+"""
+
+import json
+import re
+from pathlib import Path
+
+from plot import draw
+from timing import RESULTS
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+PLOTS = {
+    "loading": ("Granular", ["rows", "tokens", "images", "transform"]),
+    "batching": ("Matchbox", ["batching", "bert", "convolution", "control"]),
+}
+
+
+def load(names):
+    return [each for name in names for each in json.loads((RESULTS / f"{name}.json").read_text())]
+
+
+def number(value):
+    return f"{value:,.{0 if value >= 100 or value == int(value) else 1 if value >= 10 else 2}f}"
+
+
+def verdict(target, met):
+    return f"{target}: met" if met else f"{target}: **missed**"
+
+
+def race_row(result):
+    ratios, targets = result["ratios"], result["targets"]
+    against = [f"{peer} {number(ratio)}" for peer, ratio in ratios.items()]
+    verdicts = [
+        verdict(f"{peer} {number(goal)}", ratios[peer] >= goal) for peer, goal in targets.items()
+    ]
+    return result["title"], result["ours"], "<br>".join(against), "<br>".join(verdicts)
+
+
+def figure_row(result):
+    value, most = result["value"], result["at_most"]
+    target = "" if most is None else verdict(f"At most {number(most)}", value <= most)
+    return result["title"], f"{number(value)} {result['unit']}".rstrip(), target
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines) if rows else ""
+
+
+def tables(marker):
+    results = load(marker[2].split())
+    races = [race_row(result) for result in results if "ratios" in result]
+    figures = [figure_row(result) for result in results if "value" in result]
+    both = (
+        table(["Workload", "Ours", "Times as fast as", "Target"], races),
+        table(["Measure", "Result", "Target"], figures),
+    )
+    return "\n".join([marker[1], *filter(None, both), "<!-- end -->"])
+
+
+if __name__ == "__main__":
+    page = DOCS / "benchmarks.md"
+    marked = re.compile(r"(<!-- results: ([\w ]+) -->\n).*?<!-- end -->", re.DOTALL)
+    page.write_text(marked.sub(tables, page.read_text("utf-8")), "utf-8")
+    for plot, (ours, names) in PLOTS.items():
+        draw([each for each in load(names) if each.get("targets")], ours, DOCS / f"{plot}.svg")
