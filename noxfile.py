@@ -41,7 +41,15 @@ EXTRAS = {
     "granular-codecs": "[all]",
 }
 BENCHMARKS = ["storage", "rows", "tokens", "images", "transform", "scale"]
-BENCHMARKS += ["batching", "bert", "convolution", "control"]
+BENCHMARKS += [
+    "batching",
+    "bert",
+    "convolution",
+    "control",
+    "importing",
+    "remote",
+    "remote_writing",
+]
 UPSTREAM = ["0.21.0", "0.24.2"]
 # Compiling all of torch takes longer than compiling what is imported, as long as that is kept.
 PINNED = ["--no-compile", "-c", "constraints.txt"]
@@ -233,14 +241,14 @@ def cuda(session):
 def benchmarks(session):
     """Print our speed as ratios to peers. Name some files of benchmarks/ to run only those.
 
-    With --plot, also draw the ratios to docs/loading.svg and docs/batching.svg.
+    With --page, run them all, and write the results into docs/benchmarks.md and its plots.
     """
     python = develop(session)
     install_peers(python)
-    python("-m", "pip", "install", *PINNED, *group("benchmarks"), silent=True)
+    python("-m", "pip", "install", *PINNED, *group("benchmarks", "cloud"), silent=True)
     offline = runpy.run_path(str(ROOT / "benchmarks" / "offline.py"))["OFFLINE"]
-    names = [name for name in session.posargs if name != "--plot"]
-    for name in (names or BENCHMARKS) + ["plot"] * ("--plot" in session.posargs):
+    names = [*BENCHMARKS, "page"] if "--page" in session.posargs else session.posargs
+    for name in names or BENCHMARKS:
         python(f"benchmarks/{name}.py", env=offline)
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from sequence_models import Bidirectional, Contender, Recurrent, Transformer, in_buckets, lengths_of
-from timing import figure, race, report
+from timing import FLAT, figure, race, report
 from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile
 
@@ -118,7 +118,6 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "equal": equal_lengths,
     **({"cuda": on_cuda} if torch.cuda.is_available() else {}),
 }
-LINEAR = 1.25  # What "in proportion" allows: the noise between runs.
 # The least speed over each peer's.
 BY_HAND = {"padded": 2, "loop": 1, "4 buckets": 1, "expert": 1 / 1.15}
 TARGETS = {
@@ -149,7 +148,7 @@ def growth() -> None:
         runs = {str(len(w.examples)): functools.partial(w.step, "matchbox") for w in copies}
         few, many = race(runs, 3).values()
         title = f"Time for each example, at 16 times as many: {workload.title}"
-        figure(title, many / few / 16, "times as much", at_most=LINEAR)
+        figure(title, many / few / 16, "times as much", at_most=FLAT)
 
 
 def main() -> None:

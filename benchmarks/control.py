@@ -8,8 +8,8 @@ import sys
 from collections.abc import Callable
 
 import torch
-from batching import LINEAR, Workload
-from timing import figure, race, report
+from batching import Workload
+from timing import FLAT, figure, race, report
 from torch import Tensor, nn
 
 import matchbox
@@ -186,7 +186,7 @@ def growth() -> None:
         runs = {str(n): functools.partial(long_loop, function, n) for n in (1_000, 10_000)}
         short, long = race(runs, 3).values()
         title = f"Time for each step, at 10,000 against 1,000: the loop `{function.__name__}`"
-        figure(title, long / short / 10, "times as much", at_most=LINEAR)
+        figure(title, long / short / 10, "times as much", at_most=FLAT)
 
 
 def on_plain_tensors() -> tuple[str, dict[str, float]]:

@@ -22,7 +22,7 @@ from pathlib import Path
 
 import psutil
 from offline import OFFLINE
-from timing import CORES, report
+from timing import FLAT, figure, report
 
 PEER = """
 import sys, datasets
@@ -83,10 +83,17 @@ def compare(folder: Path, kind: str, megabytes: float, rounds: int, with_peer: b
     source.unlink()
     seconds = {name: statistics.median(run[name][0] for run in runs) for name in commands}
     peaks = {name: max(run[name][1] for run in runs) for name in commands}
-    report(f"{kind}, {megabytes:g} MB, {CORES} cores: rows", seconds, "granular", rows)
+    title = f"Import {megabytes:,g} MB of {kind}"
+    report(f"{title}, in rows", seconds, "granular", rows)
     for name, peak in peaks.items():
-        print(f"  {name}: {megabytes / seconds[name]:.1f} MB/s, peak memory {peak / 1e6:.0f} MB")
+        figure(f"{title}: the peak memory of {name}", peak / 1e6, "MB")
     return peaks["granular"]
+
+
+def seconds_of(command: list[str]) -> float:
+    start = time.perf_counter()
+    subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
+    return time.perf_counter() - start
 
 
 def main() -> None:
@@ -100,8 +107,10 @@ def main() -> None:
         for kind in args.formats.split(","):
             peaks = [compare(Path(folder), kind, s, args.rounds, s == sizes[0]) for s in sizes]
             if len(sizes) > 1:
-                ratio = peaks[-1] / peaks[0]
-                print(f"  {sizes[-1] / sizes[0]:g}x the data takes {ratio:.2f}x the memory")
+                title = f"Peak memory for {sizes[-1] / sizes[0]:g} times the {kind}"
+                figure(title, peaks[-1] / peaks[0], "times as much", at_most=FLAT)
+        helps = [[sys.executable, "-m", "granular", "--help"]] * 11
+        figure("`granular --help`", statistics.median(map(seconds_of, helps)), "s", at_most=0.3)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 from loading import UPSTREAM, Contender, compare, main, our_epoch, publish, require, sample
 from storage import upstream
+from timing import figure
 
 import granular
 
@@ -134,13 +135,13 @@ def loading(folder):
         seconds["one request at a time"] *= BATCH
         title = "Shuffled records of 100 KB from S3, with 30 ms a request"
         for name, target in ("one request at a time", 20), ("upstream, 32 workers", 1):
-            yield publish(title, {key: seconds[key] for key in ("granular", name)}, BATCH, target)
+            publish(title, {key: seconds[key] for key in ("granular", name)}, BATCH, target)
 
         before, cpu = requests(host), time.process_time()
         sum(1 for _ in our_epoch(warm, BATCH))
         cpu, count = time.process_time() - cpu, requests(host) - before
-        print(f"{count / RECORDS:.2f} requests a datapoint, and {cpu / count * 1e6:.0f} µs of CPU")
-        print("for each, with its checks, its decoding and the loader")
+        figure("Requests for a datapoint, with tables in memory", count / RECORDS)
+        figure("CPU for a request of 100 KB, with checks and the loader", cpu / count * 1e6, "µs")
 
         granular.network.cache_dir = folder / "cache"
         cached = granular.open(url)
@@ -150,8 +151,8 @@ def loading(folder):
         compare(epochs, 1)
         second = {name: pace.whole for name, pace in compare(epochs, 1).items()}
         later = {name: pace.whole for name, pace in compare(epochs, 7).items()}
-        yield publish("The second epoch, from the disk cache", second, BATCH, 0.67)
-        yield publish("Later epochs, from the disk cache", later, BATCH, 0.67)
+        publish("The second epoch, from the disk cache", second, BATCH, 1 / 1.5)
+        publish("Later epochs, from the disk cache", later, BATCH, 1 / 1.5)
 
 
 def many_shards(folder, count):
@@ -183,35 +184,34 @@ def costs(folder):
         for _ in range(200_000):
             writer.append(bytes(200), flush=False)
     with server(folder, DELAY) as host:
-        print("Opening, with three keys and references: four bags a shard")
         granular.open("s3://b/10")
         for count in counts:
             before, start = requests(host), time.perf_counter()
             granular.open(f"s3://b/{count}")
             seconds, asked = time.perf_counter() - start, requests(host) - before
-            print(f"  {count:>6,} shards: {asked} requests, {seconds:.2f} s")
+            figure(f"Opening {count:,} shards of four bags", seconds, f"s, in {asked} requests")
         _, size = traced(lambda: granular.open("s3://b/10000"))
-        print(f"  {size / 40_000:,.0f} bytes for each bag that has not been read")
+        figure("Memory for a bag that has not been read", size / 40_000, "B")
     with server(folder, 0) as host:
         granular.network.table_bytes = 1  # As when the dataset is far larger than that memory.
         reader, firsts = granular.open("s3://b/1000"), np.arange(100) * 1000
         reader.take(firsts + 100_500, ("x",))
         _, size = traced(lambda: len(reader.take(firsts + 500, ("x",))))
-        print(f"  {size / 200:,.0f} bytes more for each that has")
-        print("One value of each of 100 shards, through references, with no table in memory")
-        for name, shift in ("a shard's first", 200_100), ("a later one", 200_300):
+        figure("More memory for one that has", size / 200, "B")
+        for name, shift in ("A shard's first", 200_100), ("A later", 200_300):
             before, cpu = requests(host), time.process_time()
             reader.take(firsts + shift, ("x",))
             cpu, count = time.process_time() - cpu, requests(host) - before
-            print(f"  {name}: {count / 100:.1f} requests, {cpu / count * 1e6:.0f} µs of CPU each")
+            title = f"{name} value, through references, with no table in memory"
+            figure(title, count / 100, f"requests, of {cpu / count * 1e6:.0f} µs of CPU each")
         del granular.network.table_bytes
         rows = granular.BagReader("s3://b/rows.bag")
         _, size = traced(lambda: len(rows.take(range(0, 200_000, 2000))))
-        print(f"{size / 200_000:.1f} bytes of tables and checksums for each record of 200 bytes")
+        figure("Memory for the table and checksums of a record of 200 B", size / 200_000, "B")
 
 
 def workload(folder):
-    yield from loading(folder)
+    loading(folder)
     costs(folder)
 
 

@@ -56,7 +56,7 @@ def compare(bucket, libraries, title, spec, data, shardlen):
     for write in writers.values():
         with granular.open(write()) as written:
             np.testing.assert_equal((len(written), written[-1]), (len(data), data[-1]))
-    report(f"Write {title}", race(writers, 3), "ours", len(data))
+    report(f"Write to S3: {title}", race(writers, 3), "ours", len(data), {"Granular": 1})
 
 
 if __name__ == "__main__":

@@ -12,13 +12,12 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from timing import figure
+from timing import FLAT, figure
 
 import granular
 from granular.sources import Epochs
 
 BATCH = 256
-FLAT = 1.25  # What "flat" allows: the noise between runs.
 
 
 def private_megabytes():

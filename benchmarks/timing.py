@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 RESULTS = Path(__file__).resolve().parents[1] / ".nox" / "benchmarks"
+FLAT = 1.25  # How much a cost that should not grow may grow: the noise between runs.
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 
