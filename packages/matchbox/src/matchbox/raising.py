@@ -7,7 +7,7 @@ on. Anywhere else the exception ends the call, marked so that no handler takes e
 import sys
 from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import Any, Protocol
+from typing import Any
 
 from matchbox.errors import is_library, is_partial, mark_partial
 from matchbox.lanes import ACTIVE, CATCHER, Lanes
@@ -19,12 +19,20 @@ class Gone(BaseException):
     """Every running example waits for a handler, so the statement at hand has no one left."""
 
 
-class Catcher(Protocol):
-    lanes: Lanes
-    gone: Lanes
-    caller: FrameType | None
+class Catcher:
+    """Takes the errors of some of `lanes`, in all that `caller` runs, until it is closed."""
 
-    def take(self, lanes: Lanes, error: BaseException) -> None: ...
+    def __init__(self, lanes: Lanes, caller: FrameType, catching: bool = True) -> None:
+        self.lanes, self.gone = lanes, Lanes(0, lanes.total)
+        self.caller: FrameType | None = caller
+        self._token = CATCHER.set(self if catching else None)
+
+    def take(self, lanes: Lanes, error: BaseException) -> None:
+        self.gone = Lanes.union([self.gone, lanes])
+
+    def close(self) -> None:
+        CATCHER.reset(self._token)
+        self.caller = None  # That frame holds this object.
 
 
 def abandon(error: BaseException, lanes: Lanes) -> bool:
@@ -70,22 +78,68 @@ def go_on(lanes: Lanes) -> Lanes:
     return left
 
 
+def attempt(part: Lanes, func: Callable[..., Any], *args: Any) -> tuple[Lanes, Any]:
+    """Call `func` on `part`. Gives the examples that wait for no handler, and the result."""
+    outer, token = ACTIVE.get(), ACTIVE.set(part)
+    try:
+        result = func(*args)
+        return survivors(part), result
+    except Gone:
+        pass
+    except BaseException as error:
+        if not abandon(error, survivors(part)):
+            if part != (outer or Lanes.all(part.total)):
+                mark_partial(error)
+            raise
+    finally:
+        ACTIVE.reset(token)
+    return Lanes(0, part.total), None
+
+
 def in_parts(parts: Iterable[tuple[Lanes, Callable[[], Any]]], lanes: Lanes) -> list[Any]:
     """Run each function on its part of `lanes`. Gives `(lanes, result)` for those that finish."""
     results = []
     for part, run in parts:
-        token = ACTIVE.set(part)
-        try:
-            result = run()
-            results.append((survivors(part), result))
-        except Gone:
-            pass
-        except BaseException as error:
-            if not abandon(error, survivors(part)):
-                if part != lanes:
-                    mark_partial(error)
-                raise
-        finally:
-            ACTIVE.reset(token)
+        if (result := attempt(part, run))[0].bits:
+            results.append(result)
     go_on(lanes)
     return results
+
+
+def raise_in(part: Lanes, error: BaseException) -> None:
+    """Raise for some of the running examples. It returns if they can wait for a handler."""
+    attempt(part, _throw, error)
+
+
+def _throw(error: BaseException) -> None:
+    raise error
+
+
+class _Collector(Catcher):
+    def __init__(self, lanes: Lanes) -> None:
+        super().__init__(lanes, sys._getframe(1))
+        self.taken: list[tuple[Lanes, BaseException]] = []
+
+    def take(self, lanes: Lanes, error: BaseException) -> None:
+        super().take(lanes, error)
+        self.taken.append((lanes, error))
+
+
+def catch(
+    kind: type[Exception], lanes: Lanes, func: Callable[..., Any], *args: Any
+) -> tuple[Lanes, Any]:
+    """`attempt` for the running `lanes`. Those that raise `kind` only drop out of the result."""
+    errors = _Collector(lanes)
+    try:
+        result = attempt(lanes, func, *args)
+    except Exception as error:
+        if is_partial(error):
+            raise
+        errors.take(lanes - errors.gone, error)
+        result = lanes - lanes, None
+    finally:
+        errors.close()
+    for part, raised in errors.taken:
+        if not isinstance(raised, kind):
+            raise_in(part, raised)
+    return result

@@ -1,22 +1,21 @@
 """Run a piece of Python for some of the examples: one part, each group, or each one alone."""
 
-import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import FrameType, FunctionType, GeneratorType
+from types import FunctionType, GeneratorType
 from typing import Any
 
 from matchbox import aliases
-from matchbox.errors import is_library, is_partial, mark_partial, refusal
+from matchbox.errors import is_library, refusal
 from matchbox.flow.paths import active
 from matchbox.iteration import assigns_outside
-from matchbox.lanes import ACTIVE, CATCHER, Lanes, diverged
+from matchbox.lanes import ACTIVE, Lanes, diverged
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
 from matchbox.number import Number
-from matchbox.raising import Gone, abandon, go_on, survivors
+from matchbox.raising import in_parts
 from matchbox.rules.fallback import per_group
 from matchbox.sequence import LocalList, Steps
 from matchbox.values import Engine, PerExample, fields_of, lanes_for, substitute
@@ -25,67 +24,10 @@ from matchbox.varied import Varied
 _KEEPS_BOOKS = ContextVar("matchbox.bookkeeping", default=False)
 
 
-def attempt(part: Lanes, func: Callable[..., Any], *args: Any) -> tuple[Lanes, Any]:
-    """Call `func` on `part`. Gives the examples that wait for no handler, and the result."""
-    outer, token = ACTIVE.get(), ACTIVE.set(part)
-    try:
-        result = func(*args)
-        return survivors(part), result
-    except Gone:
-        pass
-    except Exception as error:
-        if not abandon(error, survivors(part)):
-            if part != outer:
-                mark_partial(error)
-            raise
-    finally:
-        ACTIVE.reset(token)
-    return Lanes(0, part.total), None
-
-
-class _Errors:
-    """A `raising.Catcher` that only collects."""
-
-    def __init__(self, lanes: Lanes) -> None:
-        self.lanes, self.gone = lanes, lanes - lanes
-        self.taken: list[tuple[Lanes, BaseException]] = []
-        self.caller: FrameType | None = sys._getframe(1)
-
-    def take(self, lanes: Lanes, error: BaseException) -> None:
-        self.taken.append((lanes, error))
-        self.gone = Lanes.union([self.gone, lanes])
-
-
-def catch(kind: type[Exception], func: Callable[..., Any], *args: Any) -> tuple[Lanes, Any]:
-    """`attempt` for the running examples. Those that raise `kind` only drop out of the result."""
-    errors = _Errors(lanes := active())
-    token = CATCHER.set(errors)
-    try:
-        result = attempt(lanes, func, *args)
-    except Exception as error:
-        if is_partial(error):
-            raise
-        errors.take(lanes - errors.gone, error)
-        result = lanes - lanes, None
-    finally:
-        CATCHER.reset(token)
-        errors.caller = None
-    for part, raised in errors.taken:
-        if not isinstance(raised, kind):
-            attempt(part, fail, raised)
-    return result
-
-
-def fail(error: BaseException) -> None:
-    raise error
-
-
 def for_each(func: Callable[[], Any], lanes: Lanes | None = None) -> Any:
     """Call `func` with each example running alone, so that Python finds one value everywhere."""
     lanes = lanes or active()
-    results = [attempt(lane, func) for lane in lanes.singles()]
-    go_on(lanes)
-    return merge([result for result in results if result[0]])
+    return merge(in_parts([(lane, func) for lane in lanes.singles()], lanes))
 
 
 def running_lane() -> int:

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 
 from matchbox.flow import containers, forking, implicit, lists, objects, text
-from matchbox.flow.apart import attempt, fail, owners, users_method
+from matchbox.flow.apart import owners, users_method
 from matchbox.flow.comprehensions import as_tuple
 from matchbox.flow.containers import Forked, Local, View
-from matchbox.flow.expressions import choose, contains, decide, negate, truth
-from matchbox.flow.paths import active, takers
+from matchbox.flow.expressions import choose, contains, negate, passing, settle
+from matchbox.flow.paths import active
 from matchbox.flow.streams import (
     Chained,
     Counting,
@@ -34,7 +34,7 @@ from matchbox.flow.streams import (
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
 from matchbox.number import Number, Shape, as_size, compute
-from matchbox.raising import go_on
+from matchbox.raising import attempt, go_on, raise_in
 from matchbox.sequence import LocalList, Steps
 from matchbox.values import Engine, PerExample, find
 
@@ -109,7 +109,7 @@ def _next(items: Any, *default: Any) -> Any:
         if default:
             parts.append((ended, default[0]))
         else:
-            attempt(ended, fail, StopIteration())
+            raise_in(ended, StopIteration())
             go_on(lanes)
     return merge(parts)
 
@@ -120,7 +120,7 @@ def _map(func: Any, *iterables: Any, **options: Any) -> Any:
 
 def _filter(func: Any, iterable: Any) -> Any:
     def sift(item: Any) -> Any:
-        kept = takers(truth(item if func is None else Engine.call(func, item)), active())
+        kept = passing(item if func is None else Engine.call(func, item))
         return [(kept, item)] if kept else []
 
     return Mapped(stream(iterable), sift, sifts=True)
@@ -154,7 +154,7 @@ def _reduce(func: Any, iterable: Any, initial: Any = UNSET) -> Any:
     if initial is UNSET:
         part, initial = items.pull(lanes)
         if empty := go_on(lanes) - part:
-            attempt(empty, fail, TypeError("reduce() of empty iterable with no initial value"))
+            raise_in(empty, TypeError("reduce() of empty iterable with no initial value"))
             go_on(lanes)
     return _fold(functools.partial(Engine.call, func), items, initial)
 
@@ -250,8 +250,8 @@ ALWAYS: dict[Any, Callable[..., Any]] = {
     sorted: lists.sort,
     max: functools.partial(_extreme, max),
     min: functools.partial(_extreme, min),
-    any: functools.partial(decide, True),
-    all: functools.partial(decide, False),
+    any: functools.partial(settle, True),
+    all: functools.partial(settle, False),
     getattr: _getattr,
     hasattr: objects.has_attribute,
     setattr: objects.set_attribute,

@@ -7,13 +7,13 @@ from types import FunctionType
 from typing import Any
 
 from matchbox import aliases
-from matchbox.flow.apart import attempt, by_group
+from matchbox.flow.apart import by_group
 from matchbox.flow.paths import active
 from matchbox.iteration import closed_over
 from matchbox.lanes import Lanes, running
 from matchbox.merge import merge
 from matchbox.number import Number
-from matchbox.raising import go_on
+from matchbox.raising import attempt, go_on
 from matchbox.values import PerExample, differs, leaves
 from matchbox.varied import Varied
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from matchbox.errors import mark_partial
-from matchbox.flow.apart import attempt, by_group, fail
-from matchbox.flow.expressions import Thunk, truth
-from matchbox.flow.paths import active, positions, takers
+from matchbox.flow.apart import by_group
+from matchbox.flow.expressions import Thunk, passing
+from matchbox.flow.paths import active, positions
 from matchbox.flow.streams import (
     Chained,
     Mapped,
@@ -19,7 +19,7 @@ from matchbox.flow.streams import (
 )
 from matchbox.lanes import ACTIVE, CATCHER, Lanes
 from matchbox.number import Number
-from matchbox.raising import go_on, survivors
+from matchbox.raising import attempt, go_on, raise_in, survivors
 from matchbox.sequence import Entries, LocalList, Steps, entries_of
 from matchbox.values import Engine
 
@@ -49,7 +49,7 @@ def each(iterable: Thunk, shape: Any = None) -> Iterator[Any]:
 
 def keep(condition: Thunk) -> bool:
     """The `if` of a comprehension. The enclosing `each` undoes the narrowing."""
-    left, taken = attempt(active(), lambda: takers(truth(condition()), active()))
+    left, taken = attempt(active(), lambda: passing(condition()))
     if left and taken:
         ACTIVE.set(taken)
     return bool(left and taken)
@@ -118,7 +118,7 @@ def spread(value: Any, shape: Any) -> Any:
         lengths = items._lengths(lanes)
         for wrong, what in ((lengths < least, "not enough"), (lengths > least, "too many")):
             if wrong.any() and not (starred and what == "too many"):
-                attempt(lanes.where(wrong), fail, ValueError(f"{what} values to unpack"))
+                raise_in(lanes.where(wrong), ValueError(f"{what} values to unpack"))
         go_on(lanes)
     elif len(items) < len(shape) - starred or (len(items) > len(shape) and not starred):
         raise ValueError(f"{'too many' if items[len(shape) :] else 'not enough'} values to unpack")

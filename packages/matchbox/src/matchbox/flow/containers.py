@@ -7,13 +7,14 @@ different keys or lengths it turns, in place, into a `Forked`: an ordinary conta
 import copy
 from collections import defaultdict, deque
 from collections.abc import Callable, ItemsView, KeysView, MappingView, ValuesView
+from functools import partial
 from typing import Any
 
-from matchbox.flow.apart import attempt, holders
+from matchbox.flow.apart import holders
 from matchbox.flow.streams import Counting, Mapped, Stream, Zipped, listed, stream
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.merge import merge
-from matchbox.raising import go_on
+from matchbox.raising import in_parts
 from matchbox.sequence import Entries, LocalList, Steps, unreadable
 from matchbox.values import PerExample, lanes_for, unpack
 from matchbox.varied import Varied
@@ -128,9 +129,7 @@ class Forked(PerExample):
     def _run(self, changes: bool, func: Callable[[Any], Any]) -> Any:
         lanes = lanes_for(self)
         groups = self._separate(lanes) if changes else self._within(lanes)
-        results = [attempt(part, func, mine) for part, mine in groups]
-        go_on(lanes)
-        return merge([result for result in results if result[0]])
+        return merge(in_parts([(part, partial(func, mine)) for part, mine in groups], lanes))
 
     def _length(self) -> Any:
         return self._run(False, len)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from matchbox import aliases
 from matchbox.errors import refusal
-from matchbox.flow.apart import attempt, by_group, for_each, own, users_method
+from matchbox.flow.apart import by_group, for_each, own, users_method
 from matchbox.flow.containers import Forked, View
 from matchbox.flow.paths import active, takers
 from matchbox.flow.streams import Mapped, Stream, stream
@@ -17,7 +17,7 @@ from matchbox.lanes import Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
 from matchbox.number import Number, compute, number
-from matchbox.raising import go_on, in_parts
+from matchbox.raising import attempt, go_on
 from matchbox.sequence import Steps
 from matchbox.values import Engine, PerExample, differs, find, lanes_for, leaves
 from matchbox.varied import Varied
@@ -40,16 +40,35 @@ def truth(value: Any) -> Any:
     return Engine.call(method, value) if method else value
 
 
+def verdict(condition: Any) -> bool | Lanes:
+    """A bool if the running examples agree on a condition, or else those for which it holds."""
+    if type(condition) is bool or type(condition) is Lanes:  # The latter from `short_circuit`.
+        return condition
+    if not isinstance(condition := truth(condition), PerExample):
+        return bool(condition)
+    lanes = lanes_for(condition)
+    return _among(takers(condition, lanes), lanes)
+
+
+def _among(taken: Lanes, lanes: Lanes) -> bool | Lanes:
+    return taken if 0 < taken.count < lanes.count else taken.count > 0
+
+
+def passing(condition: Any) -> Lanes:
+    """The running examples for which a condition holds."""
+    taken = verdict(condition)
+    return taken if isinstance(taken, Lanes) else active() if taken else Lanes(0, active().total)
+
+
 def choose(condition: Any, then: Thunk, otherwise: Thunk) -> Any:
     """`then() if condition else otherwise()`."""
-    condition = truth(condition)
-    if not isinstance(condition, PerExample):
-        return then() if condition else otherwise()
-    lanes = lanes_for(condition)
-    taken = takers(condition, lanes)
-    if taken.count in (0, lanes.count):
+    taken = verdict(condition)
+    if isinstance(taken, bool):
         return then() if taken else otherwise()
-    return merge(in_parts([(taken, then), (lanes - taken, otherwise)], lanes))
+    lanes = lanes_for(condition)
+    results = attempt(taken, then), attempt(lanes - taken, otherwise)  # `in_parts` costs a frame.
+    go_on(lanes)
+    return merge([result for result in results if result[0]])
 
 
 def both(left: Any, right: Thunk) -> Any:
@@ -61,29 +80,22 @@ def either(left: Any, right: Thunk) -> Any:
 
 
 def short_circuit(stop_at: bool, left: Any, right: Thunk) -> Any:
-    """`or` (which stops at True) or `and`, where only the truth counts and nothing is merged."""
-    left = truth(left)
-    if not isinstance(left, PerExample):
-        return stop_at if bool(left) is stop_at else right()
+    """`or` (which stops at True) or `and`, for `verdict` alone to read. Nothing is merged."""
+    taken = verdict(left)
+    if isinstance(taken, bool):
+        return stop_at if taken is stop_at else right()
     lanes = active()
-    taken = takers(left, lanes)
-    undecided = lanes - taken if stop_at else taken
-    if undecided.count in (0, lanes.count):
-        return right() if undecided else stop_at
-    ran, also = attempt(undecided, lambda: takers(truth(right()), active()))
-    lanes = go_on(lanes)
-    also = also if ran else ran
-    taken = Lanes.union([taken, also]) if stop_at else also
-    return Varied([(part, flag) for part, flag in ((taken, True), (lanes - taken, False)) if part])
+    ran, also = attempt(lanes - taken if stop_at else taken, lambda: passing(right()))
+    also = also if ran.bits else ran
+    return _among(Lanes.union([taken, also]) if stop_at else also, go_on(lanes))
 
 
 def negate(value: Any) -> Any:
-    value = truth(value)
-    if not isinstance(value, PerExample):
-        return not value
+    taken = verdict(value)
+    if isinstance(taken, bool):
+        return not taken
     lanes = lanes_for(value)
-    taken = takers(value, lanes).bits
-    return number([not taken >> lane & 1 for lane in lanes.ids.tolist()], lanes)
+    return number([not taken.bits >> lane & 1 for lane in lanes.ids.tolist()], lanes)
 
 
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -93,14 +105,17 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "LtE": operator.le,
     "Gt": operator.gt,
     "GtE": operator.ge,
-    "Is": operator.is_,
-    "IsNot": operator.is_not,
 }
+_PLAIN_OPERANDS = frozenset({MaskedBatch, Tensor, Number, int, float, bool, str})
 
 
 def compare(left: Any, name: str, right: Any, rest: Callable[[Any], Any] | None = None) -> Any:
     """One link of a comparison. `rest` takes `right`, and does the later links of a chain."""
-    result = _compare(left, name, right)
+    op = _COMPARISONS.get(name)
+    if op and type(left) in _PLAIN_OPERANDS and type(right) in _PLAIN_OPERANDS:
+        result = op(left, right)
+    else:
+        result = _compare(left, name, right)
     return result if rest is None else both(result, lambda: rest(right))
 
 
@@ -115,22 +130,10 @@ def _compare(left: Any, name: str, right: Any) -> Any:
     if name in ("In", "NotIn"):
         found = contains(right, left)
         return found if name == "In" else negate(found)
-    op = _COMPARISONS[name]
     if name in ("Is", "IsNot"):
-        if type(left) is MaskedBatch and right is None and left._lanes.total == active().total:
-            left._lanes.require(active())  # An attribute that only some examples have.
-        numbers = isinstance(left, Number) or isinstance(right, Number)
-        if numbers and not isinstance(left, MaskedBatch) and not isinstance(right, MaskedBatch):
-            return compute(op, left, right)
-        for one, other in ((left, right), (right, left)):
-            if isinstance(one, MaskedBatch) and isinstance(other, Tensor):
-                twins = aliases.live_twins(one, lanes_for(one).bits)
-                if one is not other and any(twin is aliases.root_of(other) for twin in twins):
-                    raise refusal(
-                        "These tensors may be the same object for only some examples. "
-                        "Set a flag in the branch that assigns one, and test that."
-                    )
-    elif isinstance(left, (tuple, list, dict, set, deque, View)):
+        return _identical(operator.is_ if name == "Is" else operator.is_not, left, right)
+    op = _COMPARISONS[name]
+    if isinstance(left, (tuple, list, dict, set, deque, View)):
         if _differs(left) or _differs(right):  # Python would ask the items for one truth value.
             return for_each(lambda: op(own(left), own(right)))
     elif _has_generated(left, op) and differs((left, right)):
@@ -140,6 +143,24 @@ def _compare(left: Any, name: str, right: Any) -> Any:
         result = Engine.call(method, left, right) if type(left) is type(right) else NotImplemented
         if result is not NotImplemented:
             return result
+    return op(left, right)
+
+
+def _identical(op: Callable[[Any, Any], bool], left: Any, right: Any) -> Any:
+    """`is` or `is not`."""
+    if type(left) is MaskedBatch and right is None and left._lanes.total == active().total:
+        left._lanes.require(active())  # An attribute that only some examples have.
+    numbers = isinstance(left, Number) or isinstance(right, Number)
+    if numbers and not isinstance(left, MaskedBatch) and not isinstance(right, MaskedBatch):
+        return compute(op, left, right)
+    for one, other in ((left, right), (right, left)):
+        if isinstance(one, MaskedBatch) and isinstance(other, Tensor):
+            twins = aliases.live_twins(one, lanes_for(one).bits)
+            if one is not other and any(twin is aliases.root_of(other) for twin in twins):
+                raise refusal(
+                    "These tensors may be the same object for only some examples. "
+                    "Set a flag in the branch that assigns one, and test that."
+                )
     return op(left, right)
 
 
@@ -173,7 +194,7 @@ def contains(container: Any, item: Any) -> Any:
         )
     if isinstance(container, Stream) or _holds_tensors(container, item):
         tests = Mapped(stream(container), lambda x: x is item or _compare(x, "Eq", item))
-        return decide(True, tests)
+        return settle(True, tests)
     if _differs(container) or _differs(item):
         return for_each(lambda: own(item) in own(container))
     return item in container
@@ -187,14 +208,14 @@ def _holds_tensors(container: Any, item: Any) -> bool:
     return isinstance(container, ValuesView) or MaskedBatch in map(type, leaves((item, values)))
 
 
-def decide(stop_at: bool, iterable: Any) -> Any:
+def settle(stop_at: bool, iterable: Any) -> Any:
     """`any` or `all`. An example reads no further than the item that settles its answer."""
     lanes = left = active()
     items, settled = stream(iterable), 0
     while left:
         left, item = items.pull(left)
         if left:
-            left, true = attempt(left, lambda: takers(truth(item), active()))  # noqa: B023
+            left, true = attempt(left, passing, item)
             stopped = (true if stop_at else left - true) if left else left
             left, settled = left - stopped, settled | stopped.bits
     lanes = go_on(lanes)

@@ -6,13 +6,13 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Set
 from typing import Any
 
-from matchbox.flow.apart import attempt, by_group, for_each, own, shared_change
+from matchbox.flow.apart import by_group, for_each, own, shared_change
 from matchbox.flow.containers import FORKED, LOCAL, VIEWS, Forked, Local, localize
 from matchbox.flow.streams import is_followed, listed
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.merge import merge
 from matchbox.number import Number
-from matchbox.raising import go_on
+from matchbox.raising import attempt, go_on
 from matchbox.sequence import LocalList, Steps
 from matchbox.values import Engine, PerExample, find, lanes_for, leaves
 from matchbox.varied import Varied

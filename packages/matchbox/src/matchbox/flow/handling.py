@@ -3,7 +3,6 @@
 import contextlib
 import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 from matchbox.errors import is_partial, mark_partial
@@ -13,7 +12,7 @@ from matchbox.flow.paths import active
 from matchbox.flow.statements import Frame, Parked, State
 from matchbox.lanes import ACTIVE, CATCHER, Lanes
 from matchbox.merge import UNSET
-from matchbox.raising import Gone, abandon, survivors
+from matchbox.raising import Catcher, Gone, abandon, survivors
 from matchbox.values import unpack
 from matchbox.varied import Varied
 
@@ -42,31 +41,24 @@ def thrown(error: Any, cause: Any = UNSET) -> Any:
 Failure, exception = AssertionError, sys.exception  # By names that the user's code cannot hide.
 
 
-class _Attempt:
+class _Body(Catcher):
     """The body of a `try`. Examples that leave it early wait in groups, each with its reason."""
 
     _reads_error = True  # Otherwise, errors of one type wait together.
 
     def __init__(self, frame: Frame, state: Callable[[], State], catching: bool) -> None:
-        self.lanes = active()
-        self.gone = Lanes(0, self.lanes.total)
-        self.caller: FrameType | None = sys._getframe(2)
+        super().__init__(active(), sys._getframe(2), catching)
         self.reason: Any = None
         self._frame, self._state = frame, state
         self._groups: dict[Any, tuple[Any, Parked]] = {}
         self._done: Parked = []
-        self._token = CATCHER.set(self if catching else None)
 
     def _wait(self, key: Any, reason: Any, lanes: Lanes) -> None:
         self._groups.setdefault(key, (reason, []))[1].append((lanes, stow(self._state())))
 
     def take(self, lanes: Lanes, error: BaseException) -> None:
         self._wait(id(error) if self._reads_error else type(error), error, lanes)
-        self.gone = Lanes.union([self.gone, lanes])
-
-    def close(self) -> None:
-        CATCHER.reset(self._token)
-        self.caller = None
+        super().take(lanes, error)
 
     def throw(self) -> None:
         """Raise the running group's error again, if it has one."""
@@ -80,7 +72,7 @@ class _Attempt:
         return self._frame.join(self._done, state, self.lanes)
 
 
-class Handlers(_Attempt):
+class Handlers(_Body):
     """`try` with `except`. The handlers run after the body, once for each kind of error."""
 
     def __init__(self, frame: Frame, state: Callable[[], State], reads_error: bool) -> None:
@@ -109,7 +101,7 @@ class Handlers(_Attempt):
         return self._frame.join(parked, state, self.lanes)
 
 
-class Finally(_Attempt):
+class Finally(_Body):
     """`try` with `finally`. The block runs once for all, then each group goes its own way."""
 
     def __init__(self, frame: Frame, state: Callable[[], State]) -> None:
@@ -178,7 +170,7 @@ class Managed:
     def watch(self, manager: Any) -> Any:
         kind = type(manager)
         # PyTorch's grad modes and autocast neither read an error nor suppress it.
-        if kind is contextlib.nullcontext or kind.__module__[:6] == "torch.":
+        if kind is contextlib.nullcontext or kind.__module__.startswith("torch."):
             return manager
         self._heedful = True
         return Manager(manager)

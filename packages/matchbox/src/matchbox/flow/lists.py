@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from matchbox.flow.apart import attempt, for_each, holders, own, running_lane
+from matchbox.flow.apart import for_each, holders, own, running_lane
 from matchbox.flow.paths import active
 from matchbox.flow.streams import listed
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.number import Number
-from matchbox.raising import go_on, survivors
+from matchbox.raising import attempt, go_on, survivors
 from matchbox.sequence import Lists, LocalList, Steps, entries_of, from_lists, sequence
 from matchbox.values import Engine, PerExample, find, lanes_for, leaves, unpack
 from matchbox.varied import Varied

@@ -11,18 +11,7 @@ from torch import Tensor, nn
 
 from matchbox import aliases
 from matchbox.errors import refusal, user_line
-from matchbox.flow.apart import (
-    attempt,
-    blend,
-    by_group,
-    catch,
-    fail,
-    for_each,
-    own,
-    owners,
-    shared_change,
-    users_method,
-)
+from matchbox.flow.apart import blend, by_group, for_each, own, owners, shared_change, users_method
 from matchbox.flow.containers import TRACKED
 from matchbox.flow.forking import LocalDict
 from matchbox.flow.implicit import accessor, attribute, augment
@@ -31,7 +20,7 @@ from matchbox.lanes import ACTIVE, Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
 from matchbox.number import Number, Shape, number
-from matchbox.raising import abandon, go_on
+from matchbox.raising import abandon, catch, go_on, raise_in
 from matchbox.sequence import LocalList, Steps
 from matchbox.values import Engine, PerExample, fields_of, find, lanes_for, leaves, unpack
 from matchbox.varied import Varied
@@ -120,7 +109,7 @@ def lookup(target: Any, name: str) -> Any:
     if accessor(target, name, "fget") is None:
         return getattr(target, name, UNSET)
     lanes = active()
-    found = catch(AttributeError, attribute, target, name)
+    found = catch(AttributeError, lanes, attribute, target, name)
     return merge([part for part in (found, (go_on(lanes) - found[0], UNSET)) if part[0]])
 
 
@@ -138,7 +127,7 @@ def present(value: Any) -> Any:
     """The value of an attribute. The examples that lack it raise, as they would alone."""
     if type(value) in _PARTIAL and is_present(value) is not True:
         lanes = active()
-        attempt(lanes - value._lanes, fail, AttributeError("This example has no such attribute."))
+        raise_in(lanes - value._lanes, AttributeError("This example has no such attribute."))
         go_on(lanes)
     return value
 

@@ -10,15 +10,14 @@ from typing import Any
 import torch
 
 from matchbox.errors import is_partial, mark_partial, refusal
-from matchbox.flow.expressions import truth
+from matchbox.flow.expressions import verdict
 from matchbox.flow.parking import fetch, stow
-from matchbox.flow.paths import active, positions, takers
+from matchbox.flow.paths import active, positions
 from matchbox.flow.streams import Pulled, Stream, is_followed, stream
 from matchbox.lanes import ACTIVE, Lanes, diverged
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
 from matchbox.raising import Gone, abandon, go_on, survivors
-from matchbox.values import PerExample
 
 State = tuple[Any, ...]
 Parked = list[tuple[Lanes, State]]
@@ -58,13 +57,10 @@ class Frame:
         return tuple(merge([(lanes, own[i]) for lanes, own in states]) for i in range(len(state)))
 
     def branch(self, condition: Any, state: State) -> "Branch":
-        if type(condition) is bool or not isinstance(condition := truth(condition), PerExample):
-            return _TAKEN if condition else _SKIPPED
-        lanes = active()
-        taken = takers(condition, lanes)
-        if taken.count in (0, lanes.count):
+        taken = condition if type(condition) is bool else verdict(condition)
+        if isinstance(taken, bool):
             return _TAKEN if taken else _SKIPPED
-        return _Split(self, lanes, taken, state)
+        return _Split(self, active(), taken, state)
 
     def loop(self, iterable: Any = (), named: bool = False) -> "Loop":
         """Start a loop. A `named` iterable can be reached again after it."""
@@ -204,8 +200,9 @@ class Loop:
                 "Only some examples advance this iterator, but all of them share it. "
                 "Loop over a list of its items instead."
             )
-        lanes, self._item = next(self._items, (None, None))
-        return lanes is not None and self._keep(active() & lanes, state)
+        having, self._item = next(self._items, (None, None))
+        lanes = active()
+        return having is not None and self._keep(lanes & having, lanes, state)
 
     def item(self) -> Any:
         item, self._item = self._item, None
@@ -213,15 +210,15 @@ class Loop:
 
     def test(self, condition: Any, state: State) -> bool:
         """Whether any example stays in a `while`."""
-        if not isinstance(condition := truth(condition), PerExample):
+        staying = verdict(condition)
+        if isinstance(staying, bool):
             self._pass = active()
-            return bool(condition)
-        return self._keep(takers(condition, active()), state)
+            return staying
+        return self._keep(staying, active(), state)
 
-    def _keep(self, staying: Lanes, state: State) -> bool:
-        if not staying:
+    def _keep(self, staying: Lanes, lanes: Lanes, state: State) -> bool:
+        if not staying.bits:
             return False
-        lanes = active()
         if staying.count != lanes.count:
             self._finished.append((lanes - staying, stow(state)))
         ACTIVE.set(staying)

@@ -10,12 +10,12 @@ import numpy as np
 
 from matchbox import aliases
 from matchbox.errors import disagreement, refusal
-from matchbox.flow.apart import attempt, catch, confined, fail, users_method
+from matchbox.flow.apart import confined, users_method
 from matchbox.flow.paths import active
 from matchbox.lanes import ACTIVE, RESUME, Lanes, running
 from matchbox.masked import MaskedBatch
 from matchbox.merge import merge
-from matchbox.raising import go_on, survivors
+from matchbox.raising import attempt, catch, go_on, raise_in, survivors
 from matchbox.sequence import Entries, LocalList, Steps, sequence
 from matchbox.values import Engine, PerExample, unpack
 from matchbox.varied import Varied
@@ -231,7 +231,9 @@ class Stepped(Stream):
         self._source = source
 
     def pull(self, lanes: Lanes) -> Pulled:
-        part, pulled = attempt(lanes, catch, StopIteration, Engine.call, self._source.__next__)
+        part, pulled = attempt(
+            lanes, catch, StopIteration, lanes, Engine.call, self._source.__next__
+        )
         return pulled if part else (part, None)
 
 
@@ -324,7 +326,7 @@ class Zipped(Stream):
             elif self._strict:
                 longer = source.pull(ended)[0] if ended else ended
                 if uneven := survivors(Lanes.union([left - part, longer])):
-                    attempt(uneven, fail, ValueError("zip() has arguments of different lengths"))
+                    raise_in(uneven, ValueError("zip() has arguments of different lengths"))
                     ended -= longer
             left = part
             row.append(item)

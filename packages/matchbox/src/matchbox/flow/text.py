@@ -2,12 +2,13 @@
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from matchbox.flow.apart import attempt, by_group, users_method
+from matchbox.flow.apart import by_group, users_method
 from matchbox.flow.paths import active
 from matchbox.merge import UNSET, merge
-from matchbox.raising import go_on
+from matchbox.raising import in_parts
 from matchbox.values import Engine, differs, own_fields, unpack
 from matchbox.varied import Varied
 
@@ -21,12 +22,11 @@ def render(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not differs((args, kwargs)):
         return func(*args, **kwargs)
     lanes = active()
-    results = []
+    calls = []
     for lane, given in zip(lanes.singles(), unpack((args, kwargs), lanes), strict=True):
         mine, named = own_fields(given, lane)
-        results.append(attempt(lane, lambda: func(*mine, **named)))  # noqa: B023
-    go_on(lanes)
-    return merge([result for result in results if result[0]])
+        calls.append((lane, partial(func, *mine, **named)))
+    return merge(in_parts(calls, lanes))
 
 
 def _inherits(value: Any, name: str) -> bool:
