@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 from torch import nn
 
 from matchbox import flow
-from matchbox.entry import around, is_lazy, is_rewritable, required, target_of, wrap
+from matchbox.entry import required, target_of, wrap
 from matchbox.errors import is_library
 from matchbox.flow.cached import CACHED
+from matchbox.flow.functions import around, is_lazy, is_rewritable
 from matchbox.rewrite import prepare, source_of
 
 T = TypeVar("T")

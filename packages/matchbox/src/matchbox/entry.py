@@ -1,52 +1,25 @@
-"""The way into a decorated call and out of it, and which functions are rewritten within."""
+"""The way into a decorated call and out of it."""
 
 import contextlib
 import functools
-import inspect
-import logging
-import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar, copy_context
-from types import CellType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import torch
 
-from matchbox import aliases, flow, private, tracebacks
+from matchbox import aliases, private, tracebacks
 from matchbox.arguments import Opaque, first_batch
-from matchbox.errors import BatchError, from_user, is_library, refusal
-from matchbox.lanes import ACTIVE, CATCHER, RESUME, Lanes, diverged
-from matchbox.masked import MaskedBatch
+from matchbox.errors import BatchError, is_library, refusal
+from matchbox.flow.functions import Above, batched, register
+from matchbox.flow.results import export
+from matchbox.lanes import ACTIVE, CATCHER, RESUME, Lanes, running
 from matchbox.rewrite import Unsupported, rewritten
-from matchbox.rules.fallback import per_example
 from matchbox.rules.mode import PerExampleMode
-from matchbox.values import find, lanes_for
-
-# `Sequential` is the one part of PyTorch whose job is to call the user's modules.
-_SEQUENTIAL = torch.nn.Sequential.forward
-# These branch on sizes and build shapes from them, in Python.
-_DISTRIBUTIONS = os.path.dirname(torch.distributions.__file__) + os.sep
-# The wrappers that context managers make as decorators. They only call what they wrap.
-_MANAGED = {
-    id(manager(lambda: None).__code__)
-    for manager in (
-        torch.enable_grad(),
-        functools.partial(torch.amp.autocast_mode.autocast_decorator, None),
-        contextlib.ContextDecorator(),
-    )
-}
-# `vmap`, `grad`, `jacrev` and the like wrap tensors in a way that no subclass sees.
-_TRANSFORMS = {inspect.getfile(inspect.unwrap(f)) for f in (torch.vmap, torch.func.jacrev)}
-# With these, asyncio copies the context for code that runs after the call has ended.
-_SCHEDULERS = {"create_task", "ensure_future", "gather", "call_soon", "call_later", "call_at"}
-_LOGGERS = {
-    id(getattr(owner, name).__code__)
-    for owner in (logging, logging.Logger, logging.LoggerAdapter)
-    for name in ("debug", "info", "warning", "error", "exception", "critical", "log")
-}
-_BUILDERS = (vars(MaskedBatch)["fromlist"].__func__, MaskedBatch.__init__)
+from matchbox.values import lanes_for
 
 
 class _Call:
@@ -105,7 +78,7 @@ def _route(target: Any, values: list[Any], opaque: Opaque) -> Any:
         elif call.thread != threading.get_ident() and lanes is not None:
             return functools.partial(_enter, target, lanes)  # Each thread has its own modes.
     if state is not None and lanes is not None:
-        return _inside(target)
+        return batched(target)
     found = first_batch(values, opaque)
     if found is None:
         return target
@@ -125,10 +98,10 @@ def _enter(target: Any, lanes: Lanes, /, *args: Any, **kwargs: Any) -> Any:
     grad, watched = torch.is_grad_enabled(), private.mode_is_on(PerExampleMode)
     try:
         token = _CALL.set(call)
-        with flow.scope(lanes, convert):
+        with _scope(lanes):
             call.state = aliases.PLAIN.get()
             call.state.given = args, kwargs  # type: ignore[union-attr]
-            result = flow.export(_inside(target)(*args, **kwargs))
+            result = export(batched(target)(*args, **kwargs))
         _CALL.reset(token)
         return result
     except BaseException as error:
@@ -142,13 +115,31 @@ def _enter(target: Any, lanes: Lanes, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(error, RecursionError):
             tracebacks.add_note(
                 error,
-                "Under @matchbox.batch, each call takes 3 to 8 of the "
+                "Under @matchbox.batch, each call takes 2 to 8 of the "
                 f"{sys.getrecursionlimit()} frames that Python allows. Use a loop, or raise the "
                 "limit with sys.setrecursionlimit.",
             )
         raise
     finally:
         call.thread = None
+
+
+@contextlib.contextmanager
+def _scope(lanes: Lanes) -> Iterator[None]:
+    """Run per-example code on `lanes`."""
+    plain, resume = aliases.PLAIN.set(aliases.Plain()), RESUME.set(_resume)
+    try:
+        with running(lanes), PerExampleMode():
+            yield
+    finally:
+        aliases.PLAIN.reset(plain)
+        RESUME.reset(resume)
+
+
+def _resume(lanes: Lanes, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    inside = aliases.PLAIN.get() is not None and private.mode_is_on(PerExampleMode)
+    with running(lanes) if inside else _scope(lanes):
+        return func(*args, **kwargs)
 
 
 def _forget() -> None:
@@ -187,77 +178,23 @@ def required(make: Callable[[FunctionType], Any], function: FunctionType) -> Any
         raise BatchError(f"{function.__code__.co_filename}:{error.line}: {error}") from None
 
 
-def _inside(target: Any) -> Callable[..., Any]:
-    if type(target) is FunctionType:
-        return convert(target)
-    return functools.partial(flow.call, target)
+def _rewritten(function: FunctionType) -> FunctionType:
+    try:
+        return rewritten(function, CATCHER.get() is not None)
+    except Unsupported:
+        return function  # As plain Python, it raises if it needs one value and meets several.
 
 
-def is_rewritable(function: FunctionType) -> bool:
-    filename = function.__code__.co_filename
-    return (
-        not is_library(filename) or function is _SEQUENTIAL or filename.startswith(_DISTRIBUTIONS)
-    )
+def _outside_the_call(function: FunctionType) -> Callable[..., Any]:
+    context = copy_context()
+    context.run(_forget)
+    return functools.partial(context.run, function)
 
 
-def convert(function: FunctionType) -> Callable[..., Any]:
-    """The batched form of a function that is called under `batch`."""
-    code = function.__code__
-    if code is _WRAPPER and ACTIVE.get() is not None:
-        return _inside(target_of(function))
-    if is_rewritable(function):
-        try:
-            return rewritten(function, CATCHER.get() is not None)
-        except Unsupported:
-            return function  # As plain Python, it raises if it needs one value and meets several.
-    if id(code) in _MANAGED and not is_lazy(function):
-        return around(function, _inside(function.__dict__["__wrapped__"]))
-    if code.co_filename in _TRANSFORMS:
-        return functools.partial(_transformed, function)
-    if id(code) in _LOGGERS:
-        return functools.partial(from_user, function)
-    if function in _BUILDERS and diverged():
-        return functools.partial(_build, function)
-    if code.co_name in _SCHEDULERS and function.__module__.startswith("asyncio."):
-        context = copy_context()
-        context.run(_forget)
-        return functools.partial(context.run, function)
-    if code.co_name == "set_trace" and function.__qualname__ == "set_trace":
-        return tracebacks.set_trace
-    return function
+def _unwrapped(wrapper: FunctionType) -> Callable[..., Any]:
+    """Within a call, a decorated function needs no way in."""
+    return wrapper if ACTIVE.get() is None else batched(target_of(wrapper))
 
 
-def _transformed(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
-    if find((args, kwargs)) is None:
-        return function(*args, **kwargs)
-    return per_example(function, args, kwargs, flow.active(), "it is a transform of torch.func")
-
-
-def _build(builder: FunctionType, first: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A new batch of the running one's size would be taken for it, and lose examples with it."""
-    result = builder(first, *args, **kwargs)
-    if (first if result is None else result).batch_size == flow.active().total:
-        raise refusal(
-            "Only some examples get here, so a new batch cannot be made. Make it outside the "
-            "decorated call."
-        )
-    return result
-
-
-def is_lazy(function: Any) -> bool:
-    """Whether a function's body runs after its call has returned."""
-    inner = inspect.unwrap(function)
-    lazy = inspect.isgeneratorfunction(inner) or inspect.iscoroutinefunction(inner)
-    return lazy or inspect.isasyncgenfunction(inner)
-
-
-def around(wrapper: FunctionType, inner: Any) -> FunctionType:
-    """A copy of a library's wrapper, such as `torch.no_grad()`'s, around another function."""
-    old, cells = wrapper.__dict__["__wrapped__"], list(wrapper.__closure__ or ())
-    for index, cell in enumerate(cells):
-        with contextlib.suppress(ValueError):  # The cell is empty.
-            cells[index] = CellType(inner) if cell.cell_contents is old else cell
-    code, defaults = wrapper.__code__, wrapper.__defaults__
-    copy = FunctionType(code, wrapper.__globals__, None, defaults, tuple(cells))
-    copy.__kwdefaults__ = wrapper.__kwdefaults__
-    return copy
+Above.rewritten, Above.outside_the_call = _rewritten, _outside_the_call
+register(_unwrapped, wrap(len))

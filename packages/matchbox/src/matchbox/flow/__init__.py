@@ -2,9 +2,9 @@
 
 import operator
 
-from matchbox.flow import patterns
+from matchbox.flow import handling, patterns
 from matchbox.flow.apart import rebind_outer
-from matchbox.flow.calls import call, scope
+from matchbox.flow.calls import call
 from matchbox.flow.cells import Cell, own
 from matchbox.flow.comprehensions import apply, collect, each, generate, joined, keep, spread, tag
 from matchbox.flow.expressions import both, choose, compare, either, negate, short_circuit
@@ -12,8 +12,6 @@ from matchbox.flow.forking import LocalDict, make_dict, make_set, operand
 from matchbox.flow.handling import Finally, Handlers, Managed
 from matchbox.flow.implicit import attribute, augment
 from matchbox.flow.objects import attributes, bound, extendable, items, present, whole
-from matchbox.flow.paths import active
-from matchbox.flow.results import export
 from matchbox.flow.statements import Frame
 from matchbox.flow.streams import listed
 from matchbox.flow.text import concatenate, field, modulo
@@ -29,7 +27,6 @@ __all__ = [
     "LocalDict",
     "LocalList",
     "Managed",
-    "active",
     "apply",
     "attribute",
     "attributes",
@@ -43,10 +40,10 @@ __all__ = [
     "concatenate",
     "each",
     "either",
-    "export",
     "extendable",
     "field",
     "generate",
+    "handling",
     "items",
     "joined",
     "keep",
@@ -61,7 +58,6 @@ __all__ = [
     "patterns",
     "present",
     "rebind_outer",
-    "scope",
     "short_circuit",
     "spread",
     "tag",

@@ -66,6 +66,17 @@ def by_group(func: Any, args: tuple[Any, ...], value: Any) -> Any:
     return per_group(lambda own: func(*own), args, varied, lanes)
 
 
+def call_by_group(old: Any, values: tuple[Any, ...], names: dict[str, Any]) -> Any:
+    """A call for each group of `old`. A list that holds `old` is passed itself, and not a copy."""
+
+    def run(new: Any) -> Any:
+        func, *given = [new if value is old else value for value in values]
+        count = len(given) - len(names)
+        return Engine.call(func, *given[:count], **dict(zip(names, given[count:], strict=True)))
+
+    return by_group(run, (old,), old)
+
+
 def users_method(value: Any, name: str) -> FunctionType | None:
     """A special method that the user wrote, which Python would call without rewriting it."""
     method = getattr(type(value), name, None)

@@ -27,7 +27,7 @@ def is_numpy(func: Any) -> bool:
     return isinstance(func, np.ufunc) or (type(module) is str and module.split(".")[0] == "numpy")
 
 
-def call_numpy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_numpy(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     name, lanes = getattr(func, "__name__", ""), active()
     draws = isinstance(getattr(func, "__self__", None), _GENERATORS) and "state" not in name
     if find((args, kwargs)) is None and not (name in _BUFFERS or (draws and name != "seed")):

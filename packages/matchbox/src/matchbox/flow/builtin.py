@@ -18,15 +18,13 @@ from matchbox.flow.comprehensions import as_tuple
 from matchbox.flow.containers import Forked, Local, View
 from matchbox.flow.expressions import choose, contains, negate, passing, settle
 from matchbox.flow.paths import active
+from matchbox.flow.pipes import Chained, Mapped, Zipped
 from matchbox.flow.streams import (
-    Chained,
     Counting,
-    Mapped,
     Reversed,
     Shared,
     Stepped,
     Stream,
-    Zipped,
     is_followed,
     listed,
     stream,

@@ -7,16 +7,8 @@ from matchbox.errors import mark_partial
 from matchbox.flow.apart import by_group
 from matchbox.flow.expressions import Thunk, passing
 from matchbox.flow.paths import active, positions
-from matchbox.flow.streams import (
-    Chained,
-    Mapped,
-    Stream,
-    Zipped,
-    collected,
-    is_followed,
-    listed,
-    stream,
-)
+from matchbox.flow.pipes import Chained, Mapped, Zipped
+from matchbox.flow.streams import Stream, collected, is_followed, listed, stream
 from matchbox.lanes import ACTIVE, CATCHER, Lanes
 from matchbox.number import Number
 from matchbox.raising import attempt, go_on, raise_in, survivors

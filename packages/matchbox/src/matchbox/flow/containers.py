@@ -11,7 +11,8 @@ from functools import partial
 from typing import Any
 
 from matchbox.flow.apart import holders
-from matchbox.flow.streams import Counting, Mapped, Stream, Zipped, listed, stream
+from matchbox.flow.pipes import Mapped, Zipped
+from matchbox.flow.streams import Counting, Stream, listed, stream
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.merge import merge
 from matchbox.raising import in_parts

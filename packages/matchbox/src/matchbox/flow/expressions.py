@@ -12,7 +12,8 @@ from matchbox.errors import refusal
 from matchbox.flow.apart import by_group, for_each, own, users_method
 from matchbox.flow.containers import Forked, View
 from matchbox.flow.paths import active, takers
-from matchbox.flow.streams import Mapped, Stream, stream
+from matchbox.flow.pipes import Mapped
+from matchbox.flow.streams import Stream, stream
 from matchbox.lanes import Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge

@@ -15,7 +15,7 @@ from matchbox.flow.paths import active
 from matchbox.lanes import ACTIVE, RESUME, Lanes, running
 from matchbox.masked import MaskedBatch
 from matchbox.merge import merge
-from matchbox.raising import attempt, catch, go_on, raise_in, survivors
+from matchbox.raising import attempt, catch, go_on
 from matchbox.sequence import Entries, LocalList, Steps, sequence
 from matchbox.values import Engine, PerExample, unpack
 from matchbox.varied import Varied
@@ -69,7 +69,8 @@ def _pull_unless(closed: Lanes, pull: Callable[[Lanes], Pulled], lanes: Lanes) -
     return pull(left) if (left := lanes - closed) else (left, None)
 
 
-def _joined(parts: Entries, lanes: Lanes) -> Pulled:
+def gathered(parts: Entries, lanes: Lanes) -> Pulled:
+    """One item, from those of several parts of `lanes`."""
     parts = [part for part in parts if part[0]]
     if len(parts) == 1:
         return parts[0]
@@ -103,7 +104,7 @@ class _Indexed(Stream):
         for (position, _), (part, _) in zip(asked, parts, strict=True):
             if part:
                 at[position + 1] = at.get(position + 1, 0) | part.bits
-        return _joined(parts, lanes)
+        return gathered(parts, lanes)
 
 
 class _Listed(_Indexed):
@@ -220,7 +221,7 @@ class Separate(Stream):
     def pull(self, lanes: Lanes) -> Pulled:
         self._held.require(lanes)
         parts = [attempt(lane, next, self._sources[lane], _END) for lane in lanes.singles()]
-        return _joined([part for part in parts if part[1] is not _END], lanes)
+        return gathered([part for part in parts if part[1] is not _END], lanes)
 
 
 class Stepped(Stream):
@@ -247,90 +248,12 @@ class _Grouped(Stream):
 
     def pull(self, lanes: Lanes) -> Pulled:
         self._held.require(lanes)
-        return _joined(
+        return gathered(
             [own.pull(part & lanes) for part, own in self._groups if part & lanes], lanes
         )
 
     def _drain(self, lanes: Lanes) -> Entries:
         return [e for part, own in self._groups if part & lanes for e in own._drain(part & lanes)]
-
-
-class Mapped(Stream):
-    """`func` of each item. If `sifts`, it gives an entry for the examples that keep the item."""
-
-    def __init__(self, source: Stream, func: Callable[[Any], Any], sifts: bool = False) -> None:
-        super().__init__()
-        self._source, self._func, self._sifts = source, func, sifts
-
-    def _apply(self, part: Lanes, item: Any) -> Entries:
-        part, result = attempt(part, self._func, item)
-        return [] if not part else result if self._sifts else [(part, result)]
-
-    def pull(self, lanes: Lanes) -> Pulled:
-        found: Entries = []
-        left = lanes
-        while left:
-            left, item = self._source.pull(left)
-            for entry in self._apply(left, item) if left else ():
-                found.append(entry)
-                left -= entry[0]
-            left = survivors(left)
-        return _joined(found, lanes)
-
-    def _drain(self, lanes: Lanes) -> Entries:
-        entries: Entries = []
-        while lanes:
-            lanes, item = self._source.pull(lanes)
-            entries += self._apply(lanes, item) if lanes else ()
-            lanes = survivors(lanes)
-        return entries
-
-
-class Chained(Stream):
-    """The items of each iterable that `source` gives."""
-
-    def __init__(self, source: Stream) -> None:
-        super().__init__()
-        self._source = Mapped(source, stream)
-        self._current: list[tuple[Lanes, Stream]] = []
-
-    def pull(self, lanes: Lanes) -> Pulled:
-        found: Entries = []
-        left = lanes
-        while left:
-            current = []
-            for part, inner in self._current:
-                if asked := part & left:
-                    found.append(inner.pull(asked))
-                    part, left = part - (asked - found[-1][0]), left - found[-1][0]
-                current += [(part, inner)] if part else []
-            self._current = current
-            if left := survivors(left):
-                left, inner = self._source.pull(left)
-                self._current += inner._within(left) if type(inner) is Varied else [(left, inner)]
-        return _joined(found, lanes)
-
-
-class Zipped(Stream):
-    def __init__(self, *iterables: Any, strict: bool = False) -> None:
-        super().__init__()
-        self._sources, self._strict = list(map(stream, iterables)), strict
-
-    def pull(self, lanes: Lanes) -> Pulled:
-        row: list[Any] = []
-        left, ended = lanes, lanes - lanes
-        for source in self._sources:
-            part, item = source.pull(left) if left else (left, None)
-            if self._strict and not row:
-                ended = survivors(left - part)
-            elif self._strict:
-                longer = source.pull(ended)[0] if ended else ended
-                if uneven := survivors(Lanes.union([left - part, longer])):
-                    raise_in(uneven, ValueError("zip() has arguments of different lengths"))
-                    ended -= longer
-            left = part
-            row.append(item)
-        return (left if row else ended), tuple(row)
 
 
 def stream(iterable: Any) -> Stream:
