@@ -207,6 +207,16 @@ def a_loop_sees_writes_ahead(x):
     return seen, queue.count(3), range(x.size(1))[1:], [f() for f in (lambda: i for i in "ab")]  # noqa: B023
 
 
+@program
+def views_read_from_different_positions(x):
+    table = {"a": 1, "b": 2, "c": 3}
+    readers = iter(table.values()), iter(table.items()), iter(deque([4, 5, 6]))
+    if x.size(1) > 2:
+        for reader in readers:
+            next(reader)
+    return [list(reader) for reader in readers]
+
+
 def runs(x):
     run = []
     for step in x.unbind(1):

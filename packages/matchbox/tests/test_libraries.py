@@ -47,7 +47,10 @@ def builds_an_object_in_a_branch(x):
 
 
 def extends_a_shape(x):
-    return x.new_ones(x.shape[:1] + (x.size(1) + 1,))  # noqa: RUF005
+    lead, tail = torch.ones(2, 3).shape, (x.size(1),)
+    both = lead + tail, tail + lead, tail + x.shape, x.shape[:1] + tail
+    tail += lead
+    return [(x.new_ones(shape), shape.numel()) for shape in (*both, tail)]
 
 
 @pytest.mark.parametrize("lengths", [(3, 1, 6, 2, 6, 4), (3, 3, 3), (2,)])

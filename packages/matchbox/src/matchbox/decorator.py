@@ -27,7 +27,13 @@ def batch(target: T) -> T:
 
     `target` is a function, method, property or other callable; a class, whose own methods and
     `forward` are then decorated; or a module, whose `forward` is decorated in place. The
-    functions and modules that it calls need no decorator. Given no batch, it runs unchanged.
+    functions and modules that it calls need no decorator.
+
+    The result is used as `target` was. If an argument is or holds a batch, it gives what a loop
+    over the examples would give, or raises `BatchError`. Otherwise `target` runs unchanged.
+
+    Raises `BatchError` for a generator function, an `async def` or a function without source,
+    and `TypeError` for a module without `forward` or a target that cannot be called.
 
     >>> @batch
     ... def last_positive(x):
@@ -206,7 +212,12 @@ def _subclass(cls: Any) -> Any:
 
 
 def source(function: Any) -> str:
-    """Return the code that `batch` runs in place of anything that it takes, for reading."""
+    """Return the code that `batch` runs in place of `function`, for reading.
+
+    `function` is anything that `batch` takes, decorated or not. A class gives all its methods.
+    The functions that it calls are left out, and the text may change between releases.
+    Raises `TypeError` if there is no Python code to rewrite, as for PyTorch's own modules.
+    """
     found = _functions(function)
     if not found:
         raise TypeError(

@@ -14,7 +14,7 @@ from matchbox.lanes import Lanes
 from matchbox.layout import Size
 from matchbox.raising import abandon_one, go_on
 from matchbox.values import Engine, PerExampleTensor, lanes_for, unpack
-from matchbox.varied import Varied
+from matchbox.varied import OPERATORS, Varied
 
 DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
@@ -171,7 +171,7 @@ def _unary(op: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args: compute(op, *args)
 
 
-for _name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split():  # noqa: SIM905
+for _name in OPERATORS:
     _op = getattr(operator, f"__{_name}__")
     setattr(Number, f"__{_name}__", _binary(_op, False))
     setattr(Number, f"__i{_name}__", _binary(_op, False))  # Numbers are immutable.
@@ -195,6 +195,9 @@ class Shape(tuple[Any, ...]):
 
     def __add__(self, other: Any) -> Any:
         return shape_of((*self, *other)) if isinstance(other, tuple) else NotImplemented
+
+    def __radd__(self, other: Any) -> Any:
+        return shape_of((*other, *self)) if isinstance(other, tuple) else NotImplemented
 
     def numel(self) -> Any:
         return math.prod(self)

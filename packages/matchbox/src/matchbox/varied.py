@@ -9,6 +9,7 @@ from matchbox.lanes import Lanes
 from matchbox.values import Engine, PerExample, unpack
 
 Parts = Sequence[tuple[Lanes, Any]]
+OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
 _BY_VALUE = (bool, int, float, complex, str, bytes)
 
 
@@ -100,7 +101,7 @@ def _forward(op: Callable[..., Any], flipped: bool = False) -> Callable[..., Any
     return lambda *args: Engine.dispatch(op, args[::-1] if flipped else args, {})
 
 
-for _name in "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift".split():  # noqa: SIM905
+for _name in OPERATORS:
     setattr(Varied, f"__{_name}__", _forward(getattr(operator, f"__{_name}__")))
     setattr(Varied, f"__i{_name}__", _forward(getattr(operator, f"__i{_name}__")))
     setattr(Varied, f"__r{_name}__", _forward(getattr(operator, f"__{_name}__"), True))

@@ -5,13 +5,13 @@ import operator
 from matchbox.flow import handling, patterns
 from matchbox.flow.apart import rebind_outer
 from matchbox.flow.calls import call
-from matchbox.flow.cells import Cell, own
-from matchbox.flow.comprehensions import apply, collect, each, generate, joined, keep, spread, tag
+from matchbox.flow.cells import Cell, Latest, declare
+from matchbox.flow.comprehensions import apply, clause, collect, generate, joined, keep, spread, tag
 from matchbox.flow.expressions import both, choose, compare, either, negate, short_circuit
 from matchbox.flow.forking import LocalDict, make_dict, make_set, operand
 from matchbox.flow.handling import Finally, Handlers, Managed
-from matchbox.flow.implicit import attribute, augment
-from matchbox.flow.objects import attributes, bound, extendable, items, present, whole
+from matchbox.flow.implicit import add, attribute, augment
+from matchbox.flow.objects import Attributes, bound, items, present, whole
 from matchbox.flow.statements import Frame
 from matchbox.flow.streams import listed
 from matchbox.flow.text import concatenate, field, modulo
@@ -20,27 +20,29 @@ from matchbox.sequence import LocalList
 
 __all__ = [
     "UNSET",
+    "Attributes",
     "Cell",
     "Finally",
     "Frame",
     "Handlers",
+    "Latest",
     "LocalDict",
     "LocalList",
     "Managed",
+    "add",
     "apply",
     "attribute",
-    "attributes",
     "augment",
     "both",
     "bound",
     "call",
     "choose",
+    "clause",
     "collect",
     "compare",
     "concatenate",
-    "each",
+    "declare",
     "either",
-    "extendable",
     "field",
     "generate",
     "handling",
@@ -54,7 +56,6 @@ __all__ = [
     "negate",
     "operand",
     "operator",
-    "own",
     "patterns",
     "present",
     "rebind_outer",

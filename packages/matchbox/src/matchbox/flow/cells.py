@@ -1,4 +1,4 @@
-"""Variables that an inner scope assigns: `nonlocal`, and `:=` in a part that may be skipped."""
+"""Variables that an inner scope assigns: `nonlocal`, `:=`, and those of a comprehension."""
 
 from collections.abc import Callable
 from types import CellType
@@ -9,9 +9,11 @@ from matchbox.flow.apart import rebind_outer
 from matchbox.flow.implicit import augment
 from matchbox.flow.paths import active
 from matchbox.merge import UNSET, merge
+from matchbox.sequence import Entries
+from matchbox.varied import Varied
 
 
-def own(variables: Callable[[], Any]) -> None:
+def declare(variables: Callable[[], Any]) -> None:
     """Note that the running examples each have their own of the variables that a lambda reads."""
     state = aliases.PLAIN.get()
     for cell in variables.__closure__ or ():
@@ -47,3 +49,30 @@ class Cell:
             merged = merge([(active(), value), (others, self._read())])
         self._cell.cell_contents = merged
         return value
+
+
+class Latest:
+    """Assigns the variables of a comprehension that closures read, as `self[lambda: name] = x`.
+
+    A step sees its own item. Afterwards, each example sees the last item that it had.
+    """
+
+    def __init__(self) -> None:
+        self._cells: dict[int, tuple[CellType, Entries]] = {}
+
+    def __setitem__(self, variable: Any, item: Any) -> None:
+        cell, lanes = variable.__closure__[0], active()
+        _, groups = self._cells.setdefault(id(cell), (cell, []))
+        groups[:] = [
+            (part - lanes if part.bits & lanes.bits else part, old)
+            for part, old in groups
+            if part.bits & ~lanes.bits
+        ]
+        groups += item._within(lanes) if type(item) is Varied else [(lanes, item)]
+        cell.cell_contents = item
+
+    def after(self, entries: Entries) -> Entries:
+        for cell, groups in self._cells.values():
+            if len(groups) > 1:  # Not merged, since most closures are dead by now.
+                cell.cell_contents = Varied(groups.copy())
+        return entries

@@ -16,7 +16,7 @@ from matchbox.sequence import Entries, LocalList, Steps, entries_of
 from matchbox.values import Engine
 
 
-def each(iterable: Thunk, shape: Any = None) -> Iterator[Any]:
+def clause(iterable: Thunk, shape: Any = None) -> Iterator[Any]:
     """The `for` of a comprehension: sets the running examples for each item."""
     lanes = active()
     left, source = attempt(lanes, iterable)
@@ -40,7 +40,7 @@ def each(iterable: Thunk, shape: Any = None) -> Iterator[Any]:
 
 
 def keep(condition: Thunk) -> bool:
-    """The `if` of a comprehension. The enclosing `each` undoes the narrowing."""
+    """The `if` of a comprehension. The enclosing `clause` undoes the narrowing."""
     left, taken = attempt(active(), lambda: passing(condition()))
     if left and taken:
         ACTIVE.set(taken)

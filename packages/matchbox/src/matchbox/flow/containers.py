@@ -8,6 +8,7 @@ import copy
 from collections import defaultdict, deque
 from collections.abc import Callable, ItemsView, KeysView, MappingView, ValuesView
 from functools import partial
+from operator import getitem
 from typing import Any
 
 from matchbox.flow.apart import holders
@@ -17,7 +18,7 @@ from matchbox.lanes import ACTIVE, Lanes
 from matchbox.merge import merge
 from matchbox.raising import in_parts
 from matchbox.sequence import Entries, LocalList, Steps, unreadable
-from matchbox.values import PerExample, lanes_for, unpack
+from matchbox.values import Engine, PerExample, find, lanes_for, unpack
 from matchbox.varied import Varied
 
 LOCAL: dict[Any, Any] = {}  # By Python's own type. `flow.forking` makes these classes.
@@ -179,7 +180,12 @@ def _stream_of(container: Any, items: list[Any]) -> Stream:
     if not isinstance(container, deque):
         return stream(items)
     # Its items may be assigned during a loop over it.
-    return Mapped(Zipped(Counting(0), items), lambda pair: container[pair[0]])
+    return Mapped(Zipped(Counting(0), items), lambda pair: _item(container, pair[0]))
+
+
+def _item(container: Any, key: Any) -> Any:
+    """Examples that have read different numbers of items ask for different keys."""
+    return container[key] if find(key) is None else Engine.call(getitem, container, key)
 
 
 def _restore(kind: type, held: Lanes, groups: Entries) -> Any:
@@ -212,8 +218,9 @@ class View(MappingView):
         keys = stream(listed(mapping))
         if isinstance(self, KeysView):
             return keys
-        pairs = isinstance(self, ItemsView)
-        return Mapped(keys, lambda key: (key, mapping[key]) if pairs else mapping[key])
+        if isinstance(self, ItemsView):
+            return Mapped(keys, lambda key: (key, _item(mapping, key)))
+        return Mapped(keys, partial(_item, mapping))
 
     def _drain(self, lanes: Lanes) -> Entries:
         mapping, name = self._mapping, type(self).__name__[len("dict_") :]

@@ -1,4 +1,4 @@
-"""Code that Python runs with no call in sight: properties, `+=`, and `with`."""
+"""Code that Python runs with no call in sight: properties, `+`, `+=`, and `with`."""
 
 import operator
 from collections.abc import Callable, MutableSequence, MutableSet
@@ -18,18 +18,15 @@ from matchbox.lanes import running
 from matchbox.masked import MaskedBatch
 from matchbox.number import Number, Shape
 from matchbox.raising import survivors
-from matchbox.values import Engine, PerExample
-from matchbox.varied import Varied
+from matchbox.values import Engine, PerExample, find
+from matchbox.varied import OPERATORS, Varied
 
 _SIMPLE = frozenset({MaskedBatch, Number, int, float})
 _FROM_GENERATOR: Any = type(contextmanager(lambda: iter(()))())
-UPDATES = [
-    getattr(operator, f"i{name}")
-    for name in "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
-]
+UPDATES = [getattr(operator, f"i{name}") for name in OPERATORS]
 
 
-def _is_own(target: Any) -> bool:
+def _is_per_example(target: Any) -> bool:
     """False for an object from outside that is alike for all examples. Its code runs as it is,
     since it may keep a cache or a clock that must serve later batches too.
     """
@@ -43,7 +40,7 @@ def accessor(target: Any, name: str, kind: str) -> FunctionType | None:
     function = getattr(found, kind) if type(found) is property else None
     if type(function) is not FunctionType or is_library(function.__code__.co_filename):
         return None
-    return function if _is_own(target) else None
+    return function if _is_per_example(target) else None
 
 
 def attribute(target: Any, name: str) -> Any:
@@ -61,12 +58,21 @@ def attribute(target: Any, name: str) -> Any:
     return getattr(target, name)
 
 
+def add(left: Any, right: Any) -> Any:
+    """`left + right`. On either side, a `torch.Size` would refuse sizes that differ."""
+    if type(left) is torch.Size and find(right) is not None:
+        return Shape(left) + right
+    if type(right) is torch.Size and find(left) is not None:
+        return left + Shape(right)
+    return left + right
+
+
 def update(op: Any, left: Any, right: Any) -> Any:
     """`left += right` and its like, which may change `left` in place."""
     if type(left) is Varied:
         return by_group(lambda mine: update(op, mine, right), (left,), left)
-    if type(left) is torch.Size:
-        left = Shape(left)
+    if op is operator.iadd and type(left) in (tuple, torch.Size):
+        return add(left, right)
     if method := users_method(left, f"__{op.__name__}__"):
         result = Engine.call(method, left, right)
         if result is not NotImplemented:
@@ -115,7 +121,7 @@ class Manager:
 
     def _run(self, name: str, *args: Any) -> Any:
         manager = self._manager
-        if users_method(manager, name) and _is_own(manager):
+        if users_method(manager, name) and _is_per_example(manager):
             return bookkeeping(getattr(manager, name), *args)
         with confined(manager.gen if type(manager) is _FROM_GENERATOR else None):
             return getattr(manager, name)(*args)

@@ -40,7 +40,7 @@ _BY_POSITION = (
 )
 
 
-class _Attributes:
+class Attributes:
     """Stands for an object as the target of `obj.name = ...` or `obj.name += ...`."""
 
     def __init__(self, target: Any) -> None:
@@ -156,9 +156,6 @@ def whole(target: Any) -> Any:
     return target
 
 
-attributes = _Attributes
-
-
 class _Items:
     """Stands for a container that is being indexed."""
 
@@ -266,8 +263,3 @@ def set_item(target: Any, key: Any, value: Any) -> None:
 
 def items(target: Any, augmenting: bool = False) -> Any:
     return target if isinstance(target, Tensor) else _Items(target, augmenting)
-
-
-def extendable(value: Any) -> Any:
-    """The left side of `+`. A `torch.Size` would refuse sizes that differ between examples."""
-    return Shape(value) if type(value) is torch.Size else value

@@ -17,8 +17,9 @@ def each(values: Iterable[Any]) -> Any:
     """Give each example a Python value of its own: a number, a string, a tree or any object.
 
     Pass the result to a function that has `@matchbox.batch`, where it is that example's value.
+    `values` has one item for each example, in the order of the batches that go with it.
+    Raises `ValueError` if it is empty.
 
-    >>> import matchbox
     >>> each(["a", "bc"]).examples()
     ['a', 'bc']
     """

@@ -232,9 +232,8 @@ class Stepped(Stream):
         self._source = source
 
     def pull(self, lanes: Lanes) -> Pulled:
-        part, pulled = attempt(
-            lanes, catch, StopIteration, lanes, Engine.call, self._source.__next__
-        )
+        step = self._source.__next__
+        part, pulled = attempt(lanes, catch, StopIteration, lanes, Engine.call, step)
         return pulled if part else (part, None)
 
 

@@ -1,11 +1,11 @@
 """Rewrite the expressions that Python gives a type no way to override."""
 
-import re
 from typing import Any
 
 import gast
 
-from matchbox.rewrite.syntax import FLOW, Node, expression, loaded, statements, stored, walk
+from matchbox.rewrite.captures import LATEST, captured, detach, enclosed
+from matchbox.rewrite.syntax import FLOW, Node, expression, loaded, statements, walk
 
 _NEED_THEIR_FRAME = {"locals", "globals", "vars", "dir", "eval", "exec", "breakpoint"}
 _UPDATES = {"Mult": "mul", "MatMult": "matmul", "Div": "truediv"}
@@ -72,24 +72,6 @@ def _operand(node: Node, right: Node, in_place: bool) -> Node:
     if not sets or isinstance(right, gast.Constant):
         return right
     return expression(f"{FLOW}.operand(A{', True' * in_place})", node, A=right)
-
-
-def _binds_late(node: Node) -> bool:
-    """Whether a comprehension's items are closures over its variable, which they all share."""
-    names = {name for clause in node.generators for name in stored(clause.target)}
-    for item in walk(node.elt, (gast.Call, gast.Lambda, gast.GeneratorExp)):
-        if isinstance(item, gast.Lambda):
-            used = loaded(item.body) - {x.id for x in item.args.args}
-        elif isinstance(item, gast.GeneratorExp):
-            first, *rest = item.generators
-            used = loaded([item.elt, *first.ifs, *rest]) - stored(
-                [c.target for c in item.generators]
-            )
-        else:
-            continue
-        if used & names:
-            return True
-    return False
 
 
 class Expressions(gast.NodeTransformer):  # type: ignore[misc]
@@ -189,14 +171,13 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
         return result
 
     def visit_BinOp(self, node: Node) -> Node:
-        names = [getattr(x, "attr", None) or getattr(x, "id", "") for x in walk(node.left)]
         self.generic_visit(node)
         if isinstance(node.op, gast.Mod):
             return expression(f"{FLOW}.modulo(A, B)", node, A=node.left, B=node.right)
+        constant = gast.Constant in (type(node.left), type(node.right))
+        if isinstance(node.op, gast.Add) and not constant:
+            return expression(f"{FLOW}.add(A, B)", node, A=node.left, B=node.right)
         node.right = _operand(node, node.right, False)
-        # Only where a shape is likely, to keep other sums readable. Elsewhere one raises.
-        if isinstance(node.op, gast.Add) and re.search("shape|size", " ".join(names), re.I):
-            node.left = expression(f"{FLOW}.extendable(A)", node, A=node.left)
         return node
 
     def visit_UnaryOp(self, node: Node) -> Node:
@@ -261,26 +242,35 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
         return expression(f"{FLOW}.make_dict(A)", node, A=self.visit(items))
 
     def visit_ListComp(self, node: Node) -> Node:
-        plain = _binds_late(node)
-        self.generic_visit(node)
-        if plain or not _deferrable([node]):
-            return expression(f"{FLOW}.LocalList(A)", node, A=node)
-        return expression(f"{FLOW}.collect(lambda: A)", node, A=self._entries(node))
+        if not _deferrable([node]):
+            return expression(f"{FLOW}.LocalList(A)", node, A=self.generic_visit(node))
+        if names := captured(node):
+            return self._with_captures(node, names)
+        entries = self._entries(self.generic_visit(node))
+        return expression(f"{FLOW}.collect(lambda: A)", node, A=entries)
+
+    def _with_captures(self, node: Node, names: set[str]) -> Node:
+        iterable = self.visit(detach(node, names))
+        return enclosed(self.visit(node), iterable, names)
 
     def _entries(self, node: Node) -> Node:
         """A list comprehension that gives each item with the examples that have it."""
         node.elt = expression(f"{FLOW}.tag(lambda: A)", node.elt, A=node.elt)
         for clause in node.generators:
             shape = pattern(clause.target) if _is_starred(clause.target) else None
-            template = f"{FLOW}.each(lambda: A, {shape})"
+            template = f"{FLOW}.clause(lambda: A, {shape})"
             clause.iter = expression(template, clause.iter, A=clause.iter)
             clause.ifs = [expression(f"{FLOW}.keep(lambda: A)", x, A=x) for x in clause.ifs]
+        if LATEST in loaded([clause.target for clause in node.generators]):
+            return expression(f"{LATEST}.after(A)", node, A=node)
         return node
 
     def visit_GeneratorExp(self, node: Node) -> Node:
         """A function of each item of the first iterable. Later clauses nest inside it."""
-        if _binds_late(node) or not _deferrable([node]):
+        if not _deferrable([node]):
             return self.generic_visit(node)
+        if names := captured(node):
+            return self._with_captures(node, names)
         first, *rest = node.generators
         element = gast.copy_location(gast.GeneratorExp(node.elt, rest), node) if rest else node.elt
         source, first.iter = self.visit(first.iter), expression("(_mb_item,)", node)
@@ -291,7 +281,7 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
     def visit_Attribute(self, node: Node) -> Node:
         self.generic_visit(node)
         if not isinstance(node.ctx, gast.Load) and not _is_cell(node):
-            node.value = expression(f"{FLOW}.attributes(A)", node, A=node.value)
+            node.value = expression(f"{FLOW}.Attributes(A)", node, A=node.value)
         elif node.attr == "__dict__":
             node.value = expression(f"{FLOW}.whole(A)", node, A=node.value)
         elif node not in self._callees and node.attr[:2] != "__" and not _is_ours(node):
@@ -300,7 +290,8 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
 
     def visit_Subscript(self, node: Node) -> Node:
         self.generic_visit(node)
-        node.value = expression(f"{FLOW}.items(A)", node, A=node.value)
+        if getattr(node.value, "id", None) != LATEST:
+            node.value = expression(f"{FLOW}.items(A)", node, A=node.value)
         return node
 
     def visit_AugAssign(self, node: Node) -> Node:

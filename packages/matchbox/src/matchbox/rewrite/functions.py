@@ -17,8 +17,6 @@ from matchbox.rewrite.sources import compiled, definition, keep_source, quiet, r
 from matchbox.rewrite.statements import rewrite_function
 from matchbox.rewrite.syntax import FLOW, FRAME, Unsupported
 
-__all__ = ["Unsupported", "prepare", "rewritten", "source_of"]
-
 _FLOW_CELL = CellType(flow)
 # By the id of the original code, which is slow to hash and may equal code in another file.
 _CACHE: dict[tuple[int, bool], "_Compiled | Unsupported"] = {}

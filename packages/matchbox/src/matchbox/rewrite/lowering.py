@@ -10,6 +10,7 @@ from matchbox.rewrite.syntax import (
     SCOPES,
     Node,
     expression,
+    parameters,
     statements,
     stored,
     walk,
@@ -32,7 +33,7 @@ class _Lowering(gast.NodeTransformer):  # type: ignore[misc]
         nodes, arguments = list(walk(function.body)), function.args
         self._nonlocal = {x for n in nodes if isinstance(n, gast.Nonlocal) for x in n.names}
         outer = self._nonlocal | {x for n in nodes if isinstance(n, gast.Global) for x in n.names}
-        self.locals = (stored(function.body) | stored_parameters(function)) - outer
+        self.locals = (stored(function.body) | parameters(function)) - outer
         self.deferred: set[str] = set()
         self._first = next(iter([*arguments.posonlyargs, *arguments.args]), None)
         self._numbers = itertools.count(1)
@@ -158,10 +159,6 @@ class _Lowering(gast.NodeTransformer):  # type: ignore[misc]
             body = when(f"{_TESTS}.has_positional{where}", inner)
         tested = when(f"{_TESTS}.is_instance({x}, {cls})", body)
         return statements(f"{cls} = A", at, A=at.cls) + tested
-
-
-def stored_parameters(function: Node) -> set[str]:
-    return {node.id for node in walk(function.args) if isinstance(node, gast.Name)}
 
 
 def _skippable_parts(node: Node) -> list[Node]:

@@ -20,7 +20,7 @@ import gast
 
 from matchbox.rewrite.expressions import Expressions, pattern
 from matchbox.rewrite.liveness import Liveness
-from matchbox.rewrite.lowering import lower, stored_parameters
+from matchbox.rewrite.lowering import lower
 from matchbox.rewrite.syntax import (
     FLOW,
     FRAME,
@@ -30,6 +30,7 @@ from matchbox.rewrite.syntax import (
     Unsupported,
     contains,
     expression,
+    parameters,
     statements,
     stored,
     walk,
@@ -124,9 +125,7 @@ class _Rewriter:
         compound = (*_FORKS, gast.With, gast.Delete, gast.Raise)
         self._straight = not self._cells and not any(isinstance(n, compound) for n in nodes)
         self._outer = {name for node in self._declared for name in node.names}
-        self._unset = (
-            (stored(function.body) | self._cells) - stored_parameters(function) - self._outer
-        )
+        self._unset = (stored(function.body) | self._cells) - parameters(function) - self._outer
         deleted = stored([n for n in nodes if isinstance(n, gast.Delete)]) - self._outer
         doubtful = set() if self._straight else self._unset & self._liveness.at_entry | deleted
         self._expressions = Expressions(doubtful)
@@ -138,8 +137,8 @@ class _Rewriter:
             return [*self._declared, *(s for own in node.body for s in self._statement(own))]
         unset = sorted(self._unset)
         start = statements(" = ".join([*unset, f"{FLOW}.UNSET"]), node) if unset else []
-        if self._cells:
-            start += statements(f"{FLOW}.own(lambda: ({', '.join(sorted(self._cells))},))", node)
+        if cells := ", ".join(sorted(self._cells)):
+            start += statements(f"{FLOW}.declare(lambda: ({cells},))", node)
         body = self._guard(node.body) + statements(f"return {FRAME}.result()", node)
         whole = statements(_FUNCTION.format(captured=self._captured), node, BODY=body)
         return [*self._declared, *start, *whole]

@@ -104,3 +104,9 @@ def stored(node: Node) -> set[str]:
         elif isinstance(child, (gast.FunctionDef, gast.ClassDef, gast.MatchAs, gast.MatchStar)):
             names.add(child.name)
     return names - {None}
+
+
+def parameters(function: Node) -> set[str]:
+    own = function.args
+    every = [*own.posonlyargs, *own.args, own.vararg, *own.kwonlyargs, own.kwarg]
+    return {node.id for node in every if node}
