@@ -18,6 +18,7 @@ import pytest
 from upath import UPath
 
 import granular
+from bagfile.remote import calls
 from granular.cli import main
 from granular.sources import Epochs, Mix, Select, Transform, Window
 
@@ -70,6 +71,13 @@ def flip(path, at):
     data = bytearray(path.read_bytes())
     data[at] ^= 1
     path.write_bytes(data)
+
+
+@pytest.fixture(autouse=True)
+def no_late_requests():
+    """Wait for what a closed loader had in flight, or the next test would count it."""
+    yield
+    wait_for(lambda: not calls._threads._unfinished)
 
 
 @pytest.fixture(scope="module")
@@ -137,7 +145,7 @@ def test_every_kind_of_path(stored, proxy, monkeypatch, form):
     assert remote.lengths([7, 4], "blob").tolist() == [8993, 8996]
 
 
-@pytest.mark.parametrize("shards", [2, 40])
+@pytest.mark.parametrize("shards", [2, 34])
 def test_opening_takes_five_requests_however_many_shards(tmp_path, bucket, s3, proxy, shards):
     upload(s3, write(tmp_path, {"id": "int"}, count=shards, shardlen=1), bucket)
     reader = granular.open(bucket)
@@ -237,8 +245,19 @@ def test_damage_is_named_and_skipped_as_on_disk(tmp_path, bucket, s3, proxy, req
     remote = granular.open(upload(s3, folder, bucket))
     with pytest.raises(granular.CorruptBagError, match=r"Datapoint 29, key 'blob'.*000001/blob"):
         remote[:]
+    proxy.reset()
+    with pytest.raises(granular.CorruptBagError):
+        remote[29]
+    assert {request.method for request in proxy.requests} == {"GET"}  # No third look.
     expected = batches(granular.open(folder), 16, skip_damaged=True)
     assert batches(remote, 16, skip_damaged=True) == expected
+
+
+def test_damage_deep_in_a_value_gives_the_plan_of_a_local_copy(tmp_path, bucket, s3):
+    flip(write(tmp_path, COLUMNS, 6, None, size=40_000) / "blob.bag", 70_000)
+    options = {"plan": granular.Bucket("blob"), "skip_damaged": True}
+    expected = batches(granular.open(tmp_path), 2, **options)
+    assert batches(granular.open(upload(s3, tmp_path, bucket)), 2, **options) == expected
 
 
 @pytest.mark.parametrize("load", [{}, {"workers": 0}, {"plan": granular.Bucket("blob")}])

@@ -8,8 +8,8 @@ import secrets
 from collections.abc import Iterable
 from typing import Any, TypeAlias, TypeGuard
 
+from bagfile.remote.operations import Version
 from bagfile.remote.path import Download, StorePath
-from bagfile.remote.store import Version
 from bagfile.remote.urls import from_object, from_url
 
 # A `pathlib.Path`, a `StorePath`, or any with `/`, `name`, `exists`, `mkdir`, `glob` and `open`.

@@ -15,8 +15,8 @@ from bagfile.checksums import Hashes, Read, Slot
 from bagfile.errors import CorruptBagError
 from bagfile.files import AnyPath, File, file_size
 from bagfile.remote.calls import gather
+from bagfile.remote.operations import Version
 from bagfile.remote.path import Download, StorePath
-from bagfile.remote.store import Version
 
 Layout = Literal["idx", "tail", "tail-zero"]
 

@@ -65,8 +65,8 @@ class JoinedReader(Reader):
     ) -> Datapoint:
         return self._gather(lambda part, own: part._many(indices, own, ragged), windows)
 
-    def _lengths(self, indices: Ints, key: str) -> Ints:
-        found = self._gather(lambda part, _: {key: part._lengths(indices, key)}, {key: None})
+    def _lengths(self, indices: Ints, key: str, whole: bool) -> Ints:
+        found = self._gather(lambda part, _: {key: part._lengths(indices, key, whole)}, {key: None})
         lengths: Ints = found[key]
         return lengths
 

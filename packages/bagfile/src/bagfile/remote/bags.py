@@ -29,8 +29,8 @@ REQUEST_BYTES = 16 << 20
 class _Damage(Exception):
     """What was read of a bag seems damaged."""
 
-    def __init__(self, number: int, error: CorruptBagError) -> None:
-        self.number, self.error = number, error
+    def __init__(self, number: int, which: str, fault: str) -> None:
+        self.number, self.which, self.fault = number, which, fault
 
 
 @contextlib.contextmanager
@@ -40,7 +40,7 @@ def _reading(number: int, records: Ints) -> Iterator[None]:
     except CorruptBagError as error:
         first, last = records[0], records[-1]
         which = f"record {first}" if first == last else f"records between {first} and {last}"
-        raise _Damage(number, CorruptBagError(f"Cannot read {which}: {error}")) from None
+        raise _Damage(number, which, str(error)) from None
 
 
 def _runs(values: Ints) -> list[slice]:
@@ -58,6 +58,7 @@ class RemoteBags:
         self.bags = bags
         self._keep, self._token = cache_index, object()
         self._opened: dict[int, Opened] = {}
+        self._confirmed: set[str] = set()  # Damage that a second look has found too.
         records, nbytes = sum(bag.records for bag in bags), sum(bag.nbytes for bag in bags)
         self._small = cache_index and nbytes <= SMALL_RECORD * records
         tables = 8 * records + nbytes // 512 + nbytes * self._small
@@ -112,9 +113,10 @@ class RemoteBags:
             try:
                 return (yield from self._fetch(owners, records, most))
             except _Damage as damage:
-                number, error = damage.number, damage.error
-            if number in doubted:
-                raise error
+                number, which, fault = damage.number, damage.which, damage.fault
+            if number in doubted or fault in self._confirmed:
+                self._confirmed.add(fault)
+                raise CorruptBagError(f"Cannot read {which}: {fault}")
             doubted.add(number)
             self._opened[number].require_unchanged()
             self._opened[number] = Opened.look(self._token, self.bags[number])

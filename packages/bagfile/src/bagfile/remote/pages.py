@@ -10,9 +10,9 @@ from typing import Any, TypeAlias, TypeVar
 from bagfile.checksums import BLOCK, Read
 from bagfile.files import Buffer
 from bagfile.remote.calls import Attempt, Shared, gather
+from bagfile.remote.operations import Version
 from bagfile.remote.path import StorePath
 from bagfile.remote.settings import network
-from bagfile.remote.store import Version
 
 T = TypeVar("T")
 # Work that yields the requests it needs next and is sent their results, so that the requests of

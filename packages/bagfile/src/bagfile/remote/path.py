@@ -11,9 +11,10 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from bagfile.errors import StoreError
-from bagfile.remote import store as operations
+from bagfile.remote import operations
 from bagfile.remote.calls import PassingFault, gather
-from bagfile.remote.store import PastTheEnd, Store, Version
+from bagfile.remote.operations import Version
+from bagfile.remote.store import PastTheEnd, Store
 
 # Larger uploads go in parts of at least this size, several at once.
 PART_BYTES = 8 << 20

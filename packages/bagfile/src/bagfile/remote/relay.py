@@ -14,7 +14,8 @@ from typing import Any
 
 from bagfile.errors import StoreError
 from bagfile.remote.calls import PassingFault
-from bagfile.remote.store import Store, read
+from bagfile.remote.operations import read
+from bagfile.remote.store import Store
 
 _BOOT = """\
 import sys

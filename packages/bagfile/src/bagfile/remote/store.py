@@ -1,55 +1,19 @@
 """One bucket or web server: single attempts at requests through obstore, with our own errors."""
 
 import errno
-import importlib
-import os
 import re
-import sys
-import threading
 from collections.abc import Callable
-from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any
 
 from bagfile.errors import StoreError
 from bagfile.remote.calls import PassingFault
+from bagfile.remote.clients import CHECK_SETTINGS, clients
+from bagfile.remote.operations import upload
 from bagfile.remote.settings import network
-
-
-class Version(NamedTuple):
-    """What tells an object from another that had its name."""
-
-    size: int
-    etag: str | None
-    modified: float  # 0 if there is an ETag.
 
 
 class PastTheEnd(StoreError):
     """A range starts where the object has ended."""
-
-
-def library() -> Any:
-    """Import obstore."""
-    try:
-        return importlib.import_module("obstore")
-    except ImportError:
-        raise ImportError("URLs need a library: pip install obstore", name="obstore") from None
-
-
-class _Clients:
-    """This process's clients. None is ever freed: a fork that did so would break its parent's."""
-
-    def __init__(self) -> None:
-        self.made: dict[Any, Any] = {}
-        self.lock = threading.RLock()
-        self.inherited = False
-
-    def after_fork(self) -> None:
-        self.lock, self.inherited = threading.RLock(), "obstore" in sys.modules
-
-
-_clients = _Clients()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_clients.after_fork)
 
 
 class Store:
@@ -70,16 +34,17 @@ class Store:
         return f"<Store {self.root}>"
 
     def attempt(self, operation: Callable[..., Any], key: str, *args: Any) -> Any:
-        """Call one of the operations below, once."""
-        if _clients.inherited:
+        """Call one of the `operations`, once."""
+        if clients.inherited:
             from bagfile.remote.relay import relay
 
             return relay(self, operation, key, args)
-        client = self._client(retrying=operation is upload)
+        client = self._client(uploading=operation is upload)
         try:
             result = operation(client, key, *args)
-        except Exception as error:
-            if not (type(error).__module__.startswith("obstore") or "Debug source" in str(error)):
+        except BaseException as error:
+            package = type(error).__module__.partition(".")[0]
+            if package not in ("obstore", "pyo3_runtime") and "Debug source" not in str(error):
                 raise
             failure = self._explain(type(error).__name__, str(error), operation, key)
         else:
@@ -87,33 +52,46 @@ class Store:
             return result
         raise failure  # With no context: the library's text quotes URLs and the server's answer.
 
-    def _client(self, retrying: bool) -> Any:
+    def _client(self, uploading: bool) -> Any:
         known = self._clients  # Another thread may replace it.
-        if retrying not in known:
-            from bagfile.remote.credentials import environment, make_client
+        if uploading not in known:
+            known[uploading] = clients.get(self.root, self.options, uploading)
+        return known[uploading]
 
-            seconds, retries = network.timeout_seconds, min(network.attempts - 1, 3) * retrying
-            key = self.root, *sorted(self.options.items()), environment(), seconds, retries
-            with _clients.lock:
-                if key not in _clients.made:
-                    timeout = timedelta(seconds=seconds)
-                    client = {"connect_timeout": timeout, "timeout": timedelta(days=1)}
-                    # A server is silent for as long as an upload takes.
-                    client["read_timeout"] = timeout * 15 if retrying else timeout
-                    _clients.made[key] = make_client(self, client, {"max_retries": retries})
-                known[retrying] = _clients.made[key]
-        return known[retrying]
+    def _find_region(self) -> str | None:
+        """Ask S3 where the bucket is. It tells anyone, in a header that obstore keeps back."""
+        import urllib.error
+        import urllib.request
+
+        server = self._client(uploading=False).config.get("endpoint", "https://s3.amazonaws.com")
+        request = urllib.request.Request(f"{server}/{self.host}", method="HEAD")
+        try:
+            answer = urllib.request.urlopen(request, timeout=network.timeout_seconds)
+        except urllib.error.HTTPError as refusal:
+            answer = refusal
+        except (OSError, ValueError):
+            return None
+        with answer:
+            region: str = answer.headers.get("x-amz-bucket-region", "")
+        return region if re.fullmatch(r"[a-z0-9-]{1,40}", region) else None
 
     def _explain(self, kind: str, text: str, operation: Any, key: str) -> Exception:
+        """Turn obstore's error into ours. Only its text tells one fault from another."""
         url = f"{self.root}/{key}"
         where = f"Cannot {operation.__name__} {url}"
-        status = int(found[1]) if (found := re.search(r"status(?: code)?: (\d{3})", text)) else 0
-        code = found[1] if (found := re.search(r"<Code>([A-Za-z]{1,40})</Code>", text)) else ""
+        report = text.partition("\nDebug source:\n")[2]
+        # Without keys, URLs and the server's page, any of which may hold the words sought here.
+        facts = re.sub(r'"(?:\\.|[^"\\])*"|\w+://\S+', "", report)
+        status = int(found[1]) if (found := re.search(r"status: (\d{3})", facts)) else 0
+        code = found[1] if (found := re.search(r"<Code>([A-Za-z]{1,40})</Code>", report)) else ""
         answer = f"the server answered {status} {code}".rstrip()
-        if re.search(r"/latest/api/token|/computeMetadata/|TokenRequest", text):
+        if kind == "PanicException":  # As for a space in an endpoint.
+            return ValueError(f"{where}: obstore cannot form the request. {CHECK_SETTINGS}")
+        metadata = re.search(r"://[^/\s]+/(latest/api/token|computeMetadata/v1/)", report)
+        if metadata or re.search("TokenRequest|PyErr", facts):
             return (PassingFault if self._has_worked else PermissionError)(
-                f"{where}: no credentials were found or accepted. For a public bucket, set "
-                f"{'AWS' if self.scheme == 's3' else 'GOOGLE'}_SKIP_SIGNATURE=true"
+                f"{where}: no credentials were found, or they have expired. For a public bucket, "
+                f"set {'AWS' if self.scheme == 's3' else 'GOOGLE'}_SKIP_SIGNATURE=true"
             )
         if operation is upload and status == 404 and code != "NoSuchBucket":
             # The request that ends an upload was repeated, as after an answer that got lost.
@@ -130,75 +108,30 @@ class Store:
             return PassingFault(f"{where}: {answer}")
         if kind == "AlreadyExistsError":
             return FileExistsError(errno.EEXIST, "The object exists", url)
-        if status == 416 or "StartTooLarge" in text:
+        if status == 416 or "StartTooLarge" in facts:
             return PastTheEnd(f"{where}: it ends before the range that was asked for.")
-        if re.search(r"NotPartial|RangeNotSupported|NoContentRange|UnexpectedRange", text):
+        if re.search(r"NotPartial|RangeNotSupported|NoContentRange|UnexpectedRange", facts):
             return StoreError(
                 f"{where}: the server ignores requests for ranges. Use one that honours the "
                 "Range header, or download the files."
             )
-        if "BareRedirect" in text or status == 301 or "<Region>" in text:
-            from bagfile.remote.credentials import find_region
-
-            if self.scheme == "s3" and (region := find_region(self)):
+        if "BareRedirect" in facts or status == 301 or "<Region>" in report:
+            if self.scheme == "s3" and (region := self._find_region()):
                 self.options, self._clients = self.options | {"region": region}, {}
                 return PassingFault(f"{where}: the bucket is in {region}. Set AWS_REGION")
             return StoreError(f"{where}: the bucket is in another region. Set AWS_REGION.")
-        if "InvalidCertificate" in text:
-            return StoreError(f"{where}: the server's certificate is not trusted.")
+        if "InvalidCertificate" in facts:
+            return StoreError(
+                f"{where}: the server's certificate is not trusted. If an authority of your own "
+                "signed it, name that one's file in SSL_CERT_FILE."
+            )
         if status:
             return StoreError(f"{where}: {answer}.")
-        if "HttpError" in text and not re.search("kind: (Builder|Redirect)", text):
-            if re.search("Time(d)?[Oo]ut", text):
+        if "HttpError" in facts and not re.search("kind: (Builder|Redirect)", facts):
+            if re.search("Time(d)?[Oo]ut", facts):
                 return PassingFault(f"{where}: the server did not answer in time")
-            if "kind: Connect" in text:
+            if "kind: Connect" in facts:
                 return PassingFault(f"{where}: the server could not be reached")
             return PassingFault(f"{where}: the connection was cut")
-        names = re.findall(r"(?m)^\s*(?:source: )?([A-Z][A-Za-z]+)(?: \{|\(|,)$", text)
+        names = re.findall(r"(?m)^\s*(?:source: )?([A-Z][A-Za-z]+)(?: \{|\(|,)$", facts)
         return StoreError(f"{where}: obstore reports {' > '.join([kind, *names[:4]])}.")
-
-
-# The operations. Errors quote their names.
-
-
-def _version(meta: dict[str, Any]) -> Version:
-    etag = meta["e_tag"]
-    return Version(meta["size"], etag, 0 if etag else meta["last_modified"].timestamp())
-
-
-def find(client: Any, key: str) -> Version:
-    return _version(client.head(key))
-
-
-def read(client: Any, key: str, span: tuple[int, int] | None) -> tuple[Any, Version]:
-    result = client.get(key, options={"range": span} if span else None)
-    version = _version(result.meta)
-    return result.bytes(), version
-
-
-def write(client: Any, key: str, data: Any, exclusive: bool) -> None:
-    client.put(key, data, mode="create" if exclusive else "overwrite", use_multipart=False)
-
-
-def upload(client: Any, key: str, data: Any, part: int) -> None:
-    client.put(key, data, use_multipart=True, chunk_size=part, max_concurrency=8)
-
-
-def copy(client: Any, key: str, target: str) -> None:
-    client.copy(key, target)
-
-
-def delete(client: Any, key: str) -> None:
-    client.delete(key)
-
-
-def browse(client: Any, key: str) -> list[str]:
-    found = client.list_with_delimiter(key or None)
-    paths = [*found["common_prefixes"], *(meta["path"] for meta in found["objects"])]
-    return sorted({path.rpartition("/")[2] for path in paths if path != key})
-
-
-def search(client: Any, key: str, most: int | None) -> list[tuple[str, Version]]:
-    stream = client.list(key or None, chunk_size=most or 1000)
-    found: list[Any] = next(iter(stream), []) if most else stream.collect()
-    return [(meta["path"], _version(meta)) for meta in found]

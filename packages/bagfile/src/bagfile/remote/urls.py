@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from bagfile.remote.clients import library
 from bagfile.remote.path import StorePath
-from bagfile.remote.store import Store, library
+from bagfile.remote.store import Store
 
 _SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "http": "http", "https": "https"}
 # From the names of s3fs's options to obstore's.

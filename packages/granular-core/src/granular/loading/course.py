@@ -242,7 +242,7 @@ def _lengths(source: Source, key: str, skip: bool, start: int, stop: int) -> Ste
 
     def of(route: Route, low: int, high: int) -> Steps:
         try:
-            return reading.lengths(route, key, slice(low, high))
+            return reading.lengths(route, key, slice(low, high), whole=skip)
         except Exception as cause:
             if high - low == 1 and skip and isinstance(cause, CorruptBagError):
                 return np.zeros(1, np.int64)  # The fetch meets the damage too, and counts it.

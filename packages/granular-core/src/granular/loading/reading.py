@@ -120,14 +120,19 @@ class Rows:
         return table
 
 
-def lengths(route: Route, key: str, part: slice = ALL) -> Steps:
-    """Return the stored lengths of a key, or those of its windows, for a reader or a list."""
+def lengths(route: Route, key: str, part: slice = ALL, whole: bool = False) -> Steps:
+    """Return the stored lengths of a key, or those of its windows, for a reader or a list.
+
+    With `whole`, damage anywhere in a value raises for a store as it does for a local disk.
+    """
     data, indices = route.leaf.data, route.indices[part]
     if isinstance(data, list | tuple):
         values = [data[index][key] for index in indices.tolist()]
         if any(issubclass(kind, Mapping) for kind in set(map(type, values))):
             raise TypeError(f"The key {key!r} holds a dict. Name one of sequences, arrays or text.")
         found = np.array(list(map(len, values)), np.int64)
+    elif whole and route.leaf.remote:
+        found = data._lengths(indices, key, whole=True)
     else:
         found = data.lengths(indices, key)
     for cut, _ in (*route.cuts, *route.transforms):

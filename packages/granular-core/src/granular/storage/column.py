@@ -23,6 +23,7 @@ Shards = Ints | int
 
 # Of an array in a store, so much is fetched to learn its length.
 HEAD_BYTES = 16 << 10
+_HEADED = bytes, decode_bytes, decode_array
 
 _RAW = Codec("bytes", encode=bytes, decode=bytes, decode_many=Records.tolist)
 
@@ -52,6 +53,8 @@ class Column:
         self.codecs = [codecs[bag.leading_zero] for bag in bags.bags]
         self.sliceable = not self.sequence and all(c.decode_part for c in codecs.values())
         self._mixed = len({codec.decode for codec in codecs.values()}) > 1
+        # Whether a value's size or first bytes tell its length.
+        self._headed = not self._mixed and self.codecs[0].decode in _HEADED
 
     def check_refs(self, shards: Shards, first: Ints, counts: Ints) -> None:
         """Refuse references to records that the bags do not have."""
@@ -92,36 +95,37 @@ class Column:
             return np.stack(values, dtype=values[0].dtype)
         return values
 
-    def lengths(self, shards: Shards, numbers: Ints) -> Ints:
+    def lengths(self, shards: Shards, numbers: Ints, whole: bool) -> Ints:
         """Return the `len` of some values, from their headers where the type allows."""
-        if not isinstance(self.bags, RemoteBags):
-            return self._lengths(shards, numbers)
-        owners, step = np.broadcast_to(shards, numbers.shape), self.bags.rows_in(64 << 20)
-        cuts = range(step, len(numbers), step)  # So that not all of them are in memory at once.
-        return np.concatenate(
-            [*map(self._lengths, np.split(owners, cuts), np.split(numbers, cuts))]
-        )
+        bags = self.bags
+        if not isinstance(bags, RemoteBags):
+            return self._measure(bags.take(shards, numbers), shards, numbers)
 
-    def _lengths(self, shards: Shards, numbers: Ints) -> Ints:
-        decode = self.codecs[0].decode
-        headed = decode in (bytes, decode_bytes, decode_array) and len(numbers) and not self._mixed
-        if headed and isinstance(self.bags, RemoteBags):
-            heads, sizes = self.bags.heads(shards, numbers, HEAD_BYTES)
-            if (found := first_dimensions(heads) if decode is decode_array else sizes) is not None:
-                return found
-        records = self.bags.take(shards, numbers)
-        if len(records) and not self._mixed:
-            if decode in (bytes, decode_bytes):
-                return records.sizes
-            if decode is decode_array and (found := first_dimensions(records)) is not None:
-                return found
+        def measure(owners: Ints, some: Ints) -> Ints:
+            if self._headed and not whole:
+                found = self._from_headers(*bags.heads(owners, some, HEAD_BYTES))
+                if found is not None:
+                    return found
+            return self._measure(bags.take(owners, some), owners, some)
+
+        owners, step = np.broadcast_to(shards, numbers.shape), bags.rows_in(64 << 20)
+        cuts = range(step, len(numbers), step)  # So that not all of them are in memory at once.
+        return np.concatenate([*map(measure, np.split(owners, cuts), np.split(numbers, cuts))])
+
+    def _from_headers(self, heads: Records, sizes: Ints) -> Ints | None:
+        arrays = len(sizes) and self.codecs[0].decode is decode_array
+        return first_dimensions(heads) if arrays else sizes
+
+    def _measure(self, records: Records, shards: Shards, numbers: Ints) -> Ints:
+        if self._headed and (found := self._from_headers(records, records.sizes)) is not None:
+            return found
         lengths = np.empty(len(numbers), np.int64)
-        for row in range(len(numbers)):  # One at a time, as they may be large.
-            shard, number = shards if isinstance(shards, int) else shards[row], int(numbers[row])
-            if isinstance(self.bags, RemoteBags):
-                value = self.each(int(shard), np.array([number]), None, records[row : row + 1])[0]
-            else:
-                value = self.one(shard, number)
+        owners = np.broadcast_to(shards, numbers.shape).tolist()
+        for row, view in enumerate(records):  # One at a time, as they may be large.
+            try:
+                value = self.codecs[owners[row]].decode(view.tobytes())
+            except Exception as error:
+                self._blame(error, owners[row], int(numbers[row]))
             if (
                 isinstance(value, Mapping)
                 or not hasattr(value, "__len__")

@@ -115,11 +115,11 @@ class Reader(Closing, abc.ABC):
         The values are not decoded if they are sequences, or of the types `array` or `bytes`.
         """
         check_keys([key], self._spec)
-        return self._lengths(many_indices(indices, len(self)), key)
+        return self._lengths(many_indices(indices, len(self)), key, whole=False)
 
     @abc.abstractmethod
-    def _lengths(self, indices: Ints, key: str) -> Ints:
-        """Measure one key of some datapoints."""
+    def _lengths(self, indices: Ints, key: str, whole: bool) -> Ints:
+        """Measure one key of some datapoints. `whole` checks all of a value in a store too."""
 
     @abc.abstractmethod
     def available(self, index: int) -> dict[str, bool | range]:

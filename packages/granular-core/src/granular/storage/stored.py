@@ -236,17 +236,17 @@ class StoredReader(Reader):
 
         return self._for_keys(read, windows)
 
-    def _lengths(self, indices: Ints, key: str) -> Ints:
+    def _lengths(self, indices: Ints, key: str, whole: bool) -> Ints:
         try:
-            return self._measure(indices, key)
+            return self._measure(indices, key, whole)
         except (CorruptBagError, LimitError) as error:
             failure = error
         window = slice(0) if is_sequence(self._spec[key]) else None
-        for row in self._suspects(len(indices), lambda rows: self._measure(indices[rows], key)):
+        for row in self._suspects(len(indices), lambda at: self._measure(indices[at], key, whole)):
             self._one(int(indices[row]), {key: window})
         raise failure
 
-    def _measure(self, indices: Ints, key: str) -> Ints:
+    def _measure(self, indices: Ints, key: str, whole: bool) -> Ints:
         column = self._open_columns()[key]
         shards, numbers = self._locate(indices)
         if self._refs and self._ref_bags:
@@ -255,7 +255,7 @@ class StoredReader(Reader):
             column.check_refs(shards, numbers, counts)
             if column.sequence:
                 return counts
-        return column.lengths(shards, numbers)
+        return column.lengths(shards, numbers, whole)
 
     def _for_keys(self, read: Callable[[str], Any], keys: dict[str, Window]) -> Datapoint:
         if not self._options.parallel or len(keys) < 2:
