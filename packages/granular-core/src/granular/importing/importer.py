@@ -51,7 +51,7 @@ class Chunk:
         locate: Optionally says where row `i` of this chunk is, as in "a.csv, line 7".
         types: The type of each column whose type the format knows. Others are inferred.
         length: The number of rows. Give it only if `types` has every column, with a `?` where
-            values are missing. The chunk is then read once instead of twice.
+            values are missing. Unless it has media, the chunk is then read only once.
         text: Whether the values are text that may spell numbers or booleans, as in CSV.
     """
 
