@@ -226,6 +226,10 @@ def test_partitions_and_splits_in_names_become_columns(tmp_path):
     for split in "train", "test":
         frame[["x"]].to_parquet(tmp_path / "hub" / f"{split}-00000-of-00001.parquet")
     assert load(tmp_path / "hub")[1]["split"] == ["test", "test", "train", "train"]
+    for name in "train/year=9/0", "train/year=9/_temporary/0", "val":
+        (path := tmp_path / "plain" / f"{name}.parquet").parent.mkdir(parents=True, exist_ok=True)
+        frame[["year"]][:1].to_parquet(path)
+    assert load(tmp_path / "plain")[1] == {"year": [9, 9], "split": ["train", "val"]}
 
 
 def test_times_and_decimals_are_noted_and_cast_back(tmp_path):
@@ -241,7 +245,9 @@ def test_times_and_decimals_are_noted_and_cast_back(tmp_path):
 def test_the_index_that_pandas_keeps_in_its_metadata(tmp_path):
     frame = pd.DataFrame({"x": range(40)}, pd.RangeIndex(5, 85, 2, name="id"))
     frame.to_parquet(tmp_path / "a.parquet")
-    assert load(tmp_path / "a.parquet")[1] == frame.reset_index().to_dict("list")
+    frame.to_feather(tmp_path / "a.feather", chunksize=16)
+    for name in "a.parquet", "a.feather":
+        assert load(tmp_path / name)[1] == frame.reset_index().to_dict("list")
 
 
 def test_a_delta_table_is_refused(tmp_path):

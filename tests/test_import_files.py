@@ -221,10 +221,12 @@ def test_a_table_of_metadata(format, tmp_path):
             load(source)
 
 
-def test_a_metadata_file_of_another_form_is_listed(tmp_path):
-    files = dict.fromkeys(["a.png", "b.png"], picture("PNG")) | {"metadata.csv": b'a|"One\nb|2'}
+def test_only_a_table_that_names_files_is_joined(tmp_path):
+    files = {f"{name}.png": picture("PNG") for name in "abc"} | {"metadata.csv": b'a|"One\nb|2'}
     result, reader = load(make(tmp_path / "in", files))
-    assert len(reader) == 2 and result.skipped == [("metadata.csv", "it has no column 'file_name'")]
+    assert len(reader) == 3 and result.skipped == [("metadata.csv", "not images")]
+    make(tmp_path / "in", {"metadata.jsonl": b'{"file_name": "b.png", "n": 1}'})
+    assert load(tmp_path / "in")[1][:]["n"] == [1, None, None]
 
 
 @pytest.mark.parametrize(
@@ -345,6 +347,14 @@ def test_exports_give_the_values_back(format, tmp_path):
             assert np.array_equal(a, b) and np.asarray(a).dtype == np.asarray(b).dtype
 
 
+@pytest.mark.filterwarnings("ignore:The data type")
+def test_zarr_records_become_dicts(tmp_path):
+    records = np.array([(1, 0.5)], [("id", "i4"), ("at", "f4")])
+    assert load(group(tmp_path / "a.zarr", 2, {"x": records}))[1][:] == {
+        "x": [{"id": 1, "at": 0.5}]
+    }
+
+
 def test_zarr_opens_only_the_metadata_that_was_checked(tmp_path):
     source = group(tmp_path / "a.zarr", 2, {"x": np.arange(3)})
     plain = json.loads((source / "x" / ".zarray").read_text())
@@ -368,6 +378,7 @@ def test_zarr_refusals(tmp_path):
     with pytest.raises(ValueError, match="'y' uses the codec 'pickle'"):
         load(source, array=["y"])
     assert load(source, array=["x"])[1][:] == {"x": [1, 2, 3]}
-    (source / "x" / "0").write_bytes(b"cut")
-    with pytest.raises(ValueError, match=r"a\.zarr: cannot read it as Zarr"):
-        load(source, array=["x"])
+    for name, content in ("0", b"cut"), (".zarray", b'{"shape": 3}'):
+        (source / "x" / name).write_bytes(content)
+        with pytest.raises(ValueError, match=r"a\.zarr: cannot read it as Zarr"):
+            load(source, array=["x"])

@@ -115,7 +115,7 @@ def _add_companions(importer: Importer, entries: Sequence[tuple[File, list[Impor
         wanted = {str(file.path) for file in importer.companions(own, others)}
         for file, claims in entries:
             if str(file.path) in wanted:
-                claims.append(importer)
+                claims[:] = [importer, *(other for other in claims if other.loose)]
 
 
 def _choose(entries: Sequence[tuple[File, list[Importer]]], source: str) -> Importer:

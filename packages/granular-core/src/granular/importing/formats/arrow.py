@@ -11,8 +11,24 @@ from urllib.parse import unquote
 
 from bagfile import limits
 from bagfile.columns import AnyPath, is_local
-from granular.importing.formats.common import SourceError, has_extension, holds, library, reading
-from granular.importing.importer import Chunk, File, Importer, Name, Noted, Option, distinct
+from granular.importing.formats.common import (
+    SPLITS,
+    SourceError,
+    has_extension,
+    holds,
+    library,
+    reading,
+)
+from granular.importing.importer import (
+    Chunk,
+    File,
+    Importer,
+    Name,
+    Noted,
+    Option,
+    Skipped,
+    distinct,
+)
 
 if TYPE_CHECKING:
     from granular.importing.formats.arrow_columns import Column, Fetch
@@ -108,7 +124,8 @@ def _columns(batch: Any, constants: dict[str, Any], fetch: "Fetch") -> "dict[Nam
             if paths.null_count < len(paths):
                 added.append((f"{name}_path", paths))
     for name, value in constants.items():
-        added.append((name, pa.repeat(value, len(batch))))
+        if name == "split" or name not in batch.schema.names:  # Polars also stores partitions.
+            added.append((name, pa.repeat(value, len(batch))))
     columns += [(name, convert(array, None, fetch)) for name, array in added]
     names = distinct(name for name, _ in columns)
     return dict(zip(names, (column for _, column in columns), strict=True))
@@ -152,15 +169,17 @@ class _Values(Sequence[Any]):
 
 
 def _notes(schema: Any) -> dict[str, str]:
-    """Say which columns are kept as text, since an export has them as text too."""
-    import pyarrow as pa
+    """Name the columns whose values take another form, which an export then has too."""
+    from pyarrow import types
 
-    fields = [f for f in schema if pa.types.is_temporal(f.type) or pa.types.is_decimal(f.type)]
-    return {
-        f"text {f.name}": f"{f.name!r} is {f.type}. It is kept, and exported, as exact text."
-        for f in fields
-        if not pa.types.is_interval(f.type)
-    }
+    notes = {}
+    for field in schema:
+        name, kind = field.name, field.type
+        if types.is_decimal(kind) or (types.is_temporal(kind) and not types.is_interval(kind)):
+            notes[name] = f"{name!r} is {kind}. It is kept, and exported, as exact text."
+        elif "pandas.period" in f"{kind} {field.metadata}":  # pandas may not be imported.
+            notes[name] = f"{name!r} has pandas periods. Each is kept as its number since 1970."
+    return notes
 
 
 def _read(origin: str, packed: Any, constants: dict[str, Any], fetch: "Fetch") -> Noted:
@@ -174,6 +193,13 @@ def _read(origin: str, packed: Any, constants: dict[str, Any], fetch: "Fetch") -
     return table
 
 
+def _split_of(name: str) -> str | None:
+    if match := _HUB_SHARD.search(name):
+        return match[1]
+    parts = name.rpartition(".")[0].split("/")
+    return next((part for part in parts if part.lower() in SPLITS), None)
+
+
 def _settle(tables: list[tuple[File, dict[str, Any]]]) -> None:
     """Give the columns from files' names the types and meaning that only all of them tell."""
     for key in {key for _, constants in tables for key in constants} - {"split"}:
@@ -181,19 +207,24 @@ def _settle(tables: list[tuple[File, dict[str, Any]]]) -> None:
         if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", place[key]) for place in places):
             for place in places:
                 place[key] = int(place[key])
-    splits = [match and match[1] for match in (_HUB_SHARD.search(f.name) for f, _ in tables)]
+    splits = [_split_of(file.name) for file, _ in tables]
     if all(splits) and len(set(splits)) > 1:
         for (_, constants), split in zip(tables, splits, strict=True):
             constants.setdefault("split", split)
 
 
-def _split(files: Sequence[File], media_root: Any = None) -> Iterator[Chunk]:
+def _split(files: Sequence[File], media_root: Any = None) -> Iterator[Chunk | Skipped]:
     library("pyarrow", _FORMAT)
     from granular.importing.formats.arrow_batches import read_batches
     from granular.importing.formats.arrow_columns import has_paths
 
     asked = [] if media_root is None else [pathlib.Path(media_root).absolute()]
-    tables = [table for file in files for table in _tables(file)]
+    tables: list[tuple[File, dict[str, Any]]] = []
+    for file in files:
+        if "_temporary" in file.name.split("/"):
+            yield Skipped(file.name, "left by a Spark job that did not finish")
+        else:
+            tables += _tables(file)
     roots = [*asked, *dict.fromkeys(filter(None, map(_root, files)))]
     _settle(tables)
     for file, constants in tables:

@@ -15,11 +15,27 @@ from granular.importing.formats.common import CHUNK_BYTES, CHUNK_ROWS
 
 def read_batches(path: AnyPath) -> Iterator[Any]:
     """Yield at least one batch from a file of any of the formats, which its first bytes tell."""
+    done, length = 0, None
+    for batch in _stored(path):
+        # pandas keeps an index of even steps only in its metadata.
+        described = json.loads((batch.schema.metadata or {}).get(b"pandas", "{}"))
+        for index in described.get("index_columns", []):
+            if isinstance(index, dict) and index["name"] is not None:
+                numbers = range(index["start"], index["stop"], index["step"])
+                length = length or sum(map(len, _stored(path)))
+                if len(numbers) == length:  # A part of a table has the metadata of the whole.
+                    column = pa.array(numbers[done : done + len(batch)], pa.int64())
+                    batch = batch.append_column(str(index["name"]), column)
+        done += len(batch)
+        yield batch
+
+
+def _stored(path: AnyPath) -> Iterator[Any]:
     with path.open("rb") as handle:
         start = handle.read(6)
         handle.seek(0)
         if start[:3] == b"PAR":
-            batches = _with_index(_parquet(handle), parquet.read_metadata(handle).num_rows)
+            batches = _parquet(handle)
         elif start[:4] == b"FEA1":
             batches = _feather(handle)
         else:
@@ -114,21 +130,6 @@ def _parquet(handle: Any) -> Iterator[Any]:
             yield batch
             rows = min(16 * rows, most, CHUNK_BYTES * len(batch) // max(_size(batch), 1)) or 1
             file.reader.set_batch_size(rows)
-
-
-def _with_index(batches: Iterator[Any], length: int) -> Iterator[Any]:
-    """Add the column that pandas keeps only in its metadata: a named index of even steps."""
-    done = 0
-    for batch in batches:
-        described = json.loads((batch.schema.metadata or {}).get(b"pandas", "{}"))
-        for index in described.get("index_columns", []):
-            if isinstance(index, dict) and index["name"] is not None:
-                numbers = range(index["start"], index["stop"], index["step"])
-                if len(numbers) == length:  # A part of a table has the metadata of the whole.
-                    column = pa.array(numbers[done : done + len(batch)], pa.int64())
-                    batch = batch.append_column(str(index["name"]), column)
-        done += len(batch)
-        yield batch
 
 
 def _feather(handle: Any) -> Iterator[Any]:

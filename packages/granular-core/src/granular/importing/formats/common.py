@@ -18,6 +18,8 @@ _EXTENSIONS = {
 }
 MEDIA = {extension: name for name, known in _EXTENSIONS.items() for extension in known.split()}
 """The type for a file with each extension. The type itself goes by the file's bytes."""
+SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing", "eval"}
+"""The names of folders and files that make the key `split`."""
 
 
 def extension(name: str) -> str:

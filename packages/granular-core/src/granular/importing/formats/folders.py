@@ -1,8 +1,9 @@
 """Folders of images, audio, video or text: a datapoint for each file, labelled by its subfolder."""
 
 import posixpath
+import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from granular.codecs.plugins import registry
 from granular.importing.formats.common import (
     CHUNK_BYTES,
     MEDIA,
+    SPLITS,
     decode_text,
     extension,
     has_extension,
@@ -20,7 +22,6 @@ from granular.importing.formats.textfiles import ENCODING
 from granular.importing.importer import Chunk, File, Importer, Name, Skipped
 
 _KINDS = MEDIA | {"txt": "text"}
-_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing", "eval"}
 _CHUNK_FILES = 256
 # Hugging Face's tables of facts about files, and the column that names each row's file.
 _TABLES = {"metadata.csv": "csv", "metadata.jsonl": "jsonl", "metadata.parquet": "parquet"}
@@ -61,7 +62,8 @@ def _is_caption(kind: str, file: File) -> bool:
 def _companions(kind: str, files: list[File], others: list[File]) -> list[File]:
     texts = [file for file in others if _is_caption(kind, file)]
     stems = set(map(_stem, files)) if texts else ()
-    return [*filter(_is_table, others), *(file for file in texts if _stem(file) in stems)]
+    tables = [file for file in others if _is_table(file) and _names_files(file)]
+    return [*tables, *(file for file in texts if _stem(file) in stems)]
 
 
 def _labels(folders: set[str]) -> dict[str, dict[str, Any]]:
@@ -71,7 +73,7 @@ def _labels(folders: set[str]) -> dict[str, dict[str, Any]]:
     split = False
     while parts and all(parts.values()):
         tops = {rest[0] for rest in parts.values()}
-        if not split and {top.lower() for top in tops} <= _SPLITS:
+        if not split and {top.lower() for top in tops} <= SPLITS:
             split = True
             for folder, rest in parts.items():
                 columns[folder]["split"] = rest[0]
@@ -86,17 +88,18 @@ def _labels(folders: set[str]) -> dict[str, dict[str, Any]]:
     return columns
 
 
-def _parts(table: File, encoding: str) -> Iterator[Chunk | Skipped]:
-    importer = registry("importers").usable[_TABLES[table.path.name.lower()]]
+def _parts(table: File, encoding: str) -> Iterable[Chunk | Skipped]:
+    importer: Importer = registry("importers").usable[_TABLES[table.path.name.lower()]]
     options = {"encoding": encoding} if ENCODING in importer.options else {}
-    return iter(importer.split([table], **options))
+    return importer.split([table], **options)
 
 
 def _names_files(table: File) -> bool:
     """Tell whether this is such a table. LJSpeech has a `metadata.csv` of another form."""
     with table.path.open("rb") as handle:
-        start = handle.read(1 << 20).replace(b"\0", b"")  # It may be UTF-16.
-    return start.startswith(b"PAR1") or _FILE_NAME.encode() in start
+        start = handle.read(1 << 20)
+        handle.seek(max(file_size(table.path) - (1 << 20), 0))  # Parquet has its names there.
+        return _FILE_NAME.encode() in (start + handle.read()).replace(b"\0", b"")  # Or UTF-16.
 
 
 def _described(table: File, part: Chunk, files: Mapping[str, File]) -> Iterator[_Row]:
@@ -110,7 +113,7 @@ def _described(table: File, part: Chunk, files: Mapping[str, File]) -> Iterator[
         if file is None:
             raise ValueError(
                 f"{where} has the {_FILE_NAME} {name!r}, which is not among the files to import. "
-                "Add the file, or remove the row."
+                "Add the file or remove the row, or import the table alone with --format."
             )
         yield _Row(f"{file.name} ({where})", file, row)
 
@@ -118,23 +121,17 @@ def _described(table: File, part: Chunk, files: Mapping[str, File]) -> Iterator[
 def _split(kind: str, files: Sequence[File], encoding: str = "utf-8") -> Iterator[Chunk | Skipped]:
     captions = {_stem(file): file for file in files if _is_caption(kind, file)}
     own = [file for file in files if not (_is_table(file) or _is_caption(kind, file))]
-    tables = []
-    for table in filter(_is_table, files):
-        if _names_files(table):
-            tables.append(table)
-        else:
-            yield Skipped(table.name, f"it has no column {_FILE_NAME!r}")
+    tables = list(filter(_is_table, files))
     labels = _labels(set(map(_folder, own)))
     if tables:  # As in Hugging Face's datasets, they take the place of the folders' labels.
         labels = {f: {k: v for k, v in c.items() if k == "split"} for f, c in labels.items()}
     # The survey sees which values are missing, as no chunk states its length.
-    types = {kind: "utf8" if kind == "text" else kind, "path": "utf8"}
+    types: dict[Name, str] = {kind: "utf8" if kind == "text" else kind, "path": "utf8"}
     types |= {"text": "utf8"} if captions else {}
     types |= {key: "int" if key == "label" else "utf8" for c in labels.values() for key in c}
 
     def chunks(rows: list[_Row], part: Chunk | None = None) -> Iterator[Chunk]:
-        known: dict[Name, str] = {**types}  # type: ignore[dict-item]
-        known |= {_apart(name, types): t for name, t in (part.types if part else {}).items()}
+        known = types | {_apart(name, types): t for name, t in (part.types if part else {}).items()}
         known.pop(_FILE_NAME, None)
         for run in _runs(rows):
             values = [
@@ -161,7 +158,7 @@ def _split(kind: str, files: Sequence[File], encoding: str = "utf-8") -> Iterato
     yield from chunks([_Row(file.name, file, {}) for file in own if id(file) not in named])
 
 
-def _apart(name: Name, taken: Mapping[str, str]) -> Name:
+def _apart(name: Name, taken: Mapping[Name, str]) -> Name:
     """Keep a table's column apart from one of ours, and from its own repeats, which start at 2."""
     return (name, 1) if isinstance(name, str) and name in taken else name
 
@@ -169,6 +166,8 @@ def _apart(name: Name, taken: Mapping[str, str]) -> Name:
 def _runs(rows: list[_Row]) -> Iterator[list[_Row]]:
     start = size = 0
     for stop, row in enumerate(rows, 1):
+        if re.search("[\ud800-\udfff]", row.file.name):
+            raise ValueError(f"The name {row.file.name!a} is not UTF-8 text. Rename the file.")
         size += (length := file_size(row.file.path))
         limits.check("record_bytes", length, f"The size of {row.file.name}")
         if size >= CHUNK_BYTES or stop - start == _CHUNK_FILES or stop == len(rows):

@@ -22,6 +22,8 @@ def _type(array: Any) -> str:
     if dtype.kind in "OT":  # Variable-length text or bytes, which an `array` cannot hold.
         name = "utf8" if dtype.kind == "T" else "bytes"
         return name if array.ndim == 1 else "msgpack"
+    if dtype.names:
+        return "tree"
     if array.ndim > 1 or (dtype.kind == "f" and dtype.itemsize > 8):
         return "array"
     return "u64" if dtype.str[1:] == "u8" else _TYPES.get(dtype.kind, "array")
@@ -29,6 +31,8 @@ def _type(array: Any) -> str:
 
 def _values(array: Any, start: int, stop: int) -> list[Any]:
     block = array[start:stop]
+    if fields := array.dtype.names:
+        return [{field: row[field] for field in fields} for row in block]
     return list(block) if _type(array) == "array" else list(block.tolist())
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import operator
 import pathlib
 import zipfile
 from collections.abc import Iterator
@@ -59,6 +60,8 @@ def _nodes(folder: Any, name: str, above: tuple[Any, ...] = ()) -> Iterator[tupl
     metadata = json.loads((folder / marker).read_bytes()) if marker else {}
     if (folder / ".zattrs").exists():
         metadata["attributes"] = json.loads((folder / ".zattrs").read_bytes())
+    if "shape" in metadata:
+        metadata["shape"] = list(map(operator.index, metadata["shape"]))
     yield name, metadata
     real = folder.resolve() if isinstance(folder, pathlib.Path) else name
     if "shape" not in metadata and real not in above:
