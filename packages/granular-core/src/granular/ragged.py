@@ -120,7 +120,7 @@ class Ragged:
         dtype, size = self.dtype, self.shapes.max(0, initial=0).tolist()
         if type(fill) is int and not fill and dtype.kind in "biufc":
             out = np.zeros((len(self.shapes), *size), dtype)
-        elif dtype.kind in "biu" and not _holds(dtype, fill):
+        elif not _holds(dtype, fill):
             raise ValueError(f"Cannot pad {dtype} with {fill!r}. Choose a fill that it holds.")
         else:
             out = np.full((len(self.shapes), *size), fill, dtype)
@@ -143,10 +143,14 @@ class Ragged:
 
 
 def _holds(dtype: np.dtype[Any], fill: Any) -> bool:
-    """Say whether a dtype of booleans or integers has exactly this value."""
-    bits = 1 if dtype.kind == "b" else 8 * dtype.itemsize
-    low = -(2 ** (bits - 1)) if dtype.kind == "i" else 0
+    """Say whether a dtype has this value. Floats may round it, but not to infinity."""
     try:
-        return bool(int(fill) == fill) and low <= int(fill) < low + 2**bits
-    except (OverflowError, TypeError, ValueError):
+        if dtype.kind in "biu":
+            bits = 1 if dtype.kind == "b" else 8 * dtype.itemsize
+            low = -(2 ** (bits - 1)) if dtype.kind == "i" else 0
+            return bool(int(fill) == fill) and low <= int(fill) < low + 2**bits
+        with np.errstate(over="raise"):
+            held = np.array(fill, dtype)
+        return dtype.kind not in "SU" or np.array_equal(held, np.array(fill, dtype.kind))
+    except (ArithmeticError, TypeError, ValueError):
         return False

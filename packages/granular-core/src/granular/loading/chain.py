@@ -9,23 +9,10 @@ from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
-from granular.dataset import Reader
+from bagfile.columns import one_index
 from granular.loading.cuts import Cut
 from granular.loading.order import Steps
-
-LAST_STEP = 2**62  # Leaves room for the loader's arithmetic in int64.
-
-
-def whole(name: str, value: Any, least: int, most: int | None = LAST_STEP) -> int:
-    """Return an argument as an int, if it is an integer within bounds."""
-    if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, but it is {value!r}.")
-    number = operator.index(value)
-    if number < least:
-        raise ValueError(f"{name} must be at least {least}, but it is {number}.")
-    if most is not None and number > most:
-        raise ValueError(f"{name} must be at most {most}, but it is {number}.")
-    return number
+from granular.storage.reader import Reader
 
 
 def blame(cause: Exception, step: int) -> Exception:
@@ -83,6 +70,10 @@ class Source:
             raise IndexError(f"There is no step {step}: the source ends after {self._end} steps.")
         return self._at(step)
 
+    def __getitem__(self, index: SupportsIndex) -> Any:
+        """Return one of the first `len(self)` datapoints, as a list would."""
+        return self(one_index(index, len(self)))
+
     def __len__(self) -> int:
         if self._length is None:
             raise TypeError(f"This {type(self).__name__} never ends, so it has no length.")
@@ -115,6 +106,16 @@ class Source:
         for source in self._inner:
             yield from source._walk()
 
+    def _leaves(self) -> "list[Leaf]":
+        return [part for part in self._walk() if isinstance(part, Leaf)]
+
+    def _has_user_code(self) -> bool:
+        return any(part._runs_user_code for part in self._walk())
+
+    def _first_seed(self) -> int:
+        """Return the outermost seed that is not 0, which stands for the chain."""
+        return next((part._seed for part in self._walk() if part._seed), 0)
+
 
 class Leaf(Source):
     """The user's reader, sequence or function, at the bottom of a chain."""
@@ -139,13 +140,8 @@ class Leaf(Source):
             and not data.custom_decoders
         )
         self.remote = isinstance(data, Reader) and data._remote
-        self.types: dict[str, type] = {}  # The type that a single read gives for a key.
-        self._runs_user_code = not self.columnar and type(data) not in (
-            list,
-            tuple,
-            range,
-            np.ndarray,
-        )
+        self.types: dict[str, type] = {}  # What a single read gives, for keys of flat columns.
+        self._runs_user_code = not (self.columnar or type(data) in (list, tuple, range, np.ndarray))
 
     def _at(self, step: int, trail: Trail | None = None) -> Any:
         return self.data(step) if self.called else self.data[step]

@@ -5,12 +5,13 @@ copying as it goes because a source may reuse its arrays, or adopts a column fro
 """
 
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from granular.loading.chain import blame
 from granular.ragged import Ragged
 
 INT64, UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
@@ -26,11 +27,13 @@ class Drift(Exception):
     def __init__(self, name: str, problem: str) -> None:
         super().__init__(name, problem)
 
-    def at(self, step: int) -> ValueError:
-        """Return the error for the user."""
-        name, problem = self.args
-        subject = f"key {name!r}" if name else "the datapoint"
-        return ValueError(f"At step {step}, {subject} {problem}")
+
+def explain(cause: Exception, step: int) -> Exception:
+    """Return the error for the user, when a step's datapoint cannot be made or does not fit."""
+    if not isinstance(cause, Drift):
+        return blame(cause, step)
+    name, problem = cause.args
+    return ValueError(f"At step {step}, {f'key {name!r}' if name else 'the datapoint'} {problem}")
 
 
 def as_array(value: Any, unsigned: bool = False) -> NDArray[Any] | None:
@@ -83,7 +86,8 @@ def is_empty_list(value: Any) -> bool:
     return isinstance(value, list | tuple) and not value
 
 
-def _describe(value: Any, unsigned: bool = False) -> str:
+def describe(value: Any, unsigned: bool = False) -> str:
+    """Say what a value is, for an error."""
     if (array := as_array(value, unsigned)) is not None:
         return f"{array.dtype} of shape {array.shape}"
     if isinstance(value, int):
@@ -115,7 +119,7 @@ class Field:
             if not isinstance(value, str | list | tuple) and as_array(value) is not None:
                 raise Drift(
                     self.name,
-                    f"is {_describe(value)}, but it was no number or array at the start of the "
+                    f"is {describe(value)}, but it was no number or array at the start of the "
                     "stream. Give it one type in a Transform.",
                 )
             values.append(value.copy() if type(value) is list else value)
@@ -176,7 +180,7 @@ class Dense(Field):
             remedy = "Convert it to an array of one dtype and rank in a Transform."
         return Drift(
             self.name,
-            f"is {_describe(value, self.unsigned)}, but it was {self.dtype} of shape {self.shape} "
+            f"is {describe(value, self.unsigned)}, but it was {self.dtype} of shape {self.shape} "
             f"at the start of the stream. {remedy}",
         )
 
@@ -234,7 +238,7 @@ class Nested(Field):
         def put(row: int, value: Any) -> None:
             mapping = type(value) is dict or isinstance(value, Mapping)
             if not mapping or value.keys() != keys:
-                found = f"has the keys {list(value)}" if mapping else f"is {_describe(value)}"
+                found = f"has the keys {list(value)}" if mapping else f"is {describe(value)}"
                 raise Drift(
                     self.name,
                     f"{found}, but it was a dict with the keys {list(keys)} at the start of the "
@@ -244,85 +248,3 @@ class Nested(Field):
                 put_one(row, value[key])
 
         return put, lambda count: {key: builder[1](count) for key, builder in builders.items()}
-
-
-def infer(value: Any, ragged: Collection[str], unsigned: Collection[str], name: str = "") -> Field:
-    """Return the field for an example. Nested keys are named `outer/inner`."""
-    if isinstance(value, Mapping) and name not in ragged:
-        prefix = f"{name}/" if name else ""
-        fields = {key: infer(value[key], ragged, unsigned, f"{prefix}{key}") for key in value}
-        return Nested(name, fields)
-    array = as_array(value, name in unsigned)
-    if name in ragged:
-        if is_empty_list(value):
-            array = np.empty(0, UINT64 if name in unsigned else INT64)
-        if array is None:
-            raise Drift(
-                name,
-                f"is {_describe(value)}, but a ragged key must hold arrays or lists of numbers. "
-                "Leave it out of ragged=, or convert it in a Transform.",
-            )
-        return Uneven(name, array)
-    if array is None and isinstance(value, int):
-        raise Drift(name, f"is {_describe(value)}. Convert it to a string in a Transform.")
-    return Field(name) if array is None else Dense(name, array)
-
-
-def names(field: Field) -> list[str]:
-    """Return the names of all keys that hold values."""
-    if isinstance(field, Nested):
-        return [name for inner in field.fields.values() for name in names(inner)]
-    return [field.name]
-
-
-def has_gaps(value: Any) -> bool:
-    """Say whether an empty list hides the type of any key."""
-    if isinstance(value, Mapping):
-        return any(map(has_gaps, value.values()))
-    return is_empty_list(value)
-
-
-def fill_gaps(value: Any, other: Any) -> Any:
-    """Replace the empty lists in a datapoint by what another has in their place."""
-    if isinstance(value, Mapping) and isinstance(other, Mapping):
-        return {key: fill_gaps(item, other.get(key, item)) for key, item in value.items()}
-    return other if is_empty_list(value) and isinstance(other, list | tuple) else value
-
-
-def split(columns: dict[Any, Any], size: int, count: int) -> list[dict[Any, Any]]:
-    """Cut columns into `count` batches of `size` rows, which share no memory with each other."""
-    batches: list[dict[Any, Any]] = [{} for _ in range(count)]
-    starts = range(0, count * size, size)
-    for key, column in columns.items():
-        parts: Any
-        if type(column) is dict:
-            parts = split(column, size, count)
-        elif isinstance(column, Ragged):
-            parts = column._split(size, count)
-        else:
-            parts = [column[start : start + size] for start in starts]
-        for batch, part in zip(batches, parts, strict=True):
-            batch[key] = part
-    return batches
-
-
-def rows_of(columns: dict[Any, Any], rows: slice) -> dict[Any, Any]:
-    """Return a run of rows as a batch."""
-    return {
-        key: rows_of(column, rows) if type(column) is dict else column[rows]
-        for key, column in columns.items()
-    }
-
-
-def weigh(column: Any) -> int:
-    """Estimate the bytes that a column holds, from a sample if it is a list."""
-    if isinstance(column, np.ndarray):
-        return column.nbytes
-    if isinstance(column, Ragged):
-        return column.values.nbytes + column.shapes.nbytes
-    if isinstance(column, dict):
-        return sum(map(weigh, column.values()))
-    if isinstance(column, list | tuple) and column:
-        sample = column[:: -(-len(column) // 8)]
-        return sum(map(weigh, sample)) * len(column) // len(sample)
-    return 32 + (len(column) if isinstance(column, str | bytes) else 0)

@@ -4,22 +4,15 @@ A position counts what all shards have delivered: steps of the source or, under 
 since the last seek. Only the loader's own process follows a course, and hands out jobs.
 """
 
-import functools
-import hashlib
-import time
-from collections import deque
-from collections.abc import Iterator
-from typing import NamedTuple
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from bagfile import CorruptBagError, StoreError
-from granular.loading import reading
-from granular.loading.ahead import Ahead
-from granular.loading.chain import Leaf, Route, Source, blame
-from granular.loading.order import Steps, derive, sorted_permutation
-from granular.loading.plans import Plan
-from granular.storage.reader import Reader
+from granular.arguments import whole
+from granular.loading.chain import Source
+from granular.loading.order import Steps, derive
 
 NOTHING = np.zeros(0, np.int64)
 
@@ -54,15 +47,14 @@ class Job(NamedTuple):
 
 
 class Course:
-    """The source's steps as they come."""
+    """The source's steps as they come, and the saved states that point into them."""
 
     error: Exception | None = None  # What ends the course early.
     seconds = 0.0  # Spent on planning.
-    background = False  # Whether to fetch the next window's lengths ahead of need.
-    ahead: Ahead | None = None
+    background = False  # Whether planning may use a thread to read ahead.
 
     def __init__(self, source: Source, stride: int) -> None:
-        self.source, self.stride = source, stride
+        self.source, self.stride, self.order = source, stride, source._order()
 
     def remaining(self, position: int, most: int) -> int:
         """Count the batches from a position to the end, up to `most`."""
@@ -73,186 +65,57 @@ class Course:
         """Return the job for so many of the batches that `remaining` has counted."""
         return Job(position, count, self.stride)
 
-    def locate(self, position: int) -> tuple[int, int, int]:
-        """Return the start and the stop of a position's window, and its groups that are done."""
-        step = position if self.source._end is None else min(position, self.source._end)
-        return step, step, 0
-
     def forget(self, position: int) -> None:
         """Free what only earlier positions need."""
+
+    def stop(self) -> None:
+        """End any work in the background, and let what failed be tried again."""
 
     def total(self, end: int) -> int:
         """Count the batches in a whole pass over a source that has this end."""
         return -(-end // self.stride)
 
+    def step_at(self, position: int) -> int:
+        """Return the step that a saved state gives for a position."""
+        return position if self.source._end is None else min(position, self.source._end)
 
-class _Window(NamedTuple):
-    start: int
-    stop: int
-    first: int  # The position of its first group.
-    last: int  # The position after its last group.
-    steps: Steps = NOTHING
-    lengths: Steps = NOTHING
-    edges: Steps = NOTHING
+    def seek(self, step: int) -> int:
+        """Start afresh at a step, and return its position."""
+        step, end = whole("step", step, 0), self.source._end
+        if end is not None and step > end:
+            raise ValueError(f"Cannot go to step {step}: the source ends after {end} steps.")
+        return step
 
-    def digest(self) -> str:
-        """Hash the groups. Saved states hold this."""
-        data = np.concatenate([self.edges, self.steps]).astype("<i8").tobytes()
-        return hashlib.blake2b(data, digest_size=8).hexdigest()
+    def save(self, position: int) -> dict[str, Any]:
+        """Return the state for a position."""
+        return {"step": self.step_at(position), **self._identity()}
 
-
-class Planner(Course):
-    """The groups that a plan makes of one window of the source after another.
-
-    Every shard works out all groups, from stored lengths alone, and takes its turn at them.
-    """
-
-    def __init__(
-        self, source: Source, plan: Plan, batch: int, shard_id: int, num_shards: int, skip: bool
-    ) -> None:
-        self.each = batch if plan._packed else 1  # Groups in a batch.
-        super().__init__(source, self.each * num_shards)
-        self.plan, self.batch, self.offset, self.skip = plan, batch, self.each * shard_id, skip
-        self.windows = deque([_Window(0, 0, 0, 0)])
-        self.groups: int | None = None
-        name = type(plan).__name__
-        for data in (part.data for part in source._walk() if isinstance(part, Leaf)):
-            if not isinstance(data, Reader | list | tuple):
-                raise TypeError(
-                    f"{name} needs stored lengths, so the source must draw on readers or lists, "
-                    f"not on a {type(data).__name__}. Put your code in a Transform over one."
+    def load(self, state: Mapping[str, Any]) -> int:
+        """Start afresh at a state, if it is of this order, and return its position."""
+        if not isinstance(state, Mapping) or "step" not in state:
+            raise ValueError(f"load() needs a dict with a 'step', as from save(), not {state!r}.")
+        for key, ours in self._identity().items():
+            if state.get(key, ours) != ours:
+                raise ValueError(
+                    f"The state belongs to a different order: its {key} is {state[key]!r}, but "
+                    f"this loader's is {ours!r}, for {self.order}. Use the seeds, "
+                    "weights and dataset lengths of the saved run. To go on in the new order, "
+                    "set loader.consumed = state['step']."
                 )
-            if isinstance(data, Reader) and plan._key not in data.spec:
-                raise KeyError(
-                    f"{name} needs the stored lengths of {plan._key!r}, but the dataset has the "
-                    f"keys {list(data.spec)}."
-                )
-
-    def seek(self, start: int, stop: int, done: int, digest: str) -> None:
-        """Make position `done` what `locate` and `digest` gave these values for."""
-        window = self._plan(start, stop, 0) if done else _Window(start, start, 0, 0)
-        if done and window.digest() != digest:
-            raise ValueError(
-                f"Steps {start} to {stop} make other groups than when the state was saved, so "
-                "their lengths have changed or can no longer be read. To repeat that window, set "
-                f"loader.consumed = {start}; to give up its rest, set loader.consumed = {stop}."
+        if "fingerprint" not in state:
+            warnings.warn(
+                "The state has no fingerprint, so its order cannot be checked. If upstream "
+                "Granular saved it, random orders differ here, and this epoch may repeat or miss "
+                "some items.",
+                stacklevel=3,
             )
-        if done and done >= window.last:
-            raise ValueError(
-                f"The state is at group {done} of steps {start} to {stop}, but they make "
-                f"{window.last} groups. Use the data of the saved run."
-            )
-        self.windows, self.error = deque([window]), None
+        return self._resume(state)
 
-    def remaining(self, position: int, most: int) -> int:
-        last = self.windows[-1]
-        while last.last < position + most * self.stride and last.stop != self.source._end:
-            if self.error is None:
-                try:
-                    self.windows.append(last := self._after(last))
-                except Exception as error:  # It waits for the batches before it.
-                    self.error = error
-            if self.error is not None:
-                return max(0, (last.last - position) // self.stride)
-        return max(0, min(most, -((position - last.last) // self.stride)))
+    def _identity(self) -> dict[str, Any]:
+        fingerprint = f"{derive('order', self.order):016x}"
+        return {"seed": self.source._first_seed(), "fingerprint": fingerprint}
 
-    def job(self, position: int, count: int) -> Job:
-        planned, first = [], position + self.offset
-        windows = [window for window in self.windows if window.last > first]
-        for low in range(first, first + count * self.stride, self.stride):
-            parts = []
-            for window in windows:
-                if window.first < low + self.each and low < window.last:
-                    offset = low - window.first
-                    edges = window.edges[max(offset, 0) : offset + self.each + 1]
-                    rows = slice(edges[0], edges[-1])
-                    counts = edges[1:] - edges[:-1]
-                    parts.append(Planned(window.steps[rows], window.lengths[rows], counts))
-            joined = map(np.concatenate, zip(*parts, strict=True))
-            planned.append(parts[0] if len(parts) == 1 else Planned(*joined))
-        return Job(position, count, self.stride, planned)
-
-    def locate(self, position: int) -> tuple[int, int, int]:
-        for window in self.windows:
-            if position < window.last:
-                return window.start, window.stop, position - window.first
-        start = self.windows[-1].stop
-        return start, self._stop(start), 0
-
-    def digest(self, position: int) -> str:
-        """Hash the groups of a position's window, if it has begun: only then must they stay."""
-        return next((w.digest() for w in self.windows if w.first < position < w.last), "")
-
-    def forget(self, position: int) -> None:
-        while len(self.windows) > 1 and self.windows[0].last <= position:
-            self.windows.popleft()
-
-    def total(self, end: int) -> int:
-        if self.groups is None:
-            window = _Window(0, 0, 0, 0)
-            while window.stop < end:
-                window = self._after(window)
-            self.groups = window.last
-        return -(-self.groups // self.stride)
-
-    def _after(self, window: _Window) -> _Window:
-        return self._plan(window.stop, self._stop(window.stop), window.last)
-
-    def _stop(self, start: int) -> int:
-        span, end = self.plan._span(self.batch), self.source._end
-        # Across epochs, sorting would bring an item's repeats together in one batch.
-        if epoch := self.source._epoch:
-            stop = start + min(span - start % epoch % span, epoch - start % epoch)
-        else:
-            stop = start + span - start % span
-        return stop if end is None else min(stop, end)
-
-    def _plan(self, start: int, stop: int, first: int) -> _Window:
-        started, plan = time.perf_counter(), self.plan
-        steps = np.arange(start, stop, dtype=np.int64)
-        measure = functools.partial(_lengths, self.source, plan._key, self.skip)
-        ahead, self.ahead = self.ahead, None
-        try:
-            ready = ahead and ahead.is_for((start, stop))
-            lengths = ahead.result() if ahead and ready else measure(start, stop)
-        finally:
-            if ahead:
-                ahead.cancel()
-        if self.background and stop != self.source._end:
-            following = stop, self._stop(stop)
-            self.ahead = Ahead(following, functools.partial(measure, *following))
-        if plan._limit and len(odd := np.flatnonzero(lengths > plan._limit)):
-            raise ValueError(
-                f"At step {start + int(odd[0])}, key {plan._key!r} has length {lengths[odd[0]]}, "
-                f"but {type(plan).__name__} has room for {plan._limit}. Give it more, crop with "
-                f"sources.Window(source, {plan._key!r}, {plan._limit}), or leave long examples "
-                "out with sources.Subset."
-            )
-        order, sizes = plan._group(lengths, self.batch)
-        turns = sorted_permutation(derive("plan", plan._seed, start), len(sizes))
-        edges = np.concatenate([[0], sizes[turns].cumsum()])
-        shifts = (sizes.cumsum() - sizes)[turns] - edges[:-1]
-        order = order[np.arange(len(order)) + shifts.repeat(sizes[turns])]
-        self.seconds += time.perf_counter() - started
-        return _Window(start, stop, first, first + len(sizes), steps[order], lengths[order], edges)
-
-
-def _lengths(source: Source, key: str, skip: bool, start: int, stop: int) -> Steps:
-    """Return the stored length of each step of a window."""
-
-    def of(route: Route, low: int, high: int) -> Steps:
-        try:
-            return reading.lengths(route, key, slice(low, high), whole=skip)
-        except Exception as cause:
-            if high - low == 1 and skip and isinstance(cause, CorruptBagError):
-                return np.zeros(1, np.int64)  # The fetch meets the damage too, and counts it.
-            if high - low == 1 or isinstance(cause, StoreError):
-                raise blame(cause, start + int(route.rows[low])) from cause
-        middle = (low + high) // 2
-        return np.concatenate([of(route, low, middle), of(route, middle, high)])
-
-    steps = np.arange(start, stop, dtype=np.int64)
-    lengths = np.zeros_like(steps)
-    for route in source._routes(steps, np.arange(len(steps))):
-        lengths[route.rows] = of(route, 0, len(route.rows))
-    return lengths
+    def _resume(self, state: Mapping[str, Any]) -> int:
+        if "cursor" in state:
+            raise ValueError("The state has a cursor. Give the loader the plan of the saved run.")
+        return self.seek(state["step"])

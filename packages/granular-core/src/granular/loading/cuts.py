@@ -1,23 +1,12 @@
 """What `Select` and `Window` leave of a datapoint."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from granular.loading.order import Steps
-
-
-def key_names(owner: str, keys: str | Iterable[str]) -> tuple[str, ...]:
-    """Return an argument as one or more distinct keys. One string is one key."""
-    names = tuple(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else (keys,)
-    if isinstance(keys, Mapping) or not all(isinstance(name, str) for name in names):
-        raise TypeError(f"{owner} needs a key or a list of keys, but got {keys!r}.")
-    if not names:
-        raise ValueError(f"{owner} needs at least one key.")
-    # Plain strings, as saved states hash their repr, which differs for NumPy's and an enum's.
-    return tuple(dict.fromkeys(map(str.__str__, names)))
 
 
 @dataclass(frozen=True)

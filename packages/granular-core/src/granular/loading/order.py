@@ -6,7 +6,8 @@ nothing here uses NumPy's generators, whose streams differ between releases.
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+import numbers
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -163,14 +164,23 @@ class Shuffle:
         return table
 
 
-def integer_weights(weights: Sequence[Fraction]) -> list[int]:
+def proportions(owner: str, weights: Iterable[Any]) -> list[int]:
     """Return the smallest integers in the weights' proportions, to one part in `PARTS`.
 
     The rounding absorbs floating-point error, so that 0.1 and 0.9 mean what 1 and 9 do.
     """
-    total = sum(weights)
-    parts = [max(1, round(weight * PARTS / total)) if weight else 0 for weight in weights]
-    divisor = math.gcd(*parts)
+    if not isinstance(weights, Iterable):
+        raise TypeError(f"{owner} needs a weight for each part, as in [0.9, 0.1], not {weights!r}.")
+    exact = []
+    for weight in weights:
+        if not isinstance(weight, numbers.Real):
+            raise TypeError(f"{owner} needs numbers as weights, but got {weight!r}.")
+        if not math.isfinite(weight) or weight < 0:
+            raise ValueError(f"{owner} needs finite weights of zero or more, but got {weight}.")
+        exact.append(Fraction(float(weight)))
+    total = sum(exact)
+    parts = [max(1, round(weight * PARTS / total)) if weight else 0 for weight in exact]
+    divisor = math.gcd(*parts) or 1
     return [part // divisor for part in parts]
 
 

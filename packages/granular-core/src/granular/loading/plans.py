@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from granular.loading.chain import whole
+from granular.arguments import key_names, whole
 from granular.loading.collate import Nested, Uneven
-from granular.loading.cuts import key_names
 from granular.loading.order import Steps
 from granular.ragged import Ragged
 

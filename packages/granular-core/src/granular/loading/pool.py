@@ -12,9 +12,10 @@ from typing import Any
 from bagfile.columns import stops
 from granular.cores import cores
 from granular.loading.course import Course, Job
-from granular.loading.fetch import Fetched, Fetcher, measured
+from granular.loading.fetch import Fetched, Fetcher
 from granular.loading.pickling import dump_for_worker
 from granular.loading.process import Process
+from granular.loading.worker import measured
 
 STORE_THREADS = 4  # So many threads start at once if they will wait for a store.
 PATIENCE = 5.0  # Seconds that closing waits for threads, which cannot be killed.
@@ -116,7 +117,7 @@ class Pool:
         self.payload = _payload(fetcher) if processes else None
         self.cores = cores()
         self.pending: deque[_Task] = deque()
-        self.step, self.count = 0, 1
+        self.position, self.count = 0, 1
         self.crew = _Crew()
         self._finalizer = weakref.finalize(self, self.crew.close)
 
@@ -125,10 +126,10 @@ class Pool:
         """Whether the workers are ours and at work. A fork or the start of exit ends that."""
         return self.crew.pid == os.getpid() and not self.crew.closed
 
-    def seek(self, step: int) -> None:
-        """Drop what was fetched ahead, and start again at a step."""
+    def seek(self, position: int) -> None:
+        """Drop what was fetched ahead, and start again at a position."""
         self._drop()
-        self.step, self.count = step, 1
+        self.position, self.count = position, 1
         waits = self.fetcher.remote and self.payload is None
         self._grow(max(self.cores, STORE_THREADS * waits))
         self._submit()
@@ -166,17 +167,17 @@ class Pool:
 
     def _submit(self) -> None:
         while len(self.pending) < len(self.crew.threads) + self.prefetch:
-            count = self.course.remaining(self.step, self.count)
+            count = self.course.remaining(self.position, self.count)
             if not count:
                 return
-            job = self.course.job(self.step, count)
+            job = self.course.job(self.position, count)
             task = _Task(job, self.fetcher if self.payload is None else None)
             self.pending.append(task)
             self.crew.todo.put(weakref.ref(task))
-            self.step += count * self.course.stride
+            self.position += count * self.course.stride
 
     def _grow(self, size: int) -> None:
-        size = min(size, self.limit, len(self.pending) + self.course.remaining(self.step, size))
+        size = min(size, self.limit, len(self.pending) + self.course.remaining(self.position, size))
         while len(self.crew.threads) < size:
             if self.payload is None:
                 self.crew.add(None)

@@ -79,7 +79,6 @@ class Rows:
 
     def __init__(self, route: Route, chunk: int) -> None:
         self.route, self.chunk = route, chunk
-        self.types: dict[str, type] = route.leaf.types if route.leaf.remote else {}
         self.start = self.stop = 0
         self.table: dict[str, Any] = {}
         self.values: Iterator[tuple[Any, ...]] = iter(())
@@ -109,14 +108,17 @@ class Rows:
 
     def _take(self) -> dict[str, Any]:
         table = take(self.route, slice(self.start, self.stop))
-        for key, column in table.items():
-            if isinstance(column, np.ndarray) and column.ndim == 1:
-                if key not in self.types:
-                    self.types |= {k: type(v) for k, v in one(self.route, self.start).items()}
-                if issubclass(self.types[key], np.ndarray):
-                    table[key] = [column[row, ...] for row in range(len(column))]
-                elif not issubclass(self.types[key], np.generic):
-                    table[key] = column.tolist()
+        types = self.route.leaf.types
+        flat = [key for key, x in table.items() if isinstance(x, np.ndarray) and x.ndim == 1]
+        if any(key not in types for key in flat):
+            point = one(self.route, self.start)
+            types.update({key: type(point[key]) for key in flat})
+        for key in flat:
+            column = table[key]
+            if issubclass(types[key], np.ndarray):
+                table[key] = [column[row, ...] for row in range(len(column))]
+            elif not issubclass(types[key], np.generic):
+                table[key] = column.tolist()
         return table
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from granular.loading.chain import whole
+from granular.arguments import whole
 
 
 class SharedArray:
@@ -25,7 +25,7 @@ class SharedArray:
     _owner: "weakref.finalize[Any, Any] | None" = None  # Only the original removes the memory.
 
     def __init__(self, shape: Sequence[int], dtype: DTypeLike) -> None:
-        from multiprocessing.shared_memory import SharedMemory  # Keeps `import granular` quick.
+        from multiprocessing.shared_memory import SharedMemory  # Slow to import.
 
         shape, dtype = tuple(whole("Each size", size, 0) for size in shape), np.dtype(dtype)
         if dtype.hasobject:

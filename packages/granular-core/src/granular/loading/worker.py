@@ -21,7 +21,8 @@ from typing import Any
 
 import numpy as np
 
-from granular.loading.fetch import Fetched, measured
+from granular.loading.course import Job
+from granular.loading.fetch import Fetched, Fetcher
 from granular.loading.pickling import dump_for_parent
 
 HEADER = struct.Struct("<Q")  # The number of parts in a message.
@@ -116,6 +117,32 @@ def unpack(parts: list[memoryview]) -> Fetched:
         with contextlib.suppress(Exception):  # Many exceptions do not survive pickling.
             fetched.error.__cause__ = pickle.loads(parts[1])
     return fetched
+
+
+def measured(fetcher: Fetcher, job: Job, alone: bool = False) -> Fetched:
+    """Fetch, and note whether the work mostly waited for something other than a core.
+
+    If this is `alone` in its process, the threads that make its requests count as its own.
+    """
+    clocks = (time.perf_counter, time.thread_time, time.process_time, _waits)
+    before = [clock() for clock in clocks]
+    fetched = fetcher(job)
+    wall, own, total, waits = (clock() - then for clock, then in zip(clocks, before, strict=True))
+    own = total if alone and fetcher.remote else own
+    # If the process was busy, the wait was probably for the GIL, and more threads would not help.
+    if wall > max(2 * own, 1.25 * total, 0.002) and waits > 0:
+        fetched.load = max(own / wall, 0.001)
+    return fetched
+
+
+def _waits() -> float:
+    """Return a number that rises if we give up the core more often than it is taken from us."""
+    if sys.platform == "win32":
+        return time.perf_counter()
+    import resource
+
+    usage = resource.getrusage(getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF))
+    return usage.ru_nvcsw - usage.ru_nivcsw
 
 
 def _die_with(parent: int) -> None:

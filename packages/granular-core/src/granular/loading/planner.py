@@ -1,0 +1,221 @@
+"""The course of a loader that has a plan."""
+
+import functools
+import hashlib
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bagfile import CorruptBagError, StoreError
+from granular.arguments import whole
+from granular.loading import reading
+from granular.loading.ahead import Ahead
+from granular.loading.chain import Route, Source, blame
+from granular.loading.course import NOTHING, Course, Job, Planned
+from granular.loading.order import Steps, derive, sorted_permutation
+from granular.loading.plans import Plan
+from granular.storage.reader import Reader
+
+
+class _Window(NamedTuple):
+    start: int
+    stop: int
+    first: int  # The position of its first group.
+    last: int  # The position after its last group.
+    steps: Steps = NOTHING
+    lengths: Steps = NOTHING
+    edges: Steps = NOTHING
+
+    def digest(self) -> str:
+        """Hash the groups. Saved states hold this."""
+        data = np.concatenate([self.edges, self.steps]).astype("<i8").tobytes()
+        return hashlib.blake2b(data, digest_size=8).hexdigest()
+
+
+class Planner(Course):
+    """The groups that a plan makes of one window of the source after another.
+
+    Every shard works out all groups, from stored lengths alone, and takes its turn at them.
+    """
+
+    def __init__(
+        self, source: Source, plan: Plan, batch: int, shard_id: int, num_shards: int, skip: bool
+    ) -> None:
+        self.each = batch if plan._packed else 1  # Groups in a batch.
+        super().__init__(source, self.each * num_shards)
+        self.plan, self.batch, self.offset, self.skip = plan, batch, self.each * shard_id, skip
+        self.order += f" in {plan._order(batch)}"
+        self.windows: tuple[_Window, ...] = (_Window(0, 0, 0, 0),)
+        self.groups: int | None = None  # In a whole pass.
+        self.ahead: Ahead | None = None  # Reads the next window's lengths.
+        name = type(plan).__name__
+        for data in (leaf.data for leaf in source._leaves()):
+            if not isinstance(data, Reader | list | tuple):
+                raise TypeError(
+                    f"{name} needs stored lengths, so the source must draw on readers or lists, "
+                    f"not on a {type(data).__name__}. Put your code in a Transform over one."
+                )
+            if isinstance(data, Reader) and plan._key not in data.spec:
+                raise KeyError(
+                    f"{name} needs the stored lengths of {plan._key!r}, but the dataset has the "
+                    f"keys {list(data.spec)}."
+                )
+
+    def step_at(self, position: int) -> int:
+        return self._window_at(position).start
+
+    def seek(self, step: int) -> int:
+        step = super().seek(step)
+        self.windows, self.error = (_Window(step, step, 0, 0),), None
+        return 0
+
+    def save(self, position: int) -> dict[str, Any]:
+        window = self._window_at(position)
+        done = position - window.first
+        # Only once a window has begun must its groups stay as they are.
+        cursor = {"stop": window.stop, "done": done, "digest": window.digest() if done else ""}
+        return {**super().save(position), "cursor": cursor}
+
+    def _resume(self, state: Mapping[str, Any]) -> int:
+        if "cursor" not in state and "fingerprint" not in state:
+            return self.seek(state["step"])
+        cursor = state.get("cursor")
+        if not isinstance(cursor, Mapping) or {*cursor} != {"stop", "done", "digest"}:
+            raise ValueError(f"The state's cursor is {cursor!r}. Load the whole dict from save().")
+        start = whole("step", state["step"], 0)
+        stop, done = whole("stop", cursor["stop"], start), whole("done", cursor["done"], 0)
+        if not done:
+            return self.seek(start)
+        window = self._plan(start, super().seek(stop), 0)
+        if window.digest() != cursor["digest"]:
+            raise ValueError(
+                f"Steps {start} to {stop} make other groups than when the state was saved, so "
+                "their lengths have changed or can no longer be read. To repeat that window, set "
+                f"loader.consumed = {start}; to give up its rest, set loader.consumed = {stop}."
+            )
+        if done >= window.last:
+            raise ValueError(
+                f"The state is at group {done} of steps {start} to {stop}, but they make "
+                f"{window.last} groups. Use the data of the saved run."
+            )
+        self.windows, self.error = (window,), None
+        return done
+
+    def remaining(self, position: int, most: int) -> int:
+        last = self.windows[-1]
+        while last.last < position + most * self.stride and last.stop != self.source._end:
+            if self.error is None:
+                try:
+                    last = self._after(last)
+                    self.windows += (last,)
+                except Exception as error:  # It waits for the batches before it.
+                    self.error = error
+            if self.error is not None:
+                return max(0, (last.last - position) // self.stride)
+        return max(0, min(most, -((position - last.last) // self.stride)))
+
+    def job(self, position: int, count: int) -> Job:
+        planned, first = [], position + self.offset
+        windows = [window for window in self.windows if window.last > first]
+        for low in range(first, first + count * self.stride, self.stride):
+            parts = []
+            for window in windows:
+                if window.first < low + self.each and low < window.last:
+                    offset = low - window.first
+                    edges = window.edges[max(offset, 0) : offset + self.each + 1]
+                    rows = slice(edges[0], edges[-1])
+                    counts = edges[1:] - edges[:-1]
+                    parts.append(Planned(window.steps[rows], window.lengths[rows], counts))
+            joined = map(np.concatenate, zip(*parts, strict=True))
+            planned.append(parts[0] if len(parts) == 1 else Planned(*joined))
+        return Job(position, count, self.stride, planned)
+
+    def stop(self) -> None:
+        self.error = None
+        if self.ahead:
+            self.ahead.cancel()
+
+    def forget(self, position: int) -> None:
+        while len(self.windows) > 1 and self.windows[0].last <= position:
+            self.windows = self.windows[1:]
+
+    def total(self, end: int) -> int:
+        if self.groups is None:
+            window = _Window(0, 0, 0, 0)
+            while window.stop < end:
+                window = self._after(window)
+            self.groups = window.last
+        return -(-self.groups // self.stride)
+
+    def _window_at(self, position: int) -> _Window:
+        """Return a position's window, without groups if it has not been planned yet."""
+        for window in self.windows:
+            if position < window.last:
+                return window
+        start = self.windows[-1].stop
+        return _Window(start, self._end_of(start), position, position)
+
+    def _after(self, window: _Window) -> _Window:
+        return self._plan(window.stop, self._end_of(window.stop), window.last)
+
+    def _end_of(self, start: int) -> int:
+        """Return where the window that starts at a step stops."""
+        span, end = self.plan._span(self.batch), self.source._end
+        # Across epochs, sorting would bring an item's repeats together in one batch.
+        if epoch := self.source._epoch:
+            stop = start + min(span - start % epoch % span, epoch - start % epoch)
+        else:
+            stop = start + span - start % span
+        return stop if end is None else min(stop, end)
+
+    def _plan(self, start: int, stop: int, first: int) -> _Window:
+        started, plan = time.perf_counter(), self.plan
+        steps = np.arange(start, stop, dtype=np.int64)
+        measure = functools.partial(_lengths, self.source, plan._key, self.skip)
+        ahead, self.ahead = self.ahead, None
+        try:
+            ready = ahead and ahead.is_for((start, stop))
+            lengths = ahead.result() if ahead and ready else measure(start, stop)
+        finally:
+            if ahead:
+                ahead.cancel()
+        if self.background and stop != self.source._end:
+            following = stop, self._end_of(stop)
+            self.ahead = Ahead(following, functools.partial(measure, *following))
+        if plan._limit and len(odd := np.flatnonzero(lengths > plan._limit)):
+            raise ValueError(
+                f"At step {start + int(odd[0])}, key {plan._key!r} has length {lengths[odd[0]]}, "
+                f"but {type(plan).__name__} has room for {plan._limit}. Give it more, crop with "
+                f"sources.Window(source, {plan._key!r}, {plan._limit}), or leave long examples "
+                "out with sources.Subset."
+            )
+        order, sizes = plan._group(lengths, self.batch)
+        turns = sorted_permutation(derive("plan", plan._seed, start), len(sizes))
+        edges = np.concatenate([[0], sizes[turns].cumsum()])
+        shifts = (sizes.cumsum() - sizes)[turns] - edges[:-1]
+        order = order[np.arange(len(order)) + shifts.repeat(sizes[turns])]
+        self.seconds += time.perf_counter() - started
+        return _Window(start, stop, first, first + len(sizes), steps[order], lengths[order], edges)
+
+
+def _lengths(source: Source, key: str, skip: bool, start: int, stop: int) -> Steps:
+    """Return the stored length of each step of a window."""
+
+    def of(route: Route, low: int, high: int) -> Steps:
+        try:
+            return reading.lengths(route, key, slice(low, high), whole=skip)
+        except Exception as cause:
+            if high - low == 1 and skip and isinstance(cause, CorruptBagError):
+                return np.zeros(1, np.int64)  # The fetch meets the damage too, and counts it.
+            if high - low == 1 or isinstance(cause, StoreError):
+                raise blame(cause, start + int(route.rows[low])) from cause
+        middle = (low + high) // 2
+        return np.concatenate([of(route, low, middle), of(route, middle, high)])
+
+    steps = np.arange(start, stop, dtype=np.int64)
+    lengths = np.zeros_like(steps)
+    for route in source._routes(steps, np.arange(len(steps))):
+        lengths[route.rows] = of(route, 0, len(route.rows))
+    return lengths

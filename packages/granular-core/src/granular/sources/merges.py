@@ -1,0 +1,148 @@
+"""Sources that take their datapoints from several others."""
+
+import bisect
+import warnings
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+from granular.arguments import whole
+from granular.loading.chain import Route, Source, Trail, as_source
+from granular.loading.order import (
+    Schedule,
+    Steps,
+    groups,
+    proportions,
+)
+
+
+class _Merge(Source):
+    """Hands each step to one of several sources."""
+
+    def __init__(self, sources: Iterable[Any]) -> None:
+        name = type(self).__name__
+        if isinstance(sources, Source) or not isinstance(sources, Iterable):
+            raise TypeError(f"{name} needs a list of sources, but got {type(sources).__name__}.")
+        self._inner = [as_source(source) for source in sources]
+        if not self._inner:
+            raise ValueError(f"{name} needs at least one source.")
+
+    def _hand(self, source: int, step: int, trail: Trail) -> Any:
+        return self._inner[source]._at(step, trail.into(source, trail.step))
+
+    def _dispatch(self, sources: Steps, steps: Steps, rows: Steps, trail: Trail) -> list[Route]:
+        return [
+            route
+            for source, places in groups(sources)
+            for route in self._inner[source]._routes(
+                steps[places], rows[places], trail.into(source, trail.step[places])
+            )
+        ]
+
+    def _streams(self) -> frozenset[Hashable]:
+        return frozenset().union(*(source._streams() for source in self._inner))
+
+    def _orders(self, bounded: bool) -> str:
+        return ", ".join(source._order(bounded) for source in self._inner)
+
+
+class Concat(_Merge):
+    """Give all items of one source after another, and end. Each must have a length."""
+
+    def __init__(self, sources: Iterable[Any]) -> None:
+        super().__init__(sources)
+        self._starts = [0]
+        for number, source in enumerate(self._inner):
+            if source._length is None:
+                raise TypeError(
+                    f"Source {number} of this Concat has no length. Concatenate the data, and put "
+                    "Epochs around that."
+                )
+            self._starts.append(self._starts[-1] + source._length)
+        self._length = self._end = self._starts[-1]
+
+    def _at(self, step: int, trail: Trail | None = None) -> Any:
+        source = bisect.bisect_right(self._starts, step) - 1
+        return self._hand(source, step - self._starts[source], trail or Trail(step))
+
+    def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
+        starts = np.array(self._starts, np.int64)
+        sources = starts.searchsorted(steps, "right") - 1
+        return self._dispatch(sources, steps - starts[sources], rows, trail or Trail(steps))
+
+    def _streams(self) -> frozenset[Hashable]:
+        return frozenset([tuple(source._streams() for source in self._inner)])
+
+    def _order(self, bounded: bool = False) -> str:
+        return f"Concat([{self._orders(True)}], starts={self._starts})"
+
+
+class Interleave(_Merge):
+    """Take one datapoint from each source in turn, until one of them has none left."""
+
+    def __init__(self, sources: Iterable[Any]) -> None:
+        super().__init__(sources)
+        count = len(self._inner)
+        ends = [s._end * count + turn for turn, s in enumerate(self._inner) if s._end is not None]
+        self._length = self._end = min(ends, default=None)
+
+    def _at(self, step: int, trail: Trail | None = None) -> Any:
+        position, source = divmod(step, len(self._inner))
+        return self._hand(source, position, trail or Trail(step))
+
+    def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
+        positions, sources = np.divmod(steps, len(self._inner))
+        return self._dispatch(sources, positions, rows, trail or Trail(steps))
+
+    def _order(self, bounded: bool = False) -> str:
+        return f"Interleave([{self._orders(bounded)}])"
+
+
+class Mix(_Merge):
+    """Draw from sources at random, in proportion to `weights`, until one has nothing left.
+
+    Each source is read at its own steps 0, 1, 2, ..., so none skips or repeats an item.
+    """
+
+    def __init__(self, sources: Iterable[Any], weights: Iterable[float], seed: int = 0) -> None:
+        super().__init__(sources)
+        shares = proportions("Mix", weights)
+        if len(shares) != len(self._inner):
+            raise ValueError(f"Mix got {len(self._inner)} sources but {len(shares)} weights.")
+        if not any(shares):
+            raise ValueError("Mix needs at least one weight above zero.")
+        self._seed = whole("seed", seed, 0, None)
+        self._schedule = Schedule(shares, self._seed)
+        ends = [
+            self._schedule.step_of(number, source._end)
+            for number, source in enumerate(self._inner)
+            if shares[number] and source._end is not None
+        ]
+        self._length = self._end = min(ends, default=None)
+        self._warn_of_repeats([number for number, weight in enumerate(shares) if weight])
+
+    def _warn_of_repeats(self, used: list[int]) -> None:
+        owners: dict[Hashable, int] = {}
+        for number in used:
+            for stream in self._inner[number]._streams():
+                if (first := owners.setdefault(stream, number)) != number:
+                    warnings.warn(
+                        f"Sources {first} and {number} of this Mix read the same data in the same "
+                        "order, each from the start, so one repeats the other's items. Give each "
+                        "its own order, as in Epochs(data, seed=1) and Epochs(data, seed=2), or "
+                        "use one Transform that picks a function by its seed.",
+                        stacklevel=3,
+                    )
+                    return
+
+    def _at(self, step: int, trail: Trail | None = None) -> Any:
+        source, position = self._schedule.at(step)
+        return self._hand(source, position, trail or Trail(step))
+
+    def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
+        return self._dispatch(*self._schedule.many(steps), rows, trail or Trail(steps))
+
+    def _order(self, bounded: bool = False) -> str:
+        weights = self._schedule.weights
+        return f"Mix([{self._orders(bounded)}], weights={weights}, seed={self._seed})"
