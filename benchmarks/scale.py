@@ -15,6 +15,8 @@ from pathlib import Path
 from timing import FLAT, figure
 
 import granular
+import granular.loader  # Now, as it would otherwise be imported on first use, while timed.
+import granular.sharded
 from granular.sources import Epochs
 
 BATCH = 256

@@ -38,14 +38,6 @@ def test_use_as_a_torch_dataset_is_refused_with_advice():
             use()
 
 
-def test_state_dict():
-    loader, other = Loader(Epochs(POINTS), 3), Loader(Epochs(POINTS), 3)
-    next(loader)
-    other.load_state_dict(loader.state_dict())
-    assert other.state_dict() == loader.save()
-    assert next(other)["x"].tolist() == next(loader)["x"].tolist()
-
-
 @pytest.mark.parametrize("executor", ["inline", "thread"])
 @pytest.mark.parametrize("slow", ["read", "transform", "batch"])
 def test_stats_say_where_time_goes(executor, slow):

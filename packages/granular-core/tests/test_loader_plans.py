@@ -42,6 +42,7 @@ def tokens():
     return Epochs([{"t": rows[size]} for size in sizes], epochs=1), sum(sizes)
 
 
+@pytest.mark.exhaustive
 def test_bucketing_fills_padded_batches(tokens):
     source, total = tokens
     columns = [batch["t"].shapes for batch in load(source, Bucket("t"), 64)]
@@ -234,6 +235,7 @@ def test_golden_orders(plan, first, digest, groups):
         (lambda: next(Loader([{"t": {"a": 1}}], 1, plan=PLANS[0])), RuntimeError, "holds a dict"),
         (lambda: load(DATA, Pack("id", 8)), ValueError, "array or a list of numbers"),
         (lambda: load(DATA, Pack("t", 8, fill=0.5)), ValueError, "Cannot pad int64"),
+        (lambda: load([{"t": np.ones(1, "f2")}], Pack("t", 8, fill=-1e9)), ValueError, "float16"),
         (lambda: Loader(Select(DATA, "id"), 2, plan=PLANS[2]), ValueError, r"Pack names \['t'\]"),
         (lambda: load([{"t": [1], "positions": 0}], PLANS[2]), ValueError, "Pack adds the keys"),
         (

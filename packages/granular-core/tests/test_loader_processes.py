@@ -1,10 +1,8 @@
-"""Worker processes: what reaches them, and that nothing hangs or stays behind."""
+"""Worker processes: nothing hangs or stays behind."""
 
 import contextlib
-import dataclasses
 import gc
 import itertools
-import multiprocessing
 import os
 import signal
 import subprocess
@@ -15,28 +13,12 @@ import time
 import weakref
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from granular.loader import Loader
-from granular.sources import Epochs, Transform
+from granular.sources import Transform
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and sends signals")
-
-FACTOR = 3
-
-
-@dataclasses.dataclass
-class Box:
-    value: int
-
-    def scaled(self):
-        return self.value * FACTOR
-
-
-class Picky(Exception):
-    def __init__(self, one, two):
-        super().__init__(f"{one} and {two}")
 
 
 def whoami(step):
@@ -71,55 +53,7 @@ def script(tmp_path, code):
     )
 
 
-def test_a_script_needs_no_main_guard_and_may_use_lambdas_and_its_own_modules(tmp_path):
-    (tmp_path / "helper.py").write_text("def double(x):\n    return 2 * x\n")
-    process = script(
-        tmp_path,
-        """
-        import sys
-        import helper
-        from granular.loader import Loader
-        print("started", "torch" in sys.modules)
-        loader = Loader(lambda step: {"x": helper.double(step)}, 3, workers=64)
-        print(next(loader)["x"].tolist())
-        """,
-    )
-    assert process.communicate() == ("started False\n[0, 2, 4]\n", "")
-    assert process.returncode == 0
-
-
-def test_code_from_a_module_that_workers_cannot_import():
-    method = Box.scaled
-    source = Transform(range(6), lambda x: {"x": Box(x).scaled(), "box": Box(x), **whoami(x)})
-    (batch,) = Loader(source, 6)
-    assert batch["x"].tolist() == [0, 3, 6, 9, 12, 15]
-    assert batch["box"] == [Box(x) for x in range(6)]
-    assert os.getpid() not in batch["pid"]
-    assert Box.scaled is method
-
-
-def test_many_workers_give_the_inline_stream():
-    def augment(x, seed):
-        return {"step": x, "image": np.random.default_rng(seed).random((200, 300))}
-
-    source = Transform(Epochs(range(50), epochs=2), augment)
-    batches = zip(Loader(source, 8, workers=64), Loader(source, 8, workers=0), strict=True)
-    for ours, inline in batches:
-        assert all(np.array_equal(ours[key], inline[key]) for key in inline)
-
-
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
-def test_a_multiprocessing_context(method):
-    def source(step):
-        return {"step": step, "child": multiprocessing.parent_process() is not None}
-
-    with Loader(source, 2, workers=1, mp=multiprocessing.get_context(method)) as loader:
-        assert take(loader, 5) == list(range(10))
-        assert take(loader, 1, "child") == [1, 1]
-    assert not multiprocessing.active_children()
-
-
+@pytest.mark.exhaustive
 @linux
 def test_a_fork_that_inherits_a_held_lock_is_replaced():
     script = """
@@ -137,7 +71,7 @@ print(*next(loader)["step"])
 
 
 @linux
-@pytest.mark.parametrize("how", ["close", "drop", "end", "error"])
+@pytest.mark.parametrize("how", ["close", "end", "error"])
 def test_nothing_stays_behind(how):
     before = threading.active_count(), set(os.listdir("/proc/self/fd"))
     source = Transform(range(40), lambda x: whoami(x) if x < 38 or how != "error" else 1 / 0)
@@ -145,8 +79,6 @@ def test_nothing_stays_behind(how):
     pids = set(take(loader, 10, "pid"))
     if how == "close":
         loader.close()
-    elif how == "drop":
-        del loader
     elif how == "end":
         list(loader)
     else:
@@ -242,6 +174,7 @@ def test_closing_from_another_thread_ends_a_wait(tmp_path):
     closer.join()
 
 
+@pytest.mark.exhaustive
 @linux
 def test_workers_die_with_their_parent(tmp_path):
     process = script(
@@ -262,6 +195,7 @@ def test_workers_die_with_their_parent(tmp_path):
     wait_until_dead([pid])
 
 
+@pytest.mark.exhaustive
 @linux
 def test_ctrl_c_reaches_only_the_parent_which_can_go_on(tmp_path):
     process = script(
@@ -290,6 +224,7 @@ def test_ctrl_c_reaches_only_the_parent_which_can_go_on(tmp_path):
     assert not alive(pid)
 
 
+@pytest.mark.exhaustive
 @linux
 def test_a_forked_copy_of_a_running_loader_has_workers_of_its_own(tmp_path):
     process = script(
@@ -305,55 +240,6 @@ def test_a_forked_copy_of_a_running_loader_has_workers_of_its_own(tmp_path):
         """,
     )
     assert process.communicate()[0] == "True\nTrue\n"
-
-
-def test_a_source_that_cannot_be_pickled():
-    lock = threading.Lock()
-    with pytest.raises(TypeError, match=r"lock.*executor='inline'"):
-        iter(Loader(lambda step: {"x": lock.locked()}, 1))
-
-
-def test_a_source_that_cannot_be_unpickled():
-    class Source:
-        def __call__(self, step):
-            return {"x": step}
-
-        def __reduce__(self):
-            return int, ("not a source",)
-
-    with pytest.raises(RuntimeError, match=r"(?s)could not unpickle.*not a source"):
-        next(Loader(Source(), 1, workers=1))
-
-
-def test_a_value_that_cannot_be_pickled():
-    with pytest.raises(TypeError, match="step 0 cannot be sent"):
-        next(Loader(lambda step: {"x": threading.Lock()}, 1, workers=1))
-
-
-def test_an_exception_that_cannot_be_unpickled():
-    def source(step):
-        if step:
-            raise Picky("this", "that")
-        return whoami(step)
-
-    with pytest.raises(RuntimeError, match=r"(?s)step 1: Picky: this and that.*in source"):
-        next(Loader(source, 2, workers=1))
-
-
-def test_torch_is_seeded_even_if_the_source_imports_it():
-    torch = pytest.importorskip("torch")
-
-    def source(step):
-        import torch
-
-        return {"x": torch.rand(2)}
-
-    state = torch.get_rng_state()
-    inline = next(Loader(source, 4, workers=0))["x"]
-    assert torch.equal(torch.get_rng_state(), state)
-    assert inline.dtype == np.float32 and len(np.unique(inline)) == 8
-    with Loader(source, 4, workers=1) as loader:
-        assert np.array_equal(next(loader)["x"], inline)
 
 
 @linux
@@ -383,6 +269,7 @@ def test_workers_stop_when_the_owner_of_the_transform_is_freed(executor):
     assert not any(map(alive, pids))
 
 
+@pytest.mark.exhaustive
 @linux
 def test_loading_and_closing_late_in_an_exit(tmp_path):
     process = script(

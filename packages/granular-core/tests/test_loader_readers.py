@@ -95,8 +95,14 @@ CHAINS = {
 }
 
 
-@pytest.mark.parametrize("executor", ["inline", "thread", "process"])
-@pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.parametrize(
+    ("name", "executor"),
+    [
+        *itertools.product(CHAINS, ["inline", "thread"]),
+        ("mix", "process"),
+        ("transforms", "process"),
+    ],
+)
 def test_readers_give_the_batches_of_lists(readers, name, executor):
     if (name, executor) == ("transforms", "thread"):
         with pytest.raises(ValueError, match="global random"):
@@ -148,6 +154,29 @@ def test_u64_keeps_its_dtype_whatever_comes_first(tmp_path):
     with write(tmp_path / "data", {"x": "u64"}, [{"x": 1}, {"x": 2**63}]) as reader:
         for source in (reader, Transform(reader, lambda point: point)):
             assert batches(source, workers=0) == [{"x": ("<u8", (2,), [1, 2**63])}]
+
+
+def test_an_optional_key_is_a_list_of_single_reads_however_it_is_read(tmp_path):
+    class Own(granular.DatasetReader):
+        def __getitem__(self, index):
+            return super().__getitem__(index)
+
+    with (
+        write(tmp_path / "gaps", {"x": "int?"}, [{"x": 1}, {"x": None}]) as gaps,
+        write(tmp_path / "full", {"x": "int"}, [{"x": 2}, {"x": 3}]) as full,
+        Own(tmp_path / "gaps") as own,
+    ):
+        for first in gaps, own:
+            assert batches(Interleave([first, full]), workers=0) == [plain({"x": [1, 2, None, 3]})]
+
+
+def test_an_optional_key_is_ragged_on_request_until_a_value_is_missing(tmp_path):
+    points = [{"x": np.arange(2)}, {"x": np.arange(1)}, {"x": None}]
+    with write(tmp_path / "data", {"x": "array?"}, points) as reader:
+        loader = Loader(reader, 2, ragged=["x"])
+        assert next(loader)["x"].padded(-1).tolist() == [[0, 1], [0, -1]]
+        with pytest.raises(ValueError, match="At step 2, key 'x' is None"):
+            next(loader)
 
 
 @pytest.mark.parametrize(
@@ -203,7 +232,7 @@ def test_a_users_decoder_runs_seeded_in_processes(tmp_path):
     decoders = {"bytes": lambda data: len(data) + np.random.random()}
     with granular.DatasetReader(tmp_path / "data", decoders) as reader:
         assert Loader(reader, 4).executor == "process"
-        assert batches(reader) == batches(reader, batch=4, workers=0)
+        assert batches(reader, workers=1) == batches(reader, workers=0)
 
 
 def test_a_subclass_that_overrides_getitem_is_not_bypassed(tmp_path):

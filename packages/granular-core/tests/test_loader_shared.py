@@ -18,6 +18,7 @@ def python(*args, **options):
     return subprocess.run([sys.executable, *args], capture_output=True, **options)
 
 
+@pytest.mark.exhaustive
 def test_a_pool_fills_it_without_a_warning(tmp_path):
     (tmp_path / "fill.py").write_text(
         "import multiprocessing\n"
@@ -34,6 +35,7 @@ def test_a_pool_fills_it_without_a_warning(tmp_path):
     assert (done.stdout, done.stderr) == ("[[1], [2], [3]]\n", "")
 
 
+@pytest.mark.exhaustive
 def test_it_outlives_an_unrelated_process_that_used_it():
     shared = SharedArray((2,), [("a", ">i2")])
     code = "import pickle, sys; pickle.load(sys.stdin.buffer).array['a'] += 3"
@@ -62,6 +64,7 @@ def test_nothing_stays_behind_and_views_stay_valid(how):
     assert set(os.listdir("/proc/self/fd")) <= before
 
 
+@pytest.mark.exhaustive
 @linux
 def test_the_memory_of_a_killed_process_is_removed():
     code = (

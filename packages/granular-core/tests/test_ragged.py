@@ -61,7 +61,21 @@ def test_padding_of_long_rows_and_strided_values(width):
     assert padded[2].tolist() == values[width:].tolist() + [-1] * (width - 5)
 
 
-@pytest.mark.parametrize(("dtype", "fill"), [("u1", -1), ("i4", 0.5), ("i8", np.nan), ("?", 2)])
+@pytest.mark.parametrize(
+    ("dtype", "fill"),
+    [
+        ("u1", -1),
+        ("i4", 0.5),
+        ("i8", np.nan),
+        ("?", 2),
+        ("f2", -1e9),
+        ("f2", np.float64(7e4)),
+        ("f4", 10**40),
+        ("c8", 1e40j),
+        ("f8", 1j),
+        ("U1", "<pad>"),
+    ],
+)
 def test_a_fill_that_the_dtype_cannot_hold_is_refused(dtype, fill):
     with pytest.raises(ValueError, match="Cannot pad"):
         Ragged.fromlist([np.ones(1, dtype)]).padded(fill)
@@ -70,6 +84,8 @@ def test_a_fill_that_the_dtype_cannot_hold_is_refused(dtype, fill):
 def test_floats_pad_with_nan_and_with_the_sign_of_zero():
     ragged = Ragged.fromlist([np.ones(1, "f4"), np.ones(2, "f4")])
     assert np.isnan(ragged.padded(np.nan)[0, 1])
+    assert ragged.padded(-np.inf)[0, 1] == -np.inf
+    assert ragged.padded(0.1)[0, 1] == np.float32(0.1)
     assert np.signbit(ragged.padded(-0.0)[0, 1])
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import granular
 from granular.loader import Loader
-from granular.sources import Concat, Epochs, Mix, Select, Subset, Transform, Window, split
+from granular.sources import Concat, Epochs, Mix, Select, Subset, Transform, Truncate, Window, split
 
 SPEC = {"id": "int", "obs": "array[]", "act": "int[]", "wave": "array", "text": "utf8"}
 
@@ -69,6 +69,29 @@ def test_split_deals_each_item_once(length, weights, sizes):
     assert [len(part) for part in parts] == sizes
     assert [items(part) for part in parts] == [loaded(part) for part in parts]
     assert sorted(x for part in parts for x in items(part)) == list(range(length))
+
+
+def test_a_source_with_a_length_acts_as_a_list():
+    for source in *split(range(9), [2, 1]), Truncate(range(9), 4), Epochs(range(3), epochs=2):
+        assert list(source) == items(source)
+        assert source[np.int64(-1)] == items(source)[-1]
+        with pytest.raises(IndexError, match="out of range"):
+            source[len(source)]
+    with pytest.raises(TypeError, match="never ends"):
+        list(Epochs(range(3)))
+
+
+def test_a_part_is_a_torch_dataset(episodes):
+    data = pytest.importorskip("torch.utils.data")
+    part, _ = split(Select(episodes[0], "id"), [2, 1])
+    batches = [batch["id"].tolist() for batch in data.DataLoader(part, 20)]
+    assert batches == [[point["id"] for point in items(part)]]
+
+
+def test_a_count_may_be_a_float_if_it_is_whole():
+    assert len(Truncate(range(2000), 1e3)) == 1000
+    with pytest.raises(TypeError, match=r"limit must be an integer, but it is 2\.5"):
+        Truncate(range(9), 2.5)
 
 
 def test_splits_are_frozen_and_follow_the_seed():
@@ -198,6 +221,9 @@ def test_keys_that_cannot_be_aligned_or_are_missing(tmp_path, write):
         (lambda: Subset([1, 2], [0.5]), TypeError, "integers"),
         (lambda: Concat([[1], Epochs([1])]), TypeError, "Source 1 .* no length"),
         (lambda: split(range(9), 0.1), TypeError, "a weight for each part"),
+        (lambda: split(range(9), {0.9, 0.1}), TypeError, "a weight for each part"),
+        (lambda: Mix([[1], [2]], {0: 0.5, 1: 0.5}), TypeError, "a weight for each part"),
+        (lambda: Epochs({"x": [1, 2]}), TypeError, "got dict.*items in a list"),
         (lambda: split(range(9), [0.1]), ValueError, "two or more"),
         (lambda: split(range(3), [99, 1]), ValueError, r"parts of \[3, 0\]"),
         (lambda: split(Epochs([1]), [1, 1]), TypeError, "with a length"),

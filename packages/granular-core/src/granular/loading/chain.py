@@ -171,7 +171,8 @@ def as_source(source: Any) -> Source:
     if isinstance(source, Source) and type(source).__call__ is Source.__call__:
         return source
     usable = callable(source) or hasattr(source, "__getitem__")
-    if not usable or isinstance(source, str | bytes):
+    columns = isinstance(source, dict) and isinstance(next(iter(source), None), str)
+    if not usable or columns or isinstance(source, str | bytes):
         raise TypeError(
             "A source must be a reader, a sequence or a function from step to datapoint, but got "
             f"{type(source).__name__}. Open a path with granular.open(), or put items in a list."

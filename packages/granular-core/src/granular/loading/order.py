@@ -7,7 +7,7 @@ nothing here uses NumPy's generators, whose streams differ between releases.
 import hashlib
 import math
 import numbers
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -169,7 +169,8 @@ def proportions(owner: str, weights: Iterable[Any]) -> list[int]:
 
     The rounding absorbs floating-point error, so that 0.1 and 0.9 mean what 1 and 9 do.
     """
-    if not isinstance(weights, Iterable):
+    # A dict would give its keys, and a set has no order.
+    if not isinstance(weights, Iterable) or isinstance(weights, Mapping | set | frozenset):
         raise TypeError(f"{owner} needs a weight for each part, as in [0.9, 0.1], not {weights!r}.")
     exact = []
     for weight in weights:
