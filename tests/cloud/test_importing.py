@@ -2,6 +2,7 @@
 
 import gzip
 
+import numpy as np
 import pytest
 
 import granular
@@ -31,3 +32,13 @@ def test_an_import_between_buckets_goes_on(bucket, s3, monkeypatch):
     s3.pipe(f"{bucket}/in/1.csv.gz", gzip.compress(b"n\n1\n"))
     with pytest.raises(FileExistsError, match="before they changed"):
         import_data(source, out, shardlen=12)
+
+
+def test_a_folder_in_a_bucket_has_its_captions_and_metadata(bucket, s3):
+    image = granular.encoders["png"](np.zeros((1, 1), np.uint8))
+    files = {"x/a.png": image, "x/a.txt": b"A dot.", "metadata.csv": b"file_name,n\nx/a.png,1"}
+    for name, content in files.items():
+        s3.pipe(f"{bucket}/in/{name}", content)
+    import_data(f"{bucket}/in", f"{bucket}/out")
+    found = granular.open(f"{bucket}/out")[0, ("path", "text", "n")]
+    assert found == {"path": "x/a.png", "text": "A dot.", "n": 1}

@@ -3,15 +3,13 @@
 import importlib
 import io
 import re
-import struct
 from typing import TYPE_CHECKING, Any
 
-from bagfile import LimitError
-from granular.ragged import Ragged
+from granular import Ragged
 from granular_codecs.checks import FILES, unreadable
 from granular_codecs.image_decoding import decode_image, decode_images
 from granular_codecs.image_encoding import encode_png
-from granular_codecs.pixels import Pixels, check_pixels, format_of, to_pixels
+from granular_codecs.pixels import Pixels, check_pixels, format_of, pillow_errors, to_pixels
 
 if TYPE_CHECKING:
     from bagfile import Records
@@ -19,7 +17,6 @@ if TYPE_CHECKING:
 _NAMES = "JPEG, PNG, WebP, GIF, BMP, TIFF or PNM"
 # Pillow's reader for each start of a file. Left to choose, it would run Ghostscript for EPS.
 _READERS = {"Gif": rb"GIF8[79]a", "Bmp": rb"BM", "Tiff": rb"II[*+]\0|MM\0[*+]", "Ppm": rb"P[1-6]\s"}
-_FLAWS = (OSError, EOFError, SyntaxError, ValueError, TypeError, OverflowError, struct.error)
 _BITS_TAG, _SIGN_TAG = 258, 339
 
 
@@ -37,22 +34,14 @@ def decode(record: bytes) -> Pixels:
     record = bytes(record)
     if format_of(record):
         return decode_image(record)
-    from PIL import Image
-
     name = next((name for name, start in _READERS.items() if re.match(start, record)), None)
     if name is None:
         raise unreadable(_NAMES, f"it starts with {record[:12]!r}")
     reader = getattr(importlib.import_module(f"PIL.{name}ImagePlugin"), f"{name}ImageFile")
-    try:
+    with pillow_errors(_NAMES):
         image = reader(io.BytesIO(record))
         check_pixels(image.height, image.width)
         pixels = to_pixels(image) if _is_exact(image) else None
-    except LimitError:
-        raise
-    except Image.DecompressionBombError as error:
-        raise LimitError(f"{error} If it is sound, raise PIL.Image.MAX_IMAGE_PIXELS.") from None
-    except _FLAWS as error:
-        raise unreadable(_NAMES, error) from None
     if pixels is None:
         raise ValueError(
             f"Pillow would change the values of this {image.format} file, as it has no mode for "

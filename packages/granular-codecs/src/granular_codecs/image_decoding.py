@@ -1,14 +1,12 @@
 """Read JPEG, PNG and WebP: with simplejpeg where it gives Pillow's pixels, else with Pillow."""
 
 import io
-import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from bagfile import LimitError
-from granular.ragged import Ragged
+from granular import Ragged
 from granular_codecs.checks import unreadable
 from granular_codecs.pixels import (
     JPEG_MAGIC,
@@ -16,6 +14,7 @@ from granular_codecs.pixels import (
     check_pixels,
     format_of,
     is_upright,
+    pillow_errors,
     to_pixels,
     upright,
 )
@@ -30,7 +29,7 @@ Shape = tuple[int, ...]
 # Markers of a JPEG's segments: the pixels, and those that cannot hold an orientation.
 _SCAN = b"\xff\xda"
 _OTHERS = frozenset([0xC0, 0xC1, 0xC2, 0xC4, 0xDB, 0xDD, 0xE0, *range(0xE2, 0xF0), 0xFE])
-_FLAWS = (OSError, EOFError, SyntaxError, ValueError, struct.error)
+_NAMES = "JPEG, PNG or WebP"
 
 
 def decode_image(record: bytes) -> Pixels:
@@ -126,13 +125,9 @@ def _decode_into(out: Pixels, file: bytes) -> None:
         out[...] = _decode_with_pillow(file)
 
 
-def _unreadable(fault: object) -> ValueError:
-    return unreadable("JPEG, PNG or WebP", fault)
-
-
 def _open(file: bytes) -> "ImageFile":
     """Open a file under our limit on pixels. `Image.open` would add Pillow's."""
-    from PIL import Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+    from PIL import JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
     # Pillow allocates the canvas of an animation as it opens it.
     name = format_of(file)
@@ -141,31 +136,25 @@ def _open(file: bytes) -> "ImageFile":
     if name == "webp" and file[12:16] == b"VP8X":
         check_pixels(*(1 + int.from_bytes(file[at : at + 3], "little") for at in (27, 24)))
     if name is None:
-        raise _unreadable(f"it starts with {file[:12]!r}")
+        raise unreadable(_NAMES, f"it starts with {file[:12]!r}")
     kind: Any = {
         "jpg": JpegImagePlugin.JpegImageFile,
         "png": PngImagePlugin.PngImageFile,
         "webp": WebPImagePlugin.WebPImageFile,
     }[name]
-    try:
+    with pillow_errors(_NAMES):
         image: ImageFile = kind(io.BytesIO(file))
-    except Image.DecompressionBombError as error:  # For WebP, it may apply its own even so.
-        raise LimitError(f"{error} If it is sound, raise PIL.Image.MAX_IMAGE_PIXELS.") from None
-    except _FLAWS as error:
-        raise _unreadable(error) from None
     check_pixels(image.height, image.width)
     return image
 
 
 def _decode_with_pillow(file: bytes) -> Pixels:
     image = _open(file)
-    try:
+    with pillow_errors(_NAMES):
         layout = image.tile[0].args if image.format == "PNG" and image.tile else None
         if layout in ("LA;16B", "RGB;16B", "RGBA;16B"):
             return _decode_deep_png(file, str(layout))
         return to_pixels(image)
-    except _FLAWS as error:
-        raise _unreadable(error) from None
 
 
 def _decode_deep_png(file: bytes, layout: str) -> Pixels:

@@ -1,12 +1,15 @@
 """The one rule that turns an image into an array, whether it came as a file or from Pillow."""
 
+import contextlib
 import struct
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bagfile import limits
+from bagfile import LimitError, limits
+from granular_codecs.checks import unreadable
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -16,6 +19,7 @@ Pixels = NDArray[Any]
 JPEG_MAGIC = b"\xff\xd8\xff"
 PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
 
+_FLAWS = (OSError, EOFError, SyntaxError, ValueError, TypeError, OverflowError, struct.error)
 _ORIENTATION_TAG = 0x0112
 # For each EXIF orientation: whether to swap rows with columns, then the step along each.
 _TURNS = {
@@ -39,6 +43,21 @@ def format_of(file: bytes) -> str | None:
 def check_pixels(height: int, width: int) -> None:
     """Refuse an image of more pixels than the limit."""
     limits.check("pixels", height * width, "An image's pixels")
+
+
+@contextlib.contextmanager
+def pillow_errors(wanted: str) -> Iterator[None]:
+    """Report the many ways in which Pillow objects to a file of the `wanted` formats as one."""
+    from PIL import Image
+
+    try:
+        yield
+    except LimitError:
+        raise
+    except Image.DecompressionBombError as error:  # For WebP and TIFF, it applies its own limit.
+        raise LimitError(f"{error} If it is sound, raise PIL.Image.MAX_IMAGE_PIXELS.") from None
+    except _FLAWS as error:
+        raise unreadable(wanted, error) from None
 
 
 def is_upright(image: "Image") -> bool:
