@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 
 import loopback
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import granular
 import granular.ray
 from bagfile.columns import as_path
+from granular.ray import staging
 from granular.ray.sink import Sink
 
 SPEC = {"n": "int"}
@@ -203,6 +205,48 @@ def test_of_two_jobs_for_one_path_the_first_to_commit_wins(ray, target):
     with pytest.raises(FileExistsError):
         sinks[1].commit([(0, staged[1])], 2)
     assert granular.open(target)[:]["n"] == [0, 0]
+
+
+def test_rows_keep_their_order_when_a_later_block_is_ready_first(ray, tmp_path):
+    def delay_the_first(row):
+        time.sleep(row["id"] == 0)
+        return row
+
+    # With other resources than the write, the map is a stage of its own.
+    dataset = ray.data.from_items([{"id": n} for n in range(3)]).map(delay_the_first, num_cpus=0.1)
+    granular.ray.write(dataset, tmp_path / "out", {"id": "int"})
+    assert granular.open(tmp_path / "out")[:]["id"] == [0, 1, 2]
+    assert not dataset.context.execution_options.preserve_order
+
+
+def test_a_file_that_s3_would_not_copy_goes_through_the_driver(ray, bucket, proxy, monkeypatch):
+    monkeypatch.setattr(staging, "MAX_COPY_BYTES", 5000)
+    rows = [{"x": os.urandom(5001)}]
+    granular.ray.write(ray.data.from_items(rows), bucket, {"x": "bytes"})
+    copied = {r.path.rpartition("/")[2] for r in proxy.requests if "x-amz-copy-source" in r.headers}
+    assert copied == {"x.idx", "x.bag.sum", "spec.json"}
+    assert list(granular.open(bucket)) == rows
+
+
+@pytest.mark.parametrize("moved", [None, "x.idx", "x.bag"], ids=str)
+def test_what_a_killed_driver_leaves_is_no_dataset_and_is_replaced(ray, target, moved):
+    import pyarrow as pa
+
+    sink = Sink(as_path(target), {"x": "int"}, granular.encoders, None, (), 1, None, None)
+    sink.staging.begin()
+    shards = sink.write([pa.table({"x": [0, 1]})], task=0)
+    if moved:
+        # The commit stops at a file that is missing. Like a killed driver, we do not clean up.
+        for shard in shards:
+            for name in shard.sizes.keys() - {moved}:
+                (sink.staging.folder / shard.place / name).unlink()
+        with pytest.raises(FileNotFoundError):
+            sink.commit([(0, shards)], 2)
+    for strict in True, False:
+        with pytest.raises(FileNotFoundError):
+            granular.open(target, strict=strict)
+    granular.ray.write(ray.data.from_items([{"n": 1}]), target, SPEC)
+    assert (granular.open(target)[:], names(target)) == ({"n": [1]}, ["000000"])
 
 
 def test_empty_blocks_leave_no_gaps(ray, tmp_path):

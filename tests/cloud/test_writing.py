@@ -10,12 +10,16 @@ import subprocess
 import sys
 import tempfile
 import threading
+import types
 from pathlib import Path
 
+import elements
+import fsspec
 import loopback
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import s3fs
 import upath
 
 import bagfile
@@ -50,6 +54,15 @@ def fill(writer, numbers):
     with writer:
         for n in numbers:
             writer.append({"n": n})
+
+
+def failing(error):
+    yield from range(3)
+    raise error
+
+
+def kept(message):
+    return Path(message.rpartition(" in ")[2].removesuffix("."))
 
 
 def numbers(url, **options):
@@ -104,6 +117,61 @@ def test_a_upath_is_written_like_a_url(bucket, s3, tmp_path):
     assert stored(s3, f"{bucket}/data") == on_disk(tmp_path / "data")
 
 
+def test_a_upath_stores_what_was_appended_before_an_exception(bucket):
+    with pytest.raises(KeyError):
+        fill(DatasetWriter(upath.UPath(bucket), SPEC), failing(KeyError()))
+    assert numbers(bucket) == [0, 1, 2]
+
+
+def test_a_bag_through_a_upath_can_be_written_anew_or_have_its_index_elsewhere(bucket, s3):
+    data, index = upath.UPath(bucket) / "x.bag", upath.UPath(bucket) / "tables" / "x.idx"
+    for record, options in (b"a", {"version": 2}), (b"b", {}), (b"c", {"idx_path": index}):
+        with BagWriter(data, **options) as writer:
+            writer.append(record)
+        assert granular.BagReader(data, options.get("idx_path"))[:] == [record]
+        s3.rm([f"{bucket}/x.bag", f"{bucket}/x.idx"])  # The checksums stay.
+
+
+def test_an_elements_path_flushes_and_appends_through_its_own_client(bucket, proxy, tmp_path):
+    def local(url):
+        return tmp_path / url.removeprefix("s3://")
+
+    class Path(elements.path.TFPath):
+        __module__ = "elements.path"  # As if it were one of the library's own.
+        gfile = types.SimpleNamespace(
+            GFile=lambda url, mode: fsspec.filesystem("file").open(local(url), mode),
+            exists=lambda url: local(url).exists(),
+            glob=lambda url: [f"{url[:-1]}{path.name}" for path in local(url).parent.iterdir()],
+            makedirs=lambda url: local(url).mkdir(parents=True, exist_ok=True),
+        )
+
+    for n in range(2):
+        for kind, name in (DatasetWriter, ""), (ShardedDatasetWriter, "000000"):
+            path = Path(bucket) / kind.__name__
+            with kind(path, SPEC, append=True) as writer:
+                writer.append({"n": n})
+                assert numbers(local(str(path)) / name) == list(range(n + 1))
+        with BagWriter(Path(bucket) / "x.bag", append=True) as writer:
+            assert writer.append(b"x") == n
+    assert not proxy.requests
+
+
+@pytest.mark.parametrize("change", ["configuration", "client"])
+def test_a_upath_keeps_what_fsspec_was_told(bucket, proxy, s3_server, monkeypatch, request, change):
+    class Direct(s3fs.S3FileSystem):
+        def __init__(self):
+            super().__init__(endpoint_url=s3_server)
+
+    if change == "client":
+        fsspec.register_implementation("s3", Direct, clobber=True)
+        request.addfinalizer(lambda: fsspec.register_implementation("s3", Direct.__base__, True))
+    else:
+        monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": s3_server})
+    fill(DatasetWriter(upath.UPath(bucket) / "data", SPEC), [1])
+    assert not proxy.requests
+    assert numbers(f"{bucket}/data") == [1]
+
+
 def test_a_large_file_goes_in_parts(bucket, proxy, s3):
     record = random.Random(0).randbytes(17 << 20)
     with BagWriter(f"{bucket}/x.bag") as writer:
@@ -135,7 +203,7 @@ def test_only_a_sync_stores_a_shard_that_is_not_full(bucket, s3):
         assert numbers(bucket) == [0]
         writer.append({"n": 1})
     assert (numbers(bucket), writer.shards) == ([0, 1], 2)
-    with DatasetWriter(f"{bucket}/plain", SPEC) as plain, pytest.raises(ValueError, match="close"):
+    with DatasetWriter(f"{bucket}/plain", SPEC) as plain, pytest.warns(match="Only close"):
         plain.flush(sync=True)
 
 
@@ -193,19 +261,22 @@ def test_a_web_server_is_refused_without_a_request(proxy, scheme):
     assert not proxy.requests
 
 
-def test_an_exception_inside_with_stores_only_what_can_be_continued(bucket, s3, spools):
-    def failing():
-        yield from range(3)
-        raise KeyError("mine")
-
-    with pytest.raises(KeyError, match="Nothing was written"):
-        fill(DatasetWriter(bucket, SPEC), failing())
-    with pytest.raises(KeyError, match="Nothing"), BagWriter(f"{bucket}/x.bag") as writer:
-        for n in failing():
+@pytest.mark.parametrize("kind", [KeyError, KeyboardInterrupt, SystemExit])
+def test_an_exception_inside_with_keeps_half_a_dataset_local(bucket, s3, caplog, kind):
+    with pytest.raises(kind, match=r"Nothing was written.* 3 records") as dataset:
+        fill(DatasetWriter(bucket, SPEC), failing(kind()))
+    with pytest.raises(kind) as bag, BagWriter(f"{bucket}/x.bag") as writer:
+        for n in failing(kind()):
             writer.append(bytes(n))
-    assert (s3.find(bucket), list(spools.iterdir())) == ([], [])
-    with pytest.raises(KeyError, match="mine"):
-        fill(ShardedDatasetWriter(bucket, SPEC, shardlen=2), failing())
+    notes = dataset.value.__notes__ + bag.value.__notes__
+    assert (s3.find(bucket), caplog.messages) == ([], [] if kind is KeyError else notes)
+    assert numbers(kept(notes[0])) == [0, 1, 2]
+    assert granular.BagReader(kept(notes[1]) / "x.bag")[:] == [bytes(n) for n in range(3)]
+
+
+def test_an_exception_inside_with_stores_shards_since_they_can_be_continued(bucket):
+    with pytest.raises(KeyboardInterrupt):
+        fill(ShardedDatasetWriter(bucket, SPEC, shardlen=2), failing(KeyboardInterrupt()))
     assert numbers(bucket) == [0, 1, 2]
 
 
@@ -226,9 +297,8 @@ def test_a_failed_upload_says_what_is_stored_and_keeps_the_rest(
     proxy.reset()
     fill(ShardedDatasetWriter(bucket, SPEC, append=True), [2])
     assert numbers(bucket) == [0, 1, 2]
-    kept = Path(str(raised.value).rpartition(" in ")[2].removesuffix("."))
     assert f"The {len(writer) - 2} after" in str(raised.value)
-    assert numbers(kept, strict=False) == list(range(2, len(writer)))
+    assert numbers(kept(str(raised.value)), strict=False) == list(range(2, len(writer)))
 
 
 KILLED = """
@@ -314,11 +384,12 @@ def test_an_import_goes_on_after_its_first_upload_failed(bucket, proxy, tmp_path
     assert numbers(bucket) == [0, 1, 2]
 
 
-def test_a_killed_upload_of_another_spec_is_replaced(bucket, proxy, s3):
+def test_a_killed_upload_of_another_spec_is_replaced(bucket, proxy, s3, caplog):
     kill_at(proxy, "spec.json", bucket, "DatasetWriter")
     with pytest.raises(FileNotFoundError):
         granular.open(bucket)
     DatasetWriter(bucket, {"m": "int"}).close()
+    assert "had not uploaded it" in caplog.text
     assert sorted(stored(s3, bucket)) == ["m.bag", "m.bag.sum", "m.idx", "spec.json"]
 
 
@@ -380,6 +451,23 @@ def test_a_slow_writer_that_is_taken_over_fails(bucket, proxy, s3, monkeypatch, 
     thread.join()
     assert "Another writer" in str(errors[0])
     assert granular.open(bucket)[:] == {"x": [b"ff"]}
+
+
+def test_a_writer_that_is_taken_over_as_its_parts_are_joined_warns_of_the_harm(
+    bucket, proxy, s3_server
+):
+    def take_over(request):
+        if request.method == "POST" and "uploadId" in request.query:
+            with DatasetWriter(upath.UPath(bucket, endpoint_url=s3_server), spec) as fast:
+                fast.append({"x": b"ff"})
+
+    spec, proxy.fault = {"x": "bytes"}, take_over
+    slow = DatasetWriter(bucket, spec)
+    slow.append({"x": bytes(17 << 20)})
+    with pytest.raises(granular.BagLockedError, match=r"x\.bag may have been replaced"):
+        slow.close()
+    with pytest.raises(granular.CorruptBagError):
+        granular.open(bucket)[0]
 
 
 def test_a_writer_that_is_never_closed_still_uploads(bucket):

@@ -6,6 +6,7 @@ Programs use the names that `bagfile` exports.
 
 from bagfile.appender import Tip
 from bagfile.checked import SALVAGE, check_size
+from bagfile.destination import as_destination, is_path_object
 from bagfile.files import (
     AnyPath,
     as_path,
@@ -30,7 +31,7 @@ from bagfile.remote.calls import concurrently, requests_made, stops
 from bagfile.remote.pages import run
 from bagfile.remote.path import StorePath
 from bagfile.snapshot import Bag
-from bagfile.upload import Upload
+from bagfile.upload import Upload, put_in_parts
 from bagfile.uploader import Uploader
 from bagfile.writer import as_bytes, confirm_append
 
@@ -50,6 +51,7 @@ __all__ = [
     "Upload",
     "Uploader",
     "as_bytes",
+    "as_destination",
     "as_path",
     "by_column",
     "check_size",
@@ -59,12 +61,14 @@ __all__ = [
     "file_size",
     "is_file",
     "is_local",
+    "is_path_object",
     "is_single",
     "make_folder",
     "many_indices",
     "on_disk",
     "one_index",
     "open_bags",
+    "put_in_parts",
     "read_file",
     "remove_drafts",
     "requests_made",

@@ -1,6 +1,7 @@
 """The local folder in which a writer builds files for a store."""
 
 import contextlib
+import logging
 import os
 import pathlib
 import shutil
@@ -34,6 +35,10 @@ class Spool:
         ours = not other.is_symlink() and other.stat().st_uid == os.stat(self.folder).st_uid
         if ours and file_size(other / _LOCK):
             Lock(other / _LOCK).release(finished=False)
+            if any(path.is_dir() for path in other.iterdir()):
+                logging.getLogger("granular").warning(
+                    "Removing %s: its writer ended without close(), and had not uploaded it.", other
+                )
             _remove(other)
 
     def remove(self) -> None:

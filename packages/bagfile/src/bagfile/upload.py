@@ -5,14 +5,35 @@ import json
 import pathlib
 import secrets
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from bagfile.errors import BagLockedError, CorruptBagError, StoreError
 from bagfile.files import read_file
+from bagfile.layout import BagFiles
 from bagfile.remote.calls import concurrently
 from bagfile.remote.path import PART_BYTES, StorePath
 
 _ADVICE = "Give each writer a path, or shards, of its own."
+# A stream's part. The client retries each, and we the whole.
+_PART, _STREAM_TRIES = 2 * PART_BYTES, 3
+
+
+def put_in_parts(
+    target: StorePath, source: pathlib.Path | StorePath, check: Callable[[], object] | None = None
+) -> None:
+    """Copy a large file to a store. If `check` raises after the last part, they are not joined."""
+
+    def parts() -> Iterator[bytes]:
+        with source.open("rb") as handle:
+            while part := handle.read(_PART):
+                yield part
+        if check:
+            check()
+
+    for _ in range(_STREAM_TRIES - 1):
+        with contextlib.suppress(StoreError):
+            return target.put(parts())
+    target.put(parts())
 
 
 class Upload:
@@ -23,21 +44,21 @@ class Upload:
     files to send. A holder that was only slow notices, and fails.
 
     Args:
-        alone: The folder may hold any number of other objects, so it is never listed.
+        lone_bag: The bag, if the folder is not its own. Such a folder is never listed.
     """
 
     def __init__(
-        self, lock: StorePath, last: str, stale: bytes | None, alone: bool = False
+        self, lock: StorePath, last: str, stale: bytes | None, lone_bag: BagFiles | None = None
     ) -> None:
-        self._lock, self._last, self._stale, self._alone = lock, last, stale, alone
+        self._lock, self._last, self._stale, self._lone_bag = lock, last, stale, lone_bag
         self._folder = lock.parent
         self._names: list[str] = []
         self._claim = b""
 
-    def present(self, names: Iterable[str]) -> set[str]:
+    def _present(self, names: Iterable[str]) -> set[str]:
         """Return those of these names that exist in the folder."""
         names = list(names)
-        if not self._alone:
+        if not self._lone_bag:
             return {path.name for path in self._folder.glob("*")}.intersection(names)
         found = concurrently(lambda name: (self._folder / name).is_file(), names)
         return {name for name, exists in zip(names, found, strict=True) if exists}
@@ -54,7 +75,9 @@ class Upload:
             if self._stale is None or read_file(self._lock) != self._stale:
                 raise BagLockedError(f"Another writer holds {self._lock}. {_ADVICE}") from None
             self._lock.put(self._claim)
-        found = self.present({*self._names, *left, self._last})
+        if self._lone_bag:  # Checksums outlive a sealed bag that was deleted to start again.
+            left.add(self._lone_bag.sums.name)
+        found = self._present({*self._names, *left, self._last})
         if taken := found & {self._last} or found - left:
             self.release()
             raise FileExistsError(
@@ -101,14 +124,14 @@ class Upload:
 
     def _require_files(self) -> None:
         names = set(self._names) - {self._last}
-        if lost := names - self.present(names):
+        if lost := names - self._present(names):
             raise BagLockedError(
                 f"Another writer has removed {self._folder / min(lost)}. {_ADVICE}"
             )
 
     def _put(self, file: pathlib.Path, large: threading.Semaphore) -> None:
         target = self._folder / file.name
-        if file.stat().st_size <= 2 * PART_BYTES:
+        if file.stat().st_size <= _PART:
             try:
                 return target.put(file, exclusive=True)
             except FileExistsError:
@@ -116,13 +139,12 @@ class Upload:
         # The client cannot make an upload in parts create-only, so the lock has to vouch for it.
         with large:
             try:
-                target.put(self._parts(file))
-            except StoreError:  # Unlike a stream, a file is sent again until the attempts run out.
+                put_in_parts(target, file, self._require_lock)
+            except StoreError:  # A file also goes after a fork, and in parts of any size.
                 self._require_lock()
                 target.put(file)
-
-    def _parts(self, file: pathlib.Path) -> Iterator[bytes]:
-        with file.open("rb") as handle:
-            while part := handle.read(2 * PART_BYTES):
-                yield part
-        self._require_lock()  # Raising here drops the parts.
+        if read_file(self._lock) != self._claim:
+            raise BagLockedError(
+                f"Another writer has taken {self._lock} over, and its {target.name} may have been "
+                f"replaced by ours. Delete what it stored there, and write that again. {_ADVICE}"
+            )

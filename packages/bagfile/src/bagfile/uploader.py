@@ -2,10 +2,12 @@
 
 import collections
 import contextlib
+import logging
 import os
 import pathlib
 import shutil
 import threading
+import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -42,13 +44,14 @@ class Uploader:
     Args:
         owner: The writer. If it is freed, or Python exits, this closes.
         target: What the writer writes, for errors.
+        all_or_nothing: Whether `interrupt` keeps the open folder out of the store.
     """
 
-    def __init__(self, owner: object, target: StorePath) -> None:
+    def __init__(self, owner: object, target: StorePath, all_or_nothing: bool = False) -> None:
         self.error: BaseException | None = None
         # The records that are known to be in the store, with those from before this writer.
         self.stored = 0
-        self._target, self._pid = target, os.getpid()
+        self._target, self._all_or_nothing, self._pid = target, all_or_nothing, os.getpid()
         self._spool: Spool | None = None
         self._open: _Job | None = None
         self._pending: collections.deque[_Job] = collections.deque()
@@ -132,22 +135,28 @@ class Uploader:
         if self._pid == os.getpid() and self._finalizer.detach():
             self._finish()
 
-    def flush(self, sync: bool) -> None:
-        """Flush a writer that has one folder, which only `close` can store."""
-        if sync:
-            raise ValueError(
-                f"{self._target} is stored whole, by close(), so flush(sync=True) cannot keep its "
-                "promise. A ShardedDatasetWriter can."
-            )
+    def warn_of_sync(self) -> None:
+        """Tell the caller of a writer's `flush(sync=True)` that its one folder is still local."""
+        warnings.warn(
+            f"Only close() stores {self._target}, so flush(sync=True) does not keep it from being "
+            "lost in a kill. With a ShardedDatasetWriter it does.",
+            stacklevel=3,
+        )
 
-    def discard(self, cause: BaseException) -> None:
-        """Close without uploading the open folder, and say so on the exception that caused it."""
-        if self._pid == os.getpid() and (job := self._open):
-            self._open = None
-            cause.add_note(f"Nothing was written to {self._target}.")
-            with contextlib.suppress(OSError):
-                job.group.close()
-            self.close()
+    def interrupt(self, cause: BaseException) -> None:
+        """Keep the open folder local, as half would look whole and could not be continued."""
+        if not (self._all_or_nothing and self._pid == os.getpid() and (job := self._open)):
+            return
+        self._open, note = None, f"Nothing was written to {self._target}."
+        with contextlib.suppress(OSError):
+            job.group.close()
+        if len(job.group) and self._spool:
+            self._spool.keep()
+            self._spool = None
+            note += f" Its {len(job.group)} records are kept in {job.folder}."
+            if not isinstance(cause, Exception):  # Nobody reads the notes of `sys.exit`.
+                logging.getLogger("granular").warning(note)
+        cause.add_note(note)
 
     def _close_later(self) -> None:
         if self._pid != os.getpid():

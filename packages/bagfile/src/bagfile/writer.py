@@ -8,6 +8,7 @@ from typing import Self
 
 from bagfile import zstd
 from bagfile.checked import check_size
+from bagfile.destination import as_destination, is_path_object
 from bagfile.errors import CorruptBagError
 from bagfile.files import AnyPath, as_path, make_folder, on_disk, read_file
 from bagfile.group import GroupWriter
@@ -43,8 +44,8 @@ class BagWriter:
     """Appends records to a bag: `x.bag`, its index `x.idx` and its checksums `x.bag.sum`.
 
     A path that ends in `.bagz` gives bagz's compressed file. Only one writer can have a bag
-    open. What it has flushed survives a kill. In a bucket, only `close` stores the bag, an
-    exception inside `with` stores nothing, and a bag that exists is refused.
+    open. What it has flushed survives a kill. At a URL, only `close` stores the bag, an
+    exception inside `with` keeps it on the local disk instead, and a bag that exists is refused.
 
     Args:
         filepath: A path, a bucket's URL, or a path object of your own. Missing folders are made.
@@ -74,7 +75,9 @@ class BagWriter:
             idx_path, version = None, idx_path
         if version not in _VERSIONS or (version and idx_path is not None):
             raise ValueError(f"version must be 1 or 2, with no idx_path, but got {version!r}.")
-        path = as_path(bag_path if filepath is None else filepath)
+        given = bag_path if filepath is None else filepath
+        # An upload cannot put the index wherever `idx_path` may say.
+        path = as_destination(given) if idx_path is None else _as_given(given)
         # Values of this type are stored as they are.
         self._ready: type | None = bytes
         if is_bagz(path):
@@ -84,7 +87,7 @@ class BagWriter:
         open_group = functools.partial(_open_group, version, checksums, repair)
         if isinstance(path, StorePath):
             upload, index = _plan_upload(path, idx_path)
-            self._uploader = Uploader(self, path)
+            self._uploader = Uploader(self, path, all_or_nothing=not is_path_object(given))
             self._group = self._uploader.open(
                 "bag",
                 upload,
@@ -144,8 +147,8 @@ class BagWriter:
 
     def flush(self, sync: bool = False) -> None:
         """Make the records survive this process and, with `sync`, a loss of power."""
-        if self._uploader:
-            self._uploader.flush(sync)
+        if self._uploader and sync:
+            self._uploader.warn_of_sync()
         self._group.flush(sync)
 
     def close(self) -> None:
@@ -157,8 +160,12 @@ class BagWriter:
 
     def __exit__(self, kind: object = None, error: object = None, trace: object = None) -> None:
         if self._uploader and isinstance(error, BaseException):
-            self._uploader.discard(error)
+            self._uploader.interrupt(error)
         self.close()
+
+
+def _as_given(path: AnyPath) -> AnyPath:
+    return path if is_path_object(path) else as_path(path)
 
 
 def _open_group(version: int | None, checksums: bool, repair: bool, files: BagFiles) -> GroupWriter:
@@ -173,19 +180,19 @@ def _plan_upload(path: StorePath, idx_path: AnyPath) -> tuple[Upload, str | None
     files, index = BagFiles.beside(path), None if idx_path is None else as_path(idx_path)
     if not path.name or (index is not None and index.parent != path.parent):
         raise ValueError(f"In a store, a bag needs a name, and its index the same folder: {path}")
-    paths = [path, files.lock, index or files.index, files.sums]
-    exists, locked, *sides = concurrently(StorePath.is_file, paths)
+    paths = [path, files.lock, index or files.index]
+    exists, locked, indexed = concurrently(StorePath.is_file, paths)
     if exists:
         raise FileExistsError(
             f"{path} exists, and a store cannot append to it. Choose another path."
         )
-    if any(sides) and not locked:
+    if indexed and not locked:
         raise FileExistsError(
-            f"{paths[2 + sides.index(True)]} belongs to another bag, or to one that is missing. "
+            f"{paths[-1]} belongs to another bag, or to one that is missing. "
             "Delete it, or choose another path."
         )
     stale = read_file(files.lock) if locked else None
-    return Upload(files.lock, path.name, stale, alone=True), index and index.name
+    return Upload(files.lock, path.name, stale, lone_bag=files), index and index.name
 
 
 def _name_files(path: AnyPath, idx_path: AnyPath, version: int | None) -> BagFiles:
@@ -196,7 +203,7 @@ def _name_files(path: AnyPath, idx_path: AnyPath, version: int | None) -> BagFil
         make_folder(path.parent)
     files = BagFiles.beside(on_disk(path) or path)
     if idx_path is not None:
-        idx_path = as_path(idx_path)
+        idx_path = _as_given(idx_path)
         make_folder(idx_path.parent)
         return replace(files, index=on_disk(idx_path) or idx_path, layout="idx")
     if files.index is None and not version:

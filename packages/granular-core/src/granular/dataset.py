@@ -2,7 +2,15 @@
 
 from collections.abc import Iterable, Mapping
 
-from bagfile.columns import AnyPath, StorePath, Uploader, as_path, confirm_append
+from bagfile.columns import (
+    AnyPath,
+    StorePath,
+    Uploader,
+    as_destination,
+    as_path,
+    confirm_append,
+    is_path_object,
+)
 from granular import codecs
 from granular.storage.bucket import SpooledFolder, check_new_folder
 from granular.storage.column import Decoders
@@ -21,8 +29,8 @@ __all__ = ["DatasetReader", "DatasetWriter", "Reader"]
 class DatasetWriter(Writer):
     """Appends datapoints to a dataset. What it has flushed survives a kill.
 
-    In a bucket, only `close` stores the dataset, an exception inside `with` stores nothing, and
-    a dataset that exists is refused.
+    At a URL, only `close` stores the dataset, an exception inside `with` keeps it on the local
+    disk instead, and a dataset that exists is refused.
 
     Args:
         directory: A path, a bucket's URL, or a path object of your own. Missing folders are made.
@@ -51,12 +59,12 @@ class DatasetWriter(Writer):
         repair: bool = False,
     ) -> None:
         super().__init__(spec, encoders, options)
-        directory = as_path(directory)
+        given, directory = directory, as_destination(directory)
         self._uploader = None
         folder: FolderWriter | SpooledFolder
         if isinstance(directory, StorePath):
             stale = check_new_folder(directory, self._spec, layout)
-            self._uploader = Uploader(self, directory)
+            self._uploader = Uploader(self, directory, all_or_nothing=not is_path_object(given))
             folder = SpooledFolder(self._uploader, directory, stale, self._spec, layout, checksums)
         else:
             if not append and (found := read_spec(directory)) == self._spec:
@@ -76,8 +84,8 @@ class DatasetWriter(Writer):
         return self._group.append(row, nbytes + self._row_bytes, flush)
 
     def flush(self, sync: bool = False) -> None:
-        if self._uploader:
-            self._uploader.flush(sync)
+        if self._uploader and sync:
+            self._uploader.warn_of_sync()
         self._group.flush(sync)
 
     def close(self) -> None:
@@ -86,9 +94,8 @@ class DatasetWriter(Writer):
         (self._uploader or self._group).close()
 
     def __exit__(self, *details: object) -> None:
-        # Half a dataset would look whole, and could be neither continued nor written again.
         if self._uploader and details[1:] and isinstance(details[1], BaseException):
-            self._uploader.discard(details[1])
+            self._uploader.interrupt(details[1])
         super().__exit__(*details)
 
 

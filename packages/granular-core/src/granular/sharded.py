@@ -14,6 +14,7 @@ from bagfile.columns import (
     FOLDER_LOCK,
     AnyPath,
     StorePath,
+    as_destination,
     as_path,
     concurrently,
     confirm_append,
@@ -54,7 +55,7 @@ class ShardedDatasetWriter(Writer):
     Several writers can share a folder, each with its own `shardstart` below a common
     `shardstep`. A writer that finds shards of its own continues in the last of them.
 
-    In a bucket, a shard is uploaded once it is full, or on `flush(sync=True)` or `close`, and
+    At a URL, a shard is uploaded once it is full, or on `flush(sync=True)` or `close`, and
     a writer that continues starts a new one.
 
     Args:
@@ -81,7 +82,7 @@ class ShardedDatasetWriter(Writer):
         repair: bool = False,
     ) -> None:
         super().__init__(spec, encoders, options)
-        self._directory = as_path(directory)
+        self._directory = as_destination(directory)
         self._shardlen = math.inf if shardlen is None else at_least("shardlen", shardlen, 1)
         self._shardsize = math.inf if shardsize is None else at_least("shardsize", shardsize, 1)
         self._start = at_least("shardstart", shardstart, 0)

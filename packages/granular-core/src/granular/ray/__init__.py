@@ -1,7 +1,7 @@
 """Read datasets into Ray Data, and write its datasets as shards. See docs/ray.md."""
 
 import functools
-import importlib.util
+import importlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -18,8 +18,14 @@ __all__ = ["read", "transform", "write"]
 
 
 def _require_ray() -> None:
-    if not all(map(importlib.util.find_spec, ["ray", "pyarrow", "pandas"])):
-        raise ImportError("granular.ray needs Ray Data. Run: pip install 'ray[data]'", name="ray")
+    try:
+        importlib.import_module("ray.data")
+    except ImportError as error:
+        raise ImportError(
+            f"Cannot use granular.ray without the library ray ({error}). "
+            'Run: pip install "ray[data]"',
+            name="ray",
+        ) from error
 
 
 def read(
@@ -75,7 +81,7 @@ def write(
     layout: Layout | None = None,
     **ray_options: Any,
 ) -> None:
-    """Run a `ray.data.Dataset`, and store each of its rows once in a new sharded dataset.
+    """Run a `ray.data.Dataset`, and store each row once, in order, in a new sharded dataset.
 
     If this raises, there is no dataset at `directory`, or only the one that was there before.
 
@@ -90,7 +96,11 @@ def write(
     _require_ray()
     sink = Sink(as_path(directory), spec, encoders, options, encoded, shardlen, shardsize, layout)
     sink.staging.begin()
+    # Without this, Ray numbers the write tasks as their inputs happen to finish.
+    execution = dataset.context.execution_options
+    before, execution.preserve_order = execution.preserve_order, True
     try:
         dataset.write_datasink(datasink(sink), **ray_options)
     finally:
+        execution.preserve_order = before
         sink.staging.clean()

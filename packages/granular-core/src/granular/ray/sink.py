@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from bagfile.columns import FOLDER_LOCK, AnyPath, as_bytes, concurrently
+from bagfile.columns import FOLDER_LOCK, AnyPath, StorePath, as_bytes, concurrently
 from granular.ray.blocks import base_type, rows
 from granular.ray.staging import Staged, Staging
 from granular.sharded import ShardedDatasetWriter, at_least
@@ -67,8 +67,12 @@ class Sink:
 
         def describe(number: int) -> Staged:
             shard = listing.shard_folder(folder, number)
-            names = [path.name for path in shard.glob("*") if path.name != FOLDER_LOCK]
-            return Staged(f"{place}/{shard.name}", names, Shard.measure(shard, self._spec, True))
+            if isinstance(shard, StorePath):
+                sizes = {name: version.size for name, version in shard.listing().items()}
+            else:
+                sizes = {path.name: path.stat().st_size for path in shard.iterdir()}
+            sizes.pop(FOLDER_LOCK, None)
+            return Staged(f"{place}/{shard.name}", sizes, Shard.measure(shard, self._spec, True))
 
         return concurrently(describe, range(0, 2 * writer.shards, 2))
 

@@ -18,6 +18,7 @@ from bagfile.columns import (
     is_file,
     is_local,
     make_folder,
+    put_in_parts,
     read_file,
     sync_folder,
 )
@@ -26,14 +27,22 @@ from granular.storage.shard import Shard
 from granular.storage.spec import SPEC_FILE
 
 STAGING = "_staging"
+# S3 copies no larger object.
+MAX_COPY_BYTES = 5 << 30
 
 
 class Staged(NamedTuple):
     """A finished shard. `place` is its folder, below that of the job."""
 
     place: str
-    names: list[str]
+    sizes: dict[str, int]  # Of each file, by its name.
     shard: Shard
+
+
+class _Move(NamedTuple):
+    source: AnyPath
+    target: AnyPath
+    size: int
 
 
 class Staging:
@@ -89,12 +98,17 @@ class Staging:
             raise
         folders = [listing.shard_folder(self._directory, n) for n in range(len(staged))]
         moves = [
-            (self.folder / each.place / name, folder / name)
+            _Move(self.folder / each.place / name, folder / name, size)
             for each, folder in zip(staged, folders, strict=True)
-            for name in each.names
+            for name, size in each.sizes.items()
         ]
-        specs = [move for move in moves if move[1].name == SPEC_FILE]
-        concurrently(self._move, (move for move in moves if move[1].name != SPEC_FILE))
+        specs = [move for move in moves if move.target.name == SPEC_FILE]
+        rest = [move for move in moves if move.target.name != SPEC_FILE]
+        # Readers refuse records without a spec, but would take side files alone for no shard.
+        rest.sort(key=lambda move: not (move.size and move.target.name.endswith(".bag")))
+        self._move(rest.pop(0))
+        concurrently(self._move, (move for move in rest if move.size <= MAX_COPY_BYTES))
+        concurrently(self._move, (move for move in rest if move.size > MAX_COPY_BYTES), threads=2)
         concurrently(self._move, specs[1:])
         for folder in *folders, self._directory:
             sync_folder(folder)
@@ -110,13 +124,15 @@ class Staging:
                 stacklevel=1,
             )
 
-    def _move(self, move: tuple[AnyPath, AnyPath]) -> None:
-        source, target = move
+    def _move(self, move: _Move) -> None:
+        source, target, size = move
         try:
             if is_local(source):
                 source.stat()
                 target.parent.mkdir(exist_ok=True)
                 source.rename(target)
+            elif size > MAX_COPY_BYTES:
+                put_in_parts(target, source)
             else:
                 source.copy_to(target)
         except FileNotFoundError:
