@@ -45,6 +45,12 @@ def proxy(s3_proxy):
 
 
 @pytest.fixture
+def short_pauses(monkeypatch):
+    """Have this process try again at once after a passing fault."""
+    monkeypatch.setattr("bagfile.remote.calls.FIRST_PAUSE", 0.001)
+
+
+@pytest.fixture
 def bucket(s3_server, proxy):
     """The URL of a new, empty bucket, as `s3://name`. Requests for it go through `proxy`."""
     return f"s3://{loopback.make_bucket(s3_server)}"

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import signal
+import sys
 import time
 
 import loopback
@@ -14,6 +16,8 @@ import granular.ray
 from bagfile.columns import as_path
 from granular.ray import staging
 from granular.ray.sink import Sink
+
+pytestmark = pytest.mark.usefixtures("short_pauses")
 
 SPEC = {"n": "int"}
 AWKWARD = {
@@ -228,7 +232,7 @@ def test_a_file_that_s3_would_not_copy_goes_through_the_driver(ray, bucket, prox
     assert list(granular.open(bucket)) == rows
 
 
-@pytest.mark.parametrize("moved", [None, "x.idx", "x.bag"], ids=str)
+@pytest.mark.parametrize("moved", [None, "x.idx", "x.bag"])
 def test_what_a_killed_driver_leaves_is_no_dataset_and_is_replaced(ray, target, moved):
     import pyarrow as pa
 
@@ -271,7 +275,15 @@ def test_bad_arguments_are_refused_before_any_task(ray, tmp_path):
     assert not out.exists()
 
 
-def test_the_code_on_the_page_about_ray_runs(run_page, root, ray, monkeypatch):
-    # The page joins the fixture's instance, and starts none of its own.
-    monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
-    run_page(root / "docs" / "ray.md")
+def test_the_code_on_the_page_about_ray_runs(root, ray, tmp_path, monkeypatch):
+    # In this process, since another driver would need new workers.
+    monkeypatch.chdir(tmp_path)
+    page = (root / "docs" / "ray.md").read_text(encoding="utf-8")
+    exec("".join(re.findall(r"(?ms)^```python\n(.*?)^```$", page)), {})
+    assert len(granular.open("notes")) == 100
+
+
+def test_a_missing_ray_names_its_install_command(ray, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray.data", None)
+    with pytest.raises(ImportError, match=r'Run: pip install "ray\[data\]"'):
+        granular.ray.read("data")

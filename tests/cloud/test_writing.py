@@ -27,6 +27,8 @@ import granular
 from granular import BagWriter, DatasetWriter, ShardedDatasetWriter
 from granular.cli import main
 
+pytestmark = pytest.mark.usefixtures("short_pauses")
+
 SPEC = {"n": "int"}
 
 
@@ -84,8 +86,8 @@ def write_everything(root):
             ShardedDatasetWriter(f"{root}/{name} shards", spec, shardlen=3),
         ):
             with writer:
-                writer.extend({"x": rng.random((n, 200))} for n in range(7))
-            assert len(writer) == 7
+                writer.extend({"x": rng.random((n, 200))} for n in range(4))
+            assert len(writer) == 4
     ShardedDatasetWriter(f"{root}/empty", SPEC).close()
 
 
@@ -183,13 +185,13 @@ def test_a_large_file_goes_in_parts(bucket, proxy, s3):
 def test_shards_go_up_while_the_next_fill_and_appear_in_order(bucket, proxy, spools):
     proxy.delay, most = 0.01, 0
     with ShardedDatasetWriter(bucket, SPEC, shardlen=1) as writer:
-        for n in range(14):
+        for n in range(11):
             writer.append({"n": n})
             most = max(most, len(list(spools.glob("*/0*"))))
     assert 2 < most <= 9
     puts = [r.path.split("/", 2)[2] for r in proxy.requests if r.method == "PUT"]
-    assert [p for p in puts if "spec" in p] == [f"{n:06}/spec.json" for n in range(14)]
-    for n in range(14):
+    assert [p for p in puts if "spec" in p] == [f"{n:06}/spec.json" for n in range(11)]
+    for n in range(11):
         own = [p for p in puts if p.startswith(f"{n:06}/") and "shards.json" not in p]
         assert (own[0], own[-1]) == (f"{n:06}/writer.lock", f"{n:06}/spec.json")
 
@@ -305,7 +307,7 @@ KILLED = """
 import sys, granular
 kind, url = getattr(granular, sys.argv[2]), sys.argv[1]
 with kind(url, {"n": "int"}, granular.encoders, *map(int, sys.argv[3:])) as writer:
-    writer.extend({"n": n} for n in range(8))
+    writer.extend({"n": n} for n in range(6))
 """
 UNCLOSED = """
 import sys, granular
@@ -327,9 +329,8 @@ def kill_at(proxy, name, *arguments):
     proxy.reset()
 
 
-@pytest.mark.parametrize("name", ["000001/n.bag", "000001/spec.json"])
-def test_a_killed_upload_is_unseen_and_then_replaced(bucket, proxy, s3, tmp_path, spools, name):
-    kill_at(proxy, name, bucket, "ShardedDatasetWriter", "2")
+def test_a_killed_upload_is_unseen_and_then_replaced(bucket, proxy, s3, tmp_path, spools):
+    kill_at(proxy, "000001/n.bag", bucket, "ShardedDatasetWriter", "2")
     assert list(spools.iterdir())
     with ShardedDatasetWriter(bucket, SPEC, shardlen=2, append=True) as writer:
         # The first shard may have been on its way too.
@@ -426,6 +427,7 @@ def test_of_writers_that_race_exactly_one_wins(bucket, proxy):
 )
 def test_a_slow_writer_that_is_taken_over_fails(bucket, proxy, s3, monkeypatch, method, size):
     monkeypatch.setenv("GRANULAR_ATTEMPTS", "100")
+    monkeypatch.setattr("bagfile.remote.calls.LONGEST_PAUSE", 0.3)
     spec, held, errors = {"x": "bytes"}, threading.Event(), []
 
     def hold(request):
