@@ -79,15 +79,18 @@ def test_hugging_face_loads_media_with_its_bytes(tmp_path, monkeypatch):
     pixels = np.random.default_rng(0).integers(0, 256, (4, 5, 3), np.uint8)
     png = granular.encoders["png"](pixels)
     wav = granular.encoders["wav"]({"samples": np.arange(80, dtype=np.int16), "rate": 8000})
-    spec = {"photo": "image?", "frames": "png[]", "sound": "wav", "n": "int"}
+    clip = granular.encoders["mp4"](np.zeros((2, 16, 16, 3), np.uint8))
+    spec = {"photo": "image?", "frames": "png[]", "sound": "wav", "clip": "mp4", "n": "int"}
     with granular.DatasetWriter(tmp_path / "d", spec) as writer:
-        writer.append({"photo": png, "frames": [png, png], "sound": wav, "n": 0})
-        writer.append({"photo": None, "frames": [], "sound": wav, "n": 1})
+        writer.append({"photo": png, "frames": [png, png], "sound": wav, "clip": clip, "n": 0})
+        writer.append({"photo": None, "frames": [], "sound": wav, "clip": clip, "n": 1})
     tools.export(tmp_path / "d", tmp_path / "x.parquet")
     loaded = datasets.Dataset.from_parquet(str(tmp_path / "x.parquet"), cache_dir=tmp_path / "hf")
     assert isinstance(loaded.features["sound"], datasets.Audio)
     assert loaded.data["sound"][0].as_py() == {"bytes": wav, "path": None}
-    first, second = loaded.remove_columns("sound")
+    assert isinstance(loaded.features["clip"], datasets.Video)
+    assert loaded.data["clip"][1].as_py() == {"bytes": clip, "path": None}
+    first, second = loaded.remove_columns(["sound", "clip"])
     assert (np.asarray(first["photo"]) == pixels).all()
     assert (np.asarray(first["frames"][1]) == pixels).all()
     assert second == {"photo": None, "frames": [], "n": 1}

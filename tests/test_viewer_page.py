@@ -107,6 +107,15 @@ def test_paging(tmp_path, show, expect):
     at(104)
 
 
+def test_an_unfinished_import_says_so(tmp_path, show, expect):
+    (tmp_path / "in.jsonl").write_text('{"n": 1}')
+    granular.tools.import_data(tmp_path / "in.jsonl", tmp_path / "d", workers=0)
+    journal = tmp_path / "d/000000/import.json"
+    journal.write_text(json.dumps(json.loads(journal.read_text()) | {"finished": False}))
+    with pytest.warns(UserWarning, match="unfinished import"):
+        expect(show(tmp_path / "d").get_by_role("status")).to_contain_text("unfinished import")
+
+
 def test_stored_text_stays_text(tmp_path, show, expect):
     key = "<img src=x onerror=alert(1)>" if os.name != "nt" else "&amp;"
     spec = {"a": "utf8", "b": "msgpack", "c": "utf8[]", "d": MARKUP, "e": "utf8?", "f": "utf8"}
@@ -210,4 +219,4 @@ def test_a_notebook_shows_thumbnails_and_shapes(tmp_path, browser):
         page.set_content(reader._repr_html_())
         assert pixel(page.locator("img")) == [77, 77, 77, 255]
         assert page.locator("img").evaluate("(image) => image.naturalHeight") == 75
-        assert page.locator("td").last.inner_text() == "uint8 [9, 999, 999], 8.98 MB"
+        assert page.locator("td").last.inner_text() == "uint8 [9, 999, 999], 9.0 MB"

@@ -39,3 +39,33 @@ def test_the_tools_read_and_write_a_bucket(url, bucket, s3, tmp_path, capsys):
     (damage,) = json.loads(out)["damage"]
     assert damage["file"] == f"{url}/000001/n.bag" and "secret" not in out + err
     assert list(granular.open(f"{bucket}/copy")) == ROWS[:3]
+
+
+def test_every_command_over_plain_http(url, bucket, proxy, s3, tmp_path, capsys):
+    web = url.replace("s3:/", proxy.url.replace("://", "://id:hush@")) + "?sign=hush"
+    commands = [["info"], ["show", "-1"], ["verify"], ["export", "-"]]
+
+    def run(dataset, name, *rest):
+        status = main([name, dataset, *rest])
+        text = "".join(capsys.readouterr())
+        assert "hush" not in text
+        return status, text
+
+    for words in commands:
+        status, text = run(web, *words)
+        assert status == 1 and "granular index" in text
+    assert run(web, "index")[0] == 1
+    assert tools.index(url) == tools.index(tmp_path / "d")
+    for words in commands:
+        assert run(web, *words) == run(url, *words) == run(str(tmp_path / "d"), *words)
+    assert run(url, "export", f"{web}.jsonl", "--format", "jsonl")[0] == 1
+    assert run(url, "verify", "--copy-to", web.replace("/d?", "/copy?"))[0] == 1
+
+
+def test_an_import_to_a_bucket_prints_no_credentials(bucket, tmp_path, capsys):
+    (tmp_path / "in.jsonl").write_text('{"n": 1}')
+    words = ["import", str(tmp_path / "in.jsonl"), bucket.replace("://", "://id:hush@") + "/d"]
+    for _ in range(2):
+        assert main([*words, "--workers", "0"]) == 0
+        text = "".join(capsys.readouterr())
+        assert f"{bucket}/d" in text and "hush" not in text

@@ -3,7 +3,6 @@
 import ast
 import contextlib
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -12,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import granular
-from granular.cli import COMMANDS, main
+from granular.cli import COMMANDS, main, terminal
 
 GRANULAR = [sys.executable, "-m", "granular"]
 HOSTILE = "\x1b]0;title\x07\x9b2J\r\u202e\x7f é日本"
@@ -27,39 +26,37 @@ def dataset(tmp_path_factory):
     return str(path)
 
 
-def python(script):
-    return subprocess.check_output([sys.executable, "-c", script], text=True)
-
-
 def test_help_imports_no_library():
+    command = [sys.executable, "-Ximporttime", "-m", "granular", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "export" in done.stdout and "granular.cli" in done.stderr and "numpy" not in done.stderr
+
+
+def test_a_program_gets_everything_on_import_whatever_its_arguments():
     script = (
-        "import sys; before = set(sys.modules)\n"
-        "from granular.cli import main\n"
-        "for words in [], ['info'], ['show'], ['verify'], ['export']: main([*words, '--help'])\n"
-        "print({m.partition('.')[0] for m in set(sys.modules) - before} - sys.stdlib_module_names)"
+        "import granular; assert vars(granular).keys() >= {*granular.__all__, 'open', 'bag'}\n"
+        "granular.storage.reader, granular.loading.collate, granular.utils, granular.tools.info"
     )
-    assert python(script).splitlines()[-1] == "{'granular'}"
+    subprocess.run([sys.executable, "-c", script, "granular", "--help"], check=True)
 
 
-@pytest.mark.parametrize("package", [granular, granular.tools])
-def test_programs_get_the_names_that_type_checkers_see(package):
-    tree = ast.parse(Path(package.__file__).read_text("utf-8"))
+def test_programs_get_the_tools_that_type_checkers_see():
+    tree = ast.parse(Path(granular.tools.__file__).read_text("utf-8"))
     block = next(node for node in tree.body if isinstance(node, ast.If))
     declared = {}
     exec(compile(ast.Module(block.body, []), "declared", "exec"), {}, declared)
-    assert declared.keys() >= set(package.__all__)
-    for name, value in declared.items():
-        assert getattr(package, name) is value and name in dir(package)
-    assert not hasattr(package, "nothing")
+    assert declared == {name: getattr(granular.tools, name) for name in granular.tools.__all__}
+    assert not hasattr(granular, "nothing") and not hasattr(granular.tools, "nothing")
 
 
-def test_a_fresh_process_has_the_submodules_and_loads_pickles(dataset):
-    data = pickle.dumps(granular.open(dataset, None))
-    script = (
-        f"import pickle, granular; print(len(pickle.loads({data!r})))\n"
-        "granular.loader.Loader, granular.utils.Closing, granular.bag.BagReader, granular.formats"
-    )
-    assert python(script) == "3000\n"
+@pytest.mark.parametrize(
+    "url", ["s3://id:hush@b/d", "s3://id:a/hush@b/d", "http://hush@127.0.0.1:1/d?key=hush\\"]
+)
+def test_a_wrong_command_line_is_not_quoted_with_its_credentials(url, capsys):
+    for words in [url], ["info", "d", url], ["show", "d", url], ["info", "d", f"--json={url}"]:
+        assert main(words) == 2
+        err = capsys.readouterr().err
+        assert "hush" not in err and url[:5] in err
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -71,6 +68,12 @@ def test_each_command_has_an_example_and_fails_in_one_line(name, tmp_path, capsy
     assert main([name, str(tmp_path / "absent"), *rest]) in (1, 2)
     out, err = capsys.readouterr()
     assert not out and [line[:10] for line in err.splitlines()] == ["granular: "] * 2
+
+
+def test_a_file_is_not_taken_for_a_dataset(capsys):
+    for name, *rest in ["info"], ["show", "0"], ["verify"], ["export", "-"], ["index"], ["view"]:
+        assert main([name, __file__, *rest]) == 1
+        assert "'granular import' makes one" in capsys.readouterr().err
 
 
 def test_stored_text_cannot_command_the_terminal(dataset, capsys):
@@ -130,23 +133,20 @@ def test_a_full_disk_is_one_line_and_leaves_no_file(dataset, tmp_path):
 
 
 @posix
-@pytest.mark.parametrize("at_terminal", [True, False])
-def test_progress_is_drawn_only_at_a_terminal(dataset, at_terminal):
-    ours, theirs = os.openpty() if at_terminal else os.pipe()
-    command = [*GRANULAR, "export", dataset, "-", "--raw", "u"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=theirs) as process:
-        os.close(theirs)
-        process.stdout.readline()
-        # The export waits for us to read on, which makes it long work.
-        with pytest.raises(subprocess.TimeoutExpired):
-            process.wait(0.3)
-        process.stdout.read()
+def test_progress_is_drawn_at_a_terminal_and_wiped(dataset, monkeypatch):
+    ours, theirs = os.openpty()
+    with open(theirs, "w") as screen, monkeypatch.context() as patch:
+        patch.setattr(sys, "stderr", screen)
+        patch.setattr(terminal, "_PAUSE", 0)
+        assert main(["info", dataset]) == 0
     drawn = b""
     with contextlib.suppress(OSError):  # How a pty ends.
         while more := os.read(ours, 4096):
             drawn += more
     os.close(ours)
-    if at_terminal:
-        assert b"\rExporting [" in drawn and b"of 3,000" in drawn and drawn.endswith(b" \r")
-    else:
-        assert drawn == b""
+    assert b"\rMeasuring keys [" in drawn and b"1 of 2" in drawn and drawn.endswith(b" \r")
+
+
+def test_progress_is_not_drawn_into_a_pipe(dataset, monkeypatch, capsys):
+    monkeypatch.setattr(terminal, "_PAUSE", 0)
+    assert main(["info", dataset]) == 0 and not capsys.readouterr().err

@@ -3,6 +3,8 @@
 import base64
 import json
 import shutil
+import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -53,15 +55,67 @@ def test_info(dataset, capsys):
     assert out.startswith("11 datapoints") and "codec not installed" in out
 
 
-def test_info_samples_all_parts_of_a_large_dataset(tmp_path, capsys):
-    length = summary.MAX_ROWS + 1000
+def test_info_samples_all_parts_of_a_large_dataset(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(summary, "MAX_ROWS", 300)
     with granular.DatasetWriter(tmp_path, {"t": "bytes"}, None) as writer:
-        writer.extend({"t": bytes(i * 10 // length)} for i in range(length))
+        writer.extend({"t": bytes(i // 300)} for i in range(3000))
     facts = tools.info(tmp_path)["keys"]["t"]
-    assert facts["sample"] <= summary.MAX_ROWS
+    assert facts["sample"] <= 300
     assert (facts["lengths"]["min"], facts["lengths"]["max"]) == (0, 9)
     assert main(["info", str(tmp_path)]) == 0
     assert "from a sample of" in capsys.readouterr().out
+
+
+def test_info_measures_large_values_without_unpacking_them(tmp_path):
+    pytest.importorskip("zstandard")
+    spec = {"a": "array?+zstd", "b": "bytes+zstd", "c": "utf8+zstd", "d": "int[]?", "e": "int?"}
+    row = {"a": np.ones(20_000_000, "u1"), "b": bytes(20_000_000), "c": "c" * 20_000_000}
+    with granular.DatasetWriter(tmp_path, spec) as writer:
+        writer.append(row | {"d": [1, 2], "e": None})
+    tracemalloc.start()
+    try:
+        a, b, c, d, e = tools.info(tmp_path)["keys"].values()
+        assert tracemalloc.get_traced_memory()[1] < 10_000_000
+    finally:
+        tracemalloc.stop()
+    assert [(each["lengths"]["unit"], each["lengths"]["max"]) for each in (a, b, c, d)] == [
+        ("rows", 20_000_000),
+        ("bytes", 20_000_000),
+        ("stored bytes", c["bytes"] - 8),
+        ("items", 2),
+    ]
+    assert (a["missing"], b["missing"], e["missing"], e["lengths"]) == (0, None, 1, None)
+
+
+def test_a_scalar_among_arrays_has_no_length(tmp_path):
+    with granular.DatasetWriter(tmp_path, {"x": "array"}) as writer:
+        writer.extend({"x": np.zeros(shape)} for shape in [(), (3,), (5, 2)])
+    lengths = tools.info(tmp_path)["keys"]["x"]["lengths"]
+    assert (lengths["unit"], lengths["min"], lengths["max"]) == ("rows", 3, 5)
+
+
+def test_an_unfinished_import_does_not_pass_as_whole(tmp_path, capsys):
+    source, path, file = tmp_path / "in.jsonl", str(tmp_path / "d"), str(tmp_path / "x.jsonl")
+    source.write_text('{"n": 1}\n' * 5)
+    tools.import_data(source, path, shardlen=2, workers=0)
+    assert tools.info(path)["unfinished"] is None and tools.verify(path).ok
+    journal = tmp_path / "d/000000/import.json"
+    journal.write_text(json.dumps(json.loads(journal.read_text()) | {"finished": False}))
+    for words, status in [
+        (["info", path], 0),
+        (["info", path, "--json"], 0),
+        (["show", path, "0"], 0),
+        (["show", path, "5"], 1),
+        (["verify", path, "--copy-to", str(tmp_path / "copy")], 1),
+        (["export", path, file], 1),
+        (["index", path], 1),
+    ]:
+        assert main(words) == status
+        text = "".join(capsys.readouterr())
+        assert "import, which should reach 5 datapoints" in text and "all sound" not in text
+    assert tools.export(tmp_path / "copy", file) == 5
+    journal.write_text("{")
+    assert [each.file for each in tools.verify(path).damage] == [str(journal)]
 
 
 def test_an_empty_dataset(tmp_path):
@@ -151,3 +205,13 @@ def test_codecs(capsys):
     assert types["jpg"]["package"] == "granular-codecs"
     assert types["jpg"]["installed"] == ("jpg" in granular.decoders)
     assert "csv" in [row["name"] for row in found["importers"]]
+
+
+def test_a_missing_library_names_its_install_command(tmp_path, monkeypatch, capsys):
+    for name in "pyarrow", "pyarrow.parquet", "zarr":
+        monkeypatch.setitem(sys.modules, name, None)
+    problems = {row["name"]: row["problem"] for row in tools.codecs()["importers"]}
+    assert problems["parquet"].endswith("Run: pip install pyarrow")
+    assert problems["zarr"].endswith("Run: pip install zarr") and problems["csv"] is None
+    assert main(["export", str(tmp_path), str(tmp_path / "x.parquet")]) == 1
+    assert capsys.readouterr().err.endswith("Run: pip install pyarrow\n")

@@ -1,3 +1,4 @@
+import importlib
 import json
 import os
 import shutil
@@ -71,7 +72,9 @@ def sweep(tmp_path, sharded, layout, places, masks, copy_every):
 
 @pytest.mark.parametrize(("sharded", "layout"), FORMS)
 def test_any_damage_is_reported_or_harmless(tmp_path, sharded, layout):
-    sweep(tmp_path, sharded, layout, lambda size: range(0, size, size // 3 + 1), [0x02], 8)
+    # A shard's bags are as a plain dataset's, so one place in each of its files will do.
+    parts = 1 if sharded else 3
+    sweep(tmp_path, sharded, layout, lambda n: range(n // 2 * sharded, n, n // parts + 1), [2], 8)
 
 
 @pytest.mark.parametrize(("sharded", "layout"), FORMS)
@@ -194,13 +197,22 @@ def test_early_integers_keep_their_values_in_the_copy(tmp_path):
     assert list(granular.open(tmp_path / "copy")) == [{"n": 200}]
 
 
-def test_memory_does_not_follow_the_dataset(tmp_path):
+@pytest.mark.parametrize("work", ["verify", "x.jsonl", "x.parquet"])
+def test_memory_does_not_follow_the_dataset(tmp_path, monkeypatch, work):
+    if work == "x.parquet":
+        pytest.importorskip("pyarrow.parquet")
+        importlib.import_module("pyarrow").array([b""])  # It imports pandas, if that is there.
+        monkeypatch.setattr("granular.tools.parquet.GROUP_BYTES", 1 << 18)
+    monkeypatch.setattr("granular.tools.rows.BUDGET", 1 << 18)
     with granular.DatasetWriter(tmp_path / "d", {"x": "bytes"}) as writer:
-        writer.extend({"x": bytes(1 << 20)} for _ in range(96))
+        writer.extend({"x": bytes(1 << 16)} for _ in range(256))
     tracemalloc.start()
     try:
-        assert tools.verify(tmp_path / "d", copy_to=tmp_path / "copy").copied == 96
-        assert tracemalloc.get_traced_memory()[1] < 48 << 20
+        if work == "verify":
+            assert tools.verify(tmp_path / "d").length == 256
+        else:
+            assert tools.export(tmp_path / "d", tmp_path / work) == 256
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
     finally:
         tracemalloc.stop()
 

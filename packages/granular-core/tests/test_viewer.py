@@ -113,7 +113,7 @@ VALUES = [
     ("bool", False, {"text": "False"}),
     ("utf8", MARKUP, {"kind": "text", "text": MARKUP, "more": False}),
     ("utf8", "é" * 401, {"text": "é" * 400, "more": True, "note": "401 characters"}),
-    ("utf8", "a" + "é" * 40_000, {"text": "a" + "é" * 399, "more": True, "note": "80 kB"}),
+    ("utf8", "a" + "é" * 40_000, {"text": "a" + "é" * 399, "more": True, "note": "80.0 kB"}),
     ("utf8?", "", {"kind": "text", "text": ""}),
     ("utf8?", None, {"kind": "missing"}),
     ("utf8[]?", None, {"kind": "missing"}),
@@ -238,7 +238,7 @@ def test_a_small_record_with_large_content_is_not_unpacked(tmp_path, write, serv
     tracemalloc.start()
     try:
         assert client.cell(0)["title"] == "uint8 [30000000]"
-        assert client.cell(1)["note"] == "30 MB"
+        assert client.cell(1)["note"] == "30.0 MB"
         assert client.get("/file?key=1&row=0", Range="bytes=-4").body == b"\1end"
         assert [client.get(f"/lengths?key={key}").status for key in range(2)] == [200, 200]
         assert tracemalloc.get_traced_memory()[1] < 10_000_000

@@ -153,9 +153,3 @@ def _read(view: View, bounds: Ints) -> Records:
     data = view.data.read(int(bounds[0]), int(bounds[-1]))
     buffer = np.frombuffer(b"".join([data, bytes(8)]), np.uint8)
     return Records(buffer, bounds[:-1] - bounds[0], np.diff(bounds))
-
-
-def record_sizes(bag: Bag, first: int, stop: int) -> Ints:
-    """Return the sizes of some consecutive records, from the table alone."""
-    with bag.open() as opened:
-        return np.diff(opened.view().bounds(first, stop))

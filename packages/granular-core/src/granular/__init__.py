@@ -1,10 +1,16 @@
 """Store uneven data one example at a time, and load it in deterministic batches."""
 
-from typing import TYPE_CHECKING
+import importlib as _importlib
+import os as _os
+import sys as _sys
+import typing as _typing
 
-from granular import lazy
-
-if TYPE_CHECKING:
+# `granular --help` must answer at once, and needs no NumPy. Importing on first use instead would
+# fail at exit, and would keep whatever `mock.patch` had put in place at that moment.
+if not (
+    _sys.argv[1:] in (["--help"], ["-h"], ["--version"])
+    and _os.path.basename("".join(_sys.orig_argv[-2:-1])) in ("granular", "granular.exe")
+):
     from bagfile import (
         BagLockedError,
         BagReader,
@@ -18,7 +24,6 @@ if TYPE_CHECKING:
     from granular import bag as bag
     from granular import formats as formats
     from granular import sources
-    from granular import tools as tools
     from granular.codecs import Codec, decoders, encoders, hookimpl
     from granular.dataset import DatasetReader, DatasetWriter
     from granular.importing import Importer
@@ -27,29 +32,16 @@ if TYPE_CHECKING:
     from granular.ragged import Ragged
     from granular.sharded import ShardedDatasetReader, ShardedDatasetWriter
     from granular.sharded import open as open
+
+if _typing.TYPE_CHECKING:
+    from granular import tools as tools
 else:
-    _NAMES = {
-        "bagfile": (
-            "BagLockedError BagReader BagWriter CorruptBagError LimitError StoreError limits "
-            "network"
-        ),
-        "granular.codecs": "Codec decoders encoders hookimpl",
-        "granular.dataset": "DatasetReader DatasetWriter",
-        "granular.importing": "Importer",
-        "granular.joined": "join",
-        "granular.loader": "Bucket Loader Pack",
-        "granular.ragged": "Ragged",
-        "granular.sharded": "ShardedDatasetReader ShardedDatasetWriter open",
-    }
-    _MODULES = (
-        "bag codecs cores dataset formats importing joined loader loading ragged ray sharded "
-        "sources storage tools utils"
-    )
-    __getattr__, __dir__ = lazy.exports(
-        __name__,
-        {name: home for home, names in _NAMES.items() for name in names.split()}
-        | {name: f"granular.{name}" for name in _MODULES.split()},
-    )
+
+    def __getattr__(name):
+        if name not in ("ray", "tools"):
+            raise AttributeError(f"module 'granular' has no attribute {name!r}")
+        return _importlib.import_module(f"granular.{name}")
+
 
 __version__ = "0.1.0"
 

@@ -97,10 +97,11 @@ def _explain(error: BaseException) -> tuple[int, str]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
+    words = sys.argv[1:] if argv is None else argv
     with terminal.session():
         try:
             try:
-                status = _run(sys.argv[1:] if argv is None else argv)
+                status = _run(words)
             except SystemExit as stop:  # After --help and --version.
                 if stop.code:
                     raise
@@ -110,7 +111,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             if os.environ.get("GRANULAR_TRACEBACK"):
                 raise
             status, message = _explain(error)
-            terminal.complain(message)
+            terminal.complain(terminal.conceal(message, words))
         else:
             terminal.show_warnings()
     return status

@@ -123,8 +123,8 @@ def run(args: argparse.Namespace) -> None:
     if args.dry_run:
         say("Wrote nothing.")
     elif done.length and not done.written:
-        say(f"{args.dataset} already has them all.")
+        say(f"{terminal.place(args.dataset)} already has them all.")
     else:
         before = done.length - done.written
         rest = f", after the {before:,} from an earlier run" if before else ""
-        say(f"Wrote {count(done.written, 'datapoint')} to {args.dataset}{rest}.")
+        say(f"Wrote {count(done.written, 'datapoint')} to {terminal.place(args.dataset)}{rest}.")

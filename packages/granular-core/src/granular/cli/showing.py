@@ -15,6 +15,7 @@ from typing import Any
 import granular
 from granular import tools
 from granular.cli import terminal
+from granular.tools.sizes import size_text
 
 _MAX_TEXT, _MAX_ITEMS, _MAX_DEPTH = 400, 8, 3
 
@@ -45,7 +46,7 @@ def _brief(value: Any, depth: int) -> str:
     if isinstance(value, bytes):
         if hasattr(value, "type"):
             return _media(value, value.type)
-        return f"{value[:40]!r}{'...' * (len(value) > 40)} ({terminal.size(len(value))})"
+        return f"{value[:40]!r}{'...' * (len(value) > 40)} ({size_text(len(value))})"
     if isinstance(value, list | tuple | dict):
         if isinstance(value, dict):
             pairs = (f"{_brief(k, depth + 1)}: {_brief(v, depth + 1)}" for k, v in value.items())
@@ -64,7 +65,7 @@ def _some(items: Iterator[str], total: int, depth: int = 0) -> str:
 def _media(data: bytes, type_name: str) -> str:
     from granular.tools.values import MEDIA
 
-    text = f"{type_name} file, {terminal.size(len(data))}"
+    text = f"{type_name} file, {size_text(len(data))}"
     # A video, or a long sound, would take too long to decode for its shape alone.
     if MEDIA[type_name] == "video" or len(data) > 1 << 24:
         return text

@@ -13,7 +13,8 @@ from typing import Any
 
 from granular import tools
 from granular.cli import terminal
-from granular.cli.terminal import count, say, size
+from granular.cli.terminal import count, say
+from granular.tools.sizes import size_text
 
 _POINTS = ["min", "median", "p95", "max"]
 
@@ -32,7 +33,9 @@ def run(args: argparse.Namespace) -> None:
         say(json.dumps(found))
         return
     shards = f"in {count(found['shards'], 'shard')}" if found["sharded"] else "not sharded"
-    say(f"{count(found['length'], 'datapoint')}, {size(found['bytes'])}, {shards}")
+    say(f"{count(found['length'], 'datapoint')}, {size_text(found['bytes'])}, {shards}")
+    if found["unfinished"]:
+        say(found["unfinished"])
     say()
     header = ["key", "type", "size", "length in", *_POINTS, ""]
     terminal.table([header, *(_row(key, facts) for key, facts in found["keys"].items())])
@@ -47,4 +50,4 @@ def _row(key: str, facts: dict[str, Any]) -> list[str]:
         notes.append(f"from a sample of {facts['sample']:,}")
     if not facts["installed"]:
         notes.append("codec not installed")
-    return [key, facts["type"], size(facts["bytes"]), *spread, ", ".join(notes)]
+    return [key, facts["type"], size_text(facts["bytes"]), *spread, ", ".join(notes)]

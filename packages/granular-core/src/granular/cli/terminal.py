@@ -14,9 +14,12 @@ from collections.abc import Callable, Iterator, Sequence
 # Warnings wait until the command has worked, so that a failure is one line.
 _warnings: dict[str, None] = {}
 _MAX_WARNINGS = 20
+_PAUSE = 0.2  # Seconds before the bar is drawn, or drawn again.
 # Controls, line breaks and halves of surrogate pairs, and what reverses the direction of text.
 _UNSAFE_KINDS = {"Cc", "Cs", "Zl", "Zp"}
 _UNSAFE = {*map(chr, range(0x202A, 0x202F)), *map(chr, range(0x2066, 0x206A))}
+# A login, even one with a bare / in its password, and a query.
+_SECRET = re.compile(r"(?<=://)(?:[^/:]*:(?!\d+/).*|[^/]*)@|\?.*", re.DOTALL)
 
 
 def clean(text: str) -> str:
@@ -50,13 +53,16 @@ def _width(text: str) -> int:
 
 def place(argument: str) -> str:
     """Write a path or URL as the user gave it, but for a URL's credentials and query."""
-    return re.sub(r"(?<=://)[^/]*@|\?.*", "", argument) if "://" in argument else argument
+    return _SECRET.sub("", argument) if "://" in argument else argument
 
 
-def size(nbytes: float) -> str:
-    """Write a number of bytes for people, as `1.5 MB`."""
-    power = next((power for power in range(5) if nbytes < 999.95 * 1000**power), 5)
-    return f"{nbytes / 1000**power:.1f} {' kMGTP'[power]}B" if power else f"{nbytes:.0f} B"
+def conceal(message: str, arguments: Sequence[str]) -> str:
+    """Drop the credentials of any URL among the arguments, which argparse would quote."""
+    for argument in arguments:
+        if url := re.search(r"\w+://.*", argument, re.DOTALL):
+            for spelling in repr(url[0])[1:-1], url[0]:
+                message = message.replace(spelling, place(spelling))
+    return message
 
 
 def count(number: int, noun: str) -> str:
@@ -71,7 +77,7 @@ def progress(
     """Give the `progress` argument of a tool: None, unless stderr is a terminal.
 
     The bar appears once the work has taken a moment, and is wiped at the end. For bytes, pass
-    `unit=size`.
+    `unit=size_text`.
     """
     if not sys.stderr.isatty():
         yield None
@@ -81,7 +87,7 @@ def progress(
 
     def draw(done: int, total: int | None) -> None:
         nonlocal last, drawn
-        if (now := time.monotonic()) - last < 0.2:
+        if (now := time.monotonic()) - last < _PAUSE:
             return
         line = f"{label} {unit(done)}"
         if total:

@@ -17,6 +17,7 @@ import granular
 from granular import tools
 from granular.cli import terminal
 from granular.cli.terminal import count, place, say
+from granular.tools.sizes import size_text
 
 if TYPE_CHECKING:
     from granular.tools.report import Damage, Report
@@ -37,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     """Print the report, and fail unless it is clean."""
     decoders = None if args.no_decode else granular.decoders
-    with terminal.progress("Verifying", terminal.size) as progress:
+    with terminal.progress("Verifying", size_text) as progress:
         report = tools.verify(
             args.dataset, copy_to=args.copy_to, decoders=decoders, progress=progress
         )
@@ -46,6 +47,8 @@ def run(args: argparse.Namespace) -> None:
         say(json.dumps(fields, default=lambda span: {"start": span.start, "stop": span.stop}))
     else:
         _print(report, args)
+    if report.unfinished and not report.damage:
+        raise ValueError(report.unfinished)
     if report.damage:
         faults = count(len(report.damage) + report.unlisted, "fault")
         remedy = "Restore the files from a copy"
@@ -69,6 +72,8 @@ def _print(report: "Report", args: argparse.Namespace) -> None:
         say(f"... and {count(report.unlisted, 'more fault')}.")
     for key, reason in report.undecoded.items():
         say(f"The key {key!r} was not decoded. {reason}")
+    if report.unfinished and report.damage:  # Otherwise it is the error.
+        say(report.unfinished)
     for note in report.notes:
         say(note)
     if report.copied is not None:

@@ -3,9 +3,8 @@
 Long work takes `progress`, a function that is called with what is done and the total, if known.
 """
 
+import importlib
 from typing import TYPE_CHECKING
-
-from granular import lazy
 
 # Each function is named twice: for type checkers, and with the module to import on first use.
 if TYPE_CHECKING:
@@ -13,8 +12,8 @@ if TYPE_CHECKING:
     from granular.tools.exporting import export as export
     from granular.tools.indexing import index as index
     from granular.tools.installed import codecs as codecs
-    from granular.tools.showing import show as show
     from granular.tools.summary import info as info
+    from granular.tools.summary import show as show
     from granular.tools.verifying import verify as verify
     from granular.viewer.server import view as view
 
@@ -24,11 +23,18 @@ _HOMES = {
     "import_data": "granular.importing.engine",
     "index": "granular.tools.indexing",
     "info": "granular.tools.summary",
-    "show": "granular.tools.showing",
+    "show": "granular.tools.summary",
     "verify": "granular.tools.verifying",
     "view": "granular.viewer.server",
 }
 
 if not TYPE_CHECKING:
     __all__ = sorted(_HOMES)
-    __getattr__, __dir__ = lazy.exports(__name__, _HOMES)
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_HOMES[name]), name)
+
+    def __dir__():
+        return [*globals(), *_HOMES]

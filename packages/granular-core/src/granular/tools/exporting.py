@@ -12,11 +12,13 @@ from typing import IO, Any, Literal
 
 from bagfile import CorruptBagError, LimitError
 from bagfile.columns import AnyPath, StorePath, as_path, is_local, write_file
+from bagfile.extras import require
 from granular.storage.spec import is_sequence
 from granular.tools import rows
 from granular.tools.drafts import draft_of
 from granular.tools.jsonform import jsonable
-from granular.tools.values import Progress, choose_keys, find_codec, open_shards, plain_decoders
+from granular.tools.shards import Shards, require_finished
+from granular.tools.values import Progress, choose_keys, find_codec, plain_decoders
 
 Format = Literal["jsonl", "parquet"]
 
@@ -32,12 +34,12 @@ class Source:
     def __init__(
         self, dataset: AnyPath, keys: Iterable[str] | None, raw: Iterable[str], progress: Progress
     ) -> None:
-        self._shards, self._progress = open_shards(dataset), progress
+        self._shards, self._progress = Shards.open(dataset), progress
         spec = self._shards[0].spec
         self.raw = choose_keys(spec, raw) if raw else []
         self.spec = {key: spec[key] for key in choose_keys(spec, keys)}
         self._decoders = plain_decoders(spec, [key for key in self.spec if key not in self.raw])
-        self.length = sum(shard.length for shard in self._shards)
+        self.length = self._shards.length
 
     def read(self, keys: Sequence[str], turn: int = 0, turns: int = 1) -> Iterator[tuple[Any, ...]]:
         """Yield some keys' values for each datapoint. This is pass number `turn` of `turns`."""
@@ -95,6 +97,8 @@ def export(
 ) -> int:
     """Write a dataset as one JSON Lines or Parquet file, and return its number of rows.
 
+    An unfinished import is refused, as the file would pass for all of it.
+
     Args:
         target: A path, which gets the file once it is whole, or an open binary file.
         format: `"jsonl"` or `"parquet"`. By default the path's suffix tells. JSON Lines under a
@@ -113,7 +117,11 @@ def export(
             f"Cannot tell the format of {path or target}. End its name in .jsonl, .jsonl.gz or "
             ".parquet, or set --format to jsonl or parquet."
         )
-    write = _write_lines if format == "jsonl" else _parquet_writer()
+    write = _write_lines
+    if format == "parquet":
+        require("pyarrow.parquet", "export Parquet")
+        from granular.tools.parquet import write_table as write
+    require_finished(dataset)
     source = Source(dataset, keys, raw, progress)
     with contextlib.ExitStack() as stack:
         file: Any = target if is_open else stack.enter_context(_whole_file(path, overwrite))
@@ -121,16 +129,6 @@ def export(
             file = stack.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0))
         write(source, file)
     return source.length
-
-
-def _parquet_writer() -> Any:
-    try:
-        from granular.tools.parquet import write_table
-    except ModuleNotFoundError as error:
-        raise ImportError(
-            f"Writing Parquet needs pyarrow ({error}). Run: pip install pyarrow"
-        ) from None
-    return write_table
 
 
 def _write_lines(source: Source, file: IO[bytes]) -> None:

@@ -5,6 +5,7 @@ from bagfile.columns import FOLDER_LOCK, AnyPath, as_path, is_file
 from granular.storage import listing
 from granular.storage.shard import Shard
 from granular.storage.spec import SPEC_FILE
+from granular.tools.shards import require_finished
 
 
 def listed_shards(directory: AnyPath) -> list[Shard]:
@@ -16,11 +17,12 @@ def listed_shards(directory: AnyPath) -> list[Shard]:
 def index(dataset: AnyPath) -> int:
     """Write the list of a sharded dataset's shards, and return their number.
 
-    This refuses a dataset that has a gap or an unfinished shard, or less than an earlier list says.
+    This refuses a gap, an unfinished shard or import, and less than an earlier list says.
     """
     directory = as_path(dataset)
     if is_file(directory / SPEC_FILE):
         raise ValueError(f"{directory} is not sharded, so it needs no list of shards.")
+    require_finished(directory)
     numbers = listing.shard_numbers(directory)
     if not numbers:
         raise FileNotFoundError(f"{directory} has no shard folders such as 000000. Check the path.")

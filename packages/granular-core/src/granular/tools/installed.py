@@ -1,6 +1,5 @@
 """List the types and import formats that can be used here."""
 
-import importlib
 import re
 from collections.abc import Callable
 from functools import partial
@@ -10,9 +9,6 @@ from bagfile import zstd
 from granular.codecs import Codec, compression
 from granular.codecs.plugins import Registry, registry
 from granular.codecs.tables import _PACKAGES
-
-# Our importers load their libraries only as they read.
-_LIBRARIES = {"parquet": "pyarrow", "arrow": "pyarrow", "zarr": "zarr"}
 
 
 def codecs() -> dict[str, list[dict[str, Any]]]:
@@ -33,11 +29,13 @@ def _prepare(codec: Codec) -> None:
 
 
 def _load(importer: Any) -> None:
-    if library := _LIBRARIES.get(importer.name):
-        try:
-            importlib.import_module(library)
-        except ImportError as error:
-            raise ImportError(f"{error}. Run: pip install {library}") from None
+    """Split no files, for which an importer loads its library. A plugin may refuse that too."""
+    try:
+        list(importer.split([]))
+    except ImportError:
+        raise
+    except Exception:
+        return
 
 
 def _rows(found: Registry, check: Callable[[Any], None]) -> list[dict[str, Any]]:

@@ -42,6 +42,7 @@ class Report:
         damage: The first 10,000 faults.
         unlisted: The number of further faults.
         undecoded: For each key that should have been decoded but has no codec, why not.
+        unfinished: None, or the message that an import has yet to fill the dataset.
         notes: What limits the check, such as a lack of checksums.
         copied: The number of datapoints in the copy, if one was asked for.
     """
@@ -52,13 +53,14 @@ class Report:
     damage: list[Damage] = field(default_factory=list)
     unlisted: int = 0
     undecoded: dict[str, str] = field(default_factory=dict)
+    unfinished: str | None = None
     notes: list[str] = field(default_factory=list)
     copied: int | None = None
 
     @property
     def ok(self) -> bool:
-        """Whether everything was checked, and is sound."""
-        return not self.damage and not self.undecoded
+        """Whether everything was checked, and is sound and whole."""
+        return not (self.damage or self.undecoded or self.unfinished)
 
     def add(self, damage: Damage) -> None:
         """Keep a fault, or extend the last one if this continues it."""

@@ -10,12 +10,14 @@ from typing import Any
 from bagfile import CorruptBagError
 from bagfile.audit import Audit, Fault, audit
 from bagfile.columns import FOLDER_LOCK, AnyPath, StorePath, concurrently, is_file, is_local
+from granular.importing import journal
 from granular.storage import listing
 from granular.storage.refs import REFS
 from granular.storage.shard import Shard, bag_files, has_refs
 from granular.storage.spec import SPEC_FILE, Spec, read_spec, require_same_spec
 from granular.tools.indexing import listed_shards
 from granular.tools.report import Damage, Report
+from granular.tools.shards import unfinished
 from granular.tools.values import is_undecodable
 
 # A spec's items, and whether there are references.
@@ -52,6 +54,12 @@ class Folder:
 def survey(directory: AnyPath, report: Report) -> list[Folder]:
     """Return a dataset's folders in order, and report on its list and its checksums."""
     plain = is_file(directory / SPEC_FILE)
+    if not plain:
+        try:
+            report.unfinished = unfinished(directory)
+        except CorruptBagError as error:
+            path = listing.shard_folder(directory, 0) / journal.FILE
+            report.add(Damage(range(0), None, 0, str(path), str(error)))
     folders = [] if plain else _shards(directory, report)
     if not folders and not plain and not _bag_names(directory):
         raise FileNotFoundError(

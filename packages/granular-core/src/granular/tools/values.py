@@ -5,11 +5,9 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
-from bagfile.columns import AnyPath, as_path
-from granular import codecs, sharded
+from granular import codecs
 from granular.codecs import Codec
 from granular.storage.legacy import find_old_decoder
-from granular.storage.shard import Shard
 from granular.storage.spec import Spec, item_type
 
 Progress = Callable[[int, int | None], None] | None
@@ -45,7 +43,9 @@ def find_codec(key: str, type_name: str, decoders: Mapping[str, Any], old: bool)
     return codecs.find_decoder(item_type(type_name), decoders)
 
 
-def missing_codec(key: str, type_name: str, decoders: Mapping[str, Any], old: bool) -> str | None:
+def missing_codec(
+    key: str, type_name: str, decoders: Mapping[str, Any], old: bool = False
+) -> str | None:
     """Say why a key cannot be decoded here, if so."""
     try:
         find_codec(key, type_name, decoders, old)
@@ -70,10 +70,10 @@ def plain_decoders(spec: Spec, keys: Iterable[str]) -> dict[str, Any]:
         elif is_undecodable(key, type_name):
             # Leave the fewest suffixes undone: `x+zstd?` may lack only zstandard.
             for name in (base, f"{base}+zstd", item_type(type_name)):
-                if missing_codec(key, type_name, table, False):
+                if missing_codec(key, type_name, table):
                     table[name] = lambda record, *_: record
             if key in keys:
-                reason = missing_codec(key, type_name, codecs.decoders, False)
+                reason = missing_codec(key, type_name, codecs.decoders)
                 warnings.warn(f"{reason} The key {key!r} is given as stored bytes.", stacklevel=3)
     return table
 
@@ -89,13 +89,3 @@ def choose_keys(spec: Spec, keys: Iterable[str] | None) -> list[str]:
     if spec and not chosen:
         raise ValueError(f"Name at least one of the keys {list(spec)}.")
     return chosen
-
-
-def open_shards(dataset: AnyPath) -> list[Shard]:
-    """Return the folders that a reader of this dataset would join."""
-    with sharded.open(dataset, None, cache_index=False) as reader:
-        if not reader._shards:
-            raise FileNotFoundError(
-                f"{as_path(dataset)} is not a dataset yet: it has no spec.json."
-            )
-        return reader._shards

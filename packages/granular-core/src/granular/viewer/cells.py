@@ -9,18 +9,16 @@ import codecs
 import json
 import math
 import re
-import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import msgpack
 import numpy as np
 from numpy.typing import NDArray
 
-from granular.codecs import arrays
+from granular.tools.records import Items, Lookup, Part, Value, array_layout, zarr_layout
+from granular.tools.sizes import size_text
 from granular.viewer import media
-from granular.viewer.records import Items, Lookup, Part, Value
 
 Cell = dict[str, Any]
 
@@ -37,15 +35,6 @@ class Detail:
 
 BRIEF = Detail(whole=1 << 20, head=1 << 16, characters=400, numbers=8)
 FULL = Detail(whole=1 << 28, head=1 << 24, characters=1_000_000, numbers=10_000)
-
-
-def size_text(size: float) -> str:
-    """Return a number of bytes in a few digits."""
-    for unit in "B", "kB", "MB", "GB", "TB", "PB":  # noqa: B007
-        if size < 999.5:
-            break
-        size /= 1000
-    return f"{size:.3g} {unit}"
 
 
 def error_text(error: Exception) -> str:
@@ -116,27 +105,9 @@ def _of_head(value: Value, content: Part, detail: Detail) -> Cell:
     return {"kind": "large", **note}
 
 
-def array_layout(content: Part) -> tuple[np.dtype[Any], tuple[int, ...], int] | None:
-    """Return an array's dtype, shape and first byte of data, if it has the header that we write."""
-    if not (head := content.read(0, 1024)).startswith(b"\x93"):
-        return None
-    unpacker = msgpack.Unpacker(use_list=False, max_buffer_size=1024)
-    unpacker.feed(head[1:])
-    dtype, shape = arrays.build(unpacker.unpack(), (0,), b"").dtype, unpacker.unpack()
-    if not all(type(size) is int for size in shape):
-        return None
-    start = arrays.header(dtype, shape)
-    sound = (
-        head.startswith(start) and len(start) + math.prod(shape) * dtype.itemsize == content.size
-    )
-    return (dtype, shape, len(start)) if sound else None
-
-
 def _of_zarr(content: Part, detail: Detail) -> Cell | None:
     """Give the shape of an array that is too large to decode. Its record may be small."""
-    with zipfile.ZipFile(content.file()) as archive, archive.open("zarr.json") as file:
-        meta = json.loads(file.read(1 << 16))
-    dtype, shape = np.dtype(meta["data_type"]), tuple(map(int, meta["shape"]))
+    dtype, shape = zarr_layout(content)
     if (size := math.prod(shape) * dtype.itemsize) <= detail.whole >= content.size:
         return None
     return {"kind": "large", "title": _title(dtype, shape), "note": size_text(size), "more": True}

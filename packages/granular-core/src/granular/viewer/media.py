@@ -5,8 +5,8 @@ import re
 import numpy as np
 
 from granular import codecs
+from granular.tools.records import Part, Value
 from granular.tools.values import MEDIA
-from granular.viewer.records import Part, Value
 
 OPAQUE = "application/octet-stream"
 

@@ -4,8 +4,9 @@ import base64
 import html
 
 from granular.storage.reader import Reader
+from granular.tools.records import Lookup, Value
+from granular.tools.shards import Shards
 from granular.viewer import cells, media
-from granular.viewer.records import Lookup, Value
 
 ROWS, KEYS, ITEMS, CHARACTERS, SIDE = 5, 12, 4, 120, 96
 _CELL = "text-align:left;vertical-align:top;max-width:26em;overflow-wrap:break-word"
@@ -19,7 +20,7 @@ def table(reader: Reader) -> str:
     )
     columns = []
     for key in spec:
-        with Lookup(reader, key) as lookup:
+        with Lookup(Shards.of(reader, key), key) as lookup:
             columns.append([_datapoint(lookup, row) for row in rows])
     body = "".join(
         f"<tr><th>{row}</th>"

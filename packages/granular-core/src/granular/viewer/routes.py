@@ -8,11 +8,15 @@ import urllib.parse
 from http import HTTPStatus
 from typing import Any
 
-from granular.viewer import cells, lengths, media
-from granular.viewer.records import Lookup, Part, Value
+from granular.tools import lengths
+from granular.tools.records import Lookup, Part, Value
+from granular.tools.shards import Shards
+from granular.tools.sizes import size_text
+from granular.viewer import cells, media
 
 MAX_CELLS = 100
 _FIRST_ITEMS = 12
+_SAMPLE_ROWS, _SAMPLE_BYTES, _BINS = 1000, 8 << 20, 12
 _PIECE = 1 << 20
 _STATIC = {
     "/": ("index.html", "text/html; charset=utf-8"),
@@ -38,10 +42,6 @@ _RANGE = re.compile(r"bytes=([0-9]{0,18})-([0-9]{0,18})")
 
 class _RefusedError(Exception):
     """A request that gets a status and a message."""
-
-
-def _held(data: bytes) -> Part:
-    return Part(len(data), lambda start, stop: data[start:stop])
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -84,14 +84,14 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if path in _STATIC:
             name, kind = _STATIC[path]
             file = importlib.resources.files("granular.viewer") / "static" / name
-            return self._send(_held(file.read_bytes()), kind)
+            return self._send(Part.held(file.read_bytes()), kind)
         if path == "/dataset":
             return self._json(self._dataset())
         if path not in ("/cells", "/lengths", "/value", "/file", "/converted"):
             raise _RefusedError(HTTPStatus.NOT_FOUND, "There is no such page.")
         spec = self.server.reader.spec
         key = list(spec)[self._number("key", len(spec))]
-        with Lookup(self.server.reader, key) as lookup:
+        with Lookup(Shards.of(self.server.reader, key), key) as lookup:
             getattr(self, f"_{path[1:]}")(lookup)
 
     def _number(self, name: str, limit: int, default: int | None = None) -> int:
@@ -105,8 +105,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         reader = self.server.reader
         return {
             "name": self.server.name,
+            "unfinished": self.server.unfinished,
             "length": len(reader),
-            "size": cells.size_text(reader.size),
+            "size": size_text(reader.size),
             "shards": getattr(reader, "shards", None),
             "spec": list(reader.spec.items()),
         }
@@ -120,7 +121,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self._json([cells.of_datapoint(lookup, row, *items) for row in rows])
 
     def _lengths(self, lookup: Lookup) -> None:
-        self._json(lengths.histogram(lookup, len(self.server.reader)))
+        self._json(lengths.measure(lookup, _SAMPLE_ROWS, _SAMPLE_BYTES).histogram(_BINS))
 
     def _content(self, lookup: Lookup) -> tuple[Value, Part]:
         found = lookup.find(self._number("row", len(self.server.reader)))
@@ -141,9 +142,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if not (kind := media.kind_of(value)):
             raise _RefusedError(HTTPStatus.BAD_REQUEST, "The value is no image, sound or video.")
         if content.size > cells.FULL.whole:
-            message = f"At {cells.size_text(content.size)}, it is too large to convert."
+            message = f"At {size_text(content.size)}, it is too large to convert."
             raise _RefusedError(HTTPStatus.UNPROCESSABLE_ENTITY, message)
-        converted = _held(media.convert(kind, value))
+        converted = Part.held(media.convert(kind, value))
         self._ranged(converted, media.media_type(converted), converted.size)
 
     def _ranged(self, content: Part, kind: str, most: int = 2 * _PIECE) -> None:
@@ -160,13 +161,15 @@ class Handler(http.server.BaseHTTPRequestHandler):
         stop = min(last + 1, size) if match[1] else size
         if start >= stop:
             headers["Content-Range"] = f"bytes */{size}"
-            return self._send(_held(b""), kind, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE, headers)
+            return self._send(
+                Part.held(b""), kind, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE, headers
+            )
         headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
         part = Part(stop - start, content.read, start)
         self._send(part, kind, HTTPStatus.PARTIAL_CONTENT, headers)
 
     def _json(self, value: Any, status: int = HTTPStatus.OK) -> None:
-        self._send(_held(json.dumps(value).encode()), "application/json", status)
+        self._send(Part.held(json.dumps(value).encode()), "application/json", status)
 
     def _send(
         self, body: Part, kind: str, status: int = 200, headers: dict[str, str] | None = None

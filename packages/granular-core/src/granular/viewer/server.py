@@ -6,11 +6,13 @@ import os
 import socket
 import socketserver
 import threading
+import warnings
 from typing import Any
 
 from bagfile.columns import AnyPath, as_path, is_local
 from granular import sharded
 from granular.storage.reader import Reader
+from granular.tools.shards import unfinished
 from granular.utils import Closing
 from granular.viewer.routes import Handler
 
@@ -24,8 +26,8 @@ class _Server(socketserver.TCPServer):
     allow_reuse_address = os.name != "nt"
     request_queue_size = 64
 
-    def __init__(self, port: int, reader: Reader, name: str) -> None:
-        self.reader, self.name = reader, name
+    def __init__(self, port: int, reader: Reader, name: str, unfinished: str | None) -> None:
+        self.reader, self.name, self.unfinished = reader, name, unfinished
         self._connections: dict[threading.Thread, socket.socket] = {}
         super().__init__((_LOOPBACK, port), Handler)
 
@@ -89,17 +91,21 @@ def view(dataset: AnyPath | Reader, *, port: int = 0, strict: bool = True) -> Vi
     with contextlib.ExitStack() as on_failure:
         if isinstance(dataset, Reader):
             reader, name = dataset, type(dataset).__name__
+            notice = None
         else:  # Without decoders, so that a type with no codec fails only its own cells.
             path = as_path(dataset)  # It spells a URL without its password or signature.
+            notice = unfinished(path)  # Asked first, as the import may end meanwhile.
             reader = sharded.open(path, None, strict=strict)
             name = str(dataset if is_local(path) else path)
             on_failure.callback(reader.close)
         try:
-            server = _Server(port, reader, name)
+            server = _Server(port, reader, name, notice)
         except OSError as error:
             fault = "it is in use" if error.errno == errno.EADDRINUSE else error.strerror
             raise type(error)(
                 f"Cannot listen on port {port}: {fault}. Choose another, or 0 for any free one."
             ) from None
         on_failure.pop_all()
+    if notice:
+        warnings.warn(notice, stacklevel=2)
     return Viewer(server, owns_reader=reader is not dataset)

@@ -83,7 +83,7 @@ function parse(text) {
 }
 
 function show() {
-  say(dataset.length ? "" : "This dataset has no datapoints.");
+  say(dataset.unfinished ?? (dataset.length ? "" : "This dataset has no datapoints."));
   first = (dataset.length && location.hash && parse(location.hash.slice(1))) || 0;
   const count = Math.min(PAGE, dataset.length - first);
   leaving.abort();

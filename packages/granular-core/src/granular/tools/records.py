@@ -3,31 +3,42 @@
 import contextlib
 import functools
 import io
+import json
+import math
+import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import msgpack
+import numpy as np
 
 from bagfile import CorruptBagError, zstd
-from granular import codecs
-from granular.codecs import compression, optional
-from granular.storage.legacy import find_old_decoder
+from granular.codecs import arrays, compression, optional
 from granular.storage.refs import REFS, Refs
 from granular.storage.shard import Shard
 from granular.storage.spec import is_sequence, item_type
+from granular.tools.shards import Shards
+from granular.tools.values import find_codec
 from granular.utils import Closing
 
+# So many bytes are quicker to decode than to look into.
+SMALL = 1 << 16
 _BIN_WIDTHS = {b"\xc4": 1, b"\xc5": 2, b"\xc6": 4}
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Part:
     """Some bytes that are read only when asked for, and checked as they are."""
 
     size: int
     fetch: Callable[[int, int], bytes | memoryview]
     start: int = 0
+
+    @classmethod
+    def held(cls, data: bytes) -> Self:
+        """Wrap bytes that are in memory."""
+        return cls(len(data), lambda start, stop: data[start:stop])
 
     def read(self, start: int, stop: int) -> bytes:
         """Return a range, or as much of it as there is."""
@@ -64,9 +75,8 @@ def _inflated(frame: Part) -> Part:
     """Return the content of a Zstandard frame, decompressed only as far as it is read."""
     library = zstd.library()
     size = library.frame_content_size(frame.read(0, 18)) if frame.size else 0
-    if size < 0:  # The frame does not state it.
-        content = zstd.decompress(frame.read(0, frame.size))
-        return Part(len(content), lambda start, stop: content[start:stop])
+    if size <= SMALL >= frame.size or size < 0:  # A frame need not state its size.
+        return Part.held(zstd.decompress(frame.read(0, frame.size)))
     stream: Any = None
 
     def fetch(start: int, stop: int) -> bytes:
@@ -82,7 +92,7 @@ def _inflated(frame: Part) -> Part:
     return Part(size, fetch)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Value:
     """One stored value, or one item of a sequence.
 
@@ -97,7 +107,7 @@ class Value:
     decode: Callable[[], Any]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Items:
     """A sequence. `at` locates an item, and must be called in rising order."""
 
@@ -113,9 +123,11 @@ class _OpenShard(contextlib.ExitStack):
         self.shard = shard
         self._views: dict[str, Any] = {}
 
-    def record(self, name: str, number: int) -> Part:
+    def records(self, name: str, first: int, stop: int) -> tuple[Part, list[int]]:
+        bag = self.shard.bags[name]
+        if stop > bag.records:
+            raise CorruptBagError(f"A reference points past the records of {bag.files.data}.")
         if name not in self._views:
-            bag = self.shard.bags[name]
             files = self.enter_context(bag.open())
             # Neighbouring records share blocks, which a remote file should send once.
             recent = functools.lru_cache(4)
@@ -124,23 +136,21 @@ class _OpenShard(contextlib.ExitStack):
             if files.table_is_a_guess and bag.strict:
                 view.check_order()
             self._views[name] = view
-        start, stop = self._views[name].bounds(number, number + 1).tolist()
-        return Part(stop - start, self._views[name].data.read, start)
+        bounds = self._views[name].bounds(first, stop)
+        start = int(bounds[0])
+        run = Part(int(bounds[-1]) - start, self._views[name].data.read, start)
+        return run, (bounds - start).tolist()
 
 
 class Lookup(Closing):
-    """Finds the values of one key of any reader. What it finds is valid until the next `find`."""
+    """Finds the values of one key. What it finds is valid until it is asked for more."""
 
-    def __init__(self, reader: Any, key: str) -> None:
+    def __init__(self, shards: Shards, key: str) -> None:
         super().__init__()
-        while hasattr(reader, "_owners"):  # It is joined.
-            reader = reader._owners[key]
-        spec = reader.spec
-        self._reader, self._key, self._type = reader, key, spec[key]
+        spec = shards[0].spec
+        self.shards, self.key, self.type = shards, key, spec[key]
         self._refs, self._position = Refs([*map(is_sequence, spec.values())]), list(spec).index(key)
-        self._table = reader._options.decoders
-        if self._table is None:
-            self._table = codecs.decoders
+        self._codec = functools.cache(lambda name, old: find_codec(key, name, shards.decoders, old))
         self._open: _OpenShard | None = None
 
     def close(self) -> None:
@@ -148,46 +158,47 @@ class Lookup(Closing):
         if self._open:
             self._open.close()
 
-    def find(self, index: int) -> Value | Items:
-        """Locate the key in a datapoint, and read no more of it than tells its size."""
-        if self._reader.closed:
-            raise ValueError("The reader is closed.")
-        number, row = self._reader._locate_one(index)
-        shard = self._reader._shards[number]
+    def records(self, shard: Shard, name: str, first: int, stop: int) -> tuple[Part, list[int]]:
+        """Locate some consecutive records of a bag: their bytes, and their bounds in those."""
         if not self._open or self._open.shard is not shard:
             self.close()
             self._open = _OpenShard(shard)
-        record, bag, first, count = self._open.record, shard.bags[self._key], row, 1
+        return self._open.records(name, first, stop)
+
+    def find(self, index: int) -> Value | Items:
+        """Locate the key in a datapoint, and read no more of it than tells its size."""
+        ((shard, first, _),), count = self.shards.runs(index, index + 1), 1
         if shard.refs:
-            references = record(REFS, row)
+            references, _ = self.records(shard, REFS, first, first + 1)
             first, count = self._refs.parse(references.read(0, references.size))[self._position]
-        if first + count > bag.records:
-            raise CorruptBagError(f"A reference points past the records of {bag.files.data}.")
 
-        def stored(item: int) -> Value:
-            part = record(self._key, first + item)
-            return self._unwrap(item_type(self._type), part, bag.leading_zero)
+        def record(item: int) -> Part:
+            return self.records(shard, self.key, first + item, first + item + 1)[0]
 
-        if is_sequence(self._type):
-            return Items(count, stored)
-        value = stored(0)
+        if not is_sequence(self.type):
+            return self.unpack(shard, record(0))
+        old = shard.bags[self.key].leading_zero
+        return Items(count, lambda item: self._unwrap(item_type(self.type), record(item), old))
+
+    def unpack(self, shard: Shard, record: Part) -> Value | Items:
+        """Look into the one record of a datapoint."""
+        value = self._unwrap(self.type, record, shard.bags[self.key].leading_zero)
         if is_sequence(value.base) and value.content:  # It is optional, so in one record.
             length, at = _split(value.content)
             return Items(length, lambda item: self._unwrap(item_type(value.base), at(item), False))
         return value
 
     def _unwrap(self, name: str, part: Part, old: bool) -> Value:
-        if name.endswith(compression.SUFFIX) and name not in self._table:
+        if name.endswith(compression.SUFFIX) and name not in self.shards.decoders:
             return self._unwrap(name.removesuffix(compression.SUFFIX), _inflated(part), old)
-        if name.endswith(optional.SUFFIX) and name not in self._table:
+        if name.endswith(optional.SUFFIX) and name not in self.shards.decoders:
             name, start = name.removesuffix(optional.SUFFIX), part.read(0, 2)
             if start == optional.MISSING:
                 return Value(name, None, lambda: None)
             if not start.startswith(optional.PRESENT):
                 raise ValueError("The record is damaged, or was not written as an optional type.")
             return self._unwrap(name, Part(part.size - 1, part.read, 1), old)
-        find = functools.partial(find_old_decoder, self._key) if old else codecs.find_decoder
-        return Value(name, part, lambda: find(name, self._table).decode(part.read(0, part.size)))
+        return Value(name, part, lambda: self._codec(name, old).decode(part.read(0, part.size)))
 
 
 def _split(record: Part) -> tuple[int, Callable[[int], Part]]:
@@ -210,3 +221,26 @@ def _split(record: Part) -> tuple[int, Callable[[int], Part]]:
             end, passed = end + 1 + width + size, passed + 1
 
     return length, at
+
+
+def array_layout(content: Part) -> tuple[np.dtype[Any], tuple[int, ...], int] | None:
+    """Return an array's dtype, shape and first byte of data, if it has the header that we write."""
+    if not (head := content.read(0, 1024)).startswith(b"\x93"):
+        return None
+    unpacker = msgpack.Unpacker(use_list=False, max_buffer_size=1024)
+    unpacker.feed(head[1:])
+    dtype, shape = arrays.build(unpacker.unpack(), (0,), b"").dtype, unpacker.unpack()
+    if not all(type(size) is int for size in shape):
+        return None
+    start = arrays.header(dtype, shape)
+    sound = (
+        head.startswith(start) and len(start) + math.prod(shape) * dtype.itemsize == content.size
+    )
+    return (dtype, shape, len(start)) if sound else None
+
+
+def zarr_layout(content: Part) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    """Return the dtype and shape of a `zarr` record, which may be far smaller than its array."""
+    with zipfile.ZipFile(content.file()) as archive, archive.open("zarr.json") as file:
+        meta = json.loads(file.read(1 << 16))
+    return np.dtype(meta["data_type"]), tuple(map(int, meta["shape"]))
