@@ -18,7 +18,8 @@ def codecs() -> dict[str, list[dict[str, Any]]]:
     rows.append(_row(compression.SUFFIX, "granular-core", _problem(zstd.library)))
     for name, package in _PACKAGES.items():
         if name not in types.owners:
-            rows.append(_row(name, package, f"Install the package {package}."))
+            advice = f"From a checkout, run: pip install ./packages/{package}"
+            rows.append(_row(name, package, advice))
     return {"types": rows, "importers": _rows(importers, _load)}
 
 
