@@ -27,9 +27,9 @@ def s3_server():
         yield url
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="session", autouse=True)
 def s3_proxy(s3_server):
-    """The one proxy, which the environment points every client at. Tests take `proxy`."""
+    """The one proxy, which the environment points every client at, whichever test runs first."""
     with loopback.Proxy(s3_server) as proxy, pytest.MonkeyPatch.context() as patch:
         for name, value in loopback.environment(proxy.url).items():
             patch.setenv(name, value)

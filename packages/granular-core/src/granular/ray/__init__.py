@@ -95,9 +95,9 @@ def write(
     """
     _require_ray()
     sink = Sink(as_path(directory), spec, encoders, options, encoded, shardlen, shardsize, layout)
+    execution = dataset.context.execution_options
     sink.staging.begin()
     # Without this, Ray numbers the write tasks as their inputs happen to finish.
-    execution = dataset.context.execution_options
     before, execution.preserve_order = execution.preserve_order, True
     try:
         dataset.write_datasink(datasink(sink), **ray_options)

@@ -89,7 +89,7 @@ def datasink(sink: Sink) -> Any:
     """Return Ray's view of a sink. The class is made here, so that importing us needs no Ray."""
     from ray.data import Datasink
 
-    class GranularDatasink(Datasink[Any]):
+    class GranularDatasink(Datasink[Any]):  # type: ignore[misc]
         def write(self, blocks: Iterable[Any], ctx: Any) -> Any:
             return ctx.task_idx, sink.write(blocks, ctx.task_idx)
 

@@ -102,7 +102,7 @@ def datasource(source: Source) -> Any:
     # One copy of the shards' description serves all tasks.
     shared, length, row_bytes = ray.put(source), source.length, source.row_bytes
 
-    class GranularDatasource(Datasource):
+    class GranularDatasource(Datasource):  # type: ignore[misc]
         def estimate_inmemory_data_size(self) -> int:
             return length * row_bytes
 
@@ -123,4 +123,4 @@ def datasource(source: Source) -> Any:
                 tasks.append(ReadTask(work, facts, per_task_row_limit=per_task_row_limit))
             return tasks
 
-    return GranularDatasource()  # type: ignore[no-untyped-call]
+    return GranularDatasource()
