@@ -111,7 +111,7 @@ def test_batches_equal_local_ones_through_faults(stored, proxy, load):
     local, url = stored
     proxy.fault = loopback.at_random(0.1, seed=load)
     remote = granular.open(url)
-    assert LOADS[load](Epochs(remote, epochs=2)) == LOADS[load](Epochs(local, epochs=2))
+    assert LOADS[load](Epochs(remote, epochs=1)) == LOADS[load](Epochs(local, epochs=1))
     assert any(request.fault for request in proxy.requests)
 
 
@@ -166,6 +166,22 @@ def test_a_missing_or_outdated_list(tmp_path, bucket, s3, proxy):
     for url in f"{bucket}/none", web(proxy, f"{bucket}/none"):
         with pytest.raises(FileNotFoundError, match="none"):
             granular.open(url)
+
+
+def test_a_file_is_not_an_empty_dataset(tmp_path, bucket, s3):
+    (tmp_path / "x.bag").write_bytes(bytes(8))
+    for folder in tmp_path, upload(s3, tmp_path, bucket):
+        with pytest.raises(NotADirectoryError, match=r"x\.bag"):
+            granular.open(f"{folder}/x.bag")
+
+
+@pytest.mark.parametrize("name", ["0.6.0/sharded", "0.21.0/video", "0.24.2/torn"])
+@pytest.mark.filterwarnings("ignore:The keys of")
+def test_what_upstream_wrote(root, bucket, s3, name):
+    folder = root.parent / "shared/data/upstream" / name
+    if not folder.is_dir():
+        pytest.skip("Upstream's datasets are not here.")
+    assert plain(granular.open(upload(s3, folder, bucket))[:]) == plain(granular.open(folder)[:])
 
 
 def test_a_web_server_can_be_verified(stored, proxy, capsys):

@@ -28,7 +28,7 @@ from bagfile.reader import Bags, open_bags
 from bagfile.records import Ints
 from bagfile.remote.bags import RemoteBags
 from bagfile.remote.calls import concurrently, requests_made, stops
-from bagfile.remote.pages import run
+from bagfile.remote.pages import run_together
 from bagfile.remote.path import StorePath
 from bagfile.snapshot import Bag
 from bagfile.upload import Upload, put_in_parts
@@ -72,7 +72,7 @@ __all__ = [
     "read_file",
     "remove_drafts",
     "requests_made",
-    "run",
+    "run_together",
     "stops",
     "sync_folder",
     "write_file",

@@ -58,10 +58,12 @@ class Bag:
                     path.require(before, now)
             extent = self.nbytes, self.fingerprint
             if bag.records < self.records or _extent(bag, self.records) != extent:
+                alike = (bag.records, bag.nbytes) == (self.records, self.nbytes)
+                found = "others" if alike else f"{bag.records} of {bag.nbytes}"
                 raise (StoreError if self.files.remote else CorruptBagError)(
                     f"{bag.data.name} no longer starts with the {self.records} records of "
                     f"{self.nbytes} bytes that it had when it was opened or listed; it has "
-                    f"{bag.records} of {bag.nbytes}. If it was replaced on purpose, open it again, "
+                    f"{found}. If it was replaced on purpose, open it again, "
                     f"with strict=False if it is a shard's. Otherwise: {RESTORE}"
                 )
         except BaseException:

@@ -302,6 +302,10 @@ class ShardedDatasetReader(StoredReader):
         if not shards and not listing.shard_numbers(directory):
             if not directory.exists():
                 raise FileNotFoundError(f"{directory} does not exist.")
+            if isinstance(directory, StorePath) and directory.is_file():
+                raise NotADirectoryError(
+                    f"{directory} is a file, but a dataset is a folder. For a bag, use BagReader."
+                )
             if any(not path.name.startswith(".") for path in directory.glob("*")):
                 raise FileNotFoundError(
                     f"{directory} is not a dataset: it has no {SPEC_FILE}, and no shard folders "

@@ -13,10 +13,10 @@ from bagfile.checked import GROUP, check_size
 from bagfile.checksums import BLOCK, DATA, TABLE, Read
 from bagfile.errors import CorruptBagError
 from bagfile.records import Ints, Records
-from bagfile.remote.cached import Cached
 from bagfile.remote.calls import concurrently
+from bagfile.remote.entries import Entries
 from bagfile.remote.opened import Opened
-from bagfile.remote.pages import GAP, Held, Plan, merge, pages, run
+from bagfile.remote.pages import GAP, Held, Rounds, merge, pages, run_together
 from bagfile.remote.settings import network
 from bagfile.snapshot import Bag
 
@@ -64,13 +64,13 @@ class RemoteBags:
         tables = 8 * records + nbytes // 512 + nbytes * self._small
         self._mean = nbytes // max(records, 1)
         self._fits = tables <= network.table_bytes
-        self._cached = Cached(bags) if network.cache_dir else None
+        self._entries = Entries(bags) if network.cache_dir else None
         weakref.finalize(self, pages.release, self._token)
 
     @property
     def cached(self) -> bool:
         """Whether records are kept in the disk cache."""
-        return self._cached is not None
+        return self._entries is not None
 
     def rows_in(self, nbytes: int) -> int:
         """Return how many records take about so much memory to fetch."""
@@ -82,31 +82,33 @@ class RemoteBags:
 
     def take(self, bags: Ints | int, records: Ints) -> Records:
         """Fetch record `records[i]` of bag `bags[i]`. The caller has checked that they exist."""
-        return run([self.plan(bags, records)])[0]
+        return run_together([self.rounds(bags, records)])[0]
 
     def heads(self, bags: Ints | int, records: Ints, size: int) -> tuple[Records, Ints]:
         """Fetch only the first bytes of some records. Return them, and the records' sizes."""
-        if self._cached:  # The rest is probably needed soon, and then costs no second request.
+        if self._entries:  # The rest is probably needed soon, and then costs no second request.
             whole = self.take(bags, records)
             return Records(whole.buffer, whole.starts, np.minimum(whole.sizes, size)), whole.sizes
-        return run([self._checked(np.broadcast_to(bags, records.shape), records, size)])[0]
+        return run_together([self._checked(np.broadcast_to(bags, records.shape), records, size)])[0]
 
-    def plan(self, bags: Ints | int, records: Ints) -> Plan[Records]:
-        """Do what `take` does, as a plan that can run together with others."""
-        if self._cached and (found := self._cached.recall(bags, records)) is not None:
+    def rounds(self, bags: Ints | int, records: Ints) -> Rounds[Records]:
+        """Do what `take` does, in rounds of requests that `run_together` makes."""
+        if self._entries and (found := self._entries.recall(bags, records)) is not None:
             return found
         owners = np.full(len(records), bags) if isinstance(bags, int) else bags
-        if self._cached and len(records):
-            if unknown := self._cached.unknown(owners):
+        if self._entries and len(records):
+            if unknown := self._entries.unknown(owners):
                 yield from self._open(unknown)
                 for number in unknown:
-                    self._cached.name(number, self._opened[number].identity())
+                    self._entries.name(number, self._opened[number].identity())
             # The cache fetches neighbours too, and their damage must not reach these records.
             with contextlib.suppress(_Damage):
-                return (yield from self._cached.plan(owners, records, self._fetch))
+                return (yield from self._entries.rounds(owners, records, self._fetch))
         return (yield from self._checked(owners, records, None))[0]
 
-    def _checked(self, owners: Ints, records: Ints, most: int | None) -> Plan[tuple[Records, Ints]]:
+    def _checked(
+        self, owners: Ints, records: Ints, most: int | None
+    ) -> Rounds[tuple[Records, Ints]]:
         """Report damage only after ruling out a changed object, or a fault on the way."""
         doubted = set()
         while True:
@@ -121,14 +123,14 @@ class RemoteBags:
             self._opened[number].require_unchanged()
             self._opened[number] = Opened.look(self._token, self.bags[number])
 
-    def _open(self, numbers: list[int]) -> Plan[None]:
+    def _open(self, numbers: list[int]) -> Rounds[None]:
         new = [number for number in numbers if number not in self._opened]
         assumed, token = {}, self._token
         for number in new:
             bag = self.bags[number]
             if bag.seen and (bag.seen.slot or bag.seen.table is not bag.files.data):
                 self._opened.setdefault(number, Opened(token, bag, bag.seen))
-            elif not (bag.seen or self._cached):  # The cache needs every object's version.
+            elif not (bag.seen or self._entries):  # The cache needs every object's version.
                 assumed[number] = Opened.assume(token, bag)
         heads = yield [opened.slot_attempt() for opened in assumed.values()]
         for (number, opened), head in zip(assumed.items(), heads, strict=True):
@@ -141,7 +143,7 @@ class RemoteBags:
 
     def _fetch(
         self, owners: Ints, records: Ints, most: int | None = None
-    ) -> Plan[tuple[Records, Ints]]:
+    ) -> Rounds[tuple[Records, Ints]]:
         """Return some records, cut to `most` bytes, and their whole sizes."""
         order = np.lexsort((records, owners))
         owners, records = owners[order], records[order]
@@ -167,7 +169,7 @@ class RemoteBags:
         starts: Ints,
         stops: Ints,
         held: Held,
-    ) -> Plan[tuple[np.typing.NDArray[np.uint8], Ints]]:
+    ) -> Rounds[tuple[np.typing.NDArray[np.uint8], Ints]]:
         """Return a buffer with these checked ranges of the data, and where each starts in it."""
         pairs = list(zip(starts.tolist(), stops.tolist(), strict=True))
         spans, requests, attempts = {}, {}, []
@@ -204,7 +206,7 @@ class RemoteBags:
 
 def _locate(
     opened: dict[int, Opened], places: dict[int, slice], records: Ints, held: Held
-) -> Plan[tuple[Ints, Ints]]:
+) -> Rounds[tuple[Ints, Ints]]:
     """Return where sorted records start and stop in their bags."""
     groups = {}
     for number, rows in places.items():

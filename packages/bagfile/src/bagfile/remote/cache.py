@@ -175,9 +175,9 @@ class Cache:
                 names = self._names()
                 fresh = not names or names[0][1] != self._capacity
                 while todo:
-                    name = self._new_segment() if fresh else names[0][0]
-                    with open(self._folder / name, "r+b", buffering=0) as file:
-                        while todo and self._append(file.fileno(), *todo[-1]):
+                    path = self._folder / (self._new_segment() if fresh else names[0][0])
+                    with open(path, "r+b", buffering=0) as file, open(path, "ab") as end:
+                        while todo and self._append(file.fileno(), end.fileno(), *todo[-1]):
                             todo.pop()
                     fresh = True
         except OSError as error:
@@ -208,7 +208,7 @@ class Cache:
             file.truncate(_buckets(self._capacity) * _BUCKET)
         return name
 
-    def _append(self, file: int, key: int, digest: int, entry: bytes) -> bool:
+    def _append(self, file: int, end: int, key: int, digest: int, entry: bytes) -> bool:
         """Write an entry, then its slot with the key last. Return False if the segment is full."""
         buckets, size = _buckets(self._capacity), os.fstat(file).st_size
         offset, bucket = size + -size % 8, (key >> 20) % buckets * _BUCKET
@@ -221,8 +221,11 @@ class Cache:
         at = slots[1][way]
         if slots[0][way] and at < size and os.pread(file, len(entry), at) == entry:
             offset = at  # Someone else fetched it too, or only its slot was damaged.
-        elif os.pwrite(file, entry, offset) < len(entry):
-            return True  # The disk is full, or the entry is past 2 GiB. Leave it out.
+        else:
+            # Appending overwrites nothing, even when the lock was deleted and two are writing.
+            os.writev(end, [bytes(offset - size), entry])
+            if os.lseek(end, 0, os.SEEK_CUR) != offset + len(entry):
+                return True  # That, or a full disk, or an entry past 2 GiB. Leave it out.
         for row, word in (1, offset), (2, len(entry)), (3, digest), (0, key):
             os.pwrite(file, word.to_bytes(8, "little"), bucket + 8 * (row * WAYS + way))
         return True

@@ -1,4 +1,4 @@
-"""Plan requests for ranges, and keep the pages of tables and checksums within a budget."""
+"""Make requests in rounds, and keep the pages of tables and checksums within a budget."""
 
 import collections
 import functools
@@ -16,8 +16,8 @@ from bagfile.remote.settings import network
 
 T = TypeVar("T")
 # Work that yields the requests it needs next and is sent their results, so that the requests of
-# several such plans can be in flight together.
-Plan: TypeAlias = Generator[list[Attempt], list[Any], T]
+# several can be in flight together.
+Rounds: TypeAlias = Generator[list[Attempt], list[Any], T]
 
 # Fetching a gap of this size costs less than another request.
 GAP = 32 << 10
@@ -26,15 +26,15 @@ EXTENT = 32
 _PAGE_COST = BLOCK + 256  # With Python's objects.
 
 
-def run(plans: Sequence[Plan[T]]) -> list[T]:
-    """Carry plans out in step, with all of a step's requests at once."""
-    results: list[Any] = [None] * len(plans)
-    answers: dict[int, Any] = dict.fromkeys(range(len(plans)))
+def run_together(works: Sequence[Rounds[T]]) -> list[T]:
+    """Carry these out in step, with all of a round's requests at once."""
+    results: list[Any] = [None] * len(works)
+    answers: dict[int, Any] = dict.fromkeys(range(len(works)))
     while answers:
         asked = {}
         for number, answer in answers.items():
             try:
-                asked[number] = plans[number].send(answer)
+                asked[number] = works[number].send(answer)
             except StopIteration as stop:
                 results[number] = stop.value
         found = iter(gather([attempt for attempts in asked.values() for attempt in attempts]))

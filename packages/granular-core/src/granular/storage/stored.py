@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from bagfile import CorruptBagError, LimitError, Records
-from bagfile.columns import Bags, Ints, MappedBags, RemoteBags, one_index, open_bags, run
+from bagfile.columns import Bags, Ints, MappedBags, RemoteBags, one_index, open_bags, run_together
 from granular.ragged import Ragged
 from granular.storage.column import Column, Decoders, Shards, as_column
 from granular.storage.reader import Datapoint, Reader
@@ -217,12 +217,12 @@ class StoredReader(Reader):
                     wanted[key] = owners, numbers, counts
         fetched: dict[str, Records] = {}
         if self._remote:  # All keys' requests go out together.
-            plans = {
-                key: bags.plan(*wanted[key][:2])
+            works = {
+                key: bags.rounds(*wanted[key][:2])
                 for key in windows
                 if isinstance(bags := columns[key].bags, RemoteBags)
             }
-            fetched.update(zip(plans, run(list(plans.values())), strict=True))
+            fetched.update(zip(works, run_together(list(works.values())), strict=True))
 
         def read(key: str) -> Any:
             column, records, (owners, numbers, counts) = columns[key], fetched.get(key), wanted[key]

@@ -12,7 +12,7 @@ import numpy as np
 from bagfile.checked import GROUP, check_size
 from bagfile.records import Bytes, Ints, Records
 from bagfile.remote.cache import Words, current_cache
-from bagfile.remote.pages import Plan
+from bagfile.remote.pages import Rounds
 from bagfile.snapshot import Bag
 
 RUN_BYTES = 16 << 10
@@ -20,10 +20,10 @@ RUN_BYTES = 16 << 10
 REMEMBERED = 1 << 20
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
-Fetch = Callable[[Ints, Ints], Plan[tuple[Records, Ints]]]
+Fetch = Callable[[Ints, Ints], Rounds[tuple[Records, Ints]]]
 
 
-class Cached:
+class Entries:
     """The entries of several bags."""
 
     def __init__(self, bags: Sequence[Bag]) -> None:
@@ -68,7 +68,7 @@ class Cached:
         self._runs[number] = min(max(RUN_BYTES * bag.records // (bag.size or 1), 1), GROUP)
         self._named[number] = True
 
-    def plan(self, owners: Ints, records: Ints, fetch: Fetch) -> Plan[Records]:
+    def rounds(self, owners: Ints, records: Ints, fetch: Fetch) -> Rounds[Records]:
         """Return some records, and `fetch` and store the entries that are not in the cache."""
         if self._nameless:
             return (yield from fetch(owners, records))[0]
@@ -106,7 +106,7 @@ class Cached:
 
     def _fill(
         self, owners: Ints, runs: Ints, keys: Words, seeds: Words, fetch: Fetch
-    ) -> Plan[tuple[Records, Ints]]:
+    ) -> Rounds[tuple[Records, Ints]]:
         """Fetch and store entries. Return their records, and where each entry's begin."""
         firsts = runs * self._runs[owners]
         totals = np.array([self._bags[owner].records for owner in owners.tolist()])
