@@ -18,6 +18,7 @@ import pytest
 from granular.loader import Loader
 from granular.sources import Transform
 
+pytestmark = pytest.mark.exhaustive
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and sends signals")
 
 
@@ -53,7 +54,6 @@ def script(tmp_path, code):
     )
 
 
-@pytest.mark.exhaustive
 @linux
 def test_a_fork_that_inherits_a_held_lock_is_replaced():
     script = """
@@ -121,7 +121,6 @@ def test_a_killed_worker_is_replaced(caplog):
     assert "killed by SIGKILL" in caplog.text
 
 
-@pytest.mark.exhaustive
 def test_a_worker_that_keeps_dying_is_an_error_after_the_sound_batches():
     with Loader(lambda step: sys.exit(7) if step == 7 else whoami(step), 2, 0, 1) as loader:
         assert take(loader, 3) == list(range(6))
@@ -174,7 +173,6 @@ def test_closing_from_another_thread_ends_a_wait(tmp_path):
     closer.join()
 
 
-@pytest.mark.exhaustive
 @linux
 def test_workers_die_with_their_parent(tmp_path):
     process = script(
@@ -195,7 +193,6 @@ def test_workers_die_with_their_parent(tmp_path):
     wait_until_dead([pid])
 
 
-@pytest.mark.exhaustive
 @linux
 def test_ctrl_c_reaches_only_the_parent_which_can_go_on(tmp_path):
     process = script(
@@ -224,7 +221,6 @@ def test_ctrl_c_reaches_only_the_parent_which_can_go_on(tmp_path):
     assert not alive(pid)
 
 
-@pytest.mark.exhaustive
 @linux
 def test_a_forked_copy_of_a_running_loader_has_workers_of_its_own(tmp_path):
     process = script(
@@ -269,7 +265,6 @@ def test_workers_stop_when_the_owner_of_the_transform_is_freed(executor):
     assert not any(map(alive, pids))
 
 
-@pytest.mark.exhaustive
 @linux
 def test_loading_and_closing_late_in_an_exit(tmp_path):
     process = script(

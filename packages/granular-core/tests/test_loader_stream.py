@@ -113,6 +113,7 @@ def test_one_stream(reader, recipe, plan, batch, legs):
     check(reader, recipe, plan, batch, legs)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("plan", [None, Bucket("t", budget=12, window=9), Pack("t", 11, window=8)])
 @settings(max_examples=2, deadline=None, derandomize=True)
 @given(recipe=recipes, workers=st.integers(1, 2), before=legs(st.just("inline"), 3))
