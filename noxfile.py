@@ -41,15 +41,8 @@ EXTRAS = {
     "granular-codecs": "[all]",
 }
 BENCHMARKS = ["storage", "rows", "tokens", "images", "transform", "scale"]
-BENCHMARKS += [
-    "batching",
-    "bert",
-    "convolution",
-    "control",
-    "importing",
-    "remote",
-    "remote_writing",
-]
+BENCHMARKS += ["importing", "remote", "remote_writing"]
+BENCHMARKS += ["batching", "bert", "convolution", "control"]
 UPSTREAM = ["0.21.0", "0.24.2"]
 # Compiling all of torch takes longer than compiling what is imported, as long as that is kept.
 PINNED = ["--no-compile", "-c", "constraints.txt"]
