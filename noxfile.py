@@ -94,10 +94,12 @@ def demo(session):
 
 @nox.session
 def lint(session):
-    """Check the style of all code."""
+    """Check the style of all code, and the direction of imports."""
     session.install(*PINNED, *group("lint"))
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
+    sources = os.pathsep.join(str(ROOT / "packages" / name / "src") for name in PACKAGES)
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": sources}, silent=True)
 
 
 @nox.session(python=False)

@@ -6,119 +6,18 @@ the other. If one stands for a view of the other, the write is refused while bot
 """
 
 import weakref
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from matchbox import private
-from matchbox.lanes import ACTIVE, Lanes
+from matchbox.births import PLAIN, Origin, Plain
 from matchbox.masked import MaskedBatch, wrap
-from matchbox.values import PerExample, fields_of, leaves, rebuild
-from matchbox.varied import Parts, Varied
-
-
-class Origin(NamedTuple):
-    """A view is `func(parent, *args, **kwargs)`, or that result's item `item`."""
-
-    parent: Tensor
-    func: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    item: int | None
-    grad_enabled: bool
-
-
-class Birth(NamedTuple):
-    """A plain tensor that a decorated call made. A view has the op that made it."""
-
-    ref: "weakref.ref[Tensor]"
-    lanes: Lanes
-    origin: Origin | None
-
-
-class Plain:
-    """What one call under `@batch` knows about the tensors, objects and variables that it made."""
-
-    def __init__(self) -> None:
-        self.born: dict[int, Birth] = {}  # By id, of live tensors, oldest first.
-        self.cells: dict[int, tuple[Any, Lanes]] = {}  # Variables that inner scopes assign.
-        self.objects: dict[int, tuple[Any, Lanes]] = {}  # Who made an instance or an array.
-        self.given: Any = None  # The arguments, until `makers` has looked through them.
-        self.storages: dict[int, Lanes] = {}  # Who made the memory.
-        self.copied: dict[int, list[weakref.ref[MaskedBatch]]] = {}  # Batches that alias it.
-        self.families: weakref.WeakValueDictionary[int, Family] = weakref.WeakValueDictionary()
-
-    def made(self, value: Any) -> bool:
-        """Whether this call made the tensor, so that in a loop each example would have its own."""
-        return id(value) in self.born
-
-    def owns(self, value: Any) -> bool:
-        """Whether this call made the tensor and its memory."""
-        return id(value) in self.born and self.born[id(value)].origin is None
-
-    def record(self, tensor: Tensor, lanes: Lanes, origin: Origin | None = None) -> None:
-        key, born = id(tensor), self.born
-        born[key] = Birth(weakref.ref(tensor, lambda _: born.pop(key, None)), lanes, origin)
-
-
-PLAIN: ContextVar[Plain | None] = ContextVar("matchbox.plain", default=None)
-
-
-def note_object(value: Any) -> None:
-    """Record that the running examples made this object, so that no others can see it."""
-    state, lanes, key = PLAIN.get(), ACTIVE.get(), id(value)
-    if state is not None and lanes is not None:
-        objects = state.objects
-        try:
-            objects[key] = weakref.ref(value, lambda _: objects.pop(key, None)), lanes
-        except TypeError:
-            objects[key] = value, lanes  # It takes no weak reference, and its id must stay taken.
-
-
-def note_arrays(result: Any, inputs: Any) -> None:
-    """Record the NumPy arrays that an op made, other than views of its inputs."""
-    for array in leaves(result):
-        if isinstance(array, np.ndarray):
-            memory = _memory(array)
-            if not any(_memory(x) is memory for x in leaves(inputs)) and makers(memory) is None:
-                note_object(memory)
-
-
-def _memory(value: Any) -> Any:
-    return value.base if isinstance(value, np.ndarray) and value.base is not None else value
-
-
-def makers(value: Any) -> Lanes | None:
-    """The examples that made an object in this call, or the one that `each` gave it to."""
-    state = PLAIN.get()
-    if state is not None and state.given:
-        given, state.given = state.given, None
-        state.objects |= _private_objects(given)
-    return state.objects.get(id(_memory(value)), (None, None))[1] if state else None
-
-
-def _private_objects(arguments: Any) -> dict[int, tuple[Any, Lanes]]:
-    """The containers and objects that only one example's arguments lead to."""
-    found: dict[int, tuple[Any, Lanes]] = {}
-    waiting = [group for x in leaves(arguments) if type(x) is Varied for group in x._groups]
-    while waiting:
-        lanes, x = waiting.pop()
-        fields = None if isinstance(x, PerExample) else fields_of(x)
-        if type(x) is Varied:
-            waiting += x._within(lanes & x._lanes)
-        elif fields is not None or type(x) in (tuple, list, dict, set, deque):
-            before = found.get(id(x), (x, lanes - lanes))[1]
-            if before.count < 2 and lanes - before:
-                found[id(x)] = x, Lanes.union([before, lanes])
-                inner = x if fields is None else fields
-                waiting += [(lanes, y) for y in (inner.values() if type(inner) is dict else inner)]
-    return {key: entry for key, entry in found.items() if entry[1].count == 1}
+from matchbox.values import PerExample, rebuild
+from matchbox.varied import Parts
 
 
 def _remember(refs: list[Any], batch: MaskedBatch) -> None:

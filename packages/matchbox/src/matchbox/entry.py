@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from matchbox import aliases, private, tracebacks
+from matchbox import births, private, tracebacks
 from matchbox.arguments import Opaque, first_batch
 from matchbox.errors import BatchError, is_library, refusal
 from matchbox.flow.functions import Above, batched, register
@@ -27,11 +27,11 @@ class _Call:
 
     def __init__(self) -> None:
         self.thread: int | None = threading.get_ident()
-        self.state: aliases.Plain | None = None
+        self.state: births.Plain | None = None
 
 
 _CALL: ContextVar[_Call | None] = ContextVar("matchbox.call", default=None)
-_STATE: tuple[ContextVar[Any], ...] = (aliases.PLAIN, ACTIVE, CATCHER, RESUME, _CALL)
+_STATE: tuple[ContextVar[Any], ...] = (births.PLAIN, ACTIVE, CATCHER, RESUME, _CALL)
 
 
 def wrap(target: Callable[..., Any]) -> Any:
@@ -46,12 +46,12 @@ def wrap(target: Callable[..., Any]) -> Any:
                 ):
                     break
             else:
-                if aliases.PLAIN.get() is None:
+                if births.PLAIN.get() is None:
                     return target(*args, **kwargs)
             run = _route(target, [*args, *kwargs.values()], opaque)
             return run(*args, **kwargs)
         except BaseException as error:
-            if aliases.PLAIN.get() is None:
+            if births.PLAIN.get() is None:
                 _annotate(error, target, [*args, *kwargs.values()])
             raise
 
@@ -70,7 +70,7 @@ def target_of(function: Any) -> Any:
 
 
 def _route(target: Any, values: list[Any], opaque: Opaque) -> Any:
-    state, lanes, call = aliases.PLAIN.get(), ACTIVE.get(), _CALL.get()
+    state, lanes, call = births.PLAIN.get(), ACTIVE.get(), _CALL.get()
     if state is not None and call is not None and call.state is state:
         if call.thread is None:
             _forget()
@@ -99,7 +99,7 @@ def _enter(target: Any, lanes: Lanes, /, *args: Any, **kwargs: Any) -> Any:
     try:
         token = _CALL.set(call)
         with _scope(lanes):
-            call.state = aliases.PLAIN.get()
+            call.state = births.PLAIN.get()
             call.state.given = args, kwargs  # type: ignore[union-attr]
             result = export(batched(target)(*args, **kwargs))
         _CALL.reset(token)
@@ -127,17 +127,17 @@ def _enter(target: Any, lanes: Lanes, /, *args: Any, **kwargs: Any) -> Any:
 @contextlib.contextmanager
 def _scope(lanes: Lanes) -> Iterator[None]:
     """Run per-example code on `lanes`."""
-    plain, resume = aliases.PLAIN.set(aliases.Plain()), RESUME.set(_resume)
+    plain, resume = births.PLAIN.set(births.Plain()), RESUME.set(_resume)
     try:
         with running(lanes), PerExampleMode():
             yield
     finally:
-        aliases.PLAIN.reset(plain)
+        births.PLAIN.reset(plain)
         RESUME.reset(resume)
 
 
 def _resume(lanes: Lanes, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    inside = aliases.PLAIN.get() is not None and private.mode_is_on(PerExampleMode)
+    inside = births.PLAIN.get() is not None and private.mode_is_on(PerExampleMode)
     with running(lanes) if inside else _scope(lanes):
         return func(*args, **kwargs)
 

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from types import FunctionType, GeneratorType
 from typing import Any
 
-from matchbox import aliases
+from matchbox import births
 from matchbox.errors import is_library, refusal
 from matchbox.flow.paths import active
 from matchbox.iteration import assigns_outside
@@ -100,7 +100,7 @@ def owners(container: Any) -> Lanes | None:
     if lanes is None or lanes.count == lanes.total:
         return None
     local = isinstance(container, LocalList) or hasattr(type(container), "_fork")
-    held = container._held if local else aliases.makers(container)
+    held = container._held if local else births.makers(container)
     if held is None and _KEEPS_BOOKS.get():
         return None
     return (holders(held, lanes) - lanes) or None
@@ -134,7 +134,7 @@ def confined(source: Any) -> Iterator[None]:
 
     What it assigns to this call's objects and variables takes effect for the running examples only.
     """
-    state = aliases.PLAIN.get()
+    state = births.PLAIN.get()
     frame = source.gi_frame if isinstance(source, GeneratorType) else None
     if state is None or frame is None or not diverged():
         yield
@@ -142,7 +142,7 @@ def confined(source: Any) -> Iterator[None]:
     objects = [
         (fields, dict(fields), others)
         for x in frame.f_locals.values()
-        if aliases.makers(x) is not None and (others := owners(x)) and (fields := fields_of(x))
+        if births.makers(x) is not None and (others := owners(x)) and (fields := fields_of(x))
     ]
     known = state.cells.values() if assigns_outside(frame.f_code) else ()
     cells = [(cell, cell.cell_contents, held - active()) for cell, held in known]

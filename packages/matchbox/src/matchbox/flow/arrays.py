@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from matchbox import aliases
+from matchbox import births
 from matchbox.flow.apart import owners, shared_change
 from matchbox.flow.paths import active
 from matchbox.masked import MaskedBatch
@@ -50,5 +50,5 @@ def _run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if target is not None and owners(target):
             raise shared_change(f"call {name}() on", target)
     result = func(*args, **kwargs)
-    aliases.note_arrays(result, (owner, args, kwargs))
+    births.note_arrays(result, (owner, args, kwargs))
     return result

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from matchbox import aliases
+from matchbox import births
 from matchbox.flow.apart import by_group
 from matchbox.flow.paths import active
 from matchbox.iteration import closed_over
@@ -31,17 +31,17 @@ def call_cached(call: Callable[..., Any], func: Any, args: tuple[Any, ...], kwar
     wrapped = func.__wrapped__
     if type(wrapped) is FunctionType and differs(list(closed_over(wrapped))):
         return _remembered(lambda: call(wrapped, *args, **kwargs), (func, args, *kwargs.items()))
-    token = aliases.PLAIN.set(None)
+    token = births.PLAIN.set(None)
     try:
         with running(None):
             return func(*args, **kwargs)
     finally:
-        aliases.PLAIN.reset(token)
+        births.PLAIN.reset(token)
 
 
 def _remembered(compute: Callable[[], Any], key: Any) -> Any:
     """For a closure over per-example values: each example has a cache, for this call only."""
-    known, lanes = _RESULTS.setdefault(aliases.PLAIN.get(), {}).setdefault(key, []), active()
+    known, lanes = _RESULTS.setdefault(births.PLAIN.get(), {}).setdefault(key, []), active()
     if lacking := lanes - Lanes.union(part for part, _ in known):
         known.append(attempt(lacking, compute))
         lanes = go_on(lanes)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 import torch.utils.checkpoint
 
-from matchbox import aliases, private
+from matchbox import births, private
 from matchbox.errors import from_user, refusal
 from matchbox.flow import builtin
 from matchbox.flow.apart import by_group, call_by_group, owners, shared_change
@@ -44,7 +44,7 @@ _MODULE_CALL = torch.nn.Module.__call__
 
 def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`func(*args, **kwargs)`, as each running example would do it."""
-    if aliases.PLAIN.get() is None:  # A container has outlived the call that made it.
+    if births.PLAIN.get() is None:  # A container has outlived the call that made it.
         return func(*args, **kwargs)
     values = (func, *args, *kwargs.values())
     ordinary = _UNUSUAL.isdisjoint(map(type, values))

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from types import CellType
 from typing import Any
 
-from matchbox import aliases
+from matchbox import births
 from matchbox.flow.apart import rebind_outer
 from matchbox.flow.implicit import augment
 from matchbox.flow.paths import active
@@ -15,7 +15,7 @@ from matchbox.varied import Varied
 
 def declare(variables: Callable[[], Any]) -> None:
     """Note that the running examples each have their own of the variables that a lambda reads."""
-    state = aliases.PLAIN.get()
+    state = births.PLAIN.get()
     for cell in variables.__closure__ or ():
         if state is not None:
             state.cells[id(cell)] = cell, active()
@@ -41,7 +41,7 @@ class Cell:
         self.assign(UNSET)
 
     def assign(self, value: Any) -> Any:
-        state, merged = aliases.PLAIN.get(), value
+        state, merged = births.PLAIN.get(), value
         known = state.cells.get(id(self._cell)) if state else None
         if known is None:
             rebind_outer(self._read.__code__.co_freevars[0])

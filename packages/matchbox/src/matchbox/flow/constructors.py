@@ -4,7 +4,7 @@ import dataclasses
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
-from matchbox import aliases
+from matchbox import births
 from matchbox.flow.apart import bookkeeping, users_method
 from matchbox.values import Engine
 
@@ -22,7 +22,7 @@ def construct(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return instance
     fresh = cls.__new__ is object.__new__  # Another `__new__` may hand out a shared instance.
     if fresh:
-        aliases.note_object(instance)
+        births.note_object(instance)
     code = getattr(cls.__init__, "__code__", None)
     if code and code.co_filename == "<string>" and dataclasses.is_dataclass(cls):
         # This `__init__` has no source, so the calls that it would make are made here.

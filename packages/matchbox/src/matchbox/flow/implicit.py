@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from matchbox import aliases
+from matchbox import births
 from matchbox.errors import is_library, is_partial, refusal
 from matchbox.flow.apart import bookkeeping, by_group, confined, owners, shared_change, users_method
 from matchbox.flow.containers import TRACKED
@@ -31,7 +31,7 @@ def _is_per_example(target: Any) -> bool:
     since it may keep a cache or a clock that must serve later batches too.
     """
     held = target if isinstance(target, tuple) else getattr(target, "__dict__", {}).values()
-    return any(isinstance(x, PerExample) for x in held) or aliases.makers(target) is not None
+    return any(isinstance(x, PerExample) for x in held) or births.makers(target) is not None
 
 
 def accessor(target: Any, name: str, kind: str) -> FunctionType | None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-from matchbox import aliases
+from matchbox import births
 from matchbox.flow import builtin, text
 from matchbox.flow.apart import by_group, call_by_group, for_each, own, owners, shared_change
 from matchbox.flow.containers import View, localize
@@ -71,7 +71,7 @@ def call_native(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     if func in _FROM_KEYS:
         return localize(result)
     if func in _MAKERS:
-        aliases.note_object(result)
+        births.note_object(result)
     return result
 
 

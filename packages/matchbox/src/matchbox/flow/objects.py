@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from matchbox import aliases
+from matchbox import births
 from matchbox.errors import refusal, user_line
 from matchbox.flow.apart import blend, by_group, for_each, own, owners, shared_change, users_method
 from matchbox.flow.containers import TRACKED
@@ -207,7 +207,7 @@ def get_item(target: Any, key: Any) -> Any:
             raise shared_change("add a key to", target)
     value = operator.getitem(target, key)
     if type(target) is np.ndarray and target.dtype != object:
-        aliases.note_arrays(value, target)
+        births.note_arrays(value, target)
     return LocalList(value) if type(key) is slice and type(target) in (list, LocalList) else value
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from matchbox import aliases
+from matchbox import births
 from matchbox.errors import disagreement, refusal
 from matchbox.flow.apart import confined, users_method
 from matchbox.flow.paths import active
@@ -274,11 +274,11 @@ def stream(iterable: Any) -> Stream:
     source = iter(iterable)
     if source is not iterable:
         return Shared(source)
-    return _ADOPTED.setdefault(aliases.PLAIN.get(), {}).setdefault(id(source), Shared(source))
+    return _ADOPTED.setdefault(births.PLAIN.get(), {}).setdefault(id(source), Shared(source))
 
 
 def _is_own(iterator: Any) -> bool:
-    return aliases.makers(iterator) is not None and users_method(iterator, "__next__") is not None
+    return births.makers(iterator) is not None and users_method(iterator, "__next__") is not None
 
 
 def is_followed(value: Any) -> bool:
@@ -286,7 +286,7 @@ def is_followed(value: Any) -> bool:
     if isinstance(value, (PerExample, Stream, LocalList)) or hasattr(type(value), "_stream"):
         return True
     if hasattr(type(value), "__next__"):
-        return id(value) in _ADOPTED.get(aliases.PLAIN.get() or Stream, ()) or _is_own(value)
+        return id(value) in _ADOPTED.get(births.PLAIN.get() or Stream, ()) or _is_own(value)
     return users_method(value, "__iter__") is not None
 
 

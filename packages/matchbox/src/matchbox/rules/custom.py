@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from matchbox import aliases, private
+from matchbox import births, private
 from matchbox.errors import refusal
 from matchbox.lanes import Lanes, running
 from matchbox.layout import Layout
@@ -65,12 +65,12 @@ def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], lanes: Lanes) ->
     """The result of the user's rule for `op`, or `NotImplemented`."""
     whole = lanes if lanes.count == lanes.total else Lanes.all(lanes.count)
     args, kwargs = substitute(narrow((args, kwargs), lanes), lambda x: _relabelled(x, whole))
-    plain = aliases.PLAIN.set(None)
+    plain = births.PLAIN.set(None)
     try:
         with running(None):
             result = USER_RULES[op](*args, **kwargs)
     finally:
-        aliases.PLAIN.reset(plain)
+        births.PLAIN.reset(plain)
     for x in leaves(result):
         if isinstance(x, Tensor) and (find(x) is None or x._lanes != whole):  # type: ignore[attr-defined]
             found = f"one of {x.batch_size}" if isinstance(x, MaskedBatch) else "a plain tensor"

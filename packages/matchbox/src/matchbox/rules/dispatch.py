@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from matchbox import aliases, private
+from matchbox import aliases, births, private
 from matchbox.errors import BatchError, refusal
 from matchbox.lanes import ACTIVE, CATCHER, Lanes, forget_narrowed
 from matchbox.masked import MaskedBatch
@@ -76,7 +76,7 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _for_group(func: Any, call: tuple[Any, Any]) -> Any:
     result = func(*call[0], **call[1])
     if func is not getattr and any(isinstance(x, np.ndarray) for x in call[0][:2]):
-        aliases.note_arrays(result, call)
+        births.note_arrays(result, call)
     return result
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from matchbox import aliases, private
+from matchbox import births, private
 from matchbox.errors import refusal
 from matchbox.lanes import Lanes, deferred
 from matchbox.layout import Layout
@@ -100,7 +100,7 @@ def _as_list(value: Any) -> list[Any]:
 
 def backward(lanes: Lanes, tensors: Any, grad_tensors: Any = None, **options: Any) -> None:
     """One pass for all examples, which adds up their gradients as the loop does."""
-    state = aliases.PLAIN.get()
+    state = births.PLAIN.get()
     made = [birth.ref() for birth in list(state.born.values())] if state else []
     if any(type(leaf) is Tensor and leaf.requires_grad and leaf.is_leaf for leaf in made):
         raise refusal(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from matchbox import aliases, private
+from matchbox import aliases, births, private
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.packing import shared
@@ -30,7 +30,7 @@ class PerExampleMode(TorchFunctionMode):
                 return dispatch(func, args, kwargs)
         if func.__name__ == "__get__" and func not in VIEWS and not isinstance(args[0], PerExample):
             return func(*args)
-        lanes, state = ACTIVE.get(), aliases.PLAIN.get()
+        lanes, state = ACTIVE.get(), births.PLAIN.get()
         if find((args, kwargs)) is not None:
             return dispatch(func, args, kwargs)
         if lanes is None or state is None:
@@ -49,7 +49,7 @@ class PerExampleMode(TorchFunctionMode):
 
 
 def _record(
-    state: aliases.Plain, result: Any, func: Any, args: Any, kwargs: Any, lanes: Lanes
+    state: births.Plain, result: Any, func: Any, args: Any, kwargs: Any, lanes: Lanes
 ) -> None:
     """Note the plain tensors that an op made, and those that are views of such tensors."""
     if type(result) is not Tensor and not isinstance(result, (tuple, list)):
@@ -64,4 +64,4 @@ def _record(
             state.storages[storage] = lanes
         elif args and state.made(args[0]) and storage == inputs[0]:
             (rest, named), grad = aliases.frozen((args[1:], kwargs)), torch.is_grad_enabled()
-            state.record(tensor, lanes, aliases.Origin(args[0], func, rest, named, item, grad))
+            state.record(tensor, lanes, births.Origin(args[0], func, rest, named, item, grad))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from matchbox import aliases, private
+from matchbox import aliases, births, private
 from matchbox.errors import refusal
 from matchbox.lanes import Lanes
 from matchbox.masked import MaskedBatch
@@ -14,7 +14,7 @@ def make_batch(tensor: Tensor, name: str = "An in-place op") -> MaskedBatch:
     """Turn a plain tensor that this call made into a batch, so that examples can write to it."""
     if isinstance(tensor, MaskedBatch):
         return tensor
-    state = aliases.PLAIN.get()
+    state = births.PLAIN.get()
     with private.unobserved(), aliases.released(tensor):
         if state and state.made(tensor) and not _has_copies(tensor) and _swap(tensor, state):
             return tensor  # type: ignore[return-value]
@@ -25,7 +25,7 @@ def make_batch(tensor: Tensor, name: str = "An in-place op") -> MaskedBatch:
         )
 
 
-def _swap(tensor: Tensor, state: aliases.Plain) -> bool:
+def _swap(tensor: Tensor, state: births.Plain) -> bool:
     """Make batches of a tensor and all that shares its memory, unless some of that is unknown."""
     storage, family = private.storage_id(tensor), []
     for key in list(state.born):
@@ -48,12 +48,12 @@ def _swap(tensor: Tensor, state: aliases.Plain) -> bool:
 
 def _has_copies(tensor: Tensor) -> bool:
     """Whether a batch stands for a view of this plain tensor, and would miss a write to it."""
-    state = aliases.PLAIN.get()
+    state = births.PLAIN.get()
     refs = state.copied.get(private.storage_id(tensor), ()) if state else ()
     return any(ref() is not None for ref in refs)
 
 
-def can_write(tensors: list[Tensor], name: str, state: aliases.Plain, lanes: Lanes) -> bool:
+def can_write(tensors: list[Tensor], name: str, state: births.Plain, lanes: Lanes) -> bool:
     """Whether shared values can go into plain tensors as they are, with none becoming a batch."""
     if any(aliases.has_only_twins(x) and _has_copies(x) for x in tensors):
         return False

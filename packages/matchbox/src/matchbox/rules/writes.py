@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from matchbox import aliases, private
+from matchbox import aliases, births, private
 from matchbox.errors import refusal
 from matchbox.lanes import Lanes, running
 from matchbox.layout import same_size
@@ -36,7 +36,7 @@ def targets(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[An
             return [args[0]]
     if func is F.batch_norm or func is F.instance_norm:
         # A module's statistics are shared on purpose. Those that an example made are its own.
-        state = aliases.PLAIN.get()
+        state = births.PLAIN.get()
         stats = [*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")]
         return [x for x in stats if isinstance(x, MaskedBatch) or (state and state.made(x))]
     if _writes_by_name(getattr(func, "__name__", "")):
@@ -134,7 +134,7 @@ def _unshare_views(x: Tensor, seen: set[int]) -> None:
         _unshare_views(ref(), seen)
 
 
-def _replay(origin: aliases.Origin, parent: Any, lanes: Lanes) -> Any:
+def _replay(origin: births.Origin, parent: Any, lanes: Lanes) -> Any:
     with running(lanes):
         result = origin.func(parent, *origin.args, **origin.kwargs)
         return result if origin.item is None else result[origin.item]
@@ -147,7 +147,7 @@ def _aliasing_lanes(view: MaskedBatch, lanes: Lanes) -> Lanes | None:
         return None
     if view._origin.func not in _MAY_COPY:
         return lanes
-    chain: list[aliases.Origin] = []
+    chain: list[births.Origin] = []
     root = view
     while isinstance(root, MaskedBatch) and root._origin is not None:
         chain.insert(0, root._origin)
