@@ -1,4 +1,5 @@
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -30,3 +31,25 @@ def run_page(tmp_path):
         return subprocess.check_output(command, cwd=tmp_path / "work", text=True)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def blocks():
+    """Return the text of a page's code blocks in one language."""
+
+    def find(page, language):
+        text = (ROOT / page).read_text(encoding="utf-8")
+        return re.findall(rf"^```{language}\n(.*?)^```$", text, re.MULTILINE | re.DOTALL)
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def commands(blocks):
+    """Return the words of each line of a page's shell blocks."""
+
+    def find(page):
+        lines = "".join(blocks(page, "sh")).splitlines()
+        return [shlex.split(line, comments=True) for line in lines]
+
+    return find

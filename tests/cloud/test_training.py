@@ -4,10 +4,10 @@ import itertools
 import os
 import re
 import runpy
-import socket
 import subprocess
 import sys
 import zlib
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -16,13 +16,9 @@ import torch
 
 import granular
 
+ROOT = Path(__file__).resolve().parents[2]
 BUDGET, PARTS = 160, 6
 STEP = re.compile(r"step (\d+)  loss (\S+)  examples (\d+)  tokens (\d+)  checksum (\w+)")
-
-
-@pytest.fixture(scope="module")
-def script(root):
-    return root / "examples" / "distributed.py"
 
 
 @pytest.fixture(scope="module")
@@ -35,9 +31,9 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def looped(script, data):
+def looped(data):
     """Each step's figures and the last weights, with no ranks and no batching."""
-    example = runpy.run_path(str(script))
+    example = runpy.run_path(str(ROOT / "examples" / "distributed.py"))
     torch.manual_seed(0)
     model = example["LineModel"]()
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
@@ -63,13 +59,11 @@ def looped(script, data):
     return steps, model.state_dict()
 
 
-def train(script, data, folder, ranks, kill_at=None):
-    """Run the example, and return each step's loss and examples, and the checkpoint."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={port}", script, folder]
-    command += [f"--data={data}", f"--budget={BUDGET}", f"--parts={PARTS}", "--save-every=4"]
+def train(documented, data, folder, kill_at=None):
+    """Run a command of the manual, and return each step's loss and examples, and the checkpoint."""
+    _, *options, script, _ = documented
+    command = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *options]
+    command += [ROOT / script, folder, f"--data={data}", f"--budget={BUDGET}", "--save-every=4"]
     interface = "lo0" if sys.platform == "darwin" else "lo"
     env = {"GLOO_SOCKET_IFNAME": interface, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
     steps = {}
@@ -99,16 +93,19 @@ def assert_same(steps, expected):
 
 @pytest.mark.timeout(300)
 def test_a_run_killed_on_two_ranks_and_resumed_on_three_equals_one_on_one(
-    script, data, looped, tmp_path
+    commands, data, looped, tmp_path
 ):
     expected, weights = looped
-    unbroken, whole = train(script, data, tmp_path / "one", 1)
+    two, three = commands("docs/training.md")
+    assert "2" in two and "3" in three
+    one = ["1" if word == "2" else word for word in two]
+    unbroken, whole = train(one, data, tmp_path / "one")
     assert list(unbroken) == list(expected)
     assert_same(unbroken, expected)
 
-    before, left = train(script, data, tmp_path / "many", 2, kill_at=6)
+    before, left = train(two, data, tmp_path / "many", kill_at=6)
     assert 4 <= left["step"] < len(expected)
-    after, resumed = train(script, data, tmp_path / "many", 3)
+    after, resumed = train(three, data, tmp_path / "many")
     assert list(after) == list(range(left["step"] + 1, len(expected) + 1))
     assert_same(before, unbroken)
     assert_same(after, unbroken)
