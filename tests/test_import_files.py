@@ -120,6 +120,27 @@ def test_a_tars_faults_are_named(names, message, tmp_path):
         load(pack(tmp_path / "a.tar", [(name, b"{") for name in names.split()]))
 
 
+@pytest.mark.parametrize("text", ['{"a": 1, "a": 2}', f'{{"a": {2**70}}}', '{"a": 1e999}'])
+def test_json_in_a_tar_that_would_change_is_refused_before_writing(text, tmp_path):
+    source = pack(
+        tmp_path / "a.tar", [("0.json", b'\xef\xbb\xbf{"a": 0.1}\r\n'), ("1.json", text.encode())]
+    )
+    with pytest.raises(ValueError, match=r"1\.json in a\.tar|a\.tar, sample 1"):
+        import_data(source, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_several_folders_are_each_a_label(tmp_path):
+    make(tmp_path, {"dog/1.txt": b"woof", "cat/1.txt": b"meow"})
+    import_data([tmp_path / "dog", tmp_path / "cat"], tmp_path / "out")
+    assert granular.open(tmp_path / "out")[:] == {
+        "text": ["woof", "meow"],
+        "path": ["dog/1.txt", "cat/1.txt"],
+        "label": [1, 0],
+        "label_name": ["dog", "cat"],
+    }
+
+
 def test_pickles_in_a_tar_stay_bytes(tmp_path):
     np.save(objects := io.BytesIO(), np.array([{}]))
     files = {"a.npy": objects.getvalue(), "a.pkl": pickle.dumps(1), "a.pth": b"PK"}

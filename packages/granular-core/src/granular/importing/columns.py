@@ -161,6 +161,8 @@ def survey(chunk: Chunk, wishes: Wishes) -> Survey:
             type_name, dtype = split_dtype(wishes.types[name])
             trial = Column(name, name, type_name.removesuffix("?") + "?", True, dtype)
             _records(chunk, trial, cells, wishes.spelling, 0)
+        elif chunk.types.get(name) == "msgpack":  # JSON has numbers that it does not.
+            _records(chunk, Column(name, "", "msgpack?"), cells, wishes.spelling, 0)
         if name in media:
             result.broken |= _broken(chunk, name, cells, wishes)
     result.length -= len(result.broken)

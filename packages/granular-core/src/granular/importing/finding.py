@@ -87,7 +87,8 @@ def find(sources: Sequence[AnyPath], format_name: str | None, dataset: AnyPath) 
             named.append((File(source, source.name), importers if format_name else claims))
             entries.append(named[-1])
             continue
-        inside = list(_walk(source, importers, {_real(dataset)}))
+        prefix = f"{source.name}/" if len(sources) > 1 else ""  # It may be a label or a split.
+        inside = list(_walk(source, importers, {_real(dataset)}, prefix))
         if format_name and not any(claims for _, claims in inside):
             inside = [(file, importers) for file, _ in inside]
         entries += inside

@@ -4,7 +4,6 @@ import bz2
 import contextlib
 import gzip
 import io
-import json
 import lzma
 import re
 import tarfile
@@ -29,6 +28,7 @@ from granular.importing.formats.common import (
 )
 from granular.importing.formats.textfiles import ENCODING
 from granular.importing.importer import Chunk, File, Importer, Skipped
+from granular.importing.literals import parse_json
 
 Sample = tuple[str, dict[str, bytes]]
 
@@ -130,7 +130,7 @@ def _type(field: str, content: bytes) -> str:
 def _value(field: str, name: str, content: bytes) -> Any:
     if name == "msgpack":
         if extension(f".{field}") in ("json", "jsn"):
-            return json.loads(content)
+            return parse_json(content.decode().strip())
         return decode_msgpack(content)
     if name == "tree":
         with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
