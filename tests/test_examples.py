@@ -12,16 +12,21 @@ from PIL import Image
 
 import matchbox
 
+TRANSLATE, CLASSIFY, STOP_EPISODES, EPISODES = range(4)
+
 
 @pytest.fixture
-def example(root, monkeypatch, capsys):
-    def run(name, *arguments):
-        script = str(root / "examples" / f"{name}.py")
-        monkeypatch.setattr(sys, "argv", [script, *map(str, arguments)])
+def example(root, commands, monkeypatch, capsys, tmp_path_factory):
+    """Run one of the manual's commands, by its number, with more arguments."""
+
+    def run(number, *arguments):
+        _, script, *documented = commands("docs/examples.md")[number]
+        monkeypatch.setattr(sys, "argv", [script, *documented, *map(str, arguments)])
         with matchbox.explain(strict=True):
-            runpy.run_path(script, run_name="__main__")
+            runpy.run_path(str(root / script), run_name="__main__")
         return capsys.readouterr().out
 
+    monkeypatch.chdir(tmp_path_factory.mktemp("work"))
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # Other tests have the other cores.
     yield run
@@ -38,7 +43,7 @@ def test_translation_learns_a_tsv_as_a_spreadsheet_saves_it(example, tmp_path):
     sentences = [rng.sample(list(german), rng.randint(1, 4)) for _ in range(600)]
     lines = [f"{' '.join(s)}\t{' '.join(map(german.get, s))}\ta credit\r\n\r\n" for s in sentences]
     (tmp_path / "pairs.tsv").write_bytes("".join(lines).encode("utf-8-sig"))
-    output = example("translate", tmp_path / "pairs.tsv", "--steps=60")
+    output = example(TRANSLATE, tmp_path / "pairs.tsv", "--steps=60")
     assert f"Stored {len(set(map(tuple, sentences)))} distinct pairs" in output
     assert float(re.search(r"Held out: .* word F1 (\S+)", output)[1]) > 0.9
     assert output.count("10 of 10 the same when translated alone") == 2
@@ -54,11 +59,11 @@ def test_translation_finds_djangos_german(root):
 def test_translation_names_a_line_without_a_tab(example, tmp_path):
     (tmp_path / "pairs.tsv").write_text("one\teins\ntwo zwei\n")
     with pytest.raises(SystemExit, match=r"pairs\.tsv, line 2"):
-        example("translate", tmp_path / "pairs.tsv")
+        example(TRANSLATE, tmp_path / "pairs.tsv")
 
 
 def test_classification_learns_its_own_digits(example):
-    found = losses(example("classify", "--digits=40", "--epochs=20"))
+    found = losses(example(CLASSIFY, "--digits=40", "--epochs=20"))
     assert found[-1] < found[0] / 2
 
 
@@ -70,14 +75,14 @@ def test_classification_takes_images_of_any_mode(example, tmp_path):
         (tmp_path / name).mkdir(exist_ok=True)
         mode = ["1", "L", "LA", "P", "RGBA"][number % 5]
         Image.fromarray(pixels).convert(mode).save(tmp_path / name / f"{number}.PNG")
-    assert "Classified 6 of 6" in example("classify", tmp_path, "--epochs=8")
+    assert "Classified 6 of 6" in example(CLASSIFY, tmp_path, "--epochs=8")
 
 
-def test_episodes_resume_in_the_middle_of_an_epoch(example, tmp_path):
+def test_episodes_resume_in_the_middle_of_an_epoch(example):
     options = "--episodes=60", "--epochs=10"
-    unbroken = example("episodes", tmp_path, *options).splitlines()[-1]
+    unbroken = example(EPISODES, *options).splitlines()[-1]
     right, moves = map(int, re.match(r"Recognised (\d+) of (\d+)", unbroken).groups())
     assert right > 0.8 * moves
-    assert "Recognised" not in example("episodes", tmp_path, *options, "--stop-after=5")
-    resumed = example("episodes", tmp_path, *options).splitlines()
-    assert (resumed[1], resumed[-1]) == ("Resuming at epoch 1.48", unbroken)
+    assert "Recognised" not in example(STOP_EPISODES, *options)
+    resumed = example(EPISODES, *options).splitlines()
+    assert (resumed[1], resumed[-1]) == ("Resuming at epoch 7.41", unbroken)

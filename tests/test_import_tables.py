@@ -59,7 +59,7 @@ def test_export_gives_json_lines_back(tmp_path):
 
 
 def test_the_manual_shows_what_the_command_prints(root, tmp_path, monkeypatch, capsys):
-    page = (root / "docs" / "importing.md").read_text("utf-8")
+    page = (root / "docs/importing.md").read_text("utf-8")
     [(name, table, command, printed)] = re.findall(
         r"```console\n\$ cat (\S+)\n(.*?)\$ granular (.*?)\n(.*?)```", page, re.DOTALL
     )

@@ -29,6 +29,7 @@ class Network:
 
     @property
     def cache_dir(self) -> str | None:
+        """The folder of the disk cache, or None for no cache."""
         return os.environ.get("GRANULAR_CACHE_DIR") or None
 
     @cache_dir.setter
