@@ -34,7 +34,7 @@ MODULES = {
 BORROWED = {"granular.hookimpl": "Marks a plugin's hook. It is a `pluggy.HookimplMarker`."}
 HEAD = """# Reference
 
-Every public name, with its docstring. Anything else may change.
+Every public name, with its docstring. Modules that are not listed are internal.
 `docs/reference.py` writes this page.
 """
 
