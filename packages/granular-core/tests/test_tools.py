@@ -131,7 +131,7 @@ def test_show(dataset, capsys):
     out, err = capsys.readouterr()
     row = {"n": 9, "t": "é" * 9, "w": [*range(18)], "x": [[0, 0]] * 27, "o": {"base64": "YWI="}}
     assert strict(out) == {**row, "u": {"base64": base64.b64encode(bytes(9)).decode()}}
-    assert "warning: No codec is installed for the type 'mine'" in err
+    assert "as stored bytes. No codec is installed for the type 'mine'" in err
     assert main(["show", dataset, "9", "--keys", "x,n"]) == 0
     out, err = capsys.readouterr()
     assert out.startswith("x  float64 (27, 2) [0.0,") and out.endswith("\nn  9\n") and not err

@@ -60,8 +60,8 @@ def run(args: argparse.Namespace) -> None:
         )
     for key, reason in report.undecoded.items():
         raise ValueError(
-            f"No damage was found, but the key {key!r} could not be decoded. {reason} Install "
-            "what it needs, or pass --no-decode."
+            f"No damage was found, but the key {key!r} could not be decoded, which --no-decode "
+            f"allows. {reason}"
         )
 
 

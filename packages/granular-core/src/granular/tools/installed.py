@@ -9,6 +9,7 @@ from bagfile import zstd
 from granular.codecs import Codec, compression
 from granular.codecs.plugins import Registry, registry
 from granular.codecs.tables import _PACKAGES
+from granular.tools.values import no_codec
 
 
 def codecs() -> dict[str, list[dict[str, Any]]]:
@@ -18,8 +19,7 @@ def codecs() -> dict[str, list[dict[str, Any]]]:
     rows.append(_row(compression.SUFFIX, "granular-core", _problem(zstd.library)))
     for name, package in _PACKAGES.items():
         if name not in types.owners:
-            advice = f"From a checkout, run: pip install ./packages/{package}"
-            rows.append(_row(name, package, advice))
+            rows.append(_row(name, package, no_codec(name)))
     return {"types": rows, "importers": _rows(importers, _load)}
 
 

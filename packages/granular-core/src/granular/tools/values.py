@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from granular import codecs
 from granular.codecs import Codec
+from granular.codecs.tables import _PACKAGES
 from granular.storage.legacy import find_old_decoder
 from granular.storage.spec import Spec, item_type
 
@@ -43,6 +44,12 @@ def find_codec(key: str, type_name: str, decoders: Mapping[str, Any], old: bool)
     return codecs.find_decoder(item_type(type_name), decoders)
 
 
+def no_codec(base: str) -> str:
+    """Say that a type has no codec and, if it is one of ours, how to install it."""
+    advice = f" From a checkout, run: pip install ./packages/{_PACKAGES.get(base)}"
+    return f"No codec is installed for the type {base!r}.{advice if base in _PACKAGES else ''}"
+
+
 def missing_codec(
     key: str, type_name: str, decoders: Mapping[str, Any], old: bool = False
 ) -> str | None:
@@ -50,7 +57,7 @@ def missing_codec(
     try:
         find_codec(key, type_name, decoders, old)
     except KeyError:
-        return f"No codec is installed for the type {base_type(type_name)!r}."
+        return no_codec(base_type(type_name))
     except ImportError as error:
         return str(error)
     return None
@@ -74,7 +81,7 @@ def plain_decoders(spec: Spec, keys: Iterable[str]) -> dict[str, Any]:
                     table[name] = lambda record, *_: record
             if key in keys:
                 reason = missing_codec(key, type_name, codecs.decoders)
-                warnings.warn(f"{reason} The key {key!r} is given as stored bytes.", stacklevel=3)
+                warnings.warn(f"The key {key!r} is given as stored bytes. {reason}", stacklevel=3)
     return table
 
 
