@@ -2,8 +2,9 @@
 
 import functools
 import threading
-from types import ModuleType
+from typing import Any
 
+from bagfile.extras import require
 from bagfile.limit import limits
 
 # A frame that does not state its size is fed in pieces, each of which gives at most 32 MiB.
@@ -13,13 +14,9 @@ _contexts = threading.local()
 
 
 @functools.cache
-def library() -> ModuleType:
+def library() -> Any:
     """Import zstandard, or say how to get it."""
-    try:
-        import zstandard
-    except ImportError:
-        raise ImportError("Zstandard records need a library: pip install zstandard") from None
-    return zstandard
+    return require("zstandard", "use Zstandard records")
 
 
 def compress(data: bytes, level: int = 3) -> bytes:

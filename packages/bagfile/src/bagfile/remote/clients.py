@@ -9,6 +9,7 @@ import threading
 from datetime import timedelta
 from typing import Any
 
+from bagfile.extras import require
 from bagfile.remote.settings import network
 
 _VARIABLES = ("AWS_", "GOOGLE_", "STORAGE_EMULATOR_HOST", "NO_GCE_CHECK", "SSL_CERT_")
@@ -30,10 +31,7 @@ CHECK_SETTINGS = (
 
 def library() -> Any:
     """Import obstore."""
-    try:
-        return importlib.import_module("obstore")
-    except ImportError:
-        raise ImportError("URLs need a library: pip install obstore", name="obstore") from None
+    return require("obstore", "open URLs")
 
 
 class _Clients:
@@ -148,7 +146,7 @@ def _profile(name: str | None, needed: bool) -> Any:
         return importlib.import_module("botocore.session").Session(profile=name)
     usual = _is_file("~/.aws/credentials") and not _is_set(*_AWS_SOURCES)
     if name or (needed and (usual or _is_set("AWS_PROFILE"))):
-        raise ImportError("AWS profiles need a library: pip install boto3", name="boto3")
+        require("boto3", "use AWS profiles")
     return None
 
 

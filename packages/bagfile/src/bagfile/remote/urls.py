@@ -48,7 +48,7 @@ def from_url(url: str) -> Any:
     shown = scheme if re.fullmatch(r"[a-z0-9+.-]{1,20}", scheme) else "..."
     raise ValueError(
         f"{shown}:// is not a local path, nor an s3://, gs:// or https:// URL. Pass a path object "
-        "that can open it. For fsspec's protocols: pip install universal-pathlib"
+        "that can open it. For fsspec's protocols, run: pip install universal-pathlib"
     )
 
 

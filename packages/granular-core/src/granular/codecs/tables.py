@@ -175,7 +175,9 @@ def _not_installed(name: str, role: Role, table: Mapping[str, Function]) -> str:
         return found.clashes[name]
     if name in found.usable:
         return f"The type {name!r} was deleted from granular.{role}rs, which has {_listing(table)}."
-    package = f"the package {_PACKAGES[name]}" if name in _PACKAGES else "a plugin that provides it"
+    package = "a plugin that provides it"
+    if own := _PACKAGES.get(name):
+        package = f"the package {own} (from a checkout, run: pip install ./packages/{own})"
     advice = (
         f"No codec is installed for the type {name!r}. Installed: {_listing(table)}. "
         f"Install {package}, or pass {role}rs={{**granular.{role}rs, {name!r}: function}}."

@@ -1,11 +1,11 @@
 """Read datasets into Ray Data, and write its datasets as shards. See docs/ray.md."""
 
 import functools
-import importlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from bagfile.columns import AnyPath, as_path
+from bagfile.extras import require
 from granular import codecs
 from granular.ray import blocks
 from granular.ray.sink import Sink, datasink
@@ -18,14 +18,7 @@ __all__ = ["read", "transform", "write"]
 
 
 def _require_ray() -> None:
-    try:
-        importlib.import_module("ray.data")
-    except ImportError as error:
-        raise ImportError(
-            f"Cannot use granular.ray without the library ray ({error}). "
-            'Run: pip install "ray[data]"',
-            name="ray",
-        ) from error
+    require("ray.data", "use granular.ray", '"ray[data]"')
 
 
 def read(

@@ -1,12 +1,12 @@
 """What the importers of binary formats share."""
 
 import contextlib
-import importlib
 from collections.abc import Container, Iterator
 from typing import Any
 
 from bagfile import LimitError
 from bagfile.columns import AnyPath, is_local
+from bagfile.extras import require
 
 CHUNK_BYTES = 4 << 20
 CHUNK_ROWS = 16384
@@ -51,14 +51,7 @@ def decode_text(content: bytes, encoding: str, origin: str) -> str:
 
 def library(module: str, format: str) -> Any:
     """Import a format's library, or say how to get it."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        name = module.partition(".")[0]
-        raise ImportError(
-            f"Cannot import {format} without the library {name} ({error}). Run: pip install {name}",
-            name=name,
-        ) from error
+    return require(module, f"import {format}")
 
 
 class SourceError(ValueError):
