@@ -199,7 +199,17 @@ def cloud(session):
     """Test with an S3 server, Ray and several ranks, all on loopback."""
     python = develop(session)
     python("-m", "pip", "install", *PINNED, *group("cloud"), silent=True)
-    python("-m", "pytest", "-q", "-m", "cloud", "tests/cloud", *session.posargs)
+    python(
+        "-m",
+        "pytest",
+        "-q",
+        "-n2",
+        "--dist=loadfile",
+        "-m",
+        "cloud",
+        "tests/cloud",
+        *session.posargs,
+    )
 
 
 @nox.session(python=False)

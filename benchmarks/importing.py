@@ -109,7 +109,7 @@ def main() -> None:
             if len(sizes) > 1:
                 title = f"Peak memory for {sizes[-1] / sizes[0]:g} times the {kind}"
                 figure(title, peaks[-1] / peaks[0], "times as much", at_most=FLAT)
-        helps = [[sys.executable, "-m", "granular", "--help"]] * 11
+        helps = [[str(Path(sys.executable).with_name("granular")), "--help"]] * 11
         figure("`granular --help`", statistics.median(map(seconds_of, helps)), "s", at_most=0.3)
 
 

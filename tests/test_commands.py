@@ -11,7 +11,7 @@ import pytest
 
 import granular
 from granular import tools
-from granular.cli import main
+from granular_cli import main
 
 
 def test_the_commands_on_the_page_print_what_it_shows(root, tmp_path, monkeypatch, capsys):

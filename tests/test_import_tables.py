@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import granular
-from granular.cli import main
 from granular.tools import export, import_data
+from granular_cli import main
 
 pd = pytest.importorskip("pandas")
 

@@ -19,8 +19,8 @@ from upath import UPath
 
 import granular
 from bagfile.remote import calls
-from granular.cli import main
 from granular.sources import Epochs, Mix, Select, Transform, Window
+from granular_cli import main
 
 SPEC = {"id": "int", "blob": "bytes", "tokens": "array", "words": "utf8[]"}
 COLUMNS = {"id": "int", "blob": "bytes"}
@@ -126,7 +126,7 @@ def test_mixed_and_joined_readers(stored, proxy):
     assert first(granular.open(url)) == first(local)
 
 
-@pytest.mark.parametrize("form", ["web", "gs", "upath", "elements", "pickled", "uncached", "whole"])
+@pytest.mark.parametrize("form", ["web", "gs", "upath", "pickled", "uncached", "whole"])
 def test_every_kind_of_path(stored, proxy, monkeypatch, form):
     local, url = stored
     monkeypatch.setenv("STORAGE_EMULATOR_HOST", proxy.url)  # GCS's XML API is that of S3.
@@ -134,8 +134,6 @@ def test_every_kind_of_path(stored, proxy, monkeypatch, form):
     path = {"web": web(proxy, url), "gs": url.replace("s3:", "gs:")}.get(form, url)
     if form == "upath":
         path = UPath(url, key="id", secret="secret", client_kwargs={"endpoint_url": proxy.url})
-    if form == "elements":
-        path = pytest.importorskip("elements").Path(url.replace("s3:", "gs:"))
     options = {"uncached": {"cache_index": False}, "whole": {"cache_keys": ["id"]}}.get(form, {})
     remote = granular.open(path, **options)
     remote = pickle.loads(pickle.dumps(remote)) if form == "pickled" else remote

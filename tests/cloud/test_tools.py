@@ -6,7 +6,7 @@ import pytest
 
 import granular
 from granular import tools
-from granular.cli import main
+from granular_cli import main
 
 ROWS = [{"n": i, "words": ["a"] * i} for i in range(6)]
 

@@ -25,7 +25,7 @@ import upath
 import bagfile
 import granular
 from granular import BagWriter, DatasetWriter, ShardedDatasetWriter
-from granular.cli import main
+from granular_cli import main
 
 pytestmark = pytest.mark.usefixtures("short_pauses")
 
@@ -153,6 +153,7 @@ def test_an_elements_path_flushes_and_appends_through_its_own_client(bucket, pro
             with kind(path, SPEC, append=True) as writer:
                 writer.append({"n": n})
                 assert numbers(local(str(path)) / name) == list(range(n + 1))
+            assert numbers(path) == list(range(n + 1))
         with BagWriter(Path(bucket) / "x.bag", append=True) as writer:
             assert writer.append(b"x") == n
     assert not proxy.requests
@@ -170,6 +171,7 @@ def test_a_upath_keeps_what_fsspec_was_told(bucket, proxy, s3_server, monkeypatc
     else:
         monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": s3_server})
     fill(DatasetWriter(upath.UPath(bucket) / "data", SPEC), [1])
+    assert numbers(upath.UPath(bucket) / "data") == [1]
     assert not proxy.requests
     assert numbers(f"{bucket}/data") == [1]
 

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import importlib.metadata
 import os
 import signal
 import subprocess
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import granular
-from granular.cli import COMMANDS, main, terminal
+from granular_cli import COMMANDS, main, terminal
 
 GRANULAR = [sys.executable, "-m", "granular"]
 HOSTILE = "\x1b]0;title\x07\x9b2J\r\u202e\x7f é日本"
@@ -27,17 +28,19 @@ def dataset(tmp_path_factory):
 
 
 def test_help_imports_no_library():
-    command = [sys.executable, "-Ximporttime", "-m", "granular", "--help"]
+    (script,) = importlib.metadata.entry_points(group="console_scripts", name="granular")
+    code = f"import {script.module}; {script.module}.{script.attr}()"
+    command = [sys.executable, "-Ximporttime", "-c", code, "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "export" in done.stdout and "granular.cli" in done.stderr and "numpy" not in done.stderr
+    assert "export" in done.stdout and "terminal" in done.stderr and "numpy" not in done.stderr
 
 
-def test_a_program_gets_everything_on_import_whatever_its_arguments():
+def test_a_program_gets_everything_on_import():
     script = (
         "import granular; assert vars(granular).keys() >= {*granular.__all__, 'open', 'bag'}\n"
         "granular.storage.reader, granular.loading.collate, granular.utils, granular.tools.info"
     )
-    subprocess.run([sys.executable, "-c", script, "granular", "--help"], check=True)
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_programs_get_the_tools_that_type_checkers_see():

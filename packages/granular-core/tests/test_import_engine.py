@@ -9,10 +9,10 @@ import sys
 import pytest
 
 import granular
-from granular.cli import main
 from granular.importing.formats import textfiles
 from granular.importing.journal import unfinished
 from granular.tools import import_data
+from granular_cli import main
 
 posix = pytest.mark.skipif(os.name != "posix", reason="sends signals")
 
@@ -200,7 +200,7 @@ def granular_importers():
 
 USER = """
 import os, granular
-from granular.cli import main
+from granular_cli import main
 for name, text in ("a", "a b"), ("fail", "a fail"), ("die", "die"):
     with open(f"{name}.words", "w") as file:
         file.write(text)

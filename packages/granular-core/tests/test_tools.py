@@ -11,8 +11,8 @@ import pytest
 
 import granular
 from granular import tools
-from granular.cli import main
 from granular.tools import summary
+from granular_cli import main
 
 
 def strict(text):

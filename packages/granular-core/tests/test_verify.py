@@ -10,7 +10,7 @@ import pytest
 
 import granular
 from granular import tools
-from granular.cli import main
+from granular_cli import main
 
 FORMS = [(sharded, layout) for sharded in (False, True) for layout in ("columns", "refs")]
 

@@ -17,8 +17,8 @@ import pytest
 
 import granular
 import granular.tools
-from granular.cli import main
 from granular.codecs import arrays
+from granular_cli import main
 
 MARKUP = "<img src=x onerror=alert(1)></td><script>alert('$&amp;$')</script>"
 Reply = collections.namedtuple("Reply", "status headers body")

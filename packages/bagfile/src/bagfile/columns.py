@@ -6,13 +6,13 @@ Programs use the names that `bagfile` exports.
 
 from bagfile.appender import Tip
 from bagfile.checked import SALVAGE, check_size
-from bagfile.destination import as_destination, is_path_object
 from bagfile.files import (
     AnyPath,
     as_path,
     file_size,
     is_file,
     is_local,
+    is_path_object,
     make_folder,
     on_disk,
     read_file,
@@ -51,7 +51,6 @@ __all__ = [
     "Upload",
     "Uploader",
     "as_bytes",
-    "as_destination",
     "as_path",
     "by_column",
     "check_size",

@@ -24,10 +24,15 @@ def is_local(path: AnyPath) -> TypeGuard[pathlib.Path]:
     return type(path) is _LOCAL
 
 
+def is_path_object(path: AnyPath) -> bool:
+    """Tell another library's path, or the user's, from a name, a URL or one of ours."""
+    return hasattr(path, "open") and not (is_local(path) or isinstance(path, StorePath))
+
+
 def as_path(path: AnyPath) -> AnyPath:
     """Make a local path absolute, so that it survives `chdir`, and a URL a `StorePath`.
 
-    A `UPath` or an `elements.Path` becomes one too where it can. Other objects stay as they are.
+    A `UPath` becomes one too where it can. Other objects stay as they are.
     """
     if not is_local(path) and hasattr(path, "open"):
         return from_object(path)

@@ -8,9 +8,8 @@ from typing import Self
 
 from bagfile import zstd
 from bagfile.checked import check_size
-from bagfile.destination import as_destination, is_path_object
 from bagfile.errors import CorruptBagError
-from bagfile.files import AnyPath, as_path, make_folder, on_disk, read_file
+from bagfile.files import AnyPath, as_path, is_path_object, make_folder, on_disk, read_file
 from bagfile.group import GroupWriter
 from bagfile.layout import BagFiles, Layout, OpenBag, is_bagz
 from bagfile.remote.calls import concurrently
@@ -77,7 +76,7 @@ class BagWriter:
             raise ValueError(f"version must be 1 or 2, with no idx_path, but got {version!r}.")
         given = bag_path if filepath is None else filepath
         # An upload cannot put the index wherever `idx_path` may say.
-        path = as_destination(given) if idx_path is None else _as_given(given)
+        path = as_path(given) if idx_path is None else _as_given(given)
         # Values of this type are stored as they are.
         self._ready: type | None = bytes
         if is_bagz(path):

@@ -1,37 +1,29 @@
 """Store uneven data one example at a time, and load it in deterministic batches."""
 
 import importlib as _importlib
-import os as _os
-import sys as _sys
 import typing as _typing
 
-# `granular --help` must answer at once, and needs no NumPy. Importing on first use instead would
-# fail at exit, and would keep whatever `mock.patch` had put in place at that moment.
-if not (
-    _sys.argv[1:] in (["--help"], ["-h"], ["--version"])
-    and _os.path.basename("".join(_sys.orig_argv[-2:-1])) in ("granular", "granular.exe")
-):
-    from bagfile import (
-        BagLockedError,
-        BagReader,
-        BagWriter,
-        CorruptBagError,
-        LimitError,
-        StoreError,
-        limits,
-        network,
-    )
-    from granular import bag as bag
-    from granular import formats as formats
-    from granular import sources
-    from granular.codecs import Codec, decoders, encoders, hookimpl
-    from granular.dataset import DatasetReader, DatasetWriter
-    from granular.importing import Importer
-    from granular.joined import join
-    from granular.loader import Bucket, Loader, Pack
-    from granular.ragged import Ragged
-    from granular.sharded import ShardedDatasetReader, ShardedDatasetWriter
-    from granular.sharded import open as open
+from bagfile import (
+    BagLockedError,
+    BagReader,
+    BagWriter,
+    CorruptBagError,
+    LimitError,
+    StoreError,
+    limits,
+    network,
+)
+from granular import bag as bag
+from granular import formats as formats
+from granular import sources
+from granular.codecs import Codec, decoders, encoders, hookimpl
+from granular.dataset import DatasetReader, DatasetWriter
+from granular.importing import Importer
+from granular.joined import join
+from granular.loader import Bucket, Loader, Pack
+from granular.ragged import Ragged
+from granular.sharded import ShardedDatasetReader, ShardedDatasetWriter
+from granular.sharded import open as open
 
 if _typing.TYPE_CHECKING:
     from granular import tools as tools

@@ -1,6 +1,6 @@
 """`python -m granular` is the `granular` command."""
 
-from granular.cli import script
+from granular_cli import script
 
 if __name__ == "__main__":
     script()

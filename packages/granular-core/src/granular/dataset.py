@@ -6,7 +6,6 @@ from bagfile.columns import (
     AnyPath,
     StorePath,
     Uploader,
-    as_destination,
     as_path,
     confirm_append,
     is_path_object,
@@ -59,7 +58,7 @@ class DatasetWriter(Writer):
         repair: bool = False,
     ) -> None:
         super().__init__(spec, encoders, options)
-        given, directory = directory, as_destination(directory)
+        given, directory = directory, as_path(directory)
         self._uploader = None
         folder: FolderWriter | SpooledFolder
         if isinstance(directory, StorePath):

@@ -3,24 +3,22 @@
 import functools
 import itertools
 import math
-import operator
 import os
 import threading
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from bagfile.columns import (
     FOLDER_LOCK,
     AnyPath,
     StorePath,
-    as_destination,
     as_path,
     concurrently,
     confirm_append,
     make_folder,
 )
 from granular import codecs
+from granular.arguments import whole
 from granular.dataset import DatasetReader
 from granular.storage import listing
 from granular.storage.bucket import BucketShards, SpooledFolder
@@ -33,15 +31,6 @@ from granular.storage.stored import ReadOptions, StoredReader
 from granular.storage.writer import Writer
 
 __all__ = ["ShardedDatasetReader", "ShardedDatasetWriter", "open"]
-
-
-def at_least(name: str, value: Any, least: int) -> int:
-    """Return an argument that must be a whole number."""
-    if isinstance(value, float) and value.is_integer():  # As in shardlen=1e6.
-        value = int(value)
-    if operator.index(value) < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}.")
-    return operator.index(value)
 
 
 def _refuse_plain(directory: AnyPath, remedy: str) -> None:
@@ -82,11 +71,11 @@ class ShardedDatasetWriter(Writer):
         repair: bool = False,
     ) -> None:
         super().__init__(spec, encoders, options)
-        self._directory = as_destination(directory)
-        self._shardlen = math.inf if shardlen is None else at_least("shardlen", shardlen, 1)
-        self._shardsize = math.inf if shardsize is None else at_least("shardsize", shardsize, 1)
-        self._start = at_least("shardstart", shardstart, 0)
-        self._step = at_least("shardstep", shardstep, 1)
+        self._directory = as_path(directory)
+        self._shardlen = math.inf if shardlen is None else whole("shardlen", shardlen, 1, None)
+        self._shardsize = math.inf if shardsize is None else whole("shardsize", shardsize, 1, None)
+        self._start = whole("shardstart", shardstart, 0)
+        self._step = whole("shardstep", shardstep, 1)
         self._checksums, self._repair = checksums, repair
         self._mutex, self._pid = threading.RLock(), os.getpid()
         self._folder: FolderWriter | SpooledFolder | None = None
@@ -296,7 +285,7 @@ class ShardedDatasetReader(StoredReader):
         strict: bool = True,
     ) -> None:
         directory = as_path(directory)
-        start, step = at_least("shardstart", shardstart, 0), at_least("shardstep", shardstep, 1)
+        start, step = whole("shardstart", shardstart, 0), whole("shardstep", shardstep, 1)
         _refuse_plain(directory, "granular.open")
         shards = shards_to_read(directory, start, step, strict)
         if not shards and not listing.shard_numbers(directory):

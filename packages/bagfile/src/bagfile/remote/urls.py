@@ -53,13 +53,26 @@ def from_url(url: str) -> Any:
 
 
 def from_object(path: Any) -> Any:
-    """Return a `StorePath` for a `UPath` or an `elements.Path`, if nothing is lost by that."""
-    package = type(path).__module__.partition(".")[0]
-    scheme = _SCHEMES.get(str(path).partition("://")[0]) if package in ("upath", "elements") else ""
-    if not scheme or not importlib.util.find_spec("obstore"):
-        return path
-    options = _translate(scheme, getattr(path, "storage_options", {}))
+    """Return a `StorePath` for a `UPath`, if nothing is lost by that.
+
+    Any other object may do what we cannot: an `elements.Path` appends, with its own credentials.
+    """
+    stock = _has_stock_client(path) and importlib.util.find_spec("obstore")
+    scheme = _SCHEMES.get(path.protocol) if stock else None
+    options = _translate(scheme, path.storage_options) if scheme else None
     return path if options is None else _parse(str(path), options)
+
+
+def _has_stock_client(path: Any) -> bool:
+    """Tell whether this is a `UPath` whose options say all about its server and credentials."""
+    if not type(path).__module__.startswith("upath."):
+        return False
+    fsspec = importlib.import_module("fsspec")
+    known = importlib.import_module("fsspec.registry").known_implementations
+    loaded = fsspec.registry.get(path.protocol)
+    client = loaded.__module__ if loaded else known.get(path.protocol, {}).get("class", "")
+    configured = fsspec.config.conf.keys() & _SCHEMES.keys()
+    return client.startswith(("s3fs.", "gcsfs.", "fsspec.")) and not configured
 
 
 def _translate(scheme: str, given: Mapping[str, Any]) -> dict[str, str] | None:

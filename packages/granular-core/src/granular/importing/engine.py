@@ -9,6 +9,7 @@ from typing import Any
 
 import granular
 from bagfile.columns import AnyPath, as_path
+from granular.arguments import whole
 from granular.codecs import encoders, find_encoder
 from granular.importing import columns, finding, journal, names, output
 from granular.importing.cells import Spelling
@@ -16,7 +17,6 @@ from granular.importing.columns import Wishes
 from granular.importing.importer import Chunk, Importer, Skipped
 from granular.importing.plan import Plan, decide
 from granular.importing.workers import Task, Workers
-from granular.sharded import at_least
 from granular.storage.spec import item_type
 
 SHARD_BYTES = 1 << 30
@@ -158,7 +158,7 @@ def _words(words: Iterable[str]) -> tuple[str, ...]:
 
 
 def _count(name: str, value: Any, least: int) -> int | None:
-    return None if value is None else at_least(name, value, least)
+    return None if value is None else whole(name, value, least)
 
 
 def _plain(value: Any) -> Any:

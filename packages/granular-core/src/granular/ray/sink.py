@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from bagfile.columns import FOLDER_LOCK, AnyPath, StorePath, as_bytes, concurrently
+from granular.arguments import whole
 from granular.ray.blocks import base_type, rows
 from granular.ray.staging import Staged, Staging
-from granular.sharded import ShardedDatasetWriter, at_least
+from granular.sharded import ShardedDatasetWriter
 from granular.storage import listing
 from granular.storage.encoding import Encoders, Options, RowEncoder
 from granular.storage.folder import Layout, wants_refs
@@ -37,7 +38,7 @@ class Sink:
         self._encoders, self._encoded = encoders, check_keys(encoded, self._spec)
         wants_refs(self._spec, layout)
         for name, limit in self._limits.items():
-            at_least(name, 1 if limit is None else limit, 1)
+            whole(name, 1 if limit is None else limit, 1)
         self._row_encoder()
         self.staging = Staging(directory)
 
@@ -89,7 +90,7 @@ def datasink(sink: Sink) -> Any:
     """Return Ray's view of a sink. The class is made here, so that importing us needs no Ray."""
     from ray.data import Datasink
 
-    class GranularDatasink(Datasink[Any]):  # type: ignore[misc]
+    class GranularDatasink(Datasink):  # type: ignore[misc]
         def write(self, blocks: Iterable[Any], ctx: Any) -> Any:
             return ctx.task_idx, sink.write(blocks, ctx.task_idx)
 

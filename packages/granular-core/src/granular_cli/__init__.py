@@ -1,4 +1,4 @@
-"""The `granular` command.
+"""The `granular` command. It is a package apart, so that `granular --help` imports no NumPy.
 
 A subcommand is a line in `COMMANDS` and a module in this package, imported only when it is run:
 
@@ -18,8 +18,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import granular
-from granular.cli import terminal
+from granular_cli import terminal
 
 # From each command to its module and its line in `granular --help`.
 COMMANDS = {
@@ -70,15 +69,18 @@ def _parser(prog: str, text: str | None) -> _Parser:
 
 
 def _run(argv: Sequence[str]) -> int:
+    if argv[:1] == ["--version"]:
+        terminal.say(importlib.import_module("granular").__version__)
+        return 0
     if not argv or argv[0] not in COMMANDS:
         parser = _parser("granular", _DESCRIPTION)
-        parser.add_argument("--version", action="version", version=granular.__version__)
+        parser.add_argument("--version", action="store_true", help="print the version and exit")
         choices = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
         for name, (_, summary) in COMMANDS.items():
             choices.add_parser(name, help=summary)
         parser.parse_args(argv)
         parser.error("the command must come first")
-    command = importlib.import_module(f"granular.cli.{COMMANDS[argv[0]][0]}")
+    command = importlib.import_module(f"granular_cli.{COMMANDS[argv[0]][0]}")
     parser = _parser(f"granular {argv[0]}", command.__doc__)
     command.add_arguments(parser)
     return command.run(parser.parse_args(argv[1:])) or 0
@@ -102,7 +104,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             try:
                 status = _run(words)
-            except SystemExit as stop:  # After --help and --version.
+            except SystemExit as stop:  # After --help.
                 if stop.code:
                     raise
                 status = 0

@@ -15,8 +15,8 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from granular import tools
-from granular.cli import terminal
-from granular.cli.terminal import count, say
+from granular_cli import terminal
+from granular_cli.terminal import count, say
 
 if TYPE_CHECKING:
     from granular.importing.engine import Imported

@@ -10,7 +10,7 @@ example:
 import argparse
 
 from granular import tools
-from granular.cli.terminal import count, say
+from granular_cli.terminal import count, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

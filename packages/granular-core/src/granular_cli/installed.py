@@ -8,7 +8,7 @@ import argparse
 import json
 
 from granular import tools
-from granular.cli import terminal
+from granular_cli import terminal
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING
 
 import granular
 from granular import tools
-from granular.cli import terminal
-from granular.cli.terminal import count, place, say
 from granular.tools.sizes import size_text
+from granular_cli import terminal
+from granular_cli.terminal import count, place, say
 
 if TYPE_CHECKING:
     from granular.tools.report import Damage, Report

@@ -14,8 +14,8 @@ from typing import Any
 
 import granular
 from granular import tools
-from granular.cli import terminal
 from granular.tools.sizes import size_text
+from granular_cli import terminal
 
 _MAX_TEXT, _MAX_ITEMS, _MAX_DEPTH = 400, 8, 3
 

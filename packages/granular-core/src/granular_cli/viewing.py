@@ -12,7 +12,7 @@ import contextlib
 import time
 
 from granular import tools
-from granular.cli.terminal import say, show_warnings
+from granular_cli.terminal import say, show_warnings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,9 +12,9 @@ import json
 from typing import Any
 
 from granular import tools
-from granular.cli import terminal
-from granular.cli.terminal import count, say
 from granular.tools.sizes import size_text
+from granular_cli import terminal
+from granular_cli.terminal import count, say
 
 _POINTS = ["min", "median", "p95", "max"]
 
