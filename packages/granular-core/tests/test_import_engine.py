@@ -233,7 +233,7 @@ def test_plugins_add_formats(tmp_path):
         "= {'pid': 'int?', 'word': 'utf8'}",
     ]
     *_, failed, died, clashed = errors.splitlines()
-    assert failed == "granular: a bad word"
+    assert failed == "granular: a bad word (while reading fail.words)"
     assert "keep dying on the rows from die.words, row 1" in died
     assert "'csv' is claimed by granular-core and by the plugin 'rival'" in clashed
     assert "could not load the plugin 'broken'" in clashed

@@ -89,8 +89,13 @@ def _read(
     chunk: Chunk, wanted: Callable[[Name], bool]
 ) -> tuple[int, dict[Name, Sequence[Any]], list[Name], Mapping[str, str]]:
     """Return a chunk's length, the wanted columns, the others' names, and the importer's notes."""
-    table = chunk.read()
-    rows = None if isinstance(table, Mapping) else list(table)
+    try:
+        table = chunk.read()
+        rows = None if isinstance(table, Mapping) else list(table)
+    except Exception as error:
+        if chunk.origin not in str(error):  # A plugin's error may not say where it was.
+            error.add_note(f"(while reading {chunk.origin})")
+        raise
     found: dict[Any, None] = dict.fromkeys(
         table if rows is None else itertools.chain.from_iterable(rows)
     )
