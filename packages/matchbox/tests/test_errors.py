@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+import matchbox
+
 
 @pytest.mark.parametrize(
     ("op", "kind"),
@@ -17,3 +19,9 @@ def test_the_loops_error_names_the_example_and_the_line(make, op, kind):
         op(make((3, 1, 2), 4)[:, :2])
     assert "on example" in caught.value.__notes__[0]
     assert "test_errors.py" in caught.value.__notes__[0]
+
+
+def test_printing_a_loss_points_to_the_mean():
+    loss = matchbox.MaskedBatch.fromlist([torch.ones(1, 2), torch.ones(1, 3)]).sum()
+    with pytest.raises(matchbox.BatchError, match=r"\.batch_mean\(\)"):
+        f"{loss.item():.3f}"

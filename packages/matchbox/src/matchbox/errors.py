@@ -58,7 +58,8 @@ def disagreement(what: str) -> BatchError:
     return refusal(
         f"{what} differs between examples, but Python needs one value here. It may differ "
         "in an if, for or while statement, an index or a call, in a function that has the "
-        "decorator @matchbox.batch. To look at each example, use .examples()."
+        "decorator @matchbox.batch. To look at each example, use .examples(). For one number, "
+        "such as a loss to print, call .batch_mean() on the tensor."
     )
 
 
