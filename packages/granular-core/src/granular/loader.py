@@ -96,6 +96,8 @@ class Loader:
         chain = as_source(source)
         seed = chain._first_seed()
         seeder = Seeder(seed) if seed_globals and chain._has_user_code() else None
+        if isinstance(ragged, bool):
+            raise TypeError(f"ragged must list the keys whose shape varies, not be {ragged}.")
         keys = (ragged,) if isinstance(ragged, str) else tuple(ragged)
         transform = None
         if batch_transform is not None:

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import os
+import pathlib
 import threading
 import warnings
 from collections.abc import Iterable, Mapping
@@ -31,6 +32,13 @@ from granular.storage.stored import ReadOptions, StoredReader
 from granular.storage.writer import Writer
 
 __all__ = ["ShardedDatasetReader", "ShardedDatasetWriter", "open"]
+
+
+def _not_a_folder(file: AnyPath) -> NotADirectoryError:
+    return NotADirectoryError(
+        f"{file} is a file, but a dataset is a folder. Make one with 'granular import' or, for a "
+        "bag, use BagReader."
+    )
 
 
 def _refuse_plain(directory: AnyPath, remedy: str) -> None:
@@ -287,18 +295,18 @@ class ShardedDatasetReader(StoredReader):
         directory = as_path(directory)
         start, step = whole("shardstart", shardstart, 0), whole("shardstep", shardstep, 1)
         _refuse_plain(directory, "granular.open")
+        if isinstance(directory, pathlib.Path) and os.path.isfile(directory):
+            raise _not_a_folder(directory)
         shards = shards_to_read(directory, start, step, strict)
         if not shards and not listing.shard_numbers(directory):
             if not directory.exists():
                 raise FileNotFoundError(f"{directory} does not exist.")
             if isinstance(directory, StorePath) and directory.is_file():
-                raise NotADirectoryError(
-                    f"{directory} is a file, but a dataset is a folder. For a bag, use BagReader."
-                )
+                raise _not_a_folder(directory)
             if any(not path.name.startswith(".") for path in directory.glob("*")):
                 raise FileNotFoundError(
                     f"{directory} is not a dataset: it has no {SPEC_FILE}, and no shard folders "
-                    "such as 000000. Check the path."
+                    "such as 000000. Check the path, or make a dataset with 'granular import'."
                 )
         super().__init__(shards, ReadOptions(decoders, cache_index, cache_keys, parallel))
 

@@ -16,6 +16,14 @@ _PACKAGES = dict.fromkeys(
     ["jpg", "png", "webp", "mp4", "webm", "wav", "flac", "zarr", "image", "audio", "video"],
     "granular-codecs",
 )
+# What other libraries call our types.
+_OUR_NAMES = {
+    **dict.fromkeys(["str", "string", "text"], "utf8"),
+    **dict.fromkeys(["float32", "float64", "double"], "float"),
+    **dict.fromkeys(["int32", "int64", "integer"], "int"),
+    **dict.fromkeys(["ndarray", "tensor"], "array"),
+    "jpeg": "jpg",
+}
 
 
 class UnknownTypeError(KeyError, ValueError):
@@ -182,6 +190,8 @@ def _not_installed(name: str, role: Role, table: Mapping[str, Function]) -> str:
         f"No codec is installed for the type {name!r}. Installed: {_listing(table)}. "
         f"Install {package}, or pass {role}rs={{**granular.{role}rs, {name!r}: function}}."
     )
+    if role == "encode" and name in _OUR_NAMES:  # A reader cannot choose the type.
+        advice += f" Or did you mean {_OUR_NAMES[name]!r}?"
     return " ".join([advice, *found.failures])
 
 

@@ -103,6 +103,9 @@ def import_data(
     workers = _count("workers", workers, 0)
     if not sources or wishes.keys == ():
         raise ValueError(f"There is nothing to import: {'keys' if sources else 'source'} is empty.")
+    for key, type_name in wishes.types.items():
+        if not isinstance(type_name, str):
+            raise TypeError(f"types[{key!r}] must be a name such as 'float', not {type_name!r}.")
     _require_codecs(columns.split_dtype(type_name)[0] for type_name in wishes.types.values())
     found = finding.find(sources, format, dataset)
     options = _check_options(found.importer, options)

@@ -99,8 +99,8 @@ class Course:
                 raise ValueError(
                     f"The state belongs to a different order: its {key} is {state[key]!r}, but "
                     f"this loader's is {ours!r}, for {self.order}. Use the seeds, "
-                    "weights and dataset lengths of the saved run. To go on in the new order, "
-                    "set loader.consumed = state['step']."
+                    "weights, dataset lengths and plan of the saved run. To go on in the new "
+                    "order, set loader.consumed = state['step']."
                 )
         if "fingerprint" not in state:
             warnings.warn(

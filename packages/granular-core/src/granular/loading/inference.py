@@ -97,6 +97,9 @@ def _field(value: Any, ragged: Collection[str], unsigned: Collection[str], name:
         return Nested(name, fields)
     array = as_array(value, name in unsigned)
     if name in ragged:
+        if array is None and isinstance(value, Mapping):
+            inner = [f"{name}/{key}" for key in value]
+            raise Drift(name, f"is a dict. In ragged=, name those of {inner} that are uneven.")
         if is_empty_list(value):
             array = np.empty(0, UINT64 if name in unsigned else INT64)
         if array is None:

@@ -133,7 +133,7 @@ class Column:
             ):
                 raise TypeError(
                     f"The key {self.key!r} has no length: it holds {value!r:.60}. Name a key that "
-                    "holds sequences, arrays or text."
+                    "holds sequences, arrays or text, or add one with granular.join."
                 )
             lengths[row] = len(value)
         return lengths

@@ -91,5 +91,6 @@ def require_same_spec(spec: Spec, other: Spec, whose: str, others: str) -> None:
             first, second = (repr(each[key]) if key in each else "absent" for each in (spec, other))
             raise ValueError(
                 f"The key {key!r} is {first} in {whose}, but {second} in {others}. A dataset has "
-                "one spec: keep data with another in a folder of its own."
+                "one spec: keep data with another in a folder of its own. To add a key, write it "
+                "there and read both with granular.join."
             )

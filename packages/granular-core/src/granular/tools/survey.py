@@ -64,7 +64,7 @@ def survey(directory: AnyPath, report: Report) -> list[Folder]:
     if not folders and not plain and not _bag_names(directory):
         raise FileNotFoundError(
             f"{directory} is not a dataset: it has no {SPEC_FILE}, and no shard folders such as "
-            "000000. Check the path."
+            "000000. Check the path, or make a dataset with 'granular import'."
         )
     folders = folders or [Folder(None, directory)]
     _each(_read_spec, folders)
