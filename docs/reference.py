@@ -97,8 +97,9 @@ def own_doc(thing):
 
 def entries():
     seen, described = {}, {}
-    for name, more in MODULES.items():
-        module = importlib.import_module(name)
+    # All come first, since matchbox.functional adds methods to batches.
+    modules = [importlib.import_module(name) for name in MODULES]
+    for module, (name, more) in zip(modules, MODULES.items(), strict=True):
         yield Entry(name, "", inspect.getdoc(module), 2)
         for key in sorted({*module.__all__, *more}):
             thing, path = getattr(module, key), f"{name}.{key}"

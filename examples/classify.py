@@ -68,7 +68,7 @@ def draw_digits(folder, count):
 
 def train(reader, epochs):
     labels = reader.take(slice(None), ["label"])["label"] if "label" in reader.spec else [None]
-    if None in labels or len(reader) < 20:
+    if "image" not in reader.spec or None in labels or len(reader) < 20:
         raise SystemExit("It takes 20 images, each in the subfolder of its class.")
     training, held_out = sources.split(reader, [0.9, 0.1])
     torch.manual_seed(0)
@@ -101,7 +101,10 @@ def main():
     with tempfile.TemporaryDirectory() as temporary:
         folder = args.folder or draw_digits(Path(temporary, "digits"), args.digits)
         data = Path(temporary, "data")
-        found = granular.tools.import_data(folder, data, format="images")  # As `granular import`.
+        try:
+            found = granular.tools.import_data(folder, data)  # What `granular import` calls.
+        except (OSError, ValueError) as error:
+            raise SystemExit(f"`granular import` refuses that folder: {error}") from None
         print(f"Imported {found.length:,} images with the spec {found.spec}")
         with granular.open(data) as reader:
             train(reader, args.epochs)

@@ -78,6 +78,13 @@ def test_classification_takes_images_of_any_mode(example, tmp_path):
     assert "Classified 6 of 6" in example(CLASSIFY, tmp_path, "--epochs=8")
 
 
+@pytest.mark.parametrize("name, message", [(".hidden", "has no files"), ("a.txt", "20 images")])
+def test_classification_refuses_a_folder_without_images(example, tmp_path, name, message):
+    (tmp_path / name).write_text("Not an image.")
+    with pytest.raises(SystemExit, match=message):
+        example(CLASSIFY, tmp_path)
+
+
 def test_episodes_resume_in_the_middle_of_an_epoch(example):
     options = "--episodes=60", "--epochs=10"
     unbroken = example(EPISODES, *options).splitlines()[-1]

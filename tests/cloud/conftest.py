@@ -13,7 +13,7 @@ import loopback  # noqa: E402
 
 def pytest_ignore_collect(collection_path, config):
     """Leave these files unread unless the tests were asked for, since their imports may fail."""
-    return None if "cloud" in config.option.markexpr.replace("not cloud", "") else True
+    return None if config.option.markexpr.startswith("cloud") else True
 
 
 def pytest_itemcollected(item):

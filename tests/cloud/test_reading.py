@@ -315,12 +315,16 @@ def test_closing_ends_the_retries(stored, proxy, monkeypatch):
 
 def test_ctrl_c_ends_a_stalled_read(stored, proxy):
     proxy.fault = lambda request: "stall" if request.path.endswith("blob.bag") else None
-    code = f"import granular; granular.open({stored[1]!r})[:]"
+    code = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    code += f"import granular; granular.open({stored[1]!r})[:]"
     env = os.environ | {"GRANULAR_TIMEOUT_SECONDS": "1000"}
     with subprocess.Popen([sys.executable, "-c", code], env=env, stderr=subprocess.PIPE) as child:
-        wait_for(lambda: any(request.fault for request in proxy.requests))
-        child.send_signal(signal.SIGINT)
-        assert child.communicate()[1].endswith(b"KeyboardInterrupt\n")
+        try:
+            wait_for(lambda: any(request.fault for request in proxy.requests))
+            child.send_signal(signal.SIGINT)
+            assert child.communicate(timeout=60)[1].endswith(b"KeyboardInterrupt\n")
+        finally:
+            child.kill()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

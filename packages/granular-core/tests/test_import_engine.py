@@ -110,7 +110,7 @@ def test_a_source_that_changes_meanwhile_is_noticed(tmp_path):
 
 
 STOPPED = """
-import os, sys
+import signal, sys
 from granular.importing.formats import textfiles
 from granular.tools import import_data
 
@@ -119,6 +119,7 @@ def progress(done, total):
         print(flush=True)
         sys.stdin.read()
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may ignore it.
 textfiles.BLOCK = 50_000
 import_data("a.jsonl", "out", shardsize=700_000, workers=int(sys.argv[2]), progress=progress)
 """
