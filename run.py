@@ -15,7 +15,20 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 NOX_ENV = ROOT / ".nox" / "nox"
-TOGETHER = ["lint", "types", "tests", "peers", "cloud", "wheels", "workflows", "cuda"]
+# Installing and type checking use one core, so each line's two lists of sessions run side by side.
+# The first line makes the environment that both lists of the second use.
+CHECK = [("lint types tests", "package"), ("peers cloud cuda", "wheels workflows")]
+
+
+def side_by_side(shown, later):
+    """Run two commands at once, and print the second's output after the first's."""
+    with tempfile.TemporaryFile() as log:
+        with subprocess.Popen(later, stdout=log, stderr=subprocess.STDOUT) as second:
+            failed = subprocess.call(shown)
+        log.seek(0)
+        shutil.copyfileobj(log, sys.stdout.buffer)
+        sys.stdout.flush()
+    return failed or second.returncode
 
 
 def main():
@@ -33,14 +46,8 @@ def main():
         sys.exit(failed)
     if sys.argv[1] != "check":
         sys.exit(subprocess.call([*nox, "-s", sys.argv[1], *rest]))
-    # Installing and type checking use one core, so the packages' own sessions run beside the rest.
-    with tempfile.TemporaryFile() as log:
-        alone = [*nox, "-s", "package", *rest]
-        with subprocess.Popen(alone, stdout=log, stderr=subprocess.STDOUT) as packages:
-            failed = subprocess.call([*nox, "-s", *TOGETHER, *rest])
-        log.seek(0)
-        shutil.copyfileobj(log, sys.stdout.buffer)
-    sys.exit(failed or packages.returncode)
+    pairs = [[[*nox, "-s", *names.split(), *rest] for names in pair] for pair in CHECK]
+    sys.exit(max(abs(side_by_side(*pair)) for pair in pairs))
 
 
 if __name__ == "__main__":

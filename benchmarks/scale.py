@@ -5,26 +5,25 @@ Each figure comes from a new process, which has imported granular but has checke
 
 import itertools
 import multiprocessing
-import re
 import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import psutil
 from timing import FLAT, figure
 
 import granular
-import granular.loader  # Now, as it would otherwise be imported on first use, while timed.
-import granular.sharded
 from granular.sources import Epochs
 
 BATCH = 256
 
 
 def private_megabytes():
-    """Count the memory that is no file's cache. Only Linux tells."""
-    return int(re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+    """Count the memory that is no file's cache. Only Linux tells the two apart."""
+    memory = psutil.Process().memory_info()
+    return (memory.rss - getattr(memory, "shared", 0)) / 2**20
 
 
 def first_batch(path, state=None):

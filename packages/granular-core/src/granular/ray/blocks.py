@@ -5,12 +5,13 @@ dicts up with None and casts arrays. So we choose, and keep as Python objects wh
 hold exactly.
 """
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from granular.storage.spec import base_type
 
 # The Python type and the Arrow type of our scalars.
 _SCALARS = {
@@ -22,11 +23,6 @@ _SCALARS = {
     "u64": (int, "uint64"),
     "utf8": (str, "string"),
 }
-
-
-def base_type(type_name: str) -> str:
-    """Return a type's codec, without the suffixes."""
-    return re.sub(r"(\[\]|\?|\+zstd)+$", "", type_name)
 
 
 def _tensor_kind(value: Any) -> tuple[str, int] | None:

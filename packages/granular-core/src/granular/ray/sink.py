@@ -7,7 +7,7 @@ from typing import Any
 
 from bagfile.columns import FOLDER_LOCK, AnyPath, StorePath, as_bytes, concurrently
 from granular.arguments import whole
-from granular.ray.blocks import base_type, rows
+from granular.ray.blocks import rows
 from granular.ray.staging import Staged, Staging
 from granular.sharded import ShardedDatasetWriter
 from granular.storage import listing
@@ -15,7 +15,7 @@ from granular.storage.encoding import Encoders, Options, RowEncoder
 from granular.storage.folder import Layout, wants_refs
 from granular.storage.selection import check_keys
 from granular.storage.shard import Shard
-from granular.storage.spec import check_spec
+from granular.storage.spec import base_type, check_spec
 
 
 class Sink:

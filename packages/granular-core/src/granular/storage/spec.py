@@ -31,6 +31,11 @@ def item_type(type_name: str) -> str:
     return type_name
 
 
+def base_type(type_name: str) -> str:
+    """Return a type without its suffixes, or the arguments that early releases gave it."""
+    return re.sub(r"\(.*", "", re.sub(r"(\[\]|\?|\+zstd)+$", "", type_name))
+
+
 def check_spec(spec: Mapping[str, str]) -> Spec:
     """Return a spec to write, sorted by key."""
     if not isinstance(spec, Mapping) or not spec:

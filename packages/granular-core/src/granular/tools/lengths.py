@@ -12,11 +12,11 @@ from bagfile import CorruptBagError
 from bagfile.columns import Ints, is_local
 from granular.codecs import decoders
 from granular.storage.shard import Shard
-from granular.storage.spec import is_sequence
+from granular.storage.spec import base_type, is_sequence
 from granular.tools import rows
 from granular.tools.records import SMALL, Items, Lookup, Part, Value, array_layout, zarr_layout
 from granular.tools.shards import Shards
-from granular.tools.values import base_type, find_codec, missing_codec
+from granular.tools.values import find_codec, missing_codec
 
 # A sample is taken in so many places. Each costs several requests in an object store.
 _PLACES, _REMOTE_PLACES = 256, 8

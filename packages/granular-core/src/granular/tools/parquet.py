@@ -8,10 +8,10 @@ from typing import IO, Any
 import pyarrow as pa
 from pyarrow import parquet
 
-from granular.storage.spec import is_sequence
+from granular.storage.spec import base_type, is_sequence
 from granular.tools.exporting import Source, not_plain
 from granular.tools.shapes import Shape
-from granular.tools.values import MEDIA, Media, base_type, is_undecodable
+from granular.tools.values import MEDIA, Media, is_undecodable
 
 # About how much memory the values of one row group take.
 GROUP_BYTES = 32 << 20

@@ -1,6 +1,5 @@
 """How the tools read each type: media as its file, and the rest through its codec."""
 
-import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
@@ -9,7 +8,7 @@ from granular import codecs
 from granular.codecs import Codec
 from granular.codecs.tables import _PACKAGES
 from granular.storage.legacy import find_old_decoder
-from granular.storage.spec import Spec, item_type
+from granular.storage.spec import Spec, base_type, item_type
 
 Progress = Callable[[int, int | None], None] | None
 
@@ -30,11 +29,6 @@ class Media(bytes):
         media = super().__new__(cls, data)
         media.type = type
         return media
-
-
-def base_type(type_name: str) -> str:
-    """Return a type without its suffixes, or the arguments that early releases gave it."""
-    return re.sub(r"\(.*", "", re.sub(r"(\[\]|\?|\+zstd)+$", "", type_name))
 
 
 def find_codec(key: str, type_name: str, decoders: Mapping[str, Any], old: bool) -> Codec:
