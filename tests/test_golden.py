@@ -31,6 +31,8 @@ DATASETS = {
     "refs": ({"count": "int", "text": "utf8", "words": "utf8[]"}, 5, {}),
     "long": ({"count": "int"}, 600, {}),
     "sharded": ({"count": "int", "words": "utf8[]"}, 5, {"shardlen": 2}),
+    "optional": ({"age": "int?", "scores": "float?[]", "tags": "utf8[]?"}, 4, {}),
+    "files": ({"picture": "image", "speech": "audio"}, 2, {}),
     "media": (
         {
             "clip": "mp4",
@@ -66,6 +68,8 @@ def datapoint(i, spec):
         "volume": np.arange(24, dtype="<i4").reshape(2, 3, 4) + i,
         "words": ["w" * j for j in range(i % 4)],
     }
+    values |= {"age": i % 3 or None, "scores": [None, i / 3][: i % 3], "picture": values["mask"]}
+    values |= {"tags": values["words"] if i % 2 else None, "speech": values["sound"]}
     return {key: values[key] for key in spec}
 
 
@@ -91,10 +95,17 @@ def test_reads_and_extends(tmp_path, name):
     np.testing.assert_equal(list(granular.open(tmp_path / name)), wanted)
 
 
-@pytest.mark.parametrize("name", [name for name in DATASETS if name != "media"])
+@pytest.mark.parametrize("name", [name for name in DATASETS if name not in ("media", "files")])
 def test_the_same_values_still_give_the_same_bytes(tmp_path, name):
     write(tmp_path, name)
     assert contents(tmp_path / name) == contents(GOLDEN / name)
+
+
+def test_a_finished_import_is_still_known_for_one(tmp_path):
+    shutil.copytree(GOLDEN / "imported", tmp_path / "imported")
+    assert granular.tools.import_data(GOLDEN / "rows.csv", tmp_path / "imported").written == 0
+    assert granular.tools.verify(tmp_path / "imported").ok
+    assert granular.open(tmp_path / "imported")[:] == {"a_b": ["007", "8"], "n": [1, None]}
 
 
 def read_as_the_format_page_says(path):
