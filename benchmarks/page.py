@@ -32,9 +32,9 @@ def verdict(target, met):
 
 def race_row(result):
     ratios, targets = result["ratios"], result["targets"]
-    against = [f"{peer} {number(ratio)}" for peer, ratio in ratios.items()]
+    against = [f"{number(ratio)}x {peer}" for peer, ratio in ratios.items()]
     verdicts = [
-        verdict(f"{peer} {number(goal)}", ratios[peer] >= goal) for peer, goal in targets.items()
+        verdict(f"{number(goal)}x {peer}", ratios[peer] >= goal) for peer, goal in targets.items()
     ]
     return result["title"], result["ours"], "<br>".join(against), "<br>".join(verdicts)
 
@@ -55,7 +55,7 @@ def tables(marker):
     races = [race_row(result) for result in results if "ratios" in result]
     figures = [figure_row(result) for result in results if "value" in result]
     both = (
-        table(["Workload", "Ours", "Times as fast as", "Target"], races),
+        table(["Workload", "Ours", "Our speed", "Target"], races),
         table(["Measure", "Result", "Target"], figures),
     )
     return "\n".join([marker[1], *filter(None, both), "<!-- end -->"])
