@@ -156,6 +156,12 @@ def test_files_are_kept_as_they_are(name, codec):
         encoders["webm" if name == "mp4" else "mp4"](file)
 
 
+def test_a_tag_that_is_not_utf8_does_no_harm():
+    file = foreign(clip(), setup=lambda stream: stream.metadata.update(handler_name="cafe"))
+    assert file.count(b"cafe") == 1
+    np.testing.assert_array_equal(decode(file.replace(b"cafe", b"caf\xe9")), pyav(file))
+
+
 def test_frames_that_an_edit_list_hides_are_left_out():
     file = foreign(clip(10), first=-3)
     frames = decode(file)

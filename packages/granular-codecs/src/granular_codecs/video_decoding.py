@@ -76,7 +76,8 @@ def _decode(file: bytes, allowed: Allowed, wanted: slice, to_the_end: bool = Fal
         stream = container.streams.video[0]
         keep = range(len(packets))[wanted]
         last = keep[-1] if keep else 0
-        limits.check("pixels", len(packets) * stream.width * stream.height, "A video's pixels")
+        context = stream.codec_context
+        limits.check("pixels", len(packets) * context.width * context.height, "A video's pixels")
         out, count = None, 0
         for number, frame in enumerate(_frames(stream, packets)):
             if out is None:
@@ -103,12 +104,14 @@ def open_container(file: bytes, name: str | None, wanted: str) -> Iterator[Any]:
     # Left to guess the format, FFmpeg would follow a playlist to other files and to URLs.
     # It would also decode some frames of every stream, before we could check their codec or size.
     options = {"protocol_whitelist": "none", "codec_whitelist": "none"}
+    # Tags need not be UTF-8. From PyAV 19 they never raise, and this argument is gone.
+    lenient: Any = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
     try:
         if name is None:
             raise _UnreadableError(f"it starts with {file[:12]!r}")
         if is_cut_short(file, name):
             raise _UnreadableError("it was cut short")
-        with av.open(io.BytesIO(file), "r", name, options, metadata_errors="ignore") as container:
+        with av.open(io.BytesIO(file), "r", name, options, **lenient) as container:
             yield container
     except (av.FFmpegError, OSError, _UnreadableError) as error:
         raise unreadable(wanted, error) from None

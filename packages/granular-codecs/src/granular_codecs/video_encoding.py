@@ -109,5 +109,5 @@ def _save(frames: Pixels, container: str, fps: float, codec: str, crf: int | Non
     stream = writer._video_stream  # imageio has no way to pass an encoder's options.
     stream.codec_context.thread_count = 1  # Or the bytes depend on the number of cores.
     if crf is not None:
-        stream.options = {"crf": str(crf), "b": "0"}
+        stream.codec_context.options = {"crf": str(crf), "b": "0"}
     return bytes(writer.write(frames))
