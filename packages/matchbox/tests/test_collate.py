@@ -1,4 +1,5 @@
 import collections
+import multiprocessing
 
 import numpy as np
 import pytest
@@ -23,8 +24,10 @@ def sample(n):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_torchs_loader_gives_each_sample_as_an_example(workers):
     samples = [sample(n) for n in (0, 3, 1)]
-    loader = torch.utils.data.DataLoader(samples, 3, collate_fn=collate, num_workers=workers)
-    (batch,) = loader
+    if workers and "fork" not in multiprocessing.get_all_start_methods():
+        pytest.skip("a fresh interpreter cannot import Pair")
+    options = {"num_workers": workers, "multiprocessing_context": "fork" if workers else None}
+    (batch,) = torch.utils.data.DataLoader(samples, 3, collate_fn=collate, **options)
     assert [x[0].tolist() for x in batch["tokens"].examples()] == [[], [0, 1, 2], [0]]
     images = [x[0] for x in batch["pair"].image.examples()]
     torch.testing.assert_close(images, [each["pair"].image for each in samples])

@@ -69,6 +69,11 @@ def read_cases():
 
 
 CASES = list(read_cases())
+# Here the loop itself is at fault in torch 2.11.
+NEED_TORCH_2_13 = {
+    "m[0].trace()": "a tall matrix gets a wrong gradient",
+    "sdpa(grid, grid, grid)": "zero heads crash the process",
+}
 
 
 @matchbox.batch
@@ -125,6 +130,8 @@ def outlined(expression):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_case(make, case, device):
+    if case.code in NEED_TORCH_2_13 and torch.__version__ < "2.13":
+        pytest.skip(NEED_TORCH_2_13[case.code])
     runs = [(evaluate, name) for name in LENGTHS if name != "empty" or case.kind == "ANY_LENGTH"]
     for function, lengths in [*runs, (evaluate_for_some, "uneven")]:
         (expression, *rest), parameters = prepare(case, make, lengths, device)
