@@ -352,3 +352,20 @@ def test_random_rows_come_back(load, monkeypatch, seed):
         writer.writerows(rows)
         name, text = "a.csv", out.getvalue()
     assert load(text, name)[1] == {key: [row[key] for row in rows] for key in rows[0]}
+
+
+@pytest.mark.parametrize(
+    "name, text, noted",
+    [
+        ("a.csv", "n;x\n12;a\n1.234;b\n", True),
+        ("a.tsv", "n\tx\n12\t0,5\n1.234\t2,25\n", True),
+        ("a.csv", "n,x\n12,a\n1.234,b\n", False),
+        ("a.csv", "n;x\n12;a\n0.234;b\n", False),
+    ],
+)
+def test_a_point_that_may_mark_thousands_gets_a_note(tmp_path, name, text, noted):
+    (tmp_path / name).write_text(text)
+    found = import_data(tmp_path / name, tmp_path / "out")
+    assert any("'1.234'" in note and "thousands" in note for note in found.notes) == noted
+    import_data(tmp_path / name, tmp_path / "commas", decimal_comma=True)
+    assert granular.open(tmp_path / "commas")[0]["n"] == "12"

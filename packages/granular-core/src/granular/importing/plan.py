@@ -1,7 +1,7 @@
 """Add up the surveys of all chunks, and decide each key and type."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -10,6 +10,9 @@ from granular.importing.columns import Column, Survey, Wishes, holds_text, requi
 from granular.importing.importer import Chunk, Name, Skipped
 
 MAX_LISTED = 100
+# Cells as they are quoted in notes.
+_DECIMAL_COMMA = re.compile(r"'-?[0-9]+,[0-9]+'")
+_THOUSANDS = re.compile(r"'-?[1-9][0-9]{0,2}\.[0-9]{3}'")
 
 # For each kind of value in a column: where it first is, and that value.
 Kinds = dict[str, tuple[str, str]]
@@ -85,13 +88,30 @@ def decide(plan: Plan, surveys: Iterable[tuple[Chunk, Survey]], wishes: Wishes) 
         missing = found[name].pop("none", None) is not None or rows[name] < plan.length
         chosen = wishes.types[forced[name]] if name in forced else None
         plan.columns.append(_column(name, keys[name], found[name], missing, chosen, plan.notes))
-    floats = [c for c in plan.columns if c.type.startswith("float") and not c.forced]
-    if padded := [c for c in floats if "cell padded" in found[c.name]]:
-        where, value = found[padded[0].name]["cell padded"]
-        plan.notes.append(
+    plan.notes += _float_notes(plan.columns, found, other_delimiter="delimiter" in notes)
+
+
+def _float_notes(
+    columns: Iterable[Column], found: Mapping[Name, Kinds], other_delimiter: bool
+) -> Iterator[str]:
+    """Name the cells that became floats, but may have meant something else."""
+    floats = {c.key: found[c.name] for c in columns if c.type.startswith("float") and not c.forced}
+    if padded := [key for key, kinds in floats.items() if "cell padded" in kinds]:
+        where, value = floats[padded[0]]["cell padded"]
+        yield (
             f"Floats drop trailing zeros, as of {value} at {where}. If one of "
-            f"{[c.key for c in padded]!r:.200} holds codes or versions, pass --type KEY=utf8."
+            f"{padded!r:.200} holds codes or versions, pass --type KEY=utf8."
         )
+    # Where a comma marks the decimals, a point marks the thousands.
+    samples = (kinds["cell loose"][1] for kinds in found.values() if "cell loose" in kinds)
+    if other_delimiter or any(map(_DECIMAL_COMMA.fullmatch, samples)):
+        for key, kinds in floats.items():
+            where, value = kinds.get("cell float", ("", ""))
+            if _THOUSANDS.fullmatch(value):
+                yield (
+                    f"{key!r} is read with decimal points, as in {value} at {where}. If those mark "
+                    "thousands, pass --decimal-comma, which keeps such cells as text."
+                )
 
 
 def _find(
@@ -173,7 +193,7 @@ def _infer(name: Name, key: str, kinds: Kinds, notes: list[str]) -> str:
 def _why_text(key: str, kind: str, where: str, value: str) -> str:
     if kind == "cell word":
         remedy = f"If that marks a missing value, pass --missing {value}."
-    elif re.fullmatch(r"'-?[0-9]+,[0-9]+'", value):
+    elif _DECIMAL_COMMA.fullmatch(value):
         remedy = "If that is a decimal comma, pass --decimal-comma."
     else:
         remedy = f"For numbers, pass --type {key}=float or =int."
