@@ -14,11 +14,12 @@ from granular import tools
 from granular_cli import main
 
 
-def test_the_commands_on_the_page_print_what_it_shows(root, tmp_path, monkeypatch, capsys):
-    page = (root / "docs/command-line.md").read_text("utf-8")
+def test_the_commands_on_the_page_print_what_it_shows(blocks, tmp_path, monkeypatch, capsys):
+    (rows,) = blocks("docs/command-line.md", "jsonl")
+    transcript = "".join(blocks("docs/command-line.md", "console"))
     monkeypatch.chdir(tmp_path)
-    Path("reviews.jsonl").write_text(re.search(r"```jsonl\n(.*?)```", page, re.DOTALL)[1])
-    commands = re.findall(r"^\$ (.*)\n((?:[^$`].*\n|\n)*)", page, re.MULTILINE)
+    Path("reviews.jsonl").write_text(rows)
+    commands = re.findall(r"^\$ (.*)\n((?:[^$\n].*\n|\n)*)", transcript, re.MULTILINE)
     assert len(commands) > 8
     for line, shown in commands:
         program, *words = shlex.split(line)

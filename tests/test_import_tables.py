@@ -58,11 +58,10 @@ def test_export_gives_json_lines_back(tmp_path):
     assert list(map(json.loads, (tmp_path / "b.jsonl").read_bytes().splitlines())) == rows
 
 
-def test_the_manual_shows_what_the_command_prints(root, tmp_path, monkeypatch, capsys):
-    page = (root / "docs/importing.md").read_text("utf-8")
-    [(name, table, command, printed)] = re.findall(
-        r"```console\n\$ cat (\S+)\n(.*?)\$ granular (.*?)\n(.*?)```", page, re.DOTALL
-    )
+def test_the_manual_shows_what_the_command_prints(blocks, tmp_path, monkeypatch, capsys):
+    (transcript,) = blocks("docs/importing.md", "console")
+    parts = re.fullmatch(r"\$ cat (\S+)\n(.*?)\$ granular (.*?)\n(.*)", transcript, re.DOTALL)
+    name, table, command, printed = parts.groups()
     monkeypatch.chdir(tmp_path)
     (tmp_path / name).write_text(table)
     assert main(command.split()) == 0

@@ -60,13 +60,13 @@ def wheels(root):
 
 
 @pytest.fixture(scope="module")
-def environment(tmp_path_factory, root, pinned, wheels):
+def environment(tmp_path_factory, blocks, pinned, wheels):
     """An environment with torch, in which Matchbox has just worked with nothing else of ours."""
     folder = tmp_path_factory.mktemp("environment")
     python = make_environment(folder)
     pip(python, *pinned, wheels["torch-matchbox"])
-    page = (root / "packages" / "matchbox" / "README.md").read_text("utf-8")
-    (folder / "alone.py").write_text(page.split("```python")[1].split("```")[0], "utf-8")
+    (code,) = blocks("packages/matchbox/README.md", "python")
+    (folder / "alone.py").write_text(code, "utf-8")
     subprocess.run([python, "alone.py"], check=True, cwd=folder)
     yield python
     shutil.rmtree(folder)
