@@ -1,11 +1,13 @@
 """The methods of a batch that look across its examples. All keep gradients."""
 
+import itertools
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from matchbox import unused
 from matchbox.lanes import Ints, Lanes
 from matchbox.layout import Layout, spans
 from matchbox.masked import MaskedBatch, add_methods, wrap
@@ -20,7 +22,8 @@ def batch_sum(self: MaskedBatch) -> Tensor:
 
 def batch_numel(self: MaskedBatch) -> int:
     """The number of elements of all examples: what to divide `batch_sum()` by."""
-    return self._across("batch_numel()").numel()
+    self._check_across("batch_numel()")
+    return self._rows.numel()
 
 
 def batch_mean(self: MaskedBatch, per: str = "example") -> Tensor:
@@ -29,11 +32,10 @@ def batch_mean(self: MaskedBatch, per: str = "example") -> Tensor:
     With `per="example"` it is the mean of the examples' own means, so each example counts
     the same. With `per="element"` each element does, so long examples count more.
     """
-    rows = self._across("batch_mean()")
-    if per == "element":
-        return rows.mean()
-    if per == "example":
-        return self.mean()._rows.mean()  # type: ignore[attr-defined,no-any-return]
+    self._check_across("batch_mean()")
+    if per in ("element", "example"):
+        terms: Any = self if per == "element" else self.mean()
+        return unused.leave(terms._rows).mean()
     raise ValueError(f"batch_mean takes per='example' or per='element', not {per!r}.")
 
 
@@ -46,7 +48,7 @@ def batch_cat(self: MaskedBatch, *others: MaskedBatch) -> MaskedBatch:
                 f"batch_cat takes batches as separate arguments, not a {type(x).__name__}. "
                 "For a list, write MaskedBatch.batch_cat(*batches)."
             )
-        x._across("batch_cat()")
+        x._check_across("batch_cat()")
         if (x.dim(), x.dtype, x.device) != (self.dim(), self.dtype, self.device):
             raise ValueError(
                 f"Batch {index} is {x.dtype} of rank {x.dim()} on {x.device}, but batch 0 is "
@@ -60,7 +62,12 @@ def batch_cat(self: MaskedBatch, *others: MaskedBatch) -> MaskedBatch:
     parts = [make_dynamic(x, axes) for x in parts]
     sizes = [np.concatenate(own) for own in zip(*(x._layout.sizes for x in parts), strict=True)]
     layout = Layout.of(Lanes.all(sum(x.batch_size for x in parts)), sizes)
-    return wrap(torch.cat([x._rows for x in parts]), layout, axes)
+    spreads = list(itertools.pairwise([0, *itertools.accumulate(x.batch_size for x in parts)]))
+
+    def route(bits: int) -> list[int]:
+        return [(bits & (1 << end) - 1) >> start for start, end in spreads]
+
+    return wrap(unused.routed(torch.cat([x._rows for x in parts]), route), layout, axes)
 
 
 def batch_select(self: MaskedBatch, index: Any) -> MaskedBatch:
@@ -69,8 +76,14 @@ def batch_select(self: MaskedBatch, index: Any) -> MaskedBatch:
     `index` is a position, a slice, positions (which may be negative or repeat), a bool for each
     example, or a per-example condition such as `x.size(1) > 2`.
     """
-    rows, layout = self._across("batch_select()"), self._layout
-    chosen = _positions(index, self.batch_size)
+    self._check_across("batch_select()")
+    layout, chosen = self._layout, _positions(index, self.batch_size)
+
+    def route(bits: int) -> list[int]:
+        return [sum({1 << old for new, old in enumerate(chosen.tolist()) if bits >> new & 1})]
+
+    unused.watch(self._rows)
+    rows = unused.routed(self._rows.view_as(self._rows), route)
     selected = Layout.of(Lanes.all(len(chosen)), [size[chosen] for size in layout.sizes])
     return wrap(take(rows, spans(layout.starts[chosen], selected.counts)), selected, self._axes)
 

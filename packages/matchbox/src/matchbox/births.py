@@ -42,6 +42,7 @@ class Plain:
         self.objects: dict[int, tuple[Any, Lanes]] = {}  # Who made an instance or an array.
         self.given: Any = None  # The arguments, until `makers` has looked through them.
         self.storages: dict[int, Lanes] = {}  # Who made the memory.
+        self.read: set[int] = set()  # The memory that values which follow from sizes have read.
         self.copied: dict[int, list[weakref.ref[MaskedBatch]]] = {}  # Batches that alias it.
         self.families: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 

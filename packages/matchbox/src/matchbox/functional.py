@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, chunk, cos, log, matmul, sin, split, sqrt, tan, transpose, unbind
 
-from matchbox import private
+from matchbox import private, unused
 from matchbox.helpers import HELPERS, causal_mask, join_dims, size_as_tensor, split_dim
 from matchbox.iteration import drive
 from matchbox.masked import MaskedBatch
@@ -133,7 +133,8 @@ def cross_entropy(
 
     def total(x: Tensor) -> Tensor:
         with private.unobserved():  # A batch's sum can exceed what half precision holds.
-            return shared(x, lanes)._rows.sum(dtype=torch.promote_types(losses.dtype, torch.float))
+            rows = unused.leave(shared(x, lanes)._rows)
+            return rows.sum(dtype=torch.promote_types(losses.dtype, torch.float))
 
     if reduction == "sum":
         return total(losses).to(losses.dtype)

@@ -53,7 +53,7 @@ def drive(items: Iterable[Any]) -> tuple[Entries, Lanes] | None:
     sources = list(_sources(items))
     if not sources:
         return None
-    lanes = ACTIVE.get() or Lanes.all(sources[0].lanes.total)
+    lanes = ACTIVE.get() or sources[0].lanes.everyone()
     try:
         for source in sources:
             source.lanes.require(lanes)

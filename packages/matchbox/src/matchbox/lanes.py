@@ -28,6 +28,48 @@ class lazy(Generic[T]):
         return value
 
 
+class Cohort:
+    """The examples of one batch as it was built. What is computed from it has the same cohort."""
+
+    call: object = None  # Stands for the latest call that it took part in. See `Guests`.
+    padded = False  # Whether the user has asked for its padded shape, data or mask.
+    split_by_sizes = True  # Whether the latest condition on it followed from sizes alone.
+
+
+class Guests:
+    """Says which batches a call may use.
+
+    A batch that an earlier call saw may have been left on a module or in a global, and its
+    examples have nothing to do with the ones at hand. So it must be among the arguments.
+    """
+
+    def __init__(self, cohorts: list[Cohort], given: Callable[[], Iterable[Cohort]]) -> None:
+        calls = {cohort.call for cohort in cohorts}
+        self._call = (calls.pop() if len(calls) == 1 else None) or object()
+        self._given = given
+        self._invite(cohorts)
+
+    def _invite(self, cohorts: Iterable[Cohort]) -> None:
+        for cohort in cohorts:
+            cohort.call = self._call
+
+    def knows(self, cohort: Cohort) -> bool:
+        if cohort.call is not self._call:
+            self._invite([cohort] if cohort.call is None else self._given())
+        return cohort.call is self._call
+
+    def admit(self, cohort: Cohort) -> None:
+        if not self.knows(cohort):
+            raise refusal(
+                "This value belongs to the examples of an earlier batch. It may have been left on "
+                "a module, in a global or in another object. Reset it between batches or, if it "
+                "does belong to these examples, pass it as an argument."
+            )
+
+
+GUESTS: ContextVar[Guests | None] = ContextVar("matchbox.guests", default=None)
+
+
 class Lanes:
     """Some of the `total` examples of a batch. Bit `i` of `bits` stands for example `i`."""
 
@@ -35,9 +77,10 @@ class Lanes:
     folded = False
     static: Any = None  # Their layout with no dynamic dimension. See `Layout.of`.
 
-    def __init__(self, bits: int, total: int) -> None:
+    def __init__(self, bits: int, total: int, cohort: Cohort | None = None) -> None:
         self.bits = bits
         self.total = total
+        self.cohort = cohort or Cohort()
         self.count = bits.bit_count()
         self.cache: dict[Any, Any] = {}
 
@@ -47,10 +90,17 @@ class Lanes:
 
     @classmethod
     def union(cls, parts: Iterable["Lanes"]) -> "Lanes":
-        bits = total = 0
+        bits, part = 0, None
         for part in parts:
-            bits, total = bits | part.bits, part.total
-        return cls(bits, total)
+            bits |= part.bits
+        return cls(0, 0) if part is None else part.some(bits)
+
+    def some(self, bits: int) -> "Lanes":
+        """Other examples of the same batch."""
+        return Lanes(bits, self.total, self.cohort)
+
+    def everyone(self) -> "Lanes":
+        return self if self.count == self.total else self.some((1 << self.total) - 1)
 
     @lazy
     def ids(self) -> Ints:
@@ -71,10 +121,10 @@ class Lanes:
         bits = self.bits & other.bits
         if bits == other.bits:  # Reuse an object where possible, for its caches.
             return other
-        return self if bits == self.bits else Lanes(bits, self.total)
+        return self if bits == self.bits else other.some(bits)
 
     def __sub__(self, other: "Lanes") -> "Lanes":
-        return Lanes(self.bits & ~other.bits, self.total)
+        return self.some(self.bits & ~other.bits)
 
     def where(self, keep: NDArray[np.bool_]) -> "Lanes":
         """The lanes whose flag is set, given one flag for each lane."""
@@ -82,24 +132,26 @@ class Lanes:
         if len(ids) == self.count:
             return self
         if not len(ids):
-            return Lanes(0, self.total)
+            return self.some(0)
         flags = np.zeros(self.total, np.bool_)
         flags[ids] = True
         bits = int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
-        lanes = Lanes(bits, self.total)
+        lanes = self.some(bits)
         lanes.__dict__["ids"] = ids
         return lanes
 
     def singles(self) -> list["Lanes"]:
-        return [Lanes(1 << lane, self.total) for lane in self.ids.tolist()]
+        return [self.some(1 << lane) for lane in self.ids.tolist()]
 
     def require(self, part: "Lanes") -> None:
         """Raise unless a value with these lanes can be used by every lane of `part`."""
+        if part.cohort is not self.cohort and (guests := GUESTS.get()) is not None:
+            guests.admit(self.cohort)
+            guests.admit(part.cohort)
         if part.total != self.total:
             raise refusal(
                 f"A batch of {self.total} examples meets a batch of {part.total}. "
-                "Batches that are used together must hold the same examples. An attribute that "
-                "an earlier call assigned may still hold a value for each example: reset it."
+                "Batches that are used together must hold the same examples."
             )
         if part.bits & ~self.bits:
             raise refusal(
@@ -107,6 +159,15 @@ class Lanes:
                 "or loop step that this example did not run. Give it a value before the branch "
                 "or loop, and keep the code that uses it under @matchbox.batch."
             )
+
+    def are(self, part: "Lanes") -> bool:
+        """`require`, and whether there are no other lanes."""
+        if part is not self:
+            self.require(part)
+        return part.bits == self.bits
+
+    def __reduce__(self) -> Any:
+        return Lanes, (self.bits, self.total)
 
     def positions(self, part: "Lanes") -> Ints:
         """Where each lane of `part` lies among these."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from matchbox import building, printing, private
+from matchbox import building, printing, private, unused
 from matchbox.errors import disagreement, refusal
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.layout import Layout, Size, logical_order, stored_order
@@ -137,13 +137,17 @@ class MaskedBatch(PerExampleTensor):
         return sizes[dim] if folded and 0 < dim < len(sizes) else shape[dim]
 
     def _across(self, name: str) -> Tensor:
+        """The rows, for code that sees all examples. Autograd then takes them all for used."""
+        self._check_across(name)
+        return unused.leave(self._rows)
+
+    def _check_across(self, name: str) -> None:
         if ACTIVE.get() is not None:
             raise refusal(
                 f"{name} looks across examples, but code under @matchbox.batch sees only one. "
                 "Return the batch and call it outside."
             )
-        self._lanes.require(Lanes.all(self.batch_size))
-        return self._rows
+        self._lanes.require(self._lanes.everyone())
 
     def _skip(self) -> int:
         return int(self.dim() > 0 and 0 not in self._axes and self._rows.size(1) == 1)
@@ -163,18 +167,23 @@ class MaskedBatch(PerExampleTensor):
 
     def _narrow(self, lanes: Lanes) -> "MaskedBatch":
         layout = self._layout
-        if lanes.bits == layout.lanes.bits and lanes.total == layout.lanes.total:
+        if layout.lanes.are(lanes):
             return self
+        unused.watch(self._rows)
         key = lanes.bits, lanes.total
         index = layout.index(key, self._rows.device, lambda: layout.rows_of(lanes))
-        return wrap(self._rows.index_select(0, index), layout.narrow(lanes), self._axes)
+        rows = self._rows.index_select(0, index)
+        if "_from_sizes" in vars(self._rows):  # See `matchbox.provenance`.
+            vars(rows)["_from_sizes"] = True
+        return wrap(rows, layout.narrow(lanes), self._axes)
 
     def _unpack(self) -> list[Tensor]:
         # Dense, since some kernels misread a leading 1 whose stride is small.
         if not self._axes:
-            return list(self._rows.contiguous().unbind(0))
+            return list(unused.leave_apart(self._rows.contiguous().unbind(0), self._lanes))
         order, static = logical_order(self._axes, self.dim()), self._rows.shape[1:]
-        pieces = self._rows.split_with_sizes(self._layout.counts.tolist())
+        counts = self._layout.counts.tolist()
+        pieces = unused.leave_apart(self._rows.split_with_sizes(counts), self._lanes)
         sizes = zip(*(size.tolist() for size in self._layout.sizes), strict=True)
         pairs = zip(pieces, sizes, strict=False)
         return [piece.view(*own, *static).permute(order).contiguous() for piece, own in pairs]
@@ -273,7 +282,7 @@ class MaskedBatch(PerExampleTensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Only this class, tensors and lists, so allowing the class is enough for `weights_only`.
         lanes, none = self._lanes, torch.empty(0, dtype=self.dtype, device="cpu")
-        missing = (Lanes.all(lanes.total) - lanes).ids.tolist()
+        missing = (lanes.everyone() - lanes).ids.tolist()
         sizes = [size.tolist() for size in self._layout.sizes]
         return MaskedBatch, (none, none, ()), (self._rows, lanes.total, missing, sizes, self._axes)
 
@@ -313,6 +322,8 @@ def wrap(rows: Tensor, layout: Layout, axes: tuple[int, ...] = ()) -> MaskedBatc
     batch = private.placeholder(MaskedBatch, rows.dtype)
     batch._rows, batch._layout, batch._axes = rows, layout, axes
     batch._rank = rows.dim() - 1 + len(axes)
+    if rows.requires_grad:
+        unused.label(rows, layout)
     return batch
 
 
@@ -328,10 +339,12 @@ def pack(examples: Sequence[Tensor], lanes: Lanes, axes: tuple[int, ...] = ()) -
     shapes = np.array([x.shape for x in examples], np.int64).reshape(len(examples), rank)
     axes = tuple(sorted({*axes, *(shapes != shapes[0]).any(0).nonzero()[0].tolist()}))
     if not axes:
-        return wrap(torch.stack(list(examples)), Layout.of(lanes))
+        return wrap(unused.joined(torch.stack(list(examples)), lanes), Layout.of(lanes))
     if len(axes) == 1:
-        rows = torch.cat(list(examples), axes[0]).movedim(axes[0], 0).contiguous()
+        rows = unused.joined(torch.cat(list(examples), axes[0]), lanes)
+        rows = rows.movedim(axes[0], 0).contiguous()
     else:
         order = stored_order(axes, rank)
         rows = torch.cat([x.permute(order).flatten(0, len(axes) - 1) for x in examples])
+        rows = unused.joined(rows, lanes)
     return wrap(rows, Layout.of(lanes, [shapes[:, axis].copy() for axis in axes]), axes)

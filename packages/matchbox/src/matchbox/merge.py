@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from matchbox import aliases, private
+from matchbox import aliases, private, provenance, unused
 from matchbox.errors import user_line
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.layout import Layout, spans
@@ -114,12 +114,14 @@ def _merge_alike(parts: Parts, copy: bool) -> Any:
         values = np.empty(lanes.total, object)
         for part, value in parts:
             values[part.ids] = unpack(value, part) if isinstance(value, Number) else value
-        return number(values[lanes.ids].tolist(), lanes)
+        return number(values[lanes.ids].tolist(), lanes, _is_from_sizes(parts, lanes))
     if isinstance(first, Tensor):
         # A merge is not an op of the user's, so their `no_grad` must not cut the graph.
         with private.unobserved(), torch.enable_grad():
             merged = merge_tensors(parts, lanes)
             aliases.link_twins(merged, parts)
+        if _is_from_sizes(parts, lanes):
+            provenance.mark(merged)
         return merged
 
     def column(key: Any) -> Any:
@@ -134,6 +136,10 @@ def _merge_alike(parts: Parts, copy: bool) -> Any:
     if isinstance(first, (tuple, list)):
         return rebuild(first, [column(index) for index in range(len(first))])
     return first
+
+
+def _is_from_sizes(parts: Parts, lanes: Lanes) -> bool:
+    return lanes.cohort.split_by_sizes and provenance.is_from_sizes([value for _, value in parts])
 
 
 def merge_tensors(parts: Parts, lanes: Lanes) -> MaskedBatch:
@@ -152,13 +158,16 @@ def merge_tensors(parts: Parts, lanes: Lanes) -> MaskedBatch:
     for (part, _), x in zip(parts, batches, strict=True):
         own = x._layout
         positions = own.lanes.positions(part)
+        if part.count < own.lanes.count:
+            unused.watch(x._rows)
         starts[part.ids] = offset + (own.starts[positions] if axes else positions)
         for merged, size in zip(sizes, own.sizes, strict=True):
             merged[part.ids] = size[positions]
         offset += own.total if axes else own.lanes.count
     layout = Layout.of(lanes, [size[lanes.ids] for size in sizes])
     index = spans(starts[lanes.ids], layout.counts) if axes else starts[lanes.ids]
-    return wrap(take(torch.cat([x._rows for x in batches]), index), layout, axes)
+    rows = unused.joined(torch.cat([x._rows for x in batches]), [part for part, _ in parts])
+    return wrap(take(rows, index), layout, axes)
 
 
 Steps.merge = staticmethod(merge)

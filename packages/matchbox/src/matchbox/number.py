@@ -13,7 +13,7 @@ from matchbox.errors import disagreement
 from matchbox.lanes import Lanes
 from matchbox.layout import Size
 from matchbox.raising import abandon_one, go_on
-from matchbox.values import Engine, PerExampleTensor, lanes_for, unpack
+from matchbox.values import Engine, PerExample, PerExampleTensor, lanes_for, unpack
 from matchbox.varied import OPERATORS, Varied
 
 DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
@@ -27,15 +27,17 @@ class Number(PerExampleTensor):
 
     _numbers: list[Any]
     _held: Lanes
+    _from_sizes: bool  # See `matchbox.provenance`.
 
     @property
     def _lanes(self) -> Lanes:
         return self._held
 
     def _narrow(self, lanes: Lanes) -> Any:
-        if lanes == self._held:
+        if self._held.are(lanes):
             return self
-        return number([self._numbers[i] for i in self._held.positions(lanes).tolist()], lanes)
+        own = [self._numbers[i] for i in self._held.positions(lanes).tolist()]
+        return number(own, lanes, self._from_sizes)
 
     def _unpack(self) -> list[Any]:
         return list(self._numbers)
@@ -81,7 +83,7 @@ class Number(PerExampleTensor):
         return f"PerExample({', '.join(map(repr, self._numbers[:8]))}{more})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return number, (self._numbers, Lanes(self._held.bits, self._held.total))
+        return number, (self._numbers, self._held)
 
     def __deepcopy__(self, memo: Any) -> "Number":
         return self
@@ -94,7 +96,7 @@ def _all_equal(values: list[Any]) -> bool:
     return first != 0 or type(first) is not float or len(set(map(repr, values))) == 1  # -0.0
 
 
-def number(values: list[Any], lanes: Lanes) -> Any:
+def number(values: list[Any], lanes: Lanes, from_sizes: bool = False) -> Any:
     """One value for each lane: a plain number if they agree."""
     kinds = set(map(type, values)) or {int}
     if len(kinds) > 1 or not kinds <= DTYPES.keys():
@@ -102,7 +104,7 @@ def number(values: list[Any], lanes: Lanes) -> Any:
     if values and _all_equal(values):
         return values[0]
     result = private.placeholder(Number, DTYPES[kinds.pop()])
-    result._numbers, result._held = values, lanes
+    result._numbers, result._held, result._from_sizes = values, lanes, from_sizes
     return result
 
 
@@ -118,7 +120,7 @@ def as_size(value: Any) -> Size:
 
 
 def from_size(size: Size, lanes: Lanes) -> Any:
-    return size if isinstance(size, int) else number(size.tolist(), lanes)
+    return size if isinstance(size, int) else number(size.tolist(), lanes, True)
 
 
 def compute(func: Callable[..., Any], *args: Any) -> Any:
@@ -131,7 +133,11 @@ def compute(func: Callable[..., Any], *args: Any) -> Any:
         except Exception as error:
             if not abandon_one(error, lanes, index):
                 raise
-    return number(results, go_on(lanes))
+    return number(results, go_on(lanes), all(map(_is_from_sizes, args)))
+
+
+def _is_from_sizes(value: Any) -> bool:
+    return value._from_sizes if type(value) is Number else not isinstance(value, PerExample)
 
 
 def _column(value: Any, lanes: Lanes) -> list[Any]:
@@ -150,7 +156,9 @@ def _arithmetic(op: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
         results = list(map(op, *columns))
     except (ArithmeticError, TypeError, ValueError):
         results = None
-    return compute(op, left, right) if results is None else number(results, lanes)
+    if results is None:
+        return compute(op, left, right)
+    return number(results, lanes, _is_from_sizes(left) and _is_from_sizes(right))
 
 
 def _binary(op: Callable[[Any, Any], Any], flipped: bool) -> Callable[..., Any]:

@@ -129,7 +129,7 @@ def _time_major(lengths: Ints, counts: Ints, ranks: Ints) -> Ints:
 
 def _along(x: MaskedBatch, name: str, dim: int = 1) -> tuple[Tensor, Layout]:
     """The examples joined along `dim`, which comes first, and their layout."""
-    x._across(name)
+    x._check_across(name)
     sizes = x._sizes()
     if len(sizes) < 2 or not x._skip():
         raise ValueError(
@@ -144,7 +144,7 @@ def _along(x: MaskedBatch, name: str, dim: int = 1) -> tuple[Tensor, Layout]:
                 "Use transpose() or flatten() first, or use .data and .mask."
             )
     x = store_as(x, (dim,))
-    return x._rows.squeeze(1), x._layout
+    return x._across(name).squeeze(1), x._layout
 
 
 def values(self: MaskedBatch) -> Any:

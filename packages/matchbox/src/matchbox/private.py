@@ -1,13 +1,16 @@
 """Every use of PyTorch's private names, so that a new release has one file to break."""
 
 import inspect
+import operator
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 import torch
 import torch.utils._device
+import torch.utils._python_dispatch
 import torch.utils.checkpoint
 from torch import Tensor
 
@@ -29,6 +32,11 @@ CONSTRUCTORS: set[Any] = torch.utils._device._device_constructors()
 IS_LEFT_ALIGNED: Any = torch._nested_tensor_from_mask_left_aligned
 # False inside the `forward` of an `autograd.Function`, and in inference mode.
 tracks_tangents = torch._C._is_fwd_grad_enabled
+DispatchMode: Any = torch.utils._python_dispatch.TorchDispatchMode
+running_node: Any = torch._C._current_autograd_node
+running_pass = torch._C._current_graph_task_id
+after_pass: Any = torch.autograd.Variable._execution_engine.queue_callback
+age: Any = operator.methodcaller("_sequence_nr")  # Of an autograd node. A later one's is greater.
 _INTERCEPTED = ContextVar("matchbox.intercepted", default=False)
 
 
@@ -56,6 +64,43 @@ def are_sole_owners(family: list[Any]) -> bool:
     views = sum(view._base is family[0] for view in family[1:])
     held = sum(member._use_count() - 1 for member in family)
     return bool(users <= len(family) + 1 and held == views)
+
+
+def saved(kind: type) -> set[str]:
+    """The names of the tensors that a kind of autograd node keeps."""
+    return {
+        name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_")
+    }
+
+
+def run_node(node: Any, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    """What an autograd node gives for each input, before a broadcast one is summed."""
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        if isinstance(node, CHECKPOINT._backward_cls) or any(x is None for x in gradients):
+            return [None] * len(node.next_functions)  # The first has run a pass of its own.
+        found = node.apply(*gradients)  # type: ignore[no-untyped-call]
+        found = found if isinstance(found, tuple) else (found,)
+        # It has a result for every argument, but an edge for the tensors alone.
+        needed = iter([x for x, needs in zip(found, node.needs_input_grad, strict=False) if needs])
+        return [None if child is None else next(needed) for child, _ in node.next_functions]
+    found = node(*gradients)
+    return found if isinstance(found, tuple) else (found,)
+
+
+@contextmanager
+def unpacking_again() -> Iterator[None]:
+    """A checkpoint hands out each saved tensor once, and recomputes for a new group."""
+    functions: Any = torch._C
+    group = functions._get_graph_exec_group()
+    functions._set_graph_exec_group(torch.utils.checkpoint.GraphExecGroup())
+    try:
+        yield
+    finally:
+        functions._set_graph_exec_group(group)
+
+
+def is_in_place(op: Any) -> bool:
+    return bool(op._schema.is_mutable)
 
 
 def registered_op(op: Any) -> Any:

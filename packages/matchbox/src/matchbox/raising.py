@@ -23,7 +23,7 @@ class Catcher:
     """Takes the errors of some of `lanes`, in all that `caller` runs, until it is closed."""
 
     def __init__(self, lanes: Lanes, caller: FrameType, catching: bool = True) -> None:
-        self.lanes, self.gone = lanes, Lanes(0, lanes.total)
+        self.lanes, self.gone = lanes, lanes.some(0)
         self.caller: FrameType | None = caller
         self._token = CATCHER.set(self if catching else None)
 
@@ -56,7 +56,7 @@ def abandon(error: BaseException, lanes: Lanes) -> bool:
 
 def abandon_one(error: BaseException, lanes: Lanes, index: int) -> bool:
     """`abandon` for one of the running `lanes`. If that fails, the error counts as partial."""
-    if abandon(error, Lanes(1 << int(lanes.ids[index]), lanes.total)):
+    if abandon(error, lanes.some(1 << int(lanes.ids[index]))):
         return True
     if lanes.count > 1:
         mark_partial(error)
@@ -88,12 +88,12 @@ def attempt(part: Lanes, func: Callable[..., Any], *args: Any) -> tuple[Lanes, A
         pass
     except BaseException as error:
         if not abandon(error, survivors(part)):
-            if part != (outer or Lanes.all(part.total)):
+            if part != (outer or part.everyone()):
                 mark_partial(error)
             raise
     finally:
         ACTIVE.reset(token)
-    return Lanes(0, part.total), None
+    return part.some(0), None
 
 
 def in_parts(parts: Iterable[tuple[Lanes, Callable[[], Any]]], lanes: Lanes) -> list[Any]:

@@ -87,7 +87,7 @@ class Steps(PerExample, list[Any]):
         return [(lanes & part, value) for part, value in self._entries if part.bits & lanes.bits]
 
     def _narrow(self, lanes: Lanes) -> "Steps":
-        return self if lanes == self._held else Steps(self._within(lanes), lanes)._as(self._kind)
+        return self if self._held.are(lanes) else Steps(self._within(lanes), lanes)._as(self._kind)
 
     def _unpack(self) -> list[Any]:
         lists: dict[int, list[Any]] = {lane: [] for lane in self._held.ids.tolist()}
@@ -109,7 +109,7 @@ class Steps(PerExample, list[Any]):
 
     def _length(self) -> Any:
         lanes = lanes_for(self)
-        return number(self._lengths(lanes).tolist(), lanes)
+        return number(self._lengths(lanes).tolist(), lanes, True)
 
     def _aligned(self, lanes: Lanes, reverse: bool = False) -> Entries:
         """One entry for each position, holding the examples that are long enough."""
@@ -254,7 +254,7 @@ def grouped(items: Iterable[tuple[int, Any]], lanes: Lanes) -> Entries:
     found: dict[int, list[Any]] = {}
     for lane, item in items:
         found.setdefault(id(item), [0, item])[0] |= 1 << lane
-    return [(Lanes(bits, lanes.total) & lanes, item) for bits, item in found.values()]
+    return [(lanes.some(bits) & lanes, item) for bits, item in found.values()]
 
 
 def regroup(lists: Lists, lanes: Lanes) -> Entries:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from matchbox.lanes import Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.packing import like
 from matchbox.report import explain
@@ -33,7 +32,7 @@ def assert_matches_loop(
     first = find(args)
     if first is None:
         raise ValueError("assert_matches_loop needs a MaskedBatch among the arguments.")
-    lanes = Lanes.all(first._lanes.total)
+    lanes = first._lanes.everyone()
     if parameters is None:
         module = getattr(function, "__self__", function)
         parameters = module.parameters() if isinstance(module, torch.nn.Module) else ()

@@ -51,7 +51,7 @@ class PerExample:
         """Return each example's own value, as a loop over the examples would have it."""
         lanes = ACTIVE.get()
         if lanes is None:
-            lanes = Lanes.all(self._lanes.total)
+            lanes = self._lanes.everyone()
         values = unpack(self, lanes)
         if isinstance(self, torch.Tensor):
             return values
@@ -215,4 +215,4 @@ def lanes_for(value: Any) -> Lanes:
         return lanes
     # Never the intersection: an operand that lacks an example must raise, not drop it.
     held = [leaf._lanes for leaf in leaves(value) if isinstance(leaf, PerExample)]
-    return held[0] if held[0].count == held[0].total else Lanes.all(held[0].total)
+    return held[0].everyone()

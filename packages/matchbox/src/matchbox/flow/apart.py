@@ -160,4 +160,4 @@ def confined(source: Any) -> Iterator[None]:
 
 def holders(held: Lanes | None, lanes: Lanes) -> Lanes:
     """Who can see a container that `held` made: all, if that was outside this batch's call."""
-    return held if held is not None and held.total == lanes.total else Lanes.all(lanes.total)
+    return held if held is not None and held.total == lanes.total else lanes.everyone()

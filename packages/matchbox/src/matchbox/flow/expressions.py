@@ -58,7 +58,7 @@ def _among(taken: Lanes, lanes: Lanes) -> bool | Lanes:
 def passing(condition: Any) -> Lanes:
     """The running examples for which a condition holds."""
     taken = verdict(condition)
-    return taken if isinstance(taken, Lanes) else active() if taken else Lanes(0, active().total)
+    return taken if isinstance(taken, Lanes) else active() if taken else active().some(0)
 
 
 def choose(condition: Any, then: Thunk, otherwise: Thunk) -> Any:

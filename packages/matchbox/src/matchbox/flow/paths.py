@@ -28,7 +28,7 @@ def takers(condition: Any, lanes: Lanes) -> Lanes:
         parts = []
         for part, value in condition._within(lanes):
             if type(value) is bool or value is None:
-                parts.append(part if value else Lanes(0, part.total))
+                parts.append(part if value else part.some(0))
                 continue
             with running(part):
                 parts.append(takers(value, part))
@@ -46,7 +46,7 @@ def takers(condition: Any, lanes: Lanes) -> Lanes:
     if isinstance(condition, Number):
         numbers = unpack(condition, lanes)
         return lanes if all(numbers) else lanes.where(np.array(list(map(bool, numbers))))
-    return lanes if condition else Lanes(0, lanes.total)
+    return lanes if condition else lanes.some(0)
 
 
 def positions(iterable: Any, lanes: Lanes) -> Iterator[tuple[Lanes, Any]]:

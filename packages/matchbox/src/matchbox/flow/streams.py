@@ -75,7 +75,7 @@ def gathered(parts: Entries, lanes: Lanes) -> Pulled:
     if len(parts) == 1:
         return parts[0]
     if not parts:
-        return Lanes(0, lanes.total), None
+        return lanes.some(0), None
     return Lanes.union(part for part, _ in parts) & lanes, merge(parts)
 
 
@@ -94,8 +94,7 @@ class _Indexed(Stream):
         at = self._at
         asked = [(p, bits & lanes.bits) for p, bits in at.items() if bits & lanes.bits]
         parts = [
-            self._item(p, lanes if bits == lanes.bits else Lanes(bits, lanes.total))
-            for p, bits in asked
+            self._item(p, lanes if bits == lanes.bits else lanes.some(bits)) for p, bits in asked
         ]
         for position, bits in asked:
             at[position] &= ~bits

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from matchbox import births, private
+from matchbox import births, private, unused
 from matchbox.errors import refusal
 from matchbox.lanes import Lanes, running
 from matchbox.layout import Layout
@@ -67,7 +67,7 @@ def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], lanes: Lanes) ->
     args, kwargs = substitute(narrow((args, kwargs), lanes), lambda x: _relabelled(x, whole))
     plain = births.PLAIN.set(None)
     try:
-        with running(None):
+        with running(None), unused.unlabelled():
             result = USER_RULES[op](*args, **kwargs)
     finally:
         births.PLAIN.reset(plain)
@@ -78,4 +78,5 @@ def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], lanes: Lanes) ->
                 f"The rule for {op_name(op)} must return a batch of {whole.count} examples, but "
                 f"returned {found}. Build it with MaskedBatch or PackedBatch."
             )
-    return substitute(result, lambda x: _relabelled(x, lanes))
+    with private.unobserved():
+        return substitute(result, lambda x: _relabelled(x, lanes))

@@ -7,18 +7,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from matchbox import aliases, births, private
+from matchbox import aliases, births, private, provenance
 from matchbox.errors import BatchError, refusal
 from matchbox.lanes import ACTIVE, CATCHER, Lanes, forget_narrowed
 from matchbox.masked import MaskedBatch
 from matchbox.number import Number
 from matchbox.packing import like, narrowed
+from matchbox.provenance import MARK, SOURCES
 from matchbox.rules import custom, plain, twins, writes
 from matchbox.rules.draws import is_random
 from matchbox.rules.fallback import per_example, per_group
 from matchbox.rules.keys import is_basic
 from matchbox.rules.overwriting import overwrite
-from matchbox.rules.table import DECLINING, PASSES, RULES, VIEWS, op_name
+from matchbox.rules.table import DECLINING, PASSES, RULES, VIEWS
 from matchbox.sequence import Steps
 from matchbox.values import Engine, PerExample, is_constant, lanes_for, leaves, narrow
 from matchbox.varied import Varied
@@ -34,6 +35,19 @@ _GETITEM, _SETITEM = Tensor.__getitem__, Tensor.__setitem__
 
 
 def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    first = args[0] if args else None
+    if type(first) is MaskedBatch and func not in SOURCES and not hasattr(first._rows, MARK):
+        return _route(func, args, kwargs)
+    from_sizes = provenance.follows_sizes(func, args, kwargs)
+    result = _route(func, args, kwargs)
+    if written := writes.targets(func, args, kwargs):
+        provenance.mark(written, from_sizes and not is_random(func, args, kwargs))
+    elif from_sizes and not is_random(func, args, kwargs):
+        provenance.mark(result)
+    return result
+
+
+def _route(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not private.tracks_tangents() and private.missed_custom_function():  # The quick test first.
         raise refusal(
             "This autograd.Function was called by another name, as after f = MyFunction.apply. "
@@ -141,7 +155,7 @@ def _link_views(result: Any, func: Any, args: tuple[Any, ...], kwargs: Any) -> N
 def _in_place(func: Any, args: Any, kwargs: Any, lanes: Lanes, written: list[Any]) -> Any:
     for tensor in written:
         if isinstance(tensor, Tensor) and not isinstance(tensor, PerExample):
-            plain.make_batch(tensor, op_name(func))
+            plain.prepare_write(tensor, func, args)
     x = written[0]
     if func in _RESHAPERS:
         op, rest = _RESHAPERS[func], args[1:]

@@ -4,7 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from matchbox import private
+from torch import Tensor
+
+from matchbox import private, unused
 from matchbox.lanes import Lanes, deferred
 from matchbox.masked import MaskedBatch
 from matchbox.number import Number
@@ -56,20 +58,35 @@ def _own(x: Any, lanes: Lanes) -> Any:
 def _reentrant_checkpoint(apply: Any, lanes: Lanes, function: Any, keep: bool, *args: Any) -> Any:
     """PyTorch keeps and detaches the rows, and the function sees batches."""
     hidden = [x if find(x) is not None and not isinstance(x, MaskedBatch) else None for x in args]
-    forms, found = [Form.of(x) for x in args], list[Form | None]()
+    forms, found = [Form.of(x) for x in args], list[Any]()
 
     def on_rows(*rows: Any) -> Any:
         pairs = zip(dressed(rows, forms), hidden, strict=True)
         result = function(*(x if other is None else other for x, other in pairs))
-        items = result if isinstance(result, tuple) else (result,)
-        found[:] = [Form.of(x) for x in items]
-        return tuple(bare(items)) if items is result else bare(items)[0]
+        outputs: list[Any] = []
+        found[:] = [_take_tensors(result, outputs)]
+        if private.running_node() is not None:  # They are the roots of a pass within the pass.
+            return tuple(unused.leave(x, unused.users_of_output(i)) for i, x in enumerate(outputs))
+        return tuple(outputs)
 
     shown = [x if other is None else None for x, other in zip(args, hidden, strict=True)]
-    result = apply(on_rows, keep, *bare(shown))
-    if isinstance(result, tuple):
-        return tuple(dressed(result, found))
-    return dressed([result], found)[0]
+    outputs = iter(apply(on_rows, keep, *bare(shown)))
+    return found.pop()(outputs)
+
+
+def _take_tensors(value: Any, tensors: list[Any], top: bool = True) -> Callable[[Any], Any]:
+    """List what autograd must see of a result. Gives a function that puts others in their place."""
+    if isinstance(value, Varied):
+        groups = [(lanes, _take_tensors(own, tensors, top)) for lanes, own in value._groups]
+        return lambda new: Varied([(lanes, put(new)) for lanes, put in groups])
+    if top and isinstance(value, tuple):  # PyTorch looks no deeper.
+        items = [_take_tensors(item, tensors, False) for item in value]
+        return lambda new: tuple([put(new) for put in items])
+    if isinstance(value, Number) or not isinstance(value, Tensor):
+        return lambda new: value
+    form = Form.of(value)
+    tensors += bare([value])
+    return lambda new: dressed([next(new)], [form])[0]
 
 
 def _graph_ends(output: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from matchbox import births, private
+from matchbox import births, private, unused
 from matchbox.errors import refusal
 from matchbox.lanes import Lanes, deferred
 from matchbox.layout import Layout
@@ -91,7 +91,7 @@ def _seeds(outputs: Any, gradients: Any, lanes: Lanes) -> tuple[list[Tensor], li
             seeds.append(torch.ones_like(x._rows))
         else:
             raise RuntimeError("grad can be implicitly created only for scalar outputs")
-    return bare(roots), seeds
+    return [unused.leave(x._rows) for x in roots], seeds
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -139,6 +139,8 @@ def register_hook(lanes: Lanes, x: Any, hook: Callable[..., Any]) -> Any:
     form, run = Form(x._layout, x._axes), deferred(hook, lanes)
 
     def on_rows(rows: Tensor | None) -> Any:
+        if rows is None:  # No example has used it.
+            return None
         (gradient,) = dressed([rows], [form])
         own = narrow(gradient, lanes)
         new = run(own)

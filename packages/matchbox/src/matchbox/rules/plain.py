@@ -1,5 +1,7 @@
 """Writes to plain tensors. All examples share one, where in a loop each might have its own."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from matchbox.errors import refusal
 from matchbox.lanes import Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.packing import shared
+from matchbox.rules.table import op_name
 
 
 def make_batch(tensor: Tensor, name: str = "An in-place op") -> MaskedBatch:
@@ -23,6 +26,11 @@ def make_batch(tensor: Tensor, name: str = "An in-place op") -> MaskedBatch:
             "examples share. Make the tensor from a batch, as in x.new_zeros(...), or use the "
             "out-of-place op."
         )
+
+
+def prepare_write(tensor: Tensor, func: Any, args: tuple[Any, ...]) -> None:
+    """`make_batch` for the target of an op."""
+    make_batch(tensor, op_name(func))
 
 
 def _swap(tensor: Tensor, state: births.Plain) -> bool:

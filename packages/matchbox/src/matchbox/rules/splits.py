@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from matchbox import unused
 from matchbox.lanes import Ints
 from matchbox.layout import Layout
 from matchbox.masked import MaskedBatch, wrap
@@ -27,6 +28,7 @@ def _sorted_apart(x: MaskedBatch, labels: Ints, count: int) -> list[Tensor]:
     Neither saves a tensor, so there can be a backward pass for each piece, as in the loop.
     """
     counts = np.bincount(labels, minlength=count).tolist()
+    unused.watch(x._rows)  # The pieces that are used may all belong to the longer examples.
     rows = Move.sorting(labels.argsort(kind="stable"), x._rows.device)(x._rows)
     return list(rows.split_with_sizes(counts))
 

@@ -1,7 +1,6 @@
 """A write to a tensor that, for some examples, another name holds too."""
 
 from matchbox import aliases
-from matchbox.lanes import Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.rules import plain, writes
 
@@ -13,7 +12,7 @@ def write(x: MaskedBatch, new: MaskedBatch) -> None:
     if not found or not isinstance(root, MaskedBatch):
         writes.write(x, new)
         return
-    twins = [(plain.make_batch(twin), Lanes(bits, lanes.total)) for twin, bits in found]
+    twins = [(plain.make_batch(twin), lanes.some(bits)) for twin, bits in found]
     links = [(batch, batch._twins) for batch in (root, *(twin for twin, _ in twins))]
     try:
         for batch, _ in links:

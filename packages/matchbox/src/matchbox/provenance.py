@@ -1,0 +1,68 @@
+"""Whether a value follows from the examples' sizes alone, as a table of positions does.
+
+Such a value may be cached on a module. One that follows from their contents is a module's state.
+A batch keeps the mark on its rows, so it is lost when they are replaced.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from matchbox import private
+from matchbox.births import PLAIN
+from matchbox.masked import MaskedBatch
+from matchbox.number import Number
+from matchbox.sequence import Steps
+from matchbox.values import PerExample, leaves
+from matchbox.varied import Varied
+
+MARK = "_from_sizes"
+_NEW = "new_zeros new_ones new_empty new_full new_tensor new"
+_LIKE = "zeros_like ones_like empty_like full_like"
+# These read no values of their first argument, and the next read only those.
+_TEMPLATES = {getattr(Tensor, name) for name in _NEW.split()}
+_TEMPLATES |= {getattr(torch, name) for name in _LIKE.split()}
+_CONVERSIONS = {Tensor.to, Tensor.type_as, Tensor.expand_as, Tensor.view_as, Tensor.reshape_as}
+# The greatest of some integers is how a model learns a length from positions that it was given.
+_EXTENTS = {torch.max, Tensor.max, torch.amax, Tensor.amax}
+SOURCES = _TEMPLATES | _EXTENTS  # The ops that can give the mark though their input lacks it.
+
+
+def is_from_sizes(value: Any) -> bool:
+    """Whether every per-example value in a nest follows from sizes."""
+    return all(_is_marked(leaf) for leaf in leaves(value) if isinstance(leaf, PerExample))
+
+
+def _is_marked(value: PerExample) -> bool:
+    if isinstance(value, (Varied, Steps)):
+        parts = value._groups if isinstance(value, Varied) else value._entries
+        return is_from_sizes([own for _, own in parts])
+    return (
+        MARK in vars(value._rows) if isinstance(value, MaskedBatch) else getattr(value, MARK, False)
+    )
+
+
+def mark(value: Any, from_sizes: bool = True) -> None:
+    for leaf in leaves(value):
+        if type(leaf) is Number:
+            leaf._from_sizes = from_sizes
+        elif type(leaf) is MaskedBatch and from_sizes:
+            vars(leaf._rows)[MARK] = True
+        elif type(leaf) is MaskedBatch:
+            vars(leaf._rows).pop(MARK, None)
+
+
+def follows_sizes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the result of an op will follow from sizes."""
+    whole = func in _EXTENTS and len(args) == 1 and type(args[0]) is MaskedBatch
+    if whole and args[0].dtype in (torch.int64, torch.int32):
+        return True
+    read = args[1:] if func in _TEMPLATES else args[:1] if func in _CONVERSIONS else args
+    if not is_from_sizes((read, kwargs)):
+        return False
+    if (state := PLAIN.get()) is not None:
+        with private.unobserved():
+            plain = (x for x in leaves(read[func is Tensor.copy_ :]) if type(x) is Tensor)
+            state.read.update(map(private.storage_id, plain))
+    return True
