@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from matchbox import across, data, helpers, testing  # noqa: F401  Two add methods to batches.
+from matchbox import across, data, helpers, intercepts, testing  # noqa: F401  Three act on import.
 from matchbox.decorator import batch, source
 from matchbox.errors import BatchError
 from matchbox.flow.results import each

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from matchbox import flow
+from matchbox import flow, private
 from matchbox.entry import required, target_of, wrap
 from matchbox.errors import is_library
 from matchbox.flow.cached import CACHED
@@ -77,7 +77,7 @@ def _batch_function(function: FunctionType) -> Any:
     elif hasattr(function, "__wrapped__"):
         inner = around(function, batch(function.__wrapped__))
         functools.update_wrapper(inner, function)
-    return functools.update_wrapper(wrap(inner), function)
+    return private.not_compiled(functools.update_wrapper(wrap(inner), function))
 
 
 def _has_its_name(function: Any) -> bool:
@@ -101,7 +101,7 @@ class _Batched(functools.partial[Any]):
             self = cls(wrap(target))
         own = target.__dict__ if isinstance(target, FunctionType) else {}
         functools.update_wrapper(self, target, updated=()).__dict__.update(own, __wrapped__=target)
-        return self
+        return private.not_compiled(self)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         binds = instance is not None and isinstance(self.__wrapped__, (FunctionType, CACHED))

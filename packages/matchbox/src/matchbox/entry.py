@@ -91,6 +91,7 @@ def _route(target: Any, values: list[Any], opaque: Opaque) -> Any:
     return functools.partial(_enter, target, lanes)
 
 
+@private.never_compiled
 def _enter(target: Any, lanes: Lanes, /, *args: Any, **kwargs: Any) -> Any:
     if type(target) is FunctionType and not is_library(target.__code__.co_filename):
         required(rewritten, target)
@@ -136,6 +137,7 @@ def _scope(lanes: Lanes) -> Iterator[None]:
         RESUME.reset(resume)
 
 
+@private.never_compiled
 def _resume(lanes: Lanes, func: Any, /, *args: Any, **kwargs: Any) -> Any:
     inside = births.PLAIN.get() is not None and private.mode_is_on(PerExampleMode)
     with running(lanes) if inside else _scope(lanes):

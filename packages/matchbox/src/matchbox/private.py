@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from torch import Tensor
 from matchbox.errors import refusal
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 # Inside this context neither the mode nor a subclass sees an op.
 unobserved: Any = torch._C.DisableTorchFunction
@@ -37,6 +39,8 @@ running_node: Any = torch._C._current_autograd_node
 running_pass = torch._C._current_graph_task_id
 after_pass: Any = torch.autograd.Variable._execution_engine.queue_callback
 age: Any = operator.methodcaller("_sequence_nr")  # Of an autograd node. A later one's is greater.
+DYNAMO = "torch._dynamo"
+_COMPILE_THEMSELVES = ("torch._higher_order_ops", "torch.nn.attention")
 _INTERCEPTED = ContextVar("matchbox.intercepted", default=False)
 
 
@@ -154,15 +158,14 @@ def has_hooks(module: torch.nn.Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or _needs_itself(module)
+        or _has_global_hooks()
     )
 
 
-def _needs_itself(module: torch.nn.Module) -> bool:
+def _has_global_hooks() -> bool:
     shared = torch.nn.modules.module
     return bool(
-        module._compiled_call_impl
-        or shared._global_forward_hooks
+        shared._global_forward_hooks
         or shared._global_forward_pre_hooks
         or shared._global_backward_hooks
         or shared._global_backward_pre_hooks
@@ -172,7 +175,7 @@ def _needs_itself(module: torch.nn.Module) -> bool:
 def call_with_hooks(module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
     """Call a module by PyTorch's own protocol, but with another `forward`."""
     protocol: Any = torch.nn.Module
-    if _needs_itself(module):
+    if _has_global_hooks():
         return protocol.__call__(module, *args, **kwargs)
 
     full, deprecated = module._get_backward_hooks()
@@ -231,3 +234,64 @@ def intercept_ddp_outputs(reveal: Callable[[Any], Any]) -> None:
     owner: Any = torch.nn.parallel.distributed
     search = owner._find_tensors
     owner._find_tensors = lambda output: search(reveal(output))
+
+
+def intercept_scripts(handler: Callable[..., Any]) -> None:
+    """Send each call of TorchScript through `handler(script, run, args, kwargs)`."""
+
+    def intercept(kind: Any) -> None:
+        run = kind.__call__
+        kind.__call__ = lambda self, /, *args, **kwargs: handler(self, run, args, kwargs)
+
+    intercept(torch._C.ScriptFunction)
+    intercept(torch._C.ScriptMethod)
+
+
+def intercept_compiled_calls(runs_eagerly: Callable[[Any, Any], bool]) -> None:
+    """Have a function from `torch.compile` run as written, if `runs_eagerly(args, kwargs)`.
+
+    Such functions may exist already, so this replaces a name that they look up at each call.
+    """
+    owner: Any = sys.modules[DYNAMO].eval_frame
+    choose = owner._callback_from_stance
+
+    def callback_for(callback: Any) -> Any:
+        own = sys._getframe(1).f_locals if callback else {}
+        if "args" not in own or not runs_eagerly(own["args"], own["kwargs"]):
+            return choose(callback)
+        # `torch.cond` and its like compile to find the closures that need a gradient.
+        if (getattr(own["fn"], "__module__", None) or "").startswith(_COMPILE_THEMSELVES):
+            return choose(callback)
+        if own.get("fullgraph_count_enabled"):  # It would complain that nothing was compiled.
+            owner.set_fullgraph_compiled_frame_count(-1)
+            owner.set_fullgraph_compiled_frame_count(1)
+        return None
+
+    owner._callback_from_stance = callback_for
+
+
+def hide_from_dynamo(classes: set[type], modules: list[str]) -> None:
+    """Have Dynamo end its graph where it meets these Tensor subclasses or this code."""
+    dynamo: Any = sys.modules[DYNAMO]
+    dynamo.config.nontraceable_tensor_subclasses.update(classes)
+    for name in modules:
+        dynamo.trace_rules.add(name)
+
+
+def not_compiled(wrapper: F) -> F:
+    """Take off the marks that a wrapper has copied from a compiled function."""
+    for name in list(vars(wrapper)):
+        if name.startswith("_torchdynamo_") or name == "get_compiler_config":
+            del vars(wrapper)[name]
+    return wrapper
+
+
+def never_compiled(function: F, callees: bool = True) -> F:
+    """Dynamo will not start at this function's frame nor, with `callees`, at any below it."""
+    frames: Any = torch._C._dynamo.eval_frame
+    action = frames._FrameAction
+    strategy = frames._FrameExecStrategy(action.SKIP, action.SKIP if callees else action.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    if callees:
+        function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function

@@ -20,7 +20,7 @@ import torch
 import torch.utils.checkpoint
 from torch import nn
 
-from matchbox import tracebacks
+from matchbox import private, tracebacks
 from matchbox.errors import from_user, is_library, refusal
 from matchbox.flow import text
 from matchbox.flow.apart import owners, shared_change
@@ -115,6 +115,8 @@ def _family(function: FunctionType) -> Form | None:
         return through(call_generator)
     if is_rewritable(function):
         return Above.rewritten
+    if home.startswith(f"{private.DYNAMO}."):
+        return _uncompiled
     if home.startswith("numpy."):
         return lambda own: partial(call_numpy, own) if is_numpy(own) else own
     if home == "statistics.":
@@ -126,6 +128,13 @@ def _family(function: FunctionType) -> Form | None:
     if code.co_qualname == "set_trace":
         return lambda _: tracebacks.set_trace
     return through(_edit) if code.co_name in _EDITS else None
+
+
+def _uncompiled(function: FunctionType) -> Callable[..., Any]:
+    """What `torch.compile` or `torch.compiler.disable` was given, so that it is rewritten."""
+    if function.__qualname__ == "OptimizedModule.__call__":
+        return partial(Engine.call, nn.Module.__call__)
+    return batched(function.__wrapped__) if hasattr(function, "__wrapped__") else function
 
 
 def _on_real_numbers(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:

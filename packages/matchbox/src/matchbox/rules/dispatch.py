@@ -34,6 +34,7 @@ _BACKWARDS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _GETITEM, _SETITEM = Tensor.__getitem__, Tensor.__setitem__
 
 
+@private.never_compiled
 def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     first = args[0] if args else None
     if type(first) is MaskedBatch and func not in SOURCES and not hasattr(first._rows, MARK):

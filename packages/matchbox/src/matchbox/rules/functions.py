@@ -1,6 +1,5 @@
 """`autograd.Function`s, which bypass the dispatcher: the user's, and three of PyTorch's own."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ from matchbox.packing import shared
 from matchbox.rules import custom
 from matchbox.rules.fallback import per_example
 from matchbox.rules.gradients import Form, bare, dressed, replaced
-from matchbox.values import Engine, PerExample, find, lanes_for, leaves, narrow
+from matchbox.values import PerExample, find, lanes_for, leaves, narrow
 from matchbox.varied import Varied
 
 
@@ -128,10 +127,6 @@ def _apply_custom_function(apply: Any, args: tuple[Any, ...], kwargs: dict[str, 
         return per_example(apply, args, kwargs, lanes, "it is an autograd.Function")
 
 
-@functools.cache
-def _start() -> None:
+def intercept() -> None:
     private.intercept_custom_functions(_apply_custom_function)
     private.intercept_ddp_outputs(_graph_ends)
-
-
-Engine.start = staticmethod(_start)

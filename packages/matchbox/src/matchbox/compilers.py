@@ -1,0 +1,83 @@
+"""`torch.compile` and TorchScript. Neither can read a batch, so both are kept away from one.
+
+Dynamo would reuse what it compiled of our frames for other ops, and TorchScript would see the
+sizes of an empty placeholder.
+"""
+
+import importlib.machinery
+import pkgutil
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from matchbox import births, private
+from matchbox.arguments import Opaque, first_batch
+from matchbox.errors import PACKAGE
+from matchbox.lanes import ACTIVE, Lanes
+from matchbox.masked import MaskedBatch
+from matchbox.number import Number
+from matchbox.rules.fallback import per_example
+from matchbox.values import find, lanes_for
+
+_OPAQUE = Opaque()
+
+
+class _AfterImport:
+    """An entry of `sys.meta_path` that runs an action once a top-level package's module loads."""
+
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name, self._action = name, action
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name != self._name:
+            return None
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path, target)
+        load = spec.loader.exec_module
+
+        def load_and_act(module: Any) -> None:
+            load(module)
+            self._action()
+
+        spec.loader.exec_module = load_and_act
+        return spec
+
+
+def intercept(traced: str) -> None:
+    """Step in before both compilers. Dynamo may still trace the module of ours that is named."""
+    private.intercept_scripts(_run_script)
+    ours = [f"matchbox.{module.name}" for module in pkgutil.iter_modules([PACKAGE])]
+
+    def guard() -> None:
+        private.intercept_compiled_calls(_meets_a_batch)
+        # For a batch that is no argument, but made by the compiled code or found in an object.
+        private.hide_from_dynamo({MaskedBatch, Number}, [name for name in ours if name != traced])
+
+    if private.DYNAMO in sys.modules:
+        guard()
+    else:  # It takes seconds to load.
+        sys.meta_path.insert(0, _AfterImport(private.DYNAMO, guard))
+
+
+def _meets_a_batch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    inside = births.PLAIN.get() is not None
+    return inside or first_batch([*args, *kwargs.values()], _OPAQUE) is not None
+
+
+def _run_script(script: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    lanes: Lanes | None = None
+    if find((args, kwargs)) is not None:
+        lanes = lanes_for((args, kwargs))
+    elif (lanes := ACTIVE.get()) is None or not _draws(script.inlined_graph):
+        return run(script, *args, **kwargs)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return run(script, *args, **kwargs)
+
+    call.__name__ = script.name
+    return per_example(call, args, kwargs, lanes, "it is TorchScript")
+
+
+def _draws(block: Any) -> bool:
+    return any(
+        node.isNondeterministic() or any(map(_draws, node.blocks())) for node in block.nodes()
+    )
