@@ -59,3 +59,22 @@ def test_other_shapes_broadcast_as_in_the_loop(make):
     assert_matches_loop(torch.add, make((3, 3), 4), torch.randn(2, 3, 1))
     with pytest.raises(RuntimeError, match="must match"):
         make((3, 2), 4) + torch.randn(2, 4, 4)
+
+
+@pytest.mark.parametrize("op", [OPS["add"], OPS["where"]])
+@pytest.mark.parametrize("lengths", [(3, 3), (1, 3)])
+def test_a_tensor_that_only_happens_to_have_that_shape_broadcasts(make, op, lengths):
+    table = torch.randn(2, 3, 4, dtype=torch.float64)
+    examples = make(lengths, 4).examples()
+    for run in op, matchbox.batch(op):
+        actual = run(MaskedBatch.fromlist(examples, (True, False)), table).examples()
+        torch.testing.assert_close(actual, [op(x, table) for x in examples])
+    with pytest.raises(RuntimeError, match="must match"):
+        make((2, 3), 4) + table
+
+
+def test_padded_data_is_read_as_such_unless_the_loop_has_another_answer(make):
+    x = make((2, 3), 4)
+    torch.testing.assert_close((x + x.data).data, x.data * 2)
+    with pytest.raises(matchbox.BatchError, match="could be padded data of this batch"):
+        (x := make((3, 3), 4)) + x.data

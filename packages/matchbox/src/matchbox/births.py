@@ -44,6 +44,10 @@ class Plain:
         self.storages: dict[int, Lanes] = {}  # Who made the memory.
         self.read: set[int] = set()  # The memory that values which follow from sizes have read.
         self.copied: dict[int, list[weakref.ref[MaskedBatch]]] = {}  # Batches that alias it.
+        self.seeded: dict[Any, bytes] = {}  # See `matchbox.seeds`.
+        self.gradients: dict[int, Tensor] = {}  # The gradients of plain tensors that it has read.
+        self.has_run_backward = False
+        self.receiver: Any = None  # Set if this is no decorated call, but one of a module.
         self.families: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def made(self, value: Any) -> bool:

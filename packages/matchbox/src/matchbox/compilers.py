@@ -67,7 +67,7 @@ def _run_script(script: Any, run: Callable[..., Any], args: Any, kwargs: Any) ->
     lanes: Lanes | None = None
     if find((args, kwargs)) is not None:
         lanes = lanes_for((args, kwargs))
-    elif (lanes := ACTIVE.get()) is None or not _draws(script.inlined_graph):
+    elif (lanes := _drawing()) is None or not _draws(script.inlined_graph):
         return run(script, *args, **kwargs)
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -75,6 +75,13 @@ def _run_script(script: Any, run: Callable[..., Any], args: Any, kwargs: Any) ->
 
     call.__name__ = script.name
     return per_example(call, args, kwargs, lanes, "it is TorchScript")
+
+
+def _drawing() -> Lanes | None:
+    """The examples that would each make a draw of their own."""
+    state = births.PLAIN.get()
+    receiver = state.receiver if state and private.modes_are_on() else None
+    return receiver.lanes if receiver and not receiver.has_looked_across() else ACTIVE.get()
 
 
 def _draws(block: Any) -> bool:

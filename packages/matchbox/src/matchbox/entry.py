@@ -2,24 +2,28 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar, copy_context
 from types import FunctionType
 from typing import Any
 
 import torch
 
-from matchbox import births, private, tracebacks
+from matchbox import births, journal, private, tracebacks
 from matchbox.arguments import Opaque, first_batch
 from matchbox.errors import BatchError, is_library, refusal
+from matchbox.flow.containers import Local
 from matchbox.flow.functions import Above, batched, register
 from matchbox.flow.results import export
-from matchbox.lanes import ACTIVE, CATCHER, RESUME, Lanes, running
+from matchbox.iteration import assigns_outside, closed_over
+from matchbox.lanes import ACTIVE, CATCHER, GUESTS, RESUME, Cohort, Guests, Lanes, running
 from matchbox.rewrite import Unsupported, rewritten
 from matchbox.rules.mode import PerExampleMode
-from matchbox.values import lanes_for
+from matchbox.sequence import LocalList
+from matchbox.values import PerExample, contents, lanes_for, leaves
 
 
 class _Call:
@@ -31,7 +35,15 @@ class _Call:
 
 
 _CALL: ContextVar[_Call | None] = ContextVar("matchbox.call", default=None)
-_STATE: tuple[ContextVar[Any], ...] = (births.PLAIN, ACTIVE, CATCHER, RESUME, _CALL)
+_STATE: tuple[ContextVar[Any], ...] = (
+    births.PLAIN,
+    ACTIVE,
+    CATCHER,
+    RESUME,
+    _CALL,
+    GUESTS,
+    journal.JOURNAL,
+)
 
 
 def wrap(target: Callable[..., Any]) -> Any:
@@ -102,7 +114,7 @@ def _enter(target: Any, lanes: Lanes, /, *args: Any, **kwargs: Any) -> Any:
         with _scope(lanes):
             call.state = births.PLAIN.get()
             call.state.given = args, kwargs  # type: ignore[union-attr]
-            result = export(batched(target)(*args, **kwargs))
+            result = hosted(target, lanes, args, kwargs, rewrite=True)
         _CALL.reset(token)
         return result
     except BaseException as error:
@@ -125,12 +137,62 @@ def _enter(target: Any, lanes: Lanes, /, *args: Any, **kwargs: Any) -> Any:
         call.thread = None
 
 
+def hosted(target: Any, lanes: Lanes, args: Any, kwargs: Any, rewrite: bool = False) -> Any:
+    """Run a call. The outermost one answers for what comes in from outside, and what is left."""
+    record = journal.current()
+    if record is not None:
+        if record.cohort is not lanes.cohort:
+            record.forget_tables()
+            record.cohort = lanes.cohort
+        return export(batched(target)(*args, **kwargs)) if rewrite else target(*args, **kwargs)
+    given = _given(target, args, kwargs)
+    guests = Guests([lanes.cohort, *_cohorts(given)], lambda: _cohorts(contents(given)))
+    record = journal.Journal(given, lanes.cohort)
+    tokens, result = (GUESTS.set(guests), journal.JOURNAL.set(record)), None
+    try:
+        result = hosted(target, lanes, args, kwargs, rewrite)
+        for cohort in _cohorts(leaves(result)):
+            guests.admit(cohort)
+    finally:
+        GUESTS.reset(tokens[0])
+        journal.JOURNAL.set(None)
+        with running(None):
+            fault = record.close(result, _kept)
+        journal.JOURNAL.reset(tokens[1])
+    if fault is not None:
+        raise fault
+    return result
+
+
+def _given(target: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments, and the batches that a closure only reads. `self` outlives the call."""
+    given = [*args, *kwargs.values()]
+    function = inspect.unwrap(target)
+    if type(function) is not FunctionType:
+        return given
+    code = function.__code__
+    if code.co_varnames[:1] == ("self",) and first_batch(given[1:], Opaque()) is not None:
+        del given[0]
+    held = [x for x in closed_over(function) if isinstance(x, PerExample)]
+    return given + held if held and not assigns_outside(code) else given
+
+
+def _cohorts(values: Iterable[Any]) -> list[Cohort]:
+    return [value._lanes.cohort for value in values if isinstance(value, PerExample)]
+
+
+def _kept(value: Any) -> Any:
+    """A container that the call made and leaves behind is an ordinary one to the next call."""
+    return export(value) if type(value) is LocalList or isinstance(value, Local) else value
+
+
 @contextlib.contextmanager
 def _scope(lanes: Lanes) -> Iterator[None]:
     """Run per-example code on `lanes`."""
+    watched = private.mode_is_on(PerExampleMode)
     plain, resume = births.PLAIN.set(births.Plain()), RESUME.set(_resume)
     try:
-        with running(lanes), PerExampleMode():
+        with running(lanes), private.NO_CHANGE if watched else PerExampleMode():
             yield
     finally:
         births.PLAIN.reset(plain)
@@ -139,7 +201,8 @@ def _scope(lanes: Lanes) -> Iterator[None]:
 
 @private.never_compiled
 def _resume(lanes: Lanes, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    inside = births.PLAIN.get() is not None and private.mode_is_on(PerExampleMode)
+    state = births.PLAIN.get()
+    inside = state is not None and state.receiver is None and private.mode_is_on(PerExampleMode)
     with running(lanes) if inside else _scope(lanes):
         return func(*args, **kwargs)
 

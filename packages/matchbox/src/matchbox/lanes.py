@@ -32,7 +32,8 @@ class Cohort:
     """The examples of one batch as it was built. What is computed from it has the same cohort."""
 
     call: object = None  # Stands for the latest call that it took part in. See `Guests`.
-    padded = False  # Whether the user has asked for its padded shape, data or mask.
+    looks = 0  # How often the user has looked at it whole, as with `data` or `batch_sum()`.
+    sized = False  # Whether the user has asked `maxsize` for its padded shape.
     split_by_sizes = True  # Whether the latest condition on it followed from sizes alone.
 
 

@@ -86,6 +86,7 @@ class MaskedBatch(PerExampleTensor):
     @property
     def batch_size(self) -> int:
         """The number of examples."""
+        self._lanes.cohort.looks += 1
         return self._layout.lanes.total
 
     @property
@@ -118,6 +119,7 @@ class MaskedBatch(PerExampleTensor):
     def mask(self) -> Tensor:
         """True at the real positions of `data`, with size 1 in static dimensions."""
         lanes, sizes = self._layout.lanes, self._padded_sizes()
+        lanes.cohort.looks += 1
         mask = np.zeros((lanes.total, *(sizes[axis] for axis in self._axes)), np.bool_)
         mask[(lanes.ids[self._layout.owners], *self._layout.coords)] = True
         shape = [size if dim in self._axes else 1 for dim, size in enumerate(sizes)]
@@ -130,7 +132,10 @@ class MaskedBatch(PerExampleTensor):
         part of the batch dimension, so `dim` means what it means to one example.
         """
         sizes = self._padded_sizes()
-        shape = torch.Size([self.batch_size, *sizes[self._skip() :]])
+        shape = torch.Size([self._lanes.total, *sizes[self._skip() :]])
+        if dim in (None, 0, -len(shape)):
+            self._lanes.cohort.looks += 1
+            self._lanes.cohort.sized = True
         if dim is None:
             return shape
         folded = 0 not in self._axes and (ACTIVE.get() is not None or self._lanes.folded)
@@ -148,6 +153,12 @@ class MaskedBatch(PerExampleTensor):
                 "Return the batch and call it outside."
             )
         self._lanes.require(self._lanes.everyone())
+        self._lanes.cohort.looks += 1
+
+    def examples(self) -> list[Any]:
+        """Return each example's own tensor, as a loop over the examples would have it."""
+        self._lanes.cohort.looks += 1
+        return super().examples()
 
     def _skip(self) -> int:
         return int(self.dim() > 0 and 0 not in self._axes and self._rows.size(1) == 1)
@@ -237,7 +248,7 @@ class MaskedBatch(PerExampleTensor):
         self._rows.retain_grad()
 
     def _single(self, convert: Any) -> Any:
-        values = {convert(example.detach()) for example in self.examples()}
+        values = {convert(example.detach()) for example in super().examples()}
         if len(values) != 1:
             raise disagreement("A condition" if convert is bool else "A tensor's value")
         return values.pop()

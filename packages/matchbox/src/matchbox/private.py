@@ -5,7 +5,7 @@ import operator
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -22,6 +22,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Inside this context neither the mode nor a subclass sees an op.
 unobserved: Any = torch._C.DisableTorchFunction
+modes_are_on = torch._C._is_torch_function_mode_enabled
 _CPU = torch.device("cpu")
 _make_wrapper: Any = Tensor._make_wrapper_subclass
 # Custom functions of PyTorch's own that must see all examples at once.
@@ -39,6 +40,8 @@ running_node: Any = torch._C._current_autograd_node
 running_pass = torch._C._current_graph_task_id
 after_pass: Any = torch.autograd.Variable._execution_engine.queue_callback
 age: Any = operator.methodcaller("_sequence_nr")  # Of an autograd node. A later one's is greater.
+MODULE_CALL = "_call_impl"  # The method under `__call__`, with or without `compile()`.
+NO_CHANGE = nullcontext()
 DYNAMO = "torch._dynamo"
 _COMPILE_THEMSELVES = ("torch._higher_order_ops", "torch.nn.attention")
 _INTERCEPTED = ContextVar("matchbox.intercepted", default=False)
@@ -149,6 +152,37 @@ def missed_encoder_shortcut() -> tuple[Tensor, bool] | None:
     if torch.is_grad_enabled() and any(x.requires_grad for x in own["tensor_args"]):
         return None
     return own["src_key_padding_mask"], getattr(own["self"], "mask_check", True)
+
+
+def is_checkpointing() -> bool:
+    """Whether a checkpoint has called the running code, with no call of a module in between."""
+    frame: Any = inspect.currentframe()
+    checkpoint = inspect.unwrap(torch.utils.checkpoint.checkpoint).__code__
+    while frame is not None and frame.f_code is not checkpoint:
+        if frame.f_code.co_name == MODULE_CALL:
+            return False
+        frame = frame.f_back
+    return frame is not None
+
+
+def is_saved(module: torch.nn.Module, name: Any) -> bool:
+    """Whether an attribute is a parameter or a persistent buffer."""
+    own = vars(module)
+    buffer = name in own.get("_buffers", ()) and name not in own["_non_persistent_buffers_set"]
+    return buffer or name in own.get("_parameters", ())
+
+
+def extra_state(module: torch.nn.Module) -> Any:
+    """What a module adds to its `state_dict` by itself."""
+    own = type(module).get_extra_state is not torch.nn.Module.get_extra_state
+    return module.get_extra_state() if own else None
+
+
+def swap(a: Any, b: Any) -> None:
+    """`torch.utils.swap_tensors`, for tensors that may have weak references."""
+    a.__class__, b.__class__ = type(b), type(a)
+    a.__dict__, b.__dict__ = vars(b), vars(a)
+    torch._C._swap_tensor_impl(a, b)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -15,7 +15,6 @@ from matchbox.masked import MaskedBatch
 from matchbox.number import Number
 from matchbox.sequence import Steps
 from matchbox.values import PerExample, leaves
-from matchbox.varied import Varied
 
 MARK = "_from_sizes"
 _NEW = "new_zeros new_ones new_empty new_full new_tensor new"
@@ -35,12 +34,12 @@ def is_from_sizes(value: Any) -> bool:
 
 
 def _is_marked(value: PerExample) -> bool:
-    if isinstance(value, (Varied, Steps)):
-        parts = value._groups if isinstance(value, Varied) else value._entries
-        return is_from_sizes([own for _, own in parts])
-    return (
-        MARK in vars(value._rows) if isinstance(value, MaskedBatch) else getattr(value, MARK, False)
-    )
+    if isinstance(value, MaskedBatch):
+        return MARK in vars(value._rows)
+    if isinstance(value, Number):
+        return value._from_sizes
+    parts = value._entries if isinstance(value, Steps) else value._groups  # type: ignore[attr-defined]
+    return is_from_sizes([own for _, own in parts])
 
 
 def mark(value: Any, from_sizes: bool = True) -> None:

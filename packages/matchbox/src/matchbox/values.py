@@ -169,17 +169,27 @@ def fields_of(value: Any) -> dict[str, Any] | None:
     return getattr(value, "__dict__", None)
 
 
-def differs(value: Any) -> bool:
-    """Whether a nest holds a per-example value, even inside an object or a deque."""
+def contents(value: Any) -> Iterator[Any]:
+    """A value and all that it holds, even inside objects and deques, but not inside modules."""
     seen, waiting = set(), [value]
     while waiting:
-        for leaf in leaves(waiting.pop()):
-            if isinstance(leaf, PerExample):
-                return True
-            if id(leaf) not in seen:
-                seen.add(id(leaf))
-                waiting += leaf if isinstance(leaf, deque) else (fields_of(leaf) or {}).values()
-    return False
+        if id(value := waiting.pop()) in seen:
+            continue
+        seen.add(id(value))
+        yield value
+        if isinstance(value, PerExample):
+            continue
+        if isinstance(value, (tuple, list, deque, dict)):
+            waiting += value.values() if isinstance(value, dict) else value
+        elif type(value) is slice:
+            waiting += leaves(value)
+        else:
+            waiting += (fields_of(value) or {}).values()
+
+
+def differs(value: Any) -> bool:
+    """Whether a per-example value is among the `contents`."""
+    return any(isinstance(item, PerExample) for item in contents(value))
 
 
 def own_fields(value: Any, lane: Lanes, copies: dict[int, Any] | None = None) -> Any:

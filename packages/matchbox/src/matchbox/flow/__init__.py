@@ -3,9 +3,8 @@
 import operator
 
 from matchbox.flow import handling, patterns
-from matchbox.flow.apart import rebind_outer
 from matchbox.flow.calls import call
-from matchbox.flow.cells import Cell, Latest, declare
+from matchbox.flow.cells import Cell, Latest, after_global, before_global, declare
 from matchbox.flow.comprehensions import apply, clause, collect, generate, joined, keep, spread, tag
 from matchbox.flow.expressions import both, choose, compare, either, negate, short_circuit
 from matchbox.flow.forking import LocalDict, make_dict, make_set, operand
@@ -30,9 +29,11 @@ __all__ = [
     "LocalList",
     "Managed",
     "add",
+    "after_global",
     "apply",
     "attribute",
     "augment",
+    "before_global",
     "both",
     "bound",
     "call",
@@ -58,7 +59,6 @@ __all__ = [
     "operator",
     "patterns",
     "present",
-    "rebind_outer",
     "short_circuit",
     "spread",
     "tag",

@@ -7,11 +7,11 @@ from contextvars import ContextVar
 from types import FunctionType, GeneratorType
 from typing import Any
 
-from matchbox import births
+from matchbox import births, journal
 from matchbox.errors import is_library, refusal
 from matchbox.flow.paths import active
 from matchbox.iteration import assigns_outside
-from matchbox.lanes import ACTIVE, Lanes, diverged
+from matchbox.lanes import ACTIVE, GUESTS, Lanes, diverged
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
 from matchbox.number import Number
@@ -62,6 +62,7 @@ def by_group(func: Any, args: tuple[Any, ...], value: Any) -> Any:
         varied = Varied.of(list(zip(lanes.singles(), values, strict=True)))
         if not isinstance(varied, Varied):
             varied = Varied([(lanes, varied)])
+    journal.split(lanes, value)
     args = substitute(args, lambda leaf: varied if leaf is value else leaf)
     return per_group(lambda own: func(*own), args, varied, lanes)
 
@@ -125,6 +126,9 @@ def rebind_outer(name: str) -> None:
 
 
 def blend(others: Lanes, old: Any, new: Any) -> Any:
+    guests = GUESTS.get()
+    if guests and isinstance(old, PerExample) and not guests.knows(old._lanes.cohort):
+        old = UNSET  # It is left from an earlier batch.
     return merge([(lanes_for(new), new), (others, old)])
 
 

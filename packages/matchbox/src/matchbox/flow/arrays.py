@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from matchbox import births
+from matchbox import births, seeds
 from matchbox.flow.apart import owners, shared_change
 from matchbox.flow.paths import active
 from matchbox.masked import MaskedBatch
@@ -30,8 +30,11 @@ def is_numpy(func: Any) -> bool:
 def call_numpy(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     name, lanes = getattr(func, "__name__", ""), active()
     draws = isinstance(getattr(func, "__self__", None), _GENERATORS) and "state" not in name
-    if find((args, kwargs)) is None and not (name in _BUFFERS or (draws and name != "seed")):
-        return _run(func, args, kwargs)
+    if find((args, kwargs)) is None:
+        if draws and seeds.is_seeded(func.__self__):
+            return seeds.draw(func.__self__, lambda: _run(func, args, kwargs))
+        if not draws and name not in _BUFFERS:
+            return _run(func, args, kwargs)
     given = substitute((args, kwargs), lambda x: x.numpy() if isinstance(x, MaskedBatch) else x)
     calls = [functools.partial(_run, func, *own) for own in unpack(given, lanes)]
     return merge(in_parts(zip(lanes.singles(), calls, strict=True), lanes))

@@ -14,30 +14,31 @@ import numpy as np
 import torch
 import torch.utils.checkpoint
 
-from matchbox import births, private
+from matchbox import births, journal, private, seeds
 from matchbox.errors import from_user, refusal
-from matchbox.flow import builtin
+from matchbox.flow import builtin, modes
 from matchbox.flow.apart import by_group, call_by_group, owners, shared_change
 from matchbox.flow.arrays import call_numpy, is_numpy
 from matchbox.flow.cached import CACHED, call_cached
 from matchbox.flow.constructors import construct, is_plain_class
 from matchbox.flow.containers import TRACKED, VIEWS, Forked, Local
 from matchbox.flow.effects import MUTATORS
+from matchbox.flow.expressions import choose, contains
 from matchbox.flow.functions import Above, convert, is_rewritable, register
 from matchbox.flow.lists import edit
 from matchbox.flow.native import call_native, call_torch, only_stores
-from matchbox.flow.objects import set_attribute
+from matchbox.flow.objects import get_item, set_attribute, set_item
 from matchbox.flow.paths import active
 from matchbox.lanes import running
 from matchbox.merge import UNSET, merge
 from matchbox.number import Number
 from matchbox.sequence import LocalList, Steps
-from matchbox.values import Engine, PerExample
+from matchbox.values import Engine, PerExample, find
 from matchbox.varied import Varied
 
 _CONTAINERS = (list, dict, set, bytearray, collections.deque, np.ndarray, array.array)
 _WATCHED = (random.Random, *_CONTAINERS)
-_UNUSUAL = frozenset({type(UNSET), Varied, Number})
+_UNUSUAL = frozenset({type(UNSET), Varied, Number, *journal.CONTAINERS})
 _TORCH_OPS = frozenset({torch.add.__module__, torch.nn.functional.linear.__module__})
 _MODULE_CALL = torch.nn.Module.__call__
 
@@ -55,8 +56,9 @@ def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
             return call_by_group(value, values, kwargs)
     kind = type(func)
     if kind.__call__ is _MODULE_CALL:
-        if private.has_hooks(func) or type(forward := func.forward) is not MethodType:
-            return _call_module(func, *args, **kwargs)
+        usual = type(func.training) is bool and not private.has_hooks(func)
+        if not usual or type(forward := func.forward) is not MethodType:
+            return call_module(func, *args, **kwargs)
         func, kind = forward, MethodType  # The arguments need no second look.
     if kind is MethodType:
         if type(func.__func__) is FunctionType and not isinstance(func.__self__, _WATCHED):
@@ -104,21 +106,35 @@ def _call_other(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         return set_attribute(*args, store=func)  # type: ignore[misc]
     if isinstance(func, types.MethodWrapperType) and func.__name__ == "__setattr__":
         return set_attribute(owner, *args, store=lambda _, *rest: func(*rest))  # type: ignore[misc]
+    if any(func is maker for maker in modes.MAKERS):
+        return modes.make_generator(func, *args, **kwargs)
+    if func is np.random.seed or (
+        isinstance(owner, modes.GENERATORS) and func.__name__ in modes.SETTERS
+    ):
+        return modes.seed(func, *args, **kwargs)
     if is_numpy(func):
         return call_numpy(func, *args, **kwargs)
-    if isinstance(owner, random.Random) and func.__name__ not in ("seed", "getstate", "setstate"):
+    if isinstance(owner, random.Random) and func.__name__ != "getstate":
+        if seeds.is_seeded(owner) and find((args, kwargs)) is None and func.__name__ != "shuffle":
+            return seeds.draw(owner, lambda: func(*args, **kwargs))
         return _draw(func, args, kwargs)
     if isinstance(owner, TRACKED):
         if type(func) is not MethodType and isinstance(owner, PerExample):
             return getattr(owner, func.__name__)(*args, **kwargs)  # It has just become uneven.
         if isinstance(owner, Local) and func.__name__ in VIEWS:
             return VIEWS[func.__name__](owner)
+    elif isinstance(owner, dict) and _is_look_up(func, args):
+        return _look_up(owner, func.__name__ == "setdefault", *args)
     elif isinstance(owner, _CONTAINERS) and func.__name__ in MUTATORS:
         absorbs = func.__name__.endswith("update") and any(isinstance(x, Forked) for x in args)
         if absorbs or owners(owner):
             raise shared_change(f"call {func.__name__}() on", owner)
+        if isinstance(owner, journal.CONTAINERS):
+            journal.edit(owner, func.__name__, (args, kwargs))
         if type(owner) is list and func.__name__ in ("sort", "extend"):
             return _change_shared_list(owner, func.__name__, args, kwargs)
+    elif isinstance(owner, journal.CONTAINERS):
+        journal.read(owner)
     if isinstance(func, type) and func in builtin.ALWAYS:
         return call_native(func, *args, **kwargs)
     if isinstance(func, MethodType) and isinstance(func.__func__, FunctionType):
@@ -135,6 +151,22 @@ def _call_other(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     return func(*args, **kwargs)
 
 
+def _is_look_up(func: Any, args: tuple[Any, ...]) -> bool:
+    native = type(func) is types.BuiltinFunctionType
+    return native and func.__name__ in ("get", "setdefault") and 0 < len(args) < 3
+
+
+def _look_up(mapping: dict[Any, Any], adds: bool, key: Any, default: Any = None) -> Any:
+    """`get` or `setdefault` of a dict from outside, in which some examples may lack a key."""
+
+    def missing() -> Any:
+        if adds:
+            set_item(mapping, key, default)
+        return default
+
+    return choose(contains(mapping, key), lambda: get_item(mapping, key), missing)
+
+
 def _change_shared_list(items: list[Any], name: str, args: tuple[Any, ...], kwargs: Any) -> None:
     """A list from outside can take a change that leaves all examples the same length."""
     changed = LocalList(items)
@@ -142,7 +174,10 @@ def _change_shared_list(items: list[Any], name: str, args: tuple[Any, ...], kwar
     items[:] = list(iter(changed))
 
 
-def _call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    flag: Any = module.training
+    if type(flag) is Number and type(flag._here()) is Number:  # After `eval()` in a branch.
+        return by_group(lambda _: call_module(module, *args, **kwargs), (flag,), flag)
     if not private.has_hooks(module):
         return call(module.forward, *args, **kwargs)
     return private.call_with_hooks(module, functools.partial(call, module.forward), args, kwargs)
@@ -163,4 +198,4 @@ def _draw(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 Engine.call = staticmethod(call)
-register(lambda _: _call_module, _MODULE_CALL)  # For the `__call__` of a subclass.
+register(lambda _: call_module, _MODULE_CALL)  # For the `__call__` of a subclass.

@@ -1,10 +1,11 @@
-"""Variables that an inner scope assigns: `nonlocal`, `:=`, and those of a comprehension."""
+"""Variables that an inner scope assigns: `global`, `nonlocal`, `:=`, and a comprehension's."""
 
+import sys
 from collections.abc import Callable
 from types import CellType
 from typing import Any
 
-from matchbox import births
+from matchbox import births, journal
 from matchbox.flow.apart import rebind_outer
 from matchbox.flow.implicit import augment
 from matchbox.flow.paths import active
@@ -21,6 +22,20 @@ def declare(variables: Callable[[], Any]) -> None:
             state.cells[id(cell)] = cell, active()
 
 
+def before_global(name: str) -> None:
+    """Before a statement that assigns a global."""
+    rebind_outer(name)
+    if record := journal.current():
+        record.change(sys._getframe(1).f_globals, name, None)
+
+
+def after_global(name: str) -> None:
+    variables = sys._getframe(1).f_globals
+    if journal.callers_have_read(name):
+        journal.read(variables, name)
+    journal.write(variables, name, variables.get(name, UNSET))
+
+
 class Cell:
     """Stands for the variable that a lambda reads, as the target `Cell(lambda: name).value`."""
 
@@ -30,6 +45,7 @@ class Cell:
 
     @property
     def value(self) -> Any:
+        journal.read(self._cell, "cell_contents")
         return augment(self._read())
 
     @value.setter
@@ -44,7 +60,10 @@ class Cell:
         state, merged = births.PLAIN.get(), value
         known = state.cells.get(id(self._cell)) if state else None
         if known is None:
-            rebind_outer(self._read.__code__.co_freevars[0])
+            rebind_outer(name := self._read.__code__.co_freevars[0])
+            if journal.callers_have_read(name):
+                journal.read(self._cell, "cell_contents")
+            journal.write(self._cell, "cell_contents", value, setattr)
         elif others := known[1] - active():
             merged = merge([(active(), value), (others, self._read())])
         self._cell.cell_contents = merged

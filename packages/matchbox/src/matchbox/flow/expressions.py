@@ -7,10 +7,12 @@ from typing import Any
 
 from torch import Tensor
 
-from matchbox import aliases
+from matchbox import aliases, journal
 from matchbox.errors import refusal
+from matchbox.flow import modes
 from matchbox.flow.apart import by_group, for_each, own, users_method
 from matchbox.flow.containers import Forked, View
+from matchbox.flow.objects import is_present
 from matchbox.flow.paths import active, takers
 from matchbox.flow.pipes import Mapped
 from matchbox.flow.streams import Stream, stream
@@ -46,9 +48,13 @@ def verdict(condition: Any) -> bool | Lanes:
     if type(condition) is bool or type(condition) is Lanes:  # The latter from `short_circuit`.
         return condition
     if not isinstance(condition := truth(condition), PerExample):
+        if type(condition) in journal.CONTAINERS:
+            journal.read(condition)
         return bool(condition)
     lanes = lanes_for(condition)
-    return _among(takers(condition, lanes), lanes)
+    if type(taken := _among(takers(condition, lanes), lanes)) is Lanes:
+        journal.split(lanes, condition)
+    return taken
 
 
 def _among(taken: Lanes, lanes: Lanes) -> bool | Lanes:
@@ -66,8 +72,12 @@ def choose(condition: Any, then: Thunk, otherwise: Thunk) -> Any:
     taken = verdict(condition)
     if isinstance(taken, bool):
         return then() if taken else otherwise()
-    lanes = lanes_for(condition)
-    results = attempt(taken, then), attempt(lanes - taken, otherwise)  # `in_parts` costs a frame.
+    lanes, before = lanes_for(condition), modes.current()
+    by_sizes, results = lanes.cohort.split_by_sizes, []
+    for part, arm in (taken, then), (lanes - taken, otherwise):  # `in_parts` costs a frame.
+        results.append(attempt(part, arm))
+        modes.require(before)
+        lanes.cohort.split_by_sizes = by_sizes
     go_on(lanes)
     return merge([result for result in results if result[0]])
 
@@ -85,8 +95,9 @@ def short_circuit(stop_at: bool, left: Any, right: Thunk) -> Any:
     taken = verdict(left)
     if isinstance(taken, bool):
         return stop_at if taken is stop_at else right()
-    lanes = active()
+    lanes, before = active(), modes.current()
     ran, also = attempt(lanes - taken if stop_at else taken, lambda: passing(right()))
+    modes.require(before)
     also = also if ran.bits else ran
     return _among(Lanes.union([taken, also]) if stop_at else also, go_on(lanes))
 
@@ -96,7 +107,8 @@ def negate(value: Any) -> Any:
     if isinstance(taken, bool):
         return not taken
     lanes = lanes_for(value)
-    return number([not taken.bits >> lane & 1 for lane in lanes.ids.tolist()], lanes)
+    flags = [not taken.bits >> lane & 1 for lane in lanes.ids.tolist()]
+    return number(flags, lanes, lanes.cohort.split_by_sizes)
 
 
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -188,11 +200,12 @@ def contains(container: Any, item: Any) -> Any:
         for leaf in leaves(item):
             if isinstance(leaf, (Number, Varied)):
                 return by_group(lambda own: contains(container, own), (item,), leaf)
-        return (
-            for_each(lambda: own(item) in container)
-            if isinstance(item, Steps)
-            else item in container
-        )
+        if isinstance(item, Steps):
+            return for_each(lambda: own(item) in container)
+        if not isinstance(container, dict):
+            return item in container
+        journal.read(container, item)
+        return item in container and is_present(dict.get(container, item))
     if isinstance(container, Stream) or _holds_tensors(container, item):
         tests = Mapped(stream(container), lambda x: x is item or _compare(x, "Eq", item))
         return settle(True, tests)

@@ -20,9 +20,9 @@ import torch
 import torch.utils.checkpoint
 from torch import nn
 
-from matchbox import private, tracebacks
+from matchbox import private, seeds, tracebacks
 from matchbox.errors import from_user, is_library, refusal
-from matchbox.flow import text
+from matchbox.flow import modes, text
 from matchbox.flow.apart import owners, shared_change
 from matchbox.flow.arrays import call_numpy, is_numpy
 from matchbox.flow.containers import TRACKED
@@ -121,6 +121,8 @@ def _family(function: FunctionType) -> Form | None:
         return lambda own: partial(call_numpy, own) if is_numpy(own) else own
     if home == "statistics.":
         return through(_on_real_numbers)
+    if home.startswith("torch.") and code.co_qualname in modes.SETTERS:
+        return through(modes.seed)
     if code.co_filename in _TRANSFORMS:
         return through(_transform)
     if code.co_name in _SCHEDULERS and home.startswith("asyncio."):
@@ -168,9 +170,28 @@ def _build(builder: FunctionType, first: Any, /, *args: Any, **kwargs: Any) -> A
 
 
 def _checkpoint(checkpoint: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
-    if checkpoint is _CHECKPOINT and args:  # Its code is a wrapper's, which others share.
-        args = (deferred(partial(Engine.call, args[0]), active()), *args[1:])
+    if checkpoint is not _CHECKPOINT:  # Its code is a wrapper's, which only keeps Dynamo away.
+        return Engine.call(checkpoint.__wrapped__, *args, **kwargs)  # type: ignore[attr-defined]
+    seeds.forget()  # When it runs again, it must draw in the same way.
+    args = (deferred(partial(Engine.call, args[0]), active()), *args[1:]) if args else args
     return checkpoint(*args, **kwargs)
+
+
+def _zero_grad(method: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    """It looks at gradients only to clear them."""
+    if diverged():
+        raise refusal(
+            "Only some examples call zero_grad(), but all of them share the gradients. Call it "
+            "outside the branch or loop."
+        )
+    with private.unobserved():
+        return method(*args, **kwargs)
+
+
+def _register_hook(method: FunctionType, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if owners(module):
+        raise shared_change(f"call {method.__name__}() on", module)
+    return method(module, *args, **kwargs)
 
 
 def _single_dispatch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -212,6 +233,9 @@ register(through(_checkpoint), _CHECKPOINT)
 register(through(_single_dispatch), functools.singledispatch(len))
 register(_managed, torch.enable_grad()(lambda: None), contextlib.ContextDecorator()(len))
 register(_managed, torch.amp.autocast_mode.autocast_decorator(None, len))  # type: ignore[no-untyped-call]
+register(through(_zero_grad), nn.Module.zero_grad, inspect.unwrap(torch.optim.Optimizer.zero_grad))
+for _name in ("forward", "forward_pre", "full_backward", "full_backward_pre"):
+    register(through(_register_hook), getattr(nn.Module, f"register_{_name}_hook"))
 for _owner in (logging, logging.Logger, logging.LoggerAdapter):
     for _level in ("debug", "info", "warning", "error", "exception", "critical", "log"):
         register(through(from_user), getattr(_owner, _level))

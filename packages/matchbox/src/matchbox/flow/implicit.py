@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from matchbox import births
+from matchbox import births, journal
 from matchbox.errors import is_library, is_partial, refusal
 from matchbox.flow.apart import bookkeeping, by_group, confined, owners, shared_change, users_method
 from matchbox.flow.containers import TRACKED
@@ -45,6 +45,8 @@ def accessor(target: Any, name: str, kind: str) -> FunctionType | None:
 
 def attribute(target: Any, name: str) -> Any:
     """`target.name`."""
+    if type(target) not in _SIMPLE:
+        journal.read(target, name)
     if type(target) is Varied:
         if any(accessor(mine, name, "fget") for _, mine in target._groups):
             return by_group(lambda mine: attribute(mine, name), (target,), target)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 
-from matchbox import births
+from matchbox import births, journal
 from matchbox.flow import builtin, text
 from matchbox.flow.apart import by_group, call_by_group, for_each, own, owners, shared_change
 from matchbox.flow.containers import View, localize
@@ -28,6 +28,7 @@ _FROM_KEYS = (dict.fromkeys, collections.OrderedDict.fromkeys)
 
 
 def call_torch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    _note_reads(args)
     for value in (*args, *kwargs.values()):
         # PyTorch takes a tensor in place of an int or a float, but not of a flag.
         if type(value) is Number and type(value._numbers[0]) is bool:
@@ -36,6 +37,8 @@ def call_torch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def call_native(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if func is not isinstance:
+        _note_reads(args)
     result = builtin.run(func, args, kwargs)
     if result is not NotImplemented:
         return result
@@ -73,6 +76,12 @@ def call_native(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     if func in _MAKERS:
         births.note_object(result)
     return result
+
+
+def _note_reads(args: tuple[Any, ...]) -> None:
+    for value in args:
+        if type(value) in journal.CONTAINERS:
+            journal.read(value)
 
 
 def _call_reader(func: Any, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

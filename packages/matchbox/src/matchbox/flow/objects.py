@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from matchbox import births
+from matchbox import births, journal, private
 from matchbox.errors import refusal, user_line
 from matchbox.flow.apart import blend, by_group, for_each, own, owners, shared_change, users_method
 from matchbox.flow.containers import TRACKED
@@ -20,6 +20,7 @@ from matchbox.lanes import ACTIVE, Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
 from matchbox.number import Number, Shape, number
+from matchbox.provenance import is_from_sizes
 from matchbox.raising import abandon, catch, go_on, raise_in
 from matchbox.sequence import LocalList, Steps
 from matchbox.values import Engine, PerExample, fields_of, find, lanes_for, leaves, unpack
@@ -47,7 +48,8 @@ class Attributes:
         object.__setattr__(self, "target", target)
 
     def __getattribute__(self, name: str) -> Any:
-        return augment(attribute(object.__getattribute__(self, "target"), name))
+        journal.count(target := object.__getattribute__(self, "target"), name)
+        return augment(attribute(target, name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         set_attribute(object.__getattribute__(self, "target"), name, value)
@@ -78,9 +80,12 @@ def set_attribute(target: Any, name: str, value: Any, store: Any = setattr) -> N
     if direct and not isinstance(target, nn.Module) and (setter := accessor(target, name, "fset")):
         Engine.call(setter, target, value)
         return
-    if others := _others_with_attribute(target, name):
-        value = blend(others, getattr(target, name, UNSET), value)
-    store(target, name, value if others else _narrowed(value))
+    others = _others_with_attribute(target, name)
+    journal.write(target, name, value, store)
+    value = blend(others, getattr(target, name, UNSET), value) if others else _narrowed(value)
+    noted = isinstance(target, nn.Module) and journal.follows(target, name, store)
+    with journal.paused() if noted else private.NO_CHANGE:
+        store(target, name, value)
 
 
 def delete_attribute(target: Any, name: str) -> None:
@@ -107,6 +112,7 @@ def has_attribute(target: Any, name: str) -> Any:
 def lookup(target: Any, name: str) -> Any:
     """An attribute, as a value that lacks the examples which have none."""
     if accessor(target, name, "fget") is None:
+        journal.read(target, name)
         return getattr(target, name, UNSET)
     lanes = active()
     found = catch(AttributeError, lanes, attribute, target, name)
@@ -119,15 +125,17 @@ def is_present(value: Any) -> Any:
     if lanes and type(value) in _PARTIAL:
         held = value._lanes
         if held.total == lanes.total and lanes.bits & ~held.bits:
-            return number(np.isin(lanes.ids, held.ids).tolist(), lanes)
+            return number(np.isin(lanes.ids, held.ids).tolist(), lanes, is_from_sizes(value))
     return value is not UNSET
 
 
-def present(value: Any) -> Any:
-    """The value of an attribute. The examples that lack it raise, as they would alone."""
+def present(value: Any, error: Exception | None = None) -> Any:
+    """The value of an attribute or item. The examples that lack it raise, as they would alone."""
     if type(value) in _PARTIAL and is_present(value) is not True:
         lanes = active()
-        raise_in(lanes - value._lanes, AttributeError("This example has no such attribute."))
+        raise_in(
+            lanes - value._lanes, error or AttributeError("This example has no such attribute.")
+        )
         go_on(lanes)
     return value
 
@@ -166,7 +174,10 @@ class _Items:
 
     def __getitem__(self, key: Any) -> Any:
         value = get_item(self._target, key)
-        return augment(value) if self._augmenting else value
+        if not self._augmenting:
+            return value
+        journal.count(self._target, key)
+        return augment(value)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         set_item(self._target, key, value)
@@ -205,6 +216,10 @@ def get_item(target: Any, key: Any) -> Any:
         adds = hasattr(type(target), "__missing__") and not isinstance(target, Counter)
         if adds and not isinstance(target, TRACKED) and key not in target and owners(target):
             raise shared_change("add a key to", target)
+    if isinstance(target, journal.CONTAINERS) and not isinstance(target, TRACKED):
+        journal.read(target, journal.WHOLE if type(key) is slice else key)
+        if isinstance(target, dict) and type(dict.get(target, key)) in _PARTIAL:
+            return present(target[key], KeyError(key))
     value = operator.getitem(target, key)
     if type(target) is np.ndarray and target.dtype != object:
         births.note_arrays(value, target)
@@ -249,7 +264,9 @@ def set_item(target: Any, key: Any, value: Any) -> None:
             raise shared_change("assign into", target)
     others = None if isinstance(target, Tensor) else owners(target)
     if others is not None:
-        if isinstance(target, Mapping) and key not in target:
+        # A table that these examples looked for, and did not find, is put into a cache.
+        cached = journal.have_read(target, key) and journal.is_table(value)
+        if isinstance(target, Mapping) and key not in target and not cached:
             raise refusal(
                 f"Only some examples add the key {key!r} to this dict, but all of them share it. "
                 "Make it, or a copy such as dict(items), under @matchbox.batch, or give the key "
@@ -257,8 +274,10 @@ def set_item(target: Any, key: Any, value: Any) -> None:
             )
         if type(key) is slice or not isinstance(target, (dict, list)):
             raise shared_change("assign into", target)
-        value = blend(others, target[key], value)
-    target[key] = value if others else _narrowed(value)
+    journal.write(target, key, value)
+    target[key] = (
+        blend(others, journal.held(target, key, None), value) if others else _narrowed(value)
+    )
 
 
 def items(target: Any, augmenting: bool = False) -> Any:

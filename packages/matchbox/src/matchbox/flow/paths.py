@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from matchbox import private
+from matchbox import journal, private
 from matchbox.errors import refusal
 from matchbox.lanes import ACTIVE, Lanes, running
 from matchbox.masked import MaskedBatch
@@ -60,6 +60,7 @@ def positions(iterable: Any, lanes: Lanes) -> Iterator[tuple[Lanes, Any]]:
                 entries += list(positions(value, part))
         iterable = Steps(entries, lanes)
     if not isinstance(iterable, (Steps, LocalList)):
+        journal.read(iterable)
         return ((lanes, item) for item in iterable)
     return _list_positions(iterable, lanes)
 

@@ -7,9 +7,8 @@ it gets back. Examples that jump are *parked* with their state until their targe
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from matchbox.errors import is_partial, mark_partial, refusal
+from matchbox.flow import modes
 from matchbox.flow.expressions import verdict
 from matchbox.flow.parking import fetch, stow
 from matchbox.flow.paths import active, positions
@@ -26,7 +25,7 @@ Parked = list[tuple[Lanes, State]]
 class Frame:
     """One call of a rewritten function. `live` is false while every example is parked."""
 
-    __slots__ = ("_captured", "_caught", "_entry", "_left", "_returned", "live")
+    __slots__ = ("_captured", "_caught", "_entry", "_left", "_modes", "_returned", "live")
 
     def __init__(self) -> None:
         self.live = True
@@ -34,6 +33,7 @@ class Frame:
         self._left = self._entry.count
         self._returned: list[tuple[Lanes, Any]] = []
         self._captured: Parked = []
+        self._modes = [modes.current()]  # And those of the first return, which may be in a `with`.
         self._caught: BaseException | None = None
 
     def resume(self, lanes: Lanes) -> None:
@@ -76,6 +76,8 @@ class Frame:
         lanes = active()
         self._returned.append((lanes, value))
         self._left -= lanes.count
+        if self._left and len(self._returned) == 1:
+            self._modes.append(modes.current())
         if captured and (self._left or self._captured):
             self._captured.append((lanes, stow(captured)))
         self.live = not self._left
@@ -93,6 +95,8 @@ class Frame:
             captured = self.join(self._captured, captured, self._entry)
         ACTIVE.set(survivors(self._entry))
         self._caught = None  # Its traceback holds the frame that holds this object.
+        if len(self._returned) > 1:
+            modes.require(*self._modes)
         return captured
 
     def drop(self, error: BaseException) -> bool:
@@ -145,26 +149,22 @@ class _Split(Branch):
         self._frame, self._lanes, self._rest = frame, lanes, lanes - taken
         self._before = stow(state)
         self._parked: Parked = []
-        self._grad = torch.is_grad_enabled()
+        self._modes, self._by_sizes = modes.current(), lanes.cohort.split_by_sizes
         frame.resume(taken)
 
-    def _check_mode(self) -> None:
-        if torch.is_grad_enabled() != self._grad:
-            torch.set_grad_enabled(self._grad)
-            raise refusal(
-                "Only some examples change the grad mode, but all of them share it. "
-                "Use a with statement inside the branch."
-            )
+    def _end_arm(self) -> None:
+        modes.require(self._modes)
+        self._lanes.cohort.split_by_sizes = self._by_sizes
 
     def switch(self, state: State) -> State:
-        self._check_mode()
+        self._end_arm()
         self._frame.park(self._parked, state)
         self._frame.resume(self._rest)
         before, self._before = self._before, ()
         return fetch(before, self._rest)
 
     def join(self, state: State) -> State:
-        self._check_mode()
+        self._end_arm()
         return self._frame.join(self._parked, state, self._lanes)
 
 
@@ -189,7 +189,7 @@ class Loop:
         self._finished: Parked = []
         self._broken: Parked = []
         self._skipping: Parked = []
-        self._pass = self._lanes
+        self._pass, self._modes = self._lanes, modes.current()
 
     def step(self, state: State) -> bool:
         """Move a `for` to its next item, if any example has one."""
@@ -245,4 +245,6 @@ class Loop:
         self._items = iter(())
         self._broken += self._finished
         self._finished.clear()
+        if self._pass.count < self._lanes.count:
+            modes.require(self._modes)
         return self._frame.join(self._broken, state, self._lanes)

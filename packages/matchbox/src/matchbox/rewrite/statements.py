@@ -172,14 +172,16 @@ class _Rewriter:
         return statements(_GUARDED, done[0], BODY=done) if self._guarded and done else done
 
     def _statement(self, node: Node) -> list[Node]:
-        checks = []
+        names = set[str]()
         if not isinstance(node, (gast.If, gast.While, *TRIES)):
             header = node.target if isinstance(node, gast.For) else getattr(node, "items", node)
-            checks = [f"{FLOW}.rebind_outer({name!r})" for name in stored(header) & self._outer]
-        method = getattr(self, f"_{type(node).__name__.lower()}", None)
-        return statements("\n".join(checks), node) + (
-            method(node) if method else [self._visit(node)]
+            names = stored(header) & self._outer
+        before, after = (
+            statements("\n".join(f"{FLOW}.{when}_global({name!r})" for name in names), node)
+            for when in ("before", "after")
         )
+        method = getattr(self, f"_{type(node).__name__.lower()}", None)
+        return before + (method(node) if method else [self._visit(node)]) + after
 
     def _visit(self, node: Node) -> Node:
         return self._expressions.visit(node)

@@ -64,6 +64,9 @@ def _route(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     for arg in () if _NOT_NESTED.issuperset(map(type, given)) else given:
         for leaf in () if type(arg) in _NOT_NESTED or is_constant(arg) else leaves(arg):
             if isinstance(leaf, Varied):
+                for target in writes.targets(func, args, kwargs):  # Each group writes its own.
+                    if type(target) is Tensor:
+                        plain.prepare_write(target, func, args)
                 return per_group(functools.partial(_for_group, func), (args, kwargs), leaf, lanes)
     if func in private.CONSTRUCTORS and kwargs.get("device") is None:
         # Rules run with all modes off, and so without the one that supplies the default device.

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from matchbox import births, private, unused
 from matchbox.errors import refusal
-from matchbox.lanes import Lanes, deferred
+from matchbox.lanes import ACTIVE, Lanes, deferred
 from matchbox.layout import Layout
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.merge import merge_tensors
 from matchbox.packing import shared, store_as
 from matchbox.rules.broadcasting import same_shape, sizes_of
+from matchbox.rules.plain import shared_gradient
 from matchbox.rules.table import PASSES
 from matchbox.values import PerExample, narrow
 
@@ -107,6 +108,10 @@ def backward(lanes: Lanes, tensors: Any, grad_tensors: Any = None, **options: An
             "backward() would add all examples' gradients into a plain tensor that each made for "
             "itself. Make it from a batch, as in x.new_zeros(..., requires_grad=True)."
         )
+    if state and ACTIVE.get() and lanes.total > 1:
+        if state.gradients:
+            raise shared_gradient()
+        state.has_run_backward = True
     if options.get("inputs") is not None:
         options["inputs"] = bare(_as_list(options["inputs"]))
     torch.autograd.backward(*_seeds(tensors, grad_tensors, lanes), **options)

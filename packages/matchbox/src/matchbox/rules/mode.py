@@ -1,13 +1,14 @@
-"""Watch the ops of a decorated call that have no batch among their arguments."""
+"""Watch the ops of a call that have no batch among their arguments."""
 
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from matchbox import aliases, births, private
-from matchbox.lanes import ACTIVE, Lanes
+from matchbox import aliases, births, private, seeds
+from matchbox.errors import refusal
+from matchbox.lanes import ACTIVE, Cohort, Lanes, running
 from matchbox.masked import MaskedBatch
 from matchbox.packing import shared
 from matchbox.rules import plain, writes
@@ -15,6 +16,9 @@ from matchbox.rules.dispatch import dispatch
 from matchbox.rules.draws import is_random
 from matchbox.rules.table import VIEWS, op_name
 from matchbox.values import PerExample, find, leaves
+
+_DRAWN = "_drawn_once"  # Marks the plain tensors that hold a draw which all examples share.
+_GRAD: Any = Tensor.grad
 
 
 class PerExampleMode(TorchFunctionMode):
@@ -29,23 +33,37 @@ class PerExampleMode(TorchFunctionMode):
             if type(arg) is MaskedBatch:
                 return dispatch(func, args, kwargs)
         if func.__name__ == "__get__" and func not in VIEWS and not isinstance(args[0], PerExample):
-            return func(*args)
-        lanes, state = ACTIVE.get(), births.PLAIN.get()
+            return plain.gradient(args[0]) if func.__self__ is _GRAD else func(*args)
         if find((args, kwargs)) is not None:
             return dispatch(func, args, kwargs)
+        lanes, state = ACTIVE.get(), births.PLAIN.get()
         if lanes is None or state is None:
             return func(*args, **kwargs)
-        written = writes.targets(func, args, kwargs)
-        if is_random(func, args, kwargs):
-            if args and isinstance(args[0], Tensor) and not written:
-                args = (shared(args[0], lanes), *args[1:])
+        if not is_random(func, args, kwargs):
+            return _run_plain(func, args, kwargs, state, lanes)
+        generator = kwargs.get("generator") or torch.default_generator
+        if seeds.is_seeded(generator):
+            return seeds.draw(generator, lambda: _run_plain(func, args, kwargs, state, lanes))
+        return _draw(func, args, kwargs, lanes)
+
+
+def _draw(func: Any, args: Any, kwargs: Any, lanes: Lanes) -> Any:
+    if args and isinstance(args[0], Tensor) and not writes.targets(func, args, kwargs):
+        args = (shared(args[0], lanes), *args[1:])
+    return dispatch(func, args, kwargs)
+
+
+def _run_plain(func: Any, args: Any, kwargs: Any, state: births.Plain, lanes: Lanes) -> Any:
+    written = writes.targets(func, args, kwargs)
+    if written and not plain.can_write(written, op_name(func), state, lanes):
+        with running(lanes) if ACTIVE.get() is None else private.NO_CHANGE:
             return dispatch(func, args, kwargs)
-        if written and not plain.can_write(written, op_name(func), state, lanes):
-            return dispatch(func, args, kwargs)
-        result = func(*args, **kwargs)
-        if not written:
-            _record(state, result, func, args, kwargs, lanes)
-        return result
+    if func.__name__ in plain.SETTINGS:
+        plain.check_setting(func, args, kwargs, state, lanes)
+    result = func(*args, **kwargs)
+    if not written:
+        _record(state, result, func, args, kwargs, lanes)
+    return result
 
 
 def _record(
@@ -55,6 +73,7 @@ def _record(
     if type(result) is not Tensor and not isinstance(result, (tuple, list)):
         return
     inputs = [private.storage_id(x) for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
+    state.read.update(inputs)
     for item, tensor in [(None, result)] if type(result) is Tensor else enumerate(result):
         if type(tensor) is not Tensor or state.made(tensor):
             continue
@@ -65,3 +84,68 @@ def _record(
         elif args and state.made(args[0]) and storage == inputs[0]:
             (rest, named), grad = aliases.frozen((args[1:], kwargs)), torch.is_grad_enabled()
             state.record(tensor, lanes, births.Origin(args[0], func, rest, named, item, grad))
+        elif lanes.count < lanes.total and args and tensor is not args[0]:
+            births.note_object(tensor)  # Its memory is shared, but not its flags and hooks.
+
+
+class Receiver:
+    """A module without the decorator that has been given a batch."""
+
+    def __init__(self, module: nn.Module, lanes: Lanes, cohorts: set[Cohort]) -> None:
+        self.module, self.lanes = module, lanes
+        self._looks = {cohort: cohort.looks for cohort in cohorts}
+
+    def has_looked_across(self) -> bool:
+        """If so, its plain tensors may hold all examples, as `x.data` does."""
+        return any(cohort.looks != before for cohort, before in self._looks.items())
+
+    def is_initialising(self, written: list[Tensor]) -> bool:
+        if not written or isinstance(written[0], nn.Parameter):
+            return bool(written)
+        own = (p for p in self.module.parameters() if not nn.parameter.is_lazy(p))
+        return private.storage_id(written[0]) in map(private.storage_id, own)
+
+
+class UndecoratedMode(PerExampleMode):
+    """The same for a `Receiver`, in which no examples are singled out as running."""
+
+    _has_shared_draws = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        carries = self._has_shared_draws and _carries_a_draw(args, kwargs)
+        for arg in args:
+            if type(arg) is MaskedBatch:
+                return dispatch(func, args, kwargs)
+        state = births.PLAIN.get()
+        receiver = state and state.receiver
+        reads = func.__name__ == "__get__" and func not in VIEWS
+        if not state or not receiver or reads or find((args, kwargs)) is not None:
+            return super().__torch_function__(func, types, args, kwargs)
+        written = writes.targets(func, args, kwargs)
+        if is_random(func, args, kwargs) and not receiver.is_initialising(written):
+            if not receiver.has_looked_across():
+                if private.is_checkpointing():
+                    raise refusal(
+                        "This checkpoint could not draw each example's numbers again. Decorate "
+                        "the module with @matchbox.batch."
+                    )
+                with running(receiver.lanes):
+                    return _draw(func, args, kwargs, receiver.lanes)
+            carries = self._has_shared_draws = True
+        result = _run_plain(func, args, kwargs, state, receiver.lanes)
+        for tensor in leaves((result, written)) if carries else ():
+            if type(tensor) is Tensor:
+                vars(tensor)[_DRAWN] = True
+        return result
+
+
+def _carries_a_draw(args: Any, kwargs: Any) -> bool:
+    drawn = [x for x in leaves((args, kwargs)) if type(x) is Tensor and _DRAWN in vars(x)]
+    batch = find((args, kwargs)) if drawn else None
+    if batch is not None and any(x.shape[:1] != (batch._lanes.total,) for x in drawn):
+        raise refusal(
+            "All examples would share these random numbers, since the module drew them after it "
+            "looked at the whole batch. Draw them first, or with an op such as torch.randn_like(x)."
+        )
+    return bool(drawn)

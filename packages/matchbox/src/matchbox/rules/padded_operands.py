@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
+from matchbox.errors import refusal
 from matchbox.layout import stored_order
 from matchbox.masked import MaskedBatch
 from matchbox.packing import like
@@ -25,13 +27,24 @@ def read_padded(operands: Sequence[Any]) -> list[Any]:
 
 def _is_padded(data: Tensor, x: MaskedBatch) -> bool:
     lanes, skip = x._lanes, x._skip()
+    if not lanes.cohort.looks:  # The user knows nothing of a padded shape.
+        return False
     if lanes.total < 2 or data.size(0) != lanes.total or data.dim() != x.dim() + 1 - skip:
         return False
     some = lanes.count < lanes.total  # The longest example may not be running.
     pairs = enumerate(zip(data.shape[1:], x._padded_sizes()[skip:], strict=True), skip)
-    return all(
+    if not all(
         size == own or (some and size > own and dim in x._axes) for dim, (size, own) in pairs
-    )
+    ):
+        return False
+    own = zip(reversed(data.shape), reversed(x._sizes()), strict=False)
+    if not lanes.cohort.sized and all(np.all((n == 1) | (n == size)) for size, n in own):
+        raise refusal(
+            f"A plain tensor of shape {tuple(data.shape)} could be padded data of this batch, or "
+            "broadcast against each example. For the first, build it from x.maxsize(). For the "
+            "second, give it another leading dimension, as in table[None]."
+        )
+    return True
 
 
 def _cut(data: Tensor, x: MaskedBatch) -> MaskedBatch:

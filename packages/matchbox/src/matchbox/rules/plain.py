@@ -5,12 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from matchbox import aliases, births, private
+from matchbox import aliases, births, journal, private
 from matchbox.errors import refusal
-from matchbox.lanes import Lanes
+from matchbox.lanes import ACTIVE, Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.packing import shared
+from matchbox.provenance import is_from_sizes
 from matchbox.rules.table import op_name
+from matchbox.values import lanes_for
+
+SETTINGS = {"__set__", "requires_grad_", "register_hook", "zero_"}
 
 
 def make_batch(tensor: Tensor, name: str = "An in-place op") -> MaskedBatch:
@@ -29,8 +33,51 @@ def make_batch(tensor: Tensor, name: str = "An in-place op") -> MaskedBatch:
 
 
 def prepare_write(tensor: Tensor, func: Any, args: tuple[Any, ...]) -> None:
-    """`make_batch` for the target of an op."""
+    """`make_batch` for the target of an op. A table that is filled by size is lent for the call."""
+    state, record = births.PLAIN.get(), journal.current()
+    with private.unobserved():
+        fills = func is Tensor.copy_ and type(tensor) is Tensor and is_from_sizes(args[1:])
+        if fills and state and record and not state.made(tensor) and not tensor.requires_grad:
+            unread = private.storage_id(tensor) not in state.read
+            if unread and private.are_sole_owners([tensor]):
+                kept = shared(tensor.clone(), lanes_for(args).everyone())
+                private.swap(tensor, kept)
+                record.undo.append(lambda: private.swap(tensor, kept))
     make_batch(tensor, op_name(func))
+
+
+def gradient(tensor: Tensor) -> Tensor | None:
+    """`tensor.grad`, which a backward pass of all examples adds to."""
+    found, state, lanes = tensor.grad, births.PLAIN.get(), ACTIVE.get()
+    if found is not None and state and lanes and lanes.total > 1:
+        if state.has_run_backward:
+            raise shared_gradient()
+        state.gradients[id(tensor)] = found
+    return found
+
+
+def shared_gradient() -> Exception:
+    return refusal(
+        "The .grad of a plain tensor holds the sum over all examples, and not this example's own. "
+        "Read it, clip it or step the optimizer outside the decorated call."
+    )
+
+
+def check_setting(func: Any, args: Any, kwargs: Any, state: births.Plain, lanes: Lanes) -> None:
+    """Check an op that changes a plain tensor other than by a write to its elements."""
+    tensor, name, value = args[0], op_name(func), (*args[1:], *kwargs.values(), True)[0]
+    if name in ("grad", "zero_"):  # An earlier look at the gradient was in order to clear it.
+        found = state.gradients.items()
+        state.gradients = {key: x for key, x in found if key != id(tensor) and x is not tensor}
+    if lanes.count == lanes.total or name == "zero_":
+        return
+    makers = state.born[id(tensor)].lanes if state.made(tensor) else births.makers(tensor)
+    same = name.startswith("requires_grad") and tensor.requires_grad == value
+    if makers != lanes and not same and state.storages.get(private.storage_id(tensor)) != lanes:
+        raise refusal(
+            f"Only some examples reach this {name} of a plain tensor, but all of them share it. "
+            "Do it outside the branch, or on a copy that is made there, such as w.detach()."
+        )
 
 
 def _swap(tensor: Tensor, state: births.Plain) -> bool:

@@ -1,0 +1,362 @@
+"""What a call reads and changes of the objects that outlive it.
+
+In a loop, an example sees what the one before it left behind. In a batch it cannot. So a call may
+leave a value for each example only in a place that no example read before writing to it. A table
+that follows from sizes is a cache, and is put back as it was. Anything else is refused.
+"""
+
+import copy
+import dis
+import functools
+import sys
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import CellType, CodeType, FrameType
+from typing import Any
+
+from torch import Tensor, nn
+
+from matchbox import births, private
+from matchbox.errors import BatchError, is_library, user_line
+from matchbox.lanes import ACTIVE, Lanes
+from matchbox.merge import UNSET
+from matchbox.number import Number
+from matchbox.provenance import is_from_sizes
+from matchbox.values import PerExample, contents, differs, find
+
+WHOLE = object()  # The key for all of a container's items.
+_END = object()  # For those that are counted from its end.
+CONTAINERS = (list, dict, deque)
+_EVERYONE = -1
+_NUMBERS = (int, float)
+Place = tuple[int, Any]  # The id of an object, and the name of an attribute or the key of an item.
+
+
+class _Change:
+    """The writes to one place."""
+
+    def __init__(self, key: Any, old: Any, store: Callable[..., Any] | None) -> None:
+        self.key, self.old, self.store = key, old, store  # An item has no `store`.
+        self.line = user_line()
+        self.writers = 0  # Sets of examples, as bits.
+        self.early = 0  # Those that read it before they wrote to it.
+        self.guarded = False  # Whether its writers looked at it first, as one does at a cache.
+        self.constant = True  # Whether all writes were of one plain value.
+        self.latest: Any = UNSET
+        self.follows_sizes = True
+
+    def get(self, owner: Any) -> Any:
+        return owner if self.key is WHOLE else held(owner, self.key, self.store)
+
+    def put(self, owner: Any, value: Any) -> None:
+        if self.key is WHOLE:
+            owner.clear()
+            (owner.update if isinstance(owner, dict) else owner.extend)(value)
+        elif value is not UNSET:
+            (self.store or type(owner).__setitem__)(owner, self.key, value)
+        else:
+            (delattr if self.store else type(owner).__delitem__)(owner, self.key)
+
+
+def held(owner: Any, key: Any, store: Any) -> Any:
+    """What is in a place, or UNSET."""
+    if store is not None:
+        return getattr(owner, key, UNSET)
+    if isinstance(owner, dict):
+        return dict.get(owner, key, UNSET)
+    return owner[key] if -len(owner) <= key < len(owner) else UNSET
+
+
+def is_table(value: Any) -> bool:
+    """Whether a value follows from sizes, and holds a tensor that is no scalar."""
+    found = list(contents(value))
+    inner = [own for x in found if isinstance(x, PerExample) for _, own in _groups(x)]
+    holds = any(_is_tensor(x) and x.dim() > 0 for x in found) or bool(inner and is_table(inner))
+    return holds and is_from_sizes(found)
+
+
+def _groups(value: PerExample) -> Any:
+    return () if isinstance(value, Tensor) else getattr(value, "_groups", ())
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(value, Tensor) and type(value) is not Number
+
+
+def _running() -> int:
+    lanes = ACTIVE.get()
+    return _EVERYONE if lanes is None or lanes.count == lanes.total else lanes.bits
+
+
+class Journal:
+    """The record of an outermost call."""
+
+    def __init__(self, passed: list[Any], cohort: Any = None) -> None:
+        self.passed = passed  # The caller gave these, and takes care of whose they are.
+        self.reads: dict[Place, int] = {}  # Who has read a place since the latest write to it.
+        self.recent: set[Place] = set()  # Those read since the examples' contents last split them.
+        self.counters: set[Place] = set()
+        self.changes: dict[Place, _Change] = {}
+        self.owners: dict[int, Any] = {}
+        self.undo: list[Callable[[], None]] = []  # For tables that were filled in place.
+        self.cohort = cohort  # The batch that the tables are for.
+        self.closed = False
+
+    def change(self, owner: Any, key: Any, store: Any) -> _Change | None:
+        if births.makers(owner) is not None or not (key is WHOLE or follows(owner, key, store)):
+            return None
+        _, key = place = _place(owner, key)
+        if place not in self.changes:
+            old = copy.copy(owner) if key is WHOLE else held(owner, key, store)
+            self.changes[place], self.owners[id(owner)] = _Change(key, old, store), owner
+        return self._updated(place)
+
+    def _updated(self, place: Place) -> _Change:
+        change, reads = self.changes[place], self.reads
+        readers = reads.get((place[0], _END), 0) if place[1] is WHOLE else reads.pop(place, 0)
+        change.early |= (readers | reads.get((place[0], WHOLE), 0)) & ~change.writers
+        return change
+
+    def forget_tables(self) -> None:
+        """Put back the caches that hold a table for each example, with what describes them."""
+        while self.undo:
+            self.undo.pop()()
+        by_owner = defaultdict(list)
+        for place, change in self.changes.items():
+            if change.follows_sizes and is_from_sizes([*contents(change.latest)]):
+                by_owner[place[0]].append(self._updated(place))
+        for key, changes in by_owner.items():
+            owner = self.owners[key]
+            uneven = [change for change in changes if differs(change.get(owner))]
+            fillers = {change.writers for change in uneven if is_table(change.latest)}
+            if not fillers or not any(change.early and change.guarded for change in uneven):
+                continue
+            for change in changes:
+                counter = (key, change.key) in self.counters
+                if not counter or change.writers in fillers - {_EVERYONE}:
+                    change.put(owner, change.old)
+                    del self.changes[key, change.key]
+
+    def close(self, result: Any, finish: Callable[[Any], Any]) -> BatchError | None:
+        """Tidy up, and give the refusal if there is one. `finish` makes a value fit to be kept."""
+        self.closed = True
+        self._drop_the_dead()
+        for place, change in self.changes.items():
+            owner = self.owners[place[0]]
+            unset = change.old is None or change.old is UNSET or type(change.old) is bool
+            lazy = self._updated(place).early == change.writers and unset and change.constant
+            if lazy and isinstance(change.get(owner), PerExample):
+                change.put(owner, change.latest)  # All that looked at it gave it this value.
+        self.forget_tables()
+        errors = []
+        for (key, _), change in self.changes.items():
+            owner = self.owners[key]
+            value = change.get(owner)
+            if differs(value) and (fault := self._fault(owner, change, result)):
+                change.put(owner, change.old)
+                errors.append(BatchError(f"{change.line}: {fault}"))
+            elif (kept := finish(value)) is not value:
+                change.put(owner, kept)
+        self.changes, self.owners, self.passed = {}, {}, []
+        return errors[0] if errors else None
+
+    def _drop_the_dead(self) -> None:
+        """The call may have made an object in a way that nothing saw, as by `copy.copy`."""
+        for key in [*self.owners, *reversed(self.owners)]:
+            if key in self.owners and sys.getrefcount(self.owners[key]) <= 2:
+                self.changes = {at: own for at, own in self.changes.items() if at[0] != key}
+                del self.owners[key]
+
+    def _fault(self, owner: Any, change: _Change, result: Any) -> str | None:
+        if isinstance(owner, nn.Module) and (fault := module_fault(owner, change.key)):
+            return fault
+        if isinstance(owner, nn.Module) and differs(private.extra_state(owner)):
+            return module_fault(owner, change.key, persistent=True)
+        if not change.early or (change.key is not WHOLE and differs(change.old)):
+            return None
+        # A total is no cache, whoever gave it.
+        scalar = type(change.old) in _NUMBERS or (_is_tensor(change.old) and not change.old.dim())
+        given = [] if scalar and not change.follows_sizes else self.passed
+        if not isinstance(owner, nn.Module) and any(x is owner for x in contents([given, result])):
+            return None
+        return carry_fault(owner, change.key)
+
+
+JOURNAL: ContextVar[Journal | None] = ContextVar("matchbox.journal", default=None)
+
+
+def current() -> Journal | None:
+    journal = JOURNAL.get()
+    return None if journal is None or journal.closed else journal
+
+
+def _title(owner: Any, key: Any) -> str:
+    kind = type(owner).__name__
+    if isinstance(owner, CellType):
+        return "This nonlocal variable"
+    if type(owner) is dict and "__builtins__" in owner:
+        return f"The global {key}"
+    return f"This {kind}" if key is WHOLE else f"{key!r} of this {kind}"
+
+
+def carry_fault(owner: Any, key: Any) -> str:
+    return (
+        f"{_title(owner, key)} is read, and then left with a value for each example. In a loop "
+        "the next example would see that value, which it cannot in a batch. Return the value, "
+        "and pass it in again or add it up with .batch_sum(). Or reset it before it is read, in "
+        "the same call of a function that has @matchbox.batch."
+    )
+
+
+def module_fault(module: nn.Module, name: Any, persistent: bool | None = None) -> str | None:
+    """Why a module cannot keep a value for each example under this name, if it cannot."""
+    if name == "training":
+        return (
+            f"Only some examples leave this {type(module).__name__} in training mode. Call train() "
+            "or eval() for all of them before the decorated call ends."
+        )
+    if hasattr(type(module), "add_state"):
+        return (
+            f"The metric {type(module).__name__} would keep each example apart, and not pool "
+            "them. Give it plain tensors, such as x.values or torch.cat(x.examples())."
+        )
+    if private.is_saved(module, name) if persistent is None else persistent:
+        return (
+            f"{_title(module, name)} would put a value for each example into the state_dict. "
+            "Keep it in an ordinary attribute, or pool it first, as with .batch_mean()."
+        )
+    return None
+
+
+def follows(owner: Any, key: Any, store: Any) -> bool:
+    """Whether this is a place that can be read again and put back, with no code being run."""
+    if store is None:
+        by_key = isinstance(owner, dict) and find(key) is None
+        usual = by_key or (type(key) is int and isinstance(owner, (list, deque)))
+        return usual and not hasattr(owner, "_held")  # Those that a call has made have it.
+    computed = isinstance(getattr(type(owner), key, None), property)
+    return not computed and not isinstance(owner, (Tensor, PerExample))
+
+
+def _place(owner: Any, key: Any) -> Place:
+    behind = type(key) is int and key < 0 and isinstance(owner, (list, deque))
+    return id(owner), key + len(owner) if behind else key
+
+
+def read(owner: Any, key: Any = WHOLE) -> None:
+    """Note that the running examples look at an attribute, an item, or a whole container."""
+    if (journal := JOURNAL.get()) is None or journal.closed:
+        return
+    place = id(owner), key
+    if type(key) is int and (place := _place(owner, key))[1] != key:
+        grown = journal.changes.get((id(owner), WHOLE))
+        if grown is None or place[1] < len(grown.old):  # Not one that they appended themselves.
+            read(owner, _END)
+    journal.reads[place] = journal.reads.get(place, 0) | _running()
+    journal.recent.add(place)
+
+
+def split(lanes: Lanes, condition: Any) -> None:
+    """Note that a value sends the examples different ways."""
+    lanes.cohort.split_by_sizes = is_from_sizes(condition)
+    if not lanes.cohort.split_by_sizes and (journal := JOURNAL.get()):
+        journal.recent.clear()
+
+
+def have_read(owner: Any, key: Any) -> bool:
+    journal = current()
+    return journal is not None and _running() & ~journal.reads.get((id(owner), key), 0) == 0
+
+
+def write(owner: Any, key: Any, value: Any, store: Any = None) -> None:
+    """Note an assignment that is about to be made. An attribute has a `store`, like `setattr`."""
+    journal = current()
+    if journal is None or (change := journal.change(owner, key, store)) is None:
+        return
+    lanes, state = ACTIVE.get(), births.PLAIN.get()
+    if (id(owner), change.key) in journal.recent:
+        change.guarded = True
+        if lanes:  # Their contents brought them here, perhaps, but did not cause the write.
+            lanes.cohort.split_by_sizes = True
+    if not change.writers and state and type(change.old) is Tensor and _is_tensor(value):
+        with private.unobserved():  # A table may grow from the old one, but not be added to it.
+            used = private.storage_id(change.old) in state.read
+        change.follows_sizes &= not used or change.old.shape != value.shape
+    change.follows_sizes &= is_from_sizes(value)
+    change.constant &= (not change.writers or value is change.latest) and not differs(value)
+    change.latest = value
+    change.writers |= _running()
+
+
+def count(owner: Any, key: Any) -> None:
+    """Note that a place is the target of `+=` or its like."""
+    if (journal := current()) and type(key) in (str, int):
+        journal.counters.add(_place(owner, key))
+
+
+def edit(container: Any, name: str, given: Any) -> None:
+    """Note a method that changes a container, such as `append`."""
+    journal = current()
+    if journal is None or not (name == "clear" or differs(given)):
+        return
+    if change := journal.change(container, WHOLE, None):
+        change.writers |= _EVERYONE if name == "clear" else 0
+        change.constant = change.follows_sizes = False
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """Around a write that has been noted in another way."""
+    journal = JOURNAL.get()
+    token = JOURNAL.set(journal and _PAUSED)
+    try:
+        yield
+    finally:
+        JOURNAL.reset(token)
+
+
+_PAUSED = Journal([])
+_PAUSED.closed = True
+
+
+def is_paused() -> bool:
+    return JOURNAL.get() is _PAUSED
+
+
+def callers_have_read(name: str, module: Any = None) -> bool:
+    """For code that is not rewritten: whether a read of this name precedes the running statement.
+
+    It looks in the innermost function of the user's, and in the module's methods that called it.
+    """
+    frame: FrameType | None = sys._getframe()
+    innermost = True
+    while frame is not None:
+        code = frame.f_code
+        if not is_library(code.co_filename):
+            if not innermost and not _is_method_of(module, frame):
+                return False
+            if _first_read(code, name) < frame.f_lasti:
+                return True
+            innermost = False
+        frame = frame.f_back
+    return False
+
+
+def _is_method_of(module: Any, frame: FrameType) -> bool:
+    code = frame.f_code
+    given = module is not None and code.co_argcount > 0
+    return given and frame.f_locals.get(code.co_varnames[0]) is module
+
+
+@functools.lru_cache(maxsize=256)
+def _first_read(code: CodeType, name: str) -> float:
+    ops = list(dis.get_instructions(code))
+    for index, op in enumerate(ops):
+        if op.argval == name and (
+            op.opname in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF")
+            or any(before.argval in ("hasattr", "getattr") for before in ops[index - 2 : index])
+        ):
+            return op.offset
+    return float("inf")
