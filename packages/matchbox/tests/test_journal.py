@@ -209,7 +209,7 @@ def previous(self, x):
 
 
 def histogram(self, x):
-    self.bins = self.bins + (torch.arange(8) == x.size(1))
+    self.bins = 0.9 * self.bins + (torch.arange(8) == x.size(1))
     return x
 
 

@@ -29,9 +29,33 @@ class Base(nn.Module):
     def __init__(self):
         super().__init__()
         self.experts = nn.ModuleList(nn.Linear(2, 2, dtype=torch.float64) for _ in range(3))
+        self.table, self.tables, self.kept = torch.zeros(0, 1), {}, None
 
     def forward(self, v):
         return v.tanh() if v.sum() > 0.013 else self.experts[0](v)
+
+    def placed(self, s):
+        if s.size(1) > len(self.table):
+            self.table = torch.arange(s.size(1)).sin()[:, None]
+        return s + self.table[: s.size(1)]
+
+    def scaled(self, s):
+        if s.size(1) not in self.tables:
+            self.tables[s.size(1)] = torch.arange(s.size(1))[:, None] / (s.size(1) + 1)
+        return s * self.tables[s.size(1)]
+
+
+@torch.compile(backend="eager", fullgraph=True, dynamic=True)
+def wave(v):
+    return v.sin().cos()
+
+
+def divided(v, n):
+    return (v / n).tanh(), n != 0
+
+
+def logarithm(v):
+    return v.log().tanh(), v.min() > 0.013
 
 
 def fold(s):
@@ -51,6 +75,7 @@ a, b, y = x.sum(1).tanh(), x[:, 0], x.flip(1)
 n, k, f, word, last, other = 0, x.size(1), 0.5, "", None, x
 items, numbers, acc, counts, seen = [], [1], x.new_zeros(1, 2), {}, set()
 state, box = {"v": b, "n": 0}, types.SimpleNamespace(v=a, n=1)
+doubt, sound = b.sqrt(), b.min() > 0.013
 """
 RESULTS = "a b x y n k f word last other items numbers acc state box.v box.n counts"
 
@@ -62,10 +87,13 @@ GRAMMAR = {
         (V if C else V); (items[-1] if items else V); (V if last is None else last); fold(S)
         self.experts[N % 3](V).tanh(); super(Model, self).forward(V); (lambda v: v * a.cos())(V)
         sum(L, V).tanh(); (torch.stack(items).mean(0) if len(items) > 1 else V)
-        (y[:, N % y.size(1)] if y.size(1) else V); (b := V); V.flip(1)""",
+        (y[:, N % y.size(1)] if y.size(1) else V); (b := V); V.flip(1); wave(V)
+        (doubt if sound else V); (doubt if sound else V)
+        (V if self.kept is None else self.kept)""",
     "S": """x; y
         S[:, 1:]; S[:, :N]; S[:, ::2]; S.flip(1); torch.cat([S, V[:, None]], 1)[:, -5:]
-        (S * V[:, None]).tanh(); (S if C else S); torch.stack([V, *L], 1)[:, :4]""",
+        (S * V[:, None]).tanh(); (S if C else S); torch.stack([V, *L], 1)[:, :4]
+        self.placed(S); self.scaled(S)""",
     "N": """n; k; 1; 2; x.size(1); len(items); state['n']; box.n; len(y[0])
         (N + N) % 7; N * N % 5; abs(N - N); N // 2; min(N, N); max(N, 2); int(C); S.size(1)
         int(F * 2 + 0.113) % 4; (V + torch.arange(2) * 0.013).argmax().item(); len(L); len(word) % 5
@@ -94,7 +122,8 @@ SIMPLE = """a = V; b = V; a = b = V; a, b = V, a; (a, n), k = (V, N), N; last = 
     b = items.pop() if items else V; numbers.append(N); numbers[0] = N; numbers[-1] += 1
     a, *items = [V, *L]; acc += V; acc[:, N % 2] = V[:, 0]; acc[0, 1] -= F
     counts[N] = N; counts.pop(N, None); seen.add(N); numbers.sort(); del items[1:]
-    state['v'] = V; state['n'] += N; box.v = V; box.n = (box.n + N) % 9; a = inner(V); inner(V)"""
+    state['v'] = V; state['n'] += N; box.v = V; box.n = (box.n + N) % 9; a = inner(V); inner(V)
+    doubt, sound = divided(V, N); doubt, sound = logarithm(V); self.kept = V.detach()"""
 # These may raise, so they stand only where a handler waits.
 RISKY = """a = checked(V); b = V + checked(V); a = items.pop(); b = x[:, N]; n = 6 // N
     assert C; assert C, 'no'; k = {0: 1, 2: 3}[N]; f = math.sqrt(F + 0.013); b = L[N]
@@ -123,6 +152,7 @@ class Writer:
     def __init__(self, seed):
         self.rng = random.Random(seed)
         self.counters = 0
+        self.carries = seed % 5 == 0  # Whether an example may see what the one before has kept.
 
     def fill(self, text, depth=2, assigns=True):
         """Replace each capital with an expression of that kind."""
@@ -224,12 +254,14 @@ class Writer:
     def program(self):
         result = f"return {', '.join(self.rng.sample(RESULTS.split(), 4))}"
         inner = ["def inner(v):", "    nonlocal a, b, x, y, n, k, f, word, last, other, items, acc"]
+        inner += ["    nonlocal doubt, sound"]
         # It must not call itself, since nothing would end the recursion.
         inner += [line.replace("inner(", "abs(") for line in self.block(1, {"return V"})]
         inner += [self.fill("    return (v + V).tanh()")]
         body = self.statements(2, {result}) + self.statements(1, {result})
         needed = any("inner(" in line for line in body)
-        lines = [*START.strip().split("\n"), *inner * needed, *body, result]
+        start = START if self.carries else START + "self.kept = None"
+        lines = [*start.strip().split("\n"), *inner * needed, *body, result]
         head = "class Model(Base):\n    def forward(self, x):\n"
         return head + "".join(f"        {line}\n" for line in lines)
 
@@ -239,6 +271,24 @@ def prelude(tmp_path_factory):
     path = tmp_path_factory.mktemp("programs") / "prelude.py"
     path.write_text(PRELUDE)
     return runpy.run_path(str(path))
+
+
+def check(cls, batches, compiles, carries):
+    """One model gets the batches in turn, and another, with the same weights, their examples."""
+    looped, model = cls(), matchbox.batch(cls())
+    model.experts = looped.experts
+    batched = torch.compile(model, backend="eager") if compiles else model
+
+    def run(x):
+        return (batched if isinstance(x, matchbox.MaskedBatch) else looped)(x)
+
+    for x in batches:
+        try:
+            assert_matches_loop(run, x, parameters=looped.parameters())
+        except matchbox.BatchError as error:
+            if not carries or not re.search("'kept' of this Model|an earlier batch", str(error)):
+                raise
+            return
 
 
 @pytest.mark.exhaustive
@@ -252,10 +302,10 @@ def test_random_programs(make, prelude, tmp_path, first):
         torch.manual_seed(seed)
         names = dict(prelude)
         exec(compile(source, str(path), "exec"), names)
-        model = matchbox.batch(names["Model"])()
-        x = make(tuple(writer.rng.randint(1, 5) for _ in range(writer.rng.randint(2, 6))), 2)
+        rng = writer.rng
+        lengths = [tuple(rng.randint(1, 5) for _ in range(rng.randint(2, 6))) for _ in range(2)]
         try:
-            assert_matches_loop(model, x)
+            check(names["Model"], [make(own, 2) for own in lengths], seed % 2, writer.carries)
         except Exception as error:
             error.add_note(f"Seed {seed}:\n{source}")
             failures.append(error)

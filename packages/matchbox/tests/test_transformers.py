@@ -1,5 +1,7 @@
 """Hugging Face models as they are, in small random configurations, with no attention mask."""
 
+import copy
+
 import pytest
 import torch
 
@@ -123,3 +125,41 @@ def test_generate_stops_each_example_at_its_own_end_token(build):
     )
     assert_matches_loop(generate, x, strict=True)
     assert len({tokens.size(1) for tokens in generate(x).examples()}) > 1
+
+
+ROPES = {
+    "dynamic": {"factor": 4.0},
+    "longrope": {"short_factor": [1.0] * 2, "long_factor": [4.0] * 2, "factor": 2.0},
+}
+
+
+@pytest.mark.parametrize("kind", ROPES)
+def test_rotary_tables_that_follow_the_length(build, make, device, kind):
+    rope = {"rope_type": kind, "rope_theta": 1e4, **ROPES[kind]}
+    rope |= {"original_max_position_embeddings": 4} if kind == "longrope" else {}
+    options = {"rope_parameters": rope, "max_position_embeddings": 4, "initializer_range": 0.5}
+    model, _ = build("LlamaForCausalLM", **options)
+    unused = copy.deepcopy(model)
+
+    def run(model, x):
+        steps = {"max_new_tokens": 3, "do_sample": False, "pad_token_id": 0}
+        return model(x).logits, model.generate(x, **steps)
+
+    for lengths in (3, 7, 5), (9, 2), (2, 3, 1), (6, 3, 11):
+        x = make(lengths, high=30).to(device)
+        actual = zip(*(own.examples() for own in matchbox.batch(run)(model, x)), strict=True)
+        expected = [run(copy.deepcopy(unused), example) for example in x.examples()]
+        torch.testing.assert_close(list(actual), expected, **CLOSE)
+    example = x.examples()[0]
+    torch.testing.assert_close(run(model, example), run(unused, example))
+    assert model.state_dict().keys() == unused.state_dict().keys()
+
+
+def test_a_cache_that_the_caller_passes_along(build, make, device):
+    model, x = build("LlamaForCausalLM")
+    chunks = [x, make((2, 2, 1, 3), high=30).to(device), make((1, 1, 1, 1), high=30).to(device)]
+    step = matchbox.batch(lambda x, cache: model(x, past_key_values=cache).logits)
+    cache, caches = hf.DynamicCache(), [hf.DynamicCache() for _ in range(4)]
+    for chunk in chunks:
+        expected = list(map(step, chunk.examples(), caches))
+        torch.testing.assert_close(step(chunk, cache).examples(), expected, **CLOSE)

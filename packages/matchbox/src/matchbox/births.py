@@ -42,7 +42,7 @@ class Plain:
         self.objects: dict[int, tuple[Any, Lanes]] = {}  # Who made an instance or an array.
         self.given: Any = None  # The arguments, until `makers` has looked through them.
         self.storages: dict[int, Lanes] = {}  # Who made the memory.
-        self.read: set[int] = set()  # The memory that values which follow from sizes have read.
+        self.sources: dict[int, frozenset[int]] = {}  # The memory that it was computed from.
         self.copied: dict[int, list[weakref.ref[MaskedBatch]]] = {}  # Batches that alias it.
         self.seeded: dict[Any, bytes] = {}  # See `matchbox.seeds`.
         self.gradients: dict[int, Tensor] = {}  # The gradients of plain tensors that it has read.

@@ -23,7 +23,7 @@ from matchbox.errors import BatchError, is_library, user_line
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.merge import UNSET
 from matchbox.number import Number
-from matchbox.provenance import is_from_sizes
+from matchbox.provenance import comes_from, is_from_sizes
 from matchbox.values import PerExample, contents, differs, find
 
 WHOLE = object()  # The key for all of a container's items.
@@ -83,6 +83,10 @@ def _groups(value: PerExample) -> Any:
 
 def _is_tensor(value: Any) -> bool:
     return isinstance(value, Tensor) and type(value) is not Number
+
+
+def _has_shape(x: Tensor, shape: tuple[int, ...]) -> bool:
+    return not differs(x.shape) and x.shape == shape
 
 
 def _running() -> int:
@@ -275,15 +279,14 @@ def write(owner: Any, key: Any, value: Any, store: Any = None) -> None:
     journal = current()
     if journal is None or (change := journal.change(owner, key, store)) is None:
         return
-    lanes, state = ACTIVE.get(), births.PLAIN.get()
+    lanes = ACTIVE.get()
     if (id(owner), change.key) in journal.recent:
         change.guarded = True
         if lanes:  # Their contents brought them here, perhaps, but did not cause the write.
             lanes.cohort.split_by_sizes = True
-    if not change.writers and state and type(change.old) is Tensor and _is_tensor(value):
-        with private.unobserved():  # A table may grow from the old one, but not be added to it.
-            used = private.storage_id(change.old) in state.read
-        change.follows_sizes &= not used or change.old.shape != value.shape
+    if type(change.old) is Tensor and _is_tensor(value) and comes_from(value, change.old):
+        # A table may grow from the old one, but not be added to it.
+        change.follows_sizes &= value is change.old or not _has_shape(value, change.old.shape)
     change.follows_sizes &= is_from_sizes(value)
     change.constant &= (not change.writers or value is change.latest) and not differs(value)
     change.latest = value

@@ -185,7 +185,7 @@ class MaskedBatch(PerExampleTensor):
         index = layout.index(key, self._rows.device, lambda: layout.rows_of(lanes))
         rows = self._rows.index_select(0, index)
         if "_from_sizes" in vars(self._rows):  # See `matchbox.provenance`.
-            vars(rows)["_from_sizes"] = True
+            vars(rows)["_from_sizes"] = vars(self._rows)["_from_sizes"]
         return wrap(rows, layout.narrow(lanes), self._axes)
 
     def _unpack(self) -> list[Tensor]:

@@ -22,6 +22,7 @@ _LIKE = "zeros_like ones_like empty_like full_like"
 # These read no values of their first argument, and the next read only those.
 _TEMPLATES = {getattr(Tensor, name) for name in _NEW.split()}
 _TEMPLATES |= {getattr(torch, name) for name in _LIKE.split()}
+_OVERWRITING = {*_TEMPLATES, Tensor.copy_}
 _CONVERSIONS = {Tensor.to, Tensor.type_as, Tensor.expand_as, Tensor.view_as, Tensor.reshape_as}
 # The greatest of some integers is how a model learns a length from positions that it was given.
 _EXTENTS = {torch.max, Tensor.max, torch.amax, Tensor.amax}
@@ -42,26 +43,39 @@ def _is_marked(value: PerExample) -> bool:
     return is_from_sizes([own for _, own in parts])
 
 
-def mark(value: Any, from_sizes: bool = True) -> None:
+def mark(value: Any, sources: frozenset[int] | None = frozenset()) -> None:
+    """Give the mark, with the plain memory that the value was computed from. None takes it away."""
     for leaf in leaves(value):
         if type(leaf) is Number:
-            leaf._from_sizes = from_sizes
-        elif type(leaf) is MaskedBatch and from_sizes:
-            vars(leaf._rows)[MARK] = True
+            leaf._from_sizes = sources is not None
+        elif type(leaf) is MaskedBatch and sources is not None:
+            vars(leaf._rows)[MARK] = sources
         elif type(leaf) is MaskedBatch:
             vars(leaf._rows).pop(MARK, None)
 
 
-def follows_sizes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether the result of an op will follow from sizes."""
+def sources_of(value: Any) -> frozenset[int]:
+    """The plain memory that a nest of plain and marked tensors was computed from."""
+    state, found = PLAIN.get(), set[int]()
+    with private.unobserved():
+        for x in leaves(value):
+            if type(x) is MaskedBatch:
+                found.update(vars(x._rows).get(MARK, ()))
+            elif type(x) is Tensor and state:
+                storage = private.storage_id(x)
+                found.update(state.sources.get(storage, (storage,)))
+    return frozenset(found)
+
+
+def comes_from(value: Any, tensor: Tensor) -> bool:
+    with private.unobserved():
+        return private.storage_id(tensor) in sources_of(value)
+
+
+def sources_of_result(func: Any, args: Any, kwargs: dict[str, Any]) -> frozenset[int] | None:
+    """What `mark` takes for the result of an op."""
     whole = func in _EXTENTS and len(args) == 1 and type(args[0]) is MaskedBatch
     if whole and args[0].dtype in (torch.int64, torch.int32):
-        return True
-    read = args[1:] if func in _TEMPLATES else args[:1] if func in _CONVERSIONS else args
-    if not is_from_sizes((read, kwargs)):
-        return False
-    if (state := PLAIN.get()) is not None:
-        with private.unobserved():
-            plain = (x for x in leaves(read[func is Tensor.copy_ :]) if type(x) is Tensor)
-            state.read.update(map(private.storage_id, plain))
-    return True
+        return frozenset()
+    read = args[1:] if func in _OVERWRITING else args[:1] if func in _CONVERSIONS else args
+    return sources_of((read, kwargs)) if is_from_sizes((read, kwargs)) else None

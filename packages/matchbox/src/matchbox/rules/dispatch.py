@@ -39,12 +39,14 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     first = args[0] if args else None
     if type(first) is MaskedBatch and func not in SOURCES and not hasattr(first._rows, MARK):
         return _route(func, args, kwargs)
-    from_sizes = provenance.follows_sizes(func, args, kwargs)
+    sources = provenance.sources_of_result(func, args, kwargs)
+    if sources is not None and is_random(func, args, kwargs):
+        sources = None
     result = _route(func, args, kwargs)
     if written := writes.targets(func, args, kwargs):
-        provenance.mark(written, from_sizes and not is_random(func, args, kwargs))
-    elif from_sizes and not is_random(func, args, kwargs):
-        provenance.mark(result)
+        provenance.mark(written, sources)
+    elif sources is not None:
+        provenance.mark(result, sources)
     return result
 
 

@@ -18,6 +18,7 @@ from matchbox.rules.table import VIEWS, op_name
 from matchbox.values import PerExample, find, leaves
 
 _DRAWN = "_drawn_once"  # Marks the plain tensors that hold a draw which all examples share.
+_NONE = frozenset[int]()
 _GRAD: Any = Tensor.grad
 
 
@@ -73,7 +74,6 @@ def _record(
     if type(result) is not Tensor and not isinstance(result, (tuple, list)):
         return
     inputs = [private.storage_id(x) for x in leaves((args, kwargs)) if isinstance(x, Tensor)]
-    state.read.update(inputs)
     for item, tensor in [(None, result)] if type(result) is Tensor else enumerate(result):
         if type(tensor) is not Tensor or state.made(tensor):
             continue
@@ -81,6 +81,7 @@ def _record(
         if storage not in inputs:
             state.record(tensor, lanes)
             state.storages[storage] = lanes
+            state.sources[storage] = _NONE.union(*(state.sources.get(x, (x,)) for x in inputs))
         elif args and state.made(args[0]) and storage == inputs[0]:
             (rest, named), grad = aliases.frozen((args[1:], kwargs)), torch.is_grad_enabled()
             state.record(tensor, lanes, births.Origin(args[0], func, rest, named, item, grad))

@@ -10,7 +10,7 @@ from matchbox.errors import refusal
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.packing import shared
-from matchbox.provenance import is_from_sizes
+from matchbox.provenance import comes_from, is_from_sizes
 from matchbox.rules.table import op_name
 from matchbox.values import lanes_for
 
@@ -38,8 +38,7 @@ def prepare_write(tensor: Tensor, func: Any, args: tuple[Any, ...]) -> None:
     with private.unobserved():
         fills = func is Tensor.copy_ and type(tensor) is Tensor and is_from_sizes(args[1:])
         if fills and state and record and not state.made(tensor) and not tensor.requires_grad:
-            unread = private.storage_id(tensor) not in state.read
-            if unread and private.are_sole_owners([tensor]):
+            if not comes_from(args[1:], tensor) and private.are_sole_owners([tensor]):
                 kept = shared(tensor.clone(), lanes_for(args).everyone())
                 private.swap(tensor, kept)
                 record.undo.append(lambda: private.swap(tensor, kept))
