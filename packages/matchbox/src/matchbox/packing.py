@@ -3,7 +3,8 @@
 import math
 import weakref
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,8 @@ from matchbox.lanes import NARROWED, Ints, Lanes
 from matchbox.layout import Layout, Size, index_tensor
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.values import PerExample
+
+HALVES = (torch.float16, torch.bfloat16)
 
 
 def like(x: MaskedBatch, rows: Tensor) -> MaskedBatch:
@@ -76,6 +79,17 @@ def split_sizes(sizes: Sequence[Size], lanes: Lanes) -> tuple[Layout, tuple[int,
 
 def take(rows: Tensor, index: Ints) -> Tensor:
     return rows.index_select(0, index_tensor(index, rows.device))
+
+
+def reread(rows: Tensor, index: Any, read: Callable[..., Tensor] = torch.index_select) -> Tensor:
+    """`read(rows, 0, index)`, for an index that may name a row many times.
+
+    The gradient of a gather rounds after each addition, so in bfloat16 a sum of ones stops at 256.
+    The loop has a `sum` in its place, which adds in float32.
+    """
+    if rows.dtype in HALVES and rows.requires_grad and torch.is_grad_enabled():
+        return read(rows.float(), 0, index).to(rows.dtype)
+    return read(rows, 0, index)
 
 
 def reorder(rows: Tensor, layout: Layout, order: Sequence[int]) -> tuple[Tensor, Layout]:

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from matchbox.lanes import Ints
-from matchbox.layout import Layout, Size
+from matchbox.layout import Layout, Size, index_tensor
 from matchbox.masked import MaskedBatch, wrap
-from matchbox.packing import like, make_dynamic, row_dim, shared, take
+from matchbox.packing import like, make_dynamic, reread, row_dim, shared
 from matchbox.rules.creation import host_size
 from matchbox.rules.table import rule, varies
 from matchbox.values import lanes_for
@@ -62,7 +62,7 @@ def _pad_static(rows: Any, dim: int, before: int, after: int, mode: str, value: 
     if mode == "constant":
         return F.pad(rows, [0, 0] * (rows.dim() - 1 - dim) + [before, after], mode, value)
     sources = _source(mode, np.arange(-before, rows.size(dim) + after), rows.size(dim))
-    return take(rows.movedim(dim, 0), sources).movedim(0, dim)
+    return reread(rows.movedim(dim, 0), index_tensor(sources, rows.device)).movedim(0, dim)
 
 
 def _pad_dynamic(
@@ -83,7 +83,8 @@ def _pad_dynamic(
             coords.append(position if mode == "constant" else _source(mode, position, own))
         return np.where(inside, old.locate(new.owners, coords), old.total)
 
-    if mode == "constant":
-        rows = F.pad(rows, [0, 0] * (rows.dim() - 1) + [0, 1], mode, value)
     index = old.index(("pad", mode, ends.tobytes()), rows.device, sources)
+    if mode != "constant":
+        return wrap(reread(rows, index), new, x._axes)
+    rows = F.pad(rows, [0, 0] * (rows.dim() - 1) + [0, 1], mode, value)
     return wrap(rows.index_select(0, index), new, x._axes)

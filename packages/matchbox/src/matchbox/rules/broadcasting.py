@@ -7,10 +7,10 @@ import numpy as np
 from torch import Tensor
 
 from matchbox.lanes import Lanes
-from matchbox.layout import Layout, Size, logical_order, same_size, stored_order
+from matchbox.layout import Layout, Size, index_tensor, logical_order, same_size, stored_order
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import Number
-from matchbox.packing import make_dynamic, shared, split_sizes, take
+from matchbox.packing import make_dynamic, reread, shared, split_sizes
 from matchbox.rules.promotion import promote
 from matchbox.values import lanes_for
 
@@ -65,12 +65,12 @@ def rows_in(x: Tensor, layout: Layout, axes: tuple[int, ...], rank: int) -> Tens
     if not stretched and own.matches(layout):
         return rows
     if not own.sizes:
-        return rows.index_select(0, layout.owner_index(rows.device))
+        return reread(rows, layout.owner_index(rows.device))
     coords = [
         layout.coords[axes.index(axis + shift)] * (size != 1)[layout.owners]
         for axis, size in zip(x._axes, own.sizes, strict=True)
     ]
-    return take(rows, own.locate(layout.owners, coords))
+    return reread(rows, index_tensor(own.locate(layout.owners, coords), rows.device))
 
 
 def expanded(x: Tensor, sizes: Sequence[Size], lanes: Lanes) -> MaskedBatch:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from matchbox.masked import MaskedBatch
 from matchbox.number import Number, number
-from matchbox.packing import like
+from matchbox.packing import HALVES, like
 from matchbox.rules.broadcasting import (
     aligned,
     call,
@@ -109,7 +109,7 @@ def _with_scalars(op: Any, operands: Sequence[Any], names: Any) -> Any:
         named = dict(zip(reversed(names), reversed(operands), strict=False))
         if _special_exponent(named.get("exponent", operands[name != "rpow"]), dtype):
             return NotImplemented
-    halved = dtype in (torch.float16, torch.bfloat16) and name in _SCALING
+    halved = dtype in HALVES and name in _SCALING
     flipped = op in (operator.mul, operator.truediv) and isinstance(operands[0], Number)
     if halved and (flipped or is_scalar(operands[1])):
         out = stretch(op, promote(operands, operands, torch.float32), names, boxes=True)

@@ -17,6 +17,7 @@ from matchbox.packing import (
     like,
     make_dynamic,
     normal_dim,
+    reread,
     row_dim,
     shared,
     store_as,
@@ -76,7 +77,8 @@ def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> 
         return NotImplemented
     dim = normal_dim(dim, x.dim())
     if not isinstance(x, MaskedBatch) and isinstance(index, MaskedBatch) and index._axes == (dim,):
-        return like(index, x.movedim(dim, 0).gather(0, index._rows))  # No copy for each example.
+        # No copy for each example.
+        return like(index, reread(x.movedim(dim, 0), index._rows, torch.gather))
     at, rows, (base, stored) = _address(dim, x, index)
     return store_as(like(stored, base._rows.gather(at, rows)), _axes(index))
 

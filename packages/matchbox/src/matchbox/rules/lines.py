@@ -12,7 +12,7 @@ from torch import Tensor
 from matchbox.lanes import Ints
 from matchbox.layout import Layout, index_tensor, spans
 from matchbox.masked import MaskedBatch, wrap
-from matchbox.packing import normal_dim, reorder, row_dim
+from matchbox.packing import normal_dim, reorder, reread, row_dim
 from matchbox.rules.padding import Groups
 from matchbox.values import rebuild
 
@@ -99,7 +99,9 @@ class Lines:
 
     def spread(self, values: Tensor) -> Tensor:
         """Each line's value for each of its rows."""
-        return rows_at(values, self.owners) if self.ragged else values
+        if not self.ragged:
+            return values
+        return reread(values, self.owners, lambda rows, _, index: rows_at(rows, index))
 
     def sum(self, rows: Tensor) -> Tensor:
         """One row for each line, with size 1 in the static dimensions of `dims`."""

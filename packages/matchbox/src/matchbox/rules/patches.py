@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from matchbox.lanes import Ints
 from matchbox.masked import MaskedBatch
-from matchbox.packing import make_static
+from matchbox.packing import make_static, reread
 from matchbox.rules.borders import pad
 from matchbox.rules.planes import Planes, check_planes, folded, is_regular, per_dim, rehearse
 from matchbox.rules.pooling import Window
@@ -26,7 +26,7 @@ def _patches(x: MaskedBatch, window: Window, flat: bool) -> MaskedBatch:
         coords = [coord[:, None] * step + offset * gap for coord, step, offset, gap in terms]
         return old.locate(new.owners[:, None], coords).ravel()
 
-    rows = planes.rows.index_select(0, old.index(("patches", window.dims), x.device, sources))
+    rows = reread(planes.rows, old.index(("patches", window.dims), x.device, sources))
     rows = rows.view(new.total, -1, rows.size(1)).mT.flatten(1)
     return planes.batch(rows, [sizes[0] * sizes[1]] if flat else sizes)
 

@@ -12,7 +12,7 @@ from matchbox.lanes import running
 from matchbox.layout import Layout
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import Number, number
-from matchbox.packing import like, make_dynamic, shared, take
+from matchbox.packing import HALVES, like, make_dynamic, shared, take
 from matchbox.rules.broadcasting import broadcast, same_shape, sizes_of, stretch
 from matchbox.rules.elementwise import item
 from matchbox.rules.lines import Lines, dims_of
@@ -28,7 +28,7 @@ def _inexact(dtype: torch.dtype) -> bool:
 
 def _wide(rows: Tensor) -> Tensor:
     """Half-precision values are added up in float32."""
-    return rows.float() if rows.dtype in (torch.float16, torch.bfloat16) else rows
+    return rows.float() if rows.dtype in HALVES else rows
 
 
 @spelled("sum")

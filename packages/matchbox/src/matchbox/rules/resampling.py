@@ -16,7 +16,7 @@ from matchbox.lanes import Ints
 from matchbox.layout import Layout, Size, index_tensor
 from matchbox.masked import MaskedBatch
 from matchbox.number import as_size
-from matchbox.packing import shared
+from matchbox.packing import reread, shared
 from matchbox.rules import taps
 from matchbox.rules.planes import Planes, as_rows, check_planes, folded, is_regular, rehearse
 from matchbox.rules.pooling import call_cost, rank_of
@@ -49,7 +49,7 @@ def _blend(planes: Planes, sizes: Sequence[Size], finders: Sequence[Any], dtype:
     for dim in reversed(range(len(sizes))):
         sources, weights, layout = _read(rows, layout, dim, planes.each(sizes[dim]), finders[dim])
         if weights is None:
-            rows = rows.index_select(0, sources.flatten())
+            rows = reread(rows, sources.flatten())
             continue
         rows = rows.to(torch.promote_types(dtype, torch.float32))
         read, unused = _gather(rows, sources), np.isnan(weights)[..., None]
@@ -136,7 +136,7 @@ def adaptive_max_pool(op: Any, input: MaskedBatch, output_size: Any, **options: 
         best, tap = F.adaptive_max_pool1d_with_indices(_gather(rows, sources).mT, [1])
         rows, chosen = best[..., 0], chosen.gather(0, sources.gather(1, tap[..., 0]))
     dtype = (sample[0] if isinstance(sample, tuple) else sample).dtype
-    values = planes.batch(planes.rows.gather(0, chosen).to(dtype), sizes)
+    values = planes.batch(reread(planes.rows, chosen, torch.gather).to(dtype), sizes)
     if not isinstance(sample, tuple):
         return values
     starts = index_tensor(planes.layout.starts[layout.owners, None], rows.device)

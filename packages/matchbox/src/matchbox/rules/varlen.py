@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from matchbox.masked import MaskedBatch
-from matchbox.packing import like
+from matchbox.packing import HALVES, like
 from matchbox.rules.products import autocasting
 
 _ALIGNMENT = 8  # The kernel loads 16 bytes at a time.
@@ -52,7 +52,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None) -
         return None  # The kernel aligns the last query and key, where PyTorch aligns the first.
     shape, width = q._rows.shape, q._rows.size(-1)
     (dtype, *others) = {_dtype(x) for x in (q, k, v)}
-    if others or dtype not in (torch.float16, torch.bfloat16) or width % _ALIGNMENT:
+    if others or dtype not in HALVES or width % _ALIGNMENT:
         return None
     if k._rows.shape != v._rows.shape or k._rows.shape[1:-2] != shape[1:-2] or not shape.numel():
         return None
