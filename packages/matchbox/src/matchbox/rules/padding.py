@@ -97,7 +97,7 @@ class Groups:
 
     def __init__(self, lanes: Lanes, sizes: Sequence[Ints], unit: float, device: str) -> None:
         self.lanes = lanes
-        self._plans: dict[Layout, _Plan] = {}
+        self._plans: dict[tuple[Layout, torch.device], _Plan] = {}
         allowance = _GROUP_COST.get(device, _ACCELERATOR_GROUP_COST) / max(unit, 1)
         table = np.stack(list(sizes), 1) if sizes else np.ones((lanes.count, 1), np.int64)
         self.members = by_size(table, np.ones(lanes.count, np.int64), allowance)
@@ -111,9 +111,9 @@ class Groups:
         return layout.keep(("groups", unit, device), lambda: cls(lanes, dynamic, unit, device.type))
 
     def _plan(self, layout: Layout, device: torch.device) -> _Plan:
-        if layout not in self._plans:
-            self._plans[layout] = _Plan(self.members, layout, device)
-        return self._plans[layout]
+        if (layout, device) not in self._plans:
+            self._plans[layout, device] = _Plan(self.members, layout, device)
+        return self._plans[layout, device]
 
     def pad(self, x: Tensor, fill: Any) -> list[Tensor]:
         """Each group as `[examples, *padded example]`, which may share memory with `x`.
