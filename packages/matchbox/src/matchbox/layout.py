@@ -26,13 +26,16 @@ def _recall(cache: dict[Any, Any], key: Any, make: Callable[[], T], limit: int) 
     return found
 
 
-def index_tensor(array: Any, device: torch.device) -> torch.Tensor:
+def index_tensor(array: Any, device: torch.device, dtype: Any = None) -> torch.Tensor:
     """Put a host array on a device, fit to be cached and used by autograd later."""
     if torch.is_inference_mode_enabled():
         with torch.inference_mode(False):
-            return index_tensor(array, device)
+            return index_tensor(array, device, dtype)
     tensor = torch.from_numpy(np.ascontiguousarray(array))
-    return tensor if device == _CPU else tensor.to(device, non_blocking=True)
+    if dtype is not None:
+        tensor = tensor.to(dtype)  # On the host, since a device may lack float64.
+    # Only CUDA has read the source when the call returns. MPS would read it after it is freed.
+    return tensor if device == _CPU else tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def same_size(a: Size, b: Size) -> bool:

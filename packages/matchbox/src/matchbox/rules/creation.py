@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from matchbox.lanes import Lanes
-from matchbox.layout import Layout, Size
+from matchbox.layout import Layout, Size, index_tensor
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import Number, as_size, number
 from matchbox.packing import like, make_dynamic, shared, split_sizes, store_as
@@ -50,9 +50,9 @@ def filled(make: Any, shape: Any, options: dict[str, Any]) -> MaskedBatch:
 def _written(out: MaskedBatch, values: Any) -> MaskedBatch:
     """Put values in a new batch, which stays a leaf."""
     if not isinstance(values, Tensor):
-        values = torch.from_numpy(values).to(out.dtype)
+        values = index_tensor(values, out.device, out.dtype)
     with torch.no_grad():
-        out._rows.copy_(values, non_blocking=not out.is_cpu)
+        out._rows.copy_(values)
     return out
 
 

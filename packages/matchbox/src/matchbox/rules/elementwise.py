@@ -64,6 +64,12 @@ def convert(op: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     args = tuple(arg._rows if isinstance(arg, MaskedBatch) else arg for arg in args)
     if not isinstance(x, MaskedBatch):
         return NotImplemented if varies(x) else op(x, *args, **kwargs)
+    flag = next((at for at, arg in enumerate(args) if type(arg) is bool), len(args))
+    hurried = kwargs.get("non_blocking") or any(args[flag : flag + 1])
+    if hurried and x.is_cpu and not op(x._rows[:0], *args, **kwargs).is_cuda:
+        # In a branch the rows are a temporary, which MPS would read after it is freed.
+        kwargs |= dict(zip(("non_blocking", "copy"), args[flag:], strict=False))
+        args, kwargs["non_blocking"] = args[:flag], False
     return unary(op, x, *args, **kwargs) if args or kwargs else op(x._rows)
 
 

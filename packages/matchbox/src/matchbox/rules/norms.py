@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from matchbox.errors import refusal
-from matchbox.layout import same_size
+from matchbox.layout import index_tensor, same_size
 from matchbox.masked import MaskedBatch
 from matchbox.number import as_size
 from matchbox.packing import like, make_static, numel, shared
@@ -216,7 +216,7 @@ def _track(running: Tensor | None, own: MaskedBatch, momentum: float, factors: A
     if running is not None:
         rows, count = mean(own, [0, *range(2, own.dim())])._rows, own._lanes.count
         shares = factors * momentum * (1.0 - momentum) ** np.arange(count)[::-1]
-        weights = torch.from_numpy(shares).to(rows.dtype).to(rows.device, non_blocking=True)
+        weights = index_tensor(shares, rows.device, rows.dtype)
         running.copy_(running * (1 - momentum) ** count + (rows * weights[:, None]).sum(0))
 
 

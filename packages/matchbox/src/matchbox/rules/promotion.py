@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from matchbox.layout import Layout
+from matchbox.layout import Layout, index_tensor
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import Number
 from matchbox.packing import like
@@ -57,7 +57,7 @@ def _common_dtype(kinds: frozenset[tuple[Any, bool]], default: torch.dtype) -> t
     )
 
 
-def number_rows(value: Number, dtype: torch.dtype, device: Any) -> MaskedBatch:
+def number_rows(value: Number, dtype: torch.dtype, device: torch.device) -> MaskedBatch:
     """A number as a 0-d example. It must fit, since some ops wrap around and others raise."""
     numbers = np.array(value._numbers)
     if dtype.is_floating_point or dtype.is_complex:
@@ -67,8 +67,7 @@ def number_rows(value: Number, dtype: torch.dtype, device: Any) -> MaskedBatch:
         fits = limits.min <= numbers.min().item() and numbers.max().item() <= limits.max
     if not fits:
         raise ValueError(f"{dtype} does not hold the number.")
-    rows = torch.from_numpy(numbers).to(dtype).to(device, non_blocking=True)
-    return wrap(rows, Layout.of(value._lanes))
+    return wrap(index_tensor(numbers, device, dtype), Layout.of(value._lanes))
 
 
 def promote(operands: Sequence[Any], among: Sequence[Any], dtype: Any = None) -> list[Any]:

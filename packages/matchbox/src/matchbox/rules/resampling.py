@@ -53,10 +53,10 @@ def _blend(planes: Planes, sizes: Sequence[Size], finders: Sequence[Any], dtype:
             continue
         rows = rows.to(torch.promote_types(dtype, torch.float32))
         read, unused = _gather(rows, sources), np.isnan(weights)[..., None]
-        factors = torch.from_numpy(np.nan_to_num(weights)[..., None]).to(rows.dtype)
+        factors = index_tensor(np.nan_to_num(weights)[..., None], rows.device, rows.dtype)
         if unused.any():
             read = read.masked_fill(index_tensor(unused, rows.device), 0)
-        rows = (read * factors.to(rows.device, non_blocking=True)).sum(1)
+        rows = (read * factors).sum(1)
     return planes.batch(rows.to(dtype), sizes)
 
 
