@@ -17,7 +17,15 @@ from matchbox.rules.broadcasting import (
     stretch,
 )
 from matchbox.rules.padded_operands import read_padded
-from matchbox.rules.promotion import as_value, common_dtype, is_scalar, promote, stand_in
+from matchbox.rules.promotion import (
+    as_value,
+    autocasting,
+    common_dtype,
+    hollow,
+    is_scalar,
+    promote,
+    stand_in,
+)
 from matchbox.rules.table import RULES, rule, varies
 from matchbox.values import find, rebuild
 
@@ -108,6 +116,10 @@ def _with_scalars(op: Any, operands: Sequence[Any], names: Any) -> Any:
     name, dtype = op.__name__.strip("_"), common_dtype(operands)
     if not isinstance(result, Tensor) or (name in _OWN_PROMOTION and _mixed(operands)):
         return NotImplemented
+    halves = [x for x in operands if _is_half(x)]
+    if halves and autocasting(halves[0].device.type):  # CUDA's widens `2 / x` and `x ** 2`.
+        result = call(op, [hollow(x) for x in operands], names)
+        dtype = torch.promote_types(dtype, result.dtype)
     whole = not (dtype.is_floating_point or dtype.is_complex)
     if name == "float_power" or (whole and result.is_floating_point()):
         dtype = result.dtype  # As in the division of integers.
@@ -122,6 +134,10 @@ def _with_scalars(op: Any, operands: Sequence[Any], names: Any) -> Any:
         return like(out, out._rows.to(dtype))
     out = stretch(op, promote(operands, operands, dtype), names, boxes=True)
     return out if out.dtype == result.dtype else NotImplemented
+
+
+def _is_half(x: Any) -> bool:
+    return isinstance(x, Tensor) and not isinstance(x, Number) and x.dtype in HALVES
 
 
 def _special_exponent(exponent: Any, dtype: torch.dtype) -> bool:

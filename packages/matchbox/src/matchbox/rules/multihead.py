@@ -20,7 +20,7 @@ from matchbox.number import from_size
 from matchbox.packing import like, make_static, shared
 from matchbox.rules.attention import Attention, attention
 from matchbox.rules.broadcasting import broadcast, expanded, same_shape, sizes_of
-from matchbox.rules.products import autocasting
+from matchbox.rules.promotion import autocasting
 from matchbox.rules.table import RULES, rule, varies
 from matchbox.values import lanes_for
 

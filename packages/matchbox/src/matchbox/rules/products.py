@@ -15,6 +15,7 @@ from matchbox.masked import MaskedBatch
 from matchbox.packing import like, normal_dim
 from matchbox.rules.broadcasting import broadcast, expanded, sizes_of
 from matchbox.rules.contraction import Labels, contract, from_end
+from matchbox.rules.promotion import autocasting
 from matchbox.rules.table import Rule, rule, unwrap, varies
 from matchbox.values import find, lanes_for
 
@@ -47,10 +48,6 @@ def _typed(function: Rule, op: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def product(*ops: Any) -> Callable[[Rule], Rule]:
     return lambda function: rule(*ops, generic=True)(functools.partial(_typed, function))
-
-
-def autocasting(device: str) -> bool:
-    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
 
 
 def _mapped(function: Any, change: Any, args: Any, kwargs: Any) -> Any:

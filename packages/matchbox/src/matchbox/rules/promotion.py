@@ -17,6 +17,8 @@ from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import Number
 from matchbox.packing import like
 
+_HALF_MAX = torch.finfo(torch.float16).max
+
 
 def is_scalar(x: Any) -> bool:
     """Whether this is one value for each example: a number or a 0-d batch."""
@@ -30,6 +32,17 @@ def stand_in(x: Any) -> Any:
     if isinstance(x, Tensor):
         return torch.ones((1,) * min(x.dim(), 1), dtype=x.dtype, device="cpu")
     return x
+
+
+def autocasting(device: str) -> bool:
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+
+
+def hollow(x: Any) -> Any:
+    """A stand-in that its device's autocast sees. It is left empty, so as to cost no kernel."""
+    if isinstance(x, Number) or not isinstance(x, Tensor):
+        return stand_in(x)
+    return torch.empty((0,) * min(x.dim(), 1), dtype=x.dtype, device=x.device)
 
 
 def common_dtype(operands: Sequence[Any]) -> torch.dtype:
@@ -99,7 +112,10 @@ def as_value(value: Any, dtype: torch.dtype, device: torch.device) -> MaskedBatc
         return number_rows(value, dtype, device)
     if not isinstance(value, MaskedBatch) or value.dim():
         raise TypeError("A fill value must be a number or a 0-d tensor.")
-    roomy = dtype in (torch.float32, torch.float64) and not value.is_complex()
-    if not roomy and torch.promote_types(value.dtype, dtype) != dtype:
-        raise TypeError(f"{dtype} may not hold the value.")
+    if torch.promote_types(value.dtype, dtype) != dtype:
+        if value.is_complex() or not dtype.is_floating_point or dtype.itemsize < 2:
+            raise TypeError(f"{dtype} may not hold the value.")
+        # Only float16 has a range that is worth waiting for the device. Some ops raise beyond it.
+        if dtype == torch.float16 and (value._rows.nan_to_num(0, 0, 0).abs() > _HALF_MAX).any():
+            raise ValueError(f"{dtype} does not hold the value.")
     return like(value, value._rows.to(device, dtype))

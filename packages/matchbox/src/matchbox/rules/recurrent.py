@@ -13,7 +13,7 @@ from matchbox.layout import same_size
 from matchbox.masked import MaskedBatch
 from matchbox.packing import like, shared, store_as
 from matchbox.rules.moves import Move
-from matchbox.rules.products import autocasting
+from matchbox.rules.promotion import autocasting
 from matchbox.rules.table import rule, varies
 from matchbox.values import lanes_for
 

@@ -56,7 +56,8 @@ def mean(x: MaskedBatch, dim: Any = None, keepdim: bool = False, *, dtype: Any =
 def nansum(x: MaskedBatch, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
     if x.is_complex():
         return NotImplemented
-    return total(like(x, x._rows.unsqueeze(-1).nansum(-1, dtype=dtype)), dim, keepdim, dtype=dtype)
+    rows = x._rows.unsqueeze(-1).nansum(-1, dtype=dtype)
+    return total(like(x, rows), dim, keepdim, dtype=rows.dtype)  # Autocast widens only `sum`.
 
 
 @spelled("nanmean")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from matchbox.masked import MaskedBatch
 from matchbox.packing import HALVES, like
-from matchbox.rules.products import autocasting
+from matchbox.rules.promotion import autocasting
 
 _ALIGNMENT = 8  # The kernel loads 16 bytes at a time.
 
