@@ -9,9 +9,9 @@ from torch import Tensor
 
 from matchbox import unused
 from matchbox.lanes import Ints, Lanes
-from matchbox.layout import Layout, spans
+from matchbox.layout import Layout, index_tensor, spans
 from matchbox.masked import MaskedBatch, add_methods, wrap
-from matchbox.packing import make_dynamic, take
+from matchbox.packing import make_dynamic, reread
 from matchbox.values import PerExample
 
 
@@ -85,7 +85,8 @@ def batch_select(self: MaskedBatch, index: Any) -> MaskedBatch:
     unused.watch(self._rows)
     rows = unused.routed(self._rows.view_as(self._rows), route)
     selected = Layout.of(Lanes.all(len(chosen)), [size[chosen] for size in layout.sizes])
-    return wrap(take(rows, spans(layout.starts[chosen], selected.counts)), selected, self._axes)
+    sources = index_tensor(spans(layout.starts[chosen], selected.counts), rows.device)
+    return wrap(reread(rows, sources), selected, self._axes)
 
 
 def _positions(index: Any, count: int) -> Ints:

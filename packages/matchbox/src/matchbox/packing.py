@@ -4,7 +4,6 @@ import math
 import weakref
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -81,15 +80,20 @@ def take(rows: Tensor, index: Ints) -> Tensor:
     return rows.index_select(0, index_tensor(index, rows.device))
 
 
-def reread(rows: Tensor, index: Any, read: Callable[..., Tensor] = torch.index_select) -> Tensor:
-    """`read(rows, 0, index)`, for an index that may name a row many times.
+def repeatable(rows: Tensor) -> Tensor:
+    """The rows in a dtype in which a gather may read one many times.
 
     The gradient of a gather rounds after each addition, so in bfloat16 a sum of ones stops at 256.
     The loop has a `sum` in its place, which adds in float32.
     """
-    if rows.dtype in HALVES and rows.requires_grad and torch.is_grad_enabled():
-        return read(rows.float(), 0, index).to(rows.dtype)
-    return read(rows, 0, index)
+    narrow = rows.dtype in HALVES and rows.requires_grad and torch.is_grad_enabled()
+    return rows.float() if narrow else rows
+
+
+def reread(rows: Tensor, index: Tensor, read: Callable[..., Tensor] = torch.index_select) -> Tensor:
+    """`read(rows, 0, index)`, for an index that may name a row many times."""
+    wide = repeatable(rows)
+    return read(rows, 0, index) if wide is rows else read(wide, 0, index).to(rows.dtype)
 
 
 def reorder(rows: Tensor, layout: Layout, order: Sequence[int]) -> tuple[Tensor, Layout]:

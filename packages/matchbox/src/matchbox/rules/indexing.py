@@ -10,7 +10,7 @@ from torch import Tensor
 from matchbox.layout import Layout, index_tensor
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import Number
-from matchbox.packing import like, normal_dim, shared
+from matchbox.packing import like, normal_dim, repeatable, shared
 from matchbox.rules.broadcasting import same_shape, sizes_of
 from matchbox.rules.keys import (
     INTEGERS,
@@ -56,7 +56,7 @@ def getitem(x: Tensor, key: Any) -> Any:
     if isinstance(x, Number):
         return NotImplemented
     if isinstance(key, MaskedBatch) and key.dtype in INTEGERS:
-        return like(key, x[key._rows])
+        return like(key, repeatable(x)[key._rows].to(x.dtype))
     return selected(x, key, lanes_for(key)).read(x)
 
 

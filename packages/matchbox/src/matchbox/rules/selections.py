@@ -13,7 +13,7 @@ from torch import Tensor
 from matchbox.lanes import Ints, Lanes
 from matchbox.layout import Layout, Size, index_tensor, size_key
 from matchbox.masked import MaskedBatch, wrap
-from matchbox.packing import like, shared, split_sizes, store_as
+from matchbox.packing import like, repeatable, shared, split_sizes, store_as
 from matchbox.rules.broadcasting import broadcast_sizes, expanded, rows_in, sizes_of
 from matchbox.rules.positions import each_row, in_range, per_row, row_index
 
@@ -50,6 +50,7 @@ class Selection(NamedTuple):
     layout: Layout
     axes: tuple[int, ...]
     sizes: list[Size]
+    repeats: bool = True  # Whether a row may be chosen twice.
 
     def _view(self, rows: Tensor) -> Tensor:
         view = rows[self.basic] if self.basic else rows
@@ -61,6 +62,7 @@ class Selection(NamedTuple):
             rows = self._view(x._rows)
         else:
             rows = self._view(x if self.indices else shared(x, self.layout.lanes)._rows)
+        dtype, rows = rows.dtype, repeatable(rows) if self.indices and self.repeats else rows
         if len(self.indices) == 1 and self.checked:  # Its backward pass is the faster one.
             (index,) = self.indices
             if index.dim() == 1:
@@ -71,7 +73,7 @@ class Selection(NamedTuple):
             rows = rows[self.indices]
         if self.placed:
             rows = rows.movedim(tuple(range(1, len(self.placed) + 1)), self.placed)
-        return wrap(rows, self.layout, self.axes)
+        return wrap(rows if rows.dtype is dtype else rows.to(dtype), self.layout, self.axes)
 
     def write(self, rows: Tensor, value: Tensor, accumulate: bool = False) -> Tensor:
         """Change `rows` in place. The value is broadcast to the sizes of the selection."""
@@ -251,7 +253,11 @@ def _locate(
     lead, *others = indices.values()
     placed = tuple(range(first + 1, last + 1)) if first else ()
     lead = lead if lead.shape == shape else lead.expand(shape)
-    return Selection(basic, tuple(indices), (lead, *others), placed, checked, layout, axes, sizes)
+    runs = [entry for entry, _, _ in moved.values() if isinstance(entry, Run)]
+    repeats = any(run.cyclic or run.each is not None for run in runs)
+    repeats = repeats or bool(block) or not isinstance(x, MaskedBatch)
+    chosen = tuple(indices), (lead, *others)
+    return Selection(basic, *chosen, placed, checked, layout, axes, sizes, repeats)
 
 
 def _follow(run: Run, steps: Ints, size: Size, layout: Layout) -> Any:
