@@ -41,6 +41,10 @@ def ctc_loss(
         return NotImplemented
     if isinstance(input_lengths, Tensor) != isinstance(target_lengths, Tensor):
         return NotImplemented
+    # Only cuDNN's gradient is repeatable, and it takes no padded targets.
+    for_cudnn = not x.is_cpu and y.dim() == 1 and y.dtype == torch.int32
+    if for_cudnn and torch.are_deterministic_algorithms_enabled():
+        return NotImplemented
     frames, labels = _lengths(input_lengths, lanes), _lengths(target_lengths, lanes)
     (steps, *one, _), (*row, room) = x._sizes(), y._sizes()
     fits = (frames >= 0) & (frames <= steps) & (steps > 0) & (labels >= 0)
