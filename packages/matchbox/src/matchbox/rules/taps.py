@@ -2,6 +2,7 @@
 
 Each function takes columns: a position in the result, the old size and the new size. It returns
 the positions read and their weights, with one column for each tap. An unused tap weighs NaN.
+A weight of zero still spreads inf and NaN, so the taps are exactly those that PyTorch reads.
 """
 
 from collections.abc import Callable
@@ -82,13 +83,16 @@ def _smooth(
         positions = start + np.arange((stop - start).max())
         distance = abs(positions + 0.5 - centre) / width
         weights = _cubic(distance, -0.5) if cubic else np.maximum(1 - distance, 0)
-        weights = np.where(positions < stop, weights, np.nan)
+        used = np.where(old == new, positions == at, positions < stop)
+        weights = np.where(used, weights, np.nan)
         return np.minimum(positions, stop - 1), weights / np.nansum(weights, 1, keepdims=True)
     if align_corners:
         centre = (at * ((old - 1) / np.maximum(new - 1, 1)).astype(precision)).astype(precision)
     else:
         centre = ((at + 0.5) * step - 0.5).astype(precision)
-    centre = centre if cubic else np.maximum(centre, 0)
-    positions = np.floor(centre).astype(np.int64) + (np.arange(-1, 3) if cubic else np.arange(2))
-    distance = abs(positions - centre)
-    return np.clip(positions, 0, old - 1), _cubic(distance, -0.75) if cubic else 1 - distance
+    if cubic:
+        positions = np.floor(centre).astype(np.int64) + np.arange(-1, 3)
+        return np.clip(positions, 0, old - 1), _cubic(abs(positions - centre), -0.75)
+    centre = np.maximum(centre, 0)
+    positions = np.floor(centre).astype(np.int64) + np.arange(2)
+    return np.where(old == new, at, np.minimum(positions, old - 1)), 1 - abs(positions - centre)
