@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from matchbox import MaskedBatch
+from matchbox.rules import finite
 
 
 @pytest.fixture(autouse=True)
@@ -29,6 +30,12 @@ def make():
 @pytest.fixture
 def x(make):
     return make((3, 1, 6, 2, 6, 4), 4)
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Rules go on when they meet inf or NaN, as they do on a GPU."""
+    monkeypatch.setattr(finite, "_CHECKED_DEVICES", set())
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

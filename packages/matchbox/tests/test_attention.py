@@ -21,6 +21,7 @@ def test_lengths_far_apart_are_padded_in_several_groups(make, causal):
     assert_matches_loop(attend, make((300, 2, 1, 150, 3, 290, 20), 4), strict=True)
 
 
+@pytest.mark.usefixtures("unchecked")
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize(
     "op",

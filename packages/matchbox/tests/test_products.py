@@ -20,9 +20,9 @@ class Recorder(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-@pytest.mark.parametrize("dims", [None, (True, False)])
+@pytest.mark.parametrize("dims", [None, (False, True, False)])
 def test_attention_on_equal_lengths_is_one_kernel(dims):
-    x = MaskedBatch.fromlist(torch.randn(3, 1, 5, 8), dims)
+    x = MaskedBatch.fromlist(torch.randn(3, 1, 2, 5, 8), dims)
     with Recorder() as recorder:
         F.scaled_dot_product_attention(x, x, x)
     assert recorder.ops == ["_scaled_dot_product_flash_attention_for_cpu"]
@@ -92,6 +92,7 @@ def test_few_points_are_at_distance_zero_from_themselves_beside_many(make):
     assert not x.grad.data.any()
 
 
+@pytest.mark.usefixtures("unchecked")
 def test_padding_meets_no_infinity_in_a_third_operand():
     x = MaskedBatch.fromlist([torch.ones(1, 1), torch.ones(1, 3)])
     scale = MaskedBatch.fromlist([torch.full((1, 2), torch.inf)] * 2)

@@ -41,7 +41,7 @@ def _tiling(request, monkeypatch, device):
         monkeypatch.setattr(convolution, "_STRIP_DEVICES", set())
 
 
-@pytest.mark.usefixtures("_tiling")
+@pytest.mark.usefixtures("_tiling", "unchecked")
 @pytest.mark.parametrize("name", OPS)
 def test_every_tiling_matches_the_loop_and_keeps_nan_in(name, make, device):
     x = make(2, HEIGHTS, WIDTHS).to(device)

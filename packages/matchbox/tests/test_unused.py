@@ -89,6 +89,7 @@ COMPUTATIONS = {
 }
 
 
+@pytest.mark.usefixtures("unchecked")
 @pytest.mark.parametrize("bad", [0.0, -1.0, torch.inf, torch.nan])
 @pytest.mark.parametrize("name", COMPUTATIONS)
 def test_gradients_are_the_loops(name, bad, device):

@@ -13,6 +13,7 @@ from matchbox.masked import MaskedBatch
 from matchbox.rules import varlen
 from matchbox.rules.broadcasting import broadcast_sizes, same_shape, sizes_of
 from matchbox.rules.contraction import Term, fit_labels, from_end
+from matchbox.rules.finite import finite
 from matchbox.rules.padding import Groups
 from matchbox.rules.table import RULES, rule, varies
 from matchbox.values import lanes_for
@@ -136,7 +137,12 @@ def attention(
     # Where a finite mask hides a whole row, the fused kernels' gradient is not the plain
     # formula's. So with a float mask they run only if they would for one example.
     either = attn_mask is None or attn_mask.dtype == torch.bool
-    fusable = either or _fusable(query, key, value, attn_mask, enable_gqa)
+    fused = _fusable(query, key, value, attn_mask, enable_gqa)
+    fusable = either or fused
+    # Unless the loop's own kernel runs on the loop's sizes, NaN would land elsewhere.
+    exact = fused and all(isinstance(s, int) or not np.ptp(s) for s in (*task.out, task.keys))
+    if not exact:  # A kernel may turn scores of NaN into zeros, so its result is not enough.
+        finite(query), finite(key)
     groups, pieces = task.groups(), []
     for q, k, v, mask, causal in task.padded(groups, is_causal):
         outer = tuple(map(_broadcast, q.shape[:-2], k.shape[:-2], v.shape[:-2]))
@@ -151,13 +157,15 @@ def attention(
         out = F.scaled_dot_product_attention(
             q, k, v, mask, dropout_p, causal, scale=scale, enable_gqa=enable_gqa
         )
-        pieces.append(out.view(*outer, *out.shape[-2:]))
+        pieces.append((out if exact else finite(out)).view(*outer, *out.shape[-2:]))
     return groups.unpad(pieces, task.out)
 
 
 def _fusable(q: Tensor, k: Tensor, v: Tensor, mask: Any, grouped: bool) -> bool:
     rank = q.dim()
-    if rank not in _FUSED_RANKS or not rank == k.dim() == v.dim() or mask.dim() not in (2, rank):
+    if rank not in _FUSED_RANKS or not rank == k.dim() == v.dim():
+        return False
+    if mask is not None and mask.dim() not in (2, rank):
         return False
     outer = sizes_of(q)[: -3 if grouped else -2]
     return all(all(map(same_size, outer, sizes_of(x))) for x in (k, v))

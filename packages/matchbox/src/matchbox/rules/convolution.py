@@ -16,6 +16,7 @@ from matchbox.masked import MaskedBatch
 from matchbox.number import as_size
 from matchbox.packing import make_static
 from matchbox.rules.borders import pad
+from matchbox.rules.finite import finite
 from matchbox.rules.planes import Planes, as_rows, check_planes, folded, is_regular, per_dim
 from matchbox.rules.table import rule, varies
 from matchbox.rules.tiling import Pitch, Resize, tile
@@ -91,7 +92,7 @@ def _slide(
             for name, value in options.items()
         }
     weight = weight.movedim(1, -1).contiguous().movedim(-1, 1)
-    results = [_call(op, weight, bias, options, canvas) for canvas in canvases]
+    results = [finite(_call(op, weight, bias, options, canvas)) for canvas in canvases]
     return planes.batch(unpad(results), sizes)
 
 

@@ -12,6 +12,7 @@ from matchbox.masked import wrap
 from matchbox.packing import normal_dim, row_dim, split_sizes
 from matchbox.rules.broadcasting import broadcast, broadcast_sizes, expanded, sizes_of
 from matchbox.rules.contraction import fit_labels, from_end
+from matchbox.rules.finite import finite
 from matchbox.rules.padding import Groups
 from matchbox.rules.table import rule, varies
 from matchbox.values import lanes_for
@@ -33,7 +34,7 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _AUTOMATIC
     pieces = []
     for members, *pair in zip(groups.members, groups.pad(a, 0), groups.pad(b, 0), strict=True):
         exact = compute_mode == _AUTOMATIC and few[members].any()
-        one, two = (x[(slice(None), *[None] * (len(out) + 1 - x.dim()))] for x in pair)
+        one, two = (x[(slice(None), *[None] * (len(out) + 1 - x.dim()))] for x in map(finite, pair))
         pieces.append(
             torch.cdist(one, two, p, "donot_use_mm_for_euclid_dist" if exact else compute_mode)
         )

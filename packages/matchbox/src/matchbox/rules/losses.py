@@ -16,6 +16,7 @@ from matchbox.number import Number, as_size, from_size
 from matchbox.packing import like, make_dynamic, make_static, shared
 from matchbox.rules.broadcasting import broadcast, expanded, same_shape, sizes_of
 from matchbox.rules.elementwise import nary
+from matchbox.rules.finite import finite
 from matchbox.rules.lines import Lines
 from matchbox.rules.positions import per_row
 from matchbox.rules.reductions import mean, total
@@ -99,7 +100,9 @@ def classify(op: Any, input: Tensor, target: Tensor, weight: Any, **options: Any
         counted = y._rows != options["ignore_index"]
         own = counted if weight is None else weight[y._rows * counted].where(counted, 0)
         weights = like(y, own)
-    return _ratio(losses, weights)
+    out = _ratio(losses, weights)
+    # PyTorch divides the two terms apart, which matters if the weights add up to zero.
+    return finite(out) if weight is not None and options.get("label_smoothing") else out
 
 
 def _own_classes(op: Any, x: MaskedBatch, y: MaskedBatch, weight: Any, options: Any) -> Any:
@@ -118,7 +121,8 @@ def _own_classes(op: Any, x: MaskedBatch, y: MaskedBatch, weight: Any, options: 
     x = make_dynamic(like(x, x._rows.to(dtype)), [*y._axes, last])
     logs = softmax(torch.log_softmax, x, last) if op is F.cross_entropy else x
     scale = None if weight is None else expanded(weight, x._sizes(), x._lanes)._rows.to(dtype)
-    lines = Lines(like(x, logs._rows if scale is None else logs._rows * scale), [last])
+    lines = Lines(logs, [last])
+    weighted = lines.rows if scale is None else lines.rows * scale
     lines.require_elements()
     smoothing = options.get("label_smoothing", 0.0)
     if soft:
@@ -126,17 +130,17 @@ def _own_classes(op: Any, x: MaskedBatch, y: MaskedBatch, weight: Any, options: 
         if smoothing > 0:
             count = lines.count if lines.even else lines.spread(lines.count).to(dtype)
             share = share * (1 - smoothing) + smoothing / count
-        return total(like(x, -lines.rows * share), last, dtype=dtype), None
+        return total(like(x, -weighted * share), last, dtype=dtype), None
     labels = make_dynamic(y, x._axes[:-1])._rows
     counted = labels != options["ignore_index"]
     labels = labels * counted
     # A class that an example lacks points past the rows, so that `gather` raises.
     index = (lines.starts + labels).where((labels >= 0) & (labels < lines.count), len(lines.rows))
-    losses = -lines.rows.gather(0, index)
-    if smoothing > 0:
-        spread = mean(like(x, lines.rows), last)._rows
-        losses = (1 - smoothing) * losses - smoothing * spread
     weights = counted if scale is None else scale.gather(0, index).where(counted, 0)
+    losses = -lines.rows.gather(0, index) * weights
+    if smoothing > 0:
+        spread = mean(like(x, weighted), last)._rows
+        losses = (1 - smoothing) * losses - smoothing * spread
     return (wrap(rows, lines.outer, x._axes[:-1]) for rows in (losses.where(counted, 0), weights))
 
 

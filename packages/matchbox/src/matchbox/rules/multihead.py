@@ -20,6 +20,7 @@ from matchbox.number import from_size
 from matchbox.packing import like, make_static, shared
 from matchbox.rules.attention import Attention, attention
 from matchbox.rules.broadcasting import broadcast, expanded, same_shape, sizes_of
+from matchbox.rules.finite import finite
 from matchbox.rules.promotion import autocasting
 from matchbox.rules.table import RULES, rule, varies
 from matchbox.values import lanes_for
@@ -169,7 +170,7 @@ def _weighted(task: Attention, dropout_p: float, average: bool) -> tuple[Tensor,
         elif mask is not None:
             scores = scores + mask.to(scores.dtype)
         weights = F.dropout(scores.softmax(-1), dropout_p)
-        outputs.append(weights @ v)
+        outputs.append(finite(weights @ v))
         kept.append(weights.mean(-3) if average else weights)
     outer = task.outer[:-1] if average else task.outer
     return groups.unpad(outputs, task.out), groups.unpad(kept, [*outer, task.queries, task.keys])

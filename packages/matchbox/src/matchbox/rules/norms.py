@@ -15,6 +15,7 @@ from matchbox.masked import MaskedBatch
 from matchbox.number import as_size
 from matchbox.packing import like, make_static, numel, shared
 from matchbox.rules.broadcasting import broadcast, same_shape, sizes_of
+from matchbox.rules.finite import finite
 from matchbox.rules.layers import channels_second, probe
 from matchbox.rules.planes import Planes, as_rows, is_regular
 from matchbox.rules.pooling import call_cost
@@ -42,7 +43,7 @@ def _scaled(x: MaskedBatch, dims: Sequence[int], eps: float) -> tuple[MaskedBatc
 def _affine(x: MaskedBatch, weight: Any, bias: Any, dtype: torch.dtype) -> MaskedBatch:
     for op, operand in ((torch.mul, weight), (torch.add, bias)):
         x = x if operand is None else broadcast(op, (x, operand), {})
-    return like(x, x._rows.to(dtype))
+    return like(x, finite(x._rows).to(dtype))
 
 
 def _over_last(op: Any, x: Tensor, shape: Any, operands: Sequence[Any], eps: Any) -> Any:
@@ -199,7 +200,8 @@ def instance_norm(
     # The gradient of PyTorch's group_norm fails for a bias without a weight.
     if running_mean is running_var is None and (weight is not None or bias is None):  # noqa: SIM102
         if dtype.itemsize >= 4:
-            return group_norm(x, int(channels), weight, bias, eps)
+            out = group_norm(x, int(channels), weight, bias, eps)
+            return out if out is NotImplemented else finite(out)
     dims = list(range(2, x.dim()))
     centred, centre = _centred(_wide(x), dims)
     out, variance = _scaled(centred, dims, eps)

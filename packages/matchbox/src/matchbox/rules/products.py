@@ -15,6 +15,7 @@ from matchbox.masked import MaskedBatch
 from matchbox.packing import like, normal_dim
 from matchbox.rules.broadcasting import broadcast, expanded, sizes_of
 from matchbox.rules.contraction import Labels, contract, from_end
+from matchbox.rules.finite import finite
 from matchbox.rules.promotion import autocasting
 from matchbox.rules.table import Rule, rule, unwrap, varies
 from matchbox.values import find, lanes_for
@@ -219,7 +220,7 @@ def _einsum(op: Any, equation: str, *operands: Tensor) -> Any:
         sizes = sizes_of(x)
         if not all(same_size(sizes[labels.index(n)], sizes[d]) for d, n in enumerate(labels)):
             raise ValueError("The sizes of a diagonal differ.")
-    return contract(list(zip(operands, inputs, strict=True)), out, lanes_for(operands))
+    return finite(contract(list(zip(operands, inputs, strict=True)), out, lanes_for(operands)))
 
 
 @rule(torch.einsum)

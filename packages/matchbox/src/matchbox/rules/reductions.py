@@ -15,6 +15,7 @@ from matchbox.number import Number, number
 from matchbox.packing import HALVES, like, make_dynamic, shared, take
 from matchbox.rules.broadcasting import broadcast, same_shape, sizes_of, stretch
 from matchbox.rules.elementwise import item
+from matchbox.rules.finite import finite
 from matchbox.rules.lines import Lines, dims_of
 from matchbox.rules.shapes import flatten
 from matchbox.rules.spellings import spelled
@@ -96,7 +97,7 @@ def spread(
         return lines.result(rows, keepdim)
     if not x.is_floating_point() or correction > 1:
         return NotImplemented
-    rows = _wide(lines.rows)
+    rows = _wide(finite(lines.rows))
     # Constant values have a deviation of exactly 0, which rounding in the mean would spoil.
     center = (lines.sum(rows) / lines.count).detach()
     center = center + lines.sum(rows - lines.spread(center)) / lines.count
@@ -125,7 +126,8 @@ def prod(x: MaskedBatch, *dim: Any, dtype: Any = None, **named: Any) -> Any:
     def along(dim: int, keepdim: bool = False) -> Any:
         lines = Lines(x, dims_of(x, [dim]))
         rows = lines.reduce(lambda t, dims: t.prod(dims[0], True, dtype=dtype), 1)
-        return lines.result(rows, keepdim)
+        # One zero in any example changes the formula for the gradient of all.
+        return lines.result(finite(rows), keepdim)
 
     return along(*dim, **named) if dim or named else prod(flatten(x), 0, dtype=dtype)
 

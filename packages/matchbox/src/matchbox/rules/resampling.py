@@ -18,6 +18,7 @@ from matchbox.masked import MaskedBatch
 from matchbox.number import as_size
 from matchbox.packing import reread, shared
 from matchbox.rules import taps
+from matchbox.rules.finite import finite
 from matchbox.rules.planes import Planes, as_rows, check_planes, folded, is_regular, rehearse
 from matchbox.rules.pooling import call_cost, rank_of
 from matchbox.rules.reductions import mean
@@ -56,7 +57,7 @@ def _blend(planes: Planes, sizes: Sequence[Size], finders: Sequence[Any], dtype:
         factors = index_tensor(np.nan_to_num(weights)[..., None], rows.device, rows.dtype)
         if unused.any():
             read = read.masked_fill(index_tensor(unused, rows.device), 0)
-        rows = (read * factors).sum(1)
+        rows = finite((read * factors).sum(1))
     return planes.batch(rows.to(dtype), sizes)
 
 

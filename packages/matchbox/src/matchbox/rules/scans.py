@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from matchbox.masked import MaskedBatch
 from matchbox.packing import like, normal_dim, row_dim
+from matchbox.rules.finite import finite
 from matchbox.rules.lines import Lines, dims_of
 from matchbox.rules.spellings import spelled
 from matchbox.rules.table import rule
@@ -37,7 +38,8 @@ def cumulative(op: Any, x: MaskedBatch, dim: int, **options: Any) -> Any:
     if not x.dim():
         return NotImplemented
     # No real result depends on the padding behind it.
-    return Lines(x, dims_of(x, [dim])).scan(lambda t, dim: op(t, dim, **options), 1)
+    out = Lines(x, dims_of(x, [dim])).scan(lambda t, dim: op(t, dim, **options), 1)
+    return finite(out) if op.__name__ == "cumprod" else out
 
 
 @rule(F.glu)
