@@ -13,8 +13,8 @@ from matchbox import BatchError, MaskedBatch
 from matchbox.lanes import Lanes
 from matchbox.masked import wrap
 from matchbox.rules.keys import selected
-from matchbox.rules.overwriting import overwrite
 from matchbox.rules.table import RULES
+from matchbox.rules.writes import overwrite
 from matchbox.testing import assert_matches_loop
 
 
@@ -201,9 +201,7 @@ def test_overwriting_copies_only_rows_that_others_see(x):
     assert copies(wrap(x._rows, x._layout, x._axes))
     assert copies(wrap(torch.from_numpy(x._rows.numpy()), x._layout, x._axes))
     assert copies(x.clone().requires_grad_().exp())  # Its backward pass reads the result.
-    view = x[0]
-    assert not overwrite(x, 0, 7.0, x._lanes)
-    assert not overwrite(view, 0, 7.0, x._lanes)
+    assert not overwrite(x[0], 0, 7.0, x._lanes)
     assert not (x.data == 7).any()
 
 

@@ -6,7 +6,7 @@ the other. If one stands for a view of the other, the write is refused while bot
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -48,17 +48,59 @@ def adopt(view: Any, origin: Any) -> None:
     _remember(parent._views, view)
 
 
+def views_of(x: MaskedBatch) -> list[MaskedBatch]:
+    """The live views of `x`, but for those that have expired."""
+    return [view for ref in x._views or () if (view := ref()) is not None]
+
+
+class _Missing:
+    """Stands in for the rows of a batch that has none among its attributes."""
+
+    def __get__(self, x: Any, owner: Any = None) -> Any:
+        return self if x is None else x._fetch(x)
+
+
+MaskedBatch._rows = _Missing()  # type: ignore[assignment]
+
+
+def expire(view: MaskedBatch, read: Callable[[MaskedBatch], Tensor]) -> None:
+    """Have a view get its rows from `read(parent)` when it is next used.
+
+    Until then further writes need not visit it, so a loop may keep a view of every step.
+    """
+    parent = view._origin.parent
+    if views_of(view):  # A later write can find those only through this one.
+        view._rows = read(parent)
+        return
+    expired = vars(parent).setdefault("_expired", weakref.WeakValueDictionary())
+
+    def fetch(view: MaskedBatch) -> Tensor:
+        view._rows = read(parent)
+        del vars(view)["_fetch"], expired[id(view)]
+        _remember(parent._views, view)
+        return view._rows
+
+    expired[id(view)], vars(view)["_fetch"] = view, fetch
+    del view._rows
+
+
+def drop_expired(x: MaskedBatch) -> None:
+    if expired := vars(x).get("_expired"):
+        x._views = [weakref.ref(view) for view in views_of(x) if id(view) not in expired]
+
+
 def step_aside(x: MaskedBatch) -> MaskedBatch:
     """A new batch that takes over the place of `x` among its views and its parent."""
+    for view in list(vars(x).get("_expired", {}).values()):
+        view._fetch(view)
     heir = wrap(x._rows, x._layout, x._axes)
     heir._twins, x._twins = x._twins, None
     if x._origin is not None:
         if siblings := getattr(x._origin.parent, "_views", None):
             siblings[:] = [ref for ref in siblings if ref() is not x]
         adopt(heir, x._origin)
-    for view in [ref() for ref in x._views or ()]:
-        if view is not None:
-            adopt(view, view._origin._replace(parent=heir))
+    for view in views_of(x):
+        adopt(view, view._origin._replace(parent=heir))
     x._origin = x._views = None
     return heir
 

@@ -176,6 +176,16 @@ class Layout:
         positions = self.lanes.positions(lanes)
         return spans(self.starts[positions], self.counts[positions]) if self.sizes else positions
 
+    def window(self, lanes: Lanes) -> "Layout":
+        """Some examples, with their rows where they lie among all. It serves only to find rows."""
+
+        def make() -> Layout:
+            out = Layout(lanes, self.narrow(lanes).sizes)
+            vars(out).update(starts=self.starts[self.lanes.positions(lanes)], total=self.total)
+            return out
+
+        return Layout.of(lanes).memo(("window", self), make)
+
     def narrow(self, lanes: Lanes) -> "Layout":
         if not self.sizes:
             return Layout.of(lanes)

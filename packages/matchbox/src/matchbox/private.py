@@ -57,6 +57,16 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def is_hooked(tensor: Tensor) -> bool:
+    """Whether the user has asked to see a tensor's gradient."""
+    return bool(tensor._backward_hooks) or tensor.retains_grad
+
+
+def has_tangents() -> bool:
+    """Whether forward-mode autograd is in use."""
+    return torch.autograd.forward_ad._current_level >= 0
+
+
 def storage_id(tensor: Tensor) -> int:
     """A number that tensors have in common exactly when they share memory."""
     if tensor.layout is not torch.strided:

@@ -32,6 +32,7 @@ Route = Callable[[int], Iterable[int]]
 _ALL = -1
 # A node's `metadata` has these keys, and the layout of each output that holds a batch's rows.
 _ROUTE, _USERS, _EXIT, _WATCHED, _CHECKED = "route", "users", "exit", "watched", "checked"
+_MOVES = "moves"
 _LABELLING = ContextVar("matchbox.labelling", default=True)
 
 
@@ -71,6 +72,18 @@ def joined(result: Tensor, parts: Sequence[Lanes] | Lanes) -> Tensor:
         return [bits & part.bits for part in (parts.singles() if type(parts) is Lanes else parts)]  # type: ignore[union-attr]
 
     return routed(result, route)
+
+
+def moving(result: Tensor) -> Tensor:
+    """Record that a custom function only moves gradients. It may not be run twice in a pass."""
+    if (node := result.grad_fn) is not None:
+        node.metadata[_MOVES] = True  # type: ignore[index]
+    return result
+
+
+def suspect_idle() -> None:
+    """For a running node, which has found that some examples gave it no gradient."""
+    _pass().walk()
 
 
 def watch(rows: Tensor) -> None:
@@ -169,7 +182,8 @@ class _Pass:
 
     def _check(self, node: Any, notes: dict[Any, Any], users: int) -> None:
         kind: Any = type(node)
-        if self._spared is not None and users and _ROUTE not in notes and _only_moves(kind):
+        moves = _MOVES in notes or (_ROUTE not in notes and _only_moves(kind))
+        if self._spared is not None and users and moves:
             self._spared.append(node)
         else:
             notes[_CHECKED] = node.register_hook(_drop_idle) is not None
@@ -250,7 +264,7 @@ def _drop_idle(results: Sequence[Tensor | None], gradients: Sequence[Tensor | No
             layout = child.metadata.get(output)
             if layout is not None and layout.total == result.size(0):
                 mended[at] = _without_idle(result, layout, users)
-            elif wrong:
+            elif wrong and _MOVES not in node.metadata:
                 again = again or rerun_absorbing(node, gradients, results)
                 mended[at] = again[at]
     return tuple(mended)

@@ -14,7 +14,7 @@ from matchbox.packing import like, make_dynamic, shared, split_sizes, store_as
 from matchbox.rules.broadcasting import expanded
 from matchbox.rules.elementwise import item, unary
 from matchbox.rules.promotion import as_value, is_scalar, stand_in
-from matchbox.rules.table import rule, unwrap, varies
+from matchbox.rules.table import WIDE, named, rule, unwrap, varies
 from matchbox.values import find, lanes_for, leaves, substitute, unpack
 
 
@@ -108,6 +108,9 @@ def new(op: Any, x: Tensor, *shape: Any, size: Any = None, **options: Any) -> An
     return make_dynamic(out, [dim for dim, own in enumerate(shape) if type(own) is MaskedBatch])
 
 
+WIDE.update(named("new_zeros new_ones new_empty new_full new_tensor"))
+
+
 def _from_tensor(size: Any) -> Any:
     """A size that may come from `size_as_tensor`."""
     if type(size) not in (Tensor, MaskedBatch):
@@ -180,15 +183,15 @@ def _sequence(counts: Size, lanes: Lanes, options: Any) -> tuple[MaskedBatch, An
 
 @rule(torch.arange)
 def arange(*bounds: Any, dtype: Any = None, **options: Any) -> Any:
-    named = {name: options.pop(name) for name in ("start", "end", "step") if name in options}
-    if len(bounds) + len(named) == 1 and (bounds or "end" in named):
+    given = {name: options.pop(name) for name in ("start", "end", "step") if name in options}
+    if len(bounds) + len(given) == 1 and (bounds or "end" in given):
         bounds = (0, *bounds)
 
     def read(start: Any, end: Any, step: Any = 1) -> list[Any]:
         return [_column(bound, lanes) for bound in (start, end, step)]
 
     lanes = lanes_for(bounds)
-    start, end, step = read(*bounds, **named)
+    start, end, step = read(*bounds, **given)
     whole = all(bound.dtype.kind == "i" for bound in (start, end, step))
     dtype = dtype or (torch.int64 if whole else torch.get_default_dtype())
     if not (dtype.is_floating_point or (whole and dtype in (torch.int32, torch.int64))):

@@ -72,7 +72,8 @@ def diag_embed(x: Tensor, offset: Any = 0, dim1: int = -2, dim2: int = -1) -> Ma
     layout, axes, static = split_sizes(sizes, x._lanes)
     out = wrap(x._rows.new_zeros(layout.total, *static), layout, axes)
     selection, place = _diagonal(out, offset, dims)
-    return like(out, selection.write(out._rows, movedim(x, -1, place)))
+    selection.put(out._rows, selection.fit(movedim(x, -1, place), out._rows))
+    return like(out, out._rows)  # Labels the node that the write made.
 
 
 @spelled("diag")

@@ -18,8 +18,7 @@ from matchbox.rules import custom, plain, twins, writes
 from matchbox.rules.draws import is_random
 from matchbox.rules.fallback import per_example, per_group
 from matchbox.rules.keys import is_basic
-from matchbox.rules.overwriting import overwrite
-from matchbox.rules.table import DECLINING, PASSES, RULES, VIEWS
+from matchbox.rules.table import DECLINING, PASSES, RULES, VIEWS, WIDE
 from matchbox.sequence import Steps
 from matchbox.values import Engine, PerExample, is_constant, lanes_for, leaves, narrow
 from matchbox.varied import Varied
@@ -112,10 +111,14 @@ def _try_rule(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes) -> tu
     catcher = CATCHER.get() and CATCHER.set(None)
     try:
         with private.unobserved():
-            own = []
+            own: list[Any] = []
             for arg in args:
                 if type(arg) is MaskedBatch:
-                    if arg._layout.lanes is not lanes:
+                    if arg._layout.lanes is lanes:
+                        pass
+                    elif not own and func in WIDE:
+                        arg._lanes.require(lanes)
+                    else:
                         arg = arg._narrow(lanes) if view else narrowed(arg, lanes)
                 elif type(arg) not in _SIMPLE and not is_constant(arg):
                     arg = narrow(arg, lanes)
@@ -167,7 +170,7 @@ def _in_place(func: Any, args: Any, kwargs: Any, lanes: Lanes, written: list[Any
         op, rest = _RESHAPERS[func], args[1:]
         return writes.reshape_in_place(x, lanes, lambda x: dispatch(op, (x, *rest), kwargs))
     if isinstance(x, MaskedBatch) and args and x is args[0] and "out" not in kwargs:
-        if func is _SETITEM and overwrite(x, args[1], args[2], lanes):
+        if func is _SETITEM and writes.overwrite(x, args[1], args[2], lanes):
             return None
         # Random fills take other arguments than their out-of-place namesakes.
         own_rule = func in RULES or is_random(func, args, kwargs)

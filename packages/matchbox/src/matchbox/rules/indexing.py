@@ -1,16 +1,19 @@
 """Reading and assigning by position, slice, tensor or mask, relative to the example's sizes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from matchbox import unused
+from matchbox.lanes import Lanes
 from matchbox.layout import Layout, index_tensor
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import Number
 from matchbox.packing import like, normal_dim, repeatable, shared
+from matchbox.rules import stepping
 from matchbox.rules.broadcasting import same_shape, sizes_of
 from matchbox.rules.keys import (
     INTEGERS,
@@ -25,36 +28,71 @@ from matchbox.rules.keys import (
     sliced,
     tidy,
 )
-from matchbox.rules.selections import WHOLE, Run, along, fitted
+from matchbox.rules.selections import WHOLE, Run, Selection, along, fitted
 from matchbox.rules.spellings import spelled
-from matchbox.rules.table import rule
+from matchbox.rules.table import WIDE, named, rule
 from matchbox.values import lanes_for
 
 
-@spelled("select", view=True)
-def select(x: Tensor, dim: int, index: Any) -> Any:
+def _by_position(x: Tensor, lanes: Lanes, dim: int, index: Any) -> Selection:
     dim = normal_dim(dim, x.dim())
     if type(index) is int:
-        return getitem(x, (*[WHOLE] * dim, index))
-    return along(x, {dim: position(index, sizes_of(x)[dim], x.device)}, lanes_for(x)).read(x)
+        return selected(x, (*[WHOLE] * dim, index), lanes)
+    return along(x, {dim: position(index, sizes_of(x)[dim], x.device)}, lanes)
 
 
-@spelled("narrow", view=True)
-def narrow(x: Tensor, dim: int, start: Any, length: Any) -> Any:
+def _by_run(x: Tensor, lanes: Lanes, dim: int, start: Any, length: Any) -> Selection:
     dim = normal_dim(dim, x.dim())
     size, start, length = sizes_of(x)[dim], host_bound(start), host_bound(length)
     start = tidy(start + size * (start < 0))
     if np.any((start < 0) | (length < 0) | (start + length > size)):
-        return NotImplemented
-    return along(x, {dim: Run(start, length)}, lanes_for(x)).read(x)
+        raise IndexError("A run is out of range.")
+    return along(x, {dim: Run(start, length)}, lanes)
 
 
-@rule(Tensor.__getitem__, view=True)
-def getitem(x: Tensor, key: Any) -> Any:
-    if isinstance(x, MaskedBatch):
-        return selected(x, key, x._layout.lanes).read(x)
+LOCATORS: dict[Any, Callable[..., Selection]] = {}
+LOCATORS[Tensor.__getitem__] = lambda x, lanes, key: selected(x, key, lanes)
+LOCATORS |= dict.fromkeys(named("select"), _by_position) | dict.fromkeys(named("narrow"), _by_run)
+WIDE.update(LOCATORS)
+
+
+def locate(op: Any, x: Tensor, lanes: Lanes, /, *args: Any, **kwargs: Any) -> Selection:
+    """What an op of `LOCATORS` reads for `lanes`, among the rows of all the examples of `x`."""
+    if not isinstance(x, MaskedBatch) or x._layout.lanes.are(lanes):
+        selection = LOCATORS[op](x, lanes, *args, **kwargs)
+    else:
+        layout, window = x._layout, x._layout.window(lanes)
+        selection = LOCATORS[op](wrap(x._rows.detach(), window, x._axes), lanes, *args, **kwargs)
+        if not selection.indices:
+            own = window.index("rows", x._rows.device, lambda: layout.rows_of(lanes))
+            return selection._replace(picked=(0,), indices=(own,), layout=layout.narrow(lanes))
+    if selection.checked:
+        return selection
+    # These may be the user's own, who can change them before the backward pass.
+    return selection._replace(indices=tuple(index.clone() for index in selection.indices))
+
+
+@spelled(*LOCATORS, view=True, generic=True)
+def pick(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if isinstance(x, Number):
         return NotImplemented
+    if not isinstance(x, MaskedBatch):
+        if op is Tensor.__getitem__:
+            return getitem(x, *args)
+        return LOCATORS[op](x, lanes_for((args, kwargs)), *args, **kwargs).read(x)
+    lanes = lanes_for(x)
+    selection = locate(op, x, lanes, *args, **kwargs)
+    if stepping.is_step(x, selection):
+        return stepping.read(x, selection)
+    if lanes.count < x._layout.lanes.count:
+        unused.watch(x._rows)
+    return selection.read(x)
+
+
+def getitem(x: Tensor, key: Any) -> Any:
+    """`x[key]` for another rule."""
+    if isinstance(x, MaskedBatch):
+        return selected(x, key, x._layout.lanes).read(x)
     if isinstance(key, MaskedBatch) and key.dtype in INTEGERS:
         return like(key, repeatable(x)[key._rows].to(x.dtype))
     return selected(x, key, lanes_for(key)).read(x)

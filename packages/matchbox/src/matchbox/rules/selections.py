@@ -59,9 +59,13 @@ class Selection(NamedTuple):
 
     def read(self, x: Tensor) -> MaskedBatch:
         if isinstance(x, MaskedBatch):
-            rows = self._view(x._rows)
-        else:
-            rows = self._view(x if self.indices else shared(x, self.layout.lanes)._rows)
+            x = x._rows
+        elif not self.indices:
+            x = shared(x, self.layout.lanes)._rows
+        return wrap(self.take(x), self.layout, self.axes)
+
+    def take(self, rows: Tensor) -> Tensor:
+        rows = self._view(rows)
         dtype, rows = rows.dtype, repeatable(rows) if self.indices and self.repeats else rows
         if len(self.indices) == 1 and self.checked:  # Its backward pass is the faster one.
             (index,) = self.indices
@@ -73,22 +77,28 @@ class Selection(NamedTuple):
             rows = rows[self.indices]
         if self.placed:
             rows = rows.movedim(tuple(range(1, len(self.placed) + 1)), self.placed)
-        return wrap(rows if rows.dtype is dtype else rows.to(dtype), self.layout, self.axes)
+        return rows if rows.dtype is dtype else rows.to(dtype)
 
-    def write(self, rows: Tensor, value: Tensor, accumulate: bool = False) -> Tensor:
-        """Change `rows` in place. The value is broadcast to the sizes of the selection."""
-        new = fitted(value, self.sizes, self.layout, self.axes)
-        if self.placed:
+    def fit(self, value: Tensor, rows: Tensor) -> Tensor:
+        """A value as `put` wants it, broadcast to the sizes of the selection."""
+        return fitted(value, self.sizes, self.layout, self.axes).to(rows.device, rows.dtype)
+
+    def put(self, rows: Tensor, new: Tensor, accumulate: bool = False) -> None:
+        """The inverse of `take`, in place. `new` may be one number."""
+        view = self._view(rows)
+        if self.placed and new.dim():
             new = new.movedim(self.placed, tuple(range(1, len(self.placed) + 1)))
         if self.indices:
-            self._view(rows).index_put_(self.indices, new.to(rows.device, rows.dtype), accumulate)
+            view.index_put_(self.indices, new, accumulate)
+        elif accumulate:
+            view.add_(new)
         else:
-            self._view(rows).copy_(new)
-        return rows
+            view.copy_(new)
 
     def written(self, x: MaskedBatch, value: Tensor, accumulate: bool = False) -> MaskedBatch:
         rows = x._rows.clone(memory_format=torch.contiguous_format)
-        return like(x, self.write(rows, value, accumulate))
+        self.put(rows, self.fit(value, rows), accumulate)
+        return like(x, rows)
 
 
 def fitted(value: Tensor, sizes: Sequence[Size], layout: Layout, axes: tuple[int, ...]) -> Tensor:

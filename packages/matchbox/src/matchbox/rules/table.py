@@ -20,6 +20,7 @@ R = TypeVar("R", bound=Rule)
 RULES: dict[Any, Rule] = {}
 PASSES: dict[Any, Rule] = {}  # These take the lanes and unnarrowed arguments, and never decline.
 VIEWS: set[Any] = set()  # Ops whose result shares memory with their first argument.
+WIDE: set[Any] = set()  # Their rules take the first argument with all the examples that it holds.
 DECLINING = (TypeError, ValueError, IndexError, AttributeError, RuntimeError)
 
 

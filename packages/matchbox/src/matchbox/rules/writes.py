@@ -10,15 +10,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from matchbox import aliases, births, private
+from matchbox import aliases, births, private, provenance
 from matchbox.errors import refusal
 from matchbox.lanes import Lanes, running
 from matchbox.layout import same_size
 from matchbox.masked import MaskedBatch
 from matchbox.merge import merge_tensors
 from matchbox.packing import like, store_as
-from matchbox.rules.table import named, op_name
-from matchbox.values import leaves, unpack
+from matchbox.rules import stepping
+from matchbox.rules.indexing import LOCATORS, as_source, locate
+from matchbox.rules.keys import is_basic
+from matchbox.rules.selections import Selection
+from matchbox.rules.table import DECLINING, named, op_name
+from matchbox.values import leaves, narrow, unpack
 
 _OPERATORS = "add sub mul matmul truediv div floordiv mod pow and or xor lshift rshift"
 _DUNDERS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
@@ -55,24 +59,45 @@ def write(x: MaskedBatch, new: MaskedBatch) -> None:
         map(same_size, x._narrow(new._lanes)._sizes(), new._sizes())
     ):
         raise refusal("An in-place op cannot change a batch's shape. Use the out-of-place op.")
-    updates: list[tuple[MaskedBatch, MaskedBatch]] = []
-    path = x
+    updates: list[tuple[MaskedBatch, MaskedBatch, Selection | None]] = []
+    path, selection = x, None
     # Work out the whole way up first, so that a refusal changes nothing.
     while True:
         _check_twins(path, new._lanes)
-        updates.append((path, new))
+        updates.append((path, new, selection))
         lanes = _aliasing_lanes(path, new._lanes)
         if not lanes:
             break
-        new = _write_back(path, new._narrow(lanes))
+        new, selection = _write_back(path, new._narrow(lanes))
         path = path._origin.parent
-    if any(keeps_rows(batch) for batch, _ in updates):
+    if any(keeps_rows(batch) for batch, _, _ in updates):
         _unshare_views(x, set())
-    for batch, value in updates:
-        _store(batch, value)
-    done = {id(batch) for batch, _ in updates}
-    for batch, value in updates:
+    for batch, value, selection in reversed(updates):
+        if selection is None:
+            _store(batch, value)
+        else:
+            _put(batch, selection, value)
+    done = {id(batch) for batch, _, _ in updates}
+    for batch, value, _ in updates:
         _refresh_views(batch, value._lanes, done)
+
+
+def overwrite(x: MaskedBatch, key: Any, value: Any, lanes: Lanes) -> bool:
+    """Do `x[key] = value` for `lanes` at the cost of the value, unless that is unusual."""
+    if x._origin is not None or not is_basic(key):
+        return False
+    if next(aliases.live_twins(x, lanes.bits), None) is not None:
+        return False
+    try:
+        with private.unobserved(), running(lanes):
+            selection = locate(Tensor.__getitem__, x, lanes, narrow(key, lanes))
+            if keeps_rows(x):
+                _unshare_views(x, set())
+            _put(x, selection, as_source(narrow(value, lanes), x))
+    except DECLINING:
+        return False  # The ordinary way gives the loop's error.
+    _refresh_views(x, lanes, set())
+    return True
 
 
 def reshape_in_place(x: MaskedBatch, lanes: Lanes, view: Callable[[MaskedBatch], Any]) -> Any:
@@ -105,6 +130,16 @@ def _store(x: MaskedBatch, new: MaskedBatch) -> None:
         _rebind(x, rows)
 
 
+def _put(x: MaskedBatch, selection: Selection, value: Tensor) -> None:
+    with private.unobserved():
+        new = selection.fit(value, x._rows)
+        if keeps_rows(x):
+            selection.put(x._rows, new.clone())
+        else:
+            _rebind(x, stepping.written(x, selection, new))
+    provenance.mark(x, False)
+
+
 def keeps_rows(x: MaskedBatch) -> bool:
     """Whether a write must go into the rows that `x` has, since autograd knows them."""
     rows = x._rows
@@ -130,8 +165,8 @@ def _unshare_views(x: Tensor, seen: set[int]) -> None:
             if not (x._rows.requires_grad and x._rows.is_leaf):
                 _rebind(x, x._rows.clone())
         _unshare_views(x._origin.parent, seen)
-    for ref in x._views or ():
-        _unshare_views(ref(), seen)
+    for view in aliases.views_of(x):
+        _unshare_views(view, seen)
 
 
 def _replay(origin: births.Origin, parent: Any, lanes: Lanes) -> Any:
@@ -176,8 +211,20 @@ def _scatter(x: MaskedBatch, positions: MaskedBatch, new: MaskedBatch) -> Masked
     return like(x, flat.view(x._rows.shape))
 
 
-def _write_back(view: MaskedBatch, new: MaskedBatch) -> MaskedBatch:
-    """The parent's values once the view holds `new`."""
+def _selection(origin: births.Origin, lanes: Lanes) -> Selection | None:
+    """Where a view lies in its parent's rows, if indexing made it."""
+    if origin.func not in LOCATORS:
+        return None
+    try:
+        with private.unobserved(), running(lanes):
+            args, kwargs = narrow((origin.args, origin.kwargs), lanes)
+            return locate(origin.func, origin.parent, lanes, *args, **kwargs)
+    except DECLINING:
+        return None
+
+
+def _write_back(view: MaskedBatch, new: MaskedBatch) -> tuple[MaskedBatch, Selection | None]:
+    """The parent's values once the view holds `new`: all of them, or those of a selection."""
     origin, name = view._origin, op_name(view._origin.func)
     parent = origin.parent
     if not isinstance(parent, MaskedBatch):
@@ -185,27 +232,45 @@ def _write_back(view: MaskedBatch, new: MaskedBatch) -> MaskedBatch:
             "This is a view of a plain tensor, which all examples share, so they cannot write "
             "to it. clone() the view first."
         )
-    detached = parent.requires_grad != view.requires_grad or (
-        name == "detach" and new.requires_grad
-    )
+    detached = parent.requires_grad != view.requires_grad
+    if name == "detach":
+        detached |= new.requires_grad
+    elif not (origin.grad_enabled or torch.is_grad_enabled()):
+        detached = False
     conjugated = parent.is_complex() and name in ("conj", "mH", "H", "adjoint")
     if origin.func in _NO_WAY_BACK or parent.dtype != view.dtype or detached or conjugated:
         raise refusal(f"Writing to the result of {name} is not supported. clone() it first.")
+    if parent._origin is None and (selection := _selection(origin, new._lanes)):
+        return new, selection
     parent = parent._narrow(new._lanes)
-    return _scatter(parent, _replay(origin, _positions_in(parent), new._lanes), new)
+    return _scatter(parent, _replay(origin, _positions_in(parent), new._lanes), new), None
 
 
 def _refresh_views(parent: MaskedBatch, changed: Lanes, done: set[int]) -> None:
-    for view in [ref() for ref in parent._views or ()]:
-        if view is None or id(view) in done or not (lanes := _aliasing_lanes(view, changed)):
+    for view in aliases.views_of(parent):
+        if id(view) in done or not (lanes := _aliasing_lanes(view, changed)):
             continue
-        with torch.set_grad_enabled(view._origin.grad_enabled):
-            source = parent._narrow(lanes)
-            new = _replay(view._origin, like(source, source._rows), lanes)
-            if lanes != view._lanes:
-                new = merge_tensors([(lanes, new), (view._lanes - lanes, view)], view._lanes)
-            _rebind(view, store_as(new, view._axes)._rows)
+        with private.unobserved():
+            hooked = private.is_hooked(view._rows)
+        if not hooked and (selection := _selection(view._origin, view._lanes)):
+            read = functools.partial(_reread, selection, view._axes, view._origin.grad_enabled)
+            aliases.expire(view, read)
+        else:
+            with torch.set_grad_enabled(view._origin.grad_enabled):
+                source = parent._narrow(lanes)
+                new = _replay(view._origin, like(source, source._rows), lanes)
+                if lanes != view._lanes:
+                    new = merge_tensors([(lanes, new), (view._lanes - lanes, view)], view._lanes)
+                _rebind(view, store_as(new, view._axes)._rows)
         _refresh_views(view, lanes, done)
+    aliases.drop_expired(parent)
+
+
+def _reread(selection: Selection, axes: Any, grad_enabled: bool, parent: MaskedBatch) -> Tensor:
+    with private.unobserved():
+        inference = parent._rows.is_inference()
+        with torch.inference_mode(inference), torch.set_grad_enabled(grad_enabled):
+            return store_as(stepping.read(parent, selection), axes)._rows
 
 
 def out_of_place(func: Any) -> Any:
