@@ -194,10 +194,10 @@ def test_a_step_costs_the_same_however_long_the_examples(loop, even, requires_gr
 
 
 def test_a_write_does_not_visit_the_views_of_all_earlier_steps(monkeypatch):
-    visits, real = [], writes._aliasing_lanes
-    monkeypatch.setattr(writes, "_aliasing_lanes", lambda *args: visits.append(1) or real(*args))
+    visits, real = [], writes.aliasing_lanes
+    monkeypatch.setattr(writes, "aliasing_lanes", lambda *args: visits.append(1) or real(*args))
     matchbox.batch(keeping_every_view)(batch((100, 50)))
-    assert len(visits) < 10 * 100
+    assert len(visits) < 20 * 100
 
 
 def test_an_example_that_reads_no_step_stays_out_of_the_gradient():

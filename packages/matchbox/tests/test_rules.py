@@ -22,10 +22,10 @@ import torch
 import torch.nn.functional as F
 
 import matchbox
-from matchbox import MaskedBatch
+from matchbox import MaskedBatch, strides
 from matchbox.rules.table import RULES, op_name
 from matchbox.testing import assert_matches_loop
-from matchbox.values import unpack
+from matchbox.values import leaves, unpack
 
 LENGTHS = {
     "uneven": ((3, 1, 6, 2), (2, 4, 1, 5)),
@@ -167,6 +167,35 @@ def test_autocast_gives_the_loops_dtypes(make, family, dtype, device):
             except AssertionError as error:
                 wrong.append(f"{case.code}: {error}")
     assert not wrong, "\n".join(wrong)
+
+
+def order(x):
+    return [step for step, size in zip(x.stride(), x.shape, strict=True) if size > 1 and x.numel()]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("family", sorted({case.family for case in CASES}))
+@pytest.mark.parametrize("moved", [False, True])
+def test_every_rule_knows_the_loops_strides_or_says_so(make, family, moved):
+    def arranged(x):
+        wanted = moved and isinstance(x, torch.Tensor) and x.dim() > 1
+        return x.movedim(1, -1).contiguous().movedim(-1, 1) if wanted else x
+
+    for case in [case for case in CASES if case.family == family]:
+        (expression, inputs, anchor), _ = prepare(case, make, "uneven", "cpu")
+
+        def run(inputs, expression=expression):
+            return expression({name: arranged(x) for name, x in inputs.items()})
+
+        try:
+            looped = [list(leaves(run(own))) for own in unpack(inputs, anchor._lanes)]
+        except RuntimeError:
+            continue  # `view` needs the strides that it was written for.
+        for x, *wanted in zip(leaves(evaluate(run, inputs, anchor)), *looped, strict=False):
+            if type(x) is MaskedBatch:
+                for found, example in zip(strides.ask(order, [x], x._lanes), wanted, strict=True):
+                    assert found in (None, order(example)), case
 
 
 @pytest.mark.parametrize("family", sorted({case.family for case in CASES}))

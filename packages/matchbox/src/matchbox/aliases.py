@@ -5,6 +5,7 @@ A *view* knows the op that made it from its parent, so a write to one can reach 
 the other. If one stands for a view of the other, the write is refused while both are alive.
 """
 
+import copy
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from matchbox import private
+from matchbox import private, strides
 from matchbox.births import PLAIN, Origin, Plain
-from matchbox.masked import MaskedBatch, wrap
-from matchbox.values import PerExample, rebuild
+from matchbox.masked import MaskedBatch, add_methods, wrap
+from matchbox.values import Engine, PerExample, rebuild
 from matchbox.varied import Parts
 
 
@@ -40,12 +41,45 @@ def link_view(
 
 def adopt(view: Any, origin: Any) -> None:
     view._origin, parent = origin, origin.parent
+    strides.note_view(view)
     if not isinstance(parent, MaskedBatch):
         _borrow(view, private.storage_id(parent))
+        follow(view, parent)
         return
     if parent._views is None:
         parent._views = []
     _remember(parent._views, view)
+    if parent._plain is not None:
+        follow(view, parent._plain)
+
+
+def follow(view: MaskedBatch, plain: Tensor) -> None:
+    """Have a view of a plain tensor check for writes to it, which nothing sees outside a call."""
+    with private.unobserved():
+        rows, version, shape = view._rows, private.version(plain), plain.shape
+
+    def fetch(view: MaskedBatch) -> Tensor:
+        with private.unobserved():
+            if private.version(plain) == version or plain.shape != shape:
+                return rows
+        view._rows = rows
+        try:
+            Engine.refresh(view)
+        except BaseException:
+            del view._rows
+            raise
+        follow(view, plain)
+        return view._rows
+
+    vars(view).pop("_rows", None)
+    view._plain, vars(view)["_fetch"] = plain, fetch
+
+
+def cut(view: MaskedBatch) -> None:
+    """Make a view a tensor in its own right."""
+    view._recipe, view._permuted = strides.state_of(view)
+    parent, view._origin = view._origin.parent, None
+    parent._views = [ref for ref in parent._views if ref() is not view]
 
 
 def views_of(x: MaskedBatch) -> list[MaskedBatch]:
@@ -95,6 +129,7 @@ def step_aside(x: MaskedBatch) -> MaskedBatch:
         view._fetch(view)
     heir = wrap(x._rows, x._layout, x._axes)
     heir._twins, x._twins = x._twins, None
+    heir._recipe, heir._permuted = x._recipe, x._permuted
     if x._origin is not None:
         if siblings := getattr(x._origin.parent, "_views", None):
             siblings[:] = [ref for ref in siblings if ref() is not x]
@@ -103,6 +138,41 @@ def step_aside(x: MaskedBatch) -> MaskedBatch:
         adopt(view, view._origin._replace(parent=heir))
     x._origin = x._views = None
     return heir
+
+
+def __deepcopy__(x: MaskedBatch, memo: dict[Any, Any]) -> MaskedBatch:
+    """Copies that are made together share memory as the originals do."""
+    with private.unobserved():
+        if not x._rows.is_leaf:
+            copy.deepcopy(x._rows)  # PyTorch's error.
+        chain = [x]
+        while isinstance(chain[-1], MaskedBatch) and chain[-1]._origin is not None:
+            chain.append(chain[-1]._origin.parent)
+        made: Any = None
+        for old in reversed(chain):
+            key = "batch", id(old)
+            if key not in memo:
+                memo[key] = old, _copied(old, made, memo)
+            made = memo[key][1]
+    return made  # type: ignore[no-any-return]
+
+
+def _copied(x: Tensor, parent: Tensor | None, memo: dict[Any, Any]) -> Tensor:
+    """A base that is no leaf cannot be copied itself, but its views still share its memory."""
+    rows = x._rows if isinstance(x, MaskedBatch) else x
+    rows = copy.deepcopy(rows if rows.is_leaf else rows.detach(), memo)
+    if not isinstance(x, MaskedBatch):
+        return rows
+    made = wrap(rows, x._layout, x._axes)
+    made._recipe, made._permuted, made._twins = x._recipe, x._permuted, []
+    for family, bits, role in x._twins or ():
+        memo.setdefault(("family", id(family)), Family()).admit(made, bits, role)
+    if parent is not None:
+        adopt(made, x._origin._replace(parent=parent, grad_enabled=False))
+    return made
+
+
+add_methods(__deepcopy__)
 
 
 def frozen(value: Any) -> Any:

@@ -36,9 +36,12 @@ class MaskedBatch(PerExampleTensor):
     _layout: Layout
     _axes: tuple[int, ...]  # Which of an example's dimensions are dynamic, ascending.
     _rank: int
-    _origin: Any = None  # These three are kept by `matchbox.aliases`.
+    _origin: Any = None  # These four are kept by `matchbox.aliases`.
+    _plain: Any = None
     _views: Any = None
     _twins: Any = None
+    _recipe: Any = None  # These two are kept by `matchbox.strides`.
+    _permuted = False
     _node: Any = None  # Shown as `grad_fn` while PyTorch sets up a module's backward hooks.
 
     if TYPE_CHECKING:  # See `add_methods`.
@@ -186,7 +189,10 @@ class MaskedBatch(PerExampleTensor):
         rows = self._rows.index_select(0, index)
         if "_from_sizes" in vars(self._rows):  # See `matchbox.provenance`.
             vars(rows)["_from_sizes"] = vars(self._rows)["_from_sizes"]
-        return wrap(rows, layout.narrow(lanes), self._axes)
+        part = wrap(rows, layout.narrow(lanes), self._axes)
+        if self._permuted or self._recipe:
+            part._recipe, part._permuted = self._recipe, self._permuted
+        return part
 
     def _unpack(self) -> list[Tensor]:
         # Dense, since some kernels misread a leading 1 whose stride is small.
@@ -306,10 +312,6 @@ class MaskedBatch(PerExampleTensor):
     def __copy__(self) -> Tensor:
         """As for a tensor: a new leaf with the same memory and a gradient of its own."""
         return self.detach().requires_grad_(self.requires_grad)
-
-    def __deepcopy__(self, memo: Any) -> "MaskedBatch":
-        with private.unobserved():
-            return wrap(self._rows.__deepcopy__(memo), self._layout, self._axes)  # type: ignore[no-untyped-call]
 
 
 def add_methods(*functions: Any) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from matchbox import aliases, private, provenance, unused
+from matchbox import aliases, private, provenance, strides, unused
 from matchbox.errors import user_line
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.layout import Layout, spans
@@ -120,6 +120,7 @@ def _merge_alike(parts: Parts, copy: bool) -> Any:
         with private.unobserved(), torch.enable_grad():
             merged = merge_tensors(parts, lanes)
             aliases.link_twins(merged, parts)
+            strides.inherit(merged, parts)
         if _is_from_sizes(parts, lanes):
             provenance.mark(merged)
         return merged

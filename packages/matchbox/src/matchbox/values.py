@@ -21,6 +21,7 @@ class Engine:
 
     dispatch: ClassVar[Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]]
     call: ClassVar[Callable[..., Any]]  # Calls a user's function as decorated code would.
+    refresh: ClassVar[Callable[[Any], None]]  # Recomputes a view from its parent.
     start: ClassVar[Callable[[], None]]  # Called whenever a user builds a batch.
 
 

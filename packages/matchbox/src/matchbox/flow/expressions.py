@@ -21,6 +21,7 @@ from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
 from matchbox.number import Number, compute, number
 from matchbox.raising import attempt, go_on
+from matchbox.rules.copies import identical, may_be_identical
 from matchbox.sequence import Steps
 from matchbox.values import Engine, PerExample, differs, find, lanes_for, leaves
 from matchbox.varied import Varied
@@ -174,6 +175,9 @@ def _identical(op: Callable[[Any, Any], bool], left: Any, right: Any) -> Any:
                     "These tensors may be the same object for only some examples. "
                     "Set a flag in the branch that assigns one, and test that."
                 )
+    if left is not right and may_be_identical(left, right):
+        lanes = lanes_for((left, right))
+        return number([op(same, True) for same in identical(left, right, lanes)], lanes)
     return op(left, right)
 
 

@@ -16,11 +16,12 @@ from matchbox.varied import Varied
 class _Stowed:
     """A batch if it outlives the wait, or else its rows, which waiting examples cannot change."""
 
-    __slots__ = ("_contents", "_ref", "_twins")
+    __slots__ = ("_contents", "_ref", "_strides", "_twins")
 
     def __init__(self, x: MaskedBatch) -> None:
         self._ref, self._twins = weakref.ref(x), x._twins
         self._contents = x._rows, x._layout, x._axes
+        self._strides = x._recipe, x._permuted
 
     def fetch(self, lanes: Lanes, made: dict[int, MaskedBatch]) -> MaskedBatch:
         x = self._ref()
@@ -28,7 +29,7 @@ class _Stowed:
             x = made.get(id(self._ref))  # Two variables that named one batch still do.
         if x is None:
             x = made[id(self._ref)] = wrap(*self._contents)
-            x._twins = []
+            x._twins, (x._recipe, x._permuted) = [], self._strides
             for family, bits, role in self._twins or ():
                 if bits & lanes.bits:
                     family.admit(x, bits & lanes.bits, role)

@@ -14,7 +14,7 @@ from matchbox.masked import MaskedBatch
 from matchbox.number import Number
 from matchbox.packing import like, narrowed
 from matchbox.provenance import MARK, SOURCES
-from matchbox.rules import custom, plain, twins, writes
+from matchbox.rules import copies, custom, plain, twins, writes
 from matchbox.rules.draws import is_random
 from matchbox.rules.fallback import per_example, per_group
 from matchbox.rules.keys import is_basic
@@ -30,6 +30,8 @@ _RESHAPERS = {
     for name in ("squeeze", "unsqueeze", "t", "transpose", "swapaxes", "swapdims")
 }
 _BACKWARDS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
+_OWN_FORMAT = {Tensor.contiguous, Tensor.is_contiguous}
+_PLAIN = {Tensor, torch.nn.Parameter}
 _GETITEM, _SETITEM = Tensor.__getitem__, Tensor.__setitem__
 
 
@@ -80,16 +82,27 @@ def _route(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return PASSES[func](lanes, *args, **kwargs)
     if written := writes.targets(func, args, kwargs):
         return _in_place(func, args, kwargs, lanes, written)
+    if "memory_format" in kwargs and func not in _OWN_FORMAT and type(_first(args)) not in _PLAIN:
+        kwargs = dict(kwargs)
+        memory_format = kwargs.pop("memory_format")
+        return copies.in_format(_route(func, args, kwargs), _first(args), lanes, memory_format)
     if func in custom.USER_RULES:
         result = custom.run(func, args, kwargs, lanes)
         if result is not NotImplemented:
+            copies.note(result, func, args, kwargs)
             return result
     result, reason = _try_rule(func, args, kwargs, lanes)
     if reason:
         return per_example(func, args, kwargs, lanes, reason)
-    if func in VIEWS and result is not args[0] and (func is not _GETITEM or is_basic(args[1])):
+    if func not in VIEWS or (func is _GETITEM and not is_basic(args[1])):
+        copies.note(result, func, args, kwargs)
+    elif result is not args[0]:
         _link_views(result, func, args, kwargs)
     return result
+
+
+def _first(args: tuple[Any, ...]) -> Any:
+    return args[0] if args else None
 
 
 def _for_group(func: Any, call: tuple[Any, Any]) -> Any:
@@ -145,12 +158,7 @@ def _link_views(result: Any, func: Any, args: tuple[Any, ...], kwargs: Any) -> N
     if kwargs or not is_constant(args[1:]):
         args, kwargs = (args[0], *aliases.frozen(args[1:])), aliases.frozen(kwargs)
     if isinstance(result, MaskedBatch):
-        rows = result._rows
-        if rows is getattr(args[0], "_rows", None):
-            with private.unobserved():
-                if rows.requires_grad:  # A node of its own, for hooks and `retain_grad`.
-                    result._rows = rows.view_as(rows)
-        aliases.link_view(result, func, args, kwargs)
+        copies.link(result, func, args, kwargs)
         return
     items = [value for _, value in result._entries] if isinstance(result, Steps) else result
     for index, item in enumerate(items):
@@ -170,6 +178,7 @@ def _in_place(func: Any, args: Any, kwargs: Any, lanes: Lanes, written: list[Any
         op, rest = _RESHAPERS[func], args[1:]
         return writes.reshape_in_place(x, lanes, lambda x: dispatch(op, (x, *rest), kwargs))
     if isinstance(x, MaskedBatch) and args and x is args[0] and "out" not in kwargs:
+        writes.loosen(x)
         if func is _SETITEM and writes.overwrite(x, args[1], args[2], lanes):
             return None
         # Random fills take other arguments than their out-of-place namesakes.

@@ -78,7 +78,7 @@ def convert(op: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         # In a branch the rows are a temporary, which MPS would read after it is freed.
         kwargs |= dict(zip(("non_blocking", "copy"), args[flag:], strict=False))
         args, kwargs["non_blocking"] = args[:flag], False
-    return unary(op, x, *args, **kwargs) if args or kwargs else op(x._rows)
+    return unary(op, x, *args, **kwargs) if args or kwargs or op is Tensor.to else op(x._rows)
 
 
 @rule("detach", view=True)

@@ -4,8 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
+from matchbox import strides
 from matchbox.masked import MaskedBatch
-from matchbox.rules.table import op_name, rule
+from matchbox.number import number
+from matchbox.rules.copies import known
+from matchbox.rules.table import WIDE, op_name, rule
+from matchbox.values import lanes_for
 
 _PROPERTIES = (getattr(Tensor, name).__get__ for name in ("itemsize", "retains_grad", "is_mps"))
 
@@ -22,5 +26,11 @@ def as_the_method(op: Any, input: MaskedBatch) -> Any:
 
 
 @rule("is_contiguous")
-def is_contiguous(x: MaskedBatch) -> bool:
-    return True
+def is_contiguous(x: MaskedBatch, **options: Any) -> Any:
+    if not options and strides.is_contiguous(x):
+        return True
+    lanes = lanes_for(x)
+    return number(known(strides.ask(lambda x: x.is_contiguous(**options), [x], lanes)), lanes)
+
+
+WIDE.add(Tensor.is_contiguous)

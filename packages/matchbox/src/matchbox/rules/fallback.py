@@ -10,12 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from matchbox import aliases, private, report
+from matchbox import aliases, private, report, strides
 from matchbox.errors import refusal, user_line
 from matchbox.lanes import Lanes, running
 from matchbox.masked import MaskedBatch, pack
 from matchbox.merge import merge
 from matchbox.raising import abandon_one, go_on, in_parts
+from matchbox.rules import copies
 from matchbox.rules.table import op_name
 from matchbox.rules.writes import targets, write
 from matchbox.sequence import Steps
@@ -133,6 +134,11 @@ def _link(
             else:
                 aliases.link_view(output, _through(source, *call), (source,), {}, index)
             break
+        else:
+            if isinstance(output, MaskedBatch) and copies.has_permuted(args, kwargs):
+                copies.note_output(output, func, args, kwargs, index)
+            elif isinstance(output, MaskedBatch):
+                strides.note_examples(output, [x for x in own if x is not None])
 
 
 def _shares(result: Any, source: Any) -> bool:

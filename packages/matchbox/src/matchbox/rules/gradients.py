@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from matchbox import births, private, unused
+from matchbox import births, private, strides, unused
 from matchbox.errors import refusal
 from matchbox.lanes import ACTIVE, Lanes, deferred
 from matchbox.layout import Layout
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.merge import merge_tensors
 from matchbox.packing import shared, store_as
+from matchbox.rules import writes
 from matchbox.rules.broadcasting import same_shape, sizes_of
 from matchbox.rules.plain import shared_gradient
 from matchbox.rules.table import PASSES
@@ -24,16 +25,24 @@ class Form(NamedTuple):
 
     layout: Layout
     axes: tuple[int, ...]
+    strides: tuple[Any, bool] = (None, False)
 
     @classmethod
     def of(cls, x: Any) -> "Form | None":
-        return cls(x._layout, x._axes) if isinstance(x, MaskedBatch) else None
+        if not isinstance(x, MaskedBatch):
+            return None
+        return cls(x._layout, x._axes, strides.state_of(x))
+
+    def dress(self, rows: Tensor) -> MaskedBatch:
+        x = wrap(rows, self.layout, self.axes)
+        x._recipe, x._permuted = self.strides
+        return x
 
 
 def dressed(values: Sequence[Any], forms: Sequence[Form | None]) -> list[Any]:
     """The inverse of `bare`."""
     pairs = zip(values, forms, strict=True)
-    return [x if form is None or x is None else wrap(x, *form) for x, form in pairs]
+    return [x if form is None or x is None else form.dress(x) for x, form in pairs]
 
 
 def bare(values: Sequence[Any]) -> list[Any]:
@@ -64,6 +73,10 @@ def _get_gradient(x: MaskedBatch) -> MaskedBatch | None:
         elif known is None or known._rows is not rows:
             known = wrap(rows, x._layout, x._axes)
             vars(known)["_is_gradient"] = True
+            if x._permuted:
+                strides.note(known, torch.empty_like, (x,), {})
+            if x._rows.is_leaf and x._rows.requires_grad:
+                writes.follow_passes(known, x._rows)
     vars(x)["_gradient"] = known
     return known
 

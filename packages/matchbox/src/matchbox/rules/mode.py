@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from matchbox import aliases, births, private, seeds
+from matchbox import aliases, births, private, seeds, strides
 from matchbox.errors import refusal
 from matchbox.lanes import ACTIVE, Cohort, Lanes, running
 from matchbox.masked import MaskedBatch
@@ -50,7 +50,7 @@ class PerExampleMode(TorchFunctionMode):
 
 def _draw(func: Any, args: Any, kwargs: Any, lanes: Lanes) -> Any:
     if args and isinstance(args[0], Tensor) and not writes.targets(func, args, kwargs):
-        args = (shared(args[0], lanes), *args[1:])
+        args = (strides.inherit(shared(args[0], lanes), [(lanes, args[0])]), *args[1:])
     return dispatch(func, args, kwargs)
 
 

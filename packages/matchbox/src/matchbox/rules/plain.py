@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from matchbox import aliases, births, journal, private
+from matchbox import aliases, births, journal, private, strides
 from matchbox.errors import refusal
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.masked import MaskedBatch
@@ -90,7 +90,7 @@ def _swap(tensor: Tensor, state: births.Plain) -> bool:
     if origin is not None or not private.are_sole_owners([member for member, *_ in family]):
         return False
     with torch.enable_grad():
-        batches = {id(root): shared(root.clone(), lanes)}
+        batches = {id(root): strides.inherit(shared(root.clone(), lanes), [(lanes, root)])}
         batches |= {id(view): shared(view.clone(), own) for view, own, _ in family[1:]}
     for member, *_ in reversed(family):  # Views first, since they hold on to their base.
         del state.born[id(member)]  # Swapping refuses tensors with weak references.

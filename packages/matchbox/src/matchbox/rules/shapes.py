@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from matchbox import strides
 from matchbox.layout import Size, same_size
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.number import Number, as_size
@@ -27,7 +28,7 @@ from matchbox.packing import (
 )
 from matchbox.rules.broadcasting import sizes_of
 from matchbox.rules.spellings import spelled
-from matchbox.rules.table import unwrap
+from matchbox.rules.table import WIDE, unwrap
 from matchbox.values import lanes_for
 
 
@@ -92,9 +93,17 @@ def adjoint(x: MaskedBatch) -> Any:
 
 @spelled("contiguous", view=True)
 def contiguous(x: MaskedBatch, *, memory_format: Any = torch.contiguous_format) -> Any:
-    if memory_format is not torch.contiguous_format:
+    if memory_format is torch.preserve_format:
         return NotImplemented
+    if memory_format is not torch.contiguous_format:
+        torch.empty([0] * x._rank, memory_format=memory_format)  # Raises for the wrong rank.
+    elif strides.is_contiguous(x):
+        return x
+    x = x._narrow(lanes_for(x))
     return like(x, x._rows.contiguous())
+
+
+WIDE.add(Tensor.contiguous)  # A narrowed batch has forgotten what it is a view of.
 
 
 @spelled("unsqueeze", view=True)

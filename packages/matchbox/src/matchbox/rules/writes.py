@@ -2,10 +2,10 @@
 
 import functools
 import operator
+import weakref
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,19 +16,18 @@ from matchbox.lanes import Lanes, running
 from matchbox.layout import same_size
 from matchbox.masked import MaskedBatch
 from matchbox.merge import merge_tensors
-from matchbox.packing import like, store_as
-from matchbox.rules import stepping
+from matchbox.packing import like, shared, store_as
+from matchbox.rules import copies, stepping
+from matchbox.rules.copies import aliasing_lanes
 from matchbox.rules.indexing import LOCATORS, as_source, locate
 from matchbox.rules.keys import is_basic
 from matchbox.rules.selections import Selection
-from matchbox.rules.table import DECLINING, named, op_name
-from matchbox.values import leaves, narrow, unpack
+from matchbox.rules.table import DECLINING, RULES, op_name
+from matchbox.values import Engine, leaves, narrow
 
 _OPERATORS = "add sub mul matmul truediv div floordiv mod pow and or xor lshift rshift"
 _DUNDERS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS.split())}
 _NOT_WRITES = {"requires_grad_", "share_memory_", "and_", "or_", "is_", "not_"}
-_MAY_COPY = set(named("reshape reshape_as flatten ravel contiguous"))
-_NO_WAY_BACK = set(named("expand expand_as broadcast_to unfold"))
 
 
 def targets(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -65,11 +64,15 @@ def write(x: MaskedBatch, new: MaskedBatch) -> None:
     while True:
         _check_twins(path, new._lanes)
         updates.append((path, new, selection))
-        lanes = _aliasing_lanes(path, new._lanes)
+        lanes = aliasing_lanes(path, new._lanes)
+        if lanes != new._lanes:
+            _check_twins(aliases.root_of(path), new._lanes)  # One may stand for the copy.
         if not lanes:
             break
         new, selection = _write_back(path, new._narrow(lanes))
         path = path._origin.parent
+    for batch, value, _ in updates:
+        _check_views(batch, value._lanes)
     if any(keeps_rows(batch) for batch, _, _ in updates):
         _unshare_views(x, set())
     for batch, value, selection in reversed(updates):
@@ -79,7 +82,7 @@ def write(x: MaskedBatch, new: MaskedBatch) -> None:
             _put(batch, selection, value)
     done = {id(batch) for batch, _, _ in updates}
     for batch, value, _ in updates:
-        _refresh_views(batch, value._lanes, done)
+        refresh_views(batch, value._lanes, done)
 
 
 def overwrite(x: MaskedBatch, key: Any, value: Any, lanes: Lanes) -> bool:
@@ -88,6 +91,7 @@ def overwrite(x: MaskedBatch, key: Any, value: Any, lanes: Lanes) -> bool:
         return False
     if next(aliases.live_twins(x, lanes.bits), None) is not None:
         return False
+    _check_views(x, lanes)
     try:
         with private.unobserved(), running(lanes):
             selection = locate(Tensor.__getitem__, x, lanes, narrow(key, lanes))
@@ -96,8 +100,25 @@ def overwrite(x: MaskedBatch, key: Any, value: Any, lanes: Lanes) -> bool:
             _put(x, selection, as_source(narrow(value, lanes), x))
     except DECLINING:
         return False  # The ordinary way gives the loop's error.
-    _refresh_views(x, lanes, set())
+    refresh_views(x, lanes, set())
     return True
+
+
+def loosen(x: MaskedBatch) -> None:
+    """Before a write, cut the link to a parent that was copied, or that nothing else can see."""
+    if x._origin is None or x._plain is not None or (view := copies.first_unshared(x)) is None:
+        return
+    root: Any = aliases.root_of(view)
+    with private.unobserved():
+        if (
+            keeps_rows(root)
+            or keeps_rows(view)
+            or next(aliases.live_twins(root, -1), None) is not None
+        ):
+            return
+        with torch.enable_grad():
+            _rebind(view, view._rows.clone())  # A write to a leaf would reach rows that it shared.
+    aliases.cut(view)
 
 
 def reshape_in_place(x: MaskedBatch, lanes: Lanes, view: Callable[[MaskedBatch], Any]) -> Any:
@@ -105,13 +126,27 @@ def reshape_in_place(x: MaskedBatch, lanes: Lanes, view: Callable[[MaskedBatch],
     _check_twins(x, lanes)
     if lanes != x._lanes or not isinstance(view(like(x, x._rows)), MaskedBatch):
         raise refusal("Only some examples change this tensor's rank. Use the out-of-place op.")
+    relatives = [*aliases.views_of(x), *(x._origin[:1] if x._origin else ())]
+    relatives = [y for y in relatives if copies.may_be_identical(x, y)]
+    if any(any(copies.identical(x, y, lanes & y._lanes)) for y in relatives):
+        raise refusal(
+            "contiguous() or its like gave another name for this tensor, whose shape would change "
+            "too. Use the out-of-place op."
+        )
     new = view(aliases.step_aside(x))
     x._rows, x._layout, x._axes, x._rank = new._rows, new._layout, new._axes, new._rank
     aliases.adopt(x, new._origin)
     return x
 
 
-def _check_twins(x: MaskedBatch, lanes: Lanes) -> None:
+def _check_views(x: MaskedBatch, lanes: Lanes) -> None:
+    """Refuse unless it is known which views a write reaches."""
+    for view in aliases.views_of(x):
+        if own := aliasing_lanes(view, lanes):
+            _check_views(view, own)
+
+
+def _check_twins(x: Tensor, lanes: Lanes) -> None:
     if next(aliases.live_twins(x, lanes.bits), None) is not None:
         raise refusal(
             "For some examples this tensor is the same as another one, through an assignment in "
@@ -153,6 +188,8 @@ def _rebind(x: MaskedBatch, rows: Tensor) -> None:
         if x._rows.retains_grad and rows.requires_grad:
             rows.retain_grad()
     x._rows = rows
+    if x._plain is not None:
+        aliases.follow(x, x._plain)
 
 
 def _unshare_views(x: Tensor, seen: set[int]) -> None:
@@ -171,33 +208,11 @@ def _unshare_views(x: Tensor, seen: set[int]) -> None:
 
 def _replay(origin: births.Origin, parent: Any, lanes: Lanes) -> Any:
     with running(lanes):
-        result = origin.func(parent, *origin.args, **origin.kwargs)
+        if origin.func in RULES:  # Outside a call, PyTorch would not look at every argument.
+            result = Engine.dispatch(origin.func, (parent, *origin.args), origin.kwargs)
+        else:
+            result = origin.func(parent, *origin.args, **origin.kwargs)
         return result if origin.item is None else result[origin.item]
-
-
-def _aliasing_lanes(view: MaskedBatch, lanes: Lanes) -> Lanes | None:
-    """The examples for which a view really shares memory: `reshape` and its like may copy."""
-    lanes = lanes & view._lanes
-    if view._origin is None or not lanes:
-        return None
-    if view._origin.func not in _MAY_COPY:
-        return lanes
-    chain: list[births.Origin] = []
-    root = view
-    while isinstance(root, MaskedBatch) and root._origin is not None:
-        chain.insert(0, root._origin)
-        root = root._origin.parent
-    calls = [unpack((origin.args, origin.kwargs), lanes) for origin in chain]
-    flags = []
-    with private.unobserved(), torch.no_grad():
-        for index, example in enumerate(unpack(root, lanes)):
-            result = example.contiguous() if isinstance(root, MaskedBatch) else example
-            for origin, call in zip(chain, calls, strict=True):
-                parent, (args, kwargs) = result, call[index]
-                result = origin.func(parent, *args, **kwargs)
-                result = result if origin.item is None else result[origin.item]
-            flags.append(private.storage_id(result) == private.storage_id(parent))
-    return lanes.where(np.array(flags))
 
 
 def _positions_in(x: MaskedBatch) -> MaskedBatch:
@@ -238,7 +253,7 @@ def _write_back(view: MaskedBatch, new: MaskedBatch) -> tuple[MaskedBatch, Selec
     elif not (origin.grad_enabled or torch.is_grad_enabled()):
         detached = False
     conjugated = parent.is_complex() and name in ("conj", "mH", "H", "adjoint")
-    if origin.func in _NO_WAY_BACK or parent.dtype != view.dtype or detached or conjugated:
+    if origin.func in copies.OVERLAPPING or parent.dtype != view.dtype or detached or conjugated:
         raise refusal(f"Writing to the result of {name} is not supported. clone() it first.")
     if parent._origin is None and (selection := _selection(origin, new._lanes)):
         return new, selection
@@ -246,9 +261,9 @@ def _write_back(view: MaskedBatch, new: MaskedBatch) -> tuple[MaskedBatch, Selec
     return _scatter(parent, _replay(origin, _positions_in(parent), new._lanes), new), None
 
 
-def _refresh_views(parent: MaskedBatch, changed: Lanes, done: set[int]) -> None:
+def refresh_views(parent: MaskedBatch, changed: Lanes, done: set[int]) -> None:
     for view in aliases.views_of(parent):
-        if id(view) in done or not (lanes := _aliasing_lanes(view, changed)):
+        if id(view) in done or not (lanes := aliasing_lanes(view, changed)):
             continue
         with private.unobserved():
             hooked = private.is_hooked(view._rows)
@@ -256,14 +271,38 @@ def _refresh_views(parent: MaskedBatch, changed: Lanes, done: set[int]) -> None:
             read = functools.partial(_reread, selection, view._axes, view._origin.grad_enabled)
             aliases.expire(view, read)
         else:
-            with torch.set_grad_enabled(view._origin.grad_enabled):
-                source = parent._narrow(lanes)
-                new = _replay(view._origin, like(source, source._rows), lanes)
-                if lanes != view._lanes:
-                    new = merge_tensors([(lanes, new), (view._lanes - lanes, view)], view._lanes)
-                _rebind(view, store_as(new, view._axes)._rows)
-        _refresh_views(view, lanes, done)
+            _recompute(view, lanes)
+        refresh_views(view, lanes, done)
     aliases.drop_expired(parent)
+
+
+def follow_passes(gradient: MaskedBatch, leaf: Tensor) -> None:
+    """Have the views of a gradient see what later backward passes add to it."""
+    ref = weakref.ref(gradient)
+
+    def added(leaf: Tensor) -> None:
+        if (x := ref()) is not None:
+            refresh_views(x, x._lanes, set())
+
+    handle = leaf.register_post_accumulate_grad_hook(added)  # type: ignore[no-untyped-call]
+    weakref.finalize(gradient, handle.remove)
+
+
+def _recompute(view: MaskedBatch, lanes: Lanes | None = None) -> None:
+    if not (lanes := lanes or aliasing_lanes(view, view._lanes)):
+        return
+    with torch.set_grad_enabled(view._origin.grad_enabled):
+        source = view._origin.parent
+        if isinstance(source, MaskedBatch):
+            source = source._narrow(lanes)
+            source = like(source, source._rows)
+        new = shared(_replay(view._origin, source, lanes), lanes)
+        if lanes != view._lanes:
+            new = merge_tensors([(lanes, new), (view._lanes - lanes, view)], view._lanes)
+        _rebind(view, store_as(new, view._axes)._rows)
+
+
+Engine.refresh = staticmethod(_recompute)
 
 
 def _reread(selection: Selection, axes: Any, grad_enabled: bool, parent: MaskedBatch) -> Tensor:
