@@ -123,6 +123,23 @@ def while_unbound(x):
     return out * x
 
 
+def through_a_view(x):
+    out = x.clone()
+    steps = out.transpose(0, 1)[:, 0]
+    for t in range(x.size(1)):
+        steps[t] = (steps[t - 1] + x[0, t]).tanh()
+        steps[t, 1] += 1
+    return out
+
+
+def into_a_copy(x):
+    turned = x.mT
+    out = turned.contiguous()
+    for t in range(x.size(1)):
+        out[..., t] += x[:, t].sin()
+    return out, turned
+
+
 def under_no_grad(x):
     out = x + 1
     with torch.no_grad():
@@ -143,6 +160,8 @@ LOOPS = [
     in_branches,
     keeping_every_view,
     while_unbound,
+    through_a_view,
+    into_a_copy,
     under_no_grad,
 ]
 
@@ -288,3 +307,12 @@ def test_a_view_of_a_view_sees_a_write_after_one_for_other_examples():
         return [inner + 0 for inner in kept]
 
     assert_matches_loop(function, batch((9, 5, 6)), strict=True)
+
+
+def test_a_bad_position_in_a_tensor_changes_nothing():
+    out = MaskedBatch.fromlist([torch.zeros(1, 8)] * 2)
+    t = MaskedBatch.fromlist([torch.tensor([1]), torch.tensor([8])])[0]
+    with pytest.raises(IndexError) as caught:
+        out[:, t] = 1
+    assert "example 1" in caught.value.__notes__[0]
+    assert not out.data.any()

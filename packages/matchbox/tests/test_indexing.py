@@ -201,7 +201,6 @@ def test_overwriting_copies_only_rows_that_others_see(x):
     assert copies(wrap(x._rows, x._layout, x._axes))
     assert copies(wrap(torch.from_numpy(x._rows.numpy()), x._layout, x._axes))
     assert copies(x.clone().requires_grad_().exp())  # Its backward pass reads the result.
-    assert not overwrite(x[0], 0, 7.0, x._lanes)
     assert not (x.data == 7).any()
 
 

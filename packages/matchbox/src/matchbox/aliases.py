@@ -136,7 +136,7 @@ def step_aside(x: MaskedBatch) -> MaskedBatch:
         adopt(heir, x._origin)
     for view in views_of(x):
         adopt(view, view._origin._replace(parent=heir))
-    x._origin = x._views = None
+    x._origin = x._views = vars(x)["_positions"] = None
     return heir
 
 

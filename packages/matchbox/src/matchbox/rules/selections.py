@@ -113,6 +113,17 @@ def fitted(value: Tensor, sizes: Sequence[Size], layout: Layout, axes: tuple[int
     return store_as(expanded(value, sizes, layout.lanes), axes)._rows
 
 
+def at_positions(positions: MaskedBatch, shape: Sequence[int]) -> Selection:
+    """The selection of these positions in flattened rows of this shape."""
+    picked = tuple(range(len(shape)))
+    rest, indices = positions._rows, []
+    for size in reversed(shape[1:]):
+        indices.append(rest % size if size > 1 else rest.new_zeros(()).expand(rest.shape))
+        rest = rest // size if size > 1 else rest
+    layout, axes, sizes = positions._layout, positions._axes, positions._sizes()
+    return Selection((), picked, (rest, *indices[::-1]), (), True, layout, axes, sizes)
+
+
 def _cut(entry: Any, size: int) -> Any:
     """The entry as a basic index of a static dimension, if it is one."""
     if entry is WHOLE:

@@ -14,14 +14,14 @@ from matchbox import aliases, births, private, provenance
 from matchbox.errors import refusal
 from matchbox.lanes import Lanes, running
 from matchbox.layout import same_size
-from matchbox.masked import MaskedBatch
+from matchbox.masked import MaskedBatch, wrap
 from matchbox.merge import merge_tensors
 from matchbox.packing import like, shared, store_as
 from matchbox.rules import copies, stepping
 from matchbox.rules.copies import aliasing_lanes
 from matchbox.rules.indexing import LOCATORS, as_source, locate
 from matchbox.rules.keys import is_basic
-from matchbox.rules.selections import Selection
+from matchbox.rules.selections import Selection, at_positions
 from matchbox.rules.table import DECLINING, RULES, op_name
 from matchbox.values import Engine, leaves, narrow
 
@@ -52,14 +52,18 @@ def _writes_by_name(name: str) -> bool:
     return name in _DUNDERS or (name[-1:] == "_" and name[-2:] != "__" and name not in _NOT_WRITES)
 
 
-def write(x: MaskedBatch, new: MaskedBatch) -> None:
-    """Give the examples that `new` holds its values, in `x` and in everything that aliases `x`."""
-    if x.dim() != new.dim() or not all(
-        map(same_size, x._narrow(new._lanes)._sizes(), new._sizes())
+def write(x: MaskedBatch, new: MaskedBatch, selection: Selection | None = None) -> None:
+    """Give the examples that `new` holds its values, in `x` and in everything that aliases `x`.
+
+    With a selection, `new` is only that part of `x`.
+    """
+    if selection is None and (
+        x.dim() != new.dim()
+        or not all(map(same_size, x._narrow(new._lanes)._sizes(), new._sizes()))
     ):
         raise refusal("An in-place op cannot change a batch's shape. Use the out-of-place op.")
     updates: list[tuple[MaskedBatch, MaskedBatch, Selection | None]] = []
-    path, selection = x, None
+    path = x
     # Work out the whole way up first, so that a refusal changes nothing.
     while True:
         _check_twins(path, new._lanes)
@@ -69,8 +73,9 @@ def write(x: MaskedBatch, new: MaskedBatch) -> None:
             _check_twins(aliases.root_of(path), new._lanes)  # One may stand for the copy.
         if not lanes:
             break
-        new, selection = _write_back(path, new._narrow(lanes))
-        path = path._origin.parent
+        _check_way_back(path, new)
+        selection = _in_parent(path, selection, lanes)
+        path, new = path._origin.parent, new._narrow(lanes)
     for batch, value, _ in updates:
         _check_views(batch, value._lanes)
     if any(keeps_rows(batch) for batch, _, _ in updates):
@@ -87,20 +92,18 @@ def write(x: MaskedBatch, new: MaskedBatch) -> None:
 
 def overwrite(x: MaskedBatch, key: Any, value: Any, lanes: Lanes) -> bool:
     """Do `x[key] = value` for `lanes` at the cost of the value, unless that is unusual."""
-    if x._origin is not None or not is_basic(key):
+    if not is_basic(key) or _has_twins(aliases.root_of(x), lanes.bits):
         return False
-    if next(aliases.live_twins(x, lanes.bits), None) is not None:
-        return False
-    _check_views(x, lanes)
     try:
         with private.unobserved(), running(lanes):
             selection = locate(Tensor.__getitem__, x, lanes, narrow(key, lanes))
-            if keeps_rows(x):
-                _unshare_views(x, set())
-            _put(x, selection, as_source(narrow(value, lanes), x))
+            if not selection.checked:
+                selection.take(x._rows.detach())  # Raises before anything has changed.
+            rows = selection.fit(as_source(narrow(value, lanes), x), x._rows)
+            new = wrap(rows, selection.layout, selection.axes)
     except DECLINING:
         return False  # The ordinary way gives the loop's error.
-    refresh_views(x, lanes, set())
+    write(x, new, selection)
     return True
 
 
@@ -110,11 +113,7 @@ def loosen(x: MaskedBatch) -> None:
         return
     root: Any = aliases.root_of(view)
     with private.unobserved():
-        if (
-            keeps_rows(root)
-            or keeps_rows(view)
-            or next(aliases.live_twins(root, -1), None) is not None
-        ):
+        if keeps_rows(root) or keeps_rows(view) or _has_twins(root, -1):
             return
         with torch.enable_grad():
             _rebind(view, view._rows.clone())  # A write to a leaf would reach rows that it shared.
@@ -146,8 +145,12 @@ def _check_views(x: MaskedBatch, lanes: Lanes) -> None:
             _check_views(view, own)
 
 
+def _has_twins(x: Tensor, bits: int) -> bool:
+    return next(aliases.live_twins(x, bits), None) is not None
+
+
 def _check_twins(x: Tensor, lanes: Lanes) -> None:
-    if next(aliases.live_twins(x, lanes.bits), None) is not None:
+    if _has_twins(x, lanes.bits):
         raise refusal(
             "For some examples this tensor is the same as another one, through an assignment in "
             "a branch or loop or through numpy(), so it cannot be changed in place. Write "
@@ -215,17 +218,6 @@ def _replay(origin: births.Origin, parent: Any, lanes: Lanes) -> Any:
         return result if origin.item is None else result[origin.item]
 
 
-def _positions_in(x: MaskedBatch) -> MaskedBatch:
-    """A batch like `x`, with each element's position in the flattened rows."""
-    return like(x, torch.arange(x._rows.numel(), device=x.device).view(x._rows.shape))
-
-
-def _scatter(x: MaskedBatch, positions: MaskedBatch, new: MaskedBatch) -> MaskedBatch:
-    values = store_as(new, positions._axes)._rows
-    flat = x._rows.reshape(-1).index_put((positions._rows,), values)
-    return like(x, flat.view(x._rows.shape))
-
-
 def _selection(origin: births.Origin, lanes: Lanes) -> Selection | None:
     """Where a view lies in its parent's rows, if indexing made it."""
     if origin.func not in LOCATORS:
@@ -238,8 +230,7 @@ def _selection(origin: births.Origin, lanes: Lanes) -> Selection | None:
         return None
 
 
-def _write_back(view: MaskedBatch, new: MaskedBatch) -> tuple[MaskedBatch, Selection | None]:
-    """The parent's values once the view holds `new`: all of them, or those of a selection."""
+def _check_way_back(view: MaskedBatch, new: MaskedBatch) -> None:
     origin, name = view._origin, op_name(view._origin.func)
     parent = origin.parent
     if not isinstance(parent, MaskedBatch):
@@ -255,10 +246,22 @@ def _write_back(view: MaskedBatch, new: MaskedBatch) -> tuple[MaskedBatch, Selec
     conjugated = parent.is_complex() and name in ("conj", "mH", "H", "adjoint")
     if origin.func in copies.OVERLAPPING or parent.dtype != view.dtype or detached or conjugated:
         raise refusal(f"Writing to the result of {name} is not supported. clone() it first.")
-    if parent._origin is None and (selection := _selection(origin, new._lanes)):
-        return new, selection
-    parent = parent._narrow(new._lanes)
-    return _scatter(parent, _replay(origin, _positions_in(parent), new._lanes), new), None
+
+
+def _in_parent(view: MaskedBatch, part: Selection | None, lanes: Lanes) -> Selection:
+    """Where a view, or a part of it, lies in its parent's rows."""
+    if part is None and (selection := _selection(view._origin, lanes)):
+        return selection
+    parent = view._origin.parent
+    if (positions := vars(view).get("_positions")) is None:
+        with private.unobserved():
+            rows = torch.arange(parent._rows.numel(), device=parent.device).view(parent._rows.shape)
+        positions = store_as(_replay(view._origin, like(parent, rows), view._lanes), view._axes)
+    with private.unobserved():
+        if part is not None:
+            vars(view)["_positions"] = positions  # For the loop's next step.
+            positions = part.read(positions)
+        return at_positions(positions._narrow(lanes), parent._rows.shape)
 
 
 def refresh_views(parent: MaskedBatch, changed: Lanes, done: set[int]) -> None:
