@@ -37,11 +37,12 @@ def prepare_write(tensor: Tensor, func: Any, args: tuple[Any, ...]) -> None:
     state, record = births.PLAIN.get(), journal.current()
     with private.unobserved():
         fills = func is Tensor.copy_ and type(tensor) is Tensor and is_from_sizes(args[1:])
-        if fills and state and record and not state.made(tensor) and not tensor.requires_grad:
-            if not comes_from(args[1:], tensor) and private.are_sole_owners([tensor]):
-                kept = shared(tensor.clone(), lanes_for(args).everyone())
-                private.swap(tensor, kept)
-                record.undo.append(lambda: private.swap(tensor, kept))
+        fills = fills and not tensor.requires_grad and not comes_from(args[1:], tensor)
+        outside = state and not state.made(tensor)
+        if fills and outside and record and private.are_sole_owners([tensor]):
+            kept = shared(tensor.clone(), lanes_for(args).everyone())
+            private.swap(tensor, kept)
+            record.undo.append(lambda: private.swap(tensor, kept))
     make_batch(tensor, op_name(func))
 
 

@@ -175,7 +175,7 @@ def _put(x: MaskedBatch, selection: Selection, value: Tensor) -> None:
             selection.put(x._rows, new.clone())
         else:
             _rebind(x, stepping.written(x, selection, new))
-    provenance.mark(x, False)
+    provenance.mark(x, None)
 
 
 def keeps_rows(x: MaskedBatch) -> bool:
