@@ -4,13 +4,13 @@ import operator
 
 from matchbox.flow import handling, patterns
 from matchbox.flow.calls import call
-from matchbox.flow.cells import Cell, Latest, after_global, before_global, declare
+from matchbox.flow.cells import Cell, Latest, after_global, before_global, bound, declare, variables
 from matchbox.flow.comprehensions import apply, clause, collect, generate, joined, keep, spread, tag
 from matchbox.flow.expressions import both, choose, compare, either, negate, short_circuit
 from matchbox.flow.forking import LocalDict, make_dict, make_set, operand
 from matchbox.flow.handling import Finally, Handlers, Managed
 from matchbox.flow.implicit import add, attribute, augment
-from matchbox.flow.objects import Attributes, bound, items, present, whole
+from matchbox.flow.objects import Attributes, items, present, whole
 from matchbox.flow.statements import Frame
 from matchbox.flow.streams import listed
 from matchbox.flow.text import concatenate, field, modulo
@@ -62,5 +62,6 @@ __all__ = [
     "short_circuit",
     "spread",
     "tag",
+    "variables",
     "whole",
 ]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from matchbox.flow import containers, forking, implicit, lists, objects, text
+from matchbox.flow import containers, folds, forking, implicit, lists, objects, text
 from matchbox.flow.apart import owners, users_method
 from matchbox.flow.comprehensions import as_tuple
 from matchbox.flow.containers import Forked, Local, View
@@ -30,9 +30,9 @@ from matchbox.flow.streams import (
     stream,
 )
 from matchbox.masked import MaskedBatch
-from matchbox.merge import UNSET, merge
+from matchbox.merge import merge
 from matchbox.number import Number, Shape, as_size, compute
-from matchbox.raising import attempt, go_on, raise_in
+from matchbox.raising import go_on, raise_in
 from matchbox.sequence import LocalList, Steps
 from matchbox.values import Engine, PerExample, find
 
@@ -124,55 +124,6 @@ def _filter(func: Any, iterable: Any) -> Any:
     return Mapped(stream(iterable), sift, sifts=True)
 
 
-def _fold(combine: Callable[[Any, Any], Any], items: Stream, start: Any) -> Any:
-    lanes = left = active()
-    done = []
-    while left:
-        part, item = items.pull(left)
-        if ended := go_on(lanes) & (left - part):
-            done.append((ended, start))
-        left, start = attempt(part, combine, start, item) if part else (part, None)
-    go_on(lanes)
-    return merge(done)
-
-
-def _sum(iterable: Any, /, start: Any = 0) -> Any:
-    items = listed(iterable)
-    if not isinstance(items, Steps):
-        return sum(items, start)
-    return _fold(operator.add, stream(items), start)
-
-
-def _prod(iterable: Any, /, *, start: Any = 1) -> Any:
-    return _fold(operator.mul, stream(iterable), start)
-
-
-def _reduce(func: Any, iterable: Any, initial: Any = UNSET) -> Any:
-    items, lanes = stream(iterable), active()
-    if initial is UNSET:
-        part, initial = items.pull(lanes)
-        if empty := go_on(lanes) - part:
-            raise_in(empty, TypeError("reduce() of empty iterable with no initial value"))
-            go_on(lanes)
-    return _fold(functools.partial(Engine.call, func), items, initial)
-
-
-def _extreme(pick: Any, *args: Any, **options: Any) -> Any:
-    if len(args) > 1 and not options and all(type(x) in (int, float, Number) for x in args):
-        return pick(args) if find(args) is None else compute(pick, *args)
-    if len(args) == 2 and not options and MaskedBatch in map(type, args):
-        first, second = args
-        better = second > first if pick is max else second < first
-        return choose(better, lambda: second, lambda: first)
-    return lists.extreme(pick, *args, **options)
-
-
-def _best(reverse: bool, n: Any, iterable: Any, key: Any = None) -> Any:
-    return objects.get_item(
-        lists.sort(iterable, key=key, reverse=reverse), slice(_extreme(max, n, 0))
-    )
-
-
 def _edit(func: Any, items: Any, *args: Any, **kwargs: Any) -> Any:
     """A function such as `heappush`, whose C code changes a list behind its back."""
     if not isinstance(items, (LocalList, Steps)):
@@ -244,10 +195,10 @@ ALWAYS: dict[Any, Callable[..., Any]] = {
     tuple: lambda iterable=(), /: (
         as_tuple(listed(iterable)) if is_followed(iterable) else NotImplemented
     ),
-    sum: _sum,
+    sum: folds.total,
     sorted: lists.sort,
-    max: functools.partial(_extreme, max),
-    min: functools.partial(_extreme, min),
+    max: functools.partial(folds.extreme, max),
+    min: functools.partial(folds.extreme, min),
     any: functools.partial(settle, True),
     all: functools.partial(settle, False),
     getattr: _getattr,
@@ -259,10 +210,10 @@ ALWAYS: dict[Any, Callable[..., Any]] = {
     operator.delitem: objects.delete_item,
     operator.contains: contains,
     operator.not_: negate,
-    math.prod: _prod,
-    functools.reduce: _reduce,
-    heapq.nlargest: functools.partial(_best, True),
-    heapq.nsmallest: functools.partial(_best, False),
+    math.prod: folds.product,
+    functools.reduce: folds.reduce,
+    heapq.nlargest: functools.partial(folds.ranked, True),
+    heapq.nsmallest: functools.partial(folds.ranked, False),
     itertools.chain.from_iterable: lambda iterables: Chained(stream(iterables)),
     torch.Size: _size,
     **{op: functools.partial(implicit.update, op) for op in implicit.UPDATES},

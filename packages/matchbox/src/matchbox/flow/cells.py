@@ -1,4 +1,4 @@
-"""Variables that an inner scope assigns: `global`, `nonlocal`, `:=`, and a comprehension's."""
+"""Variables that may lack a value, and those that an inner scope assigns, as by `global`."""
 
 import sys
 from collections.abc import Callable
@@ -6,12 +6,39 @@ from types import CellType
 from typing import Any
 
 from matchbox import births, journal
+from matchbox.errors import user_line
 from matchbox.flow.apart import rebind_outer
+from matchbox.flow.expressions import passing
+from matchbox.flow.forking import LocalDict
 from matchbox.flow.implicit import augment
+from matchbox.flow.objects import is_present
 from matchbox.flow.paths import active
 from matchbox.merge import UNSET, merge
+from matchbox.raising import abandon, attempt, go_on
 from matchbox.sequence import Entries
 from matchbox.varied import Varied
+
+
+def bound(value: Any, name: str, free: bool = False) -> Any:
+    """The value of a variable that may not have been assigned."""
+    if is_present(value) is not True:
+        lanes, kind = active(), NameError if free else UnboundLocalError
+        error = kind(f"{user_line()}: {name} is used before it has a value.")
+        if value is UNSET:
+            raise error
+        if not abandon(error, lanes - value._lanes):
+            value._lanes.require(lanes)
+        go_on(lanes)
+    return value
+
+
+def variables(found: dict[str, Any]) -> Any:
+    """`locals()` without our own variables. Each example has those that it has assigned."""
+    result = LocalDict()
+    for name, value in found.items():
+        if not name.startswith("_mb_") and (having := passing(is_present(value))):
+            attempt(having, result.__setitem__, name, value)
+    return result
 
 
 def declare(variables: Callable[[], Any]) -> None:

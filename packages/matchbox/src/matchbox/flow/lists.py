@@ -38,7 +38,7 @@ def _make_uneven(items: Any) -> None:
     items._become(entries, held)
 
 
-def _is_scalar(x: Any) -> bool:
+def is_scalar(x: Any) -> bool:
     if type(x) is not MaskedBatch or x._axes or x.is_complex():
         return False
     return x._rows.numel() == x._lanes.count
@@ -62,9 +62,9 @@ def _column(key: Any, lanes: Lanes, as_numbers: bool) -> list[Any]:
         for part, value in key._within(lanes):
             found.update(zip(part.ids.tolist(), _column(value, part, as_numbers), strict=True))
         return [found[lane] for lane in lanes.ids.tolist()]
-    if _is_scalar(key) and as_numbers:
+    if is_scalar(key) and as_numbers:
         key = attempt(lanes, key.item)[1]
-    if isinstance(key, Number) or _is_scalar(key):
+    if isinstance(key, Number) or is_scalar(key):
         return unpack(key, lanes)
     return [key] * lanes.count
 

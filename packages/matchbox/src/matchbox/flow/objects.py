@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from matchbox import births, journal, private
-from matchbox.errors import refusal, user_line
+from matchbox.errors import refusal
 from matchbox.flow.apart import blend, by_group, for_each, own, owners, shared_change, users_method
 from matchbox.flow.containers import TRACKED
 from matchbox.flow.forking import LocalDict
@@ -21,7 +21,7 @@ from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
 from matchbox.number import Number, Shape, number
 from matchbox.provenance import is_from_sizes
-from matchbox.raising import abandon, catch, go_on, raise_in
+from matchbox.raising import catch, go_on, raise_in
 from matchbox.sequence import LocalList, Steps
 from matchbox.values import Engine, PerExample, fields_of, find, lanes_for, leaves, unpack
 from matchbox.varied import Varied
@@ -136,19 +136,6 @@ def present(value: Any, error: Exception | None = None) -> Any:
         raise_in(
             lanes - value._lanes, error or AttributeError("This example has no such attribute.")
         )
-        go_on(lanes)
-    return value
-
-
-def bound(value: Any, name: str) -> Any:
-    """The value of a variable that may not have been assigned."""
-    if is_present(value) is not True:
-        lanes = active()
-        error = UnboundLocalError(f"{user_line()}: {name} is used before it has a value.")
-        if value is UNSET:
-            raise error
-        if not abandon(error, lanes - value._lanes):
-            value._lanes.require(lanes)
         go_on(lanes)
     return value
 

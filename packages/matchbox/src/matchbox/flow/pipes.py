@@ -1,6 +1,6 @@
 """Streams that are made from other streams: mapping, filtering, chaining and zipping."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from matchbox.flow.streams import Pulled, Stream, gathered, stream
@@ -32,13 +32,11 @@ class Mapped(Stream):
             left = survivors(left)
         return gathered(found, lanes)
 
-    def _drain(self, lanes: Lanes) -> Entries:
-        entries: Entries = []
+    def _each(self, lanes: Lanes) -> Iterator[Pulled]:
         while lanes:
             lanes, item = self._source.pull(lanes)
-            entries += self._apply(lanes, item) if lanes else ()
+            yield from self._apply(lanes, item) if lanes else ()
             lanes = survivors(lanes)
-        return entries
 
 
 class Chained(Stream):
@@ -64,6 +62,13 @@ class Chained(Stream):
                 left, inner = self._source.pull(left)
                 self._current += inner._within(left) if type(inner) is Varied else [(left, inner)]
         return gathered(found, lanes)
+
+    def _each(self, lanes: Lanes) -> Iterator[Pulled]:
+        if self._current:
+            yield from super()._each(lanes)
+            return
+        for part, inner in self._source._each(lanes):
+            yield from inner._each(part)
 
 
 class Zipped(Stream):

@@ -15,7 +15,7 @@ from matchbox.flow.paths import active
 from matchbox.lanes import ACTIVE, RESUME, Lanes, running
 from matchbox.masked import MaskedBatch
 from matchbox.merge import merge
-from matchbox.raising import attempt, catch, go_on
+from matchbox.raising import attempt, catch, go_on, survivors
 from matchbox.sequence import Entries, LocalList, Steps, sequence
 from matchbox.values import Engine, PerExample, unpack
 from matchbox.varied import Varied
@@ -36,13 +36,14 @@ class Stream:
         """Advance `lanes`. Gives those that have another item, and the item."""
         raise NotImplementedError
 
+    def _each(self, lanes: Lanes) -> Iterator[Pulled]:
+        """All that is left for `lanes`, as it is asked for."""
+        while lanes and (entry := self.pull(lanes))[0]:
+            yield entry
+            lanes = survivors(entry[0])
+
     def _drain(self, lanes: Lanes) -> Entries:
-        """All that is left for `lanes`."""
-        entries = []
-        while (entry := self.pull(lanes))[0]:
-            entries.append(entry)
-            lanes = entry[0]
-        return entries
+        return list(self._each(lanes))
 
     def __iter__(self) -> "Stream":
         return self
@@ -62,7 +63,8 @@ class Stream:
     def close(self) -> None:
         """As for a generator: the running examples get no more items."""
         self.pull = functools.partial(_pull_unless, active(), self.pull)  # type: ignore[method-assign]
-        self._drain = functools.partial(Stream._drain, self)  # type: ignore[method-assign]
+        for name in ("_each", "_drain"):
+            setattr(self, name, functools.partial(getattr(Stream, name), self))
 
 
 def _pull_unless(closed: Lanes, pull: Callable[[Lanes], Pulled], lanes: Lanes) -> Pulled:

@@ -8,8 +8,8 @@ from matchbox.rewrite.captures import LATEST, captured, detach, enclosed
 from matchbox.rewrite.syntax import FLOW, Node, expression, loaded, statements, walk
 
 _NEED_THEIR_FRAME = {"locals", "globals", "vars", "dir", "eval", "exec", "breakpoint"}
+_LISTINGS = {"locals", "vars", "dir"}
 _UPDATES = {"Mult": "mul", "MatMult": "matmul", "Div": "truediv"}
-_EAGER = {"sum", "list", "tuple", "min", "max", "sorted"}
 
 
 def _deferrable(nodes: list[Node]) -> bool:
@@ -77,8 +77,9 @@ def _operand(node: Node, right: Node, in_place: bool) -> Node:
 class Expressions(gast.NodeTransformer):  # type: ignore[misc]
     """Nested functions and classes are left alone; they are rewritten if they are called."""
 
-    def __init__(self, doubtful: set[str]) -> None:
+    def __init__(self, doubtful: set[str], free: set[str]) -> None:
         self._doubtful = doubtful  # Variables that may be read before they are assigned.
+        self._free = free  # Those of enclosing functions, which may be too.
         self._callees: set[Node] = set()
 
     def visit_ClassDef(self, node: Node) -> Node:
@@ -92,6 +93,8 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
     visit_FunctionDef = visit_AsyncFunctionDef = visit_Lambda
 
     def visit_Name(self, node: Node) -> Node:
+        if node.id in self._free and isinstance(node.ctx, gast.Load) and node not in self._callees:
+            return expression(f"{FLOW}.bound(A, {node.id!r}, True)", node, A=node)
         if node.id in self._doubtful and isinstance(node.ctx, gast.Load):
             return expression(f"{FLOW}.bound(A, {node.id!r})", node, A=node)
         return node
@@ -134,13 +137,25 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
 
     def visit_Call(self, node: Node) -> Node:
         name = node.func.id if isinstance(node.func, gast.Name) else None
-        if name in _EAGER and node.args and isinstance(node.args[0], gast.GeneratorExp):
-            inner = node.args[0]
-            node.args[0] = gast.copy_location(gast.ListComp(inner.elt, inner.generators), inner)
         self._callees.add(node.func)
         self.generic_visit(node)
         if name in ("vars", "dir") and len(node.args) == 1 and not _has_star(node.args):
             node.args = [expression(f"{FLOW}.whole(A)", node, A=node.args[0])]
+        if name in _LISTINGS and not node.args:
+            variables = expression(f"{FLOW}.variables(A)", node, A=node)
+            node.func.id = "locals" if name == "dir" else name
+            return (
+                expression(f"{FLOW}.call(sorted, A)", node, A=variables)
+                if name == "dir"
+                else variables
+            )
+        if (
+            name == "eval"
+            and len(node.args) == 1
+            and not _has_star(node.args)
+            and not node.keywords
+        ):
+            node.args += expression(f"globals(), {FLOW}.variables(locals())", node).elts
         if name not in _NEED_THEIR_FRAME and name != "super" and not _is_cell(node):
             starred = _has_star(node.args)
             node.args = [

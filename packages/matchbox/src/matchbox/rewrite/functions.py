@@ -99,7 +99,7 @@ def _rewritten_tree(function: FunctionType, guarded: bool) -> tuple[ast.Function
     _check_kind(function.__code__)
     original, owner = definition(function)
     tree = gast.ast_to_gast(original)
-    rewrite_function(tree, guarded)
+    rewrite_function(tree, guarded, set(function.__code__.co_freevars) - {"__class__", FLOW})
     return ast.fix_missing_locations(gast.gast_to_ast(tree)), owner
 
 

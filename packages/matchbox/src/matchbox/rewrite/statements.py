@@ -14,6 +14,7 @@ examples are parked is *guarded*: an error in it parks the examples that raised,
 """
 
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import gast
@@ -82,9 +83,6 @@ finally:
     if {FRAME}.live:
         FINAL
         {{name}}.finish()
-while {{name}}.pending():
-    ONWARD
-{{name}}.join(())
 """
 
 
@@ -101,18 +99,18 @@ class _Finally(NamedTuple):
     jumps: set[str]
 
 
-def rewrite_function(function: Node, guarded: bool) -> None:
+def rewrite_function(function: Node, guarded: bool, free: set[str]) -> None:
     """Replace the body of a function's tree. It is `guarded` if a caller may catch its errors."""
     for node in walk(function.body):
         if isinstance(node, (gast.Yield, gast.YieldFrom)):
             raise Unsupported("A generator cannot be batched. Return a list.", node.lineno)
-    function.body = _Rewriter(function, guarded).function()
+    function.body = _Rewriter(function, guarded, free).function()
     if named := function.args.kwarg:  # The dict is new, so it belongs to the running examples.
         function.body[:0] = statements(f"{named.id} = {FLOW}.LocalDict({named.id})", function)
 
 
 class _Rewriter:
-    def __init__(self, function: Node, guarded: bool) -> None:
+    def __init__(self, function: Node, guarded: bool, free: set[str]) -> None:
         self._function, self._guarded = function, guarded
         self._cells = lower(function)
         function.body += statements("return None", function.body[-1])
@@ -128,7 +126,7 @@ class _Rewriter:
         self._unset = (stored(function.body) | self._cells) - parameters(function) - self._outer
         deleted = stored([n for n in nodes if isinstance(n, gast.Delete)]) - self._outer
         doubtful = set() if self._straight else self._unset & self._liveness.at_entry | deleted
-        self._expressions = Expressions(doubtful)
+        self._expressions = Expressions(doubtful, free)
         self._captured = self._state(function.body, frozenset(self._liveness.captured))
 
     def function(self) -> list[Node]:
@@ -285,9 +283,15 @@ if {name}.otherwise:
         for item in node.items:
             item.context_expr = expression(f"{name}.watch(A)", node, A=item.context_expr)
         node.items.append(gast.withitem(expression(name, node), None))
-        node.body = self._block(node.body)
-        template = f"{name} = {FLOW}.Managed({FRAME})\nWITH\n{FRAME}.handled()"
-        return statements(template, node, WITH=[node])
+        template, onward = f"{name} = {FLOW}.Managed({FRAME})\nWITH\n{FRAME}.handled()", []
+        if self._cells and contains(node.body, _JUMPS):
+            # The manager may assign variables as it exits, so examples jump only after that.
+            inner = self._fresh()
+            node.body, onward = self._delayed(node, inner, [], lambda: self._block(node.body))
+            template = f"{inner} = None\n{template}\nif {inner}:\n    ONWARD"
+        else:
+            node.body = self._block(node.body)
+        return statements(template, node, WITH=[node], ONWARD=onward)
 
     def _try(self, node: Node) -> list[Node]:
         state = self._state(node, self._liveness.at_join[node])
@@ -296,9 +300,23 @@ if {name}.otherwise:
         if contains(node.finalbody, _JUMPS, (*SCOPES, gast.For, gast.While)):
             message = "A jump out of a finally block cannot be batched. Move it after the try."
             raise Unsupported(message, node.finalbody[0].lineno)
-        name, jumps, final = self._fresh(), set[str](), node.finalbody
+        block, onward = self._delayed(
+            node,
+            self._fresh(),
+            node.finalbody,
+            lambda: self._handlers(node, state) if node.handlers else self._block(node.body),
+        )
+        return block + onward
+
+    _trystar = _try
+
+    def _delayed(
+        self, node: Node, name: str, final: list[Node], inside: Callable[[], list[Node]]
+    ) -> tuple[list[Node], list[Node]]:
+        """A block whose jumps and errors wait for `final`, and the code that then resumes them."""
+        state, jumps = self._state(node, self._liveness.at_join[node]), set[str]()
         self._enclosing.append(_Finally(name, jumps))
-        body = self._handlers(node, state) if node.handlers else self._block(node.body)
+        body = inside()
         self._enclosing.pop()
         onward = statements(f"{name}.throw()", node)
         for kind in sorted(jumps):
@@ -306,10 +324,10 @@ if {name}.otherwise:
                 kind, node, expression(f"{name}.value", node) if kind == "return" else None
             )
             onward += statements(f"if {name}.reason == {kind!r}:\n    JUMP", node, JUMP=jump)
-        holes = {"BODY": body, "FINAL": self._block(final), "ONWARD": self._guarding(onward)}
-        return statements(_FINALLY.format(name=name, state=state), node, **holes)
-
-    _trystar = _try
+        template = _FINALLY.format(name=name, state=state)
+        block = statements(template, node, BODY=body, FINAL=self._block(final))
+        template = f"while {name}.pending():\n    ONWARD\n{name}.join(())"
+        return block, statements(template, node, ONWARD=self._guarding(onward))
 
     def _handlers(self, node: Node, state: str) -> list[Node]:
         name, outside = self._fresh(), self._guarded
