@@ -376,12 +376,6 @@ def pushes_on_an_outer_heap(x):
         heapq.heappush(SHARED, 1)
 
 
-@refused("same object for only some")
-def compares_identity(x):
-    y = x if x.size(1) > 2 else -x
-    return y is x
-
-
 @refused("add the key")
 def adds_a_key_to_an_outer_dict(x, found={}):  # noqa: B006
     if x.size(1) > 2:

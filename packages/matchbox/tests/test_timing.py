@@ -30,7 +30,7 @@ def a_sum_of_one_tensor_that_changes(x):
 @program
 def a_sum_of_one_list_that_grows(x):
     seen = []
-    return sum((seen.append(i) or seen for i in range(x.size(1))), []), sum([], 3)
+    return sum((seen.append(i) or seen for i in range(x.size(1))), []), sum([], 3)  # noqa: RUF017
 
 
 @program

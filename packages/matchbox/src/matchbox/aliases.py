@@ -239,6 +239,18 @@ def _family_of(plain: Tensor) -> tuple[Family, Any]:
     return family, role
 
 
+def families_of(root: Tensor) -> list[tuple[Family, int, Any]]:
+    """The `_twins` of a batch, or the like for a plain tensor."""
+    if isinstance(root, MaskedBatch):
+        return root._twins or []
+    state = PLAIN.get()
+    with private.unobserved():
+        family = state.families.get(private.storage_id(root)) if state else None
+    if family is None:
+        return []
+    return [(family, bits, role) for ref, bits, role in family.members if ref() is root]
+
+
 def link_array(array: Any, source: MaskedBatch, bits: int) -> None:
     """`source.numpy()` is a copy, so neither may be written to while it lives."""
     array.flags.writeable = False
@@ -314,7 +326,7 @@ def link_twins(merged: MaskedBatch, parts: Parts) -> None:
     merged._twins = []
     for lanes, value in parts:
         root, left = root_of(value), lanes.bits
-        view = None if root is value else object()  # A view has a role of its own.
+        view = None if root is value else weakref.ref(value)  # A view's own role.
         if not isinstance(root, MaskedBatch):
             family, role = _family_of(root)
             family.admit(merged, left, view or role)

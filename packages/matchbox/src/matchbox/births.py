@@ -48,6 +48,8 @@ class Plain:
         self.gradients: dict[int, Tensor] = {}  # The gradients of plain tensors that it has read.
         self.has_run_backward = False
         self.receiver: Any = None  # Set if this is no decorated call, but one of a module.
+        self.tuples: dict[int, tuple[Any, list[dict[int, int]]]] = {}  # See `matchbox.identity`.
+        self.tuples_alive = 0
         self.families: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def made(self, value: Any) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from matchbox import aliases, private, provenance, strides, unused
+from matchbox import aliases, identity, private, provenance, strides, unused
 from matchbox.errors import user_line
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.layout import Layout, spans
@@ -135,7 +135,10 @@ def _merge_alike(parts: Parts, copy: bool) -> Any:
     ):
         return Steps([e for part, value in parts for e in entries_of(value, part)], lanes)
     if isinstance(first, (tuple, list)):
-        return rebuild(first, [column(index) for index in range(len(first))])
+        joined = rebuild(first, [column(index) for index in range(len(first))])
+        if not copy and joined:
+            identity.link_tuples(joined, parts)
+        return joined
     return first
 
 

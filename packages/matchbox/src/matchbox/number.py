@@ -13,7 +13,7 @@ from matchbox.errors import disagreement
 from matchbox.lanes import Lanes
 from matchbox.layout import Size
 from matchbox.raising import abandon_one, go_on
-from matchbox.values import Engine, PerExample, PerExampleTensor, lanes_for, unpack
+from matchbox.values import SHOWN_CLASS, Engine, PerExample, PerExampleTensor, lanes_for, unpack
 from matchbox.varied import OPERATORS, Varied
 
 DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
@@ -25,6 +25,7 @@ class Number(PerExampleTensor):
     It is a tensor only so that PyTorch accepts it as a size or an index.
     """
 
+    __class__ = SHOWN_CLASS
     _numbers: list[Any]
     _held: Lanes
     _from_sizes: bool  # See `matchbox.provenance`.
@@ -41,6 +42,10 @@ class Number(PerExampleTensor):
 
     def _unpack(self) -> list[Any]:
         return list(self._numbers)
+
+    @property
+    def _kind(self) -> type:
+        return type(self._numbers[0]) if self._numbers else int
 
     # Library code that takes it for a tensor asks for these.
     device, requires_grad, grad_fn = torch.device("cpu"), False, None
@@ -196,6 +201,8 @@ class Shape(tuple[Any, ...]):
     """Stands in for `torch.Size` where a size differs between examples."""
 
     __slots__ = ()
+    _kind = torch.Size
+    __class__ = SHOWN_CLASS
 
     def __getitem__(self, index: Any) -> Any:
         item = super().__getitem__(index)

@@ -17,7 +17,7 @@ from matchbox.iteration import Uneven
 from matchbox.lanes import ACTIVE, Ints, Lanes
 from matchbox.number import Number, number
 from matchbox.raising import abandon, go_on
-from matchbox.values import PerExample, PerExampleTensor, lanes_for, unpack
+from matchbox.values import SHOWN_CLASS, PerExample, PerExampleTensor, lanes_for, unpack
 from matchbox.varied import Parts, Varied
 
 Lists = dict[int, list[Any]]  # By lane. An item may hold other lanes too.
@@ -46,6 +46,7 @@ class Steps(PerExample, list[Any]):
     form is made from the other on demand. `flow.lists` adds the methods that compare items.
     """
 
+    __class__ = SHOWN_CLASS
     merge: Callable[[Parts], Any]  # Set by `matchbox.merge`, which needs this class.
     _kind: type = list  # What each example has: `unbind` gives tuples.
 
@@ -301,6 +302,8 @@ def sequence(entries: Entries, lanes: Lanes) -> list[Any]:
 
 class LocalList(list[Any]):
     """A list made under `@batch`. It becomes `Steps` if only some of its examples change it."""
+
+    _kind = list
 
     def __init__(self, items: Iterable[Any] = ()) -> None:
         super().__init__(items)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from matchbox.errors import refusal
+from matchbox.errors import is_library, refusal
 from matchbox.lanes import ACTIVE, Lanes
 
 _CONSTANTS = frozenset({int, type(None), type(...), torch.Size})
@@ -61,6 +61,21 @@ class PerExample:
     def _examples(self, lanes: Lanes) -> list[Any]:
         """The value of each of `lanes`, once it is narrowed to them."""
         return self._unpack()
+
+
+def _shown_class(value: Any) -> Any:
+    """What `isinstance` falls back on: for the user's code, the class that each example has."""
+    frame = sys._getframe(1)
+    if frame.f_code.co_name == "__instancecheck__":  # Of an abstract base class.
+        frame = frame.f_back or frame
+    if is_library(frame.f_code.co_filename):
+        return type(value)
+    # Outside a call, a pretty-printer that took it for a list or a string would try to read it.
+    readable = issubclass(type(value), (tuple, torch.Tensor)) or ACTIVE.get() is not None
+    return value._kind if readable else type(value)
+
+
+SHOWN_CLASS: Any = property(_shown_class)
 
 
 class PerExampleTensor(PerExample, torch.Tensor):

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from matchbox.errors import disagreement
-from matchbox.lanes import Lanes
-from matchbox.values import Engine, PerExample, unpack
+from matchbox.lanes import ACTIVE, Lanes
+from matchbox.values import SHOWN_CLASS, Engine, PerExample, unpack
 
 Parts = Sequence[tuple[Lanes, Any]]
 OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
@@ -17,6 +17,7 @@ class Varied(PerExample):
     """Strings, modules, `None` against a tensor... Whatever uses one runs once for each group."""
 
     __slots__ = ("_groups", "_held")
+    __class__ = SHOWN_CLASS
     __array_ufunc__ = None  # NumPy must defer to our reflected operators.
 
     def __init__(self, groups: Parts) -> None:
@@ -37,6 +38,15 @@ class Varied(PerExample):
     @property
     def _lanes(self) -> Lanes:
         return self._held
+
+    @property
+    def _kind(self) -> type:
+        """The running examples' class, unless C code would then read this object as one of its."""
+        lanes = ACTIVE.get() or self._held
+        kinds = {type(value) for part, value in self._groups if part.bits & lanes.bits}
+        kind = kinds.pop() if len(kinds) == 1 else Varied
+        native = any(base.__module__.startswith(("torch._C", "numpy")) for base in kind.__mro__)
+        return Varied if native or kind.__module__ == "torch" else kind
 
     def _within(self, lanes: Lanes) -> list[tuple[Lanes, Any]]:
         self._held.require(lanes)

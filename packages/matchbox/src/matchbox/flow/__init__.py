@@ -3,6 +3,7 @@
 import operator
 
 from matchbox.flow import handling, patterns
+from matchbox.flow.builtin import class_of
 from matchbox.flow.calls import call
 from matchbox.flow.cells import Cell, Latest, after_global, before_global, bound, declare, variables
 from matchbox.flow.comprehensions import apply, clause, collect, generate, joined, keep, spread, tag
@@ -38,6 +39,7 @@ __all__ = [
     "bound",
     "call",
     "choose",
+    "class_of",
     "clause",
     "collect",
     "compare",

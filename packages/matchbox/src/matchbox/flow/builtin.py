@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from matchbox import identity
 from matchbox.flow import containers, folds, forking, implicit, lists, objects, text
-from matchbox.flow.apart import owners, users_method
+from matchbox.flow.apart import by_group, owners, users_method
 from matchbox.flow.comprehensions import as_tuple
 from matchbox.flow.containers import Forked, Local, View
 from matchbox.flow.expressions import choose, contains, negate, passing, settle
@@ -35,6 +36,7 @@ from matchbox.number import Number, Shape, as_size, compute
 from matchbox.raising import go_on, raise_in
 from matchbox.sequence import LocalList, Steps
 from matchbox.values import Engine, PerExample, find
+from matchbox.varied import Varied
 
 
 def _len(value: Any) -> Any:
@@ -144,20 +146,36 @@ def _bool(value: Any = False) -> Any:
 
 
 def _isinstance(value: Any, kinds: Any) -> Any:
-    stands_in = isinstance(value, (Number, Steps, Shape))
-    return issubclass(_type(value), kinds) if stands_in else NotImplemented
+    if isinstance(value, MaskedBatch):
+        return _of_originals(lambda x: isinstance(x, kinds), value)
+    kind = _type(value)
+    return NotImplemented if kind is NotImplemented else issubclass(kind, kinds)
 
 
 def _type(value: Any, *rest: Any) -> Any:
-    if isinstance(value, Number):
-        return type(value._numbers[0])
-    if isinstance(value, (Steps, Forked, Local)):
+    if isinstance(value, MaskedBatch):
+        return _of_originals(lambda x: torch.Tensor if type(x) is MaskedBatch else type(x), value)
+    if isinstance(value, (Number, Shape, Steps, Forked, Local, LocalList, Stream, View)):
         return value._kind
-    kinds: dict[type, type] = {MaskedBatch: torch.Tensor, LocalList: list, Shape: torch.Size}
-    return kinds.get(type(value), NotImplemented)
+    return NotImplemented
+
+
+def class_of(value: Any) -> Any:
+    """`value.__class__`."""
+    if type(value) is Varied:
+        return by_group(class_of, (value,), value)
+    kind = _type(value)
+    return value.__class__ if kind is NotImplemented else kind
+
+
+def _of_originals(func: Callable[[Any], Any], value: Any) -> Any:
+    """A joined value may be a parameter for some examples, or an object that has another name."""
+    return merge([(part, func(x)) for part, x in identity.originals(value, active())])
 
 
 def _getattr(target: Any, name: str, *default: Any) -> Any:
+    if name == "__class__":
+        return class_of(target)
     if not default:
         return objects.present(implicit.attribute(target, name))
     if isinstance(target, (Number, Steps)) and not objects.has_attribute(target, name):
@@ -191,6 +209,7 @@ ALWAYS: dict[Any, Callable[..., Any]] = {
     bool: _bool,
     isinstance: _isinstance,
     type: _type,
+    id: functools.partial(_of_originals, id),
     list: lambda iterable=(), /: listed(iterable),
     tuple: lambda iterable=(), /: (
         as_tuple(listed(iterable)) if is_followed(iterable) else NotImplemented
@@ -227,4 +246,7 @@ def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The result of a built-in that needs our help, or `NotImplemented`."""
     if func in DIRECT and any(isinstance(arg, PerExample) for arg in args):
         return DIRECT[func](*args, **kwargs)
-    return ALWAYS[func](*args, **kwargs) if func in ALWAYS else NotImplemented
+    result = ALWAYS[func](*args, **kwargs) if func in ALWAYS else NotImplemented
+    if isinstance(result, Stream) and func in (zip, enumerate, map, filter):
+        result._kind = func
+    return result

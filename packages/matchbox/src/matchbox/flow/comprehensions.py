@@ -1,6 +1,7 @@
 """Comprehensions, generator expressions, and stars in displays, calls and assignments."""
 
 from collections.abc import Callable, Iterator
+from types import GeneratorType
 from typing import Any
 
 from matchbox.errors import mark_partial
@@ -69,7 +70,9 @@ def collect(comprehension: Callable[[], Entries]) -> list[Any]:
 
 def generate(iterable: Any, step: Callable[[Any], Entries], nested: bool) -> Stream:
     items = Mapped(stream(iterable), lambda item: _run(step, item), sifts=True)
-    return Chained(items) if nested else items
+    result = Chained(items) if nested else items
+    result._kind = GeneratorType
+    return result
 
 
 def as_tuple(items: list[Any]) -> Any:

@@ -212,6 +212,7 @@ class View(MappingView):
 
     __slots__ = ()
     _mapping: Any
+    _kind: type
 
     def _stream(self) -> Stream:
         mapping = self._mapping
@@ -235,6 +236,6 @@ class View(MappingView):
 
 
 VIEWS: dict[str, Any] = {
-    name: type(f"dict_{name}", (View, base), {})
+    name: type(f"dict_{name}", (View, base), {"_kind": type(getattr({}, name)())})
     for name, base in (("keys", KeysView), ("values", ValuesView), ("items", ItemsView))
 }

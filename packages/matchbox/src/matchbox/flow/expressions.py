@@ -1,5 +1,6 @@
 """Expressions with control flow in them: `and`, `or`, conditionals and comparisons."""
 
+import functools
 import operator
 from collections import deque
 from collections.abc import Callable, ValuesView
@@ -7,11 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from matchbox import aliases, journal
-from matchbox.errors import refusal
+from matchbox import identity, journal
 from matchbox.flow import modes
 from matchbox.flow.apart import by_group, for_each, own, users_method
 from matchbox.flow.containers import Forked, View
+from matchbox.flow.keys import as_key, with_keys
 from matchbox.flow.objects import is_present
 from matchbox.flow.paths import active, takers
 from matchbox.flow.pipes import Mapped
@@ -147,6 +148,10 @@ def _compare(left: Any, name: str, right: Any) -> Any:
     if name in ("Is", "IsNot"):
         return _identical(operator.is_ if name == "Is" else operator.is_not, left, right)
     op = _COMPARISONS[name]
+    if (
+        result := with_keys(lambda own: _compare(left, name, own), left, [right])
+    ) is not NotImplemented:
+        return result
     if isinstance(left, (tuple, list, dict, set, deque, View)):
         if _differs(left) or _differs(right):  # Python would ask the items for one truth value.
             return for_each(lambda: op(own(left), own(right)))
@@ -167,17 +172,12 @@ def _identical(op: Callable[[Any, Any], bool], left: Any, right: Any) -> Any:
     numbers = isinstance(left, Number) or isinstance(right, Number)
     if numbers and not isinstance(left, MaskedBatch) and not isinstance(right, MaskedBatch):
         return compute(op, left, right)
-    for one, other in ((left, right), (right, left)):
-        if isinstance(one, MaskedBatch) and isinstance(other, Tensor):
-            twins = aliases.live_twins(one, lanes_for(one).bits)
-            if one is not other and any(twin is aliases.root_of(other) for twin in twins):
-                raise refusal(
-                    "These tensors may be the same object for only some examples. "
-                    "Set a flag in the branch that assigns one, and test that."
-                )
     if left is not right and may_be_identical(left, right):
         lanes = lanes_for((left, right))
         return number([op(same, True) for same in identical(left, right, lanes)], lanes)
+    if isinstance(left, (Tensor, tuple)) and isinstance(right, (Tensor, tuple)):
+        bits, lanes = identity.same(left, right), active()
+        return number([op(bits >> lane & 1, 1) for lane in lanes.ids.tolist()], lanes)
     return op(left, right)
 
 
@@ -198,6 +198,7 @@ def _differs(value: Any) -> bool:
 def contains(container: Any, item: Any) -> Any:
     if method := users_method(container, "__contains__"):
         return negate(negate(Engine.call(method, container, item)))
+    item = as_key(container, item)
     if isinstance(container, Forked):
         return container.__contains__(item)  # type: ignore[operator]
     if isinstance(container, (dict, set, frozenset)):
@@ -211,11 +212,16 @@ def contains(container: Any, item: Any) -> Any:
         journal.read(container, item)
         return item in container and is_present(dict.get(container, item))
     if isinstance(container, Stream) or _holds_tensors(container, item):
-        tests = Mapped(stream(container), lambda x: x is item or _compare(x, "Eq", item))
+        tests = Mapped(stream(container), functools.partial(_matches, item))
         return settle(True, tests)
     if _differs(container) or _differs(item):
         return for_each(lambda: own(item) in own(container))
     return item in container
+
+
+def _matches(item: Any, x: Any) -> Any:
+    same = x is item or (not isinstance(x, Number) and _compare(x, "Is", item))
+    return either(same, lambda: _compare(x, "Eq", item))
 
 
 def _holds_tensors(container: Any, item: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 from matchbox.flow.apart import by_group, for_each, own, shared_change
 from matchbox.flow.containers import FORKED, LOCAL, VIEWS, Forked, Local, localize
+from matchbox.flow.keys import as_key, with_keys
 from matchbox.flow.streams import is_followed, listed
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.merge import merge
@@ -140,13 +141,20 @@ def _method(name: str) -> Callable[..., Any]:
             and isinstance(args[0], (defaultdict, OrderedDict))
         ):
             return NotImplemented  # Python asks a subclass first.
-        key = _differing_key(self, args[0]) if args and _is_keyed(name, self) else None
+        key = None
+        if keyed := args and _is_keyed(name, self):
+            args = as_key(self, args[0]), *args[1:]
+            key = _differing_key(self, args[0])
         if isinstance(key, Steps):
             return for_each(lambda: method(self, own(args[0]), *args[1:], **kwargs), lanes)
         if key is not None:
             return by_group(lambda mine: method(self, mine, *args[1:], **kwargs), args[:1], key)
         if name in _ABSORB or name in _MAKE:
             args = tuple(map(_operand, args))
+        if args and not keyed:
+            result = with_keys(lambda *mine: method(self, *mine, **kwargs), self, args)
+            if result is not NotImplemented:
+                return result
         return _apply(self, name, lanes, args, kwargs)
 
     method.__name__ = name
@@ -186,6 +194,7 @@ def _missing(self: Any, key: Any) -> Any:
 
 def _get_or_make(self: Any, key: Any) -> Any:
     """A `defaultdict` makes the item for the examples that lack it."""
+    key = as_key(self, key)
     if (differing := _differing_key(self, key)) is not None and not isinstance(differing, Steps):
         return by_group(self.__getitem__, (key,), differing)
     lanes = lanes_for(self)

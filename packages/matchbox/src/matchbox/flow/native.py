@@ -15,14 +15,17 @@ from matchbox.flow.containers import View, localize
 from matchbox.flow.effects import MUTATORS
 from matchbox.flow.forking import make
 from matchbox.flow.generators import call_itertools
+from matchbox.flow.keys import HASHED, as_key, with_keys
 from matchbox.flow.pipes import Mapped
 from matchbox.flow.streams import Stream, is_followed, listed, stream
 from matchbox.masked import MaskedBatch
 from matchbox.number import Number
 from matchbox.sequence import Steps
 from matchbox.values import Engine, find, leaves
+from matchbox.varied import Varied
 
 _CHANGE_THEIR_ARGUMENT = {next, *builtin.EDITORS}
+_BY_KEY = {"get", "pop", "setdefault", "add", "discard", "remove", "__getitem__", "__contains__"}
 _MAKERS = {array.array, bytearray, types.SimpleNamespace}
 _FROM_KEYS = (dict.fromkeys, collections.OrderedDict.fromkeys)
 
@@ -60,6 +63,10 @@ def call_native(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     if module == "itertools" and isinstance(func, type):
         return call_itertools(func, args, kwargs)
     owner = getattr(func, "__self__", None)
+    if args and isinstance(owner, HASHED) and func.__name__ in _BY_KEY:
+        if type(key := as_key(owner, args[0])) is Varied:
+            return Engine.call(func, key, *args[1:])
+        args = key, *args[1:]
     if isinstance(owner, (str, bytes)):
         args = (listed(*args),) if func.__name__ == "join" else args
         return text.render(lambda *a, **k: localize(func(*a, **k)), *args, **kwargs)
@@ -87,6 +94,10 @@ def _note_reads(args: tuple[Any, ...]) -> None:
 def _call_reader(func: Any, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call C code that looks at the values inside its arguments, or inside its list."""
     given = [listed(x) if isinstance(x, (Stream, View)) else x for x in args]
+    if isinstance(owner, (set, frozenset)) or func is frozenset:
+        result = with_keys(lambda *mine: Engine.call(func, *mine), owner or frozenset(), given)
+        if result is not NotImplemented:
+            return result
     read = 1 if isinstance(owner, dict) else len(given)  # A default is only handed back.
     searched = (
         list(owner) if isinstance(owner, (list, tuple, collections.deque)) and given else None

@@ -15,6 +15,7 @@ from matchbox.flow.apart import blend, by_group, for_each, own, owners, shared_c
 from matchbox.flow.containers import TRACKED
 from matchbox.flow.forking import LocalDict
 from matchbox.flow.implicit import accessor, attribute, augment
+from matchbox.flow.keys import as_key
 from matchbox.flow.paths import active
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.masked import MaskedBatch
@@ -194,7 +195,7 @@ def get_item(target: Any, key: Any) -> Any:
         if type(target) is LocalList and isinstance(key, slice) and find(key) is not None:
             lanes = lanes_for(key)
             return Steps([(lanes, item) for item in target], lanes)[key]
-        splitter = _splitter(target, key)
+        splitter = _splitter(target, key := as_key(target, key))
         if splitter is not None:
             return _split(get_item, target, key, splitter)
     if type(target) not in _PLAIN:
@@ -224,7 +225,7 @@ def _split(func: Any, target: Any, key: Any, splitter: Any) -> Any:
 def delete_item(target: Any, key: Any) -> None:
     if isinstance(target, TRACKED):
         del target[key]
-    elif (splitter := _splitter(target, key)) is not None:
+    elif (splitter := _splitter(target, key := as_key(target, key))) is not None:
         _split(delete_item, target, key, splitter)
     elif method := users_method(target, "__delitem__"):
         Engine.call(method, target, key)
@@ -238,7 +239,7 @@ def set_item(target: Any, key: Any, value: Any) -> None:
     if isinstance(target, TRACKED):
         target[key] = value
         return
-    splitter = _splitter(target, key)
+    splitter = _splitter(target, key := as_key(target, key))
     if splitter is not None:
         _split(lambda t, k: set_item(t, k, value), target, key, splitter)
         return

@@ -29,6 +29,8 @@ _ADOPTED: "weakref.WeakKeyDictionary[Any, dict[int, Shared]]" = weakref.WeakKeyD
 class Stream:
     """What a generator expression, `iter`, `zip`, `map` and their like give under `@batch`."""
 
+    _kind: type = type(iter(()))  # What each example has.
+
     def __init__(self) -> None:
         self._held, self._resume = active(), RESUME.get()
 
@@ -174,6 +176,7 @@ class Shared(_Indexed):
     def __init__(self, source: Iterator[Any], repeatable: bool = True) -> None:
         super().__init__()
         self._source, self._repeatable = source, repeatable
+        self._kind = type(source)
         self._kept: dict[int, Any] = {}
 
     def _item(self, position: int, lanes: Lanes) -> Pulled:
@@ -217,7 +220,7 @@ class Separate(Stream):
     def __init__(self, make: Callable[[], Iterator[Any]]) -> None:
         super().__init__()
         self._sources = dict(attempt(lane, make) for lane in self._held.singles())
-        go_on(self._held)
+        self._kind = type(self._sources[go_on(self._held).singles()[0]])
 
     def pull(self, lanes: Lanes) -> Pulled:
         self._held.require(lanes)
@@ -230,7 +233,7 @@ class Stepped(Stream):
 
     def __init__(self, source: Iterator[Any]) -> None:
         super().__init__()
-        self._source = source
+        self._source, self._kind = source, type(source)
 
     def pull(self, lanes: Lanes) -> Pulled:
         step = self._source.__next__

@@ -297,6 +297,8 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
         self.generic_visit(node)
         if not isinstance(node.ctx, gast.Load) and not _is_cell(node):
             node.value = expression(f"{FLOW}.Attributes(A)", node, A=node.value)
+        elif node.attr == "__class__":
+            return expression(f"{FLOW}.class_of(A)", node, A=node.value)
         elif node.attr == "__dict__":
             node.value = expression(f"{FLOW}.whole(A)", node, A=node.value)
         elif node not in self._callees and node.attr[:2] != "__" and not _is_ours(node):

@@ -283,7 +283,10 @@ if {name}.otherwise:
         for item in node.items:
             item.context_expr = expression(f"{name}.watch(A)", node, A=item.context_expr)
         node.items.append(gast.withitem(expression(name, node), None))
-        template, onward = f"{name} = {FLOW}.Managed({FRAME})\nWITH\n{FRAME}.handled()", []
+        template, onward = (
+            f"{name} = {FLOW}.Managed({FRAME})\nWITH\n{FRAME}.handled()",
+            list[Node](),
+        )
         if self._cells and contains(node.body, _JUMPS):
             # The manager may assign variables as it exits, so examples jump only after that.
             inner = self._fresh()

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from matchbox import aliases, births, private, provenance
+from matchbox import aliases, births, identity, private, provenance
 from matchbox.errors import BatchError, refusal
 from matchbox.lanes import ACTIVE, CATCHER, Lanes, forget_narrowed
 from matchbox.masked import MaskedBatch
@@ -170,6 +170,7 @@ def _link_views(result: Any, func: Any, args: tuple[Any, ...], kwargs: Any) -> N
 
 
 def _in_place(func: Any, args: Any, kwargs: Any, lanes: Lanes, written: list[Any]) -> Any:
+    identity.forget_tuples()
     for tensor in written:
         if isinstance(tensor, Tensor) and not isinstance(tensor, PerExample):
             plain.prepare_write(tensor, func, args)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from matchbox import aliases, births, journal, private, strides
+from matchbox import aliases, births, identity, journal, private, strides
 from matchbox.errors import refusal
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.masked import MaskedBatch
@@ -110,6 +110,7 @@ def _has_copies(tensor: Tensor) -> bool:
 
 def can_write(tensors: list[Tensor], name: str, state: births.Plain, lanes: Lanes) -> bool:
     """Whether shared values can go into plain tensors as they are, with none becoming a batch."""
+    identity.forget_tuples()
     if any(aliases.has_only_twins(x) and _has_copies(x) for x in tensors):
         return False
     for x in tensors:
