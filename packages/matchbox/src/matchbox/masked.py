@@ -247,11 +247,14 @@ class MaskedBatch(PerExampleTensor):
             # Other batches may share these rows, and must not be affected.
             rows = self._rows.detach() if self._rows.is_leaf else self._rows
             self._rows = rows.requires_grad_(requires_grad)
+        if requires_grad:
+            unused.require(self._rows, self._lanes.bits)
         return self
 
     def retain_grad(self) -> None:
         """Keep each example's gradient in `grad`, though it is no leaf."""
         self._rows.retain_grad()
+        unused.follow(self._rows)
 
     def _single(self, convert: Any) -> Any:
         values = {convert(example.detach()) for example in super().examples()}

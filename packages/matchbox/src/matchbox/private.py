@@ -116,6 +116,19 @@ def unpacking_again() -> Iterator[None]:
         functions._set_graph_exec_group(group)
 
 
+def hooks_of(tensor: Tensor) -> list[Any]:
+    with unobserved():
+        return list((tensor._backward_hooks or {}).values())
+
+
+def moves_without_gradient(frame: types.FrameType) -> bool:
+    """Whether an optimiser is collecting gradients, and a zero would not leave all as it is."""
+    group = frame.f_locals.get("group", {}) if frame.f_code.co_name == "_init_group" else None
+    if group is None or "nesterov" not in group:  # Only SGD can do without a state.
+        return group is not None
+    return bool(group["momentum"] or group["weight_decay"])
+
+
 def is_in_place(op: Any) -> bool:
     return bool(op._schema.is_mutable)
 

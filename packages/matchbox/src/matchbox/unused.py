@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.hooks import unserializable_hook
 
 from matchbox import private
 from matchbox.absorbing import has_nan, rerun_absorbing
@@ -32,7 +33,7 @@ Route = Callable[[int], Iterable[int]]
 _ALL = -1
 # A node's `metadata` has these keys, and the layout of each output that holds a batch's rows.
 _ROUTE, _USERS, _EXIT, _WATCHED, _CHECKED = "route", "users", "exit", "watched", "checked"
-_MOVES = "moves"
+_MOVES, _REQUIRED, _LEAVES = "moves", "required", "leaves"
 _LABELLING = ContextVar("matchbox.labelling", default=True)
 
 
@@ -46,6 +47,8 @@ def label(rows: Tensor, layout: Layout) -> None:
     """Record whose rows these are."""
     if (node := rows.grad_fn) is not None and _LABELLING.get():
         node.metadata.setdefault(rows.output_nr, layout)  # type: ignore[attr-defined]
+    elif node is None:
+        follow(rows)
 
 
 @contextmanager
@@ -135,6 +138,98 @@ def users_of_output(output: int) -> int:
         for edge, (users, _) in zip(edges, _routes(node.metadata, state, len(edges)), strict=True):
             bits |= users if edge == (running, output) else 0
     return bits if running in usage else _ALL
+
+
+def users(gradient: Tensor | None, output: int) -> int:
+    """`users_of_output`, for a hook on the rows that are getting this gradient."""
+    with private.unobserved():
+        if gradient is None or gradient.is_meta or not _may_have_idle(gradient):
+            return 0 if gradient is None else _ALL
+    _pass().walk()
+    return users_of_output(output)
+
+
+class _Book:
+    """A hook that records which examples have taken part in the backward passes through rows."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self._rows, self._output = weakref.ref(rows), rows.output_nr
+        self.latest = _ALL  # The bits of those in the latest pass.
+        self._users, self._gradient = _ALL, self._rows
+
+    def users(self, gradient: Tensor | None) -> int:
+        return 0 if gradient is None else self._users if self._gradient() is gradient else _ALL
+
+    def _kept(self) -> tuple[Tensor | None, int]:
+        with private.unobserved():
+            rows = self._rows()
+            kept = rows.grad if rows is not None and (rows.is_leaf or rows.retains_grad) else None
+            return kept, 0 if kept is None else private.version(kept)
+
+    def __call__(self, gradient: Tensor | None) -> None:
+        self.latest = users(gradient, self._output)
+        old, version = self._kept()
+        all_users, before = self.users(old) | self.latest, (id(old), version)
+
+        def commit() -> None:  # `torch.autograd.grad` adds nothing to a leaf's.
+            new, version = self._kept()
+            if new is not None and (id(new), version) != before:
+                self._users, self._gradient = all_users, weakref.ref(new)
+
+        private.after_pass(commit)
+
+
+def follow(rows: Tensor) -> _Book:
+    """From now on, record who has a part in the gradient of these rows."""
+    with private.unobserved():
+        if (book := _book(rows)) is None:
+            rows.register_hook(unserializable_hook(book := _Book(rows)))  # type: ignore[no-untyped-call]
+    return book
+
+
+def _book(rows: Tensor) -> _Book | None:
+    return next((hook for hook in private.hooks_of(rows) if type(hook) is _Book), None)
+
+
+def contributors(rows: Tensor, gradient: Tensor) -> int:
+    """The bits of the examples that have a part in the `grad` of these rows."""
+    return book.users(gradient) if (book := _book(rows)) else _ALL
+
+
+def requiring(rows: Tensor, bits: int) -> int:
+    """Those of some examples for which the rows depend on a tensor that requires a gradient."""
+    with private.unobserved():
+        root: Any = rows.grad_fn
+        if root is None:
+            return bits if rows.requires_grad else 0
+    found, seen, waiting = 0, dict[Any, int](), [(root, bits)]
+    while waiting and found != bits:
+        node, own = waiting.pop()
+        notes, edges = node.metadata, node.next_functions
+        own &= (_labelled(notes) or _ALL) & ~found & ~seen.get(node, 0)
+        seen[node] = seen.get(node, 0) | own
+        found |= own & (notes.get(_REQUIRED, 0) if edges and _EXIT not in notes else _ALL)
+        if own := own & ~found:
+            routes = zip(edges, _routes(notes, (own, own), len(edges)), strict=True)
+            waiting += [(child, part) for (child, _), (part, _) in routes if child is not None]
+    root.metadata[_REQUIRED] = root.metadata.get(_REQUIRED, 0) | found
+    return found
+
+
+def require(rows: Tensor, bits: int) -> None:
+    """After `requires_grad_()`: the examples whose rows were constants are leaves now."""
+    with private.unobserved():
+        if (node := rows.grad_fn) is not None:
+            if not (bits := bits & ~requiring(rows, bits)):
+                return
+            for key in (_REQUIRED, _LEAVES):
+                node.metadata[key] = node.metadata.get(key, 0) | bits  # type: ignore[attr-defined,index]
+            rows.retain_grad()
+    follow(rows)
+
+
+def leaves(rows: Tensor) -> int:
+    return int((_notes(rows) or {}).get(_LEAVES, 0))
 
 
 class _Pass:

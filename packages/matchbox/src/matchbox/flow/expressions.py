@@ -176,7 +176,9 @@ def _identical(op: Callable[[Any, Any], bool], left: Any, right: Any) -> Any:
         lanes = lanes_for((left, right))
         return number([op(same, True) for same in identical(left, right, lanes)], lanes)
     if isinstance(left, (Tensor, tuple)) and isinstance(right, (Tensor, tuple)):
-        bits, lanes = identity.same(left, right), active()
+        if (bits := identity.same(left, right)) <= 0:
+            return op(bits, -1)
+        lanes = active()
         return number([op(bits >> lane & 1, 1) for lane in lanes.ids.tolist()], lanes)
     return op(left, right)
 

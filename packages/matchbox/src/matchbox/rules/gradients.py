@@ -13,7 +13,7 @@ from matchbox.layout import Layout
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.merge import merge_tensors
 from matchbox.packing import shared, store_as
-from matchbox.rules import writes
+from matchbox.rules import flags, writes
 from matchbox.rules.broadcasting import same_shape, sizes_of
 from matchbox.rules.plain import shared_gradient
 from matchbox.rules.table import PASSES
@@ -89,6 +89,7 @@ def _set_gradient(x: MaskedBatch, value: Tensor | None) -> None:
 
 
 MaskedBatch.grad = property(_get_gradient, _set_gradient)  # type: ignore[assignment]
+flags.install()
 
 
 def _seeds(outputs: Any, gradients: Any, lanes: Lanes) -> tuple[list[Tensor], list[Tensor]]:
@@ -142,8 +143,10 @@ def grad(lanes: Lanes, outputs: Any, inputs: Any, grad_outputs: Any = None, **op
             "sum, pass loss.batch_sum(). For each example's own, take it with respect to a batch."
         )
     roots, seeds = _seeds(outputs, grad_outputs, lanes)
+    books = [unused.follow(x._rows) if x.requires_grad else None for x in inputs]
     found = torch.autograd.grad(roots, bare(inputs), seeds, **options)
-    return tuple(narrow(dressed(found, [Form.of(x) for x in inputs]), lanes))
+    found = narrow(dressed(found, [Form.of(x) for x in inputs]), lanes)
+    return flags.without_unused(found, books, lanes, options)
 
 
 def replaced(old: MaskedBatch | None, new: Any, lanes: Lanes) -> Any:
@@ -154,15 +157,18 @@ def register_hook(lanes: Lanes, x: Any, hook: Callable[..., Any]) -> Any:
     """The hook runs once, on the batch of gradients."""
     if not isinstance(x, MaskedBatch):
         raise refusal("register_hook must be called on a tensor.")
-    form, run = Form(x._layout, x._axes), deferred(hook, lanes)
+    form, book = Form(x._layout, x._axes), unused.follow(x._rows)
+    run = deferred(flags.run_on, lanes)
 
     def on_rows(rows: Tensor | None) -> Any:
         if rows is None:  # No example has used it.
             return None
         (gradient,) = dressed([rows], [form])
-        own = narrow(gradient, lanes)
-        new = run(own)
-        return replaced(gradient, own if new is None else new, lanes)
+        if not (users := lanes - flags.idle(gradient, book.latest, lanes)):
+            return None
+        own = narrow(gradient, users)
+        new = run(users, hook, own)
+        return replaced(gradient, own if new is None else new, users)
 
     return x._rows.register_hook(on_rows)  # type: ignore[no-untyped-call]
 

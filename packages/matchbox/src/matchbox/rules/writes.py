@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from matchbox import aliases, births, private, provenance
+from matchbox import aliases, births, private, provenance, unused
 from matchbox.errors import refusal
 from matchbox.lanes import Lanes, running
 from matchbox.layout import same_size
@@ -190,6 +190,7 @@ def _rebind(x: MaskedBatch, rows: Tensor) -> None:
     with private.unobserved():
         if x._rows.retains_grad and rows.requires_grad:
             rows.retain_grad()
+            unused.follow(rows)
     x._rows = rows
     if x._plain is not None:
         aliases.follow(x, x._plain)
