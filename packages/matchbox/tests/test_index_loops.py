@@ -136,7 +136,7 @@ def into_a_copy(x):
     turned = x.mT
     out = turned.contiguous()
     for t in range(x.size(1)):
-        out[..., t] += x[:, t].sin()
+        out[..., t] += x[:, t] * 2
     return out, turned
 
 

@@ -206,8 +206,9 @@ def test_overwriting_copies_only_rows_that_others_see(x):
 
 @pytest.mark.parametrize("code", ["x.conj()", "x.mH", "x[0].H", "x.adjoint()"])
 def test_a_write_through_a_conjugate_is_refused(x, code):
+    base = x * 1j
     with pytest.raises(BatchError, match="clone"):
-        function(code)(x * 1j).mul_(1j)
+        function(code)(base).mul_(1j)
 
 
 def test_assignment_in_a_loop_does_not_copy(x):

@@ -89,7 +89,7 @@ def test_few_points_are_at_distance_zero_from_themselves_beside_many(make):
     distances = torch.cdist(x, x).examples()[0][0].diagonal()
     distances.sum().backward()
     assert not distances.any()
-    assert not x.grad.data.any()
+    assert not x.grad.examples()[0].any()
 
 
 @pytest.mark.usefixtures("unchecked")

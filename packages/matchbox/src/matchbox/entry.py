@@ -19,7 +19,7 @@ from matchbox.flow.containers import Local
 from matchbox.flow.functions import Above, batched, register
 from matchbox.flow.results import export
 from matchbox.iteration import assigns_outside, closed_over
-from matchbox.lanes import ACTIVE, CATCHER, GUESTS, RESUME, Cohort, Guests, Lanes, running
+from matchbox.lanes import ACTIVE, CATCHER, GUESTS, NARROWED, RESUME, Cohort, Guests, Lanes, running
 from matchbox.rewrite import Unsupported, rewritten
 from matchbox.rules.mode import PerExampleMode
 from matchbox.sequence import LocalList
@@ -39,6 +39,7 @@ _STATE: tuple[ContextVar[Any], ...] = (
     births.PLAIN,
     ACTIVE,
     CATCHER,
+    NARROWED,
     RESUME,
     _CALL,
     GUESTS,

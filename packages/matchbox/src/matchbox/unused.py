@@ -47,7 +47,7 @@ def label(rows: Tensor, layout: Layout) -> None:
     """Record whose rows these are."""
     if (node := rows.grad_fn) is not None and _LABELLING.get():
         node.metadata.setdefault(rows.output_nr, layout)  # type: ignore[attr-defined]
-    elif node is None:
+    elif node is None and rows.requires_grad:
         follow(rows)
 
 

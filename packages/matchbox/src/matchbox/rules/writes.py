@@ -255,14 +255,20 @@ def _in_parent(view: MaskedBatch, part: Selection | None, lanes: Lanes) -> Selec
         return selection
     parent = view._origin.parent
     if (positions := vars(view).get("_positions")) is None:
-        with private.unobserved():
-            rows = torch.arange(parent._rows.numel(), device=parent.device).view(parent._rows.shape)
-        positions = store_as(_replay(view._origin, like(parent, rows), view._lanes), view._axes)
+        positions = store_as(_replay(view._origin, _numbered(parent), view._lanes), view._axes)
     with private.unobserved():
         if part is not None:
             vars(view)["_positions"] = positions  # For the loop's next step.
             positions = part.read(positions)
         return at_positions(positions._narrow(lanes), parent._rows.shape)
+
+
+def _numbered(x: MaskedBatch) -> MaskedBatch:
+    """A batch like `x`, with each element's position in the flattened rows."""
+    with private.unobserved():
+        if (numbers := vars(x).get("_numbers")) is None:  # Kept for a loop's next step.
+            numbers = vars(x)["_numbers"] = torch.arange(x._rows.numel(), device=x.device)
+        return like(x, numbers.view(x._rows.shape))
 
 
 def refresh_views(parent: MaskedBatch, changed: Lanes, done: set[int]) -> None:
