@@ -3,10 +3,14 @@
 import contextlib
 import functools
 import math
+import threading
+import types
 
 import pytest
+import torch
 
 import matchbox
+from matchbox import BatchError
 from matchbox.testing import assert_matches_loop
 
 PROGRAMS = []
@@ -121,6 +125,140 @@ def an_exit_assigns_for_examples_that_jumped(x):
                 return total
             total += 2
     return total
+
+
+def noting(log, count):
+    try:
+        for i in range(count):
+            log.append(i)
+            yield i
+    finally:
+        log.append(("closed", i))
+
+
+@program
+def a_finally_runs_where_each_example_stops(x):
+    log = []
+    for i in noting(log, 4):
+        if i == x.size(1):
+            break
+    log.append("after")
+    log.append(any(i > x.size(1) for i in noting(log, 3)))
+    log.append(next(noting(log, x.size(1))))
+    kept = noting(log, 2)
+    next(kept)
+    if long(x):
+        kept.close()
+    return tuple(log)
+
+
+@program
+def a_finally_runs_before_a_handler_or_a_caller_goes_on(x):
+    log = []
+
+    def search():
+        for _, i in enumerate(noting(log, 5)):
+            if i == x.size(1):
+                return i
+
+    log.append(search())
+    for limit in (x.size(1), 0):
+        try:
+            for i in noting(log, 5):
+                if i == limit:
+                    raise KeyError
+        except KeyError:
+            log.append("caught")
+    return log
+
+
+@program
+def a_finally_assigns_a_variable(x):
+    total = 0
+
+    def steps():
+        nonlocal total
+        try:
+            yield from range(4)
+        finally:
+            total *= 10
+
+    for i in steps():
+        total += 1
+        if i == x.size(1):
+            break
+    return total
+
+
+STACK, OPTIONS, LOCK = [], types.SimpleNamespace(scale=1), threading.Lock()
+
+
+def scaled():
+    OPTIONS.scale = 2
+    try:
+        yield from range(4)
+    finally:
+        OPTIONS.scale = 1
+
+
+def stacked():
+    with LOCK:
+        STACK.append(3)
+        OPTIONS.scale = 5
+        try:
+            yield from range(4)
+        finally:
+            STACK.pop()
+            OPTIONS.scale = 1
+
+
+@program
+def a_finally_restores_what_is_outside(x):
+    for steps in (scaled, stacked):
+        for i in steps():
+            x = x * OPTIONS.scale + len(STACK)
+            if i == x.size(1):
+                break
+        x = x * OPTIONS.scale + len(STACK)
+    return x
+
+
+def test_a_generator_cannot_hold_a_mode_for_those_that_have_left_it(x):
+    def steps(log):
+        with torch.no_grad():
+            for i in range(9):
+                log.append(i)
+                yield i
+
+    @matchbox.batch
+    def f(x):
+        for i in steps([]):
+            if i == x.size(1):
+                break
+
+    with pytest.raises(matchbox.BatchError, match="grad mode"):
+        f(x)
+    assert torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("count", [4, 9])
+def test_one_clean_up_for_examples_that_stop_apart_is_refused(x, count):
+    def steps(log):
+        with LOCK:
+            yield from noting(log, count)
+
+    @matchbox.batch
+    def f(x, limit):
+        log = []
+        for i in steps(log):
+            if i == limit:
+                break
+        return log
+
+    assert_matches_loop(f, x, 2)
+    with pytest.raises(BatchError, match=r"test_timing.py:\d+: The examples stop at different"):
+        f(x, x.size(1))
+    assert not LOCK.locked()
 
 
 @program

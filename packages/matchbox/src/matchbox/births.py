@@ -50,6 +50,7 @@ class Plain:
         self.receiver: Any = None  # Set if this is no decorated call, but one of a module.
         self.tuples: dict[int, tuple[Any, list[dict[int, int]]]] = {}  # See `matchbox.identity`.
         self.tuples_alive = 0
+        self.ledger: Any = None  # See `matchbox.flow.ledger`.
         self.families: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def made(self, value: Any) -> bool:

@@ -15,6 +15,7 @@ import torch
 from matchbox import births, journal, private, tracebacks
 from matchbox.arguments import Opaque, first_batch
 from matchbox.errors import BatchError, is_library, refusal
+from matchbox.flow import ledger, ordinary
 from matchbox.flow.containers import Local
 from matchbox.flow.functions import Above, batched, register
 from matchbox.flow.results import export
@@ -44,6 +45,7 @@ _STATE: tuple[ContextVar[Any], ...] = (
     _CALL,
     GUESTS,
     journal.JOURNAL,
+    ledger.BOOKS,
 )
 
 
@@ -196,6 +198,7 @@ def _scope(lanes: Lanes) -> Iterator[None]:
         with running(lanes), private.NO_CHANGE if watched else PerExampleMode():
             yield
     finally:
+        ledger.finish()
         births.PLAIN.reset(plain)
         RESUME.reset(resume)
 
@@ -244,11 +247,11 @@ def required(make: Callable[[FunctionType], Any], function: FunctionType) -> Any
         raise BatchError(f"{function.__code__.co_filename}:{error.line}: {error}") from None
 
 
-def _rewritten(function: FunctionType) -> FunctionType:
+def _rewritten(function: FunctionType) -> Callable[..., Any]:
     try:
         return rewritten(function, CATCHER.get() is not None)
-    except Unsupported:
-        return function  # As plain Python, it raises if it needs one value and meets several.
+    except Unsupported:  # As plain Python, it raises if it needs one value and meets several.
+        return functools.partial(ordinary.watched, function)
 
 
 def _outside_the_call(function: FunctionType) -> Callable[..., Any]:

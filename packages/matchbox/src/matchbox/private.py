@@ -1,5 +1,6 @@
 """Every use of PyTorch's private names, so that a new release has one file to break."""
 
+import functools
 import inspect
 import operator
 import sys
@@ -229,8 +230,15 @@ def _has_global_hooks() -> bool:
     )
 
 
-def call_with_hooks(module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
-    """Call a module by PyTorch's own protocol, but with another `forward`."""
+def shared_hooks() -> list[Any] | None:
+    """The forward hooks of all modules, or None if `call_with_hooks` can replace `forward`."""
+    shared = torch.nn.modules.module
+    hooks = [*shared._global_forward_hooks.values(), *shared._global_forward_pre_hooks.values()]
+    return hooks if _has_global_hooks() else None
+
+
+def call_with_hooks(module: Any, forward: Any, run: Any, args: Any, kwargs: Any) -> Any:
+    """Call a module by PyTorch's own protocol, with another `forward` and `run` to call hooks."""
     protocol: Any = torch.nn.Module
     if _has_global_hooks():
         return protocol.__call__(module, *args, **kwargs)
@@ -248,7 +256,8 @@ def call_with_hooks(module: Any, forward: Any, args: Any, kwargs: Any) -> Any:
     stand_in._get_backward_hooks = lambda: (list(map(bound, full)), [])
     stand_in._get_backward_pre_hooks = lambda: list(map(bound, module._get_backward_pre_hooks()))
     for name in ("_forward_hooks", "_forward_pre_hooks"):
-        setattr(stand_in, name, {key: bound(hook) for key, hook in vars(module)[name].items()})
+        own = vars(module)[name].items()
+        setattr(stand_in, name, {key: bound(functools.partial(run, hook)) for key, hook in own})
     return protocol._call_impl(stand_in, *args, **kwargs)
 
 

@@ -10,7 +10,8 @@ from matchbox.flow.comprehensions import apply, clause, collect, generate, joine
 from matchbox.flow.expressions import both, choose, compare, either, negate, short_circuit
 from matchbox.flow.forking import LocalDict, make_dict, make_set, operand
 from matchbox.flow.handling import Finally, Handlers, Managed
-from matchbox.flow.implicit import add, attribute, augment
+from matchbox.flow.implicit import add, attribute, augment, operate, unary
+from matchbox.flow.ledger import read
 from matchbox.flow.objects import Attributes, items, present, whole
 from matchbox.flow.statements import Frame
 from matchbox.flow.streams import listed
@@ -58,12 +59,15 @@ __all__ = [
     "modulo",
     "negate",
     "operand",
+    "operate",
     "operator",
     "patterns",
     "present",
+    "read",
     "short_circuit",
     "spread",
     "tag",
+    "unary",
     "variables",
     "whole",
 ]

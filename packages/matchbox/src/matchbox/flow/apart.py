@@ -1,16 +1,17 @@
 """Run a piece of Python for some of the examples: one part, each group, or each one alone."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from types import FunctionType, GeneratorType
+from collections.abc import Callable
+from types import CellType, FunctionType
 from typing import Any
+
+from torch import Tensor
 
 from matchbox import births, journal
 from matchbox.errors import is_library, refusal
+from matchbox.flow import ledger
+from matchbox.flow.ledger import BOOKS, Books
 from matchbox.flow.paths import active
-from matchbox.iteration import assigns_outside
 from matchbox.lanes import ACTIVE, GUESTS, Lanes, diverged
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
@@ -18,10 +19,8 @@ from matchbox.number import Number
 from matchbox.raising import in_parts
 from matchbox.rules.fallback import per_group
 from matchbox.sequence import LocalList, Steps
-from matchbox.values import Engine, PerExample, fields_of, lanes_for, substitute
+from matchbox.values import Engine, PerExample, lanes_for, substitute
 from matchbox.varied import Varied
-
-_KEEPS_BOOKS = ContextVar("matchbox.bookkeeping", default=False)
 
 
 def for_each(func: Callable[[], Any], lanes: Lanes | None = None) -> Any:
@@ -97,28 +96,49 @@ def shared_change(action: str, container: Any) -> Exception:
 
 def owners(container: Any) -> Lanes | None:
     """The examples that can see a container but are not running, if there are any."""
-    lanes = ACTIVE.get()
-    if lanes is None or lanes.count == lanes.total:
+    lanes, books = ACTIVE.get(), BOOKS.get()
+    if lanes is None or (lanes.count == lanes.total and (books is None or not ledger.ledger())):
         return None
     local = isinstance(container, LocalList) or hasattr(type(container), "_fork")
     held = container._held if local else births.makers(container)
-    if held is None and _KEEPS_BOOKS.get():
+    if held is None and books is not None:
+        if (items := ledger.container_of(container)) is not None:
+            books.note(items, [ledger.running_author()])
         return None
     return (holders(held, lanes) - lanes) or None
 
 
 def bookkeeping(func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a manager, constructor or property, which may keep a flag, stack or cache for all."""
-    token = _KEEPS_BOOKS.set(True)
+    """Call a constructor or property, which may change what is outside the call. See `ledger`."""
+    books = Books(active())
+    token = BOOKS.set(books)
     try:
         return Engine.call(func, *args, **kwargs)
     finally:
-        _KEEPS_BOOKS.reset(token)
+        BOOKS.reset(token)
+        books.close()
 
 
-def rebind_outer(name: str) -> None:
+def assign_in_books(target: Any, name: str, assign: Callable[[], None]) -> bool:
+    """Change an attribute of an object from outside the call, if `bookkeeping` is under way."""
+    books = BOOKS.get()
+    if books is None or isinstance(target, Tensor) or births.makers(target) is not None:
+        return False
+    old = ledger.get(target, name)
+    assign()
+    if active() == books.lanes:
+        books.remember(target, name, old)
+    else:
+        ledger.settle(target, name, old, active())
+    return True
+
+
+def rebind_outer(name: str, holder: CellType | dict[str, Any]) -> None:
     """Check an assignment to a variable that all examples share."""
-    if diverged() and not _KEEPS_BOOKS.get():
+    if (books := BOOKS.get()) is not None and books.lanes == active():
+        key = (name,) if isinstance(holder, dict) else "cell_contents"
+        books.remember(holder, key, ledger.get(holder, key))
+    elif diverged():
         raise refusal(
             f"Only some examples assign to {name}, which belongs to a scope outside the decorated "
             "call. Return the new value instead, or keep it in an attribute."
@@ -130,36 +150,6 @@ def blend(others: Lanes, old: Any, new: Any) -> Any:
     if guests and isinstance(old, PerExample) and not guests.knows(old._lanes.cohort):
         old = UNSET  # It is left from an earlier batch.
     return merge([(lanes_for(new), new), (others, old)])
-
-
-@contextmanager
-def confined(source: Any) -> Iterator[None]:
-    """Around a step of a generator, which is ordinary Python.
-
-    What it assigns to this call's objects and variables takes effect for the running examples only.
-    """
-    state = births.PLAIN.get()
-    frame = source.gi_frame if isinstance(source, GeneratorType) else None
-    if state is None or frame is None or not diverged():
-        yield
-        return
-    objects = [
-        (fields, dict(fields), others)
-        for x in frame.f_locals.values()
-        if births.makers(x) is not None and (others := owners(x)) and (fields := fields_of(x))
-    ]
-    known = state.cells.values() if assigns_outside(frame.f_code) else ()
-    cells = [(cell, cell.cell_contents, held - active()) for cell, held in known]
-    try:
-        yield
-    finally:
-        for fields, before, others in objects:
-            for name, value in fields.items():
-                if value is not (old := before.get(name, UNSET)):
-                    fields[name] = blend(others, old, value)
-        for cell, old, others in cells:
-            if others and cell.cell_contents is not old:
-                cell.cell_contents = blend(others, old, cell.cell_contents)
 
 
 def holders(held: Lanes | None, lanes: Lanes) -> Lanes:

@@ -4,6 +4,7 @@ import array
 import collections
 import enum
 import functools
+import operator
 import random
 import types
 import warnings
@@ -16,7 +17,7 @@ import torch.utils.checkpoint
 
 from matchbox import births, journal, private, seeds
 from matchbox.errors import from_user, refusal
-from matchbox.flow import builtin, modes
+from matchbox.flow import builtin, ledger, modes, ordinary
 from matchbox.flow.apart import by_group, call_by_group, owners, shared_change
 from matchbox.flow.arrays import call_numpy, is_numpy
 from matchbox.flow.cached import CACHED, call_cached
@@ -24,9 +25,9 @@ from matchbox.flow.constructors import construct, is_plain_class
 from matchbox.flow.containers import TRACKED, VIEWS, Forked, Local
 from matchbox.flow.effects import MUTATORS
 from matchbox.flow.expressions import choose, contains
-from matchbox.flow.functions import Above, convert, is_rewritable, register
+from matchbox.flow.functions import Above, convert, is_rewritable, register, through
 from matchbox.flow.lists import edit
-from matchbox.flow.native import call_native, call_torch, only_stores
+from matchbox.flow.native import call_native, call_torch, check_reads, only_stores
 from matchbox.flow.objects import get_item, set_attribute, set_item
 from matchbox.flow.paths import active
 from matchbox.lanes import running
@@ -38,7 +39,7 @@ from matchbox.varied import Varied
 
 _CONTAINERS = (list, dict, set, bytearray, collections.deque, np.ndarray, array.array)
 _WATCHED = (random.Random, *_CONTAINERS)
-_UNUSUAL = frozenset({type(UNSET), Varied, Number, *journal.CONTAINERS})
+_UNUSUAL = frozenset({type(UNSET), Varied, Number, np.ndarray, *journal.CONTAINERS})
 _TORCH_OPS = frozenset({torch.add.__module__, torch.nn.functional.linear.__module__})
 _MODULE_CALL = torch.nn.Module.__call__
 
@@ -48,8 +49,8 @@ def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     if births.PLAIN.get() is None:  # A container has outlived the call that made it.
         return func(*args, **kwargs)
     values = (func, *args, *kwargs.values())
-    ordinary = _UNUSUAL.isdisjoint(map(type, values))
-    for value in () if ordinary else values:
+    usual = _UNUSUAL.isdisjoint(map(type, values))
+    for value in () if usual else values:
         if value is UNSET:
             UNSET.fail()
         if type(value) is Varied and (value is func or not _takes_groups(func)):
@@ -68,7 +69,7 @@ def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     elif kind is types.BuiltinFunctionType and (
         issubclass(type(func.__self__), torch.Tensor) or func.__module__ in _TORCH_OPS
     ):
-        return func(*args, **kwargs) if ordinary else call_torch(func, args, kwargs)
+        return func(*args, **kwargs) if usual else call_torch(func, args, kwargs)
     return _call_other(func, args, kwargs)
 
 
@@ -85,7 +86,7 @@ def _takes_groups(func: Any) -> bool:
     recursive = code.co_name in code.co_names or code.co_name in code.co_freevars
     if not recursive or "super" in code.co_names or type(inner) is not FunctionType:
         return False
-    return is_rewritable(inner) and Above.rewritten(inner) is not inner
+    return is_rewritable(inner) and type(Above.rewritten(inner)) is FunctionType
 
 
 def _call_other(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -113,6 +114,7 @@ def _call_other(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     ):
         return modes.seed(func, *args, **kwargs)
     if is_numpy(func):
+        check_reads(func, args)
         return call_numpy(func, *args, **kwargs)
     if isinstance(owner, random.Random) and func.__name__ != "getstate":
         if seeds.is_seeded(owner) and find((args, kwargs)) is None and func.__name__ != "shuffle":
@@ -180,7 +182,27 @@ def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return by_group(lambda _: call_module(module, *args, **kwargs), (flag,), flag)
     if not private.has_hooks(module):
         return call(module.forward, *args, **kwargs)
-    return private.call_with_hooks(module, functools.partial(call, module.forward), args, kwargs)
+    forward = functools.partial(call, module.forward)
+    if not ordinary.is_needed():
+        return private.call_with_hooks(module, forward, operator.call, args, kwargs)
+    if (hooks := private.shared_hooks()) is not None:
+        return ordinary.run(_MODULE_CALL, (module, *args), kwargs, roots=[module, *hooks])
+    books = ledger.Books(active())  # What one hook changes, another may change back.
+
+    def run(hook: Any, *given: Any) -> Any:
+        return ordinary.run(hook, given, {}, books=books)
+
+    try:
+        return private.call_with_hooks(module, forward, run, args, kwargs)
+    finally:
+        books.close()
+
+
+def _call_back(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    """A method of PyTorch's that calls the user's modules or functions as ordinary Python."""
+    if not ordinary.is_needed():
+        return function(*args, **kwargs)
+    return ordinary.run(function, args, kwargs, roots=[*args[0].modules()])
 
 
 def _draw(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -198,4 +220,6 @@ def _draw(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 Engine.call = staticmethod(call)
+_STACKS = (torch.nn.Transformer, torch.nn.TransformerEncoder, torch.nn.TransformerDecoder)
+register(through(_call_back), torch.nn.Module.apply, *(stack.forward for stack in _STACKS))
 register(lambda _: call_module, _MODULE_CALL)  # For the `__call__` of a subclass.

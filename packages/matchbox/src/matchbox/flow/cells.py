@@ -51,9 +51,9 @@ def declare(variables: Callable[[], Any]) -> None:
 
 def before_global(name: str) -> None:
     """Before a statement that assigns a global."""
-    rebind_outer(name)
+    rebind_outer(name, variables := sys._getframe(1).f_globals)
     if record := journal.current():
-        record.change(sys._getframe(1).f_globals, name, None)
+        record.change(variables, name, None)
 
 
 def after_global(name: str) -> None:
@@ -87,7 +87,7 @@ class Cell:
         state, merged = births.PLAIN.get(), value
         known = state.cells.get(id(self._cell)) if state else None
         if known is None:
-            rebind_outer(name := self._read.__code__.co_freevars[0])
+            rebind_outer(name := self._read.__code__.co_freevars[0], self._cell)
             if journal.callers_have_read(name):
                 journal.read(self._cell, "cell_contents")
             journal.write(self._cell, "cell_contents", value, setattr)

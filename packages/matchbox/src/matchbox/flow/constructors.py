@@ -30,8 +30,11 @@ def construct(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for field in dataclasses.fields(cls):
             if field.init and field.name not in given and callable(field.default_factory):
                 kwargs = {**kwargs, field.name: Engine.call(field.default_factory)}
-        if fresh and users_method(instance, "__post_init__"):
-            _fill(instance, args, kwargs)
+        if fresh:
+            if users_method(instance, "__post_init__"):
+                _fill(instance, args, kwargs)
+            else:
+                instance.__init__(*args, **kwargs)
             return instance
     bookkeeping(instance.__init__, *args, **kwargs)
     return instance

@@ -16,29 +16,56 @@ from typing import Any
 from torch import Tensor, nn
 
 from matchbox.errors import is_library
+from matchbox.flow.reach import MUTATORS as MUTATORS
 from matchbox.flow.streams import Stream
 from matchbox.iteration import assigns_outside, closed_over
 from matchbox.values import PerExample, fields_of, leaves
 
-MUTATORS = frozenset(
-    """append appendleft extend extendleft insert pop popleft popitem remove discard clear add
-    update setdefault sort reverse rotate fill subtract move_to_end difference_update
-    intersection_update symmetric_difference_update __setitem__ __delitem__""".split()  # noqa: SIM905
-)
 _STORES = {"STORE_ATTR", "DELETE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"}
 # What follows a `yield` whose value is dropped, and the one inside a `yield from`.
 _UNREAD = ("POP_TOP", "JUMP_BACKWARD_NO_INTERRUPT")
 
 
+@functools.lru_cache(maxsize=256)
+def guards_of(code: CodeType) -> set[str]:
+    """The kinds of block that a generator yields in: "with", and "try" for any other."""
+    bytecode: Any = dis.Bytecode(code)
+    ops = [op for op in bytecode if op.opname != "EXTENDED_ARG"]
+    pairs = {op.offset: (op.opname, after.opname) for op, after in itertools.pairwise(ops)}
+    found, seen = set(), set()
+    waiting = [op.offset for op in ops if op.opname == "YIELD_VALUE"]
+    while waiting:
+        at = waiting.pop()
+        for entry in bytecode.exception_entries:
+            if entry.start <= at < entry.end and entry.target not in seen:
+                seen.add(entry.target)
+                waiting.append(entry.target)
+                first, second = pairs.get(entry.target, ("", ""))
+                if first == "PUSH_EXC_INFO":
+                    found.add("with" if second == "WITH_EXCEPT_START" else "try")
+    return found
+
+
+def is_shareable_only(func: FunctionType) -> bool:
+    """Whether a generator takes values by `send`, or reads an iterator from around it."""
+    ops = [op for op in dis.get_instructions(func) if op.opname not in ("RESUME", "EXTENDED_ARG")]
+    pairs = itertools.pairwise(ops)
+    receives = any(op.opname == "YIELD_VALUE" and to.opname not in _UNREAD for op, to in pairs)
+    return receives or _reads_iterator(func)
+
+
+def _reads_iterator(func: FunctionType) -> bool:
+    outer = [*map(func.__globals__.get, func.__code__.co_names), *closed_over(func)]
+    return any(isinstance(x, Iterator) and not isinstance(x, Stream) for x in outer)
+
+
 def has_effects(func: FunctionType, given: list[Any], seen: set[int]) -> bool:
     """Whether a function, or one that it can reach by name, may change what it did not make."""
     code = func.__code__
-    if not _only_yields(code) or assigns_outside(code):
+    if not _only_yields(code) or assigns_outside(code) or _reads_iterator(func):
         return True
     names = (*code.co_names, "forward", "__call__")
     outer = [*map(func.__globals__.get, code.co_names), *closed_over(func)]
-    if any(isinstance(x, Iterator) and not isinstance(x, Stream) for x in outer):
-        return True
     waiting = [*given, *outer]
     while waiting:
         value = waiting.pop()

@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from matchbox import identity, journal
-from matchbox.flow import modes
+from matchbox.flow import ledger, modes
 from matchbox.flow.apart import by_group, for_each, own, users_method
 from matchbox.flow.containers import Forked, View
+from matchbox.flow.implicit import operate
 from matchbox.flow.keys import as_key, with_keys
 from matchbox.flow.objects import is_present
 from matchbox.flow.paths import active, takers
@@ -42,7 +43,7 @@ def truth(value: Any) -> Any:
         return value._length()
     name = "__bool__" if hasattr(type(value), "__bool__") else "__len__"
     method = users_method(value, name)
-    return Engine.call(method, value) if method else value
+    return Engine.call(method, value) if method else ledger.read(value)
 
 
 def verdict(condition: Any) -> bool | Lanes:
@@ -162,7 +163,7 @@ def _compare(left: Any, name: str, right: Any) -> Any:
         result = Engine.call(method, left, right) if type(left) is type(right) else NotImplemented
         if result is not NotImplemented:
             return result
-    return op(left, right)
+    return operate(op, left, right)
 
 
 def _identical(op: Callable[[Any, Any], bool], left: Any, right: Any) -> Any:
@@ -200,7 +201,7 @@ def _differs(value: Any) -> bool:
 def contains(container: Any, item: Any) -> Any:
     if method := users_method(container, "__contains__"):
         return negate(negate(Engine.call(method, container, item)))
-    item = as_key(container, item)
+    item = as_key(ledger.read(container, item), item)
     if isinstance(container, Forked):
         return container.__contains__(item)  # type: ignore[operator]
     if isinstance(container, (dict, set, frozenset)):

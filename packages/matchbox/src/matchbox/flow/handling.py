@@ -49,7 +49,7 @@ class _Body(Catcher):
     def __init__(self, frame: Frame, state: Callable[[], State], catching: bool) -> None:
         super().__init__(active(), sys._getframe(2), catching)
         self.reason: Any = None
-        self._frame, self._state = frame, state
+        self._frame, self._state, self._depth = frame, state, len(frame.loops)
         self._groups: dict[Any, tuple[Any, Parked]] = {}
         self._done: Parked = []
 
@@ -59,6 +59,10 @@ class _Body(Catcher):
     def take(self, lanes: Lanes, error: BaseException) -> None:
         self._wait(id(error) if self._reads_error else type(error), error, lanes)
         super().take(lanes, error)
+
+    def close(self) -> None:
+        super().close()
+        self._frame.release(self._depth)
 
     def throw(self) -> None:
         """Raise the running group's error again, if it has one."""
@@ -163,7 +167,7 @@ class Managed:
     """The body of a `with`. A manager exits once, so it cannot be told of a partial error."""
 
     def __init__(self, frame: Frame) -> None:
-        self._frame, self._lanes = frame, active()
+        self._frame, self._lanes, self._depth = frame, active(), len(frame.loops)
         self._token: Any = None
         self._heedful = False
 
@@ -184,3 +188,4 @@ class Managed:
             CATCHER.reset(self._token)
             if error is not None:
                 self._frame.fail(error, self._lanes)
+        self._frame.release(self._depth)

@@ -1,8 +1,8 @@
 """Code that Python runs with no call in sight: properties, `+`, `+=`, and `with`."""
 
+import functools
 import operator
 from collections.abc import Callable, MutableSequence, MutableSet
-from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
@@ -11,18 +11,27 @@ import torch
 
 from matchbox import births, journal
 from matchbox.errors import is_library, is_partial, refusal
-from matchbox.flow.apart import bookkeeping, by_group, confined, owners, shared_change, users_method
+from matchbox.flow import ledger, ordinary
+from matchbox.flow.apart import (
+    bookkeeping,
+    by_group,
+    owners,
+    shared_change,
+    users_method,
+)
 from matchbox.flow.containers import TRACKED
 from matchbox.flow.paths import active
+from matchbox.flow.reach import special_methods
 from matchbox.lanes import running
 from matchbox.masked import MaskedBatch
+from matchbox.merge import UNSET
 from matchbox.number import Number, Shape
-from matchbox.raising import survivors
+from matchbox.raising import attempt, go_on, survivors
 from matchbox.values import Engine, PerExample, find
 from matchbox.varied import OPERATORS, Varied
 
 _SIMPLE = frozenset({MaskedBatch, Number, int, float})
-_FROM_GENERATOR: Any = type(contextmanager(lambda: iter(()))())
+_OPERANDS = _SIMPLE | {bool, torch.Tensor, torch.nn.Parameter}
 UPDATES = [getattr(operator, f"i{name}") for name in OPERATORS]
 
 
@@ -30,8 +39,12 @@ def _is_per_example(target: Any) -> bool:
     """False for an object from outside that is alike for all examples. Its code runs as it is,
     since it may keep a cache or a clock that must serve later batches too.
     """
-    held = target if isinstance(target, tuple) else getattr(target, "__dict__", {}).values()
-    return any(isinstance(x, PerExample) for x in held) or births.makers(target) is not None
+    held = (
+        enumerate(target) if isinstance(target, tuple) else getattr(target, "__dict__", {}).items()
+    )
+    return births.makers(target) is not None or any(
+        isinstance(x, PerExample) and not ledger.is_settled(target, name, x) for name, x in held
+    )
 
 
 def accessor(target: Any, name: str, kind: str) -> FunctionType | None:
@@ -48,25 +61,97 @@ def attribute(target: Any, name: str) -> Any:
     if type(target) not in _SIMPLE:
         journal.read(target, name)
     if type(target) is Varied:
-        if any(accessor(mine, name, "fget") for _, mine in target._groups):
+        if any(_is_computed(mine, name) for _, mine in target._groups):
             return by_group(lambda mine: attribute(mine, name), (target,), target)
-    elif type(target) not in _SIMPLE and (getter := accessor(target, name, "fget")):
+    elif type(target) not in _SIMPLE and _is_computed(target, name):
+        return _computed(target, name)
+    return getattr(target, name)
+
+
+def _is_computed(target: Any, name: str) -> bool:
+    """Whether a property or another descriptor in Python gives the attribute."""
+    found = getattr(type(target), name, None)
+    return found is not None and (
+        type(found) is property or type(getattr(type(found), "__get__", None)) is FunctionType
+    )
+
+
+def _computed(target: Any, name: str) -> Any:
+    found = getattr(type(target), name)
+    if type(found) is functools.cached_property and _is_per_example(target):
+        return _cached(target, name, found.func)
+    if getter := accessor(target, name, "fget"):
         try:
             return bookkeeping(getter, target)
         except AttributeError as error:
             if is_partial(error) or not hasattr(type(target), "__getattr__"):
                 raise
             return target.__getattr__(name)
-    return getattr(target, name)
+    if isinstance(target, torch.Tensor) or not ordinary.is_needed():
+        return getattr(target, name)
+    return ordinary.run(getattr, (target, name), {}, roots=[getattr(found, "fget", found)])
+
+
+def _cached(target: Any, name: str, getter: Any) -> Any:
+    """A `cached_property`, which is computed for the examples that lack it."""
+    lanes, old = active(), vars(target).get(name, UNSET)
+    lacking = lanes - old._lanes if ledger.is_current(old, lanes) else lanes.some(0)
+    if lacking := lanes if old is UNSET else lacking:
+        part, value = attempt(lacking, bookkeeping, getter, target)
+        if part:
+            vars(target)[name] = value
+            ledger.settle(target, name, old, part)
+        go_on(lanes)
+    return vars(target)[name]
+
+
+def storer(target: Any, name: str, store: Any) -> Any:
+    """`store`, watched if it leads to the user's `__setattr__`, setter or descriptor."""
+    if not ordinary.is_needed():
+        return store
+    found = getattr(type(target), name, None)
+    code = [found.fset if type(found) is property else users_method(found, "__set__")]
+    code += [users_method(target, "__setattr__")] if store is setattr else []
+    if not any(code):
+        return store
+    return lambda *args: ordinary.run(store, args, {}, roots=code, stores=[name], once=True)
+
+
+def operate(op: Any, left: Any, right: Any) -> Any:
+    """`left * right` and its like."""
+    if type(left) in _OPERANDS and type(right) in _OPERANDS:
+        return op(left, right)
+    return _apply(op, left, right)
+
+
+def unary(op: Any, value: Any) -> Any:
+    return op(value) if type(value) in _OPERANDS else _apply(op, value)
+
+
+def _apply(op: Any, *operands: Any) -> Any:
+    for value in operands:
+        kinds = [type(own) for _, own in value._groups] if type(value) is Varied else [type(value)]
+        if any(map(special_methods, kinds)):
+            break
+        ledger.read(value)
+    else:
+        return op(*operands)
+    if type(value) is not Varied:
+        return ordinary.watched(op, *operands)
+    return by_group(
+        lambda own: _apply(op, *(own if x is value else x for x in operands)), (value,), value
+    )
 
 
 def add(left: Any, right: Any) -> Any:
     """`left + right`. On either side, a `torch.Size` would refuse sizes that differ."""
+    if type(left) in _OPERANDS and type(right) in _OPERANDS:
+        return left + right
     if type(left) is torch.Size and find(right) is not None:
         return Shape(left) + right
     if type(right) is torch.Size and find(left) is not None:
         return left + Shape(right)
-    return left + right
+    return _apply(operator.add, left, right)
 
 
 def update(op: Any, left: Any, right: Any) -> Any:
@@ -86,7 +171,8 @@ def update(op: Any, left: Any, right: Any) -> Any:
         if op is operator.iadd and isinstance(left, list):
             Engine.call(left.extend, right)  # Python would let our lists' `__radd__` make a copy.
             return left
-    return op(left, right)
+        return op(left, right)
+    return operate(op, left, right)
 
 
 class _Augmented:
@@ -119,19 +205,33 @@ class Manager:
             )
         if not hasattr(type(manager), "__enter__") or not hasattr(type(manager), "__exit__"):
             raise TypeError(f"{type(manager).__name__!r} object is not a context manager")
-        self._manager, self._lanes = manager, active()
+        self._manager, self._books = manager, ledger.Books(active())
 
     def _run(self, name: str, *args: Any) -> Any:
         manager = self._manager
+        method = getattr(manager, name)
         if users_method(manager, name) and _is_per_example(manager):
-            return bookkeeping(getattr(manager, name), *args)
-        with confined(manager.gen if type(manager) is _FROM_GENERATOR else None):
-            return getattr(manager, name)(*args)
+            token = ledger.BOOKS.set(self._books)
+            try:
+                return Engine.call(method, *args)
+            finally:
+                ledger.BOOKS.reset(token)
+        if not ordinary.is_needed():
+            return method(*args)
+        roots = [getattr(manager, "__dict__", {}).get("gen")]  # Of a `contextmanager`.
+        return ordinary.run(method, args, {}, roots=roots, books=self._books, once=True)
 
     def __enter__(self) -> Any:
-        return self._run("__enter__")
+        try:
+            return self._run("__enter__")
+        except BaseException:
+            self._books.close()
+            raise
 
     def __exit__(self, *error: Any) -> Any:
-        lanes = survivors(self._lanes) or active()
+        lanes = survivors(self._books.lanes) or active()
         with running(lanes):  # Those that have jumped cannot be sent to a handler any more.
-            return self._run("__exit__", *error)
+            try:
+                return self._run("__exit__", *error)
+            finally:
+                self._books.close()

@@ -9,7 +9,7 @@ import torch
 import torch.utils.checkpoint
 
 from matchbox import births, journal
-from matchbox.flow import builtin, text
+from matchbox.flow import builtin, ledger, ordinary, text
 from matchbox.flow.apart import by_group, call_by_group, for_each, own, owners, shared_change
 from matchbox.flow.containers import View, localize
 from matchbox.flow.effects import MUTATORS
@@ -17,6 +17,7 @@ from matchbox.flow.forking import make
 from matchbox.flow.generators import call_itertools
 from matchbox.flow.keys import HASHED, as_key, with_keys
 from matchbox.flow.pipes import Mapped
+from matchbox.flow.reach import special_methods
 from matchbox.flow.streams import Stream, is_followed, listed, stream
 from matchbox.masked import MaskedBatch
 from matchbox.number import Number
@@ -33,6 +34,7 @@ _FROM_KEYS = (dict.fromkeys, collections.OrderedDict.fromkeys)
 def call_torch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     _note_reads(args)
     for value in (*args, *kwargs.values()):
+        ledger.read(value)
         # PyTorch takes a tensor in place of an int or a float, but not of a flag.
         if type(value) is Number and type(value._numbers[0]) is bool:
             return by_group(lambda a, k: call_torch(func, a, k), (args, kwargs), value)
@@ -42,6 +44,8 @@ def call_torch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def call_native(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     if func is not isinstance:
         _note_reads(args)
+    if ledger.ledger() is not None and func not in (isinstance, type, id, print):
+        check_reads(func, args)
     result = builtin.run(func, args, kwargs)
     if result is not NotImplemented:
         return result
@@ -77,6 +81,11 @@ def call_native(func: Any, /, *args: Any, **kwargs: Any) -> Any:
                 return call_by_group(value, (func, *args, *kwargs.values()), kwargs)
         if module in ("math", "_bisect") or func is frozenset or _searches(owner, func):
             return _call_reader(func, owner, args, kwargs)
+    calls_back = any(type(x) is types.FunctionType or special_methods(type(x)) for x in args)
+    if ordinary.is_needed() and (
+        calls_back or (isinstance(func, type) and special_methods(func) is not None)
+    ):
+        return ordinary.run(func, args, kwargs, roots=[type(func).__call__])
     result = func(*args, **kwargs)
     if func in _FROM_KEYS:
         return localize(result)
@@ -89,6 +98,17 @@ def _note_reads(args: tuple[Any, ...]) -> None:
     for value in args:
         if type(value) in journal.CONTAINERS:
             journal.read(value)
+
+
+def check_reads(func: Any, args: tuple[Any, ...]) -> None:
+    """`ledger.read` for all that a function in C looks at."""
+    owner, name = getattr(func, "__self__", None), getattr(func, "__name__", "")
+    if name in _BY_KEY and args:
+        ledger.read(owner, args[0])
+    elif name not in MUTATORS or name.startswith("pop"):
+        ledger.read(owner)
+    for value in () if only_stores(func) else args:
+        ledger.read(value)
 
 
 def _call_reader(func: Any, owner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -11,10 +11,20 @@ from torch import Tensor, nn
 
 from matchbox import births, journal, private
 from matchbox.errors import refusal
-from matchbox.flow.apart import blend, by_group, for_each, own, owners, shared_change, users_method
+from matchbox.flow import ledger
+from matchbox.flow.apart import (
+    assign_in_books,
+    blend,
+    by_group,
+    for_each,
+    own,
+    owners,
+    shared_change,
+    users_method,
+)
 from matchbox.flow.containers import TRACKED
 from matchbox.flow.forking import LocalDict
-from matchbox.flow.implicit import accessor, attribute, augment
+from matchbox.flow.implicit import accessor, attribute, augment, storer
 from matchbox.flow.keys import as_key
 from matchbox.flow.paths import active
 from matchbox.lanes import ACTIVE, Lanes
@@ -24,7 +34,7 @@ from matchbox.number import Number, Shape, number
 from matchbox.provenance import is_from_sizes
 from matchbox.raising import catch, go_on, raise_in
 from matchbox.sequence import LocalList, Steps
-from matchbox.values import Engine, PerExample, fields_of, find, lanes_for, leaves, unpack
+from matchbox.values import Engine, PerExample, differs, fields_of, find, lanes_for, leaves, unpack
 from matchbox.varied import Varied
 
 _PARTIAL = frozenset({MaskedBatch, Number, Varied})  # These may lack some examples.
@@ -81,8 +91,12 @@ def set_attribute(target: Any, name: str, value: Any, store: Any = setattr) -> N
     if direct and not isinstance(target, nn.Module) and (setter := accessor(target, name, "fset")):
         Engine.call(setter, target, value)
         return
+    if differs(value) or ledger.BOOKS.get() is None:  # The ledger answers for plain values.
+        journal.write(target, name, value, store)
+    store = storer(target, name, store)
+    if assign_in_books(target, name, lambda: store(target, name, _narrowed(value))):
+        return
     others = _others_with_attribute(target, name)
-    journal.write(target, name, value, store)
     value = blend(others, getattr(target, name, UNSET), value) if others else _narrowed(value)
     noted = isinstance(target, nn.Module) and journal.follows(target, name, store)
     with journal.paused() if noted else private.NO_CHANGE:
@@ -92,6 +106,8 @@ def set_attribute(target: Any, name: str, value: Any, store: Any = setattr) -> N
 def delete_attribute(target: Any, name: str) -> None:
     if isinstance(target, Varied):
         by_group(delete_attribute, (target, name), target)
+        return
+    if assign_in_books(target, name, lambda: delattr(target, name)):
         return
     others = _others_with_attribute(target, name)
     held = (fields_of(target) or {}).get(name) if others is None else getattr(target, name, UNSET)
@@ -208,7 +224,7 @@ def get_item(target: Any, key: Any) -> Any:
         journal.read(target, journal.WHOLE if type(key) is slice else key)
         if isinstance(target, dict) and type(dict.get(target, key)) in _PARTIAL:
             return present(target[key], KeyError(key))
-    value = operator.getitem(target, key)
+    value = operator.getitem(ledger.read(target, key), key)
     if type(target) is np.ndarray and target.dtype != object:
         births.note_arrays(value, target)
     return LocalList(value) if type(key) is slice and type(target) in (list, LocalList) else value

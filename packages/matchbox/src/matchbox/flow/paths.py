@@ -7,6 +7,7 @@ import numpy as np
 
 from matchbox import journal, private
 from matchbox.errors import refusal
+from matchbox.flow import ledger
 from matchbox.lanes import ACTIVE, Lanes, running
 from matchbox.masked import MaskedBatch
 from matchbox.number import Number
@@ -61,7 +62,7 @@ def positions(iterable: Any, lanes: Lanes) -> Iterator[tuple[Lanes, Any]]:
         iterable = Steps(entries, lanes)
     if not isinstance(iterable, (Steps, LocalList)):
         journal.read(iterable)
-        return ((lanes, item) for item in iterable)
+        return ((lanes, item) for item in ledger.read(iterable))
     return _list_positions(iterable, lanes)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from matchbox.flow import ledger
 from matchbox.flow.containers import Forked, Local, plain, refill
 from matchbox.lanes import Lanes
 from matchbox.merge import UNSET, merge
@@ -48,6 +49,7 @@ def export(value: Any) -> Any:
         fields = exporter.objects.pop()
         for name, item in fields.items():
             fields[name] = exporter.convert(item)
+    ledger.keep(result)
     return result
 
 

@@ -5,14 +5,15 @@ it gets back. Examples that jump are *parked* with their state until their targe
 """
 
 from collections.abc import Iterator
+from types import GeneratorType
 from typing import Any
 
 from matchbox.errors import is_partial, mark_partial, refusal
-from matchbox.flow import modes
+from matchbox.flow import ledger, modes
 from matchbox.flow.expressions import verdict
 from matchbox.flow.parking import fetch, stow
 from matchbox.flow.paths import active, positions
-from matchbox.flow.streams import Pulled, Stream, is_followed, stream
+from matchbox.flow.streams import Pulled, Shared, Stream, is_followed, stream
 from matchbox.lanes import ACTIVE, Lanes, diverged
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
@@ -25,7 +26,7 @@ Parked = list[tuple[Lanes, State]]
 class Frame:
     """One call of a rewritten function. `live` is false while every example is parked."""
 
-    __slots__ = ("_captured", "_caught", "_entry", "_left", "_modes", "_returned", "live")
+    __slots__ = ("_captured", "_caught", "_entry", "_left", "_modes", "_returned", "live", "loops")
 
     def __init__(self) -> None:
         self.live = True
@@ -35,6 +36,13 @@ class Frame:
         self._captured: Parked = []
         self._modes = [modes.current()]  # And those of the first return, which may be in a `with`.
         self._caught: BaseException | None = None
+        self.loops: list[Loop] = []  # Those under way that read a stream.
+
+    def release(self, depth: int) -> None:
+        """Let go of the iterators of loops that have ended, so that a generator cleans up now."""
+        while len(self.loops) > depth:
+            self.loops.pop().drop()
+            ledger.check()
 
     def resume(self, lanes: Lanes) -> None:
         self.live = lanes.bits != 0
@@ -65,9 +73,14 @@ class Frame:
     def loop(self, iterable: Any = (), named: bool = False) -> "Loop":
         """Start a loop. A `named` iterable can be reached again after it."""
         if isinstance(iterable, (list, MaskedBatch)) or not is_followed(iterable):
-            shared = named and isinstance(iterable, Iterator)
-            return Loop(self, positions(iterable, active()), shared)
-        return Loop(self, _pulls(stream(iterable)), False)
+            if named or type(iterable) is not GeneratorType:
+                shared = named and isinstance(iterable, Iterator)
+                return Loop(self, positions(iterable, active()), shared)
+            iterable = Shared(iterable)
+        loop = Loop(self, _pulls(source := stream(iterable)), False)
+        loop.source = source  # Until the loop has ended for all examples, and they have joined.
+        self.loops.append(loop)
+        return loop
 
     def leave(self, value: Any, captured: State = ()) -> bool:
         """`return value`. True if no example is left anywhere in the function."""
@@ -93,6 +106,8 @@ class Frame:
         if self._captured:
             self.live = False
             captured = self.join(self._captured, captured, self._entry)
+        if self.loops:
+            self.release(0)
         ACTIVE.set(survivors(self._entry))
         self._caught = None  # Its traceback holds the frame that holds this object.
         if len(self._returned) > 1:
@@ -181,6 +196,8 @@ def _pulls(items: Stream) -> Iterator[Pulled]:
 class Loop:
     """A `for` or `while` that sheds examples as they finish."""
 
+    source: Stream | None = None
+
     def __init__(self, frame: Frame, items: Iterator[Pulled], shared: bool) -> None:
         self._shared = shared
         self._frame, self._lanes = frame, active()
@@ -225,6 +242,15 @@ class Loop:
         self._pass = staying
         return True
 
+    def drop(self) -> None:
+        self._items, self.source = iter(()), None
+
+    def end(self) -> None:
+        """After the join, since a generator's `finally` may assign variables."""
+        if self in self._frame.loops:
+            self._frame.release(self._frame.loops.index(self))
+        self.drop()
+
     def leave(self, state: State) -> None:
         """`break`."""
         self._frame.park(self._broken, state)
@@ -242,7 +268,6 @@ class Loop:
         return self._frame.join(self._finished, state, self._lanes)
 
     def join(self, state: State) -> State:
-        self._items = iter(())
         self._broken += self._finished
         self._finished.clear()
         if self._pass.count < self._lanes.count:

@@ -4,13 +4,15 @@ import functools
 import operator
 import weakref
 from collections.abc import Callable, Generator, Iterator
+from types import GeneratorType
 from typing import Any
 
 import numpy as np
 
 from matchbox import births
 from matchbox.errors import disagreement, refusal
-from matchbox.flow.apart import confined, users_method
+from matchbox.flow import ledger, ordinary
+from matchbox.flow.apart import users_method
 from matchbox.flow.paths import active
 from matchbox.lanes import ACTIVE, RESUME, Lanes, running
 from matchbox.masked import MaskedBatch
@@ -21,7 +23,7 @@ from matchbox.values import Engine, PerExample, unpack
 from matchbox.varied import Varied
 
 Pulled = tuple[Lanes, Any]
-_END = object()
+END = object()
 # For each decorated call, the streams that have taken over an ordinary iterator, by its id.
 _ADOPTED: "weakref.WeakKeyDictionary[Any, dict[int, Shared]]" = weakref.WeakKeyDictionary()
 
@@ -184,15 +186,20 @@ class Shared(_Indexed):
             if len(self._at) == 1:
                 self._kept.clear()
             # It cannot go on for some examples after it has raised.
-            with running(lanes), confined(self._source):
-                self._kept[position] = next(self._source, _END)
+            with running(lanes):
+                self._kept[position] = self._step()
         elif not self._repeatable:
             raise refusal(
                 "The examples advance this generator at different times, but it has side effects, "
                 "which happen only once. Make it a function that returns a list."
             )
         item = self._kept[position]
-        return (lanes - lanes if item is _END else lanes), item
+        return (lanes - lanes if item is END else lanes), item
+
+    def _step(self) -> Any:
+        if type(self._source) is GeneratorType and ordinary.is_needed():
+            return ordinary.run(next, (self._source, END), {}, once=True)
+        return next(self._source, END)
 
     def _as_generator(self) -> Any:
         if list(self._at.values()) != [active().bits] or max(self._at) in self._kept:
@@ -224,8 +231,13 @@ class Separate(Stream):
 
     def pull(self, lanes: Lanes) -> Pulled:
         self._held.require(lanes)
-        parts = [attempt(lane, next, self._sources[lane], _END) for lane in lanes.singles()]
-        return gathered([part for part in parts if part[1] is not _END], lanes)
+        parts = [
+            attempt(lane, self._advance, next, self._sources[lane], END) for lane in lanes.singles()
+        ]
+        return gathered([part for part in parts if part[1] is not END], lanes)
+
+    def _advance(self, func: Any, *args: Any) -> Any:
+        return func(*args)
 
 
 class Stepped(Stream):
@@ -263,7 +275,7 @@ def stream(iterable: Any) -> Stream:
     """`iter(iterable)`."""
     if isinstance(iterable, Stream):
         return iterable
-    if isinstance(iterable, MaskedBatch):
+    if isinstance(ledger.read(iterable), MaskedBatch):
         iterable = iterable.unbind(0)
     if isinstance(iterable, (Steps, LocalList)) or type(iterable) in (list, tuple):
         return _Listed(iterable)
@@ -291,13 +303,13 @@ def is_followed(value: Any) -> bool:
         return True
     if hasattr(type(value), "__next__"):
         return id(value) in _ADOPTED.get(births.PLAIN.get() or Stream, ()) or _is_own(value)
-    return users_method(value, "__iter__") is not None
+    return users_method(ledger.read(value), "__iter__") is not None
 
 
 def listed(iterable: Any) -> list[Any]:
     """`list(iterable)`."""
     if type(iterable) in (list, tuple, LocalList) or not is_followed(iterable):
-        return LocalList(iterable)
+        return LocalList(ledger.read(iterable))
     lanes = active()
     source = iterable if hasattr(type(iterable), "_drain") else stream(iterable)
     return collected(source._drain(lanes), lanes)

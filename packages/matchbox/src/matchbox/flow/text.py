@@ -5,7 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from matchbox.flow import ledger
 from matchbox.flow.apart import by_group, users_method
+from matchbox.flow.implicit import operate
 from matchbox.flow.paths import active
 from matchbox.merge import UNSET, merge
 from matchbox.raising import in_parts
@@ -17,7 +19,7 @@ _CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
 
 def render(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function that makes text, on the values that each example would have in a loop."""
-    if any(arg is UNSET for arg in args):
+    if any(ledger.read(arg) is UNSET for arg in args):
         UNSET.fail()
     if not differs((args, kwargs)):
         return func(*args, **kwargs)
@@ -60,4 +62,8 @@ def concatenate(*parts: Any) -> Any:
 def modulo(left: Any, right: Any) -> Any:
     if type(left) is Varied:
         return by_group(lambda own: modulo(own, right), (left,), left)
-    return render(operator.mod, left, right) if isinstance(left, (str, bytes)) else left % right
+    return (
+        render(operator.mod, left, right)
+        if isinstance(left, (str, bytes))
+        else operate(operator.mod, left, right)
+    )

@@ -9,7 +9,7 @@ from matchbox.rewrite.syntax import FLOW, Node, expression, loaded, statements, 
 
 _NEED_THEIR_FRAME = {"locals", "globals", "vars", "dir", "eval", "exec", "breakpoint"}
 _LISTINGS = {"locals", "vars", "dir"}
-_UPDATES = {"Mult": "mul", "MatMult": "matmul", "Div": "truediv"}
+_OPERATORS = {"Mult": "mul", "MatMult": "matmul", "Div": "truediv", "USub": "neg", "UAdd": "pos"}
 
 
 def _deferrable(nodes: list[Node]) -> bool:
@@ -64,6 +64,12 @@ def pattern(target: Node) -> Any:
 def _is_starred(target: Node) -> bool:
     nested = isinstance(target, (gast.Tuple, gast.List)) and any(map(_is_starred, target.elts))
     return nested or isinstance(target, gast.Starred)
+
+
+def _operator(node: Node) -> str:
+    """Its name in the module `operator`."""
+    name = type(node.op).__name__
+    return _OPERATORS.get(name, name.lower().removeprefix("bit"))
 
 
 def _operand(node: Node, right: Node, in_place: bool) -> Node:
@@ -189,16 +195,25 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
         self.generic_visit(node)
         if isinstance(node.op, gast.Mod):
             return expression(f"{FLOW}.modulo(A, B)", node, A=node.left, B=node.right)
-        constant = gast.Constant in (type(node.left), type(node.right))
-        if isinstance(node.op, gast.Add) and not constant:
+        if isinstance(node.op, gast.Add):
             return expression(f"{FLOW}.add(A, B)", node, A=node.left, B=node.right)
-        node.right = _operand(node, node.right, False)
-        return node
+        template = f"{FLOW}.operate({FLOW}.operator.__{_operator(node)}__, A, B)"
+        return expression(template, node, A=node.left, B=_operand(node, node.right, False))
 
     def visit_UnaryOp(self, node: Node) -> Node:
         self.generic_visit(node)
         if isinstance(node.op, gast.Not):
             return expression(f"{FLOW}.negate(A)", node, A=node.operand)
+        if isinstance(node.operand, gast.Constant):
+            return node
+        return expression(
+            f"{FLOW}.unary({FLOW}.operator.{_operator(node)}, A)", node, A=node.operand
+        )
+
+    def visit_keyword(self, node: Node) -> Node:
+        self.generic_visit(node)
+        if node.arg is None:
+            node.value = expression(f"{FLOW}.read(A)", node.value, A=node.value)
         return node
 
     def visit_IfExp(self, node: Node) -> Node:
@@ -317,8 +332,7 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
         if isinstance(node.target, gast.Subscript):
             node.target.value.args.append(expression("True", node))
         elif isinstance(node.target, gast.Name):
-            name, op = node.target.id, type(node.op).__name__
-            op = _UPDATES.get(op, op.lower().removeprefix("bit"))
+            name, op = node.target.id, _operator(node)
             template = f"{name} = {FLOW}.operator.i{op}({FLOW}.augment(A), B)"
             return statements(template, node, A=self.visit(expression(name, node)), B=node.value)[0]
         return node

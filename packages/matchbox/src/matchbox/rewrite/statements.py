@@ -274,7 +274,7 @@ if {name}.otherwise:
         template = f"{name} = {FRAME}.loop({start})\nLOOP\n"
         if node.orelse:
             template += f"{state} = {name}.finish({state})\nif {FRAME}.live:\n    OTHERWISE\n"
-        template += f"{state} = {name}.join({state})"
+        template += f"{state} = {name}.join({state})" + f"\n{name}.end()" * bool(start)
         return statements(template, node, LOOP=loop, OTHERWISE=self._guard(node.orelse), **holes)
 
     def _with(self, node: Node) -> list[Node]:
