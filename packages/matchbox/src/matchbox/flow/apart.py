@@ -111,12 +111,18 @@ def owners(container: Any) -> Lanes | None:
 def bookkeeping(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call a constructor or property, which may change what is outside the call. See `ledger`."""
     books = Books(active())
+    try:
+        return in_books(books, func, *args, **kwargs)
+    finally:
+        books.close()
+
+
+def in_books(books: Books, func: Any, /, *args: Any, **kwargs: Any) -> Any:
     token = BOOKS.set(books)
     try:
         return Engine.call(func, *args, **kwargs)
     finally:
         BOOKS.reset(token)
-        books.close()
 
 
 def assign_in_books(target: Any, name: str, assign: Callable[[], None]) -> bool:

@@ -18,7 +18,7 @@ import torch.utils.checkpoint
 from matchbox import births, journal, private, seeds
 from matchbox.errors import from_user, refusal
 from matchbox.flow import builtin, ledger, modes, ordinary
-from matchbox.flow.apart import by_group, call_by_group, owners, shared_change
+from matchbox.flow.apart import by_group, call_by_group, in_books, owners, shared_change
 from matchbox.flow.arrays import call_numpy, is_numpy
 from matchbox.flow.cached import CACHED, call_cached
 from matchbox.flow.constructors import construct, is_plain_class
@@ -188,11 +188,8 @@ def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if (hooks := private.shared_hooks()) is not None:
         return ordinary.run(_MODULE_CALL, (module, *args), kwargs, roots=[module, *hooks])
     books = ledger.Books(active())  # What one hook changes, another may change back.
-
-    def run(hook: Any, *given: Any) -> Any:
-        return ordinary.run(hook, given, {}, books=books)
-
     try:
+        run = functools.partial(in_books, books)
         return private.call_with_hooks(module, forward, run, args, kwargs)
     finally:
         books.close()

@@ -15,6 +15,7 @@ from matchbox.flow import ledger, ordinary
 from matchbox.flow.apart import (
     bookkeeping,
     by_group,
+    in_books,
     owners,
     shared_change,
     users_method,
@@ -35,16 +36,12 @@ _OPERANDS = _SIMPLE | {bool, torch.Tensor, torch.nn.Parameter}
 UPDATES = [getattr(operator, f"i{name}") for name in OPERATORS]
 
 
-def _is_per_example(target: Any) -> bool:
-    """False for an object from outside that is alike for all examples. Its code runs as it is,
-    since it may keep a cache or a clock that must serve later batches too.
-    """
-    held = (
-        enumerate(target) if isinstance(target, tuple) else getattr(target, "__dict__", {}).items()
-    )
-    return births.makers(target) is not None or any(
-        isinstance(x, PerExample) and not ledger.is_settled(target, name, x) for name, x in held
-    )
+def _is_followed(target: Any) -> bool:
+    """False if all examples are running, and share the object. Its code then runs as it is."""
+    if ordinary.is_needed() or births.makers(target) is not None:
+        return True
+    held = target if isinstance(target, tuple) else getattr(target, "__dict__", {}).values()
+    return any(isinstance(x, PerExample) for x in held)
 
 
 def accessor(target: Any, name: str, kind: str) -> FunctionType | None:
@@ -53,7 +50,7 @@ def accessor(target: Any, name: str, kind: str) -> FunctionType | None:
     function = getattr(found, kind) if type(found) is property else None
     if type(function) is not FunctionType or is_library(function.__code__.co_filename):
         return None
-    return function if _is_per_example(target) else None
+    return function if _is_followed(target) else None
 
 
 def attribute(target: Any, name: str) -> Any:
@@ -78,7 +75,7 @@ def _is_computed(target: Any, name: str) -> bool:
 
 def _computed(target: Any, name: str) -> Any:
     found = getattr(type(target), name)
-    if type(found) is functools.cached_property and _is_per_example(target):
+    if type(found) is functools.cached_property and _is_followed(target):
         return _cached(target, name, found.func)
     if getter := accessor(target, name, "fget"):
         try:
@@ -210,12 +207,8 @@ class Manager:
     def _run(self, name: str, *args: Any) -> Any:
         manager = self._manager
         method = getattr(manager, name)
-        if users_method(manager, name) and _is_per_example(manager):
-            token = ledger.BOOKS.set(self._books)
-            try:
-                return Engine.call(method, *args)
-            finally:
-                ledger.BOOKS.reset(token)
+        if users_method(manager, name) and _is_followed(manager):
+            return in_books(self._books, method, *args)
         if not ordinary.is_needed():
             return method(*args)
         roots = [getattr(manager, "__dict__", {}).get("gen")]  # Of a `contextmanager`.

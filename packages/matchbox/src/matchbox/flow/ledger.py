@@ -193,11 +193,6 @@ def settle(holder: Any, key: Any, old: Any, lanes: Lanes) -> None:
             ledger(True).slots[slot] = holder, value, new
 
 
-def is_settled(holder: Any, key: Any, value: Any) -> bool:
-    known = ledger()
-    return known is not None and known.slots.get((id(holder), key), (0, UNSET))[1] is value
-
-
 class Books:
     """The changes that `lanes` have made and may yet undo, as in a `with` block."""
 

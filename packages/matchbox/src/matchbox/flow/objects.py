@@ -15,6 +15,7 @@ from matchbox.flow import ledger
 from matchbox.flow.apart import (
     assign_in_books,
     blend,
+    bookkeeping,
     by_group,
     for_each,
     own,
@@ -89,7 +90,7 @@ def set_attribute(target: Any, name: str, value: Any, store: Any = setattr) -> N
         return
     direct = store is setattr and users_method(target, "__setattr__") is None
     if direct and not isinstance(target, nn.Module) and (setter := accessor(target, name, "fset")):
-        Engine.call(setter, target, value)
+        bookkeeping(setter, target, value)
         return
     if differs(value) or ledger.BOOKS.get() is None:  # The ledger answers for plain values.
         journal.write(target, name, value, store)

@@ -37,6 +37,11 @@ _WRAPPERS = (staticmethod, classmethod, MethodType, property, functools.partial)
 _SPECIAL: "weakref.WeakKeyDictionary[type, frozenset[str] | None]" = weakref.WeakKeyDictionary()
 
 
+def _is_foreign(filename: str) -> bool:
+    """Installed code is not followed. By name, one class of a large package leads to all of it."""
+    return "-packages" in filename or is_library(filename)
+
+
 class Facts(NamedTuple):
     """About a function's code, with that of the functions inside it."""
 
@@ -74,7 +79,7 @@ def special_methods(kind: type) -> frozenset[str] | None:
             name
             for base in kind.__mro__
             for name, member in vars(base).items()
-            if type(member) is FunctionType and not is_library(member.__code__.co_filename)
+            if type(member) is FunctionType and not _is_foreign(member.__code__.co_filename)
         ]
         special = frozenset(name for name in own if name.startswith("__")) - _MAKING - _CALLS
         _SPECIAL[kind] = special if own else None
@@ -131,7 +136,7 @@ class Reach:
         )
         if not sized or len(items) > _MANY:
             items = ()
-        if kind is ModuleType and is_library(getattr(value, "__file__", None) or "<frozen"):
+        if kind is ModuleType and _is_foreign(getattr(value, "__file__", None) or "<frozen"):
             return ()
         ours = kind.__module__.startswith("matchbox.")
         if not ours and not tracked and (kind.__flags__ & _HEAP or kind.__dictoffset__):
@@ -141,7 +146,7 @@ class Reach:
 
     def _enter(self, function: FunctionType) -> list[Any]:
         code = function.__code__
-        if is_library(code.co_filename):
+        if _is_foreign(code.co_filename):
             return [function.__dict__.get("__wrapped__")]
         own = self.codes[code] = facts(code)
         self.loads |= own.loads
@@ -201,7 +206,7 @@ def _is_users(kind: type) -> bool:
     home = sys.modules.get(kind.__module__)
     filename = getattr(home, "__file__", None)
     if filename is not None:
-        return not is_library(filename)
+        return not _is_foreign(filename)
     return bool(kind.__flags__ & _HEAP) and (
         kind.__module__ not in sys.stdlib_module_names or special_methods(kind) is not None
     )
