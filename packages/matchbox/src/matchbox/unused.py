@@ -4,8 +4,8 @@ The loop's backward pass never visits them. Ours visits the op for all its examp
 a gradient of zero for those that dropped out, and zero times an infinite derivative is NaN.
 
 The forward pass only labels autograd's nodes. If the backward pass finds an example without a
-gradient where a batch was narrowed, it walks the graph to learn which examples use each node, and
-has the nodes with idle examples check their results.
+gradient where a batch was narrowed, the nodes above check their results. Only if one finds NaN or
+nothing but zeros is the graph walked, to learn which examples use each node.
 """
 
 import functools
@@ -132,7 +132,9 @@ def _exit(tensor: Tensor, start: Callable[[Any], None]) -> None:
 
 def users_of_output(output: int) -> int:
     """The bits of the examples that use one output of the node which autograd is running."""
-    running, usage, bits = private.running_node(), _pass().usage, 0
+    if (current := _pass()).suspects:
+        current.walk()
+    running, usage, bits = private.running_node(), current.usage, 0
     for node, state in usage.items():
         edges = node.next_functions
         for edge, (users, _) in zip(edges, _routes(node.metadata, state, len(edges)), strict=True):
@@ -239,13 +241,38 @@ class _Pass:
         self.usage: dict[Any, tuple[int, int]] = {}  # By node: who uses it, and whom it holds.
         self._exits: list[tuple[Any, int]] = []
         self._walking = False
+        self.suspects: set[Any] = set()
         self._spared: list[Any] | None = []  # Nodes that can pass a NaN on, but cannot make one.
+
+    def clear(self) -> None:
+        self.usage.clear()
+        self.suspects.clear()
 
     def start(self, bits: int, walk: bool) -> None:
         """These examples use the exit that is running."""
         self._exits.append((private.running_node(), bits))
         if walk or self._walking:
             self.walk()
+
+    def suspect(self, node: Any) -> None:
+        """Have the nodes from here up check their results, until one that looks for itself."""
+        waiting, seen = [] if self._walking else [node], self.suspects
+        while waiting:
+            node = waiting.pop()
+            notes, edges = node.metadata, node.next_functions
+            if edges and _CHECKED not in notes and not _moves(node, notes):
+                notes[_CHECKED] = node.register_hook(_drop_idle) is not None
+            for child, _ in edges:
+                if child is not None and child not in seen:
+                    seen.add(child)
+                    if _WATCHED not in (above := child.metadata) and _EXIT not in above:
+                        waiting.append(child)
+
+    def has_walked(self, results: Sequence[Tensor | None]) -> bool:
+        """Walk, unless a node's results would be the same whoever used it."""
+        if not self._walking and any(map(_needs_users, results)):
+            self.walk()
+        return self._walking
 
     def walk(self) -> None:
         """Spread the exits' users up the graph. Latest first, so a node is usually seen once."""
@@ -276,9 +303,7 @@ class _Pass:
                         heapq.heappush(waiting, (-private.age(child), id(child), child))
 
     def _check(self, node: Any, notes: dict[Any, Any], users: int) -> None:
-        kind: Any = type(node)
-        moves = _MOVES in notes or (_ROUTE not in notes and _only_moves(kind))
-        if self._spared is not None and users and moves:
+        if self._spared is not None and users and _moves(node, notes):
             self._spared.append(node)
         else:
             notes[_CHECKED] = node.register_hook(_drop_idle) is not None
@@ -297,8 +322,7 @@ def _pass() -> _Pass:
     key = private.running_pass()
     if (found := _PASSES.get(key)) is None:
         found = _PASSES[key] = _Pass()
-        private.after_pass(found.usage.clear)
-        private.after_pass(lambda: found)  # Autograd owns it, and so frees it after an error too.
+        private.after_pass(found.clear)  # Autograd owns it, and so frees it after an error too.
     return found
 
 
@@ -317,6 +341,11 @@ def _routes(notes: dict[Any, Any], state: tuple[int, int], count: int) -> Iterab
     return [state] * count
 
 
+def _moves(node: Any, notes: dict[Any, Any]) -> bool:
+    kind: Any = type(node)
+    return _MOVES in notes or (_ROUTE not in notes and _only_moves(kind))
+
+
 @functools.cache
 def _only_moves(kind: Any) -> bool:
     """Whether a node is one of PyTorch's formulas, and keeps no values of the forward pass."""
@@ -329,7 +358,7 @@ def _look_for_idle(gradients: Sequence[Tensor | None]) -> None:
     with private.unobserved():
         for gradient in gradients:
             if gradient is not None and not gradient.is_meta and _may_have_idle(gradient):
-                return _pass().walk()
+                return _pass().suspect(private.running_node())
 
 
 def _may_have_idle(gradient: Tensor) -> bool:
@@ -341,10 +370,21 @@ def _may_have_idle(gradient: Tensor) -> bool:
     return int(first.count_nonzero()) < first.numel()
 
 
+def _needs_users(result: Tensor | None) -> bool:
+    if result is None or result.is_meta:
+        return False
+    return (
+        result.requires_grad
+        or result.layout is not torch.strided
+        or not abs(result.sum().item()) > 0
+    )
+
+
 def _drop_idle(results: Sequence[Tensor | None], gradients: Sequence[Tensor | None]) -> Any:
     """A node's results as if it held only the examples that use it. No finite value changes."""
-    node, current = private.running_node(), _pass()
-    state = current.usage.get(node)
+    if not (current := _pass()).has_walked(results):
+        return None
+    state = current.usage.get(node := private.running_node())
     if state is None or state[0] == state[1]:
         return None
     edges, mended, again = node.next_functions, list(results), None
