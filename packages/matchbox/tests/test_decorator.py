@@ -387,6 +387,7 @@ def test_importing_patches_nothing():
     code = """
 import torch
 owners = torch.Tensor, torch.autograd.function._SingleLevelFunction, torch.nn.functional
+owners += torch.nn.Module, torch.jit.ScriptFunction
 before = [dict(vars(owner)) for owner in owners]
 import matchbox
 print(before == [dict(vars(owner)) for owner in owners])

@@ -23,6 +23,7 @@ import torch.nn.functional as F
 
 import matchbox
 from matchbox import MaskedBatch, strides
+from matchbox.rules import short
 from matchbox.rules.table import RULES, op_name
 from matchbox.testing import assert_matches_loop
 from matchbox.values import leaves, unpack
@@ -226,6 +227,7 @@ def test_every_rule_has_a_case(make, monkeypatch):
 
         return run
 
+    monkeypatch.setattr(short, "run", lambda *_: None)
     for op, rule in list(RULES.items()):
         monkeypatch.setitem(RULES, op, watched(op, rule))
     for case in CASES:

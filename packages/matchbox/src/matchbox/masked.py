@@ -180,16 +180,20 @@ class MaskedBatch(PerExampleTensor):
         return self._layout.lanes
 
     def _narrow(self, lanes: Lanes) -> "MaskedBatch":
-        layout = self._layout
-        if layout.lanes.are(lanes):
-            return self
+        return self if self._layout.lanes.are(lanes) else self._with_rows(*self._gather(lanes))
+
+    def _gather(self, lanes: Lanes) -> tuple[Tensor, Layout]:
         unused.watch(self._rows)
-        key = lanes.bits, lanes.total
+        layout, key = self._layout, (lanes.bits, lanes.total)
         index = layout.index(key, self._rows.device, lambda: layout.rows_of(lanes))
         rows = self._rows.index_select(0, index)
         if "_from_sizes" in vars(self._rows):  # See `matchbox.provenance`.
             vars(rows)["_from_sizes"] = vars(self._rows)["_from_sizes"]
-        part = wrap(rows, layout.narrow(lanes), self._axes)
+        unused.label(rows, layout := layout.narrow(lanes))
+        return rows, layout
+
+    def _with_rows(self, rows: Tensor, layout: Layout) -> "MaskedBatch":
+        part = wrap(rows, layout, self._axes)
         if self._permuted or self._recipe:
             part._recipe, part._permuted = self._recipe, self._permuted
         return part
@@ -238,7 +242,7 @@ class MaskedBatch(PerExampleTensor):
 
     @property
     def grad_fn(self) -> Any:  # type: ignore[override]
-        """The autograd node that made the examples. There is one for all."""
+        """The autograd node that made the examples: one for all but those that are leaves."""
         return self._node or self._rows.grad_fn
 
     def requires_grad_(self, requires_grad: bool = True) -> "MaskedBatch":

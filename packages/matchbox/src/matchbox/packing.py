@@ -24,20 +24,26 @@ def like(x: MaskedBatch, rows: Tensor) -> MaskedBatch:
 
 def narrowed(x: MaskedBatch, lanes: Lanes) -> MaskedBatch:
     """`x._narrow(lanes)` for a rule, whose result must not be a view. Ops share one gather."""
+    return x if x._layout.lanes.are(lanes) else x._with_rows(*narrowed_rows(x, lanes))
+
+
+def narrowed_rows(x: MaskedBatch, lanes: Lanes) -> tuple[Tensor, Layout]:
+    """The rows and layout of `narrowed`."""
     recent, rows = NARROWED.get(), x._rows
-    if recent is None or lanes.bits == x._layout.lanes.bits or rows.is_inference():
-        return x._narrow(lanes)
+    if x._layout.lanes.are(lanes):
+        return rows, x._layout
+    if recent is None or rows.is_inference():
+        return x._gather(lanes)
     if recent.lanes is not lanes:
         recent.reset(lanes)
     state = private.version(rows), torch.is_grad_enabled() and rows.requires_grad
     key = id(rows), x._layout, x._axes
-    source, then, part, layout = recent.rows.get(key, (None,) * 4)
-    if then == state and source() is rows:
-        return wrap(part, layout, x._axes)
-    x = x._narrow(lanes)
-    if not x._rows.is_inference():
-        recent.rows[key] = weakref.ref(rows), state, x._rows, x._layout
-    return x
+    source, then, part = recent.rows.get(key, (None, None, None))
+    if then != state or source() is not rows:
+        part = x._gather(lanes)
+        if not part[0].is_inference():
+            recent.rows[key] = weakref.ref(rows), state, part
+    return part  # type: ignore[no-any-return]
 
 
 def shared(tensor: Tensor, lanes: Lanes) -> MaskedBatch:

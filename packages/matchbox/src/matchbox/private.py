@@ -23,6 +23,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Inside this context neither the mode nor a subclass sees an op.
 unobserved: Any = torch._C.DisableTorchFunction
+mode_count = torch._C._len_torch_function_stack
 modes_are_on = torch._C._is_torch_function_mode_enabled
 _CPU = torch.device("cpu")
 _make_wrapper: Any = Tensor._make_wrapper_subclass

@@ -366,8 +366,8 @@ def _may_have_idle(gradient: Tensor) -> bool:
         return True
     if not gradient.numel():
         return False
-    first = gradient.as_strided(gradient.shape[:1], gradient.stride()[:1])
-    return int(first.count_nonzero()) < first.numel()
+    first = gradient.as_strided(size := gradient.shape[:1], gradient.stride()[:1])
+    return 0 in first.tolist() if size and size[0] < 256 else not first.all()
 
 
 def _needs_users(result: Tensor | None) -> bool:

@@ -90,6 +90,9 @@ def _takes_groups(func: Any) -> bool:
 
 
 def _call_other(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    owner = getattr(func, "__self__", None)
+    if type(owner) in (LocalList, Steps) and func.__name__ == "append":  # The usual one in a loop.
+        return owner.append(*args, **kwargs)  # type: ignore[union-attr]
     if func is warnings.warn:
         named = dict(zip(("message", "category", "stacklevel", "source"), args, strict=False))
         return from_user(func, **named, **kwargs)
@@ -102,7 +105,6 @@ def _call_other(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     unbound = isinstance(func, types.MethodDescriptorType) and args  # list.append(items, x)
     if unbound and (type(args[0]) in (str, *_CONTAINERS) or isinstance(args[0], TRACKED)):
         return call(getattr(args[0], func.__name__), *args[1:], **kwargs)
-    owner = getattr(func, "__self__", None)
     if func is object.__setattr__:
         return set_attribute(*args, store=func)  # type: ignore[misc]
     if isinstance(func, types.MethodWrapperType) and func.__name__ == "__setattr__":

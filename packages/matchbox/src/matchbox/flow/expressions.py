@@ -23,6 +23,7 @@ from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
 from matchbox.number import Number, compute, number
 from matchbox.raising import attempt, go_on
+from matchbox.rules import short
 from matchbox.rules.copies import identical, may_be_identical
 from matchbox.sequence import Steps
 from matchbox.values import Engine, PerExample, differs, find, lanes_for, leaves
@@ -129,7 +130,7 @@ def compare(left: Any, name: str, right: Any, rest: Callable[[Any], Any] | None 
     """One link of a comparison. `rest` takes `right`, and does the later links of a chain."""
     op = _COMPARISONS.get(name)
     if op and type(left) in _PLAIN_OPERANDS and type(right) in _PLAIN_OPERANDS:
-        result = op(left, right)
+        result = short.operate(op, left, right)
     else:
         result = _compare(left, name, right)
     return result if rest is None else both(result, lambda: rest(right))

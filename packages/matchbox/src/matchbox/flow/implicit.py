@@ -28,6 +28,7 @@ from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET
 from matchbox.number import Number, Shape
 from matchbox.raising import attempt, go_on, survivors
+from matchbox.rules import short
 from matchbox.values import Engine, PerExample, find
 from matchbox.varied import OPERATORS, Varied
 
@@ -117,7 +118,7 @@ def storer(target: Any, name: str, store: Any) -> Any:
 def operate(op: Any, left: Any, right: Any) -> Any:
     """`left * right` and its like."""
     if type(left) in _OPERANDS and type(right) in _OPERANDS:
-        return op(left, right)
+        return short.operate(op, left, right)
     return _apply(op, left, right)
 
 
@@ -143,7 +144,7 @@ def _apply(op: Any, *operands: Any) -> Any:
 def add(left: Any, right: Any) -> Any:
     """`left + right`. On either side, a `torch.Size` would refuse sizes that differ."""
     if type(left) in _OPERANDS and type(right) in _OPERANDS:
-        return left + right
+        return short.operate(operator.add, left, right)
     if type(left) is torch.Size and find(right) is not None:
         return Shape(left) + right
     if type(right) is torch.Size and find(left) is not None:

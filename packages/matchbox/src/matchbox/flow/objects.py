@@ -208,6 +208,8 @@ def _splitter(target: Any, key: Any) -> Any:
 
 
 def get_item(target: Any, key: Any) -> Any:
+    if type(key) is int and type(target) in (tuple, LocalList, Steps):
+        return target[key]
     if type(key) is not int or isinstance(target, Varied):
         if type(target) is LocalList and isinstance(key, slice) and find(key) is not None:
             lanes = lanes_for(key)

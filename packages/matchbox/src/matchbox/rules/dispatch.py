@@ -14,7 +14,7 @@ from matchbox.masked import MaskedBatch
 from matchbox.number import Number
 from matchbox.packing import like, narrowed
 from matchbox.provenance import MARK, SOURCES
-from matchbox.rules import copies, custom, plain, twins, writes
+from matchbox.rules import copies, custom, plain, short, twins, writes
 from matchbox.rules.draws import is_random
 from matchbox.rules.fallback import per_example, per_group
 from matchbox.rules.keys import is_basic
@@ -39,6 +39,8 @@ _GETITEM, _SETITEM = Tensor.__getitem__, Tensor.__setitem__
 def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     first = args[0] if args else None
     if type(first) is MaskedBatch and func not in SOURCES and not hasattr(first._rows, MARK):
+        if func in short.OPS and not kwargs and (result := short.run(func, args)) is not None:
+            return result
         return _route(func, args, kwargs)
     sources = provenance.sources_of_result(func, args, kwargs)
     if sources is not None and is_random(func, args, kwargs):

@@ -1,5 +1,6 @@
 """What autograd says about each example. PyTorch's own code gets one answer for the batch."""
 
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -105,6 +106,7 @@ def _for_each_example(name: str, answer: Callable[..., Any]) -> None:
     def own(x: Tensor, lanes: Lanes) -> Any:
         return answer(x, lanes, whole.fget(x)) if isinstance(x, MaskedBatch) else getattr(x, name)
 
+    @functools.wraps(whole.fget)
     def get(x: MaskedBatch) -> Any:
         frame = sys._getframe(1)
         filename = frame.f_code.co_filename
@@ -118,7 +120,7 @@ def _for_each_example(name: str, answer: Callable[..., Any]) -> None:
             return whole.fget(x)
         return merge([(part, own(y, part)) for part, y in identity.originals(x, lanes)])
 
-    setattr(MaskedBatch, name, property(get, whole.fset, doc=whole.__doc__))
+    setattr(MaskedBatch, name, property(get, whole.fset))
 
 
 def install() -> None:

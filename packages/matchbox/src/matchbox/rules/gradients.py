@@ -65,7 +65,10 @@ def _gradient_rows(gradient: Any, x: MaskedBatch, lanes: Lanes) -> Tensor:
 
 
 def _get_gradient(x: MaskedBatch) -> MaskedBatch | None:
-    """The gradient, after `requires_grad_()` or `retain_grad()`. Writes to it reach autograd's."""
+    """The gradient, after `requires_grad_()` or `retain_grad()`. Writes to it reach autograd's.
+
+    It is `None` for an example that took no part in a backward pass.
+    """
     with private.unobserved():
         rows, known = x._rows.grad, vars(x).get("_gradient")
         if rows is None:

@@ -39,6 +39,8 @@ def linear(input: Any, weight: Tensor, bias: Tensor | None = None) -> Any:
     if bias is not None and bias.dim() > 1:
         return NotImplemented
     x = _with_static_end(input)
+    if x._rows.is_contiguous():  # PyTorch then flattens them itself, with fewer calls.
+        return like(x, F.linear(x._rows, weight, bias))
     rows = F.linear(x._rows.flatten(0, -2), weight, bias)  # [total, ..., in] -> [total, ..., out]
     return like(x, rows.view(*x._rows.shape[:-1], *rows.shape[1:]))
 
