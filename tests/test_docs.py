@@ -14,7 +14,11 @@ import pytest
 import granular
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("packages/*/README.md")]
+PAGES = [
+    *sorted(ROOT.glob("*.md")),
+    *sorted(ROOT.glob("docs/*.md")),
+    *ROOT.glob("packages/*/README.md"),
+]
 # The code on these needs a server or Ray, so the tests in tests/cloud/ run it.
 CLOUD = [*ROOT.glob("docs/cloud*.md"), ROOT / "docs" / "ray.md"]
 RUN = [page for page in PAGES if page not in CLOUD and b"```python" in page.read_bytes()]
