@@ -54,7 +54,10 @@ class Subject:
     def read(self):
         if not any(self.path.rglob("spec.json")):
             return []
-        return list(granular.open(self.path))
+        found = list(granular.open(self.path, strict=False))
+        with contextlib.suppress(granular.UnfinishedError):
+            assert list(granular.open(self.path)) == found
+        return found
 
     def check(self, before, run, flushed):
         """Check that one run added a prefix of its datapoints, and return them all."""
@@ -69,6 +72,7 @@ class Subject:
             assert len(writer) == len(before)
             writer.append(self.datapoint(len(before), 9))
         self.check(before, 9, len(before) + 1)
+        assert len(granular.open(self.path)) == len(before) + 1
         litter = [path for path in self.path.rglob("*") if path.suffix in (".lock", ".tmp")]
         if self.spec["b"] == "bytes[]":
             litter += self.path.rglob("*.idx")
@@ -142,7 +146,7 @@ def test_a_kill_at_every_change_and_another_during_recovery(tmp_path, kind, chec
         subject = Subject(tmp_path / "data", kind, checksums)
         killed, flushed = killed_at(subject, number, 1)
         found = subject.check([], 1, flushed)
-        early = granular.open(subject.path) if found else []
+        early = granular.open(subject.path, strict=False) if found else []
         assert list(early) == found
         flushed = killed_at(subject, random.Random(number).randrange(24), 2)[1]
         subject.resume(subject.check(found, 2, flushed))
@@ -151,6 +155,42 @@ def test_a_kill_at_every_change_and_another_during_recovery(tmp_path, kind, chec
         if not killed:
             break
     assert number > 40
+
+
+@pytest.mark.parametrize("appends", [False, True])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_kill_at_every_step_leaves_a_finished_version_or_a_refusal(tmp_path, kind, appends):
+    def write(subject, stop):
+        with subject.writer() as writer:
+            for index in range(len(writer), stop):
+                writer.append(subject.datapoint(index, 1))
+
+    refusals = 0
+    for number in itertools.count():
+        subject = Subject(tmp_path / str(number), kind)
+        rows = [subject.datapoint(index, 1) for index in range(6)]
+        if appends:
+            write(subject, 3)
+
+        def work(_, subject=subject, number=number):
+            with at_change(number, lambda: os.kill(os.getpid(), signal.SIGKILL)):
+                write(subject, 6)
+
+        killed, _ = in_child(work)
+        try:
+            assert list(granular.open(subject.path)) in ([rows, rows[:3]] if appends else [rows])
+            assert granular.tools.verify(subject.path).ok
+        except granular.UnfinishedError as error:
+            refusals += 1
+            assert "append=True" in str(error) and "strict=False" in str(error)
+            assert not subject.read() or granular.tools.verify(subject.path).unfinished
+        except FileNotFoundError:
+            assert not appends and not any(subject.path.rglob("*.bag"))
+        write(subject, 6)
+        assert list(granular.open(subject.path)) == rows
+        if not killed:
+            break
+    assert refusals > 20
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -203,7 +203,7 @@ def test_a_failed_append_changes_nothing(tmp_path, make_datapoints, spec):
             writer.append({**first, "b": 5})
         assert writer.append(second, flush=False) == 1
         writer.append({**first, "b": 5})
-    assert list(DatasetReader(tmp_path)) == [first, second]
+    assert list(DatasetReader(tmp_path, strict=False)) == [first, second]
 
 
 @pytest.mark.parametrize("value", ["word", b"word"])
@@ -250,9 +250,7 @@ def test_a_bad_spec_file_is_named(tmp_path, text):
 def test_appending_while_others_read(tmp_path, write, make_datapoints, plain, spec):
     data = make_datapoints(spec, 9)
     readers = [DatasetReader(write(tmp_path, spec, data[:3]))]
-    with pytest.warns(UserWarning, match="already has 3"):
-        writer = DatasetWriter(tmp_path, spec)
-    with writer:
+    with DatasetWriter(tmp_path, spec, append=True) as writer:
         with pytest.raises(granular.BagLockedError):
             DatasetWriter(tmp_path, spec, append=True)
         for datapoint in data[3:]:
@@ -297,7 +295,9 @@ def test_a_column_that_another_program_pushed_ahead(tmp_path, write):
 
 
 def with_refs(folder, write, *references):
-    write(folder, {"a": "int", "b": "int[]"}, [{"a": i, "b": [i]} for i in range(3)])
+    write(
+        folder, {"a": "int", "b": "int[]"}, [{"a": i, "b": [i]} for i in range(3)], checksums=False
+    )
     (folder / "refs.bag").unlink()
     with granular.BagWriter(folder / "refs.bag", version=2) as refs:
         for reference in references:

@@ -10,8 +10,8 @@ import pytest
 
 import granular
 from granular.importing.formats import textfiles
-from granular.importing.journal import unfinished
 from granular.tools import import_data
+from granular.tools.shards import unfinished
 from granular_cli import main
 
 posix = pytest.mark.skipif(os.name != "posix", reason="sends signals")
@@ -106,7 +106,7 @@ def test_a_source_that_changes_meanwhile_is_noticed(tmp_path):
     source.write_text("a\n1\n")
     with pytest.raises(ValueError, match="changed while it was read"):
         import_data(source, tmp_path / "out", planned=lambda _: source.write_text("a\n22\n"))
-    assert unfinished(tmp_path / "out") == 1
+    assert "should reach 1 datapoints" in unfinished(tmp_path / "out")
 
 
 STOPPED = """
@@ -149,8 +149,9 @@ def test_a_killed_import_goes_on_to_the_same_bytes(tmp_path, monkeypatch):
         (os.killpg if number == signal.SIGINT else os.kill)(child.pid, number)
         _, errors = child.communicate(timeout=30)  # This ends once no worker has the pipes.
         assert errors.count("Traceback") == (number == signal.SIGINT)
-        assert unfinished(out) == len(rows)
-        lengths.append(len(granular.open(out)))
+        with pytest.raises(granular.UnfinishedError, match=r"import.*12,000.*append=True"):
+            granular.open(out)
+        lengths.append(len(granular.open(out, strict=False)))
     assert lengths[0] < lengths[1] < lengths[2] < len(rows)
     assert import_data(source, out, shardsize=700_000).written == len(rows) - lengths[2]
     import_data(source, tmp_path / "whole", shardsize=700_000, workers=0)

@@ -52,9 +52,8 @@ def test_reopening_continues_in_the_last_shard(tmp_path, write, layout, first):
         assert [writer.append(d) for d in numbers(first, 9)] == list(range(first, 9))
     assert shard_contents(tmp_path) == {f"{i:06}": [*range(9)][2 * i :][:2] for i in range(5)}
     assert list(granular.open(tmp_path)) == numbers(9)
-    with pytest.warns(UserWarning, match="already has 9") as caught:
-        ShardedDatasetWriter(tmp_path, SPEC, shardlen=2).close()
-    assert caught[0].filename == __file__
+    with pytest.raises(FileExistsError, match="already has 9"):
+        ShardedDatasetWriter(tmp_path, SPEC, shardlen=2)
 
 
 def test_other_files_beside_the_shards_are_ignored(tmp_path, write):
@@ -81,11 +80,9 @@ def test_an_emptied_or_unlisted_shard_is_not_passed_over(tmp_path, write, lost):
     write(tmp_path, SPEC, numbers(10), shardlen=4, checksums=False)
     for path in (tmp_path / lost).iterdir():
         path.unlink()
-    with pytest.raises(FileExistsError, match=f"lacks {lost}"):
-        ShardedDatasetWriter(tmp_path, SPEC, shardlen=4, append=True)
-    with pytest.warns(UserWarning) as caught:
-        ShardedDatasetWriter(tmp_path, SPEC, shardlen=4).close()
-    assert f"lacks {lost}" in str(caught[0].message)
+    for append in True, False:
+        with pytest.raises(FileExistsError, match=f"lacks {lost}"):
+            ShardedDatasetWriter(tmp_path, SPEC, shardlen=4, append=append)
     with pytest.raises(FileNotFoundError, match=f"shard {lost}"):
         granular.open(tmp_path)
 
@@ -106,17 +103,13 @@ def test_the_list_spares_opening_each_shard(memory_path, write):
 
 
 @pytest.mark.parametrize("count", [2, 40])
-def test_a_list_that_another_program_outdated_is_passed_over(tmp_path, write, count):
-    listed = write(tmp_path, SPEC, numbers(count), shardlen=1) / "000000" / "shards.json"
-    stale = listed.read_bytes()
+def test_a_writer_of_one_shard_keeps_the_manifest_true(tmp_path, write, count):
+    write(tmp_path, SPEC, numbers(count), shardlen=1)
     for last in count - 1, count:
         write(tmp_path / f"{last:06}", SPEC, [{"n": last + 1}], append=True)
-        assert not listed.exists()
-        listed.write_bytes(stale)
         assert list(granular.open(tmp_path)) == numbers(last + 2)
-    listed.write_bytes(stale[:-9])
-    with pytest.raises(CorruptBagError, match=r"shards\.json.*loses no data"):
-        granular.open(tmp_path)
+    write(tmp_path / "000001", SPEC, [{"n": -1}], append=True)
+    assert granular.open(tmp_path)[2] == {"n": -1}
 
 
 def test_a_listed_shard_that_was_replaced_is_not_misread(tmp_path, write):
@@ -139,7 +132,8 @@ def test_shards_must_agree(tmp_path, write):
 
 
 def test_what_is_not_a_dataset(tmp_path, write):
-    assert len(granular.open(tmp_path)) == 0
+    with pytest.raises(FileNotFoundError, match="mounted"):
+        granular.open(tmp_path)
     with pytest.raises(FileNotFoundError, match="does not exist"):
         granular.open(tmp_path / "none")
     write(tmp_path / "inner", SPEC, numbers(1), shardlen=1)

@@ -180,9 +180,8 @@ def test_index_refuses_gaps_writers_and_losses(tmp_path):
     write_share(tmp_path, 0).close()
     with pytest.raises(FileNotFoundError, match="lacks the shard 000001"):
         tools.index(tmp_path)
-    with write_share(tmp_path, 1), pytest.raises(granular.BagLockedError, match="000003"):
+    with write_share(tmp_path, 1), pytest.raises(granular.BagLockedError, match="at work"):
         tools.index(tmp_path)
-    assert not listed.exists()
     assert tools.index(tmp_path) == 4
     listed.write_text("{damaged")
     assert main(["index", str(tmp_path)]) == 0
@@ -190,10 +189,10 @@ def test_index_refuses_gaps_writers_and_losses(tmp_path):
     shutil.rmtree(tmp_path / "000003")
     with pytest.raises(FileNotFoundError, match="lacks the shard 000003"):
         granular.open(tmp_path)
-    with pytest.raises(granular.CorruptBagError, match="to accept the loss"):
+    with pytest.raises(FileNotFoundError, match="To accept the loss"):
         tools.index(tmp_path)
-    with pytest.raises(ValueError, match="not sharded"):
-        tools.index(tmp_path / "000001")
+    listed.unlink()
+    assert tools.index(tmp_path) == granular.open(tmp_path).shards == 3
 
 
 def test_codecs(capsys):

@@ -122,7 +122,7 @@ def test_a_lost_shard_keeps_the_indices_of_later_ones(tmp_path):
     assert [each.shard for each in report.damage] == [1, 2, 3, 4]
     assert granular.open(tmp_path / "copy")[:]["n"] == [0, 1, 4, 5]
     shutil.rmtree(tmp_path / "d/000000")
-    assert "000000 is missing, up to 000001" in tools.verify(tmp_path / "d").damage[0].reason
+    assert [each.shard for each in tools.verify(tmp_path / "d").damage][:2] == [0, 1]
 
 
 def test_shards_that_were_swapped_or_have_another_spec(tmp_path):
@@ -132,12 +132,14 @@ def test_shards_that_were_swapped_or_have_another_spec(tmp_path):
         (tmp_path / "d" / old).rename(tmp_path / "d" / new)
     (tmp_path / "d/000000/spec.json").write_text('{"n": "float"}')
     report = tools.verify(tmp_path / "d")
-    assert [each.shard for each in report.damage] == [0, 1, 2] and spoiled(report) == [0]
+    assert [each.shard for each in report.damage] == [0, 1, 2] and spoiled(report) == [1, 2]
 
 
 def test_a_key_that_the_spec_has_lost(tmp_path):
     make(tmp_path, False, "columns")
     (tmp_path / "spec.json").write_text('{"c": "int", "c": "utf8"}')
+    assert "was written with" in tools.verify(tmp_path).damage[0].reason
+    (tmp_path / "manifest.json").unlink()
     assert "no key for the file a.bag" in tools.verify(tmp_path).damage[0].reason
 
 

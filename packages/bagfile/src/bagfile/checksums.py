@@ -18,6 +18,8 @@ _VERSION = 1
 _SLOT = struct.Struct("<QQ8s8s")
 _SLOT_SIZE = _SLOT.size + 8
 HEADER = 8 + 2 * _SLOT_SIZE
+# The header and the first page, which has the copy of a small bag's digest.
+HEAD = HEADER + BLOCK
 # Flushes alternate between two slots, so that a torn write spoils only one.
 SLOT_OFFSETS = 8, 8 + _SLOT_SIZE
 # Both lists of hashes grow, so they take turns in pages of this many.

@@ -24,6 +24,7 @@ from bagfile.group import GroupWriter, by_column
 from bagfile.indices import clip, is_single, many_indices, one_index
 from bagfile.layout import FOLDER_LOCK, BagFiles
 from bagfile.mapped import MappedBags
+from bagfile.outputs import Lock, is_held
 from bagfile.reader import Bags, open_bags
 from bagfile.records import Ints
 from bagfile.remote.bags import RemoteBags
@@ -44,6 +45,7 @@ __all__ = [
     "Bags",
     "GroupWriter",
     "Ints",
+    "Lock",
     "MappedBags",
     "RemoteBags",
     "StorePath",
@@ -59,6 +61,7 @@ __all__ = [
     "confirm_append",
     "file_size",
     "is_file",
+    "is_held",
     "is_local",
     "is_path_object",
     "is_single",

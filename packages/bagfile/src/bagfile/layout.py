@@ -86,7 +86,7 @@ def _open_at_once(files: BagFiles) -> dict[StorePath, Download | None]:
     if files.layout in (None, "idx"):
         paths += [files.index] if files.layout else [files.index, files.limits]
     paths = [path for path in paths if path]
-    heads = [checksums.HEADER * (path is files.sums) for path in paths]
+    heads = [checksums.HEAD * (path is files.sums) for path in paths]
     attempts = map(functools.partial, [path.try_open for path in paths], heads)
     found = dict(zip(paths, gather(list(attempts)), strict=True))
     # A bucket that may not be listed refuses what is missing. Checksums show if an index is.

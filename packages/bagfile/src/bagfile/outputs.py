@@ -7,11 +7,12 @@ import os
 import pathlib
 import sys
 import threading
+import time
 import weakref
 from typing import Protocol
 
 from bagfile.errors import BagLockedError
-from bagfile.files import AnyPath, Buffer
+from bagfile.files import AnyPath, Buffer, File
 
 if sys.platform == "win32":
     import msvcrt
@@ -134,10 +135,17 @@ class Lock:
     """A lock file. It stays behind, marked, if its writer may have left a write unfinished."""
 
     def __init__(self, path: pathlib.Path) -> None:
-        self._file = LocalOutput(path)
-        while not self._file.lock():  # Its last holder has just removed it.
-            self._file.close()
+        pauses = [0.1, 0.03, 0.01, 0.001]  # A reader holds it for a moment, in `is_held`.
+        while True:
             self._file = LocalOutput(path)
+            try:
+                if self._file.lock():
+                    break
+                self._file.close()  # Its last holder has just removed it.
+            except BagLockedError:
+                if not pauses:
+                    raise
+                time.sleep(pauses.pop())
         self.marked = self._file.size > 0
 
     def mark(self) -> None:
@@ -154,6 +162,24 @@ class Lock:
                 self._file.path.unlink(missing_ok=True)
         finally:
             self._file.close()
+
+
+def is_held(lock: AnyPath) -> bool:
+    """Tell whether a live process has a lock. Without the means to tell, none has."""
+    file = File.optional(lock)
+    if file is None:
+        return False
+    try:
+        if file.descriptor is not None and sys.platform == "win32":
+            os.lseek(file.descriptor, 1 << 62, os.SEEK_SET)
+            msvcrt.locking(file.descriptor, msvcrt.LK_NBLCK, 1)
+        elif file.descriptor is not None and sys.platform != "win32":
+            fcntl.flock(file.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno in (errno.EAGAIN, errno.EACCES)
+    finally:
+        file.close()
+    return False
 
 
 class StreamOutput:

@@ -1,11 +1,15 @@
 """A bag as it was at one moment, to be opened again later or elsewhere."""
 
+import contextlib
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from bagfile import digests
 from bagfile.checked import RESTORE
 from bagfile.errors import CorruptBagError, StoreError
+from bagfile.files import is_local
 from bagfile.layout import BagFiles, OpenBag, Seen
+from bagfile.outputs import LocalOutput
 
 
 def _extent(bag: OpenBag, records: int) -> tuple[int, str]:
@@ -15,24 +19,35 @@ def _extent(bag: OpenBag, records: int) -> tuple[int, str]:
 
 @dataclass(frozen=True, slots=True)
 class Bag:
-    """The records that a bag had when it was measured. Holds no open file, and pickles."""
+    """The records that a bag had when it was measured. Holds no open file, and pickles.
+
+    Attributes:
+        digest: See `bagfile.digests`. It is empty if unknown, and None if there are no checksums.
+        checked: How many records its checksums covered.
+    """
 
     files: BagFiles
     records: int
     nbytes: int
     fingerprint: str
     leading_zero: bool
+    digest: str | None
     local: bool
     strict: bool = True
+    checked: int = field(default=0, compare=False)
     seen: Seen | None = field(default=None, compare=False)
 
     @classmethod
-    def measure(cls, files: BagFiles, strict: bool = True) -> Self:
-        """Look at the bag's files now."""
+    def measure(cls, files: BagFiles, strict: bool = True, before: "Bag | None" = None) -> Self:
+        """Look at the bag's files now. They must still start with the records of `before`."""
         with OpenBag(files, strict) as bag:
             zero, local = bag.layout == "tail-zero", bag.data.descriptor is not None
-            seen = bag.seen() if files.remote else None
-            return cls(files, bag.records, *_extent(bag, bag.records), zero, local, strict, seen)
+            digest, checked = ("", bag.slot.records) if bag.slot else (None, 0)
+            if before and (strict or (bag.slot and checked >= before.records)):
+                before._require_in(bag)
+                digest = before.digest or digest if bag.records == before.records else digest
+            seen, extent = bag.seen() if files.remote else None, _extent(bag, bag.records)
+            return cls(files, bag.records, *extent, zero, digest, local, strict, checked, seen)
 
     @property
     def size(self) -> int:
@@ -45,7 +60,22 @@ class Bag:
             return self
         with OpenBag(self.files, self.strict) as bag:
             nbytes, fingerprint = _extent(bag, min(records, bag.records))
-        return replace(self, records=records, nbytes=nbytes, fingerprint=fingerprint)
+        digest = self.digest and ""
+        return replace(self, records=records, nbytes=nbytes, fingerprint=fingerprint, digest=digest)
+
+    def digested(self) -> Self:
+        """Find the digest, and store its copy. The caller keeps writers away from the bag."""
+        if self.digest != "":
+            return self
+        with self.open() as bag:
+            digest = digests.compute(bag, self.records)
+            known = not digest or digest == digests.stored(bag, self.nbytes)
+            whole = bag.records == self.records
+        if not known and whole and is_local(self.files.sums):
+            with contextlib.closing(LocalOutput(self.files.sums)) as sums:
+                sums.write(bytes.fromhex(digest), digests.place(self.nbytes))
+        # Without the copy, each reader of a store would have to fetch all the hashes.
+        return replace(self, digest=digest) if known or not self.files.remote else self
 
     def open(self) -> OpenBag:
         """Open the files, which may have grown or been sealed since they were measured."""
@@ -56,17 +86,30 @@ class Bag:
                 versions = self.seen.versions, bag.seen().versions
                 for path, before, now in zip(paths, *versions, strict=True):
                     path.require(before, now)
-            extent = self.nbytes, self.fingerprint
-            if bag.records < self.records or _extent(bag, self.records) != extent:
-                alike = (bag.records, bag.nbytes) == (self.records, self.nbytes)
-                found = "others" if alike else f"{bag.records} of {bag.nbytes}"
-                raise (StoreError if self.files.remote else CorruptBagError)(
-                    f"{bag.data.name} no longer starts with the {self.records} records of "
-                    f"{self.nbytes} bytes that it had when it was opened or listed; it has "
-                    f"{found}. If it was replaced on purpose, open it again, "
-                    f"with strict=False if it is a shard's. Otherwise: {RESTORE}"
-                )
+            self._require_in(bag)
         except BaseException:
             bag.close()
             raise
         return bag
+
+    def _require_in(self, bag: OpenBag) -> None:
+        kind = StoreError if self.files.remote else CorruptBagError
+        if self.digest is not None and self.strict and not bag.slot:
+            raise kind(
+                f"{self.files.sums} is missing, so {bag.data.name} cannot be checked. Restore it "
+                "or, to read without checksums, pass strict=False."
+            )
+        extent, digest = (self.nbytes, self.fingerprint), self.digest if self.strict else ""
+        same = bag.records >= self.records
+        if same and not (digest and digest == digests.stored(bag, self.nbytes)):
+            same = _extent(bag, self.records) == extent
+            same = same and (not digest or digest == digests.compute(bag, self.records))
+        if not same:
+            alike = (bag.records, bag.nbytes) == (self.records, self.nbytes)
+            found = "others" if alike else f"{bag.records} of {bag.nbytes}"
+            raise kind(
+                f"{bag.data.name} no longer starts with the {self.records} records of "
+                f"{self.nbytes} bytes that it had when it was opened or listed; it has {found}. "
+                f"{RESTORE} If it was replaced on purpose, open it again, after `granular index` "
+                "if it belongs to a dataset."
+            )

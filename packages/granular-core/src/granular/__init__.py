@@ -24,6 +24,7 @@ from granular.loader import Bucket, Loader, Pack
 from granular.ragged import Ragged
 from granular.sharded import ShardedDatasetReader, ShardedDatasetWriter
 from granular.sharded import open as open
+from granular.storage.manifest import UnfinishedError
 
 if _typing.TYPE_CHECKING:
     from granular import tools as tools
@@ -55,6 +56,7 @@ __all__ = [
     "ShardedDatasetReader",
     "ShardedDatasetWriter",
     "StoreError",
+    "UnfinishedError",
     "decoders",
     "encoders",
     "hookimpl",

@@ -1,6 +1,7 @@
 """A dataset in one folder: a spec, and a bag for each key."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from bagfile.columns import (
     AnyPath,
@@ -11,14 +12,16 @@ from bagfile.columns import (
     is_path_object,
 )
 from granular import codecs
+from granular.storage.binding import Binder, as_json
 from granular.storage.bucket import SpooledFolder, check_new_folder
 from granular.storage.column import Decoders
 from granular.storage.encoding import Encoders, Options, Row
-from granular.storage.folder import FolderWriter, Layout
-from granular.storage.listing import shard_folder
+from granular.storage.folder import FolderWriter, Layout, existing_refs, wants_refs
+from granular.storage.manifest import Home, read_manifest
+from granular.storage.opening import find
 from granular.storage.reader import Reader
-from granular.storage.shard import Shard
-from granular.storage.spec import SPEC_FILE, read_spec
+from granular.storage.shard import is_shard_name, shard_folder
+from granular.storage.spec import SPEC_FILE, Mark
 from granular.storage.stored import ReadOptions, StoredReader
 from granular.storage.writer import Writer
 
@@ -27,6 +30,8 @@ __all__ = ["DatasetReader", "DatasetWriter", "Reader"]
 
 class DatasetWriter(Writer):
     """Appends datapoints to a dataset. What it has flushed survives a kill.
+
+    Only `close`, or the end of a `with` block that did not raise, finishes the dataset.
 
     At a URL, only `close` stores the dataset, an exception inside `with` keeps it on the local
     disk instead, and a dataset that exists is refused.
@@ -37,11 +42,11 @@ class DatasetWriter(Writer):
         encoders: From type name to a function that gives bytes. By default the installed
             codecs; None takes values that are bytes already.
         options: Each key's options for its encoder, such as `{"frames": {"quality": 90}}`.
-        append: For a dataset that has datapoints: True continues it, False refuses, and the
-            default continues it with a warning.
+        attrs: Attributes for `reader.attrs`, of JSON's types or arrays.
+        append: Continue a dataset that has datapoints, or finish one whose writer stopped.
         layout: `"refs"`, which Granular 0.21 reads and sequences need, or `"columns"`, which
             Granular 0.24 reads. By default, columns unless the spec has a sequence.
-        checksums: Write a checksum file beside each bag.
+        checksums: Write a checksum file beside each bag, and the manifest.
         repair: Drop what another program's interrupted write, or a loss of power, left half done.
     """
 
@@ -52,25 +57,37 @@ class DatasetWriter(Writer):
         encoders: Encoders = codecs.encoders,
         *,
         options: Options = None,
-        append: bool | None = None,
+        attrs: Mapping[str, Any] | None = None,
+        append: bool = False,
         layout: Layout | None = None,
         checksums: bool = True,
         repair: bool = False,
     ) -> None:
-        super().__init__(spec, encoders, options)
+        super().__init__(spec, encoders, options, attrs)
         given, directory = directory, as_path(directory)
-        self._uploader = None
-        folder: FolderWriter | SpooledFolder
+        wants_refs(self._spec, layout)
+        self._uploader, self._binder = None, None
+        self._folder: FolderWriter | SpooledFolder
         if isinstance(directory, StorePath):
             stale = check_new_folder(directory, self._spec, layout)
             self._uploader = Uploader(self, directory, all_or_nothing=not is_path_object(given))
-            folder = SpooledFolder(self._uploader, directory, stale, self._spec, layout, checksums)
+            mark = Mark.PLAIN if checksums else Mark.NONE
+            self._folder = SpooledFolder(self._uploader, directory, stale, self._spec, layout, mark)
         else:
-            if not append and (found := read_spec(directory)) == self._spec:
-                confirm_append(directory, Shard.measure(directory, found, False).length, append)
-            folder = FolderWriter(directory, self._spec, layout, checksums, repair)
-            folder.group.close_with(self)
-        self._group, self._row_bytes = folder.group, folder.row_bytes
+            home, self._number = _home_of(directory)
+            self._binder = binder = Binder(self, home, self._number, 1, checksums)
+            with binder.guard():
+                own = binder.survey([self._number], self._spec, repair).get(self._number)
+                confirm_append(directory, own.length if own else 0, append)
+                refs = wants_refs(self._spec, layout)
+                refs = existing_refs(directory, own.spec, self._spec, layout) if own else refs
+                binder.begin(self._spec, refs)
+                mark = binder.mark
+                self._folder = FolderWriter(directory, self._spec, layout, checksums, repair, mark)
+            self._folder.group.close_with(self)
+            self.attrs = binder.attrs | self.attrs
+        self._group, self._row_bytes = self._folder.group, self._folder.row_bytes
+        self._found = len(self._group)
 
     @property
     def size(self) -> int:
@@ -87,15 +104,28 @@ class DatasetWriter(Writer):
             self._uploader.warn_of_sync()
         self._group.flush(sync)
 
-    def close(self) -> None:
-        """Flush, sync, and let another writer in. Closing again does nothing."""
-        self.closed = True
-        (self._uploader or self._group).close()
+    def _close(self, error: BaseException | None) -> None:
+        was_closed, self.closed = self.closed, True
+        if self._uploader and isinstance(self._folder, SpooledFolder):
+            if error:
+                self._uploader.interrupt(error)
+            elif not was_closed:
+                self._folder.attrs = as_json(self.attrs)
+            self._uploader.close()
+        elif (binder := self._binder) and not was_closed and not self._group.inherited:
+            with binder.closing(lambda: len(self) == self._found):
+                self._group.close()
+                if not error:
+                    binder.finish({self._number: binder.measure(self._number)}, self.attrs)
 
-    def __exit__(self, *details: object) -> None:
-        if self._uploader and details[1:] and isinstance(details[1], BaseException):
-            self._uploader.interrupt(details[1])
-        super().__exit__(*details)
+
+def _home_of(directory: AnyPath) -> tuple[Home, int]:
+    """A shard's folder belongs to the manifest of the dataset around it, if that has one."""
+    if is_shard_name(directory.name) and hasattr(directory, "parent"):
+        around = Home(directory.parent, True)
+        if read_manifest(around):
+            return around, int(directory.name)
+    return Home(directory, False), 0
 
 
 class DatasetReader(StoredReader):
@@ -109,7 +139,8 @@ class DatasetReader(StoredReader):
         cache_keys: Keys to read into memory now.
         parallel: Read and decode a datapoint's keys in threads.
         pool_name: The name of those threads.
-        strict: Refuse a dataset whose files are cut short, instead of reading what is left.
+        strict: Refuse a dataset that is unfinished, or whose files are cut short or do not belong
+            together. False reads what is there.
     """
 
     def __init__(
@@ -124,11 +155,11 @@ class DatasetReader(StoredReader):
         strict: bool = True,
     ) -> None:
         directory = as_path(directory)
-        spec = read_spec(directory)
-        if spec is None:
+        found = find(Home(directory, False), 0, 1, strict)
+        if not found.shards:
             first = shard_folder(directory, 0)
             sharded = first.exists() or (first / SPEC_FILE).exists()
             advice = "It is sharded: use granular.open." if sharded else "Check the path."
             raise FileNotFoundError(f"{directory} has no {SPEC_FILE}. {advice}")
         options = ReadOptions(decoders, cache_index, cache_keys, parallel, pool_name)
-        super().__init__([Shard.measure(directory, spec, strict)], options)
+        super().__init__(found.shards, options, found.manifest)

@@ -1,11 +1,20 @@
 """Read several datasets of one length as one, side by side."""
 
+import collections
+import itertools
+from collections.abc import Iterable
 from typing import Any, Self
+
+from xxhash import xxh3_128_hexdigest
 
 from bagfile.columns import AnyPath, Ints, concurrently
 from granular import sharded
-from granular.storage.reader import Datapoint, Reader
+from granular.storage.reader import Datapoint, Reader, Run
 from granular.storage.selection import Window
+
+
+def _joined_id(ids: Iterable[str]) -> str:
+    return xxh3_128_hexdigest(" ".join(ids).encode())
 
 
 class JoinedReader(Reader):
@@ -22,6 +31,28 @@ class JoinedReader(Reader):
         self._quick_once_cached = self._remote and all(
             part._quick_once_cached or not part.releases_gil for part in owners.values()
         )
+
+    @property
+    def id(self) -> str:
+        return _joined_id(part.id for part in self._parts)
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return {name: value for part in self._parts for name, value in part.attrs.items()}
+
+    def _ids(self) -> set[tuple[int, str]]:
+        known: list[dict[int, list[str]]] = [collections.defaultdict(list) for _ in self._parts]
+        for ids, part in zip(known, self._parts, strict=True):
+            for length, id in part._ids():
+                ids[length].append(id)
+        return {
+            (length, _joined_id(ids))
+            for length in list(known[0])
+            for ids in itertools.product(*(own[length] for own in known))
+        }
+
+    def _growth(self) -> list[Run] | None:
+        return self._parts[0]._growth()
 
     @property
     def size(self) -> int:

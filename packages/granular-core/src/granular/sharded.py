@@ -1,20 +1,18 @@
 """A dataset in numbered folders, each a dataset of its own."""
 
-import functools
 import itertools
 import math
 import os
 import pathlib
 import threading
-import warnings
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from bagfile.columns import (
     FOLDER_LOCK,
     AnyPath,
     StorePath,
     as_path,
-    concurrently,
     confirm_append,
     make_folder,
 )
@@ -22,12 +20,16 @@ from granular import codecs
 from granular.arguments import whole
 from granular.dataset import DatasetReader
 from granular.storage import listing
+from granular.storage.binding import Binder
 from granular.storage.bucket import BucketShards, SpooledFolder
 from granular.storage.column import Decoders
 from granular.storage.encoding import Encoders, Options, Row
+from granular.storage.finishing import give_up_import, require_finished
 from granular.storage.folder import FolderWriter, Layout, existing_refs, wants_refs
-from granular.storage.opening import is_plain, shards_to_read
-from granular.storage.spec import SPEC_FILE, read_spec
+from granular.storage.manifest import Home, Manifest, read_manifest
+from granular.storage.opening import find, is_plain
+from granular.storage.shard import shard_folder
+from granular.storage.spec import SPEC_FILE, read_spec, require_same_spec
 from granular.storage.stored import ReadOptions, StoredReader
 from granular.storage.writer import Writer
 
@@ -62,6 +64,8 @@ class ShardedDatasetWriter(Writer):
     The other arguments are those of `DatasetWriter`.
     """
 
+    _imports = False
+
     def __init__(
         self,
         directory: AnyPath,
@@ -73,12 +77,13 @@ class ShardedDatasetWriter(Writer):
         *,
         shardsize: int | None = None,
         options: Options = None,
-        append: bool | None = None,
+        attrs: Mapping[str, Any] | None = None,
+        append: bool = False,
         layout: Layout | None = None,
         checksums: bool = True,
         repair: bool = False,
     ) -> None:
-        super().__init__(spec, encoders, options)
+        super().__init__(spec, encoders, options, attrs)
         self._directory = as_path(directory)
         self._shardlen = math.inf if shardlen is None else whole("shardlen", shardlen, 1, None)
         self._shardsize = math.inf if shardsize is None else whole("shardsize", shardsize, 1, None)
@@ -90,39 +95,47 @@ class ShardedDatasetWriter(Writer):
         # The totals of our shards, but for the open one.
         self._length = self._size = self._shards = 0
         self._bucket = None
+        wants_refs(self._spec, layout)
         if isinstance(self._directory, StorePath):
             self._bucket = BucketShards(self, self._directory, self._start, self._step)
-            present = self._bucket.present
         else:
             _refuse_plain(self._directory, "DatasetWriter")
-            present = listing.shard_numbers(self._directory) if self._directory.exists() else []
-        self._layout = self._choose_layout(layout, present)
-        self._continue(append, present)
-        make_folder(self._directory)
+        home = Home(self._directory, True)
+        self._binder = Binder(self, home, self._start, self._step, checksums)
+        with self._binder.guard():
+            self._continue(append, layout)
+        self.attrs, self._found = self._binder.attrs | self.attrs, len(self)
 
     def _choose_layout(self, layout: Layout | None, present: list[int]) -> Layout:
+        manifest = self._binder.manifest
         refs = wants_refs(self._spec, layout)
         for number in present:
-            folder = listing.shard_folder(self._directory, number)
+            folder = shard_folder(self._directory, number)
             if found := read_spec(folder):
                 refs = existing_refs(folder, found, self._spec, layout)
                 break
+        else:
+            if manifest and manifest.unfinished.keys() - {self._start}:
+                require_same_spec(self._spec, manifest.spec, "your spec", str(self._directory))
         return "refs" if refs else "columns"
 
-    def _continue(self, append: bool | None, present: list[int]) -> None:
+    def _continue(self, append: bool, layout: Layout | None) -> None:
         """Count the shards that are ours already, and open the last unless it is full."""
+        if self._bucket:
+            present = self._bucket.present
+        else:
+            present = listing.shard_numbers(self._directory) if self._directory.exists() else []
+        self._layout = self._choose_layout(layout, present)
         ours = itertools.takewhile(
             set(present).__contains__, itertools.count(self._start, self._step)
         )
-        measure = functools.partial(listing.measure_shard, self._directory, strict=not self._repair)
-        measured = concurrently(measure, ours) if self._bucket else map(measure, ours)
-        shards = [shard for shard in itertools.takewhile(bool, measured) if shard]
-        if self._start == 0 and self._step == 1 and present and not self._repair:
-            listing.require_listed(self._directory, shards)
-        self._mind_the_gap(self._start + self._step * len(shards), append, present)
-        confirm_append(self._directory, sum(shard.length for shard in shards), append, 4)
+        self._kept = self._binder.survey(ours, self._spec, self._repair)
+        shards = list(self._kept.values())
+        self._mind_the_gap(self._start + self._step * len(shards), present)
+        confirm_append(self._directory, sum(shard.length for shard in shards), append)
+        self._binder.begin(self._spec, self._layout == "refs")
         if self._bucket:
-            self._bucket.resume(shards)
+            self._bucket.uploader.stored = sum(shard.length for shard in shards)
         last = shards[-1] if shards and not self._bucket else None
         # A killed writer's last shard is opened even if full, so that closing it seals it.
         reopen = last and (
@@ -133,23 +146,31 @@ class ShardedDatasetWriter(Writer):
         done = shards[:-1] if reopen else shards
         self._shards = len(done)
         self._length, self._size = sum(s.length for s in done), sum(s.size for s in done)
+        make_folder(self._directory)
         if reopen:
+            del self._kept[self._number]
             self._open_shard()
             self._close_if_full()
 
-    def _mind_the_gap(self, missing: int, append: bool | None, present: list[int]) -> None:
-        """Keep a new shard from hiding a lost one. Writers with a step of 1 may also leave gaps."""
-        later = [n for n in present if n > missing and (n - missing) % self._step == 0]
-        self._hides_a_gap = bool(later)
+    def _mind_the_gap(self, missing: int, present: list[int]) -> None:
+        """Keep a new shard from hiding a lost one."""
+        manifest = self._binder.manifest or Manifest(self._binder.home, self._spec, False)
+        # A writer with a step of 1 ends where another has started.
+        ends = [start for start, step in manifest.writers if start > missing and step == 1]
+        ours = range(missing, min(ends, default=1 << 62), self._step)
+        self._lost = [number for number in manifest.entries if number in ours]
+        later = [number for number in present if number in ours[1:]]
         if later:
-            message = (
+            raise FileExistsError(
                 f"{self._directory} has the shard {later[0]:06}, but lacks {missing:06}, which "
                 "this writer would fill. Restore it if it is lost. If several writers share the "
                 "folder, set shardstep to their number."
             )
-            if append is not None or self._step > 1:
-                raise FileExistsError(message)
-            warnings.warn(message, stacklevel=4)
+        if self._lost and not self._repair:
+            raise FileNotFoundError(
+                f"{self._directory} lacks the shard {missing:06}. Restore it or, to write in its "
+                "place, pass repair=True."
+            )
 
     @property
     def _number(self) -> int:
@@ -160,15 +181,15 @@ class ShardedDatasetWriter(Writer):
         return length >= self._shardlen or size >= self._shardsize
 
     def _open_shard(self) -> FolderWriter | SpooledFolder:
+        mark = self._binder.mark
         if self._bucket:
             self._await_uploads(for_all=False)
-            self._folder = self._bucket.open(
-                self._number, self._spec, self._layout, self._checksums
-            )
+            self._folder = self._bucket.open(self._number, self._spec, self._layout, mark)
             return self._folder
-        listing.remove_list(self._directory)
-        path = listing.shard_folder(self._directory, self._number)
-        self._folder = FolderWriter(path, self._spec, self._layout, self._checksums, self._repair)
+        path = shard_folder(self._directory, self._number)
+        self._folder = FolderWriter(
+            path, self._spec, self._layout, self._checksums, self._repair, mark
+        )
         self._folder.group.close_with(self)
         return self._folder
 
@@ -189,7 +210,9 @@ class ShardedDatasetWriter(Writer):
         if self._bucket:
             self._bucket.uploader.wait(for_all)
             if self._bucket.uploader.error:
-                self.close()  # This raises it, with what is stored and what is not.
+                self._close(
+                    self._bucket.uploader.error
+                )  # This raises it, with what is stored and what is not.
 
     def _close_if_full(self) -> None:
         group = self._folder.group if self._folder else None
@@ -226,12 +249,12 @@ class ShardedDatasetWriter(Writer):
             return self._length + folder.group.append(row, nbytes + folder.row_bytes, flush)
 
     def _open_new_shard(self) -> FolderWriter | SpooledFolder:
-        path = listing.shard_folder(self._directory, self._number)
+        path = shard_folder(self._directory, self._number)
         # In a store, the upload finds this out.
         shard = (
             not self._bucket
             and path.exists()
-            and listing.measure_shard(self._directory, self._number, True)
+            and listing.measure_shard(self._binder.home, self._number, None, True, bound=False)
         )
         if shard and shard.length:
             raise FileExistsError(
@@ -253,29 +276,30 @@ class ShardedDatasetWriter(Writer):
                 (self._close_shard if sync else self._close_if_full)()
                 self._await_uploads(for_all=sync)
 
-    def close(self) -> None:
-        """Flush and sync, and list the shards if they are all this writer's."""
+    def _close(self, error: BaseException | None) -> None:
         with self._mutex:
-            if self.closed:
+            was_closed, self.closed = self.closed, True
+            if was_closed or self._pid != os.getpid():
                 return
-            self.closed = True
-            if self._pid != os.getpid():
-                return
-            if self._start == 0 and not self.shards and not self._hides_a_gap:
-                self._open_shard()  # An empty dataset still has a spec.
-            self._close_shard()
-            with_list = (self._start, self._step) == (0, 1) and self._checksums
-            if self._bucket:
-                self._bucket.close(with_list)
-            elif with_list:
-                listing.list_if_complete(self._directory, self._shards)
+            with self._binder.closing(lambda: len(self) == self._found):
+                if self._start == 0 and not self.shards and not error:
+                    self._open_shard()  # An empty dataset still has a spec.
+                self._close_shard()
+                shards = self._kept | (self._bucket.close() if self._bucket else {})
+                if not error:
+                    ours = range(self._start, self._number, self._step)
+                    shards = {n: shards.get(n) or self._binder.measure(n) for n in ours}
+                    self._binder.finish(shards, self.attrs, set(self._lost).difference(ours))
+                    if not self._imports:
+                        give_up_import(self._binder.home)
 
 
 class ShardedDatasetReader(StoredReader):
     """Reads every `shardstep`-th shard from `shardstart`, as one dataset.
 
     Args:
-        strict: Refuse a dataset that lacks a shard, or whose files are cut short.
+        strict: Refuse a dataset that is unfinished or lacks a shard, or whose files are cut short
+            or do not belong together. False reads what is there.
 
     The other arguments are those of `DatasetReader`.
     """
@@ -297,18 +321,23 @@ class ShardedDatasetReader(StoredReader):
         _refuse_plain(directory, "granular.open")
         if isinstance(directory, pathlib.Path) and os.path.isfile(directory):
             raise _not_a_folder(directory)
-        shards = shards_to_read(directory, start, step, strict)
-        if not shards and not listing.shard_numbers(directory):
+        shards, manifest = find(Home(directory, True), start, step, strict)
+        if not shards and not manifest and not listing.shard_numbers(directory):
             if not directory.exists():
                 raise FileNotFoundError(f"{directory} does not exist.")
             if isinstance(directory, StorePath) and directory.is_file():
                 raise _not_a_folder(directory)
-            if any(not path.name.startswith(".") for path in directory.glob("*")):
-                raise FileNotFoundError(
-                    f"{directory} is not a dataset: it has no {SPEC_FILE}, and no shard folders "
-                    "such as 000000. Check the path, or make a dataset with 'granular import'."
-                )
-        super().__init__(shards, ReadOptions(decoders, cache_index, cache_keys, parallel))
+            # A plain dataset's writer may have stopped before it wrote the spec.
+            require_finished(plain := Home(directory, False), read_manifest(plain))
+            raise FileNotFoundError(
+                f"{directory} is not a dataset: it has no {SPEC_FILE}, and no shard folders "
+                "such as 000000. Check the path and that its disk is mounted, or make a dataset "
+                "with 'granular import'."
+            )
+        if not shards and not manifest and strict and (start, step) == (0, 1):
+            raise FileNotFoundError(f"{directory} has no shard with a {SPEC_FILE}. Restore them.")
+        options = ReadOptions(decoders, cache_index, cache_keys, parallel)
+        super().__init__(shards, options, manifest)
 
     @property
     def shards(self) -> int:

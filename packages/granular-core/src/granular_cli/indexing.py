@@ -1,7 +1,7 @@
-"""Write the list of a sharded dataset's shards.
+"""Write a dataset's manifest from its files as they are.
 
-The list makes opening quick, shows when a shard is lost, and lets a plain web server serve the
-dataset. Run this when several writers have finished, or on a dataset from upstream Granular.
+The manifest makes opening quick, shows when a file is lost or stale, and lets a plain web server
+serve shards. Run this on a dataset from upstream Granular, or after you changed files on purpose.
 
 example:
   granular index data/train
@@ -19,5 +19,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    """Write the list."""
+    """Write the manifest."""
     say(f"Listed {count(tools.index(args.dataset), 'shard')}.")

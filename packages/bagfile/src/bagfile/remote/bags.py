@@ -132,9 +132,10 @@ class RemoteBags:
                 self._opened.setdefault(number, Opened(token, bag, bag.seen))
             elif not (bag.seen or self._entries):  # The cache needs every object's version.
                 assumed[number] = Opened.assume(token, bag)
-        heads = yield [opened.slot_attempt() for opened in assumed.values()]
-        for (number, opened), head in zip(assumed.items(), heads, strict=True):
-            if opened.confirm(head):
+        attempts = [opened.attempts() for opened in assumed.values()]
+        answers = iter((yield list(itertools.chain.from_iterable(attempts))))
+        for (number, opened), own in zip(assumed.items(), attempts, strict=True):
+            if opened.confirm([next(answers) for _ in own]):
                 self._opened.setdefault(number, opened)
         if rest := [number for number in new if number not in self._opened]:
             found = concurrently(lambda number: Opened.look(token, self.bags[number]), rest)

@@ -5,7 +5,7 @@ import functools
 
 from xxhash import xxh3_128_intdigest
 
-from bagfile import checksums
+from bagfile import checksums, digests
 from bagfile.checked import Stream, View
 from bagfile.checksums import BLOCK, DATA, TABLE, Hashes, Read, Slot
 from bagfile.errors import CorruptBagError
@@ -34,18 +34,24 @@ class Opened:
             return cls(owner, bag, Seen(None, files.index, 0, unknown))
         return cls(owner, bag, Seen(None, files.data, bag.nbytes + 8 * bag.leading_zero, unknown))
 
-    def slot_attempt(self) -> Attempt:
-        """Return the one request that `confirm` needs."""
-        return functools.partial(_head, self.sums)
+    def attempts(self) -> list[Attempt]:
+        """Return the requests that `confirm` needs. The last ends with the copy of the digest."""
+        stop = digests.place(self.bag.nbytes) + 8 if self.bag.digest else checksums.HEADER
+        near = stop <= checksums.HEAD
+        ranges = [(0, stop)] if near else [(0, checksums.HEADER), (stop - 8, stop)]
+        return [functools.partial(_read, self.sums, *each) for each in ranges]
 
-    def confirm(self, head: bytes) -> bool:
-        """Tell whether the checksums are those of the records that the list of shards names.
+    def confirm(self, answers: list[bytes]) -> bool:
+        """Tell whether the checksums are those of the records that the manifest names.
 
         Every byte is checked against them later, so nothing else needs a look.
         """
         bag = self.bag
         with contextlib.suppress(CorruptBagError):
-            slot: Slot = checksums.parse_slot(head, "")
+            slot: Slot = checksums.parse_slot(answers[0][: checksums.HEADER], "")
+            if bag.digest and slot[:2] == (bag.records, bag.nbytes):
+                self.slot = slot
+                return answers[-1][-8:].hex() == bag.digest
             # A last block that is whole has its hash among the others.
             same = bag.nbytes % BLOCK or not bag.nbytes
             if slot[:2] == (bag.records, bag.nbytes) and same:
@@ -99,8 +105,8 @@ class Opened:
                 held.want(self.sums, *span)
 
 
-def _head(sums: Part) -> bytes:
+def _read(sums: Part, start: int, stop: int) -> bytes:
     try:
-        return bytes(sums.attempt(0, checksums.HEADER))
+        return bytes(sums.attempt(start, stop))
     except FileNotFoundError:
         return b""

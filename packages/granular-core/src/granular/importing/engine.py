@@ -145,13 +145,14 @@ def import_data(
                     writer.add_all(zip(*records, strict=True), sizes)
                     if progress:
                         progress(len(writer), plan.length)
-            _require_length(dataset, len(writer), plan.length)
-            if finding.stamp(found.files) != stamp and (
-                finding.fingerprint(found.files) != request["source"]
-            ):
-                raise ValueError(
-                    f"The source changed while it was read. Delete {dataset}, and import it again."
-                )
+                _require_length(dataset, len(writer), plan.length)
+                if finding.stamp(found.files) != stamp and (
+                    finding.fingerprint(found.files) != request["source"]
+                ):
+                    raise ValueError(
+                        f"The source changed while it was read. Delete {dataset}, and import it "
+                        "again."
+                    )
             journal.write(dataset, request, plan, finished=True)
     return replace(result, written=plan.length - done)
 

@@ -3,25 +3,24 @@
 import dataclasses
 import json
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from bagfile import CorruptBagError
-from bagfile.columns import FOLDER_LOCK, AnyPath, as_path, is_local, remove_drafts, write_file
-from granular.storage.listing import shard_folder
+from bagfile.columns import FOLDER_LOCK, AnyPath, is_local, remove_drafts, write_file
+from granular.importing.plan import Plan
+from granular.storage.finishing import IMPORT_FILE
+from granular.storage.shard import shard_folder
 from granular.storage.spec import read_json
 
-if TYPE_CHECKING:
-    from granular.importing.plan import Plan
-
-# Like the list of shards, these live in the first shard, where upstream's readers ignore them.
-FILE, LOCK = "import.json", "import.lock"
+# Like the manifest, these live in the first shard, where upstream's readers ignore them.
+FILE, LOCK = IMPORT_FILE, "import.lock"
 _VERSION = 1
 
 
 class Earlier(NamedTuple):
     """What an earlier run of the same import decided, and whether it got to the end."""
 
-    plan: "Plan"
+    plan: Plan
     finished: bool
 
 
@@ -44,13 +43,7 @@ def _read(dataset: AnyPath) -> dict[str, Any] | None:
     return found
 
 
-def unfinished(dataset: AnyPath) -> int | None:
-    """Return the length that an import has yet to bring a dataset to, or None if there is none."""
-    found = _read(as_path(dataset))
-    return None if found is None or found["finished"] else int(found["length"])
-
-
-def write(dataset: AnyPath, request: Mapping[str, Any], plan: "Plan", finished: bool) -> None:
+def write(dataset: AnyPath, request: Mapping[str, Any], plan: Plan, finished: bool) -> None:
     """Record what is imported, and how."""
     content = {"version": _VERSION, "finished": finished, "length": plan.length}
     kept = dataclasses.replace(plan, counts=[]) if finished else plan
@@ -88,8 +81,6 @@ def recall(dataset: AnyPath, request: Mapping[str, Any]) -> Earlier | None:
                 f"{dataset} holds {'an' if found['finished'] else 'an unfinished'} import {how}. "
                 "Name a new folder, or delete this one."
             )
-    from granular.importing.plan import Plan  # `unfinished` alone needs none of the engine.
-
     try:
         return Earlier(Plan.from_json(found["plan"]), found["finished"])
     except (TypeError, ValueError) as error:

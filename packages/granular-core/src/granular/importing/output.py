@@ -9,12 +9,14 @@ from bagfile.columns import FOLDER_LOCK, AnyPath, StorePath, Upload, is_local, m
 from bagfile.outputs import Lock
 from granular.importing import journal
 from granular.sharded import ShardedDatasetWriter
-from granular.storage.listing import shard_folder
+from granular.storage.shard import shard_folder
 from granular.storage.spec import SPEC_FILE
 
 
 class RecordWriter(ShardedDatasetWriter):
     """A sharded writer for rows that workers have encoded. It is the serial part of an import."""
+
+    _imports = True
 
     def add_all(self, rows: Iterable[Any], sizes: Iterable[int]) -> None:
         """Add rows of records, and ask whether the shard is full only where it may be."""

@@ -10,11 +10,11 @@ from granular.arguments import whole
 from granular.ray.blocks import rows
 from granular.ray.staging import Staged, Staging
 from granular.sharded import ShardedDatasetWriter
-from granular.storage import listing
 from granular.storage.encoding import Encoders, Options, RowEncoder
 from granular.storage.folder import Layout, wants_refs
+from granular.storage.manifest import Home
+from granular.storage.opening import find
 from granular.storage.selection import check_keys
-from granular.storage.shard import Shard
 from granular.storage.spec import base_type, check_spec
 
 
@@ -59,23 +59,25 @@ class Sink:
             return []
         place, encoder = f"{task}-{secrets.token_hex(8)}", self._row_encoder()
         folder = self.staging.folder / place
-        # With a step, the writer makes no list of its own.
-        arguments: dict[str, Any] = {**self._limits, "layout": self._layout, "shardstep": 2}
+        arguments: dict[str, Any] = {**self._limits, "layout": self._layout}
         with ShardedDatasetWriter(folder, self._spec, None, **arguments) as writer:
             for datapoint in itertools.chain(first, datapoints):
                 records = encoder.encode(datapoint)[0]
                 writer.append(dict(zip(self._spec, records, strict=True)), flush=False)
 
         def describe(number: int) -> Staged:
-            shard = listing.shard_folder(folder, number)
+            shard = home.folder(number)
             if isinstance(shard, StorePath):
                 sizes = {name: version.size for name, version in shard.listing().items()}
             else:
                 sizes = {path.name: path.stat().st_size for path in shard.iterdir()}
-            sizes.pop(FOLDER_LOCK, None)
-            return Staged(f"{place}/{shard.name}", sizes, Shard.measure(shard, self._spec, True))
+            for name in FOLDER_LOCK, home.path().name:
+                sizes.pop(name, None)
+            return Staged(f"{place}/{shard.name}", sizes, shards[number])
 
-        return concurrently(describe, range(0, 2 * writer.shards, 2))
+        home = Home(folder, True)
+        shards = find(home, 0, 1, True).shards
+        return concurrently(describe, range(len(shards)))
 
     def commit(self, results: Iterable[tuple[int, list[Staged]]], length: int) -> None:
         """Make a dataset of what each task returned, in the order of the tasks."""

@@ -7,7 +7,6 @@ The driver moves the shards of the tries that Ray accepted into place.
 import contextlib
 import secrets
 import shutil
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,7 +22,8 @@ from bagfile.columns import (
     sync_folder,
 )
 from granular.storage import listing
-from granular.storage.shard import Shard
+from granular.storage.manifest import Home, Manifest
+from granular.storage.shard import Shard, is_shard_name, shard_folder
 from granular.storage.spec import SPEC_FILE
 
 STAGING = "_staging"
@@ -59,7 +59,7 @@ class Staging:
         self.folder = self._top / self._job
         # It names the job that is committing, and so tells that job's shards from a dataset's.
         self._marker = self._top / "commit"
-        self._last = listing.shard_folder(directory, 0) / SPEC_FILE
+        self._last = shard_folder(directory, 0) / SPEC_FILE
         self._committed = False
 
     def begin(self) -> None:
@@ -71,14 +71,14 @@ class Staging:
                 _remove(self._top / other.decode())
             if not is_file(self._last):
                 for number in listing.shard_numbers(self._directory):
-                    _remove(listing.shard_folder(self._directory, number))
+                    _remove(shard_folder(self._directory, number))
                 self._marker.unlink(missing_ok=True)
         self._require_vacant()
         make_folder(self.folder)
 
     def _require_vacant(self) -> None:
         names = [path.name for path in self._directory.glob("*")]
-        if SPEC_FILE in names or any(map(listing.is_shard_name, names)):
+        if SPEC_FILE in names or any(map(is_shard_name, names)):
             raise FileExistsError(
                 f"{self._directory} holds a dataset, or a part of one. Choose another path, or "
                 "delete it first."
@@ -96,7 +96,7 @@ class Staging:
         except FileExistsError:
             self._marker.unlink()
             raise
-        folders = [listing.shard_folder(self._directory, n) for n in range(len(staged))]
+        folders = [shard_folder(self._directory, n) for n in range(len(staged))]
         moves = [
             _Move(self.folder / each.place / name, folder / name, size)
             for each, folder in zip(staged, folders, strict=True)
@@ -110,19 +110,12 @@ class Staging:
         concurrently(self._move, (move for move in rest if move.size <= MAX_COPY_BYTES))
         concurrently(self._move, (move for move in rest if move.size > MAX_COPY_BYTES), threads=2)
         concurrently(self._move, specs[1:])
+        Manifest.of(Home(self._directory, True), [each.shard for each in staged], {}).write(0)
         for folder in *folders, self._directory:
             sync_folder(folder)
         self._move(specs[0])
         self._committed = True
         sync_folder(folders[0])
-        try:  # Only now, since readers of a store take the list's word for the shards.
-            listing.write_list(self._directory, [each.shard for each in staged])
-        except OSError as error:
-            warnings.warn(
-                f"{self._directory} is whole, but has no list of shards: {error} Run `granular "
-                "index` on it.",
-                stacklevel=1,
-            )
 
     def _move(self, move: _Move) -> None:
         source, target, size = move

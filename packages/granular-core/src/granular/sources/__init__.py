@@ -5,8 +5,9 @@ the same order on every machine and in every release.
 """
 
 from granular.sources.changes import Select, Transform, Window
-from granular.sources.choices import Epochs, Sample, Subset, Truncate, split
+from granular.sources.choices import Epochs, Sample, Subset, Truncate
 from granular.sources.merges import Concat, Interleave, Mix
+from granular.sources.parts import split
 
 __all__ = [
     "Concat",

@@ -1,15 +1,14 @@
 """Sources that choose which items of another come, and in what order."""
 
 import hashlib
-import itertools
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from granular.arguments import whole
 from granular.loading.chain import Route, Source, Trail, as_source
-from granular.loading.order import Shuffle, Steps, derive, hashed, proportions
+from granular.loading.order import Shuffle, Steps, derive, hashed
 
 
 class _Choice(Source):
@@ -160,52 +159,3 @@ class Subset(_Choice):
 
     def _order(self, bounded: bool = False) -> str:
         return f"Subset({self._inner[0]._order(True)}, {self._name})"
-
-
-class _Part(_Choice):
-    """A run of one fixed shuffle of a source."""
-
-    def __init__(self, source: Source, seed: int, start: int, stop: int) -> None:
-        super().__init__(source, None)
-        self._seed, self._start = seed, start
-        # Not the shuffle of an Epochs with this seed.
-        self._shuffle = Shuffle(self._items, derive("split", seed))
-        self._key = derive(self._shuffle.key, start)
-        self._length = self._end = stop - start
-
-    def _index(self, step: int) -> int:
-        return self._shuffle.at(self._start + step)
-
-    def _indices(self, steps: Steps) -> Steps:
-        return self._shuffle.many(self._start + steps)
-
-    def _order(self, bounded: bool = False) -> str:
-        return (
-            f"split({self._inner[0]._order(True)}, length={self._items}, seed={self._seed}, "
-            f"start={self._start}, size={self._end})"
-        )
-
-
-def split(source: Any, weights: Iterable[float], seed: int = 0) -> list[Source]:
-    """Deal a source's items at random into parts, in proportion to `weights`.
-
-    Each item is in exactly one part. The parts follow from the seed and the source's length, and
-    take no memory.
-
-    >>> [len(part) for part in split(range(50), [0.9, 0.1])]
-    [45, 5]
-    """
-    inner, seed = as_source(source), whole("seed", seed, 0, None)
-    if inner._length is None:
-        raise TypeError("split needs a source with a length. Split the data, then wrap the parts.")
-    shares = proportions("split", weights)
-    if len(shares) < 2 or not all(shares):
-        raise ValueError("split needs two or more weights above zero, as in [0.9, 0.1].")
-    sums = list(itertools.accumulate(shares, initial=0))
-    edges = [(2 * inner._length * part + sums[-1]) // (2 * sums[-1]) for part in sums]
-    if len(set(edges)) < len(edges):
-        raise ValueError(
-            f"split would make parts of {np.diff(edges).tolist()} items. Give the empty one more "
-            "weight."
-        )
-    return [_Part(inner, seed, start, stop) for start, stop in itertools.pairwise(edges)]

@@ -2,6 +2,7 @@
 
 import collections
 import pathlib
+from typing import Any
 
 from bagfile import BagLockedError
 from bagfile.columns import (
@@ -13,10 +14,11 @@ from bagfile.columns import (
     concurrently,
     read_file,
 )
-from granular.storage import listing
+from granular.storage.binding import digested
 from granular.storage.folder import FolderWriter, Layout, wants_refs
-from granular.storage.shard import Shard, bag_files
-from granular.storage.spec import SPEC_FILE, Spec
+from granular.storage.manifest import Home, Manifest
+from granular.storage.shard import Shard, bag_files, is_shard_name, shard_folder
+from granular.storage.spec import SPEC_FILE, Mark, Spec
 
 
 class SpooledFolder:
@@ -29,19 +31,24 @@ class SpooledFolder:
         stale: bytes | None,
         spec: Spec,
         layout: Layout | None,
-        checksums: bool,
+        mark: Mark,
     ) -> None:
         self.shard: Shard  # What the local files held, once they were final.
+        self.attrs: dict[str, Any] | None = None  # Given by the `close` that finishes a dataset.
 
         def make(local: pathlib.Path) -> GroupWriter:
-            folder = FolderWriter(local, spec, layout, checksums, repair=False)
+            folder = FolderWriter(local, spec, layout, mark is not Mark.NONE, False, mark)
             self.row_bytes = folder.row_bytes
             return folder.group
 
         def measure(local: pathlib.Path) -> None:
-            self.shard = Shard.measure(local, spec, strict=True)
+            self.shard = digested(Shard.measure(local, spec, strict=True))
+            if mark is Mark.PLAIN:
+                manifest = Manifest.of(Home(local, False), [self.shard], self.attrs or {})
+                manifest.unfinished = {0: True} if self.attrs is None else {}
+                manifest.write(0)
 
-        name = target.name if listing.is_shard_name(target.name) else "dataset"
+        name = target.name if is_shard_name(target.name) else "dataset"
         upload = Upload(target / FOLDER_LOCK, SPEC_FILE, stale)
         self.group = uploader.open(name, upload, make, measure)
 
@@ -56,7 +63,7 @@ def check_new_folder(folder: StorePath, spec: Spec, layout: Layout | None) -> by
             f"{folder} holds a dataset, and a store cannot append to it. Choose another path. A "
             "ShardedDatasetWriter can add shards to its dataset later."
         )
-    if listing.shard_folder(folder, 0).name in names:
+    if shard_folder(folder, 0).name in names:
         raise FileExistsError(f"{folder} holds a sharded dataset. Use ShardedDatasetWriter.")
     if FOLDER_LOCK in names:
         return read_file(folder / FOLDER_LOCK)
@@ -84,10 +91,9 @@ class BucketShards:
             )
         folders = collections.defaultdict(set)
         for folder, _, name in (name.partition("/") for name in names):
-            if name and listing.is_shard_name(folder):
+            if name and is_shard_name(folder):
                 folders[int(folder)].add(name)
         self.present = sorted(number for number in folders if SPEC_FILE in folders[number])
-        self._listed = listing.LIST_FILE in folders.get(0, ())
         ours = range(start, max(folders, default=0) + 1, step)
         unfinished = [n for n in folders if n in ours and SPEC_FILE not in folders[n]]
         for number in unfinished:
@@ -98,38 +104,27 @@ class BucketShards:
                 )
         locks = concurrently(lambda n: read_file(self._folder(n) / FOLDER_LOCK), unfinished)
         self._stale = {n: lock for n, lock in zip(unfinished, locks, strict=True) if lock}
-        self._kept: list[Shard] = []
-        self._added: list[SpooledFolder] = []
+        self._added: dict[int, SpooledFolder] = {}
         self.uploader = Uploader(owner, directory)
 
     def _folder(self, number: int) -> StorePath:
-        folder: StorePath = listing.shard_folder(self._directory, number)
+        folder: StorePath = shard_folder(self._directory, number)
         return folder
 
-    def resume(self, shards: list[Shard]) -> None:
-        """Go on after these shards."""
-        self._kept, self.uploader.stored = shards, sum(shard.length for shard in shards)
-
-    def open(self, number: int, spec: Spec, layout: Layout, checksums: bool) -> SpooledFolder:
+    def open(self, number: int, spec: Spec, layout: Layout, mark: Mark) -> SpooledFolder:
         """Start a shard."""
-        if self._listed:
-            (self._folder(0) / listing.LIST_FILE).unlink()
-            self._listed = False
         stale = self._stale.pop(number, None)
-        folder = SpooledFolder(self.uploader, self._folder(number), stale, spec, layout, checksums)
-        self._added.append(folder)
+        folder = SpooledFolder(self.uploader, self._folder(number), stale, spec, layout, mark)
+        self._added[number] = folder
         return folder
 
-    def close(self, with_list: bool) -> None:
-        """Wait for the uploads, tidy up after a killed writer, and list a sole writer's shards."""
+    def close(self) -> dict[int, Shard]:
+        """Wait for the uploads, tidy up after a killed writer, and return the new shards."""
         self.uploader.close()
-        try:
-            self._tidy(with_list)
-        except OSError as error:
-            error.add_note("Every datapoint is stored. `granular index` writes the list of shards.")
-            raise
+        self._tidy()
+        return {number: folder.shard for number, folder in self._added.items()}
 
-    def _tidy(self, with_list: bool) -> None:
+    def _tidy(self) -> None:
         for number, stale in self._stale.items():
             upload = Upload(self._folder(number) / FOLDER_LOCK, SPEC_FILE, stale)
             try:
@@ -137,6 +132,3 @@ class BucketShards:
             except (BagLockedError, FileExistsError):
                 continue  # That writer is alive.
             upload.release()
-        shards = [*self._kept, *(folder.shard for folder in self._added)]
-        if with_list and listing.shard_numbers(self._directory) == list(range(len(shards))):
-            listing.write_list(self._directory, shards)

@@ -19,11 +19,11 @@ from bagfile.columns import (
     sync_folder,
 )
 from granular.storage.encoding import Row
-from granular.storage.listing import is_shard_name, remove_list, shard_folder
 from granular.storage.refs import REFS, Refs
-from granular.storage.shard import Shard, bag_files, has_refs
+from granular.storage.shard import Shard, bag_files, has_refs, shard_folder
 from granular.storage.spec import (
     SPEC_FILE,
+    Mark,
     Spec,
     is_sequence,
     item_type,
@@ -71,7 +71,13 @@ class FolderWriter:
     """The open bags of one folder. `row_bytes` is what a datapoint's reference adds to its size."""
 
     def __init__(
-        self, folder: AnyPath, spec: Spec, layout: Layout | None, checksums: bool, repair: bool
+        self,
+        folder: AnyPath,
+        spec: Spec,
+        layout: Layout | None,
+        checksums: bool,
+        repair: bool,
+        mark: Mark,
     ) -> None:
         found = read_spec(folder)
         refs = existing_refs(folder, found, spec, layout) if found else wants_refs(spec, layout)
@@ -100,12 +106,10 @@ class FolderWriter:
             if found := read_spec(folder):
                 require_same_spec(spec, found, "your spec", str(folder))
             else:
-                write_spec(folder, spec)
+                write_spec(folder, spec, mark)
                 sync_folder(getattr(folder, "parent", None))
             if is_local(folder):
                 remove_drafts(folder, [SPEC_FILE])
-            if is_shard_name(folder.name) and hasattr(folder, "parent"):
-                remove_list(folder.parent)
         except BaseException:
             self.group.close()
             raise

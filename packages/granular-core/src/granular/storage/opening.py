@@ -1,11 +1,24 @@
-"""Find the shards to read. In a store, their list makes that a few requests."""
+"""Find a whole dataset for a reader, or refuse. In a store that takes a few requests."""
 
 import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+from bagfile import CorruptBagError
 from bagfile.columns import AnyPath, StorePath, concurrently, is_file
 from granular.storage import listing
-from granular.storage.shard import Shard
-from granular.storage.spec import SPEC_FILE
+from granular.storage.finishing import require_finished
+from granular.storage.manifest import Home, Manifest, join_parts, read_parts
+from granular.storage.shard import Shard, shard_folder
+from granular.storage.spec import SPEC_FILE, read_spec
+
+_LOOKS = 50
+
+
+class Found(NamedTuple):
+    shards: list[Shard]
+    manifest: Manifest | None
 
 
 def is_plain(directory: AnyPath) -> bool:
@@ -15,26 +28,48 @@ def is_plain(directory: AnyPath) -> bool:
     except PermissionError:
         # A bucket that may not be listed refuses what is missing.
         with contextlib.suppress(PermissionError):
-            if is_file(listing.shard_folder(directory, 0) / SPEC_FILE):
+            if is_file(shard_folder(directory, 0) / SPEC_FILE):
                 return False
         raise
 
 
-def shards_to_read(directory: AnyPath, start: int, step: int, strict: bool) -> list[Shard]:
+def find(home: Home, start: int, step: int, strict: bool) -> Found:
     """Return every `step`-th shard from `start`."""
+    texts, looks = read_parts(home), 1
+    while True:
+        try:
+            return _find(home, texts, start, step, strict)
+        except (CorruptBagError, FileNotFoundError):
+            # A writer may have begun or finished between two of our looks.
+            before, texts, looks = texts, read_parts(home), looks + 1
+            if texts == before or looks > _LOOKS:
+                raise
+
+
+def _find(home: Home, texts: dict[int, bytes], start: int, step: int, strict: bool) -> Found:
+    directory, manifest = home.directory, None
+    with contextlib.suppress(*() if strict else [CorruptBagError]):
+        manifest = join_parts(home, texts)
+    if strict:
+        require_finished(home, manifest, start, step)
+    if not home.sharded:
+        shard = listing.measure_shard(home, 0, manifest, strict, bound=strict)
+        return Found([shard] if shard else [], manifest)
     if isinstance(directory, StorePath) and (strict or directory.is_web):
-        listed = listing.ShardList(directory)
-        if len(listed) and _is_current(directory, listed):
-            return [listed.shard(number, False) for number in range(start, len(listed), step)]
+        known = manifest and manifest.entries and not manifest.unfinished
+        if manifest and known and _is_current(manifest):
+            numbers = [n for n in sorted(manifest.entries) if n in range(start, 1 << 62, step)]
+            listing.require_complete(directory, sorted(manifest.entries), manifest)
+            return Found(list(map(manifest.shard, numbers)), manifest)
         if directory.is_web:
-            raise listing.unlisted(directory, "an outdated" if len(listed) else "no")
-    return listing.find_shards(directory, start, step, strict)
+            raise listing.unlisted(directory, "an outdated" if manifest else "no")
+    return Found(listing.find_shards(home, manifest, start, step, strict), manifest)
 
 
-def _is_current(directory: StorePath, listed: listing.ShardList) -> bool:
-    """Tell whether the dataset ends where the list says. Other programs append and leave it."""
-    number = len(listed) - 1
-    last = listed.shard(number, False)
+def _is_current(manifest: Manifest) -> bool:
+    """Tell whether the dataset ends where the manifest says. Upstream appends and leaves it."""
+    home, number = manifest.home, max(manifest.entries)
+    last = manifest.shard(number)
     bag = next(reversed(last.bags.values()))
     table, size = (bag.files.data, bag.size) if last.refs else (bag.files.index, 8 * bag.records)
 
@@ -43,8 +78,18 @@ def _is_current(directory: StorePath, listed: listing.ShardList) -> bool:
             return path.version().size
         return None
 
-    following = listing.shard_folder(directory, number + 1) / SPEC_FILE
-    found, more = concurrently(size_of, [table, following])
-    return more is None and (
-        found == size or listed.agrees({number: listing.measure_shard(directory, number, True)})
-    )
+    first = home.folder(min(manifest.entries))
+    looks: list[Callable[[], Any]] = [
+        functools.partial(size_of, table),
+        functools.partial(size_of, home.folder(number + 1) / SPEC_FILE),
+        functools.partial(read_spec, first),
+    ]
+    found, more, spec = concurrently(lambda look: look(), looks)
+    if spec is not None:
+        listing.require_listed_spec(first, spec, manifest)
+    if more is not None or spec is None:
+        return False
+    if found == size:
+        return True
+    shard = listing.measure_shard(home, number, manifest, True)
+    return shard is not None and shard.length == last.length

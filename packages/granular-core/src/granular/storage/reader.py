@@ -4,7 +4,7 @@ import abc
 import contextlib
 import copy
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from bagfile.columns import Ints, is_single, many_indices, one_index
 from granular.storage.selection import Mask, Window, check_keys, select
@@ -12,6 +12,14 @@ from granular.storage.spec import Spec
 from granular.utils import Closing
 
 Datapoint = dict[str, Any]
+
+
+class Run(NamedTuple):
+    """Consecutive datapoints that grow only at their end. `first` were there from the start."""
+
+    key: int
+    length: int
+    first: int
 
 
 class Reader(Closing, abc.ABC):
@@ -33,6 +41,24 @@ class Reader(Closing, abc.ABC):
     def spec(self) -> Spec:
         """The type of each key."""
         return dict(self._spec)
+
+    @property
+    @abc.abstractmethod
+    def id(self) -> str:
+        """A text that follows from the spec and the stored records. Copies have the same."""
+
+    @property
+    @abc.abstractmethod
+    def attrs(self) -> dict[str, Any]:
+        """The attributes that the writer gave, such as class names."""
+
+    @abc.abstractmethod
+    def _ids(self) -> set[tuple[int, str]]:
+        """The length and id of this version, and of the earlier ones that it starts with."""
+
+    @abc.abstractmethod
+    def _growth(self) -> list[Run] | None:
+        """The datapoints in order, or None if the dataset has never been finished."""
 
     @property
     @abc.abstractmethod

@@ -1,6 +1,7 @@
 """One folder of a dataset, as it was at one moment."""
 
 import bisect
+import re
 import warnings
 from dataclasses import dataclass, replace
 from typing import Self
@@ -18,6 +19,18 @@ from bagfile.columns import (
 )
 from granular.storage.refs import REFS, Refs
 from granular.storage.spec import Spec, is_sequence
+
+_SHARD_NAME = re.compile(r"[0-9]{6}|[1-9][0-9]{6,}")
+
+
+def is_shard_name(name: str) -> bool:
+    """Tell a shard's folder from whatever else people keep beside it."""
+    return bool(_SHARD_NAME.fullmatch(name))
+
+
+def shard_folder(directory: AnyPath, number: int) -> AnyPath:
+    """Return the folder of one shard."""
+    return directory / f"{number:06}"
 
 
 def has_refs(folder: AnyPath, spec: Spec) -> bool:
@@ -46,27 +59,31 @@ def bag_files(folder: AnyPath, spec: Spec, refs: bool) -> dict[str, BagFiles]:
 
 @dataclass(frozen=True)
 class Shard:
-    """The bags of a folder. Without references, each has one record for each datapoint."""
+    """The bags of a folder. Without references, each has one record for each datapoint.
+
+    `first` counts those that it had when the dataset was first finished, if a manifest tells.
+    """
 
     folder: AnyPath
     spec: Spec
     refs: bool
     bags: dict[str, Bag]
+    first: int | None = None
 
     @classmethod
-    def measure(cls, folder: AnyPath, spec: Spec, strict: bool) -> Self:
-        """Look at the files now."""
-        refs = has_refs(folder, spec)
+    def measure(cls, folder: AnyPath, spec: Spec, strict: bool, before: Self | None = None) -> Self:
+        """Look at the files now. They must still start with the datapoints of `before`."""
+        refs = before.refs if before else has_refs(folder, spec)
         files = bag_files(folder, spec, refs)
 
         def measure(name: str) -> Bag:
             try:
-                return Bag.measure(files[name], strict)
+                return Bag.measure(files[name], strict, before.bags[name] if before else None)
             except CorruptBagError as error:
                 raise CorruptBagError(f"Cannot open the key {name!r}: {error}") from None
             except FileNotFoundError as error:
                 lost = f"{error.filename} is missing"
-                if not refs and str(error.filename).endswith(".idx"):
+                if not refs and not before and str(error.filename).endswith(".idx"):
                     lost += f" (or, if the dataset never had .idx files, {REFS}.bag is)"
                 raise FileNotFoundError(
                     f"Cannot open the key {name!r}: {lost}. Copy the whole folder again."
@@ -92,6 +109,8 @@ class Shard:
             )
         for key in spec:
             shard = shard._with(key, length)
+            if before and strict and counts[key] > length == before.length:
+                shard.bags[key] = replace(shard.bags[key], digest=before.bags[key].digest)
         return shard
 
     def _with(self, name: str, records: int) -> Self:
@@ -116,6 +135,12 @@ class Shard:
         if not any(map(dangles, range(self.length)[-1:])):
             return self.length
         return bisect.bisect_left(range(self.length), True, key=dangles)
+
+    @property
+    def number(self) -> int:
+        """Its number, or 0 in a plain dataset."""
+        name: str = getattr(self.folder, "name", "")
+        return int(name) if is_shard_name(name) else 0
 
     @property
     def length(self) -> int:

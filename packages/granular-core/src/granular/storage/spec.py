@@ -1,5 +1,6 @@
 """A dataset's spec: the type of each key."""
 
+import enum
 import json
 import os
 import re
@@ -69,24 +70,43 @@ def parse_spec(found: object, source: AnyPath) -> Spec:
     return found
 
 
-def read_json(path: AnyPath) -> object:
-    """Return a file's JSON value, or None if there is no such file."""
-    text = read_file(path)
+class Mark(enum.Enum):
+    """White space after the JSON of a spec, which says what kind of manifest binds its folder."""
+
+    SHARD = b" \t"
+    PLAIN = b"\t"
+    NONE = b""
+
+
+def _parse_json(path: AnyPath, text: bytes | None) -> object:
     try:
         return None if text is None else json.loads(text)
     except (ValueError, RecursionError) as error:
         raise CorruptBagError(f"{path} is not valid JSON: {error}. Restore it.") from None
 
 
+def read_json(path: AnyPath) -> object:
+    """Return a file's JSON value, or None if there is no such file."""
+    return _parse_json(path, read_file(path))
+
+
+def read_marked_spec(folder: AnyPath) -> tuple[Spec | None, Mark]:
+    """Return a folder's spec, or None if it has none, and its mark."""
+    path = folder / SPEC_FILE
+    if (text := read_file(path)) is None:
+        return None, Mark.NONE
+    mark = next((mark for mark in Mark if text.endswith(b"}" + mark.value)), Mark.NONE)
+    return parse_spec(_parse_json(path, text), path), mark
+
+
 def read_spec(folder: AnyPath) -> Spec | None:
     """Return a folder's spec, or None if it has none."""
-    found = read_json(folder / SPEC_FILE)
-    return None if found is None else parse_spec(found, folder / SPEC_FILE)
+    return read_marked_spec(folder)[0]
 
 
-def write_spec(folder: AnyPath, spec: Spec) -> None:
+def write_spec(folder: AnyPath, spec: Spec, mark: Mark) -> None:
     """Write a folder's spec."""
-    write_file(folder / SPEC_FILE, [json.dumps(spec).encode()])
+    write_file(folder / SPEC_FILE, [json.dumps(spec).encode(), mark.value])
 
 
 def require_same_spec(spec: Spec, other: Spec, whose: str, others: str) -> None:

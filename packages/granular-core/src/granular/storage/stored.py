@@ -2,11 +2,13 @@
 
 import bisect
 import contextlib
+import copy
 import itertools
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from time import monotonic
 from typing import Any
 
 import numpy as np
@@ -15,11 +17,13 @@ from bagfile import CorruptBagError, LimitError, Records
 from bagfile.columns import Bags, Ints, MappedBags, RemoteBags, one_index, open_bags, run_together
 from granular.ragged import Ragged
 from granular.storage.column import Column, Decoders, Shards, as_column
-from granular.storage.reader import Datapoint, Reader
+from granular.storage.manifest import Manifest, describe, identify
+from granular.storage.reader import Datapoint, Reader, Run
 from granular.storage.refs import REFS, Refs
 from granular.storage.selection import Window, check_keys, items, of_row
 from granular.storage.shard import Shard
 from granular.storage.spec import is_sequence
+from granular.storage.watch import Watch
 
 
 @dataclass(frozen=True)
@@ -36,8 +40,14 @@ class ReadOptions:
 class StoredReader(Reader):
     """Finds each key's records, through the references if there are any."""
 
-    def __init__(self, shards: list[Shard], options: ReadOptions) -> None:
+    def __init__(
+        self, shards: list[Shard], options: ReadOptions, manifest: Manifest | None
+    ) -> None:
         self._shards = shards
+        self._attrs = manifest.attrs if manifest else {}
+        self._settled = not (manifest and any(manifest.unfinished.values()))
+        whole = manifest and len(shards) >= len(manifest.entries)
+        self._finishes = manifest.finishes if manifest and whole else []
         self._spec = shards[0].spec if shards else {}
         cached = options.cache_keys
         names = [cached] if isinstance(cached, str) else list(cached)
@@ -55,7 +65,8 @@ class StoredReader(Reader):
         self._refs = Refs([*map(is_sequence, spec.values())]) if shards and shards[0].refs else None
         self._ref_bags = self._open(REFS, original) if self._refs else None
         self._positions = {key: position for position, key in enumerate(spec)}
-        self.closed = False
+        self.closed, self._watch = False, Watch(shards)
+        self._id = ""
         self._pool: tuple[int, ThreadPoolExecutor] | None = None
         decoders = self._options.decoders
         self._columns: dict[str, Column] | None = {
@@ -85,11 +96,33 @@ class StoredReader(Reader):
     def _open_columns(self) -> dict[str, Column]:
         if self._columns is None:
             raise ValueError(f"This {type(self).__name__} is closed.")
+        if monotonic() > self._watch.due:
+            self._watch.look()
         return self._columns
 
     @property
     def size(self) -> int:
         return sum(shard.size for shard in self._shards)
+
+    @property
+    def id(self) -> str:
+        self._id = self._id or identify(self._spec, map(describe, self._shards))
+        return self._id
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        return copy.deepcopy(self._attrs)
+
+    def _ids(self) -> set[tuple[int, str]]:
+        earlier = {(length, id) for length, id in self._finishes if id and length <= len(self)}
+        return {(len(self), self.id), *earlier}
+
+    def _growth(self) -> list[Run] | None:
+        runs = [
+            Run(shard.number, shard.length, shard.length if shard.first is None else shard.first)
+            for shard in self._shards
+        ]
+        return runs if self._settled else None
 
     @property
     def releases_gil(self) -> bool:
@@ -282,7 +315,7 @@ class StoredReader(Reader):
 
 
 # What belongs to one process. A subclass's own attributes are pickled with the rest.
-_ATTACHED = frozenset({"_columns", "_ref_bags", "_refs", "_pool"})
+_ATTACHED = frozenset({"_columns", "_ref_bags", "_refs", "_pool", "_watch", "_id"})
 
 
 def _sequences(column: Column, values: Any, counts: Ints, packed: bool) -> Any:

@@ -5,16 +5,28 @@ import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from granular.storage.binding import as_json
 from granular.storage.encoding import Encoders, Options, Row, RowEncoder
 from granular.storage.spec import Spec, check_spec
 from granular.utils import Closing
 
 
 class Writer(Closing, abc.ABC):
-    """Appends datapoints to a dataset. What it has flushed survives a kill."""
+    """Appends datapoints to a dataset. What it has flushed survives a kill.
 
-    def __init__(self, spec: Mapping[str, str], encoders: Encoders, options: Options) -> None:
+    Attributes:
+        attrs: The dataset's attributes, such as class names. `close` stores them as they are then.
+    """
+
+    def __init__(
+        self,
+        spec: Mapping[str, str],
+        encoders: Encoders,
+        options: Options,
+        attrs: Mapping[str, Any] | None,
+    ) -> None:
         super().__init__()
+        self.attrs: dict[str, Any] = as_json(dict(attrs or {}))
         self._spec = check_spec(spec)
         self._encoder = RowEncoder(self._spec, encoders, options)
 
@@ -61,3 +73,14 @@ class Writer(Closing, abc.ABC):
     @abc.abstractmethod
     def flush(self, sync: bool = False) -> None:
         """Make the datapoints survive this process and, with `sync`, a loss of power."""
+
+    def close(self) -> None:
+        """Flush, sync and finish the dataset. Closing again does nothing."""
+        self._close(None)
+
+    def __exit__(self, *details: object) -> None:
+        self._close(next((each for each in details if isinstance(each, BaseException)), None))
+
+    @abc.abstractmethod
+    def _close(self, error: BaseException | None) -> None:
+        """Store the datapoints. After an `error`, leave the dataset unfinished."""

@@ -97,7 +97,7 @@ def export(
 ) -> int:
     """Write a dataset as one JSON Lines or Parquet file, and return its number of rows.
 
-    An unfinished import is refused, as the file would pass for all of it.
+    An unfinished dataset is refused, as the file would pass for all of it.
 
     Args:
         target: A path, which gets the file once it is whole, or an open binary file.

@@ -1,66 +1,82 @@
-"""Write the list of a sharded dataset's shards."""
+"""Write the manifest of a dataset's files as they are."""
+
+import contextlib
+from dataclasses import replace
 
 from bagfile import BagLockedError, CorruptBagError
 from bagfile.columns import FOLDER_LOCK, AnyPath, as_path, is_file
 from granular.storage import listing
+from granular.storage.binding import digested, mark_spec, store_whole
+from granular.storage.finishing import require_finished, why_unfinished
+from granular.storage.manifest import Entry, Home, Manifest, describe, join_parts, read_parts
+from granular.storage.opening import is_plain
 from granular.storage.shard import Shard
 from granular.storage.spec import SPEC_FILE
-from granular.tools.shards import require_finished
-
-
-def listed_shards(directory: AnyPath) -> list[Shard]:
-    """Return the shards as the list has them, or none if there is no list."""
-    listed = listing.ShardList(directory)
-    return [listed.shard(number, False) for number in range(len(listed))]
+from granular.tools.shards import require_folder
 
 
 def index(dataset: AnyPath) -> int:
-    """Write the list of a sharded dataset's shards, and return their number.
+    """Write a dataset's manifest from its files as they are, and return the number of shards.
 
-    This refuses a gap, an unfinished shard or import, and less than an earlier list says.
+    This refuses a gap, an unfinished dataset, and less than the present manifest says.
     """
-    directory = as_path(dataset)
-    if is_file(directory / SPEC_FILE):
-        raise ValueError(f"{directory} is not sharded, so it needs no list of shards.")
-    require_finished(directory)
-    numbers = listing.shard_numbers(directory)
-    if not numbers:
-        raise FileNotFoundError(f"{directory} has no shard folders such as 000000. Check the path.")
-    for wanted, number in enumerate(numbers):
-        if number != wanted:
-            raise FileNotFoundError(
-                f"{directory} lacks the shard {wanted:06}. Restore it, wait for its writer, or "
-                "rename the later shards to close the gap."
+    require_folder(directory := as_path(dataset))
+    home, old = Home(directory, not is_plain(directory)), None
+    texts = read_parts(home)
+    with contextlib.suppress(CorruptBagError):  # The new one replaces it.
+        old = join_parts(home, texts)
+    if old:  # Whoever runs this says that no more writers are to come.
+        while absent := old.absent_writer():
+            old.writers = {writer for writer in old.writers if writer[1] != absent[1]}
+    require_finished(home, old)
+    if message := why_unfinished(home, old):
+        raise BagLockedError(message)
+    shards = {number: digested(shard) for number, shard in _measure(home, old).items()}
+    new = Manifest.of(home, list(shards.values()), old.attrs if old else {})
+    new.entries = {}
+    for number, shard in shards.items():
+        before = old.entries.get(number) if old else None
+        if before and shard.length < before.length:
+            raise CorruptBagError(
+                f"{shard.folder} has {shard.length} datapoints, but {home.path()} lists "
+                f"{before.length}. Restore them or, to accept the loss, delete that file."
             )
-        if is_file(lock := listing.shard_folder(directory, number) / FOLDER_LOCK):
-            raise BagLockedError(
-                f"A writer has not closed {lock.parent}. Wait for it or, if it was killed, run it "
-                "again."
-            )
-    shards = listing.find_shards(directory, 0, 1, False)
-    for number in numbers:
-        folder = listing.shard_folder(directory, number)
-        if number >= len(shards) or str(shards[number].folder) != str(folder):
-            raise FileNotFoundError(
-                f"{folder} has no {SPEC_FILE}. Wait for its writer, or restore the shard."
-            )
-    _require_no_loss(directory, shards)
-    listing.list_if_complete(directory, len(shards))
-    if len(listed_shards(directory)) != len(shards):
-        raise BagLockedError(f"A writer is adding shards to {directory}. Wait for it.")
+        first = shard.length if shard.first is None else shard.first
+        new.entries[number] = Entry(describe(shard), first, old.serial + 1 if old else 1)
+    same = old and old.finishes and old.id == new.id
+    new.finishes = old.finishes if old and same else [(new.length, new.id)]
+    if old:
+        new.writers, new.serial = new.writers | old.writers, old.serial
+    if read_parts(home) != texts:
+        raise BagLockedError(f"A writer is adding to {directory}. Wait for it.")
+    store_whole(replace(new, parts=dict.fromkeys(texts, new)))
+    for shard in shards.values():
+        mark_spec(home, shard)
     return len(shards)
 
 
-def _require_no_loss(directory: AnyPath, shards: list[Shard]) -> None:
-    try:
-        listed = listed_shards(directory)
-    except CorruptBagError:
-        return  # The new list replaces it.
-    for number, before in enumerate(listed):
-        length = shards[number].length if number < len(shards) else 0
-        if length < before.length:
-            path = listing.shard_folder(directory, 0) / listing.LIST_FILE
-            raise CorruptBagError(
-                f"{before.folder} has {length} datapoints, but {path} lists {before.length}. "
-                "Restore the shard or, to accept the loss, delete that list."
+def _measure(home: Home, old: Manifest | None) -> dict[int, Shard]:
+    directory = home.directory
+    numbers = listing.shard_numbers(directory) if home.sharded else [0]
+    if not numbers:
+        raise FileNotFoundError(f"{directory} has no shard folders such as 000000. Check the path.")
+    if lost := listing.missing_shards(numbers, old):
+        raise FileNotFoundError(
+            f"{directory} lacks the shard {lost[0]:06}. Restore it or wait for its writer. To "
+            f"accept the loss, delete {home.path()} and rename the later shards to close the gap."
+        )
+    for number in numbers:
+        if is_file(lock := home.folder(number) / FOLDER_LOCK):
+            raise BagLockedError(
+                f"A writer has not closed {lock.parent}. Wait for it or, if it was killed, run it "
+                "again with append=True."
             )
+    found = listing.measure_shards(home, numbers, old, strict=True, bound=False)
+    for number, shard in found.items():
+        if not shard:
+            raise FileNotFoundError(
+                f"{home.folder(number)} has no {SPEC_FILE}. Wait for its writer, or restore it."
+            )
+    shards = {number: shard for number, shard in found.items() if shard}
+    listing.require_alike(list(shards.values()))
+    return shards

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from typing import Any
 
 from granular.storage.spec import Spec
 
@@ -42,12 +43,13 @@ class Report:
         damage: The first 10,000 faults.
         unlisted: The number of further faults.
         undecoded: For each key that should have been decoded but has no codec, why not.
-        unfinished: None, or the message that an import has yet to fill the dataset.
+        unfinished: None, or the message that the dataset's writer or import has not finished it.
         notes: What limits the check, such as a lack of checksums.
         copied: The number of datapoints in the copy, if one was asked for.
     """
 
     spec: Spec = field(default_factory=dict)
+    attrs: dict[str, Any] = field(default_factory=dict, kw_only=True)
     length: int = 0
     damaged: int = 0
     damage: list[Damage] = field(default_factory=list)

@@ -33,9 +33,9 @@ def open_copy(directory: AnyPath, folders: list[Folder]) -> Writer:
             spec[key] = codec.name + type_name.removeprefix(item_type(type_name))
     layout: Layout = "refs" if model.refs else "columns"
     if model.number is None:
-        return DatasetWriter(directory, spec, None, append=False, layout=layout)
+        return DatasetWriter(directory, spec, None, layout=layout)
     shardlen = max(1, *(folder.length for folder in folders))
-    return ShardedDatasetWriter(directory, spec, None, shardlen, append=False, layout=layout)
+    return ShardedDatasetWriter(directory, spec, None, shardlen, layout=layout)
 
 
 def _converter(folder: Folder, key: str) -> Callable[[bytes], bytes] | None:

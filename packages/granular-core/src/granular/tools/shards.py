@@ -5,10 +5,12 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, Self
 
-from bagfile.columns import AnyPath, as_path
+from bagfile.columns import AnyPath, as_path, is_local
 from granular import codecs, sharded
-from granular.importing import journal
 from granular.storage.column import Decoders
+from granular.storage.finishing import why_unfinished
+from granular.storage.manifest import Home, UnfinishedError, read_manifest
+from granular.storage.opening import is_plain
 from granular.storage.shard import Shard
 
 
@@ -31,9 +33,9 @@ class Shards(list[Shard]):
         return cls(reader._shards, reader._options.decoders)
 
     @classmethod
-    def open(cls, dataset: AnyPath) -> Self:
+    def open(cls, dataset: AnyPath, strict: bool = True) -> Self:
         """Return a dataset's shards, of which there is at least one."""
-        with sharded.open(dataset, None, cache_index=False) as reader:
+        with sharded.open(dataset, None, cache_index=False, strict=strict) as reader:
             if not reader.spec:
                 require_finished(dataset)
                 raise FileNotFoundError(f"{as_path(dataset)} is not a dataset yet: it has no spec.")
@@ -48,26 +50,22 @@ class Shards(list[Shard]):
             start = end
 
 
-def unfinished(dataset: AnyPath) -> str | None:
-    """Say so if an import has yet to fill this dataset."""
-    try:
-        length = journal.unfinished(dataset)
-    except PermissionError:  # A bucket that may not be listed refuses what is missing.
-        return None
-    except NotADirectoryError:
+def require_folder(directory: AnyPath) -> None:
+    if is_local(directory) and directory.is_file():
         raise NotADirectoryError(
-            f"{as_path(dataset)} is not a folder, as a dataset is. 'granular import' makes one "
-            "of files."
-        ) from None
-    if length is None:
-        return None
-    return (
-        f"{as_path(dataset)} is an unfinished import, which should reach {length:,} datapoints. "
-        "Wait for it or, if it was stopped, run it again."
-    )
+            f"{directory} is not a folder, as a dataset is. 'granular import' makes one of files."
+        )
+
+
+def unfinished(dataset: AnyPath) -> str | None:
+    """Say so if an import has yet to fill this dataset, or if its writer has stopped early."""
+    require_folder(directory := as_path(dataset))
+    home = Home(directory, not is_plain(directory))
+    return why_unfinished(home, read_manifest(home), alive=False)
 
 
 def require_finished(dataset: AnyPath) -> None:
-    """Refuse a dataset that an import has yet to fill."""
-    if message := unfinished(dataset):
-        raise ValueError(message)
+    """Refuse a dataset that is not finished, even if its writer is at work."""
+    home = Home(directory := as_path(dataset), not is_plain(directory))
+    if message := unfinished(directory) or why_unfinished(home, read_manifest(home)):
+        raise UnfinishedError(message)

@@ -20,10 +20,11 @@ def info(dataset: AnyPath, *, progress: Progress = None) -> dict[str, Any]:
     """Return a dataset's length, shards and size, and each key's type, size and lengths.
 
     The result has only JSON's types. The lengths of a large key come from a sample, and say so.
-    `unfinished` is None, or says that an import has yet to end. `progress` counts keys.
+    `unfinished` is None, or says why the dataset is not finished. `progress` counts keys.
     """
     directory = as_path(dataset)
-    notice, shards = unfinished(directory), Shards.open(directory)
+    notice = unfinished(directory)
+    shards = Shards.open(directory, strict=not notice)
     spec, keys = shards[0].spec, {}
     # Each key of a wide table gets less, so that the whole stays quick.
     share = min(16 / len(spec), 1)
@@ -58,7 +59,8 @@ def show(dataset: AnyPath, index: int, *, keys: Iterable[str] | None = None) -> 
     Images, audio and video come as the bytes of their files. So do the records of a type that has
     no codec here, with a warning.
     """
-    notice, shards = unfinished(dataset), Shards.open(dataset)
+    notice = unfinished(dataset)
+    shards = Shards.open(dataset, strict=not notice)
     spec, length = shards[0].spec, shards.length
     if not -length <= index < length:
         fault = f"{as_path(dataset)} has no index {index}: its length is {length:,}."
@@ -66,6 +68,7 @@ def show(dataset: AnyPath, index: int, *, keys: Iterable[str] | None = None) -> 
     if notice:
         warnings.warn(notice, stacklevel=2)
     chosen = choose_keys(spec, keys)
-    with sharded.open(dataset, plain_decoders(spec, chosen), cache_index=False) as reader:
+    decoders = plain_decoders(spec, chosen)
+    with sharded.open(dataset, decoders, cache_index=False, strict=not notice) as reader:
         datapoint = reader[index % length, tuple(chosen)]
     return {key: datapoint[key] for key in chosen}

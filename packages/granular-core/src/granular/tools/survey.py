@@ -1,23 +1,23 @@
 """Find what a dataset should hold and what is left of it, without reading its records."""
 
 import collections
-import itertools
+import re
 import unicodedata
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
-from bagfile import CorruptBagError
+from bagfile import CorruptBagError, StoreError
 from bagfile.audit import Audit, Fault, audit
 from bagfile.columns import FOLDER_LOCK, AnyPath, StorePath, concurrently, is_file, is_local
-from granular.importing import journal
 from granular.storage import listing
+from granular.storage.finishing import why_unfinished
+from granular.storage.manifest import Home, Manifest, read_manifest
 from granular.storage.refs import REFS
 from granular.storage.shard import Shard, bag_files, has_refs
 from granular.storage.spec import SPEC_FILE, Spec, read_spec, require_same_spec
-from granular.tools.indexing import listed_shards
 from granular.tools.report import Damage, Report
-from granular.tools.shards import unfinished
+from granular.tools.shards import require_folder
 from granular.tools.values import is_undecodable
 
 # A spec's items, and whether there are references.
@@ -29,7 +29,7 @@ class Folder:
     """A shard, or the one folder of a plain dataset.
 
     Attributes:
-        listed: The shard as the list of shards has it.
+        listed: The shard as the manifest has it.
         lost: Why none of its datapoints can be read.
         faults: What is wrong besides its records, by key.
         length: How many datapoints it should have.
@@ -52,25 +52,38 @@ class Folder:
 
 
 def survey(directory: AnyPath, report: Report) -> list[Folder]:
-    """Return a dataset's folders in order, and report on its list and its checksums."""
-    plain = is_file(directory / SPEC_FILE)
-    if not plain:
-        try:
-            report.unfinished = unfinished(directory)
-        except CorruptBagError as error:
-            path = listing.shard_folder(directory, 0) / journal.FILE
-            report.add(Damage(range(0), None, 0, str(path), str(error)))
-    folders = [] if plain else _shards(directory, report)
+    """Return a dataset's folders in order, and report on its manifest and its checksums."""
+    require_folder(directory)
+    plain, manifest = is_file(directory / SPEC_FILE), None
+    home = Home(directory, not plain)
+    try:
+        manifest = read_manifest(home)
+        report.unfinished = why_unfinished(home, manifest, alive=False)
+    except CorruptBagError as error:
+        report.add(Damage(range(0), None, None if plain else 0, _named(error, home), str(error)))
+    report.attrs = manifest.attrs if manifest else {}
+    folders = [] if plain else _shards(home, manifest)
     if not folders and not plain and not _bag_names(directory):
         raise FileNotFoundError(
             f"{directory} is not a dataset: it has no {SPEC_FILE}, and no shard folders such as "
             "000000. Check the path, or make a dataset with 'granular import'."
         )
     folders = folders or [Folder(None, directory)]
-    _each(_read_spec, folders)
-    common = _common_form(folders)
+    for folder in folders:
+        if manifest and (folder.number or 0) in manifest.entries:
+            folder.listed = manifest.shard(folder.number or 0)
+            folder.length = folder.listed.length
+    _each(lambda folder: _read_spec(folder, manifest), folders)
+    common = _form(manifest.spec, manifest.refs) if manifest else _common_form(folders)
     report.spec = dict(common[0])
     _each(lambda folder: _measure(folder, common), folders)
+    if not report.damage:
+        _each(lambda folder: _hold_against(folder, home, manifest), folders)
+    if not manifest and not report.damage and not any(folder.faults for folder in folders):
+        report.notes.append(
+            "There is no manifest, so a lost shard or a column of another version would not show. "
+            "'granular index' writes one."
+        )
     _note_limits(folders, report)
     return folders
 
@@ -89,53 +102,48 @@ def _bag_names(folder: AnyPath) -> list[str]:
     return [name[:-4] for name in names if name.endswith(".bag") and not name.startswith(".")]
 
 
-def _shards(directory: AnyPath, report: Report) -> list[Folder]:
-    path, listed = listing.shard_folder(directory, 0) / listing.LIST_FILE, []
-    try:
-        listed = listed_shards(directory)
-    except CorruptBagError as error:
-        report.add(Damage(range(0), None, 0, str(path), f"{error} Run 'granular index'."))
+def _named(error: Exception, home: Home, number: int = 0) -> str:
+    """Return the file of a folder that an error names first, or else the folder."""
+    folder = str(home.folder(number))
+    found = re.search(re.escape(folder) + r"[/\\].*?\.(json|sum|bag(?!\.sum)|idx)", str(error))
+    return found[0] if found else folder
+
+
+def _shards(home: Home, manifest: Manifest | None) -> list[Folder]:
+    directory = home.directory
     if not _is_web(directory):
-        present = set(listing.shard_numbers(directory))
-    elif not (present := set(range(len(listed)))):
+        present = listing.shard_numbers(directory)
+    elif not (present := sorted(manifest.entries if manifest else ())):
         raise FileNotFoundError(
             f"{directory} has no {SPEC_FILE} and no sound list of shards, and plain HTTP has no "
             "listings. Check the URL, or run 'granular index' where the files are."
         )
-    numbers = sorted(present | set(range(len(listed))))
-    folders = []
-    for before, number in itertools.pairwise([-1, *numbers]):
-        if number > before + 1:
-            gap = listing.shard_folder(directory, before + 1)
-            more = f", up to {number - 1:06}" if number > before + 2 else ""
-            reason = f"{gap} is missing{more}. Later indices do not count its datapoints."
-            folders.append(Folder(before + 1, gap, lost=Fault(str(gap), reason)))
-        folder = Folder(number, listing.shard_folder(directory, number))
-        if number < len(listed):
-            folder.listed, folder.length = listed[number], listed[number].length
-        elif number == len(listed) > 0:
-            folder.blame(path, f"{path} does not list {folder.path}. Run 'granular index'.")
-        if number not in present:
-            folder.lost = Fault(str(folder.path), f"{folder.path} is missing.")
-        folders.append(folder)
-    if folders and not listed:
-        report.notes.append(
-            "There is no list of shards, so the loss of the last ones would not show. "
-            "'granular index' writes one."
+    folders = {number: Folder(number, home.folder(number)) for number in present}
+    listed, lost = manifest.entries if manifest else {}, listing.missing_shards(present, manifest)
+    for number in {*lost, *listed}.difference(present):
+        path = home.folder(number)
+        unknown = " Later indices do not count its datapoints." * (number not in listed)
+        folders[number] = Folder(
+            number, path, lost=Fault(str(path), f"{path} is missing.{unknown}")
         )
-    return folders
+    return [folders[number] for number in sorted(folders)]
 
 
-def _read_spec(folder: Folder) -> None:
+def _read_spec(folder: Folder, manifest: Manifest | None) -> None:
     path = folder.path / SPEC_FILE
     folder.locked = is_file(folder.path / FOLDER_LOCK)
     try:
         folder.spec = read_spec(folder.path) or {}
+        if manifest and folder.listed and folder.spec:
+            found, folder.spec, folder.refs = folder.spec, manifest.spec, manifest.refs
+            return listing.require_listed_spec(folder.path, found, manifest)
     except CorruptBagError as error:
         folder.blame(path, str(error))
         return
     if folder.spec:
         folder.refs = has_refs(folder.path, folder.spec)
+    elif manifest and manifest.unfinished and not folder.listed and not _bag_names(folder.path):
+        folder.locked = True
     elif not folder.locked:  # Otherwise its writer has only just begun.
         folder.blame(path, f"{path} is missing.")
 
@@ -145,9 +153,8 @@ def _form(spec: Spec, refs: bool) -> _Form:
 
 
 def _common_form(folders: list[Folder]) -> _Form:
-    """Choose the spec and layout that most shards have. The list of shards has a vote too."""
-    voters: Iterable[Any] = [*folders, *[f.listed for f in folders if f.listed][:1]]
-    votes = collections.Counter(_form(each.spec, each.refs) for each in voters if each.spec)
+    """Choose the spec and layout that most shards have."""
+    votes = collections.Counter(_form(each.spec, each.refs) for each in folders if each.spec)
     if len(votes) < 2:
         return next(iter(votes), ((), False))
     names = {name for folder in folders[:8] for name in _bag_names(folder.path)}
@@ -199,12 +206,25 @@ def _measure(folder: Folder, common: _Form) -> None:
     for name in _bag_names(folder.path):
         if name not in files and not _is_renamed(name, folder):
             folder.blame(spec_path, f"{spec_path} has no key for the file {name}.bag beside it.")
-    if folder.listed and not folder.faults and not _is_as_listed(folder, folder.listed):
-        folder.blame(
-            folder.path,
-            f"{folder.path} is not as {listing.LIST_FILE} describes it. If it was changed on "
-            "purpose, run 'granular index'.",
-        )
+
+
+def _hold_against(folder: Folder, home: Home, manifest: Manifest | None) -> None:
+    """Refuse what a reader would. No datapoint with a column of another version is sound."""
+    number = folder.number or 0
+    for name, bag in folder.listed.bags.items() if folder.listed and folder.bags else ():
+        found = folder.bags[name]
+        try:
+            if bag.digest and found.promised is not None and not found.fault:
+                bag.open().close()
+        except (CorruptBagError, StoreError) as error:
+            folder.lost = Fault(str(bag.files.data), str(error))
+            return
+    try:
+        if folder.bags and not folder.faults:
+            with warnings.catch_warnings(action="ignore"):  # Uneven keys are reported anyway.
+                listing.measure_shard(home, number, manifest, True)
+    except (CorruptBagError, FileNotFoundError, StoreError) as error:
+        folder.blame(_named(error, home, number), str(error))
 
 
 def _is_renamed(name: str, folder: Folder) -> bool:
@@ -212,18 +232,6 @@ def _is_renamed(name: str, folder: Folder) -> bool:
     return unicodedata.normalize("NFC", name) in {
         unicodedata.normalize("NFC", key) for key in folder.spec
     }
-
-
-def _is_as_listed(folder: Folder, listed: Shard) -> bool:
-    if _form(listed.spec, listed.refs) != _form(folder.spec, folder.refs):
-        return False
-    pairs = [(folder.bags[name].bag, bag) for name, bag in listed.bags.items()]
-    return all(
-        found
-        and (found.records, found.nbytes, found.fingerprint, found.leading_zero)
-        == (bag.records, bag.nbytes, bag.fingerprint, bag.leading_zero)
-        for found, bag in pairs
-    )
 
 
 def _note_limits(folders: list[Folder], report: Report) -> None:

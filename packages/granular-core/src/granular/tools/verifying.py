@@ -22,7 +22,7 @@ def verify(
     decoders: Decoders = codecs.decoders,
     progress: Progress = None,
 ) -> Report:
-    """Check a dataset's list of shards, specs, tables, references, checksums and values.
+    """Check a dataset's manifest, specs, tables, references, checksums and values.
 
     Damage does not raise: see `ok` and `damage` in the result.
 
@@ -49,6 +49,7 @@ def verify(
             if is_local(target):
                 target = stack.enter_context(draft_of(target))
             writer = stack.enter_context(salvage.open_copy(target, folders))
+            writer.attrs = report.attrs
         for folder in folders:
             if folder.bags and not folder.lost:
                 checker = Checker(folder, report.length, report, decoders, pool, advance)

@@ -95,7 +95,7 @@ def view(dataset: AnyPath | Reader, *, port: int = 0, strict: bool = True) -> Vi
         else:  # Without decoders, so that a type with no codec fails only its own cells.
             path = as_path(dataset)  # It spells a URL without its password or signature.
             notice = unfinished(path)  # Asked first, as the import may end meanwhile.
-            reader = sharded.open(path, None, strict=strict)
+            reader = sharded.open(path, None, strict=strict and not notice)
             name = str(dataset if is_local(path) else path)
             on_failure.callback(reader.close)
         try:

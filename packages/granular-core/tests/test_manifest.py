@@ -1,0 +1,349 @@
+"""A dataset is read whole, or refused."""
+
+import contextlib
+import gc
+import itertools
+import json
+import pickle
+import random
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import granular
+from granular import CorruptBagError, DatasetWriter, ShardedDatasetWriter, UnfinishedError, tools
+
+pytestmark = pytest.mark.filterwarnings("ignore:The keys of")
+
+SPEC = {"x": "i64", "y": "i64"}
+FORMS = {
+    "columns": {},
+    "refs": {"layout": "refs"},
+    "shards": {"shardlen": 700},
+    "many shards": {"shardlen": 40, "layout": "refs"},
+    "two writers": {"shardlen": 300, "shardstep": 2},
+}
+
+
+def rows(count, changed=()):
+    """Versions that differ early have files of one size, with the same last blocks."""
+    return [dict.fromkeys(SPEC, -i if i in changed else i) for i in range(count)]
+
+
+@pytest.fixture
+def store(write):
+    def store(path, data, form="columns", **options):
+        options |= FORMS[form]
+        if "shardstep" not in options:
+            return write(path, SPEC, data, **options)
+        for start in 0, 1:
+            write(path, SPEC, data[start::2], shardstart=start, **options)
+        return path
+
+    return store
+
+
+def files(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
+
+
+def read(path, **options):
+    with granular.open(path, **options) as reader:
+        return reader[:]
+
+
+@pytest.mark.parametrize("other", ["changed", "shorter", "appended"])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_mix_of_two_versions_is_one_of_them_or_refused(tmp_path, store, form, other):
+    old, new = store(tmp_path / "old", rows(1400), form), tmp_path / "new"
+    if other == "appended":
+        store(shutil.copytree(old, new), rows(1500)[1400:], form, append=True)
+    else:
+        store(new, rows(1400 if other == "changed" else 640, (1, 2, 702, 1000)), form)
+    versions, rng, outcomes = [read(old), read(new)], random.Random(form + other), set()
+    for trial in range(40):
+        base, donor = rng.sample([old, new], 2)
+        mixed = shutil.copytree(base, tmp_path / "mixed")
+        names = sorted(files(old) | files(new))
+        for name in rng.sample(names, rng.randint(1, 3)) if trial else ():
+            # One file, all of a column, all of a folder, or all but one.
+            groups = [[name], [n for n in names if n.parent == name.parent], [*{*names} - {name}]]
+            groups += [[n for n in groups[1] if n.name[0] == name.name[0]]] * 3
+            action = rng.choice(["take", "take", "take", "drop", "swap"])
+            for each in sorted(rng.choice(groups)):
+                twin = each.with_name(each.name.replace("x.", "y.", 1))
+                if action == "take" and (donor / each).exists():
+                    (mixed / each).parent.mkdir(exist_ok=True)
+                    shutil.copy(donor / each, mixed / each)
+                elif action == "drop":
+                    (mixed / each).unlink(missing_ok=True)
+                elif (
+                    action == "swap"
+                    and (mixed / (first := rng.choice(names).parent / twin.name)).exists()
+                ):
+                    (mixed / each).parent.mkdir(exist_ok=True)
+                    shutil.copy(shutil.copy(mixed / first, tmp_path / "file"), mixed / each)
+        try:
+            found = read(mixed)
+        except (ValueError, FileNotFoundError) as error:
+            outcomes.add("refused")
+            assert str(mixed) in str(error)
+            with contextlib.suppress(FileNotFoundError):
+                assert not tools.verify(mixed).ok, error
+        else:
+            outcomes.add("read")
+            assert found in versions, trial
+        shutil.rmtree(mixed)
+    assert outcomes == {"read", "refused"}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_column_that_differs_in_one_early_value_is_named(tmp_path, store, form):
+    ours, other = (store(tmp_path / str(n), rows(1400, [n]), form) for n in (0, 4))
+    for file in sorted(other.rglob("y.*"))[:3]:
+        shutil.copy(file, ours / file.relative_to(other))
+    with pytest.raises(CorruptBagError, match=r"y\.bag no longer starts"):
+        read(ours)
+    report = tools.verify(ours, copy_to=tmp_path / "copy")
+    assert report.damage[0].file.endswith("y.bag")
+    assert all(row["x"] == row["y"] for row in granular.open(tmp_path / "copy"))
+    for repair in False, True:
+        with pytest.raises(CorruptBagError, match=r"y\.bag"):
+            store(ours, rows(2), form, append=True, repair=repair)
+    tools.index(ours)
+    assert read(ours)["y"] == read(other)["y"]
+
+
+@pytest.mark.parametrize("form", ["refs", "shards"])
+@pytest.mark.parametrize("spec", [{"x": "u64", "y": "i64"}, {"x": "i64"}])
+def test_an_edited_spec_is_named(tmp_path, store, form, spec):
+    file = min(store(tmp_path, rows(9), form).rglob("spec.json"))
+    file.write_text(json.dumps(SPEC, indent=2) + "\r\n")
+    assert len(granular.open(tmp_path)) == 9
+    file.write_text(json.dumps(spec))
+    with pytest.raises(CorruptBagError, match=r"spec\.json has"):
+        granular.open(tmp_path)
+
+
+def test_the_order_of_the_keys_counts_with_references(tmp_path, store):
+    (store(tmp_path, rows(2), "refs") / "spec.json").write_text('{"y": "i64", "x": "i64"}')
+    with pytest.raises(CorruptBagError, match=r"spec\.json has"):
+        granular.open(tmp_path)
+
+
+@pytest.mark.parametrize("form", ["columns", "shards"])
+def test_a_lost_or_changed_manifest_is_named(tmp_path, store, form):
+    (file,) = set(store(tmp_path, rows(9), form).rglob("*.json")) - {*tmp_path.rglob("spec.json")}
+    sound, whole = file.read_bytes(), read(tmp_path)
+    for at in range(0, len(sound), 3):
+        file.write_bytes(sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :])
+        with pytest.raises(CorruptBagError, match=file.name):
+            granular.open(tmp_path)
+    file.unlink()
+    with pytest.raises(FileNotFoundError, match=f"{file.name} is missing.*granular index"):
+        granular.open(tmp_path)
+    assert read(tmp_path, strict=False) == whole
+    tools.index(tmp_path)
+    assert read(tmp_path) == whole
+
+
+@pytest.mark.parametrize("count", [3, 40])
+def test_a_lost_checksum_file_is_named(tmp_path, write, count):
+    (write(tmp_path, SPEC, rows(count), shardlen=1) / "000001" / "y.bag.sum").unlink()
+    with pytest.raises(CorruptBagError, match=r"000001.y\.bag\.sum is missing"):
+        read(tmp_path)
+    assert read(tmp_path, strict=False)["y"] == [*range(count)]
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("form", FORMS)
+def test_a_dataset_that_is_rewritten_under_a_reader(tmp_path, store, form, in_place):
+    reader = granular.open(path := store(tmp_path / "data", rows(1400), form))
+    before, copy = reader[:, ("x",)], pickle.dumps(reader)
+    other = store(tmp_path / "other", rows(1400, range(1, 20)), form)
+    if not in_place:
+        shutil.rmtree(path)
+    shutil.copytree(other, path, dirs_exist_ok=True)
+    for each in reader, pickle.loads(copy):
+        with pytest.raises(CorruptBagError, match=str(path)):
+            each[1]
+    with contextlib.suppress(CorruptBagError):
+        assert reader[:, ("x",)] == before
+
+
+def test_a_reader_goes_on_while_its_dataset_grows(tmp_path, store):
+    early = pickle.dumps(granular.open(store(tmp_path, rows(600))))
+    store(tmp_path, rows(2000)[600:], append=True)
+    assert list(pickle.loads(early)) == rows(600)
+
+
+@pytest.mark.parametrize("checksums", [True, False])
+@pytest.mark.parametrize("options", [{}, {"shardlen": 2}])
+@pytest.mark.parametrize("end", ["raise", "exit", "drop"])
+def test_only_a_clean_close_finishes(tmp_path, write, options, end, checksums):
+    kind = ShardedDatasetWriter if options else DatasetWriter
+    writer = kind(tmp_path, SPEC, checksums=checksums, **options)
+    writer.extend(rows(4))
+    assert len(granular.open(tmp_path)) == 4
+    if end == "drop":
+        del writer
+        gc.collect()
+    else:
+        error = KeyError if end == "raise" else SystemExit
+        with pytest.raises(error), writer:
+            raise error
+        writer.close()
+    with pytest.raises(UnfinishedError, match=r"append=True.*strict=False"):
+        granular.open(tmp_path)
+    report = tools.verify(tmp_path)
+    assert report.unfinished and not report.damage and tools.info(tmp_path)["unfinished"]
+    with pytest.raises(UnfinishedError):
+        tools.export(tmp_path, tmp_path.parent / "rows.jsonl")
+    with pytest.raises(FileExistsError, match="append=True"):
+        kind(tmp_path, SPEC)
+    assert list(granular.open(tmp_path, strict=False)) == rows(4)
+    write(tmp_path, SPEC, rows(6)[4:], append=True, checksums=checksums, **options)
+    assert list(granular.open(tmp_path)) == rows(6)
+    assert checksums or {name.suffix for name in files(tmp_path)} == {".bag", ".idx", ".json"}
+
+
+@pytest.mark.parametrize("kind", [DatasetWriter, ShardedDatasetWriter])
+def test_a_writer_that_fails_before_it_adds_anything_changes_nothing(tmp_path, kind):
+    with kind(tmp_path, SPEC) as writer:
+        writer.extend(rows(2))
+    with pytest.raises(KeyError), kind(tmp_path, SPEC, append=True):
+        raise KeyError
+    assert list(granular.open(tmp_path)) == rows(2)
+
+
+WAITS = """
+import sys, granular
+writer = getattr(granular, sys.argv[2])(sys.argv[1], {"x": "i64", "y": "i64"})
+writer.append({"x": 0, "y": 0})
+print(flush=True)
+input()
+"""
+
+
+@pytest.mark.parametrize("kind", ["DatasetWriter", "ShardedDatasetWriter"])
+@pytest.mark.parametrize("killed", [True, False])
+def test_another_process_is_read_while_it_lives(tmp_path, kind, killed):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", WAITS, tmp_path, kind], **pipes) as child:
+        child.stdout.readline()
+        assert list(granular.open(tmp_path)) == rows(1)
+        child.kill() if killed else child.communicate(b"\n")
+    with pytest.raises(UnfinishedError):
+        granular.open(tmp_path)
+
+
+REOPENS = """
+import sys, granular
+for _ in range(int(sys.argv[3])):
+    with getattr(granular, sys.argv[2])(sys.argv[1], {"x": "i64", "y": "i64"}, append=True) as w:
+        w.append({"x": len(w), "y": len(w)})
+"""
+
+
+@pytest.mark.parametrize("kind", ["DatasetWriter", "ShardedDatasetWriter"])
+def test_readers_and_a_writer_that_keeps_reopening_do_not_disturb_each_other(tmp_path, kind):
+    command = [sys.executable, "-c", REOPENS, tmp_path, kind]
+    subprocess.check_call([*command, "1"])
+    with subprocess.Popen([*command, "99"]) as child:
+        while child.poll() is None:
+            found = list(granular.open(tmp_path))
+            assert found == rows(len(found))
+    assert child.returncode == 0 and len(granular.open(tmp_path)) == 100
+
+
+@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+def test_several_writers_finish_together_however_uneven(tmp_path, write, order):
+    shares = [rows(7), [], rows(1)]
+    for start in order:
+        with pytest.raises((UnfinishedError, FileNotFoundError)):
+            granular.open(tmp_path)
+        write(tmp_path, SPEC, shares[start], shardlen=2, shardstart=start, shardstep=3)
+    assert read(tmp_path)["x"] == [0, 1, 0, 2, 3, 4, 5, 6]
+    assert tools.verify(tmp_path).ok
+    assert [path.name for path in tmp_path.rglob("shards*")] == ["shards.json"]
+    write(tmp_path, SPEC, rows(2), shardlen=2, shardstart=1, shardstep=3, append=True)
+    assert read(tmp_path)["x"] == [0, 1, 0, 1, 0, 2, 3, 4, 5, 6]
+    for lost in "000001", "000009":
+        (tmp_path / lost).rename(tmp_path / "away")
+        with pytest.raises(FileNotFoundError, match=f"lacks the shard {lost}"):
+            granular.open(tmp_path)
+        (tmp_path / "away").rename(tmp_path / lost)
+
+
+def test_writers_of_one_shard_each_in_any_order(tmp_path, write):
+    for start in 2, 0, 1:
+        write(tmp_path, SPEC, rows(start + 1)[start:], shardstart=start)
+    assert list(granular.open(tmp_path)) == rows(3)
+    shutil.rmtree(tmp_path / "000002")
+    with pytest.raises(FileNotFoundError, match="lacks the shard 000002"):
+        granular.open(tmp_path)
+
+
+def test_a_reader_of_some_shards_needs_only_their_writer(tmp_path, write):
+    write(tmp_path, SPEC, rows(4), shardstep=2)
+    assert len(granular.ShardedDatasetReader(tmp_path, shardstep=2)) == 4
+    with pytest.raises(UnfinishedError, match="shardstart=1 and shardstep=2"):
+        granular.open(tmp_path)
+
+
+def test_an_import_is_refused_while_it_runs_and_a_writer_can_finish_it(tmp_path, write):
+    (tmp_path / "a.jsonl").write_text('{"x": 1}\n' * 5)
+
+    def stop(done, total):
+        if total:
+            with pytest.raises(UnfinishedError, match="unfinished import"):
+                granular.open(tmp_path / "data")
+            raise KeyError
+
+    with pytest.raises(KeyError):
+        tools.import_data(tmp_path / "a.jsonl", tmp_path / "data", progress=stop, workers=0)
+    write(tmp_path / "data", {"x": "int"}, [], shardlen=9, append=True)
+    assert len(granular.open(tmp_path / "data")) == 5
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_id_follows_from_the_contents(tmp_path, store, form):
+    first = granular.open(store(tmp_path / "a", rows(1400), form))
+    again = store(store(tmp_path / "b", rows(600), form), rows(1400)[600:], form, append=True)
+    other = granular.open(store(tmp_path / "c", rows(1400, [1]), form))
+    assert first.id == granular.open(again).id == granular.open(again, strict=False).id != other.id
+    assert granular.join(first, other).id not in (first.id, granular.join(other, first).id)
+
+
+@pytest.mark.parametrize("kind", [DatasetWriter, ShardedDatasetWriter])
+def test_attributes(anywhere, kind):
+    with kind(anywhere, SPEC, attrs={"classes": ("cat", "été"), "rate": 1}) as writer:
+        writer.append(rows(1)[0])
+        writer.attrs["mean"] = np.float32([0.5, np.inf])
+    with kind(anywhere, SPEC, attrs={"rate": 2}, append=True) as writer:
+        assert writer.attrs["classes"] == ["cat", "été"]
+    reader = granular.open(anywhere)
+    reader.attrs["classes"].clear()
+    wanted = {"classes": ["cat", "été"], "rate": 2, "mean": [0.5, np.inf]}
+    assert pickle.loads(pickle.dumps(reader)).attrs == granular.join(reader).attrs == wanted
+
+
+@pytest.mark.parametrize("attrs", [{"names": {0: "cat"}}, {"names": b"cat"}])
+def test_attributes_that_would_come_back_changed_are_refused(tmp_path, attrs):
+    with pytest.raises(TypeError, match=r"attrs\['names'\]"):
+        DatasetWriter(tmp_path, SPEC, attrs=attrs)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_dataset_without_a_manifest_gains_one(tmp_path, store, form):
+    store(tmp_path, rows(1400), form, checksums=False)
+    assert not any(tmp_path.rglob("shards*")) and not any(tmp_path.rglob("manifest*"))
+    store(tmp_path, rows(1402)[1400:], form, append=True)
+    assert sorted(read(tmp_path)["x"]) == [*range(1402)] and tools.verify(tmp_path).ok
+    file = max(tmp_path.rglob("spec.json"))
+    file.write_text(file.read_text().replace("i64", "u64"))
+    with pytest.raises(CorruptBagError, match="was written with"):
+        granular.open(tmp_path)
