@@ -115,15 +115,6 @@ def test_a_source_that_ends(executor):
     assert not [thread for thread in threading.enumerate() if thread.name == "granular-loader"]
 
 
-def test_a_second_pass_is_not_empty_in_silence():
-    loader = Loader(points(3), 2)
-    assert take(loader, 9) == [[0, 1], [2]]
-    with pytest.warns(UserWarning, match="consumed = 0"):
-        assert take(loader, 9) == []
-    loader.consumed = 0
-    assert take(loader, 9) == [[0, 1], [2]]
-
-
 @pytest.mark.parametrize("executor", EXECUTORS)
 def test_an_empty_source(executor):
     loader = Loader([], 2, executor=executor, ragged=["x"])

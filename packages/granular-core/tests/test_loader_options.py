@@ -1,5 +1,6 @@
 """The loader's length, its statistics, batch transforms and the skipping of damage."""
 
+import dataclasses
 import itertools
 import os
 import random
@@ -11,7 +12,7 @@ import pytest
 
 import granular
 from granular.loader import Bucket, Loader, Pack
-from granular.sources import Epochs, Transform
+from granular.sources import Epochs, Transform, Window
 
 EXECUTORS = ["inline", "thread", "process"]
 POINTS = [{"x": x} for x in range(10)]
@@ -169,6 +170,74 @@ def test_damaged_records_are_skipped_under_a_plan(damaged, plan):
             firsts = (batch["positions"] == 0) & (batch["segment_ids"] > 0)
             assert batch["x"][firsts].tolist() == batch["id"].tolist()
             assert firsts.sum(1).tolist() == batch["segment_counts"].tolist()
+
+
+def test_a_rank_refuses_to_plan_around_damage_that_others_may_not_have(damaged):
+    options = {"ragged": ["x"], "plan": Bucket("x"), "skip_damaged": True}
+    with pytest.raises(RuntimeError, match=r"length of step 0.*x\.bag.*consumed = 40"):
+        next(Loader(damaged[0], 4, shard_id=1, num_shards=2, **options))
+
+
+@dataclasses.dataclass
+class Box:
+    items: list
+
+
+def held_rows():
+    return [
+        {"a": np.full(4, n), "d": {"b": [np.zeros(2)]}, "box": Box([n]), "words": [["w"]]}
+        for n in range(3)
+    ]
+
+
+def spoil(point):
+    point["a"] += 1
+    point["d"]["b"][0] += 1
+    point["words"][0].append("more")
+    return point
+
+
+def spoil_boxes(point):
+    point["box"].items.append(0)
+    return spoil(point)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda rows: Transform(Epochs(rows), spoil_boxes),
+        lambda rows: Transform(Window(Epochs(rows), "a", 2), spoil_boxes),
+        lambda rows: Transform(Epochs(lambda index: rows[index], 3), spoil),
+        lambda rows: Transform(Transform(Epochs(range(3)), rows.__getitem__), spoil),
+    ],
+)
+def test_a_transform_in_place_leaves_the_list_alone(make):
+    rows = held_rows()
+    batch = next(Loader(make(rows), 9, workers=0))
+    assert sorted(batch["a"][:, 0]) == [1, 1, 1, 2, 2, 2, 3, 3, 3]
+    assert repr(rows) == repr(held_rows())
+
+
+def test_an_array_too_large_to_copy_cannot_be_changed():
+    rows = [{"a": np.zeros(17 << 20, np.uint8)}]
+    assert Transform(rows, lambda point: point["a"][:2].tolist())(0) == [0, 0]
+    with pytest.raises(ValueError, match="read-only"):
+        Transform(rows, lambda point: point["a"].fill(1))(0)
+    assert rows[0]["a"].flags.writeable
+
+
+def test_a_batch_transform_may_work_in_place_and_reuse_its_output():
+    rows, buffer = held_rows(), np.zeros(1, np.int64)
+
+    def transform(batch):
+        batch["box"][0].items.append(0)
+        buffer[:] = batch["a"][:, 0]
+        return {"a": buffer[:]}
+
+    source = Epochs(rows, shuffle=False, epochs=4)
+    batches = list(Loader(source, 1, workers=0, batch_transform=transform))
+    assert [batch["a"][0] for batch in batches] == [0, 1, 2] * 4
+    assert repr(rows) == repr(held_rows())
 
 
 def test_only_damage_is_skipped_and_only_on_request(damaged):

@@ -235,16 +235,6 @@ def test_a_users_decoder_runs_seeded_in_processes(tmp_path):
         assert batches(reader, workers=1) == batches(reader, workers=0)
 
 
-def test_a_subclass_that_overrides_getitem_is_not_bypassed(tmp_path):
-    class Doubling(granular.DatasetReader):
-        def __getitem__(self, index):
-            return {"x": super().__getitem__(index)["x"] * 2}
-
-    write(tmp_path / "data", {"x": "int"}, [{"x": 1}, {"x": 2}]).close()
-    with Doubling(tmp_path / "data") as reader:
-        assert next(Loader(reader, 2, workers=0))["x"].tolist() == [2, 4]
-
-
 def test_images_are_decoded_on_threads(tmp_path):
     pytest.importorskip("granular_codecs")
     images = np.random.default_rng(0).integers(0, 256, (9, 8, 8, 3), np.uint8)

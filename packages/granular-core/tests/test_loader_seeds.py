@@ -1,15 +1,26 @@
 """The seeds of transforms, and those of the global generators."""
 
+import functools
 import itertools
+import multiprocessing
 import random
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from granular.loader import Loader
-from granular.sources import Epochs, Interleave, Mix, Transform
+from granular.sources import (
+    Concat,
+    Epochs,
+    Interleave,
+    Mix,
+    Sample,
+    Subset,
+    Transform,
+    Truncate,
+    Window,
+)
 
 EXECUTORS = ["inline", "thread", "process"]
 
@@ -67,23 +78,131 @@ def test_branches_get_distinct_seeds(executor):
     assert len(set(seeds)) == 300
 
 
-def test_seeding_on_a_background_thread_warns():
+def test_a_background_thread_never_seeds_the_global_generators():
     source = Transform(points(99), noisy)
+    expected = take(Loader(source, 2, workers=0), 2)
     with ThreadPoolExecutor(1) as background:
-        with pytest.warns(UserWarning, match="background thread.*seed_globals=False") as caught:
-            background.submit(take, Loader(source, 2, workers=0), 30).result()
-        assert [warning.filename for warning in caught] == [__file__]
-        with pytest.warns(UserWarning, match="main thread"):
-            background.submit(Loader, source, 2).result()
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            for loader in (
-                Loader(source, 2, workers=0, seed_globals=False),
-                Loader(source, 2, workers=1),
-                Loader(points(9), 2),
-            ):
-                with loader:
-                    assert len(background.submit(take, loader, 2).result()) == 2
+        with pytest.raises(ValueError, match="only the main thread"):
+            background.submit(take, Loader(source, 2, workers=0), 2).result()
+        with background.submit(Loader, source, 2, workers=1).result() as loader:
+            assert background.submit(take, loader, 2).result() == expected
+        unseeded = Loader(source, 2, workers=0, seed_globals=False)
+        assert len(background.submit(take, unseeded, 2).result()) == 2
+        peeking = Loader(lambda step: {"x": hash(random.getstate())}, 2, workers=0)
+        assert background.submit(take, peeking, 1).result() == [[hash(random.getstate())] * 2]
+
+
+def test_stacked_transforms_draw_apart_unless_given_one_seed():
+    def seeds(*given):
+        source = Transform([[]] * 3, list)  # It takes no seed, and so does not count.
+        for seed in given:
+            source = Transform(source, lambda found, seed: [*found, seed], seed)
+        return source(2)
+
+    assert seeds(None) == [[0, 2]]
+    assert seeds(None, 4, 4) == [[0, 2], [4, 2], [4, 2]]
+    for given in (None, None, None), (0, None, 0), (None, 0, 0):
+        assert len({np.random.default_rng(seed).random() for seed in seeds(*given)}) == 3
+
+
+EPISODES = [{"a": np.arange(10**4), "b": np.arange(10**4)}] * 2
+
+
+def test_stacked_windows_draw_apart():
+    source = Window(Window(Epochs(EPISODES), "a", 1), "b", 1)
+    assert all(source(step)["a"] != source(step)["b"] for step in range(20))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        Epochs,
+        Sample,
+        lambda clips: Truncate(clips, 2),
+        lambda clips: Epochs(Epochs(clips, epochs=2)),
+        lambda clips: Epochs(Subset(Transform(clips, dict), [1])),
+        lambda clips: Epochs(Concat([clips, clips])),
+        lambda clips: Interleave([Epochs(clips), Epochs(clips)]),
+    ],
+)
+def test_a_window_moves_inside_any_source_that_goes_round(wrap):
+    source = wrap(Window(EPISODES, ["a", "b"], 1))
+    starts = next(Loader(source, 24, workers=0))["a"].ravel().tolist()
+    assert starts == [source(step)["a"][0] for step in range(24)]
+    assert len(set(starts)) == 24
+
+
+class Augment:
+    def __init__(self):
+        self.rng = None
+
+    def __call__(self, point):
+        self.rng = self.rng or np.random.default_rng(0)
+        return {"x": self.rng.random()}
+
+
+def by_default(point, rng=random.Random(0)):  # noqa: B008
+    return {"x": rng.random()}
+
+
+def calling(draw):
+    return lambda point: {"x": draw()}
+
+
+def of_torch():
+    torch = pytest.importorskip("torch")
+    rng = torch.Generator().manual_seed(0)
+    return calling(lambda: torch.rand((), generator=rng, dtype=torch.float64).item())
+
+
+HOLDERS = {
+    "generator": lambda: calling(np.random.default_rng(0).random),
+    "legacy": lambda: calling(np.random.RandomState(0).standard_normal),
+    "python": lambda: calling(functools.partial(random.Random(0).gauss, 0, 1)),
+    "global method": lambda: calling(random.random),
+    "global function": lambda: calling(np.random.random),
+    "default": lambda: by_default,
+    "made on first use": Augment,
+    "torch": of_torch,
+}
+
+
+@pytest.mark.parametrize("name", HOLDERS)
+def test_a_generator_that_the_code_holds_follows_the_step(name):
+    def draws(start, count, **options):
+        with Loader(Transform(Epochs(points(3)), HOLDERS[name]()), 4, **options) as loader:
+            loader.consumed = start
+            return take(loader, count)
+
+    expected = draws(0, 8, workers=0)
+    assert len(np.unique(expected)) == 32
+    assert draws(16, 4, workers=2) == expected[4:]
+    assert draws(0, 4, workers=0, shard_id=1, num_shards=2) == expected[1::2]
+
+
+def test_held_generators_are_seeded_for_batches_and_left_as_they_were():
+    rng = np.random.default_rng(0)
+    options = {"batch_transform": lambda batch: {"x": rng.random(2)}, "seed_globals": False}
+    inline, workers = (take(Loader(points(9), 1, workers=n, **options), 9) for n in (0, 2))
+    assert inline == workers and len(np.unique(inline)) == 18
+    assert rng.random() == np.random.default_rng(0).random()
+
+
+def test_held_generators_that_cannot_be_seeded_are_refused():
+    rng = np.random.default_rng(0)
+    rare = Transform(points(9), lambda point: {"x": rng.random() if point["x"] == 5 else 0.0})
+    with pytest.raises(ValueError, match="Threads cannot seed"):
+        take(Loader(rare, 2, executor="thread"), 9)
+    with pytest.raises(RuntimeError, match="spawns"):
+        Loader(lambda step: {"x": rng.spawn(1)[0].random()}, 2)
+
+
+@pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_forked_workers_do_not_inherit_unseeded_globals():
+    options = {"mp": multiprocessing.get_context("fork"), "workers": 1, "seed_globals": False}
+    runs = [take(Loader(Transform(points(4), noisy), 4, **options), 1)[0] for _ in range(2)]
+    assert len({row[2] for run in runs for row in run}) == 8
 
 
 def test_torch_is_seeded_even_if_the_source_imports_it():

@@ -73,11 +73,27 @@ def test_a_state_survives_changes_that_keep_the_order():
     assert sorted(itertools.chain(*take(longer, 9))) == list(range(10))
 
 
-def test_upstream_states_load_with_a_warning():
+def test_upstream_states_load_only_where_the_order_cannot_matter():
     loader = Loader(points(10), 2)
-    with pytest.warns(UserWarning, match="upstream"):
-        loader.load({"step": 4, "other": 1})
+    loader.load({"step": 4, "other": 1})
     assert take(loader, 1) == [[4, 5]]
+    loader = Loader(Epochs(points(10)), 2)
+    with pytest.raises(ValueError, match=r"upstream.*loader.consumed"):
+        loader.load({"step": 4, "seed": 0})
+    loader.load({"step": 20, "seed": 0})
+    assert sorted(itertools.chain(*take(loader, 5))) == list(range(10))
+
+
+@pytest.mark.filterwarnings("ignore:Sources 0 and 1")
+def test_a_mix_whose_branches_repeat_each_other_only_resumes():
+    data = points(10)
+    source = Transform(Mix([Epochs(data), Epochs(data)], [1, 1]), dict)
+    loader = Loader(source, 2, workers=0)
+    for use in (lambda: next(loader), lambda: iter(loader), lambda: Truncate(source, 3)[0]):
+        with pytest.raises(ValueError, match="repeats the other's items"):
+            use()
+    loader.load({**loader.save(), "step": 4})
+    assert take(loader, 1) == [[source(4)["x"], source(5)["x"]]]
 
 
 @pytest.mark.parametrize("step", [-1, 11, 1.5, None])

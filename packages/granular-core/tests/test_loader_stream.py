@@ -8,7 +8,7 @@ import warnings
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import granular
@@ -36,6 +36,11 @@ def bounded(source):
     return sources.Truncate(source, 40)
 
 
+def apart(source):
+    """Give a branch an order that no other has."""
+    return sources.Subset(source, range(len(bounded(source)))[::-1])
+
+
 WRAPPERS = {
     "epochs": lambda a, b, n: sources.Epochs(bounded(a), seed=n, epochs=n or None),
     "sample": lambda a, b, n: sources.Sample(bounded(a), seed=n),
@@ -46,7 +51,7 @@ WRAPPERS = {
     "split": lambda a, b, n: sources.split(sources.Concat([bounded(a)] * 2), [2, 1], n)[n % 2],
     "concat": lambda a, b, n: sources.Concat([bounded(a), bounded(b)]),
     "interleave": lambda a, b, n: sources.Interleave([a, b]),
-    "mix": lambda a, b, n: sources.Mix([a, b], [1, n], n),
+    "mix": lambda a, b, n: sources.Mix([a, apart(b)], [1, n], n),
 }
 recipes = st.recursive(
     st.sampled_from(["reader", "list"]),
@@ -62,8 +67,10 @@ def build(recipe, reader):
     if isinstance(recipe, str):
         return reader if recipe == "reader" else POINTS
     name, first, second, number = recipe
-    with warnings.catch_warnings(action="ignore"):  # Branches may well repeat each other.
-        return WRAPPERS[name](build(first, reader), build(second, reader), number)
+    with warnings.catch_warnings(action="ignore"):  # Branches may still repeat each other.
+        source = WRAPPERS[name](build(first, reader), build(second, reader), number)
+    assume(not source._refusal)
+    return source
 
 
 def units(batch, plan):

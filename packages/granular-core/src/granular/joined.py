@@ -9,6 +9,7 @@ from xxhash import xxh3_128_hexdigest
 
 from bagfile.columns import AnyPath, Ints, concurrently
 from granular import sharded
+from granular.storage import overrides
 from granular.storage.reader import Datapoint, Reader, Run
 from granular.storage.selection import Window
 
@@ -64,7 +65,7 @@ class JoinedReader(Reader):
 
     @property
     def custom_decoders(self) -> bool:
-        return any(part.custom_decoders for part in self._owners.values())
+        return any(part.custom_decoders or part._overridden for part in self._owners.values())
 
     def __len__(self) -> int:
         return len(self._parts[0])
@@ -89,14 +90,26 @@ class JoinedReader(Reader):
         return self._gather(read, dict.fromkeys(self._spec))
 
     def _one(self, index: int, windows: dict[str, Window]) -> Datapoint:
-        return self._gather(lambda part, own: part._one(index, own), windows)
+        def read(part: Reader, own: dict[str, Window]) -> Datapoint:
+            if not part._overridden:
+                return part._one(index, own)
+            return {key: column[0] for key, column in _by_row(part, [index], own, None).items()}
+
+        return self._gather(read, windows)
 
     def _many(
         self, indices: Ints, windows: dict[str, Window], ragged: list[str] | None
     ) -> Datapoint:
-        return self._gather(lambda part, own: part._many(indices, own, ragged), windows)
+        def read(part: Reader, own: dict[str, Window]) -> Datapoint:
+            if not part._overridden:
+                return part._many(indices, own, ragged)
+            return _by_row(part, indices.tolist(), own, ragged and [k for k in ragged if k in own])
+
+        return self._gather(read, windows)
 
     def _lengths(self, indices: Ints, key: str, whole: bool) -> Ints:
+        if self._owners[key]._overridden:
+            return self._owners[key].lengths(indices, key)
         found = self._gather(lambda part, _: {key: part._lengths(indices, key, whole)}, {key: None})
         lengths: Ints = found[key]
         return lengths
@@ -112,6 +125,19 @@ class JoinedReader(Reader):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._parts, self._parts)
+
+
+def _by_row(
+    part: Reader, indices: list[int], windows: dict[str, Window], ragged: list[str] | None
+) -> Datapoint:
+    """Read a part through its own `__getitem__`."""
+    points = part.__getitems__(indices)
+    if any(not isinstance(point, dict) or point.keys() != part.spec.keys() for point in points):
+        raise TypeError(
+            f"To be joined, {type(part).__name__}.__getitem__ must return the keys of its spec, "
+            f"{list(part.spec)}. Add or drop keys in a Transform over the joined reader."
+        )
+    return overrides.columns(part, points, windows, ragged)
 
 
 def join(first: Reader | AnyPath, *others: Reader | AnyPath) -> Reader:

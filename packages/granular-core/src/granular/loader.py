@@ -11,7 +11,7 @@ from granular.loading.feed import Executor, Feed
 from granular.loading.fetch import BatchTransform, Fetcher
 from granular.loading.planner import Planner
 from granular.loading.plans import Bucket, Pack
-from granular.loading.seeding import Seeder
+from granular.loading.seeding import Seeder, on_main_thread
 from granular.loading.shared import SharedArray
 
 __all__ = ["Bucket", "Loader", "Pack", "SharedArray"]
@@ -25,7 +25,8 @@ class Loader:
 
     Row `j` of a batch is the source at step `consumed + shard_id * batch + j`. Numbers and arrays
     come stacked, strings and other objects as lists, and dicts stay nested. Batches are
-    writable, and the loader never touches one again. It ends if its source does.
+    writable, and the loader never touches one again. It ends if its source does, and the next
+    loop over it starts a new pass. Threads may share it.
 
     Args:
         source: A reader, a sequence, a function of the step, or one of `granular.sources`.
@@ -39,7 +40,8 @@ class Loader:
         ragged: Keys whose shape varies, to come as `Ragged`. Name a nested key `outer/inner`.
         executor: Where the work runs. Batches are the same for all four choices.
         seed_globals: Whether to seed Python's, NumPy's and torch's global generators from the
-            step before running your code for a datapoint or a batch.
+            step before running your code for a datapoint or a batch. Generators that your code
+            holds are seeded regardless.
         plan: A `Bucket` or a `Pack`, to group examples by length instead of taking them in turn.
         batch_transform: A function that the workers apply to each whole batch. It gets `seed` if
             it takes one.
@@ -95,7 +97,9 @@ class Loader:
         prefetch, workers = whole("prefetch", prefetch, 0), whole("workers", workers, 0)
         chain = as_source(source)
         seed = chain._first_seed()
-        seeder = Seeder(seed) if seed_globals and chain._has_user_code() else None
+        seeder = None
+        if chain._has_user_code():
+            seeder = Seeder(seed, chain._user_code(), seed_globals and on_main_thread())
         if isinstance(ragged, bool):
             raise TypeError(f"ragged must list the keys whose shape varies, not be {ragged}.")
         keys = (ragged,) if isinstance(ragged, str) else tuple(ragged)
@@ -103,14 +107,14 @@ class Loader:
         if batch_transform is not None:
             transform = BatchTransform(batch_transform, seed, seed_globals)
         course = (
-            Planner(chain, plan, batch, shard_id, num_shards, skip_damaged)
+            Planner(chain, plan, batch, shard_id, num_shards, skip_damaged, seeder)
             if plan
             else Course(chain, batch * num_shards)
         )
         fetcher = Fetcher(
             chain, batch, shard_id, num_shards, keys, seeder, plan, transform, skip_damaged
         )
-        self._feed = Feed(fetcher, course, executor, workers, prefetch, mp)
+        self._feed = Feed(fetcher, course, executor, workers, prefetch, mp, seed_globals)
 
     @property
     def spec(self) -> dict[Any, Any]:
@@ -127,15 +131,16 @@ class Loader:
 
     @property
     def consumed(self) -> int:
-        """How many steps all shards together have delivered. Assign to it to seek.
+        """How many steps all shards together have delivered in this pass. Assign to it to seek.
 
         Under a plan, it is the first step of the window that is being delivered.
         """
-        return self._feed.course.step_at(self._feed.position)
+        with self._feed.turns.lock:
+            return self._feed.course.step_at(self._feed.position)
 
     @consumed.setter
     def consumed(self, step: int) -> None:
-        self._feed.seek(self._feed.course.seek(step))
+        self._feed.seek(step)
 
     def __len__(self) -> int:
         """Count this shard's batches in a whole pass, wherever the loader is now."""
@@ -144,7 +149,8 @@ class Loader:
                 "This loader never ends, so it has no length. To give it one, pass epochs= to "
                 f"Epochs. {_NO_DATASET}"
             )
-        return self._feed.course.total(end)
+        with self._feed.turns.lock:
+            return self._feed.course.total(end)
 
     def __getitem__(self, index: object) -> NoReturn:
         # Torch's DataLoader calls this. If it iterated instead, its workers would repeat items.
@@ -163,14 +169,15 @@ class Loader:
 
     def save(self) -> dict[str, Any]:
         """Return the position, as a dict that JSON can hold. It is the same on all shards."""
-        return self._feed.course.save(self._feed.position)
+        with self._feed.turns.lock:
+            return self._feed.course.save(self._feed.position)
 
     def load(self, state: Mapping[str, Any]) -> None:
         """Continue from a saved position, with any workers, shards and (unless bucketed) batch.
 
-        Raises ValueError if the state belongs to another order.
+        Raises ValueError if the state belongs to another order or another dataset.
         """
-        self._feed.seek(self._feed.course.load(state))
+        self._feed.load(state)
 
     def state_dict(self) -> dict[str, Any]:
         """Return `save()`, under the name that PyTorch's checkpointing looks for."""
@@ -181,7 +188,7 @@ class Loader:
         self.load(state_dict)
 
     def __iter__(self) -> Self:
-        """Start the workers, and return the loader, which goes on from where it is."""
+        """Return the loader, to go on from where it is or, if it has run out, in a new pass."""
         self._feed.warm_up()
         return self
 

@@ -1,17 +1,19 @@
 """What all sources share: a chain of them resolves steps into routes to the data."""
 
 import contextlib
+import copy
+import functools
 import operator
 import pickle
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, SupportsIndex
+from typing import Any, NamedTuple, Self, SupportsIndex
 
 import numpy as np
 
 from bagfile.columns import one_index
 from granular.loading.cuts import Cut
-from granular.loading.order import Steps
+from granular.loading.order import Steps, hashed
 from granular.storage.reader import Reader
 
 
@@ -36,19 +38,24 @@ class Route(NamedTuple):
 
 
 class Trail(NamedTuple):
-    """The way down through merged sources, which keeps their transforms' seeds apart."""
+    """The way down through a chain, which keeps the seeds of its branches and epochs apart."""
 
     step: Any  # The step or steps that seeds are made from.
     branches: tuple[int, ...] = ()  # From 1, as NumPy ignores zeros at the end of a seed.
     suffix: tuple[int, ...] = ()  # What follows the step in a seed.
+    epoch: Any = 0  # A hash of the epochs above, or one for each step. It is 0 in the first.
 
-    def into(self, branch: int, step: Any) -> "Trail":
-        """Go into one of the sources of a merge."""
-        return Trail(step, (*self.branches, branch + 1), self.suffix)
+    def into(self, branch: int, places: Steps | None = None) -> "Trail":
+        """Go into one of the sources of a merge, with all steps or those at some places."""
+        step, epoch = self.step, self.epoch
+        if places is not None:
+            step, epoch = step[places], epoch if isinstance(epoch, int) else epoch[places]
+        return Trail(step, (*self.branches, branch + 1), self.suffix, epoch)
 
-    def chosen(self, index: Any) -> "Trail":
-        """Go on by an item's index, which other branches may use as well."""
-        return Trail(index, self.branches, self.branches)
+    def chosen(self, index: Any, epoch: Any = None) -> "Trail":
+        """Go on by an item's index, which other branches and epochs may use as well."""
+        epoch = self.epoch if epoch is None else hashed(self.epoch, epoch)
+        return Trail(index, self.branches, self.branches, epoch)
 
 
 class Source:
@@ -60,6 +67,11 @@ class Source:
     _epoch: int | None = None  # After so many steps, the same items come again.
     _seed = 0
     _runs_user_code = False
+    _code: Any = None  # What of the user's this part holds: a function, or data.
+    _moves = False  # Whether it gives something new for an item in each epoch above it.
+    _shuffles = False  # Whether its order differs from that of upstream Granular.
+    _flaw: str | None = None  # Why a new run should not use it.
+    _shift = 0  # How many steps a loader's earlier passes took.
 
     def __call__(self, step: SupportsIndex) -> Any:
         """Return the datapoint at a step."""
@@ -72,6 +84,10 @@ class Source:
 
     def __getitem__(self, index: SupportsIndex) -> Any:
         """Return one of the first `len(self)` datapoints, as a list would."""
+        if self._refusal:
+            raise ValueError(self._refusal)
+        if self._length is None and type(self).__getitem__ is not Source.__getitem__:
+            return self(index)  # A loader reads through the override, even without an end.
         return self(one_index(index, len(self)))
 
     def __len__(self) -> int:
@@ -81,6 +97,11 @@ class Source:
 
     def __bool__(self) -> bool:
         return True
+
+    @functools.cached_property
+    def _refusal(self) -> str | None:
+        """Why a new run should not use this chain, if it should not."""
+        return next(filter(None, (part._flaw for part in self._parts())), None)
 
     def _at(self, step: int, trail: Trail | None = None) -> Any:
         raise NotImplementedError
@@ -101,6 +122,20 @@ class Source:
         """Name each order of data that this source passes on. Equal names mean equal items."""
         raise NotImplementedError
 
+    def _in_pass(self, number: int, span: int, total: int) -> Self:
+        """Return this source as it goes on after so many passes of a loader.
+
+        A pass has `total` steps, and takes `span` steps of this source.
+        """
+        return self
+
+    def _parts(self) -> "Iterator[Source]":
+        """Yield what `_walk` does, and also the sources within the user's subclasses."""
+        for part in self._walk():
+            yield part
+            if isinstance(part, Leaf) and isinstance(part.data, Source):
+                yield from part.data._parts()
+
     def _walk(self) -> "Iterator[Source]":
         yield self
         for source in self._inner:
@@ -111,6 +146,10 @@ class Source:
 
     def _has_user_code(self) -> bool:
         return any(part._runs_user_code for part in self._walk())
+
+    def _user_code(self) -> list[Any]:
+        """Return the functions and data of the user's that make datapoints."""
+        return [p._code for p in self._walk() if p._code is not None and not _is_columnar(p)]
 
     def _first_seed(self) -> int:
         """Return the outermost seed that is not 0, which stands for the chain."""
@@ -123,31 +162,42 @@ class Leaf(Source):
     def __init__(self, data: Any) -> None:
         if isinstance(data, Reader) and data.closed:
             data = data.copy()  # Granular's users load from a reader after its `with` block.
-        self.data = data
+        self.data = self._code = data
         self.called = callable(data)
-        if hasattr(data, "__len__"):
-            # A subclass of one of our sources has __len__ whether it ends or not.
-            self._length = data._length if isinstance(data, Source) else len(data)
         if isinstance(data, Source):
-            self._end = data._end
-        elif not self.called:
-            self._end = self._length
-        # `take` would bypass a subclass's __getitem__, and the seeding of a user's decoder.
-        self.columnar = (
-            isinstance(data, Reader)
-            and not self.called
-            and type(data).__getitem__.__module__.startswith("granular.")
-            and not data.custom_decoders
-        )
+            kind = type(data)
+            self.called = kind.__getitem__ is Source.__getitem__
+            self._length, self._end = data._length, data._end
+            if kind.__len__ is not Source.__len__ and not self.called:
+                self._length = self._end = len(data)
+            if kind.__call__ is Source.__call__:  # Saved states depend on this condition.
+                self._seed, self._epoch = data._first_seed(), data._epoch
+        else:
+            self._length = len(data) if hasattr(data, "__len__") else None
+            self._end = None if self.called else self._length
+        # Whether each read makes new values, which nobody else holds.
+        self.fresh = isinstance(data, Reader) and not self.called and not data._overridden
+        # A user's decoder must be seeded for each datapoint.
+        self.columnar = self.fresh and not data.custom_decoders
         self.remote = isinstance(data, Reader) and data._remote
         self.types: dict[str, type] = {}  # What a single read gives, for keys of flat columns.
         self._runs_user_code = not (self.columnar or type(data) in (list, tuple, range, np.ndarray))
 
     def _at(self, step: int, trail: Trail | None = None) -> Any:
-        return self.data(step) if self.called else self.data[step]
+        if self.called:
+            return self.data(step)
+        # A Truncate goes round, but its indices do not.
+        return self.data[step % self._length if self._end is None and self._length else step]
 
     def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
         return [Route(self, steps, rows)]
+
+    def _in_pass(self, number: int, span: int, total: int) -> Self:
+        if not isinstance(self.data, Source):
+            return self
+        later = copy.copy(self)
+        later.data = later._code = self.data._in_pass(number, span, total)
+        return later
 
     def _order(self, bounded: bool = False) -> str:
         if isinstance(self.data, Source):
@@ -166,9 +216,16 @@ class Leaf(Source):
         return frozenset([id(data)])
 
 
+def _is_columnar(source: Source) -> bool:
+    return isinstance(source, Leaf) and source.columnar
+
+
 def as_source(source: Any) -> Source:
     """Return one of our sources as it is, and anything else as a leaf."""
-    if isinstance(source, Source) and type(source).__call__ is Source.__call__:
+    kind = type(source)
+    if isinstance(source, Source) and all(
+        getattr(kind, name) is getattr(Source, name) for name in ("__call__", "__getitem__")
+    ):
         return source
     usable = callable(source) or hasattr(source, "__getitem__")
     columns = isinstance(source, dict) and isinstance(next(iter(source), None), str)

@@ -4,9 +4,9 @@ A position counts what all shards have delivered: steps of the source or, under 
 since the last seek. Only the loader's own process follows a course, and hands out jobs.
 """
 
-import warnings
+import copy
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -52,9 +52,32 @@ class Course:
     error: Exception | None = None  # What ends the course early.
     seconds = 0.0  # Spent on planning.
     background = False  # Whether planning may use a thread to read ahead.
+    number = 0  # Of the pass.
+    shift = 0  # How many steps the earlier passes took.
 
     def __init__(self, source: Source, stride: int) -> None:
         self.source, self.stride, self.order = source, stride, source._order()
+        self._first = source
+
+    def in_pass(self, number: int) -> Self:
+        """Return the course of a pass: this one, or else a new one that has yet to seek."""
+        if number == self.number:
+            return self
+        later, end = copy.copy(self), self._first._end
+        if end is None:
+            raise ValueError(
+                f"The state is in pass {number}, but this source never ends. Give it the length "
+                "of the saved run."
+            )
+        later.number, later.shift = number, number * end
+        later.source = self._first._in_pass(number, end, end) if number else self._first
+        return later
+
+    def of_state(self, state: Mapping[str, Any]) -> Self:
+        """Return the course that can load a state."""
+        if not isinstance(state, Mapping) or "step" not in state:
+            raise ValueError(f"load() needs a dict with a 'step', as from save(), not {state!r}.")
+        return self.in_pass(whole("pass", state.get("pass", 0), 0))
 
     def remaining(self, position: int, most: int) -> int:
         """Count the batches from a position to the end, up to `most`."""
@@ -88,12 +111,11 @@ class Course:
 
     def save(self, position: int) -> dict[str, Any]:
         """Return the state for a position."""
-        return {"step": self.step_at(position), **self._identity()}
+        later = {"pass": self.number} if self.number else {}
+        return {"step": self.step_at(position), **later, **self._identity()}
 
     def load(self, state: Mapping[str, Any]) -> int:
         """Start afresh at a state, if it is of this order, and return its position."""
-        if not isinstance(state, Mapping) or "step" not in state:
-            raise ValueError(f"load() needs a dict with a 'step', as from save(), not {state!r}.")
         for key, ours in self._identity().items():
             if state.get(key, ours) != ours:
                 raise ValueError(
@@ -102,17 +124,20 @@ class Course:
                     "weights, dataset lengths and plan of the saved run. To go on in the new "
                     "order, set loader.consumed = state['step']."
                 )
-        if "fingerprint" not in state:
-            warnings.warn(
-                "The state has no fingerprint, so its order cannot be checked. If upstream "
-                "Granular saved it, random orders differ here, and this epoch may repeat or miss "
-                "some items.",
-                stacklevel=3,
-            )
+        if "fingerprint" not in state and any(part._shuffles for part in self.source._parts()):
+            step, epoch = whole("step", state["step"], 0), self.source._epoch
+            if step % epoch if epoch else step:
+                raise ValueError(
+                    "The state has no fingerprint, so upstream Granular may have saved it. Random "
+                    "orders differ here, and the rest of this epoch would repeat some items and "
+                    "miss others. To go on regardless, set loader.consumed = state['step']."
+                )
         return self._resume(state)
 
     def _identity(self) -> dict[str, Any]:
-        fingerprint = f"{derive('order', self.order):016x}"
+        # A later pass starts where the earlier ones ended, so their length is part of its order.
+        order = f"{self.order} after {self.shift}" if self.number else self.order
+        fingerprint = f"{derive('order', order):016x}"
         return {"seed": self.source._first_seed(), "fingerprint": fingerprint}
 
     def _resume(self, state: Mapping[str, Any]) -> int:

@@ -2,16 +2,17 @@
 
 import copy
 import logging
-import threading
 import time
-import warnings
 from collections import deque
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
+from granular.loading import generators
 from granular.loading.columns import split
 from granular.loading.course import Course
 from granular.loading.fetch import Fetched, Fetcher
-from granular.loading.seeding import draws_from_globals
+from granular.loading.seeding import draws_from_globals, on_main_thread
+from granular.loading.turns import Turns
 
 if TYPE_CHECKING:
     from granular.loading.pool import Pool
@@ -32,6 +33,7 @@ class Feed:
         workers: int,
         prefetch: int,
         context: Any,
+        seed_globals: bool,
     ) -> None:
         self.fetcher, self.course = fetcher, course
         self.executor = _choose(executor, fetcher, workers)
@@ -43,15 +45,15 @@ class Feed:
             readers = fetcher.gather.readers
             if all(reader._quick_once_cached or not reader.releases_gil for reader in readers):
                 self._until_quiet = 0
-        self._warned = False
-        if fetcher.gather.seeder:
-            self._check_thread(stacklevel=4)  # Whatever the executor, step 0 was computed here.
-        self._seeds = bool(
-            fetcher.gather.seeder or (fetcher.transform and fetcher.transform.seeder)
-        )
-        if self.executor == "thread" and self._seeds:
+        self.turns = Turns()
+        self.position = self._sought = 0
+        self._seeds = seed_globals and bool(fetcher.seeders)
+        self._share_globals(self._seeds)
+        self._probed = False  # Whether the user's code is known to leave the globals alone.
+        self._watched: list[tuple[Any, int]] = []  # Generators that threads must not move.
+        if self.executor == "thread":
             self._stop_seeding()
-        self.position = 0
+        self._flaw = fetcher.source._refusal
         self._count = 1  # How many batches the next inline fetch should have.
         self._ready: deque[dict[Any, Any]] = deque()
         self._damage: dict[int, list[str]] = {}  # What each ready batch lacks, by its position.
@@ -62,40 +64,49 @@ class Feed:
         self._seconds = dict.fromkeys(("startup", "wait", "read", "transform"), 0.0)
         self._first_time = self._last_time = 0.0  # When those two batches were delivered.
 
-    def seek(self, position: int) -> None:
-        """Drop what is ready, and go on from a position that the course has returned."""
-        self._clear()
-        self.position, self._finished = position, False
-        if self._pool is not None and self._pool.running:
-            self._pool.seek(position)
+    def seek(self, step: int) -> None:
+        """Go on from a step of the current pass."""
+        with self.turns.lock:
+            self._move(self.course, self.course.seek(step))
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved state."""
+        with self.turns.lock:
+            course = self.course.of_state(state)
+            position = course.load(state)
+            self._flaw = None  # A run that has begun keeps its order.
+            self._move(course, position)
 
     def warm_up(self) -> None:
-        """Start the workers ahead of the next batch."""
-        if self._finished:
-            warnings.warn(
-                "This loader has reached its end. For another pass, set loader.consumed = 0.",
-                stacklevel=3,
-            )
-        elif not self._ready and self._error is None:
-            self._start()
+        """Start a new pass if this one has run out, and the workers ahead of the next batch."""
+        with self.turns.lock:
+            if not self._closed and self._has_run_out():
+                if not self.turns.may_restart():
+                    return
+                course = self.course.in_pass(self.course.number + 1)
+                self._move(course, course.seek(0))
+            self.turns.join()
+            if not self._ready and self._error is None:
+                self._start()
 
     def next(self) -> dict[Any, Any]:
         """Return the batch at `position`, and move past it."""
-        position = self.position
-        try:
-            if not self._ready:
-                self._wait()
-            if self._damage:
-                self._report(self._damage.pop(position, []))
-            self._last_time = time.perf_counter()
-            self._batches += 1
-            self.position = position + self.course.stride
-            return self._ready.popleft()
-        except BaseException:
-            # Also for Ctrl-C at any point: the next call starts afresh at the same step.
-            self.position = position
-            self._stop()
-            raise
+        with self.turns.lock:
+            position = self.position
+            try:
+                if not self._ready:
+                    self._wait()
+                if self._damage:
+                    self._report(self._damage.pop(position, []))
+                self._last_time = time.perf_counter()
+                self._batches += 1
+                self.position = position + self.course.stride
+                return self._ready.popleft()
+            except BaseException:
+                # Also for Ctrl-C at any point: the next call starts afresh at the same step.
+                self.position = position
+                self._stop()
+                raise
 
     def stats(self) -> dict[str, float]:
         """Return what `Loader.stats` does."""
@@ -117,7 +128,27 @@ class Feed:
     def __getstate__(self) -> dict[str, Any]:
         # A method used as a transform takes its owner's loaders along to the workers.
         idle: dict[str, Any] = {"_pool": None, "_ready": deque(), "_damage": {}, "_error": None}
-        return vars(self) | idle | {"course": copy.copy(self.course), "_seconds": {**self._seconds}}
+        own = {"course": copy.copy(self.course), "turns": Turns(), "_seconds": {**self._seconds}}
+        return vars(self) | idle | own
+
+    def _move(self, course: Course, position: int) -> None:
+        """Drop what is ready, and go on from a position that a course has returned."""
+        if course is not self.course:
+            self._stop()
+            self.course, self.fetcher = course, self.fetcher.in_pass(course.source, course.shift)
+        self._clear()
+        self.turns.reset()
+        self.position = self._sought = position
+        self._finished = False
+        if self._pool is not None and self._pool.running:
+            self._pool.seek(position)
+
+    def _has_run_out(self) -> bool:
+        # A loop that counts batches never meets the end. A state that was loaded there must.
+        if self._finished or self._ready or self.position == self._sought:
+            return self._finished
+        course = self.course
+        return not course.remaining(self.position, 1) and course.error is None
 
     def _wait(self) -> None:
         started = time.perf_counter()
@@ -141,16 +172,22 @@ class Feed:
             raise self._error
         course, position = self.course, self.position
         course.forget(position)
+        self.turns.join()
         self._start()
         count = course.remaining(position, 1 if self._pool else self._count)
         if not count:
             if course.error is not None:
                 raise course.error
             self._finished = True
+            self.turns.finish()
             raise StopIteration
-        if self.executor == "inline" and self._seeds:
-            self._check_thread(stacklevel=6)
         results = self._pool.next() if self._pool else [self.fetcher(course.job(position, count))]
+        if any(generators.digest(generator) != before for generator, before in self._watched):
+            raise ValueError(
+                "Something draws from a random generator that the source holds. Threads cannot "
+                "seed it, so other ranks and resumed runs would repeat its numbers. Use the seed "
+                "that Transform passes, or another executor."
+            )
         for fetched in results:
             self._accept(fetched)
         if self._until_quiet == 0:
@@ -175,6 +212,12 @@ class Feed:
     def _start(self) -> None:
         if self._closed:
             raise ValueError("The loader is closed. Make a new one, and load() this one's save().")
+        if self._flaw:
+            raise ValueError(self._flaw)
+        if self.executor == "inline" and self._seeds:
+            if not on_main_thread():
+                self._do_without_globals()
+            self._share_globals(on_main_thread())
         if self.executor == "inline" or (self._pool and self._pool.running):
             return
         position = self.position + len(self._ready) * self.course.stride
@@ -207,35 +250,42 @@ class Feed:
         if pool is not None:
             pool.close()
 
-    def _stop_seeding(self) -> None:
-        """Leave the global generators alone, unless the user's code turns out to need them."""
-        fetcher, course, transform = self.fetcher, self.course, self.fetcher.transform
-        draws = False
-        if fetcher.source._end != 0 and fetcher.gather.seeder:
-            draws = draws_from_globals(lambda: fetcher.source(fetcher.first))
-        fetcher.gather.seeder = None
-        if transform:
-            transform.seeder = None
-            if course.remaining(0, 1):
-                draws = draws or draws_from_globals(lambda: fetcher(course.job(0, 1)))
-        if draws:
-            raise ValueError(
-                "The source draws from a global random generator, which threads share, so "
-                "batches would differ between runs. Use the seed that Transform passes, "
-                "another executor, or seed_globals=False."
-            )
+    def _share_globals(self, shared: bool) -> None:
+        for seeder in self.fetcher.seeders:
+            seeder.shared = shared
 
-    def _check_thread(self, stacklevel: int) -> None:
-        if not self._warned and threading.current_thread() is not threading.main_thread():
-            warnings.warn(
-                "The loader is running your source on a background thread, where it seeds and "
-                "restores the global random generators. If another thread draws from them "
-                "meanwhile, its numbers repeat and the batches differ between runs. Make the "
-                "loader on the main thread with executor='process', or pass seed_globals=False "
-                "and use the seed that Transform passes.",
-                stacklevel=stacklevel,
+    def _stop_seeding(self) -> None:
+        """Leave all generators alone, as threads must, and watch those that the source holds."""
+        fetcher = self.fetcher
+        if self._seeds:
+            self._do_without_globals()
+        held = [generator for seeder in fetcher.seeders for generator, _ in seeder.held]
+        self._watched = [(generator, generators.digest(generator)) for generator in held]
+        fetcher.gather.seeder = None
+        if fetcher.transform:
+            fetcher.transform.seeder = None
+
+    def _do_without_globals(self) -> None:
+        """Leave the global generators alone, unless the user's code turns out to need them."""
+        fetcher, course = self.fetcher, self.course
+        self._share_globals(False)
+        if self._probed or fetcher.source._end == 0:
+            return
+
+        def probe() -> None:
+            if seeder := fetcher.gather.seeder:
+                with seeder.restoring():
+                    fetcher.source(fetcher.first)
+            if fetcher.transform and course.remaining(self.position, 1):
+                fetcher(course.job(self.position, 1))
+
+        if draws_from_globals(probe):
+            raise ValueError(
+                "The source draws from a global random generator, which only the main thread can "
+                "seed, so batches would differ between runs. Use the seed that Transform passes, "
+                "executor='process', or seed_globals=False."
             )
-            self._warned = True
+        self._probed = True
 
 
 def _choose(executor: Executor, fetcher: Fetcher, workers: int) -> Executor:

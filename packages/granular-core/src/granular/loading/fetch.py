@@ -1,23 +1,25 @@
 """The loader's unit of work: read a run of batches, as one set of columns."""
 
 import contextlib
+import copy
 import itertools
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from bagfile.columns import requests_made
 from granular.loading import columns
 from granular.loading.chain import Source
+from granular.loading.copies import detach, renew
 from granular.loading.course import Job, Planned
 from granular.loading.gather import Gatherer
 from granular.loading.inference import infer, names
 from granular.loading.order import Steps
 from granular.loading.plans import Plan
-from granular.loading.seeding import Seeder, restoring
+from granular.loading.seeding import Seeder
 from granular.loading.signatures import takes_seed
 
 # A fetch grows until it meets one of these. Past them it gains little, falls out of the
@@ -50,7 +52,7 @@ class BatchTransform:
 
     def __init__(self, fn: Callable[..., Any], seed: int, seed_globals: bool) -> None:
         self.fn, self.seed, self.takes_seed = fn, seed, takes_seed(fn)
-        self.seeder = Seeder(seed, "batch globals") if seed_globals else None
+        self.seeder: Seeder | None = Seeder(seed, [fn], seed_globals, "batch globals")
 
     def __call__(self, batch: dict[Any, Any], step: int) -> Any:
         """Transform the batch whose first row is from this step."""
@@ -92,6 +94,25 @@ class Fetcher:
             self.spec = plan._spec(self.root) if plan else self.root.spec()
         self.gather = Gatherer(source, self.root, seeder, skip)
         self.remote = self.gather.remote
+        self.fresh = all(leaf.fresh for leaf in source._leaves())
+
+    @property
+    def code(self) -> list[Any]:
+        """What of the user's makes the batches."""
+        return self.source._user_code() + ([self.transform.fn] if self.transform else [])
+
+    @property
+    def seeders(self) -> list[Seeder]:
+        """Those of the datapoints and of the batches."""
+        both = self.gather.seeder, self.transform.seeder if self.transform else None
+        return [seeder for seeder in both if seeder]
+
+    def in_pass(self, source: Source, shift: int) -> Self:
+        """Return a fetcher for the source of a pass that follows so many steps."""
+        later = copy.copy(self)
+        later.source, later.gather = source, copy.copy(self.gather)
+        later.gather.shift = shift
+        return later
 
     def __call__(self, job: Job) -> Fetched:
         """Return a job's batches, or those before a fault."""
@@ -161,15 +182,18 @@ class Fetcher:
 
         def run(again: bool) -> Any:
             # The first run may have changed the batch in place.
-            return transform(self._reread(job, number) if again else batch, step)
+            given = self._reread(job, number) if again else batch
+            given = given if self.fresh else _own_lists(given)
+            mine = dict(given)
+            return renew(transform(given, step + shift), mine)
 
-        with restoring() if transform.seeder else contextlib.nullcontext():
+        shift, seeder = self.gather.shift, transform.seeder
+        with seeder.restoring() if seeder else contextlib.nullcontext():
             for number, batch in enumerate(batches):  # noqa: B007
                 empty = edges[number] == edges[number + 1]
                 step = (self.source._end or 0) if empty else int(steps[edges[number]])
                 try:
-                    seeder = transform.seeder
-                    batches[number] = seeder.run(step, run) if seeder else run(False)
+                    batches[number] = seeder.run(step + shift, run) if seeder else run(False)
                 except Exception as cause:
                     fetched.count, fetched.error = number, _blame_batch(cause, step)
                     break
@@ -183,6 +207,13 @@ class Fetcher:
         if not fetched.batches:
             raise fetched.error or ValueError("The job has no batch.")
         return fetched.batches[0]
+
+
+def _own_lists(column: Any) -> Any:
+    """Copy the objects in a batch's lists, which may be those of the user's data."""
+    if type(column) is dict:
+        return {key: _own_lists(inner) for key, inner in column.items()}
+    return detach(column, True) if type(column) is list else column
 
 
 def _batch_of(row: int, edges: Steps) -> int:

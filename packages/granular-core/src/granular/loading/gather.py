@@ -12,7 +12,7 @@ from granular.loading import reading
 from granular.loading.chain import Route, Source, blame
 from granular.loading.collate import Dense, Field, Nested, Nullable, Uneven, explain
 from granular.loading.order import Steps
-from granular.loading.seeding import Seeder, restoring
+from granular.loading.seeding import Seeder
 from granular.ragged import Ragged
 from granular.storage.spec import is_sequence
 
@@ -34,6 +34,8 @@ class Gathered(NamedTuple):
 
 class Gatherer:
     """Gives the datapoints of some steps as columns of the fields in `root`."""
+
+    shift = 0  # How many steps earlier passes took.
 
     def __init__(self, source: Source, root: Nested, seeder: Seeder | None, skip: bool) -> None:
         self.root, self.seeder, self.skip = root, seeder, skip
@@ -89,10 +91,10 @@ class Gatherer:
             for row in walker.route.rows.tolist():
                 walkers[row] = walker
         filled, error, skipped = 0, None, {}
-        with restoring() if self.seeder else contextlib.nullcontext():
+        with self.seeder.restoring() if self.seeder else contextlib.nullcontext():
             for row, step in enumerate(steps.tolist()):
                 try:
-                    put(filled, walkers[row].next(step))
+                    put(filled, walkers[row].next(step + self.shift))
                     filled += 1
                 except Exception as cause:
                     if not (self.skip and isinstance(cause, CorruptBagError)):
@@ -152,7 +154,8 @@ class _Walker:
 
     def next(self, step: int) -> Any:
         self.place += 1
-        return self.seeder.run(step, self._compute) if self.seeder else self._compute(False)
+        seeder = self.seeder
+        return seeder.run(step, self._compute, self.leaf) if seeder else self._compute(False)
 
     def _compute(self, again: bool) -> Any:
         if self.rows is not None and not again:

@@ -21,7 +21,7 @@ from granular.loading.collate import (
     explain,
     is_empty_list,
 )
-from granular.loading.seeding import Seeder, restoring
+from granular.loading.seeding import Seeder
 from granular.storage.reader import Reader
 
 LOOK_AHEAD = 256  # How many steps to search for the type of a list that starts empty.
@@ -37,7 +37,7 @@ def infer(
     def datapoint(step: int) -> Any:
         if seeder is None:
             return source._at(step)
-        with restoring():
+        with seeder.restoring():
             return seeder.run(step, lambda _: source._at(step))
 
     step, end = 0, min(source._end or 2**32, 2**32)

@@ -225,6 +225,12 @@ class Schedule:
         turns = np.flatnonzero(self._deal(low) == source)
         return low * BLOCK + int(turns[position - self._counts(low)[source]])
 
+    def taken(self, steps: int) -> list[int]:
+        """Return how many of the first so many steps each source takes."""
+        block, offset = divmod(steps, BLOCK)
+        rest = np.bincount(self._deal(block)[:offset], minlength=len(self.weights))
+        return [a + int(b) for a, b in zip(self._counts(block), rest, strict=True)]
+
     def _counts(self, block: int) -> list[int]:
         steps, rest, counts = block * BLOCK, sum(self.weights), []
         for weight in self.weights:

@@ -1,5 +1,6 @@
 """Pickling for worker processes, which cannot import all that their parent has loaded."""
 
+import importlib
 import io
 import sys
 import threading
@@ -9,6 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
+
+from granular.loading import generators, settings
+from granular.loading.reach import Reach, is_installed
 
 _lock = threading.RLock()  # cloudpickle's list of modules to send by value is global.
 _sent: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
@@ -26,9 +30,9 @@ def _importable(name: str) -> bool:
         spec = next(filter(None, specs), None)
         if spec is None:
             # An importable package may put its own submodules into sys.modules.
-            return depth > 1 and _is_installed(file)
+            return depth > 1 and is_installed(file)
         path = list(spec.submodule_search_locations or ())
-    return spec is not None and (spec.origin in (file, "frozen") or _is_installed(file))
+    return spec is not None and (spec.origin in (file, "frozen") or is_installed(file))
 
 
 def _find(finder: Any, name: str, path: list[str] | None) -> Any:
@@ -38,8 +42,10 @@ def _find(finder: Any, name: str, path: list[str] | None) -> Any:
         return None
 
 
-def _is_installed(file: str) -> bool:
-    return "site-packages" in file or "dist-packages" in file
+def _shared_generator(name: str) -> Any:
+    if name == "torch":
+        importlib.import_module(name)
+    return generators.shared()[name]
 
 
 class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
@@ -48,8 +54,11 @@ class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
         self.seen = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
         self.registered: list[types.ModuleType] = []
         self.classes: dict[int, type] = {}
+        self.shared = {id(generator): name for name, generator in generators.shared().items()}
 
     def reducer_override(self, obj: Any) -> Any:
+        if id(obj) in self.shared:  # After `from random import random`, a copy would go unseeded.
+            return _shared_generator, (self.shared[id(obj)],)
         name = None
         if isinstance(obj, type | types.FunctionType):
             name = obj.__module__
@@ -66,16 +75,17 @@ class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
-def dump_for_worker(value: Any) -> bytes:
-    """Pickle a value, and after it a dict of the classes that went by value.
+def dump_for_worker(value: Any, code: list[Any]) -> bytes:
+    """Pickle the settings that `code` uses, a value, and a dict of the classes that went by value.
 
     Code from modules that a worker could not import, such as pytest's test files, goes by value
-    like that of `__main__`. Read both pickles with one unpickler.
+    like that of `__main__`. Read all three pickles with one unpickler.
     """
     file = io.BytesIO()
     with _lock:
         pickler = _ToWorker(file)
         try:
+            pickler.dump(settings.collect(Reach(code), _importable))
             pickler.dump(value)
             pickler.dump(dict(pickler.classes))
         finally:

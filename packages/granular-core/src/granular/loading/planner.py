@@ -1,10 +1,11 @@
 """The course of a loader that has a plan."""
 
+import contextlib
 import functools
 import hashlib
 import time
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from granular.loading.chain import Route, Source, blame
 from granular.loading.course import NOTHING, Course, Job, Planned
 from granular.loading.order import Steps, derive, sorted_permutation
 from granular.loading.plans import Plan
+from granular.loading.seeding import Seeder
 from granular.storage.reader import Reader
 
 
@@ -41,27 +43,41 @@ class Planner(Course):
     """
 
     def __init__(
-        self, source: Source, plan: Plan, batch: int, shard_id: int, num_shards: int, skip: bool
+        self,
+        source: Source,
+        plan: Plan,
+        batch: int,
+        shard_id: int,
+        num_shards: int,
+        skip: bool,
+        seeder: Seeder | None,
     ) -> None:
         self.each = batch if plan._packed else 1  # Groups in a batch.
         super().__init__(source, self.each * num_shards)
         self.plan, self.batch, self.offset, self.skip = plan, batch, self.each * shard_id, skip
+        self.alone, self.seeder = num_shards == 1, seeder
         self.order += f" in {plan._order(batch)}"
         self.windows: tuple[_Window, ...] = (_Window(0, 0, 0, 0),)
         self.groups: int | None = None  # In a whole pass.
         self.ahead: Ahead | None = None  # Reads the next window's lengths.
         name = type(plan).__name__
         for data in (leaf.data for leaf in source._leaves()):
-            if not isinstance(data, Reader | list | tuple):
+            if not isinstance(data, Reader | Source | list | tuple):
                 raise TypeError(
                     f"{name} needs stored lengths, so the source must draw on readers or lists, "
                     f"not on a {type(data).__name__}. Put your code in a Transform over one."
                 )
-            if isinstance(data, Reader) and plan._key not in data.spec:
+            if isinstance(data, Reader) and not data._overridden and plan._key not in data.spec:
                 raise KeyError(
                     f"{name} needs the stored lengths of {plan._key!r}, but the dataset has the "
                     f"keys {list(data.spec)}."
                 )
+
+    def in_pass(self, number: int) -> Self:
+        later = super().in_pass(number)
+        if later is not self:
+            later.groups = later.ahead = None
+        return later
 
     def step_at(self, position: int) -> int:
         return self._window_at(position).start
@@ -173,7 +189,9 @@ class Planner(Course):
     def _plan(self, start: int, stop: int, first: int) -> _Window:
         started, plan = time.perf_counter(), self.plan
         steps = np.arange(start, stop, dtype=np.int64)
-        measure = functools.partial(_lengths, self.source, plan._key, self.skip)
+        measure = functools.partial(
+            _lengths, self.source, plan._key, self.skip, self.alone, self.seeder, self.shift
+        )
         ahead, self.ahead = self.ahead, None
         try:
             ready = ahead and ahead.is_for((start, stop))
@@ -181,7 +199,8 @@ class Planner(Course):
         finally:
             if ahead:
                 ahead.cancel()
-        if self.background and stop != self.source._end:
+        computed = any(leaf._runs_user_code for leaf in self.source._leaves())
+        if self.background and not computed and stop != self.source._end:
             following = stop, self._end_of(stop)
             self.ahead = Ahead(following, functools.partial(measure, *following))
         if plan._limit and len(odd := np.flatnonzero(lengths > plan._limit)):
@@ -192,7 +211,7 @@ class Planner(Course):
                 "out with sources.Subset."
             )
         order, sizes = plan._group(lengths, self.batch)
-        turns = sorted_permutation(derive("plan", plan._seed, start), len(sizes))
+        turns = sorted_permutation(derive("plan", plan._seed, start + self.shift), len(sizes))
         edges = np.concatenate([[0], sizes[turns].cumsum()])
         shifts = (sizes.cumsum() - sizes)[turns] - edges[:-1]
         order = order[np.arange(len(order)) + shifts.repeat(sizes[turns])]
@@ -200,22 +219,50 @@ class Planner(Course):
         return _Window(start, stop, first, first + len(sizes), steps[order], lengths[order], edges)
 
 
-def _lengths(source: Source, key: str, skip: bool, start: int, stop: int) -> Steps:
+def _lengths(
+    source: Source,
+    key: str,
+    skip: bool,
+    alone: bool,
+    seeder: Seeder | None,
+    shift: int,
+    start: int,
+    stop: int,
+) -> Steps:
     """Return the stored length of each step of a window."""
 
     def of(route: Route, low: int, high: int) -> Steps:
-        try:
+        def measure(again: bool) -> Steps:
             return reading.lengths(route, key, slice(low, high), whole=skip)
+
+        step, coded = start + int(route.rows[low]), route.leaf._runs_user_code
+        try:
+            if not coded or not seeder:
+                return measure(False)
+            if high - low == 1:  # Seeded as the fetch will be, so that both get one length.
+                return np.asarray(seeder.run(step + shift, measure, route.leaf))
         except Exception as cause:
             if high - low == 1 and skip and isinstance(cause, CorruptBagError):
-                return np.zeros(1, np.int64)  # The fetch meets the damage too, and counts it.
+                if alone:
+                    return np.zeros(1, np.int64)  # The fetch meets the damage too, and counts it.
+                raise RuntimeError(
+                    f"Damage hides the length of step {step}: {cause} A rank with a sound copy "
+                    "would group this window differently, and the ranks would repeat and miss "
+                    "examples. Restore the file, leave the example out with sources.Subset, or "
+                    f"set loader.consumed = {stop} on every rank to give up the window."
+                ) from cause
             if high - low == 1 or isinstance(cause, StoreError):
-                raise blame(cause, start + int(route.rows[low])) from cause
+                raise blame(cause, step) from cause
         middle = (low + high) // 2
         return np.concatenate([of(route, low, middle), of(route, middle, high)])
 
     steps = np.arange(start, stop, dtype=np.int64)
     lengths = np.zeros_like(steps)
     for route in source._routes(steps, np.arange(len(steps))):
-        lengths[route.rows] = of(route, 0, len(route.rows))
+        with (
+            seeder.restoring()
+            if seeder and route.leaf._runs_user_code
+            else contextlib.nullcontext()
+        ):
+            lengths[route.rows] = of(route, 0, len(route.rows))
     return lengths

@@ -187,7 +187,7 @@ class Pool:
 
 def _payload(fetcher: Fetcher) -> bytes:
     try:
-        return dump_for_worker(fetcher)
+        return dump_for_worker(fetcher, fetcher.code)
     except Exception as error:
         raise TypeError(
             f"The source cannot be sent to worker processes: {error}. Create locks, files and "

@@ -123,13 +123,14 @@ class Rows:
 
 
 def lengths(route: Route, key: str, part: slice = ALL, whole: bool = False) -> Steps:
-    """Return the stored lengths of a key, or those of its windows, for a reader or a list.
+    """Return the stored lengths of a key, or those of its windows.
 
     With `whole`, damage anywhere in a value raises for a store as it does for a local disk.
     """
     data, indices = route.leaf.data, route.indices[part]
-    if isinstance(data, list | tuple):
-        values = [data[index][key] for index in indices.tolist()]
+    if not route.leaf.fresh:
+        at = data.__getitem__ if type(data) in (list, tuple) else route.leaf._at
+        values = [at(index)[key] for index in indices.tolist()]
         if any(issubclass(kind, Mapping) for kind in set(map(type, values))):
             raise TypeError(f"The key {key!r} holds a dict. Name one of sequences, arrays or text.")
         found = np.array(list(map(len, values)), np.int64)

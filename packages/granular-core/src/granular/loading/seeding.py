@@ -1,16 +1,20 @@
-"""Seeding of Python's, NumPy's and torch's global generators from the position in a stream."""
+"""Seeding of the generators that the user's code draws from, by the position in a stream."""
 
 import contextlib
 import os
 import random
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
+from granular.loading import generators
 from granular.loading.order import derive, hashed
+from granular.loading.reach import Reach
+
+LOOKS = 8  # For so many leaves, the first datapoint is followed by a search for new generators.
 
 _lock = threading.RLock()  # Two loaders on two threads would reseed each other's datapoints.
 
@@ -24,63 +28,104 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_lock)
 
 
-def _torch_generator() -> Any:
-    return getattr(sys.modules.get("torch"), "default_generator", None)
+def on_main_thread() -> bool:
+    """Say whether the global generators are the caller's to seed."""
+    return threading.current_thread() is threading.main_thread()
 
 
 class Seeder:
-    """Makes what a function draws from the global generators depend on the step alone."""
+    """Makes what some code draws depend on the step alone.
 
-    def __init__(self, seed: int, purpose: str = "globals") -> None:
+    That covers the generators that it holds, which each worker, rank and resumed run would
+    otherwise start from one state, and with `shared` the global ones.
+    """
+
+    def __init__(self, seed: int, code: list[Any], shared: bool, purpose: str = "globals") -> None:
         # All three are Mersenne Twisters, and would draw the same numbers from one seed.
         self.keys = [derive(purpose, name, seed) for name in ("python", "numpy", "torch")]
+        self.code, self.shared = code, shared
+        self.held: list[tuple[Any, int]] = []  # Each generator, with its key.
+        self._looked: set[int] = set()
+        self._adopt()
 
     def seed(self, step: int) -> None:
         """Put the generators in the state that belongs to a step."""
-        python, numpy, torch = self.keys
-        random.seed(hashed(python, step))
-        # Two words: with one, a stream would repeat itself within 100,000 steps.
-        np.random.seed(divmod(hashed(numpy, step), 2**32))
-        if (generator := _torch_generator()) is not None:
-            generator.manual_seed(hashed(torch, step))
+        if self.shared:
+            python, numpy, torch = self.keys
+            random.seed(hashed(python, step))
+            # Two words: with one, a stream would repeat itself within 100,000 steps.
+            np.random.seed(divmod(hashed(numpy, step), 2**32))
+            generator = getattr(sys.modules.get("torch"), "default_generator", None)
+            if generator is not None:
+                generator.manual_seed(hashed(torch, step))
+        for generator, key in self.held:
+            generators.seed(generator, hashed(key, step))
 
-    def run(self, step: int, fn: Callable[[bool], Any]) -> Any:
+    def run(self, step: int, fn: Callable[[bool], Any], leaf: object = None) -> Any:
         """Return `fn(False)` under the step's seeds, or `fn(True)` if that has to be redone."""
         had_torch = "torch" in sys.modules
+        look = id(leaf) not in self._looked and len(self._looked) < LOOKS
+        if look:
+            objects = self._adopt()
+            known, spawned = len(self.held), generators.children(objects)
         self.seed(step)
         value = fn(False)
-        if not had_torch and "torch" in sys.modules:  # Imported too late to be seeded.
+        again = self.shared and not had_torch and "torch" in sys.modules
+        if look:
+            if generators.children(objects) != spawned:
+                raise ValueError(
+                    "It spawns from a generator or SeedSequence that it holds, so each worker "
+                    "would repeat the same numbers. Use the seed that Transform passes."
+                )
+            self._looked.add(id(leaf))
+            self._adopt()
+            again = again or len(self.held) > known
+        if again:  # A generator came too late to be seeded.
             self.seed(step)
             value = fn(True)
         return value
 
+    def restoring(self) -> contextlib.AbstractContextManager[None]:
+        """Leave the generators that this seeds as they were found."""
+        shared = generators.shared().values() if self.shared else ()
+        found = [*shared, *(generator for generator, _ in self.held)]
+        return _restoring(found) if found else contextlib.nullcontext()
+
+    def _adopt(self) -> list[Any]:
+        """Look for generators, and return all that the code can reach."""
+        objects, known = [*Reach(self.code).objects.values()], {id(x) for x, _ in self.held}
+        self.held = self.held + [
+            (generator, derive(self.keys[0], generators.digest(generator)))
+            for generator in generators.among(objects)
+            if id(generator) not in known
+        ]
+        return objects
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_looked": set()}  # A worker's imports make generators of their own.
+
 
 @contextlib.contextmanager
-def restoring() -> Iterator[None]:
-    """Leave the global generators as they were found."""
+def _restoring(found: Iterable[Any]) -> Iterator[None]:
     with _lock:
-        generator = _torch_generator()
-        python, numpy = random.getstate(), np.random.get_state(legacy=False)
-        torch = None if generator is None else generator.get_state()
+        states = [(generator, generators.get_state(generator)) for generator in found]
         try:
             yield
         finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
-            if generator is not None:
-                generator.set_state(torch)
+            for generator, state in states:
+                generators.set_state(generator, state)
 
 
 def draws_from_globals(fn: Callable[[], object]) -> bool:
     """Say whether calling `fn` moves any of the global generators."""
+    shared = generators.shared().values()
 
-    def peek() -> tuple[object, ...]:
-        with restoring():
-            generator = _torch_generator()
-            torch = None if generator is None else generator.get_state().tolist()
-            return random.getstate(), np.random.standard_normal(2).tolist(), torch
-
-    with restoring():
-        before = peek()
+    def moves() -> bool:
+        before = [*map(generators.digest, shared)]
         fn()
-        return peek() != before
+        return [*map(generators.digest, shared)] != before
+
+    if not on_main_thread():
+        return all(moves() for _ in range(3))  # It may have been another thread that drew.
+    with _restoring(shared):
+        return moves()

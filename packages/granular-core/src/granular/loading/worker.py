@@ -21,6 +21,7 @@ from typing import Any
 
 import numpy as np
 
+from granular.loading import generators, settings
 from granular.loading.course import Job
 from granular.loading.fetch import Fetched, Fetcher
 from granular.loading.pickling import dump_for_parent
@@ -79,11 +80,14 @@ def serve(link: socket.socket, parent: int) -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         unpickler = pickle.Unpickler(io.BytesIO(receive(link)[0]))
         try:
+            settings.apply(unpickler.load())
             fetcher, classes = unpickler.load(), unpickler.load()
         except Exception:
             send(link, [traceback.format_exc().encode(errors="backslashreplace")])
             return
         del unpickler
+        for generator in generators.shared().values():  # A fork or an import makes them all alike.
+            generators.seed(generator, int.from_bytes(os.urandom(8)))
         send(link, [])
         while True:
             job = pickle.loads(receive(link)[0])

@@ -1,14 +1,16 @@
 """Sources that change each datapoint of another, and keep its order."""
 
+import copy
 import functools
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from granular.arguments import key_names, whole
 from granular.loading import reading
-from granular.loading.chain import Route, Source, Trail, as_source
+from granular.loading.chain import Leaf, Route, Source, Trail, as_source
+from granular.loading.copies import detach
 from granular.loading.cuts import Cut
 from granular.loading.order import Steps, derive, hashed
 from granular.loading.signatures import takes_seed
@@ -17,10 +19,38 @@ from granular.loading.signatures import takes_seed
 class _Change(Source):
     """Has the steps of another source."""
 
+    _draws: str | None = None  # The kind of random numbers that it uses, if any.
+    _seeded = False  # Whether the user chose its seed.
+    _layer = 0  # Sets its numbers apart from those of the sources below it.
+
     def __init__(self, source: Any) -> None:
         inner = as_source(source)
         self._inner, self._length, self._end = (inner,), inner._length, inner._end
         self._epoch = inner._epoch
+
+    def _draw(self, kind: str | None, seed: int | None) -> None:
+        """Take a seed. Stacked sources share their numbers only if each was given the same one."""
+        self._seed = 0 if seed is None else whole("seed", seed, 0, None)
+        self._draws, self._seeded = kind, seed is not None
+        alike = [
+            part
+            for part in self._inner[0]._parts()
+            if kind
+            and isinstance(part, _Change)
+            and (part._draws, part._seed) == (kind, self._seed)
+        ]
+        if alike and not all(part._seeded for part in (self, *alike)):
+            self._layer = 1 + max(part._layer for part in alike)
+
+    def _suffix(self, trail: Trail) -> tuple[int, ...]:
+        # Branches count from 1, and a batch transform's seed ends in 0, 1.
+        return (*trail.suffix, 0, self._layer + 1) if self._layer else trail.suffix
+
+    def _in_pass(self, number: int, span: int, total: int) -> Self:
+        later = copy.copy(self)
+        later._shift = number * total
+        later._inner = (self._inner[0]._in_pass(number, span, total),)
+        return later
 
     def _streams(self) -> frozenset[Hashable]:
         return self._inner[0]._streams()
@@ -46,9 +76,11 @@ class _Narrowed(_Change):
         return value
 
     def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
-        outer, _, suffix = trail or Trail(steps)
+        way = trail or Trail(steps)
+        outer = way.step
         if self._cut.size is not None:
-            outer = hashed(derive("window", self._seed, *suffix), outer.astype(np.uint64))
+            key = derive("window", self._seed, *self._suffix(way)) ^ way.epoch
+            outer = hashed(key, (outer + self._shift).astype(np.uint64))
         routes = []
         for route in self._inner[0]._routes(steps, rows, trail):
             draws = outer if len(route.rows) == len(rows) else outer[rows.searchsorted(route.rows)]
@@ -73,12 +105,16 @@ class Window(_Narrowed):
     """Cut `keys` to the same random run of `size` items, such as a clip from an episode.
 
     All starts are equally likely, and shorter values stay whole. A reader below reads only that
-    run of a sequence. Wrap it around `Epochs` for new windows in each epoch.
+    run of a sequence. The run moves in each epoch, inside `Epochs` or around it.
     """
 
-    def __init__(self, source: Any, keys: str | Iterable[str], size: int, seed: int = 0) -> None:
+    _moves = True
+
+    def __init__(
+        self, source: Any, keys: str | Iterable[str], size: int, seed: int | None = None
+    ) -> None:
         super().__init__(source, Cut(key_names("Window", keys), whole("size", size, 1)))
-        self._seed = whole("seed", seed, 0, None)
+        self._draw("window", seed)
 
     def _order(self, bounded: bool = False) -> str:
         inner, keys, size = self._inner[0]._order(bounded), self._cut.keys, self._cut.size
@@ -90,32 +126,36 @@ class Transform(_Change):
 
     If `fn` takes the keyword `seed`, it gets the list `[seed, step]`, ready for
     `numpy.random.default_rng`. Under a `Mix` or an `Interleave`, the step is theirs, so that no
-    two branches share a seed.
+    two branches share a seed. Nor do stacked transforms, unless you give them the same one.
     """
 
     _runs_user_code = True
 
-    def __init__(self, source: Any, fn: Callable[..., Any], seed: int = 0) -> None:
+    def __init__(self, source: Any, fn: Callable[..., Any], seed: int | None = None) -> None:
         if not callable(fn):
             raise TypeError(f"Transform needs a function as its second argument, but got {fn!r}.")
         super().__init__(source)
-        self._fn, self._seed = fn, whole("seed", seed, 0, None)
-        self._takes_seed = takes_seed(fn)
+        self._code = fn
+        self._draw("seed" if takes_seed(fn) else None, seed)
+        self._copies = not all(leaf.fresh for leaf in self._leaves())
+        self._copies_objects = _gives_held_items(self._inner[0])
 
     def _apply(self, suffix: tuple[int, ...], value: Any, step: int) -> Any:
-        if type(value) is dict:
-            value = value.copy()  # Assigning to a key must not change the user's list.
-        if self._takes_seed:
-            return self._fn(value, seed=[self._seed, step, *suffix])
-        return self._fn(value)
+        if self._copies:
+            value = detach(value, self._copies_objects)
+        elif type(value) is dict:
+            value = value.copy()  # The transform below may still hold it.
+        if self._draws:
+            return self._code(value, seed=[self._seed, step + self._shift, *suffix])
+        return self._code(value)
 
     def _at(self, step: int, trail: Trail | None = None) -> Any:
-        outer, _, suffix = trail or Trail(step)
-        return self._apply(suffix, self._inner[0]._at(step, trail), outer)
+        way = trail or Trail(step)
+        return self._apply(self._suffix(way), self._inner[0]._at(step, trail), way.step)
 
     def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
-        outer, _, suffix = trail or Trail(steps)
-        apply = functools.partial(self._apply, suffix)
+        way = trail or Trail(steps)
+        outer, apply = way.step, functools.partial(self._apply, self._suffix(way))
         return [
             route._replace(
                 transforms=(*route.transforms, (apply, outer[rows.searchsorted(route.rows)]))
@@ -126,3 +166,13 @@ class Transform(_Change):
     def _order(self, bounded: bool = False) -> str:
         inner = self._inner[0]._order(bounded)
         return f"Transform({inner}, seed={self._seed})" if self._seed else inner
+
+
+def _gives_held_items(source: Source) -> bool:
+    """Say whether datapoints can come straight out of a sequence of the user's."""
+    if isinstance(source, Leaf):
+        data = source.data
+        if isinstance(data, Source):
+            return _gives_held_items(data)
+        return not source.fresh and not source.called
+    return not isinstance(source, Transform) and any(map(_gives_held_items, source._inner))

@@ -1,8 +1,10 @@
 """Sources that choose which items of another come, and in what order."""
 
+import copy
+import functools
 import hashlib
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,6 +17,7 @@ class _Choice(Source):
     """Chooses, at each step, one of the first `_items` items of another source."""
 
     _key: int | None = None  # What the random choice follows from, if it is random.
+    _period: int | None = None  # After so many steps it chooses anew, if it ever does.
 
     def __init__(self, source: Any, length: int | None, empty: bool = False) -> None:
         inner, name = as_source(source), type(self).__name__
@@ -28,13 +31,34 @@ class _Choice(Source):
         self._inner = (inner,)
         self._items = length
 
+    @functools.cached_property
+    def _counts_epochs(self) -> bool:
+        return any(part._moves for part in self._walk())
+
     def _at(self, step: int, trail: Trail | None = None) -> Any:
-        index = self._index(step)
-        return self._inner[0]._at(index, trail and trail.chosen(index))
+        moved = step + self._shift
+        index = self._index(moved if self._period else step)
+        if self._counts_epochs:
+            trail = (trail or Trail(step)).chosen(index, moved // (self._period or len(self)))
+        elif trail:
+            trail = trail.chosen(index)
+        return self._inner[0]._at(index, trail)
 
     def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
-        indices = self._indices(steps)
-        return self._inner[0]._routes(indices, rows, trail and trail.chosen(indices))
+        moved = steps + self._shift if self._shift else steps
+        indices = self._indices(moved if self._period else steps)
+        if self._counts_epochs:
+            epochs = moved // (self._period or len(self))
+            trail = (trail or Trail(steps)).chosen(indices, epochs.astype(np.uint64))
+        elif trail:
+            trail = trail.chosen(indices)
+        return self._inner[0]._routes(indices, rows, trail)
+
+    def _in_pass(self, number: int, span: int, total: int) -> Self:
+        # The sources below stay as they are, or an index would mean another item in each pass.
+        later = copy.copy(self)
+        later._shift = number * (self._end or span)
+        return later
 
     def _streams(self) -> frozenset[Hashable]:
         inner = self._inner[0]._streams()
@@ -65,9 +89,10 @@ class Epochs(_Choice):
     ) -> None:
         super().__init__(source, length, empty=epochs is not None)
         seed = whole("seed", seed, 0, None)
-        self._seed, self._epoch = seed, self._items
+        self._seed, self._epoch, self._period = seed, self._items, self._items
         self._shuffle = Shuffle(self._items, seed) if shuffle and self._items else None
         self._key = self._shuffle.key if self._shuffle else None
+        self._shuffles = bool(self._shuffle)
         if epochs is not None:
             self._length = self._end = whole("epochs", epochs, 0) * self._items
 
@@ -87,6 +112,8 @@ class Epochs(_Choice):
 
 class Sample(_Choice):
     """Draw one of the first `length` items at each step, with replacement, without end."""
+
+    _period = 1
 
     def __init__(self, source: Any, length: int | None = None, seed: int = 0) -> None:
         super().__init__(source, length)
@@ -114,7 +141,7 @@ class Truncate(_Choice):
         inner, limit = as_source(source), whole("limit", limit, 1)
         length = inner._length if length is None else whole("length", length, 0)
         super().__init__(inner, limit if length is None else min(length, limit))
-        self._length = self._epoch = self._items
+        self._length = self._epoch = self._period = self._items
 
     def _order(self, bounded: bool = False) -> str:
         return f"Truncate({self._inner[0]._order(True)}, limit={self._items})"

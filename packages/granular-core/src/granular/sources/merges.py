@@ -1,9 +1,10 @@
 """Sources that take their datapoints from several others."""
 
 import bisect
+import copy
 import warnings
 from collections.abc import Hashable, Iterable
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -29,16 +30,25 @@ class _Merge(Source):
             raise ValueError(f"{name} needs at least one source.")
 
     def _hand(self, source: int, step: int, trail: Trail) -> Any:
-        return self._inner[source]._at(step, trail.into(source, trail.step))
+        return self._inner[source]._at(step, trail.into(source))
 
     def _dispatch(self, sources: Steps, steps: Steps, rows: Steps, trail: Trail) -> list[Route]:
         return [
             route
             for source, places in groups(sources)
             for route in self._inner[source]._routes(
-                steps[places], rows[places], trail.into(source, trail.step[places])
+                steps[places], rows[places], trail.into(source, places)
             )
         ]
+
+    def _taken(self, steps: int) -> list[int]:
+        """Return how many of the first so many steps each source takes."""
+        raise NotImplementedError
+
+    def _in_pass(self, number: int, span: int, total: int) -> Self:
+        later, spans = copy.copy(self), zip(self._inner, self._taken(span), strict=True)
+        later._inner = [source._in_pass(number, taken, total) for source, taken in spans]
+        return later
 
     def _streams(self) -> frozenset[Hashable]:
         return frozenset().union(*(source._streams() for source in self._inner))
@@ -71,6 +81,9 @@ class Concat(_Merge):
         sources = starts.searchsorted(steps, "right") - 1
         return self._dispatch(sources, steps - starts[sources], rows, trail or Trail(steps))
 
+    def _taken(self, steps: int) -> list[int]:
+        return [len(source) for source in self._inner]
+
     def _streams(self) -> frozenset[Hashable]:
         return frozenset([tuple(source._streams() for source in self._inner)])
 
@@ -95,6 +108,10 @@ class Interleave(_Merge):
         positions, sources = np.divmod(steps, len(self._inner))
         return self._dispatch(sources, positions, rows, trail or Trail(steps))
 
+    def _taken(self, steps: int) -> list[int]:
+        count = len(self._inner)
+        return [-((turn - steps) // count) for turn in range(count)]
+
     def _order(self, bounded: bool = False) -> str:
         return f"Interleave([{self._orders(bounded)}])"
 
@@ -104,6 +121,8 @@ class Mix(_Merge):
 
     Each source is read at its own steps 0, 1, 2, ..., so none skips or repeats an item.
     """
+
+    _shuffles = True
 
     def __init__(self, sources: Iterable[Any], weights: Iterable[float], seed: int = 0) -> None:
         super().__init__(sources)
@@ -127,13 +146,14 @@ class Mix(_Merge):
         for number in used:
             for stream in self._inner[number]._streams():
                 if (first := owners.setdefault(stream, number)) != number:
-                    warnings.warn(
+                    self._flaw = (
                         f"Sources {first} and {number} of this Mix read the same data in the same "
                         "order, each from the start, so one repeats the other's items. Give each "
                         "its own order, as in Epochs(data, seed=1) and Epochs(data, seed=2), or "
-                        "use one Transform that picks a function by its seed.",
-                        stacklevel=3,
+                        "use one Transform that picks a function by its seed."
                     )
+                    # Loaders refuse it, unless they resume a run that has this order already.
+                    warnings.warn(self._flaw, stacklevel=3)
                     return
 
     def _at(self, step: int, trail: Trail | None = None) -> Any:
@@ -142,6 +162,9 @@ class Mix(_Merge):
 
     def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
         return self._dispatch(*self._schedule.many(steps), rows, trail or Trail(steps))
+
+    def _taken(self, steps: int) -> list[int]:
+        return self._schedule.taken(steps)
 
     def _order(self, bounded: bool = False) -> str:
         weights = self._schedule.weights

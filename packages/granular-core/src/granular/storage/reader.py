@@ -6,7 +6,10 @@ import copy
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from bagfile.columns import Ints, is_single, many_indices, one_index
+from granular.storage import overrides
 from granular.storage.selection import Mask, Window, check_keys, select
 from granular.storage.spec import Spec
 from granular.utils import Closing
@@ -36,6 +39,17 @@ class Reader(Closing, abc.ABC):
     _remote = False
     # Whether threads would only slow down the reading of what the disk cache holds.
     _quick_once_cached = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        own = cls.__getitem__
+        if own is not Reader.__getitem__ and not isinstance(own, overrides.Override):
+            cls.__getitem__ = overrides.Override(own)  # type: ignore[method-assign]
+
+    @property
+    def _overridden(self) -> bool:
+        """Whether datapoints must come from a subclass's `__getitem__`, one at a time."""
+        return type(self).__getitem__ is not Reader.__getitem__ and not overrides.is_running(self)
 
     @property
     def spec(self) -> Spec:
@@ -95,8 +109,7 @@ class Reader(Closing, abc.ABC):
         return self._many(many_indices(index, len(self)), windows, None)
 
     def __iter__(self) -> Iterator[Datapoint]:
-        plain = type(self).__getitem__ is Reader.__getitem__
-        if self._remote and plain and not self.custom_decoders:
+        if self._remote and not self._overridden and not self.custom_decoders:
             return self._in_runs()
         return (self[index] for index in range(len(self)))
 
@@ -126,12 +139,17 @@ class Reader(Closing, abc.ABC):
         first dimension: an integer array with a line `[start, stop)` for each index.
         """
         numbers = many_indices(indices, len(self))
+        if self._overridden:
+            names = [ragged] if isinstance(ragged, str) else list(ragged)
+            return overrides.columns(self, self.__getitems__(numbers.tolist()), mask, names)
         windows = select(mask, self._spec, self._sliceable, len(numbers))
         return self._many(numbers, windows, check_keys(ragged, self._spec))
 
     def __getitems__(self, indices: Sequence[int]) -> list[Datapoint]:
         """Return `[reader[i] for i in indices]` from one fetch. torch's `DataLoader` calls this."""
-        columns = self[list(indices)]
+        if self._overridden:
+            return [self[index] for index in many_indices(list(indices), len(self)).tolist()]
+        columns = Reader.__getitem__(self, list(indices))
         rows = zip(*columns.values(), strict=True)
         return [dict(zip(columns, row, strict=True)) for row in rows]
 
@@ -140,6 +158,9 @@ class Reader(Closing, abc.ABC):
 
         The values are not decoded if they are sequences, or of the types `array` or `bytes`.
         """
+        if self._overridden:
+            numbers = many_indices(indices, len(self)).tolist()
+            return np.array([len(self[index][key]) for index in numbers], np.int64)
         check_keys([key], self._spec)
         return self._lengths(many_indices(indices, len(self)), key, whole=False)
 
