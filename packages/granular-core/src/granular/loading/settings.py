@@ -17,7 +17,6 @@ from granular.loading.copies import ATOMS
 from granular.loading.reach import LOOK, Reach
 
 SENT_BYTES = 16 << 20  # A larger value is data that each worker's import loads for itself.
-DEPTH = 6  # How far to look for settings within a value that cannot be sent whole.
 _MISSING = object()
 
 # The way from a module to a value: whether each step is by key or by attribute, and its name.
@@ -52,7 +51,8 @@ def collect(reach: Reach, importable: Callable[[str], bool]) -> list[Setting]:
             path = tuple((False, name) for name in owner.__qualname__.split("."))
             if _follow(sys.modules[owner.__module__], path) is owner:
                 places += [(owner.__module__, (*path, (False, k)), v) for k, v in _slots(owner)]
-    settings = [found for place in places for found in _sendable(*place, DEPTH)]
+    seen: set[int] = set()
+    settings = [found for place in places for found in _sendable(*place, seen)]
     if any(setting.sketch for setting in settings):
         # What the code assigns itself, such as a file that it opens on first use, may differ.
         steps = (step for body in reach.bodies for step in dis.get_instructions(body))
@@ -106,7 +106,7 @@ def _follow(value: Any, path: Path) -> Any:
     return value
 
 
-def _sendable(module: str, path: Path, value: Any, depth: int) -> Iterator[Setting]:
+def _sendable(module: str, path: Path, value: Any, seen: set[int]) -> Iterator[Setting]:
     """Yield a value whole, or else its sketch and those of its parts that can be sent."""
     if type(value) in (int, float, bool, type(None)) or _digest(value):
         yield Setting(module, path, value)
@@ -115,12 +115,14 @@ def _sendable(module: str, path: Path, value: Any, depth: int) -> Iterator[Setti
     keyed = isinstance(value, dict)
     parts = value if keyed else {}
     # The insides of a library's object, such as an open connection, belong to one process.
-    if (not keyed and Reach([type(value)]).code) or isinstance(value, types.SimpleNamespace):
+    plain = isinstance(value, types.SimpleNamespace) or hasattr(type(value), "named_parameters")
+    if not keyed and (plain or Reach([type(value)]).code):
         parts = getattr(value, "__dict__", {})
-    if depth and len(parts) <= LOOK:
+    if id(value) not in seen and len(parts) <= LOOK:
+        seen.add(id(value))
         for name, part in list(parts.items()):
             if type(name) in ATOMS:
-                yield from _sendable(module, (*path, (keyed, name)), part, depth - 1)
+                yield from _sendable(module, (*path, (keyed, name)), part, seen)
 
 
 def _sketch(value: Any) -> str:
@@ -129,6 +131,8 @@ def _sketch(value: Any) -> str:
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         sample = value.flat[:: max(1, value.size // 256)].tobytes()
         details = value.dtype, value.shape, hashlib.blake2b(sample).hexdigest()
+    elif getattr(sys.modules.get("torch"), "Tensor", None) in type(value).__mro__:
+        details = value.shape, value.flatten()[:: max(1, value.numel() // 256)].tolist()
     elif isinstance(value, list | tuple | str | bytes | dict | set) and len(value) > LOOK:
         details = len(value)
     return f"{type(value).__qualname__} {details}"

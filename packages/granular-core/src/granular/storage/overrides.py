@@ -1,9 +1,8 @@
 """Batched reads of a subclass that has its own `__getitem__`, which is written for one index."""
 
 import contextvars
-import functools
 import types
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,20 +19,21 @@ _inside: contextvars.ContextVar[tuple[int, ...]] = contextvars.ContextVar("insid
 class Override:
     """Stands in for a subclass's `__getitem__`, and hands it many indices one at a time."""
 
-    def __init__(self, function: Callable[[Any, Any], Any]) -> None:
-        self.function = function
+    def __init__(self, method: Any) -> None:
+        self.method = method
 
     def __get__(self, reader: Any, owner: type | None = None) -> Any:
         return self if reader is None else types.MethodType(self, reader)
 
     def __call__(self, reader: Any, index: Any) -> Any:
+        read = self.method.__get__(reader, type(reader))
         token = _inside.set((*_inside.get(), id(reader)))
         try:
             where, mask = index if isinstance(index, tuple) and len(index) == 2 else (index, None)
             if not isinstance(where, slice | range | list) and not getattr(where, "ndim", 0):
-                return self.function(reader, index)
+                return read(index)
             numbers = many_indices(where, len(reader)).tolist()
-            points = list(map(functools.partial(self.function, reader), numbers))
+            points = list(map(read, numbers))
         finally:
             _inside.reset(token)
         if mask is None and not all(isinstance(point, Mapping) for point in points):

@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import copy
+import inspect
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -42,7 +43,7 @@ class Reader(Closing, abc.ABC):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        own = cls.__getitem__
+        own = inspect.getattr_static(cls, "__getitem__")
         if own is not Reader.__getitem__ and not isinstance(own, overrides.Override):
             cls.__getitem__ = overrides.Override(own)  # type: ignore[method-assign]
 
