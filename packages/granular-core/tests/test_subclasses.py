@@ -114,6 +114,14 @@ def test_a_source_is_read_through_it(kind, arguments):
     assert rows(changed, plan=plan) == rows(expected, plan=plan)
 
 
+def test_a_window_moves_below_it():
+    class Changed(Doubling, Window):
+        pass
+
+    plain, changed = (Epochs(kind(POINTS, "t", 2), epochs=4) for kind in (Window, Changed))
+    assert list(changed) == rows(changed) == list(map(doubled, plain))
+
+
 def test_a_source_keeps_its_state_and_its_passes():
     class Changed(Doubling, Epochs):
         pass

@@ -13,7 +13,7 @@ import numpy as np
 
 from bagfile.columns import one_index
 from granular.loading.cuts import Cut
-from granular.loading.order import Steps, hashed
+from granular.loading.order import Steps, groups, hashed
 from granular.storage.reader import Reader
 
 
@@ -72,6 +72,7 @@ class Source:
     _shuffles = False  # Whether its order differs from that of upstream Granular.
     _flaw: str | None = None  # Why a new run should not use it.
     _shift = 0  # How many steps a loader's earlier passes took.
+    _outer_epoch = 0  # A trail's epoch, where a subclass's override keeps the trail from it.
 
     def __call__(self, step: SupportsIndex) -> Any:
         """Return the datapoint at a step."""
@@ -129,6 +130,15 @@ class Source:
         """
         return self
 
+    def _in_epoch(self, epoch: int) -> Self:
+        """Return this source as it is in an epoch of the sources above it."""
+        later = copy.copy(self)
+        later._outer_epoch ^= epoch
+        later._inner = [source._in_epoch(epoch) for source in self._inner]
+        if isinstance(later, Leaf) and isinstance(later.data, Source):
+            later.data = later.data._in_epoch(epoch)
+        return later
+
     def _parts(self) -> "Iterator[Source]":
         """Yield what `_walk` does, and also the sources within the user's subclasses."""
         for part in self._walk():
@@ -168,6 +178,7 @@ class Leaf(Source):
             kind = type(data)
             self.called = kind.__getitem__ is Source.__getitem__
             self._length, self._end = data._length, data._end
+            self._moves = any(part._moves for part in data._walk())
             if kind.__len__ is not Source.__len__ and not self.called:
                 self._length = self._end = len(data)
             if kind.__call__ is Source.__call__:  # Saved states depend on this condition.
@@ -184,13 +195,22 @@ class Leaf(Source):
         self._runs_user_code = not (self.columnar or type(data) in (list, tuple, range, np.ndarray))
 
     def _at(self, step: int, trail: Trail | None = None) -> Any:
+        if self._moves and trail and trail.epoch:
+            return self._in_epoch(trail.epoch)._at(step)
         if self.called:
             return self.data(step)
         # A Truncate goes round, but its indices do not.
         return self.data[step % self._length if self._end is None and self._length else step]
 
     def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
-        return [Route(self, steps, rows)]
+        if not self._moves or trail is None or not np.any(trail.epoch):
+            return [Route(self, steps, rows)]
+        epochs = np.broadcast_to(np.asarray(trail.epoch, np.uint64), steps.shape)
+        distinct, labels = np.unique(epochs, return_inverse=True)
+        return [
+            Route(self._in_epoch(int(distinct[label])), steps[places], rows[places])
+            for label, places in groups(labels)
+        ]
 
     def _in_pass(self, number: int, span: int, total: int) -> Self:
         if not isinstance(self.data, Source):

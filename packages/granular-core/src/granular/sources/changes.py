@@ -79,7 +79,7 @@ class _Narrowed(_Change):
         way = trail or Trail(steps)
         outer = way.step
         if self._cut.size is not None:
-            key = derive("window", self._seed, *self._suffix(way)) ^ way.epoch
+            key = derive("window", self._seed, *self._suffix(way)) ^ self._outer_epoch ^ way.epoch
             outer = hashed(key, (outer + self._shift).astype(np.uint64))
         routes = []
         for route in self._inner[0]._routes(steps, rows, trail):
