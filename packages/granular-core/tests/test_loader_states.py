@@ -4,11 +4,13 @@ import copy
 import itertools
 import json
 import pickle
+import shutil
 
 import pytest
 
+import granular
 from granular.loader import Bucket, Loader
-from granular.sources import Epochs, Interleave, Mix, Sample, Transform, Truncate
+from granular.sources import Epochs, Interleave, Mix, Sample, Transform, Truncate, Window, split
 
 EXECUTORS = ["inline", "thread", "process"]
 
@@ -63,6 +65,54 @@ def test_the_saved_state_is_frozen():
 def test_a_state_from_another_order_is_refused(other):
     with pytest.raises(ValueError, match="different order"):
         Loader(other, 2).load(Loader(Epochs(points(10), seed=1), 2).save())
+
+
+class Own(Epochs):
+    def __getitem__(self, index):
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("plan", [None, Bucket("t", window=4)])
+@pytest.mark.parametrize(
+    "chain",
+    [
+        lambda reader: reader,
+        lambda reader: granular.join(reader, reader),
+        lambda reader: Transform(Epochs(Window(split(reader, [3, 1])[0], "t", 1)), dict),
+        lambda reader: Mix([[{"x": 0, "t": ""}] * 20, Own(reader)], [1, 1]),
+    ],
+)
+def test_a_state_is_refused_by_another_dataset_but_not_by_a_copy(chain, plan, tmp_path, write):
+    def loader(name):
+        return Loader(chain(granular.open(tmp_path / name)), 2, plan=plan, workers=0)
+
+    rows = [{"x": x, "t": "ab"} for x in range(20)]
+    shutil.copytree(write(tmp_path / "one", {"x": "int", "t": "utf8"}, rows), tmp_path / "copy")
+    write(tmp_path / "other", {"x": "int", "t": "utf8"}, rows[::-1])
+    one, same, other = map(loader, ["one", "copy", "other"])
+    take(one, 3)
+    state = json.loads(json.dumps(one.save()))
+    with pytest.raises(ValueError, match=r"another dataset: reader 0"):
+        other.load(state)
+    same.load(state)
+    assert take(same, 3) == take(one, 3)
+
+
+def test_a_state_survives_an_append_that_the_source_does_not_use(tmp_path, write):
+    path = write(tmp_path / "data", {"x": "int"}, points(10))
+    loader = Loader(Epochs(granular.open(path)), 2)
+    take(loader, 2)
+    state, expected = loader.save(), take(loader, 9)
+    write(path, {"x": "int"}, points(5, 10), append=True)
+    grown = Loader(Epochs(granular.open(path), 10), 2)
+    grown.load(state)
+    assert take(grown, 9) == expected
+
+
+def test_a_state_without_ids_resumes(tmp_path, write):
+    loader = Loader(Epochs(granular.open(write(tmp_path, {"x": "int"}, points(10))), seed=1), 2)
+    loader.load({"step": 4, "seed": 1, "fingerprint": "e8a53a5a08bc854c"})
+    assert take(loader, 3) == [[5, 9], [3, 7], [4, 8]]
 
 
 def test_a_state_survives_changes_that_keep_the_order():

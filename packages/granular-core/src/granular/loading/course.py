@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from granular.arguments import whole
-from granular.loading.chain import Source
+from granular.loading.chain import Leaf, Source
 from granular.loading.order import Steps, derive
+from granular.storage.reader import Reader
 
 NOTHING = np.zeros(0, np.int64)
 
@@ -112,7 +113,9 @@ class Course:
     def save(self, position: int) -> dict[str, Any]:
         """Return the state for a position."""
         later = {"pass": self.number} if self.number else {}
-        return {"step": self.step_at(position), **later, **self._identity()}
+        ids = [reader.id for reader in self._readers()]
+        data = {"datasets": ids} if ids else {}
+        return {"step": self.step_at(position), **later, **self._identity(), **data}
 
     def load(self, state: Mapping[str, Any]) -> int:
         """Start afresh at a state, if it is of this order, and return its position."""
@@ -124,6 +127,8 @@ class Course:
                     "weights, dataset lengths and plan of the saved run. To go on in the new "
                     "order, set loader.consumed = state['step']."
                 )
+        if "datasets" in state:
+            self._check_datasets(state["datasets"])
         if "fingerprint" not in state and any(part._shuffles for part in self.source._parts()):
             step, epoch = whole("step", state["step"], 0), self.source._epoch
             if step % epoch if epoch else step:
@@ -133,6 +138,27 @@ class Course:
                     "miss others. To go on regardless, set loader.consumed = state['step']."
                 )
         return self._resume(state)
+
+    def _readers(self) -> list[Reader]:
+        leaves = (part for part in self.source._parts() if isinstance(part, Leaf))
+        return [leaf.data for leaf in leaves if isinstance(leaf.data, Reader)]
+
+    def _check_datasets(self, saved: Any) -> None:
+        """Refuse other datasets. One that has grown passes if the fingerprint did."""
+        readers = self._readers()
+        if not isinstance(saved, list | tuple) or len(saved) != len(readers):
+            problem = f"it has the ids {saved!r}, but this loader has {len(readers)} readers"
+        else:
+            problem = "; ".join(
+                f"reader {number} had the id {theirs!r}, but {reader!r} has {reader.id!r}"
+                for number, (reader, theirs) in enumerate(zip(readers, saved, strict=True))
+                if all(theirs != ours for _, ours in reader._ids())
+            )
+        if problem:
+            raise ValueError(
+                f"The state belongs to another dataset: {problem}. Open the data of the saved "
+                "run. To go on with this data, set loader.consumed = state['step']."
+            )
 
     def _identity(self) -> dict[str, Any]:
         # A later pass starts where the earlier ones ended, so their length is part of its order.
