@@ -9,10 +9,11 @@ import msgpack
 import numpy as np
 import pytest
 from xxhash import xxh3_64_digest as digest
+from xxhash import xxh3_128_hexdigest
 
 import granular
 
-GOLDEN = Path(__file__).parent / "golden" / "1"
+VERSIONS = sorted((Path(__file__).parent / "golden").iterdir())
 
 COLUMNS = {
     "blob": "bytes",
@@ -73,6 +74,11 @@ def datapoint(i, spec):
     return {key: values[key] for key in spec}
 
 
+@pytest.fixture(params=VERSIONS, ids=lambda folder: folder.name)
+def golden(request):
+    return request.param
+
+
 def write(folder, name, start=0):
     spec, count, options = DATASETS[name]
     kind = granular.ShardedDatasetWriter if options else granular.DatasetWriter
@@ -86,26 +92,68 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("name", DATASETS)
-def test_reads_and_extends(tmp_path, name):
+def test_reads_and_extends(tmp_path, golden, name):
+    golden = golden if (golden / name).exists() else VERSIONS[0]  # Media are stored only once.
     spec, count, _ = DATASETS[name]
     wanted = [datapoint(i, spec) for i in range(2 * count)]
-    np.testing.assert_equal(list(granular.open(GOLDEN / name)), wanted[:count])
-    shutil.copytree(GOLDEN / name, tmp_path / name)
+    np.testing.assert_equal(list(granular.open(golden / name)), wanted[:count])
+    shutil.copytree(golden / name, tmp_path / name)
     write(tmp_path, name, count)
     np.testing.assert_equal(list(granular.open(tmp_path / name)), wanted)
+    assert granular.tools.verify(tmp_path / name).ok
+    min((tmp_path / name).rglob("*.sum")).unlink()
+    with pytest.raises(granular.CorruptBagError, match=r"\.sum is missing"):
+        granular.open(tmp_path / name)
 
 
 @pytest.mark.parametrize("name", [name for name in DATASETS if name not in ("media", "files")])
 def test_the_same_values_still_give_the_same_bytes(tmp_path, name):
     write(tmp_path, name)
-    assert contents(tmp_path / name) == contents(GOLDEN / name)
+    assert contents(tmp_path / name) == contents(VERSIONS[-1] / name)
 
 
-def test_a_finished_import_is_still_known_for_one(tmp_path):
-    shutil.copytree(GOLDEN / "imported", tmp_path / "imported")
-    assert granular.tools.import_data(GOLDEN / "rows.csv", tmp_path / "imported").written == 0
+def test_a_finished_import_is_still_known_for_one(tmp_path, golden):
+    shutil.copytree(golden / "imported", tmp_path / "imported")
+    assert granular.tools.import_data(VERSIONS[0] / "rows.csv", tmp_path / "imported").written == 0
     assert granular.tools.verify(tmp_path / "imported").ok
     assert granular.open(tmp_path / "imported")[:] == {"a_b": ["007", "8"], "n": [1, None]}
+
+
+def write_history(folder):
+    """Two uneven writers, of which one has appended since."""
+    for start, values in (1, range(10, 13)), (0, range(10)), (1, range(13, 30)):
+        options = {"shardlen": 4, "shardstart": start, "shardstep": 2, "attrs": {"last": start}}
+        with granular.ShardedDatasetWriter(folder, {"n": "int"}, append=True, **options) as writer:
+            writer.extend({"n": n} for n in values)
+
+
+def test_a_history_gives_the_same_id_and_parts(tmp_path):
+    write_history(tmp_path)
+    assert contents(tmp_path) == contents(VERSIONS[-1] / "history")
+    reader = granular.open(VERSIONS[1] / "history")
+    assert (reader.id, reader.attrs) == ("1f4c201d5264bb22722afb5da80bca95", {"last": 1})
+    held_out = granular.sources.split(reader, [0.75, 0.25])[1]
+    assert [row["n"] for row in held_out] == [2, 7, 6, 17, 18, 25, 27]
+
+
+@pytest.mark.parametrize("name", ["columns", "refs", "long", "sharded"])
+def test_the_format_page_is_enough_to_check_a_manifest(name):
+    path = VERSIONS[-1] / name / ("000000/shards.json" if name == "sharded" else "manifest.json")
+    manifest = json.loads(path.read_bytes())
+    assert manifest.pop("checksum") == xxh3_128_hexdigest(json.dumps(manifest).encode())
+    facts = [[*manifest["spec"].items()], [shard[1] for shard in manifest["shards"]]]
+    assert manifest["id"] == xxh3_128_hexdigest(json.dumps(facts).encode())
+    file = path.with_name(f"{min(manifest['spec'])}.bag")
+    records = read_as_the_format_page_says(file)
+    data = b"".join(records)
+    table = np.cumsum([*map(len, records)], dtype="<u8").tobytes()
+    lists = [
+        b"".join(digest(stream[at : at + 4096]) for at in range(0, len(stream), 4096))
+        for stream in (data, table)
+    ]
+    found = digest(struct.pack("<QQ", len(records), len(data)) + b"".join(map(digest, lists)))
+    assert found.hex() == manifest["shards"][0][1][0][4]
+    assert file.with_suffix(".bag.sum").read_bytes()[88 + len(data) // 4096 * 8 :][:8] == found
 
 
 def read_as_the_format_page_says(path):
@@ -128,8 +176,8 @@ def read_as_the_format_page_says(path):
 
 
 @pytest.mark.parametrize("name", ["columns", "refs", "long", "sharded/000001"])
-def test_the_format_page_is_enough_to_write_a_reader(name):
-    folder = GOLDEN / name
+def test_the_format_page_is_enough_to_write_a_reader(golden, name):
+    folder = golden / name
     spec = json.loads((folder / "spec.json").read_bytes())
     columns = {key: read_as_the_format_page_says(folder / f"{key}.bag") for key in spec}
     if (folder / "refs.bag").exists():

@@ -34,6 +34,8 @@ def _growth(source: Source) -> list[Run]:
             )
         if sum(run.length for run in runs) == source._length:
             return runs
+    elif isinstance(source, Leaf) and isinstance(source.data, Source):  # The user's subclass.
+        return _growth(source.data)
     elif isinstance(source, _Change):
         return _growth(source._inner[0])
     elif isinstance(source, Concat):
