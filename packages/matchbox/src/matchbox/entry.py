@@ -145,7 +145,8 @@ def hosted(target: Any, lanes: Lanes, args: Any, kwargs: Any, rewrite: bool = Fa
     record = journal.current()
     if record is not None:
         if record.cohort is not lanes.cohort:
-            record.forget_tables()
+            if error := record.forget_tables():
+                raise error
             record.cohort = lanes.cohort
         return export(batched(target)(*args, **kwargs)) if rewrite else target(*args, **kwargs)
     given = _given(target, args, kwargs)

@@ -2,35 +2,38 @@
 
 In a loop, an example sees what the one before it left behind. In a batch it cannot. So a call may
 leave a value for each example only in a place that no example read before writing to it. A table
-that follows from sizes is a cache, and is put back as it was. Anything else is refused.
+that follows from sizes is a cache, and is made plain again. Anything else is refused.
 """
 
 import copy
-import dis
 import functools
+import operator
 import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import CellType, CodeType, FrameType
+from types import CellType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from matchbox import births, private
-from matchbox.errors import BatchError, is_library, user_line
+from matchbox import births, callers, private
+from matchbox.errors import BatchError, user_line
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.merge import UNSET
 from matchbox.number import Number
 from matchbox.provenance import comes_from, is_from_sizes
-from matchbox.values import PerExample, contents, differs, find
+from matchbox.values import PerExample, contents, differs, find, own_fields
+from matchbox.varied import Varied
 
 WHOLE = object()  # The key for all of a container's items.
 _END = object()  # For those that are counted from its end.
 CONTAINERS = (list, dict, deque)
 _EVERYONE = -1
 _NUMBERS = (int, float)
+_ATOMS = (*_NUMBERS, str, torch.device, torch.Size)
 Place = tuple[int, Any]  # The id of an object, and the name of an attribute or the key of an item.
 
 
@@ -40,12 +43,27 @@ class _Change:
     def __init__(self, key: Any, old: Any, store: Callable[..., Any] | None) -> None:
         self.key, self.old, self.store = key, old, store  # An item has no `store`.
         self.line = user_line()
+        self.lines = {self.line}
         self.writers = 0  # Sets of examples, as bits.
         self.early = 0  # Those that read it before they wrote to it.
         self.guarded = False  # Whether its writers looked at it first, as one does at a cache.
         self.constant = True  # Whether all writes were of one plain value.
         self.latest: Any = UNSET
         self.follows_sizes = True
+        self.waves: set[int] = set()  # The writers of each write.
+        self.uneven = False  # Whether one write gave its examples different values.
+        self.restorers = 0  # Those that put back a table from before the call.
+        self.before: Any = old  # Of a global: what it held ahead of the running statement.
+        self.must_be_cache = False  # A global that only some examples assign can be nothing else.
+
+    def is_sum(self) -> bool:
+        """Whether it may have been added to."""
+        name = self.key if self.store else ""
+        return any(callers.adds_to_itself(line, name) is not False for line in self.lines)
+
+    def is_undone(self, owner: Any) -> bool:
+        old, new = self.old, self.get(owner)
+        return new is old or (type(new) is type(old) and type(new) in _ATOMS and new == old)
 
     def get(self, owner: Any) -> Any:
         return owner if self.key is WHOLE else held(owner, self.key, self.store)
@@ -94,6 +112,69 @@ def _running() -> int:
     return _EVERYONE if lanes is None or lanes.count == lanes.total else lanes.bits
 
 
+def _joined(bits: int) -> int:
+    """`bits` with the running examples."""
+    lanes = ACTIVE.get()
+    if lanes is None or lanes.count == lanes.total:
+        return _EVERYONE
+    bits |= lanes.bits
+    return _EVERYONE if bits == (1 << lanes.total) - 1 else bits
+
+
+def _fillers(changes: list[_Change]) -> int:
+    tables = [change.writers for change in changes if is_table(change.latest)]
+    return functools.reduce(operator.or_, tables, 0)
+
+
+def _cache(owner: Any, changes: list[_Change]) -> list[_Change]:
+    """The tables that differ by example and were looked up first, with what describes them."""
+    uneven = [x for x in changes if x.follows_sizes and x.key != "training"]
+    uneven = [x for x in uneven if differs(x.get(owner)) and is_from_sizes([*contents(x.latest)])]
+    tables = [x for x in uneven if is_table(x.latest)]
+    fillers = _fillers(tables)
+
+    def describes(change: _Change) -> bool:
+        if change.key is not WHOLE and change.is_sum():
+            # A capacity grows in steps with its table. An offset or a count is state.
+            in_step = not change.uneven and any(change.waves == x.waves for x in tables)
+            return in_step or not change.early
+        value = change.get(owner)
+        if type(value) is not Number or not change.early:
+            return True
+        numbers = zip(value._lanes.ids.tolist(), value._numbers, strict=True)
+        return all(fillers >> lane & 1 or own == change.old for lane, own in numbers)
+
+    cache = [x for x in uneven if x in tables or (tables and describes(x))]
+    return cache if any(x.early and x.guarded for x in cache) else []
+
+
+def _may_describe(owner: Any, change: _Change) -> bool:
+    """Whether all examples changed a plain value that may go with the new table, as a dtype."""
+    if change.key == "training" or change.is_undone(owner):
+        return False
+    return not differs(change.get(owner)) and not change.is_sum()
+
+
+def _resetters(owner: Any, cache: list[_Change]) -> int:
+    """Those that went back to an earlier table and a smaller length, as dynamic RoPE does."""
+    lengths = [(x.old, x.get(owner)) for x in cache if type(x.get(owner)) in (Number, Varied)]
+    lengths = [(old, own) for old, new in lengths for own in new._unpack() if type(own) is int]
+    shrunk = any(isinstance(old, (int, Tensor)) and own < old for old, own in lengths)
+    return functools.reduce(operator.or_, (x.restorers for x in cache), 0) if shrunk else 0
+
+
+def _shortest(values: list[Any], bits: int) -> Lanes | None:
+    """Of some examples, the one with the smallest tables."""
+    found = next(x for x in contents(values) if isinstance(x, PerExample))
+
+    def size(lane: Lanes) -> float:
+        own = contents(own_fields(values, lane))
+        return sum(x.numel() if type(x) is Tensor else x if type(x) is int else 0 for x in own)
+
+    singles = found._lanes.everyone().singles()
+    return min((lane for lane in singles if lane.bits & bits), key=size, default=None)
+
+
 class Journal:
     """The record of an outermost call."""
 
@@ -101,11 +182,11 @@ class Journal:
         self.passed = passed  # The caller gave these, and takes care of whose they are.
         self.reads: dict[Place, int] = {}  # Who has read a place since the latest write to it.
         self.recent: set[Place] = set()  # Those read since the examples' contents last split them.
-        self.counters: set[Place] = set()
         self.changes: dict[Place, _Change] = {}
         self.owners: dict[int, Any] = {}
         self.undo: list[Callable[[], None]] = []  # For tables that were filled in place.
         self.cohort = cohort  # The batch that the tables are for.
+        self.resets: set[int] = set()  # The owners of the places that have restorers.
         self.closed = False
 
     def change(self, owner: Any, key: Any, store: Any) -> _Change | None:
@@ -123,25 +204,43 @@ class Journal:
         change.early |= (readers | reads.get((place[0], WHOLE), 0)) & ~change.writers
         return change
 
-    def forget_tables(self) -> None:
-        """Put back the caches that hold a table for each example, with what describes them."""
+    def forget_tables(self) -> BatchError | None:
+        """Make plain again the caches that hold a table for each example."""
         while self.undo:
             self.undo.pop()()
         by_owner = defaultdict(list)
-        for place, change in self.changes.items():
-            if change.follows_sizes and is_from_sizes([*contents(change.latest)]):
-                by_owner[place[0]].append(self._updated(place))
-        for key, changes in by_owner.items():
-            owner = self.owners[key]
-            uneven = [change for change in changes if differs(change.get(owner))]
-            fillers = {change.writers for change in uneven if is_table(change.latest)}
-            if not fillers or not any(change.early and change.guarded for change in uneven):
-                continue
-            for change in changes:
-                counter = (key, change.key) in self.counters
-                if not counter or change.writers in fillers - {_EVERYONE}:
-                    change.put(owner, change.old)
-                    del self.changes[key, change.key]
+        for place in self.changes:
+            by_owner[place[0]].append(self._updated(place))
+        errors = [self._forget(self.owners[key], changes) for key, changes in by_owner.items()]
+        return next(filter(None, errors), None)
+
+    def reset_tables(self, owner: Any) -> bool:
+        """Give all examples the cache that some have reset. True if the others must run again."""
+        self.resets.discard(id(owner))
+        changes = [self._updated(place) for place in self.changes if place[0] == id(owner)]
+        cache = _cache(owner, changes)
+        alone = all(change in cache or change.is_undone(owner) for change in changes)
+        return bool(alone and _resetters(owner, cache) and self._forget(owner, changes))
+
+    def _forget(self, owner: Any, changes: list[_Change]) -> BatchError | None:
+        """Put a cache back, or else leave it as one example would. Gives a reset's refusal."""
+        cache = _cache(owner, changes)
+        fillers = _fillers(cache)
+        kept = resetters = _resetters(owner, cache)
+        if not kept and fillers == _EVERYONE and any(_may_describe(owner, x) for x in changes):
+            kept = _EVERYONE
+        lane = _shortest([x.get(owner) for x in cache], kept) if kept else None
+        for change in cache:
+            mine = lane and lane.bits & change.writers
+            change.put(owner, own_fields(change.get(owner), lane) if lane and mine else change.old)
+            del self.changes[id(owner), change.key]
+        if not resetters or fillers == _EVERYONE:
+            return None
+        return BatchError(
+            f"{cache[0].line}: Only some examples reset the table of this {type(owner).__name__}, "
+            "so the others have used one that an earlier input left. It is now reset for all. "
+            "Keep such a table in a buffer of a module that does nothing else."
+        )
 
     def close(self, result: Any, finish: Callable[[Any], Any]) -> BatchError | None:
         """Tidy up, and give the refusal if there is one. `finish` makes a value fit to be kept."""
@@ -153,8 +252,7 @@ class Journal:
             lazy = self._updated(place).early == change.writers and unset and change.constant
             if lazy and isinstance(change.get(owner), PerExample):
                 change.put(owner, change.latest)  # All that looked at it gave it this value.
-        self.forget_tables()
-        errors = []
+        errors = [error] if (error := self.forget_tables()) else []
         for (key, _), change in self.changes.items():
             owner = self.owners[key]
             value = change.get(owner)
@@ -178,6 +276,8 @@ class Journal:
             return fault
         if isinstance(owner, nn.Module) and differs(private.extra_state(owner)):
             return module_fault(owner, change.key, persistent=True)
+        if change.must_be_cache:
+            return outer_fault(change.key)
         if not change.early or (change.key is not WHOLE and differs(change.old)):
             return None
         # A total is no cache, whoever gave it.
@@ -211,6 +311,13 @@ def carry_fault(owner: Any, key: Any) -> str:
         "the next example would see that value, which it cannot in a batch. Return the value, "
         "and pass it in again or add it up with .batch_sum(). Or reset it before it is read, in "
         "the same call of a function that has @matchbox.batch."
+    )
+
+
+def outer_fault(name: str) -> str:
+    return (
+        f"Only some examples assign to {name}, which belongs to a scope outside the decorated "
+        "call. Return the new value instead, or keep it in an attribute."
     )
 
 
@@ -258,7 +365,7 @@ def read(owner: Any, key: Any = WHOLE) -> None:
         grown = journal.changes.get((id(owner), WHOLE))
         if grown is None or place[1] < len(grown.old):  # Not one that they appended themselves.
             read(owner, _END)
-    journal.reads[place] = journal.reads.get(place, 0) | _running()
+    journal.reads[place] = _joined(journal.reads.get(place, 0))
     journal.recent.add(place)
 
 
@@ -288,15 +395,16 @@ def write(owner: Any, key: Any, value: Any, store: Any = None) -> None:
         # A table may grow from the old one, but not be added to it.
         change.follows_sizes &= value is change.old or not _has_shape(value, change.old.shape)
     change.follows_sizes &= is_from_sizes(value)
-    change.constant &= (not change.writers or value is change.latest) and not differs(value)
-    change.latest = value
-    change.writers |= _running()
-
-
-def count(owner: Any, key: Any) -> None:
-    """Note that a place is the target of `+=` or its like."""
-    if (journal := current()) and type(key) in (str, int):
-        journal.counters.add(_place(owner, key))
+    change.uneven |= differs(value)
+    change.constant &= (not change.writers or value is change.latest) and not change.uneven
+    change.latest, change.writers = value, _joined(change.writers)
+    if change.waves and change.follows_sizes:
+        change.lines.add(user_line())
+    change.waves.add(_running())
+    table = type(value) is type(change.old) is Tensor and value is not change.old
+    if table and (state := births.PLAIN.get()) and not state.made(value):
+        change.restorers |= _running()
+        journal.resets.add(id(owner))
 
 
 def edit(container: Any, name: str, given: Any) -> None:
@@ -326,40 +434,3 @@ _PAUSED.closed = True
 
 def is_paused() -> bool:
     return JOURNAL.get() is _PAUSED
-
-
-def callers_have_read(name: str, module: Any = None) -> bool:
-    """For code that is not rewritten: whether a read of this name precedes the running statement.
-
-    It looks in the innermost function of the user's, and in the module's methods that called it.
-    """
-    frame: FrameType | None = sys._getframe()
-    innermost = True
-    while frame is not None:
-        code = frame.f_code
-        if not is_library(code.co_filename):
-            if not innermost and not _is_method_of(module, frame):
-                return False
-            if _first_read(code, name) < frame.f_lasti:
-                return True
-            innermost = False
-        frame = frame.f_back
-    return False
-
-
-def _is_method_of(module: Any, frame: FrameType) -> bool:
-    code = frame.f_code
-    given = module is not None and code.co_argcount > 0
-    return given and frame.f_locals.get(code.co_varnames[0]) is module
-
-
-@functools.lru_cache(maxsize=256)
-def _first_read(code: CodeType, name: str) -> float:
-    ops = list(dis.get_instructions(code))
-    for index, op in enumerate(ops):
-        if op.argval == name and (
-            op.opname in ("LOAD_ATTR", "LOAD_GLOBAL", "LOAD_DEREF")
-            or any(before.argval in ("hasattr", "getattr") for before in ops[index - 2 : index])
-        ):
-            return op.offset
-    return float("inf")

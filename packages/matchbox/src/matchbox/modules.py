@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from matchbox import births, entry, journal, private, tracebacks
+from matchbox import births, callers, entry, journal, private, tracebacks
 from matchbox.arguments import Opaque, first_batch
 from matchbox.errors import is_library, refusal
 from matchbox.flow.apart import blend, owners
@@ -119,7 +119,7 @@ def assign(
         if find(value) is not None:
             _check_outside(module, name, persistent)
         return store(value)
-    if differs(value) and journal.callers_have_read(name, module):
+    if callers.have_read(name, module):
         journal.read(module, name)
     journal.write(module, name, value, setattr)
     if others := owners(module):
@@ -132,5 +132,5 @@ def _check_outside(module: nn.Module, name: str, persistent: bool | None) -> Non
     """With no call to end, what cannot be kept is refused at once."""
     if fault := journal.module_fault(module, name, persistent):
         raise refusal(fault)
-    if not differs(getattr(module, name, None)) and journal.callers_have_read(name, module):
+    if not differs(getattr(module, name, None)) and callers.have_read(name, module):
         raise refusal(journal.carry_fault(module, name))

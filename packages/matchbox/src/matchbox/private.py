@@ -197,6 +197,11 @@ def is_saved(module: torch.nn.Module, name: Any) -> bool:
     return buffer or name in own.get("_parameters", ())
 
 
+def is_table_holder(module: torch.nn.Module) -> bool:
+    """Whether a module has buffers, but neither parameters nor modules."""
+    return bool(module._buffers) and not module._parameters and not module._modules
+
+
 def extra_state(module: torch.nn.Module) -> Any:
     """What a module adds to its `state_dict` by itself."""
     own = type(module).get_extra_state is not torch.nn.Module.get_extra_state

@@ -145,10 +145,7 @@ def rebind_outer(name: str, holder: CellType | dict[str, Any]) -> None:
         key = (name,) if isinstance(holder, dict) else "cell_contents"
         books.remember(holder, key, ledger.get(holder, key))
     elif diverged():
-        raise refusal(
-            f"Only some examples assign to {name}, which belongs to a scope outside the decorated "
-            "call. Return the new value instead, or keep it in an attribute."
-        )
+        raise refusal(journal.outer_fault(name))
 
 
 def blend(others: Lanes, old: Any, new: Any) -> Any:

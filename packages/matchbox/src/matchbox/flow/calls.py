@@ -31,16 +31,18 @@ from matchbox.flow.native import call_native, call_torch, check_reads, only_stor
 from matchbox.flow.objects import get_item, set_attribute, set_item
 from matchbox.flow.paths import active
 from matchbox.lanes import running
+from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
 from matchbox.number import Number
 from matchbox.sequence import LocalList, Steps
-from matchbox.values import Engine, PerExample, find
+from matchbox.values import Engine, PerExample, find, leaves
 from matchbox.varied import Varied
 
 _CONTAINERS = (list, dict, set, bytearray, collections.deque, np.ndarray, array.array)
 _WATCHED = (random.Random, *_CONTAINERS)
 _UNUSUAL = frozenset({type(UNSET), Varied, Number, np.ndarray, *journal.CONTAINERS})
 _TORCH_OPS = frozenset({torch.add.__module__, torch.nn.functional.linear.__module__})
+_SCALARS = frozenset({Number, bool, int, float, str, type(None), torch.dtype, torch.device})
 _MODULE_CALL = torch.nn.Module.__call__
 
 
@@ -58,7 +60,7 @@ def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     kind = type(func)
     if kind.__call__ is _MODULE_CALL:
         usual = type(func.training) is bool and not private.has_hooks(func)
-        if not usual or type(forward := func.forward) is not MethodType:
+        if not usual or private.is_table_holder(func) or type(forward := func.forward) is not MethodType:
             return call_module(func, *args, **kwargs)
         func, kind = forward, MethodType  # The arguments need no second look.
     if kind is MethodType:
@@ -183,8 +185,8 @@ def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if type(flag) is Number and type(flag._here()) is Number:  # After `eval()` in a branch.
         return by_group(lambda _: call_module(module, *args, **kwargs), (flag,), flag)
     if not private.has_hooks(module):
-        return call(module.forward, *args, **kwargs)
-    forward = functools.partial(call, module.forward)
+        return _forward(module, *args, **kwargs)
+    forward = functools.partial(_forward, module)
     if not ordinary.is_needed():
         return private.call_with_hooks(module, forward, operator.call, args, kwargs)
     if (hooks := private.shared_hooks()) is not None:
@@ -195,6 +197,30 @@ def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return private.call_with_hooks(module, forward, run, args, kwargs)
     finally:
         books.close()
+
+
+def _forward(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """A module that only serves a table runs again if some examples have reset that table."""
+    record = journal.current() if private.is_table_holder(module) else None
+    if record is None:
+        return call(module.forward, *args, **kwargs)
+    before = _stamps(args, kwargs)
+    result = call(module.forward, *args, **kwargs)
+    if id(module) in record.resets and None not in before and before == _stamps(args, kwargs):
+        with running(None), private.unobserved():
+            again = record.reset_tables(module)
+        return call(module.forward, *args, **kwargs) if again else result
+    return result
+
+
+def _stamps(*given: Any) -> list[int | None]:
+    """For each argument, what a write to it would change. None if there is no telling."""
+    with private.unobserved():
+        return [
+            id(x._rows) if type(x) is MaskedBatch else private.version(x) if type(x) is torch.Tensor else None
+            for x in leaves(given)
+            if type(x) not in _SCALARS
+        ]
 
 
 def _call_back(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:

@@ -5,15 +5,19 @@ from collections.abc import Callable
 from types import CellType
 from typing import Any
 
-from matchbox import births, journal
+from matchbox import births, callers, journal
 from matchbox.errors import user_line
-from matchbox.flow.apart import rebind_outer
+from matchbox.flow import ledger
+from matchbox.flow.apart import blend, owners, rebind_outer
 from matchbox.flow.expressions import passing
 from matchbox.flow.forking import LocalDict
 from matchbox.flow.implicit import augment
 from matchbox.flow.objects import is_present
 from matchbox.flow.paths import active
+from matchbox.lanes import diverged
 from matchbox.merge import UNSET, merge
+from matchbox.number import Number
+from matchbox.provenance import is_from_sizes
 from matchbox.raising import abandon, attempt, go_on
 from matchbox.sequence import Entries
 from matchbox.varied import Varied
@@ -51,16 +55,28 @@ def declare(variables: Callable[[], Any]) -> None:
 
 def before_global(name: str) -> None:
     """Before a statement that assigns a global."""
-    rebind_outer(name, variables := sys._getframe(1).f_globals)
-    if record := journal.current():
-        record.change(variables, name, None)
+    variables, record = sys._getframe(1).f_globals, journal.current()
+    change = record.change(variables, name, None) if record else None
+    if change and ledger.BOOKS.get() is None and diverged():
+        change.before = variables.get(name, UNSET)  # Only its value can tell if it is a cache.
+    else:
+        rebind_outer(name, variables)
 
 
 def after_global(name: str) -> None:
-    variables = sys._getframe(1).f_globals
-    if journal.callers_have_read(name):
+    variables, record = sys._getframe(1).f_globals, journal.current()
+    value, looked = variables.get(name, UNSET), callers.have_read(name)
+    if looked:
         journal.read(variables, name)
-    journal.write(variables, name, variables.get(name, UNSET))
+    change = record.change(variables, name, None) if record else None
+    if change and ledger.BOOKS.get() is None and (others := owners(variables)):
+        sized = is_from_sizes(value) and type(value) in (int, Number)
+        if not sized and not journal.is_table(value):
+            ledger.put(variables, (name,), change.before)
+            rebind_outer(name, variables)
+        variables[name] = blend(others, change.before, value)
+        change.must_be_cache = True
+    journal.write(variables, name, value)
 
 
 class Cell:
@@ -88,7 +104,7 @@ class Cell:
         known = state.cells.get(id(self._cell)) if state else None
         if known is None:
             rebind_outer(name := self._read.__code__.co_freevars[0], self._cell)
-            if journal.callers_have_read(name):
+            if callers.have_read(name):
                 journal.read(self._cell, "cell_contents")
             journal.write(self._cell, "cell_contents", value, setattr)
         elif others := known[1] - active():

@@ -60,8 +60,7 @@ class Attributes:
         object.__setattr__(self, "target", target)
 
     def __getattribute__(self, name: str) -> Any:
-        journal.count(target := object.__getattribute__(self, "target"), name)
-        return augment(attribute(target, name))
+        return augment(attribute(object.__getattribute__(self, "target"), name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         set_attribute(object.__getattribute__(self, "target"), name, value)
@@ -179,10 +178,7 @@ class _Items:
 
     def __getitem__(self, key: Any) -> Any:
         value = get_item(self._target, key)
-        if not self._augmenting:
-            return value
-        journal.count(self._target, key)
-        return augment(value)
+        return augment(value) if self._augmenting else value
 
     def __setitem__(self, key: Any, value: Any) -> None:
         set_item(self._target, key, value)
