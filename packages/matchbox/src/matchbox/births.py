@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from matchbox import private
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.values import PerExample, fields_of, leaves
@@ -44,7 +45,7 @@ class Plain:
         self.storages: dict[int, Lanes] = {}  # Who made the memory.
         self.sources: dict[int, frozenset[int]] = {}  # The memory that it was computed from.
         self.copied: dict[int, list[weakref.ref[MaskedBatch]]] = {}  # Batches that alias it.
-        self.seeded: dict[Any, bytes] = {}  # See `matchbox.seeds`.
+        self.seeded: dict[Any, Any] = {}  # See `matchbox.seeds`.
         self.gradients: dict[int, Tensor] = {}  # The gradients of plain tensors that it has read.
         self.has_run_backward = False
         self.receiver: Any = None  # Set if this is no decorated call, but one of a module.
@@ -78,6 +79,17 @@ def note_object(value: Any) -> None:
             objects[key] = weakref.ref(value, lambda _: objects.pop(key, None)), lanes
         except TypeError:
             objects[key] = value, lanes  # It takes no weak reference, and its id must stay taken.
+
+
+def note_tensor(value: Any) -> Any:
+    """Record a plain tensor with fresh memory that the running examples made."""
+    state, lanes = PLAIN.get(), ACTIVE.get()
+    if state and lanes and type(value) is Tensor and not state.made(value):
+        state.record(value, lanes)
+        with private.unobserved():
+            storage = private.storage_id(value)
+        state.storages[storage], state.sources[storage] = lanes, frozenset()
+    return value
 
 
 def note_arrays(result: Any, inputs: Any) -> None:

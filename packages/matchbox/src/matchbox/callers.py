@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
+from torch import nn
+
 from matchbox.errors import is_library
 
 _SUMS = (ast.Add, ast.Sub)
@@ -31,6 +33,22 @@ def have_read(name: str, module: Any = None) -> bool:
             innermost = False
         frame = frame.f_back
     return False
+
+
+def place_of(value: Any) -> tuple[int, str] | None:
+    """The id of the running module that holds a value, and the name of the attribute."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and is_library(frame.f_code.co_filename):
+        frame = frame.f_back
+    module = (
+        frame.f_locals.get(frame.f_code.co_varnames[0])
+        if frame and frame.f_code.co_argcount
+        else None
+    )
+    if not isinstance(module, nn.Module):
+        return None
+    members = [*module.named_buffers(recurse=False), *vars(module).items()]
+    return next(((id(module), name) for name, own in members if own is value), None)
 
 
 def _is_method_of(module: Any, frame: FrameType) -> bool:

@@ -10,16 +10,20 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor, nn
+
 from matchbox import births, private
 from matchbox.arguments import Opaque, first_batch
-from matchbox.errors import PACKAGE
-from matchbox.lanes import ACTIVE, Lanes
+from matchbox.errors import PACKAGE, refusal
+from matchbox.lanes import ACTIVE, Lanes, diverged
 from matchbox.masked import MaskedBatch
 from matchbox.number import Number
 from matchbox.rules.fallback import per_example
-from matchbox.values import find, lanes_for
+from matchbox.values import PerExample, differs, find, lanes_for, leaves
 
 _OPAQUE = Opaque()
+_PLAIN = frozenset({Tensor, int, float, bool, str, type(None)})
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")  # Updated as by the loop.
 
 
 class _AfterImport:
@@ -44,7 +48,7 @@ class _AfterImport:
 
 def intercept(traced: str) -> None:
     """Step in before both compilers. Dynamo may still trace the module of ours that is named."""
-    private.intercept_scripts(_run_script)
+    private.intercept_scripts(_run_script, _check_assignment)
     ours = [f"matchbox.{module.name}" for module in pkgutil.iter_modules([PACKAGE])]
 
     def guard() -> None:
@@ -65,16 +69,60 @@ def _meets_a_batch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 def _run_script(script: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     lanes: Lanes | None = None
+    if not _PLAIN.issuperset(map(type, (*args, *kwargs.values()))) and any(
+        differs(x) for x in leaves((args, kwargs)) if not isinstance(x, PerExample)
+    ):
+        raise refusal(
+            f"The TorchScript {script.name} is given a batch inside an object. Pass the batch "
+            "itself, or call the unscripted code."
+        )
     if find((args, kwargs)) is not None:
         lanes = lanes_for((args, kwargs))
     elif (lanes := _drawing()) is None or not _draws(script.inlined_graph):
-        return run(script, *args, **kwargs)
+        lanes = None
+        if not diverged():
+            return run(script, *args, **kwargs)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return run(script, *args, **kwargs)
 
-    call.__name__ = script.name
-    return per_example(call, args, kwargs, lanes, "it is TorchScript")
+    call.__name__, before = script.name, _state(script)
+    if lanes is None:
+        result = call(*args, **kwargs)
+    else:
+        result = per_example(call, args, kwargs, lanes, "it is TorchScript")
+    for name, (_, stamp) in _state(script).items():
+        if stamp != before[name][1] and (lanes is None or lanes.total > 1):
+            raise refusal(
+                f"The TorchScript {script.name} changes {name!r} of its module, which can hold "
+                "only one example's value. Return the value, or call the unscripted module."
+            )
+    return result
+
+
+def _state(script: Any) -> dict[str, tuple[Any, Any]]:
+    """A module's attributes, each with what tells whether it has changed."""
+    with private.unobserved():
+        return {
+            name: (value, [_stamp(x) for x in leaves(value)])
+            for name, value in private.script_attributes(script)
+            if not name.endswith(_STATISTICS)
+        }
+
+
+def _stamp(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return id(value), private.version(value)
+    return repr(value) if isinstance(value, (int, float, str)) else type(value)
+
+
+def _check_assignment(module: nn.Module, name: str, value: Any) -> None:
+    unchanged = _stamp(getattr(module, name, None)) == _stamp(value) if diverged() else True
+    if find(value) is not None or not unchanged:
+        raise refusal(
+            f"{name!r} of this TorchScript module would differ between examples, but all of them "
+            "share it. Set it for all examples alike, or use the unscripted module."
+        )
 
 
 def _drawing() -> Lanes | None:

@@ -115,6 +115,9 @@ class _Batched(functools.partial[Any]):
     def __reduce__(self) -> Any:
         return self.__qualname__ if _has_its_name(self) else (batch, (self.__wrapped__,))
 
+    def __prepare_scriptable__(self) -> Any:
+        return self.__wrapped__
+
     def __repr__(self) -> str:
         return f"matchbox.batch({self.__wrapped__!r})"
 

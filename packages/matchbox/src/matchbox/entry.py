@@ -35,6 +35,7 @@ class _Call:
         self.state: births.Plain | None = None
 
 
+_OPAQUE = Opaque()
 _CALL: ContextVar[_Call | None] = ContextVar("matchbox.call", default=None)
 _STATE: tuple[ContextVar[Any], ...] = (
     births.PLAIN,
@@ -91,7 +92,7 @@ def _route(target: Any, values: list[Any], opaque: Opaque) -> Any:
             _forget()
             state = lanes = None
         elif call.thread != threading.get_ident() and lanes is not None:
-            return functools.partial(_enter, target, lanes)  # Each thread has its own modes.
+            return functools.partial(enter, target, lanes)  # Each thread has its own modes.
     if state is not None and lanes is not None:
         return batched(target)
     found = first_batch(values, opaque)
@@ -103,15 +104,19 @@ def _route(target: Any, values: list[Any], opaque: Opaque) -> Any:
             f"{_name(target)} was given an empty batch, so there is no path to follow. "
             "Skip batches whose batch_size is 0."
         )
-    return functools.partial(_enter, target, lanes)
+    return functools.partial(enter, target, lanes)
 
 
 @private.never_compiled
-def _enter(target: Any, lanes: Lanes, /, *args: Any, **kwargs: Any) -> Any:
+def enter(target: Any, lanes: Lanes, /, *args: Any, **kwargs: Any) -> Any:
+    """Make a decorated call."""
     if type(target) is FunctionType and not is_library(target.__code__.co_filename):
         required(rewritten, target)
     saved, call = [variable.get() for variable in _STATE], _Call()
     grad, watched = torch.is_grad_enabled(), private.mode_is_on(PerExampleMode)
+    receiver = saved[0] and saved[0].receiver
+    if receiver:
+        receiver.witness.look()
     try:
         token = _CALL.set(call)
         with _scope(lanes):
@@ -138,6 +143,8 @@ def _enter(target: Any, lanes: Lanes, /, *args: Any, **kwargs: Any) -> Any:
         raise
     finally:
         call.thread = None
+        if receiver:
+            receiver.witness.look(excused=True)
 
 
 def hosted(target: Any, lanes: Lanes, args: Any, kwargs: Any, rewrite: bool = False) -> Any:
@@ -160,7 +167,7 @@ def hosted(target: Any, lanes: Lanes, args: Any, kwargs: Any, rewrite: bool = Fa
     finally:
         GUESTS.reset(tokens[0])
         journal.JOURNAL.set(None)
-        with running(None):
+        with running(None) if record.changes or record.undo else private.NO_CHANGE:
             fault = record.close(result, _kept)
         journal.JOURNAL.reset(tokens[1])
     if fault is not None:
@@ -171,11 +178,11 @@ def hosted(target: Any, lanes: Lanes, args: Any, kwargs: Any, rewrite: bool = Fa
 def _given(target: Any, args: Any, kwargs: Any) -> list[Any]:
     """The arguments, and the batches that a closure only reads. `self` outlives the call."""
     given = [*args, *kwargs.values()]
-    function = inspect.unwrap(target)
+    function = inspect.unwrap(target) if hasattr(target, "__wrapped__") else target
     if type(function) is not FunctionType:
         return given
     code = function.__code__
-    if code.co_varnames[:1] == ("self",) and first_batch(given[1:], Opaque()) is not None:
+    if code.co_varnames[:1] == ("self",) and first_batch(given[1:], _OPAQUE) is not None:
         del given[0]
     held = [x for x in closed_over(function) if isinstance(x, PerExample)]
     return given + held if held and not assigns_outside(code) else given

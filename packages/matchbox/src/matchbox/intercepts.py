@@ -28,7 +28,7 @@ def _around_call(original: Callable[..., Any]) -> Callable[..., Any]:
                 return original(self, *args, **kwargs)
         elif (not kwargs and _PLAIN.issuperset(map(type, args))) or ACTIVE.get() is not None:
             return original(self, *args, **kwargs)
-        return modules.route(original, self, args, kwargs)(self, *args, **kwargs)
+        return modules.route(original, self, args, kwargs)
 
     return call
 

@@ -181,6 +181,7 @@ class Journal:
     def __init__(self, passed: list[Any], cohort: Any = None) -> None:
         self.passed = passed  # The caller gave these, and takes care of whose they are.
         self.reads: dict[Place, int] = {}  # Who has read a place since the latest write to it.
+        self.reread: set[Place] = set()
         self.recent: set[Place] = set()  # Those read since the examples' contents last split them.
         self.changes: dict[Place, _Change] = {}
         self.owners: dict[int, Any] = {}
@@ -203,6 +204,19 @@ class Journal:
         readers = reads.get((place[0], _END), 0) if place[1] is WHOLE else reads.pop(place, 0)
         change.early |= (readers | reads.get((place[0], WHOLE), 0)) & ~change.writers
         return change
+
+    def bookmark(self) -> Callable[[], None]:
+        """A function that takes the record back to what it is now."""
+        changes = {place: copy.copy(change) for place, change in self.changes.items()}
+        reads, reread, lent = dict(self.reads), set(self.reread), len(self.undo)
+
+        def go_back() -> None:
+            self.changes = {place: copy.copy(change) for place, change in changes.items()}
+            self.reads, self.reread = dict(reads), set(reread)
+            while len(self.undo) > lent:
+                self.undo.pop()()
+
+        return go_back
 
     def forget_tables(self) -> BatchError | None:
         """Make plain again the caches that hold a table for each example."""
@@ -245,6 +259,9 @@ class Journal:
     def close(self, result: Any, finish: Callable[[Any], Any]) -> BatchError | None:
         """Tidy up, and give the refusal if there is one. `finish` makes a value fit to be kept."""
         self.closed = True
+        if not self.changes and not self.undo:
+            self.passed = []
+            return None
         self._drop_the_dead()
         for place, change in self.changes.items():
             owner = self.owners[place[0]]
@@ -365,7 +382,9 @@ def read(owner: Any, key: Any = WHOLE) -> None:
         grown = journal.changes.get((id(owner), WHOLE))
         if grown is None or place[1] < len(grown.old):  # Not one that they appended themselves.
             read(owner, _END)
-    journal.reads[place] = _joined(journal.reads.get(place, 0))
+    if before := journal.reads.get(place, 0):
+        journal.reread.add(place)
+    journal.reads[place] = _joined(before)
     journal.recent.add(place)
 
 

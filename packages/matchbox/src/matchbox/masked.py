@@ -250,6 +250,8 @@ class MaskedBatch(PerExampleTensor):
         if self._rows.requires_grad != requires_grad:
             # Other batches may share these rows, and must not be affected.
             rows = self._rows.detach() if self._rows.is_leaf else self._rows
+            if "_from_sizes" in vars(self._rows):  # See `matchbox.provenance`.
+                vars(rows)["_from_sizes"] = vars(self._rows)["_from_sizes"]
             self._rows = rows.requires_grad_(requires_grad)
         if requires_grad:
             unused.require(self._rows, self._lanes.bits)

@@ -2,72 +2,104 @@
 
 Such a module may look across the examples, so it is not simply run as if it had the decorator.
 It is watched, so that it draws for each example and leaves nothing behind for the next batch.
+Its first call is a rehearsal. If that shows what only rewritten code can give each example, such as
+a draw of Python's or a condition on a draw, it is undone, and the module runs as if decorated.
 """
 
 import functools
-import inspect
-import random
+import threading
 import weakref
-from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType
+from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
-import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
-from matchbox import births, callers, entry, journal, private, tracebacks
+from matchbox import births, callers, entry, journal, private, seeds, tracebacks
 from matchbox.arguments import Opaque, first_batch
-from matchbox.errors import is_library, refusal
+from matchbox.errors import BatchError, is_library, refusal
 from matchbox.flow.apart import blend, owners
 from matchbox.flow.calls import call_module
+from matchbox.flow.objects import initialise
 from matchbox.lanes import Lanes
+from matchbox.masked import MaskedBatch
+from matchbox.rehearsal import Scene
 from matchbox.rules.mode import Receiver, UndecoratedMode
-from matchbox.values import PerExample, differs, find
+from matchbox.values import PerExample, differs, fields_of, find
 
 _OPAQUE = Opaque()
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
-_SEEDING = {"random", "manual_seed", "Generator", "default_rng"}
-_DRAWS_UNSEEN: "weakref.WeakKeyDictionary[type, bool]" = weakref.WeakKeyDictionary()
+# By a module's id and a kind of call: the generators to watch, or None to run it as if decorated.
+_PLANS: dict[int, dict[Any, list[Any] | None]] = {}
 
 
 def route(call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-    """What runs in place of `call(module, *args, **kwargs)`, outside a decorated call."""
-    forward = getattr(module.forward, "__func__", module.forward)
-    if entry.target_of(forward) is not None or (
-        _is_pytorchs(forward) and not private.has_hooks(module)
-    ):
-        return call
-    found = first_batch([*args, *kwargs.values()], _OPAQUE)
+    """`call(module, *args, **kwargs)`, outside a decorated call."""
+    found = _batch_for(module, args, kwargs)
     if found is None or not found._lanes:
-        return call
-    if type(module) not in _DRAWS_UNSEEN:
-        _DRAWS_UNSEEN[type(module)] = _draws_unseen(module)
-    if _DRAWS_UNSEEN[type(module)]:
-        return entry.wrap(call_module)
-    return functools.partial(_watch, call, found._lanes.everyone())
+        return call(module, *args, **kwargs)
+    return _run(call, found._lanes.everyone(), module, args, kwargs)
 
 
-def _is_pytorchs(function: Any) -> bool:
-    own = type(function) is FunctionType and not hasattr(function, "__wrapped__")
-    return own and is_library(function.__code__.co_filename)
+def _batch_for(module: nn.Module, args: Any, kwargs: Any) -> PerExample | None:
+    if not _is_users(module):
+        return None
+    if args and type(args[0]) is MaskedBatch:
+        return args[0]
+    given = [*args, *kwargs.values()]
+    found = first_batch(given, _OPAQUE)
+    if found is None and not any(isinstance(x, Tensor) for x in given):
+        return first_batch([fields_of(x) for x in given], _OPAQUE)
+    return found
+
+
+def _is_users(module: nn.Module) -> bool:
+    """Whether a call runs code that is neither decorated nor PyTorch's."""
+    forward = getattr(module.forward, "__func__", module.forward)
+    if forward is nn.Sequential.forward and births.PLAIN.get() is None:  # One watch for all.
+        return private.has_hooks(module) or any(map(_is_users, module.children()))
+    if entry.target_of(forward) is not None:
+        return False
+    own = type(forward) is FunctionType and not hasattr(forward, "__wrapped__")
+    if not own or not is_library(forward.__code__.co_filename):
+        return True
+    return private.has_hooks(module) or private.is_parametrized(module)
 
 
 @private.never_compiled
-def _watch(call: Any, lanes: Lanes, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    given = [*args, *kwargs.values()]
-    cohorts = {lanes.cohort, *(x._lanes.cohort for x in given if isinstance(x, PerExample))}
-    receiver, state = Receiver(module, lanes, cohorts), births.PLAIN.get()
-    if state is not None and private.mode_is_on(UndecoratedMode):
-        outer, state.receiver = state.receiver, receiver
+def _run(call: Any, lanes: Lanes, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    if (plans := _PLANS.get(id(module))) is None:
+        plans = _PLANS[id(module)] = {}
+        weakref.finalize(module, _PLANS.pop, id(module), None)
+    kind = vars(module).get("training"), lanes.total > 1, len(args), *kwargs
+    generators = plans.get(kind, seeds.shared())
+    if generators is None:
+        return _as_decorated(lanes, module, args, kwargs)
+    # A checkpoint would count what both runs save.
+    run = (
+        _watch
+        if kind in plans or private.is_in_checkpoint()
+        else functools.partial(_rehearse, kind)
+    )
+    state, given = births.PLAIN.get(), (*args, *kwargs.values())
+    if state is not None and state.receiver and private.mode_is_on(UndecoratedMode):
+        outer = state.receiver
+        state.receiver = Receiver(module, lanes, given, outer.witness)
         try:
-            return entry.hosted(call, lanes, (module, *args), kwargs)
+            return run(call, state.receiver, args, kwargs)
         finally:
             state.receiver = outer
     state = births.Plain()
-    state.receiver, token = receiver, births.PLAIN.set(state)
+    receiver = state.receiver = Receiver(module, lanes, given, seeds.Witness(generators))
+    token = births.PLAIN.set(state)
     try:
         with UndecoratedMode():
-            return entry.hosted(call, lanes, (module, *args), kwargs)
+            result = run(call, receiver, args, kwargs)
+        if receiver.witness.look() and not receiver.has_looked_across():
+            for own in module.modules():
+                _PLANS.get(id(own), {}).clear()
+            if threading.active_count() == 1:  # Another thread may have drawn.
+                raise _unseen_draw(module)
+        return result
     except BaseException as error:
         if not isinstance(error, RecursionError):
             tracebacks.hide_frames(error)
@@ -77,35 +109,75 @@ def _watch(call: Any, lanes: Lanes, module: nn.Module, /, *args: Any, **kwargs: 
         births.PLAIN.reset(token)
 
 
-def _draws_unseen(module: nn.Module) -> bool:
-    """Whether a module seeds, or draws with Python or NumPy. Only rewritten code shows that."""
-    waiting: list[Any] = [module.forward]
-    seen = set()
-    while waiting:
-        function = inspect.unwrap(waiting.pop())
-        function = getattr(function, "__func__", function)
-        if type(function) is not FunctionType or function in seen:
-            continue
-        seen.add(function)
-        if is_library(function.__code__.co_filename):
-            continue
-        for name in _names(function.__code__):
-            member = inspect.getattr_static(module, name, None)
-            outer = function.__globals__.get(name)
-            makers = (member, outer, getattr(outer, "__self__", None))
-            if name in _SEEDING or any(isinstance(x, _GENERATORS) for x in makers):
-                return True
-            if isinstance(member, (FunctionType, staticmethod, classmethod)):
-                waiting.append(member)
-            if type(outer) is FunctionType and outer.__module__ == function.__module__:
-                waiting.append(outer)
-    return False
+def _watch(call: Any, receiver: Receiver, args: Any, kwargs: Any) -> Any:
+    result = entry.hosted(call, receiver.lanes, (receiver.module, *args), kwargs)
+    if receiver.has_drawn() and receiver.has_looked_across():
+        receiver.finish(result)
+    return result
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        yield from _names(inner) if isinstance(inner, CodeType) else ()
+def _rehearse(kind: Any, call: Any, receiver: Receiver, args: Any, kwargs: Any) -> Any:
+    module, witness = receiver.module, receiver.witness
+    scene = Scene(module, [*args, *kwargs.values()])
+    unseen, plans = witness.look(scene.generators), _PLANS[id(module)]
+
+    def undo() -> bool:
+        if restored := scene.restore():
+            witness.look()
+            witness.unseen = unseen
+            for cohort, looks in receiver.looks.items():
+                cohort.looks = looks
+        return restored
+
+    try:
+        result, fault = _watch(call, receiver, args, kwargs), None
+    except BatchError as error:
+        if not (receiver.has_drawn() or witness.look() != unseen) or not undo():
+            raise
+        fault = error
+    else:
+        needed = witness.look() != unseen or scene.may_seed()
+        wanted = needed or receiver.has_flipped or scene.has_filled_a_dict()
+        if not wanted or receiver.has_looked_across():
+            plans[kind] = scene.generators
+            return result
+        if not undo():
+            if witness.unseen != unseen or (needed and receiver.has_drawn()):
+                raise _unseen_draw(module)
+            plans[kind] = scene.generators
+            return result
+    try:
+        result, plans[kind] = _as_decorated(receiver.lanes, module, args, kwargs), None
+        return result
+    except BatchError:
+        if fault is None and (needed or not undo()):
+            raise
+    if fault is not None:
+        raise fault
+    plans[kind] = scene.generators
+    return _watch(call, receiver, args, kwargs)
+
+
+def _as_decorated(lanes: Lanes, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    try:
+        return entry.enter(call_module, lanes, module, *args, **kwargs)
+    except BaseException as error:
+        if isinstance(error, BatchError):
+            tracebacks.add_note(
+                error,
+                f"{type(module).__name__} runs as if it had @matchbox.batch, so that each example "
+                "has its own draws and tables. Look across the examples in another module.",
+            )
+        if not isinstance(error, RecursionError):
+            tracebacks.hide_frames(error)
+        raise
+
+
+def _unseen_draw(module: nn.Module) -> BatchError:
+    return refusal(
+        f"{type(module).__name__} or a module in it seeded a generator, or drew with Python or "
+        "NumPy, once for all examples. Decorate the module that does so with @matchbox.batch."
+    )
 
 
 @private.never_compiled
@@ -121,6 +193,7 @@ def assign(
         return store(value)
     if callers.have_read(name, module):
         journal.read(module, name)
+    initialise(module, name, value, persistent)
     journal.write(module, name, value, setattr)
     if others := owners(module):
         value = blend(others, journal.held(module, name, setattr), value)

@@ -43,6 +43,7 @@ running_pass = torch._C._current_graph_task_id
 after_pass: Any = torch.autograd.Variable._execution_engine.queue_callback
 age: Any = operator.methodcaller("_sequence_nr")  # Of an autograd node. A later one's is greater.
 MODULE_CALL = "_call_impl"  # The method under `__call__`, with or without `compile()`.
+INITIALISE_LAZY: Any = torch.nn.modules.lazy.LazyModuleMixin._infer_parameters
 NO_CHANGE = nullcontext()
 DYNAMO = "torch._dynamo"
 _COMPILE_THEMSELVES = ("torch._higher_order_ops", "torch.nn.attention")
@@ -141,8 +142,10 @@ def registered_op(op: Any) -> Any:
 
 
 def mode_is_on(kind: type) -> bool:
-    stack: Any = torch.overrides._get_current_function_mode_stack
-    return any(isinstance(mode, kind) for mode in stack())
+    for index in range(mode_count()):
+        if isinstance(torch._C._get_function_stack_at(index), kind):
+            return True
+    return False
 
 
 def variables_of(function: Any) -> Mapping[str, Any]:
@@ -179,6 +182,10 @@ def missed_encoder_shortcut() -> tuple[Tensor, bool] | None:
     return own["src_key_padding_mask"], getattr(own["self"], "mask_check", True)
 
 
+def is_in_checkpoint() -> bool:
+    return bool(variables_of(torch.utils.checkpoint.checkpoint))
+
+
 def is_checkpointing() -> bool:
     """Whether a checkpoint has called the running code, with no call of a module in between."""
     frame: Any = inspect.currentframe()
@@ -200,6 +207,19 @@ def is_saved(module: torch.nn.Module, name: Any) -> bool:
 def is_table_holder(module: torch.nn.Module) -> bool:
     """Whether a module has buffers, but neither parameters nor modules."""
     return bool(module._buffers) and not module._parameters and not module._modules
+
+
+def is_lazy(module: torch.nn.Module) -> bool:
+    """Whether a lazy module has yet to see an input."""
+    return "_initialize_hook" in vars(module)
+
+
+def is_parametrized(module: torch.nn.Module) -> bool:
+    return "parametrizations" in module._modules
+
+
+def is_registry(module: torch.nn.Module, items: Any) -> bool:
+    return items is module._buffers or items is module._parameters
 
 
 def extra_state(module: torch.nn.Module) -> Any:
@@ -308,8 +328,28 @@ def intercept_ddp_outputs(reveal: Callable[[Any], Any]) -> None:
     owner._find_tensors = lambda output: search(reveal(output))
 
 
-def intercept_scripts(handler: Callable[..., Any]) -> None:
-    """Send each call of TorchScript through `handler(script, run, args, kwargs)`."""
+def script_attributes(script: Any) -> list[tuple[str, Any]]:
+    """Those of the module that has this method, and of the modules in it."""
+    if not isinstance(script, torch._C.ScriptMethod):
+        return []
+    functions: Any = torch._C
+    return list(functions._jit_debug_module_iterators(script.owner)["named_attributes_r"])
+
+
+def intercept_scripts(handler: Callable[..., Any], check: Callable[..., None]) -> None:
+    """Send each call of TorchScript through `handler(script, run, args, kwargs)`.
+
+    `check(module, name, value)` comes before an assignment to a scripted module.
+    """
+    owner: Any = torch.jit.RecursiveScriptModule
+    store = owner.__setattr__
+
+    def assign(module: Any, name: str, value: Any) -> None:
+        if not module._initializing:
+            check(module, name, value)
+        store(module, name, value)
+
+    owner.__setattr__ = assign
 
     def intercept(kind: Any) -> None:
         run = kind.__call__

@@ -1,7 +1,8 @@
 """Whether a value follows from the examples' sizes alone, as a table of positions does.
 
 Such a value may be cached on a module. One that follows from their contents is a module's state.
-A batch keeps the mark on its rows, so it is lost when they are replaced.
+A batch keeps the mark on its rows, so it is lost when they are replaced. A batch that follows from
+sizes and random numbers alone has the mark too, with `DRAWN` among its sources.
 """
 
 from typing import Any
@@ -17,6 +18,7 @@ from matchbox.sequence import Steps
 from matchbox.values import PerExample, leaves
 
 MARK = "_from_sizes"
+DRAWN, POOLED = -1, -2  # Sources: a draw, and a plain tensor that may hold all examples.
 _NEW = "new_zeros new_ones new_empty new_full new_tensor new"
 _LIKE = "zeros_like ones_like empty_like full_like"
 # These read no values of their first argument, and the next read only those.
@@ -29,18 +31,33 @@ _EXTENTS = {torch.max, Tensor.max, torch.amax, Tensor.amax}
 SOURCES = _TEMPLATES | _EXTENTS  # The ops that can give the mark though their input lacks it.
 
 
-def is_from_sizes(value: Any) -> bool:
+def is_from_sizes(value: Any, or_draws: bool = False) -> bool:
     """Whether every per-example value in a nest follows from sizes."""
-    return all(_is_marked(leaf) for leaf in leaves(value) if isinstance(leaf, PerExample))
+    return all(_is_marked(x, or_draws) for x in leaves(value) if isinstance(x, PerExample))
 
 
-def _is_marked(value: PerExample) -> bool:
+def _is_marked(value: PerExample, or_draws: bool) -> bool:
     if isinstance(value, MaskedBatch):
-        return MARK in vars(value._rows)
+        sources = vars(value._rows).get(MARK)
+        return sources is not None and (or_draws or DRAWN not in sources)
     if isinstance(value, Number):
         return value._from_sizes
     parts = value._entries if isinstance(value, Steps) else value._groups  # type: ignore[attr-defined]
-    return is_from_sizes([own for _, own in parts])
+    return is_from_sizes([own for _, own in parts], or_draws)
+
+
+def is_drawn(value: Any) -> bool:
+    """Whether this is a batch of random numbers that none of the examples' contents went into."""
+    return type(value) is MaskedBatch and DRAWN in vars(value._rows).get(MARK, ())
+
+
+def keep_first(value: MaskedBatch) -> None:
+    """Turn a batch into the plain tensor of its first example."""
+    with private.unobserved():
+        first = value._unpack()[0].clone()
+        if getattr(value, "_is_param", False):
+            first = torch.nn.Parameter(first.detach(), first.requires_grad)
+        private.swap(value, first)
 
 
 def mark(value: Any, sources: frozenset[int] | None = frozenset()) -> None:
@@ -78,4 +95,4 @@ def sources_of_result(func: Any, args: Any, kwargs: dict[str, Any]) -> frozenset
     if whole and args[0].dtype in (torch.int64, torch.int32):
         return frozenset()
     read = args[1:] if func in _OVERWRITING else args[:1] if func in _CONVERSIONS else args
-    return sources_of((read, kwargs)) if is_from_sizes((read, kwargs)) else None
+    return sources_of((read, kwargs)) if is_from_sizes((read, kwargs), True) else None

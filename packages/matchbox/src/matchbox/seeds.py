@@ -1,20 +1,79 @@
-"""Generators that a call seeds. In a loop, every example then draws the same numbers."""
+"""Generators that a call seeds, or that it moves where no mode can see.
 
+After a seed, every example of a loop draws the same numbers.
+"""
+
+import ctypes
 import pickle
-from collections.abc import Callable
+import random
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 
 from matchbox import births, private
 from matchbox.lanes import diverged
 
+FOREIGN = (random.Random, np.random.RandomState, np.random.Generator)
+NUMPY_DEFAULT = np.random.random_sample.__self__  # type: ignore[attr-defined]
+_TWISTER = 624 * 4 + 4  # The bytes of MT19937's key and position.
 
-def _state(generator: Any) -> bytes:
-    if not isinstance(generator, torch.Generator):
-        return pickle.dumps(generator)
-    with private.unobserved():
-        return generator.get_state().numpy().tobytes()
+
+def shared() -> tuple[Any, ...]:
+    """The generators behind the functions of `random` and `numpy.random`."""
+    return random.seed.__self__, NUMPY_DEFAULT  # type: ignore[attr-defined]
+
+
+def pytorchs() -> tuple[torch.Generator, ...]:
+    return torch.default_generator, *torch.cuda.default_generators
+
+
+def save(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def load(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def _state(generator: Any) -> Any:
+    """A value that is equal for equal states."""
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, torch.Generator):
+        with private.unobserved():
+            return generator.get_state().numpy().tobytes()
+    bits = np.random.get_bit_generator() if generator is NUMPY_DEFAULT else None
+    if type(bits) is np.random.MT19937:  # Its `state` takes 40 microseconds.
+        return ctypes.string_at(bits.ctypes.state_address, _TWISTER)
+    return pickle.dumps(save(generator))
+
+
+class Witness:
+    """Counts the draws of an undecorated module and of those that it calls."""
+
+    def __init__(self, generators: Iterable[Any]) -> None:
+        self._states = {generator: _state(generator) for generator in generators}
+        self.seen = 0  # Those of PyTorch, on plain tensors.
+        self.unseen = 0  # How often it has found that Python or NumPy drew.
+        self.mixed = False  # Whether what was only drawn has met the examples' own values.
+
+    def look(self, more: Iterable[Any] = (), excused: bool = False) -> int:
+        """Count, unless the draws since the last look were each example's own. Add generators."""
+        now = {generator: _state(generator) for generator in self._states}
+        self.unseen += not excused and now != self._states
+        self._states = now | {generator: _state(generator) for generator in more} if more else now
+        return self.unseen
 
 
 def note(generator: Any) -> None:

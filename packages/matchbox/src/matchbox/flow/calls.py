@@ -4,7 +4,6 @@ import array
 import collections
 import enum
 import functools
-import operator
 import random
 import types
 import warnings
@@ -59,8 +58,12 @@ def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
             return call_by_group(value, values, kwargs)
     kind = type(func)
     if kind.__call__ is _MODULE_CALL:
-        usual = type(func.training) is bool and not private.has_hooks(func)
-        if not usual or private.is_table_holder(func) or type(forward := func.forward) is not MethodType:
+        usual = type(getattr(func, "training", None)) is bool and not private.has_hooks(func)
+        if (
+            not usual
+            or private.is_table_holder(func)
+            or type(forward := func.forward) is not MethodType
+        ):
             return call_module(func, *args, **kwargs)
         func, kind = forward, MethodType  # The arguments need no second look.
     if kind is MethodType:
@@ -129,6 +132,8 @@ def _call_other(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
             return getattr(owner, func.__name__)(*args, **kwargs)  # It has just become uneven.
         if isinstance(owner, Local) and func.__name__ in VIEWS:
             return VIEWS[func.__name__](owner)
+    elif type(owner) is dict and func.__name__ == "__setitem__":
+        return set_item(owner, *args)
     elif isinstance(owner, dict) and _is_look_up(func, args):
         return _look_up(owner, func.__name__ == "setdefault", *args)
     elif isinstance(owner, _CONTAINERS) and func.__name__ in MUTATORS:
@@ -181,14 +186,14 @@ def _change_shared_list(items: list[Any], name: str, args: tuple[Any, ...], kwar
 
 
 def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    flag: Any = module.training
+    flag = getattr(module, "training", None)  # Frozen TorchScript has none.
     if type(flag) is Number and type(flag._here()) is Number:  # After `eval()` in a branch.
         return by_group(lambda _: call_module(module, *args, **kwargs), (flag,), flag)
     if not private.has_hooks(module):
         return _forward(module, *args, **kwargs)
     forward = functools.partial(_forward, module)
     if not ordinary.is_needed():
-        return private.call_with_hooks(module, forward, operator.call, args, kwargs)
+        return private.call_with_hooks(module, forward, _call_hook, args, kwargs)
     if (hooks := private.shared_hooks()) is not None:
         return ordinary.run(_MODULE_CALL, (module, *args), kwargs, roots=[module, *hooks])
     books = ledger.Books(active())  # What one hook changes, another may change back.
@@ -197,6 +202,11 @@ def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return private.call_with_hooks(module, forward, run, args, kwargs)
     finally:
         books.close()
+
+
+def _call_hook(hook: Any, /, *args: Any) -> Any:
+    """Rewritten, since it may draw. But not for each group, since it may add to a log."""
+    return hook(*args) if Varied in map(type, args) else call(hook, *args)
 
 
 def _forward(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -217,7 +227,11 @@ def _stamps(*given: Any) -> list[int | None]:
     """For each argument, what a write to it would change. None if there is no telling."""
     with private.unobserved():
         return [
-            id(x._rows) if type(x) is MaskedBatch else private.version(x) if type(x) is torch.Tensor else None
+            id(x._rows)
+            if type(x) is MaskedBatch
+            else private.version(x)
+            if type(x) is torch.Tensor
+            else None
             for x in leaves(given)
             if type(x) not in _SCALARS
         ]

@@ -23,7 +23,7 @@ from torch import nn
 from matchbox import private, seeds, tracebacks
 from matchbox.errors import from_user, is_library, refusal
 from matchbox.flow import modes, text
-from matchbox.flow.apart import owners, shared_change
+from matchbox.flow.apart import by_group, owners, shared_change
 from matchbox.flow.arrays import call_numpy, is_numpy
 from matchbox.flow.containers import TRACKED
 from matchbox.flow.effects import MUTATORS
@@ -31,10 +31,11 @@ from matchbox.flow.generators import call_generator
 from matchbox.flow.native import call_native
 from matchbox.flow.paths import active
 from matchbox.flow.streams import Stream, listed
-from matchbox.lanes import deferred, diverged
+from matchbox.lanes import deferred, diverged, running
 from matchbox.masked import MaskedBatch
+from matchbox.number import Number
 from matchbox.rules.fallback import per_example
-from matchbox.values import Engine, find
+from matchbox.values import Engine, find, narrow, unpack
 
 Form = Callable[[Any], Callable[..., Any]]  # From a function to what runs in its place.
 
@@ -188,6 +189,28 @@ def _zero_grad(method: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
         return method(*args, **kwargs)
 
 
+def _train(method: FunctionType, module: nn.Module, mode: Any = True) -> Any:
+    if isinstance(mode, Number):
+        return by_group(lambda own: method(module, own), (mode,), mode)
+    return method(module, mode)
+
+
+def _set_grad_mode(method: FunctionType, manager: Any, mode: Any) -> None:
+    if find(mode := narrow(mode, active())) is not None:
+        raise refusal(
+            "The grad mode would differ between examples, but all of them share it. Put a with "
+            "statement in each branch of an if statement instead."
+        )
+    method(manager, mode)
+
+
+def _initialise_lazy(method: FunctionType, /, *args: Any) -> None:
+    """As in a loop, the first example that gets to a lazy module makes its weights for all."""
+    first = unpack(args, active())[0]
+    with running(None), private.unobserved():
+        method(*first)
+
+
 def _register_hook(method: FunctionType, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     if owners(module):
         raise shared_change(f"call {method.__name__}() on", module)
@@ -230,6 +253,9 @@ register(through(_on_real_numbers), json.dumps)
 register(through(_edit), queue.Queue.get)
 register(through(_build), MaskedBatch.fromlist, MaskedBatch.__init__)
 register(through(_checkpoint), _CHECKPOINT)
+register(through(_train), nn.Module.train)
+register(through(_set_grad_mode), torch.set_grad_enabled.__init__)
+register(through(_initialise_lazy), private.INITIALISE_LAZY)
 register(through(_single_dispatch), functools.singledispatch(len))
 register(_managed, torch.enable_grad()(lambda: None), contextlib.ContextDecorator()(len))
 register(_managed, torch.amp.autocast_mode.autocast_decorator(None, len))  # type: ignore[no-untyped-call]

@@ -51,7 +51,7 @@ def accessor(target: Any, name: str, kind: str) -> FunctionType | None:
     function = getattr(found, kind) if type(found) is property else None
     if type(function) is not FunctionType or is_library(function.__code__.co_filename):
         return None
-    return function if _is_followed(target) else None
+    return function if kind == "fget" or _is_followed(target) else None  # A getter may draw.
 
 
 def attribute(target: Any, name: str) -> Any:
@@ -80,7 +80,7 @@ def _computed(target: Any, name: str) -> Any:
         return _cached(target, name, found.func)
     if getter := accessor(target, name, "fget"):
         try:
-            return bookkeeping(getter, target)
+            return (bookkeeping if _is_followed(target) else Engine.call)(getter, target)
         except AttributeError as error:
             if is_partial(error) or not hasattr(type(target), "__getattr__"):
                 raise

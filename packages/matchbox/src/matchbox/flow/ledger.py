@@ -51,7 +51,8 @@ def tables(holder: Any) -> list[Any]:
     own = getattr(holder, "__dict__", None) if type(holder).__dictoffset__ else None
     if own is None or not isinstance(holder, nn.Module):
         return [] if own is None else [own]
-    return [own, *(own.get(name, {}) for name in ("_buffers", "_parameters", "_modules"))]
+    inner = (own.get(name, {}) for name in ("_buffers", "_parameters", "_modules"))
+    return [own, *(x if isinstance(x, dict) else {} for x in inner)]  # TorchScript has its own.
 
 
 def get(holder: Any, key: Any) -> Any:
@@ -118,13 +119,13 @@ def makers(holder: Any) -> Lanes | None:
     return births.makers(holder)
 
 
-def _contents(container: Any) -> dict[Any, Any]:
+def _contents(container: Any) -> Any:
     if isinstance(container, _BUFFERS):
         small = not isinstance(container, np.ndarray) or container.nbytes <= 2**20
         return {0: getattr(container, "tobytes", lambda: bytes(container))() if small else b""}
     if isinstance(container, set):
         return dict.fromkeys(container, True)
-    return dict(dict.items(container) if isinstance(container, dict) else enumerate(container))
+    return dict(dict.items(container)) if isinstance(container, dict) else list(container)
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -199,7 +200,7 @@ class Books:
     def __init__(self, lanes: Lanes) -> None:
         self.lanes = lanes
         self.slots: dict[tuple[int, Any], tuple[Any, Any]] = {}
-        self.containers: dict[int, tuple[Any, dict[Any, Any], set[Author]]] = {}
+        self.containers: dict[int, tuple[Any, Any, set[Author]]] = {}
 
     def remember(self, holder: Any, key: Any, old: Any) -> None:
         self.slots.setdefault((id(holder), key), (holder, old))
@@ -239,12 +240,15 @@ def _flush(container: Any, lanes: Lanes) -> None:
         known.loose.pop(id(container)).close()
 
 
-def _settle_items(container: Any, before: dict[Any, Any], lanes: Lanes, who: set[Author]) -> None:
+def _settle_items(container: Any, before: Any, lanes: Lanes, who: set[Author]) -> None:
     after, keyed = _contents(container), isinstance(container, _KEYED)
+    in_place = keyed or (len(before) == len(after) and not isinstance(container, _BUFFERS))
+    if type(before) is list:  # A log is long, and only grows.
+        start = min(len(before), len(after)) if all(map(operator.is_, before, after)) else 0
+        before, after = (dict(enumerate(own[start:], start)) for own in (before, after))
     pairs = itertools.chain(before, before.values()), itertools.chain(after, after.values())
     if len(before) == len(after) and all(map(operator.is_, *pairs)):
         return
-    in_place = keyed or (len(before) == len(after) and not isinstance(container, _BUFFERS))
     shared, known = lanes != (makers(container) or lanes.everyone()), ledger()
     marks = known.marks[id(container)][2] if known and id(container) in known.marks else {}
     for key in before | after:

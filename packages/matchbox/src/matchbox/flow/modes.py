@@ -13,11 +13,10 @@ from matchbox.lanes import diverged
 from matchbox.values import find
 
 Modes = tuple[bool, torch.dtype, bool, bool]
-GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
+GENERATORS = (torch.Generator, *seeds.FOREIGN)
 _SEEDING = {"seed", "manual_seed"}
 SETTERS = {*_SEEDING, "manual_seed_all", "setstate", "set_state", "set_default_device"}
 SETTERS |= {"set_rng_state", "set_rng_state_all"}
-NUMPY_DEFAULT = np.random.random_sample.__self__  # type: ignore[attr-defined]
 MAKERS = (torch.Generator, random.Random, np.random.RandomState, np.random.default_rng)
 
 
@@ -54,7 +53,9 @@ def make_generator(maker: Any, /, *args: Any, **kwargs: Any) -> Any:
 def seed(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call a function or method that sets the state of a generator."""
     numpys = (func.__module__ or "").startswith("numpy")
-    generator = getattr(func, "__self__", NUMPY_DEFAULT if numpys else torch.default_generator)
+    generator = getattr(
+        func, "__self__", seeds.NUMPY_DEFAULT if numpys else torch.default_generator
+    )
     made = births.makers(generator) is not None and not owners(generator)
     args, kwargs = own((args, kwargs)) if made else (args, kwargs)
     if not made and (diverged() or find((args, kwargs)) is not None):

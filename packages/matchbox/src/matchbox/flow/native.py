@@ -5,6 +5,7 @@ import collections
 import types
 from typing import Any
 
+import numpy as np
 import torch
 import torch.utils.checkpoint
 
@@ -56,6 +57,8 @@ def call_native(func: Any, /, *args: Any, **kwargs: Any) -> Any:
         for value in leaves([arg for arg in args if not isinstance(arg, Steps)]):
             if isinstance(value, Number):  # These read the numbers in a list directly.
                 return by_group(lambda *own: Engine.call(func, *own, **kwargs), args, value)
+        if not any(isinstance(x, (torch.Tensor, np.ndarray)) for x in args):
+            return births.note_tensor(call_torch(func, args, kwargs))  # No mode sees these.
     if module.startswith("torch"):
         return call_torch(func, args, kwargs)
     if only_stores(func) or func is print:

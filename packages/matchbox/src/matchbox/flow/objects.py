@@ -32,7 +32,7 @@ from matchbox.lanes import ACTIVE, Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
 from matchbox.number import Number, Shape, number
-from matchbox.provenance import is_from_sizes
+from matchbox.provenance import is_drawn, is_from_sizes, keep_first
 from matchbox.raising import catch, go_on, raise_in
 from matchbox.sequence import LocalList, Steps
 from matchbox.values import Engine, PerExample, differs, fields_of, find, lanes_for, leaves, unpack
@@ -82,11 +82,21 @@ def _others_with_attribute(target: Any, name: str) -> Lanes | None:
     return others
 
 
+def initialise(module: nn.Module, name: str, value: Any, persistent: bool | None = None) -> None:
+    """A weight that is drawn when it is found missing is the first example's, as in a loop."""
+    if is_drawn(value) and not value._axes and getattr(module, name, None) is None:
+        saved = private.is_saved(module, name) if persistent is None else persistent
+        if getattr(value, "_is_param", False) or (saved and journal.have_read(module, name)):
+            keep_first(value)
+
+
 def set_attribute(target: Any, name: str, value: Any, store: Any = setattr) -> None:
     """An attribute that only some examples have is a value that lacks the others."""
     if isinstance(target, Varied):
         by_group(lambda mine: set_attribute(mine, name, value, store), (target,), target)
         return
+    if isinstance(target, nn.Module):
+        initialise(target, name, value)
     direct = store is setattr and users_method(target, "__setattr__") is None
     if direct and not isinstance(target, nn.Module) and (setter := accessor(target, name, "fset")):
         bookkeeping(setter, target, value)

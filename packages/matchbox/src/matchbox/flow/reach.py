@@ -170,6 +170,9 @@ class Reach:
         self.classes |= {id(base): base for base in classes}
         return found
 
+    def values(self) -> list[Any]:
+        return list(self._seen.values())
+
     def has(self, fact: str) -> bool:
         return any(getattr(own, fact) for own in self.codes.values())
 

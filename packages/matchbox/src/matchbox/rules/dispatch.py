@@ -44,7 +44,7 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return _route(func, args, kwargs)
     sources = provenance.sources_of_result(func, args, kwargs)
     if sources is not None and is_random(func, args, kwargs):
-        sources = None
+        sources |= {provenance.DRAWN}
     result = _route(func, args, kwargs)
     if written := writes.targets(func, args, kwargs):
         provenance.mark(written, sources)

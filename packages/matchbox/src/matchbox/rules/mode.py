@@ -6,16 +6,16 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from matchbox import aliases, births, private, seeds, strides
+from matchbox import aliases, births, private, provenance, seeds, strides
 from matchbox.errors import refusal
-from matchbox.lanes import ACTIVE, Cohort, Lanes, running
+from matchbox.lanes import ACTIVE, Lanes, running
 from matchbox.masked import MaskedBatch
 from matchbox.packing import shared
 from matchbox.rules import plain, writes
 from matchbox.rules.dispatch import dispatch
 from matchbox.rules.draws import is_random
 from matchbox.rules.table import VIEWS, op_name
-from matchbox.values import PerExample, find, leaves
+from matchbox.values import PerExample, contents, find, leaves
 
 _DRAWN = "_drawn_once"  # Marks the plain tensors that hold a draw which all examples share.
 _NONE = frozenset[int]()
@@ -50,7 +50,9 @@ class PerExampleMode(TorchFunctionMode):
 
 def _draw(func: Any, args: Any, kwargs: Any, lanes: Lanes) -> Any:
     if args and isinstance(args[0], Tensor) and not writes.targets(func, args, kwargs):
-        args = (strides.inherit(shared(args[0], lanes), [(lanes, args[0])]), *args[1:])
+        first = strides.inherit(shared(args[0], lanes), [(lanes, args[0])])
+        provenance.mark(first, provenance.sources_of(args[0]))
+        args = (first, *args[1:])
     return dispatch(func, args, kwargs)
 
 
@@ -92,13 +94,34 @@ def _record(
 class Receiver:
     """A module without the decorator that has been given a batch."""
 
-    def __init__(self, module: nn.Module, lanes: Lanes, cohorts: set[Cohort]) -> None:
-        self.module, self.lanes = module, lanes
-        self._looks = {cohort: cohort.looks for cohort in cohorts}
+    has_flipped = False  # Whether it has drawn a single number, as one does for a condition.
+
+    def __init__(self, module: nn.Module, lanes: Lanes, given: Any, witness: seeds.Witness) -> None:
+        self.module, self.lanes, self.witness = module, lanes, witness
+        self.looks = {lanes.cohort: lanes.cohort.looks}
+        for x in given:
+            if isinstance(x, PerExample):
+                self.looks[x._lanes.cohort] = x._lanes.cohort.looks
+        self._seen = witness.seen
 
     def has_looked_across(self) -> bool:
         """If so, its plain tensors may hold all examples, as `x.data` does."""
-        return any(cohort.looks != before for cohort, before in self._looks.items())
+        return any(cohort.looks != before for cohort, before in self.looks.items())
+
+    def has_drawn(self) -> bool:
+        return self.witness.seen != self._seen
+
+    def finish(self, result: Any) -> None:
+        """A draw that has met only the whole batch, and no example by itself, counts once."""
+        drawn = [x for x in contents(result) if provenance.is_drawn(x)]
+        for x in (x for x in drawn if provenance.POOLED in provenance.sources_of(x)):
+            if self.witness.mixed or x._axes:
+                raise refusal(
+                    f"{type(self.module).__name__} drew numbers for each example, and then used "
+                    "them with a tensor that holds the whole batch. Make that draw outside the "
+                    "module, or after it has looked at the whole batch."
+                )
+            provenance.keep_first(x)
 
     def is_initialising(self, written: list[Tensor]) -> bool:
         if not written or isinstance(written[0], nn.Parameter):
@@ -111,10 +134,13 @@ class UndecoratedMode(PerExampleMode):
     """The same for a `Receiver`, in which no examples are singled out as running."""
 
     _has_shared_draws = False
+    _unmixed: seeds.Witness | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         carries = self._has_shared_draws and _carries_a_draw(args, kwargs)
+        if self._unmixed and _mixes(args, kwargs):
+            self._unmixed.mixed, self._unmixed = True, None
         for arg in args:
             if type(arg) is MaskedBatch:
                 return dispatch(func, args, kwargs)
@@ -125,6 +151,7 @@ class UndecoratedMode(PerExampleMode):
             return super().__torch_function__(func, types, args, kwargs)
         written = writes.targets(func, args, kwargs)
         if is_random(func, args, kwargs) and not receiver.is_initialising(written):
+            receiver.witness.seen += 1
             if not receiver.has_looked_across():
                 if private.is_checkpointing():
                     raise refusal(
@@ -132,13 +159,25 @@ class UndecoratedMode(PerExampleMode):
                         "the module with @matchbox.batch."
                     )
                 with running(receiver.lanes):
-                    return _draw(func, args, kwargs, receiver.lanes)
+                    result = _draw(func, args, kwargs, receiver.lanes)
+                self._unmixed = None if receiver.witness.mixed else receiver.witness
+                single = type(result) is MaskedBatch and result._rows.shape[1:].numel() == 1
+                receiver.has_flipped |= single and not result._axes
+                return result
             carries = self._has_shared_draws = True
         result = _run_plain(func, args, kwargs, state, receiver.lanes)
+        if receiver.has_drawn() and type(result) is Tensor and receiver.has_looked_across():
+            storage = private.storage_id(result)
+            state.sources[storage] = state.sources.get(storage, _NONE) | {provenance.POOLED}
         for tensor in leaves((result, written)) if carries else ():
             if type(tensor) is Tensor:
                 vars(tensor)[_DRAWN] = True
         return result
+
+
+def _mixes(args: Any, kwargs: Any) -> bool:
+    drawn = any(map(provenance.is_drawn, leaves((args, kwargs))))
+    return drawn and not provenance.is_from_sizes((args, kwargs), True)
 
 
 def _carries_a_draw(args: Any, kwargs: Any) -> bool:

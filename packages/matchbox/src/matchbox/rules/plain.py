@@ -11,6 +11,7 @@ from matchbox.lanes import ACTIVE, Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.packing import shared
 from matchbox.provenance import comes_from, is_from_sizes
+from matchbox.rules import noise
 from matchbox.rules.table import op_name
 from matchbox.values import lanes_for
 
@@ -43,6 +44,7 @@ def prepare_write(tensor: Tensor, func: Any, args: tuple[Any, ...]) -> None:
             kept = shared(tensor.clone(), lanes_for(args).everyone())
             private.swap(tensor, kept)
             record.undo.append(lambda: private.swap(tensor, kept))
+    noise.lend(tensor, func, args)
     make_batch(tensor, op_name(func))
 
 
