@@ -212,3 +212,54 @@ def test_torchscript(x, decorate):
 def test_a_script_draws_for_each_example(x):
     scripted = torch.jit.script(noise)
     assert len(matchbox.batch(lambda x: scripted(True))(x).data.unique(dim=0)) == 6
+
+
+class Remembering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.last = torch.zeros(())
+
+    def forward(self, x):
+        self.last = x.sum()
+        return x
+
+
+class Adding(Remembering):
+    def forward(self, x):
+        self.last.add_(x.sum())
+        return x
+
+
+@pytest.mark.parametrize("kind", [Remembering, Adding])
+def test_a_script_with_state_is_refused(x, kind):
+    with pytest.raises(matchbox.BatchError, match=r"changes '0\.last' of its module"):
+        torch.jit.script(nn.Sequential(kind()))(x)
+
+
+def test_so_is_its_mode_in_a_branch(x):
+    model = torch.jit.script(nn.Dropout())
+    with pytest.raises(matchbox.BatchError, match="'training' of this TorchScript module"):
+        matchbox.batch(lambda x: x.size(1) > 2 and model.eval() is None)(x)
+    assert model.training
+
+
+class Boxed:
+    def __init__(self, x: torch.Tensor):
+        self.x = x
+
+
+def unbox(box: Boxed):
+    return box.x
+
+
+def test_and_a_batch_inside_a_scripted_class(x):
+    with pytest.raises(matchbox.BatchError, match="is given a batch inside an object"):
+        torch.jit.script(unbox)(Boxed(x))
+
+
+def average(x):
+    return x.sum(1) / x.size(1)
+
+
+def test_a_decorated_function_can_be_scripted(x):
+    matchbox.testing.assert_matches_loop(torch.jit.script(matchbox.batch(average)), x)

@@ -10,11 +10,12 @@ from torch import nn
 
 import matchbox
 from matchbox import BatchError, MaskedBatch
+from matchbox.testing import assert_matches_loop
 from matchbox.values import differs
 
 LENGTHS = [(3, 5, 9), (4, 7), (2, 2), 6, (12, 1, 6), (1, 8, 6), 2, (3,)]
 CARRIED = r"test_journal.py:\d+: .* is read, and then left with a value for each example"
-TOTAL = LAST = None
+TOTAL = LAST = TABLE = None
 
 
 @pytest.fixture(params=[matchbox.batch, lambda module: module], ids=["decorated", "bare"])
@@ -68,6 +69,20 @@ def grown(self, x):
     return x + self.table[: x.size(1)]
 
 
+def doubled(self, x):
+    while self.length < x.size(1):
+        self.length *= 2
+        self.table = waves(self.length)
+    return x + self.table[: x.size(1)]
+
+
+def in_blocks(self, x):
+    while self.length < x.size(1):
+        self.length += 2
+        self.table = waves(self.length)
+    return x + self.table[: x.size(1)]
+
+
 def by_length(self, x):
     if x.size(1) not in self.cache:
         self.cache[x.size(1)] = waves(x.size(1)) / x.size(1)
@@ -116,6 +131,8 @@ CACHES = {
     exact_length: lambda: {"table": None},
     made_when_missing: dict,
     grown: lambda: {"table": nn.Buffer(waves(2))},
+    doubled: lambda: {"length": 1, "table": waves(1)},
+    in_blocks: lambda: {"length": 1, "table": waves(1)},
     by_length: lambda: {"cache": {}},
     by_get: lambda: {"cache": {}},
     by_setdefault: lambda: {"cache": {}},
@@ -179,6 +196,136 @@ def test_one_cache_serves_two_batches_in_one_call(make):
     model.encode = matchbox.batch(Stateful(longest_so_far, table=waves(0)))
     expected = [sum((e + waves(e.size(1))).sum() for e in x.examples()) for x in (a, b)]
     torch.testing.assert_close(list(model(a, b)), expected)
+
+
+def cleared_first(self, x):
+    if self.table is not None and self.table.shape[0] == x.size(1):
+        return x + self.table
+    self.table = None
+    self.table = waves(x.size(1))
+    return x + self.table
+
+
+@pytest.mark.parametrize("step", [cleared_first, by_device])
+def test_more_tables_of_undecorated_modules(make, step):
+    inputs = [make(n, 4) for n in [(3, 5, 9), (4, 7), (1, 2, 3)]]
+    assert_as_fresh_copies(Stateful(step, table=None, cache={}), lambda model, x: model(x), inputs)
+
+
+def test_a_table_in_a_global(make):
+    global TABLE
+
+    @matchbox.batch
+    def add(x):
+        global TABLE
+        if TABLE is None or len(TABLE) != x.size(1):
+            TABLE = waves(x.size(1)) / x.size(1)
+        return x + TABLE
+
+    TABLE = waves(3) / 3
+    for x in make((3, 5, 2), 4), make((4, 3), 4):
+        expected = [e + waves(e.size(1)) / e.size(1) for e in x.examples()]
+        torch.testing.assert_close(add(x).examples(), expected)
+        assert type(TABLE) is torch.Tensor
+
+
+def test_a_table_leaves_the_other_writes_of_its_owner(make):
+    def step(self, x, scale):
+        self.eval()
+        self.steps = min(self.steps + 1, 100)
+        self.scale = scale
+        if self.weight is None:
+            self.weight = nn.Parameter(torch.ones(4))
+        return longest_so_far(self, x) * self.weight
+
+    model = Stateful(None, table=waves(0), steps=0, scale=None, weight=None)
+    for scale in 5, 5, 7:
+        matchbox.batch(step)(model, make((3, 5), 4), scale)
+    assert (model.training, model.steps, model.scale) == (False, 3, 7)
+    assert list(model.state_dict()) == ["weight"] and not differs(vars(model))
+
+
+def test_a_table_stays_with_the_plain_value_that_describes_it(make):
+    @matchbox.batch
+    def add(model, x, scale):
+        if len(model.table) < x.size(1) or model.scale != scale:
+            model.table, model.scale = waves(x.size(1)) * scale, scale
+        return x + model.table[: x.size(1)]
+
+    model = Stateful(None, table=waves(2), scale=1)
+    for x in make((3, 5), 4), make((1, 2), 4):
+        expected = [e + waves(e.size(1)) * 2 for e in x.examples()]
+        torch.testing.assert_close(add(model, x, 2).examples(), expected)
+
+
+def offset(self, x):
+    self.offset = self.offset + x.size(1)
+    return longest_so_far(self, x)
+
+
+def augmented_offset(self, x):
+    self.offset += x.size(1)
+    return longest_so_far(self, x)
+
+
+def offset_by_other_names(self, x):
+    start = self.offset
+    end = start + x.size(1)
+    if len(self.table) < end:
+        self.table = waves(end)
+    self.offset = end % 100
+    return x + self.table[start:end]
+
+
+@pytest.mark.parametrize("step", [offset, augmented_offset, offset_by_other_names])
+def test_an_offset_beside_a_table_is_refused(x, decorate, step):
+    with pytest.raises(BatchError, match=CARRIED):
+        decorate(Stateful(step, offset=0, table=waves(0)))(x)
+
+
+class Rescaled(nn.Module):
+    """Its table follows the longest input, until a short one resets it."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.length = torch.ones(4), 4
+        self.register_buffer("table", self.first, persistent=False)
+
+    def forward(self, x, log=None):
+        longest = self.length
+        if x.size(1) > longest:
+            self.table, self.length = torch.ones(4) / x.size(1), x.size(1)
+        if x.size(1) < 4 < longest:
+            self.table, self.length = self.first, 4
+        return x * self.table
+
+
+def test_a_reset_by_some_examples_reaches_the_others(make):
+    inputs = [make((12,), 4).examples()[0], make((3, 5, 2), 4), make((6, 7), 4)]
+    assert_as_fresh_copies(Rescaled(), matchbox.batch(lambda model, x: model(x)), inputs)
+
+
+def test_or_is_refused_if_the_module_cannot_run_again(make):
+    model = matchbox.batch(Rescaled())
+    model(torch.ones(1, 12, 4))
+    with pytest.raises(BatchError, match="Only some examples reset the table"):
+        model(make((3, 5), 4), [object()])
+    assert model.length == 4
+
+
+@pytest.mark.parametrize("owner", [nn.Module, types.SimpleNamespace])
+def test_what_both_arms_assign_may_be_read(make, owner):
+    @matchbox.batch
+    def run(x):
+        if x.size(1) > 2:
+            state.value = x * 2
+        else:
+            state.value = x * 3
+        return state.value
+
+    state = owner()
+    for lengths in (3, 1, 5), (2, 4):
+        assert_matches_loop(run, make(lengths, 4))
 
 
 def total(self, x):

@@ -49,6 +49,19 @@ def test_eval_in_a_branch_is_for_its_examples(x, model, switch):
     assert all(module.training is True for module in model.modules())
 
 
+def test_a_mode_may_be_given_by_a_value_for_each_example(x):
+    @matchbox.batch
+    def run(x):
+        y = model.train(x.size(1) > 2)(x)
+        model.train()
+        return y
+
+    model = nn.Sequential(Doubling())
+    assert_matches_loop(run, x)
+    with pytest.raises(BatchError, match=HERE + "The grad mode would differ"):
+        matchbox.batch(lambda x: torch.set_grad_enabled(x.size(1) > 2))(x)
+
+
 def test_a_mode_cannot_be_left_to_differ(x):
     model = nn.Sequential(nn.Dropout())
     with pytest.raises(BatchError, match=HERE + "Only some examples leave this Sequential"):

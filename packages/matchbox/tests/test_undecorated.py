@@ -1,16 +1,20 @@
 """A module that is given a batch draws for each example, without the decorator too."""
 
 import random
+import threading
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 
 import matchbox
 from matchbox import BatchError, MaskedBatch
+from matchbox.testing import assert_matches_loop
+from matchbox.values import differs
 
 
 class Calling(nn.Module):
@@ -60,21 +64,162 @@ def test_in_a_hook_of_one_of_pytorchs_modules(zeros):
     assert count(layer(zeros)) == 3
 
 
-def test_python_and_numpy(zeros):
-    class Jitter(nn.Module):
-        def forward(self, x):
-            return x + self.shift()
+class Augmenter:
+    def __init__(self, draw):
+        self.draw = draw
 
-        def shift(self):
-            return random.random()
+    def __call__(self, x):
+        return x + self.draw()
 
-    class Noise(nn.Module):
-        generator = np.random.default_rng(0)
 
-        def forward(self, x):
-            return x + self.generator.normal()
+class Inheriting(Calling):
+    def forward(self, x):
+        return super().forward(x)
 
-    assert count(Jitter()(zeros)) == count(Noise()(zeros)) == 3
+
+class Shifted(nn.Module):
+    @property
+    def shift(self):
+        return random.random()
+
+    def forward(self, x):
+        return x + self.shift
+
+
+def hooked():
+    layer = nn.Tanh()
+    layer.register_forward_hook(lambda module, inputs, output: output + random.random())
+    return layer
+
+
+def layer_drop(x):
+    for bit in range(30):
+        if torch.rand([]) < 0.5:
+            continue
+        x = x + 1.3**bit
+    return x
+
+
+class Noisy(nn.Module):
+    def __init__(self, fill):
+        super().__init__()
+        self.fill, self.noise = fill, nn.Buffer(torch.zeros(64))
+
+    def forward(self, x):
+        self.fill(self)
+        return x + self.noise
+
+
+def fill(self):
+    self.noise.normal_()
+
+
+def copy_in(self):
+    self.noise.copy_(torch.randn(64).tanh())
+
+
+REWRITTEN = {
+    "python": lambda: Calling(lambda x: x + random.random()),
+    "numpy": lambda: Calling(lambda x: x + np.random.normal()),
+    "own generator": lambda: Calling(Augmenter(np.random.default_rng(0).normal)),
+    "new generator": lambda: Calling(lambda x: x + np.random.default_rng().normal()),
+    "object": lambda: Calling(Augmenter(random.random)),
+    "super": lambda: Inheriting(Augmenter(random.random)),
+    "property": Shifted,
+    "hook": hooked,
+    "condition": lambda: Calling(layer_drop),
+    "FloatTensor": lambda: Calling(lambda x: x + torch.FloatTensor(x.size()).normal_()),
+    "data.new": lambda: Calling(lambda x: x + x.data.new(x.size()).normal_()),
+    "filled buffer": lambda: Noisy(fill),
+    "copied buffer": lambda: Noisy(copy_in),
+}
+
+
+@pytest.mark.parametrize("build", REWRITTEN.values(), ids=REWRITTEN)
+def test_draws_that_need_rewritten_code(zeros, build):
+    def pooled(x):
+        y = inner(x)
+        return y, y.batch_mean()
+
+    inner, outer = build(), Calling(pooled)
+    for model in build(), matchbox.batch(nn.Sequential(build())), lambda x: outer(x)[0]:
+        assert count(model(zeros)) == count(model(zeros)) == 3
+    assert not differs([vars(inner)])
+
+
+def test_a_batch_in_an_object_and_a_parametrization(zeros):
+    assert count(Calling(lambda given: given.draw + torch.randn(64))(Augmenter(zeros))) == 3
+    layer = nn.Linear(64, 4)
+    parametrize.register_parametrization(layer, "bias", Calling(lambda w: w + torch.randn(4)))
+    assert count(layer(zeros)) == 3
+
+
+def test_a_call_that_is_made_again_has_its_effects_once(x):
+    class Busy(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.calls, self.log = nn.BatchNorm1d(4, dtype=x.dtype), 0, []
+
+        def forward(self, x, cache):
+            self.calls += 1
+            self.log.append(1), seen.append(1)
+            cache["keys"] = torch.cat([cache["keys"], x], 1)
+            return self.norm(x.mT) + torch.rand(()) + random.random()
+
+    def outcome(model):
+        torch.manual_seed(0), random.seed(0), seen.clear()
+        y = model(x, cache := {"keys": x})
+        return y.data, cache["keys"].data, model.state_dict(), model.calls, model.log, [*seen]
+
+    seen = []
+    torch.testing.assert_close(outcome(Busy()), outcome(matchbox.batch(Busy())))
+
+
+def test_a_call_that_cannot_be_made_again_is_refused(zeros):
+    with pytest.raises(BatchError, match="drew with Python or NumPy"):
+        Calling(lambda x: x.add_(1) + random.random())(zeros)
+
+
+def test_a_draw_that_starts_later_is_refused(zeros, monkeypatch):
+    monkeypatch.setattr(threading, "active_count", lambda: 1)  # Other tests leave threads.
+    for draw in random.random, np.random.random:
+        model = Calling(torch.neg)
+        model(zeros)
+        model.function = Augmenter(draw)
+        with pytest.raises(BatchError, match="drew with Python or NumPy"):
+            model(zeros)
+
+
+def test_a_draw_on_the_whole_batch_counts_once(x):
+    def contrast(x):
+        left = F.dropout(plain, 1e-12)
+        return (left @ torch.cat(x.mean(1).examples()).T).logsumexp(1).mean()
+
+    def pooled(x):
+        return x.batch_mean() * plain.sum() * (1 + random.random() * 0)
+
+    plain = torch.randn(x.batch_size, 4, dtype=x.dtype, requires_grad=True)
+    for function in contrast, pooled:
+        loss, expected = Calling(function)(x), function(x)
+        assert type(loss) is torch.Tensor
+        torch.testing.assert_close(*((y, torch.autograd.grad(y, plain)) for y in (loss, expected)))
+
+
+def test_but_cannot_serve_the_examples_too(x):
+    def both(x):
+        noise = torch.randn(4)
+        return noise * (x + noise).batch_mean()
+
+    with pytest.raises(BatchError, match="then used them with a tensor that holds the whole"):
+        Calling(both)(x)
+
+
+def test_a_seed_is_refused_in_a_module_that_looks_across(x):
+    def project(x):
+        return (x * torch.randn(4, generator=torch.Generator().manual_seed(0))).batch_mean()
+
+    with pytest.raises(BatchError, match="seeded a generator"):
+        Calling(project)(x)
 
 
 def test_a_module_may_still_look_across_examples(x):
@@ -108,21 +253,54 @@ def test_weights_are_drawn_once(zeros):
     assert model(zeros).shape == (1, 3) and type(model.function.weight) is nn.Parameter
 
 
-def test_noise_in_a_buffer_is_refused(zeros):
+class Missing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = None
+        self.register_buffer("features", None)
+
+    def forward(self, x):
+        if self.weight is None:
+            self.weight = nn.Parameter(torch.randn(x.size(-1), dtype=x.dtype) / 2)
+        if self.features is None:
+            self.features = torch.randn(4)
+        return x * self.weight + self.features
+
+
+@pytest.mark.parametrize("decorate", [matchbox.batch, lambda module: module])
+def test_so_are_those_that_a_module_finds_missing(x, decorate):
+    model = decorate(Missing())
+    torch.testing.assert_close(model(x).examples(), list(map(model, x.examples())))
+    assert type(model.weight) is nn.Parameter and type(model.features) is torch.Tensor
+    assert_matches_loop(model, x, parameters=model.parameters())
+
+
+def test_and_those_of_a_lazy_module_in_a_branch(x):
+    layer, norm = nn.LazyLinear(4, dtype=x.dtype), nn.LazyBatchNorm1d(dtype=x.dtype).eval()
+    run = matchbox.batch(lambda x: norm(layer(x).mT).mT if x.size(1) > 2 else x)
+    torch.testing.assert_close(run(x).examples(), list(map(run, x.examples())))
+
+
+def test_noise_that_the_next_example_would_use_is_refused(zeros):
+    class Late(Noisy):
+        def forward(self, x):
+            x = x + self.noise
+            self.noise.normal_()
+            return x
+
     noise = torch.zeros(64)
-    with pytest.raises(BatchError, match="normal_ would write each example's own values"):
-        Calling(lambda x: x + noise.normal_())(zeros)
+    for model in Late(None), Calling(lambda x: x + noise.normal_()):
+        with pytest.raises(BatchError, match="normal_ would write each example's own values"):
+            model(zeros)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_draws_the_same_again_or_is_refused(x, reentrant):
+def test_a_checkpoint_draws_the_same_again(x, reentrant):
     def scale(x):
         return x * torch.rand(4)
 
-    y = Calling(lambda x: checkpoint(Calling(scale), x, use_reentrant=reentrant))(
-        x.requires_grad_()
-    )
-    y.batch_sum().backward()
-    torch.testing.assert_close((x.grad * x).data, y.data)
-    with pytest.raises(BatchError, match="This checkpoint could not draw"):
-        Calling(lambda x: checkpoint(scale, x, use_reentrant=reentrant))(x)
+    for inner in Calling(scale), scale:
+        x = x.detach().requires_grad_()
+        y = Calling(lambda x, inner=inner: checkpoint(inner, x, use_reentrant=reentrant))(x)
+        y.batch_sum().backward()
+        torch.testing.assert_close((x.grad * x).data, y.data)

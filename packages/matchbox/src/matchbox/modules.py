@@ -89,7 +89,9 @@ def _run(call: Any, lanes: Lanes, module: nn.Module, args: Any, kwargs: Any) -> 
         finally:
             state.receiver = outer
     state = births.Plain()
-    receiver = state.receiver = Receiver(module, lanes, given, seeds.Witness(generators))
+    receiver = state.receiver = Receiver(
+        module, lanes, given, seeds.Witness(generators, run is not _watch)
+    )
     token = births.PLAIN.set(state)
     try:
         with UndecoratedMode():
@@ -136,13 +138,11 @@ def _rehearse(kind: Any, call: Any, receiver: Receiver, args: Any, kwargs: Any) 
             raise
         fault = error
     else:
-        needed = witness.look() != unseen or scene.may_seed()
-        wanted = needed or receiver.has_flipped or scene.has_filled_a_dict()
-        if not wanted or receiver.has_looked_across():
-            plans[kind] = scene.generators
-            return result
-        if not undo():
-            if witness.unseen != unseen or (needed and receiver.has_drawn()):
+        whole, seeding = receiver.has_looked_across(), scene.may_seed()
+        needed = (witness.look() != unseen and not whole) or (seeding and receiver.has_split)
+        wanted = needed or seeding or receiver.has_flipped or scene.has_filled_a_dict()
+        if not wanted or whole or not undo():
+            if needed:
                 raise _unseen_draw(module)
             plans[kind] = scene.generators
             return result
@@ -176,7 +176,8 @@ def _as_decorated(lanes: Lanes, module: nn.Module, args: Any, kwargs: Any) -> An
 def _unseen_draw(module: nn.Module) -> BatchError:
     return refusal(
         f"{type(module).__name__} or a module in it seeded a generator, or drew with Python or "
-        "NumPy, once for all examples. Decorate the module that does so with @matchbox.batch."
+        "NumPy, where that cannot be done for each example. Decorate the code that does so with "
+        "@matchbox.batch."
     )
 
 

@@ -341,7 +341,7 @@ def intercept_scripts(handler: Callable[..., Any], check: Callable[..., None]) -
 
     `check(module, name, value)` comes before an assignment to a scripted module.
     """
-    owner: Any = torch.jit.RecursiveScriptModule
+    owner: Any = torch.jit._script.RecursiveScriptModule
     store = owner.__setattr__
 
     def assign(module: Any, name: str, value: Any) -> None:

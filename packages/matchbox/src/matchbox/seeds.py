@@ -53,26 +53,34 @@ def _state(generator: Any) -> Any:
     if isinstance(generator, torch.Generator):
         with private.unobserved():
             return generator.get_state().numpy().tobytes()
-    bits = np.random.get_bit_generator() if generator is NUMPY_DEFAULT else None
-    if type(bits) is np.random.MT19937:  # Its `state` takes 40 microseconds.
-        return ctypes.string_at(bits.ctypes.state_address, _TWISTER)
     return pickle.dumps(save(generator))
+
+
+def _memory(generator: Any) -> Any:
+    """`_state` in a tenth of the time, but without a normal number that is kept for later."""
+    if type(generator) is random.Random:
+        return ctypes.string_at(id(generator) + object.__basicsize__, _TWISTER)
+    bits = np.random.get_bit_generator() if generator is NUMPY_DEFAULT else None  # type: ignore[attr-defined]
+    if type(bits) is np.random.MT19937:
+        return ctypes.string_at(bits.ctypes.state_address, _TWISTER)
+    return _state(generator)
 
 
 class Witness:
     """Counts the draws of an undecorated module and of those that it calls."""
 
-    def __init__(self, generators: Iterable[Any]) -> None:
-        self._states = {generator: _state(generator) for generator in generators}
+    def __init__(self, generators: Iterable[Any], exact: bool) -> None:
+        self._read = _state if exact else _memory
+        self._states = {generator: self._read(generator) for generator in generators}
         self.seen = 0  # Those of PyTorch, on plain tensors.
         self.unseen = 0  # How often it has found that Python or NumPy drew.
         self.mixed = False  # Whether what was only drawn has met the examples' own values.
 
     def look(self, more: Iterable[Any] = (), excused: bool = False) -> int:
         """Count, unless the draws since the last look were each example's own. Add generators."""
-        now = {generator: _state(generator) for generator in self._states}
+        now = {generator: self._read(generator) for generator in self._states}
         self.unseen += not excused and now != self._states
-        self._states = now | {generator: _state(generator) for generator in more} if more else now
+        self._states = now | {own: self._read(own) for own in more} if more else now
         return self.unseen
 
 

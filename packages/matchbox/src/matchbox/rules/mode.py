@@ -94,7 +94,8 @@ def _record(
 class Receiver:
     """A module without the decorator that has been given a batch."""
 
-    has_flipped = False  # Whether it has drawn a single number, as one does for a condition.
+    has_split = False  # Whether its own code has drawn for each example.
+    has_flipped = False  # Whether it has so drawn a single number, as one does for a condition.
 
     def __init__(self, module: nn.Module, lanes: Lanes, given: Any, witness: seeds.Witness) -> None:
         self.module, self.lanes, self.witness = module, lanes, witness
@@ -162,6 +163,7 @@ class UndecoratedMode(PerExampleMode):
                     result = _draw(func, args, kwargs, receiver.lanes)
                 self._unmixed = None if receiver.witness.mixed else receiver.witness
                 single = type(result) is MaskedBatch and result._rows.shape[1:].numel() == 1
+                receiver.has_split = True
                 receiver.has_flipped |= single and not result._axes
                 return result
             carries = self._has_shared_draws = True
