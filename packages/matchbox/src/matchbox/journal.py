@@ -145,6 +145,9 @@ def _cache(owner: Any, changes: list[_Change]) -> list[_Change]:
         return all(fillers >> lane & 1 or own == change.old for lane, own in numbers)
 
     cache = [x for x in uneven if x in tables or (tables and describes(x))]
+    # Examples that fill a table by turns may all arrive at one length.
+    turns = [x.waves for x in tables if x.waves != {_EVERYONE}]
+    cache += [x for x in changes if x.waves in turns and type(x.get(owner)) is int]
     return cache if any(x.early and x.guarded for x in cache) else []
 
 
