@@ -92,6 +92,11 @@ def hooked():
     return layer
 
 
+def parametrized():
+    layer, noise = nn.Linear(64, 64), Calling(lambda bias: bias + random.random())
+    return parametrize.register_parametrization(layer, "bias", noise)
+
+
 def layer_drop(x):
     for bit in range(30):
         if torch.rand([]) < 0.5:
@@ -127,6 +132,7 @@ REWRITTEN = {
     "super": lambda: Inheriting(Augmenter(random.random)),
     "property": Shifted,
     "hook": hooked,
+    "parametrization": parametrized,
     "condition": lambda: Calling(layer_drop),
     "FloatTensor": lambda: Calling(lambda x: x + torch.FloatTensor(x.size()).normal_()),
     "data.new": lambda: Calling(lambda x: x + x.data.new(x.size()).normal_()),

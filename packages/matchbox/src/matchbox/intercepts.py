@@ -26,7 +26,9 @@ def _around_call(original: Callable[..., Any]) -> Callable[..., Any]:
         if torch.compiler.is_dynamo_compiling():
             if not any(isinstance(x, PerExample) for x in (*args, *kwargs.values())):
                 return original(self, *args, **kwargs)
-        elif (not kwargs and _PLAIN.issuperset(map(type, args))) or ACTIVE.get() is not None:
+        elif ACTIVE.get() is not None:
+            return modules.call_back(original, self, args, kwargs)
+        elif not kwargs and _PLAIN.issuperset(map(type, args)):
             return original(self, *args, **kwargs)
         return modules.route(original, self, args, kwargs)
 

@@ -18,13 +18,14 @@ from torch import Tensor, nn
 from matchbox import births, callers, entry, journal, private, seeds, tracebacks
 from matchbox.arguments import Opaque, first_batch
 from matchbox.errors import BatchError, is_library, refusal
+from matchbox.flow import ordinary
 from matchbox.flow.apart import blend, owners
 from matchbox.flow.calls import call_module
 from matchbox.flow.objects import initialise
 from matchbox.lanes import Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.rehearsal import Scene
-from matchbox.rules.mode import Receiver, UndecoratedMode
+from matchbox.rules.mode import PerExampleMode, Receiver, UndecoratedMode
 from matchbox.values import PerExample, differs, fields_of, find
 
 _OPAQUE = Opaque()
@@ -38,6 +39,16 @@ def route(call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -
     if found is None or not found._lanes:
         return call(module, *args, **kwargs)
     return _run(call, found._lanes.everyone(), module, args, kwargs)
+
+
+def call_back(call: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> Any:
+    """The same inside one, from code that is not rewritten, such as a parametrization's."""
+    state = births.PLAIN.get()
+    ours = isinstance(module, nn.Module) and state and not state.receiver
+    ours = ours and not private.has_hooks(module) and not ordinary.is_needed()
+    if ours and _is_users(module) and private.modes_are_on() and private.mode_is_on(PerExampleMode):
+        return call_module(module, *args, **kwargs)
+    return call(module, *args, **kwargs)
 
 
 def _batch_for(module: nn.Module, args: Any, kwargs: Any) -> PerExample | None:

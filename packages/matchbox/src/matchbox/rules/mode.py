@@ -115,7 +115,7 @@ class Receiver:
     def finish(self, result: Any) -> None:
         """A draw that has met only the whole batch, and no example by itself, counts once."""
         drawn = [x for x in contents(result) if provenance.is_drawn(x)]
-        for x in (x for x in drawn if provenance.POOLED in provenance.sources_of(x)):
+        for x in drawn if provenance.POOLED in provenance.sources_of(drawn) else ():
             if self.witness.mixed or x._axes:
                 raise refusal(
                     f"{type(self.module).__name__} drew numbers for each example, and then used "
