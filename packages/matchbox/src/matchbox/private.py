@@ -5,6 +5,7 @@ import inspect
 import operator
 import sys
 import types
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -122,6 +123,22 @@ def unpacking_again() -> Iterator[None]:
 def hooks_of(tensor: Tensor) -> list[Any]:
     with unobserved():
         return list((tensor._backward_hooks or {}).values())
+
+
+def hook_tables(leaf: Tensor) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """A leaf's hooks that run before its gradient is added to `grad`, and those that run after."""
+    return leaf._backward_hooks or {}, leaf._post_accumulate_grad_hooks or {}
+
+
+def function_of(node: Any) -> Any:
+    """The custom function that made an autograd node, if one did."""
+    return getattr(node, "_forward_cls", None)
+
+
+def around_backward(node: Any, run: Callable[..., Any]) -> None:
+    """Have the node of a custom function call `run(backward, *gradients)`."""
+    ref, apply = weakref.ref(node), type(node).apply
+    node.apply = lambda *gradients: run(functools.partial(apply, ref()), *gradients)
 
 
 def moves_without_gradient(frame: types.FrameType) -> bool:

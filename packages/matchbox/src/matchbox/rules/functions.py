@@ -10,7 +10,7 @@ from matchbox.lanes import Lanes, deferred
 from matchbox.masked import MaskedBatch
 from matchbox.number import Number
 from matchbox.packing import shared
-from matchbox.rules import custom
+from matchbox.rules import custom, sums
 from matchbox.rules.fallback import per_example
 from matchbox.rules.gradients import Form, bare, dressed, replaced
 from matchbox.values import PerExample, find, lanes_for, leaves, narrow
@@ -112,9 +112,13 @@ _WHOLE_BATCH: dict[Any, Any] = {
 
 def _apply_custom_function(apply: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     found = [x for x in leaves((args, kwargs)) if isinstance(x, (MaskedBatch, Number, Varied))]
-    if not found:
+    function = apply.__self__
+    lanes = lanes_for(found) if found else sums.sharers() if private.modes_are_on() else None
+    if lanes is None:
         return apply(*args, **kwargs)
-    function, lanes = apply.__self__, lanes_for(found)
+    if not found and function is not private.MODULE_HOOK_POINT:
+        sums.watch_function(function, result := apply(*args, **kwargs))
+        return result
     if function is private.SAVE_INPUTS:  # It only keeps them, for a checkpoint.
         return apply(*args, **kwargs)
     if function in _WHOLE_BATCH:

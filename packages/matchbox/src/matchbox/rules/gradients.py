@@ -13,7 +13,7 @@ from matchbox.layout import Layout
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.merge import merge_tensors
 from matchbox.packing import shared, store_as
-from matchbox.rules import flags, writes
+from matchbox.rules import flags, sums, writes
 from matchbox.rules.broadcasting import same_shape, sizes_of
 from matchbox.rules.plain import shared_gradient
 from matchbox.rules.table import PASSES
@@ -125,13 +125,16 @@ def backward(lanes: Lanes, tensors: Any, grad_tensors: Any = None, **options: An
             "backward() would add all examples' gradients into a plain tensor that each made for "
             "itself. Make it from a batch, as in x.new_zeros(..., requires_grad=True)."
         )
-    if state and ACTIVE.get() and lanes.total > 1:
+    inside = state is not None and ACTIVE.get() is not None and lanes.total > 1
+    if state and inside:
         if state.gradients:
             raise shared_gradient()
         state.has_run_backward = True
     if options.get("inputs") is not None:
         options["inputs"] = bare(_as_list(options["inputs"]))
-    torch.autograd.backward(*_seeds(tensors, grad_tensors, lanes), **options)
+    roots, seeds = _seeds(tensors, grad_tensors, lanes)
+    with sums.watching_leaves(roots if inside else ()):
+        torch.autograd.backward(roots, seeds, **options)
 
 
 def backward_method(lanes: Lanes, x: Tensor, gradient: Any = None, **options: Any) -> None:

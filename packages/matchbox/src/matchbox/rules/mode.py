@@ -11,7 +11,7 @@ from matchbox.errors import refusal
 from matchbox.lanes import ACTIVE, Lanes, running
 from matchbox.masked import MaskedBatch
 from matchbox.packing import shared
-from matchbox.rules import plain, writes
+from matchbox.rules import plain, sums, writes
 from matchbox.rules.dispatch import dispatch
 from matchbox.rules.draws import is_random
 from matchbox.rules.table import VIEWS, op_name
@@ -63,6 +63,8 @@ def _run_plain(func: Any, args: Any, kwargs: Any, state: births.Plain, lanes: La
             return dispatch(func, args, kwargs)
     if func.__name__ in plain.SETTINGS:
         plain.check_setting(func, args, kwargs, state, lanes)
+        if func is Tensor.register_hook and sums.sharers():
+            args = args[0], sums.watched_hook(args[1])
     result = func(*args, **kwargs)
     if not written:
         _record(state, result, func, args, kwargs, lanes)
