@@ -1,5 +1,7 @@
 """A plain operand with exactly a batch's padded shape is read as padded data."""
 
+import pickle
+
 import pytest
 import torch
 
@@ -78,3 +80,59 @@ def test_padded_data_is_read_as_such_unless_the_loop_has_another_answer(make):
     torch.testing.assert_close((x + x.data).data, x.data * 2)
     with pytest.raises(matchbox.BatchError, match="could be padded data of this batch"):
         (x := make((3, 3), 4)) + x.data
+
+
+def evens(make):
+    return make((3, 1, 3), 4)
+
+
+TABLES = {
+    "whole": lambda x: torch.ones(x.maxsize()).cumsum(0),
+    "starred": lambda x: torch.eye(3, 4).expand(*x.maxsize()),
+    "by size": lambda x: torch.ones(x.maxsize(0), x.maxsize(1), 4).cumsum(0),
+}
+
+
+@pytest.mark.parametrize("table", TABLES.values(), ids=TABLES)
+@pytest.mark.parametrize("decorate", [matchbox.batch, lambda f: f], ids=["@", "bare"])
+def test_a_table_from_maxsize_is_padded_though_it_could_broadcast(make, table, decorate):
+    x = evens(make)
+    y, own = decorate(lambda x: (x + (own := table(x)), own))(x)
+    torch.testing.assert_close(y.examples(), list(map(torch.add, x.examples(), slices(own, x))))
+
+
+@pytest.mark.parametrize("log", [lambda x: f"{x.maxsize()}", lambda x: x.maxsize(0) * x.maxsize(1)])
+def test_a_look_at_maxsize_makes_no_tensor_padded(make, log):
+    log(x := evens(make))
+    with pytest.raises(matchbox.BatchError, match="could be padded"):
+        x + torch.randn(3, 3, 4)
+
+
+def test_nor_does_a_table_of_another_length(make):
+    x = make((3, 1, 5), 4)
+    x = x + torch.randn(x.maxsize())
+    with pytest.raises(matchbox.BatchError, match="could be padded"):
+        x[:, :2] + torch.randn(3, 2, 4)
+
+
+def test_any_maxsize_is_enough_where_the_loop_has_no_answer(make):
+    x, even = make((3, 1, 5), 4), evens(make)
+    table = torch.randn(3, x.maxsize(1), 4)
+    found = (x + table).examples()
+    torch.testing.assert_close(found, list(map(torch.add, x.examples(), slices(table, x))))
+
+    table, even = torch.randn(3, even.maxsize(1), 4), even * 0
+    assert (even + table).size(0) == 3
+    even += table
+    torch.testing.assert_close(even.examples(), slices(table.double(), even))
+
+
+def test_the_batch_size_from_maxsize_is_an_int(x):
+    def use(x, n):
+        m = n if x.size(1) > 2 else 3
+        cut = x[:, :n].repeat(n, 1, 1).view(n, -1)
+        return x / n, x.size(1) * n, m + 1, x.new_ones(n, x.size(1)), x.new(n).shape, cut, x * m
+
+    found, expected = (matchbox.batch(use)(x, n) for n in (x.maxsize(0), 6))
+    assert repr(found) == repr(expected)
+    assert type(pickle.loads(pickle.dumps(x.maxsize()))[0]) is int

@@ -11,6 +11,7 @@ from matchbox.layout import Layout, index_tensor
 from matchbox.masked import MaskedBatch, add_methods, wrap
 from matchbox.number import Number
 from matchbox.packing import normal_dim
+from matchbox.tables import BatchSize
 
 
 def batch_zeros(self: Tensor, *sizes: Any) -> Tensor:
@@ -74,7 +75,7 @@ def size_as_tensor(self: Tensor, dim: int) -> Tensor:
 
 def new(self: MaskedBatch, *args: Any, **kwargs: Any) -> Any:
     """PyTorch's legacy constructor. `x.new(n)` is plain, since tables for all start that way."""
-    if len(args) == 1 and type(args[0]) is int:
+    if len(args) == 1 and type(args[0]) in (int, BatchSize):
         return self._rows.new(*args, **kwargs)
     if args and not kwargs and all(type(size) in (int, Number) for size in args):
         return self.new_empty(args)

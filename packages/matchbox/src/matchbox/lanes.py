@@ -33,7 +33,8 @@ class Cohort:
 
     call: object = None  # Stands for the latest call that it took part in. See `Guests`.
     looks = 0  # How often the user has looked at it whole, as with `data` or `batch_sum()`.
-    sized = False  # Whether the user has asked `maxsize` for its padded shape.
+    asked: frozenset[int] = frozenset()  # The sizes that `maxsize` has told the user.
+    has_table = False  # Whether PyTorch was given the batch size from `maxsize`. See `tables`.
     split_by_sizes = True  # Whether the latest condition on it followed from sizes alone.
 
 

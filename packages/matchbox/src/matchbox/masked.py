@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from matchbox import building, printing, private, unused
+from matchbox import building, printing, private, tables, unused
 from matchbox.errors import disagreement, refusal
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.layout import Layout, Size, logical_order, stored_order
@@ -129,20 +129,22 @@ class MaskedBatch(PerExampleTensor):
         return torch.from_numpy(mask).view(lanes.total, *shape[self._skip() :]).to(self.device)
 
     def maxsize(self, dim: int | None = None) -> Any:
-        """The shape of `data`, or its size in one dimension, in plain ints.
+        """The shape of `data`, or its size in one dimension, in ints.
 
         Under `@batch`, and after `join_dims(0, ...)`, a static dimension 0 of any size counts as
         part of the batch dimension, so `dim` means what it means to one example.
         """
-        sizes = self._padded_sizes()
-        shape = torch.Size([self._lanes.total, *sizes[self._skip() :]])
+        sizes, cohort = self._padded_sizes(), self._lanes.cohort
+        shape = [tables.batch_size(self._lanes.total, cohort), *sizes[self._skip() :]]
         if dim in (None, 0, -len(shape)):
-            self._lanes.cohort.looks += 1
-            self._lanes.cohort.sized = True
+            cohort.looks += 1
         if dim is None:
-            return shape
+            cohort.asked |= set(sizes)
+            return torch.Size(shape)
         folded = 0 not in self._axes and (ACTIVE.get() is not None or self._lanes.folded)
-        return sizes[dim] if folded and 0 < dim < len(sizes) else shape[dim]
+        size = sizes[dim] if folded and 0 < dim < len(sizes) else shape[dim]
+        cohort.asked |= {size} if type(size) is int else {-1}  # -1 is no dimension's size.
+        return size
 
     def _across(self, name: str) -> Tensor:
         """The rows, for code that sees all examples. Autograd then takes them all for used."""
@@ -178,6 +180,11 @@ class MaskedBatch(PerExampleTensor):
     @property
     def _lanes(self) -> Lanes:
         return self._layout.lanes
+
+    def _running(self) -> Lanes:
+        """The examples that a setting applies to."""
+        lanes, own = ACTIVE.get(), self._layout.lanes
+        return own if lanes is None or lanes.total != own.total else lanes & own
 
     def _narrow(self, lanes: Lanes) -> "MaskedBatch":
         return self if self._layout.lanes.are(lanes) else self._with_rows(*self._gather(lanes))
@@ -247,14 +254,24 @@ class MaskedBatch(PerExampleTensor):
 
     def requires_grad_(self, requires_grad: bool = True) -> "MaskedBatch":
         """Have autograd record ops on the examples, or stop it. Returns this batch."""
-        if self._rows.requires_grad != requires_grad:
+        lanes, was = self._running(), self._rows.requires_grad
+        others = self._lanes - lanes
+        if not requires_grad and others and unused.requiring(self._rows, others.bits):
+            if unused.requiring(self._rows, lanes.bits):
+                raise refusal(
+                    "Only some examples switch off requires_grad of a tensor that was made before "
+                    "the branch or loop. Write y = y.detach() instead."
+                )
+        elif was != requires_grad:
             # Other batches may share these rows, and must not be affected.
             rows = self._rows.detach() if self._rows.is_leaf else self._rows
             if "_from_sizes" in vars(self._rows):  # See `matchbox.provenance`.
                 vars(rows)["_from_sizes"] = vars(self._rows)["_from_sizes"]
             self._rows = rows.requires_grad_(requires_grad)
+            if others and requires_grad:
+                vars(rows)[unused.CONSTANT] = others.bits
         if requires_grad:
-            unused.require(self._rows, self._lanes.bits)
+            unused.require(self._rows, lanes.bits)
         return self
 
     def retain_grad(self) -> None:

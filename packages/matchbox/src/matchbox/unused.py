@@ -34,6 +34,7 @@ _ALL = -1
 # A node's `metadata` has these keys, and the layout of each output that holds a batch's rows.
 _ROUTE, _USERS, _EXIT, _WATCHED, _CHECKED = "route", "users", "exit", "watched", "checked"
 _MOVES, _REQUIRED, _LEAVES = "moves", "required", "leaves"
+CONSTANT = "_constant_for"  # On a leaf: the bits of the examples that require no gradient.
 _LABELLING = ContextVar("matchbox.labelling", default=True)
 
 
@@ -162,6 +163,9 @@ class _Book:
     def users(self, gradient: Tensor | None) -> int:
         return 0 if gradient is None else self._users if self._gradient() is gradient else _ALL
 
+    def record(self, gradient: Tensor, users: int) -> None:
+        self._users, self._gradient = users, weakref.ref(gradient)
+
     def _kept(self) -> tuple[Tensor | None, int]:
         with private.unobserved():
             rows = self._rows()
@@ -176,7 +180,7 @@ class _Book:
         def commit() -> None:  # `torch.autograd.grad` adds nothing to a leaf's.
             new, version = self._kept()
             if new is not None and (id(new), version) != before:
-                self._users, self._gradient = all_users, weakref.ref(new)
+                self.record(new, all_users)
 
         private.after_pass(commit)
 
@@ -198,18 +202,26 @@ def contributors(rows: Tensor, gradient: Tensor) -> int:
     return book.users(gradient) if (book := _book(rows)) else _ALL
 
 
+def set_contributors(rows: Tensor, bits: int) -> None:
+    """For a `grad` that has just been assigned."""
+    if rows.requires_grad and rows.grad is not None:
+        follow(rows).record(rows.grad, bits)
+
+
 def requiring(rows: Tensor, bits: int) -> int:
     """Those of some examples for which the rows depend on a tensor that requires a gradient."""
     with private.unobserved():
         root: Any = rows.grad_fn
         if root is None:
-            return bits if rows.requires_grad else 0
+            return bits & ~vars(rows).get(CONSTANT, 0) if rows.requires_grad else 0
     found, seen, waiting = 0, dict[Any, int](), [(root, bits)]
     while waiting and found != bits:
         node, own = waiting.pop()
         notes, edges = node.metadata, node.next_functions
         own &= (_labelled(notes) or _ALL) & ~found & ~seen.get(node, 0)
         seen[node] = seen.get(node, 0) | own
+        if not edges and hasattr(node, "variable"):
+            own &= ~vars(node.variable).get(CONSTANT, 0)
         found |= own & (notes.get(_REQUIRED, 0) if edges and _EXIT not in notes else _ALL)
         if own := own & ~found:
             routes = zip(edges, _routes(notes, (own, own), len(edges)), strict=True)
@@ -227,6 +239,8 @@ def require(rows: Tensor, bits: int) -> None:
             for key in (_REQUIRED, _LEAVES):
                 node.metadata[key] = node.metadata.get(key, 0) | bits  # type: ignore[attr-defined,index]
             rows.retain_grad()
+        elif CONSTANT in vars(rows):
+            vars(rows)[CONSTANT] &= ~bits
     follow(rows)
 
 

@@ -34,6 +34,7 @@ from matchbox.flow.streams import Stream, listed
 from matchbox.lanes import deferred, diverged, running
 from matchbox.masked import MaskedBatch
 from matchbox.number import Number
+from matchbox.rules import clearing
 from matchbox.rules.fallback import per_example
 from matchbox.values import Engine, find, narrow, unpack
 
@@ -178,15 +179,14 @@ def _checkpoint(checkpoint: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(*args, **kwargs)
 
 
-def _zero_grad(method: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+def _zero_grad(method: FunctionType, owner: Any, /, set_to_none: bool = True) -> None:
     """It looks at gradients only to clear them."""
-    if diverged():
-        raise refusal(
-            "Only some examples call zero_grad(), but all of them share the gradients. Call it "
-            "outside the branch or loop."
-        )
-    with private.unobserved():
-        return method(*args, **kwargs)
+    groups = (
+        [{"params": owner.parameters()}] if isinstance(owner, nn.Module) else owner.param_groups
+    )
+    for group in groups:
+        for tensor in group["params"]:
+            clearing.clear(tensor, set_to_none)
 
 
 def _train(method: FunctionType, module: nn.Module, mode: Any = True) -> Any:

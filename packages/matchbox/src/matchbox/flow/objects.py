@@ -28,12 +28,13 @@ from matchbox.flow.forking import LocalDict
 from matchbox.flow.implicit import accessor, attribute, augment, storer
 from matchbox.flow.keys import as_key
 from matchbox.flow.paths import active
-from matchbox.lanes import ACTIVE, Lanes
+from matchbox.lanes import ACTIVE, Lanes, diverged
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
 from matchbox.number import Number, Shape, number
 from matchbox.provenance import is_drawn, is_from_sizes, keep_first
 from matchbox.raising import catch, go_on, raise_in
+from matchbox.rules import clearing
 from matchbox.sequence import LocalList, Steps
 from matchbox.values import Engine, PerExample, differs, fields_of, find, lanes_for, leaves, unpack
 from matchbox.varied import Varied
@@ -77,7 +78,12 @@ def _narrowed(value: Any) -> Any:
 def _others_with_attribute(target: Any, name: str) -> Lanes | None:
     others = owners(target)
     setter = isinstance(getattr(type(target), name, None), property)
-    if others is not None and (setter or isinstance(target, Tensor)):
+    if others is not None and isinstance(target, Tensor):
+        raise refusal(
+            f"Only some examples set the attribute {name} of a tensor, which cannot keep one for "
+            "each. Keep the value in a variable, or set it outside the branch or loop."
+        )
+    if others is not None and setter:
         raise shared_change(f"set the property {name} of", target)
     return others
 
@@ -97,6 +103,12 @@ def set_attribute(target: Any, name: str, value: Any, store: Any = setattr) -> N
         return
     if isinstance(target, nn.Module):
         initialise(target, name, value)
+    if isinstance(target, Tensor) and name in ("grad", "requires_grad") and diverged():
+        if name == "grad" and value is None:
+            clearing.clear(target)
+        else:
+            store(target, name, value)  # Tensors know which examples these may reach.
+        return
     direct = store is setattr and users_method(target, "__setattr__") is None
     if direct and not isinstance(target, nn.Module) and (setter := accessor(target, name, "fset")):
         bookkeeping(setter, target, value)

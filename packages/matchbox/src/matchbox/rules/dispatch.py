@@ -18,6 +18,7 @@ from matchbox.rules import copies, custom, plain, short, twins, writes
 from matchbox.rules.draws import is_random
 from matchbox.rules.fallback import per_example, per_group
 from matchbox.rules.keys import is_basic
+from matchbox.rules.padded_operands import IN_PLACE
 from matchbox.rules.table import DECLINING, PASSES, RULES, VIEWS, WIDE
 from matchbox.sequence import Steps
 from matchbox.values import Engine, PerExample, is_constant, lanes_for, leaves, narrow
@@ -188,7 +189,11 @@ def _in_place(func: Any, args: Any, kwargs: Any, lanes: Lanes, written: list[Any
         own_rule = func in RULES or is_random(func, args, kwargs)
         op = func if own_rule else writes.out_of_place(func)
         options = {**kwargs, "inplace": False} if "inplace" in kwargs else kwargs
-        new, reason = _try_rule(op, args, options, lanes)
+        token = IN_PLACE.set(True)
+        try:
+            new, reason = _try_rule(op, args, options, lanes)
+        finally:
+            IN_PLACE.reset(token)
         usable = not reason and op not in VIEWS and isinstance(new, MaskedBatch)
         if usable and (new.dtype is x.dtype or _can_store(new.dtype, x.dtype)):
             if new is not x:

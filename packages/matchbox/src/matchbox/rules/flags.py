@@ -70,7 +70,7 @@ def _lacking(x: MaskedBatch, lanes: Lanes, gradient: MaskedBatch) -> Lanes:
 def _check_optimizer(x: MaskedBatch, gradient: Any, frame: FrameType) -> None:
     """An optimiser skips a tensor with no gradient. Most would move one with zeros."""
     moves = gradient is not None and private.moves_without_gradient(frame)
-    if moves and _lacking(x, x._lanes, gradient):
+    if moves and _lacking(x, x._running(), gradient):
         raise refusal(
             "Only some examples have a gradient, but this optimiser would move the others too. "
             "Give each example a term in the loss, or use SGD with no momentum or weight decay."

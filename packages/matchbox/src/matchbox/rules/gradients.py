@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from matchbox import births, private, strides, unused
+from matchbox import births, identity, private, strides, unused
 from matchbox.errors import refusal
-from matchbox.lanes import ACTIVE, Lanes, deferred
+from matchbox.lanes import ACTIVE, Lanes, deferred, running
 from matchbox.layout import Layout
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.merge import merge_tensors
-from matchbox.packing import shared, store_as
+from matchbox.packing import like, shared, store_as
 from matchbox.rules import flags, sums, writes
 from matchbox.rules.broadcasting import same_shape, sizes_of
 from matchbox.rules.plain import shared_gradient
@@ -85,10 +85,38 @@ def _get_gradient(x: MaskedBatch) -> MaskedBatch | None:
 
 
 def _set_gradient(x: MaskedBatch, value: Tensor | None) -> None:
-    if value is None or value is not _get_gradient(x):
+    for lanes, own in identity.originals(x, x._running()):
+        old = _get_gradient(own)
+        if value is old:
+            continue
         with private.unobserved():
-            x._rows.grad = None if value is None else _gradient_rows(value, x, x._lanes).clone()
-        _get_gradient(x)  # Lets go of the old one.
+            if lanes == own._lanes:
+                rows = None if value is None else _gradient_rows(value, own, lanes).clone()
+                own._rows.grad = rows
+            else:
+                _set_part(own, old, value, lanes)
+        _get_gradient(own)  # Lets go of the old one.
+
+
+def _set_part(x: MaskedBatch, old: MaskedBatch | None, value: Any, lanes: Lanes) -> None:
+    """Zeros stand for the gradient of an example that has none."""
+    zeros = like(x, torch.zeros_like(x._rows))
+    users = 0 if old is None else unused.contributors(x._rows, old._rows)
+    users = users & ~lanes.bits if value is None else users | lanes.bits
+    rows = _gradient_rows(zeros if value is None else value, zeros if old is None else old, lanes)
+    x._rows.grad = rows.clone()
+    unused.set_contributors(x._rows, users)
+
+
+def clear(x: MaskedBatch, set_to_none: bool) -> None:
+    """`zero_grad()` for one batch."""
+    if set_to_none:
+        _set_gradient(x, None)
+        return
+    for lanes, own in identity.originals(x, x._running()):
+        if (old := _get_gradient(own)) is not None:
+            with running(lanes), torch.no_grad():
+                old.zero_()
 
 
 MaskedBatch.grad = property(_get_gradient, _set_gradient)  # type: ignore[assignment]

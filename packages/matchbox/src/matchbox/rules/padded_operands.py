@@ -1,6 +1,7 @@
 """A plain operand that has a batch's padded shape, such as a table built from `maxsize()`."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from matchbox.layout import stored_order
 from matchbox.masked import MaskedBatch
 from matchbox.packing import like
 from matchbox.values import PerExample
+
+IN_PLACE = ContextVar("matchbox.in_place", default=False)  # Whether the result may not grow.
 
 
 def read_padded(operands: Sequence[Any]) -> list[Any]:
@@ -27,7 +30,8 @@ def read_padded(operands: Sequence[Any]) -> list[Any]:
 
 def _is_padded(data: Tensor, x: MaskedBatch) -> bool:
     lanes, skip = x._lanes, x._skip()
-    if not lanes.cohort.looks:  # The user knows nothing of a padded shape.
+    cohort = lanes.cohort
+    if not (cohort.looks or cohort.asked):  # The user knows nothing of a padded shape.
         return False
     if lanes.total < 2 or data.size(0) != lanes.total or data.dim() != x.dim() + 1 - skip:
         return False
@@ -38,13 +42,17 @@ def _is_padded(data: Tensor, x: MaskedBatch) -> bool:
     ):
         return False
     own = zip(reversed(data.shape), reversed(x._sizes()), strict=False)
-    if not lanes.cohort.sized and all(np.all((n == 1) | (n == size)) for size, n in own):
+    if IN_PLACE.get() or not all(np.all((n == 1) | (n == size)) for size, n in own):
+        return True  # The loop has no answer.
+    if cohort.has_table and all(data.size(axis + 1 - skip) in cohort.asked for axis in x._axes):
+        return True
+    if cohort.looks:
         raise refusal(
             f"A plain tensor of shape {tuple(data.shape)} could be padded data of this batch, or "
-            "broadcast against each example. For the first, build it from x.maxsize(). For the "
-            "second, give it another leading dimension, as in table[None]."
+            "broadcast against each example. For the first, give x.maxsize() to the op that makes "
+            "or expands it. For the second, give it another leading dimension, as in table[None]."
         )
-    return True
+    return False
 
 
 def _cut(data: Tensor, x: MaskedBatch) -> MaskedBatch:

@@ -71,15 +71,20 @@ def check_setting(func: Any, args: Any, kwargs: Any, state: births.Plain, lanes:
     if name in ("grad", "zero_"):  # An earlier look at the gradient was in order to clear it.
         found = state.gradients.items()
         state.gradients = {key: x for key, x in found if key != id(tensor) and x is not tensor}
-    if lanes.count == lanes.total or name == "zero_":
-        return
-    makers = state.born[id(tensor)].lanes if state.made(tensor) else births.makers(tensor)
     same = name.startswith("requires_grad") and tensor.requires_grad == value
-    if makers != lanes and not same and state.storages.get(private.storage_id(tensor)) != lanes:
+    if name != "zero_" and not same and not is_own(tensor, state, lanes):
         raise refusal(
             f"Only some examples reach this {name} of a plain tensor, but all of them share it. "
             "Do it outside the branch, or on a copy that is made there, such as w.detach()."
         )
+
+
+def is_own(tensor: Tensor, state: births.Plain, lanes: Lanes) -> bool:
+    """Whether no examples but these can see a plain tensor."""
+    if lanes.count == lanes.total:
+        return True
+    makers = state.born[id(tensor)].lanes if state.made(tensor) else births.makers(tensor)
+    return makers == lanes or state.storages.get(private.storage_id(tensor)) == lanes
 
 
 def _swap(tensor: Tensor, state: births.Plain) -> bool:
