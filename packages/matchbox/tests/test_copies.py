@@ -150,9 +150,69 @@ def test_strides_are_kept(x, write):
 
 def long_chain(x):
     y = x.mT
-    for _ in range(200):
-        y = y + 1
+    for _ in range(1000):
+        y = y.erf()
     return y
+
+
+@pytest.mark.parametrize(
+    ("step", "count"),
+    [
+        ("x + F.layer_norm(x, (4,)) * 0.1", 700),
+        ("x.softmax(-1) + x", 700),
+        ("(0.9 * x.mT - 0.1).mT", 700),
+        ("by_length(x)", 700),
+        ("x.erf()", 600),
+    ],
+)
+def test_strides_last_through_a_deep_model(make, step, count):
+    change = by_length if step == "by_length(x)" else function(step)
+
+    @matchbox.batch
+    def write(x):
+        y = x.mT.contiguous().mT
+        for _ in range(count):
+            y = change(y)
+        flat = y.reshape(-1)
+        y[:, 0] = 0
+        return flat, y.is_contiguous()
+
+    with torch.no_grad():
+        assert_matches_loop(write, make((3, 1, 2), 4), strict=True)
+
+
+def by_length(x):
+    return x * 0.9 if x.size(1) > 2 else x.tanh()
+
+
+def test_a_loop_that_copies_alike_at_each_step_asks_once(x, monkeypatch):
+    asked, real = [], strides.ask
+    monkeypatch.setattr(strides, "ask", lambda *args: asked.append(1) or real(*args))
+
+    def write(x):
+        y = x.mT
+        for _ in range(10):
+            z = y.contiguous()
+            z += 1
+            y = (x.mT + z) * 0.9
+        return y
+
+    assert_matches_loop(write, x)
+    assert len(asked) < 3
+
+
+@pytest.mark.parametrize("code", ["x.mT", "x.mT.tanh()", "x[..., :2]", "x[:, 1:]", "x * 2"])
+def test_a_handler_gets_the_error_of_view(make, code):
+    source = function(code)
+
+    def flat(x):
+        try:
+            return source(x).view(-1)
+        except RuntimeError:
+            return source(x).reshape(-1) * 2
+
+    assert_matches_loop(matchbox.batch(flat), make((3, 1, 2), 4))
+    assert_matches_loop(flat, make((3, 4, 2), 4))
 
 
 @pytest.mark.parametrize("source", [long_chain, lambda x: (x > -1).nonzero()])

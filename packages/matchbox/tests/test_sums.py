@@ -149,6 +149,7 @@ def test_a_parameters_hook_gets_the_sum_only_outside(x, change):
         matchbox.batch(lambda x: (model.weight.register_hook(change), model(x)))(x)[
             1
         ].batch_sum().backward()
+    model(x.examples()[0]).sum().backward()
 
 
 def test_a_parameters_linear_hook_works_inside(x):

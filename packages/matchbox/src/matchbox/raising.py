@@ -4,9 +4,11 @@ Inside a `try` of rewritten code, those examples wait there for their handler an
 on. Anywhere else the exception ends the call, marked so that no handler takes every example.
 """
 
+import dis
+import functools
 import sys
 from collections.abc import Callable, Iterable
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from matchbox.errors import is_library, is_partial, mark_partial
@@ -52,6 +54,30 @@ def abandon(error: BaseException, lanes: Lanes) -> bool:
         frame = frame.f_back
     catcher.take(lanes, error)
     return True
+
+
+def is_handled() -> bool:
+    """Whether the user's running code is in a `try`. Of plain Python, only that frame counts."""
+    if CATCHER.get() is not None:
+        return True
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_library(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame is not None and frame.f_lineno in _tried_lines(frame.f_code)
+
+
+@functools.lru_cache(256)
+def _tried_lines(code: CodeType) -> frozenset[int]:
+    """The lines of plain Python that lie in the body of a `try`."""
+    if FLOW in code.co_freevars or not code.co_exceptiontable:
+        return frozenset()
+    listing: Any = dis.Bytecode(code)
+    steps, lines = list(listing), set()
+    for entry in listing.exception_entries:
+        handler = [step.opname for step in steps if step.offset >= entry.target][:2]
+        if handler[0] == "PUSH_EXC_INFO" and handler[1] != "WITH_EXCEPT_START":
+            lines |= {s.positions.lineno for s in steps if entry.start <= s.offset < entry.end}
+    return frozenset(lines)
 
 
 def abandon_one(error: BaseException, lanes: Lanes, index: int) -> bool:

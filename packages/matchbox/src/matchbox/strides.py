@@ -4,6 +4,7 @@ Most are contiguous. A batch that may not be has a *recipe*: the ops that made i
 values. Only when the strides matter does it run, on blanks, so the answer is PyTorch's own.
 """
 
+import contextlib
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,11 +15,11 @@ from torch import Tensor
 from matchbox import private
 from matchbox.lanes import Lanes, running
 from matchbox.masked import MaskedBatch, wrap
-from matchbox.values import PerExample, rebuild, unpack
+from matchbox.values import PerExample, is_constant, rebuild, unpack
 from matchbox.varied import Parts
 
 _GIVEN = object()  # Stands for the op of a plain tensor, whose strides are there to see.
-_DEEPEST = 48  # Longer recipes are given up, so that a loop does not pile them up.
+_DEEPEST = 1000  # Longer recipes are given up, so that a loop does not pile them up.
 
 
 def _ops(names: str) -> set[Any]:
@@ -32,6 +33,15 @@ _KEEP_ORDER = _KEEP_CONTIGUOUS | _ops(
     """__getitem__ select narrow split split_with_sizes chunk tensor_split expand expand_as
     broadcast_to"""
 )
+_TURN = _ops("transpose swapaxes swapdims permute movedim t") | {
+    Tensor.mT.__get__,
+    Tensor.T.__get__,
+}  # type: ignore[attr-defined]
+# Their result has no gaps, and the strides of a first operand that has its shape and none either.
+_POINTWISE = _ops(
+    """add sub mul div neg abs exp log sqrt sin cos sigmoid tanh relu clone __add__ __sub__ __mul__
+    __truediv__ __radd__ __rmul__ __neg__"""
+)
 
 
 class Recipe:
@@ -40,7 +50,18 @@ class Recipe:
     Recipes stand for the tensors among the arguments. A view's first argument is its parent.
     """
 
-    __slots__ = ("args", "depth", "form", "func", "item", "kwargs", "view")
+    __slots__ = (
+        "args",
+        "dense",
+        "depth",
+        "form",
+        "found",
+        "func",
+        "item",
+        "kwargs",
+        "needs",
+        "view",
+    )
 
     def __init__(self, x: Tensor | None, func: Any = None, *args: Any) -> None:
         self.form: Any = None  # All that `x` is but its values.
@@ -49,10 +70,13 @@ class Recipe:
         self.func, self.args, self.depth, self.view = func, args, 0, False
         self.kwargs: dict[str, Any] = {}
         self.item: int | None = None
+        self.dense = func is None  # Whether it surely has no gaps and no overlaps.
+        self.needs: list[Recipe] = []  # Those among the arguments.
+        self.found: dict[int, Any] = {}  # The strides of the examples for which it has run.
 
 
 UNKNOWN = Recipe(None)
-UNKNOWN.depth = _DEEPEST
+UNKNOWN.depth, UNKNOWN.dense = _DEEPEST, False
 
 
 class Unknown(Exception):
@@ -97,8 +121,23 @@ def note(x: MaskedBatch, func: Any, args: Any, kwargs: Any, item: int | None = N
     """Record the op that made `x`, which is no view. With no `func`, the strides are unknown."""
     static = x._rows.shape[1:]
     if len(x._axes) + len(static) - static.count(1) > 1:  # Or else there is only one order.
+        if func in _POINTWISE and not kwargs and _has_form_of(x, args[0]):
+            own = recipe_of(args[0])
+            # The strides of dimensions of size 1 may change, which only an image can show.
+            if own.dense and (x._rank < 4 or own.depth > 16):
+                x._recipe, x._permuted = (None, False) if _is_blank(own) else (own, True)
+                return
         x._recipe = UNKNOWN if func is None else _called(x, func, args, kwargs, item)
         x._permuted = True
+
+
+def _has_form_of(x: MaskedBatch, other: Any) -> bool:
+    if type(other) is not MaskedBatch or other._axes != x._axes:
+        return False
+    rows, layout = other._rows, other._layout
+    if rows.dtype is not x._rows.dtype or rows.shape[1:] != x._rows.shape[1:]:
+        return False
+    return layout is x._layout or layout.narrow(x._lanes).matches(x._layout)
 
 
 def note_examples(x: MaskedBatch, examples: list[Tensor]) -> None:
@@ -133,6 +172,7 @@ def _choice(parts: Parts) -> Recipe:
                 options.append((bits & lanes.bits, option if option.depth < _DEEPEST else UNKNOWN))
     recipe = Recipe(None, _choice, *options)
     recipe.depth = 1 + max((own.depth for _, own in options), default=0)
+    recipe.dense = all(own.dense for _, own in options)
     return recipe
 
 
@@ -170,11 +210,13 @@ def _called(
         ordinary = not view and is_contiguous(value) and not is_permuted(value)
         own = Recipe(value) if ordinary else recipe_of(value)
         recipe.depth = max(recipe.depth, own.depth + (not view))
+        recipe.needs.append(own)
         return own
 
     recipe.args = _mapped(args, blank)
     recipe.kwargs = {name: _mapped(value, blank) for name, value in kwargs.items()}
     recipe.item, recipe.view = item, view
+    recipe.dense = func in _POINTWISE or (func in _TURN and recipe.needs[0].dense)
     if recipe.depth < _DEEPEST:
         return recipe
     return Recipe(x) if func is Tensor.contiguous and not kwargs else UNKNOWN
@@ -192,6 +234,19 @@ def _strided(shape: Any, stride: Any, dtype: torch.dtype) -> Tensor:
     return torch.empty_strided(shape, stride, dtype=dtype, device="cpu")
 
 
+def signature(x: MaskedBatch) -> Any:
+    """A key that is equal for the views which a loop makes in the same way at each step."""
+    steps: list[Any] = []
+    with private.unobserved():
+        recipe = recipe_of(x)
+    while recipe.view and len(steps) < 8 and not recipe.kwargs and is_constant(recipe.args[1:]):
+        steps.append((recipe.func, repr(recipe.args[1:]), recipe.item))
+        recipe = recipe.args[0]
+        if type(recipe) is not Recipe:
+            return object()
+    return *steps, recipe.form if _is_blank(recipe) else recipe
+
+
 def ask(question: Callable[..., bool], tensors: list[Any], lanes: Lanes) -> list[bool | None]:
     """For each example, `question(*tensors)` on blanks like the loop's, or None if unknown."""
     answers: list[bool | None] = []
@@ -201,12 +256,31 @@ def ask(question: Callable[..., bool], tensors: list[Any], lanes: Lanes) -> list
         for lane in lanes.singles():
             blanks = _Blanks(lane)
             try:
+                _solve(recipes, lane)
                 own = [blanks.make(recipe) for recipe in recipes]
             except (Unknown, RecursionError):
                 answers.append(None)
             else:
                 answers.append(question(*own))
     return answers
+
+
+def _solve(recipes: list[Recipe], lane: Lanes) -> None:
+    """Find the strides of all that these are made from, oldest first, so that none recurses."""
+    waiting, seen = [(recipe, False) for recipe in recipes], set()
+    while waiting:
+        recipe, ready = waiting.pop()
+        if ready:
+            with contextlib.suppress(Unknown):  # It may not be needed after all.
+                _Blanks(lane).make(recipe)
+            recipe.found.setdefault(lane.bits, None)
+        elif recipe not in seen and lane.bits not in recipe.found:
+            seen.add(recipe)
+            if recipe.func is _choice:
+                waiting += [(own, False) for bits, own in recipe.args if bits & lane.bits]
+            elif recipe.needs:
+                waiting += [] if recipe.view else [(recipe, True)]
+                waiting += [(own, False) for own in recipe.needs]
 
 
 class _Blanks:
@@ -238,10 +312,17 @@ class _Blanks:
             shape.insert(axis, int(size[layout.lanes.positions(self._lane)[0]]))
         if recipe.func is None or (not recipe.view and len(shape) - shape.count(1) < 2):
             return torch.empty(shape, dtype=dtype, device="cpu")
+        if self._lane.bits in recipe.found:
+            if (stride := recipe.found[self._lane.bits]) is None:
+                raise Unknown
+            return _strided(shape, stride, dtype)
         result: object = self._call(recipe)
         if not isinstance(result, Tensor) or list(result.shape) != shape:
             raise Unknown  # The shape depends on values.
-        return result if recipe.view else _strided(shape, result.stride(), dtype)
+        if recipe.view:
+            return result
+        recipe.found[self._lane.bits] = result.stride()
+        return _strided(shape, result.stride(), dtype)
 
     def _call(self, recipe: Recipe) -> Any:
         blanks = []

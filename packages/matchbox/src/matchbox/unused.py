@@ -340,6 +340,11 @@ def _pass() -> _Pass:
     return found
 
 
+def is_batchs_pass() -> bool:
+    """Whether the running backward pass has come through a batch."""
+    return private.running_pass() in _PASSES
+
+
 def _labelled(notes: dict[Any, Any]) -> int | None:
     """The bits of the examples that a node's outputs hold."""
     bits = None

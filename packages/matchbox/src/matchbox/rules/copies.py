@@ -1,5 +1,6 @@
 """Ops that give a view or a copy, depending on the strides that the loop would have."""
 
+import functools
 import sys
 from typing import Any
 
@@ -12,11 +13,13 @@ from matchbox.errors import refusal
 from matchbox.lanes import Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.packing import like
+from matchbox.raising import go_on, is_handled, raise_in
 from matchbox.rules.elementwise import NARY, UNARY
 from matchbox.rules.table import RULES, VIEWS, named, op_name
 
 MAY_COPY = {*named("reshape reshape_as flatten ravel contiguous"), Tensor.to}
 _MAY_RETURN = {Tensor.contiguous, Tensor.to, *named("flatten")}
+NEVER_COPY = {Tensor.view, Tensor.view_as}
 OVERLAPPING = set(named("expand expand_as broadcast_to unfold"))
 # The results of these are contiguous whatever the arguments. Those of the next may never be.
 _CONTIGUOUS = set(
@@ -93,6 +96,43 @@ def link(view: MaskedBatch, func: Any, args: tuple[Any, ...], kwargs: dict[str, 
     aliases.link_view(view, func, args, kwargs)
 
 
+def check_view(view: MaskedBatch, lanes: Lanes) -> None:
+    """Raise for the examples whose strides do not allow `view`.
+
+    Asking is slow, so it is done only where a handler could take the error. Elsewhere the loop has
+    no result, and this is `reshape`.
+    """
+    parent = view._origin.parent
+    if strides.is_contiguous(parent) or not is_handled() or view.dtype != parent.dtype:
+        return
+    if part := view._layout.memo(
+        ("unviewable", strides.signature(view)), lambda: _unviewable(view)
+    ):
+        message = (
+            "view size is not compatible with input tensor's size and stride (at least one "
+            "dimension spans across two contiguous subspaces). Use .reshape(...) instead."
+        )
+        raise_in(part, RuntimeError(message))
+        go_on(lanes)
+
+
+def _unviewable(view: MaskedBatch) -> Lanes:
+    with private.unobserved():
+        lanes, sizes, failing = view._lanes, view._sizes(), []
+    for at, lane in enumerate(lanes.singles()):
+        shape = [size if isinstance(size, int) else int(size[at]) for size in sizes]
+        failing += known(strides.ask(functools.partial(_fails, shape), [view._origin.parent], lane))
+    return lanes.where(np.array(failing, np.bool_))
+
+
+def _fails(shape: list[int], x: Tensor) -> bool:
+    try:
+        x.view(shape)
+    except RuntimeError:
+        return True
+    return False
+
+
 def aliasing_lanes(view: MaskedBatch, lanes: Lanes) -> Lanes | None:
     """The examples for which a view really shares its parent's memory."""
     lanes = lanes & view._lanes
@@ -116,9 +156,13 @@ def _sharing(view: MaskedBatch) -> tuple[Lanes, Lanes]:
     if "memory_format" not in origin.kwargs and strides.is_contiguous(origin.parent):
         return lanes, lanes - lanes
     if "_sharing" not in vars(view):
-        answers = strides.ask(_share, [view, origin.parent], lanes)
-        flags = [[answer is wanted for answer in answers] for wanted in (True, None)]
-        vars(view)["_sharing"] = tuple(lanes.where(np.array(own, np.bool_)) for own in flags)
+
+        def ask() -> tuple[Lanes, ...]:
+            answers = strides.ask(_share, [view, origin.parent], lanes)
+            flags = [[answer is wanted for answer in answers] for wanted in (True, None)]
+            return tuple(lanes.where(np.array(own, np.bool_)) for own in flags)
+
+        vars(view)["_sharing"] = view._layout.memo(("sharing", strides.signature(view)), ask)
     return vars(view)["_sharing"]  # type: ignore[no-any-return]
 
 

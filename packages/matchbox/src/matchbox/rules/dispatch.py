@@ -101,6 +101,8 @@ def _route(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         copies.note(result, func, args, kwargs)
     elif result is not args[0]:
         _link_views(result, func, args, kwargs)
+        if func in copies.NEVER_COPY:
+            copies.check_view(result, lanes)
     return result
 
 

@@ -64,7 +64,7 @@ def _run_plain(func: Any, args: Any, kwargs: Any, state: births.Plain, lanes: La
     if func.__name__ in plain.SETTINGS:
         plain.check_setting(func, args, kwargs, state, lanes)
         if func is Tensor.register_hook and sums.sharers():
-            args = args[0], sums.watched_hook(args[1])
+            args = args[0], sums.watched_hook(args[1], lasts=args[0].is_leaf)
     result = func(*args, **kwargs)
     if not written:
         _record(state, result, func, args, kwargs, lanes)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from matchbox import births, private
+from matchbox import births, private, unused
 from matchbox.errors import refusal
 from matchbox.lanes import ACTIVE, Lanes
 from matchbox.values import leaves, rebuild
@@ -58,8 +58,12 @@ def watch_function(function: type, result: Any) -> None:
             private.around_backward(node, functools.partial(_run, function, name))
 
 
-def watched_hook(hook: Callable[..., Any]) -> Callable[..., Any]:
+def watched_hook(hook: Callable[..., Any], lasts: bool = False) -> Callable[..., Any]:
+    """A hook that `lasts`, as a parameter's does, may later run in passes that have no batch."""
+
     def run(gradient: Tensor | None) -> Any:
+        if lasts and not unused.is_batchs_pass():
+            return hook(gradient)
         name = f"The hook {getattr(hook, '__name__', type(hook).__name__)}"
         if (new := _run(getattr(hook, "__code__", run), name, hook, gradient)) is None:
             if gradient is not None:  # It only looks, perhaps in a way that shows no op.
