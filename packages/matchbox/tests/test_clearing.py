@@ -106,9 +106,7 @@ def test_requires_grad_reaches_only_the_running_examples(x, change):
     @matchbox.batch
     def run(x):
         y = x.detach()
-        if x.size(1) > 2:
-            change(y, True)
-        elif x.size(1) == 2:
+        if x.size(1) > 2 or x.size(1) == 2:
             change(y, True)
         else:
             change(y, False)

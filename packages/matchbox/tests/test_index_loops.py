@@ -24,6 +24,14 @@ READS = [
     "x[:, -1 - t]",
     "x[:, x.size(1) - 1 - t]",
     "x[:, torch.tensor(t)]",
+    "x[0][t]",
+    "x.transpose(0, 1)[t]",
+    "x.squeeze(0).mT[:, t]",
+    "x[..., 1:][:, t, :1]",
+    "x.index_select(1, torch.tensor([t]))[:, 0]",
+    "torch.index_select(x, 1, x.new_full((2,), t).long()).sum(1)",
+    "x.gather(1, torch.full((1, 1, 4), t))[:, 0]",
+    "x.gather(1, x.new_full((1, 1, 1), t).long())[:, 0]",
     "x[:, t, :1] + x.new_ones(1, 4)",
 ]
 
@@ -132,6 +140,41 @@ def through_a_view(x):
     return out
 
 
+def chained(x):
+    out = torch.zeros_like(x)
+    for t in range(x.size(1)):
+        out[0][t] = (x[0][t] + out[0][t - 1]).tanh()
+        out.mT[0][:, t] += 1
+    return out
+
+
+def through_halves(x):
+    out = x * 1
+    front, back = out[..., :2], out[..., 2:]
+    out += 1
+    for t in range(x.size(1)):
+        front[:, t] = (x[:, t, 2:] + back[:, t]).tanh()
+        back[:, -1 - t] += x[:, t, :2]
+    return out, front, back
+
+
+def through_chunks(x):
+    x = x.detach()  # PyTorch refuses these writes if they have a gradient.
+    out = torch.zeros_like(x)
+    front, back = out.chunk(2, -1)
+    for t in range(x.size(1)):
+        front[:, t], back[:, t] = x[:, t, 2:].sin(), x[:, t, :2]
+    return out, back
+
+
+def beside_a_view(x):
+    out = torch.zeros_like(x)
+    turned, heads = out.transpose(0, 1), out.view(1, -1, 2, 2)
+    for t in range(x.size(1)):
+        out[:, t] = (x[:, t] + turned[t - 1]).tanh()
+    return turned, heads
+
+
 def into_a_copy(x):
     turned = x.mT
     out = turned.contiguous()
@@ -161,6 +204,10 @@ LOOPS = [
     keeping_every_view,
     while_unbound,
     through_a_view,
+    chained,
+    through_halves,
+    through_chunks,
+    beside_a_view,
     into_a_copy,
     under_no_grad,
 ]
@@ -231,6 +278,45 @@ def test_an_example_that_reads_no_step_stays_out_of_the_gradient():
 
     x = batch((8, 5, 9)).abs()
     assert_matches_loop(function, x * (x.size(1) != 5), parameters=[weight], strict=True)
+
+
+@pytest.mark.parametrize("way", ["grad", "hook", "retain", "inputs"])
+def test_a_view_that_steps_read_through_has_its_gradient(way):
+    @matchbox.batch
+    def function(x):
+        outer = (x * 2)[0]
+        view, seen = outer.mT, []
+        loss = sum(view[:, t].sin().sum() for t in range(x.size(1)))
+        if way == "grad":
+            return torch.autograd.grad(loss, [outer, view])
+        if way == "inputs":
+            loss.backward(inputs=[outer])
+            return outer.grad
+        outer.register_hook(seen.append) if way == "hook" else outer.retain_grad()
+        torch.autograd.grad(loss, x) if way == "hook" else loss.backward()
+        return seen or outer.grad
+
+    x = batch((9, 5, 6), True)
+    found = function(x)
+    expected = [function(own.detach().requires_grad_()) for own in x.examples()]
+    if isinstance(found, MaskedBatch):
+        found, expected = [found], [[own] for own in expected]
+    for own, wanted in zip(found, zip(*expected, strict=True), strict=True):
+        torch.testing.assert_close(own.examples(), list(wanted))
+
+
+def test_a_view_made_in_a_branch_is_the_branchs_own():
+    @matchbox.batch
+    def function(x):
+        out = x * 2
+        if x.size(1) > 5:
+            view = out[0]
+            view.unsqueeze_(0)
+            view += 1
+            return out, view, out.mT
+        return out, x, x
+
+    assert_matches_loop(function, batch((9, 5, 6)), strict=True)
 
 
 def test_second_derivatives():

@@ -78,6 +78,13 @@ def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def is_view_of(view: Tensor, tensor: Tensor) -> bool:
+    """Whether two tensors share memory and, if they have a gradient, the base that it goes to."""
+    if not view.requires_grad:
+        return storage_id(view) == storage_id(tensor)
+    return view._base is (tensor if tensor._base is None else tensor._base)
+
+
 def are_sole_owners(family: list[Any]) -> bool:
     """Whether no other view and no autograd graph refers to a tensor, its views or their memory."""
     storage = family[0].untyped_storage()  # This object is one more user of the memory.

@@ -33,7 +33,7 @@ Route = Callable[[int], Iterable[int]]
 _ALL = -1
 # A node's `metadata` has these keys, and the layout of each output that holds a batch's rows.
 _ROUTE, _USERS, _EXIT, _WATCHED, _CHECKED = "route", "users", "exit", "watched", "checked"
-_MOVES, _REQUIRED, _LEAVES = "moves", "required", "leaves"
+_MOVES, _REQUIRED, _LEAVES, _FOLLOWED = "moves", "required", "leaves", "followed"
 CONSTANT = "_constant_for"  # On a leaf: the bits of the examples that require no gradient.
 _LABELLING = ContextVar("matchbox.labelling", default=True)
 
@@ -190,7 +190,14 @@ def follow(rows: Tensor) -> _Book:
     with private.unobserved():
         if (book := _book(rows)) is None:
             rows.register_hook(unserializable_hook(book := _Book(rows)))  # type: ignore[no-untyped-call]
+            if rows.grad_fn is not None:
+                rows.grad_fn.metadata[_FOLLOWED] = True  # type: ignore[index]
     return book
+
+
+def is_followed(node: Any) -> bool:
+    """Whether the user has asked for the gradient that goes through a node."""
+    return _FOLLOWED in node.metadata
 
 
 def _book(rows: Tensor) -> _Book | None:

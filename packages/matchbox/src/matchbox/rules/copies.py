@@ -16,11 +16,10 @@ from matchbox.packing import like
 from matchbox.raising import go_on, is_handled, raise_in
 from matchbox.rules.elementwise import NARY, UNARY
 from matchbox.rules.table import RULES, VIEWS, named, op_name
+from matchbox.rules.windows import MAY_COPY, OVERLAPPING
 
-MAY_COPY = {*named("reshape reshape_as flatten ravel contiguous"), Tensor.to}
 _MAY_RETURN = {Tensor.contiguous, Tensor.to, *named("flatten")}
 NEVER_COPY = {Tensor.view, Tensor.view_as}
-OVERLAPPING = set(named("expand expand_as broadcast_to unfold"))
 # The results of these are contiguous whatever the arguments. Those of the next may never be.
 _CONTIGUOUS = set(
     named(

@@ -14,7 +14,7 @@ from matchbox.masked import MaskedBatch
 from matchbox.number import Number
 from matchbox.packing import like, narrowed
 from matchbox.provenance import MARK, SOURCES
-from matchbox.rules import copies, custom, plain, short, twins, writes
+from matchbox.rules import copies, custom, plain, short, twins, windows, writes
 from matchbox.rules.draws import is_random
 from matchbox.rules.fallback import per_example, per_group
 from matchbox.rules.keys import is_basic
@@ -101,6 +101,8 @@ def _route(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         copies.note(result, func, args, kwargs)
     elif result is not args[0]:
         _link_views(result, func, args, kwargs)
+        if type(result) is MaskedBatch and result._layout.lanes.count > lanes.count:
+            vars(result)["_made_for"] = lanes  # It holds the others too, to save a gather.
         if func in copies.NEVER_COPY:
             copies.check_view(result, lanes)
     return result
@@ -134,7 +136,10 @@ def _try_rule(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes) -> tu
                 if type(arg) is MaskedBatch:
                     if arg._layout.lanes is lanes:
                         pass
-                    elif not own and func in WIDE:
+                    elif not own and (
+                        func in WIDE
+                        or (view and not kwargs and windows.needs_no_narrowing(func, arg, args))
+                    ):
                         arg._lanes.require(lanes)
                     else:
                         arg = arg._narrow(lanes) if view else narrowed(arg, lanes)

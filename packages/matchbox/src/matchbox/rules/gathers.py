@@ -16,19 +16,22 @@ from matchbox.packing import (
     from_flat,
     like,
     make_dynamic,
+    narrowed,
     normal_dim,
     reread,
     row_dim,
     shared,
     store_as,
 )
+from matchbox.rules import stepping
 from matchbox.rules.broadcasting import broadcast_sizes, expanded, same_shape, sizes_of
-from matchbox.rules.indexing import as_source, getitem
+from matchbox.rules.indexing import among_all, as_source, getitem
 from matchbox.rules.keys import INTEGERS
 from matchbox.rules.positions import in_range, per_row, row_index
 from matchbox.rules.selections import Index, along, fitted
 from matchbox.rules.shapes import flatten
 from matchbox.rules.spellings import spelled
+from matchbox.rules.table import WIDE, named
 from matchbox.values import lanes_for
 
 
@@ -71,7 +74,38 @@ def _axes(x: Tensor) -> tuple[int, ...]:
     return x._axes if isinstance(x, MaskedBatch) else ()
 
 
+def _step(x: Tensor, dim: int, index: Tensor, entries: Any) -> MaskedBatch | None:
+    """A few steps of a sequence, read at their own cost. `x` may hold more than the running."""
+    if not isinstance(x, MaskedBatch) or not (dim in x._axes or dim < x._rank - 1):
+        return None
+    if _axes(index) or np.all(4 * index.size(dim if index.dim() > 1 else 0) > x._sizes()[dim]):
+        return None
+    selection = among_all(lambda x, lanes: along(x, entries(), lanes), x, lanes_for(x), (), {})
+    return stepping.read(x, selection._replace(indices=tuple(i.clone() for i in selection.indices)))
+
+
+def _running(x: Tensor) -> Tensor:
+    return narrowed(x, lanes_for(x)) if isinstance(x, MaskedBatch) else x
+
+
 @spelled("gather")
+def gather_running(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
+    _check(x, index)
+    dim = normal_dim(dim, x.dim())
+
+    def entries() -> dict[int, Index]:
+        ranges = (torch.arange(size, device=x.device) for size in index.size())
+        grid = [own.view(-1, *[1] * (x.dim() - 1 - at)) for at, own in enumerate(ranges)]
+        return {
+            at: Index(index if at == dim else own, negative=False) for at, own in enumerate(grid)
+        }
+
+    if not sparse_grad and index.dim() == x.dim() and _axes(x) in ((), (dim,)):
+        if (step := _step(x, dim, index, entries)) is not None:
+            return step
+    return gather(_running(x), dim, index, sparse_grad=sparse_grad)
+
+
 def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
     if sparse_grad:
         return NotImplemented
@@ -140,9 +174,15 @@ def _vector(x: Tensor, index: Tensor) -> Tensor:
 @spelled("index_select")
 def index_select(x: Tensor, dim: int, index: Tensor) -> Any:
     dim, index = normal_dim(dim, x.dim()), _vector(x, index)
+    if (step := _step(x, dim, index, lambda: {dim: Index(index, negative=False)})) is not None:
+        return step
+    x = _running(x)
     if isinstance(x, MaskedBatch) and dim not in x._axes and not isinstance(index, MaskedBatch):
         return like(x, x._rows.index_select(row_dim(x, dim), index))
     return along(x, {dim: Index(index, negative=False)}, lanes_for((x, index))).read(x)
+
+
+WIDE.update(named("gather index_select"))
 
 
 @spelled("index_add index_copy", generic=True)

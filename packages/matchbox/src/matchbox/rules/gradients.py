@@ -159,7 +159,11 @@ def backward(lanes: Lanes, tensors: Any, grad_tensors: Any = None, **options: An
             raise shared_gradient()
         state.has_run_backward = True
     if options.get("inputs") is not None:
-        options["inputs"] = bare(_as_list(options["inputs"]))
+        inputs = _as_list(options["inputs"])
+        for x in inputs:
+            if isinstance(x, MaskedBatch) and x._rows.requires_grad:
+                unused.follow(x._rows)
+        options["inputs"] = bare(inputs)
     roots, seeds = _seeds(tensors, grad_tensors, lanes)
     with sums.watching_leaves(roots if inside else ()):
         torch.autograd.backward(roots, seeds, **options)

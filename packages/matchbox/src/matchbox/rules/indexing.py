@@ -1,5 +1,6 @@
 """Reading and assigning by position, slice, tensor or mask, relative to the example's sizes."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,7 +32,7 @@ from matchbox.rules.keys import (
 from matchbox.rules.selections import WHOLE, Run, Selection, along, fitted
 from matchbox.rules.spellings import spelled
 from matchbox.rules.table import WIDE, named, rule
-from matchbox.values import lanes_for
+from matchbox.values import is_constant, lanes_for
 
 
 def _by_position(x: Tensor, lanes: Lanes, dim: int, index: Any) -> Selection:
@@ -58,12 +59,25 @@ WIDE.update(LOCATORS)
 
 def locate(op: Any, x: Tensor, lanes: Lanes, /, *args: Any, **kwargs: Any) -> Selection:
     """What an op of `LOCATORS` reads for `lanes`, among the rows of all the examples of `x`."""
+    return among_all(LOCATORS[op], x, lanes, args, kwargs)
+
+
+def among_all(
+    find: Any, x: Tensor, lanes: Lanes, args: Any, kwargs: Any, widen: bool = False
+) -> Selection:
+    """With `widen`, the selection is for all examples if that gives a window."""
+    selection: Selection
     if not isinstance(x, MaskedBatch) or x._layout.lanes.are(lanes):
-        selection = LOCATORS[op](x, lanes, *args, **kwargs)
+        selection = find(x, lanes, *args, **kwargs)
     else:
         layout, window = x._layout, x._layout.window(lanes)
-        selection = LOCATORS[op](wrap(x._rows.detach(), window, x._axes), lanes, *args, **kwargs)
+        selection = find(wrap(x._rows.detach(), window, x._axes), lanes, *args, **kwargs)
         if not selection.indices:
+            if widen and not kwargs and is_constant(args):
+                with contextlib.suppress(IndexError):
+                    whole: Selection = find(x, layout.lanes, *args)
+                    if not whole.indices and not stepping.is_step(x, whole):
+                        return whole
             own = window.index("rows", x._rows.device, lambda: layout.rows_of(lanes))
             return selection._replace(picked=(0,), indices=(own,), layout=layout.narrow(lanes))
     if selection.checked:
@@ -81,10 +95,10 @@ def pick(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
             return getitem(x, *args)
         return LOCATORS[op](x, lanes_for((args, kwargs)), *args, **kwargs).read(x)
     lanes = lanes_for(x)
-    selection = locate(op, x, lanes, *args, **kwargs)
+    selection = among_all(LOCATORS[op], x, lanes, args, kwargs, widen=True)
     if stepping.is_step(x, selection):
         return stepping.read(x, selection)
-    if lanes.count < x._layout.lanes.count:
+    if selection.layout.lanes.count < x._layout.lanes.count:
         unused.watch(x._rows)
     return selection.read(x)
 

@@ -51,8 +51,12 @@ class Selection(NamedTuple):
     axes: tuple[int, ...]
     sizes: list[Size]
     repeats: bool = True  # Whether a row may be chosen twice.
+    # The shape, strides and offset of a view of contiguous rows, to which all the above applies.
+    window: tuple[Any, Any, int] | None = None
 
     def _view(self, rows: Tensor) -> Tensor:
+        if self.window:
+            rows = rows.as_strided(*self.window[:2], rows.storage_offset() + self.window[2])
         view = rows[self.basic] if self.basic else rows
         front = tuple(range(len(self.picked)))
         return view if self.picked == front else view.movedim(self.picked, front)

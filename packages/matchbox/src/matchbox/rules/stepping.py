@@ -14,6 +14,7 @@ from torch import Tensor
 
 from matchbox import private, unused
 from matchbox.masked import MaskedBatch, wrap
+from matchbox.rules import windows
 from matchbox.rules.selections import Selection
 
 _SPARE = "_spare"  # Marks a gradient that only the write which gets it can see.
@@ -34,7 +35,14 @@ def read(x: MaskedBatch, selection: Selection) -> MaskedBatch:
         unused.watch(rows)
         part = _copy(rows, selection)
     else:
-        part = unused.moving(_read(_token(x), (rows, selection)))
+        token, (chain, lifted) = _token(x), windows.lift(x, selection)
+        if len(chain) == 1:
+            part = unused.moving(_read(token, (rows, selection), None, None))
+        else:  # The next step's window may be a new one, so the sum is kept where the rows are.
+            base: Any = _token(chain[-1])
+            token.grad_fn.optional = base.grad_fn.optional = True  # type: ignore[union-attr]
+            passed = [view._rows.grad_fn for view in chain[:-1]]
+            part = unused.moving(_read(token, (rows, selection), base, (passed, lifted)))
     return wrap(part, selection.layout, selection.axes)
 
 
@@ -88,13 +96,14 @@ class _Token(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, bits: int) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.shape, ctx.version, ctx.bits, ctx.spare = rows.shape, private.version(rows), bits, False
+        ctx.optional = False  # Whether the steps may add to another token's sum instead.
         ctx.sums = {}  # By backward pass: the gradient so far, and the examples that have one.
         return rows.new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, _: Tensor | None) -> Any:
         total, bits = ctx.sums.pop(private.running_pass(), (None, 0))
-        if bits != ctx.bits:
+        if bits != ctx.bits and not (total is None and ctx.optional):
             unused.suspect_idle()
         if total is not None and ctx.spare:
             vars(total)[_SPARE] = True
@@ -103,20 +112,27 @@ class _Token(torch.autograd.Function):
 
 class _Read(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, token: Tensor, source: tuple[Tensor, Selection]) -> Tensor:
+    def forward(
+        ctx: Any, token: Tensor, source: tuple[Tensor, Selection], base: Any, way: Any
+    ) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.token, ctx.selection = token.grad_fn, source[1]
+        ctx.shortcut = way and (base.grad_fn, *way)
         return _copy(*source)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
         if gradient is None:
-            return None, None
-        sums, key = ctx.token.sums, private.running_pass()
-        total, bits = sums.get(key) or (gradient.new_zeros(ctx.token.shape), 0)
-        ctx.selection.put(total, gradient.to_dense(), accumulate=True)
-        sums[key] = total, bits | ctx.selection.layout.lanes.bits
-        return gradient.new_empty(0), None
+            return None, None, None, None
+        token, selection = ctx.token, ctx.selection
+        if ctx.shortcut and not any(map(unused.is_followed, ctx.shortcut[1])):
+            token, _, selection = ctx.shortcut
+        sums, key = token.sums, private.running_pass()
+        total, bits = sums.get(key) or (gradient.new_zeros(token.shape), 0)
+        selection.put(total, gradient.to_dense(), accumulate=True)
+        sums[key] = total, bits | selection.layout.lanes.bits
+        empty = gradient.new_empty(0)
+        return (empty, None, None, None) if token is ctx.token else (None, None, empty, None)
 
 
 class _Write(torch.autograd.Function):
@@ -133,6 +149,8 @@ class _Write(torch.autograd.Function):
         if gradient is None:
             return None, None, None
         spare, gradient = vars(gradient).pop(_SPARE, False), gradient.to_dense()
+        if ctx.selection.window and not gradient.is_contiguous():
+            spare, gradient = True, gradient.contiguous()
         part = _copy(gradient, ctx.selection) if ctx.needs_input_grad[1] else None
         if ctx.token is None:
             return None, part, None

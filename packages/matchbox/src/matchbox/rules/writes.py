@@ -17,7 +17,7 @@ from matchbox.layout import same_size
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.merge import merge_tensors
 from matchbox.packing import like, shared, store_as
-from matchbox.rules import copies, stepping
+from matchbox.rules import copies, stepping, windows
 from matchbox.rules.copies import aliasing_lanes
 from matchbox.rules.indexing import LOCATORS, as_source, locate
 from matchbox.rules.keys import is_basic
@@ -67,6 +67,11 @@ def write(x: MaskedBatch, new: MaskedBatch, selection: Selection | None = None) 
     # Work out the whole way up first, so that a refusal changes nothing.
     while True:
         _check_twins(path, new._lanes)
+        if selection is not None and path._origin is not None and not keeps_rows(path):
+            with private.unobserved():
+                chain, selection = windows.lift(path, selection)
+            for path in chain[1:]:
+                _check_twins(path, new._lanes)
         updates.append((path, new, selection))
         lanes = aliasing_lanes(path, new._lanes)
         if lanes != new._lanes:
@@ -80,14 +85,15 @@ def write(x: MaskedBatch, new: MaskedBatch, selection: Selection | None = None) 
         _check_views(batch, value._lanes)
     if any(keeps_rows(batch) for batch, _, _ in updates):
         _unshare_views(x, set())
+    changed = [(batch, value._lanes) for batch, value, _ in updates]
     for batch, value, selection in reversed(updates):
         if selection is None:
             _store(batch, value)
         else:
-            _put(batch, selection, value)
-    done = {id(batch) for batch, _, _ in updates}
-    for batch, value, _ in updates:
-        refresh_views(batch, value._lanes, done)
+            changed += [(view, value._lanes) for view in _put(batch, selection, value)]
+    done = {id(batch) for batch, _ in changed}
+    for batch, lanes in changed:
+        refresh_views(batch, lanes, done)
 
 
 def overwrite(x: MaskedBatch, key: Any, value: Any, lanes: Lanes) -> bool:
@@ -123,6 +129,9 @@ def loosen(x: MaskedBatch) -> None:
 def reshape_in_place(x: MaskedBatch, lanes: Lanes, view: Callable[[MaskedBatch], Any]) -> Any:
     """`unsqueeze_` and its like: `x` becomes a view of what it was."""
     _check_twins(x, lanes)
+    if vars(x).get("_made_for") == lanes and not aliases.views_of(x):
+        with private.unobserved():
+            (x._rows, x._layout), x._recipe = x._gather(lanes), None
     if lanes != x._lanes or not isinstance(view(like(x, x._rows)), MaskedBatch):
         raise refusal("Only some examples change this tensor's rank. Use the out-of-place op.")
     relatives = [*aliases.views_of(x), *(x._origin[:1] if x._origin else ())]
@@ -168,14 +177,24 @@ def _store(x: MaskedBatch, new: MaskedBatch) -> None:
         _rebind(x, rows)
 
 
-def _put(x: MaskedBatch, selection: Selection, value: Tensor) -> None:
-    with private.unobserved():
-        new = selection.fit(value, x._rows)
-        if keeps_rows(x):
-            selection.put(x._rows, new.clone())
-        else:
-            _rebind(x, stepping.written(x, selection, new))
+def _put(x: MaskedBatch, selection: Selection, value: Tensor) -> list[MaskedBatch]:
+    """Write to a part of `x`. Gives the views that show it already."""
+    views: list[MaskedBatch] = []
+    try:
+        with private.unobserved():
+            new = selection.fit(value, x._rows)
+            if keeps_rows(x):
+                selection.put(x._rows, new.clone())
+            else:
+                views = windows.below(x) if x._views else views
+                for view in views:  # Their rows would force a copy of all.
+                    del view._rows
+                _rebind(x, stepping.written(x, selection, new))
+    finally:
+        for view in views:
+            view._rows = store_as(_remade(view, view._lanes), view._axes)._rows
     provenance.mark(x, None)
+    return views
 
 
 def keeps_rows(x: MaskedBatch) -> bool:
@@ -245,7 +264,7 @@ def _check_way_back(view: MaskedBatch, new: MaskedBatch) -> None:
     elif not (origin.grad_enabled or torch.is_grad_enabled()):
         detached = False
     conjugated = parent.is_complex() and name in ("conj", "mH", "H", "adjoint")
-    if origin.func in copies.OVERLAPPING or parent.dtype != view.dtype or detached or conjugated:
+    if origin.func in windows.OVERLAPPING or parent.dtype != view.dtype or detached or conjugated:
         raise refusal(f"Writing to the result of {name} is not supported. clone() it first.")
 
 
@@ -255,9 +274,11 @@ def _in_parent(view: MaskedBatch, part: Selection | None, lanes: Lanes) -> Selec
         return selection
     parent = view._origin.parent
     if (positions := vars(view).get("_positions")) is None:
-        positions = store_as(_replay(view._origin, _numbered(parent), view._lanes), view._axes)
+        positions = _replay(view._origin, _numbered(parent), view._lanes)
+        positions = store_as(positions._narrow(view._lanes), view._axes)
     with private.unobserved():
         if part is not None:
+            positions = like(positions, positions._rows.contiguous())  # As a window needs them.
             vars(view)["_positions"] = positions  # For the loop's next step.
             positions = part.read(positions)
         return at_positions(positions._narrow(lanes), parent._rows.shape)
@@ -302,14 +323,18 @@ def _recompute(view: MaskedBatch, lanes: Lanes | None = None) -> None:
     if not (lanes := lanes or aliasing_lanes(view, view._lanes)):
         return
     with torch.set_grad_enabled(view._origin.grad_enabled):
-        source = view._origin.parent
-        if isinstance(source, MaskedBatch):
-            source = source._narrow(lanes)
-            source = like(source, source._rows)
-        new = shared(_replay(view._origin, source, lanes), lanes)
+        new = _remade(view, lanes)
         if lanes != view._lanes:
             new = merge_tensors([(lanes, new), (view._lanes - lanes, view)], view._lanes)
         _rebind(view, store_as(new, view._axes)._rows)
+
+
+def _remade(view: MaskedBatch, lanes: Lanes) -> MaskedBatch:
+    source = view._origin.parent
+    if isinstance(source, MaskedBatch):
+        source = source._narrow(lanes)
+        source = like(source, source._rows)
+    return shared(_replay(view._origin, source, lanes), lanes)
 
 
 Engine.refresh = staticmethod(_recompute)
@@ -319,7 +344,10 @@ def _reread(selection: Selection, axes: Any, grad_enabled: bool, parent: MaskedB
     with private.unobserved():
         inference = parent._rows.is_inference()
         with torch.inference_mode(inference), torch.set_grad_enabled(grad_enabled):
-            return store_as(stepping.read(parent, selection), axes)._rows
+            if selection.indices or stepping.is_step(parent, selection):
+                return store_as(stepping.read(parent, selection), axes)._rows
+            rows = store_as(selection.read(parent), axes)._rows
+            return rows.view_as(rows) if rows is parent._rows else rows
 
 
 def out_of_place(func: Any) -> Any:
