@@ -100,7 +100,7 @@ def test_requires_grad_reaches_only_the_running_examples(x, change):
         if x.size(1) > 2:
             change(x, False)
 
-    with pytest.raises(BatchError, match="y = y.detach"):
+    with pytest.raises(BatchError, match=r"y = y\.detach"):
         switch_off(x.detach().requires_grad_())
 
     @matchbox.batch

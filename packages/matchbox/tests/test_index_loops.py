@@ -319,6 +319,18 @@ def test_a_view_made_in_a_branch_is_the_branchs_own():
     assert_matches_loop(function, batch((9, 5, 6)), strict=True)
 
 
+def test_a_write_under_no_grad_through_a_view_made_there():
+    @matchbox.batch
+    def function(x):
+        out = x * 2
+        with torch.no_grad():
+            out[0][0] += 1
+            out.unsqueeze(3)[:, :1] += 1
+        return out
+
+    assert_matches_loop(function, batch((9, 5, 6)), strict=True)
+
+
 def test_second_derivatives():
     @matchbox.batch
     def function(x):

@@ -78,6 +78,10 @@ def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
 def is_view_of(view: Tensor, tensor: Tensor) -> bool:
     """Whether two tensors share memory and, if they have a gradient, the base that it goes to."""
     if not view.requires_grad:

@@ -33,10 +33,8 @@ _KEEP_ORDER = _KEEP_CONTIGUOUS | _ops(
     """__getitem__ select narrow split split_with_sizes chunk tensor_split expand expand_as
     broadcast_to"""
 )
-_TURN = _ops("transpose swapaxes swapdims permute movedim t") | {
-    Tensor.mT.__get__,
-    Tensor.T.__get__,
-}  # type: ignore[attr-defined]
+_TURN = _ops("transpose swapaxes swapdims permute movedim t")
+_TURN |= {getattr(Tensor, name).__get__ for name in ("T", "mT")}
 # Their result has no gaps, and the strides of a first operand that has its shape and none either.
 _POINTWISE = _ops(
     """add sub mul div neg abs exp log sqrt sin cos sigmoid tanh relu clone __add__ __sub__ __mul__

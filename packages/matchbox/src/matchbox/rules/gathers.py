@@ -100,9 +100,9 @@ def gather_running(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = Fa
             at: Index(index if at == dim else own, negative=False) for at, own in enumerate(grid)
         }
 
-    if not sparse_grad and index.dim() == x.dim() and _axes(x) in ((), (dim,)):
-        if (step := _step(x, dim, index, entries)) is not None:
-            return step
+    fits = not sparse_grad and index.dim() == x.dim() and _axes(x) in ((), (dim,))
+    if fits and (step := _step(x, dim, index, entries)) is not None:
+        return step
     return gather(_running(x), dim, index, sparse_grad=sparse_grad)
 
 

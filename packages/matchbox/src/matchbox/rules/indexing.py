@@ -63,10 +63,14 @@ def locate(op: Any, x: Tensor, lanes: Lanes, /, *args: Any, **kwargs: Any) -> Se
 
 
 def among_all(
-    find: Any, x: Tensor, lanes: Lanes, args: Any, kwargs: Any, widen: bool = False
+    find: Callable[..., Selection],
+    x: Tensor,
+    lanes: Lanes,
+    args: Any,
+    kwargs: Any,
+    widen: bool = False,
 ) -> Selection:
     """With `widen`, the selection is for all examples if that gives a window."""
-    selection: Selection
     if not isinstance(x, MaskedBatch) or x._layout.lanes.are(lanes):
         selection = find(x, lanes, *args, **kwargs)
     else:
@@ -75,7 +79,7 @@ def among_all(
         if not selection.indices:
             if widen and not kwargs and is_constant(args):
                 with contextlib.suppress(IndexError):
-                    whole: Selection = find(x, layout.lanes, *args)
+                    whole = find(x, layout.lanes, *args)
                     if not whole.indices and not stepping.is_step(x, whole):
                         return whole
             own = window.index("rows", x._rows.device, lambda: layout.rows_of(lanes))

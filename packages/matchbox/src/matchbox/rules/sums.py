@@ -65,9 +65,9 @@ def watched_hook(hook: Callable[..., Any], lasts: bool = False) -> Callable[...,
         if lasts and not unused.is_batchs_pass():
             return hook(gradient)
         name = f"The hook {getattr(hook, '__name__', type(hook).__name__)}"
-        if (new := _run(getattr(hook, "__code__", run), name, hook, gradient)) is None:
-            if gradient is not None:  # It only looks, perhaps in a way that shows no op.
-                raise _refuse(name)
+        new = _run(getattr(hook, "__code__", run), name, hook, gradient)
+        if new is None and gradient is not None:  # It only looks, perhaps with no op.
+            raise _refuse(name)
         return new
 
     return run
@@ -138,7 +138,7 @@ def _mapped(value: Any, change: Callable[[Tensor], Any]) -> Any:
 
 
 class _Watcher(private.DispatchMode):  # type: ignore[misc]
-    """Follows the values that come from a gradient, and refuses an op that is not linear in them."""
+    """Follows what comes from a gradient, and refuses an op that is not linear in them."""
 
     def __init__(self, kinds: dict[Any, str], name: str) -> None:
         super().__init__()
@@ -211,7 +211,7 @@ def _try_out(op: Any, args: Any, kwargs: Any, varies: Callable[[Tensor], bool]) 
     return kind
 
 
-def _finite(x: Tensor) -> Tensor:
+def _finite(x: Tensor) -> Any:
     return x.to_dense().nan_to_num(0, 0, 0)
 
 

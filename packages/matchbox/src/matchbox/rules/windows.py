@@ -22,7 +22,7 @@ _SQUEEZE = set(named("squeeze"))
 
 
 def needs_no_narrowing(func: Any, x: MaskedBatch, args: tuple[Any, ...]) -> bool:
-    """Whether an op gives a window for all examples. In a branch that is less work than for some."""
+    """Whether an op gives a window for all examples. That is less work than for some."""
     if func in _SQUEEZE:
         return len(args) == 2 and type(args[1]) is int and args[1] == 0 and 0 not in x._axes
     return func in _TURNS and len(x._axes) < 2 and all(type(dim) is int for dim in args[1:])

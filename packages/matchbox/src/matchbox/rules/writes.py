@@ -224,6 +224,8 @@ def _unshare_views(x: Tensor, seen: set[int]) -> None:
         with private.unobserved(), torch.enable_grad():
             if not (x._rows.requires_grad and x._rows.is_leaf):
                 _rebind(x, x._rows.clone())
+            elif private.is_view(x._rows):  # Made under no_grad, so a write would invalidate it.
+                _rebind(x, x._rows.detach().clone())
         _unshare_views(x._origin.parent, seen)
     for view in aliases.views_of(x):
         _unshare_views(view, seen)
