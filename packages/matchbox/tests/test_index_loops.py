@@ -159,12 +159,12 @@ def through_halves(x):
 
 
 def through_chunks(x):
-    x = x.detach()  # PyTorch refuses these writes if they have a gradient.
+    fixed = x.detach()  # PyTorch refuses these writes if they have a gradient.
     out = torch.zeros_like(x)
     front, back = out.chunk(2, -1)
     for t in range(x.size(1)):
-        front[:, t], back[:, t] = x[:, t, 2:].sin(), x[:, t, :2]
-    return out, back
+        front[:, t], back[:, t] = fixed[:, t, 2:].sin(), fixed[:, t, :2]
+    return out * x, back
 
 
 def beside_a_view(x):

@@ -17,6 +17,7 @@ from matchbox.helpers import HELPERS, causal_mask, join_dims, size_as_tensor, sp
 from matchbox.iteration import drive
 from matchbox.masked import MaskedBatch
 from matchbox.packing import make_dynamic, shared
+from matchbox.rules.copies import CONTIGUOUS
 from matchbox.rules.table import RULES
 from matchbox.sequence import Steps
 from matchbox.values import PerExample, lanes_for
@@ -163,6 +164,7 @@ def _extend_tensor() -> None:
     widened.__module__, widened.__qualname__ = "torch", "Tensor.softmax"  # For pickle.
     Tensor.softmax = widened  # type: ignore[assignment,method-assign]
     RULES[widened] = RULES.pop(original)  # PyTorch reports a method by looking up its name.
+    CONTIGUOUS.add(widened)
 
 
 _extend_tensor()

@@ -21,7 +21,7 @@ from matchbox.rules.windows import MAY_COPY, OVERLAPPING
 _MAY_RETURN = {Tensor.contiguous, Tensor.to, *named("flatten")}
 NEVER_COPY = {Tensor.view, Tensor.view_as}
 # The results of these are contiguous whatever the arguments. Those of the next may never be.
-_CONTIGUOUS = set(
+CONTIGUOUS = set(
     named(
         """linear matmul __matmul__ bmm embedding softmax log_softmax layer_norm sum mean
         cross_entropy new_zeros new_ones new_empty new_full new_tensor"""
@@ -39,7 +39,7 @@ _PORTABLE = set(named(f"{UNARY} {NARY} to type_as where masked_fill clamp dropou
 
 def note(result: Any, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Record how a rule's result was made, if it may not be contiguous in the loop."""
-    if func in _CONTIGUOUS or not (func in _PERMUTING or has_permuted(args, kwargs)):
+    if func in CONTIGUOUS or not (func in _PERMUTING or has_permuted(args, kwargs)):
         return
     with private.unobserved():
         for item, x in enumerate(result) if isinstance(result, tuple) else [(None, result)]:

@@ -183,7 +183,7 @@ def _try_out(op: Any, args: Any, kwargs: Any, varies: Callable[[Tensor], bool]) 
     def run(first: float, second: float) -> list[Any]:
         generator = torch.Generator().manual_seed(0)
 
-        def probe(x: Tensor) -> Tensor:
+        def probe(x: Tensor) -> Any:
             if not varies(x):
                 return x.clone()
             a, b = torch.randn(2, *x.shape, generator=generator, device="cpu")
