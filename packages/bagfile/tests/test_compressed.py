@@ -1,5 +1,6 @@
 import pickle
 import struct
+import tracemalloc
 
 import pytest
 
@@ -45,3 +46,23 @@ def test_the_limit_on_decompressed_size(tmp_path, monkeypatch, compress):
     monkeypatch.setenv("GRANULAR_MAX_DECODED_BYTES", "999999")
     with pytest.raises(LimitError, match=r"x\.bagz.*decoded_bytes"):
         reader[:]
+
+
+@pytest.mark.parametrize("stated", [None, 0, 1000, 90 << 20, 1 << 40])
+def test_a_frame_past_the_limit_is_refused_before_it_takes_memory(tmp_path, monkeypatch, stated):
+    header = b"\0\x38" if stated is None else b"\xc0\x38" + struct.pack("<Q", stated)
+    run = [(131072 << 3 | 2 | last).to_bytes(3, "little") + b"x" for last in (0, 1)]
+    reader = bagz(tmp_path, b"\x28\xb5\x2f\xfd" + header + run[0] * 999 + run[1])
+    monkeypatch.setenv("GRANULAR_MAX_DECODED_BYTES", str(100 << 20))
+    tracemalloc.start()
+    try:
+        with pytest.raises(LimitError if stated in (None, 1 << 40) else CorruptBagError):
+            reader[0]
+        assert tracemalloc.get_traced_memory()[1] < 4 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("compress", [zstd.compress, unsized])
+def test_a_large_frame_within_the_limit_is_read(compress):
+    assert zstd.decompress(compress(b"ab" * 10_000_000)) == b"ab" * 10_000_000

@@ -7,9 +7,9 @@ from typing import Any
 from bagfile.extras import require
 from bagfile.limit import limits
 
-# A frame that does not state its size is fed in pieces, each of which gives at most 32 MiB.
-_PIECE = 1024
 _SMALL = 1 << 16
+# Up to this size, a frame is taken at its word. So is one that has shrunk no more than data does.
+_BELIEVED = 1 << 24
 _contexts = threading.local()
 
 
@@ -39,17 +39,32 @@ def decompress(frame: bytes | memoryview) -> bytes:
     try:
         size = zstandard.frame_content_size(frame)
         if size > _SMALL:
-            limits.check("decoded_bytes", size, "The size of a compressed record")
-        # No block gives more than 128 KiB from fewer than 4 bytes.
-        if 0 < size <= len(frame) << 15:
+            _check(size)
+        if size <= 0 or (size > _BELIEVED and size > len(frame) << 6):
+            _count(own["reader"], frame, size)
+        if size > 0:
             return bytes(own["reader"].decompress(frame, allow_extra_data=False))
-        stream, parts, size = own["reader"].decompressobj(), [], 0
-        for start in range(0, len(frame), _PIECE):
-            parts.append(stream.decompress(frame[start : start + _PIECE]))
-            size += len(parts[-1])
-            limits.check("decoded_bytes", size, "The size of a compressed record")
+        stream = own["reader"].decompressobj()
+        content = bytes(stream.decompress(frame))
         if not stream.eof or stream.unused_data:
             raise zstandard.ZstdError("it ends too early or too late")
-        return b"".join(parts)
+        return content
     except zstandard.ZstdError as error:
         raise ValueError(f"The record is not a sound Zstandard frame: {error}") from None
+
+
+def _check(size: int) -> None:
+    limits.check("decoded_bytes", size, "The size of a compressed record")
+
+
+def _count(reader: Any, frame: bytes | memoryview, stated: int) -> None:
+    """Unpack a frame without keeping it, to refuse it before its content takes any memory."""
+    stream, size = reader.stream_reader(frame), 0
+    while piece := len(stream.read(4 * _SMALL)):
+        size += piece
+        if size > stated >= 0:
+            break
+        if size > _SMALL:
+            _check(size)
+    if stated not in (-1, size):
+        raise library().ZstdError(f"it states {stated} bytes, which it does not hold")

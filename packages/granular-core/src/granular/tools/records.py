@@ -13,7 +13,7 @@ from typing import Any, Self
 import msgpack
 import numpy as np
 
-from bagfile import CorruptBagError, zstd
+from bagfile import CorruptBagError, limits, zstd
 from granular.codecs import arrays, compression, optional
 from granular.storage.refs import REFS, Refs
 from granular.storage.shard import Shard
@@ -81,6 +81,8 @@ def _inflated(frame: Part) -> Part:
 
     def fetch(start: int, stop: int) -> bytes:
         nonlocal stream
+        if stop - start > SMALL:
+            limits.check("decoded_bytes", stop - start, "The size of a compressed record")
         if stream is None or stream.tell() > start:
             stream = library.ZstdDecompressor().stream_reader(frame.file())
         stream.seek(start)
@@ -242,5 +244,8 @@ def array_layout(content: Part) -> tuple[np.dtype[Any], tuple[int, ...], int] | 
 def zarr_layout(content: Part) -> tuple[np.dtype[Any], tuple[int, ...]]:
     """Return the dtype and shape of a `zarr` record, which may be far smaller than its array."""
     with zipfile.ZipFile(content.file()) as archive, archive.open("zarr.json") as file:
+        # zipfile would unpack bzip2 and LZMA without any bound.
+        if archive.getinfo("zarr.json").compress_type != zipfile.ZIP_STORED:
+            raise ValueError("Not a zarr array as Granular writes them: ZIP has compressed it.")
         meta = json.loads(file.read(1 << 16))
     return np.dtype(meta["data_type"]), tuple(map(int, meta["shape"]))

@@ -7,6 +7,7 @@ import io
 import lzma
 import re
 import tarfile
+import zipfile
 from collections import Counter, OrderedDict
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -136,6 +137,9 @@ def _value(field: str, name: str, content: bytes) -> Any:
         with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
             size = sum(entry.file_size for entry in arrays.zip.filelist)
             limits.check("decoded_bytes", size, "The size of its arrays")
+            # zipfile would unpack bzip2 and LZMA without regard to those sizes.
+            if any(entry.compress_type > zipfile.ZIP_DEFLATED for entry in arrays.zip.filelist):
+                raise ValueError("it is not compressed as numpy.savez_compressed does it")
             return dict(arrays)
     if name == "array":
         return np.lib.format.read_array(io.BytesIO(content), allow_pickle=False)
