@@ -170,7 +170,7 @@ def test_threads_and_forks_share_a_reader(tmp_path, write, make_records, via):
     assert [os.waitpid(pid, 0)[1] for pid in children] == [0] * 4
 
 
-def test_past_the_limit_on_mappings_bags_are_read_by_range(tmp_path, write, monkeypatch):
+def test_past_the_limit_on_mappings_bags_are_still_read(tmp_path, write, monkeypatch):
     monkeypatch.setattr(arena, "MAX_MAPPINGS", 0)
     reader = BagReader(write(tmp_path / "x.bag", [b"a", b"b"], version=2))
     write(tmp_path / "x.bag", [b"c"], append=True)

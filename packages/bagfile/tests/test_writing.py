@@ -51,13 +51,14 @@ unclosed.append(b"early", flush=False)
     assert BagReader(tmp_path / "x.bag")[:] == [b"early", b"late"]
 
 
-def test_appending_warns_unless_asked_for(tmp_path, write):
-    path = write(tmp_path / "x.bag", [b"a"])
-    with pytest.warns(UserWarning, match="already has 1 records"):
-        write(path, [b"b"])
-    with pytest.raises(FileExistsError, match="already has 2"):
-        write(path, [b"c"], append=False)
-    assert BagReader(write(path, [b"d"], append=True))[:] == [b"a", b"b", b"d"]
+@pytest.mark.parametrize("version", [None, 2])
+@pytest.mark.parametrize("options", [{}, {"append": False}, {"repair": True}])
+def test_a_bag_with_records_is_refused_unless_appending(tmp_path, write, version, options):
+    write(tmp_path / "x.bag", [], version=version)
+    path = write(tmp_path / "x.bag", [b"a"], version=version)
+    with pytest.raises(FileExistsError, match=r"x\.bag already has 1 records.*append=True"):
+        write(path, [b"b"], **options)
+    assert BagReader(write(path, [b"c"], append=True))[:] == [b"a", b"c"]
 
 
 @pytest.mark.parametrize("version", [None, 1, 2])

@@ -287,9 +287,10 @@ def test_a_full_disk(tmp_path, cause, layout):
     assert subprocess.check_output(command, text=True).split() == ["True"] * 9
 
 
+@pytest.mark.parametrize("zeros", [False, True])
 @pytest.mark.parametrize("kind", ["columns", "refs"])
-def test_after_a_loss_of_power_what_was_synced_can_be_kept(tmp_path, kind):
-    """Each file is on disk up to any point after the sync, and the slots are the latest."""
+def test_after_a_loss_of_power_what_was_synced_can_be_kept(tmp_path, kind, zeros):
+    """Each file is cut or zeroed from any point after the sync, and the slots are the latest."""
     subject = Subject(tmp_path / "live", kind)
     with subject.writer() as writer:
         for index in range(30):
@@ -304,6 +305,8 @@ def test_after_a_loss_of_power_what_was_synced_can_be_kept(tmp_path, kind):
         for path in sorted(subject.path.iterdir()):
             size = path.stat().st_size
             os.truncate(path, rng.choice([size, rng.randint(synced[path.name], size)]))
+            if zeros:
+                os.truncate(path, size)
         left = list(granular.open(subject.path, strict=False))
         assert len(left) >= 10 and left == [subject.datapoint(i, 1) for i in range(len(left))]
         granular.DatasetWriter(subject.path, subject.spec, append=True, repair=True).close()

@@ -121,3 +121,14 @@ def test_a_late_value_widens_the_row_groups_before_it(pq, tmp_path, monkeypatch)
     file = pq.ParquetFile(tmp_path / "x.parquet")
     assert file.num_row_groups > 1
     assert file.read(["n"])["n"].to_pylist() == [0] * 39 + [2**63]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs modes")
+def test_what_is_replaced_keeps_its_mode(tmp_path):
+    dataset, file, folder = store(tmp_path, "int", [1]), tmp_path / "x.jsonl", tmp_path / "copy"
+    file.touch(0o600)
+    folder.mkdir(0o700)
+    tools.export(dataset, file, overwrite=True)
+    tools.verify(dataset, copy_to=folder)
+    assert file.read_text() == '{"v": 1}\n' and len(granular.open(folder)) == 1
+    assert [path.stat().st_mode & 0o777 for path in (file, folder)] == [0o600, 0o700]

@@ -56,7 +56,7 @@ class Appender(abc.ABC):
     def __init__(self, files: BagFiles, layout: Layout) -> None:
         self.files = files
         self.layout = layout
-        self.turn = 0
+        self.turn = 0  # The slot that flushes write. The other has the last sync.
         self._starts_empty = False
 
     def write_data(self, tip: Tip, records: Sequence[bytes]) -> tuple[Tip, bytes]:
@@ -75,7 +75,6 @@ class Appender(abc.ABC):
         """Record a tip that the index has committed."""
         if self.sums:
             self.sums.write(checksums.pack_slot(*tip), checksums.SLOT_OFFSETS[self.turn])
-            self.turn ^= 1  # Only now, so that a retry spares the sound slot.
 
     @staticmethod
     def hash(sums: Output, stream: int, size: int, tail: bytes, more: Buffer) -> bytes:
@@ -118,10 +117,13 @@ class Appender(abc.ABC):
         needed = self.layout == "tail-zero" or (self.layout == "tail" and self._starts_empty)
         return bytes(8 * needed)
 
-    def sync(self) -> None:
-        for output in self.data, self.index, self.sums:
+    def sync(self, tip: Tip, with_index: bool = True) -> None:
+        """Make the records up to a tip durable, and keep its slot until the next sync."""
+        self.write_slot(tip)
+        for output in self.data, self.index if with_index else None, self.sums:
             if output:
                 output.sync()
+        self.turn ^= 1
 
     def close(self) -> None:
         """Let go of the files, whatever state they are in."""
@@ -164,7 +166,7 @@ class StreamAppender(Appender):
         if isinstance(self.index, MemoryOutput):
             table = bytes(self.index.content[: 8 * tip.records])
             self.data.write(self.leading_zero + table, tip.nbytes)
-        self.write_slot(tip)
+        self.sync(tip)
         self.write_slot(tip)
         self.close()
         if isinstance(self.sums, MemoryOutput):

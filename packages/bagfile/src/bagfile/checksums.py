@@ -20,7 +20,7 @@ _SLOT_SIZE = _SLOT.size + 8
 HEADER = 8 + 2 * _SLOT_SIZE
 # The header and the first page, which has the copy of a small bag's digest.
 HEAD = HEADER + BLOCK
-# Flushes alternate between two slots, so that a torn write spoils only one.
+# One slot keeps the last sync, while flushes overwrite the other. A sync swaps their roles.
 SLOT_OFFSETS = 8, 8 + _SLOT_SIZE
 # Both lists of hashes grow, so they take turns in pages of this many.
 _PAGE = 512
@@ -55,23 +55,28 @@ def read_slot(file: File) -> Slot:
 
 def parse_slot(header: bytes, name: str) -> Slot:
     """Do the same, given the file's first bytes."""
-    slots = []
+    return max(parse_slots(header, name).values())
+
+
+def parse_slots(header: bytes, name: str) -> dict[int, Slot]:
+    """Return the slots that are sound, by their number."""
+    slots = {}
     if len(header) == HEADER and header.startswith(_MAGIC):
         if header[7] != _VERSION:
             raise CorruptBagError(
                 f"{name} has checksum format {header[7]}, but this release reads format "
                 f"{_VERSION}. Upgrade bagfile, or delete that file to read without checksums."
             )
-        for start in SLOT_OFFSETS:
+        for number, start in enumerate(SLOT_OFFSETS):
             body = header[start : start + _SLOT.size]
             if digest(body) == header[start + _SLOT.size : start + _SLOT_SIZE]:
-                slots.append(Slot(*_SLOT.unpack(body)))
+                slots[number] = Slot(*_SLOT.unpack(body))
     if not slots:
         raise CorruptBagError(
             f"{name} does not start with a sound checksum header of {HEADER} bytes. "
             "Restore it from a copy, or delete it to read without checksums."
         )
-    return max(slots)
+    return slots
 
 
 def whole_blocks(slot: Slot, records: int, nbytes: int, file_size: int) -> Slot:

@@ -6,6 +6,7 @@ Programs use the names that `bagfile` exports.
 
 from bagfile.appender import Tip
 from bagfile.checked import SALVAGE, check_size
+from bagfile.disk import copy_access, replacing
 from bagfile.files import (
     AnyPath,
     as_path,
@@ -59,6 +60,7 @@ __all__ = [
     "clip",
     "concurrently",
     "confirm_append",
+    "copy_access",
     "file_size",
     "is_file",
     "is_held",
@@ -73,6 +75,7 @@ __all__ = [
     "put_in_parts",
     "read_file",
     "remove_drafts",
+    "replacing",
     "requests_made",
     "run_together",
     "stops",

@@ -59,8 +59,7 @@ def write_slots(bags: list[LocalAppender], tips: list[Tip]) -> None:
     """Record the tips. The row is stored already, so a failure is left for `close` to report."""
     for at, bag in enumerate(bags):
         if sums := bag.sums:
-            slot = pack_slot(*tips[at])
             try:
-                bag.turn ^= os.pwrite(sums.descriptor, slot, SLOT_OFFSETS[bag.turn]) == len(slot)
+                os.pwrite(sums.descriptor, pack_slot(*tips[at]), SLOT_OFFSETS[bag.turn])
             except OSError:
                 return

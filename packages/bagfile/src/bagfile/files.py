@@ -4,10 +4,10 @@ import contextlib
 import io
 import os
 import pathlib
-import secrets
 from collections.abc import Iterable
 from typing import Any, TypeAlias, TypeGuard
 
+from bagfile.disk import replacing, sync_names
 from bagfile.remote.operations import Version
 from bagfile.remote.path import Download, StorePath
 from bagfile.remote.urls import from_object, from_url
@@ -80,6 +80,10 @@ class File:
             self._handle = io.FileIO(source) if is_local(source) else source.open("rb")
         raw = _raw(self._handle)
         self.descriptor = raw.fileno() if raw else None
+        self.measure()
+
+    def measure(self) -> None:
+        """Find the size, which bounds all reads."""
         self._handle.seek(0, os.SEEK_END)
         self.size: int = self._handle.tell()
 
@@ -134,8 +138,13 @@ def read_file(path: AnyPath) -> bytes | None:
         file.close()
 
 
-def write_file(path: AnyPath, chunks: Iterable[Buffer], *, sync: bool = True) -> None:
-    """Write a whole file. On a local disk or in a store, it appears complete or not at all."""
+def write_file(
+    path: AnyPath, chunks: Iterable[Buffer], *, sync: bool = True, like: AnyPath = None
+) -> None:
+    """Write a whole file. On a local disk or in a store, it appears complete or not at all.
+
+    A local file keeps its permissions. A new one gets those of the file `like`, if that exists.
+    """
     if isinstance(path, StorePath):
         path.put(b"".join(chunks))
         return
@@ -144,18 +153,8 @@ def write_file(path: AnyPath, chunks: Iterable[Buffer], *, sync: bool = True) ->
             for chunk in chunks:
                 handle.write(bytes(chunk))
         return
-    draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}.tmp")
-    try:
-        with draft.open("xb") as handle:
-            handle.writelines(chunks)
-            handle.flush()
-            if sync:
-                os.fsync(handle.fileno())
-        os.replace(draft, path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path, like=like if is_local(like) else None, durable=sync) as handle:
+        handle.writelines(chunks)
 
 
 def remove_drafts(folder: pathlib.Path, names: Iterable[str]) -> None:
@@ -168,12 +167,8 @@ def remove_drafts(folder: pathlib.Path, names: Iterable[str]) -> None:
 
 def sync_folder(folder: AnyPath) -> None:
     """Make a local folder's names survive a loss of power."""
-    if is_local(folder) and os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    if is_local(folder):
+        sync_names(folder)
 
 
 def make_folder(folder: AnyPath) -> None:

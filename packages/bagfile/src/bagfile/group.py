@@ -17,6 +17,8 @@ from bagfile.outputs import Lock
 
 # Rows that were appended without a flush are written once they fill this much.
 BUFFER_BYTES = 1 << 18
+# A writer syncs after this much, which bounds what has to be checked after a crash.
+SYNC_BYTES = 1 << 30
 
 # Turns rows into each bag's new records, given each bag's committed end.
 Split = Callable[[list[Any], list[Tip]], Sequence[Sequence[bytes]]]
@@ -50,7 +52,7 @@ class GroupWriter:
             length. If not, the last bag has one record a row, and is committed last.
         must_exist: Refuse to create a bag.
         checksums: Give a bag that has no checksum file one.
-        repair: Drop leftovers that are not ours, and accept files that are cut short.
+        repair: Drop leftovers that are not ours, and what a loss of power left half done.
         length: Given once the bags are locked, the number of rows to keep if not `aligned`.
     """
 
@@ -73,6 +75,7 @@ class GroupWriter:
         self._finalizer: weakref.finalize[..., object] | None = None
         self.mutex = threading.RLock()
         self._split = split
+        self._unsynced = 0
         self._aligned = aligned
         self._bags: list[Appender] = []
         # Whether bytes may lie past the tips: from our own failed write, or from someone else's.
@@ -83,6 +86,9 @@ class GroupWriter:
         try:
             with contextlib.ExitStack() as stack:
                 found = [self._inspect(each, must_exist, not repair, stack) for each in files]
+                for bag in found:
+                    if bag and not repair:
+                        bag.require_arrived()
                 counts = [bag.records if bag else 0 for bag in found]
                 if aligned:
                     counts = [min(counts)] * len(counts)
@@ -190,11 +196,14 @@ class GroupWriter:
         with self.mutex:
             if self.closed or self.inherited:
                 self.check_open()
+            if self._unsynced > SYNC_BYTES:
+                self._sync()
             index = self.committed + len(self.rows)
             if flush and self._express and not (self.rows or self._torn or self._foreign):
                 self._torn = True
                 if moved := express.commit_row(self._express, self.tips, row):
                     self.tips, self.committed, self._torn = moved, index + 1, False
+                    self._unsynced += nbytes
                     express.write_slots(self._express, moved)
                     return index
             self.rows.append(row)
@@ -215,10 +224,15 @@ class GroupWriter:
             self.check_open()
             self._commit()
             if sync:
-                for bag, tip in zip(self._bags, self.tips, strict=True):
-                    bag.write_slot(tip)
-                    bag.sync()
-                sync_folder(self._folder)
+                self._sync()
+
+    def _sync(self) -> None:
+        for bag, tip in zip(self._bags, self.tips, strict=True):
+            bag.sync(tip)
+        if self._lock:
+            self._lock.sync()
+        sync_folder(self._folder)
+        self._unsynced = 0
 
     def _commit(self) -> None:
         rows = self.rows[:]
@@ -228,6 +242,7 @@ class GroupWriter:
         moved = self._write(self._split(rows, self.tips), had_leftovers)
         # No call comes between these lines, so Ctrl-C cannot either.
         self.tips, self.committed, self._torn = moved, moved[-1][0], had_leftovers
+        self._unsynced += BUFFER_BYTES - self.room
         self.room = BUFFER_BYTES
         del self.rows[:count]
         try:
@@ -301,6 +316,8 @@ class GroupWriter:
                     for bag, tip in zip(self._bags, self.tips, strict=True):
                         bag.finish(tip)
                     sync_folder(self._folder)
+                    for bag, tip in zip(self._bags, self.tips, strict=True):
+                        bag.write_slot(tip)  # Only now is the last sync's slot of no more use.
                     finished = True
             finally:
                 self._release(finished)

@@ -14,6 +14,7 @@ from bagfile.checked import RESTORE, SALVAGE, Stream, View
 from bagfile.checksums import Hashes, Read, Slot
 from bagfile.errors import CorruptBagError
 from bagfile.files import AnyPath, File, file_size
+from bagfile.recovery import Remains
 from bagfile.remote.calls import gather
 from bagfile.remote.operations import Version
 from bagfile.remote.path import Download, StorePath
@@ -101,7 +102,9 @@ class OpenBag:
     """A bag's open files, and what they held at one moment. One thread at a time may use it.
 
     A writer extends the data, then the table, then the checksums, so they are measured in the
-    opposite order. Unless `strict`, files that are cut short give the records that are left.
+    opposite order. Unless `strict`, files that are cut short give the records that are left,
+    and so do files that lost what was not synced. Finding that takes a `scan`, so a later look
+    at the bag can be given its result instead: `recovered`, the slot before the loss.
     """
 
     layout: Layout
@@ -111,8 +114,10 @@ class OpenBag:
     table: File
     table_at = 0
 
-    def __init__(self, files: BagFiles, strict: bool = True) -> None:
-        self._files = files
+    def __init__(
+        self, files: BagFiles, strict: bool = True, scan: bool = True, recovered: Slot | None = None
+    ) -> None:
+        self._files, self._scan, self.recovered = files, scan, recovered
         # A writer that seals or repairs the bag can swap files between two of our looks.
         for tries_left in (2, 1, 0):
             self._open = contextlib.ExitStack()
@@ -143,7 +148,13 @@ class OpenBag:
         files = self._files
         self._opened: dict[AnyPath, Download | None] = _open_at_once(files) if files.remote else {}
         self.sums = self._optional(files.sums)
-        self.slot = checksums.read_slot(self.sums) if self.sums else None
+        self.slots: dict[int, Slot] = {}
+        if self.sums:
+            header = self.sums.read(0, checksums.HEADER)
+            if not strict and not any(header):  # The file was never synced.
+                header = checksums.empty_file()
+            self.slots = checksums.parse_slots(header, self.sums.name)
+        self.slot = max(self.slots.values(), default=None)
         may_have_index = files.layout in (None, "idx")
         index = self._optional(files.index) if may_have_index else None
         self.data = self._required(files.data)
@@ -157,6 +168,8 @@ class OpenBag:
         if index and not self._is_stray(index):
             self._measure_index(index, strict)
         else:
+            if index:
+                index.close()  # A writer removes it, which Windows refuses while it is open.
             self._measure_tail(strict)
 
     def _required(self, source: AnyPath | bytes | None) -> File:
@@ -180,6 +193,10 @@ class OpenBag:
 
     def _measure_index(self, index: File, strict: bool) -> None:
         self.layout, self.table, entries = "idx", index, index.size // 8
+        if self.sums and self.sums.descriptor is not None and entries > 0:
+            self.sums.measure()  # A writer may have added hashes since it was opened.
+        if not strict and self._drop_lost():
+            return
 
         def end(records: int) -> int:
             return _entry(index, 8 * records - 8) if records > 0 else 0
@@ -207,8 +224,62 @@ class OpenBag:
             self.records = bisect.bisect_right(known, self.data.size, key=end) - 1
             self.records += _count_in_order(index, self.records, end(self.records), self.data.size)
             self.nbytes = end(self.records)
+        # A folder's bags depend on each other, so only all of them together can drop records.
+        if not strict or getattr(self._files.lock, "name", None) != FOLDER_LOCK:
+            self._drop_zeroed(strict)
         if not strict:
             self._trust_whole_blocks(always=fault is not None)
+
+    def _drop_lost(self) -> bool:
+        """Stop before the first record since the last sync that is lost. Tell if we did."""
+        if not (self.sums and self.slot):
+            return False
+        remains, synced = Remains(self.data, self.table, self.sums), min(self.slots.values())
+        if self._scan and synced != self.slot and remains.holds(synced):
+            arrived = remains.arrived(synced, self.slot)
+            self.recovered = None if arrived == self.slot else arrived
+        if not (self.recovered and remains.holds(self.recovered)):
+            return False
+        self.slot = self.recovered
+        self.records, self.nbytes = self.slot[:2]
+        return True
+
+    def _drop_zeroed(self, strict: bool) -> None:
+        """Leave out records that our writer committed after its last slot, if they seem lost."""
+        if not (self.sums and self.slot and self.records > self.slot.records):
+            return
+        if not file_size(self._files.lock):
+            return  # Another program added them.
+        remains, (records, nbytes) = Remains(self.data, self.table, self.sums), self.slot[:2]
+        # Zeroed entries are out of order, or else seem to be empty records at the very start.
+        if remains.end(records + 1):
+            records += _count_in_order(self.table, records, nbytes, self.nbytes)
+        if records < self.records:
+            if strict and self.nbytes:
+                raise self._lost(remains.end(records))
+            self.records, self.nbytes = records, remains.end(records)
+        if self._scan and (at := remains.first_zeros(self.slot, self.records)) is not None:
+            # Zeros in the last block may be a flush that a kill kept from returning.
+            if strict and at < self.nbytes - self.nbytes % checksums.BLOCK:
+                raise self._lost(at)
+            self.records = remains.records_within(at, self.slot.records, self.records)
+            self.nbytes = remains.end(self.records)
+
+    def require_arrived(self) -> None:
+        """Check all that was not synced, before a writer that was not told to repair goes on."""
+        if self.layout == "idx":
+            if self._drop_lost():
+                raise self._lost(self.nbytes)
+            self._drop_zeroed(strict=True)
+
+    def _lost(self, at: int) -> CorruptBagError:
+        message = (
+            f"{self.data.name} is damaged: its records from byte {at} on were never synced, and "
+            f"not all of them reached the disk. {RESTORE} {SALVAGE}"
+        )
+        if not self.recovered:
+            message += f" If another program added them after a kill, delete {self._files.lock}."
+        return CorruptBagError(message)
 
     def _trust_whole_blocks(self, always: bool) -> None:
         """Give up the hashes that are lost, or whose blocks are only partly there."""
@@ -270,6 +341,10 @@ class OpenBag:
         table = next(path for path in self._opened if str(path) == self.table.name)
         versions = self.data.version, self.table.version, self.sums.version if self.sums else None
         return Seen(self.slot, table, self.table_at, versions)
+
+    def read_data(self, start: int, stop: int) -> bytes:
+        """Return unchecked bytes of the data."""
+        return self.data.read(start, stop)
 
     def read_table(self, start: int, stop: int) -> bytes:
         """Return unchecked bytes of the table."""

@@ -4,12 +4,16 @@ Bytes that a reader may have mapped are never cut off or changed: such a file is
 the copy takes its name.
 """
 
+import contextlib
+import errno
 import itertools
+import os
 import pathlib
 from collections.abc import Iterator
 
 from bagfile import checksums
 from bagfile.appender import STEP, Appender, Tip, chunks
+from bagfile.disk import replacing, sync_names
 from bagfile.files import file_size, write_file
 from bagfile.layout import BagFiles, Layout, OpenBag
 from bagfile.outputs import LocalOutput
@@ -37,29 +41,56 @@ class LocalAppender(Appender):
         self._unrecognised = not bag and self._data_path.exists() and not self._index_path.exists()
         if bag and not bag.slot:
             bag.view().check_order()
-        if bag and bag.layout != "idx":
-            view = bag.view()
-            if file_size(self._index_path):
-                raise FileExistsError(
-                    f"Cannot append to {self._data_path}: its index would be {self._index_path}, "
-                    "which is another bag's. Rename one of them."
-                )
-            write_file(self._index_path, chunks(view.table, 0, 8 * bag.records))
-            write_file(self._data_path, chunks(view.data, 0, bag.nbytes))
-        self._open_outputs()
-        sums = self.files.sums
-        if sums is not None and (with_sums or sums.exists()):
-            if not sums.exists():
-                write_file(sums, [checksums.empty_file()], sync=False)
-            self.sums = LocalOutput(sums)
-        tip = self.resume(bag, records)
-        if bag:
-            self.write_slot(tip)
+        sealed = bag and bag.layout != "idx"
+        with contextlib.ExitStack() as stack:
+            if bag and sealed:
+                self._write_index(bag)
+                copy = stack.enter_context(replacing(self._data_path))
+                copy.writelines(chunks(bag.view().data, 0, bag.nbytes))
+            else:
+                self._open_outputs()
+            self._open_sums(bag, with_sums)
+            tip = self.resume(bag, records)
+            if bag:
+                bag.close()  # Windows cannot replace a file that is open.
+        if sealed:
+            self._open_outputs()
+        if bag and self.sums:
+            slots = bag.slots
+            if [slot[:2] for slot in slots.values()] != [tip[:2]] * 2:
+                # The earlier slot stays until all that this tip covers is on the disk.
+                self.turn = 1 - min(slots, key=slots.__getitem__, default=1)
+                self.sync(tip)
             self.write_slot(tip)
         return tip
 
+    def _write_index(self, bag: OpenBag) -> None:
+        """Copy the table of a sealed bag to its index."""
+        if file_size(self._index_path):
+            raise FileExistsError(
+                f"Cannot append to {self._data_path}: its index would be {self._index_path}, "
+                "which is another bag's. Rename one of them."
+            )
+        if not os.access(self._data_path, os.W_OK):  # A rename would not ask.
+            raise PermissionError(errno.EACCES, "The bag is read-only", str(self._data_path))
+        table = chunks(bag.view().table, 0, 8 * bag.records)
+        write_file(self._index_path, table, like=self._data_path)
+        sync_names(self._index_path.parent)  # Without it, the copy of the data has no table.
+
+    def _open_sums(self, bag: OpenBag | None, create: bool) -> None:
+        path = self.files.sums
+        if path is None or not (create or path.exists()):
+            return
+        if not path.exists():
+            write_file(path, [checksums.empty_file()], sync=bool(bag), like=self._data_path)
+        self.sums = LocalOutput(path)
+        if not any(self.sums.read(0, checksums.HEADER)):  # It never reached the disk.
+            self.sums.write(checksums.empty_file(), 0)
+
     def _open_outputs(self) -> None:
         # The index comes first: data without one would be read as a sealed bag.
+        if self._data_path.exists() and not self._index_path.exists():
+            write_file(self._index_path, [], sync=False, like=self._data_path)
         self.index = LocalOutput(self._index_path)
         self.data = LocalOutput(self._data_path)
         self.data.lock()
@@ -82,8 +113,10 @@ class LocalAppender(Appender):
         sealed = tip.records and self.data.size - tip.nbytes - 8 * tip.records in (0, 8)
         if ahead or sealed:
             try:
-                write_file(self._index_path, _pieces(self.index, 8 * tip.records))
-                write_file(self._data_path, _pieces(self.data, tip.nbytes))
+                for output, size in (self.index, 8 * tip.records), (self.data, tip.nbytes):
+                    with replacing(output.path) as copy:
+                        copy.writelines(_pieces(output, size))
+                        output.close()
             finally:
                 self.index.close()
                 self.data.close()
@@ -93,18 +126,14 @@ class LocalAppender(Appender):
             self.data.truncate(tip.nbytes)
 
     def finish(self, tip: Tip) -> None:
-        self.write_slot(tip)
-        self.write_slot(tip)
         leftovers = self.has_leftovers(tip)
         if self.layout != "idx" and not leftovers:
             at, zero = tip.nbytes, self.leading_zero
             for piece in itertools.chain([zero], _pieces(self.index, 8 * tip.records)):
                 self.data.write(piece, at)
                 at += len(piece)
-            self.data.sync()
-            if self.sums:
-                self.sums.sync()
-            self.close()
+            self.index.close()
+            self.sync(tip, with_index=False)
             self._index_path.unlink()
         elif leftovers and self._unrecognised and not tip.records:
             # Side files would make a file that we could not read look like an empty bag.
@@ -112,6 +141,6 @@ class LocalAppender(Appender):
             self._index_path.unlink()
             if self.sums and self.files.sums is not None:
                 self.files.sums.unlink()
+            self.sums = None
         else:
-            self.sync()
-            self.close()
+            self.sync(tip)

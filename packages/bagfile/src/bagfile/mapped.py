@@ -6,16 +6,18 @@ import math
 import mmap
 import os
 import threading
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from bagfile.arena import ALIGN, Arena, aligned
+from bagfile.arena import ALIGN, Arena, CannotMapError, aligned
 from bagfile.checked import GROUP, View, check_size
 from bagfile.checksums import BLOCK, Read
+from bagfile.disk import may_go_stale
 from bagfile.errors import CorruptBagError
 from bagfile.files import File
+from bagfile.layout import OpenBag
 from bagfile.records import GRID_WIDTH, Ints, Records, words_at
 from bagfile.snapshot import Bag
 
@@ -45,6 +47,14 @@ class Placed(NamedTuple):
     group_at: int
 
 
+class Source(Protocol):
+    """Another way to read some bags."""
+
+    def read(self, bag: int, record: int) -> bytes: ...
+
+    def take(self, bags: Ints | int, records: Ints) -> Records: ...
+
+
 def _starts(sizes: list[int], first: int = 0) -> list[int]:
     return list(itertools.accumulate(sizes, initial=first))
 
@@ -62,17 +72,27 @@ def _reader(memory: memoryview) -> Read:
 def _hold(file: File, copy: bool) -> Read:
     """Keep a checksum file at hand, mapping it only if it is large."""
     if file.size > 4 * ALIGN:
-        with contextlib.suppress(MemoryError):
-            arena = Arena(aligned(file.size), 1)
+        with contextlib.suppress(MemoryError, CannotMapError):
+            arena = Arena(aligned(file.size), 1, writable=copy)
             return _reader(arena.bytes.data[slice(*arena.place(0, file, 0, file.size, copy))])
     return _reader(memoryview(file.read(0, file.size)))
 
 
 class MappedBags:
-    """Several bags in one arena. Each is mapped or copied there when it is first read."""
+    """Several bags in one arena. Each is mapped or copied there when it is first read.
 
-    def __init__(self, bags: Sequence[Bag], copy: bool) -> None:
+    Once one turns out not to be mappable, all are read from what `otherwise` makes of them.
+    """
+
+    def __init__(
+        self,
+        bags: Sequence[Bag],
+        copy: bool,
+        otherwise: Callable[[Sequence[Bag]], Source] | None = None,
+    ) -> None:
         self.bags = bags
+        self._otherwise = otherwise
+        self._instead: Source | None = None
         self._copy = copy
         # The size of every record, until a checked part of a table says otherwise.
         self._width = width = _likely_width(bags)
@@ -83,7 +103,7 @@ class MappedBags:
         self._table_room = _starts(
             [aligned(8 * bag.records) + ALIGN for bag in bags], data_at[-1] + ALIGN
         )
-        self._arena = Arena(self._table_room[-1], 2 * len(bags))
+        self._arena = self._reserve(self._table_room[-1])
         self.memory = self._arena.memory
         self._data_at = np.array(data_at)
         self._table_at = np.zeros(len(bags), np.int64)
@@ -101,6 +121,9 @@ class MappedBags:
         self._all_spans = self._all_groups = False
         self._placed: list[Placed | None] = [None] * len(bags)
 
+    def _reserve(self, size: int) -> Arena:
+        return Arena(size, 2 * len(self.bags), writable=self._copy)
+
     @property
     def sound(self) -> bool:
         """Whether every block has been checked and passed."""
@@ -110,32 +133,43 @@ class MappedBags:
         """Return a bag, after laying it into the arena if this is its first use."""
         if placed := self._placed[number]:
             return placed
-        bag, arena, copy = self.bags[number], self._arena, self._copy
+        bag = self.bags[number]
         with _placing, bag.open() as files:
             if placed := self._placed[number]:
                 return placed
             # A bag that has grown has hashes for whole blocks, so include the rest of ours.
             data_size = min(bag.nbytes + -bag.nbytes % BLOCK, files.nbytes)
             table_size = 8 * min(bag.records + -bag.records % GROUP, files.records)
-            data_at, table_room = int(self._data_at[number]), self._table_room[number]
-            data = slice(*arena.place(data_at, files.data, 0, data_size, copy))
-            start = files.table_at
-            table = slice(*arena.place(table_room, files.table, start, start + table_size, copy))
-            memory = arena.bytes.data
-            sums = _hold(files.sums, copy) if files.sums else None
-            whole = files.view(_reader(memory[data]), _reader(memory[table]), sums)
+            data_at, room = int(self._data_at[number]), self._table_room[number]
+            data, table = slice(data_at, data_at + data_size), slice(room, room + table_size)
+            whole, table_at = self._lay(number, files, data, table)
             view = View(whole.data, whole.table, bag.records, bag.nbytes)
             if files.table_is_a_guess and bag.strict:
                 view.check_order()
-            ends = memory[table.start : table.start + 8 * bag.records].cast("Q")
-            self._table_at[number] = table.start
-            self._tables_aligned &= table.start % 8 == 0
+            ends = self._arena.bytes.data[table_at : table_at + 8 * bag.records].cast("Q")
+            self._table_at[number] = table_at
+            self._tables_aligned &= table_at % 8 == 0
             placed = self._placed[number] = Placed(view, ends, data_at, int(self._group_at[number]))
             return placed
 
+    def _lay(self, number: int, files: OpenBag, data: slice, table: slice) -> tuple[View, int]:
+        """Fill two rooms of the arena. Return a view of them, and where the table starts."""
+        arena, copy, start = self._arena, self._copy, files.table_at
+        if not copy and may_go_stale(files.data.descriptor):
+            raise CannotMapError(f"{files.data.name} is not safe to map.")
+        data = slice(*arena.place(data.start, files.data, 0, data.stop - data.start, copy))
+        stop = start + table.stop - table.start
+        table = slice(*arena.place(table.start, files.table, start, stop, copy))
+        memory, sums = arena.bytes.data, _hold(files.sums, copy) if files.sums else None
+        return files.view(_reader(memory[data]), _reader(memory[table]), sums), table.start
+
     def read(self, bag: int, record: int) -> bytes:
         """Return one record. The caller has checked that it exists."""
-        _, ends, data_at, group_at = self._placed[bag] or self.place(bag)
+        if not (placed := self._placed[bag]):
+            if self._instead:
+                return self._instead.read(bag, record)
+            return self.take(bag, np.array([record])).tolist()[0]
+        _, ends, data_at, group_at = placed
         if self.groups[group_at + (record >> GROUP_BITS)]:
             start, stop = data_at + (ends[record - 1] if record else 0), data_at + ends[record]
             if self.spans.find(b"\0", start >> SPAN_BITS, (stop >> SPAN_BITS) + 1) < 0:
@@ -145,13 +179,26 @@ class MappedBags:
     def take(self, bags: Ints | int, records: Ints) -> Records:
         """Locate record `records[i]` of bag `bags[i]`. The caller has checked that they exist."""
         if not self._all_groups:
+            if self._instead:
+                return self._instead.take(bags, records)
             groups = self._group_at[bags] + (records >> GROUP_BITS)
             if not self._group_flags[groups].all():
-                self._check_groups(groups, bags, records)
+                try:
+                    self._check_groups(groups, bags, records)
+                except CannotMapError:
+                    if not self._otherwise:
+                        raise
+                    self._instead = self._otherwise(self.bags)
+                    return self._instead.take(bags, records)
         starts, sizes = self._bounds(bags, records)
         starts += self._data_at[bags]
         if not self._all_spans:
-            self._check_spans(starts, sizes, bags, records)
+            return self._checked(starts, sizes, bags, records)
+        return Records(self._arena.bytes, starts, sizes)
+
+    def _checked(self, starts: Ints, sizes: Ints, bags: Ints | int, records: Ints) -> Records:
+        """Return the records at these places of the arena, of which some may not be checked yet."""
+        self._check_spans(starts, sizes, bags, records)
         return Records(self._arena.bytes, starts, sizes)
 
     def _bounds(self, bags: Ints | int, records: Ints) -> tuple[Ints, Ints]:

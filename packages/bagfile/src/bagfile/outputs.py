@@ -5,12 +5,14 @@ import errno
 import io
 import os
 import pathlib
+import socket
 import sys
 import threading
 import time
 import weakref
 from typing import Protocol
 
+from bagfile import disk
 from bagfile.errors import BagLockedError
 from bagfile.files import AnyPath, Buffer, File
 
@@ -58,6 +60,7 @@ class LocalOutput:
         self.descriptor = self._file.fileno()  # Valid until `close`, and not after a fork.
         self._sync_at = self.size + _SYNC_AHEAD
         self._syncer: threading.Thread | None = None
+        self.locked = False
         _open_files.add(self._file)
 
     @property
@@ -97,7 +100,7 @@ class LocalOutput:
 
     def sync(self) -> None:
         try:
-            os.fsync(self._file.fileno())
+            disk.sync(self._file.fileno())
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(self.path)) from None
 
@@ -110,6 +113,7 @@ class LocalOutput:
                 msvcrt.locking(self._file.fileno(), msvcrt.LK_NBLCK, 1)
             else:
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self.locked = True
         except OSError as error:
             if error.errno in (errno.EAGAIN, errno.EACCES):
                 self.close()
@@ -118,7 +122,7 @@ class LocalOutput:
                     "shards of its own."
                 ) from None
             # Some cluster file systems are mounted without locks. They must stay writable.
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+            if error.errno not in {*disk.UNSUPPORTED, errno.ENOLCK}:
                 raise
         try:
             return os.path.samestat(os.fstat(self._file.fileno()), self.path.stat())
@@ -129,6 +133,39 @@ class LocalOutput:
         self._file.close()
         if self._syncer and self._syncer.is_alive():
             self._syncer.join()
+
+
+def _claim_of(lock: pathlib.Path) -> pathlib.Path:
+    return lock.with_name(f"{lock.name}.holder")
+
+
+def _holder_lives(claim: pathlib.Path) -> bool | None:
+    """Tell whether the process that a claim names is running. None if this machine cannot tell."""
+    pid, _, host = claim.read_text(errors="replace").partition(" ")
+    # On Windows, a signal would end the process.
+    if host != socket.gethostname() or not pid.isdecimal() or sys.platform == "win32":
+        return None
+    try:
+        os.kill(int(pid), 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return True
+
+
+def _claim(path: pathlib.Path) -> None:
+    """Stand in for a lock with a file that names this process, and that only one can create."""
+    for _ in range(2):
+        with contextlib.suppress(FileExistsError), path.open("x") as file:
+            file.write(f"{os.getpid()} {socket.gethostname()}")
+            return
+        with contextlib.suppress(FileNotFoundError):
+            if _holder_lives(path) is not False:
+                break
+            path.unlink()
+    raise BagLockedError(
+        f"Another writer holds {path}, which names its process and machine. Close it first. If it "
+        "has died, delete that file: this file system has no locks that could tell."
+    )
 
 
 class Lock:
@@ -146,13 +183,27 @@ class Lock:
                 if not pauses:
                     raise
                 time.sleep(pauses.pop())
+        self._claim = None if self._file.locked else _claim_of(path)
+        if self._claim:
+            self._file.close()
+            _claim(self._claim)
+            self._file = LocalOutput(path)  # Its last holder may have removed it meanwhile.
         self.marked = self._file.size > 0
+        self._synced = False
 
     def mark(self) -> None:
         """Record that any uncommitted bytes from now on are this library's own."""
         if not self.marked:
+            # A new size reaches the disk in order with other files', which new bytes need not.
+            os.ftruncate(self._file.descriptor, 8)
             self._file.write(b"writing\n", 0)
             self.marked = True
+
+    def sync(self) -> None:
+        """Make the mark survive a loss of power."""
+        if self.marked and not self._synced:
+            self._file.sync()
+            self._synced = True
 
     def release(self, finished: bool) -> None:
         if sys.platform == "win32":  # It cannot remove an open file.
@@ -162,6 +213,8 @@ class Lock:
                 self._file.path.unlink(missing_ok=True)
         finally:
             self._file.close()
+            if self._claim:
+                self._claim.unlink(missing_ok=True)
 
 
 def is_held(lock: AnyPath) -> bool:
@@ -176,7 +229,10 @@ def is_held(lock: AnyPath) -> bool:
         elif file.descriptor is not None and sys.platform != "win32":
             fcntl.flock(file.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
-        return error.errno in (errno.EAGAIN, errno.EACCES)
+        if error.errno in (errno.EAGAIN, errno.EACCES):
+            return True
+        with contextlib.suppress(OSError):
+            return bool(_holder_lives(_claim_of(pathlib.Path(file.name))))
     finally:
         file.close()
     return False

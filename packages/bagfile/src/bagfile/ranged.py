@@ -1,10 +1,12 @@
 """Read bags that cannot be mapped, by asking their files for ranges."""
 
 import contextlib
+import errno
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from bagfile.records import Ints, Records
 from bagfile.snapshot import Bag
 
 MAX_IDLE_BAGS = 24
+T = TypeVar("T")
 
 
 class _IdleBags:
@@ -60,6 +63,26 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_idle.forget)
 
 
+class Files:
+    """The files of several bags, which are opened as they are needed."""
+
+    def __init__(self, bags: Sequence[Bag]) -> None:
+        self._bags, self._token = bags, object()
+        weakref.finalize(self, _idle.release, self._token)
+
+    def use(self, number: int, work: Callable[[OpenBag], T]) -> T:
+        """Call `work` with a bag's files, and again with new ones if NFS has lost those."""
+        try:
+            with _idle.borrow((self._token, number), self._bags[number]) as files:
+                return work(files)
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+        _idle.release(self._token)
+        with _idle.borrow((self._token, number), self._bags[number]) as files:
+            return work(files)
+
+
 class RangedBags:
     """Several bags, of which consecutive records are fetched in one read."""
 
@@ -67,8 +90,7 @@ class RangedBags:
         self.bags = bags
         self._cache_index = cache_index
         self._cached: dict[int, View | None] = {}
-        self._token = object()
-        weakref.finalize(self, _idle.release, self._token)
+        self._files = Files(bags)
 
     def _view(self, number: int, files: OpenBag) -> View:
         bag, first_use = self.bags[number], number not in self._cached
@@ -84,10 +106,12 @@ class RangedBags:
         data = Stream(view.data.name, view.data.part, files.data.read, view.data.hashes)
         return View(data, view.table, bag.records, bag.nbytes)
 
+    def _read(self, bag: int, first: int, stop: int) -> tuple[Ints, memoryview]:
+        return self._files.use(bag, lambda files: self._view(bag, files).read(first, stop))
+
     def read(self, bag: int, record: int) -> bytes:
         """Return one record. The caller has checked that it exists."""
-        with _idle.borrow((self._token, bag), self.bags[bag]) as files:
-            return self._view(bag, files).read(record, record + 1)[1].tobytes()
+        return self._read(bag, record, record + 1)[1].tobytes()
 
     def take(self, bags: Ints | int, records: Ints) -> Records:
         """Fetch record `records[i]` of bag `bags[i]`. The caller has checked that they exist."""
@@ -99,8 +123,7 @@ class RangedBags:
         breaks = (np.diff(owners[order]) != 0) | (np.diff(records[order]) > 1)
         for run in np.split(order, np.flatnonzero(breaks) + 1) if len(order) else ():
             bag, first, last = int(owners[run[0]]), int(records[run[0]]), int(records[run[-1]])
-            with _idle.borrow((self._token, bag), self.bags[bag]) as files:
-                bounds, data = self._view(bag, files).read(first, last + 1)
+            bounds, data = self._read(bag, first, last + 1)
             place = records[run] - first
             starts[run] = bounds[place] - bounds[0] + fetched
             sizes[run] = bounds[place + 1] - bounds[place]

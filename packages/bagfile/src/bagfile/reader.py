@@ -10,12 +10,13 @@ from typing import Any, Self, TypeAlias, overload
 import numpy as np
 
 from bagfile import zstd
-from bagfile.arena import CAN_MAP
+from bagfile.arena import CAN_MAP, CannotMapError
 from bagfile.errors import CorruptBagError, LimitError
 from bagfile.files import AnyPath, as_path
 from bagfile.indices import is_single, many_indices, one_index
 from bagfile.layout import BagFiles, Layout, is_bagz
 from bagfile.mapped import MappedBags
+from bagfile.paged import PagedBags
 from bagfile.ranged import RangedBags
 from bagfile.records import Ints, Records
 from bagfile.remote.bags import RemoteBags
@@ -31,10 +32,18 @@ def open_bags(bags: Sequence[Bag], cache_index: bool, cache_data: bool) -> Bags:
             return MappedBags(bags, copy=True)
         if CAN_MAP and all(bag.local for bag in bags):
             with contextlib.suppress(MemoryError):
-                return MappedBags(bags, copy=False)
+                return MappedBags(bags, copy=False, otherwise=_unmapped)
+            return _unmapped(bags)
     if bags and all(bag.files.remote for bag in bags):
         return RemoteBags(bags, cache_index)
     return RangedBags(bags, cache_index)
+
+
+def _unmapped(bags: Sequence[Bag]) -> PagedBags | RangedBags:
+    try:
+        return PagedBags(bags)
+    except MemoryError:  # The system does not overcommit, or limits our addresses.
+        return RangedBags(bags, cache_index=True)
 
 
 def _as_source(source: AnyPath | bytes) -> AnyPath | bytes:
@@ -90,8 +99,13 @@ class BagReader:
         self._attach(self._cache_data)
 
     def _attach(self, cache_data: bool) -> None:
-        bags = self._bags = open_bags([self._bag], self._cache_index, cache_data)
-        self._mapped_length, self._sound = 0, False
+        try:
+            self._use(open_bags([self._bag], self._cache_index, cache_data))
+        except CannotMapError:
+            self._use(_unmapped([self._bag]))
+
+    def _use(self, bags: Bags) -> None:
+        self._bags, self._mapped_length, self._sound = bags, 0, False
         if isinstance(bags, MappedBags):
             self._ends = bags.place(0).ends
             self._memory, self._groups, self._spans = bags.memory, bags.groups, bags.spans

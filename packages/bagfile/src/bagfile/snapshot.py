@@ -6,6 +6,7 @@ from typing import Self
 
 from bagfile import digests
 from bagfile.checked import RESTORE
+from bagfile.checksums import Slot
 from bagfile.errors import CorruptBagError, StoreError
 from bagfile.files import is_local
 from bagfile.layout import BagFiles, OpenBag, Seen
@@ -36,6 +37,7 @@ class Bag:
     strict: bool = True
     checked: int = field(default=0, compare=False)
     seen: Seen | None = field(default=None, compare=False)
+    recovered: Slot | None = field(default=None, compare=False)
 
     @classmethod
     def measure(cls, files: BagFiles, strict: bool = True, before: "Bag | None" = None) -> Self:
@@ -47,7 +49,8 @@ class Bag:
                 before._require_in(bag)
                 digest = before.digest or digest if bag.records == before.records else digest
             seen, extent = bag.seen() if files.remote else None, _extent(bag, bag.records)
-            return cls(files, bag.records, *extent, zero, digest, local, strict, checked, seen)
+            found = checked, seen, bag.recovered
+            return cls(files, bag.records, *extent, zero, digest, local, strict, *found)
 
     @property
     def size(self) -> int:
@@ -58,7 +61,7 @@ class Bag:
         """Keep only the first records."""
         if records >= self.records:
             return self
-        with OpenBag(self.files, self.strict) as bag:
+        with self._look() as bag:
             nbytes, fingerprint = _extent(bag, min(records, bag.records))
         digest = self.digest and ""
         return replace(self, records=records, nbytes=nbytes, fingerprint=fingerprint, digest=digest)
@@ -77,9 +80,12 @@ class Bag:
         # Without the copy, each reader of a store would have to fetch all the hashes.
         return replace(self, digest=digest) if known or not self.files.remote else self
 
+    def _look(self) -> OpenBag:
+        return OpenBag(self.files, self.strict, scan=False, recovered=self.recovered)
+
     def open(self) -> OpenBag:
         """Open the files, which may have grown or been sealed since they were measured."""
-        bag = OpenBag(self.files, self.strict)
+        bag = self._look()
         try:
             if self.files.remote and self.seen:
                 paths = self.files.data, self.seen.table, self.files.sums

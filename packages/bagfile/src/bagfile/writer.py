@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from dataclasses import replace
 from typing import Self
 
@@ -20,15 +19,12 @@ from bagfile.uploader import Uploader
 _VERSIONS: dict[int | None, Layout | None] = {None: None, 1: "tail-zero", 2: "tail"}
 
 
-def confirm_append(path: AnyPath, length: int, append: bool | None, stacklevel: int = 3) -> None:
-    """Warn or refuse, as the caller chose, before adding to records that exist."""
-    if length and append is False:
-        raise FileExistsError(f"{path} already has {length} records. Choose another path.")
-    if length and append is None:
-        warnings.warn(
-            f"{path} already has {length} records, and new ones go after them. Pass append=True "
-            "if you mean that, or delete it to start again.",
-            stacklevel=stacklevel,
+def confirm_append(path: AnyPath, length: int, append: bool | None) -> None:
+    """Refuse to add to records that exist, unless the caller asked for that."""
+    if length and not append:
+        raise FileExistsError(
+            f"{path} already has {length} records. Pass append=True to add to them, which "
+            "Granular 0.24 did by default, or choose another path."
         )
 
 
@@ -51,8 +47,7 @@ class BagWriter:
         idx_path: Where the index goes, if not beside the bag.
         version: Seal the bag on `close`, by moving the index to its end. 2 gives the file that
             bagz and Granular 0.21 read, and 1 that of earlier Granular releases.
-        append: For a bag that has records: True continues it, False refuses, and the default
-            continues it with a warning.
+        append: Continue a bag that has records. Otherwise such a bag is refused.
         checksums: Write the checksum file.
         repair: Drop what another program's interrupted write, or a loss of power, left half done.
     """
@@ -64,7 +59,7 @@ class BagWriter:
         *,
         bag_path: AnyPath = None,
         version: int | None = None,
-        append: bool | None = None,
+        append: bool = False,
         checksums: bool = True,
         repair: bool = False,
     ) -> None:
@@ -96,11 +91,11 @@ class BagWriter:
             )
             return
         files = _name_files(path, idx_path, version)
-        if append is False:
+        if not append:
             # Opening to write may unseal the bag or drop leftovers. It also explains these errors.
             with (
                 contextlib.suppress(FileNotFoundError, CorruptBagError),
-                OpenBag(files, False) as bag,
+                OpenBag(files, strict=False, scan=False) as bag,
             ):
                 confirm_append(files.data, bag.records, append)
         self._group = group = open_group(files)

@@ -123,7 +123,8 @@ def _sound_length(folder: AnyPath, spec: Spec, repair: bool) -> int:
             f"{folder} has {shard.length} datapoints, but the records of only "
             f"{shard.referable()}. Restore it from a copy. {SALVAGE}"
         )
-    return shard.length
+    # A writer also drops a last flush that never returned, if it may not have reached the disk.
+    return shard.length if repair else Shard.measure(folder, spec, strict=False).length
 
 
 def _refuse_other_data(folder: AnyPath, bags: list[AnyPath]) -> None:

@@ -5,17 +5,24 @@ import functools
 import gzip
 import itertools
 import json
-import os
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any, Literal
 
 from bagfile import CorruptBagError, LimitError
-from bagfile.columns import AnyPath, StorePath, as_path, is_local, write_file
+from bagfile.columns import (
+    AnyPath,
+    StorePath,
+    as_path,
+    is_local,
+    make_folder,
+    replacing,
+    sync_folder,
+    write_file,
+)
 from bagfile.extras import require
 from granular.storage.spec import is_sequence
 from granular.tools import rows
-from granular.tools.drafts import draft_of
 from granular.tools.jsonform import jsonable
 from granular.tools.shards import Shards, require_finished
 from granular.tools.values import Progress, choose_keys, find_codec, plain_decoders
@@ -163,11 +170,12 @@ def _require_free(path: AnyPath, overwrite: bool) -> None:
 def _whole_file(path: AnyPath, overwrite: bool) -> Iterator[IO[bytes]]:
     _require_free(path, overwrite)
     if is_local(path):
-        with draft_of(path) as draft, draft.open("xb", buffering=1 << 18) as file:
+        real = path.resolve()
+        make_folder(real.parent)
+        with replacing(real) as file:
             yield file
-            file.flush()
-            os.fsync(file.fileno())
             _require_free(path, overwrite)
+        sync_folder(real.parent)
         return
     if isinstance(path, StorePath):
         with path.open("wb") as upload:  # Stored on closing, unless there was an error.
