@@ -196,3 +196,17 @@ def test_records_whose_sizes_only_average_out_are_not_taken_for_even(tmp_path, w
     blobs = [b"ab"] * 1200 + [b"a", b"abc"]
     reader = granular.open(write(tmp_path, {"x": "bytes"}, [{"x": x} for x in blobs], shardlen=700))
     assert reader[:]["x"] == reader[:]["x"] == blobs
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs modes")
+@pytest.mark.parametrize("layout", ["columns", "refs"])
+def test_what_is_added_to_a_private_dataset_is_private(tmp_path, layout):
+    options = {"shardlen": 2, "layout": layout, "append": True}
+    with ShardedDatasetWriter(tmp_path, {"n": "int"}, checksums=False, **options) as writer:
+        writer.append({"n": 0})
+    for path in tmp_path.rglob("*"):
+        path.chmod(0o700 if path.is_dir() else 0o600)
+    with ShardedDatasetWriter(tmp_path, {"n": "int"}, **options) as writer:
+        writer.extend({"n": n} for n in range(1, 5))
+    assert granular.open(tmp_path)[:] == {"n": [0, 1, 2, 3, 4]}
+    assert [path for path in tmp_path.rglob("*") if path.stat().st_mode & 0o077] == []

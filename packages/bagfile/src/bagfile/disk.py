@@ -48,10 +48,13 @@ def sync_names(folder: pathlib.Path) -> None:
             raise OSError(error.errno, error.strerror, str(folder)) from None
 
 
-def copy_access(model: pathlib.Path, target: pathlib.Path) -> None:
-    """Give `target` the mode, owner and access list of `model`, and never open it to more users."""
+def copy_access(model: pathlib.Path, target: pathlib.Path, writable: bool = False) -> None:
+    """Give `target` the mode, owner and access list of `model`, and never open it to more users.
+
+    With `writable`, its owner may write it in any case.
+    """
     found = model.stat()
-    mode = stat.S_IMODE(found.st_mode)
+    mode = stat.S_IMODE(found.st_mode) | stat.S_IWUSR * writable
     if sys.platform != "win32":
         for owner in found.st_uid, -1:  # Only root can give a file away.
             with contextlib.suppress(OSError):
@@ -84,7 +87,7 @@ def replacing(
     try:
         with open(draft, "xb", 1 << 18, opener=create) as handle:
             if model:
-                copy_access(model, draft)
+                copy_access(model, draft, writable=model is not path)
             yield handle
             handle.flush()
             if durable:

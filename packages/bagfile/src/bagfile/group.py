@@ -10,7 +10,7 @@ from typing import Any
 from bagfile import express
 from bagfile.appender import Appender, StreamAppender, Tip, pack
 from bagfile.errors import CorruptBagError
-from bagfile.files import file_size, is_local, remove_drafts, sync_folder
+from bagfile.files import AnyPath, file_size, is_local, remove_drafts, sync_folder
 from bagfile.layout import BagFiles, Layout, OpenBag
 from bagfile.local import LocalAppender
 from bagfile.outputs import Lock
@@ -54,6 +54,7 @@ class GroupWriter:
         checksums: Give a bag that has no checksum file one.
         repair: Drop leftovers that are not ours, and what a loss of power left half done.
         length: Given once the bags are locked, the number of rows to keep if not `aligned`.
+        like: A local file whose permissions new bags get.
     """
 
     def __init__(
@@ -67,6 +68,7 @@ class GroupWriter:
         checksums: bool = True,
         repair: bool = False,
         length: Callable[[], int] | None = None,
+        like: AnyPath = None,
     ) -> None:
         self.rows: list[Any] = []
         # How many more bytes may wait in `rows`. Below zero once no more may be added.
@@ -74,7 +76,7 @@ class GroupWriter:
         self.closed = self.inherited = False
         self._finalizer: weakref.finalize[..., object] | None = None
         self.mutex = threading.RLock()
-        self._split = split
+        self._split, self._like = split, like
         self._unsynced = 0
         self._aligned = aligned
         self._bags: list[Appender] = []
@@ -163,9 +165,13 @@ class GroupWriter:
     ) -> None:
         self.tips: list[Tip] = []
         for each, bag, count in zip(files, found, counts, strict=True):
-            kind = LocalAppender if self._lock else StreamAppender
             kept = bag.layout if bag and (not layout or bag.layout == "tail-zero") else None
-            appender = kind(each, kept or layout or "idx")
+            wanted = kept or layout or "idx"
+            appender = (
+                LocalAppender(each, wanted, self._like)
+                if self._lock
+                else StreamAppender(each, wanted)
+            )
             self._bags.append(appender)
             self.tips.append(appender.open(bag, count, checksums))
         self.committed = counts[-1]

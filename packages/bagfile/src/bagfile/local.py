@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from bagfile import checksums
 from bagfile.appender import STEP, Appender, Tip, chunks
 from bagfile.disk import replacing, sync_names
-from bagfile.files import file_size, write_file
+from bagfile.files import AnyPath, file_size, write_file
 from bagfile.layout import BagFiles, Layout, OpenBag
 from bagfile.outputs import LocalOutput
 
@@ -30,8 +30,9 @@ class LocalAppender(Appender):
     index: LocalOutput
     sums: LocalOutput | None = None
 
-    def __init__(self, files: BagFiles, layout: Layout) -> None:
+    def __init__(self, files: BagFiles, layout: Layout, like: AnyPath = None) -> None:
         super().__init__(files, layout)
+        self._like = like
         self._data_path: pathlib.Path = files.data
         self._index_path: pathlib.Path = files.index
         self._unrecognised = False
@@ -89,8 +90,10 @@ class LocalAppender(Appender):
 
     def _open_outputs(self) -> None:
         # The index comes first: data without one would be read as a sealed bag.
-        if self._data_path.exists() and not self._index_path.exists():
-            write_file(self._index_path, [], sync=False, like=self._data_path)
+        if like := self._data_path if self._data_path.exists() else self._like:
+            for path in self._index_path, self._data_path:
+                if not path.exists():
+                    write_file(path, [], sync=False, like=like)
         self.index = LocalOutput(self._index_path)
         self.data = LocalOutput(self._data_path)
         self.data.lock()

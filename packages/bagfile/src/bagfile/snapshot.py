@@ -49,8 +49,8 @@ class Bag:
                 before._require_in(bag)
                 digest = before.digest or digest if bag.records == before.records else digest
             seen, extent = bag.seen() if files.remote else None, _extent(bag, bag.records)
-            found = checked, seen, bag.recovered
-            return cls(files, bag.records, *extent, zero, digest, local, strict, *found)
+            facts = zero, digest, local, strict, checked, seen, bag.recovered
+            return cls(files, bag.records, extent[0], extent[1], *facts)
 
     @property
     def size(self) -> int:

@@ -11,6 +11,7 @@ from bagfile.columns import (
     GroupWriter,
     Tip,
     by_column,
+    copy_access,
     file_size,
     is_local,
     make_folder,
@@ -20,7 +21,7 @@ from bagfile.columns import (
 )
 from granular.storage.encoding import Row
 from granular.storage.refs import REFS, Refs
-from granular.storage.shard import Shard, bag_files, has_refs, shard_folder
+from granular.storage.shard import Shard, bag_files, has_refs, is_shard_name, shard_folder
 from granular.storage.spec import (
     SPEC_FILE,
     Mark,
@@ -84,9 +85,19 @@ class FolderWriter:
         files = bag_files(folder, spec, refs)
         if found and refs:
             _refuse_old_encodings(spec, Shard.measure(folder, spec, strict=not repair).bags)
+        like = None
         if not found:
             _refuse_other_data(folder, [each.data for each in files.values()])
             make_folder(folder)
+            # A later shard is no more readable than the first.
+            first = (
+                shard_folder(folder.parent, 0)
+                if mark is not Mark.PLAIN and is_local(folder)
+                else None
+            )
+            if first and is_shard_name(folder.name) and (first / SPEC_FILE).exists():
+                like = bag_files(first, spec, refs)[next(iter(spec))].data
+                copy_access(first, folder, writable=True)
         if local := on_disk(folder / SPEC_FILE if found else next(iter(files.values())).data):
             folder = local.parent
         references = Refs([is_sequence(type_name) for type_name in spec.values()])
@@ -100,13 +111,14 @@ class FolderWriter:
             checksums=checksums,
             repair=repair,
             length=functools.partial(_sound_length, folder, spec, repair) if found else None,
+            like=like,
         )
         try:
             # Look again, now that the folder is locked.
             if found := read_spec(folder):
                 require_same_spec(spec, found, "your spec", str(folder))
             else:
-                write_spec(folder, spec, mark)
+                write_spec(folder, spec, mark, like)
                 sync_folder(getattr(folder, "parent", None))
             if is_local(folder):
                 remove_drafts(folder, [SPEC_FILE])

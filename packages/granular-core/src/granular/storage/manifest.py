@@ -17,7 +17,7 @@ from xxhash import xxh3_128_hexdigest
 from bagfile import CorruptBagError
 from bagfile.columns import AnyPath, Bag, StorePath, concurrently, is_local, read_file, write_file
 from granular.storage.shard import Shard, bag_files, shard_folder
-from granular.storage.spec import Spec, parse_spec
+from granular.storage.spec import SPEC_FILE, Spec, parse_spec
 
 VERSION = 2
 ACCEPT = "To accept the files as they are, run `granular index`."
@@ -150,7 +150,8 @@ class Manifest:
             "shards": [[number, *entry] for number, entry in sorted(self.entries.items())],
         }
         content["checksum"] = _checksum(content)
-        write_file(self.home.path(start), [json.dumps(content).encode()])
+        like = self.home.folder(0) / SPEC_FILE
+        write_file(self.home.path(start), [json.dumps(content).encode()], like=like)
 
 
 def _checksum(content: Mapping[str, Any]) -> str:

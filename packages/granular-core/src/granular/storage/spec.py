@@ -104,9 +104,9 @@ def read_spec(folder: AnyPath) -> Spec | None:
     return read_marked_spec(folder)[0]
 
 
-def write_spec(folder: AnyPath, spec: Spec, mark: Mark) -> None:
+def write_spec(folder: AnyPath, spec: Spec, mark: Mark, like: AnyPath = None) -> None:
     """Write a folder's spec."""
-    write_file(folder / SPEC_FILE, [json.dumps(spec).encode(), mark.value])
+    write_file(folder / SPEC_FILE, [json.dumps(spec).encode(), mark.value], like=like)
 
 
 def require_same_spec(spec: Spec, other: Spec, whose: str, others: str) -> None:
