@@ -108,8 +108,8 @@ def test_a_writer_of_one_shard_keeps_the_manifest_true(tmp_path, write, count):
     for last in count - 1, count:
         write(tmp_path / f"{last:06}", SPEC, [{"n": last + 1}], append=True)
         assert list(granular.open(tmp_path)) == numbers(last + 2)
-    write(tmp_path / "000001", SPEC, [{"n": -1}], append=True)
-    assert granular.open(tmp_path)[2] == {"n": -1}
+    write(tmp_path / f"{count // 2 - 1:06}", SPEC, [{"n": -1}], append=True)
+    assert granular.open(tmp_path)[count // 2] == {"n": -1}
 
 
 def test_a_listed_shard_that_was_replaced_is_not_misread(tmp_path, write):
