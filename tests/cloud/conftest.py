@@ -51,6 +51,16 @@ def short_pauses(monkeypatch):
 
 
 @pytest.fixture
+def spools(tmp_path, monkeypatch):
+    """The temporary folder of this test and of its children."""
+    folder = tmp_path / "spools"
+    folder.mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    return folder
+
+
+@pytest.fixture
 def bucket(s3_server, proxy):
     """The URL of a new, empty bucket, as `s3://name`. Requests for it go through `proxy`."""
     return f"s3://{loopback.make_bucket(s3_server)}"

@@ -29,6 +29,7 @@ _REFUSALS = {
     "error": (500, "InternalError"),
     "throttle": (503, "SlowDown"),
     "forbid": (403, "AccessDenied"),
+    "unknown": (501, "NotImplemented"),
 }
 
 
@@ -144,16 +145,18 @@ class Proxy:
         peak: The most requests that were in flight at once.
         delay: Seconds added to each request.
         fault: None, or a function from a `Request` to None or one of:
-            "error", "throttle", "forbid": answer 500, 503 or 403, without asking the server.
+            "error", "throttle", "forbid", "unknown": answer 500, 503, 403 or 501 by itself.
             "cut": close the connection, without asking the server.
             "stall": never answer, without asking the server.
             "lost": let the server act, then close the connection.
             "short": let the server act, then send half of its answer's body and close.
+            "late": hold the request until the attribute `released` is set.
             "whole": drop the Range header, like a server that ignores it.
     """
 
     def __init__(self, server, delay=0.0, fault=None):
         self.requests, self.peak, self.delay, self.fault = [], 0, delay, fault
+        self.released = threading.Event()
         self._server, self._idle, self._active = urlsplit(server), [], 0
         self._socket = socket.create_server((HOST, 0), backlog=1024)
         self.url = f"http://{HOST}:{self._socket.getsockname()[1]}"
@@ -209,6 +212,8 @@ class Proxy:
         request = Request(method, unquote(path), query, dict(headers), len(body))
         request.fault = fault = self.fault(request) if self.fault else None
         self.requests.append(request)
+        while fault == "late" and not self.released.is_set():
+            await asyncio.sleep(0.005)
         if fault == "stall":
             await reader.read()
         if fault in ("cut", "stall"):

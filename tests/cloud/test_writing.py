@@ -6,9 +6,9 @@ import json
 import multiprocessing
 import os
 import random
+import shutil
 import subprocess
 import sys
-import tempfile
 import threading
 import types
 from pathlib import Path
@@ -27,19 +27,9 @@ import granular
 from granular import BagWriter, DatasetWriter, ShardedDatasetWriter
 from granular_cli import main
 
-pytestmark = pytest.mark.usefixtures("short_pauses")
+pytestmark = pytest.mark.usefixtures("short_pauses", "spools")
 
 SPEC = {"n": "int"}
-
-
-@pytest.fixture(autouse=True)
-def spools(tmp_path, monkeypatch):
-    """The temporary folder of this test and of its children."""
-    folder = tmp_path / "spools"
-    folder.mkdir()
-    monkeypatch.setenv("TMPDIR", str(folder))
-    monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    return folder
 
 
 def stored(s3, url):
@@ -119,10 +109,12 @@ def test_a_upath_is_written_like_a_url(bucket, s3, tmp_path):
     assert stored(s3, f"{bucket}/data") == on_disk(tmp_path / "data")
 
 
-def test_a_upath_stores_what_was_appended_before_an_exception(bucket):
+def test_a_dataset_begun_through_a_upath_is_finished_through_its_url(bucket, s3):
     with pytest.raises(KeyError):
         fill(DatasetWriter(upath.UPath(bucket), SPEC), failing(KeyError()))
-    assert numbers(bucket) == [0, 1, 2]
+    assert not s3.find(bucket)
+    fill(DatasetWriter(bucket, SPEC, append=True), [3])
+    assert numbers(bucket) == [0, 1, 2, 3]
 
 
 def test_a_bag_through_a_upath_can_be_written_anew_or_have_its_index_elsewhere(bucket, s3):
@@ -207,8 +199,6 @@ def test_only_a_sync_stores_a_shard_that_is_not_full(bucket, s3):
         assert numbers(bucket) == [0]
         writer.append({"n": 1})
     assert (numbers(bucket), writer.shards) == ([0, 1], 2)
-    with DatasetWriter(f"{bucket}/plain", SPEC) as plain, pytest.warns(match="Only close"):
-        plain.flush(sync=True)
 
 
 def test_a_sharded_dataset_is_continued_in_a_new_shard(bucket, s3):
@@ -299,10 +289,11 @@ def test_a_failed_upload_says_what_is_stored_and_keeps_the_rest(
     with pytest.raises(ValueError, match="closed"):
         writer.append({"n": 0})
     proxy.reset()
-    fill(ShardedDatasetWriter(bucket, SPEC, append=True), [2])
-    assert numbers(bucket) == [0, 1, 2]
     assert f"The {len(writer) - 2} after" in str(raised.value)
     assert numbers(kept(str(raised.value)), strict=False) == list(range(2, len(writer)))
+    fill(ShardedDatasetWriter(bucket, SPEC, append=True), [len(writer)])
+    assert numbers(bucket) == list(range(len(writer) + 1))
+    assert not list(spools.iterdir())
 
 
 KILLED = """
@@ -333,7 +324,8 @@ def kill_at(proxy, name, *arguments):
 
 def test_a_killed_upload_is_unseen_and_then_replaced(bucket, proxy, s3, tmp_path, spools):
     kill_at(proxy, "000001/n.bag", bucket, "ShardedDatasetWriter", "2")
-    assert list(spools.iterdir())
+    (spool,) = spools.iterdir()
+    shutil.rmtree(spool)  # As on another machine.
     with ShardedDatasetWriter(bucket, SPEC, shardlen=2, append=True) as writer:
         # The first shard may have been on its way too.
         found = list(range(len(writer)))
@@ -392,7 +384,7 @@ def test_a_killed_upload_of_another_spec_is_replaced(bucket, proxy, s3, caplog):
     with pytest.raises(FileNotFoundError):
         granular.open(bucket)
     DatasetWriter(bucket, {"m": "int"}).close()
-    assert "had not uploaded it" in caplog.text
+    assert numbers(kept(caplog.messages[0]), strict=False) == list(range(6))
     assert sorted(stored(s3, bucket)) == ["m.bag", "m.bag.sum", "m.idx", "spec.json"]
 
 
@@ -457,32 +449,13 @@ def test_a_slow_writer_that_is_taken_over_fails(bucket, proxy, s3, monkeypatch, 
     assert granular.open(bucket)[:] == {"x": [b"ff"]}
 
 
-def test_a_writer_that_is_taken_over_as_its_parts_are_joined_warns_of_the_harm(
-    bucket, proxy, s3_server
-):
-    def take_over(request):
-        if request.method == "POST" and "uploadId" in request.query:
-            with DatasetWriter(upath.UPath(bucket, endpoint_url=s3_server), spec) as fast:
-                fast.append({"x": b"ff"})
-
-    spec, proxy.fault = {"x": "bytes"}, take_over
-    slow = DatasetWriter(bucket, spec)
-    slow.append({"x": bytes(17 << 20)})
-    with pytest.raises(granular.BagLockedError, match=r"x\.bag may have been replaced"):
-        slow.close()
-    with pytest.raises(granular.CorruptBagError):
-        granular.open(bucket)[0]
-
-
-def test_a_writer_that_is_never_closed_still_uploads(bucket):
+def test_a_writer_that_is_never_closed_loses_nothing(bucket, s3, caplog):
     subprocess.run([sys.executable, "-c", UNCLOSED, f"{bucket}/exit"], check=True)
     assert numbers(f"{bucket}/exit") == [0, 1]
-    before = set(threading.enumerate())
-    DatasetWriter(f"{bucket}/freed", SPEC).append({"n": 2})
+    DatasetWriter(f"{bucket}/freed", SPEC).append({"n": 2}, flush=False)
     gc.collect()
-    for thread in set(threading.enumerate()) - before:
-        if not thread.daemon:
-            thread.join()
+    assert "without close()" in caplog.text and not s3.find(f"{bucket}/freed")
+    DatasetWriter(f"{bucket}/freed", SPEC, append=True).close()
     assert numbers(f"{bucket}/freed") == [2]
 
 

@@ -33,6 +33,7 @@ from bagfile.remote.calls import concurrently, requests_made, stops
 from bagfile.remote.pages import run_together
 from bagfile.remote.path import StorePath
 from bagfile.snapshot import Bag
+from bagfile.spool import SCRATCH
 from bagfile.upload import Upload, put_in_parts
 from bagfile.uploader import Uploader
 from bagfile.writer import as_bytes, confirm_append
@@ -40,6 +41,7 @@ from bagfile.writer import as_bytes, confirm_append
 __all__ = [
     "FOLDER_LOCK",
     "SALVAGE",
+    "SCRATCH",
     "AnyPath",
     "Bag",
     "BagFiles",

@@ -1,11 +1,15 @@
 """Put a bag's or a shard's files in a store, so that they become visible together."""
 
 import contextlib
+import hashlib
 import json
 import pathlib
 import secrets
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple
+
+from xxhash import xxh3_128
 
 from bagfile.errors import BagLockedError, CorruptBagError, StoreError
 from bagfile.files import read_file
@@ -36,12 +40,40 @@ def put_in_parts(
     target.put(parts())
 
 
+def is_stored(file: pathlib.Path, target: StorePath) -> bool:
+    """Tell whether an object exists, and has a file's bytes."""
+    with contextlib.suppress(FileNotFoundError), file.open("rb") as ours:
+        theirs = target.open("rb")
+        parts = iter(lambda: ours.read(_PART), b"")
+        same_size = theirs.version.size == file.stat().st_size
+        return same_size and all(part == theirs.read(_PART) for part in parts)
+    return False
+
+
+def _digest(file: pathlib.Path | None) -> str | None:
+    if file is None:
+        return None
+    with file.open("rb") as handle:
+        return hashlib.file_digest(handle, xxh3_128).hexdigest()
+
+
+class _Pending(NamedTuple):
+    """A request that would take effect however late it came, and whoever held the lock by then."""
+
+    name: str
+    digest: str | None  # Of what it stores. None if it deletes.
+    spool: str
+
+
 class Upload:
     """Files for one folder, which no reader sees before the one named `last`.
 
     A store has no lock that dies with its holder. So `lock` is an object, and the one that a
     writer found on opening, `stale`, is taken over if it is still there when that writer has
     files to send. A holder that was only slow notices, and fails.
+
+    Its late requests must then do no harm. Most are create-only. The others, which delete a file
+    or join its parts, are entered in the lock first, and keep out a writer that they could hurt.
 
     Args:
         lone_bag: The bag, if the folder is not its own. Such a folder is never listed.
@@ -52,8 +84,11 @@ class Upload:
     ) -> None:
         self._lock, self._last, self._stale, self._lone_bag = lock, last, stale, lone_bag
         self._folder = lock.parent
-        self._names: list[str] = []
-        self._claim = b""
+        self._files: dict[str, pathlib.Path] = {}
+        # The names that earlier holders may have stored, and ours that need not be sent.
+        self._left, self._sent = set[str](), set[str]()
+        self._pending: list[_Pending] = []
+        self._claim, self._spool, self._mutex = b"", "", threading.Lock()
 
     def _present(self, names: Iterable[str]) -> set[str]:
         """Return those of these names that exist in the folder."""
@@ -63,53 +98,91 @@ class Upload:
         found = concurrently(lambda name: (self._folder / name).is_file(), names)
         return {name for name, exists in zip(names, found, strict=True) if exists}
 
-    def claim(self, names: Iterable[str]) -> None:
-        """Take the lock for files with these names, and remove those of a killed upload."""
-        self._names, left = list(names), self._stale_names()
-        content = {"writer": secrets.token_hex(16), "files": sorted({*self._names, *left})}
-        self._claim = json.dumps(content).encode()
-        try:
-            self._lock.put(self._claim, exclusive=True)
-            left = set()
-        except FileExistsError:
-            if self._stale is None or read_file(self._lock) != self._stale:
-                raise BagLockedError(f"Another writer holds {self._lock}. {_ADVICE}") from None
-            self._lock.put(self._claim)
-        if self._lone_bag:  # Checksums outlive a sealed bag that was deleted to start again.
-            left.add(self._lone_bag.sums.name)
-        found = self._present({*self._names, *left, self._last})
-        if taken := found & {self._last} or found - left:
-            self.release()
-            raise FileExistsError(
-                f"Another writer has stored {self._folder / min(taken)}. {_ADVICE}"
-            )
-        if found:
-            self._require_lock()
-            concurrently(lambda name: (self._folder / name).unlink(), found)
+    def claim(
+        self, files: Iterable[pathlib.Path], spool: str = "", ended: Collection[str] = ()
+    ) -> None:
+        """Take the lock for these files, and remove what differs of a killed upload.
 
-    def _stale_names(self) -> set[str]:
-        if self._stale is None:
-            return set()
+        Args:
+            spool: The name of this writer's spool.
+            ended: Those of writers that are known to make no more requests.
+        """
+        self._files, self._spool = {file.name: file for file in files}, spool
         try:
-            names = json.loads(self._stale)["files"]
+            self._claim = self._content()
+            self._lock.put(self._claim, exclusive=True)
+        except FileExistsError:
+            self._take_over(ended)
+        if self._lone_bag:  # Checksums outlive a sealed bag that was deleted to start again.
+            self._left.add(self._lone_bag.sums.name)
+        found = self._present({*self._files, *self._left, self._last})
+        if taken := found & {self._last} or found - self._left:
+            self.release()
+            raise self._taken(min(taken))
+        names = sorted(found & self._files.keys())
+        same = concurrently(self._is_stored, names, threads=4)
+        self._sent = {name for name, is_same in zip(names, same, strict=True) if is_same}
+        self._remove(found - self._sent)
+
+    def _take_over(self, ended: Collection[str]) -> None:
+        if self._stale is None or read_file(self._lock) != self._stale:
+            raise BagLockedError(f"Another writer holds {self._lock}. {_ADVICE}") from None
+        if self._present([self._last]):
+            raise self._taken(self._last) from None
+        self._left, pending = self._parse(self._stale)
+        self._pending = [request for request in pending if request.spool not in ended]
+        for name, digest, _ in self._pending:
+            if digest != _digest(self._files.get(name)):
+                raise BagLockedError(
+                    f"Another writer may be about to {'store' if digest else 'delete'} "
+                    f"{self._folder / name}. If it has ended, delete {self._lock} and the files "
+                    "that it lists, and go on with append=True."
+                ) from None
+        self._claim = self._stale
+        self._update()
+
+    def _parse(self, stale: bytes) -> tuple[set[str], list[_Pending]]:
+        with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):
+            content = json.loads(stale)
+            names = content["files"]
             if type(names) is list and all("/" not in name and name.strip(".") for name in names):
-                return set(names)
-        except (ValueError, TypeError, KeyError, AttributeError):
-            pass
+                return set(names), [_Pending(*each) for each in content.get("pending", ())]
         raise CorruptBagError(
             f"{self._lock} is not an upload's lock. If no writer is at work, delete it."
         )
 
-    def send(self, local: pathlib.Path, large: threading.Semaphore) -> None:
-        """Upload the files in `local`, but for the last. `large` limits the memory for parts."""
-        names = [name for name in self._names if name != self._last]
-        concurrently(lambda name: self._put(local / name, large), names, threads=16)
+    def _content(self) -> bytes:
+        # No content comes twice, so that a late replacement of the lock never finds its match.
+        token, names = secrets.token_hex(16), sorted({*self._files, *self._left})
+        return json.dumps({"writer": token, "files": names, "pending": self._pending}).encode()
 
-    def publish(self, local: pathlib.Path, large: threading.Semaphore) -> None:
+    def _update(self, begun: Iterable[_Pending] = (), answered: Iterable[_Pending] = ()) -> None:
+        """Rewrite the lock, if it is still ours."""
+        with self._mutex:
+            self._pending += begun
+            for request in answered:
+                self._pending.remove(request)
+            content = self._content()
+            if not self._lock.swap(self._claim, content):
+                raise self._lost()
+            self._claim = content
+
+    def _remove(self, names: Collection[str]) -> None:
+        if requests := [_Pending(name, None, self._spool) for name in names]:
+            self._update(begun=requests)
+            concurrently(lambda name: (self._folder / name).unlink(), names)
+            self._update(answered=requests)
+
+    def send(self, large: threading.Semaphore) -> None:
+        """Upload the files, but for the last. `large` limits the memory for parts."""
+        names = sorted(self._files.keys() - self._sent - {self._last})
+        concurrently(lambda name: self._put(name, large), names, threads=16)
+
+    def publish(self, large: threading.Semaphore) -> None:
         """Upload the last file, if all the others are still ours."""
         checks = [self._require_lock, self._require_files]
         concurrently(lambda check: check(), checks)
-        self._put(local / self._last, large)
+        self._put(self._last, large)
         # A writer that takes the lock from now on finds the last file, and touches nothing.
         self._require_lock()
 
@@ -118,33 +191,47 @@ class Upload:
         with contextlib.suppress(OSError):
             self._lock.unlink()
 
+    def _lost(self) -> BagLockedError:
+        return BagLockedError(f"Another writer has taken {self._lock} over. {_ADVICE}")
+
+    def _taken(self, name: str) -> FileExistsError:
+        return FileExistsError(f"Another writer has stored {self._folder / name}. {_ADVICE}")
+
+    def _is_stored(self, name: str) -> bool:
+        return is_stored(self._files[name], self._folder / name)
+
     def _require_lock(self) -> None:
         if read_file(self._lock) != self._claim:
-            raise BagLockedError(f"Another writer has taken {self._lock} over. {_ADVICE}")
+            raise self._lost()
 
     def _require_files(self) -> None:
-        names = set(self._names) - {self._last}
+        names = self._files.keys() - {self._last}
         if lost := names - self._present(names):
             raise BagLockedError(
                 f"Another writer has removed {self._folder / min(lost)}. {_ADVICE}"
             )
 
-    def _put(self, file: pathlib.Path, large: threading.Semaphore) -> None:
-        target = self._folder / file.name
-        if file.stat().st_size <= _PART:
-            try:
-                return target.put(file, exclusive=True)
-            except FileExistsError:
-                raise FileExistsError(f"Another writer has stored {target}. {_ADVICE}") from None
-        # The client cannot make an upload in parts create-only, so the lock has to vouch for it.
-        with large:
-            try:
-                put_in_parts(target, file, self._require_lock)
-            except StoreError:  # A file also goes after a fork, and in parts of any size.
-                self._require_lock()
-                target.put(file)
-        if read_file(self._lock) != self._claim:
-            raise BagLockedError(
-                f"Another writer has taken {self._lock} over, and its {target.name} may have been "
-                f"replaced by ours. Delete what it stored there, and write that again. {_ADVICE}"
-            )
+    def _put(self, name: str, large: threading.Semaphore) -> None:
+        file, target = self._files[name], self._folder / name
+        if file.stat().st_size > _PART:
+            with large:
+                return self._put_in_parts(file, target)
+        with contextlib.suppress(FileExistsError):
+            return target.put(file, exclusive=True)
+        if name not in self._left:
+            raise self._taken(name)
+        if not self._is_stored(name):  # An earlier holder's put came late.
+            self._remove([name])
+            self._put(name, large)
+
+    def _put_in_parts(self, file: pathlib.Path, target: StorePath) -> None:
+        """The client cannot make the request that joins parts create-only."""
+        request = [_Pending(file.name, _digest(file), self._spool)]
+        try:
+            # Each try is entered, and only the one that was answered is struck out.
+            put_in_parts(target, file, lambda: self._update(begun=request))
+        except StoreError:  # A file also goes after a fork, and in parts of any size.
+            self._update(begun=request)
+            target.put(file)
+        else:
+            self._update(answered=request)

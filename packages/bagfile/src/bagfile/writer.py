@@ -39,8 +39,8 @@ class BagWriter:
     """Appends records to a bag: `x.bag`, its index `x.idx` and its checksums `x.bag.sum`.
 
     A path that ends in `.bagz` gives bagz's compressed file. Only one writer can have a bag
-    open. What it has flushed survives a kill. At a URL, only `close` stores the bag, an
-    exception inside `with` keeps it on the local disk instead, and a bag that exists is refused.
+    open. What it has flushed survives a kill. At a URL, only `close` stores the bag, and a
+    bag that exists is refused. Until then it is on the local disk, where `append=True` finds it.
 
     Args:
         filepath: A path, a bucket's URL, or a path object of your own. Missing folders are made.
@@ -80,15 +80,16 @@ class BagWriter:
         self._path, self._uploader = path, None
         open_group = functools.partial(_open_group, version, checksums, repair)
         if isinstance(path, StorePath):
-            upload, index = _plan_upload(path, idx_path)
-            self._uploader = Uploader(self, path, all_or_nothing=not is_path_object(given))
-            self._group = self._uploader.open(
-                "bag",
-                upload,
-                lambda local: open_group(
-                    _name_files(local / path.name, index and local / index, version)
-                ),
-            )
+            self._uploader = Uploader(self, path, "bag", all_or_nothing=not is_path_object(given))
+            with self._uploader.taking_up(append):
+                upload, index = _plan_upload(path, idx_path)
+                self._group = self._uploader.open(
+                    "bag",
+                    upload,
+                    lambda local: open_group(
+                        _name_files(local / path.name, index and local / index, version)
+                    ),
+                )
             return
         files = _name_files(path, idx_path, version)
         if not append:
@@ -142,7 +143,7 @@ class BagWriter:
     def flush(self, sync: bool = False) -> None:
         """Make the records survive this process and, with `sync`, a loss of power."""
         if self._uploader and sync:
-            self._uploader.warn_of_sync()
+            self._uploader.sync()
         self._group.flush(sync)
 
     def close(self) -> None:

@@ -9,11 +9,10 @@ from bagfile.columns import (
     Uploader,
     as_path,
     confirm_append,
-    is_path_object,
 )
 from granular import codecs
 from granular.storage.binding import Binder, as_json
-from granular.storage.bucket import SpooledFolder, check_new_folder
+from granular.storage.bucket import SpooledFolder, open_dataset
 from granular.storage.column import Decoders
 from granular.storage.encoding import Encoders, Options, Row
 from granular.storage.folder import FolderWriter, Layout, existing_refs, wants_refs
@@ -33,8 +32,8 @@ class DatasetWriter(Writer):
 
     Only `close`, or the end of a `with` block that did not raise, finishes the dataset.
 
-    At a URL, only `close` stores the dataset, an exception inside `with` keeps it on the local
-    disk instead, and a dataset that exists is refused.
+    At a URL, only `close` stores the dataset, and a dataset that exists is refused. Until then it
+    is on the local disk, where `append=True` finds it after a kill or an exception.
 
     Args:
         directory: A path, a bucket's URL, or a path object of your own. Missing folders are made.
@@ -64,15 +63,15 @@ class DatasetWriter(Writer):
         repair: bool = False,
     ) -> None:
         super().__init__(spec, encoders, options, attrs)
-        given, directory = directory, as_path(directory)
+        directory = as_path(directory)
         wants_refs(self._spec, layout)
         self._uploader, self._binder = None, None
         self._folder: FolderWriter | SpooledFolder
         if isinstance(directory, StorePath):
-            stale = check_new_folder(directory, self._spec, layout)
-            self._uploader = Uploader(self, directory, all_or_nothing=not is_path_object(given))
+            self._uploader = Uploader(self, directory, "dataset", all_or_nothing=True)
             mark = Mark.PLAIN if checksums else Mark.NONE
-            self._folder = SpooledFolder(self._uploader, directory, stale, self._spec, layout, mark)
+            self._folder = open_dataset(self._uploader, directory, self._spec, layout, mark, append)
+            self.attrs = self._folder.earlier_attrs | self.attrs
         else:
             home, self._number = _home_of(directory)
             self._binder = binder = Binder(self, home, self._number, 1, checksums)
@@ -101,7 +100,7 @@ class DatasetWriter(Writer):
 
     def flush(self, sync: bool = False) -> None:
         if self._uploader and sync:
-            self._uploader.warn_of_sync()
+            self._uploader.sync()
         self._group.flush(sync)
 
     def _close(self, error: BaseException | None) -> None:

@@ -65,6 +65,7 @@ class ShardedDatasetWriter(Writer):
     """
 
     _imports = False
+    _scratch = False  # See `BucketShards`.
 
     def __init__(
         self,
@@ -97,7 +98,9 @@ class ShardedDatasetWriter(Writer):
         self._bucket = None
         wants_refs(self._spec, layout)
         if isinstance(self._directory, StorePath):
-            self._bucket = BucketShards(self, self._directory, self._start, self._step)
+            self._bucket = BucketShards(
+                self, self._directory, self._start, self._step, append, self._scratch
+            )
         else:
             _refuse_plain(self._directory, "DatasetWriter")
         home = Home(self._directory, True)
@@ -135,7 +138,7 @@ class ShardedDatasetWriter(Writer):
         confirm_append(self._directory, sum(shard.length for shard in shards), append)
         self._binder.begin(self._spec, self._layout == "refs")
         if self._bucket:
-            self._bucket.uploader.stored = sum(shard.length for shard in shards)
+            self._bucket.resume(shards)
         last = shards[-1] if shards and not self._bucket else None
         # A killed writer's last shard is opened even if full, so that closing it seals it.
         reopen = last and (
@@ -151,6 +154,9 @@ class ShardedDatasetWriter(Writer):
             del self._kept[self._number]
             self._open_shard()
             self._close_if_full()
+        if self._bucket:
+            form = self._spec, self._layout, self._binder.mark
+            self._bucket.take_up(*form, self._open_shard, self._close_shard)
 
     def _mind_the_gap(self, missing: int, present: list[int]) -> None:
         """Keep a new shard from hiding a lost one."""

@@ -30,6 +30,17 @@ def write(client: Any, key: str, data: Any, exclusive: bool) -> None:
     client.put(key, data, mode="create" if exclusive else "overwrite", use_multipart=False)
 
 
+def swap(client: Any, key: str, old: bytes, new: bytes, conditional: bool) -> bool:
+    result = client.get(key)
+    meta, found = result.meta, bytes(result.bytes())
+    if found == old:
+        # S3 compares the ETag, and GCS the version, which some of its emulators do not give.
+        known = meta["version" if type(client).__name__ == "GCSStore" else "e_tag"]
+        mode = {name: meta[name] for name in ("e_tag", "version") if meta[name]}
+        client.put(key, new, mode=mode if conditional and known else None, use_multipart=False)
+    return found in (old, new)  # An earlier attempt's answer may have been lost.
+
+
 def upload(client: Any, key: str, data: Any, part: int) -> None:
     client.put(key, data, use_multipart=True, chunk_size=part, max_concurrency=8)
 

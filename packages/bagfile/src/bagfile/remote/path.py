@@ -14,7 +14,7 @@ from bagfile.errors import StoreError
 from bagfile.remote import operations
 from bagfile.remote.calls import PassingFault, gather
 from bagfile.remote.operations import Version
-from bagfile.remote.store import PastTheEnd, Store
+from bagfile.remote.store import PastTheEnd, Store, Unsupported
 
 # Larger uploads go in parts of at least this size, several at once.
 PART_BYTES = 8 << 20
@@ -205,6 +205,14 @@ class StorePath:
             ours = content.read_bytes() if isinstance(content, pathlib.Path) else content
             if attempts == 1 or self.read_bytes() != ours:
                 raise
+
+    def swap(self, old: bytes, new: bytes) -> bool:
+        """Replace a small object if it holds `old`, in one step where the store can do that."""
+        with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(Unsupported):
+                return bool(self._request(operations.swap, old, new, True))
+            return bool(self._request(operations.swap, old, new, False))
+        return False
 
     def copy_to(self, target: "StorePath") -> None:
         """Have the store copy the object within its bucket. S3 does so for up to 5 GiB."""

@@ -8,12 +8,16 @@ from typing import Any
 from bagfile.errors import StoreError
 from bagfile.remote.calls import PassingFault
 from bagfile.remote.clients import CHECK_SETTINGS, clients
-from bagfile.remote.operations import upload
+from bagfile.remote.operations import swap, upload
 from bagfile.remote.settings import network
 
 
 class PastTheEnd(StoreError):
     """A range starts where the object has ended."""
+
+
+class Unsupported(StoreError):
+    """The server does not implement a request, or one of its headers."""
 
 
 class Store:
@@ -106,6 +110,8 @@ class Store:
             )
         if status in (408, 409, 429) or (status >= 500 and status != 501) or "Timeout" in code:
             return PassingFault(f"{where}: {answer}")
+        if operation is swap and (status == 412 or kind == "PreconditionError"):
+            return PassingFault(f"{where}: it keeps changing")
         if kind == "AlreadyExistsError":
             return FileExistsError(errno.EEXIST, "The object exists", url)
         if status == 416 or "StartTooLarge" in facts:
@@ -126,7 +132,7 @@ class Store:
                 "signed it, name that one's file in SSL_CERT_FILE."
             )
         if status:
-            return StoreError(f"{where}: {answer}.")
+            return (Unsupported if status == 501 else StoreError)(f"{where}: {answer}.")
         if "HttpError" in facts and not re.search("kind: (Builder|Redirect)", facts):
             if re.search("Time(d)?[Oo]ut", facts):
                 return PassingFault(f"{where}: the server did not answer in time")

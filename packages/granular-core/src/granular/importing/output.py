@@ -17,6 +17,7 @@ class RecordWriter(ShardedDatasetWriter):
     """A sharded writer for rows that workers have encoded. It is the serial part of an import."""
 
     _imports = True
+    _scratch = True  # Rows that a killed import left on this machine may be of another source.
 
     def add_all(self, rows: Iterable[Any], sizes: Iterable[int]) -> None:
         """Add rows of records, and ask whether the shard is full only where it may be."""
