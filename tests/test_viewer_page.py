@@ -198,7 +198,7 @@ def test_only_what_is_on_screen_is_fetched(tmp_path, show, expect):
     expect(page.locator("thead .histogram").first).to_contain_text("2,000 items")
     assert strip.count() <= 60
     assert max(int(dict(urllib.parse.parse_qsl(u.query)).get("key", 0)) for u in page.asked) < 30
-    assert sum(url.path == "/file" for url in page.asked) < 12
+    assert sum(url.path.endswith("/file") for url in page.asked) < 12
     for _ in range(2):
         more = strip.count() + 48
         cell(page, "a").locator("ol").evaluate("(strip) => (strip.scrollLeft = 1e6)")

@@ -14,7 +14,7 @@ def test_the_viewer_reads_a_dataset_in_a_bucket(tmp_path, bucket, s3, proxy):
 
         def get(path, **headers):
             proxy.reset()
-            connection.request("GET", path, headers=headers)
+            connection.request("GET", f"/{viewer.url.split('/')[3]}{path}", headers=headers)
             body = connection.getresponse().read()
             assert len(proxy.requests) < 30
             return body

@@ -1,5 +1,6 @@
 import collections
 import http.client
+import itertools
 import json
 import os
 import signal
@@ -10,7 +11,9 @@ import sys
 import threading
 import tracemalloc
 import urllib.parse
+import urllib.request
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,11 +29,12 @@ Reply = collections.namedtuple("Reply", "status headers body")
 
 class Client:
     def __init__(self, url):
-        self.port = urllib.parse.urlsplit(url).port
+        address = urllib.parse.urlsplit(url)
+        self.port, self.root = address.port, address.path.removesuffix("/")
         self.connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=30)
 
     def get(self, path, method="GET", **headers):
-        self.connection.request(method, path, headers=headers)
+        self.connection.request(method, self.root + path, headers=headers)
         reply = self.connection.getresponse()
         return Reply(reply.status, reply.headers, reply.read())
 
@@ -342,13 +346,43 @@ def test_bad_requests_are_refused(tmp_path, write, serve):
     assert client.get("/", "POST").status == 501
 
 
+def test_every_route_needs_the_secret(tmp_path, write, serve):
+    path = write(tmp_path / "data", {"x": "utf8"}, [{"x": "private"}])
+    client, other = serve(path), serve(path)
+    root, routes = client.root, ["", "page.js", "dataset", "cells", "lengths", "value", "file"]
+    assert client.get("").headers["Location"] == f"{root}/"
+    for route in routes:
+        reply = client.get(f"/{route}?key=0&row=0")
+        assert (reply.status, reply.headers["Referrer-Policy"]) == (200, "no-referrer")
+    for client.root in "", "/", other.root, root[:-1], f"{root}x", "/%C3%A9", f"/x/..{root}":
+        for route, method in itertools.product([*routes, "converted"], ["GET", "HEAD"]):
+            reply = client.get(f"/{route}?key=0&row=0", method)
+            assert reply.status == 403
+            assert root[1:] not in str(reply.headers) + reply.body.decode()
+
+
+def test_the_browser_gets_the_secret_through_a_private_file(tmp_path, write, monkeypatch, capsys):
+    def browse(address):
+        page = Path(urllib.request.url2pathname(urllib.parse.urlsplit(address).path))
+        url = capsys.readouterr().out.split()[-3]
+        assert url in page.read_text() and url.split("/")[3] not in address
+        assert os.name == "nt" or not page.parent.stat().st_mode & 0o077
+        pages.append(page)
+        raise KeyboardInterrupt
+
+    pages = []
+    monkeypatch.setattr("webbrowser.open", browse)
+    assert main(["view", str(write(tmp_path / "data", {"x": "int"}, [{"x": 1}])), "--open"]) == 0
+    assert not pages[0].exists()
+
+
 def test_closing_ends_every_thread_and_frees_the_port(tmp_path, write, capfd):
     path = write(tmp_path / "data", {"x": "bytes"}, [{"x": bytes(20_000_000)}])
     before = set(threading.enumerate())
     with granular.tools.view(path) as viewer:
         idle, stalled, gone = (Client(viewer.url) for _ in range(3))
         for client in stalled, gone:
-            client.connection.request("GET", "/file?key=0&row=0")
+            client.connection.request("GET", f"{client.root}/file?key=0&row=0")
             client.connection.sock.recv(1)
         gone.connection.close()
         assert idle.get("/").status == 200

@@ -1,6 +1,7 @@
 """Show a dataset on a page in your browser, until Ctrl-C.
 
-The page is served to this machine only, and reads only what is on screen.
+The page is served to this machine only, at an address that holds a secret, and
+reads only what is on screen.
 
 example:
   granular view data/train --open
@@ -9,6 +10,8 @@ example:
 
 import argparse
 import contextlib
+import pathlib
+import tempfile
 import time
 
 from granular import tools
@@ -31,12 +34,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     """Serve the page. Being interrupted is the usual way to end, so it is no failure."""
     viewer = tools.view(args.dataset, port=args.port, strict=args.strict)
-    with viewer, contextlib.suppress(KeyboardInterrupt):
+    with viewer, contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         show_warnings()
         say(f"Viewing at {viewer.url} (Ctrl-C stops)")
         if args.open:
             import webbrowser
 
-            webbrowser.open(viewer.url)
+            # Other users can read a browser's command line, so it has only a private file's name.
+            page = pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory()), "view.html")
+            page.write_text(f'<meta http-equiv="refresh" content="0;url={viewer.url}">')
+            webbrowser.open(page.as_uri())
         while True:
             time.sleep(3600)

@@ -4,6 +4,7 @@ import http.server
 import importlib.resources
 import json
 import re
+import secrets
 import urllib.parse
 from http import HTTPStatus
 from typing import Any
@@ -37,6 +38,7 @@ _HEADERS = {
 }
 # Any other name is a site that has pointed its DNS at us. A tunnel may change the port.
 _OUR_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]+)?", re.IGNORECASE)
+_NO_SECRET = "Open the whole address that the viewer printed. Its secret is new at each start."
 _RANGE = re.compile(r"bytes=([0-9]{0,18})-([0-9]{0,18})")
 
 
@@ -80,6 +82,13 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if not _OUR_HOST.fullmatch(",".join(self.headers.get_all("Host", []))):
             raise _RefusedError(HTTPStatus.FORBIDDEN, "Open the viewer at 127.0.0.1 or localhost.")
         path, _, query = self.path.partition("?")
+        secret, slash, path = path.removeprefix("/").partition("/")
+        if not secrets.compare_digest(secret.encode(), self.server.secret.encode()):
+            raise _RefusedError(HTTPStatus.FORBIDDEN, _NO_SECRET)
+        if not slash:  # The page's relative addresses would lose the secret.
+            moved = {"Location": f"/{secret}/"}
+            return self._send(Part.held(b""), "text/plain", HTTPStatus.TEMPORARY_REDIRECT, moved)
+        path = f"/{path}"
         self._query = dict(urllib.parse.parse_qsl(query))
         if path in _STATIC:
             name, kind = _STATIC[path]

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import secrets
 import socket
 import socketserver
 import threading
@@ -28,6 +29,8 @@ class _Server(socketserver.TCPServer):
 
     def __init__(self, port: int, reader: Reader, name: str, unfinished: str | None) -> None:
         self.reader, self.name, self.unfinished = reader, name, unfinished
+        # Every user of the machine can reach the port. The page's own addresses are relative.
+        self.secret = secrets.token_urlsafe(24)
         self._connections: dict[threading.Thread, socket.socket] = {}
         super().__init__((_LOOPBACK, port), Handler)
 
@@ -54,11 +57,11 @@ class _Server(socketserver.TCPServer):
 
 
 class Viewer(Closing):
-    """A running page, at `url`. Close it, or use it in a `with` statement."""
+    """A running page, at `url`, which holds a secret. Close it, or use it in a `with` statement."""
 
     def __init__(self, server: _Server, owns_reader: bool) -> None:
         super().__init__()
-        self.url = f"http://{_LOOPBACK}:{server.server_address[1]}/"
+        self.url = f"http://{_LOOPBACK}:{server.server_address[1]}/{server.secret}/"
         self._server, self._owns_reader = server, owns_reader
         self._thread = threading.Thread(
             target=server.serve_forever, args=(0.05,), name="granular-view", daemon=True

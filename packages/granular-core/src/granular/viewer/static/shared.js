@@ -13,7 +13,7 @@ export function make(tag, className, ...children) {
 
 export async function request(url, options) {
   const response = await fetch(url, options).catch(() => {
-    throw new Error("The viewer does not answer. Start it again, and reload this page.");
+    throw new Error("The viewer does not answer. Start it again, and open its new address.");
   });
   if (!response.ok) throw new Error((await response.json()).error);
   return response;
