@@ -1,5 +1,6 @@
 """Reading from a store gives what the local disk gives, in few requests and through faults."""
 
+import functools
 import itertools
 import json
 import multiprocessing
@@ -389,6 +390,38 @@ def test_the_cache_can_be_deleted_while_in_use(stored, proxy, cache):
     for rows in slice(0, 30), slice(20, 50), slice(None):
         assert plain(remote[rows]) == plain(local[rows])
         shutil.rmtree(cache)
+
+
+@pytest.mark.parametrize("mode", [0o755, 0o1777], ids=["own", "shared"])
+def test_the_cache_is_its_users_alone(stored, proxy, cache, request, mode):
+    request.addfinalizer(functools.partial(os.umask, os.umask(0)))
+    cache.mkdir()
+    cache.chmod(mode)
+    (cache / "000000000001-65536.records1").write_bytes(b"readable by all")
+    reader = granular.open(stored[1])
+    reader[:]
+    proxy.reset()
+    reader[:]
+    inside = list(cache.rglob("*"))
+    assert not proxy.requests and not any(path.stat().st_mode & 0o077 for path in inside)
+    assert any(path.is_dir() for path in inside) == (mode == 0o1777)
+    assert cache.stat().st_mode & 0o7777 == mode
+
+
+@pytest.mark.parametrize("trap", ["link", "open", "owner"])
+def test_a_cache_that_someone_else_prepared_is_refused(stored, cache, tmp_path, monkeypatch, trap):
+    cache.mkdir()
+    cache.chmod(0o777)
+    if trap == "owner":
+        monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    own = cache / f"user{os.geteuid()}"
+    (tmp_path / "elsewhere").mkdir(0o700)
+    own.symlink_to(tmp_path / "elsewhere") if trap == "link" else own.mkdir(0o700)
+    if trap == "open":
+        own.chmod(0o777)
+    with pytest.raises(PermissionError, match="cache_dir to a folder of your own"):
+        granular.open(stored[1])[0]
+    assert not list(own.iterdir())
 
 
 def test_the_cache_serves_nothing_stale(tmp_path, bucket, s3, proxy, cache):

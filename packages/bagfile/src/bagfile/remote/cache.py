@@ -1,4 +1,4 @@
-"""A folder of entries that processes share, within a size limit.
+"""A folder of entries that one user's processes share, within a size limit.
 
 It holds a few segments. Each is a file with a hash table, and then entries that are appended
 under a lock. No entry is ever changed: room is made by deleting the oldest segment. So readers map
@@ -10,6 +10,7 @@ import logging
 import os
 import pathlib
 import re
+import stat
 import threading
 import time
 import weakref
@@ -39,6 +40,39 @@ def _buckets(capacity: int) -> int:
     return capacity // _BYTES_A_BUCKET
 
 
+def _is_ours(found: os.stat_result) -> bool:
+    return found.st_uid == os.geteuid() and not found.st_mode & 0o022
+
+
+def _open_privately(path: "str | os.PathLike[str]", flags: int) -> int:
+    """Open a file that only this user can read, also if someone has replaced its folder."""
+    descriptor = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600)
+    if os.fstat(descriptor).st_uid != os.geteuid():
+        os.close(descriptor)
+        raise PermissionError(f"{path} is another user's.")
+    return descriptor
+
+
+def _private_folder(folder: pathlib.Path) -> pathlib.Path:
+    """Return the folder or, if others can write there, one inside it where they cannot."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    for file in folder.glob("*.records1"):  # Whatever made them may have let others read them.
+        with contextlib.suppress(OSError):
+            if (found := file.lstat()).st_mode & 0o077 and found.st_uid == os.geteuid():
+                file.unlink()
+    if _is_ours(folder.stat()):
+        return folder
+    own = folder / f"user{os.geteuid()}"
+    with contextlib.suppress(OSError):
+        own.mkdir(0o700, exist_ok=True)
+        if _is_ours(found := own.lstat()) and stat.S_ISDIR(found.st_mode):
+            return own
+    raise PermissionError(
+        f"The disk cache would be shared with other users: {folder} is not yours alone, and "
+        f"neither can {own} be. Set network.cache_dir to a folder of your own."
+    )
+
+
 class _Room:
     """A range of addresses, in which a segment keeps its place once it has been mapped."""
 
@@ -57,7 +91,9 @@ class _Room:
     def place(self, path: pathlib.Path, capacity: int) -> None:
         with contextlib.suppress(FileNotFoundError):
             file = File(path)
-            if file.size < _buckets(capacity) * _BUCKET:
+            if file.size < _buckets(capacity) * _BUCKET or not _is_ours(
+                os.fstat(file.descriptor or 0)
+            ):
                 return file.close()
             file.size = capacity  # Entries to come are mapped too, and touched only once there.
             at, self.used = self.used, self.used + capacity
@@ -123,10 +159,9 @@ class Cache:
             raise OSError("The disk cache needs 64-bit Linux or macOS. Unset network.cache_dir.")
         if limit < 1 << 20:
             raise ValueError(f"network.cache_bytes must be at least {1 << 20}, not {limit}.")
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        self._folder, self._limit = folder, limit
+        self._folder, self._limit = _private_folder(folder), limit
         self._capacity = limit // SEGMENTS // ALIGN * ALIGN
-        self._mapped, self._looked = _Mapped(folder, [], _Room(0, 0)), -_LOOK_SECONDS
+        self._mapped, self._looked = _Mapped(self._folder, [], _Room(0, 0)), -_LOOK_SECONDS
         self._warned = False
 
     def _names(self) -> list[tuple[str, int]]:
@@ -176,7 +211,10 @@ class Cache:
                 fresh = not names or names[0][1] != self._capacity
                 while todo:
                     path = self._folder / (self._new_segment() if fresh else names[0][0])
-                    with open(path, "r+b", buffering=0) as file, open(path, "ab") as end:
+                    with (
+                        open(path, "r+b", buffering=0, opener=_open_privately) as file,
+                        open(path, "ab", opener=_open_privately) as end,
+                    ):
                         while todo and self._append(file.fileno(), end.fileno(), *todo[-1]):
                             todo.pop()
                     fresh = True
@@ -191,7 +229,7 @@ class Cache:
 
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
         # Unlike flock, this kind of lock is not inherited by a fork. It does not stop threads.
-        with _adding, open(self._folder / "lock", "ab") as lock:
+        with _adding, open(self._folder / "lock", "ab", opener=_open_privately) as lock:
             fcntl.lockf(lock, fcntl.LOCK_EX)
             yield
 
@@ -204,7 +242,7 @@ class Cache:
         while names and sum(capacity for _, capacity in names) + self._capacity > self._limit:
             (self._folder / names.pop()[0]).unlink(missing_ok=True)
         name = f"{number:012}-{self._capacity}.records1"
-        with open(self._folder / name, "xb") as file:
+        with open(self._folder / name, "xb", opener=_open_privately) as file:
             file.truncate(_buckets(self._capacity) * _BUCKET)
         return name
 
