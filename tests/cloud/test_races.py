@@ -68,16 +68,18 @@ def race(s3_server, url, kinds, records, is_late):
 
 
 @pytest.mark.parametrize(
-    ("kind", "size", "after_a_kill"),
+    ("kind", "second", "size", "after_a_kill"),
     [
-        ("columns", 1, False),
-        ("columns", 1, True),
-        ("columns", LARGE, False),
-        ("bag", 1, True),
-        ("bag", LARGE, False),
+        ("columns", "columns", 1, False),
+        ("columns", "columns", 1, True),
+        ("columns", "columns", LARGE, False),
+        ("columns", "refs", 1, False),
+        ("refs", "columns", 1, False),
+        ("bag", "bag", 1, True),
+        ("bag", "bag", LARGE, False),
     ],
 )
-def test_any_request_may_be_late(bucket, s3, s3_server, kind, size, after_a_kill):
+def test_any_request_may_be_late(bucket, s3, s3_server, kind, second, size, after_a_kill):
     for late in itertools.count():
         url, seen = f"{bucket}/{late}" + "/x.bag" * (kind == "bag"), itertools.count()
         if after_a_kill:
@@ -86,7 +88,7 @@ def test_any_request_may_be_late(bucket, s3, s3_server, kind, size, after_a_kill
         def is_late(request, late=late, seen=seen):
             return request.method not in ("GET", "HEAD") and next(seen) == late
 
-        won = race(s3_server, url, [kind] * 2, [bytes(size), b"second"], is_late)
+        won = race(s3_server, url, [kind, second], [bytes(size), b"second"], is_late)
         if won is None:
             break
         assert len(won) == 1 and read(kind, url) == won

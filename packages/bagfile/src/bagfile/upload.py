@@ -129,32 +129,43 @@ class Upload:
             raise BagLockedError(f"Another writer holds {self._lock}. {_ADVICE}") from None
         if self._present([self._last]):
             raise self._taken(self._last) from None
-        self._left, pending = self._parse(self._stale)
+        self._left, pending, holder, sends = self._parse(self._stale)
         self._pending = [request for request in pending if request.spool not in ended]
-        for name, digest, _ in self._pending:
-            if digest != _digest(self._files.get(name)):
-                raise BagLockedError(
-                    f"Another writer may be about to {'store' if digest else 'delete'} "
-                    f"{self._folder / name}. If it has ended, delete {self._lock} and the files "
-                    "that it lists, and go on with append=True."
-                ) from None
+        harmed = {r.name for r in self._pending if r.digest != _digest(self._files.get(r.name))}
+        # A file that we lack, such as an index, would change how ours are read if it came late.
+        if self._files and holder not in ended and (strays := sends - self._files.keys()):
+            harmed |= strays - self._present(strays)
+        if harmed:
+            raise BagLockedError(
+                f"Another writer may be about to change {self._folder / min(harmed)}. If it has "
+                f"ended, delete {self._lock} and the files that it lists, and go on with "
+                "append=True."
+            ) from None
         self._claim = self._stale
         self._update()
 
-    def _parse(self, stale: bytes) -> tuple[set[str], list[_Pending]]:
+    def _parse(self, stale: bytes) -> tuple[set[str], list[_Pending], str, set[str]]:
         with contextlib.suppress(ValueError, TypeError, KeyError, AttributeError):
             content = json.loads(stale)
             names = content["files"]
             if type(names) is list and all("/" not in name and name.strip(".") for name in names):
-                return set(names), [_Pending(*each) for each in content.get("pending", ())]
+                pending = [_Pending(*each) for each in content.get("pending", ())]
+                sends = set(content.get("sends", ())).intersection(names)
+                return set(names), pending, str(content.get("spool")), sends
         raise CorruptBagError(
             f"{self._lock} is not an upload's lock. If no writer is at work, delete it."
         )
 
     def _content(self) -> bytes:
         # No content comes twice, so that a late replacement of the lock never finds its match.
-        token, names = secrets.token_hex(16), sorted({*self._files, *self._left})
-        return json.dumps({"writer": token, "files": names, "pending": self._pending}).encode()
+        content = {
+            "writer": secrets.token_hex(16),
+            "spool": self._spool,
+            "sends": sorted(self._files),
+            "files": sorted({*self._files, *self._left}),
+            "pending": self._pending,
+        }
+        return json.dumps(content).encode()
 
     def _update(self, begun: Iterable[_Pending] = (), answered: Iterable[_Pending] = ()) -> None:
         """Rewrite the lock, if it is still ours."""
