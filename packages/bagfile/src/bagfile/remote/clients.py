@@ -1,22 +1,33 @@
 """Make obstore's clients, with the credentials and settings that other tools would find."""
 
+import contextlib
 import importlib
 import importlib.util
+import json
 import os
 import pathlib
 import sys
 import threading
-from datetime import timedelta
+from collections.abc import Callable
+from datetime import UTC, timedelta
 from typing import Any
 
 from bagfile.extras import require
 from bagfile.remote.settings import network
 
-_VARIABLES = ("AWS_", "GOOGLE_", "STORAGE_EMULATOR_HOST", "NO_GCE_CHECK", "SSL_CERT_")
+_VARIABLES = (
+    "AWS_",
+    "GOOGLE_",
+    "STORAGE_EMULATOR_HOST",
+    "NO_GCE_CHECK",
+    "CLOUDSDK_CONFIG",
+    "SSL_CERT_",
+)
 _KEYS = "access_key_id", "secret_access_key", "session_token"
 # With one of these, obstore finds the credentials by itself.
 _AWS_SOURCES = ("AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_CONTAINER_CREDENTIALS")
 _GOOGLE_SOURCES = ("GOOGLE_APPLICATION_CRED", "GOOGLE_SERVICE_ACCOUNT", "GOOGLE_BEARER_TOKEN")
+_GOOGLE_SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 _AWS_FILES = {
     "AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials",
     "AWS_CONFIG_FILE": "~/.aws/config",
@@ -27,6 +38,10 @@ CHECK_SETTINGS = (
     "Check its storage options, the AWS_ or GOOGLE_ variables, and the files of profiles and "
     "credentials."
 )
+
+
+class _BadLogin(ValueError):
+    """A file of Google credentials cannot be used."""
 
 
 def library() -> Any:
@@ -45,16 +60,18 @@ class _Clients:
     def after_fork(self) -> None:
         self._lock, self.inherited = threading.RLock(), "obstore" in sys.modules
 
-    def get(self, root: str, options: dict[str, str], uploading: bool) -> Any:
-        """Return a client for a bucket or a web server. Only one for uploads retries by itself."""
-        seconds, retries = network.timeout_seconds, min(network.attempts - 1, 3) * uploading
-        key = root, *sorted(options.items()), _environment(), seconds, retries, uploading
+    def get(self, root: str, options: dict[str, str], in_parts: bool, patience: int = 1) -> Any:
+        """Return a client for a bucket or a web server, which waits `patience` timeouts.
+
+        Only one for uploads `in_parts` retries by itself.
+        """
+        seconds, retries = network.timeout_seconds, min(network.attempts - 1, 3) * in_parts
+        key = root, *sorted(options.items()), _environment(), seconds, retries, patience
         with self._lock:
             if key not in self._made:
                 timeout = timedelta(seconds=seconds)
                 client = {"connect_timeout": timeout, "timeout": timedelta(days=1)}
-                # A server is silent for as long as an upload takes.
-                client["read_timeout"] = timeout * 15 if uploading else timeout
+                client["read_timeout"] = timeout * patience
                 self._made[key] = _make(root, dict(options), client, retries)
             return self._made[key]
 
@@ -95,7 +112,7 @@ def _make(root: str, options: dict[str, Any], client: dict[str, Any], retries: i
         server = options.get("endpoint") or options.get("base_url") or root
         client["allow_http"] = server.startswith("http://")
         return kind(first, client_options=client, retry_config={"max_retries": retries}, **options)
-    except ImportError:
+    except (ImportError, _BadLogin):
         raise
     except Exception as error:
         name = type(error).__name__  # Its text may quote a credential.
@@ -152,7 +169,51 @@ def _profile(name: str | None, needed: bool) -> Any:
 
 def _gs_options(options: dict[str, Any]) -> None:
     given = options.keys() - {"base_url"} or _is_set(*_GOOGLE_SOURCES)
+    usual = os.path.expandvars(r"%APPDATA%\gcloud") if os.name == "nt" else "~/.config/gcloud"
+    gcloud = f"{os.environ.get('CLOUDSDK_CONFIG') or usual}/application_default_credentials.json"
     emulated = os.environ.get("STORAGE_EMULATOR_HOST")
-    logged_in = _is_file("~/.config/gcloud/application_default_credentials.json")
-    if not given and (emulated or (_is_true("NO_GCE_CHECK") and not logged_in)):
+    if not given and (emulated or (_is_true("NO_GCE_CHECK") and not _is_file(gcloud))):
         options["skip_signature"] = True
+    login = options.pop("application_credentials", None)
+    if "skip_signature" in options or (_is_true("GOOGLE_SKIP_SIGNATURE") and not login):
+        # With a provider, obstore does not read a file of credentials, which it might refuse.
+        options["credential_provider"] = {"token": "", "expires_at": None}.copy
+        return
+    login = login or os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")
+    if not (login := login or (not given and _is_file(gcloud) and os.path.expanduser(gcloud))):
+        return
+    kind = None
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        kind = json.loads(pathlib.Path(login).read_bytes())["type"]
+    if not isinstance(kind, str):
+        # A variable that holds the credentials themselves, in place of a name, is not quoted.
+        name = login if _is_file(login) else "The file that was named for them"
+        raise _BadLogin(f"{name} has no Google credentials, or is missing. {CHECK_SETTINGS}")
+    if kind in ("service_account", "authorized_user"):
+        options["application_credentials"] = login
+    else:
+        options["credential_provider"] = _google_provider(login, kind)
+
+
+def _google_provider(file: str, kind: str) -> Callable[[], dict[str, Any]]:
+    """Have google-auth fetch the tokens, for a type of credentials that obstore does not know."""
+    purpose, install = f"use {file}, of the type {kind:.40},", "'google-auth[requests]'"
+    auth = require("google.auth", purpose, install)
+    transport = require("google.auth.transport.requests", purpose, install)
+    try:
+        # Given scopes here, it would also make requests to find the project.
+        login = auth.load_credentials_from_file(file)[0]
+    except Exception as error:
+        fault = type(error).__name__  # Its text may quote a credential.
+    else:
+        login = auth.credentials.with_scopes_if_required(login, [_GOOGLE_SCOPE])
+
+        def provide() -> dict[str, Any]:
+            login.refresh(transport.Request())
+            expiry = login.expiry and login.expiry.replace(tzinfo=UTC)
+            return {"token": login.token, "expires_at": expiry}
+
+        return provide
+    raise _BadLogin(
+        f"google-auth cannot {purpose[:-1]} ({fault}). Make the file again, or upgrade google-auth."
+    )

@@ -214,9 +214,21 @@ class StorePath:
             return bool(self._request(operations.swap, old, new, False))
         return False
 
-    def copy_to(self, target: "StorePath") -> None:
-        """Have the store copy the object within its bucket. S3 does so for up to 5 GiB."""
-        self._request(operations.copy, target.key)
+    def copy_to(self, target: "StorePath", size: int | None = None) -> None:
+        """Have the store copy the object within its bucket. S3 does so for up to 5 GiB.
+
+        S3 may answer 200 with an error in the body, and obstore notices only the two usual ones.
+        Given the object's `size`, this also looks for the copy.
+        """
+
+        def attempt() -> None:
+            self.store.attempt(operations.copy, self.key, target.key)
+            with contextlib.suppress(FileNotFoundError):
+                if size is None or self.store.attempt(operations.find, target.key).size == size:
+                    return
+            raise PassingFault(f"Cannot copy {self}: the server agreed, but {target} is no copy")
+
+        gather([attempt])
 
     def unlink(self, missing_ok: bool = True) -> None:
         """Delete the object. Stores do not tell whether it existed."""

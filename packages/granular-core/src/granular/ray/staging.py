@@ -127,7 +127,7 @@ class Staging:
             elif size > MAX_COPY_BYTES:
                 put_in_parts(target, source)
             else:
-                source.copy_to(target)
+                source.copy_to(target, size)
         except FileNotFoundError:
             raise FileNotFoundError(
                 f"A task wrote {source}, but the driver cannot find it. Either the nodes do not "
