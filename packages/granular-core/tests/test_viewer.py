@@ -11,9 +11,7 @@ import sys
 import threading
 import tracemalloc
 import urllib.parse
-import urllib.request
 from html.parser import HTMLParser
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -361,19 +359,34 @@ def test_every_route_needs_the_secret(tmp_path, write, serve):
             assert root[1:] not in str(reply.headers) + reply.body.decode()
 
 
-def test_the_browser_gets_the_secret_through_a_private_file(tmp_path, write, monkeypatch, capsys):
+def test_the_browser_gets_an_address_that_works_once(tmp_path, write, monkeypatch, capsys):
     def browse(address):
-        page = Path(urllib.request.url2pathname(urllib.parse.urlsplit(address).path))
-        url = capsys.readouterr().out.split()[-3]
-        assert url in page.read_text() and url.split("/")[3] not in address
-        assert os.name == "nt" or not page.parent.stat().st_mode & 0o077
-        pages.append(page)
+        client, root = Client(address), Client(capsys.readouterr().out.split()[-3]).root
+        assert root not in address
+        if sys.platform == "linux" and os.geteuid():
+            with monkeypatch.context() as patch:
+                patch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+                assert client.get("/").status == 403
+        elif sys.platform == "linux":  # A socket belongs to the user who made it.
+            os.seteuid(65534)
+            try:
+                stranger = Client(address)
+                stranger.connection.sock = socket.socket()
+            finally:
+                os.seteuid(0)
+            stranger.connection.sock.connect(("127.0.0.1", client.port))
+            assert stranger.get("/").status == 403
+            stranger.connection.close()
+        assert client.get("/").headers["Location"] == f"{root}/"
+        assert client.get("/").status == 403
+        client.connection.close()
+        opened.append(address)
         raise KeyboardInterrupt
 
-    pages = []
+    opened = []
     monkeypatch.setattr("webbrowser.open", browse)
     assert main(["view", str(write(tmp_path / "data", {"x": "int"}, [{"x": 1}])), "--open"]) == 0
-    assert not pages[0].exists()
+    assert opened
 
 
 def test_closing_ends_every_thread_and_frees_the_port(tmp_path, write, capfd):

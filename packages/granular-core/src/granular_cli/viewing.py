@@ -10,8 +10,6 @@ example:
 
 import argparse
 import contextlib
-import pathlib
-import tempfile
 import time
 
 from granular import tools
@@ -34,15 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     """Serve the page. Being interrupted is the usual way to end, so it is no failure."""
     viewer = tools.view(args.dataset, port=args.port, strict=args.strict)
-    with viewer, contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
+    with viewer, contextlib.suppress(KeyboardInterrupt):
         show_warnings()
         say(f"Viewing at {viewer.url} (Ctrl-C stops)")
         if args.open:
             import webbrowser
 
-            # Other users can read a browser's command line, so it has only a private file's name.
-            page = pathlib.Path(stack.enter_context(tempfile.TemporaryDirectory()), "view.html")
-            page.write_text(f'<meta http-equiv="refresh" content="0;url={viewer.url}">')
-            webbrowser.open(page.as_uri())
+            webbrowser.open(viewer._invite())
         while True:
             time.sleep(3600)

@@ -83,10 +83,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
             raise _RefusedError(HTTPStatus.FORBIDDEN, "Open the viewer at 127.0.0.1 or localhost.")
         path, _, query = self.path.partition("?")
         secret, slash, path = path.removeprefix("/").partition("/")
-        if not secrets.compare_digest(secret.encode(), self.server.secret.encode()):
+        known = secrets.compare_digest(secret.encode(), self.server.secret.encode())
+        if not (known or self.server.redeem(secret, self.client_address[1])):
             raise _RefusedError(HTTPStatus.FORBIDDEN, _NO_SECRET)
-        if not slash:  # The page's relative addresses would lose the secret.
-            moved = {"Location": f"/{secret}/"}
+        if not (known and slash):  # Without the slash, relative addresses would lose the secret.
+            moved = {"Location": f"/{self.server.secret}/"}
             return self._send(Part.held(b""), "text/plain", HTTPStatus.TEMPORARY_REDIRECT, moved)
         path = f"/{path}"
         self._query = dict(urllib.parse.parse_qsl(query))

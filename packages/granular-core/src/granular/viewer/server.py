@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import pathlib
 import secrets
 import socket
 import socketserver
@@ -31,6 +32,7 @@ class _Server(socketserver.TCPServer):
         self.reader, self.name, self.unfinished = reader, name, unfinished
         # Every user of the machine can reach the port. The page's own addresses are relative.
         self.secret = secrets.token_urlsafe(24)
+        self.tickets: set[str] = set()
         self._connections: dict[threading.Thread, socket.socket] = {}
         super().__init__((_LOOPBACK, port), Handler)
 
@@ -46,6 +48,18 @@ class _Server(socketserver.TCPServer):
         self._connections = {t: s for t, s in self._connections.items() if t.is_alive()}
         thread.start()
         self._connections[thread] = request
+
+    def redeem(self, ticket: str, port: int) -> bool:
+        """Use a ticket up, unless Linux says that the connection from `port` is another user's."""
+        if ticket not in self.tickets:
+            return False
+        ends = [f"{each:04X}" for each in (port, self.server_address[1])]
+        for table in filter(os.path.exists, ["/proc/net/tcp", "/proc/net/tcp6"]):
+            for row in map(str.split, pathlib.Path(table).read_text().splitlines()):
+                if [row[1][-4:], row[2][-4:]] == ends and int(row[7]) not in (0, os.geteuid()):
+                    return False
+        self.tickets.discard(ticket)
+        return True
 
     def server_close(self) -> None:
         super().server_close()
@@ -67,6 +81,11 @@ class Viewer(Closing):
             target=server.serve_forever, args=(0.05,), name="granular-view", daemon=True
         )
         self._thread.start()
+
+    def _invite(self) -> str:
+        """Return an address that leads to `url` once, for a command line, which others can read."""
+        self._server.tickets.add(ticket := secrets.token_urlsafe(24))
+        return self.url.replace(self._server.secret, ticket)
 
     def close(self) -> None:
         """End every connection and thread, and free the port. Closing again does nothing."""
