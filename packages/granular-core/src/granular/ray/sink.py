@@ -18,6 +18,10 @@ from granular.storage.selection import check_keys
 from granular.storage.spec import base_type, check_spec
 
 
+class _TaskWriter(ShardedDatasetWriter):
+    _scratch = True  # Ray runs a task that died again, in another folder.
+
+
 class Sink:
     """What a job's tasks and its driver do. Bad arguments are refused before any task runs."""
 
@@ -60,7 +64,7 @@ class Sink:
         place, encoder = f"{task}-{secrets.token_hex(8)}", self._row_encoder()
         folder = self.staging.folder / place
         arguments: dict[str, Any] = {**self._limits, "layout": self._layout}
-        with ShardedDatasetWriter(folder, self._spec, None, **arguments) as writer:
+        with _TaskWriter(folder, self._spec, None, **arguments) as writer:
             for datapoint in itertools.chain(first, datapoints):
                 records = encoder.encode(datapoint)[0]
                 writer.append(dict(zip(self._spec, records, strict=True)), flush=False)
