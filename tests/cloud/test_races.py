@@ -9,7 +9,7 @@ import pytest
 import upath
 
 import granular
-from granular import BagWriter, DatasetWriter
+from granular import BagWriter, DatasetWriter, ShardedDatasetWriter
 
 pytestmark = pytest.mark.usefixtures("short_pauses", "spools")
 
@@ -22,6 +22,11 @@ def write(kind, url, endpoint, record, won):
         if kind == "bag":
             with BagWriter(path) as writer:
                 writer.append(record)
+        elif kind in ("shards", "quits"):
+            with ShardedDatasetWriter(path, {"x": "bytes"}) as writer:
+                if kind == "quits":
+                    raise FileExistsError
+                writer.append({"x": record})
         else:
             with DatasetWriter(path, {"x": "bytes"}, layout=kind) as writer:
                 writer.append({"x": record})
@@ -45,7 +50,7 @@ def leave_a_killed_upload(s3, url, kind):
 
 def race(s3_server, url, kinds, records, is_late):
     """Run a second writer while the first one's request is held. Return who won, if one was."""
-    won, reached = [], threading.Event()
+    won, reached, ended = [], threading.Event(), threading.Event()
 
     def hold(request):
         if not reached.is_set() and is_late(request):
@@ -54,13 +59,14 @@ def race(s3_server, url, kinds, records, is_late):
 
     def first():
         write(kinds[0], url, proxy.url, records[0], won)
+        ended.set()
         reached.set()
 
     with loopback.Proxy(s3_server, fault=hold) as proxy:
         thread = threading.Thread(target=first)
         thread.start()
         assert reached.wait(60)
-        if held := not won:
+        if held := not ended.is_set():
             write(kinds[1], url, s3_server, records[1], won)
         proxy.released.set()
         thread.join()
@@ -75,6 +81,8 @@ def race(s3_server, url, kinds, records, is_late):
         ("columns", "columns", LARGE, False),
         ("columns", "refs", 1, False),
         ("refs", "columns", 1, False),
+        ("shards", "shards", 1, False),
+        ("quits", "shards", 1, False),
         ("bag", "bag", 1, True),
         ("bag", "bag", LARGE, False),
     ],
@@ -93,7 +101,7 @@ def test_any_request_may_be_late(bucket, s3, s3_server, kind, second, size, afte
             break
         assert len(won) == 1 and read(kind, url) == won
         s3.rm(s3.find(bucket))
-    assert late > 4
+    assert late > (1 if kind == "quits" else 4)
 
 
 def is_join(request):

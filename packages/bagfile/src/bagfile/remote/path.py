@@ -206,8 +206,16 @@ class StorePath:
             if attempts == 1 or self.read_bytes() != ours:
                 raise
 
-    def swap(self, old: bytes, new: bytes) -> bool:
-        """Replace a small object if it holds `old`, in one step where the store can do that."""
+    def swap(self, old: bytes | None, new: bytes) -> bool:
+        """Replace a small object if it holds `old`, in one step where the store can do that.
+
+        With None, it must not exist.
+        """
+        if old is None:
+            with contextlib.suppress(FileExistsError):
+                self.put(new, exclusive=True)
+                return True
+            return False
         with contextlib.suppress(FileNotFoundError):
             with contextlib.suppress(Unsupported):
                 return bool(self._request(operations.swap, old, new, True))

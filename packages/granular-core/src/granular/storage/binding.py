@@ -98,6 +98,8 @@ class Binder:
         self._pid, self._lock = os.getpid(), None
         self._foreign: dict[int, Shard] = {}
         self._before: bytes | None = None  # Set once our part says that it is unfinished.
+        # In a store, which has no locks: our part as we last saw it, so that `_put` can tell.
+        self._seen = self._look(home)
         self.home, self.manifest = home, read_manifest(home)
         self.lasting = checksums or bool(self.manifest and self.manifest.entries)
         # A path object could not remove the manifest again.
@@ -113,6 +115,20 @@ class Binder:
             with self.guard():
                 remove_drafts(self.home.folder(0), [self.home.path(start).name])
                 self.manifest = read_manifest(self.home)
+
+    def _look(self, home: Home) -> bytes | None:
+        path = home.path(self._start)
+        return read_file(path) if isinstance(path, StorePath) else None
+
+    def _put(self, text: bytes) -> bool:
+        """Write our part, unless a rival in a store has. So a late request undoes no finish."""
+        path = self.home.path(self._start)
+        if not isinstance(path, StorePath):
+            self.home.store(self._start, text)
+        elif not path.swap(self._seen, text):
+            return False
+        self._seen = text
+        return True
 
     def _let_go(self) -> None:
         if AT_WORK.get(self._name) is self:
@@ -187,9 +203,13 @@ class Binder:
         part.writers = found.writers | {self._writer}
         self._own = part
         if self._needed:
-            before = read_file(self.home.path(self._start)) or b""
+            path = self.home.path(self._start)
+            before = (self._seen if isinstance(path, StorePath) else read_file(path)) or b""
             AT_WORK[self._name] = self
-            part.write(self._start)
+            if not self._put(part.text()):
+                raise BagLockedError(
+                    f"Another writer has just changed {path}. Give each writer its own shardstart."
+                )
             self._before = before
             sync_folder(self.home.folder(0))
 
@@ -215,6 +235,7 @@ class Binder:
     def _record(
         self, shards: Mapping[int, Shard], attrs: Mapping[str, Any], lost: Collection[int]
     ) -> None:
+        self._seen = self._look(self.home)
         whole = read_manifest(self.home) or self._own
         part = self._part(whole)
         part.entries, part.serial = self._own.entries | part.entries, whole.serial + 1
@@ -238,7 +259,8 @@ class Binder:
         part.finishes = [*(each for each in earlier if each[1] != now.id), (now.length, now.id)]
         part.attrs, part.unfinished = {**whole.attrs, **as_json(attrs)}, {}
         part.writers = whole.writers | self._own.writers
-        part.write(self._start)
+        if not self._put(part.text()):
+            return self._record(shards, attrs, lost)
         self._before = None
         if self._founds and self._writer[1] > 1:
             self._join_parts()
@@ -263,8 +285,12 @@ class Binder:
             if unchanged and self._before is not None and self._pid == os.getpid():
                 with contextlib.suppress(OSError):  # The error that brought us here matters more.
                     if self._before:
-                        write_file(self.home.path(self._start), [self._before])
-                    elif not (self._founds and read_spec(self.home.folder(self._start))):
+                        self._put(self._before)
+                    elif self._founds and read_spec(self.home.folder(self._start)):
+                        pass
+                    elif isinstance(self.home.directory, StorePath):
+                        self._put(b"null")  # A delete cannot be conditional.
+                    else:
                         remove_file(self.home.path(self._start))
         finally:
             self._release()

@@ -43,6 +43,9 @@ class Home(NamedTuple):
         stem = "manifest" if not self.sharded else f"shards.{start}" if start else "shards"
         return self.folder(0) / f"{stem}.{suffix}"
 
+    def store(self, start: int, text: bytes) -> None:
+        write_file(self.path(start), [text], like=self.folder(0) / SPEC_FILE)
+
 
 class Entry(NamedTuple):
     """What the manifest says of one shard.
@@ -137,6 +140,9 @@ class Manifest:
         return own and number not in self.entries
 
     def write(self, start: int) -> None:
+        self.home.store(start, self.text())
+
+    def text(self) -> bytes:
         content = {
             "version": VERSION,
             "id": self.id,
@@ -150,8 +156,7 @@ class Manifest:
             "shards": [[number, *entry] for number, entry in sorted(self.entries.items())],
         }
         content["checksum"] = _checksum(content)
-        like = self.home.folder(0) / SPEC_FILE
-        write_file(self.home.path(start), [json.dumps(content).encode()], like=like)
+        return json.dumps(content).encode()
 
 
 def _checksum(content: Mapping[str, Any]) -> str:
