@@ -78,7 +78,9 @@ def digested(shard: Shard) -> Shard:
 def mark_spec(home: Home, shard: Shard) -> None:
     """Let a folder's spec say that a manifest binds it, so that the loss of that shows."""
     mark = Mark.SHARD if home.sharded else Mark.PLAIN
-    if is_local(shard.folder) and read_marked_spec(shard.folder)[1] is not mark:
+    # A store's new shards were measured in a spool, which is gone by now.
+    local = is_local(shard.folder) and not isinstance(home.directory, StorePath)
+    if local and read_marked_spec(shard.folder)[1] is not mark:
         with contextlib.suppress(PermissionError):
             write_spec(shard.folder, shard.spec, mark)
             if home.sharded:
