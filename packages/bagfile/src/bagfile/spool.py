@@ -14,7 +14,6 @@ from collections.abc import Iterator
 
 from xxhash import xxh3_64_hexdigest
 
-from bagfile.errors import BagLockedError
 from bagfile.files import file_size, sync_folder
 from bagfile.outputs import Lock
 from bagfile.remote.path import StorePath
@@ -90,7 +89,7 @@ class Spool:
                 if not (wanted or (unreleased and not needed)):
                     continue
                 # Machines may share a temporary folder, and yet not see each other's locks.
-                if unreleased and not (name["host"] == socket.gethostname() and _locks_in(top)):
+                if unreleased and name["host"] != socket.gethostname():
                     if wanted:
                         why = f"If its writer has ended, delete {folder / _LOCK} and start again."
                         mention(folder, target, f"A spool may be in use. {why}")
@@ -120,16 +119,3 @@ class Spool:
             discard(part)
         self._lock.release(finished=False)
         shutil.rmtree(self.folder, ignore_errors=True)
-
-
-def _locks_in(folder: pathlib.Path) -> bool:
-    """Tell whether locks work here. Only then does a free one prove a writer dead."""
-    with tempfile.TemporaryDirectory(dir=folder) as name:
-        first = Lock(pathlib.Path(name, _LOCK))
-        try:
-            Lock(pathlib.Path(name, _LOCK)).release(finished=False)
-        except BagLockedError:
-            return True
-        finally:
-            first.release(finished=False)
-    return False

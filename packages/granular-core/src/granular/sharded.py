@@ -28,7 +28,7 @@ from granular.storage.finishing import give_up_import, require_finished
 from granular.storage.folder import FolderWriter, Layout, existing_refs, wants_refs
 from granular.storage.manifest import Home, Manifest, read_manifest
 from granular.storage.opening import find, is_plain
-from granular.storage.shard import shard_folder
+from granular.storage.shard import Shard, shard_folder
 from granular.storage.spec import SPEC_FILE, read_spec, require_same_spec
 from granular.storage.stored import ReadOptions, StoredReader
 from granular.storage.writer import Writer
@@ -324,10 +324,14 @@ class ShardedDatasetReader(StoredReader):
     ) -> None:
         directory = as_path(directory)
         start, step = whole("shardstart", shardstart, 0), whole("shardstep", shardstep, 1)
-        _refuse_plain(directory, "granular.open")
         if isinstance(directory, pathlib.Path) and os.path.isfile(directory):
             raise _not_a_folder(directory)
-        shards, manifest = find(Home(directory, True), start, step, strict)
+        shards: list[Shard] = []
+        try:
+            shards, manifest = find(Home(directory, True), start, step, strict)
+        finally:
+            if not shards:  # Only now, since in a store this is a round trip.
+                _refuse_plain(directory, "granular.open")
         if not shards and not manifest and not listing.shard_numbers(directory):
             if not directory.exists():
                 raise FileNotFoundError(f"{directory} does not exist.")

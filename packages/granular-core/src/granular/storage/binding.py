@@ -23,7 +23,6 @@ from bagfile.columns import (
     read_file,
     remove_drafts,
     sync_folder,
-    write_file,
 )
 from granular.storage import listing
 from granular.storage.finishing import AT_WORK

@@ -65,7 +65,8 @@ class StoredReader(Reader):
         self._refs = Refs([*map(is_sequence, spec.values())]) if shards and shards[0].refs else None
         self._ref_bags = self._open(REFS, original) if self._refs else None
         self._positions = {key: position for position, key in enumerate(spec)}
-        self.closed, self._watch = False, Watch(shards)
+        self.closed = False
+        self._watch = Watch(shards, tuple(self._options.cache_keys) if original else ())
         self._id = ""
         self._pool: tuple[int, ThreadPoolExecutor] | None = None
         decoders = self._options.decoders

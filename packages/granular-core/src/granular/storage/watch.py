@@ -8,6 +8,7 @@ import contextlib
 import math
 import os
 import time
+from collections.abc import Collection
 
 from bagfile.columns import is_local
 from granular.storage.shard import Shard
@@ -20,8 +21,8 @@ _SETTLING_SECONDS = 60  # A copy may reach the bags so long after the spec.
 class Watch:
     """Looks at the first spec now and then. The reader calls `look` once it is `due`."""
 
-    def __init__(self, shards: list[Shard]) -> None:
-        self._shards, self._cost, self.due = shards, 1.0, math.inf
+    def __init__(self, shards: list[Shard], in_memory: Collection[str]) -> None:
+        self._shards, self._in_memory, self._cost, self.due = shards, in_memory, 1.0, math.inf
         if shards and is_local(shards[0].folder):
             self._path = str(shards[0].folder / SPEC_FILE)
             self._seen, self.due = self._stamp(), 0.0
@@ -38,7 +39,8 @@ class Watch:
         seen, stamp = self._seen, self._stamp()
         cost = self._cost = min(self._cost, time.monotonic() - start)
         if seen and stamp and stamp[0] == seen[0] and stamp != seen:
-            for bag in (bag for shard in self._shards for bag in shard.bags.values()):
+            bags = (each for shard in self._shards for each in shard.bags.items())
+            for bag in (bag for name, bag in bags if name not in self._in_memory):
                 with contextlib.suppress(FileNotFoundError):
                     bag.open().close()
             cost = time.monotonic() - start
