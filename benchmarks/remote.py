@@ -8,7 +8,6 @@ that does the least that an HTTP client can.
 import contextlib
 import functools
 import http.client
-import json
 import multiprocessing
 import os
 import subprocess
@@ -23,6 +22,7 @@ from storage import upstream
 from timing import figure
 
 import granular
+from granular.storage.manifest import Home, read_manifest
 
 DELAY, RECORDS, SIZE, BATCH = 0.03, 3200, 100_000, 32
 
@@ -161,8 +161,9 @@ def many_shards(folder, count):
     with granular.ShardedDatasetWriter(folder, spec) as writer:
         for index in range(1000):
             writer.append({"id": index, "x": bytes(5001), "words": ["word"] * 3}, flush=False)
-    listed = json.loads((path := folder / "000000/shards.json").read_text())
-    path.write_text(json.dumps(listed | {"shards": listed["shards"] * count}))
+    manifest = read_manifest(Home(folder, True))
+    manifest.entries = dict.fromkeys(range(count), manifest.entries[0])
+    manifest.write(0)
     for number in range(1, count):
         (folder / f"{number:06}").symlink_to("000000")
 

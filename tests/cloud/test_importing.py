@@ -7,7 +7,6 @@ import pytest
 
 import granular
 from granular.importing.formats import textfiles
-from granular.importing.journal import unfinished
 from granular.tools import import_data
 
 
@@ -24,7 +23,8 @@ def test_an_import_between_buckets_goes_on(bucket, s3, monkeypatch):
 
     with pytest.raises(KeyboardInterrupt):
         import_data(source, out, shardlen=12, progress=interrupt)
-    assert unfinished(out) == 40
+    with pytest.raises(granular.UnfinishedError, match="should reach 40"):
+        granular.open(out)
     assert 0 < import_data(source, out, shardlen=12).written < 40
     assert import_data(source, out, shardlen=12).written == 0
     assert granular.open(out)[:] == {"n": list(range(40))}

@@ -145,7 +145,7 @@ def test_a_job_that_loses_a_worker_writes_each_record_once(ray, target, proxy, t
     assert granular.open(target)[:]["n"] == list(range(60))
     assert names(target) == [f"{n:06}" for n in range(9)]
     listed = json.loads((as_path(target) / "000000" / "shards.json").read_bytes())
-    assert [bags[0][0] for bags in listed["shards"]] == [7, 7, 6] * 3
+    assert [bags[1][0][0] for bags in listed["shards"]] == [7, 7, 6] * 3
 
 
 def test_a_first_try_that_is_still_alive_duplicates_nothing(ray, target):

@@ -138,30 +138,31 @@ def test_every_kind_of_path(stored, proxy, monkeypatch, form):
     options = {"uncached": {"cache_index": False}, "whole": {"cache_keys": ["id"]}}.get(form, {})
     remote = granular.open(path, **options)
     remote = pickle.loads(pickle.dumps(remote)) if form == "pickled" else remote
-    assert len(proxy.requests) <= 5 or form == "whole"
+    assert len(proxy.requests) <= 6 or form == "whole"
     assert plain(remote[[41, 3, 3]]) == plain(local[[41, 3, 3]])
     assert plain(remote[4]) == plain(local[4])
     assert remote.lengths([7, 4], "blob").tolist() == [8993, 8996]
 
 
 @pytest.mark.parametrize("shards", [2, 34])
-def test_opening_takes_five_requests_however_many_shards(tmp_path, bucket, s3, proxy, shards):
+def test_opening_takes_six_requests_however_many_shards(tmp_path, bucket, s3, proxy, shards):
     upload(s3, write(tmp_path, {"id": "int"}, count=shards, shardlen=1), bucket)
     reader = granular.open(bucket)
-    assert (len(reader), len(proxy.requests)) == (shards, 5)
+    assert (len(reader), len(proxy.requests)) == (shards, 6)
     part = granular.ShardedDatasetReader(bucket, shardstart=1, shardstep=shards)
     assert list(part) == [{"id": 1}]
 
 
 def test_a_missing_or_outdated_list(tmp_path, bucket, s3, proxy):
-    old = (write(tmp_path, COLUMNS, count=30) / "000000/shards.json").read_bytes()
-    for count, text in (35, "an outdated"), (45, "an outdated"), (46, "no"):
-        write(tmp_path, COLUMNS, count=count - len(granular.open(tmp_path)), append=True)
-        (tmp_path / "000000/shards.json").write_bytes(old if count < 46 else b"{}")
-        upload(s3, tmp_path, bucket)
-        assert granular.open(bucket)[:] == granular.open(tmp_path)[:]
+    ours = write(tmp_path / "ours", COLUMNS, count=30)
+    theirs = write(tmp_path / "theirs", COLUMNS, count=30, checksums=False)
+    upload(s3, ours, f"{bucket}/ours")
+    for name, text in ("ours", "an outdated"), ("ours", "an outdated"), ("theirs", "no"):
+        write(theirs, COLUMNS, count=7, append=True, checksums=False)  # As upstream would.
+        url = upload(s3, theirs, f"{bucket}/{name}")
+        assert granular.open(url)[:] == granular.open(theirs)[:]
         with pytest.raises(granular.StoreError, match=f"{text} list.*granular index"):
-            granular.open(web(proxy, bucket))
+            granular.open(web(proxy, url))
     for url in f"{bucket}/none", web(proxy, f"{bucket}/none"):
         with pytest.raises(FileNotFoundError, match="none"):
             granular.open(url)

@@ -18,6 +18,7 @@ def url(tmp_path, bucket, s3):
         writer.extend(ROWS)
     (tmp_path / "d/000000/shards.json").unlink()
     s3.put(str(tmp_path / "d"), f"{bucket}/d", recursive=True)
+    tools.index(tmp_path / "d")
     return f"{bucket}/d"
 
 
