@@ -58,7 +58,8 @@ class Workers:
         self._patience = INLINE_SECONDS if count is None else 0.0
         self._threads = ThreadPoolExecutor(max(self._count, 1), "granular-import")
         self._own = threading.local()
-        payload = pickle.dumps(_Runner()) + pickle.dumps({})  # The user has no classes here.
+        # The user has no settings or classes here.
+        payload = b"".join(map(pickle.dumps, ([], _Runner(), {})))
         self._processes = [Process(payload, None) for _ in range(self._count)]
         self._idle = list(self._processes)
 
