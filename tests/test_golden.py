@@ -120,9 +120,9 @@ def test_a_finished_import_is_still_known_for_one(tmp_path, golden):
 
 
 def write_history(folder):
-    """Two uneven writers, of which one has appended since."""
-    for start, values in (1, range(10, 13)), (0, range(10)), (1, range(13, 30)):
-        options = {"shardlen": 4, "shardstart": start, "shardstep": 2, "attrs": {"last": start}}
+    """Three uneven writers, of which one has appended since."""
+    for start, values in (1, range(10, 13)), (0, range(10)), (2, []), (1, range(13, 30)):
+        options = {"shardlen": 4, "shardstart": start, "shardstep": 3, "attrs": {"last": start}}
         with granular.ShardedDatasetWriter(folder, {"n": "int"}, append=True, **options) as writer:
             writer.extend({"n": n} for n in values)
 
@@ -133,7 +133,7 @@ def test_a_history_gives_the_same_id_and_parts(tmp_path):
     reader = granular.open(VERSIONS[1] / "history")
     assert (reader.id, reader.attrs) == ("1f4c201d5264bb22722afb5da80bca95", {"last": 1})
     held_out = granular.sources.split(reader, [0.75, 0.25])[1]
-    assert [row["n"] for row in held_out] == [2, 7, 6, 17, 18, 25, 27]
+    assert [row["n"] for row in held_out] == [2, 7, 6, 15, 21, 25, 29]
 
 
 @pytest.mark.parametrize("name", ["columns", "refs", "long", "sharded"])

@@ -120,7 +120,9 @@ def test_stored_text_stays_text(tmp_path, show, expect):
     key = "<img src=x onerror=alert(1)>" if os.name != "nt" else "&amp;"
     spec = {"a": "utf8", "b": "msgpack", "c": "utf8[]", "d": MARKUP, "e": "utf8?", "f": "utf8"}
     row = {"a": MARKUP, "b": {MARKUP: 2**63}, "c": [MARKUP], "d": b"", "e": None, "f": MARKUP * 400}
-    path = write(tmp_path / key, spec, [row], encoders=granular.encoders | {MARKUP: bytes})
+    path = write(
+        tmp_path / key, spec, [row], encoders=granular.encoders | {MARKUP: bytes}, checksums=False
+    )
     # Our writers refuse such a key, but others need not.
     (path / "spec.json").write_text(json.dumps({key: spec.pop("a"), **spec}))
     for file in list(path.glob("a.*")):

@@ -1,4 +1,5 @@
 import pickle
+import shutil
 import threading
 from pathlib import Path
 
@@ -142,7 +143,16 @@ def nested(reader, weights):
     return [first, *sources.split(rest, weights)]
 
 
-@pytest.mark.parametrize("split", [sources.split, nested])
+def filtered(reader, weights):
+    numbers = np.arange(len(reader))
+    even = np.array([row["n"] % 7 != 0 for row in reader])
+    return [
+        sources.Subset(reader, numbers[~even]),
+        *sources.split(sources.Subset(reader, numbers[even]), weights),
+    ]
+
+
+@pytest.mark.parametrize("split", [sources.split, nested, filtered])
 @pytest.mark.parametrize("weights", [[0.9, 0.1], [0.7, 0.2, 0.1], [0.80001, 0.19999]])
 @pytest.mark.parametrize("options", [{}, {"shardlen": 700}, {"shardlen": 150, "shardstep": 2}])
 @pytest.mark.parametrize("checksums", [True, False], ids=["ours", "upstream's"])
@@ -179,3 +189,27 @@ def test_split_waits_for_a_first_writer_but_not_for_a_later_one(tmp_path):
         early = list(sources.split(granular.open(tmp_path), [1, 1])[1])
         writer.extend({"n": n} for n in range(75, 99))
     assert list(sources.split(granular.open(tmp_path), [1, 1])[1])[: len(early)] == early
+
+
+def held_out(source):
+    return {row["n"] for row in sources.split(source, [0.8, 0.2])[1]}
+
+
+def test_split_keeps_its_history(tmp_path, write):
+    before = held_out(granular.open(path := numbered(tmp_path / "a", write, 0, 100, shardlen=25)))
+    for start, rows in enumerate([[], [{"n": n} for n in range(100, 140)], []]):
+        write(path, {"n": "int"}, rows, shardlen=25, shardstart=start, shardstep=3, append=True)
+    reader = granular.open(path)
+    labels = write(tmp_path / "labels", {"label": "int"}, [{"label": 0}] * 140)
+    assert before < held_out(reader) == held_out(granular.join(labels, reader))
+    assert held_out(sources.Truncate(reader, 999)) == held_out(reader)
+    for hidden in sources.Epochs(reader, epochs=1), sources.Subset(reader, range(139, 0, -1)):
+        with pytest.raises(ValueError, match="appended to through"):
+            held_out(hidden)
+
+
+def test_a_copy_has_the_same_parts_whatever_its_name(tmp_path, write):
+    path = numbered(numbered(tmp_path / "202401", write, 0, 50), write, 50, 150)
+    assert held_out(granular.open(path)) == held_out(
+        granular.open(shutil.copytree(path, tmp_path / "b"))
+    )

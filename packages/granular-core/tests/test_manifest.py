@@ -320,11 +320,12 @@ def test_the_id_follows_from_the_contents(tmp_path, store, form):
 
 @pytest.mark.parametrize("kind", [DatasetWriter, ShardedDatasetWriter])
 def test_attributes(anywhere, kind):
-    with kind(anywhere, SPEC, attrs={"classes": ("cat", "été"), "rate": 1}) as writer:
+    with kind(anywhere, SPEC, attrs={"classes": ("cat", "été"), "rate": 1, "old": 0}) as writer:
         writer.append(rows(1)[0])
         writer.attrs["mean"] = np.float32([0.5, np.inf])
     with kind(anywhere, SPEC, attrs={"rate": 2}, append=True) as writer:
         assert writer.attrs["classes"] == ["cat", "été"]
+        del writer.attrs["old"]
     reader = granular.open(anywhere)
     reader.attrs["classes"].clear()
     wanted = {"classes": ["cat", "été"], "rate": 2, "mean": [0.5, np.inf]}
@@ -347,3 +348,47 @@ def test_a_dataset_without_a_manifest_gains_one(tmp_path, store, form):
     file.write_text(file.read_text().replace("i64", "u64"))
     with pytest.raises(CorruptBagError, match="was written with"):
         granular.open(tmp_path)
+
+
+def test_a_shard_that_is_opened_alone_is_bound_too(tmp_path, store):
+    ours, other = (store(tmp_path / str(n), rows(1400, [n]), "shards") for n in (0, 704))
+    assert len(granular.open(ours / "000001")) == 700 and tools.verify(ours / "000001").ok
+    for file in other.glob("000001/y.*"):
+        shutil.copy(file, ours / "000001")
+    with pytest.raises(CorruptBagError, match=r"y\.bag no longer starts"):
+        granular.open(ours / "000001")
+    assert not tools.verify(ours / "000001").ok
+    assert len(granular.open(shutil.copytree(other / "000001", tmp_path / "copy"))) == 700
+
+
+def test_only_the_last_shard_is_repaired(tmp_path, write):
+    file = write(tmp_path, SPEC, rows(9), shardlen=3) / "000001" / "x.bag"
+    sound = file.read_bytes()
+    file.write_bytes(sound[:-9])
+    with pytest.raises(CorruptBagError, match="copy-to"):
+        write(tmp_path, SPEC, [], shardlen=3, append=True, repair=True)
+    file.write_bytes(sound)
+    assert list(granular.open(tmp_path)) == rows(9)
+
+
+def test_a_rerun_with_more_writers_is_refused(tmp_path, write):
+    write(tmp_path, SPEC, rows(9), shardlen=100)
+    with pytest.raises(FileExistsError, match="append=True"):
+        write(tmp_path, SPEC, rows(4), shardstart=1, shardstep=2)
+    assert list(granular.open(tmp_path)) == rows(9)
+
+
+def test_the_writer_that_stopped_is_named(tmp_path, write):
+    with ShardedDatasetWriter(tmp_path, SPEC, shardstep=2) as first:
+        first.append(rows(1)[0])
+        assert len(granular.open(tmp_path)) == 1
+    with (
+        pytest.raises(KeyError),
+        ShardedDatasetWriter(tmp_path, SPEC, shardstart=1, shardstep=2) as second,
+    ):
+        second.append(rows(2)[1])
+        raise KeyError
+    with pytest.raises(UnfinishedError, match=r"shardstart=1 and shardstep=2.*append=True"):
+        granular.open(tmp_path)
+    write(tmp_path, SPEC, [], shardstart=1, shardstep=2, append=True)
+    assert list(granular.open(tmp_path)) == rows(2)

@@ -63,15 +63,15 @@ class History(RuleBasedStateMachine):
     def crash(self, checksums):
         """Go on in a copy of the files as they are, which is what a kill leaves."""
         self.path = shutil.copytree(self.path, self.root / str(int(self.path.name) + 1))
-        self.rows = self.open_a_reader(False)
+        self.rows = self.open_a_reader(False, strict=False)
         self.reopen(checksums, 2)
 
     @rule(cached=st.booleans())
     def read(self, cached):
         self.open_a_reader(cached)
 
-    def open_a_reader(self, cached):
-        reader = granular.open(self.path, cache_keys=["a"] * cached)
+    def open_a_reader(self, cached, strict=True):
+        reader = granular.open(self.path, cache_keys=["a"] * cached, strict=strict)
         assert self.flushed <= len(reader) <= len(self.rows)
         self.readers.append((reader, self.rows[: len(reader)]))
         return self.rows[: len(reader)]

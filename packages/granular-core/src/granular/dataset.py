@@ -16,10 +16,9 @@ from granular.storage.bucket import SpooledFolder, open_dataset
 from granular.storage.column import Decoders
 from granular.storage.encoding import Encoders, Options, Row
 from granular.storage.folder import FolderWriter, Layout, existing_refs, wants_refs
-from granular.storage.manifest import Home, read_manifest
-from granular.storage.opening import find
+from granular.storage.opening import find, home_of
 from granular.storage.reader import Reader
-from granular.storage.shard import is_shard_name, shard_folder
+from granular.storage.shard import shard_folder
 from granular.storage.spec import SPEC_FILE, Mark
 from granular.storage.stored import ReadOptions, StoredReader
 from granular.storage.writer import Writer
@@ -67,13 +66,18 @@ class DatasetWriter(Writer):
         wants_refs(self._spec, layout)
         self._uploader, self._binder = None, None
         self._folder: FolderWriter | SpooledFolder
+        home, self._number = home_of(directory)
         if isinstance(directory, StorePath):
+            if home.sharded:
+                raise ValueError(
+                    f"{directory} would be a shard that the manifest of {home.directory} lacks. "
+                    f"Use ShardedDatasetWriter there, with shardstart={self._number}."
+                )
             self._uploader = Uploader(self, directory, "dataset", all_or_nothing=True)
             mark = Mark.PLAIN if checksums else Mark.NONE
             self._folder = open_dataset(self._uploader, directory, self._spec, layout, mark, append)
             self.attrs = self._folder.earlier_attrs | self.attrs
         else:
-            home, self._number = _home_of(directory)
             self._binder = binder = Binder(self, home, self._number, 1, checksums)
             with binder.guard():
                 own = binder.survey([self._number], self._spec, repair).get(self._number)
@@ -118,15 +122,6 @@ class DatasetWriter(Writer):
                     binder.finish({self._number: binder.measure(self._number)}, self.attrs)
 
 
-def _home_of(directory: AnyPath) -> tuple[Home, int]:
-    """A shard's folder belongs to the manifest of the dataset around it, if that has one."""
-    if is_shard_name(directory.name) and hasattr(directory, "parent"):
-        around = Home(directory.parent, True)
-        if read_manifest(around):
-            return around, int(directory.name)
-    return Home(directory, False), 0
-
-
 class DatasetReader(StoredReader):
     """Reads a dataset in one folder.
 
@@ -154,7 +149,7 @@ class DatasetReader(StoredReader):
         strict: bool = True,
     ) -> None:
         directory = as_path(directory)
-        found = find(Home(directory, False), 0, 1, strict)
+        found = find(*home_of(directory), None, strict)
         if not found.shards:
             first = shard_folder(directory, 0)
             sharded = first.exists() or (first / SPEC_FILE).exists()

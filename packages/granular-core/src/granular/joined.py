@@ -53,7 +53,9 @@ class JoinedReader(Reader):
         }
 
     def _growth(self) -> list[Run] | None:
-        return self._parts[0]._growth()
+        # A column that was written anew knows nothing of the appends before.
+        known = [runs for part in self._parts if (runs := part._growth()) is not None]
+        return min(known, key=lambda runs: sum(run.first for run in runs), default=None)
 
     @property
     def size(self) -> int:

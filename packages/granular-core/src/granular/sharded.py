@@ -136,6 +136,9 @@ class ShardedDatasetWriter(Writer):
         shards = list(self._kept.values())
         self._mind_the_gap(self._start + self._step * len(shards), present)
         confirm_append(self._directory, sum(shard.length for shard in shards), append)
+        found = self._binder.manifest
+        if found and self._step > 1 and (found.finishes or found.version == 1):
+            confirm_append(self._directory, found.length, append)
         self._binder.begin(self._spec, self._layout == "refs")
         if self._bucket:
             self._bucket.resume(shards)
@@ -348,6 +351,9 @@ class ShardedDatasetReader(StoredReader):
             raise FileNotFoundError(f"{directory} has no shard with a {SPEC_FILE}. Restore them.")
         options = ReadOptions(decoders, cache_index, cache_keys, parallel)
         super().__init__(shards, options, manifest)
+
+    def _key(self, shard: Shard) -> int:
+        return int(shard.folder.name)
 
     @property
     def shards(self) -> int:

@@ -4,6 +4,7 @@ The items that a dataset had when it was first finished are dealt by one shuffle
 dealt in small blocks, each shuffled by itself, so that no append moves an item.
 """
 
+import bisect
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -14,7 +15,7 @@ from granular.arguments import whole
 from granular.loading.chain import Leaf, Source, as_source
 from granular.loading.order import Shuffle, Steps, derive, hashed, proportions, sorted_permutation
 from granular.sources.changes import _Change
-from granular.sources.choices import _Choice
+from granular.sources.choices import Subset, Truncate, _Choice
 from granular.sources.merges import Concat
 from granular.storage.reader import Reader, Run
 
@@ -41,7 +42,45 @@ def _growth(source: Source) -> list[Run]:
     elif isinstance(source, Concat):
         each = enumerate(map(_growth, source._inner))
         return [run._replace(key=derive(at, run.key)) for at, runs in each for run in runs]
+    elif isinstance(source, Subset | Truncate):
+        chosen = source._chosen if isinstance(source, Subset) else range(len(source))
+        if _has_grown(inner := source._inner[0]):
+            return _chosen_runs(_growth(inner), chosen)
+    elif any(map(_has_grown, source._inner)):
+        raise _unordered(type(source).__name__)
     return [Run(0, len(source), len(source))]
+
+
+def _has_grown(source: Source) -> bool:
+    if source._length is None:
+        return any(map(_has_grown, source._inner))
+    return any(run.first < run.length for run in _growth(source))
+
+
+def _unordered(what: str) -> ValueError:
+    return ValueError(
+        f"split got a dataset that has been appended to through {what}, which hides where the new "
+        "items are, so old ones would change parts. Split the dataset, then wrap the parts."
+    )
+
+
+def _chosen_runs(runs: list[Run], chosen: range | Steps) -> list[Run]:
+    starts = [*itertools.accumulate((run.length for run in runs), initial=0)]
+    if isinstance(chosen, range) and chosen.step > 0:
+        ordered: Any = chosen
+    else:
+        ordered = np.sort(chosen)
+    found = []
+    for run, start in zip(runs, starts, strict=False):
+        low, middle, high = (
+            bisect.bisect_left(ordered, start + n) for n in (0, run.first, run.length)
+        )
+        found.append(Run(run.key, high - low, middle - low))
+    if all(run.first == run.length for run in found):
+        return [Run(0, len(chosen), len(chosen))]
+    if ordered is not chosen and not np.array_equal(ordered, chosen):
+        raise _unordered("a Subset whose indices do not rise")
+    return found
 
 
 def _edges(shares: list[int], count: int) -> list[int]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from bagfile import BagLockedError
+from bagfile import BagLockedError, CorruptBagError
 from bagfile.columns import (
     FOLDER_LOCK,
     Lock,
@@ -102,7 +102,9 @@ class Binder:
         # In a store, which has no locks: our part as we last saw it, so that `_put` can tell.
         self._seen = self._look(home)
         self.home, self.manifest = home, read_manifest(home)
-        self.lasting = checksums or bool(self.manifest and self.manifest.entries)
+        marks = (read_marked_spec(home.folder(number))[1] for number in {0, start})
+        listed = bool(self.manifest and self.manifest.entries)
+        self.lasting = checksums or listed or any(mark is not Mark.NONE for mark in marks)
         # A path object could not remove the manifest again.
         self._needed = self.lasting or not is_path_object(home.directory)
         if self._needed and not isinstance(home.directory, StorePath):
@@ -161,9 +163,18 @@ class Binder:
             require_same_spec(spec, manifest.spec, "your spec", str(home.directory))
 
         def measure(number: int) -> Shard | None:
-            return listing.measure_shard(home, number, manifest, not repair)
+            try:
+                return listing.measure_shard(home, number, manifest, not repair or number != last)
+            except CorruptBagError as error:
+                if repair and number != last:
+                    error.add_note(
+                        "Only a writer's last shard can be repaired. `granular verify --copy-to` "
+                        "copies the sound datapoints of all."
+                    )
+                raise
 
         numbers = list(ours)
+        last = max((n for n in numbers if not repair or read_spec(home.folder(n))), default=0)
         measured = zip(numbers, each(measure, numbers), strict=True)
         own = {
             n: shard for n, shard in itertools.takewhile(lambda pair: pair[1], measured) if shard
@@ -194,7 +205,7 @@ class Binder:
             part.entries[number] = Entry(describe(shard), first, 0)
         whole = replace(found, entries=found.entries | part.entries)
         # Of several first writers, one may start when another has closed.
-        late = found.absent_writer() and not found.unfinished and len(found.finishes) < 2
+        late = found.absent_writer() and not found.finishes
         founds = not whole.length or any(found.unfinished.values()) or bool(late)
         self._founds = found.unfinished.get(self._start, founds)
         if not found.finishes and not self._founds:  # It was finished before it had a manifest.
@@ -258,19 +269,25 @@ class Binder:
         elif lost or min(grown, default=math.inf) < max(before, default=0):
             earlier = [(length, "") for length, _ in earlier]
         part.finishes = [*(each for each in earlier if each[1] != now.id), (now.length, now.id)]
-        part.attrs, part.unfinished = {**whole.attrs, **as_json(attrs)}, {}
+        if self._founds and self._writer[1] > 1:  # Only all of them together finish it.
+            part.finishes = []
+        new = {name: value for name, value in whole.attrs.items() if name not in self.attrs}
+        part.attrs, part.unfinished = new | as_json(attrs), {}
         part.writers = whole.writers | self._own.writers
         if not self._put(part.text()):
             return self._record(shards, attrs, lost)
         self._before = None
-        if self._founds and self._writer[1] > 1:
+        if self._writer[1] > 1:
             self._join_parts()
 
     def _join_parts(self) -> None:
-        """The last of a dataset's first writers makes one manifest of their parts."""
-        whole = read_manifest(self.home)
+        """The last of several writers makes one manifest of their parts."""
+        whole, starts = read_manifest(self.home), range(self._writer[1])
         if whole and not whole.unfinished and not whole.absent_writer():
-            store_whole(replace(whole, finishes=[(whole.length, whole.id)]))
+            now = whole.length, whole.id
+            if all(start in whole.parts for start in starts):
+                earlier = [(length, "") for length, _ in whole.finishes if length < now[0]]
+                store_whole(replace(whole, finishes=[*earlier, now]))
 
     @contextlib.contextmanager
     def closing(self, unchanged: Callable[[], bool]) -> Iterator[None]:

@@ -11,7 +11,7 @@ from granular.storage.manifest import Home, Manifest, UnfinishedError, remove_fi
 from granular.storage.spec import read_json
 
 IMPORT_FILE = "import.json"
-WAYS_ON = "open a writer with append=True to finish it, or pass strict=False to read what is there."
+_WAYS_ON = "with append=True to finish it, or pass strict=False to read what is there."
 # This process's writers, by the path of their lock. Stores and some file systems have no locks.
 AT_WORK: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 if hasattr(os, "register_at_fork"):
@@ -29,14 +29,18 @@ def why_unfinished(
     whole = manifest and manifest.finishes and not manifest.unfinished
     if not (whole and isinstance(home.directory, StorePath)) and (why := _unfinished_import(home)):
         return why
+    at_work = False
     for writer in manifest.unfinished if manifest else ():
-        steps = [own for first, own in manifest.writers if first == writer] if manifest else []
-        if any((writer - start) % math.gcd(own, step) == 0 for own in steps or [1]):
-            at_work = _is_alive(home.path(writer, "lock"))
-            if at_work and alive:
-                return f"{home.directory} is unfinished: a writer is at work there. Wait for it."
-            if not at_work:
-                return _stopped(home, home.path(writer))
+        pairs = sorted(manifest.writers) if manifest else []
+        steps = [own for first, own in pairs if first == (writer % own if own > 1 else writer)]
+        matters = any((writer - start) % math.gcd(own, step) == 0 for own in steps or [1])
+        if matters and not (at_work := _is_alive(home.path(writer, "lock"))):
+            count = max(steps, default=1)
+            which = f" with shardstart={writer} and shardstep={count}" * (writer + count > 1)
+            return _stopped(home, home.path(writer), which)
+    if at_work:
+        waiting = f"{home.directory} is unfinished: a writer is at work there. Wait for it."
+        return waiting if alive else None
     if absent := manifest and manifest.absent_writer(start, step):
         return (
             f"{home.directory} is unfinished: it lacks the writer with shardstart={absent[0]} and "
@@ -46,10 +50,10 @@ def why_unfinished(
     return None if manifest else _left_locked(home)
 
 
-def _stopped(home: Home, witness: AnyPath) -> str:
+def _stopped(home: Home, witness: AnyPath, which: str = "") -> str:
     return (
-        f"{home.directory} is unfinished: as {witness} shows, its writer has not closed it. If "
-        f"that has stopped, {WAYS_ON}"
+        f"{home.directory} is unfinished: as {witness} shows, its writer{which} has not closed it. "
+        f"If that has stopped, open such a writer {_WAYS_ON}"
     )
 
 
@@ -75,7 +79,7 @@ def _unfinished_import(home: Home) -> str | None:
         return (
             f"{home.directory} is an unfinished import, which should reach "
             f"{int(found.get('length', 0)):,} datapoints. Wait for it or, if it was stopped, run "
-            f"it again. You can also {WAYS_ON}"
+            f"it again. You can also open a writer {_WAYS_ON}"
         )
     return None
 

@@ -119,7 +119,7 @@ def _require_bound(
     if not manifest and mark is (Mark.SHARD if home.sharded else Mark.PLAIN):
         raise FileNotFoundError(
             f"{home.path()} is missing, so nothing shows that the files of {shard.folder} belong "
-            f"together. Restore it, or pass strict=False. {ACCEPT}"
+            f"together. Restore it, or read with strict=False. {ACCEPT}"
         )
     grown = manifest and shard.length > (listed.length if listed else 0)
     for name, bag in shard.bags.items() if grown else ():

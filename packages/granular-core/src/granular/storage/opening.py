@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,9 +10,9 @@ from bagfile import CorruptBagError
 from bagfile.columns import AnyPath, StorePath, concurrently, is_file
 from granular.storage import listing
 from granular.storage.finishing import require_finished
-from granular.storage.manifest import Home, Manifest, join_parts, read_parts
-from granular.storage.shard import Shard, shard_folder
-from granular.storage.spec import SPEC_FILE, read_spec
+from granular.storage.manifest import Home, Manifest, join_parts, read_manifest, read_parts
+from granular.storage.shard import Shard, is_shard_name, shard_folder
+from granular.storage.spec import SPEC_FILE, Mark, read_marked_spec, read_spec
 
 _LOOKS = 50
 
@@ -33,8 +34,18 @@ def is_plain(directory: AnyPath) -> bool:
         raise
 
 
-def find(home: Home, start: int, step: int, strict: bool) -> Found:
-    """Return every `step`-th shard from `start`."""
+def home_of(folder: AnyPath) -> tuple[Home, int]:
+    """Return the dataset that a folder belongs to, and its number there. That may be its own."""
+    named = is_shard_name(folder.name) and hasattr(folder, "parent")
+    if named and read_marked_spec(folder)[1] is not Mark.PLAIN:
+        with contextlib.suppress(CorruptBagError):
+            if read_manifest(around := Home(folder.parent, True)):
+                return around, int(folder.name)
+    return Home(folder, False), 0
+
+
+def find(home: Home, start: int, step: int | None, strict: bool) -> Found:
+    """Return every `step`-th shard from `start` or, without a step, that one alone."""
     texts, looks = read_parts(home), 1
     while True:
         try:
@@ -46,15 +57,18 @@ def find(home: Home, start: int, step: int, strict: bool) -> Found:
                 raise
 
 
-def _find(home: Home, texts: dict[int, bytes], start: int, step: int, strict: bool) -> Found:
+def _find(home: Home, texts: dict[int, bytes], start: int, step: int | None, strict: bool) -> Found:
     directory, manifest = home.directory, None
     with contextlib.suppress(*() if strict else [CorruptBagError]):
         manifest = join_parts(home, texts)
+    if step is None:
+        if strict and (not home.sharded or (manifest and manifest.unfinished)):
+            counts = [count for _, count in manifest.writers] if manifest else []
+            require_finished(home, manifest, start, math.lcm(*counts))
+        shard = listing.measure_shard(home, start, manifest, strict, bound=strict)
+        return Found([shard] if shard else [], manifest)
     if strict:
         require_finished(home, manifest, start, step)
-    if not home.sharded:
-        shard = listing.measure_shard(home, 0, manifest, strict, bound=strict)
-        return Found([shard] if shard else [], manifest)
     if isinstance(directory, StorePath) and (strict or directory.is_web):
         known = manifest and manifest.entries and not manifest.unfinished
         if manifest and known and _is_current(manifest):

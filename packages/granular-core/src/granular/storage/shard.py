@@ -137,12 +137,6 @@ class Shard:
         return bisect.bisect_left(range(self.length), True, key=dangles)
 
     @property
-    def number(self) -> int:
-        """Its number, or 0 in a plain dataset."""
-        name: str = getattr(self.folder, "name", "")
-        return int(name) if is_shard_name(name) else 0
-
-    @property
     def length(self) -> int:
         """The number of datapoints."""
         return next(reversed(self.bags.values())).records

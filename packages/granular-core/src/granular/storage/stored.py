@@ -118,9 +118,15 @@ class StoredReader(Reader):
         earlier = {(length, id) for length, id in self._finishes if id and length <= len(self)}
         return {(len(self), self.id), *earlier}
 
+    def _key(self, shard: Shard) -> int:
+        """Name a shard in a way that a copy of the dataset shares."""
+        return 0
+
     def _growth(self) -> list[Run] | None:
         runs = [
-            Run(shard.number, shard.length, shard.length if shard.first is None else shard.first)
+            Run(
+                self._key(shard), shard.length, shard.length if shard.first is None else shard.first
+            )
             for shard in self._shards
         ]
         return runs if self._settled else None

@@ -65,7 +65,7 @@ def _measure(home: Home, old: Manifest | None) -> dict[int, Shard]:
             f"{directory} lacks the shard {lost[0]:06}. Restore it or wait for its writer. To "
             f"accept the loss, delete {home.path()} and rename the later shards to close the gap."
         )
-    for number in numbers:
+    for number in () if old and old.finishes else numbers:
         if is_file(lock := home.folder(number) / FOLDER_LOCK):
             raise BagLockedError(
                 f"A writer has not closed {lock.parent}. Wait for it or, if it was killed, run it "

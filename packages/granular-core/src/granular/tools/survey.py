@@ -13,6 +13,7 @@ from bagfile.columns import FOLDER_LOCK, AnyPath, StorePath, concurrently, is_fi
 from granular.storage import listing
 from granular.storage.finishing import why_unfinished
 from granular.storage.manifest import Home, Manifest, read_manifest
+from granular.storage.opening import home_of
 from granular.storage.refs import REFS
 from granular.storage.shard import Shard, bag_files, has_refs
 from granular.storage.spec import SPEC_FILE, Spec, read_spec, require_same_spec
@@ -29,6 +30,7 @@ class Folder:
     """A shard, or the one folder of a plain dataset.
 
     Attributes:
+        alone: Its number in the dataset around it, if it is checked alone.
         listed: The shard as the manifest has it.
         lost: Why none of its datapoints can be read.
         faults: What is wrong besides its records, by key.
@@ -37,6 +39,7 @@ class Folder:
 
     number: int | None
     path: AnyPath
+    alone: int = 0
     listed: Shard | None = None
     spec: Spec = field(default_factory=dict)
     refs: bool = False
@@ -55,7 +58,7 @@ def survey(directory: AnyPath, report: Report) -> list[Folder]:
     """Return a dataset's folders in order, and report on its manifest and its checksums."""
     require_folder(directory)
     plain, manifest = is_file(directory / SPEC_FILE), None
-    home = Home(directory, not plain)
+    home, alone = home_of(directory) if plain else (Home(directory, True), 0)
     try:
         manifest = read_manifest(home)
         report.unfinished = why_unfinished(home, manifest, alive=False)
@@ -68,10 +71,10 @@ def survey(directory: AnyPath, report: Report) -> list[Folder]:
             f"{directory} is not a dataset: it has no {SPEC_FILE}, and no shard folders such as "
             "000000. Check the path, or make a dataset with 'granular import'."
         )
-    folders = folders or [Folder(None, directory)]
+    folders = folders or [Folder(None, directory, alone)]
     for folder in folders:
-        if manifest and (folder.number or 0) in manifest.entries:
-            folder.listed = manifest.shard(folder.number or 0)
+        if manifest and (folder.number or folder.alone) in manifest.entries:
+            folder.listed = manifest.shard(folder.number or folder.alone)
             folder.length = folder.listed.length
     _each(lambda folder: _read_spec(folder, manifest), folders)
     common = _form(manifest.spec, manifest.refs) if manifest else _common_form(folders)
@@ -210,7 +213,7 @@ def _measure(folder: Folder, common: _Form) -> None:
 
 def _hold_against(folder: Folder, home: Home, manifest: Manifest | None) -> None:
     """Refuse what a reader would. No datapoint with a column of another version is sound."""
-    number = folder.number or 0
+    number = folder.number or folder.alone
     for name, bag in folder.listed.bags.items() if folder.listed and folder.bags else ():
         found = folder.bags[name]
         try:
