@@ -120,13 +120,26 @@ def test_threads_get_each_row_once_even_if_one_comes_late(executor, plan):
     assert sorted(found) == list(range(6000))
 
 
-def test_a_new_thread_starts_a_pass_but_one_that_may_be_late_is_refused():
-    loader = Loader(POINTS, 4, **OPTIONS)
-    for _ in range(2):
-        with ThreadPoolExecutor(1) as pool:
-            assert len(pool.submit(ids, loader).result()) == 22
+def on_a_new_thread(fn, *args):
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(int).result()
-        assert len(ids(loader)) == 22
-        with pytest.raises(RuntimeError, match="Another thread has read"):
-            pool.submit(ids, loader).result()
+        return pool.submit(fn, *args).result()
+
+
+@pytest.mark.parametrize("first", [ids, lambda loader: on_a_new_thread(ids, loader)])
+def test_only_a_thread_that_read_a_pass_starts_the_next(first):
+    loader, alone = (Loader(Epochs(POINTS, epochs=1), 4, **OPTIONS) for _ in range(2))
+    assert first(loader) == ids(alone)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"Another thread has read.*next_pass"):
+            on_a_new_thread(ids, loader)
+    loader.next_pass()
+    assert on_a_new_thread(ids, loader) == ids(alone)
+    with pytest.raises(RuntimeError, match="Another thread has read"):
+        ids(loader)
+
+
+def test_a_thread_that_is_late_for_a_shared_pass_gets_nothing():
+    loader = Loader(POINTS, 4, **OPTIONS)
+    on_a_new_thread(next, loader)
+    assert len(on_a_new_thread(ids, loader)) == 18
+    assert ids(loader) == ids(loader) == on_a_new_thread(ids, loader) == []

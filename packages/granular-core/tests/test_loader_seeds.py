@@ -101,8 +101,10 @@ def test_stacked_transforms_draw_apart_unless_given_one_seed():
 
     assert seeds(None) == [[0, 2]]
     assert seeds(None, 4, 4) == [[0, 2], [4, 2], [4, 2]]
-    for given in (None, None, None), (0, None, 0), (None, 0, 0):
-        assert len({np.random.default_rng(seed).random() for seed in seeds(*given)}) == 3
+    for given in itertools.product([None, 0, 4], repeat=4):
+        drawn = [np.random.default_rng(seed).random() for seed in seeds(*given)]
+        for i, j in itertools.combinations(range(4), 2):
+            assert (drawn[i] == drawn[j]) == (given[i] is not None and given[i] == given[j])
 
 
 EPISODES = [{"a": np.arange(10**4), "b": np.arange(10**4)}] * 2
@@ -141,8 +143,8 @@ class Augment:
         return {"x": self.rng.random()}
 
 
-def by_default(point, rng=random.Random(0)):  # noqa: B008
-    return {"x": rng.random()}
+def by_default():
+    return lambda point, rng=random.Random(0): {"x": rng.random()}  # noqa: B008
 
 
 def calling(draw):
@@ -161,7 +163,7 @@ HOLDERS = {
     "python": lambda: calling(functools.partial(random.Random(0).gauss, 0, 1)),
     "global method": lambda: calling(random.random),
     "global function": lambda: calling(np.random.random),
-    "default": lambda: by_default,
+    "default": by_default,
     "made on first use": Augment,
     "torch": of_torch,
 }
@@ -180,12 +182,45 @@ def test_a_generator_that_the_code_holds_follows_the_step(name):
     assert draws(0, 4, workers=0, shard_id=1, num_shards=2) == expected[1::2]
 
 
-def test_held_generators_are_seeded_for_batches_and_left_as_they_were():
-    rng = np.random.default_rng(0)
-    options = {"batch_transform": lambda batch: {"x": rng.random(2)}, "seed_globals": False}
-    inline, workers = (take(Loader(points(9), 1, workers=n, **options), 9) for n in (0, 2))
-    assert inline == workers and len(np.unique(inline)) == 18
-    assert rng.random() == np.random.default_rng(0).random()
+def test_held_generators_are_seeded_for_batches():
+    def draws(workers):
+        rng = np.random.default_rng(0)
+        options = {"batch_transform": lambda batch: {"x": rng.random(2)}, "seed_globals": False}
+        return take(Loader(points(9), 1, workers=workers, **options), 9)
+
+    assert draws(0) == draws(2) and len(np.unique(draws(0))) == 18
+
+
+@pytest.mark.parametrize("name", ["generator", "legacy", "python", "made on first use"])
+def test_each_new_loader_draws_new_numbers_also_after_a_restart(name):
+    def script(epochs, state=None):
+        fn, found, states = HOLDERS[name](), [], []
+        for epoch in range(epochs):
+            loader = Loader(Transform(points(4), fn), 2, workers=0)
+            if state and not epoch:
+                loader.load(state)
+            found += take(loader, 1)
+            states.append(loader.save())
+            found += take(loader, 1)
+        return found, states
+
+    found, states = script(3)
+    assert len(np.unique(found)) == 12 and script(3) == (found, states)
+    assert script(2, states[1])[0] == found[3:]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_generator_that_is_made_late_follows_the_step(workers):
+    class Rare(Augment):
+        def __call__(self, point):
+            return super().__call__(point) if point["x"] % 4 == 3 else {"x": 0.0}
+
+    def draws(**options):
+        return take(Loader(Transform(points(16), Rare()), 4, workers=workers, **options), 4)
+
+    expected = draws()
+    assert len(np.unique(expected)) == 5
+    assert draws(shard_id=1, num_shards=2) == expected[1::2]
 
 
 def test_held_generators_that_cannot_be_seeded_are_refused():

@@ -133,3 +133,25 @@ def test_a_source_keeps_its_state_and_its_passes():
     for _ in range(2):
         assert (2 * next(iter(plain))["n"] == next(iter(changed))["n"]).all()
         assert plain.save() == changed.save()
+
+
+@pytest.mark.parametrize("base", [granular.DatasetReader, granular.ShardedDatasetReader])
+def test_it_may_filter_rows(base, tmp_path, write):
+    class Odd(base):
+        def __len__(self):
+            return super().__len__() // 2
+
+        def __getitem__(self, index):
+            return super().__getitem__(range(1, 12, 2)[index])
+
+    class Short(base):
+        def __len__(self):
+            return 3
+
+    options = {} if base is granular.DatasetReader else {"shardlen": 5}
+    path = write(tmp_path / "data", SPEC, POINTS, **options)
+    odd, plan = Odd(path), Bucket("t", budget=12)
+    assert list(odd) == rows(odd) == POINTS[1::2]
+    assert rows(odd, plan=plan) == rows(POINTS[1::2], plan=plan)
+    assert odd[-2:]["n"] == odd.take([4, 5])["n"].tolist() == [9, 11]
+    assert Short(path)[-1] == POINTS[2]

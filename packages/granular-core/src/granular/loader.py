@@ -1,10 +1,12 @@
 """The loader: batches from a source, the same on any number of workers and ranks."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn, Self
 
 from granular.arguments import whole
+from granular.loading import settings
 from granular.loading.chain import as_source
 from granular.loading.course import Course
 from granular.loading.feed import Executor, Feed
@@ -111,9 +113,11 @@ class Loader:
             if plan
             else Course(chain, batch * num_shards)
         )
-        fetcher = Fetcher(
-            chain, batch, shard_id, num_shards, keys, seeder, plan, transform, skip_damaged
-        )
+        processes = workers and executor in ("auto", "process") and seeder
+        with settings.trial(chain._user_code()) if processes else contextlib.nullcontext():
+            fetcher = Fetcher(
+                chain, batch, shard_id, num_shards, keys, seeder, plan, transform, skip_damaged
+            )
         self._feed = Feed(fetcher, course, executor, workers, prefetch, mp, seed_globals)
 
     @property
@@ -169,8 +173,7 @@ class Loader:
 
     def save(self) -> dict[str, Any]:
         """Return the position, as a dict that JSON can hold. It is the same on all shards."""
-        with self._feed.turns.lock:
-            return self._feed.course.save(self._feed.position)
+        return self._feed.save()
 
     def load(self, state: Mapping[str, Any]) -> None:
         """Continue from a saved position, with any workers, shards and (unless bucketed) batch.
@@ -178,6 +181,10 @@ class Loader:
         Raises ValueError if the state belongs to another order or another dataset.
         """
         self._feed.load(state)
+
+    def next_pass(self) -> None:
+        """Go to the start of the next pass, for any thread to read."""
+        self._feed.next_pass()
 
     def state_dict(self) -> dict[str, Any]:
         """Return `save()`, under the name that PyTorch's checkpointing looks for."""

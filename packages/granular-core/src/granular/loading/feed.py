@@ -46,13 +46,15 @@ class Feed:
             if all(reader._quick_once_cached or not reader.releases_gil for reader in readers):
                 self._until_quiet = 0
         self.turns = Turns()
-        self.position = self._sought = 0
+        self._ahead = self._sought = 0  # The first is the position after the ready batches.
         self._seeds = seed_globals and bool(fetcher.seeders)
         self._share_globals(self._seeds)
         self._probed = False  # Whether the user's code is known to leave the globals alone.
         self._watched: list[tuple[Any, int]] = []  # Generators that threads must not move.
         if self.executor == "thread":
             self._stop_seeding()
+        for seeder in fetcher.seeders:
+            seeder.move_on()
         self._flaw = fetcher.source._refusal
         self._count = 1  # How many batches the next inline fetch should have.
         self._ready: deque[dict[Any, Any]] = deque()
@@ -60,22 +62,52 @@ class Feed:
         self._error: BaseException | None = None
         self._pool: Pool | None = None
         self._closed = self._finished = False
-        self._batches = self._skipped = 0
+        self._accepted = self._skipped = 0  # The first counts delivered and ready batches.
         self._seconds = dict.fromkeys(("startup", "wait", "read", "transform"), 0.0)
         self._first_time = self._last_time = 0.0  # When those two batches were delivered.
+
+    @property
+    def position(self) -> int:
+        """Where the next batch is due."""
+        return self._ahead - len(self._ready) * self.course.stride
+
+    @property
+    def _batches(self) -> int:
+        return self._accepted - len(self._ready)
 
     def seek(self, step: int) -> None:
         """Go on from a step of the current pass."""
         with self.turns.lock:
+            if self._has_run_out():
+                self._close_pool()  # As at any end of a pass, so that new settings get through.
             self._move(self.course, self.course.seek(step))
+
+    def save(self) -> dict[str, Any]:
+        """Return the state that `load` takes."""
+        with self.turns.lock:
+            keys = [seeder.save() for seeder in self.fetcher.seeders]
+            return self.course.save(self.position) | ({"generators": keys} if any(keys) else {})
 
     def load(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved state."""
         with self.turns.lock:
             course = self.course.of_state(state)
             position = course.load(state)
+            for seeder, keys in zip(
+                self.fetcher.seeders, state.get("generators", ()), strict=False
+            ):
+                if seeder.load(keys):
+                    self._close_pool()
             self._flaw = None  # A run that has begun keeps its order.
             self._move(course, position)
+
+    def next_pass(self) -> None:
+        """Go to the start of the pass after this one."""
+        with self.turns.lock:
+            if self.course.source._end is None:
+                raise ValueError("This loader never ends, so it has no next pass.")
+            course = self.course.in_pass(self.course.number + 1)
+            self._move(course, course.seek(0))
 
     def warm_up(self) -> None:
         """Start a new pass if this one has run out, and the workers ahead of the next batch."""
@@ -83,29 +115,34 @@ class Feed:
             if not self._closed and self._has_run_out():
                 if not self.turns.may_restart():
                     return
-                course = self.course.in_pass(self.course.number + 1)
-                self._move(course, course.seek(0))
-            self.turns.join()
+                self.next_pass()
             if not self._ready and self._error is None:
                 self._start()
 
     def next(self) -> dict[Any, Any]:
         """Return the batch at `position`, and move past it."""
-        with self.turns.lock:
-            position = self.position
-            try:
-                if not self._ready:
-                    self._wait()
-                if self._damage:
-                    self._report(self._damage.pop(position, []))
+        if self._ready and self.turns.marks.quick:
+            try:  # This needs no lock, since taking a batch is all that moves the position.
                 self._last_time = time.perf_counter()
-                self._batches += 1
-                self.position = position + self.course.stride
                 return self._ready.popleft()
+            except IndexError:
+                pass
+        with self.turns.lock:
+            try:
+                while True:
+                    if not self._ready:
+                        self._wait()
+                    if self._damage:
+                        self._report(self._damage.pop(self.position, []))
+                    self._last_time = time.perf_counter()
+                    try:
+                        batch = self._ready.popleft()
+                    except IndexError:  # Another thread took it.
+                        continue
+                    self.turns.join(quick=not self.fetcher.gather.skip)
+                    return batch
             except BaseException:
-                # Also for Ctrl-C at any point: the next call starts afresh at the same step.
-                self.position = position
-                self._stop()
+                self._stop()  # Also for Ctrl-C: the next call starts afresh at the same step.
                 raise
 
     def stats(self) -> dict[str, float]:
@@ -129,7 +166,7 @@ class Feed:
         # A method used as a transform takes its owner's loaders along to the workers.
         idle: dict[str, Any] = {"_pool": None, "_ready": deque(), "_damage": {}, "_error": None}
         own = {"course": copy.copy(self.course), "turns": Turns(), "_seconds": {**self._seconds}}
-        return vars(self) | idle | own
+        return vars(self) | idle | own | {"_ahead": self.position, "_accepted": self._batches}
 
     def _move(self, course: Course, position: int) -> None:
         """Drop what is ready, and go on from a position that a course has returned."""
@@ -138,7 +175,7 @@ class Feed:
             self.course, self.fetcher = course, self.fetcher.in_pass(course.source, course.shift)
         self._clear()
         self.turns.reset()
-        self.position = self._sought = position
+        self._ahead = self._sought = position
         self._finished = False
         if self._pool is not None and self._pool.running:
             self._pool.seek(position)
@@ -172,14 +209,12 @@ class Feed:
             raise self._error
         course, position = self.course, self.position
         course.forget(position)
-        self.turns.join()
         self._start()
         count = course.remaining(position, 1 if self._pool else self._count)
         if not count:
             if course.error is not None:
                 raise course.error
             self._finished = True
-            self.turns.finish()
             raise StopIteration
         results = self._pool.next() if self._pool else [self.fetcher(course.job(position, count))]
         if any(generators.digest(generator) != before for generator, before in self._watched):
@@ -197,11 +232,14 @@ class Feed:
 
     def _accept(self, fetched: Fetched) -> None:
         for number, damage in fetched.skipped.items():
-            self._damage[self.position + (len(self._ready) + number) * self.course.stride] = damage
-        if fetched.batches is None:
-            self._ready.extend(split(fetched.columns, self.fetcher.batch, fetched.count))
-        else:
-            self._ready.extend(fetched.batches)
+            self._damage[self._ahead + number * self.course.stride] = damage
+        batches = fetched.batches
+        if batches is None:
+            batches = list(split(fetched.columns, self.fetcher.batch, fetched.count))
+        count = len(batches)
+        self._ahead += count * self.course.stride
+        self._accepted += count
+        self._ready.extend(batches)
         self._count, self._error = fetched.advice, fetched.error
         self._seconds["read"] += fetched.read_seconds
         self._seconds["transform"] += fetched.transform_seconds
@@ -220,7 +258,7 @@ class Feed:
             self._share_globals(on_main_thread())
         if self.executor == "inline" or (self._pool and self._pool.running):
             return
-        position = self.position + len(self._ready) * self.course.stride
+        position = self._ahead
         if self._until_quiet != 0 and self.course.remaining(position, 1):
             from granular.loading.pool import Pool  # Slow to import, and inline runs need none.
 
@@ -236,7 +274,14 @@ class Feed:
             self._pool = pool
 
     def _clear(self) -> None:
-        self._ready.clear()
+        while self._ready:
+            try:
+                self._ahead -= self.course.stride
+                self._accepted -= 1
+                self._ready.pop()
+            except IndexError:  # Another thread took it.
+                self._ahead += self.course.stride
+                self._accepted += 1
         self._damage.clear()
         self._count, self._error = 1, None
 

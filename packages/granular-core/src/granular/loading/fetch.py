@@ -13,7 +13,7 @@ import numpy as np
 from bagfile.columns import requests_made
 from granular.loading import columns
 from granular.loading.chain import Source
-from granular.loading.copies import detach, renew
+from granular.loading.copies import Guard, renew
 from granular.loading.course import Job, Planned
 from granular.loading.gather import Gatherer
 from granular.loading.inference import infer, names
@@ -52,6 +52,7 @@ class BatchTransform:
 
     def __init__(self, fn: Callable[..., Any], seed: int, seed_globals: bool) -> None:
         self.fn, self.seed, self.takes_seed = fn, seed, takes_seed(fn)
+        self.guard = Guard(objects=True)
         self.seeder: Seeder | None = Seeder(seed, [fn], seed_globals, "batch globals")
 
     def __call__(self, batch: dict[Any, Any], step: int) -> Any:
@@ -183,7 +184,9 @@ class Fetcher:
         def run(again: bool) -> Any:
             # The first run may have changed the batch in place.
             given = self._reread(job, number) if again else batch
-            given = given if self.fresh else _own_lists(given)
+            return apply(given) if self.fresh else transform.guard.call(apply, given, _own_lists)
+
+        def apply(given: Any) -> Any:
             mine = dict(given)
             return renew(transform(given, step + shift), mine)
 
@@ -209,11 +212,11 @@ class Fetcher:
         return fetched.batches[0]
 
 
-def _own_lists(column: Any) -> Any:
+def _own_lists(column: Any, lend: Callable[[Any], Any]) -> Any:
     """Copy the objects in a batch's lists, which may be those of the user's data."""
     if type(column) is dict:
-        return {key: _own_lists(inner) for key, inner in column.items()}
-    return detach(column, True) if type(column) is list else column
+        return {key: _own_lists(inner, lend) for key, inner in column.items()}
+    return lend(column) if type(column) is list else column
 
 
 def _batch_of(row: int, edges: Steps) -> int:

@@ -59,6 +59,8 @@ class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in self.shared:  # After `from random import random`, a copy would go unseeded.
             return _shared_generator, (self.shared[id(obj)],)
+        if (mapped := settings.by_file(obj)) is not NotImplemented:
+            return mapped
         name = None
         if isinstance(obj, type | types.FunctionType):
             name = obj.__module__
@@ -75,17 +77,18 @@ class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
-def dump_for_worker(value: Any, code: list[Any]) -> bytes:
+def dump_for_worker(value: Any, code: list[Any], large: list[Any]) -> bytes:
     """Pickle the settings that `code` uses, a value, and a dict of the classes that went by value.
 
     Code from modules that a worker could not import, such as pytest's test files, goes by value
-    like that of `__main__`. Read all three pickles with one unpickler.
+    like that of `__main__`. Read all three pickles with one unpickler. Large settings are added to
+    `large` instead, for a worker to ask for.
     """
     file = io.BytesIO()
     with _lock:
         pickler = _ToWorker(file)
         try:
-            pickler.dump(settings.collect(Reach(code), _importable))
+            pickler.dump(settings.collect(Reach(code), _importable, large))
             pickler.dump(value)
             pickler.dump(dict(pickler.classes))
         finally:

@@ -114,7 +114,8 @@ class Pool:
     ) -> None:
         self.course = course
         self.fetcher, self.limit, self.prefetch, self.context = fetcher, limit, prefetch, context
-        self.payload = _payload(fetcher) if processes else None
+        self.large: list[Any] = []
+        self.payload = _payload(fetcher, self.large) if processes else None
         self.cores = cores()
         self.pending: deque[_Task] = deque()
         self.position, self.count = 0, 1
@@ -182,12 +183,12 @@ class Pool:
             if self.payload is None:
                 self.crew.add(None)
             else:
-                self.crew.add(Process(self.payload, self.context))
+                self.crew.add(Process(self.payload, self.context, self.large))
 
 
-def _payload(fetcher: Fetcher) -> bytes:
+def _payload(fetcher: Fetcher, large: list[Any]) -> bytes:
     try:
-        return dump_for_worker(fetcher, fetcher.code)
+        return dump_for_worker(fetcher, fetcher.code, large)
     except Exception as error:
         raise TypeError(
             f"The source cannot be sent to worker processes: {error}. Create locks, files and "

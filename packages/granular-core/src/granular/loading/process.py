@@ -10,11 +10,13 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from granular.loading import worker
 from granular.loading.course import Job
 from granular.loading.fetch import Fetched
+from granular.loading.pickling import dump_for_worker
 
 ATTEMPTS = 3
 # A fork can inherit a lock that another thread held, and then never answers.
@@ -37,8 +39,8 @@ ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_
 class Process:
     """One worker. A single thread uses it; any thread may call `check` and `cancel`."""
 
-    def __init__(self, payload: bytes, context: Any) -> None:
-        self.payload = payload
+    def __init__(self, payload: bytes, context: Any, large: Sequence[Any] = ()) -> None:
+        self.payload, self.large = payload, large
         if context is None and os.name != "posix":  # Elsewhere, subprocess cannot pass a socket.
             context = multiprocessing.get_context("spawn")
         self.context = context
@@ -136,17 +138,15 @@ class Process:
         link.settimeout(self.patience)
         try:
             worker.send(link, [self.payload])
-            failure = worker.receive(link)
+            while isinstance(answer := pickle.loads(worker.receive(link)[0]), int):
+                worker.send(link, [dump_for_worker(self.large[answer], [], [])])
         except TimeoutError:
             self.patience = self.patience and 2 * self.patience  # The source may just be slow.
             raise EOFError from None
         link.settimeout(None)
-        if failure:
+        if answer:
             self.close()
-            raise RuntimeError(
-                "A loader worker could not unpickle the source. Make what it uses importable, or "
-                f"pass executor='inline'.\n\nIn the worker process:\n{bytes(failure[0]).decode()}"
-            )
+            raise RuntimeError(answer)
         return link
 
     def _spawn(self, link: socket.socket) -> Any:

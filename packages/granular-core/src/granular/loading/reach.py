@@ -13,8 +13,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-from granular.loading.copies import ATOMS
-
+ATOMS = frozenset({int, float, bool, complex, str, bytes, type(None), range, object})
 LOOK = 512  # The first so many items of a container stand for the rest, which may be a dataset.
 _OURS = ("granular", "granular_codecs", "bagfile", "matchbox")
 _CONTAINERS = (list, tuple, set, frozenset, deque)
@@ -48,7 +47,7 @@ class Reach:
         self.used: set[tuple[str, str]] = set()  # Which of them the code mentions.
         self.code: list[Any] = []  # The user's own functions and classes.
         self.bodies: list[types.CodeType] = []
-        self._names: set[str] = set()
+        self.names: set[str] = set()
         self._opened: list[dict[str, Any]] = []  # Modules that any code may take attributes of.
         self._todo = list(roots)
         while self._todo:
@@ -58,7 +57,7 @@ class Reach:
                     self.objects[id(value)] = value
                     self._visit(value)
             for space in self._opened:
-                self._use(space, self._names)
+                self._use(space, sorted(self.names))
 
     def _visit(self, value: Any) -> None:
         kind, todo = type(value), self._todo
@@ -86,7 +85,7 @@ class Reach:
     def _read(self, code: types.CodeType, space: dict[str, Any]) -> None:
         self.bodies.append(code)
         texts = [constant for constant in code.co_consts if isinstance(constant, str)]
-        self._names.update(code.co_names, texts)  # Text may be a name for getattr.
+        self.names.update(code.co_names, texts)  # Text may be a name for getattr.
         self._use(space, [*code.co_names, *texts * ("globals" in code.co_names)])
         imported = texts if "import_module" in code.co_names else []
         if dis.opmap["IMPORT_NAME"] in code.co_code[::2]:

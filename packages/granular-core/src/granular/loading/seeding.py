@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from granular.loading import generators
+from granular.loading import generators, setups
 from granular.loading.order import derive, hashed
 from granular.loading.reach import Reach
 
@@ -46,7 +46,29 @@ class Seeder:
         self.code, self.shared = code, shared
         self.held: list[tuple[Any, int]] = []  # Each generator, with its key.
         self._looked: set[int] = set()
+        self._vacant: list[tuple[dict[str, Any], str]] = []  # Where a generator may yet appear.
+        self._saved = 0  # How many generators were there from the start, in every process.
         self._adopt()
+
+    def move_on(self) -> None:
+        """Move the held generators, so that the next loader takes other keys from them."""
+        self._saved = self._saved or len(self.held)
+        with _lock:
+            for generator, key in self.held:
+                generators.seed(generator, derive("next loader", key))
+
+    def save(self) -> list[str]:
+        """Return the keys of the held generators, which depend on the loaders before this one."""
+        return [f"{key:016x}" for _, key in self.held[: self._saved]]
+
+    def load(self, keys: list[str]) -> bool:
+        """Take over saved keys, and say whether they are new."""
+        if keys == self.save() or len(keys) != self._saved:
+            return False
+        pairs = zip(self.held, keys, strict=False)
+        self.held[: len(keys)] = [(generator, int(key, 16)) for (generator, _), key in pairs]
+        self.move_on()
+        return True
 
     def seed(self, step: int) -> None:
         """Put the generators in the state that belongs to a step."""
@@ -80,6 +102,10 @@ class Seeder:
             self._looked.add(id(leaf))
             self._adopt()
             again = again or len(self.held) > known
+        elif self._vacant and any(space.get(name) is not None for space, name in self._vacant):
+            known = len(self.held)
+            self._adopt()
+            again = again or len(self.held) > known
         if again:  # A generator came too late to be seeded.
             self.seed(step)
             value = fn(True)
@@ -93,16 +119,19 @@ class Seeder:
 
     def _adopt(self) -> list[Any]:
         """Look for generators, and return all that the code can reach."""
-        objects, known = [*Reach(self.code).objects.values()], {id(x) for x, _ in self.held}
-        self.held = self.held + [
-            (generator, derive(self.keys[0], generators.digest(generator)))
-            for generator in generators.among(objects)
-            if id(generator) not in known
-        ]
+        reach = Reach(self.code)
+        objects, known = [*reach.objects.values()], {id(x) for x, _ in self.held}
+        self._vacant = setups.vacancies(reach)
+        if new := [x for x in generators.among(objects) if id(x) not in known]:
+            # In a worker, a module's generator may be a second copy of one that has a key.
+            keys = {generators.digest(generator): key for generator, key in self.held}
+            states = zip(new, map(generators.digest, new), strict=True)
+            self.held = self.held + [(x, keys.get(s, derive(self.keys[0], s))) for x, s in states]
         return objects
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_looked": set()}  # A worker's imports make generators of their own.
+        # A worker's imports make generators of their own.
+        return vars(self) | {"_looked": set(), "_vacant": []}
 
 
 @contextlib.contextmanager

@@ -1,10 +1,12 @@
 """Bringing a worker's imports of the user's own modules to the values that the script has."""
 
 import contextlib
-import dis
 import enum
 import hashlib
 import importlib
+import io
+import mmap
+import os
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -13,26 +15,117 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from granular.loading.copies import ATOMS
-from granular.loading.reach import LOOK, Reach
+from granular.loading import setups
+from granular.loading.reach import ATOMS, LOOK, Reach
 
-SENT_BYTES = 16 << 20  # A larger value is data that each worker's import loads for itself.
+SENT_BYTES = 1 << 20  # A larger value goes only to workers whose own import differs.
 _MISSING = object()
 
 # The way from a module to a value: whether each step is by key or by attribute, and its name.
 Path = tuple[tuple[bool, Any], ...]
 
 
+# The hashes of variables before and after the loaders' trial runs changed them.
+_tried: dict[tuple[str, Path], tuple[bytes, bytes]] = {}
+
+
+class RefusedError(Exception):
+    """A worker cannot get a value that the script has."""
+
+
 class Setting(NamedTuple):
-    """A value of the script's, or only a sketch of one that a worker must have by itself."""
+    """A value of the script's, or what tells a worker whether it has that by itself."""
 
     module: str
     path: Path
-    value: Any
-    sketch: str | None = None
+    digest: bytes
+    value: Any = None
+    large: int | None = None  # The number by which to ask for the value.
+    sendable: bool = True
+    optional: bool = False  # Whether a worker can do without it, as the code makes its own.
+    flags: frozenset[str] = frozenset()  # The names that tell the code that it has done so.
+    untried: bytes | None = None  # The hash of the whole variable before a trial run changed it.
+    depth: int = 0  # How much of the path leads to that variable.
 
 
-def collect(reach: Reach, importable: Callable[[str], bool]) -> list[Setting]:
+@contextlib.contextmanager
+def trial(code: list[Any]) -> Iterator[None]:
+    """Note what a loader's own run of some code changes, as that is no setting of the script."""
+
+    def hashes() -> dict[tuple[str, Path], bytes]:
+        places = _places(Reach(code), lambda _: True)
+        return {(module, path): _state(value) for module, path, value in places}
+
+    before = hashes()
+    yield
+    for place, after in hashes().items() if before else ():
+        if (old := before.get(place, after)) != after:
+            first, last = _tried.get(place, (old, old))
+            _tried[place] = first if last == old else old, after
+
+
+def collect(reach: Reach, importable: Callable[[str], bool], large: list[Any]) -> list[Setting]:
+    """Return the variables that some code may use, and add the large values to a list."""
+    settings: list[Setting] = []
+    numbers: dict[int, int] = {}
+    for module, root, whole in _places(reach, importable):
+        parts = list(_parts(root, whole, set()))
+        before, after = _tried.get((module, root), (None, None))
+        untried = before if after == b"".join(part[2] for part in parts) else None
+        for path, value, digest, size in parts:
+            setting = Setting(module, path, digest, untried=untried, depth=len(root))
+            if size is None:
+                optional, flags = setups.judge(reach, path[-1], len(path) > len(root))
+                setting = setting._replace(sendable=False, optional=optional, flags=flags)
+            elif size > SENT_BYTES:
+                if numbers.setdefault(id(value), len(large)) == len(large):
+                    large.append(value)
+                setting = setting._replace(large=numbers[id(value)])
+            else:
+                setting = setting._replace(value=value)
+            settings.append(setting)
+    return settings
+
+
+def apply(settings: list[Setting], fetch: Callable[[int], Any]) -> None:
+    """In a worker, replace each value that differs from the script's."""
+
+    def own(module: str, path: Path) -> Any:
+        return _follow(importlib.import_module(module), path)
+
+    # A module's set-up is left to this process only if the script had no part in it.
+    tried = {(s.module, s.path[: s.depth]): s.untried for s in settings if s.untried}
+    touched = {place[0] for place, before in tried.items() if _state(own(*place)) != before}
+    settings = [s for s in settings if not s.untried or s.module in touched]
+    flags: set[str] = set()
+    for setting in settings:
+        module, path = setting[:2]
+        if not setting.sendable and _sketch(own(module, path)) != setting.digest:
+            if not setting.optional and own(module, path[:-1]) is not _MISSING:
+                where = "".join(f"[{step!r}]" if keyed else f".{step}" for keyed, step in path)
+                raise RefusedError(
+                    f"The script has changed {module}{where} to a value that cannot be pickled, "
+                    "so workers cannot get it. Make it where the module is imported or where it "
+                    "is used, or pass executor='inline'."
+                )
+            flags |= setting.flags
+    for setting in settings:
+        owner, (keyed, name) = own(setting.module, setting.path[:-1]), setting.path[-1]
+        if not setting.sendable or name in flags or owner is _MISSING or owner is None:
+            continue
+        ours = _follow(owner, setting.path[-1:])
+        if ours is not _MISSING and _digest(ours)[0] == setting.digest:
+            continue
+        value = _merged(ours, setting.value) if setting.large is None else fetch(setting.large)
+        if keyed:
+            owner[name] = value
+        elif isinstance(owner, type):
+            setattr(owner, name, value)
+        else:
+            object.__setattr__(owner, name, value)  # It may be frozen.
+
+
+def _places(reach: Reach, importable: Callable[[str], bool]) -> list[tuple[str, Path, Any]]:
     """Return the variables that some code may use, of modules that a worker imports anew."""
     modules = {
         name: space
@@ -51,37 +144,7 @@ def collect(reach: Reach, importable: Callable[[str], bool]) -> list[Setting]:
             path = tuple((False, name) for name in owner.__qualname__.split("."))
             if _follow(sys.modules[owner.__module__], path) is owner:
                 places += [(owner.__module__, (*path, (False, k)), v) for k, v in _slots(owner)]
-    seen: set[int] = set()
-    settings = [found for place in places for found in _sendable(*place, seen)]
-    if any(setting.sketch for setting in settings):
-        # What the code assigns itself, such as a file that it opens on first use, may differ.
-        steps = (step for body in reach.bodies for step in dis.get_instructions(body))
-        stored = {step.argval for step in steps if step.opname in ("STORE_GLOBAL", "STORE_ATTR")}
-        settings = [s for s in settings if not s.sketch or s.path[-1][1] not in stored]
-    return settings
-
-
-def apply(settings: list[Setting]) -> None:
-    """In a worker, replace each value that differs from the script's."""
-    for module, path, value, sketch in settings:
-        owner = _follow(importlib.import_module(module), path[:-1])
-        ours, (keyed, name) = _follow(owner, path[-1:]), path[-1]
-        if owner is _MISSING or (sketch and keyed and ours is _MISSING):
-            continue  # A cache that this process has yet to fill.
-        if sketch and _sketch(ours) != sketch:
-            where = "".join(f"[{step!r}]" if by_key else f".{step}" for by_key, step in path)
-            raise ValueError(
-                f"The script has changed {module}{where} to a value that is too large to send to "
-                "workers, or cannot be pickled. Make it where the module is imported or where it "
-                "is used, or pass it to your function with functools.partial."
-            )
-        if not sketch and (merged := _merged(ours, value)) is not ours:
-            if keyed:
-                owner[name] = merged
-            elif isinstance(owner, type):
-                setattr(owner, name, merged)
-            else:
-                object.__setattr__(owner, name, merged)  # It may be frozen.
+    return places
 
 
 def _slots(owner: Any) -> list[tuple[str, Any]]:
@@ -106,12 +169,12 @@ def _follow(value: Any, path: Path) -> Any:
     return value
 
 
-def _sendable(module: str, path: Path, value: Any, seen: set[int]) -> Iterator[Setting]:
-    """Yield a value whole, or else its sketch and those of its parts that can be sent."""
-    if type(value) in (int, float, bool, type(None)) or _digest(value):
-        yield Setting(module, path, value)
+def _parts(path: Path, value: Any, seen: set[int]) -> Iterator[tuple[Path, Any, bytes, int | None]]:
+    """Yield a value with its hash and size or, if it cannot be pickled, its parts as well."""
+    digest, size = _digest(value)
+    yield path, value, digest, size
+    if size is not None:
         return
-    yield Setting(module, path, None, _sketch(value))
     keyed = isinstance(value, dict)
     parts = value if keyed else {}
     # The insides of a library's object, such as an open connection, belong to one process.
@@ -122,55 +185,71 @@ def _sendable(module: str, path: Path, value: Any, seen: set[int]) -> Iterator[S
         seen.add(id(value))
         for name, part in list(parts.items()):
             if type(name) in ATOMS:
-                yield from _sendable(module, (*path, (keyed, name)), part, seen)
+                yield from _parts((*path, (keyed, name)), part, seen)
 
 
-def _sketch(value: Any) -> str:
-    """Describe a value cheaply, in the same way in each process."""
-    details: Any = None
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        sample = value.flat[:: max(1, value.size // 256)].tobytes()
-        details = value.dtype, value.shape, hashlib.blake2b(sample).hexdigest()
-    elif getattr(sys.modules.get("torch"), "Tensor", None) in type(value).__mro__:
-        details = value.shape, value.flatten()[:: max(1, value.numel() // 256)].tolist()
-    elif isinstance(value, list | tuple | str | bytes | dict | set) and len(value) > LOOK:
-        details = len(value)
-    return f"{type(value).__qualname__} {details}"
+def _state(value: Any) -> bytes:
+    return b"".join(part[2] for part in _parts((), value, set()))
+
+
+def _sketch(value: Any) -> bytes:
+    """Describe a value that cannot be pickled, in the same way in each process."""
+    long = isinstance(value, list | tuple | dict | set) and len(value) > LOOK
+    file = value.name if isinstance(value, io.IOBase) and hasattr(value, "name") else None
+    name = file if isinstance(file, str) and not file.startswith("<") else None
+    return f"{type(value).__qualname__} {long and len(value)} {name!r}".encode()
 
 
 def _merged(ours: Any, theirs: Any) -> Any:
-    """Keep what is equal already, since code may know it by its identity."""
-    if ours is theirs or (
-        ours is not _MISSING and (same := _digest(ours)) and same == _digest(theirs)
-    ):
-        return ours
+    """Keep the equal items of a tuple of defaults, since code may know them by their identity."""
     if type(ours) is type(theirs) is tuple and len(ours) == len(theirs):
-        return tuple(map(_merged, ours, theirs))
+        pairs = zip(ours, theirs, strict=True)
+        return tuple(a if _digest(a) == _digest(b) else _merged(a, b) for a, b in pairs)
     return theirs
 
 
+def by_file(value: Any) -> Any:
+    """Reduce a mapped array to its place in its file, which may be larger than memory."""
+    root = value
+    while isinstance(root, np.ndarray) and isinstance(root.base, np.ndarray):
+        root = root.base
+    if not isinstance(root, np.memmap) or not isinstance(root.base, mmap.mmap):
+        return NotImplemented
+    if root.mode == "c" or not root.filename or not os.path.exists(root.filename):
+        return NotImplemented
+    mode, start = "r" if root.mode == "r" else "r+", value.ctypes.data - root.ctypes.data
+    file = str(root.filename), np.uint8, mode, root.offset, root.nbytes
+    return _mapped, (file, value.shape, value.dtype, start, value.strides)
+
+
+def _mapped(file: Any, shape: Any, dtype: Any, start: int, strides: Any) -> Any:
+    return np.ndarray(shape, dtype, np.memmap(*file), start, strides)
+
+
 class _Digest(cloudpickle.Pickler):  # type: ignore[misc]
-    """Hashes a pickle, and gives up on one that is too large."""
-
-    def __init__(self) -> None:
-        self.hash, self.room = hashlib.blake2b(), SENT_BYTES
-        super().__init__(types.SimpleNamespace(write=self._write), protocol=5)
-
-    def _write(self, data: Any) -> None:
-        self.room -= memoryview(data).nbytes
-        if self.room < 0:
-            raise OverflowError
-        self.hash.update(data.raw() if hasattr(data, "raw") else data)
+    """Hashes and measures a pickle, without keeping it."""
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, np.ndarray) and obj.nbytes > self.room:  # Before it is copied.
-            raise OverflowError
+        if type(obj) is getattr(sys.modules.get("torch"), "Tensor", None):
+            with contextlib.suppress(TypeError, RuntimeError):  # Its pickle holds an address.
+                return tuple, (("tensor", obj.numpy()),)
+        if (reduced := by_file(obj)) is not NotImplemented:
+            return reduced
         return super().reducer_override(obj)
 
 
-def _digest(value: Any) -> bytes | None:
-    with contextlib.suppress(Exception):
-        pickler = _Digest()
-        pickler.dump(value)
-        return pickler.hash.digest()
-    return None
+def _digest(value: Any) -> tuple[bytes, int | None]:
+    """Return the hash and the size of a value's pickle, or else its sketch and None."""
+    if type(value) in (int, float, bool, type(None)):
+        return f"{value:x};".encode() if type(value) is int else f"{value} ".encode(), 0
+    hasher, sizes = hashlib.sha256(), []
+
+    def write(data: Any) -> None:
+        hasher.update(data.raw() if hasattr(data, "raw") else data)
+        sizes.append(memoryview(data).nbytes)
+
+    try:
+        _Digest(types.SimpleNamespace(write=write), protocol=5).dump(value)
+    except Exception:
+        return _sketch(value), None
+    return hasher.digest(), sum(sizes)

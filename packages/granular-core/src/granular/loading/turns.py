@@ -5,9 +5,12 @@ import threading
 import weakref
 from typing import Any
 
-from granular.loading.seeding import on_main_thread
-
 _all: "weakref.WeakSet[Turns]" = weakref.WeakSet()
+
+
+class _Marks(threading.local):
+    read = False  # Whether this thread has had a batch of the pass.
+    quick = False  # Whether it may take further ones without the lock.
 
 
 class Turns:
@@ -20,34 +23,23 @@ class Turns:
 
     def reset(self) -> None:
         """Begin a pass."""
-        self._readers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
-        self._count = 0  # Of readers, including those that have been freed.
-        self._present: weakref.WeakSet[threading.Thread] | None = None
+        self.marks = _Marks()  # Unlike a thread's number, a mark is never passed on.
+        self._readers = 0
 
-    def join(self) -> None:
-        """Note that this thread reads the pass."""
-        if (thread := threading.current_thread()) not in self._readers:
-            self._readers.add(thread)
-            self._count += 1
-
-    def finish(self) -> None:
-        """Note which threads exist as the pass ends, and may have been meant to share it."""
-        if self._present is None:
-            self._present = weakref.WeakSet(threading.enumerate())
+    def join(self, quick: bool) -> None:
+        """Note that this thread gets a batch of the pass."""
+        self._readers += not self.marks.read
+        self.marks.read, self.marks.quick = True, quick
 
     def may_restart(self) -> bool:
         """Say whether this thread's loop asks for a new pass, or is late for the finished one."""
-        thread, shared = threading.current_thread(), self._count > 1
-        late = thread in (self._present or ())
-        if shared or self._present is None:
-            late = late or any(reader.is_alive() for reader in self._readers)
-        if not late or on_main_thread() or thread in self._readers:
+        if self.marks.read or not self._readers:
             return True
-        self.join()
-        if not shared:
+        if self._readers == 1:
             raise RuntimeError(
                 "Another thread has read this loader to its end, so a loop on this one could "
-                "repeat its rows. For a new pass, call iter(loader) on the main thread first."
+                "repeat its rows. For a new pass, call loader.next_pass() first. To share one "
+                "pass, call next(loader, None) in each thread until it returns None."
             )
         return False
 

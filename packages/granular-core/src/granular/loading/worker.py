@@ -6,6 +6,7 @@ memory, that cannot outlive a killed process, run out in a container or change u
 
 import contextlib
 import ctypes
+import functools
 import io
 import multiprocessing
 import os
@@ -78,20 +79,38 @@ def serve(link: socket.socket, parent: int) -> None:
     link.setblocking(True)
     link.set_inheritable(False)
     with contextlib.suppress(EOFError, ConnectionError):
-        unpickler = pickle.Unpickler(io.BytesIO(receive(link)[0]))
+        classes: dict[int, type] = {}
         try:
-            settings.apply(unpickler.load())
-            fetcher, classes = unpickler.load(), unpickler.load()
-        except Exception:
-            send(link, [traceback.format_exc().encode(errors="backslashreplace")])
+            fetcher = _load(link, classes)
+        except Exception as error:
+            problem = (
+                "A loader worker could not unpickle the source. Make what it uses importable, or "
+                f"pass executor='inline'.\n\nIn the worker process:\n{traceback.format_exc()}"
+            )
+            refused = isinstance(error, settings.RefusedError)
+            send(link, [pickle.dumps(str(error) if refused else problem)])
             return
-        del unpickler
         for generator in generators.shared().values():  # A fork or an import makes them all alike.
             generators.seed(generator, int.from_bytes(os.urandom(8)))
-        send(link, [])
+        send(link, [pickle.dumps(None)])
         while True:
             job = pickle.loads(receive(link)[0])
             send(link, _pack(measured(fetcher, job, alone=True), classes, job.first_step()))
+
+
+def _load(link: socket.socket, classes: dict[int, type]) -> Any:
+    """Receive what `dump_for_worker` made, and ask for the large settings that differ here."""
+
+    @functools.cache
+    def fetch(number: int) -> Any:
+        send(link, [pickle.dumps(number)])
+        return _load(link, classes)
+
+    unpickler = pickle.Unpickler(io.BytesIO(receive(link)[0]))
+    settings.apply(unpickler.load(), fetch)
+    value = unpickler.load()
+    classes.update(unpickler.load())
+    return value
 
 
 def _pack(fetched: Fetched, classes: dict[int, type], step: int) -> list[Any]:

@@ -10,7 +10,7 @@ import numpy as np
 from granular.arguments import key_names, whole
 from granular.loading import reading
 from granular.loading.chain import Leaf, Route, Source, Trail, as_source
-from granular.loading.copies import detach
+from granular.loading.copies import Guard
 from granular.loading.cuts import Cut
 from granular.loading.order import Steps, derive, hashed
 from granular.loading.signatures import takes_seed
@@ -39,7 +39,9 @@ class _Change(Source):
             and isinstance(part, _Change)
             and (part._draws, part._seed) == (kind, self._seed)
         ]
-        if alike and not all(part._seeded for part in (self, *alike)):
+        if twins := [part for part in alike if part._seeded and self._seeded]:
+            self._layer = max(part._layer for part in twins)
+        elif alike:
             self._layer = 1 + max(part._layer for part in alike)
 
     def _suffix(self, trail: Trail) -> tuple[int, ...]:
@@ -137,17 +139,20 @@ class Transform(_Change):
         super().__init__(source)
         self._code = fn
         self._draw("seed" if takes_seed(fn) else None, seed)
-        self._copies = not all(leaf.fresh for leaf in self._leaves())
-        self._copies_objects = _gives_held_items(self._inner[0])
+        fresh = all(leaf.fresh for leaf in self._leaves())
+        self._guard = None if fresh else Guard(_gives_held_items(self._inner[0]))
 
     def _apply(self, suffix: tuple[int, ...], value: Any, step: int) -> Any:
-        if self._copies:
-            value = detach(value, self._copies_objects)
-        elif type(value) is dict:
+        fn = self._code
+        if self._guard:
+            if self._draws:
+                fn = functools.partial(fn, seed=[self._seed, step + self._shift, *suffix])
+            return self._guard.call(fn, value)
+        if type(value) is dict:
             value = value.copy()  # The transform below may still hold it.
-        if self._draws:
-            return self._code(value, seed=[self._seed, step + self._shift, *suffix])
-        return self._code(value)
+        return (
+            fn(value, seed=[self._seed, step + self._shift, *suffix]) if self._draws else fn(value)
+        )
 
     def _at(self, step: int, trail: Trail | None = None) -> Any:
         way = trail or Trail(step)

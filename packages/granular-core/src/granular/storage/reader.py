@@ -4,7 +4,7 @@ import abc
 import contextlib
 import copy
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -40,11 +40,15 @@ class Reader(Closing, abc.ABC):
     _remote = False
     # Whether threads would only slow down the reading of what the disk cache holds.
     _quick_once_cached = False
+    # The length that goes with this class's `__getitem__`. One that overrides it may filter rows.
+    _count: Callable[..., int]
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         own = inspect.getattr_static(cls, "__getitem__")
-        if own is not Reader.__getitem__ and not isinstance(own, overrides.Override):
+        if own is Reader.__getitem__:
+            cls._count = cls.__len__
+        elif not isinstance(own, overrides.Override):
             cls.__getitem__ = overrides.Override(own)  # type: ignore[method-assign]
 
     @property
@@ -106,8 +110,8 @@ class Reader(Closing, abc.ABC):
             index, mask = index
         windows = select(mask, self._spec, self._sliceable)
         if type(index) is int or is_single(index):
-            return self._one(one_index(index, len(self)), windows)
-        return self._many(many_indices(index, len(self)), windows, None)
+            return self._one(one_index(index, self._count()), windows)
+        return self._many(many_indices(index, self._count()), windows, None)
 
     def __iter__(self) -> Iterator[Datapoint]:
         if self._remote and not self._overridden and not self.custom_decoders:
@@ -139,8 +143,9 @@ class Reader(Closing, abc.ABC):
         Here a mask may also give each row a window of its own into a sequence, or into an array's
         first dimension: an integer array with a line `[start, stop)` for each index.
         """
-        numbers = many_indices(indices, len(self))
-        if self._overridden:
+        overridden = self._overridden
+        numbers = many_indices(indices, len(self) if overridden else self._count())
+        if overridden:
             names = [ragged] if isinstance(ragged, str) else list(ragged)
             return overrides.columns(self, self.__getitems__(numbers.tolist()), mask, names)
         windows = select(mask, self._spec, self._sliceable, len(numbers))
@@ -163,7 +168,7 @@ class Reader(Closing, abc.ABC):
             numbers = many_indices(indices, len(self)).tolist()
             return np.array([len(self[index][key]) for index in numbers], np.int64)
         check_keys([key], self._spec)
-        return self._lengths(many_indices(indices, len(self)), key, whole=False)
+        return self._lengths(many_indices(indices, self._count()), key, whole=False)
 
     @abc.abstractmethod
     def _lengths(self, indices: Ints, key: str, whole: bool) -> Ints:

@@ -115,8 +115,8 @@ class StoredReader(Reader):
         return copy.deepcopy(self._attrs)
 
     def _ids(self) -> set[tuple[int, str]]:
-        earlier = {(length, id) for length, id in self._finishes if id and length <= len(self)}
-        return {(len(self), self.id), *earlier}
+        earlier = {(length, id) for length, id in self._finishes if id and length <= self._count()}
+        return {(self._count(), self.id), *earlier}
 
     def _key(self, shard: Shard) -> int:
         """Name a shard in a way that a copy of the dataset shares."""
@@ -146,7 +146,7 @@ class StoredReader(Reader):
         return self._firsts[-1]
 
     def available(self, index: int) -> dict[str, bool | range]:
-        columns, index = self._open_columns(), one_index(index, len(self))
+        columns, index = self._open_columns(), one_index(index, self._count())
         shard, row = self._locate_one(index)
         spans = self._spans(index, shard, row) if self._refs else [(row, 1)] * len(columns)
         return {
