@@ -199,7 +199,8 @@ def test_each_new_loader_draws_new_numbers_also_after_a_restart(name):
             loader = Loader(Transform(points(4), fn), 2, workers=0)
             if state and not epoch:
                 loader.load(state)
-            found += take(loader, 1)
+            else:
+                found += take(loader, 1)
             states.append(loader.save())
             found += take(loader, 1)
         return found, states

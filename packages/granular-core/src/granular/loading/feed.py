@@ -46,6 +46,7 @@ class Feed:
             if all(reader._quick_once_cached or not reader.releases_gil for reader in readers):
                 self._until_quiet = 0
         self.turns = Turns()
+        self._ready: deque[dict[Any, Any]] = deque()
         self._ahead = self._sought = 0  # The first is the position after the ready batches.
         self._seeds = seed_globals and bool(fetcher.seeders)
         self._share_globals(self._seeds)
@@ -57,7 +58,6 @@ class Feed:
             seeder.move_on()
         self._flaw = fetcher.source._refusal
         self._count = 1  # How many batches the next inline fetch should have.
-        self._ready: deque[dict[Any, Any]] = deque()
         self._damage: dict[int, list[str]] = {}  # What each ready batch lacks, by its position.
         self._error: BaseException | None = None
         self._pool: Pool | None = None
