@@ -130,12 +130,20 @@ def test_only_a_thread_that_read_a_pass_starts_the_next(first):
     loader, alone = (Loader(Epochs(POINTS, epochs=1), 4, **OPTIONS) for _ in range(2))
     assert first(loader) == ids(alone)
     for _ in range(2):
-        with pytest.raises(RuntimeError, match=r"Another thread has read.*next_pass"):
+        with pytest.raises(RuntimeError, match=r"Another thread or task has read.*next_pass"):
             on_a_new_thread(ids, loader)
     loader.next_pass()
     assert on_a_new_thread(ids, loader) == ids(alone)
-    with pytest.raises(RuntimeError, match="Another thread has read"):
+    with pytest.raises(RuntimeError, match="Another thread or task has read"):
         ids(loader)
+
+
+def test_each_task_of_a_pool_counts_as_a_thread():
+    loader = Loader(POINTS, 4, **OPTIONS)
+    with ThreadPoolExecutor(1) as pool:
+        assert len(pool.submit(lambda: ids(loader) + ids(loader)).result()) == 44
+        with pytest.raises(RuntimeError, match="next_pass"):
+            pool.submit(ids, loader).result()
 
 
 def test_a_thread_that_is_late_for_a_shared_pass_gets_nothing():

@@ -1,5 +1,6 @@
 """The threads that share a loader: they take turns, and one that comes late starts no new pass."""
 
+import inspect
 import os
 import threading
 import weakref
@@ -10,6 +11,7 @@ _all: "weakref.WeakSet[Turns]" = weakref.WeakSet()
 
 class _Marks(threading.local):
     read = False  # Whether this thread has had a batch of the pass.
+    task: Any = None  # In which task of a thread pool, if any.
     quick = False  # Whether it may take further ones without the lock.
 
 
@@ -29,15 +31,15 @@ class Turns:
     def join(self, quick: bool) -> None:
         """Note that this thread gets a batch of the pass."""
         self._readers += not self.marks.read
-        self.marks.read, self.marks.quick = True, quick
+        self.marks.read, self.marks.task, self.marks.quick = True, _task(), quick
 
     def may_restart(self) -> bool:
         """Say whether this thread's loop asks for a new pass, or is late for the finished one."""
-        if self.marks.read or not self._readers:
+        if (self.marks.read and self.marks.task == _task()) or not self._readers:
             return True
         if self._readers == 1:
             raise RuntimeError(
-                "Another thread has read this loader to its end, so a loop on this one could "
+                "Another thread or task has read this loader to its end, so this loop could "
                 "repeat its rows. For a new pass, call loader.next_pass() first. To share one "
                 "pass, call next(loader, None) in each thread until it returns None."
             )
@@ -45,6 +47,17 @@ class Turns:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Turns, ()
+
+
+def _task() -> Any:
+    """Name the thread pool's task that is running. Its thread may go on to one that is late."""
+    frame = (
+        None if threading.current_thread() is threading.main_thread() else inspect.currentframe()
+    )
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_qualname == "_WorkItem.run":
+            return weakref.ref(frame.f_locals["self"])
+    return None
 
 
 def _renew_locks() -> None:
