@@ -236,7 +236,7 @@ def test_what_exists_is_refused_on_opening(bucket, s3):
         (FileExistsError, "cannot append", lambda: BagWriter(f"{bucket}/plain/n.bag", append=True)),
         (FileExistsError, "another bag", lambda: BagWriter(f"{bucket}/plain/n.train")),
         (FileExistsError, "sharded", lambda: DatasetWriter(f"{bucket}/shards", SPEC)),
-        (FileExistsError, "no spec", lambda: DatasetWriter(f"{bucket}/shards/000000", SPEC)),
+        (ValueError, "shardstart=0", lambda: DatasetWriter(f"{bucket}/shards/000000", SPEC)),
         (ValueError, "not sharded", lambda: ShardedDatasetWriter(f"{bucket}/plain", SPEC)),
         (FileNotFoundError, "missing", lambda: ShardedDatasetWriter(f"{bucket}/shards", SPEC)),
         (FileNotFoundError, "bucket", lambda: DatasetWriter("s3://absent/data", SPEC)),

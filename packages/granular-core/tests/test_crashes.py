@@ -17,6 +17,7 @@ import granular
 
 pytestmark = [
     pytest.mark.exhaustive,
+    pytest.mark.timeout(600),
     pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork"),
     pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning"),
 ]
@@ -28,6 +29,12 @@ KINDS = {
     "sharded refs": ({"b": "bytes[]"}, 2),
 }
 CHANGES = "pwrite", "replace", "ftruncate", "unlink", "fsync", "mkdir", "open"
+
+
+@pytest.fixture(autouse=True)
+def quick_syncs(monkeypatch):
+    """A kill cannot tell whether a sync waited for the disk, and there are thousands."""
+    monkeypatch.setattr(os, "fsync", os.fstat)
 
 
 class Subject:
