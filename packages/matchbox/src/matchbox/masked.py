@@ -190,13 +190,16 @@ class MaskedBatch(PerExampleTensor):
         return self if self._layout.lanes.are(lanes) else self._with_rows(*self._gather(lanes))
 
     def _gather(self, lanes: Lanes) -> tuple[Tensor, Layout]:
-        unused.watch(self._rows)
+        if tracked := self._rows.requires_grad:
+            unused.watch(self._rows)
         layout, key = self._layout, (lanes.bits, lanes.total)
         index = layout.index(key, self._rows.device, lambda: layout.rows_of(lanes))
         rows = self._rows.index_select(0, index)
         if "_from_sizes" in vars(self._rows):  # See `matchbox.provenance`.
             vars(rows)["_from_sizes"] = vars(self._rows)["_from_sizes"]
-        unused.label(rows, layout := layout.narrow(lanes))
+        layout = layout.narrow(lanes)
+        if tracked:
+            unused.label(rows, layout)
         return rows, layout
 
     def _with_rows(self, rows: Tensor, layout: Layout) -> "MaskedBatch":

@@ -32,7 +32,7 @@ def operate(op: Any, left: Any, right: Any) -> Any:
 def run(func: Any, args: tuple[Any, ...]) -> MaskedBatch | None:
     """The result of one of `OPS` with a batch first, or None to leave it to its rule."""
     first, lanes = args[0], ACTIVE.get()
-    if not first._rank or not private.tracks_tangents():  # Scalars promote in their own way.
+    if not private.tracks_tangents():
         return None
     if USER_RULES and not OPS.isdisjoint(USER_RULES):
         return None
@@ -46,6 +46,8 @@ def run(func: Any, args: tuple[Any, ...]) -> MaskedBatch | None:
                         return None
                     rows, own = x._rows, x._layout
                     if x is first and MARK in vars(rows):
+                        return None
+                    if not x._rank and x is not first:  # Scalars promote in their own way.
                         return None
                     x, own = (rows, own) if own.lanes is lanes else narrowed_rows(x, lanes)
                     if (layout := layout or own) is not own and not layout.matches(own):
