@@ -17,9 +17,9 @@ import pytest
 from upath import UPath
 
 from bagfile import BagReader, BagWriter, StoreError
+from bagfile.cloud.calls import gather
+from bagfile.cloud.store import Store
 from bagfile.columns import StorePath, as_path
-from bagfile.remote.calls import gather
-from bagfile.remote.store import Store
 
 
 @pytest.mark.parametrize("rate", [0, 0.3])

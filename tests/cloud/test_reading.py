@@ -19,7 +19,7 @@ import pytest
 from upath import UPath
 
 import granular
-from bagfile.remote import calls
+from bagfile.cloud import calls
 from granular.sources import Epochs, Mix, Select, Transform, Window
 from granular_cli import main
 

@@ -110,7 +110,7 @@ def test_a_transfer_may_outlast_the_timeout_while_it_moves(serve, monkeypatch):
 
 def test_an_upload_gets_more_time_after_each_timeout_but_not_forever(serve, monkeypatch):
     serve(lambda request: time.sleep(1.4) or (200, {}, b""))
-    monkeypatch.setattr("bagfile.remote.store._FIRST_PATIENCE", 1)
+    monkeypatch.setattr("bagfile.cloud.store._FIRST_PATIENCE", 1)
     monkeypatch.setenv("GRANULAR_TIMEOUT_SECONDS", "1")
     monkeypatch.setenv("GRANULAR_ATTEMPTS", "3")
     as_path("s3://bucket/a").put(bytes(1 << 20))

@@ -4,7 +4,8 @@ import tracemalloc
 
 import pytest
 
-from bagfile import BagReader, CorruptBagError, LimitError, zstd
+from bagfile import BagReader, CorruptBagError, LimitError
+from bagfile.format import zstd
 
 zstandard = pytest.importorskip("zstandard")
 

@@ -14,8 +14,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from bagfile import BagLockedError, BagReader, BagWriter, CorruptBagError, arena, disk, paged
+from bagfile import BagLockedError, BagReader, BagWriter, CorruptBagError
 from bagfile.columns import Bag, BagFiles, is_held, open_bags, write_file
+from bagfile.read import arena, paged
+from bagfile.storage import disk
 
 fcntl = pytest.importorskip("fcntl")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")

@@ -7,7 +7,8 @@ import random
 
 import pytest
 
-from bagfile import BagReader, BagWriter, CorruptBagError, group
+from bagfile import BagReader, BagWriter, CorruptBagError
+from bagfile.write import group
 
 
 def contents(folder):

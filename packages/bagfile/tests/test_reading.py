@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from bagfile import BagReader, BagWriter, CorruptBagError, LimitError, arena, limits
+from bagfile import BagReader, BagWriter, CorruptBagError, LimitError, limits
+from bagfile.read import arena
 
 
 @pytest.mark.parametrize("version", [None, 1, 2])

@@ -158,9 +158,9 @@ def test_two_thousand_shards_with_few_open_files(tmp_path, write):
     for number in range(2000):
         shutil.copytree(source, tmp_path / "many" / f"{number:06}")
     script = """
-import resource, sys, bagfile.arena, granular
+import resource, sys, bagfile.read.arena, granular
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-for bagfile.arena.MAX_MAPPINGS in bagfile.arena.MAX_MAPPINGS, 0:
+for bagfile.read.arena.MAX_MAPPINGS in bagfile.read.arena.MAX_MAPPINGS, 0:
     reader = granular.open(sys.argv[1])
     print(reader.take(range(4000))["n"].tolist() == [0, 1] * 2000, reader[-1]["n"])
 """

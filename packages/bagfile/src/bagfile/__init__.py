@@ -9,12 +9,12 @@
 (b'three', [b'one', b'two'])
 """
 
+from bagfile.cloud.settings import network
 from bagfile.errors import BagLockedError, CorruptBagError, LimitError, StoreError
-from bagfile.limit import limits
-from bagfile.reader import BagReader
+from bagfile.format.limits import limits
+from bagfile.read.reader import BagReader
 from bagfile.records import Records
-from bagfile.remote.settings import network
-from bagfile.writer import BagWriter
+from bagfile.write.writer import BagWriter
 
 __all__ = [
     "BagLockedError",

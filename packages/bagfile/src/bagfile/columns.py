@@ -4,10 +4,22 @@ This is the seam between bagfile and granular-core, which pins the minor version
 Programs use the names that `bagfile` exports.
 """
 
-from bagfile.appender import Tip
-from bagfile.checked import SALVAGE, check_size
-from bagfile.disk import copy_access, replacing
-from bagfile.files import (
+from bagfile.cloud.bags import RemoteBags
+from bagfile.cloud.calls import concurrently, requests_made, stops
+from bagfile.cloud.pages import run_together
+from bagfile.cloud.path import StorePath
+from bagfile.cloud.spool import SCRATCH
+from bagfile.cloud.upload import Upload, put_in_parts
+from bagfile.cloud.uploader import Uploader
+from bagfile.format.checked import SALVAGE, check_size
+from bagfile.format.layout import FOLDER_LOCK, BagFiles
+from bagfile.indices import clip, is_single, many_indices, one_index
+from bagfile.read.mapped import MappedBags
+from bagfile.read.reader import Bags, open_bags
+from bagfile.read.snapshot import Bag
+from bagfile.records import Ints
+from bagfile.storage.disk import copy_access, replacing
+from bagfile.storage.files import (
     AnyPath,
     as_path,
     file_size,
@@ -21,22 +33,10 @@ from bagfile.files import (
     sync_folder,
     write_file,
 )
-from bagfile.group import GroupWriter, by_column
-from bagfile.indices import clip, is_single, many_indices, one_index
-from bagfile.layout import FOLDER_LOCK, BagFiles
-from bagfile.mapped import MappedBags
-from bagfile.outputs import Lock, is_held
-from bagfile.reader import Bags, open_bags
-from bagfile.records import Ints
-from bagfile.remote.bags import RemoteBags
-from bagfile.remote.calls import concurrently, requests_made, stops
-from bagfile.remote.pages import run_together
-from bagfile.remote.path import StorePath
-from bagfile.snapshot import Bag
-from bagfile.spool import SCRATCH
-from bagfile.upload import Upload, put_in_parts
-from bagfile.uploader import Uploader
-from bagfile.writer import as_bytes, confirm_append
+from bagfile.storage.outputs import Lock, is_held
+from bagfile.write.appender import Tip
+from bagfile.write.group import GroupWriter, by_column
+from bagfile.write.writer import as_bytes, confirm_append
 
 __all__ = [
     "FOLDER_LOCK",

@@ -19,7 +19,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bagfile import limits, zstd
+from bagfile import limits
+from bagfile.format import zstd
 from granular_codecs.checks import is_integer, require
 
 DTYPES = (

@@ -11,17 +11,17 @@ from bagfile.columns import (
     confirm_append,
 )
 from granular import codecs
-from granular.storage.binding import Binder, as_json
-from granular.storage.bucket import SpooledFolder, open_dataset
-from granular.storage.column import Decoders
-from granular.storage.encoding import Encoders, Options, Row
-from granular.storage.folder import FolderWriter, Layout, existing_refs, wants_refs
-from granular.storage.opening import find, home_of
-from granular.storage.reader import Reader
-from granular.storage.shard import shard_folder
-from granular.storage.spec import SPEC_FILE, Mark
-from granular.storage.stored import ReadOptions, StoredReader
-from granular.storage.writer import Writer
+from granular.datasets.binding import Binder, as_json
+from granular.datasets.bucket import SpooledFolder, open_dataset
+from granular.datasets.column import Decoders
+from granular.datasets.encoding import Encoders, Options, Row
+from granular.datasets.folder import FolderWriter, Layout, existing_refs, wants_refs
+from granular.datasets.opening import find, home_of
+from granular.datasets.reader import Reader
+from granular.datasets.shard import shard_folder
+from granular.datasets.spec import SPEC_FILE, Mark
+from granular.datasets.stored import ReadOptions, StoredReader
+from granular.datasets.writer import Writer
 
 __all__ = ["DatasetReader", "DatasetWriter", "Reader"]
 

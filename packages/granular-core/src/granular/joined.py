@@ -9,9 +9,9 @@ from xxhash import xxh3_128_hexdigest
 
 from bagfile.columns import AnyPath, Ints, concurrently
 from granular import sharded
-from granular.storage import overrides
-from granular.storage.reader import Datapoint, Reader, Run
-from granular.storage.selection import Window
+from granular.datasets import overrides
+from granular.datasets.reader import Datapoint, Reader, Run
+from granular.datasets.selection import Window
 
 
 def _joined_id(ids: Iterable[str]) -> str:

@@ -19,19 +19,19 @@ from bagfile.columns import (
 from granular import codecs
 from granular.arguments import whole
 from granular.dataset import DatasetReader
-from granular.storage import listing
-from granular.storage.binding import Binder
-from granular.storage.bucket import BucketShards, SpooledFolder
-from granular.storage.column import Decoders
-from granular.storage.encoding import Encoders, Options, Row
-from granular.storage.finishing import give_up_import, require_finished
-from granular.storage.folder import FolderWriter, Layout, existing_refs, wants_refs
-from granular.storage.manifest import Home, Manifest, read_manifest
-from granular.storage.opening import find, is_plain
-from granular.storage.shard import Shard, shard_folder
-from granular.storage.spec import SPEC_FILE, read_spec, require_same_spec
-from granular.storage.stored import ReadOptions, StoredReader
-from granular.storage.writer import Writer
+from granular.datasets import listing
+from granular.datasets.binding import Binder
+from granular.datasets.bucket import BucketShards, SpooledFolder
+from granular.datasets.column import Decoders
+from granular.datasets.encoding import Encoders, Options, Row
+from granular.datasets.finishing import give_up_import, require_finished
+from granular.datasets.folder import FolderWriter, Layout, existing_refs, wants_refs
+from granular.datasets.manifest import Home, Manifest, read_manifest
+from granular.datasets.opening import find, is_plain
+from granular.datasets.shard import Shard, shard_folder
+from granular.datasets.spec import SPEC_FILE, read_spec, require_same_spec
+from granular.datasets.stored import ReadOptions, StoredReader
+from granular.datasets.writer import Writer
 
 __all__ = ["ShardedDatasetReader", "ShardedDatasetWriter", "open"]
 

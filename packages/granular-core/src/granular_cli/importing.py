@@ -45,7 +45,7 @@ def _keys(text: str) -> list[str]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments, and those of every installed importer."""
-    from granular.codecs.plugins import registry
+    from granular.plugins import registry
 
     importers = registry("importers").usable
     add = parser.add_argument

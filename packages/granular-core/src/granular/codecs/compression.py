@@ -4,8 +4,9 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
-from bagfile import Records, zstd
+from bagfile import Records
 from bagfile.columns import as_bytes
+from bagfile.format import zstd
 from granular.codecs.codec import Codec, Derived
 
 SUFFIX = "+zstd"

@@ -6,7 +6,7 @@ from typing import Any, Literal, NoReturn, Self
 from granular.codecs import compression, optional
 from granular.codecs.codec import Codec
 from granular.codecs.options import bind
-from granular.codecs.plugins import registry
+from granular.plugins import registry
 
 Function = Callable[[Any], Any]
 Role = Literal["encode", "decode"]

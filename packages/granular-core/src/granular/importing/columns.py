@@ -14,11 +14,11 @@ import numpy as np
 from bagfile.columns import as_bytes, check_size
 from granular.codecs import encoders, find_encoder
 from granular.codecs.optional import items
+from granular.datasets.spec import is_sequence, item_type
 from granular.importing import names, values
 from granular.importing.cells import Spelling
 from granular.importing.importer import Chunk, Name, Noted
 from granular.importing.literals import EXACT, parse_json
-from granular.storage.spec import is_sequence, item_type
 
 MAX_COLUMNS = 10_000
 # The types of files that are kept as they are. The survey decodes them, and the writing does not.

@@ -11,13 +11,13 @@ import granular
 from bagfile.columns import AnyPath, as_path
 from granular.arguments import whole
 from granular.codecs import encoders, find_encoder
+from granular.datasets.spec import item_type
 from granular.importing import columns, finding, journal, names, output
 from granular.importing.cells import Spelling
 from granular.importing.columns import Wishes
 from granular.importing.importer import Chunk, Importer, Skipped
 from granular.importing.plan import Plan, decide
 from granular.importing.workers import Task, Workers
-from granular.storage.spec import item_type
 
 SHARD_BYTES = 1 << 30
 

@@ -9,8 +9,8 @@ from typing import Any
 import xxhash
 
 from bagfile.columns import AnyPath, StorePath, is_local
-from granular.codecs.plugins import registry
 from granular.importing.importer import File, Importer, Skipped
+from granular.plugins import registry
 
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini"}
 

@@ -4,9 +4,9 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
+from granular.datasets.refs import REFS
+from granular.datasets.spec import MAX_KEY_BYTES
 from granular.importing.importer import Name
-from granular.storage.refs import REFS
-from granular.storage.spec import MAX_KEY_BYTES
 
 RULE = (
     "Keys name files. Spaces around a name go; a leading dot, a control character and each of "

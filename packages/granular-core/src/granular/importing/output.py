@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from bagfile.columns import FOLDER_LOCK, AnyPath, StorePath, Upload, is_local, make_folder
-from bagfile.outputs import Lock
+from bagfile.storage.outputs import Lock
+from granular.datasets.shard import shard_folder
+from granular.datasets.spec import SPEC_FILE
 from granular.importing import journal
 from granular.sharded import ShardedDatasetWriter
-from granular.storage.shard import shard_folder
-from granular.storage.spec import SPEC_FILE
 
 
 class RecordWriter(ShardedDatasetWriter):

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, Self, SupportsIndex
 import numpy as np
 
 from bagfile.columns import one_index
+from granular.datasets.reader import Reader
 from granular.loading.cuts import Cut
 from granular.loading.order import Steps, groups, hashed
-from granular.storage.reader import Reader
 
 
 def blame(cause: Exception, step: int) -> Exception:

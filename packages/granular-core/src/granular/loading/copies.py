@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from granular.datasets.reader import Reader
 from granular.loading.reach import ATOMS, is_own
-from granular.storage.reader import Reader
 
 SMALL_BYTES = 1 << 20  # A larger array is copied only for a function that may write to it.
 COPIED_BYTES = 16 << 20  # A larger one, such as a mapped file to take a crop from, never is.

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from granular.arguments import whole
+from granular.datasets.reader import Reader
 from granular.loading.chain import Leaf, Source
 from granular.loading.order import Steps, derive
-from granular.storage.reader import Reader
 
 NOTHING = np.zeros(0, np.int64)
 

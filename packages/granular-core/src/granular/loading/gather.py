@@ -8,13 +8,13 @@ import numpy as np
 
 from bagfile import CorruptBagError, StoreError
 from bagfile.columns import concurrently
+from granular.datasets.spec import is_sequence
 from granular.loading import reading
 from granular.loading.chain import Route, Source, blame
 from granular.loading.collate import Dense, Field, Nested, Nullable, Uneven, explain
 from granular.loading.order import Steps
 from granular.loading.seeding import Seeder
 from granular.ragged import Ragged
-from granular.storage.spec import is_sequence
 
 # So many stored bytes are read at once for a transform: what fits the processor's cache or, from a
 # store, enough for many requests to overlap.

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from bagfile import CorruptBagError, StoreError
+from granular.datasets.reader import Reader
 from granular.loading.chain import Source
 from granular.loading.collate import (
     INT64,
@@ -22,7 +23,6 @@ from granular.loading.collate import (
     is_empty_list,
 )
 from granular.loading.seeding import Seeder
-from granular.storage.reader import Reader
 
 LOOK_AHEAD = 256  # How many steps to search for the type of a list that starts empty.
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from bagfile import CorruptBagError, StoreError
 from granular.arguments import whole
+from granular.datasets.reader import Reader
 from granular.loading import reading
 from granular.loading.ahead import Ahead
 from granular.loading.chain import Route, Source, blame
@@ -18,7 +19,6 @@ from granular.loading.course import NOTHING, Course, Job, Planned
 from granular.loading.order import Steps, derive, sorted_permutation
 from granular.loading.plans import Plan
 from granular.loading.seeding import Seeder
-from granular.storage.reader import Reader
 
 
 class _Window(NamedTuple):

@@ -7,10 +7,10 @@ import numpy as np
 
 from bagfile import StoreError
 from bagfile.columns import concurrently
+from granular.datasets.spec import is_sequence
 from granular.loading.chain import Route
 from granular.loading.cuts import Cut
 from granular.loading.order import Steps
-from granular.storage.spec import is_sequence
 
 ALL = slice(None)
 WORTH_SKIPPING = 4  # Arrays so many times as long as their windows are decoded in part.

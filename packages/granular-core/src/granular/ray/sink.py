@@ -7,15 +7,15 @@ from typing import Any
 
 from bagfile.columns import FOLDER_LOCK, AnyPath, StorePath, as_bytes, concurrently
 from granular.arguments import whole
+from granular.datasets.encoding import Encoders, Options, RowEncoder
+from granular.datasets.folder import Layout, wants_refs
+from granular.datasets.manifest import Home
+from granular.datasets.opening import find
+from granular.datasets.selection import check_keys
+from granular.datasets.spec import base_type, check_spec
 from granular.ray.blocks import rows
 from granular.ray.staging import Staged, Staging
 from granular.sharded import ShardedDatasetWriter
-from granular.storage.encoding import Encoders, Options, RowEncoder
-from granular.storage.folder import Layout, wants_refs
-from granular.storage.manifest import Home
-from granular.storage.opening import find
-from granular.storage.selection import check_keys
-from granular.storage.spec import base_type, check_spec
 
 
 class _TaskWriter(ShardedDatasetWriter):

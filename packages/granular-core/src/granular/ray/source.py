@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from bagfile.columns import AnyPath
+from granular.datasets.column import Decoders
+from granular.datasets.reader import Reader
+from granular.datasets.selection import check_keys
+from granular.datasets.spec import base_type
 from granular.ray.blocks import Form
 from granular.sharded import open as open_dataset
-from granular.storage.column import Decoders
-from granular.storage.reader import Reader
-from granular.storage.selection import check_keys
-from granular.storage.spec import base_type
 
 _SAMPLES = 8
 # The most that a task decodes at once. Ray joins such pieces into blocks of its target size.

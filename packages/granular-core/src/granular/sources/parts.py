@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from granular.arguments import whole
+from granular.datasets.reader import Reader, Run
 from granular.loading.chain import Leaf, Source, as_source
 from granular.loading.order import Shuffle, Steps, derive, hashed, proportions, sorted_permutation
 from granular.sources.changes import _Change
 from granular.sources.choices import Subset, Truncate, _Choice
 from granular.sources.merges import Concat
-from granular.storage.reader import Reader, Run
 
 # The most items in a block. Like the shuffles, this may never change.
 BLOCK = 1000

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bagfile import CorruptBagError, Records
-from bagfile.audit import Fault, scan
 from bagfile.columns import Ints
+from bagfile.read.audit import Fault, scan
 from granular.codecs import Codec
 from granular.cores import cores
-from granular.storage.refs import REFS, Refs
-from granular.storage.shard import bag_files
-from granular.storage.spec import is_sequence
+from granular.datasets.refs import REFS, Refs
+from granular.datasets.shard import bag_files
+from granular.datasets.spec import is_sequence
 from granular.tools import rows
 from granular.tools.report import Damage, Report
 from granular.tools.rows import Spans

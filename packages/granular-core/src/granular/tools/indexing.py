@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from bagfile import BagLockedError, CorruptBagError
 from bagfile.columns import FOLDER_LOCK, AnyPath, as_path, is_file
-from granular.storage import listing
-from granular.storage.binding import digested, mark_spec, store_whole
-from granular.storage.finishing import require_finished, why_unfinished
-from granular.storage.manifest import Entry, Home, Manifest, describe, join_parts, read_parts
-from granular.storage.opening import is_plain
-from granular.storage.shard import Shard
-from granular.storage.spec import SPEC_FILE
+from granular.datasets import listing
+from granular.datasets.binding import digested, mark_spec, store_whole
+from granular.datasets.finishing import require_finished, why_unfinished
+from granular.datasets.manifest import Entry, Home, Manifest, describe, join_parts, read_parts
+from granular.datasets.opening import is_plain
+from granular.datasets.shard import Shard
+from granular.datasets.spec import SPEC_FILE
 from granular.tools.shards import require_folder
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from bagfile import zstd
+from bagfile.format import zstd
 from granular.codecs import Codec, compression
-from granular.codecs.plugins import Registry, registry
 from granular.codecs.tables import _PACKAGES
+from granular.plugins import Registry, registry
 from granular.tools.values import no_codec
 
 

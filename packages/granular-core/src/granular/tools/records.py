@@ -13,11 +13,12 @@ from typing import Any, Self
 import msgpack
 import numpy as np
 
-from bagfile import CorruptBagError, limits, zstd
+from bagfile import CorruptBagError, limits
+from bagfile.format import zstd
 from granular.codecs import arrays, compression, optional
-from granular.storage.refs import REFS, Refs
-from granular.storage.shard import Shard
-from granular.storage.spec import is_sequence, item_type
+from granular.datasets.refs import REFS, Refs
+from granular.datasets.shard import Shard
+from granular.datasets.spec import is_sequence, item_type
 from granular.tools.shards import Shards
 from granular.tools.values import find_codec
 from granular.utils import Closing

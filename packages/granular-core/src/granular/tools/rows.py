@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from bagfile import CorruptBagError, Records
-from bagfile.audit import Fault, scan
 from bagfile.columns import Bag, Ints
-from granular.storage.refs import REFS, Refs
-from granular.storage.shard import Shard
-from granular.storage.spec import is_sequence
+from bagfile.read.audit import Fault, scan
+from granular.datasets.refs import REFS, Refs
+from granular.datasets.shard import Shard
+from granular.datasets.spec import is_sequence
 
 # Each key's first record and number of records, for each datapoint.
 Spans = dict[str, tuple[Ints, Ints]]

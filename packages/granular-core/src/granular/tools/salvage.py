@@ -5,10 +5,10 @@ from collections.abc import Callable
 from bagfile.columns import AnyPath
 from granular import codecs
 from granular.dataset import DatasetWriter
+from granular.datasets.folder import Layout
+from granular.datasets.spec import is_sequence, item_type
+from granular.datasets.writer import Writer
 from granular.sharded import ShardedDatasetWriter
-from granular.storage.folder import Layout
-from granular.storage.spec import is_sequence, item_type
-from granular.storage.writer import Writer
 from granular.tools import rows
 from granular.tools.rows import Spans
 from granular.tools.survey import Folder

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 from bagfile.columns import AnyPath, as_path, is_local
 from granular import codecs, sharded
-from granular.storage.column import Decoders
-from granular.storage.finishing import why_unfinished
-from granular.storage.manifest import Home, UnfinishedError, read_manifest
-from granular.storage.opening import is_plain
-from granular.storage.shard import Shard
+from granular.datasets.column import Decoders
+from granular.datasets.finishing import why_unfinished
+from granular.datasets.manifest import Home, UnfinishedError, read_manifest
+from granular.datasets.opening import is_plain
+from granular.datasets.shard import Shard
 
 
 class Shards(list[Shard]):

@@ -8,15 +8,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from bagfile import CorruptBagError, StoreError
-from bagfile.audit import Audit, Fault, audit
 from bagfile.columns import FOLDER_LOCK, AnyPath, StorePath, concurrently, is_file, is_local
-from granular.storage import listing
-from granular.storage.finishing import why_unfinished
-from granular.storage.manifest import Home, Manifest, read_manifest
-from granular.storage.opening import home_of
-from granular.storage.refs import REFS
-from granular.storage.shard import Shard, bag_files, has_refs
-from granular.storage.spec import SPEC_FILE, Spec, read_spec, require_same_spec
+from bagfile.read.audit import Audit, Fault, audit
+from granular.datasets import listing
+from granular.datasets.finishing import why_unfinished
+from granular.datasets.manifest import Home, Manifest, read_manifest
+from granular.datasets.opening import home_of
+from granular.datasets.refs import REFS
+from granular.datasets.shard import Shard, bag_files, has_refs
+from granular.datasets.spec import SPEC_FILE, Spec, read_spec, require_same_spec
 from granular.tools.report import Damage, Report
 from granular.tools.shards import require_folder
 from granular.tools.values import is_undecodable

@@ -13,7 +13,7 @@ from typing import Any
 
 from bagfile.columns import AnyPath, as_path, is_local
 from granular import sharded
-from granular.storage.reader import Reader
+from granular.datasets.reader import Reader
 from granular.tools.shards import unfinished
 from granular.utils import Closing
 from granular.viewer.routes import Handler

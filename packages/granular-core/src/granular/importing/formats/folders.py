@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from bagfile import limits
 from bagfile.columns import file_size
-from granular.codecs.plugins import registry
 from granular.importing.formats.common import (
     CHUNK_BYTES,
     MEDIA,
@@ -20,6 +19,7 @@ from granular.importing.formats.common import (
 )
 from granular.importing.formats.textfiles import ENCODING
 from granular.importing.importer import Chunk, File, Importer, Name, Skipped
+from granular.plugins import registry
 
 _KINDS = MEDIA | {"txt": "text"}
 _CHUNK_FILES = 256

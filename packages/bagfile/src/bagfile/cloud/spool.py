@@ -1,0 +1,121 @@
+"""The local folders in which writers build files for a store, and which outlive a kill."""
+
+import contextlib
+import logging
+import os
+import pathlib
+import re
+import shutil
+import socket
+import stat
+import tempfile
+import time
+from collections.abc import Iterator
+
+from xxhash import xxh3_64_hexdigest
+
+from bagfile.cloud.path import StorePath
+from bagfile.storage.files import file_size, sync_folder
+from bagfile.storage.outputs import Lock
+
+_LOCK = "spool.lock"
+# The role of a writer that can make its records again, so that nobody needs them after a kill.
+SCRATCH = "scratch"
+_NAME = re.compile(
+    r"granular-spool-(?P<target>\w+)-(?P<role>[\w.]+)@(?P<host>.*)\.(?P<time>\d+)-\w+"
+)
+
+
+def _label(target: StorePath) -> str:
+    return xxh3_64_hexdigest(f"{target.store.identity} {target.key}".encode(errors="replace"))
+
+
+def _parts(folder: pathlib.Path) -> list[pathlib.Path]:
+    return sorted(path for path in folder.glob("[!.]*") if path.is_dir())
+
+
+def _is_private(folder: pathlib.Path) -> bool:
+    """Tell a spool of this user's from a folder that someone else has given such a name."""
+    found = folder.lstat()
+    ours = os.name == "nt" or (found.st_uid == os.geteuid() and not found.st_mode & 0o022)
+    return ours and stat.S_ISDIR(found.st_mode)
+
+
+def mention(folder: pathlib.Path, target: StorePath, why: str) -> None:
+    """Tell the user of records that are in no store."""
+    logging.getLogger("granular").warning(
+        "%s Records that were not uploaded to %s are kept in %s.", why, target, folder
+    )
+
+
+def discard(part: pathlib.Path) -> None:
+    """Delete one of a spool's parts. A kill leaves all of it or, under a hidden name, garbage."""
+    with contextlib.suppress(OSError):
+        shutil.rmtree(part.rename(part.with_name(f".{part.name}")))
+
+
+class Spool:
+    """A private, locked folder with a *part*, which is a folder too, for each upload.
+
+    Its name has the target and the writer's `role` there. Roles that differ only after a dot
+    belong to writers that share the target.
+    """
+
+    def __init__(self, folder: pathlib.Path, role: str) -> None:
+        self.folder, self.role = folder, role
+        self._lock = Lock(folder / _LOCK)
+        self._lock.mark()
+
+    @classmethod
+    def new(cls, target: StorePath, role: str) -> "Spool":
+        """Make an empty one."""
+        prefix = f"granular-spool-{_label(target)}-{role}@{socket.gethostname()}.{time.time_ns()}-"
+        return cls(pathlib.Path(tempfile.mkdtemp(prefix=prefix)).absolute(), role)
+
+    @classmethod
+    def left(cls, target: StorePath, role: str) -> Iterator["Spool"]:
+        """Yield those that ended writers left for a target, newest first, and clear garbage."""
+        top = pathlib.Path(tempfile.gettempdir()).absolute()
+        names = filter(None, (_NAME.fullmatch(path.name) for path in top.glob("granular-spool-*")))
+        for name in sorted(names, key=lambda name: -int(name["time"])):
+            folder, theirs, spool = top / name[0], name["role"], None
+            peer = theirs != role and theirs.partition(".")[0] == role.partition(".")[0]
+            with contextlib.suppress(OSError):  # Its writer is alive, or has just removed it.
+                if not _is_private(folder):
+                    continue
+                unreleased = file_size(folder / _LOCK)
+                needed = theirs != SCRATCH and bool(_parts(folder))
+                wanted = needed and name["target"] == _label(target) and not peer
+                if not (wanted or (unreleased and not needed)):
+                    continue
+                # Machines may share a temporary folder, and yet not see each other's locks.
+                if unreleased and name["host"] != socket.gethostname():
+                    if wanted:
+                        why = f"If its writer has ended, delete {folder / _LOCK} and start again."
+                        mention(folder, target, f"A spool may be in use. {why}")
+                    continue
+                spool = cls(folder, theirs)
+                if not wanted:
+                    spool.close(keep=theirs != SCRATCH)
+                    continue
+            if spool and wanted:
+                yield spool
+
+    def parts(self) -> list[pathlib.Path]:
+        """Return the folders that have not been stored, in order."""
+        return _parts(self.folder)
+
+    def sync(self) -> None:
+        """Make the spool's name, and those of its parts, survive a loss of power."""
+        sync_folder(self.folder)
+        with contextlib.suppress(PermissionError):
+            sync_folder(self.folder.parent)
+
+    def close(self, keep: bool = True) -> None:
+        """Let go of the folder. Delete it, unless it has parts to `keep`."""
+        if keep and self.parts():
+            return self._lock.release(finished=True)
+        for part in self.parts():
+            discard(part)
+        self._lock.release(finished=False)
+        shutil.rmtree(self.folder, ignore_errors=True)

@@ -1,0 +1,132 @@
+"""Read bags that cannot be mapped, by asking their files for ranges."""
+
+import contextlib
+import errno
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from bagfile.format.checked import Stream, View
+from bagfile.format.layout import OpenBag
+from bagfile.read.snapshot import Bag
+from bagfile.records import Ints, Records
+
+MAX_IDLE_BAGS = 24
+T = TypeVar("T")
+
+
+class _IdleBags:
+    """The open bags of this process that no thread is reading, oldest first."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        # Reentrant, because a finalizer can run inside any allocation.
+        self._lock = threading.RLock()
+        self._bags: dict[OpenBag, tuple[object, int]] = {}
+
+    @contextlib.contextmanager
+    def borrow(self, key: tuple[object, int], bag: Bag) -> Iterator[OpenBag]:
+        """Lend open files to one thread, so that no file position is ever shared."""
+        with self._lock:
+            files = next((files for files, at in self._bags.copy().items() if at == key), None)
+            if files:
+                del self._bags[files]
+        files = files or bag.open()
+        try:
+            yield files
+        except BaseException:
+            files.close()
+            raise
+        with self._lock:
+            self._bags[files] = key
+            surplus = list(self._bags)[: max(len(self._bags) - MAX_IDLE_BAGS, 0)]
+            self._close(surplus)
+
+    def release(self, owner: object) -> None:
+        with self._lock:
+            self._close([files for files, key in self._bags.copy().items() if key[0] is owner])
+
+    def _close(self, bags: list[OpenBag]) -> None:
+        for files in bags:
+            if self._bags.pop(files, None):
+                files.close()
+
+
+_idle = _IdleBags()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.forget)
+
+
+class Files:
+    """The files of several bags, which are opened as they are needed."""
+
+    def __init__(self, bags: Sequence[Bag]) -> None:
+        self._bags, self._token = bags, object()
+        weakref.finalize(self, _idle.release, self._token)
+
+    def use(self, number: int, work: Callable[[OpenBag], T]) -> T:
+        """Call `work` with a bag's files, and again with new ones if NFS has lost those."""
+        try:
+            with _idle.borrow((self._token, number), self._bags[number]) as files:
+                return work(files)
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+        _idle.release(self._token)
+        with _idle.borrow((self._token, number), self._bags[number]) as files:
+            return work(files)
+
+
+class RangedBags:
+    """Several bags, of which consecutive records are fetched in one read."""
+
+    def __init__(self, bags: Sequence[Bag], cache_index: bool) -> None:
+        self.bags = bags
+        self._cache_index = cache_index
+        self._cached: dict[int, View | None] = {}
+        self._files = Files(bags)
+
+    def _view(self, number: int, files: OpenBag) -> View:
+        bag, first_use = self.bags[number], number not in self._cached
+        view = self._cached.get(number) or files.view()
+        if first_use and self._cache_index:
+            table = memoryview(files.read_table(0, 8 * files.records))
+            sums = memoryview(files.sums.read(0, files.sums.size) if files.sums else b"")
+            view = files.view(table=lambda a, b: table[a:b], sums=lambda a, b: sums[a:b])
+        if first_use:
+            if files.table_is_a_guess and bag.strict:
+                view.check_order()
+            self._cached[number] = view if self._cache_index else None
+        data = Stream(view.data.name, view.data.part, files.data.read, view.data.hashes)
+        return View(data, view.table, bag.records, bag.nbytes)
+
+    def _read(self, bag: int, first: int, stop: int) -> tuple[Ints, memoryview]:
+        return self._files.use(bag, lambda files: self._view(bag, files).read(first, stop))
+
+    def read(self, bag: int, record: int) -> bytes:
+        """Return one record. The caller has checked that it exists."""
+        return self._read(bag, record, record + 1)[1].tobytes()
+
+    def take(self, bags: Ints | int, records: Ints) -> Records:
+        """Fetch record `records[i]` of bag `bags[i]`. The caller has checked that they exist."""
+        owners = np.broadcast_to(bags, records.shape)
+        starts, sizes = np.empty((2, len(records)), np.int64)
+        parts: list[bytes | memoryview] = []
+        fetched = 0
+        order = np.lexsort((records, owners))
+        breaks = (np.diff(owners[order]) != 0) | (np.diff(records[order]) > 1)
+        for run in np.split(order, np.flatnonzero(breaks) + 1) if len(order) else ():
+            bag, first, last = int(owners[run[0]]), int(records[run[0]]), int(records[run[-1]])
+            bounds, data = self._read(bag, first, last + 1)
+            place = records[run] - first
+            starts[run] = bounds[place] - bounds[0] + fetched
+            sizes[run] = bounds[place + 1] - bounds[place]
+            parts.append(data)
+            fetched += len(data)
+        return Records(np.frombuffer(b"".join([*parts, bytes(8)]), np.uint8), starts, sizes)

@@ -1,0 +1,205 @@
+"""Read one bag."""
+
+import contextlib
+import copy
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Self, TypeAlias, overload
+
+import numpy as np
+
+from bagfile.cloud.bags import RemoteBags
+from bagfile.errors import CorruptBagError, LimitError
+from bagfile.format import zstd
+from bagfile.format.layout import BagFiles, Layout, is_bagz
+from bagfile.indices import is_single, many_indices, one_index
+from bagfile.read.arena import CAN_MAP, CannotMapError
+from bagfile.read.mapped import MappedBags
+from bagfile.read.paged import PagedBags
+from bagfile.read.ranged import RangedBags
+from bagfile.read.snapshot import Bag
+from bagfile.records import Ints, Records
+from bagfile.storage.files import AnyPath, as_path
+
+Bags: TypeAlias = MappedBags | RangedBags | RemoteBags
+
+
+def open_bags(bags: Sequence[Bag], cache_index: bool, cache_data: bool) -> Bags:
+    """Choose the fastest way to read these bags. With `cache_data`, each is read only once."""
+    if sys.byteorder == "little":
+        if cache_data:
+            return MappedBags(bags, copy=True)
+        if CAN_MAP and all(bag.local for bag in bags):
+            with contextlib.suppress(MemoryError):
+                return MappedBags(bags, copy=False, otherwise=_unmapped)
+            return _unmapped(bags)
+    if bags and all(bag.files.remote for bag in bags):
+        return RemoteBags(bags, cache_index)
+    return RangedBags(bags, cache_index)
+
+
+def _unmapped(bags: Sequence[Bag]) -> PagedBags | RangedBags:
+    try:
+        return PagedBags(bags)
+    except MemoryError:  # The system does not overcommit, or limits our addresses.
+        return RangedBags(bags, cache_index=True)
+
+
+def _as_source(source: AnyPath | bytes) -> AnyPath | bytes:
+    return bytes(source) if isinstance(source, bytes | bytearray | memoryview) else as_path(source)
+
+
+class BagReader:
+    """The records of a bag, as a read-only sequence of `bytes`.
+
+    It sees the records that were committed when it was opened. Threads and forks can share
+    it, and it pickles.
+
+    Args:
+        source: A path, a URL, a path object of your own, or the bytes of a bag.
+        idx_source: The index, where it is not the `.idx` file beside the bag.
+        cache_index: Keep the table of a bag that is not on a local disk in memory.
+        cache_data: Read the whole bag into memory now.
+        single_file: Expect the table at the end of the bag, and ignore any index file.
+        layout: `"idx"`, `"tail"` or `"tail-zero"`. By default the files tell. Pass `"tail"`
+            for a bag from bagz whose first record is empty.
+        strict: Refuse a bag that is cut short, instead of reading the records that are left.
+        compressed: Whether each record is a Zstandard frame. By default, for a `.bagz` file.
+    """
+
+    def __init__(
+        self,
+        source: AnyPath | bytes = None,
+        idx_source: AnyPath | bytes | None = None,
+        cache_index: bool | None = None,
+        cache_data: bool = False,
+        single_file: bool = False,
+        *,
+        bag_source: AnyPath | bytes = None,
+        layout: Layout | None = None,
+        strict: bool = True,
+        compressed: bool | None = None,
+    ) -> None:
+        if (source is None) == (bag_source is None):
+            raise TypeError("BagReader needs one source: a path, or the bytes of a bag.")
+        if isinstance(idx_source, bool):  # Granular 0.21 has (source, cache_index, cache_data).
+            idx_source, cache_index, cache_data = None, idx_source, cache_data or bool(cache_index)
+        files = BagFiles.beside(_as_source(bag_source if source is None else source), layout)
+        if idx_source is not None:
+            files = replace(files, index=_as_source(idx_source), layout="idx")
+        elif single_file:
+            files = replace(files, index=None, limits=None)
+        self._bag = Bag.measure(files, strict)
+        self._cache_index = cache_index is not False
+        self._cache_data = cache_data or isinstance(files.data, bytes)
+        self._compressed = is_bagz(files.data) if compressed is None else compressed
+        if self._compressed:
+            zstd.library()
+        self._attach(self._cache_data)
+
+    def _attach(self, cache_data: bool) -> None:
+        try:
+            self._use(open_bags([self._bag], self._cache_index, cache_data))
+        except CannotMapError:
+            self._use(_unmapped([self._bag]))
+
+    def _use(self, bags: Bags) -> None:
+        self._bags, self._mapped_length, self._sound = bags, 0, False
+        if isinstance(bags, MappedBags):
+            self._ends = bags.place(0).ends
+            self._memory, self._groups, self._spans = bags.memory, bags.groups, bags.spans
+            self._mapped_length = 0 if self._compressed else self._bag.records
+
+    def _open_bags(self) -> Bags:
+        try:
+            return self._bags
+        except AttributeError:
+            raise ValueError("This BagReader is closed.") from None
+
+    @property
+    def size(self) -> int:
+        """The bytes of the records and of their table."""
+        return self._bag.size
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close` has been called."""
+        return not hasattr(self, "_bags")
+
+    def __len__(self) -> int:
+        return self._bag.records
+
+    @overload
+    def __getitem__(self, index: "int | np.integer[Any]") -> bytes: ...
+
+    @overload
+    def __getitem__(self, index: slice | Sequence[int] | Ints) -> list[bytes]: ...
+
+    def __getitem__(self, index: Any) -> bytes | list[bytes]:
+        """Return one record, or a list of them for a slice, a range or a list of indices."""
+        # MappedBags.read, inlined: a call would cost a fifth of the time.
+        if type(index) is int and index > 0 and index < self._mapped_length:
+            ends, spans = self._ends, self._spans
+            start, stop = ends[index - 1], ends[index]
+            if self._sound or (
+                self._groups[index >> 9]
+                and (
+                    spans[start >> 16] and spans[stop >> 16]
+                    if stop - start < 65536
+                    else spans.find(b"\0", start >> 16, (stop >> 16) + 1) < 0
+                )
+            ):
+                return self._memory[start:stop]
+        if not is_single(index):
+            return self.take(index).tolist()
+        index = one_index(index, self._bag.records)
+        bags = self._open_bags()
+        record = bags.read(0, index)
+        self._sound = isinstance(bags, MappedBags) and bags.sound
+        return self._decompress(index, record) if self._compressed else record
+
+    def _decompress(self, index: int, frame: bytes | memoryview) -> bytes:
+        try:
+            return zstd.decompress(frame)
+        except ValueError as error:
+            kind = LimitError if isinstance(error, LimitError) else CorruptBagError
+            raise kind(f"Cannot read record {index} of {self._bag.files.data}. {error}") from None
+
+    def __iter__(self) -> Iterator[bytes]:
+        step = max(min(1024, (len(self) << 20) // (self.size + 1)), 1)
+        for first in range(0, len(self), step):
+            yield from self[first : first + step]
+
+    def take(self, indices: slice | Sequence[int] | Ints) -> Records:
+        """Locate and check many records, without making an object for each."""
+        numbers = many_indices(indices, self._bag.records)
+        records = self._open_bags().take(0, numbers)
+        if self._compressed:
+            return Records.of(list(map(self._decompress, numbers.tolist(), records)))
+        return records
+
+    def copy(self) -> Self:
+        """Return an independent reader of the same records."""
+        return copy.copy(self)
+
+    def close(self) -> None:
+        """Let go of the files. `Records` that were taken stay valid."""
+        self._mapped_length = 0
+        for name in "_bags", "_ends", "_memory", "_groups", "_spans":
+            if hasattr(self, name):
+                delattr(self, name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> tuple[Bag, bool, bool, bool]:
+        return self._bag, self._cache_index, self._cache_data, self._compressed
+
+    def __setstate__(self, state: tuple[Bag, bool, bool, bool]) -> None:
+        self._bag, self._cache_index, self._cache_data, self._compressed = state
+        # Copies of a local bag share the system's page cache, instead of each holding it all.
+        self._attach(self._cache_data and not self._bag.local)

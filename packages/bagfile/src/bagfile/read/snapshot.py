@@ -1,0 +1,121 @@
+"""A bag as it was at one moment, to be opened again later or elsewhere."""
+
+import contextlib
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from bagfile.errors import CorruptBagError, StoreError
+from bagfile.format import digests
+from bagfile.format.checked import RESTORE
+from bagfile.format.checksums import Slot
+from bagfile.format.layout import BagFiles, OpenBag, Seen
+from bagfile.storage.files import is_local
+from bagfile.storage.outputs import LocalOutput
+
+
+def _extent(bag: OpenBag, records: int) -> tuple[int, str]:
+    nbytes = bag.end_of(records)
+    return nbytes, bag.view().data.fingerprint(nbytes)
+
+
+@dataclass(frozen=True, slots=True)
+class Bag:
+    """The records that a bag had when it was measured. Holds no open file, and pickles.
+
+    Attributes:
+        digest: See `bagfile.format.digests`. It is empty if unknown, and None if there are no checksums.
+        checked: How many records its checksums covered.
+    """
+
+    files: BagFiles
+    records: int
+    nbytes: int
+    fingerprint: str
+    leading_zero: bool
+    digest: str | None
+    local: bool
+    strict: bool = True
+    checked: int = field(default=0, compare=False)
+    seen: Seen | None = field(default=None, compare=False)
+    recovered: Slot | None = field(default=None, compare=False)
+
+    @classmethod
+    def measure(cls, files: BagFiles, strict: bool = True, before: "Bag | None" = None) -> Self:
+        """Look at the bag's files now. They must still start with the records of `before`."""
+        with OpenBag(files, strict) as bag:
+            zero, local = bag.layout == "tail-zero", bag.data.descriptor is not None
+            digest, checked = ("", bag.slot.records) if bag.slot else (None, 0)
+            if before and (strict or (bag.slot and checked >= before.records)):
+                before._require_in(bag)
+                digest = before.digest or digest if bag.records == before.records else digest
+            seen, extent = bag.seen() if files.remote else None, _extent(bag, bag.records)
+            facts = zero, digest, local, strict, checked, seen, bag.recovered
+            return cls(files, bag.records, extent[0], extent[1], *facts)
+
+    @property
+    def size(self) -> int:
+        """The bytes of the records and of their table."""
+        return self.nbytes + 8 * (self.records + self.leading_zero)
+
+    def prefix(self, records: int) -> Self:
+        """Keep only the first records."""
+        if records >= self.records:
+            return self
+        with self._look() as bag:
+            nbytes, fingerprint = _extent(bag, min(records, bag.records))
+        digest = self.digest and ""
+        return replace(self, records=records, nbytes=nbytes, fingerprint=fingerprint, digest=digest)
+
+    def digested(self) -> Self:
+        """Find the digest, and store its copy. The caller keeps writers away from the bag."""
+        if self.digest != "":
+            return self
+        with self.open() as bag:
+            digest = digests.compute(bag, self.records)
+            known = not digest or digest == digests.stored(bag, self.nbytes)
+            whole = bag.records == self.records
+        if not known and whole and is_local(self.files.sums):
+            with contextlib.closing(LocalOutput(self.files.sums)) as sums:
+                sums.write(bytes.fromhex(digest), digests.place(self.nbytes))
+        # Without the copy, each reader of a store would have to fetch all the hashes.
+        return replace(self, digest=digest) if known or not self.files.remote else self
+
+    def _look(self) -> OpenBag:
+        return OpenBag(self.files, self.strict, scan=False, recovered=self.recovered)
+
+    def open(self) -> OpenBag:
+        """Open the files, which may have grown or been sealed since they were measured."""
+        bag = self._look()
+        try:
+            if self.files.remote and self.seen:
+                paths = self.files.data, self.seen.table, self.files.sums
+                versions = self.seen.versions, bag.seen().versions
+                for path, before, now in zip(paths, *versions, strict=True):
+                    path.require(before, now)
+            self._require_in(bag)
+        except BaseException:
+            bag.close()
+            raise
+        return bag
+
+    def _require_in(self, bag: OpenBag) -> None:
+        kind = StoreError if self.files.remote else CorruptBagError
+        if self.digest is not None and self.strict and not bag.slot:
+            raise kind(
+                f"{self.files.sums} is missing, so {bag.data.name} cannot be checked. Restore it "
+                "or, to read without checksums, pass strict=False."
+            )
+        extent, digest = (self.nbytes, self.fingerprint), self.digest if self.strict else ""
+        same = bag.records >= self.records
+        if same and not (digest and digest == digests.stored(bag, self.nbytes)):
+            same = _extent(bag, self.records) == extent
+            same = same and (not digest or digest == digests.compute(bag, self.records))
+        if not same:
+            alike = (bag.records, bag.nbytes) == (self.records, self.nbytes)
+            found = "others" if alike else f"{bag.records} of {bag.nbytes}"
+            raise kind(
+                f"{bag.data.name} no longer starts with the {self.records} records of "
+                f"{self.nbytes} bytes that it had when it was opened or listed; it has {found}. "
+                f"{RESTORE} If it was replaced on purpose, open it again, after `granular index` "
+                "if it belongs to a dataset."
+            )

@@ -1,0 +1,1 @@
+"""Where a bag's files are kept."""

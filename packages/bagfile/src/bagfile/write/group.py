@@ -1,0 +1,336 @@
+"""Append rows to several bags so that each row is committed in all of them or in none."""
+
+import contextlib
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from bagfile.errors import CorruptBagError
+from bagfile.format.layout import BagFiles, Layout, OpenBag
+from bagfile.storage.files import AnyPath, file_size, is_local, remove_drafts, sync_folder
+from bagfile.storage.outputs import Lock
+from bagfile.write import single_row
+from bagfile.write.appender import Appender, StreamAppender, Tip, pack
+from bagfile.write.local import LocalAppender
+
+# Rows that were appended without a flush are written once they fill this much.
+BUFFER_BYTES = 1 << 18
+# A writer syncs after this much, which bounds what has to be checked after a crash.
+SYNC_BYTES = 1 << 30
+
+# Turns rows into each bag's new records, given each bag's committed end.
+Split = Callable[[list[Any], list[Tip]], Sequence[Sequence[bytes]]]
+
+
+def by_column(rows: list[Any], _: list[Tip]) -> Sequence[Sequence[bytes]]:
+    """Split rows that have one record for each bag."""
+    return list(zip(*rows, strict=True))
+
+
+_open_writers: "weakref.WeakSet[GroupWriter]" = weakref.WeakSet()
+
+
+def _disown() -> None:
+    for writer in _open_writers:
+        writer.room, writer.inherited, writer.mutex = -1, True, threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)
+
+
+class GroupWriter:
+    """The write protocol: all data, then all indexes, then all checksum slots.
+
+    Args:
+        files: The bags. They share one lock.
+        layout: The layout to leave them in. None keeps that of a bag that exists.
+        split: Turns the rows that were appended into records.
+        aligned: Whether each row has one record in each bag, so that the shortest gives the
+            length. If not, the last bag has one record a row, and is committed last.
+        must_exist: Refuse to create a bag.
+        checksums: Give a bag that has no checksum file one.
+        repair: Drop leftovers that are not ours, and what a loss of power left half done.
+        length: Given once the bags are locked, the number of rows to keep if not `aligned`.
+        like: A local file whose permissions new bags get.
+    """
+
+    def __init__(
+        self,
+        files: Sequence[BagFiles],
+        layout: Layout | None,
+        split: Split,
+        *,
+        aligned: bool = True,
+        must_exist: bool = False,
+        checksums: bool = True,
+        repair: bool = False,
+        length: Callable[[], int] | None = None,
+        like: AnyPath = None,
+    ) -> None:
+        self.rows: list[Any] = []
+        # How many more bytes may wait in `rows`. Below zero once no more may be added.
+        self.room = BUFFER_BYTES
+        self.closed = self.inherited = False
+        self._finalizer: weakref.finalize[..., object] | None = None
+        self.mutex = threading.RLock()
+        self._split, self._like = split, like
+        self._unsynced = 0
+        self._aligned = aligned
+        self._bags: list[Appender] = []
+        # Whether bytes may lie past the tips: from our own failed write, or from someone else's.
+        self._torn = self._foreign = False
+        local = is_local(files[0].data) and is_local(files[0].index)
+        self._folder = files[0].data.parent if local else None
+        self._lock = Lock(files[0].lock) if local else None
+        try:
+            with contextlib.ExitStack() as stack:
+                found = [self._inspect(each, must_exist, not repair, stack) for each in files]
+                for bag in found:
+                    if bag and not repair:
+                        bag.require_arrived()
+                counts = [bag.records if bag else 0 for bag in found]
+                if aligned:
+                    counts = [min(counts)] * len(counts)
+                elif length:
+                    counts[-1] = length()
+                self._claim_leftovers(files, found, counts, repair)
+                self._open(files, found, counts, layout, checksums)
+        except BaseException:
+            self._release(finished=False)
+            raise
+        _open_writers.add(self)
+
+    def close_with(self, owner: object) -> None:
+        """Close when `owner` is freed or the process exits, if that has not happened before."""
+        self._finalizer = weakref.finalize(owner, self.close)
+
+    def _inspect(
+        self, files: BagFiles, must_exist: bool, strict: bool, stack: contextlib.ExitStack
+    ) -> OpenBag | None:
+        """Open a bag as it is. Return None if there is none yet."""
+        if must_exist:
+            return stack.enter_context(OpenBag(files, strict))
+        indexed = files.index is not None and files.index.exists()
+        if not file_size(files.data) and not (indexed and file_size(files.index)):
+            if self._lock:  # Checksums outlive a sealed bag that was deleted to start again.
+                files.sums.unlink(missing_ok=True)
+            return None
+        try:
+            return stack.enter_context(OpenBag(files, strict))
+        except FileNotFoundError:
+            raise FileExistsError(
+                f"{files.index} belongs to {files.data}, which is missing. Put that back, or "
+                "delete the .idx and .sum files too to start again."
+            ) from None
+        except CorruptBagError:
+            # Repairing what may be a damaged bag would drop all of it.
+            if indexed or not self._lock or not strict or file_size(files.sums):
+                raise
+            self._foreign = True  # Perhaps a first write that never reached its index.
+            return None
+
+    def _claim_leftovers(
+        self,
+        files: Sequence[BagFiles],
+        found: list[OpenBag | None],
+        counts: list[int],
+        repair: bool,
+    ) -> None:
+        """Decide whether what lies past the last whole row is ours to drop."""
+        if not (self._lock and self._folder):
+            return
+        for each, bag, count in zip(files, found, counts, strict=True):
+            if bag and bag.layout != "idx" and not file_size(each.index):
+                each.index.unlink(missing_ok=True)  # Beside our mark, a stray one would count.
+            if bag and bag.layout == "idx" and not self._lock.marked:
+                # Part of an index entry shows that a write was cut off, but only for its own data.
+                unindexed = bag.data.size > bag.nbytes and not bag.table.size % 8
+                self._foreign |= unindexed or bag.records > count
+        self._foreign &= not repair
+        if not self._foreign:
+            self._lock.mark()
+        paths = [path for each in files for path in (each.data, each.index, each.sums)]
+        remove_drafts(self._folder, (path.name for path in paths))
+
+    def _open(
+        self,
+        files: Sequence[BagFiles],
+        found: list[OpenBag | None],
+        counts: list[int],
+        layout: Layout | None,
+        checksums: bool,
+    ) -> None:
+        self.tips: list[Tip] = []
+        for each, bag, count in zip(files, found, counts, strict=True):
+            kept = bag.layout if bag and (not layout or bag.layout == "tail-zero") else None
+            wanted = kept or layout or "idx"
+            appender = (
+                LocalAppender(each, wanted, self._like)
+                if self._lock
+                else StreamAppender(each, wanted)
+            )
+            self._bags.append(appender)
+            self.tips.append(appender.open(bag, count, checksums))
+        self.committed = counts[-1]
+        rows_are_records = self._split is by_column and single_row.AVAILABLE
+        self._express = [b for b in self._bags if isinstance(b, LocalAppender) and rows_are_records]
+        if not self._foreign:
+            self._drop_leftovers()
+
+    def __len__(self) -> int:
+        return self.committed + len(self.rows)
+
+    @property
+    def size(self) -> int:
+        """The bytes of the records and their tables, with those not yet flushed."""
+        zeros = sum(len(bag.leading_zero) for bag in self._bags)
+        waiting = BUFFER_BYTES - self.room if self.rows else 0
+        return waiting + zeros + sum(t.nbytes + 8 * t.records for t in self.tips)
+
+    def check_open(self) -> None:
+        """Raise unless this process may write."""
+        if self.closed:
+            raise ValueError("This writer is closed.")
+        if self.inherited:
+            raise ValueError("A writer cannot be used after a fork. Open one in this process.")
+
+    def append(self, row: Any, nbytes: int, flush: bool) -> int:
+        """Add a row and return its index. If a write fails, the row is not added."""
+        with self.mutex:
+            if self.closed or self.inherited:
+                self.check_open()
+            if self._unsynced > SYNC_BYTES:
+                self._sync()
+            index = self.committed + len(self.rows)
+            if flush and self._express and not (self.rows or self._torn or self._foreign):
+                self._torn = True
+                if moved := single_row.commit_row(self._express, self.tips, row):
+                    self.tips, self.committed, self._torn = moved, index + 1, False
+                    self._unsynced += nbytes
+                    single_row.write_slots(self._express, moved)
+                    return index
+            self.rows.append(row)
+            self.room -= nbytes
+            # A column that is ahead is compared at once, so that the error names the datapoint.
+            if flush or self.room < 0 or (self._foreign and self._bags[1:]):
+                try:
+                    self._commit()
+                except Exception:
+                    del self.rows[index - self.committed]
+                    self.room += nbytes
+                    raise
+            return index
+
+    def flush(self, sync: bool = False) -> None:
+        """Commit the rows, so that they survive this process and, with `sync`, the machine."""
+        with self.mutex:
+            self.check_open()
+            self._commit()
+            if sync:
+                self._sync()
+
+    def _sync(self) -> None:
+        for bag, tip in zip(self._bags, self.tips, strict=True):
+            bag.sync(tip)
+        if self._lock:
+            self._lock.sync()
+        sync_folder(self._folder)
+        self._unsynced = 0
+
+    def _commit(self) -> None:
+        rows = self.rows[:]
+        if not (count := len(rows)):
+            return
+        had_leftovers, self._torn = self._torn or self._foreign, True
+        moved = self._write(self._split(rows, self.tips), had_leftovers)
+        # No call comes between these lines, so Ctrl-C cannot either.
+        self.tips, self.committed, self._torn = moved, moved[-1][0], had_leftovers
+        self._unsynced += BUFFER_BYTES - self.room
+        self.room = BUFFER_BYTES
+        del self.rows[:count]
+        try:
+            for bag, tip in zip(self._bags, moved, strict=True):
+                bag.write_slot(tip)
+            if had_leftovers and not self._with_leftovers():
+                self._torn = self._foreign = False
+                if self._lock:
+                    self._lock.mark()
+        except OSError:
+            pass  # The rows are stored. The next flush writes a slot again, and `close` reports.
+
+    def _write(self, columns: Sequence[Sequence[bytes]], leftovers: bool) -> list[Tip]:
+        """Write the data and then the indexes, and return the new tips."""
+        bags, tips = self._bags, self.tips
+        if leftovers:
+            self._meet_leftovers(list(map(pack, tips, columns)))
+        written = [bag.write_data(tips[at], columns[at]) for at, bag in enumerate(bags)]
+        order = list(range(len(bags)))
+        if self._aligned:
+            # Undoing a committed entry copies that bag, so never let the largest get ahead.
+            order.sort(key=lambda at: written[at][0].nbytes)
+        for at in order:
+            bags[at].index.write(written[at][1], 8 * tips[at].records)
+        return [tip for tip, _ in written]
+
+    def _with_leftovers(self) -> list[tuple[int, LocalAppender]]:
+        return [
+            (at, bag)
+            for at, bag in enumerate(self._bags)
+            if isinstance(bag, LocalAppender) and bag.has_leftovers(self.tips[at])
+        ]
+
+    def _meet_leftovers(self, packed: list[tuple[bytes, bytes]]) -> None:
+        """Reuse leftovers that equal what comes next. Drop others if ours, or else refuse."""
+        for at, bag in self._with_leftovers():
+            if bag.leftovers_match(self.tips[at], *packed[at]):
+                continue
+            if self._foreign:
+                raise ValueError(
+                    f"Record mismatch: {bag.files.data} holds data from another program's "
+                    f"unfinished write, from record {self.tips[at].records} on, and what you "
+                    "appended does not match it. Append the same values again, or open the "
+                    "writer with repair=True to drop that data."
+                )
+            bag.drop_leftovers(self.tips[at])
+
+    def _drop_leftovers(self) -> None:
+        for bag, tip in zip(self._bags, self.tips, strict=True):
+            if isinstance(bag, LocalAppender):
+                bag.drop_leftovers(tip)
+
+    def close(self) -> None:
+        """Commit, sync and seal. The files are let go even if that fails."""
+        if self.inherited:
+            return
+        with self.mutex:
+            if self.closed:
+                return
+            self.closed, finished = True, False
+            if self._finalizer:
+                self._finalizer.detach()
+            try:
+                try:
+                    self._commit()
+                finally:
+                    self.rows.clear()
+                    self.room = -1
+                    if self._torn and not self._foreign:
+                        self._drop_leftovers()
+                    for bag, tip in zip(self._bags, self.tips, strict=True):
+                        bag.finish(tip)
+                    sync_folder(self._folder)
+                    for bag, tip in zip(self._bags, self.tips, strict=True):
+                        bag.write_slot(tip)  # Only now is the last sync's slot of no more use.
+                    finished = True
+            finally:
+                self._release(finished)
+
+    def _release(self, finished: bool) -> None:
+        with contextlib.ExitStack() as stack:
+            if self._lock:
+                stack.callback(self._lock.release, finished)
+            for bag in self._bags:
+                stack.callback(bag.close)

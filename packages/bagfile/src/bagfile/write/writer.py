@@ -1,0 +1,206 @@
+"""Write one bag."""
+
+import contextlib
+import functools
+from dataclasses import replace
+from typing import Self
+
+from bagfile.cloud.calls import concurrently
+from bagfile.cloud.path import StorePath
+from bagfile.cloud.upload import Upload
+from bagfile.cloud.uploader import Uploader
+from bagfile.errors import CorruptBagError
+from bagfile.format import zstd
+from bagfile.format.checked import check_size
+from bagfile.format.layout import BagFiles, Layout, OpenBag, is_bagz
+from bagfile.storage.files import AnyPath, as_path, is_path_object, make_folder, on_disk, read_file
+from bagfile.write.group import GroupWriter
+
+_VERSIONS: dict[int | None, Layout | None] = {None: None, 1: "tail-zero", 2: "tail"}
+
+
+def confirm_append(path: AnyPath, length: int, append: bool | None) -> None:
+    """Refuse to add to records that exist, unless the caller asked for that."""
+    if length and not append:
+        raise FileExistsError(
+            f"{path} already has {length} records. Pass append=True to add to them, which "
+            "Granular 0.24 did by default, or choose another path."
+        )
+
+
+def as_bytes(value: object) -> bytes:
+    """Copy a bytes-like value, which its owner might change before it is written."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    raise TypeError(f"A record must be bytes, not {type(value).__name__}. Encode it first.")
+
+
+class BagWriter:
+    """Appends records to a bag: `x.bag`, its index `x.idx` and its checksums `x.bag.sum`.
+
+    A path that ends in `.bagz` gives bagz's compressed file. Only one writer can have a bag
+    open. What it has flushed survives a kill. At a URL, only `close` stores the bag, and a
+    bag that exists is refused. Until then it is on the local disk, where `append=True` finds it.
+
+    Args:
+        filepath: A path, a bucket's URL, or a path object of your own. Missing folders are made.
+        idx_path: Where the index goes, if not beside the bag.
+        version: Seal the bag on `close`, by moving the index to its end. 2 gives the file that
+            bagz and Granular 0.21 read, and 1 that of earlier Granular releases.
+        append: Continue a bag that has records. Otherwise such a bag is refused.
+        checksums: Write the checksum file.
+        repair: Drop what another program's interrupted write, or a loss of power, left half done.
+    """
+
+    def __init__(
+        self,
+        filepath: AnyPath = None,
+        idx_path: AnyPath = None,
+        *,
+        bag_path: AnyPath = None,
+        version: int | None = None,
+        append: bool = False,
+        checksums: bool = True,
+        repair: bool = False,
+    ) -> None:
+        if (filepath is None) == (bag_path is None):
+            raise TypeError("BagWriter needs one path.")
+        if isinstance(idx_path, int):  # Granular 0.21 has (filepath, version).
+            idx_path, version = None, idx_path
+        if version not in _VERSIONS or (version and idx_path is not None):
+            raise ValueError(f"version must be 1 or 2, with no idx_path, but got {version!r}.")
+        given = bag_path if filepath is None else filepath
+        # An upload cannot put the index wherever `idx_path` may say.
+        path = as_path(given) if idx_path is None else _as_given(given)
+        # Values of this type are stored as they are.
+        self._ready: type | None = bytes
+        if is_bagz(path):
+            zstd.library()
+            self._ready, version = None, version or 2
+        self._path, self._uploader = path, None
+        open_group = functools.partial(_open_group, version, checksums, repair)
+        if isinstance(path, StorePath):
+            self._uploader = Uploader(self, path, "bag", all_or_nothing=not is_path_object(given))
+            with self._uploader.taking_up(append):
+                upload, index = _plan_upload(path, idx_path)
+                self._group = self._uploader.open(
+                    "bag",
+                    upload,
+                    lambda local: open_group(
+                        _name_files(local / path.name, index and local / index, version)
+                    ),
+                )
+            return
+        files = _name_files(path, idx_path, version)
+        if not append:
+            # Opening to write may unseal the bag or drop leftovers. It also explains these errors.
+            with (
+                contextlib.suppress(FileNotFoundError, CorruptBagError),
+                OpenBag(files, strict=False, scan=False) as bag,
+            ):
+                confirm_append(files.data, bag.records, append)
+        self._group = group = open_group(files)
+        group.close_with(self)
+        try:
+            confirm_append(files.data, len(group), append)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def size(self) -> int:
+        """The bytes of the records and of their table, with those not yet flushed."""
+        return self._group.size
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close` has been called."""
+        return self._group.closed
+
+    def __len__(self) -> int:
+        return len(self._group)
+
+    def append(self, value: bytes | bytearray | memoryview, flush: bool = True) -> int:
+        """Add a record and return its index. If this raises, the record was not added.
+
+        With `flush=False`, records wait in memory until about 256 KiB of them is there.
+        """
+        if type(value) is not self._ready:
+            value = as_bytes(value)
+            if value and not self._ready:
+                value = zstd.compress(value)
+        group, nbytes = self._group, len(value) + 8
+        room = group.room - nbytes
+        if flush or room < 0 or nbytes > 65536:
+            check_size(len(value), self._path)
+            return group.append(value, nbytes, flush)
+        # GroupWriter.append, inlined: the call would double the time.
+        group.room, rows = room, group.rows
+        index = group.committed + len(rows)
+        rows.append(value)
+        return index
+
+    def flush(self, sync: bool = False) -> None:
+        """Make the records survive this process and, with `sync`, a loss of power."""
+        if self._uploader and sync:
+            self._uploader.sync()
+        self._group.flush(sync)
+
+    def close(self) -> None:
+        """Flush, sync, and let another writer in. Closing again does nothing."""
+        (self._uploader or self._group).close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object = None, error: object = None, trace: object = None) -> None:
+        if self._uploader and isinstance(error, BaseException):
+            self._uploader.interrupt(error)
+        self.close()
+
+
+def _as_given(path: AnyPath) -> AnyPath:
+    return path if is_path_object(path) else as_path(path)
+
+
+def _open_group(version: int | None, checksums: bool, repair: bool, files: BagFiles) -> GroupWriter:
+    return GroupWriter(
+        [files], _VERSIONS[version], lambda rows, _: [rows], checksums=checksums, repair=repair
+    )
+
+
+def _plan_upload(path: StorePath, idx_path: AnyPath) -> tuple[Upload, str | None]:
+    """Refuse a bag that a store has already. Return the upload, and any name for the index."""
+    path.parent.mkdir()  # This refuses a web server.
+    files, index = BagFiles.beside(path), None if idx_path is None else as_path(idx_path)
+    if not path.name or (index is not None and index.parent != path.parent):
+        raise ValueError(f"In a store, a bag needs a name, and its index the same folder: {path}")
+    paths = [path, files.lock, index or files.index]
+    exists, locked, indexed = concurrently(StorePath.is_file, paths)
+    if exists:
+        raise FileExistsError(
+            f"{path} exists, and a store cannot append to it. Choose another path."
+        )
+    if indexed and not locked:
+        raise FileExistsError(
+            f"{paths[-1]} belongs to another bag, or to one that is missing. "
+            "Delete it, or choose another path."
+        )
+    stale = read_file(files.lock) if locked else None
+    return Upload(files.lock, path.name, stale, lone_bag=files), index and index.name
+
+
+def _name_files(path: AnyPath, idx_path: AnyPath, version: int | None) -> BagFiles:
+    files = BagFiles.beside(path)
+    if files.limits is not None and files.limits.exists():
+        raise ValueError(f"Cannot append to {path}, whose table is in {files.limits}. Copy it.")
+    if files.index is not None:
+        make_folder(path.parent)
+    files = BagFiles.beside(on_disk(path) or path)
+    if idx_path is not None:
+        idx_path = _as_given(idx_path)
+        make_folder(idx_path.parent)
+        return replace(files, index=on_disk(idx_path) or idx_path, layout="idx")
+    if files.index is None and not version:
+        raise TypeError(f"{path} has no `parent` to put the index in. Pass idx_path or version=2.")
+    return files

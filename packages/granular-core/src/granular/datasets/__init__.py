@@ -1,0 +1,1 @@
+"""Datasets: specs, manifests, shards and references, and the readers and writers of them."""

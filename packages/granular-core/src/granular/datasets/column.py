@@ -1,0 +1,190 @@
+"""One key of a dataset across its shards: from record numbers to values."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from bagfile import CorruptBagError, LimitError, Records
+from bagfile.columns import Bags, Ints, RemoteBags
+from granular.codecs import Codec, find_decoder
+from granular.codecs.arraybatch import first_dimensions
+from granular.codecs.arrays import decode_array
+from granular.codecs.scalars import decode_bytes
+from granular.datasets.legacy import find_old_decoder
+from granular.datasets.selection import Window, of_row
+from granular.datasets.spec import is_sequence, item_type
+from granular.ragged import Ragged
+
+Decoders = Mapping[str, Any] | None
+# The shard of each record, or the one shard of them all.
+Shards = Ints | int
+
+# Of an array in a store, so much is fetched to learn its length.
+HEAD_BYTES = 16 << 10
+_HEADED = bytes, decode_bytes, decode_array
+
+_RAW = Codec("bytes", encode=bytes, decode=bytes, decode_many=Records.tolist)
+
+
+def _find_codec(key: str, type_name: str, decoders: Decoders, old: bool) -> Codec:
+    if decoders is None:
+        return _RAW
+    try:
+        if old:
+            return find_old_decoder(key, type_name, decoders)
+        return find_decoder(type_name, decoders)
+    except KeyError as error:
+        error.args = (f"Cannot read the key {key!r}. {error.args[0]}",)
+        raise
+
+
+class Column:
+    """The bags of one key, one for each shard, with their codec."""
+
+    def __init__(self, key: str, type_name: str, bags: Bags, decoders: Decoders) -> None:
+        self.key = key
+        self.sequence = is_sequence(type_name)
+        self.bags = bags
+        self._counts = np.array([bag.records for bag in bags.bags])
+        eras = {bag.leading_zero for bag in bags.bags}
+        codecs = {old: _find_codec(key, item_type(type_name), decoders, old) for old in eras}
+        self.codecs = [codecs[bag.leading_zero] for bag in bags.bags]
+        self.sliceable = not self.sequence and all(c.decode_part for c in codecs.values())
+        self._mixed = len({codec.decode for codec in codecs.values()}) > 1
+        # Whether a value's size or first bytes tell its length.
+        self._headed = not self._mixed and self.codecs[0].decode in _HEADED
+
+    def check_refs(self, shards: Shards, first: Ints, counts: Ints) -> None:
+        """Refuse references to records that the bags do not have."""
+        if (first + counts > self._counts[shards]).any():
+            raise CorruptBagError(f"A reference points past the records of the key {self.key!r}.")
+
+    def one(self, shard: int, record: int) -> Any:
+        """Return one value."""
+        data = self.bags.read(shard, record)
+        try:
+            return self.codecs[shard].decode(data)
+        except Exception as error:
+            self._blame(error, shard, record)
+
+    def each(
+        self, shards: Shards, numbers: Ints, part: Window = None, records: Records | None = None
+    ) -> list[Any]:
+        """Return some values, exactly as `one` would, or the same part of each.
+
+        Here and in `batch`, `records` are their records if those have been fetched already.
+        """
+        records = self.bags.take(shards, numbers) if records is None else records
+        return self._decode_each(records, shards, numbers, part)
+
+    def batch(
+        self, shards: Shards, numbers: Ints, part: Window = None, records: Records | None = None
+    ) -> Any:
+        """Return some values as one array or `Ragged` where the codec can, or else as a list."""
+        records = self.bags.take(shards, numbers) if records is None else records
+        codec = self.codecs[0]
+        if codec.decode_many and len(records) and part is None and not self._mixed:
+            # If it fails, decoding singly finds the record to blame.
+            with contextlib.suppress(Exception):
+                if (values := codec.decode_many(records)) is not None:
+                    return values
+        values = self._decode_each(records, shards, numbers, part)
+        if codec.installed and _agree(values) and len({value.shape for value in values}) == 1:
+            return np.stack(values, dtype=values[0].dtype)
+        return values
+
+    def lengths(self, shards: Shards, numbers: Ints, whole: bool) -> Ints:
+        """Return the `len` of some values, from their headers where the type allows."""
+        bags = self.bags
+        if not isinstance(bags, RemoteBags):
+            return self._measure(bags.take(shards, numbers), shards, numbers)
+
+        def measure(owners: Ints, some: Ints) -> Ints:
+            if self._headed and not whole:
+                found = self._from_headers(*bags.heads(owners, some, HEAD_BYTES))
+                if found is not None:
+                    return found
+            return self._measure(bags.take(owners, some), owners, some)
+
+        owners, step = np.broadcast_to(shards, numbers.shape), bags.rows_in(64 << 20)
+        cuts = range(step, len(numbers), step)  # So that not all of them are in memory at once.
+        return np.concatenate([*map(measure, np.split(owners, cuts), np.split(numbers, cuts))])
+
+    def _from_headers(self, heads: Records, sizes: Ints) -> Ints | None:
+        arrays = len(sizes) and self.codecs[0].decode is decode_array
+        return first_dimensions(heads) if arrays else sizes
+
+    def _measure(self, records: Records, shards: Shards, numbers: Ints) -> Ints:
+        if self._headed and (found := self._from_headers(records, records.sizes)) is not None:
+            return found
+        lengths = np.empty(len(numbers), np.int64)
+        owners = np.broadcast_to(shards, numbers.shape).tolist()
+        for row, view in enumerate(records):  # One at a time, as they may be large.
+            try:
+                value = self.codecs[owners[row]].decode(view.tobytes())
+            except Exception as error:
+                self._blame(error, owners[row], int(numbers[row]))
+            if (
+                isinstance(value, Mapping)
+                or not hasattr(value, "__len__")
+                or getattr(value, "ndim", 1) == 0
+            ):
+                raise TypeError(
+                    f"The key {self.key!r} has no length: it holds {value!r:.60}. Name a key that "
+                    "holds sequences, arrays or text, or add one with granular.join."
+                )
+            lengths[row] = len(value)
+        return lengths
+
+    def no_values(self) -> Any:
+        """Return an empty batch with the dtype of the first stored value, if that gives one."""
+        for shard in np.flatnonzero(self._counts)[:1].tolist():
+            with contextlib.suppress(CorruptBagError):
+                if isinstance(first := self.batch(shard, np.zeros(1, np.int64)), np.ndarray):
+                    return first[:0]
+        return []
+
+    def _decode_each(
+        self, records: Records, shards: Shards, numbers: Ints, part: Window
+    ) -> list[Any]:
+        values: list[Any] = []
+        owners = [shards] * len(numbers) if isinstance(shards, int) else shards.tolist()
+        try:
+            for shard, view in zip(owners, records, strict=True):
+                codec = self.codecs[shard]
+                if part is not None and codec.decode_part:
+                    values.append(codec.decode_part(view, of_row(part, len(values))))
+                else:
+                    values.append(codec.decode(view.tobytes()))
+        except Exception as error:
+            misindexed = part is not None and isinstance(error, IndexError)
+            self._blame(error, owners[len(values)], int(numbers[len(values)]), misindexed)
+        return values
+
+    def _blame(self, error: Exception, shard: int, record: int, callers: bool = False) -> NoReturn:
+        codec = self.codecs[shard]
+        where = f"record {record} of {self.bags.bags[shard].files.data} as {codec.name!r}"
+        if codec.installed and not (callers or isinstance(error, MemoryError | ImportError)):
+            kind = LimitError if isinstance(error, LimitError) else CorruptBagError
+            raise kind(f"Cannot decode {where}: {error}") from error
+        error.add_note(f"Raised while decoding {where}, for the key {self.key!r}.")
+        raise error
+
+
+def as_column(values: Any, ragged: bool) -> Any:
+    """Make a batch a `Ragged` if and only if that was asked for and its rows allow it."""
+    if not ragged:
+        return list(values) if isinstance(values, Ragged) else values
+    if isinstance(values, np.ndarray):
+        shapes = np.tile(np.array(values.shape[1:], np.int64), (len(values), 1))
+        return Ragged(values.reshape(-1), shapes)
+    if isinstance(values, list) and _agree(values):
+        return Ragged.fromlist(values)
+    return values
+
+
+def _agree(values: Sequence[Any]) -> bool:
+    arrays = all(isinstance(value, np.ndarray) for value in values)
+    return arrays and len({(value.dtype, value.ndim) for value in values}) == 1

@@ -1,0 +1,193 @@
+"""Find the shards that are there, and hold each against the manifest."""
+
+from dataclasses import replace
+
+from bagfile import CorruptBagError, StoreError
+from bagfile.columns import FOLDER_LOCK, AnyPath, StorePath, concurrently, file_size, is_local
+from granular.datasets.finishing import require_finished
+from granular.datasets.manifest import ACCEPT, Home, Manifest, describe, read_manifest
+from granular.datasets.shard import Shard, is_shard_name, shard_folder
+from granular.datasets.spec import SPEC_FILE, Mark, read_marked_spec, require_same_spec
+
+# With more shards than this, only the first and the last are compared with the manifest on opening.
+MAX_COMPARED = 32
+
+
+def shard_numbers(directory: AnyPath) -> list[int]:
+    """List the shards that are there, in order. A web server has only the manifest to tell."""
+    if isinstance(directory, StorePath) and directory.is_web:
+        if manifest := read_manifest(Home(directory, True)):
+            return sorted(manifest.entries)
+        raise unlisted(directory, "no")
+    return sorted(int(path.name) for path in directory.glob("*") if is_shard_name(path.name))
+
+
+def unlisted(directory: StorePath, which: str) -> OSError:
+    """Return the error for a web server's folder that has no list of shards to go by."""
+    if not (shard_folder(directory, 0) / SPEC_FILE).is_file():
+        return FileNotFoundError(
+            f"{directory} is not a dataset: it has neither {SPEC_FILE} nor 000000/{SPEC_FILE}. "
+            "Check the URL."
+        )
+    return StoreError(
+        f"{directory} has {which} list of its shards, and plain HTTP cannot list them. Run "
+        "`granular index` on the dataset's folder or bucket, and publish 000000/shards.json."
+    )
+
+
+def measure_shard(
+    home: Home, number: int, manifest: Manifest | None, strict: bool, bound: bool = True
+) -> Shard | None:
+    """Return one shard, or None if its writer has not got as far as the spec.
+
+    Args:
+        strict: Refuse files that are cut short.
+        bound: Refuse files that are not the manifest's.
+    """
+    folder = home.folder(number)
+    listed = manifest.shard(number) if manifest and number in manifest.entries else None
+    spec, mark = read_marked_spec(folder)
+    if spec is None and home.sharded and not _is_upload(folder) and _has_records(folder):
+        spec, mark = read_marked_spec(folder)  # Its writer may have started since the first look.
+        if spec is None:
+            raise FileNotFoundError(f"{folder / SPEC_FILE} is missing. Copy it from another shard.")
+    if spec is None:
+        if listed and listed.length and strict and bound:
+            raise FileNotFoundError(
+                f"{folder / SPEC_FILE} is missing, with the {listed.length} datapoints that "
+                f"{home.path()} lists there. Restore them, or pass strict=False."
+            )
+        return None
+    if manifest and listed and bound:
+        require_listed_spec(folder, spec, manifest)
+    if home.sharded and not listed and mark is Mark.PLAIN:  # A dataset of its own serves as one.
+        own = Home(folder, False)
+        inner = read_manifest(own) if bound else None
+        if strict and bound:
+            require_finished(own, inner)
+        shard = measure_shard(own, 0, inner, strict, bound)
+    else:
+        shard = Shard.measure(folder, spec, strict, listed if bound else None)
+    if shard and strict and bound:
+        _require_bound(home, shard, listed, manifest, mark)
+    if shard and listed and not strict and not bound:  # Its id is still the same if its files are.
+        alike = [bag[:4] for bag in describe(shard)] == [bag[:4] for bag in describe(listed)]
+        pairs = zip(shard.bags.items(), listed.bags.values(), strict=False)
+        bags = {name: replace(bag, digest=known.digest) for (name, bag), known in pairs}
+        shard = replace(shard, bags=bags) if alike else shard
+    if shard and manifest and manifest.version > 1 and (listed or manifest.length):
+        shard = replace(shard, first=min(listed.first or 0, shard.length) if listed else 0)
+    return shard
+
+
+def measure_shards(
+    home: Home, numbers: list[int], manifest: Manifest | None, strict: bool, bound: bool
+) -> dict[int, Shard | None]:
+    def one(number: int) -> Shard | None:
+        return measure_shard(home, number, manifest, strict, bound)
+
+    threads = 32 if isinstance(home.directory, StorePath) else 16
+    shards = map(one, numbers) if is_local(home.directory) else concurrently(one, numbers, threads)
+    return dict(zip(numbers, shards, strict=True))
+
+
+def _is_upload(folder: AnyPath) -> bool:
+    return isinstance(folder, StorePath) and (folder / FOLDER_LOCK).is_file()
+
+
+def _has_records(folder: AnyPath) -> bool:
+    if isinstance(folder, StorePath) and folder.is_web:
+        return False
+    return any(file_size(path) for path in folder.glob("*") if path.name.endswith(".bag"))
+
+
+def require_listed_spec(folder: AnyPath, spec: dict[str, str] | None, manifest: Manifest) -> None:
+    ordered = manifest.refs and [*(spec or ())] != [*manifest.spec]
+    if spec != manifest.spec or ordered:
+        raise CorruptBagError(
+            f"{folder / SPEC_FILE} has {spec}, but the dataset was written with {manifest.spec}, "
+            f"as {manifest.home.path()} says. Restore the spec. {ACCEPT}"
+        )
+
+
+def _require_bound(
+    home: Home, shard: Shard, listed: Shard | None, manifest: Manifest | None, mark: Mark
+) -> None:
+    """Refuse what a writer of ours has made and the manifest lacks. Upstream's may add to it."""
+    if manifest and manifest.unfinished:
+        return
+    if not manifest and mark is (Mark.SHARD if home.sharded else Mark.PLAIN):
+        raise FileNotFoundError(
+            f"{home.path()} is missing, so nothing shows that the files of {shard.folder} belong "
+            f"together. Restore it, or read with strict=False. {ACCEPT}"
+        )
+    grown = manifest and shard.length > (listed.length if listed else 0)
+    for name, bag in shard.bags.items() if grown else ():
+        if bag.checked > (listed.bags[name].records if listed else 0):
+            raise CorruptBagError(
+                f"{bag.files.data} has records that {home.path()} does not list. One of the two is "
+                f"left over from another version of the dataset: copy that whole. {ACCEPT}"
+            )
+
+
+def find_shards(
+    home: Home, manifest: Manifest | None, start: int, step: int, strict: bool
+) -> list[Shard]:
+    """Return every `step`-th shard from `start`. If `strict`, none may be missing or short."""
+    directory, present = home.directory, shard_numbers(home.directory)
+    if strict:
+        require_complete(directory, present, manifest)
+    numbers = [number for number in present if number >= start and (number - start) % step == 0]
+    found: dict[int, Shard | None] = {}
+    whole = manifest and not manifest.unfinished and sorted(manifest.entries) == present
+    if manifest and whole and strict and len(numbers) > MAX_COMPARED:
+        ends = measure_shards(home, [numbers[0], numbers[-1]], manifest, True, True)
+        if all(shard and describe(shard) == manifest.entries[n].bags for n, shard in ends.items()):
+            local = all(bag.local for end in ends.values() if end for bag in end.bags.values())
+            found = {
+                number: ends.get(number) or manifest.shard(number, local) for number in numbers
+            }
+    found = found or measure_shards(home, numbers, manifest, strict, bound=strict)
+    stored = isinstance(directory, StorePath)
+    # An upload counts as not there, so one before a whole shard is a gap.
+    last = max((n for n in found if found[n]) if stored else present, default=0)
+    for number, shard in found.items() if strict else ():
+        # Only a writer that is at work leaves no spec.
+        if not shard and number < last and not (manifest and manifest.unfinished):
+            require_complete(directory, [n for n in present if n != number], manifest)
+    shards = [shard for shard in found.values() if shard]
+    if stored and present and numbers == present and not shards:
+        raise FileNotFoundError(
+            f"{directory} has no whole shard. Wait for its writer or, if that died, run it again."
+        )
+    require_alike(shards)
+    return shards
+
+
+def require_alike(shards: list[Shard]) -> None:
+    for shard in shards[1:]:
+        require_same_spec(shards[0].spec, shard.spec, str(shards[0].folder), str(shard.folder))
+        if shard.refs != shards[0].refs or (shard.refs and [*shard.spec] != [*shards[0].spec]):
+            raise ValueError(
+                f"{shards[0].folder} and {shard.folder} have different layouts. Open each with "
+                "DatasetReader, and write them again with one writer."
+            )
+
+
+def missing_shards(present: list[int], manifest: Manifest | None) -> list[int]:
+    """Return the first thousand shards that should be there, and are not."""
+    lost, before = set(manifest.entries if manifest else ()).difference(present), -1
+    for number in present:
+        gap = range(before + 1, number)[:1000]
+        lost.update(n for n in gap if not (manifest and manifest.explains_gap(n)))
+        before = number
+    return sorted(lost)[:1000]
+
+
+def require_complete(directory: AnyPath, present: list[int], manifest: Manifest | None) -> None:
+    if lost := missing_shards(present, manifest):
+        more = f", and {len(lost) - 1} more" if lost[1:] else ""
+        raise FileNotFoundError(
+            f"{directory} lacks the shard {lost[0]:06}{more}. Restore it or wait for its writer. "
+            "To read the shards that are there, pass strict=False."
+        )

@@ -1,0 +1,261 @@
+"""The manifest, which binds a dataset's files together and says whether it is finished.
+
+Upstream's readers take anything at the top of a sharded dataset for a shard, so its manifest lives
+in the first one. Writers that share a folder each keep a part there, and readers join the parts.
+"""
+
+import contextlib
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from xxhash import xxh3_128_hexdigest
+
+from bagfile import CorruptBagError
+from bagfile.columns import AnyPath, Bag, StorePath, concurrently, is_local, read_file, write_file
+from granular.datasets.shard import Shard, bag_files, shard_folder
+from granular.datasets.spec import SPEC_FILE, Spec, parse_spec
+
+VERSION = 2
+ACCEPT = "To accept the files as they are, run `granular index`."
+_PART = re.compile(r"shards\.([1-9][0-9]*)\.json")
+_BAG_TYPES = [int, int, str, bool, str], [int, int, str, bool, type(None)]
+
+
+class UnfinishedError(CorruptBagError):
+    """A dataset's writer or import has stopped before the end."""
+
+
+class Home(NamedTuple):
+    """A dataset's folder. A plain dataset is its own shard 0."""
+
+    directory: AnyPath
+    sharded: bool
+
+    def folder(self, number: int) -> AnyPath:
+        return shard_folder(self.directory, number) if self.sharded else self.directory
+
+    def path(self, start: int = 0, suffix: str = "json") -> AnyPath:
+        """Return the part of the writer that starts at this shard, or its lock."""
+        stem = "manifest" if not self.sharded else f"shards.{start}" if start else "shards"
+        return self.folder(0) / f"{stem}.{suffix}"
+
+    def store(self, start: int, text: bytes) -> None:
+        write_file(self.path(start), [text], like=self.folder(0) / SPEC_FILE)
+
+
+class Entry(NamedTuple):
+    """What the manifest says of one shard.
+
+    Attributes:
+        bags: For each: its records, bytes, fingerprint, leading zero and digest.
+        first: How many of its datapoints the dataset had when it was first finished.
+        serial: Rises with each change, so that the latest of several parts wins.
+    """
+
+    bags: list[list[Any]]
+    first: int
+    serial: int
+
+    @property
+    def length(self) -> int:
+        return int(self.bags[-1][0])
+
+
+def describe(shard: Shard) -> list[list[Any]]:
+    return [
+        [bag.records, bag.nbytes, bag.fingerprint, bag.leading_zero, bag.digest]
+        for bag in shard.bags.values()
+    ]
+
+
+def identify(spec: Spec, shards: Iterable[list[list[Any]]]) -> str:
+    """Return the id of a dataset, given what `describe` says of its shards."""
+    facts = [[[*bag[:4], bag[4] or ""] for bag in bags] for bags in shards if bags[-1][0]]
+    return xxh3_128_hexdigest(json.dumps([[*spec.items()], facts]).encode())
+
+
+@dataclass
+class Manifest:
+    """A manifest, or a part of one.
+
+    Attributes:
+        finishes: The dataset's length and id at each finish. An id is blank once the datapoints
+            of that time no longer come first.
+        writers: The `shardstart` and `shardstep` of each writer that there has been.
+        unfinished: The `shardstart` of each that has not closed, and whether it began the dataset.
+        parts: Those that were joined, by their writer's `shardstart`.
+    """
+
+    home: Home
+    spec: Spec
+    refs: bool
+    entries: dict[int, Entry] = field(default_factory=dict)
+    finishes: list[tuple[int, str]] = field(default_factory=list)
+    attrs: dict[str, Any] = field(default_factory=dict)
+    writers: set[tuple[int, int]] = field(default_factory=set)
+    unfinished: dict[int, bool] = field(default_factory=dict)
+    serial: int = 0
+    version: int = VERSION
+    parts: "dict[int, Manifest]" = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, home: Home, shards: list[Shard], attrs: dict[str, Any]) -> "Manifest":
+        """Return the manifest of a new, finished dataset. Its shards may have lain elsewhere."""
+        entries = {n: Entry(describe(shard), shard.length, 1) for n, shard in enumerate(shards)}
+        new = cls(home, shards[0].spec, shards[0].refs, entries, [], attrs, {(0, 1)}, serial=1)
+        new.finishes = [(new.length, new.id)]
+        return new
+
+    @property
+    def length(self) -> int:
+        return sum(entry.length for entry in self.entries.values())
+
+    @property
+    def id(self) -> str:
+        return identify(self.spec, (entry.bags for _, entry in sorted(self.entries.items())))
+
+    def shard(self, number: int, local: bool = False) -> Shard:
+        """Return a shard as it is listed, without a look at its files."""
+        folder, entry = self.home.folder(number), self.entries[number]
+        rows = zip(bag_files(folder, self.spec, self.refs).items(), entry.bags, strict=True)
+        bags = {name: Bag(paths, *row, local=local) for (name, paths), row in rows}  # type: ignore[misc]
+        return Shard(folder, self.spec, self.refs, bags, entry.first)
+
+    def absent_writer(self, start: int = 0, step: int = 1) -> tuple[int, int] | None:
+        """Find one that never began beside the others, and would write some of these shards."""
+        for count in sorted({count for _, count in self.writers if count > 1}):
+            stride = math.gcd(count, step)
+            for first in range(start % stride, count, stride):
+                if (first, count) not in self.writers:
+                    return first, count
+        return None
+
+    def explains_gap(self, number: int) -> bool:
+        """Tell whether the writer that would have made a shard ran out of datapoints before it."""
+        own = any(step > 1 and number % step == start for start, step in self.writers)
+        return own and number not in self.entries
+
+    def write(self, start: int) -> None:
+        self.home.store(start, self.text())
+
+    def text(self) -> bytes:
+        content = {
+            "version": VERSION,
+            "id": self.id,
+            "spec": self.spec,
+            "refs": self.refs,
+            "finishes": self.finishes,
+            "attrs": self.attrs,
+            "writers": sorted(self.writers),
+            "unfinished": sorted(self.unfinished.items()),
+            "serial": self.serial,
+            "shards": [[number, *entry] for number, entry in sorted(self.entries.items())],
+        }
+        content["checksum"] = _checksum(content)
+        return json.dumps(content).encode()
+
+
+def _checksum(content: Mapping[str, Any]) -> str:
+    return xxh3_128_hexdigest(json.dumps(content).encode())
+
+
+def remove_file(path: AnyPath) -> None:
+    if is_local(path) or isinstance(path, StorePath):
+        path.unlink(missing_ok=True)
+    elif path.exists():  # Path objects agree on no way to remove a file.
+        write_file(path, [b"null"])
+
+
+def _parse(home: Home, path: AnyPath, text: bytes) -> Manifest | None:
+    try:
+        if not (found := json.loads(text or b"{}")):
+            return None
+        if found["version"] not in (1, VERSION):
+            raise ValueError(f"it has format {found['version']}, so upgrade granular-core")
+        manifest = Manifest(home, parse_spec(found["spec"], "it"), bool(found["refs"]))
+        if found["version"] == 1:
+            rows: Any = [[[*bag, None] for bag in row] for row in found["shards"]]
+            manifest.entries = {n: Entry(row, row[-1][0], 0) for n, row in enumerate(rows)}
+            manifest.version = 1
+        else:
+            if found.pop("checksum") != _checksum(found):
+                raise ValueError("it does not match its checksum")
+            manifest.entries = {int(n): Entry(*entry) for n, *entry in found["shards"]}
+            manifest.finishes = [(int(length), str(id)) for length, id in found["finishes"]]
+            manifest.writers = {(int(start), int(step)) for start, step in found["writers"]}
+            manifest.attrs, manifest.unfinished = dict(found["attrs"]), dict(found["unfinished"])
+            manifest.serial = int(found["serial"])
+        _check_numbers(manifest)
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise CorruptBagError(
+            f"Cannot use the manifest {path}: {error}. Restore it from a copy. {ACCEPT}"
+        ) from None
+    return manifest
+
+
+def _check_numbers(manifest: Manifest) -> None:
+    count = len(manifest.spec) + manifest.refs
+    for number, (bags, first, serial) in manifest.entries.items():
+        sound = len(bags) == count and all(
+            [*map(type, bag)] in _BAG_TYPES and not (bag[0] | bag[1]) >> 48 for bag in bags
+        )
+        if not sound or (number | first | serial) >> 48 or first > bags[-1][0]:
+            raise ValueError(f"{bags!r:.80} does not describe a shard")
+
+
+def read_parts(home: Home) -> dict[int, bytes]:
+    """Return the bytes of each part. In a store, a sole writer's take one round trip."""
+
+    def starts() -> list[int]:
+        folder = home.folder(0)
+        if not home.sharded or (isinstance(folder, StorePath) and folder.is_web):
+            return []
+        with contextlib.suppress(PermissionError, FileNotFoundError, NotADirectoryError):
+            return [int(m[1]) for path in folder.glob("*") if (m := _PART.fullmatch(path.name))]
+        return []
+
+    def read(start: int) -> bytes:
+        try:
+            return read_file(home.path(start)) or b""
+        except (PermissionError, NotADirectoryError) as error:
+            # A bucket that may not be listed refuses what is missing.
+            if isinstance(home.directory, StorePath) or type(error) is NotADirectoryError:
+                return b""
+            raise
+
+    each: Any = concurrently if isinstance(home.directory, StorePath) else map
+    # Parts are joined into the first before they are removed, so that is read again last.
+    others, first = each(lambda work: work(), [starts, lambda: read(0)])
+    parts = dict(zip(others, each(read, others), strict=True))
+    return {0: first if all(parts.values()) else read(0), **parts}
+
+
+def join_parts(home: Home, texts: Mapping[int, bytes]) -> Manifest | None:
+    parsed = {start: _parse(home, home.path(start), text) for start, text in texts.items()}
+    parts = {start: part for start, part in sorted(parsed.items()) if part}
+    if not parts:
+        return None
+    ordered = sorted(parts.items(), key=lambda pair: pair[1].serial)
+    whole = replace(ordered[-1][1], entries={}, attrs={}, writers=set(), unfinished={}, parts=parts)
+    for start, part in ordered:
+        if ([*part.spec.items()], part.refs) != ([*whole.spec.items()], whole.refs):
+            raise CorruptBagError(
+                f"{home.path(start)} has another spec than {home.path(ordered[-1][0])}. A dataset "
+                "has one spec: remove the shards of the writer that does not belong."
+            )
+        for number, entry in part.entries.items():
+            if entry.serial >= whole.entries.setdefault(number, entry).serial:
+                whole.entries[number] = entry
+        whole.attrs |= part.attrs
+        whole.writers |= part.writers
+        whole.unfinished |= part.unfinished
+    return whole
+
+
+def read_manifest(home: Home) -> Manifest | None:
+    """Return a dataset's manifest, or None if it has none."""
+    return join_parts(home, read_parts(home))

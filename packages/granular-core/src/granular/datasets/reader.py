@@ -1,0 +1,201 @@
+"""What every kind of dataset reader offers."""
+
+import abc
+import contextlib
+import copy
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from bagfile.columns import Ints, is_single, many_indices, one_index
+from granular.datasets import overrides
+from granular.datasets.selection import Mask, Window, check_keys, select
+from granular.datasets.spec import Spec
+from granular.utils import Closing
+
+Datapoint = dict[str, Any]
+
+
+class Run(NamedTuple):
+    """Consecutive datapoints that grow only at their end. `first` were there from the start."""
+
+    key: int
+    length: int
+    first: int
+
+
+class Reader(Closing, abc.ABC):
+    """A dataset, as a read-only sequence of dicts.
+
+    It sees the datapoints that were committed when it was opened. Threads and forks can share
+    it, and it pickles.
+    """
+
+    _spec: Spec
+    # The keys whose codec can decode a part of a value.
+    _sliceable: set[str]
+    # Whether a read may wait for an object store, so that few large reads beat many small ones.
+    _remote = False
+    # Whether threads would only slow down the reading of what the disk cache holds.
+    _quick_once_cached = False
+    # The length that goes with this class's `__getitem__`. One that overrides it may filter rows.
+    _count: Callable[..., int]
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        own = inspect.getattr_static(cls, "__getitem__")
+        if own is Reader.__getitem__:
+            cls._count = cls.__len__
+        elif not isinstance(own, overrides.Override):
+            cls.__getitem__ = overrides.Override(own)  # type: ignore[method-assign]
+
+    @property
+    def _overridden(self) -> bool:
+        """Whether datapoints must come from a subclass's `__getitem__`, one at a time."""
+        return type(self).__getitem__ is not Reader.__getitem__ and not overrides.is_running(self)
+
+    @property
+    def spec(self) -> Spec:
+        """The type of each key."""
+        return dict(self._spec)
+
+    @property
+    @abc.abstractmethod
+    def id(self) -> str:
+        """A text that follows from the spec and the stored records. Copies have the same."""
+
+    @property
+    @abc.abstractmethod
+    def attrs(self) -> dict[str, Any]:
+        """The attributes that the writer gave, such as class names."""
+
+    @abc.abstractmethod
+    def _ids(self) -> set[tuple[int, str]]:
+        """The length and id of this version, and of the earlier ones that it starts with."""
+
+    @abc.abstractmethod
+    def _growth(self) -> list[Run] | None:
+        """The datapoints in order, or None if the dataset has never been finished."""
+
+    @property
+    @abc.abstractmethod
+    def size(self) -> int:
+        """The bytes of the records and of their tables."""
+
+    @property
+    @abc.abstractmethod
+    def releases_gil(self) -> bool:
+        """Whether threads would speed up the reading or the decoding of some key."""
+
+    @property
+    @abc.abstractmethod
+    def custom_decoders(self) -> bool:
+        """Whether some key is decoded by a function of the caller's, not by an installed codec."""
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: Any) -> Datapoint:
+        """Return `reader[i]` as a dict, and a slice, range or list of indices as a dict of lists.
+
+        `reader[i, mask]` reads only some keys. The mask is a tuple of keys, or a dict from key
+        to True, False or a part: a range or slice of a sequence, or an index into an array.
+        """
+        mask = None
+        if isinstance(index, tuple):
+            if len(index) != 2:
+                raise TypeError("Use reader[index] or reader[index, mask]; list many indices.")
+            index, mask = index
+        windows = select(mask, self._spec, self._sliceable)
+        if type(index) is int or is_single(index):
+            return self._one(one_index(index, self._count()), windows)
+        return self._many(many_indices(index, self._count()), windows, None)
+
+    def __iter__(self) -> Iterator[Datapoint]:
+        if self._remote and not self._overridden and not self.custom_decoders:
+            return self._in_runs()
+        return (self[index] for index in range(len(self)))
+
+    def _in_runs(self) -> Iterator[Datapoint]:
+        first, most = 0, min(max((8 << 20) * len(self) // (self.size + 1), 1), 1024)
+        while run := range(first, min(first + min(first + 1, most), len(self))):
+            points: Iterable[Datapoint] = (self[index] for index in run)
+            with contextlib.suppress(ValueError):  # Singly, those before the fault still come.
+                points = self.__getitems__(run)
+            yield from points
+            first = run.stop
+
+    def take(
+        self,
+        indices: Sequence[int] | Ints | slice,
+        mask: Mask = None,
+        *,
+        ragged: Iterable[str] = (),
+    ) -> Datapoint:
+        """Read many datapoints at once, as a dict of columns. This is the fast way to read.
+
+        Item `j` of a column is that key of `reader[indices[j]]`. Numbers, and arrays that agree
+        in shape and dtype, come as one array. Arrays and sequences named in `ragged` come as a
+        `Ragged`, if they agree in dtype and rank. Any other column is a list.
+
+        Here a mask may also give each row a window of its own into a sequence, or into an array's
+        first dimension: an integer array with a line `[start, stop)` for each index.
+        """
+        overridden = self._overridden
+        numbers = many_indices(indices, len(self) if overridden else self._count())
+        if overridden:
+            names = [ragged] if isinstance(ragged, str) else list(ragged)
+            return overrides.columns(self, self.__getitems__(numbers.tolist()), mask, names)
+        windows = select(mask, self._spec, self._sliceable, len(numbers))
+        return self._many(numbers, windows, check_keys(ragged, self._spec))
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Datapoint]:
+        """Return `[reader[i] for i in indices]` from one fetch. torch's `DataLoader` calls this."""
+        if self._overridden:
+            return [self[index] for index in many_indices(list(indices), len(self)).tolist()]
+        columns = Reader.__getitem__(self, list(indices))
+        rows = zip(*columns.values(), strict=True)
+        return [dict(zip(columns, row, strict=True)) for row in rows]
+
+    def lengths(self, indices: Sequence[int] | Ints | slice, key: str) -> Ints:
+        """Return `len(reader[i][key])` for each index.
+
+        The values are not decoded if they are sequences, or of the types `array` or `bytes`.
+        """
+        if self._overridden:
+            numbers = many_indices(indices, len(self)).tolist()
+            return np.array([len(self[index][key]) for index in numbers], np.int64)
+        check_keys([key], self._spec)
+        return self._lengths(many_indices(indices, self._count()), key, whole=False)
+
+    @abc.abstractmethod
+    def _lengths(self, indices: Ints, key: str, whole: bool) -> Ints:
+        """Measure one key of some datapoints. `whole` checks all of a value in a store too."""
+
+    @abc.abstractmethod
+    def available(self, index: int) -> dict[str, bool | range]:
+        """Return a datapoint's fullest mask: the range of each sequence, and True for the rest."""
+
+    @abc.abstractmethod
+    def _one(self, index: int, windows: dict[str, Window]) -> Datapoint:
+        """Read some keys of one datapoint."""
+
+    @abc.abstractmethod
+    def _many(
+        self, indices: Ints, windows: dict[str, Window], ragged: list[str] | None
+    ) -> Datapoint:
+        """Read columns for `take`, or lists of single values if `ragged` is None."""
+
+    def copy(self) -> Self:
+        """Return an independent reader of the same datapoints."""
+        return copy.copy(self)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self)} datapoints: {self._spec}>"
+
+    def _repr_html_(self) -> str:
+        from granular.viewer.notebook import table
+
+        return table(self)

@@ -1,0 +1,107 @@
+"""Which keys of a datapoint to read, and which items of its sequences."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from bagfile.columns import Ints, clip, is_single
+from granular.datasets.spec import Spec, is_sequence
+
+Mask = Mapping[str, Any] | Iterable[str] | None
+# What to read of a value: None for all, a slice or range of a sequence, or an array's index.
+# An array of integers holds `[start, stop)` for each row.
+Window = Any
+
+
+def check_keys(keys: Iterable[str], spec: Spec) -> list[str]:
+    """Return some keys of a spec as a list. One string is one key."""
+    names = [keys] if isinstance(keys, str) else list(keys)
+    for key in names:
+        if key not in spec:
+            raise KeyError(f"The dataset has no key {key!r}. Its keys are {list(spec)}.")
+    return names
+
+
+def select(
+    mask: Mask, spec: Spec, sliceable: set[str], rows: int | None = None
+) -> dict[str, Window]:
+    """Turn a mask, or some keys, into the window of each key. `rows` allows one for each row."""
+    if mask is None:
+        return dict.fromkeys(spec)
+    if not isinstance(mask, Iterable):
+        raise TypeError(
+            f"Select with a tuple of keys, or a dict from key to True or a range; got {mask!r}."
+        )
+    keys = check_keys(mask, spec)
+    if not isinstance(mask, Mapping):
+        return dict.fromkeys(keys)
+    windows: dict[str, Window] = {}
+    for key, choice in mask.items():
+        if isinstance(choice, bool | np.bool_):
+            if choice:
+                windows[key] = None
+        elif isinstance(choice, slice | range) and is_sequence(spec[key]):
+            windows[key] = choice
+        elif (
+            rows is not None
+            and isinstance(choice, np.ndarray)
+            and (is_sequence(spec[key]) or key in sliceable)
+        ):
+            windows[key] = _row_windows(key, choice, rows)
+        elif key in sliceable and isinstance(choice, slice | tuple):
+            windows[key] = _array_index(key, choice)
+        else:
+            allowed = "True, False, a range or a slice" if is_sequence(spec[key]) else "a bool"
+            allowed = (
+                "True, False or an index such as np.s_[2:4, 0]" if key in sliceable else allowed
+            )
+            raise TypeError(
+                f"The mask for the key {key!r} of type {spec[key]!r} must be {allowed}, "
+                f"not {choice!r}."
+            )
+    return windows
+
+
+def _row_windows(key: str, spans: Any, rows: int) -> Ints:
+    if (
+        spans.shape != (rows, 2)
+        or spans.dtype.kind not in "iu"
+        or (spans.astype(np.int64) < 0).any()
+    ):
+        raise ValueError(
+            f"The windows for the key {key!r} must be a ({rows}, 2) array of starts and stops, "
+            f"none negative, but got {spans!r:.80}."
+        )
+    return np.asarray(spans, np.int64)
+
+
+def of_row(window: Window, row: int) -> Window:
+    """Return the part of a window that applies to one row."""
+    return slice(*window[row].tolist()) if isinstance(window, np.ndarray) else window
+
+
+def _array_index(key: str, index: slice | tuple[Any, ...]) -> Window:
+    """Refuse a bad index here, where it cannot be taken for damage to a record."""
+    parts = index if isinstance(index, tuple) else (index,)
+    for part in parts:
+        if isinstance(part, slice):
+            part.indices(0)
+        elif part is not ... and (isinstance(part, bool | np.bool_) or not is_single(part)):
+            raise TypeError(f"Index the key {key!r} with integers, slices and ..., not {part!r}.")
+    return tuple(int(part) if is_single(part) else part for part in parts)
+
+
+def items(first: Ints, counts: Ints, window: Window) -> tuple[Ints, Ints]:
+    """Return the record numbers that a window picks from some sequences, and how many from each."""
+    step = 1
+    if isinstance(window, np.ndarray):
+        start, stop = np.minimum(window, counts[:, None]).T
+        first, counts = first + start, np.maximum(stop - start, 0)
+    elif window is not None and len(counts):
+        spans = [clip(window, count) for count in counts.tolist()]
+        first = first + np.array([span.start if span else 0 for span in spans], np.int64)
+        counts = np.array([len(span) for span in spans])
+        step = spans[0].step if counts.max() > 1 else 1
+    offsets = np.cumsum(counts) - counts
+    return np.repeat(first - step * offsets, counts) + step * np.arange(counts.sum()), counts

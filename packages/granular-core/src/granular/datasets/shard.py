@@ -1,0 +1,147 @@
+"""One folder of a dataset, as it was at one moment."""
+
+import bisect
+import re
+import warnings
+from dataclasses import dataclass, replace
+from typing import Self
+
+from bagfile import CorruptBagError
+from bagfile.columns import (
+    FOLDER_LOCK,
+    AnyPath,
+    Bag,
+    BagFiles,
+    StorePath,
+    concurrently,
+    is_file,
+    open_bags,
+)
+from granular.datasets.refs import REFS, Refs
+from granular.datasets.spec import Spec, is_sequence
+
+_SHARD_NAME = re.compile(r"[0-9]{6}|[1-9][0-9]{6,}")
+
+
+def is_shard_name(name: str) -> bool:
+    """Tell a shard's folder from whatever else people keep beside it."""
+    return bool(_SHARD_NAME.fullmatch(name))
+
+
+def shard_folder(directory: AnyPath, number: int) -> AnyPath:
+    """Return the folder of one shard."""
+    return directory / f"{number:06}"
+
+
+def has_refs(folder: AnyPath, spec: Spec) -> bool:
+    """Tell which of the two layouts an existing folder has."""
+    if any(map(is_sequence, spec.values())):
+        return True
+    try:
+        return REFS not in spec and is_file(folder / f"{REFS}.bag")
+    except PermissionError:
+        # A bucket that may not be listed refuses what is missing.
+        if isinstance(folder, StorePath) and is_file(folder / f"{next(iter(spec))}.idx"):
+            return False
+        raise
+
+
+def bag_files(folder: AnyPath, spec: Spec, refs: bool) -> dict[str, BagFiles]:
+    """Name a folder's bags, in the order of the spec, with the references last."""
+    if refs and REFS in spec:
+        raise ValueError(
+            f"The key {REFS!r} is taken by the references that sequences need in {folder}. "
+            "Rename it."
+        )
+    names = [*spec, REFS] if refs else spec
+    return {name: BagFiles.inside(folder, name, None if refs else "idx") for name in names}
+
+
+@dataclass(frozen=True)
+class Shard:
+    """The bags of a folder. Without references, each has one record for each datapoint.
+
+    `first` counts those that it had when the dataset was first finished, if a manifest tells.
+    """
+
+    folder: AnyPath
+    spec: Spec
+    refs: bool
+    bags: dict[str, Bag]
+    first: int | None = None
+
+    @classmethod
+    def measure(cls, folder: AnyPath, spec: Spec, strict: bool, before: Self | None = None) -> Self:
+        """Look at the files now. They must still start with the datapoints of `before`."""
+        refs = before.refs if before else has_refs(folder, spec)
+        files = bag_files(folder, spec, refs)
+
+        def measure(name: str) -> Bag:
+            try:
+                return Bag.measure(files[name], strict, before.bags[name] if before else None)
+            except CorruptBagError as error:
+                raise CorruptBagError(f"Cannot open the key {name!r}: {error}") from None
+            except FileNotFoundError as error:
+                lost = f"{error.filename} is missing"
+                if not refs and not before and str(error.filename).endswith(".idx"):
+                    lost += f" (or, if the dataset never had .idx files, {REFS}.bag is)"
+                raise FileNotFoundError(
+                    f"Cannot open the key {name!r}: {lost}. Copy the whole folder again."
+                ) from None
+
+        # References are committed last, so measured first they point only at what is there.
+        # In a store, a folder does not grow once it has a spec.
+        names = list(reversed(files))
+        bags = (
+            concurrently(measure, names) if isinstance(folder, StorePath) else map(measure, names)
+        )
+        shard = cls(folder, spec, refs, dict(zip(files, [*bags][::-1], strict=True)))
+        if refs:
+            return shard if strict else shard._with(REFS, shard.referable())
+        counts = {key: bag.records for key, bag in shard.bags.items()}
+        length = min(counts.values())
+        if strict and max(counts.values()) > length and not is_file(folder / FOLDER_LOCK):
+            warnings.warn(
+                f"The keys of {folder} have different numbers of records, {counts}, so it is read "
+                f"as {length} datapoints. That is right if Granular's writer is at work or was "
+                "killed; otherwise an .idx file is cut short. strict=False silences this.",
+                stacklevel=2,
+            )
+        for key in spec:
+            shard = shard._with(key, length)
+            if before and strict and counts[key] > length == before.length:
+                shard.bags[key] = replace(shard.bags[key], digest=before.bags[key].digest)
+        return shard
+
+    def _with(self, name: str, records: int) -> Self:
+        bag = self.bags[name]
+        if bag.records <= records:
+            return self
+        return replace(self, bags={**self.bags, name: bag.prefix(records)})
+
+    def referable(self) -> int:
+        """Count the datapoints before the first that refers to records which are not there."""
+        refs = Refs([is_sequence(type_name) for type_name in self.spec.values()])
+        records = open_bags([self.bags[REFS]], cache_index=False, cache_data=False)
+
+        def dangles(row: int) -> bool:
+            try:
+                spans = refs.parse(records.read(0, row))
+            except CorruptBagError:
+                return False  # Reading that datapoint will tell.
+            keys = zip(self.spec, spans, strict=True)
+            return any(first + count > self.bags[key].records for key, (first, count) in keys)
+
+        if not any(map(dangles, range(self.length)[-1:])):
+            return self.length
+        return bisect.bisect_left(range(self.length), True, key=dangles)
+
+    @property
+    def length(self) -> int:
+        """The number of datapoints."""
+        return next(reversed(self.bags.values())).records
+
+    @property
+    def size(self) -> int:
+        """The bytes of the records and of their tables."""
+        return sum(bag.size for bag in self.bags.values())

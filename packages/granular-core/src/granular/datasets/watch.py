@@ -1,0 +1,48 @@
+"""Notice a dataset that is being overwritten in place, as by `cp -r`, under an open reader.
+
+Mapped blocks are checked once, so their new bytes would pass. Files that are replaced need no
+watch: a mapping keeps the old one, and any other bag is compared when it is first read.
+"""
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Collection
+
+from bagfile.columns import is_local
+from granular.datasets.shard import Shard
+from granular.datasets.spec import SPEC_FILE
+
+_SHARE = 0.01  # Of the time, at most.
+_SETTLING_SECONDS = 60  # A copy may reach the bags so long after the spec.
+
+
+class Watch:
+    """Looks at the first spec now and then. The reader calls `look` once it is `due`."""
+
+    def __init__(self, shards: list[Shard], in_memory: Collection[str]) -> None:
+        self._shards, self._in_memory, self._cost, self.due = shards, in_memory, 1.0, math.inf
+        if shards and is_local(shards[0].folder):
+            self._path = str(shards[0].folder / SPEC_FILE)
+            self._seen, self.due = self._stamp(), 0.0
+
+    def _stamp(self) -> tuple[int, float] | None:
+        try:
+            found = os.stat(self._path)
+        except OSError:
+            return None
+        return found.st_ino, found.st_ctime
+
+    def look(self) -> None:
+        start = time.monotonic()
+        seen, stamp = self._seen, self._stamp()
+        cost = self._cost = min(self._cost, time.monotonic() - start)
+        if seen and stamp and stamp[0] == seen[0] and stamp != seen:
+            bags = (each for shard in self._shards for each in shard.bags.items())
+            for bag in (bag for name, bag in bags if name not in self._in_memory):
+                with contextlib.suppress(FileNotFoundError):
+                    bag.open().close()
+            cost = time.monotonic() - start
+            self._seen = stamp if time.time() - stamp[1] > _SETTLING_SECONDS else seen
+        self.due = time.monotonic() + cost / _SHARE
