@@ -22,7 +22,7 @@ from storage import upstream
 from timing import figure
 
 import granular
-from granular.datasets.manifest import Home, read_manifest
+from granular.datasets.format.manifest import Home, read_manifest
 
 DELAY, RECORDS, SIZE, BATCH = 0.03, 3200, 100_000, 32
 

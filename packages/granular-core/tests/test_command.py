@@ -38,7 +38,7 @@ def test_help_imports_no_library():
 def test_a_program_gets_everything_on_import():
     script = (
         "import granular; assert vars(granular).keys() >= {*granular.__all__, 'open', 'bag'}\n"
-        "granular.datasets.reader, granular.loading.collate, granular.utils, granular.tools.info"
+        "granular.dataset, granular.sharded, granular.loader, granular.utils, granular.tools.info"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
 

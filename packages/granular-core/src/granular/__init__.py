@@ -18,13 +18,13 @@ from granular import formats as formats
 from granular import sources
 from granular.codecs import Codec, decoders, encoders, hookimpl
 from granular.dataset import DatasetReader, DatasetWriter
-from granular.datasets.manifest import UnfinishedError
+from granular.datasets.format.manifest import UnfinishedError
+from granular.datasets.read.joined import join
+from granular.datasets.read.readers import open as open
 from granular.importing import Importer
-from granular.joined import join
 from granular.loader import Bucket, Loader, Pack
 from granular.ragged import Ragged
 from granular.sharded import ShardedDatasetReader, ShardedDatasetWriter
-from granular.sharded import open as open
 
 if _typing.TYPE_CHECKING:
     from granular import tools as tools

@@ -23,7 +23,7 @@ class Bag:
     """The records that a bag had when it was measured. Holds no open file, and pickles.
 
     Attributes:
-        digest: See `bagfile.format.digests`. It is empty if unknown, and None if there are no checksums.
+        digest: The hash of all of it. It is empty if unknown, and None without checksums.
         checked: How many records its checksums covered.
     """
 

@@ -14,7 +14,7 @@ import numpy as np
 from bagfile.columns import as_bytes, check_size
 from granular.codecs import encoders, find_encoder
 from granular.codecs.optional import items
-from granular.datasets.spec import is_sequence, item_type
+from granular.datasets.format.spec import is_sequence, item_type
 from granular.importing import names, values
 from granular.importing.cells import Spelling
 from granular.importing.importer import Chunk, Name, Noted

@@ -11,7 +11,7 @@ import granular
 from bagfile.columns import AnyPath, as_path
 from granular.arguments import whole
 from granular.codecs import encoders, find_encoder
-from granular.datasets.spec import item_type
+from granular.datasets.format.spec import item_type
 from granular.importing import columns, finding, journal, names, output
 from granular.importing.cells import Spelling
 from granular.importing.columns import Wishes

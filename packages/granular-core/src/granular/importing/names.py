@@ -4,8 +4,8 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from granular.datasets.refs import REFS
-from granular.datasets.spec import MAX_KEY_BYTES
+from granular.datasets.format.references import REFS
+from granular.datasets.format.spec import MAX_KEY_BYTES
 from granular.importing.importer import Name
 
 RULE = (

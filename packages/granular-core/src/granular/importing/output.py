@@ -7,8 +7,8 @@ from typing import Any
 
 from bagfile.columns import FOLDER_LOCK, AnyPath, StorePath, Upload, is_local, make_folder
 from bagfile.storage.outputs import Lock
-from granular.datasets.shard import shard_folder
-from granular.datasets.spec import SPEC_FILE
+from granular.datasets.format.shard import shard_folder
+from granular.datasets.format.spec import SPEC_FILE
 from granular.importing import journal
 from granular.sharded import ShardedDatasetWriter
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from bagfile import CorruptBagError, StoreError
 from bagfile.columns import concurrently
-from granular.datasets.spec import is_sequence
+from granular.datasets.format.spec import is_sequence
 from granular.loading import reading
 from granular.loading.chain import Route, Source, blame
 from granular.loading.collate import Dense, Field, Nested, Nullable, Uneven, explain

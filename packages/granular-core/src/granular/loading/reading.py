@@ -7,7 +7,7 @@ import numpy as np
 
 from bagfile import StoreError
 from bagfile.columns import concurrently
-from granular.datasets.spec import is_sequence
+from granular.datasets.format.spec import is_sequence
 from granular.loading.chain import Route
 from granular.loading.cuts import Cut
 from granular.loading.order import Steps

@@ -7,9 +7,9 @@ from typing import Any
 from bagfile.columns import AnyPath, as_path
 from bagfile.extras import require
 from granular import codecs
-from granular.datasets.column import Decoders
-from granular.datasets.encoding import Encoders, Options
-from granular.datasets.folder import Layout
+from granular.datasets.read.column import Decoders
+from granular.datasets.write.encoding import Encoders, Options
+from granular.datasets.write.folder import Layout
 from granular.ray import blocks
 from granular.ray.sink import Sink, datasink
 from granular.ray.source import Source, datasource

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from granular.datasets.spec import base_type
+from granular.datasets.format.spec import base_type
 
 # The Python type and the Arrow type of our scalars.
 _SCALARS = {

@@ -7,12 +7,12 @@ from typing import Any
 
 from bagfile.columns import FOLDER_LOCK, AnyPath, StorePath, as_bytes, concurrently
 from granular.arguments import whole
-from granular.datasets.encoding import Encoders, Options, RowEncoder
-from granular.datasets.folder import Layout, wants_refs
-from granular.datasets.manifest import Home
-from granular.datasets.opening import find
-from granular.datasets.selection import check_keys
-from granular.datasets.spec import base_type, check_spec
+from granular.datasets.format.manifest import Home
+from granular.datasets.format.selection import check_keys
+from granular.datasets.format.spec import base_type, check_spec
+from granular.datasets.read.opening import find
+from granular.datasets.write.encoding import Encoders, Options, RowEncoder
+from granular.datasets.write.folder import Layout, wants_refs
 from granular.ray.blocks import rows
 from granular.ray.staging import Staged, Staging
 from granular.sharded import ShardedDatasetWriter

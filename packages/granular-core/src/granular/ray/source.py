@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from bagfile.columns import AnyPath
-from granular.datasets.column import Decoders
-from granular.datasets.reader import Reader
-from granular.datasets.selection import check_keys
-from granular.datasets.spec import base_type
+from granular.datasets.format.selection import check_keys
+from granular.datasets.format.spec import base_type
+from granular.datasets.read.column import Decoders
+from granular.datasets.read.reader import Reader
+from granular.datasets.read.readers import open as open_dataset
 from granular.ray.blocks import Form
-from granular.sharded import open as open_dataset
 
 _SAMPLES = 8
 # The most that a task decodes at once. Ray joins such pieces into blocks of its target size.

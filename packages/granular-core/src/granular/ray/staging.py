@@ -21,10 +21,10 @@ from bagfile.columns import (
     read_file,
     sync_folder,
 )
-from granular.datasets import listing
-from granular.datasets.manifest import Home, Manifest
-from granular.datasets.shard import Shard, is_shard_name, shard_folder
-from granular.datasets.spec import SPEC_FILE
+from granular.datasets.format import listing
+from granular.datasets.format.manifest import Home, Manifest
+from granular.datasets.format.shard import Shard, is_shard_name, shard_folder
+from granular.datasets.format.spec import SPEC_FILE
 
 STAGING = "_staging"
 # S3 copies no larger object.

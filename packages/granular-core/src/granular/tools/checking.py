@@ -13,9 +13,9 @@ from bagfile.columns import Ints
 from bagfile.read.audit import Fault, scan
 from granular.codecs import Codec
 from granular.cores import cores
-from granular.datasets.refs import REFS, Refs
-from granular.datasets.shard import bag_files
-from granular.datasets.spec import is_sequence
+from granular.datasets.format.references import REFS, Refs
+from granular.datasets.format.shard import bag_files
+from granular.datasets.format.spec import is_sequence
 from granular.tools import rows
 from granular.tools.report import Damage, Report
 from granular.tools.rows import Spans

@@ -21,7 +21,7 @@ from bagfile.columns import (
     write_file,
 )
 from bagfile.extras import require
-from granular.datasets.spec import is_sequence
+from granular.datasets.format.spec import is_sequence
 from granular.tools import rows
 from granular.tools.jsonform import jsonable
 from granular.tools.shards import Shards, require_finished

@@ -5,13 +5,20 @@ from dataclasses import replace
 
 from bagfile import BagLockedError, CorruptBagError
 from bagfile.columns import FOLDER_LOCK, AnyPath, as_path, is_file
-from granular.datasets import listing
-from granular.datasets.binding import digested, mark_spec, store_whole
-from granular.datasets.finishing import require_finished, why_unfinished
-from granular.datasets.manifest import Entry, Home, Manifest, describe, join_parts, read_parts
-from granular.datasets.opening import is_plain
-from granular.datasets.shard import Shard
-from granular.datasets.spec import SPEC_FILE
+from granular.datasets.format import listing
+from granular.datasets.format.finishing import require_finished, why_unfinished
+from granular.datasets.format.manifest import (
+    Entry,
+    Home,
+    Manifest,
+    describe,
+    join_parts,
+    read_parts,
+)
+from granular.datasets.format.shard import Shard
+from granular.datasets.format.spec import SPEC_FILE
+from granular.datasets.read.opening import is_plain
+from granular.datasets.write.binding import digested, mark_spec, store_whole
 from granular.tools.shards import require_folder
 
 

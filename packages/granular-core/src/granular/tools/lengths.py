@@ -11,8 +11,8 @@ import numpy as np
 from bagfile import CorruptBagError
 from bagfile.columns import Ints, is_local
 from granular.codecs import decoders
-from granular.datasets.shard import Shard
-from granular.datasets.spec import base_type, is_sequence
+from granular.datasets.format.shard import Shard
+from granular.datasets.format.spec import base_type, is_sequence
 from granular.tools import rows
 from granular.tools.records import SMALL, Items, Lookup, Part, Value, array_layout, zarr_layout
 from granular.tools.shards import Shards

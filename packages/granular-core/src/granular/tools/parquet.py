@@ -8,7 +8,7 @@ from typing import IO, Any
 import pyarrow as pa
 from pyarrow import parquet
 
-from granular.datasets.spec import base_type, is_sequence
+from granular.datasets.format.spec import base_type, is_sequence
 from granular.tools.exporting import Source, not_plain
 from granular.tools.shapes import Shape
 from granular.tools.values import MEDIA, Media, is_undecodable

@@ -16,9 +16,9 @@ import numpy as np
 from bagfile import CorruptBagError, limits
 from bagfile.format import zstd
 from granular.codecs import arrays, compression, optional
-from granular.datasets.refs import REFS, Refs
-from granular.datasets.shard import Shard
-from granular.datasets.spec import is_sequence, item_type
+from granular.datasets.format.references import REFS, Refs
+from granular.datasets.format.shard import Shard
+from granular.datasets.format.spec import is_sequence, item_type
 from granular.tools.shards import Shards
 from granular.tools.values import find_codec
 from granular.utils import Closing

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from granular.datasets.spec import Spec
+from granular.datasets.format.spec import Spec
 
 # Past this many, faults are counted and not kept.
 MAX_LISTED = 10_000

@@ -9,9 +9,9 @@ import numpy as np
 from bagfile import CorruptBagError, Records
 from bagfile.columns import Bag, Ints
 from bagfile.read.audit import Fault, scan
-from granular.datasets.refs import REFS, Refs
-from granular.datasets.shard import Shard
-from granular.datasets.spec import is_sequence
+from granular.datasets.format.references import REFS, Refs
+from granular.datasets.format.shard import Shard
+from granular.datasets.format.spec import is_sequence
 
 # Each key's first record and number of records, for each datapoint.
 Spans = dict[str, tuple[Ints, Ints]]

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from bagfile.columns import AnyPath
 from granular import codecs
 from granular.dataset import DatasetWriter
-from granular.datasets.folder import Layout
-from granular.datasets.spec import is_sequence, item_type
-from granular.datasets.writer import Writer
+from granular.datasets.format.spec import is_sequence, item_type
+from granular.datasets.write.folder import Layout
+from granular.datasets.write.writer import Writer
 from granular.sharded import ShardedDatasetWriter
 from granular.tools import rows
 from granular.tools.rows import Spans

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from bagfile.columns import AnyPath, as_path, is_local
-from granular import codecs, sharded
-from granular.datasets.column import Decoders
-from granular.datasets.finishing import why_unfinished
-from granular.datasets.manifest import Home, UnfinishedError, read_manifest
-from granular.datasets.opening import is_plain
-from granular.datasets.shard import Shard
+from granular import codecs
+from granular.datasets.format.finishing import why_unfinished
+from granular.datasets.format.manifest import Home, UnfinishedError, read_manifest
+from granular.datasets.format.shard import Shard
+from granular.datasets.read import readers
+from granular.datasets.read.column import Decoders
+from granular.datasets.read.opening import is_plain
 
 
 class Shards(list[Shard]):
@@ -35,7 +36,7 @@ class Shards(list[Shard]):
     @classmethod
     def open(cls, dataset: AnyPath, strict: bool = True) -> Self:
         """Return a dataset's shards, of which there is at least one."""
-        with sharded.open(dataset, None, cache_index=False, strict=strict) as reader:
+        with readers.open(dataset, None, cache_index=False, strict=strict) as reader:
             if not reader.spec:
                 require_finished(dataset)
                 raise FileNotFoundError(f"{as_path(dataset)} is not a dataset yet: it has no spec.")

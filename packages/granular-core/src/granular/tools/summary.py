@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from bagfile.columns import AnyPath, as_path
-from granular import sharded
+from granular.datasets.read import readers
 from granular.tools.lengths import measure
 from granular.tools.records import Lookup
 from granular.tools.shards import Shards, unfinished
@@ -69,6 +69,6 @@ def show(dataset: AnyPath, index: int, *, keys: Iterable[str] | None = None) -> 
         warnings.warn(notice, stacklevel=2)
     chosen = choose_keys(spec, keys)
     decoders = plain_decoders(spec, chosen)
-    with sharded.open(dataset, decoders, cache_index=False, strict=not notice) as reader:
+    with readers.open(dataset, decoders, cache_index=False, strict=not notice) as reader:
         datapoint = reader[index % length, tuple(chosen)]
     return {key: datapoint[key] for key in chosen}

@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from bagfile import CorruptBagError, StoreError
 from bagfile.columns import FOLDER_LOCK, AnyPath, StorePath, concurrently, is_file, is_local
 from bagfile.read.audit import Audit, Fault, audit
-from granular.datasets import listing
-from granular.datasets.finishing import why_unfinished
-from granular.datasets.manifest import Home, Manifest, read_manifest
-from granular.datasets.opening import home_of
-from granular.datasets.refs import REFS
-from granular.datasets.shard import Shard, bag_files, has_refs
-from granular.datasets.spec import SPEC_FILE, Spec, read_spec, require_same_spec
+from granular.datasets.format import listing
+from granular.datasets.format.finishing import why_unfinished
+from granular.datasets.format.manifest import Home, Manifest, read_manifest
+from granular.datasets.format.references import REFS
+from granular.datasets.format.shard import Shard, bag_files, has_refs
+from granular.datasets.format.spec import SPEC_FILE, Spec, read_spec, require_same_spec
+from granular.datasets.read.opening import home_of
 from granular.tools.report import Damage, Report
 from granular.tools.shards import require_folder
 from granular.tools.values import is_undecodable

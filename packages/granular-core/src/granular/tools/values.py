@@ -7,8 +7,8 @@ from typing import Any, Self
 from granular import codecs
 from granular.codecs import Codec
 from granular.codecs.tables import _PACKAGES
-from granular.datasets.legacy import find_old_decoder
-from granular.datasets.spec import Spec, base_type, item_type
+from granular.datasets.format.early_types import find_old_decoder
+from granular.datasets.format.spec import Spec, base_type, item_type
 
 Progress = Callable[[int, int | None], None] | None
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from bagfile.columns import AnyPath, as_path, is_local
 from granular import codecs
 from granular.cores import cores
-from granular.datasets.column import Decoders
+from granular.datasets.read.column import Decoders
 from granular.tools import salvage
 from granular.tools.checking import Checker
 from granular.tools.drafts import draft_of

@@ -3,7 +3,7 @@
 import base64
 import html
 
-from granular.datasets.reader import Reader
+from granular.datasets.read.reader import Reader
 from granular.tools.records import Lookup, Value
 from granular.tools.shards import Shards
 from granular.viewer import cells, media

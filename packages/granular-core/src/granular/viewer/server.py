@@ -12,8 +12,8 @@ import warnings
 from typing import Any
 
 from bagfile.columns import AnyPath, as_path, is_local
-from granular import sharded
-from granular.datasets.reader import Reader
+from granular.datasets.read import readers
+from granular.datasets.read.reader import Reader
 from granular.tools.shards import unfinished
 from granular.utils import Closing
 from granular.viewer.routes import Handler
@@ -117,7 +117,7 @@ def view(dataset: AnyPath | Reader, *, port: int = 0, strict: bool = True) -> Vi
         else:  # Without decoders, so that a type with no codec fails only its own cells.
             path = as_path(dataset)  # It spells a URL without its password or signature.
             notice = unfinished(path)  # Asked first, as the import may end meanwhile.
-            reader = sharded.open(path, None, strict=strict and not notice)
+            reader = readers.open(path, None, strict=strict and not notice)
             name = str(dataset if is_local(path) else path)
             on_failure.callback(reader.close)
         try:

@@ -5,9 +5,9 @@ import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from granular.datasets.binding import as_json
-from granular.datasets.encoding import Encoders, Options, Row, RowEncoder
-from granular.datasets.spec import Spec, check_spec
+from granular.datasets.format.spec import Spec, check_spec
+from granular.datasets.write.binding import as_json
+from granular.datasets.write.encoding import Encoders, Options, Row, RowEncoder
 from granular.utils import Closing
 
 

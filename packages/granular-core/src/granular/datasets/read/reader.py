@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from bagfile.columns import Ints, is_single, many_indices, one_index
-from granular.datasets import overrides
-from granular.datasets.selection import Mask, Window, check_keys, select
-from granular.datasets.spec import Spec
+from granular.datasets.format.selection import Mask, Window, check_keys, select
+from granular.datasets.format.spec import Spec
+from granular.datasets.read import overrides
 from granular.utils import Closing
 
 Datapoint = dict[str, Any]

@@ -8,10 +8,9 @@ from typing import Any, Self
 from xxhash import xxh3_128_hexdigest
 
 from bagfile.columns import AnyPath, Ints, concurrently
-from granular import sharded
-from granular.datasets import overrides
-from granular.datasets.reader import Datapoint, Reader, Run
-from granular.datasets.selection import Window
+from granular.datasets.format.selection import Window
+from granular.datasets.read import overrides, readers
+from granular.datasets.read.reader import Datapoint, Reader, Run
 
 
 def _joined_id(ids: Iterable[str]) -> str:
@@ -149,7 +148,7 @@ def join(first: Reader | AnyPath, *others: Reader | AnyPath) -> Reader:
     the first one's and in the same order. Nothing is rewritten, and a replaced key is not read.
     """
     given = first, *others
-    parts = [each if isinstance(each, Reader) else sharded.open(each) for each in given]
+    parts = [each if isinstance(each, Reader) else readers.open(each) for each in given]
     if len(set(map(len, parts))) > 1:
         raise ValueError(
             f"Joined datasets must have one length, but these have {[*map(len, parts)]} "

@@ -24,9 +24,9 @@ from bagfile.columns import (
     remove_drafts,
     sync_folder,
 )
-from granular.datasets import listing
-from granular.datasets.finishing import AT_WORK
-from granular.datasets.manifest import (
+from granular.datasets.format import listing
+from granular.datasets.format.finishing import AT_WORK
+from granular.datasets.format.manifest import (
     VERSION,
     Entry,
     Home,
@@ -35,8 +35,8 @@ from granular.datasets.manifest import (
     read_manifest,
     remove_file,
 )
-from granular.datasets.shard import Shard
-from granular.datasets.spec import (
+from granular.datasets.format.shard import Shard
+from granular.datasets.format.spec import (
     Mark,
     Spec,
     read_marked_spec,

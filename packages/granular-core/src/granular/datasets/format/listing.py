@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from bagfile import CorruptBagError, StoreError
 from bagfile.columns import FOLDER_LOCK, AnyPath, StorePath, concurrently, file_size, is_local
-from granular.datasets.finishing import require_finished
-from granular.datasets.manifest import ACCEPT, Home, Manifest, describe, read_manifest
-from granular.datasets.shard import Shard, is_shard_name, shard_folder
-from granular.datasets.spec import SPEC_FILE, Mark, read_marked_spec, require_same_spec
+from granular.datasets.format.finishing import require_finished
+from granular.datasets.format.manifest import ACCEPT, Home, Manifest, describe, read_manifest
+from granular.datasets.format.shard import Shard, is_shard_name, shard_folder
+from granular.datasets.format.spec import SPEC_FILE, Mark, read_marked_spec, require_same_spec
 
 # With more shards than this, only the first and the last are compared with the manifest on opening.
 MAX_COMPARED = 32

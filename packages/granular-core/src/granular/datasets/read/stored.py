@@ -15,14 +15,14 @@ import numpy as np
 
 from bagfile import CorruptBagError, LimitError, Records
 from bagfile.columns import Bags, Ints, MappedBags, RemoteBags, one_index, open_bags, run_together
-from granular.datasets.column import Column, Decoders, Shards, as_column
-from granular.datasets.manifest import Manifest, describe, identify
-from granular.datasets.reader import Datapoint, Reader, Run
-from granular.datasets.refs import REFS, Refs
-from granular.datasets.selection import Window, check_keys, items, of_row
-from granular.datasets.shard import Shard
-from granular.datasets.spec import is_sequence
-from granular.datasets.watch import Watch
+from granular.datasets.format.manifest import Manifest, describe, identify
+from granular.datasets.format.references import REFS, Refs
+from granular.datasets.format.selection import Window, check_keys, items, of_row
+from granular.datasets.format.shard import Shard
+from granular.datasets.format.spec import is_sequence
+from granular.datasets.read.column import Column, Decoders, Shards, as_column
+from granular.datasets.read.reader import Datapoint, Reader, Run
+from granular.datasets.read.watch import Watch
 from granular.ragged import Ragged
 
 

@@ -17,8 +17,8 @@ from bagfile.columns import (
     is_file,
     open_bags,
 )
-from granular.datasets.refs import REFS, Refs
-from granular.datasets.spec import Spec, is_sequence
+from granular.datasets.format.references import REFS, Refs
+from granular.datasets.format.spec import Spec, is_sequence
 
 _SHARD_NAME = re.compile(r"[0-9]{6}|[1-9][0-9]{6,}")
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bagfile.columns import Ints, clip, is_single
-from granular.datasets.spec import Spec, is_sequence
+from granular.datasets.format.spec import Spec, is_sequence
 
 Mask = Mapping[str, Any] | Iterable[str] | None
 # What to read of a value: None for all, a slice or range of a sequence, or an array's index.

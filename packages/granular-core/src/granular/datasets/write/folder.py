@@ -19,10 +19,9 @@ from bagfile.columns import (
     remove_drafts,
     sync_folder,
 )
-from granular.datasets.encoding import Row
-from granular.datasets.refs import REFS, Refs
-from granular.datasets.shard import Shard, bag_files, has_refs, is_shard_name, shard_folder
-from granular.datasets.spec import (
+from granular.datasets.format.references import REFS, Refs
+from granular.datasets.format.shard import Shard, bag_files, has_refs, is_shard_name, shard_folder
+from granular.datasets.format.spec import (
     SPEC_FILE,
     Mark,
     Spec,
@@ -32,6 +31,7 @@ from granular.datasets.spec import (
     require_same_spec,
     write_spec,
 )
+from granular.datasets.write.encoding import Row
 
 Layout = Literal["columns", "refs"]
 

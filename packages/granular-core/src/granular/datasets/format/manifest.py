@@ -16,8 +16,8 @@ from xxhash import xxh3_128_hexdigest
 
 from bagfile import CorruptBagError
 from bagfile.columns import AnyPath, Bag, StorePath, concurrently, is_local, read_file, write_file
-from granular.datasets.shard import Shard, bag_files, shard_folder
-from granular.datasets.spec import SPEC_FILE, Spec, parse_spec
+from granular.datasets.format.shard import Shard, bag_files, shard_folder
+from granular.datasets.format.spec import SPEC_FILE, Spec, parse_spec
 
 VERSION = 2
 ACCEPT = "To accept the files as they are, run `granular index`."

@@ -12,9 +12,9 @@ from granular.codecs import Codec, find_decoder
 from granular.codecs.arraybatch import first_dimensions
 from granular.codecs.arrays import decode_array
 from granular.codecs.scalars import decode_bytes
-from granular.datasets.legacy import find_old_decoder
-from granular.datasets.selection import Window, of_row
-from granular.datasets.spec import is_sequence, item_type
+from granular.datasets.format.early_types import find_old_decoder
+from granular.datasets.format.selection import Window, of_row
+from granular.datasets.format.spec import is_sequence, item_type
 from granular.ragged import Ragged
 
 Decoders = Mapping[str, Any] | None

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from bagfile import CorruptBagError
 from bagfile.columns import AnyPath, StorePath, concurrently, is_file
-from granular.datasets import listing
-from granular.datasets.finishing import require_finished
-from granular.datasets.manifest import Home, Manifest, join_parts, read_manifest, read_parts
-from granular.datasets.shard import Shard, is_shard_name, shard_folder
-from granular.datasets.spec import SPEC_FILE, Mark, read_marked_spec, read_spec
+from granular.datasets.format import listing
+from granular.datasets.format.finishing import require_finished
+from granular.datasets.format.manifest import Home, Manifest, join_parts, read_manifest, read_parts
+from granular.datasets.format.shard import Shard, is_shard_name, shard_folder
+from granular.datasets.format.spec import SPEC_FILE, Mark, read_marked_spec, read_spec
 
 _LOOKS = 50
 
@@ -107,3 +107,15 @@ def _is_current(manifest: Manifest) -> bool:
         return True
     shard = listing.measure_shard(home, number, manifest, True)
     return shard is not None and shard.length == last.length
+
+
+def not_a_folder(file: AnyPath) -> NotADirectoryError:
+    return NotADirectoryError(
+        f"{file} is a file, but a dataset is a folder. Make one with 'granular import' or, for a "
+        "bag, use BagReader."
+    )
+
+
+def refuse_plain(directory: AnyPath, remedy: str) -> None:
+    if is_plain(directory):
+        raise ValueError(f"{directory} holds a dataset that is not sharded. Use {remedy}.")

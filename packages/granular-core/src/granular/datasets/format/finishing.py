@@ -7,8 +7,8 @@ import weakref
 from typing import Any
 
 from bagfile.columns import FOLDER_LOCK, AnyPath, StorePath, file_size, is_held
-from granular.datasets.manifest import Home, Manifest, UnfinishedError, remove_file
-from granular.datasets.spec import read_json
+from granular.datasets.format.manifest import Home, Manifest, UnfinishedError, remove_file
+from granular.datasets.format.spec import read_json
 
 IMPORT_FILE = "import.json"
 _WAYS_ON = "with append=True to finish it, or pass strict=False to read what is there."

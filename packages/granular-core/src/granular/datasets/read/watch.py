@@ -11,8 +11,8 @@ import time
 from collections.abc import Collection
 
 from bagfile.columns import is_local
-from granular.datasets.shard import Shard
-from granular.datasets.spec import SPEC_FILE
+from granular.datasets.format.shard import Shard
+from granular.datasets.format.spec import SPEC_FILE
 
 _SHARE = 0.01  # Of the time, at most.
 _SETTLING_SECONDS = 60  # A copy may reach the bags so long after the spec.

@@ -16,11 +16,11 @@ from bagfile.columns import (
     concurrently,
     read_file,
 )
-from granular.datasets.binding import digested
-from granular.datasets.folder import FolderWriter, Layout, existing_refs, wants_refs
-from granular.datasets.manifest import Home, Manifest, read_manifest
-from granular.datasets.shard import Shard, bag_files, is_shard_name, shard_folder
-from granular.datasets.spec import SPEC_FILE, Mark, Spec, read_marked_spec
+from granular.datasets.format.manifest import Home, Manifest, read_manifest
+from granular.datasets.format.shard import Shard, bag_files, is_shard_name, shard_folder
+from granular.datasets.format.spec import SPEC_FILE, Mark, Spec, read_marked_spec
+from granular.datasets.write.binding import digested
+from granular.datasets.write.folder import FolderWriter, Layout, existing_refs, wants_refs
 
 
 class SpooledFolder:

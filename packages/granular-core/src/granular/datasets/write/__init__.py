@@ -1,0 +1,1 @@
+"""From datapoints to committed and finished shards."""
