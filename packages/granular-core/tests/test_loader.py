@@ -169,10 +169,9 @@ def test_workers_are_added_while_they_wait_for_input():
 
 
 def test_upstream_positional_arguments():
-    newer = Loader(points(9), 2, 4, 0, 2, 1, 2, None)
-    older = Loader(points(9), 2, (), None, 4, 0, 2, 1, 2, None)
-    named = Loader(points(9), batch=2, fns=[], recycle_after=False, shard_id=1, num_shards=2)
-    assert take(newer, 9) == take(older, 9) == take(named, 9) == [[2, 3], [6, 7], []]
+    positional = Loader(points(9), 2, 4, 0, 2, 1, 2, None)
+    named = Loader(points(9), batch=2, recycle_after=False, shard_id=1, num_shards=2)
+    assert take(positional, 9) == take(named, 9) == [[2, 3], [6, 7], []]
 
 
 @pytest.mark.parametrize(
@@ -185,9 +184,11 @@ def test_upstream_positional_arguments():
         (lambda: Loader(points(3), 1, executor="thread", workers=0), ValueError, "at least 1"),
         (lambda: Loader(points(3), 1, mp="spawn"), TypeError, "get_context"),
         (lambda: Loader(points(3), 1, [abs]), TypeError, "Transform"),
-        (lambda: Loader(points(3), 1, shuffle=True), TypeError, "Epochs"),
-        (lambda: Loader(points(3), 1, 2, prefetch=3), TypeError, "both"),
-        (lambda: Loader(points(3), 1, *[1] * 7), TypeError, "at most 8"),
+        (lambda: Loader(points(3), 1, (), None, 4, 0), TypeError, "third argument is prefetch"),
+        (lambda: Loader(points(3), 1, None, None, 4), TypeError, "prefetch must be an integer"),
+        (lambda: Loader(points(3), 1, shuffle=True), TypeError, "shuffle"),
+        (lambda: Loader(points(3), 1, 2, prefetch=3), TypeError, "multiple values"),
+        (lambda: Loader(points(3), 1, *[1] * 7), TypeError, "positional arguments"),
         (lambda: Loader(points(3), 1, ragged=["y"]), ValueError, r"\['y'\].*\['x'\]"),
         (lambda: Loader([{"x": "a"}], 1, ragged=["x"]), ValueError, "must hold arrays"),
         (lambda: Loader([{"x": 2**64}], 1), ValueError, "too large"),

@@ -14,11 +14,9 @@ from granular.loading.fetch import BatchTransform, Fetcher
 from granular.loading.planner import Planner
 from granular.loading.plans import Bucket, Pack
 from granular.loading.seeding import Seeder, on_main_thread
-from granular.loading.shared import SharedArray
 
-__all__ = ["Bucket", "Loader", "Pack", "SharedArray"]
+__all__ = ["Bucket", "Loader", "Pack"]
 
-_POSITIONAL = ("prefetch", "workers", "recycle_after", "shard_id", "num_shards", "mp")
 _NO_DATASET = "Iterate over it in place of torch's DataLoader, not inside one."
 
 
@@ -48,39 +46,30 @@ class Loader:
         batch_transform: A function that the workers apply to each whole batch. It gets `seed` if
             it takes one.
         skip_damaged: Whether to leave out, and count, datapoints that raise `CorruptBagError`.
-
-    Upstream's `fns` and `shuffle`, which came before `prefetch`, are accepted if unset.
     """
 
     def __init__(
         self,
         source: Any,
         batch: int,
-        *args: Any,
         prefetch: int = 8,
         workers: int = 32,
         recycle_after: int | bool = False,
         shard_id: int = 0,
         num_shards: int = 1,
         mp: Any = None,
+        *,
         ragged: Iterable[str] = (),
         executor: Executor = "auto",
         seed_globals: bool = True,
         plan: Bucket | Pack | None = None,
         batch_transform: Callable[..., Any] | None = None,
         skip_damaged: bool = False,
-        fns: Iterable[Any] | None = (),
-        shuffle: bool | None = None,
     ) -> None:
-        defaults = (8, 32, False, 0, 1, None, (), None)
-        given = (prefetch, workers, recycle_after, shard_id, num_shards, mp, fns, shuffle)
-        prefetch, workers, recycle_after, shard_id, num_shards, mp, fns, shuffle = _positional(
-            args, given, defaults
-        )
-        if fns or shuffle is not None:
+        if isinstance(prefetch, list | tuple):
             raise TypeError(
-                "Loader takes neither fns nor shuffle. Wrap the source instead: "
-                "sources.Transform(sources.Epochs(reader, shuffle=True, seed=0), fn)."
+                "Loader's third argument is prefetch, not a list of functions. Wrap the source "
+                "instead: sources.Transform(sources.Epochs(reader, shuffle=True, seed=0), fn)."
             )
         batch, num_shards = whole("batch", batch, 1), whole("num_shards", num_shards, 1)
         shard_id = whole("shard_id", shard_id, 0)
@@ -214,18 +203,3 @@ class Loader:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _positional(args: tuple[Any, ...], given: tuple[Any, ...], defaults: tuple[Any, ...]) -> Any:
-    """Merge positional arguments into the keyword ones, in the order of either upstream era."""
-    values = dict(zip((*_POSITIONAL, "fns", "shuffle"), given, strict=True))
-    unset = dict(zip(values, defaults, strict=True))
-    older = bool(args) and not hasattr(args[0], "__index__")
-    names = ("fns", "shuffle", *_POSITIONAL) if older else _POSITIONAL
-    if len(args) > len(names):
-        raise TypeError(f"Loader takes at most {len(names) + 2} positional arguments.")
-    for name, value in zip(names, args, strict=False):
-        if values[name] != unset[name]:
-            raise TypeError(f"Loader got {name} both by position and by name.")
-        values[name] = value
-    return values.values()
