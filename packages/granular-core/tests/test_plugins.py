@@ -7,7 +7,10 @@ import textwrap
 
 import pytest
 
-HEAD = "from granular.codecs import Codec, decoders, encoders, find_decoder, hookimpl\n"
+HEAD = """\
+from granular import Codec, decoders, encoders, hookimpl
+from granular.codecs import find_decoder
+"""
 
 
 def plugin(name, hook="granular_codecs()", before=""):

@@ -18,7 +18,7 @@ import pytest
 
 import granular
 import granular.tools
-from granular.codecs import arrays
+from granular.codecs.builtin import arrays
 from granular_cli import main
 
 MARKUP = "<img src=x onerror=alert(1)></td><script>alert('$&amp;$')</script>"

@@ -5,7 +5,7 @@ Any dataset loads this package, so its modules import their libraries on first u
 
 from functools import partial
 
-from granular.codecs import Codec, hookimpl
+from granular import Codec, hookimpl
 from granular_codecs import (
     any_audio,
     any_image,

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import Any
 
 from granular.codecs import decoders, encoders
-from granular.codecs.arrays import decode_array, encode_array
-from granular.codecs.scalars import decode_int, encode_int
-from granular.codecs.tables import Table
-from granular.codecs.trees import decode_tree, encode_tree
+from granular.codecs.builtin.arrays import decode_array, encode_array
+from granular.codecs.builtin.scalars import decode_int, encode_int
+from granular.codecs.builtin.trees import decode_tree, encode_tree
+from granular.codecs.registry import CodecFunctions
 
 __all__ = [
     "decode_array",
@@ -36,13 +36,13 @@ def encode_image(value: Any, quality: int = 100, format: str = "jpg") -> bytes:
     if name is None:
         raise ValueError(f"Cannot encode an image as {format!r}. Use 'jpg', 'png' or 'webp'.")
     # Not `encoders`, where the caller may have put this very function.
-    encode: Callable[..., bytes] = Table("encode")[name]
+    encode: Callable[..., bytes] = CodecFunctions("encode")[name]
     return encode(value) if name == "png" else encode(value, quality=quality)
 
 
 def decode_image(record: bytes) -> Any:
     """Decode a JPEG, PNG or WebP file to an array of shape (H, W) or (H, W, C)."""
-    return Table("decode")["jpg"](record)
+    return CodecFunctions("decode")["jpg"](record)
 
 
 def encode_video(
@@ -58,7 +58,7 @@ def encode_video(
         format, codec = "mp4", format
     if format == "webm" and codec not in (None, "vp9", "libvpx-vp9"):
         raise ValueError(f"A WebM's codec must be 'vp9', not {codec!r}. Use the format 'mp4'.")
-    encode: Callable[..., bytes] = Table("encode")[format]
+    encode: Callable[..., bytes] = CodecFunctions("encode")[format]
     if format == "webm" or codec is None:
         return encode(array, fps=fps)
     return encode(array, fps=fps, codec=codec)
@@ -69,4 +69,4 @@ def decode_video(buffer: bytes, *_: Any) -> Any:
 
     Further arguments, which Granular 0.6 takes from a type's name, are not needed for that.
     """
-    return Table("decode")["mp4"](buffer)
+    return CodecFunctions("decode")["mp4"](buffer)

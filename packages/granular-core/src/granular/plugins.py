@@ -1,23 +1,31 @@
-"""Find the installed codecs and importers, on first use."""
+"""Find what the installed plugins offer, on first use.
 
-import importlib
-import pkgutil
+A plugin is a module named in the entry-point group `granular`, with a function for each hook
+that it serves. `granular.codecs` and `granular.importing` each declare one `Hook`.
+"""
+
 import sys
 import threading
 import warnings
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Generic, Literal, Protocol, TypeVar
 
 import pluggy
 
-# For each hook: the module with our own offer, and where to find the class of what is offered.
-_KINDS = {
-    "codecs": ("granular.codecs.builtin", "granular.codecs.codec:Codec"),
-    "importers": ("granular.importing.formats", "granular.importing.importer:Importer"),
+__all__ = ["Hook", "Registry", "hookimpl"]
+
+hookimpl = pluggy.HookimplMarker("granular")
+"""Marks a plugin's `granular_codecs()` or `granular_importers()` function."""
+
+_CORE = "granular-core"
+_CLASHES = {
+    "codecs": "The type {}, or choose by passing your own encoders and decoders.",
+    "importers": "The format {}.",
 }
 
 
-class _Hooks:
+class _HookSpecs:
     @pluggy.HookspecMarker("granular")
     def granular_codecs(self) -> Any:
         """Return a list of `Codec`."""
@@ -27,118 +35,144 @@ class _Hooks:
         """Return a list of `Importer`."""
 
 
-@dataclass
-class Registry:
-    """What the plugins offer through one hook, by name, and reports on what is not usable."""
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
 
-    kind: str
-    usable: dict[str, Any] = field(default_factory=dict)
+
+Item = TypeVar("Item", bound=_Named)
+
+
+@dataclass
+class Registry(Generic[Item]):
+    """What is installed for one hook.
+
+    Attributes:
+        usable: The codecs or importers, by name.
+        packages: The packages that claim each name.
+        clashes: A message for each name that several claim. Such a name is not usable.
+        failures: A message for each plugin that could not be loaded.
+    """
+
+    usable: dict[str, Item] = field(default_factory=dict)
+    packages: dict[str, list[str]] = field(default_factory=dict)
     clashes: dict[str, str] = field(default_factory=dict)
     failures: list[str] = field(default_factory=list)
-    owners: dict[str, list[str]] = field(default_factory=dict)
-
-    def add(self, item: Any, owner: str) -> None:
-        """Add an item. A name with two claims goes to neither, as their results may differ."""
-        name = item.name
-        if self.usable.get(name) == item:
-            return
-        owners = self.owners.setdefault(name, [])
-        owners.append(owner)
-        if len(owners) == 1:
-            self.usable[name] = item
-            return
-        self.usable.pop(name, None)
-        claim = f"{name!r} is claimed by {' and by '.join(owners)}. Uninstall all but one"
-        self.clashes[name] = (
-            f"The type {claim}, or choose by passing your own encoders and decoders."
-            if self.kind == "codecs"
-            else f"The format {claim}."
-        )
 
 
-_published: dict[str, Registry] = {}
-_thread = threading.local()
+class Hook(Generic[Item]):
+    """One kind of thing that plugins offer. Call it to get the `Registry` of what is installed.
 
-
-def registry(kind: Literal["codecs", "importers"] = "codecs") -> Registry:
-    """Return what is installed, and warn once about plugins that fail or clash.
-
-    There is no lock, as one held across imports can deadlock with theirs, or with a fork.
-    Threads that arrive together each search, and all use the first result.
+    Args:
+        kind: The hook's name, without `granular_`.
+        item_class: The class of what plugins return.
+        own: Granular's own items, or a function that returns them.
     """
-    if kind in _published:
-        return _published[kind]
-    # A plugin that builds on other codecs while it loads sees those loaded before it.
-    found: Registry | None = getattr(_thread, kind, None)
-    if found is not None:
-        return found
-    found = Registry(kind)
-    setattr(_thread, kind, found)
-    try:
-        complete = _search(found)
-    finally:
-        setattr(_thread, kind, None)
-    if not complete:
-        return found
-    if _published.setdefault(kind, found) is found:
-        for report in [*found.failures, *found.clashes.values()]:
-            warnings.warn(report, RuntimeWarning, stacklevel=2)
-    return _published[kind]
 
+    def __init__(
+        self,
+        kind: Literal["codecs", "importers"],
+        item_class: type[Item],
+        own: Iterable[Item] | Callable[[], Iterable[Item]],
+    ) -> None:
+        self._kind, self._item_class, self._own = kind, item_class, own
+        self._finished: list[Registry[Item]] = []
+        self._thread = threading.local()
 
-def _search(found: Registry) -> bool:
-    """Load every plugin, and return False if one could not be asked yet."""
-    from importlib.metadata import entry_points
+    def __call__(self) -> Registry[Item]:
+        """Return what is installed, and warn once about plugins that fail or clash.
 
-    for item in _ask(importlib.import_module(_KINDS[found.kind][0]), found.kind):
-        found.add(item, "granular-core")
-    complete = True
-    for entry in sorted(entry_points(group="granular"), key=lambda e: (e.name, e.value)):
-        owner = f"the plugin {entry.name!r}"
+        There is no lock, as one held across imports can deadlock with theirs, or with a fork.
+        Threads that arrive together each search, and all use the first result.
+        """
+        if self._finished:
+            return self._finished[0]
+        # A plugin that builds on other codecs while it loads sees those loaded before it.
+        found: Registry[Item] | None = getattr(self._thread, "searching", None)
+        if found is not None:
+            return found
+        found = self._thread.searching = Registry()
         try:
-            items = _ask(entry.load(), found.kind)
-        except (Exception, SystemExit) as error:
-            if _importing(entry.value.partition(":")[0].strip()):
-                complete = False
-                continue
-            found.failures.append(
-                f"Granular could not load {owner} ({_origin(entry)}): "
-                f"{type(error).__name__}: {str(error).rstrip('.')}. Repair or uninstall it."
-            )
-        else:
+            complete = self._search(found)
+        finally:
+            self._thread.searching = None
+        if not complete:
+            return found
+        self._finished.append(found)
+        if self._finished[0] is found:
+            for report in [*found.failures, *found.clashes.values()]:
+                warnings.warn(report, RuntimeWarning, stacklevel=2)
+        return self._finished[0]
+
+    def _search(self, found: Registry[Item]) -> bool:
+        """Load every plugin, and return False if one could not be asked yet."""
+        from importlib.metadata import entry_points
+
+        claims: dict[str, list[str]] = {}
+
+        def add(items: Iterable[Item], package: str, owner: str) -> None:
             for item in items:
-                found.add(item, f"{owner} ({_origin(entry)})")
-    return complete
+                name = item.name
+                if found.usable.get(name) == item:
+                    continue
+                found.packages.setdefault(name, []).append(package)
+                claims.setdefault(name, []).append(owner)
+                if len(claims[name]) == 1:
+                    found.usable[name] = item
+                    continue
+                # A name with two claims goes to neither, as their results may differ.
+                found.usable.pop(name, None)
+                found.clashes[name] = _CLASHES[self._kind].format(
+                    f"{name!r} is claimed by {' and by '.join(claims[name])}. Uninstall all but one"
+                )
+
+        add(self._own() if callable(self._own) else self._own, _CORE, _CORE)
+        complete = True
+        for entry in sorted(entry_points(group="granular"), key=lambda e: (e.name, e.value)):
+            package = entry.dist.name if entry.dist else entry.name
+            owner = f"the plugin {entry.name!r} ({entry.value}, from the package {package})"
+            try:
+                items = self._ask(entry.load())
+            except (Exception, SystemExit) as error:
+                if _is_being_imported(entry.value.partition(":")[0].strip()):
+                    complete = False
+                    continue
+                found.failures.append(
+                    f"Granular could not load {owner}: "
+                    f"{type(error).__name__}: {str(error).rstrip('.')}. Repair or uninstall it."
+                )
+            else:
+                add(items, package, owner)
+        return complete
+
+    def _ask(self, plugin: object) -> list[Item]:
+        """Call one plugin's hook, in a manager of its own so that its faults stay its own."""
+        manager = pluggy.PluginManager("granular")
+        manager.add_hookspecs(_HookSpecs)
+        manager.register(plugin)
+        manager.check_pending()
+        if not manager.get_hookcallers(plugin):
+            raise TypeError(
+                "it has no granular_codecs() or granular_importers() function marked with "
+                "@granular.hookimpl"
+            )
+        hook, wanted = getattr(manager.hook, f"granular_{self._kind}"), self._item_class
+        if not hook.get_hookimpls():
+            return []
+        items: list[Item] = []
+        for result in hook() or [None]:  # pluggy leaves out a result of None.
+            if not (
+                isinstance(result, list | tuple) and all(isinstance(i, wanted) for i in result)
+            ):
+                raise TypeError(
+                    f"{hook.name}() must return a list of {wanted.__name__}, not {result!r}"
+                )
+            items += result
+        return items
 
 
-def _origin(entry: Any) -> str:
-    return f"{entry.value}, from the package {entry.dist.name}"
-
-
-def _importing(module: str) -> bool:
+def _is_being_imported(module: str) -> bool:
     """Tell whether a module or its package is half imported, as when it began the search."""
     spec = getattr(sys.modules.get(module), "__spec__", None)
     package = module.rpartition(".")[0]
-    return getattr(spec, "_initializing", False) or (package != "" and _importing(package))
-
-
-def _ask(plugin: object, kind: str) -> list[Any]:
-    """Call one plugin's hook, in a manager of its own so that its faults stay its own."""
-    manager = pluggy.PluginManager("granular")
-    manager.add_hookspecs(_Hooks)
-    manager.register(plugin)
-    manager.check_pending()
-    if not manager.get_hookcallers(plugin):
-        raise TypeError(
-            "it has no granular_codecs() or granular_importers() function marked with "
-            "@granular.hookimpl"
-        )
-    hook, wanted = getattr(manager.hook, f"granular_{kind}"), pkgutil.resolve_name(_KINDS[kind][1])
-    items: list[Any] = []
-    for result in (hook() or [None]) if hook.get_hookimpls() else []:
-        if not isinstance(result, list | tuple) or not all(isinstance(i, wanted) for i in result):
-            raise TypeError(
-                f"{hook.name}() must return a list of {wanted.__name__}, not {result!r}"
-            )
-        items += result
-    return items
+    return getattr(spec, "_initializing", False) or (package != "" and _is_being_imported(package))

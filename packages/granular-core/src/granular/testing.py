@@ -12,7 +12,7 @@ import numpy as np
 
 from bagfile import Records
 from granular.codecs import Codec, decoders, encoders, find_decoder, find_encoder
-from granular.codecs.options import bind
+from granular.codecs.lookup import with_options
 from granular.ragged import Ragged
 
 __all__ = ["check_codec"]
@@ -51,7 +51,7 @@ def check_codec(
         if codec.prepare:
             codec.prepare("encode")
             codec.prepare("decode")
-        writer, reader = bind(codec, options or {}), codec
+        writer, reader = with_options(codec, options or {}), codec
     with _step(reader, "pickling, which needs functions from the top of a module"):
         copies: list[Codec] = pickle.loads(pickle.dumps([writer, reader]))
     records = []

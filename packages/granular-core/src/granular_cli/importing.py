@@ -45,9 +45,9 @@ def _keys(text: str) -> list[str]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments, and those of every installed importer."""
-    from granular.plugins import registry
+    from granular.importing.formats import installed_importers
 
-    importers = registry("importers").usable
+    importers = installed_importers().usable
     add = parser.add_argument
     add("source", metavar="SRC", nargs="+", help="files or folders, or their URLs")
     add("dataset", metavar="DST", help="a new folder, or its URL")

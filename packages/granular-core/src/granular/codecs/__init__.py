@@ -1,6 +1,33 @@
 """Codecs turn the values of one type into records and back. Plugins add more."""
 
-from granular.codecs.codec import Codec, hookimpl
-from granular.codecs.tables import decoders, encoders, find_decoder, find_encoder
+from granular.codecs.builtin import BUILTIN
+from granular.codecs.builtin.arrays import build_array
+from granular.codecs.codec import Codec
+from granular.codecs.lookup import find_decoder, find_encoder
+from granular.codecs.registry import (
+    PLUGIN_TYPES,
+    decoders,
+    encoders,
+    installed_codecs,
+    why_no_codec,
+)
+from granular.codecs.signatures import file_format, media_type
+from granular.codecs.suffixes import sequence_items
+from granular.codecs.type_names import TypeName
 
-__all__ = ["Codec", "decoders", "encoders", "find_decoder", "find_encoder", "hookimpl"]
+__all__ = [
+    "BUILTIN",
+    "PLUGIN_TYPES",
+    "Codec",
+    "TypeName",
+    "build_array",
+    "decoders",
+    "encoders",
+    "file_format",
+    "find_decoder",
+    "find_encoder",
+    "installed_codecs",
+    "media_type",
+    "sequence_items",
+    "why_no_codec",
+]

@@ -1,18 +1,17 @@
-"""What a plugin provides: codecs, through one hook."""
+"""The `Codec` class, which is what a plugin provides for each type."""
 
 import re
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-import pluggy
 from numpy.typing import NDArray
 
 from bagfile import Records
 from granular.ragged import Ragged
 
-hookimpl = pluggy.HookimplMarker("granular")
-"""Marks a plugin's `granular_codecs()` or `granular_importers()` function."""
+# Brackets, parentheses and the like are kept for the syntax of a spec.
+_NAME = re.compile(r"[a-z_][\w.-]*", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -50,10 +49,7 @@ class Codec:
     releases_gil: bool = False
 
     def __post_init__(self) -> None:
-        # Brackets, parentheses and the like are kept for the syntax of a spec.
-        if self.installed and not (
-            isinstance(self.name, str) and re.fullmatch(r"[a-z_][\w.-]*", self.name, re.ASCII)
-        ):
+        if not (isinstance(self.name, str) and _NAME.fullmatch(self.name)):
             raise ValueError(
                 f"Cannot name a codec {self.name!r}. Start with a-z or '_', and go on with "
                 "letters, digits, '_', '.' or '-'."
@@ -72,13 +68,13 @@ class Codec:
 
 @dataclass(frozen=True, kw_only=True)
 class Derived(Codec):
-    """A codec around another, for a type with a suffix such as `+zstd`."""
+    """A codec that a look-up builds: around an `inner` one, or from a function of the caller's."""
 
-    inner: Codec
+    inner: Codec | None = None
 
     def __post_init__(self) -> None:
-        """Allow the suffix that no plugin may use. The rest was checked in the inner codec."""
+        """Allow any name, such as one with a suffix, which no plugin may use."""
 
     @property
     def installed(self) -> bool:
-        return self.inner.installed
+        return self.inner is not None and self.inner.installed

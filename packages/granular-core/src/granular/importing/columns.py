@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bagfile.columns import as_bytes, check_size
-from granular.codecs import encoders, find_encoder
-from granular.codecs.optional import items
+from granular.codecs import encoders, find_encoder, sequence_items
 from granular.datasets.format.spec import is_sequence, item_type
 from granular.importing import names, values
 from granular.importing.cells import Spelling
@@ -224,7 +223,7 @@ def _records(
         if convert:
             cells = [None if cell is None else convert(cell) for cell in cells]
         if is_sequence(column.type):
-            return [_checked(list(map(one, items(cell)))) for cell in cells]
+            return [_checked(list(map(one, sequence_items(cell)))) for cell in cells]
         return _checked(list(map(one, cells)))
 
     try:

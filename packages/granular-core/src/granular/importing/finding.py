@@ -9,8 +9,8 @@ from typing import Any
 import xxhash
 
 from bagfile.columns import AnyPath, StorePath, is_local
+from granular.importing.formats import installed_importers
 from granular.importing.importer import File, Importer, Skipped
-from granular.plugins import registry
 
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini"}
 
@@ -65,14 +65,14 @@ def _real(path: AnyPath) -> str:
 
 
 def _unknown(problem: str) -> ValueError:
-    found = registry("importers")
+    found = installed_importers()
     advice = f"{problem} The formats are: {', '.join(sorted(found.usable))}."
     return ValueError(" ".join([advice, *found.clashes.values(), *found.failures]))
 
 
 def find(sources: Sequence[AnyPath], format_name: str | None, dataset: AnyPath) -> Found:
     """Return what to import. The folder of the dataset itself is passed over."""
-    installed = registry("importers").usable
+    installed = installed_importers().usable
     if format_name is not None and format_name not in installed:
         raise _unknown(f"No importer is installed for the format {format_name!r}.")
     importers = [installed[format_name]] if format_name else list(installed.values())

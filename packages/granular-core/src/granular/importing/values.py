@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from granular.codecs.trees import encode_msgpack, encode_tree
+from granular.codecs.builtin.trees import encode_msgpack, encode_tree
 from granular.importing.literals import EXACT, rounded
 
 _PLAIN: dict[type, str] = {type(None): "none", bool: "bool", float: "float", bytes: "bytes"}

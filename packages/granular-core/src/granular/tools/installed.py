@@ -1,26 +1,23 @@
 """List the types and import formats that can be used here."""
 
-import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from bagfile.format import zstd
-from granular.codecs import Codec, compression
-from granular.codecs.tables import _PACKAGES
-from granular.plugins import Registry, registry
-from granular.tools.values import no_codec
+from granular.codecs import PLUGIN_TYPES, Codec, installed_codecs, why_no_codec
+from granular.importing.formats import installed_importers
+from granular.plugins import Registry
 
 
 def codecs() -> dict[str, list[dict[str, Any]]]:
     """Return the `types` and the `importers`, each with its name, package and any problem."""
-    types, importers = registry("codecs"), registry("importers")
+    types = installed_codecs()
     rows = _rows(types, _prepare)
-    rows.append(_row(compression.SUFFIX, "granular-core", _problem(zstd.library)))
-    for name, package in _PACKAGES.items():
-        if name not in types.owners:
-            rows.append(_row(name, package, no_codec(name)))
-    return {"types": rows, "importers": _rows(importers, _load)}
+    rows.append(_row("+zstd", "granular-core", _problem(zstd.library)))
+    absent = [name for name in PLUGIN_TYPES if name not in types.packages]
+    rows += [_row(name, "granular-codecs", why_no_codec(name)) for name in absent]
+    return {"types": rows, "importers": _rows(installed_importers(), _load)}
 
 
 def _prepare(codec: Codec) -> None:
@@ -39,12 +36,11 @@ def _load(importer: Any) -> None:
         return
 
 
-def _rows(found: Registry, check: Callable[[Any], None]) -> list[dict[str, Any]]:
+def _rows(found: Registry[Any], check: Callable[[Any], None]) -> list[dict[str, Any]]:
     rows = []
-    for name, owners in found.owners.items():
-        packages = ", ".join(re.sub(r".* from the package (.*)\)", r"\1", o) for o in owners)
+    for name, packages in found.packages.items():
         problem = found.clashes.get(name) or _problem(partial(check, found.usable[name]))
-        rows.append(_row(name, packages, problem))
+        rows.append(_row(name, ", ".join(packages), problem))
     return rows
 
 

@@ -15,7 +15,9 @@ import numpy as np
 
 from bagfile import CorruptBagError, limits
 from bagfile.format import zstd
-from granular.codecs import arrays, compression, optional
+from granular.codecs.builtin import arrays
+from granular.codecs.suffixes import MISSING, PRESENT
+from granular.codecs.type_names import COMPRESSED, OPTIONAL
 from granular.datasets.format.references import REFS, Refs
 from granular.datasets.format.shard import Shard
 from granular.datasets.format.spec import is_sequence, item_type
@@ -192,13 +194,13 @@ class Lookup(Closing):
         return value
 
     def _unwrap(self, name: str, part: Part, old: bool) -> Value:
-        if name.endswith(compression.SUFFIX) and name not in self.shards.decoders:
-            return self._unwrap(name.removesuffix(compression.SUFFIX), _inflated(part), old)
-        if name.endswith(optional.SUFFIX) and name not in self.shards.decoders:
-            name, start = name.removesuffix(optional.SUFFIX), part.read(0, 2)
-            if start == optional.MISSING:
+        if name.endswith(COMPRESSED) and name not in self.shards.decoders:
+            return self._unwrap(name.removesuffix(COMPRESSED), _inflated(part), old)
+        if name.endswith(OPTIONAL) and name not in self.shards.decoders:
+            name, start = name.removesuffix(OPTIONAL), part.read(0, 2)
+            if start == MISSING:
                 return Value(name, None, lambda: None)
-            if not start.startswith(optional.PRESENT):
+            if not start.startswith(PRESENT):
                 raise ValueError("The record is damaged, or was not written as an optional type.")
             return self._unwrap(name, Part(part.size - 1, part.read, 1), old)
         return Value(name, part, lambda: self._codec(name, old).decode(part.read(0, part.size)))
@@ -232,7 +234,7 @@ def array_layout(content: Part) -> tuple[np.dtype[Any], tuple[int, ...], int] | 
         return None
     unpacker = msgpack.Unpacker(use_list=False, max_buffer_size=1024)
     unpacker.feed(head[1:])
-    dtype, shape = arrays.build(unpacker.unpack(), (0,), b"").dtype, unpacker.unpack()
+    dtype, shape = arrays.build_array(unpacker.unpack(), (0,), b"").dtype, unpacker.unpack()
     if not all(type(size) is int for size in shape):
         return None
     start = arrays.header(dtype, shape)

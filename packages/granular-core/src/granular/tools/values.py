@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 from granular import codecs
-from granular.codecs import Codec
-from granular.codecs.tables import _PACKAGES
+from granular.codecs import Codec, why_no_codec
 from granular.datasets.format.early_types import find_old_decoder
 from granular.datasets.format.spec import Spec, base_type, item_type
 
@@ -38,12 +37,6 @@ def find_codec(key: str, type_name: str, decoders: Mapping[str, Any], old: bool)
     return codecs.find_decoder(item_type(type_name), decoders)
 
 
-def no_codec(base: str) -> str:
-    """Say that a type has no codec and, if it is one of ours, how to install it."""
-    advice = f" From a checkout, run: pip install ./packages/{_PACKAGES.get(base)}"
-    return f"No codec is installed for the type {base!r}.{advice if base in _PACKAGES else ''}"
-
-
 def missing_codec(
     key: str, type_name: str, decoders: Mapping[str, Any], old: bool = False
 ) -> str | None:
@@ -51,7 +44,7 @@ def missing_codec(
     try:
         find_codec(key, type_name, decoders, old)
     except KeyError:
-        return no_codec(base_type(type_name))
+        return why_no_codec(base_type(type_name))
     except ImportError as error:
         return str(error)
     return None

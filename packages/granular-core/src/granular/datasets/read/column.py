@@ -9,9 +9,9 @@ import numpy as np
 from bagfile import CorruptBagError, LimitError, Records
 from bagfile.columns import Bags, Ints, RemoteBags
 from granular.codecs import Codec, find_decoder
-from granular.codecs.arraybatch import first_dimensions
-from granular.codecs.arrays import decode_array
-from granular.codecs.scalars import decode_bytes
+from granular.codecs.builtin.array_batches import first_dimensions
+from granular.codecs.builtin.arrays import decode_array
+from granular.codecs.builtin.scalars import decode_bytes
 from granular.datasets.format.early_types import find_old_decoder
 from granular.datasets.format.selection import Window, of_row
 from granular.datasets.format.spec import is_sequence, item_type

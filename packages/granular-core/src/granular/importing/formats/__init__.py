@@ -1,23 +1,16 @@
-"""Granular's own importers, which arrive through the same hook as a plugin's."""
+"""Granular's own importers, and the hook through which plugins add more."""
 
-import importlib
-
-from granular.codecs.codec import hookimpl
 from granular.importing.importer import Importer
-
-# Each has a list `IMPORTERS`, and imports its format's library only when it reads.
-_MODULES: list[str] = [
-    "arrow",
-    "csv",
-    "folders",
-    "jsonl",
-    "webdataset",
-    "zarr",
-]
+from granular.plugins import Hook
 
 
-@hookimpl
-def granular_importers() -> list[Importer]:
-    """Return the importers of this package."""
-    modules = [importlib.import_module(f"{__name__}.{name}") for name in _MODULES]
+def _own() -> list[Importer]:
+    """Load the formats, each of which imports its library only when it reads."""
+    from granular.importing.formats import arrow, csv, folders, jsonl, webdataset, zarr
+
+    modules = arrow, csv, folders, jsonl, webdataset, zarr
     return [importer for module in modules for importer in module.IMPORTERS]
+
+
+installed_importers = Hook("importers", Importer, own=_own)
+"""Returns the `Registry` of Granular's own importers and those of plugins."""

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from granular.codecs import arrays
+from granular.codecs import build_array
 
 _MEDIA = {"Image": "image", "Audio": "audio", "Video": "video", "Pdf": "bytes", "Nifti": "bytes"}
 _DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
@@ -136,7 +136,7 @@ def _is_exported(array: Any) -> bool:
 
 
 def _exported(parts: dict[str, Any]) -> Any:
-    return arrays.build(parts["dtype"], tuple(parts["shape"]), parts["data"])
+    return build_array(parts["dtype"], tuple(parts["shape"]), parts["data"])
 
 
 def _interval(span: Any) -> dict[str, int]:

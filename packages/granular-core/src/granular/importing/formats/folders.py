@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from bagfile import limits
 from bagfile.columns import file_size
+from granular.importing.formats import arrow, csv, jsonl
 from granular.importing.formats.common import (
     CHUNK_BYTES,
     MEDIA,
@@ -19,12 +20,15 @@ from granular.importing.formats.common import (
 )
 from granular.importing.formats.textfiles import ENCODING
 from granular.importing.importer import Chunk, File, Importer, Name, Skipped
-from granular.plugins import registry
 
 _KINDS = MEDIA | {"txt": "text"}
 _CHUNK_FILES = 256
 # Hugging Face's tables of facts about files, and the column that names each row's file.
-_TABLES = {"metadata.csv": "csv", "metadata.jsonl": "jsonl", "metadata.parquet": "parquet"}
+_TABLES = {
+    "metadata.csv": csv.IMPORTERS[0],
+    "metadata.jsonl": jsonl.IMPORTERS[0],
+    "metadata.parquet": arrow.IMPORTERS[0],
+}
 _FILE_NAME = "file_name"
 
 
@@ -89,7 +93,7 @@ def _labels(folders: set[str]) -> dict[str, dict[str, Any]]:
 
 
 def _parts(table: File, encoding: str) -> Iterable[Chunk | Skipped]:
-    importer: Importer = registry("importers").usable[_TABLES[table.path.name.lower()]]
+    importer: Importer = _TABLES[table.path.name.lower()]
     options = {"encoding": encoding} if ENCODING in importer.options else {}
     return importer.split([table], **options)
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from bagfile import limits
 from bagfile.columns import AnyPath
-from granular.codecs.trees import decode_msgpack
+from granular.codecs.builtin.trees import decode_msgpack
 from granular.importing.formats.common import (
     CHUNK_BYTES,
     CHUNK_ROWS,

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bagfile import Records
+from granular.codecs.codec import Codec
 
 _FLOAT = struct.Struct("<d")
 # Looking `int.from_bytes` up takes as long as calling it.
@@ -218,3 +219,14 @@ def decode_many_bool(records: Records) -> NDArray[np.bool_] | None:
         return None
     flags = records.buffer[records.starts]
     return flags.view(np.bool_) if flags.max() <= 1 else None
+
+
+CODECS = [
+    Codec("bytes", encode=encode_bytes, decode=decode_bytes, decode_many=decode_many_bytes),
+    Codec("utf8", encode=encode_utf8, decode=decode_utf8, decode_many=decode_many_utf8),
+    Codec("int", encode=encode_int, decode=decode_int, decode_many=decode_many_int),
+    Codec("i64", encode=encode_i64, decode=decode_i64, decode_many=decode_many_i64),
+    Codec("u64", encode=encode_u64, decode=decode_u64, decode_many=decode_many_u64),
+    Codec("float", encode=encode_float, decode=decode_float, decode_many=decode_many_float),
+    Codec("bool", encode=encode_bool, decode=decode_bool, decode_many=decode_many_bool),
+]

@@ -9,7 +9,7 @@ import pytest
 
 from granular.codecs import decoders, encoders
 
-SAMPLES = Path(__file__).resolve().parents[3].parent / "shared" / "data" / "upstream"
+SAMPLES = Path(__file__).resolve().parents[5].parent / "shared" / "data" / "upstream"
 
 
 def value_of(item):

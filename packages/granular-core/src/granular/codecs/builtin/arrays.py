@@ -108,10 +108,10 @@ def _measure(name: Any, shape: Any) -> tuple[np.dtype[Any], int]:
     return dtype, math.prod(shape) * dtype.itemsize
 
 
-def build(name: Any, shape: Any, data: Any) -> NDArray[Any]:
-    """Make a writable array from the three stored parts, once they are seen to agree."""
+def build_array(dtype_text: Any, shape: Any, data: Any) -> NDArray[Any]:
+    """Make a writable array from a dtype's `str`, a tuple and bytes, or raise `ValueError`."""
     try:
-        dtype, size = _measure(name, shape)
+        dtype, size = _measure(dtype_text, shape)
         if type(data) is not bytes:
             raise ValueError(f"its data is {type(data).__name__}, not bytes")
         if len(data) != size:
@@ -159,7 +159,7 @@ def decode_array(record: bytes) -> NDArray[Any]:
         name, shape, data = msgpack.unpackb(record, use_list=False, max_array_len=_MAX_RANK)
     except (TypeError, ValueError) as error:
         raise _damaged(f"it is not msgpack [dtype, shape, data] ({error!r})") from None
-    return build(name, shape, data)
+    return build_array(name, shape, data)
 
 
 def decode_part_array(record: memoryview, index: Any) -> Any:

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bagfile import Records
-from granular.codecs.arrays import header as make_header
-from granular.codecs.arrays import read_header
+from granular.codecs.builtin.arrays import header as make_header
+from granular.codecs.builtin.arrays import read_header
 from granular.ragged import Ragged
 
 Ints = NDArray[np.int64]

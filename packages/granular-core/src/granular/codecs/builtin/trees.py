@@ -8,7 +8,7 @@ import msgpack
 import numpy as np
 
 from bagfile import LimitError, limits
-from granular.codecs import arrays
+from granular.codecs.builtin import arrays
 
 _LEAVES = frozenset([str, int, float, bool, bytes, type(None)])
 # msgpack allocates a list as soon as it reads the length. Longer ones are checked first.
@@ -162,7 +162,7 @@ def _lower(value: Any) -> Any:
 
 
 def _lift(items: list[Any]) -> Any:
-    return arrays.build(items[1], tuple(items[2]), items[3]) if _is_array(items) else items
+    return arrays.build_array(items[1], tuple(items[2]), items[3]) if _is_array(items) else items
 
 
 def encode_tree(value: Any) -> bytes:

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from granular.codecs import Codec, encoders, find_encoder
-from granular.codecs.options import bind
+from granular.codecs.lookup import with_options
 
 
 def dump(value, indent=None, *, end=""):
@@ -41,11 +41,11 @@ def test_a_codec_declares_and_checks_its_options():
             raise ValueError("negative")
 
     codec = Codec("json", encode=dump, decode=json.loads, check_options=check)
-    assert bind(codec, {"indent": 0}).encode([1]) == b"[\n1\n]"
+    assert with_options(codec, {"indent": 0}).encode([1]) == b"[\n1\n]"
     with pytest.raises(ValueError, match="negative"):
-        bind(codec, {"indent": -1})
+        with_options(codec, {"indent": -1})
     with pytest.raises(ValueError, match=r"Its options are: indent\."):
-        bind(codec, {"end": "!"})
+        with_options(codec, {"end": "!"})
 
 
 def test_options_are_a_dict():

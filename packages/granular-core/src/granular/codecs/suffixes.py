@@ -1,0 +1,154 @@
+"""The codecs for a type's suffixes, each of which wraps the codec of what comes before it.
+
+| Type | Record |
+|---|---|
+| `T+zstd` | `T`'s record, as one Zstandard frame |
+| `T?` | A byte that says whether there is a value, then `T`'s record |
+| `T[]?` | The same byte, then a msgpack list of `T`'s records |
+"""
+
+import contextlib
+import numbers
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+
+from bagfile import Records
+from bagfile.columns import as_bytes
+from bagfile.format import zstd
+from granular.codecs.codec import Codec, Derived
+from granular.codecs.type_names import COMPRESSED, OPTIONAL, SEQUENCE
+
+LEVEL_OPTION = "zstd_level"
+MISSING, PRESENT = b"\x00", b"\x01"
+
+
+@dataclass(frozen=True)
+class _Frames:
+    inner: Codec
+    level: int
+
+    def encode(self, value: Any) -> bytes:
+        return zstd.compress(as_bytes(self.inner.encode(value)), self.level)
+
+    def decode(self, frame: bytes) -> Any:
+        return self.inner.decode(zstd.decompress(frame))
+
+    def decode_many(self, frames: Records) -> Any:
+        records = [zstd.decompress(frame) for frame in frames]
+        values = self.inner.decode_many(Records.of(records)) if self.inner.decode_many else None
+        # To decline now would have every frame decompressed again.
+        return list(map(self.inner.decode, records)) if values is None else values
+
+    def decode_part(self, frame: memoryview, index: Any) -> Any:
+        record = zstd.decompress(frame)
+        if self.inner.decode_part is None:
+            return self.inner.decode(record)[index]
+        return self.inner.decode_part(memoryview(record), index)
+
+
+def compressed(inner: Codec, level: Any) -> Codec:
+    """Return `inner` with compression, and with each of its fast paths."""
+    is_integer = isinstance(level, numbers.Integral) and not isinstance(level, bool)
+    if not (is_integer and 1 <= level <= 22):
+        raise ValueError(
+            f"The option {LEVEL_OPTION} must be an integer from 1 to 22, not {level!r}."
+        )
+    zstd.library()
+    frames = _Frames(inner, int(level))
+    return Derived(
+        inner.name + COMPRESSED,
+        encode=frames.encode,
+        decode=frames.decode,
+        decode_many=inner.decode_many and frames.decode_many,
+        decode_part=inner.decode_part and frames.decode_part,
+        releases_gil=inner.releases_gil,
+        inner=inner,
+    )
+
+
+def _content(record: Any) -> Any:
+    """Return the inner record, or None for a missing value."""
+    if record[:1] == PRESENT:
+        return record[1:]
+    if record != MISSING:
+        raise ValueError(
+            "A record of an optional type is the byte 0, or starts with the byte 1. This one is "
+            "damaged, or was written as another type."
+        )
+    return None
+
+
+@dataclass(frozen=True)
+class _Flagged:
+    inner: Codec
+
+    def encode(self, value: Any) -> bytes:
+        return MISSING if value is None else PRESENT + as_bytes(self.inner.encode(value))
+
+    def decode(self, record: bytes) -> Any:
+        content = _content(record)
+        return None if content is None else self.inner.decode(content)
+
+    def decode_many(self, records: Records) -> list[Any]:
+        # A list even if nothing is missing, so that all batches of a key are alike.
+        return list(map(self.decode, records.tolist()))
+
+    def decode_part(self, record: memoryview, index: Any) -> Any:
+        content = _content(record)
+        if content is None or self.inner.decode_part is None:
+            return None
+        return self.inner.decode_part(content, index)
+
+
+def optional(inner: Codec) -> Codec:
+    """Return a codec that stores None, or what `inner` does."""
+    flagged = _Flagged(inner)
+    return Derived(
+        inner.name + OPTIONAL,
+        encode=flagged.encode,
+        decode=flagged.decode,
+        decode_many=flagged.decode_many,
+        decode_part=inner.decode_part and flagged.decode_part,
+        releases_gil=inner.releases_gil,
+        inner=inner,
+    )
+
+
+def sequence_items(values: Any) -> Iterator[Any]:
+    """Iterate over the value of a sequence type. Text, bytes and dicts raise `TypeError`."""
+    # Text would give its letters, and a dict only its keys.
+    if not isinstance(values, str | bytes | bytearray | memoryview | Mapping):
+        with contextlib.suppress(TypeError):
+            return iter(values)  # type: ignore[no-any-return]
+    raise TypeError(f"Expected a sequence, but got one {type(values).__name__}.")
+
+
+@dataclass(frozen=True)
+class _Items:
+    inner: Codec
+
+    def encode(self, values: Any) -> bytes:
+        records = [as_bytes(self.inner.encode(value)) for value in sequence_items(values)]
+        record: bytes = msgpack.packb(records)
+        return record
+
+    def decode(self, record: bytes) -> list[Any]:
+        records = msgpack.unpackb(record)
+        if type(records) is not list or not all(type(item) is bytes for item in records):
+            raise ValueError("The record of an optional sequence is not a list of records.")
+        return list(map(self.inner.decode, records))
+
+
+def listed(inner: Codec) -> Codec:
+    """Return a codec that stores a whole sequence in one record, as `T[]?` needs."""
+    items = _Items(inner)
+    return Derived(
+        inner.name + SEQUENCE,
+        encode=items.encode,
+        decode=items.decode,
+        releases_gil=inner.releases_gil,
+        inner=inner,
+    )
