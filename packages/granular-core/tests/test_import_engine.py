@@ -9,9 +9,9 @@ import sys
 import pytest
 
 import granular
+from granular.datasets import unfinished
 from granular.importing.formats import textfiles
 from granular.tools import import_data
-from granular.tools.shards import unfinished
 from granular_cli import main
 
 posix = pytest.mark.skipif(os.name != "posix", reason="sends signals")

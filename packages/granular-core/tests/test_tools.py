@@ -11,7 +11,7 @@ import pytest
 
 import granular
 from granular import tools
-from granular.tools import summary
+from granular.tools import describing
 from granular_cli import main
 
 
@@ -56,7 +56,7 @@ def test_info(dataset, capsys):
 
 
 def test_info_samples_all_parts_of_a_large_dataset(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(summary, "MAX_ROWS", 300)
+    monkeypatch.setattr(describing, "MAX_ROWS", 300)
     with granular.DatasetWriter(tmp_path, {"t": "bytes"}, None) as writer:
         writer.extend({"t": bytes(i // 300)} for i in range(3000))
     facts = tools.info(tmp_path)["keys"]["t"]

@@ -204,8 +204,8 @@ def test_memory_does_not_follow_the_dataset(tmp_path, monkeypatch, work):
     if work == "x.parquet":
         pytest.importorskip("pyarrow.parquet")
         importlib.import_module("pyarrow").array([b""])  # It imports pandas, if that is there.
-        monkeypatch.setattr("granular.tools.parquet.GROUP_BYTES", 1 << 18)
-    monkeypatch.setattr("granular.tools.rows.BUDGET", 1 << 18)
+        monkeypatch.setattr("granular.tools.exporting.parquet.GROUP_BYTES", 1 << 18)
+    monkeypatch.setattr("granular.datasets.records.in_order.BUDGET", 1 << 18)
     with granular.DatasetWriter(tmp_path / "d", {"x": "bytes"}) as writer:
         writer.extend({"x": bytes(1 << 16)} for _ in range(256))
     tracemalloc.start()

@@ -1,8 +1,8 @@
-"""The base class of readers and writers, under the module name that Granular's users import."""
+"""The base class of readers and writers, where Granular's users look for it, and a formatter."""
 
 from typing import Self
 
-__all__ = ["Closing"]
+__all__ = ["Closing", "size_text"]
 
 
 class Closing:
@@ -23,3 +23,9 @@ class Closing:
             self.close()
         finally:
             self.closed = True
+
+
+def size_text(nbytes: float) -> str:
+    """Write a number of bytes, as `1.5 MB`."""
+    power = next((power for power in range(5) if nbytes < 999.95 * 1000**power), 5)
+    return f"{nbytes / 1000**power:.1f} {' kMGTP'[power]}B" if power else f"{nbytes:.0f} B"

@@ -14,7 +14,7 @@ from typing import Any
 
 import granular
 from granular import tools
-from granular.tools.sizes import size_text
+from granular.utils import size_text
 from granular_cli import terminal
 
 _MAX_TEXT, _MAX_ITEMS, _MAX_DEPTH = 400, 8, 3
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Print the datapoint."""
-    from granular.tools.jsonform import jsonable
+    from granular.tools import jsonable
 
     datapoint = tools.show(args.dataset, args.index, keys=args.keys)
     if args.json:
@@ -63,11 +63,11 @@ def _some(items: Iterator[str], total: int, depth: int = 0) -> str:
 
 
 def _media(data: bytes, type_name: str) -> str:
-    from granular.tools.values import MEDIA
+    from granular.codecs import TypeName
 
     text = f"{type_name} file, {size_text(len(data))}"
     # A video, or a long sound, would take too long to decode for its shape alone.
-    if MEDIA[type_name] == "video" or len(data) > 1 << 24:
+    if TypeName(type_name).media == "video" or len(data) > 1 << 24:
         return text
     try:
         value = granular.decoders[type_name](bytes(data))

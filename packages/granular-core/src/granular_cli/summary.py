@@ -12,7 +12,7 @@ import json
 from typing import Any
 
 from granular import tools
-from granular.tools.sizes import size_text
+from granular.utils import size_text
 from granular_cli import terminal
 from granular_cli.terminal import count, say
 

@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING
 
 import granular
 from granular import tools
-from granular.tools.sizes import size_text
+from granular.utils import size_text
 from granular_cli import terminal
 from granular_cli.terminal import count, place, say
 
 if TYPE_CHECKING:
-    from granular.tools.report import Damage, Report
+    from granular.datasets import Damage, Report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

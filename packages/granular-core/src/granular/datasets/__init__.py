@@ -1,1 +1,38 @@
-"""Datasets: specs, manifests, shards and references, and the readers and writers of them."""
+"""What a tool or a plugin needs of datasets, beyond the readers and writers in `granular`.
+
+`StoredDataset` gives a dataset's records, in parts or in order, and `DatasetAudit` checks one that
+may be damaged. Our own tools, viewer, importers and Ray source use nothing else.
+"""
+
+from granular.codecs.lazy_values import ByteRange, StoredItems, StoredValue
+from granular.datasets.audit.dataset_audit import DatasetAudit
+from granular.datasets.audit.report import Damage, Report
+from granular.datasets.format.key_codecs import Decoders, missing_codec
+from granular.datasets.format.manifest import UnfinishedError
+from granular.datasets.format.opening import unfinished
+from granular.datasets.format.spec import check_keys
+from granular.datasets.read.joined import join
+from granular.datasets.read.reader import Reader, Run
+from granular.datasets.read.stored import DatasetReader, ShardedDatasetReader, open
+from granular.datasets.records.stored_dataset import StoredDataset
+
+__all__ = [
+    "ByteRange",
+    "Damage",
+    "DatasetAudit",
+    "DatasetReader",
+    "Decoders",
+    "Reader",
+    "Report",
+    "Run",
+    "ShardedDatasetReader",
+    "StoredDataset",
+    "StoredItems",
+    "StoredValue",
+    "UnfinishedError",
+    "check_keys",
+    "join",
+    "missing_codec",
+    "open",
+    "unfinished",
+]

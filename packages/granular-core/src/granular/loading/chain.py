@@ -187,10 +187,10 @@ class Leaf(Source):
             self._length = len(data) if hasattr(data, "__len__") else None
             self._end = None if self.called else self._length
         # Whether each read makes new values, which nobody else holds.
-        self.fresh = isinstance(data, Reader) and not self.called and not data._overridden
+        self.fresh = isinstance(data, Reader) and not self.called and not data.overridden
         # A user's decoder must be seeded for each datapoint.
         self.columnar = self.fresh and not data.custom_decoders
-        self.remote = isinstance(data, Reader) and data._remote
+        self.remote = isinstance(data, Reader) and data.remote
         self.types: dict[str, type] = {}  # What a single read gives, for keys of flat columns.
         self._runs_user_code = not (self.columnar or type(data) in (list, tuple, range, np.ndarray))
 

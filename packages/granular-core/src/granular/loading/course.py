@@ -152,7 +152,7 @@ class Course:
             problem = "; ".join(
                 f"reader {number} had the id {theirs!r}, but {reader!r} has {reader.id!r}"
                 for number, (reader, theirs) in enumerate(zip(readers, saved, strict=True))
-                if all(theirs != ours for _, ours in reader._ids())
+                if all(theirs != ours for _, ours in reader.versions())
             )
         if problem:
             raise ValueError(

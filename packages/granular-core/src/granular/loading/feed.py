@@ -43,7 +43,7 @@ class Feed:
         self._until_quiet: int | None = None
         if executor == "auto" and self.executor == "thread":
             readers = fetcher.gather.readers
-            if all(reader._quick_once_cached or not reader.releases_gil for reader in readers):
+            if all(reader.quick_once_cached or not reader.releases_gil for reader in readers):
                 self._until_quiet = 0
         self.turns = Turns()
         self._ready: deque[dict[Any, Any]] = deque()

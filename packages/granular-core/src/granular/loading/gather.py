@@ -40,7 +40,7 @@ class Gatherer:
     def __init__(self, source: Source, root: Nested, seeder: Seeder | None, skip: bool) -> None:
         self.root, self.seeder, self.skip = root, seeder, skip
         self.readers = [leaf.data for leaf in source._leaves() if leaf.columnar]
-        self.remote = any(reader._remote for reader in self.readers)
+        self.remote = any(reader.remote for reader in self.readers)
         self.row_bytes = max((r.size // max(len(r), 1) for r in self.readers), default=0)
 
     def __call__(self, routes: list[Route], steps: Steps) -> Gathered:

@@ -67,7 +67,7 @@ class Planner(Course):
                     f"{name} needs stored lengths, so the source must draw on readers or lists, "
                     f"not on a {type(data).__name__}. Put your code in a Transform over one."
                 )
-            if isinstance(data, Reader) and not data._overridden and plan._key not in data.spec:
+            if isinstance(data, Reader) and not data.overridden and plan._key not in data.spec:
                 raise KeyError(
                     f"{name} needs the stored lengths of {plan._key!r}, but the dataset has the "
                     f"keys {list(data.spec)}."

@@ -46,7 +46,7 @@ def one(route: Route, place: int) -> Any:
     reader = leaf.data
     keys, spans = _resolve(route, slice(place, place + 1))
     parts = {key: slice(int(a[0]), int(a[0] + n[0])) for key, (a, n, _) in spans.items()}
-    later = [k for k in parts if not is_sequence(reader.spec[k]) and k not in reader._sliceable]
+    later = [k for k in parts if not is_sequence(reader.spec[k]) and k not in reader.sliceable]
     point = reader[index, {key: key in later or parts.get(key, True) for key in keys}]
     return point | {key: point[key][parts[key]] for key in later}
 
@@ -62,7 +62,7 @@ def take(route: Route, part: slice = ALL, ragged: Collection[str] = ()) -> dict[
             mask[key] = np.stack([starts, starts + sizes], 1)
         elif (sizes < stored).any():
             slices[key] = list(map(slice, starts.tolist(), (starts + sizes).tolist()))
-            mask[key] = key not in reader._sliceable or stored.sum() < WORTH_SKIPPING * sizes.sum()
+            mask[key] = key not in reader.sliceable or stored.sum() < WORTH_SKIPPING * sizes.sum()
     table = reader.take(indices, mask, ragged=[key for key in ragged if key in keys])
     for key, cuts in slices.items():
         if key in table:
@@ -135,7 +135,7 @@ def lengths(route: Route, key: str, part: slice = ALL, whole: bool = False) -> S
             raise TypeError(f"The key {key!r} holds a dict. Name one of sequences, arrays or text.")
         found = np.array(list(map(len, values)), np.int64)
     elif whole and route.leaf.remote:
-        found = data._lengths(indices, key, whole=True)
+        found = data.checked_lengths(indices, key)
     else:
         found = data.lengths(indices, key)
     for cut, _ in (*route.cuts, *route.transforms):

@@ -7,7 +7,7 @@ from typing import Any
 from bagfile.columns import AnyPath, as_path
 from bagfile.extras import require
 from granular import codecs
-from granular.datasets.read.column import Decoders
+from granular.datasets.format.key_codecs import Decoders
 from granular.datasets.write.encoding import Encoders, Options
 from granular.datasets.write.folder import Layout
 from granular.ray import blocks

@@ -8,9 +8,8 @@ from typing import Any
 from bagfile.columns import FOLDER_LOCK, AnyPath, StorePath, as_bytes, concurrently
 from granular.arguments import whole
 from granular.datasets.format.manifest import Home
-from granular.datasets.format.selection import check_keys
-from granular.datasets.format.spec import base_type, check_spec
-from granular.datasets.read.opening import find
+from granular.datasets.format.opening import find
+from granular.datasets.format.spec import base_type, check_keys, check_spec
 from granular.datasets.write.encoding import Encoders, Options, RowEncoder
 from granular.datasets.write.folder import Layout, wants_refs
 from granular.ray.blocks import rows

@@ -21,7 +21,7 @@ from bagfile.columns import (
     read_file,
     sync_folder,
 )
-from granular.datasets.format import listing
+from granular.datasets.format import shard_folders
 from granular.datasets.format.manifest import Home, Manifest
 from granular.datasets.format.shard import Shard, is_shard_name, shard_folder
 from granular.datasets.format.spec import SPEC_FILE
@@ -70,7 +70,7 @@ class Staging:
                 # If that job is still alive, it now has nothing to finish its commit with.
                 _remove(self._top / other.decode())
             if not is_file(self._last):
-                for number in listing.shard_numbers(self._directory):
+                for number in shard_folders.shard_numbers(self._directory):
                     _remove(shard_folder(self._directory, number))
                 self._marker.unlink(missing_ok=True)
         self._require_vacant()

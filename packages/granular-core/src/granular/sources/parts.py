@@ -28,7 +28,7 @@ def _growth(source: Source) -> list[Run]:
     if isinstance(source, _Part):
         return source.runs
     if isinstance(source, Leaf) and isinstance(reader := source.data, Reader):
-        if (runs := reader._growth()) is None:
+        if (runs := reader.growth()) is None:
             raise ValueError(
                 "split got a dataset whose first writer has not finished it, so its parts would "
                 "change. Wait for that writer, or open one with append=True and close it."

@@ -9,21 +9,23 @@ from typing import TYPE_CHECKING
 # Each function is named twice: for type checkers, and with the module to import on first use.
 if TYPE_CHECKING:
     from granular.importing.engine import import_data as import_data
-    from granular.tools.exporting import export as export
+    from granular.tools.describing import info as info
+    from granular.tools.describing import show as show
+    from granular.tools.exporting.export import export as export
     from granular.tools.indexing import index as index
     from granular.tools.installed import codecs as codecs
-    from granular.tools.summary import info as info
-    from granular.tools.summary import show as show
+    from granular.tools.plain_values import jsonable as jsonable
     from granular.tools.verifying import verify as verify
     from granular.viewer.server import view as view
 
 _HOMES = {
     "codecs": "granular.tools.installed",
-    "export": "granular.tools.exporting",
+    "export": "granular.tools.exporting.export",
     "import_data": "granular.importing.engine",
     "index": "granular.tools.indexing",
-    "info": "granular.tools.summary",
-    "show": "granular.tools.summary",
+    "info": "granular.tools.describing",
+    "jsonable": "granular.tools.plain_values",
+    "show": "granular.tools.describing",
     "verify": "granular.tools.verifying",
     "view": "granular.viewer.server",
 }

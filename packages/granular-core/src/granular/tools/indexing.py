@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from bagfile import BagLockedError, CorruptBagError
 from bagfile.columns import FOLDER_LOCK, AnyPath, as_path, is_file
-from granular.datasets.format import listing
+from granular.datasets.format import manifest_checks, shard_folders
 from granular.datasets.format.finishing import require_finished, why_unfinished
 from granular.datasets.format.manifest import (
     Entry,
@@ -16,10 +16,9 @@ from granular.datasets.format.manifest import (
     read_parts,
 )
 from granular.datasets.format.shard import Shard
+from granular.datasets.format.shard_folders import is_plain, require_folder
 from granular.datasets.format.spec import SPEC_FILE
-from granular.datasets.read.opening import is_plain
 from granular.datasets.write.binding import digested, mark_spec, store_whole
-from granular.tools.shards import require_folder
 
 
 def index(dataset: AnyPath) -> int:
@@ -64,10 +63,10 @@ def index(dataset: AnyPath) -> int:
 
 def _measure(home: Home, old: Manifest | None) -> dict[int, Shard]:
     directory = home.directory
-    numbers = listing.shard_numbers(directory) if home.sharded else [0]
+    numbers = shard_folders.shard_numbers(directory) if home.sharded else [0]
     if not numbers:
         raise FileNotFoundError(f"{directory} has no shard folders such as 000000. Check the path.")
-    if lost := listing.missing_shards(numbers, old):
+    if lost := shard_folders.missing_shards(numbers, old):
         raise FileNotFoundError(
             f"{directory} lacks the shard {lost[0]:06}. Restore it or wait for its writer. To "
             f"accept the loss, delete {home.path()} and rename the later shards to close the gap."
@@ -78,12 +77,12 @@ def _measure(home: Home, old: Manifest | None) -> dict[int, Shard]:
                 f"A writer has not closed {lock.parent}. Wait for it or, if it was killed, run it "
                 "again with append=True."
             )
-    found = listing.measure_shards(home, numbers, old, strict=True, bound=False)
+    found = manifest_checks.measure_shards(home, numbers, old, strict=True, bound=False)
     for number, shard in found.items():
         if not shard:
             raise FileNotFoundError(
                 f"{home.folder(number)} has no {SPEC_FILE}. Wait for its writer, or restore it."
             )
     shards = {number: shard for number, shard in found.items() if shard}
-    listing.require_alike(list(shards.values()))
+    manifest_checks.require_alike(list(shards.values()))
     return shards

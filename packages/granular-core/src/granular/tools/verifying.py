@@ -1,18 +1,15 @@
 """Check a whole dataset, and copy what is sound."""
 
 import contextlib
-from concurrent.futures import ThreadPoolExecutor
+import functools
 
 from bagfile.columns import AnyPath, as_path, is_local
 from granular import codecs
-from granular.cores import cores
-from granular.datasets.read.column import Decoders
-from granular.tools import salvage
-from granular.tools.checking import Checker
+from granular.dataset import DatasetWriter
+from granular.datasets import DatasetAudit, Decoders, Report
+from granular.sharded import ShardedDatasetWriter
 from granular.tools.drafts import draft_of
-from granular.tools.report import Damage, Report
-from granular.tools.survey import survey
-from granular.tools.values import Progress
+from granular.tools.plain_values import Progress
 
 
 def verify(
@@ -31,40 +28,22 @@ def verify(
         decoders: As for `granular.open`. With None, values are not decoded.
         progress: Called with the bytes checked so far, and their total.
     """
-    directory, report = as_path(dataset), Report()
+    directory = as_path(dataset)
     target = None if copy_to is None else _new_folder(as_path(copy_to), directory)
-    folders = survey(directory, report)
-    total = sum(each.bag.size for folder in folders for each in folder.bags.values() if each.bag)
-    done = 0
-
-    def advance(nbytes: int) -> None:
-        nonlocal done
-        done = min(done + nbytes, total)
-        if progress:
-            progress(done, total)
-
-    with contextlib.ExitStack() as stack:
-        pool, writer = stack.enter_context(ThreadPoolExecutor(cores())), None
-        if target is not None and any(folder.bags for folder in folders):
-            if is_local(target):
-                target = stack.enter_context(draft_of(target))
-            writer = stack.enter_context(salvage.open_copy(target, folders))
-            writer.attrs = report.attrs
-        for folder in folders:
-            if folder.bags and not folder.lost:
-                checker = Checker(folder, report.length, report, decoders, pool, advance)
-                for spans in checker.check():
-                    if writer is not None:
-                        salvage.copy(folder, spans, writer)
-            else:
-                indices = range(report.length, report.length + folder.length)
-                for key, fault in [(None, folder.lost)] if folder.lost else folder.faults:
-                    report.add(Damage(indices or range(0), key, folder.number, *fault))
-                report.damaged += folder.length
-            report.length += folder.length
-        if writer is not None:
+    audit = DatasetAudit(directory)
+    if target is None or audit.layout is None:
+        return audit.check(decoders, progress=progress)
+    with draft_of(target) if is_local(target) else contextlib.nullcontext(target) as folder:
+        spec, layout = audit.current_spec(), audit.layout
+        with (
+            ShardedDatasetWriter(folder, spec, None, audit.shardlen, layout=layout)
+            if audit.shardlen
+            else DatasetWriter(folder, spec, None, layout=layout)
+        ) as writer:
+            writer.attrs = audit.report.attrs
+            keep = functools.partial(writer.append, flush=False)
+            report = audit.check(decoders, keep=keep, progress=progress)
             report.copied = len(writer)
-    advance(total)
     return report
 
 

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from granular.tools.records import Items, Lookup, Part, Value, array_layout, zarr_layout
-from granular.tools.sizes import size_text
+from granular.datasets import ByteRange, StoredDataset, StoredItems, StoredValue
+from granular.utils import size_text
 from granular.viewer import media
 
 Cell = dict[str, Any]
@@ -55,10 +55,10 @@ def guarded(describe: Callable[..., Cell]) -> Callable[..., Cell]:
 
 
 @guarded
-def of_datapoint(lookup: Lookup, index: int, start: int, count: int) -> Cell:
+def of_datapoint(stored: StoredDataset, key: str, index: int, start: int, count: int) -> Cell:
     """Describe one key of a datapoint. Of a sequence, give up to `count` items from `start`."""
-    found = lookup.find(index)
-    if isinstance(found, Value):
+    found = stored.find(index, key)
+    if isinstance(found, StoredValue):
         return of_stored(found)
     items, budget = [], BRIEF.whole
     for item in range(found.length)[start : start + count]:
@@ -69,11 +69,11 @@ def of_datapoint(lookup: Lookup, index: int, start: int, count: int) -> Cell:
 
 
 @guarded
-def _of_item(items: Items, item: int) -> Cell:
+def _of_item(items: StoredItems, item: int) -> Cell:
     return of_stored(items.at(item))
 
 
-def of_stored(value: Value, detail: Detail = BRIEF) -> Cell:
+def of_stored(value: StoredValue, detail: Detail = BRIEF) -> Cell:
     """Describe one value or item."""
     if (content := value.content) is None:
         return {"kind": "missing"}
@@ -83,12 +83,12 @@ def of_stored(value: Value, detail: Detail = BRIEF) -> Cell:
         return {"kind": kind, "note": size_text(content.size)}
     if content.size > (detail.head if value.base in ("utf8", "bytes") else detail.whole):
         return _of_head(value, content, detail) | {"more": True, "read": detail.head}
-    if value.base == "zarr" and (cell := _of_zarr(content, detail)):
+    if value.base == "zarr" and (cell := _of_zarr(value, content, detail)):
         return cell
     return _of_value(value.decode(), detail) | {"read": content.size}
 
 
-def _of_head(value: Value, content: Part, detail: Detail) -> Cell:
+def _of_head(value: StoredValue, content: ByteRange, detail: Detail) -> Cell:
     """Describe a large value from its first bytes, if its type allows."""
     note = {"note": size_text(content.size)}
     if value.base == "utf8":  # The head may end inside a character.
@@ -96,18 +96,20 @@ def _of_head(value: Value, content: Part, detail: Detail) -> Cell:
         return _of_value(text, detail) | note
     if value.base == "bytes":
         return _of_value(content.read(0, detail.head), detail) | note
-    if value.base == "array" and (layout := array_layout(content)):
-        dtype, shape, start = layout
+    if value.base == "array" and (layout := value.array_header()):
+        dtype, shape, start = layout.dtype, layout.shape, layout.start or 0
         head = content.read(start, start + detail.head - detail.head % dtype.itemsize)
         return _of_array(np.frombuffer(head, dtype), shape, detail)
-    if value.base == "zarr" and (cell := _of_zarr(content, detail)):
+    if value.base == "zarr" and (cell := _of_zarr(value, content, detail)):
         return cell
     return {"kind": "large", **note}
 
 
-def _of_zarr(content: Part, detail: Detail) -> Cell | None:
+def _of_zarr(value: StoredValue, content: ByteRange, detail: Detail) -> Cell | None:
     """Give the shape of an array that is too large to decode. Its record may be small."""
-    dtype, shape = zarr_layout(content)
+    if not (header := value.array_header()):
+        return None
+    dtype, shape, _ = header
     if (size := math.prod(shape) * dtype.itemsize) <= detail.whole >= content.size:
         return None
     return {"kind": "large", "title": _title(dtype, shape), "note": size_text(size), "more": True}

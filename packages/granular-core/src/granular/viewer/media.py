@@ -5,8 +5,8 @@ import re
 import numpy as np
 
 from granular import codecs
-from granular.tools.records import Part, Value
-from granular.tools.values import MEDIA
+from granular.codecs import TypeName
+from granular.datasets import ByteRange, StoredValue
 
 OPAQUE = "application/octet-stream"
 
@@ -29,26 +29,26 @@ _SIGNATURES = {
 }
 
 
-def media_type(content: Part) -> str:
+def media_type(content: ByteRange) -> str:
     """Name the format of a file from its first bytes."""
     head = content.read(0, 16)
     found = (name for start, name in _SIGNATURES.items() if re.match(start, head, re.DOTALL))
     return next(found, OPAQUE)
 
 
-def kind_of(value: Value) -> str | None:
+def kind_of(value: StoredValue) -> str | None:
     """Return "image", "audio" or "video" for a media type, and for `bytes` that hold a file."""
     if value.base == "bytes" and value.content:
-        return MEDIA.get(media_type(value.content).partition("/")[0])
-    return MEDIA.get(value.base)
+        return TypeName(media_type(value.content).partition("/")[0]).media
+    return TypeName(value.base).media
 
 
-def convert(kind: str, value: Value, side: int | None = None) -> bytes:
+def convert(kind: str, value: StoredValue, side: int | None = None) -> bytes:
     """Return a sound as a WAV file, and an image or a video's first frame as a PNG file.
 
     Rows and columns of a picture are left out until it fits `side`.
     """
-    name = value.base if value.base in codecs.decoders and value.base in MEDIA else kind
+    name = value.base if value.base in codecs.decoders and TypeName(value.base).media else kind
     codec = codecs.find_decoder(name, codecs.decoders)
     record = value.content.read(0, value.content.size) if value.content else b""
     if kind == "audio":

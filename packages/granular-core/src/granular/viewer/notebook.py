@@ -3,9 +3,7 @@
 import base64
 import html
 
-from granular.datasets.read.reader import Reader
-from granular.tools.records import Lookup, Value
-from granular.tools.shards import Shards
+from granular.datasets import Reader, StoredDataset, StoredValue
 from granular.viewer import cells, media
 
 ROWS, KEYS, ITEMS, CHARACTERS, SIDE = 5, 12, 4, 120, 96
@@ -20,8 +18,8 @@ def table(reader: Reader) -> str:
     )
     columns = []
     for key in spec:
-        with Lookup(Shards.of(reader, key), key) as lookup:
-            columns.append([_datapoint(lookup, row) for row in rows])
+        with reader.stored(key) as stored:
+            columns.append([_datapoint(stored, key, row) for row in rows])
     body = "".join(
         f"<tr><th>{row}</th>"
         + "".join(f'<td style="{_CELL}">{column[row]}</td>' for column in columns)
@@ -45,10 +43,10 @@ def _faint(text: str) -> str:
     return f'<small style="opacity:0.7;font-weight:normal">{_text(text)}</small>'
 
 
-def _datapoint(lookup: Lookup, index: int) -> str:
+def _datapoint(stored: StoredDataset, key: str, index: int) -> str:
     try:
-        found = lookup.find(index)
-        if isinstance(found, Value):
+        found = stored.find(index, key)
+        if isinstance(found, StoredValue):
             return _value(found)
         items = [_value(found.at(item)) for item in range(found.length)[:ITEMS]]
     except Exception as error:
@@ -57,7 +55,7 @@ def _datapoint(lookup: Lookup, index: int) -> str:
     return f"{shown} {_faint(f'(length {found.length:,})')}"
 
 
-def _value(value: Value) -> str:
+def _value(value: StoredValue) -> str:
     cell = cells.of_stored(value)
     if cell["kind"] == "missing":
         return f"<i>{_faint('missing')}</i>"
@@ -71,7 +69,7 @@ def _value(value: Value) -> str:
     return f'{title}<span style="white-space:pre-wrap">{_text(text)}</span>'
 
 
-def _thumbnail(value: Value) -> str | None:
+def _thumbnail(value: StoredValue) -> str | None:
     if not value.content or value.content.size > 8 * cells.BRIEF.whole:
         return None
     try:

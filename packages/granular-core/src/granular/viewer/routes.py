@@ -9,10 +9,8 @@ import urllib.parse
 from http import HTTPStatus
 from typing import Any
 
-from granular.tools import lengths
-from granular.tools.records import Lookup, Part, Value
-from granular.tools.shards import Shards
-from granular.tools.sizes import size_text
+from granular.datasets import ByteRange, StoredDataset, StoredValue
+from granular.utils import size_text
 from granular.viewer import cells, media
 
 MAX_CELLS = 100
@@ -88,21 +86,23 @@ class Handler(http.server.BaseHTTPRequestHandler):
             raise _RefusedError(HTTPStatus.FORBIDDEN, _NO_SECRET)
         if not (known and slash):  # Without the slash, relative addresses would lose the secret.
             moved = {"Location": f"/{self.server.secret}/"}
-            return self._send(Part.held(b""), "text/plain", HTTPStatus.TEMPORARY_REDIRECT, moved)
+            return self._send(
+                ByteRange.held(b""), "text/plain", HTTPStatus.TEMPORARY_REDIRECT, moved
+            )
         path = f"/{path}"
         self._query = dict(urllib.parse.parse_qsl(query))
         if path in _STATIC:
             name, kind = _STATIC[path]
             file = importlib.resources.files("granular.viewer") / "static" / name
-            return self._send(Part.held(file.read_bytes()), kind)
+            return self._send(ByteRange.held(file.read_bytes()), kind)
         if path == "/dataset":
             return self._json(self._dataset())
         if path not in ("/cells", "/lengths", "/value", "/file", "/converted"):
             raise _RefusedError(HTTPStatus.NOT_FOUND, "There is no such page.")
         spec = self.server.reader.spec
         key = list(spec)[self._number("key", len(spec))]
-        with Lookup(Shards.of(self.server.reader, key), key) as lookup:
-            getattr(self, f"_{path[1:]}")(lookup)
+        with self.server.reader.stored(key) as stored:
+            getattr(self, f"_{path[1:]}")(stored, key)
 
     def _number(self, name: str, limit: int, default: int | None = None) -> int:
         text = self._query.get(name, str(default))
@@ -122,42 +122,46 @@ class Handler(http.server.BaseHTTPRequestHandler):
             "spec": list(reader.spec.items()),
         }
 
-    def _cells(self, lookup: Lookup) -> None:
+    def _cells(self, stored: StoredDataset, key: str) -> None:
         """Describe `rows` datapoints from `row`, with `items` of each sequence from `item`."""
         reader = self.server.reader
         first, count = self._number("row", len(reader)), self._number("rows", MAX_CELLS + 1, 1)
         items = self._number("item", 2**63, 0), self._number("items", MAX_CELLS + 1, _FIRST_ITEMS)
         rows = range(len(reader))[first : first + count]
-        self._json([cells.of_datapoint(lookup, row, *items) for row in rows])
+        self._json([cells.of_datapoint(stored, key, row, *items) for row in rows])
 
-    def _lengths(self, lookup: Lookup) -> None:
-        self._json(lengths.measure(lookup, _SAMPLE_ROWS, _SAMPLE_BYTES).histogram(_BINS))
+    def _lengths(self, stored: StoredDataset, key: str) -> None:
+        self._json(stored.lengths(key, _SAMPLE_ROWS, _SAMPLE_BYTES).histogram(_BINS))
 
-    def _content(self, lookup: Lookup) -> tuple[Value, Part]:
-        found = lookup.find(self._number("row", len(self.server.reader)))
-        value = found if isinstance(found, Value) else found.at(self._number("item", found.length))
+    def _content(self, stored: StoredDataset, key: str) -> tuple[StoredValue, ByteRange]:
+        found = stored.find(self._number("row", len(self.server.reader)), key)
+        value = (
+            found
+            if isinstance(found, StoredValue)
+            else found.at(self._number("item", found.length))
+        )
         if value.content is None:
             raise _RefusedError(HTTPStatus.NOT_FOUND, "The value is missing.")
         return value, value.content
 
-    def _value(self, lookup: Lookup) -> None:
-        self._json(cells.of_stored(self._content(lookup)[0], cells.FULL))
+    def _value(self, stored: StoredDataset, key: str) -> None:
+        self._json(cells.of_stored(self._content(stored, key)[0], cells.FULL))
 
-    def _file(self, lookup: Lookup) -> None:
-        value, content = self._content(lookup)
+    def _file(self, stored: StoredDataset, key: str) -> None:
+        value, content = self._content(stored, key)
         self._ranged(content, media.media_type(content) if media.kind_of(value) else media.OPAQUE)
 
-    def _converted(self, lookup: Lookup) -> None:
-        value, content = self._content(lookup)
+    def _converted(self, stored: StoredDataset, key: str) -> None:
+        value, content = self._content(stored, key)
         if not (kind := media.kind_of(value)):
             raise _RefusedError(HTTPStatus.BAD_REQUEST, "The value is no image, sound or video.")
         if content.size > cells.FULL.whole:
             message = f"At {size_text(content.size)}, it is too large to convert."
             raise _RefusedError(HTTPStatus.UNPROCESSABLE_ENTITY, message)
-        converted = Part.held(media.convert(kind, value))
+        converted = ByteRange.held(media.convert(kind, value))
         self._ranged(converted, media.media_type(converted), converted.size)
 
-    def _ranged(self, content: Part, kind: str, most: int = 2 * _PIECE) -> None:
+    def _ranged(self, content: ByteRange, kind: str, most: int = 2 * _PIECE) -> None:
         """Send stored bytes, or the one range of them that was asked for."""
         headers, size = {"Accept-Ranges": "bytes"}, content.size
         if kind == media.OPAQUE:
@@ -172,17 +176,17 @@ class Handler(http.server.BaseHTTPRequestHandler):
         if start >= stop:
             headers["Content-Range"] = f"bytes */{size}"
             return self._send(
-                Part.held(b""), kind, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE, headers
+                ByteRange.held(b""), kind, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE, headers
             )
         headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
-        part = Part(stop - start, content.read, start)
+        part = ByteRange(stop - start, content.read, start)
         self._send(part, kind, HTTPStatus.PARTIAL_CONTENT, headers)
 
     def _json(self, value: Any, status: int = HTTPStatus.OK) -> None:
-        self._send(Part.held(json.dumps(value).encode()), "application/json", status)
+        self._send(ByteRange.held(json.dumps(value).encode()), "application/json", status)
 
     def _send(
-        self, body: Part, kind: str, status: int = 200, headers: dict[str, str] | None = None
+        self, body: ByteRange, kind: str, status: int = 200, headers: dict[str, str] | None = None
     ) -> None:
         first = body.read(0, _PIECE)  # Damage here can still get a status.
         self._begun = True

@@ -12,9 +12,9 @@ import warnings
 from typing import Any
 
 from bagfile.columns import AnyPath, as_path, is_local
-from granular.datasets.read import readers
+from granular import datasets
+from granular.datasets import unfinished
 from granular.datasets.read.reader import Reader
-from granular.tools.shards import unfinished
 from granular.utils import Closing
 from granular.viewer.routes import Handler
 
@@ -117,7 +117,7 @@ def view(dataset: AnyPath | Reader, *, port: int = 0, strict: bool = True) -> Vi
         else:  # Without decoders, so that a type with no codec fails only its own cells.
             path = as_path(dataset)  # It spells a URL without its password or signature.
             notice = unfinished(path)  # Asked first, as the import may end meanwhile.
-            reader = readers.open(path, None, strict=strict and not notice)
+            reader = datasets.open(path, None, strict=strict and not notice)
             name = str(dataset if is_local(path) else path)
             on_failure.callback(reader.close)
         try:

@@ -17,6 +17,7 @@ from bagfile.columns import (
     is_file,
     open_bags,
 )
+from granular.codecs import TypeName
 from granular.datasets.format.references import REFS, Refs
 from granular.datasets.format.spec import Spec, is_sequence
 
@@ -121,7 +122,7 @@ class Shard:
 
     def referable(self) -> int:
         """Count the datapoints before the first that refers to records which are not there."""
-        refs = Refs([is_sequence(type_name) for type_name in self.spec.values()])
+        refs = Refs([TypeName(type_name).is_sequence for type_name in self.spec.values()])
         records = open_bags([self.bags[REFS]], cache_index=False, cache_data=False)
 
         def dangles(row: int) -> bool:

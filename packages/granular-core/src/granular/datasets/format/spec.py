@@ -4,7 +4,7 @@ import enum
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from bagfile import CorruptBagError
 from bagfile.columns import AnyPath, read_file, write_file
@@ -35,6 +35,15 @@ def item_type(type_name: str) -> str:
 def base_type(type_name: str) -> str:
     """Return a type without its suffixes, or the arguments that early releases gave it."""
     return re.sub(r"\(.*", "", re.sub(r"(\[\]|\?|\+zstd)+$", "", type_name))
+
+
+def check_keys(keys: Iterable[str], spec: Spec) -> list[str]:
+    """Return keys as a list, or raise `KeyError` if the spec lacks one. A string is one key."""
+    names = [keys] if isinstance(keys, str) else list(keys)
+    for key in names:
+        if key not in spec:
+            raise KeyError(f"The dataset has no key {key!r}. Its keys are {list(spec)}.")
+    return names
 
 
 def check_spec(spec: Mapping[str, str]) -> Spec:

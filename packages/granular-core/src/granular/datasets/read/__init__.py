@@ -1,1 +1,1 @@
-"""From a datapoint's index to its records and values."""
+"""The readers, which turn indices and masks into decoded datapoints and batches."""

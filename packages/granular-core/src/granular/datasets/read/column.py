@@ -8,18 +8,14 @@ import numpy as np
 
 from bagfile import CorruptBagError, LimitError, Records
 from bagfile.columns import Bags, Ints, RemoteBags
-from granular.codecs import Codec, find_decoder
+from granular.codecs import Codec, TypeName
 from granular.codecs.builtin.array_batches import first_dimensions
 from granular.codecs.builtin.arrays import decode_array
 from granular.codecs.builtin.scalars import decode_bytes
-from granular.datasets.format.early_types import find_old_decoder
-from granular.datasets.format.selection import Window, of_row
-from granular.datasets.format.spec import is_sequence, item_type
+from granular.datasets.format.key_codecs import Decoders, find_codec
+from granular.datasets.read.masks import Window, of_row
+from granular.datasets.records.locate import ShardNumbers
 from granular.ragged import Ragged
-
-Decoders = Mapping[str, Any] | None
-# The shard of each record, or the one shard of them all.
-Shards = Ints | int
 
 # Of an array in a store, so much is fetched to learn its length.
 HEAD_BYTES = 16 << 10
@@ -28,13 +24,11 @@ _HEADED = bytes, decode_bytes, decode_array
 _RAW = Codec("bytes", encode=bytes, decode=bytes, decode_many=Records.tolist)
 
 
-def _find_codec(key: str, type_name: str, decoders: Decoders, old: bool) -> Codec:
+def _find_codec(key: str, type_name: str, decoders: Decoders, early: bool) -> Codec:
     if decoders is None:
         return _RAW
     try:
-        if old:
-            return find_old_decoder(key, type_name, decoders)
-        return find_decoder(type_name, decoders)
+        return find_codec(key, type_name, decoders, early)
     except KeyError as error:
         error.args = (f"Cannot read the key {key!r}. {error.args[0]}",)
         raise
@@ -45,21 +39,15 @@ class Column:
 
     def __init__(self, key: str, type_name: str, bags: Bags, decoders: Decoders) -> None:
         self.key = key
-        self.sequence = is_sequence(type_name)
+        self.sequence = TypeName(type_name).is_sequence
         self.bags = bags
-        self._counts = np.array([bag.records for bag in bags.bags])
         eras = {bag.leading_zero for bag in bags.bags}
-        codecs = {old: _find_codec(key, item_type(type_name), decoders, old) for old in eras}
+        codecs = {early: _find_codec(key, type_name, decoders, early) for early in eras}
         self.codecs = [codecs[bag.leading_zero] for bag in bags.bags]
         self.sliceable = not self.sequence and all(c.decode_part for c in codecs.values())
         self._mixed = len({codec.decode for codec in codecs.values()}) > 1
         # Whether a value's size or first bytes tell its length.
         self._headed = not self._mixed and self.codecs[0].decode in _HEADED
-
-    def check_refs(self, shards: Shards, first: Ints, counts: Ints) -> None:
-        """Refuse references to records that the bags do not have."""
-        if (first + counts > self._counts[shards]).any():
-            raise CorruptBagError(f"A reference points past the records of the key {self.key!r}.")
 
     def one(self, shard: int, record: int) -> Any:
         """Return one value."""
@@ -70,7 +58,11 @@ class Column:
             self._blame(error, shard, record)
 
     def each(
-        self, shards: Shards, numbers: Ints, part: Window = None, records: Records | None = None
+        self,
+        shards: ShardNumbers,
+        numbers: Ints,
+        part: Window = None,
+        records: Records | None = None,
     ) -> list[Any]:
         """Return some values, exactly as `one` would, or the same part of each.
 
@@ -80,7 +72,11 @@ class Column:
         return self._decode_each(records, shards, numbers, part)
 
     def batch(
-        self, shards: Shards, numbers: Ints, part: Window = None, records: Records | None = None
+        self,
+        shards: ShardNumbers,
+        numbers: Ints,
+        part: Window = None,
+        records: Records | None = None,
     ) -> Any:
         """Return some values as one array or `Ragged` where the codec can, or else as a list."""
         records = self.bags.take(shards, numbers) if records is None else records
@@ -95,7 +91,7 @@ class Column:
             return np.stack(values, dtype=values[0].dtype)
         return values
 
-    def lengths(self, shards: Shards, numbers: Ints, whole: bool) -> Ints:
+    def lengths(self, shards: ShardNumbers, numbers: Ints, whole: bool) -> Ints:
         """Return the `len` of some values, from their headers where the type allows."""
         bags = self.bags
         if not isinstance(bags, RemoteBags):
@@ -116,7 +112,7 @@ class Column:
         arrays = len(sizes) and self.codecs[0].decode is decode_array
         return first_dimensions(heads) if arrays else sizes
 
-    def _measure(self, records: Records, shards: Shards, numbers: Ints) -> Ints:
+    def _measure(self, records: Records, shards: ShardNumbers, numbers: Ints) -> Ints:
         if self._headed and (found := self._from_headers(records, records.sizes)) is not None:
             return found
         lengths = np.empty(len(numbers), np.int64)
@@ -140,14 +136,14 @@ class Column:
 
     def no_values(self) -> Any:
         """Return an empty batch with the dtype of the first stored value, if that gives one."""
-        for shard in np.flatnonzero(self._counts)[:1].tolist():
+        for shard in [number for number, bag in enumerate(self.bags.bags) if bag.records][:1]:
             with contextlib.suppress(CorruptBagError):
                 if isinstance(first := self.batch(shard, np.zeros(1, np.int64)), np.ndarray):
                     return first[:0]
         return []
 
     def _decode_each(
-        self, records: Records, shards: Shards, numbers: Ints, part: Window
+        self, records: Records, shards: ShardNumbers, numbers: Ints, part: Window
     ) -> list[Any]:
         values: list[Any] = []
         owners = [shards] * len(numbers) if isinstance(shards, int) else shards.tolist()

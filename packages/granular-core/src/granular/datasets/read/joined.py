@@ -8,9 +8,11 @@ from typing import Any, Self
 from xxhash import xxh3_128_hexdigest
 
 from bagfile.columns import AnyPath, Ints, concurrently
-from granular.datasets.format.selection import Window
-from granular.datasets.read import overrides, readers
+from granular.datasets.format.spec import check_keys
+from granular.datasets.read import overrides, stored
+from granular.datasets.read.masks import Window
 from granular.datasets.read.reader import Datapoint, Reader, Run
+from granular.datasets.records.stored_dataset import StoredDataset
 
 
 def _joined_id(ids: Iterable[str]) -> str:
@@ -26,10 +28,10 @@ class JoinedReader(Reader):
         owners = {key: part for part in parts for key in part.spec}
         self._owners = dict(sorted(owners.items()))
         self._spec = {key: part.spec[key] for key, part in self._owners.items()}
-        self._sliceable = {key for key, part in owners.items() if key in part._sliceable}
-        self._remote = any(part._remote for part in owners.values())
-        self._quick_once_cached = self._remote and all(
-            part._quick_once_cached or not part.releases_gil for part in owners.values()
+        self.sliceable = {key for key, part in owners.items() if key in part.sliceable}
+        self.remote = any(part.remote for part in owners.values())
+        self.quick_once_cached = self.remote and all(
+            part.quick_once_cached or not part.releases_gil for part in owners.values()
         )
 
     @property
@@ -40,10 +42,10 @@ class JoinedReader(Reader):
     def attrs(self) -> dict[str, Any]:
         return {name: value for part in self._parts for name, value in part.attrs.items()}
 
-    def _ids(self) -> set[tuple[int, str]]:
+    def versions(self) -> set[tuple[int, str]]:
         known: list[dict[int, list[str]]] = [collections.defaultdict(list) for _ in self._parts]
         for ids, part in zip(known, self._parts, strict=True):
-            for length, id in part._ids():
+            for length, id in part.versions():
                 ids[length].append(id)
         return {
             (length, _joined_id(ids))
@@ -51,9 +53,9 @@ class JoinedReader(Reader):
             for ids in itertools.product(*(own[length] for own in known))
         }
 
-    def _growth(self) -> list[Run] | None:
+    def growth(self) -> list[Run] | None:
         # A column that was written anew knows nothing of the appends before.
-        known = [runs for part in self._parts if (runs := part._growth()) is not None]
+        known = [runs for part in self._parts if (runs := part.growth()) is not None]
         return min(known, key=lambda runs: sum(run.first for run in runs), default=None)
 
     @property
@@ -66,10 +68,14 @@ class JoinedReader(Reader):
 
     @property
     def custom_decoders(self) -> bool:
-        return any(part.custom_decoders or part._overridden for part in self._owners.values())
+        return any(part.custom_decoders or part.overridden for part in self._owners.values())
 
     def __len__(self) -> int:
         return len(self._parts[0])
+
+    def stored(self, key: str) -> StoredDataset:
+        check_keys([key], self._spec)
+        return self._owners[key].stored(key)
 
     def _gather(self, read: Any, windows: dict[str, Window]) -> Datapoint:
         if self.closed:
@@ -80,7 +86,7 @@ class JoinedReader(Reader):
             return read(part, own) if own else {}
 
         found: Datapoint = {}
-        for values in concurrently(of, self._parts) if self._remote else map(of, self._parts):
+        for values in concurrently(of, self._parts) if self.remote else map(of, self._parts):
             found |= values
         return {key: found[key] for key in windows}
 
@@ -92,7 +98,7 @@ class JoinedReader(Reader):
 
     def _one(self, index: int, windows: dict[str, Window]) -> Datapoint:
         def read(part: Reader, own: dict[str, Window]) -> Datapoint:
-            if not part._overridden:
+            if not part.overridden:
                 return part._one(index, own)
             return {key: column[0] for key, column in _by_row(part, [index], own, None).items()}
 
@@ -102,14 +108,14 @@ class JoinedReader(Reader):
         self, indices: Ints, windows: dict[str, Window], ragged: list[str] | None
     ) -> Datapoint:
         def read(part: Reader, own: dict[str, Window]) -> Datapoint:
-            if not part._overridden:
+            if not part.overridden:
                 return part._many(indices, own, ragged)
             return _by_row(part, indices.tolist(), own, ragged and [k for k in ragged if k in own])
 
         return self._gather(read, windows)
 
     def _lengths(self, indices: Ints, key: str, whole: bool) -> Ints:
-        if self._owners[key]._overridden:
+        if self._owners[key].overridden:
             return self._owners[key].lengths(indices, key)
         found = self._gather(lambda part, _: {key: part._lengths(indices, key, whole)}, {key: None})
         lengths: Ints = found[key]
@@ -148,7 +154,7 @@ def join(first: Reader | AnyPath, *others: Reader | AnyPath) -> Reader:
     the first one's and in the same order. Nothing is rewritten, and a replaced key is not read.
     """
     given = first, *others
-    parts = [each if isinstance(each, Reader) else readers.open(each) for each in given]
+    parts = [each if isinstance(each, Reader) else stored.open(each) for each in given]
     if len(set(map(len, parts))) > 1:
         raise ValueError(
             f"Joined datasets must have one length, but these have {[*map(len, parts)]} "

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from bagfile.columns import clip, many_indices
-from granular.datasets.format.selection import Mask
 from granular.datasets.read.column import as_column
+from granular.datasets.read.masks import Mask
 from granular.ragged import Ragged
 
 # The readers whose override is running. If it calls `take`, it means the stored values.

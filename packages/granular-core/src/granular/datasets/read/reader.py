@@ -10,16 +10,23 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from bagfile.columns import Ints, is_single, many_indices, one_index
-from granular.datasets.format.selection import Mask, Window, check_keys, select
-from granular.datasets.format.spec import Spec
+from granular.datasets.format.spec import Spec, check_keys
 from granular.datasets.read import overrides
+from granular.datasets.read.masks import Mask, Window, select
+from granular.datasets.records.stored_dataset import StoredDataset
 from granular.utils import Closing
 
 Datapoint = dict[str, Any]
 
 
 class Run(NamedTuple):
-    """Consecutive datapoints that grow only at their end. `first` were there from the start."""
+    """Consecutive datapoints to which appends add only at the end, such as a shard's.
+
+    Attributes:
+        key: A number for the run, which copies of the dataset share.
+        length: How many datapoints it has now.
+        first: How many it had when the dataset was first finished.
+    """
 
     key: int
     length: int
@@ -31,16 +38,20 @@ class Reader(Closing, abc.ABC):
 
     It sees the datapoints that were committed when it was opened. Threads and forks can share
     it, and it pickles.
+
+    Attributes:
+        remote: Whether a read may wait for an object store, so that few large reads beat many
+            small ones.
+        quick_once_cached: Whether it is remote, but threads would only slow it down once the disk
+            cache holds its records.
+        sliceable: The keys whose codec can decode a part of a value.
     """
 
     _spec: Spec
-    # The keys whose codec can decode a part of a value.
-    _sliceable: set[str]
-    # Whether a read may wait for an object store, so that few large reads beat many small ones.
-    _remote = False
-    # Whether threads would only slow down the reading of what the disk cache holds.
-    _quick_once_cached = False
-    # The length that goes with this class's `__getitem__`. One that overrides it may filter rows.
+    sliceable: set[str]
+    remote = False
+    quick_once_cached = False
+    # The number of stored datapoints. A subclass with its own `__getitem__` may have another `len`.
     _count: Callable[..., int]
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -52,7 +63,7 @@ class Reader(Closing, abc.ABC):
             cls.__getitem__ = overrides.Override(own)  # type: ignore[method-assign]
 
     @property
-    def _overridden(self) -> bool:
+    def overridden(self) -> bool:
         """Whether datapoints must come from a subclass's `__getitem__`, one at a time."""
         return type(self).__getitem__ is not Reader.__getitem__ and not overrides.is_running(self)
 
@@ -72,12 +83,12 @@ class Reader(Closing, abc.ABC):
         """The attributes that the writer gave, such as class names."""
 
     @abc.abstractmethod
-    def _ids(self) -> set[tuple[int, str]]:
-        """The length and id of this version, and of the earlier ones that it starts with."""
+    def versions(self) -> set[tuple[int, str]]:
+        """Return the length and id of this version, and of the earlier ones that it starts with."""
 
     @abc.abstractmethod
-    def _growth(self) -> list[Run] | None:
-        """The datapoints in order, or None if the dataset has never been finished."""
+    def growth(self) -> list[Run] | None:
+        """Return the datapoints in order, as runs, or None if the dataset was never finished."""
 
     @property
     @abc.abstractmethod
@@ -108,13 +119,13 @@ class Reader(Closing, abc.ABC):
             if len(index) != 2:
                 raise TypeError("Use reader[index] or reader[index, mask]; list many indices.")
             index, mask = index
-        windows = select(mask, self._spec, self._sliceable)
+        windows = select(mask, self._spec, self.sliceable)
         if type(index) is int or is_single(index):
             return self._one(one_index(index, self._count()), windows)
         return self._many(many_indices(index, self._count()), windows, None)
 
     def __iter__(self) -> Iterator[Datapoint]:
-        if self._remote and not self._overridden and not self.custom_decoders:
+        if self.remote and not self.overridden and not self.custom_decoders:
             return self._in_runs()
         return (self[index] for index in range(len(self)))
 
@@ -143,17 +154,17 @@ class Reader(Closing, abc.ABC):
         Here a mask may also give each row a window of its own into a sequence, or into an array's
         first dimension: an integer array with a line `[start, stop)` for each index.
         """
-        overridden = self._overridden
+        overridden = self.overridden
         numbers = many_indices(indices, len(self) if overridden else self._count())
         if overridden:
             names = [ragged] if isinstance(ragged, str) else list(ragged)
             return overrides.columns(self, self.__getitems__(numbers.tolist()), mask, names)
-        windows = select(mask, self._spec, self._sliceable, len(numbers))
+        windows = select(mask, self._spec, self.sliceable, len(numbers))
         return self._many(numbers, windows, check_keys(ragged, self._spec))
 
     def __getitems__(self, indices: Sequence[int]) -> list[Datapoint]:
         """Return `[reader[i] for i in indices]` from one fetch. torch's `DataLoader` calls this."""
-        if self._overridden:
+        if self.overridden:
             return [self[index] for index in many_indices(list(indices), len(self)).tolist()]
         columns = Reader.__getitem__(self, list(indices))
         rows = zip(*columns.values(), strict=True)
@@ -164,11 +175,19 @@ class Reader(Closing, abc.ABC):
 
         The values are not decoded if they are sequences, or of the types `array` or `bytes`.
         """
-        if self._overridden:
+        if self.overridden:
             numbers = many_indices(indices, len(self)).tolist()
             return np.array([len(self[index][key]) for index in numbers], np.int64)
         check_keys([key], self._spec)
         return self._lengths(many_indices(indices, self._count()), key, whole=False)
+
+    def checked_lengths(self, indices: Ints, key: str) -> Ints:
+        """Like `lengths` of the stored values, but fetch and check all of each in a store too."""
+        return self._lengths(indices, key, whole=True)
+
+    @abc.abstractmethod
+    def stored(self, key: str) -> StoredDataset:
+        """Return the files in which this reader finds a key, to look at its records undecoded."""
 
     @abc.abstractmethod
     def _lengths(self, indices: Ints, key: str, whole: bool) -> Ints:

@@ -1,6 +1,5 @@
-"""Read datapoints from a list of shards. A plain dataset is a list of one."""
+"""The readers of plain and sharded datasets. A plain dataset is read as a single shard."""
 
-import bisect
 import contextlib
 import copy
 import itertools
@@ -14,15 +13,33 @@ from typing import Any
 import numpy as np
 
 from bagfile import CorruptBagError, LimitError, Records
-from bagfile.columns import Bags, Ints, MappedBags, RemoteBags, one_index, open_bags, run_together
-from granular.datasets.format.manifest import Manifest, describe, identify
-from granular.datasets.format.references import REFS, Refs
-from granular.datasets.format.selection import Window, check_keys, items, of_row
+from bagfile.columns import (
+    AnyPath,
+    Bags,
+    Ints,
+    MappedBags,
+    RemoteBags,
+    as_path,
+    one_index,
+    open_bags,
+    run_together,
+)
+from granular import codecs
+from granular.arguments import whole
+from granular.codecs import TypeName
+from granular.datasets.format.key_codecs import Decoders
+from granular.datasets.format.manifest import describe, identify
+from granular.datasets.format.opening import Found, find_plain, find_sharded
+from granular.datasets.format.references import REFS
 from granular.datasets.format.shard import Shard
-from granular.datasets.format.spec import is_sequence
-from granular.datasets.read.column import Column, Decoders, Shards, as_column
+from granular.datasets.format.shard_folders import is_plain
+from granular.datasets.format.spec import check_keys
+from granular.datasets.read.column import Column, as_column
+from granular.datasets.read.masks import Window, items, of_row
 from granular.datasets.read.reader import Datapoint, Reader, Run
 from granular.datasets.read.watch import Watch
+from granular.datasets.records.locate import Locator, ShardNumbers
+from granular.datasets.records.stored_dataset import StoredDataset
 from granular.ragged import Ragged
 
 
@@ -37,17 +54,16 @@ class ReadOptions:
     pool_name: str | None = None
 
 
-class StoredReader(Reader):
-    """Finds each key's records, through the references if there are any."""
+class ShardsReader(Reader):
+    """Locates the records of the datapoints that are asked for, and has each column decode them."""
 
-    def __init__(
-        self, shards: list[Shard], options: ReadOptions, manifest: Manifest | None
-    ) -> None:
+    def __init__(self, found: Found, options: ReadOptions) -> None:
+        shards, manifest = found
         self._shards = shards
         self._attrs = manifest.attrs if manifest else {}
         self._settled = not (manifest and any(manifest.unfinished.values()))
-        whole = manifest and len(shards) >= len(manifest.entries)
-        self._finishes = manifest.finishes if manifest and whole else []
+        has_all_shards = manifest and len(shards) >= len(manifest.entries)
+        self._finishes = manifest.finishes if manifest and has_all_shards else []
         self._spec = shards[0].spec if shards else {}
         cached = options.cache_keys
         names = [cached] if isinstance(cached, str) else list(cached)
@@ -56,15 +72,10 @@ class StoredReader(Reader):
         self._attach(original=True)
 
     def _attach(self, original: bool) -> None:
+        """Open the bags in this process. A copy or an unpickled reader is not the `original`."""
         shards, spec = self._shards, self._spec
-        self._firsts = list(itertools.accumulate((shard.length for shard in shards), initial=0))
-        self._first_array = np.array(self._firsts)
-        lengths = [shard.length for shard in shards]
-        even = len(set(lengths[:-1])) == 1 and lengths[-1] <= lengths[0]
-        self._shard_length = lengths[0] if even else 0
-        self._refs = Refs([*map(is_sequence, spec.values())]) if shards and shards[0].refs else None
-        self._ref_bags = self._open(REFS, original) if self._refs else None
-        self._positions = {key: position for position, key in enumerate(spec)}
+        self._locator = Locator(shards)
+        self._references = self._open(REFS, original) if self._locator.has_refs else None
         self.closed = False
         self._watch = Watch(shards, tuple(self._options.cache_keys) if original else ())
         self._id = ""
@@ -74,9 +85,9 @@ class StoredReader(Reader):
             key: Column(key, type_name, self._open(key, original), decoders)
             for key, type_name in spec.items()
         }
-        self._sliceable = {key for key, column in self._columns.items() if column.sliceable}
-        self._remote = any(isinstance(each.bags, RemoteBags) for each in self._columns.values())
-        self._quick_once_cached = self._remote and all(
+        self.sliceable = {key for key, column in self._columns.items() if column.sliceable}
+        self.remote = any(isinstance(each.bags, RemoteBags) for each in self._columns.values())
+        self.quick_once_cached = self.remote and all(
             getattr(column.bags, "cached", True) and not column.codecs[0].releases_gil
             for column in self._columns.values()
         )
@@ -114,18 +125,20 @@ class StoredReader(Reader):
     def attrs(self) -> dict[str, Any]:
         return copy.deepcopy(self._attrs)
 
-    def _ids(self) -> set[tuple[int, str]]:
+    def versions(self) -> set[tuple[int, str]]:
         earlier = {(length, id) for length, id in self._finishes if id and length <= self._count()}
         return {(self._count(), self.id), *earlier}
 
-    def _key(self, shard: Shard) -> int:
+    def _shard_key(self, shard: Shard) -> int:
         """Name a shard in a way that a copy of the dataset shares."""
         return 0
 
-    def _growth(self) -> list[Run] | None:
+    def growth(self) -> list[Run] | None:
         runs = [
             Run(
-                self._key(shard), shard.length, shard.length if shard.first is None else shard.first
+                self._shard_key(shard),
+                shard.length,
+                shard.length if shard.first is None else shard.first,
             )
             for shard in self._shards
         ]
@@ -143,60 +156,33 @@ class StoredReader(Reader):
         return any(not column.codecs[0].installed for column in self._open_columns().values())
 
     def __len__(self) -> int:
-        return self._firsts[-1]
+        return self._locator.length
+
+    def stored(self, key: str) -> StoredDataset:
+        check_keys([key], self._spec)
+        if self.closed:
+            raise ValueError(f"This {type(self).__name__} is closed.")
+        return StoredDataset(self._locator, self._options.decoders)
 
     def available(self, index: int) -> dict[str, bool | range]:
         columns, index = self._open_columns(), one_index(index, self._count())
-        shard, row = self._locate_one(index)
-        spans = self._spans(index, shard, row) if self._refs else [(row, 1)] * len(columns)
+        _, _, spans = self._locator.one(index, self._references)
         return {
-            key: range(count) if column.sequence else True
-            for (key, column), (_, count) in zip(columns.items(), spans, strict=True)
+            key: range(spans[key][1]) if column.sequence else True
+            for key, column in columns.items()
         }
 
-    def _locate_one(self, index: int) -> tuple[int, int]:
-        shard = bisect.bisect_right(self._firsts, index) - 1
-        return shard, index - self._firsts[shard]
-
-    def _locate(self, indices: Ints) -> tuple[Shards, Ints]:
-        if len(self._shards) <= 1:
-            return 0, indices
-        if self._shard_length:
-            shards = indices // self._shard_length
-        else:
-            shards = np.searchsorted(self._first_array, indices, "right") - 1
-        return shards, indices - self._first_array[shards]
-
-    def _spans(self, index: int, shard: int, row: int) -> list[tuple[int, int]]:
-        """Return the first record and the number of records of each key of a datapoint."""
-        refs, ref_bags, bags = self._refs, self._ref_bags, self._shards[shard].bags
-        if refs is None or ref_bags is None:
-            return []
-        try:
-            spans = refs.parse(ref_bags.read(shard, row))
-            for key, (first, count) in zip(self._spec, spans, strict=True):
-                if first + count > bags[key].records:
-                    raise CorruptBagError(
-                        f"it needs {first + count} records of the key {key!r}, but "
-                        f"{bags[key].files.data} has {bags[key].records}. Restore both files."
-                    )
-        except CorruptBagError as error:
-            where = f"Datapoint {index}, record {row} of {bags[REFS].files.data}"
-            raise CorruptBagError(f"{where}: {error}") from None
-        return spans
-
     def _one(self, index: int, windows: dict[str, Window]) -> Datapoint:
-        if self._remote and len(windows) > 1:
+        if self.remote and len(windows) > 1:
             with contextlib.suppress(CorruptBagError, LimitError):  # Key by key, it gets a name.
                 found = self._read(np.array([index]), windows, None)
                 return {key: values[0] for key, values in found.items()}
         columns = self._open_columns()
-        shard, row = self._locate_one(index)
-        spans = self._spans(index, shard, row)
+        shard, row, spans = self._locator.one(index, self._references)
 
         def read(key: str) -> Any:
             column = columns[key]
-            first, count = spans[self._positions[key]] if spans else (row, 1)
+            first, count = spans[key] if spans else (row, 1)
             try:
                 if not column.sequence:
                     if windows[key] is None:
@@ -228,7 +214,7 @@ class StoredReader(Reader):
     def _suspects(self, count: int, read: Callable[[slice], Any]) -> range:
         """Return the rows among which to find the datapoint that an error should name."""
         low, high = 0, count
-        while self._remote and high - low > 1:  # A round trip for each row would take too long.
+        while self.remote and high - low > 1:  # A round trip for each row would take too long.
             middle = (low + high) // 2
             try:
                 read(slice(low, middle))
@@ -241,22 +227,17 @@ class StoredReader(Reader):
         self, indices: Ints, windows: dict[str, Window], ragged: list[str] | None
     ) -> Datapoint:
         columns = self._open_columns()
-        shards, rows = self._locate(indices)
+        shards, located = self._locator.many(indices, windows, self._references)
         # For each key: the shards and numbers of its records, and the lengths of its sequences.
-        wanted: dict[str, tuple[Shards, Ints, Ints | None]]
-        wanted = dict.fromkeys(windows, (shards, rows, None))
-        if self._refs and self._ref_bags:
-            positions = [self._positions[key] for key in windows]
-            found = self._refs.parse_many(self._ref_bags.take(shards, rows), positions)
-            for key, (numbers, counts) in zip(windows, found, strict=True):
-                columns[key].check_refs(shards, numbers, counts)
-                wanted[key] = shards, numbers, None
-                if columns[key].sequence:
-                    numbers, counts = items(numbers, counts, windows[key])
-                    owners = shards if isinstance(shards, int) else np.repeat(shards, counts)
-                    wanted[key] = owners, numbers, counts
+        wanted: dict[str, tuple[ShardNumbers, Ints, Ints | None]] = {}
+        for key, (numbers, counts) in located.items():
+            owners = shards
+            if counts is not None:
+                numbers, counts = items(numbers, counts, windows[key])
+                owners = shards if isinstance(shards, int) else np.repeat(shards, counts)
+            wanted[key] = owners, numbers, counts
         fetched: dict[str, Records] = {}
-        if self._remote:  # All keys' requests go out together.
+        if self.remote:  # All keys' requests go out together.
             works = {
                 key: bags.rounds(*wanted[key][:2])
                 for key in windows
@@ -281,21 +262,16 @@ class StoredReader(Reader):
             return self._measure(indices, key, whole)
         except (CorruptBagError, LimitError) as error:
             failure = error
-        window = slice(0) if is_sequence(self._spec[key]) else None
+        window = slice(0) if TypeName(self._spec[key]).is_sequence else None
         for row in self._suspects(len(indices), lambda at: self._measure(indices[at], key, whole)):
             self._one(int(indices[row]), {key: window})
         raise failure
 
     def _measure(self, indices: Ints, key: str, whole: bool) -> Ints:
         column = self._open_columns()[key]
-        shards, numbers = self._locate(indices)
-        if self._refs and self._ref_bags:
-            references = self._ref_bags.take(shards, numbers)
-            ((numbers, counts),) = self._refs.parse_many(references, [self._positions[key]])
-            column.check_refs(shards, numbers, counts)
-            if column.sequence:
-                return counts
-        return column.lengths(shards, numbers, whole)
+        shards, located = self._locator.many(indices, [key], self._references)
+        numbers, counts = located[key]
+        return column.lengths(shards, numbers, whole) if counts is None else counts
 
     def _for_keys(self, read: Callable[[str], Any], keys: dict[str, Window]) -> Datapoint:
         if not self._options.parallel or len(keys) < 2:
@@ -309,7 +285,7 @@ class StoredReader(Reader):
     def close(self) -> None:
         """Let go of the files and threads. Closing again does nothing."""
         self.closed = True
-        pool, self._pool, self._columns, self._ref_bags = self._pool, None, None, None
+        pool, self._pool, self._columns, self._references = self._pool, None, None, None
         if pool and pool[0] == os.getpid():
             pool[1].shutdown()
 
@@ -322,7 +298,7 @@ class StoredReader(Reader):
 
 
 # What belongs to one process. A subclass's own attributes are pickled with the rest.
-_ATTACHED = frozenset({"_columns", "_ref_bags", "_refs", "_pool", "_watch", "_id"})
+_ATTACHED = frozenset({"_columns", "_references", "_locator", "_pool", "_watch", "_id"})
 
 
 def _sequences(column: Column, values: Any, counts: Ints, packed: bool) -> Any:
@@ -335,3 +311,84 @@ def _sequences(column: Column, values: Any, counts: Ints, packed: bool) -> Any:
         return Ragged(values.reshape(-1), shapes)
     flat = iter(values)
     return [list(itertools.islice(flat, count)) for count in counts.tolist()]
+
+
+class DatasetReader(ShardsReader):
+    """Reads a dataset in one folder.
+
+    Args:
+        directory: A path, a URL, or a path object of your own.
+        decoders: From type name to a function that takes bytes. By default the installed
+            codecs; None gives the bytes.
+        cache_index: Keep the tables of a dataset that is not on a local disk in memory.
+        cache_keys: Keys to read into memory now.
+        parallel: Read and decode a datapoint's keys in threads.
+        pool_name: The name of those threads.
+        strict: Refuse a dataset that is unfinished, or whose files are cut short or do not belong
+            together. False reads what is there.
+    """
+
+    def __init__(
+        self,
+        directory: AnyPath,
+        decoders: Decoders = codecs.decoders,
+        cache_index: bool = True,
+        cache_keys: Iterable[str] = (),
+        parallel: bool = False,
+        pool_name: str | None = None,
+        *,
+        strict: bool = True,
+    ) -> None:
+        options = ReadOptions(decoders, cache_index, cache_keys, parallel, pool_name)
+        super().__init__(find_plain(as_path(directory), strict), options)
+
+
+class ShardedDatasetReader(ShardsReader):
+    """Reads every `shardstep`-th shard from `shardstart`, as one dataset.
+
+    Args:
+        strict: Refuse a dataset that is unfinished or lacks a shard, or whose files are cut short
+            or do not belong together. False reads what is there.
+
+    The other arguments are those of `DatasetReader`.
+    """
+
+    def __init__(
+        self,
+        directory: AnyPath,
+        decoders: Decoders = codecs.decoders,
+        cache_index: bool = True,
+        cache_keys: Iterable[str] = (),
+        parallel: bool = False,
+        shardstart: int = 0,
+        shardstep: int = 1,
+        *,
+        strict: bool = True,
+    ) -> None:
+        directory = as_path(directory)
+        start, step = whole("shardstart", shardstart, 0), whole("shardstep", shardstep, 1)
+        options = ReadOptions(decoders, cache_index, cache_keys, parallel)
+        super().__init__(find_sharded(directory, strict, start, step), options)
+
+    def _shard_key(self, shard: Shard) -> int:
+        return int(shard.folder.name)
+
+    @property
+    def shards(self) -> int:
+        """The number of shards that this reader joins."""
+        return len(self._shards)
+
+
+def open(
+    directory: AnyPath,
+    decoders: Decoders = codecs.decoders,
+    *,
+    cache_index: bool = True,
+    cache_keys: Iterable[str] = (),
+    parallel: bool = False,
+    strict: bool = True,
+) -> DatasetReader | ShardedDatasetReader:
+    """Open a dataset for reading, sharded or not. The arguments are those of `DatasetReader`."""
+    directory = as_path(directory)
+    kind = DatasetReader if is_plain(directory) else ShardedDatasetReader
+    return kind(directory, decoders, cache_index, cache_keys, parallel, strict=strict)

@@ -24,7 +24,7 @@ from bagfile.columns import (
     remove_drafts,
     sync_folder,
 )
-from granular.datasets.format import listing
+from granular.datasets.format import manifest_checks, shard_folders
 from granular.datasets.format.finishing import AT_WORK
 from granular.datasets.format.manifest import (
     VERSION,
@@ -164,7 +164,9 @@ class Binder:
 
         def measure(number: int) -> Shard | None:
             try:
-                return listing.measure_shard(home, number, manifest, not repair or number != last)
+                return manifest_checks.measure_shard(
+                    home, number, manifest, not repair or number != last
+                )
             except CorruptBagError as error:
                 if repair and number != last:
                     error.add_note(
@@ -180,12 +182,16 @@ class Binder:
             n: shard for n, shard in itertools.takewhile(lambda pair: pair[1], measured) if shard
         }
         known = manifest.entries if manifest and manifest.version == VERSION else {}
-        present = listing.shard_numbers(home.directory) if home.sharded and self.lasting else own
+        present = (
+            shard_folders.shard_numbers(home.directory) if home.sharded and self.lasting else own
+        )
 
         def foreign(number: int) -> Shard | None:
             if read_marked_spec(home.folder(number))[1] is self.mark and manifest:
                 return None  # A writer is at work there, or was. That one will list it.
-            return own.get(number) or listing.measure_shard(home, number, manifest, False, False)
+            return own.get(number) or manifest_checks.measure_shard(
+                home, number, manifest, False, False
+            )
 
         rest = [number for number in present if number not in known]
         found = zip(rest, each(foreign, rest), strict=True)

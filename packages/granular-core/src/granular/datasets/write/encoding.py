@@ -12,8 +12,7 @@ from bagfile import LimitError
 from bagfile.columns import as_bytes, check_size
 from granular.codecs import Codec, find_encoder
 from granular.cores import cores
-from granular.datasets.format.selection import check_keys
-from granular.datasets.format.spec import Spec, is_sequence, item_type
+from granular.datasets.format.spec import Spec, check_keys, is_sequence, item_type
 
 Encoders = Mapping[str, Any] | None
 Options = Mapping[str, Mapping[str, Any]] | None

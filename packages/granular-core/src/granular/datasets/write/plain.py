@@ -11,8 +11,8 @@ from bagfile.columns import (
     confirm_append,
 )
 from granular import codecs
+from granular.datasets.format.shard_folders import home_of
 from granular.datasets.format.spec import Mark
-from granular.datasets.read.opening import home_of
 from granular.datasets.write.binding import Binder, as_json
 from granular.datasets.write.bucket import SpooledFolder, open_dataset
 from granular.datasets.write.encoding import Encoders, Options, Row

@@ -17,12 +17,12 @@ from bagfile.columns import (
 )
 from granular import codecs
 from granular.arguments import whole
-from granular.datasets.format import listing
+from granular.datasets.format import manifest_checks, shard_folders
 from granular.datasets.format.finishing import give_up_import
 from granular.datasets.format.manifest import Home, Manifest
 from granular.datasets.format.shard import shard_folder
+from granular.datasets.format.shard_folders import refuse_plain
 from granular.datasets.format.spec import read_spec, require_same_spec
-from granular.datasets.read.opening import refuse_plain
 from granular.datasets.write.binding import Binder
 from granular.datasets.write.bucket import BucketShards, SpooledFolder
 from granular.datasets.write.encoding import Encoders, Options, Row
@@ -109,7 +109,9 @@ class ShardedDatasetWriter(Writer):
         if self._bucket:
             present = self._bucket.present
         else:
-            present = listing.shard_numbers(self._directory) if self._directory.exists() else []
+            present = (
+                shard_folders.shard_numbers(self._directory) if self._directory.exists() else []
+            )
         self._layout = self._choose_layout(layout, present)
         ours = itertools.takewhile(
             set(present).__contains__, itertools.count(self._start, self._step)
@@ -245,7 +247,9 @@ class ShardedDatasetWriter(Writer):
         shard = (
             not self._bucket
             and path.exists()
-            and listing.measure_shard(self._binder.home, self._number, None, True, bound=False)
+            and manifest_checks.measure_shard(
+                self._binder.home, self._number, None, True, bound=False
+            )
         )
         if shard and shard.length:
             raise FileExistsError(

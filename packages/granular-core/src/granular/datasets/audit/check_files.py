@@ -1,4 +1,4 @@
-"""Find what a dataset should hold and what is left of it, without reading its records."""
+"""The first half of an audit: what a dataset should hold, and what is left of its files."""
 
 import collections
 import re
@@ -10,16 +10,20 @@ from dataclasses import dataclass, field
 from bagfile import CorruptBagError, StoreError
 from bagfile.columns import FOLDER_LOCK, AnyPath, StorePath, concurrently, is_file, is_local
 from bagfile.read.audit import Audit, Fault, audit
-from granular.datasets.format import listing
+from granular.datasets.audit.report import Damage, Report
 from granular.datasets.format.finishing import why_unfinished
+from granular.datasets.format.key_codecs import missing_codec
 from granular.datasets.format.manifest import Home, Manifest, read_manifest
+from granular.datasets.format.manifest_checks import measure_shard, require_listed_spec
 from granular.datasets.format.references import REFS
 from granular.datasets.format.shard import Shard, bag_files, has_refs
+from granular.datasets.format.shard_folders import (
+    home_of,
+    missing_shards,
+    require_folder,
+    shard_numbers,
+)
 from granular.datasets.format.spec import SPEC_FILE, Spec, read_spec, require_same_spec
-from granular.datasets.read.opening import home_of
-from granular.tools.report import Damage, Report
-from granular.tools.shards import require_folder
-from granular.tools.values import is_undecodable
 
 # A spec's items, and whether there are references.
 _Form = tuple[tuple[tuple[str, str], ...], bool]
@@ -54,7 +58,7 @@ class Folder:
         self.faults.append((None, Fault(str(file), reason)))
 
 
-def survey(directory: AnyPath, report: Report) -> list[Folder]:
+def check_files(directory: AnyPath, report: Report) -> list[Folder]:
     """Return a dataset's folders in order, and report on its manifest and its checksums."""
     require_folder(directory)
     plain, manifest = is_file(directory / SPEC_FILE), None
@@ -115,14 +119,14 @@ def _named(error: Exception, home: Home, number: int = 0) -> str:
 def _shards(home: Home, manifest: Manifest | None) -> list[Folder]:
     directory = home.directory
     if not _is_web(directory):
-        present = listing.shard_numbers(directory)
+        present = shard_numbers(directory)
     elif not (present := sorted(manifest.entries if manifest else ())):
         raise FileNotFoundError(
             f"{directory} has no {SPEC_FILE} and no sound list of shards, and plain HTTP has no "
             "listings. Check the URL, or run 'granular index' where the files are."
         )
     folders = {number: Folder(number, home.folder(number)) for number in present}
-    listed, lost = manifest.entries if manifest else {}, listing.missing_shards(present, manifest)
+    listed, lost = manifest.entries if manifest else {}, missing_shards(present, manifest)
     for number in {*lost, *listed}.difference(present):
         path = home.folder(number)
         unknown = " Later indices do not count its datapoints." * (number not in listed)
@@ -139,7 +143,7 @@ def _read_spec(folder: Folder, manifest: Manifest | None) -> None:
         folder.spec = read_spec(folder.path) or {}
         if manifest and folder.listed and folder.spec:
             found, folder.spec, folder.refs = folder.spec, manifest.spec, manifest.refs
-            return listing.require_listed_spec(folder.path, found, manifest)
+            return require_listed_spec(folder.path, found, manifest)
     except CorruptBagError as error:
         folder.blame(path, str(error))
         return
@@ -163,7 +167,7 @@ def _common_form(folders: list[Folder]) -> _Form:
     names = {name for folder in folders[:8] for name in _bag_names(folder.path)}
 
     def merit(form: _Form) -> tuple[int, int, bool]:
-        usable = sum(key in names and not is_undecodable(key, t) for key, t in form[0])
+        usable = sum(key in names and not missing_codec(key, t) for key, t in form[0])
         return votes[form], usable, form[1]
 
     return max(votes, key=merit)
@@ -225,7 +229,7 @@ def _hold_against(folder: Folder, home: Home, manifest: Manifest | None) -> None
     try:
         if folder.bags and not folder.faults:
             with warnings.catch_warnings(action="ignore"):  # Uneven keys are reported anyway.
-                listing.measure_shard(home, number, manifest, True)
+                measure_shard(home, number, manifest, True)
     except (CorruptBagError, FileNotFoundError, StoreError) as error:
         folder.blame(_named(error, home, number), str(error))
 

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from granular.tools.jsonform import jsonable
-from granular.tools.values import MEDIA, Media
+from granular.tools.plain_values import Media, jsonable
 
 # A dict with more keys than this is a mapping, not a record.
 _MAX_FIELDS = 1000
@@ -22,15 +21,15 @@ _TIMES = {f"{k}64[{u}]" for k in ("datetime", "timedelta") for u in ("ms", "us",
 _TIMES.add("datetime64[D]")
 
 
-class Shape:
-    """What some values have in common. Where that is nothing, they are written as JSON text."""
+class ArrowType:
+    """A type that widens to hold each value that is added. The last resort is JSON text."""
 
     def __init__(self, depth: int = 0) -> None:
         self._depth = depth
         self.kinds: set[str] = set()
         self._low = self._high = 0
-        self._item: Shape | None = None
-        self._fields: dict[str, Shape] | None = None
+        self._item: ArrowType | None = None
+        self._fields: dict[str, ArrowType] | None = None
         self._dtypes: set[np.dtype[Any]] = set()
         # The size of each axis of the arrays, or -1 if that varies. None if the rank does.
         self._axes: list[int] | None = None
@@ -38,9 +37,9 @@ class Shape:
         self._empty_from = 64
 
     @property
-    def item(self) -> "Shape":
-        """The shape of the items of lists."""
-        self._item = self._item or Shape(self._depth + 1)
+    def item(self) -> "ArrowType":
+        """The type of the items of lists."""
+        self._item = self._item or ArrowType(self._depth + 1)
         return self._item
 
     def add(self, value: Any) -> None:
@@ -62,7 +61,7 @@ class Shape:
             for name, field in (self._fields or {}).items():
                 field.add(value[name])
         elif isinstance(value, Media):
-            kind = MEDIA[value.type]
+            kind = value.type.media
         elif kind in (None, "list", "dict"):
             jsonable(value)  # Raises if not even that can hold it.
             kind = "json"
@@ -72,7 +71,7 @@ class Shape:
         """Tell whether a struct can hold this dict. It cannot tell an absent field from a null."""
         named = self._fields is None and all(type(name) is str for name in value)
         if named and 0 < len(value) <= _MAX_FIELDS:
-            self._fields = {name: Shape(self._depth + 1) for name in value}
+            self._fields = {name: ArrowType(self._depth + 1) for name in value}
         return self._fields is not None and value.keys() == self._fields.keys()
 
     def _add_array(self, array: Any) -> None:
@@ -110,13 +109,13 @@ class Shape:
             # An importer gives a list where numbers are missing, and an array where none is.
             kind, rank = self._dtype.kind, len(self._axes or ())
             if kind in "biuf" and rank:
-                shape = self
+                inner = self
                 for _ in range(rank):
-                    shape.kinds = shape.kinds - {"array"} | {"list"}
-                    shape = shape.item
+                    inner.kinds = inner.kinds - {"array"} | {"list"}
+                    inner = inner.item
                 typical: dict[str, list[Any]] = {"b": [True], "f": [0.5]}
                 for value in typical.get(kind, [self._low, self._high]):
-                    shape.add(value)
+                    inner.add(value)
         if len(self.kinds) > 1 or max(-self._low, self._high) >= 10**76:
             self.kinds = {"json"}
         if self.kinds == {"list"}:

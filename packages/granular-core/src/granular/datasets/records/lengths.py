@@ -10,22 +10,22 @@ import numpy as np
 
 from bagfile import CorruptBagError
 from bagfile.columns import Ints, is_local
-from granular.codecs import decoders
+from granular.codecs import TypeName
+from granular.codecs.lazy_values import SMALL, ByteRange, StoredItems, StoredValue
+from granular.datasets.format.key_codecs import find_codec, missing_codec
 from granular.datasets.format.shard import Shard
-from granular.datasets.format.spec import base_type, is_sequence
-from granular.tools import rows
-from granular.tools.records import SMALL, Items, Lookup, Part, Value, array_layout, zarr_layout
-from granular.tools.shards import Shards
-from granular.tools.values import find_codec, missing_codec
+from granular.datasets.records import in_order
+from granular.datasets.records.lazy import LazyRecords
+from granular.datasets.records.locate import Locator
 
-# A sample is taken in so many places. Each costs several requests in an object store.
+# The number of places at which a sample is taken. Each costs several requests in an object store.
 _PLACES, _REMOTE_PLACES = 256, 8
 # No larger value is decoded to be measured.
 _MAX_DECODED = 16 << 20
 _NUMBERS = {"int", "i64", "u64", "float", "bool"}
 _UNITS = {"utf8": "characters", "array": "rows", "zarr": "rows", "bytes": "bytes"}
 _STORED = "stored bytes"
-# A length, None for a missing value, or one of these.
+# A length, None for a missing value, or else one of the two marks below.
 _Length = int | None
 _SCALAR, _UNKNOWN = -1, -2
 
@@ -66,57 +66,62 @@ class Lengths:
         return spread | {"bins": bins, "measured": len(self.values), "sampled": bool(self.sample)}
 
 
-def measure(lookup: Lookup, max_rows: int, max_bytes: int) -> Lengths:
+def measure(records: LazyRecords, key: str, max_rows: int, max_bytes: int) -> Lengths:
     """Measure a key, visiting about so many datapoints and reading about so many bytes."""
-    shards, key, type_name = lookup.shards, lookup.key, lookup.type
-    base, sequence = base_type(type_name), is_sequence(type_name)
+    locator, type_name = records.locator, TypeName(records.locator.spec[key])
+    base, sequence = type_name.base, type_name.is_sequence
     optional = not sequence and "?" in type_name
     unit = "items" if "[]" in type_name else "" if base in _NUMBERS else _UNITS.get(base, _STORED)
-    if not sequence and "+zstd" in type_name and missing_codec(key, "bytes+zstd", decoders):
+    compressed = "+zstd" in type_name
+    if compressed and not sequence and missing_codec(key, "bytes+zstd"):
         unit, optional = _STORED, False
     if not unit and not optional:
         return Lengths(unit, np.zeros(0, np.int64))
     reads = optional or not (sequence or unit == _STORED or type_name == "bytes")
-    # Compressed records grow as they are decoded.
-    cost = sum(s.bags[key].nbytes for s in shards) * (8 if "zstd" in type_name else 1) * reads
-    wanted = max(min(max_rows, max_bytes * shards.length // max(cost, 1)), 8)
+    cost = sum(shard.bags[key].nbytes for shard in locator.shards) if reads else 0
+    cost *= 8 if compressed else 1  # They grow as they are decoded.
+    wanted = max(min(max_rows, max_bytes * locator.length // max(cost, 1)), 8)
     found: list[_Length] = []
     sizes: list[int] = []
-    for shard, start, stop in _sample(shards, wanted):
-        firsts, counts = rows.read_spans(shard, [key], start, stop)[key]
+    for shard, start, stop in _sample(locator, wanted):
+        firsts, counts = in_order.locate_rows(shard, [key], start, stop)[key]
         if sequence:
             found += counts.tolist()
             continue
-        for run in rows.runs(firsts, counts):
-            data, bounds = lookup.records(shard, key, *run)
+        for run in in_order.runs(firsts, counts):
+            data, bounds = records.run(shard, key, *run)
             sizes += (own := np.diff(bounds).tolist())
-            found += _lengths(lookup, shard, data, bounds, unit) if reads else own
+            found += _lengths(records, shard, key, data, bounds, unit) if reads else own
     if unit == _STORED or (unit and _UNKNOWN in found):
         unit, found = _STORED, [n if n is None else s for n, s in zip(found, sizes, strict=True)]
     values = np.array([n for n in found if unit and n is not None and n >= 0], np.int64)
-    sample = len(found) if len(found) < shards.length else None
+    sample = len(found) if len(found) < locator.length else None
     return Lengths(unit, values, found.count(None) if optional else None, sample)
 
 
 def _lengths(
-    lookup: Lookup, shard: Shard, data: Part, bounds: list[int], unit: str
+    records: LazyRecords, shard: Shard, key: str, data: ByteRange, bounds: list[int], unit: str
 ) -> Iterator[_Length]:
     """Measure some records: by decoding them if they are small, or else by their headers."""
-    bag, base = shard.bags[lookup.key], base_type(lookup.type)
+    bag, type_name = shard.bags[key], shard.spec[key]
+    base = TypeName(type_name).base
     measured = unit in ("characters", "rows")
-    table = lookup.shards.decoders if measured else {base: lambda record, *_: record}
+    table = records.decoders if measured else {base: lambda record, *_: record}
     # A small record that is compressed may unpack to any size.
-    quick = data.size <= rows.BUDGET and base != "zarr" and "+zstd" not in lookup.type
+    quick = data.size <= in_order.BUDGET and base != "zarr" and "+zstd" not in type_name
     try:
         if quick:
-            decode = find_codec(lookup.key, lookup.type, table, bag.leading_zero).decode
+            decode = find_codec(key, type_name, table, bag.leading_zero).decode
             whole = data.read(0, data.size)
             yield from (_len(decode(whole[a:b])) for a, b in itertools.pairwise(bounds))
             return
-        if data.size <= rows.BUDGET:  # One read beats many small ones.
-            data = Part.held(data.read(0, data.size))
+        if data.size <= in_order.BUDGET:  # One read beats many small ones.
+            data = ByteRange.held(data.read(0, data.size))
         for a, b in itertools.pairwise(bounds):
-            yield _peek(lookup.unpack(shard, Part(b - a, data.read, a)), measured)
+            yield _peek(
+                records.unwrapper(shard, key).unwrap(type_name, ByteRange(b - a, data.read, a)),
+                measured,
+            )
     except (OSError, CorruptBagError):
         raise
     except Exception as error:
@@ -129,27 +134,26 @@ def _len(value: Any) -> _Length:
     return None if value is None else len(value) if getattr(value, "ndim", 1) else _SCALAR
 
 
-def _peek(value: Value | Items, measured: bool) -> _Length:
-    if isinstance(value, Items):
+def _peek(value: StoredValue | StoredItems, measured: bool) -> _Length:
+    if isinstance(value, StoredItems):
         return value.length
     if (content := value.content) is None or not measured:
         return content.size if content else None
-    if value.base == "zarr":
-        return next(iter(zarr_layout(content)[1]), _SCALAR)
-    if value.base == "array" and content.size > SMALL and (layout := array_layout(content)):
-        return next(iter(layout[1]), _SCALAR)
+    if (value.base == "zarr" or content.size > SMALL) and (header := value.array_header()):
+        return next(iter(header.shape), _SCALAR)
     return _len(value.decode()) if content.size <= _MAX_DECODED else _UNKNOWN
 
 
-def _sample(shards: Shards, wanted: int) -> Iterator[tuple[Shard, int, int]]:
+def _sample(locator: Locator, wanted: int) -> Iterator[tuple[Shard, int, int]]:
     """Yield all datapoints or, if they are too many, a run from each equal part of them."""
-    length, places = shards.length, _PLACES if is_local(shards[0].folder) else _REMOTE_PLACES
+    shards, length = locator.shards, locator.length
+    places = _PLACES if is_local(shards[0].folder) else _REMOTE_PLACES
     if length <= wanted and len(shards) <= 4 * places:
-        yield from shards.runs(0, length)
+        yield from locator.runs(0, length)
         return
     places, dice = min(places, wanted), random.Random(0)
     for part in range(places):
         low, high = part * length // places, (part + 1) * length // places
         size = min(wanted // places, high - low, -(-length // len(shards)))
         start = dice.randint(low, high - size)
-        yield from shards.runs(start, start + size)
+        yield from locator.runs(start, start + size)

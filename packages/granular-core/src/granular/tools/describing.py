@@ -5,13 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from bagfile.columns import AnyPath, as_path
-from granular.datasets.read import readers
-from granular.tools.lengths import measure
-from granular.tools.records import Lookup
-from granular.tools.shards import Shards, unfinished
-from granular.tools.values import Progress, choose_keys, is_undecodable, plain_decoders
+from granular import datasets
+from granular.datasets import StoredDataset, missing_codec, unfinished
+from granular.tools.plain_values import Progress, choose_keys, plain_decoders
 
-# A key is measured in full if that takes at most so many datapoints, and so many bytes of records.
+# A key with more datapoints or bytes than this is measured on a sample.
 MAX_ROWS = 100_000
 MAX_BYTES = 32 << 20
 
@@ -24,17 +22,17 @@ def info(dataset: AnyPath, *, progress: Progress = None) -> dict[str, Any]:
     """
     directory = as_path(dataset)
     notice = unfinished(directory)
-    shards = Shards.open(directory, strict=not notice)
-    spec, keys = shards[0].spec, {}
+    stored = StoredDataset.open(directory, strict=not notice)
+    spec, keys = stored.spec, {}
     # Each key of a wide table gets less, so that the whole stays quick.
     share = min(16 / len(spec), 1)
     for done, (key, type_name) in enumerate(spec.items(), 1):
-        with Lookup(shards, key) as lookup:
-            lengths = measure(lookup, int(share * MAX_ROWS), int(share * MAX_BYTES))
+        with stored:
+            lengths = stored.lengths(key, int(share * MAX_ROWS), int(share * MAX_BYTES))
         keys[key] = {
             "type": type_name,
-            "bytes": sum(shard.bags[key].size for shard in shards),
-            "installed": not is_undecodable(key, type_name),
+            "bytes": stored.size(key),
+            "installed": not missing_codec(key, type_name),
             "lengths": lengths.spread(),
             "missing": lengths.missing,
             "sample": lengths.sample,
@@ -42,12 +40,12 @@ def info(dataset: AnyPath, *, progress: Progress = None) -> dict[str, Any]:
         if progress:
             progress(done, len(spec))
     return {
-        "length": shards.length,
+        "length": stored.length,
         "unfinished": notice,
-        "shards": len(shards),
-        "sharded": str(shards[0].folder) != str(directory),
-        "layout": "refs" if shards[0].refs else "columns",
-        "bytes": sum(shard.size for shard in shards),
+        "shards": len(stored.folders),
+        "sharded": str(stored.folders[0]) != str(directory),
+        "layout": stored.layout,
+        "bytes": stored.size(),
         "spec": spec,
         "keys": keys,
     }
@@ -60,8 +58,8 @@ def show(dataset: AnyPath, index: int, *, keys: Iterable[str] | None = None) -> 
     no codec here, with a warning.
     """
     notice = unfinished(dataset)
-    shards = Shards.open(dataset, strict=not notice)
-    spec, length = shards[0].spec, shards.length
+    stored = StoredDataset.open(dataset, strict=not notice)
+    spec, length = stored.spec, stored.length
     if not -length <= index < length:
         fault = f"{as_path(dataset)} has no index {index}: its length is {length:,}."
         raise IndexError(f"{fault} {notice}" if notice else fault)
@@ -69,6 +67,6 @@ def show(dataset: AnyPath, index: int, *, keys: Iterable[str] | None = None) -> 
         warnings.warn(notice, stacklevel=2)
     chosen = choose_keys(spec, keys)
     decoders = plain_decoders(spec, chosen)
-    with readers.open(dataset, decoders, cache_index=False, strict=not notice) as reader:
+    with datasets.open(dataset, decoders, cache_index=False, strict=not notice) as reader:
         datapoint = reader[index % length, tuple(chosen)]
     return {key: datapoint[key] for key in chosen}

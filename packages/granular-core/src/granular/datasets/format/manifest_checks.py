@@ -1,38 +1,13 @@
-"""Find the shards that are there, and hold each against the manifest."""
+"""Measure the files of shards, and check them against the manifest and against each other."""
 
 from dataclasses import replace
 
-from bagfile import CorruptBagError, StoreError
+from bagfile import CorruptBagError
 from bagfile.columns import FOLDER_LOCK, AnyPath, StorePath, concurrently, file_size, is_local
 from granular.datasets.format.finishing import require_finished
 from granular.datasets.format.manifest import ACCEPT, Home, Manifest, describe, read_manifest
-from granular.datasets.format.shard import Shard, is_shard_name, shard_folder
+from granular.datasets.format.shard import Shard
 from granular.datasets.format.spec import SPEC_FILE, Mark, read_marked_spec, require_same_spec
-
-# With more shards than this, only the first and the last are compared with the manifest on opening.
-MAX_COMPARED = 32
-
-
-def shard_numbers(directory: AnyPath) -> list[int]:
-    """List the shards that are there, in order. A web server has only the manifest to tell."""
-    if isinstance(directory, StorePath) and directory.is_web:
-        if manifest := read_manifest(Home(directory, True)):
-            return sorted(manifest.entries)
-        raise unlisted(directory, "no")
-    return sorted(int(path.name) for path in directory.glob("*") if is_shard_name(path.name))
-
-
-def unlisted(directory: StorePath, which: str) -> OSError:
-    """Return the error for a web server's folder that has no list of shards to go by."""
-    if not (shard_folder(directory, 0) / SPEC_FILE).is_file():
-        return FileNotFoundError(
-            f"{directory} is not a dataset: it has neither {SPEC_FILE} nor 000000/{SPEC_FILE}. "
-            "Check the URL."
-        )
-    return StoreError(
-        f"{directory} has {which} list of its shards, and plain HTTP cannot list them. Run "
-        "`granular index` on the dataset's folder or bucket, and publish 000000/shards.json."
-    )
 
 
 def measure_shard(
@@ -130,40 +105,6 @@ def _require_bound(
             )
 
 
-def find_shards(
-    home: Home, manifest: Manifest | None, start: int, step: int, strict: bool
-) -> list[Shard]:
-    """Return every `step`-th shard from `start`. If `strict`, none may be missing or short."""
-    directory, present = home.directory, shard_numbers(home.directory)
-    if strict:
-        require_complete(directory, present, manifest)
-    numbers = [number for number in present if number >= start and (number - start) % step == 0]
-    found: dict[int, Shard | None] = {}
-    whole = manifest and not manifest.unfinished and sorted(manifest.entries) == present
-    if manifest and whole and strict and len(numbers) > MAX_COMPARED:
-        ends = measure_shards(home, [numbers[0], numbers[-1]], manifest, True, True)
-        if all(shard and describe(shard) == manifest.entries[n].bags for n, shard in ends.items()):
-            local = all(bag.local for end in ends.values() if end for bag in end.bags.values())
-            found = {
-                number: ends.get(number) or manifest.shard(number, local) for number in numbers
-            }
-    found = found or measure_shards(home, numbers, manifest, strict, bound=strict)
-    stored = isinstance(directory, StorePath)
-    # An upload counts as not there, so one before a whole shard is a gap.
-    last = max((n for n in found if found[n]) if stored else present, default=0)
-    for number, shard in found.items() if strict else ():
-        # Only a writer that is at work leaves no spec.
-        if not shard and number < last and not (manifest and manifest.unfinished):
-            require_complete(directory, [n for n in present if n != number], manifest)
-    shards = [shard for shard in found.values() if shard]
-    if stored and present and numbers == present and not shards:
-        raise FileNotFoundError(
-            f"{directory} has no whole shard. Wait for its writer or, if that died, run it again."
-        )
-    require_alike(shards)
-    return shards
-
-
 def require_alike(shards: list[Shard]) -> None:
     for shard in shards[1:]:
         require_same_spec(shards[0].spec, shard.spec, str(shards[0].folder), str(shard.folder))
@@ -172,22 +113,3 @@ def require_alike(shards: list[Shard]) -> None:
                 f"{shards[0].folder} and {shard.folder} have different layouts. Open each with "
                 "DatasetReader, and write them again with one writer."
             )
-
-
-def missing_shards(present: list[int], manifest: Manifest | None) -> list[int]:
-    """Return the first thousand shards that should be there, and are not."""
-    lost, before = set(manifest.entries if manifest else ()).difference(present), -1
-    for number in present:
-        gap = range(before + 1, number)[:1000]
-        lost.update(n for n in gap if not (manifest and manifest.explains_gap(n)))
-        before = number
-    return sorted(lost)[:1000]
-
-
-def require_complete(directory: AnyPath, present: list[int], manifest: Manifest | None) -> None:
-    if lost := missing_shards(present, manifest):
-        more = f", and {len(lost) - 1} more" if lost[1:] else ""
-        raise FileNotFoundError(
-            f"{directory} lacks the shard {lost[0]:06}{more}. Restore it or wait for its writer. "
-            "To read the shards that are there, pass strict=False."
-        )

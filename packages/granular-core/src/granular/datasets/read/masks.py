@@ -6,21 +6,13 @@ from typing import Any
 import numpy as np
 
 from bagfile.columns import Ints, clip, is_single
-from granular.datasets.format.spec import Spec, is_sequence
+from granular.codecs import TypeName
+from granular.datasets.format.spec import Spec, check_keys
 
 Mask = Mapping[str, Any] | Iterable[str] | None
 # What to read of a value: None for all, a slice or range of a sequence, or an array's index.
 # An array of integers holds `[start, stop)` for each row.
 Window = Any
-
-
-def check_keys(keys: Iterable[str], spec: Spec) -> list[str]:
-    """Return some keys of a spec as a list. One string is one key."""
-    names = [keys] if isinstance(keys, str) else list(keys)
-    for key in names:
-        if key not in spec:
-            raise KeyError(f"The dataset has no key {key!r}. Its keys are {list(spec)}.")
-    return names
 
 
 def select(
@@ -41,18 +33,20 @@ def select(
         if isinstance(choice, bool | np.bool_):
             if choice:
                 windows[key] = None
-        elif isinstance(choice, slice | range) and is_sequence(spec[key]):
+        elif isinstance(choice, slice | range) and TypeName(spec[key]).is_sequence:
             windows[key] = choice
         elif (
             rows is not None
             and isinstance(choice, np.ndarray)
-            and (is_sequence(spec[key]) or key in sliceable)
+            and (TypeName(spec[key]).is_sequence or key in sliceable)
         ):
             windows[key] = _row_windows(key, choice, rows)
         elif key in sliceable and isinstance(choice, slice | tuple):
             windows[key] = _array_index(key, choice)
         else:
-            allowed = "True, False, a range or a slice" if is_sequence(spec[key]) else "a bool"
+            allowed = (
+                "True, False, a range or a slice" if TypeName(spec[key]).is_sequence else "a bool"
+            )
             allowed = (
                 "True, False or an index such as np.s_[2:4, 0]" if key in sliceable else allowed
             )

@@ -1,4 +1,4 @@
-"""Check the records of one folder, a range of datapoints at a time."""
+"""The second half of an audit: read and decode a folder's records, and go on past damage."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -8,25 +8,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bagfile import CorruptBagError, Records
+from bagfile import Records
 from bagfile.columns import Ints
-from bagfile.read.audit import Fault, scan
+from bagfile.read.audit import Fault, Piece, scan
 from granular.codecs import Codec
 from granular.cores import cores
-from granular.datasets.format.references import REFS, Refs
+from granular.datasets.audit.check_files import Folder
+from granular.datasets.audit.report import Damage, Report
+from granular.datasets.format.key_codecs import try_codec
+from granular.datasets.format.references import REFS
 from granular.datasets.format.shard import bag_files
-from granular.datasets.format.spec import is_sequence
-from granular.tools import rows
-from granular.tools.report import Damage, Report
-from granular.tools.rows import Spans
-from granular.tools.survey import Folder
-from granular.tools.values import find_codec, missing_codec
+from granular.datasets.records import in_order
+from granular.datasets.records.locate import Spans, resolve_pieces
 
 # Records `first` to `stop`, and what is wrong with them.
 _Bad = tuple[int, int, Fault]
 
 
-class Checker:
+class RecordChecker:
     """Adds the damage in a folder to a report, in which its datapoints start at `offset`."""
 
     def __init__(
@@ -41,23 +40,23 @@ class Checker:
         self._folder, self._offset, self._report = folder, offset, report
         self._pool, self._advance = pool, advance
         self._files = bag_files(folder.path, folder.spec, folder.refs)
-        self._refs = Refs([*map(is_sequence, folder.spec.values())])
         self._reach = dict.fromkeys(folder.spec, 0)  # The end of the records referred to so far.
         self._told: set[Fault] = set()
         self._codecs: dict[str, Codec] = {}
         for key, type_name in folder.spec.items():
             if decoders is not None and (bag := folder.bags[key].bag):
-                if reason := missing_codec(key, type_name, decoders, bag.leading_zero):
-                    report.undecoded[key] = reason
+                codec = try_codec(key, type_name, decoders, bag.leading_zero)
+                if isinstance(codec, str):
+                    report.undecoded[key] = codec
                 else:
-                    self._codecs[key] = find_codec(key, type_name, decoders, bag.leading_zero)
+                    self._codecs[key] = codec
 
     def check(self) -> Iterator[Spans]:
         """Check everything, and yield the records of the datapoints that are sound."""
         folder = self._folder
         leaders = [folder.bags[REFS]] if folder.refs else folder.bags.values()
         present = min(folder.length, max(each.records for each in leaders))
-        for start, stop in rows.windows(present, len(folder.spec)):
+        for start, stop in in_order.windows(present, len(folder.spec)):
             sound = np.ones(stop - start, np.bool_)
             numbers, ones = np.arange(start, stop), np.ones(stop - start, np.int64)
             spans = dict.fromkeys(folder.spec, (numbers, ones))
@@ -108,30 +107,30 @@ class Checker:
                     self._add(None, range(0), Fault(str(path), reason))
                     return
 
+    def _scan(self, name: str, first: int, stop: int) -> Iterator[Piece]:
+        """Yield some records of a bag, and count those that are sound as progress."""
+        bag = self._folder.bags[name].bag
+        for piece in scan(bag, first, stop, in_order.BUDGET) if bag else ():
+            yield piece
+            if not isinstance(records := piece[2], Fault):
+                self._advance(int(records.sizes.sum()) + 8 * len(records))
+
     def _references(self, start: int, sound: NDArray[np.bool_]) -> Spans:
         """Read the references of some datapoints. Those that are damaged name no records."""
-        bag, path = self._folder.bags[REFS].bag, str(self._files[REFS].data)
-        keys = range(len(self._folder.spec))
-        spans = np.zeros((len(keys), 2, len(sound)), np.int64)
+        spec, path = self._folder.spec, str(self._files[REFS].data)
+        spans = np.zeros((len(spec), 2, len(sound)), np.int64)
 
         def lose(first: int, stop: int, fault: Fault) -> None:
             self._add(None, range(first, stop), fault)
             sound[first - start : stop - start] = False
             spans[..., first - start : stop - start] = 0
 
-        for first, stop, found in scan(bag, start, start + len(sound), rows.BUDGET) if bag else ():
+        pieces = self._scan(REFS, start, start + len(sound))
+        for first, stop, found in resolve_pieces(pieces, spec, spec, path):
             if isinstance(found, Fault):
                 lose(first, stop, found)
-                continue
-            self._advance(int(found.sizes.sum()) + 8 * len(found))
-            try:
-                spans[..., first - start : stop - start] = self._refs.parse_many(found, keys)
-            except CorruptBagError:
-                for row, record in enumerate(found, first):
-                    try:
-                        spans[..., row - start] = self._refs.parse(record)
-                    except CorruptBagError as error:
-                        lose(row, row + 1, Fault(path, f"Record {row} of {path}: {error}."))
+            else:
+                spans[..., first - start : stop - start] = found
         # Writers only append, so where two datapoints overlap, one of them is wrong.
         tangled = np.zeros(len(sound), np.bool_)
         for firsts, counts in spans:
@@ -140,14 +139,13 @@ class Checker:
             tangled[used[1:][overlaps]] = tangled[used[:-1][overlaps]] = True
         for row in (start + np.flatnonzero(tangled)).tolist():
             lose(row, row + 1, Fault(path, f"Record {row} of {path} overlaps its neighbour."))
-        return {key: (spans[at, 0], spans[at, 1]) for at, key in enumerate(self._folder.spec)}
+        return {key: (spans[at, 0], spans[at, 1]) for at, key in enumerate(spec)}
 
     def _bad(self, key: str, low: int, high: int) -> list[_Bad]:
         """Read and decode some records, and return those that fail, in order."""
         found, codec = self._folder.bags[key], self._codecs.get(key)
         bad: list[_Bad] = []
-        pieces = scan(found.bag, low, min(high, found.records), rows.BUDGET) if found.bag else ()
-        for first, stop, records in pieces:
+        for first, stop, records in self._scan(key, low, min(high, found.records)):
             if isinstance(records, Fault):
                 bad.append((first, stop, records))
                 continue
@@ -155,7 +153,6 @@ class Checker:
                 path = str(self._files[key].data)
                 reason = f"Record {first + at} of {path} does not decode: {error}"
                 bad.append((first + at, first + at + 1, Fault(path, reason)))
-            self._advance(int(records.sizes.sum()) + 8 * len(records))
         if high > found.records:
             bad.append((found.records, high, self._shortage(key)))
         return bad

@@ -8,55 +8,56 @@ from typing import IO, Any
 import pyarrow as pa
 from pyarrow import parquet
 
-from granular.datasets.format.spec import base_type, is_sequence
-from granular.tools.exporting import Source, not_plain
-from granular.tools.shapes import Shape
-from granular.tools.values import MEDIA, Media, is_undecodable
+from granular.codecs import TypeName
+from granular.datasets import missing_codec
+from granular.tools.exporting.arrow_types import ArrowType
+from granular.tools.exporting.source import Source, not_plain
+from granular.tools.plain_values import Media
 
 # About how much memory the values of one row group take.
 GROUP_BYTES = 32 << 20
 # A value that stands for all those of its type. Other types need a look at every value.
 _TYPICAL: dict[str, Any] = {"i64": 0, "u64": 2**63, "float": 0.0, "bool": True, "utf8": ""}
-_TYPICAL |= {"bytes": b"", **{name: Media(b"", name) for name in MEDIA}}
+_TYPICAL["bytes"] = b""
 
 
 def write_table(source: Source, file: IO[bytes]) -> None:
     """Write all rows. A Parquet file has one schema, so some keys are first read to find it."""
-    shapes = {key: Shape() for key in source.spec}
+    columns = {key: ArrowType() for key in source.spec}
     unknown = []
-    for key, type_name in source.spec.items():
-        base = base_type(type_name)
+    for key, text in source.spec.items():
+        name = TypeName(text)
+        value = Media(b"", name.base) if name.media else _TYPICAL.get(name.base)
         if key in source.raw:
-            shapes[key].add([b""] if is_sequence(type_name) else b"")
-        elif base in _TYPICAL and not is_undecodable(key, type_name):
-            value = _TYPICAL[base]
-            for _ in range(type_name.count("[]?") + is_sequence(type_name)):
+            columns[key].add([b""] if name.is_sequence else b"")
+        elif value is not None and not missing_codec(key, name):
+            for _ in range(name.count("[]?") + name.is_sequence):
                 value = [value]
-            shapes[key].add(value)
+            columns[key].add(value)
         else:
             unknown.append(key)
     turns = 1 + bool(unknown)
     for index, row in enumerate(source.read(unknown, 0, turns) if unknown else ()):
         for key, value in zip(unknown, row, strict=True):
             try:
-                shapes[key].add(value)
+                columns[key].add(value)
             except TypeError as error:
                 raise not_plain(index, key, error) from None
-    for key, shape in shapes.items():
-        for place in shape.settle():
+    for key, column in columns.items():
+        for place in column.settle():
             warnings.warn(
                 f"No one Parquet type holds the values of {key + place!r}, so they are written "
                 "as JSON text.",
                 stacklevel=3,
             )
-    features = {key: feature for key, shape in shapes.items() if (feature := shape.feature())}
+    features = {key: feature for key, column in columns.items() if (feature := column.feature())}
     metadata = {"huggingface": json.dumps({"info": {"features": features}})} if features else None
-    schema = pa.schema({key: shape.build([]).type for key, shape in shapes.items()}, metadata)
+    schema = pa.schema({key: column.build([]).type for key, column in columns.items()}, metadata)
     with parquet.ParquetWriter(file, schema) as writer:
-        for group in _groups(source.read(list(shapes), turns - 1, turns)):
-            columns = zip(shapes.values(), zip(*group, strict=True), strict=True)
+        for group in _groups(source.read(list(columns), turns - 1, turns)):
+            pairs = zip(columns.values(), zip(*group, strict=True), strict=True)
             writer.write_table(
-                pa.table([shape.build(part) for shape, part in columns], schema=schema)
+                pa.table([column.build(part) for column, part in pairs], schema=schema)
             )
 
 

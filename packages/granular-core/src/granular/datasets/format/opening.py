@@ -1,0 +1,194 @@
+"""Find the shards of a whole dataset, or refuse it. In a store that takes a few requests."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from bagfile import CorruptBagError
+from bagfile.columns import AnyPath, StorePath, as_path, concurrently
+from granular.datasets.format.finishing import require_finished, why_unfinished
+from granular.datasets.format.manifest import (
+    Home,
+    Manifest,
+    describe,
+    join_parts,
+    read_manifest,
+    read_parts,
+)
+from granular.datasets.format.manifest_checks import (
+    measure_shard,
+    measure_shards,
+    require_alike,
+    require_listed_spec,
+)
+from granular.datasets.format.shard import Shard, shard_folder
+from granular.datasets.format.shard_folders import (
+    home_of,
+    is_plain,
+    not_a_folder,
+    refuse_plain,
+    require_complete,
+    require_folder,
+    shard_numbers,
+    unlisted,
+)
+from granular.datasets.format.spec import SPEC_FILE, read_spec
+
+# With more shards than this, only the first and the last are compared with the manifest on opening.
+MAX_COMPARED = 32
+# How often to start over while a writer keeps changing the manifest.
+_MAX_ATTEMPTS = 50
+
+
+class Found(NamedTuple):
+    shards: list[Shard]
+    manifest: Manifest | None
+
+
+def unfinished(dataset: AnyPath, *, at_work: bool = False) -> str | None:
+    """Say why a dataset is not finished, or return None if it is.
+
+    Args:
+        at_work: Also count a writer that is still running, whose dataset readers do accept.
+    """
+    require_folder(directory := as_path(dataset))
+    home = Home(directory, not is_plain(directory))
+    return why_unfinished(home, read_manifest(home), alive=at_work)
+
+
+def find_plain(directory: AnyPath, strict: bool) -> Found:
+    """Find a plain dataset, or one shard that is opened alone."""
+    found = find(*home_of(directory), None, strict)
+    if not found.shards:
+        first = shard_folder(directory, 0)
+        sharded = first.exists() or (first / SPEC_FILE).exists()
+        advice = "It is sharded: use granular.open." if sharded else "Check the path."
+        raise FileNotFoundError(f"{directory} has no {SPEC_FILE}. {advice}")
+    return found
+
+
+def find_sharded(directory: AnyPath, strict: bool, start: int = 0, step: int = 1) -> Found:
+    """Find every `step`-th shard from `start`. There may be none."""
+    require_folder(directory)
+    shards: list[Shard] = []
+    try:
+        shards, manifest = find(Home(directory, True), start, step, strict)
+    finally:
+        if not shards:  # Only now, since in a store this is a round trip.
+            refuse_plain(directory, "granular.open")
+    if not shards and not manifest and not shard_numbers(directory):
+        if not directory.exists():
+            raise FileNotFoundError(f"{directory} does not exist.")
+        if isinstance(directory, StorePath) and directory.is_file():
+            raise not_a_folder(directory)
+        # A plain dataset's writer may have stopped before it wrote the spec.
+        require_finished(plain := Home(directory, False), read_manifest(plain))
+        raise FileNotFoundError(
+            f"{directory} is not a dataset: it has no {SPEC_FILE}, and no shard folders "
+            "such as 000000. Check the path and that its disk is mounted, or make a dataset "
+            "with 'granular import'."
+        )
+    if not shards and not manifest and strict and (start, step) == (0, 1):
+        raise FileNotFoundError(f"{directory} has no shard with a {SPEC_FILE}. Restore them.")
+    return Found(shards, manifest)
+
+
+def find(home: Home, start: int, step: int | None, strict: bool) -> Found:
+    """Return every `step`-th shard from `start` or, without a step, that one alone."""
+    texts, looks = read_parts(home), 1
+    while True:
+        try:
+            return _find(home, texts, start, step, strict)
+        except (CorruptBagError, FileNotFoundError):
+            # A writer may have begun or finished between two of our looks.
+            before, texts, looks = texts, read_parts(home), looks + 1
+            if texts == before or looks > _MAX_ATTEMPTS:
+                raise
+
+
+def _find(home: Home, texts: dict[int, bytes], start: int, step: int | None, strict: bool) -> Found:
+    directory, manifest = home.directory, None
+    with contextlib.suppress(*() if strict else [CorruptBagError]):
+        manifest = join_parts(home, texts)
+    if step is None:
+        if strict and (not home.sharded or (manifest and manifest.unfinished)):
+            counts = [count for _, count in manifest.writers] if manifest else []
+            require_finished(home, manifest, start, math.lcm(*counts))
+        shard = measure_shard(home, start, manifest, strict, bound=strict)
+        return Found([shard] if shard else [], manifest)
+    if strict:
+        require_finished(home, manifest, start, step)
+    if isinstance(directory, StorePath) and (strict or directory.is_web):
+        known = manifest and manifest.entries and not manifest.unfinished
+        if manifest and known and _is_current(manifest):
+            numbers = [n for n in sorted(manifest.entries) if n in range(start, 1 << 62, step)]
+            require_complete(directory, sorted(manifest.entries), manifest)
+            return Found(list(map(manifest.shard, numbers)), manifest)
+        if directory.is_web:
+            raise unlisted(directory, "an outdated" if manifest else "no")
+    return Found(_measure_present(home, manifest, start, step, strict), manifest)
+
+
+def _is_current(manifest: Manifest) -> bool:
+    """Tell whether the dataset ends where the manifest says. Upstream appends and leaves it."""
+    home, number = manifest.home, max(manifest.entries)
+    last = manifest.shard(number)
+    bag = next(reversed(last.bags.values()))
+    table, size = (bag.files.data, bag.size) if last.refs else (bag.files.index, 8 * bag.records)
+
+    def size_of(path: StorePath) -> int | None:
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            return path.version().size
+        return None
+
+    first = home.folder(min(manifest.entries))
+    looks: list[Callable[[], Any]] = [
+        functools.partial(size_of, table),
+        functools.partial(size_of, home.folder(number + 1) / SPEC_FILE),
+        functools.partial(read_spec, first),
+    ]
+    found, more, spec = concurrently(lambda look: look(), looks)
+    if spec is not None:
+        require_listed_spec(first, spec, manifest)
+    if more is not None or spec is None:
+        return False
+    if found == size:
+        return True
+    shard = measure_shard(home, number, manifest, True)
+    return shard is not None and shard.length == last.length
+
+
+def _measure_present(
+    home: Home, manifest: Manifest | None, start: int, step: int, strict: bool
+) -> list[Shard]:
+    """Return every `step`-th shard from `start`. If `strict`, none may be missing or short."""
+    directory, present = home.directory, shard_numbers(home.directory)
+    if strict:
+        require_complete(directory, present, manifest)
+    numbers = [number for number in present if number >= start and (number - start) % step == 0]
+    found: dict[int, Shard | None] = {}
+    whole = manifest and not manifest.unfinished and sorted(manifest.entries) == present
+    if manifest and whole and strict and len(numbers) > MAX_COMPARED:
+        ends = measure_shards(home, [numbers[0], numbers[-1]], manifest, True, True)
+        if all(shard and describe(shard) == manifest.entries[n].bags for n, shard in ends.items()):
+            local = all(bag.local for end in ends.values() if end for bag in end.bags.values())
+            found = {
+                number: ends.get(number) or manifest.shard(number, local) for number in numbers
+            }
+    found = found or measure_shards(home, numbers, manifest, strict, bound=strict)
+    stored = isinstance(directory, StorePath)
+    # An upload counts as not there, so one before a whole shard is a gap.
+    last = max((n for n in found if found[n]) if stored else present, default=0)
+    for number, shard in found.items() if strict else ():
+        # Only a writer that is at work leaves no spec.
+        if not shard and number < last and not (manifest and manifest.unfinished):
+            require_complete(directory, [n for n in present if n != number], manifest)
+    shards = [shard for shard in found.values() if shard]
+    if stored and present and numbers == present and not shards:
+        raise FileNotFoundError(
+            f"{directory} has no whole shard. Wait for its writer or, if that died, run it again."
+        )
+    require_alike(shards)
+    return shards

@@ -1,0 +1,77 @@
+"""Find single records, and read only the bytes that are asked for. No table is fetched whole."""
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from bagfile import CorruptBagError
+from granular.codecs import TypeName
+from granular.codecs.lazy_values import ByteRange, StoredItems, StoredValue, Unwrapper
+from granular.datasets.format.key_codecs import find_codec
+from granular.datasets.format.references import REFS
+from granular.datasets.format.shard import Shard
+from granular.datasets.records.locate import Locator
+
+
+class LazyRecords:
+    """Keeps the files of one shard open. What it returns is valid until it opens another."""
+
+    def __init__(self, locator: Locator, decoders: Mapping[str, Any]) -> None:
+        self.locator, self.decoders = locator, decoders
+        self._codec = functools.cache(
+            lambda key, early, name: find_codec(key, name, decoders, early)
+        )
+        self._shard: Shard | None = None
+        self._files = contextlib.ExitStack()
+        self._views: dict[str, Any] = {}
+
+    def close(self) -> None:
+        self._views.clear()
+        self._files.close()
+
+    def run(self, shard: Shard, name: str, first: int, stop: int) -> tuple[ByteRange, list[int]]:
+        """Return the bytes of some consecutive records of a bag, and their bounds in those."""
+        if shard is not self._shard:
+            self.close()
+            self._shard = shard
+        bag = shard.bags[name]
+        if stop > bag.records:
+            raise CorruptBagError(f"A reference points past the records of {bag.files.data}.")
+        if name not in self._views:
+            files = self._files.enter_context(bag.open())
+            # Neighbouring records share blocks, which a remote file should send once.
+            recent = functools.lru_cache(4)
+            sums = recent(files.sums.read) if files.sums else None
+            view = files.view(recent(files.data.read), recent(files.read_table), sums)
+            if files.table_is_a_guess and bag.strict:
+                view.check_order()
+            self._views[name] = view
+        bounds = self._views[name].bounds(first, stop)
+        start = int(bounds[0])
+        content = ByteRange(int(bounds[-1]) - start, self._views[name].data.read, start)
+        return content, (bounds - start).tolist()
+
+    def read(self, shard: int, row: int) -> bytes:
+        """Return one record of `refs.bag`, for the locator."""
+        record, _ = self.run(self.locator.shards[shard], REFS, row, row + 1)
+        return record.read(0, record.size)
+
+    def unwrapper(self, shard: Shard, key: str) -> Unwrapper:
+        early = shard.bags[key].leading_zero
+        return Unwrapper(self.decoders, functools.partial(self._codec, key, early))
+
+    def find(self, index: int, key: str) -> StoredValue | StoredItems:
+        number, row, spans = self.locator.one(index, self if self.locator.has_refs else None)
+        shard, type_name = self.locator.shards[number], self.locator.spec[key]
+        first, count = spans[key] if spans else (row, 1)
+        unwrapper = self.unwrapper(shard, key)
+
+        def record(item: int) -> ByteRange:
+            return self.run(shard, key, first + item, first + item + 1)[0]
+
+        if TypeName(type_name).is_sequence:
+            return StoredItems(
+                count, lambda at: unwrapper.value(TypeName(type_name).item, record(at))
+            )
+        return unwrapper.unwrap(type_name, record(0))

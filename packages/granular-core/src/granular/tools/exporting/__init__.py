@@ -1,0 +1,1 @@
+"""`export`, and a module for each file format that it writes."""

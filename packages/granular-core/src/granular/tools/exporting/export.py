@@ -1,0 +1,112 @@
+"""Write a dataset as JSON Lines or Parquet."""
+
+import contextlib
+import functools
+import gzip
+import itertools
+import json
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from typing import IO, Any, Literal
+
+from bagfile import CorruptBagError, LimitError
+from bagfile.columns import (
+    AnyPath,
+    StorePath,
+    as_path,
+    is_local,
+    make_folder,
+    replacing,
+    sync_folder,
+    write_file,
+)
+from bagfile.extras import require
+from granular.datasets import UnfinishedError, unfinished
+from granular.tools.exporting.jsonl import write_lines
+from granular.tools.exporting.source import Source
+from granular.tools.plain_values import Progress
+
+Format = Literal["jsonl", "parquet"]
+
+_SUFFIXES: dict[str, Format] = {
+    **dict.fromkeys([".jsonl", ".ndjson", ".jsonl.gz", ".ndjson.gz"], "jsonl"),
+    **dict.fromkeys([".parquet", ".pq"], "parquet"),
+}
+
+
+def export(
+    dataset: AnyPath,
+    target: AnyPath | IO[bytes],
+    *,
+    format: Format | None = None,
+    keys: Iterable[str] | None = None,
+    raw: Iterable[str] = (),
+    overwrite: bool = False,
+    progress: Progress = None,
+) -> int:
+    """Write a dataset as one JSON Lines or Parquet file, and return its number of rows.
+
+    An unfinished dataset is refused, as the file would pass for all of it.
+
+    Args:
+        target: A path, which gets the file once it is whole, or an open binary file.
+        format: `"jsonl"` or `"parquet"`. By default the path's suffix tells. JSON Lines under a
+            name that ends in `.gz` are gzipped.
+        keys: The keys to write, in order. By default all.
+        raw: Keys to write as their stored bytes, undecoded.
+        overwrite: Replace a file that exists.
+        progress: Called with the rows done, and their total.
+    """
+    is_open = hasattr(target, "write") and not hasattr(target, "exists")
+    path: AnyPath = None if is_open else as_path(target)
+    name = "" if is_open else path.name.lower()
+    format = format or next((f for end, f in _SUFFIXES.items() if name.endswith(end)), None)
+    if format not in ("jsonl", "parquet"):
+        raise ValueError(
+            f"Cannot tell the format of {path or target}. End its name in .jsonl, .jsonl.gz or "
+            ".parquet, or set --format to jsonl or parquet."
+        )
+    write = write_lines
+    if format == "parquet":
+        require("pyarrow.parquet", "export Parquet")
+        from granular.tools.exporting.parquet import write_table as write
+    if reason := unfinished(dataset, at_work=True):
+        raise UnfinishedError(reason)
+    source = Source(dataset, keys, raw, progress)
+    with contextlib.ExitStack() as stack:
+        file: Any = target if is_open else stack.enter_context(_whole_file(path, overwrite))
+        if format == "jsonl" and name.endswith(".gz"):
+            file = stack.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0))
+        write(source, file)
+    return source.length
+
+
+def _require_free(path: AnyPath, overwrite: bool) -> None:
+    if not path.exists():
+        return
+    if is_local(path) and not path.is_file():
+        raise FileExistsError(f"{path} exists and is not a file. Name a file to write.")
+    if not overwrite:
+        raise FileExistsError(f"{path} exists. Pass --overwrite to replace it.")
+
+
+@contextlib.contextmanager
+def _whole_file(path: AnyPath, overwrite: bool) -> Iterator[IO[bytes]]:
+    _require_free(path, overwrite)
+    if is_local(path):
+        real = path.resolve()
+        make_folder(real.parent)
+        with replacing(real) as file:
+            yield file
+            _require_free(path, overwrite)
+        sync_folder(real.parent)
+        return
+    if isinstance(path, StorePath):
+        with path.open("wb") as upload:  # Stored on closing, unless there was an error.
+            yield upload
+            _require_free(path, overwrite)
+        return
+    with tempfile.TemporaryFile() as spool:
+        yield spool
+        spool.seek(0)
+        write_file(path, iter(functools.partial(spool.read, 1 << 23), b""))

@@ -1,0 +1,36 @@
+"""The datapoints to export, as the writer of each format reads them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from bagfile.columns import AnyPath
+from granular.datasets import StoredDataset
+from granular.tools.plain_values import Progress, choose_keys, plain_decoders
+
+
+class Source:
+    """Some keys of a dataset, which can be read more than once. Those in `raw` stay bytes."""
+
+    def __init__(
+        self, dataset: AnyPath, keys: Iterable[str] | None, raw: Iterable[str], progress: Progress
+    ) -> None:
+        self._stored, self._progress = StoredDataset.open(dataset), progress
+        spec, self.length = self._stored.spec, self._stored.length
+        self.raw = choose_keys(spec, raw) if raw else []
+        self.spec = {key: spec[key] for key in choose_keys(spec, keys)}
+        self._decoders = plain_decoders(spec, [key for key in self.spec if key not in self.raw])
+
+    def read(self, keys: Sequence[str], turn: int = 0, turns: int = 1) -> Iterator[tuple[Any, ...]]:
+        """Yield some keys' values for each datapoint. This is pass number `turn` of `turns`."""
+        for done, row in enumerate(self._stored.scan(keys, self._decoders, self.raw), 1):
+            yield row
+            if self._progress:
+                self._progress((turn * self.length + done) // turns, self.length)
+
+
+def not_plain(index: int, key: str, error: TypeError) -> ValueError:
+    """Return the error for a value that only its plugin understands."""
+    return ValueError(
+        f"Cannot export datapoint {index}, key {key!r}: {error}. Export that key's stored bytes "
+        "with --raw, or leave it out with --keys."
+    )
