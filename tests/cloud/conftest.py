@@ -47,7 +47,7 @@ def proxy(s3_proxy):
 @pytest.fixture
 def short_pauses(monkeypatch):
     """Have this process try again at once after a passing fault."""
-    monkeypatch.setattr("bagfile.cloud.calls.FIRST_PAUSE", 0.001)
+    monkeypatch.setattr("bagfile.cloud.client.scheduler.FIRST_PAUSE", 0.001)
 
 
 @pytest.fixture

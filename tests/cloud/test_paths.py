@@ -16,10 +16,11 @@ import loopback
 import pytest
 from upath import UPath
 
-from bagfile import BagReader, BagWriter, StoreError
-from bagfile.cloud.calls import gather
-from bagfile.cloud.store import Store
-from bagfile.columns import StorePath, as_path
+from bagfile import BagReader, BagWriter, StoreError, as_path
+from bagfile.cloud.client.scheduler import gather
+from bagfile.cloud.client.store import Store
+from bagfile.cloud.path import StorePath
+from bagfile.cloud.storage import CloudStorage
 
 
 @pytest.mark.parametrize("rate", [0, 0.3])
@@ -161,7 +162,7 @@ def test_a_profile_gives_the_server(bucket, proxy, profiles, lines):
     # The store has no endpoint of its own, while obstore's variables name the session's proxy.
     with loopback.Proxy(proxy.url) as named:
         profiles(f"[default]\n{lines.format(named.url)}")
-        assert not (StorePath(Store(bucket, {})) / "x").is_file()
+        assert not (StorePath(CloudStorage(Store(bucket, {}))) / "x").is_file()
         assert len(named.requests) == 1
 
 

@@ -19,7 +19,7 @@ import pytest
 from upath import UPath
 
 import granular
-from bagfile.cloud import calls
+from bagfile.cloud.client import scheduler
 from granular.sources import Epochs, Mix, Select, Transform, Window
 from granular_cli import main
 
@@ -78,7 +78,7 @@ def flip(path, at):
 def no_late_requests():
     """Wait for what a closed loader had in flight, or the next test would count it."""
     yield
-    wait_for(lambda: not calls._threads._unfinished)
+    wait_for(lambda: not scheduler._threads._unfinished)
 
 
 @pytest.fixture(scope="module")

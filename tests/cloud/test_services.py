@@ -11,8 +11,7 @@ import traceback
 import loopback
 import pytest
 
-from bagfile import StoreError
-from bagfile.columns import as_path
+from bagfile import StoreError, as_path
 
 pytestmark = pytest.mark.usefixtures("short_pauses")
 
@@ -110,7 +109,7 @@ def test_a_transfer_may_outlast_the_timeout_while_it_moves(serve, monkeypatch):
 
 def test_an_upload_gets_more_time_after_each_timeout_but_not_forever(serve, monkeypatch):
     serve(lambda request: time.sleep(1.4) or (200, {}, b""))
-    monkeypatch.setattr("bagfile.cloud.store._FIRST_PATIENCE", 1)
+    monkeypatch.setattr("bagfile.cloud.client.store._FIRST_PATIENCE", 1)
     monkeypatch.setenv("GRANULAR_TIMEOUT_SECONDS", "1")
     monkeypatch.setenv("GRANULAR_ATTEMPTS", "3")
     as_path("s3://bucket/a").put(bytes(1 << 20))

@@ -427,7 +427,7 @@ def test_of_writers_that_race_exactly_one_wins(bucket, proxy):
 )
 def test_a_slow_writer_that_is_taken_over_fails(bucket, proxy, s3, monkeypatch, method, size):
     monkeypatch.setenv("GRANULAR_ATTEMPTS", "100")
-    monkeypatch.setattr("bagfile.cloud.calls.LONGEST_PAUSE", 0.3)
+    monkeypatch.setattr("bagfile.cloud.client.scheduler.LONGEST_PAUSE", 0.3)
     spec, held, errors = {"x": "bytes"}, threading.Event(), []
 
     def hold(request):

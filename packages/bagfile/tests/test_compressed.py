@@ -4,8 +4,7 @@ import tracemalloc
 
 import pytest
 
-from bagfile import BagReader, CorruptBagError, LimitError
-from bagfile.format import zstd
+from bagfile import BagReader, CorruptBagError, LimitError, zstd
 
 zstandard = pytest.importorskip("zstandard")
 

@@ -15,9 +15,9 @@ import numpy as np
 import pytest
 
 from bagfile import BagLockedError, BagReader, BagWriter, CorruptBagError
-from bagfile.columns import Bag, BagFiles, is_held, open_bags, write_file
+from bagfile.lowlevel import Bag, BagFiles, open_bags
 from bagfile.read import arena, paged
-from bagfile.storage import disk
+from bagfile.storage import filesystem, storage_of, write_file
 
 fcntl = pytest.importorskip("fcntl")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -110,9 +110,9 @@ sys.stdin.read()
         assert other.stdout.readline() == b"0\n"
         with pytest.raises(BagLockedError, match=r"x\.idx\.lock\.holder"):
             BagWriter(tmp_path / "x.bag", append=True)
-        assert is_held(tmp_path / "x.idx.lock")
+        assert storage_of(tmp_path).is_locked(tmp_path / "x.idx.lock")
         other.kill()
-    assert not is_held(tmp_path / "x.idx.lock")
+    assert not storage_of(tmp_path).is_locked(tmp_path / "x.idx.lock")
     assert BagReader(write(tmp_path / "x.bag", [b"b"], append=True))[:] == [b"a", b"b"]
     assert not list(tmp_path.glob("*.lock*"))
     (tmp_path / "x.idx.lock.holder").write_text(f"{other.pid} another-machine")
@@ -220,10 +220,10 @@ def nfs(tmp_path, tmp_path_factory, monkeypatch):
     mounts.write_text(
         f"30 1 {os.major(device)}:{os.minor(device)} / /data rw shared:1 - nfs4 server:/data rw\n"
     )
-    monkeypatch.setattr(disk, "MOUNTS", mounts)
-    disk._is_nfs.cache_clear()
+    monkeypatch.setattr(filesystem, "MOUNTS", mounts)
+    filesystem._is_nfs.cache_clear()
     yield
-    disk._is_nfs.cache_clear()
+    filesystem._is_nfs.cache_clear()
 
 
 @linux

@@ -9,21 +9,27 @@
 (b'three', [b'one', b'two'])
 """
 
-from bagfile.cloud.settings import network
+from bagfile import zstd
 from bagfile.errors import BagLockedError, CorruptBagError, LimitError, StoreError
-from bagfile.format.limits import limits
-from bagfile.read.reader import BagReader
-from bagfile.records import Records
-from bagfile.write.writer import BagWriter
+from bagfile.extras import require
+from bagfile.paths import as_path
+from bagfile.reader import BagReader
+from bagfile.records import Ints, Records
+from bagfile.settings import limits, network
+from bagfile.writer import BagWriter
 
 __all__ = [
     "BagLockedError",
     "BagReader",
     "BagWriter",
     "CorruptBagError",
+    "Ints",
     "LimitError",
     "Records",
     "StoreError",
+    "as_path",
     "limits",
     "network",
+    "require",
+    "zstd",
 ]

@@ -1,42 +1,82 @@
-"""What a dataset layer needs to keep several bags in a folder, without knowing their bytes.
+"""Old names, until granular-core has moved to `bagfile.lowlevel` and `bagfile.storage`."""
 
-This is the seam between bagfile and granular-core, which pins the minor version that it needs.
-Programs use the names that `bagfile` exports.
-"""
+import pathlib
+from collections.abc import Callable
+from typing import Any, TypeGuard
 
-from bagfile.cloud.bags import RemoteBags
-from bagfile.cloud.calls import concurrently, requests_made, stops
-from bagfile.cloud.pages import run_together
+from bagfile import Ints, as_path
 from bagfile.cloud.path import StorePath
-from bagfile.cloud.spool import SCRATCH
-from bagfile.cloud.upload import Upload, put_in_parts
-from bagfile.cloud.uploader import Uploader
-from bagfile.format.checked import SALVAGE, check_size
-from bagfile.format.layout import FOLDER_LOCK, BagFiles
-from bagfile.indices import clip, is_single, many_indices, one_index
+from bagfile.cloud.read.pages import run_together
+from bagfile.cloud.read.remote import RemoteBags
+from bagfile.cloud.write.upload import Upload, put_in_parts
+from bagfile.cloud.write.uploader import SpoolingUploader
+from bagfile.lowlevel import (
+    FOLDER_LOCK,
+    SALVAGE,
+    Bag,
+    BagFiles,
+    Bags,
+    GroupWriter,
+    Tip,
+    as_bytes,
+    by_column,
+    check_size,
+    clip,
+    confirm_append,
+    is_single,
+    many_indices,
+    one_index,
+    open_bags,
+)
+from bagfile.paths import is_path_object
 from bagfile.read.mapped import MappedBags
-from bagfile.read.reader import Bags, open_bags
-from bagfile.read.snapshot import Bag
-from bagfile.records import Ints
-from bagfile.storage.disk import copy_access, replacing
-from bagfile.storage.files import (
+from bagfile.storage import (
     AnyPath,
-    as_path,
+    concurrently,
     file_size,
     is_file,
-    is_local,
-    is_path_object,
+    local_path,
     make_folder,
-    on_disk,
     read_file,
-    remove_drafts,
+    requests_made,
+    stops,
+    storage_of,
     sync_folder,
     write_file,
 )
-from bagfile.storage.outputs import Lock, is_held
-from bagfile.write.appender import Tip
-from bagfile.write.group import GroupWriter, by_column
-from bagfile.write.writer import as_bytes, confirm_append
+from bagfile.storage.filesystem import copy_access, replacing
+from bagfile.storage.locks import FileLock as Lock
+
+SCRATCH = "scratch"
+
+
+def is_local(path: Any) -> TypeGuard[pathlib.Path]:
+    return local_path(path) is not None
+
+
+def on_disk(path: Any) -> pathlib.Path | None:
+    return storage_of(path).local_path_for_writing(path)
+
+
+def is_held(path: Any) -> bool:
+    return storage_of(path).is_locked(path)
+
+
+def remove_drafts(folder: Any, names: Any) -> None:
+    storage_of(folder).remove_drafts(folder, names)
+
+
+class Uploader(SpoolingUploader):
+    @property
+    def ended(self) -> set[str]:
+        return self._ended
+
+    def open(self, name: str, upload: Upload, make: Callable[..., Any], sealed: Any) -> GroupWriter:  # type: ignore[override]
+        group: GroupWriter = super().open(
+            name, upload._lock, upload._last, upload._stale, make, sealed
+        )
+        return group
+
 
 __all__ = [
     "FOLDER_LOCK",

@@ -9,9 +9,10 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from bagfile.cloud.clients import library
+from bagfile.cloud.client.credentials import library
+from bagfile.cloud.client.store import Store
 from bagfile.cloud.path import StorePath
-from bagfile.cloud.store import Store
+from bagfile.cloud.storage import CloudStorage
 
 _SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "http": "http", "https": "https"}
 # From the names of s3fs's options to obstore's.
@@ -36,37 +37,21 @@ _ENDPOINTS = {
 }
 
 
-def from_url(url: str) -> Any:
-    """Return a `StorePath` or, for another protocol of fsspec's, a `UPath`."""
-    scheme = url.partition("://")[0].lower()
-    if scheme in _SCHEMES:
-        library()
-        return _parse(url, {})
-    installed = importlib.util.find_spec("upath")
-    if installed and scheme in importlib.import_module("fsspec").available_protocols():
-        return importlib.import_module("upath").UPath(url)
-    shown = scheme if re.fullmatch(r"[a-z0-9+.-]{1,20}", scheme) else "..."
-    raise ValueError(
-        f"{shown}:// is not a local path, nor an s3://, gs:// or https:// URL. Pass a path object "
-        "that can open it. For fsspec's protocols, run: pip install universal-pathlib"
-    )
+def from_url(url: str) -> StorePath:
+    """Return the path of an `s3://`, `gs://` or `https://` URL."""
+    library()
+    return _parse(url, {})
 
 
-def from_object(path: Any) -> Any:
-    """Return a `StorePath` for a `UPath`, if nothing is lost by that.
-
-    Any other object may do what we cannot: an `elements.Path` appends, with its own credentials.
-    """
+def from_upath(path: Any) -> Any:
+    """Return a `StorePath` for a `UPath` if nothing is lost by that, or else the `UPath`."""
     stock = _has_stock_client(path) and importlib.util.find_spec("obstore")
-    scheme = _SCHEMES.get(path.protocol) if stock else None
-    options = _translate(scheme, path.storage_options) if scheme else None
+    options = _translate(_SCHEMES[path.protocol], path.storage_options) if stock else None
     return path if options is None else _parse(str(path), options)
 
 
 def _has_stock_client(path: Any) -> bool:
-    """Tell whether this is a `UPath` whose options say all about its server and credentials."""
-    if not type(path).__module__.startswith("upath."):
-        return False
+    """Tell whether a `UPath`'s options say all about its server and credentials."""
     fsspec = importlib.import_module("fsspec")
     known = importlib.import_module("fsspec.registry").known_implementations
     loaded = fsspec.registry.get(path.protocol)
@@ -127,4 +112,4 @@ def _parse(url: str, options: dict[str, str]) -> StorePath:
         option, *variables = _ENDPOINTS[scheme]
         if server := options.get(option) or next(filter(None, map(os.getenv, variables)), None):
             options[option] = (server if "://" in server else f"http://{server}").rstrip("/")
-    return StorePath(Store(f"{scheme}://{host}", options)) / key
+    return StorePath(CloudStorage(Store(f"{scheme}://{host}", options))) / key

@@ -1,101 +1,44 @@
-"""Find a bag's files, tell its layout, and measure what it has committed."""
+"""Open a bag's files, tell its layout, and measure what it has committed."""
 
 import bisect
 import contextlib
 import errno
-import functools
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self, get_args
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from bagfile.cloud.calls import gather
-from bagfile.cloud.operations import Version
-from bagfile.cloud.path import Download, StorePath
 from bagfile.errors import CorruptBagError
 from bagfile.format import checksums
-from bagfile.format.checked import RESTORE, SALVAGE, Stream, View
 from bagfile.format.checksums import Hashes, Read, Slot
+from bagfile.format.names import FOLDER_LOCK, BagFiles, Layout
 from bagfile.format.recovery import Remains
-from bagfile.storage.files import AnyPath, File, file_size
-
-Layout = Literal["idx", "tail", "tail-zero"]
-
-FOLDER_LOCK = "writer.lock"
-
-
-def is_bagz(path: AnyPath) -> bool:
-    """Tell whether a name has the suffix by which bagz marks compressed records."""
-    return bool(getattr(path, "name", "").endswith(".bagz"))
-
-
-@dataclass(frozen=True, slots=True)
-class BagFiles:
-    """Where a bag's files are, or would be. Without a `layout`, the files tell it."""
-
-    data: AnyPath  # For a reader, `data` and `index` may also be the files' bytes.
-    index: AnyPath = None
-    sums: AnyPath = None
-    lock: AnyPath = None
-    limits: AnyPath = None
-    layout: Layout | None = None
-
-    def __post_init__(self) -> None:
-        if self.layout is not None and self.layout not in get_args(Layout):
-            raise ValueError(f"layout must be one of {get_args(Layout)}, not {self.layout!r}.")
-
-    @property
-    def remote(self) -> bool:
-        """Whether all the files are in an object store."""
-        return type(self.data) is StorePath and (not self.index or type(self.index) is StorePath)
-
-    @classmethod
-    def beside(cls, path: AnyPath | bytes, layout: Layout | None = None) -> Self:
-        """Name the files of a bag that stands alone."""
-        folder = getattr(path, "parent", None)
-        if folder is None or isinstance(path, bytes):
-            return cls(path, layout=layout)
-        name = path.name
-        if name.endswith((".idx", ".sum", ".lock")):
-            raise ValueError(f"{path} has the suffix of a side file. Name the .bag file.")
-        # Granular replaces the suffix, so `x.train` and `x.test` have the same index.
-        stem = name if is_bagz(path) else name.rpartition(".")[0] or name
-        index, sums = folder / f"{stem}.idx", folder / f"{name}.sum"
-        return cls(
-            path, index, sums, folder / f"{stem}.idx.lock", folder / f"limits.{name}", layout
-        )
-
-    @classmethod
-    def inside(cls, folder: AnyPath, name: str, layout: Layout | None = None) -> Self:
-        """Name the files of one of several bags that are written together in a folder."""
-        data, index, sums = (folder / f"{name}.{suffix}" for suffix in ("bag", "idx", "bag.sum"))
-        return cls(data, index, sums, folder / FOLDER_LOCK, layout=layout)
+from bagfile.format.view import RESTORE, SALVAGE, Stream, View
+from bagfile.storage import AnyPath, file_size, open_file
+from bagfile.storage.files import File
 
 
 class Seen(NamedTuple):
-    """What a look at a bag in a store found, so that reading it needs no second look."""
+    """What a look at a remote bag found, so that reading it needs no second look."""
 
     slot: Slot | None
-    table: StorePath
+    table: AnyPath
     table_at: int
-    versions: tuple[Version | None, ...]  # Of the data, the table and the checksums.
+    versions: tuple[Any, ...]  # Of the data, the table and the checksums.
 
 
-def _open_at_once(files: BagFiles) -> dict[StorePath, Download | None]:
-    """Open a bag's objects in one round trip."""
-    paths = [files.data, files.sums]
+def _open_together(files: BagFiles) -> dict[AnyPath, File | None]:
+    """Open all the files that a remote bag may have in one round trip."""
+    heads = {files.data: 0, files.sums: checksums.HEAD}
     if files.layout in (None, "idx"):
-        paths += [files.index] if files.layout else [files.index, files.limits]
-    paths = [path for path in paths if path]
-    heads = [checksums.HEAD * (path is files.sums) for path in paths]
-    attempts = map(functools.partial, [path.try_open for path in paths], heads)
-    found = dict(zip(paths, gather(list(attempts)), strict=True))
+        heads |= {files.index: 0} if files.layout else {files.index: 0, files.limits: 0}
+    heads.pop(None, None)
+    found = files.storage.open_together(heads)
     # A bucket that may not be listed refuses what is missing. Checksums show if an index is.
-    optional = not files.layout and isinstance(found.get(files.sums), Download)
+    optional = not files.layout and isinstance(found.get(files.sums), File)
     for path, result in found.items():
         if isinstance(result, PermissionError) and (path is files.data or not optional):
             raise result
-    return {path: each if isinstance(each, Download) else None for path, each in found.items()}
+    return {path: each if isinstance(each, File) else None for path, each in found.items()}
 
 
 class OpenBag:
@@ -139,14 +82,16 @@ class OpenBag:
         self._open.close()
 
     def _optional(self, source: AnyPath | bytes | None) -> File | None:
-        file = File.optional(self._opened.get(source, source) if self._opened else source)
+        file = (
+            self._opened[source] if self._opened and source in self._opened else open_file(source)
+        )
         if file:
             self._open.callback(file.close)
         return file
 
     def _measure(self, strict: bool) -> None:
         files = self._files
-        self._opened: dict[AnyPath, Download | None] = _open_at_once(files) if files.remote else {}
+        self._opened = _open_together(files) if files.storage.remote else {}
         self.sums = self._optional(files.sums)
         self.slots: dict[int, Slot] = {}
         if self.sums:
@@ -337,10 +282,9 @@ class OpenBag:
         return self.layout != "idx" and not self.slot
 
     def seen(self) -> Seen:
-        """Describe a bag in a store."""
-        table = next(path for path in self._opened if str(path) == self.table.name)
+        """Describe a remote bag."""
         versions = self.data.version, self.table.version, self.sums.version if self.sums else None
-        return Seen(self.slot, table, self.table_at, versions)
+        return Seen(self.slot, self.table.path, self.table_at, versions)
 
     def read_data(self, start: int, stop: int) -> bytes:
         """Return unchecked bytes of the data."""

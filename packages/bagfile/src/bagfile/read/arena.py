@@ -14,8 +14,8 @@ import weakref
 
 import numpy as np
 
-from bagfile.storage.disk import UNSUPPORTED
 from bagfile.storage.files import File
+from bagfile.storage.filesystem import UNSUPPORTED
 
 # Regions start at multiples of this, which every page size divides.
 ALIGN = 1 << 16

@@ -10,12 +10,12 @@ import numpy as np
 
 from bagfile.errors import CorruptBagError, LimitError
 from bagfile.format import checksums
-from bagfile.format.checked import GROUP, View, check_size
 from bagfile.format.checksums import BLOCK
-from bagfile.format.layout import BagFiles
+from bagfile.format.names import BagFiles
+from bagfile.format.view import GROUP, View, check_size
 from bagfile.read.snapshot import Bag
 from bagfile.records import Ints, Records
-from bagfile.storage.files import File
+from bagfile.storage import open_file
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ class Audit:
 
 
 def _promised(files: BagFiles) -> int | None:
-    if (file := File.optional(files.sums)) is None:
+    if (file := open_file(files.sums)) is None:
         return None
     try:
         return checksums.read_slot(file).records

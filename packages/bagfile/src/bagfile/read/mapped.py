@@ -7,19 +7,20 @@ import mmap
 import os
 import threading
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from bagfile.errors import CorruptBagError
-from bagfile.format.checked import GROUP, View, check_size
 from bagfile.format.checksums import BLOCK, Read
 from bagfile.format.layout import OpenBag
+from bagfile.format.view import GROUP, View, check_size
 from bagfile.read.arena import ALIGN, Arena, CannotMapError, aligned
+from bagfile.read.bags import Bags
 from bagfile.read.snapshot import Bag
 from bagfile.records import GRID_WIDTH, Ints, Records, words_at
-from bagfile.storage.disk import may_go_stale
 from bagfile.storage.files import File
+from bagfile.storage.filesystem import may_go_stale
 
 # Data is checked in spans of 64 KiB, about what one page fault brings in, and tables in groups
 # of 512 entries. A flag says that one is sound; in any other, records are checked one by one.
@@ -47,14 +48,6 @@ class Placed(NamedTuple):
     group_at: int
 
 
-class Source(Protocol):
-    """Another way to read some bags."""
-
-    def read(self, bag: int, record: int) -> bytes: ...
-
-    def take(self, bags: Ints | int, records: Ints) -> Records: ...
-
-
 def _starts(sizes: list[int], first: int = 0) -> list[int]:
     return list(itertools.accumulate(sizes, initial=first))
 
@@ -78,21 +71,23 @@ def _hold(file: File, copy: bool) -> Read:
     return _reader(memoryview(file.read(0, file.size)))
 
 
-class MappedBags:
+class MappedBags(Bags):
     """Several bags in one arena. Each is mapped or copied there when it is first read.
 
     Once one turns out not to be mappable, all are read from what `otherwise` makes of them.
     """
 
+    in_memory = True
+
     def __init__(
         self,
         bags: Sequence[Bag],
         copy: bool,
-        otherwise: Callable[[Sequence[Bag]], Source] | None = None,
+        otherwise: Callable[[Sequence[Bag]], Bags] | None = None,
     ) -> None:
         self.bags = bags
         self._otherwise = otherwise
-        self._instead: Source | None = None
+        self._instead: Bags | None = None
         self._copy = copy
         # The size of every record, until a checked part of a table says otherwise.
         self._width = width = _likely_width(bags)
@@ -129,6 +124,10 @@ class MappedBags:
         """Whether every block has been checked and passed."""
         return self._all_groups and self._all_spans
 
+    def load(self) -> None:
+        for number in range(len(self.bags)) if self._copy else ():
+            self.place(number)
+
     def place(self, number: int) -> Placed:
         """Return a bag, after laying it into the arena if this is its first use."""
         if placed := self._placed[number]:
@@ -164,20 +163,18 @@ class MappedBags:
         return files.view(_reader(memory[data]), _reader(memory[table]), sums), table.start
 
     def read(self, bag: int, record: int) -> bytes:
-        """Return one record. The caller has checked that it exists."""
         if not (placed := self._placed[bag]):
             if self._instead:
                 return self._instead.read(bag, record)
-            return self.take(bag, np.array([record])).tolist()[0]
+            return super().read(bag, record)
         _, ends, data_at, group_at = placed
         if self.groups[group_at + (record >> GROUP_BITS)]:
             start, stop = data_at + (ends[record - 1] if record else 0), data_at + ends[record]
             if self.spans.find(b"\0", start >> SPAN_BITS, (stop >> SPAN_BITS) + 1) < 0:
                 return self.memory[start:stop]
-        return self.take(bag, np.array([record])).tolist()[0]
+        return super().read(bag, record)
 
     def take(self, bags: Ints | int, records: Ints) -> Records:
-        """Locate record `records[i]` of bag `bags[i]`. The caller has checked that they exist."""
         if not self._all_groups:
             if self._instead:
                 return self._instead.take(bags, records)

@@ -12,16 +12,17 @@ from dataclasses import replace
 import numpy as np
 
 from bagfile.errors import CorruptBagError
-from bagfile.format.checked import Stream, View, check_size
 from bagfile.format.checksums import BLOCK, Read
 from bagfile.format.layout import OpenBag
+from bagfile.format.view import Stream, View, check_size
 from bagfile.read.arena import ALIGN, Arena, CannotMapError
 from bagfile.read.mapped import SPAN_BITS, MappedBags
 from bagfile.read.ranged import MAX_IDLE_BAGS, Files
 from bagfile.read.snapshot import Bag
 from bagfile.records import Ints, Records
-from bagfile.storage.disk import may_go_stale
-from bagfile.storage.files import File, is_local
+from bagfile.storage import local_path
+from bagfile.storage.files import File
+from bagfile.storage.filesystem import may_go_stale
 
 # The copies of data that a process keeps, apart from small files. Tables are always kept.
 MAX_COPIED = 1 << 30
@@ -88,7 +89,7 @@ class PagedBags(MappedBags):
     def _lay(self, number: int, files: OpenBag, data: slice, table: slice) -> tuple[View, int]:
         # The functions made here must not refer to `self`, which would then be freed late.
         opened, copied, arena = self._files, self._copied, self._arena
-        many = len(self.bags) > MAX_IDLE_BAGS and is_local(self.bags[number].files.data)
+        many = len(self.bags) > MAX_IDLE_BAGS and local_path(files.data.path)
 
         def direct(file: File, offset: int, fetch: Callable[[OpenBag, int, int], bytes]) -> Read:
             def read(start: int, stop: int) -> bytes:

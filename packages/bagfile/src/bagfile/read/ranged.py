@@ -10,8 +10,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from bagfile.format.checked import Stream, View
 from bagfile.format.layout import OpenBag
+from bagfile.format.view import Stream, View
+from bagfile.read.bags import Bags
 from bagfile.read.snapshot import Bag
 from bagfile.records import Ints, Records
 
@@ -83,7 +84,7 @@ class Files:
             return work(files)
 
 
-class RangedBags:
+class RangedBags(Bags):
     """Several bags, of which consecutive records are fetched in one read."""
 
     def __init__(self, bags: Sequence[Bag], cache_index: bool) -> None:
@@ -110,11 +111,9 @@ class RangedBags:
         return self._files.use(bag, lambda files: self._view(bag, files).read(first, stop))
 
     def read(self, bag: int, record: int) -> bytes:
-        """Return one record. The caller has checked that it exists."""
         return self._read(bag, record, record + 1)[1].tobytes()
 
     def take(self, bags: Ints | int, records: Ints) -> Records:
-        """Fetch record `records[i]` of bag `bags[i]`. The caller has checked that they exist."""
         owners = np.broadcast_to(bags, records.shape)
         starts, sizes = np.empty((2, len(records)), np.int64)
         parts: list[bytes | memoryview] = []

@@ -6,10 +6,12 @@ from typing import Self
 
 from bagfile.errors import CorruptBagError, StoreError
 from bagfile.format import digests
-from bagfile.format.checked import RESTORE
 from bagfile.format.checksums import Slot
-from bagfile.format.layout import BagFiles, OpenBag, Seen
-from bagfile.storage.files import is_local
+from bagfile.format.layout import OpenBag, Seen
+from bagfile.format.names import BagFiles
+from bagfile.format.view import RESTORE
+from bagfile.storage import local_path
+from bagfile.storage.files import require_version
 from bagfile.storage.outputs import LocalOutput
 
 
@@ -48,7 +50,7 @@ class Bag:
             if before and (strict or (bag.slot and checked >= before.records)):
                 before._require_in(bag)
                 digest = before.digest or digest if bag.records == before.records else digest
-            seen, extent = bag.seen() if files.remote else None, _extent(bag, bag.records)
+            seen, extent = bag.seen() if files.storage.remote else None, _extent(bag, bag.records)
             facts = zero, digest, local, strict, checked, seen, bag.recovered
             return cls(files, bag.records, extent[0], extent[1], *facts)
 
@@ -74,11 +76,11 @@ class Bag:
             digest = digests.compute(bag, self.records)
             known = not digest or digest == digests.stored(bag, self.nbytes)
             whole = bag.records == self.records
-        if not known and whole and is_local(self.files.sums):
-            with contextlib.closing(LocalOutput(self.files.sums)) as sums:
+        if not known and whole and (path := local_path(self.files.sums)):
+            with contextlib.closing(LocalOutput(path)) as sums:
                 sums.write(bytes.fromhex(digest), digests.place(self.nbytes))
         # Without the copy, each reader of a store would have to fetch all the hashes.
-        return replace(self, digest=digest) if known or not self.files.remote else self
+        return replace(self, digest=digest) if known or not self.files.storage.remote else self
 
     def _look(self) -> OpenBag:
         return OpenBag(self.files, self.strict, scan=False, recovered=self.recovered)
@@ -87,11 +89,11 @@ class Bag:
         """Open the files, which may have grown or been sealed since they were measured."""
         bag = self._look()
         try:
-            if self.files.remote and self.seen:
+            if self.seen:
                 paths = self.files.data, self.seen.table, self.files.sums
                 versions = self.seen.versions, bag.seen().versions
                 for path, before, now in zip(paths, *versions, strict=True):
-                    path.require(before, now)
+                    require_version(path, before, now)
             self._require_in(bag)
         except BaseException:
             bag.close()
@@ -99,7 +101,7 @@ class Bag:
         return bag
 
     def _require_in(self, bag: OpenBag) -> None:
-        kind = StoreError if self.files.remote else CorruptBagError
+        kind = StoreError if self.files.storage.remote else CorruptBagError
         if self.digest is not None and self.strict and not bag.slot:
             raise kind(
                 f"{self.files.sums} is missing, so {bag.data.name} cannot be checked. Restore it "

@@ -1,127 +1,113 @@
-"""What differs among local file systems: syncing, replacing a file, and safe mapping."""
+"""The storage of plain `pathlib` paths."""
 
 import contextlib
-import errno
-import functools
+import io
 import os
 import pathlib
 import secrets
-import stat
-import sys
-from collections.abc import Iterator
-from typing import IO
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO, Any, TypeVar
 
-if sys.platform != "win32":
-    import fcntl
+from bagfile.storage import filesystem
+from bagfile.storage.concurrency import concurrently
+from bagfile.storage.files import AnyPath, Buffer, File
+from bagfile.storage.locks import FileLock
+from bagfile.storage.path_objects import PathObjects
 
-# How file systems say that they lack a call. 524 is Linux's own ENOTSUPP, which Cray's lets out.
-UNSUPPORTED = frozenset({errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL, 524})
-MOUNTS = pathlib.Path("/proc/self/mountinfo")
-_ACL = "system.posix_acl_access"
+T = TypeVar("T")
+Path = pathlib.Path
 
 
-def sync(descriptor: int) -> None:
-    """Wait until a file is on the disk itself. On macOS, `fsync` leaves it in the disk's cache."""
-    if sys.platform != "win32" and hasattr(fcntl, "F_FULLFSYNC"):
+class Disk(PathObjects):
+    """A local file system, which adds atomic renames, syncs, permissions and locks."""
+
+    can_remove = True
+
+    def is_folder(self, path: Path) -> bool:
+        return path.is_dir()
+
+    def local_path(self, path: Path) -> Path:
+        return path
+
+    def local_path_for_writing(self, path: Path) -> Path:
+        return path
+
+    def map(self, function: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+        return [function(item) for item in items]
+
+    def open_file(self, path: Path) -> File | None:
         try:
-            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-            return
+            return File(io.FileIO(path), path)
+        except FileNotFoundError:
+            return None
+
+    def write_file(
+        self, path: Path, chunks: Iterable[Buffer], *, sync: bool = True, like: AnyPath = None
+    ) -> None:
+        like = like if type(like) is type(path) else None
+        with filesystem.replacing(path, like=like, durable=sync) as handle:
+            handle.writelines(chunks)
+
+    @contextlib.contextmanager
+    def new_file(self, path: Path) -> Iterator[IO[bytes]]:
+        path = path.resolve()
+        self.make_folder(path.parent)
+        with filesystem.replacing(path) as draft:
+            yield draft
+        self.sync_folder(path.parent)
+
+    @contextlib.contextmanager
+    def new_folder(self, path: Path) -> Iterator[Path]:
+        path = path.resolve()
+        self.make_folder(path.parent)
+        draft = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.tmp")
+        try:
+            draft.mkdir()
+            if path.is_dir():
+                self.copy_access(path, draft)
+            yield draft
+            if path.is_dir():
+                path.rmdir()  # Refuses one that is not empty.
+            os.replace(draft, path)
+            self.sync_folder(path.parent)
         except OSError as error:
-            if error.errno not in {*UNSUPPORTED, errno.ENOTTY}:
-                raise
-    os.fsync(descriptor)
-
-
-def sync_names(folder: pathlib.Path) -> None:
-    """Make a folder's names durable, where the system has a way to."""
-    if os.name != "posix":
-        return
-    try:
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            sync(descriptor)
-        finally:
-            os.close(descriptor)
-    except OSError as error:
-        # EACCES: a folder that may be written, but not listed.
-        if error.errno not in {*UNSUPPORTED, errno.EBADF, errno.EACCES}:
-            raise OSError(error.errno, error.strerror, str(folder)) from None
-
-
-def copy_access(model: pathlib.Path, target: pathlib.Path, writable: bool = False) -> None:
-    """Give `target` the mode, owner and access list of `model`, and never open it to more users.
-
-    With `writable`, its owner may write it in any case.
-    """
-    found = model.stat()
-    mode = stat.S_IMODE(found.st_mode) | stat.S_IWUSR * writable
-    if sys.platform != "win32":
-        for owner in found.st_uid, -1:  # Only root can give a file away.
-            with contextlib.suppress(OSError):
-                os.chown(target, owner, found.st_gid)
-                break
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):  # One that came from the folder.
-            os.removexattr(target, _ACL)
-        with contextlib.suppress(OSError):
-            os.setxattr(target, _ACL, os.getxattr(model, _ACL))
-    if target.stat().st_gid != found.st_gid:  # This group's members were among the others.
-        mode &= ~0o070 | mode << 3
-    with contextlib.suppress(OSError):  # Some file systems have no modes.
-        target.chmod(mode)
-
-
-@contextlib.contextmanager
-def replacing(
-    path: pathlib.Path, *, like: pathlib.Path | None = None, durable: bool = True
-) -> Iterator[IO[bytes]]:
-    """Give a file to write, which takes the name `path` if the block ends well.
-
-    It keeps the permissions of the file that it replaces, or else gets those of `like`. Close
-    the old file inside the block: Windows cannot replace one that is open.
-    """
-    model = next((each for each in (path, like) if each and each.exists()), None)
-    name = path.name if len(os.fsencode(path.name)) < 240 else path.name[:40]
-    draft = path.with_name(f"{name}.{secrets.token_hex(4)}.tmp")
-    create = functools.partial(os.open, mode=0o600 if model else 0o666)
-    try:
-        with open(draft, "xb", 1 << 18, opener=create) as handle:
-            if model:
-                copy_access(model, draft, writable=model is not path)
-            yield handle
-            handle.flush()
-            if durable:
-                sync(handle.fileno())
-        os.replace(draft, path)
-    except OSError as error:
-        if not error.strerror or str(error.filename or draft) != str(draft):
+            if error.strerror and str(error.filename or draft).startswith(str(draft)):
+                error.filename = str(path)
             raise
-        reason = error.strerror
-        if sys.platform == "win32" and isinstance(error, PermissionError):
-            reason += ". If a reader has the file open, close it first"
-        raise OSError(error.errno, reason, str(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
 
+    def make_folder(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
 
-def may_go_stale(descriptor: int | None) -> bool:
-    """Tell whether another machine can take a file from under a mapping, which kills its process.
+    def sync_folder(self, folder: Path) -> None:
+        filesystem.sync_names(folder)
 
-    NFS does not keep a replaced file for the clients that have it open. Writers leave a read-only
-    file alone.
-    """
-    if descriptor is None or sys.platform != "linux":
-        return False
-    found = os.fstat(descriptor)
-    return bool(found.st_mode & 0o222) and _is_nfs(found.st_dev)
+    def copy_access(self, model: Path, target: Path, writable: bool = False) -> None:
+        filesystem.copy_access(model, target, writable)
 
+    def remove(self, path: Path, tombstone: bytes = b"", old: bytes | None = None) -> None:
+        path.unlink(missing_ok=True)
 
-@functools.cache
-def _is_nfs(device: int) -> bool:
-    with contextlib.suppress(OSError):
-        name = f"{os.major(device)}:{os.minor(device)}"
-        mounts = (line.split() for line in MOUNTS.read_text(errors="replace").splitlines())
-        return any(
-            mount[2] == name and mount[mount.index("-") + 1] in ("nfs", "nfs4") for mount in mounts
-        )
-    return False
+    def remove_folder(self, folder: Path) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(folder)
+
+    def remove_drafts(self, folder: Path, names: Iterable[str]) -> None:
+        wanted = set(names)
+        for draft in folder.glob("*.????????.tmp"):
+            if draft.name.rsplit(".", 2)[0] in wanted:
+                draft.unlink(missing_ok=True)
+
+    def move(self, moves: Sequence[tuple[Path, Path, int]]) -> None:
+        def rename(move: tuple[Path, Path, int]) -> None:
+            source, target, _ = move
+            source.stat()  # A missing file must not leave an empty folder.
+            target.parent.mkdir(exist_ok=True)
+            source.rename(target)
+
+        concurrently(rename, moves)  # On a network file system, each one waits.
+
+    def lock(self, path: Path) -> FileLock:
+        return FileLock(path)

@@ -10,10 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from bagfile.format import checksums
-from bagfile.format.checked import Stream
 from bagfile.format.checksums import BLOCK, DATA, TABLE
-from bagfile.format.layout import BagFiles, Layout, OpenBag
-from bagfile.storage.files import Buffer, write_file
+from bagfile.format.layout import OpenBag
+from bagfile.format.names import BagFiles, Layout
+from bagfile.format.view import Stream
+from bagfile.storage import write_file
+from bagfile.storage.files import Buffer
 from bagfile.storage.outputs import MemoryOutput, Output, StreamOutput
 
 STEP = 1 << 22

@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from bagfile.errors import CorruptBagError
-from bagfile.format.layout import BagFiles, Layout, OpenBag
-from bagfile.storage.files import AnyPath, file_size, is_local, remove_drafts, sync_folder
-from bagfile.storage.outputs import Lock
+from bagfile.format.layout import OpenBag
+from bagfile.format.names import BagFiles, Layout
+from bagfile.storage import AnyPath, file_size, storage_of, sync_folder
+from bagfile.storage.locks import FileLock
 from bagfile.write import single_row
 from bagfile.write.appender import Appender, StreamAppender, Tip, pack
 from bagfile.write.local import LocalAppender
@@ -82,9 +83,9 @@ class GroupWriter:
         self._bags: list[Appender] = []
         # Whether bytes may lie past the tips: from our own failed write, or from someone else's.
         self._torn = self._foreign = False
-        local = is_local(files[0].data) and is_local(files[0].index)
-        self._folder = files[0].data.parent if local else None
-        self._lock = Lock(files[0].lock) if local else None
+        local = files[0].storage.local_path(files[0].data)
+        self._folder = local.parent if local else None
+        self._lock = FileLock(files[0].lock) if local else None
         try:
             with contextlib.ExitStack() as stack:
                 found = [self._inspect(each, must_exist, not repair, stack) for each in files]
@@ -153,7 +154,7 @@ class GroupWriter:
         if not self._foreign:
             self._lock.mark()
         paths = [path for each in files for path in (each.data, each.index, each.sums)]
-        remove_drafts(self._folder, (path.name for path in paths))
+        storage_of(self._folder).remove_drafts(self._folder, (path.name for path in paths))
 
     def _open(
         self,

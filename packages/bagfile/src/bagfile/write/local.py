@@ -12,9 +12,10 @@ import pathlib
 from collections.abc import Iterator
 
 from bagfile.format import checksums
-from bagfile.format.layout import BagFiles, Layout, OpenBag
-from bagfile.storage.disk import replacing, sync_names
-from bagfile.storage.files import AnyPath, file_size, write_file
+from bagfile.format.layout import OpenBag
+from bagfile.format.names import BagFiles, Layout
+from bagfile.storage import AnyPath, file_size, write_file
+from bagfile.storage.filesystem import replacing, sync_names
 from bagfile.storage.outputs import LocalOutput
 from bagfile.write.appender import STEP, Appender, Tip, chunks
 

@@ -5,14 +5,15 @@ import functools
 
 from xxhash import xxh3_128_intdigest
 
-from bagfile.cloud.calls import Attempt
-from bagfile.cloud.pages import Held, Part
+from bagfile.cloud.client.scheduler import Attempt
+from bagfile.cloud.read.pages import Held, Part
 from bagfile.errors import CorruptBagError
 from bagfile.format import checksums, digests
-from bagfile.format.checked import Stream, View
 from bagfile.format.checksums import BLOCK, DATA, TABLE, Hashes, Read, Slot
 from bagfile.format.layout import Seen
+from bagfile.format.view import Stream, View
 from bagfile.read.snapshot import Bag
+from bagfile.storage.files import require_version
 
 
 class Opened:
@@ -72,7 +73,7 @@ class Opened:
         """Raise if one of the objects has been replaced since it was first read."""
         for part in (self.sums, self.table, self.data):
             if part.version:
-                part.path.require(part.version, part.path.version())
+                require_version(part.path, part.version, part.path.version())
 
     def identity(self) -> int | None:
         """Return 128 bits that name these very bytes, or None if the server gives no ETags."""

@@ -5,7 +5,7 @@ import threading
 from typing import Any
 
 from bagfile.extras import require
-from bagfile.format.limits import limits
+from bagfile.settings import limits
 
 _SMALL = 1 << 16
 # Up to this size, a frame is taken at its word. So is one that has shrunk no more than data does.

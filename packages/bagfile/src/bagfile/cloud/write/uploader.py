@@ -9,12 +9,14 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
-from bagfile.cloud.calls import stops
 from bagfile.cloud.path import StorePath
-from bagfile.cloud.spool import SCRATCH, Spool, discard, mention
-from bagfile.cloud.upload import Upload, is_stored
-from bagfile.errors import CorruptBagError, StoreError
+from bagfile.cloud.write.spool import Spool, discard, mention
+from bagfile.cloud.write.upload import Upload, is_stored
+from bagfile.errors import BagLockedError, CorruptBagError, StoreError
+from bagfile.format.names import BagFiles
+from bagfile.storage import Uploader, stops
 from bagfile.write.group import GroupWriter
 
 # The writer waits while more than this is on its way. One shard may be of any size.
@@ -35,30 +37,18 @@ class _Job:
     done: threading.Event = field(default_factory=threading.Event)
 
 
-class Uploader:
-    """Sends folders of bags to a store, where they become visible in order.
-
-    After a failure no later folder does. `close` reports it, and keeps what was not stored, as a
-    kill does too, for the next writer to take up.
-
-    Args:
-        owner: The writer. If it is freed, or Python exits, this closes.
-        target: What the writer writes.
-        role: "bag" or "dataset", which is also the name of the one folder; or else that of a
-            writer whose folders lie below `target`. See `Spool`.
-        all_or_nothing: Whether `interrupt` keeps the open folder out of the store.
-    """
+class SpoolingUploader(Uploader):
+    """Keeps its folders in a `Spool`, and sends each on a thread of its own as an `Upload`."""
 
     def __init__(
         self, owner: object, target: StorePath, role: str, all_or_nothing: bool = False
     ) -> None:
         self.error: BaseException | None = None
-        # The records that are known to be in the store, with those from before this writer.
         self.stored = 0
         self._target, self._all_or_nothing, self._pid = target, all_or_nothing, os.getpid()
         self._role = role
         # The names of the spools whose writers are known to have ended.
-        self.ended: set[str] = set()
+        self._ended: set[str] = set()
         self._spool: Spool | None = None
         self._open: _Job | None = None
         self._pending: collections.deque[_Job] = collections.deque()
@@ -69,15 +59,11 @@ class Uploader:
     def taking_up(
         self, append: bool | None, check: Callable[[list[pathlib.Path]], object] = bool
     ) -> Iterator[list[pathlib.Path]]:
-        """Give the folders that an earlier writer did not get stored, to `open` in this block.
-
-        They are the newest for which `check` does not raise. The user is told of any others.
-        """
         try:
             for spool in Spool.left(self._target, self._role):
                 with contextlib.ExitStack() as unless_taken:
                     unless_taken.callback(spool.close)
-                    self.ended.add(spool.folder.name)
+                    self._ended.add(spool.folder.name)
                     for part in filter(self._is_needless, spool.parts()):
                         discard(part)
                     if not (parts := spool.parts()):
@@ -124,24 +110,23 @@ class Uploader:
     def open(
         self,
         name: str,
-        upload: Upload,
-        make: Callable[[pathlib.Path], GroupWriter],
+        lock: StorePath,
+        last: str,
+        stale: bytes | None,
+        make: Callable[[pathlib.Path], Any],
         on_sealed: Callable[[pathlib.Path], object] | None = None,
-    ) -> GroupWriter:
-        """Return the writer that `make` opens in a local folder, new or taken up.
-
-        `on_sealed` is called with that folder once its files are final, on another thread.
-        """
+    ) -> Any:
         if self._pid != os.getpid():
             raise ValueError("A writer cannot be used after a fork. Open one in this process.")
         self._spool = self._spool or Spool.new(self._target, self._role)
         folder = self._spool.folder / name
         folder.mkdir(exist_ok=True)
+        lone_bag = BagFiles.beside(self._target) if self._role == "bag" else None
+        upload = Upload(lock, last, stale, lone_bag)
         self._open = _Job(upload, folder, make(folder), on_sealed)
         return self._open.group
 
     def send(self) -> None:
-        """Start to upload the open folder, if there is one."""
         if job := self._open:
             before = self._pending[-1] if self._pending else None
             job.nbytes, self._open = job.group.size, None
@@ -162,7 +147,7 @@ class Uploader:
                 before.claimed.wait()
             if self.error:
                 return
-            job.upload.claim(job.folder.iterdir(), job.folder.parent.name, self.ended)
+            job.upload.claim(job.folder.iterdir(), job.folder.parent.name, self._ended)
             job.claimed.set()
             job.upload.send(self._large)
             if before:
@@ -183,7 +168,6 @@ class Uploader:
                 event.set()
 
     def wait(self, for_all: bool) -> None:
-        """Wait until all is stored, or else until there is room for more, or until a failure."""
         pending = self._pending
         while pending and self._pid == os.getpid():
             nbytes = sum(job.nbytes for job in pending) if len(pending) > 1 else 0
@@ -194,17 +178,20 @@ class Uploader:
             pending.popleft()
 
     def close(self) -> None:
-        """Upload what is left, and wait for it. Closing again does nothing."""
         if self._pid == os.getpid() and self._finalizer.detach():
             self._finish()
 
+    def clear(self, lock: StorePath, last: str, stale: bytes) -> None:
+        upload = Upload(lock, last, stale)
+        with contextlib.suppress(BagLockedError, FileExistsError):  # That writer is alive.
+            upload.claim([], ended=self._ended)
+            upload.release()
+
     def sync(self) -> None:
-        """Make the open folder's name survive a loss of power, as a flush does its records."""
         if self._spool:
             self._spool.sync()
 
     def interrupt(self, cause: BaseException) -> None:
-        """Keep the open folder local, as half would look whole and could not be continued."""
         if self._all_or_nothing and self._pid == os.getpid() and self._open:
             note = self._keep_open_folder()
             cause.add_note(note or f"Nothing was written to {self._target}.")
@@ -253,14 +240,14 @@ class Uploader:
     def _let_go(self) -> None:
         spool, self._spool = self._spool, None
         if spool:
-            spool.close(keep=self._role != SCRATCH)
+            spool.close(keep=self._role != self.SCRATCH)
 
     def _give_up(self) -> str:
         """Keep what was not stored, and return the sentences that say so."""
         unsent = [job for job in self._pending if not job.stored]
         stored = f"This writer has {self.stored} records in {self._target}."
         self._let_go()
-        if not unsent or self._role == SCRATCH:
+        if not unsent or self._role == self.SCRATCH:
             return stored
         folder = unsent[0].folder.parent if unsent[1:] else unsent[0].folder
         return (

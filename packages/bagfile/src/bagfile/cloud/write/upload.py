@@ -11,11 +11,10 @@ from typing import NamedTuple
 
 from xxhash import xxh3_128
 
-from bagfile.cloud.calls import concurrently
 from bagfile.cloud.path import PART_BYTES, StorePath
 from bagfile.errors import BagLockedError, CorruptBagError, StoreError
-from bagfile.format.layout import BagFiles
-from bagfile.storage.files import read_file
+from bagfile.format.names import BagFiles
+from bagfile.storage import concurrently, read_file
 
 _ADVICE = "Give each writer a path, or shards, of its own."
 # A stream's part. The client retries each, and we the whole.

@@ -15,12 +15,10 @@ from collections.abc import Iterator
 from xxhash import xxh3_64_hexdigest
 
 from bagfile.cloud.path import StorePath
-from bagfile.storage.files import file_size, sync_folder
-from bagfile.storage.outputs import Lock
+from bagfile.storage import Uploader, file_size, sync_folder
+from bagfile.storage.locks import FileLock
 
 _LOCK = "spool.lock"
-# The role of a writer that can make its records again, so that nobody needs them after a kill.
-SCRATCH = "scratch"
 _NAME = re.compile(
     r"granular-spool-(?P<target>\w+)-(?P<role>[\w.]+)@(?P<host>.*)\.(?P<time>\d+)-\w+"
 )
@@ -63,7 +61,7 @@ class Spool:
 
     def __init__(self, folder: pathlib.Path, role: str) -> None:
         self.folder, self.role = folder, role
-        self._lock = Lock(folder / _LOCK)
+        self._lock = FileLock(folder / _LOCK)
         self._lock.mark()
 
     @classmethod
@@ -84,7 +82,7 @@ class Spool:
                 if not _is_private(folder):
                     continue
                 unreleased = file_size(folder / _LOCK)
-                needed = theirs != SCRATCH and bool(_parts(folder))
+                needed = theirs != Uploader.SCRATCH and bool(_parts(folder))
                 wanted = needed and name["target"] == _label(target) and not peer
                 if not (wanted or (unreleased and not needed)):
                     continue
@@ -96,7 +94,7 @@ class Spool:
                     continue
                 spool = cls(folder, theirs)
                 if not wanted:
-                    spool.close(keep=theirs != SCRATCH)
+                    spool.close(keep=theirs != Uploader.SCRATCH)
                     continue
             if spool and wanted:
                 yield spool

@@ -9,16 +9,17 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from bagfile.cloud.calls import concurrently
-from bagfile.cloud.entries import Entries
-from bagfile.cloud.opened import Opened
-from bagfile.cloud.pages import GAP, Held, Rounds, merge, pages, run_together
-from bagfile.cloud.settings import network
+from bagfile.cloud.read.cache_entries import Entries
+from bagfile.cloud.read.objects import Opened
+from bagfile.cloud.read.pages import GAP, Held, Rounds, merge, pages, run_together
 from bagfile.errors import CorruptBagError
-from bagfile.format.checked import GROUP, check_size
 from bagfile.format.checksums import BLOCK, DATA, TABLE, Read
+from bagfile.format.view import GROUP, check_size
+from bagfile.read.bags import Bags, Take
 from bagfile.read.snapshot import Bag
 from bagfile.records import Ints, Records
+from bagfile.settings import network
+from bagfile.storage import concurrently
 
 # Records up to this size on average, such as labels and references, are kept like tables.
 SMALL_RECORD = 128
@@ -51,8 +52,10 @@ def _runs(values: Ints) -> list[slice]:
     return list(itertools.starmap(slice, itertools.pairwise(edges)))
 
 
-class RemoteBags:
+class RemoteBags(Bags):
     """Several bags in a store. Nothing is requested for one until a record of it is needed."""
+
+    remote = True
 
     def __init__(self, bags: Sequence[Bag], cache_index: bool) -> None:
         self.bags = bags
@@ -65,30 +68,30 @@ class RemoteBags:
         self._mean = nbytes // max(records, 1)
         self._fits = tables <= network.table_bytes
         self._entries = Entries(bags) if network.cache_dir else None
+        self.cached = self._entries is not None
         weakref.finalize(self, pages.release, self._token)
 
-    @property
-    def cached(self) -> bool:
-        """Whether records are kept in the disk cache."""
-        return self._entries is not None
-
     def rows_in(self, nbytes: int) -> int:
-        """Return how many records take about so much memory to fetch."""
         return nbytes // (self._mean + 2 * BLOCK) + 1
 
-    def read(self, bag: int, record: int) -> bytes:
-        """Return one record. The caller has checked that it exists."""
-        return self.take(bag, np.array([record])).tolist()[0]
-
     def take(self, bags: Ints | int, records: Ints) -> Records:
-        """Fetch record `records[i]` of bag `bags[i]`. The caller has checked that they exist."""
         return run_together([self.rounds(bags, records)])[0]
 
+    def take_all(self, takes: Sequence[Take]) -> list[Records]:
+        works = {
+            at: source.rounds(bags, records)
+            for at, (source, bags, records) in enumerate(takes)
+            if isinstance(source, RemoteBags)
+        }
+        fetched = dict(zip(works, run_together(list(works.values())), strict=True))
+        return [
+            fetched[at] if at in fetched else source.take(bags, records)
+            for at, (source, bags, records) in enumerate(takes)
+        ]
+
     def heads(self, bags: Ints | int, records: Ints, size: int) -> tuple[Records, Ints]:
-        """Fetch only the first bytes of some records. Return them, and the records' sizes."""
         if self._entries:  # The rest is probably needed soon, and then costs no second request.
-            whole = self.take(bags, records)
-            return Records(whole.buffer, whole.starts, np.minimum(whole.sizes, size)), whole.sizes
+            return super().heads(bags, records, size)
         return run_together([self._checked(np.broadcast_to(bags, records.shape), records, size)])[0]
 
     def rounds(self, bags: Ints | int, records: Ints) -> Rounds[Records]:

@@ -6,6 +6,7 @@ the files, take no lock, and check an entry's hash only the first time that they
 """
 
 import contextlib
+import io
 import logging
 import os
 import pathlib
@@ -20,9 +21,9 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from bagfile.cloud.settings import network
 from bagfile.read.arena import ALIGN, CAN_MAP, Arena
 from bagfile.records import Bytes, Ints
+from bagfile.settings import network
 from bagfile.storage.files import File
 
 Words = NDArray[np.uint64]
@@ -90,7 +91,7 @@ class _Room:
 
     def place(self, path: pathlib.Path, capacity: int) -> None:
         with contextlib.suppress(FileNotFoundError):
-            file = File(path)
+            file = File(io.FileIO(path), path)
             if file.size < _buckets(capacity) * _BUCKET or not _is_ours(
                 os.fstat(file.descriptor or 0)
             ):

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from datetime import UTC, timedelta
 from typing import Any
 
-from bagfile.cloud.settings import network
 from bagfile.extras import require
+from bagfile.settings import network
 
 _VARIABLES = (
     "AWS_",

@@ -9,23 +9,21 @@ import socket
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from bagfile.cloud.calls import PassingFault
-from bagfile.cloud.operations import read
-from bagfile.cloud.store import Store
-from bagfile.errors import StoreError
+from bagfile.cloud.client.scheduler import PassingFault
 
 _BOOT = """\
 import sys
 control, *sys.path[:] = sys.argv[1:]
-from bagfile.cloud.fork_proxy import serve
+from bagfile.cloud.client.fork_proxy import serve
 serve(int(control))
 """
 
 
-class _Relay:
+class _Proxy:
     """The helper process, and the connections to it that no thread is using."""
 
     def __init__(self) -> None:
@@ -56,47 +54,41 @@ class _Relay:
                 socket.send_fds(self._helper[1], [b"."], [theirs.fileno()])
             return Connection(ours.detach())
 
-    def __call__(self, store: Store, operation: Any, key: str, args: tuple[Any, ...]) -> Any:
-        if any(hasattr(arg, "__next__") for arg in args):
-            raise StoreError(
-                f"Cannot stream to {store.root}/{key} after a fork. Start this process with "
-                "multiprocessing's 'spawn' method."
-            )
+    def call(self, url: str, function: Callable[..., Any], *args: Any) -> Any:
+        """Return `function(*args)`, which makes a request for `url`, from the helper."""
         try:
             link = self._connect()
-            link.send((store, operation, key, args))
+            link.send((function, args))
             succeeded, result = link.recv()
         except (EOFError, ConnectionError):
             self._idle.clear()
-            raise PassingFault(f"The process that requests {store.root}/{key} died") from None
+            raise PassingFault(f"The process that requests {url} died") from None
         self._idle.append(link)
         if not succeeded:
             raise result
         return result
 
 
-relay = _Relay()
-os.register_at_fork(after_in_child=relay.forget)
+proxy = _Proxy()
+os.register_at_fork(after_in_child=proxy.forget)
 
 
 def serve(descriptor: int) -> None:
     """Answer on each connection that arrives, until the forked process ends."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    control, stores = socket.socket(fileno=descriptor), dict[str, Store]()
+    control = socket.socket(fileno=descriptor)
     control.setblocking(True)
     while links := socket.recv_fds(control, 1, 1)[1]:
-        threading.Thread(target=_answer, args=(Connection(links[0]), stores), daemon=True).start()
+        threading.Thread(target=_answer, args=[Connection(links[0])], daemon=True).start()
     os._exit(0)
 
 
-def _answer(link: Connection, stores: dict[str, Store]) -> None:
+def _answer(link: Connection) -> None:
     try:
         while True:
-            store, operation, key, args = link.recv()
-            store = stores.setdefault(f"{store.root} {store.options}", store)
+            function, args = link.recv()
             try:
-                result = store.attempt(operation, key, *args)
-                answer = True, (bytes(result[0]), result[1]) if operation is read else result
+                answer = True, function(*args)
             except Exception as error:
                 answer = False, error
             link.send(answer)

@@ -4,19 +4,18 @@ The threads here make single attempts. Whoever waits for a result does the repea
 goes on once that caller has been interrupted or cancelled.
 """
 
-import contextvars
 import os
 import queue
 import random
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
-from bagfile.cloud.settings import network
 from bagfile.errors import StoreError
+from bagfile.settings import network
+from bagfile.storage.concurrency import check_stops, count_requests
 
-T = TypeVar("T")
 Attempt = Callable[[], Any]
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 20.0
@@ -25,18 +24,9 @@ ENOUGH_FAULTS = 64
 _POLL = 0.05
 _jitter = random.SystemRandom()  # The global generator belongs to the user.
 
-# Once one of these is set, this thread's waits raise `Cancelled`.
-stops: contextvars.ContextVar[tuple[threading.Event, ...]] = contextvars.ContextVar(
-    "stops", default=()
-)
-
 
 class PassingFault(Exception):
     """An attempt failed in a way that the next may not."""
-
-
-class Cancelled(BaseException):
-    """Nobody wants this thread's result any more."""
 
 
 class Shared:
@@ -79,11 +69,12 @@ class _Threads:
         self._lock = threading.RLock()  # A finalizer may close a writer inside any allocation.
         self._todo: queue.SimpleQueue[_Call] = queue.SimpleQueue()
         self._shared: dict[Hashable, _Call] = {}
-        self._count = self._unfinished = self.made = 0
+        self._count = self._unfinished = 0
 
     def run(self, attempts: Sequence[Attempt]) -> list[_Call]:
         """Make each attempt once, unless most fail. Raise as soon as one fails for good."""
         waiter, calls, limit = _Waiter(len(attempts)), [], network.connections
+        count_requests()
         try:
             with self._lock:
                 for attempt in attempts:
@@ -91,7 +82,7 @@ class _Threads:
             while self._count < min(self._unfinished, max(limit, 1)) and self._grow(limit):
                 pass
             while True:
-                _check_stops()
+                check_stops()
                 try:
                     error = waiter.woken.get(timeout=_POLL)
                 except queue.Empty:
@@ -111,7 +102,6 @@ class _Threads:
             if key is not None:
                 self._shared[key] = call
         call.waiters.append(waiter)
-        self.made += 1
         return call
 
     def _grow(self, limit: int) -> bool:
@@ -162,16 +152,6 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_threads.forget)
 
 
-def requests_made() -> int:
-    """Return a number that rises whenever this process waits for a request."""
-    return _threads.made
-
-
-def _check_stops() -> None:
-    if any(stop.is_set() for stop in stops.get()):
-        raise Cancelled
-
-
 def _here(attempt: Attempt) -> _Call:
     call = _Call(attempt)
     try:
@@ -212,46 +192,6 @@ def gather(attempts: Sequence[Attempt]) -> list[Any]:
             pause = min(FIRST_PAUSE * 2 ** min(max(tries - 1, 0), 20), LONGEST_PAUSE)
             end = time.monotonic() + pause * _jitter.uniform(0.5, 1)
             while (rest := end - time.monotonic()) > 0:
-                _check_stops()
+                check_stops()
                 time.sleep(min(rest, _POLL))
     return results
-
-
-def concurrently(function: Callable[[Any], T], items: Iterable[Any], threads: int = 32) -> list[T]:
-    """Return `[function(item) for item in items]`, for a function that waits for requests."""
-    todo = list(items)
-    if len(todo) < 2:
-        return [function(item) for item in todo]
-    stop, outer, places = threading.Event(), stops.get(), iter(range(len(todo)))
-    done: queue.SimpleQueue[tuple[int, bool, Any]] = queue.SimpleQueue()
-
-    def work() -> None:
-        stops.set((*outer, stop))
-        for at in places:
-            try:
-                _check_stops()
-                done.put((at, True, function(todo[at])))
-            except BaseException as error:
-                done.put((at, False, error))
-                return
-
-    try:
-        for _ in range(min(threads, len(todo))):
-            try:
-                threading.Thread(target=work, name="granular-task", daemon=True).start()
-            except RuntimeError:  # Python is exiting, or the system has no more threads.
-                contextvars.copy_context().run(work)
-                break
-        finished: dict[int, tuple[bool, Any]] = {}
-        results = []
-        for wanted in range(len(todo)):  # In order, so that the error is always the same one.
-            while wanted not in finished:
-                at, succeeded, value = done.get()
-                finished[at] = succeeded, value
-            succeeded, value = finished.pop(wanted)
-            if not succeeded:
-                raise value
-            results.append(value)
-        return results
-    finally:
-        stop.set()

@@ -7,12 +7,12 @@ import threading
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias, TypeVar
 
-from bagfile.cloud.calls import Attempt, Shared, gather
-from bagfile.cloud.operations import Version
+from bagfile.cloud.client.operations import Version
+from bagfile.cloud.client.scheduler import Attempt, Shared, gather
 from bagfile.cloud.path import StorePath
-from bagfile.cloud.settings import network
 from bagfile.format.checksums import BLOCK, Read
-from bagfile.storage.files import Buffer
+from bagfile.settings import network
+from bagfile.storage.files import Buffer, require_version
 
 T = TypeVar("T")
 # Work that yields the requests it needs next and is sent their results, so that the requests of
@@ -53,7 +53,7 @@ class Part:
     def attempt(self, start: int, stop: int) -> memoryview:
         """Make one attempt at a range."""
         data, found = self.path.try_range(self.at + start, self.at + stop, self.version)
-        self.path.require(self.version, found)
+        require_version(self.path, self.version, found)
         self.version = self.version or found
         return memoryview(data)
 

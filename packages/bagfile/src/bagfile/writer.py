@@ -5,15 +5,13 @@ import functools
 from dataclasses import replace
 from typing import Self
 
-from bagfile.cloud.calls import concurrently
-from bagfile.cloud.path import StorePath
-from bagfile.cloud.upload import Upload
-from bagfile.cloud.uploader import Uploader
+from bagfile import zstd
 from bagfile.errors import CorruptBagError
-from bagfile.format import zstd
-from bagfile.format.checked import check_size
-from bagfile.format.layout import BagFiles, Layout, OpenBag, is_bagz
-from bagfile.storage.files import AnyPath, as_path, is_path_object, make_folder, on_disk, read_file
+from bagfile.format.layout import OpenBag
+from bagfile.format.names import BagFiles, Layout, is_bagz
+from bagfile.format.view import check_size
+from bagfile.paths import as_path, is_path_object
+from bagfile.storage import AnyPath, is_file, make_folder, read_file, storage_of
 from bagfile.write.group import GroupWriter
 
 _VERSIONS: dict[int | None, Layout | None] = {None: None, 1: "tail-zero", 2: "tail"}
@@ -77,15 +75,17 @@ class BagWriter:
         if is_bagz(path):
             zstd.library()
             self._ready, version = None, version or 2
-        self._path, self._uploader = path, None
+        self._path = path
+        self._uploader = storage_of(path).uploader(self, path, "bag", not is_path_object(given))
         open_group = functools.partial(_open_group, version, checksums, repair)
-        if isinstance(path, StorePath):
-            self._uploader = Uploader(self, path, "bag", all_or_nothing=not is_path_object(given))
+        if self._uploader:
             with self._uploader.taking_up(append):
-                upload, index = _plan_upload(path, idx_path)
+                lock, stale, index = _plan_upload(path, idx_path)
                 self._group = self._uploader.open(
                     "bag",
-                    upload,
+                    lock,
+                    path.name,
+                    stale,
                     lambda local: open_group(
                         _name_files(local / path.name, index and local / index, version)
                     ),
@@ -163,20 +163,25 @@ def _as_given(path: AnyPath) -> AnyPath:
     return path if is_path_object(path) else as_path(path)
 
 
+def _for_writing(path: AnyPath) -> AnyPath:
+    """Prefer the local file behind a path object, which can be locked and synced."""
+    return storage_of(path).local_path_for_writing(path) or path
+
+
 def _open_group(version: int | None, checksums: bool, repair: bool, files: BagFiles) -> GroupWriter:
     return GroupWriter(
         [files], _VERSIONS[version], lambda rows, _: [rows], checksums=checksums, repair=repair
     )
 
 
-def _plan_upload(path: StorePath, idx_path: AnyPath) -> tuple[Upload, str | None]:
-    """Refuse a bag that a store has already. Return the upload, and any name for the index."""
-    path.parent.mkdir()  # This refuses a web server.
+def _plan_upload(path: AnyPath, idx_path: AnyPath) -> tuple[AnyPath, bytes | None, str | None]:
+    """Refuse a bag that a store has. Return its lock, that one's content, and the index's name."""
+    make_folder(path.parent)  # This refuses a web server.
     files, index = BagFiles.beside(path), None if idx_path is None else as_path(idx_path)
     if not path.name or (index is not None and index.parent != path.parent):
         raise ValueError(f"In a store, a bag needs a name, and its index the same folder: {path}")
     paths = [path, files.lock, index or files.index]
-    exists, locked, indexed = concurrently(StorePath.is_file, paths)
+    exists, locked, indexed = storage_of(path).map(is_file, paths)
     if exists:
         raise FileExistsError(
             f"{path} exists, and a store cannot append to it. Choose another path."
@@ -187,7 +192,7 @@ def _plan_upload(path: StorePath, idx_path: AnyPath) -> tuple[Upload, str | None
             "Delete it, or choose another path."
         )
     stale = read_file(files.lock) if locked else None
-    return Upload(files.lock, path.name, stale, lone_bag=files), index and index.name
+    return files.lock, stale, index and index.name
 
 
 def _name_files(path: AnyPath, idx_path: AnyPath, version: int | None) -> BagFiles:
@@ -196,11 +201,11 @@ def _name_files(path: AnyPath, idx_path: AnyPath, version: int | None) -> BagFil
         raise ValueError(f"Cannot append to {path}, whose table is in {files.limits}. Copy it.")
     if files.index is not None:
         make_folder(path.parent)
-    files = BagFiles.beside(on_disk(path) or path)
+    files = BagFiles.beside(_for_writing(path))
     if idx_path is not None:
         idx_path = _as_given(idx_path)
         make_folder(idx_path.parent)
-        return replace(files, index=on_disk(idx_path) or idx_path, layout="idx")
+        return replace(files, index=_for_writing(idx_path), layout="idx")
     if files.index is None and not version:
         raise TypeError(f"{path} has no `parent` to put the index in. Pass idx_path or version=2.")
     return files

@@ -6,8 +6,8 @@ import numpy as np
 
 from bagfile.errors import CorruptBagError
 from bagfile.format.checksums import BLOCK, Hashes, Read, digest
-from bagfile.format.limits import limits
 from bagfile.records import Ints
+from bagfile.settings import limits
 
 # The number of table entries in a block.
 GROUP = BLOCK // 8

@@ -1,49 +1,24 @@
 """Read one bag."""
 
-import contextlib
 import copy
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, Self, TypeAlias, overload
+from typing import Any, Self, overload
 
 import numpy as np
 
-from bagfile.cloud.bags import RemoteBags
+from bagfile import zstd
 from bagfile.errors import CorruptBagError, LimitError
-from bagfile.format import zstd
-from bagfile.format.layout import BagFiles, Layout, is_bagz
+from bagfile.format.names import BagFiles, Layout, is_bagz
 from bagfile.indices import is_single, many_indices, one_index
-from bagfile.read.arena import CAN_MAP, CannotMapError
+from bagfile.paths import as_path
+from bagfile.read.arena import CannotMapError
+from bagfile.read.bags import Bags
 from bagfile.read.mapped import MappedBags
-from bagfile.read.paged import PagedBags
-from bagfile.read.ranged import RangedBags
+from bagfile.read.opening import open_bags, open_unmapped
 from bagfile.read.snapshot import Bag
 from bagfile.records import Ints, Records
-from bagfile.storage.files import AnyPath, as_path
-
-Bags: TypeAlias = MappedBags | RangedBags | RemoteBags
-
-
-def open_bags(bags: Sequence[Bag], cache_index: bool, cache_data: bool) -> Bags:
-    """Choose the fastest way to read these bags. With `cache_data`, each is read only once."""
-    if sys.byteorder == "little":
-        if cache_data:
-            return MappedBags(bags, copy=True)
-        if CAN_MAP and all(bag.local for bag in bags):
-            with contextlib.suppress(MemoryError):
-                return MappedBags(bags, copy=False, otherwise=_unmapped)
-            return _unmapped(bags)
-    if bags and all(bag.files.remote for bag in bags):
-        return RemoteBags(bags, cache_index)
-    return RangedBags(bags, cache_index)
-
-
-def _unmapped(bags: Sequence[Bag]) -> PagedBags | RangedBags:
-    try:
-        return PagedBags(bags)
-    except MemoryError:  # The system does not overcommit, or limits our addresses.
-        return RangedBags(bags, cache_index=True)
+from bagfile.storage import AnyPath
 
 
 def _as_source(source: AnyPath | bytes) -> AnyPath | bytes:
@@ -102,7 +77,7 @@ class BagReader:
         try:
             self._use(open_bags([self._bag], self._cache_index, cache_data))
         except CannotMapError:
-            self._use(_unmapped([self._bag]))
+            self._use(open_unmapped([self._bag]))
 
     def _use(self, bags: Bags) -> None:
         self._bags, self._mapped_length, self._sound = bags, 0, False

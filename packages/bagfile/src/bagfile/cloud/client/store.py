@@ -6,11 +6,11 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from bagfile.cloud.calls import PassingFault
-from bagfile.cloud.clients import CHECK_SETTINGS, clients
-from bagfile.cloud.operations import copy, swap, upload, write
-from bagfile.cloud.settings import network
+from bagfile.cloud.client.credentials import CHECK_SETTINGS, clients
+from bagfile.cloud.client.operations import copy, read, swap, upload, write
+from bagfile.cloud.client.scheduler import PassingFault
 from bagfile.errors import StoreError
+from bagfile.settings import network
 
 # A server is silent while it receives, and obstore cannot tell how far an upload has got. So one
 # gets several timeouts, and more after each that ran out, but at most one for this many bytes.
@@ -45,6 +45,7 @@ class Store:
     def __init__(self, root: str, options: dict[str, str]) -> None:
         self.root, self.options = root, options
         self.scheme, _, self.host = root.partition("://")
+        self.is_web = self.scheme.startswith("http")  # It can be neither listed nor written.
         # The same name on another server is another bucket.
         self.identity = f"{root} {options.get('endpoint') or options.get('base_url') or ''}"
         self._clients: dict[tuple[bool, int], Any] = {}
@@ -60,9 +61,7 @@ class Store:
     def attempt(self, operation: Callable[..., Any], key: str, *args: Any) -> Any:
         """Call one of the `operations`, once."""
         if clients.inherited:
-            from bagfile.cloud.fork_proxy import relay
-
-            return relay(self, operation, key, args)
+            return self._attempt_after_fork(operation, key, args)
         patience = self._patience_for(operation, args) if operation in _SLOW else 1
         client = self._client(operation is upload, patience)
         try:
@@ -78,6 +77,16 @@ class Store:
             self._has_worked = True
             return result
         raise failure  # With no context: the library's text quotes URLs and the server's answer.
+
+    def _attempt_after_fork(self, operation: Any, key: str, args: tuple[Any, ...]) -> Any:
+        from bagfile.cloud.client.fork_proxy import proxy
+
+        if any(hasattr(arg, "__next__") for arg in args):
+            raise StoreError(
+                f"Cannot stream to {self.root}/{key} after a fork. Start this process with "
+                "multiprocessing's 'spawn' method."
+            )
+        return proxy.call(f"{self.root}/{key}", _attempt_in_proxy, self, operation, key, args)
 
     def _patience_for(self, operation: Any, args: tuple[Any, ...]) -> int:
         """Return how many timeouts to wait: a power of two, since each needs its own client."""
@@ -176,3 +185,13 @@ class Store:
             return PassingFault(f"{where}: the connection was cut")
         names = re.findall(r"(?m)^\s*(?:source: )?([A-Z][A-Za-z]+)(?: \{|\(|,)$", facts)
         return StoreError(f"{where}: obstore reports {' > '.join([kind, *names[:4]])}.")
+
+
+# In a fork's proxy: one `Store` for each that is sent, so that it keeps what it has learnt.
+_proxied: dict[str, Store] = {}
+
+
+def _attempt_in_proxy(store: Store, operation: Any, key: str, args: tuple[Any, ...]) -> Any:
+    store = _proxied.setdefault(f"{store.root} {store.options}", store)
+    result = store.attempt(operation, key, *args)
+    return (bytes(result[0]), result[1]) if operation is read else result  # So that it pickles.

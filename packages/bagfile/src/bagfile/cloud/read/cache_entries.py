@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from bagfile.cloud.cache import Words, current_cache
-from bagfile.cloud.pages import Rounds
-from bagfile.format.checked import GROUP, check_size
+from bagfile.cloud.read.disk_cache import Words, current_cache
+from bagfile.cloud.read.pages import Rounds
+from bagfile.format.view import GROUP, check_size
 from bagfile.read.snapshot import Bag
 from bagfile.records import Bytes, Ints, Records
 

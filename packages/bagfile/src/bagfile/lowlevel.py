@@ -1,0 +1,43 @@
+"""What a dataset layer needs to keep several bags in a folder, without knowing their bytes.
+
+granular-core is built on these names, and so pins bagfile's minor version. Other programs use
+those of `bagfile` and `bagfile.storage`.
+
+`BagFiles` names a bag's files, and `Bag.measure` takes a snapshot of them. `open_bags` reads
+snapshots, `audit` and `scan` read past damage, and a `GroupWriter` commits rows to several bags.
+"""
+
+from bagfile.format.names import FOLDER_LOCK, BagFiles
+from bagfile.format.view import SALVAGE, check_size
+from bagfile.indices import clip, is_single, many_indices, one_index
+from bagfile.read.audit import Audit, Fault, audit, scan
+from bagfile.read.bags import Bags, take_together
+from bagfile.read.opening import open_bags
+from bagfile.read.snapshot import Bag
+from bagfile.write.appender import Tip
+from bagfile.write.group import GroupWriter, by_column
+from bagfile.writer import as_bytes, confirm_append
+
+__all__ = [
+    "FOLDER_LOCK",
+    "SALVAGE",
+    "Audit",
+    "Bag",
+    "BagFiles",
+    "Bags",
+    "Fault",
+    "GroupWriter",
+    "Tip",
+    "as_bytes",
+    "audit",
+    "by_column",
+    "check_size",
+    "clip",
+    "confirm_append",
+    "is_single",
+    "many_indices",
+    "one_index",
+    "open_bags",
+    "scan",
+    "take_together",
+]

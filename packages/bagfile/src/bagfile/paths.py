@@ -1,0 +1,62 @@
+"""Turn what a user gives into a path. This is where a storage back end is chosen.
+
+To add one, write a `Storage`, and add a line to `_BACK_ENDS` that returns a `StoragePath` of it.
+"""
+
+import importlib
+import importlib.util
+import os
+import pathlib
+import re
+from collections.abc import Callable
+
+from bagfile.storage import PATH_OBJECTS, AnyPath, storage_of
+
+
+def _cloud(url: AnyPath) -> AnyPath:
+    from bagfile.cloud import urls  # Programs that use no URL never load it.
+
+    return urls.from_url(url) if isinstance(url, str) else urls.from_upath(url)
+
+
+# For each scheme, what makes a path of a URL.
+_BACK_ENDS: dict[str, Callable[[str], AnyPath]] = {
+    **dict.fromkeys(["s3", "s3a", "gs", "gcs", "http", "https"], _cloud),
+}
+
+
+def is_path_object(path: AnyPath) -> bool:
+    """Tell another library's path, or the user's, from a name, a URL or one of our paths."""
+    return hasattr(path, "open") and storage_of(path) is PATH_OBJECTS
+
+
+def as_path(path: AnyPath) -> AnyPath:
+    """Return the path to use for a name, a URL or a path object.
+
+    A local path becomes absolute, so that it survives `chdir`. A URL becomes a path of its back
+    end, and so does a `UPath` where nothing is lost by that. Other objects stay as they are: an
+    `elements.Path`, for one, can append to an object and has its own credentials.
+    """
+    if hasattr(path, "open") and not storage_of(path).local_path(path):
+        is_upath = type(path).__module__.startswith("upath.")
+        return _cloud(path) if is_upath and _BACK_ENDS.get(path.protocol) is _cloud else path
+    text = os.fspath(path)
+    if "://" not in text:
+        return pathlib.Path(text).absolute()
+    return _BACK_ENDS.get(_scheme(text), _fsspec)(text)
+
+
+def _scheme(url: str) -> str:
+    return url.partition("://")[0].lower()
+
+
+def _fsspec(url: str) -> AnyPath:
+    """Return a `UPath`. The error does not quote the URL, which may hold a password."""
+    scheme, installed = _scheme(url), importlib.util.find_spec("upath")
+    if installed and scheme in importlib.import_module("fsspec").available_protocols():
+        return importlib.import_module("upath").UPath(url)
+    shown = scheme if re.fullmatch(r"[a-z0-9+.-]{1,20}", scheme) else "..."
+    raise ValueError(
+        f"{shown}:// is not a local path, nor an s3://, gs:// or https:// URL. Pass a path object "
+        "that can open it. For fsspec's protocols, run: pip install universal-pathlib"
+    )
