@@ -171,6 +171,10 @@ class Lanes:
     def __reduce__(self) -> Any:
         return Lanes, (self.bits, self.total)
 
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        """Release 0.1.0 saved the attributes, among which there was no cohort."""
+        Lanes.__init__(self, saved["bits"], saved["total"])
+
     def positions(self, part: "Lanes") -> Ints:
         """Where each lane of `part` lies among these."""
         self.require(part)
