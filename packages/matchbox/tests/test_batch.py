@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
@@ -213,11 +212,6 @@ def test_explain_lists_fallbacks_with_their_lines(x):
 def test_the_oracle_notices(x, wrong, message):
     with pytest.raises(AssertionError, match=message):
         assert_matches_loop(lambda x: wrong(x) if isinstance(x, MaskedBatch) else x, x)
-
-
-def test_a_batch_saved_by_the_first_release_loads():
-    batch = torch.load(Path(__file__).with_name("first_release.pt"), weights_only=False)
-    assert [x.tolist() for x in batch.examples()] == [[[1, 2, 3]], [[4]]]
 
 
 def test_maxsize_follows_data_when_there_is_no_leading_one(x):

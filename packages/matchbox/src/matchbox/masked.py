@@ -369,12 +369,6 @@ def wrap(rows: Tensor, layout: Layout, axes: tuple[int, ...] = ()) -> MaskedBatc
     return batch
 
 
-def _restore(rows: Tensor, bits: int, total: int, sizes: Any, axes: Any) -> MaskedBatch:
-    """Pickles made by earlier releases name this function."""
-    Engine.start()
-    return wrap(rows, Layout.of(Lanes(bits, total), sizes), axes)
-
-
 def pack(examples: Sequence[Tensor], lanes: Lanes, axes: tuple[int, ...] = ()) -> MaskedBatch:
     """Pack tensors of one rank. `axes` and every dimension whose size differs become dynamic."""
     rank = examples[0].dim()
