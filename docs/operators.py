@@ -5,22 +5,20 @@ import functools
 import inspect
 from pathlib import Path
 
-import matchbox.rules.table as table
+from matchbox.dispatch.autograd.passes import PASSES
+from matchbox.rules import table
 
-# Each heading, with the modules of `matchbox.rules` whose ops stand under it.
+# Each heading, with the folder whose ops stand under it.
 FAMILIES = {
-    "Elementwise": "elementwise",
-    "Constructors and random draws": "creation draws",
-    "Reductions, scans and order": "reductions scans ordering",
-    "Products and distances": "products distances",
-    "Shapes": "shapes expansions rearranging diagonals joins splits",
-    "Indexing, gathers and scatters": "indexing gathers",
-    "Layers": "layers dropout norms",
-    "Convolution, pooling and resampling": "convolution pooling resampling borders patches",
-    "Attention and recurrent layers": "attention multihead recurrent",
-    "Losses": "losses ctc",
-    "Properties": "facts",
-    "Autograd": "gradients",
+    "Elementwise": "rules.elementwise",
+    "Constructors and random draws": "rules.create",
+    "Reductions, scans and order": "rules.reduce",
+    "Products and distances": "rules.linalg",
+    "Shapes and properties": "rules.shape mutation",
+    "Indexing, gathers and scatters": "rules.index",
+    "Convolution, pooling and resampling": "rules.spatial",
+    "Layers, attention and losses": "rules.nn",
+    "Autograd": "dispatch.autograd",
 }
 HEAD = """\
 # Ops that have a rule
@@ -36,24 +34,24 @@ cover, [falls back](batching.md#speed-rules-and-the-fallback), with the same res
 """
 
 
-def modules_of(rule):
-    """The modules that a rule and the functions that it wraps are written in."""
+def folders_of(rule):
+    """The folders that a rule and the functions that it wraps are written in."""
     if isinstance(rule, functools.partial):
-        return [module for part in (rule.func, *rule.args) for module in modules_of(part)]
+        return [folder for part in (rule.func, *rule.args) for folder in folders_of(part)]
     if not inspect.isfunction(rule) or not rule.__module__.startswith("matchbox."):
         return []
-    inner = [module for cell in rule.__closure__ or () for module in modules_of(cell.cell_contents)]
-    return [rule.__module__.rpartition(".")[2], *inner]
+    inner = [folder for cell in rule.__closure__ or () for folder in folders_of(cell.cell_contents)]
+    return [rule.__module__.removeprefix("matchbox.").rpartition(".")[0], *inner]
 
 
 def page():
-    headings = {module: name for name, modules in FAMILIES.items() for module in modules.split()}
+    headings = {folder: name for name, folders in FAMILIES.items() for folder in folders.split()}
     found = collections.defaultdict(set)
-    for op, rule in (table.RULES | table.PASSES).items():
-        module = next(module for module in modules_of(rule) if module in headings)
+    for op, rule in (table.RULES | table.COMPOSITES | PASSES).items():
+        folder = next(folder for folder in folders_of(rule) if folder in headings)
         name = table.op_name(op).removeprefix("special_").replace("linalg_", "linalg.")
         if not name.startswith("_") and name not in ("and_", "or_"):
-            found[headings[module]].add(name)
+            found[headings[folder]].add(name)
     rows = [f"| {name} | `{'`, `'.join(sorted(found[name]))}` |\n" for name in FAMILIES]
     return HEAD + "".join(rows)
 

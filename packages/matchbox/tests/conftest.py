@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from matchbox import MaskedBatch
-from matchbox.rules import finite
+from matchbox.rules.operands import finite
 
 
 @pytest.fixture(autouse=True)

@@ -425,7 +425,9 @@ def test_choosing_a_module_by_name_or_position(x):
 
 def test_a_recursion_over_each_examples_tree_is_batched(x):
     layer, calls = nn.Linear(4, 4).double(), []
-    layer.register_forward_hook(lambda *_: calls.append(1) if matchbox.lanes.ACTIVE.get() else None)
+    layer.register_forward_hook(
+        lambda *_: calls.append(1) if matchbox.state.lanes.ACTIVE.get() else None
+    )
 
     @matchbox.batch
     def encode(tree, x):
@@ -481,7 +483,7 @@ def test_a_stack_is_not_walked_at_each_step(x, monkeypatch):
                 stack.pop()
         return stack[-1]
 
-    monkeypatch.setattr("matchbox.sequence.regroup", None)
+    monkeypatch.setattr("matchbox.values.lists.regroup", None)
     assert_matches_loop(run, x)
 
 

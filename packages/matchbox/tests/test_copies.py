@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 
 import matchbox
-from matchbox import BatchError, MaskedBatch, strides
+from matchbox import BatchError, MaskedBatch
 from matchbox.testing import assert_matches_loop
+from matchbox.tracking import strides
 
 LAST = torch.channels_last
 KERNEL = torch.randn(3, 2, 1, 1, dtype=torch.float64)

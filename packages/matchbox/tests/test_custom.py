@@ -5,7 +5,7 @@ import torch
 
 import matchbox
 from matchbox import BatchError, MaskedBatch, private
-from matchbox.rules import custom
+from matchbox.dispatch import user_rules
 from matchbox.testing import assert_matches_loop
 
 
@@ -32,7 +32,7 @@ cube.register_autograd(
 
 @pytest.fixture
 def _own_rules(monkeypatch):
-    monkeypatch.setattr(custom, "USER_RULES", {})
+    monkeypatch.setattr(user_rules, "USER_RULES", {})
 
 
 @pytest.mark.usefixtures("_own_rules")

@@ -13,11 +13,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import matchbox
 from matchbox import MaskedBatch
-from matchbox.number import Number
-from matchbox.packing import like
-from matchbox.rules.padding import Groups
+from matchbox.masked.packing import like
+from matchbox.rules.operands.rectangles import Groups
 from matchbox.testing import assert_matches_loop
-from matchbox.values import unpack
+from matchbox.values.base import unpack
+from matchbox.values.number import Number
 
 aten = torch.ops.aten
 rules = runpy.run_path(str(Path(__file__).parent / "test_rules.py"))

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import matchbox
 from matchbox import MaskedBatch
-from matchbox.rules import writes
+from matchbox.mutation import writes
 from matchbox.testing import assert_matches_loop
 
 READS = [

@@ -10,11 +10,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import matchbox
 from matchbox import BatchError, MaskedBatch
-from matchbox.lanes import Lanes
 from matchbox.masked import wrap
-from matchbox.rules.keys import selected
+from matchbox.mutation.writes import overwrite
+from matchbox.rules.index.keys import selected
 from matchbox.rules.table import RULES
-from matchbox.rules.writes import overwrite
+from matchbox.state.lanes import Lanes
 from matchbox.testing import assert_matches_loop
 
 

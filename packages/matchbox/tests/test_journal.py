@@ -11,7 +11,7 @@ from torch import nn
 import matchbox
 from matchbox import BatchError, MaskedBatch
 from matchbox.testing import assert_matches_loop
-from matchbox.values import differs
+from matchbox.values.base import differs
 
 LENGTHS = [(3, 5, 9), (4, 7), (2, 2), 6, (12, 1, 6), (1, 8, 6), 2, (3,)]
 CARRIED = r"test_journal.py:\d+: .* is read, and then left with a value for each example"

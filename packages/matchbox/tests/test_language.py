@@ -10,7 +10,8 @@ from torch import nn
 
 import matchbox
 from matchbox import BatchError
-from matchbox.lanes import ACTIVE, CATCHER
+from matchbox.state.call import CALL
+from matchbox.state.lanes import ACTIVE
 from matchbox.testing import assert_matches_loop
 
 PROGRAMS = []
@@ -360,7 +361,7 @@ def test_an_error_with_no_handler_ends_the_call(x):
     with pytest.raises(AssertionError, match="two"):
         f(x)
     assert ACTIVE.get() is None
-    assert CATCHER.get() is None
+    assert CALL.get().catcher is None
 
 
 def in_a_manager_that_may_suppress(x):

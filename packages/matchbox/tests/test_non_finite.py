@@ -10,9 +10,9 @@ from torch import inf, nan, nn
 
 import matchbox
 from matchbox import MaskedBatch
-from matchbox.packing import like
+from matchbox.masked.packing import like
 from matchbox.testing import assert_matches_loop
-from matchbox.values import unpack
+from matchbox.values.base import unpack
 
 rules = runpy.run_path(str(Path(__file__).parent / "test_rules.py"))
 pytestmark = pytest.mark.filterwarnings("ignore")

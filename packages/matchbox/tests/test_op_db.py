@@ -15,8 +15,8 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import matchbox
-from matchbox.lanes import Lanes
 from matchbox.masked import pack
+from matchbox.state.lanes import Lanes
 from matchbox.testing import assert_matches_loop
 
 pytest.importorskip("expecttest")  # op_db imports it.

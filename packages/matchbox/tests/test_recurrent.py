@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from matchbox.rules import recurrent
+from matchbox.rules.nn import recurrent
 from matchbox.testing import assert_matches_loop
 
 KINDS = [nn.RNN, nn.GRU, nn.LSTM]

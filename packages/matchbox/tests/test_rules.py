@@ -22,11 +22,12 @@ import torch
 import torch.nn.functional as F
 
 import matchbox
-from matchbox import MaskedBatch, strides
-from matchbox.rules import short
+from matchbox import MaskedBatch
+from matchbox.dispatch import arithmetic
 from matchbox.rules.table import RULES, op_name
 from matchbox.testing import assert_matches_loop
-from matchbox.values import leaves, unpack
+from matchbox.tracking import strides
+from matchbox.values.base import leaves, unpack
 
 LENGTHS = {
     "uneven": ((3, 1, 6, 2), (2, 4, 1, 5)),
@@ -227,7 +228,7 @@ def test_every_rule_has_a_case(make, monkeypatch):
 
         return run
 
-    monkeypatch.setattr(short, "run", lambda *_: None)
+    monkeypatch.setattr(arithmetic, "run", lambda *_: None)
     for op, rule in list(RULES.items()):
         monkeypatch.setitem(RULES, op, watched(op, rule))
     for case in CASES:

@@ -7,9 +7,10 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import matchbox
-from matchbox import BatchError, MaskedBatch, aliases
-from matchbox.layout import Layout
+from matchbox import BatchError, MaskedBatch
 from matchbox.testing import assert_matches_loop
+from matchbox.tracking import aliases
+from matchbox.values.layout import Layout
 
 
 def accumulate_what_a_list_holds(x):

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from matchbox import MaskedBatch
-from matchbox.packing import like
-from matchbox.rules import convolution, pooling
+from matchbox.masked.packing import like
+from matchbox.rules.spatial import convolution, pooling
 from matchbox.testing import assert_matches_loop
 
 HEIGHTS, WIDTHS = (4, 9, 3, 5, 8, 3), (7, 3, 3, 12, 8, 4)

@@ -17,6 +17,7 @@ import torch
 
 import matchbox
 from matchbox import BatchError, MaskedBatch
+from matchbox.state.call import OUTSIDE
 from matchbox.testing import assert_matches_loop
 
 
@@ -33,7 +34,7 @@ def walk(x):
 
 def state():
     variables = {v.name: x for v, x in contextvars.copy_context().items() if "matchbox" in v.name}
-    left = {name: x for name, x in variables.items() if x and name != "matchbox.convert"}
+    left = {name: x for name, x in variables.items() if x and x is not OUTSIDE}
     return left, torch.overrides.has_torch_function((torch.ones(1),)), torch.is_grad_enabled()
 
 

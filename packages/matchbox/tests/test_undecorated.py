@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import matchbox
 from matchbox import BatchError, MaskedBatch
 from matchbox.testing import assert_matches_loop
-from matchbox.values import differs
+from matchbox.values.base import differs
 
 
 class Calling(nn.Module):

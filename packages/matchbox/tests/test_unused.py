@@ -8,7 +8,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import matchbox
-from matchbox import MaskedBatch, unused
+from matchbox import MaskedBatch
+from matchbox.masked import unused
 from matchbox.testing import assert_matches_loop
 
 
@@ -215,7 +216,7 @@ def test_each_pass_over_one_graph_has_its_own_users():
 
 
 def test_a_rule_of_the_users(monkeypatch):
-    monkeypatch.setattr("matchbox.rules.custom.USER_RULES", {})
+    monkeypatch.setattr("matchbox.dispatch.user_rules.USER_RULES", {})
 
     @matchbox.rule(Root)
     def root(x):

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import matchbox
-from matchbox.rules import varlen
+from matchbox.rules.nn import varlen
 from matchbox.testing import assert_matches_loop
 
 sdpa = F.scaled_dot_product_attention

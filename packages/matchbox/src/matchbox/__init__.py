@@ -3,14 +3,14 @@
 import importlib
 from types import ModuleType
 
-from matchbox import across, data, helpers, intercepts, testing  # noqa: F401  Three act on import.
+from matchbox import data, saved, testing, wiring  # noqa: F401  Two act on import.
 from matchbox.decorator import batch, source
+from matchbox.diagnostics.report import explain
+from matchbox.dispatch.user_rules import rule
 from matchbox.errors import BatchError
 from matchbox.flow.results import each
 from matchbox.masked import MaskedBatch
-from matchbox.packed import PackedBatch
-from matchbox.report import explain
-from matchbox.rules.custom import rule
+from matchbox.masked.packed import PackedBatch
 
 __all__ = [
     "BatchError",

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from matchbox.field import MaskedBatchField
-from matchbox.lanes import Lanes
-from matchbox.layout import Layout, Size
+from matchbox import upcalls
 from matchbox.masked import MaskedBatch, wrap
-from matchbox.packing import from_flat, like
-from matchbox.values import Engine, PerExample, find
+from matchbox.masked.packing import from_flat, like
+from matchbox.state.lanes import Lanes
+from matchbox.text_field import MaskedBatchField
+from matchbox.values.base import PerExample, find
+from matchbox.values.layout import Layout, Size
 
 __all__ = ["MaskedBatchField", "batches", "collate"]
 
@@ -38,7 +39,7 @@ def batches(
     device overlap the work that is queued there. No batch is read early, so the loader's saved
     state is always that of the last one yielded.
     """
-    Engine.start()
+    upcalls.install_patches()
     move = _mover(device)
     for item in loader:
         if not isinstance(item, Mapping):

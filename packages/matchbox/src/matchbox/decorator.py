@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from matchbox import flow, private
-from matchbox.entry import required, target_of, wrap
+from matchbox.entry.calls import required, target_of, wrap
 from matchbox.errors import is_library
 from matchbox.flow.cached import CACHED
 from matchbox.flow.functions import around, is_lazy, is_rewritable

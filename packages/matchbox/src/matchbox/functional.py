@@ -12,15 +12,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, chunk, cos, log, matmul, sin, split, sqrt, tan, transpose, unbind
 
-from matchbox import private, unused
-from matchbox.helpers import HELPERS, causal_mask, join_dims, size_as_tensor, split_dim
-from matchbox.iteration import drive
-from matchbox.masked import MaskedBatch
-from matchbox.packing import make_dynamic, shared
-from matchbox.rules.copies import CONTIGUOUS
+from matchbox import private
+from matchbox.masked import MaskedBatch, unused
+from matchbox.masked.axes import make_dynamic
+from matchbox.masked.conveniences import HELPERS, causal_mask, join_dims, size_as_tensor, split_dim
+from matchbox.masked.packing import shared
+from matchbox.mutation.copies import CONTIGUOUS
 from matchbox.rules.table import RULES
-from matchbox.sequence import Steps
-from matchbox.values import PerExample, lanes_for
+from matchbox.values.base import PerExample, lanes_for
+from matchbox.values.lists import UnevenList
+from matchbox.values.uneven_iteration import drive
 
 __all__ = [
     "cat", "causal_mask", "chunk", "contiguous", "cos", "join_dims", "log", "matmul", "maxsize",
@@ -66,7 +67,7 @@ def _collect(items: Iterable[Tensor]) -> Any:
         return items
     items = iter(items)
     uneven = drive(items)
-    return list(items) if uneven is None else Steps(*uneven)
+    return list(items) if uneven is None else UnevenList(*uneven)
 
 
 def view(input: Tensor, *sizes: Any) -> Tensor:

@@ -6,16 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from matchbox import aliases, identity, private, provenance, strides, unused
+from matchbox import private
 from matchbox.errors import user_line
-from matchbox.lanes import ACTIVE, Lanes
-from matchbox.layout import Layout, spans
-from matchbox.masked import MaskedBatch, wrap
-from matchbox.number import DTYPES, Number, number
-from matchbox.packing import make_dynamic, shared, take
-from matchbox.sequence import Steps, entries_of
-from matchbox.values import rebuild, unpack
-from matchbox.varied import Parts, Varied
+from matchbox.masked import MaskedBatch, unused, wrap
+from matchbox.masked.axes import make_dynamic
+from matchbox.masked.gathering import take
+from matchbox.masked.packing import shared
+from matchbox.state.lanes import ACTIVE, Lanes
+from matchbox.tracking import aliases, identity, provenance, strides
+from matchbox.values.base import rebuild, unpack
+from matchbox.values.grouped import Grouped, Parts
+from matchbox.values.layout import Layout, spans
+from matchbox.values.lists import UnevenList, entries_of
+from matchbox.values.number import DTYPES, Number, number
 
 
 class _Unset:
@@ -48,9 +51,9 @@ def merge(parts: Parts, copy: bool = False) -> Any:
         return _merge_alike(parts, copy)
     present: list[tuple[Lanes, Any]] = []
     for lanes, value in parts:
-        if isinstance(value, (MaskedBatch, Number, Varied)):
+        if isinstance(value, (MaskedBatch, Number, Grouped)):
             lanes = lanes & value._lanes  # Unset in the others; using it there still raises.
-        if isinstance(value, Varied):
+        if isinstance(value, Grouped):
             present += value._within(lanes)
         elif lanes and value is not UNSET:
             present.append((lanes, value))
@@ -70,7 +73,7 @@ def merge(parts: Parts, copy: bool = False) -> Any:
     whole = groups[0][0].count == sum(lanes.count for lanes, _ in parts)
     if len(groups) == 1 and (whole or isinstance(groups[0][1], (MaskedBatch, Number))):
         return groups[0][1]
-    return Varied(groups)
+    return Grouped(groups)
 
 
 def _are_alike_batches(parts: Parts) -> bool:
@@ -131,9 +134,9 @@ def _merge_alike(parts: Parts, copy: bool) -> Any:
     if isinstance(first, dict):
         return {key: column(key) for key in first}
     if isinstance(first, list) and any(
-        isinstance(value, Steps) or len(value) != len(first) for _, value in parts
+        isinstance(value, UnevenList) or len(value) != len(first) for _, value in parts
     ):
-        return Steps([e for part, value in parts for e in entries_of(value, part)], lanes)
+        return UnevenList([e for part, value in parts for e in entries_of(value, part)], lanes)
     if isinstance(first, (tuple, list)):
         joined = rebuild(first, [column(index) for index in range(len(first))])
         if not copy and joined:
@@ -172,6 +175,3 @@ def merge_tensors(parts: Parts, lanes: Lanes) -> MaskedBatch:
     index = spans(starts[lanes.ids], layout.counts) if axes else starts[lanes.ids]
     rows = unused.joined(torch.cat([x._rows for x in batches]), [part for part, _ in parts])
     return wrap(take(rows, index), layout, axes)
-
-
-Steps.merge = staticmethod(merge)

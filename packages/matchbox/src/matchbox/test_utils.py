@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 import matchbox.functional  # noqa: F401  The loop needs the helper methods on plain tensors.
-from matchbox.lanes import Lanes
 from matchbox.masked import MaskedBatch
-from matchbox.values import find, lanes_for, unpack
+from matchbox.state.lanes import Lanes
+from matchbox.values.base import find, lanes_for, unpack
 
 __all__ = ["mb_assert", "mb_assert_allclose", "mb_rand", "mb_test"]
 

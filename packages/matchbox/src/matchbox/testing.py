@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from matchbox.diagnostics.report import explain
 from matchbox.masked import MaskedBatch
-from matchbox.packing import like
-from matchbox.report import explain
-from matchbox.values import find, leaves, substitute, unpack
+from matchbox.masked.packing import like
+from matchbox.values.base import find, leaves, substitute, unpack
 
 __all__ = ["assert_matches_loop"]
 

@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from matchbox.rules.elementwise import NARY, SPECIAL, UNARY
+from matchbox.rules.elementwise.pointwise import NARY, SPECIAL, UNARY
 
 INPUTS = {
     "u": lambda make, t, s: make(t, 2).sigmoid() * 0.8 + 0.1,  # In the domain of most ops.

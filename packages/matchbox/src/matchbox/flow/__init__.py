@@ -17,7 +17,7 @@ from matchbox.flow.statements import Frame
 from matchbox.flow.streams import listed
 from matchbox.flow.text import concatenate, field, modulo
 from matchbox.merge import UNSET
-from matchbox.sequence import LocalList
+from matchbox.values.lists import LocalList
 
 __all__ = [
     "UNSET",

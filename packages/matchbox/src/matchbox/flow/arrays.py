@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from matchbox import births, seeds
-from matchbox.flow.apart import owners, shared_change
 from matchbox.flow.paths import active
+from matchbox.flow.per_group import owners, shared_change
 from matchbox.masked import MaskedBatch
 from matchbox.merge import merge
-from matchbox.raising import in_parts
-from matchbox.values import find, leaves, substitute, unpack
+from matchbox.outside import seeds
+from matchbox.state.raising import in_parts
+from matchbox.tracking import ownership
+from matchbox.values.base import find, leaves, substitute, unpack
 
 # These exist to be written to, so each example gets its own.
 _BUFFERS = {"zeros", "ones", "empty", "full", "zeros_like", "ones_like", "empty_like", "full_like"}
@@ -53,5 +54,5 @@ def _run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if target is not None and owners(target):
             raise shared_change(f"call {name}() on", target)
     result = func(*args, **kwargs)
-    births.note_arrays(result, (owner, args, kwargs))
+    ownership.note_arrays(result, (owner, args, kwargs))
     return result

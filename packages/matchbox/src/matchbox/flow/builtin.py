@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from matchbox import identity
+from matchbox import upcalls
 from matchbox.flow import containers, folds, forking, implicit, lists, objects, text
-from matchbox.flow.apart import by_group, owners, users_method
 from matchbox.flow.comprehensions import as_tuple
 from matchbox.flow.containers import Forked, Local, View
 from matchbox.flow.expressions import choose, contains, negate, passing, settle
 from matchbox.flow.paths import active
+from matchbox.flow.per_group import by_group, owners, users_method
 from matchbox.flow.pipes import Chained, Mapped, Zipped
 from matchbox.flow.streams import (
     Counting,
@@ -32,21 +32,22 @@ from matchbox.flow.streams import (
 )
 from matchbox.masked import MaskedBatch
 from matchbox.merge import merge
-from matchbox.number import Number, Shape, as_size, compute
-from matchbox.raising import go_on, raise_in
-from matchbox.sequence import LocalList, Steps
-from matchbox.values import Engine, PerExample, find
-from matchbox.varied import Varied
+from matchbox.state.raising import go_on, raise_in
+from matchbox.tracking import identity
+from matchbox.values.base import PerExample, find
+from matchbox.values.grouped import Grouped
+from matchbox.values.lists import LocalList, UnevenList
+from matchbox.values.number import Number, Shape, as_size, compute
 
 
 def _len(value: Any) -> Any:
     if isinstance(value, MaskedBatch) and value.dim():
         return value.size(0)
     value = value._mapping if isinstance(value, View) else value
-    if isinstance(value, (Steps, Forked)):
+    if isinstance(value, (UnevenList, Forked)):
         return value._length()
     method = users_method(value, "__len__")
-    return Engine.call(method, value) if method else NotImplemented
+    return upcalls.call(method, value) if method else NotImplemented
 
 
 def _range(*bounds: Any) -> Any:
@@ -62,7 +63,7 @@ def _range(*bounds: Any) -> Any:
         if index in ends:
             part = lanes.where(lengths > index)
         entries.append((part, start + index * step))
-    return Steps(entries, lanes)._as(range)
+    return UnevenList(entries, lanes)._as(range)
 
 
 def _zip(*iterables: Any, strict: bool = False) -> Any:
@@ -98,7 +99,7 @@ def _next(items: Any, *default: Any) -> Any:
         return NotImplemented
     if method := users_method(items, "__next__"):
         if not default:
-            return Engine.call(method, items)
+            return upcalls.call(method, items)
         items = Stepped(items)
     if not is_followed(items):
         return NotImplemented
@@ -115,12 +116,12 @@ def _next(items: Any, *default: Any) -> Any:
 
 
 def _map(func: Any, *iterables: Any, **options: Any) -> Any:
-    return Mapped(Zipped(*iterables, **options), lambda row: Engine.call(func, *row))
+    return Mapped(Zipped(*iterables, **options), lambda row: upcalls.call(func, *row))
 
 
 def _filter(func: Any, iterable: Any) -> Any:
     def sift(item: Any) -> Any:
-        kept = passing(item if func is None else Engine.call(func, item))
+        kept = passing(item if func is None else upcalls.call(func, item))
         return [(kept, item)] if kept else []
 
     return Mapped(stream(iterable), sift, sifts=True)
@@ -128,7 +129,7 @@ def _filter(func: Any, iterable: Any) -> Any:
 
 def _edit(func: Any, items: Any, *args: Any, **kwargs: Any) -> Any:
     """A function such as `heappush`, whose C code changes a list behind its back."""
-    if not isinstance(items, (LocalList, Steps)):
+    if not isinstance(items, (LocalList, UnevenList)):
         return NotImplemented
     if find((items, args)) is None and not owners(items):
         return NotImplemented
@@ -136,7 +137,7 @@ def _edit(func: Any, items: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _scalar(kind: type, value: Any, *rest: Any) -> Any:
-    if isinstance(value, (Steps, Forked)):
+    if isinstance(value, (UnevenList, Forked)):
         return NotImplemented
     return compute(kind, value.item() if isinstance(value, MaskedBatch) else value, *rest)
 
@@ -155,14 +156,14 @@ def _isinstance(value: Any, kinds: Any) -> Any:
 def _type(value: Any, *rest: Any) -> Any:
     if isinstance(value, MaskedBatch):
         return _of_originals(lambda x: torch.Tensor if type(x) is MaskedBatch else type(x), value)
-    if isinstance(value, (Number, Shape, Steps, Forked, Local, LocalList, Stream, View)):
+    if isinstance(value, (Number, Shape, UnevenList, Forked, Local, LocalList, Stream, View)):
         return value._kind
     return NotImplemented
 
 
 def class_of(value: Any) -> Any:
     """`value.__class__`."""
-    if type(value) is Varied:
+    if type(value) is Grouped:
         return by_group(class_of, (value,), value)
     kind = _type(value)
     return value.__class__ if kind is NotImplemented else kind
@@ -178,7 +179,7 @@ def _getattr(target: Any, name: str, *default: Any) -> Any:
         return class_of(target)
     if not default:
         return objects.present(implicit.attribute(target, name))
-    if isinstance(target, (Number, Steps)) and not objects.has_attribute(target, name):
+    if isinstance(target, (Number, UnevenList)) and not objects.has_attribute(target, name):
         return default[0]
     value = objects.lookup(target, name)
     return choose(objects.is_present(value), lambda: value, lambda: default[0])

@@ -14,32 +14,34 @@ import numpy as np
 import torch
 import torch.utils.checkpoint
 
-from matchbox import births, journal, private, seeds
+from matchbox import private, upcalls
 from matchbox.errors import from_user, refusal
 from matchbox.flow import builtin, ledger, modes, ordinary
-from matchbox.flow.apart import by_group, call_by_group, in_books, owners, shared_change
 from matchbox.flow.arrays import call_numpy, is_numpy
 from matchbox.flow.cached import CACHED, call_cached
 from matchbox.flow.constructors import construct, is_plain_class
 from matchbox.flow.containers import TRACKED, VIEWS, Forked, Local
 from matchbox.flow.effects import MUTATORS
 from matchbox.flow.expressions import choose, contains
-from matchbox.flow.functions import Above, convert, is_rewritable, register, through
+from matchbox.flow.functions import convert, is_rewritable, register, through
 from matchbox.flow.lists import edit
 from matchbox.flow.native import call_native, call_torch, check_reads, only_stores
 from matchbox.flow.objects import get_item, set_attribute, set_item
 from matchbox.flow.paths import active
-from matchbox.lanes import running
+from matchbox.flow.per_group import by_group, call_by_group, in_books, owners, shared_change
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
-from matchbox.number import Number
-from matchbox.sequence import LocalList, Steps
-from matchbox.values import Engine, PerExample, find, leaves
-from matchbox.varied import Varied
+from matchbox.outside import journal, seeds
+from matchbox.state.call import CALL
+from matchbox.state.lanes import running
+from matchbox.values.base import PerExample, find, leaves
+from matchbox.values.grouped import Grouped
+from matchbox.values.lists import LocalList, UnevenList
+from matchbox.values.number import Number
 
 _CONTAINERS = (list, dict, set, bytearray, collections.deque, np.ndarray, array.array)
 _WATCHED = (random.Random, *_CONTAINERS)
-_UNUSUAL = frozenset({type(UNSET), Varied, Number, np.ndarray, *journal.CONTAINERS})
+_UNUSUAL = frozenset({type(UNSET), Grouped, Number, np.ndarray, *journal.CONTAINERS})
 _TORCH_OPS = frozenset({torch.add.__module__, torch.nn.functional.linear.__module__})
 _SCALARS = frozenset({Number, bool, int, float, str, type(None), torch.dtype, torch.device})
 _MODULE_CALL = torch.nn.Module.__call__
@@ -47,14 +49,14 @@ _MODULE_CALL = torch.nn.Module.__call__
 
 def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`func(*args, **kwargs)`, as each running example would do it."""
-    if births.PLAIN.get() is None:  # A container has outlived the call that made it.
+    if CALL.get().scope is None:  # A container has outlived the call that made it.
         return func(*args, **kwargs)
     values = (func, *args, *kwargs.values())
     usual = _UNUSUAL.isdisjoint(map(type, values))
     for value in () if usual else values:
         if value is UNSET:
             UNSET.fail()
-        if type(value) is Varied and (value is func or not _takes_groups(func)):
+        if type(value) is Grouped and (value is func or not _takes_groups(func)):
             return call_by_group(value, values, kwargs)
     kind = type(func)
     if kind.__call__ is _MODULE_CALL:
@@ -91,12 +93,14 @@ def _takes_groups(func: Any) -> bool:
     recursive = code.co_name in code.co_names or code.co_name in code.co_freevars
     if not recursive or "super" in code.co_names or type(inner) is not FunctionType:
         return False
-    return is_rewritable(inner) and type(Above.rewritten(inner)) is FunctionType
+    return is_rewritable(inner) and type(upcalls.rewritten(inner)) is FunctionType
 
 
 def _call_other(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     owner = getattr(func, "__self__", None)
-    if type(owner) in (LocalList, Steps) and func.__name__ == "append":  # The usual one in a loop.
+    if (
+        type(owner) in (LocalList, UnevenList) and func.__name__ == "append"
+    ):  # The usual one in a loop.
         return owner.append(*args, **kwargs)  # type: ignore[union-attr]
     if func is warnings.warn:
         named = dict(zip(("message", "category", "stacklevel", "source"), args, strict=False))
@@ -206,7 +210,7 @@ def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 def _call_hook(hook: Any, /, *args: Any) -> Any:
     """Rewritten, since it may draw. But not for each group, since it may add to a log."""
-    return hook(*args) if Varied in map(type, args) else call(hook, *args)
+    return hook(*args) if Grouped in map(type, args) else call(hook, *args)
 
 
 def _forward(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -246,7 +250,7 @@ def _call_back(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
 
 def _draw(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Python's random draws, one for each example."""
-    if func.__name__ == "shuffle" and args and isinstance(args[0], (LocalList, Steps)):
+    if func.__name__ == "shuffle" and args and isinstance(args[0], (LocalList, UnevenList)):
         return edit(args[0], func)
     if func.__name__ == "shuffle":
         raise refusal("Examples cannot each shuffle one list in place. Use random.sample.")
@@ -258,7 +262,6 @@ def _draw(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return merge(parts)
 
 
-Engine.call = staticmethod(call)
 _STACKS = (torch.nn.Transformer, torch.nn.TransformerEncoder, torch.nn.TransformerDecoder)
 register(through(_call_back), torch.nn.Module.apply, *(stack.forward for stack in _STACKS))
 register(lambda _: call_module, _MODULE_CALL)  # For the `__call__` of a subclass.

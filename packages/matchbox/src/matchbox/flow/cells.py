@@ -5,22 +5,24 @@ from collections.abc import Callable
 from types import CellType
 from typing import Any
 
-from matchbox import births, callers, journal
 from matchbox.errors import user_line
 from matchbox.flow import ledger
-from matchbox.flow.apart import blend, owners, rebind_outer
 from matchbox.flow.expressions import passing
 from matchbox.flow.forking import LocalDict
 from matchbox.flow.implicit import augment
 from matchbox.flow.objects import is_present
 from matchbox.flow.paths import active
-from matchbox.lanes import diverged
+from matchbox.flow.per_group import blend, owners, rebind_outer
 from matchbox.merge import UNSET, merge
-from matchbox.number import Number
-from matchbox.provenance import is_from_sizes
-from matchbox.raising import abandon, attempt, go_on
-from matchbox.sequence import Entries
-from matchbox.varied import Varied
+from matchbox.outside import assignments, journal
+from matchbox.state.call import CALL
+from matchbox.state.lanes import diverged
+from matchbox.state.raising import abandon, attempt, go_on
+from matchbox.tracking import ownership
+from matchbox.tracking.provenance import is_from_sizes
+from matchbox.values.grouped import Grouped
+from matchbox.values.lists import Entries
+from matchbox.values.number import Number
 
 
 def bound(value: Any, name: str, free: bool = False) -> Any:
@@ -47,17 +49,17 @@ def variables(found: dict[str, Any]) -> Any:
 
 def declare(variables: Callable[[], Any]) -> None:
     """Note that the running examples each have their own of the variables that a lambda reads."""
-    state = births.PLAIN.get()
+    scope = ownership.current()
     for cell in variables.__closure__ or ():
-        if state is not None:
-            state.cells[id(cell)] = cell, active()
+        if scope is not None:
+            scope.cells[id(cell)] = cell, active()
 
 
 def before_global(name: str) -> None:
     """Before a statement that assigns a global."""
     variables, record = sys._getframe(1).f_globals, journal.current()
     change = record.change(variables, name, None) if record else None
-    if change and ledger.BOOKS.get() is None and diverged():
+    if change and CALL.get().books is None and diverged():
         change.before = variables.get(name, UNSET)  # Only its value can tell if it is a cache.
     else:
         rebind_outer(name, variables)
@@ -65,11 +67,11 @@ def before_global(name: str) -> None:
 
 def after_global(name: str) -> None:
     variables, record = sys._getframe(1).f_globals, journal.current()
-    value, looked = variables.get(name, UNSET), callers.have_read(name)
+    value, looked = variables.get(name, UNSET), assignments.have_read(name)
     if looked:
         journal.read(variables, name)
     change = record.change(variables, name, None) if record else None
-    if change and ledger.BOOKS.get() is None and (others := owners(variables)):
+    if change and CALL.get().books is None and (others := owners(variables)):
         sized = is_from_sizes(value) and type(value) in (int, Number)
         if not sized and not journal.is_table(value):
             ledger.put(variables, (name,), change.before)
@@ -100,11 +102,11 @@ class Cell:
         self.assign(UNSET)
 
     def assign(self, value: Any) -> Any:
-        state, merged = births.PLAIN.get(), value
-        known = state.cells.get(id(self._cell)) if state else None
+        scope, merged = ownership.current(), value
+        known = scope.cells.get(id(self._cell)) if scope else None
         if known is None:
             rebind_outer(name := self._read.__code__.co_freevars[0], self._cell)
-            if callers.have_read(name):
+            if assignments.have_read(name):
                 journal.read(self._cell, "cell_contents")
             journal.write(self._cell, "cell_contents", value, setattr)
         elif others := known[1] - active():
@@ -130,11 +132,11 @@ class Latest:
             for part, old in groups
             if part.bits & ~lanes.bits
         ]
-        groups += item._within(lanes) if type(item) is Varied else [(lanes, item)]
+        groups += item._within(lanes) if type(item) is Grouped else [(lanes, item)]
         cell.cell_contents = item
 
     def after(self, entries: Entries) -> Entries:
         for cell, groups in self._cells.values():
             if len(groups) > 1:  # Not merged, since most closures are dead by now.
-                cell.cell_contents = Varied(groups.copy())
+                cell.cell_contents = Grouped(groups.copy())
         return entries

@@ -4,17 +4,18 @@ from collections.abc import Callable, Iterator
 from types import GeneratorType
 from typing import Any
 
+from matchbox import upcalls
 from matchbox.errors import mark_partial
-from matchbox.flow.apart import by_group
 from matchbox.flow.expressions import Thunk, passing
 from matchbox.flow.paths import active, positions
+from matchbox.flow.per_group import by_group
 from matchbox.flow.pipes import Chained, Mapped, Zipped
 from matchbox.flow.streams import Stream, collected, is_followed, listed, stream
-from matchbox.lanes import ACTIVE, CATCHER, Lanes
-from matchbox.number import Number
-from matchbox.raising import attempt, go_on, raise_in, survivors
-from matchbox.sequence import Entries, LocalList, Steps, entries_of
-from matchbox.values import Engine
+from matchbox.state.call import CALL
+from matchbox.state.lanes import ACTIVE, Lanes
+from matchbox.state.raising import attempt, go_on, raise_in, survivors
+from matchbox.values.lists import Entries, LocalList, UnevenList, entries_of
+from matchbox.values.number import Number
 
 
 def clause(iterable: Thunk, shape: Any = None) -> Iterator[Any]:
@@ -49,7 +50,7 @@ def keep(condition: Thunk) -> bool:
 
 
 def tag(element: Thunk) -> tuple[Lanes, Any]:
-    return (active(), element()) if CATCHER.get() is None else attempt(active(), element)
+    return (active(), element()) if CALL.get().catcher is None else attempt(active(), element)
 
 
 def _run(comprehension: Callable[..., Entries], *args: Any) -> Entries:
@@ -77,14 +78,14 @@ def generate(iterable: Any, step: Callable[[Any], Entries], nested: bool) -> Str
 
 def as_tuple(items: list[Any]) -> Any:
     """A list that nothing else refers to, as a tuple."""
-    if not isinstance(items, Steps):
+    if not isinstance(items, UnevenList):
         return tuple(items)
     return items._as(tuple) if isinstance(items._length(), Number) else tuple(iter(items))
 
 
 def joined(kind: str, *parts: Any) -> Any:
     """`[*a, b]` or `(*a, b)`."""
-    if Steps not in map(type, parts):
+    if UnevenList not in map(type, parts):
         items = [item for part in parts for item in part]
         return tuple(items) if kind == "tuple" else LocalList(items)
     lanes = active()
@@ -95,9 +96,9 @@ def joined(kind: str, *parts: Any) -> Any:
 def apply(func: Any, args: Any, /, **kwargs: Any) -> Any:
     """`func(*args)`, once for each number of arguments."""
     if type(args) is tuple:
-        return Engine.call(func, *args, **kwargs)
+        return upcalls.call(func, *args, **kwargs)
     count = args._length()
-    return by_group(lambda _: Engine.call(func, *iter(args), **kwargs), (count,), count)
+    return by_group(lambda _: upcalls.call(func, *iter(args), **kwargs), (count,), count)
 
 
 def spread(value: Any, shape: Any) -> Any:
@@ -108,7 +109,7 @@ def spread(value: Any, shape: Any) -> Any:
     if isinstance(value, Iterator) and not starred:  # Python reads one item more, and no further.
         value = Mapped(Zipped(range(len(shape) + 1), value), lambda pair: pair[1])
     items = listed(value)
-    if isinstance(items, Steps):
+    if isinstance(items, UnevenList):
         lanes, least = active(), len(shape) - starred
         lengths = items._lengths(lanes)
         for wrong, what in ((lengths < least, "not enough"), (lengths > least, "too many")):

@@ -4,9 +4,9 @@ import dataclasses
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
-from matchbox import births
-from matchbox.flow.apart import bookkeeping, users_method
-from matchbox.values import Engine
+from matchbox import upcalls
+from matchbox.flow.per_group import bookkeeping, users_method
+from matchbox.tracking import ownership
 
 
 def is_plain_class(cls: Any) -> bool:
@@ -22,14 +22,14 @@ def construct(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return instance
     fresh = cls.__new__ is object.__new__  # Another `__new__` may hand out a shared instance.
     if fresh:
-        births.note_object(instance)
+        ownership.note_object(instance)
     code = getattr(cls.__init__, "__code__", None)
     if code and code.co_filename == "<string>" and dataclasses.is_dataclass(cls):
         # This `__init__` has no source, so the calls that it would make are made here.
         given = {*code.co_varnames[1 : len(args) + 1], *kwargs}
         for field in dataclasses.fields(cls):
             if field.init and field.name not in given and callable(field.default_factory):
-                kwargs = {**kwargs, field.name: Engine.call(field.default_factory)}
+                kwargs = {**kwargs, field.name: upcalls.call(field.default_factory)}
         if fresh:
             if users_method(instance, "__post_init__"):
                 _fill(instance, args, kwargs)

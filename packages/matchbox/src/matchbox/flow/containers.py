@@ -11,15 +11,16 @@ from functools import partial
 from operator import getitem
 from typing import Any
 
-from matchbox.flow.apart import holders
+from matchbox import upcalls
+from matchbox.flow.per_group import holders
 from matchbox.flow.pipes import Mapped, Zipped
 from matchbox.flow.streams import Counting, Stream, listed, stream
-from matchbox.lanes import ACTIVE, Lanes
 from matchbox.merge import merge
-from matchbox.raising import in_parts
-from matchbox.sequence import Entries, LocalList, Steps, unreadable
-from matchbox.values import Engine, PerExample, find, lanes_for, unpack
-from matchbox.varied import Varied
+from matchbox.state.lanes import ACTIVE, Lanes
+from matchbox.state.raising import in_parts
+from matchbox.values.base import PerExample, find, lanes_for, unpack
+from matchbox.values.grouped import Grouped
+from matchbox.values.lists import Entries, LocalList, UnevenList, unreadable
 
 LOCAL: dict[Any, Any] = {}  # By Python's own type. `flow.forking` makes these classes.
 FORKED: dict[Any, Any] = {}
@@ -139,8 +140,8 @@ class Forked(PerExample):
     def _drain(self, lanes: Lanes) -> Entries:
         return [(part, item) for part, mine in self._within(lanes) for item in mine]
 
-    def _steps(self) -> Steps:
-        return Steps(self._drain(lanes_for(self)), lanes_for(self))
+    def _steps(self) -> UnevenList:
+        return UnevenList(self._drain(lanes_for(self)), lanes_for(self))
 
     def _stream(self) -> Stream:
         return _stream_of(self, self._steps())
@@ -169,11 +170,11 @@ class Forked(PerExample):
         return _restore, (self._kind, self._held, self._groups)
 
     def __repr__(self) -> str:
-        return repr(Varied(self._groups))
+        return repr(Grouped(self._groups))
 
 
 # These follow each example by themselves.
-TRACKED: Any = (LocalList, Steps, Local, Forked)
+TRACKED: Any = (LocalList, UnevenList, Local, Forked)
 
 
 def _stream_of(container: Any, items: list[Any]) -> Stream:
@@ -185,7 +186,7 @@ def _stream_of(container: Any, items: list[Any]) -> Stream:
 
 def _item(container: Any, key: Any) -> Any:
     """Examples that have read different numbers of items ask for different keys."""
-    return container[key] if find(key) is None else Engine.call(getitem, container, key)
+    return container[key] if find(key) is None else upcalls.call(getitem, container, key)
 
 
 def _restore(kind: type, held: Lanes, groups: Entries) -> Any:

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 from matchbox.errors import is_library
 from matchbox.flow.reach import MUTATORS as MUTATORS
 from matchbox.flow.streams import Stream
-from matchbox.iteration import assigns_outside, closed_over
-from matchbox.values import PerExample, fields_of, leaves
+from matchbox.values.base import PerExample, fields_of, leaves
+from matchbox.values.uneven_iteration import assigns_outside, closed_over
 
 _STORES = {"STORE_ATTR", "DELETE_ATTR", "STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE"}
 # What follows a `yield` whose value is dropped, and the one inside a `yield from`.

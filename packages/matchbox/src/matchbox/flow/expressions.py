@@ -8,26 +8,28 @@ from typing import Any
 
 from torch import Tensor
 
-from matchbox import identity, journal
+from matchbox import upcalls
+from matchbox.dispatch import arithmetic
 from matchbox.flow import ledger, modes
-from matchbox.flow.apart import by_group, for_each, own, users_method
 from matchbox.flow.containers import Forked, View
 from matchbox.flow.implicit import operate
 from matchbox.flow.keys import as_key, with_keys
 from matchbox.flow.objects import is_present
 from matchbox.flow.paths import active, takers
+from matchbox.flow.per_group import by_group, for_each, own, users_method
 from matchbox.flow.pipes import Mapped
 from matchbox.flow.streams import Stream, stream
-from matchbox.lanes import Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
-from matchbox.number import Number, compute, number
-from matchbox.raising import attempt, go_on
-from matchbox.rules import short
-from matchbox.rules.copies import identical, may_be_identical
-from matchbox.sequence import Steps
-from matchbox.values import Engine, PerExample, differs, find, lanes_for, leaves
-from matchbox.varied import Varied
+from matchbox.mutation.copies import identical, may_be_identical
+from matchbox.outside import journal
+from matchbox.state.lanes import Lanes
+from matchbox.state.raising import attempt, go_on
+from matchbox.tracking import identity
+from matchbox.values.base import PerExample, differs, find, lanes_for, leaves
+from matchbox.values.grouped import Grouped
+from matchbox.values.lists import UnevenList
+from matchbox.values.number import Number, compute, number
 
 Thunk = Callable[[], Any]
 
@@ -36,7 +38,7 @@ def truth(value: Any) -> Any:
     """What decides a condition: the value itself, unless the user's class has a method for it."""
     if type(value) is bool or isinstance(value, Tensor):
         return value
-    if type(value) is Varied:
+    if type(value) is Grouped:
         if all(mine is None or isinstance(mine, (int, str, Tensor)) for _, mine in value._groups):
             return value
         return by_group(lambda own: negate(negate(own)), (value,), value)
@@ -44,7 +46,7 @@ def truth(value: Any) -> Any:
         return value._length()
     name = "__bool__" if hasattr(type(value), "__bool__") else "__len__"
     method = users_method(value, name)
-    return Engine.call(method, value) if method else ledger.read(value)
+    return upcalls.call(method, value) if method else ledger.read(value)
 
 
 def verdict(condition: Any) -> bool | Lanes:
@@ -130,7 +132,7 @@ def compare(left: Any, name: str, right: Any, rest: Callable[[Any], Any] | None 
     """One link of a comparison. `rest` takes `right`, and does the later links of a chain."""
     op = _COMPARISONS.get(name)
     if op and type(left) in _PLAIN_OPERANDS and type(right) in _PLAIN_OPERANDS:
-        result = short.operate(op, left, right)
+        result = arithmetic.operate(op, left, right)
     else:
         result = _compare(left, name, right)
     return result if rest is None else both(result, lambda: rest(right))
@@ -140,7 +142,7 @@ def _compare(left: Any, name: str, right: Any) -> Any:
     for side in (left, right):
         if side is UNSET:
             UNSET.fail()
-        if isinstance(side, Varied):
+        if isinstance(side, Grouped):
             if side is left:
                 return by_group(lambda own: _compare(own, name, right), (side,), side)
             return by_group(lambda own: _compare(left, name, own), (side,), side)
@@ -161,7 +163,7 @@ def _compare(left: Any, name: str, right: Any) -> Any:
         return for_each(lambda: op(left, right))
     elif method := users_method(left, f"__{op.__name__}__"):
         # Otherwise the right side may have the first say.
-        result = Engine.call(method, left, right) if type(left) is type(right) else NotImplemented
+        result = upcalls.call(method, left, right) if type(left) is type(right) else NotImplemented
         if result is not NotImplemented:
             return result
     return operate(op, left, right)
@@ -201,15 +203,15 @@ def _differs(value: Any) -> bool:
 
 def contains(container: Any, item: Any) -> Any:
     if method := users_method(container, "__contains__"):
-        return negate(negate(Engine.call(method, container, item)))
+        return negate(negate(upcalls.call(method, container, item)))
     item = as_key(ledger.read(container, item), item)
     if isinstance(container, Forked):
         return container.__contains__(item)  # type: ignore[operator]
     if isinstance(container, (dict, set, frozenset)):
         for leaf in leaves(item):
-            if isinstance(leaf, (Number, Varied)):
+            if isinstance(leaf, (Number, Grouped)):
                 return by_group(lambda own: contains(container, own), (item,), leaf)
-        if isinstance(item, Steps):
+        if isinstance(item, UnevenList):
             return for_each(lambda: own(item) in container)
         if not isinstance(container, dict):
             return item in container
@@ -232,7 +234,7 @@ def _holds_tensors(container: Any, item: Any) -> bool:
     """Whether a search is of or for batches, so that a kernel for each position beats a loop."""
     if not isinstance(container, (list, tuple, ValuesView)):
         return False
-    values = container._entries if isinstance(container, Steps) else container
+    values = container._entries if isinstance(container, UnevenList) else container
     return isinstance(container, ValuesView) or MaskedBatch in map(type, leaves((item, values)))
 
 

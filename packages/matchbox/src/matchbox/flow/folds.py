@@ -6,18 +6,19 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from matchbox import upcalls
 from matchbox.flow import implicit, lists
-from matchbox.flow.apart import for_each, own
 from matchbox.flow.expressions import choose, passing
 from matchbox.flow.paths import active
+from matchbox.flow.per_group import for_each, own
 from matchbox.flow.streams import Pulled, Shared, is_followed, stream
-from matchbox.lanes import Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
-from matchbox.number import DTYPES, Number, compute
-from matchbox.raising import attempt, go_on, raise_in
-from matchbox.sequence import Entries, Steps
-from matchbox.values import Engine, find
+from matchbox.state.lanes import Lanes
+from matchbox.state.raising import attempt, go_on, raise_in
+from matchbox.values.base import find
+from matchbox.values.lists import Entries, UnevenList
+from matchbox.values.number import DTYPES, Number, compute
 
 
 def _among(entries: Entries, lanes: Lanes) -> Entries:
@@ -39,7 +40,9 @@ def _fold(combine: Callable[[Any, Any], Any], items: Iterable[Pulled], start: An
 
 def total(iterable: Any, /, start: Any = 0) -> Any:
     """`sum`."""
-    if not is_followed(iterable) or (isinstance(iterable, list) and type(iterable) is not Steps):
+    if not is_followed(iterable) or (
+        isinstance(iterable, list) and type(iterable) is not UnevenList
+    ):
         return sum(iterable, start)
     lanes, numbers = active(), list[Any]()
     items = stream(iterable)._each(lanes)
@@ -62,7 +65,7 @@ def reduce(func: Any, iterable: Any, initial: Any = UNSET) -> Any:
         if empty := go_on(lanes) - part:
             raise_in(empty, TypeError("reduce() of empty iterable with no initial value"))
             go_on(lanes)
-    return _fold(functools.partial(Engine.call, func), items._each(active()), initial)
+    return _fold(functools.partial(upcalls.call, func), items._each(active()), initial)
 
 
 def extreme(pick: Any, *args: Any, **options: Any) -> Any:
@@ -77,7 +80,7 @@ def extreme(pick: Any, *args: Any, **options: Any) -> Any:
         return lists.extreme(pick, *args, **options)
     lanes, key, best = active(), options.pop("key", None), Entries()
     for part, item in (stream if is_followed(args[0]) else Shared)(args[0])._each(lanes):
-        part, rank = (part, item) if key is None else attempt(part, Engine.call, key, item)
+        part, rank = (part, item) if key is None else attempt(part, upcalls.call, key, item)
         if rivals := [(held, pair[0]) for held, pair in _among(best, part)]:
             asked = Lanes.union(held for held, _ in rivals) & part
             ran, winners = attempt(asked, _beats, op, rank, merge(rivals))
@@ -98,4 +101,4 @@ def _beats(op: Any, new: Any, old: Any) -> Lanes:
 def ranked(reverse: bool, n: Any, iterable: Any, key: Any = None) -> Any:
     """`heapq.nlargest` or `nsmallest`."""
     items = lists.sort(iterable, key=key, reverse=reverse)
-    return Engine.call(operator.getitem, items, slice(extreme(max, n, 0)))
+    return upcalls.call(operator.getitem, items, slice(extreme(max, n, 0)))

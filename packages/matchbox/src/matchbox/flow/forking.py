@@ -6,17 +6,18 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping, Set
 from typing import Any
 
-from matchbox.flow.apart import by_group, for_each, own, shared_change
+from matchbox import upcalls
 from matchbox.flow.containers import FORKED, LOCAL, VIEWS, Forked, Local, localize
 from matchbox.flow.keys import as_key, with_keys
+from matchbox.flow.per_group import by_group, for_each, own, shared_change
 from matchbox.flow.streams import is_followed, listed
-from matchbox.lanes import ACTIVE, Lanes
 from matchbox.merge import merge
-from matchbox.number import Number
-from matchbox.raising import attempt, go_on
-from matchbox.sequence import LocalList, Steps
-from matchbox.values import Engine, PerExample, find, lanes_for, leaves
-from matchbox.varied import Varied
+from matchbox.state.lanes import ACTIVE, Lanes
+from matchbox.state.raising import attempt, go_on
+from matchbox.values.base import PerExample, find, lanes_for, leaves
+from matchbox.values.grouped import Grouped
+from matchbox.values.lists import LocalList, UnevenList
+from matchbox.values.number import Number
 
 
 def _names(text: str) -> frozenset[str]:
@@ -46,7 +47,7 @@ def _is_keyed(name: str, container: Any) -> bool:
 def _differing_key(container: Any, key: Any) -> Any:
     for leaf in leaves(key):
         positional = isinstance(container, deque) and isinstance(leaf, PerExample)
-        if positional or isinstance(leaf, (Number, Varied, Steps)):
+        if positional or isinstance(leaf, (Number, Grouped, UnevenList)):
             return leaf
     return None
 
@@ -83,7 +84,7 @@ def _operand(value: Any) -> Any:
     """An argument that is read whole. An iterator is read for all examples together."""
     if isinstance(value, _Right):
         return value.forked
-    if isinstance(value, Varied):
+    if isinstance(value, Grouped):
         keyed = any(isinstance(mine, (Mapping, Set)) for _, mine in value._groups)
         return value if keyed else listed(value)
     whole = isinstance(value, (Local, Forked, LocalList, Mapping))
@@ -107,7 +108,7 @@ def _keys_differ(container: Any, value: Any) -> bool:
 
 def _own_operand(container: Any, value: Any) -> Any:
     """An argument as the one running example has it. What is only stored stays as it is."""
-    while isinstance(value, (Varied, Forked)):
+    while isinstance(value, (Grouped, Forked)):
         value = value._within(lanes_for(value))[0][1]
     if isinstance(value, dict) or not isinstance(value, (list, tuple, deque)):
         return value
@@ -145,7 +146,7 @@ def _method(name: str) -> Callable[..., Any]:
         if keyed := args and _is_keyed(name, self):
             args = as_key(self, args[0]), *args[1:]
             key = _differing_key(self, args[0])
-        if isinstance(key, Steps):
+        if isinstance(key, UnevenList):
             return for_each(lambda: method(self, own(args[0]), *args[1:], **kwargs), lanes)
         if key is not None:
             return by_group(lambda mine: method(self, mine, *args[1:], **kwargs), args[:1], key)
@@ -188,14 +189,16 @@ def _apply(self: Any, name: str, lanes: Lanes, args: tuple[Any, ...], kwargs: An
 def _missing(self: Any, key: Any) -> Any:
     if self.default_factory is None:
         raise KeyError(key)
-    value = self[key] = Engine.call(self.default_factory)
+    value = self[key] = upcalls.call(self.default_factory)
     return value
 
 
 def _get_or_make(self: Any, key: Any) -> Any:
     """A `defaultdict` makes the item for the examples that lack it."""
     key = as_key(self, key)
-    if (differing := _differing_key(self, key)) is not None and not isinstance(differing, Steps):
+    if (differing := _differing_key(self, key)) is not None and not isinstance(
+        differing, UnevenList
+    ):
         return by_group(self.__getitem__, (key,), differing)
     lanes = lanes_for(self)
     if lacking := Lanes.union(part for part, mine in self._within(lanes) if key not in mine):

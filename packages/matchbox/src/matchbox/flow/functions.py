@@ -4,6 +4,7 @@ One table has the answer for each code object, so a call pays for none of the sp
 """
 
 import contextlib
+import contextvars
 import functools
 import heapq
 import inspect
@@ -14,29 +15,31 @@ import weakref
 from collections.abc import Callable, MutableMapping, MutableSequence
 from functools import partial
 from types import CellType, FunctionType
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.utils.checkpoint
 from torch import nn
 
-from matchbox import private, seeds, tracebacks
+from matchbox import private, upcalls
+from matchbox.diagnostics import tracebacks
+from matchbox.dispatch.autograd import clearing
+from matchbox.dispatch.fallback import per_example
 from matchbox.errors import from_user, is_library, refusal
 from matchbox.flow import modes, text
-from matchbox.flow.apart import by_group, owners, shared_change
 from matchbox.flow.arrays import call_numpy, is_numpy
 from matchbox.flow.containers import TRACKED
 from matchbox.flow.effects import MUTATORS
 from matchbox.flow.generators import call_generator
 from matchbox.flow.native import call_native
 from matchbox.flow.paths import active
+from matchbox.flow.per_group import by_group, owners, shared_change
 from matchbox.flow.streams import Stream, listed
-from matchbox.lanes import deferred, diverged, running
 from matchbox.masked import MaskedBatch
-from matchbox.number import Number
-from matchbox.rules import clearing
-from matchbox.rules.fallback import per_example
-from matchbox.values import Engine, find, narrow, unpack
+from matchbox.outside import seeds
+from matchbox.state.lanes import deferred, diverged, leave_call, running
+from matchbox.values.base import find, narrow, unpack
+from matchbox.values.number import Number
 
 Form = Callable[[Any], Callable[..., Any]]  # From a function to what runs in its place.
 
@@ -62,13 +65,6 @@ _LIBRARY_CONTAINERS = (
 _EDITS = MUTATORS | {"put", "put_nowait", "get_nowait", "enter_context", "callback", "push"}
 
 
-class Above:
-    """The forms that need the layers above this one. `matchbox.entry` fills them in."""
-
-    rewritten: ClassVar[Form]
-    outside_the_call: ClassVar[Form]
-
-
 def convert(function: FunctionType) -> Callable[..., Any]:
     """What a call of `function` runs under `batch`."""
     form = _FORMS.get(id(function.__code__), _learn)
@@ -90,7 +86,7 @@ def through(handler: Callable[..., Any]) -> Form:
 
 def batched(target: Any) -> Callable[..., Any]:
     """`convert` for any callable."""
-    return convert(target) if type(target) is FunctionType else partial(Engine.call, target)
+    return convert(target) if type(target) is FunctionType else partial(upcalls.call, target)
 
 
 def is_rewritable(function: FunctionType) -> bool:
@@ -116,7 +112,7 @@ def _family(function: FunctionType) -> Form | None:
     if code.co_flags & inspect.CO_GENERATOR and not is_library(code.co_filename):
         return through(call_generator)
     if is_rewritable(function):
-        return Above.rewritten
+        return upcalls.rewritten
     if home.startswith(f"{private.DYNAMO}."):
         return _uncompiled
     if home.startswith("numpy."):
@@ -128,7 +124,7 @@ def _family(function: FunctionType) -> Form | None:
     if code.co_filename in _TRANSFORMS:
         return through(_transform)
     if code.co_name in _SCHEDULERS and home.startswith("asyncio."):
-        return Above.outside_the_call
+        return _outside_the_call
     if code.co_qualname == "set_trace":
         return lambda _: tracebacks.set_trace
     return through(_edit) if code.co_name in _EDITS else None
@@ -137,8 +133,14 @@ def _family(function: FunctionType) -> Form | None:
 def _uncompiled(function: FunctionType) -> Callable[..., Any]:
     """What `torch.compile` or `torch.compiler.disable` was given, so that it is rewritten."""
     if function.__qualname__ == "OptimizedModule.__call__":
-        return partial(Engine.call, nn.Module.__call__)
+        return partial(upcalls.call, nn.Module.__call__)
     return batched(function.__wrapped__) if hasattr(function, "__wrapped__") else function
+
+
+def _outside_the_call(function: FunctionType) -> Callable[..., Any]:
+    context = contextvars.copy_context()
+    context.run(leave_call)
+    return partial(context.run, function)
 
 
 def _on_real_numbers(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
@@ -173,9 +175,9 @@ def _build(builder: FunctionType, first: Any, /, *args: Any, **kwargs: Any) -> A
 
 def _checkpoint(checkpoint: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
     if checkpoint is not _CHECKPOINT:  # Its code is a wrapper's, which only keeps Dynamo away.
-        return Engine.call(checkpoint.__wrapped__, *args, **kwargs)  # type: ignore[attr-defined]
+        return upcalls.call(checkpoint.__wrapped__, *args, **kwargs)  # type: ignore[attr-defined]
     seeds.forget()  # When it runs again, it must draw in the same way.
-    args = (deferred(partial(Engine.call, args[0]), active()), *args[1:]) if args else args
+    args = (deferred(partial(upcalls.call, args[0]), active()), *args[1:]) if args else args
     return checkpoint(*args, **kwargs)
 
 
@@ -220,7 +222,7 @@ def _register_hook(method: FunctionType, module: Any, /, *args: Any, **kwargs: A
 def _single_dispatch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not args:
         return function(**kwargs)  # Python's own complaint.
-    call = Engine.call
+    call = upcalls.call
     return call(call(function.dispatch, call(type, args[0])), *args, **kwargs)
 
 

@@ -7,20 +7,21 @@ from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, GeneratorType
 from typing import Any
 
-from matchbox import births
+from matchbox import upcalls
 from matchbox.errors import BatchError, refusal
 from matchbox.flow import ledger, ordinary
-from matchbox.flow.apart import for_each
 from matchbox.flow.effects import guards_of, has_effects, is_shareable_only
 from matchbox.flow.paths import active
+from matchbox.flow.per_group import for_each
 from matchbox.flow.pipes import Chained
 from matchbox.flow.reach import Reach
 from matchbox.flow.streams import END, Separate, Shared, Stream, is_followed, stream
-from matchbox.iteration import closed_over
-from matchbox.lanes import Lanes, running
-from matchbox.number import Number
-from matchbox.values import Engine, PerExample, differs, leaves
-from matchbox.varied import Varied
+from matchbox.state.lanes import Lanes, running
+from matchbox.tracking import ownership
+from matchbox.values.base import PerExample, differs, leaves
+from matchbox.values.grouped import Grouped
+from matchbox.values.number import Number
+from matchbox.values.uneven_iteration import closed_over
 
 _RESOURCES = {"acquire", "open", "print", "set_grad_enabled", "__enter__"}
 _CALL_BACK = {itertools.accumulate, itertools.dropwhile, itertools.filterfalse, itertools.groupby}
@@ -62,7 +63,7 @@ class _Finalised:
         raise NotImplementedError
 
     def __del__(self) -> None:
-        if self._state is not None and self._state is births.PLAIN.get():
+        if self._state is not None and self._state is ownership.current():
             try:
                 with running(self._held):
                     self.close()
@@ -75,7 +76,7 @@ class _Tidy(Separate, _Finalised):
 
     def __init__(self, make: Callable[[], Iterator[Any]]) -> None:
         super().__init__(make)
-        self._state = births.PLAIN.get()
+        self._state = ownership.current()
 
     def _advance(self, func: Any, *args: Any) -> Any:
         return ordinary.run(func, args, {}, once=True)
@@ -101,7 +102,7 @@ class _Scoped(Shared, _Finalised):
 
     def __init__(self, source: Iterator[Any], strict: bool) -> None:
         super().__init__(source, repeatable=False)
-        self._strict, self._books, self._state = strict, ledger.Books(active()), births.PLAIN.get()
+        self._strict, self._books, self._state = strict, ledger.Books(active()), ownership.current()
         self._ended = 0  # The bits of the examples that have read it to its end.
 
     def _step(self) -> Any:
@@ -137,7 +138,7 @@ def _separately(
     values = [stream(x) if isinstance(x, Iterator) else x for x in (*args, *kwargs.values())]
 
     def start() -> Any:
-        mine = [x._here() if isinstance(x, (Number, Varied)) else x for x in values]
+        mine = [x._here() if isinstance(x, (Number, Grouped)) else x for x in values]
         return func(*mine[: len(args)], **dict(zip(kwargs, mine[len(args) :], strict=True)))
 
     return kind(start)
@@ -153,7 +154,7 @@ def call_itertools(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
     def rewritten(value: Any) -> Any:
         return (
-            functools.partial(Engine.call, value) if calls_back and _is_function(value) else value
+            functools.partial(upcalls.call, value) if calls_back and _is_function(value) else value
         )
 
     return _separately(

@@ -10,17 +10,18 @@ from matchbox.flow.implicit import Manager
 from matchbox.flow.parking import stow
 from matchbox.flow.paths import active
 from matchbox.flow.statements import Frame, Parked, State
-from matchbox.lanes import ACTIVE, CATCHER, Lanes
 from matchbox.merge import UNSET
-from matchbox.raising import Catcher, Gone, abandon, survivors
-from matchbox.values import unpack
-from matchbox.varied import Varied
+from matchbox.state.call import CALL
+from matchbox.state.lanes import ACTIVE, Lanes
+from matchbox.state.raising import Catcher, Gone, abandon, survivors
+from matchbox.values.base import unpack
+from matchbox.values.grouped import Grouped
 
 
 def thrown(error: Any, cause: Any = UNSET) -> Any:
     """What `raise` raises. If errors differ, as with `KeyError(n)`, each group raises its own."""
     lanes = active()
-    groups = error._within(lanes) if isinstance(error, Varied) else [(lanes, error)]
+    groups = error._within(lanes) if isinstance(error, Grouped) else [(lanes, error)]
     for part, own in groups:
         own = own() if isinstance(own, type) and issubclass(own, BaseException) else own
         if not isinstance(own, BaseException):
@@ -109,7 +110,7 @@ class Finally(_Body):
     """`try` with `finally`. The block runs once for all, then each group goes its own way."""
 
     def __init__(self, frame: Frame, state: Callable[[], State]) -> None:
-        super().__init__(frame, state, CATCHER.get() is not None)
+        super().__init__(frame, state, CALL.get().catcher is not None)
         self.value: Any = None
         self._ways: list[tuple[Any, Lanes]] = []  # The groups that entered the block.
         self._onward: list[tuple[Any, Lanes]] = []  # What is left of them after it.
@@ -124,7 +125,7 @@ class Finally(_Body):
     def caught(self, error: BaseException) -> bool:
         """Whether the examples that raised can wait for the block, instead of ending the call."""
         if not isinstance(error, Gone):
-            waits = CATCHER.get() is self and not isinstance(error, KeyboardInterrupt)
+            waits = CALL.get().catcher is self and not isinstance(error, KeyboardInterrupt)
             if not waits or is_partial(error) or active() == self.lanes:
                 self._failed = True
                 return False
@@ -181,11 +182,11 @@ class Managed:
 
     def __enter__(self) -> None:
         if self._heedful:
-            self._token = CATCHER.set(None)
+            self._token = CALL.set(CALL.get().but(catcher=None))
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if self._heedful:
-            CATCHER.reset(self._token)
+            CALL.reset(self._token)
             if error is not None:
                 self._frame.fail(error, self._lanes)
         self._frame.release(self._depth)

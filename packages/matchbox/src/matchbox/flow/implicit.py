@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from matchbox import births, journal
+from matchbox import upcalls
+from matchbox.dispatch import arithmetic
 from matchbox.errors import is_library, is_partial, refusal
 from matchbox.flow import ledger, ordinary
-from matchbox.flow.apart import (
+from matchbox.flow.containers import TRACKED
+from matchbox.flow.paths import active
+from matchbox.flow.per_group import (
     bookkeeping,
     by_group,
     in_books,
@@ -20,17 +23,16 @@ from matchbox.flow.apart import (
     shared_change,
     users_method,
 )
-from matchbox.flow.containers import TRACKED
-from matchbox.flow.paths import active
 from matchbox.flow.reach import special_methods
-from matchbox.lanes import running
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET
-from matchbox.number import Number, Shape
-from matchbox.raising import attempt, go_on, survivors
-from matchbox.rules import short
-from matchbox.values import Engine, PerExample, find
-from matchbox.varied import OPERATORS, Varied
+from matchbox.outside import journal
+from matchbox.state.lanes import running
+from matchbox.state.raising import attempt, go_on, survivors
+from matchbox.tracking import ownership
+from matchbox.values.base import PerExample, find
+from matchbox.values.grouped import OPERATORS, Grouped
+from matchbox.values.number import Number, Shape
 
 _SIMPLE = frozenset({MaskedBatch, Number, int, float})
 _OPERANDS = _SIMPLE | {bool, torch.Tensor, torch.nn.Parameter}
@@ -39,7 +41,7 @@ UPDATES = [getattr(operator, f"i{name}") for name in OPERATORS]
 
 def _is_followed(target: Any) -> bool:
     """False if all examples are running, and share the object. Its code then runs as it is."""
-    if ordinary.is_needed() or births.makers(target) is not None:
+    if ordinary.is_needed() or ownership.makers(target) is not None:
         return True
     held = target if isinstance(target, tuple) else getattr(target, "__dict__", {}).values()
     return any(isinstance(x, PerExample) for x in held)
@@ -58,7 +60,7 @@ def attribute(target: Any, name: str) -> Any:
     """`target.name`."""
     if type(target) not in _SIMPLE:
         journal.read(target, name)
-    if type(target) is Varied:
+    if type(target) is Grouped:
         if any(_is_computed(mine, name) for _, mine in target._groups):
             return by_group(lambda mine: attribute(mine, name), (target,), target)
     elif type(target) not in _SIMPLE and _is_computed(target, name):
@@ -80,7 +82,7 @@ def _computed(target: Any, name: str) -> Any:
         return _cached(target, name, found.func)
     if getter := accessor(target, name, "fget"):
         try:
-            return (bookkeeping if _is_followed(target) else Engine.call)(getter, target)
+            return (bookkeeping if _is_followed(target) else upcalls.call)(getter, target)
         except AttributeError as error:
             if is_partial(error) or not hasattr(type(target), "__getattr__"):
                 raise
@@ -118,7 +120,7 @@ def storer(target: Any, name: str, store: Any) -> Any:
 def operate(op: Any, left: Any, right: Any) -> Any:
     """`left * right` and its like."""
     if type(left) in _OPERANDS and type(right) in _OPERANDS:
-        return short.operate(op, left, right)
+        return arithmetic.operate(op, left, right)
     return _apply(op, left, right)
 
 
@@ -128,13 +130,13 @@ def unary(op: Any, value: Any) -> Any:
 
 def _apply(op: Any, *operands: Any) -> Any:
     for value in operands:
-        kinds = [type(own) for _, own in value._groups] if type(value) is Varied else [type(value)]
+        kinds = [type(own) for _, own in value._groups] if type(value) is Grouped else [type(value)]
         if any(map(special_methods, kinds)):
             break
         ledger.read(value)
     else:
         return op(*operands)
-    if type(value) is not Varied:
+    if type(value) is not Grouped:
         return ordinary.watched(op, *operands)
     return by_group(
         lambda own: _apply(op, *(own if x is value else x for x in operands)), (value,), value
@@ -144,7 +146,7 @@ def _apply(op: Any, *operands: Any) -> Any:
 def add(left: Any, right: Any) -> Any:
     """`left + right`. On either side, a `torch.Size` would refuse sizes that differ."""
     if type(left) in _OPERANDS and type(right) in _OPERANDS:
-        return short.operate(operator.add, left, right)
+        return arithmetic.operate(operator.add, left, right)
     if type(left) is torch.Size and find(right) is not None:
         return Shape(left) + right
     if type(right) is torch.Size and find(left) is not None:
@@ -154,12 +156,12 @@ def add(left: Any, right: Any) -> Any:
 
 def update(op: Any, left: Any, right: Any) -> Any:
     """`left += right` and its like, which may change `left` in place."""
-    if type(left) is Varied:
+    if type(left) is Grouped:
         return by_group(lambda mine: update(op, mine, right), (left,), left)
     if op is operator.iadd and type(left) in (tuple, torch.Size):
         return add(left, right)
     if method := users_method(left, f"__{op.__name__}__"):
-        result = Engine.call(method, left, right)
+        result = upcalls.call(method, left, right)
         if result is not NotImplemented:
             return result
     mutable = isinstance(left, (MutableSequence, MutableSet, dict, np.ndarray))
@@ -167,7 +169,7 @@ def update(op: Any, left: Any, right: Any) -> Any:
         if owners(left):
             raise shared_change("change", left)
         if op is operator.iadd and isinstance(left, list):
-            Engine.call(left.extend, right)  # Python would let our lists' `__radd__` make a copy.
+            upcalls.call(left.extend, right)  # Python would let our lists' `__radd__` make a copy.
             return left
         return op(left, right)
     return operate(op, left, right)
@@ -196,7 +198,7 @@ class Manager:
     """Stands for a context manager. It exits for all that entered, even those that jumped."""
 
     def __init__(self, manager: Any) -> None:
-        if type(manager) is Varied and type(manager := manager._here()) is Varied:
+        if type(manager) is Grouped and type(manager := manager._here()) is Grouped:
             raise refusal(
                 "The context manager differs between examples. Put a with statement in each "
                 "branch of an if statement instead."

@@ -9,16 +9,16 @@ from typing import Any
 
 from torch import Tensor
 
-from matchbox import identity
-from matchbox.flow.apart import for_each
 from matchbox.flow.paths import active
-from matchbox.lanes import ACTIVE, Lanes
-from matchbox.sequence import entries_of
-from matchbox.values import rebuild
-from matchbox.varied import Varied
+from matchbox.flow.per_group import for_each
+from matchbox.state.lanes import ACTIVE, Lanes
+from matchbox.tracking import identity
+from matchbox.values.base import rebuild
+from matchbox.values.grouped import Grouped
+from matchbox.values.lists import entries_of
 
 HASHED = (dict, set, frozenset)
-_COLLECTIONS = (*HASHED, list, tuple, deque, KeysView, Varied)
+_COLLECTIONS = (*HASHED, list, tuple, deque, KeysView, Grouped)
 
 
 def _tensors(key: Any) -> Iterator[Tensor]:
@@ -61,7 +61,7 @@ def as_key(container: Any, key: Any) -> Any:
                 left &= ~bits
         if groups and (rest := lanes - Lanes.union(part for part, _ in groups)):
             groups.append((rest, x))
-        return Varied.of(groups) if groups else x
+        return Grouped.of(groups) if groups else x
 
     return _changed(key, known)
 
@@ -94,7 +94,7 @@ def with_keys(func: Callable[..., Any], container: Any, operands: Sequence[Any])
             return names.setdefault(id(identity.originals(x, lane)[0][1]), x)
 
         def renamed(items: Any) -> Any:
-            items = items._here() if isinstance(items, Varied) else items
+            items = items._here() if isinstance(items, Grouped) else items
             if not isinstance(items, _COLLECTIONS):
                 return items
             keys = [key for _, key in entries_of(items, lane)]

@@ -14,22 +14,21 @@ import operator
 import sys
 from collections import UserDict, UserList, deque
 from collections.abc import Iterable
-from contextvars import ContextVar
 from types import CellType, CodeType, MemberDescriptorType
 from typing import Any
 
 import numpy as np
 from torch import nn
 
-from matchbox import births
 from matchbox.errors import BatchError, is_library, refusal
-from matchbox.lanes import ACTIVE, Lanes
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
-from matchbox.number import DTYPES, Number
-from matchbox.sequence import Steps
-from matchbox.values import PerExample, differs, fields_of, unpack
-from matchbox.varied import Varied
+from matchbox.state.lanes import ACTIVE, Lanes
+from matchbox.tracking import ownership
+from matchbox.values.base import PerExample, differs, fields_of, unpack
+from matchbox.values.grouped import Grouped
+from matchbox.values.lists import UnevenList
+from matchbox.values.number import DTYPES, Number
 
 _KEYED = (dict, set)
 _BUFFERS = (np.ndarray, bytearray, array.array)
@@ -108,15 +107,15 @@ def put(holder: Any, key: Any, value: Any) -> None:
 
 
 def _is_ordinary(cell: CellType) -> bool:
-    state = births.PLAIN.get()
-    return state is None or id(cell) not in state.cells
+    scope = ownership.current()
+    return scope is None or id(cell) not in scope.cells
 
 
 def makers(holder: Any) -> Lanes | None:
     """`births.makers`, for variables too."""
     if type(holder) is CellType and not _is_ordinary(holder):
-        return births.PLAIN.get().cells[id(holder)][1]  # type: ignore[union-attr]
-    return births.makers(holder)
+        return ownership.current().cells[id(holder)][1]  # type: ignore[union-attr]
+    return ownership.makers(holder)
 
 
 def _contents(container: Any) -> Any:
@@ -134,11 +133,11 @@ def _same(a: Any, b: Any) -> bool:
 
 def is_current(value: Any, lanes: Lanes) -> bool:
     """Whether a value differs between the examples at hand, and not those of an earlier batch."""
-    return type(value) in (MaskedBatch, Number, Varied) and value._lanes.cohort is lanes.cohort
+    return type(value) in (MaskedBatch, Number, Grouped) and value._lanes.cohort is lanes.cohort
 
 
 def _blend(lanes: Lanes, new: Any, others: Lanes, old: Any) -> Any:
-    if type(old) in (MaskedBatch, Number, Varied) and not is_current(old, lanes):
+    if type(old) in (MaskedBatch, Number, Grouped) and not is_current(old, lanes):
         old = UNSET
     if type(new) in (MaskedBatch, Number, *DTYPES):
         return merge([(lanes, new), (others, old)])
@@ -148,10 +147,10 @@ def _blend(lanes: Lanes, new: Any, others: Lanes, old: Any) -> Any:
     for part, value in ((lanes, new), (others, old)):
         part = part & value._lanes if is_current(value, lanes) else part
         if part and value is not UNSET:
-            groups += value._within(part) if type(value) is Varied else [(part, value)]
+            groups += value._within(part) if type(value) is Grouped else [(part, value)]
     if sum(part.count for part, _ in groups) == lanes.count + others.count:
-        return Varied.of(groups)
-    return Varied(groups) if groups else UNSET
+        return Grouped.of(groups)
+    return Grouped(groups) if groups else UNSET
 
 
 class Ledger:
@@ -168,10 +167,10 @@ class Ledger:
 
 
 def ledger(make: bool = False) -> Any:
-    state = births.PLAIN.get()
-    if make and state is not None and state.ledger is None:
-        state.ledger = Ledger()
-    return None if state is None else state.ledger
+    scope = ownership.current()
+    if make and scope is not None and scope.ledger is None:
+        scope.ledger = Ledger()
+    return None if scope is None else scope.ledger
 
 
 def settle(holder: Any, key: Any, old: Any, lanes: Lanes) -> None:
@@ -230,10 +229,6 @@ class Books:
             _settle_items(container, before, self.lanes, authors)
 
 
-# Those of the constructor, property or manager that is running in rewritten form.
-BOOKS: ContextVar[Books | None] = ContextVar("matchbox.books", default=None)
-
-
 def _flush(container: Any, lanes: Lanes) -> None:
     known = ledger()
     if known and id(container) in known.loose and known.loose[id(container)].lanes != lanes:
@@ -285,8 +280,8 @@ def running_author() -> Author:
 
 def read(value: Any, key: Any = WHOLE, readers: set[Author] | None = None) -> Any:
     """Check that the running examples may look at a container, or at one key of it."""
-    state = births.PLAIN.get()
-    known = state and state.ledger
+    scope = ownership.current()
+    known = scope and scope.ledger
     if not known or (container := container_of(value)) is None or not (lanes := ACTIVE.get()):
         return value
     _flush(container, lanes)
@@ -327,8 +322,8 @@ def keep(result: Any) -> None:
         if id(value := waiting.pop()) in seen:
             continue
         seen.add(id(value))
-        if isinstance(value, (Varied, Steps)):
-            waiting += [x for _, x in (value._groups if type(value) is Varied else value._entries)]
+        if isinstance(value, (Grouped, UnevenList)):
+            waiting += [x for _, x in (value._groups if type(value) is Grouped else value._entries)]
         elif isinstance(value, (tuple, list, dict)) and not isinstance(value, PerExample):
             waiting += value.values() if isinstance(value, dict) else value
         else:

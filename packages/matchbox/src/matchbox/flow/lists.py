@@ -7,21 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from matchbox.flow.apart import for_each, holders, own, running_lane
+from matchbox import upcalls
 from matchbox.flow.paths import active
+from matchbox.flow.per_group import for_each, holders, own, running_lane
 from matchbox.flow.streams import listed
-from matchbox.lanes import ACTIVE, Lanes
 from matchbox.masked import MaskedBatch
-from matchbox.number import Number
-from matchbox.raising import attempt, go_on, survivors
-from matchbox.sequence import Lists, LocalList, Steps, entries_of, from_lists, sequence
-from matchbox.values import Engine, PerExample, find, lanes_for, leaves, unpack
-from matchbox.varied import Varied
+from matchbox.state.lanes import ACTIVE, Lanes
+from matchbox.state.raising import attempt, go_on, survivors
+from matchbox.values.base import PerExample, find, lanes_for, leaves, unpack
+from matchbox.values.grouped import Grouped
+from matchbox.values.lists import Lists, LocalList, UnevenList, entries_of, from_lists, sequence
+from matchbox.values.number import Number
 
 
 def edit(items: Any, func: Callable[..., Any], *args: Any) -> Any:
     """`func(items, *args)`, which changes each example's list."""
-    if not isinstance(items, Steps):
+    if not isinstance(items, UnevenList):
         _make_uneven(items)
     lanes = items._edit()
     lists = items._lists(lanes)
@@ -34,7 +35,7 @@ def edit(items: Any, func: Callable[..., Any], *args: Any) -> Any:
 def _make_uneven(items: Any) -> None:
     held = holders(items._held, active())
     entries = [(held, item) for item in items]
-    items.__class__ = Steps
+    items.__class__ = UnevenList
     items._become(entries, held)
 
 
@@ -46,7 +47,7 @@ def is_scalar(x: Any) -> bool:
 
 def _compare_as_numbers(keys: list[Any]) -> bool:
     """Whether Python orders these as PyTorch does, which first rounds both sides to one dtype."""
-    found = [x for key in keys for x in leaves(key._groups if type(key) is Varied else key)]
+    found = [x for key in keys for x in leaves(key._groups if type(key) is Grouped else key)]
     tensors = [x for x in found if isinstance(x, Tensor) and not isinstance(x, Number)]
     numbers = [n for x in found for n in (x._numbers if isinstance(x, Number) else [x])]
     dtypes = {x.dtype for x in tensors if x.dtype.is_floating_point}
@@ -57,7 +58,7 @@ def _column(key: Any, lanes: Lanes, as_numbers: bool) -> list[Any]:
     """A key for each lane, which is quick to compare."""
     if type(key) is tuple and key:
         return list(zip(*(_column(part, lanes, as_numbers) for part in key), strict=True))
-    if type(key) is Varied:
+    if type(key) is Grouped:
         found: dict[int, Any] = {}
         for part, value in key._within(lanes):
             found.update(zip(part.ids.tolist(), _column(value, part, as_numbers), strict=True))
@@ -75,11 +76,11 @@ def _ranked(items: list[Any], key: Any) -> tuple[Lists, Lists]:
     entries = entries_of(items, lanes)
     keyed = entries
     if key is not None:
-        aligned = items._aligned(lanes) if isinstance(items, Steps) else entries
+        aligned = items._aligned(lanes) if isinstance(items, UnevenList) else entries
         keyed = []
         for part, item in aligned:
             if part := survivors(part):
-                keyed.append(attempt(part, Engine.call, key, item))
+                keyed.append(attempt(part, upcalls.call, key, item))
     as_numbers = _compare_as_numbers([value for _, value in keyed])
     keys: Lists = {lane: [] for lane in lanes.ids.tolist()}
     for part, value in keyed:
@@ -87,7 +88,7 @@ def _ranked(items: list[Any], key: Any) -> tuple[Lists, Lists]:
             for lane, mine in zip(part.ids.tolist(), _column(value, part, as_numbers), strict=True):
                 keys[lane].append(mine)
     go_on(lanes)
-    return Steps(entries, lanes)._lists(lanes), keys
+    return UnevenList(entries, lanes)._lists(lanes), keys
 
 
 def sort(iterable: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any]:
@@ -130,13 +131,13 @@ def extreme(pick: Any, *args: Any, key: Any = None, **options: Any) -> Any:
 
 
 def _sort(self: list[Any], /, **options: Any) -> None:
-    if ACTIVE.get() is None and not isinstance(self, Steps):
+    if ACTIVE.get() is None and not isinstance(self, UnevenList):
         list.sort(self, **options)
     else:
         self[:] = sort(self, **options)
 
 
-def _set(self: Steps, index: Any, item: Any) -> None:
+def _set(self: UnevenList, index: Any, item: Any) -> None:
     if isinstance(index, slice):
         items = listed(item) if ACTIVE.get() else item
         edit(self, lambda mine: mine.__setitem__(own(index), items))
@@ -145,7 +146,7 @@ def _set(self: Steps, index: Any, item: Any) -> None:
 
 
 def _repeat(self: Any, count: Any) -> Any:
-    if not isinstance(self, Steps) and not isinstance(count, PerExample):
+    if not isinstance(self, UnevenList) and not isinstance(count, PerExample):
         return LocalList(list(self) * count)
     lanes, results = lanes_for((count, self)), {}
     for_each(
@@ -155,7 +156,7 @@ def _repeat(self: Any, count: Any) -> Any:
     return from_lists(results, go_on(lanes))._as(getattr(self, "_kind", list))
 
 
-def _repeat_in_place(self: Steps, count: Any) -> Any:
+def _repeat_in_place(self: UnevenList, count: Any) -> Any:
     if self._kind is tuple:
         return self * count
     edit(self, lambda mine: mine.__imul__(own(count)).__len__())
@@ -174,7 +175,7 @@ def _reader(func: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _mutator(name: str) -> Callable[..., Any]:
-    """A method of `LocalList`, which makes it `Steps` unless all its examples do the same."""
+    """A method of `LocalList`, which makes it `UnevenList` unless all its examples do the same."""
     native = getattr(list, name)
 
     def method(self: Any, *args: Any) -> Any:
@@ -183,10 +184,10 @@ def _mutator(name: str) -> Callable[..., Any]:
             args = (listed(*args),)
         elif lanes is not None and name == "__setitem__" and isinstance(args[0], slice):
             args = (args[0], listed(args[1]))
-        even = lanes is None or isinstance(self, Steps)
+        even = lanes is None or isinstance(self, UnevenList)
         if not even and (lanes != holders(self._held, active()) or _decides(name, self, args)):
             _make_uneven(self)
-        if isinstance(self, Steps):  # Perhaps since the method was looked up.
+        if isinstance(self, UnevenList):  # Perhaps since the method was looked up.
             return getattr(self, name)(*args)
         return native(self, *args)
 
@@ -201,21 +202,25 @@ def _decides(name: str, items: list[Any], args: tuple[Any, ...]) -> bool:
     if name == "remove":
         return find((items, args)) is not None
     if name in ("extend", "__iadd__"):
-        return isinstance(args[0], Steps)
-    sliced = name == "__setitem__" and isinstance(args[0], slice) and isinstance(args[1], Steps)
+        return isinstance(args[0], UnevenList)
+    sliced = (
+        name == "__setitem__" and isinstance(args[0], slice) and isinstance(args[1], UnevenList)
+    )
     return sliced or find(args[:1]) is not None
 
 
 def _comparison(name: str) -> Callable[..., Any]:
     native = getattr(list, name)
-    return lambda self, other: NotImplemented if isinstance(other, Steps) else native(self, other)
+    return lambda self, other: (
+        NotImplemented if isinstance(other, UnevenList) else native(self, other)
+    )
 
 
 _EDITS = ("insert", "remove", "clear", "reverse", "__delitem__")
 _ORDERS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 _BOTH = {"sort": _sort, "__mul__": _repeat, "__rmul__": _repeat}
 _METHODS: dict[type, dict[str, Any]] = {
-    Steps: {
+    UnevenList: {
         **_BOTH,
         "__setitem__": _set,
         "__imul__": _repeat_in_place,

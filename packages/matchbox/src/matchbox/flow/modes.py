@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from matchbox import births, seeds
 from matchbox.errors import refusal
-from matchbox.flow.apart import for_each, own, owners
-from matchbox.lanes import diverged
-from matchbox.values import find
+from matchbox.flow.per_group import for_each, own, owners
+from matchbox.outside import seeds
+from matchbox.state.lanes import diverged
+from matchbox.tracking import ownership
+from matchbox.values.base import find
 
 Modes = tuple[bool, torch.dtype, bool, bool]
 GENERATORS = (torch.Generator, *seeds.FOREIGN)
@@ -44,7 +45,7 @@ def make_generator(maker: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     def make() -> Any:
         generator = maker(*own(args), **own(kwargs))
-        births.note_object(generator)
+        ownership.note_object(generator)
         return generator
 
     return for_each(make)
@@ -56,7 +57,7 @@ def seed(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     generator = getattr(
         func, "__self__", seeds.NUMPY_DEFAULT if numpys else torch.default_generator
     )
-    made = births.makers(generator) is not None and not owners(generator)
+    made = ownership.makers(generator) is not None and not owners(generator)
     args, kwargs = own((args, kwargs)) if made else (args, kwargs)
     if not made and (diverged() or find((args, kwargs)) is not None):
         raise refusal(

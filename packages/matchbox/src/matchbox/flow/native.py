@@ -9,22 +9,24 @@ import numpy as np
 import torch
 import torch.utils.checkpoint
 
-from matchbox import births, journal
+from matchbox import upcalls
 from matchbox.flow import builtin, ledger, ordinary, text
-from matchbox.flow.apart import by_group, call_by_group, for_each, own, owners, shared_change
 from matchbox.flow.containers import View, localize
 from matchbox.flow.effects import MUTATORS
 from matchbox.flow.forking import make
 from matchbox.flow.generators import call_itertools
 from matchbox.flow.keys import HASHED, as_key, with_keys
+from matchbox.flow.per_group import by_group, call_by_group, for_each, own, owners, shared_change
 from matchbox.flow.pipes import Mapped
 from matchbox.flow.reach import special_methods
 from matchbox.flow.streams import Stream, is_followed, listed, stream
 from matchbox.masked import MaskedBatch
-from matchbox.number import Number
-from matchbox.sequence import Steps
-from matchbox.values import Engine, find, leaves
-from matchbox.varied import Varied
+from matchbox.outside import journal
+from matchbox.tracking import ownership
+from matchbox.values.base import find, leaves
+from matchbox.values.grouped import Grouped
+from matchbox.values.lists import UnevenList
+from matchbox.values.number import Number
 
 _CHANGE_THEIR_ARGUMENT = {next, *builtin.EDITORS}
 _BY_KEY = {"get", "pop", "setdefault", "add", "discard", "remove", "__getitem__", "__contains__"}
@@ -54,11 +56,11 @@ def call_native(func: Any, /, *args: Any, **kwargs: Any) -> Any:
         raise shared_change(f"call {func.__name__}() on", args[0])
     module = getattr(func, "__module__", None) or ""
     if func is torch.Tensor or type(func) is type(torch.LongTensor):
-        for value in leaves([arg for arg in args if not isinstance(arg, Steps)]):
+        for value in leaves([arg for arg in args if not isinstance(arg, UnevenList)]):
             if isinstance(value, Number):  # These read the numbers in a list directly.
-                return by_group(lambda *own: Engine.call(func, *own, **kwargs), args, value)
+                return by_group(lambda *own: upcalls.call(func, *own, **kwargs), args, value)
         if not any(isinstance(x, (torch.Tensor, np.ndarray)) for x in args):
-            return births.note_tensor(call_torch(func, args, kwargs))  # No mode sees these.
+            return ownership.note_tensor(call_torch(func, args, kwargs))  # No mode sees these.
     if module.startswith("torch"):
         return call_torch(func, args, kwargs)
     if only_stores(func) or func is print:
@@ -71,8 +73,8 @@ def call_native(func: Any, /, *args: Any, **kwargs: Any) -> Any:
         return call_itertools(func, args, kwargs)
     owner = getattr(func, "__self__", None)
     if args and isinstance(owner, HASHED) and func.__name__ in _BY_KEY:
-        if type(key := as_key(owner, args[0])) is Varied:
-            return Engine.call(func, key, *args[1:])
+        if type(key := as_key(owner, args[0])) is Grouped:
+            return upcalls.call(func, key, *args[1:])
         args = key, *args[1:]
     if isinstance(owner, (str, bytes)):
         args = (listed(*args),) if func.__name__ == "join" else args
@@ -93,7 +95,7 @@ def call_native(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     if func in _FROM_KEYS:
         return localize(result)
     if func in _MAKERS:
-        births.note_object(result)
+        ownership.note_object(result)
     return result
 
 
@@ -118,7 +120,7 @@ def _call_reader(func: Any, owner: Any, args: tuple[Any, ...], kwargs: dict[str,
     """Call C code that looks at the values inside its arguments, or inside its list."""
     given = [listed(x) if isinstance(x, (Stream, View)) else x for x in args]
     if isinstance(owner, (set, frozenset)) or func is frozenset:
-        result = with_keys(lambda *mine: Engine.call(func, *mine), owner or frozenset(), given)
+        result = with_keys(lambda *mine: upcalls.call(func, *mine), owner or frozenset(), given)
         if result is not NotImplemented:
             return result
     read = 1 if isinstance(owner, dict) else len(given)  # A default is only handed back.

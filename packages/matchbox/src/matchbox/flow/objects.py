@@ -9,10 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from matchbox import births, journal, private
+from matchbox import private, upcalls
+from matchbox.dispatch.autograd import clearing
 from matchbox.errors import refusal
 from matchbox.flow import ledger
-from matchbox.flow.apart import (
+from matchbox.flow.containers import TRACKED
+from matchbox.flow.forking import LocalDict
+from matchbox.flow.implicit import accessor, attribute, augment, storer
+from matchbox.flow.keys import as_key
+from matchbox.flow.paths import active
+from matchbox.flow.per_group import (
     assign_in_books,
     blend,
     bookkeeping,
@@ -23,24 +29,21 @@ from matchbox.flow.apart import (
     shared_change,
     users_method,
 )
-from matchbox.flow.containers import TRACKED
-from matchbox.flow.forking import LocalDict
-from matchbox.flow.implicit import accessor, attribute, augment, storer
-from matchbox.flow.keys import as_key
-from matchbox.flow.paths import active
-from matchbox.lanes import ACTIVE, Lanes, diverged
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
-from matchbox.number import Number, Shape, number
-from matchbox.provenance import is_drawn, is_from_sizes, keep_first
-from matchbox.raising import catch, go_on, raise_in
-from matchbox.rules import clearing
-from matchbox.sequence import LocalList, Steps
-from matchbox.values import Engine, PerExample, differs, fields_of, find, lanes_for, leaves, unpack
-from matchbox.varied import Varied
+from matchbox.outside import journal
+from matchbox.state.call import CALL
+from matchbox.state.lanes import ACTIVE, Lanes, diverged
+from matchbox.state.raising import catch, go_on, raise_in
+from matchbox.tracking import ownership
+from matchbox.tracking.provenance import is_drawn, is_from_sizes, keep_first
+from matchbox.values.base import PerExample, differs, fields_of, find, lanes_for, leaves, unpack
+from matchbox.values.grouped import Grouped
+from matchbox.values.lists import LocalList, UnevenList
+from matchbox.values.number import Number, Shape, number
 
-_PARTIAL = frozenset({MaskedBatch, Number, Varied})  # These may lack some examples.
-_PLAIN = frozenset({tuple, list, dict, torch.Size, Shape, LocalList, Steps, LocalDict})
+_PARTIAL = frozenset({MaskedBatch, Number, Grouped})  # These may lack some examples.
+_PLAIN = frozenset({tuple, list, dict, torch.Size, Shape, LocalList, UnevenList, LocalDict})
 _BY_POSITION = (
     list,
     tuple,
@@ -98,7 +101,7 @@ def initialise(module: nn.Module, name: str, value: Any, persistent: bool | None
 
 def set_attribute(target: Any, name: str, value: Any, store: Any = setattr) -> None:
     """An attribute that only some examples have is a value that lacks the others."""
-    if isinstance(target, Varied):
+    if isinstance(target, Grouped):
         by_group(lambda mine: set_attribute(mine, name, value, store), (target,), target)
         return
     if isinstance(target, nn.Module):
@@ -113,7 +116,7 @@ def set_attribute(target: Any, name: str, value: Any, store: Any = setattr) -> N
     if direct and not isinstance(target, nn.Module) and (setter := accessor(target, name, "fset")):
         bookkeeping(setter, target, value)
         return
-    if differs(value) or ledger.BOOKS.get() is None:  # The ledger answers for plain values.
+    if differs(value) or CALL.get().books is None:  # The ledger answers for plain values.
         journal.write(target, name, value, store)
     store = storer(target, name, store)
     if assign_in_books(target, name, lambda: store(target, name, _narrowed(value))):
@@ -126,7 +129,7 @@ def set_attribute(target: Any, name: str, value: Any, store: Any = setattr) -> N
 
 
 def delete_attribute(target: Any, name: str) -> None:
-    if isinstance(target, Varied):
+    if isinstance(target, Grouped):
         by_group(delete_attribute, (target, name), target)
         return
     if assign_in_books(target, name, lambda: delattr(target, name)):
@@ -142,8 +145,8 @@ def delete_attribute(target: Any, name: str) -> None:
 
 
 def has_attribute(target: Any, name: str) -> Any:
-    if isinstance(target, (Number, Steps)):
-        kind = target._kind if isinstance(target, Steps) else type(target._numbers[0])
+    if isinstance(target, (Number, UnevenList)):
+        kind = target._kind if isinstance(target, UnevenList) else type(target._numbers[0])
         return hasattr(kind, name)
     return is_present(lookup(target, name))
 
@@ -211,33 +214,33 @@ class _Items:
 
 def _splitter(target: Any, key: Any) -> Any:
     """The per-example value, if any, that decides which item of which container is meant."""
-    if isinstance(target, Varied):
+    if isinstance(target, Grouped):
         return target
-    if isinstance(target, (Tensor, Steps)):
+    if isinstance(target, (Tensor, UnevenList)):
         return None
     # A dict looks a tensor up by identity, and other objects may index by a whole tensor.
     indexed = isinstance(target, _BY_POSITION)
     for leaf in leaves(key):
-        if isinstance(leaf, (Number, Varied)) or (indexed and isinstance(leaf, MaskedBatch)):
+        if isinstance(leaf, (Number, Grouped)) or (indexed and isinstance(leaf, MaskedBatch)):
             return leaf
-        if isinstance(leaf, Steps) and isinstance(target, Mapping):
+        if isinstance(leaf, UnevenList) and isinstance(target, Mapping):
             return leaf
     return None
 
 
 def get_item(target: Any, key: Any) -> Any:
-    if type(key) is int and type(target) in (tuple, LocalList, Steps):
+    if type(key) is int and type(target) in (tuple, LocalList, UnevenList):
         return target[key]
-    if type(key) is not int or isinstance(target, Varied):
+    if type(key) is not int or isinstance(target, Grouped):
         if type(target) is LocalList and isinstance(key, slice) and find(key) is not None:
             lanes = lanes_for(key)
-            return Steps([(lanes, item) for item in target], lanes)[key]
+            return UnevenList([(lanes, item) for item in target], lanes)[key]
         splitter = _splitter(target, key := as_key(target, key))
         if splitter is not None:
             return _split(get_item, target, key, splitter)
     if type(target) not in _PLAIN:
         if method := users_method(target, "__getitem__"):
-            return Engine.call(method, target, key)
+            return upcalls.call(method, target, key)
         adds = hasattr(type(target), "__missing__") and not isinstance(target, Counter)
         if adds and not isinstance(target, TRACKED) and key not in target and owners(target):
             raise shared_change("add a key to", target)
@@ -247,14 +250,14 @@ def get_item(target: Any, key: Any) -> Any:
             return present(target[key], KeyError(key))
     value = operator.getitem(ledger.read(target, key), key)
     if type(target) is np.ndarray and target.dtype != object:
-        births.note_arrays(value, target)
+        ownership.note_arrays(value, target)
     return LocalList(value) if type(key) is slice and type(target) in (list, LocalList) else value
 
 
 def _split(func: Any, target: Any, key: Any, splitter: Any) -> Any:
     if splitter is target:
         return by_group(lambda mine: func(mine, key), (target,), target)
-    if isinstance(splitter, Steps):
+    if isinstance(splitter, UnevenList):
         return for_each(lambda: func(target, own(key)))
     return by_group(lambda mine: func(target, mine), (key,), splitter)  # Not a copy of the target.
 
@@ -265,7 +268,7 @@ def delete_item(target: Any, key: Any) -> None:
     elif (splitter := _splitter(target, key := as_key(target, key))) is not None:
         _split(delete_item, target, key, splitter)
     elif method := users_method(target, "__delitem__"):
-        Engine.call(method, target, key)
+        upcalls.call(method, target, key)
     elif owners(target):
         raise shared_change("delete from", target)
     else:
@@ -281,7 +284,7 @@ def set_item(target: Any, key: Any, value: Any) -> None:
         _split(lambda t, k: set_item(t, k, value), target, key, splitter)
         return
     if not isinstance(target, (dict, list)) and (method := users_method(target, "__setitem__")):
-        Engine.call(method, target, key, value)
+        upcalls.call(method, target, key, value)
         return
     if isinstance(target, np.ndarray) and find(value) is not None:
         value, *rest = unpack(value, lanes_for(value))

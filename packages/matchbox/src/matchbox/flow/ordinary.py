@@ -7,17 +7,18 @@ it assigns is theirs alone.
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from matchbox import births
 from matchbox.flow import ledger
-from matchbox.flow.apart import by_group
 from matchbox.flow.ledger import Books
 from matchbox.flow.paths import active
+from matchbox.flow.per_group import by_group
 from matchbox.flow.reach import Reach
-from matchbox.lanes import ACTIVE, Lanes
 from matchbox.merge import UNSET
-from matchbox.number import Number
-from matchbox.values import find, unpack
-from matchbox.varied import Varied
+from matchbox.state.call import entered
+from matchbox.state.lanes import ACTIVE, Lanes
+from matchbox.tracking import ownership
+from matchbox.values.base import find, unpack
+from matchbox.values.grouped import Grouped
+from matchbox.values.number import Number
 
 
 def is_needed() -> bool:
@@ -46,7 +47,7 @@ def run(
     Unless `once`, it runs for each group of examples that would have it read different values.
     """
     lanes = ACTIVE.get()
-    if lanes is None or births.PLAIN.get() is None:
+    if lanes is None or ownership.current() is None:
         return func(*args, **kwargs)
     inert = args[0] if args and not any(x is args[0] for x in roots) else None
     reach = Reach((func, *args, *kwargs.values(), *roots), inert)
@@ -60,7 +61,7 @@ def run(
     typed = not once and reach.has("tests_types")
     for value in (*args, *kwargs.values()) if typed else ():
         if isinstance(
-            found := find(value) if isinstance(value, tuple) else value, (Number, Varied)
+            found := find(value) if isinstance(value, tuple) else value, (Number, Grouped)
         ):
             return _split(again, args, kwargs, value, found)
     lent = []
@@ -68,9 +69,9 @@ def run(
         value = ledger.get(holder, key)
         if ledger.is_current(value, lanes):
             mine = _as_here(value, lanes, typed)
-            if not once and type(mine) is Varied:
+            if not once and type(mine) is Grouped:
                 return by_group(lambda _: again(args, kwargs), (mine,), mine)
-            if mine is not value and type(mine) not in (Varied, Number):
+            if mine is not value and type(mine) not in (Grouped, Number):
                 lent.append((holder, key, value, mine))
     return _call(lambda: func(*args, **kwargs), reach, lent, books, once)
 
@@ -90,14 +91,14 @@ def _as_here(value: Any, lanes: Lanes, typed: bool) -> Any:
     if not (having := lanes & value._lanes):
         return UNSET
     if having != lanes:
-        return Varied([(having, True), (lanes - having, False)])
-    if type(value) is Varied:
+        return Grouped([(having, True), (lanes - having, False)])
+    if type(value) is Grouped:
         groups = value._within(lanes)
-        value = groups[0][1] if len(groups) == 1 else Varied(groups)
+        value = groups[0][1] if len(groups) == 1 else Grouped(groups)
     if type(value) is not Number:
         return value
     numbers = zip(lanes.singles(), unpack(value, lanes), strict=True) if typed else None
-    return Varied.of(list(numbers)) if numbers else value._narrow(lanes)
+    return Grouped.of(list(numbers)) if numbers else value._narrow(lanes)
 
 
 def _call(
@@ -118,11 +119,10 @@ def _call(
     for holder, key, value, mine in lent:
         before[id(holder), key] = holder, value, mine, True
         ledger.put(holder, key, mine)
-    token = ledger.BOOKS.set(None)
     try:
-        return call()
+        with entered(books=None):
+            return call()
     finally:
-        ledger.BOOKS.reset(token)
         for holder, key in reach.every_slot():
             before.setdefault((id(holder), key), (holder, UNSET, UNSET, False))
         for (_, key), (holder, old, mine, was_lent) in before.items():

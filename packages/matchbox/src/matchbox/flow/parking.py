@@ -8,9 +8,9 @@ import weakref
 from typing import Any
 
 from matchbox import private
-from matchbox.lanes import Lanes
 from matchbox.masked import MaskedBatch, wrap
-from matchbox.varied import Varied
+from matchbox.state.lanes import Lanes
+from matchbox.values.grouped import Grouped
 
 
 class _Stowed:
@@ -37,7 +37,7 @@ class _Stowed:
 
 
 class _StowedGroups(list[tuple[Lanes, Any]]):
-    """The groups of a `Varied`."""
+    """The groups of a `Grouped`."""
 
 
 def stow(state: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -47,7 +47,7 @@ def stow(state: tuple[Any, ...]) -> tuple[Any, ...]:
 def _stow(value: Any) -> Any:
     if type(value) is MaskedBatch and value._origin is None:
         return _Stowed(value)
-    if type(value) is Varied:
+    if type(value) is Grouped:
         return _StowedGroups((lanes, _stow(own)) for lanes, own in value._groups)
     return value
 
@@ -63,5 +63,5 @@ def fetch(state: tuple[Any, ...], lanes: Lanes) -> tuple[Any, ...]:
 
 def _fetch(value: Any, lanes: Lanes, made: dict[int, MaskedBatch]) -> Any:
     if type(value) is _StowedGroups:
-        return Varied([(part, _fetch(own, lanes, made)) for part, own in value])
+        return Grouped([(part, _fetch(own, lanes, made)) for part, own in value])
     return value.fetch(lanes, made) if type(value) is _Stowed else value

@@ -5,15 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from matchbox import journal, private
+from matchbox import private
 from matchbox.errors import refusal
 from matchbox.flow import ledger
-from matchbox.lanes import ACTIVE, Lanes, running
 from matchbox.masked import MaskedBatch
-from matchbox.number import Number
-from matchbox.sequence import LocalList, Steps
-from matchbox.values import unpack
-from matchbox.varied import Varied
+from matchbox.outside import journal
+from matchbox.state.lanes import ACTIVE, Lanes, running
+from matchbox.values.base import unpack
+from matchbox.values.grouped import Grouped
+from matchbox.values.lists import LocalList, UnevenList
+from matchbox.values.number import Number
 
 
 def active() -> Lanes:
@@ -25,7 +26,7 @@ def active() -> Lanes:
 
 def takers(condition: Any, lanes: Lanes) -> Lanes:
     """The lanes for which a condition holds."""
-    if isinstance(condition, Varied):
+    if isinstance(condition, Grouped):
         parts = []
         for part, value in condition._within(lanes):
             if type(value) is bool or value is None:
@@ -34,7 +35,7 @@ def takers(condition: Any, lanes: Lanes) -> Lanes:
             with running(part):
                 parts.append(takers(value, part))
         return lanes & Lanes.union(parts)
-    if isinstance(condition, Steps):
+    if isinstance(condition, UnevenList):
         return lanes.where(condition._lengths(lanes) > 0)
     if isinstance(condition, MaskedBatch):
         with private.unobserved():
@@ -54,13 +55,13 @@ def positions(iterable: Any, lanes: Lanes) -> Iterator[tuple[Lanes, Any]]:
     """The items of a loop, each with the lanes that get as far."""
     if isinstance(iterable, MaskedBatch):
         iterable = iterable.unbind(0)
-    if isinstance(iterable, Varied):
+    if isinstance(iterable, Grouped):
         entries = []
         for part, value in iterable._within(lanes):
             with running(part):
                 entries += list(positions(value, part))
-        iterable = Steps(entries, lanes)
-    if not isinstance(iterable, (Steps, LocalList)):
+        iterable = UnevenList(entries, lanes)
+    if not isinstance(iterable, (UnevenList, LocalList)):
         journal.read(iterable)
         return ((lanes, item) for item in ledger.read(iterable))
     return _list_positions(iterable, lanes)
@@ -69,7 +70,7 @@ def positions(iterable: Any, lanes: Lanes) -> Iterator[tuple[Lanes, Any]]:
 def _list_positions(items: Any, lanes: Lanes) -> Iterator[tuple[Lanes, Any]]:
     """Goes by index, since the loop's body may change the list, or make it uneven."""
     index, edits, entries = 0, None, []
-    while not isinstance(items, Steps):
+    while not isinstance(items, UnevenList):
         if index >= len(items):
             return
         yield lanes, items[index]

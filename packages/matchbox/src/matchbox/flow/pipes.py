@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from matchbox.flow.streams import Pulled, Stream, gathered, stream
-from matchbox.lanes import Lanes
-from matchbox.raising import attempt, raise_in, survivors
-from matchbox.sequence import Entries
-from matchbox.varied import Varied
+from matchbox.state.lanes import Lanes
+from matchbox.state.raising import attempt, raise_in, survivors
+from matchbox.values.grouped import Grouped
+from matchbox.values.lists import Entries
 
 
 class Mapped(Stream):
@@ -60,7 +60,7 @@ class Chained(Stream):
             self._current = current
             if left := survivors(left):
                 left, inner = self._source.pull(left)
-                self._current += inner._within(left) if type(inner) is Varied else [(left, inner)]
+                self._current += inner._within(left) if type(inner) is Grouped else [(left, inner)]
         return gathered(found, lanes)
 
     def _each(self, lanes: Lanes) -> Iterator[Pulled]:

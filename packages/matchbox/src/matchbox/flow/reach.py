@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from matchbox.errors import is_library
 from matchbox.flow import ledger
 from matchbox.flow.ledger import Author
-from matchbox.values import PerExample
-from matchbox.varied import Varied
+from matchbox.values.base import PerExample
+from matchbox.values.grouped import Grouped
 
 MUTATORS = frozenset(
     """append appendleft extend extendleft insert pop popleft popitem remove discard clear add
@@ -125,7 +125,7 @@ class Reach:
             return [ledger.get(value, "cell_contents")]
         if kind is GeneratorType or issubclass(kind, _WRAPPERS):
             return gc.get_referents(value)
-        if kind is Varied:
+        if kind is Grouped:
             return [own for _, own in value._groups]
         tracked, container = _is_tracked(kind), ledger.container_of(value)
         self.owned |= tracked

@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from matchbox import upcalls
 from matchbox.flow import ledger
 from matchbox.flow.containers import Forked, Local, plain, refill
-from matchbox.lanes import Lanes
 from matchbox.merge import UNSET, merge
-from matchbox.sequence import LocalList, Steps
-from matchbox.values import Engine, PerExample, fields_of, rebuild
-from matchbox.varied import Varied
+from matchbox.state.lanes import Lanes
+from matchbox.values.base import PerExample, fields_of, rebuild
+from matchbox.values.grouped import Grouped
+from matchbox.values.lists import LocalList, UnevenList
 
 
 def each(values: Iterable[Any]) -> Any:
@@ -27,10 +28,10 @@ def each(values: Iterable[Any]) -> Any:
     values = list(values)
     if not values:
         raise ValueError("each needs a value for at least one example.")
-    Engine.start()
+    upcalls.install_patches()
     lanes = Lanes.all(len(values))
     merged = merge(list(zip(lanes.singles(), values, strict=True)))
-    return merged if isinstance(merged, PerExample) else Varied([(lanes, merged)])
+    return merged if isinstance(merged, PerExample) else Grouped([(lanes, merged)])
 
 
 def _same_array(a: Any, b: Any) -> bool:
@@ -65,15 +66,15 @@ class _Exporter:
             UNSET.fail()
         if id(value) in self._done:
             return self._done[id(value)][1]
-        if isinstance(value, Varied):
+        if isinstance(value, Grouped):
             groups = value._groups
             alone = len(groups) == groups[0][0].total
             if alone and all(_same_array(groups[0][1], x) for _, x in groups):
                 return groups[0][1]  # Each example had its own only in case it wrote to it.
             return merge([(lanes, self.convert(own)) for lanes, own in groups], copy=True)
-        if isinstance(value, Steps):
+        if isinstance(value, UnevenList):
             entries = [(lanes, self.convert(item)) for lanes, item in value._entries]
-            return Steps(entries, value._lanes)._as(value._kind)
+            return UnevenList(entries, value._lanes)._as(value._kind)
         if isinstance(value, Forked):
             for index, (lanes, own) in enumerate(value._groups):
                 items = own.values() if isinstance(own, dict) else own

@@ -14,10 +14,10 @@ from matchbox.flow.expressions import verdict
 from matchbox.flow.parking import fetch, stow
 from matchbox.flow.paths import active, positions
 from matchbox.flow.streams import Pulled, Shared, Stream, is_followed, stream
-from matchbox.lanes import ACTIVE, Lanes, diverged
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
-from matchbox.raising import Gone, abandon, go_on, survivors
+from matchbox.state.lanes import ACTIVE, Lanes, diverged
+from matchbox.state.raising import Gone, abandon, go_on, survivors
 
 State = tuple[Any, ...]
 Parked = list[tuple[Lanes, State]]

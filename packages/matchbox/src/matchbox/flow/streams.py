@@ -9,18 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from matchbox import births
+from matchbox import upcalls
 from matchbox.errors import disagreement, refusal
 from matchbox.flow import ledger, ordinary
-from matchbox.flow.apart import users_method
 from matchbox.flow.paths import active
-from matchbox.lanes import ACTIVE, RESUME, Lanes, running
+from matchbox.flow.per_group import users_method
 from matchbox.masked import MaskedBatch
 from matchbox.merge import merge
-from matchbox.raising import attempt, catch, go_on, survivors
-from matchbox.sequence import Entries, LocalList, Steps, sequence
-from matchbox.values import Engine, PerExample, unpack
-from matchbox.varied import Varied
+from matchbox.state.call import CALL
+from matchbox.state.lanes import ACTIVE, Lanes, running
+from matchbox.state.raising import attempt, catch, go_on, survivors
+from matchbox.tracking import ownership
+from matchbox.values.base import PerExample, unpack
+from matchbox.values.grouped import Grouped
+from matchbox.values.lists import Entries, LocalList, UnevenList, sequence
 
 Pulled = tuple[Lanes, Any]
 END = object()
@@ -34,7 +36,7 @@ class Stream:
     _kind: type = type(iter(()))  # What each example has.
 
     def __init__(self) -> None:
-        self._held, self._resume = active(), RESUME.get()
+        self._held, self._decorated = active(), CALL.get().decorated
 
     def pull(self, lanes: Lanes) -> Pulled:
         """Advance `lanes`. Gives those that have another item, and the item."""
@@ -55,8 +57,8 @@ class Stream:
     def __next__(self) -> Any:
         """For ordinary Python, which needs all examples to stop together."""
         lanes = ACTIVE.get()
-        if lanes is None and self._resume is not None:  # It has outlived the decorated call.
-            return self._resume(self._held, next, self)
+        if lanes is None and self._decorated:  # It has outlived the decorated call.
+            return upcalls.resume(self._held, next, self)
         part, item = self.pull(active())
         if go_on(active()) == part:
             return item
@@ -123,7 +125,7 @@ class _Listed(_Indexed):
 
     def _item(self, position: int, lanes: Lanes) -> Pulled:
         items = self._items
-        if not isinstance(items, Steps):
+        if not isinstance(items, UnevenList):
             return (lanes, items[position]) if position < len(items) else (lanes - lanes, None)
         if items._edits != self._edits:
             lanes = lanes.where(items._lengths(lanes) > position)
@@ -136,7 +138,7 @@ class _Listed(_Indexed):
         return lanes & part, item
 
     def _drain(self, lanes: Lanes) -> Entries:
-        if not isinstance(self._items, Steps) or self._at.get(0, 0) & lanes.bits != lanes.bits:
+        if not isinstance(self._items, UnevenList) or self._at.get(0, 0) & lanes.bits != lanes.bits:
             return super()._drain(lanes)
         self._at[0] &= ~lanes.bits
         return self._items._within(lanes)
@@ -145,8 +147,8 @@ class _Listed(_Indexed):
 class Reversed(_Listed):
     def __init__(self, items: list[Any]) -> None:
         super().__init__(items)
-        self._length = Engine.call(len, items)
-        if isinstance(items, Steps):
+        self._length = upcalls.call(len, items)
+        if isinstance(items, UnevenList):
             self._aligned = items._aligned(self._held, reverse=True)
 
     def _item(self, position: int, lanes: Lanes) -> Pulled:
@@ -154,7 +156,7 @@ class Reversed(_Listed):
         if self._aligned is not None and getattr(items, "_edits", None) == self._edits:
             return super()._item(position, lanes)
         index = attempt(lanes, operator.sub, self._length, position + 1)[1]
-        if not isinstance(items, Steps):
+        if not isinstance(items, UnevenList):
             return (lanes, items[index]) if 0 <= index < len(items) else (lanes - lanes, None)
         wanted = np.array(unpack(index, lanes))
         lanes = lanes.where((wanted >= 0) & (wanted < items._lengths(lanes)))
@@ -249,14 +251,14 @@ class Stepped(Stream):
 
     def pull(self, lanes: Lanes) -> Pulled:
         step = self._source.__next__
-        part, pulled = attempt(lanes, catch, StopIteration, lanes, Engine.call, step)
+        part, pulled = attempt(lanes, catch, StopIteration, lanes, upcalls.call, step)
         return pulled if part else (part, None)
 
 
 class _Grouped(Stream):
     """Over an iterable that differs between groups of examples."""
 
-    def __init__(self, varied: Varied) -> None:
+    def __init__(self, varied: Grouped) -> None:
         super().__init__()
         self._groups = [attempt(part, stream, value) for part, value in varied._within(self._held)]
         go_on(self._held)
@@ -277,24 +279,24 @@ def stream(iterable: Any) -> Stream:
         return iterable
     if isinstance(ledger.read(iterable), MaskedBatch):
         iterable = iterable.unbind(0)
-    if isinstance(iterable, (Steps, LocalList)) or type(iterable) in (list, tuple):
+    if isinstance(iterable, (UnevenList, LocalList)) or type(iterable) in (list, tuple):
         return _Listed(iterable)
-    if isinstance(iterable, Varied):
+    if isinstance(iterable, Grouped):
         return _Grouped(iterable)
     if hasattr(type(iterable), "_stream"):
         return iterable._stream()  # type: ignore[no-any-return]
     method = users_method(iterable, "__iter__")
     if method and (_is_own(iterable) or not hasattr(iterable, "__next__")):
-        source = Engine.call(method, iterable)
+        source = upcalls.call(method, iterable)
         return Stepped(source) if _is_own(source) else stream(source)
     source = iter(iterable)
     if source is not iterable:
         return Shared(source)
-    return _ADOPTED.setdefault(births.PLAIN.get(), {}).setdefault(id(source), Shared(source))
+    return _ADOPTED.setdefault(ownership.current(), {}).setdefault(id(source), Shared(source))
 
 
 def _is_own(iterator: Any) -> bool:
-    return births.makers(iterator) is not None and users_method(iterator, "__next__") is not None
+    return ownership.makers(iterator) is not None and users_method(iterator, "__next__") is not None
 
 
 def is_followed(value: Any) -> bool:
@@ -302,7 +304,7 @@ def is_followed(value: Any) -> bool:
     if isinstance(value, (PerExample, Stream, LocalList)) or hasattr(type(value), "_stream"):
         return True
     if hasattr(type(value), "__next__"):
-        return id(value) in _ADOPTED.get(births.PLAIN.get() or Stream, ()) or _is_own(value)
+        return id(value) in _ADOPTED.get(ownership.current() or Stream, ()) or _is_own(value)
     return users_method(ledger.read(value), "__iter__") is not None
 
 

@@ -5,14 +5,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from matchbox import upcalls
 from matchbox.flow import ledger
-from matchbox.flow.apart import by_group, users_method
 from matchbox.flow.implicit import operate
 from matchbox.flow.paths import active
+from matchbox.flow.per_group import by_group, users_method
 from matchbox.merge import UNSET, merge
-from matchbox.raising import in_parts
-from matchbox.values import Engine, differs, own_fields, unpack
-from matchbox.varied import Varied
+from matchbox.state.raising import in_parts
+from matchbox.values.base import differs, own_fields, unpack
+from matchbox.values.grouped import Grouped
 
 _CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
 
@@ -37,12 +38,12 @@ def _inherits(value: Any, name: str) -> bool:
 
 def convert(func: Any, *args: Any, **kwargs: Any) -> Any:
     """`str`, `repr`, `ascii` or `format`."""
-    if len(args) == 1 and type(args[0]) is Varied:
+    if len(args) == 1 and type(args[0]) is Grouped:
         return by_group(lambda own: convert(func, own), args, args[0])
     if len(args) == 1 and func in (str, repr):
         inherits = func is repr or _inherits(args[0], "__str__")
         if method := users_method(args[0], "__repr__" if inherits else "__str__"):
-            return Engine.call(method, args[0])
+            return upcalls.call(method, args[0])
     return render(func, *args, **kwargs)
 
 
@@ -60,7 +61,7 @@ def concatenate(*parts: Any) -> Any:
 
 
 def modulo(left: Any, right: Any) -> Any:
-    if type(left) is Varied:
+    if type(left) is Grouped:
         return by_group(lambda own: modulo(own, right), (left,), left)
     return (
         render(operator.mod, left, right)

@@ -6,7 +6,7 @@ from typing import Any
 
 import gast
 
-from matchbox.raising import FLOW as FLOW
+from matchbox.state.raising import FLOW as FLOW
 
 Node = Any
 FRAME = "_mb_frame"

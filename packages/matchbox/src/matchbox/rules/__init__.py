@@ -1,7 +1,7 @@
-"""Batched forms of PyTorch's ops. Importing this fills the table and connects the dispatcher."""
+"""Batched forms of PyTorch's ops, a folder for each family. Importing this fills the table."""
 
 import importlib
 import pkgutil
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

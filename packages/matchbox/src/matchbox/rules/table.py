@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from matchbox.values import PerExample
+from matchbox.values.base import PerExample
 
 Rule = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
 
 RULES: dict[Any, Rule] = {}
-PASSES: dict[Any, Rule] = {}  # These take the lanes and unnarrowed arguments, and never decline.
+COMPOSITES: dict[Any, Rule] = {}  # These take the lanes first, and are made of other ops.
 VIEWS: set[Any] = set()  # Ops whose result shares memory with their first argument.
 WIDE: set[Any] = set()  # Their rules take the first argument with all the examples that it holds.
 DECLINING = (TypeError, ValueError, IndexError, AttributeError, RuntimeError)

@@ -1,0 +1,130 @@
+"""The methods of a batch that look across its examples. All keep gradients."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from matchbox.masked import unused
+from matchbox.masked.axes import make_dynamic
+from matchbox.masked.gathering import reread
+from matchbox.masked.storage import Batch, PackedRows
+from matchbox.state.lanes import Ints, Lanes
+from matchbox.values.base import PerExample
+from matchbox.values.layout import Layout, index_tensor, spans
+
+
+def batch_sum(self: PackedRows) -> Tensor:
+    """The sum of all elements of all examples, as a plain scalar."""
+    return self._across("batch_sum()").sum()
+
+
+def batch_numel(self: PackedRows) -> int:
+    """The number of elements of all examples: what to divide `batch_sum()` by."""
+    self._check_across("batch_numel()")
+    return self._rows.numel()
+
+
+def batch_mean(self: PackedRows, per: str = "example") -> Tensor:
+    """A mean across the batch, as a plain scalar.
+
+    With `per="example"` it is the mean of the examples' own means, so each example counts
+    the same. With `per="element"` each element does, so long examples count more.
+    """
+    self._check_across("batch_mean()")
+    if per in ("element", "example"):
+        terms: Any = self if per == "element" else self.mean()
+        return unused.leave(terms._rows).mean()
+    raise ValueError(f"batch_mean takes per='example' or per='element', not {per!r}.")
+
+
+def batch_cat(self: Batch, *others: Batch) -> Batch:
+    """A new batch of these examples, then those of `others`. Any of their sizes may differ."""
+    parts = [self, *others]
+    for index, x in enumerate(parts):
+        if not isinstance(x, PackedRows):
+            raise TypeError(
+                f"batch_cat takes batches as separate arguments, not a {type(x).__name__}. "
+                "For a list, write MaskedBatch.batch_cat(*batches)."
+            )
+        x._check_across("batch_cat()")
+        if (x.dim(), x.dtype, x.device) != (self.dim(), self.dtype, self.device):
+            raise ValueError(
+                f"Batch {index} is {x.dtype} of rank {x.dim()} on {x.device}, but batch 0 is "
+                f"{self.dtype} of rank {self.dim()} on {self.device}. Make them agree."
+            )
+    axes = tuple(
+        dim
+        for dim, sizes in enumerate(zip(*(x._sizes() for x in parts), strict=True))
+        if not all(isinstance(size, int) and size == sizes[0] for size in sizes)
+    )
+    parts = [make_dynamic(x, axes) for x in parts]
+    sizes = [np.concatenate(own) for own in zip(*(x._layout.sizes for x in parts), strict=True)]
+    layout = Layout.of(Lanes.all(sum(x.batch_size for x in parts)), sizes)
+    spreads = list(itertools.pairwise([0, *itertools.accumulate(x.batch_size for x in parts)]))
+
+    def route(bits: int) -> list[int]:
+        return [(bits & (1 << end) - 1) >> start for start, end in spreads]
+
+    return self._wrap(unused.routed(torch.cat([x._rows for x in parts]), route), layout, axes)
+
+
+def batch_select(self: Batch, index: Any) -> Batch:
+    """A new batch of some of the examples.
+
+    `index` is a position, a slice, positions (which may be negative or repeat), a bool for each
+    example, or a per-example condition such as `x.size(1) > 2`.
+    """
+    self._check_across("batch_select()")
+    layout, chosen = self._layout, _positions(index, self.batch_size)
+
+    def route(bits: int) -> list[int]:
+        return [sum({1 << old for new, old in enumerate(chosen.tolist()) if bits >> new & 1})]
+
+    unused.watch(self._rows)
+    rows = unused.routed(self._rows.view_as(self._rows), route)
+    selected = Layout.of(Lanes.all(len(chosen)), [size[chosen] for size in layout.sizes])
+    sources = index_tensor(spans(layout.starts[chosen], selected.counts), rows.device)
+    return self._wrap(reread(rows, sources), selected, self._axes)
+
+
+def _positions(index: Any, count: int) -> Ints:
+    everyone = np.arange(count, dtype=np.int64)
+    if isinstance(index, slice):
+        return everyone[index]
+    if isinstance(index, PerExample):
+        index = _condition(index)
+    elif isinstance(index, Tensor):
+        index = index.numpy(force=True)
+    elif isinstance(index, (list, tuple)):
+        index = [item.tolist() if isinstance(item, Tensor) else item for item in index]
+    array = np.asarray(index)
+    if array.ndim > 1 or (array.size and array.dtype.kind not in "biu"):
+        raise TypeError(
+            "batch_select takes an int, a slice, or integers or bools in one dimension, not "
+            f"{array.dtype} of shape {array.shape}."
+        )
+    if array.dtype.kind == "b":
+        if array.ndim and len(array) != count:
+            raise IndexError(f"The mask has {len(array)} entries, but the batch has {count}.")
+        # One bool stands for all: it is what a condition on sizes gives when examples agree.
+        return np.flatnonzero(np.broadcast_to(array, count))
+    for position in array[(array < -count) | (array >= count)]:
+        raise IndexError(f"Example {position} is out of range for a batch of {count}.")
+    return everyone[array.reshape(-1).astype(np.int64)]
+
+
+def _condition(value: PerExample) -> Any:
+    if isinstance(value, PackedRows):
+        rows = value._across("batch_select()")
+        single = all(np.all(size == 1) for size in value._sizes())
+        if rows.dtype == torch.bool and single:
+            return rows.reshape(-1).numpy(force=True)
+    elif all(type(flag) is bool for flag in value.examples()):
+        return np.array(value.examples(), np.bool_)
+    raise TypeError(
+        "A per-example index of batch_select must be one bool for each example. Reduce it with "
+        "any() or all(), or pass plain positions."
+    )

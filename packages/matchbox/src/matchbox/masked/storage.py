@@ -1,0 +1,152 @@
+"""How a batch is stored: the rows of all its examples, one after another."""
+
+import math
+from typing import Any, Self, TypeVar
+
+from torch import Tensor
+
+from matchbox import private
+from matchbox.errors import refusal
+from matchbox.masked import unused
+from matchbox.state.lanes import ACTIVE, Lanes
+from matchbox.values.base import PerExampleTensor
+from matchbox.values.layout import Layout, Size, logical_order
+from matchbox.values.number import from_size, shape_of
+
+
+class _Fetched:
+    """Stands in for the rows of a view that reads them from its parent when it is next used."""
+
+    def __get__(self, x: Any, owner: Any = None) -> Any:
+        return self if x is None else x._fetch(x)
+
+
+class PackedRows(PerExampleTensor):
+    """The base of `MaskedBatch`, on which the functions that are its methods are written."""
+
+    _rows: Tensor = _Fetched()  # type: ignore[assignment]  # [rows of all examples, *static sizes]
+    _layout: Layout
+    _axes: tuple[int, ...]  # Which of an example's dimensions are dynamic, ascending.
+    _rank: int
+    _origin: Any = None  # These four are kept by `matchbox.tracking.aliases`.
+    _plain: Any = None
+    _views: Any = None
+    _twins: Any = None
+    _recipe: Any = None  # These two are kept by `matchbox.tracking.strides`.
+    _permuted = False
+    _node: Any = None  # Shown as `grad_fn` while PyTorch sets up a module's backward hooks.
+
+    @classmethod
+    def _wrap(cls, rows: Tensor, layout: Layout, axes: tuple[int, ...] = ()) -> Self:
+        batch = private.placeholder(cls, rows.dtype)
+        batch._rows, batch._layout, batch._axes = rows, layout, axes
+        batch._rank = rows.dim() - 1 + len(axes)
+        if rows.requires_grad:
+            unused.label(rows, layout)
+        return batch
+
+    @property
+    def batch_size(self) -> int:
+        """The number of examples."""
+        self._lanes.cohort.looks += 1
+        return self._layout.lanes.total
+
+    def _across(self, name: str) -> Tensor:
+        """The rows, for code that sees all examples. Autograd then takes them all for used."""
+        self._check_across(name)
+        return unused.leave(self._rows)
+
+    def _check_across(self, name: str) -> None:
+        if ACTIVE.get() is not None:
+            raise refusal(
+                f"{name} looks across examples, but code under @matchbox.batch sees only one. "
+                "Return the batch and call it outside."
+            )
+        self._lanes.require(self._lanes.everyone())
+        self._lanes.cohort.looks += 1
+
+    def _skip(self) -> int:
+        return int(self.dim() > 0 and 0 not in self._axes and self._rows.size(1) == 1)
+
+    def _sizes(self) -> list[Size]:
+        sizes: list[Size] = list(self._rows.shape[1:])
+        for axis, size in zip(self._axes, self._layout.sizes, strict=True):
+            sizes.insert(axis, size)
+        return sizes
+
+    @property
+    def _lanes(self) -> Lanes:
+        return self._layout.lanes
+
+    def _running(self) -> Lanes:
+        """The examples that a setting applies to."""
+        lanes, own = ACTIVE.get(), self._layout.lanes
+        return own if lanes is None or lanes.total != own.total else lanes & own
+
+    def _narrow(self, lanes: Lanes) -> Self:
+        return self if self._layout.lanes.are(lanes) else self._with_rows(*self._gather(lanes))
+
+    def _gather(self, lanes: Lanes) -> tuple[Tensor, Layout]:
+        if tracked := self._rows.requires_grad:
+            unused.watch(self._rows)
+        layout, key = self._layout, (lanes.bits, lanes.total)
+        index = layout.index(key, self._rows.device, lambda: layout.rows_of(lanes))
+        rows = self._rows.index_select(0, index)
+        if "_from_sizes" in vars(self._rows):  # See `matchbox.tracking.provenance`.
+            vars(rows)["_from_sizes"] = vars(self._rows)["_from_sizes"]
+        layout = layout.narrow(lanes)
+        if tracked:
+            unused.label(rows, layout)
+        return rows, layout
+
+    def _with_rows(self, rows: Tensor, layout: Layout) -> Self:
+        part = self._wrap(rows, layout, self._axes)
+        if self._permuted or self._recipe:
+            part._recipe, part._permuted = self._recipe, self._permuted
+        return part
+
+    def _unpack(self) -> list[Tensor]:
+        # Dense, since some kernels misread a leading 1 whose stride is small.
+        if not self._axes:
+            return list(unused.leave_apart(self._rows.contiguous().unbind(0), self._lanes))
+        order, static = logical_order(self._axes, self.dim()), self._rows.shape[1:]
+        counts = self._layout.counts.tolist()
+        pieces = unused.leave_apart(self._rows.split_with_sizes(counts), self._lanes)
+        sizes = zip(*(size.tolist() for size in self._layout.sizes), strict=True)
+        pairs = zip(pieces, sizes, strict=False)
+        return [piece.view(*own, *static).permute(order).contiguous() for piece, own in pairs]
+
+    # Model code asks for these all the time, so they skip dispatch.
+
+    def dim(self) -> int:
+        """The rank of an example."""
+        return self._rank
+
+    def size(self, dim: int | None = None) -> Any:
+        """An example's shape, or one size. A size that differs is each example's own number."""
+        with private.unobserved():
+            if not self._axes and type(dim) is int and -self._rank <= dim < self._rank:
+                return self._rows.size(dim + (dim >= 0))
+            sizes = self._sizes()
+        if dim is not None:
+            if not -len(sizes) <= dim < len(sizes):
+                raise IndexError(f"Dimension {dim} is out of range for rank {len(sizes)}.")
+            return self._own(sizes[dim])
+        return shape_of([self._own(size) for size in sizes])
+
+    def _own(self, size: Size) -> Any:
+        lanes = ACTIVE.get()
+        if lanes is None or isinstance(size, int):
+            return from_size(size, self._lanes)
+        return from_size(size[self._lanes.positions(lanes)], lanes)
+
+    def numel(self) -> Any:
+        """Each example's own number of elements. `batch_numel()` counts those of all."""
+        return math.prod(self.size())
+
+    ndim = property(dim)
+
+    shape = property(size)
+
+
+Batch = TypeVar("Batch", bound=PackedRows)

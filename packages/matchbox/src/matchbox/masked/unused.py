@@ -1,0 +1,441 @@
+"""Keep the results that an example never uses out of its gradient.
+
+The loop's backward pass never visits them. Ours visits the op for all its examples at once, with
+a gradient of zero for those that dropped out, and zero times an infinite derivative is NaN.
+
+The forward pass only labels autograd's nodes. If the backward pass finds an example without a
+gradient where a batch was narrowed, the nodes above check their results. Only if one finds NaN or
+nothing but zeros is the graph walked, to learn which examples use each node.
+"""
+
+import functools
+import heapq
+import re
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.hooks import unserializable_hook
+
+from matchbox import private
+from matchbox.masked.absorbing import has_nan, rerun_absorbing
+from matchbox.state.lanes import Lanes
+from matchbox.values.layout import Layout, index_tensor
+
+# From the bits of a node's examples to those of each of its inputs.
+Route = Callable[[int], Iterable[int]]
+
+_ALL = -1
+# A node's `metadata` has these keys, and the layout of each output that holds a batch's rows.
+_ROUTE, _USERS, _EXIT, _WATCHED, _CHECKED = "route", "users", "exit", "watched", "checked"
+_MOVES, _REQUIRED, _LEAVES, _FOLLOWED = "moves", "required", "leaves", "followed"
+CONSTANT = "_constant_for"  # On a leaf: the bits of the examples that require no gradient.
+_LABELLING = ContextVar("matchbox.labelling", default=True)
+
+
+def _notes(tensor: Tensor) -> dict[Any, Any] | None:
+    with private.unobserved():
+        node = tensor.grad_fn
+    return node.metadata if node is not None and _LABELLING.get() else None  # type: ignore[return-value]
+
+
+def label(rows: Tensor, layout: Layout) -> None:
+    """Record whose rows these are."""
+    if (node := rows.grad_fn) is not None and _LABELLING.get():
+        node.metadata.setdefault(rows.output_nr, layout)  # type: ignore[attr-defined]
+    elif node is None and rows.requires_grad:
+        follow(rows)
+
+
+@contextmanager
+def unlabelled() -> Iterator[None]:
+    """For code that numbers the examples in a way of its own, but keeps them apart."""
+    token = _LABELLING.set(False)
+    try:
+        yield
+    finally:
+        _LABELLING.reset(token)
+
+
+def routed(result: Tensor, route: Route) -> Tensor:
+    """Record which examples of its inputs an op's result holds."""
+    if (notes := _notes(result)) is not None:
+        notes[_ROUTE] = route
+    return result
+
+
+def joined(result: Tensor, parts: Sequence[Lanes] | Lanes) -> Tensor:
+    """`routed` for a `cat` or `stack` of a tensor for each part, or for each lane."""
+
+    def route(bits: int) -> Iterable[int]:
+        return [bits & part.bits for part in (parts.singles() if type(parts) is Lanes else parts)]  # type: ignore[union-attr]
+
+    return routed(result, route)
+
+
+def moving(result: Tensor) -> Tensor:
+    """Record that a custom function only moves gradients. It may not be run twice in a pass."""
+    if (node := result.grad_fn) is not None:
+        node.metadata[_MOVES] = True  # type: ignore[index]
+    return result
+
+
+def suspect_idle() -> None:
+    """For a running node, which has found that some examples gave it no gradient."""
+    _pass().walk()
+
+
+def watch(rows: Tensor) -> None:
+    """Record that something is about to use the rows of some examples only."""
+    if (notes := _notes(rows)) is not None and _WATCHED not in notes:
+        notes[_WATCHED] = True
+        with private.unobserved():
+            rows.grad_fn.register_prehook(_look_for_idle)  # type: ignore[union-attr]
+
+
+def leave(rows: Tensor, bits: int = _ALL) -> Tensor:
+    """The rows as a plain tensor. If that gets a gradient, these examples have used them."""
+    if _notes(rows) is None:
+        return rows
+    with private.unobserved(), torch.enable_grad():
+        rows = rows.view_as(rows)  # A node of its own, which runs only if this tensor is used.
+    _exit(rows, lambda gradients: _pass().start(bits, bits != _ALL))
+    return rows
+
+
+def leave_apart(pieces: Sequence[Tensor], lanes: Lanes) -> Sequence[Tensor]:
+    """`leave` for the results of one op that gives a plain tensor for each lane."""
+
+    def start(gradients: Sequence[Tensor | None]) -> None:
+        used = lanes.where(np.array([gradient is not None for gradient in gradients]))
+        _pass().start(used.bits, used.count < lanes.count)
+
+    if pieces:
+        _exit(pieces[0], start)
+    return pieces
+
+
+def _exit(tensor: Tensor, start: Callable[[Any], None]) -> None:
+    def hook(gradients: Sequence[Tensor | None]) -> None:
+        if any(gradient is not None for gradient in gradients):
+            start(gradients)
+
+    if (notes := _notes(tensor)) is not None:
+        notes[_EXIT] = True
+        with private.unobserved():
+            tensor.grad_fn.register_prehook(hook)  # type: ignore[union-attr]
+
+
+def users_of_output(output: int) -> int:
+    """The bits of the examples that use one output of the node which autograd is running."""
+    if (current := _pass()).suspects:
+        current.walk()
+    running, usage, bits = private.running_node(), current.usage, 0
+    for node, state in usage.items():
+        edges = node.next_functions
+        for edge, (users, _) in zip(edges, _routes(node.metadata, state, len(edges)), strict=True):
+            bits |= users if edge == (running, output) else 0
+    return bits if running in usage else _ALL
+
+
+def users(gradient: Tensor | None, output: int) -> int:
+    """`users_of_output`, for a hook on the rows that are getting this gradient."""
+    with private.unobserved():
+        if gradient is None or gradient.is_meta or not _may_have_idle(gradient):
+            return 0 if gradient is None else _ALL
+    _pass().walk()
+    return users_of_output(output)
+
+
+class _Book:
+    """A hook that records which examples have taken part in the backward passes through rows."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self._rows, self._output = weakref.ref(rows), rows.output_nr
+        self.latest = _ALL  # The bits of those in the latest pass.
+        self._users, self._gradient = _ALL, self._rows
+
+    def users(self, gradient: Tensor | None) -> int:
+        return 0 if gradient is None else self._users if self._gradient() is gradient else _ALL
+
+    def record(self, gradient: Tensor, users: int) -> None:
+        self._users, self._gradient = users, weakref.ref(gradient)
+
+    def _kept(self) -> tuple[Tensor | None, int]:
+        with private.unobserved():
+            rows = self._rows()
+            kept = rows.grad if rows is not None and (rows.is_leaf or rows.retains_grad) else None
+            return kept, 0 if kept is None else private.version(kept)
+
+    def __call__(self, gradient: Tensor | None) -> None:
+        self.latest = users(gradient, self._output)
+        old, version = self._kept()
+        all_users, before = self.users(old) | self.latest, (id(old), version)
+
+        def commit() -> None:  # `torch.autograd.grad` adds nothing to a leaf's.
+            new, version = self._kept()
+            if new is not None and (id(new), version) != before:
+                self.record(new, all_users)
+
+        private.after_pass(commit)
+
+
+def follow(rows: Tensor) -> _Book:
+    """From now on, record who has a part in the gradient of these rows."""
+    with private.unobserved():
+        if (book := _book(rows)) is None:
+            rows.register_hook(unserializable_hook(book := _Book(rows)))  # type: ignore[no-untyped-call]
+            if rows.grad_fn is not None:
+                rows.grad_fn.metadata[_FOLLOWED] = True  # type: ignore[index]
+    return book
+
+
+def is_followed(node: Any) -> bool:
+    """Whether the user has asked for the gradient that goes through a node."""
+    return _FOLLOWED in node.metadata
+
+
+def _book(rows: Tensor) -> _Book | None:
+    return next((hook for hook in private.hooks_of(rows) if type(hook) is _Book), None)
+
+
+def contributors(rows: Tensor, gradient: Tensor) -> int:
+    """The bits of the examples that have a part in the `grad` of these rows."""
+    return book.users(gradient) if (book := _book(rows)) else _ALL
+
+
+def set_contributors(rows: Tensor, bits: int) -> None:
+    """For a `grad` that has just been assigned."""
+    if rows.requires_grad and rows.grad is not None:
+        follow(rows).record(rows.grad, bits)
+
+
+def requiring(rows: Tensor, bits: int) -> int:
+    """Those of some examples for which the rows depend on a tensor that requires a gradient."""
+    with private.unobserved():
+        root: Any = rows.grad_fn
+        if root is None:
+            return bits & ~vars(rows).get(CONSTANT, 0) if rows.requires_grad else 0
+    found, seen, waiting = 0, dict[Any, int](), [(root, bits)]
+    while waiting and found != bits:
+        node, own = waiting.pop()
+        notes, edges = node.metadata, node.next_functions
+        own &= (_labelled(notes) or _ALL) & ~found & ~seen.get(node, 0)
+        seen[node] = seen.get(node, 0) | own
+        if not edges and hasattr(node, "variable"):
+            own &= ~vars(node.variable).get(CONSTANT, 0)
+        found |= own & (notes.get(_REQUIRED, 0) if edges and _EXIT not in notes else _ALL)
+        if own := own & ~found:
+            routes = zip(edges, _routes(notes, (own, own), len(edges)), strict=True)
+            waiting += [(child, part) for (child, _), (part, _) in routes if child is not None]
+    root.metadata[_REQUIRED] = root.metadata.get(_REQUIRED, 0) | found
+    return found
+
+
+def require(rows: Tensor, bits: int) -> None:
+    """After `requires_grad_()`: the examples whose rows were constants are leaves now."""
+    with private.unobserved():
+        if (node := rows.grad_fn) is not None:
+            if not (bits := bits & ~requiring(rows, bits)):
+                return
+            for key in (_REQUIRED, _LEAVES):
+                node.metadata[key] = node.metadata.get(key, 0) | bits  # type: ignore[attr-defined,index]
+            rows.retain_grad()
+        elif CONSTANT in vars(rows):
+            vars(rows)[CONSTANT] &= ~bits
+    follow(rows)
+
+
+def leaves(rows: Tensor) -> int:
+    return int((_notes(rows) or {}).get(_LEAVES, 0))
+
+
+class _Pass:
+    """What is known during one backward pass."""
+
+    def __init__(self) -> None:
+        self.usage: dict[Any, tuple[int, int]] = {}  # By node: who uses it, and whom it holds.
+        self._exits: list[tuple[Any, int]] = []
+        self._walking = False
+        self.suspects: set[Any] = set()
+        self._spared: list[Any] | None = []  # Nodes that can pass a NaN on, but cannot make one.
+
+    def clear(self) -> None:
+        self.usage.clear()
+        self.suspects.clear()
+
+    def start(self, bits: int, walk: bool) -> None:
+        """These examples use the exit that is running."""
+        self._exits.append((private.running_node(), bits))
+        if walk or self._walking:
+            self.walk()
+
+    def suspect(self, node: Any) -> None:
+        """Have the nodes from here up check their results, until one that looks for itself."""
+        waiting, seen = [] if self._walking else [node], self.suspects
+        while waiting:
+            node = waiting.pop()
+            notes, edges = node.metadata, node.next_functions
+            if edges and _CHECKED not in notes and not _moves(node, notes):
+                notes[_CHECKED] = node.register_hook(_drop_idle) is not None
+            for child, _ in edges:
+                if child is not None and child not in seen:
+                    seen.add(child)
+                    if _WATCHED not in (above := child.metadata) and _EXIT not in above:
+                        waiting.append(child)
+
+    def has_walked(self, results: Sequence[Tensor | None]) -> bool:
+        """Walk, unless a node's results would be the same whoever used it."""
+        if not self._walking and any(map(_needs_users, results)):
+            self.walk()
+        return self._walking
+
+    def walk(self) -> None:
+        """Spread the exits' users up the graph. Latest first, so a node is usually seen once."""
+        usage, self._walking = self.usage, True
+        waiting: list[tuple[int, int, Any]] = []
+        queued = set()
+        while self._exits:
+            node, bits = self._exits.pop()
+            usage[node] = bits, bits
+            heapq.heappush(waiting, (-private.age(node), id(node), node))
+        while waiting:
+            node = heapq.heappop(waiting)[2]
+            queued.discard(node)
+            state, notes, edges = usage[node], node.metadata, node.next_functions
+            if notes and (held := _labelled(notes)) is not None:
+                state = usage[node] = state[0] & held & notes.get(_USERS, _ALL), held
+            if state[0] != state[1] and edges and _CHECKED not in notes:
+                self._check(node, notes, state[0])
+            for (child, _), own in zip(edges, _routes(notes, state, len(edges)), strict=True):
+                if child is None:
+                    continue
+                if (old := usage.get(child)) is not None:
+                    own = old[0] | own[0], old[1] | own[1]
+                if own != old and _EXIT not in child.metadata:  # An exit speaks for itself.
+                    usage[child] = own
+                    if child not in queued:
+                        queued.add(child)
+                        heapq.heappush(waiting, (-private.age(child), id(child), child))
+
+    def _check(self, node: Any, notes: dict[Any, Any], users: int) -> None:
+        if self._spared is not None and users and _moves(node, notes):
+            self._spared.append(node)
+        else:
+            notes[_CHECKED] = node.register_hook(_drop_idle) is not None
+
+    def check_all(self) -> None:
+        spared, self._spared = self._spared, None
+        for node in spared or ():
+            if _CHECKED not in node.metadata:
+                self._check(node, node.metadata, _ALL)
+
+
+_PASSES: "weakref.WeakValueDictionary[int, _Pass]" = weakref.WeakValueDictionary()
+
+
+def _pass() -> _Pass:
+    key = private.running_pass()
+    if (found := _PASSES.get(key)) is None:
+        found = _PASSES[key] = _Pass()
+        private.after_pass(found.clear)  # Autograd owns it, and so frees it after an error too.
+    return found
+
+
+def is_batchs_pass() -> bool:
+    """Whether the running backward pass has come through a batch."""
+    return private.running_pass() in _PASSES
+
+
+def _labelled(notes: dict[Any, Any]) -> int | None:
+    """The bits of the examples that a node's outputs hold."""
+    bits = None
+    for key, layout in notes.items():
+        if type(key) is int:
+            bits = (bits or 0) | layout.lanes.bits
+    return bits
+
+
+def _routes(notes: dict[Any, Any], state: tuple[int, int], count: int) -> Iterable[tuple[int, int]]:
+    if _ROUTE in notes:
+        return zip(*map(notes[_ROUTE], state), strict=True)
+    return [state] * count
+
+
+def _moves(node: Any, notes: dict[Any, Any]) -> bool:
+    kind: Any = type(node)
+    return _MOVES in notes or (_ROUTE not in notes and _only_moves(kind))
+
+
+@functools.cache
+def _only_moves(kind: Any) -> bool:
+    """Whether a node is one of PyTorch's formulas, and keeps no values of the forward pass."""
+    positions = {"index", "indices", "mask", "condition"}
+    return bool(re.search(r"Backward\d+$", kind.__name__)) and private.saved(kind) <= positions
+
+
+def _look_for_idle(gradients: Sequence[Tensor | None]) -> None:
+    """On the CPU a glance can save the walk. Elsewhere it would wait for the device."""
+    with private.unobserved():
+        for gradient in gradients:
+            if gradient is not None and not gradient.is_meta and _may_have_idle(gradient):
+                return _pass().suspect(private.running_node())
+
+
+def _may_have_idle(gradient: Tensor) -> bool:
+    if not gradient.is_cpu or gradient.layout is not torch.strided:
+        return True
+    if not gradient.numel():
+        return False
+    first = gradient.as_strided(size := gradient.shape[:1], gradient.stride()[:1])
+    return 0 in first.tolist() if size and size[0] < 256 else not first.all()
+
+
+def _needs_users(result: Tensor | None) -> bool:
+    if result is None or result.is_meta:
+        return False
+    return (
+        result.requires_grad
+        or result.layout is not torch.strided
+        or not abs(result.sum().item()) > 0
+    )
+
+
+def _drop_idle(results: Sequence[Tensor | None], gradients: Sequence[Tensor | None]) -> Any:
+    """A node's results as if it held only the examples that use it. No finite value changes."""
+    if not (current := _pass()).has_walked(results):
+        return None
+    state = current.usage.get(node := private.running_node())
+    if state is None or state[0] == state[1]:
+        return None
+    edges, mended, again = node.next_functions, list(results), None
+    for at, (users, held) in enumerate(_routes(node.metadata, state, len(edges))):
+        result, (child, output) = results[at], edges[at]
+        if result is None or users == held or result.is_meta:
+            continue
+        if not users and (result.is_sparse or not result.nan_to_num().any()):
+            mended[at] = None  # Not zeros, which an optimiser would take a step for.
+        elif (wrong := has_nan(result)) or result.requires_grad:
+            current.check_all()
+            layout = child.metadata.get(output)
+            if layout is not None and layout.total == result.size(0):
+                mended[at] = _without_idle(result, layout, users)
+            elif wrong and _MOVES not in node.metadata:
+                again = again or rerun_absorbing(node, gradients, results)
+                mended[at] = again[at]
+    return tuple(mended)
+
+
+def _without_idle(rows: Tensor, layout: Layout, users: int) -> Tensor:
+    idle = np.array([not users >> lane & 1 for lane in layout.lanes.ids.tolist()])[layout.owners]
+    flags = index_tensor(idle, rows.device).view(-1, *[1] * (rows.dim() - 1))
+    rows = rows.masked_fill(flags & (rows.isnan() | (rows == 0)), 0)
+    if (node := rows.grad_fn) is not None:  # Those examples are idle in a second derivative too.
+        node.metadata.update({0: layout, _USERS: users})  # type: ignore[attr-defined]
+        node.register_prehook(lambda _: _pass().walk())
+    return rows

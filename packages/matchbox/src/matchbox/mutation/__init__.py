@@ -1,0 +1,1 @@
+"""In-place ops, and the views that they must reach."""

@@ -1,0 +1,135 @@
+"""Writes to plain tensors. All examples share one, where in a loop each might have its own."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from matchbox import private
+from matchbox.errors import refusal
+from matchbox.masked import MaskedBatch
+from matchbox.masked.packing import shared
+from matchbox.mutation import noise
+from matchbox.outside import journal
+from matchbox.rules.table import op_name
+from matchbox.state.lanes import ACTIVE, Lanes
+from matchbox.tracking import aliases, identity, ownership, strides
+from matchbox.tracking.provenance import comes_from, is_from_sizes
+from matchbox.values.base import lanes_for
+
+SETTINGS = {"__set__", "requires_grad_", "register_hook", "zero_"}
+
+
+def make_batch(tensor: Tensor, name: str = "An in-place op") -> MaskedBatch:
+    """Turn a plain tensor that this call made into a batch, so that examples can write to it."""
+    if isinstance(tensor, MaskedBatch):
+        return tensor
+    scope = ownership.current()
+    with private.unobserved(), aliases.released(tensor):
+        if scope and scope.made(tensor) and not _has_copies(tensor) and _swap(tensor, scope):
+            return tensor  # type: ignore[return-value]
+        raise refusal(
+            f"{name} would write each example's own values into a plain tensor, which all "
+            "examples share. Make the tensor from a batch, as in x.new_zeros(...), or use the "
+            "out-of-place op."
+        )
+
+
+def prepare_write(tensor: Tensor, func: Any, args: tuple[Any, ...]) -> None:
+    """`make_batch` for the target of an op. A table that is filled by size is lent for the call."""
+    scope, record = ownership.current(), journal.current()
+    with private.unobserved():
+        fills = func is Tensor.copy_ and type(tensor) is Tensor and is_from_sizes(args[1:])
+        fills = fills and not tensor.requires_grad and not comes_from(args[1:], tensor)
+        outside = scope and not scope.made(tensor)
+        if fills and outside and record and private.are_sole_owners([tensor]):
+            kept = shared(tensor.clone(), lanes_for(args).everyone())
+            private.swap(tensor, kept)
+            record.undo.append(lambda: private.swap(tensor, kept))
+    noise.lend(tensor, func, args)
+    make_batch(tensor, op_name(func))
+
+
+def gradient(tensor: Tensor) -> Tensor | None:
+    """`tensor.grad`, which a backward pass of all examples adds to."""
+    found, scope, lanes = tensor.grad, ownership.current(), ACTIVE.get()
+    if found is not None and scope and lanes and lanes.total > 1:
+        if scope.has_run_backward:
+            raise shared_gradient()
+        scope.gradients[id(tensor)] = found
+    return found
+
+
+def shared_gradient() -> Exception:
+    return refusal(
+        "The .grad of a plain tensor holds the sum over all examples, and not this example's own. "
+        "Read it, clip it or step the optimizer outside the decorated call."
+    )
+
+
+def check_setting(func: Any, args: Any, kwargs: Any, scope: ownership.Scope, lanes: Lanes) -> None:
+    """Check an op that changes a plain tensor other than by a write to its elements."""
+    tensor, name, value = args[0], op_name(func), (*args[1:], *kwargs.values(), True)[0]
+    if name in ("grad", "zero_"):  # An earlier look at the gradient was in order to clear it.
+        found = scope.gradients.items()
+        scope.gradients = {key: x for key, x in found if key != id(tensor) and x is not tensor}
+    same = name.startswith("requires_grad") and tensor.requires_grad == value
+    if name != "zero_" and not same and not is_own(tensor, scope, lanes):
+        raise refusal(
+            f"Only some examples reach this {name} of a plain tensor, but all of them share it. "
+            "Do it outside the branch, or on a copy that is made there, such as w.detach()."
+        )
+
+
+def is_own(tensor: Tensor, scope: ownership.Scope, lanes: Lanes) -> bool:
+    """Whether no examples but these can see a plain tensor."""
+    if lanes.count == lanes.total:
+        return True
+    makers = scope.born[id(tensor)].lanes if scope.made(tensor) else ownership.makers(tensor)
+    return makers == lanes or scope.storages.get(private.storage_id(tensor)) == lanes
+
+
+def _swap(tensor: Tensor, scope: ownership.Scope) -> bool:
+    """Make batches of a tensor and all that shares its memory, unless some of that is unknown."""
+    storage, family = private.storage_id(tensor), []
+    for key in list(scope.born):
+        member = scope.born[key].ref() if key in scope.born else None
+        if member is not None and private.storage_id(member) == storage:
+            family.append((member, *scope.born[key][1:]))
+    root, lanes, origin = family[0]
+    if origin is not None or not private.are_sole_owners([member for member, *_ in family]):
+        return False
+    with torch.enable_grad():
+        batches = {id(root): strides.inherit(shared(root.clone(), lanes), [(lanes, root)])}
+        batches |= {id(view): shared(view.clone(), own) for view, own, _ in family[1:]}
+    for member, *_ in reversed(family):  # Views first, since they hold on to their base.
+        del scope.born[id(member)]  # Swapping refuses tensors with weak references.
+        torch.utils.swap_tensors(member, batches.pop(id(member)))  # type: ignore[no-untyped-call]
+    for view, _, origin in family[1:]:
+        aliases.adopt(view, origin)
+    return True
+
+
+def _has_copies(tensor: Tensor) -> bool:
+    """Whether a batch stands for a view of this plain tensor, and would miss a write to it."""
+    scope = ownership.current()
+    refs = scope.copied.get(private.storage_id(tensor), ()) if scope else ()
+    return any(ref() is not None for ref in refs)
+
+
+def can_write(tensors: list[Tensor], name: str, scope: ownership.Scope, lanes: Lanes) -> bool:
+    """Whether shared values can go into plain tensors as they are, with none becoming a batch."""
+    identity.forget_tuples()
+    if any(aliases.has_only_twins(x) and _has_copies(x) for x in tensors):
+        return False
+    for x in tensors:
+        if _has_copies(x):
+            raise refusal(
+                f"{name} changes a plain tensor that a per-example value is a view of. "
+                "clone() that value, or use the out-of-place op."
+            )
+        unseen = lanes.count == lanes.total or scope.storages.get(private.storage_id(x)) == lanes
+        # BatchNorm pools the running examples on purpose, and counts them as one batch.
+        if not unseen and not private.is_counting_batches(x):
+            return False
+    return True

@@ -1,0 +1,87 @@
+"""What is put around parts of PyTorch when the first batch is built.
+
+Dynamo traces the methods of `nn.Module` for plain tensors too, so it may read this file alone.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from matchbox import private
+from matchbox.dispatch.autograd import functions
+from matchbox.entry import compilers, modules
+from matchbox.state.lanes import ACTIVE
+from matchbox.values.base import PerExample
+
+_LOCK = threading.Lock()
+_started = False
+_PLAIN = frozenset({torch.Tensor, int, float, bool, str, type(None)})
+
+
+def _around_call(original: Callable[..., Any]) -> Callable[..., Any]:
+    def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            if not any(isinstance(x, PerExample) for x in (*args, *kwargs.values())):
+                return original(self, *args, **kwargs)
+        elif ACTIVE.get() is not None:
+            return modules.call_back(original, self, args, kwargs)
+        elif not kwargs and _PLAIN.issuperset(map(type, args)):
+            return original(self, *args, **kwargs)
+        return modules.route(original, self, args, kwargs)
+
+    return call
+
+
+def _around_setattr(original: Callable[..., None]) -> Callable[..., None]:
+    def assign(self: nn.Module, name: str, value: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return original(self, name, value)
+        return modules.assign(functools.partial(original, self, name), self, name, value, None)
+
+    return assign
+
+
+def _around_register_buffer(original: Callable[..., None]) -> Callable[..., None]:
+    def register(self: nn.Module, name: str, tensor: Any, persistent: bool = True) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return original(self, name, tensor, persistent)
+        store = functools.partial(original, self, name, persistent=persistent)
+        return modules.assign(store, self, name, tensor, persistent)
+
+    return register
+
+
+def _around_register_parameter(original: Callable[..., None]) -> Callable[..., None]:
+    def register(self: nn.Module, name: str, param: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return original(self, name, param)
+        return modules.assign(functools.partial(original, self, name), self, name, param, True)
+
+    return register
+
+
+_METHODS = {
+    private.MODULE_CALL: _around_call,
+    "__setattr__": _around_setattr,
+    "register_buffer": _around_register_buffer,
+    "register_parameter": _around_register_parameter,
+}
+
+
+@private.never_compiled
+def install() -> None:
+    global _started
+    with _LOCK:
+        if _started:
+            return
+        functions.intercept()
+        compilers.intercept(traced=__name__)
+        for name, around in _METHODS.items():
+            original = getattr(nn.Module, name)
+            method = private.never_compiled(around(original), callees=False)
+            setattr(nn.Module, name, functools.update_wrapper(method, original))
+        _started = True

@@ -1,0 +1,225 @@
+"""Constructors whose sizes or values differ between examples."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from matchbox.masked import MaskedBatch, wrap
+from matchbox.masked.axes import make_dynamic, store_as
+from matchbox.masked.packing import like, shared, split_sizes
+from matchbox.rules.elementwise.pointwise import item, unary
+from matchbox.rules.operands.broadcasting import expanded
+from matchbox.rules.operands.promotion import as_value, is_scalar, stand_in
+from matchbox.rules.table import WIDE, named, rule, unwrap, varies
+from matchbox.state.lanes import Lanes
+from matchbox.values.base import find, lanes_for, leaves, substitute, unpack
+from matchbox.values.layout import Layout, Size, index_tensor
+from matchbox.values.number import Number, as_size, number
+
+
+def host_value(value: Any) -> Any:
+    """A 0-d tensor's value, which PyTorch also reads where it wants a number."""
+    if isinstance(value, Number) or not isinstance(value, Tensor):
+        return value
+    if value.dim() or value.requires_grad:
+        raise TypeError("Only a 0-d tensor without a gradient stands for a number.")
+    return item(value) if isinstance(value, MaskedBatch) else value.item()
+
+
+def host_size(value: Any) -> Size:
+    return as_size(host_value(value))
+
+
+def _column(value: Any, lanes: Lanes) -> Any:
+    """A real number for each example, as an array."""
+    column = np.array(unpack(host_value(value), lanes))
+    if column.dtype.kind not in "if":
+        raise TypeError("Expected an int or a float.")
+    return column
+
+
+def filled(make: Any, shape: Any, options: dict[str, Any]) -> MaskedBatch:
+    """Examples of this shape, from one call of `make(shape of the rows, **options)`."""
+    if find(options) is not None:
+        raise TypeError("An option differs between examples.")
+    layout, axes, static = split_sizes([host_size(size) for size in shape], lanes_for(shape))
+    return wrap(make((layout.total, *static), **options), layout, axes)
+
+
+def _written(out: MaskedBatch, values: Any) -> MaskedBatch:
+    """Put values in a new batch, which stays a leaf."""
+    if not isinstance(values, Tensor):
+        values = index_tensor(values, out.device, out.dtype)
+    with torch.no_grad():
+        out._rows.copy_(values)
+    return out
+
+
+def _full(out: MaskedBatch, value: Any) -> MaskedBatch:
+    if isinstance(value, MaskedBatch) and value.requires_grad:
+        raise TypeError("The fill value has a gradient.")
+    values = as_value(value, out.dtype, out.device)
+    return _written(out, expanded(values, out._sizes(), out._lanes)._rows)
+
+
+def _example(value: Any) -> Any:
+    """A plain number of the kind that a per-example value has."""
+    return type(stand_in(value) if isinstance(value, Number) else stand_in(value).item())(0)
+
+
+@rule(torch.zeros, torch.ones, torch.empty, torch.rand, torch.randn, generic=True)
+def construct(op: Any, *shape: Any, size: Any = None, **options: Any) -> Any:
+    return filled(op, unwrap(shape) if size is None else size, options)
+
+
+def _full_by(make: Any, size: Any, value: Any, options: dict[str, Any]) -> MaskedBatch:
+    if not varies(value):
+        return filled(make, size, {"fill_value": value, **options})
+    return _full(filled(make, size, {"fill_value": _example(value), **options}), value)
+
+
+@rule(torch.full)
+def full(size: Any, fill_value: Any, **options: Any) -> Any:
+    return _full_by(torch.full, size, fill_value, options)
+
+
+@rule(torch.full_like)
+def full_like(input: Tensor, fill_value: Any, **options: Any) -> Any:
+    if not varies(fill_value):
+        return unary(torch.full_like, input, fill_value, **options)  # type: ignore[arg-type]
+    return _full(unary(torch.empty_like, shared(input, lanes_for(input)), **options), fill_value)
+
+
+def _template(x: Tensor) -> Tensor:
+    if isinstance(x, Number):
+        raise TypeError("A number is not a tensor.")
+    return x._rows if isinstance(x, MaskedBatch) else x
+
+
+@rule("new_zeros new_ones new_empty", generic=True)
+def new(op: Any, x: Tensor, *shape: Any, size: Any = None, **options: Any) -> Any:
+    make = getattr(_template(x), op.__name__)
+    if size is not None:
+        return filled(make, size, options)
+    shape = unwrap(shape)
+    out = filled(make, [_from_tensor(own) for own in shape], options)
+    # A batch's size is dynamic even if all examples agree on it.
+    return make_dynamic(out, [dim for dim, own in enumerate(shape) if type(own) is MaskedBatch])
+
+
+WIDE.update(named("new_zeros new_ones new_empty new_full new_tensor"))
+
+
+def _from_tensor(size: Any) -> Any:
+    """A size that may come from `size_as_tensor`."""
+    if type(size) not in (Tensor, MaskedBatch):
+        return size
+    if size.dtype != torch.int64 or size.dim() > 1:
+        raise TypeError("A size is not one int64.")
+    if not isinstance(size, MaskedBatch):
+        return int(size)
+    return number(store_as(size, ())._rows.view(size._lanes.count).tolist(), size._lanes)
+
+
+@rule("new_full")
+def new_full(x: Tensor, size: Any, fill_value: Any, **options: Any) -> Any:
+    return _full_by(_template(x).new_full, size, fill_value, options)
+
+
+@rule(torch.tensor, torch.as_tensor, generic=True)
+def tensor(op: Any, data: Any, *args: Any, **options: Any) -> Any:
+    lanes = lanes_for(data)
+    if isinstance(data, MaskedBatch):
+        rows = op(data._rows, *args, **options)
+        return data if rows is data._rows else like(data, rows)
+    entries = list(leaves(data))
+    if not all(is_scalar(x) or isinstance(x, (bool, int, float)) for x in entries):
+        return NotImplemented
+    devices = [x.device for x in entries if isinstance(x, MaskedBatch)]
+    if not devices:
+        return wrap(op(unpack(data, lanes), *args, **options), Layout.of(lanes))
+    # One example with stand-ins shows the shape, dtype and device.
+    one = op(substitute(data, stand_in), *args, **options)
+    columns = [
+        as_value(x, one.dtype, one.device)._rows if varies(x) else one.new_full((lanes.count,), x)
+        for x in entries
+    ]
+    rows = torch.stack(columns, 1).view(lanes.count, *one.shape).detach()
+    return wrap(rows.requires_grad_(one.requires_grad), Layout.of(lanes))
+
+
+@rule("new_tensor")
+def new_tensor(x: Tensor, data: Any, **options: Any) -> Any:
+    template = _template(x)
+    options = {"dtype": template.dtype, "device": template.device} | {
+        name: value for name, value in options.items() if value is not None
+    }
+    return tensor(torch.tensor, data, **options)
+
+
+@rule(torch.scalar_tensor)
+def scalar_tensor(s: Any, **options: Any) -> Any:
+    return _full(filled(torch.empty, (), options), s)
+
+
+@rule(torch.eye)
+def eye(n: Any, m: Any = None, **options: Any) -> Any:
+    sizes = np.broadcast_arrays(host_size(n), host_size(n if m is None else m))
+    lanes = lanes_for((n, m))
+    layout, axes, _ = split_sizes([np.full(lanes.count, size) for size in sizes], lanes)
+    out = wrap(torch.empty(layout.total, **options), layout, axes)
+    return _written(out, np.equal(*layout.coords))
+
+
+def _sequence(counts: Size, lanes: Lanes, options: Any) -> tuple[MaskedBatch, Any, Any]:
+    """Empty vectors of these lengths, and each element's example and position."""
+    layout, axes, static = split_sizes([counts], lanes)
+    out = wrap(torch.empty(layout.total, *static, **options), layout, axes)
+    if isinstance(counts, int):
+        return out, layout.owners[:, None], np.arange(counts)
+    return out, layout.owners, layout.coords[0]
+
+
+@rule(torch.arange)
+def arange(*bounds: Any, dtype: Any = None, **options: Any) -> Any:
+    given = {name: options.pop(name) for name in ("start", "end", "step") if name in options}
+    if len(bounds) + len(given) == 1 and (bounds or "end" in given):
+        bounds = (0, *bounds)
+
+    def read(start: Any, end: Any, step: Any = 1) -> list[Any]:
+        return [_column(bound, lanes) for bound in (start, end, step)]
+
+    lanes = lanes_for(bounds)
+    start, end, step = read(*bounds, **given)
+    whole = all(bound.dtype.kind == "i" for bound in (start, end, step))
+    dtype = dtype or (torch.int64 if whole else torch.get_default_dtype())
+    if not (dtype.is_floating_point or (whole and dtype in (torch.int32, torch.int64))):
+        return NotImplemented
+    if not np.all(
+        np.isfinite(start + end + step) & (np.sign(end - start) * step >= 0) & (step != 0)
+    ):
+        return NotImplemented
+    counts = -((start - end) // step) if whole else np.ceil((end - start) / step).astype(np.int64)
+    out, owners, positions = _sequence(counts, lanes, {"dtype": dtype, **options})
+    return _written(out, start[owners] + positions * step[owners])
+
+
+@rule(torch.linspace, torch.logspace, generic=True)
+def linspace(op: Any, start: Any, end: Any, steps: Any, *base: Any, **options: Any) -> Any:
+    lanes, steps = lanes_for((start, end, steps)), host_size(steps)
+    if op is torch.logspace and not base:
+        base = (options.pop("base", 10.0),)
+    out, owners, positions = _sequence(steps, lanes, options)
+    if not out.is_floating_point() or len(base) != (op is torch.logspace):
+        return NotImplemented
+    start, end = (_column(bound, lanes)[owners] for bound in (start, end))
+    last = np.full(lanes.count, np.maximum(steps - 1, 1))[owners]
+    with np.errstate(all="ignore"):
+        step = (end - start) / last
+        # Each half is counted from its own end, so that both ends are exact.
+        values = np.where(
+            2 * positions < last, start + positions * step, end - (last - positions) * step
+        )
+        return _written(out, _column(base[0], lanes)[owners] ** values if base else values)

@@ -1,0 +1,243 @@
+"""Gathers and scatters. Along a dynamic dimension, positions become rows, so each is one kernel."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from matchbox.masked import MaskedBatch, wrap
+from matchbox.masked.axes import conform, make_dynamic, normal_dim, row_dim, store_as
+from matchbox.masked.gathering import reread
+from matchbox.masked.packing import flat_layout, flat_values, from_flat, like, narrowed, shared
+from matchbox.rules.index import stepping
+from matchbox.rules.index.indexing import among_all, as_source, getitem
+from matchbox.rules.index.keys import INTEGERS
+from matchbox.rules.index.positions import in_range, per_row, row_index
+from matchbox.rules.index.selections import Index, along, fitted
+from matchbox.rules.operands.broadcasting import broadcast_sizes, expanded, same_shape, sizes_of
+from matchbox.rules.shape.dimensions import flatten
+from matchbox.rules.spellings import spelled
+from matchbox.rules.table import WIDE, named
+from matchbox.values.base import lanes_for
+from matchbox.values.layout import Layout, index_tensor
+from matchbox.values.number import Number
+
+
+def _check(x: Tensor, index: Tensor, dtypes: Any = INTEGERS) -> None:
+    if isinstance(index, Number) or index.dtype not in dtypes or index.device != x.device:
+        raise TypeError("The index is not a tensor of integers on the same device.")
+
+
+def _corner(x: MaskedBatch, out: Layout, free: int | None = None) -> Tensor:
+    """The row of `x` at the position of each row of `out`, but at 0 in dynamic dimension `free`."""
+
+    def make() -> Tensor:
+        pairs = enumerate(zip(out.sizes, x._layout.sizes, strict=True))
+        if any(which != free and (own > limit).any() for which, (own, limit) in pairs):
+            raise ValueError("The index is larger than the tensor.")
+        coords = [0 if which == free else out.coords[which] for which in range(len(out.sizes))]
+        return index_tensor(x._layout.locate(out.owners, coords), x._rows.device)
+
+    return out.memo(("corner", x._layout, free, x._rows.device), make)
+
+
+def _address(dim: int, *tensors: Tensor) -> tuple[int, Tensor, list[MaskedBatch]]:
+    """The dimension and index that do the op on rows, and `x, index, ...` stored alike."""
+    _check(*tensors[:2])
+    lanes = lanes_for(tensors)
+    dim = normal_dim(dim, tensors[0].dim())
+    x, index, *_ = batches = conform([shared(tensor, lanes) for tensor in tensors])
+    if dim not in x._axes and x._layout.matches(index._layout):
+        return row_dim(x, dim), index._rows, batches
+    x, index, *_ = batches = conform(batches, [dim])
+    # An index that was expanded over the features stays so, which spares work here and later.
+    whole = index._rows
+    once = whole[(slice(None), *(slice(None if step else 1) for step in whole.stride()[1:]))]
+    positions = in_range(like(index, once), x._sizes()[dim], False, x._layout.total)._rows
+    base = _corner(x, index._layout, x._axes.index(dim))
+    return 0, row_index(x, index._layout, base, {dim: positions}).expand_as(whole), batches
+
+
+def _axes(x: Tensor) -> tuple[int, ...]:
+    return x._axes if isinstance(x, MaskedBatch) else ()
+
+
+def _step(x: Tensor, dim: int, index: Tensor, entries: Any) -> MaskedBatch | None:
+    """A few steps of a sequence, read at their own cost. `x` may hold more than the running."""
+    if not isinstance(x, MaskedBatch) or not (dim in x._axes or dim < x._rank - 1):
+        return None
+    if _axes(index) or np.all(4 * index.size(dim if index.dim() > 1 else 0) > x._sizes()[dim]):
+        return None
+    selection = among_all(lambda x, lanes: along(x, entries(), lanes), x, lanes_for(x), (), {})
+    return stepping.read(x, selection._replace(indices=tuple(i.clone() for i in selection.indices)))
+
+
+def _running(x: Tensor) -> Tensor:
+    return narrowed(x, lanes_for(x)) if isinstance(x, MaskedBatch) else x
+
+
+@spelled("gather")
+def gather_running(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
+    _check(x, index)
+    dim = normal_dim(dim, x.dim())
+
+    def entries() -> dict[int, Index]:
+        ranges = (torch.arange(size, device=x.device) for size in index.size())
+        grid = [own.view(-1, *[1] * (x.dim() - 1 - at)) for at, own in enumerate(ranges)]
+        return {
+            at: Index(index if at == dim else own, negative=False) for at, own in enumerate(grid)
+        }
+
+    fits = not sparse_grad and index.dim() == x.dim() and _axes(x) in ((), (dim,))
+    if fits and (step := _step(x, dim, index, entries)) is not None:
+        return step
+    return gather(_running(x), dim, index, sparse_grad=sparse_grad)
+
+
+def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
+    if sparse_grad:
+        return NotImplemented
+    dim = normal_dim(dim, x.dim())
+    if not isinstance(x, MaskedBatch) and isinstance(index, MaskedBatch) and index._axes == (dim,):
+        # No copy for each example.
+        return like(index, reread(x.movedim(dim, 0), index._rows, torch.gather))
+    at, rows, (base, stored) = _address(dim, x, index)
+    return store_as(like(stored, base._rows.gather(at, rows)), _axes(index))
+
+
+@spelled("scatter scatter_add scatter_reduce", generic=True)
+def scatter(
+    op: Any, x: Tensor, dim: int, index: Tensor, src: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    src = kwargs.pop("value") if src is None else src
+    if isinstance(src, Number):
+        src = expanded(as_source(src, x), sizes_of(index), src._lanes)
+    if not isinstance(src, Tensor):
+        at, rows, (base, _) = _address(dim, x, index)
+    else:
+        at, rows, (base, stored, source) = _address(dim, x, index, src)
+        src = source._rows
+        if not source._layout.matches(stored._layout):
+            src = src.index_select(0, _corner(source, stored._layout))
+    return store_as(like(base, op(base._rows, at, rows, src, *args, **kwargs)), _axes(x))
+
+
+@spelled("take_along_dim")
+def take_along_dim(x: Tensor, indices: Tensor, dim: int | None = None) -> Any:
+    _check(x, indices, [torch.int64])
+    lanes = lanes_for((x, indices))
+    x, index = shared(x, lanes), shared(indices, lanes)
+    if dim is None:
+        return gather(flatten(x), 0, flatten(index))
+    dim = normal_dim(dim, x.dim())
+    own, wanted = x._sizes(), index._sizes()
+    if len(own) != len(wanted) or np.any(own[dim] == 0):
+        return NotImplemented
+    index = like(index, index._rows % per_row(own[dim], index._layout, index._rows))
+    sizes = broadcast_sizes([[*s[:dim], 1, *s[dim + 1 :]] for s in (own, wanted)])
+    x, index = (
+        expanded(t, [*sizes[:dim], t._sizes()[dim], *sizes[dim + 1 :]], lanes) for t in (x, index)
+    )
+    return gather(x, dim, index)
+
+
+@spelled("take")
+def take(x: Tensor, index: Tensor) -> Any:
+    _check(x, index, [torch.int64])
+    if x.is_cpu and torch.is_autocast_enabled("cpu") and x.element_size() < 4:
+        return NotImplemented  # Autocast widens the result.
+    out = getitem(flatten(x) if isinstance(x, MaskedBatch) else x.flatten(), index)
+    return out if index.dim() else like(out, out._rows.clone())
+
+
+def _vector(x: Tensor, index: Tensor) -> Tensor:
+    _check(x, index)
+    if index.dim() > 1:
+        raise ValueError("The index must be a vector.")
+    if index.dim():
+        return index
+    return like(index, index._rows[:, None]) if isinstance(index, MaskedBatch) else index[None]
+
+
+@spelled("index_select")
+def index_select(x: Tensor, dim: int, index: Tensor) -> Any:
+    dim, index = normal_dim(dim, x.dim()), _vector(x, index)
+    if (step := _step(x, dim, index, lambda: {dim: Index(index, negative=False)})) is not None:
+        return step
+    x = _running(x)
+    if isinstance(x, MaskedBatch) and dim not in x._axes and not isinstance(index, MaskedBatch):
+        return like(x, x._rows.index_select(row_dim(x, dim), index))
+    return along(x, {dim: Index(index, negative=False)}, lanes_for((x, index))).read(x)
+
+
+WIDE.update(named("gather index_select"))
+
+
+@spelled("index_add index_copy", generic=True)
+def index_add(
+    op: Any, x: Tensor, dim: int, index: Tensor, source: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    lanes = lanes_for((x, index, source))
+    dim, index = normal_dim(dim, x.dim()), _vector(x, index)
+    sizes = sizes_of(x)
+    sizes[dim] = sizes_of(index)[0]
+    if not same_shape(sizes, sizes_of(source)):
+        return NotImplemented
+    if any(isinstance(value, Tensor) for value in kwargs.values()):
+        return NotImplemented
+    if op.__name__ == "index_copy" and index.dtype != torch.int64:
+        return NotImplemented
+    base, source = shared(x, lanes), shared(source, lanes)
+    if dim in base._axes or isinstance(index, MaskedBatch):
+        base, index = make_dynamic(base, [dim]), make_dynamic(shared(index, lanes), [0])
+        at, (index,) = 0, along(base, {dim: Index(index, negative=False)}, lanes).indices
+    else:
+        at = row_dim(base, dim)
+    rows = op(base._rows, at, index, store_as(source, base._axes)._rows, *args, **kwargs)
+    return store_as(like(base, rows), _axes(x))
+
+
+@spelled("index_fill")
+def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
+    _check(x, index, [torch.int64])
+    x = shared(x, lanes_for(x))
+    value = as_source(value, x)
+    # An index that repeats counts once in the value's gradient, unlike in an assignment.
+    if value.dim() or value.requires_grad or value.dtype != x.dtype:
+        return NotImplemented
+    selection = along(x, {normal_dim(dim, x.dim()): Index(_vector(x, index))}, x._lanes)
+    return selection.written(x, value)
+
+
+def _with_mask(x: Tensor, mask: Tensor) -> tuple[MaskedBatch, MaskedBatch]:
+    """Both broadcast together."""
+    _check(x, mask, [torch.bool])
+    lanes = lanes_for((x, mask))
+    x = shared(x, lanes)
+    sizes = broadcast_sizes([x._sizes(), sizes_of(mask)])
+    x = expanded(x, sizes, lanes)
+    return x, like(x, fitted(mask, sizes, x._layout, x._axes))
+
+
+@spelled("masked_select")
+def masked_select(x: Tensor, mask: Tensor) -> Any:
+    x, mask = _with_mask(x, mask)
+    return getitem(*(wrap(flat_values(t), flat_layout(t), (0,)) for t in (x, mask)))
+
+
+@spelled("masked_scatter")
+def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
+    x, mask = _with_mask(x, mask)
+    source = shared(source, x._lanes)
+    if source.dtype != x.dtype:
+        return NotImplemented
+    own, given, flags = flat_layout(x), flat_layout(source), flat_values(mask)
+    counts = flags.cumsum(0)
+    earlier = torch.cat([counts.new_zeros(1), counts])[per_row(own.starts, own, counts)]
+    counts = counts - earlier  # How many of its source an example has used so far.
+    # One spare element is read where the mask is false. A source that runs out goes beyond it.
+    index = torch.where(flags, counts - 1 + per_row(given.starts, own, counts), given.total)
+    index = index.masked_fill(counts > per_row(given.counts, own, counts), given.total + 1)
+    values = torch.cat([flat_values(source), source._rows.new_zeros(1)]).index_select(0, index)
+    return from_flat(torch.where(flags, values, flat_values(x)), x._sizes(), x._lanes)

@@ -1,0 +1,210 @@
+"""Reading and assigning by position, slice, tensor or mask, relative to the example's sizes."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from matchbox.masked import MaskedBatch, unused, wrap
+from matchbox.masked.axes import normal_dim
+from matchbox.masked.gathering import repeatable
+from matchbox.masked.packing import like, shared
+from matchbox.rules.index import stepping
+from matchbox.rules.index.keys import (
+    INTEGERS,
+    check_mask,
+    coordinates,
+    host_bound,
+    is_basic,
+    is_mask,
+    items_of,
+    position,
+    selected,
+    sliced,
+    tidy,
+)
+from matchbox.rules.index.selections import WHOLE, Run, Selection, along, fitted
+from matchbox.rules.operands.broadcasting import same_shape, sizes_of
+from matchbox.rules.spellings import spelled
+from matchbox.rules.table import WIDE, named, rule
+from matchbox.state.lanes import Lanes
+from matchbox.values.base import is_constant, lanes_for
+from matchbox.values.layout import Layout, index_tensor
+from matchbox.values.number import Number
+
+
+def _by_position(x: Tensor, lanes: Lanes, dim: int, index: Any) -> Selection:
+    dim = normal_dim(dim, x.dim())
+    if type(index) is int:
+        return selected(x, (*[WHOLE] * dim, index), lanes)
+    return along(x, {dim: position(index, sizes_of(x)[dim], x.device)}, lanes)
+
+
+def _by_run(x: Tensor, lanes: Lanes, dim: int, start: Any, length: Any) -> Selection:
+    dim = normal_dim(dim, x.dim())
+    size, start, length = sizes_of(x)[dim], host_bound(start), host_bound(length)
+    start = tidy(start + size * (start < 0))
+    if np.any((start < 0) | (length < 0) | (start + length > size)):
+        raise IndexError("A run is out of range.")
+    return along(x, {dim: Run(start, length)}, lanes)
+
+
+LOCATORS: dict[Any, Callable[..., Selection]] = {}
+LOCATORS[Tensor.__getitem__] = lambda x, lanes, key: selected(x, key, lanes)
+LOCATORS |= dict.fromkeys(named("select"), _by_position) | dict.fromkeys(named("narrow"), _by_run)
+WIDE.update(LOCATORS)
+
+
+def locate(op: Any, x: Tensor, lanes: Lanes, /, *args: Any, **kwargs: Any) -> Selection:
+    """What an op of `LOCATORS` reads for `lanes`, among the rows of all the examples of `x`."""
+    return among_all(LOCATORS[op], x, lanes, args, kwargs)
+
+
+def among_all(
+    find: Callable[..., Selection],
+    x: Tensor,
+    lanes: Lanes,
+    args: Any,
+    kwargs: Any,
+    widen: bool = False,
+) -> Selection:
+    """With `widen`, the selection is for all examples if that gives a window."""
+    if not isinstance(x, MaskedBatch) or x._layout.lanes.are(lanes):
+        selection = find(x, lanes, *args, **kwargs)
+    else:
+        layout, window = x._layout, x._layout.window(lanes)
+        selection = find(wrap(x._rows.detach(), window, x._axes), lanes, *args, **kwargs)
+        if not selection.indices:
+            if widen and not kwargs and is_constant(args):
+                with contextlib.suppress(IndexError):
+                    whole = find(x, layout.lanes, *args)
+                    if not whole.indices and not stepping.is_step(x, whole):
+                        return whole
+            own = window.index("rows", x._rows.device, lambda: layout.rows_of(lanes))
+            return selection._replace(picked=(0,), indices=(own,), layout=layout.narrow(lanes))
+    if selection.checked:
+        return selection
+    # These may be the user's own, who can change them before the backward pass.
+    return selection._replace(indices=tuple(index.clone() for index in selection.indices))
+
+
+@spelled(*LOCATORS, view=True, generic=True)
+def pick(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(x, Number):
+        return NotImplemented
+    if not isinstance(x, MaskedBatch):
+        if op is Tensor.__getitem__:
+            return getitem(x, *args)
+        return LOCATORS[op](x, lanes_for((args, kwargs)), *args, **kwargs).read(x)
+    lanes = lanes_for(x)
+    selection = among_all(LOCATORS[op], x, lanes, args, kwargs, widen=True)
+    if stepping.is_step(x, selection):
+        return stepping.read(x, selection)
+    if selection.layout.lanes.count < x._layout.lanes.count:
+        unused.watch(x._rows)
+    return selection.read(x)
+
+
+def getitem(x: Tensor, key: Any) -> Any:
+    """`x[key]` for another rule."""
+    if isinstance(x, MaskedBatch):
+        return selected(x, key, x._layout.lanes).read(x)
+    if isinstance(key, MaskedBatch) and key.dtype in INTEGERS:
+        return like(key, repeatable(x)[key._rows].to(x.dtype))
+    return selected(x, key, lanes_for(key)).read(x)
+
+
+def as_source(value: Any, x: Tensor) -> Tensor:
+    """What is written to `x`, as a tensor. A number must fit the dtype of `x`."""
+    if not isinstance(value, Tensor):
+        return torch.scalar_tensor(value, dtype=x.dtype, device=x.device)
+    if not isinstance(value, Number):
+        return value
+    numbers = np.array(value._numbers)
+    finite = numbers[np.isfinite(numbers)] if x.is_floating_point() else numbers
+    for extreme in (finite.min(initial=0), finite.max(initial=0)):
+        torch.scalar_tensor(extreme.item(), dtype=x.dtype)  # Raises if it overflows.
+    return wrap(index_tensor(numbers, x.device).to(x.dtype), Layout.of(value._lanes))
+
+
+@rule(Tensor.__setitem__)
+def assign(x: MaskedBatch, key: Any, value: Any) -> Any:
+    """What `x` is after `x[key] = value`."""
+    value = as_source(value, x)
+    if not is_basic(key):
+        if value.dtype != x.dtype or (value.device != x.device and value.dim()):
+            return NotImplemented
+        if (filled := _fill(x, items_of(key, x.dim(), x._lanes), value)) is not None:
+            return filled
+    return selected(x, key, x._lanes).written(x, value)
+
+
+def _fill(x: MaskedBatch, items: list[Any], value: Tensor) -> MaskedBatch | None:
+    """Assign through one mask without counting its entries, if they all get the same value."""
+    masks = [at for at, item in enumerate(items) if is_mask(item)]
+    others = [item for item in items if not is_mask(item)]
+    if len(masks) != 1 or not all(type(i) is int or type(i) is slice for i in others):
+        return None
+    (at,), mask = masks, items[masks[0]]
+    after = sum(type(item) is slice for item in items[at:])
+    if value.dim() > after or mask.device != x.device:
+        return None
+    selection = selected(x, (*items[:at], *[WHOLE] * mask.dim(), *items[at + 1 :]), x._lanes)
+    old, sizes = selection.read(x), selection.sizes
+    check_mask(mask, sizes[len(sizes) - after - mask.dim() :])
+    mask = shared(mask, x._lanes) if not isinstance(mask, MaskedBatch) and not mask.dim() else mask
+    if after:
+        mask = selected(mask, (..., *[None] * after), x._lanes).read(mask)
+    flags, new = (fitted(t, sizes, old._layout, old._axes) for t in (mask, value))
+    new = like(old, torch.where(flags, new.to(x.device), old._rows))
+    return selection.written(x, new) if selection.basic or selection.indices else new
+
+
+@spelled("index_put")
+def index_put(
+    x: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
+) -> Any:
+    x = shared(x, lanes_for(x))
+    if not indices or any(
+        type(t) is Number or not isinstance(t, Tensor) for t in (*indices, values)
+    ):
+        return NotImplemented
+    if values.dtype != x.dtype:
+        return NotImplemented
+    selection = selected(x, tuple(indices), x._lanes)
+    if values.dim() > len(selection.sizes) or (accumulate and not selection.indices):
+        return NotImplemented
+    return selection.written(x, values, accumulate)
+
+
+def _replace(x: Tensor, src: Tensor, dim: int, entry: Any) -> Any:
+    x = shared(x, lanes_for(x))
+    selection = along(x, {dim: entry}, x._lanes)
+    if not same_shape(sizes_of(src), selection.sizes):
+        return NotImplemented
+    return selection.written(x, shared(src, x._lanes))
+
+
+@spelled("slice_scatter")
+def slice_scatter(
+    x: Tensor, src: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+) -> Any:
+    dim = normal_dim(dim, x.dim())
+    return _replace(x, src, dim, sliced(slice(start, end, step), sizes_of(x)[dim]))
+
+
+@spelled("select_scatter")
+def select_scatter(x: Tensor, src: Tensor, dim: int, index: Any) -> Any:
+    dim = normal_dim(dim, x.dim())
+    return _replace(x, src, dim, position(index, sizes_of(x)[dim], x.device))
+
+
+@spelled("nonzero argwhere")
+def nonzero(x: MaskedBatch, *, as_tuple: bool = False) -> Any:
+    found: list[Any] = coordinates(x, x._rows.device)
+    if as_tuple:
+        return tuple(found)
+    return like(found[0], torch.stack([index._rows for index in found], 1)[:, : x.dim()])

@@ -1,0 +1,196 @@
+"""Read what users write between square brackets, as PyTorch does."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from matchbox.masked import MaskedBatch, wrap
+from matchbox.masked.packing import flat_layout, flat_values
+from matchbox.rules.index.selections import WHOLE, Index, Run, Selection, choose, recalled
+from matchbox.rules.operands.broadcasting import sizes_of
+from matchbox.state.lanes import Lanes
+from matchbox.values.layout import Layout, Size, index_tensor, same_size
+from matchbox.values.number import Number, as_size
+
+INTEGERS = (torch.int64, torch.int32)
+_SEQUENCES = (list, tuple, range, np.ndarray)
+
+
+def is_basic(key: Any) -> bool:
+    """Whether indexing with this key gives a view."""
+    for item in key if isinstance(key, tuple) else (key,):
+        if isinstance(item, Number):
+            if bool in map(type, item._numbers[:1]):
+                return False
+        elif isinstance(item, Tensor):
+            if item.dim() or item.dtype in (torch.bool, torch.uint8):
+                return False
+        elif type(item) is not slice and isinstance(item, (bool, *_SEQUENCES)):
+            return False
+    return True
+
+
+def is_mask(item: Any) -> bool:
+    return isinstance(item, Tensor) and item.dtype == torch.bool
+
+
+def host_bound(value: Any) -> Size:
+    """A size or a bound. It decides a shape, so a tensor must be read from its device."""
+    if not isinstance(value, Tensor) or isinstance(value, Number):
+        return as_size(value)
+    if value.dtype not in INTEGERS:
+        raise TypeError("A size is not an integer.")
+    if not isinstance(value, MaskedBatch):
+        return int(value)
+    if (value._layout.counts != 1).any():
+        raise ValueError("A size has several elements.")
+    return value._rows.reshape(value._lanes.count).cpu().numpy().astype(np.int64)
+
+
+def tidy(size: Any) -> Size:
+    return size if isinstance(size, np.ndarray) else int(size)
+
+
+def position(index: Any, size: Size, device: torch.device) -> Run | Index:
+    if isinstance(index, Tensor) and not isinstance(index, Number):
+        if index.dim() or index.dtype not in INTEGERS:
+            raise TypeError("A position must be one integer.")
+        if isinstance(index, MaskedBatch) or not index.is_cpu:
+            return Index(_moved(index, device))
+        index = int(index)
+    index = as_size(index)
+    if np.any((index < -size) | (index >= size)):
+        raise IndexError("An index is out of range.")
+    return Run(tidy(index + size * (index < 0)), None)
+
+
+def sliced(cut: slice, size: Size) -> Any:
+    step = 1 if cut.step is None else host_bound(cut.step)
+    if np.any(step < 1):
+        raise ValueError("The step must be positive.")
+
+    def bound(given: Any, default: Size) -> Size:
+        if given is None:
+            return default
+        given = host_bound(given)
+        return tidy(np.minimum(np.maximum(given + size * (given < 0), 0), size))
+
+    start, stop = bound(cut.start, 0), bound(cut.stop, size)
+    length = tidy(np.maximum(-((start - stop) // step), 0))
+    return WHOLE if same_size(length, size) else Run(start, length, step)
+
+
+def coordinates(x: Tensor, device: torch.device) -> list[Tensor]:
+    """Where `x` is nonzero, with one tensor for each dimension. It reads `x` from its device."""
+    if not isinstance(x, MaskedBatch):
+        return [index.to(device) for index in x.nonzero(as_tuple=True)]
+    flat = flat_layout(x)
+    rest = np.flatnonzero(flat_values(x).detach().bool().cpu().numpy())
+    found = np.diff(rest.searchsorted(flat.starts), append=len(rest))
+    layout = Layout.of(x._lanes, [found])
+    rest, coords = rest - np.repeat(flat.starts, found), []
+    sizes = x._sizes()
+    for size in sizes[:0:-1]:
+        rest, coord = np.divmod(rest, size if isinstance(size, int) else np.repeat(size, found))
+        coords.append(coord)
+    return [wrap(index_tensor(c, device), layout, (0,)) for c in (rest, *coords[::-1])]
+
+
+def _moved(index: Tensor, device: torch.device) -> Tensor:
+    if index.device == device:
+        return index
+    if not index.is_cpu:
+        raise ValueError("An index is on another device.")
+    if isinstance(index, MaskedBatch):
+        return wrap(index._rows.to(device), index._layout, index._axes)
+    return index.to(device)
+
+
+def _from_sequence(items: Any, lanes: Lanes) -> Tensor:
+    if isinstance(items, np.ndarray):
+        return torch.from_numpy(items.copy())
+    if any(isinstance(item, Number) for item in items):
+        columns = [np.full(lanes.count, as_size(item)) for item in items]
+        return wrap(torch.from_numpy(np.stack(columns, 1)), Layout.of(lanes))
+    array = np.array(items, object)
+    kinds = set(map(type, array.flat)) if _only_numbers(items) else {object}
+    if kinds - {int, np.int64} and kinds != {bool}:
+        raise TypeError("A list must hold only integers or only bools.")
+    return torch.from_numpy(array.astype(np.bool_ if kinds == {bool} else np.int64))
+
+
+def _only_numbers(items: Any) -> bool:
+    return all(_only_numbers(i) if type(i) in (list, tuple) else np.isscalar(i) for i in items)
+
+
+def items_of(key: Any, rank: int, lanes: Lanes) -> list[Any]:
+    """The key's items, with tensors for lists and with a slice for every dimension left out."""
+    if isinstance(key, (list, range)) and not all(np.isscalar(i) or type(i) is Number for i in key):
+        raise TypeError("PyTorch may read this list as a tuple.")
+    items: list[Any] = []
+    spare, gap = rank, None
+    for item in key if isinstance(key, tuple) else (key,):
+        if isinstance(item, _SEQUENCES):
+            item = _from_sequence(item, lanes)
+        elif isinstance(item, bool):
+            item = torch.tensor(item)
+        elif isinstance(item, Number) and item.dtype == torch.bool:
+            item = wrap(torch.tensor(item._numbers), Layout.of(lanes))
+        if item is ... and gap is None:
+            gap = len(items)
+            continue
+        spare -= item.dim() if is_mask(item) else item is not None
+        items.append(item)
+    if spare < 0:
+        raise IndexError("There are too many indices.")
+    gap = len(items) if gap is None else gap
+    return [*items[:gap], *[WHOLE] * spare, *items[gap:]]
+
+
+def check_mask(mask: Tensor, sizes: list[Size]) -> None:
+    if not all(map(same_size, sizes_of(mask), sizes)):
+        raise IndexError("The mask's shape does not match.")
+
+
+def entries_of(x: Tensor, items: list[Any]) -> list[Any]:
+    entries: list[Any] = []
+    sizes, device = sizes_of(x), x.device
+    for item in items:
+        if item is None:
+            entries.append(None)
+        elif is_mask(item):
+            check_mask(item, sizes)
+            del sizes[: item.dim()]
+            found = coordinates(item, device)
+            entries += [Index(index, trusted=True, new=not item.dim()) for index in found]
+        elif isinstance(item, slice):
+            size = sizes.pop(0)
+            entries.append(item if item is WHOLE else sliced(item, size))
+        elif isinstance(item, Tensor) and item.dim() and item.dtype in INTEGERS:
+            del sizes[0]
+            entries.append(Index(_moved(item, device)))
+        else:
+            entries.append(position(item, sizes.pop(0), device))
+    return entries
+
+
+def _name(item: Any) -> Any:
+    """An item as part of a cache's key, or `False` if it involves a tensor's values."""
+    kind = type(item)
+    if kind is int or item is None or item is ...:
+        return item
+    if kind is slice:
+        start, stop, step = _name(item.start), _name(item.stop), _name(item.step)
+        known = start is not False and stop is not False and step is not False
+        return known and (":", start, stop, step)
+    return kind is Number and item.dtype == torch.int64 and tuple(item._numbers)
+
+
+def selected(x: Tensor, key: Any, lanes: Lanes) -> Selection:
+    names = tuple(map(_name, key)) if type(key) is tuple else (_name(key),)
+    for name in names:
+        if name is False:
+            return choose(x, entries_of(x, items_of(key, x.dim(), lanes)), lanes)
+    return recalled(x, names, lanes, lambda: entries_of(x, items_of(key, x.dim(), lanes)))

@@ -1,0 +1,63 @@
+"""Tensors of positions: making them, checking them, and turning them into rows."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from matchbox.masked import MaskedBatch, wrap
+from matchbox.masked.packing import like, numel
+from matchbox.state.lanes import Lanes
+from matchbox.values.layout import Layout, Size, size_key
+
+
+def counting(length: Size, lanes: Lanes, device: torch.device, start: Size = 0) -> MaskedBatch:
+    """Each example's `arange(start, start + length)`."""
+    layout = Layout.of(lanes, [np.full(lanes.count, length)])
+    key = ("counting", size_key(start))
+    rows = layout.index(key, device, lambda: layout.coords[0] + each_row(start, layout))
+    return wrap(rows, layout, (0,))
+
+
+def each_row(size: Size, layout: Layout) -> Size:
+    return size if isinstance(size, int) else np.repeat(size, layout.counts)
+
+
+def per_row(size: Size, layout: Layout, rows: Tensor) -> Any:
+    """Each example's number, to broadcast against these rows."""
+    if isinstance(size, int):
+        return size
+    column = layout.index(("each", size.tobytes()), rows.device, lambda: each_row(size, layout))
+    return column.view(layout.total, *[1] * (rows.dim() - 1)) if rows.dim() > 1 else column
+
+
+def in_range(index: MaskedBatch, size: Size, negative: bool, beyond: int) -> MaskedBatch:
+    """Positions from 0 to each example's size.
+
+    Any other must not reach a neighbour's rows. Off the CPU, looking would mean waiting, so it
+    becomes `beyond`, which the kernel rejects.
+    """
+    rows = index._rows.long()
+    bound = per_row(size, index._layout, rows)
+    if rows.is_cpu and rows.numel() and int(rows.min()) >= 0 > int((rows - bound).max()):
+        return index if rows is index._rows else like(index, rows)
+    if negative:
+        rows = torch.where(rows < 0, rows + bound, rows)
+    bad = (rows < 0).logical_or_(rows >= bound)
+    if not rows.is_cpu:
+        rows = rows.masked_fill(bad, beyond)
+    elif bad.any():
+        raise IndexError("An index is out of range.")
+    return like(index, rows)
+
+
+def row_index(x: MaskedBatch, out: Layout, base: Tensor, given: dict[int, Tensor]) -> Tensor:
+    """The rows of `x` that lie the `given` number of positions from `base`, by dimension."""
+    for dim, positions in given.items():
+        stride = numel(x._layout.sizes[x._axes.index(dim) + 1 :])
+        if not isinstance(stride, int):
+            positions = positions * per_row(stride, out, positions)
+        base = positions + base.view(*base.shape, *[1] * (positions.dim() - base.dim()))
+    # A kernel may narrow its indices to 32 bits, where a large one could come back into range.
+    return base if base.is_cpu or len(x._axes) == 1 else base.clamp(max=x._layout.total)

@@ -1,0 +1,199 @@
+"""`nn.MultiheadAttention`, and with it PyTorch's transformer layers.
+
+PyTorch's own function cannot be run through the rules: it hands any batch straight back to us.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from matchbox import private
+from matchbox.errors import refusal
+from matchbox.masked import MaskedBatch
+from matchbox.masked.axes import make_static
+from matchbox.masked.packing import like, shared
+from matchbox.rules.nn.attention import Attention, attention
+from matchbox.rules.operands.broadcasting import broadcast, expanded, same_shape, sizes_of
+from matchbox.rules.operands.finite import finite
+from matchbox.rules.operands.promotion import autocasting
+from matchbox.rules.table import RULES, rule, varies
+from matchbox.state.lanes import Lanes
+from matchbox.values.base import lanes_for
+from matchbox.values.layout import Size
+from matchbox.values.number import from_size
+
+
+def _run(op: Any, x: Any, *args: Any) -> Any:
+    if isinstance(x, Tensor) and not isinstance(x, MaskedBatch):
+        return op(x, *args)
+    result = RULES[op](x, *args)
+    if result is NotImplemented:
+        raise TypeError(f"{op.__name__} has no rule for these arguments.")
+    return result
+
+
+def _require(x: Tensor, *sizes: Size) -> None:
+    if not same_shape(sizes_of(x), sizes):
+        raise ValueError("An operand has the wrong shape.")
+
+
+@rule(F.multi_head_attention_forward)
+def multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    in_weight: Any,
+    in_bias: Tensor | None,
+    bias_k: Tensor | None,
+    bias_v: Tensor | None,
+    add_zero_attn: bool,
+    dropout_p: float,
+    out_weight: Tensor,
+    out_bias: Tensor | None,
+    *,
+    key_padding_mask: Tensor | None,
+    attn_mask: Tensor | None,
+    **options: Any,
+) -> Any:
+    lanes = lanes_for((query, key, value, key_padding_mask, attn_mask))
+    if key_padding_mask is not None and not options["training"]:
+        _check_encoder(lanes)
+    settings = (width, heads, in_weight, in_bias, bias_k, bias_v, add_zero_attn, dropout_p)
+    if varies(*settings, out_weight, out_bias, *options.values()) or width % heads:
+        return NotImplemented
+    if options["static_k"] is not None or options["static_v"] is not None:
+        return NotImplemented
+    causal, need_weights, rank = options["is_causal"], options["need_weights"], query.dim()
+    if rank not in (2, 3) or (causal and attn_mask is None) or (bias_k is None) != (bias_v is None):
+        return NotImplemented
+    # Inputs are [length, *inner, width], where `inner` is the example's own batch, if it has one.
+    (queries, *inner, _), keys = sizes_of(query), sizes_of(key)[0]
+    if np.any(queries == 0) or np.any(keys == 0) or any(np.any(size == 0) for size in inner):
+        return NotImplemented
+    _require(query, queries, *inner, width)
+    q, k, v = (shared(x, lanes) for x in _project(query, key, value, in_weight, in_bias, options))
+    for x, length in ((q, queries), (k, keys), (v, keys)):
+        _require(x, length, *inner, width)
+
+    causal = causal and key_padding_mask is None and not need_weights  # Otherwise only a hint.
+    scores = [*inner, heads, queries, keys]
+    mask = None if causal else _mask(attn_mask, key_padding_mask, scores, query.dtype, lanes)
+    extras: list[Any] = [] if bias_k is None else [(bias_k, bias_v)]
+    if add_zero_attn:
+        extras.append((k._rows.new_zeros(1, 1, width), v._rows.new_zeros(1, 1, width)))
+    for pair in extras:
+        k, v = (
+            _run(torch.cat, [x, expanded(extra.view(width), [1, *inner, width], lanes)], 0)
+            for x, extra in zip((k, v), pair, strict=True)
+        )
+        if mask is not None:
+            zero = torch.zeros(1, dtype=mask.dtype, device=mask.device)
+            mask = _run(torch.cat, [mask, expanded(zero, [*sizes_of(mask)[:-1], 1], lanes)], -1)
+
+    # [length, *inner, width] -> [*inner, heads, length, width of a head]
+    q, k, v = (_run(torch.movedim, _split(x, heads), 0, -2) for x in (q, k, v))
+    dropout_p, weights = dropout_p if options["training"] else 0.0, None
+    if need_weights:
+        out, weights = _weighted(
+            Attention(q, k, v, mask), dropout_p, options["average_attn_weights"]
+        )
+    else:
+        q, k, v, mask = map(_four_dimensional, (q, k, v, mask))
+        out = attention(q, k, v, mask, dropout_p, causal)
+        out = out if inner else _run(torch.squeeze, out, 0)
+    out = _run(torch.movedim, out, -2, 0)
+    return _run(F.linear, like(out, out._rows.flatten(-2)), out_weight, out_bias), weights
+
+
+def _project(q: Tensor, k: Tensor, v: Tensor, weight: Any, bias: Any, options: Any) -> Any:
+    if options["use_separate_proj_weight"]:
+        weights = [options[f"{name}_proj_weight"] for name in "qkv"]
+    elif q is k is v:
+        return _run(torch.chunk, _run(F.linear, q, weight, bias), 3, -1)
+    else:
+        weights = weight.chunk(3)
+    biases = [None] * 3 if bias is None else bias.chunk(3)
+    return [_run(F.linear, *args) for args in zip((q, k, v), weights, biases, strict=True)]
+
+
+def _four_dimensional(x: Any) -> Any:
+    """The rank at which PyTorch attends, and so picks the same kernel."""
+    return x if x is None or x.dim() != 3 else _run(torch.unsqueeze, x, 0)
+
+
+def _split(x: MaskedBatch, heads: int) -> MaskedBatch:
+    x = make_static(x, x.dim() - 1)
+    return like(x, torch.unflatten(x._rows, -1, (heads, -1)))
+
+
+def _mask(
+    pairs: Tensor | None, padding: Tensor | None, scores: list[Size], dtype: Any, lanes: Lanes
+) -> Any:
+    """The sum of both masks, which broadcasts against the scores."""
+    *inner, heads, queries, keys = scores
+    parts = []
+    if pairs is not None and pairs.dim() == 2:
+        _require(pairs, queries, keys)
+        parts.append(pairs)
+    elif pairs is not None:
+        _require(pairs, math.prod([*inner, heads]), queries, keys)
+        sizes = [from_size(size, lanes) for size in (*inner, heads)]
+        parts.append(_run(torch.unflatten, shared(pairs, lanes), 0, sizes))
+    if padding is not None:
+        _require(padding, *inner, keys)
+        parts.append(_run(torch.unsqueeze, _run(torch.unsqueeze, padding, -2), -2))
+    batches = [_additive(shared(x, lanes), dtype) for x in parts]
+    return broadcast(torch.add, batches, {}) if len(batches) == 2 else next(iter(batches), None)
+
+
+def _additive(mask: MaskedBatch, dtype: torch.dtype) -> MaskedBatch:
+    if mask.is_floating_point():
+        return mask
+    return like(mask, torch.zeros_like(mask._rows, dtype=dtype).masked_fill_(mask._rows, -math.inf))
+
+
+def _weighted(task: Attention, dropout_p: float, average: bool) -> tuple[Tensor, Tensor]:
+    """Attention and its weights, which no fused kernel returns."""
+    mixed = task.mask is not None and task.mask.dtype != task.q.dtype
+    if mixed and not autocasting(task.q.device.type):
+        raise TypeError("The mask has another dtype than the queries.")
+    groups, outputs, kept = task.groups(), [], []
+    for q, k, v, mask, _ in task.padded(groups, False):
+        scores = (q * q.size(-1) ** -0.5) @ k.mT
+        if mask is not None and mask.dtype == torch.bool:
+            scores = scores.where(mask, -math.inf)
+        elif mask is not None:
+            scores = scores + mask.to(scores.dtype)
+        weights = F.dropout(scores.softmax(-1), dropout_p)
+        outputs.append(finite(weights @ v))
+        kept.append(weights.mean(-3) if average else weights)
+    outer = task.outer[:-1] if average else task.outer
+    return groups.unpad(outputs, task.out), groups.unpad(kept, [*outer, task.queries, task.keys])
+
+
+@rule(private.IS_LEFT_ALIGNED)
+def is_left_aligned(src: Tensor, kept: Tensor) -> bool:
+    """`TransformerEncoder` asks this before its shortcut. `_check_encoder` asks each example."""
+    return True
+
+
+def _check_encoder(lanes: Lanes) -> None:
+    """No batch takes the encoder's shortcut, which writes zeros at masked positions."""
+    missed = private.missed_encoder_shortcut()
+    if missed is None:
+        return
+    padding, checked = missed
+    mask = shared(padding, lanes)._narrow(lanes)
+    for own in like(mask, mask._rows != 0)._unpack() if mask._rows.any() else ():
+        if own.any() and (not checked or (own[:, 1:] >= own[:, :-1]).all()):
+            raise refusal(
+                "In evaluation, nn.TransformerEncoder writes zeros where src_key_padding_mask "
+                "hides the end of an example, and cannot do so for a batch. Build it with "
+                "enable_nested_tensor=False, or leave the padding out of the examples."
+            )

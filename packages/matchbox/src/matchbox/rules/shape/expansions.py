@@ -1,0 +1,81 @@
+"""Broadcasting as a view. Along a static dimension nothing is copied."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from matchbox import upcalls
+from matchbox.masked import MaskedBatch, wrap
+from matchbox.rules.operands.broadcasting import broadcast_sizes, expanded, sizes_of
+from matchbox.rules.shape.dimensions import sizes_for
+from matchbox.rules.spellings import spelled
+from matchbox.rules.table import COMPOSITES, unwrap
+from matchbox.state.lanes import Lanes
+from matchbox.values.base import lanes_for
+from matchbox.values.layout import Size, same_size
+from matchbox.values.number import Number, as_size, from_size
+
+
+def _stretched(x: Tensor, sizes: list[Size]) -> MaskedBatch:
+    if isinstance(x, MaskedBatch) and (extra := len(sizes) - x._rank) >= 0:
+        axes = tuple([axis + extra for axis in x._axes])
+        static = [size for dim, size in enumerate(sizes) if dim not in axes]
+        own = map(same_size, [sizes[axis] for axis in axes], x._layout.sizes)
+        if all(own) and all(isinstance(size, int) and size >= 0 for size in static):
+            rows = x._rows[(slice(None), *[None] * extra)] if extra else x._rows
+            return wrap(rows.expand(-1, *static), x._layout, axes)  # type: ignore[arg-type]
+    if isinstance(x, Number) or any(isinstance(size, int) and size < 0 for size in sizes):
+        raise ValueError("A size is negative.")
+    return expanded(x, sizes, lanes_for(x))
+
+
+@spelled("expand broadcast_to", view=True)
+def expand(x: Tensor, *shape: Any, size: Any = None) -> MaskedBatch:
+    sizes, old = sizes_for(x, unwrap(shape) if size is None else size), sizes_of(x)
+    for dim in range(-len(sizes), 0):
+        if isinstance(sizes[dim], int) and sizes[dim] == -1:
+            sizes[dim] = old[dim]
+    return _stretched(x, sizes)
+
+
+@spelled("expand_as", view=True)
+def expand_as(x: Tensor, other: Tensor) -> MaskedBatch:
+    return _stretched(x, sizes_of(other))
+
+
+def _shape(x: Any) -> list[Size]:
+    if not isinstance(x, Tensor) or isinstance(x, Number):
+        raise TypeError("An argument is not a tensor.")
+    return [as_size(size) for size in x.shape]
+
+
+def _view(x: Tensor, sizes: Sequence[Size], lanes: Lanes) -> Any:
+    own = _shape(x)
+    if len(own) == len(sizes) and all(map(same_size, own, sizes)):
+        return x
+    return upcalls.dispatch(Tensor.expand, (x, [from_size(size, lanes) for size in sizes]), {})
+
+
+def broadcast_tensors(lanes: Lanes, *tensors: Tensor) -> Any:
+    sizes = broadcast_sizes([_shape(x) for x in tensors])
+    return tuple(_view(x, sizes, lanes) for x in tensors)
+
+
+def meshgrid(lanes: Lanes, *given: Any, indexing: str | None = None) -> Any:
+    tensors = unwrap(given)
+    lengths = [length for (length,) in map(_shape, tensors)]
+    if indexing not in (None, "ij", "xy") or len({(x.dtype, x.device) for x in tensors}) != 1:
+        raise ValueError("The arguments do not make a grid.")
+    dims = list(range(len(tensors)))
+    if indexing == "xy":
+        dims[:2] = dims[1::-1]
+    keys = [tuple(slice(None) if dim == own else None for dim in range(len(dims))) for own in dims]
+    sizes = [lengths[dim] for dim in dims]
+    return tuple(_view(x[key], sizes, lanes) for x, key in zip(tensors, keys, strict=True))
+
+
+# Each result is a view of its own argument. A rule may get copies of the arguments, so these are
+# made of other ops instead, and the dispatcher links the views.
+COMPOSITES.update({torch.broadcast_tensors: broadcast_tensors, torch.meshgrid: meshgrid})

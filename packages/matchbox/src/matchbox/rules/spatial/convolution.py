@@ -1,0 +1,192 @@
+"""Convolution and transposed convolution in one to three dimensions."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from matchbox.masked import MaskedBatch
+from matchbox.masked.axes import make_static
+from matchbox.rules.operands.finite import finite
+from matchbox.rules.spatial.pad import pad
+from matchbox.rules.spatial.planes import Planes, as_rows, check_planes, folded, is_regular, per_dim
+from matchbox.rules.spatial.tiling import Pitch, Resize, tile
+from matchbox.rules.table import rule, varies
+from matchbox.state.lanes import Ints
+from matchbox.values.layout import Size
+from matchbox.values.number import as_size
+
+# The number of multiply-adds that cost as much as one more call, and as moving one element.
+_CALL_COST = {"cpu": 5_000_000}
+_ACCELERATOR_CALL_COST = 2_000_000_000
+_MOVE_COST = 32
+# Elsewhere a kernel may use Winograd's method or an FFT, which spread a NaN along a strip.
+_STRIP_DEVICES = {"cpu"}
+
+
+def _input(op: Any, x: MaskedBatch, weight: Tensor, bias: Tensor | None) -> tuple[MaskedBatch, int]:
+    """The input with static channels, and the number of spatial dimensions."""
+    rank = int(op.__name__[-2])
+    if varies(weight, bias) or weight.dim() != rank + 2 or not weight.numel():
+        raise ValueError(f"The weight and bias must be shared, for {rank} dimensions.")
+    check_planes(x, rank)
+    return make_static(x, x.dim() - rank - 1), rank
+
+
+def _extents(weight: Tensor, dilation: Sequence[int]) -> list[int]:
+    return [d * (k - 1) + 1 for k, d in zip(weight.shape[2:], dilation, strict=True)]
+
+
+def _call(op: Any, weight: Tensor, bias: Tensor | None, options: dict[str, Any], x: Tensor) -> Any:
+    if max(weight.shape[2:]) == 1 < max(options["stride"]):
+        # With the channels last, oneDNN's gradient of such a convolution can corrupt memory.
+        x, weight = (t.clone(memory_format=torch.contiguous_format) for t in (x, weight))
+    return op(x, weight, bias, **options)
+
+
+def _pointwise(
+    planes: Planes, weight: Tensor, bias: Tensor | None, stride: Sequence[int], sizes: list[Size]
+) -> MaskedBatch:
+    """A kernel of size one is a linear layer."""
+    rows, old, new = planes.rows, planes.layout, planes.layout_of(sizes)
+
+    def sources() -> Ints:
+        return old.locate(new.owners, list(map(np.multiply, new.coords, stride)))
+
+    if max(stride) > 1:
+        rows = rows.index_select(0, old.index(("strided", *stride), rows.device, sources))
+    return planes.batch(F.linear(rows, weight.flatten(1), bias), sizes)
+
+
+def _slide(
+    op: Any,
+    planes: Planes,
+    weight: Tensor,
+    bias: Tensor | None,
+    options: dict[str, Any],
+    resize: Resize,
+    pitch: Pitch,
+    work: float,
+) -> MaskedBatch:
+    """Convolve the planes. `work` is the number of multiply-adds for an input position."""
+    sizes, device = resize(planes.sizes), planes.rows.device.type
+    call = _CALL_COST.get(device, _ACCELERATOR_CALL_COST)
+    moves = _MOVE_COST * (planes.rows.size(1) + len(weight))
+    unpad: Callable[[Sequence[Tensor]], Tensor]
+    if planes.layout.lanes.count == 1 or planes.mean_size() * moves > call:
+        canvases, unpad = planes.split(), as_rows  # Large planes are fastest where they lie.
+    else:
+        room = pitch if device in _STRIP_DEVICES else None
+        window = (op, weight.shape[2:], *options.values(), room is None)
+        canvases, unpad = tile(planes, window, resize, call / (work + moves), 0, room)
+    if len(sizes) == 1:  # PyTorch's 1-d kernels would copy the channels to the front.
+        op = F.conv2d if op is F.conv1d else F.conv_transpose2d
+        weight, canvases = weight.unsqueeze(2), [canvas.unsqueeze(2) for canvas in canvases]
+        options = {
+            name: (int("padding" not in name), *value) if isinstance(value, tuple) else value
+            for name, value in options.items()
+        }
+    weight = weight.movedim(1, -1).contiguous().movedim(-1, 1)
+    results = [finite(_call(op, weight, bias, options, canvas)) for canvas in canvases]
+    return planes.batch(unpad(results), sizes)
+
+
+@rule("conv1d conv2d conv3d", generic=True)
+def convolve(
+    op: Any,
+    input: MaskedBatch,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Any:
+    x, rank = _input(op, input, weight, bias)
+    stride, dilation = per_dim(stride, rank), per_dim(dilation, rank)
+    extents = _extents(weight, dilation)
+    if isinstance(padding, str):
+        added = [extent - 1 if padding == "same" else 0 for extent in extents]
+    else:
+        padding = per_dim(padding, rank)
+        added = [2 * amount for amount in padding]
+    (groups,) = per_dim(groups, 1)
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    if is_regular(x, rank):
+        return folded(partial(_call, op, weight, bias, options), x, rank)
+    if min(*stride, *dilation) < 1 or min(added) < 0:
+        return NotImplemented
+
+    def resize(sizes: Sequence[Size]) -> list[Size]:
+        terms = zip(sizes, added, extents, stride, strict=True)
+        return [(size + more - extent) // step + 1 for size, more, extent, step in terms]
+
+    planes = Planes(x, rank)
+    sizes = resize(planes.sizes)
+    if any(np.any(size < 1) for size in sizes):
+        return NotImplemented
+    unpadded = padding in ("valid", (0,) * rank)
+    if max(extents) == groups == 1 and unpadded and _is_plain(x, weight, bias):
+        return _pointwise(planes, weight, bias, stride, sizes)
+    # One gap of zeros is the padding of both its neighbours.
+    filled = planes.layout.sizes[0] + (added[0] + 1) // 2
+    pitch = Pitch(np.maximum(-(-filled // stride[0]), planes.each(sizes[0])), stride[0], 1)
+    work = weight.numel() / math.prod(stride)
+    return _slide(op, planes, weight, bias, options, resize, pitch, work)
+
+
+def _is_plain(x: MaskedBatch, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether `linear` accepts nothing here that a convolution would refuse."""
+    return x.is_floating_point() and (bias is None or bias.shape == weight.shape[:1])
+
+
+@rule("conv_transpose1d conv_transpose2d conv_transpose3d", generic=True)
+def convolve_transposed(
+    op: Any,
+    input: MaskedBatch,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Any:
+    x, rank = _input(op, input, weight, bias)
+    if isinstance(output_padding, (tuple, list)) and varies(*output_padding):
+        # A module's `output_size` leads here. Make the most that any example wants, and crop.
+        wanted = [as_size(amount) for amount in output_padding]
+        most = [int(np.max(amount)) for amount in wanted]
+        out = convolve_transposed(op, x, weight, bias, stride, padding, most, groups, dilation)
+        if out is NotImplemented or len(most) != rank or any(np.any(n < 0) for n in wanted):
+            return NotImplemented
+        crops = [n for own, top in zip(output_padding, most, strict=True) for n in (own - top, 0)]
+        out = pad(out, crops[::-1])
+        return out if out is NotImplemented or out._layout.counts.all() else NotImplemented
+    stride, dilation = per_dim(stride, rank), per_dim(dilation, rank)
+    padding, output_padding = per_dim(padding, rank), per_dim(output_padding, rank)
+    options = {"stride": stride, "padding": padding, "output_padding": output_padding}
+    options |= {"dilation": dilation, "groups": per_dim(groups, 1)[0]}
+    if is_regular(x, rank):
+        return folded(partial(_call, op, weight, bias, options), x, rank)
+    if min(*stride, *dilation) < 1 or min(*padding, *output_padding) < 0:
+        return NotImplemented
+    terms = zip(_extents(weight, dilation), padding, output_padding, strict=True)
+    added = [extent - 2 * less + more for extent, less, more in terms]
+
+    def resize(sizes: Sequence[Size]) -> list[Size]:
+        return [(n - 1) * step + more for n, step, more in zip(sizes, stride, added, strict=True)]
+
+    planes = Planes(x, rank)
+    sizes = resize(planes.sizes)
+    if any(np.any(size < 1) for size in sizes):
+        return NotImplemented
+    # What `padding` crops from a plane's result must fall into the gap.
+    reach = planes.each(sizes[0]) + padding[0]
+    pitch = Pitch(np.maximum(-(-reach // stride[0]), planes.layout.sizes[0]), 1, stride[0])
+    return _slide(op, planes, weight, bias, options, resize, pitch, weight.numel())

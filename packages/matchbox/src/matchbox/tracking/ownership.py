@@ -1,0 +1,139 @@
+"""What a decorated call has made, and for which examples. In a loop each would have its own."""
+
+import weakref
+from collections import deque
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from matchbox import private
+from matchbox.masked import MaskedBatch
+from matchbox.state.call import CALL
+from matchbox.state.lanes import ACTIVE, Lanes
+from matchbox.values.base import PerExample, fields_of, leaves
+from matchbox.values.grouped import Grouped
+
+
+class Origin(NamedTuple):
+    """A view is `func(parent, *args, **kwargs)`, or that result's item `item`."""
+
+    parent: Tensor
+    func: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    item: int | None
+    grad_enabled: bool
+
+
+class Birth(NamedTuple):
+    """A plain tensor that a decorated call made. A view has the op that made it."""
+
+    ref: "weakref.ref[Tensor]"
+    lanes: Lanes
+    origin: Origin | None
+
+
+class Scope:
+    """One run of per-example code: the tensors, objects and variables that it has made."""
+
+    def __init__(self) -> None:
+        # Of a decorated call. A copy of the context may reach another thread, or outlive the call.
+        self.thread: int | None = None
+        self.has_ended = False
+        self.born: dict[int, Birth] = {}  # By id, of live tensors, oldest first.
+        self.cells: dict[int, tuple[Any, Lanes]] = {}  # Variables that inner scopes assign.
+        self.objects: dict[int, tuple[Any, Lanes]] = {}  # Who made an instance or an array.
+        self.given: Any = None  # The arguments, until `makers` has looked through them.
+        self.storages: dict[int, Lanes] = {}  # Who made the memory.
+        self.sources: dict[int, frozenset[int]] = {}  # The memory that it was computed from.
+        self.copied: dict[int, list[weakref.ref[MaskedBatch]]] = {}  # Batches that alias it.
+        self.seeded: dict[Any, Any] = {}  # See `matchbox.outside.seeds`.
+        self.gradients: dict[int, Tensor] = {}  # The gradients of plain tensors that it has read.
+        self.has_run_backward = False
+        self.receiver: Any = None  # Set if this is no decorated call, but one of a module.
+        self.tuples: dict[
+            int, tuple[Any, list[dict[int, int]]]
+        ] = {}  # See `matchbox.tracking.identity`.
+        self.tuples_alive = 0
+        self.ledger: Any = None  # See `matchbox.flow.ledger`.
+        self.families: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def made(self, value: Any) -> bool:
+        """Whether this call made the tensor, so that in a loop each example would have its own."""
+        return id(value) in self.born
+
+    def owns(self, value: Any) -> bool:
+        """Whether this call made the tensor and its memory."""
+        return id(value) in self.born and self.born[id(value)].origin is None
+
+    def record(self, tensor: Tensor, lanes: Lanes, origin: Origin | None = None) -> None:
+        key, born = id(tensor), self.born
+        born[key] = Birth(weakref.ref(tensor, lambda _: born.pop(key, None)), lanes, origin)
+
+
+def current() -> Scope | None:
+    """The record of the per-example code that is running, if any is."""
+    return CALL.get().scope  # type: ignore[no-any-return]
+
+
+def note_object(value: Any) -> None:
+    """Record that the running examples made this object, so that no others can see it."""
+    scope, lanes, key = current(), ACTIVE.get(), id(value)
+    if scope is not None and lanes is not None:
+        objects = scope.objects
+        try:
+            objects[key] = weakref.ref(value, lambda _: objects.pop(key, None)), lanes
+        except TypeError:
+            objects[key] = value, lanes  # It takes no weak reference, and its id must stay taken.
+
+
+def note_tensor(value: Any) -> Any:
+    """Record a plain tensor with fresh memory that the running examples made."""
+    scope, lanes = current(), ACTIVE.get()
+    if scope and lanes and type(value) is Tensor and not scope.made(value):
+        scope.record(value, lanes)
+        with private.unobserved():
+            storage = private.storage_id(value)
+        scope.storages[storage], scope.sources[storage] = lanes, frozenset()
+    return value
+
+
+def note_arrays(result: Any, inputs: Any) -> None:
+    """Record the NumPy arrays that an op made, other than views of its inputs."""
+    for array in leaves(result):
+        if isinstance(array, np.ndarray):
+            memory = _memory(array)
+            if not any(_memory(x) is memory for x in leaves(inputs)) and makers(memory) is None:
+                note_object(memory)
+
+
+def _memory(value: Any) -> Any:
+    return value.base if isinstance(value, np.ndarray) and value.base is not None else value
+
+
+def makers(value: Any) -> Lanes | None:
+    """The examples that made an object in this call, or the one that `each` gave it to."""
+    scope = current()
+    if scope is not None and scope.given:
+        given, scope.given = scope.given, None
+        scope.objects |= _private_objects(given)
+    return scope.objects.get(id(_memory(value)), (None, None))[1] if scope else None
+
+
+def _private_objects(arguments: Any) -> dict[int, tuple[Any, Lanes]]:
+    """The containers and objects that only one example's arguments lead to."""
+    found: dict[int, tuple[Any, Lanes]] = {}
+    waiting = [group for x in leaves(arguments) if type(x) is Grouped for group in x._groups]
+    while waiting:
+        lanes, x = waiting.pop()
+        fields = None if isinstance(x, PerExample) else fields_of(x)
+        if type(x) is Grouped:
+            waiting += x._within(lanes & x._lanes)
+        elif fields is not None or type(x) in (tuple, list, dict, set, deque):
+            before = found.get(id(x), (x, lanes - lanes))[1]
+            if before.count < 2 and lanes - before:
+                found[id(x)] = x, Lanes.union([before, lanes])
+                inner = x if fields is None else fields
+                waiting += [(lanes, y) for y in (inner.values() if type(inner) is dict else inner)]
+    return {key: entry for key, entry in found.items() if entry[1].count == 1}

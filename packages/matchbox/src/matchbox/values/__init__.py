@@ -1,0 +1,1 @@
+"""Values that differ between examples, other than tensors, and the sizes that describe them."""

@@ -1,0 +1,335 @@
+"""Lists whose length differs between examples."""
+
+import itertools
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import torch
+
+from matchbox import private, upcalls
+from matchbox.errors import disagreement, mark_partial
+from matchbox.state.lanes import ACTIVE, Ints, Lanes
+from matchbox.state.raising import abandon, go_on
+from matchbox.values.base import SHOWN_CLASS, PerExample, PerExampleTensor, lanes_for, unpack
+from matchbox.values.grouped import Grouped, Parts
+from matchbox.values.number import Number, number
+from matchbox.values.uneven_iteration import Entries as Entries
+from matchbox.values.uneven_iteration import Uneven
+
+Lists = dict[int, list[Any]]  # By lane. An item may hold other lanes too.
+
+
+class _Unreadable(PerExampleTensor):
+    """All that C code finds in an `UnevenList`. It only makes PyTorch dispatch."""
+
+    @property
+    def _lanes(self) -> Lanes:
+        raise disagreement("The length of a list")
+
+    def _narrow(self, lanes: Lanes) -> Any:
+        raise disagreement("The length of a list")
+
+
+def unreadable() -> Any:
+    return private.placeholder(_Unreadable, torch.float32)
+
+
+class UnevenList(PerExample, list[Any]):
+    """What `x.unbind(1)` returns, and what a list becomes when only some examples append.
+
+    Each entry is a value and the lanes that have it. An example's own list is the entries
+    that it is part of, in order. Ops want the entries, and indexing wants those lists, so each
+    form is made from the other on demand. `flow.lists` adds the methods that compare items.
+    """
+
+    __class__ = SHOWN_CLASS
+    merge: Callable[[Parts], Any]  # Set by `matchbox.merge`, which needs this class.
+    _kind: type = list  # What each example has: `unbind` gives tuples.
+
+    def __init__(self, entries: Entries, lanes: Lanes) -> None:
+        self._become(entries, lanes)
+
+    def _become(self, entries: Entries, lanes: Lanes) -> None:
+        self._log: Entries | None = entries
+        self._own: Lists | None = None
+        self._held, self._edits = lanes, 0
+        list.__setitem__(self, slice(None), [unreadable()] * (list.__len__(self) + 1))
+
+    @property
+    def _entries(self) -> Entries:
+        if self._log is None:
+            self._log = regroup(self._own or {}, self._held)
+        return self._log
+
+    def _lists(self, lanes: Lanes) -> Lists:
+        """The lists of at least `lanes`."""
+        self._held.require(lanes)
+        if self._own is None:
+            self._own = {lane: [] for lane in self._held.ids.tolist()}
+            for part, value in self._entries:
+                for lane in part.ids.tolist():
+                    self._own[lane].append(value)
+        return self._own
+
+    def _as(self, kind: type) -> "UnevenList":
+        self._kind = kind
+        return self
+
+    @property
+    def _lanes(self) -> Lanes:
+        return self._held
+
+    def _within(self, lanes: Lanes) -> Entries:
+        self._held.require(lanes)
+        return [(lanes & part, value) for part, value in self._entries if part.bits & lanes.bits]
+
+    def _narrow(self, lanes: Lanes) -> "UnevenList":
+        return (
+            self
+            if self._held.are(lanes)
+            else UnevenList(self._within(lanes), lanes)._as(self._kind)
+        )
+
+    def _unpack(self) -> list[Any]:
+        lists: dict[int, list[Any]] = {lane: [] for lane in self._held.ids.tolist()}
+        for lanes, value in self._entries:
+            for lane, item in zip(lanes.ids.tolist(), unpack(value, lanes), strict=True):
+                lists[lane].append(item)
+        return list(map(self._build, lists.values()))
+
+    def _build(self, items: list[Any]) -> Any:
+        """One example's items, in the type that it would have."""
+        if self._kind is not range:
+            return self._kind(items)
+        step = items[1] - items[0] if items[1:] else 1
+        return range(items[0], items[-1] + step, step) if items else range(0)
+
+    def _lengths(self, lanes: Lanes) -> Ints:
+        lists = self._lists(lanes)
+        return np.array([len(lists[lane]) for lane in lanes.ids.tolist()], np.int64)
+
+    def _length(self) -> Any:
+        lanes = lanes_for(self)
+        return number(self._lengths(lanes).tolist(), lanes, True)
+
+    def _aligned(self, lanes: Lanes, reverse: bool = False) -> Entries:
+        """One entry for each position, holding the examples that are long enough."""
+        entries = self._within(lanes)[:: -1 if reverse else 1]
+        bits = [part.bits for part, _ in entries]
+        if not any(later & ~earlier for earlier, later in zip(bits, bits[1:], strict=False)):  # noqa: RUF007
+            return entries
+        slots: list[Entries] = []
+        seen = np.zeros(lanes.total, np.int64)
+        for part, value in entries:
+            positions = seen[part.ids]
+            for position in np.unique(positions).tolist():
+                if position == len(slots):
+                    slots.append([])
+                slots[position].append((part.where(positions == position), value))
+            seen[part.ids] += 1
+        return [(Lanes.union(part for part, _ in slot), upcalls.merge(slot)) for slot in slots]
+
+    def _locate(self, index: Any) -> tuple[Lanes, list[tuple[int, list[Any], int]]]:
+        """The examples that have an item `index`, and for each its lane, list and position."""
+        lanes = lanes_for(self)
+        lists = self._lists(lanes)
+        wanted = unpack(index, lanes) if isinstance(index, PerExample) else [index] * lanes.count
+        ids = lanes.ids.tolist()
+        places = [(i, lists[i], operator.index(at)) for i, at in zip(ids, wanted, strict=True)]
+        bad = [not -len(own) <= at < len(own) for _, own, at in places]
+        if any(bad):
+            error = IndexError("list index out of range")
+            if not abandon(error, lanes.where(np.array(bad))):
+                error.add_note(f"For example {ids[bad.index(True)]}.")
+                if not all(bad):
+                    mark_partial(error)
+                raise error
+            return go_on(lanes), list(itertools.compress(places, map(operator.not_, bad)))
+        return lanes, places
+
+    def __getitem__(self, index: Any) -> Any:
+        if not isinstance(index, slice):
+            lanes, places = self._locate(index)
+            return upcalls.merge(grouped([(lane, own[at]) for lane, own, at in places], lanes))
+        lanes = lanes_for(self)
+        lists, pairs = (
+            self._lists(lanes),
+            zip(lanes.ids.tolist(), unpack(index, lanes), strict=True),
+        )
+        return from_lists({lane: lists[lane][own] for lane, own in pairs}, lanes)._as(self._kind)
+
+    def _edit(self) -> Lanes:
+        if self._kind is not list:
+            raise TypeError(f"A {self._kind.__name__} cannot be changed.")
+        lanes = lanes_for(self)
+        self._held.require(lanes)
+        self._edits += 1
+        return lanes
+
+    def _assign(self, index: Any, item: Any) -> None:
+        self._edit()
+        for _, own, at in self._locate(index)[1]:
+            own[at] = item
+        self._log = None
+
+    def pop(self, index: Any = -1) -> Any:
+        self._edit()
+        lanes, places = self._locate(index)
+        self._log = None
+        return upcalls.merge(grouped([(lane, own.pop(at)) for lane, own, at in places], lanes))
+
+    def _add(self, lanes: Lanes, item: Any) -> None:
+        if self._log is not None:
+            self._log.append((lanes, item))
+        if self._own is not None:
+            for lane in lanes.ids.tolist():
+                self._own[lane].append(item)
+
+    def append(self, item: Any) -> None:
+        self._add(self._edit(), item)
+
+    def extend(self, items: Iterable[Any]) -> None:
+        for lanes, item in entries_of(items, self._edit()):
+            self._add(lanes, item)
+
+    def copy(self) -> "UnevenList":
+        lanes = lanes_for(self)
+        return UnevenList(self._within(lanes), lanes)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "UnevenList":
+        lanes = ACTIVE.get() or self._held
+        entries = [(part, deepcopy(item, memo)) for part, item in self._within(lanes)]
+        return UnevenList(entries, lanes)._as(self._kind)
+
+    def __copy__(self) -> "UnevenList":
+        return self.copy()._as(self._kind)
+
+    def __iadd__(self, items: Iterable[Any]) -> "UnevenList":  # type: ignore[misc]
+        if self._kind is tuple:
+            return self + items
+        self.extend(items)
+        return self
+
+    def __add__(self, items: Any) -> "UnevenList":
+        lanes = lanes_for(self)
+        return UnevenList(self._within(lanes) + entries_of(items, lanes), lanes)._as(self._kind)
+
+    def __radd__(self, items: Any) -> "UnevenList":
+        lanes = lanes_for(self)
+        return UnevenList(entries_of(items, lanes) + self._within(lanes), lanes)._as(self._kind)
+
+    def __len__(self) -> int:
+        length = self._length()
+        if isinstance(length, Number):
+            raise disagreement("The length of a list")
+        return int(length)
+
+    def __bool__(self) -> bool:
+        return bool(self._length())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._iterate(reverse=False)
+
+    def __reversed__(self) -> Iterator[Any]:
+        return self._iterate(reverse=True)
+
+    def _iterate(self, reverse: bool) -> Iterator[Any]:
+        lanes = lanes_for(self)
+        if lanes.count == 1:
+            own = self._lists(lanes)[lanes.bits.bit_length() - 1]
+            return reversed(own) if reverse else iter(own)
+        entries = self._aligned(lanes, reverse)
+        if all(part.count == lanes.count for part, _ in entries):
+            return iter([value for _, value in entries])
+        return Uneven(entries, lanes)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return UnevenList, (self._entries.copy(), self._held), {"_kind": self._kind}
+
+    def __repr__(self) -> str:
+        return f"PerExample(lists of lengths {self._lengths(self._held).tolist()})"
+
+
+def grouped(items: Iterable[tuple[int, Any]], lanes: Lanes) -> Entries:
+    """From an item for each of some lanes, an entry for each distinct object."""
+    found: dict[int, list[Any]] = {}
+    for lane, item in items:
+        found.setdefault(id(item), [0, item])[0] |= 1 << lane
+    return [(lanes.some(bits) & lanes, item) for bits, item in found.values()]
+
+
+def regroup(lists: Lists, lanes: Lanes) -> Entries:
+    """Few entries for these lists. An item waits, if it can, for all the lists that hold it."""
+    left = Counter(map(id, itertools.chain.from_iterable(lists.values())))
+    rests = {lane: own[::-1] for lane, own in lists.items() if own}
+    entries = []
+    while rests:
+        heads = grouped([(lane, rest[-1]) for lane, rest in rests.items()], lanes)
+        for part, item in [head for head in heads if head[0].count == left[id(head[1])]] or heads:
+            entries.append((part, item))
+            left[id(item)] -= part.count
+            for lane in part.ids.tolist():
+                rests[lane].pop()
+                if not rests[lane]:
+                    del rests[lane]
+    return entries
+
+
+def from_lists(lists: Lists, lanes: Lanes) -> UnevenList:
+    steps = UnevenList([], lanes)
+    steps._log, steps._own = None, lists
+    return steps
+
+
+def entries_of(items: Any, lanes: Lanes) -> Entries:
+    if isinstance(items, UnevenList):
+        return items._within(lanes)
+    if isinstance(items, Grouped):
+        return [e for part, value in items._within(lanes) for e in entries_of(value, part)]
+    if hasattr(type(items), "_drain"):  # The iterators and containers of `flow`.
+        return items._drain(lanes)  # type: ignore[no-any-return]
+    if isinstance(items, PerExampleTensor):
+        return entries_of(items.unbind(0), lanes)
+    return [(lanes, item) for item in items]
+
+
+def sequence(entries: Entries, lanes: Lanes) -> list[Any]:
+    """A list of the entries: an ordinary one if every example has them all."""
+    if all(part.count == lanes.count for part, _ in entries):
+        return LocalList(value for _, value in entries)
+    return UnevenList(entries, lanes)
+
+
+class LocalList(list[Any]):
+    """A list made under `@batch`. It becomes uneven if only some of its examples change it."""
+
+    _kind = list
+
+    def __init__(self, items: Iterable[Any] = ()) -> None:
+        super().__init__(items)
+        self._held = ACTIVE.get()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return list, (list(self),)
+
+    def __add__(self, other: Any) -> Any:
+        if isinstance(other, PerExample) or not isinstance(other, list):
+            return NotImplemented
+        return LocalList([*self, *other])
+
+    def __radd__(self, other: Any) -> Any:
+        return LocalList([*other, *self]) if type(other) is list else NotImplemented
+
+    def copy(self) -> "LocalList":
+        return LocalList(self)
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "LocalList":
+        result = memo[id(self)] = LocalList()
+        list.extend(result, [deepcopy(item, memo) for item in self])
+        return result

@@ -1,0 +1,23 @@
+"""Connects each of `upcalls` to the layer that serves it."""
+
+from matchbox import patches, upcalls
+from matchbox.dispatch.autograd import flags
+from matchbox.dispatch.router import dispatch
+from matchbox.entry import calls
+from matchbox.flow import call
+from matchbox.merge import merge
+from matchbox.mutation.writes import refresh_view
+from matchbox.tracking.aliases import deep_copy
+
+upcalls.connect(
+    dispatch=dispatch,
+    call=call,
+    rewritten=calls.rewritten_or_watched,
+    resume=calls.resume,
+    merge=merge,
+    read_flag=flags.read,
+    set_gradient=flags.set_gradient,
+    deep_copy=deep_copy,
+    refresh_view=refresh_view,
+    install_patches=patches.install,
+)
