@@ -34,6 +34,7 @@ EXTRAS = {
 BENCHMARKS = ["storage", "rows", "tokens", "images", "transform", "scale"]
 BENCHMARKS += ["importing", "remote", "remote_writing"]
 BENCHMARKS += ["batching", "bert", "convolution", "control"]
+THOROUGH = ["test_op_db.py", "test_random_programs.py"]
 UPSTREAM = ["0.21.0", "0.24.2"]
 # Compiling all of torch takes longer than compiling what is imported, as long as that is kept.
 PINNED = ["--no-compile", "-c", "constraints.txt"]
@@ -196,7 +197,7 @@ def fuzz(session):
 @nox.session(python=False)
 def thorough(session):
     """Check Matchbox against the loop on all of PyTorch's op samples and 20,000 random programs."""
-    tests = [f"packages/matchbox/tests/test_{name}.py" for name in ("op_db", "random_programs")]
+    tests = [str(path) for name in THOROUGH for path in ROOT.glob(f"packages/matchbox/**/{name}")]
     env = {"OP_DB": "all", "PROGRAMS": "0:20000"}
     develop(session)("-m", "pytest", "-q", *PARALLEL, *tests, *session.posargs, env=env)
 

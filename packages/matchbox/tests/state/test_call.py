@@ -114,7 +114,7 @@ def test_tasks_and_contexts_that_outlive_a_call(x):
 
 def test_another_batch_within_a_call_is_refused(x, make):
     examples = make((1, 2), 4).examples()
-    with pytest.raises(BatchError, match=r"test_state.py:\d+: A batch"):
+    with pytest.raises(BatchError, match=r"test_call.py:\d+: A batch"):
         matchbox.batch(lambda x: walk(MaskedBatch.fromlist(examples)))(x)
     alike = MaskedBatch.fromlist(examples * 3)
     builders = (

@@ -373,7 +373,7 @@ def in_a_manager_that_may_suppress(x):
 
 
 def test_an_error_that_the_others_cannot_go_on_from_is_refused(x):
-    with pytest.raises(BatchError, match=r"test_language.py:\d+.*only some may have raised"):
+    with pytest.raises(BatchError, match=r"test_exceptions.py:\d+.*only some may have raised"):
         matchbox.batch(in_a_manager_that_may_suppress)(x)
 
 

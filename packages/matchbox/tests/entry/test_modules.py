@@ -250,7 +250,7 @@ def test_but_then_cannot_share_a_draw(zeros):
     def peek(x):
         return x - x.batch_mean() + torch.randn(x.shape) * 2
 
-    with pytest.raises(BatchError, match=r"test_undecorated.py:\d+: All examples would share"):
+    with pytest.raises(BatchError, match=r"test_modules.py:\d+: All examples would share"):
         Calling(peek)(zeros)
 
 

@@ -18,7 +18,7 @@ def test_the_loops_error_names_the_example_and_the_line(make, op, kind):
     with pytest.raises(kind) as caught:
         op(make((3, 1, 2), 4)[:, :2])
     assert "on example" in caught.value.__notes__[0]
-    assert "test_errors.py" in caught.value.__notes__[0]
+    assert "test_fallback.py" in caught.value.__notes__[0]
 
 
 def test_printing_a_loss_points_to_the_mean():

@@ -256,7 +256,9 @@ def test_one_clean_up_for_examples_that_stop_apart_is_refused(x, count):
         return log
 
     assert_matches_loop(f, x, 2)
-    with pytest.raises(BatchError, match=r"test_timing.py:\d+: The examples stop at different"):
+    with pytest.raises(
+        BatchError, match=r"test_order_of_evaluation.py:\d+: The examples stop at different"
+    ):
         f(x, x.size(1))
     assert not LOCK.locked()
 
