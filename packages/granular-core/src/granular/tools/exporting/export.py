@@ -3,13 +3,10 @@
 import contextlib
 import functools
 import gzip
-import itertools
-import json
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import IO, Any, Literal
 
-from bagfile import CorruptBagError, LimitError
 from bagfile.columns import (
     AnyPath,
     StorePath,
