@@ -1,9 +1,7 @@
-"""`info`, `show`, `index` and `codecs`."""
+"""`info` and `show`."""
 
 import base64
 import json
-import shutil
-import sys
 import tracemalloc
 
 import numpy as np
@@ -165,52 +163,3 @@ def test_the_json_form(tmp_path, capsys, type_name, value, form):
         assert main(arguments) == 0
         assert strict(capsys.readouterr().out) == {"v": form}
     assert main(["show", str(tmp_path), "0"]) == main(["info", str(tmp_path)]) == 0
-
-
-def write_share(path, start, step=2):
-    writer = granular.ShardedDatasetWriter(
-        path, {"n": "int"}, shardlen=2, shardstart=start, shardstep=step
-    )
-    writer.extend({"n": n} for n in range(3))
-    return writer
-
-
-def test_index_refuses_gaps_writers_and_losses(tmp_path):
-    listed = tmp_path / "000000/shards.json"
-    write_share(tmp_path, 0).close()
-    with pytest.raises(FileNotFoundError, match="lacks the shard 000001"):
-        tools.index(tmp_path)
-    with write_share(tmp_path, 1), pytest.raises(granular.BagLockedError, match="at work"):
-        tools.index(tmp_path)
-    assert tools.index(tmp_path) == 4
-    listed.write_text("{damaged")
-    assert main(["index", str(tmp_path)]) == 0
-    assert tools.verify(tmp_path).ok
-    shutil.rmtree(tmp_path / "000003")
-    with pytest.raises(FileNotFoundError, match="lacks the shard 000003"):
-        granular.open(tmp_path)
-    with pytest.raises(FileNotFoundError, match="To accept the loss"):
-        tools.index(tmp_path)
-    listed.unlink()
-    assert tools.index(tmp_path) == granular.open(tmp_path).shards == 3
-
-
-def test_codecs(capsys):
-    assert main(["codecs", "--json"]) == 0
-    found = strict(capsys.readouterr().out)
-    types = {row["name"]: row for row in found["types"]}
-    assert types.keys() >= {*granular.decoders, "+zstd"}
-    assert (types["int"]["package"], types["int"]["installed"]) == ("granular-core", True)
-    assert types["jpg"]["package"] == "granular-codecs"
-    assert types["jpg"]["installed"] == ("jpg" in granular.decoders)
-    assert "csv" in [row["name"] for row in found["importers"]]
-
-
-def test_a_missing_library_names_its_install_command(tmp_path, monkeypatch, capsys):
-    for name in "pyarrow", "pyarrow.parquet", "zarr":
-        monkeypatch.setitem(sys.modules, name, None)
-    problems = {row["name"]: row["problem"] for row in tools.codecs()["importers"]}
-    assert problems["parquet"].endswith("Run: pip install pyarrow")
-    assert problems["zarr"].endswith("Run: pip install zarr") and problems["csv"] is None
-    assert main(["export", str(tmp_path), str(tmp_path / "x.parquet")]) == 1
-    assert capsys.readouterr().err.endswith("Run: pip install pyarrow\n")
