@@ -11,9 +11,9 @@ from granular.datasets.format.key_codecs import Decoders, missing_codec
 from granular.datasets.format.manifest import UnfinishedError
 from granular.datasets.format.opening import unfinished
 from granular.datasets.format.spec import check_keys
+from granular.datasets.read.base import Reader, Run
+from granular.datasets.read.dataset_readers import DatasetReader, ShardedDatasetReader, open
 from granular.datasets.read.joined import join
-from granular.datasets.read.reader import Reader, Run
-from granular.datasets.read.stored import DatasetReader, ShardedDatasetReader, open
 from granular.datasets.records.stored_dataset import StoredDataset
 
 __all__ = [

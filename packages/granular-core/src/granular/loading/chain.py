@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self, SupportsIndex
 import numpy as np
 
 from bagfile.columns import one_index
-from granular.datasets.read.reader import Reader
+from granular.datasets import Reader
 from granular.loading.cuts import Cut
 from granular.loading.order import Steps, groups, hashed
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from granular.datasets.read.reader import Reader
+from granular.datasets import Reader
 from granular.loading.reach import ATOMS, is_own
 
 SMALL_BYTES = 1 << 20  # A larger array is copied only for a function that may write to it.

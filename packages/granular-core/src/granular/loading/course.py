@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from granular.arguments import whole
-from granular.datasets.read.reader import Reader
+from granular.datasets import Reader
 from granular.loading.chain import Leaf, Source
 from granular.loading.order import Steps, derive
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bagfile import CorruptBagError, StoreError
-from granular.datasets.read.reader import Reader
+from granular.datasets import Reader
 from granular.loading.chain import Source
 from granular.loading.collate import (
     INT64,

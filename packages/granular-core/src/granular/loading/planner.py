@@ -11,7 +11,7 @@ import numpy as np
 
 from bagfile import CorruptBagError, StoreError
 from granular.arguments import whole
-from granular.datasets.read.reader import Reader
+from granular.datasets import Reader
 from granular.loading import reading
 from granular.loading.ahead import Ahead
 from granular.loading.chain import Route, Source, blame

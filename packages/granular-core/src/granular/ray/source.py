@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from bagfile.columns import AnyPath
+from granular.datasets import Reader
 from granular.datasets import open as open_dataset
 from granular.datasets.format.key_codecs import Decoders
 from granular.datasets.format.spec import base_type, check_keys
-from granular.datasets.read.reader import Reader
 from granular.ray.blocks import Form
 
 _SAMPLES = 8

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from granular.arguments import whole
-from granular.datasets.read.reader import Reader, Run
+from granular.datasets import Reader, Run
 from granular.loading.chain import Leaf, Source, as_source
 from granular.loading.order import Shuffle, Steps, derive, hashed, proportions, sorted_permutation
 from granular.sources.changes import _Change

@@ -13,8 +13,7 @@ from typing import Any
 
 from bagfile.columns import AnyPath, as_path, is_local
 from granular import datasets
-from granular.datasets import unfinished
-from granular.datasets.read.reader import Reader
+from granular.datasets import Reader, unfinished
 from granular.utils import Closing
 from granular.viewer.routes import Handler
 

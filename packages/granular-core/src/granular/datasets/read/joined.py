@@ -9,9 +9,9 @@ from xxhash import xxh3_128_hexdigest
 
 from bagfile.columns import AnyPath, Ints, concurrently
 from granular.datasets.format.spec import check_keys
-from granular.datasets.read import overrides, stored
+from granular.datasets.read import dataset_readers, overrides
+from granular.datasets.read.base import Datapoint, Reader, Run
 from granular.datasets.read.masks import Window
-from granular.datasets.read.reader import Datapoint, Reader, Run
 from granular.datasets.records.stored_dataset import StoredDataset
 
 
@@ -154,7 +154,7 @@ def join(first: Reader | AnyPath, *others: Reader | AnyPath) -> Reader:
     the first one's and in the same order. Nothing is rewritten, and a replaced key is not read.
     """
     given = first, *others
-    parts = [each if isinstance(each, Reader) else stored.open(each) for each in given]
+    parts = [each if isinstance(each, Reader) else dataset_readers.open(each) for each in given]
     if len(set(map(len, parts))) > 1:
         raise ValueError(
             f"Joined datasets must have one length, but these have {[*map(len, parts)]} "

@@ -73,13 +73,21 @@ class StoredDataset(Closing):
         return measure(self._records, key, max_rows, max_bytes)
 
     def scan(
-        self, keys: Iterable[str], decoders: Mapping[str, Any], raw: Collection[str] = ()
+        self,
+        keys: Iterable[str],
+        decoders: Mapping[str, Any] | None = None,
+        raw: Collection[str] = (),
     ) -> Iterator[tuple[Any, ...]]:
         """Yield the values of some keys for each datapoint in order, in bounded memory.
 
-        The keys in `raw` stay bytes. Damage raises; a `DatasetAudit` goes on past it.
+        Damage raises; a `DatasetAudit` goes on past it.
+
+        Args:
+            decoders: By default the reader's, or else the installed codecs.
+            raw: Keys to leave as bytes.
         """
         keys, index = check_keys(keys, self.spec), 0
+        decoders = self._records.decoders if decoders is None else decoders
         for shard in self._shards if keys else ():
             decode = {
                 key: find_codec(key, self.spec[key], decoders, shard.bags[key].leading_zero).decode

@@ -34,10 +34,10 @@ from granular.datasets.format.references import REFS
 from granular.datasets.format.shard import Shard
 from granular.datasets.format.shard_folders import is_plain
 from granular.datasets.format.spec import check_keys
+from granular.datasets.read.base import Datapoint, Reader, Run
 from granular.datasets.read.column import Column, as_column
 from granular.datasets.read.masks import Window, items, of_row
-from granular.datasets.read.reader import Datapoint, Reader, Run
-from granular.datasets.read.watch import Watch
+from granular.datasets.read.overwrite_watch import Watch
 from granular.datasets.records.locate import Locator, ShardNumbers
 from granular.datasets.records.stored_dataset import StoredDataset
 from granular.ragged import Ragged
