@@ -113,7 +113,7 @@ def test_extend_stops_at_the_first_bad_datapoint(tmp_path, workers, fault):
 
 def test_options_and_compression_by_key(tmp_path, write):
     pytest.importorskip("zstandard")
-    text = Path(granular.loader.__file__).read_text()
+    text = Path(granular.loading.loader.__file__).read_text()
     spec = {"plain": "utf8", "fast": "utf8+zstd", "small": "utf8+zstd[]"}
     datapoint = {"plain": text, "fast": text, "small": [text]}
     options = {"fast": {"zstd_level": 1}, "small": {"zstd_level": 19}}

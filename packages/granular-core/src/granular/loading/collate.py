@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from granular.loading.chain import blame
 from granular.ragged import Ragged
+from granular.sources.base import blame
 
 INT64, UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
 SCALARS: dict[type, np.dtype[Any]] = {kind: np.dtype(kind) for kind in (bool, float, complex)}
@@ -21,7 +21,7 @@ SCALARS: dict[type, np.dtype[Any]] = {kind: np.dtype(kind) for kind in (bool, fl
 Builder = tuple[Callable[[int, Any], None], Callable[[int], Any]]
 
 
-class Drift(Exception):
+class Mismatch(Exception):
     """A value does not fit its field. The caller knows the step, and reports it."""
 
     def __init__(self, name: str, problem: str) -> None:
@@ -30,7 +30,7 @@ class Drift(Exception):
 
 def explain(cause: Exception, step: int) -> Exception:
     """Return the error for the user, when a step's datapoint cannot be made or does not fit."""
-    if not isinstance(cause, Drift):
+    if not isinstance(cause, Mismatch):
         return blame(cause, step)
     name, problem = cause.args
     return ValueError(f"At step {step}, {f'key {name!r}' if name else 'the datapoint'} {problem}")
@@ -117,7 +117,7 @@ class Field:
 
         def put(row: int, value: Any) -> None:
             if not isinstance(value, str | list | tuple) and as_array(value) is not None:
-                raise Drift(
+                raise Mismatch(
                     self.name,
                     f"is {describe(value)}, but it was no number or array at the start of the "
                     "stream. Give it one type in a Transform.",
@@ -167,18 +167,18 @@ class Dense(Field):
                 return
             array = as_array(value, self.unsigned)
             if array is None or array.dtype != dtype or array.shape != shape:
-                raise self._drift(value, array)
+                raise self._mismatch(value, array)
             out[row] = array
 
         return put, lambda count: out[:count]
 
-    def _drift(self, value: Any, array: NDArray[Any] | None) -> Drift:
+    def _mismatch(self, value: Any, array: NDArray[Any] | None) -> Mismatch:
         resized = array is not None and array.dtype == self.dtype and array.ndim == len(self.shape)
         if resized or (self.shape and is_empty_list(value)):
             remedy = f"Pass ragged=[{self.name!r}] to the Loader, or pad or crop it in a Transform."
         else:
             remedy = "Convert it to an array of one dtype and rank in a Transform."
-        return Drift(
+        return Mismatch(
             self.name,
             f"is {describe(value, self.unsigned)}, but it was {self.dtype} of shape {self.shape} "
             f"at the start of the stream. {remedy}",
@@ -207,7 +207,7 @@ class Uneven(Dense):
             if rank and is_empty_list(value):
                 array = np.empty((0, *self.shape[1:]), self.dtype)
             if array is None or array.dtype != self.dtype or array.ndim != rank:
-                raise self._drift(value, array)
+                raise self._mismatch(value, array)
             arrays.append(array if type(value) is list else array.copy())
 
         def finish(count: int) -> Ragged:
@@ -239,7 +239,7 @@ class Nested(Field):
             mapping = type(value) is dict or isinstance(value, Mapping)
             if not mapping or value.keys() != keys:
                 found = f"has the keys {list(value)}" if mapping else f"is {describe(value)}"
-                raise Drift(
+                raise Mismatch(
                     self.name,
                     f"{found}, but it was a dict with the keys {list(keys)} at the start of the "
                     "stream. Give it the same keys at every step, in a Transform.",

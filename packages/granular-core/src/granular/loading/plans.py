@@ -11,8 +11,8 @@ import numpy as np
 
 from granular.arguments import key_names, whole
 from granular.loading.collate import Nested, Uneven
-from granular.loading.order import Steps
 from granular.ragged import Ragged
+from granular.sources.order import Steps
 
 ADDED = ("segment_ids", "positions", "segment_counts")
 

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from granular.loading import generators, setups
-from granular.loading.order import derive, hashed
-from granular.loading.reach import Reach
+from granular.introspection import first_use, generators
+from granular.introspection.reachable import Reach
+from granular.sources.order import derive, hashed
 
-LOOKS = 8  # For so many leaves, the first datapoint is followed by a search for new generators.
+SEARCHES = 8  # For so many leaves, the first datapoint is followed by a search for new generators.
 
 _lock = threading.RLock()  # Two loaders on two threads would reseed each other's datapoints.
 
@@ -33,22 +33,35 @@ def on_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
+def digest(generator: Any) -> int:
+    """Hash a generator's state, without moving it."""
+
+    def plain(state: Any) -> Any:
+        if isinstance(state, dict):
+            return [plain(part) for part in state.values()]
+        return state.tolist() if hasattr(state, "tolist") else state
+
+    return derive(plain(generators.get_state(generator)))
+
+
 class Seeder:
     """Makes what some code draws depend on the step alone.
 
     That covers the generators that it holds, which each worker, rank and resumed run would
-    otherwise start from one state, and with `shared` the global ones.
+    otherwise start from one state, and with `seeds_globals` the global ones.
     """
 
-    def __init__(self, seed: int, code: list[Any], shared: bool, purpose: str = "globals") -> None:
+    def __init__(
+        self, seed: int, code: list[Any], seeds_globals: bool, purpose: str = "globals"
+    ) -> None:
         # All three are Mersenne Twisters, and would draw the same numbers from one seed.
         self.keys = [derive(purpose, name, seed) for name in ("python", "numpy", "torch")]
-        self.code, self.shared = code, shared
+        self.code, self.seeds_globals = code, seeds_globals
         self.held: list[tuple[Any, int]] = []  # Each generator, with its key.
-        self._looked: set[int] = set()
-        self._vacant: list[tuple[dict[str, Any], str]] = []  # Where a generator may yet appear.
+        self._searched: set[int] = set()  # The ids of the leaves that have had their search.
+        self._slots: list[tuple[dict[str, Any], str]] = []  # Where a generator may yet appear.
         self._saved = 0  # How many generators were there from the start, in every process.
-        self._adopt()
+        self._find_generators()
 
     def move_on(self) -> None:
         """Move the held generators, so that the next loader takes other keys from them."""
@@ -72,7 +85,7 @@ class Seeder:
 
     def seed(self, step: int) -> None:
         """Put the generators in the state that belongs to a step."""
-        if self.shared:
+        if self.seeds_globals:
             python, numpy, torch = self.keys
             random.seed(hashed(python, step))
             # Two words: with one, a stream would repeat itself within 100,000 steps.
@@ -84,54 +97,61 @@ class Seeder:
             generators.seed(generator, hashed(key, step))
 
     def run(self, step: int, fn: Callable[[bool], Any], leaf: object = None) -> Any:
-        """Return `fn(False)` under the step's seeds, or `fn(True)` if that has to be redone."""
+        """Return `fn(False)` under the step's seeds.
+
+        If that call makes a new generator or imports torch, it has drawn unseeded numbers. The
+        result is then that of a second call, `fn(True)`.
+        """
         had_torch = "torch" in sys.modules
-        look = id(leaf) not in self._looked and len(self._looked) < LOOKS
-        if look:
-            objects = self._adopt()
-            known, spawned = len(self.held), generators.children(objects)
+        search = id(leaf) not in self._searched and len(self._searched) < SEARCHES
+        if search:
+            objects = self._find_generators()
+            known, spawned = len(self.held), generators.count_spawned(objects)
         self.seed(step)
         value = fn(False)
-        again = self.shared and not had_torch and "torch" in sys.modules
-        if look:
-            if generators.children(objects) != spawned:
+        again = self.seeds_globals and not had_torch and "torch" in sys.modules
+        if search:
+            if generators.count_spawned(objects) != spawned:
                 raise ValueError(
                     "It spawns from a generator or SeedSequence that it holds, so each worker "
                     "would repeat the same numbers. Use the seed that Transform passes."
                 )
-            self._looked.add(id(leaf))
-            self._adopt()
+            self._searched.add(id(leaf))
+            self._find_generators()
             again = again or len(self.held) > known
-        elif self._vacant and any(space.get(name) is not None for space, name in self._vacant):
+        elif self._slots and any(space.get(name) is not None for space, name in self._slots):
             known = len(self.held)
-            self._adopt()
+            self._find_generators()
             again = again or len(self.held) > known
         if again:  # A generator came too late to be seeded.
             self.seed(step)
             value = fn(True)
         return value
 
-    def restoring(self) -> contextlib.AbstractContextManager[None]:
-        """Leave the generators that this seeds as they were found."""
-        shared = generators.shared().values() if self.shared else ()
-        found = [*shared, *(generator for generator, _ in self.held)]
-        return _restoring(found) if found else contextlib.nullcontext()
-
-    def _adopt(self) -> list[Any]:
-        """Look for generators, and return all that the code can reach."""
+    def _find_generators(self) -> list[Any]:
+        """Add new generators to `held`, and return all that the code can reach."""
         reach = Reach(self.code)
         objects, known = [*reach.objects.values()], {id(x) for x, _ in self.held}
-        self._vacant = setups.vacancies(reach)
+        self._slots = first_use.generator_slots(reach)
         if new := [x for x in generators.among(objects) if id(x) not in known]:
             # In a worker, a module's generator may be a second copy of one that has a key.
-            keys = {generators.digest(generator): key for generator, key in self.held}
-            states = zip(new, map(generators.digest, new), strict=True)
+            keys = {digest(generator): key for generator, key in self.held}
+            states = zip(new, map(digest, new), strict=True)
             self.held = self.held + [(x, keys.get(s, derive(self.keys[0], s))) for x, s in states]
         return objects
 
     def __getstate__(self) -> dict[str, Any]:
         # A worker's imports make generators of their own.
-        return vars(self) | {"_looked": set(), "_vacant": []}
+        return vars(self) | {"_searched": set(), "_slots": []}
+
+
+def restoring(seeder: Seeder | None) -> contextlib.AbstractContextManager[None]:
+    """Leave the generators that a seeder seeds, if there is one, as they were found."""
+    if seeder is None:
+        return contextlib.nullcontext()
+    found = [*generators.global_ones().values()] if seeder.seeds_globals else []
+    found += [generator for generator, _ in seeder.held]
+    return _restoring(found) if found else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -147,12 +167,12 @@ def _restoring(found: Iterable[Any]) -> Iterator[None]:
 
 def draws_from_globals(fn: Callable[[], object]) -> bool:
     """Say whether calling `fn` moves any of the global generators."""
-    shared = generators.shared().values()
+    shared = generators.global_ones().values()
 
     def moves() -> bool:
-        before = [*map(generators.digest, shared)]
+        before = [*map(digest, shared)]
         fn()
-        return [*map(generators.digest, shared)] != before
+        return [*map(digest, shared)] != before
 
     if not on_main_thread():
         return all(moves() for _ in range(3))  # It may have been another thread that drew.

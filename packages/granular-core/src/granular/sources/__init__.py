@@ -4,10 +4,14 @@ Each class here wraps readers, sequences, functions of the step or other sources
 the same order on every machine and in every release.
 """
 
-from granular.sources.changes import Select, Transform, Window
-from granular.sources.choices import Epochs, Sample, Subset, Truncate
-from granular.sources.merges import Concat, Interleave, Mix
-from granular.sources.parts import split
+# To add a source, subclass one of these in its file, as its docstring says, and list it below.
+#   sampling.Sampler      chooses items of one source
+#   transforming.Wrapper  changes each datapoint of one source
+#   combining.Combiner    deals the steps to several sources
+from granular.sources.combining import Concat, Interleave, Mix
+from granular.sources.sampling import Epochs, Sample, Subset, Truncate
+from granular.sources.splitting import split
+from granular.sources.transforming import Select, Transform, Window
 
 __all__ = [
     "Concat",

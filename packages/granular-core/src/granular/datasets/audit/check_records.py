@@ -12,7 +12,6 @@ from bagfile import Records
 from bagfile.columns import Ints
 from bagfile.read.audit import Fault, Piece, scan
 from granular.codecs import Codec
-from granular.cores import cores
 from granular.datasets.audit.check_files import Folder
 from granular.datasets.audit.report import Damage, Report
 from granular.datasets.format.key_codecs import try_codec
@@ -20,6 +19,7 @@ from granular.datasets.format.references import REFS
 from granular.datasets.format.shard import bag_files
 from granular.datasets.records import in_order
 from granular.datasets.records.locate import Spans, resolve_pieces
+from granular.workers import cores
 
 # Records `first` to `stop`, and what is wrong with them.
 _Bad = tuple[int, int, Fault]

@@ -7,7 +7,6 @@ from typing import Any, Literal
 from bagfile.columns import AnyPath, as_path
 from granular import codecs
 from granular.codecs import TypeName
-from granular.cores import cores
 from granular.datasets.audit.check_files import Folder, check_files
 from granular.datasets.audit.check_records import RecordChecker
 from granular.datasets.audit.report import Damage, Report
@@ -15,6 +14,7 @@ from granular.datasets.format.key_codecs import Decoders, try_codec
 from granular.datasets.format.spec import Spec
 from granular.datasets.records import in_order
 from granular.datasets.records.locate import Spans
+from granular.workers import cores
 
 
 class DatasetAudit:

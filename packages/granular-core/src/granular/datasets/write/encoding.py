@@ -11,8 +11,8 @@ import numpy as np
 from bagfile import LimitError
 from bagfile.columns import as_bytes, check_size
 from granular.codecs import Codec, find_encoder
-from granular.cores import cores
 from granular.datasets.format.spec import Spec, check_keys, is_sequence, item_type
+from granular.workers import cores
 
 Encoders = Mapping[str, Any] | None
 Options = Mapping[str, Mapping[str, Any]] | None

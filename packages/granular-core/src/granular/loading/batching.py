@@ -1,0 +1,302 @@
+"""Running a job: read its steps as one set of columns, and make batches of those.
+
+The result is called a fetch. Any worker can make any fetch, since it follows from the job alone.
+"""
+
+import copy
+import itertools
+import time
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from bagfile.storage import requests_made
+from granular.loading.plans import Plan
+from granular.loading.read import StepReader
+from granular.loading.schedule import Job, PlannedBatch
+from granular.loading.seeding import Seeder, restoring
+from granular.loading.spec_inference import infer_fields, key_paths
+from granular.ragged import Ragged
+from granular.sources.base import Source
+from granular.sources.lending import Lender, copy_new_arrays
+from granular.sources.order import Steps
+from granular.sources.transforming import takes_seed
+
+# A fetch grows until it meets one of these. Past them it gains little, falls out of the
+# processor's cache, and makes the wait for some batches much longer than for others.
+FETCH_BYTES = 4 << 20
+FETCH_ROWS = 16384
+FETCH_SECONDS = 0.02
+# From a store, a fetch takes a few round trips however small it is, and a large one overlaps more.
+REMOTE_SECONDS = 0.4
+
+
+@dataclass
+class Fetched:
+    """The columns of `count` batches, and what stopped the next one, if anything did."""
+
+    columns: dict[Any, Any]
+    count: int
+    error: BaseException | None = None
+    next_job_size: int = 1  # How many batches a job should have, judging by this one.
+    core_share: float = 1.0  # How much of a core the work needs. Low if it waits for input.
+    requested: bool = False  # Whether this process asked a store for anything meanwhile.
+    batches: list[Any] | None = None  # In place of `columns`, if they take more than slicing.
+    skipped: dict[int, list[str]] = field(default_factory=dict)  # Each batch's damaged records.
+    read_seconds: float = 0.0
+    transform_seconds: float = 0.0
+
+    def split(self, size: int) -> list[dict[Any, Any]]:
+        """Return the batches. Workers leave this to the loader, as columns are cheaper to send."""
+        return _split(self.columns, size, self.count) if self.batches is None else self.batches
+
+
+class BatchTransform:
+    """The user's function of a whole batch, with its seeds."""
+
+    def __init__(self, fn: Callable[..., Any], seed: int, seed_globals: bool) -> None:
+        self.fn, self.seed, self.takes_seed = fn, seed, takes_seed(fn)
+        self.lender = Lender(objects=True)
+        self.seeder: Seeder | None = Seeder(seed, [fn], seed_globals, "batch globals")
+
+    def __call__(self, batch: dict[Any, Any], step: int) -> Any:
+        """Transform the batch whose first row is from this step."""
+        # No Transform's seed has a 0 in third place, as branches are numbered from 1.
+        out = self.fn(batch, seed=[self.seed, step, 0, 1]) if self.takes_seed else self.fn(batch)
+        if not isinstance(out, Mapping):
+            raise TypeError(f"it must return a dict, but returned {type(out).__name__}.")
+        return out
+
+
+class Batcher:
+    """Computes one shard's batches from the step alone, so that any worker can make any batch."""
+
+    shift = 0  # How many steps earlier passes took.
+
+    def __init__(
+        self,
+        source: Source,
+        batch: int,
+        shard_id: int,
+        num_shards: int,
+        ragged: Collection[str],
+        seeder: Seeder | None,
+        plan: Plan | None,
+        transform: BatchTransform | None,
+        skip_damaged: bool,
+    ) -> None:
+        self.source = source
+        self.batch, self.offset, self.num_shards = batch, shard_id * batch, num_shards
+        self.plan, self.transform = plan, transform
+        packed = plan._packed if plan else ()
+        self.root, self.example_step = infer_fields(
+            source, (*ragged, *packed), seeder, skip_damaged
+        )
+        self.spec: dict[Any, Any] = {}
+        if source._end != 0:
+            known = key_paths(self.root)
+            for owner, keys in ("Pack", packed), ("ragged=", ragged):
+                if unknown := [key for key in keys if key not in known]:
+                    raise ValueError(
+                        f"{owner} names {unknown}, but the datapoints have the keys {known}."
+                    )
+            self.spec = plan._spec(self.root) if plan else self.root.spec()
+        self.reader = StepReader(source, self.root, seeder, skip_damaged)
+        self.remote = self.reader.remote
+        self.fresh = all(leaf.fresh for leaf in source._leaves())
+
+    @property
+    def user_code(self) -> list[Any]:
+        """The user's functions and data that make the batches."""
+        return self.source._user_code() + ([self.transform.fn] if self.transform else [])
+
+    @property
+    def seeders(self) -> list[Seeder]:
+        """The seeders of the datapoints and of the batches, as far as there are any."""
+        both = self.reader.seeder, self.transform.seeder if self.transform else None
+        return [seeder for seeder in both if seeder]
+
+    def seed_globals(self, wanted: bool) -> None:
+        """Switch the seeding of the global generators on or off."""
+        for seeder in self.seeders:
+            seeder.seeds_globals = wanted
+
+    def stop_seeding(self) -> list[Any]:
+        """Leave all generators alone, as threads must. Return those that the user's code holds."""
+        held = [generator for seeder in self.seeders for generator, _ in seeder.held]
+        self.reader.seeder = None
+        if self.transform:
+            self.transform.seeder = None
+        return held
+
+    def in_pass(self, source: Source, shift: int) -> Self:
+        """Return a batcher for the source of a pass that follows so many steps."""
+        later = copy.copy(self)
+        later.source, later.shift = source, shift
+        return later
+
+    def __call__(self, job: Job) -> Fetched:
+        """Return a job's batches, or those before a fault."""
+        started, requests = time.perf_counter(), requests_made()
+        steps, edges = self._steps(job)
+        fetched, size = self._read(job, steps, edges)
+        if self.transform:
+            self._transform(self.transform, job, fetched, steps, edges)
+            size = max(size, _weigh(fetched.batches))
+        seconds = max(time.perf_counter() - started, 1e-6)
+        fetched.read_seconds = seconds - fetched.transform_seconds
+        fetched.requested = self.remote and requests_made() != requests
+        time_allowed = REMOTE_SECONDS if fetched.requested else FETCH_SECONDS
+        room = min(4, FETCH_BYTES / max(size, 1), time_allowed / seconds)
+        # Under a plan, each batch ahead means keeping the plan for all shards' batches.
+        rows = self.num_shards * len(steps) // job.size if self.plan else self.batch
+        fetched.next_job_size = max(1, min(int(job.size * room), FETCH_ROWS // max(rows, 1)))
+        return fetched
+
+    def _steps(self, job: Job) -> tuple[Steps, Steps]:
+        """Return a job's steps, and where among them each batch starts and the last one stops."""
+        if job.planned is not None:
+            parts = [planned.steps for planned in job.planned]
+            return np.concatenate(parts), np.cumsum([0, *map(len, parts)])
+        starts = job.position + self.offset + job.stride * np.arange(job.size, dtype=np.int64)
+        steps = (starts[:, None] + np.arange(self.batch)).ravel()
+        if self.source._end is not None and int(steps[-1]) >= self.source._end:
+            steps = steps[steps < self.source._end]
+        return steps, np.minimum(np.arange(job.size + 1) * self.batch, len(steps))
+
+    def _read(self, job: Job, steps: Steps, edges: Steps) -> tuple[Fetched, int]:
+        """Return the batches as a batch transform gets them, and about how many bytes they took."""
+        routes = self.source._routes(steps, np.arange(len(steps))) if len(steps) else []
+        table, rows, error, skipped, seconds = self.reader(routes, steps, self.shift)
+        count = job.size if error is None else _batch_of(rows, edges)
+        fetched = Fetched(table, count, error, transform_seconds=seconds)
+        for row, problem in skipped.items():
+            fetched.skipped.setdefault(_batch_of(row, edges), []).append(problem)
+        if self.plan or self.transform or skipped:
+            kept = np.ones(len(steps), bool)
+            kept[list(skipped)] = False
+            self._make_batches(job, fetched, edges, kept)
+        stored = (
+            0 if all(route.selections for route in routes) else self.reader.row_bytes * len(steps)
+        )
+        return fetched, max(_weigh(fetched.batches or fetched.columns), stored)
+
+    def _make_batches(self, job: Job, fetched: Fetched, edges: Steps, kept: Any) -> None:
+        """Replace the columns by batches, which may differ in size."""
+        table, fetched.columns, fetched.batches = fetched.columns, {}, []
+        bounds = np.concatenate([[0], kept.cumsum()])[edges] if fetched.skipped else edges
+        for number, rows in enumerate(itertools.pairwise(bounds[: fetched.count + 1].tolist())):
+            batch = _rows_of(table, slice(*rows))
+            if self.plan and job.planned:
+                planned = job.planned[number]
+                if number in fetched.skipped:
+                    planned = _without(planned, kept[edges[number] : edges[number + 1]])
+                try:
+                    batch = self.plan._finish(batch, *planned, self.root)
+                except ValueError as error:
+                    fetched.count, fetched.error = number, error
+                    break
+            fetched.batches.append(batch)
+
+    def _transform(
+        self, transform: BatchTransform, job: Job, fetched: Fetched, steps: Steps, edges: Steps
+    ) -> None:
+        started, batches = time.perf_counter(), fetched.batches or []
+
+        def run(again: bool) -> Any:
+            # The first run may have changed the batch in place.
+            given = self._reread(job, number) if again else batch
+            return apply(given) if self.fresh else transform.lender.call(apply, given, _own_lists)
+
+        def apply(given: Any) -> Any:
+            mine = dict(given)
+            return copy_new_arrays(transform(given, step + shift), mine)
+
+        shift, seeder = self.shift, transform.seeder
+        with restoring(seeder):
+            for number, batch in enumerate(batches):  # noqa: B007
+                empty = edges[number] == edges[number + 1]
+                step = (self.source._end or 0) if empty else int(steps[edges[number]])
+                try:
+                    batches[number] = seeder.run(step + shift, run) if seeder else run(False)
+                except Exception as cause:
+                    fetched.count, fetched.error = number, _blame_batch(cause, step)
+                    break
+        del batches[fetched.count :]
+        fetched.transform_seconds += time.perf_counter() - started
+
+    def _reread(self, job: Job, number: int) -> Any:
+        """Return one of a job's batches as the batch transform gets it."""
+        single = job.single(number)
+        fetched, _ = self._read(single, *self._steps(single))
+        if not fetched.batches:
+            raise fetched.error or ValueError("The job has no batch.")
+        return fetched.batches[0]
+
+
+def _own_lists(column: Any, lend: Callable[[Any], Any]) -> Any:
+    """Copy the objects in a batch's lists, which may be those of the user's data."""
+    if type(column) is dict:
+        return {key: _own_lists(inner, lend) for key, inner in column.items()}
+    return lend(column) if type(column) is list else column
+
+
+def _batch_of(row: int, edges: Steps) -> int:
+    return int(edges.searchsorted(row, "right")) - 1
+
+
+def _blame_batch(cause: Exception, step: int) -> Exception:
+    error = RuntimeError(
+        f"batch_transform failed on the batch that starts at step {step}: "
+        f"{type(cause).__name__}: {cause}"
+    )
+    error.__cause__ = cause
+    return error
+
+
+def _without(planned: PlannedBatch, kept: Any) -> PlannedBatch:
+    """Return what is left of a planned batch after some examples were skipped."""
+    groups = np.arange(len(planned.counts)).repeat(planned.counts)
+    counts = np.bincount(groups[kept], minlength=len(planned.counts)).astype(np.int64)
+    return PlannedBatch(planned.steps[kept], planned.lengths[kept], counts)
+
+
+def _split(columns: dict[Any, Any], size: int, count: int) -> list[dict[Any, Any]]:
+    """Cut columns into `count` batches of `size` rows, which do not overlap."""
+    batches: list[dict[Any, Any]] = [{} for _ in range(count)]
+    starts = range(0, count * size, size)
+    for key, column in columns.items():
+        parts: Any
+        if type(column) is dict:
+            parts = _split(column, size, count)
+        elif isinstance(column, Ragged):
+            parts = column._split(size, count)
+        else:
+            parts = [column[start : start + size] for start in starts]
+        for batch, part in zip(batches, parts, strict=True):
+            batch[key] = part
+    return batches
+
+
+def _rows_of(columns: dict[Any, Any], rows: slice) -> dict[Any, Any]:
+    """Return a run of rows as a batch."""
+    return {
+        key: _rows_of(column, rows) if type(column) is dict else column[rows]
+        for key, column in columns.items()
+    }
+
+
+def _weigh(column: Any) -> int:
+    """Estimate the bytes that a column holds, from a sample if it is a list."""
+    if isinstance(column, np.ndarray):
+        return column.nbytes
+    if isinstance(column, Ragged):
+        return column.values.nbytes + column.shapes.nbytes
+    if isinstance(column, dict):
+        return sum(map(_weigh, column.values()))
+    if isinstance(column, list | tuple) and column:
+        sample = column[:: -(-len(column) // 8)]
+        return sum(map(_weigh, sample)) * len(column) // len(sample)
+    return 32 + (len(column) if isinstance(column, str | bytes) else 0)

@@ -1,0 +1,388 @@
+"""The loader: its arguments, its position and passes, and the batches that it has ready."""
+
+import contextlib
+import copy
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NoReturn, Self
+
+from granular.arguments import whole
+from granular.introspection import module_variables
+from granular.loading.batching import Batcher, BatchTransform
+from granular.loading.consumers import Consumers
+from granular.loading.planned_schedule import PlannedSchedule
+from granular.loading.plans import Bucket, Pack
+from granular.loading.prefetch import Executor, Prefetcher
+from granular.loading.schedule import Schedule
+from granular.loading.seeding import Seeder, on_main_thread
+from granular.sources.base import as_source
+
+_NO_DATASET = "Iterate over it in place of torch's DataLoader, not inside one."
+
+
+class Loader:
+    """An iterator over batches of a source's datapoints, which must be dicts.
+
+    Row `j` of a batch is the source at step `consumed + shard_id * batch + j`. Numbers and arrays
+    come stacked, strings and other objects as lists, and dicts stay nested. Batches are
+    writable, and the loader never touches one again. It ends if its source does, and the next
+    loop over it starts a new pass. Threads may share it.
+
+    Args:
+        source: A reader, a sequence, a function of the step, or one of `granular.sources`.
+        batch: Rows in each of this shard's batches.
+        prefetch: How many fetches of one or more batches to queue beyond one for each worker.
+        workers: The most threads or processes to use. With 0, all work happens in `next()`.
+        recycle_after: Accepted from upstream Granular's callers. Batches stay valid regardless.
+        shard_id: This rank's number, below `num_shards`.
+        num_shards: How many ranks share the stream.
+        mp: A `multiprocessing` context to start worker processes with.
+        ragged: Keys whose shape varies, to come as `Ragged`. Name a nested key `outer/inner`.
+        executor: Where the work runs. Batches are the same for all four choices.
+        seed_globals: Whether to seed Python's, NumPy's and torch's global generators from the
+            step before running your code for a datapoint or a batch. Generators that your code
+            holds are seeded regardless.
+        plan: A `Bucket` or a `Pack`, to group examples by length instead of taking them in turn.
+        batch_transform: A function that the workers apply to each whole batch. It gets `seed` if
+            it takes one.
+        skip_damaged: Whether to leave out, and count, datapoints that raise `CorruptBagError`.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        batch: int,
+        prefetch: int = 8,
+        workers: int = 32,
+        recycle_after: int | bool = False,
+        shard_id: int = 0,
+        num_shards: int = 1,
+        mp: Any = None,
+        *,
+        ragged: Iterable[str] = (),
+        executor: Executor = "auto",
+        seed_globals: bool = True,
+        plan: Bucket | Pack | None = None,
+        batch_transform: Callable[..., Any] | None = None,
+        skip_damaged: bool = False,
+    ) -> None:
+        if isinstance(prefetch, list | tuple):
+            raise TypeError(
+                "Loader's third argument is prefetch, not a list of functions. Wrap the source "
+                "instead: sources.Transform(sources.Epochs(reader, shuffle=True, seed=0), fn)."
+            )
+        batch, num_shards = whole("batch", batch, 1), whole("num_shards", num_shards, 1)
+        shard_id = whole("shard_id", shard_id, 0)
+        if shard_id >= num_shards:
+            raise ValueError(f"shard_id must be below num_shards={num_shards}, not {shard_id}.")
+        if recycle_after not in (None, False, True):
+            whole("recycle_after", recycle_after, 0)
+        if mp is not None and not hasattr(mp, "Process"):
+            raise TypeError(f"mp must be like multiprocessing.get_context('spawn'), not {mp!r}.")
+        if plan is not None and not isinstance(plan, Bucket | Pack):
+            raise TypeError(f"plan must be like Bucket(key) or Pack(key, length), not {plan!r}.")
+        if batch_transform is not None and not callable(batch_transform):
+            raise TypeError(f"batch_transform must be a function, not {batch_transform!r}.")
+        if not isinstance(skip_damaged, bool):
+            raise TypeError(f"skip_damaged must be True or False, not {skip_damaged!r}.")
+        prefetch, workers = whole("prefetch", prefetch, 0), whole("workers", workers, 0)
+        chain = as_source(source)
+        seed = chain._first_seed()
+        seeder = None
+        if chain._has_user_code():
+            seeder = Seeder(seed, chain._user_code(), seed_globals and on_main_thread())
+        if isinstance(ragged, bool):
+            raise TypeError(f"ragged must list the keys whose shape varies, not be {ragged}.")
+        keys = (ragged,) if isinstance(ragged, str) else tuple(ragged)
+        transform = None
+        if batch_transform is not None:
+            transform = BatchTransform(batch_transform, seed, seed_globals)
+        schedule = (
+            PlannedSchedule(chain, plan, batch, shard_id, num_shards, skip_damaged, seeder)
+            if plan
+            else Schedule(chain, batch * num_shards)
+        )
+        # The batcher runs the user's code on step 0, which may set up the user's modules.
+        in_processes = workers and executor in ("auto", "process") and seeder
+        trial = module_variables.trial_run(chain._user_code())
+        with trial if in_processes else contextlib.nullcontext():
+            batcher = Batcher(
+                chain, batch, shard_id, num_shards, keys, seeder, plan, transform, skip_damaged
+            )
+        self._prefetcher = Prefetcher(
+            batcher, schedule, executor, workers, prefetch, mp, seed_globals
+        )
+        for each in batcher.seeders:
+            each.move_on()
+        self._consumers = Consumers()
+        self._flaw = chain._refusal
+        self._ready: deque[dict[Any, Any]] = deque()
+        self._fetched_until = 0  # The position after the ready batches.
+        self._sought = 0  # The position of the latest seek.
+        self._damage: dict[int, list[str]] = {}  # What each ready batch lacks, by its position.
+        self._error: BaseException | None = None  # What follows the ready batches.
+        self._finished = False
+        self._fetched_batches = self._skipped = 0  # The first counts delivered and ready ones.
+        self._seconds = dict.fromkeys(("startup", "wait", "read", "transform"), 0.0)
+        self._first_time = self._last_time = 0.0  # When those two batches were delivered.
+
+    @property
+    def spec(self) -> dict[Any, Any]:
+        """Each key's `(dtype, shape)` without the batch axis, taken from the source's step 0.
+
+        The sizes of a ragged key are None, and a key that comes as a list has dtype `object`.
+        """
+        return copy.deepcopy(self._prefetcher.batcher.spec)
+
+    @property
+    def executor(self) -> Executor:
+        """Where the work runs: `'inline'`, `'thread'` or `'process'`."""
+        return self._prefetcher.executor
+
+    @property
+    def consumed(self) -> int:
+        """How many steps all shards together have delivered in this pass. Assign to it to seek.
+
+        Under a plan, it is the first step of the window that is being delivered.
+        """
+        with self._consumers.lock:
+            return self._schedule.step_at(self._position)
+
+    @consumed.setter
+    def consumed(self, step: int) -> None:
+        with self._consumers.lock:
+            if self._has_run_out():
+                self._prefetcher.stop()  # As at any end of a pass: new workers see new variables.
+            self._move(self._schedule, self._schedule.seek(step))
+
+    def __len__(self) -> int:
+        """Count this shard's batches in a whole pass, wherever the loader is now."""
+        if (end := self._schedule.source._end) is None:
+            raise TypeError(
+                "This loader never ends, so it has no length. To give it one, pass epochs= to "
+                f"Epochs. {_NO_DATASET}"
+            )
+        with self._consumers.lock:
+            return self._schedule.total(end)
+
+    def __getitem__(self, index: object) -> NoReturn:
+        # Torch's DataLoader calls this. If it iterated instead, its workers would repeat items.
+        raise TypeError(f"A loader cannot be indexed. {_NO_DATASET}")
+
+    def __bool__(self) -> bool:
+        return True
+
+    def stats(self) -> dict[str, float]:
+        """Return counts and times for this shard, since the loader was made.
+
+        `wait_share` is the part of the time from the first batch to the latest that was spent
+        inside `next()`. Near 0, faster loading would not speed up training.
+        """
+        elapsed = self._last_time - self._first_time
+        return {
+            "batches": self._delivered,
+            "skipped": self._skipped,
+            "workers": self._prefetcher.workers,
+            "wait_share": min(1.0, self._seconds["wait"] / elapsed) if elapsed > 0 else 0.0,
+            **{f"{name}_seconds": seconds for name, seconds in self._seconds.items()},
+            "plan_seconds": self._schedule.seconds,
+        }
+
+    def save(self) -> dict[str, Any]:
+        """Return the position, as a dict that JSON can hold. It is the same on all shards."""
+        with self._consumers.lock:
+            keys = [seeder.save() for seeder in self._prefetcher.batcher.seeders]
+            return self._schedule.save(self._position) | ({"generators": keys} if any(keys) else {})
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        """Continue from a saved position, with any workers, shards and (unless bucketed) batch.
+
+        Raises ValueError if the state belongs to another order or another dataset.
+        """
+        with self._consumers.lock:
+            schedule = self._schedule.of_state(state)
+            position = schedule.load(state)
+            seeders = self._prefetcher.batcher.seeders
+            for seeder, keys in zip(seeders, state.get("generators", ()), strict=False):
+                if seeder.load(keys):
+                    self._prefetcher.stop()  # The workers have the old keys.
+            self._flaw = None  # A run that has begun keeps its order.
+            self._move(schedule, position)
+
+    def next_pass(self) -> None:
+        """Go to the start of the next pass, for any thread to read."""
+        with self._consumers.lock:
+            self._start_next_pass()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return `save()`, under the name that PyTorch's checkpointing looks for."""
+        return self.save()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Call `load()`, under the name that PyTorch's checkpointing looks for."""
+        self.load(state_dict)
+
+    def __iter__(self) -> Self:
+        """Return the loader, to go on from where it is or, if it has run out, in a new pass."""
+        with self._consumers.lock:
+            if not self._prefetcher.closed and self._has_run_out():
+                if not self._consumers.may_restart():
+                    return self
+                self._start_next_pass()
+            if not self._ready and self._error is None:
+                self._refuse_flaws()
+                self._prefetcher.start(self._fetched_until)
+        return self
+
+    def __next__(self) -> dict[Any, Any]:
+        if self._ready and self._consumers.marks.quick:
+            try:  # This needs no lock, since taking a batch is all that moves the position.
+                self._last_time = time.perf_counter()
+                return self._ready.popleft()
+            except IndexError:
+                pass
+        with self._consumers.lock:
+            try:
+                while True:
+                    if not self._ready:
+                        self._wait()
+                    if self._damage:
+                        self._report(self._damage.pop(self._position, []))
+                    self._last_time = time.perf_counter()
+                    try:
+                        batch = self._ready.popleft()
+                    except IndexError:  # Another thread took it.
+                        continue
+                    self._consumers.join(quick=not self._prefetcher.batcher.reader.skip_damaged)
+                    return batch
+            except BaseException:
+                self._stop()  # Also for Ctrl-C: the next call starts afresh at the same step.
+                raise
+
+    def close(self) -> None:
+        """Stop the workers. That also happens at the source's end, and when the loader is freed."""
+        self._prefetcher.closed = True
+        self._stop()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy has its own position and no workers. Workers get one too, if the transform is a
+        # method of an object that holds the loader.
+        return vars(self) | {
+            "_prefetcher": copy.copy(self._prefetcher),
+            "_consumers": Consumers(),
+            "_ready": deque(),
+            "_damage": {},
+            "_error": None,
+            "_fetched_until": self._position,
+            "_fetched_batches": self._delivered,
+            "_seconds": dict(self._seconds),
+        }
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def _schedule(self) -> Schedule:
+        return self._prefetcher.schedule
+
+    @property
+    def _position(self) -> int:
+        """Where the next batch is due."""
+        return self._fetched_until - len(self._ready) * self._schedule.stride
+
+    @property
+    def _delivered(self) -> int:
+        return self._fetched_batches - len(self._ready)
+
+    def _refuse_flaws(self) -> None:
+        if self._flaw:
+            raise ValueError(self._flaw)
+
+    def _has_run_out(self) -> bool:
+        # A loop that counts its batches stops before it meets the end, and has run out all the
+        # same. After loading a state that is at the end, one loop must still meet it.
+        if self._finished or self._ready or self._position == self._sought:
+            return self._finished
+        return not self._schedule.remaining(self._position, 1) and self._schedule.error is None
+
+    def _start_next_pass(self) -> None:
+        if self._schedule.source._end is None:
+            raise ValueError("This loader never ends, so it has no next pass.")
+        schedule = self._schedule.in_pass(self._schedule.pass_number + 1)
+        self._move(schedule, schedule.seek(0))
+
+    def _move(self, schedule: Schedule, position: int) -> None:
+        """Drop what is ready, and go on from a position that a schedule has returned."""
+        prefetcher = self._prefetcher
+        if schedule is not prefetcher.schedule:
+            self._stop()
+            prefetcher.schedule = schedule
+            prefetcher.batcher = prefetcher.batcher.in_pass(schedule.source, schedule.shift)
+        self._drop_ready()
+        self._consumers.reset()
+        self._fetched_until = self._sought = position
+        self._finished = False
+        prefetcher.seek(position)
+
+    def _wait(self) -> None:
+        """Fetch until a batch is ready."""
+        started = time.perf_counter()
+        while not self._ready:
+            self._refill()
+        now = time.perf_counter()
+        self._seconds["wait" if self._delivered else "startup"] += now - started
+        if not self._delivered:
+            self._first_time = now
+
+    def _refill(self) -> None:
+        if self._error is not None:
+            raise self._error
+        self._refuse_flaws()
+        schedule, position = self._schedule, self._fetched_until
+        schedule.forget(position)
+        fetched = self._prefetcher.fetch(position)
+        if fetched is None:
+            if schedule.error is not None:
+                raise schedule.error
+            self._finished = True
+            raise StopIteration
+        for number, damage in fetched.skipped.items():
+            self._damage[position + number * schedule.stride] = damage
+        batches = fetched.split(self._prefetcher.batcher.batch)
+        self._fetched_until += len(batches) * schedule.stride
+        self._fetched_batches += len(batches)
+        self._ready.extend(batches)
+        self._error = fetched.error
+        self._seconds["read"] += fetched.read_seconds
+        self._seconds["transform"] += fetched.transform_seconds
+
+    def _report(self, damage: list[str]) -> None:
+        for problem in damage:
+            self._skipped += 1
+            if self._skipped <= 10 or self._skipped.bit_count() == 1:  # Or the log would flood.
+                logging.getLogger("granular").warning(
+                    "Skipped a damaged datapoint (%d so far), at %s", self._skipped, problem
+                )
+
+    def _drop_ready(self) -> None:
+        stride = self._schedule.stride
+        while self._ready:
+            try:
+                self._fetched_until -= stride
+                self._fetched_batches -= 1
+                self._ready.pop()
+            except IndexError:  # Another thread took it.
+                self._fetched_until += stride
+                self._fetched_batches += 1
+        self._damage.clear()
+        self._error = None
+
+    def _stop(self) -> None:
+        self._drop_ready()
+        self._schedule.stop()
+        self._prefetcher.stop()

@@ -1,0 +1,172 @@
+"""Which steps of the source go into which of a shard's batches.
+
+A position counts what all shards have delivered: steps of the source or, under a plan, groups
+since the last seek. Only the loader's own process has the schedule. Workers get its jobs.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from granular.arguments import whole
+from granular.datasets import Reader
+from granular.sources.base import Leaf, Source
+from granular.sources.order import Steps, derive
+
+NOTHING = np.zeros(0, np.int64)
+
+
+class PlannedBatch(NamedTuple):
+    """The examples of one batch, their stored lengths, and how many each of its groups has."""
+
+    steps: Steps = NOTHING
+    lengths: Steps = NOTHING
+    counts: Steps = NOTHING
+
+
+class Job(NamedTuple):
+    """A run of one shard's batches, the first of which is due at `position`."""
+
+    position: int
+    size: int  # How many batches.
+    stride: int  # How far one batch of every shard moves the position.
+    planned: list[PlannedBatch] | None = None
+
+    def single(self, number: int) -> "Job":
+        """Return the job for one of the batches."""
+        planned = self.planned and self.planned[number : number + 1]
+        return Job(self.position + number * self.stride, 1, self.stride, planned)
+
+    def first_step(self) -> int:
+        """Return a step by which to name the job in an error."""
+        if self.planned and len(self.planned[0].steps):
+            return int(self.planned[0].steps[0])
+        return self.position
+
+
+class Schedule:
+    """The source's steps as they come, and the saved states that point into them."""
+
+    error: Exception | None = None  # What ends the schedule early.
+    seconds = 0.0  # Spent on planning.
+    reads_ahead = False  # Whether planning may use a thread to read ahead.
+    pass_number = 0
+    shift = 0  # How many steps the earlier passes took.
+
+    def __init__(self, source: Source, stride: int) -> None:
+        self.source, self.stride, self.order = source, stride, source._order()
+        self._first = source
+
+    def in_pass(self, number: int) -> Self:
+        """Return the schedule of a pass: this one, or else a new one that has yet to seek."""
+        if number == self.pass_number:
+            return self
+        later, end = copy.copy(self), self._first._end
+        if end is None:
+            raise ValueError(
+                f"The state is in pass {number}, but this source never ends. Give it the length "
+                "of the saved run."
+            )
+        later.pass_number, later.shift = number, number * end
+        later.source = self._first._in_pass(number, end, end) if number else self._first
+        return later
+
+    def of_state(self, state: Mapping[str, Any]) -> Self:
+        """Return the schedule that can load a state."""
+        if not isinstance(state, Mapping) or "step" not in state:
+            raise ValueError(f"load() needs a dict with a 'step', as from save(), not {state!r}.")
+        return self.in_pass(whole("pass", state.get("pass", 0), 0))
+
+    def remaining(self, position: int, most: int) -> int:
+        """Count the batches from a position to the end, up to `most`."""
+        end = self.source._end
+        return most if end is None else max(0, min(most, -((position - end) // self.stride)))
+
+    def job(self, position: int, count: int) -> Job:
+        """Return the job for so many of the batches that `remaining` has counted."""
+        return Job(position, count, self.stride)
+
+    def forget(self, position: int) -> None:
+        """Free what only earlier positions need."""
+
+    def stop(self) -> None:
+        """End any work in the background, and let what failed be tried again."""
+
+    def total(self, end: int) -> int:
+        """Count the batches in a whole pass over a source that has this end."""
+        return -(-end // self.stride)
+
+    def step_at(self, position: int) -> int:
+        """Return the step that a saved state gives for a position."""
+        return position if self.source._end is None else min(position, self.source._end)
+
+    def seek(self, step: int) -> int:
+        """Start afresh at a step, and return its position."""
+        step, end = whole("step", step, 0), self.source._end
+        if end is not None and step > end:
+            raise ValueError(f"Cannot go to step {step}: the source ends after {end} steps.")
+        return step
+
+    def save(self, position: int) -> dict[str, Any]:
+        """Return the state for a position."""
+        later = {"pass": self.pass_number} if self.pass_number else {}
+        ids = [reader.id for reader in self._readers()]
+        data = {"datasets": ids} if ids else {}
+        return {"step": self.step_at(position), **later, **self._identity(), **data}
+
+    def load(self, state: Mapping[str, Any]) -> int:
+        """Start afresh at a state, if it is of this order, and return its position."""
+        for key, ours in self._identity().items():
+            if state.get(key, ours) != ours:
+                raise ValueError(
+                    f"The state belongs to a different order: its {key} is {state[key]!r}, but "
+                    f"this loader's is {ours!r}, for {self.order}. Use the seeds, "
+                    "weights, dataset lengths and plan of the saved run. To go on in the new "
+                    "order, set loader.consumed = state['step']."
+                )
+        if "datasets" in state:
+            self._check_datasets(state["datasets"])
+        if "fingerprint" not in state and any(part._shuffles for part in self.source._parts()):
+            step, epoch = whole("step", state["step"], 0), self.source._epoch
+            if step % epoch if epoch else step:
+                raise ValueError(
+                    "The state has no fingerprint, so upstream Granular may have saved it. Random "
+                    "orders differ here, and the rest of this epoch would repeat some items and "
+                    "miss others. To go on regardless, set loader.consumed = state['step']."
+                )
+        return self._resume(state)
+
+    def _readers(self) -> list[Reader]:
+        leaves = (part for part in self.source._parts() if isinstance(part, Leaf))
+        return [leaf.data for leaf in leaves if isinstance(leaf.data, Reader)]
+
+    def _check_datasets(self, saved: Any) -> None:
+        """Refuse other datasets. One that has grown passes if the fingerprint did."""
+        readers = self._readers()
+        if not isinstance(saved, list | tuple) or len(saved) != len(readers):
+            problem = f"it has the ids {saved!r}, but this loader has {len(readers)} readers"
+        else:
+            problem = "; ".join(
+                f"reader {number} had the id {theirs!r}, but {reader!r} has {reader.id!r}"
+                for number, (reader, theirs) in enumerate(zip(readers, saved, strict=True))
+                if all(theirs != ours for _, ours in reader.versions())
+            )
+        if problem:
+            raise ValueError(
+                f"The state belongs to another dataset: {problem}. Open the data of the saved "
+                "run. To go on with this data, set loader.consumed = state['step']."
+            )
+
+    def _identity(self) -> dict[str, Any]:
+        """Return the parts of a state that say which order it belongs to."""
+        # A later pass starts where the earlier ones ended, so their length is part of its order.
+        order = f"{self.order} after {self.shift}" if self.pass_number else self.order
+        fingerprint = f"{derive('order', order):016x}"
+        return {"seed": self.source._first_seed(), "fingerprint": fingerprint}
+
+    def _resume(self, state: Mapping[str, Any]) -> int:
+        if "cursor" in state:
+            raise ValueError("The state has a cursor. Give the loader the plan of the saved run.")
+        return self.seek(state["step"])

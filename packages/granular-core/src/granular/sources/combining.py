@@ -1,0 +1,175 @@
+"""Sources that take their datapoints from several others."""
+
+import bisect
+import copy
+import warnings
+from collections.abc import Hashable, Iterable
+from typing import Any, Self
+
+import numpy as np
+
+from granular.arguments import whole
+from granular.sources.base import Route, Source, Trail, as_source
+from granular.sources.order import (
+    MixOrder,
+    Steps,
+    groups,
+    proportions,
+)
+
+
+class Combiner(Source):
+    """Hands each step to one of several sources.
+
+    A subclass implements `_at` and `_routes`, which pick the source and its step and pass them to
+    `_at_in` and `_routes_in`, and also `_taken` and `_order`.
+    """
+
+    def __init__(self, sources: Iterable[Any]) -> None:
+        name = type(self).__name__
+        if isinstance(sources, Source) or not isinstance(sources, Iterable):
+            raise TypeError(f"{name} needs a list of sources, but got {type(sources).__name__}.")
+        self._inner = [as_source(source) for source in sources]
+        if not self._inner:
+            raise ValueError(f"{name} needs at least one source.")
+
+    def _at_in(self, source: int, step: int, trail: Trail) -> Any:
+        return self._inner[source]._at(step, trail.into(source))
+
+    def _routes_in(self, sources: Steps, steps: Steps, rows: Steps, trail: Trail) -> list[Route]:
+        return [
+            route
+            for source, places in groups(sources)
+            for route in self._inner[source]._routes(
+                steps[places], rows[places], trail.into(source, places)
+            )
+        ]
+
+    def _taken(self, steps: int) -> list[int]:
+        """Return how many of the first so many steps each source takes."""
+        raise NotImplementedError
+
+    def _in_pass(self, number: int, span: int, total: int) -> Self:
+        later, spans = copy.copy(self), zip(self._inner, self._taken(span), strict=True)
+        later._inner = [source._in_pass(number, taken, total) for source, taken in spans]
+        return later
+
+    def _stream_ids(self) -> frozenset[Hashable]:
+        return frozenset().union(*(source._stream_ids() for source in self._inner))
+
+    def _orders(self, bounded: bool) -> str:
+        return ", ".join(source._order(bounded) for source in self._inner)
+
+
+class Concat(Combiner):
+    """Give all items of one source after another, and end. Each must have a length."""
+
+    def __init__(self, sources: Iterable[Any]) -> None:
+        super().__init__(sources)
+        self._starts = [0]
+        for number, source in enumerate(self._inner):
+            if source._length is None:
+                raise TypeError(
+                    f"Source {number} of this Concat has no length. Concatenate the data, and put "
+                    "Epochs around that."
+                )
+            self._starts.append(self._starts[-1] + source._length)
+        self._length = self._end = self._starts[-1]
+
+    def _at(self, step: int, trail: Trail | None = None) -> Any:
+        source = bisect.bisect_right(self._starts, step) - 1
+        return self._at_in(source, step - self._starts[source], trail or Trail(step))
+
+    def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
+        starts = np.array(self._starts, np.int64)
+        sources = starts.searchsorted(steps, "right") - 1
+        return self._routes_in(sources, steps - starts[sources], rows, trail or Trail(steps))
+
+    def _taken(self, steps: int) -> list[int]:
+        return [len(source) for source in self._inner]
+
+    def _stream_ids(self) -> frozenset[Hashable]:
+        return frozenset([tuple(source._stream_ids() for source in self._inner)])
+
+    def _order(self, bounded: bool = False) -> str:
+        return f"Concat([{self._orders(True)}], starts={self._starts})"
+
+
+class Interleave(Combiner):
+    """Take one datapoint from each source in turn, until one of them has none left."""
+
+    def __init__(self, sources: Iterable[Any]) -> None:
+        super().__init__(sources)
+        count = len(self._inner)
+        ends = [s._end * count + turn for turn, s in enumerate(self._inner) if s._end is not None]
+        self._length = self._end = min(ends, default=None)
+
+    def _at(self, step: int, trail: Trail | None = None) -> Any:
+        position, source = divmod(step, len(self._inner))
+        return self._at_in(source, position, trail or Trail(step))
+
+    def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
+        positions, sources = np.divmod(steps, len(self._inner))
+        return self._routes_in(sources, positions, rows, trail or Trail(steps))
+
+    def _taken(self, steps: int) -> list[int]:
+        count = len(self._inner)
+        return [-((turn - steps) // count) for turn in range(count)]
+
+    def _order(self, bounded: bool = False) -> str:
+        return f"Interleave([{self._orders(bounded)}])"
+
+
+class Mix(Combiner):
+    """Draw from sources at random, in proportion to `weights`, until one has nothing left.
+
+    Each source is read at its own steps 0, 1, 2, ..., so none skips or repeats an item.
+    """
+
+    _shuffles = True
+
+    def __init__(self, sources: Iterable[Any], weights: Iterable[float], seed: int = 0) -> None:
+        super().__init__(sources)
+        shares = proportions("Mix", weights)
+        if len(shares) != len(self._inner):
+            raise ValueError(f"Mix got {len(self._inner)} sources but {len(shares)} weights.")
+        if not any(shares):
+            raise ValueError("Mix needs at least one weight above zero.")
+        self._seed = whole("seed", seed, 0, None)
+        self._turns = MixOrder(shares, self._seed)
+        ends = [
+            self._turns.step_of(number, source._end)
+            for number, source in enumerate(self._inner)
+            if shares[number] and source._end is not None
+        ]
+        self._length = self._end = min(ends, default=None)
+        self._warn_of_repeats([number for number, weight in enumerate(shares) if weight])
+
+    def _warn_of_repeats(self, used: list[int]) -> None:
+        owners: dict[Hashable, int] = {}
+        for number in used:
+            for stream in self._inner[number]._stream_ids():
+                if (first := owners.setdefault(stream, number)) != number:
+                    self._flaw = (
+                        f"Sources {first} and {number} of this Mix read the same data in the same "
+                        "order, each from the start, so one repeats the other's items. Give each "
+                        "its own order, as in Epochs(data, seed=1) and Epochs(data, seed=2), or "
+                        "use one Transform that picks a function by its seed."
+                    )
+                    # Loaders refuse it, unless they resume a run that has this order already.
+                    warnings.warn(self._flaw, stacklevel=3)
+                    return
+
+    def _at(self, step: int, trail: Trail | None = None) -> Any:
+        source, position = self._turns.at(step)
+        return self._at_in(source, position, trail or Trail(step))
+
+    def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
+        return self._routes_in(*self._turns.many(steps), rows, trail or Trail(steps))
+
+    def _taken(self, steps: int) -> list[int]:
+        return self._turns.taken(steps)
+
+    def _order(self, bounded: bool = False) -> str:
+        weights = self._turns.weights
+        return f"Mix([{self._orders(bounded)}], weights={weights}, seed={self._seed})"

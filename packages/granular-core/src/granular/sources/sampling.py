@@ -1,0 +1,191 @@
+"""Sources that choose which items of another come, and in what order."""
+
+import copy
+import functools
+import hashlib
+from collections.abc import Hashable
+from typing import Any, Self
+
+import numpy as np
+
+from granular.arguments import whole
+from granular.sources.base import Route, Source, Trail, as_source
+from granular.sources.order import Shuffle, Steps, derive, hashed
+
+
+class Sampler(Source):
+    """Chooses, at each step, one of the first `_items` items of another source.
+
+    A subclass implements `_index` for one step, `_indices` for an array of them, and `_order`.
+    """
+
+    _key: int | None = None  # What the random choice follows from, if it is random.
+    _period: int | None = None  # After so many steps it chooses anew, if it ever does.
+
+    def __init__(self, source: Any, length: int | None, empty: bool = False) -> None:
+        inner, name = as_source(source), type(self).__name__
+        length = inner._length if length is None else whole("length", length, 0)
+        if length is None:
+            raise TypeError(f"{name} got a source with no length. Say how many items: length=n.")
+        if inner._end is not None and length > inner._end:
+            raise ValueError(f"{name} got length={length}, but the source has {inner._end} items.")
+        if not length and not empty:
+            raise ValueError(f"{name} needs at least one item, but the source is empty.")
+        self._inner = (inner,)
+        self._items = length
+
+    @functools.cached_property
+    def _tracks_epochs(self) -> bool:
+        return any(part._varies_by_epoch for part in self._walk())
+
+    def _at(self, step: int, trail: Trail | None = None) -> Any:
+        moved = step + self._shift
+        index = self._index(moved if self._period else step)
+        if self._tracks_epochs:
+            trail = (trail or Trail(step)).chosen(index, moved // (self._period or len(self)))
+        elif trail:
+            trail = trail.chosen(index)
+        return self._inner[0]._at(index, trail)
+
+    def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
+        moved = steps + self._shift if self._shift else steps
+        indices = self._indices(moved if self._period else steps)
+        if self._tracks_epochs:
+            epochs = moved // (self._period or len(self))
+            trail = (trail or Trail(steps)).chosen(indices, epochs.astype(np.uint64))
+        elif trail:
+            trail = trail.chosen(indices)
+        return self._inner[0]._routes(indices, rows, trail)
+
+    def _in_pass(self, number: int, span: int, total: int) -> Self:
+        # The sources below stay as they are, or an index would mean another item in each pass.
+        later = copy.copy(self)
+        later._shift = number * (self._end or span)
+        return later
+
+    def _stream_ids(self) -> frozenset[Hashable]:
+        inner = self._inner[0]._stream_ids()
+        return inner if self._key is None else frozenset([(self._key, inner)])
+
+    def _index(self, step: int) -> int:
+        return step % self._items
+
+    def _indices(self, steps: Steps) -> Steps:
+        return steps % self._items
+
+
+class Epochs(Sampler):
+    """Visit each of the first `length` items once an epoch, in a new order each time.
+
+    `length` defaults to all items. The source ends after `epochs` passes, or never. Shuffling
+    takes constant memory and no time to start, whatever the length.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        length: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        *,
+        epochs: int | None = None,
+    ) -> None:
+        super().__init__(source, length, empty=epochs is not None)
+        seed = whole("seed", seed, 0, None)
+        self._seed, self._epoch, self._period = seed, self._items, self._items
+        self._shuffle = Shuffle(self._items, seed) if shuffle and self._items else None
+        self._key = self._shuffle.key if self._shuffle else None
+        self._shuffles = bool(self._shuffle)
+        if epochs is not None:
+            self._length = self._end = whole("epochs", epochs, 0) * self._items
+
+    def _index(self, step: int) -> int:
+        return self._shuffle.at(step) if self._shuffle else super()._index(step)
+
+    def _indices(self, steps: Steps) -> Steps:
+        return self._shuffle.many(steps) if self._shuffle else super()._indices(steps)
+
+    def _order(self, bounded: bool = False) -> str:
+        # Without the number of epochs, so that a finished run can be extended.
+        return (
+            f"Epochs({self._inner[0]._order(True)}, length={self._items}, "
+            f"shuffle={bool(self._shuffle)}, seed={self._seed})"
+        )
+
+
+class Sample(Sampler):
+    """Draw one of the first `length` items at each step, with replacement, without end."""
+
+    _period = 1
+
+    def __init__(self, source: Any, length: int | None = None, seed: int = 0) -> None:
+        super().__init__(source, length)
+        self._seed = whole("seed", seed, 0, None)
+        self._key = derive("sample", self._items, self._seed)
+
+    def _index(self, step: int) -> int:
+        return int(hashed(self._key, step) % self._items)
+
+    def _indices(self, steps: Steps) -> Steps:
+        hashes = hashed(self._key, steps.astype(np.uint64))
+        return np.asarray(hashes % np.uint64(self._items), np.int64)
+
+    def _order(self, bounded: bool = False) -> str:
+        return f"Sample({self._inner[0]._order(True)}, length={self._items}, seed={self._seed})"
+
+
+class Truncate(Sampler):
+    """Repeat the first `limit` items of a source, or all `length` if there are fewer.
+
+    It never ends, but its `len` is that number of items, so that `Epochs` can shuffle them.
+    """
+
+    def __init__(self, source: Any, limit: int, length: int | None = None) -> None:
+        inner, limit = as_source(source), whole("limit", limit, 1)
+        length = inner._length if length is None else whole("length", length, 0)
+        super().__init__(inner, limit if length is None else min(length, limit))
+        self._length = self._epoch = self._period = self._items
+
+    def _order(self, bounded: bool = False) -> str:
+        return f"Truncate({self._inner[0]._order(True)}, limit={self._items})"
+
+
+class Subset(Sampler):
+    """Give the items of a source at `indices`, in that order, and end.
+
+    The indices may repeat. A `range` takes no memory, however long.
+    """
+
+    def __init__(self, source: Any, indices: Any) -> None:
+        inner = as_source(source)
+        self._chosen: range | Steps
+        if isinstance(indices, range):
+            self._chosen, name = indices, repr(indices)
+            bounds = [indices[0], indices[-1]] if indices else []
+        else:
+            array = np.asarray(indices)
+            if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+                raise TypeError(
+                    f"Subset needs a range or a list of integers, but got {array.dtype} of shape "
+                    f"{array.shape}. Turn a mask into indices with np.flatnonzero(mask)."
+                )
+            bounds = [int(array.min()), int(array.max())] if array.size else []
+            self._chosen = array.astype(np.int64)
+            name = hashlib.blake2b(array.astype("<i8").tobytes(), digest_size=8).hexdigest()
+        for index in bounds:
+            if index < 0 or (inner._end is not None and index >= inner._end):
+                limit = "" if inner._end is None else f" and stay below {inner._end}"
+                raise IndexError(f"Subset got the index {index}, but they must start at 0{limit}.")
+            whole("An index", index, 0)
+        self._inner, self._name, self._key = (inner,), name, derive("subset", name)
+        self._length = self._end = self._items = len(self._chosen)
+
+    def _index(self, step: int) -> int:
+        return int(self._chosen[step])
+
+    def _indices(self, steps: Steps) -> Steps:
+        chosen = self._chosen
+        return chosen.start + chosen.step * steps if isinstance(chosen, range) else chosen[steps]
+
+    def _order(self, bounded: bool = False) -> str:
+        return f"Subset({self._inner[0]._order(True)}, {self._name})"
