@@ -204,7 +204,7 @@ def test_sparks_timestamps_neither_wrap_nor_lose_digits(value, unit, text, tmp_p
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_large_batch_is_cut_up_and_a_cut_file_is_named(name, tmp_path):
-    from granular.importing.formats.arrow_batches import read_batches
+    from granular.importing.formats.arrow.batches import read_batches
 
     table = pa.table({"n": range(300), "same": [bytes(100_000)] * 300})
     WRITERS[name](table, path := tmp_path / name)

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import granular
-from granular.importing.formats import textfiles
+from granular.importing.formats import _text_files
 from granular.tools import import_data
 
 
 def test_an_import_between_buckets_goes_on(bucket, s3, monkeypatch):
-    monkeypatch.setattr(textfiles, "BLOCK", 20)
+    monkeypatch.setattr(_text_files, "BLOCK", 20)
     for part in range(2):
         text = "n\n" + "".join(f"{n}\n" for n in range(20 * part, 20 * part + 20))
         s3.pipe(f"{bucket}/in/{part}.csv.gz", gzip.compress(text.encode()))

@@ -10,7 +10,7 @@ import pytest
 
 import granular
 from granular.datasets import unfinished
-from granular.importing.formats import textfiles
+from granular.importing.formats import _text_files
 from granular.tools import import_data
 from granular_cli import main
 
@@ -111,7 +111,7 @@ def test_a_source_that_changes_meanwhile_is_noticed(tmp_path):
 
 STOPPED = """
 import signal, sys
-from granular.importing.formats import textfiles
+from granular.importing.formats import _text_files
 from granular.tools import import_data
 
 def progress(done, total):
@@ -120,14 +120,14 @@ def progress(done, total):
         sys.stdin.read()
 
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may ignore it.
-textfiles.BLOCK = 50_000
+_text_files.BLOCK = 50_000
 import_data("a.jsonl", "out", shardsize=700_000, workers=int(sys.argv[2]), progress=progress)
 """
 
 
 @posix
 def test_a_killed_import_goes_on_to_the_same_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr(textfiles, "BLOCK", 50_000)
+    monkeypatch.setattr(_text_files, "BLOCK", 50_000)
     source, out = tmp_path / "a.jsonl", tmp_path / "out"
     rows = write_rows(source, 12_000)
     lengths = []

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import granular
-from granular.importing.formats import textfiles
+from granular.importing.formats import _text_files
 from granular.tools import import_data
 
 
@@ -175,7 +175,7 @@ def test_doubtful_rows_get_a_note(load):
 
 @pytest.mark.parametrize("block", [10, 1000])
 def test_quotes_in_tsv_are_text_if_one_is_stray(load, monkeypatch, block):
-    monkeypatch.setattr(textfiles, "BLOCK", block)
+    monkeypatch.setattr(_text_files, "BLOCK", block)
     start = "en\tde\nGood day.\tGuten Tag.\n"
     stray, enclosed = 'Say "hi".\t"Hallo", bitte.\n', '"Good bye."\t"Ade."\n'
     found, columns = load(start + stray + enclosed, "a.tsv")
@@ -338,7 +338,7 @@ def random_rows(rng, nested):
 @pytest.mark.parametrize("seed", range(30))
 def test_random_rows_come_back(load, monkeypatch, seed):
     rng = random.Random(seed)
-    monkeypatch.setattr(textfiles, "BLOCK", rng.choice([30, 100, 1000]))  # Many chunks.
+    monkeypatch.setattr(_text_files, "BLOCK", rng.choice([30, 100, 1000]))  # Many chunks.
     rows = random_rows(rng, nested=seed % 2)
     if seed % 2:
         sparse = [{k: v for k, v in r.items() if v is not None or not r["n"]} for r in rows]

@@ -12,14 +12,11 @@ example:
 import argparse
 import contextlib
 import re
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from granular import tools
 from granular_cli import terminal
 from granular_cli.terminal import count, say
-
-if TYPE_CHECKING:
-    from granular.importing.engine import Imported
 
 _SHOWN = 10
 
@@ -45,7 +42,7 @@ def _keys(text: str) -> list[str]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments, and those of every installed importer."""
-    from granular.importing.formats import installed_importers
+    from granular.importing import installed_importers
 
     importers = installed_importers().usable
     add = parser.add_argument
@@ -75,14 +72,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             group.add_argument(f"--{name.replace('_', '-')}", dest=f"own {name}", help=text, **how)
 
 
-def _report(found: "Imported") -> None:
-    from granular.importing.names import RULE
-
+def _report(found: "tools.Imported") -> None:
     say(f"Found {count(found.length, 'datapoint')} in {found.format} format, with this spec:")
     origins = {key: f"from {name!r}" for key, name in found.renamed.items()}
     terminal.table([[f"  {key}", kind, origins.get(key, "")] for key, kind in found.spec.items()])
     if found.renamed:
-        say(RULE)
+        say(found.RENAMING_RULE)
     for note in found.notes:
         say(note)
     for what, reason in found.skipped[:_SHOWN]:
@@ -97,7 +92,7 @@ def run(args: argparse.Namespace) -> None:
     with contextlib.ExitStack() as bars:
         draw = bars.enter_context(terminal.progress("Reading rows"))
 
-        def planned(found: "Imported") -> None:
+        def planned(found: "tools.Imported") -> None:
             nonlocal draw
             bars.close()
             _report(found)

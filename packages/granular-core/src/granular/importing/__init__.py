@@ -1,5 +1,35 @@
-"""Turn files into datasets. These are the names that an importer plugin needs."""
+"""Turn files into datasets. These are the names that an importer needs.
 
-from granular.importing.importer import Chunk, File, Importer, Option, Skipped, distinct
+`engine.import_data` runs an import, in these steps:
 
-__all__ = ["Chunk", "File", "Importer", "Option", "Skipped", "distinct"]
+1. `discovery` finds the files, and which importer in `formats/` or a plugin claims them.
+2. The importer cuts them into chunks of rows, and `survey` reads those to make a `plan`: a key
+   for each column from `naming`, and a type from `inference/`.
+3. `encode` reads the chunks again and makes records, which the engine writes.
+"""
+
+from granular.importing.formats import installed_importers
+from granular.importing.importer import (
+    Chunk,
+    ColumnName,
+    File,
+    Importer,
+    Option,
+    Skipped,
+    Table,
+    distinct,
+)
+from granular.importing.lossless import parse_json
+
+__all__ = [
+    "Chunk",
+    "ColumnName",
+    "File",
+    "Importer",
+    "Option",
+    "Skipped",
+    "Table",
+    "distinct",
+    "installed_importers",
+    "parse_json",
+]

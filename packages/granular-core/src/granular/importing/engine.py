@@ -2,21 +2,24 @@
 
 import contextlib
 import functools
+import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
-import granular
-from bagfile.columns import AnyPath, as_path
+from bagfile import as_path
+from bagfile.storage import AnyPath
+from granular import datasets
 from granular.arguments import whole
-from granular.codecs import encoders, find_encoder
-from granular.datasets.format.spec import item_type
-from granular.importing import columns, finding, journal, names, output
-from granular.importing.cells import Spelling
-from granular.importing.columns import Wishes
+from granular.codecs import TypeName, encoders, find_encoder
+from granular.importing import journal, naming, output
+from granular.importing.discovery import Source, find_source, fingerprint, modification_stamp
+from granular.importing.encode import encode_chunk
 from granular.importing.importer import Chunk, Importer, Skipped
-from granular.importing.plan import Plan, decide
+from granular.importing.options import ImportOptions, split_dtype
+from granular.importing.plan import Plan
+from granular.importing.survey import Survey, survey_chunk
 from granular.importing.workers import Task, Workers
 
 SHARD_BYTES = 1 << 30
@@ -37,6 +40,7 @@ class Imported:
         notes: What to check, such as why a column of numbers stayed text.
         skipped: The first 100 things that were left out, each with the reason.
         skipped_count: How many were left out.
+        RENAMING_RULE: How names become keys, in words for the user.
     """
 
     format: str
@@ -47,6 +51,8 @@ class Imported:
     notes: list[str]
     skipped: list[Skipped]
     skipped_count: int
+
+    RENAMING_RULE: ClassVar[str] = naming.RULE
 
 
 def import_data(
@@ -88,11 +94,11 @@ def import_data(
         progress: Called with the rows done, and their total once the first pass has found it.
         options: The importer's own, such as `encoding`.
     """
-    sources = [as_path(s) for s in (source if isinstance(source, list | tuple) else [source])]
+    paths = [as_path(s) for s in (source if isinstance(source, list | tuple) else [source])]
     dataset = as_path(dataset)
-    spelling = Spelling(_words(missing), "," if decimal_comma else ".")
-    wishes = Wishes(
-        None if keys is None else _words(keys), dict(types or {}), spelling, skip_broken
+    picked = None if keys is None else _words(keys)
+    asked = ImportOptions(
+        picked, dict(types or {}), _words(missing), bool(decimal_comma), bool(skip_broken)
     )
     if shardlen is None and shardsize is None:
         shardsize = SHARD_BYTES
@@ -101,39 +107,29 @@ def import_data(
         "shardsize": _count("shardsize", shardsize, 1),
     }
     workers = _count("workers", workers, 0)
-    if not sources or wishes.keys == ():
-        raise ValueError(f"There is nothing to import: {'keys' if sources else 'source'} is empty.")
-    for key, type_name in wishes.types.items():
+    if not paths or picked == ():
+        raise ValueError(f"There is nothing to import: {'keys' if paths else 'source'} is empty.")
+    for key, type_name in asked.types.items():
         if not isinstance(type_name, str):
             raise TypeError(f"types[{key!r}] must be a name such as 'float', not {type_name!r}.")
-    _require_codecs(columns.split_dtype(type_name)[0] for type_name in wishes.types.values())
-    found = finding.find(sources, format, dataset)
-    options = _check_options(found.importer, options)
+    _require_codecs(split_dtype(type_name)[0] for type_name in asked.types.values())
+
+    found = find_source(paths, format, dataset)
+    options = _format_options(found.importer, options)
     split = functools.partial(found.importer.split, found.files, **options)
-    stamp = finding.stamp(found.files)
-    request = {
-        "format": found.importer.name,
-        "source": finding.fingerprint(found.files),
-        "options": options,
-        "types": wishes.types,
-        "keys": wishes.keys and sorted(set(wishes.keys)),
-        "missing": sorted(spelling.missing),
-        "decimal_comma": bool(decimal_comma),
-        "skip_broken": bool(skip_broken),
-        **shards,
-    }
-    request = json.loads(json.dumps(request, default=_plain, sort_keys=True))
-    before = None if dry_run else journal.recall(dataset, request)
+    stamp = modification_stamp(found.files)
+    request = _request(found, asked, options, shards)
+    earlier = None if dry_run else journal.recall(dataset, request)
     with contextlib.closing(Workers(workers)) as pool:
-        plan = before.plan if before else _survey(split(), found, wishes, pool, progress)
+        plan = earlier.plan if earlier else _first_pass(split(), found, asked, pool, progress)
         result = _describe(found.importer, plan)
         _require_codecs(result.spec.values())
         if planned:
             planned(result)
         if dry_run:
             return result
-        if before and before.finished:
-            _require_length(dataset, len(granular.open(dataset, None)), plan.length)
+        if earlier and earlier.finished:
+            _require_length(dataset, len(datasets.open(dataset, None)), plan.length)
             return result
         output.allow_open_files(len(plan.columns))
         with output.locked(dataset):
@@ -141,14 +137,13 @@ def import_data(
                 journal.write(dataset, request, plan, finished=False)
             with output.RecordWriter(dataset, result.spec, None, append=True, **shards) as writer:
                 done = len(writer)
-                for _, (records, sizes) in pool.map(_tasks(split(), plan, spelling, done)):
+                for _, (records, sizes) in pool.map(_second_pass(split(), plan, asked, done)):
                     writer.add_all(zip(*records, strict=True), sizes)
                     if progress:
                         progress(len(writer), plan.length)
                 _require_length(dataset, len(writer), plan.length)
-                if finding.stamp(found.files) != stamp and (
-                    finding.fingerprint(found.files) != request["source"]
-                ):
+                touched = modification_stamp(found.files) != stamp
+                if touched and fingerprint(found.files) != request["source"]:
                     raise ValueError(
                         f"The source changed while it was read. Delete {dataset}, and import it "
                         "again."
@@ -157,15 +152,72 @@ def import_data(
     return replace(result, written=plan.length - done)
 
 
-def _words(words: Iterable[str]) -> tuple[str, ...]:
-    return (words,) if isinstance(words, str) else tuple(words)
+def _first_pass(
+    stream: Iterable[Chunk | Skipped],
+    source: Source,
+    options: ImportOptions,
+    pool: Workers,
+    progress: Progress | None,
+) -> Plan:
+    """Survey every chunk, and return the plan."""
+    survey, work = Survey(options), functools.partial(survey_chunk, options=options)
+
+    def tasks() -> Iterator[Task]:
+        for item in itertools.chain(source.others, stream):
+            if isinstance(item, Skipped):
+                survey.plan.skip(item)
+            elif isinstance(item, Chunk):
+                yield item, work
+            else:
+                name = source.importer.name
+                raise TypeError(f"The importer {name} yields {item!r:.60}, no Chunk.")
+
+    for chunk, found in pool.map(tasks()):
+        survey.add(chunk, found)
+        if progress:
+            progress(survey.plan.length, None)
+    plan = survey.finish()
+    if not plan.columns:
+        first, *rest = source.files
+        more = f" and {len(rest):,} more" if rest else ""
+        why = "".join(f" Skipped {what}: {reason}." for what, reason in plan.skipped[-3:])
+        raise ValueError(f"Found no data in {first.path}{more}.{why}")
+    return plan
 
 
-def _count(name: str, value: Any, least: int) -> int | None:
-    return None if value is None else whole(name, value, least)
+def _second_pass(
+    stream: Iterable[Chunk | Skipped], plan: Plan, options: ImportOptions, written: int
+) -> Iterator[Task]:
+    """Yield the work of encoding each chunk that has rows past the first `written`."""
+    ordered = sorted(plan.columns, key=lambda column: column.key)
+    encode = functools.partial(encode_chunk, columns=ordered, options=options)
+    counts = iter(plan.counts)
+    for number, chunk in enumerate(item for item in stream if isinstance(item, Chunk)):
+        if (length := next(counts, None)) is None:
+            raise ValueError(f"{chunk.origin} has grown. Delete the dataset, and start again.")
+        if written < length:
+            broken = plan.broken.get(str(number), [])
+            yield chunk, functools.partial(encode, length=length, broken=broken, written=written)
+        written = max(written - length, 0)
 
 
-def _plain(value: Any) -> Any:
+def _request(
+    source: Source, asked: ImportOptions, options: Mapping[str, Any], shards: Mapping[str, Any]
+) -> Any:
+    """Describe this import as the journal stores it. Only an equal request may continue it."""
+    request = {
+        **vars(asked),
+        "keys": asked.keys and sorted(set(asked.keys)),
+        "missing": sorted(asked.missing),
+        "format": source.importer.name,
+        "source": fingerprint(source.files),
+        "options": options,
+        **shards,
+    }
+    return json.loads(json.dumps(request, default=_as_json, sort_keys=True))
+
+
+def _as_json(value: Any) -> Any:
     """Spell an option's value so that it is the same in the next run."""
     if isinstance(value, set | frozenset):
         return sorted(value)
@@ -174,10 +226,11 @@ def _plain(value: Any) -> Any:
 
 def _require_codecs(types: Iterable[str]) -> None:
     for type_name in set(types):
-        find_encoder(item_type(type_name), encoders)
+        find_encoder(TypeName(type_name).item, encoders)
 
 
-def _check_options(importer: Importer, options: Mapping[str, Any]) -> dict[str, Any]:
+def _format_options(importer: Importer, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options that were given, once each is seen to be one of the importer's."""
     given = {name: value for name, value in options.items() if value is not None}
     known = [option.name for option in importer.options]
     for name in given:
@@ -189,66 +242,20 @@ def _check_options(importer: Importer, options: Mapping[str, Any]) -> dict[str, 
     return given
 
 
-def _survey(
-    stream: Iterable[Chunk | Skipped],
-    found: finding.Found,
-    wishes: Wishes,
-    pool: Workers,
-    progress: Progress | None,
-) -> Plan:
-    plan, survey = Plan(), functools.partial(columns.survey, wishes=wishes)
-    for skipped in found.others:
-        plan.skip(skipped)
+def _words(words: Iterable[str]) -> tuple[str, ...]:
+    return (words,) if isinstance(words, str) else tuple(words)
 
-    def tasks() -> Iterator[Task]:
-        for item in stream:
-            if isinstance(item, Skipped):
-                plan.skip(item)
-            elif isinstance(item, Chunk):
-                yield item, survey
-            else:
-                raise TypeError(
-                    f"The importer {found.importer.name} yields {item!r:.60}, no Chunk."
-                )
 
-    def surveys() -> Iterator[tuple[Chunk, columns.Survey]]:
-        rows = 0
-        for chunk, result in pool.map(tasks()):
-            rows += result.length
-            if progress:
-                progress(rows, None)
-            yield chunk, result
-
-    decide(plan, surveys(), wishes)
-    if not plan.columns:
-        more = f" and {len(found.files) - 1:,} more" * (len(found.files) > 1)
-        why = "".join(f" Skipped {what}: {reason}." for what, reason in plan.skipped[-3:])
-        raise ValueError(f"Found no data in {found.files[0].path}{more}.{why}")
-    return plan
+def _count(name: str, value: Any, least: int) -> int | None:
+    return None if value is None else whole(name, value, least)
 
 
 def _describe(importer: Importer, plan: Plan) -> Imported:
     spec = {column.key: column.type for column in plan.columns}
-    renamed = {c.key: names.text(c.name) for c in plan.columns if c.key != c.name}
+    renamed = {c.key: naming.spelling(c.name) for c in plan.columns if c.key != c.name}
     return Imported(
         importer.name, spec, plan.length, 0, renamed, plan.notes, plan.skipped, plan.skipped_count
     )
-
-
-def _tasks(
-    stream: Iterable[Chunk | Skipped], plan: Plan, spelling: Spelling, done: int
-) -> Iterator[Task]:
-    """Yield the chunks that have rows past the first `done`."""
-    ordered = sorted(plan.columns, key=lambda column: column.key)
-    encode = functools.partial(columns.encode, plan=ordered, spelling=spelling)
-    counts = iter(plan.counts)
-    for number, chunk in enumerate(item for item in stream if isinstance(item, Chunk)):
-        if (length := next(counts, None)) is None:
-            raise ValueError(f"{chunk.origin} has grown. Delete the dataset, and start again.")
-        if done < length:
-            broken = plan.broken.get(str(number), [])
-            yield chunk, functools.partial(encode, length=length, skip=done, broken=broken)
-        done = max(done - length, 0)
 
 
 def _require_length(dataset: AnyPath, found: int, wanted: int) -> None:

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
-from bagfile.columns import AnyPath
+from bagfile.storage import AnyPath
 
 # A column's name in the source. A repeat of a name is `(name, 2)`, `(name, 3)` and so on.
-Name = str | tuple[str, int]
+ColumnName = str | tuple[str, int]
 
 
 class File(NamedTuple):
@@ -31,12 +31,15 @@ class Skipped(NamedTuple):
     reason: str
 
 
-class Noted(dict[Name, Sequence[Any]]):
-    """Columns with `notes` for the user, by topic. Of all chunks, each topic's first is shown."""
+@dataclass(eq=False, repr=False)
+class Table(dict[ColumnName, Sequence[Any]]):
+    """A dict of columns that a chunk's `read` can return, to give the user notes as well.
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.notes: dict[str, str] = {}
+    Attributes:
+        notes: Sentences, by topic. Of all chunks, the first note on each topic is shown.
+    """
+
+    notes: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -124,10 +127,10 @@ class Importer:
             raise TypeError(f"Importer {self.name!r}: options must be a list of Option.")
 
 
-def distinct(names: Iterable[str]) -> list[Name]:
+def distinct(names: Iterable[str]) -> list[ColumnName]:
     """Return a header's names so that they can key a dict, even if some repeat."""
     seen: dict[str, int] = {}
-    result: list[Name] = []
+    result: list[ColumnName] = []
     for name in names:
         seen[name] = seen.get(name, 0) + 1
         result.append(name if seen[name] == 1 else (name, seen[name]))

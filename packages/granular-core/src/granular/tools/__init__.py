@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 # Each function is named twice: for type checkers, and with the module to import on first use.
 if TYPE_CHECKING:
+    from granular.importing.engine import Imported as Imported
     from granular.importing.engine import import_data as import_data
     from granular.tools.describing import info as info
     from granular.tools.describing import show as show
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from granular.viewer.server import view as view
 
 _HOMES = {
+    "Imported": "granular.importing.engine",
     "codecs": "granular.tools.installed",
     "export": "granular.tools.exporting.export",
     "import_data": "granular.importing.engine",

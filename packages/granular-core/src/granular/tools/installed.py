@@ -6,7 +6,7 @@ from typing import Any
 
 from bagfile.format import zstd
 from granular.codecs import PLUGIN_TYPES, Codec, installed_codecs, why_no_codec
-from granular.importing.formats import installed_importers
+from granular.importing import installed_importers
 from granular.plugins import Registry
 
 

@@ -8,26 +8,20 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from bagfile import limits
-from bagfile.columns import file_size
+from bagfile.storage import file_size
 from granular.importing.formats import arrow, csv, jsonl
-from granular.importing.formats.common import (
-    CHUNK_BYTES,
-    MEDIA,
-    SPLITS,
-    decode_text,
-    extension,
-    has_extension,
-)
-from granular.importing.formats.textfiles import ENCODING
-from granular.importing.importer import Chunk, File, Importer, Name, Skipped
+from granular.importing.formats._binary_files import in_chunks
+from granular.importing.formats._file_names import MEDIA, SPLITS, extension, has_extension
+from granular.importing.formats._text_files import ENCODING, decode_text
+from granular.importing.importer import Chunk, ColumnName, File, Importer, Skipped
 
 _KINDS = MEDIA | {"txt": "text"}
 _CHUNK_FILES = 256
-# Hugging Face's tables of facts about files, and the column that names each row's file.
+# Hugging Face's metadata tables, and the column that names each row's file.
 _TABLES = {
-    "metadata.csv": csv.IMPORTERS[0],
-    "metadata.jsonl": jsonl.IMPORTERS[0],
-    "metadata.parquet": arrow.IMPORTERS[0],
+    "metadata.csv": csv.CSV,
+    "metadata.jsonl": jsonl.JSONL,
+    "metadata.parquet": arrow.PARQUET,
 }
 _FILE_NAME = "file_name"
 
@@ -37,10 +31,10 @@ class _Row(NamedTuple):
 
     where: str
     file: File
-    facts: Mapping[Name, Any]
+    metadata: Mapping[ColumnName, Any]
 
 
-def _place(path: Any, *below: str) -> str:
+def _normal_path(path: Any, *below: str) -> str:
     """Spell a path so that two spellings of one file are equal."""
     joined = posixpath.join(str(path), *below).replace("\\", "/")
     # macOS may spell an accent apart from its letter.
@@ -48,7 +42,7 @@ def _place(path: Any, *below: str) -> str:
 
 
 def _stem(file: File) -> str:
-    return posixpath.splitext(_place(file.path))[0]
+    return posixpath.splitext(_normal_path(file.path))[0]
 
 
 def _folder(file: File) -> str:
@@ -92,28 +86,28 @@ def _labels(folders: set[str]) -> dict[str, dict[str, Any]]:
     return columns
 
 
-def _parts(table: File, encoding: str) -> Iterable[Chunk | Skipped]:
-    importer: Importer = _TABLES[table.path.name.lower()]
+def _table_chunks(table: File, encoding: str) -> Iterable[Chunk | Skipped]:
+    importer = _TABLES[table.path.name.lower()]
     options = {"encoding": encoding} if ENCODING in importer.options else {}
     return importer.split([table], **options)
 
 
 def _names_files(table: File) -> bool:
-    """Tell whether this is such a table. LJSpeech has a `metadata.csv` of another form."""
+    """Tell whether a table has the column `file_name`. LJSpeech's `metadata.csv` does not."""
     with table.path.open("rb") as handle:
         start = handle.read(1 << 20)
         handle.seek(max(file_size(table.path) - (1 << 20), 0))  # Parquet has its names there.
         return _FILE_NAME.encode() in (start + handle.read()).replace(b"\0", b"")  # Or UTF-16.
 
 
-def _described(table: File, part: Chunk, files: Mapping[str, File]) -> Iterator[_Row]:
+def _rows_with_files(table: File, part: Chunk, files: Mapping[str, File]) -> Iterator[_Row]:
     """Yield a table's rows with their files. Only a file that the source has can be named."""
     rows: Any = part.read()
     if isinstance(rows, Mapping):
         rows = [dict(zip(rows, row, strict=True)) for row in zip(*rows.values(), strict=True)]
     for number, row in enumerate(rows):
         name, where = row.pop(_FILE_NAME, None), part.where(number)
-        file = files.get(_place(table.path.parent, name)) if isinstance(name, str) else None
+        file = files.get(_normal_path(table.path.parent, name)) if isinstance(name, str) else None
         if file is None:
             raise ValueError(
                 f"{where} has the {_FILE_NAME} {name!r}, which is not among the files to import. "
@@ -130,59 +124,57 @@ def _split(kind: str, files: Sequence[File], encoding: str = "utf-8") -> Iterato
     if tables:  # As in Hugging Face's datasets, they take the place of the folders' labels.
         labels = {f: {k: v for k, v in c.items() if k == "split"} for f, c in labels.items()}
     # The survey sees which values are missing, as no chunk states its length.
-    types: dict[Name, str] = {kind: "utf8" if kind == "text" else kind, "path": "utf8"}
+    types: dict[ColumnName, str] = {kind: "utf8" if kind == "text" else kind, "path": "utf8"}
     types |= {"text": "utf8"} if captions else {}
     types |= {key: "int" if key == "label" else "utf8" for c in labels.values() for key in c}
 
     def chunks(rows: list[_Row], part: Chunk | None = None) -> Iterator[Chunk]:
-        known = types | {_apart(name, types): t for name, t in (part.types if part else {}).items()}
+        known = types | {
+            _table_column(name, types): t for name, t in (part.types if part else {}).items()
+        }
         known.pop(_FILE_NAME, None)
-        for run in _runs(rows):
+        for run in in_chunks(rows, _checked_size, _CHUNK_FILES):
             values = [
                 {kind: row.file, "path": row.file.name}
                 | ({"text": captions.get(_stem(row.file))} if captions else {})
                 | labels[_folder(row.file)]
-                | {_apart(name, types): value for name, value in row.facts.items()}
+                | {_table_column(name, types): value for name, value in row.metadata.items()}
                 for row in run
             ]
             read, locate = partial(_read, values, encoding), [row.where for row in run].__getitem__
             text = part is not None and part.text
             yield Chunk(read, run[0].where, locate=locate, types=known, text=text)
 
-    places = {_place(file.path): file for file in own} if tables else {}
+    places = {_normal_path(file.path): file for file in own} if tables else {}
     named = set()
     for table in tables:
-        for part in _parts(table, encoding):
+        for part in _table_chunks(table, encoding):
             if isinstance(part, Skipped):
                 yield part
                 continue
-            rows = list(_described(table, part, places))
+            rows = list(_rows_with_files(table, part, places))
             named |= {id(row.file) for row in rows}
             yield from chunks(rows, part)
     yield from chunks([_Row(file.name, file, {}) for file in own if id(file) not in named])
 
 
-def _apart(name: Name, taken: Mapping[Name, str]) -> Name:
-    """Keep a table's column apart from one of ours, and from its own repeats, which start at 2."""
+def _table_column(name: ColumnName, taken: Mapping[ColumnName, str]) -> ColumnName:
+    """Rename a table's column that clashes with one of ours. `distinct` never gives number 1."""
     return (name, 1) if isinstance(name, str) and name in taken else name
 
 
-def _runs(rows: list[_Row]) -> Iterator[list[_Row]]:
-    start = size = 0
-    for stop, row in enumerate(rows, 1):
-        if re.search("[\ud800-\udfff]", row.file.name):
-            raise ValueError(f"The name {row.file.name!a} is not UTF-8 text. Rename the file.")
-        size += (length := file_size(row.file.path))
-        limits.check("record_bytes", length, f"The size of {row.file.name}")
-        if size >= CHUNK_BYTES or stop - start == _CHUNK_FILES or stop == len(rows):
-            yield rows[start:stop]
-            start, size = stop, 0
+def _checked_size(row: _Row) -> int:
+    if re.search("[\ud800-\udfff]", row.file.name):
+        raise ValueError(f"The name {row.file.name!a} is not UTF-8 text. Rename the file.")
+    size = file_size(row.file.path)
+    limits.check("record_bytes", size, f"The size of {row.file.name}")
+    return size
 
 
-def _read(rows: list[dict[Name, Any]], encoding: str) -> Iterator[dict[Name, Any]]:
+def _read(rows: list[dict[ColumnName, Any]], encoding: str) -> Iterator[dict[ColumnName, Any]]:
     """Yield the rows, with each file's content in its place."""
 
-    def content(name: Name, file: File) -> bytes | str:
+    def content(name: ColumnName, file: File) -> bytes | str:
         with file.path.open("rb") as handle:
             data: bytes = handle.read()
         if name == "text":
@@ -204,9 +196,7 @@ def _importer(name: str, kind: str) -> Importer:
     )
 
 
-IMPORTERS = [
-    _importer("images", "image"),
-    _importer("audio", "audio"),
-    _importer("video", "video"),
-    _importer("text", "text"),
-]
+IMAGES = _importer("images", "image")
+AUDIO = _importer("audio", "audio")
+VIDEO = _importer("video", "video")
+TEXT = _importer("text", "text")

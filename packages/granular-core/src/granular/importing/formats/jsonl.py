@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TextIO
 
-from bagfile.columns import AnyPath
-from granular.importing.formats import textfiles
-from granular.importing.formats.textfiles import (
+from bagfile.storage import AnyPath
+from granular.importing.formats import _text_files
+from granular.importing.formats._text_files import (
     ENCODING,
     MAX_ROW,
     open_text,
@@ -19,8 +19,9 @@ from granular.importing.formats.textfiles import (
     suffix,
 )
 from granular.importing.importer import Chunk, File, Importer
-from granular.importing.literals import JSON_SPACE, parse_json
+from granular.importing.lossless import parse_json
 
+_BLANK = " \t\ufeff"  # Joining files with `cat` leaves byte-order marks inside.
 _ARRAY = re.compile(r"\s*\[(?=\s*[{\]])\s*")
 _AFTER_ITEM = re.compile(r"\s*(?:(\])|,\s*(?=\S))")
 _skip_item = json.JSONDecoder(parse_float=len, parse_int=len).raw_decode
@@ -39,7 +40,7 @@ class _Lines:
     text: str
 
     def texts(self) -> list[str]:
-        return [line for line in self.text.split("\n") if line.strip(JSON_SPACE)]
+        return [line for line in self.text.split("\n") if line.strip(_BLANK)]
 
     def read(self) -> list[dict[str, Any]]:
         rows: list[dict[str, Any]] = []
@@ -61,7 +62,7 @@ class _Lines:
     @functools.cached_property
     def _numbers(self) -> list[int]:
         lines = enumerate(self.text.split("\n"), self.first)
-        return [at for at, line in lines if line.strip(JSON_SPACE)] or [self.first]
+        return [at for at, line in lines if line.strip(_BLANK)] or [self.first]
 
     def locate(self, row: int) -> str:
         return f"{self.name}, line {self._numbers[row]}"
@@ -108,7 +109,7 @@ def _items(file: File, stream: TextIO, text: str, at: int) -> Iterator[_Lines]:
             yield _Items(file.name, line, text[:at], spans, number)
             number += len(spans)
         if not closed:
-            more = stream.read(max(textfiles.BLOCK, len(text) - at))
+            more = stream.read(max(_text_files.BLOCK, len(text) - at))
             if not more or len(text) - at > MAX_ROW:
                 line += text.count("\n", 0, place)
                 raise ValueError(f"{file.name}, line {line}, item {number}: {fault}. Repair it.")
@@ -120,7 +121,7 @@ def _items(file: File, stream: TextIO, text: str, at: int) -> Iterator[_Lines]:
 def _split(files: Sequence[File], encoding: str = "utf-8") -> Iterator[Chunk]:
     for file in files:
         with open_text(file, encoding, None) as stream:
-            text = stream.read(textfiles.BLOCK)
+            text = stream.read(_text_files.BLOCK)
             array = _ARRAY.match(text)
             parts = _items(file, stream, text, array.end()) if array else _lines(file, stream, text)
             yield from (Chunk(part.read, file.name, locate=part.locate) for part in parts)
@@ -134,9 +135,9 @@ def _claims(path: AnyPath) -> bool:
         contextlib.suppress(OSError, ValueError),
         open_text(File(path, path.name), "latin-1", None) as stream,
     ):
-        start = stream.readline(16 * textfiles.BLOCK) + stream.read(100)
+        start = stream.readline(16 * _text_files.BLOCK) + stream.read(100)
         return bool(re.match(r"(?:\xef\xbb\xbf)?\s*(?:\[\s*\{|\{.*\}[ \t]*\n\s*\{)", start))
     return False
 
 
-IMPORTERS = [Importer("jsonl", claims=_claims, split=_split, options=[ENCODING])]
+JSONL = Importer("jsonl", claims=_claims, split=_split, options=[ENCODING])

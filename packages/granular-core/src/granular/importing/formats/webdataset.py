@@ -16,22 +16,15 @@ from typing import Any
 import numpy as np
 
 from bagfile import limits
-from bagfile.columns import AnyPath
-from granular.codecs.builtin.trees import decode_msgpack
-from granular.importing.formats.common import (
-    CHUNK_BYTES,
-    CHUNK_ROWS,
-    MEDIA,
-    SourceError,
-    decode_text,
-    extension,
-    reading,
-)
-from granular.importing.formats.textfiles import ENCODING
+from bagfile.storage import AnyPath
+from granular.codecs import BUILTIN
+from granular.importing.formats._binary_files import SourceError, in_chunks, reading
+from granular.importing.formats._file_names import MEDIA, extension
+from granular.importing.formats._text_files import ENCODING, decode_text
 from granular.importing.importer import Chunk, File, Importer, Skipped
-from granular.importing.literals import parse_json
+from granular.importing.lossless import parse_json
 
-Sample = tuple[str, dict[str, bytes]]
+Sample = tuple[str, dict[str, bytes]]  # Its key, and the content of each field.
 
 _KEY = "__key__"
 _NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
@@ -132,7 +125,7 @@ def _value(field: str, name: str, content: bytes) -> Any:
     if name == "msgpack":
         if extension(f".{field}") in ("json", "jsn"):
             return parse_json(content.decode().strip())
-        return decode_msgpack(content)
+        return BUILTIN["msgpack"].decode(content)
     if name == "tree":
         with np.load(io.BytesIO(content), allow_pickle=False) as arrays:
             size = sum(entry.file_size for entry in arrays.zip.filelist)
@@ -174,25 +167,21 @@ def _chunk(origin: str, samples: list[Sample], encoding: str) -> Chunk:
     return Chunk(partial(_read, origin, samples, encoding), origin, locate=locate, types=types)
 
 
+def _size(sample: Sample) -> int:
+    return sum(map(len, sample[1].values()))
+
+
 def _split(files: Sequence[File], encoding: str = "utf-8") -> Iterator[Chunk | Skipped]:
     for file in files:
         skipped = Counter[str]()
-        run: list[Sample] = []
-        size = 0
-        for sample in _samples(file, skipped):
-            run.append(sample)
-            size += sum(map(len, sample[1].values()))
-            if size >= CHUNK_BYTES or len(run) == CHUNK_ROWS:
-                yield _chunk(file.name, run, encoding)
-                run, size = [], 0
-        if run:
+        for run in in_chunks(_samples(file, skipped), _size):
             yield _chunk(file.name, run, encoding)
         for reason, count in skipped.items():
-            yield Skipped(f"{count} member{'s' * (count > 1)} of {file.name}", reason)
+            yield Skipped(f"{count} member{'s' if count > 1 else ''} of {file.name}", reason)
 
 
 def _claims(path: AnyPath) -> bool:
     return bool(path.name.lower().endswith((".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")))
 
 
-IMPORTERS = [Importer("webdataset", claims=_claims, split=_split, options=[ENCODING])]
+WEBDATASET = Importer("webdataset", claims=_claims, split=_split, options=[ENCODING])

@@ -1,20 +1,117 @@
-"""Zarr groups, whose arrays share a first axis: a datapoint for each row, or for each episode."""
+"""Zarr groups, whose arrays share a first axis: a datapoint for each row, or for each episode.
 
+A codec can run code, as pickle does. So we read the metadata ourselves, check it, and let zarr open
+only what was checked.
+"""
+
+import contextlib
 import itertools
+import json
 import math
+import operator
+import pathlib
+import zipfile
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from bagfile import limits
-from granular.importing.formats.common import CHUNK_BYTES, CHUNK_ROWS, SourceError, library
-from granular.importing.formats.zarr_stores import is_store, opened, survey
+from bagfile import limits, require
+from bagfile.storage import AnyPath, local_path
+from granular.importing.formats._binary_files import CHUNK_BYTES, CHUNK_ROWS, SourceError, reading
+from granular.importing.formats._file_names import extension, has_child
 from granular.importing.importer import Chunk, File, Importer, Option, Skipped
 
 _ENDS = "meta/episode_ends"
 _TYPES = {"b": "bool", "i": "int", "u": "int", "f": "float", "U": "utf8", "S": "bytes"}
+_MARKERS = ("zarr.json", ".zarray", ".zgroup")
+_SAFE_CODECS = {
+    *("bytes", "transpose", "sharding_indexed", "vlen-bytes", "vlen-utf8"),
+    *("blosc", "bz2", "gzip", "lz4", "lzma", "zlib", "zstd"),
+    *("astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize", "shuffle"),
+    *("adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3"),
+}
+
+
+def _is_store(path: AnyPath) -> bool:
+    """Tell whether this is a Zarr folder, or an archive of one."""
+    if extension(path.name) != "zip":
+        return any(has_child(path, marker) for marker in _MARKERS)
+    try:
+        with path.open("rb") as handle, zipfile.ZipFile(handle) as archive:
+            return any(name.rpartition("/")[2] in _MARKERS for name in archive.namelist())
+    except (zipfile.BadZipFile, OSError):
+        return bool(path.name.lower().endswith(".zarr.zip"))
+
+
+def _codecs(listed: Any) -> Iterator[str]:
+    """Yield every name that any format of metadata could take for a codec's, at any depth."""
+    if isinstance(listed, dict):
+        yield from (str(listed[key]) for key in ("id", "name") if key in listed)
+        for key in "configuration", "compressor", "filters", "codecs", "index_codecs":
+            # The filters within LZMA's settings are numbers, and no codecs.
+            if (key, listed.get("id")) != ("filters", "lzma"):
+                yield from _codecs(listed.get(key))
+    elif isinstance(listed, list):
+        for codec in listed:
+            yield from _codecs(codec)
+    elif listed is not None:
+        yield str(listed)
+
+
+def _nodes(folder: Any, name: str, above: tuple[Any, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Yield each node's path and metadata. zarr's own walk passes over what it cannot open."""
+    marker = next((m for m in _MARKERS if (folder / m).exists()), None)
+    metadata = json.loads((folder / marker).read_bytes()) if marker else {}
+    if (folder / ".zattrs").exists():
+        metadata["attributes"] = json.loads((folder / ".zattrs").read_bytes())
+    if "shape" in metadata:
+        metadata["shape"] = list(map(operator.index, metadata["shape"]))
+    yield name, metadata
+    real = folder.resolve() if isinstance(folder, pathlib.Path) else name
+    if "shape" not in metadata and real not in above:
+        for child in sorted(folder.iterdir(), key=lambda child: child.name):
+            if child.is_dir() and child.name != "__MACOSX" and not child.name.startswith("."):
+                yield from _nodes(child, f"{name}/{child.name}".lstrip("/"), (*above, real))
+
+
+@contextlib.contextmanager
+def _opened(file: File, nodes: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """Open arrays, once their metadata is seen to name only harmless codecs."""
+    zarr = require("zarr", "import Zarr")
+    for name, node in nodes.items():
+        for codec in _codecs([node.get(key) for key in ("compressor", "filters", "codecs")]):
+            if codec.removeprefix("numcodecs.") not in _SAFE_CODECS:
+                raise SourceError(
+                    f"{file.name}: the array {name!r} uses the codec {codec!r}, which is refused "
+                    "as it might run code. Save it with a standard codec, or name the other "
+                    "arrays with --array."
+                )
+    kind = zarr.storage.LocalStore if file.path.is_dir() else zarr.storage.ZipStore
+    with reading(file.name, "Zarr"):
+        store = zarr.core.sync.sync(kind.open(file.path, read_only=True))
+        with store:
+            yield {name: _array(zarr, store, dict(node)) for name, node in nodes.items()}
+
+
+def _array(zarr: Any, store: Any, node: dict[str, Any]) -> Any:
+    # `open_array` would read metadata again, and might find another file than the one we checked.
+    return zarr.Array.from_dict(zarr.storage.StorePath(store, node.pop("path")), node)
+
+
+def _find_nodes(file: File) -> dict[str, Any]:
+    """Return the metadata of each group and array, by its path below the top one."""
+    if not local_path(file.path):
+        raise SourceError(f"{file.name}: Zarr is imported only from a local disk. Copy it there.")
+    with reading(file.name, "Zarr"), contextlib.ExitStack() as stack:
+        root: Any = file.path
+        if not root.is_dir():
+            root = zipfile.Path(stack.enter_context(zipfile.ZipFile(root)))
+        nodes = {path: node | {"path": path} for path, node in _nodes(root, "") if node}
+    # A zipped folder has its own name in front of every path.
+    top = next((f"{path}/" for path, node in nodes.items() if "shape" not in node), "/")
+    return {path.removeprefix(top): node for path, node in nodes.items()}
 
 
 def _type(array: Any) -> str:
@@ -41,7 +138,7 @@ def _read(
 ) -> dict[str, list[Any]]:
     """Read datapoints: a row of each array, or the rows between its `cuts` if it has some."""
     columns = {}
-    with opened(file, nodes) as arrays:
+    with _opened(file, nodes) as arrays:
         for name, array in arrays.items():
             if ends := cuts.get(name):
                 values = iter(_values(array, ends[0], ends[-1]))
@@ -54,7 +151,7 @@ def _read(
 
 def _ends(file: File, name: str, node: Any) -> Any:
     """Return the first row of each episode, and then the number of rows."""
-    with opened(file, {name: node}) as arrays:
+    with _opened(file, {name: node}) as arrays:
         array = arrays[name]
         limits.check("decoded_bytes", array.nbytes, f"{file.name}: the size of {name}")
         if array.dtype.kind in "iu" and array.ndim == 1:
@@ -75,7 +172,7 @@ def _keys(names: list[str]) -> dict[str, str]:
     return {name: "/".join(path) or "array" for name, path in zip(names, paths, strict=True)}
 
 
-def _step(file: File, arrays: dict[str, Any]) -> int:
+def _rows_per_read(file: File, arrays: dict[str, Any]) -> int:
     """Return how many rows to read at once: whole chunks of the array with the largest rows."""
     sizes = {n: math.prod(a.shape[1:]) * max(a.dtype.itemsize, 1) for n, a in arrays.items()}
     for name, array in arrays.items():
@@ -92,8 +189,8 @@ def _chunks(file: File, nodes: dict[str, Any], steps: list[str], ends: Any) -> I
     if len(set(keys.values())) == len(keys):
         nodes, steps = {keys[n]: node for n, node in nodes.items()}, [keys[n] for n in steps]
     cut = [] if ends is None else steps
-    with opened(file, nodes) as arrays:
-        step = _step(file, {name: arrays[name] for name in steps})
+    with _opened(file, nodes) as arrays:
+        step = _rows_per_read(file, {name: arrays[name] for name in steps})
         types = {name: _type(array) + "[]" * (name in cut) for name, array in arrays.items()}
     total = len(ends) - 1 if cut else nodes[steps[0]]["shape"][0]
     first = 0
@@ -107,10 +204,11 @@ def _chunks(file: File, nodes: dict[str, Any], steps: list[str], ends: Any) -> I
             return
 
 
-def _store(
+def _split_store(
     file: File, episode_ends: str | None, rows: bool, wanted: Sequence[str]
 ) -> Iterator[Chunk | Skipped]:
-    found = survey(file)
+    """Pick the arrays that have a value for each row or episode, and yield their chunks."""
+    found = _find_nodes(file)
     if any(node.get("attributes") for node in found.values()):
         yield Skipped(f"the attributes in {file.name}", "not part of a row")
     found = {name: node for name, node in found.items() if "shape" in node}
@@ -148,20 +246,20 @@ def _split(
     rows: bool = False,
     array: Sequence[str] = (),
 ) -> Iterator[Chunk | Skipped]:
-    library("zarr", "Zarr")
+    require("zarr", "import Zarr")
     for file in files:
-        yield from _store(file, episode_ends, rows, [array] if isinstance(array, str) else array)
+        yield from _split_store(
+            file, episode_ends, rows, [array] if isinstance(array, str) else array
+        )
 
 
-IMPORTERS = [
-    Importer(
-        "zarr",
-        claims=is_store,
-        split=_split,
-        options=[
-            Option("episode_ends", f"the array of episodes' ends (default: {_ENDS}, if present)"),
-            Option("rows", "make a datapoint of each row, even if there are episodes", bool),
-            Option("array", "an array to import, by its path (default: all)", list),
-        ],
-    )
-]
+ZARR = Importer(
+    "zarr",
+    claims=_is_store,
+    split=_split,
+    options=[
+        Option("episode_ends", f"the array of episodes' ends (default: {_ENDS}, if present)"),
+        Option("rows", "make a datapoint of each row, even if there are episodes", bool),
+        Option("array", "an array to import, by its path (default: all)", list),
+    ],
+)

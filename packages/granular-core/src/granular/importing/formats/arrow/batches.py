@@ -9,8 +9,8 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import feather, parquet
 
-from bagfile.columns import AnyPath, is_local
-from granular.importing.formats.common import CHUNK_BYTES, CHUNK_ROWS
+from bagfile.storage import AnyPath, local_path
+from granular.importing.formats._binary_files import CHUNK_BYTES, CHUNK_ROWS
 
 
 def read_batches(path: AnyPath) -> Iterator[Any]:
@@ -39,7 +39,7 @@ def _stored(path: AnyPath) -> Iterator[Any]:
         elif start[:4] == b"FEA1":
             batches = _feather(handle)
         else:
-            batches = _ipc(handle, start == b"ARROW1", is_local(path))
+            batches = _ipc(handle, start == b"ARROW1", local_path(path) is not None)
         for batch in batches:
             yield from _pieces(batch)
 

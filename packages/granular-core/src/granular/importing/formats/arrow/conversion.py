@@ -21,26 +21,26 @@ _BINARY = (pa.binary(), pa.large_binary(), pa.binary_view())
 # How `granular export` writes the arrays that nested lists cannot hold.
 _EXPORTED = pa.struct({"dtype": pa.string(), "shape": pa.list_(pa.int64()), "data": pa.binary()})
 
-Fetch = Callable[[str], bytes]
+Fetch = Callable[[str], bytes]  # Reads a media file for which a row has only the path.
 
 
-class Column(NamedTuple):
+class LazyColumn(NamedTuple):
     """A type, which costs little to find, and a function that makes the values."""
 
     type: str
     values: Callable[[], list[Any]]
 
 
-def plain(array: Any) -> Any:
-    """Undo the encodings that do not change what an array means."""
+def decoded(array: Any) -> Any:
+    """Undo dictionary and run-end encoding."""
     if types.is_dictionary(array.type):
-        return plain(array.dictionary_decode())
+        return decoded(array.dictionary_decode())
     if types.is_run_end_encoded(array.type):
-        return plain(pc.run_end_decode(array))
+        return decoded(pc.run_end_decode(array))
     return array
 
 
-def kind_of(feature: Any) -> str:
+def feature_class(feature: Any) -> str:
     """Return the name of a Hugging Face feature's class, if it has one."""
     kind = feature.get("_type") if isinstance(feature, dict) else None
     return kind if isinstance(kind, str) else ""
@@ -48,7 +48,7 @@ def kind_of(feature: Any) -> str:
 
 def is_media(array: Any, feature: Any) -> bool:
     """Tell whether these are Hugging Face's pairs of a file's `bytes` and `path`."""
-    return kind_of(feature) in _MEDIA and types.is_struct(array.type)
+    return feature_class(feature) in _MEDIA and types.is_struct(array.type)
 
 
 def has_paths(array: Any) -> bool:
@@ -63,19 +63,21 @@ def has_paths(array: Any) -> bool:
     return any(map(has_paths, children.values()))
 
 
-def convert(array: Any, feature: Any, fetch: Fetch) -> Column:
+def convert(array: Any, feature: Any, fetch: Fetch) -> LazyColumn:
     """Convert an array. `feature` is what Hugging Face says of it, and `fetch` reads a path."""
-    array = plain(array)
+    array = decoded(array)
     if isinstance(array.type, pa.FixedShapeTensorType) and not array.storage.flatten().null_count:
-        return _optional(array, lambda tensors: Column("array", lambda: list(_tensors(tensors))))
+        return _optional(
+            array, lambda tensors: LazyColumn("array", lambda: list(_tensors(tensors)))
+        )
     if isinstance(array.type, pa.BaseExtensionType):
         if array.type.extension_name == "arrow.bool8":
             return convert(array.storage.cast(pa.bool_()), None, fetch)
         return convert(array.storage, feature, fetch)
     if array.type == pa.null():
-        return Column("", array.to_pylist)
+        return LazyColumn("", array.to_pylist)
     if name := _scalar_type(array.type):
-        return Column(name + "?" * (array.null_count > 0), array.to_pylist)
+        return LazyColumn(name + "?" * (array.null_count > 0), array.to_pylist)
     return _optional(array, partial(_present, feature=feature, fetch=fetch))
 
 
@@ -89,7 +91,7 @@ def _scalar_type(kind: Any) -> str | None:
     return "utf8" if kind in _TEXT else "bool" if kind == pa.bool_() else None
 
 
-def _optional(array: Any, present: Callable[[Any], Column]) -> Column:
+def _optional(array: Any, present: Callable[[Any], LazyColumn]) -> LazyColumn:
     """Convert the values that are there, and put None between them."""
     if not array.null_count:
         return present(array)
@@ -100,33 +102,33 @@ def _optional(array: Any, present: Callable[[Any], Column]) -> Column:
         rest = iter(inner.values())
         return [next(rest) if there else None for there in valid.to_pylist()]
 
-    return Column(inner.type.removesuffix("?") + "?", values)
+    return LazyColumn(inner.type.removesuffix("?") + "?", values)
 
 
-def _present(array: Any, feature: Any, fetch: Fetch) -> Column:
+def _present(array: Any, feature: Any, fetch: Fetch) -> LazyColumn:
     kind = array.type
     if is_media(array, feature):
         content, path = array.field("bytes"), array.field("path")
         absent = pc.any(pc.and_(content.is_null(), path.is_null())).as_py()
-        name = _MEDIA[kind_of(feature)] + "?" * bool(absent)
-        return Column(name, partial(_files, content, path, fetch))
+        name = _MEDIA[feature_class(feature)] + "?" * bool(absent)
+        return LazyColumn(name, partial(_files, content, path, fetch))
     if types.is_map(kind):
         entries = pa.struct([kind.key_field, kind.item_field])
         pairs = _list(array.cast(pa.list_(entries)), None, fetch)
-        return Column(_nested_type(kind), lambda: list(map(_mapping, pairs.values())))
+        return LazyColumn(_nested_type(kind), lambda: list(map(_mapping, pairs.values())))
     if isinstance(kind, _LISTS | pa.FixedSizeListType):
         return _list(array, feature, fetch)
     if _is_exported(array):
-        return Column("array", lambda: list(map(_exported, array.to_pylist())))
+        return LazyColumn("array", lambda: list(map(_exported, array.to_pylist())))
     if types.is_struct(kind):
-        return Column(_nested_type(kind), partial(_structs, array, feature, fetch))
+        return LazyColumn(_nested_type(kind), partial(_structs, array, feature, fetch))
     if types.is_union(kind):
-        return Column(_nested_type(kind), partial(_unions, array, fetch))
+        return LazyColumn(_nested_type(kind), partial(_unions, array, fetch))
     if types.is_decimal(kind):
-        return Column("utf8", lambda: [format(number, "f") for number in array.to_pylist()])
+        return LazyColumn("utf8", lambda: [format(number, "f") for number in array.to_pylist()])
     if types.is_interval(kind):
-        return Column("msgpack", lambda: list(map(_interval, array.to_pylist())))
-    return Column("utf8", partial(_times, array))
+        return LazyColumn("msgpack", lambda: list(map(_interval, array.to_pylist())))
+    return LazyColumn("utf8", partial(_times, array))
 
 
 def _is_exported(array: Any) -> bool:
@@ -186,12 +188,12 @@ def _block(items: Any, shape: list[int]) -> Callable[[], Any] | None:
                 break
         else:
             break
-        items = plain(items.flatten())
+        items = decoded(items.flatten())
     return None
 
 
-def _list(array: Any, feature: Any, fetch: Fetch) -> Column:
-    items = plain(array.flatten())
+def _list(array: Any, feature: Any, fetch: Fetch) -> LazyColumn:
+    items = decoded(array.flatten())
 
     def spans() -> Iterator[tuple[int, int]]:
         sizes = pc.list_value_length(array).to_pylist()
@@ -205,21 +207,21 @@ def _list(array: Any, feature: Any, fetch: Fetch) -> Column:
         rows = (items[start:stop] for start, stop in spans())
         return [(_block(row, shape) or convert(row, None, fetch).values)() for row in rows]
 
-    shape = feature["shape"] if kind_of(feature).startswith("Array") else []
+    shape = feature["shape"] if feature_class(feature).startswith("Array") else []
     if block := _block(items, shape):
-        return Column("array", partial(cut, block))
+        return LazyColumn("array", partial(cut, block))
     # A row that lacks a number is a list. The rest stay arrays, which a tree also holds.
     if shape or _block(items[:0], shape):
-        return Column("tree", singly)
+        return LazyColumn("tree", singly)
     if isinstance(feature, list):
         feature = feature[0]
-    elif kind_of(feature):
+    elif feature_class(feature):
         feature = feature.get("feature")
     inner = convert(items, feature, fetch)
     name = inner.type.removesuffix("?")
     if name.endswith("[]"):
-        return Column(_nested_type(array.type), partial(cut, inner.values))
-    return Column(name and f"{inner.type}[]", partial(cut, inner.values))
+        return LazyColumn(_nested_type(array.type), partial(cut, inner.values))
+    return LazyColumn(name and f"{inner.type}[]", partial(cut, inner.values))
 
 
 def _mapping(entries: list[dict[str, Any]]) -> Any:
@@ -236,7 +238,7 @@ def _structs(array: Any, feature: Any, fetch: Fetch) -> list[Any]:
     if len(set(names)) < len(names):
         raise ValueError(f"a struct has two fields of one name: {names}")
     features = feature if isinstance(feature, dict) else {}
-    if kind_of(feature) == "Sequence":  # Of a dict, which is stored as a dict of sequences.
+    if feature_class(feature) == "Sequence":  # Of a dict, which is stored as a dict of sequences.
         features = {name: [child] for name, child in feature["feature"].items()}
     children = zip(names, array.flatten(), strict=True)
     columns = {name: convert(child, features.get(name), fetch).values() for name, child in children}

@@ -8,7 +8,8 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from bagfile.columns import AnyPath
+from bagfile.storage import AnyPath
+from granular.importing.formats._file_names import extension
 from granular.importing.importer import File, Option
 
 BLOCK = 1 << 19
@@ -19,8 +20,19 @@ ENCODING = Option("encoding", "the text's encoding, such as cp1252 or utf-16 (de
 
 def suffix(path: AnyPath) -> str:
     """Return a file's extension in lower case, before any `.gz`."""
-    _, dot, extension = str(path.name).lower().removesuffix(".gz").rpartition(".")
-    return extension if dot else ""
+    return extension(str(path.name).lower().removesuffix(".gz"))
+
+
+def decode_text(content: bytes, encoding: str, origin: str) -> str:
+    """Return a file's text, without a byte-order mark."""
+    try:
+        return content.decode(encoding).removeprefix("\ufeff")
+    except LookupError:
+        raise ValueError(f"--encoding names {encoding!r}, which is no text encoding.") from None
+    except UnicodeError as error:
+        raise ValueError(
+            f"{origin} is not {encoding} text ({error}). Pass its encoding with --encoding."
+        ) from None
 
 
 @contextlib.contextmanager

@@ -7,9 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
-from granular.importing.formats import headers
-from granular.importing.formats.csv_rows import QUOTES, Dialect, Rows
-from granular.importing.formats.textfiles import (
+from granular.importing.formats._text_files import (
     ENCODING,
     MAX_ROW,
     open_text,
@@ -17,7 +15,9 @@ from granular.importing.formats.textfiles import (
     read_line,
     suffix,
 )
-from granular.importing.importer import Chunk, File, Importer, Name, Option, Skipped, distinct
+from granular.importing.formats.csv import sniffing
+from granular.importing.formats.csv.rows import QUOTE_ADVICE, Dialect, Rows
+from granular.importing.importer import Chunk, ColumnName, File, Importer, Option, Skipped, distinct
 
 
 def _count_lines(text: str) -> int:
@@ -35,8 +35,8 @@ def _character(option: str, value: str) -> str:
     return value
 
 
-class _Table:
-    """One open file. `text` holds the next lines, and `line` is the number of the first."""
+class _Splitter:
+    """Cuts one open file into chunks. `text` holds the next lines, from number `line` on."""
 
     dialect: Dialect
 
@@ -99,9 +99,10 @@ class _Table:
             if self.dialect.open_quote(f"{self.dialect.quote} {rest}") is None:
                 self.text += more.getvalue()
                 return
-        raise ValueError(f"{self._where(opened)}: a quote is never closed. {QUOTES}")
+        raise ValueError(f"{self._where(opened)}: a quote is never closed. {QUOTE_ADVICE}")
 
     def _find_dialect(self, usual: str, delimiter: str | None, header: int | None) -> None:
+        """Take the user's delimiter, or that of Excel's `sep=;` line, or else the best guess."""
         if hint := re.match(r'"?sep=([^\r\n])"?[,;\t]*(?=[\r\n])', self.text, re.IGNORECASE):
             delimiter, self.text = delimiter or hint[1], self.text[hint.end() :]
         if delimiter:
@@ -109,7 +110,7 @@ class _Table:
         else:
             dialects = [self._dialect(each) for each in dict.fromkeys(usual + "\t;,|")]
             text = _drop_lines(self.text, (header or 1) - 1)
-            self.dialect = headers.find_dialect(self.file.name, text, dialects, header is None)
+            self.dialect = sniffing.find_dialect(self.file.name, text, dialects, header is None)
             if self.dialect.delimiter != usual:
                 self.notes["delimiter"] = (
                     f"The cells of {self.file.name} are split at {self.dialect.delimiter!r}. "
@@ -118,18 +119,19 @@ class _Table:
         if self.dialect.delimiter == self.dialect.quote:
             raise ValueError("--delimiter and --quote must differ.")
 
-    def _find_top(self, rows: list[headers.Row], header: int | None) -> list[headers.Row]:
+    def _find_top(self, rows: list[sniffing.Row], header: int | None) -> list[sniffing.Row]:
         """Return the first rows of the table, from its header on."""
         if not header:
-            return rows[headers.find_header(rows) if header is None else 0 :]
-        table = headers.sample(_drop_lines(self.text, header - 1), self.dialect, header)
+            return rows[sniffing.find_header(rows) if header is None else 0 :]
+        table = sniffing.sample(_drop_lines(self.text, header - 1), self.dialect, header)
         if not table or table[0].line != header:
             raise ValueError(
                 f"--header names line {header}, but {self.file.name} has no row there."
             )
         return table
 
-    def _read_header(self, table: list[headers.Row], header: int | None) -> list[Name]:
+    def _read_header(self, table: list[sniffing.Row], header: int | None) -> list[ColumnName]:
+        """Return the columns' names, and move on to the first row of data."""
         name, top = self.file.name, table[0]
         if header is None and top.extent > 1 and all(cell[:1] == " " for cell in top.cells[1:]):
             self.dialect = self.dialect._replace(spaces=True)
@@ -137,7 +139,7 @@ class _Table:
                 f"Spaces after {self.dialect.delimiter!r} are removed, since the header of {name} "
                 f"has them too. To keep them, pass --header {top.line}."
             )
-        if header is None and headers.is_odd_header(table):
+        if header is None and sniffing.is_odd_header(table):
             self.notes["header"] = (
                 f"{name}, line {top.line} is the header, though it looks like data or a title. "
                 "Pass --header with another line, or --header 0 if there is none."
@@ -156,7 +158,7 @@ class _Table:
         """Yield what is skipped above the header, and then the rows."""
         name = self.file.name
         self._find_dialect(usual, delimiter, header)
-        if not (rows := headers.sample(self.text, self.dialect)):
+        if not (rows := sniffing.sample(self.text, self.dialect)):
             if any(block.strip() for block in iter(lambda: read_block(self.stream, self.file), "")):
                 raise ValueError(f"{name} starts with too many blank rows. Remove them.")
             yield Skipped(name, "it is empty")
@@ -164,7 +166,7 @@ class _Table:
         table = self._find_top(rows, header)
         if table[0].line > rows[0].line:
             title = self.dialect.delimiter.join(rows[0].cells[: rows[0].extent])
-            remedy = f". If that is the header, pass --header {rows[0].line}" * (header is None)
+            remedy = f". If that is the header, pass --header {rows[0].line}" if not header else ""
             yield Skipped(f"{name}, above line {table[0].line}", f"a title, {title[:60]!r}{remedy}")
         names = self._read_header(table, header)
         while True:
@@ -193,7 +195,7 @@ def _split(
         quote = "" if quote == "none" else _character("quote", quote)
     for file in files:
         with open_text(file, encoding, "") as stream:
-            yield from _Table(file, stream, quote).chunks(usual, delimiter, header)
+            yield from _Splitter(file, stream, quote).chunks(usual, delimiter, header)
 
 
 _OPTIONS = [
@@ -203,17 +205,15 @@ _OPTIONS = [
     Option("header", "the header's line, or 0 if there is none (default: below any title)", int),
 ]
 
-IMPORTERS = [
-    Importer(
-        "csv",
-        claims=lambda path: suffix(path) == "csv",
-        split=functools.partial(_split, ","),
-        options=_OPTIONS,
-    ),
-    Importer(
-        "tsv",
-        claims=lambda path: suffix(path) in ("tsv", "tab"),
-        split=functools.partial(_split, "\t"),
-        options=_OPTIONS,
-    ),
-]
+CSV = Importer(
+    "csv",
+    claims=lambda path: suffix(path) == "csv",
+    split=functools.partial(_split, ","),
+    options=_OPTIONS,
+)
+TSV = Importer(
+    "tsv",
+    claims=lambda path: suffix(path) in ("tsv", "tab"),
+    split=functools.partial(_split, "\t"),
+    options=_OPTIONS,
+)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from granular.importing.formats.csv_rows import Dialect
+from granular.importing.formats.csv.rows import Dialect
 
 _SAMPLE_ROWS = 200
 _TITLE_ROWS = 20
@@ -47,7 +47,7 @@ def sample(text: str, dialect: Dialect, first: int = 1) -> list[Row]:
     return rows
 
 
-def _usual(sizes: list[int]) -> int:
+def _usual_width(sizes: list[int]) -> int:
     """Return the commonest size above 1, and of equally common ones the last."""
     counts = collections.Counter(size for size in reversed(sizes) if size > 1)
     return counts.most_common(1)[0][0] if counts else 1
@@ -57,7 +57,7 @@ def _column(rows: list[Row], at: int) -> list[str]:
     return [row.cells[at] for row in rows if at < row.extent and row.cells[at].strip()]
 
 
-def _names_numbers(table: list[Row]) -> bool:
+def _has_words_over_numbers(table: list[Row]) -> bool:
     """Tell whether the first row has only words, over at least one column of numbers."""
     columns = (_column(table[1:], at) for at in range(table[0].extent))
     return not table[0].numbers and any(
@@ -65,7 +65,7 @@ def _names_numbers(table: list[Row]) -> bool:
     )
 
 
-def _recurs(table: list[Row]) -> bool:
+def _repeats_first_row(table: list[Row]) -> bool:
     """Tell whether a cell of the first row is also a value in its column."""
     rows = [row for row in table[1:] if row.cells != table[0].cells]
     return any(cell in _column(rows, at) for at, cell in enumerate(table[0].cells))
@@ -75,13 +75,16 @@ def is_odd_header(table: list[Row]) -> bool:
     """Tell whether the first row has numbers, sentences, few names, or values from below."""
     top = table[0]
     sentences = all(cell.endswith((".", "!", "?")) for cell in top.cells)
-    few = 2 * top.extent <= _usual([row.extent for row in table])
-    return bool(top.numbers) or sentences or few or _recurs(table)
+    few = 2 * top.extent <= _usual_width([row.extent for row in table])
+    return bool(top.numbers) or sentences or few or _repeats_first_row(table)
 
 
 def find_header(rows: list[Row]) -> int:
     """Return the header's place: the first row's, unless the rows above another are titles."""
-    width, extent = _usual([len(row.cells) for row in rows]), _usual([row.extent for row in rows])
+    width, extent = (
+        _usual_width([len(row.cells) for row in rows]),
+        _usual_width([row.extent for row in rows]),
+    )
     for at, row in enumerate(rows[1:_TITLE_ROWS], 1):
         table = rows[at:]
         wide = sum(len(each.cells) > 1 for each in table)
@@ -96,13 +99,13 @@ def find_header(rows: list[Row]) -> int:
 
 
 def _is_title(row: Row, table: list[Row]) -> bool:
-    """Tell whether a row above a table is a title. The more it is like a header, the more it takes.
+    """Tell whether a row above a table is a title. A row like a header needs more evidence.
 
     A wrong yes loses a row, while a wrong no mostly ends in an error about the row's width.
     """
-    header, typed = table[0], _names_numbers(table)
+    header, typed = table[0], _has_words_over_numbers(table)
     filled = sum(1 for cell in row.cells if cell.strip())
-    if header.numbers == header.extent or (_recurs(table) and not typed):
+    if header.numbers == header.extent or (_repeats_first_row(table) and not typed):
         return False
     # Unlike the header `,0` over a column of row names, a title starts where the table does.
     alone = filled == 1 and not any(header.cells[: row.extent - 1])
@@ -133,7 +136,7 @@ def find_dialect(name: str, text: str, dialects: Sequence[Dialect], titles: bool
         even = sum(len(row.cells) == width or row.extent == width for row in table)
         if dialect != usual and (at or usual.delimiter == "\t"):
             # This may be one column of text that has the character in it.
-            typed = _names_numbers(table)
+            typed = _has_words_over_numbers(table)
             if even < max(2, 0.9 * len(table)) or (table[0].spaced and not typed):
                 continue
             plain = all(len(row.cells) == 1 for row in rows[:at])

@@ -8,23 +8,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from granular.importing.formats.textfiles import MAX_ROW
-from granular.importing.importer import Name, Noted
+from granular.importing.formats._text_files import MAX_ROW
+from granular.importing.importer import ColumnName, Table
 
-QUOTES = "Repair it or, if quotes are plain text in this file, pass --quote none."
+QUOTE_ADVICE = "Repair it or, if quotes are plain text in this file, pass --quote none."
 
-# The module gives "" for an empty cell, quoted or not. So the quotes make way for this, which no
-# decoded text has.
+# `csv` gives "" for an empty cell, quoted or not, but only the unquoted one is a missing value.
+# So each `""` is first replaced by this character, which no decoded text has.
 _EMPTY = "\ud800"
 _BLANK = " \t" + _EMPTY
 
 
 class Dialect(NamedTuple):
-    """How cells are set apart. An empty `quote` means that quotes are plain text."""
+    """How cells are set apart."""
 
     delimiter: str
-    quote: str
-    spaces: bool = False
+    quote: str  # Empty if quotes are plain text.
+    spaces: bool = False  # Whether spaces after a delimiter are dropped.
 
     def reader(self, text: str, strict: bool = True) -> Any:
         """Return a `csv.reader` of the text."""
@@ -79,7 +79,7 @@ class Rows:
     first: int
     text: str
     dialect: Dialect
-    header: list[Name]
+    header: list[ColumnName]
     notes: dict[str, str]
 
     def numbered(self, text: str) -> Iterator[tuple[int, list[str]]]:
@@ -91,10 +91,11 @@ class Rows:
                 line = self.first + reader.line_num
         except csv.Error as error:
             raise ValueError(
-                f"{self.name}, line {line}: a quote is out of place ({error}). {QUOTES}"
+                f"{self.name}, line {line}: a quote is out of place ({error}). {QUOTE_ADVICE}"
             ) from None
 
     def _kept(self, text: str, notes: dict[str, str]) -> Iterator[tuple[int, list[str]]]:
+        """Yield the line and cells of each datapoint. The usual row needs no call of `_fit`."""
         width = len(self.header)
         start = self.header[0] if width > 1 else None
         for line, cells in self.numbered(text):
@@ -115,21 +116,20 @@ class Rows:
             return False
         if any(filled[width:]):
             single = width == 1 and self.dialect.delimiter != "\t"
+            hint = " If the file has one column, pass --delimiter tab." if single else ""
             raise ValueError(
                 f"{where} has {len(cells)} cells, but the header has {width}. Put quotes around a "
                 f"cell that holds {self.dialect.delimiter!r}, or see --delimiter and --header."
-                + " If the file has one column, pass --delimiter tab."
-                * single
+                + hint
             )
         if len(cells) < width:
             notes.setdefault("short", f"Short rows end in missing values, as at {where}.")
         cells[:] = cells[:width] + [""] * (width - len(cells))
         return True
 
-    def read(self) -> Noted:
+    def read(self) -> Table:
         """Return the columns, with None for an empty cell and an empty string for `""`."""
-        table = Noted()
-        table.notes |= self.notes
+        table = Table(notes=dict(self.notes))
         text, marks = self.dialect.mark_empty(self.text)
         rows = [cells for _, cells in self._kept(text, table.notes)]
         columns = zip(*rows, strict=True) if rows else [()] * len(self.header)

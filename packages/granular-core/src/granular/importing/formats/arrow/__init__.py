@@ -9,42 +9,36 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
-from bagfile import limits
-from bagfile.columns import AnyPath, is_local
-from granular.importing.formats.common import (
-    SPLITS,
-    SourceError,
-    has_extension,
-    holds,
-    library,
-    reading,
-)
+from bagfile import limits, require
+from bagfile.storage import AnyPath, local_path
+from granular.importing.formats._binary_files import SourceError, reading
+from granular.importing.formats._file_names import SPLITS, has_child, has_extension
 from granular.importing.importer import (
     Chunk,
+    ColumnName,
     File,
     Importer,
-    Name,
-    Noted,
     Option,
     Skipped,
+    Table,
     distinct,
 )
 
 if TYPE_CHECKING:
-    from granular.importing.formats.arrow_columns import Column, Fetch
+    from granular.importing.formats.arrow.conversion import Fetch, LazyColumn
 
 _FORMAT = "Parquet or Arrow"
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _HUB_SHARD = re.compile(r"([^/]+)-\d{5}-of-\d{5}[^/]*$")
 
 
-def _is_saved(path: AnyPath) -> bool:
-    """Tell whether `save_to_disk` wrote this folder."""
-    single = holds(path, "state.json") and holds(path, "dataset_info.json")
-    return single or holds(path, "dataset_dict.json")
+def _is_hugging_face_folder(path: AnyPath) -> bool:
+    """Tell whether `save_to_disk` of Hugging Face's datasets wrote this folder."""
+    single = has_child(path, "state.json") and has_child(path, "dataset_info.json")
+    return single or has_child(path, "dataset_dict.json")
 
 
-def _listed(folder: File, index: str, key: str) -> list[File]:
+def _listed_files(folder: File, index: str, key: str) -> list[File]:
     with reading(f"{folder.name}/{index}", "JSON"), (folder.path / index).open("rb") as handle:
         entries = json.load(handle)[key]
         names = [entry if isinstance(entry, str) else entry["filename"] for entry in entries]
@@ -66,27 +60,27 @@ def _refuse_delta(file: File) -> None:
 
 
 def _tables(file: File) -> Iterator[tuple[File, dict[str, Any]]]:
-    """Yield each file of rows, with the columns that its place gives all of them."""
-    if not _is_saved(file.path):
-        if is_local(file.path):
+    """Yield each file of rows, with the constant columns that its path gives, as `year=2020`."""
+    if not _is_hugging_face_folder(file.path):
+        if local_path(file.path):
             _refuse_delta(file)
         pairs = (part.partition("=") for part in file.name.split("/")[:-1])
         texts = {unquote(key): unquote(text) for key, equals, text in pairs if equals}
         yield file, {key: None if text == _HIVE_NULL else text for key, text in texts.items()}
     elif (file.path / "dataset_dict.json").exists():
-        for split in _listed(file, "dataset_dict.json", "splits"):
-            for table in _listed(split, "state.json", "_data_files"):
+        for split in _listed_files(file, "dataset_dict.json", "splits"):
+            for table in _listed_files(split, "state.json", "_data_files"):
                 yield table, {"split": split.path.name}
     else:  # It may also hold caches, which are no part of it.
-        yield from ((table, {}) for table in _listed(file, "state.json", "_data_files"))
+        yield from ((table, {}) for table in _listed_files(file, "state.json", "_data_files"))
 
 
 def _root(file: File) -> pathlib.Path | None:
     """Return the folder that the user gave, or that of the file that they gave."""
-    if not is_local(file.path):
+    if not (path := local_path(file.path)):
         return None
     depth = file.name.count("/")
-    return file.path if not depth and file.path.is_dir() else file.path.parents[depth]
+    return path if not depth and path.is_dir() else path.parents[depth]
 
 
 def _fetch(origin: str, bases: list[pathlib.Path], roots: list[pathlib.Path], name: str) -> bytes:
@@ -104,18 +98,26 @@ def _fetch(origin: str, bases: list[pathlib.Path], roots: list[pathlib.Path], na
     )
 
 
-def _columns(batch: Any, constants: dict[str, Any], fetch: "Fetch") -> "dict[Name, Column]":
+def _columns(
+    batch: Any, constants: dict[str, Any], fetch: "Fetch"
+) -> "dict[ColumnName, LazyColumn]":
+    """Return a batch's columns, and then those that its features and its path add."""
     import pyarrow as pa
 
-    from granular.importing.formats.arrow_columns import convert, is_media, kind_of, plain
+    from granular.importing.formats.arrow.conversion import (
+        convert,
+        decoded,
+        feature_class,
+        is_media,
+    )
 
     described = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}"))
     features = described.get("info", {}).get("features") or {}
     columns, added = [], []
-    for name, array in zip(batch.schema.names, map(plain, batch.columns), strict=True):
+    for name, array in zip(batch.schema.names, map(decoded, batch.columns), strict=True):
         feature: Any = features.get(name)
         columns.append((name, convert(array, feature, fetch)))
-        if kind_of(feature) == "ClassLabel":
+        if feature_class(feature) == "ClassLabel":
             numbers = pa.array(range(len(feature["names"])), array.type)
             places = pa.compute.index_in(array, numbers)  # None for -1, which is no label.
             added.append((f"{name}_name", pa.array(feature["names"], pa.string()).take(places)))
@@ -135,9 +137,9 @@ def _pack(batch: Any) -> Any:
     """Copy a batch for another process. Pickling a slice would take all of its parent along."""
     import pyarrow as pa
 
-    from granular.importing.formats.arrow_columns import plain
+    from granular.importing.formats.arrow.conversion import decoded
 
-    arrays = list(map(plain, batch.columns))
+    arrays = list(map(decoded, batch.columns))
     batch = pa.record_batch(arrays, batch.schema.names, metadata=batch.schema.metadata)
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, batch.schema) as writer:
@@ -151,7 +153,7 @@ class _Values(Sequence[Any]):
 
     origin: str
     length: int
-    column: "Column"
+    column: "LazyColumn"
 
     @cached_property
     def _values(self) -> list[Any]:
@@ -182,12 +184,11 @@ def _notes(schema: Any) -> dict[str, str]:
     return notes
 
 
-def _read(origin: str, packed: Any, constants: dict[str, Any], fetch: "Fetch") -> Noted:
+def _read(origin: str, packed: Any, constants: dict[str, Any], fetch: "Fetch") -> Table:
     import pyarrow as pa
 
     batch = pa.ipc.open_stream(packed).read_next_batch()
-    table = Noted()
-    table.notes = _notes(batch.schema)
+    table = Table(notes=_notes(batch.schema))
     for name, column in _columns(batch, constants, fetch).items():
         table[name] = _Values(origin, len(batch), column)
     return table
@@ -200,8 +201,8 @@ def _split_of(name: str) -> str | None:
     return next((part for part in parts if part.lower() in SPLITS), None)
 
 
-def _settle(tables: list[tuple[File, dict[str, Any]]]) -> None:
-    """Give the columns from files' names the types and meaning that only all of them tell."""
+def _finish_constants(tables: list[tuple[File, dict[str, Any]]]) -> None:
+    """Make a partition an integer if it is one in every file, and add `split` if splits differ."""
     for key in {key for _, constants in tables for key in constants} - {"split"}:
         places = [constants for _, constants in tables if constants.get(key) is not None]
         if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", place[key]) for place in places):
@@ -214,9 +215,9 @@ def _settle(tables: list[tuple[File, dict[str, Any]]]) -> None:
 
 
 def _split(files: Sequence[File], media_root: Any = None) -> Iterator[Chunk | Skipped]:
-    library("pyarrow", _FORMAT)
-    from granular.importing.formats.arrow_batches import read_batches
-    from granular.importing.formats.arrow_columns import has_paths
+    require("pyarrow", f"import {_FORMAT}")
+    from granular.importing.formats.arrow.batches import read_batches
+    from granular.importing.formats.arrow.conversion import has_paths
 
     asked = [] if media_root is None else [pathlib.Path(media_root).absolute()]
     tables: list[tuple[File, dict[str, Any]]] = []
@@ -226,9 +227,9 @@ def _split(files: Sequence[File], media_root: Any = None) -> Iterator[Chunk | Sk
         else:
             tables += _tables(file)
     roots = [*asked, *dict.fromkeys(filter(None, map(_root, files)))]
-    _settle(tables)
+    _finish_constants(tables)
     for file, constants in tables:
-        beside = [file.path.parent] if is_local(file.path) else []
+        beside = [file.path.parent] if local_path(file.path) else []
         fetch = partial(_fetch, file.name, [*asked, *beside, *roots], roots)
         start = 1
         with reading(file.name, _FORMAT):
@@ -248,11 +249,11 @@ def _claims_parquet(path: AnyPath) -> bool:
 
 
 def _claims_arrow(path: AnyPath) -> bool:
-    return has_extension(path, ("arrow", "arrows", "feather", "ipc")) or _is_saved(path)
+    return has_extension(path, ("arrow", "arrows", "feather", "ipc")) or _is_hugging_face_folder(
+        path
+    )
 
 
 _OPTIONS = [Option("media_root", "a folder of the media files for which rows have only a path")]
-IMPORTERS = [
-    Importer("parquet", claims=_claims_parquet, split=_split, options=_OPTIONS),
-    Importer("arrow", claims=_claims_arrow, split=_split, options=_OPTIONS),
-]
+PARQUET = Importer("parquet", claims=_claims_parquet, split=_split, options=_OPTIONS)
+ARROW = Importer("arrow", claims=_claims_arrow, split=_split, options=_OPTIONS)

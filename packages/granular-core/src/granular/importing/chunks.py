@@ -1,0 +1,66 @@
+"""Read an importer's chunk as columns, and check what it gave. Both passes start here."""
+
+import reprlib
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+from granular.importing.importer import Chunk, ColumnName, Table
+
+MAX_COLUMNS = 10_000
+
+_repr = reprlib.Repr()
+_repr.maxstring = _repr.maxother = 60
+short_repr = _repr.repr
+
+
+class Contents(NamedTuple):
+    """A chunk's wanted columns, the names of some of the others, and the importer's notes."""
+
+    length: int
+    columns: dict[ColumnName, Sequence[Any]]
+    ignored: Sequence[ColumnName]
+    notes: Mapping[str, str]
+
+
+def read_columns(chunk: Chunk, wanted: Callable[[ColumnName], bool]) -> Contents:
+    """Read a chunk, whether it gives a dict for each row or a list for each column."""
+    try:
+        table = chunk.read()
+        rows = [] if isinstance(table, Mapping) else list(table)
+    except Exception as error:
+        if chunk.origin not in str(error):  # A plugin's error may not say where it was.
+            error.add_note(f"(while reading {chunk.origin})")
+        raise
+    names = dict.fromkeys(table if isinstance(table, Mapping) else chain.from_iterable(rows))
+    for name in names:
+        if not isinstance(name[0] if isinstance(name, tuple) else name, str):
+            raise TypeError(f"{chunk.origin}: a column's name must be text, not {name!r}.")
+    kept = list(filter(wanted, names))
+    require_few_columns(len(kept), chunk.origin)
+    if isinstance(table, Mapping):
+        lengths = set(map(len, table.values())) or {chunk.length or 0}
+        columns = {name: table[name] for name in kept}
+    else:
+        lengths = {len(rows)}
+        columns = {name: [row.get(name) for row in rows] for name in kept}
+    if len(lengths) > 1:
+        raise ValueError(f"{chunk.where(0)}: the importer gave columns of different lengths.")
+    ignored = [name for name in names if name not in columns][:50]
+    notes = table.notes if isinstance(table, Table) else {}
+    return Contents(lengths.pop(), columns, ignored, notes)
+
+
+def require_few_columns(count: int, origin: str) -> None:
+    """Refuse more columns than a dataset can sensibly have files for."""
+    if count > MAX_COLUMNS:
+        raise ValueError(
+            f"{origin} brings the columns to more than {MAX_COLUMNS:,}, and each needs files of "
+            "its own. Pick some with --keys."
+        )
+
+
+def media_type(chunk: Chunk, name: ColumnName) -> str | None:
+    """Return a column's type, without suffixes, if it holds media files to store as they are."""
+    base = chunk.types.get(name, "").rstrip("?[]")
+    return base if base in ("image", "audio", "video") else None

@@ -1,0 +1,31 @@
+"""What the name of a file or folder says about its content."""
+
+from collections.abc import Container
+
+from bagfile.storage import AnyPath, local_path
+
+_EXTENSIONS = {
+    "image": "jpg jpeg jpe jfif png webp gif bmp tif tiff pbm pgm ppm pnm",
+    "audio": "wav flac mp3 ogg oga opus m4a aif aiff aifc",
+    "video": "mp4 m4v mov webm mkv avi",
+}
+MEDIA = {extension: name for name, known in _EXTENSIONS.items() for extension in known.split()}
+"""The type for a file with each extension. The type itself goes by the file's bytes."""
+SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing", "eval"}
+"""The names of folders and files that make the key `split`."""
+
+
+def extension(name: str) -> str:
+    """Return what follows the last dot of a name, in lower case."""
+    return name.rpartition(".")[2].lower() if "." in name else ""
+
+
+def has_extension(path: AnyPath, extensions: Container[str]) -> bool:
+    """Tell whether this is a file with one of the extensions. Spark gives folders such names."""
+    return extension(path.name) in extensions and not (local_path(path) and path.is_dir())
+
+
+def has_child(path: AnyPath, name: str) -> bool:
+    """Tell whether this is a folder that holds `name`."""
+    # Every path is asked about, and in a store the look would cost a request for each image.
+    return extension(path.name) not in MEDIA and bool((path / name).exists())

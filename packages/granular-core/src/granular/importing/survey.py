@@ -1,0 +1,147 @@
+"""The first pass: look at every row, and plan the keys and types that hold all of them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from granular.codecs import encoders, find_encoder
+from granular.importing import naming
+from granular.importing.chunks import media_type, read_columns, require_few_columns, short_repr
+from granular.importing.encode import encode_column
+from granular.importing.importer import Chunk, ColumnName, Skipped
+from granular.importing.inference import from_text, from_values
+from granular.importing.inference.decide import ColumnFacts, Example, float_notes, plan_column
+from granular.importing.inference.kinds import Kind, Value
+from granular.importing.options import ImportOptions, split_dtype
+from granular.importing.plan import MAX_LISTED, ColumnPlan, Plan
+
+
+@dataclass
+class ChunkSurvey:
+    """What a worker found in one chunk."""
+
+    length: int  # Without the broken rows.
+    # For each column and each kind of value in it: the first such row, and that value's repr.
+    kinds: dict[ColumnName, dict[Kind, tuple[int, str]]]
+    ignored: Sequence[ColumnName]  # Columns that `--keys` leaves out.
+    notes: Mapping[str, str] = field(default_factory=dict)
+    broken: dict[int, str] = field(default_factory=dict)  # Why each such row's media is.
+
+
+def survey_chunk(chunk: Chunk, options: ImportOptions) -> ChunkSurvey:
+    """Find the kinds of value in each column, and raise what storing them would raise."""
+
+    def wanted(name: ColumnName) -> bool:
+        return options.keys is None or naming.may_become(name, options.keys)
+
+    declared = dict.fromkeys(filter(wanted, chunk.types))
+    if chunk.length is not None and not any(media_type(chunk, name) for name in declared):
+        ignored = [name for name in chunk.types if name not in declared]
+        return ChunkSurvey(chunk.length, {name: {} for name in declared}, ignored)
+    contents = read_columns(chunk, wanted)
+    survey = ChunkSurvey(contents.length, {}, contents.ignored, contents.notes)
+    for name in contents.columns | declared:
+        values = options.mark_missing(contents.columns.get(name, [None] * contents.length))
+        first_rows: Mapping[Kind, int]
+        if name in declared:
+            gaps = [row for row, value in enumerate(values) if value is None]
+            first_rows = {Value.MISSING: gaps[0]} if gaps else {}
+        elif chunk.text:
+            first_rows = from_text.find_kinds(values, options.decimal_comma)
+        else:
+            first_rows = from_values.find_kinds(values)
+        survey.kinds[name] = {k: (row, short_repr(values[row])) for k, row in first_rows.items()}
+        _try_encoding(chunk, name, values, options)
+        survey.broken |= _find_broken_media(chunk, name, values, options)
+    survey.length -= len(survey.broken)
+    return survey
+
+
+def _try_encoding(
+    chunk: Chunk, name: ColumnName, values: Sequence[Any], options: ImportOptions
+) -> None:
+    """Encode a column whose type may not fit it, so as to fail before anything is written."""
+    if isinstance(name, str) and name in options.types:
+        type_name, dtype = split_dtype(options.types[name])
+        column = ColumnPlan(name, name, type_name.removesuffix("?") + "?", True, dtype)
+        encode_column(chunk, column, values, options)
+    elif chunk.types.get(name) == "msgpack":  # JSON has numbers that msgpack does not.
+        encode_column(chunk, ColumnPlan(name, "", "msgpack?"), values, options)
+
+
+def _find_broken_media(
+    chunk: Chunk, name: ColumnName, values: Sequence[Any], options: ImportOptions
+) -> dict[int, str]:
+    """Decode a column's media files, if it has any, and return why each row that fails does so."""
+    if not (media := media_type(chunk, name)):
+        return {}
+    if isinstance(name, str) and {name, *naming.to_keys([name]).values()} & options.types.keys():
+        return {}  # The user's type decides what is sound.
+    check = find_encoder(media, encoders).encode  # Given a file's bytes, it decodes them.
+    broken = {}
+    for row, value in enumerate(values):
+        try:
+            for file in value if type(value) is list else [value]:
+                if type(file) is bytes:
+                    check(file)
+        except ValueError as error:
+            broken[row] = f"column {naming.spelling(name)!r}: {str(error).rstrip('.')}"
+            if not options.skip_broken:
+                raise ValueError(
+                    f"{chunk.where(row)}, {broken[row]}. Repair or remove it, or pass "
+                    "--skip-broken to leave such datapoints out."
+                ) from None
+    return broken
+
+
+class Survey:
+    """Adds up the surveys of all chunks, in order, into `plan`."""
+
+    def __init__(self, options: ImportOptions) -> None:
+        self.plan = Plan()
+        self._options = options
+        self._columns: dict[ColumnName, ColumnFacts] = {}
+        self._ignored: dict[ColumnName, None] = {}
+        self._notes: dict[str, str] = {}
+
+    def add(self, chunk: Chunk, found: ChunkSurvey) -> None:
+        """Count the next chunk."""
+        plan = self.plan
+        for row, reason in sorted(found.broken.items()):
+            plan.broken.setdefault(str(len(plan.counts)), []).append(row)
+            plan.skip(Skipped(chunk.where(row), reason))
+        plan.counts.append(found.length)
+        plan.length += found.length
+        for topic, note in found.notes.items():
+            self._notes.setdefault(topic, note)
+        if len(self._ignored) < MAX_LISTED:
+            self._ignored |= dict.fromkeys(found.ignored)
+        for name, kinds in found.kinds.items():
+            facts = self._columns.setdefault(name, ColumnFacts())
+            facts.rows += found.length
+            if name in chunk.types:
+                facts.declared_types.setdefault(chunk.types[name], chunk.origin)
+            for kind, (row, value) in kinds.items():
+                if kind is Value.MISSING:
+                    facts.has_missing = True
+                elif kind not in facts.kinds:
+                    facts.kinds[kind] = Example(chunk.where(row), value)
+        require_few_columns(len(self._columns), chunk.origin)
+
+    def finish(self) -> Plan:
+        """Decide each key and its type."""
+        plan, options, columns = self.plan, self._options, self._columns
+        plan.notes = list(self._notes.values())
+        # Spreadsheets save columns that were once touched, with no name and no value.
+        keys = naming.to_keys(n for n in columns if naming.spelling(n) or not columns[n].is_blank)
+        if options.keys is not None:
+            picked = naming.look_up(options.keys, keys, self._ignored, "--keys")
+            keys = {name: key for name, key in keys.items() if name in picked}
+        forced = naming.look_up(options.types, keys, (), "--type")
+        for name, key in keys.items():
+            facts = columns[name]
+            facts.has_missing |= facts.rows < plan.length
+            chosen = options.types[forced[name]] if name in forced else None
+            plan.columns.append(plan_column(name, key, facts, chosen, plan.notes))
+        plan.notes += float_notes(plan.columns, columns, other_delimiter="delimiter" in self._notes)
+        return plan
