@@ -1,16 +1,6 @@
-"""The `granular` command. It is a package apart, so that `granular --help` imports no NumPy.
-
-A subcommand is a line in `COMMANDS` and a module in this package, imported only when it is run:
-
-- The module's docstring is its `--help` text, and ends with `example:` and some commands.
-- `add_arguments(parser)` declares its arguments. Import nothing heavy for that: reach the work
-  as `tools.name(...)`, which loads on first use.
-- `run(args)` does the work. It prints with `terminal.say`, draws with `terminal.progress`, and
-  fails by raising: the error becomes one line on stderr.
-"""
+"""The `granular` command. It is a package apart, so that `granular --help` imports no NumPy."""
 
 import argparse
-import importlib
 import io
 import os
 import signal
@@ -18,19 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from granular_cli import terminal
-
-# From each command to its module and its line in `granular --help`.
-COMMANDS = {
-    "import": ("importing", "make a dataset of files"),
-    "info": ("summary", "print a dataset's length, keys and sizes"),
-    "show": ("showing", "print one datapoint"),
-    "view": ("viewing", "show a dataset on a page in your browser"),
-    "verify": ("verifying", "check everything, and copy what is sound"),
-    "export": ("exporting", "write a dataset as JSON Lines or Parquet"),
-    "index": ("indexing", "write a sharded dataset's list of shards"),
-    "codecs": ("installed", "list the types and import formats"),
-}
+from granular_cli import commands, terminal
 
 _DESCRIPTION = """Import, check and look at Granular datasets.
 
@@ -70,17 +48,19 @@ def _parser(prog: str, text: str | None) -> _Parser:
 
 def _run(argv: Sequence[str]) -> int:
     if argv[:1] == ["--version"]:
-        terminal.say(importlib.import_module("granular").__version__)
+        import granular
+
+        terminal.say(granular.__version__)
         return 0
-    if not argv or argv[0] not in COMMANDS:
+    if not argv or argv[0] not in commands.COMMANDS:
         parser = _parser("granular", _DESCRIPTION)
         parser.add_argument("--version", action="store_true", help="print the version and exit")
         choices = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-        for name, (_, summary) in COMMANDS.items():
+        for name, summary in commands.COMMANDS.items():
             choices.add_parser(name, help=summary)
         parser.parse_args(argv)
         parser.error("the command must come first")
-    command = importlib.import_module(f"granular_cli.{COMMANDS[argv[0]][0]}")
+    command = commands.load(argv[0])
     parser = _parser(f"granular {argv[0]}", command.__doc__)
     command.add_arguments(parser)
     return command.run(parser.parse_args(argv[1:])) or 0
@@ -113,7 +93,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             if os.environ.get("GRANULAR_TRACEBACK"):
                 raise
             status, message = _explain(error)
-            terminal.complain(terminal.conceal(message, words))
+            terminal.complain(terminal.hide_secrets(message, words))
         else:
             terminal.show_warnings()
     return status

@@ -6,10 +6,11 @@ import logging
 import os
 import re
 import sys
-import time
+import threading
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 # Warnings wait until the command has worked, so that a failure is one line.
 _warnings: dict[str, None] = {}
@@ -22,7 +23,7 @@ _UNSAFE = {*map(chr, range(0x202A, 0x202F)), *map(chr, range(0x2066, 0x206A))}
 _SECRET = re.compile(r"(?<=://)(?:[^/:]*:(?!\d+/).*|[^/]*)@|\?.*", re.DOTALL)
 
 
-def clean(text: str) -> str:
+def escape(text: str) -> str:
     """Spell out the characters that a terminal would obey, line breaks included."""
     if text.isprintable():
         return text
@@ -34,12 +35,12 @@ def clean(text: str) -> str:
 
 def say(line: str = "") -> None:
     """Print one line, which may hold anyone's text."""
-    print(clean(line), flush=True)
+    print(escape(line), flush=True)
 
 
 def table(rows: Sequence[Sequence[str]]) -> None:
     """Print rows in aligned columns."""
-    cells = [[clean(cell) for cell in row] for row in rows]
+    cells = [[escape(cell) for cell in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         padded = (c + " " * (width - _width(c)) for c, width in zip(row, widths, strict=True))
@@ -51,17 +52,17 @@ def _width(text: str) -> int:
     return len(text) + wide - sum(bool(unicodedata.combining(c)) for c in text)
 
 
-def place(argument: str) -> str:
+def without_secrets(argument: str) -> str:
     """Write a path or URL as the user gave it, but for a URL's credentials and query."""
     return _SECRET.sub("", argument) if "://" in argument else argument
 
 
-def conceal(message: str, arguments: Sequence[str]) -> str:
+def hide_secrets(message: str, arguments: Sequence[str]) -> str:
     """Drop the credentials of any URL among the arguments, which argparse would quote."""
     for argument in arguments:
         if url := re.search(r"\w+://.*", argument, re.DOTALL):
             for spelling in repr(url[0])[1:-1], url[0]:
-                message = message.replace(spelling, place(spelling))
+                message = message.replace(spelling, without_secrets(spelling))
     return message
 
 
@@ -71,42 +72,31 @@ def count(number: int, noun: str) -> str:
 
 
 @contextlib.contextmanager
-def progress(
-    label: str, unit: Callable[[int], str] = "{:,}".format
-) -> Iterator[Callable[[int, int | None], None] | None]:
+def progress(label: str, unit: str) -> Iterator[Callable[[int, int | None], None] | None]:
     """Give the `progress` argument of a tool: None, unless stderr is a terminal.
 
-    The bar appears once the work has taken a moment, and is wiped at the end. For bytes, pass
-    `unit=size_text`.
+    The bar appears once the work has taken a moment, and is wiped at the end. It counts `unit`,
+    such as "rows", or "B" for bytes.
     """
     if not sys.stderr.isatty():
         yield None
         return
-    start = last = time.monotonic()
-    drawn = 0
+    from tqdm import tqdm  # type: ignore[import-untyped]
 
-    def draw(done: int, total: int | None) -> None:
-        nonlocal last, drawn
-        if (now := time.monotonic()) - last < _PAUSE:
-            return
-        line = f"{label} {unit(done)}"
-        if total:
-            share = min(done / total, 1)
-            line = f"{label} [{'#' * int(20 * share):20}] {int(100 * share)}%"
-            line += f"  {unit(done)} of {unit(total)}"
-            if share:
-                minutes, seconds = divmod(round((now - start) * (1 - share) / share), 60)
-                line += f"  {minutes}:{seconds:02} left"
-        columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-        line = line.ljust(drawn)[: columns - 1]
-        last, drawn = now, len(line)
-        print(f"\r{line}", end="", file=sys.stderr, flush=True)
+    # By default tqdm starts a thread, and makes a lock for processes, which can start a process.
+    tqdm.monitor_interval = 0
+    tqdm.set_lock(threading.RLock())
+    # It would also draw nothing on a terminal that reports no size, as a container's may.
+    sized = all(os.get_terminal_size(sys.stderr.fileno()))
+    look: dict[str, Any] = {"dynamic_ncols": True} if sized else {"ncols": 79, "nrows": 24}
+    look |= {"unit": unit, "unit_scale": True} if unit == "B" else {"unit": f" {unit}"}
+    with tqdm(desc=label, leave=False, delay=_PAUSE, mininterval=_PAUSE, miniters=0, **look) as bar:
 
-    try:
+        def draw(done: int, total: int | None) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
         yield draw
-    finally:
-        if drawn:
-            print(f"\r{' ' * drawn}\r", end="", file=sys.stderr, flush=True)
 
 
 def describe(error: BaseException) -> str:
@@ -125,7 +115,7 @@ def complain(message: str) -> None:
     """Print one line on stderr."""
     line = " ".join(part.strip(" ") for part in message.split("\n"))
     with contextlib.suppress(OSError):
-        print(f"granular: {clean(line)}", file=sys.stderr, flush=True)
+        print(f"granular: {escape(line)}", file=sys.stderr, flush=True)
 
 
 def show_warnings() -> None:

@@ -8,12 +8,14 @@ example:
 """
 
 import argparse
+import itertools
 import json
 from collections.abc import Iterator
 from typing import Any
 
 import granular
 from granular import tools
+from granular.codecs import TypeName
 from granular.utils import size_text
 from granular_cli import terminal
 
@@ -30,11 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Print the datapoint."""
-    from granular.tools import jsonable
-
     datapoint = tools.show(args.dataset, args.index, keys=args.keys)
     if args.json:
-        terminal.say(json.dumps(jsonable(datapoint, lossy=True)))
+        terminal.say(json.dumps(tools.jsonable(datapoint, lossy=True)))
     else:
         terminal.table([[key, _brief(value, 0)] for key, value in datapoint.items()])
 
@@ -46,25 +46,24 @@ def _brief(value: Any, depth: int) -> str:
     if isinstance(value, bytes):
         if hasattr(value, "type"):
             return _media(value, value.type)
-        return f"{value[:40]!r}{'...' * (len(value) > 40)} ({size_text(len(value))})"
-    if isinstance(value, list | tuple | dict):
-        if isinstance(value, dict):
-            pairs = (f"{_brief(k, depth + 1)}: {_brief(v, depth + 1)}" for k, v in value.items())
-            return f"{{{_some(pairs, len(value), depth)}}}"
+        return f"{value[:40]!r}{'...' if len(value) > 40 else ''} ({size_text(len(value))})"
+    if isinstance(value, dict):
+        pairs = (f"{_brief(k, depth + 1)}: {_brief(v, depth + 1)}" for k, v in value.items())
+        return f"{{{_some(pairs, len(value), depth)}}}"
+    if isinstance(value, list | tuple):
         return f"[{_some((_brief(item, depth + 1) for item in value), len(value), depth)}]"
-    text, most = str(value), _MAX_TEXT >> 2 * bool(depth)
+    text, most = str(value), _MAX_TEXT // 4 if depth else _MAX_TEXT
     shown = repr(text[:most]) if isinstance(value, str) else text[:most]
     return f"{shown}... ({len(text):,} characters)" if len(text) > most else shown
 
 
 def _some(items: Iterator[str], total: int, depth: int = 0) -> str:
-    shown = [next(items) for _ in range(min(total, _MAX_ITEMS >> depth) * (depth < _MAX_DEPTH))]
+    """Join the first items, half as many at each depth, and say if there are more."""
+    shown = list(itertools.islice(items, _MAX_ITEMS >> depth if depth < _MAX_DEPTH else 0))
     return ", ".join([*shown, f"... {total:,} in all"] if total > len(shown) else shown)
 
 
 def _media(data: bytes, type_name: str) -> str:
-    from granular.codecs import TypeName
-
     text = f"{type_name} file, {size_text(len(data))}"
     # A video, or a long sound, would take too long to decode for its shape alone.
     if TypeName(type_name).media == "video" or len(data) > 1 << 24:

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 import granular
-from granular_cli import COMMANDS, main, terminal
+from granular_cli import main, terminal
+from granular_cli.commands import COMMANDS
 
 GRANULAR = [sys.executable, "-m", "granular"]
 HOSTILE = "\x1b]0;title\x07\x9b2J\r\u202e\x7f é日本"
@@ -76,7 +77,7 @@ def test_each_command_has_an_example_and_fails_in_one_line(name, tmp_path, capsy
 def test_a_file_is_not_taken_for_a_dataset(capsys):
     for name, *rest in ["info"], ["show", "0"], ["verify"], ["export", "-"], ["index"], ["view"]:
         assert main([name, __file__, *rest]) == 1
-        assert "'granular import' makes one" in capsys.readouterr().err
+        assert "'granular import'" in capsys.readouterr().err
 
 
 def test_stored_text_cannot_command_the_terminal(dataset, capsys):
@@ -136,8 +137,10 @@ def test_a_full_disk_is_one_line_and_leaves_no_file(dataset, tmp_path):
 
 
 @posix
-def test_progress_is_drawn_at_a_terminal_and_wiped(dataset, monkeypatch):
+@pytest.mark.parametrize("size", [(24, 100), (0, 0)])
+def test_progress_is_drawn_at_a_terminal_and_wiped(dataset, monkeypatch, size):
     ours, theirs = os.openpty()
+    pytest.importorskip("termios").tcsetwinsize(theirs, size)
     with open(theirs, "w") as screen, monkeypatch.context() as patch:
         patch.setattr(sys, "stderr", screen)
         patch.setattr(terminal, "_PAUSE", 0)
@@ -147,7 +150,7 @@ def test_progress_is_drawn_at_a_terminal_and_wiped(dataset, monkeypatch):
         while more := os.read(ours, 4096):
             drawn += more
     os.close(ours)
-    assert b"\rMeasuring keys [" in drawn and b"1 of 2" in drawn and drawn.endswith(b" \r")
+    assert b"\rMeasuring:  50%" in drawn and b"1/2" in drawn and drawn.endswith(b" \r")
 
 
 def test_progress_is_not_drawn_into_a_pipe(dataset, monkeypatch, capsys):

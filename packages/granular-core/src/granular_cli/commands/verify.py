@@ -11,16 +11,12 @@ example:
 import argparse
 import dataclasses
 import json
-from typing import TYPE_CHECKING
 
 import granular
 from granular import tools
-from granular.utils import size_text
+from granular.datasets import Damage, Report
 from granular_cli import terminal
-from granular_cli.terminal import count, place, say
-
-if TYPE_CHECKING:
-    from granular.datasets import Damage, Report
+from granular_cli.terminal import count, say, without_secrets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     """Print the report, and fail unless it is clean."""
     decoders = None if args.no_decode else granular.decoders
-    with terminal.progress("Verifying", size_text) as progress:
+    with terminal.progress("Verifying", "B") as progress:
         report = tools.verify(
             args.dataset, copy_to=args.copy_to, decoders=decoders, progress=progress
         )
@@ -55,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
         if args.copy_to is None:
             remedy += ", or keep what is sound with --copy-to"
         raise ValueError(
-            f"{place(args.dataset)} is damaged: {faults}, in {report.damaged:,} of its "
+            f"{without_secrets(args.dataset)} is damaged: {faults}, in {report.damaged:,} of its "
             f"{count(report.length, 'known datapoint')}. {remedy}."
         )
     for key, reason in report.undecoded.items():
@@ -65,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
         )
 
 
-def _print(report: "Report", args: argparse.Namespace) -> None:
+def _print(report: Report, args: argparse.Namespace) -> None:
     for damage in report.damage:
         say(_line(damage))
     if report.unlisted:
@@ -77,7 +73,7 @@ def _print(report: "Report", args: argparse.Namespace) -> None:
     for note in report.notes:
         say(note)
     if report.copied is not None:
-        say(f"Copied {count(report.copied, 'sound datapoint')} to {place(args.copy_to)}.")
+        say(f"Copied {count(report.copied, 'sound datapoint')} to {without_secrets(args.copy_to)}.")
     elif args.copy_to is not None:
         say("Nothing was copied, as no spec is left.")
     if report.ok:
@@ -85,7 +81,7 @@ def _print(report: "Report", args: argparse.Namespace) -> None:
         say(f"Checked {count(report.length, 'datapoint')}: all sound.{undecoded}")
 
 
-def _line(damage: "Damage") -> str:
+def _line(damage: Damage) -> str:
     indices, places = damage.indices, []
     if indices:
         one = len(indices) == 1

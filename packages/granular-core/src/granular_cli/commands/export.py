@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     on_screen = piped and sys.stdout.isatty()
     if on_screen and args.format == "parquet":
         raise ValueError("Parquet is not text. Name a file, or redirect the output.")
-    with terminal.progress("Exporting") as progress:
+    with terminal.progress("Exporting", "rows") as progress:
         rows = tools.export(
             args.dataset,
             sys.stdout.buffer if piped else args.file,
@@ -46,4 +46,6 @@ def run(args: argparse.Namespace) -> None:
             progress=None if on_screen else progress,
         )
     if not piped:
-        terminal.say(f"Wrote {terminal.count(rows, 'row')} to {terminal.place(args.file)}.")
+        terminal.say(
+            f"Wrote {terminal.count(rows, 'row')} to {terminal.without_secrets(args.file)}."
+        )

@@ -11,14 +11,17 @@ example:
 
 import argparse
 import contextlib
+import csv
 import re
 from typing import Any
 
 from granular import tools
+from granular.importing import installed_importers
 from granular_cli import terminal
 from granular_cli.terminal import count, say
 
-_SHOWN = 10
+_SHOWN = 10  # How many of the skipped things are printed.
+_FORMAT_OPTION = "format option "  # Keeps an importer's options apart from ours in the namespace.
 
 
 def _size(text: str) -> int:
@@ -35,15 +38,11 @@ def _pair(text: str) -> tuple[str, str]:
 
 
 def _keys(text: str) -> list[str]:
-    import csv
-
     return next(csv.reader([text], skipinitialspace=True), [])
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments, and those of every installed importer."""
-    from granular.importing import installed_importers
-
     importers = installed_importers().usable
     add = parser.add_argument
     add("source", metavar="SRC", nargs="+", help="files or folders, or their URLs")
@@ -69,7 +68,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             how |= {"action": "append"} if option.parse is list else {"type": option.parse}
         text = f"{', '.join(users)}: {option.help}".replace("%", "%%")
         with contextlib.suppress(argparse.ArgumentError):  # A plugin cannot take one of ours.
-            group.add_argument(f"--{name.replace('_', '-')}", dest=f"own {name}", help=text, **how)
+            group.add_argument(
+                f"--{name.replace('_', '-')}", dest=_FORMAT_OPTION + name, help=text, **how
+            )
 
 
 def _report(found: "tools.Imported") -> None:
@@ -88,15 +89,19 @@ def _report(found: "tools.Imported") -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Import, and say what was found and done."""
-    options = {name[4:]: value for name, value in vars(args).items() if name.startswith("own ")}
+    options = {
+        name.removeprefix(_FORMAT_OPTION): value
+        for name, value in vars(args).items()
+        if name.startswith(_FORMAT_OPTION) and value is not None
+    }
     with contextlib.ExitStack() as bars:
-        draw = bars.enter_context(terminal.progress("Reading rows"))
+        draw = bars.enter_context(terminal.progress("Reading", "rows"))
 
         def planned(found: "tools.Imported") -> None:
             nonlocal draw
             bars.close()
             _report(found)
-            draw = bars.enter_context(terminal.progress("Writing"))
+            draw = bars.enter_context(terminal.progress("Writing", "rows"))
 
         done = tools.import_data(
             args.source,
@@ -113,13 +118,14 @@ def run(args: argparse.Namespace) -> None:
             dry_run=args.dry_run,
             planned=planned,
             progress=lambda rows, total: draw(rows, total) if draw else None,
-            **{name: value for name, value in options.items() if value is not None},
+            **options,
         )
+    dataset = terminal.without_secrets(args.dataset)
     if args.dry_run:
         say("Wrote nothing.")
     elif done.length and not done.written:
-        say(f"{terminal.place(args.dataset)} already has them all.")
+        say(f"{dataset} already has them all.")
     else:
         before = done.length - done.written
         rest = f", after the {before:,} from an earlier run" if before else ""
-        say(f"Wrote {count(done.written, 'datapoint')} to {terminal.place(args.dataset)}{rest}.")
+        say(f"Wrote {count(done.written, 'datapoint')} to {dataset}{rest}.")

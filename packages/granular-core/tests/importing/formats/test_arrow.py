@@ -3,19 +3,16 @@
 import datetime as dt
 import io
 import json
-import runpy
 from decimal import Decimal
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
 import pytest
-import soundfile
-from PIL import Image
-from pyarrow import feather, parquet
 
 import granular
 from granular.tools import export, import_data
+
+pa = pytest.importorskip("pyarrow")
+feather, parquet = pytest.importorskip("pyarrow.feather"), pytest.importorskip("pyarrow.parquet")
 
 ZONED = 1_700_000_000_123_456_789
 F32 = pa.float32()
@@ -219,6 +216,7 @@ def test_a_large_batch_is_cut_up_and_a_cut_file_is_named(name, tmp_path):
 
 
 def test_partitions_and_splits_in_names_become_columns(tmp_path):
+    pd = pytest.importorskip("pandas")
     frame = pd.DataFrame({"x": [1, 2], "year": [9, 10], "code": ["007", "a/b"]})
     frame.to_parquet(tmp_path / "a.parquet", partition_cols=["year", "code"])
     assert load(tmp_path / "a.parquet")[1] == frame.to_dict("list")
@@ -243,6 +241,7 @@ def test_times_and_decimals_are_noted_and_cast_back(tmp_path):
 
 
 def test_the_index_that_pandas_keeps_in_its_metadata(tmp_path):
+    pd = pytest.importorskip("pandas")
     frame = pd.DataFrame({"x": range(40)}, pd.RangeIndex(5, 85, 2, name="id"))
     frame.to_parquet(tmp_path / "a.parquet")
     frame.to_feather(tmp_path / "a.feather", chunksize=16)
@@ -258,22 +257,9 @@ def test_a_delta_table_is_refused(tmp_path):
         load(tmp_path / "table")
 
 
-@pytest.fixture
-def datasets(root, monkeypatch):
-    for name, value in runpy.run_path(root / "benchmarks" / "offline.py")["OFFLINE"].items():
-        monkeypatch.setenv(name, value)
-    import datasets
-
-    return datasets
-
-
-def picture(format):
-    Image.new("RGB", (4, 3), "red").save(file := io.BytesIO(), format)
-    return file.getvalue()
-
-
 @pytest.mark.parametrize("saved", [False, True])
-def test_hugging_faces_features(saved, datasets, tmp_path):
+def test_hugging_faces_features(picture, saved, datasets, tmp_path):
+    soundfile = pytest.importorskip("soundfile")
     soundfile.write(sound := io.BytesIO(), np.zeros(80, np.int16), 8000, format="FLAC")
     images, grids = [picture("JPEG"), picture("PNG"), None], np.ones((3, 2, 2), np.float32)
     features = {
@@ -314,7 +300,7 @@ def test_a_dataset_dict_keeps_its_splits_apart(datasets, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["../outside.png", "{}/outside.png"])
-def test_a_path_in_a_row_stays_within_the_source(name, datasets, tmp_path):
+def test_a_path_in_a_row_stays_within_the_source(picture, name, datasets, tmp_path):
     (source := tmp_path / "source").mkdir()
     for path in source / "inside.png", tmp_path / "outside.png":
         path.write_bytes(picture("PNG"))

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Print the summary."""
-    with terminal.progress("Measuring keys") as progress:
+    with terminal.progress("Measuring", "keys") as progress:
         found = tools.info(args.dataset, progress=progress)
     if args.json:
         say(json.dumps(found))

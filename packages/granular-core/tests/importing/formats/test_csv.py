@@ -1,0 +1,114 @@
+"""CSV and TSV, however the file was saved."""
+
+import gzip
+
+import pytest
+
+from granular.importing.formats import _text_files
+
+CLEAN = 'id,Sepal Length,größe\n1,5.1,"a\nb"\n2,4.9,"x, y"\n3,,z\n'
+SEMI = 'id;Sepal Length;größe\n1;5.1;"a\nb"\n2;4.9;x, y\n3;;z\n'
+SAVED = {
+    "bom": "\ufeff" + CLEAN,
+    "crlf": CLEAN.replace("\n", "\r\n").replace("a\r\nb", "a\nb"),
+    "cr": CLEAN.replace("\n", "\r").replace("a\rb", "a\nb"),
+    "no last newline": CLEAN[:-1],
+    "semicolons": SEMI,
+    "tabs": SEMI.replace(";", "\t"),
+    "sep line": "sep=;\n" + SEMI,
+    "blank rows": "\n\n" + CLEAN.replace("\n2,", "\n\n,,\n  \n2,") + "\n,,\n",
+    "title": "Iris\n" + CLEAN,
+    "padded title": "Iris;;\n;;\n" + SEMI,
+    "title with commas": "Iris, by size, in cm, 2024\n\n" + CLEAN,
+    "title with commas over semicolons": "Iris, by size\n" + SEMI,
+    "title in the table's width": "Iris, by size, 2024\n\n" + CLEAN,
+    "title over each group": "Sizes,,Words\n" + CLEAN,
+    "joined files": CLEAN.replace("\n3,", "\nid,Sepal Length,größe\n3,"),
+    "remarks": "# from the lab\nExported,2024-01-02\n\n" + CLEAN,
+    "unused columns": 'id,Sepal Length,größe,,\n1,5.1,"a\nb",,\n2,4.9,"x, y",,\n3,,z,,\n',
+    "trailing delimiter": 'id,Sepal Length,größe\n1,5.1,"a\nb",\n2,4.9,"x, y",\n3,,z,\n',
+    "all quoted": '"id","Sepal Length","größe"\n"1","5.1","a\nb"\n"2","4.9","x, y"\n"3","","z"\n',
+    "spaces": 'id, Sepal Length, größe\n1, 5.1, "a\nb"\n2, 4.9, "x, y"\n3, , z\n',
+}
+EXPECTED = {"id": [1, 2, 3], "Sepal Length": [5.1, 4.9, None], "größe": ["a\nb", "x, y", "z"]}
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_files_as_people_save_them(load_text, how):
+    found, columns = load_text(SAVED[how])
+    assert columns == EXPECTED
+    assert ("title" in how or how == "remarks") == any("title" in s.reason for s in found.skipped)
+
+
+def test_encodings_are_never_guessed(load_text):
+    for encoding in "cp1252", "utf-16", "utf-16-be":
+        data = gzip.compress(CLEAN.encode(encoding))
+        with pytest.raises(ValueError, match=r"A\.CSV\.GZ .*--encoding"):
+            load_text(data, "A.CSV.GZ")
+        assert load_text(data, "A.CSV.GZ", encoding=encoding)[1] == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "columns"),
+    [
+        ("tags\na;b\nc\n", {}, {"tags": ["a;b", "c"]}),
+        ("all tags\na|b\nc|b\n", {}, {"all tags": ["a|b", "c|b"]}),
+        ("tags\na;b\nc;d\n", {"delimiter": ","}, {"tags": ["a;b", "c;d"]}),
+        (",0\na,x\nb,y\n", {}, {"column": ["a", "b"], "0": ["x", "y"]}),
+        ("a,b,c\n\nx,y\nu,v\n", {}, {"a": ["x", "u"], "b": ["y", "v"], "c": [None, None]}),
+        ("a,b,,\nx,y,,z\nu,v,,w\n", {}, {"a": ["x", "u"], "b": ["y", "v"], "column": ["z", "w"]}),
+        ("GDP,,\nland,2020,2021\nx,1,2\n", {}, {"land": ["x"], "2020": [1], "2021": [2]}),
+        ("Towns\nname,land\nUlm,DE\n", {}, {"name": ["Ulm"], "land": ["DE"]}),
+        ('"a\r\nb",c\r1,2\r', {}, {"a__b": [1], "c": [2]}),
+        ('x\n""\n\n1\n', {}, {"x": [None, 1]}),
+        ("a,b,c\n1,2\n3\n4,5,6\n", {}, {"a": [1, 3, 4], "b": [2, None, 5], "c": [None, None, 6]}),
+        (",a\n0,x\n", {}, {"column": [0], "a": ["x"]}),
+        ("a,b\n", {}, {"a": [], "b": []}),
+        ("name,2020\nx,1\n", {}, {"name": ["x"], "2020": [1]}),
+        ("1,2\n3,4\n", {"header": 0}, {"column_1": [1, 3], "column_2": [2, 4]}),
+        ("x,y\na,b\n1,2\n", {"header": 2}, {"a": [1], "b": [2]}),
+        ('a\tb\n"x" y\t"\n', {"quote": "none"}, {"a": ['"x" y'], "b": ['"']}),
+        ("a:b\n1:2\n", {"delimiter": ":"}, {"a": [1], "b": [2]}),
+        ('a,b\n1,"[1, 2]"\n', {"types": {"b": "array:uint8"}}, {"a": [1], "b": [[1, 2]]}),
+        (f'a,b\n1,"{"x" * 999_999}\n"\n', {}, {"a": [1], "b": ["x" * 999_999 + "\n"]}),
+    ],
+    ids=range(20),
+)
+def test_shapes_of_table(load_text, text, options, columns):
+    assert load_text(text, **options)[1] == columns
+
+
+def test_doubtful_rows_get_a_note(load_text):
+    notes = load_text('a\tb\n1\t"x\n2\ty"\n3\n\t\n', "a.tsv")[0].notes
+    assert [note.split(", line ")[1][0] for note in notes] == ["2", "4", "5"]
+    assert "--quote none" in notes[0]
+
+
+@pytest.mark.parametrize("block", [10, 1000])
+def test_quotes_in_tsv_are_text_if_one_is_stray(load_text, monkeypatch, block):
+    monkeypatch.setattr(_text_files, "BLOCK", block)
+    start = "en\tde\nGood day.\tGuten Tag.\n"
+    stray, enclosed = 'Say "hi".\t"Hallo", bitte.\n', '"Good bye."\t"Ade."\n'
+    found, columns = load_text(start + stray + enclosed, "a.tsv")
+    assert columns["de"] == ["Guten Tag.", '"Hallo", bitte.', '"Ade."']
+    assert "line 3 has a stray" in found.notes[0]
+    found, columns = load_text(start + enclosed, "a.tsv")
+    assert columns["de"] == ["Guten Tag.", "Ade."]
+    assert "--quote none" in found.notes[0]
+    if block == 10:  # By then, rows were read the other way.
+        with pytest.raises(ValueError, match="line 4 has a stray quote"):
+            load_text(start + enclosed + stray, "a.tsv")
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["Go.\tGeh.\nHi.\tHallo!", "a\tspam\nb\tspam", "a\t1\nb\t2", "T\t\t\na\tb\t\n1\t2\t3\n4\t5\t6"],
+)
+def test_a_header_that_looks_like_data_gets_a_note(load_text, text):
+    assert "--header 0" in load_text(text, "a.tsv")[0].notes[0]
+
+
+def test_commas_do_not_split_prose_in_tsv(load_text):
+    assert load_text("Hi, you\nyes, sir\nno, sir\n", "a.tsv")[1] == {
+        "Hi, you": ["yes, sir", "no, sir"]
+    }

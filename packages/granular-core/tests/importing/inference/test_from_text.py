@@ -1,0 +1,83 @@
+"""The types of CSV cells, and the notes on them."""
+
+import pytest
+
+import granular
+from granular.tools import import_data
+
+CELLS = [
+    ("1 -2 0", "int", [1, -2, 0]),
+    ("12345678901234567890 1", "int", [12345678901234567890, 1]),
+    ("1 2.5 1e-05 .5 1e5", "float", [1.0, 2.5, 1e-5, 0.5, 1e5]),
+    ("1.50 2.5 3", "float", [1.5, 2.5, 3.0]),
+    ("0.5 inf 1.000000000000000056e-01", "float", [0.5, float("inf"), 0.1]),
+    ("true FALSE True", "bool", [True, False, True]),
+    ('1 ~ ""', "int?", [1, None, None]),
+    ('a ~ ""', "utf8?", ["a", None, ""]),
+    ('"a,"",b" """" ""', "utf8", ['a,",b', '"', ""]),
+    ('5" 6"" x', "utf8", ['5"', '6""', "x"]),
+    ("~ ~", "utf8?", [None, None]),
+]
+TEXTS = [
+    "007 8",
+    "1e5 12",
+    "+1 2",
+    "-0 1",
+    "9007199254740993 0.5",
+    "9007199254740993.0 0.5",
+    "0.12345678901234567890123 0.5",
+    "1e999 0.5",
+    "1e-999 0.5",
+    "NaN 1",
+    "NA 1.5",
+    "null None",
+    "true 1",
+    "2024-01-02 01/02/2024",
+    "1_000 2",
+    "١٢ 3",
+]
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind", "values"), CELLS + [(cells, "utf8", cells.split()) for cells in TEXTS]
+)
+def test_cells_keep_their_values(load_text, cells, kind, values):
+    found, columns = load_text("n,x\n" + "".join(f"1,{c.strip('~')}\n" for c in cells.split()))
+    assert (found.spec["x"], repr(columns["x"])) == (kind, repr(values))
+
+
+def test_numbers_that_stay_text_come_with_a_remedy(load_text):
+    text = "a;b;c\n1;1,5;1\nNA;2,25;007\n"
+    notes = load_text(text, delimiter=";")[0].notes
+    assert "line 3 has 'NA'" in notes[0]
+    assert "--decimal-comma" in notes[1]
+    assert "line 3 has '007'" in notes[2]
+    options = {"missing": ["NA"], "decimal_comma": True, "types": {"c": "int"}}
+    found, columns = load_text(text, delimiter=";", **options)
+    assert (columns, found.notes) == ({"a": [1, None], "b": [1.5, 2.25], "c": [1, 7]}, [])
+    assert load_text("a;b\n1;1.234\n2;2,5\n", decimal_comma=True)[1]["b"] == ["1.234", "2,5"]
+
+
+def test_dropped_zeros_get_a_note(load_text):
+    text = "version,size\n1.9,1.0\n1.10,2.5\n"
+    [note] = load_text(text)[0].notes
+    assert "'1.10' at a.csv, line 3. If one of ['version']" in note
+    found, columns = load_text(text, types={"version": "utf8"})
+    assert (columns["version"], found.notes) == (["1.9", "1.10"], [])
+
+
+@pytest.mark.parametrize(
+    "name, text, noted",
+    [
+        ("a.csv", "n;x\n12;a\n1.234;b\n", True),
+        ("a.tsv", "n\tx\n12\t0,5\n1.234\t2,25\n", True),
+        ("a.csv", "n,x\n12,a\n1.234,b\n", False),
+        ("a.csv", "n;x\n12;a\n0.234;b\n", False),
+    ],
+)
+def test_a_point_that_may_mark_thousands_gets_a_note(tmp_path, name, text, noted):
+    (tmp_path / name).write_text(text)
+    found = import_data(tmp_path / name, tmp_path / "out")
+    assert any("'1.234'" in note and "thousands" in note for note in found.notes) == noted
+    import_data(tmp_path / name, tmp_path / "commas", decimal_comma=True)
+    assert granular.open(tmp_path / "commas")[0]["n"] == "12"
