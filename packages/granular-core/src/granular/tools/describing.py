@@ -4,7 +4,8 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from bagfile.columns import AnyPath, as_path
+from bagfile import as_path
+from bagfile.storage import AnyPath
 from granular import datasets
 from granular.datasets import StoredDataset, missing_codec, unfinished
 from granular.tools.plain_values import Progress, choose_keys, plain_decoders

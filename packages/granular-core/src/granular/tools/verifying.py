@@ -1,14 +1,13 @@
 """Check a whole dataset, and copy what is sound."""
 
-import contextlib
 import functools
 
-from bagfile.columns import AnyPath, as_path, is_local
+from bagfile import as_path
+from bagfile.storage import AnyPath, local_path, storage_of
 from granular import codecs
 from granular.dataset import DatasetWriter
 from granular.datasets import DatasetAudit, Decoders, Report
 from granular.sharded import ShardedDatasetWriter
-from granular.tools.drafts import draft_of
 from granular.tools.plain_values import Progress
 
 
@@ -33,7 +32,7 @@ def verify(
     audit = DatasetAudit(directory)
     if target is None or audit.layout is None:
         return audit.check(decoders, progress=progress)
-    with draft_of(target) if is_local(target) else contextlib.nullcontext(target) as folder:
+    with storage_of(target).new_folder(target) as folder:
         spec, layout = audit.current_spec(), audit.layout
         with (
             ShardedDatasetWriter(folder, spec, None, audit.shardlen, layout=layout)
@@ -48,9 +47,9 @@ def verify(
 
 
 def _new_folder(target: AnyPath, source: AnyPath) -> AnyPath:
-    local = is_local(target) and is_local(source)
-    if local and target.resolve().is_relative_to(source.resolve()):
+    local, original = local_path(target), local_path(source)
+    if local and original and local.resolve().is_relative_to(original.resolve()):
         raise ValueError(f"{target} is inside the dataset. Copy to a folder outside it.")
-    if target.exists() and ((is_local(target) and target.is_file()) or list(target.glob("*"))):
+    if target.exists() and ((local and local.is_file()) or storage_of(target).list_folder(target)):
         raise FileExistsError(f"{target} exists and is not an empty folder. Copy to a new one.")
     return target

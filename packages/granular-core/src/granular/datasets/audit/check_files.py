@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from bagfile import CorruptBagError, StoreError
-from bagfile.columns import FOLDER_LOCK, AnyPath, StorePath, concurrently, is_file, is_local
-from bagfile.read.audit import Audit, Fault, audit
+from bagfile.lowlevel import FOLDER_LOCK, Audit, Fault, audit
+from bagfile.storage import AnyPath, is_file, storage_of
 from granular.datasets.audit.report import Damage, Report
 from granular.datasets.format.finishing import why_unfinished
 from granular.datasets.format.key_codecs import missing_codec
@@ -97,15 +97,11 @@ def check_files(directory: AnyPath, report: Report) -> list[Folder]:
 
 def _each(work: Callable[[Folder], None], folders: list[Folder]) -> None:
     there = [folder for folder in folders if not folder.lost]
-    list(map(work, there) if is_local(folders[0].path) else concurrently(work, there))
-
-
-def _is_web(path: AnyPath) -> bool:
-    return isinstance(path, StorePath) and path.is_web
+    storage_of(folders[0].path).map(work, there)
 
 
 def _bag_names(folder: AnyPath) -> list[str]:
-    names = [] if _is_web(folder) else sorted(path.name for path in folder.glob("*"))
+    names = sorted(path.name for path in storage_of(folder).list_folder(folder))
     return [name[:-4] for name in names if name.endswith(".bag") and not name.startswith(".")]
 
 
@@ -118,7 +114,7 @@ def _named(error: Exception, home: Home, number: int = 0) -> str:
 
 def _shards(home: Home, manifest: Manifest | None) -> list[Folder]:
     directory = home.directory
-    if not _is_web(directory):
+    if storage_of(directory).can_list:
         present = shard_numbers(directory)
     elif not (present := sorted(manifest.entries if manifest else ())):
         raise FileNotFoundError(

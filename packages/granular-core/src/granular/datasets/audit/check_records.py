@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bagfile import Records
-from bagfile.columns import Ints
-from bagfile.read.audit import Fault, Piece, scan
+from bagfile import Ints, Records
+from bagfile.lowlevel import Fault, scan
+from bagfile.read.audit import Piece
 from granular.codecs import Codec
 from granular.datasets.audit.check_files import Folder
 from granular.datasets.audit.report import Damage, Report

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
-from bagfile.columns import AnyPath, as_path
+from bagfile import as_path
+from bagfile.storage import AnyPath
 from granular import codecs
 from granular.codecs import TypeName
 from granular.datasets.audit.check_files import Folder, check_files

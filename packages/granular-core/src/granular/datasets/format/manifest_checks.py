@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from bagfile import CorruptBagError
-from bagfile.columns import FOLDER_LOCK, AnyPath, StorePath, concurrently, file_size, is_local
+from bagfile.lowlevel import FOLDER_LOCK
+from bagfile.storage import AnyPath, file_size, is_file, storage_of
 from granular.datasets.format.finishing import require_finished
 from granular.datasets.format.manifest import ACCEPT, Home, Manifest, describe, read_manifest
 from granular.datasets.format.shard import Shard
@@ -61,19 +62,17 @@ def measure_shards(
     def one(number: int) -> Shard | None:
         return measure_shard(home, number, manifest, strict, bound)
 
-    threads = 32 if isinstance(home.directory, StorePath) else 16
-    shards = map(one, numbers) if is_local(home.directory) else concurrently(one, numbers, threads)
+    shards = storage_of(home.directory).map(one, numbers)
     return dict(zip(numbers, shards, strict=True))
 
 
 def _is_upload(folder: AnyPath) -> bool:
-    return isinstance(folder, StorePath) and (folder / FOLDER_LOCK).is_file()
+    return not storage_of(folder).writes_in_place and is_file(folder / FOLDER_LOCK)
 
 
 def _has_records(folder: AnyPath) -> bool:
-    if isinstance(folder, StorePath) and folder.is_web:
-        return False
-    return any(file_size(path) for path in folder.glob("*") if path.name.endswith(".bag"))
+    paths = storage_of(folder).list_folder(folder)
+    return any(file_size(path) for path in paths if path.name.endswith(".bag"))
 
 
 def require_listed_spec(folder: AnyPath, spec: dict[str, str] | None, manifest: Manifest) -> None:

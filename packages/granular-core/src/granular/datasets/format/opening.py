@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from bagfile import CorruptBagError
-from bagfile.columns import AnyPath, StorePath, as_path, concurrently
+from bagfile import CorruptBagError, as_path
+from bagfile.storage import AnyPath, is_file, storage_of
 from granular.datasets.format.finishing import require_finished, why_unfinished
 from granular.datasets.format.manifest import (
     Home,
@@ -81,7 +81,7 @@ def find_sharded(directory: AnyPath, strict: bool, start: int = 0, step: int = 1
     if not shards and not manifest and not shard_numbers(directory):
         if not directory.exists():
             raise FileNotFoundError(f"{directory} does not exist.")
-        if isinstance(directory, StorePath) and directory.is_file():
+        if storage_of(directory).remote and is_file(directory):
             raise not_a_folder(directory)
         # A plain dataset's writer may have stopped before it wrote the spec.
         require_finished(plain := Home(directory, False), read_manifest(plain))
@@ -120,13 +120,14 @@ def _find(home: Home, texts: dict[int, bytes], start: int, step: int | None, str
         return Found([shard] if shard else [], manifest)
     if strict:
         require_finished(home, manifest, start, step)
-    if isinstance(directory, StorePath) and (strict or directory.is_web):
+    storage = storage_of(directory)
+    if storage.remote and (strict or not storage.can_list):
         known = manifest and manifest.entries and not manifest.unfinished
         if manifest and known and _is_current(manifest):
             numbers = [n for n in sorted(manifest.entries) if n in range(start, 1 << 62, step)]
             require_complete(directory, sorted(manifest.entries), manifest)
             return Found(list(map(manifest.shard, numbers)), manifest)
-        if directory.is_web:
+        if not storage.can_list:
             raise unlisted(directory, "an outdated" if manifest else "no")
     return Found(_measure_present(home, manifest, start, step, strict), manifest)
 
@@ -138,9 +139,13 @@ def _is_current(manifest: Manifest) -> bool:
     bag = next(reversed(last.bags.values()))
     table, size = (bag.files.data, bag.size) if last.refs else (bag.files.index, 8 * bag.records)
 
-    def size_of(path: StorePath) -> int | None:
-        with contextlib.suppress(FileNotFoundError, PermissionError):
-            return path.version().size
+    storage = storage_of(home.directory)
+
+    def size_of(path: AnyPath) -> int | None:
+        with contextlib.suppress(PermissionError):  # As a bucket that may not be listed answers.
+            if file := storage.open_file(path):
+                file.close()
+                return file.size
         return None
 
     first = home.folder(min(manifest.entries))
@@ -149,7 +154,7 @@ def _is_current(manifest: Manifest) -> bool:
         functools.partial(size_of, home.folder(number + 1) / SPEC_FILE),
         functools.partial(read_spec, first),
     ]
-    found, more, spec = concurrently(lambda look: look(), looks)
+    found, more, spec = storage.map(lambda look: look(), looks)
     if spec is not None:
         require_listed_spec(first, spec, manifest)
     if more is not None or spec is None:
@@ -178,15 +183,15 @@ def _measure_present(
                 number: ends.get(number) or manifest.shard(number, local) for number in numbers
             }
     found = found or measure_shards(home, numbers, manifest, strict, bound=strict)
-    stored = isinstance(directory, StorePath)
+    uploaded = not storage_of(directory).writes_in_place
     # An upload counts as not there, so one before a whole shard is a gap.
-    last = max((n for n in found if found[n]) if stored else present, default=0)
+    last = max((n for n in found if found[n]) if uploaded else present, default=0)
     for number, shard in found.items() if strict else ():
         # Only a writer that is at work leaves no spec.
         if not shard and number < last and not (manifest and manifest.unfinished):
             require_complete(directory, [n for n in present if n != number], manifest)
     shards = [shard for shard in found.values() if shard]
-    if stored and present and numbers == present and not shards:
+    if uploaded and present and numbers == present and not shards:
         raise FileNotFoundError(
             f"{directory} has no whole shard. Wait for its writer or, if that died, run it again."
         )

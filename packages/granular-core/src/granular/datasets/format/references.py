@@ -7,8 +7,7 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from bagfile import CorruptBagError, Records
-from bagfile.columns import Ints
+from bagfile import CorruptBagError, Ints, Records
 
 REFS = "refs"
 

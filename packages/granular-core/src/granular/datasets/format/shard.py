@@ -7,16 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from bagfile import CorruptBagError
-from bagfile.columns import (
-    FOLDER_LOCK,
-    AnyPath,
-    Bag,
-    BagFiles,
-    StorePath,
-    concurrently,
-    is_file,
-    open_bags,
-)
+from bagfile.lowlevel import FOLDER_LOCK, Bag, BagFiles, open_bags
+from bagfile.storage import AnyPath, is_file, storage_of
 from granular.codecs import TypeName
 from granular.datasets.format.references import REFS, Refs
 from granular.datasets.format.spec import Spec, is_sequence
@@ -40,9 +32,9 @@ def has_refs(folder: AnyPath, spec: Spec) -> bool:
         return True
     try:
         return REFS not in spec and is_file(folder / f"{REFS}.bag")
-    except PermissionError:
-        # A bucket that may not be listed refuses what is missing.
-        if isinstance(folder, StorePath) and is_file(folder / f"{next(iter(spec))}.idx"):
+    except PermissionError as error:
+        index = folder / f"{next(iter(spec))}.idx"
+        if storage_of(folder).may_mean_missing(error) and is_file(index):
             return False
         raise
 
@@ -91,11 +83,7 @@ class Shard:
                 ) from None
 
         # References are committed last, so measured first they point only at what is there.
-        # In a store, a folder does not grow once it has a spec.
-        names = list(reversed(files))
-        bags = (
-            concurrently(measure, names) if isinstance(folder, StorePath) else map(measure, names)
-        )
+        bags = storage_of(folder).map_in_order(measure, reversed(files))
         shard = cls(folder, spec, refs, dict(zip(files, [*bags][::-1], strict=True)))
         if refs:
             return shard if strict else shard._with(REFS, shard.referable())

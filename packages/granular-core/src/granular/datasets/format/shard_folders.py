@@ -3,7 +3,7 @@
 import contextlib
 
 from bagfile import CorruptBagError, StoreError
-from bagfile.columns import AnyPath, StorePath, is_file, is_local
+from bagfile.storage import AnyPath, is_file, local_path, storage_of
 from granular.datasets.format.manifest import Home, Manifest, read_manifest
 from granular.datasets.format.shard import is_shard_name, shard_folder
 from granular.datasets.format.spec import SPEC_FILE, Mark, read_marked_spec
@@ -45,22 +45,24 @@ def not_a_folder(file: AnyPath) -> NotADirectoryError:
 
 def require_folder(directory: AnyPath) -> None:
     """Refuse a local file. In a store, asking would cost a round trip."""
-    if is_local(directory) and directory.is_file():
+    if (path := local_path(directory)) and path.is_file():
         raise not_a_folder(directory)
 
 
 def shard_numbers(directory: AnyPath) -> list[int]:
     """List the shards that are there, in order. A web server has only the manifest to tell."""
-    if isinstance(directory, StorePath) and directory.is_web:
+    storage = storage_of(directory)
+    if not storage.can_list:
         if manifest := read_manifest(Home(directory, True)):
             return sorted(manifest.entries)
         raise unlisted(directory, "no")
-    return sorted(int(path.name) for path in directory.glob("*") if is_shard_name(path.name))
+    names = (path.name for path in storage.list_folder(directory))
+    return sorted(map(int, filter(is_shard_name, names)))
 
 
-def unlisted(directory: StorePath, which: str) -> OSError:
+def unlisted(directory: AnyPath, which: str) -> OSError:
     """Return the error for a web server's folder that has no list of shards to go by."""
-    if not (shard_folder(directory, 0) / SPEC_FILE).is_file():
+    if not is_file(shard_folder(directory, 0) / SPEC_FILE):
         return FileNotFoundError(
             f"{directory} is not a dataset: it has neither {SPEC_FILE} nor 000000/{SPEC_FILE}. "
             "Check the URL."

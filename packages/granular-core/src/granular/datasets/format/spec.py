@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from bagfile import CorruptBagError
-from bagfile.columns import AnyPath, read_file, write_file
+from bagfile.storage import AnyPath, read_file, write_file
 
 Spec = dict[str, str]
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from bagfile.columns import Ints, is_single, many_indices, one_index
+from bagfile import Ints
+from bagfile.lowlevel import is_single, many_indices, one_index
 from granular.datasets.format.spec import Spec, check_keys
 from granular.datasets.read import overrides
 from granular.datasets.read.masks import Mask, Window, select

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from bagfile import CorruptBagError, LimitError, Records
-from bagfile.columns import Bags, Ints, RemoteBags
+from bagfile import CorruptBagError, Ints, LimitError, Records
+from bagfile.lowlevel import Bags
 from granular.codecs import Codec, TypeName
 from granular.codecs.builtin.array_batches import first_dimensions
 from granular.codecs.builtin.arrays import decode_array
@@ -94,7 +94,7 @@ class Column:
     def lengths(self, shards: ShardNumbers, numbers: Ints, whole: bool) -> Ints:
         """Return the `len` of some values, from their headers where the type allows."""
         bags = self.bags
-        if not isinstance(bags, RemoteBags):
+        if not bags.remote:
             return self._measure(bags.take(shards, numbers), shards, numbers)
 
         def measure(owners: Ints, some: Ints) -> Ints:

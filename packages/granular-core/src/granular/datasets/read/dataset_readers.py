@@ -12,18 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from bagfile import CorruptBagError, LimitError, Records
-from bagfile.columns import (
-    AnyPath,
-    Bags,
-    Ints,
-    MappedBags,
-    RemoteBags,
-    as_path,
-    one_index,
-    open_bags,
-    run_together,
-)
+from bagfile import CorruptBagError, Ints, LimitError, Records, as_path
+from bagfile.lowlevel import Bags, one_index, open_bags, take_together
+from bagfile.storage import AnyPath
 from granular import codecs
 from granular.arguments import whole
 from granular.codecs import TypeName
@@ -86,23 +77,19 @@ class ShardsReader(Reader):
             for key, type_name in spec.items()
         }
         self.sliceable = {key for key, column in self._columns.items() if column.sliceable}
-        self.remote = any(isinstance(each.bags, RemoteBags) for each in self._columns.values())
+        self.remote = any(column.bags.remote for column in self._columns.values())
         self.quick_once_cached = self.remote and all(
-            getattr(column.bags, "cached", True) and not column.codecs[0].releases_gil
+            column.bags.cached and not column.codecs[0].releases_gil
             for column in self._columns.values()
         )
 
     def _open(self, name: str, original: bool) -> Bags:
         bags, options = [shard.bags[name] for shard in self._shards], self._options
-        local, wanted = all(bag.local for bag in bags), name in options.cache_keys
         # Copies of a local reader share the system's page cache, instead of each holding it all.
-        cached = wanted and (original or not local)
-        is_index = name not in self._spec and options.cache_index and not local
-        is_index = is_index and not bags[0].files.remote  # Those are kept page by page.
-        opened = open_bags(bags, options.cache_index, cached or is_index)
-        if cached and isinstance(opened, MappedBags):
-            for number in range(len(bags)):
-                opened.place(number)
+        cached = name in options.cache_keys and (original or not all(bag.local for bag in bags))
+        opened = open_bags(bags, options.cache_index, cached, as_index=name not in self._spec)
+        if cached:
+            opened.load()
         return opened
 
     def _open_columns(self) -> dict[str, Column]:
@@ -147,7 +134,7 @@ class ShardsReader(Reader):
     @property
     def releases_gil(self) -> bool:
         return any(
-            column.codecs[0].releases_gil or not isinstance(column.bags, MappedBags)
+            column.codecs[0].releases_gil or not column.bags.in_memory
             for column in self._open_columns().values()
         )
 
@@ -238,12 +225,9 @@ class ShardsReader(Reader):
             wanted[key] = owners, numbers, counts
         fetched: dict[str, Records] = {}
         if self.remote:  # All keys' requests go out together.
-            works = {
-                key: bags.rounds(*wanted[key][:2])
-                for key in windows
-                if isinstance(bags := columns[key].bags, RemoteBags)
-            }
-            fetched.update(zip(works, run_together(list(works.values())), strict=True))
+            keys = [key for key in windows if columns[key].bags.remote]
+            takes = [(columns[key].bags, *wanted[key][:2]) for key in keys]
+            fetched = dict(zip(keys, take_together(takes), strict=True))
 
         def read(key: str) -> Any:
             column, records, (owners, numbers, counts) = columns[key], fetched.get(key), wanted[key]

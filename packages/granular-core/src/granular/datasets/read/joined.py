@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from xxhash import xxh3_128_hexdigest
 
-from bagfile.columns import AnyPath, Ints, concurrently
+from bagfile import Ints
+from bagfile.storage import AnyPath, concurrently
 from granular.datasets.format.spec import check_keys
 from granular.datasets.read import dataset_readers, overrides
 from granular.datasets.read.base import Datapoint, Reader, Run

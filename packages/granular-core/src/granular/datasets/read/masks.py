@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from bagfile.columns import Ints, clip, is_single
+from bagfile import Ints
+from bagfile.lowlevel import clip, is_single
 from granular.codecs import TypeName
 from granular.datasets.format.spec import Spec, check_keys
 

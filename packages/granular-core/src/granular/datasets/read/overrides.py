@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bagfile.columns import clip, many_indices
+from bagfile.lowlevel import clip, many_indices
 from granular.datasets.read.column import as_column
 from granular.datasets.read.masks import Mask
 from granular.ragged import Ragged

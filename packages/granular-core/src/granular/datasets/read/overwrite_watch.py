@@ -10,7 +10,7 @@ import os
 import time
 from collections.abc import Collection
 
-from bagfile.columns import is_local
+from bagfile.storage import local_path
 from granular.datasets.format.shard import Shard
 from granular.datasets.format.spec import SPEC_FILE
 
@@ -23,8 +23,8 @@ class Watch:
 
     def __init__(self, shards: list[Shard], in_memory: Collection[str]) -> None:
         self._shards, self._in_memory, self._cost, self.due = shards, in_memory, 1.0, math.inf
-        if shards and is_local(shards[0].folder):
-            self._path = str(shards[0].folder / SPEC_FILE)
+        if shards and (folder := local_path(shards[0].folder)):
+            self._path = str(folder / SPEC_FILE)
             self._seen, self.due = self._stamp(), 0.0
 
     def _stamp(self) -> tuple[int, float] | None:

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from bagfile import CorruptBagError
-from bagfile.columns import Bag, Ints
-from bagfile.read.audit import Fault, scan
+from bagfile import CorruptBagError, Ints
+from bagfile.lowlevel import Bag, Fault, scan
 from granular.datasets.format.references import REFS
 from granular.datasets.format.shard import Shard
 from granular.datasets.records.locate import Spans, resolve_pieces

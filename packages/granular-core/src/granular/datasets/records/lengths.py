@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from bagfile import CorruptBagError
-from bagfile.columns import Ints, is_local
+from bagfile import CorruptBagError, Ints
+from bagfile.storage import local_path
 from granular.codecs import TypeName
 from granular.codecs.lazy_values import SMALL, ByteRange, StoredItems, StoredValue
 from granular.datasets.format.key_codecs import find_codec, missing_codec
@@ -147,7 +147,7 @@ def _peek(value: StoredValue | StoredItems, measured: bool) -> _Length:
 def _sample(locator: Locator, wanted: int) -> Iterator[tuple[Shard, int, int]]:
     """Yield all datapoints or, if they are too many, a run from each equal part of them."""
     shards, length = locator.shards, locator.length
-    places = _PLACES if is_local(shards[0].folder) else _REMOTE_PLACES
+    places = _PLACES if local_path(shards[0].folder) else _REMOTE_PLACES
     if length <= wanted and len(shards) <= 4 * places:
         yield from locator.runs(0, length)
         return

@@ -11,9 +11,9 @@ from typing import Protocol
 
 import numpy as np
 
-from bagfile import CorruptBagError, Records
-from bagfile.columns import Bags, Ints
-from bagfile.read.audit import Fault, Piece
+from bagfile import CorruptBagError, Ints, Records
+from bagfile.lowlevel import Bags, Fault
+from bagfile.read.audit import Piece
 from granular.codecs import TypeName
 from granular.datasets.format.references import REFS, Refs
 from granular.datasets.format.shard import Shard

@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from bagfile import CorruptBagError, LimitError
-from bagfile.columns import AnyPath, as_path, one_index
+from bagfile import CorruptBagError, LimitError, as_path
+from bagfile.lowlevel import one_index
+from bagfile.storage import AnyPath
 from granular import codecs
 from granular.codecs import TypeName
 from granular.codecs.lazy_values import StoredItems, StoredValue

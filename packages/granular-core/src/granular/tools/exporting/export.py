@@ -1,23 +1,12 @@
 """Write a dataset as JSON Lines or Parquet."""
 
 import contextlib
-import functools
 import gzip
-import tempfile
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, Literal
 
-from bagfile.columns import (
-    AnyPath,
-    StorePath,
-    as_path,
-    is_local,
-    make_folder,
-    replacing,
-    sync_folder,
-    write_file,
-)
-from bagfile.extras import require
+from bagfile import as_path, require
+from bagfile.storage import AnyPath, local_path, storage_of
 from granular.datasets import UnfinishedError, unfinished
 from granular.tools.exporting.jsonl import write_lines
 from granular.tools.exporting.source import Source
@@ -81,7 +70,7 @@ def export(
 def _require_free(path: AnyPath, overwrite: bool) -> None:
     if not path.exists():
         return
-    if is_local(path) and not path.is_file():
+    if (local := local_path(path)) and not local.is_file():
         raise FileExistsError(f"{path} exists and is not a file. Name a file to write.")
     if not overwrite:
         raise FileExistsError(f"{path} exists. Pass --overwrite to replace it.")
@@ -90,20 +79,6 @@ def _require_free(path: AnyPath, overwrite: bool) -> None:
 @contextlib.contextmanager
 def _whole_file(path: AnyPath, overwrite: bool) -> Iterator[IO[bytes]]:
     _require_free(path, overwrite)
-    if is_local(path):
-        real = path.resolve()
-        make_folder(real.parent)
-        with replacing(real) as file:
-            yield file
-            _require_free(path, overwrite)
-        sync_folder(real.parent)
-        return
-    if isinstance(path, StorePath):
-        with path.open("wb") as upload:  # Stored on closing, unless there was an error.
-            yield upload
-            _require_free(path, overwrite)
-        return
-    with tempfile.TemporaryFile() as spool:
-        yield spool
-        spool.seek(0)
-        write_file(path, iter(functools.partial(spool.read, 1 << 23), b""))
+    with storage_of(path).new_file(path) as file:
+        yield file
+        _require_free(path, overwrite)

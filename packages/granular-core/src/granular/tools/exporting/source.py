@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from bagfile.columns import AnyPath
+from bagfile.storage import AnyPath
 from granular.datasets import StoredDataset
 from granular.tools.plain_values import Progress, choose_keys, plain_decoders
 
