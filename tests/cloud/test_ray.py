@@ -13,9 +13,9 @@ import pytest
 
 import granular
 import granular.ray
-from bagfile.columns import as_path
-from granular.ray import staging
-from granular.ray.sink import Sink
+from bagfile import as_path
+from bagfile.storage import storage_of
+from granular.datasets import StagedDataset
 
 pytestmark = pytest.mark.usefixtures("short_pauses")
 
@@ -148,19 +148,19 @@ def test_a_job_that_loses_a_worker_writes_each_record_once(ray, target, proxy, t
     assert [bags[1][0][0] for bags in listed["shards"]] == [7, 7, 6] * 3
 
 
-def test_a_first_try_that_is_still_alive_duplicates_nothing(ray, target):
-    import pyarrow as pa
+def numbers(*values):
+    return [{"n": n} for n in values]
 
-    sink = Sink(as_path(target), SPEC, granular.encoders, None, (), 1, None, None)
-    sink.staging.begin()
 
+def test_a_first_try_that_is_still_alive_duplicates_nothing(target):
     def first_try():
-        yield pa.table({"n": [0, 1]})
-        sink.commit([(0, sink.write([pa.table({"n": [0, 1, 2]})], task=0))], 3)
-        yield pa.table({"n": [2]})
+        yield from numbers(0, 1)
+        staged.commit(staged.write(numbers(0, 1, 2)))
+        yield from numbers(2)
 
-    sink.write(first_try(), task=0)
-    assert granular.open(target)[:]["n"] == [0, 1, 2]
+    with StagedDataset(target, SPEC, shardlen=1) as staged:
+        staged.write(first_try())
+        assert granular.open(target)[:]["n"] == [0, 1, 2]
 
 
 def test_a_failed_job_leaves_no_dataset_and_can_be_run_again(ray, target, tmp_path):
@@ -198,16 +198,12 @@ def test_a_failed_commit_leaves_no_dataset_and_can_be_run_again(ray, bucket, pro
     assert (granular.open(bucket)[:], names(bucket)) == ({"n": [1]}, ["000000"])
 
 
-def test_of_two_jobs_for_one_path_the_first_to_commit_wins(ray, target):
-    import pyarrow as pa
-
-    sinks = [Sink(as_path(target), SPEC, granular.encoders, None, (), 1, None, None) for _ in "ab"]
-    for sink in sinks:
-        sink.staging.begin()
-    staged = [sink.write([pa.table({"n": [n, n]})], task=0) for n, sink in enumerate(sinks)]
-    sinks[0].commit([(0, staged[0])], 2)
-    with pytest.raises(FileExistsError):
-        sinks[1].commit([(0, staged[1])], 2)
+def test_of_two_jobs_for_one_path_the_first_to_commit_wins(target):
+    with StagedDataset(target, SPEC, shardlen=1) as one, StagedDataset(target, SPEC) as other:
+        shards, others = one.write(numbers(0, 0)), other.write(numbers(1, 1))
+        one.commit(shards)
+        with pytest.raises(FileExistsError):
+            other.commit(others)
     assert granular.open(target)[:]["n"] == [0, 0]
 
 
@@ -224,7 +220,7 @@ def test_rows_keep_their_order_when_a_later_block_is_ready_first(ray, tmp_path):
 
 
 def test_a_file_that_s3_would_not_copy_goes_through_the_driver(ray, bucket, proxy, monkeypatch):
-    monkeypatch.setattr(staging, "MAX_COPY_BYTES", 5000)
+    monkeypatch.setattr("bagfile.cloud.storage.MAX_COPY_BYTES", 5000)
     rows = [{"x": os.urandom(5001)}]
     granular.ray.write(ray.data.from_items(rows), bucket, {"x": "bytes"})
     copied = {r.path.rpartition("/")[2] for r in proxy.requests if "x-amz-copy-source" in r.headers}
@@ -234,18 +230,16 @@ def test_a_file_that_s3_would_not_copy_goes_through_the_driver(ray, bucket, prox
 
 @pytest.mark.parametrize("moved", [None, "x.idx", "x.bag"])
 def test_what_a_killed_driver_leaves_is_no_dataset_and_is_replaced(ray, target, moved):
-    import pyarrow as pa
-
-    sink = Sink(as_path(target), {"x": "int"}, granular.encoders, None, (), 1, None, None)
-    sink.staging.begin()
-    shards = sink.write([pa.table({"x": [0, 1]})], task=0)
-    if moved:
-        # The commit stops at a file that is missing. Like a killed driver, we do not clean up.
-        for shard in shards:
-            for name in shard.sizes.keys() - {moved}:
-                (sink.staging.folder / shard.place / name).unlink()
-        with pytest.raises(FileNotFoundError):
-            sink.commit([(0, shards)], 2)
+    # Like a killed driver, we never leave the block.
+    staged = StagedDataset(target, {"x": "int"}, shardlen=1).__enter__()
+    shards = staged.write([{"x": 0}, {"x": 1}])
+    if moved:  # The commit stops at a file that is missing.
+        staging = as_path(target) / "_staging"
+        for name in storage_of(staging).sizes_below(staging):
+            if not name.endswith(f"/{moved}"):
+                (staging / name).unlink()
+        with pytest.raises(FileNotFoundError, match="the driver cannot find it"):
+            staged.commit(shards)
     for strict in True, False:
         with pytest.raises(FileNotFoundError):
             granular.open(target, strict=strict)

@@ -1,7 +1,8 @@
 """What a tool or a plugin needs of datasets, beyond the readers and writers in `granular`.
 
 `StoredDataset` gives a dataset's records, in parts or in order, and `DatasetAudit` checks one that
-may be damaged. Our own tools, viewer, importers and Ray source use nothing else.
+may be damaged. `EncodedColumn`, `ImportJournal` and `StagedDataset` are for jobs that write in
+parallel. Our own tools, viewer, importers and Ray jobs use nothing else.
 """
 
 from granular.codecs.lazy_values import ByteRange, StoredItems, StoredValue
@@ -15,22 +16,35 @@ from granular.datasets.read.base import Reader, Run
 from granular.datasets.read.dataset_readers import DatasetReader, ShardedDatasetReader, open
 from granular.datasets.read.joined import join
 from granular.datasets.records.stored_dataset import StoredDataset
+from granular.datasets.write.encoding import EncodedColumn
+from granular.datasets.write.indexing import index
+from granular.datasets.write.journal import ImportJournal
+from granular.datasets.write.staging import StagedDataset, StagedShard
+from granular.datasets.write.writers import DatasetWriter, ShardedDatasetWriter, Writer
 
 __all__ = [
     "ByteRange",
     "Damage",
     "DatasetAudit",
     "DatasetReader",
+    "DatasetWriter",
     "Decoders",
+    "EncodedColumn",
+    "ImportJournal",
     "Reader",
     "Report",
     "Run",
     "ShardedDatasetReader",
+    "ShardedDatasetWriter",
+    "StagedDataset",
+    "StagedShard",
     "StoredDataset",
     "StoredItems",
     "StoredValue",
     "UnfinishedError",
+    "Writer",
     "check_keys",
+    "index",
     "join",
     "missing_codec",
     "open",

@@ -9,32 +9,24 @@ from bagfile.columns import FOLDER_LOCK, AnyPath, StorePath, Upload, is_local, m
 from bagfile.storage.outputs import Lock
 from granular.datasets.format.shard import shard_folder
 from granular.datasets.format.spec import SPEC_FILE
+from granular.datasets.write.encoding import RowEncoder
+from granular.datasets.write.in_place import SeriesOptions
+from granular.datasets.write.shard_writer import ShardOptions
+from granular.datasets.write.writers import Writer, open_series
 from granular.importing import journal
-from granular.sharded import ShardedDatasetWriter
 
 
-class RecordWriter(ShardedDatasetWriter):
+class RecordWriter(Writer):
     """A sharded writer for rows that workers have encoded. It is the serial part of an import."""
 
-    _imports = True
-    _scratch = True  # Rows that a killed import left on this machine may be of another source.
+    def __init__(self, dataset: AnyPath, spec: Any, _: None, append: bool, **limits: Any) -> None:
+        encoder, series = RowEncoder(spec, None, None), SeriesOptions(**limits, rerunnable=True)
+        output = open_series(dataset, ShardOptions(encoder.spec), series, append)
+        super().__init__(encoder, output, {})
 
     def add_all(self, rows: Iterable[Any], sizes: Iterable[int]) -> None:
-        """Add rows of records, and ask whether the shard is full only where it may be."""
-        pairs = zip(rows, sizes, strict=True)
-        for row, size in pairs:
-            self._add(row, size, False)
-            if (folder := self._folder) is None:
-                continue
-            group, extra = folder.group, folder.row_bytes
-            if len(group) == 1:
-                # A first record can add to the size as it is flushed. Shards must end at the
-                # same rows, wherever a run was interrupted.
-                group.flush()
-            room, places = self._shardsize - group.size, self._shardlen - len(group)
-            while room > 0 and places > 0 and (pair := next(pairs, None)):
-                group.append(pair[0], pair[1] + extra, False)
-                room, places = room - pair[1] - extra, places - 1
+        """Add rows of records."""
+        self._output.extend(zip(rows, sizes, strict=True))
 
 
 @contextlib.contextmanager

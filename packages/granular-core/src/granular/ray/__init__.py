@@ -2,16 +2,14 @@
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
-from bagfile.columns import AnyPath, as_path
-from bagfile.extras import require
+from bagfile import as_path, require
+from bagfile.storage import AnyPath
 from granular import codecs
-from granular.datasets.format.key_codecs import Decoders
-from granular.datasets.write.encoding import Encoders, Options
-from granular.datasets.write.folder import Layout
+from granular.datasets import Decoders, StagedDataset
 from granular.ray import blocks
-from granular.ray.sink import Sink, datasink
+from granular.ray.sink import datasink
 from granular.ray.source import Source, datasource
 
 __all__ = ["read", "transform", "write"]
@@ -69,9 +67,9 @@ def write(
     encoded: Iterable[str] = (),
     shardlen: int | None = None,
     shardsize: int | None = 1 << 30,
-    encoders: Encoders = codecs.encoders,
-    options: Options = None,
-    layout: Layout | None = None,
+    encoders: Mapping[str, Any] | None = codecs.encoders,
+    options: Mapping[str, Mapping[str, Any]] | None = None,
+    layout: Literal["columns", "refs"] | None = None,
     **ray_options: Any,
 ) -> None:
     """Run a `ray.data.Dataset`, and store each row once, in order, in a new sharded dataset.
@@ -87,13 +85,21 @@ def write(
     The other arguments are those of `granular.DatasetWriter`.
     """
     _require_ray()
-    sink = Sink(as_path(directory), spec, encoders, options, encoded, shardlen, shardsize, layout)
+    staged = StagedDataset(
+        directory,
+        spec,
+        encoders,
+        options=options,
+        encoded=encoded,
+        shardlen=shardlen,
+        shardsize=shardsize,
+        layout=layout,
+    )
     execution = dataset.context.execution_options
-    sink.staging.begin()
-    # Without this, Ray numbers the write tasks as their inputs happen to finish.
-    before, execution.preserve_order = execution.preserve_order, True
-    try:
-        dataset.write_datasink(datasink(sink), **ray_options)
-    finally:
-        execution.preserve_order = before
-        sink.staging.clean()
+    with staged:
+        # Without this, Ray numbers the write tasks as their inputs happen to finish.
+        before, execution.preserve_order = execution.preserve_order, True
+        try:
+            dataset.write_datasink(datasink(staged, dict(spec)), **ray_options)
+        finally:
+            execution.preserve_order = before

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from granular.datasets.format.spec import base_type
+from granular.codecs import TypeName
 
 # The Python type and the Arrow type of our scalars.
 _SCALARS = {
@@ -40,7 +40,7 @@ def as_objects(values: Sequence[Any]) -> Any:
 
 
 @dataclass(frozen=True)
-class Form:
+class ColumnType:
     """How one key goes into blocks. With neither `scalar` nor `tensor`, it goes as objects."""
 
     key: str
@@ -49,9 +49,9 @@ class Form:
     tensor: tuple[str, int] | None = None
 
     @classmethod
-    def choose(cls, key: str, type_name: str, samples: Sequence[Any]) -> "Form":
+    def choose(cls, key: str, type_name: str, samples: Sequence[Any]) -> "ColumnType":
         """Choose once for the whole dataset, since Ray cannot join tensors with anything else."""
-        if (base := base_type(type_name)) in _SCALARS:
+        if (base := TypeName(type_name).base) in _SCALARS:
             return cls(key, base, "[]" in type_name)
         kinds = set(map(_tensor_kind, samples))
         return cls(key, tensor=kinds.pop() if len(kinds) == 1 and "?" not in type_name else None)
@@ -91,7 +91,8 @@ def rows(block: Any, spec: Mapping[str, str]) -> Iterator[dict[str, Any]]:
     dtypes = {
         key: dtype
         for key in table.column_names
-        if base_type(spec.get(key, "")) in ("array", "zarr") and (dtype := _list_dtype(table[key]))
+        if TypeName(spec.get(key, "")).base in ("array", "zarr")
+        and (dtype := _list_dtype(table[key]))
     }
     row: Any
     for row in BlockAccessor.for_block(table).iter_rows(public_row_format=True):

@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from bagfile.columns import AnyPath
-from granular.datasets import Reader
+from bagfile.storage import AnyPath
+from granular.codecs import TypeName
+from granular.datasets import Decoders, Reader, check_keys
 from granular.datasets import open as open_dataset
-from granular.datasets.format.key_codecs import Decoders
-from granular.datasets.format.spec import base_type, check_keys
-from granular.ray.blocks import Form
+from granular.ray.blocks import ColumnType
 
 _SAMPLES = 8
 # The most that a task decodes at once. Ray joins such pieces into blocks of its target size.
@@ -38,27 +37,27 @@ class Source:
         encoded, objects = check_keys(encoded, spec), check_keys(objects, spec)
         decoded = [key for key in self.keys if key not in encoded]
         # Keys that are not decoded need no codec.
-        as_bytes = {base_type(type_name): bytes for type_name in spec.values()}
-        self._parts: list[tuple[Reader, tuple[str, ...]]] = []
+        as_bytes = {TypeName(type_name).base: bytes for type_name in spec.values()}
+        self._readers: list[tuple[Reader, tuple[str, ...]]] = []
         if decoded:
-            needed = {base_type(spec[key]) for key in decoded}
+            needed = {TypeName(spec[key]).base for key in decoded}
             idle = {name: bytes for name in as_bytes if name not in needed}
             table = None if decoders is None else {**decoders, **idle}
-            self._parts.append((open_dataset(path, table), tuple(decoded)))
+            self._readers.append((open_dataset(path, table), tuple(decoded)))
         if rest := tuple(key for key in self.keys if key in encoded):
-            self._parts.append((open_dataset(path, as_bytes), rest))
+            self._readers.append((open_dataset(path, as_bytes), rest))
         count = min(self.length, _SAMPLES)
         samples = self._fetch([n * (self.length - 1) // max(count - 1, 1) for n in range(count)])
         self.row_bytes = _weigh(samples) // max(count, 1)
         for key in encoded:
-            spec[key] = spec[key].replace(base_type(spec[key]), "bytes", 1)
-        self._forms = [
-            Form(key) if key in objects else Form.choose(key, spec[key], samples[key])
+            spec[key] = TypeName(spec[key]).with_base("bytes")
+        self._types = [
+            ColumnType(key) if key in objects else ColumnType.choose(key, spec[key], samples[key])
             for key in self.keys
         ]
 
     def _fetch(self, indices: Any) -> dict[str, list[Any]]:
-        parts = (reader[indices, keys] for reader, keys in self._parts)
+        parts = (reader[indices, keys] for reader, keys in self._readers)
         return {key: values for part in parts for key, values in part.items()}
 
     def pieces(self, start: int, stop: int, block_bytes: int | None) -> Iterator[Any]:
@@ -70,7 +69,7 @@ class Source:
         while start < stop:
             count = max(min(budget // max(row_bytes, 1), most, stop - start), 1)
             columns = self._fetch(range(start, start + count))
-            table = pa.table({f.key: f.column(columns[f.key], start) for f in self._forms})
+            table = pa.table({t.key: t.column(columns[t.key], start) for t in self._types})
             yield table
             start, row_bytes = start + count, table.nbytes // count
             most = min(4 * count, _PIECE_ROWS)

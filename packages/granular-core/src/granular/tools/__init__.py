@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 # Each function is named twice: for type checkers, and with the module to import on first use.
 if TYPE_CHECKING:
+    from granular.datasets import index as index
     from granular.importing.engine import Imported as Imported
     from granular.importing.engine import import_data as import_data
     from granular.tools.describing import info as info
     from granular.tools.describing import show as show
     from granular.tools.exporting.export import export as export
-    from granular.tools.indexing import index as index
     from granular.tools.installed import codecs as codecs
     from granular.tools.plain_values import jsonable as jsonable
     from granular.tools.verifying import verify as verify
@@ -24,7 +24,7 @@ _HOMES = {
     "codecs": "granular.tools.installed",
     "export": "granular.tools.exporting.export",
     "import_data": "granular.importing.engine",
-    "index": "granular.tools.indexing",
+    "index": "granular.datasets",
     "info": "granular.tools.describing",
     "jsonable": "granular.tools.plain_values",
     "show": "granular.tools.describing",

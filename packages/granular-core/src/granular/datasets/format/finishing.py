@@ -1,13 +1,14 @@
 """Tell a finished dataset from one whose writer is at work, and from one whose writer is gone."""
 
-import contextlib
 import math
 import os
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
-from bagfile.columns import FOLDER_LOCK, AnyPath, StorePath, file_size, is_held
-from granular.datasets.format.manifest import Home, Manifest, UnfinishedError, remove_file
+from bagfile.lowlevel import FOLDER_LOCK
+from bagfile.storage import AnyPath, storage_of
+from granular.datasets.format.manifest import Home, Manifest, UnfinishedError, remove_json
 from granular.datasets.format.spec import read_json
 
 IMPORT_FILE = "import.json"
@@ -19,24 +20,31 @@ if hasattr(os, "register_at_fork"):
 
 
 def _is_alive(lock: AnyPath) -> bool:
-    return str(lock) in AT_WORK or (not isinstance(lock, StorePath) and is_held(lock))
+    return str(lock) in AT_WORK or storage_of(lock).is_locked(lock)
 
 
 def why_unfinished(
     home: Home, manifest: Manifest | None, start: int = 0, step: int = 1, alive: bool = True
 ) -> str | None:
-    """Say what keeps some shards from being finished. With `alive`, a writer at work does too."""
-    whole = manifest and manifest.finishes and not manifest.unfinished
-    if not (whole and isinstance(home.directory, StorePath)) and (why := _unfinished_import(home)):
+    """Say why every `step`-th shard from `start` is unfinished, or return None if they are not.
+
+    Args:
+        alive: Whether a writer that is still at work counts as a reason.
+    """
+    closed = manifest and manifest.finishes and not manifest.unfinished
+    # In a store, a look at the import's journal would cost every reader a round trip.
+    trust_manifest = closed and storage_of(home.directory).remote
+    if not trust_manifest and (why := _unfinished_import(home)):
         return why
     at_work = False
     for writer in manifest.unfinished if manifest else ():
         pairs = sorted(manifest.writers) if manifest else []
         steps = [own for first, own in pairs if first == (writer % own if own > 1 else writer)]
-        matters = any((writer - start) % math.gcd(own, step) == 0 for own in steps or [1])
-        if matters and not (at_work := _is_alive(home.path(writer, "lock"))):
-            count = max(steps, default=1)
-            which = f" with shardstart={writer} and shardstep={count}" * (writer + count > 1)
+        shares_shards = any((writer - start) % math.gcd(own, step) == 0 for own in steps or [1])
+        if shares_shards and not (at_work := _is_alive(home.path(writer, "lock"))):
+            own_step = max(steps, default=1)
+            sole = (writer, own_step) == (0, 1)
+            which = "" if sole else f" with shardstart={writer} and shardstep={own_step}"
             return _stopped(home, home.path(writer), which)
     if at_work:
         waiting = f"{home.directory} is unfinished: a writer is at work there. Wait for it."
@@ -59,15 +67,13 @@ def _stopped(home: Home, witness: AnyPath, which: str = "") -> str:
 
 def _left_locked(home: Home) -> str | None:
     """Without a manifest, a killed writer shows by its lock."""
-    if isinstance(home.directory, StorePath):
-        return None
-    folders = home.directory.glob("*") if home.sharded else [home.directory]
-    for lock in (folder / FOLDER_LOCK for folder in folders):
-        with contextlib.suppress(NotADirectoryError, PermissionError):
-            # Its writer may close between the looks.
-            if file_size(lock) and not is_held(lock) and file_size(lock):
-                return _stopped(home, lock)
-    return None
+
+    def locks() -> Iterator[AnyPath]:  # Lazy, so that a storage without locks lists nothing.
+        for folder in home.directory.glob("*") if home.sharded else [home.directory]:
+            yield folder / FOLDER_LOCK
+
+    lock = storage_of(home.directory).abandoned_lock(locks())
+    return _stopped(home, lock) if lock else None
 
 
 def _unfinished_import(home: Home) -> str | None:
@@ -87,7 +93,7 @@ def _unfinished_import(home: Home) -> str | None:
 def give_up_import(home: Home) -> None:
     """Let a dataset that another writer has finished no longer count as an unfinished import."""
     if _unfinished_import(home):
-        remove_file(home.folder(0) / IMPORT_FILE)
+        remove_json(home.folder(0) / IMPORT_FILE)
 
 
 def require_finished(home: Home, manifest: Manifest | None, start: int = 0, step: int = 1) -> None:

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_128_hexdigest
 
 from bagfile import CorruptBagError
-from bagfile.columns import AnyPath, Bag, StorePath, concurrently, is_local, read_file, write_file
+from bagfile.lowlevel import Bag
+from bagfile.storage import AnyPath, read_file, storage_of, write_file
 from granular.datasets.format.shard import Shard, bag_files, shard_folder
 from granular.datasets.format.spec import SPEC_FILE, Spec, parse_spec
 
@@ -43,9 +44,6 @@ class Home(NamedTuple):
         stem = "manifest" if not self.sharded else f"shards.{start}" if start else "shards"
         return self.folder(0) / f"{stem}.{suffix}"
 
-    def store(self, start: int, text: bytes) -> None:
-        write_file(self.path(start), [text], like=self.folder(0) / SPEC_FILE)
-
 
 class Entry(NamedTuple):
     """What the manifest says of one shard.
@@ -66,6 +64,7 @@ class Entry(NamedTuple):
 
 
 def describe(shard: Shard) -> list[list[Any]]:
+    """Return a shard's `Entry.bags`."""
     return [
         [bag.records, bag.nbytes, bag.fingerprint, bag.leading_zero, bag.digest]
         for bag in shard.bags.values()
@@ -86,7 +85,8 @@ class Manifest:
         finishes: The dataset's length and id at each finish. An id is blank once the datapoints
             of that time no longer come first.
         writers: The `shardstart` and `shardstep` of each writer that there has been.
-        unfinished: The `shardstart` of each that has not closed, and whether it began the dataset.
+        unfinished: The `shardstart` of each that has not closed, and whether it is a founder: a
+            writer of the dataset's first version.
         parts: Those that were joined, by their writer's `shardstart`.
     """
 
@@ -126,7 +126,7 @@ class Manifest:
         return Shard(folder, self.spec, self.refs, bags, entry.first)
 
     def absent_writer(self, start: int = 0, step: int = 1) -> tuple[int, int] | None:
-        """Find one that never began beside the others, and would write some of these shards."""
+        """Return the start and step of a writer of some of these shards that has never begun."""
         for count in sorted({count for _, count in self.writers if count > 1}):
             stride = math.gcd(count, step)
             for first in range(start % stride, count, stride):
@@ -139,8 +139,9 @@ class Manifest:
         own = any(step > 1 and number % step == start for start, step in self.writers)
         return own and number not in self.entries
 
-    def write(self, start: int) -> None:
-        self.home.store(start, self.text())
+    def write(self) -> None:
+        """Store this as the whole manifest."""
+        write_file(self.home.path(), [self.text()], like=self.home.folder(0) / SPEC_FILE)
 
     def text(self) -> bytes:
         content = {
@@ -163,11 +164,9 @@ def _checksum(content: Mapping[str, Any]) -> str:
     return xxh3_128_hexdigest(json.dumps(content).encode())
 
 
-def remove_file(path: AnyPath) -> None:
-    if is_local(path) or isinstance(path, StorePath):
-        path.unlink(missing_ok=True)
-    elif path.exists():  # Path objects agree on no way to remove a file.
-        write_file(path, [b"null"])
+def remove_json(path: AnyPath, old: bytes | None = None) -> None:
+    """Remove a file or, where that cannot be done, write `null`, which counts as no file."""
+    storage_of(path).remove(path, b"null", old)
 
 
 def _parse(home: Home, path: AnyPath, text: bytes) -> Manifest | None:
@@ -208,33 +207,34 @@ def _check_numbers(manifest: Manifest) -> None:
 
 
 def read_parts(home: Home) -> dict[int, bytes]:
-    """Return the bytes of each part. In a store, a sole writer's take one round trip."""
+    """Return each part by its writer's start. In a store, a sole writer's takes one round trip."""
+    storage = storage_of(home.directory)
 
-    def starts() -> list[int]:
-        folder = home.folder(0)
-        if not home.sharded or (isinstance(folder, StorePath) and folder.is_web):
-            return []
+    def list_others() -> list[int]:
         with contextlib.suppress(PermissionError, FileNotFoundError, NotADirectoryError):
-            return [int(m[1]) for path in folder.glob("*") if (m := _PART.fullmatch(path.name))]
+            paths = storage.list_folder(home.folder(0)) if home.sharded else []
+            return [int(match[1]) for path in paths if (match := _PART.fullmatch(path.name))]
         return []
 
-    def read(start: int) -> bytes:
+    def read(start: int) -> bytes | None:
         try:
-            return read_file(home.path(start)) or b""
-        except (PermissionError, NotADirectoryError) as error:
-            # A bucket that may not be listed refuses what is missing.
-            if isinstance(home.directory, StorePath) or type(error) is NotADirectoryError:
-                return b""
+            return read_file(home.path(start))
+        except OSError as error:
+            if storage.may_mean_missing(error):
+                return None
             raise
 
-    each: Any = concurrently if isinstance(home.directory, StorePath) else map
-    # Parts are joined into the first before they are removed, so that is read again last.
-    others, first = each(lambda work: work(), [starts, lambda: read(0)])
-    parts = dict(zip(others, each(read, others), strict=True))
-    return {0: first if all(parts.values()) else read(0), **parts}
+    others: Any
+    first: Any
+    others, first = storage.map_in_order(lambda look: look(), [list_others, lambda: read(0)])
+    parts = dict(zip(others, storage.map_in_order(read, others), strict=True))
+    # Parts are joined into the first before they are removed, so if one has gone, read that again.
+    parts = {0: first if all(parts.values()) else read(0), **parts}
+    return {start: text for start, text in parts.items() if text is not None}
 
 
 def join_parts(home: Home, texts: Mapping[int, bytes]) -> Manifest | None:
+    """Return the manifest that the parts make together. Where they differ, the latest wins."""
     parsed = {start: _parse(home, home.path(start), text) for start, text in texts.items()}
     parts = {start: part for start, part in sorted(parsed.items()) if part}
     if not parts:

@@ -30,30 +30,24 @@ class Refs:
             markers[-1] += _PAIR * sequence + _UINT32
             markers += [_UINT32, b""] if sequence else [b""]
         self._markers = markers[:-1]
-        self._format = ">" + "".join(f"{len(marker)}sI" for marker in self._markers)
-        self.width = struct.calcsize(self._format)
+        self._struct = struct.Struct(">" + "".join(f"{len(marker)}sI" for marker in self._markers))
+        self._fields: list[Any] = [field for marker in self._markers for field in (marker, 0)]
+        self.width = self._struct.size
         self._offsets = np.cumsum([len(marker) + 4 for marker in self._markers]) - 4
         template = np.frombuffer(b"".join(marker + bytes(4) for marker in self._markers), np.uint8)
         numeric = (self._offsets[:, None] + np.arange(4)).ravel()
         self._marker_at = np.setdiff1d(np.arange(self.width), numeric)
         self._marker_bytes = template[self._marker_at]
 
-    def add(self, row: Sequence[Any], columns: list[list[bytes]], bases: list[int]) -> bytes:
-        """Put a datapoint's records into columns that start at `bases`; return its reference."""
-        numbers = []
-        for sequence, value, column, base in zip(self._sequences, row, columns, bases, strict=True):
-            numbers.append(base + len(column))
-            if sequence:
-                numbers.append(len(value))
-                column += value
-            else:
-                column.append(value)
-        if max(numbers) >> 32:
+    def pack(self, numbers: list[int]) -> bytes:
+        """Return the reference with each key's first record and, after a sequence's, its count."""
+        fields = self._fields.copy()
+        fields[1::2] = numbers
+        try:
+            return self._struct.pack(*fields)
+        except struct.error:  # A number needs more than 32 bits.
             keys = zip(self._places, self._sequences, strict=True)
             return bytes(msgpack.packb([numbers[i : i + 2] if s else numbers[i] for i, s in keys]))
-        fields: list[Any] = [None] * (2 * len(numbers))
-        fields[::2], fields[1::2] = self._markers, numbers
-        return struct.pack(self._format, *fields)
 
     def parse(self, record: bytes | memoryview) -> list[tuple[int, int]]:
         """Return each key's first record and number of records."""

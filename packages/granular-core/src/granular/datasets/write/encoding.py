@@ -2,58 +2,147 @@
 
 import collections
 import sys
-from collections.abc import Callable, Generator, Iterable, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NoReturn
 
 import numpy as np
 
 from bagfile import LimitError
-from bagfile.columns import as_bytes, check_size
-from granular.codecs import Codec, find_encoder
-from granular.datasets.format.spec import Spec, check_keys, is_sequence, item_type
+from bagfile.lowlevel import as_bytes, check_size
+from granular import codecs
+from granular.codecs import Codec, TypeName, find_encoder, sequence_items
+from granular.datasets.format.spec import Spec, check_keys, check_spec
 from granular.workers import cores
 
 Encoders = Mapping[str, Any] | None
 Options = Mapping[str, Mapping[str, Any]] | None
 # For each key in the spec's order, a record or, for a sequence, a list of them.
-Row = list[Any]
+Row = Sequence[Any]
 # Each key, its encoder, and whether it is a sequence.
 _Plan = list[tuple[str, Callable[[Any], Any], bool]]
 
 _RAW = Codec("bytes", encode=as_bytes, decode=bytes)
+# `check_size` passes any record up to this size, so those are spared the call.
+_SMALL_RECORD = 65536
 
 
-def _find(key: str, type_name: str, encoders: Encoders, options: Mapping[str, Any] | None) -> Codec:
-    try:
-        if encoders is not None:
-            return find_encoder(item_type(type_name), encoders, options)
+def _find_codec(
+    type_name: str, encoders: Encoders, options: Mapping[str, Any] | None, encoded: bool = False
+) -> Codec:
+    """Return the codec of one record. If the value is `encoded`, only its suffixes add to it."""
+    if encoders is None:
         if options:
             raise ValueError("With encoders=None there is no codec to take options.")
         return _RAW
-    except (KeyError, TypeError, ValueError) as error:
-        error.args = (f"Cannot write the key {key!r}. {error}",)
-        raise
+    if encoded:
+        # No codec can have this name.
+        type_name, encoders = TypeName(type_name).with_base("(encoded)"), {"(encoded)": as_bytes}
+    return find_encoder(TypeName(type_name).item, encoders, options)
+
+
+class EncodedColumn:
+    """The records of one key for a run of datapoints, for `Writer.extend_encoded`.
+
+    It pickles, so that other processes can do the encoding. Its `len` counts the datapoints.
+
+    Args:
+        type_name: The key's type in the spec.
+        values: The key's value in each datapoint.
+        encoders: As for `DatasetWriter`. None takes values that are records already.
+        options: The encoder's options.
+    """
+
+    def __init__(
+        self,
+        type_name: str,
+        values: Iterable[Any],
+        encoders: Encoders = codecs.encoders,
+        options: Mapping[str, Any] | None = None,
+    ) -> None:
+        encode = _find_codec(type_name, encoders, options).encode
+        self._type_name = type_name
+        self._records: list[Any]
+        if TypeName(type_name).is_sequence:
+            self._records = [_all_checked(map(encode, sequence_items(value))) for value in values]
+            sizes = (sum(map(len, items)) + 8 * len(items) for items in self._records)
+            self._sizes = np.fromiter(sizes, np.int64, len(self))
+        else:
+            self._records = _all_checked(map(encode, values))
+            self._sizes = np.fromiter(map(len, self._records), np.int64, len(self)) + 8
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+
+def to_rows(columns: Mapping[str, EncodedColumn], spec: Spec) -> Iterator[tuple[Row, int]]:
+    """Check columns against a spec, and return each datapoint's records with their size."""
+    _require_keys(columns, spec, "The columns")
+    for key, column in columns.items():
+        if not isinstance(column, EncodedColumn):
+            raise TypeError(f"The key {key!r} needs an EncodedColumn, not {column!r:.60}.")
+        if column._type_name != spec[key]:
+            raise ValueError(
+                f"The key {key!r} has the type {spec[key]!r}, but its column was encoded as "
+                f"{column._type_name!r}."
+            )
+    lengths = {key: len(column) for key, column in columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"The columns must have one length, but have {lengths}.")
+    sizes = np.sum([column._sizes for column in columns.values()], axis=0).tolist()
+    return zip(zip(*(columns[key]._records for key in spec), strict=True), sizes, strict=True)
+
+
+def _require_keys(values: Any, spec: Spec, what: str) -> None:
+    if not isinstance(values, Mapping):
+        raise TypeError(f"{what} must be a dict, not {type(values).__name__}.")
+    missing = [key for key in spec if key not in values]
+    extra = [key for key in values if key not in spec]
+    if missing or extra:
+        raise ValueError(
+            f"{what} must have the keys of the spec. Missing: {missing}. Extra: {extra}."
+        ) from None
 
 
 class RowEncoder:
-    """Encodes whole datapoints, so that nothing is written for one that has a bad value."""
+    """Encodes whole datapoints, so that nothing is written for one that has a bad value.
 
-    def __init__(self, spec: Spec, encoders: Encoders, options: Options) -> None:
-        self._spec = spec
-        options = options or {}
-        check_keys(options, spec)
-        self._codecs = {key: _find(key, t, encoders, options.get(key)) for key, t in spec.items()}
+    Attributes:
+        spec: The spec, checked and sorted.
+        encoded: The keys whose values are their codec's bytes already.
+    """
+
+    def __init__(
+        self,
+        spec: Mapping[str, str],
+        encoders: Encoders,
+        options: Options,
+        encoded: Iterable[str] = (),
+    ) -> None:
+        self.spec, options = check_spec(spec), options or {}
+        self.encoded = check_keys(encoded, self.spec)
+        check_keys(options, self.spec)
+        self._codecs: dict[str, Codec] = {}
+        for key, type_name in self.spec.items():
+            try:
+                codec = _find_codec(type_name, encoders, options.get(key), key in self.encoded)
+            except (KeyError, TypeError, ValueError) as error:
+                error.args = (f"Cannot write the key {key!r}. {error}",)
+                raise
+            self._codecs[key] = codec
         self._plan = self._make_plan(lambda codec: codec.encode)
 
     def _make_plan(self, choose: Callable[[Codec], Callable[[Any], Any]]) -> _Plan:
-        return [(key, choose(self._codecs[key]), is_sequence(t)) for key, t in self._spec.items()]
+        return [
+            (key, choose(self._codecs[key]), TypeName(t).is_sequence)
+            for key, t in self.spec.items()
+        ]
 
     def encode(self, datapoint: Mapping[str, Any], plan: _Plan | None = None) -> tuple[Row, int]:
         """Return a datapoint's records, and the bytes that they and their table entries fill."""
         if type(datapoint) is not dict or len(datapoint) != len(self._plan):
             self._check_keys(datapoint)
-        row: Row = []
+        row: list[Any] = []
         record: Any
         nbytes = 0
         for key, encode, sequence in plan or self._plan:
@@ -63,7 +152,7 @@ class RowEncoder:
                     nbytes += sum(map(len, record)) + 8 * len(record)
                 else:
                     record = encode(datapoint[key])
-                    if type(record) is not bytes or len(record) > 65536:
+                    if type(record) is not bytes or len(record) > _SMALL_RECORD:
                         record = _checked(record)
                     nbytes += len(record) + 8
             except Exception as error:
@@ -73,17 +162,10 @@ class RowEncoder:
         return row, nbytes
 
     def _check_keys(self, datapoint: Any) -> None:
-        if not isinstance(datapoint, Mapping):
-            raise TypeError(f"A datapoint must be a dict, not {type(datapoint).__name__}.")
-        missing = [key for key in self._spec if key not in datapoint]
-        extra = [key for key in datapoint if key not in self._spec]
-        if missing or extra:
-            raise ValueError(
-                f"A datapoint must have the keys of the spec. Missing: {missing}. Extra: {extra}."
-            ) from None
+        _require_keys(datapoint, self.spec, "A datapoint")
 
     def _blame(self, error: Exception, key: str) -> NoReturn:
-        where = f"Cannot encode the key {key!r} as {self._spec[key]!r}"
+        where = f"Cannot encode the key {key!r} as {self.spec[key]!r}"
         if type(error) in (TypeError, ValueError, OverflowError, LimitError):
             raise type(error)(f"{where}: {error}") from error
         error.add_note(f"{where}.")
@@ -185,6 +267,16 @@ def _snapshot(value: Any) -> Any:
 def _checked(record: Any) -> bytes:
     checked = as_bytes(record)
     check_size(len(checked), "this datapoint")
+    return checked
+
+
+def _all_checked(records: Iterable[Any]) -> list[bytes]:
+    """Do the same for many, with no Python for each record if they are bytes."""
+    checked = list(records)
+    if set(map(type, checked)) != {bytes}:
+        checked = list(map(as_bytes, checked))
+    if (size := max(map(len, checked), default=0)) > _SMALL_RECORD:
+        check_size(size, "this value")
     return checked
 
 

@@ -1,10 +1,10 @@
 """Write the manifest of a dataset's files as they are."""
 
 import contextlib
-from dataclasses import replace
 
-from bagfile import BagLockedError, CorruptBagError
-from bagfile.columns import FOLDER_LOCK, AnyPath, as_path, is_file
+from bagfile import BagLockedError, CorruptBagError, as_path
+from bagfile.lowlevel import FOLDER_LOCK
+from bagfile.storage import AnyPath, is_file
 from granular.datasets.format import manifest_checks, shard_folders
 from granular.datasets.format.finishing import require_finished, why_unfinished
 from granular.datasets.format.manifest import (
@@ -18,7 +18,7 @@ from granular.datasets.format.manifest import (
 from granular.datasets.format.shard import Shard
 from granular.datasets.format.shard_folders import is_plain, require_folder
 from granular.datasets.format.spec import SPEC_FILE
-from granular.datasets.write.binding import digested, mark_spec, store_whole
+from granular.datasets.write.manifest_writer import mark_specs, replace_parts, with_digests
 
 
 def index(dataset: AnyPath) -> int:
@@ -37,7 +37,7 @@ def index(dataset: AnyPath) -> int:
     require_finished(home, old)
     if message := why_unfinished(home, old):
         raise BagLockedError(message)
-    shards = {number: digested(shard) for number, shard in _measure(home, old).items()}
+    shards = {number: with_digests(shard) for number, shard in _measure(home, old).items()}
     new = Manifest.of(home, list(shards.values()), old.attrs if old else {})
     new.entries = {}
     for number, shard in shards.items():
@@ -55,9 +55,8 @@ def index(dataset: AnyPath) -> int:
         new.writers, new.serial = new.writers | old.writers, old.serial
     if read_parts(home) != texts:
         raise BagLockedError(f"A writer is adding to {directory}. Wait for it.")
-    store_whole(replace(new, parts=dict.fromkeys(texts, new)))
-    for shard in shards.values():
-        mark_spec(home, shard)
+    replace_parts(new, texts)
+    mark_specs(home, shards.values())
     return len(shards)
 
 
