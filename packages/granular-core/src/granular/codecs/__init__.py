@@ -3,6 +3,7 @@
 from granular.codecs.builtin import BUILTIN
 from granular.codecs.builtin.arrays import build_array
 from granular.codecs.codec import Codec
+from granular.codecs.lazy_values import ByteRange, StoredItems, StoredValue
 from granular.codecs.lookup import find_decoder, find_encoder
 from granular.codecs.registry import (
     PLUGIN_TYPES,
@@ -18,7 +19,10 @@ from granular.codecs.type_names import TypeName
 __all__ = [
     "BUILTIN",
     "PLUGIN_TYPES",
+    "ByteRange",
     "Codec",
+    "StoredItems",
+    "StoredValue",
     "TypeName",
     "build_array",
     "decoders",

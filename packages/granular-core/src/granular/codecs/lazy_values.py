@@ -11,8 +11,7 @@ from typing import Any, NamedTuple, Self
 import msgpack
 import numpy as np
 
-from bagfile import limits
-from bagfile.format import zstd
+from bagfile import limits, zstd
 from granular.codecs.builtin import arrays
 from granular.codecs.codec import Codec
 from granular.codecs.suffixes import MISSING, PRESENT

@@ -21,11 +21,11 @@ _SIGNATURES = [
     (rb"\x1a\x45\xdf\xa3", "webm", "video/webm"),  # Also Matroska.
     (rb"RIFF....AVI ", "avi", None),
     (rb"FORM....AIF[FC]", "aiff", None),
-    (rb"BM", "bmp", None),
     (rb"II[*+]\0|MM\0[*+]", "tiff", None),
     (rb"P[1-6]\s", "pnm", None),
-    (rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]", "mp3", None),
     (rb"....(?:moov|mdat|wide|free|skip)", "mov", None),  # QuickTime, from before `ftyp`.
+    (rb"BM", "bmp", None),
+    (rb"\xff[\xe2\xe3\xf2\xf3\xfa\xfb]", "mp3", None),
 ]
 # One group for each row, so that the number of the group that matched is the row's.
 _ANY = re.compile(b"|".join(b"(%s)" % pattern for pattern, _, _ in _SIGNATURES), re.DOTALL)

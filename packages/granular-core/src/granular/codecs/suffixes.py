@@ -15,9 +15,8 @@ from typing import Any
 
 import msgpack
 
-from bagfile import Records
-from bagfile.columns import as_bytes
-from bagfile.format import zstd
+from bagfile import Records, zstd
+from bagfile.lowlevel import as_bytes
 from granular.codecs.codec import Codec, Derived
 from granular.codecs.type_names import COMPRESSED, OPTIONAL, SEQUENCE
 

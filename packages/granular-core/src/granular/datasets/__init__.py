@@ -5,7 +5,6 @@ may be damaged. `EncodedColumn`, `ImportJournal` and `StagedDataset` are for job
 parallel. Our own tools, viewer, importers and Ray jobs use nothing else.
 """
 
-from granular.codecs.lazy_values import ByteRange, StoredItems, StoredValue
 from granular.datasets.audit.dataset_audit import DatasetAudit
 from granular.datasets.audit.report import Damage, Report
 from granular.datasets.format.key_codecs import Decoders, missing_codec
@@ -23,7 +22,6 @@ from granular.datasets.write.staging import StagedDataset, StagedShard
 from granular.datasets.write.writers import DatasetWriter, ShardedDatasetWriter, Writer
 
 __all__ = [
-    "ByteRange",
     "Damage",
     "DatasetAudit",
     "DatasetReader",
@@ -39,8 +37,6 @@ __all__ = [
     "StagedDataset",
     "StagedShard",
     "StoredDataset",
-    "StoredItems",
-    "StoredValue",
     "UnfinishedError",
     "Writer",
     "check_keys",

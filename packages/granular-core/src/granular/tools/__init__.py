@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from granular.tools.installed import codecs as codecs
     from granular.tools.plain_values import jsonable as jsonable
     from granular.tools.verifying import verify as verify
-    from granular.viewer.server import view as view
+    from granular.viewer import view as view
 
 _HOMES = {
     "Imported": "granular.importing.engine",
@@ -29,7 +29,7 @@ _HOMES = {
     "jsonable": "granular.tools.plain_values",
     "show": "granular.tools.describing",
     "verify": "granular.tools.verifying",
-    "view": "granular.viewer.server",
+    "view": "granular.viewer",
 }
 
 if not TYPE_CHECKING:

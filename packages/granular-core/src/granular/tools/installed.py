@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from bagfile.format import zstd
+from bagfile import zstd
 from granular.codecs import PLUGIN_TYPES, Codec, installed_codecs, why_no_codec
 from granular.importing import installed_importers
 from granular.plugins import Registry

@@ -1,1 +1,5 @@
-"""Look at a dataset: on a local page, or as a table in a notebook."""
+"""A local web page that shows a dataset. `static/` is the page, and `routes` what it asks for."""
+
+from granular.viewer.launch import Viewer, view
+
+__all__ = ["Viewer", "view"]

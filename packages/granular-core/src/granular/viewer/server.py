@@ -1,39 +1,125 @@
-"""A server on loopback that starts, and stops without leaving a thread."""
+"""An HTTP server on loopback that admits only who knows its secret, and stops without a trace.
+
+It is built on `http.server`. werkzeug's server opens a connection for each request, looks this
+machine's name up in DNS, and leaves threads behind for idle connections.
+"""
 
 import contextlib
-import errno
+import http.server
+import json
 import os
 import pathlib
+import re
 import secrets
 import socket
 import socketserver
 import threading
-import warnings
-from typing import Any
+import urllib.parse
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from http import HTTPStatus
+from typing import Any, Self
 
-from bagfile.columns import AnyPath, as_path, is_local
-from granular import datasets
-from granular.datasets import Reader, unfinished
-from granular.utils import Closing
-from granular.viewer.routes import Handler
+from granular.codecs import ByteRange
+from granular.preview import error_text
 
 _LOOPBACK = "127.0.0.1"
+# A body is read and sent in pieces of this size, since a record may be gigabytes.
+_PIECE = 1 << 20
+_SECURITY_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "media-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "
+        "frame-ancestors 'none'; require-trusted-types-for 'script'"
+    ),
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",  # Another dataset may have this port tomorrow.
+}
+# Any other name is a site that has pointed its DNS at us. A tunnel may change the port.
+_OUR_HOST = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:[0-9]+)?", re.IGNORECASE)
+_NO_SECRET = "Open the whole address that the viewer printed. Its secret is new at each start."
+_RANGE = re.compile(r"bytes=([0-9]{0,18})-([0-9]{0,18})")
+_EMPTY = ByteRange.held(b"")
 
 
-class _Server(socketserver.TCPServer):
-    """A thread for each connection. `HTTPServer` would look this machine's name up in DNS."""
+class RefusedError(Exception):
+    """A request is at fault. The arguments are an HTTP status and a message."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """The answer to a request. Its body is read only as it is sent."""
+
+    body: ByteRange
+    content_type: str
+    status: HTTPStatus = HTTPStatus.OK
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def json(cls, value: Any, status: HTTPStatus = HTTPStatus.OK) -> Self:
+        return cls(ByteRange.held(json.dumps(value).encode()), "application/json", status)
+
+    def ranged(self, header: str, most: int) -> Self:
+        """Keep only what a `Range` header asks for, if it asks for one range.
+
+        A range with no end gets at most `most` bytes. A player asks for all the rest of a file,
+        which would hold one of the browser's six connections for as long as it plays.
+        """
+        size, headers = self.body.size, {**self.headers, "Accept-Ranges": "bytes"}
+        first, last = match.groups() if (match := _RANGE.fullmatch(header)) else ("", "")
+        if first:
+            start, stop = int(first), min(int(last) + 1 if last else int(first) + most, size)
+        elif last:  # The last so many bytes.
+            start, stop = max(size - int(last), 0), size
+        else:
+            return replace(self, headers=headers)
+        if start < stop:
+            body, status = (
+                ByteRange(stop - start, self.body.read, start),
+                HTTPStatus.PARTIAL_CONTENT,
+            )
+            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
+        else:
+            body, status = _EMPTY, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
+            headers["Content-Range"] = f"bytes */{size}"
+        return replace(self, body=body, status=status, headers=headers)
+
+
+@dataclass(frozen=True)
+class Request:
+    """A request that was admitted.
+
+    Attributes:
+        route: The path after the secret and its slash.
+        query: The parameters in the address.
+        range: The `Range` header, or nothing.
+        resources: What is entered here stays open until the reply has been sent.
+    """
+
+    route: str
+    query: Mapping[str, str]
+    range: str
+    resources: contextlib.ExitStack
+
+
+class Server(socketserver.TCPServer):
+    """Listens at `url`, with a thread for each connection, until `stop`."""
 
     # On Windows, that option would let two servers share a port.
     allow_reuse_address = os.name != "nt"
     request_queue_size = 64
 
-    def __init__(self, port: int, reader: Reader, name: str, unfinished: str | None) -> None:
-        self.reader, self.name, self.unfinished = reader, name, unfinished
+    def __init__(self, port: int, answer: Callable[[Request], Reply]) -> None:
+        self.answer = answer
         # Every user of the machine can reach the port. The page's own addresses are relative.
         self.secret = secrets.token_urlsafe(24)
-        self.tickets: set[str] = set()
+        self._tickets: set[str] = set()
         self._connections: dict[threading.Thread, socket.socket] = {}
-        super().__init__((_LOOPBACK, port), Handler)
+        super().__init__((_LOOPBACK, port), _Handler)
+        self.url = f"http://{_LOOPBACK}:{self.server_address[1]}/{self.secret}/"
+        self._listener = _start_thread(lambda: self.serve_forever(poll_interval=0.05))
 
     def process_request(self, request: Any, client_address: Any) -> None:
         def serve() -> None:
@@ -43,25 +129,26 @@ class _Server(socketserver.TCPServer):
             finally:
                 self.shutdown_request(request)
 
-        thread = threading.Thread(target=serve, name="granular-view", daemon=True)
         self._connections = {t: s for t, s in self._connections.items() if t.is_alive()}
-        thread.start()
-        self._connections[thread] = request
+        self._connections[_start_thread(serve)] = request
 
-    def redeem(self, ticket: str, port: int) -> bool:
-        """Use a ticket up, unless Linux says that the connection from `port` is another user's."""
-        if ticket not in self.tickets:
+    def one_time_url(self) -> str:
+        """Return an address with a ticket in place of the secret."""
+        self._tickets.add(ticket := secrets.token_urlsafe(24))
+        return self.url.replace(self.secret, ticket)
+
+    def redeem(self, ticket: str, client_port: int) -> bool:
+        """Use a ticket up, and tell whether it admits the client."""
+        if ticket not in self._tickets or _is_another_user(client_port, self.server_address[1]):
             return False
-        ends = [f"{each:04X}" for each in (port, self.server_address[1])]
-        for table in filter(os.path.exists, ["/proc/net/tcp", "/proc/net/tcp6"]):
-            for row in map(str.split, pathlib.Path(table).read_text().splitlines()):
-                if [row[1][-4:], row[2][-4:]] == ends and int(row[7]) not in (0, os.geteuid()):
-                    return False
-        self.tickets.discard(ticket)
+        self._tickets.discard(ticket)
         return True
 
-    def server_close(self) -> None:
-        super().server_close()
+    def stop(self) -> None:
+        """End every connection and thread, and free the port."""
+        self.shutdown()
+        self._listener.join()
+        self.server_close()
         for connection in self._connections.values():
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
@@ -69,64 +156,82 @@ class _Server(socketserver.TCPServer):
             thread.join()
 
 
-class Viewer(Closing):
-    """A running page, at `url`, which holds a secret. Close it, or use it in a `with` statement."""
-
-    def __init__(self, server: _Server, owns_reader: bool) -> None:
-        super().__init__()
-        self.url = f"http://{_LOOPBACK}:{server.server_address[1]}/{server.secret}/"
-        self._server, self._owns_reader = server, owns_reader
-        self._thread = threading.Thread(
-            target=server.serve_forever, args=(0.05,), name="granular-view", daemon=True
-        )
-        self._thread.start()
-
-    def _invite(self) -> str:
-        """Return an address that leads to `url` once, for a command line, which others can read."""
-        self._server.tickets.add(ticket := secrets.token_urlsafe(24))
-        return self.url.replace(self._server.secret, ticket)
-
-    def close(self) -> None:
-        """End every connection and thread, and free the port. Closing again does nothing."""
-        self.closed = True
-        self._server.shutdown()
-        self._thread.join()
-        self._server.server_close()
-        if self._owns_reader:
-            self._server.reader.close()
-
-    def __repr__(self) -> str:
-        return f"<Viewer at {self.url}{', closed' * self.closed}>"
+def _start_thread(target: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=target, name="granular-view", daemon=True)
+    thread.start()
+    return thread
 
 
-def view(dataset: AnyPath | Reader, *, port: int = 0, strict: bool = True) -> Viewer:
-    """Serve a page that shows a dataset, on loopback and in the background.
+def _is_another_user(client_port: int, server_port: int) -> bool:
+    """Tell whether Linux lists this connection as that of a user other than us or root."""
+    ports = [f"{client_port:04X}", f"{server_port:04X}"]
+    for table in filter(os.path.exists, ["/proc/net/tcp", "/proc/net/tcp6"]):
+        for row in map(str.split, pathlib.Path(table).read_text().splitlines()):
+            local, remote, user = row[1], row[2], row[7]
+            if [local[-4:], remote[-4:]] == ports and int(user) not in (0, os.geteuid()):
+                return True
+    return False
 
-    Args:
-        dataset: A path, or an open reader, such as one with decoders of your own.
-        port: The port to listen on. By default, any that is free.
-        strict: Refuse a path that lacks a shard or has a file cut short.
-    """
-    if not 0 <= port <= 65535:
-        raise ValueError(f"The port must be from 0 to 65535, not {port}.")
-    with contextlib.ExitStack() as on_failure:
-        if isinstance(dataset, Reader):
-            reader, name = dataset, type(dataset).__name__
-            notice = None
-        else:  # Without decoders, so that a type with no codec fails only its own cells.
-            path = as_path(dataset)  # It spells a URL without its password or signature.
-            notice = unfinished(path)  # Asked first, as the import may end meanwhile.
-            reader = datasets.open(path, None, strict=strict and not notice)
-            name = str(dataset if is_local(path) else path)
-            on_failure.callback(reader.close)
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    """Answers the requests of one connection."""
+
+    server: Server
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    error_content_type = "text/plain; charset=utf-8"
+    error_message_format = "%(code)d %(explain)s\n"
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Print nothing."""
+
+    def end_headers(self) -> None:
+        for name, text in _SECURITY_HEADERS.items():
+            self.send_header(name, text)
+        super().end_headers()
+
+    def do_GET(self) -> None:
+        """Answer a request, or say in JSON why not."""
+        self._reply_begun = False
         try:
-            server = _Server(port, reader, name, notice)
-        except OSError as error:
-            fault = "it is in use" if error.errno == errno.EADDRINUSE else error.strerror
-            raise type(error)(
-                f"Cannot listen on port {port}: {fault}. Choose another, or 0 for any free one."
-            ) from None
-        on_failure.pop_all()
-    if notice:
-        warnings.warn(notice, stacklevel=2)
-    return Viewer(server, owns_reader=reader is not dataset)
+            with contextlib.ExitStack() as resources:
+                self._send(self._reply(resources))
+        except RefusedError as error:
+            self._send(Reply.json({"error": error.args[1]}, error.args[0]))
+        except Exception as error:
+            if self._reply_begun:  # Only a reply that is cut short can still tell the browser.
+                self.close_connection = True
+            else:
+                status = HTTPStatus.INTERNAL_SERVER_ERROR
+                self._send(Reply.json({"error": error_text(error)}, status))
+
+    do_HEAD = do_GET
+
+    def _reply(self, resources: contextlib.ExitStack) -> Reply:
+        if not _OUR_HOST.fullmatch(",".join(self.headers.get_all("Host", []))):
+            raise RefusedError(HTTPStatus.FORBIDDEN, "Open the viewer at 127.0.0.1 or localhost.")
+        path, _, query = self.path.partition("?")
+        secret, slash, route = path.removeprefix("/").partition("/")
+        has_secret = secrets.compare_digest(secret.encode(), self.server.secret.encode())
+        if not (has_secret or self.server.redeem(secret, self.client_address[1])):
+            raise RefusedError(HTTPStatus.FORBIDDEN, _NO_SECRET)
+        if not (has_secret and slash):  # Without the slash, relative addresses lose the secret.
+            moved = {"Location": f"/{self.server.secret}/"}
+            return Reply(_EMPTY, "text/plain", HTTPStatus.TEMPORARY_REDIRECT, moved)
+        parameters = dict(urllib.parse.parse_qsl(query))
+        return self.server.answer(
+            Request(route, parameters, self.headers.get("Range", ""), resources)
+        )
+
+    def _send(self, reply: Reply) -> None:
+        first = reply.body.read(0, _PIECE)  # Damage here can still get a status.
+        self._reply_begun = True
+        self.send_response(reply.status)
+        own = {"Content-Type": reply.content_type, "Content-Length": str(reply.body.size)}
+        for name, text in {**own, **reply.headers}.items():
+            self.send_header(name, text)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(first)
+            for start in range(_PIECE, reply.body.size, _PIECE):
+                self.wfile.write(reply.body.read(start, start + _PIECE))

@@ -38,6 +38,6 @@ def run(args: argparse.Namespace) -> None:
         if args.open:
             import webbrowser
 
-            webbrowser.open(viewer._invite())
+            webbrowser.open(viewer.one_time_url())
         while True:
             time.sleep(3600)

@@ -216,6 +216,6 @@ class Reader(Closing, abc.ABC):
         return f"<{type(self).__name__} of {len(self)} datapoints: {self._spec}>"
 
     def _repr_html_(self) -> str:
-        from granular.viewer.notebook import table
+        from granular.preview import notebook_table
 
-        return table(self)
+        return notebook_table(self)

@@ -2,16 +2,30 @@
 
 import base64
 import html
+from contextlib import AbstractContextManager
+from typing import Protocol
 
-from granular.datasets import Reader, StoredDataset, StoredValue
-from granular.viewer import cells, media
+from granular.codecs import StoredItems, StoredValue
+from granular.preview import cells
+from granular.preview.media import convert_media
 
 ROWS, KEYS, ITEMS, CHARACTERS, SIDE = 5, 12, 4, 120, 96
 _CELL = "text-align:left;vertical-align:top;max-width:26em;overflow-wrap:break-word"
 
 
-def table(reader: Reader) -> str:
-    """Return HTML for the first keys of the first datapoints."""
+class _Stored(Protocol):
+    def find(self, index: int, key: str) -> StoredValue | StoredItems: ...
+
+
+class _Reader(Protocol):
+    @property
+    def spec(self) -> dict[str, str]: ...
+    def __len__(self) -> int: ...
+    def stored(self, key: str) -> AbstractContextManager[_Stored]: ...
+
+
+def notebook_table(reader: _Reader) -> str:
+    """Return HTML for the first keys of a reader's first datapoints."""
     spec, rows = dict(list(reader.spec.items())[:KEYS]), range(min(len(reader), ROWS))
     head = "".join(
         f'<th style="{_CELL}">{_text(key)}<br>{_faint(kind)}</th>' for key, kind in spec.items()
@@ -43,7 +57,7 @@ def _faint(text: str) -> str:
     return f'<small style="opacity:0.7;font-weight:normal">{_text(text)}</small>'
 
 
-def _datapoint(stored: StoredDataset, key: str, index: int) -> str:
+def _datapoint(stored: _Stored, key: str, index: int) -> str:
     try:
         found = stored.find(index, key)
         if isinstance(found, StoredValue):
@@ -51,12 +65,12 @@ def _datapoint(stored: StoredDataset, key: str, index: int) -> str:
         items = [_value(found.at(item)) for item in range(found.length)[:ITEMS]]
     except Exception as error:
         return f"<i>Error:</i> {_text(cells.error_text(error))}"
-    shown = " · ".join([*items, *["…"] * (found.length > ITEMS)])
+    shown = " · ".join([*items, "…"] if found.length > ITEMS else items)
     return f"{shown} {_faint(f'(length {found.length:,})')}"
 
 
 def _value(value: StoredValue) -> str:
-    cell = cells.of_stored(value)
+    cell = cells.of_stored(value, cells.BRIEF)
     if cell["kind"] == "missing":
         return f"<i>{_faint('missing')}</i>"
     if cell["kind"] == "image" and (thumbnail := _thumbnail(value)):
@@ -73,6 +87,6 @@ def _thumbnail(value: StoredValue) -> str | None:
     if not value.content or value.content.size > 8 * cells.BRIEF.whole:
         return None
     try:
-        return base64.b64encode(media.convert("image", value, SIDE)).decode()
+        return base64.b64encode(convert_media(value, SIDE)).decode()
     except (KeyError, ImportError):  # No codec is installed.
         return None

@@ -1,8 +1,8 @@
 """Describe stored values as cells: plain text, which a page or a notebook lays out.
 
 A cell has a `kind`, and may have a `title`, a `text` and a `note`. `more` says that the text is
-cut, and `brief` that parts inside it are cut. Numbers are sent as text, as JavaScript would
-round them.
+cut, `brief` that parts inside it are cut, and `read` how many bytes it cost. Numbers are given as
+text, as JavaScript would round them.
 """
 
 import codecs
@@ -11,21 +11,29 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from granular.datasets import ByteRange, StoredDataset, StoredItems, StoredValue
+from granular.codecs import ByteRange, StoredItems, StoredValue
+from granular.preview.media import media_kind
 from granular.utils import size_text
-from granular.viewer import media
 
 Cell = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Detail:
-    """How much of a value to read, in bytes, and to show, in characters and in numbers."""
+    """How much of a value to read and to show.
+
+    Attributes:
+        whole: The most bytes that are decoded whole.
+        head: The bytes that are read of a larger value.
+        characters: The most text in a cell.
+        numbers: The most elements of an array in a cell.
+    """
 
     whole: int
     head: int
@@ -33,8 +41,11 @@ class Detail:
     numbers: int
 
 
+MAX_DECODED = 1 << 28
+"""The bytes of the largest value that is ever decoded or converted for a preview."""
+
 BRIEF = Detail(whole=1 << 20, head=1 << 16, characters=400, numbers=8)
-FULL = Detail(whole=1 << 28, head=1 << 24, characters=1_000_000, numbers=10_000)
+FULL = Detail(whole=MAX_DECODED, head=1 << 24, characters=1_000_000, numbers=10_000)
 
 
 def error_text(error: Exception) -> str:
@@ -42,49 +53,45 @@ def error_text(error: Exception) -> str:
     return str(error)[:2000] or type(error).__name__
 
 
-def guarded(describe: Callable[..., Cell]) -> Callable[..., Cell]:
-    """Make a function's failure a cell of its own. A plugin may raise anything."""
+def describe(find: Callable[[], StoredValue | StoredItems], items: slice = slice(0)) -> Cell:
+    """Describe in brief what `find` locates, with some `items` if that is a sequence.
 
-    def attempt(*arguments: Any) -> Cell:
-        try:
-            return describe(*arguments)
-        except Exception as error:
-            return {"kind": "error", "text": error_text(error)}
-
-    return attempt
-
-
-@guarded
-def of_datapoint(stored: StoredDataset, key: str, index: int, start: int, count: int) -> Cell:
-    """Describe one key of a datapoint. Of a sequence, give up to `count` items from `start`."""
-    found = stored.find(index, key)
-    if isinstance(found, StoredValue):
-        return of_stored(found)
-    items, budget = [], BRIEF.whole
-    for item in range(found.length)[start : start + count]:
-        items.append(_of_item(found, item))
-        if (budget := budget - items[-1].get("read", 0)) <= 0:
+    A failure, even a plugin's, becomes a cell of the kind "error". A sequence's cell has fewer
+    items than were asked for if they are large.
+    """
+    try:
+        found = find()
+        if isinstance(found, StoredValue):
+            return of_stored(found, BRIEF)
+    except Exception as error:
+        return {"kind": "error", "text": error_text(error)}
+    cells, budget = [], BRIEF.whole
+    for item in range(found.length)[items]:
+        cells.append(describe(partial(found.at, item)))
+        budget -= cells[-1].get("read", 0)
+        if budget <= 0:
             break
-    return {"kind": "sequence", "length": found.length, "items": items}
+    return {"kind": "sequence", "length": found.length, "items": cells}
 
 
-@guarded
-def _of_item(items: StoredItems, item: int) -> Cell:
-    return of_stored(items.at(item))
+def describe_fully(value: StoredValue) -> Cell:
+    """Describe one value or item, with up to a million characters or 10,000 numbers."""
+    return of_stored(value, FULL)
 
 
-def of_stored(value: StoredValue, detail: Detail = BRIEF) -> Cell:
-    """Describe one value or item."""
+def of_stored(value: StoredValue, detail: Detail) -> Cell:
+    """Describe one value or item, and read no more of it than `detail` allows."""
     if (content := value.content) is None:
         return {"kind": "missing"}
-    if kind := media.kind_of(value):
+    if kind := media_kind(value):
         if kind == "image" and content.size > 32 * detail.whole:  # A browser fetches it whole.
             return {"kind": "large", "title": kind, "note": size_text(content.size), "more": True}
         return {"kind": kind, "note": size_text(content.size)}
-    if content.size > (detail.head if value.base in ("utf8", "bytes") else detail.whole):
+    size = content.size
+    if value.base == "zarr" and (header := value.array_header()):  # It is compressed.
+        size = max(size, math.prod(header.shape) * header.dtype.itemsize)
+    if size > (detail.head if value.base in ("utf8", "bytes") else detail.whole):
         return _of_head(value, content, detail) | {"more": True, "read": detail.head}
-    if value.base == "zarr" and (cell := _of_zarr(value, content, detail)):
-        return cell
     return _of_value(value.decode(), detail) | {"read": content.size}
 
 
@@ -96,23 +103,14 @@ def _of_head(value: StoredValue, content: ByteRange, detail: Detail) -> Cell:
         return _of_value(text, detail) | note
     if value.base == "bytes":
         return _of_value(content.read(0, detail.head), detail) | note
-    if value.base == "array" and (layout := value.array_header()):
-        dtype, shape, start = layout.dtype, layout.shape, layout.start or 0
-        head = content.read(start, start + detail.head - detail.head % dtype.itemsize)
-        return _of_array(np.frombuffer(head, dtype), shape, detail)
-    if value.base == "zarr" and (cell := _of_zarr(value, content, detail)):
-        return cell
-    return {"kind": "large", **note}
-
-
-def _of_zarr(value: StoredValue, content: ByteRange, detail: Detail) -> Cell | None:
-    """Give the shape of an array that is too large to decode. Its record may be small."""
     if not (header := value.array_header()):
-        return None
-    dtype, shape, _ = header
-    if (size := math.prod(shape) * dtype.itemsize) <= detail.whole >= content.size:
-        return None
-    return {"kind": "large", "title": _title(dtype, shape), "note": size_text(size), "more": True}
+        return {"kind": "large", **note}
+    dtype, shape, start = header
+    if start is None:  # Its elements lie in chunks.
+        decoded = size_text(math.prod(shape) * dtype.itemsize)
+        return {"kind": "large", "title": _title(dtype, shape), "note": decoded}
+    head = content.read(start, start + detail.head - detail.head % dtype.itemsize)
+    return _of_array(np.frombuffer(head, dtype), shape, detail)
 
 
 def _of_value(value: Any, detail: Detail) -> Cell:
@@ -153,8 +151,8 @@ def _of_array(values: NDArray[Any], shape: tuple[int, ...], detail: Detail) -> C
             notes.append(f"{_element(low, detail)} to {_element(np.fmax.reduce(flat), detail)}")
         if flat.dtype.kind in "fmM" and (lacking := np.count_nonzero(np.isnan(flat))):
             notes.append(f"{lacking:,} {'NaN' if flat.dtype.kind == 'f' else 'NaT'}")
-    partial = flat.size < math.prod(shape)
-    note = ", ".join(notes) + (f" in the first {flat.size:,}" if partial and notes else "")
+    only_start = flat.size < math.prod(shape)
+    note = ", ".join(notes) + (f" in the first {flat.size:,}" if only_start and notes else "")
     shown = flat[: detail.numbers]
     # In full, the last axis makes the lines.
     line = values.shape[-1] if detail is FULL and values.ndim > 1 else len(shown)
@@ -163,7 +161,7 @@ def _of_array(values: NDArray[Any], shape: tuple[int, ...], detail: Detail) -> C
         for at, item in enumerate(shown)
     )
     cell = _clipped("array", pieces, detail)
-    more = cell["more"] or partial or len(shown) < flat.size
+    more = cell["more"] or only_start or len(shown) < flat.size
     cell["brief"] = "…" in cell["text"] + note
     return cell | {"title": _title(flat.dtype, shape), "note": note, "more": more}
 
