@@ -23,23 +23,22 @@ def info(dataset: AnyPath, *, progress: Progress = None) -> dict[str, Any]:
     """
     directory = as_path(dataset)
     notice = unfinished(directory)
-    stored = StoredDataset.open(directory, strict=not notice)
-    spec, keys = stored.spec, {}
-    # Each key of a wide table gets less, so that the whole stays quick.
-    share = min(16 / len(spec), 1)
-    for done, (key, type_name) in enumerate(spec.items(), 1):
-        with stored:
+    with StoredDataset.open(directory, strict=not notice) as stored:
+        spec, keys = stored.spec, {}
+        # Each key of a wide table gets less, so that the whole stays quick.
+        share = min(16 / len(spec), 1)
+        for done, (key, type_name) in enumerate(spec.items(), 1):
             lengths = stored.lengths(key, int(share * MAX_ROWS), int(share * MAX_BYTES))
-        keys[key] = {
-            "type": type_name,
-            "bytes": stored.size(key),
-            "installed": not missing_codec(key, type_name),
-            "lengths": lengths.spread(),
-            "missing": lengths.missing,
-            "sample": lengths.sample,
-        }
-        if progress:
-            progress(done, len(spec))
+            keys[key] = {
+                "type": type_name,
+                "bytes": stored.size(key),
+                "installed": not missing_codec(key, type_name),
+                "lengths": lengths.spread(),
+                "missing": lengths.missing,
+                "sample": lengths.sample,
+            }
+            if progress:
+                progress(done, len(spec))
     return {
         "length": stored.length,
         "unfinished": notice,

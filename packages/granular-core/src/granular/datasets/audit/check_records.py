@@ -21,8 +21,8 @@ from granular.datasets.records import in_order
 from granular.datasets.records.locate import Spans, resolve_pieces
 from granular.workers import cores
 
-# Records `first` to `stop`, and what is wrong with them.
-_Bad = tuple[int, int, Fault]
+# A range of records, as its first and its stop, and what is wrong with them.
+_BadRecords = tuple[int, int, Fault]
 
 
 class RecordChecker:
@@ -40,8 +40,8 @@ class RecordChecker:
         self._folder, self._offset, self._report = folder, offset, report
         self._pool, self._advance = pool, advance
         self._files = bag_files(folder.path, folder.spec, folder.refs)
-        self._reach = dict.fromkeys(folder.spec, 0)  # The end of the records referred to so far.
-        self._told: set[Fault] = set()
+        self._referred = dict.fromkeys(folder.spec, 0)  # Where each key's spans end so far.
+        self._reported: set[Fault] = set()
         self._codecs: dict[str, Codec] = {}
         for key, type_name in folder.spec.items():
             if decoders is not None and (bag := folder.bags[key].bag):
@@ -54,6 +54,7 @@ class RecordChecker:
     def check(self) -> Iterator[Spans]:
         """Check everything, and yield the records of the datapoints that are sound."""
         folder = self._folder
+        # The bags that have one record for each datapoint.
         leaders = [folder.bags[REFS]] if folder.refs else folder.bags.values()
         present = min(folder.length, max(each.records for each in leaders))
         for start, stop in in_order.windows(present, len(folder.spec)):
@@ -65,26 +66,28 @@ class RecordChecker:
             for key, (firsts, counts) in spans.items():
                 if (used := counts > 0).any():
                     low, high = int(firsts[used].min()), int((firsts + counts)[used].max())
-                    self._reach[key] = max(self._reach[key], high)
-                    self._blame(key, start, firsts, counts, self._bad(key, low, high), sound)
+                    self._referred[key] = max(self._referred[key], high)
+                    self._blame(
+                        key, start, firsts, counts, self._bad_records(key, low, high), sound
+                    )
             self._report.damaged += int((~sound).sum())
             yield {key: (firsts[sound], counts[sound]) for key, (firsts, counts) in spans.items()}
         if present < folder.length:
             self._report.damaged += folder.length - present
             for name in [REFS] if folder.refs else folder.spec:
                 self._add(name, range(present, folder.length), self._shortage(name))
-        elif folder.refs and not self._told:
+        elif folder.refs and not self._reported:
             self._check_leftovers()
         for owner, fault in folder.faults:
-            if fault not in self._told:
+            if fault not in self._reported:
                 self._add(owner, range(0), fault)
 
     def _add(self, name: str | None, which: range, fault: Fault) -> None:
         key = name if name in self._folder.spec else None
         indices = range(which.start + self._offset, which.stop + self._offset)
         self._report.add(Damage(indices or range(0), key, self._folder.number, *fault))
-        if not self._told or any(fault == known for _, known in self._folder.faults):
-            self._told.add(fault)
+        if not self._reported or any(fault == known for _, known in self._folder.faults):
+            self._reported.add(fault)
 
     def _shortage(self, name: str) -> Fault:
         """Say why a bag has too few records."""
@@ -99,7 +102,7 @@ class RecordChecker:
         folder, path = self._folder, self._files[REFS].data
         if folder.bags[REFS].promised is None and not folder.locked and not folder.faults:
             for key in folder.spec:
-                if folder.bags[key].records > self._reach[key]:
+                if folder.bags[key].records > self._referred[key]:
                     reason = (
                         f"{path} is cut short, or its writer's last append failed: nothing refers "
                         f"to the last records of {self._files[key].data}."
@@ -141,10 +144,10 @@ class RecordChecker:
             lose(row, row + 1, Fault(path, f"Record {row} of {path} overlaps its neighbour."))
         return {key: (spans[at, 0], spans[at, 1]) for at, key in enumerate(spec)}
 
-    def _bad(self, key: str, low: int, high: int) -> list[_Bad]:
+    def _bad_records(self, key: str, low: int, high: int) -> list[_BadRecords]:
         """Read and decode some records, and return those that fail, in order."""
         found, codec = self._folder.bags[key], self._codecs.get(key)
-        bad: list[_Bad] = []
+        bad: list[_BadRecords] = []
         for first, stop, records in self._scan(key, low, min(high, found.records)):
             if isinstance(records, Fault):
                 bad.append((first, stop, records))
@@ -158,6 +161,8 @@ class RecordChecker:
         return bad
 
     def _failures(self, codec: Codec, records: Records) -> list[tuple[int, str]]:
+        """Return the position and the error of each record that does not decode."""
+
         def singly(first: int, stop: int) -> list[tuple[int, str]]:
             failures = []
             for at, record in enumerate(records[first:stop].tolist(), first):
@@ -189,7 +194,7 @@ class RecordChecker:
         start: int,
         firsts: Ints,
         counts: Ints,
-        bad: list[_Bad],
+        bad: list[_BadRecords],
         sound: NDArray[np.bool_],
     ) -> None:
         """Report the datapoints that have any of the bad records."""

@@ -1,4 +1,4 @@
-"""What `verify` found."""
+"""The faults that an audit finds, and what it could not check."""
 
 import re
 from dataclasses import dataclass, field
@@ -30,6 +30,7 @@ class Damage:
 
 
 def _kind(reason: str) -> str:
+    """Strip the numbers and details, in which faults of one kind differ."""
     return re.sub(r"\d+|: .*", "", reason)
 
 

@@ -27,7 +27,7 @@ def shard_folder(directory: AnyPath, number: int) -> AnyPath:
 
 
 def has_refs(folder: AnyPath, spec: Spec) -> bool:
-    """Tell which of the two layouts an existing folder has."""
+    """Tell whether an existing folder has the `refs` layout, and not `columns`."""
     if any(map(is_sequence, spec.values())):
         return True
     try:
@@ -54,7 +54,7 @@ def bag_files(folder: AnyPath, spec: Spec, refs: bool) -> dict[str, BagFiles]:
 class Shard:
     """The bags of a folder. Without references, each has one record for each datapoint.
 
-    `first` counts those that it had when the dataset was first finished, if a manifest tells.
+    `first` is the shard's length when the dataset was first finished, if a manifest tells.
     """
 
     folder: AnyPath
@@ -82,11 +82,11 @@ class Shard:
                     f"Cannot open the key {name!r}: {lost}. Copy the whole folder again."
                 ) from None
 
-        # References are committed last, so measured first they point only at what is there.
+        # A writer commits references last. If we measure them first, their records are all there.
         bags = storage_of(folder).map_in_order(measure, reversed(files))
         shard = cls(folder, spec, refs, dict(zip(files, [*bags][::-1], strict=True)))
         if refs:
-            return shard if strict else shard._with(REFS, shard.referable())
+            return shard if strict else shard._cut(REFS, shard.referable())
         counts = {key: bag.records for key, bag in shard.bags.items()}
         length = min(counts.values())
         if strict and max(counts.values()) > length and not is_file(folder / FOLDER_LOCK):
@@ -97,12 +97,13 @@ class Shard:
                 stacklevel=2,
             )
         for key in spec:
-            shard = shard._with(key, length)
+            shard = shard._cut(key, length)
             if before and strict and counts[key] > length == before.length:
                 shard.bags[key] = replace(shard.bags[key], digest=before.bags[key].digest)
         return shard
 
-    def _with(self, name: str, records: int) -> Self:
+    def _cut(self, name: str, records: int) -> Self:
+        """Return the shard with at most this many records in one bag."""
         bag = self.bags[name]
         if bag.records <= records:
             return self

@@ -1,4 +1,7 @@
-"""What every kind of dataset reader offers."""
+"""The base class of all dataset readers, which turns each way of indexing into two calls.
+
+A subclass reads one datapoint in `_one`, and a batch in `_many`.
+"""
 
 import abc
 import contextlib
@@ -131,10 +134,12 @@ class Reader(Closing, abc.ABC):
         return (self[index] for index in range(len(self)))
 
     def _in_runs(self) -> Iterator[Datapoint]:
+        """Iterate in batches that double in size, up to about 8 MiB, to save round trips."""
         first, most = 0, min(max((8 << 20) * len(self) // (self.size + 1), 1), 1024)
         while run := range(first, min(first + min(first + 1, most), len(self))):
             points: Iterable[Datapoint] = (self[index] for index in run)
-            with contextlib.suppress(ValueError):  # Singly, those before the fault still come.
+            # If the batch is damaged, read singly, which yields the datapoints before the fault.
+            with contextlib.suppress(ValueError):
                 points = self.__getitems__(run)
             yield from points
             first = run.stop
@@ -183,7 +188,7 @@ class Reader(Closing, abc.ABC):
         return self._lengths(many_indices(indices, self._count()), key, whole=False)
 
     def checked_lengths(self, indices: Ints, key: str) -> Ints:
-        """Like `lengths` of the stored values, but fetch and check all of each in a store too."""
+        """Like `lengths`, but damage anywhere in a value raises in a store, as it does on disk."""
         return self._lengths(indices, key, whole=True)
 
     @abc.abstractmethod
@@ -192,7 +197,7 @@ class Reader(Closing, abc.ABC):
 
     @abc.abstractmethod
     def _lengths(self, indices: Ints, key: str, whole: bool) -> Ints:
-        """Measure one key of some datapoints. `whole` checks all of a value in a store too."""
+        """Measure one key. With `whole`, fetch and check all of each value, even from a store."""
 
     @abc.abstractmethod
     def available(self, index: int) -> dict[str, bool | range]:

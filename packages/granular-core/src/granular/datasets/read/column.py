@@ -17,8 +17,9 @@ from granular.datasets.read.masks import Window, of_row
 from granular.datasets.records.locate import ShardNumbers
 from granular.ragged import Ragged
 
-# Of an array in a store, so much is fetched to learn its length.
+# How many bytes of an array in a store are fetched to learn its length.
 HEAD_BYTES = 16 << 10
+# The decoders for which a record's size or first bytes tell the value's length.
 _HEADED = bytes, decode_bytes, decode_array
 
 _RAW = Codec("bytes", encode=bytes, decode=bytes, decode_many=Records.tolist)
@@ -45,8 +46,8 @@ class Column:
         codecs = {early: _find_codec(key, type_name, decoders, early) for early in eras}
         self.codecs = [codecs[bag.leading_zero] for bag in bags.bags]
         self.sliceable = not self.sequence and all(c.decode_part for c in codecs.values())
+        # Shards from early releases of Granular may need another decoder than the rest.
         self._mixed = len({codec.decode for codec in codecs.values()}) > 1
-        # Whether a value's size or first bytes tell its length.
         self._headed = not self._mixed and self.codecs[0].decode in _HEADED
 
     def one(self, shard: int, record: int) -> Any:
@@ -160,6 +161,7 @@ class Column:
         return values
 
     def _blame(self, error: Exception, shard: int, record: int, callers: bool = False) -> NoReturn:
+        """Raise a decoder's error as damage, unless the caller's index or decoder is at fault."""
         codec = self.codecs[shard]
         where = f"record {record} of {self.bags.bags[shard].files.data} as {codec.name!r}"
         if codec.installed and not (callers or isinstance(error, MemoryError | ImportError)):
@@ -182,5 +184,6 @@ def as_column(values: Any, ragged: bool) -> Any:
 
 
 def _agree(values: Sequence[Any]) -> bool:
+    """Tell whether all values are arrays of one dtype and rank."""
     arrays = all(isinstance(value, np.ndarray) for value in values)
     return arrays and len({(value.dtype, value.ndim) for value in values}) == 1

@@ -17,7 +17,6 @@ from bagfile.lowlevel import Bags, one_index, open_bags, take_together
 from bagfile.storage import AnyPath
 from granular import codecs
 from granular.arguments import whole
-from granular.codecs import TypeName
 from granular.datasets.format.key_codecs import Decoders
 from granular.datasets.format.manifest import describe, identify
 from granular.datasets.format.opening import Found, find_plain, find_sharded
@@ -28,7 +27,7 @@ from granular.datasets.format.spec import check_keys
 from granular.datasets.read.base import Datapoint, Reader, Run
 from granular.datasets.read.column import Column, as_column
 from granular.datasets.read.masks import Window, items, of_row
-from granular.datasets.read.overwrite_watch import Watch
+from granular.datasets.read.overwrite_watch import OverwriteWatch
 from granular.datasets.records.locate import Locator, ShardNumbers
 from granular.datasets.records.stored_dataset import StoredDataset
 from granular.ragged import Ragged
@@ -52,7 +51,7 @@ class ShardsReader(Reader):
         shards, manifest = found
         self._shards = shards
         self._attrs = manifest.attrs if manifest else {}
-        self._settled = not (manifest and any(manifest.unfinished.values()))
+        self._was_finished = not (manifest and any(manifest.unfinished.values()))
         has_all_shards = manifest and len(shards) >= len(manifest.entries)
         self._finishes = manifest.finishes if manifest and has_all_shards else []
         self._spec = shards[0].spec if shards else {}
@@ -68,7 +67,7 @@ class ShardsReader(Reader):
         self._locator = Locator(shards)
         self._references = self._open(REFS, original) if self._locator.has_refs else None
         self.closed = False
-        self._watch = Watch(shards, tuple(self._options.cache_keys) if original else ())
+        self._watch = OverwriteWatch(shards, tuple(self._options.cache_keys) if original else ())
         self._id = ""
         self._pool: tuple[int, ThreadPoolExecutor] | None = None
         decoders = self._options.decoders
@@ -117,7 +116,7 @@ class ShardsReader(Reader):
         return {(self._count(), self.id), *earlier}
 
     def _shard_key(self, shard: Shard) -> int:
-        """Name a shard in a way that a copy of the dataset shares."""
+        """Return the `key` of a shard's run, which must not depend on where the dataset is."""
         return 0
 
     def growth(self) -> list[Run] | None:
@@ -129,7 +128,7 @@ class ShardsReader(Reader):
             )
             for shard in self._shards
         ]
-        return runs if self._settled else None
+        return runs if self._was_finished else None
 
     @property
     def releases_gil(self) -> bool:
@@ -161,7 +160,8 @@ class ShardsReader(Reader):
 
     def _one(self, index: int, windows: dict[str, Window]) -> Datapoint:
         if self.remote and len(windows) > 1:
-            with contextlib.suppress(CorruptBagError, LimitError):  # Key by key, it gets a name.
+            # Fetch all keys in one round trip. If that fails, the loop below names the key.
+            with contextlib.suppress(CorruptBagError, LimitError):
                 found = self._read(np.array([index]), windows, None)
                 return {key: values[0] for key, values in found.items()}
         columns = self._open_columns()
@@ -191,24 +191,30 @@ class ShardsReader(Reader):
         except (CorruptBagError, LimitError) as error:
             failure = error
 
-        def cut(rows: slice) -> dict[str, Window]:
-            return {k: w[rows] if isinstance(w, np.ndarray) else w for k, w in windows.items()}
+        def read(rows: slice) -> Datapoint:
+            own = {k: w[rows] if isinstance(w, np.ndarray) else w for k, w in windows.items()}
+            return self._read(indices[rows], own, None)
 
-        for row in self._suspects(len(indices), lambda at: self._read(indices[at], cut(at), None)):
-            self._one(int(indices[row]), {k: of_row(window, row) for k, window in windows.items()})
+        self._name_damage(indices, windows, read)
         raise failure
 
-    def _suspects(self, count: int, read: Callable[[slice], Any]) -> range:
-        """Return the rows among which to find the datapoint that an error should name."""
-        low, high = 0, count
-        while self.remote and high - low > 1:  # A round trip for each row would take too long.
+    def _name_damage(
+        self, indices: Ints, windows: dict[str, Window], read: Callable[[slice], object]
+    ) -> None:
+        """After a batch has failed, read it singly, which raises an error that names the datapoint.
+
+        In a store that would take a round trip for each, so first bisect the batch with `read`.
+        """
+        low, high = 0, len(indices)
+        while self.remote and high - low > 1:
             middle = (low + high) // 2
             try:
                 read(slice(low, middle))
                 low = middle
             except (CorruptBagError, LimitError):
                 high = middle
-        return range(low, high)
+        for row in range(low, high):
+            self._one(int(indices[row]), {k: of_row(window, row) for k, window in windows.items()})
 
     def _read(
         self, indices: Ints, windows: dict[str, Window], ragged: list[str] | None
@@ -246,9 +252,8 @@ class ShardsReader(Reader):
             return self._measure(indices, key, whole)
         except (CorruptBagError, LimitError) as error:
             failure = error
-        window = slice(0) if TypeName(self._spec[key]).is_sequence else None
-        for row in self._suspects(len(indices), lambda at: self._measure(indices[at], key, whole)):
-            self._one(int(indices[row]), {key: window})
+        window = slice(0) if self._open_columns()[key].sequence else None
+        self._name_damage(indices, {key: window}, lambda at: self._measure(indices[at], key, whole))
         raise failure
 
     def _measure(self, indices: Ints, key: str, whole: bool) -> Ints:
@@ -258,6 +263,7 @@ class ShardsReader(Reader):
         return column.lengths(shards, numbers, whole) if counts is None else counts
 
     def _for_keys(self, read: Callable[[str], Any], keys: dict[str, Window]) -> Datapoint:
+        """Call `read` for each key, in threads if the reader is `parallel`."""
         if not self._options.parallel or len(keys) < 2:
             return {key: read(key) for key in keys}
         pool = self._pool
@@ -281,7 +287,7 @@ class ShardsReader(Reader):
         self._attach(original=False)
 
 
-# What belongs to one process. A subclass's own attributes are pickled with the rest.
+# The attributes that `_attach` makes again in each process. A subclass's own are pickled.
 _ATTACHED = frozenset({"_columns", "_references", "_locator", "_pool", "_watch", "_id"})
 
 

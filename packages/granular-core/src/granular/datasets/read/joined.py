@@ -55,7 +55,7 @@ class JoinedReader(Reader):
         }
 
     def growth(self) -> list[Run] | None:
-        # A column that was written anew knows nothing of the appends before.
+        # A part that was written later has no record of earlier appends, so follow the oldest.
         known = [runs for part in self._parts if (runs := part.growth()) is not None]
         return min(known, key=lambda runs: sum(run.first for run in runs), default=None)
 
@@ -79,6 +79,7 @@ class JoinedReader(Reader):
         return self._owners[key].stored(key)
 
     def _gather(self, read: Any, windows: dict[str, Window]) -> Datapoint:
+        """Call `read(part, its_windows)` for each part that has a wanted key, and merge."""
         if self.closed:
             raise ValueError("This joined reader is closed.")
 

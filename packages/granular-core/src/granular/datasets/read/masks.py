@@ -1,4 +1,4 @@
-"""Which keys of a datapoint to read, and which items of its sequences."""
+"""Masks, which say what keys of a datapoint to read and what window of each value."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -19,7 +19,7 @@ Window = Any
 def select(
     mask: Mask, spec: Spec, sliceable: set[str], rows: int | None = None
 ) -> dict[str, Window]:
-    """Turn a mask, or some keys, into the window of each key. `rows` allows one for each row."""
+    """Return the window of each key that a mask picks. A batch of `rows` may have one for each."""
     if mask is None:
         return dict.fromkeys(spec)
     if not isinstance(mask, Iterable):

@@ -1,4 +1,4 @@
-"""Batched reads of a subclass that has its own `__getitem__`, which is written for one index."""
+"""Read batches from a user's subclass, whose own `__getitem__` expects one index at a time."""
 
 import contextvars
 import types
@@ -12,7 +12,7 @@ from granular.datasets.read.column import as_column
 from granular.datasets.read.masks import Mask
 from granular.ragged import Ragged
 
-# The readers whose override is running. If it calls `take`, it means the stored values.
+# The ids of the readers whose override is running. A `take` from there reads the stored values.
 _inside: contextvars.ContextVar[tuple[int, ...]] = contextvars.ContextVar("inside", default=())
 
 
@@ -49,7 +49,7 @@ def is_running(reader: Any) -> bool:
 def columns(
     reader: Any, points: list[Any], mask: Mask, ragged: Collection[str] | None
 ) -> dict[str, Any]:
-    """Return what a mask leaves of datapoints: as `take` does, or as lists if `ragged` is None."""
+    """Mask datapoints, and make columns of them as `take` does, or lists if `ragged` is None."""
     keys = list(points[0] if points and isinstance(points[0], Mapping) else reader.spec)
     if not all(isinstance(point, Mapping) and point.keys() == {*keys} for point in points):
         raise TypeError(

@@ -1,7 +1,8 @@
 """Notice a dataset that is being overwritten in place, as by `cp -r`, under an open reader.
 
-Mapped blocks are checked once, so their new bytes would pass. Files that are replaced need no
-watch: a mapping keeps the old one, and any other bag is compared when it is first read.
+A mapped block is checked only once, so its new bytes would pass for the old. A file that is
+replaced needs no watch: a mapping keeps the old file, and an unmapped bag is compared with its
+digest when it is first read.
 """
 
 import contextlib
@@ -14,12 +15,15 @@ from bagfile.storage import local_path
 from granular.datasets.format.shard import Shard
 from granular.datasets.format.spec import SPEC_FILE
 
-_SHARE = 0.01  # Of the time, at most.
-_SETTLING_SECONDS = 60  # A copy may reach the bags so long after the spec.
+_SHARE = 0.01  # The share of the time that looking may take.
+_SETTLING_SECONDS = 60  # How long after the spec a copy may still be overwriting bags.
 
 
-class Watch:
-    """Looks at the first spec now and then. The reader calls `look` once it is `due`."""
+class OverwriteWatch:
+    """Checks now and then whether the first `spec.json` has changed, and if so reopens each bag.
+
+    The reader calls `look` once the clock has passed `due`. Keys `in_memory` cannot be affected.
+    """
 
     def __init__(self, shards: list[Shard], in_memory: Collection[str]) -> None:
         self._shards, self._in_memory, self._cost, self.due = shards, in_memory, 1.0, math.inf

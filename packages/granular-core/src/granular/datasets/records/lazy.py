@@ -13,9 +13,11 @@ from granular.datasets.format.references import REFS
 from granular.datasets.format.shard import Shard
 from granular.datasets.records.locate import Locator
 
+_MAX_OPEN_BAGS = 16
+
 
 class LazyRecords:
-    """Keeps the files of one shard open. What it returns is valid until it opens another."""
+    """Keeps a few bags of one shard open. What it returns is valid until it opens another bag."""
 
     def __init__(self, locator: Locator, decoders: Mapping[str, Any]) -> None:
         self.locator, self.decoders = locator, decoders
@@ -32,7 +34,8 @@ class LazyRecords:
 
     def run(self, shard: Shard, name: str, first: int, stop: int) -> tuple[ByteRange, list[int]]:
         """Return the bytes of some consecutive records of a bag, and their bounds in those."""
-        if shard is not self._shard:
+        no_room = len(self._views) >= _MAX_OPEN_BAGS and name not in self._views
+        if no_room or shard is not self._shard:
             self.close()
             self._shard = shard
         bag = shard.bags[name]
