@@ -22,7 +22,7 @@ from storage import upstream
 from timing import figure
 
 import granular
-from granular.datasets.format.manifest import Home, read_manifest
+from granular.datasets.format.manifest import DatasetRoot, read_manifest
 
 DELAY, RECORDS, SIZE, BATCH = 0.03, 3200, 100_000, 32
 
@@ -161,7 +161,7 @@ def many_shards(folder, count):
     with granular.ShardedDatasetWriter(folder, spec) as writer:
         for index in range(1000):
             writer.append({"id": index, "x": bytes(5001), "words": ["word"] * 3}, flush=False)
-    manifest = read_manifest(Home(folder, True))
+    manifest = read_manifest(DatasetRoot(folder, True))
     manifest.entries = dict.fromkeys(range(count), manifest.entries[0])
     manifest.write(0)
     for number in range(1, count):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from bagfile import CorruptBagError
 from bagfile.columns import FOLDER_LOCK, AnyPath, is_local, remove_drafts, write_file
-from granular.datasets.format.finishing import IMPORT_FILE
+from granular.datasets.format.finish_checks import IMPORT_FILE
 from granular.datasets.format.shard import shard_folder
 from granular.datasets.format.spec import read_json
 from granular.importing.plan import Plan

@@ -11,16 +11,16 @@ from bagfile import CorruptBagError, StoreError
 from bagfile.lowlevel import FOLDER_LOCK, Audit, Fault, audit
 from bagfile.storage import AnyPath, is_file, storage_of
 from granular.datasets.audit.report import Damage, Report
-from granular.datasets.format.finishing import why_unfinished
+from granular.datasets.format.finish_checks import why_unfinished
 from granular.datasets.format.key_codecs import missing_codec
-from granular.datasets.format.manifest import Home, Manifest, read_manifest
+from granular.datasets.format.manifest import DatasetRoot, Manifest, read_manifest
 from granular.datasets.format.manifest_checks import measure_shard, require_listed_spec
 from granular.datasets.format.references import REFS
 from granular.datasets.format.shard import Shard, bag_files, has_refs
 from granular.datasets.format.shard_folders import (
-    home_of,
     missing_shards,
     require_folder,
+    root_of,
     shard_numbers,
 )
 from granular.datasets.format.spec import SPEC_FILE, Spec, read_spec, require_same_spec
@@ -62,14 +62,14 @@ def check_files(directory: AnyPath, report: Report) -> list[Folder]:
     """Return a dataset's folders in order, and report on its manifest and its checksums."""
     require_folder(directory)
     plain, manifest = is_file(directory / SPEC_FILE), None
-    home, alone = home_of(directory) if plain else (Home(directory, True), 0)
+    root, alone = root_of(directory) if plain else (DatasetRoot(directory, True), 0)
     try:
-        manifest = read_manifest(home)
-        report.unfinished = why_unfinished(home, manifest, alive=False)
+        manifest = read_manifest(root)
+        report.unfinished = why_unfinished(root, manifest, alive=False)
     except CorruptBagError as error:
-        report.add(Damage(range(0), None, None if plain else 0, _named(error, home), str(error)))
+        report.add(Damage(range(0), None, None if plain else 0, _named(error, root), str(error)))
     report.attrs = manifest.attrs if manifest else {}
-    folders = [] if plain else _shards(home, manifest)
+    folders = [] if plain else _shards(root, manifest)
     if not folders and not plain and not _bag_names(directory):
         raise FileNotFoundError(
             f"{directory} is not a dataset: it has no {SPEC_FILE}, and no shard folders such as "
@@ -85,7 +85,7 @@ def check_files(directory: AnyPath, report: Report) -> list[Folder]:
     report.spec = dict(common[0])
     _each(lambda folder: _measure(folder, common), folders)
     if not report.damage:
-        _each(lambda folder: _hold_against(folder, home, manifest), folders)
+        _each(lambda folder: _hold_against(folder, root, manifest), folders)
     if not manifest and not report.damage and not any(folder.faults for folder in folders):
         report.notes.append(
             "There is no manifest, so a lost shard or a column of another version would not show. "
@@ -105,15 +105,15 @@ def _bag_names(folder: AnyPath) -> list[str]:
     return [name[:-4] for name in names if name.endswith(".bag") and not name.startswith(".")]
 
 
-def _named(error: Exception, home: Home, number: int = 0) -> str:
+def _named(error: Exception, root: DatasetRoot, number: int = 0) -> str:
     """Return the file of a folder that an error names first, or else the folder."""
-    folder = str(home.folder(number))
+    folder = str(root.folder(number))
     found = re.search(re.escape(folder) + r"[/\\].*?\.(json|sum|bag(?!\.sum)|idx)", str(error))
     return found[0] if found else folder
 
 
-def _shards(home: Home, manifest: Manifest | None) -> list[Folder]:
-    directory = home.directory
+def _shards(root: DatasetRoot, manifest: Manifest | None) -> list[Folder]:
+    directory = root.directory
     if storage_of(directory).can_list:
         present = shard_numbers(directory)
     elif not (present := sorted(manifest.entries if manifest else ())):
@@ -121,10 +121,10 @@ def _shards(home: Home, manifest: Manifest | None) -> list[Folder]:
             f"{directory} has no {SPEC_FILE} and no sound list of shards, and plain HTTP has no "
             "listings. Check the URL, or run 'granular index' where the files are."
         )
-    folders = {number: Folder(number, home.folder(number)) for number in present}
+    folders = {number: Folder(number, root.folder(number)) for number in present}
     listed, lost = manifest.entries if manifest else {}, missing_shards(present, manifest)
     for number in {*lost, *listed}.difference(present):
-        path = home.folder(number)
+        path = root.folder(number)
         unknown = " Later indices do not count its datapoints." * (number not in listed)
         folders[number] = Folder(
             number, path, lost=Fault(str(path), f"{path} is missing.{unknown}")
@@ -211,7 +211,7 @@ def _measure(folder: Folder, common: _Form) -> None:
             folder.blame(spec_path, f"{spec_path} has no key for the file {name}.bag beside it.")
 
 
-def _hold_against(folder: Folder, home: Home, manifest: Manifest | None) -> None:
+def _hold_against(folder: Folder, root: DatasetRoot, manifest: Manifest | None) -> None:
     """Refuse what a reader would. No datapoint with a column of another version is sound."""
     number = folder.number or folder.alone
     for name, bag in folder.listed.bags.items() if folder.listed and folder.bags else ():
@@ -225,9 +225,9 @@ def _hold_against(folder: Folder, home: Home, manifest: Manifest | None) -> None
     try:
         if folder.bags and not folder.faults:
             with warnings.catch_warnings(action="ignore"):  # Uneven keys are reported anyway.
-                measure_shard(home, number, manifest, True)
+                measure_shard(root, number, manifest, True)
     except (CorruptBagError, FileNotFoundError, StoreError) as error:
-        folder.blame(_named(error, home, number), str(error))
+        folder.blame(_named(error, root, number), str(error))
 
 
 def _is_renamed(name: str, folder: Folder) -> bool:

@@ -30,22 +30,31 @@ class UnfinishedError(CorruptBagError):
     """A dataset's writer or import has stopped before the end."""
 
 
-class Home(NamedTuple):
-    """A dataset's folder. A plain dataset is its own shard 0."""
+class DatasetRoot(NamedTuple):
+    """A dataset's top folder, and where its files lie. A plain dataset is its own shard 0."""
 
     directory: AnyPath
     sharded: bool
 
     def folder(self, number: int) -> AnyPath:
+        """Return a shard's folder."""
         return shard_folder(self.directory, number) if self.sharded else self.directory
 
-    def path(self, start: int = 0, suffix: str = "json") -> AnyPath:
-        """Return the part of the writer that starts at this shard, or its lock."""
-        stem = "manifest" if not self.sharded else f"shards.{start}" if start else "shards"
-        return self.folder(0) / f"{stem}.{suffix}"
+    def manifest_file(self, start: int = 0) -> AnyPath:
+        """Return the manifest, or the part of the writer that starts at this shard."""
+        return self.folder(0) / f"{self._stem(start)}.json"
+
+    def lock_file(self, start: int) -> AnyPath:
+        """Return the lock that this writer holds while it is alive."""
+        return self.folder(0) / f"{self._stem(start)}.lock"
+
+    def _stem(self, start: int) -> str:
+        if not self.sharded:
+            return "manifest"
+        return f"shards.{start}" if start else "shards"
 
 
-class Entry(NamedTuple):
+class ShardEntry(NamedTuple):
     """What the manifest says of one shard.
 
     Attributes:
@@ -63,16 +72,16 @@ class Entry(NamedTuple):
         return int(self.bags[-1][0])
 
 
-def describe(shard: Shard) -> list[list[Any]]:
-    """Return a shard's `Entry.bags`."""
+def describe_bags(shard: Shard) -> list[list[Any]]:
+    """Return a shard's `ShardEntry.bags`."""
     return [
         [bag.records, bag.nbytes, bag.fingerprint, bag.leading_zero, bag.digest]
         for bag in shard.bags.values()
     ]
 
 
-def identify(spec: Spec, shards: Iterable[list[list[Any]]]) -> str:
-    """Return the id of a dataset, given what `describe` says of its shards."""
+def dataset_id(spec: Spec, shards: Iterable[list[list[Any]]]) -> str:
+    """Return the id of a dataset, given what `describe_bags` says of its shards."""
     facts = [[[*bag[:4], bag[4] or ""] for bag in bags] for bags in shards if bags[-1][0]]
     return xxh3_128_hexdigest(json.dumps([[*spec.items()], facts]).encode())
 
@@ -90,10 +99,10 @@ class Manifest:
         parts: Those that were joined, by their writer's `shardstart`.
     """
 
-    home: Home
+    root: DatasetRoot
     spec: Spec
     refs: bool
-    entries: dict[int, Entry] = field(default_factory=dict)
+    entries: dict[int, ShardEntry] = field(default_factory=dict)
     finishes: list[tuple[int, str]] = field(default_factory=list)
     attrs: dict[str, Any] = field(default_factory=dict)
     writers: set[tuple[int, int]] = field(default_factory=set)
@@ -103,10 +112,12 @@ class Manifest:
     parts: "dict[int, Manifest]" = field(default_factory=dict)
 
     @classmethod
-    def of(cls, home: Home, shards: list[Shard], attrs: dict[str, Any]) -> "Manifest":
+    def of(cls, root: DatasetRoot, shards: list[Shard], attrs: dict[str, Any]) -> "Manifest":
         """Return the manifest of a new, finished dataset. Its shards may have lain elsewhere."""
-        entries = {n: Entry(describe(shard), shard.length, 1) for n, shard in enumerate(shards)}
-        new = cls(home, shards[0].spec, shards[0].refs, entries, [], attrs, {(0, 1)}, serial=1)
+        entries = {
+            n: ShardEntry(describe_bags(shard), shard.length, 1) for n, shard in enumerate(shards)
+        }
+        new = cls(root, shards[0].spec, shards[0].refs, entries, [], attrs, {(0, 1)}, serial=1)
         new.finishes = [(new.length, new.id)]
         return new
 
@@ -116,11 +127,11 @@ class Manifest:
 
     @property
     def id(self) -> str:
-        return identify(self.spec, (entry.bags for _, entry in sorted(self.entries.items())))
+        return dataset_id(self.spec, (entry.bags for _, entry in sorted(self.entries.items())))
 
     def shard(self, number: int, local: bool = False) -> Shard:
         """Return a shard as it is listed, without a look at its files."""
-        folder, entry = self.home.folder(number), self.entries[number]
+        folder, entry = self.root.folder(number), self.entries[number]
         rows = zip(bag_files(folder, self.spec, self.refs).items(), entry.bags, strict=True)
         bags = {name: Bag(paths, *row, local=local) for (name, paths), row in rows}  # type: ignore[misc]
         return Shard(folder, self.spec, self.refs, bags, entry.first)
@@ -141,7 +152,7 @@ class Manifest:
 
     def write(self) -> None:
         """Store this as the whole manifest."""
-        write_file(self.home.path(), [self.text()], like=self.home.folder(0) / SPEC_FILE)
+        write_file(self.root.manifest_file(), [self.text()], like=self.root.folder(0) / SPEC_FILE)
 
     def text(self) -> bytes:
         content = {
@@ -169,21 +180,21 @@ def remove_json(path: AnyPath, old: bytes | None = None) -> None:
     storage_of(path).remove(path, b"null", old)
 
 
-def _parse(home: Home, path: AnyPath, text: bytes) -> Manifest | None:
+def _parse(root: DatasetRoot, path: AnyPath, text: bytes) -> Manifest | None:
     try:
         if not (found := json.loads(text or b"{}")):
             return None
         if found["version"] not in (1, VERSION):
             raise ValueError(f"it has format {found['version']}, so upgrade granular-core")
-        manifest = Manifest(home, parse_spec(found["spec"], "it"), bool(found["refs"]))
+        manifest = Manifest(root, parse_spec(found["spec"], "it"), bool(found["refs"]))
         if found["version"] == 1:
             rows: Any = [[[*bag, None] for bag in row] for row in found["shards"]]
-            manifest.entries = {n: Entry(row, row[-1][0], 0) for n, row in enumerate(rows)}
+            manifest.entries = {n: ShardEntry(row, row[-1][0], 0) for n, row in enumerate(rows)}
             manifest.version = 1
         else:
             if found.pop("checksum") != _checksum(found):
                 raise ValueError("it does not match its checksum")
-            manifest.entries = {int(n): Entry(*entry) for n, *entry in found["shards"]}
+            manifest.entries = {int(n): ShardEntry(*entry) for n, *entry in found["shards"]}
             manifest.finishes = [(int(length), str(id)) for length, id in found["finishes"]]
             manifest.writers = {(int(start), int(step)) for start, step in found["writers"]}
             manifest.attrs, manifest.unfinished = dict(found["attrs"]), dict(found["unfinished"])
@@ -206,19 +217,19 @@ def _check_numbers(manifest: Manifest) -> None:
             raise ValueError(f"{bags!r:.80} does not describe a shard")
 
 
-def read_parts(home: Home) -> dict[int, bytes]:
+def read_parts(root: DatasetRoot) -> dict[int, bytes]:
     """Return each part by its writer's start. In a store, a sole writer's takes one round trip."""
-    storage = storage_of(home.directory)
+    storage = storage_of(root.directory)
 
     def list_others() -> list[int]:
         with contextlib.suppress(PermissionError, FileNotFoundError, NotADirectoryError):
-            paths = storage.list_folder(home.folder(0)) if home.sharded else []
+            paths = storage.list_folder(root.folder(0)) if root.sharded else []
             return [int(match[1]) for path in paths if (match := _PART.fullmatch(path.name))]
         return []
 
     def read(start: int) -> bytes | None:
         try:
-            return read_file(home.path(start))
+            return read_file(root.manifest_file(start))
         except OSError as error:
             if storage.may_mean_missing(error):
                 return None
@@ -233,9 +244,9 @@ def read_parts(home: Home) -> dict[int, bytes]:
     return {start: text for start, text in parts.items() if text is not None}
 
 
-def join_parts(home: Home, texts: Mapping[int, bytes]) -> Manifest | None:
+def join_parts(root: DatasetRoot, texts: Mapping[int, bytes]) -> Manifest | None:
     """Return the manifest that the parts make together. Where they differ, the latest wins."""
-    parsed = {start: _parse(home, home.path(start), text) for start, text in texts.items()}
+    parsed = {start: _parse(root, root.manifest_file(start), text) for start, text in texts.items()}
     parts = {start: part for start, part in sorted(parsed.items()) if part}
     if not parts:
         return None
@@ -244,8 +255,9 @@ def join_parts(home: Home, texts: Mapping[int, bytes]) -> Manifest | None:
     for start, part in ordered:
         if ([*part.spec.items()], part.refs) != ([*whole.spec.items()], whole.refs):
             raise CorruptBagError(
-                f"{home.path(start)} has another spec than {home.path(ordered[-1][0])}. A dataset "
-                "has one spec: remove the shards of the writer that does not belong."
+                f"{root.manifest_file(start)} has another spec than "
+                f"{root.manifest_file(ordered[-1][0])}. A dataset has one spec: remove the "
+                "shards of the writer that does not belong."
             )
         for number, entry in part.entries.items():
             if entry.serial >= whole.entries.setdefault(number, entry).serial:
@@ -256,6 +268,6 @@ def join_parts(home: Home, texts: Mapping[int, bytes]) -> Manifest | None:
     return whole
 
 
-def read_manifest(home: Home) -> Manifest | None:
+def read_manifest(root: DatasetRoot) -> Manifest | None:
     """Return a dataset's manifest, or None if it has none."""
-    return join_parts(home, read_parts(home))
+    return join_parts(root, read_parts(root))

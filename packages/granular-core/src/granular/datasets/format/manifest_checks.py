@@ -5,14 +5,20 @@ from dataclasses import replace
 from bagfile import CorruptBagError
 from bagfile.lowlevel import FOLDER_LOCK
 from bagfile.storage import AnyPath, file_size, is_file, storage_of
-from granular.datasets.format.finishing import require_finished
-from granular.datasets.format.manifest import ACCEPT, Home, Manifest, describe, read_manifest
+from granular.datasets.format.finish_checks import require_finished
+from granular.datasets.format.manifest import (
+    ACCEPT,
+    DatasetRoot,
+    Manifest,
+    describe_bags,
+    read_manifest,
+)
 from granular.datasets.format.shard import Shard
 from granular.datasets.format.spec import SPEC_FILE, Mark, read_marked_spec, require_same_spec
 
 
 def measure_shard(
-    home: Home, number: int, manifest: Manifest | None, strict: bool, bound: bool = True
+    root: DatasetRoot, number: int, manifest: Manifest | None, strict: bool, bound: bool = True
 ) -> Shard | None:
     """Return one shard, or None if its writer has not got as far as the spec.
 
@@ -20,10 +26,10 @@ def measure_shard(
         strict: Refuse files that are cut short.
         bound: Refuse files that are not the manifest's.
     """
-    folder = home.folder(number)
+    folder = root.folder(number)
     listed = manifest.shard(number) if manifest and number in manifest.entries else None
     spec, mark = read_marked_spec(folder)
-    if spec is None and home.sharded and not _is_upload(folder) and _has_records(folder):
+    if spec is None and root.sharded and not _is_upload(folder) and _has_records(folder):
         spec, mark = read_marked_spec(folder)  # Its writer may have started since the first look.
         if spec is None:
             raise FileNotFoundError(f"{folder / SPEC_FILE} is missing. Copy it from another shard.")
@@ -31,13 +37,13 @@ def measure_shard(
         if listed and listed.length and strict and bound:
             raise FileNotFoundError(
                 f"{folder / SPEC_FILE} is missing, with the {listed.length} datapoints that "
-                f"{home.path()} lists there. Restore them, or pass strict=False."
+                f"{root.manifest_file()} lists there. Restore them, or pass strict=False."
             )
         return None
     if manifest and listed and bound:
         require_listed_spec(folder, spec, manifest)
-    if home.sharded and not listed and mark is Mark.PLAIN:  # A dataset of its own serves as one.
-        own = Home(folder, False)
+    if root.sharded and not listed and mark is Mark.PLAIN:  # A dataset of its own serves as one.
+        own = DatasetRoot(folder, False)
         inner = read_manifest(own) if bound else None
         if strict and bound:
             require_finished(own, inner)
@@ -45,9 +51,11 @@ def measure_shard(
     else:
         shard = Shard.measure(folder, spec, strict, listed if bound else None)
     if shard and strict and bound:
-        _require_bound(home, shard, listed, manifest, mark)
+        _require_bound(root, shard, listed, manifest, mark)
     if shard and listed and not strict and not bound:  # Its id is still the same if its files are.
-        alike = [bag[:4] for bag in describe(shard)] == [bag[:4] for bag in describe(listed)]
+        alike = [bag[:4] for bag in describe_bags(shard)] == [
+            bag[:4] for bag in describe_bags(listed)
+        ]
         pairs = zip(shard.bags.items(), listed.bags.values(), strict=False)
         bags = {name: replace(bag, digest=known.digest) for (name, bag), known in pairs}
         shard = replace(shard, bags=bags) if alike else shard
@@ -57,12 +65,12 @@ def measure_shard(
 
 
 def measure_shards(
-    home: Home, numbers: list[int], manifest: Manifest | None, strict: bool, bound: bool
+    root: DatasetRoot, numbers: list[int], manifest: Manifest | None, strict: bool, bound: bool
 ) -> dict[int, Shard | None]:
     def one(number: int) -> Shard | None:
-        return measure_shard(home, number, manifest, strict, bound)
+        return measure_shard(root, number, manifest, strict, bound)
 
-    shards = storage_of(home.directory).map(one, numbers)
+    shards = storage_of(root.directory).map(one, numbers)
     return dict(zip(numbers, shards, strict=True))
 
 
@@ -80,27 +88,28 @@ def require_listed_spec(folder: AnyPath, spec: dict[str, str] | None, manifest: 
     if spec != manifest.spec or ordered:
         raise CorruptBagError(
             f"{folder / SPEC_FILE} has {spec}, but the dataset was written with {manifest.spec}, "
-            f"as {manifest.home.path()} says. Restore the spec. {ACCEPT}"
+            f"as {manifest.root.manifest_file()} says. Restore the spec. {ACCEPT}"
         )
 
 
 def _require_bound(
-    home: Home, shard: Shard, listed: Shard | None, manifest: Manifest | None, mark: Mark
+    root: DatasetRoot, shard: Shard, listed: Shard | None, manifest: Manifest | None, mark: Mark
 ) -> None:
     """Refuse what a writer of ours has made and the manifest lacks. Upstream's may add to it."""
     if manifest and manifest.unfinished:
         return
-    if not manifest and mark is (Mark.SHARD if home.sharded else Mark.PLAIN):
+    if not manifest and mark is (Mark.SHARD if root.sharded else Mark.PLAIN):
         raise FileNotFoundError(
-            f"{home.path()} is missing, so nothing shows that the files of {shard.folder} belong "
-            f"together. Restore it, or read with strict=False. {ACCEPT}"
+            f"{root.manifest_file()} is missing, so nothing shows that the files of "
+            f"{shard.folder} belong together. Restore it, or read with strict=False. {ACCEPT}"
         )
     grown = manifest and shard.length > (listed.length if listed else 0)
     for name, bag in shard.bags.items() if grown else ():
         if bag.checked > (listed.bags[name].records if listed else 0):
             raise CorruptBagError(
-                f"{bag.files.data} has records that {home.path()} does not list. One of the two is "
-                f"left over from another version of the dataset: copy that whole. {ACCEPT}"
+                f"{bag.files.data} has records that {root.manifest_file()} does not list. One of "
+                "the two is left over from another version of the dataset: copy that whole. "
+                f"{ACCEPT}"
             )
 
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from bagfile import CorruptBagError, as_path
 from bagfile.storage import AnyPath, is_file, storage_of
-from granular.datasets.format.finishing import require_finished, why_unfinished
+from granular.datasets.format.finish_checks import require_finished, why_unfinished
 from granular.datasets.format.manifest import (
-    Home,
+    DatasetRoot,
     Manifest,
-    describe,
+    describe_bags,
     join_parts,
     read_manifest,
     read_parts,
@@ -25,12 +25,12 @@ from granular.datasets.format.manifest_checks import (
 )
 from granular.datasets.format.shard import Shard, shard_folder
 from granular.datasets.format.shard_folders import (
-    home_of,
     is_plain,
     not_a_folder,
     refuse_plain,
     require_complete,
     require_folder,
+    root_of,
     shard_numbers,
     unlisted,
 )
@@ -54,13 +54,13 @@ def unfinished(dataset: AnyPath, *, at_work: bool = False) -> str | None:
         at_work: Also count a writer that is still running, whose dataset readers do accept.
     """
     require_folder(directory := as_path(dataset))
-    home = Home(directory, not is_plain(directory))
-    return why_unfinished(home, read_manifest(home), alive=at_work)
+    root = DatasetRoot(directory, not is_plain(directory))
+    return why_unfinished(root, read_manifest(root), alive=at_work)
 
 
 def find_plain(directory: AnyPath, strict: bool) -> Found:
     """Find a plain dataset, or one shard that is opened alone."""
-    found = find(*home_of(directory), None, strict)
+    found = find(*root_of(directory), None, strict)
     if not found.shards:
         first = shard_folder(directory, 0)
         sharded = first.exists() or (first / SPEC_FILE).exists()
@@ -74,7 +74,7 @@ def find_sharded(directory: AnyPath, strict: bool, start: int = 0, step: int = 1
     require_folder(directory)
     shards: list[Shard] = []
     try:
-        shards, manifest = find(Home(directory, True), start, step, strict)
+        shards, manifest = find(DatasetRoot(directory, True), start, step, strict)
     finally:
         if not shards:  # Only now, since in a store this is a round trip.
             refuse_plain(directory, "granular.open")
@@ -84,7 +84,7 @@ def find_sharded(directory: AnyPath, strict: bool, start: int = 0, step: int = 1
         if storage_of(directory).remote and is_file(directory):
             raise not_a_folder(directory)
         # A plain dataset's writer may have stopped before it wrote the spec.
-        require_finished(plain := Home(directory, False), read_manifest(plain))
+        require_finished(plain := DatasetRoot(directory, False), read_manifest(plain))
         raise FileNotFoundError(
             f"{directory} is not a dataset: it has no {SPEC_FILE}, and no shard folders "
             "such as 000000. Check the path and that its disk is mounted, or make a dataset "
@@ -95,31 +95,33 @@ def find_sharded(directory: AnyPath, strict: bool, start: int = 0, step: int = 1
     return Found(shards, manifest)
 
 
-def find(home: Home, start: int, step: int | None, strict: bool) -> Found:
+def find(root: DatasetRoot, start: int, step: int | None, strict: bool) -> Found:
     """Return every `step`-th shard from `start` or, without a step, that one alone."""
-    texts, looks = read_parts(home), 1
+    texts, looks = read_parts(root), 1
     while True:
         try:
-            return _find(home, texts, start, step, strict)
+            return _find(root, texts, start, step, strict)
         except (CorruptBagError, FileNotFoundError):
             # A writer may have begun or finished between two of our looks.
-            before, texts, looks = texts, read_parts(home), looks + 1
+            before, texts, looks = texts, read_parts(root), looks + 1
             if texts == before or looks > _MAX_ATTEMPTS:
                 raise
 
 
-def _find(home: Home, texts: dict[int, bytes], start: int, step: int | None, strict: bool) -> Found:
-    directory, manifest = home.directory, None
+def _find(
+    root: DatasetRoot, texts: dict[int, bytes], start: int, step: int | None, strict: bool
+) -> Found:
+    directory, manifest = root.directory, None
     with contextlib.suppress(*() if strict else [CorruptBagError]):
-        manifest = join_parts(home, texts)
+        manifest = join_parts(root, texts)
     if step is None:
-        if strict and (not home.sharded or (manifest and manifest.unfinished)):
+        if strict and (not root.sharded or (manifest and manifest.unfinished)):
             counts = [count for _, count in manifest.writers] if manifest else []
-            require_finished(home, manifest, start, math.lcm(*counts))
-        shard = measure_shard(home, start, manifest, strict, bound=strict)
+            require_finished(root, manifest, start, math.lcm(*counts))
+        shard = measure_shard(root, start, manifest, strict, bound=strict)
         return Found([shard] if shard else [], manifest)
     if strict:
-        require_finished(home, manifest, start, step)
+        require_finished(root, manifest, start, step)
     storage = storage_of(directory)
     if storage.remote and (strict or not storage.can_list):
         known = manifest and manifest.entries and not manifest.unfinished
@@ -129,17 +131,17 @@ def _find(home: Home, texts: dict[int, bytes], start: int, step: int | None, str
             return Found(list(map(manifest.shard, numbers)), manifest)
         if not storage.can_list:
             raise unlisted(directory, "an outdated" if manifest else "no")
-    return Found(_measure_present(home, manifest, start, step, strict), manifest)
+    return Found(_measure_present(root, manifest, start, step, strict), manifest)
 
 
 def _is_current(manifest: Manifest) -> bool:
     """Tell whether the dataset ends where the manifest says. Upstream appends and leaves it."""
-    home, number = manifest.home, max(manifest.entries)
+    root, number = manifest.root, max(manifest.entries)
     last = manifest.shard(number)
     bag = next(reversed(last.bags.values()))
     table, size = (bag.files.data, bag.size) if last.refs else (bag.files.index, 8 * bag.records)
 
-    storage = storage_of(home.directory)
+    storage = storage_of(root.directory)
 
     def size_of(path: AnyPath) -> int | None:
         with contextlib.suppress(PermissionError):  # As a bucket that may not be listed answers.
@@ -148,10 +150,10 @@ def _is_current(manifest: Manifest) -> bool:
                 return file.size
         return None
 
-    first = home.folder(min(manifest.entries))
+    first = root.folder(min(manifest.entries))
     looks: list[Callable[[], Any]] = [
         functools.partial(size_of, table),
-        functools.partial(size_of, home.folder(number + 1) / SPEC_FILE),
+        functools.partial(size_of, root.folder(number + 1) / SPEC_FILE),
         functools.partial(read_spec, first),
     ]
     found, more, spec = storage.map(lambda look: look(), looks)
@@ -161,28 +163,30 @@ def _is_current(manifest: Manifest) -> bool:
         return False
     if found == size:
         return True
-    shard = measure_shard(home, number, manifest, True)
+    shard = measure_shard(root, number, manifest, True)
     return shard is not None and shard.length == last.length
 
 
 def _measure_present(
-    home: Home, manifest: Manifest | None, start: int, step: int, strict: bool
+    root: DatasetRoot, manifest: Manifest | None, start: int, step: int, strict: bool
 ) -> list[Shard]:
     """Return every `step`-th shard from `start`. If `strict`, none may be missing or short."""
-    directory, present = home.directory, shard_numbers(home.directory)
+    directory, present = root.directory, shard_numbers(root.directory)
     if strict:
         require_complete(directory, present, manifest)
     numbers = [number for number in present if number >= start and (number - start) % step == 0]
     found: dict[int, Shard | None] = {}
     whole = manifest and not manifest.unfinished and sorted(manifest.entries) == present
     if manifest and whole and strict and len(numbers) > MAX_COMPARED:
-        ends = measure_shards(home, [numbers[0], numbers[-1]], manifest, True, True)
-        if all(shard and describe(shard) == manifest.entries[n].bags for n, shard in ends.items()):
+        ends = measure_shards(root, [numbers[0], numbers[-1]], manifest, True, True)
+        if all(
+            shard and describe_bags(shard) == manifest.entries[n].bags for n, shard in ends.items()
+        ):
             local = all(bag.local for end in ends.values() if end for bag in end.bags.values())
             found = {
                 number: ends.get(number) or manifest.shard(number, local) for number in numbers
             }
-    found = found or measure_shards(home, numbers, manifest, strict, bound=strict)
+    found = found or measure_shards(root, numbers, manifest, strict, bound=strict)
     uploaded = not storage_of(directory).writes_in_place
     # An upload counts as not there, so one before a whole shard is a gap.
     last = max((n for n in found if found[n]) if uploaded else present, default=0)

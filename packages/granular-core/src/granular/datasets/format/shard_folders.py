@@ -4,7 +4,7 @@ import contextlib
 
 from bagfile import CorruptBagError, StoreError
 from bagfile.storage import AnyPath, is_file, local_path, storage_of
-from granular.datasets.format.manifest import Home, Manifest, read_manifest
+from granular.datasets.format.manifest import DatasetRoot, Manifest, read_manifest
 from granular.datasets.format.shard import is_shard_name, shard_folder
 from granular.datasets.format.spec import SPEC_FILE, Mark, read_marked_spec
 
@@ -21,14 +21,14 @@ def is_plain(directory: AnyPath) -> bool:
         raise
 
 
-def home_of(folder: AnyPath) -> tuple[Home, int]:
+def root_of(folder: AnyPath) -> tuple[DatasetRoot, int]:
     """Return the dataset that a folder belongs to, and its number there. That may be its own."""
     named = is_shard_name(folder.name) and hasattr(folder, "parent")
     if named and read_marked_spec(folder)[1] is not Mark.PLAIN:
         with contextlib.suppress(CorruptBagError):
-            if read_manifest(around := Home(folder.parent, True)):
+            if read_manifest(around := DatasetRoot(folder.parent, True)):
                 return around, int(folder.name)
-    return Home(folder, False), 0
+    return DatasetRoot(folder, False), 0
 
 
 def refuse_plain(directory: AnyPath, remedy: str) -> None:
@@ -53,7 +53,7 @@ def shard_numbers(directory: AnyPath) -> list[int]:
     """List the shards that are there, in order. A web server has only the manifest to tell."""
     storage = storage_of(directory)
     if not storage.can_list:
-        if manifest := read_manifest(Home(directory, True)):
+        if manifest := read_manifest(DatasetRoot(directory, True)):
             return sorted(manifest.entries)
         raise unlisted(directory, "no")
     names = (path.name for path in storage.list_folder(directory))

@@ -18,7 +18,7 @@ from bagfile.storage import AnyPath
 from granular import codecs
 from granular.arguments import whole
 from granular.datasets.format.key_codecs import Decoders
-from granular.datasets.format.manifest import describe, identify
+from granular.datasets.format.manifest import dataset_id, describe_bags
 from granular.datasets.format.opening import Found, find_plain, find_sharded
 from granular.datasets.format.references import REFS
 from granular.datasets.format.shard import Shard
@@ -104,7 +104,7 @@ class ShardsReader(Reader):
 
     @property
     def id(self) -> str:
-        self._id = self._id or identify(self._spec, map(describe, self._shards))
+        self._id = self._id or dataset_id(self._spec, map(describe_bags, self._shards))
         return self._id
 
     @property

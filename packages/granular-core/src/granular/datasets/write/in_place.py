@@ -11,8 +11,8 @@ from typing import Any
 from bagfile.lowlevel import FOLDER_LOCK, confirm_append
 from bagfile.storage import make_folder
 from granular.arguments import whole
-from granular.datasets.format.finishing import give_up_import
-from granular.datasets.format.manifest import Home, Manifest
+from granular.datasets.format.finish_checks import give_up_import
+from granular.datasets.format.manifest import DatasetRoot, Manifest
 from granular.datasets.format.manifest_checks import measure_shard
 from granular.datasets.format.shard import Shard
 from granular.datasets.format.shard_folders import refuse_plain, shard_numbers
@@ -58,10 +58,10 @@ class ShardSeries:
     """
 
     def __init__(
-        self, home: Home, options: ShardOptions, series: SeriesOptions, append: bool
+        self, root: DatasetRoot, options: ShardOptions, series: SeriesOptions, append: bool
     ) -> None:
         self.closed = False
-        self._home, self._options, self._series = home, options, series
+        self._root, self._options, self._series = root, options, series
         self._mutex, self._pid = threading.RLock(), os.getpid()
         self._open: ShardWriter | None = None
         self._closed_count = self._closed_length = self._closed_size = 0
@@ -69,23 +69,23 @@ class ShardSeries:
         self._lost: list[int] = []  # Ours that the manifest lists, but that are gone.
         self._found_length: int | None = None
         self._inspect(append)
-        self._manifest = ManifestWriter(self, home, series.start, series.step, options.checksums)
+        self._manifest = ManifestWriter(self, root, series.start, series.step, options.checksums)
         with self._manifest.opening():
             self._resume(append)
         self.attrs, self._found_length = self._manifest.attrs, len(self)
 
     def _inspect(self, append: bool) -> None:
         """Look at the folder, before anything is locked or written."""
-        refuse_plain(self._home.directory, "DatasetWriter")
+        refuse_plain(self._root.directory, "DatasetWriter")
 
     def _list_shards(self) -> list[int]:
         """Return the numbers of all writers' shards."""
-        directory = self._home.directory
+        directory = self._root.directory
         return shard_numbers(directory) if directory.exists() else []
 
     def _resume(self, append: bool) -> None:
         """Check and count the shards that are ours already, and go on after them."""
-        series, directory, present = self._series, self._home.directory, self._list_shards()
+        series, directory, present = self._series, self._root.directory, self._list_shards()
         refs = self._dataset_has_refs(present)
         ours = itertools.takewhile(
             set(present).__contains__, itertools.count(series.start, series.step)
@@ -102,19 +102,19 @@ class ShardSeries:
 
     def _dataset_has_refs(self, present: list[int]) -> bool:
         """Take the layout from a shard that exists, since all must have the same."""
-        for folder in map(self._home.folder, present):
+        for folder in map(self._root.folder, present):
             if spec := read_spec(folder):
                 return self._options.refs_in(folder, spec)
         found = self._manifest.found
         if found and found.unfinished.keys() - {self._series.start}:
-            directory = str(self._home.directory)
+            directory = str(self._root.directory)
             require_same_spec(self._options.spec, found.spec, "your spec", directory)
         return self._options.refs
 
     def _refuse_gap(self, missing: int, present: list[int]) -> None:
         """Keep a new shard from hiding a lost one."""
-        directory = self._home.directory
-        found = self._manifest.found or Manifest(self._home, self._options.spec, False)
+        directory = self._root.directory
+        found = self._manifest.found or Manifest(self._root, self._options.spec, False)
         # A writer with a step of 1 ends where another has started.
         ends = [start for start, step in found.writers if start > missing and step == 1]
         ours = range(missing, min(ends, default=1 << 62), self._series.step)
@@ -139,7 +139,7 @@ class ShardSeries:
 
     def _continue_after(self, shards: list[Shard], append: bool) -> None:
         """Open the last of the shards that were found, unless it is full."""
-        make_folder(self._home.directory)
+        make_folder(self._root.directory)
         # A killed writer's last shard is opened even if full, so that closing it seals it.
         reopen = shards and (
             self._options.repair
@@ -214,9 +214,9 @@ class ShardSeries:
             self._open.flush(sync)
 
     def _open_new_shard(self) -> ShardWriter:
-        folder = self._home.folder(self._number)
+        folder = self._root.folder(self._number)
         if folder.exists():
-            shard = measure_shard(self._manifest.home, self._number, None, True, bound=False)
+            shard = measure_shard(self._manifest.root, self._number, None, True, bound=False)
             if shard and shard.length:
                 raise FileExistsError(
                     f"The next shard, {folder}, already has another writer's datapoints. Give "
@@ -225,7 +225,7 @@ class ShardSeries:
         return self._open_shard()
 
     def _open_shard(self) -> ShardWriter:
-        self._open = open_shard(self._home.folder(self._number), self._options)
+        self._open = open_shard(self._root.folder(self._number), self._options)
         self._open.close_with(self)
         return self._open
 
@@ -273,7 +273,7 @@ class ShardSeries:
         shards = {n: self._measured.get(n) or self._manifest.measure(n) for n in ours}
         self._manifest.finish(shards, attrs, set(self._lost).difference(ours))
         if not self._series.rerunnable:
-            give_up_import(self._manifest.home)
+            give_up_import(self._manifest.root)
 
 
 class SingleShard(ShardSeries):
@@ -283,7 +283,7 @@ class SingleShard(ShardSeries):
         """`open_shard` refuses a folder that holds anything else."""
 
     def _resume(self, append: bool) -> None:
-        options, number, folder = self._options, self._number, self._home.folder(self._number)
+        options, number, folder = self._options, self._number, self._root.folder(self._number)
         found = self._manifest.survey([number], options.spec, options.repair).get(number)
         confirm_append(folder, found.length if found else 0, append)
         self._begin(options.refs_in(folder, found.spec) if found else options.refs)

@@ -5,18 +5,23 @@ import contextlib
 from bagfile import BagLockedError, CorruptBagError, as_path
 from bagfile.lowlevel import FOLDER_LOCK
 from bagfile.storage import AnyPath, is_file
-from granular.datasets.format import manifest_checks, shard_folders
-from granular.datasets.format.finishing import require_finished, why_unfinished
+from granular.datasets.format.finish_checks import require_finished, why_unfinished
 from granular.datasets.format.manifest import (
-    Entry,
-    Home,
+    DatasetRoot,
     Manifest,
-    describe,
+    ShardEntry,
+    describe_bags,
     join_parts,
     read_parts,
 )
+from granular.datasets.format.manifest_checks import measure_shards, require_alike
 from granular.datasets.format.shard import Shard
-from granular.datasets.format.shard_folders import is_plain, require_folder
+from granular.datasets.format.shard_folders import (
+    is_plain,
+    missing_shards,
+    require_folder,
+    shard_numbers,
+)
 from granular.datasets.format.spec import SPEC_FILE
 from granular.datasets.write.manifest_writer import mark_specs, replace_parts, with_digests
 
@@ -27,61 +32,62 @@ def index(dataset: AnyPath) -> int:
     This refuses a gap, an unfinished dataset, and less than the present manifest says.
     """
     require_folder(directory := as_path(dataset))
-    home, old = Home(directory, not is_plain(directory)), None
-    texts = read_parts(home)
+    root, old = DatasetRoot(directory, not is_plain(directory)), None
+    texts = read_parts(root)
     with contextlib.suppress(CorruptBagError):  # The new one replaces it.
-        old = join_parts(home, texts)
+        old = join_parts(root, texts)
     if old:  # Whoever runs this says that no more writers are to come.
         while absent := old.absent_writer():
             old.writers = {writer for writer in old.writers if writer[1] != absent[1]}
-    require_finished(home, old)
-    if message := why_unfinished(home, old):
+    require_finished(root, old)
+    if message := why_unfinished(root, old):
         raise BagLockedError(message)
-    shards = {number: with_digests(shard) for number, shard in _measure(home, old).items()}
-    new = Manifest.of(home, list(shards.values()), old.attrs if old else {})
+    shards = {number: with_digests(shard) for number, shard in _measure(root, old).items()}
+    new = Manifest.of(root, list(shards.values()), old.attrs if old else {})
     new.entries = {}
     for number, shard in shards.items():
         before = old.entries.get(number) if old else None
         if before and shard.length < before.length:
             raise CorruptBagError(
-                f"{shard.folder} has {shard.length} datapoints, but {home.path()} lists "
+                f"{shard.folder} has {shard.length} datapoints, but {root.manifest_file()} lists "
                 f"{before.length}. Restore them or, to accept the loss, delete that file."
             )
         first = shard.length if shard.first is None else shard.first
-        new.entries[number] = Entry(describe(shard), first, old.serial + 1 if old else 1)
+        new.entries[number] = ShardEntry(describe_bags(shard), first, old.serial + 1 if old else 1)
     same = old and old.finishes and old.id == new.id
     new.finishes = old.finishes if old and same else [(new.length, new.id)]
     if old:
         new.writers, new.serial = new.writers | old.writers, old.serial
-    if read_parts(home) != texts:
+    if read_parts(root) != texts:
         raise BagLockedError(f"A writer is adding to {directory}. Wait for it.")
     replace_parts(new, texts)
-    mark_specs(home, shards.values())
+    mark_specs(root, shards.values())
     return len(shards)
 
 
-def _measure(home: Home, old: Manifest | None) -> dict[int, Shard]:
-    directory = home.directory
-    numbers = shard_folders.shard_numbers(directory) if home.sharded else [0]
+def _measure(root: DatasetRoot, old: Manifest | None) -> dict[int, Shard]:
+    directory = root.directory
+    numbers = shard_numbers(directory) if root.sharded else [0]
     if not numbers:
         raise FileNotFoundError(f"{directory} has no shard folders such as 000000. Check the path.")
-    if lost := shard_folders.missing_shards(numbers, old):
+    if lost := missing_shards(numbers, old):
         raise FileNotFoundError(
             f"{directory} lacks the shard {lost[0]:06}. Restore it or wait for its writer. To "
-            f"accept the loss, delete {home.path()} and rename the later shards to close the gap."
+            f"accept the loss, delete {root.manifest_file()} and rename the later shards to close "
+            "the gap."
         )
     for number in () if old and old.finishes else numbers:
-        if is_file(lock := home.folder(number) / FOLDER_LOCK):
+        if is_file(lock := root.folder(number) / FOLDER_LOCK):
             raise BagLockedError(
                 f"A writer has not closed {lock.parent}. Wait for it or, if it was killed, run it "
                 "again with append=True."
             )
-    found = manifest_checks.measure_shards(home, numbers, old, strict=True, bound=False)
+    found = measure_shards(root, numbers, old, strict=True, bound=False)
     for number, shard in found.items():
         if not shard:
             raise FileNotFoundError(
-                f"{home.folder(number)} has no {SPEC_FILE}. Wait for its writer, or restore it."
+                f"{root.folder(number)} has no {SPEC_FILE}. Wait for its writer, or restore it."
             )
     shards = {number: shard for number, shard in found.items() if shard}
-    manifest_checks.require_alike(list(shards.values()))
+    require_alike(list(shards.values()))
     return shards

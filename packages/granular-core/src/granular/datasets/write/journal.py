@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from bagfile import CorruptBagError, as_path
 from bagfile.lowlevel import FOLDER_LOCK
 from bagfile.storage import AnyPath, local_path, make_folder, storage_of, write_file
-from granular.datasets.format.finishing import IMPORT_FILE
+from granular.datasets.format.finish_checks import IMPORT_FILE
 from granular.datasets.format.shard import shard_folder
 from granular.datasets.format.spec import SPEC_FILE, read_json
 from granular.datasets.write.encoding import RowEncoder

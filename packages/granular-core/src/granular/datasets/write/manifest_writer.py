@@ -13,13 +13,13 @@ from typing import Any
 from bagfile import BagLockedError, CorruptBagError
 from bagfile.lowlevel import FOLDER_LOCK
 from bagfile.storage import Lock, local_path, make_folder, read_file, storage_of, sync_folder
-from granular.datasets.format.finishing import AT_WORK
+from granular.datasets.format.finish_checks import AT_WORK
 from granular.datasets.format.manifest import (
     VERSION,
-    Entry,
-    Home,
+    DatasetRoot,
     Manifest,
-    describe,
+    ShardEntry,
+    describe_bags,
     join_parts,
     read_manifest,
     read_parts,
@@ -66,22 +66,22 @@ def with_digests(shard: Shard) -> Shard:
     return shard
 
 
-def mark_specs(home: Home, shards: Iterable[Shard]) -> None:
+def mark_specs(root: DatasetRoot, shards: Iterable[Shard]) -> None:
     """Let each spec on a local disk say that a manifest lists it, so that losing that one shows."""
-    mark = Mark.SHARD if home.sharded else Mark.PLAIN
-    for shard in shards if local_path(home.directory) else ():
+    mark = Mark.SHARD if root.sharded else Mark.PLAIN
+    for shard in shards if local_path(root.directory) else ():
         if read_marked_spec(shard.folder)[1] is not mark:
             with contextlib.suppress(PermissionError):
                 write_spec(shard.folder, shard.spec, mark)
-                if home.sharded:  # It was a dataset of its own until now.
-                    remove_json(Home(shard.folder, False).path())
+                if root.sharded:  # It was a dataset of its own until now.
+                    remove_json(DatasetRoot(shard.folder, False).manifest_file())
 
 
 def replace_parts(manifest: Manifest, starts: Iterable[int]) -> None:
     """Write a whole manifest in place of the parts of the writers with these starts."""
     replace(manifest, serial=manifest.serial + 1).write()
     for start in set(starts) - {0}:
-        remove_json(manifest.home.path(start))
+        remove_json(manifest.root.manifest_file(start))
 
 
 class ManifestWriter:
@@ -90,28 +90,30 @@ class ManifestWriter:
     A writer calls `survey` and `begin` inside `opening`, and `finish` inside `closing`.
 
     Attributes:
-        home: The dataset. If a path object stands for a local folder, this has that folder.
+        root: The dataset. If a path object stands for a local folder, this has that folder.
         found: The whole manifest as the writer found it, or None.
     """
 
-    def __init__(self, owner: object, home: Home, start: int, step: int, checksums: bool) -> None:
-        self.home, self._start, self._step, self._pid = home, start, step, os.getpid()
-        self._lock, self._lock_name = Lock(), str(home.path(start, "lock"))
+    def __init__(
+        self, owner: object, root: DatasetRoot, start: int, step: int, checksums: bool
+    ) -> None:
+        self.root, self._start, self._step, self._pid = root, start, step, os.getpid()
+        self._lock, self._lock_name = Lock(), str(root.lock_file(start))
         self._unlisted: dict[int, Shard] = {}  # Shards that the manifest lacks, such as upstream's.
         # From `begin` until `finish`: the bytes that our part had before, or b"" if it was missing.
         self._undo: bytes | None = None
         self.found = self._read()
-        marks = (read_marked_spec(home.folder(number))[1] for number in {0, start})
+        marks = (read_marked_spec(root.folder(number))[1] for number in {0, start})
         listed = bool(self.found and self.found.entries)
         # Without checksums a new dataset gets only upstream's files, so its part goes at the end.
         self._permanent = checksums or listed or any(mark is not Mark.NONE for mark in marks)
-        storage, local = storage_of(home.directory), None
+        storage, local = storage_of(root.directory), None
         self._has_part = self._permanent or storage.can_remove
         if self._has_part:
-            make_folder(home.folder(0))
-            if local := storage.local_path_for_writing(home.path(start)):
-                self.home = Home(local.parents[home.sharded], home.sharded)
-                self._lock = storage_of(local).lock(self.home.path(start, "lock"))
+            make_folder(root.folder(0))
+            if local := storage.local_path_for_writing(root.manifest_file(start)):
+                self.root = DatasetRoot(local.parents[root.sharded], root.sharded)
+                self._lock = storage_of(local).lock(self.root.lock_file(start))
         self._release = weakref.finalize(owner, self._let_go)
         if local:
             with self.opening():
@@ -120,17 +122,17 @@ class ManifestWriter:
 
     def _read(self) -> Manifest | None:
         """Return the whole manifest, and remember the bytes of our part for `_swap`."""
-        texts = read_parts(self.home)
+        texts = read_parts(self.root)
         # `read_parts` passes over what it may not list or read, but a writer has to know.
-        path = self.home.path(self._start)
+        path = self.root.manifest_file(self._start)
         if self._start not in texts and (own := read_file(path)) is not None:
             texts[self._start] = own
         self._seen = texts.get(self._start)
-        return join_parts(self.home, texts)
+        return join_parts(self.root, texts)
 
     def _swap(self, text: bytes) -> bool:
         """Write our part, unless a rival in a store has. So a late request undoes no finish."""
-        path, like = self.home.path(self._start), self.home.folder(0) / SPEC_FILE
+        path, like = self.root.manifest_file(self._start), self.root.folder(0) / SPEC_FILE
         if swapped := storage_of(path).swap(path, self._seen, text, like):
             self._seen = text
         return swapped
@@ -146,7 +148,7 @@ class ManifestWriter:
         """The mark for the specs of the writer's shards."""
         if not self._permanent:
             return Mark.NONE
-        return Mark.SHARD if self.home.sharded else Mark.PLAIN
+        return Mark.SHARD if self.root.sharded else Mark.PLAIN
 
     @property
     def attrs(self) -> dict[str, Any]:
@@ -164,18 +166,18 @@ class ManifestWriter:
 
     def survey(self, ours: Iterable[int], spec: Spec, repair: bool) -> dict[int, Shard]:
         """Measure the writer's shards, up to the first that is not there."""
-        home = self.home
-        if self.found and not home.sharded and read_spec(home.directory) is None:
+        root = self.root
+        if self.found and not root.sharded and read_spec(root.directory) is None:
             self.found = None  # Only the manifest is left. `open_shard` refuses any bags.
         elif self.found and self.found.length:
-            require_same_spec(spec, self.found.spec, "your spec", str(home.directory))
+            require_same_spec(spec, self.found.spec, "your spec", str(root.directory))
         numbers, repairable = list(ours), None
         if repair:
-            repairable = max((n for n in numbers if read_spec(home.folder(n))), default=0)
+            repairable = max((n for n in numbers if read_spec(root.folder(n))), default=0)
 
         def measure(number: int) -> Shard | None:
             try:
-                return measure_shard(home, number, self.found, number != repairable)
+                return measure_shard(root, number, self.found, number != repairable)
             except CorruptBagError as error:
                 if repair and number != repairable:
                     error.add_note(
@@ -185,33 +187,33 @@ class ManifestWriter:
                 raise
 
         shards = itertools.takewhile(
-            bool, storage_of(home.directory).map_in_order(measure, numbers)
+            bool, storage_of(root.directory).map_in_order(measure, numbers)
         )
         own = {number: shard for number, shard in zip(numbers, shards, strict=False) if shard}
         self._unlisted = self._find_unlisted(own)
         return own
 
     def _find_unlisted(self, own: dict[int, Shard]) -> dict[int, Shard]:
-        home, found = self.home, self.found
+        root, found = self.root, self.found
 
         def measure(number: int) -> Shard | None:
-            if found and read_marked_spec(home.folder(number))[1] is self.mark:
+            if found and read_marked_spec(root.folder(number))[1] is self.mark:
                 return None  # A writer is at work there, or was. That one will list it.
-            return own.get(number) or measure_shard(home, number, found, False, False)
+            return own.get(number) or measure_shard(root, number, found, False, False)
 
         listed = found.entries if found and found.version == VERSION else {}
-        present = shard_numbers(home.directory) if home.sharded and self._permanent else own
+        present = shard_numbers(root.directory) if root.sharded and self._permanent else own
         numbers = [number for number in present if number not in listed]
-        shards = storage_of(home.directory).map_in_order(measure, numbers)
+        shards = storage_of(root.directory).map_in_order(measure, numbers)
         return {number: shard for number, shard in zip(numbers, shards, strict=True) if shard}
 
     def begin(self, spec: Spec, refs: bool) -> None:
         """Say that the dataset is unfinished, and list the shards that the manifest lacks."""
-        found = self.found or Manifest(self.home, spec, refs)
+        found = self.found or Manifest(self.root, spec, refs)
         part = self._our_part_of(found)
         for number, shard in self._unlisted.items():
             first = shard.length if shard.first is None else shard.first
-            part.entries[number] = Entry(describe(shard), first, 0)
+            part.entries[number] = ShardEntry(describe_bags(shard), first, 0)
         whole = replace(found, entries=found.entries | part.entries)
         # Of several founders, one may start when another has closed.
         late = bool(found.absent_writer()) and not found.finishes
@@ -229,11 +231,11 @@ class ManifestWriter:
             before, AT_WORK[self._lock_name] = self._seen or b"", self
             if not self._swap(part.text()):
                 raise BagLockedError(
-                    f"Another writer has just changed {self.home.path(self._start)}. Give each "
-                    "writer its own shardstart."
+                    f"Another writer has just changed {self.root.manifest_file(self._start)}. "
+                    "Give each writer its own shardstart."
                 )
             self._undo = before
-            sync_folder(self.home.folder(0))
+            sync_folder(self.root.folder(0))
 
     def _our_part_of(self, whole: Manifest) -> Manifest:
         own = whole.parts.get(self._start)
@@ -241,7 +243,7 @@ class ManifestWriter:
 
     def measure(self, number: int) -> Shard:
         """Return a shard that the writer has closed."""
-        return Shard.measure(self.home.folder(number), self._begun.spec, True)
+        return Shard.measure(self.root.folder(number), self._begun.spec, True)
 
     @contextlib.contextmanager
     def closing(self, unchanged: Callable[[], bool]) -> Iterator[None]:
@@ -262,13 +264,13 @@ class ManifestWriter:
             self._undo = None
             if self._step > 1:
                 self._join_if_last()
-            mark_specs(self.home, shards.values())
+            mark_specs(self.root, shards.values())
         elif self.attrs != as_json(attrs):
             raise ValueError("attrs are kept in the manifest, which checksums=False leaves out.")
         elif self._has_part:
-            remove_json(self.home.path(self._start))
+            remove_json(self.root.manifest_file(self._start))
         self._undo = None
-        sync_folder(self.home.folder(0))
+        sync_folder(self.root.folder(0))
 
     def _finished_part(
         self, shards: Mapping[int, Shard], attrs: Mapping[str, Any], lost: Collection[int]
@@ -278,10 +280,10 @@ class ManifestWriter:
         part = self._our_part_of(whole)
         part.entries, part.serial = self._begun.entries | part.entries, whole.serial + 1
         for number, shard in shards.items():
-            old, bags = whole.entries.get(number) or part.entries.get(number), describe(shard)
+            old, bags = whole.entries.get(number) or part.entries.get(number), describe_bags(shard)
             first = shard.length if self._is_founder else min(old.first if old else 0, shard.length)
             same = old and (old.bags, old.first) == (bags, first)
-            part.entries[number] = old if old and same else Entry(bags, first, part.serial)
+            part.entries[number] = old if old and same else ShardEntry(bags, first, part.serial)
         for number in lost:
             part.entries.pop(number, None)
         kept = {number: entry for number, entry in whole.entries.items() if number not in lost}
@@ -309,7 +311,7 @@ class ManifestWriter:
 
     def _join_if_last(self) -> None:
         """The last of several writers makes one manifest of their parts."""
-        whole = read_manifest(self.home)
+        whole = read_manifest(self.root)
         all_closed = whole and not whole.unfinished and not whole.absent_writer()
         if whole and all_closed and whole.parts.keys() >= set(range(self._step)):
             earlier = [(length, "") for length, _ in whole.finishes if length < whole.length]
@@ -324,7 +326,7 @@ class ManifestWriter:
                     if self._undo:
                         self._swap(self._undo)
                     # Without the part, a founder's empty shard would pass for a finished dataset.
-                    elif not (self._is_founder and read_spec(self.home.folder(self._start))):
-                        remove_json(self.home.path(self._start), old=self._seen)
+                    elif not (self._is_founder and read_spec(self.root.folder(self._start))):
+                        remove_json(self.root.manifest_file(self._start), old=self._seen)
         finally:
             self._release()

@@ -15,7 +15,7 @@ from bagfile import as_path
 from bagfile.lowlevel import FOLDER_LOCK
 from bagfile.storage import AnyPath, is_file, make_folder, read_file, storage_of, sync_folder
 from granular import codecs
-from granular.datasets.format.manifest import Home, Manifest
+from granular.datasets.format.manifest import DatasetRoot, Manifest
 from granular.datasets.format.opening import find
 from granular.datasets.format.shard import Shard, is_shard_name
 from granular.datasets.format.shard_folders import shard_numbers
@@ -78,42 +78,42 @@ class StagedDataset:
         self._encoding = encoder.spec, encoders, options, encoder.encoded
         self._options = ShardOptions(encoder.spec, layout)
         self._series = SeriesOptions(shardlen, shardsize, rerunnable=True)
-        self._home, self._job = Home(as_path(directory), sharded=True), secrets.token_hex(8)
-        if not storage_of(self._home.directory).can_remove:
+        self._root, self._job = DatasetRoot(as_path(directory), sharded=True), secrets.token_hex(8)
+        if not storage_of(self._root.directory).can_remove:
             raise ValueError(
                 f"Shards cannot be moved through a {type(directory).__name__}. Pass a folder that "
                 "all nodes share, or an s3:// or gs:// URL."
             )
-        self._staging = self._home.directory / _STAGING
+        self._staging = self._root.directory / _STAGING
         self._folder = self._staging / self._job
         # It names the job that is committing, and so tells that job's shards from a dataset's.
         self._marker = self._staging / "commit"
         self._committed = False
 
     def __enter__(self) -> Self:
-        make_folder(self._home.directory)
+        make_folder(self._root.directory)
         self._undo_unfinished_commit()
         self._require_vacant()
         make_folder(self._folder)
         return self
 
     def _undo_unfinished_commit(self) -> None:
-        home, storage = self._home, storage_of(self._folder)
-        last_moved = home.folder(0) / SPEC_FILE
+        root, storage = self._root, storage_of(self._folder)
+        last_moved = root.folder(0) / SPEC_FILE
         if (job := read_file(self._marker)) is not None and not is_file(last_moved):
             if job.isalnum():
                 # If that job is still alive, it now has nothing to finish its commit with.
                 storage.remove_folder(self._staging / job.decode())
             if not is_file(last_moved):
-                for number in shard_numbers(home.directory):
-                    storage.remove_folder(home.folder(number))
+                for number in shard_numbers(root.directory):
+                    storage.remove_folder(root.folder(number))
                 storage.remove(self._marker)
 
     def _require_vacant(self) -> None:
-        names = [path.name for path in self._home.directory.glob("*")]
+        names = [path.name for path in self._root.directory.glob("*")]
         if SPEC_FILE in names or any(map(is_shard_name, names)):
             raise FileExistsError(
-                f"{self._home.directory} holds a dataset, or a part of one. Choose another path, "
+                f"{self._root.directory} holds a dataset, or a part of one. Choose another path, "
                 "or delete it first."
             )
 
@@ -125,25 +125,25 @@ class StagedDataset:
 
     def _stage(self, datapoints: Iterable[Mapping[str, Any]]) -> list[StagedShard]:
         place, encoder = secrets.token_hex(8), RowEncoder(*self._encoding)
-        home, storage = Home(self._folder / place, sharded=True), storage_of(self._folder)
-        output = open_series(home.directory, self._options, self._series, append=False)
+        root, storage = DatasetRoot(self._folder / place, sharded=True), storage_of(self._folder)
+        output = open_series(root.directory, self._options, self._series, append=False)
         with Writer(encoder, output, {}) as writer:
             for datapoint in datapoints:
                 writer.append(datapoint, flush=False)
 
         def describe(shard: Shard) -> StagedShard:
             sizes = storage.sizes_below(shard.folder)
-            for name in FOLDER_LOCK, home.path().name:
+            for name in FOLDER_LOCK, root.manifest_file().name:
                 sizes.pop(name, None)
             return StagedShard(f"{place}/{shard.folder.name}", sizes, shard)
 
-        return storage.map(describe, find(home, 0, 1, True).shards)
+        return storage.map(describe, find(root, 0, 1, True).shards)
 
     def commit(self, shards: Iterable[StagedShard]) -> None:
         """Make the dataset of these shards, in this order. Of two jobs, only the first can."""
-        staged, home = list(shards) or self._stage([]), self._home
+        staged, root = list(shards) or self._stage([]), self._root
         self._claim()
-        folders = [home.folder(number) for number in range(len(staged))]
+        folders = [root.folder(number) for number in range(len(staged))]
         moves = [
             _Move(self._folder / each._place / name, folder / name, size)
             for each, folder in zip(staged, folders, strict=True)
@@ -155,8 +155,8 @@ class StagedDataset:
         rest.sort(key=lambda move: not (move.size and move.target.name.endswith(".bag")))
         for step in rest[:1], rest[1:], specs[1:]:
             self._move(step)
-        Manifest.of(home, [each._shard for each in staged], {}).write()
-        for folder in *folders, home.directory:
+        Manifest.of(root, [each._shard for each in staged], {}).write()
+        for folder in *folders, root.directory:
             sync_folder(folder)
         self._move(specs[:1])  # Until now, readers have refused the dataset.
         self._committed = True
@@ -167,7 +167,7 @@ class StagedDataset:
             with self._marker.open("xb") as marker:
                 marker.write(self._job.encode())
         except FileExistsError:
-            raise FileExistsError(f"Another job is writing {self._home.directory}.") from None
+            raise FileExistsError(f"Another job is writing {self._root.directory}.") from None
         try:
             self._require_vacant()
         except FileExistsError:
@@ -180,7 +180,7 @@ class StagedDataset:
         except FileNotFoundError as error:
             raise FileNotFoundError(
                 f"A task wrote {error.filename}, but the driver cannot find it. Either the nodes "
-                f"do not share that folder, or another job is writing {self._home.directory}."
+                f"do not share that folder, or another job is writing {self._root.directory}."
             ) from None
 
     def __exit__(self, *_: object) -> None:

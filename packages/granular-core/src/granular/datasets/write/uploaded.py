@@ -8,7 +8,7 @@ from typing import Any
 
 from bagfile.lowlevel import FOLDER_LOCK
 from bagfile.storage import AnyPath, Uploader, make_folder, read_file, storage_of
-from granular.datasets.format.manifest import Home, Manifest, read_manifest
+from granular.datasets.format.manifest import DatasetRoot, Manifest, read_manifest
 from granular.datasets.format.shard import Shard, bag_files, is_shard_name, shard_folder
 from granular.datasets.format.spec import SPEC_FILE, Mark, read_marked_spec
 from granular.datasets.write.encoding import Row
@@ -65,13 +65,15 @@ class UploadedDataset:
 
         def seal(shard: Shard) -> None:
             if options.checksums:
-                replace(Manifest.of(Home(shard.folder, False), [shard], {}), **fields).write()
+                replace(
+                    Manifest.of(DatasetRoot(shard.folder, False), [shard], {}), **fields
+                ).write()
 
         self._uploader = uploader = _uploader(self, directory, "dataset", all_or_nothing=True)
         with uploader.taking_up(append, lambda parts: _require_continuable(parts, options)):
             stale_lock = _require_vacant(directory, options)
             self._shard = _open_in_spool(uploader, "dataset", directory, stale_lock, options, seal)
-            earlier = read_manifest(Home(self._shard.folder, False))  # If its upload failed.
+            earlier = read_manifest(DatasetRoot(self._shard.folder, False))  # If its upload failed.
         fields["attrs"] = self.attrs = earlier.attrs if earlier else {}
         self.append = self._shard.append
 
@@ -134,7 +136,7 @@ class UploadedSeries(ShardSeries):
 
     def _inspect(self, append: bool) -> None:
         """Tell whole shards from unfinished uploads, with one listing."""
-        directory, series = self._home.directory, self._series
+        directory, series = self._root.directory, self._series
         make_folder(directory)  # This refuses a web server.
         role = Uploader.SCRATCH if series.rerunnable else f"step{series.step}.{series.start}"
         self._uploader = _uploader(self, directory, role, all_or_nothing=False)
@@ -157,14 +159,14 @@ class UploadedSeries(ShardSeries):
             held = files[number]
             if FOLDER_LOCK not in held and any(name.endswith(".bag") for name in held):
                 raise FileNotFoundError(
-                    f"{self._home.folder(number) / SPEC_FILE} is missing. Copy it from another "
+                    f"{self._root.folder(number) / SPEC_FILE} is missing. Copy it from another "
                     "shard."
                 )
         locks = storage_of(directory).map(read_file, map(self._lock_of, unfinished))
         self._stale_locks = {n: lock for n, lock in zip(unfinished, locks, strict=True) if lock}
 
     def _lock_of(self, number: int) -> AnyPath:
-        return self._home.folder(number) / FOLDER_LOCK
+        return self._root.folder(number) / FOLDER_LOCK
 
     def _list_shards(self) -> list[int]:
         return self._whole
@@ -203,7 +205,7 @@ class UploadedSeries(ShardSeries):
             pathlib.Path.write_bytes(*_trace(shard.folder.parent, shard))
             measured[number] = shard
 
-        target, stale = self._home.folder(number), self._stale_locks.pop(number, None)
+        target, stale = self._root.folder(number), self._stale_locks.pop(number, None)
         shard = _open_in_spool(self._uploader, target.name, target, stale, self._options, seal)
         self._open = shard
         if self._untraced:

@@ -8,8 +8,8 @@ from bagfile import as_path
 from bagfile.storage import AnyPath, storage_of
 from granular import codecs
 from granular.arguments import whole
-from granular.datasets.format.manifest import Home
-from granular.datasets.format.shard_folders import home_of
+from granular.datasets.format.manifest import DatasetRoot
+from granular.datasets.format.shard_folders import root_of
 from granular.datasets.format.spec import Spec
 from granular.datasets.write.encoding import EncodedColumn, Encoders, Options, RowEncoder, to_rows
 from granular.datasets.write.in_place import SeriesOptions, ShardSeries, SingleShard
@@ -26,16 +26,16 @@ def open_series(
 ) -> ShardSeries:
     """Return the output of a sharded dataset."""
     kind = ShardSeries if storage_of(directory).writes_in_place else UploadedSeries
-    return kind(Home(directory, sharded=True), options, series, append)
+    return kind(DatasetRoot(directory, sharded=True), options, series, append)
 
 
 def _open_plain(directory: AnyPath, options: ShardOptions, append: bool) -> Output:
-    home, number = home_of(directory)
+    root, number = root_of(directory)
     if storage_of(directory).writes_in_place:
-        return SingleShard(home, options, SeriesOptions(start=number), append)
-    if home.sharded:
+        return SingleShard(root, options, SeriesOptions(start=number), append)
+    if root.sharded:
         raise ValueError(
-            f"{directory} would be a shard that the manifest of {home.directory} lacks. "
+            f"{directory} would be a shard that the manifest of {root.directory} lacks. "
             f"Use ShardedDatasetWriter there, with shardstart={number}."
         )
     return UploadedDataset(directory, options, append)

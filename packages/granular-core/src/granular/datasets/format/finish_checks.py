@@ -8,7 +8,7 @@ from typing import Any
 
 from bagfile.lowlevel import FOLDER_LOCK
 from bagfile.storage import AnyPath, storage_of
-from granular.datasets.format.manifest import Home, Manifest, UnfinishedError, remove_json
+from granular.datasets.format.manifest import DatasetRoot, Manifest, UnfinishedError, remove_json
 from granular.datasets.format.spec import read_json
 
 IMPORT_FILE = "import.json"
@@ -24,7 +24,7 @@ def _is_alive(lock: AnyPath) -> bool:
 
 
 def why_unfinished(
-    home: Home, manifest: Manifest | None, start: int = 0, step: int = 1, alive: bool = True
+    root: DatasetRoot, manifest: Manifest | None, start: int = 0, step: int = 1, alive: bool = True
 ) -> str | None:
     """Say why every `step`-th shard from `start` is unfinished, or return None if they are not.
 
@@ -33,70 +33,73 @@ def why_unfinished(
     """
     closed = manifest and manifest.finishes and not manifest.unfinished
     # In a store, a look at the import's journal would cost every reader a round trip.
-    trust_manifest = closed and storage_of(home.directory).remote
-    if not trust_manifest and (why := _unfinished_import(home)):
+    trust_manifest = closed and storage_of(root.directory).remote
+    if not trust_manifest and (why := _unfinished_import(root)):
         return why
     at_work = False
     for writer in manifest.unfinished if manifest else ():
         pairs = sorted(manifest.writers) if manifest else []
         steps = [own for first, own in pairs if first == (writer % own if own > 1 else writer)]
         shares_shards = any((writer - start) % math.gcd(own, step) == 0 for own in steps or [1])
-        if shares_shards and not (at_work := _is_alive(home.path(writer, "lock"))):
+        if shares_shards and not (at_work := _is_alive(root.lock_file(writer))):
             own_step = max(steps, default=1)
             sole = (writer, own_step) == (0, 1)
             which = "" if sole else f" with shardstart={writer} and shardstep={own_step}"
-            return _stopped(home, home.path(writer), which)
+            return _stopped(root, root.manifest_file(writer), which)
     if at_work:
-        waiting = f"{home.directory} is unfinished: a writer is at work there. Wait for it."
+        waiting = f"{root.directory} is unfinished: a writer is at work there. Wait for it."
         return waiting if alive else None
     if absent := manifest and manifest.absent_writer(start, step):
         return (
-            f"{home.directory} is unfinished: it lacks the writer with shardstart={absent[0]} and "
-            f"shardstep={absent[1]}, or its file {home.path(absent[0])}. Run that writer, or pass "
-            "strict=False to read what is there. To do without it, run `granular index`."
+            f"{root.directory} is unfinished: it lacks the writer with shardstart={absent[0]} and "
+            f"shardstep={absent[1]}, or its file {root.manifest_file(absent[0])}. Run that "
+            "writer, or pass strict=False to read what is there. To do without it, run "
+            "`granular index`."
         )
-    return None if manifest else _left_locked(home)
+    return None if manifest else _left_locked(root)
 
 
-def _stopped(home: Home, witness: AnyPath, which: str = "") -> str:
+def _stopped(root: DatasetRoot, witness: AnyPath, which: str = "") -> str:
     return (
-        f"{home.directory} is unfinished: as {witness} shows, its writer{which} has not closed it. "
+        f"{root.directory} is unfinished: as {witness} shows, its writer{which} has not closed it. "
         f"If that has stopped, open such a writer {_WAYS_ON}"
     )
 
 
-def _left_locked(home: Home) -> str | None:
+def _left_locked(root: DatasetRoot) -> str | None:
     """Without a manifest, a killed writer shows by its lock."""
 
     def locks() -> Iterator[AnyPath]:  # Lazy, so that a storage without locks lists nothing.
-        for folder in home.directory.glob("*") if home.sharded else [home.directory]:
+        for folder in root.directory.glob("*") if root.sharded else [root.directory]:
             yield folder / FOLDER_LOCK
 
-    lock = storage_of(home.directory).abandoned_lock(locks())
-    return _stopped(home, lock) if lock else None
+    lock = storage_of(root.directory).abandoned_lock(locks())
+    return _stopped(root, lock) if lock else None
 
 
-def _unfinished_import(home: Home) -> str | None:
+def _unfinished_import(root: DatasetRoot) -> str | None:
     try:
-        found = read_json(home.folder(0) / IMPORT_FILE) if home.sharded else None
+        found = read_json(root.folder(0) / IMPORT_FILE) if root.sharded else None
     except (PermissionError, NotADirectoryError):  # As a bucket that may not be listed answers.
         return None
     if isinstance(found, dict) and found.get("finished") is False:
         return (
-            f"{home.directory} is an unfinished import, which should reach "
+            f"{root.directory} is an unfinished import, which should reach "
             f"{int(found.get('length', 0)):,} datapoints. Wait for it or, if it was stopped, run "
             f"it again. You can also open a writer {_WAYS_ON}"
         )
     return None
 
 
-def give_up_import(home: Home) -> None:
+def give_up_import(root: DatasetRoot) -> None:
     """Let a dataset that another writer has finished no longer count as an unfinished import."""
-    if _unfinished_import(home):
-        remove_json(home.folder(0) / IMPORT_FILE)
+    if _unfinished_import(root):
+        remove_json(root.folder(0) / IMPORT_FILE)
 
 
-def require_finished(home: Home, manifest: Manifest | None, start: int = 0, step: int = 1) -> None:
+def require_finished(
+    root: DatasetRoot, manifest: Manifest | None, start: int = 0, step: int = 1
+) -> None:
     """Refuse a dataset that is unfinished, unless its writers are at work."""
-    if message := why_unfinished(home, manifest, start, step, alive=False):
+    if message := why_unfinished(root, manifest, start, step, alive=False):
         raise UnfinishedError(message)
