@@ -43,7 +43,7 @@ class ImportJournal:
         self._directory, self._request = as_path(directory), json.loads(json.dumps(dict(request)))
         # Like the manifest, it lies in the first shard, where upstream's readers ignore it.
         self._folder = shard_folder(self._directory, 0)
-        self._storage = storage_of(self._directory)
+        self._storage, self._is_ours = storage_of(self._directory), False
 
     def read(self) -> EarlierRun | None:
         """Return an earlier run's `plan`, `length` and `finished`, or None for an empty folder.
@@ -56,6 +56,7 @@ class ImportJournal:
         found = read_json(path)
         if found is None:
             self._require_empty()
+            self._is_ours = True
             return None
         if not (
             isinstance(found, dict)
@@ -75,6 +76,7 @@ class ImportJournal:
                     f"{directory} holds {'an' if found['finished'] else 'an unfinished'} import "
                     f"{how}. Name a new folder, or delete this one."
                 )
+        self._is_ours = True
         return EarlierRun(found["plan"], found["length"], found["finished"])
 
     def _require_empty(self) -> None:
@@ -103,7 +105,7 @@ class ImportJournal:
         Readers refuse the dataset until such a block has ended well.
 
         Args:
-            length: The number of datapoints that the import should reach.
+            length: The number of datapoints that the writer must have when the block ends.
             plan: JSON values that a later run needs, and gets from `read`.
             summary: What to keep in place of `plan` once the import has finished.
             shardlen, shardsize: What fills a shard.
@@ -112,6 +114,8 @@ class ImportJournal:
         options = ShardOptions(encoder.spec)
         series = SeriesOptions(shardlen, shardsize, rerunnable=True)
         _allow_open_files(len(spec))
+        if not self._is_ours:
+            self.read()  # Refuse other data before anything is put among it.
         make_folder(folder)
         # In a store, a shard with only the journal would look lost. The writer takes this over.
         self._storage.reserve(folder / FOLDER_LOCK, SPEC_FILE)
@@ -122,6 +126,12 @@ class ImportJournal:
                 self._write(EarlierRun(dict(plan), length, finished=False))
             with Writer(encoder, open_series(self._directory, options, series, True), {}) as writer:
                 yield writer
+                if len(writer) != length:
+                    raise ValueError(
+                        f"{self._directory} has {len(writer):,} datapoints, but its import has "
+                        f"{length:,}: one of them was changed. Name a new folder, or delete this "
+                        "one."
+                    )
             self._write(EarlierRun(dict(plan if summary is None else summary), length, True))
         finally:
             lock.release(True)

@@ -32,7 +32,7 @@ _STAGING = "_staging"
 class StagedShard:
     """A shard that waits for `StagedDataset.commit`. It pickles, and has a `len`."""
 
-    _place: str  # Its folder, below that of the job.
+    _place: str  # Its folder, below `_staging`.
     _sizes: dict[str, int]  # Of each file, by its name.
     _shard: Shard
 
@@ -124,8 +124,8 @@ class StagedDataset:
         return self._stage(itertools.chain(first, rest)) if first else []
 
     def _stage(self, datapoints: Iterable[Mapping[str, Any]]) -> list[StagedShard]:
-        place, encoder = secrets.token_hex(8), RowEncoder(*self._encoding)
-        root, storage = DatasetRoot(self._folder / place, sharded=True), storage_of(self._folder)
+        place, encoder = f"{self._job}/{secrets.token_hex(8)}", RowEncoder(*self._encoding)
+        root, storage = DatasetRoot(self._staging / place, sharded=True), storage_of(self._folder)
         output = open_series(root.directory, self._options, self._series, append=False)
         with Writer(encoder, output, {}) as writer:
             for datapoint in datapoints:
@@ -142,10 +142,13 @@ class StagedDataset:
     def commit(self, shards: Iterable[StagedShard]) -> None:
         """Make the dataset of these shards, in this order. Of two jobs, only the first can."""
         staged, root = list(shards) or self._stage([]), self._root
+        places = {each._place for each in staged if isinstance(each, StagedShard)}
+        if len(places) < len(staged) or not all(place.startswith(self._job) for place in places):
+            raise ValueError("commit takes shards from this dataset's `write`, each at most once.")
         self._claim()
         folders = [root.folder(number) for number in range(len(staged))]
         moves = [
-            _Move(self._folder / each._place / name, folder / name, size)
+            _Move(self._staging / each._place / name, folder / name, size)
             for each, folder in zip(staged, folders, strict=True)
             for name, size in each._sizes.items()
         ]
