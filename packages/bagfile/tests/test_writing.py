@@ -133,19 +133,19 @@ def test_part_of_an_index_entry_is_dropped(tmp_path, write):
     assert BagReader(write(path, [b"b", b"c"], append=True))[:] == [b"a", b"b", b"c"]
 
 
-def test_anothers_leftovers_are_reused_or_kept_until_repaired(tmp_path, write):
+def test_anothers_leftovers_are_refused_until_repaired(tmp_path, write):
     path = write(tmp_path / "x.bag", [b"a"])
     add_bytes(path, b"bc")
-    write(path, [b"b"], append=True)
-    with pytest.raises(ValueError, match=r"does not match.*repair=True"):
-        write(path, [b"x"], append=True)
-    assert (path.read_bytes(), BagReader(path)[:]) == (b"abc", [b"a", b"b"])
-    assert BagReader(write(path, [b"x"], append=True, repair=True))[:] == [b"a", b"b", b"x"]
+    before = {file.name: file.read_bytes() for file in tmp_path.iterdir()}
+    with pytest.raises(ValueError, match=r"x\.bag holds .* from record 1 on.*repair=True"):
+        BagWriter(path, append=True)
+    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == before
+    assert BagReader(write(path, [b"x"], append=True, repair=True))[:] == [b"a", b"x"]
 
 
 def test_a_file_that_is_no_bag_is_left_as_it_was(tmp_path, write):
     (tmp_path / "x.bag").write_bytes(b"my thesis")
-    with pytest.raises(ValueError, match="does not match"):
+    with pytest.raises(ValueError, match="not a bag"):
         write(tmp_path / "x.bag", [b"a"])
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"x.bag": b"my thesis"}
 

@@ -1,4 +1,4 @@
-"""The steps that extend one bag, and the simple form of them for users' path objects."""
+"""The steps that extend one bag, whatever its files are written through."""
 
 import abc
 import contextlib
@@ -14,9 +14,8 @@ from bagfile.format.checksums import BLOCK, DATA, TABLE
 from bagfile.format.layout import OpenBag
 from bagfile.format.names import BagFiles, Layout
 from bagfile.format.view import Stream
-from bagfile.storage import write_file
 from bagfile.storage.files import Buffer
-from bagfile.storage.outputs import MemoryOutput, Output, StreamOutput
+from bagfile.storage.outputs import Output
 
 STEP = 1 << 22
 ENTRY = struct.Struct("<Q")
@@ -60,6 +59,17 @@ class Appender(abc.ABC):
         self.layout = layout
         self.turn = 0  # The slot that flushes write. The other has the last sync.
         self._starts_empty = False
+
+    @abc.abstractmethod
+    def open(self, bag: OpenBag | None, records: int, with_sums: bool) -> Tip:
+        """Open the outputs, to continue after the first `records` records of `bag`."""
+
+    def has_leftovers(self, tip: Tip) -> bool:
+        """Tell whether an unfinished write left data or entries after the tip that could go."""
+        return False
+
+    def drop_leftovers(self, tip: Tip, unless: Sequence[bytes] | None = None) -> None:  # noqa: B027
+        """Remove everything after the tip, `unless` writing these records would only repeat it."""
 
     def write_data(self, tip: Tip, records: Sequence[bytes]) -> tuple[Tip, bytes]:
         """Write all that precedes the commit. Return the next tip and the table entries."""
@@ -137,39 +147,3 @@ class Appender(abc.ABC):
     @abc.abstractmethod
     def finish(self, tip: Tip) -> None:
         """Leave the bag durable and in its final layout."""
-
-
-class StreamAppender(Appender):
-    """Writes through a path object that can do no more than open a file and write in order."""
-
-    def open(self, bag: OpenBag | None, records: int, with_sums: bool) -> Tip:
-        """Open the outputs, to continue after the first `records` records of `bag`."""
-        files = self.files
-        if bag and not (
-            bag.layout == self.layout == "idx"
-            and (bag.table.size, bag.data.size) == (8 * records, bag.nbytes)
-            and not hasattr(files.data, "fs")  # Some fsspec stores overwrite on append.
-        ):
-            raise ValueError(
-                f"Cannot append to {files.data} through a {type(files.data).__name__}: that "
-                "needs its files rewritten. Write a new shard, or append on a local disk."
-            )
-        if bag and bag.sums:
-            self.sums = MemoryOutput(bag.sums.read(0, bag.sums.size))
-        elif with_sums and not bag and files.sums is not None:
-            self.sums = MemoryOutput(checksums.empty_file())
-        tip = self.resume(bag, records)
-        self.data = StreamOutput(files.data, tip.nbytes)
-        sealed = self.layout != "idx"
-        self.index = MemoryOutput() if sealed else StreamOutput(files.index, 8 * records)
-        return tip
-
-    def finish(self, tip: Tip) -> None:
-        if isinstance(self.index, MemoryOutput):
-            table = bytes(self.index.content[: 8 * tip.records])
-            self.data.write(self.leading_zero + table, tip.nbytes)
-        self.sync(tip)
-        self.write_slot(tip)
-        self.close()
-        if isinstance(self.sums, MemoryOutput):
-            write_file(self.files.sums, [bytes(self.sums.content)])

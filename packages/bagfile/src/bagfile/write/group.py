@@ -7,14 +7,14 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from bagfile.errors import CorruptBagError
 from bagfile.format.layout import OpenBag
 from bagfile.format.names import BagFiles, Layout
 from bagfile.storage import AnyPath, file_size, storage_of, sync_folder
 from bagfile.storage.locks import FileLock
 from bagfile.write import single_row
-from bagfile.write.appender import Appender, StreamAppender, Tip, pack
+from bagfile.write.appender import Appender, Tip
 from bagfile.write.local import LocalAppender
+from bagfile.write.stream import StreamAppender
 
 # Rows that were appended without a flush are written once they fill this much.
 BUFFER_BYTES = 1 << 18
@@ -28,6 +28,20 @@ Split = Callable[[list[Any], list[Tip]], Sequence[Sequence[bytes]]]
 def by_column(rows: list[Any], _: list[Tip]) -> Sequence[Sequence[bytes]]:
     """Split rows that have one record for each bag."""
     return list(zip(*rows, strict=True))
+
+
+def _refuse_leftovers(bag: OpenBag | None, records: int) -> None:
+    """Refuse a bag in which another program has written more than `records` whole records."""
+    if not bag or bag.layout != "idx":
+        return
+    # Part of an index entry shows that a write was cut off, but only for its own data.
+    unindexed = bag.data.size > bag.nbytes and not bag.table.size % 8
+    if unindexed or bag.records > records:
+        raise ValueError(
+            f"{bag.data.name} holds uncommitted data from record {records} on. If another program "
+            "was killed while it wrote that, pass repair=True to drop it. Otherwise an .idx file "
+            "is cut short: restore that from a copy."
+        )
 
 
 _open_writers: "weakref.WeakSet[GroupWriter]" = weakref.WeakSet()
@@ -53,7 +67,7 @@ class GroupWriter:
             length. If not, the last bag has one record a row, and is committed last.
         must_exist: Refuse to create a bag.
         checksums: Give a bag that has no checksum file one.
-        repair: Drop leftovers that are not ours, and what a loss of power left half done.
+        repair: Drop what another program, or a loss of power, left half written. Else refuse it.
         length: Given once the bags are locked, the number of rows to keep if not `aligned`.
         like: A local file whose permissions new bags get.
     """
@@ -81,8 +95,7 @@ class GroupWriter:
         self._unsynced = 0
         self._aligned = aligned
         self._bags: list[Appender] = []
-        # Whether bytes may lie past the tips: from our own failed write, or from someone else's.
-        self._torn = self._foreign = False
+        self._torn = False  # Whether a failed write may have left bytes past the tips.
         local = files[0].storage.local_path(files[0].data)
         self._folder = local.parent if local else None
         self._lock = FileLock(files[0].lock) if local else None
@@ -126,12 +139,6 @@ class GroupWriter:
                 f"{files.index} belongs to {files.data}, which is missing. Put that back, or "
                 "delete the .idx and .sum files too to start again."
             ) from None
-        except CorruptBagError:
-            # Repairing what may be a damaged bag would drop all of it.
-            if indexed or not self._lock or not strict or file_size(files.sums):
-                raise
-            self._foreign = True  # Perhaps a first write that never reached its index.
-            return None
 
     def _claim_leftovers(
         self,
@@ -140,19 +147,16 @@ class GroupWriter:
         counts: list[int],
         repair: bool,
     ) -> None:
-        """Decide whether what lies past the last whole row is ours to drop."""
+        """Make sure that what lies past the last whole row is ours to drop, and mark the lock."""
         if not (self._lock and self._folder):
             return
-        for each, bag, count in zip(files, found, counts, strict=True):
+        if not (self._lock.marked or repair):
+            for bag, count in zip(found, counts, strict=True):
+                _refuse_leftovers(bag, count)
+        for each, bag in zip(files, found, strict=True):
             if bag and bag.layout != "idx" and not file_size(each.index):
                 each.index.unlink(missing_ok=True)  # Beside our mark, a stray one would count.
-            if bag and bag.layout == "idx" and not self._lock.marked:
-                # Part of an index entry shows that a write was cut off, but only for its own data.
-                unindexed = bag.data.size > bag.nbytes and not bag.table.size % 8
-                self._foreign |= unindexed or bag.records > count
-        self._foreign &= not repair
-        if not self._foreign:
-            self._lock.mark()
+        self._lock.mark()
         paths = [path for each in files for path in (each.data, each.index, each.sums)]
         storage_of(self._folder).remove_drafts(self._folder, (path.name for path in paths))
 
@@ -177,9 +181,9 @@ class GroupWriter:
             self.tips.append(appender.open(bag, count, checksums))
         self.committed = counts[-1]
         rows_are_records = self._split is by_column and single_row.AVAILABLE
-        self._express = [b for b in self._bags if isinstance(b, LocalAppender) and rows_are_records]
-        if not self._foreign:
-            self._drop_leftovers()
+        local = [bag for bag in self._bags if isinstance(bag, LocalAppender)]
+        self._single_row_bags = local if rows_are_records else []
+        self._drop_leftovers()
 
     def __len__(self) -> int:
         return self.committed + len(self.rows)
@@ -206,17 +210,16 @@ class GroupWriter:
             if self._unsynced > SYNC_BYTES:
                 self._sync()
             index = self.committed + len(self.rows)
-            if flush and self._express and not (self.rows or self._torn or self._foreign):
+            if flush and self._single_row_bags and not (self.rows or self._torn):
                 self._torn = True
-                if moved := single_row.commit_row(self._express, self.tips, row):
+                if moved := single_row.commit_row(self._single_row_bags, self.tips, row):
                     self.tips, self.committed, self._torn = moved, index + 1, False
                     self._unsynced += nbytes
-                    single_row.write_slots(self._express, moved)
+                    single_row.write_slots(self._single_row_bags, moved)
                     return index
             self.rows.append(row)
             self.room -= nbytes
-            # A column that is ahead is compared at once, so that the error names the datapoint.
-            if flush or self.room < 0 or (self._foreign and self._bags[1:]):
+            if flush or self.room < 0:
                 try:
                     self._commit()
                 except Exception:
@@ -245,28 +248,27 @@ class GroupWriter:
         rows = self.rows[:]
         if not (count := len(rows)):
             return
-        had_leftovers, self._torn = self._torn or self._foreign, True
-        moved = self._write(self._split(rows, self.tips), had_leftovers)
+        was_torn, self._torn = self._torn, True
+        moved = self._write(self._split(rows, self.tips), was_torn)
         # No call comes between these lines, so Ctrl-C cannot either.
-        self.tips, self.committed, self._torn = moved, moved[-1][0], had_leftovers
+        self.tips, self.committed, self._torn = moved, moved[-1][0], was_torn
         self._unsynced += BUFFER_BYTES - self.room
         self.room = BUFFER_BYTES
         del self.rows[:count]
         try:
             for bag, tip in zip(self._bags, moved, strict=True):
                 bag.write_slot(tip)
-            if had_leftovers and not self._with_leftovers():
-                self._torn = self._foreign = False
-                if self._lock:
-                    self._lock.mark()
+            if was_torn:
+                self._torn = any(bag.has_leftovers(moved[at]) for at, bag in enumerate(self._bags))
         except OSError:
             pass  # The rows are stored. The next flush writes a slot again, and `close` reports.
 
-    def _write(self, columns: Sequence[Sequence[bytes]], leftovers: bool) -> list[Tip]:
+    def _write(self, columns: Sequence[Sequence[bytes]], torn: bool) -> list[Tip]:
         """Write the data and then the indexes, and return the new tips."""
         bags, tips = self._bags, self.tips
-        if leftovers:
-            self._meet_leftovers(list(map(pack, tips, columns)))
+        if torn:
+            for bag, tip, records in zip(bags, tips, columns, strict=True):
+                bag.drop_leftovers(tip, unless=records)
         written = [bag.write_data(tips[at], columns[at]) for at, bag in enumerate(bags)]
         order = list(range(len(bags)))
         if self._aligned:
@@ -276,31 +278,9 @@ class GroupWriter:
             bags[at].index.write(written[at][1], 8 * tips[at].records)
         return [tip for tip, _ in written]
 
-    def _with_leftovers(self) -> list[tuple[int, LocalAppender]]:
-        return [
-            (at, bag)
-            for at, bag in enumerate(self._bags)
-            if isinstance(bag, LocalAppender) and bag.has_leftovers(self.tips[at])
-        ]
-
-    def _meet_leftovers(self, packed: list[tuple[bytes, bytes]]) -> None:
-        """Reuse leftovers that equal what comes next. Drop others if ours, or else refuse."""
-        for at, bag in self._with_leftovers():
-            if bag.leftovers_match(self.tips[at], *packed[at]):
-                continue
-            if self._foreign:
-                raise ValueError(
-                    f"Record mismatch: {bag.files.data} holds data from another program's "
-                    f"unfinished write, from record {self.tips[at].records} on, and what you "
-                    "appended does not match it. Append the same values again, or open the "
-                    "writer with repair=True to drop that data."
-                )
-            bag.drop_leftovers(self.tips[at])
-
     def _drop_leftovers(self) -> None:
         for bag, tip in zip(self._bags, self.tips, strict=True):
-            if isinstance(bag, LocalAppender):
-                bag.drop_leftovers(tip)
+            bag.drop_leftovers(tip)
 
     def close(self) -> None:
         """Commit, sync and seal. The files are let go even if that fails."""
@@ -318,7 +298,7 @@ class GroupWriter:
                 finally:
                     self.rows.clear()
                     self.room = -1
-                    if self._torn and not self._foreign:
+                    if self._torn:
                         self._drop_leftovers()
                     for bag, tip in zip(self._bags, self.tips, strict=True):
                         bag.finish(tip)

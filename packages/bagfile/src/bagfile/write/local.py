@@ -9,7 +9,7 @@ import errno
 import itertools
 import os
 import pathlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from bagfile.format import checksums
 from bagfile.format.layout import OpenBag
@@ -17,7 +17,7 @@ from bagfile.format.names import BagFiles, Layout
 from bagfile.storage import AnyPath, file_size, write_file
 from bagfile.storage.filesystem import replacing, sync_names
 from bagfile.storage.outputs import LocalOutput
-from bagfile.write.appender import STEP, Appender, Tip, chunks
+from bagfile.write.appender import STEP, Appender, Tip, chunks, pack
 
 
 def _pieces(output: LocalOutput, size: int) -> Iterator[bytes]:
@@ -36,11 +36,8 @@ class LocalAppender(Appender):
         self._like = like
         self._data_path: pathlib.Path = files.data
         self._index_path: pathlib.Path = files.index
-        self._unrecognised = False
 
     def open(self, bag: OpenBag | None, records: int, with_sums: bool) -> Tip:
-        """Open the outputs, to continue after the first `records` records of `bag`."""
-        self._unrecognised = not bag and self._data_path.exists() and not self._index_path.exists()
         if bag and not bag.slot:
             bag.view().check_order()
         sealed = bag and bag.layout != "idx"
@@ -100,18 +97,21 @@ class LocalAppender(Appender):
         self.data.lock()
 
     def has_leftovers(self, tip: Tip) -> bool:
-        """Tell whether an unfinished write left data or whole entries after the tip."""
         return self.data.size > tip.nbytes or self.index.size // 8 > tip.records
 
-    def leftovers_match(self, tip: Tip, data: bytes, table: bytes) -> bool:
+    def _leftovers_match(self, tip: Tip, data: bytes, table: bytes) -> bool:
         """Tell whether writing these at the tip would change none of the leftovers."""
         entries = self.index.read(8 * tip.records, 8 * tip.records + len(table))
         return table.startswith(entries[: len(entries) // 8 * 8]) and data.startswith(
             self.data.read(tip.nbytes, tip.nbytes + len(data))
         )
 
-    def drop_leftovers(self, tip: Tip) -> None:
-        """Remove everything after the tip."""
+    def drop_leftovers(self, tip: Tip, unless: Sequence[bytes] | None = None) -> None:
+        # Dropping may copy the bag, which a full disk would refuse on every retry.
+        if unless is not None and (
+            not self.has_leftovers(tip) or self._leftovers_match(tip, *pack(tip, unless))
+        ):
+            return
         ahead = self.index.size // 8 > tip.records
         # A kill while unsealing leaves the old table, which readers may still have mapped.
         sealed = tip.records and self.data.size - tip.nbytes - 8 * tip.records in (0, 8)
@@ -130,8 +130,7 @@ class LocalAppender(Appender):
             self.data.truncate(tip.nbytes)
 
     def finish(self, tip: Tip) -> None:
-        leftovers = self.has_leftovers(tip)
-        if self.layout != "idx" and not leftovers:
+        if self.layout != "idx" and not self.has_leftovers(tip):
             at, zero = tip.nbytes, self.leading_zero
             for piece in itertools.chain([zero], _pieces(self.index, 8 * tip.records)):
                 self.data.write(piece, at)
@@ -139,12 +138,5 @@ class LocalAppender(Appender):
             self.index.close()
             self.sync(tip, with_index=False)
             self._index_path.unlink()
-        elif leftovers and self._unrecognised and not tip.records:
-            # Side files would make a file that we could not read look like an empty bag.
-            self.close()
-            self._index_path.unlink()
-            if self.sums and self.files.sums is not None:
-                self.files.sums.unlink()
-            self.sums = None
         else:
             self.sync(tip)

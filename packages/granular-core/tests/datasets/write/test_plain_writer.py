@@ -93,12 +93,10 @@ def test_a_column_that_another_program_pushed_ahead(tmp_path, write):
     ahead = granular.BagReader(tmp_path / "a.bag")
     with pytest.warns(UserWarning, match="different numbers of records"):
         assert len(DatasetReader(tmp_path)) == 1
-    with DatasetWriter(tmp_path, spec, append=True) as writer:
-        assert writer.append({"a": "1", "b": "1"}) == 1
-        with pytest.raises(ValueError, match="Record mismatch"):
-            writer.append({"a": "x", "b": "x"}, flush=False)
+    with pytest.raises(ValueError, match=r"a\.bag holds .* from record 1 on.*repair=True"):
+        DatasetWriter(tmp_path, spec, append=True)
     write(tmp_path, spec, [{"a": "x", "b": "x"}], append=True, repair=True)
-    assert DatasetReader(tmp_path)[:] == {"a": ["0", "1", "x"], "b": ["0", "1", "x"]}
+    assert DatasetReader(tmp_path)[:] == {"a": ["0", "x"], "b": ["0", "x"]}
     assert ahead[:] == [b"0", b"1", b"2"]
 
 
@@ -106,5 +104,6 @@ def test_a_cut_index_does_not_make_a_writer_cut_the_other_keys(tmp_path, write):
     spec = {"a": "i64", "b": "utf8"}
     write(tmp_path, spec, [{"a": n, "b": str(n)} for n in range(500)], checksums=False)
     (tmp_path / "a.idx").write_bytes((tmp_path / "a.idx").read_bytes()[:803])
-    DatasetWriter(tmp_path, spec, append=True).close()
+    with pytest.raises(ValueError, match=r"\.idx file is cut short"):
+        DatasetWriter(tmp_path, spec, append=True)
     assert len(granular.BagReader(tmp_path / "b.bag")) == 500
