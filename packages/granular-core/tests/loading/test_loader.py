@@ -199,3 +199,9 @@ def test_upstream_positional_arguments():
 def test_bad_arguments(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+@pytest.mark.parametrize("name", ["plan", "batch_transform", "skip_damaged"])
+def test_options_of_the_wrong_type(name):
+    with pytest.raises(TypeError, match=f"{name} must be"):
+        Loader(points(3), 2, **{name: "yes"})

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from granular.loader import Loader
-from granular.sources import Epochs, Transform
+from granular.sources import Epochs, Transform, Window
 
 Pair = collections.namedtuple("Pair", "array words")
 
@@ -96,3 +96,65 @@ def test_large_values_that_are_only_read_are_not_copied():
     assert [source(step) for step in range(9)][-1] == (True, True)
     with pytest.raises(ValueError, match="in place"):
         source(9)
+
+
+@dataclasses.dataclass
+class Box:
+    items: list
+
+
+def held_rows():
+    return [
+        {"a": np.full(4, n), "d": {"b": [np.zeros(2)]}, "box": Box([n]), "words": [["w"]]}
+        for n in range(3)
+    ]
+
+
+def spoil(point):
+    point["a"] += 1
+    point["d"]["b"][0] += 1
+    point["words"][0].append("more")
+    return point
+
+
+def spoil_boxes(point):
+    point["box"].items.append(0)
+    return spoil(point)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda rows: Transform(Epochs(rows), spoil_boxes),
+        lambda rows: Transform(Window(Epochs(rows), "a", 2), spoil_boxes),
+        lambda rows: Transform(Epochs(lambda index: rows[index], 3), spoil),
+        lambda rows: Transform(Transform(Epochs(range(3)), rows.__getitem__), spoil),
+    ],
+)
+def test_a_transform_in_place_leaves_the_list_alone(make):
+    rows = held_rows()
+    batch = next(Loader(make(rows), 9, workers=0))
+    assert sorted(batch["a"][:, 0]) == [1, 1, 1, 2, 2, 2, 3, 3, 3]
+    assert repr(rows) == repr(held_rows())
+
+
+def test_an_array_too_large_to_copy_cannot_be_changed():
+    rows = [{"a": np.zeros(17 << 20, np.uint8)}]
+    assert Transform(rows, lambda point: point["a"][:2].tolist())(0) == [0, 0]
+    with pytest.raises(ValueError, match="read-only"):
+        Transform(rows, lambda point: point["a"].fill(1))(0)
+    assert rows[0]["a"].flags.writeable
+
+
+def test_a_batch_transform_may_work_in_place_and_reuse_its_output():
+    rows, buffer = held_rows(), np.zeros(1, np.int64)
+
+    def transform(batch):
+        batch["box"][0].items.append(0)
+        buffer[:] = batch["a"][:, 0]
+        return {"a": buffer[:]}
+
+    source = Epochs(rows, shuffle=False, epochs=4)
+    batches = list(Loader(source, 1, workers=0, batch_transform=transform))
+    assert [batch["a"][0] for batch in batches] == [0, 1, 2] * 4
+    assert repr(rows) == repr(held_rows())

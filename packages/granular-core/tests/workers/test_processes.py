@@ -286,3 +286,21 @@ def test_loading_and_closing_late_in_an_exit(tmp_path):
     if "at interpreter shutdown" in errors:
         pytest.skip("This Python starts no threads during exit.")
     assert (out, errors) == ("True\nFalse 1\n", "")
+
+
+def test_deaths_within_a_large_fetch_are_traced_to_their_batch():
+    def source(step):
+        return sys.exit(7) if step == 301 else {"step": step}
+
+    with Loader(source, 2, prefetch=0, workers=1, seed_globals=False) as loader:
+        assert take(loader, 150) == list(range(300))
+        with pytest.raises(RuntimeError, match=r"step 300; the last one exited with status 7"):
+            next(loader)
+
+
+def test_a_death_names_a_step_of_this_shard():
+    def source(step):
+        return sys.exit(7) if step == 3 else {"step": step}
+
+    with pytest.raises(RuntimeError, match="batch that starts at step 2;"):
+        next(Loader(source, 2, workers=1, prefetch=0, shard_id=1, num_shards=2))

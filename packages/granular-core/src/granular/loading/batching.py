@@ -15,11 +15,11 @@ import numpy as np
 from bagfile.storage import requests_made
 from granular.loading.plans import Plan
 from granular.loading.read import StepReader
-from granular.loading.schedule import Job, PlannedBatch
+from granular.loading.schedule import Job
 from granular.loading.seeding import Seeder, restoring
-from granular.loading.spec_inference import infer_fields, key_paths
+from granular.loading.spec_inference import infer_fields
 from granular.ragged import Ragged
-from granular.sources.base import Source
+from granular.sources.base import Source, blame
 from granular.sources.lending import Lender, copy_new_arrays
 from granular.sources.order import Steps
 from granular.sources.transforming import takes_seed
@@ -71,7 +71,7 @@ class BatchTransform:
 
 
 class Batcher:
-    """Computes one shard's batches from the step alone, so that any worker can make any batch."""
+    """Makes the batches of a job. Each worker process has a copy."""
 
     shift = 0  # How many steps earlier passes took.
 
@@ -79,7 +79,6 @@ class Batcher:
         self,
         source: Source,
         batch: int,
-        shard_id: int,
         num_shards: int,
         ragged: Collection[str],
         seeder: Seeder | None,
@@ -87,22 +86,11 @@ class Batcher:
         transform: BatchTransform | None,
         skip_damaged: bool,
     ) -> None:
-        self.source = source
-        self.batch, self.offset, self.num_shards = batch, shard_id * batch, num_shards
+        self.source, self.batch, self.num_shards = source, batch, num_shards
         self.plan, self.transform = plan, transform
-        packed = plan._packed if plan else ()
-        self.root, self.example_step = infer_fields(
-            source, (*ragged, *packed), seeder, skip_damaged
-        )
-        self.spec: dict[Any, Any] = {}
-        if source._end != 0:
-            known = key_paths(self.root)
-            for owner, keys in ("Pack", packed), ("ragged=", ragged):
-                if unknown := [key for key in keys if key not in known]:
-                    raise ValueError(
-                        f"{owner} names {unknown}, but the datapoints have the keys {known}."
-                    )
-            self.spec = plan._spec(self.root) if plan else self.root.spec()
+        uneven = {"Pack": plan._packed if plan else (), "ragged=": ragged}
+        self.root, self.example_step = infer_fields(source, uneven, seeder, skip_damaged)
+        self.spec = plan._spec(self.root) if plan and source._end != 0 else self.root.spec()
         self.reader = StepReader(source, self.root, seeder, skip_damaged)
         self.remote = self.reader.remote
         self.fresh = all(leaf.fresh for leaf in source._leaves())
@@ -139,8 +127,8 @@ class Batcher:
 
     def __call__(self, job: Job) -> Fetched:
         """Return a job's batches, or those before a fault."""
-        started, requests = time.perf_counter(), requests_made()
-        steps, edges = self._steps(job)
+        started, requests = time.perf_counter(), requests_made() if self.remote else 0
+        steps, edges = job.steps(self.batch, self.source._end)
         fetched, size = self._read(job, steps, edges)
         if self.transform:
             self._transform(self.transform, job, fetched, steps, edges)
@@ -155,17 +143,6 @@ class Batcher:
         fetched.next_job_size = max(1, min(int(job.size * room), FETCH_ROWS // max(rows, 1)))
         return fetched
 
-    def _steps(self, job: Job) -> tuple[Steps, Steps]:
-        """Return a job's steps, and where among them each batch starts and the last one stops."""
-        if job.planned is not None:
-            parts = [planned.steps for planned in job.planned]
-            return np.concatenate(parts), np.cumsum([0, *map(len, parts)])
-        starts = job.position + self.offset + job.stride * np.arange(job.size, dtype=np.int64)
-        steps = (starts[:, None] + np.arange(self.batch)).ravel()
-        if self.source._end is not None and int(steps[-1]) >= self.source._end:
-            steps = steps[steps < self.source._end]
-        return steps, np.minimum(np.arange(job.size + 1) * self.batch, len(steps))
-
     def _read(self, job: Job, steps: Steps, edges: Steps) -> tuple[Fetched, int]:
         """Return the batches as a batch transform gets them, and about how many bytes they took."""
         routes = self.source._routes(steps, np.arange(len(steps))) if len(steps) else []
@@ -178,9 +155,8 @@ class Batcher:
             kept = np.ones(len(steps), bool)
             kept[list(skipped)] = False
             self._make_batches(job, fetched, edges, kept)
-        stored = (
-            0 if all(route.selections for route in routes) else self.reader.row_bytes * len(steps)
-        )
+        reads_all = not all(route.selections for route in routes)
+        stored = self.reader.row_bytes * len(steps) if reads_all else 0
         return fetched, max(_weigh(fetched.batches or fetched.columns), stored)
 
     def _make_batches(self, job: Job, fetched: Fetched, edges: Steps, kept: Any) -> None:
@@ -192,9 +168,9 @@ class Batcher:
             if self.plan and job.planned:
                 planned = job.planned[number]
                 if number in fetched.skipped:
-                    planned = _without(planned, kept[edges[number] : edges[number + 1]])
+                    planned = planned.keeping(kept[edges[number] : edges[number + 1]])
                 try:
-                    batch = self.plan._finish(batch, *planned, self.root)
+                    batch = self.plan._finish(batch, planned, self.root)
                 except ValueError as error:
                     fetched.count, fetched.error = number, error
                     break
@@ -222,7 +198,8 @@ class Batcher:
                 try:
                     batches[number] = seeder.run(step + shift, run) if seeder else run(False)
                 except Exception as cause:
-                    fetched.count, fetched.error = number, _blame_batch(cause, step)
+                    culprit = "batch_transform failed on the batch that starts"
+                    fetched.count, fetched.error = number, blame(cause, step, culprit)
                     break
         del batches[fetched.count :]
         fetched.transform_seconds += time.perf_counter() - started
@@ -230,7 +207,7 @@ class Batcher:
     def _reread(self, job: Job, number: int) -> Any:
         """Return one of a job's batches as the batch transform gets it."""
         single = job.single(number)
-        fetched, _ = self._read(single, *self._steps(single))
+        fetched, _ = self._read(single, *single.steps(self.batch, self.source._end))
         if not fetched.batches:
             raise fetched.error or ValueError("The job has no batch.")
         return fetched.batches[0]
@@ -245,22 +222,6 @@ def _own_lists(column: Any, lend: Callable[[Any], Any]) -> Any:
 
 def _batch_of(row: int, edges: Steps) -> int:
     return int(edges.searchsorted(row, "right")) - 1
-
-
-def _blame_batch(cause: Exception, step: int) -> Exception:
-    error = RuntimeError(
-        f"batch_transform failed on the batch that starts at step {step}: "
-        f"{type(cause).__name__}: {cause}"
-    )
-    error.__cause__ = cause
-    return error
-
-
-def _without(planned: PlannedBatch, kept: Any) -> PlannedBatch:
-    """Return what is left of a planned batch after some examples were skipped."""
-    groups = np.arange(len(planned.counts)).repeat(planned.counts)
-    counts = np.bincount(groups[kept], minlength=len(planned.counts)).astype(np.int64)
-    return PlannedBatch(planned.steps[kept], planned.lengths[kept], counts)
 
 
 def _split(columns: dict[Any, Any], size: int, count: int) -> list[dict[Any, Any]]:

@@ -102,15 +102,13 @@ class Loader:
         schedule = (
             PlannedSchedule(chain, plan, batch, shard_id, num_shards, skip_damaged, seeder)
             if plan
-            else Schedule(chain, batch * num_shards)
+            else Schedule(chain, batch, shard_id, num_shards)
         )
         # The batcher runs the user's code on step 0, which may set up the user's modules.
         in_processes = workers and executor in ("auto", "process") and seeder
         trial = module_variables.trial_run(chain._user_code())
         with trial if in_processes else contextlib.nullcontext():
-            batcher = Batcher(
-                chain, batch, shard_id, num_shards, keys, seeder, plan, transform, skip_damaged
-            )
+            batcher = Batcher(chain, batch, num_shards, keys, seeder, plan, transform, skip_damaged)
         self._prefetcher = Prefetcher(
             batcher, schedule, executor, workers, prefetch, mp, seed_globals
         )

@@ -54,13 +54,8 @@ class PlannedSchedule(Schedule):
         seeder: Seeder | None,
     ) -> None:
         self.groups_per_batch = batch if plan._packed else 1
-        super().__init__(source, self.groups_per_batch * num_shards)
-        self.plan, self.batch, self.offset, self.skip = (
-            plan,
-            batch,
-            self.groups_per_batch * shard_id,
-            skip,
-        )
+        super().__init__(source, self.groups_per_batch, shard_id, num_shards)
+        self.plan, self.batch, self.skip = plan, batch, skip
         self.alone, self.seeder = num_shards == 1, seeder
         self.order += f" in {plan._order(batch)}"
         self.windows: tuple[_Window, ...] = (_Window(0, 0, 0, 0),)
@@ -155,7 +150,8 @@ class PlannedSchedule(Schedule):
                     parts.append(PlannedBatch(window.steps[rows], window.lengths[rows], counts))
             joined = map(np.concatenate, zip(*parts, strict=True))
             planned.append(parts[0] if len(parts) == 1 else PlannedBatch(*joined))
-        return Job(position, count, self.stride, planned)
+        first_step = int(planned[0].steps[0]) if len(planned[0].steps) else position
+        return Job(position, count, self.stride, first_step, planned)
 
     def stop(self) -> None:
         self.error = None

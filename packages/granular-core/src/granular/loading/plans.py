@@ -11,6 +11,7 @@ import numpy as np
 
 from granular.arguments import key_names, whole
 from granular.loading.collate import Nested, Uneven
+from granular.loading.schedule import PlannedBatch
 from granular.ragged import Ragged
 from granular.sources.order import Steps
 
@@ -44,17 +45,16 @@ class Plan:
         """Return the spec of the batches, or refuse datapoints that do not suit the plan."""
         return dict(root.spec())
 
-    def _finish(
-        self, batch: dict[Any, Any], steps: Steps, lengths: Steps, counts: Steps, root: Nested
-    ) -> dict[Any, Any]:
-        """Return the batch to deliver, given its examples' planned lengths and its groups."""
+    def _finish(self, batch: dict[Any, Any], planned: PlannedBatch, root: Nested) -> dict[Any, Any]:
+        """Return the batch to deliver, given the columns of its examples."""
         raise NotImplementedError
 
-    def _check_growth(self, found: Steps, planned: Steps, steps: Steps) -> None:
-        if len(odd := np.flatnonzero(found > planned)):
+    def _check_growth(self, found: Steps, planned: PlannedBatch) -> None:
+        steps, stored, _ = planned
+        if len(odd := np.flatnonzero(found > stored)):
             raise ValueError(
                 f"At step {steps[odd[0]]}, key {self._key!r} has length {found[odd[0]]}, but "
-                f"{type(self).__name__} planned for its stored length, {planned[odd[0]]}. A "
+                f"{type(self).__name__} planned for its stored length, {stored[odd[0]]}. A "
                 "Transform must not lengthen it: store it at its full length."
             )
 
@@ -97,15 +97,13 @@ class Bucket(Plan):
             f"window={self._span(batch)}, seed={self._seed})"
         )
 
-    def _finish(
-        self, batch: dict[Any, Any], steps: Steps, lengths: Steps, counts: Steps, root: Nested
-    ) -> dict[Any, Any]:
+    def _finish(self, batch: dict[Any, Any], planned: PlannedBatch, root: Nested) -> dict[Any, Any]:
         if self._limit and (column := batch.get(self._key)) is not None:
             if isinstance(column, Ragged) and column.shapes.shape[1]:
-                self._check_growth(column.shapes[:, 0], lengths, steps)
+                self._check_growth(column.shapes[:, 0], planned)
             elif isinstance(column, list | np.ndarray):
                 found = [len(value) if hasattr(value, "__len__") else 0 for value in column]
-                self._check_growth(np.array(found, np.int64), lengths, steps)
+                self._check_growth(np.array(found, np.int64), planned)
         return batch
 
 
@@ -173,11 +171,9 @@ class Pack(Plan):
         shapes = (self._length,), (self._length,), ()
         return spec | {k: (np.dtype(np.int64), s) for k, s in zip(ADDED, shapes, strict=True)}
 
-    def _finish(
-        self, batch: dict[Any, Any], steps: Steps, lengths: Steps, counts: Steps, root: Nested
-    ) -> dict[Any, Any]:
-        found = batch[self._key].shapes[:, 0]
-        self._check_growth(found, lengths, steps)
+    def _finish(self, batch: dict[Any, Any], planned: PlannedBatch, root: Nested) -> dict[Any, Any]:
+        found, (steps, _, counts) = batch[self._key].shapes[:, 0], planned
+        self._check_growth(found, planned)
         ends, firsts = np.concatenate([[0], found.cumsum()]), counts.cumsum() - counts
         used = np.arange(self._length) < (ends[firsts + counts] - ends[firsts])[:, None]
         for key in self._packed:

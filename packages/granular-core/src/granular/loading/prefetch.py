@@ -114,8 +114,8 @@ class Prefetcher:
 
     def seek(self, position: int) -> None:
         """Drop what was fetched ahead, and have any workers go on from a position."""
-        self._drop_pending()
-        self._submitted = position
+        self._pending, self._submitted = deque(), position
+        self._job_size, self._singly_until = 1, 0
         if (pool := self._pool) and pool.running:
             waits_for_store = self.batcher.remote and self.executor == "thread"
             self._grow(pool, max(self._cores, STORE_THREADS) if waits_for_store else self._cores)
@@ -123,8 +123,7 @@ class Prefetcher:
 
     def stop(self) -> None:
         """End the workers, until the next `start`."""
-        pool, self._pool = self._pool, None
-        self._drop_pending()
+        pool, self._pool, self._pending, self._job_size = self._pool, None, deque(), 1
         if pool:
             pool.close()
 
@@ -143,12 +142,6 @@ class Prefetcher:
                 f"The source cannot be sent to worker processes: {error}. Create locks, files and "
                 "connections where they are used, or pass executor='thread' or executor='inline'."
             ) from error.__cause__
-
-    def _drop_pending(self) -> None:
-        dropped, self._pending = self._pending, deque()
-        for future in tuple(dropped):
-            future.cancel()
-        self._job_size, self._singly_until = 1, 0
 
     def _grow(self, pool: Pool[Job, Fetched], size: int) -> None:
         jobs = len(self._pending) + self.schedule.remaining(self._submitted, size)
@@ -172,18 +165,21 @@ class Prefetcher:
             if job.size == 1:
                 raise self._blame_deaths(job, error) from None
             # Take the job's batches one at a time, to deliver those before the one at fault.
+            pending.clear()
             self.seek(job.position)
             self._singly_until = job.position + job.size * job.stride
             return self._collect(pool)
         except SendError as error:
             raise TypeError(
-                f"A datapoint at or soon after step {job.first_step()} cannot be sent from a "
+                f"A datapoint at or soon after step {job.first_step} cannot be sent from a "
                 f"worker process: {error}. Return values that can be pickled, or pass "
                 "executor='inline'."
             ) from None
         except StartError as error:
             error.add_note("To run the source in this process instead, pass executor='inline'.")
             raise
+        if pending is not self._pending:
+            raise ValueError("The loader was closed or moved during next().")
         pending.popleft()
         self._job_size = fetched.next_job_size
         if waited and fetched.core_share < 1 and not pool.starting:
@@ -194,7 +190,7 @@ class Prefetcher:
     def _blame_deaths(self, job: Job, last: WorkerDiedError) -> RuntimeError:
         error = RuntimeError(
             f"A loader worker died {ATTEMPTS} times in a row on the batch that starts at step "
-            f"{job.first_step()}; the last one {last}. If memory ran out, lower batch or "
+            f"{job.first_step}; the last one {last}. If memory ran out, lower batch or "
             "workers. To debug the source in this process, pass executor='inline'."
         )
         if self._context is not None or sys.platform == "win32":

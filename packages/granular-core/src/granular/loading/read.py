@@ -85,7 +85,8 @@ class StepReader:
         chunk = (REMOTE_CHUNK_BYTES if self.remote else CHUNK_BYTES) // max(self.row_bytes, 1)
         each = [_RouteRows(route, max(chunk, 1), self.seeder) for route in routes]
         if self.remote:
-            concurrently(_ChunkedRows.fill, [r.chunks for r in each if r.chunks and r.leaf.remote])
+            stored = [rows for rows in each if rows.leaf.columnar and rows.leaf.remote]
+            concurrently(_RouteRows.read_chunk, stored)
         by_row: list[Any] = [None] * len(steps)
         for rows in each:
             for row in rows.route.rows.tolist():
@@ -142,15 +143,22 @@ def _join(field: Field, columns: list[Any], routes: list[Route], rows: int) -> A
 
 
 class _RouteRows:
-    """Gives a route's datapoints one after another, with its transforms applied."""
+    """Gives a route's datapoints one after another, with its transforms applied.
+
+    A columnar leaf is read with one `take` for each chunk of items. The datapoints are those that
+    `Route.read` would give, down to the types.
+    """
 
     def __init__(self, route: Route, chunk: int, seeder: Seeder | None) -> None:
         self.route, self.leaf, self.indices = route, route.leaf, route.indices.tolist()
         self.transforms = [(fn, steps.tolist()) for fn, steps in route.transforms]
         self.seeder = seeder if route.transforms or route.leaf._runs_user_code else None
-        self.chunks = _ChunkedRows(route, chunk) if route.leaf.columnar else None
         self.place = -1
         self.seconds = 0.0  # Spent in the transforms.
+        self.chunk = chunk
+        self.chunk_stop = 0 if route.leaf.columnar else None  # Where the next chunk starts.
+        self.table: dict[str, Any] = {}  # The chunk's columns, unless it could not be read.
+        self.values: Iterator[tuple[Any, ...]] = iter(())
 
     def next(self, step: int) -> Any:
         self.place += 1
@@ -158,8 +166,10 @@ class _RouteRows:
         return seeder.run(step, self._compute, self.leaf) if seeder else self._compute(False)
 
     def _compute(self, again: bool) -> Any:
-        if self.chunks is not None and not again:
-            value = self.chunks(self.place)
+        if self.place == self.chunk_stop and not again:
+            self.read_chunk()
+        if self.table and not again:
+            value = dict(zip(self.table, next(self.values), strict=True))
         elif self.route.selections:
             value = self.route.read(self.place)
         else:
@@ -171,48 +181,28 @@ class _RouteRows:
             self.seconds += time.perf_counter() - started
         return value
 
-
-class _ChunkedRows:
-    """Gives what `Route.read` would, down to the types, from one `take` for each chunk of items."""
-
-    def __init__(self, route: Route, chunk: int) -> None:
-        self.route, self.chunk = route, chunk
-        self.start = self.stop = 0
-        self.table: dict[str, Any] = {}
-        self.values: Iterator[tuple[Any, ...]] = iter(())
-
-    def __call__(self, place: int) -> Any:
-        """Return an item. Ask for each once, in order."""
-        if place == self.stop:
-            self.fill()
-        if not self.table:
-            return self.route.read(place)
-        return dict(zip(self.table, next(self.values), strict=True))
-
-    def fill(self) -> None:
-        """Read the next chunk."""
-        self.start, self.table = self.stop, {}
-        size = min(self.chunk, len(self.route.indices) - self.start)
+    def read_chunk(self) -> None:
+        start, self.table = self.chunk_stop or 0, {}
+        size = min(self.chunk, len(self.indices) - start)
         while size:
-            self.stop = self.start + size
+            self.chunk_stop = start + size
             try:
-                self.table = self._take()
+                self.table = self._take(slice(start, self.chunk_stop))
                 break
             except StoreError:
                 raise
             except Exception:
                 # Single reads will raise at the record at fault. A store's are slow, so first try
                 # to get closer to it.
-                size = size // 4 if self.route.leaf.remote else 0
+                size = size // 4 if self.leaf.remote else 0
         self.values = zip(*self.table.values(), strict=True)
 
-    def _take(self) -> dict[str, Any]:
-        """Return the chunk's columns, with items of the types that single reads give."""
-        table = self.route.take(slice(self.start, self.stop))
-        types = self.route.leaf.types
+    def _take(self, part: slice) -> dict[str, Any]:
+        """Return a chunk's columns, with items of the types that single reads give."""
+        table, types = self.route.take(part), self.leaf.types
         flat = [key for key, x in table.items() if isinstance(x, np.ndarray) and x.ndim == 1]
         if any(key not in types for key in flat):
-            point = self.route.read(self.start)
+            point = self.route.read(part.start)
             types.update({key: type(point[key]) for key in flat})
         for key in flat:
             column = table[key]

@@ -25,6 +25,12 @@ class PlannedBatch(NamedTuple):
     lengths: Steps = NOTHING
     counts: Steps = NOTHING
 
+    def keeping(self, kept: Any) -> "PlannedBatch":
+        """Return what is left when only the examples in a mask are kept."""
+        groups = np.arange(len(self.counts)).repeat(self.counts)
+        counts = np.bincount(groups[kept], minlength=len(self.counts)).astype(np.int64)
+        return PlannedBatch(self.steps[kept], self.lengths[kept], counts)
+
 
 class Job(NamedTuple):
     """A run of one shard's batches, the first of which is due at `position`."""
@@ -32,18 +38,24 @@ class Job(NamedTuple):
     position: int
     size: int  # How many batches.
     stride: int  # How far one batch of every shard moves the position.
-    planned: list[PlannedBatch] | None = None
+    first_step: int
+    planned: list[PlannedBatch] | None = None  # Without a plan, a batch's steps are consecutive.
+
+    def steps(self, batch: int, end: int | None) -> tuple[Steps, Steps]:
+        """Return the steps, and where among them each batch starts and the last one stops."""
+        if self.planned is not None:
+            parts = [planned.steps for planned in self.planned]
+            return np.concatenate(parts), np.cumsum([0, *map(len, parts)])
+        starts = self.first_step + self.stride * np.arange(self.size, dtype=np.int64)
+        steps = (starts[:, None] + np.arange(batch)).ravel()
+        if end is not None and int(steps[-1]) >= end:
+            steps = steps[steps < end]
+        return steps, np.minimum(np.arange(self.size + 1) * batch, len(steps))
 
     def single(self, number: int) -> "Job":
-        """Return the job for one of the batches."""
-        planned = self.planned and self.planned[number : number + 1]
-        return Job(self.position + number * self.stride, 1, self.stride, planned)
-
-    def first_step(self) -> int:
-        """Return a step by which to name the job in an error."""
-        if self.planned and len(self.planned[0].steps):
-            return int(self.planned[0].steps[0])
-        return self.position
+        """Return a job that has the steps of only one of the batches."""
+        planned, skip = self.planned and self.planned[number : number + 1], number * self.stride
+        return Job(self.position + skip, 1, self.stride, self.first_step + skip, planned)
 
 
 class Schedule:
@@ -55,9 +67,10 @@ class Schedule:
     pass_number = 0
     shift = 0  # How many steps the earlier passes took.
 
-    def __init__(self, source: Source, stride: int) -> None:
-        self.source, self.stride, self.order = source, stride, source._order()
-        self._first = source
+    def __init__(self, source: Source, batch: int, shard_id: int, num_shards: int) -> None:
+        self.source = self._first = source
+        self.order = source._order()
+        self.stride, self.offset = batch * num_shards, batch * shard_id
 
     def in_pass(self, number: int) -> Self:
         """Return the schedule of a pass: this one, or else a new one that has yet to seek."""
@@ -86,7 +99,7 @@ class Schedule:
 
     def job(self, position: int, count: int) -> Job:
         """Return the job for so many of the batches that `remaining` has counted."""
-        return Job(position, count, self.stride)
+        return Job(position, count, self.stride, position + self.offset)
 
     def forget(self, position: int) -> None:
         """Free what only earlier positions need."""
@@ -128,7 +141,9 @@ class Schedule:
                 )
         if "datasets" in state:
             self._check_datasets(state["datasets"])
-        if "fingerprint" not in state and any(part._shuffles for part in self.source._parts()):
+        if "fingerprint" not in state and any(
+            part._shuffles for part in self.source._walk(deep=True)
+        ):
             step, epoch = whole("step", state["step"], 0), self.source._epoch
             if step % epoch if epoch else step:
                 raise ValueError(
@@ -139,7 +154,7 @@ class Schedule:
         return self._resume(state)
 
     def _readers(self) -> list[Reader]:
-        leaves = (part for part in self.source._parts() if isinstance(part, Leaf))
+        leaves = (part for part in self.source._walk(deep=True) if isinstance(part, Leaf))
         return [leaf.data for leaf in leaves if isinstance(leaf.data, Reader)]
 
     def _check_datasets(self, saved: Any) -> None:

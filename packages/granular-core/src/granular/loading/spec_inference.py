@@ -28,30 +28,38 @@ LOOK_AHEAD = 256  # How many steps to search for the type of a list that starts 
 
 
 def infer_fields(
-    source: Source, ragged: Collection[str], seeder: Seeder | None, skip: bool
+    source: Source, uneven: Mapping[str, Collection[str]], seeder: Seeder | None, skip: bool
 ) -> tuple[Nested, int]:
-    """Return the fields, and the step that they come from: 0, unless damage there is skipped."""
+    """Return the fields, and the step that they come from: 0, unless damage there is skipped.
+
+    `uneven` has the keys whose shape varies, under the name of the argument that lists them.
+    """
     if source._end == 0:
         return Nested("", {}), 0
 
     def datapoint(step: int) -> Any:
-        if seeder is None:
-            return source._at(step)
         with restoring(seeder):
-            return seeder.run(step, lambda _: source._at(step))
+            return seeder.run(step, lambda _: source._at(step)) if seeder else source._at(step)
 
+    ragged = [key for keys in uneven.values() for key in keys]
     step, end = 0, min(source._end or 2**32, 2**32)
     while True:
         try:
             example = datapoint(step)
             later = range(step + 1, min(step + LOOK_AHEAD, end))
-            return _root(source, _filled(example, datapoint, later), ragged), step
+            root = _root(source, _filled(example, datapoint, later), ragged)
+            break
         except Exception as cause:
             following = step + 1 + step // 16  # Damage comes in runs, so take ever longer strides.
             if not (skip and isinstance(cause, CorruptBagError) and following < end):
                 error = explain(cause, step)
                 raise error from error.__cause__
             step = following
+    known = _key_paths(root)
+    for owner, keys in uneven.items():
+        if unknown := [key for key in keys if key not in known]:
+            raise ValueError(f"{owner} names {unknown}, but the datapoints have the keys {known}.")
+    return root, step
 
 
 def _filled(example: Any, datapoint: Callable[[int], Any], later: range) -> Any:
@@ -114,10 +122,10 @@ def _field(value: Any, ragged: Collection[str], unsigned: Collection[str], name:
     return Field(name) if array is None else Dense(name, array)
 
 
-def key_paths(field: Field) -> list[str]:
+def _key_paths(field: Field) -> list[str]:
     """Return the names of all keys that hold values."""
     if isinstance(field, Nested):
-        return [name for inner in field.fields.values() for name in key_paths(inner)]
+        return [name for inner in field.fields.values() for name in _key_paths(inner)]
     return [field.name]
 
 

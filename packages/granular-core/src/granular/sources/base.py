@@ -24,10 +24,10 @@ from granular.sources.order import Steps, groups, hashed
 from granular.sources.partial_reads import Selection, read_columns, read_one
 
 
-def blame(cause: Exception, step: int) -> Exception:
-    """Return the error that reports a failure of the source."""
+def blame(cause: Exception, step: int, what: str = "The source failed") -> Exception:
+    """Return the error that reports a failure of a read or of the user's code."""
     # Never the user's own type: a StopIteration would end the loop in silence.
-    error = RuntimeError(f"The source failed at step {step}: {type(cause).__name__}: {cause}")
+    error = RuntimeError(f"{what} at step {step}: {type(cause).__name__}: {cause}")
     error.__cause__ = cause
     return error
 
@@ -145,7 +145,7 @@ class Source:
     @functools.cached_property
     def _refusal(self) -> str | None:
         """Why a new run should not use this chain, if it should not."""
-        return next(filter(None, (part._flaw for part in self._parts())), None)
+        return next(filter(None, (part._flaw for part in self._walk(deep=True))), None)
 
     def _at(self, step: int, trail: Trail | None = None) -> Any:
         """Return the datapoint at a step before the end."""
@@ -181,17 +181,11 @@ class Source:
         later._inner = [source._in_epoch(epoch) for source in self._inner]
         return later
 
-    def _parts(self) -> "Iterator[Source]":
-        """Yield what `_walk` does, and also the sources within the user's subclasses."""
+    def _walk(self, deep: bool = False) -> "Iterator[Source]":
+        """Yield this chain's sources from the outside in, with `deep` also within an `Override`."""
         yield self
         for source in self._inner:
-            yield from source._parts()
-
-    def _walk(self) -> "Iterator[Source]":
-        """Yield the sources of this chain, from the outside down to the leaves."""
-        yield self
-        for source in self._inner:
-            yield from source._walk()
+            yield from source._walk(deep)
 
     def _leaves(self) -> "list[Leaf]":
         return [part for part in self._walk() if isinstance(part, Leaf)]
@@ -299,9 +293,10 @@ class Override(Leaf):
         later.data = self.data._in_epoch(epoch)
         return later
 
-    def _parts(self) -> Iterator[Source]:
+    def _walk(self, deep: bool = False) -> Iterator[Source]:
         yield self
-        yield from self.data._parts()
+        if deep:
+            yield from self.data._walk(deep)
 
 
 def as_source(source: Any) -> Source:

@@ -10,19 +10,13 @@ import numpy as np
 
 from granular.arguments import whole
 from granular.sources.base import Route, Source, Trail, as_source
-from granular.sources.order import (
-    MixOrder,
-    Steps,
-    groups,
-    proportions,
-)
+from granular.sources.order import MixOrder, Steps, groups, proportions
 
 
 class Combiner(Source):
     """Hands each step to one of several sources.
 
-    A subclass implements `_at` and `_routes`, which pick the source and its step and pass them to
-    `_at_in` and `_routes_in`, and also `_taken` and `_order`.
+    A subclass implements `_deal` for one step, `_deal_many` for an array, `_taken` and `_order`.
     """
 
     def __init__(self, sources: Iterable[Any]) -> None:
@@ -33,17 +27,26 @@ class Combiner(Source):
         if not self._inner:
             raise ValueError(f"{name} needs at least one source.")
 
-    def _at_in(self, source: int, step: int, trail: Trail) -> Any:
-        return self._inner[source]._at(step, trail.into(source))
+    def _at(self, step: int, trail: Trail | None = None) -> Any:
+        source, own_step = self._deal(step)
+        return self._inner[source]._at(own_step, (trail or Trail(step)).into(source))
 
-    def _routes_in(self, sources: Steps, steps: Steps, rows: Steps, trail: Trail) -> list[Route]:
+    def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
+        (sources, own_steps), trail = self._deal_many(steps), trail or Trail(steps)
         return [
             route
             for source, places in groups(sources)
             for route in self._inner[source]._routes(
-                steps[places], rows[places], trail.into(source, places)
+                own_steps[places], rows[places], trail.into(source, places)
             )
         ]
+
+    def _deal(self, step: int) -> tuple[int, int]:
+        """Return the number of the source that takes a step, and that source's own step."""
+        raise NotImplementedError
+
+    def _deal_many(self, steps: Steps) -> tuple[Steps, Steps]:
+        raise NotImplementedError
 
     def _taken(self, steps: int) -> list[int]:
         """Return how many of the first so many steps each source takes."""
@@ -76,14 +79,14 @@ class Concat(Combiner):
             self._starts.append(self._starts[-1] + source._length)
         self._length = self._end = self._starts[-1]
 
-    def _at(self, step: int, trail: Trail | None = None) -> Any:
+    def _deal(self, step: int) -> tuple[int, int]:
         source = bisect.bisect_right(self._starts, step) - 1
-        return self._at_in(source, step - self._starts[source], trail or Trail(step))
+        return source, step - self._starts[source]
 
-    def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
+    def _deal_many(self, steps: Steps) -> tuple[Steps, Steps]:
         starts = np.array(self._starts, np.int64)
         sources = starts.searchsorted(steps, "right") - 1
-        return self._routes_in(sources, steps - starts[sources], rows, trail or Trail(steps))
+        return sources, steps - starts[sources]
 
     def _taken(self, steps: int) -> list[int]:
         return [len(source) for source in self._inner]
@@ -104,13 +107,13 @@ class Interleave(Combiner):
         ends = [s._end * count + turn for turn, s in enumerate(self._inner) if s._end is not None]
         self._length = self._end = min(ends, default=None)
 
-    def _at(self, step: int, trail: Trail | None = None) -> Any:
+    def _deal(self, step: int) -> tuple[int, int]:
         position, source = divmod(step, len(self._inner))
-        return self._at_in(source, position, trail or Trail(step))
+        return source, position
 
-    def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
+    def _deal_many(self, steps: Steps) -> tuple[Steps, Steps]:
         positions, sources = np.divmod(steps, len(self._inner))
-        return self._routes_in(sources, positions, rows, trail or Trail(steps))
+        return sources, positions
 
     def _taken(self, steps: int) -> list[int]:
         count = len(self._inner)
@@ -160,12 +163,11 @@ class Mix(Combiner):
                     warnings.warn(self._flaw, stacklevel=3)
                     return
 
-    def _at(self, step: int, trail: Trail | None = None) -> Any:
-        source, position = self._turns.at(step)
-        return self._at_in(source, position, trail or Trail(step))
+    def _deal(self, step: int) -> tuple[int, int]:
+        return self._turns.at(step)
 
-    def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
-        return self._routes_in(*self._turns.many(steps), rows, trail or Trail(steps))
+    def _deal_many(self, steps: Steps) -> tuple[Steps, Steps]:
+        return self._turns.many(steps)
 
     def _taken(self, steps: int) -> list[int]:
         return self._turns.taken(steps)

@@ -37,7 +37,7 @@ class Wrapper(Source):
         self._random_kind, self._seeded = kind, seed is not None
         alike = [
             part
-            for part in self._inner[0]._parts()
+            for part in self._inner[0]._walk(deep=True)
             if kind
             and isinstance(part, Wrapper)
             and (part._random_kind, part._seed) == (kind, self._seed)

@@ -29,7 +29,7 @@ class Pool(Generic[Job, Result]):
     that dies is replaced, and its job is tried again.
 
     Args:
-        function: What to call with each job.
+        function: What to call with each job. Processes get both through cloudpickle.
         name: What the workers are for, to show in thread names and messages.
         processes: Whether to run the function in fresh interpreters, instead of on threads.
         user_code: The user's functions and objects that `function` runs. Processes get the
@@ -76,7 +76,7 @@ class Pool(Generic[Job, Result]):
             self._workers.add(self._new_process() if self._new_process else None)
 
     def submit(self, job: Job) -> "Future[Job, Result]":
-        """Queue a job. It is skipped if its future is freed before a worker gets to it."""
+        """Queue a job. To cancel one that no worker has begun, let go of its future."""
         # While a process works, its thread must not hold the function: see `_Workers`.
         work = (
             cloudpickle.dumps(job) if self._new_process else functools.partial(self._function, job)
@@ -97,16 +97,11 @@ class Future(Generic[Job, Result]):
     def __init__(self, job: Job, work: Any, workers: "_Workers") -> None:
         self.job, self._workers = job, workers
         self._work = work  # The pickled job for a process, or else what to call.
-        self._cancelled = False
         self._outcome: queue.SimpleQueue[tuple[bool, Any]] = queue.SimpleQueue()
 
     def done(self) -> bool:
         """Say whether `result` would return at once."""
         return not self._outcome.empty()
-
-    def cancel(self) -> None:
-        """Skip the job, unless a worker has begun it."""
-        self._cancelled = True
 
     def result(self) -> Result:
         """Wait for the function's result, and return it or raise its error. Call this only once.
@@ -120,9 +115,9 @@ class Future(Generic[Job, Result]):
             except queue.Empty:
                 for process in self._workers.processes:
                     process.check()
-            if self._cancelled or self._workers.closed.is_set():
+            if self._workers.closed.is_set():
                 raise ValueError(
-                    f"Another thread closed or moved the {self._workers.name} during this wait."
+                    f"Another thread closed the {self._workers.name} during this wait."
                 )
         succeeded, value = outcome
         if not succeeded:
@@ -131,8 +126,6 @@ class Future(Generic[Job, Result]):
         return result
 
     def _run(self, process: "Process | None") -> None:
-        if self._cancelled:
-            return
         try:
             result = process.call(self._work) if process else self._work()
             self._outcome.put((True, result))
