@@ -1,27 +1,24 @@
 """Checks of libraries, options and values that several codecs share."""
 
-import importlib
 import numbers
 import reprlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bagfile import require
+from granular.codecs import file_format
+
+# A value of these types is a file that is already encoded.
 FILES = (bytes, bytearray, memoryview)
 
 
-def require(types: str, *modules: str) -> None:
-    """Import libraries whose modules and distributions have the same names."""
+def require_all(types: str, *modules: str) -> None:
+    """Import the libraries that some types need, or say how to install them all."""
     for module in modules:
-        try:
-            importlib.import_module(module)
-        except (ImportError, OSError) as error:  # soundfile raises OSError without libsndfile.
-            raise ImportError(
-                f"Cannot use {types} without the library {module} ({error}). "
-                f"Run: pip install {' '.join(modules)}",
-                name=module,
-            ) from error
+        require(module, f"use {types}", " ".join(modules))
 
 
 def is_integer(value: Any, low: int, high: int) -> bool:
@@ -43,13 +40,21 @@ def as_array(value: Any, wanted: str) -> NDArray[Any]:
     return np.asarray(value.detach() if getattr(value, "requires_grad", False) else value)
 
 
-def check_format(name: str, found: str | None, file: bytes, remedy: str) -> None:
-    """Refuse bytes that were `found` to be another format than the type's own."""
-    if found != name:
+def checked_file(
+    value: Any, read: Callable[[bytes], object], name: str | None = None, remedy: str = ""
+) -> bytes:
+    """Return a file's bytes to store as they are, if they are of the format `name` and readable.
+
+    All of the file is read, as one that was cut short shows no sign of it in its header.
+    """
+    file = bytes(value)
+    if name and file_format(file) != name:
         raise ValueError(
             f"The type {name!r} takes bytes only if they are a {name} file, but these start with "
             f"{file[:12]!r}. {remedy}"
         )
+    read(file)
+    return file
 
 
 def unreadable(wanted: str, fault: object) -> ValueError:
@@ -57,3 +62,8 @@ def unreadable(wanted: str, fault: object) -> ValueError:
     return ValueError(
         f"Not a readable {wanted} file ({fault}). It is damaged, or is of another type."
     )
+
+
+def unknown_format(wanted: str, file: bytes) -> ValueError:
+    """Return the error for a file that starts as none of the `wanted` formats does."""
+    return unreadable(wanted, f"it starts with {file[:12]!r}")

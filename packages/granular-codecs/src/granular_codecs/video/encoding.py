@@ -7,10 +7,8 @@ from typing import Any
 import numpy as np
 
 from bagfile import limits
-from granular_codecs.checks import FILES, as_array, check_format, check_integer
-from granular_codecs.containers import container_of
-from granular_codecs.pixels import Pixels
-from granular_codecs.video_decoding import check_video, prepare
+from granular_codecs.checks import FILES, as_array, check_integer, checked_file
+from granular_codecs.video.decoding import ANY, Pixels, check_video, prepare
 
 # For each codec: FFmpeg's encoder, and the largest constant rate factor.
 _ENCODERS = {"h264": ("libx264", 51), "vp9": ("libvpx-vp9", 63), "mpeg4": ("mpeg4", None)}
@@ -47,12 +45,16 @@ def encode_webm(value: Any, fps: float = 20, crf: int | None = None) -> bytes:
     return _encode(value, "webm", fps, "vp9", crf)
 
 
+def encode_any(value: Any, fps: float = 20, codec: str = "h264", crf: int | None = None) -> bytes:
+    """Keep a video file as it is, or compress frames as `mp4` does."""
+    if isinstance(value, FILES):
+        return checked_file(value, functools.partial(check_video, allowed=ANY))
+    return encode_mp4(value, fps, codec, crf)
+
+
 def _encode(value: Any, container: str, fps: float, codec: str, crf: int | None) -> bytes:
     if isinstance(value, FILES):
-        file = bytes(value)
-        check_format(container, container_of(file), file, "Decode it, and pass its frames.")
-        check_video(file)
-        return file
+        return checked_file(value, check_video, container, "Decode it, and pass its frames.")
     frames = _frames(value, container)
     prepare("encode")
     import av

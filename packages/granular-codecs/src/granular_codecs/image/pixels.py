@@ -16,9 +16,6 @@ if TYPE_CHECKING:
 
 Pixels = NDArray[Any]
 
-JPEG_MAGIC = b"\xff\xd8\xff"
-PNG_MAGIC = b"\x89PNG\r\n\x1a\n"
-
 _FLAWS = (OSError, EOFError, SyntaxError, ValueError, TypeError, OverflowError, struct.error)
 _ORIENTATION_TAG = 0x0112
 # For each EXIF orientation: whether to swap rows with columns, then the step along each.
@@ -31,13 +28,6 @@ _TURNS = {
     7: (True, -1, -1),
     8: (True, -1, 1),
 }
-
-
-def format_of(file: bytes) -> str | None:
-    """Return 'jpg', 'png', 'webp' or None."""
-    if file[:4] == b"RIFF" and file[8:12] == b"WEBP":
-        return "webp"
-    return "jpg" if file.startswith(JPEG_MAGIC) else "png" if file.startswith(PNG_MAGIC) else None
 
 
 def check_pixels(height: int, width: int) -> None:

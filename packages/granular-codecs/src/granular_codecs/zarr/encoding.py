@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from granular_codecs.checks import as_array, check_integer, is_integer
-from granular_codecs.zarr_decoding import DTYPES, check_size, prepare
+from granular_codecs.zarr.decoding import DTYPES, check_size, prepare
 
 _CHUNK_BYTES = 1 << 18
 

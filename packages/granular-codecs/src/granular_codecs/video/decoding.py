@@ -4,43 +4,41 @@ This uses PyAV directly. imageio does not tell the size of a clip ahead of decod
 a frame is damaged.
 """
 
-import contextlib
-import io
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bagfile import limits
-from granular_codecs.checks import require, unreadable
-from granular_codecs.containers import any_container_of, container_of, is_cut_short
-from granular_codecs.pixels import Pixels
+from granular_codecs.checks import require_all
+from granular_codecs.ffmpeg import UnreadableError, open_container
+
+Pixels = NDArray[Any]
 
 
 class Allowed(NamedTuple):
     """The containers and the codecs that a type hands to FFmpeg."""
 
     names: str
-    container_of: Callable[[bytes], str | None]
+    formats: tuple[str, ...]
     codecs: tuple[str, ...]
 
 
-WEB = Allowed("MP4 or WebM", container_of, ("h264", "hevc", "mpeg4", "vp8", "vp9", "av1"))
+WEB = Allowed("MP4 or WebM", ("mp4", "webm"), ("h264", "hevc", "mpeg4", "vp8", "vp9", "av1"))
 ANY = Allowed(
     "MP4, MOV, WebM, MKV or AVI",
-    any_container_of,
+    (*WEB.formats, "mov", "avi"),
     (*WEB.codecs, "mpeg2video", "msmpeg4v3", "mjpeg", "prores", "ffv1"),
 )
 
 
-class _UnreadableError(Exception):
-    """What is wrong with a file. `open_container` words it for the user."""
-
-
 def prepare(role: str) -> None:
     """Import the libraries that writing or reading needs, or say how to get them."""
-    require("the types 'mp4', 'webm' and 'video'", "av", *(["imageio"] if role == "encode" else []))
+    require_all(
+        "the types 'mp4', 'webm' and 'video'", "av", *(["imageio"] if role == "encode" else [])
+    )
 
 
 def decode_video(record: bytes, allowed: Allowed = WEB) -> Pixels:
@@ -64,6 +62,16 @@ def decode_part_video(record: memoryview, index: Any, allowed: Allowed = WEB) ->
     return decode_video(bytes(record), allowed)[index].copy()
 
 
+def decode_any(record: bytes) -> Pixels:
+    """Decode a file as `decode_video` does, with more formats and codecs."""
+    return decode_video(record, ANY)
+
+
+def decode_part_any(record: memoryview, index: Any) -> Any:
+    """Return `decode_any(record)[index]`, keeping no other frames."""
+    return decode_part_video(record, index, ANY)
+
+
 def check_video(file: bytes, allowed: Allowed = WEB) -> None:
     """Raise whatever decoding would, while holding one frame at a time."""
     _decode(file, allowed, slice(0), to_the_end=True)
@@ -71,7 +79,7 @@ def check_video(file: bytes, allowed: Allowed = WEB) -> None:
 
 def _decode(file: bytes, allowed: Allowed, wanted: slice, to_the_end: bool = False) -> Pixels:
     prepare("decode")
-    with open_container(file, allowed.container_of(file), allowed.names) as container:
+    with open_container(file, allowed.formats, allowed.names) as container:
         packets = _packets(container, allowed.codecs)
         stream = container.streams.video[0]
         keep = range(len(packets))[wanted]
@@ -92,35 +100,14 @@ def _decode(file: bytes, allowed: Allowed, wanted: slice, to_the_end: bool = Fal
             if number == last < len(packets) - 1 and not to_the_end:
                 break
         if out is None:
-            raise _UnreadableError("it has no frames")
+            raise UnreadableError("it has no frames")
     return out if count == len(out) else out[:count].copy()
-
-
-@contextlib.contextmanager
-def open_container(file: bytes, name: str | None, wanted: str) -> Iterator[Any]:
-    """Open a file with FFmpeg's reader of that `name`, and report its faults as `ValueError`."""
-    import av
-
-    # Left to guess the format, FFmpeg would follow a playlist to other files and to URLs.
-    # It would also decode some frames of every stream, before we could check their codec or size.
-    options = {"protocol_whitelist": "none", "codec_whitelist": "none"}
-    # Tags need not be UTF-8. From PyAV 19 they never raise, and this argument is gone.
-    lenient: Any = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
-    try:
-        if name is None:
-            raise _UnreadableError(f"it starts with {file[:12]!r}")
-        if is_cut_short(file, name):
-            raise _UnreadableError("it was cut short")
-        with av.open(io.BytesIO(file), "r", name, options, **lenient) as container:
-            yield container
-    except (av.FFmpegError, OSError, _UnreadableError) as error:
-        raise unreadable(wanted, error) from None
 
 
 def _packets(container: Any, codecs: tuple[str, ...]) -> list[Any]:
     """Return the first video stream's packets, each of which gives at most one frame."""
     if not container.streams.video or container.streams.video[0].codec_context is None:
-        raise _UnreadableError("it has no video stream that FFmpeg knows")
+        raise UnreadableError("it has no video stream that FFmpeg knows")
     stream = container.streams.video[0]
     if (name := stream.codec_context.codec.canonical_name) not in codecs:
         raise ValueError(f"Cannot read video in {name}. Convert it to one of {', '.join(codecs)}.")
@@ -130,12 +117,12 @@ def _packets(container: Any, codecs: tuple[str, ...]) -> list[Any]:
         size += packet.size
         # An MP4's table can name the same bytes many times over.
         if packet.is_corrupt or size > 2 * container.size:
-            raise _UnreadableError(f"packet {len(packets)} is unsound")
+            raise UnreadableError(f"packet {len(packets)} is unsound")
         if packet.size:
             packets.append(packet)
     # Only an MP4 states its number of frames, and its index has those that its edit list keeps.
     if stream.frames and len(packets) < len(stream.index_entries):
-        raise _UnreadableError(f"it has {len(packets)} of its {stream.frames} frames")
+        raise UnreadableError(f"it has {len(packets)} of its {stream.frames} frames")
     return packets
 
 
@@ -149,7 +136,7 @@ def _frames(stream: Any, packets: list[Any]) -> Iterator[Any]:
     for packet in [*packets, None]:
         for frame in decoder.decode(packet):
             if frame.is_corrupt or count == len(packets):
-                raise _UnreadableError(f"frame {count} is unsound")
+                raise UnreadableError(f"frame {count} is unsound")
             size = size or (frame.height, frame.width)
             if (frame.height, frame.width) != size:
                 raise ValueError(

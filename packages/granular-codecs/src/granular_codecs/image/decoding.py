@@ -1,5 +1,6 @@
-"""Read JPEG, PNG and WebP: with simplejpeg where it gives Pillow's pixels, else with Pillow."""
+"""Read image files: with simplejpeg where it gives Pillow's pixels, else with Pillow."""
 
+import importlib
 import io
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -7,12 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from granular import Ragged
-from granular_codecs.checks import unreadable
-from granular_codecs.pixels import (
-    JPEG_MAGIC,
+from granular.codecs import file_format
+from granular_codecs.checks import unknown_format
+from granular_codecs.image.pixels import (
     Pixels,
     check_pixels,
-    format_of,
     is_upright,
     pillow_errors,
     to_pixels,
@@ -29,7 +29,12 @@ Shape = tuple[int, ...]
 # Markers of a JPEG's segments: the pixels, and those that cannot hold an orientation.
 _SCAN = b"\xff\xda"
 _OTHERS = frozenset([0xC0, 0xC1, 0xC2, 0xC4, 0xDB, 0xDD, 0xE0, *range(0xE2, 0xF0), 0xFE])
-_NAMES = "JPEG, PNG or WebP"
+_JPEG_START = b"\xff\xd8\xff"
+# Pillow's reader for each format. Left to choose, it would run Ghostscript for EPS.
+_READERS = {"jpg": "Jpeg", "png": "Png", "webp": "WebP"}
+_MORE_READERS = {"gif": "Gif", "bmp": "Bmp", "tiff": "Tiff", "pnm": "Ppm"}
+_NAMES, _ALL_NAMES = "JPEG, PNG or WebP", "JPEG, PNG, WebP, GIF, BMP, TIFF or PNM"
+_BITS_TAG, _SIGN_TAG = 258, 339
 
 
 def decode_image(record: bytes) -> Pixels:
@@ -61,6 +66,45 @@ def decode_images(
     return out
 
 
+def decode_any(record: bytes) -> Pixels:
+    """Decode a file as `decode_image` does, or a GIF, BMP, TIFF or PNM file."""
+    record = bytes(record)
+    name = file_format(record)
+    if name in _READERS:
+        return decode_image(record)
+    if name not in _MORE_READERS:
+        raise unknown_format(_ALL_NAMES, record)
+    image = _open_with(_MORE_READERS[name], record, _ALL_NAMES)
+    with pillow_errors(_ALL_NAMES):
+        pixels = to_pixels(image) if _is_exact(image) else None
+    if pixels is None:
+        raise ValueError(
+            f"Pillow would change the values of this {image.format} file, as it has no mode for "
+            "their depth or sign. Convert it to PNG, or use the type 'bytes'."
+        )
+    # A PGM has at most 16 bits, which Pillow widens.
+    dtype = "u2" if (name, image.mode) == ("pnm", "I") else pixels.dtype.newbyteorder("=")
+    return pixels.astype(dtype, copy=False)
+
+
+def decode_many_any(records: "Records") -> Pixels | Ragged | list[Any]:
+    """Decode files of any supported format, as `decode_images` does."""
+    return decode_images(records, decode_any)
+
+
+def _is_exact(image: Any) -> bool:
+    """Tell whether Pillow's mode for an image that is not loaded yet holds the file's values."""
+    if image.format == "PPM":
+        arguments = image.tile[0].args
+        return image.mode != "RGB" or isinstance(arguments, str) or arguments[-1] <= 255
+    if image.format != "TIFF":
+        return True
+    bits, signed = max(image.tag_v2.get(_BITS_TAG, [1])), 2 in image.tag_v2.get(_SIGN_TAG, [])
+    if image.mode == "I":
+        return signed
+    return not signed and (bits <= 8 or image.mode == "F" or image.mode.startswith("I;16"))
+
+
 def _collate(images: list[Pixels]) -> Pixels | Ragged | list[Any]:
     if len({(image.dtype, image.ndim) for image in images}) > 1:
         return images
@@ -89,7 +133,7 @@ def _plain_jpeg_shape(file: bytes, plain_header: bytes) -> Shape | None:
     """Return the shape of an upright, grey or colour JPEG, or None."""
     import simplejpeg
 
-    if not file.startswith(JPEG_MAGIC):
+    if not file.startswith(_JPEG_START):
         return None
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(file)
@@ -127,23 +171,21 @@ def _decode_into(out: Pixels, file: bytes) -> None:
 
 def _open(file: bytes) -> "ImageFile":
     """Open a file under our limit on pixels. `Image.open` would add Pillow's."""
-    from PIL import JpegImagePlugin, PngImagePlugin, WebPImagePlugin
-
+    name = file_format(file)
+    if name not in _READERS:
+        raise unknown_format(_NAMES, file)
     # Pillow allocates the canvas of an animation as it opens it.
-    name = format_of(file)
     if name == "png" and file[12:16] == b"IHDR":
         check_pixels(int.from_bytes(file[20:24]), int.from_bytes(file[16:20]))
     if name == "webp" and file[12:16] == b"VP8X":
         check_pixels(*(1 + int.from_bytes(file[at : at + 3], "little") for at in (27, 24)))
-    if name is None:
-        raise unreadable(_NAMES, f"it starts with {file[:12]!r}")
-    kind: Any = {
-        "jpg": JpegImagePlugin.JpegImageFile,
-        "png": PngImagePlugin.PngImageFile,
-        "webp": WebPImagePlugin.WebPImageFile,
-    }[name]
-    with pillow_errors(_NAMES):
-        image: ImageFile = kind(io.BytesIO(file))
+    return _open_with(_READERS[name], file, _NAMES)
+
+
+def _open_with(reader: str, file: bytes, wanted: str) -> "ImageFile":
+    plugin = importlib.import_module(f"PIL.{reader}ImagePlugin")
+    with pillow_errors(wanted):
+        image: ImageFile = getattr(plugin, f"{reader}ImageFile")(io.BytesIO(file))
     check_pixels(image.height, image.width)
     return image
 

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from bagfile import LimitError
-from granular_codecs.checks import FILES, as_array, check_format, check_integer
-from granular_codecs.image_decoding import decode_image
-from granular_codecs.pixels import PNG_MAGIC, Pixels, check_pixels, format_of, to_pixels
+from granular_codecs.checks import FILES, as_array, check_integer, checked_file
+from granular_codecs.image.decoding import decode_any, decode_image
+from granular_codecs.image.pixels import Pixels, check_pixels, to_pixels
 
 _MAX_JPEG_SIDE = 65500
 _MAX_WEBP_SIDE = 16383
+_CONVERT = "To convert another format, pass PIL.Image.open(io.BytesIO(data))."
 
 
 def check_jpg(quality: int = 75) -> None:
@@ -40,7 +41,7 @@ def encode_jpg(value: Any, quality: int = 75) -> bytes:
     """Compress a uint8 grey or RGB image at `quality` (1 to 100), or keep a JPEG file as it is."""
     check_jpg(quality)
     if isinstance(value, FILES):
-        return _checked_file(bytes(value), "jpg")
+        return checked_file(value, decode_image, "jpg", _CONVERT)
     pixels = _pixels(value)
     if pixels.dtype != np.uint8 or pixels.shape[2:] not in ((), (3,)):
         raise _refuse("jpg", "uint8 of shape (H, W) or (H, W, 3)", pixels)
@@ -53,7 +54,7 @@ def encode_png(value: Any, level: int = 6) -> bytes:
     """Compress a bool, uint8 or uint16 image without loss, or keep a PNG file as it is."""
     check_png(level)
     if isinstance(value, FILES):
-        return _checked_file(bytes(value), "png")
+        return checked_file(value, decode_image, "png", _CONVERT)
     pixels = _pixels(value)
     if pixels.dtype == np.bool_ and pixels.ndim == 2:
         return _save(pixels, "PNG", compress_level=int(level))
@@ -72,7 +73,7 @@ def encode_webp(value: Any, quality: int | None = None, lossless: bool = False) 
 
     check_webp(quality, lossless)
     if isinstance(value, FILES):
-        return _checked_file(bytes(value), "webp")
+        return checked_file(value, decode_image, "webp", _CONVERT)
     pixels = _pixels(value)
     # WebP has no grey: it would read back with three channels.
     if pixels.dtype != np.uint8 or pixels.shape[2:] not in ((3,), (4,)):
@@ -88,6 +89,11 @@ def encode_webp(value: Any, quality: int | None = None, lossless: bool = False) 
     # Without `exact`, the colour of transparent pixels is thrown away.
     file = _save(pixels, "WEBP", quality=int(quality or 80), lossless=lossless, exact=True)
     return _declare_alpha(file, height, width) if channels == 4 else file
+
+
+def encode_any(value: Any) -> bytes:
+    """Keep an image file as it is, or compress pixels without loss, as `png` does."""
+    return checked_file(value, decode_any) if isinstance(value, FILES) else encode_png(value)
 
 
 def _declare_alpha(file: bytes, height: int, width: int) -> bytes:
@@ -107,13 +113,6 @@ def _refuse(name: str, wanted: str, pixels: Pixels) -> ValueError:
         f"The type {name!r} stores {wanted}, but got {pixels.dtype} of shape {pixels.shape}. "
         f"Convert the image, or use the type {others}."
     )
-
-
-def _checked_file(file: bytes, name: str) -> bytes:
-    remedy = "To convert another format, pass PIL.Image.open(io.BytesIO(data))."
-    check_format(name, format_of(file), file, remedy)
-    decode_image(file)  # A file that was cut short shows no sign of it in its header.
-    return file
 
 
 def _pixels(value: Any) -> Pixels:
@@ -156,7 +155,7 @@ def _save_deep_png(pixels: Pixels, level: int) -> bytes:
         b"IDAT" + zlib.compress(lines.data, level),
         b"IEND",
     ]
-    return PNG_MAGIC + b"".join(
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
         struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
         for chunk in chunks
     )

@@ -19,9 +19,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bagfile import limits
-from bagfile.format import zstd
-from granular_codecs.checks import is_integer, require
+from bagfile import limits, zstd
+from granular_codecs.checks import is_integer, require_all
 
 DTYPES = (
     "bool",
@@ -34,7 +33,7 @@ _MAX_METADATA = 1 << 16
 
 def prepare(role: str) -> None:
     """Import the libraries that writing or reading needs, or say how to get them."""
-    require("the type 'zarr'", *(["zarr"] if role == "encode" else []), "zstandard")
+    require_all("the type 'zarr'", *(["zarr"] if role == "encode" else []), "zstandard")
 
 
 def check_size(shape: tuple[int, ...], chunks: tuple[int, ...], dtype: np.dtype[Any]) -> None:
