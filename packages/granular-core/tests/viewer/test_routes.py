@@ -1,17 +1,8 @@
 import collections
-import http.client
-import itertools
 import json
 import os
-import signal
-import socket
 import struct
-import subprocess
-import sys
-import threading
 import tracemalloc
-import urllib.parse
-from html.parser import HTMLParser
 
 import numpy as np
 import pytest
@@ -19,50 +10,8 @@ import pytest
 import granular
 import granular.tools
 from granular.codecs.builtin import arrays
-from granular_cli import main
 
 MARKUP = "<img src=x onerror=alert(1)></td><script>alert('$&amp;$')</script>"
-Reply = collections.namedtuple("Reply", "status headers body")
-
-
-class Client:
-    def __init__(self, url):
-        address = urllib.parse.urlsplit(url)
-        self.port, self.root = address.port, address.path.removesuffix("/")
-        self.connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=30)
-
-    def get(self, path, method="GET", **headers):
-        self.connection.request(method, self.root + path, headers=headers)
-        reply = self.connection.getresponse()
-        return Reply(reply.status, reply.headers, reply.read())
-
-    def json(self, path):
-        return json.loads(self.get(path).body)
-
-    def cell(self, key=0, row=0, more=""):
-        (cell,) = self.json(f"/cells?key={key}&row={row}{more}")
-        return cell
-
-
-@pytest.fixture
-def serve():
-    running = []
-
-    def serve(dataset, **options):
-        viewer = granular.tools.view(dataset, **options)
-        running.append((viewer, Client(viewer.url)))
-        return running[-1][1]
-
-    yield serve
-    for viewer, client in running:
-        viewer.close()
-        client.connection.close()
-
-
-def damage(file, at):
-    data = bytearray(file.read_bytes())
-    data[at] ^= 1
-    file.write_bytes(data)
 
 
 def one_record(folder, kind, start, size):
@@ -265,7 +214,7 @@ def test_histograms_count_the_lengths(tmp_path, write, serve):
     assert client.json("/lengths?key=4") is None
 
 
-def test_faults_stay_in_their_own_cells(tmp_path, write, serve):
+def test_faults_stay_in_their_own_cells(tmp_path, write, serve, damage):
     rows = [{"a": b"a" * 8192, "b": [b"b" * 8192] * 2, "c": b"", "d": b"\xff"}] * 3
     spec = {"a": "utf8", "b": "utf8[]", "c": "unheard_of", "d": "utf8"}
     path = write(tmp_path / "data", spec, rows, encoders=None)
@@ -281,34 +230,6 @@ def test_faults_stay_in_their_own_cells(tmp_path, write, serve):
     assert "a.bag is damaged" in client.json("/file?key=0&row=1")["error"]
 
 
-def test_damage_far_into_a_file_cuts_the_reply_short(tmp_path, write, serve):
-    path = write(tmp_path / "data", {"x": "bytes"}, [{"x": bytes(3 << 20)}])
-    damage(path / "x.bag", 2 << 20)
-    with pytest.raises(http.client.IncompleteRead):
-        serve(path).get("/file?key=0&row=0")
-
-
-def test_ranges(tmp_path, write, serve):
-    data = b"OggS\0" + np.random.default_rng(0).bytes(3 << 20)
-    client = serve(write(tmp_path / "data", {"x": "bytes"}, [{"x": b"first"}, {"x": data}]))
-    path, size = "/file?key=0&row=1", len(data)
-    for asked, (start, stop) in {
-        "0-0": (0, 1),
-        "5-2999999": (5, 3_000_000),
-        "7-": (7, 7 + (2 << 20)),
-        "3000000-": (3_000_000, size),
-        "3000000-9999999": (3_000_000, size),
-        "-10": (size - 10, size),
-        "-9999999": (0, size),
-    }.items():
-        status, headers, body = client.get(path, Range=f"bytes={asked}")
-        assert (status, headers["Content-Range"]) == (206, f"bytes {start}-{stop - 1}/{size}")
-        assert body == data[start:stop] and headers["Content-Type"] == "audio/ogg"
-    assert {client.get(path, Range=f"bytes={r}").status for r in (f"{size}-", "-0")} == {416}
-    assert client.get(path, "HEAD").headers["Content-Length"] == str(size)
-    assert all(client.get(path, Range=r).body == data for r in ("bytes=0-1,4-5", "bytes=-"))
-
-
 @pytest.mark.parametrize("kind", ["png", "image", "bytes", "utf8"])
 def test_stored_markup_is_only_ever_a_download(tmp_path, write, serve, kind):
     rows = [{"x": b"<!doctype html><script>1</script>"}, {"x": b"<svg onload='1'/>"}]
@@ -320,140 +241,6 @@ def test_stored_markup_is_only_ever_a_download(tmp_path, write, serve, kind):
         assert headers["Content-Disposition"] == "attachment"
         assert headers["X-Content-Type-Options"] == "nosniff"
         assert client.get(f"/converted?key=0&row={row}").status >= 400
-
-
-def test_bad_requests_are_refused(tmp_path, write, serve):
-    client = serve(write(tmp_path / "data", {"x": "int[]"}, [{"x": [1]}]))
-    for host in "example.com", f"example.com:{client.port}", "localhost.example.com", "":
-        assert client.get("/dataset", Host=host).status == 403
-    assert client.get("/dataset", Host="localhost:9000").status == 200
-    for path, status in {
-        "/": 200,
-        "/../routes.py": 404,
-        "/cells": 400,
-        "/cells?key=1&row=0": 400,
-        "/cells?key=0&row=1": 400,
-        "/cells?key=0&row=-1": 400,
-        "/cells?key=0&row=0&rows=1000000": 400,
-        "/cells?key=0&row=" + "9" * 5000: 400,
-        "/file?key=0&row=0&item=1": 400,
-    }.items():
-        reply = client.get(path)
-        assert reply.status == status
-        assert reply.headers["Content-Security-Policy"].startswith("default-src 'none'; ")
-    assert client.get("/", "POST").status == 501
-
-
-def test_every_route_needs_the_secret(tmp_path, write, serve):
-    path = write(tmp_path / "data", {"x": "utf8"}, [{"x": "private"}])
-    client, other = serve(path), serve(path)
-    root, routes = client.root, ["", "page.js", "dataset", "cells", "lengths", "value", "file"]
-    assert client.get("").headers["Location"] == f"{root}/"
-    for route in routes:
-        reply = client.get(f"/{route}?key=0&row=0")
-        assert (reply.status, reply.headers["Referrer-Policy"]) == (200, "no-referrer")
-    for client.root in "", "/", other.root, root[:-1], f"{root}x", "/%C3%A9", f"/x/..{root}":
-        for route, method in itertools.product([*routes, "converted"], ["GET", "HEAD"]):
-            reply = client.get(f"/{route}?key=0&row=0", method)
-            assert reply.status == 403
-            assert root[1:] not in str(reply.headers) + reply.body.decode()
-
-
-def test_the_browser_gets_an_address_that_works_once(tmp_path, write, monkeypatch, capsys):
-    def browse(address):
-        client, root = Client(address), Client(capsys.readouterr().out.split()[-3]).root
-        assert root not in address
-        if sys.platform == "linux" and os.geteuid():
-            with monkeypatch.context() as patch:
-                patch.setattr(os, "geteuid", lambda: os.getuid() + 1)
-                assert client.get("/").status == 403
-        elif sys.platform == "linux":  # A socket belongs to the user who made it.
-            os.seteuid(65534)
-            try:
-                stranger = Client(address)
-                stranger.connection.sock = socket.socket()
-            finally:
-                os.seteuid(0)
-            stranger.connection.sock.connect(("127.0.0.1", client.port))
-            assert stranger.get("/").status == 403
-            stranger.connection.close()
-        assert client.get("/").headers["Location"] == f"{root}/"
-        assert client.get("/").status == 403
-        client.connection.close()
-        opened.append(address)
-        raise KeyboardInterrupt
-
-    opened = []
-    monkeypatch.setattr("webbrowser.open", browse)
-    assert main(["view", str(write(tmp_path / "data", {"x": "int"}, [{"x": 1}])), "--open"]) == 0
-    assert opened
-
-
-def test_closing_ends_every_thread_and_frees_the_port(tmp_path, write, capfd):
-    path = write(tmp_path / "data", {"x": "bytes"}, [{"x": bytes(20_000_000)}])
-    before = set(threading.enumerate())
-    with granular.tools.view(path) as viewer:
-        idle, stalled, gone = (Client(viewer.url) for _ in range(3))
-        for client in stalled, gone:
-            client.connection.request("GET", f"{client.root}/file?key=0&row=0")
-            client.connection.sock.recv(1)
-        gone.connection.close()
-        assert idle.get("/").status == 200
-    viewer.close()
-    assert set(threading.enumerate()) <= before
-    granular.tools.view(path, port=idle.port).close()
-    idle.connection.close()
-    stalled.connection.close()
-    assert capfd.readouterr() == ("", "")
-
-
-def test_the_command_explains_why_it_cannot_start(tmp_path, write, capsys):
-    path = str(write(tmp_path / "data", {"x": "int"}, [{"x": 1}]))
-    with socket.create_server(("127.0.0.1", 0)) as busy:
-        for arguments, words in [
-            ([path, "--port", str(busy.getsockname()[1])], "it is in use. Choose another"),
-            ([path, "--port", "65536"], "from 0 to 65535"),
-            ([str(tmp_path / "nothing")], "nothing"),
-        ]:
-            assert main(["view", *arguments]) == 1
-            (line,) = capsys.readouterr().err.splitlines()
-            assert words in line
-
-
-@pytest.mark.skipif(os.name == "nt", reason="sends SIGINT")
-def test_the_command_shows_what_is_left_until_ctrl_c(tmp_path, write):
-    path = write(tmp_path / "data", {"x": "utf8"}, [{"x": "ab"}, {"x": "cd"}])
-    os.truncate(path / "x.bag", 3)
-    command = [sys.executable, "-m", "granular", "view", path, "--no-strict"]
-    with subprocess.Popen(
-        command,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell may ignore it.
-    ) as process:
-        try:
-            client = Client(process.stdout.readline().split()[-3])
-            assert client.json("/dataset")["length"] == 1
-            process.send_signal(signal.SIGINT)
-            assert process.communicate(timeout=30) == ("", "") and process.returncode == 0
-            client.connection.close()
-        finally:
-            process.kill()
-
-
-def test_the_notebook_table_is_small_and_keeps_text_as_text(tmp_path, write):
-    spec = {"a&lt;": "utf8", "b": "msgpack[]", "c": MARKUP, "d": "int?", "e": "utf8"}
-    row = {"a&lt;": MARKUP, "b": [{MARKUP: 2**63}] * 99, "c": b"", "d": None, "e": "e" * 9999}
-    write(tmp_path / "data", spec, [row] * 50, encoders=granular.encoders | {MARKUP: bytes})
-    page = granular.open(tmp_path / "data", None)._repr_html_()
-    parser, tags, texts = HTMLParser(), [], []
-    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.append(tag), texts.append
-    parser.feed(page)
-    assert not {"img", "script"} & set(tags) and tags.count("tr") == 6 and len(page) < 20_000
-    assert texts.count(MARKUP) == 6 and texts.count("missing") == 5 and "a&lt;" in texts
-    assert any(text.startswith(" No codec") and MARKUP[:12] in text for text in texts)
-    assert f'"{MARKUP}": {2**63}' in texts and "5 of 50 datapoints" in texts[-1]
 
 
 def test_an_empty_dataset_is_shown(tmp_path, write, serve):
