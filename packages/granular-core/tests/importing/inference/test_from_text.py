@@ -81,3 +81,12 @@ def test_a_point_that_may_mark_thousands_gets_a_note(tmp_path, name, text, noted
     assert any("'1.234'" in note and "thousands" in note for note in found.notes) == noted
     import_data(tmp_path / name, tmp_path / "commas", decimal_comma=True)
     assert granular.open(tmp_path / "commas")[0]["n"] == "12"
+
+
+@pytest.mark.parametrize(("cell", "comma"), [("1,234.75", False), ("1.234,75", True)])
+def test_a_type_is_not_suggested_for_numbers_that_it_refuses(load_text, cell, comma):
+    text, options = f"n;x\n1;{cell}\n", {"delimiter": ";", "decimal_comma": comma}
+    [note] = load_text(text, **options)[0].notes
+    assert note.endswith("without separators of thousands.")
+    with pytest.raises(ValueError, match="not a number"):
+        load_text(text, types={"x": "float"}, **options)

@@ -14,6 +14,7 @@ from granular.importing.plan import ColumnPlan
 
 # These match an example's value, which is in quotes.
 _DECIMAL_COMMA = re.compile(r"'-?[0-9]+,[0-9]+'")
+_GROUPED = re.compile(r"'-?[1-9][0-9]{0,2}(?:[.,][0-9]{3})+(?:[.,][0-9]+)?'")
 _THOUSANDS = re.compile(r"'-?[1-9][0-9]{0,2}\.[0-9]{3}'")
 
 # Where files declare different types for a column: each type that holds several others.
@@ -99,6 +100,8 @@ def _infer_from_text(key: str, kinds: Mapping[Kind, Example], notes: list[str]) 
             remedy = f"If that marks a missing value, pass --missing {value}."
         elif _DECIMAL_COMMA.fullmatch(value):
             remedy = "If that is a decimal comma, pass --decimal-comma."
+        elif culprit is Cell.NUMBER_LIKE and _GROUPED.fullmatch(value):  # `--type` refuses it too.
+            remedy = "For numbers, save the file without separators of thousands."
         else:
             remedy = f"For numbers, pass --type {key}=float or =int."
         notes.append(f"{key!r} stays text, since {where} has {value}. {remedy}")
