@@ -129,3 +129,12 @@ def test_more_keys_than_the_usual_allowance_of_files(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert granular.open(tmp_path / "out")[0]["k99"] == 99
+
+
+def test_a_damaged_plan_is_named(write_rows, tmp_path):
+    write_rows(source := tmp_path / "a.jsonl", 1)
+    import_data(source, tmp_path / "out")
+    journal = tmp_path / "out" / "000000" / "import.json"
+    journal.write_text(journal.read_text().replace('"counts"', '"other"'))
+    with pytest.raises(granular.CorruptBagError, match=r"import\.json in .* is damaged"):
+        import_data(source, tmp_path / "out")

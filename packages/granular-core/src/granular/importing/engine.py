@@ -10,10 +10,11 @@ from typing import Any, ClassVar
 
 from bagfile import as_path
 from bagfile.storage import AnyPath
-from granular import datasets
 from granular.arguments import whole
 from granular.codecs import TypeName, encoders, find_encoder
-from granular.importing import journal, naming, output
+from granular.datasets import ImportJournal
+from granular.datasets import open as open_dataset
+from granular.importing import naming
 from granular.importing.discovery import Source, find_source, fingerprint, modification_stamp
 from granular.importing.encode import encode_chunk
 from granular.importing.importer import Chunk, Importer, Skipped
@@ -119,9 +120,13 @@ def import_data(
     split = functools.partial(found.importer.split, found.files, **options)
     stamp = modification_stamp(found.files)
     request = _request(found, asked, options, shards)
-    earlier = None if dry_run else journal.recall(dataset, request)
+    journal = ImportJournal(dataset, request)
+    earlier = None if dry_run else journal.read()
     with contextlib.closing(Workers(workers)) as pool:
-        plan = earlier.plan if earlier else _first_pass(split(), found, asked, pool, progress)
+        if earlier:
+            plan = Plan.from_journal(earlier.plan, dataset)
+        else:
+            plan = _first_pass(split(), found, asked, pool, progress)
         result = _describe(found.importer, plan)
         _require_codecs(result.spec.values())
         if planned:
@@ -129,26 +134,23 @@ def import_data(
         if dry_run:
             return result
         if earlier and earlier.finished:
-            _require_length(dataset, len(datasets.open(dataset, None)), plan.length)
+            _require_length(dataset, len(open_dataset(dataset, None)), plan.length)
             return result
-        output.allow_open_files(len(plan.columns))
-        with output.locked(dataset):
-            if not journal.recall(dataset, request):  # Another import may have begun meanwhile.
-                journal.write(dataset, request, plan, finished=False)
-            with output.RecordWriter(dataset, result.spec, None, append=True, **shards) as writer:
-                done = len(writer)
-                for _, (records, sizes) in pool.map(_second_pass(split(), plan, asked, done)):
-                    writer.add_all(zip(*records, strict=True), sizes)
-                    if progress:
-                        progress(len(writer), plan.length)
-                _require_length(dataset, len(writer), plan.length)
-                touched = modification_stamp(found.files) != stamp
-                if touched and fingerprint(found.files) != request["source"]:
-                    raise ValueError(
-                        f"The source changed while it was read. Delete {dataset}, and import it "
-                        "again."
-                    )
-            journal.write(dataset, request, plan, finished=True)
+        summary = vars(replace(plan, counts=[]))
+        with journal.writing(
+            result.spec, plan.length, vars(plan), summary=summary, **shards
+        ) as writer:
+            done = len(writer)
+            for _, columns in pool.map(_second_pass(split(), plan, asked, done)):
+                writer.extend_encoded(columns)
+                if progress:
+                    progress(len(writer), plan.length)
+            _require_length(dataset, len(writer), plan.length)
+            touched = modification_stamp(found.files) != stamp
+            if touched and fingerprint(found.files) != request["source"]:
+                raise ValueError(
+                    f"The source changed while it was read. Delete {dataset}, and import it again."
+                )
     return replace(result, written=plan.length - done)
 
 
@@ -189,8 +191,7 @@ def _second_pass(
     stream: Iterable[Chunk | Skipped], plan: Plan, options: ImportOptions, written: int
 ) -> Iterator[Task]:
     """Yield the work of encoding each chunk that has rows past the first `written`."""
-    ordered = sorted(plan.columns, key=lambda column: column.key)
-    encode = functools.partial(encode_chunk, columns=ordered, options=options)
+    encode = functools.partial(encode_chunk, columns=plan.columns, options=options)
     counts = iter(plan.counts)
     for number, chunk in enumerate(item for item in stream if isinstance(item, Chunk)):
         if (length := next(counts, None)) is None:

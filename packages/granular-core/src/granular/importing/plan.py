@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+from bagfile import CorruptBagError
+from bagfile.storage import AnyPath
 from granular.codecs import TypeName
 from granular.importing.importer import ColumnName, Skipped
 
@@ -45,14 +47,17 @@ class Plan:
     broken: dict[str, list[int]] = field(default_factory=dict)
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        """Restore the tuples that JSON turned into lists."""
-        plan = cls(**stored)
-        columns: list[Any] = plan.columns
-        plan.columns = [
-            ColumnPlan(name if type(name) is str else tuple(name), *rest) for name, *rest in columns
-        ]
-        plan.skipped = [Skipped(*skipped) for skipped in plan.skipped]
+    def from_journal(cls, stored: Mapping[str, Any], dataset: AnyPath) -> Self:
+        """Restore a plan, with the tuples that JSON turned into lists."""
+        try:
+            plan = cls(**stored)
+            columns: list[Any] = plan.columns
+            plan.columns = [
+                ColumnPlan(n if type(n) is str else tuple(n), *rest) for n, *rest in columns
+            ]
+            plan.skipped = [Skipped(*skipped) for skipped in plan.skipped]
+        except (TypeError, ValueError) as error:
+            raise CorruptBagError(f"The import.json in {dataset} is damaged: {error}.") from None
         return plan
 
     def skip(self, skipped: Skipped) -> None:

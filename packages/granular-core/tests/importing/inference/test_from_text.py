@@ -85,7 +85,7 @@ def test_a_point_that_may_mark_thousands_gets_a_note(tmp_path, name, text, noted
 
 @pytest.mark.parametrize(("cell", "comma"), [("1,234.75", False), ("1.234,75", True)])
 def test_a_type_is_not_suggested_for_numbers_that_it_refuses(load_text, cell, comma):
-    text, options = f"n;x\n1;{cell}\n", {"delimiter": ";", "decimal_comma": comma}
+    text, options = f"n;x\n1;5\n2;{cell}\n", {"delimiter": ";", "decimal_comma": comma}
     [note] = load_text(text, **options)[0].notes
     assert note.endswith("without separators of thousands.")
     with pytest.raises(ValueError, match="not a number"):

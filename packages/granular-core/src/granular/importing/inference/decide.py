@@ -96,12 +96,12 @@ def _infer_from_text(key: str, kinds: Mapping[Kind, Example], notes: list[str]) 
     type_name, culprit = from_text.choose_type(kinds)
     if culprit:
         where, value = kinds[culprit]
-        if culprit is Cell.WORD:
-            remedy = f"If that marks a missing value, pass --missing {value}."
-        elif _DECIMAL_COMMA.fullmatch(value):
+        if _DECIMAL_COMMA.fullmatch(value):
             remedy = "If that is a decimal comma, pass --decimal-comma."
-        elif culprit is Cell.NUMBER_LIKE and _GROUPED.fullmatch(value):  # `--type` refuses it too.
+        elif _GROUPED.fullmatch(value):  # `--type` would refuse it too.
             remedy = "For numbers, save the file without separators of thousands."
+        elif culprit is Cell.WORD:
+            remedy = f"If that marks a missing value, pass --missing {value}."
         else:
             remedy = f"For numbers, pass --type {key}=float or =int."
         notes.append(f"{key!r} stays text, since {where} has {value}. {remedy}")
