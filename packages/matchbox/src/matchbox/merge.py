@@ -13,7 +13,7 @@ from matchbox.masked.axes import make_dynamic
 from matchbox.masked.gathering import take
 from matchbox.masked.packing import shared
 from matchbox.state.lanes import ACTIVE, Lanes
-from matchbox.tracking import aliases, identity, provenance, strides
+from matchbox.tracking import identity, provenance, strides, twins
 from matchbox.values.base import rebuild, unpack
 from matchbox.values.grouped import Grouped, Parts
 from matchbox.values.layout import Layout, spans
@@ -122,7 +122,7 @@ def _merge_alike(parts: Parts, copy: bool) -> Any:
         # A merge is not an op of the user's, so their `no_grad` must not cut the graph.
         with private.unobserved(), torch.enable_grad():
             merged = merge_tensors(parts, lanes)
-            aliases.link_twins(merged, parts)
+            twins.link_twins(merged, parts)
             strides.inherit(merged, parts)
         if _is_from_sizes(parts, lanes):
             provenance.mark(merged)

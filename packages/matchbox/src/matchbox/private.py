@@ -17,7 +17,7 @@ import torch.utils._python_dispatch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from matchbox.errors import refusal
+from matchbox.errors import PACKAGE, refusal
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -48,6 +48,7 @@ INITIALISE_LAZY: Any = torch.nn.modules.lazy.LazyModuleMixin._infer_parameters
 NO_CHANGE = nullcontext()
 DYNAMO = "torch._dynamo"
 _COMPILE_THEMSELVES = ("torch._higher_order_ops", "torch.nn.attention")
+_RELAYS = (PACKAGE, torch.overrides.__file__, torch.utils._device.__file__)  # They pass an op on.
 _INTERCEPTED = ContextVar("matchbox.intercepted", default=False)
 
 
@@ -177,11 +178,11 @@ def mode_is_on(kind: type) -> bool:
 
 
 def variables_of(function: Any) -> Mapping[str, Any]:
-    """The local variables of a function that has called us. Empty if it has not."""
-    frame, code = inspect.currentframe(), inspect.unwrap(function).__code__
-    while frame is not None and frame.f_code is not code:
+    """The local variables of a function of PyTorch's, if it has called the running op itself."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(_RELAYS):
         frame = frame.f_back
-    return frame.f_locals if frame else {}
+    return frame.f_locals if frame.f_code is inspect.unwrap(function).__code__ else {}
 
 
 def is_detecting_causality() -> bool:
@@ -196,33 +197,38 @@ def is_counting_batches(tensor: Tensor) -> bool:
     return any(norm is not None and norm.num_batches_tracked is tensor for norm in running)
 
 
+def _frame_of(function: Any, until: str | None = None) -> types.FrameType | None:
+    """The innermost running call of a function, unless one that is named `until` lies between."""
+    frame, code = inspect.currentframe(), inspect.unwrap(function).__code__
+    while frame is not None and frame.f_code is not code:
+        frame = None if frame.f_code.co_name == until else frame.f_back
+    return frame
+
+
 def missed_encoder_shortcut() -> tuple[Tensor, bool] | None:
     """If a `TransformerEncoder` is running that would use nested tensors were it not for batches:
     its padding mask, and whether it would first check that padding comes last.
 
-    It decides in plain Python, so only its variables tell.
+    It decides in plain Python, so only its variables tell. It has `tensor_args` once all else
+    allows the shortcut.
     """
-    own = variables_of(torch.nn.TransformerEncoder.forward)
-    if "has_torch_function" not in own.get("why_not_sparsity_fast_path", ""):
+    frame = _frame_of(torch.nn.TransformerEncoder.forward)
+    own = frame.f_locals if frame else {}
+    tensors = own.get("tensor_args")
+    if tensors is None or own["convert_to_nested"]:
         return None
-    if torch.is_grad_enabled() and any(x.requires_grad for x in own["tensor_args"]):
+    if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
         return None
     return own["src_key_padding_mask"], getattr(own["self"], "mask_check", True)
 
 
 def is_in_checkpoint() -> bool:
-    return bool(variables_of(torch.utils.checkpoint.checkpoint))
+    return _frame_of(torch.utils.checkpoint.checkpoint) is not None
 
 
 def is_checkpointing() -> bool:
     """Whether a checkpoint has called the running code, with no call of a module in between."""
-    frame: Any = inspect.currentframe()
-    checkpoint = inspect.unwrap(torch.utils.checkpoint.checkpoint).__code__
-    while frame is not None and frame.f_code is not checkpoint:
-        if frame.f_code.co_name == MODULE_CALL:
-            return False
-        frame = frame.f_back
-    return frame is not None
+    return _frame_of(torch.utils.checkpoint.checkpoint, until=MODULE_CALL) is not None
 
 
 def is_saved(module: torch.nn.Module, name: Any) -> bool:

@@ -7,7 +7,7 @@ from matchbox.entry import calls
 from matchbox.flow import call
 from matchbox.merge import merge
 from matchbox.mutation.writes import refresh_view
-from matchbox.tracking.aliases import deep_copy
+from matchbox.tracking.twins import deep_copy
 
 upcalls.connect(
     dispatch=dispatch,

@@ -216,3 +216,9 @@ def test_the_oracle_notices(x, wrong, message):
 
 def test_maxsize_follows_data_when_there_is_no_leading_one(x):
     assert [x[0].maxsize(dim) for dim in range(3)] == [*x[0].data.shape] == [6, 6, 4]
+
+
+def test_data_is_a_copy_when_no_size_varies(x):
+    sums = x.sum(1)
+    sums.data.zero_()
+    assert sums.data.all()

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import matchbox
 from matchbox import BatchError, MaskedBatch
 from matchbox.testing import assert_matches_loop
-from matchbox.tracking import aliases
+from matchbox.tracking import twins
 from matchbox.values.layout import Layout
 
 
@@ -171,9 +171,9 @@ def test_truncated_backpropagation(x, function):
 def test_a_long_loop_keeps_no_more_than_a_short_one(x):
     def census(result):
         gc.collect()
-        kinds = (MaskedBatch, Layout, aliases.Family)
+        kinds = (MaskedBatch, Layout, twins.Family)
         live = [item for item in gc.get_objects() if type(item) in kinds]
-        return len(live) + sum(len(item.members) for item in live if type(item) is aliases.Family)
+        return len(live) + sum(len(item.members) for item in live if type(item) is twins.Family)
 
     @matchbox.batch
     def function(x, steps):

@@ -20,7 +20,7 @@ from matchbox.mutation.writes import targets, write
 from matchbox.rules.table import op_name
 from matchbox.state.lanes import Lanes, running
 from matchbox.state.raising import abandon_one, go_on, in_parts
-from matchbox.tracking import aliases, strides
+from matchbox.tracking import aliases, strides, twins
 from matchbox.values.base import PerExample, leaves, pick, rebuild, substitute, unpack
 from matchbox.values.grouped import Grouped
 from matchbox.values.lists import UnevenList
@@ -75,7 +75,7 @@ def per_example(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes, rea
         _link(merged, lanes, results, columns, func, args, kwargs)
         if func is Tensor.numpy and id(args[0]) in batches:
             for array, lane in zip(results, lanes.singles(), strict=True):
-                aliases.link_array(array, args[0], lane.bits)
+                twins.link_array(array, args[0], lane.bits)
     return merged
 
 

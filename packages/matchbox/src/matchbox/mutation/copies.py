@@ -18,11 +18,12 @@ from matchbox.rules.table import RULES, VIEWS, WIDE, named, op_name, rule
 from matchbox.state.lanes import Lanes
 from matchbox.state.raising import go_on, is_handled, raise_in
 from matchbox.tracking import aliases, strides
-from matchbox.values.base import lanes_for
+from matchbox.values.base import is_constant, lanes_for
+from matchbox.values.lists import UnevenList
 from matchbox.values.number import number
 
 _MAY_RETURN = {Tensor.contiguous, Tensor.to, *named("flatten")}
-NEVER_COPY = {Tensor.view, Tensor.view_as}
+_NEVER_COPY = {Tensor.view, Tensor.view_as}
 # The results of these are contiguous whatever the arguments. Those of the next may never be.
 CONTIGUOUS = set(
     named(
@@ -76,7 +77,7 @@ def in_format(result: Any, source: Any, lanes: Lanes, memory_format: Any) -> Any
         if result is source:
             result = result._narrow(lanes)
             result = like(result, result._rows)
-            link(result, Tensor.to, (source,), options)
+            _link(result, Tensor.to, (source,), options)
             return result
         result._recipe, result._permuted = None, False
         if memory_format is not torch.contiguous_format:
@@ -84,7 +85,27 @@ def in_format(result: Any, source: Any, lanes: Lanes, memory_format: Any) -> Any
     return result
 
 
-def link(view: MaskedBatch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def link_views(result: Any, func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes) -> None:
+    """Record that a rule's results are views of its first argument."""
+    if kwargs or not is_constant(args[1:]):
+        args, kwargs = (args[0], *aliases.frozen(args[1:])), aliases.frozen(kwargs)
+    if isinstance(result, MaskedBatch):
+        _link(result, func, args, kwargs)
+        if result._layout.lanes.count > lanes.count:
+            vars(result)["_made_for"] = lanes  # It holds the others too, to save a gather.
+        if func in _NEVER_COPY:
+            _check_view(result, lanes)
+        return
+    items = [value for _, value in result._entries] if isinstance(result, UnevenList) else result
+    for index, item in enumerate(items):
+        if func.__name__ == "unbind":  # Replaying one step must not make them all.
+            dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
+            aliases.link_view(item, torch.select, (args[0], dim, index), {})
+        else:
+            aliases.link_view(item, func, args, kwargs, index)
+
+
+def _link(view: MaskedBatch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """`aliases.link_view` for a rule's result, which may have its input's rows."""
     rows = view._rows
     # A backward pass adds to a gradient's rows in place, which a copy must not see.
@@ -98,7 +119,7 @@ def link(view: MaskedBatch, func: Any, args: tuple[Any, ...], kwargs: dict[str, 
     aliases.link_view(view, func, args, kwargs)
 
 
-def check_view(view: MaskedBatch, lanes: Lanes) -> None:
+def _check_view(view: MaskedBatch, lanes: Lanes) -> None:
     """Raise for the examples whose strides do not allow `view`.
 
     Asking is slow, so it is done only where a handler could take the error. Elsewhere the loop has

@@ -9,15 +9,15 @@ from matchbox import private
 from matchbox.errors import refusal
 from matchbox.masked import MaskedBatch
 from matchbox.masked.packing import shared
-from matchbox.mutation import noise
-from matchbox.outside import journal
-from matchbox.rules.table import op_name
-from matchbox.state.lanes import ACTIVE, Lanes
-from matchbox.tracking import aliases, identity, ownership, strides
-from matchbox.tracking.provenance import comes_from, is_from_sizes
+from matchbox.outside import assignments, journal
+from matchbox.rules.table import named, op_name
+from matchbox.state.lanes import ACTIVE, Lanes, diverged
+from matchbox.tracking import aliases, identity, ownership, strides, twins
+from matchbox.tracking.provenance import comes_from, is_drawn, is_from_sizes
 from matchbox.values.base import lanes_for
 
 SETTINGS = {"__set__", "requires_grad_", "register_hook", "zero_"}
+_RANDOM_FILLS = set(named("normal_ uniform_ bernoulli_ exponential_ random_"))
 
 
 def make_batch(tensor: Tensor, name: str = "An in-place op") -> MaskedBatch:
@@ -25,7 +25,7 @@ def make_batch(tensor: Tensor, name: str = "An in-place op") -> MaskedBatch:
     if isinstance(tensor, MaskedBatch):
         return tensor
     scope = ownership.current()
-    with private.unobserved(), aliases.released(tensor):
+    with private.unobserved(), twins.released(tensor):
         if scope and scope.made(tensor) and not _has_copies(tensor) and _swap(tensor, scope):
             return tensor  # type: ignore[return-value]
         raise refusal(
@@ -36,18 +36,49 @@ def make_batch(tensor: Tensor, name: str = "An in-place op") -> MaskedBatch:
 
 
 def prepare_write(tensor: Tensor, func: Any, args: tuple[Any, ...]) -> None:
-    """`make_batch` for the target of an op. A table that is filled by size is lent for the call."""
+    """`make_batch` for the target of an op.
+
+    A buffer from outside the call cannot become a batch for good. If the op fills it with a table
+    or with fresh noise, it is lent: it is a batch until the call ends.
+    """
     scope, record = ownership.current(), journal.current()
     with private.unobserved():
-        fills = func is Tensor.copy_ and type(tensor) is Tensor and is_from_sizes(args[1:])
-        fills = fills and not tensor.requires_grad and not comes_from(args[1:], tensor)
-        outside = scope and not scope.made(tensor)
-        if fills and outside and record and private.are_sole_owners([tensor]):
-            kept = shared(tensor.clone(), lanes_for(args).everyone())
-            private.swap(tensor, kept)
-            record.undo.append(lambda: private.swap(tensor, kept))
-    noise.lend(tensor, func, args)
+        outside = scope and type(tensor) is Tensor and not scope.made(tensor)
+        if scope and record and outside and not tensor.requires_grad:
+            is_table = _fills_with_table(tensor, func, args)
+            lends = is_table or _fills_with_noise(tensor, func, args, scope, record)
+            if lends and private.are_sole_owners([tensor]):
+                kept = shared(tensor.clone(), lanes_for(args).everyone())
+                private.swap(tensor, kept)
+                record.undo.append(lambda: _give_back(tensor, kept, keep_last=not is_table))
     make_batch(tensor, op_name(func))
+
+
+def _fills_with_table(tensor: Tensor, func: Any, args: tuple[Any, ...]) -> bool:
+    return func is Tensor.copy_ and is_from_sizes(args[1:]) and not comes_from(args[1:], tensor)
+
+
+def _fills_with_noise(
+    tensor: Tensor, func: Any, args: Any, scope: ownership.Scope, record: journal.Journal
+) -> bool:
+    """Whether all examples draw into a module's buffer before they use it, as in a noisy layer."""
+    if not ACTIVE.get() or scope.receiver or diverged():
+        return False
+    copies = func is Tensor.copy_ and args[1:] and is_drawn(args[1])
+    if func not in _RANDOM_FILLS and not (copies and not comes_from(args[1], tensor)):
+        return False
+    # Noise that was used first is the one that the example before has left.
+    place = assignments.place_of(tensor)
+    return place in record.reads and place not in record.reread
+
+
+def _give_back(tensor: Any, kept: Tensor, keep_last: bool) -> None:
+    """End a loan. After a loop, a noise buffer would hold the last example's numbers."""
+    with private.unobserved():
+        last = tensor._unpack()[-1].detach() if keep_last else None
+        private.swap(tensor, kept)
+        if last is not None:
+            tensor.copy_(last)
 
 
 def gradient(tensor: Tensor) -> Tensor | None:
@@ -120,7 +151,7 @@ def _has_copies(tensor: Tensor) -> bool:
 def can_write(tensors: list[Tensor], name: str, scope: ownership.Scope, lanes: Lanes) -> bool:
     """Whether shared values can go into plain tensors as they are, with none becoming a batch."""
     identity.forget_tuples()
-    if any(aliases.has_only_twins(x) and _has_copies(x) for x in tensors):
+    if any(twins.has_only_twins(x) and _has_copies(x) for x in tensors):
         return False
     for x in tensors:
         if _has_copies(x):

@@ -16,7 +16,7 @@ from matchbox.masked import MaskedBatch, unused, wrap
 from matchbox.masked.axes import store_as
 from matchbox.masked.packing import like, shared
 from matchbox.merge import merge_tensors
-from matchbox.mutation import copies
+from matchbox.mutation import copies, plain
 from matchbox.mutation.copies import aliasing_lanes
 from matchbox.rules.index import stepping, windows
 from matchbox.rules.index.indexing import LOCATORS, as_source, locate
@@ -24,7 +24,7 @@ from matchbox.rules.index.keys import is_basic
 from matchbox.rules.index.selections import Selection, at_positions
 from matchbox.rules.table import DECLINING, RULES, op_name
 from matchbox.state.lanes import Lanes, running
-from matchbox.tracking import aliases, ownership, provenance
+from matchbox.tracking import aliases, ownership, provenance, twins
 from matchbox.values.base import leaves, narrow
 from matchbox.values.layout import same_size
 
@@ -99,6 +99,26 @@ def write(x: MaskedBatch, new: MaskedBatch, selection: Selection | None = None) 
         refresh_views(batch, lanes, done)
 
 
+def write_with_twins(x: MaskedBatch, new: MaskedBatch) -> None:
+    """`write`, for the twins of `x` too. It refuses if one only overlaps with `x`."""
+    root, lanes = aliases.root_of(x), new._lanes
+    found = twins.identical_twins(root, lanes.bits)
+    if not found or not isinstance(root, MaskedBatch):
+        write(x, new)
+        return
+    batches = [(plain.make_batch(twin), lanes.some(bits)) for twin, bits in found]
+    links = [(batch, batch._twins) for batch in (root, *(twin for twin, _ in batches))]
+    try:
+        for batch, _ in links:
+            batch._twins = None
+        write(x, new)
+        for twin, part in batches:
+            write(twin, root._narrow(part))
+    finally:
+        for batch, own in links:
+            batch._twins = own
+
+
 def overwrite(x: MaskedBatch, key: Any, value: Any, lanes: Lanes) -> bool:
     """Do `x[key] = value` for `lanes` at the cost of the value, unless that is unusual."""
     if not is_basic(key) or _has_twins(aliases.root_of(x), lanes.bits):
@@ -158,7 +178,7 @@ def _check_views(x: MaskedBatch, lanes: Lanes) -> None:
 
 
 def _has_twins(x: Tensor, bits: int) -> bool:
-    return next(aliases.live_twins(x, bits), None) is not None
+    return next(twins.live_twins(x, bits), None) is not None
 
 
 def _check_twins(x: Tensor, lanes: Lanes) -> None:

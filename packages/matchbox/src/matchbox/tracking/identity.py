@@ -13,7 +13,7 @@ from torch import Tensor
 
 from matchbox.masked import MaskedBatch
 from matchbox.state.lanes import Lanes
-from matchbox.tracking import aliases, ownership
+from matchbox.tracking import aliases, ownership, twins
 from matchbox.values.grouped import Parts
 from matchbox.values.number import Number
 
@@ -53,17 +53,17 @@ def copies(x: Any) -> Iterator[tuple[Any, int]]:
     scope = ownership.current()
     if isinstance(x, tuple) and scope is not None and id(x) in scope.tuples:
         forget_tuples()
-        for family in scope.tuples[id(x)][1]:
+        for joined in scope.tuples[id(x)][1]:
             yield from (
-                (scope.tuples[key][0], bits & family[id(x)]) for key, bits in family.items()
+                (scope.tuples[key][0], bits & joined[id(x)]) for key, bits in joined.items()
             )
     elif isinstance(x, Tensor) and not isinstance(x, Number):
         root = aliases.root_of(x)
-        for twins, bits, role in aliases.families_of(root):
+        for family, bits, role in twins.families_of(root):
             role = role if x is root else weakref.ref(x)
             if isinstance(role, weakref.ref) and (view := role()) is not None:
                 yield view, bits
-            for ref, theirs, other in twins.members:
+            for ref, theirs, other in family.members:
                 if other is role and theirs & bits and (twin := ref()) is not None:
                     yield twin, theirs & bits
 

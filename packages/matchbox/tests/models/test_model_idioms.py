@@ -158,55 +158,6 @@ def gradient_of_a_plain_leaf(x):
     return delta.grad
 
 
-def write_under_an_array(x):
-    part = x.numpy()[0]
-    x += 1
-    return part
-
-
-def write_to_a_twin_made_while_others_wait(x):
-    a = x.sum(1)
-    b = a[:] if x.size(1) > 2 else a * 2
-    if x.size(1) == 6:
-        b = b * 3
-    else:
-        b += 1
-    return a
-
-
-def assign_data(x):
-    x.data = x * 2
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        gradient_of_a_plain_leaf,
-        write_under_an_array,
-        write_to_a_twin_made_while_others_wait,
-        assign_data,
-    ],
-)
-def test_refused(x, function):
-    with pytest.raises(BatchError, match=r"test_everyday.py:\d+"):
-        matchbox.batch(function)(x)
-
-
-def test_an_array_that_is_gone_stops_no_write(x):
-    def function(x):
-        x = x.detach().clone()
-        total = float(x.numpy().sum())
-        return x.add_(total)
-
-    assert_matches_loop(matchbox.batch(function), x)
-
-
-def test_an_array_from_a_batch_cannot_take_a_write_that_the_batch_would_miss(make):
-    with pytest.raises(ValueError, match="read-only"):
-        make((2,), 4).numpy()[:] = 3
-
-
-def test_data_is_a_copy_when_no_size_varies(x):
-    sums = x.sum(1)
-    sums.data.zero_()
-    assert sums.data.all()
+def test_a_plain_leaf_cannot_take_each_examples_gradient(x):
+    with pytest.raises(BatchError, match=r"test_model_idioms.py:\d+"):
+        matchbox.batch(gradient_of_a_plain_leaf)(x)

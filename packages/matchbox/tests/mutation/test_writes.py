@@ -1,7 +1,4 @@
-"""Things that would be silently wrong if nothing guarded them."""
-
-import contextlib
-import random
+"""A write reaches every alias that it would in the loop, or is refused."""
 
 import pytest
 import torch
@@ -10,46 +7,6 @@ import torch.nn.functional as F
 import matchbox
 from matchbox import BatchError
 from matchbox.testing import assert_matches_loop
-
-
-class ReverseGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return -gradient * gradient.size(1)
-
-
-@pytest.mark.parametrize("decorate", [matchbox.batch, lambda function: function])
-def test_custom_function_keeps_its_gradient(x, decorate):
-    assert_matches_loop(decorate(lambda x: ReverseGradient.apply(x * 2).tanh()), x)
-
-
-DRAWS = [
-    lambda x: torch.randn(1, 8),
-    lambda x: torch.rand(8) + x.sum() * 0,
-    lambda x: torch.randint(10**6, (3,)),
-    lambda x: torch.randperm(40),
-    lambda x: torch.empty(8).normal_(),
-    lambda x: torch.nn.init.uniform_(torch.empty(8)),
-    lambda x: torch.randn_like(torch.ones(8)),
-    lambda x: F.dropout(torch.ones(64)),
-    lambda x: F.dropout(x.new_ones(64)),
-    lambda x: torch.multinomial(torch.ones(1000), 4),
-    lambda x: torch.distributions.Normal(torch.zeros(3), 1.0).sample(),
-    lambda x: torch.distributions.Normal(x.new_zeros(3), 1.0).rsample(),
-    lambda x: torch.tensor(random.random()),
-]
-
-
-@pytest.mark.parametrize("draw", DRAWS)
-def test_each_example_draws_for_itself(x, draw):
-    drawn = matchbox.batch(draw)(x).examples()
-    assert len({tuple(example.flatten().tolist()) for example in drawn}) == x.batch_size
-    assert drawn[0].shape == draw(x.examples()[0]).shape
-
 
 ALIASING = []
 
@@ -209,6 +166,26 @@ def under_a_per_example_view(x):
     return view
 
 
+def write_under_an_array(x):
+    part = x.numpy()[0]
+    x += 1
+    return part
+
+
+def write_to_a_twin_made_while_others_wait(x):
+    a = x.sum(1)
+    b = a[:] if x.size(1) > 2 else a * 2
+    if x.size(1) == 6:
+        b = b * 3
+    else:
+        b += 1
+    return a
+
+
+def assign_data(x):
+    x.data = x * 2
+
+
 def into_a_tensor_that_is_a_view_for_some(x):
     y = x[:, 1:] if x.size(1) > 2 else x * 2
     y += 1
@@ -223,10 +200,13 @@ def into_a_tensor_that_is_a_view_for_some(x):
         into_a_plain_tensor_that_has_an_unknown_view,
         under_a_per_example_view,
         into_a_tensor_that_is_a_view_for_some,
+        write_under_an_array,
+        write_to_a_twin_made_while_others_wait,
+        assign_data,
     ],
 )
 def test_writes_that_cannot_be_exact_are_refused(x, function):
-    with pytest.raises(BatchError, match=r"test_traps.py:\d+"):
+    with pytest.raises(BatchError, match=r"test_writes.py:\d+"):
         matchbox.batch(function)(x)
     assert not BUFFER.any()
 
@@ -236,49 +216,15 @@ def test_a_write_into_a_plain_tensor_is_refused_without_the_decorator(x):
         torch.zeros(1, 4)[:] = x[:, 0]
 
 
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda x: torch.arange(9.0)[: x.size(1)],
-        lambda x: torch.ones(x.size(1), x.size(1)),
-        lambda x: torch.ones(2, x.size(1)),
-        lambda x: torch.tensor(x.size(1)),
-        lambda x: torch.tensor([x.sum(), x.mean()]),
-        lambda x: torch.ones(1).expand(x.size(1)),
-        lambda x: torch.Size([1, x.size(1)]),
-        lambda x: list(range(x.size(1))),
-        lambda x: [1, 2, 3, 4, 5, 6, 7][x.size(1)],
-        lambda x: f"{x.size(1)}",
-        lambda x: 1 if x.size(1) > 2 else 0,
-        lambda x: float(x.sum()),
-        lambda x: x.size(1) / 2 * x.long(),
-        lambda x: sum(1 for _ in x.unbind(1)),
-        lambda x: torch.nn.Parameter(x.detach()).sum(),
-    ],
-)
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_without_the_decorator_a_placeholder_is_never_read(x, use):
-    """Raising is fine, and so is the loop's answer. Any other answer is an AssertionError."""
-    with contextlib.suppress(RuntimeError, TypeError):
-        assert_matches_loop(use, x)
+def test_an_array_that_is_gone_stops_no_write(x):
+    def function(x):
+        x = x.detach().clone()
+        total = float(x.numpy().sum())
+        return x.add_(total)
+
+    assert_matches_loop(matchbox.batch(function), x)
 
 
-def test_an_undecorated_loop_does_not_drop_examples(x):
-    with pytest.raises(BatchError, match=r"@matchbox\.batch"):
-        for _ in x.unbind(1):
-            pass
-
-
-def test_lanes_are_never_intersected(x):
-    escaped = []
-    layer = torch.nn.Identity()
-    layer.register_forward_hook(lambda _, args, out: escaped.append(out))
-    matchbox.batch(lambda x: layer(x + 1) if x.size(1) > 2 else x)(x)
-    for use in (lambda y: y + x, lambda y: y.examples(), lambda y: y.batch_sum(), lambda y: y.data):
-        with pytest.raises(BatchError, match="missing for example 1"):
-            use(escaped[0])
-
-
-def test_batches_of_different_sizes_do_not_mix(make):
-    with pytest.raises(BatchError, match="2 examples meets a batch of 3"):
-        make((1, 1, 1), 2) + make((1, 1), 2)
+def test_an_array_from_a_batch_cannot_take_a_write_that_the_batch_would_miss(make):
+    with pytest.raises(ValueError, match="read-only"):
+        make((2,), 4).numpy()[:] = 3
