@@ -5,9 +5,7 @@ import functools
 from bagfile import as_path
 from bagfile.storage import AnyPath, local_path, storage_of
 from granular import codecs
-from granular.dataset import DatasetWriter
-from granular.datasets import DatasetAudit, Decoders, Report
-from granular.sharded import ShardedDatasetWriter
+from granular.datasets import DatasetAudit, DatasetWriter, Decoders, Report, ShardedDatasetWriter
 from granular.tools.plain_values import Progress
 
 

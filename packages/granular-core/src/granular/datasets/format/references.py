@@ -1,13 +1,15 @@
 """The records of `refs.bag`, which say where a datapoint's values are in the other bags."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import msgpack
 import numpy as np
 
 from bagfile import CorruptBagError, Ints, Records
+from granular.codecs import TypeName
+from granular.datasets.format.spec import Spec
 
 REFS = "refs"
 
@@ -20,8 +22,10 @@ class Refs:
     We write every number in 32 bits. That is still msgpack, and NumPy can read a batch of it.
     """
 
-    def __init__(self, sequences: Sequence[bool]) -> None:
-        self._sequences = sequences
+    def __init__(self, spec: Spec) -> None:
+        self.sequences = sequences = [TypeName(name).is_sequence for name in spec.values()]
+        self._positions = {key: position for position, key in enumerate(spec)}
+        # The fixed bytes of msgpack that come before each number.
         markers = [msgpack.Packer().pack_array_header(len(sequences))]
         # Where each key's first number is, among the numbers of a record.
         self._places = []
@@ -46,22 +50,23 @@ class Refs:
         try:
             return self._struct.pack(*fields)
         except struct.error:  # A number needs more than 32 bits.
-            keys = zip(self._places, self._sequences, strict=True)
+            keys = zip(self._places, self.sequences, strict=True)
             return bytes(msgpack.packb([numbers[i : i + 2] if s else numbers[i] for i, s in keys]))
 
     def parse(self, record: bytes | memoryview) -> list[tuple[int, int]]:
         """Return each key's first record and number of records."""
         try:
-            items = zip(msgpack.unpackb(record), self._sequences, strict=True)
+            items = zip(msgpack.unpackb(record), self.sequences, strict=True)
             spans = [(item or (0, 0)) if sequence else (item, 1) for item, sequence in items]
             if all(type(a) is type(b) is int and not (a | b) >> 60 for a, b in spans):
                 return spans
         except (ValueError, TypeError, msgpack.UnpackException):
             pass
-        raise CorruptBagError(f"it does not refer to the {len(self._sequences)} keys of the spec")
+        raise CorruptBagError(f"it does not refer to the {len(self.sequences)} keys of the spec")
 
-    def parse_many(self, records: Records, keys: Sequence[int]) -> list[tuple[Ints, Ints]]:
-        """Return the first records and the numbers of records of some keys, by position."""
+    def parse_many(self, records: Records, keys: Iterable[str]) -> list[tuple[Ints, Ints]]:
+        """Return the first records and the numbers of records of some keys."""
+        positions = [self._positions[key] for key in keys]
         if records.width() == self.width:
             rows = records.head(self.width)
             if (rows[:, self._marker_at] == self._marker_bytes).all():
@@ -71,8 +76,8 @@ class Refs:
                     at = self._offsets[place]
                     return rows[:, at : at + 4].view(">u4")[:, 0].astype(np.int64)
 
-                places = [(self._places[key], self._sequences[key]) for key in keys]
+                places = [(self._places[at], self.sequences[at]) for at in positions]
                 return [(number(at), number(at + 1) if many else ones) for at, many in places]
         spans = np.array([self.parse(record) for record in records], np.int64)
-        spans = spans.reshape(len(records), len(self._sequences), 2)
-        return [(spans[:, key, 0], spans[:, key, 1]) for key in keys]
+        spans = spans.reshape(len(records), len(self.sequences), 2)
+        return [(spans[:, at, 0], spans[:, at, 1]) for at in positions]

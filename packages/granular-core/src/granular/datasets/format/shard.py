@@ -11,7 +11,7 @@ from bagfile.lowlevel import FOLDER_LOCK, Bag, BagFiles, open_bags
 from bagfile.storage import AnyPath, is_file, storage_of
 from granular.codecs import TypeName
 from granular.datasets.format.references import REFS, Refs
-from granular.datasets.format.spec import Spec, is_sequence
+from granular.datasets.format.spec import Spec
 
 _SHARD_NAME = re.compile(r"[0-9]{6}|[1-9][0-9]{6,}")
 
@@ -28,7 +28,7 @@ def shard_folder(directory: AnyPath, number: int) -> AnyPath:
 
 def has_refs(folder: AnyPath, spec: Spec) -> bool:
     """Tell whether an existing folder has the `refs` layout, and not `columns`."""
-    if any(map(is_sequence, spec.values())):
+    if any(TypeName(type_name).is_sequence for type_name in spec.values()):
         return True
     try:
         return REFS not in spec and is_file(folder / f"{REFS}.bag")
@@ -111,7 +111,7 @@ class Shard:
 
     def referable(self) -> int:
         """Count the datapoints before the first that refers to records which are not there."""
-        refs = Refs([TypeName(type_name).is_sequence for type_name in self.spec.values()])
+        refs = Refs(self.spec)
         records = open_bags([self.bags[REFS]], cache_index=False, cache_data=False)
 
         def dangles(row: int) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from bagfile import CorruptBagError
 from bagfile.storage import AnyPath, read_file, write_file
+from granular.codecs import TypeName
 
 Spec = dict[str, str]
 
@@ -18,23 +19,6 @@ MAX_KEY_BYTES = 200
 # what some system cannot store, so that a dataset can be copied anywhere.
 _ESCAPES = re.compile(r"[/\\:\0]" if os.name == "nt" else r"[/\0]")
 _UNPORTABLE = re.compile(r'[/\\<>:"|?*\x00-\x1f\ud800-\udfff]|^\.|^$')
-
-
-def is_sequence(type_name: str) -> bool:
-    """Tell whether a type holds a sequence of values."""
-    return type_name.endswith("[]")
-
-
-def item_type(type_name: str) -> str:
-    """Return the type of one record. Granular reads `x[][]` as `x[]`."""
-    while is_sequence(type_name):
-        type_name = type_name[:-2]
-    return type_name
-
-
-def base_type(type_name: str) -> str:
-    """Return a type without its suffixes, or the arguments that early releases gave it."""
-    return re.sub(r"\(.*", "", re.sub(r"(\[\]|\?|\+zstd)+$", "", type_name))
 
 
 def check_keys(keys: Iterable[str], spec: Spec) -> list[str]:
@@ -52,7 +36,7 @@ def check_spec(spec: Mapping[str, str]) -> Spec:
         raise TypeError(f"A spec maps one or more keys to types, as {{'x': 'int'}}; got {spec!r}.")
     folded: dict[str, str] = {}
     for key, type_name in spec.items():
-        if not isinstance(key, str) or not isinstance(type_name, str) or not item_type(type_name):
+        if not isinstance(key, str) or not isinstance(type_name, str) or not TypeName(type_name).item:
             raise TypeError(f"A spec maps strings to type names, not {key!r} to {type_name!r}.")
         if _UNPORTABLE.search(key) or len(key.encode()) > MAX_KEY_BYTES:
             raise ValueError(

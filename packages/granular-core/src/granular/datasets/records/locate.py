@@ -31,10 +31,6 @@ class References(Protocol):
     def read(self, shard: int, row: int, /) -> bytes: ...
 
 
-def _format_of(spec: Spec) -> Refs:
-    return Refs([TypeName(type_name).is_sequence for type_name in spec.values()])
-
-
 class Locator:
     """Locates the datapoints of some shards, laid end to end. It holds no open file."""
 
@@ -47,9 +43,8 @@ class Locator:
         even = len(set(lengths[:-1])) == 1 and lengths[-1] <= lengths[0]
         self._shard_length = lengths[0] if even else 0  # If so, a division finds the shard.
         if self.has_refs:
-            self._refs = _format_of(self.spec)
-            self._positions = {key: position for position, key in enumerate(self.spec)}
-            self._sequences = {key for key, name in self.spec.items() if TypeName(name).is_sequence}
+            self._refs = Refs(self.spec)
+            self._sequences = set(itertools.compress(self.spec, self._refs.sequences))
             self._records = {
                 key: np.array([shard.bags[key].records for shard in shards]) for key in self.spec
             }
@@ -91,8 +86,7 @@ class Locator:
             rows = indices - self._first_array[shards]
         spans: dict[str, tuple[Ints, Ints | None]] = dict.fromkeys(keys, (rows, None))
         if references is not None:
-            positions = [self._positions[key] for key in keys]
-            found = self._refs.parse_many(references.take(shards, rows), positions)
+            found = self._refs.parse_many(references.take(shards, rows), keys)
             for key, (firsts, counts) in zip(keys, found, strict=True):
                 if (firsts + counts > self._records[key][shards]).any():
                     raise CorruptBagError(
@@ -111,18 +105,17 @@ class Locator:
 
 
 def resolve_pieces(
-    pieces: Iterable[Piece], spec: Spec, keys: Iterable[str], file: str
+    pieces: Iterable[Piece], spec: Spec, keys: Collection[str], file: str
 ) -> Iterator[tuple[int, int, Ints | Fault]]:
     """Turn a scan of `refs.bag` into ranges of rows, each with its fault or else its spans.
 
     The spans are an array of shape `(keys, 2, rows)`.
     """
-    refs, order = _format_of(spec), {key: position for position, key in enumerate(spec)}
-    positions = [order[key] for key in keys]
+    refs = Refs(spec)
 
     def resolve(first: int, records: Records) -> Iterator[tuple[int, int, Ints | Fault]]:
         try:
-            yield first, first + len(records), np.array(refs.parse_many(records, positions))
+            yield first, first + len(records), np.array(refs.parse_many(records, keys))
         except CorruptBagError as error:
             if len(records) == 1:
                 yield first, first + 1, Fault(file, f"Record {first} of {file}: {error}.")

@@ -92,8 +92,8 @@ class _ReferencingWriter(ShardWriter):
 
     def __init__(self, folder: AnyPath, spec: Spec, **options: Any) -> None:
         super().__init__(folder, spec, refs=True, **options)
-        self._sequences = [TypeName(type_name).is_sequence for type_name in spec.values()]
-        self._references = Refs(self._sequences)
+        self._references = Refs(spec)
+        self._sequences = self._references.sequences
         self.reference_bytes = self._references.width + 8
         # Where in each bag the next even and the next odd datapoint starts. Each datapoint sets
         # the one for its successor, so nothing needs to be undone if it fails to be added.
