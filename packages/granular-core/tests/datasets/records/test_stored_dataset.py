@@ -1,5 +1,7 @@
 """What a tool sees of a dataset: its records in parts or in order, and their sizes."""
 
+import os
+
 import msgpack
 import numpy as np
 import pytest
@@ -101,3 +103,14 @@ def test_an_unfinished_dataset_says_why(tmp_path):
     with pytest.raises(UnfinishedError):
         StoredDataset.open(tmp_path)
     assert StoredDataset.open(tmp_path, strict=False).length == 1
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts open files as Linux does")
+def test_a_wide_table_keeps_few_files_open(tmp_path, write):
+    datapoint = {f"key{n}": [n] for n in range(80)}
+    write(tmp_path, dict.fromkeys(datapoint, "int[]"), [datapoint])
+    before = len(os.listdir("/proc/self/fd"))
+    with StoredDataset.open(tmp_path) as stored:
+        assert {key: decoded(stored.find(0, key)) for key in datapoint} == datapoint
+        assert len(os.listdir("/proc/self/fd")) < before + 60
+    assert len(os.listdir("/proc/self/fd")) <= before

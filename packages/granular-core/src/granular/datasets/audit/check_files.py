@@ -6,6 +6,7 @@ import unicodedata
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from bagfile import CorruptBagError, StoreError
 from bagfile.lowlevel import FOLDER_LOCK, Audit, Fault, audit
@@ -25,16 +26,21 @@ from granular.datasets.format.shard_folders import (
 )
 from granular.datasets.format.spec import SPEC_FILE, Spec, read_spec, require_same_spec
 
-# A spec's items, and whether there are references.
-_Form = tuple[tuple[tuple[str, str], ...], bool]
+
+class _Form(NamedTuple):
+    """What all shards must share: the spec's items, and whether there are references."""
+
+    items: tuple[tuple[str, str], ...]
+    refs: bool
 
 
 @dataclass
-class Folder:
+class AuditedFolder:
     """A shard, or the one folder of a plain dataset.
 
     Attributes:
-        alone: Its number in the dataset around it, if it is checked alone.
+        number: The shard's number as the report gives it: None if no other shard is checked.
+        listed_as: Its number in the manifest.
         listed: The shard as the manifest has it.
         lost: Why none of its datapoints can be read.
         faults: What is wrong besides its records, by key.
@@ -43,7 +49,7 @@ class Folder:
 
     number: int | None
     path: AnyPath
-    alone: int = 0
+    listed_as: int
     listed: Shard | None = None
     spec: Spec = field(default_factory=dict)
     refs: bool = False
@@ -58,16 +64,18 @@ class Folder:
         self.faults.append((None, Fault(str(file), reason)))
 
 
-def check_files(directory: AnyPath, report: Report) -> list[Folder]:
+def check_files(directory: AnyPath, report: Report) -> list[AuditedFolder]:
     """Return a dataset's folders in order, and report on its manifest and its checksums."""
     require_folder(directory)
     plain, manifest = is_file(directory / SPEC_FILE), None
-    root, alone = root_of(directory) if plain else (DatasetRoot(directory, True), 0)
+    root, number = root_of(directory) if plain else (DatasetRoot(directory, True), 0)
     try:
         manifest = read_manifest(root)
         report.unfinished = why_unfinished(root, manifest, alive=False)
     except CorruptBagError as error:
-        report.add(Damage(range(0), None, None if plain else 0, _named(error, root), str(error)))
+        report.add(
+            Damage(range(0), None, None if plain else 0, _file_named_in(error, root), str(error))
+        )
     report.attrs = manifest.attrs if manifest else {}
     folders = [] if plain else _shards(root, manifest)
     if not folders and not plain and not _bag_names(directory):
@@ -75,17 +83,17 @@ def check_files(directory: AnyPath, report: Report) -> list[Folder]:
             f"{directory} is not a dataset: it has no {SPEC_FILE}, and no shard folders such as "
             "000000. Check the path, or make a dataset with 'granular import'."
         )
-    folders = folders or [Folder(None, directory, alone)]
+    folders = folders or [AuditedFolder(None, directory, number)]
     for folder in folders:
-        if manifest and (folder.number or folder.alone) in manifest.entries:
-            folder.listed = manifest.shard(folder.number or folder.alone)
+        if manifest and folder.listed_as in manifest.entries:
+            folder.listed = manifest.shard(folder.listed_as)
             folder.length = folder.listed.length
     _each(lambda folder: _read_spec(folder, manifest), folders)
     common = _form(manifest.spec, manifest.refs) if manifest else _common_form(folders)
-    report.spec = dict(common[0])
+    report.spec = dict(common.items)
     _each(lambda folder: _measure(folder, common), folders)
     if not report.damage:
-        _each(lambda folder: _hold_against(folder, root, manifest), folders)
+        _each(lambda folder: _compare_with_manifest(folder, root, manifest), folders)
     if not manifest and not report.damage and not any(folder.faults for folder in folders):
         report.notes.append(
             "There is no manifest, so a lost shard or a column of another version would not show. "
@@ -95,7 +103,7 @@ def check_files(directory: AnyPath, report: Report) -> list[Folder]:
     return folders
 
 
-def _each(work: Callable[[Folder], None], folders: list[Folder]) -> None:
+def _each(work: Callable[[AuditedFolder], None], folders: list[AuditedFolder]) -> None:
     there = [folder for folder in folders if not folder.lost]
     storage_of(folders[0].path).map(work, there)
 
@@ -105,14 +113,14 @@ def _bag_names(folder: AnyPath) -> list[str]:
     return [name[:-4] for name in names if name.endswith(".bag") and not name.startswith(".")]
 
 
-def _named(error: Exception, root: DatasetRoot, number: int = 0) -> str:
+def _file_named_in(error: Exception, root: DatasetRoot, number: int = 0) -> str:
     """Return the file of a folder that an error names first, or else the folder."""
     folder = str(root.folder(number))
     found = re.search(re.escape(folder) + r"[/\\].*?\.(json|sum|bag(?!\.sum)|idx)", str(error))
     return found[0] if found else folder
 
 
-def _shards(root: DatasetRoot, manifest: Manifest | None) -> list[Folder]:
+def _shards(root: DatasetRoot, manifest: Manifest | None) -> list[AuditedFolder]:
     directory = root.directory
     if storage_of(directory).can_list:
         present = shard_numbers(directory)
@@ -121,18 +129,18 @@ def _shards(root: DatasetRoot, manifest: Manifest | None) -> list[Folder]:
             f"{directory} has no {SPEC_FILE} and no sound list of shards, and plain HTTP has no "
             "listings. Check the URL, or run 'granular index' where the files are."
         )
-    folders = {number: Folder(number, root.folder(number)) for number in present}
+    folders = {number: AuditedFolder(number, root.folder(number), number) for number in present}
     listed, lost = manifest.entries if manifest else {}, missing_shards(present, manifest)
     for number in {*lost, *listed}.difference(present):
         path = root.folder(number)
-        unknown = " Later indices do not count its datapoints." * (number not in listed)
-        folders[number] = Folder(
-            number, path, lost=Fault(str(path), f"{path} is missing.{unknown}")
-        )
+        reason = f"{path} is missing."
+        if number not in listed:
+            reason += " Later indices do not count its datapoints."
+        folders[number] = AuditedFolder(number, path, number, lost=Fault(str(path), reason))
     return [folders[number] for number in sorted(folders)]
 
 
-def _read_spec(folder: Folder, manifest: Manifest | None) -> None:
+def _read_spec(folder: AuditedFolder, manifest: Manifest | None) -> None:
     path = folder.path / SPEC_FILE
     folder.locked = is_file(folder.path / FOLDER_LOCK)
     try:
@@ -152,49 +160,50 @@ def _read_spec(folder: Folder, manifest: Manifest | None) -> None:
 
 
 def _form(spec: Spec, refs: bool) -> _Form:
-    return tuple(spec.items() if refs else sorted(spec.items())), refs
+    return _Form(tuple(spec.items() if refs else sorted(spec.items())), refs)
 
 
-def _common_form(folders: list[Folder]) -> _Form:
+def _common_form(folders: list[AuditedFolder]) -> _Form:
     """Choose the spec and layout that most shards have."""
     votes = collections.Counter(_form(each.spec, each.refs) for each in folders if each.spec)
     if len(votes) < 2:
-        return next(iter(votes), ((), False))
+        return next(iter(votes), _Form((), False))
     names = {name for folder in folders[:8] for name in _bag_names(folder.path)}
 
     def merit(form: _Form) -> tuple[int, int, bool]:
-        usable = sum(key in names and not missing_codec(key, t) for key, t in form[0])
-        return votes[form], usable, form[1]
+        usable = sum(key in names and not missing_codec(key, t) for key, t in form.items)
+        return votes[form], usable, form.refs
 
     return max(votes, key=merit)
 
 
-def _measure(folder: Folder, common: _Form) -> None:
+def _measure(folder: AuditedFolder, common: _Form) -> None:
+    """Find what is left of each bag, and how many datapoints the folder should have."""
     spec_path = folder.path / SPEC_FILE
-    if not common[0] or (folder.locked and not folder.spec and not folder.faults):
+    if not common.items or (folder.locked and not folder.spec and not folder.faults):
         return
     try:
         if folder.spec and _form(folder.spec, folder.refs) != common:
-            require_same_spec(folder.spec, dict(common[0]), str(spec_path), "the other shards")
+            require_same_spec(folder.spec, dict(common.items), str(spec_path), "the other shards")
             raise ValueError(
                 f"{folder.path} has another layout than the other shards, or lacks {REFS}.bag."
             )
     except ValueError as error:
         folder.lost = Fault(str(spec_path), str(error))
-    folder.spec, folder.refs = dict(common[0]), common[1]
+    folder.spec, folder.refs = dict(common.items), common.refs
     try:
         files = bag_files(folder.path, folder.spec, folder.refs)
     except ValueError as error:
         folder.lost = Fault(str(spec_path), str(error))
         return
-    # References are committed last, so measured first they point only at what is there.
+    # A writer commits references last. If we measure them first, their records are all there.
     folder.bags = bags = {name: audit(files[name]) for name in reversed(files)}
     folder.locked |= is_file(folder.path / FOLDER_LOCK)
     leaders = [bags[REFS]] if folder.refs else bags.values()
     counts = [
         max(each.records, each.promised or 0) for each in leaders if each.bag or each.promised
     ]
-    # A writer commits one key after another.
+    # Under a writer, some keys may be ahead. Otherwise the short ones have lost records.
     folder.length = max(folder.length, (min if folder.locked else max)(counts, default=0))
     if folder.lost:
         return
@@ -211,9 +220,11 @@ def _measure(folder: Folder, common: _Form) -> None:
             folder.blame(spec_path, f"{spec_path} has no key for the file {name}.bag beside it.")
 
 
-def _hold_against(folder: Folder, root: DatasetRoot, manifest: Manifest | None) -> None:
-    """Refuse what a reader would. No datapoint with a column of another version is sound."""
-    number = folder.number or folder.alone
+def _compare_with_manifest(
+    folder: AuditedFolder, root: DatasetRoot, manifest: Manifest | None
+) -> None:
+    """Note what a reader would refuse. A bag of another version spoils the whole folder."""
+    number = folder.listed_as
     for name, bag in folder.listed.bags.items() if folder.listed and folder.bags else ():
         found = folder.bags[name]
         try:
@@ -227,17 +238,17 @@ def _hold_against(folder: Folder, root: DatasetRoot, manifest: Manifest | None) 
             with warnings.catch_warnings(action="ignore"):  # Uneven keys are reported anyway.
                 measure_shard(root, number, manifest, True)
     except (CorruptBagError, FileNotFoundError, StoreError) as error:
-        folder.blame(_named(error, root, number), str(error))
+        folder.blame(_file_named_in(error, root, number), str(error))
 
 
-def _is_renamed(name: str, folder: Folder) -> bool:
+def _is_renamed(name: str, folder: AuditedFolder) -> bool:
     """Tell whether a file system that normalises names lists one of the keys like this."""
     return unicodedata.normalize("NFC", name) in {
         unicodedata.normalize("NFC", key) for key in folder.spec
     }
 
 
-def _note_limits(folders: list[Folder], report: Report) -> None:
+def _note_limits(folders: list[AuditedFolder], report: Report) -> None:
     bags = [each for folder in folders for each in folder.bags.values() if each.bag]
     bare = [each for each in bags if each.promised is None or each.promised < each.records]
     consequence = "so a changed value that still decodes would not show."

@@ -12,7 +12,7 @@ from bagfile import Ints, Records
 from bagfile.lowlevel import Fault, scan
 from bagfile.read.audit import Piece
 from granular.codecs import Codec
-from granular.datasets.audit.check_files import Folder
+from granular.datasets.audit.check_files import AuditedFolder
 from granular.datasets.audit.report import Damage, Report
 from granular.datasets.format.key_codecs import try_codec
 from granular.datasets.format.references import REFS
@@ -30,7 +30,7 @@ class RecordChecker:
 
     def __init__(
         self,
-        folder: Folder,
+        folder: AuditedFolder,
         offset: int,
         report: Report,
         decoders: Mapping[str, Any] | None,

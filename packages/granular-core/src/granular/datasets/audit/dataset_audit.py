@@ -8,7 +8,7 @@ from bagfile import as_path
 from bagfile.storage import AnyPath
 from granular import codecs
 from granular.codecs import TypeName
-from granular.datasets.audit.check_files import Folder, check_files
+from granular.datasets.audit.check_files import AuditedFolder, check_files
 from granular.datasets.audit.check_records import RecordChecker
 from granular.datasets.audit.report import Damage, Report
 from granular.datasets.format.key_codecs import Decoders, try_codec
@@ -88,7 +88,7 @@ class DatasetAudit:
         return report
 
 
-def _early_codec(folder: Folder, key: str) -> codecs.Codec | None:
+def _early_codec(folder: AuditedFolder, key: str) -> codecs.Codec | None:
     """Return the codec of a bag from an early release of Granular, if it is one."""
     if not (bag := folder.bags[key].bag) or not bag.leading_zero:
         return None
@@ -96,7 +96,7 @@ def _early_codec(folder: Folder, key: str) -> codecs.Codec | None:
     return None if isinstance(codec, str) else codec
 
 
-def _converter(folder: Folder, key: str) -> Callable[[bytes], bytes] | None:
+def _converter(folder: AuditedFolder, key: str) -> Callable[[bytes], bytes] | None:
     """Early integers and arrays have other bytes than ours, and would be misread among them."""
     early = _early_codec(folder, key)
     if early is None or early.name not in ("int", "array"):
@@ -104,7 +104,7 @@ def _converter(folder: Folder, key: str) -> Callable[[bytes], bytes] | None:
     return lambda record: early.encode(early.decode(record))
 
 
-def _datapoints(folder: Folder, spans: Spans) -> Iterator[dict[str, Any]]:
+def _datapoints(folder: AuditedFolder, spans: Spans) -> Iterator[dict[str, Any]]:
     columns = [
         in_order.values(
             folder.bags[key].bag,

@@ -42,7 +42,8 @@ def measure_shard(
         return None
     if manifest and listed and bound:
         require_listed_spec(folder, spec, manifest)
-    if root.sharded and not listed and mark is Mark.PLAIN:  # A dataset of its own serves as one.
+    if root.sharded and not listed and mark is Mark.PLAIN:
+        # A plain dataset has been moved here to serve as a shard, with its own manifest.
         own = DatasetRoot(folder, False)
         inner = read_manifest(own) if bound else None
         if strict and bound:
@@ -52,16 +53,20 @@ def measure_shard(
         shard = Shard.measure(folder, spec, strict, listed if bound else None)
     if shard and strict and bound:
         _require_bound(root, shard, listed, manifest, mark)
-    if shard and listed and not strict and not bound:  # Its id is still the same if its files are.
-        alike = [bag[:4] for bag in describe_bags(shard)] == [
-            bag[:4] for bag in describe_bags(listed)
-        ]
-        pairs = zip(shard.bags.items(), listed.bags.values(), strict=False)
-        bags = {name: replace(bag, digest=known.digest) for (name, bag), known in pairs}
-        shard = replace(shard, bags=bags) if alike else shard
+    if shard and listed and not strict and not bound:
+        shard = _with_listed_digests(shard, listed)
     if shard and manifest and manifest.version > 1 and (listed or manifest.length):
         shard = replace(shard, first=min(listed.first or 0, shard.length) if listed else 0)
     return shard
+
+
+def _with_listed_digests(shard: Shard, listed: Shard) -> Shard:
+    """Borrow the manifest's digests if all else agrees, so that `strict=False` keeps the id."""
+    ours, theirs = ([bag[:4] for bag in describe_bags(each)] for each in (shard, listed))
+    if ours != theirs:
+        return shard
+    pairs = zip(shard.bags.items(), listed.bags.values(), strict=True)
+    return replace(shard, bags={name: replace(bag, digest=b.digest) for (name, bag), b in pairs})
 
 
 def measure_shards(
@@ -84,8 +89,8 @@ def _has_records(folder: AnyPath) -> bool:
 
 
 def require_listed_spec(folder: AnyPath, spec: dict[str, str] | None, manifest: Manifest) -> None:
-    ordered = manifest.refs and [*(spec or ())] != [*manifest.spec]
-    if spec != manifest.spec or ordered:
+    reordered = manifest.refs and [*(spec or ())] != [*manifest.spec]
+    if spec != manifest.spec or reordered:
         raise CorruptBagError(
             f"{folder / SPEC_FILE} has {spec}, but the dataset was written with {manifest.spec}, "
             f"as {manifest.root.manifest_file()} says. Restore the spec. {ACCEPT}"
@@ -95,7 +100,7 @@ def require_listed_spec(folder: AnyPath, spec: dict[str, str] | None, manifest: 
 def _require_bound(
     root: DatasetRoot, shard: Shard, listed: Shard | None, manifest: Manifest | None, mark: Mark
 ) -> None:
-    """Refuse what a writer of ours has made and the manifest lacks. Upstream's may add to it."""
+    """Refuse records of our writers that the manifest lacks. Upstream's have no checksums."""
     if manifest and manifest.unfinished:
         return
     if not manifest and mark is (Mark.SHARD if root.sharded else Mark.PLAIN):
@@ -114,6 +119,7 @@ def _require_bound(
 
 
 def require_alike(shards: list[Shard]) -> None:
+    """Refuse shards that differ in their spec or their layout."""
     for shard in shards[1:]:
         require_same_spec(shards[0].spec, shard.spec, str(shards[0].folder), str(shard.folder))
         if shard.refs != shards[0].refs or (shard.refs and [*shard.spec] != [*shards[0].spec]):

@@ -60,7 +60,10 @@ def unfinished(dataset: AnyPath, *, at_work: bool = False) -> str | None:
 
 def find_plain(directory: AnyPath, strict: bool) -> Found:
     """Find a plain dataset, or one shard that is opened alone."""
-    found = find(*root_of(directory), None, strict)
+    root, number = root_of(directory)
+    found = _with_manifest(
+        root, strict, lambda manifest: _one_shard(root, manifest, number, strict)
+    )
     if not found.shards:
         first = shard_folder(directory, 0)
         sharded = first.exists() or (first / SPEC_FILE).exists()
@@ -72,11 +75,14 @@ def find_plain(directory: AnyPath, strict: bool) -> Found:
 def find_sharded(directory: AnyPath, strict: bool, start: int = 0, step: int = 1) -> Found:
     """Find every `step`-th shard from `start`. There may be none."""
     require_folder(directory)
+    root = DatasetRoot(directory, True)
     shards: list[Shard] = []
     try:
-        shards, manifest = find(DatasetRoot(directory, True), start, step, strict)
+        shards, manifest = _with_manifest(
+            root, strict, lambda manifest: _every_shard(root, manifest, start, step, strict)
+        )
     finally:
-        if not shards:  # Only now, since in a store this is a round trip.
+        if not shards:  # Asked last, since in a store it costs a round trip.
             refuse_plain(directory, "granular.open")
     if not shards and not manifest and not shard_numbers(directory):
         if not directory.exists():
@@ -95,52 +101,57 @@ def find_sharded(directory: AnyPath, strict: bool, start: int = 0, step: int = 1
     return Found(shards, manifest)
 
 
-def find(root: DatasetRoot, start: int, step: int | None, strict: bool) -> Found:
-    """Return every `step`-th shard from `start` or, without a step, that one alone."""
-    texts, looks = read_parts(root), 1
+def _with_manifest(
+    root: DatasetRoot, strict: bool, find: Callable[[Manifest | None], list[Shard]]
+) -> Found:
+    """Call `find` with the manifest. If it fails and a writer has changed that since, try again."""
+    texts, attempts = read_parts(root), 1
     while True:
         try:
-            return _find(root, texts, start, step, strict)
+            manifest = None
+            with contextlib.suppress(*() if strict else [CorruptBagError]):
+                manifest = join_parts(root, texts)
+            return Found(find(manifest), manifest)
         except (CorruptBagError, FileNotFoundError):
-            # A writer may have begun or finished between two of our looks.
-            before, texts, looks = texts, read_parts(root), looks + 1
-            if texts == before or looks > _MAX_ATTEMPTS:
+            before, texts, attempts = texts, read_parts(root), attempts + 1
+            if texts == before or attempts > _MAX_ATTEMPTS:
                 raise
 
 
-def _find(
-    root: DatasetRoot, texts: dict[int, bytes], start: int, step: int | None, strict: bool
-) -> Found:
-    directory, manifest = root.directory, None
-    with contextlib.suppress(*() if strict else [CorruptBagError]):
-        manifest = join_parts(root, texts)
-    if step is None:
-        if strict and (not root.sharded or (manifest and manifest.unfinished)):
-            counts = [count for _, count in manifest.writers] if manifest else []
-            require_finished(root, manifest, start, math.lcm(*counts))
-        shard = measure_shard(root, start, manifest, strict, bound=strict)
-        return Found([shard] if shard else [], manifest)
+def _one_shard(
+    root: DatasetRoot, manifest: Manifest | None, number: int, strict: bool
+) -> list[Shard]:
+    if strict and (not root.sharded or (manifest and manifest.unfinished)):
+        # With this step, only the writer of this shard has to have finished.
+        steps = [step for _, step in manifest.writers] if manifest else []
+        require_finished(root, manifest, number, math.lcm(*steps))
+    shard = measure_shard(root, number, manifest, strict, bound=strict)
+    return [shard] if shard else []
+
+
+def _every_shard(
+    root: DatasetRoot, manifest: Manifest | None, start: int, step: int, strict: bool
+) -> list[Shard]:
+    """In a store, take the shards from the manifest if that is current. Otherwise measure them."""
     if strict:
         require_finished(root, manifest, start, step)
-    storage = storage_of(directory)
+    directory, storage = root.directory, storage_of(root.directory)
     if storage.remote and (strict or not storage.can_list):
-        known = manifest and manifest.entries and not manifest.unfinished
-        if manifest and known and _is_current(manifest):
-            numbers = [n for n in sorted(manifest.entries) if n in range(start, 1 << 62, step)]
-            require_complete(directory, sorted(manifest.entries), manifest)
-            return Found(list(map(manifest.shard, numbers)), manifest)
+        if manifest and manifest.entries and not manifest.unfinished and _is_current(manifest):
+            listed = sorted(manifest.entries)
+            require_complete(directory, listed, manifest)
+            return [manifest.shard(n) for n in listed if n in range(start, 1 << 62, step)]
         if not storage.can_list:
             raise unlisted(directory, "an outdated" if manifest else "no")
-    return Found(_measure_present(root, manifest, start, step, strict), manifest)
+    return _measure_present(root, manifest, start, step, strict)
 
 
 def _is_current(manifest: Manifest) -> bool:
-    """Tell whether the dataset ends where the manifest says. Upstream appends and leaves it."""
+    """Tell whether the dataset ends where the manifest says. Upstream's appends leave it stale."""
     root, number = manifest.root, max(manifest.entries)
     last = manifest.shard(number)
     bag = next(reversed(last.bags.values()))
     table, size = (bag.files.data, bag.size) if last.refs else (bag.files.index, 8 * bag.records)
-
     storage = storage_of(root.directory)
 
     def size_of(path: AnyPath) -> int | None:
@@ -156,12 +167,12 @@ def _is_current(manifest: Manifest) -> bool:
         functools.partial(size_of, root.folder(number + 1) / SPEC_FILE),
         functools.partial(read_spec, first),
     ]
-    found, more, spec = storage.map(lambda look: look(), looks)
+    table_size, next_spec, spec = storage.map(lambda look: look(), looks)
     if spec is not None:
         require_listed_spec(first, spec, manifest)
-    if more is not None or spec is None:
+    if next_spec is not None or spec is None:
         return False
-    if found == size:
+    if table_size == size:
         return True
     shard = measure_shard(root, number, manifest, True)
     return shard is not None and shard.length == last.length
@@ -175,23 +186,16 @@ def _measure_present(
     if strict:
         require_complete(directory, present, manifest)
     numbers = [number for number in present if number >= start and (number - start) % step == 0]
-    found: dict[int, Shard | None] = {}
-    whole = manifest and not manifest.unfinished and sorted(manifest.entries) == present
-    if manifest and whole and strict and len(numbers) > MAX_COMPARED:
-        ends = measure_shards(root, [numbers[0], numbers[-1]], manifest, True, True)
-        if all(
-            shard and describe_bags(shard) == manifest.entries[n].bags for n, shard in ends.items()
-        ):
-            local = all(bag.local for end in ends.values() if end for bag in end.bags.values())
-            found = {
-                number: ends.get(number) or manifest.shard(number, local) for number in numbers
-            }
+    found = None
+    as_listed = manifest and not manifest.unfinished and sorted(manifest.entries) == present
+    if manifest and as_listed and strict and len(numbers) > MAX_COMPARED:
+        found = _measure_ends(root, manifest, numbers)
     found = found or measure_shards(root, numbers, manifest, strict, bound=strict)
     uploaded = not storage_of(directory).writes_in_place
-    # An upload counts as not there, so one before a whole shard is a gap.
+    # A half-uploaded shard counts as absent, so it is a gap only before a whole one.
     last = max((n for n in found if found[n]) if uploaded else present, default=0)
     for number, shard in found.items() if strict else ():
-        # Only a writer that is at work leaves no spec.
+        # A folder without a spec is a gap, unless a writer is still at work.
         if not shard and number < last and not (manifest and manifest.unfinished):
             require_complete(directory, [n for n in present if n != number], manifest)
     shards = [shard for shard in found.values() if shard]
@@ -201,3 +205,14 @@ def _measure_present(
         )
     require_alike(shards)
     return shards
+
+
+def _measure_ends(
+    root: DatasetRoot, manifest: Manifest, numbers: list[int]
+) -> dict[int, Shard | None] | None:
+    """If the first and the last shard are as listed, take the manifest's word for the others."""
+    ends = measure_shards(root, [numbers[0], numbers[-1]], manifest, strict=True, bound=True)
+    if not all(end and describe_bags(end) == manifest.entries[n].bags for n, end in ends.items()):
+        return None
+    local = all(bag.local for end in ends.values() if end for bag in end.bags.values())
+    return {number: ends.get(number) or manifest.shard(number, local) for number in numbers}

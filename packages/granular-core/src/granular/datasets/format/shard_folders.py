@@ -22,7 +22,7 @@ def is_plain(directory: AnyPath) -> bool:
 
 
 def root_of(folder: AnyPath) -> tuple[DatasetRoot, int]:
-    """Return the dataset that a folder belongs to, and its number there. That may be its own."""
+    """Return the sharded dataset that a folder is in and its number, or else itself and 0."""
     named = is_shard_name(folder.name) and hasattr(folder, "parent")
     if named and read_marked_spec(folder)[1] is not Mark.PLAIN:
         with contextlib.suppress(CorruptBagError):

@@ -36,7 +36,11 @@ def check_spec(spec: Mapping[str, str]) -> Spec:
         raise TypeError(f"A spec maps one or more keys to types, as {{'x': 'int'}}; got {spec!r}.")
     folded: dict[str, str] = {}
     for key, type_name in spec.items():
-        if not isinstance(key, str) or not isinstance(type_name, str) or not TypeName(type_name).item:
+        if (
+            not isinstance(key, str)
+            or not isinstance(type_name, str)
+            or not TypeName(type_name).item
+        ):
             raise TypeError(f"A spec maps strings to type names, not {key!r} to {type_name!r}.")
         if _UNPORTABLE.search(key) or len(key.encode()) > MAX_KEY_BYTES:
             raise ValueError(

@@ -14,7 +14,6 @@ import numpy as np
 from bagfile import CorruptBagError, Ints, Records
 from bagfile.lowlevel import Bags, Fault
 from bagfile.read.audit import Piece
-from granular.codecs import TypeName
 from granular.datasets.format.references import REFS, Refs
 from granular.datasets.format.shard import Shard
 from granular.datasets.format.spec import Spec

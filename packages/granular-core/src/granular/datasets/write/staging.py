@@ -16,7 +16,7 @@ from bagfile.lowlevel import FOLDER_LOCK
 from bagfile.storage import AnyPath, is_file, make_folder, read_file, storage_of, sync_folder
 from granular import codecs
 from granular.datasets.format.manifest import DatasetRoot, Manifest
-from granular.datasets.format.opening import find
+from granular.datasets.format.opening import find_sharded
 from granular.datasets.format.shard import Shard, is_shard_name
 from granular.datasets.format.shard_folders import shard_numbers
 from granular.datasets.format.spec import SPEC_FILE
@@ -137,7 +137,7 @@ class StagedDataset:
                 sizes.pop(name, None)
             return StagedShard(f"{place}/{shard.folder.name}", sizes, shard)
 
-        return storage.map(describe, find(root, 0, 1, True).shards)
+        return storage.map(describe, find_sharded(root.directory, strict=True).shards)
 
     def commit(self, shards: Iterable[StagedShard]) -> None:
         """Make the dataset of these shards, in this order. Of two jobs, only the first can."""
