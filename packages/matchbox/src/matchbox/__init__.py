@@ -7,8 +7,8 @@ from matchbox import data, saved, testing, wiring  # noqa: F401  Two act on impo
 from matchbox.decorator import batch, source
 from matchbox.diagnostics.report import explain
 from matchbox.dispatch.user_rules import rule
+from matchbox.entry.arguments import each
 from matchbox.errors import BatchError
-from matchbox.flow.results import each
 from matchbox.masked import MaskedBatch
 from matchbox.masked.packed import PackedBatch
 

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from matchbox import flow, private
-from matchbox.entry.calls import required, target_of, wrap
+from matchbox import private, upcalls
+from matchbox.entry.decorated_calls import refusing_unsupported, target_of, wrap
 from matchbox.errors import is_library
-from matchbox.flow.cached import CACHED
-from matchbox.flow.functions import around, is_lazy, is_rewritable
+from matchbox.flow.calls.functions import is_lazy, is_rewritable, rewrap
+from matchbox.flow.libraries.functools import CACHED
 from matchbox.rewrite import prepare, source_of
 
 T = TypeVar("T")
@@ -73,9 +73,9 @@ def _batch(target: Any) -> Any:
 def _batch_function(function: FunctionType) -> Any:
     inner = function
     if not is_library(function.__code__.co_filename):
-        required(prepare, function)
+        refusing_unsupported(prepare, function)
     elif hasattr(function, "__wrapped__"):
-        inner = around(function, batch(function.__wrapped__))
+        inner = rewrap(function, batch(function.__wrapped__))
         functools.update_wrapper(inner, function)
     return private.not_compiled(functools.update_wrapper(wrap(inner), function))
 
@@ -141,14 +141,14 @@ def _batch_class(cls: Any) -> Any:
 
 def _when_inside(getter: FunctionType) -> Any:
     """A class's property is batched only within a call, as it may look across examples outside."""
-    return functools.wraps(getter)(lambda self: flow.call(getter, self))
+    return functools.wraps(getter)(lambda self: upcalls.call(getter, self))
 
 
 def _inherit(cls: Any, name: str, inherited: Any) -> Any:
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         # A subclass may put another base next. With slots, a dataclass is a copy of `cls`.
         found = getattr(super(cls, self), name) if isinstance(self, cls) else None
-        return flow.call(found or MethodType(inherited, self), *args, **kwargs)
+        return upcalls.call(found or MethodType(inherited, self), *args, **kwargs)
 
     wrapper = functools.update_wrapper(wrap(method), inherited)
     wrapper.__module__ = cls.__module__
@@ -227,7 +227,7 @@ def source(function: Any) -> str:
             f"matchbox rewrites no Python code for {function!r}. source takes a function, a "
             "method, a property, a class or a module that is written in Python, outside PyTorch."
         )
-    return "\n\n".join(required(source_of, own) for own in dict.fromkeys(found))
+    return "\n\n".join(refusing_unsupported(source_of, own) for own in dict.fromkeys(found))
 
 
 def _functions(target: Any) -> list[FunctionType]:

@@ -13,7 +13,7 @@ from torch import nn
 
 from matchbox import private
 from matchbox.dispatch.autograd import functions
-from matchbox.entry import compilers, modules
+from matchbox.entry import compilers, undecorated_modules
 from matchbox.state.lanes import ACTIVE
 from matchbox.values.base import PerExample
 
@@ -28,10 +28,10 @@ def _around_call(original: Callable[..., Any]) -> Callable[..., Any]:
             if not any(isinstance(x, PerExample) for x in (*args, *kwargs.values())):
                 return original(self, *args, **kwargs)
         elif ACTIVE.get() is not None:
-            return modules.call_back(original, self, args, kwargs)
+            return undecorated_modules.call_back(original, self, args, kwargs)
         elif not kwargs and _PLAIN.issuperset(map(type, args)):
             return original(self, *args, **kwargs)
-        return modules.route(original, self, args, kwargs)
+        return undecorated_modules.route(original, self, args, kwargs)
 
     return call
 
@@ -40,7 +40,9 @@ def _around_setattr(original: Callable[..., None]) -> Callable[..., None]:
     def assign(self: nn.Module, name: str, value: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
             return original(self, name, value)
-        return modules.assign(functools.partial(original, self, name), self, name, value, None)
+        return undecorated_modules.assign(
+            functools.partial(original, self, name), self, name, value, None
+        )
 
     return assign
 
@@ -50,7 +52,7 @@ def _around_register_buffer(original: Callable[..., None]) -> Callable[..., None
         if torch.compiler.is_dynamo_compiling():
             return original(self, name, tensor, persistent)
         store = functools.partial(original, self, name, persistent=persistent)
-        return modules.assign(store, self, name, tensor, persistent)
+        return undecorated_modules.assign(store, self, name, tensor, persistent)
 
     return register
 
@@ -59,7 +61,9 @@ def _around_register_parameter(original: Callable[..., None]) -> Callable[..., N
     def register(self: nn.Module, name: str, param: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
             return original(self, name, param)
-        return modules.assign(functools.partial(original, self, name), self, name, param, True)
+        return undecorated_modules.assign(
+            functools.partial(original, self, name), self, name, param, True
+        )
 
     return register
 

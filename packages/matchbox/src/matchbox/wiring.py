@@ -3,8 +3,8 @@
 from matchbox import patches, upcalls
 from matchbox.dispatch.autograd import flags
 from matchbox.dispatch.router import dispatch
-from matchbox.entry import calls
-from matchbox.flow import call
+from matchbox.entry import decorated_calls
+from matchbox.flow.calls.routing import call
 from matchbox.merge import merge
 from matchbox.mutation.writes import refresh_view
 from matchbox.tracking.twins import deep_copy
@@ -12,8 +12,8 @@ from matchbox.tracking.twins import deep_copy
 upcalls.connect(
     dispatch=dispatch,
     call=call,
-    rewritten=calls.rewritten_or_watched,
-    resume=calls.resume,
+    rewritten=decorated_calls.rewritten_or_watched,
+    resume=decorated_calls.resume,
     merge=merge,
     read_flag=flags.read,
     set_gradient=flags.set_gradient,

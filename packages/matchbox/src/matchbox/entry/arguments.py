@@ -1,4 +1,4 @@
-"""Look for a batch among a decorated call's arguments, at little cost when there is none."""
+"""The per-example arguments of a decorated call: make one with `each`, and find the first."""
 
 from collections import UserDict, deque
 from collections.abc import Callable, Iterable
@@ -6,17 +6,40 @@ from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
+from matchbox import upcalls
+from matchbox.merge import merge
+from matchbox.state.lanes import Lanes
 from matchbox.values.base import PerExample
+from matchbox.values.grouped import Grouped
 
 _RECORD_DEPTH = 2  # A record may be one node of a large graph.
 _SURELY_ACYCLIC = 4
 
 
-class Opaque(set[type]):
+def each(values: Iterable[Any]) -> Any:
+    """Give each example a Python value of its own: a number, a string, a tree or any object.
+
+    Pass the result to a function that has `@matchbox.batch`, where it is that example's value.
+    `values` has one item for each example, in the order of the batches that go with it.
+    Raises `ValueError` if it is empty.
+
+    >>> each(["a", "bc"]).examples()
+    ['a', 'bc']
+    """
+    values = list(values)
+    if not values:
+        raise ValueError("each needs a value for at least one example.")
+    upcalls.install_patches()
+    lanes = Lanes.all(len(values))
+    merged = merge(list(zip(lanes.singles(), values, strict=True)))
+    return merged if isinstance(merged, PerExample) else Grouped([(lanes, merged)])
+
+
+class BatchlessTypes(set[type]):
     """The types that one function has been given which neither are batches nor hold them."""
 
     def __reduce__(self) -> Any:
-        return Opaque, ()
+        return BatchlessTypes, ()
 
 
 def _fields(value: Any) -> list[Any]:
@@ -41,11 +64,11 @@ def _opener(kind: type) -> Callable[[Any], Iterable[Any]] | None:
     return _attributes if kind is SimpleNamespace else None
 
 
-def first_batch(values: list[Any], opaque: Opaque) -> PerExample | None:
+def first_batch(values: list[Any], batchless: BatchlessTypes) -> PerExample | None:
     """The least deeply nested batch. Goes level by level, so that C code walks long lists."""
     depth = records = 0
     seen: dict[int, Any] = {}
-    while not opaque.issuperset(map(type, values)):
+    while not batchless.issuperset(map(type, values)):
         kinds = set(map(type, values))
         if any(issubclass(kind, PerExample) for kind in kinds):
             return next(value for value in values if isinstance(value, PerExample))
@@ -53,13 +76,13 @@ def first_batch(values: list[Any], opaque: Opaque) -> PerExample | None:
             values = [seen.setdefault(id(v), v) for v in values if id(v) not in seen]
         inside: list[Any] = []
         opened = False
-        for kind in kinds - opaque:
+        for kind in kinds - batchless:
             opener = _opener(kind)
             record = opener in (_fields, _attributes)
             if opener is None:
-                if len(opaque) > 64:  # Classes that are made on the fly must be able to die.
-                    opaque.clear()
-                opaque.add(kind)
+                if len(batchless) > 64:  # Classes that are made on the fly must be able to die.
+                    batchless.clear()
+                batchless.add(kind)
             elif not record or records < _RECORD_DEPTH:
                 own = values if len(kinds) == 1 else [v for v in values if type(v) is kind]
                 inside += chain.from_iterable(map(opener, own))

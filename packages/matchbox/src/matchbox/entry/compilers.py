@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from matchbox import private
 from matchbox.dispatch.fallback import per_example
-from matchbox.entry.arguments import Opaque, first_batch
+from matchbox.entry.arguments import BatchlessTypes, first_batch
 from matchbox.errors import PACKAGE, refusal
 from matchbox.masked import MaskedBatch
 from matchbox.state.lanes import ACTIVE, Lanes, diverged
@@ -22,7 +22,7 @@ from matchbox.tracking import ownership
 from matchbox.values.base import PerExample, differs, find, lanes_for, leaves
 from matchbox.values.number import Number
 
-_OPAQUE = Opaque()
+_BATCHLESS = BatchlessTypes()
 _PLAIN = frozenset({Tensor, int, float, bool, str, type(None)})
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")  # Updated as by the loop.
 
@@ -65,7 +65,7 @@ def intercept(traced: str) -> None:
 
 def _meets_a_batch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     inside = ownership.current() is not None
-    return inside or first_batch([*args, *kwargs.values()], _OPAQUE) is not None
+    return inside or first_batch([*args, *kwargs.values()], _BATCHLESS) is not None
 
 
 def _run_script(script: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -1,73 +1,39 @@
-"""What Python's statements mean when examples disagree. Rewritten code calls these names."""
+"""What Python's constructs mean when examples disagree. Rewritten code calls the names below.
 
+Each folder may import those above it in this list:
+
+    effects/      Changes that only some examples make to something that all of them share.
+    containers/   Iterators, lists, dicts and sets whose items differ between examples.
+    expressions/  Operators, attributes, subscripts, conditions and comprehensions.
+    statements/   `if`, loops, `try`, `with`, `match`, and assignments to outer variables.
+    calls/        Calls, and the tables that say which callables need a handler.
+    libraries/    The handlers: for builtins, the standard library, NumPy and PyTorch.
+"""
+
+# ruff: noqa: F401
+
+import builtins  # Generated code names these through us, where the user's names cannot hide them.
 import operator
+from sys import exception
 
-from matchbox.flow import handling, patterns
-from matchbox.flow.builtin import class_of
-from matchbox.flow.calls import call
-from matchbox.flow.cells import Cell, Latest, after_global, before_global, bound, declare, variables
-from matchbox.flow.comprehensions import apply, clause, collect, generate, joined, keep, spread, tag
-from matchbox.flow.expressions import both, choose, compare, either, negate, short_circuit
-from matchbox.flow.forking import LocalDict, make_dict, make_set, operand
-from matchbox.flow.handling import Finally, Handlers, Managed
-from matchbox.flow.implicit import add, attribute, augment, operate, unary
-from matchbox.flow.ledger import read
-from matchbox.flow.objects import Attributes, items, present, whole
-from matchbox.flow.statements import Frame
-from matchbox.flow.streams import listed
-from matchbox.flow.text import concatenate, field, modulo
+from matchbox.flow import libraries
+from matchbox.flow.calls.routing import call
+from matchbox.flow.containers.forking import LocalDict, make_dict, make_set, set_operand
+from matchbox.flow.containers.iterators import to_list
+from matchbox.flow.effects.changes import check_read
+from matchbox.flow.expressions import attributes, comprehensions, strings, unpacking
+from matchbox.flow.expressions.attributes import attribute
+from matchbox.flow.expressions.comparisons import compare
+from matchbox.flow.expressions.conditions import both, choose, either, negate, short_circuit
+from matchbox.flow.expressions.operators import add, augment, operate, unary
+from matchbox.flow.expressions.subscripts import subscript
+from matchbox.flow.libraries.builtins import class_of
+from matchbox.flow.statements import patterns, variables
+from matchbox.flow.statements.branches import branch
+from matchbox.flow.statements.exceptions import TryExcept, TryFinally, to_raise
+from matchbox.flow.statements.frame import Frame
+from matchbox.flow.statements.loops import Loop
+from matchbox.flow.statements.managers import WithBlock
+from matchbox.flow.statements.variables import Cell, require_bound
 from matchbox.merge import UNSET
 from matchbox.values.lists import LocalList
-
-__all__ = [
-    "UNSET",
-    "Attributes",
-    "Cell",
-    "Finally",
-    "Frame",
-    "Handlers",
-    "Latest",
-    "LocalDict",
-    "LocalList",
-    "Managed",
-    "add",
-    "after_global",
-    "apply",
-    "attribute",
-    "augment",
-    "before_global",
-    "both",
-    "bound",
-    "call",
-    "choose",
-    "class_of",
-    "clause",
-    "collect",
-    "compare",
-    "concatenate",
-    "declare",
-    "either",
-    "field",
-    "generate",
-    "handling",
-    "items",
-    "joined",
-    "keep",
-    "listed",
-    "make_dict",
-    "make_set",
-    "modulo",
-    "negate",
-    "operand",
-    "operate",
-    "operator",
-    "patterns",
-    "present",
-    "read",
-    "short_circuit",
-    "spread",
-    "tag",
-    "unary",
-    "variables",
-    "whole",
-]

@@ -1,12 +1,12 @@
 """Comprehension variables that a lambda or an inner generator expression reads.
 
 All such closures share the variable, and may outlive the step that made them. So it moves to a
-scope around the comprehension, and `flow.Latest` assigns it:
+scope around the comprehension, and `CapturedVariables` assigns it:
 
     [lambda: i for i in items]
     ->
     (lambda _mb_first, _mb_latest, i: [lambda: i for _mb_latest[lambda: i] in _mb_first])(
-        items, _mb_flow.Latest(), _mb_flow.UNSET
+        items, _mb_flow.comprehensions.CapturedVariables(), _mb_flow.UNSET
     )
 """
 
@@ -55,5 +55,5 @@ def _retargeted(target: Node, names: set[str]) -> Node:
 def enclosed(body: Node, iterable: Node, names: set[str]) -> Node:
     """The scope around a detached comprehension."""
     scope = f"lambda _mb_first, {LATEST}, {', '.join(sorted(names))}: BODY"
-    given = f"ITERABLE, {FLOW}.Latest()" + f", {FLOW}.UNSET" * len(names)
+    given = f"ITERABLE, {FLOW}.comprehensions.CapturedVariables()" + f", {FLOW}.UNSET" * len(names)
     return expression(f"({scope})({given})", body, BODY=body, ITERABLE=iterable)

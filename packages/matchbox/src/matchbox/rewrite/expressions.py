@@ -5,7 +5,7 @@ from typing import Any
 import gast
 
 from matchbox.rewrite.captures import LATEST, captured, detach, enclosed
-from matchbox.rewrite.syntax import FLOW, Node, expression, loaded, statements, walk
+from matchbox.rewrite.syntax import BUILTINS, FLOW, Node, expression, loaded, statements, walk
 
 _NEED_THEIR_FRAME = {"locals", "globals", "vars", "dir", "eval", "exec", "breakpoint"}
 _LISTINGS = {"locals", "vars", "dir"}
@@ -44,16 +44,16 @@ def _has_star(items: list[Node]) -> bool:
 
 def _joined(kind: str, items: list[Node], at: Node) -> Node:
     """A display with stars in it. Each iterable is read before the next item is computed."""
-    call = expression(f"{FLOW}.joined({kind!r})", at)
+    call = expression(f"{FLOW}.unpacking.join_starred({kind!r})", at)
     for item in items:
         starred = isinstance(item, gast.Starred)
-        template = f"{FLOW}.listed(A)" if starred else "(A,)"
+        template = f"{FLOW}.to_list(A)" if starred else "(A,)"
         call.args.append(expression(template, at, A=item.value if starred else item))
     return call
 
 
 def pattern(target: Node) -> Any:
-    """The nesting of a target, for `flow.spread`. Each star is removed from the target."""
+    """The nesting of a target, for `unpack_for`. Each star is removed from the target."""
     if not isinstance(target, (gast.Tuple, gast.List)):
         return None
     shape = tuple("*" if isinstance(x, gast.Starred) else pattern(x) for x in target.elts)
@@ -77,7 +77,7 @@ def _operand(node: Node, right: Node, in_place: bool) -> Node:
     sets = isinstance(node.op, (gast.BitAnd, gast.BitOr, gast.BitXor, gast.Sub))
     if not sets or isinstance(right, gast.Constant):
         return right
-    return expression(f"{FLOW}.operand(A{', True' * in_place})", node, A=right)
+    return expression(f"{FLOW}.set_operand(A{', True' * in_place})", node, A=right)
 
 
 class Expressions(gast.NodeTransformer):  # type: ignore[misc]
@@ -100,9 +100,9 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
 
     def visit_Name(self, node: Node) -> Node:
         if node.id in self._free and isinstance(node.ctx, gast.Load) and node not in self._callees:
-            return expression(f"{FLOW}.bound(A, {node.id!r}, True)", node, A=node)
+            return expression(f"{FLOW}.require_bound(A, {node.id!r}, True)", node, A=node)
         if node.id in self._doubtful and isinstance(node.ctx, gast.Load):
-            return expression(f"{FLOW}.bound(A, {node.id!r})", node, A=node)
+            return expression(f"{FLOW}.require_bound(A, {node.id!r})", node, A=node)
         return node
 
     def visit_AnnAssign(self, node: Node) -> Node:
@@ -115,7 +115,7 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
         probes = isinstance(node.value, gast.Attribute)
         self.generic_visit(node)
         if probes:
-            node.value = expression(f"{FLOW}.present(A)", node, A=node.value)
+            node.value = expression(f"{FLOW}.attributes.require_present(A)", node, A=node.value)
         return node
 
     visit_Return = visit_Expr
@@ -123,20 +123,18 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
     def visit_Assign(self, node: Node) -> Node:
         self.visit_Expr(node)
         target = node.targets[0]
-        unpacks = isinstance(target, (gast.Tuple, gast.List)) and not isinstance(
-            node.value, gast.Tuple
-        )
+        unpacks = isinstance(target, (gast.Tuple, gast.List)) and type(node.value) is not gast.Tuple
         if len(node.targets) == 1 and (unpacks or _is_starred(target)):
-            template = f"{FLOW}.spread(A, {pattern(node.targets[0])})"
+            template = f"{FLOW}.unpacking.unpack_for(A, {pattern(node.targets[0])})"
             node.value = expression(template, node, A=node.value)
         return node
 
     def visit_JoinedStr(self, node: Node) -> Node:
-        call = expression(f"{FLOW}.concatenate()", node)
+        call = expression(f"{FLOW}.strings.join_strings()", node)
         for part in node.values:
             if isinstance(part, gast.FormattedValue):
                 spec = self.visit(part.format_spec) if part.format_spec else expression("''", node)
-                template = f"{FLOW}.field(A, {part.conversion}, B)"
+                template = f"{FLOW}.strings.format_field(A, {part.conversion}, B)"
                 part = expression(template, node, A=self.visit(part.value), B=spec)
             call.args.append(part)
         return call
@@ -145,30 +143,27 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
         name = node.func.id if isinstance(node.func, gast.Name) else None
         self._callees.add(node.func)
         self.generic_visit(node)
-        if name in ("vars", "dir") and len(node.args) == 1 and not _has_star(node.args):
-            node.args = [expression(f"{FLOW}.whole(A)", node, A=node.args[0])]
+        has_one_argument = len(node.args) == 1 and not _has_star(node.args)
+        if name in ("vars", "dir") and has_one_argument:
+            node.args = [expression(f"{FLOW}.attributes.check_attributes(A)", node, A=node.args[0])]
         if name in _LISTINGS and not node.args:
-            variables = expression(f"{FLOW}.variables(A)", node, A=node)
-            node.func.id = "locals" if name == "dir" else name
-            return (
-                expression(f"{FLOW}.call(sorted, A)", node, A=variables)
-                if name == "dir"
-                else variables
-            )
-        if (
-            name == "eval"
-            and len(node.args) == 1
-            and not _has_star(node.args)
-            and not node.keywords
-        ):
-            node.args += expression(f"globals(), {FLOW}.variables(locals())", node).elts
+            if name == "dir":
+                node.func = expression(f"{BUILTINS}.locals", node)
+            variables = expression(f"{FLOW}.variables.user_locals(A)", node, A=node)
+            template = f"{FLOW}.call({BUILTINS}.sorted, A)" if name == "dir" else "A"
+            return expression(template, node, A=variables)
+        if name == "eval" and has_one_argument and not node.keywords:
+            scopes = f"{BUILTINS}.globals(), {FLOW}.variables.user_locals({BUILTINS}.locals())"
+            node.args += expression(scopes, node).elts
         if name not in _NEED_THEIR_FRAME and name != "super" and not _is_cell(node):
             starred = _has_star(node.args)
             node.args = [
                 node.func,
                 *([_joined("tuple", node.args, node)] if starred else node.args),
             ]
-            node.func = expression(f"{FLOW}.{'apply' if starred else 'call'}", node)
+            node.func = expression(
+                f"{FLOW}.{'unpacking.call_starred' if starred else 'call'}", node
+            )
         return node
 
     def condition(self, node: Node) -> Node:
@@ -194,7 +189,7 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
     def visit_BinOp(self, node: Node) -> Node:
         self.generic_visit(node)
         if isinstance(node.op, gast.Mod):
-            return expression(f"{FLOW}.modulo(A, B)", node, A=node.left, B=node.right)
+            return expression(f"{FLOW}.strings.modulo(A, B)", node, A=node.left, B=node.right)
         if isinstance(node.op, gast.Add):
             return expression(f"{FLOW}.add(A, B)", node, A=node.left, B=node.right)
         template = f"{FLOW}.operate({FLOW}.operator.__{_operator(node)}__, A, B)"
@@ -206,14 +201,13 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
             return expression(f"{FLOW}.negate(A)", node, A=node.operand)
         if isinstance(node.operand, gast.Constant):
             return node
-        return expression(
-            f"{FLOW}.unary({FLOW}.operator.{_operator(node)}, A)", node, A=node.operand
-        )
+        template = f"{FLOW}.unary({FLOW}.operator.{_operator(node)}, A)"
+        return expression(template, node, A=node.operand)
 
     def visit_keyword(self, node: Node) -> Node:
         self.generic_visit(node)
         if node.arg is None:
-            node.value = expression(f"{FLOW}.read(A)", node.value, A=node.value)
+            node.value = expression(f"{FLOW}.check_read(A)", node.value, A=node.value)
         return node
 
     def visit_IfExp(self, node: Node) -> Node:
@@ -277,7 +271,7 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
         if names := captured(node):
             return self._with_captures(node, names)
         entries = self._entries(self.generic_visit(node))
-        return expression(f"{FLOW}.collect(lambda: A)", node, A=entries)
+        return expression(f"{FLOW}.comprehensions.list_comprehension(lambda: A)", node, A=entries)
 
     def _with_captures(self, node: Node, names: set[str]) -> Node:
         iterable = self.visit(detach(node, names))
@@ -285,12 +279,15 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
 
     def _entries(self, node: Node) -> Node:
         """A list comprehension that gives each item with the examples that have it."""
-        node.elt = expression(f"{FLOW}.tag(lambda: A)", node.elt, A=node.elt)
+        node.elt = expression(f"{FLOW}.comprehensions.element(lambda: A)", node.elt, A=node.elt)
         for clause in node.generators:
             shape = pattern(clause.target) if _is_starred(clause.target) else None
-            template = f"{FLOW}.clause(lambda: A, {shape})"
+            template = f"{FLOW}.comprehensions.for_clause(lambda: A, {shape})"
             clause.iter = expression(template, clause.iter, A=clause.iter)
-            clause.ifs = [expression(f"{FLOW}.keep(lambda: A)", x, A=x) for x in clause.ifs]
+            clause.ifs = [
+                expression(f"{FLOW}.comprehensions.if_clause(lambda: A)", x, A=x)
+                for x in clause.ifs
+            ]
         if LATEST in loaded([clause.target for clause in node.generators]):
             return expression(f"{LATEST}.after(A)", node, A=node)
         return node
@@ -305,17 +302,19 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
         element = gast.copy_location(gast.GeneratorExp(node.elt, rest), node) if rest else node.elt
         source, first.iter = self.visit(first.iter), expression("(_mb_item,)", node)
         step = self.generic_visit(gast.copy_location(gast.ListComp(element, [first]), node))
-        template = f"{FLOW}.generate(A, lambda _mb_item: B, {bool(rest)})"
+        template = (
+            f"{FLOW}.comprehensions.generator_expression(A, lambda _mb_item: B, {bool(rest)})"
+        )
         return expression(template, node, A=source, B=self._entries(step))
 
     def visit_Attribute(self, node: Node) -> Node:
         self.generic_visit(node)
         if not isinstance(node.ctx, gast.Load) and not _is_cell(node):
-            node.value = expression(f"{FLOW}.Attributes(A)", node, A=node.value)
+            node.value = expression(f"{FLOW}.attributes.AttributeTarget(A)", node, A=node.value)
         elif node.attr == "__class__":
             return expression(f"{FLOW}.class_of(A)", node, A=node.value)
         elif node.attr == "__dict__":
-            node.value = expression(f"{FLOW}.whole(A)", node, A=node.value)
+            node.value = expression(f"{FLOW}.attributes.check_attributes(A)", node, A=node.value)
         elif node not in self._callees and node.attr[:2] != "__" and not _is_ours(node):
             return expression(f"{FLOW}.attribute(A, {node.attr!r})", node, A=node.value)
         return node
@@ -323,7 +322,7 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
     def visit_Subscript(self, node: Node) -> Node:
         self.generic_visit(node)
         if getattr(node.value, "id", None) != LATEST:
-            node.value = expression(f"{FLOW}.items(A)", node, A=node.value)
+            node.value = expression(f"{FLOW}.subscript(A)", node, A=node.value)
         return node
 
     def visit_AugAssign(self, node: Node) -> Node:

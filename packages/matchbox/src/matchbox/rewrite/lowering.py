@@ -5,6 +5,7 @@ import itertools
 import gast
 
 from matchbox.rewrite.syntax import (
+    BUILTINS,
     COMPREHENSIONS,
     FLOW,
     SCOPES,
@@ -54,9 +55,7 @@ class _Lowering(gast.NodeTransformer):  # type: ignore[misc]
 
     def visit_ExceptHandler(self, node: Node) -> Node:
         if node.name:  # An ordinary variable, since other examples keep their value of it.
-            template = (
-                f"{node.name.id} = {FLOW}.handling.exception()\nBODY\n{node.name.id} = {FLOW}.UNSET"
-            )
+            template = f"{node.name.id} = {FLOW}.exception()\nBODY\n{node.name.id} = {FLOW}.UNSET"
             node.name, node.body = None, statements(template, node, BODY=node.body)
         node.body = self.block(node.body)
         return node
@@ -84,7 +83,7 @@ class _Lowering(gast.NodeTransformer):  # type: ignore[misc]
 
     def visit_Assert(self, node: Node) -> list[Node]:
         self.generic_visit(node)
-        error = f"{FLOW}.handling.Failure({'MESSAGE' * bool(node.msg)})"
+        error = f"{BUILTINS}.AssertionError({'MESSAGE' * bool(node.msg)})"
         template = f"if __debug__:\n    if not TEST:\n        raise {error}"
         return statements(template, node, TEST=node.test, MESSAGE=node.msg)
 
@@ -136,9 +135,9 @@ class _Lowering(gast.NodeTransformer):  # type: ignore[misc]
             for index, item in reversed(list(enumerate(at.patterns))):
                 value = f"{x}[{index - count if stars and index > stars[0] else index}]"
                 if index in stars:
-                    value = f"{_TESTS}.as_list({x})[{index} : {index + 1 - count or None}]"
+                    value = f"{BUILTINS}.list({x})[{index} : {index + 1 - count or None}]"
                 body = part(item, value, body)
-            size = f"{_TESTS}.length({x}) {'>=' if stars else '=='} {count - len(stars)}"
+            size = f"{BUILTINS}.len({x}) {'>=' if stars else '=='} {count - len(stars)}"
             return when(f"{_TESTS}.is_sequence({x}) and {size}", body)
         if isinstance(at, gast.MatchMapping):
             keys = self._fresh()
@@ -152,12 +151,14 @@ class _Lowering(gast.NodeTransformer):  # type: ignore[misc]
         cls = self._fresh()
         for name, item in reversed(list(zip(at.kwd_attrs, at.kwd_patterns, strict=True))):
             where = f"({x}, {name!r})"
-            body = when(f"{_TESTS}.has{where}", part(item, f"{_TESTS}.get{where}", body))
+            body = when(
+                f"{BUILTINS}.hasattr{where}", part(item, f"{BUILTINS}.getattr{where}", body)
+            )
         for index, item in reversed(list(enumerate(at.patterns))):
             where = f"({x}, {cls}, {index})"
             inner = part(item, f"{_TESTS}.positional{where}", body)
             body = when(f"{_TESTS}.has_positional{where}", inner)
-        tested = when(f"{_TESTS}.is_instance({x}, {cls})", body)
+        tested = when(f"{BUILTINS}.isinstance({x}, {cls})", body)
         return statements(f"{cls} = A", at, A=at.cls) + tested
 
 

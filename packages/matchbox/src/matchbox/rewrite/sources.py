@@ -4,7 +4,6 @@ import __future__
 
 import ast
 import copy
-import dis
 import functools
 import linecache
 import re
@@ -15,6 +14,7 @@ from contextlib import contextmanager, suppress
 from types import CodeType, FunctionType
 from typing import Any
 
+from matchbox.flow import bytecode
 from matchbox.rewrite.syntax import FLOW, Unsupported
 
 _NAME = "_mb_function"
@@ -129,7 +129,7 @@ def _parse(text: str) -> tuple[dict[tuple[str, int], list[Any]], tuple[str, ...]
 
 
 def _bare(node: Any) -> Any:
-    """The function object already has what its header computed."""
+    """A definition without decorators, defaults and annotations, which have been evaluated."""
     tree = copy.copy(node)
     tree.decorator_list, tree.returns, tree.type_params = [], None, []
     tree.args = copy.deepcopy(node.args)
@@ -154,7 +154,7 @@ def _same(original: CodeType, again: CodeType) -> bool:
     """Whether two pieces of code do the same, so that an edited file is never run unasked."""
     if any(name.startswith("@py") for name in (*original.co_names, *original.co_varnames)):
         return True  # pytest compiles its own version of each assert.
-    steps = [_steps(code) for code in (original, again)]
+    steps = [bytecode.instructions(code) for code in (original, again)]
     if original.co_varnames != again.co_varnames or len(steps[0]) != len(steps[1]):
         return False
     for (op, a), (other, b) in zip(*steps, strict=True):
@@ -165,13 +165,6 @@ def _same(original: CodeType, again: CodeType) -> bool:
         if op != other or not same:
             return False
     return True
-
-
-def _steps(code: CodeType) -> list[tuple[str, Any]]:
-    return [
-        (op.opname, code.co_consts[op.arg or 0] if op.opcode in dis.hasconst else op.argval)
-        for op in dis.get_instructions(code)
-    ]
 
 
 def compiled(

@@ -1,6 +1,6 @@
 """Rewrite a function's statements. They stay inline, so frames and line numbers are the user's.
 
-    if test:                _mb_1 = _mb_frame.branch(test, (y,))
+    if test:                _mb_1 = _mb_flow.branch(_mb_frame, test, (y,))
         y = f(y)            if _mb_1.then:
     else:            ->         y = f(y)
         y = g(y)            (y,) = _mb_1.switch((y,))
@@ -23,6 +23,7 @@ from matchbox.rewrite.expressions import Expressions, pattern
 from matchbox.rewrite.liveness import Liveness
 from matchbox.rewrite.lowering import lower
 from matchbox.rewrite.syntax import (
+    BUILTINS,
     FLOW,
     FRAME,
     SCOPES,
@@ -50,6 +51,7 @@ except BaseException as _mb_error:
 finally:
     {{captured}} = {FRAME}.close({{captured}})
 """
+_GLOBAL = f"{FLOW}.variables.{{when}}_global({BUILTINS}.globals(), {{name!r}})\n"
 _GUARDED = f"""
 try:
     BODY
@@ -58,7 +60,7 @@ except BaseException as _mb_error:
         raise
 """
 _HANDLERS = f"""
-{{name}} = {FLOW}.Handlers({FRAME}, lambda: {{state}}, {{reads_error}})
+{{name}} = {FLOW}.TryExcept({FRAME}, lambda: {{state}}, {{reads_error}})
 try:
     BODY
 except BaseException as _mb_error:
@@ -72,7 +74,7 @@ while {{name}}.pending({{state}}):
 {{state}} = {{name}}.join({{state}})
 """
 _FINALLY = f"""
-{{name}} = {FLOW}.Finally({FRAME}, lambda: {{state}})
+{{name}} = {FLOW}.TryFinally({FRAME}, lambda: {{state}})
 try:
     BODY
 except BaseException as _mb_error:
@@ -101,9 +103,6 @@ class _Finally(NamedTuple):
 
 def rewrite_function(function: Node, guarded: bool, free: set[str]) -> None:
     """Replace the body of a function's tree. It is `guarded` if a caller may catch its errors."""
-    for node in walk(function.body):
-        if isinstance(node, (gast.Yield, gast.YieldFrom)):
-            raise Unsupported("A generator cannot be batched. Return a list.", node.lineno)
     function.body = _Rewriter(function, guarded, free).function()
     if named := function.args.kwarg:  # The dict is new, so it belongs to the running examples.
         function.body[:0] = statements(f"{named.id} = {FLOW}.LocalDict({named.id})", function)
@@ -136,12 +135,13 @@ class _Rewriter:
         unset = sorted(self._unset)
         start = statements(" = ".join([*unset, f"{FLOW}.UNSET"]), node) if unset else []
         if cells := ", ".join(sorted(self._cells)):
-            start += statements(f"{FLOW}.declare(lambda: ({cells},))", node)
+            start += statements(f"{FLOW}.variables.declare_cells(lambda: ({cells},))", node)
         body = self._guard(node.body) + statements(f"return {FRAME}.result()", node)
         whole = statements(_FUNCTION.format(captured=self._captured), node, BODY=body)
         return [*self._declared, *start, *whole]
 
     def _state(self, node: Node, live: frozenset[str]) -> str:
+        """The source of a tuple of the variables that `node` assigns and that are `live`."""
         # Inner scopes may assign some variables unseen. Those wait with examples that raise, and so
         # must be merged again by every statement around the `try`.
         also = self._cells if self._cells and contains(node, TRIES) else ()
@@ -167,6 +167,7 @@ class _Rewriter:
         return self._guarding(self._block(body))
 
     def _guarding(self, done: list[Node]) -> list[Node]:
+        """Where an error may be caught, wrap rewritten statements so that it parks its examples."""
         return statements(_GUARDED, done[0], BODY=done) if self._guarded and done else done
 
     def _statement(self, node: Node) -> list[Node]:
@@ -175,7 +176,7 @@ class _Rewriter:
             header = node.target if isinstance(node, gast.For) else getattr(node, "items", node)
             names = stored(header) & self._outer
         before, after = (
-            statements("\n".join(f"{FLOW}.{when}_global({name!r})" for name in names), node)
+            statements("".join(_GLOBAL.format(when=when, name=name) for name in names), node)
             for when in ("before", "after")
         )
         method = getattr(self, f"_{type(node).__name__.lower()}", None)
@@ -196,7 +197,8 @@ class _Rewriter:
                 result += self._delete(gast.copy_location(gast.Delete(target.elts), node))
             elif isinstance(target, gast.Name) and target.id not in self._outer:
                 result += statements(
-                    f"{FLOW}.bound({target.id}, {target.id!r})\n{target.id} = {FLOW}.UNSET", node
+                    f"{FLOW}.require_bound({target.id}, {target.id!r})\n{target.id} = {FLOW}.UNSET",
+                    node,
                 )
             else:
                 result.append(gast.copy_location(gast.Delete([self._visit(target)]), node))
@@ -211,7 +213,7 @@ class _Rewriter:
     def _raise(self, node: Node) -> list[Node]:
         node = self._visit(node)
         if node.exc:
-            template = f"{FLOW}.handling.thrown(A{', B' * bool(node.cause)})"
+            template = f"{FLOW}.to_raise(A{', B' * bool(node.cause)})"
             node.exc, node.cause = expression(template, node, A=node.exc, B=node.cause), None
         return [node]
 
@@ -237,7 +239,7 @@ class _Rewriter:
     def _if(self, node: Node) -> list[Node]:
         name, state = self._fresh(), self._state(node, self._liveness.at_join[node])
         template = f"""
-{name} = {FRAME}.branch(TEST, {state})
+{name} = {FLOW}.branch({FRAME}, TEST, {state})
 if {name}.then:
     THEN
 {state} = {name}.switch({state})
@@ -252,7 +254,9 @@ if {name}.otherwise:
         named = isinstance(node.iter, (gast.Name, gast.Attribute, gast.Subscript))
         holes = {"ITERABLE": self._visit(node.iter), "TARGET": self._visit(node.target)}
         shape = pattern(holes["TARGET"])
-        item = f"{FLOW}.spread({{name}}.item(), {shape})" if shape else "{name}.item()"
+        item = (
+            f"{FLOW}.unpacking.unpack_for({{name}}.item(), {shape})" if shape else "{name}.item()"
+        )
         header = f"while {{name}}.step({{state}}):\n    TARGET = {item}\n"
         return self._loop(node, f"ITERABLE, {named}", header, holes)
 
@@ -271,7 +275,7 @@ if {name}.otherwise:
             body += statements(f"{head} = {name}.rejoin({head})", node)
         template = header.format(name=name, state=state) + "    BODY"
         loop = self._guarding(statements(template, node, BODY=body, **holes))
-        template = f"{name} = {FRAME}.loop({start})\nLOOP\n"
+        template = f"{name} = {FLOW}.Loop({FRAME}, {start})\nLOOP\n"
         if node.orelse:
             template += f"{state} = {name}.finish({state})\nif {FRAME}.live:\n    OTHERWISE\n"
         template += f"{state} = {name}.join({state})" + f"\n{name}.end()" * bool(start)
@@ -283,10 +287,8 @@ if {name}.otherwise:
         for item in node.items:
             item.context_expr = expression(f"{name}.watch(A)", node, A=item.context_expr)
         node.items.append(gast.withitem(expression(name, node), None))
-        template, onward = (
-            f"{name} = {FLOW}.Managed({FRAME})\nWITH\n{FRAME}.handled()",
-            list[Node](),
-        )
+        template = f"{name} = {FLOW}.WithBlock({FRAME})\nWITH\n{FRAME}.handled()"
+        onward: list[Node] = []
         if self._cells and contains(node.body, _JUMPS):
             # The manager may assign variables as it exits, so examples jump only after that.
             inner = self._fresh()
@@ -323,9 +325,8 @@ if {name}.otherwise:
         self._enclosing.pop()
         onward = statements(f"{name}.throw()", node)
         for kind in sorted(jumps):
-            jump = self._jump(
-                kind, node, expression(f"{name}.value", node) if kind == "return" else None
-            )
+            value = expression(f"{name}.value", node) if kind == "return" else None
+            jump = self._jump(kind, node, value)
             onward += statements(f"if {name}.reason == {kind!r}:\n    JUMP", node, JUMP=jump)
         template = _FINALLY.format(name=name, state=state)
         block = statements(template, node, BODY=body, FINAL=self._block(final))

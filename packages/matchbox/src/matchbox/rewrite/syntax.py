@@ -10,6 +10,7 @@ from matchbox.state.raising import FLOW as FLOW
 
 Node = Any
 FRAME = "_mb_frame"
+BUILTINS = f"{FLOW}.builtins"  # The user's variables may hide their own names.
 FUNCTIONS = (gast.FunctionDef, gast.AsyncFunctionDef, gast.Lambda)
 SCOPES = (*FUNCTIONS, gast.ClassDef)
 COMPREHENSIONS = (gast.ListComp, gast.SetComp, gast.DictComp, gast.GeneratorExp)

@@ -1,0 +1,98 @@
+"""`call`, through which every call in rewritten code goes. The usual ones need no table."""
+
+import array
+import random
+from collections import deque
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+import torch
+
+from matchbox import private, upcalls
+from matchbox.flow.calls.classes import construct, is_plain_class
+from matchbox.flow.calls.functions import is_rewritable, stand_in
+from matchbox.flow.calls.modules import call_module
+from matchbox.flow.calls.native import call_native, call_torch, only_stores
+from matchbox.flow.calls.tables import DECLINED, FIRST, IN_C
+from matchbox.flow.per_group import call_by_group
+from matchbox.merge import UNSET
+from matchbox.outside import journal
+from matchbox.state.call import CALL
+from matchbox.values.grouped import Grouped
+from matchbox.values.lists import LocalList, UnevenList
+from matchbox.values.number import Number
+
+# Even the Python methods of these types are looked up in `FIRST`.
+_STATEFUL = (random.Random, list, dict, set, bytearray, deque, np.ndarray, array.array)
+# Arguments of these types need a look before the call.
+_UNUSUAL = frozenset({type(UNSET), Grouped, Number, np.ndarray, *journal.CONTAINERS})
+_TORCH_OPS = frozenset({torch.add.__module__, torch.nn.functional.linear.__module__})
+_MODULE_CALL = torch.nn.Module.__call__
+
+
+def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`func(*args, **kwargs)`, as each running example would do it."""
+    if CALL.get().scope is None:  # A container has outlived the call that made it.
+        return func(*args, **kwargs)
+    values = (func, *args, *kwargs.values())
+    usual = _UNUSUAL.isdisjoint(map(type, values))
+    for value in () if usual else values:
+        if value is UNSET:
+            UNSET.fail()
+        if type(value) is Grouped and (value is func or not _takes_groups(func)):
+            return call_by_group(value, func, args, kwargs)
+    kind = type(func)
+    if kind.__call__ is _MODULE_CALL:
+        usual = type(getattr(func, "training", None)) is bool and not private.has_hooks(func)
+        usual = usual and not private.is_table_holder(func)
+        if not usual or type(forward := func.forward) is not MethodType:
+            return call_module(func, *args, **kwargs)
+        func, kind = forward, MethodType  # The arguments need no second look.
+    if kind is MethodType:
+        if type(func.__func__) is FunctionType and not isinstance(func.__self__, _STATEFUL):
+            return stand_in(func.__func__)(func.__self__, *args, **kwargs)
+    elif kind is FunctionType:
+        return stand_in(func)(*args, **kwargs)
+    elif kind is BuiltinFunctionType and (
+        issubclass(type(func.__self__), torch.Tensor) or func.__module__ in _TORCH_OPS
+    ):
+        return func(*args, **kwargs) if usual else call_torch(func, *args, **kwargs)
+    return _call_other(func, args, kwargs)
+
+
+def _takes_groups(func: Any) -> bool:
+    """Whether `func` is better called once than for each group of an argument."""
+    if only_stores(func) or func is map or func is zip or func is enumerate:
+        return True
+    function = getattr(func, "__func__", func) if type(func) is MethodType else func
+    if type(function) is not FunctionType:
+        return False
+    # In a recursion over each example's own tree, the examples then go down together.
+    inner = getattr(function, "__wrapped__", function)  # It may have the decorator.
+    code = getattr(inner, "__code__", function.__code__)
+    recursive = code.co_name in code.co_names or code.co_name in code.co_freevars
+    if not recursive or "super" in code.co_names or type(inner) is not FunctionType:
+        return False
+    return is_rewritable(inner) and type(upcalls.rewritten(inner)) is FunctionType
+
+
+def _call_other(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call anything but a Python function, a usual method or module, or an op of PyTorch's."""
+    owner: Any = getattr(func, "__self__", None)
+    if type(owner) in (LocalList, UnevenList) and func.__name__ == "append":  # Usual in a loop.
+        return owner.append(*args, **kwargs)
+    if func in IN_C:
+        return call_native(func, *args, **kwargs)
+    if (result := FIRST.run(func, args, kwargs)) is not DECLINED:
+        return result
+    if isinstance(func, MethodType) and isinstance(func.__func__, FunctionType):
+        return stand_in(func.__func__)(owner, *args, **kwargs)
+    if isinstance(func, type) and is_plain_class(func):
+        return construct(func, args, kwargs)
+    if isinstance(func, (type, BuiltinFunctionType)):
+        return call_native(func, *args, **kwargs)
+    method = getattr(type(func), "__call__", None)  # noqa: B004
+    if isinstance(method, FunctionType):
+        return stand_in(method)(func, *args, **kwargs)
+    return func(*args, **kwargs)

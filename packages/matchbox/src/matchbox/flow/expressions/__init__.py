@@ -1,0 +1,1 @@
+"""What each kind of expression, other than a call, means when examples disagree."""

@@ -1,0 +1,261 @@
+"""Read, set and delete attributes, including properties and those that only some examples have.
+
+An attribute that only some examples have holds a per-example value that lacks the others.
+"""
+
+import functools
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from matchbox import private, upcalls
+from matchbox.dispatch.autograd import clearing
+from matchbox.errors import is_library, is_partial, refusal
+from matchbox.flow.effects import changes, unrewritten
+from matchbox.flow.effects.sharing import (
+    assign_pending,
+    bystanders,
+    call_and_settle,
+    merge_assigned,
+    shared_change,
+)
+from matchbox.flow.expressions.operators import SIMPLE, augment
+from matchbox.flow.per_group import active, by_group
+from matchbox.flow.user_code import users_method
+from matchbox.masked import MaskedBatch
+from matchbox.merge import UNSET, merge
+from matchbox.outside import journal
+from matchbox.state.call import CALL
+from matchbox.state.lanes import ACTIVE, Lanes, diverged
+from matchbox.state.raising import attempt, catch, go_on, raise_in
+from matchbox.tracking import ownership
+from matchbox.tracking.provenance import is_drawn, is_from_sizes, keep_first
+from matchbox.values.base import PerExample, differs, fields_of
+from matchbox.values.grouped import Grouped
+from matchbox.values.lists import UnevenList
+from matchbox.values.number import Number, number
+
+MAY_LACK_EXAMPLES = frozenset({MaskedBatch, Number, Grouped})
+
+
+def is_per_example(target: Any) -> bool:
+    """Whether an object may differ between examples. If not, its code can run as it is."""
+    if unrewritten.needs_watching() or ownership.makers(target) is not None:
+        return True
+    held = target if isinstance(target, tuple) else getattr(target, "__dict__", {}).values()
+    return any(isinstance(x, PerExample) for x in held)
+
+
+def _accessor(target: Any, name: str, kind: str) -> FunctionType | None:
+    """The `fget` or `fset` of the user's property, if it is to be rewritten."""
+    found = getattr(type(target), name, None)
+    function = getattr(found, kind) if type(found) is property else None
+    if type(function) is not FunctionType or is_library(function.__code__.co_filename):
+        return None
+    return function if kind == "fget" or is_per_example(target) else None  # A getter may draw.
+
+
+def attribute(target: Any, name: str) -> Any:
+    """`target.name`."""
+    if type(target) not in SIMPLE:
+        journal.read(target, name)
+    if type(target) is Grouped:
+        if any(_is_computed(mine, name) for _, mine in target._groups):
+            return by_group(target, lambda mine: attribute(mine, name))
+    elif type(target) not in SIMPLE and _is_computed(target, name):
+        return _computed(target, name)
+    return getattr(target, name)
+
+
+def _is_computed(target: Any, name: str) -> bool:
+    """Whether a property or another descriptor in Python gives the attribute."""
+    found = getattr(type(target), name, None)
+    return found is not None and (
+        type(found) is property or type(getattr(type(found), "__get__", None)) is FunctionType
+    )
+
+
+def _computed(target: Any, name: str) -> Any:
+    found = getattr(type(target), name)
+    if type(found) is functools.cached_property and is_per_example(target):
+        return _cached(target, name, found.func)
+    if getter := _accessor(target, name, "fget"):
+        try:
+            return (call_and_settle if is_per_example(target) else upcalls.call)(getter, target)
+        except AttributeError as error:
+            if is_partial(error) or not hasattr(type(target), "__getattr__"):
+                raise
+            return target.__getattr__(name)
+    if isinstance(target, torch.Tensor) or not unrewritten.needs_watching():
+        return getattr(target, name)
+    return unrewritten.run(getattr, (target, name), {}, roots=[getattr(found, "fget", found)])
+
+
+def _cached(target: Any, name: str, getter: Any) -> Any:
+    """A `cached_property`, which is computed for the examples that lack it."""
+    lanes, old = active(), vars(target).get(name, UNSET)
+    lacking = lanes - old._lanes if changes.is_of_batch(old, lanes) else lanes.some(0)
+    if lacking := lanes if old is UNSET else lacking:
+        part, value = attempt(lacking, call_and_settle, getter, target)
+        if part:
+            vars(target)[name] = value
+            changes.settle(target, name, old, part)
+        go_on(lanes)
+    return vars(target)[name]
+
+
+def _watched_store(target: Any, name: str, store: Any) -> Any:
+    """`store`, run by `unrewritten` if it leads to the user's `__setattr__` or descriptor."""
+    if not unrewritten.needs_watching():
+        return store
+    found = getattr(type(target), name, None)
+    code = [found.fset if type(found) is property else users_method(found, "__set__")]
+    code += [users_method(target, "__setattr__")] if store is setattr else []
+    if not any(code):
+        return store
+    return lambda *args: unrewritten.run(store, args, {}, roots=code, stores=[name], once=True)
+
+
+class AttributeTarget:
+    """Stands for an object as the target of `obj.name = ...` or `obj.name += ...`."""
+
+    def __init__(self, target: Any) -> None:
+        object.__setattr__(self, "target", target)
+
+    def __getattribute__(self, name: str) -> Any:
+        return augment(attribute(object.__getattribute__(self, "target"), name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        set_attribute(object.__getattribute__(self, "target"), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delete_attribute(object.__getattribute__(self, "target"), name)
+
+
+def narrow_number(value: Any) -> Any:
+    """A per-example number, which becomes a plain one if the running examples agree on it."""
+    return value._here() if type(value) is Number else value
+
+
+def _others_with_attribute(target: Any, name: str) -> Lanes | None:
+    others = bystanders(target)
+    setter = isinstance(getattr(type(target), name, None), property)
+    if others is not None and isinstance(target, Tensor):
+        raise refusal(
+            f"Only some examples set the attribute {name} of a tensor, which cannot keep one for "
+            "each. Keep the value in a variable, or set it outside the branch or loop."
+        )
+    if others is not None and setter:
+        raise shared_change(f"set the property {name} of", target)
+    return others
+
+
+def keep_first_draw(
+    module: nn.Module, name: str, value: Any, persistent: bool | None = None
+) -> None:
+    """If a module draws a weight that it found missing, all get the first example's draw."""
+    if is_drawn(value) and not value._axes and getattr(module, name, None) is None:
+        saved = private.is_saved(module, name) if persistent is None else persistent
+        if getattr(value, "_is_param", False) or (saved and journal.have_read(module, name)):
+            keep_first(value)
+
+
+def set_attribute(target: Any, name: str, value: Any, store: Any = setattr) -> None:
+    """`target.name = value`, for the running examples alone."""
+    if isinstance(target, Grouped):
+        by_group(target, lambda mine: set_attribute(mine, name, value, store))
+        return
+    if isinstance(target, nn.Module):
+        keep_first_draw(target, name, value)
+    if isinstance(target, Tensor) and name in ("grad", "requires_grad") and diverged():
+        if name == "grad" and value is None:
+            clearing.clear(target)
+        else:
+            store(target, name, value)  # Tensors know which examples these may reach.
+        return
+    direct = store is setattr and users_method(target, "__setattr__") is None
+    if direct and not isinstance(target, nn.Module) and (setter := _accessor(target, name, "fset")):
+        call_and_settle(setter, target, value)
+        return
+    if differs(value) or CALL.get().books is None:  # A pending plain value is settled.
+        journal.write(target, name, value, store)
+    store = _watched_store(target, name, store)
+    if assign_pending(target, name, lambda: store(target, name, narrow_number(value))):
+        return
+    others = _others_with_attribute(target, name)
+    value = (
+        merge_assigned(others, getattr(target, name, UNSET), value)
+        if others
+        else narrow_number(value)
+    )
+    noted = isinstance(target, nn.Module) and journal.follows(target, name, store)
+    with journal.paused() if noted else private.NO_CHANGE:
+        store(target, name, value)
+
+
+def delete_attribute(target: Any, name: str) -> None:
+    if isinstance(target, Grouped):
+        by_group(target, delete_attribute, (target, name))
+        return
+    if assign_pending(target, name, lambda: delattr(target, name)):
+        return
+    others = _others_with_attribute(target, name)
+    held = (fields_of(target) or {}).get(name) if others is None else getattr(target, name, UNSET)
+    if is_present(held) is not True or (others and hasattr(type(target), name)):
+        raise refusal(f"Only some examples have or delete {name}. Set it to None instead.")
+    if others and (rest := merge_assigned(others, getattr(target, name), UNSET)) is not UNSET:
+        setattr(target, name, rest)
+    else:
+        delattr(target, name)
+
+
+def has_attribute(target: Any, name: str) -> Any:
+    if isinstance(target, (Number, UnevenList)):
+        kind = target._kind if isinstance(target, UnevenList) else type(target._numbers[0])
+        return hasattr(kind, name)
+    return is_present(attribute_or_unset(target, name))
+
+
+def attribute_or_unset(target: Any, name: str) -> Any:
+    """An attribute, as a value that lacks the examples which have none."""
+    if _accessor(target, name, "fget") is None:
+        journal.read(target, name)
+        return getattr(target, name, UNSET)
+    lanes = active()
+    found = catch(AttributeError, lanes, attribute, target, name)
+    return merge([part for part in (found, (go_on(lanes) - found[0], UNSET)) if part[0]])
+
+
+def is_present(value: Any) -> Any:
+    """For each example, whether it has this value."""
+    lanes = ACTIVE.get()
+    if lanes and type(value) in MAY_LACK_EXAMPLES:
+        held = value._lanes
+        if held.total == lanes.total and lanes.bits & ~held.bits:
+            return number(np.isin(lanes.ids, held.ids).tolist(), lanes, is_from_sizes(value))
+    return value is not UNSET
+
+
+def require_present(value: Any, error: Exception | None = None) -> Any:
+    """The value of an attribute or item. The examples that lack it raise, as they would alone."""
+    if type(value) in MAY_LACK_EXAMPLES and is_present(value) is not True:
+        lanes = active()
+        raise_in(
+            lanes - value._lanes, error or AttributeError("This example has no such attribute.")
+        )
+        go_on(lanes)
+    return value
+
+
+def check_attributes(target: Any) -> Any:
+    """Return an object for `vars` or `dir`, if all running examples have the same attributes."""
+    for name, value in (fields_of(target) or {}).items():
+        if isinstance(value, PerExample) and has_attribute(target, name) is not True:
+            raise refusal(
+                f"Only some examples have the attribute {name}. Test it with hasattr, or give it "
+                "a value for all of them, such as None, before the branch or loop."
+            )
+    return target

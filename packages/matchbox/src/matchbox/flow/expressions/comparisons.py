@@ -1,0 +1,147 @@
+"""`==`, `<`, `is`, `in` and their like."""
+
+import functools
+import operator
+from collections import deque
+from collections.abc import Callable, ValuesView
+from typing import Any
+
+from torch import Tensor
+
+from matchbox import upcalls
+from matchbox.dispatch import arithmetic
+from matchbox.flow.containers.forking import DictView, ForkedContainer
+from matchbox.flow.containers.iterators import Mapped, Stream, stream
+from matchbox.flow.containers.tensor_keys import as_key, with_unified_keys
+from matchbox.flow.effects import changes
+from matchbox.flow.expressions.attributes import is_present
+from matchbox.flow.expressions.conditions import any_or_all, both, either, negate
+from matchbox.flow.expressions.operators import operate
+from matchbox.flow.per_group import active, by_group, for_each, own
+from matchbox.flow.user_code import users_method
+from matchbox.masked import MaskedBatch
+from matchbox.merge import UNSET
+from matchbox.mutation.copies import identical, may_be_identical
+from matchbox.outside import journal
+from matchbox.tracking import identity
+from matchbox.values.base import differs, find, lanes_for, leaves
+from matchbox.values.grouped import Grouped
+from matchbox.values.lists import UnevenList
+from matchbox.values.number import Number, compute, number
+
+_COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
+    "Eq": operator.eq,
+    "NotEq": operator.ne,
+    "Lt": operator.lt,
+    "LtE": operator.le,
+    "Gt": operator.gt,
+    "GtE": operator.ge,
+}
+_PLAIN_OPERANDS = frozenset({MaskedBatch, Tensor, Number, int, float, bool, str})
+
+
+def compare(left: Any, name: str, right: Any, rest: Callable[[Any], Any] | None = None) -> Any:
+    """One link of a comparison. `rest` takes `right`, and does the later links of a chain."""
+    op = _COMPARISONS.get(name)
+    if op and type(left) in _PLAIN_OPERANDS and type(right) in _PLAIN_OPERANDS:
+        result = arithmetic.operate(op, left, right)
+    else:
+        result = _compare(left, name, right)
+    return result if rest is None else both(result, lambda: rest(right))
+
+
+def _compare(left: Any, name: str, right: Any) -> Any:
+    if left is UNSET or right is UNSET:
+        UNSET.fail()
+    if isinstance(left, Grouped):
+        return by_group(left, lambda own: _compare(own, name, right))
+    if isinstance(right, Grouped):
+        return by_group(right, lambda own: _compare(left, name, own))
+    if name in ("In", "NotIn"):
+        found = contains(right, left)
+        return found if name == "In" else negate(found)
+    if name in ("Is", "IsNot"):
+        return _identical(operator.is_ if name == "Is" else operator.is_not, left, right)
+    op = _COMPARISONS[name]
+    result = with_unified_keys(lambda own: _compare(left, name, own), left, [right])
+    if result is not NotImplemented:
+        return result
+    if isinstance(left, (tuple, list, dict, set, deque, DictView)):
+        if _differs(left) or _differs(right):  # Python would ask the items for one truth value.
+            return for_each(lambda: op(own(left), own(right)))
+    elif _has_generated(left, op) and differs((left, right)):
+        return for_each(lambda: op(left, right))
+    elif method := users_method(left, f"__{op.__name__}__"):
+        # Otherwise the right side may have the first say.
+        result = upcalls.call(method, left, right) if type(left) is type(right) else NotImplemented
+        if result is not NotImplemented:
+            return result
+    return operate(op, left, right)
+
+
+def _identical(op: Callable[[Any, Any], bool], left: Any, right: Any) -> Any:
+    """`is` or `is not`."""
+    if type(left) is MaskedBatch and right is None and left._lanes.total == active().total:
+        left._lanes.require(active())  # An attribute that only some examples have.
+    numbers = isinstance(left, Number) or isinstance(right, Number)
+    if numbers and not isinstance(left, MaskedBatch) and not isinstance(right, MaskedBatch):
+        return compute(op, left, right)
+    if left is not right and may_be_identical(left, right):
+        lanes = lanes_for((left, right))
+        return number([op(same, True) for same in identical(left, right, lanes)], lanes)
+    if isinstance(left, (Tensor, tuple)) and isinstance(right, (Tensor, tuple)):
+        if (bits := identity.same(left, right)) <= 0:
+            return op(bits, -1)
+        lanes = active()
+        return number([op(bits >> lane & 1, 1) for lane in lanes.ids.tolist()], lanes)
+    return op(left, right)
+
+
+def _has_generated(value: Any, op: Any) -> bool:
+    """Whether a dataclass compares its fields for this operator, as ordinary Python."""
+    is_data = hasattr(type(value), "__dataclass_fields__")
+    return is_data and not users_method(value, f"__{op.__name__}__")
+
+
+def _differs(value: Any) -> bool:
+    if isinstance(value, DictView):
+        value = value._mapping
+    return find(value) is not None or (isinstance(value, deque) and find(list(value)) is not None)
+
+
+def contains(container: Any, item: Any) -> Any:
+    """`item in container`."""
+    if method := users_method(container, "__contains__"):
+        return negate(negate(upcalls.call(method, container, item)))
+    item = as_key(changes.check_read(container, item), item)
+    if isinstance(container, ForkedContainer):
+        return container.__contains__(item)  # type: ignore[operator]
+    if isinstance(container, (dict, set, frozenset)):
+        for leaf in leaves(item):
+            if isinstance(leaf, (Number, Grouped)):
+                return by_group(leaf, lambda own: contains(container, own), (item,))
+        if isinstance(item, UnevenList):
+            return for_each(lambda: own(item) in container)
+        if not isinstance(container, dict):
+            return item in container
+        journal.read(container, item)
+        return item in container and is_present(dict.get(container, item))
+    if isinstance(container, Stream) or _holds_tensors(container, item):
+        tests = Mapped(stream(container), functools.partial(_matches, item))
+        return any_or_all(True, tests)
+    if _differs(container) or _differs(item):
+        return for_each(lambda: own(item) in own(container))
+    return item in container
+
+
+def _matches(item: Any, x: Any) -> Any:
+    same = x is item or (not isinstance(x, Number) and _compare(x, "Is", item))
+    return either(same, lambda: _compare(x, "Eq", item))
+
+
+def _holds_tensors(container: Any, item: Any) -> bool:
+    """Whether a search is of or for batches, so that a kernel for each position beats a loop."""
+    if not isinstance(container, (list, tuple, ValuesView)):
+        return False
+    values = container._entries if isinstance(container, UnevenList) else container
+    return isinstance(container, ValuesView) or MaskedBatch in map(type, leaves((item, values)))

@@ -1,0 +1,164 @@
+"""`container[key]`, when the key differs between examples or only some of them assign."""
+
+import operator
+from collections import Counter, deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from matchbox import upcalls
+from matchbox.errors import refusal
+from matchbox.flow.containers.forking import TRACKED, LocalDict
+from matchbox.flow.containers.tensor_keys import as_key
+from matchbox.flow.effects import changes
+from matchbox.flow.effects.sharing import bystanders, merge_assigned, shared_change
+from matchbox.flow.expressions.attributes import MAY_LACK_EXAMPLES, narrow_number, require_present
+from matchbox.flow.expressions.operators import augment
+from matchbox.flow.per_group import by_group, for_each, own
+from matchbox.flow.user_code import users_method
+from matchbox.masked import MaskedBatch
+from matchbox.outside import journal
+from matchbox.tracking import ownership
+from matchbox.values.base import find, lanes_for, leaves, unpack
+from matchbox.values.grouped import Grouped
+from matchbox.values.lists import LocalList, UnevenList
+from matchbox.values.number import Number, Shape
+
+_PLAIN = frozenset({tuple, list, dict, torch.Size, Shape, LocalList, UnevenList, LocalDict})
+_BY_POSITION = (
+    list,
+    tuple,
+    str,
+    bytes,
+    range,
+    deque,
+    nn.ModuleList,
+    nn.Sequential,
+    nn.ParameterList,
+)
+
+
+class _Subscript:
+    """Stands for a container that is being indexed."""
+
+    __slots__ = ("_augmenting", "_target")
+
+    def __init__(self, target: Any, augmenting: bool) -> None:
+        self._target, self._augmenting = target, augmenting
+
+    def __getitem__(self, key: Any) -> Any:
+        value = get_item(self._target, key)
+        return augment(value) if self._augmenting else value
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        set_item(self._target, key, value)
+
+    def __delitem__(self, key: Any) -> None:
+        delete_item(self._target, key)
+
+
+def _deciding_value(target: Any, key: Any) -> Any:
+    """The per-example value, if any, that decides which item of which container is meant."""
+    if isinstance(target, Grouped):
+        return target
+    if isinstance(target, (Tensor, UnevenList)):
+        return None
+    # A dict looks a tensor up by identity, and other objects may index by a whole tensor.
+    indexed = isinstance(target, _BY_POSITION)
+    for leaf in leaves(key):
+        if isinstance(leaf, (Number, Grouped)) or (indexed and isinstance(leaf, MaskedBatch)):
+            return leaf
+        if isinstance(leaf, UnevenList) and isinstance(target, Mapping):
+            return leaf
+    return None
+
+
+def get_item(target: Any, key: Any) -> Any:
+    if type(key) is int and type(target) in (tuple, LocalList, UnevenList):
+        return target[key]
+    if type(key) is not int or isinstance(target, Grouped):
+        if type(target) is LocalList and isinstance(key, slice) and find(key) is not None:
+            lanes = lanes_for(key)
+            return UnevenList([(lanes, item) for item in target], lanes)[key]
+        splitter = _deciding_value(target, key := as_key(target, key))
+        if splitter is not None:
+            return _split(get_item, target, key, splitter)
+    if type(target) not in _PLAIN:
+        if method := users_method(target, "__getitem__"):
+            return upcalls.call(method, target, key)
+        adds = hasattr(type(target), "__missing__") and not isinstance(target, Counter)
+        if adds and not isinstance(target, TRACKED) and key not in target and bystanders(target):
+            raise shared_change("add a key to", target)
+    if isinstance(target, journal.CONTAINERS) and not isinstance(target, TRACKED):
+        journal.read(target, journal.WHOLE if type(key) is slice else key)
+        if isinstance(target, dict) and type(dict.get(target, key)) in MAY_LACK_EXAMPLES:
+            return require_present(target[key], KeyError(key))
+    value = operator.getitem(changes.check_read(target, key), key)
+    if type(target) is np.ndarray and target.dtype != object:
+        ownership.note_arrays(value, target)
+    return LocalList(value) if type(key) is slice and type(target) in (list, LocalList) else value
+
+
+def _split(func: Any, target: Any, key: Any, splitter: Any) -> Any:
+    """`func(target, key)` for each group of examples that agree on `splitter`."""
+    if splitter is target:
+        return by_group(target, lambda mine: func(mine, key))
+    if isinstance(splitter, UnevenList):
+        return for_each(lambda: func(target, own(key)))
+    return by_group(splitter, lambda mine: func(target, mine), (key,))  # Not a copy of the target.
+
+
+def delete_item(target: Any, key: Any) -> None:
+    if isinstance(target, TRACKED):
+        del target[key]
+    elif (splitter := _deciding_value(target, key := as_key(target, key))) is not None:
+        _split(delete_item, target, key, splitter)
+    elif method := users_method(target, "__delitem__"):
+        upcalls.call(method, target, key)
+    elif bystanders(target):
+        raise shared_change("delete from", target)
+    else:
+        del target[key]
+
+
+def set_item(target: Any, key: Any, value: Any) -> None:
+    if isinstance(target, TRACKED):
+        target[key] = value
+        return
+    splitter = _deciding_value(target, key := as_key(target, key))
+    if splitter is not None:
+        _split(lambda t, k: set_item(t, k, value), target, key, splitter)
+        return
+    if not isinstance(target, (dict, list)) and (method := users_method(target, "__setitem__")):
+        upcalls.call(method, target, key, value)
+        return
+    if isinstance(target, np.ndarray) and find(value) is not None:
+        value, *rest = unpack(value, lanes_for(value))
+        if rest:
+            raise shared_change("assign into", target)
+    others = None if isinstance(target, Tensor) else bystanders(target)
+    if others is not None:
+        # A table that these examples looked for, and did not find, is put into a cache.
+        cached = journal.have_read(target, key) and journal.is_table(value)
+        if isinstance(target, Mapping) and key not in target and not cached:
+            raise refusal(
+                f"Only some examples add the key {key!r} to this dict, but all of them share it. "
+                "Make it, or a copy such as dict(items), under @matchbox.batch, or give the key "
+                "a value for all of them, such as None, before the branch or loop."
+            )
+        if type(key) is slice or not isinstance(target, (dict, list)):
+            raise shared_change("assign into", target)
+    journal.write(target, key, value)
+    target[key] = (
+        merge_assigned(others, journal.held(target, key, None), value)
+        if others
+        else narrow_number(value)
+    )
+
+
+def subscript(target: Any, augmenting: bool = False) -> Any:
+    """What rewritten code indexes in place of `target`. `augmenting` is for `a[i] += b`."""
+    return target if isinstance(target, Tensor) else _Subscript(target, augmenting)

@@ -1,0 +1,7 @@
+"""Handlers for the builtins and library calls that cannot take per-example values as they are.
+
+Importing this package enters them all in `flow.calls.tables`.
+"""
+
+from matchbox.flow.libraries import aggregates, builtins, collections, functools, iteration  # noqa: F401, I001
+from matchbox.flow.libraries import numpy, random, stdlib, torch  # noqa: F401

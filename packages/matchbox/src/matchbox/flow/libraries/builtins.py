@@ -1,0 +1,137 @@
+"""The builtins that convert, measure or inspect one value, and the functions of `operator`."""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from types import MethodWrapperType
+from typing import Any
+
+import torch
+
+from matchbox import upcalls
+from matchbox.flow.calls.tables import DECLINED, FIRST, IN_C
+from matchbox.flow.containers.forking import DictView, ForkedContainer, LocalContainer, localize
+from matchbox.flow.containers.iterators import Stream, to_list
+from matchbox.flow.expressions.attributes import (
+    attribute,
+    attribute_or_unset,
+    delete_attribute,
+    has_attribute,
+    is_present,
+    require_present,
+    set_attribute,
+)
+from matchbox.flow.expressions.comparisons import contains
+from matchbox.flow.expressions.conditions import choose, negate
+from matchbox.flow.expressions.operators import IN_PLACE_OPERATORS, in_place
+from matchbox.flow.expressions.strings import render, to_text
+from matchbox.flow.expressions.subscripts import delete_item, set_item, subscript
+from matchbox.flow.per_group import active, by_group
+from matchbox.flow.user_code import users_method
+from matchbox.masked import MaskedBatch
+from matchbox.merge import merge
+from matchbox.tracking import identity
+from matchbox.values.base import PerExample
+from matchbox.values.grouped import Grouped
+from matchbox.values.lists import LocalList, UnevenList
+from matchbox.values.number import Number, Shape, compute
+
+
+@IN_C.instead_of(len)
+def _len(value: Any) -> Any:
+    if isinstance(value, MaskedBatch) and value.dim():
+        return value.size(0)
+    value = value._mapping if isinstance(value, DictView) else value
+    if isinstance(value, (UnevenList, ForkedContainer)):
+        return value._length()
+    method = users_method(value, "__len__")
+    return upcalls.call(method, value) if method else DECLINED
+
+
+@IN_C.function(int, float)
+def _scalar(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    is_plain = not any(isinstance(arg, PerExample) for arg in args)
+    if is_plain or kwargs or isinstance(args[0], (UnevenList, ForkedContainer)):
+        return DECLINED
+    value, *rest = args
+    return compute(kind, value.item() if isinstance(value, MaskedBatch) else value, *rest)
+
+
+@IN_C.instead_of(bool)
+def _bool(value: Any = False) -> Any:
+    return _scalar(bool, value) if isinstance(value, MaskedBatch) else negate(negate(value))
+
+
+@IN_C.instead_of(isinstance)
+def _isinstance(value: Any, kinds: Any) -> Any:
+    if isinstance(value, MaskedBatch):
+        return _of_originals(lambda x: isinstance(x, kinds), value)
+    kind = _type(value)
+    return DECLINED if kind is DECLINED else issubclass(kind, kinds)
+
+
+@IN_C.instead_of(type)
+def _type(value: Any, *rest: Any) -> Any:
+    if isinstance(value, MaskedBatch):
+        return _of_originals(lambda x: torch.Tensor if type(x) is MaskedBatch else type(x), value)
+    if isinstance(
+        value,
+        (Number, Shape, UnevenList, ForkedContainer, LocalContainer, LocalList, Stream, DictView),
+    ):
+        return value._kind
+    return DECLINED
+
+
+def class_of(value: Any) -> Any:
+    """`value.__class__`."""
+    if type(value) is Grouped:
+        return by_group(value, class_of)
+    kind = _type(value)
+    return value.__class__ if kind is DECLINED else kind
+
+
+def _of_originals(func: Callable[[Any], Any], value: Any) -> Any:
+    """A joined value may be a parameter for some examples, or an object that has another name."""
+    return merge([(part, func(x)) for part, x in identity.originals(value, active())])
+
+
+@IN_C.instead_of(getattr)
+def _getattr(target: Any, name: str, *default: Any) -> Any:
+    if name == "__class__":
+        return class_of(target)
+    if not default:
+        return require_present(attribute(target, name))
+    if isinstance(target, (Number, UnevenList)) and not has_attribute(target, name):
+        return default[0]
+    value = attribute_or_unset(target, name)
+    return choose(is_present(value), lambda: value, lambda: default[0])
+
+
+@FIRST.function(object.__setattr__)
+def _object_setattr(store: Any, /, *args: Any) -> None:
+    set_attribute(*args, store=store)  # type: ignore[misc]
+
+
+@FIRST.instance(MethodWrapperType, when=lambda method: method.__name__ == "__setattr__")
+def _bound_setattr(method: Any, /, *args: Any) -> None:
+    set_attribute(method.__self__, *args, store=lambda _, *rest: method(*rest))  # type: ignore[misc]
+
+
+@IN_C.method(str, bytes)
+def _string_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    args = (to_list(*args),) if method.__name__ == "join" else args
+    return render(lambda *a, **k: localize(method(*a, **k)), *args, **kwargs)
+
+
+IN_C.instead_of(print)(print)  # Once, and not for each group.
+IN_C.instead_of(id)(partial(_of_originals, id))
+IN_C.instead_of(hasattr)(has_attribute)
+IN_C.instead_of(setattr)(set_attribute)
+IN_C.instead_of(delattr)(delete_attribute)
+IN_C.instead_of(operator.getitem)(lambda target, key: subscript(target)[key])
+IN_C.instead_of(operator.setitem)(set_item)
+IN_C.instead_of(operator.delitem)(delete_item)
+IN_C.instead_of(operator.contains)(contains)
+IN_C.instead_of(operator.not_)(negate)
+IN_C.function(*IN_PLACE_OPERATORS)(in_place)
+IN_C.function(str, repr, ascii, format)(to_text)

@@ -1,0 +1,67 @@
+"""The modules of the standard library that need only a handler or two."""
+
+import contextvars
+import enum
+import json
+import logging
+import warnings
+from types import FunctionType
+from typing import Any
+
+from matchbox.diagnostics import tracebacks
+from matchbox.errors import from_user
+from matchbox.flow.calls.native import call_on_contents
+from matchbox.flow.calls.tables import DECLINED, FIRST, IN_C, IN_PYTHON
+from matchbox.flow.containers.iterators import Stream, to_list
+from matchbox.flow.expressions.strings import render
+from matchbox.flow.per_group import by_group, call_by_group
+from matchbox.masked import MaskedBatch
+from matchbox.state.lanes import leave_call
+from matchbox.values.number import Number
+
+# With these, asyncio copies the context for code that runs after the call has ended.
+_SCHEDULERS = {"create_task", "ensure_future", "gather", "call_soon", "call_later", "call_at"}
+_LOGGERS = (logging, logging.Logger, logging.LoggerAdapter)
+_LEVELS = ("debug", "info", "warning", "error", "exception", "critical", "log")
+
+
+@IN_C.module("math.")
+def _math(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    for value in args:
+        if isinstance(value, (Number, MaskedBatch)):
+            return call_by_group(value, func, args, kwargs)
+    return call_on_contents(func, *args, **kwargs)
+
+
+@IN_PYTHON.function(json.dumps)
+@IN_PYTHON.module("statistics.")
+def _on_real_numbers(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    given = (to_list(x) if isinstance(x, Stream) else x for x in args)
+    return render(function, *given, **kwargs)
+
+
+@FIRST.instance(enum.EnumType)
+def _enum_member(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return by_group(args[0], kind, args) if args and type(args[0]) is Number else DECLINED
+
+
+@IN_PYTHON.module("asyncio.", when=lambda function: function.__code__.co_name in _SCHEDULERS)
+def _outside_the_call(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    context = contextvars.copy_context()
+    context.run(leave_call)
+    return context.run(function, *args, **kwargs)
+
+
+@IN_PYTHON.module("", when=lambda function: function.__code__.co_qualname == "set_trace")
+def _set_trace(function: FunctionType, /, **options: Any) -> None:
+    tracebacks.set_trace(**options)
+
+
+@FIRST.function(warnings.warn)
+def _warn(warn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A warning, like a log record, names the user's line and none of ours."""
+    named = dict(zip(("message", "category", "stacklevel", "source"), args, strict=False))
+    return from_user(warn, **named, **kwargs)
+
+
+IN_PYTHON.function(*(getattr(logger, level) for logger in _LOGGERS for level in _LEVELS))(from_user)

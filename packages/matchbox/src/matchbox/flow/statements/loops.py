@@ -1,0 +1,122 @@
+"""`for` and `while`. A loop runs until its last example is done, and parks each as it finishes."""
+
+from collections.abc import Iterator
+from types import GeneratorType
+from typing import Any
+
+from matchbox.errors import refusal
+from matchbox.flow.containers.iterators import (
+    Pulled,
+    SharedIterator,
+    Stream,
+    needs_stream,
+    positions,
+    stream,
+)
+from matchbox.flow.effects import modes
+from matchbox.flow.expressions.conditions import verdict
+from matchbox.flow.per_group import active
+from matchbox.flow.statements.frame import Frame, Parked, State, stow
+from matchbox.masked import MaskedBatch
+from matchbox.state.lanes import ACTIVE, Lanes, diverged
+from matchbox.state.raising import go_on
+
+
+def _pulls(items: Stream) -> Iterator[Pulled]:
+    while True:
+        lanes = active()
+        pulled = items.pull(lanes)
+        go_on(lanes)
+        if not pulled[0]:
+            return
+        yield pulled
+
+
+class Loop:
+    """A `for` or `while` that sheds examples as they finish."""
+
+    def __init__(self, frame: Frame, iterable: Any = (), named: bool = False) -> None:
+        """The iterable is `named` if it is no temporary, and so can be reached after the loop."""
+        self._source: Stream | None = None  # Kept until all examples have finished and joined.
+        if not isinstance(iterable, (list, MaskedBatch)) and needs_stream(iterable):
+            self._source = stream(iterable)
+        elif type(iterable) is GeneratorType and not named:
+            self._source = SharedIterator(iterable)
+        if self._source is None:
+            self._items = positions(iterable, active())
+        else:
+            self._items = _pulls(self._source)
+            frame.loops.append(self)
+        self._shared = named and self._source is None and isinstance(iterable, Iterator)
+        self._frame, self._lanes = frame, active()
+        self._item: Any = None
+        self._finished: Parked = []
+        self._broken: Parked = []
+        self._skipping: Parked = []
+        self._pass, self._modes = self._lanes, modes.current()
+
+    def step(self, state: State) -> bool:
+        """Move a `for` to its next item, if any example has one."""
+        if not self._frame.live:
+            return False
+        if self._shared and diverged():
+            raise refusal(
+                "Only some examples advance this iterator, but all of them share it. "
+                "Loop over a list of its items instead."
+            )
+        having, self._item = next(self._items, (None, None))
+        lanes = active()
+        return having is not None and self._keep(lanes & having, lanes, state)
+
+    def item(self) -> Any:
+        item, self._item = self._item, None
+        return item
+
+    def test(self, condition: Any, state: State) -> bool:
+        """Whether any example stays in a `while`."""
+        staying = verdict(condition)
+        if isinstance(staying, bool):
+            self._pass = active()
+            return staying
+        return self._keep(staying, active(), state)
+
+    def _keep(self, staying: Lanes, lanes: Lanes, state: State) -> bool:
+        if not staying.bits:
+            return False
+        if staying.count != lanes.count:
+            self._finished.append((lanes - staying, stow(state)))
+        ACTIVE.set(staying)
+        self._pass = staying
+        return True
+
+    def drop(self) -> None:
+        self._items, self._source = iter(()), None
+
+    def end(self) -> None:
+        """After the join, since a generator's `finally` may assign variables."""
+        if self in self._frame.loops:
+            self._frame.release(self._frame.loops.index(self))
+        self.drop()
+
+    def leave(self, state: State) -> None:
+        """`break`."""
+        self._frame.park(self._broken, state)
+
+    def skip(self, state: State) -> None:
+        """`continue`."""
+        self._frame.park(self._skipping, state)
+
+    def rejoin(self, state: State) -> State:
+        """The end of the body, where `continue` leads."""
+        return self._frame.join(self._skipping, state, self._pass)
+
+    def finish(self, state: State) -> State:
+        """The start of the `else` clause, for the examples that did not break."""
+        return self._frame.join(self._finished, state, self._lanes)
+
+    def join(self, state: State) -> State:
+        self._broken += self._finished
+        self._finished.clear()
+        if self._pass.count < self._lanes.count:
+            modes.require(self._modes)
+        return self._frame.join(self._broken, state, self._lanes)
