@@ -1,4 +1,9 @@
-"""Codecs turn the values of one type into records and back. Plugins add more."""
+"""Codecs turn the values of one type into records and back. Plugins add more.
+
+`find_encoder` and `find_decoder` give the `Codec` for a `TypeName`, from the installed ones or the
+caller's own functions. `StoredValue`, `StoredItems` and `ByteRange` look into a record without
+reading all of it.
+"""
 
 from granular.codecs.builtin import BUILTIN
 from granular.codecs.builtin.arrays import build_array
@@ -15,6 +20,7 @@ from granular.codecs.registry import (
 from granular.codecs.signatures import file_format, media_type
 from granular.codecs.suffixes import sequence_items
 from granular.codecs.type_names import TypeName
+from granular.plugins import hookimpl
 
 __all__ = [
     "BUILTIN",
@@ -30,6 +36,7 @@ __all__ = [
     "file_format",
     "find_decoder",
     "find_encoder",
+    "hookimpl",
     "installed_codecs",
     "media_type",
     "sequence_items",

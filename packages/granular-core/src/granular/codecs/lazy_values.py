@@ -70,7 +70,7 @@ def _inflated(frame: ByteRange) -> ByteRange:
     """Return the content of a Zstandard frame, decompressed only as far as it is read."""
     library = zstd.library()
     size = library.frame_content_size(frame.read(0, 18)) if frame.size else 0
-    if size <= SMALL >= frame.size or size < 0:  # A frame need not state its size.
+    if size < 0 or max(size, frame.size) <= SMALL:  # The size is -1 if the frame omits it.
         return ByteRange.held(zstd.decompress(frame.read(0, frame.size)))
     stream: Any = None
 

@@ -38,7 +38,7 @@ class _Frames:
     def decode_many(self, frames: Records) -> Any:
         records = [zstd.decompress(frame) for frame in frames]
         values = self.inner.decode_many(Records.of(records)) if self.inner.decode_many else None
-        # To decline now would have every frame decompressed again.
+        # If we returned None, the caller would decompress every frame again.
         return list(map(self.inner.decode, records)) if values is None else values
 
     def decode_part(self, frame: memoryview, index: Any) -> Any:

@@ -9,6 +9,7 @@ from granular.codecs import StoredItems, StoredValue
 from granular.preview import cells
 from granular.preview.media import convert_media
 
+# The most that is shown: datapoints, keys, items of a sequence, text, and a thumbnail's pixels.
 ROWS, KEYS, ITEMS, CHARACTERS, SIDE = 5, 12, 4, 120, 96
 _CELL = "text-align:left;vertical-align:top;max-width:26em;overflow-wrap:break-word"
 

@@ -1,6 +1,7 @@
 """Many array records at once, with their headers parsed and checked in NumPy.
 
-Whatever is unusual or unsound is declined, and so left to the decoder of single records.
+For an unusual or damaged record, these functions return None. The caller then decodes the batch
+one record at a time, which reads the unusual and names the damaged.
 """
 
 import functools

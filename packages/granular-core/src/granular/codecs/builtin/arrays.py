@@ -20,7 +20,7 @@ _LARGE = 1 << 15  # From this many bytes, a copy costs more than the work to avo
 
 
 def _imported(module: str, name: str) -> Any:
-    """Return a class for `isinstance`, without an import: until then it has no instances."""
+    """Return a class for `isinstance`, or `()` if nobody has imported its module yet."""
     return getattr(sys.modules.get(module), name, ())
 
 
