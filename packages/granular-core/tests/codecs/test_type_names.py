@@ -4,21 +4,19 @@ from granular.codecs import TypeName
 
 
 @pytest.mark.parametrize(
-    ("text", "base", "suffixes", "item", "optional"),
+    ("text", "base", "item"),
     [
-        ("int", "int", (), "int", False),
-        ("jpg[][]", "jpg", ("[]", "[]"), "jpg", False),
-        ("float?[]", "float", ("?", "[]"), "float?", False),
-        ("utf8[]?+zstd", "utf8", ("[]", "?", "+zstd"), "utf8[]?+zstd", True),
-        ("utf8+zstd?", "utf8", ("+zstd", "?"), "utf8+zstd?", True),
-        ("array(M8[],3)[]", "array", ("[]",), "array(M8[],3)", False),
-        ("what?ever", "what?ever", (), "what?ever", False),
+        ("int", "int", "int"),
+        ("jpg[][]", "jpg", "jpg"),
+        ("float?[]", "float", "float?"),
+        ("utf8[]?+zstd", "utf8", "utf8[]?+zstd"),
+        ("array(M8[],3)[]", "array", "array(M8[],3)"),
+        ("what?ever", "what?ever", "what?ever"),
     ],
 )
-def test_the_parts_of_a_name(text, base, suffixes, item, optional):
+def test_the_parts_of_a_name(text, base, item):
     name = TypeName(text)
-    assert (name, name.base, name.suffixes, name.item) == (text, base, suffixes, item)
-    assert (name.is_sequence, name.is_optional) == (item != text, optional)
+    assert (name, name.base, name.item, name.is_sequence) == (text, base, item, item != text)
 
 
 def test_a_name_gives_related_ones():

@@ -2,7 +2,6 @@
 
 import io
 import json
-import math
 import zipfile
 from collections.abc import Callable, Container
 from dataclasses import dataclass
@@ -189,19 +188,8 @@ def _split(record: ByteRange) -> tuple[int, Callable[[int], ByteRange]]:
 
 
 def _array_header(content: ByteRange) -> ArrayHeader | None:
-    """Other writers may spell the header differently. Their arrays must be decoded whole."""
-    if not (head := content.read(0, 1024)).startswith(b"\x93"):
-        return None
-    unpacker = msgpack.Unpacker(use_list=False, max_buffer_size=1024)
-    unpacker.feed(head[1:])
-    dtype, shape = arrays.build_array(unpacker.unpack(), (0,), b"").dtype, unpacker.unpack()
-    if not all(type(size) is int for size in shape):
-        return None
-    start = arrays.header(dtype, shape)
-    sound = (
-        head.startswith(start) and len(start) + math.prod(shape) * dtype.itemsize == content.size
-    )
-    return ArrayHeader(dtype, shape, len(start)) if sound else None
+    layout = arrays.parse_header(content.read(0, arrays.MAX_HEADER), content.size)
+    return layout and ArrayHeader(layout[0], layout[1], len(layout[2]))
 
 
 def _zarr_header(content: ByteRange) -> ArrayHeader:

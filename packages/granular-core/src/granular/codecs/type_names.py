@@ -18,8 +18,8 @@ class TypeName(str):
     """A type's name, which is a `str` that knows its parts.
 
     >>> name = TypeName("jpg?[]")
-    >>> name.base, name.suffixes, name.is_sequence, name.item, name.media
-    ('jpg', ('?', '[]'), True, 'jpg?', 'image')
+    >>> name.base, name.is_sequence, name.item, name.media
+    ('jpg', True, 'jpg?', 'image')
     """
 
     __slots__ = ()
@@ -34,11 +34,6 @@ class TypeName(str):
         return self._split()[0].partition("(")[0]
 
     @property
-    def suffixes(self) -> tuple[str, ...]:
-        """Each `[]`, `?` and `+zstd`, the innermost first."""
-        return tuple(_SUFFIX.findall(self._split()[1]))
-
-    @property
     def is_sequence(self) -> bool:
         """Whether each item is a record of its own. A `T[]?` is not: it is one record."""
         return self.endswith(SEQUENCE)
@@ -47,11 +42,6 @@ class TypeName(str):
     def item(self) -> Self:
         """The type of one record. Granular reads `T[][]` as `T[]`."""
         return type(self)(self.removesuffix(SEQUENCE)).item if self.is_sequence else self
-
-    @property
-    def is_optional(self) -> bool:
-        """Whether the whole value may be None. In a `T?[]`, only items may."""
-        return self.removesuffix(COMPRESSED).endswith(OPTIONAL)
 
     @property
     def media(self) -> str | None:
@@ -64,5 +54,6 @@ class TypeName(str):
 
     def without(self, *suffixes: str) -> Self:
         """Return the type without these suffixes, wherever they stand."""
-        kept = [suffix for suffix in self.suffixes if suffix not in suffixes]
-        return type(self)("".join([self._split()[0], *kept]))
+        stem, ending = self._split()
+        kept = [suffix for suffix in _SUFFIX.findall(ending) if suffix not in suffixes]
+        return type(self)("".join([stem, *kept]))

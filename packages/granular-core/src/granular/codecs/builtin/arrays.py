@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 _PLAIN = re.compile(r"[<>|][biufcmMSUV][1-9]\d{0,9}(\[\d{0,9}[a-zA-Z]{1,2}\])?", re.ASCII)
 _MAX_RANK = 64
 _MAX_BYTES = 2**32 - 1  # The largest msgpack bin.
-_MAX_HEADER = 1024
+MAX_HEADER = 1024
 _LARGE = 1 << 15  # From this many bytes, a copy costs more than the work to avoid it.
 
 
@@ -127,26 +127,38 @@ Layout = tuple[np.dtype[Any], tuple[int, ...], bytes]
 _layouts: dict[int, Layout] = {}
 
 
-def read_header(record: bytes | memoryview) -> Layout | None:
-    """Return dtype, shape and header of a sound record in the form that we write, or None."""
-    layout = _layouts.get(len(record))
-    if layout is not None and record[: len(layout[2])] == layout[2]:
-        return layout
-    unpacker = msgpack.Unpacker(use_list=False, max_buffer_size=_MAX_HEADER)
-    unpacker.feed(record[:_MAX_HEADER])
+def parse_header(head: bytes | memoryview, record_size: int) -> Layout | None:
+    """Return dtype, shape and header from a record's start, if it has the form that we write.
+
+    Other writers may spell the header differently. Their arrays must be decoded whole.
+    """
+    unpacker = msgpack.Unpacker(use_list=False, max_buffer_size=MAX_HEADER)
+    unpacker.feed(head[:MAX_HEADER])
     try:
         unpacker.read_array_header()
         name, shape = unpacker.unpack(), unpacker.unpack()
         dtype, size = _measure(name, shape)
         start = header(dtype, shape)
-        if record[: len(start)] != start or len(record) != len(start) + size:
-            return None
-        np.ndarray(shape, dtype, record, len(start))  # NumPy has limits even for empty arrays.
     except (TypeError, ValueError, msgpack.UnpackException):
+        return None
+    sound = head[: len(start)] == start and record_size == len(start) + size
+    return (dtype, shape, start) if sound else None
+
+
+def read_header(record: bytes | memoryview) -> Layout | None:
+    """Parse the header of a whole record, unless the last record of its size had the same."""
+    layout = _layouts.get(len(record))
+    if layout is not None and record[: len(layout[2])] == layout[2]:
+        return layout
+    if (layout := parse_header(record, len(record))) is None:
+        return None
+    try:
+        np.ndarray(layout[1], layout[0], record, len(layout[2]))
+    except (TypeError, ValueError):  # NumPy limits the rank, and the shape even of an empty array.
         return None
     if len(_layouts) >= 4096:
         _layouts.clear()
-    layout = _layouts[len(record)] = dtype, shape, start
+    _layouts[len(record)] = layout
     return layout
 
 
