@@ -15,11 +15,16 @@ PACKAGES = ("bagfile", "granular", "matchbox")
 # Each public module, with the names that it offers beyond its `__all__`.
 MODULES = {
     "bagfile": [],
+    "bagfile.storage": [],
     "granular": ["open"],
     "granular.sources": [],
     "granular.tools": [],
     "granular.importing": [],
     "granular.ray": [],
+    "granular.datasets": [],
+    "granular.codecs": [],
+    "granular.plugins": [],
+    "granular.workers": [],
     "granular.testing": [],
     "granular.formats": [],
     "granular.loader": [],

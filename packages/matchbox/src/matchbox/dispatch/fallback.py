@@ -161,10 +161,10 @@ def _through(source: Tensor, func: Any, args: tuple[Any, ...], kwargs: Any) -> A
     return view
 
 
-def per_group(call: Callable[..., Any], value: Any, varied: Grouped, lanes: Lanes) -> Any:
+def per_group(call: Callable[..., Any], value: Any, grouped: Grouped, lanes: Lanes) -> Any:
     """Run `call(value)` once for each group of `varied`, which is somewhere inside `value`."""
-    groups = varied._within(lanes)
-    calls = [(part, partial(call, _replace(value, varied, own))) for part, own in groups]
+    groups = grouped._within(lanes)
+    calls = [(part, partial(call, _replace(value, grouped, own))) for part, own in groups]
     return merge(in_parts(calls, lanes))
 
 

@@ -14,7 +14,7 @@ from matchbox import private
 from matchbox.flow.effects import slots
 from matchbox.flow.effects.reachable import Reachable
 from matchbox.masked import MaskedBatch
-from matchbox.outside import journal, seeds
+from matchbox.outside import caches, journal, seeds
 from matchbox.values.base import PerExample, fields_of
 
 _CONTAINERS = (list, dict, set, deque)
@@ -81,7 +81,7 @@ class Snapshot:
             for key, value in now.items()
             if before.get(key) is not value
         ]
-        return self._reachable.has("looks_up") and any(map(journal.is_table, added))
+        return self._reachable.has("looks_up") and any(map(caches.is_table, added))
 
     def restore(self) -> bool:
         """Undo what has happened since, unless a write to a tensor rules that out."""

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 
 from matchbox import private
 from matchbox.diagnostics import tracebacks
-from matchbox.dispatch.mode import PerExampleMode, Receiver, UndecoratedMode
+from matchbox.dispatch.mode import PerExampleMode
+from matchbox.dispatch.undecorated_mode import Receiver, UndecoratedMode
 from matchbox.entry.arguments import BatchlessTypes, first_batch
 from matchbox.entry.decorated_calls import enter, run_journaled, target_of
 from matchbox.entry.snapshot import Snapshot
@@ -28,7 +29,7 @@ from matchbox.flow.effects import unrewritten
 from matchbox.flow.effects.sharing import bystanders, merge_assigned
 from matchbox.flow.expressions.attributes import keep_first_draw
 from matchbox.masked import MaskedBatch
-from matchbox.outside import assignments, journal, seeds
+from matchbox.outside import assignments, journal, places, seeds
 from matchbox.state.call import entered
 from matchbox.state.lanes import Lanes
 from matchbox.tracking import ownership
@@ -210,7 +211,7 @@ def assign(
     keep_first_draw(module, name, value, persistent)
     journal.write(module, name, value, setattr)
     if others := bystanders(module):
-        value = merge_assigned(others, journal.held(module, name, setattr), value)
+        value = merge_assigned(others, places.held(module, name, setattr), value)
     with journal.paused():
         return store(value)
 

@@ -60,16 +60,16 @@ def by_group(value: Any, func: Any, args: tuple[Any, ...] | None = None) -> Any:
     With `args`, it is `func(*args)`, with that value in place of `value` wherever it lies in them.
     """
     lanes = lanes_for(value)
-    varied = value
+    grouped = value
     if not isinstance(value, Grouped):
         numbers = value.item() if isinstance(value, MaskedBatch) else value
         values = numbers.examples() if isinstance(numbers, PerExample) else [numbers] * lanes.count
-        varied = Grouped.of(list(zip(lanes.singles(), values, strict=True)))
-        if not isinstance(varied, Grouped):
-            varied = Grouped([(lanes, varied)])
+        grouped = Grouped.of(list(zip(lanes.singles(), values, strict=True)))
+        if not isinstance(grouped, Grouped):
+            grouped = Grouped([(lanes, grouped)])
     journal.split(lanes, value)
-    given = substitute(args or (value,), lambda leaf: varied if leaf is value else leaf)
-    return per_group(lambda own: func(*own), given, varied, lanes)
+    given = substitute(args or (value,), lambda leaf: grouped if leaf is value else leaf)
+    return per_group(lambda own: func(*own), given, grouped, lanes)
 
 
 def call_by_group(value: Any, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from matchbox import private, upcalls
 from matchbox.errors import disagreement, refusal
-from matchbox.masked import across, building, conveniences, formats, printing, unused
+from matchbox.masked import batch_methods, building, conveniences, formats, printing, unused
 from matchbox.masked.padded_sizes import batch_size
 from matchbox.masked.storage import PackedRows
 from matchbox.state.lanes import ACTIVE, Lanes
@@ -35,11 +35,11 @@ class MaskedBatch(PackedRows):
     [tensor([3.]), tensor([1.])]
     """
 
-    batch_sum = across.batch_sum
-    batch_mean = across.batch_mean
-    batch_numel = across.batch_numel
-    batch_cat = across.batch_cat
-    batch_select = across.batch_select
+    batch_sum = batch_methods.batch_sum
+    batch_mean = batch_methods.batch_mean
+    batch_numel = batch_methods.batch_numel
+    batch_cat = batch_methods.batch_cat
+    batch_select = batch_methods.batch_select
     values: Any = property(formats.values)
     offsets: Any = property(formats.offsets)
     lengths: Any = property(formats.lengths)

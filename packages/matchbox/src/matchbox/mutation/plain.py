@@ -116,17 +116,17 @@ def is_own(tensor: Tensor, scope: ownership.Scope, lanes: Lanes) -> bool:
     """Whether no examples but these can see a plain tensor."""
     if lanes.count == lanes.total:
         return True
-    makers = scope.born[id(tensor)].lanes if scope.made(tensor) else ownership.makers(tensor)
+    makers = scope.tensors[id(tensor)].lanes if scope.made(tensor) else ownership.makers(tensor)
     return makers == lanes or scope.storages.get(private.storage_id(tensor)) == lanes
 
 
 def _swap(tensor: Tensor, scope: ownership.Scope) -> bool:
     """Make batches of a tensor and all that shares its memory, unless some of that is unknown."""
     storage, family = private.storage_id(tensor), []
-    for key in list(scope.born):
-        member = scope.born[key].ref() if key in scope.born else None
+    for key in list(scope.tensors):
+        member = scope.tensors[key].ref() if key in scope.tensors else None
         if member is not None and private.storage_id(member) == storage:
-            family.append((member, *scope.born[key][1:]))
+            family.append((member, *scope.tensors[key][1:]))
     root, lanes, origin = family[0]
     if origin is not None or not private.are_sole_owners([member for member, *_ in family]):
         return False
@@ -134,7 +134,7 @@ def _swap(tensor: Tensor, scope: ownership.Scope) -> bool:
         batches = {id(root): strides.inherit(shared(root.clone(), lanes), [(lanes, root)])}
         batches |= {id(view): shared(view.clone(), own) for view, own, _ in family[1:]}
     for member, *_ in reversed(family):  # Views first, since they hold on to their base.
-        del scope.born[id(member)]  # Swapping refuses tensors with weak references.
+        del scope.tensors[id(member)]  # Swapping refuses tensors with weak references.
         torch.utils.swap_tensors(member, batches.pop(id(member)))  # type: ignore[no-untyped-call]
     for view, _, origin in family[1:]:
         aliases.adopt(view, origin)

@@ -16,7 +16,7 @@ class CallState:
     decorated = False  # Whether that code is under `@batch`, and not only in a watched module.
     journal: Any = None  # `outside.journal.Journal`: what the outermost call reads and leaves.
     guests: Any = None  # `lanes.Guests`: the batches that the outermost call may use.
-    books: Any = None  # `flow.ledger.Books`, of the running constructor, property or manager.
+    pending: Any = None  # `changes.PendingChanges` of a running constructor, property or manager.
     catcher: Any = None  # `raising.Catcher`: the `try` that takes the errors of some examples.
     narrowed: Any = None  # `lanes.Narrowed`: the rows that were gathered for the running examples.
 

@@ -36,7 +36,9 @@ class Cohort:
     call: object = None  # Stands for the latest call that it took part in. See `Guests`.
     looks = 0  # How often the user has looked at it whole, as with `data` or `batch_sum()`.
     asked: frozenset[int] = frozenset()  # The sizes that `maxsize` has told the user.
-    has_table = False  # Whether PyTorch was given the batch size from `maxsize`. See `tables`.
+    has_table = (
+        False  # Whether PyTorch was given the batch size from `maxsize`. See `padded_sizes`.
+    )
     split_by_sizes = True  # Whether the latest condition on it followed from sizes alone.
 
 
@@ -181,7 +183,7 @@ class Lanes:
 
 
 # None outside `@batch`, where an op applies to all the examples of its operands.
-ACTIVE: ContextVar[Lanes | None] = ContextVar("matchbox.state.lanes", default=None)
+ACTIVE: ContextVar[Lanes | None] = ContextVar("matchbox.lanes", default=None)
 
 
 class Narrowed:

@@ -26,7 +26,7 @@ class Origin(NamedTuple):
     grad_enabled: bool
 
 
-class Birth(NamedTuple):
+class MadeTensor(NamedTuple):
     """A plain tensor that a decorated call made. A view has the op that made it."""
 
     ref: "weakref.ref[Tensor]"
@@ -41,7 +41,7 @@ class Scope:
         # Of a decorated call. A copy of the context may reach another thread, or outlive the call.
         self.thread: int | None = None
         self.has_ended = False
-        self.born: dict[int, Birth] = {}  # By id, of live tensors, oldest first.
+        self.tensors: dict[int, MadeTensor] = {}  # By id, of live tensors, oldest first.
         self.cells: dict[int, tuple[Any, Lanes]] = {}  # Variables that inner scopes assign.
         self.objects: dict[int, tuple[Any, Lanes]] = {}  # Who made an instance or an array.
         self.given: Any = None  # The arguments, until `makers` has looked through them.
@@ -52,24 +52,24 @@ class Scope:
         self.gradients: dict[int, Tensor] = {}  # The gradients of plain tensors that it has read.
         self.has_run_backward = False
         self.receiver: Any = None  # Set if this is no decorated call, but one of a module.
-        self.tuples: dict[
-            int, tuple[Any, list[dict[int, int]]]
-        ] = {}  # See `matchbox.tracking.identity`.
+        self.tuples: dict[int, tuple[Any, list[dict[int, int]]]] = {}  # See `identity`.
         self.tuples_alive = 0
-        self.ledger: Any = None  # See `matchbox.flow.ledger`.
+        self.settled: Any = None  # See `matchbox.flow.effects.changes`.
         self.families: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def made(self, value: Any) -> bool:
         """Whether this call made the tensor, so that in a loop each example would have its own."""
-        return id(value) in self.born
+        return id(value) in self.tensors
 
     def owns(self, value: Any) -> bool:
         """Whether this call made the tensor and its memory."""
-        return id(value) in self.born and self.born[id(value)].origin is None
+        return id(value) in self.tensors and self.tensors[id(value)].origin is None
 
     def record(self, tensor: Tensor, lanes: Lanes, origin: Origin | None = None) -> None:
-        key, born = id(tensor), self.born
-        born[key] = Birth(weakref.ref(tensor, lambda _: born.pop(key, None)), lanes, origin)
+        key, tensors = id(tensor), self.tensors
+        tensors[key] = MadeTensor(
+            weakref.ref(tensor, lambda _: tensors.pop(key, None)), lanes, origin
+        )
 
 
 def current() -> Scope | None:

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from typing import Any
 
@@ -15,7 +15,7 @@ from matchbox.errors import disagreement, mark_partial
 from matchbox.state.lanes import ACTIVE, Ints, Lanes
 from matchbox.state.raising import abandon, go_on
 from matchbox.values.base import SHOWN_CLASS, PerExample, PerExampleTensor, lanes_for, unpack
-from matchbox.values.grouped import Grouped, Parts
+from matchbox.values.grouped import Grouped
 from matchbox.values.number import Number, number
 from matchbox.values.uneven_iteration import Entries as Entries
 from matchbox.values.uneven_iteration import Uneven
@@ -43,11 +43,10 @@ class UnevenList(PerExample, list[Any]):
 
     Each entry is a value and the lanes that have it. An example's own list is the entries
     that it is part of, in order. Ops want the entries, and indexing wants those lists, so each
-    form is made from the other on demand. `flow.lists` adds the methods that compare items.
+    form is made from the other on demand. `list_methods` adds those that compare items.
     """
 
     __class__ = SHOWN_CLASS
-    merge: Callable[[Parts], Any]  # Set by `matchbox.merge`, which needs this class.
     _kind: type = list  # What each example has: `unbind` gives tuples.
 
     def __init__(self, entries: Entries, lanes: Lanes) -> None:

@@ -71,7 +71,7 @@ def _as_list(value: Any) -> list[Any]:
 def backward(lanes: Lanes, tensors: Any, grad_tensors: Any = None, **options: Any) -> None:
     """One pass for all examples, which adds up their gradients as the loop does."""
     scope = ownership.current()
-    made = [birth.ref() for birth in list(scope.born.values())] if scope else []
+    made = [own.ref() for own in list(scope.tensors.values())] if scope else []
     if any(type(leaf) is Tensor and leaf.requires_grad and leaf.is_leaf for leaf in made):
         raise refusal(
             "backward() would add all examples' gradients into a plain tensor that each made for "

@@ -267,9 +267,9 @@ class UserIterator(Stream):
 class _GroupedIterator(Stream):
     """Over an iterable that differs between groups of examples."""
 
-    def __init__(self, varied: Grouped) -> None:
+    def __init__(self, grouped: Grouped) -> None:
         super().__init__()
-        self._groups = [attempt(part, stream, value) for part, value in varied._within(self._held)]
+        self._groups = [attempt(part, stream, value) for part, value in grouped._within(self._held)]
         go_on(self._held)
 
     def pull(self, lanes: Lanes) -> Pulled:

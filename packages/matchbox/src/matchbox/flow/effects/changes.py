@@ -69,18 +69,16 @@ class SettledChanges:
         # By container: itself, who changes it, and for each key the old and new item and the bits
         # of the examples that may see the new one.
         self.marks: dict[int, tuple[Any, set[Author], dict[Any, tuple[Any, Any, int]]]] = {}
-        self.nested: dict[
-            int, PendingChanges
-        ] = {}  # By container: changes in a branch of a constructor.
+        self.nested: dict[int, PendingChanges] = {}  # By container: those of a branch within one.
         self.error: BatchError | None = None  # From a finaliser, which cannot raise.
 
 
 def settled(make: bool = False) -> Any:
     """The running call's settled changes. None until there is one, unless `make` is set."""
     scope = ownership.current()
-    if make and scope is not None and scope.ledger is None:
-        scope.ledger = SettledChanges()
-    return None if scope is None else scope.ledger
+    if make and scope is not None and scope.settled is None:
+        scope.settled = SettledChanges()
+    return None if scope is None else scope.settled
 
 
 def settle(holder: Any, key: Any, old: Any, lanes: Lanes) -> None:
@@ -121,7 +119,7 @@ class PendingChanges:
 
     def call(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Call `func` as rewritten code does, and note here what it changes outside the call."""
-        with entered(books=self):
+        with entered(pending=self):
             return upcalls.call(func, *args, **kwargs)
 
     def remember(self, holder: Any, key: Any, old: Any) -> None:
@@ -219,7 +217,7 @@ def check_read(value: Any, key: Any = _WHOLE, readers: set[Author] | None = None
     are the functions that read, by default the running one.
     """
     scope = ownership.current()
-    known = scope and scope.ledger
+    known = scope and scope.settled
     if not known or (container := slots.container_of(value)) is None or not (lanes := ACTIVE.get()):
         return value
     _settle_nested(container, lanes)

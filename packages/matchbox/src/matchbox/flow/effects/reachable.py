@@ -45,9 +45,7 @@ class Reachable:
         self.classes: dict[int, type] = {}  # Of the objects. They hold attributes too.
         self.cells: list[CellType] = []
         self.containers: list[Any] = []
-        self.variables: list[
-            tuple[dict[str, Any], bytecode.Facts]
-        ] = []  # Globals, and who uses them.
+        self.variables: list[tuple[dict[str, Any], bytecode.Facts]] = []  # Globals, and a user.
         self.owned = False  # Whether it reaches something that this call made and can change.
         self._seen: dict[int, Any] = {}
         waiting, asked = list(roots), dict[int, int]()

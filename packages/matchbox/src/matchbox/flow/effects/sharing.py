@@ -29,7 +29,7 @@ def bystanders(container: Any) -> Lanes | None:
 
     None if there are none, or if the change is noted as pending, to be settled later.
     """
-    lanes, pending = ACTIVE.get(), CALL.get().books
+    lanes, pending = ACTIVE.get(), CALL.get().pending
     if lanes is None or (lanes.count == lanes.total and (pending is None or not changes.settled())):
         return None
     local = isinstance(container, LocalList) or hasattr(type(container), "_fork")
@@ -66,7 +66,7 @@ def call_and_settle(func: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def assign_pending(target: Any, name: str, assign: Callable[[], None]) -> bool:
     """Run `assign` as a pending change, if those are being noted. Returns whether it has."""
-    pending = CALL.get().books
+    pending = CALL.get().pending
     if pending is None or isinstance(target, Tensor) or ownership.makers(target) is not None:
         return False
     old = slots.get(target, name)
@@ -80,7 +80,7 @@ def assign_pending(target: Any, name: str, assign: Callable[[], None]) -> bool:
 
 def check_rebinding(name: str, holder: CellType | dict[str, Any]) -> None:
     """Note as pending, or refuse, an assignment by some examples to a variable of all."""
-    if (pending := CALL.get().books) is not None and pending.lanes == active():
+    if (pending := CALL.get().pending) is not None and pending.lanes == active():
         key = (name,) if isinstance(holder, dict) else "cell_contents"
         pending.remember(holder, key, slots.get(holder, key))
     elif diverged():

@@ -124,7 +124,7 @@ def _call_watched(
         before[id(holder), key] = holder, value, mine, True
         slots.put(holder, key, mine)
     try:
-        with entered(books=None):
+        with entered(pending=None):
             return func()
     finally:
         for holder, key in reach.every_slot():

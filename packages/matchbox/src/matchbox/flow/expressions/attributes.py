@@ -27,7 +27,7 @@ from matchbox.flow.per_group import active, by_group
 from matchbox.flow.user_code import users_method
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
-from matchbox.outside import journal
+from matchbox.outside import journal, places
 from matchbox.state.call import CALL
 from matchbox.state.lanes import ACTIVE, Lanes, diverged
 from matchbox.state.raising import attempt, catch, go_on, raise_in
@@ -180,7 +180,7 @@ def set_attribute(target: Any, name: str, value: Any, store: Any = setattr) -> N
     if direct and not isinstance(target, nn.Module) and (setter := _accessor(target, name, "fset")):
         call_and_settle(setter, target, value)
         return
-    if differs(value) or CALL.get().books is None:  # A pending plain value is settled.
+    if differs(value) or CALL.get().pending is None:  # A pending plain value is settled.
         journal.write(target, name, value, store)
     store = _watched_store(target, name, store)
     if assign_pending(target, name, lambda: store(target, name, narrow_number(value))):
@@ -191,7 +191,7 @@ def set_attribute(target: Any, name: str, value: Any, store: Any = setattr) -> N
         if others
         else narrow_number(value)
     )
-    noted = isinstance(target, nn.Module) and journal.follows(target, name, store)
+    noted = isinstance(target, nn.Module) and places.follows(target, name, store)
     with journal.paused() if noted else private.NO_CHANGE:
         store(target, name, value)
 

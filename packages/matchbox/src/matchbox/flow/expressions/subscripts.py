@@ -20,7 +20,7 @@ from matchbox.flow.expressions.operators import augment
 from matchbox.flow.per_group import by_group, for_each, own
 from matchbox.flow.user_code import users_method
 from matchbox.masked import MaskedBatch
-from matchbox.outside import journal
+from matchbox.outside import caches, journal, places
 from matchbox.tracking import ownership
 from matchbox.values.base import find, lanes_for, leaves, unpack
 from matchbox.values.grouped import Grouped
@@ -93,7 +93,7 @@ def get_item(target: Any, key: Any) -> Any:
         if adds and not isinstance(target, TRACKED) and key not in target and bystanders(target):
             raise shared_change("add a key to", target)
     if isinstance(target, journal.CONTAINERS) and not isinstance(target, TRACKED):
-        journal.read(target, journal.WHOLE if type(key) is slice else key)
+        journal.read(target, places.WHOLE if type(key) is slice else key)
         if isinstance(target, dict) and type(dict.get(target, key)) in MAY_LACK_EXAMPLES:
             return require_present(target[key], KeyError(key))
     value = operator.getitem(changes.check_read(target, key), key)
@@ -142,7 +142,7 @@ def set_item(target: Any, key: Any, value: Any) -> None:
     others = None if isinstance(target, Tensor) else bystanders(target)
     if others is not None:
         # A table that these examples looked for, and did not find, is put into a cache.
-        cached = journal.have_read(target, key) and journal.is_table(value)
+        cached = journal.have_read(target, key) and caches.is_table(value)
         if isinstance(target, Mapping) and key not in target and not cached:
             raise refusal(
                 f"Only some examples add the key {key!r} to this dict, but all of them share it. "
@@ -153,7 +153,7 @@ def set_item(target: Any, key: Any, value: Any) -> None:
             raise shared_change("assign into", target)
     journal.write(target, key, value)
     target[key] = (
-        merge_assigned(others, journal.held(target, key, None), value)
+        merge_assigned(others, places.held(target, key, None), value)
         if others
         else narrow_number(value)
     )

@@ -13,7 +13,7 @@ from matchbox.flow.expressions.conditions import passing
 from matchbox.flow.expressions.operators import augment
 from matchbox.flow.per_group import active
 from matchbox.merge import UNSET, merge
-from matchbox.outside import assignments, journal
+from matchbox.outside import assignments, caches, journal
 from matchbox.state.call import CALL
 from matchbox.state.lanes import diverged
 from matchbox.state.raising import abandon, attempt, go_on
@@ -56,7 +56,7 @@ def before_global(variables: dict[str, Any], name: str) -> None:
     """Before a statement that assigns a global."""
     record = journal.current()
     change = record.change(variables, name, None) if record else None
-    if change and CALL.get().books is None and diverged():
+    if change and CALL.get().pending is None and diverged():
         change.before = variables.get(name, UNSET)  # Only its value can tell if it is a cache.
     else:
         check_rebinding(name, variables)
@@ -69,9 +69,9 @@ def after_global(variables: dict[str, Any], name: str) -> None:
     if looked:
         journal.read(variables, name)
     change = record.change(variables, name, None) if record else None
-    if change and CALL.get().books is None and (others := bystanders(variables)):
+    if change and CALL.get().pending is None and (others := bystanders(variables)):
         sized = is_from_sizes(value) and type(value) in (int, Number)
-        if not sized and not journal.is_table(value):
+        if not sized and not caches.is_table(value):
             slots.put(variables, (name,), change.before)
             check_rebinding(name, variables)
         variables[name] = merge_assigned(others, change.before, value)
