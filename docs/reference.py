@@ -6,6 +6,7 @@ Run it after changing either. A line that changes or leaves public.txt is a brea
 import importlib
 import inspect
 import re
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,7 +37,6 @@ MODULES = {
     "matchbox.functional": [],
     "matchbox.test_utils": [],
 }
-BORROWED = {"granular.hookimpl": "Marks a plugin's hook. It is a `pluggy.HookimplMarker`."}
 HEAD = """# Reference
 
 Every public name, with its docstring. Modules that are not listed are internal.
@@ -100,6 +100,18 @@ def own_doc(thing):
     return inspect.getdoc(thing) if is_ours(thing) else None
 
 
+def variable_doc(name, thing):
+    """The string that follows the assignment of a table or a type alias."""
+    for module in list(sys.modules.values()):
+        if getattr(module, "__name__", "").startswith(PACKAGES) and vars(module).get(name) is thing:
+            found = re.search(
+                rf'(?m)^{name}\b.*=.*\n(?:[ )].*\n)*"""([^"]+)', inspect.getsource(module)
+            )
+            if found:
+                return found[1]
+    return None
+
+
 def entries():
     seen, described = {}, {}
     # All come first, since matchbox.functional adds methods to batches.
@@ -110,13 +122,13 @@ def entries():
             thing, path = getattr(module, key), f"{name}.{key}"
             if inspect.ismodule(thing) or thing is getattr(torch.nn.functional, key, None):
                 continue
-            if thing is getattr(torch, key, None) or path in BORROWED:
-                yield Entry(path, "", BORROWED.get(path, f"`torch.{key}`."), 3)
+            if thing is getattr(torch, key, None):
+                yield Entry(path, "", f"`torch.{key}`.", 3)
                 continue
             if (first := seen.setdefault(id(thing), path)) != path:
                 yield Entry(path, "", f"The same as `{first}`.", 3)
                 continue
-            yield Entry(path, signature(thing), own_doc(thing), 3)
+            yield Entry(path, signature(thing), own_doc(thing) or variable_doc(key, thing), 3)
             if is_ours(thing) and not inspect.isroutine(thing):
                 for entry in members(thing if isinstance(thing, type) else type(thing), path, seen):
                     # Readers and writers share most methods, so each is described once.

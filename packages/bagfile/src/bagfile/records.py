@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
+"""The type of an array of indices or offsets."""
 Bytes = NDArray[np.uint8]
 
 # Up to this size, it pays to keep equal records at multiples of their size.

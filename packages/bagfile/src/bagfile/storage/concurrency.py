@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-# Once one of these events is set, this thread's waits for a store raise `Cancelled`.
 stops: contextvars.ContextVar[tuple[threading.Event, ...]] = contextvars.ContextVar(
     "stops", default=()
 )
+"""Once one of these events is set, this thread's waits for a store raise `Cancelled`."""
 _requests = 0
 
 

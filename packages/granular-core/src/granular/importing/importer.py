@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from bagfile.storage import AnyPath
 
-# A column's name in the source. A repeat of a name is `(name, 2)`, `(name, 3)` and so on.
 ColumnName = str | tuple[str, int]
+"""A column's name in the source. A repeat of a name is `(name, 2)`, `(name, 3)` and so on."""
 
 
 class File(NamedTuple):

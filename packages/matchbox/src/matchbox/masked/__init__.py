@@ -19,7 +19,12 @@ from matchbox.values.layout import Layout, logical_order, stored_order
 
 def _flag(name: str, doc: str | None, setter: Any = None) -> property:
     """What autograd says about a batch. The answer depends on who asks."""
-    return property(lambda x: upcalls.read_flag(x, name, sys._getframe(1)), setter, doc=doc)
+
+    def read(x: Any) -> Any:
+        return upcalls.read_flag(x, name, sys._getframe(1))
+
+    read.__doc__ = doc
+    return property(read, setter)
 
 
 class MaskedBatch(PackedRows):

@@ -7,8 +7,8 @@ from granular import codecs
 from granular.codecs import Codec, TypeName, why_no_codec
 from granular.datasets.format.early_types import find_old_decoder
 
-# From type name to a function that takes bytes. None leaves all records undecoded.
 Decoders = Mapping[str, Any] | None
+"""From type name to a function that takes bytes. None leaves all records undecoded."""
 
 
 def find_codec(key: str, type_name: str, decoders: Mapping[str, Any], early: bool) -> Codec:
