@@ -75,12 +75,12 @@ def test_the_caller_can_settle_an_empty_first_record(tmp_path):
         BagReader(content, layout="tale")
 
 
-def test_both_of_granulars_signatures(tmp_path):
-    with BagWriter(tmp_path / "old.bag", 2) as writer:
+def test_the_keyword_arguments_of_both_of_granulars_releases(tmp_path):
+    with BagWriter(tmp_path / "old.bag", version=2) as writer:
         writer.append(b"old")
     with BagWriter(bag_path=tmp_path / "new.bag", idx_path=tmp_path / "far" / "table") as writer:
         writer.append(b"new")
-    assert BagReader(tmp_path / "old.bag", False, True)[:] == [b"old"]
+    assert BagReader(tmp_path / "old.bag", cache_index=False, cache_data=True)[:] == [b"old"]
     assert BagReader(bag_source=str(tmp_path / "old.bag"), single_file=True)[:] == [b"old"]
     assert BagReader(tmp_path / "new.bag", tmp_path / "far" / "table")[:] == [b"new"]
     assert BagReader(b"new", (tmp_path / "far" / "table").read_bytes())[:] == [b"new"]

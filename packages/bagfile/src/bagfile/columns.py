@@ -6,8 +6,8 @@ from typing import Any, TypeGuard
 
 from bagfile import Ints, as_path
 from bagfile.cloud.path import StorePath
-from bagfile.cloud.read.pages import run_together
 from bagfile.cloud.read.remote import RemoteBags
+from bagfile.cloud.read.rounds import run_together
 from bagfile.cloud.write.upload import Upload, put_in_parts
 from bagfile.cloud.write.uploader import SpoolingUploader
 from bagfile.lowlevel import (

@@ -58,8 +58,6 @@ class BagReader:
     ) -> None:
         if (source is None) == (bag_source is None):
             raise TypeError("BagReader needs one source: a path, or the bytes of a bag.")
-        if isinstance(idx_source, bool):  # Granular 0.21 has (source, cache_index, cache_data).
-            idx_source, cache_index, cache_data = None, idx_source, cache_data or bool(cache_index)
         files = BagFiles.beside(_as_source(bag_source if source is None else source), layout)
         if idx_source is not None:
             files = replace(files, index=_as_source(idx_source), layout="idx")

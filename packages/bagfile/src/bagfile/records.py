@@ -16,6 +16,11 @@ GRID_WIDTH = 512
 CACHE_BYTES = 256 << 10
 
 
+def join_padded(parts: Sequence[bytes | memoryview]) -> Bytes:
+    """Join parts into a buffer for `Records`, with the 8 spare bytes that those need."""
+    return np.frombuffer(b"".join([*parts, bytes(8)]), np.uint8)
+
+
 def windows(buffer: Bytes, dtype: Any) -> NDArray[Any]:
     """View `buffer` as overlapping items, so that item `i` starts at byte `i`.
 
@@ -58,8 +63,7 @@ class Records:
     def of(cls, records: Sequence[bytes | memoryview]) -> Self:
         """Gather separate records into one buffer."""
         sizes = np.fromiter(map(len, records), np.int64, len(records))
-        buffer = np.frombuffer(b"".join([*records, bytes(8)]), np.uint8)
-        return cls(buffer, np.cumsum(sizes) - sizes, sizes)
+        return cls(join_padded(records), np.cumsum(sizes) - sizes, sizes)
 
     def __len__(self) -> int:
         return len(self.starts)

@@ -63,8 +63,6 @@ class BagWriter:
     ) -> None:
         if (filepath is None) == (bag_path is None):
             raise TypeError("BagWriter needs one path.")
-        if isinstance(idx_path, int):  # Granular 0.21 has (filepath, version).
-            idx_path, version = None, idx_path
         if version not in _VERSIONS or (version and idx_path is not None):
             raise ValueError(f"version must be 1 or 2, with no idx_path, but got {version!r}.")
         given = bag_path if filepath is None else filepath

@@ -1,1 +1,1 @@
-"""Object stores and web servers. Nothing here imports a client before it is needed."""
+"""The `Storage` for `s3://`, `gs://` and `https://` URLs. It is loaded only for one of those."""

@@ -8,9 +8,10 @@ from collections.abc import Iterable
 from typing import Any, Self
 
 from bagfile.cloud.client import operations
+from bagfile.cloud.client.faults import PassingFault, PastTheEnd, Unsupported
 from bagfile.cloud.client.operations import Version
-from bagfile.cloud.client.scheduler import PassingFault, gather
-from bagfile.cloud.client.store import PastTheEnd, Store, Unsupported
+from bagfile.cloud.client.scheduler import gather
+from bagfile.cloud.client.store import Store
 from bagfile.errors import StoreError
 from bagfile.storage import StoragePath
 from bagfile.storage.files import require_version

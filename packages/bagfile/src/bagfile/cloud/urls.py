@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from bagfile.cloud.client.credentials import library
+from bagfile.cloud.client.clients import library
 from bagfile.cloud.client.store import Store
 from bagfile.cloud.path import StorePath
 from bagfile.cloud.storage import CloudStorage

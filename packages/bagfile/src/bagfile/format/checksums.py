@@ -25,7 +25,14 @@ SLOT_OFFSETS = 8, 8 + _SLOT_SIZE
 # Both lists of hashes grow, so they take turns in pages of this many.
 _PAGE = 512
 
+# Returns the bytes from a start to a stop, or fewer where they end.
 Read = Callable[[int, int], Buffer]
+
+
+def read_from(buffer: Buffer) -> Read:
+    """Return a function that reads ranges of a buffer without copying them."""
+    memory = memoryview(buffer)
+    return lambda start, stop: memory[start:stop]
 
 
 class Slot(NamedTuple):

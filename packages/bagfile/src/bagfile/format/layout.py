@@ -17,7 +17,7 @@ from bagfile.storage import AnyPath, file_size, open_file
 from bagfile.storage.files import File
 
 
-class Seen(NamedTuple):
+class RemoteLayout(NamedTuple):
     """What a look at a remote bag found, so that reading it needs no second look."""
 
     slot: Slot | None
@@ -281,10 +281,10 @@ class OpenBag:
         """Whether only the file's last bytes say where the table is."""
         return self.layout != "idx" and not self.slot
 
-    def seen(self) -> Seen:
+    def seen(self) -> RemoteLayout:
         """Describe a remote bag."""
         versions = self.data.version, self.table.version, self.sums.version if self.sums else None
-        return Seen(self.slot, self.table.path, self.table_at, versions)
+        return RemoteLayout(self.slot, self.table.path, self.table_at, versions)
 
     def read_data(self, start: int, stop: int) -> bytes:
         """Return unchecked bytes of the data."""

@@ -14,7 +14,7 @@ from bagfile.format.checksums import BLOCK
 from bagfile.format.names import BagFiles
 from bagfile.format.view import GROUP, View, check_size
 from bagfile.read.snapshot import Bag
-from bagfile.records import Ints, Records
+from bagfile.records import Ints, Records, join_padded
 from bagfile.storage import open_file
 
 T = TypeVar("T")
@@ -104,8 +104,7 @@ def scan(bag: Bag, first: int, stop: int, budget: int) -> Iterator[Piece]:
     """Yield some records in pieces of about `budget` bytes. No file stays open between pieces."""
     while first < stop:
         with bag.open() as opened:
-            whole = opened.view()
-            view = View(whole.data, whole.table, bag.records, bag.nbytes)
+            view = replace(opened.view(), records=bag.records, nbytes=bag.nbytes)
             # Do not read much more of the table than this piece will need.
             most = min(max(budget * bag.records // bag.size, 1), 128 * GROUP)
             pieces = _next_pieces(bag.files, view, first, min(stop, first + most), budget)
@@ -151,5 +150,4 @@ def _next_pieces(files: BagFiles, view: View, first: int, stop: int, budget: int
 
 def _read(view: View, bounds: Ints) -> Records:
     data = view.data.read(int(bounds[0]), int(bounds[-1]))
-    buffer = np.frombuffer(b"".join([data, bytes(8)]), np.uint8)
-    return Records(buffer, bounds[:-1] - bounds[0], np.diff(bounds))
+    return Records(join_padded([data]), bounds[:-1] - bounds[0], np.diff(bounds))

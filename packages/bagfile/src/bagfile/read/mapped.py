@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import math
 import mmap
-import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -12,13 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from bagfile.errors import CorruptBagError
-from bagfile.format.checksums import BLOCK, Read
+from bagfile.format.checksums import BLOCK, Read, read_from
 from bagfile.format.layout import OpenBag
 from bagfile.format.view import GROUP, View, check_size
 from bagfile.read.arena import ALIGN, Arena, CannotMapError, aligned
 from bagfile.read.bags import Bags
 from bagfile.read.snapshot import Bag
 from bagfile.records import GRID_WIDTH, Ints, Records, words_at
+from bagfile.storage.concurrency import after_fork
 from bagfile.storage.files import File
 from bagfile.storage.filesystem import may_go_stale
 
@@ -35,8 +35,7 @@ def _reset_lock() -> None:
     _placing = threading.Lock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_lock)
+after_fork(_reset_lock)
 
 
 class Placed(NamedTuple):
@@ -58,17 +57,13 @@ def _likely_width(bags: Sequence[Bag]) -> int:
     return 0 if rest else width
 
 
-def _reader(memory: memoryview) -> Read:
-    return lambda start, stop: memory[start:stop]
-
-
 def _hold(file: File, copy: bool) -> Read:
     """Keep a checksum file at hand, mapping it only if it is large."""
     if file.size > 4 * ALIGN:
         with contextlib.suppress(MemoryError, CannotMapError):
             arena = Arena(aligned(file.size), 1, writable=copy)
-            return _reader(arena.bytes.data[slice(*arena.place(0, file, 0, file.size, copy))])
-    return _reader(memoryview(file.read(0, file.size)))
+            return read_from(arena.bytes.data[slice(*arena.place(0, file, 0, file.size, copy))])
+    return read_from(file.read(0, file.size))
 
 
 class MappedBags(Bags):
@@ -141,10 +136,7 @@ class MappedBags(Bags):
             table_size = 8 * min(bag.records + -bag.records % GROUP, files.records)
             data_at, room = int(self._data_at[number]), self._table_room[number]
             data, table = slice(data_at, data_at + data_size), slice(room, room + table_size)
-            whole, table_at = self._lay(number, files, data, table)
-            view = View(whole.data, whole.table, bag.records, bag.nbytes)
-            if files.table_is_a_guess and bag.strict:
-                view.check_order()
+            view, table_at = self._lay(number, files, data, table)
             ends = self._arena.bytes.data[table_at : table_at + 8 * bag.records].cast("Q")
             self._table_at[number] = table_at
             self._tables_aligned &= table_at % 8 == 0
@@ -160,7 +152,10 @@ class MappedBags(Bags):
         stop = start + table.stop - table.start
         table = slice(*arena.place(table.start, files.table, start, stop, copy))
         memory, sums = arena.bytes.data, _hold(files.sums, copy) if files.sums else None
-        return files.view(_reader(memory[data]), _reader(memory[table]), sums), table.start
+        view = self.bags[number].view(
+            files, read_from(memory[data]), read_from(memory[table]), sums
+        )
+        return view, table.start
 
     def read(self, bag: int, record: int) -> bytes:
         if not (placed := self._placed[bag]):

@@ -12,14 +12,14 @@ from dataclasses import replace
 import numpy as np
 
 from bagfile.errors import CorruptBagError
-from bagfile.format.checksums import BLOCK, Read
+from bagfile.format.checksums import BLOCK, Read, read_from
 from bagfile.format.layout import OpenBag
 from bagfile.format.view import Stream, View, check_size
 from bagfile.read.arena import ALIGN, Arena, CannotMapError
 from bagfile.read.mapped import SPAN_BITS, MappedBags
-from bagfile.read.ranged import MAX_IDLE_BAGS, Files
+from bagfile.read.ranged import MAX_IDLE_BAGS, OpenBags
 from bagfile.read.snapshot import Bag
-from bagfile.records import Ints, Records
+from bagfile.records import Ints, Records, join_padded
 from bagfile.storage import local_path
 from bagfile.storage.files import File
 from bagfile.storage.filesystem import may_go_stale
@@ -77,7 +77,7 @@ class PagedBags(MappedBags):
 
     def __init__(self, bags: Sequence[Bag]) -> None:
         super().__init__(bags, copy=False)
-        self._files, self._copied = Files(bags), _Copied()
+        self._files, self._copied = OpenBags(bags), _Copied()
         self._nbytes = sum(bag.nbytes for bag in bags)
         # The data of the bags that are copied in parts, read past the arena.
         self._direct: dict[int, Stream] = {}
@@ -103,8 +103,7 @@ class PagedBags(MappedBags):
             if small or not (file.descriptor is None or may_go_stale(file.descriptor)):
                 with contextlib.suppress(CannotMapError):
                     at, end = arena.place(room.start, file, offset, offset + size, small)
-                    memory = arena.bytes.data[at:end]
-                    return at, lambda start, stop: memory[start:stop], True
+                    return at, read_from(arena.bytes.data[at:end]), True
 
             def copy(start: int, stop: int) -> bytes | memoryview:
                 found = fetch(start, min(stop, size))
@@ -120,8 +119,8 @@ class PagedBags(MappedBags):
         _, read_data, whole = lay(files.data, 0, data, fetch_data)
         sums = files.sums
         held = sums.read(0, sums.size) if sums and sums.size <= _SMALL else b""
-        read_sums = direct(sums, 0, _read_sums) if sums and not held else lambda a, b: held[a:b]
-        view = files.view(read_data, read_table, read_sums)
+        read_sums = direct(sums, 0, _read_sums) if sums and not held else read_from(held)
+        view = self.bags[number].view(files, read_data, read_table, read_sums)
         if not whole:
             self._direct[number] = replace(view.data, fetch=fetch_data)
             self._in_parts[number] = True
@@ -160,4 +159,4 @@ class PagedBags(MappedBags):
             raise
         lengths = runs[2] - runs[1]
         places[rows] = lows + np.repeat(filled + np.cumsum(lengths) - runs[2], counts)
-        return Records(np.frombuffer(b"".join([*parts, bytes(8)]), np.uint8), places, sizes)
+        return Records(join_padded(parts), places, sizes)

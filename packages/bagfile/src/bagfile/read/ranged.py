@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -10,11 +9,13 @@ from typing import TypeVar
 
 import numpy as np
 
+from bagfile.format.checksums import read_from
 from bagfile.format.layout import OpenBag
 from bagfile.format.view import Stream, View
 from bagfile.read.bags import Bags
 from bagfile.read.snapshot import Bag
-from bagfile.records import Ints, Records
+from bagfile.records import Ints, Records, join_padded
+from bagfile.storage.concurrency import after_fork
 
 MAX_IDLE_BAGS = 24
 T = TypeVar("T")
@@ -60,11 +61,10 @@ class _IdleBags:
 
 
 _idle = _IdleBags()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_idle.forget)
+after_fork(_idle.forget)
 
 
-class Files:
+class OpenBags:
     """The files of several bags, which are opened as they are needed."""
 
     def __init__(self, bags: Sequence[Bag]) -> None:
@@ -91,19 +91,19 @@ class RangedBags(Bags):
         self.bags = bags
         self._cache_index = cache_index
         self._cached: dict[int, View | None] = {}
-        self._files = Files(bags)
+        self._files = OpenBags(bags)
 
     def _view(self, number: int, files: OpenBag) -> View:
-        bag, first_use = self.bags[number], number not in self._cached
-        view = self._cached.get(number) or files.view()
-        if first_use and self._cache_index:
-            table = memoryview(files.read_table(0, 8 * files.records))
-            sums = memoryview(files.sums.read(0, files.sums.size) if files.sums else b"")
-            view = files.view(table=lambda a, b: table[a:b], sums=lambda a, b: sums[a:b])
-        if first_use:
-            if files.table_is_a_guess and bag.strict:
-                view.check_order()
-            self._cached[number] = view if self._cache_index else None
+        bag = self.bags[number]
+        if number not in self._cached:
+            table = sums = None
+            if self._cache_index:
+                table = read_from(files.read_table(0, 8 * files.records))
+                sums = read_from(files.sums.read(0, files.sums.size) if files.sums else b"")
+            first = bag.view(files, table=table, sums=sums)
+            self._cached[number] = first if self._cache_index else None
+        # The files may be other open copies each time.
+        view = self._cached[number] or files.view()
         data = Stream(view.data.name, view.data.part, files.data.read, view.data.hashes)
         return View(data, view.table, bag.records, bag.nbytes)
 
@@ -128,4 +128,4 @@ class RangedBags(Bags):
             sizes[run] = bounds[place + 1] - bounds[place]
             parts.append(data)
             fetched += len(data)
-        return Records(np.frombuffer(b"".join([*parts, bytes(8)]), np.uint8), starts, sizes)
+        return Records(join_padded(parts), starts, sizes)

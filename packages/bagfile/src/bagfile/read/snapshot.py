@@ -1,15 +1,17 @@
 """A bag as it was at one moment, to be opened again later or elsewhere."""
 
 import contextlib
+import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 from bagfile.errors import CorruptBagError, StoreError
 from bagfile.format import digests
-from bagfile.format.checksums import Slot
-from bagfile.format.layout import OpenBag, Seen
+from bagfile.format.checksums import Read, Slot
+from bagfile.format.layout import OpenBag, RemoteLayout
 from bagfile.format.names import BagFiles
-from bagfile.format.view import RESTORE
+from bagfile.format.view import RESTORE, View
 from bagfile.storage import local_path
 from bagfile.storage.files import require_version
 from bagfile.storage.outputs import LocalOutput
@@ -25,8 +27,14 @@ class Bag:
     """The records that a bag had when it was measured. Holds no open file, and pickles.
 
     Attributes:
+        fingerprint: The hash of the data's last block.
+        leading_zero: Whether its table starts with a zero, as in the `tail-zero` layout.
         digest: The hash of all of it. It is empty if unknown, and None without checksums.
+        local: Whether the operating system has its files, so that they can be mapped.
+        strict: Whether damage is refused. If not, the records before it count.
         checked: How many records its checksums covered.
+        seen: Where a remote bag's parts were found.
+        recovered: The slot of the records that survived a loss of power, if some did not.
     """
 
     files: BagFiles
@@ -38,7 +46,7 @@ class Bag:
     local: bool
     strict: bool = True
     checked: int = field(default=0, compare=False)
-    seen: Seen | None = field(default=None, compare=False)
+    seen: RemoteLayout | None = field(default=None, compare=False)
     recovered: Slot | None = field(default=None, compare=False)
 
     @classmethod
@@ -99,6 +107,27 @@ class Bag:
             bag.close()
             raise
         return bag
+
+    def view(
+        self,
+        files: OpenBag,
+        data: Read | None = None,
+        table: Read | None = None,
+        sums: Read | None = None,
+    ) -> View:
+        """Return checked access to these records, in their files or in copies of those."""
+        view = replace(files.view(data, table, sums), records=self.records, nbytes=self.nbytes)
+        if files.table_is_a_guess and self.strict:
+            view.check_order()
+        return view
+
+    @contextlib.contextmanager
+    def open_view(self) -> Iterator[View]:
+        """Give checked access to parts of records, which fetches only the blocks they touch."""
+        with self.open() as files:
+            recent = functools.lru_cache(4)  # Neighbouring records share blocks.
+            sums = recent(files.sums.read) if files.sums else None
+            yield self.view(files, recent(files.read_data), recent(files.read_table), sums)
 
     def _require_in(self, bag: OpenBag) -> None:
         kind = StoreError if self.files.storage.remote else CorruptBagError

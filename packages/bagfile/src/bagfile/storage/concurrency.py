@@ -1,6 +1,7 @@
 """Wait for a storage on many threads at once, and stop waiting when nobody wants the result."""
 
 import contextvars
+import os
 import queue
 import threading
 from collections.abc import Callable, Iterable
@@ -23,6 +24,12 @@ def check_stops() -> None:
     """Raise `Cancelled` if this thread should stop. A storage calls this while it waits."""
     if any(stop.is_set() for stop in stops.get()):
         raise Cancelled
+
+
+def after_fork(reset: Callable[[], object]) -> None:
+    """Have each forked child call `reset`, to forget its parent's locks, threads and files."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=reset)
 
 
 def count_requests() -> None:

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from bagfile.errors import BagLockedError
 from bagfile.storage import filesystem
+from bagfile.storage.concurrency import after_fork
 from bagfile.storage.files import AnyPath, Buffer
 
 if sys.platform == "win32":
@@ -38,8 +39,7 @@ def _close_inherited() -> None:
         file.close()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_inherited)
+after_fork(_close_inherited)
 
 
 def _sync_quietly(path: pathlib.Path) -> None:

@@ -1,7 +1,6 @@
 """Append rows to several bags so that each row is committed in all of them or in none."""
 
 import contextlib
-import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from typing import Any
 from bagfile.format.layout import OpenBag
 from bagfile.format.names import BagFiles, Layout
 from bagfile.storage import AnyPath, file_size, storage_of, sync_folder
+from bagfile.storage.concurrency import after_fork
 from bagfile.storage.locks import FileLock
 from bagfile.write import single_row
 from bagfile.write.appender import Appender, Tip
@@ -52,8 +52,7 @@ def _disown() -> None:
         writer.room, writer.inherited, writer.mutex = -1, True, threading.RLock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown)
+after_fork(_disown)
 
 
 class GroupWriter:

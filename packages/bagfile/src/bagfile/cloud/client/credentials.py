@@ -1,4 +1,4 @@
-"""Make obstore's clients, with the credentials and settings that other tools would find."""
+"""Find the credentials and settings that AWS's and Google's own tools would use."""
 
 import contextlib
 import importlib
@@ -6,14 +6,11 @@ import importlib.util
 import json
 import os
 import pathlib
-import sys
-import threading
 from collections.abc import Callable
 from datetime import UTC, timedelta
 from typing import Any
 
 from bagfile.extras import require
-from bagfile.settings import network
 
 _VARIABLES = (
     "AWS_",
@@ -40,53 +37,17 @@ CHECK_SETTINGS = (
 )
 
 
-class _BadLogin(ValueError):
+class BadLogin(ValueError):
     """A file of Google credentials cannot be used."""
 
 
-def library() -> Any:
-    """Import obstore."""
-    return require("obstore", "open URLs")
-
-
-class _Clients:
-    """This process's clients. None is ever freed: a fork that did so would break its parent's."""
-
-    def __init__(self) -> None:
-        self._made: dict[Any, Any] = {}
-        self._lock = threading.RLock()
-        self.inherited = False
-
-    def after_fork(self) -> None:
-        self._lock, self.inherited = threading.RLock(), "obstore" in sys.modules
-
-    def get(self, root: str, options: dict[str, str], in_parts: bool, patience: int = 1) -> Any:
-        """Return a client for a bucket or a web server, which waits `patience` timeouts.
-
-        Only one for uploads `in_parts` retries by itself.
-        """
-        seconds, retries = network.timeout_seconds, min(network.attempts - 1, 3) * in_parts
-        key = root, *sorted(options.items()), _environment(), seconds, retries, patience
-        with self._lock:
-            if key not in self._made:
-                timeout = timedelta(seconds=seconds)
-                client = {"connect_timeout": timeout, "timeout": timedelta(days=1)}
-                client["read_timeout"] = timeout * patience
-                self._made[key] = _make(root, dict(options), client, retries)
-            return self._made[key]
-
-
-clients = _Clients()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=clients.after_fork)
-
-
-def _environment() -> tuple[tuple[str, str], ...]:
+def environment() -> tuple[tuple[str, str], ...]:
+    """Return the variables that affect a client."""
     return tuple(sorted(item for item in os.environ.items() if item[0].startswith(_VARIABLES)))
 
 
 def _is_set(*prefixes: str) -> bool:
-    return any(name.startswith(prefixes) and value for name, value in _environment())
+    return any(name.startswith(prefixes) and value for name, value in environment())
 
 
 def _is_true(name: str) -> bool:
@@ -97,29 +58,8 @@ def _is_file(path: str) -> bool:
     return os.path.isfile(os.path.expanduser(path))
 
 
-def _make(root: str, options: dict[str, Any], client: dict[str, Any], retries: int) -> Any:
-    stores, (scheme, _, first) = library().store, root.partition("://")
-    try:
-        if scheme == "s3":
-            kind = stores.S3Store
-            _s3_options(options, client)
-        elif scheme == "gs":
-            kind = stores.GCSStore
-            _gs_options(options)
-        else:
-            kind, first = stores.HTTPStore, f"{root}/{options.pop('query', '')}"
-            client["default_headers"], options = options, {}
-        server = options.get("endpoint") or options.get("base_url") or root
-        client["allow_http"] = server.startswith("http://")
-        return kind(first, client_options=client, retry_config={"max_retries": retries}, **options)
-    except (ImportError, _BadLogin):
-        raise
-    except Exception as error:
-        name = type(error).__name__  # Its text may quote a credential.
-    raise ValueError(f"Cannot make a client for {root} ({name}). {CHECK_SETTINGS}")
-
-
-def _s3_options(options: dict[str, Any], client: dict[str, Any]) -> None:
+def add_s3_options(options: dict[str, Any], client: dict[str, Any]) -> None:
+    """Complete the options of an S3 store and of its HTTP client."""
     name = options.pop("profile", None)
     keys = [options.pop(key, "") for key in _KEYS]
     if not (keys[0] or name):
@@ -167,7 +107,8 @@ def _profile(name: str | None, needed: bool) -> Any:
     return None
 
 
-def _gs_options(options: dict[str, Any]) -> None:
+def add_gs_options(options: dict[str, Any]) -> None:
+    """Complete the options of a GCS store."""
     given = options.keys() - {"base_url"} or _is_set(*_GOOGLE_SOURCES)
     usual = os.path.expandvars(r"%APPDATA%\gcloud") if os.name == "nt" else "~/.config/gcloud"
     gcloud = f"{os.environ.get('CLOUDSDK_CONFIG') or usual}/application_default_credentials.json"
@@ -188,7 +129,7 @@ def _gs_options(options: dict[str, Any]) -> None:
     if not isinstance(kind, str):
         # A variable that holds the credentials themselves, in place of a name, is not quoted.
         name = login if _is_file(login) else "The file that was named for them"
-        raise _BadLogin(f"{name} has no Google credentials, or is missing. {CHECK_SETTINGS}")
+        raise BadLogin(f"{name} has no Google credentials, or is missing. {CHECK_SETTINGS}")
     if kind in ("service_account", "authorized_user"):
         options["application_credentials"] = login
     else:
@@ -214,6 +155,6 @@ def _google_provider(file: str, kind: str) -> Callable[[], dict[str, Any]]:
             return {"token": login.token, "expires_at": expiry}
 
         return provide
-    raise _BadLogin(
+    raise BadLogin(
         f"google-auth cannot {purpose[:-1]} ({fault}). Make the file again, or upgrade google-auth."
     )

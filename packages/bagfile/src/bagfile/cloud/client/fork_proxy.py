@@ -13,7 +13,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from bagfile.cloud.client.scheduler import PassingFault
+from bagfile.cloud.client.faults import PassingFault
+from bagfile.storage.concurrency import after_fork
 
 _BOOT = """\
 import sys
@@ -70,7 +71,7 @@ class _Proxy:
 
 
 proxy = _Proxy()
-os.register_at_fork(after_in_child=proxy.forget)
+after_fork(proxy.forget)
 
 
 def serve(descriptor: int) -> None:

@@ -2,9 +2,11 @@
 
 The threads here make single attempts. Whoever waits for a result does the repeating, so nothing
 goes on once that caller has been interrupted or cancelled.
+
+obstore's own retries cannot be interrupted, and its async calls cost more CPU and can crash the
+process as it exits. So neither is used here.
 """
 
-import os
 import queue
 import random
 import threading
@@ -12,9 +14,10 @@ import time
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from bagfile.cloud.client.faults import PassingFault
 from bagfile.errors import StoreError
 from bagfile.settings import network
-from bagfile.storage.concurrency import check_stops, count_requests
+from bagfile.storage.concurrency import after_fork, check_stops, count_requests
 
 Attempt = Callable[[], Any]
 
@@ -23,10 +26,6 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.05, 20.0
 ENOUGH_FAULTS = 64
 _POLL = 0.05
 _jitter = random.SystemRandom()  # The global generator belongs to the user.
-
-
-class PassingFault(Exception):
-    """An attempt failed in a way that the next may not."""
 
 
 class Shared:
@@ -148,8 +147,7 @@ class _Threads:
 
 
 _threads, _inside = _Threads(), threading.local()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_threads.forget)
+after_fork(_threads.forget)
 
 
 def _here(attempt: Attempt) -> _Call:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from bagfile.cloud.read.disk_cache import Words, current_cache
-from bagfile.cloud.read.pages import Rounds
+from bagfile.cloud.read.rounds import Rounds
 from bagfile.format.view import GROUP, check_size
 from bagfile.read.snapshot import Bag
 from bagfile.records import Bytes, Ints, Records
@@ -23,7 +23,7 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 Fetch = Callable[[Ints, Ints], Rounds[tuple[Records, Ints]]]
 
 
-class Entries:
+class CacheEntries:
     """The entries of several bags."""
 
     def __init__(self, bags: Sequence[Bag]) -> None:

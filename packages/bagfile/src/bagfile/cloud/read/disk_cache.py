@@ -24,6 +24,7 @@ from xxhash import xxh3_64_intdigest
 from bagfile.read.arena import ALIGN, CAN_MAP, Arena
 from bagfile.records import Bytes, Ints
 from bagfile.settings import network
+from bagfile.storage.concurrency import after_fork
 from bagfile.storage.files import File
 
 Words = NDArray[np.uint64]
@@ -279,8 +280,7 @@ def _reset_locks() -> None:
     _adding, _mapping = threading.Lock(), threading.Lock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_locks)
+after_fork(_reset_locks)
 
 
 def current_cache() -> Cache:

@@ -6,34 +6,36 @@ import functools
 from xxhash import xxh3_128_intdigest
 
 from bagfile.cloud.client.scheduler import Attempt
-from bagfile.cloud.read.pages import Held, Part
+from bagfile.cloud.read.pages import ObjectView, PageSet
 from bagfile.errors import CorruptBagError
 from bagfile.format import checksums, digests
-from bagfile.format.checksums import BLOCK, DATA, TABLE, Hashes, Read, Slot
-from bagfile.format.layout import Seen
+from bagfile.format.checksums import BLOCK, DATA, TABLE, Hashes, Read, Slot, read_from
+from bagfile.format.layout import RemoteLayout
 from bagfile.format.view import Stream, View
 from bagfile.read.snapshot import Bag
 from bagfile.storage.files import require_version
 
 
-class Opened:
+class RemoteBag:
     """A bag's objects, and what its checksums vouch for."""
 
     __slots__ = ("bag", "data", "slot", "sums", "table")
 
-    def __init__(self, owner: object, bag: Bag, seen: Seen) -> None:
+    def __init__(self, owner: object, bag: Bag, seen: RemoteLayout) -> None:
         self.bag, self.slot = bag, seen.slot
-        self.data = Part(owner, bag.files.data, 0, seen.versions[0])
-        self.table = Part(owner, seen.table, seen.table_at, seen.versions[1])
-        self.sums = Part(owner, bag.files.sums, 0, seen.versions[2])
+        self.data = ObjectView(owner, bag.files.data, 0, seen.versions[0])
+        self.table = ObjectView(owner, seen.table, seen.table_at, seen.versions[1])
+        self.sums = ObjectView(owner, bag.files.sums, 0, seen.versions[2])
 
     @classmethod
-    def assume(cls, owner: object, bag: Bag) -> "Opened":
+    def assume(cls, owner: object, bag: Bag) -> "RemoteBag":
         """Expect the files that a writer leaves on closing. `confirm` must follow."""
         files, unknown = bag.files, (None, None, None)
         if files.layout == "idx":
-            return cls(owner, bag, Seen(None, files.index, 0, unknown))
-        return cls(owner, bag, Seen(None, files.data, bag.nbytes + 8 * bag.leading_zero, unknown))
+            return cls(owner, bag, RemoteLayout(None, files.index, 0, unknown))
+        return cls(
+            owner, bag, RemoteLayout(None, files.data, bag.nbytes + 8 * bag.leading_zero, unknown)
+        )
 
     def attempts(self) -> list[Attempt]:
         """Return the requests that `confirm` needs. The last ends with the copy of the digest."""
@@ -61,12 +63,12 @@ class Opened:
         return False
 
     @classmethod
-    def look(cls, owner: object, bag: Bag) -> "Opened":
+    def look(cls, owner: object, bag: Bag) -> "RemoteBag":
         """Look at all the files, as for a local bag."""
         with bag.open() as files:
             if files.table_is_a_guess and bag.strict:
                 table = files.read_table(0, 8 * files.records) if files.records < 1 << 19 else b""
-                files.view(table=(lambda a, b: table[a:b]) if table else None).check_order()
+                bag.view(files, table=read_from(table) if table else None)  # Checks its order.
             return cls(owner, bag, files.seen())
 
     def require_unchanged(self) -> None:
@@ -84,7 +86,7 @@ class Opened:
         facts = path.store.identity, path.key, bag.records, bag.fingerprint, self.slot, versions
         return xxh3_128_intdigest(repr((*facts, self.table.at)).encode())
 
-    def view(self, held: Held, data: Read | None = None) -> View:
+    def view(self, held: PageSet, data: Read | None = None) -> View:
         """Return checked access to the pages that are held, or to `data`."""
         hashes: list[Hashes | None] = [None, None]
         if self.slot:
@@ -97,7 +99,7 @@ class Opened:
             self.bag.nbytes,
         )
 
-    def want_hashes(self, held: Held, stream: int, start: int, stop: int) -> None:
+    def want_hashes(self, held: PageSet, stream: int, start: int, stop: int) -> None:
         """Note the hashes of the blocks that a range of the data or the table touches."""
         if self.slot:
             size = 8 * self.slot.records if stream == TABLE else self.slot.nbytes
@@ -106,7 +108,7 @@ class Opened:
                 held.want(self.sums, *span)
 
 
-def _read(sums: Part, start: int, stop: int) -> bytes:
+def _read(sums: ObjectView, start: int, stop: int) -> bytes:
     try:
         return bytes(sums.attempt(start, stop))
     except FileNotFoundError:

@@ -1,48 +1,25 @@
-"""Make requests in rounds, and keep the pages of tables and checksums within a budget."""
+"""Keep the pages of tables, checksums and small records in memory, within a budget."""
 
 import collections
 import functools
-import os
 import threading
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import Any, TypeAlias, TypeVar
+from collections.abc import Iterable
 
 from bagfile.cloud.client.operations import Version
-from bagfile.cloud.client.scheduler import Attempt, Shared, gather
+from bagfile.cloud.client.scheduler import Attempt, Shared
 from bagfile.cloud.path import StorePath
+from bagfile.cloud.read.rounds import GAP, merge
 from bagfile.format.checksums import BLOCK, Read
 from bagfile.settings import network
+from bagfile.storage.concurrency import after_fork
 from bagfile.storage.files import Buffer, require_version
 
-T = TypeVar("T")
-# Work that yields the requests it needs next and is sent their results, so that the requests of
-# several can be in flight together.
-Rounds: TypeAlias = Generator[list[Attempt], list[Any], T]
-
-# Fetching a gap of this size costs less than another request.
-GAP = 32 << 10
 # While there is memory to spare, pages are fetched this many at a time.
 EXTENT = 32
 _PAGE_COST = BLOCK + 256  # With Python's objects.
 
 
-def run_together(works: Sequence[Rounds[T]]) -> list[T]:
-    """Carry these out in step, with all of a round's requests at once."""
-    results: list[Any] = [None] * len(works)
-    answers: dict[int, Any] = dict.fromkeys(range(len(works)))
-    while answers:
-        asked = {}
-        for number, answer in answers.items():
-            try:
-                asked[number] = works[number].send(answer)
-            except StopIteration as stop:
-                results[number] = stop.value
-        found = iter(gather([attempt for attempts in asked.values() for attempt in attempts]))
-        answers = {number: [next(found) for _ in attempts] for number, attempts in asked.items()}
-    return results
-
-
-class Part:
+class ObjectView:
     """An object from the offset `at` on. The first version that is seen is the only one read."""
 
     __slots__ = ("at", "owner", "path", "version")
@@ -62,7 +39,9 @@ class _Pages:
     """This process's pages, with those that were used longest ago first."""
 
     def __init__(self) -> None:
-        self._pages: collections.OrderedDict[tuple[Part, int], bytes] = collections.OrderedDict()
+        self._pages: collections.OrderedDict[tuple[ObjectView, int], bytes] = (
+            collections.OrderedDict()
+        )
         self.after_fork()
 
     def after_fork(self) -> None:
@@ -72,14 +51,14 @@ class _Pages:
     def has_room(self) -> bool:
         return len(self._pages) * _PAGE_COST < 0.9 * network.table_bytes
 
-    def find(self, keys: Iterable[tuple[Part, int]]) -> dict[tuple[Part, int], bytes]:
+    def find(self, keys: Iterable[tuple[ObjectView, int]]) -> dict[tuple[ObjectView, int], bytes]:
         with self._lock:
             found = {key: page for key in keys if (page := self._pages.get(key)) is not None}
             for key in found:
                 self._pages.move_to_end(key)
         return found
 
-    def add(self, pages: dict[tuple[Part, int], bytes]) -> None:
+    def add(self, pages: dict[tuple[ObjectView, int], bytes]) -> None:
         most = network.table_bytes // _PAGE_COST
         with self._lock:
             if closed := {self._closed.pop() for _ in self._closed[:]}:
@@ -95,25 +74,10 @@ class _Pages:
 
 
 pages = _Pages()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=pages.after_fork)
+after_fork(pages.after_fork)
 
 
-def merge(spans: Iterable[tuple[int, int]], gap: int, most: int) -> Iterator[tuple[int, int]]:
-    """Join sorted spans that are at most `gap` apart, until they reach the size `most`."""
-    first = last = None
-    for start, stop in spans:
-        if first is not None and last is not None:
-            if start - last <= gap and (last - first < most or stop <= last):
-                last = max(last, stop)
-                continue
-            yield first, last
-        first, last = start, stop
-    if first is not None and last is not None:
-        yield first, last
-
-
-class Held:
+class PageSet:
     """The pages that one read needs. They stay, whatever is evicted meanwhile.
 
     Args:
@@ -123,10 +87,10 @@ class Held:
 
     def __init__(self, keep: bool, ahead: bool) -> None:
         self._keep, self._ahead = keep, keep and ahead
-        self._pages: dict[tuple[Part, int], bytes] = {}
-        self._wanted: set[tuple[Part, int]] = set()
+        self._pages: dict[tuple[ObjectView, int], bytes] = {}
+        self._wanted: set[tuple[ObjectView, int]] = set()
 
-    def want(self, part: Part, start: int, stop: int) -> None:
+    def want(self, part: ObjectView, start: int, stop: int) -> None:
         """Note a range, for `attempts`."""
         self._wanted.update((part, page) for page in range(start // BLOCK, -(-stop // BLOCK)))
 
@@ -145,7 +109,9 @@ class Held:
         ]
 
     @staticmethod
-    def _attempt(part: Part, first: int, stop: int, keep: bool) -> dict[tuple[Part, int], bytes]:
+    def _attempt(
+        part: ObjectView, first: int, stop: int, keep: bool
+    ) -> dict[tuple[ObjectView, int], bytes]:
         keys = [(part, page) for page in range(first, stop)]
         if len(found := pages.find(keys)) == len(keys):  # Another thread was quicker.
             return found
@@ -157,12 +123,12 @@ class Held:
             pages.add({key: page for key, page in found.items() if page != unused})
         return found
 
-    def add(self, results: Iterable[dict[tuple[Part, int], bytes]]) -> None:
+    def add(self, results: Iterable[dict[tuple[ObjectView, int], bytes]]) -> None:
         """Take in what the `attempts` gave."""
         for found in results:
             self._pages |= found
 
-    def reader(self, part: Part) -> Read:
+    def reader(self, part: ObjectView) -> Read:
         """Return a function that gives the ranges which were wanted, short where the object is."""
 
         def read(start: int, stop: int) -> Buffer:

@@ -9,15 +9,16 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from bagfile.cloud.read.cache_entries import Entries
-from bagfile.cloud.read.objects import Opened
-from bagfile.cloud.read.pages import GAP, Held, Rounds, merge, pages, run_together
+from bagfile.cloud.read.cache_entries import CacheEntries
+from bagfile.cloud.read.objects import RemoteBag
+from bagfile.cloud.read.pages import PageSet, pages
+from bagfile.cloud.read.rounds import GAP, Rounds, merge, run_together
 from bagfile.errors import CorruptBagError
 from bagfile.format.checksums import BLOCK, DATA, TABLE, Read
 from bagfile.format.view import GROUP, check_size
 from bagfile.read.bags import Bags, Take
 from bagfile.read.snapshot import Bag
-from bagfile.records import Ints, Records
+from bagfile.records import Ints, Records, join_padded
 from bagfile.settings import network
 from bagfile.storage import concurrently
 
@@ -60,14 +61,14 @@ class RemoteBags(Bags):
     def __init__(self, bags: Sequence[Bag], cache_index: bool) -> None:
         self.bags = bags
         self._keep, self._token = cache_index, object()
-        self._opened: dict[int, Opened] = {}
+        self._opened: dict[int, RemoteBag] = {}
         self._confirmed: set[str] = set()  # Damage that a second look has found too.
         records, nbytes = sum(bag.records for bag in bags), sum(bag.nbytes for bag in bags)
         self._small = cache_index and nbytes <= SMALL_RECORD * records
         tables = 8 * records + nbytes // 512 + nbytes * self._small
         self._mean = nbytes // max(records, 1)
         self._fits = tables <= network.table_bytes
-        self._entries = Entries(bags) if network.cache_dir else None
+        self._entries = CacheEntries(bags) if network.cache_dir else None
         self.cached = self._entries is not None
         weakref.finalize(self, pages.release, self._token)
 
@@ -124,7 +125,7 @@ class RemoteBags(Bags):
                 raise CorruptBagError(f"Cannot read {which}: {fault}")
             doubted.add(number)
             self._opened[number].require_unchanged()
-            self._opened[number] = Opened.look(self._token, self.bags[number])
+            self._opened[number] = RemoteBag.look(self._token, self.bags[number])
 
     def _open(self, numbers: list[int]) -> Rounds[None]:
         new = [number for number in numbers if number not in self._opened]
@@ -132,16 +133,16 @@ class RemoteBags(Bags):
         for number in new:
             bag = self.bags[number]
             if bag.seen and (bag.seen.slot or bag.seen.table is not bag.files.data):
-                self._opened.setdefault(number, Opened(token, bag, bag.seen))
+                self._opened.setdefault(number, RemoteBag(token, bag, bag.seen))
             elif not (bag.seen or self._entries):  # The cache needs every object's version.
-                assumed[number] = Opened.assume(token, bag)
+                assumed[number] = RemoteBag.assume(token, bag)
         attempts = [opened.attempts() for opened in assumed.values()]
         answers = iter((yield list(itertools.chain.from_iterable(attempts))))
         for (number, opened), own in zip(assumed.items(), attempts, strict=True):
             if opened.confirm([next(answers) for _ in own]):
                 self._opened.setdefault(number, opened)
         if rest := [number for number in new if number not in self._opened]:
-            found = concurrently(lambda number: Opened.look(token, self.bags[number]), rest)
+            found = concurrently(lambda number: RemoteBag.look(token, self.bags[number]), rest)
             for number, opened in zip(rest, found, strict=True):
                 self._opened.setdefault(number, opened)
 
@@ -154,7 +155,7 @@ class RemoteBags(Bags):
         places = {int(owners[rows.start]): rows for rows in _runs(owners)}
         yield from self._open(list(places))
         opened = {number: self._opened[number] for number in places}
-        held = Held(self._keep, self._fits)
+        held = PageSet(self._keep, self._fits)
         starts, stops = yield from _locate(opened, places, records, held)
         whole = stops - starts
         if most is not None:
@@ -167,12 +168,12 @@ class RemoteBags(Bags):
 
     def _data(
         self,
-        opened: dict[int, Opened],
+        opened: dict[int, RemoteBag],
         places: dict[int, slice],
         records: Ints,
         starts: Ints,
         stops: Ints,
-        held: Held,
+        held: PageSet,
     ) -> Rounds[tuple[np.typing.NDArray[np.uint8], Ints]]:
         """Return a buffer with these checked ranges of the data, and where each starts in it."""
         pairs = list(zip(starts.tolist(), stops.tolist(), strict=True))
@@ -205,11 +206,11 @@ class RemoteBags(Bags):
                 start, stop = pairs[row]
                 if start < stop:
                     offsets[row] = start + shifts[bisect.bisect_right(firsts, start) - 1]
-        return np.frombuffer(b"".join([*parts, bytes(8)]), np.uint8), np.array(offsets, np.int64)
+        return join_padded(parts), np.array(offsets, np.int64)
 
 
 def _locate(
-    opened: dict[int, Opened], places: dict[int, slice], records: Ints, held: Held
+    opened: dict[int, RemoteBag], places: dict[int, slice], records: Ints, held: PageSet
 ) -> Rounds[tuple[Ints, Ints]]:
     """Return where sorted records start and stop in their bags."""
     groups = {}
