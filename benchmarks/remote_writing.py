@@ -18,7 +18,7 @@ from upath import UPath
 
 import granular
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "tests" / "cloud"))
+sys.path.append(str(Path(__file__).resolve().parents[1] / "packages/bagfile/tests/cloud"))
 import loopback
 
 

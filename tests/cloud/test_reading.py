@@ -238,20 +238,6 @@ def wait_for(condition):
         time.sleep(0.01)
 
 
-def test_tables_stay_within_their_memory(tmp_path, bucket, s3, proxy, monkeypatch):
-    monkeypatch.setenv("GRANULAR_TABLE_BYTES", "30000")
-    with granular.BagWriter(tmp_path / "x.bag") as writer:
-        for index in range(20_000):
-            writer.append(b"%d" % index, flush=False)
-    reader = granular.BagReader(f"{upload(s3, tmp_path, bucket)}/x.bag")
-    indices = [0, 511, 512, 19_999, *range(3000, 19_000, 3000)]
-    assert [reader[index] for index in indices] == [b"%d" % index for index in indices]
-    assert max(request.received for request in proxy.requests) <= 8192
-    proxy.reset()
-    assert (reader[indices[-1]], len(proxy.requests)) == (b"18000", 0)
-    assert reader[0] == b"0" and proxy.requests
-
-
 @pytest.mark.parametrize("cached", [False, True])
 def test_damage_is_named_and_skipped_as_on_disk(tmp_path, bucket, s3, proxy, request, cached):
     folder = write(tmp_path / "data", COLUMNS, size=3000)

@@ -57,6 +57,9 @@ class OwnPath:
     def mkdir(self):
         self._path.mkdir(parents=True, exist_ok=True)
 
+    def glob(self, pattern):
+        return [OwnPath(path, self.log) for path in self._path.glob(pattern)]
+
     def open(self, mode):
         return Wrapped(self._path, mode, self.log)
 

@@ -1,1 +1,1 @@
-"""Reading records."""
+"""Read records from snapshots of bags: mapped, copied in parts, or by ranges."""

@@ -1,1 +1,1 @@
-"""Appending records."""
+"""Append records so that a kill loses nothing that was committed."""
