@@ -183,7 +183,8 @@ def cloud(session):
     python = develop(session)
     python("-m", "pip", "install", *PINNED, *group("cloud"), silent=True)
     options = ["-q", "-n2", "--dist=loadfile"]  # Each file's tests share a server.
-    python("-m", "pytest", *options, "-m", "cloud", "tests/cloud", *session.posargs)
+    folders = ["packages/bagfile/tests/cloud", "tests/cloud"]
+    python("-m", "pytest", *options, "-m", "cloud", *folders, *session.posargs)
 
 
 @nox.session(python=False)

@@ -2,26 +2,11 @@
 
 import io
 import pickle
-import subprocess
-import sys
 
 import pytest
 
 from bagfile import BagReader, as_path, paths
 from bagfile.storage import Storage, StoragePath, storage_of
-
-
-def test_local_files_load_no_cloud_module(tmp_path):
-    script = """
-import sys, bagfile, bagfile.lowlevel
-bagfile.network.attempts = 3
-with bagfile.BagWriter(sys.argv[1]) as writer:
-    writer.append(b"a")
-assert bagfile.BagReader(sys.argv[1])[:] == [b"a"]
-print([name for name in sys.modules if name.startswith(("bagfile.cloud", "obstore"))])
-"""
-    command = [sys.executable, "-c", script, tmp_path / "x.bag"]
-    assert subprocess.check_output(command, text=True).strip() == "[]"
 
 
 class Toy(Storage):

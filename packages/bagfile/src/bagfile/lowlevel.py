@@ -10,7 +10,7 @@ snapshots, `audit` and `scan` read past damage, and a `GroupWriter` commits rows
 from bagfile.format.names import FOLDER_LOCK, BagFiles
 from bagfile.format.view import SALVAGE, check_size
 from bagfile.indices import clip, is_single, many_indices, one_index
-from bagfile.read.audit import Audit, Fault, audit, scan
+from bagfile.read.audit import Audit, Fault, Piece, audit, scan
 from bagfile.read.bags import Bags, take_together
 from bagfile.read.opening import open_bags
 from bagfile.read.snapshot import Bag
@@ -27,6 +27,7 @@ __all__ = [
     "Bags",
     "Fault",
     "GroupWriter",
+    "Piece",
     "Tip",
     "as_bytes",
     "audit",

@@ -1,6 +1,5 @@
 """From URLs to paths."""
 
-
 import pytest
 
 from bagfile import BagReader, BagWriter, as_path

@@ -37,10 +37,6 @@ class BagFiles:
         mixed = self.index is not None and type(storage_of(self.index)) is not type(storage)
         return PATH_OBJECTS if mixed else storage
 
-    @property
-    def remote(self) -> bool:  # Until granular-core has moved.
-        return self.storage.remote
-
     @classmethod
     def beside(cls, path: AnyPath | bytes, layout: Layout | None = None) -> Self:
         """Name the files of a bag that stands alone."""

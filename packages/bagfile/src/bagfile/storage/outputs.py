@@ -8,7 +8,7 @@ import pathlib
 import sys
 import threading
 import weakref
-from typing import Any, Protocol
+from typing import Protocol
 
 from bagfile.errors import BagLockedError
 from bagfile.storage import filesystem
@@ -171,9 +171,3 @@ class MemoryOutput:
 
     def close(self) -> None:
         """There is nothing to close."""
-
-
-def __getattr__(name: str) -> Any:  # Until granular-core has moved.
-    if name != "Lock":
-        raise AttributeError(name)
-    return sys.modules["bagfile.storage.locks"].FileLock

@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bagfile import Ints, Records
-from bagfile.lowlevel import Fault, scan
-from bagfile.read.audit import Piece
+from bagfile.lowlevel import Fault, Piece, scan
 from granular.codecs import Codec
 from granular.datasets.audit.check_files import AuditedFolder
 from granular.datasets.audit.report import Damage, Report

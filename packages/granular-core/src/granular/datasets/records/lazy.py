@@ -42,14 +42,7 @@ class LazyRecords:
         if stop > bag.records:
             raise CorruptBagError(f"A reference points past the records of {bag.files.data}.")
         if name not in self._views:
-            files = self._files.enter_context(bag.open())
-            # Neighbouring records share blocks, which a remote file should send once.
-            recent = functools.lru_cache(4)
-            sums = recent(files.sums.read) if files.sums else None
-            view = files.view(recent(files.data.read), recent(files.read_table), sums)
-            if files.table_is_a_guess and bag.strict:
-                view.check_order()
-            self._views[name] = view
+            self._views[name] = self._files.enter_context(bag.open_view())
         bounds = self._views[name].bounds(first, stop)
         start = int(bounds[0])
         content = ByteRange(int(bounds[-1]) - start, self._views[name].data.read, start)

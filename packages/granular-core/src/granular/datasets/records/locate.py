@@ -12,8 +12,7 @@ from typing import Protocol
 import numpy as np
 
 from bagfile import CorruptBagError, Ints, Records
-from bagfile.lowlevel import Bags, Fault
-from bagfile.read.audit import Piece
+from bagfile.lowlevel import Bags, Fault, Piece
 from granular.datasets.format.references import REFS, Refs
 from granular.datasets.format.shard import Shard
 from granular.datasets.format.spec import Spec
