@@ -10,11 +10,12 @@ from matchbox.rules import table
 
 # Each heading, with the folder whose ops stand under it.
 FAMILIES = {
-    "Elementwise": "rules.elementwise",
+    "Elementwise, dtypes and devices": "rules.elementwise",
     "Constructors and random draws": "rules.create",
-    "Reductions, scans and order": "rules.reduce",
-    "Products and distances": "rules.linalg",
-    "Shapes and properties": "rules.shape mutation",
+    "Reductions, scans and sorting": "rules.reduce",
+    "Products, norms and distances": "rules.linalg",
+    "Shapes and views": "rules.shape mutation",
+    "Joins, splits, flips and repeats": "rules.rearrange",
     "Indexing, gathers and scatters": "rules.index",
     "Convolution, pooling and resampling": "rules.spatial",
     "Layers, attention and losses": "rules.nn",

@@ -1,9 +1,7 @@
 """Where CUDA and MPS behave otherwise than the CPU. Each is imitated, so that no GPU is needed."""
 
 import copy
-import runpy
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,22 +12,22 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import matchbox
 from matchbox import MaskedBatch
 from matchbox.masked.packing import like
-from matchbox.rules.operands.rectangles import Groups
+from matchbox.rules.operands.size_groups import SizeGroups
 from matchbox.testing import assert_matches_loop
 from matchbox.values.base import unpack
 from matchbox.values.number import Number
 
+from . import harness
+from .harness import CASES, NEED_TORCH_2_13, each_group, evaluate, prepare
+
 aten = torch.ops.aten
-rules = runpy.run_path(str(Path(__file__).parent / "test_rules.py"))
-prepare, evaluate = rules["prepare"], rules["evaluate"]
-each_family = pytest.mark.parametrize("family", sorted({case.family for case in rules["CASES"]}))
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-def cases(family, leave=()):
+def cases(group, leave=()):
     """The cases that have a rule, and that the loop gets right in every release."""
-    found = (case for case in rules["CASES"] if case.code not in rules["NEED_TORCH_2_13"])
-    return [c for c in found if c.family == family and c.kind not in ("NO_RULE", *leave)]
+    found = (case for case in CASES if case.code not in NEED_TORCH_2_13)
+    return [c for c in found if c.group == group and c.kind not in ("NO_RULE", *leave)]
 
 
 class Watch(TorchDispatchMode):
@@ -84,9 +82,9 @@ def adds_halves_in_place(op, args, kwargs):
 
 
 @pytest.mark.exhaustive
-@each_family
-def test_no_rule_adds_in_half_precision_where_the_loop_does_not(make, family):
-    found = {c.code: kernels(adds_halves_in_place, make, c, torch.bfloat16) for c in cases(family)}
+@each_group
+def test_no_rule_adds_in_half_precision_where_the_loop_does_not(make, group):
+    found = {c.code: kernels(adds_halves_in_place, make, c, torch.bfloat16) for c in cases(group)}
     assert not [code for code, (looped, batched) in found.items() if batched and not looped]
 
 
@@ -133,10 +131,10 @@ def is_unwaited(op, args, kwargs):
 
 
 @pytest.mark.exhaustive
-@each_family
-def test_only_cuda_gets_a_copy_that_is_not_waited_for(make, family):
+@each_group
+def test_only_cuda_gets_a_copy_that_is_not_waited_for(make, group):
     """MPS reads the source later, when it may be freed. `meta` stands in for it."""
-    for case in cases(family, ["READS_VALUES"]):
+    for case in cases(group, ["READS_VALUES"]):
         args, _ = prepare(case, make, "uneven", "meta")
         with Watch(is_unwaited) as watch, torch.device("meta"):
             evaluate(*args)
@@ -182,9 +180,9 @@ def deterministic():
 
 
 @pytest.mark.exhaustive
-@each_family
-def test_no_rule_is_less_repeatable_than_the_loop(make, family):
-    found = {case.code: kernels(is_unrepeatable, make, case) for case in cases(family)}
+@each_group
+def test_no_rule_is_less_repeatable_than_the_loop(make, group):
+    found = {case.code: kernels(is_unrepeatable, make, case) for case in cases(group)}
     assert not {code: ours - loops for code, (loops, ours) in found.items() if ours - loops}
 
 
@@ -220,15 +218,15 @@ def test_ctc_is_left_to_cudnn_where_only_that_is_repeatable(make):
 def test_one_layout_is_padded_on_two_devices(make):
     """As CTC's scores and targets are."""
     x = make((3, 1, 2))
-    groups = Groups.of(x._lanes, x._sizes(), 1, torch.device("meta"))
+    groups = SizeGroups.of(x._lanes, x._sizes(), 1, torch.device("meta"))
     assert groups.pad(x.to("meta"), 0)[0].is_meta
     (padded,) = groups.pad(x, 0)
     torch.testing.assert_close(padded[:, 0], x.data[groups.members[0]] * x.mask[groups.members[0]])
 
 
 @pytest.mark.exhaustive
-@each_family
-def test_no_plan_is_reused_on_another_device(make, family):
+@each_group
+def test_no_plan_is_reused_on_another_device(make, group):
     def on_meta(x):
         x = copy.deepcopy(x) if isinstance(x, torch.nn.Module) else x
         return x.to("meta") if hasattr(x, "to") and not isinstance(x, Number) else x
@@ -236,7 +234,7 @@ def test_no_plan_is_reused_on_another_device(make, family):
     def mixes_devices(op, args, kwargs):
         return any(type(x) is torch.Tensor and x.is_meta for x in tree_leaves((args, kwargs)))
 
-    for case in cases(family, ["READS_VALUES"]):
+    for case in cases(group, ["READS_VALUES"]):
         (expression, inputs, anchor), _ = prepare(case, make, "uneven", "cpu")
         with torch.device("meta"):
             evaluate(expression, {name: on_meta(x) for name, x in inputs.items()}, anchor)
@@ -303,10 +301,10 @@ def cuda_lists():
 
 @pytest.mark.exhaustive
 @pytest.mark.usefixtures("cuda_lists")
-@each_family
+@each_group
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_cudas_autocast_gives_the_loops_dtypes(make, family, dtype):
-    rules["test_autocast_gives_the_loops_dtypes"](make, family, dtype, "cpu")
+def test_cudas_autocast_gives_the_loops_dtypes(make, group, dtype):
+    harness.assert_autocast_matches_loop(make, group, dtype, "cpu")
 
 
 @pytest.mark.usefixtures("cuda_lists")

@@ -1,8 +1,5 @@
 """With inf and NaN among the operands, a batch has them in the same places as the loop."""
 
-import runpy
-from pathlib import Path
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,7 +11,8 @@ from matchbox.masked.packing import like
 from matchbox.testing import assert_matches_loop
 from matchbox.values.base import unpack
 
-rules = runpy.run_path(str(Path(__file__).parent / "test_rules.py"))
+from .harness import CASES, NEED_TORCH_2_13, each_group, evaluate, prepare
+
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 # Each goes to random places of one run's operands. A zero changes the formula of some gradients.
@@ -43,28 +41,28 @@ def mismatch(make, case, seed):
     if nan in values and any(name in case.code for name in NO_ONE_ANSWER_FOR_NAN):
         return None
     lengths = "empty" if seed % 5 == 4 and case.kind == "ANY_LENGTH" else "uneven"
-    (expression, inputs, anchor), parameters = rules["prepare"](case, make, lengths, "cpu")
+    (expression, inputs, anchor), parameters = prepare(case, make, lengths, "cpu")
     poison(inputs, values, plain=not case.code.startswith(FINITE_PARAMETERS))
     try:
-        assert_matches_loop(rules["evaluate"], expression, inputs, anchor, parameters=parameters)
+        assert_matches_loop(evaluate, expression, inputs, anchor, parameters=parameters)
     except AssertionError as error:
         return f"{case.code}, seed {seed}: {error}"
     except RuntimeError:  # An op that checks its values must do so in both.
         with pytest.raises(RuntimeError):
             list(map(expression, unpack(inputs, anchor._lanes)))
         with pytest.raises(RuntimeError):
-            rules["evaluate"](expression, inputs, anchor)
+            evaluate(expression, inputs, anchor)
     return None
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("family", sorted({case.family for case in rules["CASES"]}))
-def test_every_case(make, family):
+@each_group
+def test_every_case(make, group):
     wrong = [
         mismatch(make, case, seed)
-        for case in rules["CASES"]
-        if case.family == family and case.kind not in ("RANDOM", "NO_RULE")
-        if case.code not in rules["NEED_TORCH_2_13"] or torch.__version__ >= "2.13"
+        for case in CASES
+        if case.group == group and case.kind not in ("RANDOM", "NO_RULE")
+        if case.code not in NEED_TORCH_2_13 or torch.__version__ >= "2.13"
         for seed in range(2 * len(POISONS))
     ]
     assert not any(wrong), "\n".join(filter(None, wrong))

@@ -5,8 +5,10 @@ To decline, it returns `NotImplemented` or raises; the fallback then gives the l
 or the loop's error.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
 from functools import partial
+from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any, TypeVar
 
 import torch
@@ -18,10 +20,12 @@ Rule = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
 
 RULES: dict[Any, Rule] = {}
-COMPOSITES: dict[Any, Rule] = {}  # These take the lanes first, and are made of other ops.
-VIEWS: set[Any] = set()  # Ops whose result shares memory with their first argument.
-WIDE: set[Any] = set()  # Their rules take the first argument with all the examples that it holds.
+COMPOSITES: dict[Any, Rule] = {}
+VIEWS: set[Any] = set()
+WIDE: set[Any] = set()
 DECLINING = (TypeError, ValueError, IndexError, AttributeError, RuntimeError)
+
+_NUMPY_NAMES = {"axis": "dim", "axis0": "dim0", "axis1": "dim1", "keepdims": "keepdim"}
 
 
 def named(names: str) -> Iterator[Any]:
@@ -33,18 +37,56 @@ def named(names: str) -> Iterator[Any]:
                 yield op
 
 
-def rule(*ops: Any, view: bool = False, generic: bool = False) -> Callable[[R], R]:
-    """Register a rule for ops or names of ops. A generic rule takes the op as first argument."""
+def rule(
+    *ops: Any,
+    with_op: bool = False,
+    view: bool = False,
+    wide: bool = False,
+    composite: bool = False,
+) -> Callable[[R], R]:
+    """Register a rule for ops, or for strings of their names.
+
+    Args:
+        with_op: The rule takes the op before the op's arguments.
+        view: The result shares memory with the first argument.
+        wide: The first argument arrives with all the examples that it holds, running or not.
+        composite: The rule takes the running lanes first, and its ops are dispatched as a user's.
+    """
 
     def register(function: R) -> R:
+        respelling = _respelling(function)
         for entry in ops:
             for op in named(entry) if isinstance(entry, str) else [entry]:
-                RULES[op] = partial(function, op) if generic else function
+                native = isinstance(op, (BuiltinFunctionType, MethodDescriptorType))
+                own = respelling if native else function
+                (COMPOSITES if composite else RULES)[op] = partial(own, op) if with_op else own
                 if view:
                     VIEWS.add(op)
+                if wide:
+                    WIDE.add(op)
         return function
 
     return register
+
+
+def _respelling(function: Rule) -> Rule:
+    """Let a rule with a parameter `x` or `dim` take the other keywords of PyTorch's native ops.
+
+    `input=` arrives as `x=`, and `axis=` as `dim=`. That costs a call, so other rules stay bare.
+    """
+    parameters = inspect.signature(function).parameters.values()
+    keywords = {each.name for each in parameters if each.kind is not each.POSITIONAL_ONLY}
+    if keywords.isdisjoint(("x", *_NUMPY_NAMES.values())):
+        return function
+    names = _NUMPY_NAMES | ({"input": "x"} if "x" in keywords else {})
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not kwargs:
+            return function(*args)
+        own = {names.get(name, name): value for name, value in kwargs.items()}
+        return function(*args, **own) if len(own) == len(kwargs) else NotImplemented
+
+    return call
 
 
 def varies(*values: Any) -> bool:

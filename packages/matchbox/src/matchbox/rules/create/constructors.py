@@ -8,31 +8,19 @@ from torch import Tensor
 
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.axes import make_dynamic, store_as
-from matchbox.masked.packing import like, shared, split_sizes
-from matchbox.rules.elementwise.pointwise import item, unary
-from matchbox.rules.operands.broadcasting import expanded
+from matchbox.masked.packing import like, split_sizes
+from matchbox.rules.elementwise.conversions import host_size, host_value
+from matchbox.rules.elementwise.pointwise import unary
+from matchbox.rules.operands.broadcasting import as_batch, expanded
 from matchbox.rules.operands.promotion import as_value, is_scalar, stand_in
-from matchbox.rules.table import WIDE, named, rule, unwrap, varies
+from matchbox.rules.table import rule, unwrap, varies
 from matchbox.state.lanes import Lanes
 from matchbox.values.base import find, lanes_for, leaves, substitute, unpack
 from matchbox.values.layout import Layout, Size, index_tensor
-from matchbox.values.number import Number, as_size, number
+from matchbox.values.number import Number, number
 
 
-def host_value(value: Any) -> Any:
-    """A 0-d tensor's value, which PyTorch also reads where it wants a number."""
-    if isinstance(value, Number) or not isinstance(value, Tensor):
-        return value
-    if value.dim() or value.requires_grad:
-        raise TypeError("Only a 0-d tensor without a gradient stands for a number.")
-    return item(value) if isinstance(value, MaskedBatch) else value.item()
-
-
-def host_size(value: Any) -> Size:
-    return as_size(host_value(value))
-
-
-def _column(value: Any, lanes: Lanes) -> Any:
+def _per_example(value: Any, lanes: Lanes) -> Any:
     """A real number for each example, as an array."""
     column = np.array(unpack(host_value(value), lanes))
     if column.dtype.kind not in "if":
@@ -40,7 +28,7 @@ def _column(value: Any, lanes: Lanes) -> Any:
     return column
 
 
-def filled(make: Any, shape: Any, options: dict[str, Any]) -> MaskedBatch:
+def with_shape(make: Any, shape: Any, options: dict[str, Any]) -> MaskedBatch:
     """Examples of this shape, from one call of `make(shape of the rows, **options)`."""
     if find(options) is not None:
         raise TypeError("An option differs between examples.")
@@ -57,27 +45,28 @@ def _written(out: MaskedBatch, values: Any) -> MaskedBatch:
     return out
 
 
-def _full(out: MaskedBatch, value: Any) -> MaskedBatch:
+def _filled_with(out: MaskedBatch, value: Any) -> MaskedBatch:
     if isinstance(value, MaskedBatch) and value.requires_grad:
         raise TypeError("The fill value has a gradient.")
     values = as_value(value, out.dtype, out.device)
     return _written(out, expanded(values, out._sizes(), out._lanes)._rows)
 
 
-def _example(value: Any) -> Any:
+def _zero_of_kind(value: Any) -> Any:
     """A plain number of the kind that a per-example value has."""
     return type(stand_in(value) if isinstance(value, Number) else stand_in(value).item())(0)
 
 
-@rule(torch.zeros, torch.ones, torch.empty, torch.rand, torch.randn, generic=True)
+@rule(torch.zeros, torch.ones, torch.empty, torch.rand, torch.randn, with_op=True)
 def construct(op: Any, *shape: Any, size: Any = None, **options: Any) -> Any:
-    return filled(op, unwrap(shape) if size is None else size, options)
+    return with_shape(op, unwrap(shape) if size is None else size, options)
 
 
 def _full_by(make: Any, size: Any, value: Any, options: dict[str, Any]) -> MaskedBatch:
     if not varies(value):
-        return filled(make, size, {"fill_value": value, **options})
-    return _full(filled(make, size, {"fill_value": _example(value), **options}), value)
+        return with_shape(make, size, {"fill_value": value, **options})
+    out = with_shape(make, size, {"fill_value": _zero_of_kind(value), **options})
+    return _filled_with(out, value)
 
 
 @rule(torch.full)
@@ -89,7 +78,7 @@ def full(size: Any, fill_value: Any, **options: Any) -> Any:
 def full_like(input: Tensor, fill_value: Any, **options: Any) -> Any:
     if not varies(fill_value):
         return unary(torch.full_like, input, fill_value, **options)  # type: ignore[arg-type]
-    return _full(unary(torch.empty_like, shared(input, lanes_for(input)), **options), fill_value)
+    return _filled_with(unary(torch.empty_like, as_batch(input), **options), fill_value)
 
 
 def _template(x: Tensor) -> Tensor:
@@ -98,21 +87,18 @@ def _template(x: Tensor) -> Tensor:
     return x._rows if isinstance(x, MaskedBatch) else x
 
 
-@rule("new_zeros new_ones new_empty", generic=True)
-def new(op: Any, x: Tensor, *shape: Any, size: Any = None, **options: Any) -> Any:
+@rule("new_zeros new_ones new_empty", with_op=True, wide=True)
+def new(op: Any, x: Tensor, /, *shape: Any, size: Any = None, **options: Any) -> Any:
     make = getattr(_template(x), op.__name__)
     if size is not None:
-        return filled(make, size, options)
+        return with_shape(make, size, options)
     shape = unwrap(shape)
-    out = filled(make, [_from_tensor(own) for own in shape], options)
+    out = with_shape(make, [_size_from_tensor(own) for own in shape], options)
     # A batch's size is dynamic even if all examples agree on it.
     return make_dynamic(out, [dim for dim, own in enumerate(shape) if type(own) is MaskedBatch])
 
 
-WIDE.update(named("new_zeros new_ones new_empty new_full new_tensor"))
-
-
-def _from_tensor(size: Any) -> Any:
+def _size_from_tensor(size: Any) -> Any:
     """A size that may come from `size_as_tensor`."""
     if type(size) not in (Tensor, MaskedBatch):
         return size
@@ -123,12 +109,12 @@ def _from_tensor(size: Any) -> Any:
     return number(store_as(size, ())._rows.view(size._lanes.count).tolist(), size._lanes)
 
 
-@rule("new_full")
-def new_full(x: Tensor, size: Any, fill_value: Any, **options: Any) -> Any:
+@rule("new_full", wide=True)
+def new_full(x: Tensor, /, size: Any, fill_value: Any, **options: Any) -> Any:
     return _full_by(_template(x).new_full, size, fill_value, options)
 
 
-@rule(torch.tensor, torch.as_tensor, generic=True)
+@rule(torch.tensor, torch.as_tensor, with_op=True)
 def tensor(op: Any, data: Any, *args: Any, **options: Any) -> Any:
     lanes = lanes_for(data)
     if isinstance(data, MaskedBatch):
@@ -150,8 +136,8 @@ def tensor(op: Any, data: Any, *args: Any, **options: Any) -> Any:
     return wrap(rows.requires_grad_(one.requires_grad), Layout.of(lanes))
 
 
-@rule("new_tensor")
-def new_tensor(x: Tensor, data: Any, **options: Any) -> Any:
+@rule("new_tensor", wide=True)
+def new_tensor(x: Tensor, /, data: Any, **options: Any) -> Any:
     template = _template(x)
     options = {"dtype": template.dtype, "device": template.device} | {
         name: value for name, value in options.items() if value is not None
@@ -161,7 +147,7 @@ def new_tensor(x: Tensor, data: Any, **options: Any) -> Any:
 
 @rule(torch.scalar_tensor)
 def scalar_tensor(s: Any, **options: Any) -> Any:
-    return _full(filled(torch.empty, (), options), s)
+    return _filled_with(with_shape(torch.empty, (), options), s)
 
 
 @rule(torch.eye)
@@ -173,7 +159,7 @@ def eye(n: Any, m: Any = None, **options: Any) -> Any:
     return _written(out, np.equal(*layout.coords))
 
 
-def _sequence(counts: Size, lanes: Lanes, options: Any) -> tuple[MaskedBatch, Any, Any]:
+def _empty_vectors(counts: Size, lanes: Lanes, options: Any) -> tuple[MaskedBatch, Any, Any]:
     """Empty vectors of these lengths, and each element's example and position."""
     layout, axes, static = split_sizes([counts], lanes)
     out = wrap(torch.empty(layout.total, *static, **options), layout, axes)
@@ -189,7 +175,7 @@ def arange(*bounds: Any, dtype: Any = None, **options: Any) -> Any:
         bounds = (0, *bounds)
 
     def read(start: Any, end: Any, step: Any = 1) -> list[Any]:
-        return [_column(bound, lanes) for bound in (start, end, step)]
+        return [_per_example(bound, lanes) for bound in (start, end, step)]
 
     lanes = lanes_for(bounds)
     start, end, step = read(*bounds, **given)
@@ -197,29 +183,27 @@ def arange(*bounds: Any, dtype: Any = None, **options: Any) -> Any:
     dtype = dtype or (torch.int64 if whole else torch.get_default_dtype())
     if not (dtype.is_floating_point or (whole and dtype in (torch.int32, torch.int64))):
         return NotImplemented
-    if not np.all(
-        np.isfinite(start + end + step) & (np.sign(end - start) * step >= 0) & (step != 0)
-    ):
+    towards_end = (np.sign(end - start) * step >= 0) & (step != 0)
+    if not np.all(np.isfinite(start + end + step) & towards_end):
         return NotImplemented
     counts = -((start - end) // step) if whole else np.ceil((end - start) / step).astype(np.int64)
-    out, owners, positions = _sequence(counts, lanes, {"dtype": dtype, **options})
+    out, owners, positions = _empty_vectors(counts, lanes, {"dtype": dtype, **options})
     return _written(out, start[owners] + positions * step[owners])
 
 
-@rule(torch.linspace, torch.logspace, generic=True)
+@rule(torch.linspace, torch.logspace, with_op=True)
 def linspace(op: Any, start: Any, end: Any, steps: Any, *base: Any, **options: Any) -> Any:
     lanes, steps = lanes_for((start, end, steps)), host_size(steps)
     if op is torch.logspace and not base:
         base = (options.pop("base", 10.0),)
-    out, owners, positions = _sequence(steps, lanes, options)
+    out, owners, positions = _empty_vectors(steps, lanes, options)
     if not out.is_floating_point() or len(base) != (op is torch.logspace):
         return NotImplemented
-    start, end = (_column(bound, lanes)[owners] for bound in (start, end))
+    start, end = (_per_example(bound, lanes)[owners] for bound in (start, end))
     last = np.full(lanes.count, np.maximum(steps - 1, 1))[owners]
     with np.errstate(all="ignore"):
         step = (end - start) / last
         # Each half is counted from its own end, so that both ends are exact.
-        values = np.where(
-            2 * positions < last, start + positions * step, end - (last - positions) * step
-        )
-        return _written(out, _column(base[0], lanes)[owners] ** values if base else values)
+        from_start, from_end = start + positions * step, end - (last - positions) * step
+        values = np.where(2 * positions < last, from_start, from_end)
+        return _written(out, _per_example(base[0], lanes)[owners] ** values if base else values)

@@ -1,5 +1,6 @@
 """Random draws. One call fills the rows, so each example has its own numbers."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,14 @@ from torch import Tensor
 
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.axes import make_static, store_as
-from matchbox.masked.packing import like, shared
-from matchbox.rules.create.constructors import filled, host_size
+from matchbox.masked.packing import like
+from matchbox.rules.create.constructors import with_shape
+from matchbox.rules.elementwise.conversions import host_size
 from matchbox.rules.elementwise.pointwise import on_a_copy, unary
-from matchbox.rules.operands.broadcasting import broadcast_sizes, call, expanded, sizes_of
+from matchbox.rules.operands.broadcasting import as_batch, broadcast_sizes, call, expanded, sizes_of
 from matchbox.rules.operands.promotion import as_value
-from matchbox.rules.reduce.ordering import keep_some
-from matchbox.rules.reduce.segments import Lines, dims_of
+from matchbox.rules.reduce.segments import Segments
+from matchbox.rules.reduce.sorting import keep_k
 from matchbox.rules.table import rule, varies
 from matchbox.values.base import lanes_for
 from matchbox.values.layout import Layout, index_tensor
@@ -41,9 +43,8 @@ def is_random(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if name in _DRAWS:
         return True
     if "dropout" in name:
-        return bool(
-            _argument(args, kwargs, 1, "p") and _argument(args, kwargs, 2, "training", "train")
-        )
+        training = _argument(args, kwargs, 2, "training", "train")
+        return bool(_argument(args, kwargs, 1, "p") and training)
     if name in ("rrelu", "rrelu_"):
         return bool(_argument(args, kwargs, 3, "training"))
     if name == "scaled_dot_product_attention":
@@ -56,28 +57,24 @@ def is_random(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 
 _FILLS = "normal_ uniform_ exponential_ random_ geometric_ cauchy_ log_normal_"
-rule(_FILLS, generic=True)(on_a_copy)
+rule(_FILLS, with_op=True)(on_a_copy)
 
 
-@rule("bernoulli poisson binomial", generic=True)
+@rule("bernoulli poisson binomial", with_op=True)
 def draw(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A draw for each element of tensors that have one shape, or broadcast to the first's."""
     operands = [*args, *kwargs.values()]
     if any(isinstance(x, Number) for x in operands):
         return NotImplemented
-    lanes = lanes_for(operands)
-    first = shared(next(x for x in operands if isinstance(x, Tensor)), lanes)
-    rows = [
-        store_as(expanded(x, first._sizes(), lanes), first._axes)._rows
-        if isinstance(x, Tensor)
-        else x
-        for x in operands
-    ]
+    first = as_batch(next(x for x in operands if isinstance(x, Tensor)))
+    sizes, lanes = first._sizes(), first._lanes
+    full = [expanded(x, sizes, lanes) if isinstance(x, Tensor) else x for x in operands]
+    rows = [store_as(x, first._axes)._rows if isinstance(x, MaskedBatch) else x for x in full]
     return like(first, call(op, rows, kwargs))
 
 
 @rule(Tensor.bernoulli_)
-def bernoulli_(x: MaskedBatch, p: Any = 0.5, **options: Any) -> Any:
+def bernoulli_(x: MaskedBatch, /, p: Any = 0.5, **options: Any) -> Any:
     return draw(
         lambda x, p: x.clone(memory_format=torch.contiguous_format).bernoulli_(p, **options), x, p
     )
@@ -91,11 +88,11 @@ def normal(mean: Any, std: Any = 1.0, size: Any = None, **options: Any) -> Any:
         if tensors:
             return NotImplemented
         if not varies(mean, std):
-            return filled(lambda shape, **kw: torch.normal(mean, std, shape, **kw), size, options)
+            return with_shape(partial(torch.normal, mean, std), size, options)
         if options.keys() - {"generator", "dtype", "device"}:
             return NotImplemented
         generator = options.pop("generator", None)
-        tensors, options = [filled(torch.empty, size, options)], {"generator": generator}
+        tensors, options = [with_shape(torch.empty, size, options)], {"generator": generator}
     if len({x.dtype for x in tensors}) != 1:
         return NotImplemented
     sizes = broadcast_sizes([sizes_of(x) for x in tensors])
@@ -132,16 +129,15 @@ def randint(*args: Any, **options: Any) -> Any:
     *bounds, size = (*args, options.pop("size")) if "size" in options else args
 
     def make(low: int, high: int, **options: Any) -> MaskedBatch:
-        return filled(lambda shape, **kw: torch.randint(low, high, shape, **kw), size, options)
+        return with_shape(partial(torch.randint, low, high), size, options)
 
     return _integers(make, *_bounds(bounds, options), options)  # type: ignore[call-arg]
 
 
 @rule(torch.randint_like)
 def randint_like(input: Tensor, *bounds: Any, **options: Any) -> Any:
-    x = shared(input, lanes_for(input))
     low, high = _bounds(bounds, options)
-    return _integers(lambda *a, **kw: unary(torch.randint_like, x, *a, **kw), low, high, options)
+    return _integers(partial(unary, torch.randint_like, as_batch(input)), low, high, options)
 
 
 @rule(torch.randperm)
@@ -161,7 +157,7 @@ def randperm(n: Any, *, dtype: Any = torch.int64, **options: Any) -> Any:
 
 @rule("multinomial")
 def multinomial(input: Tensor, num_samples: Any, replacement: bool = False, **options: Any) -> Any:
-    x = shared(input, lanes_for(input))
+    x = as_batch(input)
     if x.dim() not in (1, 2):
         return NotImplemented
 
@@ -171,16 +167,16 @@ def multinomial(input: Tensor, num_samples: Any, replacement: bool = False, **op
         return drawn.view(*weights.shape[:-1], count).movedim(-1, dim)
 
     if type(num_samples) is int and num_samples == 1:  # Padding of weight 0 is never drawn.
-        lines = Lines(x, [x.dim() - 1])
-        return lines.result(lines.reduce(lambda t, dims: run(t, 1, dims[0]), 0), True)
-    return keep_some(x, num_samples, -1, run)
+        segments = Segments(x, -1)
+        return segments.result(segments.reduce(lambda t, dims: run(t, 1, dims[0]), 0), True)
+    return keep_k(x, num_samples, -1, run)
 
 
 @rule(F.gumbel_softmax)
 def gumbel_softmax(logits: MaskedBatch, *, dim: int, **options: Any) -> Any:
     if any(isinstance(x, Tensor) and (x.dim() or varies(x)) for x in options.values()):
         return NotImplemented
-    lines = Lines(logits, dims_of(logits, [dim]))
-    if lines.ragged and isinstance(options["tau"], Tensor):
+    segments = Segments(logits, [dim])
+    if segments.ragged and isinstance(options["tau"], Tensor):
         return NotImplemented  # The padding would give the temperature a NaN gradient.
-    return lines.scan(lambda t, dim: F.gumbel_softmax(t, dim=dim, **options), -torch.inf)
+    return segments.scan(lambda t, dim: F.gumbel_softmax(t, dim=dim, **options), -torch.inf)

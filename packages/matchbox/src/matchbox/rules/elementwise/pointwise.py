@@ -1,7 +1,8 @@
-"""Ops that treat each element alone. They run on the packed rows as they are."""
+"""Arithmetic, comparisons and fills. They run on the packed rows as they are."""
 
 import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,25 +11,21 @@ from torch import Tensor
 from matchbox.masked import MaskedBatch
 from matchbox.masked.gathering import HALVES
 from matchbox.masked.packing import like
-from matchbox.rules.operands.broadcasting import (
-    aligned,
-    call,
-    expanded,
-    stretch,
-)
+from matchbox.rules.index.indexing import nonzero
+from matchbox.rules.operands.broadcasting import aligned, call, expanded, stretch
 from matchbox.rules.operands.padded import read_padded
 from matchbox.rules.operands.promotion import (
     as_value,
     autocasting,
     common_dtype,
-    hollow,
+    empty_stand_in,
     is_scalar,
     promote,
     stand_in,
 )
-from matchbox.rules.table import RULES, rule, varies
+from matchbox.rules.table import rule, varies
 from matchbox.values.base import find, rebuild
-from matchbox.values.number import Number, number
+from matchbox.values.number import Number
 
 UNARY = """abs absolute acos acosh angle arccos arccosh arcsin arcsinh arctan arctanh asin asinh
     atan atanh bitwise_not ceil celu conj_physical cos cosh deg2rad digamma elu erf erfc erfinv exp
@@ -58,7 +55,7 @@ _SCALING |= {"floordiv", "rmul", "rdiv", "rtruediv"}
 _OWN_PROMOTION = {"ldexp", "logical_and", "logical_or", "logical_xor"}
 
 
-@rule(UNARY, generic=True)
+@rule(UNARY, with_op=True)
 def unary(op: Any, /, input: MaskedBatch, *args: Any, **kwargs: Any) -> Any:
     if (args or kwargs) and find((args, kwargs)) is not None:
         return NotImplemented
@@ -68,39 +65,13 @@ def unary(op: Any, /, input: MaskedBatch, *args: Any, **kwargs: Any) -> Any:
     return input if rows is input._rows else like(input, rows)
 
 
-@rule("to type_as type", generic=True)
-def convert(op: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    args = tuple(arg._rows if isinstance(arg, MaskedBatch) else arg for arg in args)
-    if not isinstance(x, MaskedBatch):
-        return NotImplemented if varies(x) else op(x, *args, **kwargs)
-    flag = next((at for at, arg in enumerate(args) if type(arg) is bool), len(args))
-    hurried = kwargs.get("non_blocking") or any(args[flag : flag + 1])
-    if hurried and x.is_cpu and not op(x._rows[:0], *args, **kwargs).is_cuda:
-        # In a branch the rows are a temporary, which MPS would read after it is freed.
-        kwargs |= dict(zip(("non_blocking", "copy"), args[flag:], strict=False))
-        args, kwargs["non_blocking"] = args[:flag], False
-    return unary(op, x, *args, **kwargs) if args or kwargs or op is Tensor.to else op(x._rows)
-
-
-@rule("detach", view=True)
-def detach(x: MaskedBatch) -> MaskedBatch:
-    return like(x, x._rows.detach())
-
-
-@rule("item")
-def item(x: MaskedBatch) -> Any:
-    if (x._layout.counts != 1).any():
-        return NotImplemented
-    return number(x._rows.detach().reshape(x._lanes.count).tolist(), x._lanes)
-
-
 @rule(
     NARY,
     *_OPERATORS,
     *_REFLECTED,
     *(getattr(operator, name) for name in _OPERATORS),
     *(getattr(torch.special, name) for name in SPECIAL),
-    generic=True,
+    with_op=True,
 )
 def nary(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     operands = (*args, *kwargs.values()) if kwargs else args
@@ -108,18 +79,18 @@ def nary(op: Any, /, *args: Any, **kwargs: Any) -> Any:
         return like(found[0], call(op, found[1], kwargs))
     if any(map(is_scalar, operands)):
         return _with_scalars(op, read_padded(operands), kwargs)
-    return stretch(op, read_padded(operands), kwargs, boxes=True)
+    return stretch(op, read_padded(operands), kwargs, any_rank=True)
 
 
 def _with_scalars(op: Any, operands: Sequence[Any], names: Any) -> Any:
     # Not every op takes a number, or mixed dtypes. This raises if the loop would.
     result = call(op, [stand_in(x) for x in operands], names)
     name, dtype = op.__name__.strip("_"), common_dtype(operands)
-    if not isinstance(result, Tensor) or (name in _OWN_PROMOTION and _mixed(operands)):
+    if not isinstance(result, Tensor) or (name in _OWN_PROMOTION and _dtypes_differ(operands)):
         return NotImplemented
     halves = [x for x in operands if _is_half(x)]
     if halves and autocasting(halves[0].device.type):  # CUDA's widens `2 / x` and `x ** 2`.
-        result = call(op, [hollow(x) for x in operands], names)
+        result = call(op, [empty_stand_in(x) for x in operands], names)
         dtype = torch.promote_types(dtype, result.dtype)
     whole = not (dtype.is_floating_point or dtype.is_complex)
     if name == "float_power" or (whole and result.is_floating_point()):
@@ -131,9 +102,9 @@ def _with_scalars(op: Any, operands: Sequence[Any], names: Any) -> Any:
     halved = dtype in HALVES and name in _SCALING
     flipped = op in (operator.mul, operator.truediv) and isinstance(operands[0], Number)
     if halved and (flipped or is_scalar(operands[1])):
-        out = stretch(op, promote(operands, operands, torch.float32), names, boxes=True)
+        out = stretch(op, promote(operands, operands, torch.float32), names, any_rank=True)
         return like(out, out._rows.to(dtype))
-    out = stretch(op, promote(operands, operands, dtype), names, boxes=True)
+    out = stretch(op, promote(operands, operands, dtype), names, any_rank=True)
     return out if out.dtype == result.dtype else NotImplemented
 
 
@@ -150,11 +121,11 @@ def _special_exponent(exponent: Any, dtype: torch.dtype) -> bool:
     return dtype.is_complex or min(exponent._numbers) < 0  # It raises for integers.
 
 
-def _mixed(operands: Sequence[Any]) -> bool:
+def _dtypes_differ(operands: Sequence[Any]) -> bool:
     return len({x.dtype for x in operands if isinstance(x, Tensor)}) > 1
 
 
-@rule("clamp clip", generic=True)
+@rule("clamp clip", with_op=True)
 def clamp(op: Any, input: Tensor, min: Any = None, max: Any = None) -> Any:
     if min is None or max is None or not (isinstance(min, Number) or isinstance(max, Number)):
         return nary(op, input, min, max)
@@ -166,13 +137,13 @@ def clamp(op: Any, input: Tensor, min: Any = None, max: Any = None) -> Any:
 
 
 @rule(torch.where)
-def where(condition: Tensor, *args: Any, **kwargs: Any) -> Any:
+def where(condition: Any, *args: Any, **kwargs: Any) -> Any:
     if not args and not kwargs:
-        return RULES[torch.nonzero](condition, as_tuple=True)
-    return _select(condition, *args, **kwargs)
+        return nonzero(condition, as_tuple=True)
+    return _where(condition, *args, **kwargs)
 
 
-def _select(condition: Tensor, input: Any, other: Any) -> Any:
+def _where(condition: Tensor, input: Any, other: Any) -> Any:
     if found := aligned((condition, input, other)):
         return like(found[0], torch.where(*found[1]))
     if isinstance(condition, Number):
@@ -182,12 +153,12 @@ def _select(condition: Tensor, input: Any, other: Any) -> Any:
         operands[0] = promote([operands[0]], operands)[0]  # It may be on the CPU.
     dtype = torch.result_type(stand_in(input), stand_in(other))
     operands[1:] = promote(operands[1:], operands, dtype)
-    return stretch(torch.where, operands, boxes=True)
+    return stretch(torch.where, operands, any_rank=True)
 
 
 @rule(Tensor.where)
-def where_method(x: Tensor, condition: Tensor, other: Any) -> Any:
-    return _select(condition, x, other)
+def where_method(x: Tensor, /, condition: Tensor, other: Any) -> Any:
+    return _where(condition, x, other)
 
 
 @rule("masked_fill")
@@ -196,14 +167,14 @@ def masked_fill(input: Tensor, mask: Tensor, value: Any) -> Any:
         return NotImplemented
     if varies(value):
         operands = read_padded((mask, as_value(value, input.dtype, input.device), input))
-        return stretch(torch.where, operands, boxes=True)
+        return stretch(torch.where, operands, any_rank=True)
     if found := aligned((input, mask)):
         return like(found[0], found[1][0].masked_fill(found[1][1], value))
-    return stretch(lambda x, m: x.masked_fill(m, value), read_padded((input, mask)), boxes=True)
+    return stretch(lambda x, m: x.masked_fill(m, value), read_padded((input, mask)), any_rank=True)
 
 
 @rule(Tensor.copy_)
-def copy(x: MaskedBatch, other: Any, non_blocking: bool = False) -> Any:
+def copy(x: MaskedBatch, /, other: Any, non_blocking: bool = False) -> Any:
     if not isinstance(other, Tensor):
         return like(x, x._rows.clone().copy_(other))
     if isinstance(other, Number):
@@ -221,7 +192,7 @@ def fill(input: MaskedBatch, value: Any) -> Any:
     return like(input, input._rows.clone(memory_format=torch.contiguous_format).copy_(new._rows))
 
 
-@rule("zero_ celu_ elu_ selu_ hardtanh_ leaky_relu_ rrelu_ threshold_", generic=True)
+@rule("zero_ celu_ elu_ selu_ hardtanh_ leaky_relu_ rrelu_ threshold_", with_op=True)
 def on_a_copy(op: Any, x: MaskedBatch, /, *args: Any, **kwargs: Any) -> Any:
     """An in-place op that has no out-of-place method."""
     if any(isinstance(arg, Tensor) for arg in (*args, *kwargs.values())):
@@ -231,7 +202,7 @@ def on_a_copy(op: Any, x: MaskedBatch, /, *args: Any, **kwargs: Any) -> Any:
 
 @rule(torch.isin)
 def isin(elements: MaskedBatch, test_elements: Any, *, invert: bool = False) -> Any:
-    if varies(test_elements) or (not elements.dim() and _mixed((elements, test_elements))):
+    if varies(test_elements) or (not elements.dim() and _dtypes_differ((elements, test_elements))):
         return NotImplemented
     return like(elements, torch.isin(elements._rows, test_elements, invert=invert))
 
@@ -245,9 +216,7 @@ def bucketize(input: MaskedBatch, boundaries: Tensor, **options: Any) -> Any:
 def searchsorted(sorted_sequence: Tensor, input: MaskedBatch, **options: Any) -> Any:
     if varies(*options.values()):
         return NotImplemented
-    return _search(
-        lambda rows: torch.searchsorted(sorted_sequence, rows, **options), input, sorted_sequence
-    )
+    return _search(partial(torch.searchsorted, sorted_sequence, **options), input, sorted_sequence)
 
 
 def _search(search: Any, x: Any, boundaries: Tensor) -> Any:

@@ -9,22 +9,28 @@ from torch import Tensor
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.axes import conform, make_dynamic, normal_dim, row_dim, store_as
 from matchbox.masked.gathering import reread
-from matchbox.masked.packing import flat_layout, flat_values, from_flat, like, narrowed, shared
+from matchbox.masked.packing import flat_layout, flat_values, from_flat, like, narrowed
 from matchbox.rules.index import stepping
 from matchbox.rules.index.indexing import among_all, as_source, getitem
 from matchbox.rules.index.keys import INTEGERS
 from matchbox.rules.index.positions import in_range, per_row, row_index
 from matchbox.rules.index.selections import Index, along, fitted
-from matchbox.rules.operands.broadcasting import broadcast_sizes, expanded, same_shape, sizes_of
-from matchbox.rules.shape.dimensions import flatten
-from matchbox.rules.spellings import spelled
-from matchbox.rules.table import WIDE, named
+from matchbox.rules.operands.broadcasting import (
+    as_batch,
+    broadcast_sizes,
+    expanded,
+    on_rows,
+    same_shape,
+    sizes_of,
+)
+from matchbox.rules.shape.reshapes import flatten
+from matchbox.rules.table import rule
 from matchbox.values.base import lanes_for
 from matchbox.values.layout import Layout, index_tensor
 from matchbox.values.number import Number
 
 
-def _check(x: Tensor, index: Tensor, dtypes: Any = INTEGERS) -> None:
+def _check_index(x: Tensor, index: Tensor, dtypes: Any = INTEGERS) -> None:
     if isinstance(index, Number) or index.dtype not in dtypes or index.device != x.device:
         raise TypeError("The index is not a tensor of integers on the same device.")
 
@@ -42,12 +48,11 @@ def _corner(x: MaskedBatch, out: Layout, free: int | None = None) -> Tensor:
     return out.memo(("corner", x._layout, free, x._rows.device), make)
 
 
-def _address(dim: int, *tensors: Tensor) -> tuple[int, Tensor, list[MaskedBatch]]:
+def _index_on_rows(dim: int, *tensors: Tensor) -> tuple[int, Tensor, list[MaskedBatch]]:
     """The dimension and index that do the op on rows, and `x, index, ...` stored alike."""
-    _check(*tensors[:2])
-    lanes = lanes_for(tensors)
+    _check_index(*tensors[:2])
     dim = normal_dim(dim, tensors[0].dim())
-    x, index, *_ = batches = conform([shared(tensor, lanes) for tensor in tensors])
+    x, index, *_ = batches = conform(list(map(as_batch, tensors)))
     if dim not in x._axes and x._layout.matches(index._layout):
         return row_dim(x, dim), index._rows, batches
     x, index, *_ = batches = conform(batches, [dim])
@@ -63,7 +68,7 @@ def _axes(x: Tensor) -> tuple[int, ...]:
     return x._axes if isinstance(x, MaskedBatch) else ()
 
 
-def _step(x: Tensor, dim: int, index: Tensor, entries: Any) -> MaskedBatch | None:
+def _read_step(x: Tensor, dim: int, index: Tensor, entries: Any) -> MaskedBatch | None:
     """A few steps of a sequence, read at their own cost. `x` may hold more than the running."""
     if not isinstance(x, MaskedBatch) or not (dim in x._axes or dim < x._rank - 1):
         return None
@@ -77,9 +82,9 @@ def _running(x: Tensor) -> Tensor:
     return narrowed(x, lanes_for(x)) if isinstance(x, MaskedBatch) else x
 
 
-@spelled("gather")
+@rule("gather", wide=True)
 def gather_running(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
-    _check(x, index)
+    _check_index(x, index)
     dim = normal_dim(dim, x.dim())
 
     def entries() -> dict[int, Index]:
@@ -90,7 +95,7 @@ def gather_running(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = Fa
         }
 
     fits = not sparse_grad and index.dim() == x.dim() and _axes(x) in ((), (dim,))
-    if fits and (step := _step(x, dim, index, entries)) is not None:
+    if fits and (step := _read_step(x, dim, index, entries)) is not None:
         return step
     return gather(_running(x), dim, index, sparse_grad=sparse_grad)
 
@@ -102,11 +107,11 @@ def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> 
     if not isinstance(x, MaskedBatch) and isinstance(index, MaskedBatch) and index._axes == (dim,):
         # No copy for each example.
         return like(index, reread(x.movedim(dim, 0), index._rows, torch.gather))
-    at, rows, (base, stored) = _address(dim, x, index)
+    at, rows, (base, stored) = _index_on_rows(dim, x, index)
     return store_as(like(stored, base._rows.gather(at, rows)), _axes(index))
 
 
-@spelled("scatter scatter_add scatter_reduce", generic=True)
+@rule("scatter scatter_add scatter_reduce", with_op=True)
 def scatter(
     op: Any, x: Tensor, dim: int, index: Tensor, src: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
@@ -114,20 +119,19 @@ def scatter(
     if isinstance(src, Number):
         src = expanded(as_source(src, x), sizes_of(index), src._lanes)
     if not isinstance(src, Tensor):
-        at, rows, (base, _) = _address(dim, x, index)
+        at, rows, (base, _) = _index_on_rows(dim, x, index)
     else:
-        at, rows, (base, stored, source) = _address(dim, x, index, src)
+        at, rows, (base, stored, source) = _index_on_rows(dim, x, index, src)
         src = source._rows
         if not source._layout.matches(stored._layout):
             src = src.index_select(0, _corner(source, stored._layout))
     return store_as(like(base, op(base._rows, at, rows, src, *args, **kwargs)), _axes(x))
 
 
-@spelled("take_along_dim")
+@rule("take_along_dim")
 def take_along_dim(x: Tensor, indices: Tensor, dim: int | None = None) -> Any:
-    _check(x, indices, [torch.int64])
-    lanes = lanes_for((x, indices))
-    x, index = shared(x, lanes), shared(indices, lanes)
+    _check_index(x, indices, [torch.int64])
+    lanes, x, index = lanes_for((x, indices)), as_batch(x), as_batch(indices)
     if dim is None:
         return gather(flatten(x), 0, flatten(index))
     dim = normal_dim(dim, x.dim())
@@ -136,34 +140,30 @@ def take_along_dim(x: Tensor, indices: Tensor, dim: int | None = None) -> Any:
         return NotImplemented
     index = like(index, index._rows % per_row(own[dim], index._layout, index._rows))
     sizes = broadcast_sizes([[*s[:dim], 1, *s[dim + 1 :]] for s in (own, wanted)])
-    x, index = (
-        expanded(t, [*sizes[:dim], t._sizes()[dim], *sizes[dim + 1 :]], lanes) for t in (x, index)
-    )
-    return gather(x, dim, index)
+    x = expanded(x, [*sizes[:dim], own[dim], *sizes[dim + 1 :]], lanes)
+    return gather(x, dim, expanded(index, [*sizes[:dim], wanted[dim], *sizes[dim + 1 :]], lanes))
 
 
-@spelled("take")
+@rule("take")
 def take(x: Tensor, index: Tensor) -> Any:
-    _check(x, index, [torch.int64])
+    _check_index(x, index, [torch.int64])
     if x.is_cpu and torch.is_autocast_enabled("cpu") and x.element_size() < 4:
         return NotImplemented  # Autocast widens the result.
     out = getitem(flatten(x) if isinstance(x, MaskedBatch) else x.flatten(), index)
     return out if index.dim() else like(out, out._rows.clone())
 
 
-def _vector(x: Tensor, index: Tensor) -> Tensor:
-    _check(x, index)
+def _index_vector(x: Tensor, index: Tensor) -> Tensor:
+    _check_index(x, index)
     if index.dim() > 1:
         raise ValueError("The index must be a vector.")
-    if index.dim():
-        return index
-    return like(index, index._rows[:, None]) if isinstance(index, MaskedBatch) else index[None]
+    return index if index.dim() else on_rows(index, lambda rows: rows.unsqueeze(-1))
 
 
-@spelled("index_select")
+@rule("index_select", wide=True)
 def index_select(x: Tensor, dim: int, index: Tensor) -> Any:
-    dim, index = normal_dim(dim, x.dim()), _vector(x, index)
-    if (step := _step(x, dim, index, lambda: {dim: Index(index, negative=False)})) is not None:
+    dim, index = normal_dim(dim, x.dim()), _index_vector(x, index)
+    if (step := _read_step(x, dim, index, lambda: {dim: Index(index, negative=False)})) is not None:
         return step
     x = _running(x)
     if isinstance(x, MaskedBatch) and dim not in x._axes and not isinstance(index, MaskedBatch):
@@ -171,15 +171,11 @@ def index_select(x: Tensor, dim: int, index: Tensor) -> Any:
     return along(x, {dim: Index(index, negative=False)}, lanes_for((x, index))).read(x)
 
 
-WIDE.update(named("gather index_select"))
-
-
-@spelled("index_add index_copy", generic=True)
+@rule("index_add index_copy", with_op=True)
 def index_add(
     op: Any, x: Tensor, dim: int, index: Tensor, source: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    lanes = lanes_for((x, index, source))
-    dim, index = normal_dim(dim, x.dim()), _vector(x, index)
+    dim, index = normal_dim(dim, x.dim()), _index_vector(x, index)
     sizes = sizes_of(x)
     sizes[dim] = sizes_of(index)[0]
     if not same_shape(sizes, sizes_of(source)):
@@ -188,48 +184,46 @@ def index_add(
         return NotImplemented
     if op.__name__ == "index_copy" and index.dtype != torch.int64:
         return NotImplemented
-    base, source = shared(x, lanes), shared(source, lanes)
+    base, source = as_batch(x), as_batch(source)
     if dim in base._axes or isinstance(index, MaskedBatch):
-        base, index = make_dynamic(base, [dim]), make_dynamic(shared(index, lanes), [0])
-        at, (index,) = 0, along(base, {dim: Index(index, negative=False)}, lanes).indices
+        base, index = make_dynamic(base, [dim]), make_dynamic(as_batch(index), [0])
+        at, (index,) = 0, along(base, {dim: Index(index, negative=False)}, base._lanes).indices
     else:
         at = row_dim(base, dim)
     rows = op(base._rows, at, index, store_as(source, base._axes)._rows, *args, **kwargs)
     return store_as(like(base, rows), _axes(x))
 
 
-@spelled("index_fill")
+@rule("index_fill")
 def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
-    _check(x, index, [torch.int64])
-    x = shared(x, lanes_for(x))
+    _check_index(x, index, [torch.int64])
+    x = as_batch(x)
     value = as_source(value, x)
     # An index that repeats counts once in the value's gradient, unlike in an assignment.
     if value.dim() or value.requires_grad or value.dtype != x.dtype:
         return NotImplemented
-    selection = along(x, {normal_dim(dim, x.dim()): Index(_vector(x, index))}, x._lanes)
+    selection = along(x, {normal_dim(dim, x.dim()): Index(_index_vector(x, index))}, x._lanes)
     return selection.written(x, value)
 
 
 def _with_mask(x: Tensor, mask: Tensor) -> tuple[MaskedBatch, MaskedBatch]:
     """Both broadcast together."""
-    _check(x, mask, [torch.bool])
-    lanes = lanes_for((x, mask))
-    x = shared(x, lanes)
-    sizes = broadcast_sizes([x._sizes(), sizes_of(mask)])
-    x = expanded(x, sizes, lanes)
+    _check_index(x, mask, [torch.bool])
+    sizes = broadcast_sizes([sizes_of(x), sizes_of(mask)])
+    x = expanded(as_batch(x), sizes, lanes_for(x))
     return x, like(x, fitted(mask, sizes, x._layout, x._axes))
 
 
-@spelled("masked_select")
+@rule("masked_select")
 def masked_select(x: Tensor, mask: Tensor) -> Any:
     x, mask = _with_mask(x, mask)
     return getitem(*(wrap(flat_values(t), flat_layout(t), (0,)) for t in (x, mask)))
 
 
-@spelled("masked_scatter")
+@rule("masked_scatter")
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
     x, mask = _with_mask(x, mask)
-    source = shared(source, x._lanes)
+    source = as_batch(source)
     if source.dtype != x.dtype:
         return NotImplemented
     own, given, flags = flat_layout(x), flat_layout(source), flat_values(mask)

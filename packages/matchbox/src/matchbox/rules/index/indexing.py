@@ -11,7 +11,7 @@ from torch import Tensor
 from matchbox.masked import MaskedBatch, unused, wrap
 from matchbox.masked.axes import normal_dim
 from matchbox.masked.gathering import repeatable
-from matchbox.masked.packing import like, shared
+from matchbox.masked.packing import like
 from matchbox.rules.index import stepping
 from matchbox.rules.index.keys import (
     INTEGERS,
@@ -24,12 +24,11 @@ from matchbox.rules.index.keys import (
     position,
     selected,
     sliced,
-    tidy,
+    to_size,
 )
 from matchbox.rules.index.selections import WHOLE, Run, Selection, along, fitted
-from matchbox.rules.operands.broadcasting import same_shape, sizes_of
-from matchbox.rules.spellings import spelled
-from matchbox.rules.table import WIDE, named, rule
+from matchbox.rules.operands.broadcasting import as_batch, same_shape, sizes_of
+from matchbox.rules.table import named, rule
 from matchbox.state.lanes import Lanes
 from matchbox.values.base import is_constant, lanes_for
 from matchbox.values.layout import Layout, index_tensor
@@ -46,16 +45,16 @@ def _by_position(x: Tensor, lanes: Lanes, dim: int, index: Any) -> Selection:
 def _by_run(x: Tensor, lanes: Lanes, dim: int, start: Any, length: Any) -> Selection:
     dim = normal_dim(dim, x.dim())
     size, start, length = sizes_of(x)[dim], host_bound(start), host_bound(length)
-    start = tidy(start + size * (start < 0))
+    start = to_size(start + size * (start < 0))
     if np.any((start < 0) | (length < 0) | (start + length > size)):
         raise IndexError("A run is out of range.")
     return along(x, {dim: Run(start, length)}, lanes)
 
 
+# For each op that picks by position: what it picks, given `(x, lanes, *arguments)`.
 LOCATORS: dict[Any, Callable[..., Selection]] = {}
 LOCATORS[Tensor.__getitem__] = lambda x, lanes, key: selected(x, key, lanes)
 LOCATORS |= dict.fromkeys(named("select"), _by_position) | dict.fromkeys(named("narrow"), _by_run)
-WIDE.update(LOCATORS)
 
 
 def locate(op: Any, x: Tensor, lanes: Lanes, /, *args: Any, **kwargs: Any) -> Selection:
@@ -71,7 +70,10 @@ def among_all(
     kwargs: Any,
     widen: bool = False,
 ) -> Selection:
-    """With `widen`, the selection is for all examples if that gives a window."""
+    """`find(x, lanes, ...)`, though `x` may hold more examples than `lanes`.
+
+    With `widen`, the selection is for all of them if it then needs no gather.
+    """
     if not isinstance(x, MaskedBatch) or x._layout.lanes.are(lanes):
         selection = find(x, lanes, *args, **kwargs)
     else:
@@ -91,7 +93,7 @@ def among_all(
     return selection._replace(indices=tuple(index.clone() for index in selection.indices))
 
 
-@spelled(*LOCATORS, view=True, generic=True)
+@rule(*LOCATORS, with_op=True, view=True, wide=True)
 def pick(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if isinstance(x, Number):
         return NotImplemented
@@ -137,12 +139,12 @@ def assign(x: MaskedBatch, key: Any, value: Any) -> Any:
     if not is_basic(key):
         if value.dtype != x.dtype or (value.device != x.device and value.dim()):
             return NotImplemented
-        if (filled := _fill(x, items_of(key, x.dim(), x._lanes), value)) is not None:
+        if (filled := _fill_masked(x, items_of(key, x.dim(), x._lanes), value)) is not None:
             return filled
     return selected(x, key, x._lanes).written(x, value)
 
 
-def _fill(x: MaskedBatch, items: list[Any], value: Tensor) -> MaskedBatch | None:
+def _fill_masked(x: MaskedBatch, items: list[Any], value: Tensor) -> MaskedBatch | None:
     """Assign through one mask without counting its entries, if they all get the same value."""
     masks = [at for at, item in enumerate(items) if is_mask(item)]
     others = [item for item in items if not is_mask(item)]
@@ -155,7 +157,7 @@ def _fill(x: MaskedBatch, items: list[Any], value: Tensor) -> MaskedBatch | None
     selection = selected(x, (*items[:at], *[WHOLE] * mask.dim(), *items[at + 1 :]), x._lanes)
     old, sizes = selection.read(x), selection.sizes
     check_mask(mask, sizes[len(sizes) - after - mask.dim() :])
-    mask = shared(mask, x._lanes) if not isinstance(mask, MaskedBatch) and not mask.dim() else mask
+    mask = mask if mask.dim() else as_batch(mask)
     if after:
         mask = selected(mask, (..., *[None] * after), x._lanes).read(mask)
     flags, new = (fitted(t, sizes, old._layout, old._axes) for t in (mask, value))
@@ -163,16 +165,13 @@ def _fill(x: MaskedBatch, items: list[Any], value: Tensor) -> MaskedBatch | None
     return selection.written(x, new) if selection.basic or selection.indices else new
 
 
-@spelled("index_put")
+@rule("index_put")
 def index_put(
     x: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
 ) -> Any:
-    x = shared(x, lanes_for(x))
-    if not indices or any(
-        type(t) is Number or not isinstance(t, Tensor) for t in (*indices, values)
-    ):
-        return NotImplemented
-    if values.dtype != x.dtype:
+    x = as_batch(x)
+    are_tensors = all(isinstance(t, Tensor) and type(t) is not Number for t in (*indices, values))
+    if not indices or not are_tensors or values.dtype != x.dtype:
         return NotImplemented
     selection = selected(x, tuple(indices), x._lanes)
     if values.dim() > len(selection.sizes) or (accumulate and not selection.indices):
@@ -181,14 +180,14 @@ def index_put(
 
 
 def _replace(x: Tensor, src: Tensor, dim: int, entry: Any) -> Any:
-    x = shared(x, lanes_for(x))
+    x = as_batch(x)
     selection = along(x, {dim: entry}, x._lanes)
     if not same_shape(sizes_of(src), selection.sizes):
         return NotImplemented
-    return selection.written(x, shared(src, x._lanes))
+    return selection.written(x, as_batch(src))
 
 
-@spelled("slice_scatter")
+@rule("slice_scatter")
 def slice_scatter(
     x: Tensor, src: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
 ) -> Any:
@@ -196,13 +195,13 @@ def slice_scatter(
     return _replace(x, src, dim, sliced(slice(start, end, step), sizes_of(x)[dim]))
 
 
-@spelled("select_scatter")
+@rule("select_scatter")
 def select_scatter(x: Tensor, src: Tensor, dim: int, index: Any) -> Any:
     dim = normal_dim(dim, x.dim())
     return _replace(x, src, dim, position(index, sizes_of(x)[dim], x.device))
 
 
-@spelled("nonzero argwhere")
+@rule("nonzero argwhere")
 def nonzero(x: MaskedBatch, *, as_tuple: bool = False) -> Any:
     found: list[Any] = coordinates(x, x._rows.device)
     if as_tuple:

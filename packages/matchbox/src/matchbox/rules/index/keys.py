@@ -8,8 +8,8 @@ from torch import Tensor
 
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.packing import flat_layout, flat_values
-from matchbox.rules.index.selections import WHOLE, Index, Run, Selection, choose, recalled
-from matchbox.rules.operands.broadcasting import sizes_of
+from matchbox.rules.index.selections import WHOLE, Index, Run, Selection, cached_selection, choose
+from matchbox.rules.operands.broadcasting import on_rows, sizes_of
 from matchbox.state.lanes import Lanes
 from matchbox.values.layout import Layout, Size, index_tensor, same_size
 from matchbox.values.number import Number, as_size
@@ -49,7 +49,8 @@ def host_bound(value: Any) -> Size:
     return value._rows.reshape(value._lanes.count).cpu().numpy().astype(np.int64)
 
 
-def tidy(size: Any) -> Size:
+def to_size(size: Any) -> Size:
+    """A result of NumPy's as a `Size`, which is never a NumPy scalar."""
     return size if isinstance(size, np.ndarray) else int(size)
 
 
@@ -58,12 +59,12 @@ def position(index: Any, size: Size, device: torch.device) -> Run | Index:
         if index.dim() or index.dtype not in INTEGERS:
             raise TypeError("A position must be one integer.")
         if isinstance(index, MaskedBatch) or not index.is_cpu:
-            return Index(_moved(index, device))
+            return Index(_on_device(index, device))
         index = int(index)
     index = as_size(index)
     if np.any((index < -size) | (index >= size)):
         raise IndexError("An index is out of range.")
-    return Run(tidy(index + size * (index < 0)), None)
+    return Run(to_size(index + size * (index < 0)), None)
 
 
 def sliced(cut: slice, size: Size) -> Any:
@@ -75,10 +76,10 @@ def sliced(cut: slice, size: Size) -> Any:
         if given is None:
             return default
         given = host_bound(given)
-        return tidy(np.minimum(np.maximum(given + size * (given < 0), 0), size))
+        return to_size(np.minimum(np.maximum(given + size * (given < 0), 0), size))
 
     start, stop = bound(cut.start, 0), bound(cut.stop, size)
-    length = tidy(np.maximum(-((start - stop) // step), 0))
+    length = to_size(np.maximum(-((start - stop) // step), 0))
     return WHOLE if same_size(length, size) else Run(start, length, step)
 
 
@@ -98,14 +99,12 @@ def coordinates(x: Tensor, device: torch.device) -> list[Tensor]:
     return [wrap(index_tensor(c, device), layout, (0,)) for c in (rest, *coords[::-1])]
 
 
-def _moved(index: Tensor, device: torch.device) -> Tensor:
+def _on_device(index: Tensor, device: torch.device) -> Any:
     if index.device == device:
         return index
     if not index.is_cpu:
         raise ValueError("An index is on another device.")
-    if isinstance(index, MaskedBatch):
-        return wrap(index._rows.to(device), index._layout, index._axes)
-    return index.to(device)
+    return on_rows(index, lambda rows: rows.to(device))
 
 
 def _from_sequence(items: Any, lanes: Lanes) -> Tensor:
@@ -154,7 +153,7 @@ def check_mask(mask: Tensor, sizes: list[Size]) -> None:
         raise IndexError("The mask's shape does not match.")
 
 
-def entries_of(x: Tensor, items: list[Any]) -> list[Any]:
+def _entries_of(x: Tensor, items: list[Any]) -> list[Any]:
     entries: list[Any] = []
     sizes, device = sizes_of(x), x.device
     for item in items:
@@ -170,27 +169,28 @@ def entries_of(x: Tensor, items: list[Any]) -> list[Any]:
             entries.append(item if item is WHOLE else sliced(item, size))
         elif isinstance(item, Tensor) and item.dim() and item.dtype in INTEGERS:
             del sizes[0]
-            entries.append(Index(_moved(item, device)))
+            entries.append(Index(_on_device(item, device)))
         else:
             entries.append(position(item, sizes.pop(0), device))
     return entries
 
 
-def _name(item: Any) -> Any:
+def _cache_key(item: Any) -> Any:
     """An item as part of a cache's key, or `False` if it involves a tensor's values."""
     kind = type(item)
     if kind is int or item is None or item is ...:
         return item
     if kind is slice:
-        start, stop, step = _name(item.start), _name(item.stop), _name(item.step)
+        start, stop, step = _cache_key(item.start), _cache_key(item.stop), _cache_key(item.step)
         known = start is not False and stop is not False and step is not False
         return known and (":", start, stop, step)
     return kind is Number and item.dtype == torch.int64 and tuple(item._numbers)
 
 
 def selected(x: Tensor, key: Any, lanes: Lanes) -> Selection:
-    names = tuple(map(_name, key)) if type(key) is tuple else (_name(key),)
+    """The selection of `x[key]`."""
+    names = tuple(map(_cache_key, key)) if type(key) is tuple else (_cache_key(key),)
     for name in names:
         if name is False:
-            return choose(x, entries_of(x, items_of(key, x.dim(), lanes)), lanes)
-    return recalled(x, names, lanes, lambda: entries_of(x, items_of(key, x.dim(), lanes)))
+            return choose(x, _entries_of(x, items_of(key, x.dim(), lanes)), lanes)
+    return cached_selection(x, names, lanes, lambda: _entries_of(x, items_of(key, x.dim(), lanes)))

@@ -12,20 +12,21 @@ from matchbox.state.lanes import Lanes
 from matchbox.values.layout import Layout, Size, size_key
 
 
-def counting(length: Size, lanes: Lanes, device: torch.device, start: Size = 0) -> MaskedBatch:
+def aranges(length: Size, lanes: Lanes, device: torch.device, start: Size = 0) -> MaskedBatch:
     """Each example's `arange(start, start + length)`."""
     layout = Layout.of(lanes, [np.full(lanes.count, length)])
-    key = ("counting", size_key(start))
+    key = ("aranges", size_key(start))
     rows = layout.index(key, device, lambda: layout.coords[0] + each_row(start, layout))
     return wrap(rows, layout, (0,))
 
 
 def each_row(size: Size, layout: Layout) -> Size:
+    """Each example's number, once for each of its rows, on the host."""
     return size if isinstance(size, int) else np.repeat(size, layout.counts)
 
 
 def per_row(size: Size, layout: Layout, rows: Tensor) -> Any:
-    """Each example's number, to broadcast against these rows."""
+    """`each_row` on the device of these rows, shaped to broadcast against them."""
     if isinstance(size, int):
         return size
     column = layout.index(("each", size.tobytes()), rows.device, lambda: each_row(size, layout))

@@ -130,7 +130,7 @@ def at_positions(positions: MaskedBatch, shape: Sequence[int]) -> Selection:
     return Selection((), picked, (rest, *indices[::-1]), (), True, layout, axes, sizes)
 
 
-def _cut(entry: Any, size: int) -> Any:
+def _basic_index(entry: Any, size: int) -> Any:
     """The entry as a basic index of a static dimension, if it is one."""
     if entry is WHOLE:
         return entry
@@ -141,9 +141,8 @@ def _cut(entry: Any, size: int) -> Any:
         return None
     if length is None:
         return start
-    return (
-        slice(start, start + length * step, step) if isinstance(length, int) and step > 0 else None
-    )
+    is_slice = isinstance(length, int) and step > 0
+    return slice(start, start + length * step, step) if is_slice else None
 
 
 def _look_up(x: MaskedBatch, entries: Sequence[Any]) -> Selection | None:
@@ -162,9 +161,8 @@ def _look_up(x: MaskedBatch, entries: Sequence[Any]) -> Selection | None:
     sizes[dim : dim + 1] = index._sizes()
     placed = tuple(range(dim + 1, dim + rows.dim())) if dim else ()
     rows = rows + per_row(source.starts, layout, rows)
-    return Selection(
-        (), (0,), (rows,), placed, True, layout, tuple(dim + a for a in index._axes), sizes
-    )
+    axes = tuple(dim + axis for axis in index._axes)
+    return Selection((), (0,), (rows,), placed, True, layout, axes, sizes)
 
 
 def choose(x: Tensor, entries: Sequence[Any], lanes: Lanes) -> Selection:
@@ -189,7 +187,7 @@ def choose(x: Tensor, entries: Sequence[Any], lanes: Lanes) -> Selection:
             kept += 1
             continue
         size = old[dim]
-        cut = _cut(entry, size) if isinstance(size, int) else None
+        cut = _basic_index(entry, size) if isinstance(size, int) else None
         if cut is None:
             moved[dim] = entry, len(sizes), kept
         if entry is WHOLE:
@@ -239,7 +237,7 @@ def _locate(
         if entry is not WHOLE and entry.length is None:
             return each_row(entry.start, layout)
         steps = layout.coords[axes.index(at)]
-        return steps if entry is WHOLE else _follow(entry, steps, old[dim], layout)
+        return steps if entry is WHOLE else _positions_of(entry, steps, old[dim], layout)
 
     def on_device(dim: int) -> Tensor:
         entry, size = moved[dim][0], old[dim]
@@ -269,7 +267,7 @@ def _locate(
 
         given = {dim: on_device(dim) for dim, entry, _ in own if isinstance(entry, Index)}
         if given:
-            key = ("base", source, axes, device, *((at, _signature(entry)) for _, entry, at in own))
+            key = ("base", source, axes, device, *((at, _cache_key(entry)) for _, entry, at in own))
             indices = {0: row_index(x, layout, column(layout.memo(key, locate)), given), **indices}
         else:
             indices = {0: column(locate()), **indices}
@@ -287,19 +285,19 @@ def _locate(
     return Selection(basic, *chosen, placed, checked, layout, axes, sizes, repeats)
 
 
-def _follow(run: Run, steps: Ints, size: Size, layout: Layout) -> Any:
+def _positions_of(run: Run, steps: Ints, size: Size, layout: Layout) -> Any:
     if run.each is not None:
         steps = steps // each_row(run.each, layout)
     positions: Any = steps * each_row(run.step, layout) + each_row(run.start, layout)
     return positions % each_row(size, layout) if run.cyclic else positions
 
 
-def _signature(entry: Any) -> Any:
+def _cache_key(entry: Any) -> Any:
     """What the host knows of an entry, as part of a cache's key."""
     return tuple(map(size_key, entry)) if isinstance(entry, Run) else entry is WHOLE
 
 
-def recalled(x: Tensor, key: Any, lanes: Lanes, entries: Any) -> Selection:
+def cached_selection(x: Tensor, key: Any, lanes: Lanes, entries: Any) -> Selection:
     """The selection of `entries()`, which must depend only on the key and the sizes of `x`."""
     if isinstance(x, MaskedBatch):
         layout, key = x._layout, (key, x._axes, x._rows.shape, x._rows.device)
@@ -313,4 +311,4 @@ def along(x: Tensor, chosen: dict[int, Any], lanes: Lanes) -> Selection:
     entries = [chosen.get(dim, WHOLE) for dim in range(x.dim())]
     if any(isinstance(entry, Index) for entry in entries):
         return choose(x, entries, lanes)
-    return recalled(x, ("along", *map(_signature, entries)), lanes, lambda: entries)
+    return cached_selection(x, ("along", *map(_cache_key, entries)), lanes, lambda: entries)

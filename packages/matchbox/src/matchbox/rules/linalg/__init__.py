@@ -1,1 +1,1 @@
-"""Products and distances."""
+"""Matrix products, norms and distances."""

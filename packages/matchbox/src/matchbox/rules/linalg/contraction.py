@@ -9,8 +9,8 @@ from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.axes import store_as
 from matchbox.masked.packing import split_sizes
 from matchbox.rules.operands.broadcasting import broadcast_sizes, expanded, sizes_of
-from matchbox.rules.operands.rectangles import Groups
-from matchbox.state.lanes import Lanes
+from matchbox.rules.operands.size_groups import SizeGroups
+from matchbox.values.base import lanes_for
 from matchbox.values.layout import Size, same_size
 from matchbox.values.number import Number
 
@@ -31,7 +31,7 @@ def from_end(count: int) -> list[Hashable]:
     return list(range(-count, 0))
 
 
-def fit_labels(terms: Sequence[Term], lanes: Lanes) -> tuple[list[Tensor], dict[Hashable, Size]]:
+def fit_labels(terms: Sequence[Term]) -> tuple[list[Tensor], dict[Hashable, Size]]:
     """The tensors, stored so that each dimension has its label's size or a static 1."""
     found: dict[Hashable, list[Size]] = {}
     for x, labels in terms:
@@ -51,22 +51,22 @@ def fit_labels(terms: Sequence[Term], lanes: Lanes) -> tuple[list[Tensor], dict[
             own = x._sizes()
             wanted = [1 if _is_one(s) else sizes[n] for n, s in zip(labels, own, strict=True)]
             if not all(map(same_size, own, wanted)):  # Only some examples broadcast.
-                x = expanded(x, wanted, lanes)
+                x = expanded(x, wanted, x._lanes)
             x = store_as(x, [dim for dim, s in enumerate(wanted) if not isinstance(s, int)])
         tensors.append(x)
     return tensors, sizes
 
 
-def contract(terms: Sequence[Term], out: Labels, lanes: Lanes) -> Tensor:
+def contract(terms: Sequence[Term], out: Labels) -> Tensor:
     """`einsum` with any labels. It goes two at a time, so padding only ever meets padding."""
     terms = list(terms)
     while len(terms) > 2:
         later = {*out, *(label for _, labels in terms[2:] for label in labels)}
         kept = [label for label in dict.fromkeys([*terms[0][1], *terms[1][1]]) if label in later]
-        terms[:2] = [(contract(terms[:2], kept, lanes), kept)]
+        terms[:2] = [(contract(terms[:2], kept), kept)]
     if not any(isinstance(x, MaskedBatch) for x, _ in terms):
         return _einsum(terms, out)
-    tensors, sizes = fit_labels(terms, lanes)
+    lanes, (tensors, sizes) = lanes_for(terms), fit_labels(terms)
     dynamic = {label for label, size in sizes.items() if not isinstance(size, int)}
     terms = [(x, labels) for x, (_, labels) in zip(tensors, terms, strict=True)]
     result = [sizes[label] for label in out]
@@ -75,7 +75,7 @@ def contract(terms: Sequence[Term], out: Labels, lanes: Lanes) -> Tensor:
         # Each row of the result comes from the same row of each batch, so nothing is padded.
         rows = _einsum([_as_rows(*term) for term in terms], [_EXAMPLE, *_except(out, dynamic)])
         return wrap(rows, *split_sizes(result, lanes)[:2])
-    groups = Groups.of(lanes, list(sizes.values()), _MULTIPLY_ADD, tensors[0].device)
+    groups = SizeGroups.of(lanes, list(sizes.values()), _MULTIPLY_ADD, tensors[0].device)
     columns = [[(p, [_EXAMPLE, *labels]) for p in groups.pad(x, 0)] for x, labels in terms]
     pieces = [_einsum(group, [_EXAMPLE, *out]) for group in zip(*columns, strict=True)]
     return groups.unpad(pieces, result)

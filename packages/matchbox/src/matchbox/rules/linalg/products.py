@@ -3,7 +3,7 @@
 import functools
 import re
 import string
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,8 @@ from matchbox.masked import MaskedBatch
 from matchbox.masked.axes import normal_dim
 from matchbox.masked.packing import like
 from matchbox.rules.linalg.contraction import Labels, contract, from_end
-from matchbox.rules.operands.broadcasting import broadcast, expanded, sizes_of
-from matchbox.rules.operands.finite import finite
+from matchbox.rules.operands.broadcasting import broadcast, expanded, on_rows, sizes_of
+from matchbox.rules.operands.finite import require_finite
 from matchbox.rules.operands.promotion import autocasting
 from matchbox.rules.table import Rule, rule, unwrap, varies
 from matchbox.values.base import find, lanes_for
@@ -26,8 +26,8 @@ _RANKS |= {"addmm": (2, 2), "baddbmm": (3, 3), "addmv": (2, 1)}
 _OPERANDS = ("input", "mat", "mat1", "batch1", "mat2", "batch2", "vec", "tensor", "other")
 
 
-def _typed(function: Rule, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a generic rule with tensors that all have the result's dtype."""
+def _in_one_dtype(function: Rule, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function(op, ...)` with tensors that all have the result's dtype."""
     tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
     device, dtype = tensors[0].device.type, tensors[0].dtype
     if not autocasting(device):
@@ -40,19 +40,19 @@ def _typed(function: Rule, op: Any, /, *args: Any, **kwargs: Any) -> Any:
     sizes = [s.clip(max=2).tolist() for x in tensors for s in sizes_of(x) if not isinstance(s, int)]
     kinds = {kind: example for example, kind in enumerate(zip(*sizes, strict=True))}
     probes = (functools.partial(_miniature, example) for example in kinds.values() or [0])
-    dtype, *others = {_mapped(op, probe, args, kwargs).dtype for probe in probes}
+    dtype, *others = {_call_with_changed(op, probe, args, kwargs).dtype for probe in probes}
     if others:
         return NotImplemented
     with torch.autocast(device, enabled=False):
-        run = functools.partial(function, op)
-        return _mapped(run, lambda x: _on_rows(x, lambda rows: rows.to(dtype)), args, kwargs)
+        cast = functools.partial(on_rows, change=lambda rows: rows.to(dtype))
+        return _call_with_changed(functools.partial(function, op), cast, args, kwargs)
 
 
-def product(*ops: Any) -> Callable[[Rule], Rule]:
-    return lambda function: rule(*ops, generic=True)(functools.partial(_typed, function))
+def _one_dtype(function: Rule) -> Rule:
+    return functools.partial(_in_one_dtype, function)
 
 
-def _mapped(function: Any, change: Any, args: Any, kwargs: Any) -> Any:
+def _call_with_changed(function: Any, change: Any, args: Any, kwargs: Any) -> Any:
     def one(x: Any) -> Any:
         return change(x) if isinstance(x, Tensor) else x
 
@@ -64,31 +64,25 @@ def _miniature(example: int, x: Tensor) -> Tensor:
     return torch.zeros(shape, dtype=x.dtype, device=x.device)
 
 
-def _on_rows(x: Tensor, change: Any) -> Any:
-    return like(x, change(x._rows)) if isinstance(x, MaskedBatch) else change(x)
-
-
 def _pair(a: Tensor, left: Labels, b: Tensor, right: Labels, out: Labels) -> Tensor:
     """The dimensions that are summed must be equal: unlike `einsum`'s, they do not broadcast."""
     sizes = dict(zip(right, sizes_of(b), strict=True))
     for label, size in zip(left, sizes_of(a), strict=True):
         if label not in out and not same_size(size, sizes[label]):
             raise ValueError("The inner sizes differ.")
-    return contract([(a, left), (b, right)], out, lanes_for((a, b)))
+    return contract([(a, left), (b, right)], out)
 
 
-def _rows_times(a: Tensor, b: Tensor) -> bool:
+def _is_rows_times_shared(a: Tensor, b: Tensor) -> bool:
     """Whether `a @ b` is the rows of `a` times one shared matrix or vector."""
-    return (
-        isinstance(a, MaskedBatch) and not varies(b) and b.dim() <= 2 and a.dim() - 1 not in a._axes
-    )
+    has_static_end = isinstance(a, MaskedBatch) and a.dim() - 1 not in a._axes
+    return has_static_end and not varies(b) and b.dim() <= 2
 
 
-def matmul(input: Any, other: Any) -> Any:
-    a, b = input, other
+def matmul(a: Any, b: Any) -> Any:
     if not a.dim() or not b.dim():
         raise ValueError("A 0-d tensor has no matrix product.")
-    if _rows_times(a, b):
+    if _is_rows_times_shared(a, b):
         return like(a, (a._rows.flatten(0, -2) @ b).unflatten(0, a._rows.shape[:-1]))
     rows, columns = ["row"] * (a.dim() > 1), ["column"] * (b.dim() > 1)
     left, right = [*from_end(a.dim() - 2), *rows, "inner"], [*from_end(b.dim() - 2), "inner"]
@@ -96,8 +90,9 @@ def matmul(input: Any, other: Any) -> Any:
     return _pair(a, left, b, [*right, *columns], out)
 
 
-@product("matmul __matmul__ __rmatmul__", torch.linalg.matmul)
-def any_rank(op: Any, input: Tensor, other: Tensor) -> Any:
+@rule("matmul __matmul__ __rmatmul__", torch.linalg.matmul, with_op=True)
+@_one_dtype
+def matmul_any_rank(op: Any, input: Tensor, other: Tensor) -> Any:
     return matmul(other, input) if op is Tensor.__rmatmul__ else matmul(input, other)
 
 
@@ -113,20 +108,22 @@ def _check_ranks(op: Any, a: Tensor, b: Tensor) -> None:
         raise ValueError("The batch sizes differ.")
 
 
-@product("mm bmm mv dot vdot")
-def fixed_rank(op: Any, *args: Tensor, **named: Tensor) -> Any:
+@rule("mm bmm mv dot vdot", with_op=True)
+@_one_dtype
+def matmul_fixed_rank(op: Any, *args: Tensor, **named: Tensor) -> Any:
     a, b = _in_order(args, named)
     _check_ranks(op, a, b)
-    return matmul(_on_rows(a, torch.conj) if op.__name__ == "vdot" else a, b)
+    return matmul(on_rows(a, torch.conj) if op.__name__ == "vdot" else a, b)
 
 
-@product("addmm baddbmm addmv")
-def added(op: Any, *args: Tensor, beta: Any = 1, alpha: Any = 1, **named: Tensor) -> Any:
+@rule("addmm baddbmm addmv", with_op=True)
+@_one_dtype
+def add_matmul(op: Any, *args: Tensor, beta: Any = 1, alpha: Any = 1, **named: Tensor) -> Any:
     input, a, b = _in_order(args, named)
     _check_ranks(op, a, b)
     if isinstance(beta, Tensor) or isinstance(alpha, Tensor) or alpha == 0:
         return NotImplemented
-    if b.dim() == 2 and _rows_times(a, b) and not varies(input) and input.dim() < 2:
+    if b.dim() == 2 and _is_rows_times_shared(a, b) and not varies(input) and input.dim() < 2:
         rows = torch.addmm(input, a._rows.flatten(0, -2), b, beta=beta, alpha=alpha)
         return like(a, rows.view(*a._rows.shape[:-1], rows.size(-1)))
     if not (input.is_floating_point() or input.is_complex()):
@@ -135,9 +132,9 @@ def added(op: Any, *args: Tensor, beta: Any = 1, alpha: Any = 1, **named: Tensor
         return NotImplemented  # Then `addmv` does not broadcast its input.
     out = matmul(a, b) if varies(a, b) else a @ b
     if beta == 0:  # Then the input is not read, and may hold NaN.
-        input = _on_rows(input, lambda x: x.masked_fill(x.new_ones((), dtype=torch.bool), 0))
+        input = on_rows(input, lambda x: x.masked_fill(x.new_ones((), dtype=torch.bool), 0))
     elif beta != 1:
-        input = _on_rows(input, lambda x: x * beta)
+        input = on_rows(input, lambda x: x * beta)
     input = expanded(input, sizes_of(out), lanes_for((input, a, b)))
     return broadcast(torch.add, (input, out), {"alpha": alpha})
 
@@ -146,7 +143,7 @@ def added(op: Any, *args: Tensor, beta: Any = 1, alpha: Any = 1, **named: Tensor
 def outer(input: Tensor, vec2: Tensor) -> Any:
     if (input.dim(), vec2.dim()) != (1, 1):
         return NotImplemented
-    return broadcast(torch.mul, (_on_rows(input, lambda x: x.unsqueeze(-1)), vec2), {})
+    return broadcast(torch.mul, (on_rows(input, lambda x: x.unsqueeze(-1)), vec2), {})
 
 
 def _summed(a: Tensor, b: Tensor, dims_a: Sequence[int], dims_b: Sequence[int]) -> Tensor:
@@ -159,13 +156,15 @@ def _summed(a: Tensor, b: Tensor, dims_a: Sequence[int], dims_b: Sequence[int]) 
     return _pair(a, left, b, right, out)
 
 
-@product("inner")
+@rule("inner", with_op=True)
+@_one_dtype
 def inner(op: Any, input: Tensor, other: Tensor) -> Any:
     last = [-1] if input.dim() and other.dim() else []
     return _summed(input, other, last, last)
 
 
-@product(torch.tensordot)
+@rule(torch.tensordot, with_op=True)
+@_one_dtype
 def tensordot(op: Any, a: Tensor, b: Tensor, dims: Any = 2, out: None = None) -> Any:
     if out is not None or isinstance(dims, Tensor) or find(dims) is not None:
         return NotImplemented
@@ -174,16 +173,17 @@ def tensordot(op: Any, a: Tensor, b: Tensor, dims: Any = 2, out: None = None) ->
     return _summed(a, b, *dims)
 
 
-@product(torch.linalg.vecdot)
+@rule(torch.linalg.vecdot, with_op=True)
+@_one_dtype
 def vecdot(op: Any, x: Tensor, y: Tensor, *, dim: int = -1) -> Any:
     out = from_end(max(x.dim(), y.dim()))
     del out[normal_dim(dim, len(out))]
     if x.dtype == torch.int64:
         return NotImplemented
-    x = _on_rows(x, torch.conj)
+    x = on_rows(x, torch.conj)
     if x.dim() == y.dim() == 1:
         return matmul(x, y)
-    return contract([(x, from_end(x.dim())), (y, from_end(y.dim()))], out, lanes_for((x, y)))
+    return contract([(x, from_end(x.dim())), (y, from_end(y.dim()))], out)
 
 
 _SUBSCRIPTS = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
@@ -221,19 +221,19 @@ def _einsum(op: Any, equation: str, *operands: Tensor) -> Any:
         sizes = sizes_of(x)
         if not all(same_size(sizes[labels.index(n)], sizes[d]) for d, n in enumerate(labels)):
             raise ValueError("The sizes of a diagonal differ.")
-    return finite(contract(list(zip(operands, inputs, strict=True)), out, lanes_for(operands)))
+    return require_finite(contract(list(zip(operands, inputs, strict=True)), out))
 
 
 @rule(torch.einsum)
 def einsum(*args: Any) -> Any:
     """Bring the other ways to call it to the usual one."""
     if isinstance(args[0], str):
-        return _typed(_einsum, torch.einsum, args[0], *unwrap(args[1:]))
-    inputs = ",".join(map(_spelled, args[1::2]))
-    out = "->" + _spelled(args[-1]) if len(args) % 2 else ""
-    return _typed(_einsum, torch.einsum, inputs + out, *args[:-1:2])
+        return _in_one_dtype(_einsum, torch.einsum, args[0], *unwrap(args[1:]))
+    inputs = ",".join(map(_subscripts, args[1::2]))
+    out = "->" + _subscripts(args[-1]) if len(args) % 2 else ""
+    return _in_one_dtype(_einsum, torch.einsum, inputs + out, *args[:-1:2])
 
 
-def _spelled(sublist: Sequence[Any]) -> str:
+def _subscripts(sublist: Sequence[Any]) -> str:
     letters = dict(enumerate(string.ascii_uppercase + string.ascii_lowercase))
     return "".join("..." if n is Ellipsis else letters.get(n, "?") for n in sublist)

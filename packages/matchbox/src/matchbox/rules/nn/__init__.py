@@ -1,1 +1,1 @@
-"""Layers and losses."""
+"""Layers, attention and losses. Convolution and pooling are in `spatial`."""

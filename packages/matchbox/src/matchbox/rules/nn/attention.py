@@ -12,9 +12,10 @@ from matchbox.masked import MaskedBatch
 from matchbox.rules.linalg.contraction import Term, fit_labels, from_end
 from matchbox.rules.nn import varlen
 from matchbox.rules.operands.broadcasting import broadcast_sizes, same_shape, sizes_of
-from matchbox.rules.operands.finite import finite
-from matchbox.rules.operands.rectangles import Groups
-from matchbox.rules.table import RULES, rule, varies
+from matchbox.rules.operands.finite import require_finite
+from matchbox.rules.operands.size_groups import SizeGroups
+from matchbox.rules.shape.dimensions import unsqueeze
+from matchbox.rules.table import rule, varies
 from matchbox.values.base import lanes_for
 from matchbox.values.layout import Size, same_size
 
@@ -36,8 +37,10 @@ class Attention:
         outer = from_end(rank - 2)
         fewer: list[Hashable] = [*outer[:-1], "key heads"] if grouped else outer
         labels = [*outer, "q", "c"], [*fewer, "k", "c"], [*fewer, "k", "v"], [*outer, "q", "k"]
-        terms: list[Term] = [(_raised(x, rank), own) for x, own in zip(given, labels, strict=False)]
-        tensors, sizes = fit_labels(terms, self.lanes)
+        terms: list[Term] = [
+            (_with_rank(x, rank), own) for x, own in zip(given, labels, strict=False)
+        ]
+        tensors, sizes = fit_labels(terms)
         self.q, self.k, self.v = tensors[:3]
         self.mask = None if mask is None else tensors[3]
         self.outer, self.queries, self.keys = [sizes[n] for n in outer], sizes["q"], sizes["k"]
@@ -47,11 +50,11 @@ class Attention:
         if np.ptp(self.width):
             raise ValueError("The scale differs between examples.")
 
-    def groups(self) -> Groups:
-        unit = 1 + int(np.max(self.width)) / 32
-        return Groups.of(self.lanes, [*self.outer, self.queries, self.keys], unit, self.q.device)
+    def groups(self) -> SizeGroups:
+        scores, unit = [*self.outer, self.queries, self.keys], 1 + int(np.max(self.width)) / 32
+        return SizeGroups.of(self.lanes, scores, unit, self.q.device)
 
-    def padded(self, groups: Groups, causal: bool) -> Iterator[tuple[Any, ...]]:
+    def padded(self, groups: SizeGroups, causal: bool) -> Iterator[tuple[Any, ...]]:
         """Each group's queries, keys, values, a mask that hides the padding, and `is_causal`."""
         columns: list[Any] = [groups.pad(x, 0) for x in (self.q, self.k, self.v)]
         nothing = [None] * len(groups.members)
@@ -60,7 +63,8 @@ class Attention:
         columns.append(nothing if mask is None else groups.pad(mask, mask.dtype == torch.bool))
         # Under a causal mask, a real query may never look as far as the padding.
         hidden = causal and np.all(self.queries <= self.keys)
-        columns.append(nothing if hidden else groups.real(_at_least_one(self.keys), self.q.device))
+        keys = self.keys if isinstance(self.keys, int) else np.maximum(self.keys, 1)
+        columns.append(nothing if hidden else groups.real_positions(keys, self.q.device))
         for members, q, k, v, mask, real in zip(groups.members, *columns, strict=True):
             if len(q) != len(members):  # Shared queries still get each example's own dropout.
                 q = q.expand(len(members), *q.shape[1:])
@@ -96,14 +100,10 @@ def _enlarges(sizes: list[Size], target: list[Size]) -> bool:
     return not same_shape(full, target)
 
 
-def _raised(x: Tensor, rank: int) -> Tensor:
+def _with_rank(x: Tensor, rank: int) -> Tensor:
     while x.dim() < rank:
-        x = RULES[torch.unsqueeze](x, 0) if isinstance(x, MaskedBatch) else x.unsqueeze(0)
+        x = unsqueeze(x, 0) if isinstance(x, MaskedBatch) else x.unsqueeze(0)
     return x
-
-
-def _at_least_one(size: Any) -> Any:
-    return size if isinstance(size, int) else np.maximum(size, 1)
 
 
 def _restricted(mask: Tensor | None, real: Tensor) -> Tensor:
@@ -142,7 +142,7 @@ def attention(
     # Unless the loop's own kernel runs on the loop's sizes, NaN would land elsewhere.
     exact = fused and all(isinstance(s, int) or not np.ptp(s) for s in (*task.out, task.keys))
     if not exact:  # A kernel may turn scores of NaN into zeros, so its result is not enough.
-        finite(query), finite(key)
+        require_finite(query), require_finite(key)
     groups, pieces = task.groups(), []
     for q, k, v, mask, causal in task.padded(groups, is_causal):
         outer = tuple(map(_broadcast, q.shape[:-2], k.shape[:-2], v.shape[:-2]))
@@ -157,7 +157,7 @@ def attention(
         out = F.scaled_dot_product_attention(
             q, k, v, mask, dropout_p, causal, scale=scale, enable_gqa=enable_gqa
         )
-        pieces.append((out if exact else finite(out)).view(*outer, *out.shape[-2:]))
+        pieces.append((out if exact else require_finite(out)).view(*outer, *out.shape[-2:]))
     return groups.unpad(pieces, task.out)
 
 

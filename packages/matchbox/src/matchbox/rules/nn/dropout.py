@@ -21,14 +21,14 @@ def _is_training(p: float, flags: tuple[Any, ...], options: dict[str, Any]) -> b
     return bool(flags[0] if flags else options.get("training", options.get("train")))
 
 
-@rule("dropout alpha_dropout", generic=True)
+@rule("dropout alpha_dropout", with_op=True)
 def dropout(op: Any, input: MaskedBatch, p: float, *flags: Any, **options: Any) -> Any:
     _is_training(p, flags, options)
     rows = op(input._rows, p, *flags, **options)
     return input if rows is input._rows else like(input, rows)
 
 
-@rule("dropout1d dropout2d dropout3d feature_dropout feature_alpha_dropout", generic=True)
+@rule("dropout1d dropout2d dropout3d feature_dropout feature_alpha_dropout", with_op=True)
 def channel_dropout(op: Any, input: MaskedBatch, p: float, *flags: Any, **options: Any) -> Any:
     training, rank = _is_training(p, flags, options), input.dim()
     op(input._rows.new_zeros([1] * rank), p, *flags, **options)  # PyTorch's own checks.

@@ -15,28 +15,31 @@ from matchbox import private
 from matchbox.errors import refusal
 from matchbox.masked import MaskedBatch
 from matchbox.masked.axes import make_static
-from matchbox.masked.packing import like, shared
+from matchbox.masked.packing import like
 from matchbox.rules.nn.attention import Attention, attention
-from matchbox.rules.operands.broadcasting import broadcast, expanded, same_shape, sizes_of
-from matchbox.rules.operands.finite import finite
+from matchbox.rules.nn.feedforward import linear
+from matchbox.rules.operands.broadcasting import as_batch, broadcast, expanded, same_shape, sizes_of
+from matchbox.rules.operands.finite import require_finite
 from matchbox.rules.operands.promotion import autocasting
-from matchbox.rules.table import RULES, rule, varies
+from matchbox.rules.rearrange.joins import cat
+from matchbox.rules.rearrange.splits import chunk
+from matchbox.rules.shape.dimensions import movedim, squeeze, unsqueeze
+from matchbox.rules.shape.reshapes import unflatten
+from matchbox.rules.table import rule, varies
 from matchbox.state.lanes import Lanes
 from matchbox.values.base import lanes_for
 from matchbox.values.layout import Size
 from matchbox.values.number import from_size
 
 
-def _run(op: Any, x: Any, *args: Any) -> Any:
-    if isinstance(x, Tensor) and not isinstance(x, MaskedBatch):
-        return op(x, *args)
-    result = RULES[op](x, *args)
-    if result is NotImplemented:
-        raise TypeError(f"{op.__name__} has no rule for these arguments.")
-    return result
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> MaskedBatch:
+    out = linear(x, weight, bias) if isinstance(x, MaskedBatch) else F.linear(x, weight, bias)
+    if out is NotImplemented:
+        raise TypeError("linear has no rule for these arguments.")
+    return as_batch(out)
 
 
-def _require(x: Tensor, *sizes: Size) -> None:
+def _require_shape(x: Tensor, *sizes: Size) -> None:
     if not same_shape(sizes_of(x), sizes):
         raise ValueError("An operand has the wrong shape.")
 
@@ -76,10 +79,10 @@ def multi_head_attention(
     (queries, *inner, _), keys = sizes_of(query), sizes_of(key)[0]
     if np.any(queries == 0) or np.any(keys == 0) or any(np.any(size == 0) for size in inner):
         return NotImplemented
-    _require(query, queries, *inner, width)
-    q, k, v = (shared(x, lanes) for x in _project(query, key, value, in_weight, in_bias, options))
+    _require_shape(query, queries, *inner, width)
+    q, k, v = _project(query, key, value, in_weight, in_bias, options)
     for x, length in ((q, queries), (k, keys), (v, keys)):
-        _require(x, length, *inner, width)
+        _require_shape(x, length, *inner, width)
 
     causal = causal and key_padding_mask is None and not need_weights  # Otherwise only a hint.
     scores = [*inner, heads, queries, keys]
@@ -89,45 +92,44 @@ def multi_head_attention(
         extras.append((k._rows.new_zeros(1, 1, width), v._rows.new_zeros(1, 1, width)))
     for pair in extras:
         k, v = (
-            _run(torch.cat, [x, expanded(extra.view(width), [1, *inner, width], lanes)], 0)
+            cat([x, expanded(extra.view(width), [1, *inner, width], lanes)], 0)
             for x, extra in zip((k, v), pair, strict=True)
         )
         if mask is not None:
             zero = torch.zeros(1, dtype=mask.dtype, device=mask.device)
-            mask = _run(torch.cat, [mask, expanded(zero, [*sizes_of(mask)[:-1], 1], lanes)], -1)
+            mask = cat([mask, expanded(zero, [*sizes_of(mask)[:-1], 1], lanes)], -1)
 
     # [length, *inner, width] -> [*inner, heads, length, width of a head]
-    q, k, v = (_run(torch.movedim, _split(x, heads), 0, -2) for x in (q, k, v))
+    q, k, v = (movedim(_split_heads(x, heads), 0, -2) for x in (q, k, v))
     dropout_p, weights = dropout_p if options["training"] else 0.0, None
     if need_weights:
-        out, weights = _weighted(
-            Attention(q, k, v, mask), dropout_p, options["average_attn_weights"]
-        )
+        task = Attention(q, k, v, mask)
+        out, weights = _attend_with_weights(task, dropout_p, options["average_attn_weights"])
     else:
         q, k, v, mask = map(_four_dimensional, (q, k, v, mask))
         out = attention(q, k, v, mask, dropout_p, causal)
-        out = out if inner else _run(torch.squeeze, out, 0)
-    out = _run(torch.movedim, out, -2, 0)
-    return _run(F.linear, like(out, out._rows.flatten(-2)), out_weight, out_bias), weights
+        out = out if inner else squeeze(out, 0)
+    out = movedim(out, -2, 0)
+    return _linear(like(out, out._rows.flatten(-2)), out_weight, out_bias), weights
 
 
 def _project(q: Tensor, k: Tensor, v: Tensor, weight: Any, bias: Any, options: Any) -> Any:
     if options["use_separate_proj_weight"]:
         weights = [options[f"{name}_proj_weight"] for name in "qkv"]
     elif q is k is v:
-        return _run(torch.chunk, _run(F.linear, q, weight, bias), 3, -1)
+        return chunk(_linear(q, weight, bias), 3, -1)
     else:
         weights = weight.chunk(3)
     biases = [None] * 3 if bias is None else bias.chunk(3)
-    return [_run(F.linear, *args) for args in zip((q, k, v), weights, biases, strict=True)]
+    return [_linear(*args) for args in zip((q, k, v), weights, biases, strict=True)]
 
 
 def _four_dimensional(x: Any) -> Any:
     """The rank at which PyTorch attends, and so picks the same kernel."""
-    return x if x is None or x.dim() != 3 else _run(torch.unsqueeze, x, 0)
+    return x if x is None or x.dim() != 3 else unsqueeze(x, 0)
 
 
-def _split(x: MaskedBatch, heads: int) -> MaskedBatch:
+def _split_heads(x: MaskedBatch, heads: int) -> MaskedBatch:
     x = make_static(x, x.dim() - 1)
     return like(x, torch.unflatten(x._rows, -1, (heads, -1)))
 
@@ -139,16 +141,16 @@ def _mask(
     *inner, heads, queries, keys = scores
     parts = []
     if pairs is not None and pairs.dim() == 2:
-        _require(pairs, queries, keys)
+        _require_shape(pairs, queries, keys)
         parts.append(pairs)
     elif pairs is not None:
-        _require(pairs, math.prod([*inner, heads]), queries, keys)
+        _require_shape(pairs, math.prod([*inner, heads]), queries, keys)
         sizes = [from_size(size, lanes) for size in (*inner, heads)]
-        parts.append(_run(torch.unflatten, shared(pairs, lanes), 0, sizes))
+        parts.append(unflatten(pairs, 0, sizes))
     if padding is not None:
-        _require(padding, *inner, keys)
-        parts.append(_run(torch.unsqueeze, _run(torch.unsqueeze, padding, -2), -2))
-    batches = [_additive(shared(x, lanes), dtype) for x in parts]
+        _require_shape(padding, *inner, keys)
+        parts.append(unsqueeze(unsqueeze(as_batch(padding), -2), -2))
+    batches = [_additive(as_batch(x), dtype) for x in parts]
     return broadcast(torch.add, batches, {}) if len(batches) == 2 else next(iter(batches), None)
 
 
@@ -158,7 +160,7 @@ def _additive(mask: MaskedBatch, dtype: torch.dtype) -> MaskedBatch:
     return like(mask, torch.zeros_like(mask._rows, dtype=dtype).masked_fill_(mask._rows, -math.inf))
 
 
-def _weighted(task: Attention, dropout_p: float, average: bool) -> tuple[Tensor, Tensor]:
+def _attend_with_weights(task: Attention, dropout_p: float, average: bool) -> tuple[Any, Tensor]:
     """Attention and its weights, which no fused kernel returns."""
     mixed = task.mask is not None and task.mask.dtype != task.q.dtype
     if mixed and not autocasting(task.q.device.type):
@@ -171,7 +173,7 @@ def _weighted(task: Attention, dropout_p: float, average: bool) -> tuple[Tensor,
         elif mask is not None:
             scores = scores + mask.to(scores.dtype)
         weights = F.dropout(scores.softmax(-1), dropout_p)
-        outputs.append(finite(weights @ v))
+        outputs.append(require_finite(weights @ v))
         kept.append(weights.mean(-3) if average else weights)
     outer = task.outer[:-1] if average else task.outer
     return groups.unpad(outputs, task.out), groups.unpad(kept, [*outer, task.queries, task.keys])
@@ -189,7 +191,7 @@ def _check_encoder(lanes: Lanes) -> None:
     if missed is None:
         return
     padding, checked = missed
-    mask = shared(padding, lanes)._narrow(lanes)
+    mask = as_batch(padding)._narrow(lanes)
     for own in like(mask, mask._rows != 0)._unpack() if mask._rows.any() else ():
         if own.any() and (not checked or (own[:, 1:] >= own[:, :-1]).all()):
             raise refusal(

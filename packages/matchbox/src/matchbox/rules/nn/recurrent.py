@@ -10,12 +10,12 @@ from torch import Tensor
 
 from matchbox.masked import MaskedBatch
 from matchbox.masked.axes import store_as
-from matchbox.masked.packing import like, shared
-from matchbox.rules.operands.moves import Move
+from matchbox.masked.packing import like
+from matchbox.rules.operands.broadcasting import as_batch
 from matchbox.rules.operands.promotion import autocasting
+from matchbox.rules.operands.reordering import Reordering
 from matchbox.rules.table import rule, varies
 from matchbox.state.lanes import Ints
-from matchbox.values.base import lanes_for
 from matchbox.values.layout import same_size
 
 # Here PyTorch's packed kernel slices its input at each step, and so has a quadratic backward pass.
@@ -23,16 +23,15 @@ STEPWISE_DEVICES = {"cpu"}
 _PLAIN = {Tensor, torch.nn.Parameter, type(None)}
 
 
-@rule("rnn_tanh_cell rnn_relu_cell gru_cell lstm_cell", generic=True)
-def cell(op: Any, x: Tensor, state: Any, *weights: Tensor | None) -> Any:
+@rule("rnn_tanh_cell rnn_relu_cell gru_cell lstm_cell", with_op=True)
+def cell(op: Any, x: Tensor, /, state: Any, *weights: Tensor | None) -> Any:
     single = isinstance(state, Tensor)
     if type(x) is type(state) is MaskedBatch and x._rank == state._rank == 2:  # The usual step.
         rows, old = x._rows, state._rows
         static = not x._axes and not state._axes and rows.size(1) == old.size(1) == 1
         if static and _PLAIN.issuperset(map(type, weights)):
             return like(x, op(rows.squeeze(1), old.squeeze(1), *weights).unsqueeze(1))
-    lanes = lanes_for((x, state))
-    inputs = [shared(tensor, lanes) for tensor in ((x, state) if single else (x, *state))]
+    inputs = list(map(as_batch, (x, state) if single else (x, *state)))
     if any(tensor._axes for tensor in inputs):
         inputs = [store_as(tensor, [0]) for tensor in inputs]
     lead, shape = inputs[0], inputs[1]._rows.shape  # [examples, 1, width] or [rows, width]
@@ -47,7 +46,7 @@ def cell(op: Any, x: Tensor, state: Any, *weights: Tensor | None) -> Any:
     return tuple(like(lead, out.view(shape)) for out in op(rows, states, *weights))
 
 
-class Schedule:
+class _Schedule:
     """Rows in order of time, longest sequence first, so that those still running are a prefix."""
 
     def __init__(self, x: MaskedBatch, time: int, lengths: Ints) -> None:
@@ -63,26 +62,26 @@ class Schedule:
         starts, place = self.running.cumsum() - self.running, order.argsort()[sequence]
         slots, mirror = starts[step] + place, np.empty_like(step)
         mirror[slots] = starts[lengths[sequence] - 1 - step] + place
-        self.rows = Move.into(slots, len(slots), x.device)
-        self.states = Move.sorting(order, x.device)
-        self.mirror = Move.sorting(mirror, x.device)  # Reverses each sequence.
+        self.rows = Reordering.into(slots, len(slots), x.device)
+        self.states = Reordering.sorting(order, x.device)
+        self.mirror = Reordering.sorting(mirror, x.device)  # Reverses each sequence.
 
 
-@rule(torch.rnn_tanh, torch.rnn_relu, torch.gru, torch.lstm, generic=True)
-def layers(op: Any, input: Tensor, hx: Any, weights: Sequence[Tensor], *options: Any) -> Any:
+@rule(torch.rnn_tanh, torch.rnn_relu, torch.gru, torch.lstm, with_op=True)
+def fused_layers(op: Any, input: Tensor, hx: Any, weights: Sequence[Tensor], *options: Any) -> Any:
     has_biases, depth, _, _, bidirectional, batch_first = options
     # The form for a `PackedSequence` has its weights in the place of `has_biases`.
     if type(has_biases) is not bool or varies(*weights, *options) or input.dim() != 3:
         return NotImplemented
-    lanes, time = lanes_for((input, hx)), int(batch_first)
-    x = shared(input, lanes)
+    x, time = as_batch(input), int(batch_first)
+    lanes = x._lanes
     x = store_as(x, [0, 1] if 1 - time in x._axes else [time])
     steps, inner = x._sizes()[time], x._sizes()[1 - time]
     lengths, rows = np.repeat(steps, inner), x._rows.flatten(0, -2)
     if not np.all(steps) or not len(lengths):
         return NotImplemented
     axes = () if isinstance(inner, int) else (1,)
-    given = [store_as(shared(h, lanes), axes) for h in (hx if op is torch.lstm else [hx])]
+    given = [store_as(as_batch(h), axes) for h in (hx if op is torch.lstm else [hx])]
     for h in given:
         if h.dim() != 3 or not all(map(same_size, h._sizes(), [depth << bidirectional, inner])):
             return NotImplemented
@@ -99,13 +98,12 @@ def layers(op: Any, input: Tensor, hx: Any, weights: Sequence[Tensor], *options:
         finals = [h.transpose(0, 1) for h in finals]
     else:
         key = ("schedule", time, None if axes else inner, x.device)
-        schedule = x._layout.keep(key, lambda: Schedule(x, time, lengths))
+        schedule = x._layout.keep(key, lambda: _Schedule(x, time, lengths))
         data, states = schedule.rows(rows), [schedule.states(h) for h in states]
         if x.device.type in STEPWISE_DEVICES:
             with torch.no_grad():  # One step checks the arguments, and shows autocast's dtypes.
-                probes = op(
-                    data[:1, None], _as_argument([h[:1] for h in states]), weights, *options
-                )
+                first = _as_argument([h[:1] for h in states])
+                probes = op(data[:1, None], first, weights, *options)
             results = _stepwise(op, data, states, weights, schedule, *options[:-1])
             if autocasting(x.device.type):
                 results = [y.to(probe.dtype) for y, probe in zip(results, probes, strict=True)]
@@ -130,7 +128,7 @@ def _stepwise(
     rows: Tensor,
     states: list[Tensor],
     weights: Sequence[Tensor],
-    schedule: Schedule,
+    schedule: _Schedule,
     has_biases: bool,
     depth: int,
     dropout: float,

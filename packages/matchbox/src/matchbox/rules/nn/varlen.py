@@ -31,16 +31,12 @@ def has_flash(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None) -> Any:
+def attend(q: Any, k: Any, v: Any, causal: bool, scale: float | None) -> Any:
     """Attention with no mask and no dropout, or None where the kernel cannot give it.
 
     The tensors have one rank, and `k` and `v` have as many heads as `q` or a divisor of that.
     """
-    if not has_flash(q.device):
-        return None
-    if not (
-        isinstance(q, MaskedBatch) and isinstance(k, MaskedBatch) and isinstance(v, MaskedBatch)
-    ):
+    if not has_flash(q.device) or not all(isinstance(x, MaskedBatch) for x in (q, k, v)):
         return None
     if any(x._axes != (q.dim() - 2,) for x in (q, k, v)):
         return None

@@ -1,1 +1,1 @@
-"""Preparing operands, for rules of several families. No op is registered here."""
+"""Helpers that prepare operands, for rules of several families. No op is registered here."""

@@ -9,7 +9,7 @@ from torch import Tensor
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.axes import make_dynamic
 from matchbox.masked.gathering import reread
-from matchbox.masked.packing import shared, split_sizes
+from matchbox.masked.packing import like, shared, split_sizes
 from matchbox.rules.operands.promotion import promote
 from matchbox.state.lanes import Lanes
 from matchbox.values.base import lanes_for
@@ -28,6 +28,16 @@ _NUMBERS = frozenset((int, float, bool, type(None)))
 
 def sizes_of(x: Tensor) -> list[Size]:
     return x._sizes() if isinstance(x, MaskedBatch) else list(x.shape)
+
+
+def as_batch(x: Tensor) -> MaskedBatch:
+    """A batch as it is, or a plain tensor as the value of every running example."""
+    return x if isinstance(x, MaskedBatch) else shared(x, lanes_for(x))
+
+
+def on_rows(x: Tensor, change: Callable[[Tensor], Tensor]) -> Any:
+    """Change the rows of a batch, or a plain tensor itself."""
+    return like(x, change(x._rows)) if isinstance(x, MaskedBatch) else change(x)
 
 
 def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
@@ -95,7 +105,7 @@ def aligned(operands: Sequence[Any]) -> tuple[MaskedBatch, list[Any]] | None:
     """A batch of the result's layout and the operands' rows, if no row has to move."""
     lead, trailing, rows = None, 0, []
     for x in operands:
-        if type(x) in _NUMBERS:  # Sooner said than that it is no tensor.
+        if type(x) in _NUMBERS:  # Quicker than the two tests below.
             pass
         elif isinstance(x, MaskedBatch):
             if lead is None:
@@ -124,26 +134,27 @@ def call(op: Callable[..., Any], operands: Sequence[Any], names: Any) -> Any:
     return op(*operands[: -len(names)], **dict(zip(names, operands[-len(names) :], strict=True)))
 
 
-def broadcast(op: Any, args: Sequence[Any], kwargs: dict[str, Any], first: int = 0) -> Any:
-    """Run an op on broadcast rows. Operands before `first` take no part in type promotion."""
+def broadcast(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Run an elementwise op, with the broadcasting and type promotion of one example."""
     operands = [*args, *kwargs.values()]
     if found := aligned(operands):
         lead, rows = found
         return wrap(call(op, rows, kwargs), lead._layout, lead._axes)
-    operands[first:] = promote(operands[first:], operands)
-    return stretch(op, operands, kwargs)
+    return stretch(op, promote(operands, operands), kwargs)
 
 
-def stretch(op: Any, operands: Sequence[Any], names: Any = (), boxes: bool = False) -> MaskedBatch:
+def stretch(
+    op: Any, operands: Sequence[Any], names: Any = (), any_rank: bool = False
+) -> MaskedBatch:
     """Broadcast tensors that are ready for type promotion, and run `op`.
 
-    With `boxes`, the op takes tensors of any rank, so equal sizes need no gather.
+    With `any_rank`, the op is not tied to rows, so batches of equal sizes need no gather.
     """
     shapes = [sizes_of(x) for x in operands if isinstance(x, Tensor)]
     sizes = broadcast_sizes(shapes)
     layout, axes, _ = split_sizes(sizes, lanes_for(operands))
     batches = [x for x in operands if isinstance(x, MaskedBatch)]
-    if boxes and axes and all(x._layout.box is not None for x in batches):
+    if any_rank and axes and all(x._layout.box is not None for x in batches):
         own = [_boxed(x, axes, len(sizes)) if isinstance(x, Tensor) else x for x in operands]
         return wrap(call(op, own, names).flatten(0, len(axes)), layout, axes)
     rows = [rows_in(x, layout, axes, len(sizes)) if isinstance(x, Tensor) else x for x in operands]

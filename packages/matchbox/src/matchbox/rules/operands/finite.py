@@ -13,10 +13,10 @@ from matchbox.masked import MaskedBatch
 
 T = TypeVar("T", bound=Tensor)
 
-_CHECKED_DEVICES = {"cpu"}  # Any other would be waited for.
+_CHECKED_DEVICES = {"cpu"}  # On any other, the check would wait for the device.
 
 
-def finite(x: T) -> T:
+def require_finite(x: T) -> T:
     """`x` itself. If it holds inf or NaN, the rule declines."""
     rows = x._rows if isinstance(x, MaskedBatch) else x
     if rows.device.type in _CHECKED_DEVICES:

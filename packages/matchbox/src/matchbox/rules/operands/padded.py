@@ -1,4 +1,7 @@
-"""A plain operand that has a batch's padded shape, such as a table built from `maxsize()`."""
+"""Read a plain operand that has a batch's padded shape as padded data, with a slice per example.
+
+Code written for padded batches makes such operands, for instance a mask from `x.maxsize()`.
+"""
 
 from collections.abc import Sequence
 from contextvars import ContextVar

@@ -38,7 +38,7 @@ def autocasting(device: str) -> bool:
     return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
 
 
-def hollow(x: Any) -> Any:
+def empty_stand_in(x: Any) -> Any:
     """A stand-in that its device's autocast sees. It is left empty, so as to cost no kernel."""
     if isinstance(x, Number) or not isinstance(x, Tensor):
         return stand_in(x)
@@ -70,7 +70,7 @@ def _common_dtype(kinds: frozenset[tuple[Any, bool]], default: torch.dtype) -> t
     )
 
 
-def number_rows(value: Number, dtype: torch.dtype, device: torch.device) -> MaskedBatch:
+def _number_rows(value: Number, dtype: torch.dtype, device: torch.device) -> MaskedBatch:
     """A number as a 0-d example. It must fit, since some ops wrap around and others raise."""
     numbers = np.array(value._numbers)
     if dtype.is_floating_point or dtype.is_complex:
@@ -94,7 +94,7 @@ def promote(operands: Sequence[Any], among: Sequence[Any], dtype: Any = None) ->
 
     def cast(x: Any) -> Any:
         if isinstance(x, Number):
-            return number_rows(x, dtype, device)
+            return _number_rows(x, dtype, device)
         if not isinstance(x, Tensor) or x.dim():
             return x
         # Some ops refuse bools, and some take only a real weight beside complex values.
@@ -109,7 +109,7 @@ def promote(operands: Sequence[Any], among: Sequence[Any], dtype: Any = None) ->
 def as_value(value: Any, dtype: torch.dtype, device: torch.device) -> MaskedBatch:
     """A per-example value to fill a tensor of this dtype with."""
     if isinstance(value, Number):
-        return number_rows(value, dtype, device)
+        return _number_rows(value, dtype, device)
     if not isinstance(value, MaskedBatch) or value.dim():
         raise TypeError("A fill value must be a number or a 0-d tensor.")
     if torch.promote_types(value.dtype, dtype) != dtype:

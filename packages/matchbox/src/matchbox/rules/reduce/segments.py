@@ -1,4 +1,7 @@
-"""A batch as lines along some dynamic dimensions, for ops that reduce or scan them."""
+"""See a batch as segments: runs of rows that an op reduces to one, or scans.
+
+In `x.sum(1)` for examples of shape `(1, length, 4)`, each example's rows are one segment.
+"""
 
 import functools
 import math
@@ -12,7 +15,7 @@ from torch import Tensor
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.axes import normal_dim, reorder, row_dim
 from matchbox.masked.gathering import reread
-from matchbox.rules.operands.rectangles import Groups
+from matchbox.rules.operands.size_groups import SizeGroups
 from matchbox.state.lanes import Ints
 from matchbox.values.base import rebuild
 from matchbox.values.layout import Layout, index_tensor, spans
@@ -39,14 +42,16 @@ def each_result(result: Any, change: Callable[[Tensor], Any]) -> Any:
     return change(result)
 
 
-class Lines:
-    """The rows of `x`, ordered so that those which differ only in `dims` follow each other.
+class Segments:
+    """The rows of `x`, ordered so that those which differ only along `dim` follow each other.
 
-    There is one line for each example and each position in its other dynamic dimensions.
-    Static dimensions stay in the rows. If no dimension of `dims` is dynamic, a line is one row.
+    There is one segment for each example and each position in its other dynamic dimensions.
+    Static dimensions stay in the rows. `dim` is as for `sum`, and the segments are `ragged` if it
+    names a dynamic dimension. Otherwise a segment is one row.
     """
 
-    def __init__(self, x: MaskedBatch, dims: Sequence[int]) -> None:
+    def __init__(self, x: MaskedBatch, dim: Any) -> None:
+        dims = dims_of(x, dim)
         self.dims, self.axes, self.rank = dims, x._axes, x._rank
         self.static = [row_dim(x, dim) for dim in dims if dim not in x._axes]
         self.ragged = len(self.static) < len(dims)
@@ -63,24 +68,19 @@ class Lines:
             # The one length, if all agree. Any will do for a batch of no examples.
             self.even = Layout.of(x._lanes, [self.lengths]).box if x._lanes else (1,)
 
-    def cached(self, key: Any, make: Callable[[], Any]) -> Any:
-        return self.layout.keep(("lines", len(self.outer.sizes), self.rows.device, key), make)
-
-    def index(self, key: Any, make: Callable[[Ints], Any]) -> Tensor:
-        """A cached map, made from each line's length."""
-        found: Tensor = self.cached(
-            key, lambda: index_tensor(make(self.lengths[self.outer.owners]), self.rows.device)
-        )
-        return found
+    def _index(self, key: Any, make: Callable[[Ints], Any]) -> Tensor:
+        """A cached map, made from each segment's length."""
+        key, device = ("segments", len(self.outer.sizes), key), self.rows.device
+        return self.layout.index(key, device, lambda: make(self.lengths[self.outer.owners]))
 
     @property
     def owners(self) -> Tensor:
-        """The line of each row."""
-        return self.index("owners", lambda lengths: np.repeat(np.arange(len(lengths)), lengths))
+        """The segment of each row."""
+        return self._index("owners", lambda lengths: np.repeat(np.arange(len(lengths)), lengths))
 
     def column(self, key: str, make: Callable[[Ints], Any]) -> Tensor:
         """A cached map that broadcasts against the rows."""
-        return self.index(key, make).view(-1, *[1] * (self.rows.dim() - 1))
+        return self._index(key, make).view(-1, *[1] * (self.rows.dim() - 1))
 
     @property
     def starts(self) -> Tensor:
@@ -99,13 +99,13 @@ class Lines:
             raise ValueError("An example has no elements to reduce.")
 
     def spread(self, values: Tensor) -> Tensor:
-        """Each line's value for each of its rows."""
+        """Each segment's value for each of its rows."""
         if not self.ragged:
             return values
         return reread(values, self.owners, lambda rows, _, index: rows_at(rows, index))
 
     def sum(self, rows: Tensor) -> Tensor:
-        """One row for each line, with size 1 in the static dimensions of `dims`."""
+        """One row for each segment, with size 1 in the static dimensions of `dims`."""
         if self.ragged and self.even:
             box = rows.view(self.outer.total, *self.even, *rows.shape[1:])
             dims = [1, *(dim + 1 for dim in self.static)]
@@ -118,25 +118,25 @@ class Lines:
         # `index_add` adds in sequence, so a long sum needs more precision to be as good as `sum`.
         if dtype in (torch.float32, torch.complex64):
             if rows.numel() > _FEW:
-                chunks = self.index("chunks", _chunk_of_row)
-                owners = self.index("chunk owners", _line_of_chunk)
+                chunks = self._index("chunks", _chunk_of_row)
+                owners = self._index("chunk owners", _segment_of_chunk)
                 rows = _add(rows, chunks, owners.size(0))
             if rows.device.type != "mps":
                 rows = rows.to(torch.promote_types(dtype, torch.float64))
         return _add(rows, owners, self.outer.total).to(dtype)
 
     def _plan(self, keys: Ints | None) -> Any:
-        """Each group's examples and shape, each row's slot, and each line's place among them."""
+        """Each group's examples and shape, each row's slot, and each segment's place among them."""
+        counts, device = self.outer.counts, self.rows.device
         if keys is None:
             width = math.prod(self.rows.shape[1:]) * self.outer.total // len(self.lengths)
-            members = Groups.of(self.layout.lanes, [self.lengths], width, self.rows.device).members
+            members = SizeGroups.of(self.layout.lanes, [self.lengths], width, device).members
         else:
             order = np.lexsort((keys, self.lengths))
             changes = np.diff(keys[order]) | np.diff(self.lengths[order])
             members = np.split(order, changes.nonzero()[0] + 1)
         if len(members) == 1:
             members = [np.arange(len(self.lengths))]
-        counts, device = self.outer.counts, self.rows.device
         shapes = [(int(counts[own].sum()), int(self.lengths[own].max())) for own in members]
         examples = np.concatenate(members)
         places = np.argsort(spans(self.outer.starts[examples], counts[examples]))
@@ -145,39 +145,43 @@ class Lines:
         return members, shapes, index_tensor(slots, device), index_tensor(places, device)
 
     def pad(self, fill: Any, keys: Ints | None = None) -> list[Tensor]:
-        """Groups of lines as `[lines, length, *static]`.
+        """Groups of segments as `[segments, length, *static]`.
 
-        With `keys`, one for each example, a group has one length and one key, and no padding.
+        With a `fill` of None there is no padding: a group has one length, and one value of `keys`,
+        which has an entry for each example.
         """
         static = self.rows.shape[1:]
+        if fill is None:
+            fill, keys = 0, self.lengths if keys is None else keys
         if self.even and (keys is None or (keys == keys[:1]).all()):
             self.members, self.slots, self.places = [np.arange(len(self.lengths))], None, None
             return [self.rows.view(self.outer.total, *self.even, *static)]
-        key = ("plan", math.prod(static) if keys is None else keys.tobytes())
-        self.members, shapes, slots, self.places = self.cached(key, lambda: self._plan(keys))
+        grouping = math.prod(static) if keys is None else keys.tobytes()
+        key = ("segment groups", len(self.outer.sizes), self.rows.device, grouping)
+        self.members, shapes, slots, self.places = self.layout.keep(key, lambda: self._plan(keys))
         self.slots, sizes = slots, [count * length for count, length in shapes]
         rows = _flat(self.rows)
         padded = rows.new_full((sum(sizes), *rows.shape[1:]), fill).index_copy_(0, slots, rows)
         pieces = padded.split_with_sizes(sizes) if len(sizes) > 1 else [padded]
         return [piece.view(*shape, *static) for piece, shape in zip(pieces, shapes, strict=True)]
 
-    def reduce(self, op: Callable[..., Any], fill: Any, keys: Ints | None = None) -> Any:
-        """Run `op(tensor, dims)`, which keeps its dimensions, to get a row for each line."""
+    def reduce(self, op: Callable[..., Any], fill: Any) -> Any:
+        """Run `op(tensor, dims)`, which keeps its dimensions, to get a row for each segment."""
         if not self.ragged:
             return op(self.rows, self.static)
         dims = [1, *(dim + 1 for dim in self.static)]
-        results = [op(piece, dims) for piece in self.pad(fill, keys)]
+        results = [op(piece, dims) for piece in self.pad(fill)]
         places = self.places if len(results) > 1 else None
         return joined(results, lambda parts: rows_at(_cat(parts), places).squeeze(1))
 
-    def scan(self, op: Callable[..., Any], fill: Any, keys: Ints | None = None) -> Any:
+    def scan(self, op: Callable[..., Any], fill: Any) -> Any:
         """Run `op(tensor, dim)`, which keeps its shape, along the one dimension."""
         if not self.ragged:
             return each_result(op(self.rows, self.static[0]), self.restore)
         static = self.rows.shape[1:]
         # Kernels are fastest along the last dimension.
         narrow = math.prod(static) == 1
-        results = [op(piece.flatten(1) if narrow else piece, 1) for piece in self.pad(fill, keys)]
+        results = [op(piece.flatten(1) if narrow else piece, 1) for piece in self.pad(fill)]
 
         def unpad(parts: Sequence[Tensor]) -> MaskedBatch:
             rows = rows_at(_cat([part.flatten(0, 1) for part in parts]), self.slots)
@@ -186,7 +190,7 @@ class Lines:
         return joined(results, unpad)
 
     def restore(self, rows: Tensor, layout: Layout | None = None) -> MaskedBatch:
-        """The batch whose lines hold these rows."""
+        """The batch whose segments hold these rows."""
         layout = layout or self.layout
         if self.ragged and len(self.order) > 1:
             rows, layout = reorder(rows, layout, np.argsort(self.order).tolist())
@@ -232,7 +236,8 @@ def _cat(parts: Sequence[Tensor]) -> Tensor:
     return torch.cat(list(parts)) if len(parts) > 1 else parts[0]
 
 
-def joined(results: list[Any], join: Callable[[Sequence[Tensor]], Any]) -> Any:
+def joined(results: list[Any], join: Callable[[Any], Any]) -> Any:
+    """Join the groups' results, or each of them if the op has several."""
     if isinstance(results[0], tuple):
         return rebuild(results[0], [join(parts) for parts in zip(*results, strict=True)])
     return join(results)
@@ -243,5 +248,5 @@ def _chunk_of_row(lengths: Ints) -> Ints:
     return spans((chunks.cumsum() - chunks) * _CHUNK, lengths) // _CHUNK
 
 
-def _line_of_chunk(lengths: Ints) -> Ints:
+def _segment_of_chunk(lengths: Ints) -> Ints:
     return np.repeat(np.arange(len(lengths)), -(-lengths // _CHUNK))

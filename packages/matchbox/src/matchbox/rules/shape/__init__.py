@@ -1,1 +1,1 @@
-"""Ops that rearrange, join and split tensors."""
+"""Ops that ask for a tensor's shape, or view its elements in another shape."""

@@ -8,10 +8,9 @@ from torch import Tensor
 
 from matchbox import upcalls
 from matchbox.masked import MaskedBatch, wrap
-from matchbox.rules.operands.broadcasting import broadcast_sizes, expanded, sizes_of
-from matchbox.rules.shape.dimensions import sizes_for
-from matchbox.rules.spellings import spelled
-from matchbox.rules.table import COMPOSITES, unwrap
+from matchbox.rules.operands.broadcasting import broadcast_sizes, expanded, same_shape, sizes_of
+from matchbox.rules.shape.reshapes import sizes_for
+from matchbox.rules.table import rule, unwrap
 from matchbox.state.lanes import Lanes
 from matchbox.values.base import lanes_for
 from matchbox.values.layout import Size, same_size
@@ -31,8 +30,8 @@ def _stretched(x: Tensor, sizes: list[Size]) -> MaskedBatch:
     return expanded(x, sizes, lanes_for(x))
 
 
-@spelled("expand broadcast_to", view=True)
-def expand(x: Tensor, *shape: Any, size: Any = None) -> MaskedBatch:
+@rule("expand broadcast_to", view=True)
+def expand(x: Tensor, /, *shape: Any, size: Any = None) -> MaskedBatch:
     sizes, old = sizes_for(x, unwrap(shape) if size is None else size), sizes_of(x)
     for dim in range(-len(sizes), 0):
         if isinstance(sizes[dim], int) and sizes[dim] == -1:
@@ -40,7 +39,7 @@ def expand(x: Tensor, *shape: Any, size: Any = None) -> MaskedBatch:
     return _stretched(x, sizes)
 
 
-@spelled("expand_as", view=True)
+@rule("expand_as", view=True)
 def expand_as(x: Tensor, other: Tensor) -> MaskedBatch:
     return _stretched(x, sizes_of(other))
 
@@ -52,17 +51,20 @@ def _shape(x: Any) -> list[Size]:
 
 
 def _view(x: Tensor, sizes: Sequence[Size], lanes: Lanes) -> Any:
-    own = _shape(x)
-    if len(own) == len(sizes) and all(map(same_size, own, sizes)):
+    if same_shape(_shape(x), sizes):
         return x
     return upcalls.dispatch(Tensor.expand, (x, [from_size(size, lanes) for size in sizes]), {})
 
 
+# Each result of these two is a view of its own argument. An ordinary rule may get copies of the
+# arguments, so these call other ops instead, and the dispatcher links the views.
+@rule(torch.broadcast_tensors, composite=True)
 def broadcast_tensors(lanes: Lanes, *tensors: Tensor) -> Any:
     sizes = broadcast_sizes([_shape(x) for x in tensors])
     return tuple(_view(x, sizes, lanes) for x in tensors)
 
 
+@rule(torch.meshgrid, composite=True)
 def meshgrid(lanes: Lanes, *given: Any, indexing: str | None = None) -> Any:
     tensors = unwrap(given)
     lengths = [length for (length,) in map(_shape, tensors)]
@@ -74,8 +76,3 @@ def meshgrid(lanes: Lanes, *given: Any, indexing: str | None = None) -> Any:
     keys = [tuple(slice(None) if dim == own else None for dim in range(len(dims))) for own in dims]
     sizes = [lengths[dim] for dim in dims]
     return tuple(_view(x[key], sizes, lanes) for x, key in zip(tensors, keys, strict=True))
-
-
-# Each result is a view of its own argument. A rule may get copies of the arguments, so these are
-# made of other ops instead, and the dispatcher links the views.
-COMPOSITES.update({torch.broadcast_tensors: broadcast_tensors, torch.meshgrid: meshgrid})

@@ -1,1 +1,1 @@
-"""Ops that slide a window over one to three dimensions, or resize them."""
+"""Ops that slide a window over one to three dimensions, or pad or resize them."""

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from matchbox.masked import MaskedBatch
 from matchbox.masked.axes import make_static
-from matchbox.rules.operands.finite import finite
+from matchbox.rules.operands.finite import require_finite
+from matchbox.rules.spatial.canvases import Pitch, Resize, lay_out
+from matchbox.rules.spatial.checks import checked_rank, per_dim
+from matchbox.rules.spatial.images import Images, as_rows, ends_static, run_on_rows
 from matchbox.rules.spatial.pad import pad
-from matchbox.rules.spatial.planes import Planes, as_rows, check_planes, folded, is_regular, per_dim
-from matchbox.rules.spatial.tiling import Pitch, Resize, tile
 from matchbox.rules.table import rule, varies
 from matchbox.state.lanes import Ints
 from matchbox.values.layout import Size
@@ -31,10 +32,9 @@ _STRIP_DEVICES = {"cpu"}
 
 def _input(op: Any, x: MaskedBatch, weight: Tensor, bias: Tensor | None) -> tuple[MaskedBatch, int]:
     """The input with static channels, and the number of spatial dimensions."""
-    rank = int(op.__name__[-2])
+    rank = checked_rank(op, x)
     if varies(weight, bias) or weight.dim() != rank + 2 or not weight.numel():
         raise ValueError(f"The weight and bias must be shared, for {rank} dimensions.")
-    check_planes(x, rank)
     return make_static(x, x.dim() - rank - 1), rank
 
 
@@ -50,22 +50,22 @@ def _call(op: Any, weight: Tensor, bias: Tensor | None, options: dict[str, Any],
 
 
 def _pointwise(
-    planes: Planes, weight: Tensor, bias: Tensor | None, stride: Sequence[int], sizes: list[Size]
+    images: Images, weight: Tensor, bias: Tensor | None, stride: Sequence[int], sizes: list[Size]
 ) -> MaskedBatch:
     """A kernel of size one is a linear layer."""
-    rows, old, new = planes.rows, planes.layout, planes.layout_of(sizes)
+    rows, old, new = images.rows, images.layout, images.layout_of(sizes)
 
     def sources() -> Ints:
         return old.locate(new.owners, list(map(np.multiply, new.coords, stride)))
 
     if max(stride) > 1:
         rows = rows.index_select(0, old.index(("strided", *stride), rows.device, sources))
-    return planes.batch(F.linear(rows, weight.flatten(1), bias), sizes)
+    return images.batch(F.linear(rows, weight.flatten(1), bias), sizes)
 
 
 def _slide(
     op: Any,
-    planes: Planes,
+    images: Images,
     weight: Tensor,
     bias: Tensor | None,
     options: dict[str, Any],
@@ -73,17 +73,17 @@ def _slide(
     pitch: Pitch,
     work: float,
 ) -> MaskedBatch:
-    """Convolve the planes. `work` is the number of multiply-adds for an input position."""
-    sizes, device = resize(planes.sizes), planes.rows.device.type
+    """Convolve the images. `work` is the number of multiply-adds for an input position."""
+    sizes, device = resize(images.sizes), images.rows.device.type
     call = _CALL_COST.get(device, _ACCELERATOR_CALL_COST)
-    moves = _MOVE_COST * (planes.rows.size(1) + len(weight))
+    moves = _MOVE_COST * (images.rows.size(1) + len(weight))
     unpad: Callable[[Sequence[Tensor]], Tensor]
-    if planes.layout.lanes.count == 1 or planes.mean_size() * moves > call:
-        canvases, unpad = planes.split(), as_rows  # Large planes are fastest where they lie.
+    if images.layout.lanes.count == 1 or images.mean_size() * moves > call:
+        canvases, unpad = images.split(), as_rows  # Large images are fastest where they lie.
     else:
         room = pitch if device in _STRIP_DEVICES else None
         window = (op, weight.shape[2:], *options.values(), room is None)
-        canvases, unpad = tile(planes, window, resize, call / (work + moves), 0, room)
+        canvases, unpad = lay_out(images, window, resize, call / (work + moves), 0, room)
     if len(sizes) == 1:  # PyTorch's 1-d kernels would copy the channels to the front.
         op = F.conv2d if op is F.conv1d else F.conv_transpose2d
         weight, canvases = weight.unsqueeze(2), [canvas.unsqueeze(2) for canvas in canvases]
@@ -92,11 +92,11 @@ def _slide(
             for name, value in options.items()
         }
     weight = weight.movedim(1, -1).contiguous().movedim(-1, 1)
-    results = [finite(_call(op, weight, bias, options, canvas)) for canvas in canvases]
-    return planes.batch(unpad(results), sizes)
+    results = [require_finite(_call(op, weight, bias, options, canvas)) for canvas in canvases]
+    return images.batch(unpad(results), sizes)
 
 
-@rule("conv1d conv2d conv3d", generic=True)
+@rule("conv1d conv2d conv3d", with_op=True)
 def convolve(
     op: Any,
     input: MaskedBatch,
@@ -117,8 +117,8 @@ def convolve(
         added = [2 * amount for amount in padding]
     (groups,) = per_dim(groups, 1)
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
-    if is_regular(x, rank):
-        return folded(partial(_call, op, weight, bias, options), x, rank)
+    if ends_static(x, rank):
+        return run_on_rows(partial(_call, op, weight, bias, options), x, rank)
     if min(*stride, *dilation) < 1 or min(added) < 0:
         return NotImplemented
 
@@ -126,18 +126,18 @@ def convolve(
         terms = zip(sizes, added, extents, stride, strict=True)
         return [(size + more - extent) // step + 1 for size, more, extent, step in terms]
 
-    planes = Planes(x, rank)
-    sizes = resize(planes.sizes)
+    images = Images(x, rank)
+    sizes = resize(images.sizes)
     if any(np.any(size < 1) for size in sizes):
         return NotImplemented
     unpadded = padding in ("valid", (0,) * rank)
     if max(extents) == groups == 1 and unpadded and _is_plain(x, weight, bias):
-        return _pointwise(planes, weight, bias, stride, sizes)
+        return _pointwise(images, weight, bias, stride, sizes)
     # One gap of zeros is the padding of both its neighbours.
-    filled = planes.layout.sizes[0] + (added[0] + 1) // 2
-    pitch = Pitch(np.maximum(-(-filled // stride[0]), planes.each(sizes[0])), stride[0], 1)
+    filled = images.layout.sizes[0] + (added[0] + 1) // 2
+    pitch = Pitch(np.maximum(-(-filled // stride[0]), images.each(sizes[0])), stride[0], 1)
     work = weight.numel() / math.prod(stride)
-    return _slide(op, planes, weight, bias, options, resize, pitch, work)
+    return _slide(op, images, weight, bias, options, resize, pitch, work)
 
 
 def _is_plain(x: MaskedBatch, weight: Tensor, bias: Tensor | None) -> bool:
@@ -145,7 +145,7 @@ def _is_plain(x: MaskedBatch, weight: Tensor, bias: Tensor | None) -> bool:
     return x.is_floating_point() and (bias is None or bias.shape == weight.shape[:1])
 
 
-@rule("conv_transpose1d conv_transpose2d conv_transpose3d", generic=True)
+@rule("conv_transpose1d conv_transpose2d conv_transpose3d", with_op=True)
 def convolve_transposed(
     op: Any,
     input: MaskedBatch,
@@ -172,8 +172,8 @@ def convolve_transposed(
     padding, output_padding = per_dim(padding, rank), per_dim(output_padding, rank)
     options = {"stride": stride, "padding": padding, "output_padding": output_padding}
     options |= {"dilation": dilation, "groups": per_dim(groups, 1)[0]}
-    if is_regular(x, rank):
-        return folded(partial(_call, op, weight, bias, options), x, rank)
+    if ends_static(x, rank):
+        return run_on_rows(partial(_call, op, weight, bias, options), x, rank)
     if min(*stride, *dilation) < 1 or min(*padding, *output_padding) < 0:
         return NotImplemented
     terms = zip(_extents(weight, dilation), padding, output_padding, strict=True)
@@ -182,11 +182,11 @@ def convolve_transposed(
     def resize(sizes: Sequence[Size]) -> list[Size]:
         return [(n - 1) * step + more for n, step, more in zip(sizes, stride, added, strict=True)]
 
-    planes = Planes(x, rank)
-    sizes = resize(planes.sizes)
+    images = Images(x, rank)
+    sizes = resize(images.sizes)
     if any(np.any(size < 1) for size in sizes):
         return NotImplemented
-    # What `padding` crops from a plane's result must fall into the gap.
-    reach = planes.each(sizes[0]) + padding[0]
-    pitch = Pitch(np.maximum(-(-reach // stride[0]), planes.layout.sizes[0]), 1, stride[0])
-    return _slide(op, planes, weight, bias, options, resize, pitch, weight.numel())
+    # What `padding` crops from an image's result must fall into the gap.
+    reach = images.each(sizes[0]) + padding[0]
+    pitch = Pitch(np.maximum(-(-reach // stride[0]), images.layout.sizes[0]), 1, stride[0])
+    return _slide(op, images, weight, bias, options, resize, pitch, weight.numel())

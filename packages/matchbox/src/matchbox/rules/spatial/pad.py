@@ -10,11 +10,11 @@ from torch import Tensor
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.axes import make_dynamic, row_dim
 from matchbox.masked.gathering import reread
-from matchbox.masked.packing import like, shared
-from matchbox.rules.create.constructors import host_size
+from matchbox.masked.packing import like
+from matchbox.rules.elementwise.conversions import host_size
+from matchbox.rules.operands.broadcasting import as_batch
 from matchbox.rules.table import rule, varies
 from matchbox.state.lanes import Ints
-from matchbox.values.base import lanes_for
 from matchbox.values.layout import Layout, Size, index_tensor
 
 
@@ -35,7 +35,7 @@ def _source(mode: str, position: Ints, size: Size) -> Any:
 
 @rule(F.pad)
 def pad(input: Tensor, pad: Sequence[Any], mode: str = "constant", value: Any = None) -> Any:
-    x = shared(input, lanes_for(input))
+    x = as_batch(input)
     sizes = x._sizes()
     if varies(value) or (mode != "constant" and not all(np.all(s) for s in sizes)):
         return NotImplemented

@@ -8,15 +8,9 @@ import torch.nn.functional as F
 from matchbox.masked import MaskedBatch
 from matchbox.masked.axes import make_static
 from matchbox.masked.gathering import reread
+from matchbox.rules.spatial.checks import check_images, per_dim, trial_run
+from matchbox.rules.spatial.images import Images, ends_static, run_on_rows
 from matchbox.rules.spatial.pad import pad
-from matchbox.rules.spatial.planes import (
-    Planes,
-    check_planes,
-    folded,
-    is_regular,
-    per_dim,
-    rehearse,
-)
 from matchbox.rules.spatial.pooling import Window
 from matchbox.rules.table import rule
 from matchbox.state.lanes import Ints
@@ -24,9 +18,9 @@ from matchbox.state.lanes import Ints
 
 def _patches(x: MaskedBatch, window: Window, flat: bool) -> MaskedBatch:
     """The values under each position of a window without padding, as channels."""
-    planes = Planes(x, 2)
-    sizes = window.resize(planes.sizes)
-    old, new = planes.layout, planes.layout_of(sizes)
+    images = Images(x, 2)
+    sizes = window.resize(images.sizes)
+    old, new = images.layout, images.layout_of(sizes)
 
     def sources() -> Ints:
         offsets = np.indices(window.kernel).reshape(2, -1)
@@ -34,13 +28,13 @@ def _patches(x: MaskedBatch, window: Window, flat: bool) -> MaskedBatch:
         coords = [coord[:, None] * step + offset * gap for coord, step, offset, gap in terms]
         return old.locate(new.owners[:, None], coords).ravel()
 
-    rows = reread(planes.rows, old.index(("patches", window.dims), x.device, sources))
+    rows = reread(images.rows, old.index(("patches", window.dims), x.device, sources))
     rows = rows.view(new.total, -1, rows.size(1)).mT.flatten(1)
-    return planes.batch(rows, [sizes[0] * sizes[1]] if flat else sizes)
+    return images.batch(rows, [sizes[0] * sizes[1]] if flat else sizes)
 
 
-def _images(x: MaskedBatch) -> MaskedBatch:
-    check_planes(x, 2)
+def _static_channels(x: MaskedBatch) -> MaskedBatch:
+    check_images(x, 2)
     return make_static(x, x.dim() - 3)
 
 
@@ -48,23 +42,23 @@ def _images(x: MaskedBatch) -> MaskedBatch:
 def unfold(
     input: MaskedBatch, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1
 ) -> Any:
-    x, (tall, wide) = _images(input), per_dim(padding, 2)
+    x, (tall, wide) = _static_channels(input), per_dim(padding, 2)
     window = Window(2, kernel_size, stride, 0, dilation, False)
 
     def run(images: Any) -> Any:
         return F.unfold(images, kernel_size, dilation, padding, stride)
 
-    if is_regular(x, 2):
-        return folded(run, x, 2)
-    rehearse(run, x, 2)
+    if ends_static(x, 2):
+        return run_on_rows(run, x, 2)
+    trial_run(run, x, 2)
     return _patches(pad(x, (wide, wide, tall, tall)) if tall or wide else x, window, True)
 
 
 @rule("pixel_unshuffle")
 def pixel_unshuffle(input: MaskedBatch, downscale_factor: int) -> Any:
-    x, (factor,) = _images(input), per_dim(downscale_factor, 1)
-    if is_regular(x, 2):
-        return folded(lambda images: F.pixel_unshuffle(images, factor), x, 2)
+    x, (factor,) = _static_channels(input), per_dim(downscale_factor, 1)
+    if ends_static(x, 2):
+        return run_on_rows(lambda images: F.pixel_unshuffle(images, factor), x, 2)
     if factor < 1 or any(np.any(size % factor) for size in x._sizes()[-2:]):
         return NotImplemented
     return _patches(x, Window(2, factor, factor, 0, 1, False), False)
@@ -72,20 +66,19 @@ def pixel_unshuffle(input: MaskedBatch, downscale_factor: int) -> Any:
 
 @rule("pixel_shuffle")
 def pixel_shuffle(input: MaskedBatch, upscale_factor: int) -> Any:
-    x, (factor,) = _images(input), per_dim(upscale_factor, 1)
-    if is_regular(x, 2):
-        return folded(lambda images: F.pixel_shuffle(images, factor), x, 2)
+    x, (factor,) = _static_channels(input), per_dim(upscale_factor, 1)
+    if ends_static(x, 2):
+        return run_on_rows(lambda images: F.pixel_shuffle(images, factor), x, 2)
     if factor < 1:
         return NotImplemented
-    planes = Planes(x, 2)
-    rows = planes.rows.unflatten(1, (-1, factor**2)).mT.flatten(0, 1)  # type: ignore[no-untyped-call]
-    sizes = [size * factor for size in planes.sizes]
-    old, new = planes.layout, planes.layout_of(sizes)
+    images = Images(x, 2)
+    rows = images.rows.unflatten(1, (-1, factor**2)).mT.flatten(0, 1)  # type: ignore[no-untyped-call]
+    sizes = [size * factor for size in images.sizes]
+    old, new = images.layout, images.layout_of(sizes)
 
     def sources() -> Ints:
         (row, down), (column, across) = (np.divmod(coord, factor) for coord in new.coords)
         return (old.locate(new.owners, [row, column]) * factor + down) * factor + across
 
-    return planes.batch(
-        rows.index_select(0, old.index(("shuffle", factor), x.device, sources)), sizes
-    )
+    index = old.index(("shuffle", factor), x.device, sources)
+    return images.batch(rows.index_select(0, index), sizes)

@@ -12,37 +12,19 @@ from torch import Tensor
 from matchbox.masked import MaskedBatch
 from matchbox.masked.packing import like
 from matchbox.rules.operands.broadcasting import same_shape
-from matchbox.rules.spatial.planes import (
-    Planes,
-    as_rows,
-    check_planes,
-    folded,
-    is_regular,
-    per_dim,
-    rehearse,
-)
-from matchbox.rules.spatial.tiling import tile
-from matchbox.rules.table import RULES, rule, varies
+from matchbox.rules.spatial.canvases import lay_out
+from matchbox.rules.spatial.checks import checked_rank, per_dim, trial_run
+from matchbox.rules.spatial.images import Images, as_rows, ends_static, run_on_rows
+from matchbox.rules.spatial.resampling import adaptive_avg_pool, adaptive_max_pool
+from matchbox.rules.table import rule, varies
 from matchbox.values.base import find
 from matchbox.values.layout import Size, index_tensor
 from matchbox.values.number import as_size
 
-# The number of elements that cost as much as one more call.
-_CALL_COST = {"cpu": 8_000}
-_ACCELERATOR_CALL_COST = 8_000_000
-
-
-def call_cost(planes: Planes) -> float:
-    """The number of positions that cost as much as one more call of a cheap kernel."""
-    return _CALL_COST.get(planes.rows.device.type, _ACCELERATOR_CALL_COST) / planes.rows.size(1)
-
-
-def rank_of(op: Any) -> int:
-    """The 2 of `max_pool2d`."""
-    return int(op.__name__.removesuffix("_with_indices")[-2])
-
 
 class Window:
+    """A sliding window, with each of its arguments for each spatial dimension."""
+
     def __init__(
         self, rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
     ) -> None:
@@ -61,10 +43,10 @@ class Window:
             out.append(last + 1 - (self.ceil_mode & (last * stride >= size + padding)))
         return out
 
-    def tile(self, planes: Planes, fill: float) -> tuple[list[Tensor], Callable[..., Tensor]]:
-        if planes.mean_size() >= call_cost(planes):
-            return planes.split(), as_rows
-        return tile(planes, (self.dims, self.ceil_mode), self.resize, call_cost(planes), fill)
+    def lay_out(self, images: Images, fill: float) -> tuple[list[Tensor], Callable[..., Tensor]]:
+        if images.mean_size() >= images.call_cost():
+            return images.split(), as_rows
+        return lay_out(images, (self.dims, self.ceil_mode), self.resize, images.call_cost(), fill)
 
     def arguments(self) -> list[tuple[int, ...]]:
         """Kernel, stride, padding and dilation for `_widened` canvases."""
@@ -82,7 +64,8 @@ def _is_global(x: MaskedBatch, rank: int, kernel: Any, stride: Any, padding: Any
 
 
 def _globally(op: Any, x: MaskedBatch, **options: Any) -> Any:
-    return RULES[getattr(F, f"adaptive_{op.__name__}")](x, 1, **options)
+    adaptive = adaptive_max_pool if "max" in op.__name__ else adaptive_avg_pool
+    return adaptive(getattr(F, f"adaptive_{op.__name__}"), x, 1, **options)
 
 
 def _widened(canvas: Tensor) -> Tensor:
@@ -90,7 +73,7 @@ def _widened(canvas: Tensor) -> Tensor:
     return canvas.unsqueeze(2) if canvas.dim() == 3 else canvas
 
 
-def _safe(x: Tensor) -> Tensor:
+def _channels_first(x: Tensor) -> Tensor:
     """For volumes with the channels last, PyTorch gives a window of -inf the wrong index."""
     return x.clone(memory_format=torch.contiguous_format) if x.dim() == 5 else x
 
@@ -103,8 +86,8 @@ def _renumbered(indices: Tensor, old: Sequence[Any], new: Sequence[Any]) -> Tens
     return out + indices * step
 
 
-@rule("max_pool1d max_pool2d max_pool3d", generic=True)
-@rule("max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices", generic=True)
+@rule("max_pool1d max_pool2d max_pool3d", with_op=True)
+@rule("max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices", with_op=True)
 def max_pool(
     op: Any,
     input: MaskedBatch,
@@ -115,8 +98,7 @@ def max_pool(
     ceil_mode: bool = False,
     **options: Any,
 ) -> Any:
-    rank = rank_of(op)
-    check_planes(input, rank)
+    rank = checked_rank(op, input)
     if varies(ceil_mode, *options.values()):
         return NotImplemented
     dense = set(per_dim(dilation, rank)) == {1}
@@ -125,34 +107,35 @@ def max_pool(
     window = Window(rank, kernel_size, stride, padding, dilation, ceil_mode)
 
     def run(x: Tensor) -> Any:
-        return op(_safe(x), kernel_size, window.stride, padding, dilation, ceil_mode, **options)
+        x = _channels_first(x)
+        return op(x, kernel_size, window.stride, padding, dilation, ceil_mode, **options)
 
-    if is_regular(input, rank):
-        return folded(run, input, rank)
-    sample = rehearse(run, input, rank)
+    if ends_static(input, rank):
+        return run_on_rows(run, input, rank)
+    sample = trial_run(run, input, rank)
     with_indices = isinstance(sample, tuple)
     dtype = (sample[0] if with_indices else sample).dtype
-    planes = Planes(like(input, input._rows.to(dtype)), rank)
-    for size, (_, _, padded, gap) in zip(planes.sizes, window.dims, strict=True):
+    images = Images(like(input, input._rows.to(dtype)), rank)
+    for size, (_, _, padded, gap) in zip(images.sizes, window.dims, strict=True):
         if padded and np.any(size < gap):  # A window may miss the example altogether.
             return NotImplemented
     # Padding comes last in a window, so it wins no tie.
     lowest = -math.inf if input.is_floating_point() else torch.iinfo(input.dtype).min
-    canvases, unpad = window.tile(planes, lowest)
+    canvases, unpad = window.lay_out(images, lowest)
     pool: Any = F.max_pool3d_with_indices if rank == 3 else F.max_pool2d_with_indices
-    results = [pool(_widened(_safe(c)), *window.arguments(), ceil_mode) for c in canvases]
-    sizes = window.resize(planes.sizes)
-    values = planes.batch(unpad([result[0] for result in results]), sizes)
+    results = [pool(_widened(_channels_first(c)), *window.arguments(), ceil_mode) for c in canvases]
+    sizes = window.resize(images.sizes)
+    values = images.batch(unpad([result[0] for result in results]), sizes)
     if not with_indices:
         return values
-    box, owners = [int(np.max(size)) for size in planes.sizes], planes.layout_of(sizes).owners
+    box, owners = [int(np.max(size)) for size in images.sizes], images.layout_of(sizes).owners
     pairs = zip(results, canvases, strict=True)
     indices = unpad([_renumbered(result[1], canvas.shape[2:], box) for result, canvas in pairs])
-    own = [index_tensor(size[owners, None], input.device) for size in planes.layout.sizes]
-    return values, planes.batch(_renumbered(indices, box, own), sizes)
+    own = [index_tensor(size[owners, None], input.device) for size in images.layout.sizes]
+    return values, images.batch(_renumbered(indices, box, own), sizes)
 
 
-@rule("avg_pool1d avg_pool2d avg_pool3d", generic=True)
+@rule("avg_pool1d avg_pool2d avg_pool3d", with_op=True)
 def avg_pool(
     op: Any,
     input: MaskedBatch,
@@ -163,8 +146,7 @@ def avg_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Any:
-    rank = rank_of(op)
-    check_planes(input, rank)
+    rank = checked_rank(op, input)
     if varies(ceil_mode, count_include_pad, divisor_override):
         return NotImplemented
     if divisor_override is None and _is_global(input, rank, kernel_size, stride, padding):
@@ -175,33 +157,33 @@ def avg_pool(
     def run(x: Tensor) -> Any:
         return op(x, kernel_size, window.stride, padding, ceil_mode, count_include_pad, *override)
 
-    if is_regular(input, rank):
-        return folded(run, input, rank)
-    dtype = rehearse(run, input, rank).dtype
+    if ends_static(input, rank):
+        return run_on_rows(run, input, rank)
+    dtype = trial_run(run, input, rank).dtype
     # Whether every window has the same divisor, however far its canvas reaches.
     uniform = override or (not ceil_mode and (count_include_pad or not any(window.padding)))
     if not uniform:
         if not dtype.is_floating_point:
             return NotImplemented
         input = like(input, input._rows.to(torch.promote_types(dtype, torch.float32)))
-    planes = Planes(input, rank)
-    canvases, unpad = window.tile(planes, 0)
+    images = Images(input, rank)
+    canvases, unpad = window.lay_out(images, 0)
     pool: Any = F.avg_pool3d if rank == 3 else F.avg_pool2d
     arguments = (*window.arguments()[:3], ceil_mode, True, divisor_override if uniform else 1)
     rows = unpad([pool(_widened(canvas), *arguments) for canvas in canvases])
-    sizes = window.resize(planes.sizes)
+    sizes = window.resize(images.sizes)
     if not uniform:
-        out, counts = planes.layout_of(sizes), 1
-        for coord, size, dim in zip(out.coords, planes.layout.sizes, window.dims, strict=True):
+        out, counts = images.layout_of(sizes), 1
+        for coord, size, dim in zip(out.coords, images.layout.sizes, window.dims, strict=True):
             kernel, step, padded, _ = dim
             start, counted = coord * step - padded, padded if count_include_pad else 0
             stop = np.minimum(start + kernel, size[out.owners] + counted)
             counts = counts * (stop - np.maximum(start, -counted))
         rows = rows / index_tensor(counts, rows.device)[:, None]
-    return planes.batch(rows.to(dtype), sizes)
+    return images.batch(rows.to(dtype), sizes)
 
 
-@rule("lp_pool1d lp_pool2d lp_pool3d", generic=True)
+@rule("lp_pool1d lp_pool2d lp_pool3d", with_op=True)
 def lp_pool(
     op: Any,
     input: MaskedBatch,
@@ -210,12 +192,11 @@ def lp_pool(
     stride: Any = None,
     ceil_mode: bool = False,
 ) -> Any:
-    rank = rank_of(op)
-    check_planes(input, rank)
+    rank = checked_rank(op, input)
     if varies(norm_type, ceil_mode) or not math.isfinite(norm_type) or not norm_type:
         return NotImplemented
     window = Window(rank, kernel_size, stride, 0, 1, ceil_mode)
-    rehearse(lambda x: op(x, norm_type, kernel_size, stride, ceil_mode), input, rank)
+    trial_run(lambda x: op(x, norm_type, kernel_size, stride, ceil_mode), input, rank)
     powers = like(input, input._rows.pow(norm_type))
     out = avg_pool(getattr(F, f"avg_pool{rank}d"), powers, kernel_size, stride, 0, ceil_mode)
     if out is NotImplemented:

@@ -1,6 +1,6 @@
 """Adaptive pooling and interpolation, whose windows depend on each example's own sizes.
 
-Both work on one dimension at a time: each position of the result reads a few *taps*.
+Both work on one dimension at a time. `taps.py` says which positions each new one is made of.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,27 +14,20 @@ from torch import Tensor
 
 from matchbox.masked import MaskedBatch
 from matchbox.masked.gathering import reread
-from matchbox.masked.packing import shared
-from matchbox.rules.operands.finite import finite
-from matchbox.rules.reduce.reductions import mean
-from matchbox.rules.spatial import weights as taps
-from matchbox.rules.spatial.planes import (
-    Planes,
-    as_rows,
-    check_planes,
-    folded,
-    is_regular,
-    rehearse,
-)
-from matchbox.rules.spatial.pooling import call_cost, rank_of
+from matchbox.rules.operands.broadcasting import as_batch
+from matchbox.rules.operands.finite import require_finite
+from matchbox.rules.reduce.segments import joined
+from matchbox.rules.reduce.sums import mean
+from matchbox.rules.spatial import taps
+from matchbox.rules.spatial.checks import check_images, checked_rank, trial_run
+from matchbox.rules.spatial.images import Images, as_rows, ends_static, run_on_rows
 from matchbox.rules.table import rule, varies
 from matchbox.state.lanes import Ints
-from matchbox.values.base import lanes_for
 from matchbox.values.layout import Layout, Size, index_tensor
 from matchbox.values.number import as_size
 
 
-def _read(
+def _taps_of(
     rows: Tensor, old: Layout, dim: int, size: Ints, find: Callable[..., Any]
 ) -> tuple[Tensor, Any, Layout]:
     """Resize one dimension: the rows of each position's taps, their weights, and the layout."""
@@ -53,10 +46,12 @@ def _gather(rows: Tensor, sources: Tensor) -> Tensor:
     return rows.index_select(0, sources.flatten()).view(*sources.shape, -1)
 
 
-def _blend(planes: Planes, sizes: Sequence[Size], finders: Sequence[Any], dtype: Any) -> Any:
-    rows, layout = planes.rows, planes.layout
+def _blend(images: Images, sizes: Sequence[Size], finders: Sequence[Any], dtype: Any) -> Any:
+    rows, layout = images.rows, images.layout
     for dim in reversed(range(len(sizes))):
-        sources, weights, layout = _read(rows, layout, dim, planes.each(sizes[dim]), finders[dim])
+        sources, weights, layout = _taps_of(
+            rows, layout, dim, images.each(sizes[dim]), finders[dim]
+        )
         if weights is None:
             rows = reread(rows, sources.flatten())
             continue
@@ -65,22 +60,20 @@ def _blend(planes: Planes, sizes: Sequence[Size], finders: Sequence[Any], dtype:
         factors = index_tensor(np.nan_to_num(weights)[..., None], rows.device, rows.dtype)
         if unused.any():
             read = read.masked_fill(index_tensor(unused, rows.device), 0)
-        rows = finite((read * factors).sum(1))
-    return planes.batch(rows.to(dtype), sizes)
+        rows = require_finite((read * factors).sum(1))
+    return images.batch(rows.to(dtype), sizes)
 
 
-def _is_large(planes: Planes, sizes: Sequence[Size]) -> bool:
-    """Whether a call for each plane is faster than taps, which take several passes."""
-    positions = max(planes.layout.total, planes.layout_of(sizes).total)
-    return 8 * positions >= call_cost(planes) * planes.layout.lanes.count
+def _is_large(images: Images, sizes: Sequence[Size]) -> bool:
+    """Whether a call for each image is faster than taps, which take several passes."""
+    positions = max(images.layout.total, images.layout_of(sizes).total)
+    return 8 * positions >= images.call_cost() * images.layout.lanes.count
 
 
-def _alone(planes: Planes, sizes: Sequence[Size], op: Callable[[Tensor, Any], Any]) -> Any:
-    shapes = np.stack([planes.each(size) for size in sizes], 1).tolist()
-    results = list(map(op, planes.split(), shapes))
-    if isinstance(results[0], tuple):
-        return tuple(planes.batch(as_rows(part), sizes) for part in zip(*results, strict=True))
-    return planes.batch(as_rows(results), sizes)
+def _one_by_one(images: Images, sizes: Sequence[Size], op: Callable[[Tensor, Any], Any]) -> Any:
+    shapes = np.stack([images.each(size) for size in sizes], 1).tolist()
+    results = list(map(op, images.split(), shapes))
+    return joined(results, lambda parts: images.batch(as_rows(parts), sizes))
 
 
 def _sizes(asked: Any, x: MaskedBatch, rank: int) -> list[Size]:
@@ -93,63 +86,60 @@ def _sizes(asked: Any, x: MaskedBatch, rank: int) -> list[Size]:
 
 
 def _is_fixed(x: MaskedBatch, sizes: Sequence[Size]) -> bool:
-    return is_regular(x, len(sizes)) and all(isinstance(size, int) for size in sizes)
+    return ends_static(x, len(sizes)) and all(isinstance(size, int) for size in sizes)
 
 
-def _adaptive_sizes(op: Any, x: MaskedBatch, asked: Any) -> list[Size]:
-    rank = rank_of(op)
-    check_planes(x, rank)
+def _adaptive_arguments(op: Any, x: Tensor, asked: Any) -> tuple[MaskedBatch, int, list[Size]]:
+    x = as_batch(x)
+    rank = checked_rank(op, x)
     if not x.is_floating_point() or asked is None or (rank == 1 and _has_none(asked)):
         raise TypeError("The input must be floating-point, and the size a number.")
-    return _sizes(asked, x, rank)
+    return x, rank, _sizes(asked, x, rank)
 
 
 def _has_none(sizes: Any) -> bool:
     return isinstance(sizes, (tuple, list)) and any(size is None for size in sizes)
 
 
-@rule("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d", generic=True)
+@rule("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d", with_op=True)
 def adaptive_avg_pool(op: Any, input: MaskedBatch, output_size: Any) -> Any:
-    input = shared(input, lanes_for(input))
-    sizes = _adaptive_sizes(op, input, output_size)
-    rank = len(sizes)
+    input, rank, sizes = _adaptive_arguments(op, input, output_size)
     if _is_fixed(input, sizes):
-        return folded(lambda x: op(x, sizes), input, rank)
-    planes = Planes(input, rank)
-    if _is_large(planes, sizes):
-        return _alone(planes, sizes, op)
+        return run_on_rows(lambda x: op(x, sizes), input, rank)
+    images = Images(input, rank)
+    if _is_large(images, sizes):
+        return _one_by_one(images, sizes, op)
     dtype = op(input._rows.new_zeros([1] * input.dim()), [1] * rank).dtype
     if all(isinstance(size, int) and size == 1 for size in sizes):
         return mean(input, list(range(-rank, 0)), True, dtype=dtype)
-    return _blend(planes, sizes, [taps.area] * rank, dtype)
+    return _blend(images, sizes, [taps.area] * rank, dtype)
 
 
-@rule(*(f"adaptive_max_pool{n}d adaptive_max_pool{n}d_with_indices" for n in "123"), generic=True)
+@rule(*(f"adaptive_max_pool{n}d adaptive_max_pool{n}d_with_indices" for n in "123"), with_op=True)
 def adaptive_max_pool(op: Any, input: MaskedBatch, output_size: Any, **options: Any) -> Any:
-    input = shared(input, lanes_for(input))
-    sizes = _adaptive_sizes(op, input, output_size)
-    rank, run = len(sizes), partial(op, **options)
+    input, rank, sizes = _adaptive_arguments(op, input, output_size)
+    run = partial(op, **options)
     if varies(*options.values()):
         return NotImplemented
     if _is_fixed(input, sizes):
-        return folded(lambda x: run(x, sizes), input, rank)
-    planes = Planes(input, rank)
-    if _is_large(planes, sizes):
-        return _alone(planes, sizes, run)
+        return run_on_rows(lambda x: run(x, sizes), input, rank)
+    images = Images(input, rank)
+    if _is_large(images, sizes):
+        return _one_by_one(images, sizes, run)
     sample = run(input._rows.new_zeros([1] * input.dim()), [1] * rank)
-    rows, layout = planes.rows.detach(), planes.layout
+    rows, layout = images.rows.detach(), images.layout
     chosen = torch.arange(len(rows), device=rows.device)[:, None].expand_as(rows)
     # The last dimension first, so that the first maximum or the last NaN wins, as in PyTorch.
     for dim in reversed(range(rank)):
-        sources, _, layout = _read(rows, layout, dim, planes.each(sizes[dim]), taps.area)
+        sources, _, layout = _taps_of(rows, layout, dim, images.each(sizes[dim]), taps.area)
         best, tap = F.adaptive_max_pool1d_with_indices(_gather(rows, sources).mT, [1])
         rows, chosen = best[..., 0], chosen.gather(0, sources.gather(1, tap[..., 0]))
     dtype = (sample[0] if isinstance(sample, tuple) else sample).dtype
-    values = planes.batch(reread(planes.rows, chosen, torch.gather).to(dtype), sizes)
+    values = images.batch(reread(images.rows, chosen, torch.gather).to(dtype), sizes)
     if not isinstance(sample, tuple):
         return values
-    starts = index_tensor(planes.layout.starts[layout.owners, None], rows.device)
-    return values, planes.batch(chosen - starts, sizes)
+    starts = index_tensor(images.layout.starts[layout.owners, None], rows.device)
+    return values, images.batch(chosen - starts, sizes)
 
 
 @rule(F.interpolate)
@@ -162,13 +152,13 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Any:
-    input, rank = shared(input, lanes_for(input)), input.dim() - 2
+    input, rank = as_batch(input), input.dim() - 2
     factors = scale_factor if isinstance(scale_factor, (tuple, list)) else [scale_factor] * rank
     if rank < 1 or varies(*factors, align_corners, recompute_scale_factor, antialias):
         return NotImplemented
     if _has_none(size) or (size is None) == (scale_factor is None):
         return NotImplemented
-    check_planes(input, rank)
+    check_images(input, rank)
     if size is None:
         scaled = [np.floor(n * f) for n, f in zip(input._sizes()[2:], factors, strict=True)]
         sizes: list[Size] = [n.astype(np.int64) if n.ndim else int(n) for n in scaled]
@@ -184,21 +174,17 @@ def interpolate(
         return F.interpolate(x, None if size is None else own, scale_factor, *options)
 
     if _is_fixed(input, sizes):
-        return folded(lambda x: run(x, sizes), input, rank)
-    planes = Planes(input, rank)
+        return run_on_rows(lambda x: run(x, sizes), input, rank)
+    images = Images(input, rank)
     # For a result of width 1, PyTorch's antialiasing does not follow its own formula.
     irregular = not input.is_floating_point() or (antialias and np.any(sizes[-1] == 1))
-    if irregular or _is_large(planes, sizes):
-        return _alone(planes, sizes, run)
-    dtype = rehearse(lambda x: run(x, [1] * rank), input, rank).dtype
+    if irregular or _is_large(images, sizes):
+        return _one_by_one(images, sizes, run)
+    dtype = trial_run(lambda x: run(x, [1] * rank), input, rank).dtype
     precision = np.float64 if dtype == torch.float64 else np.float32
-    finders = [
-        taps.finder(
-            mode, None if recompute_scale_factor else f, align_corners, antialias, precision
-        )
-        for f in factors
-    ]
+    factors = [None] * rank if recompute_scale_factor else factors
+    finders = [taps.finder(mode, f, align_corners, antialias, precision) for f in factors]
     try:
-        return _blend(planes, sizes, finders, dtype)
+        return _blend(images, sizes, finders, dtype)
     except taps.UnclearError:
-        return _alone(planes, sizes, run)
+        return _one_by_one(images, sizes, run)

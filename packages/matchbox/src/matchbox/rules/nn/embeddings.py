@@ -1,0 +1,73 @@
+"""Look-ups of ids."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from matchbox.masked import MaskedBatch, wrap
+from matchbox.masked.axes import make_dynamic
+from matchbox.masked.packing import like, split_sizes
+from matchbox.rules.operands.broadcasting import as_batch, same_shape, sizes_of
+from matchbox.rules.table import rule, varies
+
+
+def _frequencies(ids: MaskedBatch, limit: int) -> Tensor:
+    """How often each id occurs in its own example."""
+    owners = ids._layout.owner_index(ids.device)
+    keys = (ids._rows + limit * owners.view(-1, *[1] * (ids._rows.dim() - 1))).contiguous()
+    ordered = keys.flatten().sort().values
+    return torch.searchsorted(ordered, keys, right=True) - torch.searchsorted(ordered, keys)
+
+
+@rule(F.embedding)
+def embedding(
+    input: MaskedBatch, weight: Tensor, *, scale_grad_by_freq: bool = False, **options: Any
+) -> Any:
+    if varies(weight, scale_grad_by_freq, *options.values()):
+        return NotImplemented
+    if scale_grad_by_freq and options.get("sparse"):
+        return NotImplemented
+    rows = F.embedding(input._rows, weight, **options)
+    if scale_grad_by_freq and rows.requires_grad:
+        counts = _frequencies(input, len(weight))[..., None]
+        rows.register_hook(lambda grad: grad / counts)  # type: ignore[no-untyped-call]
+        rows = rows.clone()  # The result's own gradient is not scaled.
+    return like(input, rows)
+
+
+@rule(F.embedding_bag)
+def embedding_bag(
+    input: MaskedBatch,
+    weight: Tensor,
+    *,
+    offsets: Tensor | None = None,
+    per_sample_weights: Tensor | None = None,
+    **options: Any,
+) -> Any:
+    if varies(weight, *options.values()) or options.get("scale_grad_by_freq"):
+        return NotImplemented
+    bags, length = input._sizes()
+    if offsets is not None or not np.all(length):
+        return NotImplemented
+    ids, shares = make_dynamic(input, (0, 1)), per_sample_weights
+    if shares is not None:
+        if not same_shape(sizes_of(shares), (bags, length)):
+            return NotImplemented
+        shares = make_dynamic(as_batch(shares), (0, 1))._rows
+    layout = ids._layout
+    lengths = np.repeat(layout.sizes[1], layout.sizes[0])
+    starts = layout.index("bags", ids.device, lambda: lengths.cumsum() - lengths).to(ids.dtype)
+    options["include_last_offset"] = False
+    rows = F.embedding_bag(ids._rows, weight, starts, per_sample_weights=shares, **options)
+    out, axes, static = split_sizes([bags, rows.size(1)], ids._lanes)
+    return wrap(rows.view(out.total, *static), out, axes)
+
+
+@rule(F.one_hot)
+def one_hot(x: MaskedBatch, /, num_classes: int = -1) -> Any:
+    if varies(num_classes) or num_classes < 0:
+        return NotImplemented
+    return like(x, F.one_hot(x._rows, num_classes))

@@ -1,0 +1,74 @@
+"""Move rows to new places. No row is used twice, so the gradient is a gather too.
+
+The gradient of `index_select` scatters and adds, which is slower, and not repeatable on CUDA.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from matchbox import private
+from matchbox.state.lanes import Ints
+from matchbox.values.layout import index_tensor
+
+
+class _Gather(NamedTuple):
+    """New row `i` is old row `sources[i]`, except at `holes`."""
+
+    sources: Tensor
+    holes: Tensor | None = None
+
+    def __call__(self, rows: Tensor, fill: Any) -> Tensor:
+        if not rows.size(0):  # Not even a row for the holes to read.
+            return rows.new_full((self.sources.size(0), *rows.shape[1:]), fill)
+        rows = rows.index_select(0, self.sources)
+        return rows if self.holes is None else rows.index_fill_(0, self.holes, fill)
+
+
+class Reordering:
+    """A gather and the one that undoes it."""
+
+    def __init__(self, there: _Gather, back: _Gather) -> None:
+        self.there, self.back = there, back
+
+    @classmethod
+    def into(cls, slots: Ints, count: int, device: torch.device) -> "Reordering":
+        """Row `i` goes to `slots[i]` of `count` new rows. The other new rows are holes."""
+        sources = np.full(count, -1)
+        sources[slots] = np.arange(len(slots))
+        holes = None
+        if len(slots) < count:
+            empty = (sources < 0).nonzero()[0]
+            sources[empty], holes = 0, index_tensor(empty, device)
+        there = _Gather(index_tensor(sources, device), holes)
+        return cls(there, _Gather(index_tensor(slots, device)))
+
+    @classmethod
+    def sorting(cls, order: Ints, device: torch.device) -> "Reordering":
+        """New row `i` is old row `order[i]`."""
+        return cls.into(order, len(order), device).inverse
+
+    @property
+    def inverse(self) -> "Reordering":
+        return Reordering(self.back, self.there)
+
+    def __call__(self, rows: Tensor, fill: Any = 0) -> Tensor:
+        if not (rows.requires_grad and torch.is_grad_enabled()):
+            return self.there(rows, fill)
+        return _apply(rows, self, fill)
+
+
+class _Reorder(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Reordering, fill: Any) -> Tensor:
+        ctx.order = order
+        return order.there(rows, fill)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return ctx.order.inverse(gradient), None, None
+
+
+_apply = private.direct_apply(_Reorder)

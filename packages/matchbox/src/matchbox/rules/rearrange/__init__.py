@@ -1,0 +1,1 @@
+"""Ops that join, split, reorder or repeat the elements of tensors."""

@@ -1,0 +1,155 @@
+"""Sums, products, means, variances and counts."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from matchbox.masked import MaskedBatch, wrap
+from matchbox.masked.axes import make_dynamic
+from matchbox.masked.gathering import HALVES, take
+from matchbox.masked.packing import like
+from matchbox.rules.operands.broadcasting import as_batch, same_shape, sizes_of
+from matchbox.rules.operands.finite import require_finite
+from matchbox.rules.reduce.segments import Segments
+from matchbox.rules.shape.reshapes import flatten
+from matchbox.rules.table import rule
+from matchbox.values.layout import Layout
+
+
+def _inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def _wide(rows: Tensor) -> Tensor:
+    """Half-precision values are added up in float32."""
+    return rows.float() if rows.dtype in HALVES else rows
+
+
+@rule("sum")
+def total(x: MaskedBatch, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    segments = Segments(x, dim)
+    if not segments.ragged:
+        return segments.result(segments.rows.sum(segments.static, True, dtype=dtype), keepdim)
+    dtype = dtype or x._rows.new_empty(0).sum().dtype  # Autocast has a say.
+    return segments.result(segments.sum(_wide(segments.rows.to(dtype))).to(dtype), keepdim)
+
+
+@rule("mean")
+def mean(x: MaskedBatch, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    segments = Segments(x, dim)
+    if not segments.ragged:
+        return segments.result(segments.rows.mean(segments.static, True, dtype=dtype), keepdim)
+    dtype = dtype or x.dtype
+    if not _inexact(dtype):
+        return NotImplemented
+    rows = segments.rows.to(torch.promote_types(dtype, torch.float32))
+    return segments.result((segments.sum(rows) / segments.count).to(dtype), keepdim)
+
+
+@rule("nansum")
+def nansum(x: MaskedBatch, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    if x.is_complex():
+        return NotImplemented
+    rows = x._rows.unsqueeze(-1).nansum(-1, dtype=dtype)
+    return total(like(x, rows), dim, keepdim, dtype=rows.dtype)  # Autocast widens only `sum`.
+
+
+@rule("nanmean")
+def nanmean(x: MaskedBatch, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
+    if not x.is_floating_point() or not (dtype or x.dtype).is_floating_point:
+        return NotImplemented
+    summed = nansum(x, dim, keepdim, dtype=dtype)
+    return like(summed, summed._rows / total(like(x, ~x._rows.isnan()), dim, keepdim)._rows)
+
+
+@rule("count_nonzero")
+def count_nonzero(x: MaskedBatch, dim: Any = None) -> Any:
+    return total(like(x, x._rows != 0), dim)
+
+
+@rule("var std var_mean std_mean", with_op=True)
+def variance(
+    op: Any,
+    x: MaskedBatch,
+    dim: Any = None,
+    unbiased: Any = None,
+    keepdim: bool = False,
+    *,
+    correction: Any = None,
+) -> Any:
+    if isinstance(dim, bool) and unbiased is None and not keepdim:
+        dim, unbiased = None, dim
+    if unbiased is not None and (correction is not None or not isinstance(unbiased, bool)):
+        return NotImplemented
+    correction = int(unbiased is not False) if correction is None else correction
+    if not isinstance(correction, (int, float)):
+        return NotImplemented
+    segments = Segments(x, dim)
+    if not segments.ragged or segments.even:
+        rows = segments.reduce(lambda t, dims: op(t, dims, correction=correction, keepdim=True), 0)
+        return segments.result(rows, keepdim)
+    if not x.is_floating_point() or correction > 1:
+        return NotImplemented
+    rows = _wide(require_finite(segments.rows))
+    # Constant values have a deviation of exactly 0, which rounding in the mean would spoil.
+    center = (segments.sum(rows) / segments.count).detach()
+    center = center + segments.sum(rows - segments.spread(center)) / segments.count
+    squares = segments.sum((rows - segments.spread(center)).square())
+    out = squares / (segments.count.to(rows.dtype) - correction).clamp_min(0)
+    if op.__name__.startswith("std"):
+        flat = out == 0  # As in PyTorch, a deviation of zero has a gradient of zero.
+        out = out.masked_fill(flat, 1).sqrt().masked_fill(flat, 0)
+    if op.__name__.endswith("mean"):
+        middle = segments.sum(rows) / segments.count
+        return segments.result((out.to(x.dtype), middle.to(x.dtype)), keepdim)
+    return segments.result(out.to(x.dtype), keepdim)
+
+
+@rule("prod")
+def prod(x: MaskedBatch, *dim: Any, dtype: Any = None, **named: Any) -> Any:
+    def along(dim: int, keepdim: bool = False) -> Any:
+        segments = Segments(x, [dim])
+        rows = segments.reduce(lambda t, dims: t.prod(dims[0], True, dtype=dtype), 1)
+        # One zero in any example changes the formula for the gradient of all.
+        return segments.result(require_finite(rows), keepdim)
+
+    return along(*dim, **named) if dim or named else prod(flatten(x), 0, dtype=dtype)
+
+
+@rule("logsumexp", torch.special.logsumexp)
+def logsumexp(x: MaskedBatch, dim: Any, keepdim: bool = False) -> Any:
+    if dim is None:
+        return NotImplemented
+    x = x if _inexact(x.dtype) else like(x, x._rows.to(torch.get_default_dtype()))
+    segments = Segments(x, dim)
+    rows = segments.reduce(lambda t, dims: t.logsumexp(dims, True), -torch.inf)
+    return segments.result(rows, keepdim)
+
+
+@rule("trace")
+def trace(input: MaskedBatch) -> Any:
+    dtype = input._rows.new_zeros((1,) * input.dim()).trace().dtype
+    x = make_dynamic(input, (0, 1))
+    diagonal = Layout.of(x._lanes, [np.minimum(*x._layout.sizes)])
+    rows = take(x._rows, x._layout.locate(diagonal.owners, diagonal.coords * 2))
+    return total(wrap(rows, diagonal, (0,)), dtype=dtype)
+
+
+@rule("bincount")
+def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
+    if input.dim() != 1 or input.dtype != torch.int64 or type(minlength) is not int:
+        return NotImplemented
+    x = make_dynamic(as_batch(input), [0])
+    if weights is not None:
+        if not same_shape(sizes_of(weights), x._sizes()) or not x._layout.counts.all():
+            return NotImplemented
+        weights = make_dynamic(as_batch(weights), [0])._rows
+    values, sizes = x._rows.cpu().numpy(), np.full(x._lanes.count, minlength)
+    if min(values.min(initial=0), minlength) < 0:
+        return NotImplemented
+    np.maximum.at(sizes, x._layout.owners, values + 1)
+    layout = Layout.of(x._lanes, [sizes])
+    bins = torch.from_numpy(layout.starts[x._layout.owners] + values).to(x.device)
+    return wrap(bins.bincount(weights, layout.total), layout, (0,))
