@@ -138,3 +138,12 @@ def test_a_damaged_plan_is_named(write_rows, tmp_path):
     journal.write_text(journal.read_text().replace('"counts"', '"other"'))
     with pytest.raises(granular.CorruptBagError, match=r"import\.json in .* is damaged"):
         import_data(source, tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", ["shardlen", "shardsize", "workers"])
+def test_counts_are_checked_before_the_source_is_read(tmp_path, name):
+    for value in 1.5, "2", True, float("inf"):
+        with pytest.raises(TypeError, match=f"{name} must be an integer"):
+            import_data(tmp_path / "absent.csv", tmp_path / "out", **{name: value})
+    with pytest.raises(ValueError, match=f"{name} must be at least ., but it is -1"):
+        import_data(tmp_path / "absent.csv", tmp_path / "out", **{name: -1.0})

@@ -23,8 +23,10 @@ class Contents(NamedTuple):
     notes: Mapping[str, str]
 
 
-def read_columns(chunk: Chunk, wanted: Callable[[ColumnName], bool]) -> Contents:
-    """Read a chunk, whether it gives a dict for each row or a list for each column."""
+def read_columns(
+    chunk: Chunk, wanted: Callable[[ColumnName], bool], missing: Sequence[str]
+) -> Contents:
+    """Read a chunk, whether it gives rows or columns. The texts in `missing` become None."""
     try:
         table = chunk.read()
         rows = [] if isinstance(table, Mapping) else list(table)
@@ -46,6 +48,8 @@ def read_columns(chunk: Chunk, wanted: Callable[[ColumnName], bool]) -> Contents
         columns = {name: [row.get(name) for row in rows] for name in kept}
     if len(lengths) > 1:
         raise ValueError(f"{chunk.where(0)}: the importer gave columns of different lengths.")
+    for name, values in columns.items() if missing else ():
+        columns[name] = [None if type(v) is str and v in missing else v for v in values]
     ignored = [name for name in names if name not in columns][:50]
     notes = table.notes if isinstance(table, Table) else {}
     return Contents(lengths.pop(), columns, ignored, notes)

@@ -42,9 +42,8 @@ def _natural_order(path: AnyPath) -> tuple[list[Any], str]:
 def _children(folder: AnyPath) -> list[AnyPath]:
     # A folder that may not be read must raise, as in `iterdir`, and not pass for an empty one.
     local = local_path(folder)
-    return sorted(
-        local.iterdir() if local else storage_of(folder).list_folder(folder), key=_natural_order
-    )
+    children = local.iterdir() if local else storage_of(folder).list_folder(folder)
+    return sorted(children, key=_natural_order)
 
 
 def _walk(
@@ -57,7 +56,8 @@ def _walk(
             continue
         file = File(path, prefix + path.name)
         claims = [importer for importer in importers if importer.claims(path)]
-        if claims and not (local_path(path) and path.is_dir() and _real_path(path) in avoid):
+        local = local_path(path)
+        if claims and not (local and local.is_dir() and _real_path(path) in avoid):
             yield _Candidate(file, claims)
         elif not _is_folder(path):
             yield _Candidate(file, [])
@@ -66,7 +66,7 @@ def _walk(
 
 
 def _real_path(path: AnyPath) -> str:
-    return os.path.realpath(path) if local_path(path) else str(path)
+    return os.path.realpath(local) if (local := local_path(path)) else str(path)
 
 
 def _format_error(problem: str) -> ValueError:
@@ -89,9 +89,8 @@ def find_source(sources: Sequence[AnyPath], format_name: str | None, dataset: An
             raise FileNotFoundError(f"{source} does not exist.")
         claims = [importer for importer in importers if importer.claims(source)]
         if claims or not folder:
-            named.append(
-                _Candidate(File(source, source.name), importers if format_name else claims)
-            )
+            file = File(source, source.name)
+            named.append(_Candidate(file, importers if format_name else claims))
             candidates.append(named[-1])
             continue
         prefix = f"{source.name}/" if len(sources) > 1 else ""  # It may be a label or a split.
@@ -109,12 +108,8 @@ def find_source(sources: Sequence[AnyPath], format_name: str | None, dataset: An
                 "it out, or pass --format."
             )
     files = [file for file, claims in candidates if importer in claims]
-    for file in files:
-        if (
-            (path := local_path(file.path))
-            and path.exists()
-            and not (path.is_file() or path.is_dir())
-        ):
+    for path in filter(None, (local_path(file.path) for file in files)):
+        if path.exists() and not (path.is_file() or path.is_dir()):
             raise ValueError(f"{path} cannot be read twice. Save it to a file first.")
     reason = f"not {importer.name}"
     others = [Skipped(file.name, reason) for file, claims in candidates if importer not in claims]
@@ -175,8 +170,8 @@ def fingerprint(files: Sequence[File]) -> str:
 def modification_stamp(files: Sequence[File]) -> int:
     """Return a number that changes when a local file is written to."""
     digest = xxhash.xxh3_64()
-    for file in files:
-        for path in _files_below(file.path) if local_path(file.path) else ():
+    for local in filter(None, (local_path(file.path) for file in files)):
+        for path in _files_below(local):
             status = path.stat()
             digest.update(b"%d %d " % (status.st_size, status.st_mtime_ns))
     return digest.intdigest()

@@ -10,8 +10,7 @@ from granular.importing import naming
 from granular.importing.chunks import media_type, read_columns, short_repr
 from granular.importing.coercion import converter
 from granular.importing.importer import Chunk
-from granular.importing.options import ImportOptions
-from granular.importing.plan import ColumnPlan
+from granular.importing.plan import ColumnPlan, ImportOptions
 
 
 def encode_chunk(
@@ -27,7 +26,7 @@ def encode_chunk(
     The chunk has `length` rows besides the `broken` ones, and the first `written` are stored.
     """
     wanted = {column.name for column in columns}
-    found, table, _, _ = read_columns(chunk, wanted.__contains__)
+    found, table, _, _ = read_columns(chunk, wanted.__contains__, options.missing)
     if broken:
         kept, where = sorted(set(range(found)).difference(broken)), chunk.where
         table = {name: [values[row] for row in kept] for name, values in table.items()}
@@ -39,7 +38,7 @@ def encode_chunk(
         )
     encoded = {}
     for column in columns:
-        values = options.mark_missing(table.pop(column.name, [None] * length))
+        values = table.pop(column.name, [None] * length)
         encoded[column.key] = encode_column(chunk, column, values[written:], options, written)
     return encoded
 

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+import numpy as np
+
 from bagfile import as_path
 from bagfile.storage import AnyPath
-from granular.arguments import whole
 from granular.codecs import TypeName, encoders, find_encoder
 from granular.datasets import ImportJournal
 from granular.datasets import open as open_dataset
@@ -18,8 +19,7 @@ from granular.importing import naming
 from granular.importing.discovery import Source, find_source, fingerprint, modification_stamp
 from granular.importing.encode import encode_chunk
 from granular.importing.importer import Chunk, Importer, Skipped
-from granular.importing.options import ImportOptions, split_dtype
-from granular.importing.plan import Plan
+from granular.importing.plan import ImportOptions, Plan, split_dtype
 from granular.importing.survey import Survey, survey_chunk
 from granular.importing.workers import Task, Workers
 
@@ -97,18 +97,14 @@ def import_data(
     """
     paths = [as_path(s) for s in (source if isinstance(source, list | tuple) else [source])]
     dataset = as_path(dataset)
-    picked = None if keys is None else _words(keys)
-    asked = ImportOptions(
-        picked, dict(types or {}), _words(missing), bool(decimal_comma), bool(skip_broken)
-    )
+    keys, missing = None if keys is None else _words(keys), _words(missing)
+    asked = ImportOptions(keys, dict(types or {}), missing, bool(decimal_comma), bool(skip_broken))
     if shardlen is None and shardsize is None:
         shardsize = SHARD_BYTES
-    shards: dict[str, Any] = {
-        "shardlen": _count("shardlen", shardlen, 1),
-        "shardsize": _count("shardsize", shardsize, 1),
-    }
+    shardlen, shardsize = _count("shardlen", shardlen, 1), _count("shardsize", shardsize, 1)
+    shards: dict[str, Any] = {"shardlen": shardlen, "shardsize": shardsize}
     workers = _count("workers", workers, 0)
-    if not paths or picked == ():
+    if not paths or keys == ():
         raise ValueError(f"There is nothing to import: {'keys' if paths else 'source'} is empty.")
     for key, type_name in asked.types.items():
         if not isinstance(type_name, str):
@@ -127,8 +123,11 @@ def import_data(
             plan = Plan.from_journal(earlier.plan, dataset)
         else:
             plan = _first_pass(split(), found, asked, pool, progress)
-        result = _describe(found.importer, plan)
-        _require_codecs(result.spec.values())
+        spec = {column.key: column.type for column in plan.columns}
+        renamed = {c.key: naming.spelling(c.name) for c in plan.columns if c.key != c.name}
+        report = plan.notes, plan.skipped, plan.skipped_count
+        result = Imported(found.importer.name, spec, plan.length, 0, renamed, *report)
+        _require_codecs(spec.values())
         if planned:
             planned(result)
         if dry_run:
@@ -137,9 +136,7 @@ def import_data(
             _require_length(dataset, len(open_dataset(dataset, None)), plan.length)
             return result
         summary = vars(replace(plan, counts=[]))
-        with journal.writing(
-            result.spec, plan.length, vars(plan), summary=summary, **shards
-        ) as writer:
+        with journal.writing(spec, plan.length, vars(plan), summary=summary, **shards) as writer:
             done = len(writer)
             for _, columns in pool.map(_second_pass(split(), plan, asked, done)):
                 writer.extend_encoded(columns)
@@ -207,7 +204,7 @@ def _request(
 ) -> Any:
     """Describe this import as the journal stores it. Only an equal request may continue it."""
     request = {
-        **vars(asked),
+        **asked._asdict(),
         "keys": asked.keys and sorted(set(asked.keys)),
         "missing": sorted(asked.missing),
         "format": source.importer.name,
@@ -248,15 +245,15 @@ def _words(words: Iterable[str]) -> tuple[str, ...]:
 
 
 def _count(name: str, value: Any, least: int) -> int | None:
-    return None if value is None else whole(name, value, least)
-
-
-def _describe(importer: Importer, plan: Plan) -> Imported:
-    spec = {column.key: column.type for column in plan.columns}
-    renamed = {c.key: naming.spelling(c.name) for c in plan.columns if c.key != c.name}
-    return Imported(
-        importer.name, spec, plan.length, 0, renamed, plan.notes, plan.skipped, plan.skipped_count
-    )
+    if value is None:
+        return None
+    if (
+        isinstance(value, bool) or not isinstance(value, int | float | np.integer) or value % 1
+    ):  # 1e6 passes.
+        raise TypeError(f"{name} must be an integer, but it is {value!r}.")
+    if (number := int(value)) < least:
+        raise ValueError(f"{name} must be at least {least}, but it is {number}.")
+    return number
 
 
 def _require_length(dataset: AnyPath, found: int, wanted: int) -> None:

@@ -1,8 +1,11 @@
-"""What the first pass decides, and the second follows. The journal stores it, field by field."""
+"""What the user asks for, and what the first pass decides. The journal stores both, by field."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
+
+import numpy as np
 
 from bagfile import CorruptBagError
 from bagfile.storage import AnyPath
@@ -10,6 +13,29 @@ from granular.codecs import TypeName
 from granular.importing.importer import ColumnName, Skipped
 
 MAX_LISTED = 100
+
+
+class ImportOptions(NamedTuple):
+    """The arguments of `import_data` that decide which columns and values are stored."""
+
+    keys: Sequence[str] | None
+    types: Mapping[str, str]
+    missing: Sequence[str]
+    decimal_comma: bool
+    skip_broken: bool
+
+
+def split_dtype(type_name: str) -> tuple[str, str | None]:
+    """Split a type that the user chose, such as `array:int32?`, into `array?` and `int32`."""
+    match = re.fullmatch(r"array:(\w+)(.*)", type_name)
+    if not match:
+        return type_name, None
+    try:
+        if (dtype := np.dtype(match[1])).kind in "biuf":
+            return f"array{match[2]}", dtype.name
+    except TypeError:
+        pass
+    raise ValueError(f"In {type_name!r}, name a dtype of numbers, such as int32 or float32.")
 
 
 class ColumnPlan(NamedTuple):

@@ -12,8 +12,7 @@ from granular.importing.importer import Chunk, ColumnName, Skipped
 from granular.importing.inference import from_text, from_values
 from granular.importing.inference.decide import ColumnFacts, Example, float_notes, plan_column
 from granular.importing.inference.kinds import Kind, Value
-from granular.importing.options import ImportOptions, split_dtype
-from granular.importing.plan import MAX_LISTED, ColumnPlan, Plan
+from granular.importing.plan import MAX_LISTED, ColumnPlan, ImportOptions, Plan, split_dtype
 
 
 @dataclass
@@ -38,10 +37,10 @@ def survey_chunk(chunk: Chunk, options: ImportOptions) -> ChunkSurvey:
     if chunk.length is not None and not any(media_type(chunk, name) for name in declared):
         ignored = [name for name in chunk.types if name not in declared]
         return ChunkSurvey(chunk.length, {name: {} for name in declared}, ignored)
-    contents = read_columns(chunk, wanted)
+    contents = read_columns(chunk, wanted, options.missing)
     survey = ChunkSurvey(contents.length, {}, contents.ignored, contents.notes)
     for name in contents.columns | declared:
-        values = options.mark_missing(contents.columns.get(name, [None] * contents.length))
+        values = contents.columns.get(name, [None] * contents.length)
         first_rows: Mapping[Kind, int]
         if name in declared:
             gaps = [row for row, value in enumerate(values) if value is None]

@@ -12,12 +12,10 @@ from granular_cli import terminal
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the command's arguments."""
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: argparse.Namespace) -> None:
-    """Print the lists."""
     found = tools.codecs()
     if args.json:
         terminal.say(json.dumps(found))

@@ -16,7 +16,6 @@ from granular_cli import terminal
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the command's arguments."""
     parser.add_argument("dataset", metavar="DATASET", help="a folder or URL")
     parser.add_argument(
         "file", metavar="FILE", help="a .jsonl, .jsonl.gz or .parquet file or URL; - is stdout"
@@ -30,7 +29,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    """Write the file."""
     piped = args.file == "-"
     on_screen = piped and sys.stdout.isatty()
     if on_screen and args.format == "parquet":

@@ -14,10 +14,8 @@ from granular_cli.terminal import count, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the command's arguments."""
     parser.add_argument("dataset", metavar="DATASET", help="a folder or URL")
 
 
 def run(args: argparse.Namespace) -> None:
-    """Write the manifest."""
     say(f"Listed {count(tools.index(args.dataset), 'shard')}.")

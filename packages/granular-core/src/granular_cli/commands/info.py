@@ -20,13 +20,11 @@ _POINTS = ["min", "median", "p95", "max"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the command's arguments."""
     parser.add_argument("dataset", metavar="DATASET", help="a folder or URL")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: argparse.Namespace) -> None:
-    """Print the summary."""
     with terminal.progress("Measuring", "keys") as progress:
         found = tools.info(args.dataset, progress=progress)
     if args.json:

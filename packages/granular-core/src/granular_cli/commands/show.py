@@ -23,7 +23,6 @@ _MAX_TEXT, _MAX_ITEMS, _MAX_DEPTH = 400, 8, 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the command's arguments."""
     parser.add_argument("dataset", metavar="DATASET", help="a folder or URL")
     parser.add_argument("index", metavar="INDEX", type=int, help="from 0; -1 is the last")
     parser.add_argument("--keys", nargs="+", metavar="KEY", help="read only these keys")
@@ -31,7 +30,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    """Print the datapoint."""
     datapoint = tools.show(args.dataset, args.index, keys=args.keys)
     if args.json:
         terminal.say(json.dumps(tools.jsonable(datapoint, lossy=True)))

@@ -20,7 +20,6 @@ from granular_cli.terminal import count, say, without_secrets
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the command's arguments."""
     parser.add_argument("dataset", metavar="DATASET", help="a folder or URL")
     parser.add_argument(
         "--copy-to", metavar="DST", help="copy the sound datapoints to this new dataset"

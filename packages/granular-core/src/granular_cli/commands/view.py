@@ -17,7 +17,6 @@ from granular_cli.terminal import say, show_warnings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the command's arguments."""
     parser.add_argument("dataset", metavar="DATASET", help="a folder or URL")
     parser.add_argument("--port", type=int, default=0, help="default: any free port")
     parser.add_argument("--open", action="store_true", help="open the page in your browser")

@@ -22,7 +22,8 @@ def extension(name: str) -> str:
 
 def has_extension(path: AnyPath, extensions: Container[str]) -> bool:
     """Tell whether this is a file with one of the extensions. Spark gives folders such names."""
-    return extension(path.name) in extensions and not (local_path(path) and path.is_dir())
+    # Only a disk is asked, as a store would take a request for each file.
+    return extension(path.name) in extensions and not ((disk := local_path(path)) and disk.is_dir())
 
 
 def has_child(path: AnyPath, name: str) -> bool:

@@ -3,7 +3,7 @@
 import posixpath
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -86,12 +86,6 @@ def _labels(folders: set[str]) -> dict[str, dict[str, Any]]:
     return columns
 
 
-def _table_chunks(table: File, encoding: str) -> Iterable[Chunk | Skipped]:
-    importer = _TABLES[table.path.name.lower()]
-    options = {"encoding": encoding} if ENCODING in importer.options else {}
-    return importer.split([table], **options)
-
-
 def _names_files(table: File) -> bool:
     """Tell whether a table has the column `file_name`. LJSpeech's `metadata.csv` does not."""
     with table.path.open("rb") as handle:
@@ -129,9 +123,8 @@ def _split(kind: str, files: Sequence[File], encoding: str = "utf-8") -> Iterato
     types |= {key: "int" if key == "label" else "utf8" for c in labels.values() for key in c}
 
     def chunks(rows: list[_Row], part: Chunk | None = None) -> Iterator[Chunk]:
-        known = types | {
-            _table_column(name, types): t for name, t in (part.types if part else {}).items()
-        }
+        declared = part.types if part else {}
+        known = types | {_table_column(name, types): declared[name] for name in declared}
         known.pop(_FILE_NAME, None)
         for run in in_chunks(rows, _checked_size, _CHUNK_FILES):
             values = [
@@ -148,7 +141,9 @@ def _split(kind: str, files: Sequence[File], encoding: str = "utf-8") -> Iterato
     places = {_normal_path(file.path): file for file in own} if tables else {}
     named = set()
     for table in tables:
-        for part in _table_chunks(table, encoding):
+        importer = _TABLES[table.path.name.lower()]
+        options = {"encoding": encoding} if ENCODING in importer.options else {}
+        for part in importer.split([table], **options):
             if isinstance(part, Skipped):
                 yield part
                 continue

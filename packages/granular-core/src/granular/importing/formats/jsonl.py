@@ -10,14 +10,7 @@ from typing import Any, TextIO
 
 from bagfile.storage import AnyPath
 from granular.importing.formats import _text_files
-from granular.importing.formats._text_files import (
-    ENCODING,
-    MAX_ROW,
-    open_text,
-    read_block,
-    read_line,
-    suffix,
-)
+from granular.importing.formats._text_files import ENCODING, open_text, read_block, read_line
 from granular.importing.importer import Chunk, File, Importer
 from granular.importing.lossless import parse_json
 
@@ -110,7 +103,7 @@ def _items(file: File, stream: TextIO, text: str, at: int) -> Iterator[_Lines]:
             number += len(spans)
         if not closed:
             more = stream.read(max(_text_files.BLOCK, len(text) - at))
-            if not more or len(text) - at > MAX_ROW:
+            if not more or len(text) - at > _text_files.MAX_ROW:
                 line += text.count("\n", 0, place)
                 raise ValueError(f"{file.name}, line {line}, item {number}: {fault}. Repair it.")
             line, text, at = line + text.count("\n", 0, at), text[at:] + more, 0
@@ -128,8 +121,8 @@ def _split(files: Sequence[File], encoding: str = "utf-8") -> Iterator[Chunk]:
 
 
 def _claims(path: AnyPath) -> bool:
-    if suffix(path) != "json":
-        return suffix(path) in ("jsonl", "ndjson", "jsonlines")
+    if (suffix := _text_files.suffix(path)) != "json":
+        return suffix in ("jsonl", "ndjson", "jsonlines")
     # Many such files hold rows, but more are the settings that lie beside other data.
     with (
         contextlib.suppress(OSError, ValueError),

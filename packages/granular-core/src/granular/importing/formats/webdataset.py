@@ -167,14 +167,10 @@ def _chunk(origin: str, samples: list[Sample], encoding: str) -> Chunk:
     return Chunk(partial(_read, origin, samples, encoding), origin, locate=locate, types=types)
 
 
-def _size(sample: Sample) -> int:
-    return sum(map(len, sample[1].values()))
-
-
 def _split(files: Sequence[File], encoding: str = "utf-8") -> Iterator[Chunk | Skipped]:
     for file in files:
         skipped = Counter[str]()
-        for run in in_chunks(_samples(file, skipped), _size):
+        for run in in_chunks(_samples(file, skipped), lambda s: sum(map(len, s[1].values()))):
             yield _chunk(file.name, run, encoding)
         for reason, count in skipped.items():
             yield Skipped(f"{count} member{'s' if count > 1 else ''} of {file.name}", reason)

@@ -9,7 +9,7 @@ import itertools
 import json
 import math
 import operator
-import pathlib
+import os
 import zipfile
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -69,7 +69,7 @@ def _nodes(folder: Any, name: str, above: tuple[Any, ...] = ()) -> Iterator[tupl
     if "shape" in metadata:
         metadata["shape"] = list(map(operator.index, metadata["shape"]))
     yield name, metadata
-    real = folder.resolve() if isinstance(folder, pathlib.Path) else name
+    real = os.path.realpath(str(folder))  # A link may lead back up.
     if "shape" not in metadata and real not in above:
         for child in sorted(folder.iterdir(), key=lambda child: child.name):
             if child.is_dir() and child.name != "__MACOSX" and not child.name.startswith("."):
@@ -102,10 +102,10 @@ def _array(zarr: Any, store: Any, node: dict[str, Any]) -> Any:
 
 def _find_nodes(file: File) -> dict[str, Any]:
     """Return the metadata of each group and array, by its path below the top one."""
-    if not local_path(file.path):
+    root: Any = local_path(file.path)
+    if root is None:
         raise SourceError(f"{file.name}: Zarr is imported only from a local disk. Copy it there.")
     with reading(file.name, "Zarr"), contextlib.ExitStack() as stack:
-        root: Any = file.path
         if not root.is_dir():
             root = zipfile.Path(stack.enter_context(zipfile.ZipFile(root)))
         nodes = {path: node | {"path": path} for path, node in _nodes(root, "") if node}
@@ -247,10 +247,9 @@ def _split(
     array: Sequence[str] = (),
 ) -> Iterator[Chunk | Skipped]:
     require("zarr", "import Zarr")
+    wanted = [array] if isinstance(array, str) else array
     for file in files:
-        yield from _split_store(
-            file, episode_ends, rows, [array] if isinstance(array, str) else array
-        )
+        yield from _split_store(file, episode_ends, rows, wanted)
 
 
 ZARR = Importer(

@@ -9,8 +9,7 @@ from granular.importing import naming
 from granular.importing.importer import ColumnName
 from granular.importing.inference import from_text, from_values
 from granular.importing.inference.kinds import Cell, Kind, ListOf, Value
-from granular.importing.options import split_dtype
-from granular.importing.plan import ColumnPlan
+from granular.importing.plan import ColumnPlan, split_dtype
 
 # These match an example's value, which is in quotes.
 _DECIMAL_COMMA = re.compile(r"'-?[0-9]+,[0-9]+'")

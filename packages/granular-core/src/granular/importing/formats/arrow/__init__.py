@@ -4,30 +4,16 @@ import json
 import pathlib
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 from urllib.parse import unquote
 
 from bagfile import limits, require
 from bagfile.storage import AnyPath, local_path
 from granular.importing.formats._binary_files import SourceError, reading
 from granular.importing.formats._file_names import SPLITS, has_child, has_extension
-from granular.importing.importer import (
-    Chunk,
-    ColumnName,
-    File,
-    Importer,
-    Option,
-    Skipped,
-    Table,
-    distinct,
-)
+from granular.importing.importer import Chunk, File, Importer, Option, Skipped
 
-if TYPE_CHECKING:
-    from granular.importing.formats.arrow.conversion import Fetch, LazyColumn
-
-_FORMAT = "Parquet or Arrow"
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _HUB_SHARD = re.compile(r"([^/]+)-\d{5}-of-\d{5}[^/]*$")
 
@@ -51,7 +37,7 @@ def _listed_files(folder: File, index: str, key: str) -> list[File]:
 
 
 def _refuse_delta(file: File) -> None:
-    folders = file.path.parents[: file.name.count("/") + 1]
+    folders = path.parents[: file.name.count("/") + 1] if (path := local_path(file.path)) else ()
     if table := next((f for f in folders if (f / "_delta_log").is_dir()), None):
         raise SourceError(
             f"{table} is a Delta table, whose files also hold rows that were deleted or replaced. "
@@ -62,8 +48,7 @@ def _refuse_delta(file: File) -> None:
 def _tables(file: File) -> Iterator[tuple[File, dict[str, Any]]]:
     """Yield each file of rows, with the constant columns that its path gives, as `year=2020`."""
     if not _is_hugging_face_folder(file.path):
-        if local_path(file.path):
-            _refuse_delta(file)
+        _refuse_delta(file)
         pairs = (part.partition("=") for part in file.name.split("/")[:-1])
         texts = {unquote(key): unquote(text) for key, equals, text in pairs if equals}
         yield file, {key: None if text == _HIVE_NULL else text for key, text in texts.items()}
@@ -98,102 +83,6 @@ def _fetch(origin: str, bases: list[pathlib.Path], roots: list[pathlib.Path], na
     )
 
 
-def _columns(
-    batch: Any, constants: dict[str, Any], fetch: "Fetch"
-) -> "dict[ColumnName, LazyColumn]":
-    """Return a batch's columns, and then those that its features and its path add."""
-    import pyarrow as pa
-
-    from granular.importing.formats.arrow.conversion import (
-        convert,
-        decoded,
-        feature_class,
-        is_media,
-    )
-
-    described = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}"))
-    features = described.get("info", {}).get("features") or {}
-    columns, added = [], []
-    for name, array in zip(batch.schema.names, map(decoded, batch.columns), strict=True):
-        feature: Any = features.get(name)
-        columns.append((name, convert(array, feature, fetch)))
-        if feature_class(feature) == "ClassLabel":
-            numbers = pa.array(range(len(feature["names"])), array.type)
-            places = pa.compute.index_in(array, numbers)  # None for -1, which is no label.
-            added.append((f"{name}_name", pa.array(feature["names"], pa.string()).take(places)))
-        elif is_media(array, feature):
-            paths = pa.compute.struct_field(array, "path")
-            if paths.null_count < len(paths):
-                added.append((f"{name}_path", paths))
-    for name, value in constants.items():
-        if name == "split" or name not in batch.schema.names:  # Polars also stores partitions.
-            added.append((name, pa.repeat(value, len(batch))))
-    columns += [(name, convert(array, None, fetch)) for name, array in added]
-    names = distinct(name for name, _ in columns)
-    return dict(zip(names, (column for _, column in columns), strict=True))
-
-
-def _pack(batch: Any) -> Any:
-    """Copy a batch for another process. Pickling a slice would take all of its parent along."""
-    import pyarrow as pa
-
-    from granular.importing.formats.arrow.conversion import decoded
-
-    arrays = list(map(decoded, batch.columns))
-    batch = pa.record_batch(arrays, batch.schema.names, metadata=batch.schema.metadata)
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, batch.schema) as writer:
-        writer.write_batch(batch)
-    return sink.getvalue()
-
-
-@dataclass
-class _Values(Sequence[Any]):
-    """A column that is converted on first use, so that one left out by `--keys` never is."""
-
-    origin: str
-    length: int
-    column: "LazyColumn"
-
-    @cached_property
-    def _values(self) -> list[Any]:
-        with reading(self.origin, _FORMAT):
-            return self.column.values()
-
-    def __len__(self) -> int:
-        return self.length
-
-    def __getitem__(self, index: Any) -> Any:
-        return self._values[index]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._values)
-
-
-def _notes(schema: Any) -> dict[str, str]:
-    """Name the columns whose values take another form, which an export then has too."""
-    from pyarrow import types
-
-    notes = {}
-    for field in schema:
-        name, kind = field.name, field.type
-        if types.is_decimal(kind) or (types.is_temporal(kind) and not types.is_interval(kind)):
-            notes[name] = f"{name!r} is {kind}. It is kept, and exported, as exact text."
-        elif "pandas.period" in f"{kind} {field.metadata}":  # pandas may not be imported.
-            notes[name] = f"{name!r} has pandas periods. Each is kept as its number since 1970."
-    return notes
-
-
-def _read(origin: str, packed: Any, constants: dict[str, Any], fetch: "Fetch") -> Table:
-    import pyarrow as pa
-
-    batch = pa.ipc.open_stream(packed).read_next_batch()
-    table = Table(notes=_notes(batch.schema))
-    for name, column in _columns(batch, constants, fetch).items():
-        table[name] = _Values(origin, len(batch), column)
-    return table
-
-
 def _split_of(name: str) -> str | None:
     if match := _HUB_SHARD.search(name):
         return match[1]
@@ -215,9 +104,8 @@ def _finish_constants(tables: list[tuple[File, dict[str, Any]]]) -> None:
 
 
 def _split(files: Sequence[File], media_root: Any = None) -> Iterator[Chunk | Skipped]:
-    require("pyarrow", f"import {_FORMAT}")
-    from granular.importing.formats.arrow.batches import read_batches
-    from granular.importing.formats.arrow.conversion import has_paths
+    require("pyarrow", "import Parquet or Arrow")
+    from granular.importing.formats.arrow.columns import read_chunks
 
     asked = [] if media_root is None else [pathlib.Path(media_root).absolute()]
     tables: list[tuple[File, dict[str, Any]]] = []
@@ -229,31 +117,17 @@ def _split(files: Sequence[File], media_root: Any = None) -> Iterator[Chunk | Sk
     roots = [*asked, *dict.fromkeys(filter(None, map(_root, files)))]
     _finish_constants(tables)
     for file, constants in tables:
-        beside = [file.path.parent] if local_path(file.path) else []
+        beside = [path.parent] if (path := local_path(file.path)) else []
         fetch = partial(_fetch, file.name, [*asked, *beside, *roots], roots)
-        start = 1
-        with reading(file.name, _FORMAT):
-            for batch in read_batches(file.path):
-                types = {name: c.type for name, c in _columns(batch, constants, fetch).items()}
-                known = {name: kind for name, kind in types.items() if kind.removesuffix("?")}
-                read = partial(_read, file.name, _pack(batch), constants, fetch)
-                # Without a length, the survey reads it: for the notes, and to find a bad path.
-                sure = start > 1 and known == types and not any(map(has_paths, batch.columns))
-                length = len(batch) if sure else None
-                yield Chunk(read, file.name, start=start, types=known, length=length)
-                start += len(batch)
-
-
-def _claims_parquet(path: AnyPath) -> bool:
-    return has_extension(path, ("parquet", "parq", "pq"))
+        yield from read_chunks(file, constants, fetch)
 
 
 def _claims_arrow(path: AnyPath) -> bool:
-    return has_extension(path, ("arrow", "arrows", "feather", "ipc")) or _is_hugging_face_folder(
-        path
-    )
+    extensions = "arrow", "arrows", "feather", "ipc"
+    return has_extension(path, extensions) or _is_hugging_face_folder(path)
 
 
+_claims_parquet = partial(has_extension, extensions=("parquet", "parq", "pq"))
 _OPTIONS = [Option("media_root", "a folder of the media files for which rows have only a path")]
 PARQUET = Importer("parquet", claims=_claims_parquet, split=_split, options=_OPTIONS)
 ARROW = Importer("arrow", claims=_claims_arrow, split=_split, options=_OPTIONS)

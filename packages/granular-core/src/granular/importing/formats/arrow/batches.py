@@ -4,6 +4,7 @@ import contextlib
 import json
 import mmap
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -39,7 +40,7 @@ def _stored(path: AnyPath) -> Iterator[Any]:
         elif start[:4] == b"FEA1":
             batches = _feather(handle)
         else:
-            batches = _ipc(handle, start == b"ARROW1", local_path(path) is not None)
+            batches = _ipc(handle, start == b"ARROW1", local_path(path))
         for batch in batches:
             yield from _pieces(batch)
 
@@ -138,7 +139,7 @@ def _feather(handle: Any) -> Iterator[Any]:
     yield from table.to_batches() or [_empty(table.schema)]
 
 
-def _ipc(handle: Any, indexed: bool, local: bool) -> Iterator[Any]:
+def _ipc(handle: Any, indexed: bool, local: Path | None) -> Iterator[Any]:
     # A file may be one batch. Mapped, only the part in use takes memory.
     mapped = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ) if local else None
     source = handle if mapped is None else pa.BufferReader(pa.py_buffer(mapped))

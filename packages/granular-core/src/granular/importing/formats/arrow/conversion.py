@@ -1,7 +1,7 @@
 """Our type, and Python's values, for each type of Arrow array. This module needs pyarrow."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from decimal import Decimal
 from functools import partial
 from typing import Any, NamedTuple
@@ -67,9 +67,7 @@ def convert(array: Any, feature: Any, fetch: Fetch) -> LazyColumn:
     """Convert an array. `feature` is what Hugging Face says of it, and `fetch` reads a path."""
     array = decoded(array)
     if isinstance(array.type, pa.FixedShapeTensorType) and not array.storage.flatten().null_count:
-        return _optional(
-            array, lambda tensors: LazyColumn("array", lambda: list(_tensors(tensors)))
-        )
+        return _optional(array, lambda tensors: LazyColumn("array", partial(_tensors, tensors)))
     if isinstance(array.type, pa.BaseExtensionType):
         if array.type.extension_name == "arrow.bool8":
             return convert(array.storage.cast(pa.bool_()), None, fetch)
@@ -168,10 +166,11 @@ def _nested_type(kind: Any) -> str:
     return "tree" if "tree" in map(_nested_type, children) else "msgpack"
 
 
-def _tensors(array: Any) -> Any:
+def _tensors(array: Any) -> list[Any]:
     kind = array.type
     block = array.storage.flatten().to_numpy(zero_copy_only=False).reshape(len(array), *kind.shape)
-    return block.transpose(0, *(axis + 1 for axis in kind.permutation or range(len(kind.shape))))
+    axes = kind.permutation or range(len(kind.shape))
+    return list(block.transpose(0, *(axis + 1 for axis in axes)))
 
 
 def _block(items: Any, shape: list[int]) -> Callable[[], Any] | None:
@@ -195,16 +194,13 @@ def _block(items: Any, shape: list[int]) -> Callable[[], Any] | None:
 def _list(array: Any, feature: Any, fetch: Fetch) -> LazyColumn:
     items = decoded(array.flatten())
 
-    def spans() -> Iterator[tuple[int, int]]:
-        sizes = pc.list_value_length(array).to_pylist()
-        return itertools.pairwise(itertools.accumulate(sizes, initial=0))
-
     def cut(whole: Callable[[], Any]) -> list[Any]:
-        values = whole()
-        return [values[start:stop] for start, stop in spans()]
+        values, sizes = whole(), pc.list_value_length(array).to_pylist()
+        spans = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        return [values[start:stop] for start, stop in spans]
 
     def singly() -> list[Any]:
-        rows = (items[start:stop] for start, stop in spans())
+        rows = cut(lambda: items)
         return [(_block(row, shape) or convert(row, None, fetch).values)() for row in rows]
 
     shape = feature["shape"] if feature_class(feature).startswith("Array") else []

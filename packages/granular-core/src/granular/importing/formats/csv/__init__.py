@@ -7,14 +7,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TextIO
 
-from granular.importing.formats._text_files import (
-    ENCODING,
-    MAX_ROW,
-    open_text,
-    read_block,
-    read_line,
-    suffix,
-)
+from granular.importing.formats import _text_files
+from granular.importing.formats._text_files import ENCODING, open_text, read_block, read_line
 from granular.importing.formats.csv import sniffing
 from granular.importing.formats.csv.rows import QUOTE_ADVICE, Dialect, Rows
 from granular.importing.importer import Chunk, ColumnName, File, Importer, Option, Skipped, distinct
@@ -94,7 +88,7 @@ class _Splitter:
         if (opened := self.dialect.open_quote(self.text)) is None:
             return
         more = io.StringIO(newline="")
-        while more.tell() < MAX_ROW and (rest := read_line(self.stream, self.file)):
+        while more.tell() < _text_files.MAX_ROW and (rest := read_line(self.stream, self.file)):
             more.write(rest)
             if self.dialect.open_quote(f"{self.dialect.quote} {rest}") is None:
                 self.text += more.getvalue()
@@ -207,13 +201,13 @@ _OPTIONS = [
 
 CSV = Importer(
     "csv",
-    claims=lambda path: suffix(path) == "csv",
+    claims=lambda path: _text_files.suffix(path) == "csv",
     split=functools.partial(_split, ","),
     options=_OPTIONS,
 )
 TSV = Importer(
     "tsv",
-    claims=lambda path: suffix(path) in ("tsv", "tab"),
+    claims=lambda path: _text_files.suffix(path) in ("tsv", "tab"),
     split=functools.partial(_split, "\t"),
     options=_OPTIONS,
 )

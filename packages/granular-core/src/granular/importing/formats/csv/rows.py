@@ -27,7 +27,6 @@ class Dialect(NamedTuple):
     spaces: bool = False  # Whether spaces after a delimiter are dropped.
 
     def reader(self, text: str, strict: bool = True) -> Any:
-        """Return a `csv.reader` of the text."""
         csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW))
         return csv.reader(
             io.StringIO(text, newline=""),

@@ -81,10 +81,8 @@ def is_odd_header(table: list[Row]) -> bool:
 
 def find_header(rows: list[Row]) -> int:
     """Return the header's place: the first row's, unless the rows above another are titles."""
-    width, extent = (
-        _usual_width([len(row.cells) for row in rows]),
-        _usual_width([row.extent for row in rows]),
-    )
+    width = _usual_width([len(row.cells) for row in rows])
+    extent = _usual_width([row.extent for row in rows])
     for at, row in enumerate(rows[1:_TITLE_ROWS], 1):
         table = rows[at:]
         wide = sum(len(each.cells) > 1 for each in table)
