@@ -5,6 +5,7 @@ import os
 import random
 import sys
 
+import numpy as np
 import pytest
 
 from granular.loader import Loader
@@ -62,3 +63,17 @@ def test_a_failing_batch_transform_comes_after_the_sound_batches():
         next(loader)
     with pytest.raises(RuntimeError, match="must return a dict, but returned NoneType"):
         next(Loader(POINTS, 2, workers=0, batch_transform=lambda batch: None))
+
+
+def test_a_batch_is_read_again_if_its_transform_made_a_generator():
+    class Jitter:
+        rng = None
+
+        def __call__(self, batch):
+            self.rng = self.rng or np.random.default_rng()
+            batch["x"] += 1
+            return batch
+
+    source = [{"x": x} for x in range(4)]
+    loader = Loader(source, 2, workers=0, batch_transform=Jitter())
+    assert [batch["x"].tolist() for batch in loader] == [[1, 2], [3, 4]]

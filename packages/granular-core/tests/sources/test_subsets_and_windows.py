@@ -236,3 +236,19 @@ def test_keys_that_cannot_be_aligned_or_are_missing(tmp_path, write):
 def test_bad_arguments(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def test_a_subclass_of_window_moves_in_each_epoch_and_pass():
+    class Own(Window):
+        def __call__(self, step):
+            return super().__call__(step)
+
+    def clips(kind):
+        source = Epochs(kind([{"x": np.arange(1000)}], "x", 2), epochs=3)
+        loader = Loader(source, 1, workers=0)
+        starts = [int(batch["x"][0, 0]) for _ in range(2) for batch in loader]
+        assert starts[:3] == [source(step)["x"][0] for step in range(3)]
+        return starts
+
+    assert clips(Own) == clips(Window)
+    assert len(set(clips(Own))) == 6

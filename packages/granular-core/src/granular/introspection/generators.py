@@ -27,7 +27,6 @@ def among(objects: list[Any]) -> list[Any]:
 
 
 def get_state(generator: Any) -> Any:
-    """Return what `set_state` takes."""
     if isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, np.random.RandomState):
@@ -38,7 +37,6 @@ def get_state(generator: Any) -> Any:
 
 
 def set_state(generator: Any, state: Any) -> None:
-    """Put a generator back."""
     if isinstance(generator, random.Random):
         generator.setstate(state)
     elif isinstance(generator, np.random.BitGenerator):

@@ -28,8 +28,7 @@ _MISSING = object()
 # The way from a module to a value: whether each step is by key or by attribute, and its name.
 Path = tuple[tuple[bool, Any], ...]
 
-
-# The hashes of variables before and after the loaders' trial_run runs changed them.
+# The hashes of variables before and after the trial runs of loaders changed them.
 _tried: dict[tuple[str, Path], tuple[bytes, bytes]] = {}
 
 
@@ -48,9 +47,7 @@ class Variable(NamedTuple):
     sendable: bool = True
     optional: bool = False  # Whether a worker can do without it, as the code makes its own.
     flags: frozenset[str] = frozenset()  # The names that tell the code that it has done so.
-    untried: bytes | None = (
-        None  # The hash of the whole variable before a trial_run run changed it.
-    )
+    untried: bytes | None = None  # The hash of the whole variable before a trial run changed it.
     depth: int = 0  # How much of the path leads to that variable.
 
 

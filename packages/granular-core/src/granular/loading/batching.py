@@ -3,12 +3,12 @@
 The result is called a fetch. Any worker can make any fetch, since it follows from the job alone.
 """
 
-import copy
+import functools
 import itertools
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -43,31 +43,37 @@ class Fetched:
     next_job_size: int = 1  # How many batches a job should have, judging by this one.
     core_share: float = 1.0  # How much of a core the work needs. Low if it waits for input.
     requested: bool = False  # Whether this process asked a store for anything meanwhile.
-    batches: list[Any] | None = None  # In place of `columns`, if they take more than slicing.
+    # In place of `columns`, which are cheaper to send, if the batches take more than slicing.
+    batches: list[Any] | None = None
     skipped: dict[int, list[str]] = field(default_factory=dict)  # Each batch's damaged records.
     read_seconds: float = 0.0
     transform_seconds: float = 0.0
-
-    def split(self, size: int) -> list[dict[Any, Any]]:
-        """Return the batches. Workers leave this to the loader, as columns are cheaper to send."""
-        return _split(self.columns, size, self.count) if self.batches is None else self.batches
 
 
 class BatchTransform:
     """The user's function of a whole batch, with its seeds."""
 
-    def __init__(self, fn: Callable[..., Any], seed: int, seed_globals: bool) -> None:
-        self.fn, self.seed, self.takes_seed = fn, seed, takes_seed(fn)
-        self.lender = Lender(objects=True)
-        self.seeder: Seeder | None = Seeder(seed, [fn], seed_globals, "batch globals")
+    def __init__(self, fn: Callable[..., Any], source: Source, seed_globals: bool) -> None:
+        self.fn, self.seed, self.takes_seed = fn, source._first_seed(), takes_seed(fn)
+        self.lender = None if all(leaf.fresh for leaf in source._leaves()) else Lender(objects=True)
+        self.seeder: Seeder | None = Seeder(self.seed, [fn], seed_globals, "batch globals")
 
-    def __call__(self, batch: dict[Any, Any], step: int) -> Any:
+    def __call__(self, batch: Any, step: int, reread: Callable[[], Any]) -> Any:
         """Transform the batch whose first row is from this step."""
-        # No Transform's seed has a 0 in third place, as branches are numbered from 1.
-        out = self.fn(batch, seed=[self.seed, step, 0, 1]) if self.takes_seed else self.fn(batch)
-        if not isinstance(out, Mapping):
-            raise TypeError(f"it must return a dict, but returned {type(out).__name__}.")
-        return out
+
+        def run(again: bool) -> Any:
+            given = reread() if again else batch  # The first run may have changed it in place.
+            return self.lender.call(apply, given, _own_lists) if self.lender else apply(given)
+
+        def apply(given: Any) -> Any:
+            # No Transform's seed has a 0 in third place, as branches are numbered from 1.
+            seed, before = [self.seed, step, 0, 1], dict(given)
+            out = self.fn(given, seed=seed) if self.takes_seed else self.fn(given)
+            if not isinstance(out, Mapping):
+                raise TypeError(f"it must return a dict, but returned {type(out).__name__}.")
+            return copy_new_arrays(out, before)
+
+        return self.seeder.run(step, run) if self.seeder else run(False)
 
 
 class Batcher:
@@ -93,12 +99,6 @@ class Batcher:
         self.spec = plan._spec(self.root) if plan and source._end != 0 else self.root.spec()
         self.reader = StepReader(source, self.root, seeder, skip_damaged)
         self.remote = self.reader.remote
-        self.fresh = all(leaf.fresh for leaf in source._leaves())
-
-    @property
-    def user_code(self) -> list[Any]:
-        """The user's functions and data that make the batches."""
-        return self.source._user_code() + ([self.transform.fn] if self.transform else [])
 
     @property
     def seeders(self) -> list[Seeder]:
@@ -118,12 +118,6 @@ class Batcher:
         if self.transform:
             self.transform.seeder = None
         return held
-
-    def in_pass(self, source: Source, shift: int) -> Self:
-        """Return a batcher for the source of a pass that follows so many steps."""
-        later = copy.copy(self)
-        later.source, later.shift = source, shift
-        return later
 
     def __call__(self, job: Job) -> Fetched:
         """Return a job's batches, or those before a fault."""
@@ -180,23 +174,13 @@ class Batcher:
         self, transform: BatchTransform, job: Job, fetched: Fetched, steps: Steps, edges: Steps
     ) -> None:
         started, batches = time.perf_counter(), fetched.batches or []
-
-        def run(again: bool) -> Any:
-            # The first run may have changed the batch in place.
-            given = self._reread(job, number) if again else batch
-            return apply(given) if self.fresh else transform.lender.call(apply, given, _own_lists)
-
-        def apply(given: Any) -> Any:
-            mine = dict(given)
-            return copy_new_arrays(transform(given, step + shift), mine)
-
-        shift, seeder = self.shift, transform.seeder
-        with restoring(seeder):
-            for number, batch in enumerate(batches):  # noqa: B007
+        with restoring(transform.seeder):
+            for number, batch in enumerate(batches):
                 empty = edges[number] == edges[number + 1]
                 step = (self.source._end or 0) if empty else int(steps[edges[number]])
+                reread = functools.partial(self._reread, job, number)
                 try:
-                    batches[number] = seeder.run(step + shift, run) if seeder else run(False)
+                    batches[number] = transform(batch, step + self.shift, reread)
                 except Exception as cause:
                     culprit = "batch_transform failed on the batch that starts"
                     fetched.count, fetched.error = number, blame(cause, step, culprit)
@@ -224,14 +208,14 @@ def _batch_of(row: int, edges: Steps) -> int:
     return int(edges.searchsorted(row, "right")) - 1
 
 
-def _split(columns: dict[Any, Any], size: int, count: int) -> list[dict[Any, Any]]:
+def split_columns(columns: dict[Any, Any], size: int, count: int) -> list[dict[Any, Any]]:
     """Cut columns into `count` batches of `size` rows, which do not overlap."""
     batches: list[dict[Any, Any]] = [{} for _ in range(count)]
     starts = range(0, count * size, size)
     for key, column in columns.items():
         parts: Any
         if type(column) is dict:
-            parts = _split(column, size, count)
+            parts = split_columns(column, size, count)
         elif isinstance(column, Ragged):
             parts = column._split(size, count)
         else:
@@ -242,7 +226,6 @@ def _split(columns: dict[Any, Any], size: int, count: int) -> list[dict[Any, Any
 
 
 def _rows_of(columns: dict[Any, Any], rows: slice) -> dict[Any, Any]:
-    """Return a run of rows as a batch."""
     return {
         key: _rows_of(column, rows) if type(column) is dict else column[rows]
         for key, column in columns.items()

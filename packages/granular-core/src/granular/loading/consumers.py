@@ -6,6 +6,8 @@ import threading
 import weakref
 from typing import Any
 
+from granular.loading.seeding import on_main_thread
+
 _all: "weakref.WeakSet[Consumers]" = weakref.WeakSet()
 
 
@@ -54,9 +56,7 @@ def _pool_task() -> Any:
 
     Only the stack tells: the executor gives its tasks neither a context nor a name of their own.
     """
-    frame = (
-        None if threading.current_thread() is threading.main_thread() else inspect.currentframe()
-    )
+    frame = None if on_main_thread() else inspect.currentframe()
     while frame := frame and frame.f_back:
         if frame.f_code.co_qualname == "_WorkItem.run":
             return weakref.ref(frame.f_locals["self"])
@@ -64,8 +64,8 @@ def _pool_task() -> Any:
 
 
 def _renew_locks() -> None:
-    for turns in _all:  # The threads that held them do not exist in a fork.
-        turns.lock = threading.RLock()
+    for consumers in _all:  # The threads that held them do not exist in a fork.
+        consumers.lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, Self
 
 from granular.arguments import whole
 from granular.introspection import module_variables
-from granular.loading.batching import Batcher, BatchTransform
+from granular.loading.batching import Batcher, BatchTransform, split_columns
 from granular.loading.consumers import Consumers
 from granular.loading.planned_schedule import PlannedSchedule
 from granular.loading.plans import Bucket, Pack
@@ -89,16 +89,16 @@ class Loader:
             raise TypeError(f"skip_damaged must be True or False, not {skip_damaged!r}.")
         prefetch, workers = whole("prefetch", prefetch, 0), whole("workers", workers, 0)
         chain = as_source(source)
-        seed = chain._first_seed()
         seeder = None
         if chain._has_user_code():
-            seeder = Seeder(seed, chain._user_code(), seed_globals and on_main_thread())
+            seeds_globals = seed_globals and on_main_thread()
+            seeder = Seeder(chain._first_seed(), chain._user_code(), seeds_globals)
         if isinstance(ragged, bool):
             raise TypeError(f"ragged must list the keys whose shape varies, not be {ragged}.")
         keys = (ragged,) if isinstance(ragged, str) else tuple(ragged)
         transform = None
         if batch_transform is not None:
-            transform = BatchTransform(batch_transform, seed, seed_globals)
+            transform = BatchTransform(batch_transform, chain, seed_globals)
         schedule = (
             PlannedSchedule(chain, plan, batch, shard_id, num_shards, skip_damaged, seeder)
             if plan
@@ -199,8 +199,10 @@ class Loader:
 
         Raises ValueError if the state belongs to another order or another dataset.
         """
+        if not isinstance(state, Mapping) or "step" not in state:
+            raise ValueError(f"load() needs a dict with a 'step', as from save(), not {state!r}.")
         with self._consumers.lock:
-            schedule = self._schedule.of_state(state)
+            schedule = self._schedule.in_pass(whole("pass", state.get("pass", 0), 0))
             position = schedule.load(state)
             seeders = self._prefetcher.batcher.seeders
             for seeder, keys in zip(seeders, state.get("generators", ()), strict=False):
@@ -319,8 +321,9 @@ class Loader:
         prefetcher = self._prefetcher
         if schedule is not prefetcher.schedule:
             self._stop()
-            prefetcher.schedule = schedule
-            prefetcher.batcher = prefetcher.batcher.in_pass(schedule.source, schedule.shift)
+            batcher = copy.copy(prefetcher.batcher)  # Copies of the loader share the old one.
+            batcher.source, batcher.shift = schedule.source, schedule.shift
+            prefetcher.schedule, prefetcher.batcher = schedule, batcher
         self._drop_ready()
         self._consumers.reset()
         self._fetched_until = self._sought = position
@@ -328,7 +331,6 @@ class Loader:
         prefetcher.seek(position)
 
     def _wait(self) -> None:
-        """Fetch until a batch is ready."""
         started = time.perf_counter()
         while not self._ready:
             self._refill()
@@ -351,7 +353,8 @@ class Loader:
             raise StopIteration
         for number, damage in fetched.skipped.items():
             self._damage[position + number * schedule.stride] = damage
-        batches = fetched.split(self._prefetcher.batcher.batch)
+        if (batches := fetched.batches) is None:
+            batches = split_columns(fetched.columns, self._prefetcher.batcher.batch, fetched.count)
         self._fetched_until += len(batches) * schedule.stride
         self._fetched_batches += len(batches)
         self._ready.extend(batches)

@@ -1,11 +1,11 @@
 """The schedule of a loader that has a plan."""
 
 import contextlib
+import copy
 import hashlib
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -50,16 +50,16 @@ class PlannedSchedule(Schedule):
         batch: int,
         shard_id: int,
         num_shards: int,
-        skip: bool,
+        skip_damaged: bool,
         seeder: Seeder | None,
     ) -> None:
         self.groups_per_batch = batch if plan._packed else 1
         super().__init__(source, self.groups_per_batch, shard_id, num_shards)
-        self.plan, self.batch, self.skip = plan, batch, skip
-        self.alone, self.seeder = num_shards == 1, seeder
+        self.plan, self.batch, self.skip_damaged = plan, batch, skip_damaged
+        self.num_shards, self.seeder = num_shards, seeder
         self.order += f" in {plan._order(batch)}"
         self.windows: tuple[_Window, ...] = (_Window(0, 0, 0, 0),)
-        self.groups_per_pass: int | None = None
+        self.groups_in_pass: dict[int, int] = {}  # For the passes that `total` has counted.
         self.ahead: tuple[Pool[Any, Steps], Future[Any, Steps]] | None = None  # Reads lengths.
         name = type(plan).__name__
         for data in (leaf.data for leaf in source._leaves()):
@@ -73,12 +73,6 @@ class PlannedSchedule(Schedule):
                     f"{name} needs the stored lengths of {plan._key!r}, but the dataset has the "
                     f"keys {list(data.spec)}."
                 )
-
-    def in_pass(self, number: int) -> Self:
-        later = super().in_pass(number)
-        if later is not self:
-            later.groups_per_pass = None
-        return later
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"ahead": None}  # A copy reads those lengths again.
@@ -164,12 +158,12 @@ class PlannedSchedule(Schedule):
             self.windows = self.windows[1:]
 
     def total(self, end: int) -> int:
-        if self.groups_per_pass is None:
+        if self.pass_number not in self.groups_in_pass:
             window = _Window(0, 0, 0, 0)
             while window.stop < end:
                 window = self._after(window)
-            self.groups_per_pass = window.last
-        return -(-self.groups_per_pass // self.stride)
+            self.groups_in_pass[self.pass_number] = window.last
+        return -(-self.groups_in_pass[self.pass_number] // self.stride)
 
     def _window_at(self, position: int) -> _Window:
         """Return a position's window, without groups if it has not been planned yet."""
@@ -194,15 +188,12 @@ class PlannedSchedule(Schedule):
 
     def _lengths(self, start: int, stop: int) -> Steps:
         """Return a window's stored lengths. From a store, have a thread read the next window's."""
-        measure = _Measurer(
-            self.source, self.plan._key, self.skip, self.alone, self.seeder, self.shift
-        )
         pool, future = self.ahead or (None, None)
         try:
             if pool and future and pool.running and future.job == (start, stop):
                 lengths = future.result()
             else:
-                lengths = measure((start, stop))
+                lengths = self._measure((start, stop))
         finally:
             self.ahead = None
             if pool:
@@ -210,7 +201,8 @@ class PlannedSchedule(Schedule):
         computed = any(leaf._runs_user_code for leaf in self.source._leaves())
         if self.reads_ahead and not computed and stop != self.source._end:
             with contextlib.suppress(RuntimeError):  # An exiting Python starts no threads.
-                pool = Pool(measure, "loader")
+                # Of a copy: a pool that led back to its owner would not be freed with it.
+                pool = Pool(copy.copy(self)._measure, "loader")
                 pool.grow(1)
                 self.ahead = pool, pool.submit((stop, self._end_of(stop)))
         return lengths
@@ -234,19 +226,8 @@ class PlannedSchedule(Schedule):
         self.seconds += time.perf_counter() - started
         return _Window(start, stop, first, first + len(sizes), steps[order], lengths[order], edges)
 
-
-@dataclass
-class _Measurer:
-    """Reads the stored length of each step of a window."""
-
-    source: Source
-    key: str
-    skip_damaged: bool
-    alone: bool  # Whether there is only one shard.
-    seeder: Seeder | None
-    shift: int
-
-    def __call__(self, window: tuple[int, int]) -> Steps:
+    def _measure(self, window: tuple[int, int]) -> Steps:
+        """Read the stored length of each step of a window."""
         steps = np.arange(*window, dtype=np.int64)
         lengths = np.zeros_like(steps)
         for route in self.source._routes(steps, np.arange(len(steps))):
@@ -258,7 +239,7 @@ class _Measurer:
         """Measure some of a route's items at once or, to seed them or find a fault, by halves."""
 
         def measure(again: bool) -> Steps:
-            return route.lengths(self.key, slice(low, high), checked=self.skip_damaged)
+            return route.lengths(self.plan._key, slice(low, high), checked=self.skip_damaged)
 
         step, single = window[0] + int(route.rows[low]), high - low == 1
         try:
@@ -268,7 +249,7 @@ class _Measurer:
                 return np.asarray(self.seeder.run(step + self.shift, measure, route.leaf))
         except Exception as cause:
             if single and self.skip_damaged and isinstance(cause, CorruptBagError):
-                if self.alone:
+                if self.num_shards == 1:
                     return np.zeros(1, np.int64)  # The fetch meets the damage too, and counts it.
                 raise RuntimeError(
                     f"Damage hides the length of step {step}: {cause} A rank with a sound copy "

@@ -12,7 +12,7 @@ from granular.loading.batching import Batcher, Fetched
 from granular.loading.schedule import Job, Schedule
 from granular.loading.seeding import digest, draws_from_globals, on_main_thread, restoring
 from granular.workers import Future, Pool, SendError, StartError, WorkerDiedError, cores
-from granular.workers.errors import ATTEMPTS, PortableError
+from granular.workers.messages import ATTEMPTS, PortableError
 
 Executor = Literal["auto", "inline", "thread", "process"]
 
@@ -134,7 +134,8 @@ class Prefetcher:
     def _new_pool(self) -> Pool[Job, Fetched]:
         if self.executor == "thread":
             return Pool(functools.partial(_timed, self.batcher), "loader")
-        work, code = functools.partial(_in_process, self.batcher), self.batcher.user_code
+        work, transform = functools.partial(_in_process, self.batcher), self.batcher.transform
+        code = self.batcher.source._user_code() + ([transform.fn] if transform else [])
         try:
             return Pool(work, "loader", processes=True, user_code=code, context=self._context)
         except SendError as error:

@@ -86,12 +86,6 @@ class Schedule:
         later.source = self._first._in_pass(number, end, end) if number else self._first
         return later
 
-    def of_state(self, state: Mapping[str, Any]) -> Self:
-        """Return the schedule that can load a state."""
-        if not isinstance(state, Mapping) or "step" not in state:
-            raise ValueError(f"load() needs a dict with a 'step', as from save(), not {state!r}.")
-        return self.in_pass(whole("pass", state.get("pass", 0), 0))
-
     def remaining(self, position: int, most: int) -> int:
         """Count the batches from a position to the end, up to `most`."""
         end = self.source._end
@@ -123,7 +117,6 @@ class Schedule:
         return step
 
     def save(self, position: int) -> dict[str, Any]:
-        """Return the state for a position."""
         later = {"pass": self.pass_number} if self.pass_number else {}
         ids = [reader.id for reader in self._readers()]
         data = {"datasets": ids} if ids else {}
@@ -141,9 +134,8 @@ class Schedule:
                 )
         if "datasets" in state:
             self._check_datasets(state["datasets"])
-        if "fingerprint" not in state and any(
-            part._shuffles for part in self.source._walk(deep=True)
-        ):
+        shuffles = any(part._shuffles for part in self.source._walk(deep=True))
+        if shuffles and "fingerprint" not in state:
             step, epoch = whole("step", state["step"], 0), self.source._epoch
             if step % epoch if epoch else step:
                 raise ValueError(

@@ -106,7 +106,7 @@ class Seeder:
         search = id(leaf) not in self._searched and len(self._searched) < SEARCHES
         if search:
             objects = self._find_generators()
-            known, spawned = len(self.held), generators.count_spawned(objects)
+            spawned = generators.count_spawned(objects)
         self.seed(step)
         value = fn(False)
         again = self.seeds_globals and not had_torch and "torch" in sys.modules
@@ -117,9 +117,7 @@ class Seeder:
                     "would repeat the same numbers. Use the seed that Transform passes."
                 )
             self._searched.add(id(leaf))
-            self._find_generators()
-            again = again or len(self.held) > known
-        elif self._slots and any(space.get(name) is not None for space, name in self._slots):
+        if search or (self._slots and any(at.get(name) is not None for at, name in self._slots)):
             known = len(self.held)
             self._find_generators()
             again = again or len(self.held) > known

@@ -7,20 +7,8 @@ import numpy as np
 
 from bagfile import CorruptBagError, StoreError
 from granular.datasets import Reader
-from granular.loading.collate import (
-    INT64,
-    UINT64,
-    Dense,
-    Field,
-    Mismatch,
-    Nested,
-    Nullable,
-    Uneven,
-    as_array,
-    describe,
-    explain,
-    is_empty_list,
-)
+from granular.loading import collate
+from granular.loading.collate import Dense, Field, Mismatch, Nested, Nullable, Uneven, describe
 from granular.loading.seeding import Seeder, restoring
 from granular.sources.base import Source
 
@@ -52,7 +40,7 @@ def infer_fields(
         except Exception as cause:
             following = step + 1 + step // 16  # Damage comes in runs, so take ever longer strides.
             if not (skip and isinstance(cause, CorruptBagError) and following < end):
-                error = explain(cause, step)
+                error = collate.explain(cause, step)
                 raise error from error.__cause__
             step = following
     known = _key_paths(root)
@@ -103,13 +91,13 @@ def _field(value: Any, ragged: Collection[str], unsigned: Collection[str], name:
         prefix = f"{name}/" if name else ""
         fields = {key: _field(value[key], ragged, unsigned, f"{prefix}{key}") for key in value}
         return Nested(name, fields)
-    array = as_array(value, name in unsigned)
+    array = collate.as_array(value, name in unsigned)
     if name in ragged:
         if array is None and isinstance(value, Mapping):
             inner = [f"{name}/{key}" for key in value]
             raise Mismatch(name, f"is a dict. In ragged=, name those of {inner} that are uneven.")
-        if is_empty_list(value):
-            array = np.empty(0, UINT64 if name in unsigned else INT64)
+        if collate.is_empty_list(value):
+            array = np.empty(0, collate.UINT64 if name in unsigned else collate.INT64)
         if array is None:
             raise Mismatch(
                 name,
@@ -133,11 +121,11 @@ def _has_gaps(value: Any) -> bool:
     """Say whether an empty list hides the type of any key."""
     if isinstance(value, Mapping):
         return any(map(_has_gaps, value.values()))
-    return is_empty_list(value)
+    return collate.is_empty_list(value)
 
 
 def _fill_gaps(value: Any, other: Any) -> Any:
     """Replace the empty lists in a datapoint by what another has in their place."""
     if isinstance(value, Mapping) and isinstance(other, Mapping):
         return {key: _fill_gaps(item, other.get(key, item)) for key, item in value.items()}
-    return other if is_empty_list(value) and isinstance(other, list | tuple) else value
+    return other if collate.is_empty_list(value) and isinstance(other, list | tuple) else value

@@ -176,10 +176,14 @@ class Source:
 
     def _in_epoch(self, epoch: int) -> Self:
         """Return this source as it is in an epoch of the sources above it."""
-        later = copy.copy(self)
-        later._outer_epoch ^= epoch
-        later._inner = [source._in_epoch(epoch) for source in self._inner]
-        return later
+        inner = [source._in_epoch(epoch) for source in self._inner]
+        return self._but(_outer_epoch=self._outer_epoch ^ epoch, _inner=inner)
+
+    def _but(self, **changes: Any) -> Self:
+        """Return a shallow copy in which some attributes differ."""
+        other = copy.copy(self)
+        vars(other).update(changes)
+        return other
 
     def _walk(self, deep: bool = False) -> "Iterator[Source]":
         """Yield this chain's sources from the outside in, with `deep` also within an `Override`."""
@@ -284,14 +288,11 @@ class Override(Leaf):
         return self.data._order(bounded)
 
     def _in_pass(self, number: int, span: int, total: int) -> Self:
-        later = copy.copy(self)
-        later.data = later._code = self.data._in_pass(number, span, total)
-        return later
+        data = self.data._in_pass(number, span, total)
+        return self._but(data=data, _code=data)
 
     def _in_epoch(self, epoch: int) -> Self:
-        later = copy.copy(self)
-        later.data = self.data._in_epoch(epoch)
-        return later
+        return self._but(data=self.data._in_epoch(epoch))
 
     def _walk(self, deep: bool = False) -> Iterator[Source]:
         yield self

@@ -1,7 +1,6 @@
 """Sources that take their datapoints from several others."""
 
 import bisect
-import copy
 import warnings
 from collections.abc import Hashable, Iterable
 from typing import Any, Self
@@ -16,7 +15,8 @@ from granular.sources.order import MixOrder, Steps, groups, proportions
 class Combiner(Source):
     """Hands each step to one of several sources.
 
-    A subclass implements `_deal` for one step, `_deal_many` for an array, `_taken` and `_order`.
+    A subclass implements `_deal`, `_taken` and `_order`, and `_deal_many` unless `_deal` also
+    takes an array of steps.
     """
 
     def __init__(self, sources: Iterable[Any]) -> None:
@@ -41,21 +41,20 @@ class Combiner(Source):
             )
         ]
 
-    def _deal(self, step: int) -> tuple[int, int]:
+    def _deal(self, step: Any) -> tuple[Any, Any]:
         """Return the number of the source that takes a step, and that source's own step."""
         raise NotImplementedError
 
     def _deal_many(self, steps: Steps) -> tuple[Steps, Steps]:
-        raise NotImplementedError
+        return self._deal(steps)
 
     def _taken(self, steps: int) -> list[int]:
         """Return how many of the first so many steps each source takes."""
         raise NotImplementedError
 
     def _in_pass(self, number: int, span: int, total: int) -> Self:
-        later, spans = copy.copy(self), zip(self._inner, self._taken(span), strict=True)
-        later._inner = [source._in_pass(number, taken, total) for source, taken in spans]
-        return later
+        spans = zip(self._inner, self._taken(span), strict=True)
+        return self._but(_inner=[source._in_pass(number, taken, total) for source, taken in spans])
 
     def _stream_ids(self) -> frozenset[Hashable]:
         return frozenset().union(*(source._stream_ids() for source in self._inner))
@@ -107,13 +106,9 @@ class Interleave(Combiner):
         ends = [s._end * count + turn for turn, s in enumerate(self._inner) if s._end is not None]
         self._length = self._end = min(ends, default=None)
 
-    def _deal(self, step: int) -> tuple[int, int]:
+    def _deal(self, step: Any) -> tuple[Any, Any]:
         position, source = divmod(step, len(self._inner))
         return source, position
-
-    def _deal_many(self, steps: Steps) -> tuple[Steps, Steps]:
-        positions, sources = np.divmod(steps, len(self._inner))
-        return sources, positions
 
     def _taken(self, steps: int) -> list[int]:
         count = len(self._inner)

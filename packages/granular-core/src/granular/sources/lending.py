@@ -96,9 +96,7 @@ class _Loan:
             return value
         if self.keeps and _is_users(kind):
             self._watch(value)
-        elif not callable(value) and (
-            not self.keeps or _compares_by_value(kind) or kind is io.BytesIO
-        ):
+        elif not callable(value) and (not self.keeps or _is_plain_data(kind)):
             # Nothing shows what changes within a library's object, such as an image.
             with contextlib.suppress(TypeError, RuntimeError, ValueError, copy.Error):
                 return copy.deepcopy(value)
@@ -163,8 +161,8 @@ def _is_tensor(value: Any) -> bool:
     return getattr(sys.modules.get("torch"), "Tensor", None) in type(value).__mro__
 
 
-def _compares_by_value(kind: type) -> bool:
-    return any("__eq__" in vars(base) for base in kind.__mro__[:-1])
+def _is_plain_data(kind: type) -> bool:
+    return kind is io.BytesIO or any("__eq__" in vars(base) for base in kind.__mro__[:-1])
 
 
 def _is_users(kind: type) -> bool:

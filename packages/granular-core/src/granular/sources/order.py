@@ -81,7 +81,6 @@ class Shuffle:
         self._cache: tuple[int, Steps] | None = None
 
     def at(self, step: int) -> int:
-        """Return the index for one step."""
         epoch, index = divmod(step, self.length)
         if self.length <= SORTED:
             return int(self._table(epoch)[index])
@@ -156,9 +155,7 @@ class Shuffle:
         repeats = ROUNDS // 2 + 1
         table = np.zeros((ROUNDS, repeats * max(self.width, self.height)), np.int64)
         keys = hashed(key, np.arange(ROUNDS, dtype=np.uint64))[:, None]
-        for turn, (side, other) in enumerate(
-            [(self.width, self.height), (self.height, self.width)]
-        ):
+        for turn, side, other in (0, self.width, self.height), (1, self.height, self.width):
             shifts = hashed(keys[turn::2], np.arange(side, dtype=np.uint64)) % other
             table[turn::2, : repeats * side] = np.tile(shifts, repeats)
         return table

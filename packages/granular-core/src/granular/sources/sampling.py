@@ -1,6 +1,5 @@
 """Sources that choose which items of another come, and in what order."""
 
-import copy
 import functools
 import hashlib
 from collections.abc import Hashable
@@ -59,9 +58,7 @@ class Sampler(Source):
 
     def _in_pass(self, number: int, span: int, total: int) -> Self:
         # The sources below stay as they are, or an index would mean another item in each pass.
-        later = copy.copy(self)
-        later._shift = number * (self._end or span)
-        return later
+        return self._but(_shift=number * (self._end or span))
 
     def _stream_ids(self) -> frozenset[Hashable]:
         inner = self._inner[0]._stream_ids()

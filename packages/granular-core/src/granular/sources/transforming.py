@@ -1,6 +1,5 @@
 """Sources that change each datapoint of another, and keep its order."""
 
-import copy
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable
@@ -18,8 +17,8 @@ from granular.sources.partial_reads import Selection
 class Wrapper(Source):
     """Changes each datapoint of another source, and has the same steps.
 
-    A subclass implements `_at`, `_routes` and `_order`. If it draws random numbers, it calls
-    `_take_seed`.
+    A subclass implements `_at`, and `_routes` with `_staged`. If it draws random numbers, it calls
+    `_take_seed` and extends `_order`.
     """
 
     _random_kind: str | None = None  # The kind of random numbers that it uses, if any.
@@ -52,11 +51,23 @@ class Wrapper(Source):
         # Branches count from 1, and a batch transform's seed ends in 0, 1.
         return (*trail.suffix, 0, self._layer + 1) if self._layer else trail.suffix
 
+    def _staged(self, routes: list[Route], rows: Steps, stage: Any, values: Steps) -> list[Route]:
+        """Add a transform or a selection to routes. `values` has its argument for each row."""
+        staged = []
+        for route in routes:
+            own = values if len(route.rows) == len(rows) else values[rows.searchsorted(route.rows)]
+            if isinstance(stage, Selection) and not route.transforms:
+                staged.append(route._replace(selections=(*route.selections, (stage, own))))
+            else:
+                staged.append(route._replace(transforms=(*route.transforms, (stage, own))))
+        return staged
+
     def _in_pass(self, number: int, span: int, total: int) -> Self:
-        later = copy.copy(self)
-        later._shift = number * total
-        later._inner = (self._inner[0]._in_pass(number, span, total),)
-        return later
+        inner = self._inner[0]._in_pass(number, span, total)
+        return self._but(_shift=number * total, _inner=(inner,))
+
+    def _order(self, bounded: bool = False) -> str:
+        return self._inner[0]._order(bounded)
 
     def _stream_ids(self) -> frozenset[Hashable]:
         return self._inner[0]._stream_ids()
@@ -87,18 +98,9 @@ class _Selecting(Wrapper):
         if self._selection.size is not None:
             key = derive("window", self._seed, *self._suffix(way)) ^ self._outer_epoch ^ way.epoch
             outer = hashed(key, (outer + self._shift).astype(np.uint64))
-        routes = []
-        for route in self._inner[0]._routes(steps, rows, trail):
-            draws = outer if len(route.rows) == len(rows) else outer[rows.searchsorted(route.rows)]
-            if route.transforms:
-                routes.append(
-                    route._replace(transforms=(*route.transforms, (self._selection, draws)))
-                )
-            else:
-                routes.append(
-                    route._replace(selections=(*route.selections, (self._selection, draws)))
-                )
-        return routes
+        return self._staged(
+            self._inner[0]._routes(steps, rows, trail), rows, self._selection, outer
+        )
 
 
 class Select(_Selecting):
@@ -106,9 +108,6 @@ class Select(_Selecting):
 
     def __init__(self, source: Any, keys: str | Iterable[str]) -> None:
         super().__init__(source, Selection(key_names("Select", keys)))
-
-    def _order(self, bounded: bool = False) -> str:
-        return self._inner[0]._order(bounded)
 
 
 class Window(_Selecting):
@@ -127,12 +126,8 @@ class Window(_Selecting):
         self._take_seed("window", seed)
 
     def _order(self, bounded: bool = False) -> str:
-        inner, keys, size = (
-            self._inner[0]._order(bounded),
-            self._selection.keys,
-            self._selection.size,
-        )
-        return f"Window({inner}, {sorted(keys)}, size={size}, seed={self._seed})"
+        keys, size = sorted(self._selection.keys), self._selection.size
+        return f"Window({super()._order(bounded)}, {keys}, size={size}, seed={self._seed})"
 
 
 class Transform(Wrapper):
@@ -162,11 +157,9 @@ class Transform(Wrapper):
             return self._lender.call(fn, value)
         if type(value) is dict:
             value = value.copy()  # The transform below may still hold it.
-        return (
-            fn(value, seed=[self._seed, step + self._shift, *suffix])
-            if self._random_kind
-            else fn(value)
-        )
+        if self._random_kind:
+            return fn(value, seed=[self._seed, step + self._shift, *suffix])
+        return fn(value)
 
     def _at(self, step: int, trail: Trail | None = None) -> Any:
         way = trail or Trail(step)
@@ -174,16 +167,11 @@ class Transform(Wrapper):
 
     def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
         way = trail or Trail(steps)
-        outer, apply = way.step, functools.partial(self._apply, self._suffix(way))
-        return [
-            route._replace(
-                transforms=(*route.transforms, (apply, outer[rows.searchsorted(route.rows)]))
-            )
-            for route in self._inner[0]._routes(steps, rows, trail)
-        ]
+        apply = functools.partial(self._apply, self._suffix(way))
+        return self._staged(self._inner[0]._routes(steps, rows, trail), rows, apply, way.step)
 
     def _order(self, bounded: bool = False) -> str:
-        inner = self._inner[0]._order(bounded)
+        inner = super()._order(bounded)
         return f"Transform({inner}, seed={self._seed})" if self._seed else inner
 
 

@@ -16,8 +16,7 @@ import traceback
 from typing import Any
 
 from granular.introspection import generators, module_variables
-from granular.workers.errors import PortableError, SendError, StartError
-from granular.workers.messages import receive, send
+from granular.workers.messages import PortableError, SendError, StartError, receive, send
 from granular.workers.pickling import dump_for_parent
 
 PR_SET_PDEATHSIG = 1
@@ -36,9 +35,8 @@ def serve(link: socket.socket, parent: int) -> None:
         except Exception as error:
             send(link, [pickle.dumps(_start_error(error))])
             return
-        for (
-            generator
-        ) in generators.global_ones().values():  # A fork or an import makes them all alike.
+        # A fork or an import makes these alike in all workers.
+        for generator in generators.global_ones().values():
             generators.seed(generator, int.from_bytes(os.urandom(8)))
         send(link, [pickle.dumps(None)])
         while True:

@@ -1,4 +1,4 @@
-"""The messages between a worker process and its parent: lists of buffers, over a socket.
+"""What passes between a worker process and its parent: buffers over a socket, and errors.
 
 Arrays cross as raw bytes, straight into memory that the receiver owns. Unlike shared memory, that
 cannot outlive a killed process, run out in a container or change while it is in use.
@@ -10,8 +10,29 @@ from typing import Any
 
 import numpy as np
 
+ATTEMPTS = 3  # So many workers must die on one job before the pool gives it up.
 HEADER = struct.Struct("<Q")  # The number of parts in a message.
 SMALL = 32 << 10  # Parts below this travel together, as a copy costs less than a system call.
+
+
+class SendError(TypeError):
+    """The function, or one of its results, cannot be pickled. The message says why."""
+
+
+class StartError(RuntimeError):
+    """A worker process could not load the function, or a variable that it uses."""
+
+
+class WorkerDiedError(ChildProcessError):
+    """Workers kept dying on one job. The message says how, as in 'exited with status 7'."""
+
+
+class PortableError(Exception):
+    """Wraps an error in a worker, and arrives in the parent as that error, with its cause.
+
+    Many exceptions do not survive pickling. Such an error arrives as a RuntimeError with its text,
+    and such a cause is left out.
+    """
 
 
 def send(link: socket.socket, parts: list[Any]) -> None:

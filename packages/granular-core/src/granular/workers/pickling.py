@@ -15,7 +15,7 @@ import cloudpickle
 
 from granular.introspection import generators, module_variables
 from granular.introspection.reachable import Reach, is_installed
-from granular.workers.errors import PortableError
+from granular.workers.messages import PortableError
 
 _lock = threading.RLock()  # cloudpickle's list of modules to send by value is global.
 _sent: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
@@ -57,9 +57,7 @@ class _ToWorker(cloudpickle.Pickler):  # type: ignore[misc]
         self.seen = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
         self.registered: list[types.ModuleType] = []
         self.classes: dict[int, type] = {}
-        self.generators = {
-            id(generator): name for name, generator in generators.global_ones().items()
-        }
+        self.generators = {id(each): name for name, each in generators.global_ones().items()}
 
     def reducer_override(self, obj: Any) -> Any:
         # After `from random import random`, a copy of the global generator would go unseeded.

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-import cloudpickle
+from cloudpickle import dumps
 
 from bagfile.storage import stops
 
@@ -78,9 +78,7 @@ class Pool(Generic[Job, Result]):
     def submit(self, job: Job) -> "Future[Job, Result]":
         """Queue a job. To cancel one that no worker has begun, let go of its future."""
         # While a process works, its thread must not hold the function: see `_Workers`.
-        work = (
-            cloudpickle.dumps(job) if self._new_process else functools.partial(self._function, job)
-        )
+        work = dumps(job) if self._new_process else functools.partial(self._function, job)
         future: Future[Job, Result] = Future(job, work, self._workers)
         self._workers.todo.put(weakref.ref(future))
         return future

@@ -15,8 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 from granular.workers.child import serve
-from granular.workers.errors import ATTEMPTS, SendError, WorkerDiedError
-from granular.workers.messages import receive, send
+from granular.workers.messages import ATTEMPTS, SendError, WorkerDiedError, receive, send
 from granular.workers.pickling import dump_for_worker
 
 # A fork can inherit a lock that another thread held, and then never answers.
@@ -136,9 +135,8 @@ class Process:
             while isinstance(answer := pickle.loads(receive(link)[0]), int):
                 send(link, [dump_for_worker(self.large[answer], [], [])])
         except TimeoutError:
-            self.start_seconds = (
-                self.start_seconds and 2 * self.start_seconds
-            )  # It may just be slow to load.
+            if self.start_seconds:
+                self.start_seconds *= 2  # It may just be slow to load.
             raise EOFError from None
         link.settimeout(None)
         if answer:
