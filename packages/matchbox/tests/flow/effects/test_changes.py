@@ -262,7 +262,7 @@ def test_the_others_may_not_read_a_container_that_grew(x, add, kind, read):
             read(items)
 
     f(x, kind(), False)
-    with pytest.raises(BatchError, match=r"test_effects.py:\d+: Only some examples changed this"):
+    with pytest.raises(BatchError, match=r"test_changes.py:\d+: Only some examples changed this"):
         f(x, kind(), True)
 
 

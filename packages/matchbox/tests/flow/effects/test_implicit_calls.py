@@ -311,7 +311,7 @@ def test_a_change_that_all_would_see_is_refused(x, create, change):
         if long(x):
             change(shared)
 
-    with pytest.raises(BatchError, match=r"test_implicit.py:\d+: .*all of them share it"):
+    with pytest.raises(BatchError, match=r"test_implicit_calls.py:\d+: .*all of them share it"):
         f(x)
     assert torch.is_grad_enabled()
 

@@ -412,7 +412,7 @@ def ambiguous_condition(x):
 
 @pytest.mark.parametrize(("function", "message"), REFUSED)
 def test_refusal_names_the_line_and_leaves_no_state(x, function, message):
-    with pytest.raises(BatchError, match=rf"test_statements.py:\d+: .*{message}"):
+    with pytest.raises(BatchError, match=rf"test_branches_and_loops.py:\d+: .*{message}"):
         matchbox.batch(function)(x)
     assert type(torch.randn(2)) is torch.Tensor
     assert len((x + 1).examples()) == x.batch_size
