@@ -7,6 +7,10 @@ those of `bagfile` and `bagfile.storage`.
 snapshots, `audit` and `scan` read past damage, and a `GroupWriter` commits rows to several bags.
 """
 
+# All that is imported here is exported.
+# ruff: noqa: F401
+# mypy: implicit-reexport
+
 from bagfile.format.names import FOLDER_LOCK, BagFiles
 from bagfile.format.view import SALVAGE, check_size
 from bagfile.indices import clip, is_single, many_indices, one_index
@@ -14,31 +18,7 @@ from bagfile.read.audit import Audit, Fault, Piece, audit, scan
 from bagfile.read.bags import Bags, take_together
 from bagfile.read.opening import open_bags
 from bagfile.read.snapshot import Bag
+from bagfile.storage.filesystem import copy_access
 from bagfile.write.appender import Tip
 from bagfile.write.group import GroupWriter, by_column
 from bagfile.writer import as_bytes, confirm_append
-
-__all__ = [
-    "FOLDER_LOCK",
-    "SALVAGE",
-    "Audit",
-    "Bag",
-    "BagFiles",
-    "Bags",
-    "Fault",
-    "GroupWriter",
-    "Piece",
-    "Tip",
-    "as_bytes",
-    "audit",
-    "by_column",
-    "check_size",
-    "clip",
-    "confirm_append",
-    "is_single",
-    "many_indices",
-    "one_index",
-    "open_bags",
-    "scan",
-    "take_together",
-]

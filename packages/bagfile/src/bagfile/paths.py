@@ -1,6 +1,7 @@
 """Turn what a user gives into a path. This is where a storage back end is chosen.
 
-To add one, write a `Storage`, and add a line to `_BACK_ENDS` that returns a `StoragePath` of it.
+To add one, write a path class, and add a line to `_BACK_ENDS` that returns such a path. To do
+better than the path's own methods allow, give it a `Storage` subclass as its attribute `storage`.
 """
 
 import importlib

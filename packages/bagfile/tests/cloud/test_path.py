@@ -24,7 +24,7 @@ def test_objects_act_like_files(bucket, proxy, s3, tmp_path, rate):
         pass
     assert s3.cat_file(f"{bucket}/a b/{odd}") == b"0123456789"
     assert [path.name for path in folder.glob("*")] == ["empty", "sub", odd]
-    sizes = {name: version.size for name, version in folder.listing().items()}
+    sizes = folder.storage.sizes_below(folder)
     assert sizes == {"empty": 0, "sub/file": 5, odd: 10}
     assert folder.exists() and not folder.is_file()
     assert [(folder / odd).read_range(at, at + 4) for at in (2, 8, 20)] == [b"2345", b"89", b""]
@@ -40,7 +40,8 @@ def test_objects_act_like_files(bucket, proxy, s3, tmp_path, rate):
 
 def test_large_uploads_go_in_parts(bucket, proxy, s3):
     data = os.urandom(1 << 20) * 17
-    as_path(f"{bucket}/stream").put(data[at : at + 999_999] for at in range(0, len(data), 999_999))
+    chunks = (data[at : at + 999_999] for at in range(0, len(data), 999_999))
+    as_path(f"{bucket}/stream").put_stream(chunks)
     faults = {"PUT": ["error", "cut"], "POST": ["short", None, "lost"]}
     proxy.fault = lambda request: (faults.get(request.method) or [None]).pop(0)
     as_path(f"{bucket}/whole").put(data)

@@ -45,7 +45,7 @@ def test_a_web_server_is_asked_for_no_listing_lock_or_write(proxy):
     folder = as_path(f"{proxy.url}/a")
     storage = storage_of(folder)
     assert (storage.list_folder(folder), storage.is_folder(folder)) == ([], False)
-    assert storage.abandoned_lock([folder / "lock"]) is None
+    assert not storage.is_locked(folder / "lock")
     with pytest.raises(PermissionError, match="s3://"):
         make_folder(folder)
     assert not proxy.requests

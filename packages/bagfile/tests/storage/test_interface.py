@@ -25,7 +25,6 @@ def test_files_are_written_found_and_read(tmp_path, via):
     assert (is_file(path), file_size(path), read_file(path)) == (True, 3, b"abc")
     assert [each.name for each in storage.list_folder(top)] == ["a"]
     assert storage.is_folder(top / "a") and not storage.is_folder(path)
-    assert storage.sizes_below(top) == {"a/x": 3}
     assert (
         storage.swap(path, b"abc", b"new") and b"".join(storage.identify(path)) == b"new\0%d\0" % 3
     )
@@ -65,11 +64,11 @@ def test_a_lock_on_a_disk_is_held_released_or_abandoned(tmp_path):
     storage, path = storage_of(tmp_path), tmp_path / "x.lock"
     lock = storage.lock(path)
     lock.mark()
-    assert storage.is_locked(path) and storage.abandoned_lock([path]) is None
+    assert storage.is_locked(path)
     with pytest.raises(BagLockedError):
         storage.lock(path)
     lock.release(finished=False)
-    assert storage.abandoned_lock([tmp_path / "none", path]) == path
+    assert file_size(path) and not storage.is_locked(path)
     storage.lock(path).release(finished=True)
     assert not path.exists()
 

@@ -4,7 +4,8 @@ import contextlib
 import fnmatch
 import functools
 import pathlib
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterator
 from typing import Any, Self
 
 from bagfile.cloud.client import operations
@@ -12,24 +13,48 @@ from bagfile.cloud.client.faults import PassingFault, PastTheEnd, Unsupported
 from bagfile.cloud.client.operations import Version
 from bagfile.cloud.client.scheduler import gather
 from bagfile.cloud.client.store import Store
+from bagfile.cloud.streams import Download, UploadOnClose
 from bagfile.errors import StoreError
-from bagfile.storage import StoragePath
 from bagfile.storage.files import require_version
 
 # Larger uploads go in parts of at least this size, several at once.
 PART_BYTES = 8 << 20
-Content = bytes | bytearray | memoryview | pathlib.Path | Iterable[bytes | memoryview]
 
 
-class StorePath(StoragePath):
-    """An `s3://`, `gs://` or `https://` URL, with the requests that can be made for it.
+class StorePath:
+    """An `s3://`, `gs://` or `https://` URL that acts like a `pathlib.Path`.
 
     Its methods retry passing faults. It pickles with the credentials that it was given, and
     never shows them.
+
+    Args:
+        storage: A `CloudStorage`. With no more arguments, this is its top folder.
     """
 
-    __slots__ = ()
-    storage: Any  # A `CloudStorage`, which is built on this class.
+    __slots__ = ("_parent", "name", "storage")  # A dataset may hold a million of these.
+
+    def __init__(self, storage: Any, parent: Self | None = None, name: str = "") -> None:
+        self.storage, self._parent, self.name = storage, parent, name
+
+    def __truediv__(self, names: str) -> Self:
+        path = self
+        for name in names.split("/"):
+            if name == "..":
+                path = path.parent
+            elif name not in ("", "."):
+                path = type(self)(self.storage, path, sys.intern(name))
+        return path
+
+    @property
+    def parent(self) -> Self:
+        """The folder. That of the top folder is itself."""
+        return self._parent or self
+
+    @property
+    def key(self) -> str:
+        """The name relative to the top folder."""
+        above = self._parent.key if self._parent else ""
+        return f"{above}/{self.name}" if above else self.name
 
     @property
     def store(self) -> Store:
@@ -37,9 +62,21 @@ class StorePath(StoragePath):
         store: Store = self.storage.store
         return store
 
-    @property
-    def is_web(self) -> bool:
-        return self.store.is_web
+    def __str__(self) -> str:
+        return f"{self.store.root}/{self.key}".removesuffix("/")
+
+    def __repr__(self) -> str:
+        return f"StorePath({str(self)!r})"
+
+    def __eq__(self, other: object) -> bool:
+        same = isinstance(other, StorePath) and self.store.identity == other.store.identity
+        return same and str(self) == str(other)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StorePath, (self.storage, self._parent, self.name)
 
     def request(self, operation: Any, *args: Any) -> Any:
         """Make one of the `operations` on this key, and repeat it after passing faults."""
@@ -52,16 +89,33 @@ class StorePath(StoragePath):
         version: Version = self.request(operations.find)
         return version
 
+    def is_file(self) -> bool:
+        """Tell whether an object has this key."""
+        with contextlib.suppress(FileNotFoundError):
+            return bool(self.name and self.version())
+        return False
+
+    def exists(self) -> bool:
+        """Tell whether an object has this key, or lies below it."""
+        with contextlib.suppress(FileNotFoundError):
+            if self.is_file():
+                return True
+            return not self.store.is_web and bool(self.request(operations.search, 1))
+        return False
+
     def glob(self, pattern: str) -> list[Self]:
         """Return the objects and folders directly below whose names match, in order."""
         names = self.request(operations.browse)
         return [self / name for name in names if fnmatch.fnmatchcase(name, pattern)]
 
-    def listing(self) -> dict[str, Version]:
-        """Return all objects below, at any depth, by their names relative to this folder."""
-        skip = len(self.key) + bool(self.key)
-        found = self.request(operations.search, None)
-        return {key[skip:]: version for key, version in found if key[skip:]}
+    def open(self, mode: str = "rb", buffering: int = -1) -> Any:
+        """Open for reading, where each `read` is a request; or for "wb" or "xb" on closing."""
+        if mode == "rb":
+            return Download(self, self.version())
+        if mode not in ("wb", "xb"):
+            raise ValueError(f"{self} can be opened with 'rb', 'wb' or 'xb', not with {mode!r}.")
+        self.require_bucket()
+        return UploadOnClose(self, exclusive=mode == "xb")
 
     def read_bytes(self) -> bytes:
         """Return the whole object."""
@@ -89,32 +143,38 @@ class StorePath(StoragePath):
         if self.store.is_web:
             raise PermissionError(f"Cannot write to {self}. Use an s3:// or gs:// URL.")
 
-    def put(self, content: Content, *, exclusive: bool = False) -> None:
-        """Store bytes, a local file or a stream of chunks. The object appears whole or not at all.
+    def mkdir(self, parents: bool = False, exist_ok: bool = False) -> None:
+        """Make no request, since a folder exists once it holds an object."""
+        self.require_bucket()
+
+    def unlink(self, missing_ok: bool = True) -> None:
+        """Remove the object, if it exists."""
+        self.require_bucket()
+        with contextlib.suppress(FileNotFoundError):
+            self.request(operations.delete)
+
+    def put(self, content: bytes | pathlib.Path, *, exclusive: bool = False) -> None:
+        """Store bytes or a local file. The object appears whole or not at all.
 
         With `exclusive`, which takes one request and so at most 5 GiB, raise FileExistsError if
-        the object exists. A stream's parts are retried, but it cannot be started again.
+        the object exists.
         """
         self.require_bucket()
-        if isinstance(content, pathlib.Path):
-            size = content.stat().st_size
-        elif isinstance(content, bytes | bytearray | memoryview):
-            size = len(content := bytes(content))
-        elif exclusive:
-            size = len(content := b"".join(content))
-        else:
-            try:
-                chunks = (bytes(chunk) for chunk in content)
-                self.store.attempt(operations.upload, self.key, chunks, 2 * PART_BYTES)
-            except PassingFault as fault:
-                raise StoreError(f"{fault}. Write it again.") from None
-            return
+        size = len(content) if isinstance(content, bytes) else content.stat().st_size
         if exclusive:
             self._create(content)
         elif size > 2 * PART_BYTES:
             self.request(operations.upload, content, max(PART_BYTES, size // 9000))
         else:
             self.request(operations.write, content, False)
+
+    def put_stream(self, chunks: Iterator[bytes]) -> None:
+        """Do the same for a stream. Its parts are retried, but it cannot be started again."""
+        self.require_bucket()
+        try:
+            self.store.attempt(operations.upload, self.key, chunks, 2 * PART_BYTES)
+        except PassingFault as fault:
+            raise StoreError(f"{fault}. Write it again.") from None
 
     def _create(self, content: bytes | pathlib.Path) -> None:
         attempts = 0

@@ -3,14 +3,14 @@
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import IO, Any
+from typing import Any
 
 from bagfile.cloud.client import operations
 from bagfile.cloud.client.scheduler import gather
 from bagfile.cloud.client.store import Store
 from bagfile.cloud.path import StorePath
 from bagfile.cloud.read.remote import RemoteBags
-from bagfile.cloud.streams import Download, UploadOnClose
+from bagfile.cloud.streams import Download
 from bagfile.cloud.write.upload import Upload, put_in_parts
 from bagfile.cloud.write.uploader import SpoolingUploader
 from bagfile.read.snapshot import Bag
@@ -28,45 +28,16 @@ class CloudStorage(Storage):
     writes_in_place = False
 
     def __init__(self, store: Store) -> None:
-        self.store, self.root, self.can_list = store, store.root, not store.is_web
-
-    @property
-    def identity(self) -> str:
-        return self.store.identity
-
-    def exists(self, path: StorePath) -> bool:
-        if self.is_file(path):
-            return True
-        with contextlib.suppress(FileNotFoundError):
-            return self.can_list and bool(path.request(operations.search, 1))
-        return False
-
-    def list_folder(self, folder: StorePath) -> list[StorePath]:
-        return folder.glob("*") if self.can_list else []
+        self.store, self.can_list = store, not store.is_web
 
     def is_file(self, path: StorePath) -> bool:
-        with contextlib.suppress(FileNotFoundError):
-            return bool(path.name and path.version())
-        return False
+        return path.is_file()
 
     def is_folder(self, path: StorePath) -> bool:
-        return self.can_list and not self.is_file(path) and super().is_folder(path)
+        return self.can_list and not path.is_file() and super().is_folder(path)
 
-    def sizes_below(self, folder: StorePath) -> dict[str, int]:
-        return {name: version.size for name, version in folder.listing().items()}
-
-    def may_mean_missing(self, error: OSError) -> bool:
-        # A bucket that may not be listed refuses what is missing.
-        return isinstance(error, PermissionError) or super().may_mean_missing(error)
-
-    def open(self, path: StorePath, mode: str) -> Any:
-        """Open for reading, where each `read` is a request; or for "wb" or "xb" on closing."""
-        if mode == "rb":
-            return Download(path, path.version())
-        if mode not in ("wb", "xb"):
-            raise ValueError(f"{path} can be opened with 'rb', 'wb' or 'xb', not with {mode!r}.")
-        path.require_bucket()
-        return UploadOnClose(path, exclusive=mode == "xb")
+    def local_path_for_writing(self, path: StorePath) -> None:
+        return None
 
     def open_file(self, path: StorePath) -> File | None:
         with contextlib.suppress(FileNotFoundError):
@@ -96,13 +67,11 @@ class CloudStorage(Storage):
     def swap(self, path: StorePath, old: bytes | None, new: bytes, like: AnyPath = None) -> bool:
         return path.swap(old, new)
 
-    @contextlib.contextmanager
-    def new_file(self, path: StorePath) -> Iterator[IO[bytes]]:
-        with self.open(path, "wb") as draft:
-            yield draft
+    def new_file(self, path: StorePath) -> Any:
+        return path.open("wb")
 
     def make_folder(self, folder: StorePath) -> None:
-        folder.require_bucket()  # A folder exists once it holds an object.
+        folder.mkdir()
 
     def uploader(
         self, owner: object, target: StorePath, role: str, all_or_nothing: bool = False
@@ -110,22 +79,32 @@ class CloudStorage(Storage):
         return SpoolingUploader(owner, target, role, all_or_nothing)
 
     def reserve(self, lock: StorePath, last: str) -> None:
-        if not (self.is_file(lock.parent / last) or self.is_file(lock)):
+        if not ((lock.parent / last).is_file() or lock.is_file()):
             Upload(lock, last, None).claim([])  # The writer takes this claim over.
 
     def remove(self, path: StorePath, tombstone: bytes = b"", old: bytes | None = None) -> None:
-        path.require_bucket()
-        if old is not None:
-            path.swap(old, tombstone)  # A delete cannot be conditional.
+        if old is None:
+            path.unlink()
         else:
-            with contextlib.suppress(FileNotFoundError):
-                path.request(operations.delete)
+            path.require_bucket()
+            path.swap(old, tombstone)  # A delete cannot be conditional.
+
+    def sizes_below(self, folder: StorePath) -> dict[str, int]:
+        skip = len(folder.key) + bool(folder.key)
+        found = folder.request(operations.search, None)
+        return {key[skip:]: version.size for key, version in found if key[skip:]}
+
+    def remove_folder(self, folder: StorePath) -> None:
+        concurrently(lambda name: (folder / name).unlink(), self.sizes_below(folder))
 
     def move(self, moves: Sequence[tuple[StorePath, StorePath, int]]) -> None:
         small = [move for move in moves if move[2] <= MAX_COPY_BYTES]
         large = [(target, source) for source, target, size in moves if size > MAX_COPY_BYTES]
         concurrently(lambda move: StorePath.copy_to(*move), small)
         concurrently(lambda move: put_in_parts(*move), large, threads=2)
+
+    def is_locked(self, path: StorePath) -> bool:
+        return False
 
 
 def _try_open(path: StorePath, head: int) -> File | OSError:

@@ -7,14 +7,13 @@ import tempfile
 from typing import Any, Self
 
 from bagfile.cloud.client.operations import Version
-from bagfile.cloud.path import StorePath
-from bagfile.storage.files import File
+from bagfile.storage.files import AnyPath, File
 
 
 class Download(io.RawIOBase):
     """One version of an object, as a file. `head` is its first bytes, if they are known."""
 
-    def __init__(self, path: StorePath, version: Version, head: bytes = b"") -> None:
+    def __init__(self, path: AnyPath, version: Version, head: bytes = b"") -> None:
         self.path, self.version, self._head, self._at = path, version, head, 0
 
     def as_file(self) -> File:
@@ -51,7 +50,7 @@ class Download(io.RawIOBase):
 class UploadOnClose:
     """Collects bytes in a local file, so that the upload can be retried. Only `close` stores."""
 
-    def __init__(self, path: StorePath, exclusive: bool) -> None:
+    def __init__(self, path: AnyPath, exclusive: bool) -> None:
         self._path, self._exclusive, self._folder = path, exclusive, tempfile.TemporaryDirectory()
         self._local = pathlib.Path(self._folder.name, "upload")
         self._file = self._local.open("wb")

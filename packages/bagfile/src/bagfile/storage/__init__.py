@@ -1,25 +1,24 @@
-"""Where files are kept: one `Storage` interface for disks, path objects, memory and stores.
+"""Where files are kept: one `Storage` interface for disks, path objects and stores.
 
 Paths come from `bagfile.as_path`, and `storage_of` gives the storage that holds one. The other
-functions on paths are short for the storage's method of the same name.
+functions on paths ask that storage.
 """
 
+import io
 import pathlib
 from collections.abc import Iterable
 
 from bagfile.storage.concurrency import concurrently, requests_made, stops
 from bagfile.storage.disk import Disk
 from bagfile.storage.files import AnyPath, Buffer, File
-from bagfile.storage.interface import Lock, Storage, Uploader
-from bagfile.storage.memory import Memory
-from bagfile.storage.path import StoragePath
-from bagfile.storage.path_objects import PathObjects
+from bagfile.storage.filesystem import sync_names
+from bagfile.storage.interface import Storage, Uploader
+from bagfile.storage.locks import Lock
 
 __all__ = [
     "AnyPath",
     "Lock",
     "Storage",
-    "StoragePath",
     "Uploader",
     "concurrently",
     "file_size",
@@ -27,6 +26,7 @@ __all__ = [
     "local_path",
     "make_folder",
     "read_file",
+    "remove_drafts",
     "requests_made",
     "stops",
     "storage_of",
@@ -34,20 +34,22 @@ __all__ = [
     "write_file",
 ]
 
-PATH_OBJECTS = PathObjects()
-# By the exact type: a subclass of `pathlib.Path` may open its files in a way of its own.
-_BY_TYPE: dict[type, Storage] = {type(pathlib.Path()): Disk(), bytes: Memory()}
+PATH_OBJECTS, _DISK = Storage(), Disk()
+_PLAIN_PATH = type(pathlib.Path())
 
 
 def storage_of(path: AnyPath) -> Storage:
     """Return the storage that holds a path."""
-    if isinstance(path, StoragePath):
-        return path.storage
-    return _BY_TYPE.get(type(path), PATH_OBJECTS)
+    if type(path) is _PLAIN_PATH:  # A subclass may open its files in a way of its own.
+        return _DISK
+    own = getattr(path, "storage", None)
+    return own if isinstance(own, Storage) else PATH_OBJECTS
 
 
-def open_file(path: AnyPath | None) -> File | None:
-    """Open a file to read ranges from, or return None if there is none."""
+def open_file(path: AnyPath | bytes | None) -> File | None:
+    """Open a file to read ranges from, or return None if there is none. Bytes are its content."""
+    if isinstance(path, bytes):
+        return File(io.BytesIO(path), "<bytes>")
     return None if path is None else storage_of(path).open_file(path)
 
 
@@ -58,7 +60,9 @@ def is_file(path: AnyPath) -> bool:
 
 def file_size(path: AnyPath | None) -> int:
     """Return a file's size, or 0 if there is none."""
-    return 0 if path is None else storage_of(path).file_size(path)
+    if file := open_file(path):
+        file.close()
+    return file.size if file else 0
 
 
 def read_file(path: AnyPath) -> bytes | None:
@@ -79,8 +83,17 @@ def make_folder(folder: AnyPath) -> None:
 
 
 def sync_folder(folder: AnyPath) -> None:
-    """Make the names in a folder survive a loss of power."""
-    storage_of(folder).sync_folder(folder)
+    """Make the names in a folder survive a loss of power, if it is on a local disk."""
+    if local := local_path(folder):
+        sync_names(local)
+
+
+def remove_drafts(folder: AnyPath, names: Iterable[str]) -> None:
+    """Remove what killed calls of `write_file` left. The caller holds these files' lock."""
+    local, wanted = local_path(folder), set(names)
+    for draft in local.glob("*.????????.tmp") if local else ():
+        if draft.name.rsplit(".", 2)[0] in wanted:
+            draft.unlink(missing_ok=True)
 
 
 def local_path(path: AnyPath) -> pathlib.Path | None:

@@ -12,14 +12,14 @@ from typing import IO, Any, TypeVar
 from bagfile.storage import filesystem
 from bagfile.storage.concurrency import concurrently
 from bagfile.storage.files import AnyPath, Buffer, File
+from bagfile.storage.interface import Storage
 from bagfile.storage.locks import FileLock
-from bagfile.storage.path_objects import PathObjects
 
 T = TypeVar("T")
 Path = pathlib.Path
 
 
-class Disk(PathObjects):
+class Disk(Storage):
     """A local file system, which adds atomic renames, syncs, permissions and locks."""
 
     can_remove = True
@@ -55,7 +55,7 @@ class Disk(PathObjects):
         self.make_folder(path.parent)
         with filesystem.replacing(path) as draft:
             yield draft
-        self.sync_folder(path.parent)
+        filesystem.sync_names(path.parent)
 
     @contextlib.contextmanager
     def new_folder(self, path: Path) -> Iterator[Path]:
@@ -65,12 +65,12 @@ class Disk(PathObjects):
         try:
             draft.mkdir()
             if path.is_dir():
-                self.copy_access(path, draft)
+                filesystem.copy_access(path, draft)
             yield draft
             if path.is_dir():
                 path.rmdir()  # Refuses one that is not empty.
             os.replace(draft, path)
-            self.sync_folder(path.parent)
+            filesystem.sync_names(path.parent)
         except OSError as error:
             if error.strerror and str(error.filename or draft).startswith(str(draft)):
                 error.filename = str(path)
@@ -81,24 +81,16 @@ class Disk(PathObjects):
     def make_folder(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
 
-    def sync_folder(self, folder: Path) -> None:
-        filesystem.sync_names(folder)
-
-    def copy_access(self, model: Path, target: Path, writable: bool = False) -> None:
-        filesystem.copy_access(model, target, writable)
-
     def remove(self, path: Path, tombstone: bytes = b"", old: bytes | None = None) -> None:
         path.unlink(missing_ok=True)
+
+    def sizes_below(self, folder: Path) -> dict[str, int]:
+        files = (path for path in folder.rglob("*") if path.is_file())
+        return {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
 
     def remove_folder(self, folder: Path) -> None:
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(folder)
-
-    def remove_drafts(self, folder: Path, names: Iterable[str]) -> None:
-        wanted = set(names)
-        for draft in folder.glob("*.????????.tmp"):
-            if draft.name.rsplit(".", 2)[0] in wanted:
-                draft.unlink(missing_ok=True)
 
     def move(self, moves: Sequence[tuple[Path, Path, int]]) -> None:
         def rename(move: tuple[Path, Path, int]) -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from bagfile.errors import StoreError
 
-# A `pathlib.Path`, a `StoragePath`, or any with `/`, `name`, `exists`, `mkdir`, `glob` and `open`.
+# A `pathlib.Path`, or any object with `/`, `name`, `exists`, `mkdir`, `glob` and `open`.
 AnyPath: TypeAlias = Any
 Buffer: TypeAlias = bytes | memoryview
 

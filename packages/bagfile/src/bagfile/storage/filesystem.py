@@ -1,4 +1,4 @@
-"""What differs among local file systems: syncing, replacing a file, and safe mapping."""
+"""What differs among local file systems: syncing, locking, replacing, and safe mapping."""
 
 import contextlib
 import errno
@@ -11,7 +11,9 @@ import sys
 from collections.abc import Iterator
 from typing import IO
 
-if sys.platform != "win32":
+if sys.platform == "win32":
+    import msvcrt
+else:
     import fcntl
 
 # How file systems say that they lack a call. 524 is Linux's own ENOTSUPP, which Cray's lets out.
@@ -46,6 +48,22 @@ def sync_names(folder: pathlib.Path) -> None:
         # EACCES: a folder that may be written, but not listed.
         if error.errno not in {*UNSUPPORTED, errno.EBADF, errno.EACCES}:
             raise OSError(error.errno, error.strerror, str(folder)) from None
+
+
+def try_lock(descriptor: int, shared: bool = False) -> bool:
+    """Lock a file until it is closed. Return False if someone else has a lock in the way."""
+    try:
+        if sys.platform == "win32":
+            # Windows locks bar readers too, so lock a byte that no file reaches.
+            os.lseek(descriptor, 1 << 62, os.SEEK_SET)
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno in (errno.EAGAIN, errno.EACCES):
+            return False
+        raise
+    return True
 
 
 def copy_access(model: pathlib.Path, target: pathlib.Path, writable: bool = False) -> None:

@@ -1,24 +1,16 @@
-"""What a place that keeps files must do, and what it may do better than the defaults."""
+"""What a place that keeps files can do. The base class does it with a path object's methods."""
 
-import abc
 import contextlib
-import errno
 import functools
 import pathlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any, Protocol, TypeVar
 
 from bagfile.storage.concurrency import concurrently
-from bagfile.storage.files import AnyPath, Buffer, File
+from bagfile.storage.files import AnyPath, Buffer, File, os_file
+from bagfile.storage.locks import Lock, is_held
 
 T = TypeVar("T")
-
-
-class Lock:
-    """Keeps other writers out. This base class is that of a storage which has no locks."""
-
-    def release(self, finished: bool) -> None:
-        """Let go. Unless `finished`, leave a sign that a write may be half done."""
 
 
 class Uploader(Protocol):
@@ -82,14 +74,14 @@ class Uploader(Protocol):
         """Remove a killed writer's half of an upload, unless that writer turns out to be alive."""
 
 
-class Storage(abc.ABC):
+class Storage:
     """A place that keeps files.
 
-    A back end implements `open`, `exists` and `list_folder`, and overrides whatever it can do
-    faster or more safely. `bagfile.paths` says how it is chosen.
+    This class serves another library's paths, or the user's own. It needs only `/`, `name`,
+    `exists`, `mkdir`, `glob` and `open` of them. A subclass overrides whatever it can do faster
+    or more safely, and its paths name it in their attribute `storage`.
 
     Attributes:
-        root: The URL of the top folder, for a `StoragePath` to show.
         remote: Whether each call is a round trip, so that calls should be few and made together.
         writes_in_place: Whether files grow where they are. If not, `uploader` sends each folder
             whole, and it never changes.
@@ -97,54 +89,29 @@ class Storage(abc.ABC):
         can_remove: Whether files can be removed and moved. Path objects agree on no way to.
     """
 
-    root = ""
     remote = False
     writes_in_place = True
     can_list = True
     can_remove = False
 
-    @property
-    def identity(self) -> str:
-        """What tells this storage from others of its kind."""
-        return self.root
-
     # Finding files.
 
-    @abc.abstractmethod
-    def exists(self, path: AnyPath) -> bool:
-        """Tell whether there is a file or a folder."""
-
-    @abc.abstractmethod
     def list_folder(self, folder: AnyPath) -> list[AnyPath]:
         """Return the files and folders directly below a folder."""
+        return list(folder.glob("*")) if self.can_list else []
 
     def is_file(self, path: AnyPath) -> bool:
-        """Tell whether a file exists. Where that is no quicker than `exists`, folders count too."""
-        return self.exists(path)
+        """Tell whether a file exists. Unless it costs more to look for them, folders count too."""
+        return bool(path.exists())
 
     def is_folder(self, path: AnyPath) -> bool:
         """Tell a folder from a file. Off a local disk, a folder has to hold something."""
-        return bool(self.list_folder(path))
-
-    def file_size(self, path: AnyPath) -> int:
-        """Return a file's size, or 0 if it does not exist."""
-        if file := self.open_file(path):
-            file.close()
-        return file.size if file else 0
-
-    def sizes_below(self, folder: AnyPath) -> dict[str, int]:
-        """Return the size of each file at any depth, by its name relative to the folder."""
-        sizes: dict[str, int] = {}
-        for path in self.list_folder(folder):
-            if self.is_folder(path):
-                sizes |= {f"{path.name}/{name}": n for name, n in self.sizes_below(path).items()}
-            else:
-                sizes[path.name] = self.file_size(path)
-        return sizes
+        return any(True for _ in path.glob("*"))
 
     def may_mean_missing(self, error: OSError) -> bool:
-        """Tell whether a missing file gives this error."""
-        return isinstance(error, FileNotFoundError | NotADirectoryError)
+        """Tell whether a missing file gives this error, as a refusal does in some buckets."""
+        refused = self.remote and isinstance(error, PermissionError)
+        return refused or isinstance(error, FileNotFoundError | NotADirectoryError)
 
     def local_path(self, path: AnyPath) -> pathlib.Path | None:
         """Return the path for the operating system and other libraries, if on a local disk."""
@@ -152,7 +119,11 @@ class Storage(abc.ABC):
 
     def local_path_for_writing(self, path: AnyPath) -> pathlib.Path | None:
         """Do the same, and also look behind a path object, which may create an empty file."""
-        return self.local_path(path)
+        with path.open("rb" if path.exists() else "wb") as handle:
+            raw = os_file(handle)
+            if raw and not isinstance(raw.name, int):
+                return pathlib.Path(raw.name).absolute()
+        return None
 
     # Making many calls.
 
@@ -166,14 +137,10 @@ class Storage(abc.ABC):
 
     # Reading.
 
-    @abc.abstractmethod
-    def open(self, path: AnyPath, mode: str) -> Any:
-        """Return a binary file for the mode "rb", "wb" or "ab", as the built-in `open` does."""
-
     def open_file(self, path: AnyPath) -> File | None:
         """Open a file to read ranges from, or return None if it does not exist."""
         with contextlib.suppress(FileNotFoundError):
-            return File(self.open(path, "rb"), path) if self.exists(path) else None
+            return File(path.open("rb"), path) if path.exists() else None
         return None
 
     def open_together(self, heads: Mapping[AnyPath, int]) -> dict[AnyPath, File | OSError]:
@@ -189,7 +156,7 @@ class Storage(abc.ABC):
 
     def identify(self, path: AnyPath) -> Iterator[bytes]:
         """Yield bytes to hash that tell a file's content from any other: by default, all of it."""
-        with self.open(path, "rb") as handle:
+        with path.open("rb") as handle:
             yield from iter(functools.partial(handle.read, 1 << 20), b"")
             yield b"\0%d\0" % handle.tell()
 
@@ -206,7 +173,7 @@ class Storage(abc.ABC):
 
         A local file keeps its permissions. A new one gets those of the file `like`, if that exists.
         """
-        with self.open(path, "wb") as handle:
+        with path.open("wb") as handle:
             for chunk in chunks:
                 handle.write(bytes(chunk))
 
@@ -233,14 +200,13 @@ class Storage(abc.ABC):
         """Give a folder to fill. On a local disk, it becomes `path` only if the block ends well."""
         yield path
 
-    def make_folder(self, folder: AnyPath) -> None:  # noqa: B027
+    def make_folder(self, folder: AnyPath) -> None:
         """Make a folder and its parents, unless it exists. Refuse if nothing can be written."""
-
-    def sync_folder(self, folder: AnyPath) -> None:  # noqa: B027
-        """Make the names in a folder survive a loss of power."""
-
-    def copy_access(self, model: AnyPath, target: AnyPath, writable: bool = False) -> None:  # noqa: B027
-        """Give `target` the permissions of `model`. With `writable`, its owner may write it."""
+        if not folder.exists():
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+            except TypeError:  # Path objects written for Granular 0.21 take no arguments.
+                folder.mkdir()
 
     def uploader(
         self, owner: object, target: AnyPath, role: str, all_or_nothing: bool = False
@@ -257,29 +223,30 @@ class Storage(abc.ABC):
         """
         return None
 
-    def reserve(self, lock: AnyPath, last: str) -> None:  # noqa: B027
+    def reserve(self, lock: AnyPath, last: str) -> None:
         """Show readers that an upload to this folder is to come, unless one has begun or ended."""
 
-    # Removing and moving.
+    # Removing and moving. All but `remove` need `can_remove`.
 
     def remove(self, path: AnyPath, tombstone: bytes = b"", old: bytes | None = None) -> None:
         """Remove a file if it exists. Where that cannot be done, write `tombstone` to it.
 
         Given `old`, spare a file that a rival has changed since, as `swap` does.
         """
-        if self.exists(path):
+        if path.exists():
             self.write_file(path, [tombstone])
+
+    def sizes_below(self, folder: AnyPath) -> dict[str, int]:
+        """Return the size of each file at any depth, by its name relative to the folder."""
+        raise NotImplementedError
 
     def remove_folder(self, folder: AnyPath) -> None:
         """Remove a folder with all that it holds, if it exists."""
-        self.map(lambda name: self.remove(folder / name), self.sizes_below(folder))
-
-    def remove_drafts(self, folder: AnyPath, names: Iterable[str]) -> None:  # noqa: B027
-        """Remove what killed calls of `write_file` left. The caller holds these files' lock."""
+        raise NotImplementedError
 
     def move(self, moves: Sequence[tuple[AnyPath, AnyPath, int]]) -> None:
         """Move each source, of a given size, to its target. A store leaves the source there too."""
-        raise OSError(errno.ENOTSUP, f"{type(self).__name__} cannot move files")
+        raise NotImplementedError
 
     # Locking.
 
@@ -289,8 +256,7 @@ class Storage(abc.ABC):
 
     def is_locked(self, path: AnyPath) -> bool:
         """Tell whether a live process has a lock. Without the means to tell, none has."""
+        if file := self.open_file(path):
+            with contextlib.closing(file):
+                return is_held(file)
         return False
-
-    def abandoned_lock(self, locks: Iterable[AnyPath]) -> AnyPath | None:
-        """Return the first of these locks that a writer left when it died, if any shows that."""
-        return None

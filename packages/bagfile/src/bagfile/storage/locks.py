@@ -1,7 +1,6 @@
 """The lock file that keeps other writers out of a local bag or folder."""
 
 import contextlib
-import errno
 import os
 import pathlib
 import socket
@@ -10,13 +9,8 @@ import time
 
 from bagfile.errors import BagLockedError
 from bagfile.storage.files import File
-from bagfile.storage.interface import Lock
+from bagfile.storage.filesystem import try_lock
 from bagfile.storage.outputs import LocalOutput
-
-if sys.platform == "win32":
-    import msvcrt
-else:
-    import fcntl
 
 
 def _claim_of(lock: pathlib.Path) -> pathlib.Path:
@@ -50,6 +44,13 @@ def _claim(path: pathlib.Path) -> None:
         f"Another writer holds {path}, which names its process and machine. Close it first. If it "
         "has died, delete that file: this file system has no locks that could tell."
     )
+
+
+class Lock:
+    """Keeps other writers out. This base class is that of a storage which has no locks."""
+
+    def release(self, finished: bool) -> None:
+        """Let go. Unless `finished`, leave a sign that a write may be half done."""
 
 
 class FileLock(Lock):
@@ -104,14 +105,8 @@ class FileLock(Lock):
 def is_held(file: File) -> bool:
     """Tell whether a live process has a lock on a file. Close it at once, as this may lock it."""
     try:
-        if file.descriptor is not None and sys.platform == "win32":
-            os.lseek(file.descriptor, 1 << 62, os.SEEK_SET)
-            msvcrt.locking(file.descriptor, msvcrt.LK_NBLCK, 1)
-        elif file.descriptor is not None and sys.platform != "win32":
-            fcntl.flock(file.descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno in (errno.EAGAIN, errno.EACCES):
-            return True
+        return file.descriptor is not None and not try_lock(file.descriptor, shared=True)
+    except OSError:  # The file system has no locks.
         with contextlib.suppress(OSError):
             return bool(_holder_lives(_claim_of(pathlib.Path(file.name))))
     return False

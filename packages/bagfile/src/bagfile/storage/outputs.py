@@ -1,5 +1,6 @@
 """Files that a writer extends: on a local disk, through a path object, or in memory."""
 
+import abc
 import contextlib
 import errno
 import io
@@ -8,25 +9,24 @@ import pathlib
 import sys
 import threading
 import weakref
-from typing import Protocol
 
 from bagfile.errors import BagLockedError
 from bagfile.storage import filesystem
 from bagfile.storage.concurrency import after_fork
 from bagfile.storage.files import AnyPath, Buffer
 
-if sys.platform == "win32":
-    import msvcrt
-else:
-    import fcntl
 
+class Output(abc.ABC):
+    """A file that is being written."""
 
-class Output(Protocol):
+    @abc.abstractmethod
     def write(self, data: Buffer, offset: int) -> None: ...
 
-    def sync(self) -> None: ...
+    def sync(self) -> None:  # noqa: B027
+        """Make what was written durable, as far as this kind of file can be."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Let go of the file."""
 
 
 _SYNC_AHEAD = 4 << 20
@@ -48,7 +48,7 @@ def _sync_quietly(path: pathlib.Path) -> None:
         os.fsync(file.fileno())
 
 
-class LocalOutput:
+class LocalOutput(Output):
     """A local file. Writes name their offset, so repeating one after a failure is harmless."""
 
     def __init__(self, path: pathlib.Path) -> None:
@@ -105,23 +105,18 @@ class LocalOutput:
     def lock(self) -> bool:
         """Take a lock that ends with this file or process. Return whether `path` is still ours."""
         try:
-            if sys.platform == "win32":
-                # Windows locks bar readers too, so lock a byte that no file reaches.
-                self._file.seek(1 << 62)
-                msvcrt.locking(self._file.fileno(), msvcrt.LK_NBLCK, 1)
-            else:
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self.locked = True
+            self.locked = filesystem.try_lock(self._file.fileno())
         except OSError as error:
-            if error.errno in (errno.EAGAIN, errno.EACCES):
+            # Some cluster file systems are mounted without locks. They must stay writable.
+            if error.errno not in {*filesystem.UNSUPPORTED, errno.ENOLCK}:
+                raise
+        else:
+            if not self.locked:
                 self.close()
                 raise BagLockedError(
                     f"Another writer holds {self.path}. Close it first, or give each writer "
                     "shards of its own."
-                ) from None
-            # Some cluster file systems are mounted without locks. They must stay writable.
-            if error.errno not in {*filesystem.UNSUPPORTED, errno.ENOLCK}:
-                raise
+                )
         try:
             return os.path.samestat(os.fstat(self._file.fileno()), self.path.stat())
         except FileNotFoundError:
@@ -133,7 +128,7 @@ class LocalOutput:
             self._syncer.join()
 
 
-class StreamOutput:
+class StreamOutput(Output):
     """A file of a user's path object, which can only be written in order."""
 
     def __init__(self, path: AnyPath, size: int) -> None:
@@ -156,7 +151,7 @@ class StreamOutput:
         self._handle.close()
 
 
-class MemoryOutput:
+class MemoryOutput(Output):
     """A small file that is built in memory, to be written whole."""
 
     def __init__(self, content: bytes = b"") -> None:
@@ -165,9 +160,3 @@ class MemoryOutput:
     def write(self, data: Buffer, offset: int) -> None:
         self.content += bytes(max(offset - len(self.content), 0))
         self.content[offset : offset + len(data)] = data
-
-    def sync(self) -> None:
-        """There is nothing to sync."""
-
-    def close(self) -> None:
-        """There is nothing to close."""

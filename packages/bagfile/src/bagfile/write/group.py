@@ -8,7 +8,7 @@ from typing import Any
 
 from bagfile.format.layout import OpenBag
 from bagfile.format.names import BagFiles, Layout
-from bagfile.storage import AnyPath, file_size, storage_of, sync_folder
+from bagfile.storage import AnyPath, file_size, remove_drafts, sync_folder
 from bagfile.storage.concurrency import after_fork
 from bagfile.storage.locks import FileLock
 from bagfile.write import single_row
@@ -157,7 +157,7 @@ class GroupWriter:
                 each.index.unlink(missing_ok=True)  # Beside our mark, a stray one would count.
         self._lock.mark()
         paths = [path for each in files for path in (each.data, each.index, each.sums)]
-        storage_of(self._folder).remove_drafts(self._folder, (path.name for path in paths))
+        remove_drafts(self._folder, (path.name for path in paths))
 
     def _open(
         self,

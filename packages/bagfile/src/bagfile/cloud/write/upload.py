@@ -35,8 +35,8 @@ def put_in_parts(
 
     for _ in range(_STREAM_TRIES - 1):
         with contextlib.suppress(StoreError):
-            return target.put(parts())
-    target.put(parts())
+            return target.put_stream(parts())
+    target.put_stream(parts())
 
 
 def is_stored(file: pathlib.Path, target: StorePath) -> bool:

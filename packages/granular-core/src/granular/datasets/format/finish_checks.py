@@ -1,13 +1,13 @@
 """Tell a finished dataset from one whose writer is at work, and from one whose writer is gone."""
 
+import contextlib
 import math
 import os
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 from bagfile.lowlevel import FOLDER_LOCK
-from bagfile.storage import AnyPath, storage_of
+from bagfile.storage import AnyPath, file_size, storage_of
 from granular.datasets.format.manifest import DatasetRoot, Manifest, UnfinishedError, remove_json
 from granular.datasets.format.spec import read_json
 
@@ -68,13 +68,16 @@ def _stopped(root: DatasetRoot, witness: AnyPath, which: str = "") -> str:
 
 def _left_locked(root: DatasetRoot) -> str | None:
     """Without a manifest, a killed writer shows by its lock."""
-
-    def locks() -> Iterator[AnyPath]:  # Lazy, so that a storage without locks lists nothing.
-        for folder in root.directory.glob("*") if root.sharded else [root.directory]:
-            yield folder / FOLDER_LOCK
-
-    lock = storage_of(root.directory).abandoned_lock(locks())
-    return _stopped(root, lock) if lock else None
+    storage = storage_of(root.directory)
+    if not storage.writes_in_place:  # A shard whose upload was cut off counts as absent.
+        return None
+    for folder in root.directory.glob("*") if root.sharded else [root.directory]:
+        lock = folder / FOLDER_LOCK
+        with contextlib.suppress(NotADirectoryError, PermissionError):
+            # Its writer may close between the looks.
+            if file_size(lock) and not storage.is_locked(lock) and file_size(lock):
+                return _stopped(root, lock)
+    return None
 
 
 def _unfinished_import(root: DatasetRoot) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from bagfile import CorruptBagError, as_path
 from bagfile.lowlevel import FOLDER_LOCK
-from bagfile.storage import AnyPath, local_path, make_folder, storage_of, write_file
+from bagfile.storage import AnyPath, local_path, make_folder, remove_drafts, storage_of, write_file
 from granular.datasets.format.finish_checks import IMPORT_FILE
 from granular.datasets.format.shard import shard_folder
 from granular.datasets.format.spec import SPEC_FILE, read_json
@@ -139,7 +139,7 @@ class ImportJournal:
     def _write(self, run: EarlierRun) -> None:
         head = {"version": _VERSION, "finished": run.finished, "length": run.length}
         text = json.dumps({**head, "request": self._request, "plan": run.plan})
-        self._storage.remove_drafts(self._folder, [IMPORT_FILE])
+        remove_drafts(self._folder, [IMPORT_FILE])
         write_file(self._folder / IMPORT_FILE, [text.encode()])
 
 

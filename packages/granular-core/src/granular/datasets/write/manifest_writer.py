@@ -12,7 +12,15 @@ from typing import Any
 
 from bagfile import BagLockedError, CorruptBagError
 from bagfile.lowlevel import FOLDER_LOCK
-from bagfile.storage import Lock, local_path, make_folder, read_file, storage_of, sync_folder
+from bagfile.storage import (
+    Lock,
+    local_path,
+    make_folder,
+    read_file,
+    remove_drafts,
+    storage_of,
+    sync_folder,
+)
 from granular.datasets.format.finish_checks import AT_WORK
 from granular.datasets.format.manifest import (
     VERSION,
@@ -117,7 +125,7 @@ class ManifestWriter:
         self._release = weakref.finalize(owner, self._let_go)
         if local:
             with self.opening():
-                storage_of(local).remove_drafts(local.parent, [local.name])
+                remove_drafts(local.parent, [local.name])
                 self.found = self._read()  # Again, now that no rival can change our part.
 
     def _read(self) -> Manifest | None:

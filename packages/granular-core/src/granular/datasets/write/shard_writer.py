@@ -6,8 +6,16 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from bagfile import CorruptBagError
-from bagfile.lowlevel import SALVAGE, Bag, GroupWriter, by_column
-from bagfile.storage import AnyPath, file_size, local_path, make_folder, storage_of, sync_folder
+from bagfile.lowlevel import SALVAGE, Bag, GroupWriter, by_column, copy_access
+from bagfile.storage import (
+    AnyPath,
+    file_size,
+    local_path,
+    make_folder,
+    remove_drafts,
+    storage_of,
+    sync_folder,
+)
 from granular.codecs import TypeName
 from granular.datasets.format.references import REFS, Refs
 from granular.datasets.format.shard import Shard, bag_files, has_refs, is_shard_name, shard_folder
@@ -147,7 +155,7 @@ def open_shard(folder: AnyPath, options: ShardOptions) -> ShardWriter:
             write_spec(folder, spec, options.mark, like)
             if parent := getattr(folder, "parent", None):
                 sync_folder(parent)
-        storage_of(folder).remove_drafts(folder, [SPEC_FILE])
+        remove_drafts(folder, [SPEC_FILE])
     except BaseException:
         writer.close()
         raise
@@ -161,7 +169,7 @@ def _inherit_access(folder: AnyPath, options: ShardOptions, bag_name: str) -> An
     first = shard_folder(folder.parent, 0)
     if not (first / SPEC_FILE).exists():
         return None
-    storage_of(folder).copy_access(first, folder, writable=True)
+    copy_access(first, folder, writable=True)
     return first / bag_name
 
 
