@@ -18,7 +18,7 @@ from matchbox.entry.arguments import BatchlessTypes, first_batch
 from matchbox.entry.results import export
 from matchbox.errors import BatchError, is_library, refusal
 from matchbox.flow.calls.functions import batched, set_stand_in
-from matchbox.flow.containers.forking import LocalContainer
+from matchbox.flow.containers.local import LocalContainer
 from matchbox.flow.effects import changes, unrewritten
 from matchbox.outside import journal
 from matchbox.rewrite import Unsupported, rewritten

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from matchbox.flow.containers.forking import ForkedContainer, LocalContainer, plain_copy, refill
+from matchbox.flow.containers.local import LocalContainer, UnevenContainer, plain_copy, refill
 from matchbox.flow.effects import changes
 from matchbox.merge import UNSET, merge
 from matchbox.values.base import fields_of, rebuild
@@ -53,7 +53,7 @@ class _Exporter:
         if isinstance(value, UnevenList):
             entries = [(lanes, self.convert(item)) for lanes, item in value._entries]
             return UnevenList(entries, value._lanes)._as(value._kind)
-        if isinstance(value, ForkedContainer):
+        if isinstance(value, UnevenContainer):
             for index, (lanes, own) in enumerate(value._groups):
                 items = own.values() if isinstance(own, dict) else own
                 value._groups[index] = lanes, refill(own, [self.convert(item) for item in items])

@@ -18,8 +18,8 @@ from sys import exception
 
 from matchbox.flow import libraries
 from matchbox.flow.calls.routing import call
-from matchbox.flow.containers.forking import LocalDict, make_dict, make_set, set_operand
 from matchbox.flow.containers.iterators import to_list
+from matchbox.flow.containers.local import LocalDict, make_dict, make_set, set_operand
 from matchbox.flow.effects.changes import check_read
 from matchbox.flow.expressions import attributes, comprehensions, strings, unpacking
 from matchbox.flow.expressions.attributes import attribute

@@ -8,8 +8,8 @@ from typing import Any
 from matchbox import upcalls
 from matchbox.flow.bytecode import MUTATORS
 from matchbox.flow.calls.tables import DECLINED, IN_C
-from matchbox.flow.containers.forking import DictView, localize
 from matchbox.flow.containers.iterators import Stream, to_list
+from matchbox.flow.containers.local import DictView, localize
 from matchbox.flow.containers.tensor_keys import with_unified_keys
 from matchbox.flow.effects import changes, unrewritten
 from matchbox.flow.effects.sharing import bystanders, shared_change

@@ -32,7 +32,7 @@ def bystanders(container: Any) -> Lanes | None:
     lanes, pending = ACTIVE.get(), CALL.get().pending
     if lanes is None or (lanes.count == lanes.total and (pending is None or not changes.settled())):
         return None
-    local = isinstance(container, LocalList) or hasattr(type(container), "_fork")
+    local = isinstance(container, LocalList) or hasattr(type(container), "_make_uneven")
     held = container._held if local else ownership.makers(container)
     if held is None and pending is not None:
         if (items := slots.container_of(container)) is not None:

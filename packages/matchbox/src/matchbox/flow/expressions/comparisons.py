@@ -10,8 +10,8 @@ from torch import Tensor
 
 from matchbox import upcalls
 from matchbox.dispatch import arithmetic
-from matchbox.flow.containers.forking import DictView, ForkedContainer
 from matchbox.flow.containers.iterators import Mapped, Stream, stream
+from matchbox.flow.containers.local import DictView, UnevenContainer
 from matchbox.flow.containers.tensor_keys import as_key, with_unified_keys
 from matchbox.flow.effects import changes
 from matchbox.flow.expressions.attributes import is_present
@@ -114,7 +114,7 @@ def contains(container: Any, item: Any) -> Any:
     if method := users_method(container, "__contains__"):
         return negate(negate(upcalls.call(method, container, item)))
     item = as_key(changes.check_read(container, item), item)
-    if isinstance(container, ForkedContainer):
+    if isinstance(container, UnevenContainer):
         return container.__contains__(item)  # type: ignore[operator]
     if isinstance(container, (dict, set, frozenset)):
         for leaf in leaves(item):

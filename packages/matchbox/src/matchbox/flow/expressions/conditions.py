@@ -8,8 +8,8 @@ from torch import Tensor
 
 from matchbox import private, upcalls
 from matchbox.errors import refusal
-from matchbox.flow.containers.forking import ForkedContainer
 from matchbox.flow.containers.iterators import stream
+from matchbox.flow.containers.local import UnevenContainer
 from matchbox.flow.effects import changes, modes
 from matchbox.flow.per_group import active, by_group
 from matchbox.flow.user_code import users_method
@@ -34,7 +34,7 @@ def _truth(value: Any) -> Any:
         if all(mine is None or isinstance(mine, (int, str, Tensor)) for _, mine in value._groups):
             return value
         return by_group(value, lambda own: negate(negate(own)))
-    if isinstance(value, ForkedContainer):
+    if isinstance(value, UnevenContainer):
         return value._length()
     name = "__bool__" if hasattr(type(value), "__bool__") else "__len__"
     method = users_method(value, name)

@@ -9,7 +9,7 @@ import torch
 
 from matchbox import upcalls
 from matchbox.dispatch import arithmetic
-from matchbox.flow.containers.forking import TRACKED
+from matchbox.flow.containers.local import TRACKED
 from matchbox.flow.effects import changes, unrewritten
 from matchbox.flow.effects.sharing import bystanders, shared_change
 from matchbox.flow.per_group import by_group

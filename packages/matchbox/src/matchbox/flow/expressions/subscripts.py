@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from matchbox import upcalls
 from matchbox.errors import refusal
-from matchbox.flow.containers.forking import TRACKED, LocalDict
+from matchbox.flow.containers.local import TRACKED, LocalDict
 from matchbox.flow.containers.tensor_keys import as_key
 from matchbox.flow.effects import changes
 from matchbox.flow.effects.sharing import bystanders, merge_assigned, shared_change

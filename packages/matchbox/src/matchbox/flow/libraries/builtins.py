@@ -10,8 +10,8 @@ import torch
 
 from matchbox import upcalls
 from matchbox.flow.calls.tables import DECLINED, FIRST, IN_C
-from matchbox.flow.containers.forking import DictView, ForkedContainer, LocalContainer, localize
 from matchbox.flow.containers.iterators import Stream, to_list
+from matchbox.flow.containers.local import DictView, LocalContainer, UnevenContainer, localize
 from matchbox.flow.expressions.attributes import (
     attribute,
     attribute_or_unset,
@@ -42,7 +42,7 @@ def _len(value: Any) -> Any:
     if isinstance(value, MaskedBatch) and value.dim():
         return value.size(0)
     value = value._mapping if isinstance(value, DictView) else value
-    if isinstance(value, (UnevenList, ForkedContainer)):
+    if isinstance(value, (UnevenList, UnevenContainer)):
         return value._length()
     method = users_method(value, "__len__")
     return upcalls.call(method, value) if method else DECLINED
@@ -51,7 +51,7 @@ def _len(value: Any) -> Any:
 @IN_C.function(int, float)
 def _scalar(kind: type, /, *args: Any, **kwargs: Any) -> Any:
     is_plain = not any(isinstance(arg, PerExample) for arg in args)
-    if is_plain or kwargs or isinstance(args[0], (UnevenList, ForkedContainer)):
+    if is_plain or kwargs or isinstance(args[0], (UnevenList, UnevenContainer)):
         return DECLINED
     value, *rest = args
     return compute(kind, value.item() if isinstance(value, MaskedBatch) else value, *rest)
@@ -76,7 +76,7 @@ def _type(value: Any, *rest: Any) -> Any:
         return _of_originals(lambda x: torch.Tensor if type(x) is MaskedBatch else type(x), value)
     if isinstance(
         value,
-        (Number, Shape, UnevenList, ForkedContainer, LocalContainer, LocalList, Stream, DictView),
+        (Number, Shape, UnevenList, UnevenContainer, LocalContainer, LocalList, Stream, DictView),
     ):
         return value._kind
     return DECLINED

@@ -29,16 +29,16 @@ from matchbox.flow.calls.native import (
 )
 from matchbox.flow.calls.tables import DECLINED, FIRST, IN_C, IN_PYTHON
 from matchbox.flow.containers import list_methods
-from matchbox.flow.containers.forking import (
+from matchbox.flow.containers.iterators import Mapped, as_tuple, needs_stream, stream, to_list
+from matchbox.flow.containers.local import (
     LOCAL,
     TRACKED,
     VIEWS,
-    ForkedContainer,
     LocalContainer,
+    UnevenContainer,
     localize,
     make_container,
 )
-from matchbox.flow.containers.iterators import Mapped, as_tuple, needs_stream, stream, to_list
 from matchbox.flow.containers.tensor_keys import HASHED, as_key
 from matchbox.flow.effects.sharing import bystanders, shared_change
 from matchbox.flow.expressions.comparisons import contains
@@ -100,7 +100,7 @@ def _unbound_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     return DECLINED
 
 
-@FIRST.method(UnevenList, ForkedContainer)
+@FIRST.method(UnevenList, UnevenContainer)
 def _stale_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A method in C was looked up before the container changed class, as its arguments ran."""
     if type(method) is MethodType:
@@ -144,7 +144,7 @@ def _use_shared(method: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(owner, journal.CONTAINERS):
             journal.read(owner)
         return DECLINED
-    absorbs = name.endswith("update") and any(isinstance(x, ForkedContainer) for x in args)
+    absorbs = name.endswith("update") and any(isinstance(x, UnevenContainer) for x in args)
     if absorbs or bystanders(owner):
         raise shared_change(f"call {name}() on", owner)
     if isinstance(owner, journal.CONTAINERS):

@@ -12,7 +12,6 @@ from matchbox import upcalls
 from matchbox.flow.calls.generators import iterate_separately
 from matchbox.flow.calls.native import check_unshared
 from matchbox.flow.calls.tables import DECLINED, IN_C
-from matchbox.flow.containers.forking import DictView, LocalContainer
 from matchbox.flow.containers.iterators import (
     Chained,
     Counting,
@@ -25,6 +24,7 @@ from matchbox.flow.containers.iterators import (
     stream,
     to_list,
 )
+from matchbox.flow.containers.local import DictView, LocalContainer
 from matchbox.flow.expressions.conditions import passing
 from matchbox.flow.per_group import active
 from matchbox.flow.user_code import users_method

@@ -5,7 +5,7 @@ from types import CellType
 from typing import Any
 
 from matchbox.errors import user_line
-from matchbox.flow.containers.forking import LocalDict
+from matchbox.flow.containers.local import LocalDict
 from matchbox.flow.effects import slots
 from matchbox.flow.effects.sharing import bystanders, check_rebinding, merge_assigned
 from matchbox.flow.expressions.attributes import is_present

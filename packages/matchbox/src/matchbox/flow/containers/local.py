@@ -1,7 +1,7 @@
 """Dicts, sets and deques that are made under `@batch`.
 
 One starts as a `LocalContainer`: an ordinary container that knows which examples made it. When
-they come to need different keys or lengths, it *forks*: it becomes a `ForkedContainer`, which has
+they come to need different keys or lengths, it becomes an `UnevenContainer`, which has
 an ordinary container for each group of examples. It changes class in place, since other variables
 and objects may refer to it.
 """
@@ -83,12 +83,12 @@ class LocalContainer:
         return repr(plain_copy(self))
 
     def _stream(self: Any) -> Stream:
-        return _stream_of(self, list(self))  # It may fork while it is read.
+        return _stream_of(self, list(self))  # It may become uneven while it is read.
 
     def _holders(self, lanes: Lanes) -> Lanes:
         return visible_to(self._held, lanes)
 
-    def _fork(self: Any, lanes: Lanes) -> None:
+    def _make_uneven(self: Any, lanes: Lanes) -> None:
         kind, self._held = self._kind, self._holders(lanes)
         self._groups = [(self._held, plain_copy(self))]
         kind.clear(self)
@@ -97,10 +97,10 @@ class LocalContainer:
             kind.__setitem__(self, marker, marker)
         else:
             (set.add if kind is set else deque.append)(self, marker)
-        self.__class__ = _FORKED[kind]
+        self.__class__ = _UNEVEN[kind]
 
 
-class ForkedContainer(PerExample):
+class UnevenContainer(PerExample):
     """Mixed into `dict`, `set` and the rest. `_groups` has each group's ordinary container."""
 
     __slots__ = ()
@@ -180,17 +180,17 @@ class ForkedContainer(PerExample):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         lanes = ACTIVE.get() or self._held
         groups = [(part, copy.deepcopy(mine, memo)) for part, mine in self._within(lanes)]
-        return restore_forked(self._kind, lanes, groups)
+        return restore_uneven(self._kind, lanes, groups)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return restore_forked, (self._kind, self._held, self._groups)
+        return restore_uneven, (self._kind, self._held, self._groups)
 
     def __repr__(self) -> str:
         return repr(Grouped(self._groups))
 
 
 # The containers that keep the examples apart by themselves.
-TRACKED: Any = (LocalList, UnevenList, LocalContainer, ForkedContainer)
+TRACKED: Any = (LocalList, UnevenList, LocalContainer, UnevenContainer)
 
 
 def _stream_of(container: Any, items: list[Any]) -> Stream:
@@ -205,10 +205,10 @@ def _item(container: Any, key: Any) -> Any:
     return container[key] if find(key) is None else upcalls.call(getitem, container, key)
 
 
-def restore_forked(kind: type, held: Lanes, groups: Entries) -> Any:
+def restore_uneven(kind: type, held: Lanes, groups: Entries) -> Any:
     """Pickles name this function."""
     container = localize(plain_copy(groups[0][1]))
-    container._fork(held)
+    container._make_uneven(held)
     container._held, container._groups = held, groups
     return container
 
@@ -226,7 +226,7 @@ def refill(container: Any, values: list[Any]) -> Any:
 
 
 class DictView(MappingView):
-    """`keys()`, `values()` or `items()`. Python's own would not follow a dict that forks."""
+    """`keys()`, `values()` or `items()`. Python's own would not follow an uneven dict."""
 
     __slots__ = ()
     _mapping: Any
@@ -244,7 +244,7 @@ class DictView(MappingView):
     def _drain(self, lanes: Lanes) -> Entries:
         mapping, name = self._mapping, type(self).__name__[len("dict_") :]
         groups = (
-            mapping._within(lanes) if isinstance(mapping, ForkedContainer) else [(lanes, mapping)]
+            mapping._within(lanes) if isinstance(mapping, UnevenContainer) else [(lanes, mapping)]
         )
         return [(part, item) for part, mine in groups for item in getattr(mine, name)()]
 
@@ -298,10 +298,10 @@ def _differing_key(container: Any, key: Any) -> Any:
 
 
 class _RightOperand:
-    """A forked set on the right of an operator. A `frozenset` would read its storage."""
+    """An uneven set on the right of an operator. A `frozenset` would read its storage."""
 
-    def __init__(self, forked: ForkedContainer, in_place: bool) -> None:
-        self.forked, self.in_place = forked, in_place
+    def __init__(self, uneven: UnevenContainer, in_place: bool) -> None:
+        self.uneven, self.in_place = uneven, in_place
 
 
 def _reflected(name: str) -> Callable[..., Any]:
@@ -310,7 +310,7 @@ def _reflected(name: str) -> Callable[..., Any]:
             raise shared_change("change", left)
         if isinstance(left, Set) and not isinstance(left, (set, frozenset)):
             left = set(left)
-        return getattr(self.forked, name)(left)
+        return getattr(self.uneven, name)(left)
 
     return method
 
@@ -321,17 +321,17 @@ for _name in _names("_ror _rand _rsub _rxor"):
 
 def set_operand(value: Any, in_place: bool = False) -> Any:
     """The right side of `|`, `&`, `-` or `^`."""
-    return _RightOperand(value, in_place) if type(value) is _FORKED_SET else value
+    return _RightOperand(value, in_place) if type(value) is _UNEVEN_SET else value
 
 
 def _whole_argument(value: Any) -> Any:
     """An argument that a method reads whole. An iterator is read for all examples together."""
     if isinstance(value, _RightOperand):
-        return value.forked
+        return value.uneven
     if isinstance(value, Grouped):
         keyed = any(isinstance(mine, (Mapping, Set)) for _, mine in value._groups)
         return value if keyed else to_list(value)
-    whole = isinstance(value, (LocalContainer, ForkedContainer, LocalList, Mapping))
+    whole = isinstance(value, (LocalContainer, UnevenContainer, LocalList, Mapping))
     return to_list(value) if needs_stream(value) and not whole else value
 
 
@@ -352,7 +352,7 @@ def _keys_differ(container: Any, value: Any) -> bool:
 
 def _own_operand(container: Any, value: Any) -> Any:
     """An argument as the one running example has it. What is only stored stays as it is."""
-    while isinstance(value, (Grouped, ForkedContainer)):
+    while isinstance(value, (Grouped, UnevenContainer)):
         value = value._within(lanes_for(value))[0][1]
     if isinstance(value, dict) or not isinstance(value, (list, tuple, deque)):
         return value
@@ -365,12 +365,12 @@ def _own_operand(container: Any, value: Any) -> Any:
 
 def _compares(self: Any, name: str, args: tuple[Any, ...]) -> bool:
     """Whether a method looks at per-example values, so that each example must run it alone."""
-    forked = isinstance(self, ForkedContainer)
+    uneven = isinstance(self, UnevenContainer)
     if name in _BLIND or _is_keyed(name, self):
         return False
     if name not in _ABSORB and name not in _MAKE:
-        return forked or find((self, list(self), args)) is not None
-    if isinstance(self, Counter) and (forked or find((self, args)) is not None):
+        return uneven or find((self, list(self), args)) is not None
+    if isinstance(self, Counter) and (uneven or find((self, args)) is not None):
         return True
     return any(_keys_differ(self, arg) for arg in args)
 
@@ -379,8 +379,8 @@ def _method(name: str) -> Callable[..., Any]:
     """The method `name` of both kinds of container. It first makes its key one for all."""
 
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        lanes = lanes_for(self) if isinstance(self, ForkedContainer) else ACTIVE.get()
-        if lanes is None or not (isinstance(self, ForkedContainer) or self._filled):
+        lanes = lanes_for(self) if isinstance(self, UnevenContainer) else ACTIVE.get()
+        if lanes is None or not (isinstance(self, UnevenContainer) or self._filled):
             return getattr(self._kind, name)(self, *args, **kwargs)
         is_dict_union = name == "__or__" and self._kind is dict
         if is_dict_union and isinstance(args[0], (defaultdict, OrderedDict)):
@@ -406,18 +406,18 @@ def _method(name: str) -> Callable[..., Any]:
 
 
 def _apply(self: Any, name: str, lanes: Lanes, args: tuple[Any, ...], kwargs: Any) -> Any:
-    """Run Python's own method, after forking the container if the examples need their own."""
+    """Run Python's own method, after making the container uneven if the examples need their own."""
     native, changes, alone = getattr(self._kind, name), name in _CHANGE, _compares(self, name, args)
     if changes and isinstance(self, LocalContainer):
         others = self._holders(lanes) - lanes
         if others and name == "__setitem__" and isinstance(self, dict) and args[0] in self:
             args = args[0], merge([(lanes, args[1]), (others, self[args[0]])])
         elif others or alone:
-            self._fork(lanes)
+            self._make_uneven(lanes)
 
     def run(mine: Any) -> Any:
         given = [_own_operand(self, x) if alone else x for x in args]
-        if name in _ABSORB:  # It may have forked since its arguments were read.
+        if name in _ABSORB:  # It may have become uneven since its arguments were read.
             given = [mine if x is self else x for x in given]
         result = native(mine, *given, **kwargs)
         if name.startswith("__i"):
@@ -425,7 +425,7 @@ def _apply(self: Any, name: str, lanes: Lanes, args: tuple[Any, ...], kwargs: An
         return localize(result) if name in _MAKE or name == "most_common" else result
 
     def run_groups() -> Any:
-        return self._run(changes, run) if isinstance(self, ForkedContainer) else run(self)
+        return self._run(changes, run) if isinstance(self, UnevenContainer) else run(self)
 
     return for_each(run_groups, lanes) if alone else run_groups()
 
@@ -472,13 +472,13 @@ def _extras(kind: type) -> dict[str, Any]:
 _KINDS = (dict, set, deque, defaultdict, Counter, OrderedDict)
 # The classes, by Python's own type.
 LOCAL = {kind: _subclass(LocalContainer, kind, _CHANGE | _MAKE) for kind in _KINDS}
-_FORKED = {
-    kind: _subclass(ForkedContainer, kind, _CHANGE | _MAKE | _READ, **_extras(kind))
+_UNEVEN = {
+    kind: _subclass(UnevenContainer, kind, _CHANGE | _MAKE | _READ, **_extras(kind))
     for kind in _KINDS
 }
 LOCAL[defaultdict].__missing__ = _missing
 LOCAL[Counter].most_common = _method("most_common")
-LocalDict, _FORKED_SET = LOCAL[dict], _FORKED[set]
+LocalDict, _UNEVEN_SET = LOCAL[dict], _UNEVEN[set]
 
 
 def _as_sets(op: Callable[[Any, Any], Any], flipped: bool) -> Callable[..., Any]:
