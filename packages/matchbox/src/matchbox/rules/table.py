@@ -91,7 +91,10 @@ def _respelling(function: Rule) -> Rule:
 
 def varies(*values: Any) -> bool:
     """Whether one of these is itself a per-example value. Nests are not searched."""
-    return any(isinstance(value, PerExample) for value in values)
+    for value in values:  # noqa: SIM110 (A generator would cost a call for each value.)
+        if isinstance(value, PerExample):
+            return True
+    return False
 
 
 def unwrap(args: tuple[Any, ...]) -> tuple[Any, ...]:

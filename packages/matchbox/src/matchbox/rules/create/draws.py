@@ -16,7 +16,7 @@ from matchbox.rules.elementwise.conversions import host_size
 from matchbox.rules.elementwise.pointwise import on_a_copy, unary
 from matchbox.rules.operands.broadcasting import as_batch, broadcast_sizes, call, expanded, sizes_of
 from matchbox.rules.operands.promotion import as_value
-from matchbox.rules.reduce.segments import Segments
+from matchbox.rules.reduce.segments import Segments, reduced
 from matchbox.rules.reduce.sorting import keep_k
 from matchbox.rules.table import rule, varies
 from matchbox.values.base import lanes_for
@@ -167,8 +167,7 @@ def multinomial(input: Tensor, num_samples: Any, replacement: bool = False, **op
         return drawn.view(*weights.shape[:-1], count).movedim(-1, dim)
 
     if type(num_samples) is int and num_samples == 1:  # Padding of weight 0 is never drawn.
-        segments = Segments(x, -1)
-        return segments.result(segments.reduce(lambda t, dims: run(t, 1, dims[0]), 0), True)
+        return reduced(x, -1, True, lambda t, dims: run(t, 1, dims[0]), 0)
     return keep_k(x, num_samples, -1, run)
 
 

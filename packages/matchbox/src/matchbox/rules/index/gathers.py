@@ -84,6 +84,8 @@ def _running(x: Tensor) -> Tensor:
 
 @rule("gather", wide=True)
 def gather_running(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
+    if sparse_grad:
+        return NotImplemented
     _check_index(x, index)
     dim = normal_dim(dim, x.dim())
 
@@ -94,16 +96,13 @@ def gather_running(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = Fa
             at: Index(index if at == dim else own, negative=False) for at, own in enumerate(grid)
         }
 
-    fits = not sparse_grad and index.dim() == x.dim() and _axes(x) in ((), (dim,))
+    fits = index.dim() == x.dim() and _axes(x) in ((), (dim,))
     if fits and (step := _read_step(x, dim, index, entries)) is not None:
         return step
-    return gather(_running(x), dim, index, sparse_grad=sparse_grad)
+    return gather(_running(x), dim, index)
 
 
-def gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
-    if sparse_grad:
-        return NotImplemented
-    dim = normal_dim(dim, x.dim())
+def gather(x: Tensor, dim: int, index: Tensor) -> Any:
     if not isinstance(x, MaskedBatch) and isinstance(index, MaskedBatch) and index._axes == (dim,):
         # No copy for each example.
         return like(index, reread(x.movedim(dim, 0), index._rows, torch.gather))

@@ -37,6 +37,11 @@ def group_by_size(boxes: Ints, weights: Ints, allowance: float, share: float = 0
     return np.split(order, cuts)
 
 
+def cat_rows(parts: Sequence[Tensor]) -> Tensor:
+    """`torch.cat`, without its copy of a single part."""
+    return torch.cat(list(parts)) if len(parts) > 1 else parts[0]
+
+
 def to_rectangles(layout: Layout, shapes: Ints, places: Ints, device: torch.device) -> Reordering:
     """From rows to the cells of rectangles of these shapes, each `[strips, *sizes]`.
 
@@ -141,8 +146,7 @@ class SizeGroups:
         """The inverse of `pad`, for examples of these sizes."""
         layout, axes, _ = split_sizes(sizes, self.lanes)
         order = [0, *(1 + dim for dim in stored_order(axes, len(sizes)))]
-        flat = [piece.permute(order).flatten(0, len(axes)) for piece in pieces]
-        rows = torch.cat(flat) if len(flat) > 1 else flat[0]
+        rows = cat_rows([piece.permute(order).flatten(0, len(axes)) for piece in pieces])
         plan = self._plan(layout, rows.device)
         if len(rows) != sum(plan.slots):
             raise ValueError("The pieces do not have the padded shapes of these sizes.")

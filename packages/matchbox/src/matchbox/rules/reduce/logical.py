@@ -11,7 +11,7 @@ from matchbox.masked import MaskedBatch
 from matchbox.masked.packing import like, shared
 from matchbox.rules.elementwise.conversions import item
 from matchbox.rules.operands.broadcasting import sizes_of, stretch
-from matchbox.rules.reduce.segments import Segments
+from matchbox.rules.reduce.segments import reduced
 from matchbox.rules.table import rule, varies
 from matchbox.state.lanes import running
 from matchbox.values.base import lanes_for
@@ -24,9 +24,7 @@ def any_or_all(op: Any, x: MaskedBatch, dim: Any = None, keepdim: bool = False) 
     # Where the hint is false, it applies the mask itself, with the same result.
     if op is Tensor.all and dim is None and x._rank == 2 and private.is_detecting_causality():
         return x._rows.all()
-    segments = Segments(x, dim)
-    rows = segments.reduce(lambda t, dims: op(t, dims, True), op.__name__ == "all")
-    return segments.result(rows, keepdim)
+    return reduced(x, dim, keepdim, lambda t, dims: op(t, dims, True), op.__name__ == "all")
 
 
 @rule("equal")

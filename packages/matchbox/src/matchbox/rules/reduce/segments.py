@@ -15,7 +15,7 @@ from torch import Tensor
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.axes import normal_dim, reorder, row_dim
 from matchbox.masked.gathering import reread
-from matchbox.rules.operands.size_groups import SizeGroups
+from matchbox.rules.operands.size_groups import SizeGroups, cat_rows
 from matchbox.state.lanes import Ints
 from matchbox.values.base import rebuild
 from matchbox.values.layout import Layout, index_tensor, spans
@@ -172,7 +172,7 @@ class Segments:
         dims = [1, *(dim + 1 for dim in self.static)]
         results = [op(piece, dims) for piece in self.pad(fill)]
         places = self.places if len(results) > 1 else None
-        return joined(results, lambda parts: rows_at(_cat(parts), places).squeeze(1))
+        return joined(results, lambda parts: rows_at(cat_rows(parts), places).squeeze(1))
 
     def scan(self, op: Callable[..., Any], fill: Any) -> Any:
         """Run `op(tensor, dim)`, which keeps its shape, along the one dimension."""
@@ -184,7 +184,7 @@ class Segments:
         results = [op(piece.flatten(1) if narrow else piece, 1) for piece in self.pad(fill)]
 
         def unpad(parts: Sequence[Tensor]) -> MaskedBatch:
-            rows = rows_at(_cat([part.flatten(0, 1) for part in parts]), self.slots)
+            rows = rows_at(cat_rows([part.flatten(0, 1) for part in parts]), self.slots)
             return self.restore(rows.view(self.layout.total, *static) if narrow else rows)
 
         return joined(results, unpad)
@@ -213,6 +213,17 @@ class Segments:
         return wrap(rows, self.outer, tuple(axes))
 
 
+def reduced(x: MaskedBatch, dim: Any, keepdim: bool, op: Callable[..., Any], fill: Any) -> Any:
+    """Reduce with `op(tensor, dims)`, which keeps its dimensions. `fill` is its neutral value.
+
+    If it has none, as a median has not, then `fill` is None and no example may be empty.
+    """
+    segments = Segments(x, dim)
+    if fill is None:
+        segments.require_elements()
+    return segments.result(segments.reduce(op, fill), keepdim)
+
+
 def _flat(rows: Tensor) -> Tensor:
     """Rows of one element as a vector, which PyTorch indexes much faster."""
     return rows.flatten() if rows.dim() > 1 and rows.numel() == rows.size(0) > 0 else rows
@@ -230,10 +241,6 @@ def _add(rows: Tensor, index: Tensor, count: int) -> Tensor:
     flat = _flat(rows)
     sums = flat.new_zeros(count, *flat.shape[1:]).index_add_(0, index, flat)
     return sums.view(count, *rows.shape[1:])
-
-
-def _cat(parts: Sequence[Tensor]) -> Tensor:
-    return torch.cat(list(parts)) if len(parts) > 1 else parts[0]
 
 
 def joined(results: list[Any], join: Callable[[Any], Any]) -> Any:

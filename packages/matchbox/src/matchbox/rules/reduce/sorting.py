@@ -12,7 +12,7 @@ from matchbox.masked import MaskedBatch
 from matchbox.masked.axes import make_dynamic, make_static
 from matchbox.masked.packing import numel
 from matchbox.rules.reduce.extremes import last_in_order, shared_among_ties
-from matchbox.rules.reduce.segments import Segments, dims_of, each_result, joined, rows_at
+from matchbox.rules.reduce.segments import Segments, dims_of, each_result, joined, reduced, rows_at
 from matchbox.rules.shape.dimensions import movedim
 from matchbox.rules.shape.reshapes import flatten, reshaped
 from matchbox.rules.table import rule, varies
@@ -44,28 +44,22 @@ def msort(x: MaskedBatch) -> Any:
 # So segments of one length run together, with no padding.
 
 
-def _unpadded(segments: Segments, op: Callable[[Tensor, int], Any]) -> Any:
-    segments.require_elements()
-    return segments.reduce(lambda t, dims: op(t, dims[0]), None)
-
-
 @rule("median nanmedian", with_op=True)
 def median(op: Any, x: MaskedBatch, *args: Any, **kwargs: Any) -> Any:
     def along(dim: int, keepdim: bool = False) -> Any:
-        segments = Segments(x, [dim])
-        return segments.result(_unpadded(segments, lambda t, dim: op(t, dim, True)), keepdim)
+        return reduced(x, [dim], keepdim, lambda t, dims: op(t, dims[0], True), None)
 
     if args or kwargs:
         return along(*args, **kwargs)
     segments = Segments(flatten(x), [0])
-    find = partial(_unpadded, segments, lambda t, dim: op(t, dim, True).values)
+    segments.require_elements()
+    find = partial(segments.reduce, lambda t, dims: op(t, dims[0], True).values, None)
     return segments.result(shared_among_ties(segments, find, True), False)
 
 
 @rule("mode")
 def mode(x: MaskedBatch, dim: int = -1, keepdim: bool = False) -> Any:
-    segments = Segments(x, [dim])
-    return segments.result(_unpadded(segments, lambda t, dim: t.mode(dim, True)), keepdim)
+    return reduced(x, [dim], keepdim, lambda t, dims: t.mode(dims[0], True), None)
 
 
 @rule("kthvalue")
@@ -85,14 +79,13 @@ def quantile(
     if varies(q) or not np.all(numel(x._sizes())):
         return NotImplemented
     many = isinstance(q, Tensor) and q.dim() > 0
-    source = flatten(x) if dim is None else x
-    segments = Segments(source, [0 if dim is None else dim])
 
-    def run(tensor: Tensor, dim: int) -> Any:
-        out = op(tensor, q, dim, True, **options)
+    def run(tensor: Tensor, dims: list[int]) -> Any:
+        out = op(tensor, q, dims[0], True, **options)
         return out.movedim(0, -1) if many else out
 
-    out = segments.result(_unpadded(segments, run), keepdim and dim is not None)
+    source, along = (flatten(x), 0) if dim is None else (x, dim)
+    out = reduced(source, [along], keepdim and dim is not None, run, None)
     out = movedim(out, -1, 0) if many else out
     return reshaped(out, [*out._sizes(), *[1] * x.dim()]) if keepdim and dim is None else out
 

@@ -12,7 +12,7 @@ from matchbox.masked.gathering import HALVES, take
 from matchbox.masked.packing import like
 from matchbox.rules.operands.broadcasting import as_batch, same_shape, sizes_of
 from matchbox.rules.operands.finite import require_finite
-from matchbox.rules.reduce.segments import Segments
+from matchbox.rules.reduce.segments import Segments, reduced
 from matchbox.rules.shape.reshapes import flatten
 from matchbox.rules.table import rule
 from matchbox.values.layout import Layout
@@ -110,10 +110,8 @@ def variance(
 @rule("prod")
 def prod(x: MaskedBatch, *dim: Any, dtype: Any = None, **named: Any) -> Any:
     def along(dim: int, keepdim: bool = False) -> Any:
-        segments = Segments(x, [dim])
-        rows = segments.reduce(lambda t, dims: t.prod(dims[0], True, dtype=dtype), 1)
-        # One zero in any example changes the formula for the gradient of all.
-        return segments.result(require_finite(rows), keepdim)
+        out = reduced(x, [dim], keepdim, lambda t, dims: t.prod(dims[0], True, dtype=dtype), 1)
+        return require_finite(out)  # One zero in any example changes the gradient formula of all.
 
     return along(*dim, **named) if dim or named else prod(flatten(x), 0, dtype=dtype)
 
@@ -123,9 +121,7 @@ def logsumexp(x: MaskedBatch, dim: Any, keepdim: bool = False) -> Any:
     if dim is None:
         return NotImplemented
     x = x if _inexact(x.dtype) else like(x, x._rows.to(torch.get_default_dtype()))
-    segments = Segments(x, dim)
-    rows = segments.reduce(lambda t, dims: t.logsumexp(dims, True), -torch.inf)
-    return segments.result(rows, keepdim)
+    return reduced(x, dim, keepdim, lambda t, dims: t.logsumexp(dims, True), -torch.inf)
 
 
 @rule("trace")

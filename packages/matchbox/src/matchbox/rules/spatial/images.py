@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.axes import make_dynamic, store_as
 from matchbox.masked.packing import like, split_sizes
+from matchbox.rules.operands.size_groups import cat_rows
 from matchbox.state.lanes import Ints, Lanes
 from matchbox.values.layout import Layout, Size
 
@@ -104,5 +104,4 @@ def as_images(rows: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def as_rows(pieces: Sequence[Tensor]) -> Tensor:
-    rows = [piece.movedim(1, -1).reshape(-1, piece.size(1)) for piece in pieces]
-    return torch.cat(rows) if len(rows) > 1 else rows[0]
+    return cat_rows([piece.movedim(1, -1).reshape(-1, piece.size(1)) for piece in pieces])

@@ -3,6 +3,7 @@
 Both work on one dimension at a time. `taps.py` says which positions each new one is made of.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -64,13 +65,22 @@ def _blend(images: Images, sizes: Sequence[Size], finders: Sequence[Any], dtype:
     return images.batch(rows.to(dtype), sizes)
 
 
-def _is_large(images: Images, sizes: Sequence[Size]) -> bool:
-    """Whether a call for each image is faster than taps, which take several passes."""
+def _resample(
+    x: MaskedBatch,
+    sizes: Sequence[Size],
+    op: Callable[[Tensor, Any], Any],
+    by_taps: Callable[[Images], Any] | None,
+) -> Any:
+    """`op(image, its sizes)` for each image: in one call, by taps, or in a call for each."""
+    rank = len(sizes)
+    if ends_static(x, rank) and all(isinstance(size, int) for size in sizes):
+        return run_on_rows(lambda rows: op(rows, sizes), x, rank)
+    images = Images(x, rank)
+    # Taps take several passes, so they are faster only for small images.
     positions = max(images.layout.total, images.layout_of(sizes).total)
-    return 8 * positions >= images.call_cost() * images.layout.lanes.count
-
-
-def _one_by_one(images: Images, sizes: Sequence[Size], op: Callable[[Tensor, Any], Any]) -> Any:
+    if by_taps and 8 * positions < images.call_cost() * images.layout.lanes.count:
+        with contextlib.suppress(taps.UnclearError):
+            return by_taps(images)
     shapes = np.stack([images.each(size) for size in sizes], 1).tolist()
     results = list(map(op, images.split(), shapes))
     return joined(results, lambda parts: images.batch(as_rows(parts), sizes))
@@ -83,10 +93,6 @@ def _sizes(asked: Any, x: MaskedBatch, rank: int) -> list[Size]:
     if any(np.any(size < 1) for size in sizes):
         raise ValueError("The result is empty.")
     return sizes
-
-
-def _is_fixed(x: MaskedBatch, sizes: Sequence[Size]) -> bool:
-    return ends_static(x, len(sizes)) and all(isinstance(size, int) for size in sizes)
 
 
 def _adaptive_arguments(op: Any, x: Tensor, asked: Any) -> tuple[MaskedBatch, int, list[Size]]:
@@ -104,29 +110,28 @@ def _has_none(sizes: Any) -> bool:
 @rule("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d", with_op=True)
 def adaptive_avg_pool(op: Any, input: MaskedBatch, output_size: Any) -> Any:
     input, rank, sizes = _adaptive_arguments(op, input, output_size)
-    if _is_fixed(input, sizes):
-        return run_on_rows(lambda x: op(x, sizes), input, rank)
-    images = Images(input, rank)
-    if _is_large(images, sizes):
-        return _one_by_one(images, sizes, op)
-    dtype = op(input._rows.new_zeros([1] * input.dim()), [1] * rank).dtype
-    if all(isinstance(size, int) and size == 1 for size in sizes):
-        return mean(input, list(range(-rank, 0)), True, dtype=dtype)
-    return _blend(images, sizes, [taps.area] * rank, dtype)
+
+    def by_taps(images: Images) -> Any:
+        dtype = op(input._rows.new_zeros([1] * input.dim()), [1] * rank).dtype
+        if all(isinstance(size, int) and size == 1 for size in sizes):
+            return mean(input, list(range(-rank, 0)), True, dtype=dtype)
+        return _blend(images, sizes, [taps.area] * rank, dtype)
+
+    return _resample(input, sizes, op, by_taps)
 
 
 @rule(*(f"adaptive_max_pool{n}d adaptive_max_pool{n}d_with_indices" for n in "123"), with_op=True)
 def adaptive_max_pool(op: Any, input: MaskedBatch, output_size: Any, **options: Any) -> Any:
-    input, rank, sizes = _adaptive_arguments(op, input, output_size)
-    run = partial(op, **options)
+    input, _, sizes = _adaptive_arguments(op, input, output_size)
     if varies(*options.values()):
         return NotImplemented
-    if _is_fixed(input, sizes):
-        return run_on_rows(lambda x: run(x, sizes), input, rank)
-    images = Images(input, rank)
-    if _is_large(images, sizes):
-        return _one_by_one(images, sizes, run)
-    sample = run(input._rows.new_zeros([1] * input.dim()), [1] * rank)
+    run = partial(op, **options)
+    return _resample(input, sizes, run, partial(_max_of_taps, run, sizes))
+
+
+def _max_of_taps(op: Any, sizes: Sequence[Size], images: Images) -> Any:
+    rank = len(sizes)
+    sample = op(images.rows.new_zeros([1] * (len(images.lead) + rank)), [1] * rank)
     rows, layout = images.rows.detach(), images.layout
     chosen = torch.arange(len(rows), device=rows.device)[:, None].expand_as(rows)
     # The last dimension first, so that the first maximum or the last NaN wins, as in PyTorch.
@@ -173,18 +178,13 @@ def interpolate(
             x = x.clone(memory_format=torch.contiguous_format)  # Other kernels give other answers.
         return F.interpolate(x, None if size is None else own, scale_factor, *options)
 
-    if _is_fixed(input, sizes):
-        return run_on_rows(lambda x: run(x, sizes), input, rank)
-    images = Images(input, rank)
+    def by_taps(images: Images) -> Any:
+        dtype = trial_run(lambda x: run(x, [1] * rank), input, rank).dtype
+        precision = np.float64 if dtype == torch.float64 else np.float32
+        given = [None] * rank if recompute_scale_factor else factors
+        finders = [taps.finder(mode, f, align_corners, antialias, precision) for f in given]
+        return _blend(images, sizes, finders, dtype)
+
     # For a result of width 1, PyTorch's antialiasing does not follow its own formula.
     irregular = not input.is_floating_point() or (antialias and np.any(sizes[-1] == 1))
-    if irregular or _is_large(images, sizes):
-        return _one_by_one(images, sizes, run)
-    dtype = trial_run(lambda x: run(x, [1] * rank), input, rank).dtype
-    precision = np.float64 if dtype == torch.float64 else np.float32
-    factors = [None] * rank if recompute_scale_factor else factors
-    finders = [taps.finder(mode, f, align_corners, antialias, precision) for f in factors]
-    try:
-        return _blend(images, sizes, finders, dtype)
-    except taps.UnclearError:
-        return _one_by_one(images, sizes, run)
+    return _resample(input, sizes, run, None if irregular else by_taps)
