@@ -1,8 +1,8 @@
 """The table from op to rule.
 
 A rule takes the op's arguments, narrowed to the running examples. It must not change them.
-To decline, it returns `NotImplemented` or raises; the fallback then gives the loop's answer,
-or the loop's error.
+To decline, it raises; the fallback then gives the loop's answer, or the loop's error. So a rule
+that calls another needs no check of the result.
 """
 
 import inspect
@@ -84,9 +84,24 @@ def _respelling(function: Rule) -> Rule:
         if not kwargs:
             return function(*args)
         own = {names.get(name, name): value for name, value in kwargs.items()}
-        return function(*args, **own) if len(own) == len(kwargs) else NotImplemented
+        if len(own) < len(kwargs):
+            raise TypeError("A keyword is given under two names.")
+        return function(*args, **own)
 
     return call
+
+
+class UncoveredError(ValueError):
+    """The arguments may be valid, but the rule has no batched form for them."""
+
+    def __init__(self) -> None:
+        super().__init__("It does not cover these arguments.")
+
+
+def decline_if(uncovered: object) -> None:
+    """Leave the op to the fallback. Rules that every layer runs spare this call, and raise."""
+    if uncovered:
+        raise UncoveredError
 
 
 def varies(*values: Any) -> bool:

@@ -13,7 +13,7 @@ from matchbox.rules.elementwise.conversions import host_size, host_value
 from matchbox.rules.elementwise.pointwise import unary
 from matchbox.rules.operands.broadcasting import as_batch, expanded
 from matchbox.rules.operands.promotion import as_value, is_scalar, stand_in
-from matchbox.rules.table import rule, unwrap, varies
+from matchbox.rules.table import decline_if, rule, unwrap, varies
 from matchbox.state.lanes import Lanes
 from matchbox.values.base import find, lanes_for, leaves, substitute, unpack
 from matchbox.values.layout import Layout, Size, index_tensor
@@ -121,8 +121,7 @@ def tensor(op: Any, data: Any, *args: Any, **options: Any) -> Any:
         rows = op(data._rows, *args, **options)
         return data if rows is data._rows else like(data, rows)
     entries = list(leaves(data))
-    if not all(is_scalar(x) or isinstance(x, (bool, int, float)) for x in entries):
-        return NotImplemented
+    decline_if(not all(is_scalar(x) or isinstance(x, (bool, int, float)) for x in entries))
     devices = [x.device for x in entries if isinstance(x, MaskedBatch)]
     if not devices:
         return wrap(op(unpack(data, lanes), *args, **options), Layout.of(lanes))
@@ -181,11 +180,9 @@ def arange(*bounds: Any, dtype: Any = None, **options: Any) -> Any:
     start, end, step = read(*bounds, **given)
     whole = all(bound.dtype.kind == "i" for bound in (start, end, step))
     dtype = dtype or (torch.int64 if whole else torch.get_default_dtype())
-    if not (dtype.is_floating_point or (whole and dtype in (torch.int32, torch.int64))):
-        return NotImplemented
+    decline_if(not (dtype.is_floating_point or (whole and dtype in (torch.int32, torch.int64))))
     towards_end = (np.sign(end - start) * step >= 0) & (step != 0)
-    if not np.all(np.isfinite(start + end + step) & towards_end):
-        return NotImplemented
+    decline_if(not np.all(np.isfinite(start + end + step) & towards_end))
     counts = -((start - end) // step) if whole else np.ceil((end - start) / step).astype(np.int64)
     out, owners, positions = _empty_vectors(counts, lanes, {"dtype": dtype, **options})
     return _written(out, start[owners] + positions * step[owners])
@@ -197,8 +194,7 @@ def linspace(op: Any, start: Any, end: Any, steps: Any, *base: Any, **options: A
     if op is torch.logspace and not base:
         base = (options.pop("base", 10.0),)
     out, owners, positions = _empty_vectors(steps, lanes, options)
-    if not out.is_floating_point() or len(base) != (op is torch.logspace):
-        return NotImplemented
+    decline_if(not out.is_floating_point() or len(base) != (op is torch.logspace))
     start, end = (_per_example(bound, lanes)[owners] for bound in (start, end))
     last = np.full(lanes.count, np.maximum(steps - 1, 1))[owners]
     with np.errstate(all="ignore"):

@@ -18,7 +18,7 @@ from matchbox.rules.operands.broadcasting import as_batch, broadcast_sizes, call
 from matchbox.rules.operands.promotion import as_value
 from matchbox.rules.reduce.segments import Segments, reduced
 from matchbox.rules.reduce.sorting import keep_k
-from matchbox.rules.table import rule, varies
+from matchbox.rules.table import decline_if, rule, varies
 from matchbox.values.base import lanes_for
 from matchbox.values.layout import Layout, index_tensor
 from matchbox.values.number import Number
@@ -64,8 +64,7 @@ rule(_FILLS, with_op=True)(on_a_copy)
 def draw(op: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A draw for each element of tensors that have one shape, or broadcast to the first's."""
     operands = [*args, *kwargs.values()]
-    if any(isinstance(x, Number) for x in operands):
-        return NotImplemented
+    decline_if(any(isinstance(x, Number) for x in operands))
     first = as_batch(next(x for x in operands if isinstance(x, Tensor)))
     sizes, lanes = first._sizes(), first._lanes
     full = [expanded(x, sizes, lanes) if isinstance(x, Tensor) else x for x in operands]
@@ -85,16 +84,13 @@ def normal(mean: Any, std: Any = 1.0, size: Any = None, **options: Any) -> Any:
     lanes = lanes_for((mean, std, size))
     tensors = [x for x in (mean, std) if isinstance(x, Tensor) and not isinstance(x, Number)]
     if size is not None:
-        if tensors:
-            return NotImplemented
+        decline_if(tensors)
         if not varies(mean, std):
             return with_shape(partial(torch.normal, mean, std), size, options)
-        if options.keys() - {"generator", "dtype", "device"}:
-            return NotImplemented
+        decline_if(options.keys() - {"generator", "dtype", "device"})
         generator = options.pop("generator", None)
         tensors, options = [with_shape(torch.empty, size, options)], {"generator": generator}
-    if len({x.dtype for x in tensors}) != 1:
-        return NotImplemented
+    decline_if(len({x.dtype for x in tensors}) != 1)
     sizes = broadcast_sizes([sizes_of(x) for x in tensors])
     dtype, device = tensors[0].dtype, tensors[0].device
     pair = [as_value(x, dtype, device) if isinstance(x, Number) else x for x in (mean, std)]
@@ -114,8 +110,7 @@ def _integers(make: Any, low: Any, high: Any, options: dict[str, Any]) -> Any:
     if isinstance(low, int) and isinstance(high, int):
         return make(low, high, **options)
     span = high - low
-    if span.min() <= 0 or span.max() > 2**32 or options.get("requires_grad"):
-        return NotImplemented
+    decline_if(span.min() <= 0 or span.max() > 2**32 or options.get("requires_grad"))
     out = make(int(np.min(low)), int(np.max(high)), **options)  # Checks that the dtype holds them.
     # The remainder favours some values, by at most one part in 2**30.
     wide = make(0, 2**62, **options | {"dtype": torch.int64})._rows
@@ -143,8 +138,7 @@ def randint_like(input: Tensor, *bounds: Any, **options: Any) -> Any:
 @rule(torch.randperm)
 def randperm(n: Any, *, dtype: Any = torch.int64, **options: Any) -> Any:
     lanes, size = lanes_for(n), host_size(n)
-    if np.any(size < 0) or dtype not in (None, torch.int32, torch.int64):
-        return NotImplemented
+    decline_if(np.any(size < 0) or dtype not in (None, torch.int32, torch.int64))
     layout = Layout.of(lanes, [np.full(lanes.count, size)])
     # Within one shuffle of all rows, each example's rows are in a random order of their own.
     order = torch.randperm(layout.total, **options)
@@ -158,8 +152,7 @@ def randperm(n: Any, *, dtype: Any = torch.int64, **options: Any) -> Any:
 @rule("multinomial")
 def multinomial(input: Tensor, num_samples: Any, replacement: bool = False, **options: Any) -> Any:
     x = as_batch(input)
-    if x.dim() not in (1, 2):
-        return NotImplemented
+    decline_if(x.dim() not in (1, 2))
 
     def run(tensor: Tensor, count: int, dim: int) -> Tensor:
         weights = tensor.movedim(dim, -1)
@@ -173,9 +166,8 @@ def multinomial(input: Tensor, num_samples: Any, replacement: bool = False, **op
 
 @rule(F.gumbel_softmax)
 def gumbel_softmax(logits: MaskedBatch, *, dim: int, **options: Any) -> Any:
-    if any(isinstance(x, Tensor) and (x.dim() or varies(x)) for x in options.values()):
-        return NotImplemented
+    decline_if(any(isinstance(x, Tensor) and (x.dim() or varies(x)) for x in options.values()))
     segments = Segments(logits, [dim])
-    if segments.ragged and isinstance(options["tau"], Tensor):
-        return NotImplemented  # The padding would give the temperature a NaN gradient.
+    # The padding would give the temperature a NaN gradient.
+    decline_if(segments.ragged and isinstance(options["tau"], Tensor))
     return segments.scan(lambda t, dim: F.gumbel_softmax(t, dim=dim, **options), -torch.inf)

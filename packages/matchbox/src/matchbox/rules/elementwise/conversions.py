@@ -7,7 +7,7 @@ from torch import Tensor
 from matchbox.masked import MaskedBatch
 from matchbox.masked.packing import like
 from matchbox.rules.elementwise.pointwise import unary
-from matchbox.rules.table import rule, varies
+from matchbox.rules.table import UncoveredError, decline_if, rule, varies
 from matchbox.values.layout import Size
 from matchbox.values.number import Number, as_size, number
 
@@ -16,7 +16,8 @@ from matchbox.values.number import Number, as_size, number
 def convert(op: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     args = tuple(arg._rows if isinstance(arg, MaskedBatch) else arg for arg in args)
     if not isinstance(x, MaskedBatch):
-        return NotImplemented if varies(x) else op(x, *args, **kwargs)
+        decline_if(varies(x))
+        return op(x, *args, **kwargs)
     flag = next((at for at, arg in enumerate(args) if type(arg) is bool), len(args))
     non_blocking = kwargs.get("non_blocking") or any(args[flag : flag + 1])
     if non_blocking and x.is_cpu and not op(x._rows[:0], *args, **kwargs).is_cuda:
@@ -34,7 +35,7 @@ def detach(x: MaskedBatch, /) -> MaskedBatch:
 @rule("item")
 def item(x: MaskedBatch, /) -> Any:
     if (x._layout.counts != 1).any():
-        return NotImplemented
+        raise UncoveredError
     return number(x._rows.detach().reshape(x._lanes.count).tolist(), x._lanes)
 
 

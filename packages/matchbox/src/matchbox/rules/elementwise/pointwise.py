@@ -23,7 +23,7 @@ from matchbox.rules.operands.promotion import (
     promote,
     stand_in,
 )
-from matchbox.rules.table import rule, varies
+from matchbox.rules.table import UncoveredError, decline_if, rule, varies
 from matchbox.values.base import find, rebuild
 from matchbox.values.number import Number
 
@@ -58,7 +58,7 @@ _OWN_PROMOTION = {"ldexp", "logical_and", "logical_or", "logical_xor"}
 @rule(UNARY, with_op=True)
 def unary(op: Any, /, input: MaskedBatch, *args: Any, **kwargs: Any) -> Any:
     if (args or kwargs) and find((args, kwargs)) is not None:
-        return NotImplemented
+        raise UncoveredError
     rows = op(input._rows, *args, **kwargs)
     if isinstance(rows, tuple):
         return rebuild(rows, [like(input, part) for part in rows])
@@ -87,7 +87,7 @@ def _with_scalars(op: Any, operands: Sequence[Any], names: Any) -> Any:
     result = call(op, [stand_in(x) for x in operands], names)
     name, dtype = op.__name__.strip("_"), common_dtype(operands)
     if not isinstance(result, Tensor) or (name in _OWN_PROMOTION and _dtypes_differ(operands)):
-        return NotImplemented
+        raise UncoveredError
     halves = [x for x in operands if _is_half(x)]
     if halves and autocasting(halves[0].device.type):  # CUDA's widens `2 / x` and `x ** 2`.
         result = call(op, [empty_stand_in(x) for x in operands], names)
@@ -98,14 +98,16 @@ def _with_scalars(op: Any, operands: Sequence[Any], names: Any) -> Any:
     if name in ("pow", "rpow", "float_power"):
         named = dict(zip(reversed(names), reversed(operands), strict=False))
         if _special_exponent(named.get("exponent", operands[name != "rpow"]), dtype):
-            return NotImplemented
+            raise UncoveredError
     halved = dtype in HALVES and name in _SCALING
     flipped = op in (operator.mul, operator.truediv) and isinstance(operands[0], Number)
     if halved and (flipped or is_scalar(operands[1])):
         out = stretch(op, promote(operands, operands, torch.float32), names, any_rank=True)
         return like(out, out._rows.to(dtype))
     out = stretch(op, promote(operands, operands, dtype), names, any_rank=True)
-    return out if out.dtype == result.dtype else NotImplemented
+    if out.dtype != result.dtype:
+        raise UncoveredError
+    return out
 
 
 def _is_half(x: Any) -> bool:
@@ -129,11 +131,10 @@ def _dtypes_differ(operands: Sequence[Any]) -> bool:
 def clamp(op: Any, input: Tensor, min: Any = None, max: Any = None) -> Any:
     if min is None or max is None or not (isinstance(min, Number) or isinstance(max, Number)):
         return nary(op, input, min, max)
-    if any(isinstance(x, Tensor) and not isinstance(x, Number) for x in (min, max)):
-        return NotImplemented
+    decline_if(any(isinstance(x, Tensor) and not isinstance(x, Number) for x in (min, max)))
     # A number becomes a tensor, and PyTorch takes no tensor beside a plain bound.
     low = nary(op, input, min, None) if varies(input, min) else op(input, min, None)
-    return low if low is NotImplemented else nary(op, low, None, max)
+    return nary(op, low, None, max)
 
 
 @rule(torch.where)
@@ -147,7 +148,7 @@ def _where(condition: Tensor, input: Any, other: Any) -> Any:
     if found := aligned((condition, input, other)):
         return like(found[0], torch.where(*found[1]))
     if isinstance(condition, Number):
-        return NotImplemented
+        raise UncoveredError
     operands = read_padded((condition, input, other))
     if not condition.dim():
         operands[0] = promote([operands[0]], operands)[0]  # It may be on the CPU.
@@ -164,7 +165,7 @@ def where_method(x: Tensor, /, condition: Tensor, other: Any) -> Any:
 @rule("masked_fill")
 def masked_fill(input: Tensor, mask: Tensor, value: Any) -> Any:
     if isinstance(input, Number) or isinstance(mask, Number) or mask.dtype != torch.bool:
-        return NotImplemented
+        raise UncoveredError
     if varies(value):
         operands = read_padded((mask, as_value(value, input.dtype, input.device), input))
         return stretch(torch.where, operands, any_rank=True)
@@ -195,15 +196,14 @@ def fill(input: MaskedBatch, value: Any) -> Any:
 @rule("zero_ celu_ elu_ selu_ hardtanh_ leaky_relu_ rrelu_ threshold_", with_op=True)
 def on_a_copy(op: Any, x: MaskedBatch, /, *args: Any, **kwargs: Any) -> Any:
     """An in-place op that has no out-of-place method."""
-    if any(isinstance(arg, Tensor) for arg in (*args, *kwargs.values())):
-        return NotImplemented
+    decline_if(any(isinstance(arg, Tensor) for arg in (*args, *kwargs.values())))
     return like(x, op(x._rows.clone(memory_format=torch.contiguous_format), *args, **kwargs))
 
 
 @rule(torch.isin)
 def isin(elements: MaskedBatch, test_elements: Any, *, invert: bool = False) -> Any:
     if varies(test_elements) or (not elements.dim() and _dtypes_differ((elements, test_elements))):
-        return NotImplemented
+        raise UncoveredError
     return like(elements, torch.isin(elements._rows, test_elements, invert=invert))
 
 
@@ -214,13 +214,11 @@ def bucketize(input: MaskedBatch, boundaries: Tensor, **options: Any) -> Any:
 
 @rule(torch.searchsorted)
 def searchsorted(sorted_sequence: Tensor, input: MaskedBatch, **options: Any) -> Any:
-    if varies(*options.values()):
-        return NotImplemented
+    decline_if(varies(*options.values()))
     return _search(partial(torch.searchsorted, sorted_sequence, **options), input, sorted_sequence)
 
 
 def _search(search: Any, x: Any, boundaries: Tensor) -> Any:
-    if varies(boundaries) or boundaries.dim() != 1:
-        return NotImplemented
+    decline_if(varies(boundaries) or boundaries.dim() != 1)
     x = promote([x, boundaries], [boundaries, x])[0]
     return like(x, search(x._rows.contiguous()))

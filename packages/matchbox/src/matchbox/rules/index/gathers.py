@@ -24,7 +24,7 @@ from matchbox.rules.operands.broadcasting import (
     sizes_of,
 )
 from matchbox.rules.shape.reshapes import flatten
-from matchbox.rules.table import rule
+from matchbox.rules.table import decline_if, rule
 from matchbox.values.base import lanes_for
 from matchbox.values.layout import Layout, index_tensor
 from matchbox.values.number import Number
@@ -84,8 +84,7 @@ def _running(x: Tensor) -> Tensor:
 
 @rule("gather", wide=True)
 def gather_running(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Any:
-    if sparse_grad:
-        return NotImplemented
+    decline_if(sparse_grad)
     _check_index(x, index)
     dim = normal_dim(dim, x.dim())
 
@@ -135,8 +134,7 @@ def take_along_dim(x: Tensor, indices: Tensor, dim: int | None = None) -> Any:
         return gather(flatten(x), 0, flatten(index))
     dim = normal_dim(dim, x.dim())
     own, wanted = x._sizes(), index._sizes()
-    if len(own) != len(wanted) or np.any(own[dim] == 0):
-        return NotImplemented
+    decline_if(len(own) != len(wanted) or np.any(own[dim] == 0))
     index = like(index, index._rows % per_row(own[dim], index._layout, index._rows))
     sizes = broadcast_sizes([[*s[:dim], 1, *s[dim + 1 :]] for s in (own, wanted)])
     x = expanded(x, [*sizes[:dim], own[dim], *sizes[dim + 1 :]], lanes)
@@ -146,8 +144,8 @@ def take_along_dim(x: Tensor, indices: Tensor, dim: int | None = None) -> Any:
 @rule("take")
 def take(x: Tensor, index: Tensor) -> Any:
     _check_index(x, index, [torch.int64])
-    if x.is_cpu and torch.is_autocast_enabled("cpu") and x.element_size() < 4:
-        return NotImplemented  # Autocast widens the result.
+    # Autocast widens the result.
+    decline_if(x.is_cpu and torch.is_autocast_enabled("cpu") and x.element_size() < 4)
     out = getitem(flatten(x) if isinstance(x, MaskedBatch) else x.flatten(), index)
     return out if index.dim() else like(out, out._rows.clone())
 
@@ -177,12 +175,9 @@ def index_add(
     dim, index = normal_dim(dim, x.dim()), _index_vector(x, index)
     sizes = sizes_of(x)
     sizes[dim] = sizes_of(index)[0]
-    if not same_shape(sizes, sizes_of(source)):
-        return NotImplemented
-    if any(isinstance(value, Tensor) for value in kwargs.values()):
-        return NotImplemented
-    if op.__name__ == "index_copy" and index.dtype != torch.int64:
-        return NotImplemented
+    decline_if(not same_shape(sizes, sizes_of(source)))
+    decline_if(any(isinstance(value, Tensor) for value in kwargs.values()))
+    decline_if(op.__name__ == "index_copy" and index.dtype != torch.int64)
     base, source = as_batch(x), as_batch(source)
     if dim in base._axes or isinstance(index, MaskedBatch):
         base, index = make_dynamic(base, [dim]), make_dynamic(as_batch(index), [0])
@@ -199,8 +194,7 @@ def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
     x = as_batch(x)
     value = as_source(value, x)
     # An index that repeats counts once in the value's gradient, unlike in an assignment.
-    if value.dim() or value.requires_grad or value.dtype != x.dtype:
-        return NotImplemented
+    decline_if(value.dim() or value.requires_grad or value.dtype != x.dtype)
     selection = along(x, {normal_dim(dim, x.dim()): Index(_index_vector(x, index))}, x._lanes)
     return selection.written(x, value)
 
@@ -223,8 +217,7 @@ def masked_select(x: Tensor, mask: Tensor) -> Any:
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Any:
     x, mask = _with_mask(x, mask)
     source = as_batch(source)
-    if source.dtype != x.dtype:
-        return NotImplemented
+    decline_if(source.dtype != x.dtype)
     own, given, flags = flat_layout(x), flat_layout(source), flat_values(mask)
     counts = flags.cumsum(0)
     earlier = torch.cat([counts.new_zeros(1), counts])[per_row(own.starts, own, counts)]

@@ -28,7 +28,7 @@ from matchbox.rules.index.keys import (
 )
 from matchbox.rules.index.selections import WHOLE, Run, Selection, along, fitted
 from matchbox.rules.operands.broadcasting import as_batch, same_shape, sizes_of
-from matchbox.rules.table import named, rule
+from matchbox.rules.table import UncoveredError, decline_if, named, rule
 from matchbox.state.lanes import Lanes
 from matchbox.values.base import is_constant, lanes_for
 from matchbox.values.layout import Layout, index_tensor
@@ -96,7 +96,7 @@ def among_all(
 @rule(*LOCATORS, with_op=True, view=True, wide=True)
 def pick(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if isinstance(x, Number):
-        return NotImplemented
+        raise UncoveredError
     if not isinstance(x, MaskedBatch):
         if op is Tensor.__getitem__:
             return getitem(x, *args)
@@ -138,7 +138,7 @@ def assign(x: MaskedBatch, key: Any, value: Any) -> Any:
     value = as_source(value, x)
     if not is_basic(key):
         if value.dtype != x.dtype or (value.device != x.device and value.dim()):
-            return NotImplemented
+            raise UncoveredError
         if (filled := _fill_masked(x, items_of(key, x.dim(), x._lanes), value)) is not None:
             return filled
     return selected(x, key, x._lanes).written(x, value)
@@ -171,19 +171,16 @@ def index_put(
 ) -> Any:
     x = as_batch(x)
     are_tensors = all(isinstance(t, Tensor) and type(t) is not Number for t in (*indices, values))
-    if not indices or not are_tensors or values.dtype != x.dtype:
-        return NotImplemented
+    decline_if(not indices or not are_tensors or values.dtype != x.dtype)
     selection = selected(x, tuple(indices), x._lanes)
-    if values.dim() > len(selection.sizes) or (accumulate and not selection.indices):
-        return NotImplemented
+    decline_if(values.dim() > len(selection.sizes) or (accumulate and not selection.indices))
     return selection.written(x, values, accumulate)
 
 
 def _replace(x: Tensor, src: Tensor, dim: int, entry: Any) -> Any:
     x = as_batch(x)
     selection = along(x, {dim: entry}, x._lanes)
-    if not same_shape(sizes_of(src), selection.sizes):
-        return NotImplemented
+    decline_if(not same_shape(sizes_of(src), selection.sizes))
     return selection.written(x, as_batch(src))
 
 

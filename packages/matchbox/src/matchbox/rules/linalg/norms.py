@@ -17,7 +17,7 @@ from matchbox.rules.operands.broadcasting import broadcast, broadcast_sizes, exp
 from matchbox.rules.operands.finite import require_finite
 from matchbox.rules.operands.size_groups import SizeGroups
 from matchbox.rules.reduce.segments import Segments, dims_of
-from matchbox.rules.table import rule, varies
+from matchbox.rules.table import decline_if, rule, varies
 from matchbox.values.base import lanes_for
 from matchbox.values.layout import same_size
 from matchbox.values.number import Number
@@ -31,8 +31,7 @@ _FEW_POINTS = 25  # Up to here PyTorch subtracts. Its matrix product misses a di
 def vector_norm(
     x: MaskedBatch, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
-    if not isinstance(ord, (int, float)):
-        return NotImplemented
+    decline_if(not isinstance(ord, (int, float)))
     segments = Segments(x, dim)
     if ord < 0 or ord == torch.inf:
         segments.require_elements()
@@ -59,8 +58,7 @@ def norm(
 def matrix_norm(
     x: MaskedBatch, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, **options: Any
 ) -> Any:
-    if not isinstance(ord, str) or ord != "fro" or len(dim) != 2:
-        return NotImplemented
+    decline_if(not isinstance(ord, str) or ord != "fro" or len(dim) != 2)
     return vector_norm(x, 2, dim, keepdim, **options)
 
 
@@ -76,8 +74,7 @@ def linalg_norm(
 
 @rule("dist")
 def dist(input: Tensor, other: Tensor, p: Any = 2) -> Any:
-    if input.dtype != other.dtype or Number in (type(input), type(other)):
-        return NotImplemented
+    decline_if(input.dtype != other.dtype or Number in (type(input), type(other)))
     return vector_norm(broadcast(torch.sub, (input, other), {}), p)
 
 
@@ -85,16 +82,14 @@ def dist(input: Tensor, other: Tensor, p: Any = 2) -> Any:
 def normalize(
     x: MaskedBatch, p: Any = 2.0, dim: Any = 1, eps: Any = 1e-12, out: None = None
 ) -> Any:
+    decline_if(isinstance(eps, Tensor))
     length = norm(x, p, dim, True)
-    if length is NotImplemented or isinstance(eps, Tensor):
-        return NotImplemented
     return broadcast(torch.div, (x, like(length, length._rows.clamp_min(eps))), {})
 
 
 @rule(torch.cdist)
 def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _AUTOMATIC) -> Any:
-    if varies(p) or not same_size(sizes_of(x1)[-1], sizes_of(x2)[-1]):
-        return NotImplemented
+    decline_if(varies(p) or not same_size(sizes_of(x1)[-1], sizes_of(x2)[-1]))
     lanes = lanes_for((x1, x2))
     left, right = [*from_end(x1.dim() - 2), "i", "c"], [*from_end(x2.dim() - 2), "j", "c"]
     (a, b), sizes = fit_labels([(x1, left), (x2, right)])
@@ -125,8 +120,7 @@ def _along(measure: Callable[..., Tensor], tensors: list[Tensor], dim: int, keep
 @rule("cosine_similarity")
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Any:
     # Without `eps`, a vector of padding would be divided by zero.
-    if varies(eps) or eps <= 0 or not x1.dim() or not x2.dim():
-        return NotImplemented
+    decline_if(varies(eps) or eps <= 0 or not x1.dim() or not x2.dim())
     return _along(lambda a, b, d: torch.cosine_similarity(a, b, d, eps), [x1, x2], dim, False)
 
 
@@ -134,10 +128,8 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
 def pairwise_distance(
     x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
 ) -> Any:
-    if varies(p, eps, keepdim) or not x1.dim() or not x2.dim():
-        return NotImplemented
+    decline_if(varies(p, eps, keepdim) or not x1.dim() or not x2.dim())
     gap = broadcast(lambda a, b: a - b + eps, (x1, x2), {})
     length = gap._sizes()[-1]
-    if not isinstance(length, int) and (p < 0 or not length.all()):
-        return NotImplemented
+    decline_if(not isinstance(length, int) and (p < 0 or not length.all()))
     return _along(lambda x, d: torch.norm(x, p, d, keepdim), [gap], -1, keepdim)

@@ -17,7 +17,7 @@ from matchbox.rules.linalg.contraction import Labels, contract, from_end
 from matchbox.rules.operands.broadcasting import broadcast, expanded, on_rows, sizes_of
 from matchbox.rules.operands.finite import require_finite
 from matchbox.rules.operands.promotion import autocasting
-from matchbox.rules.table import Rule, rule, unwrap, varies
+from matchbox.rules.table import Rule, UncoveredError, decline_if, rule, unwrap, varies
 from matchbox.values.base import find, lanes_for
 from matchbox.values.layout import same_size
 
@@ -34,7 +34,7 @@ def _in_one_dtype(function: Rule, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         # PyTorch's own paths disagree on mixed dtypes, bools and narrow integers.
         wide = dtype.is_floating_point or dtype.is_complex or dtype == torch.int64
         if not wide or any(x.dtype != dtype for x in tensors):
-            return NotImplemented
+            raise UncoveredError
         return function(op, *args, **kwargs)
     # Autocast treats each op in its own way, and `einsum` even by its sizes. So ask it.
     sizes = [s.clip(max=2).tolist() for x in tensors for s in sizes_of(x) if not isinstance(s, int)]
@@ -42,7 +42,7 @@ def _in_one_dtype(function: Rule, op: Any, /, *args: Any, **kwargs: Any) -> Any:
     probes = (functools.partial(_miniature, example) for example in kinds.values() or [0])
     dtype, *others = {_call_with_changed(op, probe, args, kwargs).dtype for probe in probes}
     if others:
-        return NotImplemented
+        raise UncoveredError
     with torch.autocast(device, enabled=False):
         cast = functools.partial(on_rows, change=lambda rows: rows.to(dtype))
         return _call_with_changed(functools.partial(function, op), cast, args, kwargs)
@@ -121,15 +121,13 @@ def matmul_fixed_rank(op: Any, *args: Tensor, **named: Tensor) -> Any:
 def add_matmul(op: Any, *args: Tensor, beta: Any = 1, alpha: Any = 1, **named: Tensor) -> Any:
     input, a, b = _in_order(args, named)
     _check_ranks(op, a, b)
-    if isinstance(beta, Tensor) or isinstance(alpha, Tensor) or alpha == 0:
-        return NotImplemented
+    decline_if(isinstance(beta, Tensor) or isinstance(alpha, Tensor) or alpha == 0)
     if b.dim() == 2 and _is_rows_times_shared(a, b) and not varies(input) and input.dim() < 2:
         rows = torch.addmm(input, a._rows.flatten(0, -2), b, beta=beta, alpha=alpha)
         return like(a, rows.view(*a._rows.shape[:-1], rows.size(-1)))
-    if not (input.is_floating_point() or input.is_complex()):
-        return NotImplemented
-    if b.dim() == 1 and any(np.any(size == 0) for size in sizes_of(a)):
-        return NotImplemented  # Then `addmv` does not broadcast its input.
+    decline_if(not (input.is_floating_point() or input.is_complex()))
+    # Then `addmv` does not broadcast its input.
+    decline_if(b.dim() == 1 and any(np.any(size == 0) for size in sizes_of(a)))
     out = matmul(a, b) if varies(a, b) else a @ b
     if beta == 0:  # Then the input is not read, and may hold NaN.
         input = on_rows(input, lambda x: x.masked_fill(x.new_ones((), dtype=torch.bool), 0))
@@ -141,8 +139,7 @@ def add_matmul(op: Any, *args: Tensor, beta: Any = 1, alpha: Any = 1, **named: T
 
 @rule("outer ger")
 def outer(input: Tensor, vec2: Tensor) -> Any:
-    if (input.dim(), vec2.dim()) != (1, 1):
-        return NotImplemented
+    decline_if((input.dim(), vec2.dim()) != (1, 1))
     return broadcast(torch.mul, (on_rows(input, lambda x: x.unsqueeze(-1)), vec2), {})
 
 
@@ -166,10 +163,10 @@ def inner(op: Any, input: Tensor, other: Tensor) -> Any:
 @rule(torch.tensordot, with_op=True)
 @_one_dtype
 def tensordot(op: Any, a: Tensor, b: Tensor, dims: Any = 2, out: None = None) -> Any:
-    if out is not None or isinstance(dims, Tensor) or find(dims) is not None:
-        return NotImplemented
+    decline_if(out is not None or isinstance(dims, Tensor) or find(dims) is not None)
     if isinstance(dims, int):
-        return _summed(a, b, range(-dims, 0), range(dims)) if dims >= 0 else NotImplemented
+        decline_if(dims < 0)
+        return _summed(a, b, range(-dims, 0), range(dims))
     return _summed(a, b, *dims)
 
 
@@ -178,8 +175,7 @@ def tensordot(op: Any, a: Tensor, b: Tensor, dims: Any = 2, out: None = None) ->
 def vecdot(op: Any, x: Tensor, y: Tensor, *, dim: int = -1) -> Any:
     out = from_end(max(x.dim(), y.dim()))
     del out[normal_dim(dim, len(out))]
-    if x.dtype == torch.int64:
-        return NotImplemented
+    decline_if(x.dtype == torch.int64)
     x = on_rows(x, torch.conj)
     if x.dim() == y.dim() == 1:
         return matmul(x, y)
@@ -215,8 +211,8 @@ def _parse(equation: str, ranks: tuple[int, ...]) -> tuple[list[Labels], Labels]
 
 def _einsum(op: Any, equation: str, *operands: Tensor) -> Any:
     inputs, out = _parse(equation, tuple(x.dim() for x in operands))
-    if len(operands) == 1 and set(out) == set(inputs[0]):
-        return NotImplemented  # The result is a view, which the fallback keeps track of.
+    # The result is a view, which the fallback keeps track of.
+    decline_if(len(operands) == 1 and set(out) == set(inputs[0]))
     for x, labels in zip(operands, inputs, strict=True):
         sizes = sizes_of(x)
         if not all(same_size(sizes[labels.index(n)], sizes[d]) for d, n in enumerate(labels)):

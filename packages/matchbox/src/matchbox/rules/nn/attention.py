@@ -15,7 +15,7 @@ from matchbox.rules.operands.broadcasting import broadcast_sizes, same_shape, si
 from matchbox.rules.operands.finite import require_finite
 from matchbox.rules.operands.size_groups import SizeGroups
 from matchbox.rules.shape.dimensions import unsqueeze
-from matchbox.rules.table import rule, varies
+from matchbox.rules.table import decline_if, rule, varies
 from matchbox.values.base import lanes_for
 from matchbox.values.layout import Size, same_size
 
@@ -124,11 +124,9 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    if varies(dropout_p, is_causal, scale, enable_gqa):
-        return NotImplemented
+    decline_if(varies(dropout_p, is_causal, scale, enable_gqa))
     # A subclass of mask, such as `CausalBias`, has its own meaning and no values.
-    if attn_mask is not None and (is_causal or type(attn_mask) not in _MASKS):
-        return NotImplemented
+    decline_if(attn_mask is not None and (is_causal or type(attn_mask) not in _MASKS))
     task = Attention(query, key, value, attn_mask, enable_gqa)
     if attn_mask is None and not dropout_p:
         out = varlen.attend(task.q, task.k, task.v, is_causal, scale)

@@ -11,7 +11,7 @@ from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.axes import make_dynamic
 from matchbox.masked.packing import like, split_sizes
 from matchbox.rules.operands.broadcasting import as_batch, same_shape, sizes_of
-from matchbox.rules.table import rule, varies
+from matchbox.rules.table import decline_if, rule, varies
 
 
 def _frequencies(ids: MaskedBatch, limit: int) -> Tensor:
@@ -26,10 +26,8 @@ def _frequencies(ids: MaskedBatch, limit: int) -> Tensor:
 def embedding(
     input: MaskedBatch, weight: Tensor, *, scale_grad_by_freq: bool = False, **options: Any
 ) -> Any:
-    if varies(weight, scale_grad_by_freq, *options.values()):
-        return NotImplemented
-    if scale_grad_by_freq and options.get("sparse"):
-        return NotImplemented
+    decline_if(varies(weight, scale_grad_by_freq, *options.values()))
+    decline_if(scale_grad_by_freq and options.get("sparse"))
     rows = F.embedding(input._rows, weight, **options)
     if scale_grad_by_freq and rows.requires_grad:
         counts = _frequencies(input, len(weight))[..., None]
@@ -47,15 +45,12 @@ def embedding_bag(
     per_sample_weights: Tensor | None = None,
     **options: Any,
 ) -> Any:
-    if varies(weight, *options.values()) or options.get("scale_grad_by_freq"):
-        return NotImplemented
+    decline_if(varies(weight, *options.values()) or options.get("scale_grad_by_freq"))
     bags, length = input._sizes()
-    if offsets is not None or not np.all(length):
-        return NotImplemented
+    decline_if(offsets is not None or not np.all(length))
     ids, shares = make_dynamic(input, (0, 1)), per_sample_weights
     if shares is not None:
-        if not same_shape(sizes_of(shares), (bags, length)):
-            return NotImplemented
+        decline_if(not same_shape(sizes_of(shares), (bags, length)))
         shares = make_dynamic(as_batch(shares), (0, 1))._rows
     layout = ids._layout
     lengths = np.repeat(layout.sizes[1], layout.sizes[0])
@@ -68,6 +63,5 @@ def embedding_bag(
 
 @rule(F.one_hot)
 def one_hot(x: MaskedBatch, /, num_classes: int = -1) -> Any:
-    if varies(num_classes) or num_classes < 0:
-        return NotImplemented
+    decline_if(varies(num_classes) or num_classes < 0)
     return like(x, F.one_hot(x._rows, num_classes))

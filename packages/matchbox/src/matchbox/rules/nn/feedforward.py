@@ -12,7 +12,7 @@ from matchbox.masked.packing import like
 from matchbox.rules.linalg.products import matmul
 from matchbox.rules.operands.broadcasting import as_batch, broadcast, same_shape, sizes_of
 from matchbox.rules.shape.dimensions import transpose
-from matchbox.rules.table import rule, varies
+from matchbox.rules.table import UncoveredError, decline_if, rule, varies
 
 
 def probe(x: Tensor | None, *shape: int) -> Any:
@@ -36,7 +36,7 @@ def linear(input: Any, weight: Tensor, bias: Tensor | None = None) -> Any:
     if varies(weight, bias):
         return _own_linear(input, weight, bias)
     if bias is not None and bias.dim() > 1:
-        return NotImplemented
+        raise UncoveredError
     x = _with_static_end(input)
     if x._rows.is_contiguous():  # PyTorch then flattens them itself, with fewer calls.
         return like(x, F.linear(x._rows, weight, bias))
@@ -46,18 +46,17 @@ def linear(input: Any, weight: Tensor, bias: Tensor | None = None) -> Any:
 
 def _own_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
     if weight.dim() != 2 or not (bias is None or same_shape(sizes_of(bias), sizes_of(weight)[:1])):
-        return NotImplemented
+        raise UncoveredError
     dtype = F.linear(probe(x, 1, 1), probe(weight, 1, 1), probe(bias, 1)).dtype
     out = matmul(x, transpose(weight, 0, 1) if isinstance(weight, MaskedBatch) else weight.mT)
-    if out is NotImplemented or bias is None:
+    if bias is None:
         return out
     return broadcast(lambda product, offset: (product + offset).to(dtype), (out, bias), {})
 
 
 @rule("bilinear")
 def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    if varies(weight, bias) or not same_shape(sizes_of(input1)[:-1], sizes_of(input2)[:-1]):
-        return NotImplemented
+    decline_if(varies(weight, bias) or not same_shape(sizes_of(input1)[:-1], sizes_of(input2)[:-1]))
     a = _with_static_end(as_batch(input1))
     b = store_as(as_batch(input2), a._axes)
     return like(a, F.bilinear(a._rows, b._rows, weight, bias))
@@ -65,12 +64,10 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
 
 @rule("prelu")
 def prelu(input: MaskedBatch, weight: Tensor) -> Any:
-    if varies(weight):
-        return NotImplemented
+    decline_if(varies(weight))
     if weight.numel() == 1:
         return like(input, F.prelu(input._rows, weight))
-    if input.dim() < 2:
-        return NotImplemented
+    decline_if(input.dim() < 2)
     x = make_static(input, 1)
     return like(x, F.prelu(channels_second(x), weight).reshape(x._rows.shape))
 
@@ -78,4 +75,5 @@ def prelu(input: MaskedBatch, weight: Tensor) -> Any:
 @rule(F.glu)
 def glu(x: MaskedBatch, dim: int = -1) -> Any:
     dim = normal_dim(dim, x.dim())
-    return NotImplemented if dim in x._axes else like(x, F.glu(x._rows, row_dim(x, dim)))
+    decline_if(dim in x._axes)
+    return like(x, F.glu(x._rows, row_dim(x, dim)))

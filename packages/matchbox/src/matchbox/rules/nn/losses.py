@@ -27,7 +27,7 @@ from matchbox.rules.reduce.segments import Segments
 from matchbox.rules.reduce.sums import mean, total
 from matchbox.rules.shape.dimensions import movedim, unsqueeze
 from matchbox.rules.shape.reshapes import flatten
-from matchbox.rules.table import rule, varies
+from matchbox.rules.table import UncoveredError, decline_if, rule, varies
 from matchbox.state.lanes import Ints, Lanes
 from matchbox.values.layout import Layout, index_tensor
 from matchbox.values.number import Number, as_size, from_size
@@ -87,7 +87,7 @@ def classification_loss(op: Any, input: Tensor, target: Tensor, weight: Any, **o
         own = per_row(as_size(ignored), y._layout, y._rows)
         y = like(y, y._rows.masked_fill(y._rows == own, unused))
     if varies(*options.values()) or not (op is F.cross_entropy if soft else y.dtype == torch.int64):
-        return NotImplemented
+        raise UncoveredError
     x, y = movedim(x, classes, -1), movedim(y, classes, -1) if soft else y
     if x.dim() - 1 in x._axes or varies(weight):
         losses, weights = _own_classes(op, x, y, weight, options)
@@ -175,13 +175,11 @@ def elementwise_loss(op: Any, *tensors: Tensor, **options: Any) -> Any:
     x, *others = map(as_batch, tensors)
     sizes, lanes = x._sizes(), x._lanes
     weights = {name: value for name, value in options.items() if isinstance(value, Tensor)}
-    if weights.keys() - {"weight", "pos_weight"} or Number in map(type, weights.values()):
-        return NotImplemented
+    decline_if(weights.keys() - {"weight", "pos_weight"} or Number in map(type, weights.values()))
     exact = [*others, *(() if "binary" in op.__name__ else weights.values())]
-    if not x.is_floating_point() or not all(same_shape(sizes, sizes_of(t)) for t in exact):
-        return NotImplemented  # PyTorch raises, or warns as it broadcasts.
-    if any(not t.dim() and t.dtype != x.dtype for t in (*others, *weights.values())):
-        return NotImplemented
+    # PyTorch raises, or warns as it broadcasts.
+    decline_if(not x.is_floating_point() or not all(same_shape(sizes, sizes_of(t)) for t in exact))
+    decline_if(any(not t.dim() and t.dtype != x.dtype for t in (*others, *weights.values())))
     weights = {name: expanded(value, sizes, lanes) for name, value in weights.items()}
     plain = {name: value for name, value in options.items() if name not in weights}
     losses = broadcast(
@@ -200,8 +198,7 @@ def elementwise_loss(op: Any, *tensors: Tensor, **options: Any) -> Any:
 def multilabel_soft_margin_loss(input: Tensor, target: Tensor, weight: Any, **options: Any) -> Any:
     reduction = _take_reduction(options)
     x, *others = map(as_batch, (input, target) if weight is None else (input, target, weight))
-    if not x.dim() or any(other.dtype != x.dtype and not other.dim() for other in others):
-        return NotImplemented
+    decline_if(not x.dim() or any(other.dtype != x.dtype and not other.dim() for other in others))
 
     def terms(*rows: Any) -> Tensor:  # Each element is a sample with one class.
         columns: list[Any] = [own.unsqueeze(-1) for own in rows]
@@ -220,11 +217,9 @@ def gaussian_nll_loss(input: Tensor, target: Tensor, var: Any, **options: Any) -
         var = as_batch(var)
         var = unsqueeze(var, -1) if var.dim() == x.dim() - 1 else var
         own = var._sizes()
-        if not same_shape(own[:-1], sizes[:-1]) or var.dim() != x.dim() or not x.dim():
-            return NotImplemented
+        decline_if(not same_shape(own[:-1], sizes[:-1]) or var.dim() != x.dim() or not x.dim())
         var = expanded(var, sizes, x._lanes)
-    if varies(*options.values()) or not same_shape(sizes, y._sizes()):
-        return NotImplemented
+    decline_if(varies(*options.values()) or not same_shape(sizes, y._sizes()))
     losses = broadcast(partial(F.gaussian_nll_loss, reduction="none", **options), (x, y, var), {})
     return _reduced(losses, reduction)
 
@@ -240,9 +235,8 @@ def vector_loss(op: Any, *tensors: Tensor, **options: Any) -> Any:
     """The losses that have one term for each vector along the last dimension."""
     reduction, vectors = _take_reduction(options), list(map(as_batch, tensors))
     if varies(*options.values()) or (vectors[0].dim() > 2 and op is not F.triplet_margin_loss):
-        return NotImplemented
-    if any(isinstance(option, Tensor) and option.dim() > 1 for option in options.values()):
-        return NotImplemented
+        raise UncoveredError
+    decline_if(any(isinstance(option, Tensor) and option.dim() > 1 for option in options.values()))
     labels = [vectors.pop()] if op in (F.cosine_embedding_loss, F.multi_margin_loss) else []
     losses = _per_sample(lambda *args: op(*args, reduction="none", **options), vectors, labels)
     return _reduced(losses, reduction)
@@ -266,20 +260,16 @@ def ctc_loss(
     """The kernel takes lengths, so it never reads padding."""
     x, y = as_batch(log_probs), as_batch(targets)
     reduction, lanes = _take_reduction(options), x._lanes
-    if x.dim() not in (2, 3) or y.dim() not in (1, 2) or varies(*options.values()):
-        return NotImplemented
-    if isinstance(input_lengths, Tensor) != isinstance(target_lengths, Tensor):
-        return NotImplemented
+    decline_if(x.dim() not in (2, 3) or y.dim() not in (1, 2) or varies(*options.values()))
+    decline_if(isinstance(input_lengths, Tensor) != isinstance(target_lengths, Tensor))
     # Only cuDNN's gradient is repeatable, and it takes no padded targets.
     for_cudnn = not x.is_cpu and y.dim() == 1 and y.dtype == torch.int32
-    if for_cudnn and torch.are_deterministic_algorithms_enabled():
-        return NotImplemented
+    decline_if(for_cudnn and torch.are_deterministic_algorithms_enabled())
     frames, labels = _lengths(input_lengths, lanes), _lengths(target_lengths, lanes)
     (steps, *one, _), (*row, room) = x._sizes(), y._sizes()
     fits = (frames >= 0) & (frames <= steps) & (steps > 0) & (labels >= 0)
     fits &= labels <= room if row else labels == room
-    if not fits.all() or any(np.any(size != 1) for size in (*one, *row)):
-        return NotImplemented
+    decline_if(not fits.all() or any(np.any(size != 1) for size in (*one, *row)))
     x = flatten(make_static(x, x.dim() - 1), 0, -2)
     groups = SizeGroups.of(lanes, x._sizes(), 2, x.device)
     pieces = zip(groups.members, groups.pad(x, 0), groups.pad(flatten(y), 0), strict=True)

@@ -25,7 +25,7 @@ from matchbox.rules.rearrange.joins import cat
 from matchbox.rules.rearrange.splits import chunk
 from matchbox.rules.shape.dimensions import movedim, squeeze, unsqueeze
 from matchbox.rules.shape.reshapes import unflatten
-from matchbox.rules.table import rule, varies
+from matchbox.rules.table import UncoveredError, decline_if, rule, varies
 from matchbox.state.lanes import Lanes
 from matchbox.values.base import lanes_for
 from matchbox.values.layout import Size
@@ -34,8 +34,6 @@ from matchbox.values.number import from_size
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> MaskedBatch:
     out = linear(x, weight, bias) if isinstance(x, MaskedBatch) else F.linear(x, weight, bias)
-    if out is NotImplemented:
-        raise TypeError("linear has no rule for these arguments.")
     return as_batch(out)
 
 
@@ -68,17 +66,15 @@ def multi_head_attention(
     if key_padding_mask is not None and not options["training"]:
         _check_encoder(lanes)
     settings = (width, heads, in_weight, in_bias, bias_k, bias_v, add_zero_attn, dropout_p)
-    if varies(*settings, out_weight, out_bias, *options.values()) or width % heads:
-        return NotImplemented
-    if options["static_k"] is not None or options["static_v"] is not None:
-        return NotImplemented
+    decline_if(varies(*settings, out_weight, out_bias, *options.values()) or width % heads)
+    decline_if(options["static_k"] is not None or options["static_v"] is not None)
     causal, need_weights, rank = options["is_causal"], options["need_weights"], query.dim()
     if rank not in (2, 3) or (causal and attn_mask is None) or (bias_k is None) != (bias_v is None):
-        return NotImplemented
+        raise UncoveredError
     # Inputs are [length, *inner, width], where `inner` is the example's own batch, if it has one.
     (queries, *inner, _), keys = sizes_of(query), sizes_of(key)[0]
     if np.any(queries == 0) or np.any(keys == 0) or any(np.any(size == 0) for size in inner):
-        return NotImplemented
+        raise UncoveredError
     _require_shape(query, queries, *inner, width)
     q, k, v = _project(query, key, value, in_weight, in_bias, options)
     for x, length in ((q, queries), (k, keys), (v, keys)):

@@ -19,7 +19,7 @@ from matchbox.rules.operands.finite import require_finite
 from matchbox.rules.reduce.sums import mean
 from matchbox.rules.shape.reshapes import reshaped
 from matchbox.rules.spatial.images import Images, as_rows, ends_static
-from matchbox.rules.table import rule, varies
+from matchbox.rules.table import UncoveredError, decline_if, rule, varies
 from matchbox.values.layout import index_tensor, same_size
 from matchbox.values.number import as_size
 
@@ -49,12 +49,12 @@ def _over_last(op: Any, x: Tensor, shape: Any, operands: Sequence[Any], eps: Any
     x = as_batch(x)
     sizes = [as_size(size) for size in shape]
     if varies(eps) or not 0 < len(sizes) <= x.dim():
-        return NotImplemented
+        raise UncoveredError
     if ends_static(x, len(sizes)) and not varies(*shape, *operands):
         return like(x, op(x._rows, shape, *operands, eps))
     for own in (x._sizes()[-len(sizes) :], *(sizes_of(t) for t in operands if t is not None)):
         if not same_shape(own, sizes):
-            return NotImplemented
+            raise UncoveredError
     dims = list(range(x.dim() - len(sizes), x.dim()))
     if not varies(*operands) and all(same_size(s, int(np.max(s))) for s in sizes):
         for dim in dims:
@@ -62,7 +62,7 @@ def _over_last(op: Any, x: Tensor, shape: Any, operands: Sequence[Any], eps: Any
         return like(x, op(x._rows, [int(np.max(s)) for s in sizes], *operands, eps))
     dtype = op(probe(x, 2), [2], *(probe(t, 2) for t in operands), eps).dtype
     if not dtype.is_floating_point:
-        return NotImplemented
+        raise UncoveredError
     x = _wide(x)
     if op is F.layer_norm:
         return _affine(_scaled(_centred(x, dims)[0], dims, eps)[0], *operands, dtype)  # type: ignore[call-arg]
@@ -102,12 +102,10 @@ def group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Any:
-    if varies(num_groups, weight, bias, eps) or input.dim() < 2 or num_groups < 1:
-        return NotImplemented
+    decline_if(varies(num_groups, weight, bias, eps) or input.dim() < 2 or num_groups < 1)
     x = make_static(input, 1)
     count, channels, *rest = x._sizes()
-    if np.any(count * (channels // num_groups) * numel(rest) < 2):
-        return NotImplemented
+    decline_if(np.any(count * (channels // num_groups) * numel(rest) < 2))
 
     def run(images: Tensor) -> Tensor:
         # The kernel for channels last is less accurate.
@@ -136,8 +134,7 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Any:
-    if varies(running_mean, running_var, weight, bias):
-        return NotImplemented
+    decline_if(varies(running_mean, running_var, weight, bias))
     try:
         if varies(training, momentum, eps):
             raise ValueError("training, momentum and eps must be the same for all examples")
@@ -185,12 +182,10 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Any:
-    if varies(running_mean, running_var, weight, bias, use_input_stats, momentum, eps):
-        return NotImplemented
+    decline_if(varies(running_mean, running_var, weight, bias, use_input_stats, momentum, eps))
     x = make_static(input, 1)
     count, channels, *rest = x._sizes()
-    if not np.all(count) or np.any(numel(rest) < 1 + use_input_stats):
-        return NotImplemented
+    decline_if(not np.all(count) or np.any(numel(rest) < 1 + use_input_stats))
     centres, spreads = (None if t is None else t.clone() for t in (running_mean, running_var))
     sample = x._rows.new_zeros(1, int(channels), 2)
     dtype = F.instance_norm(sample, centres, spreads, weight, bias, use_input_stats, momentum).dtype
@@ -199,8 +194,7 @@ def instance_norm(
     # The gradient of PyTorch's group_norm fails for a bias without a weight.
     if running_mean is running_var is None and (weight is not None or bias is None):  # noqa: SIM102
         if dtype.itemsize >= 4:
-            out = group_norm(x, int(channels), weight, bias, eps)
-            return out if out is NotImplemented else require_finite(out)
+            return require_finite(group_norm(x, int(channels), weight, bias, eps))
     dims = list(range(2, x.dim()))
     centred, centre = _centred(_wide(x), dims)
     out, variance = _scaled(centred, dims, eps)
@@ -225,8 +219,7 @@ def _track(running: Tensor | None, own: MaskedBatch, momentum: float, factors: A
 def local_response_norm(
     input: MaskedBatch, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0
 ) -> Any:
-    if varies(size, alpha, beta, k) or input.dim() < 3:
-        return NotImplemented
+    decline_if(varies(size, alpha, beta, k) or input.dim() < 3)
     x = make_static(input, 1)
     rows = channels_second(x)
     shaped = rows.reshape(*rows.shape[:2], 1, math.prod(rows.shape[2:]))

@@ -14,7 +14,7 @@ from matchbox.masked.packing import like
 from matchbox.rules.operands.broadcasting import as_batch
 from matchbox.rules.operands.promotion import autocasting
 from matchbox.rules.operands.reordering import Reordering
-from matchbox.rules.table import rule, varies
+from matchbox.rules.table import UncoveredError, decline_if, rule, varies
 from matchbox.state.lanes import Ints
 from matchbox.values.layout import same_size
 
@@ -39,7 +39,7 @@ def cell(op: Any, x: Tensor, /, state: Any, *weights: Tensor | None) -> Any:
         t._rank != 2 or t._rows.shape[:-1] != shape[:-1] or not t._layout.matches(lead._layout)
         for t in inputs
     ):
-        return NotImplemented
+        raise UncoveredError
     rows, *states = [tensor._rows.flatten(0, -2) for tensor in inputs]
     if single:
         return like(lead, op(rows, states[0], *weights).view(shape))
@@ -71,20 +71,18 @@ class _Schedule:
 def fused_layers(op: Any, input: Tensor, hx: Any, weights: Sequence[Tensor], *options: Any) -> Any:
     has_biases, depth, _, _, bidirectional, batch_first = options
     # The form for a `PackedSequence` has its weights in the place of `has_biases`.
-    if type(has_biases) is not bool or varies(*weights, *options) or input.dim() != 3:
-        return NotImplemented
+    decline_if(type(has_biases) is not bool or varies(*weights, *options) or input.dim() != 3)
     x, time = as_batch(input), int(batch_first)
     lanes = x._lanes
     x = store_as(x, [0, 1] if 1 - time in x._axes else [time])
     steps, inner = x._sizes()[time], x._sizes()[1 - time]
     lengths, rows = np.repeat(steps, inner), x._rows.flatten(0, -2)
-    if not np.all(steps) or not len(lengths):
-        return NotImplemented
+    decline_if(not np.all(steps) or not len(lengths))
     axes = () if isinstance(inner, int) else (1,)
     given = [store_as(as_batch(h), axes) for h in (hx if op is torch.lstm else [hx])]
     for h in given:
         if h.dim() != 3 or not all(map(same_size, h._sizes(), [depth << bidirectional, inner])):
-            return NotImplemented
+            raise UncoveredError
     # [sequences, layers and directions, width]
     states = [h._rows if axes else h._rows.transpose(1, 2).flatten(0, 1) for h in given]
 

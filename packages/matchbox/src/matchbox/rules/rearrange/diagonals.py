@@ -14,7 +14,7 @@ from matchbox.rules.index.positions import aranges
 from matchbox.rules.index.selections import Index, Selection, along
 from matchbox.rules.operands.broadcasting import as_batch
 from matchbox.rules.shape.dimensions import movedim, without
-from matchbox.rules.table import rule
+from matchbox.rules.table import decline_if, rule
 from matchbox.state.lanes import Ints
 from matchbox.values.layout import Size, size_key
 from matchbox.values.number import as_size
@@ -79,7 +79,8 @@ def diag_embed(x: Tensor, offset: Any = 0, dim1: int = -2, dim2: int = -1) -> Ma
 
 @rule("diag")
 def diag(x: Tensor, diagonal: Any = 0) -> Any:
-    if x.dim() != 2:
-        return diag_embed(x, diagonal) if x.dim() == 1 else NotImplemented
+    decline_if(x.dim() not in (1, 2))
+    if x.dim() == 1:
+        return diag_embed(x, diagonal)
     out = take_diagonal(x, diagonal)
     return like(out, out._rows.clone())

@@ -18,7 +18,7 @@ from matchbox.rules.operands.broadcasting import as_batch
 from matchbox.rules.rearrange.joins import cat
 from matchbox.rules.shape.dimensions import movedim, transpose, unsqueeze
 from matchbox.rules.shape.reshapes import flatten, reshaped
-from matchbox.rules.table import rule, unwrap
+from matchbox.rules.table import decline_if, rule, unwrap
 from matchbox.values.layout import Layout, Size, index_tensor, same_size
 from matchbox.values.number import Number, as_size
 
@@ -47,8 +47,7 @@ def flip_one(op: Any, x: MaskedBatch) -> MaskedBatch:
 @rule("rot90")
 def rot90(x: MaskedBatch, k: int = 1, dims: Sequence[int] = (0, 1)) -> Any:
     first, second = distinct_dims(dims, x.dim())
-    if type(k) is not int:
-        return NotImplemented
+    decline_if(type(k) is not int)
     out = flip(x, [[], [second], [first, second], [first]][k % 4])
     return transpose(out, first, second) if k % 2 else out
 
@@ -80,14 +79,12 @@ def roll(x: Tensor, shifts: Any, dims: Any = ()) -> MaskedBatch:
 def repeat(x: Tensor, *given: Any, repeats: Any = None) -> Any:
     x = as_batch(x)
     counts = [as_size(count) for count in (unwrap(given) if repeats is None else repeats)]
-    if len(counts) < x.dim():
-        return NotImplemented
+    decline_if(len(counts) < x.dim())
     while x.dim() < len(counts):
         x = unsqueeze(x, 0)
     runs, static = {}, []
     for dim, (size, count) in enumerate(zip(x._sizes(), counts, strict=True)):
-        if np.any(count < 0):
-            return NotImplemented
+        decline_if(np.any(count < 0))
         if isinstance(size, int) and isinstance(count, int):
             static.append(count)
             continue
@@ -111,8 +108,8 @@ def repeat_interleave(
 ) -> Any:
     if output_size is not None:
         out = repeat_interleave(x, repeats, dim)
-        fits = out is not NotImplemented and same_size(out._sizes()[dim or 0], as_size(output_size))
-        return out if fits else NotImplemented
+        decline_if(not same_size(out._sizes()[dim or 0], as_size(output_size)))
+        return out
     x = as_batch(x)
     if repeats is None:
         (size,) = x._sizes()
@@ -122,14 +119,12 @@ def repeat_interleave(
     size = x._sizes()[dim]
     if isinstance(repeats, Tensor) and not isinstance(repeats, Number):
         index = _repeated(as_batch(repeats), size)
-        if repeats.device != x.device:
-            return NotImplemented
+        decline_if(repeats.device != x.device)
         return along(x, {dim: Index(index, trusted=True)}, x._lanes).read(x)
     count = as_size(repeats)
     if isinstance(size, int) and isinstance(count, int):
         return like(x, x._rows.repeat_interleave(count, row_dim(x, dim)))
-    if np.any(count < 0):
-        return NotImplemented
+    decline_if(np.any(count < 0))
     return _copy_along(x, {dim: Run(0, size * count, each=count)})
 
 
@@ -154,13 +149,11 @@ def _repeated(repeats: MaskedBatch, size: Size) -> MaskedBatch:
 @rule(Tensor.unfold, view=True)
 def unfold(x: MaskedBatch, dimension: int, size: int, step: int) -> Any:
     dim = normal_dim(dimension, x.dim())
-    if type(size) is not int or type(step) is not int or step < 1 or size < 0:
-        return NotImplemented
+    decline_if(type(size) is not int or type(step) is not int or step < 1 or size < 0)
     if dim not in x._axes:
         return like(x, x._rows.unfold(row_dim(x, dim), size, step))
     length = x._sizes()[dim]
-    if np.any(length < size):
-        return NotImplemented
+    decline_if(np.any(length < size))
     windows = aranges((length - size) // step + 1, x._lanes, x.device)
     index = like(windows, windows._rows[:, None] * step + torch.arange(size, device=x.device))
     return movedim(along(x, {dim: Index(index, trusted=True)}, x._lanes).read(x), dim + 1, -1)
@@ -169,11 +162,9 @@ def unfold(x: MaskedBatch, dimension: int, size: int, step: int) -> Any:
 @rule("diff")
 def diff(x: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Any:
     dim = normal_dim(dim, x.dim())
-    if type(n) is not int or n < 1:
-        return NotImplemented
+    decline_if(type(n) is not int or n < 1)
     parts = [part for part in (prepend, x, append) if part is not None]
-    if any(part.dim() != x.dim() for part in parts):
-        return NotImplemented
+    decline_if(any(part.dim() != x.dim() for part in parts))
     out: Any = cat(parts, dim) if len(parts) > 1 else x
     if dim not in out._axes:
         return like(out, out._rows.diff(n, row_dim(out, dim)))

@@ -12,7 +12,7 @@ from matchbox.masked.axes import conform, normal_dim, row_dim
 from matchbox.masked.gathering import take
 from matchbox.masked.packing import like, shared
 from matchbox.rules.shape.dimensions import at_least, unsqueeze
-from matchbox.rules.table import rule
+from matchbox.rules.table import UncoveredError, decline_if, rule
 from matchbox.state.lanes import Ints, Lanes
 from matchbox.values.base import lanes_for
 from matchbox.values.layout import Layout, index_tensor, same_size
@@ -52,7 +52,7 @@ def _cat(batches: list[MaskedBatch], dim: int, lanes: Lanes) -> Any:
         return wrap(rows.index_select(0, index), layout, first._axes)
     first, *rest = batches = conform(batches)
     if not all(x._layout.matches(first._layout) for x in rest):
-        return NotImplemented
+        raise UncoveredError
     return like(first, torch.cat([x._rows for x in batches] + empty, row_dim(first, dim)))
 
 
@@ -89,11 +89,11 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     first, *_ = batches = _batches(tensors, lanes)
     dim = normal_dim(dim, first._rank + 1)
     if any(x._rank != first._rank for x in batches):
-        return NotImplemented
+        raise UncoveredError
     if not isinstance(tensors, UnevenList):
         first, *rest = batches = conform(batches)
         if not all(x._layout.matches(first._layout) for x in rest):
-            return NotImplemented
+            raise UncoveredError
         rows = torch.stack([x._rows for x in batches], row_dim(first, dim))
         return wrap(rows, first._layout, tuple(axis + (axis >= dim) for axis in first._axes))
     if any(x._axes for x in batches):
@@ -102,7 +102,7 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     owners = np.concatenate([x._lanes.ids for x in batches])
     lengths = np.bincount(owners, minlength=lanes.total)[lanes.ids]
     if not lengths.all():
-        return NotImplemented
+        raise UncoveredError
     rows = take(torch.cat([x._rows for x in batches]), owners.argsort(kind="stable"))
     return wrap(rows, Layout.of(lanes, [lengths]), (dim,))
 
@@ -115,6 +115,5 @@ def stack_by_name(op: Any, tensors: Sequence[Tensor]) -> Any:
         batches = [unsqueeze(at_least(x, 1), 1) if x._rank < 2 else x for x in batches]
     rank, dim = {"hstack": (1, 1), "column_stack": (2, 1), "dstack": (3, 2)}.get(name, (2, 0))
     batches = [at_least(x, rank) for x in batches]
-    if isinstance(tensors, UnevenList) and len({x._rank for x in batches}) > 1:
-        return NotImplemented
+    decline_if(isinstance(tensors, UnevenList) and len({x._rank for x in batches}) > 1)
     return _cat(batches, min(dim, batches[0]._rank - 1), lanes)

@@ -15,7 +15,7 @@ from matchbox.rules.index.selections import WHOLE
 from matchbox.rules.operands.broadcasting import as_batch
 from matchbox.rules.operands.reordering import Reordering
 from matchbox.rules.shape.dimensions import without
-from matchbox.rules.table import rule
+from matchbox.rules.table import decline_if, rule
 from matchbox.state.lanes import Ints
 from matchbox.values.base import find
 from matchbox.values.layout import Layout
@@ -101,8 +101,7 @@ def split(op: Any, x: Tensor, split_sizes: Any, dim: int = 0) -> Any:
         lengths = [np.full(x._lanes.count, host_bound(size)) for size in split_sizes]
         return _cut(x, dim, np.stack(lengths, 1), len(lengths))
     length = as_size(split_sizes)
-    if np.any(length < 1):
-        return NotImplemented
+    decline_if(np.any(length < 1))
     return _cut_evenly(x, dim, length, np.maximum(-(-x._sizes()[dim] // length), 1))
 
 
@@ -112,8 +111,7 @@ def chunk(x: Tensor, chunks: Any, dim: int = 0) -> Any:
     if pieces := _split_rows(Tensor.chunk, x, chunks, dim):
         return pieces
     x, chunks = as_batch(x), as_size(chunks)
-    if np.any(chunks < 1):
-        return NotImplemented
+    decline_if(np.any(chunks < 1))
     size = x._sizes()[dim]
     length = np.maximum(-(-size // chunks), 1)
     return _cut_evenly(x, dim, length, np.where(size == 0, chunks, -(-size // length)))
@@ -135,8 +133,7 @@ def _tensor_split(x: Tensor, parts: Any, dim: int = 0) -> Any:
     if isinstance(parts, (tuple, list)):
         bounds = zip([None, *parts], [*parts, None], strict=True)
         return tuple(getitem(x, (*[WHOLE] * dim, slice(*pair))) for pair in bounds)
-    if not isinstance(parts, (int, Number)) or np.any(as_size(parts) < 1):
-        return NotImplemented
+    decline_if(not isinstance(parts, (int, Number)) or np.any(as_size(parts) < 1))
     size, counts = (np.full(x._lanes.count, n)[:, None] for n in (x._sizes()[dim], as_size(parts)))
     pieces = np.arange(counts.max())
     lengths = (size // counts + (pieces < size % counts)) * (pieces < counts)

@@ -12,7 +12,7 @@ from matchbox.masked import MaskedBatch
 from matchbox.rules.elementwise.pointwise import nary
 from matchbox.rules.reduce.segments import Segments
 from matchbox.rules.shape.reshapes import flatten, reshaped
-from matchbox.rules.table import rule
+from matchbox.rules.table import UncoveredError, rule
 from matchbox.values.layout import spans
 
 _SCATTER_WIDTH = 32  # From this many elements in a row, scattering on the CPU beats padding.
@@ -137,11 +137,10 @@ def maximum(op: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
 def argmax(op: Any, x: MaskedBatch, dim: Any = None, keepdim: bool = False) -> Any:
     if dim is None:
         position = argmax(op, flatten(x), 0)
-        kept = keepdim is True and position is not NotImplemented
-        return reshaped(position, [1] * x.dim()) if kept else position
+        return reshaped(position, [1] * x.dim()) if keepdim is True else position
     segments = Segments(x, [dim])
     if not segments.ragged:
         return segments.result(op(segments.rows, segments.static[0], True), keepdim)
     if x.dtype == torch.bool:
-        return NotImplemented
+        raise UncoveredError
     return segments.result(_position(segments, op.__name__[3:]), keepdim)

@@ -12,7 +12,7 @@ from matchbox.masked.packing import like, shared
 from matchbox.rules.elementwise.conversions import item
 from matchbox.rules.operands.broadcasting import sizes_of, stretch
 from matchbox.rules.reduce.segments import reduced
-from matchbox.rules.table import rule, varies
+from matchbox.rules.table import decline_if, rule, varies
 from matchbox.state.lanes import running
 from matchbox.values.base import lanes_for
 from matchbox.values.number import Number, number
@@ -30,8 +30,7 @@ def any_or_all(op: Any, x: MaskedBatch, dim: Any = None, keepdim: bool = False) 
 @rule("equal")
 def equal(input: Tensor, other: Tensor) -> Any:
     lanes, one, two = lanes_for((input, other)), sizes_of(input), sizes_of(other)
-    if input.dtype != other.dtype or Number in (type(input), type(other)):
-        return NotImplemented
+    decline_if(input.dtype != other.dtype or Number in (type(input), type(other)))
     same = np.full(lanes.count, len(one) == len(two))
     for a, b in zip(one, two, strict=False):
         same &= a == b
@@ -45,8 +44,7 @@ def equal(input: Tensor, other: Tensor) -> Any:
 
 @rule("allclose")
 def allclose(input: Tensor, other: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if input.dtype != other.dtype or varies(*args, *kwargs.values()):
-        return NotImplemented
+    decline_if(input.dtype != other.dtype or varies(*args, *kwargs.values()))
     close = stretch(lambda a, b: a.isclose(b, *args, **kwargs), (input, other), any_rank=True)
     return item(any_or_all(torch.all, close))
 

@@ -10,7 +10,7 @@ from matchbox.masked import MaskedBatch
 from matchbox.masked.packing import like
 from matchbox.rules.operands.finite import require_finite
 from matchbox.rules.reduce.segments import Segments
-from matchbox.rules.table import rule
+from matchbox.rules.table import decline_if, rule
 
 
 @rule("softmax log_softmax", torch.special.softmax, torch.special.log_softmax, with_op=True)
@@ -34,8 +34,7 @@ def functional_softmax(
 
 @rule("cumsum cumprod cummax cummin logcumsumexp", with_op=True)
 def cumulative(op: Any, x: MaskedBatch, dim: int, **options: Any) -> Any:
-    if not x.dim():
-        return NotImplemented
+    decline_if(not x.dim())
     # No real result depends on the padding behind it.
     out = Segments(x, [dim]).scan(lambda t, dim: op(t, dim, **options), 1)
     return require_finite(out) if op.__name__ == "cumprod" else out

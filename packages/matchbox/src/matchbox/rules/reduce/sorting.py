@@ -15,7 +15,7 @@ from matchbox.rules.reduce.extremes import last_in_order, shared_among_ties
 from matchbox.rules.reduce.segments import Segments, dims_of, each_result, joined, reduced, rows_at
 from matchbox.rules.shape.dimensions import movedim
 from matchbox.rules.shape.reshapes import flatten, reshaped
-from matchbox.rules.table import rule, varies
+from matchbox.rules.table import decline_if, rule, varies
 from matchbox.values.layout import Layout, index_tensor, spans
 from matchbox.values.number import as_size
 
@@ -24,8 +24,7 @@ from matchbox.values.number import as_size
 def sort(
     op: Any, x: MaskedBatch, dim: int = -1, descending: bool = False, *, stable: Any = False
 ) -> Any:
-    if not isinstance(stable, (bool, type(None))):
-        return NotImplemented
+    decline_if(not isinstance(stable, (bool, type(None))))
     segments = Segments(x, [dim])
     # A stable sort keeps padding behind the real values that equal it. NaN is the largest.
     nan_is_last = x.is_floating_point() and not descending
@@ -76,8 +75,7 @@ def kthvalue(x: MaskedBatch, k: Any, dim: int = -1, keepdim: bool = False) -> An
 def quantile(
     op: Any, x: MaskedBatch, q: Any, dim: Any = None, keepdim: bool = False, **options: Any
 ) -> Any:
-    if varies(q) or not np.all(numel(x._sizes())):
-        return NotImplemented
+    decline_if(varies(q) or not np.all(numel(x._sizes())))
     many = isinstance(q, Tensor) and q.dim() > 0
 
     def run(tensor: Tensor, dims: list[int]) -> Any:
@@ -121,6 +119,5 @@ def keep_k(x: MaskedBatch, k: Any, dim: int, op: Callable[[Tensor, int, int], An
 
 @rule("topk")
 def topk(x: MaskedBatch, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    if not x.dim():
-        return NotImplemented
+    decline_if(not x.dim())
     return keep_k(x, k, dim, lambda t, k, dim: t.topk(k, dim, largest, sorted))

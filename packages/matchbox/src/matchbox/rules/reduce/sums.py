@@ -14,7 +14,7 @@ from matchbox.rules.operands.broadcasting import as_batch, same_shape, sizes_of
 from matchbox.rules.operands.finite import require_finite
 from matchbox.rules.reduce.segments import Segments, reduced
 from matchbox.rules.shape.reshapes import flatten
-from matchbox.rules.table import rule
+from matchbox.rules.table import UncoveredError, decline_if, rule
 from matchbox.values.layout import Layout
 
 
@@ -43,23 +43,21 @@ def mean(x: MaskedBatch, dim: Any = None, keepdim: bool = False, *, dtype: Any =
         return segments.result(segments.rows.mean(segments.static, True, dtype=dtype), keepdim)
     dtype = dtype or x.dtype
     if not _inexact(dtype):
-        return NotImplemented
+        raise UncoveredError
     rows = segments.rows.to(torch.promote_types(dtype, torch.float32))
     return segments.result((segments.sum(rows) / segments.count).to(dtype), keepdim)
 
 
 @rule("nansum")
 def nansum(x: MaskedBatch, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-    if x.is_complex():
-        return NotImplemented
+    decline_if(x.is_complex())
     rows = x._rows.unsqueeze(-1).nansum(-1, dtype=dtype)
     return total(like(x, rows), dim, keepdim, dtype=rows.dtype)  # Autocast widens only `sum`.
 
 
 @rule("nanmean")
 def nanmean(x: MaskedBatch, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
-    if not x.is_floating_point() or not (dtype or x.dtype).is_floating_point:
-        return NotImplemented
+    decline_if(not x.is_floating_point() or not (dtype or x.dtype).is_floating_point)
     summed = nansum(x, dim, keepdim, dtype=dtype)
     return like(summed, summed._rows / total(like(x, ~x._rows.isnan()), dim, keepdim)._rows)
 
@@ -81,17 +79,14 @@ def variance(
 ) -> Any:
     if isinstance(dim, bool) and unbiased is None and not keepdim:
         dim, unbiased = None, dim
-    if unbiased is not None and (correction is not None or not isinstance(unbiased, bool)):
-        return NotImplemented
+    decline_if(unbiased is not None and (correction is not None or not isinstance(unbiased, bool)))
     correction = int(unbiased is not False) if correction is None else correction
-    if not isinstance(correction, (int, float)):
-        return NotImplemented
+    decline_if(not isinstance(correction, (int, float)))
     segments = Segments(x, dim)
     if not segments.ragged or segments.even:
         rows = segments.reduce(lambda t, dims: op(t, dims, correction=correction, keepdim=True), 0)
         return segments.result(rows, keepdim)
-    if not x.is_floating_point() or correction > 1:
-        return NotImplemented
+    decline_if(not x.is_floating_point() or correction > 1)
     rows = _wide(require_finite(segments.rows))
     # Constant values have a deviation of exactly 0, which rounding in the mean would spoil.
     center = (segments.sum(rows) / segments.count).detach()
@@ -118,8 +113,7 @@ def prod(x: MaskedBatch, *dim: Any, dtype: Any = None, **named: Any) -> Any:
 
 @rule("logsumexp", torch.special.logsumexp)
 def logsumexp(x: MaskedBatch, dim: Any, keepdim: bool = False) -> Any:
-    if dim is None:
-        return NotImplemented
+    decline_if(dim is None)
     x = x if _inexact(x.dtype) else like(x, x._rows.to(torch.get_default_dtype()))
     return reduced(x, dim, keepdim, lambda t, dims: t.logsumexp(dims, True), -torch.inf)
 
@@ -135,16 +129,13 @@ def trace(input: MaskedBatch) -> Any:
 
 @rule("bincount")
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
-    if input.dim() != 1 or input.dtype != torch.int64 or type(minlength) is not int:
-        return NotImplemented
+    decline_if(input.dim() != 1 or input.dtype != torch.int64 or type(minlength) is not int)
     x = make_dynamic(as_batch(input), [0])
     if weights is not None:
-        if not same_shape(sizes_of(weights), x._sizes()) or not x._layout.counts.all():
-            return NotImplemented
+        decline_if(not same_shape(sizes_of(weights), x._sizes()) or not x._layout.counts.all())
         weights = make_dynamic(as_batch(weights), [0])._rows
     values, sizes = x._rows.cpu().numpy(), np.full(x._lanes.count, minlength)
-    if min(values.min(initial=0), minlength) < 0:
-        return NotImplemented
+    decline_if(min(values.min(initial=0), minlength) < 0)
     np.maximum.at(sizes, x._layout.owners, values + 1)
     layout = Layout.of(x._lanes, [sizes])
     bins = torch.from_numpy(layout.starts[x._layout.owners] + values).to(x.device)

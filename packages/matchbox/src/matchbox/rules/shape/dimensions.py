@@ -11,7 +11,7 @@ from torch import Tensor
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.axes import distinct_dims, make_static, normal_dim, reorder, row_dim
 from matchbox.masked.packing import like
-from matchbox.rules.table import op_name, rule, unwrap
+from matchbox.rules.table import UncoveredError, decline_if, op_name, rule, unwrap
 from matchbox.tracking import strides
 from matchbox.values.base import lanes_for
 
@@ -41,7 +41,9 @@ def _permuted(x: MaskedBatch, dims: Sequence[int]) -> MaskedBatch:
 @rule("permute", view=True)
 def permute(x: MaskedBatch, *order: Any, dims: Any = None) -> Any:
     dims = [normal_dim(dim, x._rank) for dim in (unwrap(order) if dims is None else dims)]
-    return _permuted(x, dims) if len(dims) == x._rank else NotImplemented
+    if len(dims) != x._rank:
+        raise UncoveredError
+    return _permuted(x, dims)
 
 
 @rule("transpose swapaxes swapdims", view=True)
@@ -62,7 +64,8 @@ def movedim(x: MaskedBatch, source: Any, destination: Any) -> MaskedBatch:
 
 @rule("t", Tensor.T.__get__, view=True)  # type: ignore[attr-defined]
 def matrix_transpose(x: MaskedBatch) -> Any:
-    return _permuted(x, range(x._rank)[::-1]) if x._rank <= 2 else NotImplemented
+    decline_if(x._rank > 2)
+    return _permuted(x, range(x._rank)[::-1])
 
 
 @rule(Tensor.mT.__get__, view=True)  # type: ignore[attr-defined]
@@ -72,14 +75,15 @@ def last_two_transposed(x: MaskedBatch) -> MaskedBatch:
 
 @rule("adjoint", Tensor.mH.__get__, view=True)  # type: ignore[attr-defined]
 def adjoint(x: MaskedBatch) -> Any:
-    return NotImplemented if x.is_complex() else transpose(x, -2, -1)
+    decline_if(x.is_complex())
+    return transpose(x, -2, -1)
 
 
 # It is wide because a narrowed batch has forgotten what it is a view of.
 @rule("contiguous", view=True, wide=True)
 def contiguous(x: MaskedBatch, /, *, memory_format: Any = torch.contiguous_format) -> Any:
     if memory_format is torch.preserve_format:
-        return NotImplemented
+        raise UncoveredError
     if memory_format is not torch.contiguous_format:
         torch.empty([0] * x._rank, memory_format=memory_format)  # Raises for the wrong rank.
     elif strides.is_contiguous(x):

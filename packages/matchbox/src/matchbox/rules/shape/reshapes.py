@@ -12,7 +12,7 @@ from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.axes import normal_dim, store_as
 from matchbox.masked.packing import flat_values, from_flat, like, numel
 from matchbox.rules.operands.broadcasting import as_batch, sizes_of
-from matchbox.rules.table import rule, unwrap
+from matchbox.rules.table import UncoveredError, decline_if, rule, unwrap
 from matchbox.values.layout import Size, same_size
 from matchbox.values.number import Number, as_size
 
@@ -122,7 +122,7 @@ def reshape(
         out = _regrouped(x, given)
         return reshaped(x, sizes_for(x, given)) if out is None else out
     if given[0].itemsize != x.dtype.itemsize and (not x._rank or x._rank - 1 in x._axes):
-        return NotImplemented
+        raise UncoveredError
     rows = x._rows.view(*given)
     return x if rows.dtype == x.dtype and not x.requires_grad else like(x, rows)
 
@@ -137,7 +137,7 @@ def flatten(x: MaskedBatch, start_dim: int = 0, end_dim: int = -1) -> Any:
     sizes = x._sizes() or [1]
     start, end = normal_dim(start_dim, len(sizes)), normal_dim(end_dim, len(sizes)) + 1
     if start >= end:
-        return NotImplemented
+        raise UncoveredError
     return reshaped(x, [*sizes[:start], numel(sizes[start:end]), *sizes[end:]])
 
 
@@ -147,15 +147,13 @@ def unflatten(x: Tensor, dim: int, sizes: Sequence[Any]) -> Any:
     old = x._sizes()
     dim = normal_dim(dim, len(old))
     new = _inferred(sizes_for(x, sizes), [old[dim]])
-    if not new or not same_size(numel(new), old[dim]):
-        return NotImplemented
+    decline_if(not new or not same_size(numel(new), old[dim]))
     return reshaped(x, [*old[:dim], *new, *old[dim + 1 :]])
 
 
 @rule("real imag view_as_real view_as_complex conj", view=True, with_op=True)
 def complex_view(op: Any, x: MaskedBatch) -> Any:
-    if op is torch.view_as_complex and (not x._rank or x._rank - 1 in x._axes):
-        return NotImplemented
+    decline_if(op is torch.view_as_complex and (not x._rank or x._rank - 1 in x._axes))
     rows = op(x._rows.contiguous() if op is torch.view_as_complex else x._rows)
     return x if rows is x._rows else like(x, rows)
 

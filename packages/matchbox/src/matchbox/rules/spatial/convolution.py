@@ -17,7 +17,7 @@ from matchbox.rules.spatial.canvases import Pitch, Resize, lay_out
 from matchbox.rules.spatial.checks import checked_rank, per_dim
 from matchbox.rules.spatial.images import Images, as_rows, ends_static, run_on_rows
 from matchbox.rules.spatial.pad import pad
-from matchbox.rules.table import rule, varies
+from matchbox.rules.table import decline_if, rule, varies
 from matchbox.state.lanes import Ints
 from matchbox.values.layout import Size
 from matchbox.values.number import as_size
@@ -119,8 +119,7 @@ def convolve(
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     if ends_static(x, rank):
         return run_on_rows(partial(_call, op, weight, bias, options), x, rank)
-    if min(*stride, *dilation) < 1 or min(added) < 0:
-        return NotImplemented
+    decline_if(min(*stride, *dilation) < 1 or min(added) < 0)
 
     def resize(sizes: Sequence[Size]) -> list[Size]:
         terms = zip(sizes, added, extents, stride, strict=True)
@@ -128,8 +127,7 @@ def convolve(
 
     images = Images(x, rank)
     sizes = resize(images.sizes)
-    if any(np.any(size < 1) for size in sizes):
-        return NotImplemented
+    decline_if(any(np.any(size < 1) for size in sizes))
     unpadded = padding in ("valid", (0,) * rank)
     if max(extents) == groups == 1 and unpadded and _is_plain(x, weight, bias):
         return _pointwise(images, weight, bias, stride, sizes)
@@ -163,19 +161,18 @@ def convolve_transposed(
         wanted = [as_size(amount) for amount in output_padding]
         most = [int(np.max(amount)) for amount in wanted]
         out = convolve_transposed(op, x, weight, bias, stride, padding, most, groups, dilation)
-        if out is NotImplemented or len(most) != rank or any(np.any(n < 0) for n in wanted):
-            return NotImplemented
+        decline_if(len(most) != rank or any(np.any(n < 0) for n in wanted))
         crops = [n for own, top in zip(output_padding, most, strict=True) for n in (own - top, 0)]
         out = pad(out, crops[::-1])
-        return out if out is NotImplemented or out._layout.counts.all() else NotImplemented
+        decline_if(not out._layout.counts.all())
+        return out
     stride, dilation = per_dim(stride, rank), per_dim(dilation, rank)
     padding, output_padding = per_dim(padding, rank), per_dim(output_padding, rank)
     options = {"stride": stride, "padding": padding, "output_padding": output_padding}
     options |= {"dilation": dilation, "groups": per_dim(groups, 1)[0]}
     if ends_static(x, rank):
         return run_on_rows(partial(_call, op, weight, bias, options), x, rank)
-    if min(*stride, *dilation) < 1 or min(*padding, *output_padding) < 0:
-        return NotImplemented
+    decline_if(min(*stride, *dilation) < 1 or min(*padding, *output_padding) < 0)
     terms = zip(_extents(weight, dilation), padding, output_padding, strict=True)
     added = [extent - 2 * less + more for extent, less, more in terms]
 
@@ -184,8 +181,7 @@ def convolve_transposed(
 
     images = Images(x, rank)
     sizes = resize(images.sizes)
-    if any(np.any(size < 1) for size in sizes):
-        return NotImplemented
+    decline_if(any(np.any(size < 1) for size in sizes))
     # What `padding` crops from an image's result must fall into the gap.
     reach = images.each(sizes[0]) + padding[0]
     pitch = Pitch(np.maximum(-(-reach // stride[0]), images.layout.sizes[0]), 1, stride[0])

@@ -13,7 +13,7 @@ from matchbox.masked.gathering import reread
 from matchbox.masked.packing import like
 from matchbox.rules.elementwise.conversions import host_size
 from matchbox.rules.operands.broadcasting import as_batch
-from matchbox.rules.table import rule, varies
+from matchbox.rules.table import decline_if, rule, varies
 from matchbox.state.lanes import Ints
 from matchbox.values.layout import Layout, Size, index_tensor
 
@@ -37,16 +37,14 @@ def _source(mode: str, position: Ints, size: Size) -> Any:
 def pad(input: Tensor, pad: Sequence[Any], mode: str = "constant", value: Any = None) -> Any:
     x = as_batch(input)
     sizes = x._sizes()
-    if varies(value) or (mode != "constant" and not all(np.all(s) for s in sizes)):
-        return NotImplemented
+    decline_if(varies(value) or (mode != "constant" and not all(np.all(s) for s in sizes)))
     # PyTorch's own checks, and the dtype that autocast gives.
     dtype = F.pad(x._rows.new_zeros([1] * x.dim()), [0] * len(pad), mode, value).dtype
     amounts = [host_size(amount) for amount in pad]
     static, dynamic = {}, {}
     for index, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
         dim = x.dim() - 1 - index
-        if not _fits(mode, sizes[dim], before, after):
-            return NotImplemented
+        decline_if(not _fits(mode, sizes[dim], before, after))
         if isinstance(sizes[dim] + before + after, int):
             static[dim] = int(before), int(after)
         elif np.any(before) or np.any(after):

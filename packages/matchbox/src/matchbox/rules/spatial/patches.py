@@ -12,7 +12,7 @@ from matchbox.rules.spatial.checks import check_images, per_dim, trial_run
 from matchbox.rules.spatial.images import Images, ends_static, run_on_rows
 from matchbox.rules.spatial.pad import pad
 from matchbox.rules.spatial.pooling import Window
-from matchbox.rules.table import rule
+from matchbox.rules.table import decline_if, rule
 from matchbox.state.lanes import Ints
 
 
@@ -59,8 +59,7 @@ def pixel_unshuffle(input: MaskedBatch, downscale_factor: int) -> Any:
     x, (factor,) = _static_channels(input), per_dim(downscale_factor, 1)
     if ends_static(x, 2):
         return run_on_rows(lambda images: F.pixel_unshuffle(images, factor), x, 2)
-    if factor < 1 or any(np.any(size % factor) for size in x._sizes()[-2:]):
-        return NotImplemented
+    decline_if(factor < 1 or any(np.any(size % factor) for size in x._sizes()[-2:]))
     return _patches(x, Window(2, factor, factor, 0, 1, False), False)
 
 
@@ -69,8 +68,7 @@ def pixel_shuffle(input: MaskedBatch, upscale_factor: int) -> Any:
     x, (factor,) = _static_channels(input), per_dim(upscale_factor, 1)
     if ends_static(x, 2):
         return run_on_rows(lambda images: F.pixel_shuffle(images, factor), x, 2)
-    if factor < 1:
-        return NotImplemented
+    decline_if(factor < 1)
     images = Images(x, 2)
     rows = images.rows.unflatten(1, (-1, factor**2)).mT.flatten(0, 1)  # type: ignore[no-untyped-call]
     sizes = [size * factor for size in images.sizes]

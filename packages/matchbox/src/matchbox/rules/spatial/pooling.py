@@ -16,7 +16,7 @@ from matchbox.rules.spatial.canvases import lay_out
 from matchbox.rules.spatial.checks import checked_rank, per_dim, trial_run
 from matchbox.rules.spatial.images import Images, as_rows, ends_static, run_on_rows
 from matchbox.rules.spatial.resampling import adaptive_avg_pool, adaptive_max_pool
-from matchbox.rules.table import rule, varies
+from matchbox.rules.table import decline_if, rule, varies
 from matchbox.values.base import find
 from matchbox.values.layout import Size, index_tensor
 from matchbox.values.number import as_size
@@ -99,8 +99,7 @@ def max_pool(
     **options: Any,
 ) -> Any:
     rank = checked_rank(op, input)
-    if varies(ceil_mode, *options.values()):
-        return NotImplemented
+    decline_if(varies(ceil_mode, *options.values()))
     dense = set(per_dim(dilation, rank)) == {1}
     if dense and _is_global(input, rank, kernel_size, stride, padding):
         return _globally(op, input, **options)
@@ -117,8 +116,7 @@ def max_pool(
     dtype = (sample[0] if with_indices else sample).dtype
     images = Images(like(input, input._rows.to(dtype)), rank)
     for size, (_, _, padded, gap) in zip(images.sizes, window.dims, strict=True):
-        if padded and np.any(size < gap):  # A window may miss the example altogether.
-            return NotImplemented
+        decline_if(padded and np.any(size < gap))  # A window may miss the example altogether.
     # Padding comes last in a window, so it wins no tie.
     lowest = -math.inf if input.is_floating_point() else torch.iinfo(input.dtype).min
     canvases, unpad = window.lay_out(images, lowest)
@@ -147,8 +145,7 @@ def avg_pool(
     divisor_override: int | None = None,
 ) -> Any:
     rank = checked_rank(op, input)
-    if varies(ceil_mode, count_include_pad, divisor_override):
-        return NotImplemented
+    decline_if(varies(ceil_mode, count_include_pad, divisor_override))
     if divisor_override is None and _is_global(input, rank, kernel_size, stride, padding):
         return _globally(op, input)
     window = Window(rank, kernel_size, stride, padding, 1, ceil_mode)
@@ -163,8 +160,7 @@ def avg_pool(
     # Whether every window has the same divisor, however far its canvas reaches.
     uniform = override or (not ceil_mode and (count_include_pad or not any(window.padding)))
     if not uniform:
-        if not dtype.is_floating_point:
-            return NotImplemented
+        decline_if(not dtype.is_floating_point)
         input = like(input, input._rows.to(torch.promote_types(dtype, torch.float32)))
     images = Images(input, rank)
     canvases, unpad = window.lay_out(images, 0)
@@ -193,14 +189,11 @@ def lp_pool(
     ceil_mode: bool = False,
 ) -> Any:
     rank = checked_rank(op, input)
-    if varies(norm_type, ceil_mode) or not math.isfinite(norm_type) or not norm_type:
-        return NotImplemented
+    decline_if(varies(norm_type, ceil_mode) or not math.isfinite(norm_type) or not norm_type)
     window = Window(rank, kernel_size, stride, 0, 1, ceil_mode)
     trial_run(lambda x: op(x, norm_type, kernel_size, stride, ceil_mode), input, rank)
     powers = like(input, input._rows.pow(norm_type))
     out = avg_pool(getattr(F, f"avg_pool{rank}d"), powers, kernel_size, stride, 0, ceil_mode)
-    if out is NotImplemented:
-        return out
     # As in PyTorch, a sum of zero has a gradient of zero.
     sums = out._rows.sign() * out._rows.abs().relu() * math.prod(window.kernel)
     return like(out, sums.pow(1 / norm_type))

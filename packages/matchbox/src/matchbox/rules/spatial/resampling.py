@@ -22,7 +22,7 @@ from matchbox.rules.reduce.sums import mean
 from matchbox.rules.spatial import taps
 from matchbox.rules.spatial.checks import check_images, checked_rank, trial_run
 from matchbox.rules.spatial.images import Images, as_rows, ends_static, run_on_rows
-from matchbox.rules.table import rule, varies
+from matchbox.rules.table import decline_if, rule, varies
 from matchbox.state.lanes import Ints
 from matchbox.values.layout import Layout, Size, index_tensor
 from matchbox.values.number import as_size
@@ -123,8 +123,7 @@ def adaptive_avg_pool(op: Any, input: MaskedBatch, output_size: Any) -> Any:
 @rule(*(f"adaptive_max_pool{n}d adaptive_max_pool{n}d_with_indices" for n in "123"), with_op=True)
 def adaptive_max_pool(op: Any, input: MaskedBatch, output_size: Any, **options: Any) -> Any:
     input, _, sizes = _adaptive_arguments(op, input, output_size)
-    if varies(*options.values()):
-        return NotImplemented
+    decline_if(varies(*options.values()))
     run = partial(op, **options)
     return _resample(input, sizes, run, partial(_max_of_taps, run, sizes))
 
@@ -159,18 +158,15 @@ def interpolate(
 ) -> Any:
     input, rank = as_batch(input), input.dim() - 2
     factors = scale_factor if isinstance(scale_factor, (tuple, list)) else [scale_factor] * rank
-    if rank < 1 or varies(*factors, align_corners, recompute_scale_factor, antialias):
-        return NotImplemented
-    if _has_none(size) or (size is None) == (scale_factor is None):
-        return NotImplemented
+    decline_if(rank < 1 or varies(*factors, align_corners, recompute_scale_factor, antialias))
+    decline_if(_has_none(size) or (size is None) == (scale_factor is None))
     check_images(input, rank)
     if size is None:
         scaled = [np.floor(n * f) for n, f in zip(input._sizes()[2:], factors, strict=True)]
         sizes: list[Size] = [n.astype(np.int64) if n.ndim else int(n) for n in scaled]
     else:
         sizes = _sizes(size, input, rank)
-    if any(np.any(n < 1) for n in sizes):
-        return NotImplemented
+    decline_if(any(np.any(n < 1) for n in sizes))
 
     def run(x: Tensor, own: Any) -> Any:
         options = (mode, align_corners, recompute_scale_factor, antialias)
