@@ -44,16 +44,13 @@ def as_path(path: AnyPath) -> AnyPath:
     text = os.fspath(path)
     if "://" not in text:
         return pathlib.Path(text).absolute()
-    return _BACK_ENDS.get(_scheme(text), _fsspec)(text)
+    scheme = text.partition("://")[0].lower()
+    return _BACK_ENDS[scheme](text) if scheme in _BACK_ENDS else _fsspec(scheme, text)
 
 
-def _scheme(url: str) -> str:
-    return url.partition("://")[0].lower()
-
-
-def _fsspec(url: str) -> AnyPath:
+def _fsspec(scheme: str, url: str) -> AnyPath:
     """Return a `UPath`. The error does not quote the URL, which may hold a password."""
-    scheme, installed = _scheme(url), importlib.util.find_spec("upath")
+    installed = importlib.util.find_spec("upath")
     if installed and scheme in importlib.import_module("fsspec").available_protocols():
         return importlib.import_module("upath").UPath(url)
     shown = scheme if re.fullmatch(r"[a-z0-9+.-]{1,20}", scheme) else "..."

@@ -8,7 +8,7 @@ from bagfile.extras import require
 from bagfile.settings import limits
 
 _SMALL = 1 << 16
-# Up to this size, a frame is taken at its word. So is one that has shrunk no more than data does.
+# The size that a frame states is trusted up to this, or up to 64 times the frame's own size.
 _BELIEVED = 1 << 24
 _contexts = threading.local()
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from xxhash import xxh3_64_digest
 
 from bagfile.errors import CorruptBagError
-from bagfile.storage.files import Buffer, File
+from bagfile.storage.files import Buffer
 
 BLOCK = 4096
 DATA, TABLE = 0, 1
@@ -55,13 +55,8 @@ def empty_file() -> bytes:
     return _MAGIC + bytes([_VERSION]) + 2 * pack_slot(0, 0, b"", b"")
 
 
-def read_slot(file: File) -> Slot:
-    """Return the later of the slots that are sound."""
-    return parse_slot(file.read(0, HEADER), file.name)
-
-
 def parse_slot(header: bytes, name: str) -> Slot:
-    """Do the same, given the file's first bytes."""
+    """Return the later of the slots that are sound, given the file's first bytes."""
     return max(parse_slots(header, name).values())
 
 

@@ -1,5 +1,6 @@
 """Read all of a bag in order, in bounded memory, and go on past damage."""
 
+import contextlib
 import errno
 import itertools
 from collections.abc import Callable, Iterator
@@ -69,10 +70,8 @@ class Audit:
 def _promised(files: BagFiles) -> int | None:
     if (file := open_file(files.sums)) is None:
         return None
-    try:
-        return checksums.read_slot(file).records
-    finally:
-        file.close()
+    with contextlib.closing(file):
+        return checksums.parse_slot(file.read(0, checksums.HEADER), file.name).records
 
 
 def _measure(files: BagFiles, strict: bool) -> tuple[Bag, int]:

@@ -1,10 +1,9 @@
 """Read bags that cannot be mapped, by asking their files for ranges."""
 
-import contextlib
 import errno
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -32,23 +31,22 @@ class _IdleBags:
         self._lock = threading.RLock()
         self._bags: dict[OpenBag, tuple[object, int]] = {}
 
-    @contextlib.contextmanager
-    def borrow(self, key: tuple[object, int], bag: Bag) -> Iterator[OpenBag]:
-        """Lend open files to one thread, so that no file position is ever shared."""
+    def lend(self, key: tuple[object, int], bag: Bag, work: Callable[[OpenBag], T]) -> T:
+        """Call `work` with open files that no other thread has, so no file position is shared."""
         with self._lock:
             files = next((files for files, at in self._bags.copy().items() if at == key), None)
             if files:
                 del self._bags[files]
         files = files or bag.open()
         try:
-            yield files
+            result = work(files)
         except BaseException:
             files.close()
             raise
         with self._lock:
             self._bags[files] = key
-            surplus = list(self._bags)[: max(len(self._bags) - MAX_IDLE_BAGS, 0)]
-            self._close(surplus)
+            self._close(list(self._bags)[: max(len(self._bags) - MAX_IDLE_BAGS, 0)])
+        return result
 
     def release(self, owner: object) -> None:
         with self._lock:
@@ -74,14 +72,12 @@ class OpenBags:
     def use(self, number: int, work: Callable[[OpenBag], T]) -> T:
         """Call `work` with a bag's files, and again with new ones if NFS has lost those."""
         try:
-            with _idle.borrow((self._token, number), self._bags[number]) as files:
-                return work(files)
+            return _idle.lend((self._token, number), self._bags[number], work)
         except OSError as error:
             if error.errno != errno.ESTALE:
                 raise
         _idle.release(self._token)
-        with _idle.borrow((self._token, number), self._bags[number]) as files:
-            return work(files)
+        return _idle.lend((self._token, number), self._bags[number], work)
 
 
 class RangedBags(Bags):

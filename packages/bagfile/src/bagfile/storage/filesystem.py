@@ -66,6 +66,11 @@ def try_lock(descriptor: int, shared: bool = False) -> bool:
     return True
 
 
+def is_private(found: os.stat_result) -> bool:
+    """Tell whether a file or folder is this user's, and no other user may write to it."""
+    return sys.platform == "win32" or (found.st_uid == os.geteuid() and not found.st_mode & 0o022)
+
+
 def copy_access(model: pathlib.Path, target: pathlib.Path, writable: bool = False) -> None:
     """Give `target` the mode, owner and access list of `model`, and never open it to more users.
 

@@ -147,7 +147,7 @@ class GroupWriter:
         repair: bool,
     ) -> None:
         """Make sure that what lies past the last whole row is ours to drop, and mark the lock."""
-        if not (self._lock and self._folder):
+        if not self._lock:
             return
         if not (self._lock.marked or repair):
             for bag, count in zip(found, counts, strict=True):

@@ -8,14 +8,13 @@ import contextlib
 import errno
 import itertools
 import os
-import pathlib
 from collections.abc import Iterator, Sequence
 
 from bagfile.format import checksums
 from bagfile.format.layout import OpenBag
 from bagfile.format.names import BagFiles, Layout
-from bagfile.storage import AnyPath, file_size, write_file
-from bagfile.storage.filesystem import replacing, sync_names
+from bagfile.storage import AnyPath, file_size, sync_folder, write_file
+from bagfile.storage.filesystem import replacing
 from bagfile.storage.outputs import LocalOutput
 from bagfile.write.appender import STEP, Appender, Tip, chunks, pack
 
@@ -34,8 +33,6 @@ class LocalAppender(Appender):
     def __init__(self, files: BagFiles, layout: Layout, like: AnyPath = None) -> None:
         super().__init__(files, layout)
         self._like = like
-        self._data_path: pathlib.Path = files.data
-        self._index_path: pathlib.Path = files.index
 
     def open(self, bag: OpenBag | None, records: int, with_sums: bool) -> Tip:
         if bag and not bag.slot:
@@ -44,7 +41,7 @@ class LocalAppender(Appender):
         with contextlib.ExitStack() as stack:
             if bag and sealed:
                 self._write_index(bag)
-                copy = stack.enter_context(replacing(self._data_path))
+                copy = stack.enter_context(replacing(self.files.data))
                 copy.writelines(chunks(bag.view().data, 0, bag.nbytes))
             else:
                 self._open_outputs()
@@ -65,35 +62,35 @@ class LocalAppender(Appender):
 
     def _write_index(self, bag: OpenBag) -> None:
         """Copy the table of a sealed bag to its index."""
-        if file_size(self._index_path):
+        if file_size(self.files.index):
             raise FileExistsError(
-                f"Cannot append to {self._data_path}: its index would be {self._index_path}, "
+                f"Cannot append to {self.files.data}: its index would be {self.files.index}, "
                 "which is another bag's. Rename one of them."
             )
-        if not os.access(self._data_path, os.W_OK):  # A rename would not ask.
-            raise PermissionError(errno.EACCES, "The bag is read-only", str(self._data_path))
+        if not os.access(self.files.data, os.W_OK):  # A rename would not ask.
+            raise PermissionError(errno.EACCES, "The bag is read-only", str(self.files.data))
         table = chunks(bag.view().table, 0, 8 * bag.records)
-        write_file(self._index_path, table, like=self._data_path)
-        sync_names(self._index_path.parent)  # Without it, the copy of the data has no table.
+        write_file(self.files.index, table, like=self.files.data)
+        sync_folder(self.files.index.parent)  # Without it, the copy of the data has no table.
 
     def _open_sums(self, bag: OpenBag | None, create: bool) -> None:
         path = self.files.sums
         if path is None or not (create or path.exists()):
             return
         if not path.exists():
-            write_file(path, [checksums.empty_file()], sync=bool(bag), like=self._data_path)
+            write_file(path, [checksums.empty_file()], sync=bool(bag), like=self.files.data)
         self.sums = LocalOutput(path)
         if not any(self.sums.read(0, checksums.HEADER)):  # It never reached the disk.
             self.sums.write(checksums.empty_file(), 0)
 
     def _open_outputs(self) -> None:
         # The index comes first: data without one would be read as a sealed bag.
-        if like := self._data_path if self._data_path.exists() else self._like:
-            for path in self._index_path, self._data_path:
+        if like := self.files.data if self.files.data.exists() else self._like:
+            for path in self.files.index, self.files.data:
                 if not path.exists():
                     write_file(path, [], sync=False, like=like)
-        self.index = LocalOutput(self._index_path)
-        self.data = LocalOutput(self._data_path)
+        self.index = LocalOutput(self.files.index)
+        self.data = LocalOutput(self.files.data)
         self.data.lock()
 
     def has_leftovers(self, tip: Tip) -> bool:
@@ -137,6 +134,6 @@ class LocalAppender(Appender):
                 at += len(piece)
             self.index.close()
             self.sync(tip, with_index=False)
-            self._index_path.unlink()
+            self.files.index.unlink()
         else:
             self.sync(tip)

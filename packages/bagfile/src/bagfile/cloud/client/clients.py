@@ -27,7 +27,7 @@ class _Clients:
     def after_fork(self) -> None:
         self._lock, self.inherited = threading.RLock(), "obstore" in sys.modules
 
-    def get(self, root: str, options: dict[str, str], in_parts: bool, patience: int = 1) -> Any:
+    def get(self, root: str, options: dict[str, str], in_parts: bool, patience: int) -> Any:
         """Return a client for a bucket or a web server, which waits `patience` timeouts.
 
         Only one for uploads `in_parts` retries by itself.

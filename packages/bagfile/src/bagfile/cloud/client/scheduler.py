@@ -3,23 +3,29 @@
 The threads here make single attempts. Whoever waits for a result does the repeating, so nothing
 goes on once that caller has been interrupted or cancelled.
 
-obstore's own retries cannot be interrupted, and its async calls cost more CPU and can crash the
-process as it exits. So neither is used here.
+obstore's own retries ignore Ctrl-C. Its async calls can be cancelled, but in 0.12.1 they cost
+nearly twice the CPU, and can abort the process if it exits with some in flight.
 """
 
 import queue
 import random
 import threading
 import time
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
 
 from bagfile.cloud.client.faults import PassingFault
 from bagfile.errors import StoreError
 from bagfile.settings import network
 from bagfile.storage.concurrency import after_fork, check_stops, count_requests
 
+T = TypeVar("T")
+# Makes one request, or raises `PassingFault`.
 Attempt = Callable[[], Any]
+# Work that yields the requests it needs next and is sent their results, so that the requests of
+# several can be in flight together.
+Rounds: TypeAlias = Generator[list[Attempt], list[Any], T]
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.05, 20.0
 # With so many failures, and more than successes, the rest of a batch waits for the pause too.
@@ -28,17 +34,20 @@ _POLL = 0.05
 _jitter = random.SystemRandom()  # The global generator belongs to the user.
 
 
+@dataclass(eq=False, slots=True)
 class Shared:
     """An attempt that is made once for all threads that ask for its `key` at the same time."""
 
-    def __init__(self, key: Hashable, attempt: Attempt) -> None:
-        self.key, self.attempt = key, attempt
+    key: Hashable
+    attempt: Attempt
 
     def __call__(self) -> Any:
         return self.attempt()
 
 
 class _Call:
+    """One run of an attempt, with its outcome and those who wait for it."""
+
     __slots__ = ("attempt", "done", "error", "value", "waiters")
 
     def __init__(self, attempt: Attempt) -> None:
@@ -161,7 +170,7 @@ def _here(attempt: Attempt) -> _Call:
 
 
 def gather(attempts: Sequence[Attempt]) -> list[Any]:
-    """Return the result of each function, which makes one request or raises `PassingFault`."""
+    """Make the attempts at once, repeat those that fail in passing, and return their results."""
     results: list[Any] = [None] * len(attempts)
     left, tries = list(range(len(attempts))), 0
     while left:
@@ -192,4 +201,20 @@ def gather(attempts: Sequence[Attempt]) -> list[Any]:
             while (rest := end - time.monotonic()) > 0:
                 check_stops()
                 time.sleep(min(rest, _POLL))
+    return results
+
+
+def run_together(works: Sequence[Rounds[T]]) -> list[T]:
+    """Carry these out in step, with all of a round's requests at once."""
+    results: list[Any] = [None] * len(works)
+    answers: dict[int, Any] = dict.fromkeys(range(len(works)))
+    while answers:
+        asked = {}
+        for number, answer in answers.items():
+            try:
+                asked[number] = works[number].send(answer)
+            except StopIteration as stop:
+                results[number] = stop.value
+        found = iter(gather([attempt for attempts in asked.values() for attempt in attempts]))
+        answers = {number: [next(found) for _ in attempts] for number, attempts in asked.items()}
     return results

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from bagfile.cloud.client.scheduler import Rounds
 from bagfile.cloud.read.disk_cache import Words, current_cache
-from bagfile.cloud.read.rounds import Rounds
 from bagfile.format.view import GROUP, check_size
 from bagfile.read.snapshot import Bag
 from bagfile.records import Bytes, Ints, Records

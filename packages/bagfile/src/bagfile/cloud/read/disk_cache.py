@@ -26,6 +26,7 @@ from bagfile.records import Bytes, Ints
 from bagfile.settings import network
 from bagfile.storage.concurrency import after_fork
 from bagfile.storage.files import File
+from bagfile.storage.filesystem import is_private
 
 Words = NDArray[np.uint64]
 
@@ -40,10 +41,6 @@ _LOOK_SECONDS = 2.0
 
 def _buckets(capacity: int) -> int:
     return capacity // _BYTES_A_BUCKET
-
-
-def _is_ours(found: os.stat_result) -> bool:
-    return found.st_uid == os.geteuid() and not found.st_mode & 0o022
 
 
 def _open_privately(path: "str | os.PathLike[str]", flags: int) -> int:
@@ -62,12 +59,12 @@ def _private_folder(folder: pathlib.Path) -> pathlib.Path:
         with contextlib.suppress(OSError):
             if (found := file.lstat()).st_mode & 0o077 and found.st_uid == os.geteuid():
                 file.unlink()
-    if _is_ours(folder.stat()):
+    if is_private(folder.stat()):
         return folder
     own = folder / f"user{os.geteuid()}"
     with contextlib.suppress(OSError):
         own.mkdir(0o700, exist_ok=True)
-        if _is_ours(found := own.lstat()) and stat.S_ISDIR(found.st_mode):
+        if is_private(found := own.lstat()) and stat.S_ISDIR(found.st_mode):
             return own
     raise PermissionError(
         f"The disk cache would be shared with other users: {folder} is not yours alone, and "
@@ -93,9 +90,8 @@ class _Room:
     def place(self, path: pathlib.Path, capacity: int) -> None:
         with contextlib.suppress(FileNotFoundError):
             file = File(io.FileIO(path), path)
-            if file.size < _buckets(capacity) * _BUCKET or not _is_ours(
-                os.fstat(file.descriptor or 0)
-            ):
+            has_table = file.size >= _buckets(capacity) * _BUCKET
+            if not (has_table and is_private(os.fstat(file.descriptor or 0))):
                 return file.close()
             file.size = capacity  # Entries to come are mapped too, and touched only once there.
             at, self.used = self.used, self.used + capacity

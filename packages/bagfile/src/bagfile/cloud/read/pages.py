@@ -3,20 +3,35 @@
 import collections
 import functools
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from bagfile.cloud.client.operations import Version
 from bagfile.cloud.client.scheduler import Attempt, Shared
 from bagfile.cloud.path import StorePath
-from bagfile.cloud.read.rounds import GAP, merge
 from bagfile.format.checksums import BLOCK, Read
 from bagfile.settings import network
 from bagfile.storage.concurrency import after_fork
 from bagfile.storage.files import Buffer, require_version
 
+# Fetching a gap of this size costs less than another request.
+GAP = 32 << 10
 # While there is memory to spare, pages are fetched this many at a time.
 EXTENT = 32
 _PAGE_COST = BLOCK + 256  # With Python's objects.
+
+
+def merge(spans: Iterable[tuple[int, int]], gap: int, most: int) -> Iterator[tuple[int, int]]:
+    """Join sorted spans that are at most `gap` apart, until they reach the size `most`."""
+    first = last = None
+    for start, stop in spans:
+        if first is not None and last is not None:
+            if start - last <= gap and (last - first < most or stop <= last):
+                last = max(last, stop)
+                continue
+            yield first, last
+        first, last = start, stop
+    if first is not None and last is not None:
+        yield first, last
 
 
 class ObjectView:

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from bagfile.cloud.client.scheduler import Rounds, run_together
 from bagfile.cloud.read.cache_entries import CacheEntries
 from bagfile.cloud.read.objects import RemoteBag
-from bagfile.cloud.read.pages import PageSet, pages
-from bagfile.cloud.read.rounds import GAP, Rounds, merge, run_together
+from bagfile.cloud.read.pages import GAP, PageSet, merge, pages
 from bagfile.errors import CorruptBagError
 from bagfile.format.checksums import BLOCK, DATA, TABLE, Read
 from bagfile.format.view import GROUP, check_size

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import pathlib
 import re
 import shutil
@@ -16,6 +15,7 @@ from xxhash import xxh3_64_hexdigest
 
 from bagfile.cloud.path import StorePath
 from bagfile.storage import Uploader, file_size, sync_folder
+from bagfile.storage.filesystem import is_private
 from bagfile.storage.locks import FileLock
 
 _LOCK = "spool.lock"
@@ -30,13 +30,6 @@ def _label(target: StorePath) -> str:
 
 def _parts(folder: pathlib.Path) -> list[pathlib.Path]:
     return sorted(path for path in folder.glob("[!.]*") if path.is_dir())
-
-
-def _is_private(folder: pathlib.Path) -> bool:
-    """Tell a spool of this user's from a folder that someone else has given such a name."""
-    found = folder.lstat()
-    ours = os.name == "nt" or (found.st_uid == os.geteuid() and not found.st_mode & 0o022)
-    return ours and stat.S_ISDIR(found.st_mode)
 
 
 def mention(folder: pathlib.Path, target: StorePath, why: str) -> None:
@@ -79,8 +72,8 @@ class Spool:
             folder, theirs, spool = top / name[0], name["role"], None
             peer = theirs != role and theirs.partition(".")[0] == role.partition(".")[0]
             with contextlib.suppress(OSError):  # Its writer is alive, or has just removed it.
-                if not _is_private(folder):
-                    continue
+                if not (is_private(found := folder.lstat()) and stat.S_ISDIR(found.st_mode)):
+                    continue  # Someone else has given a folder or a link such a name.
                 unreleased = file_size(folder / _LOCK)
                 needed = theirs != Uploader.SCRATCH and bool(_parts(folder))
                 wanted = needed and name["target"] == _label(target) and not peer
