@@ -22,7 +22,8 @@ from storage import upstream
 from timing import figure
 
 import granular
-from granular.datasets.format.manifest import DatasetRoot, read_manifest
+from granular.datasets.format.manifest import read_manifest
+from granular.datasets.format.root import DatasetRoot
 
 DELAY, RECORDS, SIZE, BATCH = 0.03, 3200, 100_000, 32
 

@@ -19,7 +19,7 @@ with atheris.instrument_imports(include=["bagfile", "granular"]):
     import bagfile
     import granular
     from granular.codecs import find_decoder, find_encoder
-    from granular.datasets.format.early_types import find_old_decoder
+    from granular.datasets.format.key_codecs import find_old_decoder
 
 VALUES = {
     "int": -300,

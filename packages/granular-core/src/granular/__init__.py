@@ -18,8 +18,9 @@ from granular import formats as formats
 from granular import sources
 from granular.codecs import Codec, decoders, encoders
 from granular.dataset import DatasetReader, DatasetWriter
-from granular.datasets import UnfinishedError, join
+from granular.datasets import UnfinishedError
 from granular.datasets import open as open
+from granular.datasets.read.joined import join
 from granular.importing import Importer
 from granular.loader import Bucket, Loader, Pack
 from granular.plugins import hookimpl

@@ -1,8 +1,10 @@
-"""The base class of readers and writers, where Granular's users look for it, and a formatter."""
+"""The base class of readers and writers, where Granular's users look for it, and two helpers."""
 
 from typing import Self
 
-__all__ = ["Closing", "size_text"]
+from granular.arguments import whole
+
+__all__ = ["Closing", "size_text", "whole"]
 
 
 class Closing:

@@ -12,19 +12,17 @@ from granular.datasets.format.manifest import UnfinishedError
 from granular.datasets.format.opening import unfinished
 from granular.datasets.format.spec import check_keys
 from granular.datasets.read.base import Reader, Run
-from granular.datasets.read.dataset_readers import DatasetReader, ShardedDatasetReader, open
-from granular.datasets.read.joined import join
+from granular.datasets.read.dataset_readers import open
 from granular.datasets.records.stored_dataset import StoredDataset
 from granular.datasets.write.encoding import EncodedColumn
 from granular.datasets.write.indexing import index
 from granular.datasets.write.journal import ImportJournal
-from granular.datasets.write.staging import StagedDataset, StagedShard
-from granular.datasets.write.writers import DatasetWriter, ShardedDatasetWriter, Writer
+from granular.datasets.write.staging import StagedDataset
+from granular.datasets.write.writers import DatasetWriter, ShardedDatasetWriter
 
 __all__ = [
     "Damage",
     "DatasetAudit",
-    "DatasetReader",
     "DatasetWriter",
     "Decoders",
     "EncodedColumn",
@@ -32,16 +30,12 @@ __all__ = [
     "Reader",
     "Report",
     "Run",
-    "ShardedDatasetReader",
     "ShardedDatasetWriter",
     "StagedDataset",
-    "StagedShard",
     "StoredDataset",
     "UnfinishedError",
-    "Writer",
     "check_keys",
     "index",
-    "join",
     "missing_codec",
     "open",
     "unfinished",

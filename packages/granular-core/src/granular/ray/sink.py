@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from granular.datasets import StagedDataset, StagedShard
+from granular.datasets import StagedDataset
 from granular.ray.blocks import rows
 
 
@@ -12,7 +12,7 @@ def datasink(staged: StagedDataset, spec: Mapping[str, str]) -> Any:
     from ray.data import Datasink
 
     class GranularDatasink(Datasink):  # type: ignore[misc]
-        def write(self, blocks: Iterable[Any], ctx: Any) -> tuple[int, list[StagedShard]]:
+        def write(self, blocks: Iterable[Any], ctx: Any) -> tuple[int, list[Any]]:
             return ctx.task_idx, staged.write(row for block in blocks for row in rows(block, spec))
 
         def on_write_complete(self, write_result: Any) -> None:

@@ -14,16 +14,15 @@ from bagfile.storage import AnyPath, is_file, storage_of
 from granular.datasets.audit.report import Damage, Report
 from granular.datasets.format.finish_checks import why_unfinished
 from granular.datasets.format.key_codecs import missing_codec
-from granular.datasets.format.manifest import DatasetRoot, Manifest, read_manifest
-from granular.datasets.format.manifest_checks import measure_shard, require_listed_spec
-from granular.datasets.format.references import REFS
-from granular.datasets.format.shard import Shard, bag_files, has_refs
-from granular.datasets.format.shard_folders import (
+from granular.datasets.format.manifest import Manifest, read_manifest, root_of
+from granular.datasets.format.manifest_checks import (
+    measure_shard,
     missing_shards,
-    require_folder,
-    root_of,
-    shard_numbers,
+    require_listed_spec,
 )
+from granular.datasets.format.references import REFS
+from granular.datasets.format.root import DatasetRoot, require_folder
+from granular.datasets.format.shard import Shard, bag_files, has_refs
 from granular.datasets.format.spec import SPEC_FILE, Spec, read_spec, require_same_spec
 
 
@@ -59,6 +58,11 @@ class AuditedFolder:
     faults: list[tuple[str | None, Fault]] = field(default_factory=list)
     length: int = 0
 
+    @property
+    def leaders(self) -> list[str]:
+        """The bags that have one record for each datapoint."""
+        return [REFS] if self.refs else list(self.spec)
+
     def blame(self, file: AnyPath, reason: str) -> None:
         """Note a fault that belongs to no one key."""
         self.faults.append((None, Fault(str(file), reason)))
@@ -73,9 +77,8 @@ def check_files(directory: AnyPath, report: Report) -> list[AuditedFolder]:
         manifest = read_manifest(root)
         report.unfinished = why_unfinished(root, manifest, alive=False)
     except CorruptBagError as error:
-        report.add(
-            Damage(range(0), None, None if plain else 0, _file_named_in(error, root), str(error))
-        )
+        file = _file_named_in(error, root)
+        report.add(Damage(range(0), None, None if plain else 0, file, str(error)))
     report.attrs = manifest.attrs if manifest else {}
     folders = [] if plain else _shards(root, manifest)
     if not folders and not plain and not _bag_names(directory):
@@ -121,17 +124,15 @@ def _file_named_in(error: Exception, root: DatasetRoot, number: int = 0) -> str:
 
 
 def _shards(root: DatasetRoot, manifest: Manifest | None) -> list[AuditedFolder]:
-    directory = root.directory
-    if storage_of(directory).can_list:
-        present = shard_numbers(directory)
-    elif not (present := sorted(manifest.entries if manifest else ())):
+    listed = manifest.entries if manifest else {}
+    if not listed and not root.storage.can_list:
         raise FileNotFoundError(
-            f"{directory} has no {SPEC_FILE} and no sound list of shards, and plain HTTP has no "
-            "listings. Check the URL, or run 'granular index' where the files are."
+            f"{root.directory} has no {SPEC_FILE} and no sound list of shards, and plain HTTP has "
+            "no listings. Check the URL, or run 'granular index' where the files are."
         )
+    present = root.shard_numbers(listed)
     folders = {number: AuditedFolder(number, root.folder(number), number) for number in present}
-    listed, lost = manifest.entries if manifest else {}, missing_shards(present, manifest)
-    for number in {*lost, *listed}.difference(present):
+    for number in {*missing_shards(present, manifest), *listed}.difference(present):
         path = root.folder(number)
         reason = f"{path} is missing."
         if number not in listed:
@@ -199,10 +200,8 @@ def _measure(folder: AuditedFolder, common: _Form) -> None:
     # A writer commits references last. If we measure them first, their records are all there.
     folder.bags = bags = {name: audit(files[name]) for name in reversed(files)}
     folder.locked |= is_file(folder.path / FOLDER_LOCK)
-    leaders = [bags[REFS]] if folder.refs else bags.values()
-    counts = [
-        max(each.records, each.promised or 0) for each in leaders if each.bag or each.promised
-    ]
+    leaders = [bags[name] for name in folder.leaders]
+    counts = [max(bag.records, bag.promised or 0) for bag in leaders if bag.bag or bag.promised]
     # Under a writer, some keys may be ahead. Otherwise the short ones have lost records.
     folder.length = max(folder.length, (min if folder.locked else max)(counts, default=0))
     if folder.lost:
@@ -215,8 +214,10 @@ def _measure(folder: AuditedFolder, common: _Form) -> None:
             data, index = files[name].data, files[name].index
             reason = f"{index} is cut short, or its writer was killed: {data} has more bytes."
             folder.faults.append((key, Fault(str(index), reason)))
+    # Some file systems list a name in another normal form than it was given in.
+    known = {unicodedata.normalize("NFC", name) for name in files}
     for name in _bag_names(folder.path):
-        if name not in files and not _is_renamed(name, folder):
+        if unicodedata.normalize("NFC", name) not in known:
             folder.blame(spec_path, f"{spec_path} has no key for the file {name}.bag beside it.")
 
 
@@ -239,13 +240,6 @@ def _compare_with_manifest(
                 measure_shard(root, number, manifest, True)
     except (CorruptBagError, FileNotFoundError, StoreError) as error:
         folder.blame(_file_named_in(error, root, number), str(error))
-
-
-def _is_renamed(name: str, folder: AuditedFolder) -> bool:
-    """Tell whether a file system that normalises names lists one of the keys like this."""
-    return unicodedata.normalize("NFC", name) in {
-        unicodedata.normalize("NFC", key) for key in folder.spec
-    }
 
 
 def _note_limits(folders: list[AuditedFolder], report: Report) -> None:

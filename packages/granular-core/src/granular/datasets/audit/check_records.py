@@ -1,5 +1,6 @@
 """The second half of an audit: read and decode a folder's records, and go on past damage."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
@@ -17,7 +18,7 @@ from granular.datasets.format.key_codecs import try_codec
 from granular.datasets.format.references import REFS
 from granular.datasets.format.shard import bag_files
 from granular.datasets.records import in_order
-from granular.datasets.records.locate import Spans, resolve_pieces
+from granular.datasets.records.locate import Spans, locate_rows
 from granular.workers import cores
 
 # A range of records, as its first and its stop, and what is wrong with them.
@@ -53,27 +54,21 @@ class RecordChecker:
     def check(self) -> Iterator[Spans]:
         """Check everything, and yield the records of the datapoints that are sound."""
         folder = self._folder
-        # The bags that have one record for each datapoint.
-        leaders = [folder.bags[REFS]] if folder.refs else folder.bags.values()
-        present = min(folder.length, max(each.records for each in leaders))
-        for start, stop in in_order.windows(present, len(folder.spec)):
-            sound = np.ones(stop - start, np.bool_)
-            numbers, ones = np.arange(start, stop), np.ones(stop - start, np.int64)
-            spans = dict.fromkeys(folder.spec, (numbers, ones))
-            if folder.refs:
-                spans = self._references(start, sound)
+        present = min(folder.length, max(folder.bags[name].records for name in folder.leaders))
+        for rows in in_order.windows(present, len(folder.spec)):
+            sound = np.ones(len(rows), np.bool_)
+            spans = self._locate(rows, sound)
             for key, (firsts, counts) in spans.items():
                 if (used := counts > 0).any():
                     low, high = int(firsts[used].min()), int((firsts + counts)[used].max())
                     self._referred[key] = max(self._referred[key], high)
-                    self._blame(
-                        key, start, firsts, counts, self._bad_records(key, low, high), sound
-                    )
+                    if bad := self._bad_records(key, low, high):
+                        sound &= ~self._blame(key, rows.start, firsts, counts, bad)
             self._report.damaged += int((~sound).sum())
             yield {key: (firsts[sound], counts[sound]) for key, (firsts, counts) in spans.items()}
         if present < folder.length:
             self._report.damaged += folder.length - present
-            for name in [REFS] if folder.refs else folder.spec:
+            for name in folder.leaders:
                 self._add(name, range(present, folder.length), self._shortage(name))
         elif folder.refs and not self._reported:
             self._check_leftovers()
@@ -117,31 +112,28 @@ class RecordChecker:
             if not isinstance(records := piece[2], Fault):
                 self._advance(int(records.sizes.sum()) + 8 * len(records))
 
-    def _references(self, start: int, sound: NDArray[np.bool_]) -> Spans:
-        """Read the references of some datapoints. Those that are damaged name no records."""
-        spec, path = self._folder.spec, str(self._files[REFS].data)
-        spans = np.zeros((len(spec), 2, len(sound)), np.int64)
+    def _locate(self, rows: range, sound: NDArray[np.bool_]) -> Spans:
+        """Return the spans of some datapoints. Those with a damaged reference get no records."""
+        spec, path = self._folder.spec, str(self._folder.path / f"{REFS}.bag")
 
-        def lose(first: int, stop: int, fault: Fault) -> None:
-            self._add(None, range(first, stop), fault)
-            sound[first - start : stop - start] = False
-            spans[..., first - start : stop - start] = 0
+        def lose(damaged: range, fault: Fault) -> None:
+            self._add(None, damaged, fault)
+            sound[damaged.start - rows.start : damaged.stop - rows.start] = False
 
-        pieces = self._scan(REFS, start, start + len(sound))
-        for first, stop, found in resolve_pieces(pieces, spec, spec, path):
-            if isinstance(found, Fault):
-                lose(first, stop, found)
-            else:
-                spans[..., first - start : stop - start] = found
+        references = (path, self._scan(REFS, rows.start, rows.stop)) if self._folder.refs else None
+        spans = locate_rows(spec, spec, rows, references, lose)
         # Writers only append, so where two datapoints overlap, one of them is wrong.
-        tangled = np.zeros(len(sound), np.bool_)
-        for firsts, counts in spans:
+        tangled = np.zeros(len(rows), np.bool_)
+        for firsts, counts in spans.values() if references else ():
             used = np.flatnonzero(counts)
             overlaps = firsts[used[1:]] < (firsts + counts)[used[:-1]]
             tangled[used[1:][overlaps]] = tangled[used[:-1][overlaps]] = True
-        for row in (start + np.flatnonzero(tangled)).tolist():
-            lose(row, row + 1, Fault(path, f"Record {row} of {path} overlaps its neighbour."))
-        return {key: (spans[at, 0], spans[at, 1]) for at, key in enumerate(spec)}
+        for row in (rows.start + np.flatnonzero(tangled)).tolist():
+            reason = f"Record {row} of {path} overlaps its neighbour."
+            lose(range(row, row + 1), Fault(path, reason))
+            for _, counts in spans.values():
+                counts[row - rows.start] = 0
+        return spans
 
     def _bad_records(self, key: str, low: int, high: int) -> list[_BadRecords]:
         """Read and decode some records, and return those that fail, in order."""
@@ -180,31 +172,21 @@ class RecordChecker:
             return list(itertools.chain.from_iterable(parts))
         # Compressed records could fill the memory if all were decoded at once.
         if codec.decode_many and "+zstd" not in codec.name:
-            try:
+            with contextlib.suppress(Exception):
                 if codec.decode_many(records) is not None:
                     return []
-            except Exception:
-                return singly(0, len(records))
         return singly(0, len(records))
 
     def _blame(
-        self,
-        key: str,
-        start: int,
-        firsts: Ints,
-        counts: Ints,
-        bad: list[_BadRecords],
-        sound: NDArray[np.bool_],
-    ) -> None:
-        """Report the datapoints that have any of the bad records."""
-        if not bad:
-            return
+        self, key: str, start: int, firsts: Ints, counts: Ints, bad: list[_BadRecords]
+    ) -> NDArray[np.bool_]:
+        """Report the datapoints from `start` that have any of the bad records, and return which."""
         lows, highs = np.array([each[:2] for each in bad]).T
         nearest = np.minimum(np.searchsorted(highs, firsts, "right"), len(bad) - 1)
         hit = (counts > 0) & (highs[nearest] > firsts) & (lows[nearest] < firsts + counts)
-        sound &= ~hit
         for which, run in itertools.groupby(np.where(hit, nearest, -1).tolist()):
             stop = start + len(list(run))
             if which >= 0:
                 self._add(key, range(start, stop), bad[which][2])
             start = stop
+        return np.asarray(hit)

@@ -106,13 +106,7 @@ def _converter(folder: AuditedFolder, key: str) -> Callable[[bytes], bytes] | No
 
 def _datapoints(folder: AuditedFolder, spans: Spans) -> Iterator[dict[str, Any]]:
     columns = [
-        in_order.values(
-            folder.bags[key].bag,
-            spans[key],
-            TypeName(t).is_sequence,
-            _converter(folder, key),
-            len(spans),
-        )
-        for key, t in folder.spec.items()
+        in_order.values(folder.bags[key].bag, type_name, spans, key, _converter(folder, key))
+        for key, type_name in folder.spec.items()
     ]
     return (dict(zip(folder.spec, row, strict=True)) for row in zip(*columns, strict=True))

@@ -8,7 +8,8 @@ from typing import Any
 
 from bagfile.lowlevel import FOLDER_LOCK
 from bagfile.storage import AnyPath, file_size, storage_of
-from granular.datasets.format.manifest import DatasetRoot, Manifest, UnfinishedError, remove_json
+from granular.datasets.format.manifest import Manifest, UnfinishedError, remove_json
+from granular.datasets.format.root import DatasetRoot
 from granular.datasets.format.spec import read_json
 
 IMPORT_FILE = "import.json"
@@ -17,10 +18,6 @@ _WAYS_ON = "with append=True to finish it, or pass strict=False to read what is 
 AT_WORK: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=AT_WORK.clear)
-
-
-def _is_alive(lock: AnyPath) -> bool:
-    return str(lock) in AT_WORK or storage_of(lock).is_locked(lock)
 
 
 def why_unfinished(
@@ -33,12 +30,12 @@ def why_unfinished(
     """
     closed = manifest and manifest.finishes and not manifest.unfinished
     # In a store, a look at the import's journal would cost every reader a round trip.
-    trust_manifest = closed and storage_of(root.directory).remote
-    if not trust_manifest and (why := _unfinished_import(root)):
+    if not (closed and root.storage.remote) and (why := _unfinished_import(root)):
         return why
-    at_work = False
-    for writer in manifest.unfinished if manifest else ():
-        pairs = sorted(manifest.writers) if manifest else []
+    if not manifest:
+        return _left_locked(root)
+    at_work, pairs = False, manifest.writers
+    for writer in manifest.unfinished:
         steps = [own for first, own in pairs if first == (writer % own if own > 1 else writer)]
         shares_shards = any((writer - start) % math.gcd(own, step) == 0 for own in steps or [1])
         if shares_shards and not (at_work := _is_alive(root.lock_file(writer))):
@@ -49,14 +46,18 @@ def why_unfinished(
     if at_work:
         waiting = f"{root.directory} is unfinished: a writer is at work there. Wait for it."
         return waiting if alive else None
-    if absent := manifest and manifest.absent_writer(start, step):
+    if absent := manifest.absent_writer(start, step):
         return (
             f"{root.directory} is unfinished: it lacks the writer with shardstart={absent[0]} and "
             f"shardstep={absent[1]}, or its file {root.manifest_file(absent[0])}. Run that "
             "writer, or pass strict=False to read what is there. To do without it, run "
             "`granular index`."
         )
-    return None if manifest else _left_locked(root)
+    return None
+
+
+def _is_alive(lock: AnyPath) -> bool:
+    return str(lock) in AT_WORK or storage_of(lock).is_locked(lock)
 
 
 def _stopped(root: DatasetRoot, witness: AnyPath, which: str = "") -> str:
@@ -68,7 +69,7 @@ def _stopped(root: DatasetRoot, witness: AnyPath, which: str = "") -> str:
 
 def _left_locked(root: DatasetRoot) -> str | None:
     """Without a manifest, a killed writer shows by its lock."""
-    storage = storage_of(root.directory)
+    storage = root.storage
     if not storage.writes_in_place:  # A shard whose upload was cut off counts as absent.
         return None
     for folder in root.directory.glob("*") if root.sharded else [root.directory]:

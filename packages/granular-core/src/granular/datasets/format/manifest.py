@@ -1,7 +1,6 @@
 """The manifest, which binds a dataset's files together and says whether it is finished.
 
-Upstream's readers take anything at the top of a sharded dataset for a shard, so its manifest lives
-in the first one. Writers that share a folder each keep a part there, and readers join the parts.
+Writers that share a folder each keep a part of it, and readers join the parts.
 """
 
 import contextlib
@@ -10,15 +9,16 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from xxhash import xxh3_128_hexdigest
 
 from bagfile import CorruptBagError
 from bagfile.lowlevel import Bag
 from bagfile.storage import AnyPath, read_file, storage_of, write_file
-from granular.datasets.format.shard import Shard, bag_files, shard_folder
-from granular.datasets.format.spec import SPEC_FILE, Spec, parse_spec
+from granular.datasets.format.root import DatasetRoot
+from granular.datasets.format.shard import Shard, bag_files, is_shard_name
+from granular.datasets.format.spec import SPEC_FILE, Mark, Spec, parse_spec, read_marked_spec
 
 VERSION = 2
 ACCEPT = "To accept the files as they are, run `granular index`."
@@ -28,30 +28,6 @@ _BAG_TYPES = [int, int, str, bool, str], [int, int, str, bool, type(None)]
 
 class UnfinishedError(CorruptBagError):
     """A dataset's writer or import has stopped before the end."""
-
-
-class DatasetRoot(NamedTuple):
-    """A dataset's top folder, and where its files lie. A plain dataset is its own shard 0."""
-
-    directory: AnyPath
-    sharded: bool
-
-    def folder(self, number: int) -> AnyPath:
-        """Return a shard's folder."""
-        return shard_folder(self.directory, number) if self.sharded else self.directory
-
-    def manifest_file(self, start: int = 0) -> AnyPath:
-        """Return the manifest, or the part of the writer that starts at this shard."""
-        return self.folder(0) / f"{self._stem(start)}.json"
-
-    def lock_file(self, start: int) -> AnyPath:
-        """Return the lock that this writer holds while it is alive."""
-        return self.folder(0) / f"{self._stem(start)}.lock"
-
-    def _stem(self, start: int) -> str:
-        if not self.sharded:
-            return "manifest"
-        return f"shards.{start}" if start else "shards"
 
 
 class ShardEntry(NamedTuple):
@@ -67,21 +43,17 @@ class ShardEntry(NamedTuple):
     first: int
     serial: int
 
+    @classmethod
+    def of(cls, shard: Shard, serial: int) -> Self:
+        return cls(shard.describe(), shard.first_length, serial)
+
     @property
     def length(self) -> int:
         return int(self.bags[-1][0])
 
 
-def describe_bags(shard: Shard) -> list[list[Any]]:
-    """Return a shard's `ShardEntry.bags`."""
-    return [
-        [bag.records, bag.nbytes, bag.fingerprint, bag.leading_zero, bag.digest]
-        for bag in shard.bags.values()
-    ]
-
-
 def dataset_id(spec: Spec, shards: Iterable[list[list[Any]]]) -> str:
-    """Return the id of a dataset, given what `describe_bags` says of its shards."""
+    """Return the id of a dataset, given what `Shard.describe` says of its shards."""
     facts = [[[*bag[:4], bag[4] or ""] for bag in bags] for bags in shards if bags[-1][0]]
     return xxh3_128_hexdigest(json.dumps([[*spec.items()], facts]).encode())
 
@@ -112,12 +84,11 @@ class Manifest:
     parts: "dict[int, Manifest]" = field(default_factory=dict)
 
     @classmethod
-    def of(cls, root: DatasetRoot, shards: list[Shard], attrs: dict[str, Any]) -> "Manifest":
-        """Return the manifest of a new, finished dataset. Its shards may have lain elsewhere."""
-        entries = {
-            n: ShardEntry(describe_bags(shard), shard.length, 1) for n, shard in enumerate(shards)
-        }
-        new = cls(root, shards[0].spec, shards[0].refs, entries, [], attrs, {(0, 1)}, serial=1)
+    def of(cls, root: DatasetRoot, shards: Mapping[int, Shard], serial: int = 1) -> Self:
+        """Return the manifest of a finished dataset. Its shards may have lain elsewhere."""
+        entries = {number: ShardEntry.of(shard, serial) for number, shard in shards.items()}
+        model = shards[min(shards)]
+        new = cls(root, model.spec, model.refs, entries, writers={(0, 1)}, serial=1)
         new.finishes = [(new.length, new.id)]
         return new
 
@@ -219,7 +190,7 @@ def _check_numbers(manifest: Manifest) -> None:
 
 def read_parts(root: DatasetRoot) -> dict[int, bytes]:
     """Return each part by its writer's start. In a store, a sole writer's takes one round trip."""
-    storage = storage_of(root.directory)
+    storage = root.storage
 
     def list_others() -> list[int]:
         with contextlib.suppress(PermissionError, FileNotFoundError, NotADirectoryError):
@@ -271,3 +242,13 @@ def join_parts(root: DatasetRoot, texts: Mapping[int, bytes]) -> Manifest | None
 def read_manifest(root: DatasetRoot) -> Manifest | None:
     """Return a dataset's manifest, or None if it has none."""
     return join_parts(root, read_parts(root))
+
+
+def root_of(folder: AnyPath) -> tuple[DatasetRoot, int]:
+    """Return the sharded dataset that a folder is in and its number, or else itself and 0."""
+    named = is_shard_name(folder.name) and hasattr(folder, "parent")
+    if named and read_marked_spec(folder)[1] is not Mark.PLAIN:
+        with contextlib.suppress(CorruptBagError):
+            if read_manifest(around := DatasetRoot(folder.parent, True)):
+                return around, int(folder.name)
+    return DatasetRoot(folder, False), 0

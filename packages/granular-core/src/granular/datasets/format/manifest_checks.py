@@ -6,15 +6,10 @@ from bagfile import CorruptBagError
 from bagfile.lowlevel import FOLDER_LOCK
 from bagfile.storage import AnyPath, file_size, is_file, storage_of
 from granular.datasets.format.finish_checks import require_finished
-from granular.datasets.format.manifest import (
-    ACCEPT,
-    DatasetRoot,
-    Manifest,
-    describe_bags,
-    read_manifest,
-)
+from granular.datasets.format.manifest import ACCEPT, Manifest, read_manifest
+from granular.datasets.format.root import DatasetRoot
 from granular.datasets.format.shard import Shard
-from granular.datasets.format.spec import SPEC_FILE, Mark, read_marked_spec, require_same_spec
+from granular.datasets.format.spec import SPEC_FILE, Mark, Spec, read_marked_spec, require_same_spec
 
 
 def measure_shard(
@@ -29,7 +24,7 @@ def measure_shard(
     folder = root.folder(number)
     listed = manifest.shard(number) if manifest and number in manifest.entries else None
     spec, mark = read_marked_spec(folder)
-    if spec is None and root.sharded and not _is_upload(folder) and _has_records(folder):
+    if spec is None and root.sharded and _lacks_only_spec(folder):
         spec, mark = read_marked_spec(folder)  # Its writer may have started since the first look.
         if spec is None:
             raise FileNotFoundError(f"{folder / SPEC_FILE} is missing. Copy it from another shard.")
@@ -62,7 +57,7 @@ def measure_shard(
 
 def _with_listed_digests(shard: Shard, listed: Shard) -> Shard:
     """Borrow the manifest's digests if all else agrees, so that `strict=False` keeps the id."""
-    ours, theirs = ([bag[:4] for bag in describe_bags(each)] for each in (shard, listed))
+    ours, theirs = ([bag[:4] for bag in each.describe()] for each in (shard, listed))
     if ours != theirs:
         return shard
     pairs = zip(shard.bags.items(), listed.bags.values(), strict=True)
@@ -72,24 +67,20 @@ def _with_listed_digests(shard: Shard, listed: Shard) -> Shard:
 def measure_shards(
     root: DatasetRoot, numbers: list[int], manifest: Manifest | None, strict: bool, bound: bool
 ) -> dict[int, Shard | None]:
-    def one(number: int) -> Shard | None:
-        return measure_shard(root, number, manifest, strict, bound)
-
-    shards = storage_of(root.directory).map(one, numbers)
+    shards = root.storage.map(lambda n: measure_shard(root, n, manifest, strict, bound), numbers)
     return dict(zip(numbers, shards, strict=True))
 
 
-def _is_upload(folder: AnyPath) -> bool:
-    return not storage_of(folder).writes_in_place and is_file(folder / FOLDER_LOCK)
+def _lacks_only_spec(folder: AnyPath) -> bool:
+    """Tell whether a folder without a spec has records, other than those of an upload."""
+    storage = storage_of(folder)
+    if not storage.writes_in_place and is_file(folder / FOLDER_LOCK):
+        return False
+    return any(file_size(p) for p in storage.list_folder(folder) if p.name.endswith(".bag"))
 
 
-def _has_records(folder: AnyPath) -> bool:
-    paths = storage_of(folder).list_folder(folder)
-    return any(file_size(path) for path in paths if path.name.endswith(".bag"))
-
-
-def require_listed_spec(folder: AnyPath, spec: dict[str, str] | None, manifest: Manifest) -> None:
-    reordered = manifest.refs and [*(spec or ())] != [*manifest.spec]
+def require_listed_spec(folder: AnyPath, spec: Spec, manifest: Manifest) -> None:
+    reordered = manifest.refs and [*spec] != [*manifest.spec]
     if spec != manifest.spec or reordered:
         raise CorruptBagError(
             f"{folder / SPEC_FILE} has {spec}, but the dataset was written with {manifest.spec}, "
@@ -103,7 +94,7 @@ def _require_bound(
     """Refuse records of our writers that the manifest lacks. Upstream's have no checksums."""
     if manifest and manifest.unfinished:
         return
-    if not manifest and mark is (Mark.SHARD if root.sharded else Mark.PLAIN):
+    if not manifest and mark is root.mark:
         raise FileNotFoundError(
             f"{root.manifest_file()} is missing, so nothing shows that the files of "
             f"{shard.folder} belong together. Restore it, or read with strict=False. {ACCEPT}"
@@ -127,3 +118,22 @@ def require_alike(shards: list[Shard]) -> None:
                 f"{shards[0].folder} and {shard.folder} have different layouts. Open each with "
                 "DatasetReader, and write them again with one writer."
             )
+
+
+def missing_shards(present: list[int], manifest: Manifest | None) -> list[int]:
+    """Return the first thousand shards that should be there, and are not."""
+    lost, before = set(manifest.entries if manifest else ()).difference(present), -1
+    for number in present:
+        gap = range(before + 1, number)[:1000]
+        lost.update(n for n in gap if not (manifest and manifest.explains_gap(n)))
+        before = number
+    return sorted(lost)[:1000]
+
+
+def require_complete(directory: AnyPath, present: list[int], manifest: Manifest | None) -> None:
+    if lost := missing_shards(present, manifest):
+        more = f", and {len(lost) - 1} more" if lost[1:] else ""
+        raise FileNotFoundError(
+            f"{directory} lacks the shard {lost[0]:06}{more}. Restore it or wait for its writer. "
+            "To read the shards that are there, pass strict=False."
+        )

@@ -1,39 +1,29 @@
 """Find the shards of a whole dataset, or refuse it. In a store that takes a few requests."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from bagfile import CorruptBagError, as_path
-from bagfile.storage import AnyPath, is_file, storage_of
+from bagfile import CorruptBagError
+from bagfile.storage import AnyPath, is_file
 from granular.datasets.format.finish_checks import require_finished, why_unfinished
 from granular.datasets.format.manifest import (
-    DatasetRoot,
     Manifest,
-    describe_bags,
     join_parts,
     read_manifest,
     read_parts,
+    root_of,
 )
 from granular.datasets.format.manifest_checks import (
     measure_shard,
     measure_shards,
     require_alike,
+    require_complete,
     require_listed_spec,
 )
+from granular.datasets.format.root import DatasetRoot, not_a_folder, refuse_plain, require_folder
 from granular.datasets.format.shard import Shard, shard_folder
-from granular.datasets.format.shard_folders import (
-    is_plain,
-    not_a_folder,
-    refuse_plain,
-    require_complete,
-    require_folder,
-    root_of,
-    shard_numbers,
-    unlisted,
-)
 from granular.datasets.format.spec import SPEC_FILE, read_spec
 
 # With more shards than this, only the first and the last are compared with the manifest on opening.
@@ -41,10 +31,7 @@ MAX_COMPARED = 32
 # How often to start over while a writer keeps changing the manifest.
 _MAX_ATTEMPTS = 50
 
-
-class Found(NamedTuple):
-    shards: list[Shard]
-    manifest: Manifest | None
+Found = tuple[list[Shard], Manifest | None]
 
 
 def unfinished(dataset: AnyPath, *, at_work: bool = False) -> str | None:
@@ -53,23 +40,29 @@ def unfinished(dataset: AnyPath, *, at_work: bool = False) -> str | None:
     Args:
         at_work: Also count a writer that is still running, whose dataset readers do accept.
     """
-    require_folder(directory := as_path(dataset))
-    root = DatasetRoot(directory, not is_plain(directory))
+    root = DatasetRoot.of(dataset)
     return why_unfinished(root, read_manifest(root), alive=at_work)
 
 
 def find_plain(directory: AnyPath, strict: bool) -> Found:
     """Find a plain dataset, or one shard that is opened alone."""
     root, number = root_of(directory)
-    found = _with_manifest(
-        root, strict, lambda manifest: _one_shard(root, manifest, number, strict)
-    )
-    if not found.shards:
+
+    def find(manifest: Manifest | None) -> list[Shard]:
+        if strict and (not root.sharded or (manifest and manifest.unfinished)):
+            # With this step, only the writer of this shard has to have finished.
+            steps = [step for _, step in manifest.writers] if manifest else []
+            require_finished(root, manifest, number, math.lcm(*steps))
+        shard = measure_shard(root, number, manifest, strict, bound=strict)
+        return [shard] if shard else []
+
+    shards, manifest = _with_manifest(root, strict, find)
+    if not shards:
         first = shard_folder(directory, 0)
         sharded = first.exists() or (first / SPEC_FILE).exists()
         advice = "It is sharded: use granular.open." if sharded else "Check the path."
         raise FileNotFoundError(f"{directory} has no {SPEC_FILE}. {advice}")
-    return found
+    return shards, manifest
 
 
 def find_sharded(directory: AnyPath, strict: bool, start: int = 0, step: int = 1) -> Found:
@@ -84,10 +77,10 @@ def find_sharded(directory: AnyPath, strict: bool, start: int = 0, step: int = 1
     finally:
         if not shards:  # Asked last, since in a store it costs a round trip.
             refuse_plain(directory, "granular.open")
-    if not shards and not manifest and not shard_numbers(directory):
+    if not shards and not manifest and not root.shard_numbers():
         if not directory.exists():
             raise FileNotFoundError(f"{directory} does not exist.")
-        if storage_of(directory).remote and is_file(directory):
+        if root.storage.remote and is_file(directory):
             raise not_a_folder(directory)
         # A plain dataset's writer may have stopped before it wrote the spec.
         require_finished(plain := DatasetRoot(directory, False), read_manifest(plain))
@@ -98,7 +91,7 @@ def find_sharded(directory: AnyPath, strict: bool, start: int = 0, step: int = 1
         )
     if not shards and not manifest and strict and (start, step) == (0, 1):
         raise FileNotFoundError(f"{directory} has no shard with a {SPEC_FILE}. Restore them.")
-    return Found(shards, manifest)
+    return shards, manifest
 
 
 def _with_manifest(
@@ -111,22 +104,11 @@ def _with_manifest(
             manifest = None
             with contextlib.suppress(*() if strict else [CorruptBagError]):
                 manifest = join_parts(root, texts)
-            return Found(find(manifest), manifest)
+            return find(manifest), manifest
         except (CorruptBagError, FileNotFoundError):
             before, texts, attempts = texts, read_parts(root), attempts + 1
             if texts == before or attempts > _MAX_ATTEMPTS:
                 raise
-
-
-def _one_shard(
-    root: DatasetRoot, manifest: Manifest | None, number: int, strict: bool
-) -> list[Shard]:
-    if strict and (not root.sharded or (manifest and manifest.unfinished)):
-        # With this step, only the writer of this shard has to have finished.
-        steps = [step for _, step in manifest.writers] if manifest else []
-        require_finished(root, manifest, number, math.lcm(*steps))
-    shard = measure_shard(root, number, manifest, strict, bound=strict)
-    return [shard] if shard else []
 
 
 def _every_shard(
@@ -135,14 +117,14 @@ def _every_shard(
     """In a store, take the shards from the manifest if that is current. Otherwise measure them."""
     if strict:
         require_finished(root, manifest, start, step)
-    directory, storage = root.directory, storage_of(root.directory)
+    directory, storage = root.directory, root.storage
     if storage.remote and (strict or not storage.can_list):
         if manifest and manifest.entries and not manifest.unfinished and _is_current(manifest):
             listed = sorted(manifest.entries)
             require_complete(directory, listed, manifest)
             return [manifest.shard(n) for n in listed if n in range(start, 1 << 62, step)]
         if not storage.can_list:
-            raise unlisted(directory, "an outdated" if manifest else "no")
+            raise root.cannot_list("an outdated" if manifest else "no")
     return _measure_present(root, manifest, start, step, strict)
 
 
@@ -152,22 +134,21 @@ def _is_current(manifest: Manifest) -> bool:
     last = manifest.shard(number)
     bag = next(reversed(last.bags.values()))
     table, size = (bag.files.data, bag.size) if last.refs else (bag.files.index, 8 * bag.records)
-    storage = storage_of(root.directory)
 
     def size_of(path: AnyPath) -> int | None:
         with contextlib.suppress(PermissionError):  # As a bucket that may not be listed answers.
-            if file := storage.open_file(path):
+            if file := root.storage.open_file(path):
                 file.close()
                 return file.size
         return None
 
     first = root.folder(min(manifest.entries))
     looks: list[Callable[[], Any]] = [
-        functools.partial(size_of, table),
-        functools.partial(size_of, root.folder(number + 1) / SPEC_FILE),
-        functools.partial(read_spec, first),
+        lambda: size_of(table),
+        lambda: size_of(root.folder(number + 1) / SPEC_FILE),
+        lambda: read_spec(first),
     ]
-    table_size, next_spec, spec = storage.map(lambda look: look(), looks)
+    table_size, next_spec, spec = root.storage.map(lambda look: look(), looks)
     if spec is not None:
         require_listed_spec(first, spec, manifest)
     if next_spec is not None or spec is None:
@@ -182,7 +163,7 @@ def _measure_present(
     root: DatasetRoot, manifest: Manifest | None, start: int, step: int, strict: bool
 ) -> list[Shard]:
     """Return every `step`-th shard from `start`. If `strict`, none may be missing or short."""
-    directory, present = root.directory, shard_numbers(root.directory)
+    directory, present = root.directory, root.shard_numbers()
     if strict:
         require_complete(directory, present, manifest)
     numbers = [number for number in present if number >= start and (number - start) % step == 0]
@@ -191,7 +172,7 @@ def _measure_present(
     if manifest and as_listed and strict and len(numbers) > MAX_COMPARED:
         found = _measure_ends(root, manifest, numbers)
     found = found or measure_shards(root, numbers, manifest, strict, bound=strict)
-    uploaded = not storage_of(directory).writes_in_place
+    uploaded = not root.storage.writes_in_place
     # A half-uploaded shard counts as absent, so it is a gap only before a whole one.
     last = max((n for n in found if found[n]) if uploaded else present, default=0)
     for number, shard in found.items() if strict else ():
@@ -212,7 +193,7 @@ def _measure_ends(
 ) -> dict[int, Shard | None] | None:
     """If the first and the last shard are as listed, take the manifest's word for the others."""
     ends = measure_shards(root, [numbers[0], numbers[-1]], manifest, strict=True, bound=True)
-    if not all(end and describe_bags(end) == manifest.entries[n].bags for n, end in ends.items()):
+    if not all(end and end.describe() == manifest.entries[n].bags for n, end in ends.items()):
         return None
     local = all(bag.local for end in ends.values() if end for bag in end.bags.values())
     return {number: ends.get(number) or manifest.shard(number, local) for number in numbers}

@@ -4,7 +4,7 @@ import bisect
 import re
 import warnings
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from bagfile import CorruptBagError
 from bagfile.lowlevel import FOLDER_LOCK, Bag, BagFiles, open_bags
@@ -22,7 +22,6 @@ def is_shard_name(name: str) -> bool:
 
 
 def shard_folder(directory: AnyPath, number: int) -> AnyPath:
-    """Return the folder of one shard."""
     return directory / f"{number:06}"
 
 
@@ -128,8 +127,18 @@ class Shard:
 
     @property
     def length(self) -> int:
-        """The number of datapoints."""
         return next(reversed(self.bags.values())).records
+
+    @property
+    def first_length(self) -> int:
+        return self.length if self.first is None else self.first
+
+    def describe(self) -> list[list[Any]]:
+        """Return what a manifest lists of each bag."""
+        return [
+            [bag.records, bag.nbytes, bag.fingerprint, bag.leading_zero, bag.digest]
+            for bag in self.bags.values()
+        ]
 
     @property
     def size(self) -> int:

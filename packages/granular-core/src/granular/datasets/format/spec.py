@@ -36,11 +36,7 @@ def check_spec(spec: Mapping[str, str]) -> Spec:
         raise TypeError(f"A spec maps one or more keys to types, as {{'x': 'int'}}; got {spec!r}.")
     folded: dict[str, str] = {}
     for key, type_name in spec.items():
-        if (
-            not isinstance(key, str)
-            or not isinstance(type_name, str)
-            or not TypeName(type_name).item
-        ):
+        if not (isinstance(key, str) and isinstance(type_name, str) and TypeName(type_name).item):
             raise TypeError(f"A spec maps strings to type names, not {key!r} to {type_name!r}.")
         if _UNPORTABLE.search(key) or len(key.encode()) > MAX_KEY_BYTES:
             raise ValueError(
@@ -97,12 +93,10 @@ def read_marked_spec(folder: AnyPath) -> tuple[Spec | None, Mark]:
 
 
 def read_spec(folder: AnyPath) -> Spec | None:
-    """Return a folder's spec, or None if it has none."""
     return read_marked_spec(folder)[0]
 
 
 def write_spec(folder: AnyPath, spec: Spec, mark: Mark, like: AnyPath = None) -> None:
-    """Write a folder's spec."""
     write_file(folder / SPEC_FILE, [json.dumps(spec).encode(), mark.value], like=like)
 
 

@@ -221,6 +221,6 @@ class Reader(Closing, abc.ABC):
         return f"<{type(self).__name__} of {len(self)} datapoints: {self._spec}>"
 
     def _repr_html_(self) -> str:
-        from granular.preview import notebook_table
+        from granular.preview.notebook import notebook_table
 
         return notebook_table(self)

@@ -8,7 +8,7 @@ import numpy as np
 
 from bagfile import CorruptBagError, Ints, LimitError, Records
 from bagfile.lowlevel import Bags
-from granular.codecs import Codec, TypeName
+from granular.codecs import TypeName
 from granular.codecs.builtin.array_batches import first_dimensions
 from granular.codecs.builtin.arrays import decode_array
 from granular.codecs.builtin.scalars import decode_bytes
@@ -22,18 +22,6 @@ HEAD_BYTES = 16 << 10
 # The decoders for which a record's size or first bytes tell the value's length.
 _HEADED = bytes, decode_bytes, decode_array
 
-_RAW = Codec("bytes", encode=bytes, decode=bytes, decode_many=Records.tolist)
-
-
-def _find_codec(key: str, type_name: str, decoders: Decoders, early: bool) -> Codec:
-    if decoders is None:
-        return _RAW
-    try:
-        return find_codec(key, type_name, decoders, early)
-    except KeyError as error:
-        error.args = (f"Cannot read the key {key!r}. {error.args[0]}",)
-        raise
-
 
 class Column:
     """The bags of one key, one for each shard, with their codec."""
@@ -43,7 +31,11 @@ class Column:
         self.sequence = TypeName(type_name).is_sequence
         self.bags = bags
         eras = {bag.leading_zero for bag in bags.bags}
-        codecs = {early: _find_codec(key, type_name, decoders, early) for early in eras}
+        try:
+            codecs = {early: find_codec(key, type_name, decoders, early) for early in eras}
+        except KeyError as error:
+            error.args = (f"Cannot read the key {key!r}. {error.args[0]}",)
+            raise
         self.codecs = [codecs[bag.leading_zero] for bag in bags.bags]
         self.sliceable = not self.sequence and all(c.decode_part for c in codecs.values())
         # Shards from early releases of Granular may need another decoder than the rest.
@@ -51,7 +43,6 @@ class Column:
         self._headed = not self._mixed and self.codecs[0].decode in _HEADED
 
     def one(self, shard: int, record: int) -> Any:
-        """Return one value."""
         data = self.bags.read(shard, record)
         try:
             return self.codecs[shard].decode(data)
@@ -59,93 +50,9 @@ class Column:
             self._blame(error, shard, record)
 
     def each(
-        self,
-        shards: ShardNumbers,
-        numbers: Ints,
-        part: Window = None,
-        records: Records | None = None,
-    ) -> list[Any]:
-        """Return some values, exactly as `one` would, or the same part of each.
-
-        Here and in `batch`, `records` are their records if those have been fetched already.
-        """
-        records = self.bags.take(shards, numbers) if records is None else records
-        return self._decode_each(records, shards, numbers, part)
-
-    def batch(
-        self,
-        shards: ShardNumbers,
-        numbers: Ints,
-        part: Window = None,
-        records: Records | None = None,
-    ) -> Any:
-        """Return some values as one array or `Ragged` where the codec can, or else as a list."""
-        records = self.bags.take(shards, numbers) if records is None else records
-        codec = self.codecs[0]
-        if codec.decode_many and len(records) and part is None and not self._mixed:
-            # If it fails, decoding singly finds the record to blame.
-            with contextlib.suppress(Exception):
-                if (values := codec.decode_many(records)) is not None:
-                    return values
-        values = self._decode_each(records, shards, numbers, part)
-        if codec.installed and _agree(values) and len({value.shape for value in values}) == 1:
-            return np.stack(values, dtype=values[0].dtype)
-        return values
-
-    def lengths(self, shards: ShardNumbers, numbers: Ints, whole: bool) -> Ints:
-        """Return the `len` of some values, from their headers where the type allows."""
-        bags = self.bags
-        if not bags.remote:
-            return self._measure(bags.take(shards, numbers), shards, numbers)
-
-        def measure(owners: Ints, some: Ints) -> Ints:
-            if self._headed and not whole:
-                found = self._from_headers(*bags.heads(owners, some, HEAD_BYTES))
-                if found is not None:
-                    return found
-            return self._measure(bags.take(owners, some), owners, some)
-
-        owners, step = np.broadcast_to(shards, numbers.shape), bags.rows_in(64 << 20)
-        cuts = range(step, len(numbers), step)  # So that not all of them are in memory at once.
-        return np.concatenate([*map(measure, np.split(owners, cuts), np.split(numbers, cuts))])
-
-    def _from_headers(self, heads: Records, sizes: Ints) -> Ints | None:
-        arrays = len(sizes) and self.codecs[0].decode is decode_array
-        return first_dimensions(heads) if arrays else sizes
-
-    def _measure(self, records: Records, shards: ShardNumbers, numbers: Ints) -> Ints:
-        if self._headed and (found := self._from_headers(records, records.sizes)) is not None:
-            return found
-        lengths = np.empty(len(numbers), np.int64)
-        owners = np.broadcast_to(shards, numbers.shape).tolist()
-        for row, view in enumerate(records):  # One at a time, as they may be large.
-            try:
-                value = self.codecs[owners[row]].decode(view.tobytes())
-            except Exception as error:
-                self._blame(error, owners[row], int(numbers[row]))
-            if (
-                isinstance(value, Mapping)
-                or not hasattr(value, "__len__")
-                or getattr(value, "ndim", 1) == 0
-            ):
-                raise TypeError(
-                    f"The key {self.key!r} has no length: it holds {value!r:.60}. Name a key that "
-                    "holds sequences, arrays or text, or add one with granular.join."
-                )
-            lengths[row] = len(value)
-        return lengths
-
-    def no_values(self) -> Any:
-        """Return an empty batch with the dtype of the first stored value, if that gives one."""
-        for shard in [number for number, bag in enumerate(self.bags.bags) if bag.records][:1]:
-            with contextlib.suppress(CorruptBagError):
-                if isinstance(first := self.batch(shard, np.zeros(1, np.int64)), np.ndarray):
-                    return first[:0]
-        return []
-
-    def _decode_each(
         self, records: Records, shards: ShardNumbers, numbers: Ints, part: Window
     ) -> list[Any]:
+        """Decode records exactly as `one` would, or the same part of each."""
         values: list[Any] = []
         owners = [shards] * len(numbers) if isinstance(shards, int) else shards.tolist()
         try:
@@ -159,6 +66,66 @@ class Column:
             misindexed = part is not None and isinstance(error, IndexError)
             self._blame(error, owners[len(values)], int(numbers[len(values)]), misindexed)
         return values
+
+    def batch(self, records: Records, shards: ShardNumbers, numbers: Ints, part: Window) -> Any:
+        """Decode records as one array or `Ragged` where the codec can, or else as a list."""
+        codec = self.codecs[0]
+        if codec.decode_many and len(records) and part is None and not self._mixed:
+            # If it fails, decoding singly finds the record to blame.
+            with contextlib.suppress(Exception):
+                if (values := codec.decode_many(records)) is not None:
+                    return values
+        values = self.each(records, shards, numbers, part)
+        if codec.installed and _agree(values) and len({value.shape for value in values}) == 1:
+            return np.stack(values, dtype=values[0].dtype)
+        return values
+
+    def lengths(self, shards: ShardNumbers, numbers: Ints, whole: bool) -> Ints:
+        """Return the `len` of some values, from their headers where the type allows."""
+        if not self.bags.remote:
+            return self._measure(shards, numbers, whole=True)
+        owners, step = np.broadcast_to(shards, numbers.shape), self.bags.rows_in(64 << 20)
+        cuts = range(step, len(numbers), step)  # So that not all of them are in memory at once.
+        parts = zip(np.split(owners, cuts), np.split(numbers, cuts), strict=True)
+        return np.concatenate([self._measure(*part, whole) for part in parts])
+
+    def _from_headers(self, heads: Records, sizes: Ints) -> Ints | None:
+        arrays = len(sizes) and self.codecs[0].decode is decode_array
+        return first_dimensions(heads) if arrays else sizes
+
+    def _measure(self, shards: ShardNumbers, numbers: Ints, whole: bool) -> Ints:
+        if self._headed and not whole:
+            found = self._from_headers(*self.bags.heads(shards, numbers, HEAD_BYTES))
+            if found is not None:
+                return found
+        records = self.bags.take(shards, numbers)
+        if self._headed and (found := self._from_headers(records, records.sizes)) is not None:
+            return found
+        lengths = np.empty(len(numbers), np.int64)
+        owners = np.broadcast_to(shards, numbers.shape).tolist()
+        for row, view in enumerate(records):  # One at a time, as they may be large.
+            try:
+                value = self.codecs[owners[row]].decode(view.tobytes())
+            except Exception as error:
+                self._blame(error, owners[row], int(numbers[row]))
+            sized = hasattr(value, "__len__") and getattr(value, "ndim", 1) != 0
+            if not sized or isinstance(value, Mapping):
+                raise TypeError(
+                    f"The key {self.key!r} has no length: it holds {value!r:.60}. Name a key that "
+                    "holds sequences, arrays or text, or add one with granular.join."
+                )
+            lengths[row] = len(value)
+        return lengths
+
+    def no_values(self) -> Any:
+        """Return an empty batch with the dtype of the first stored value, if that gives one."""
+        for shard in [number for number, bag in enumerate(self.bags.bags) if bag.records][:1]:
+            with contextlib.suppress(CorruptBagError):
+                zero = np.zeros(1, np.int64)
+                first = self.batch(self.bags.take(shard, zero), shard, zero, None)
+                if isinstance(first, np.ndarray):
+                    return first[:0]
+        return []
 
     def _blame(self, error: Exception, shard: int, record: int, callers: bool = False) -> NoReturn:
         """Raise a decoder's error as damage, unless the caller's index or decoder is at fault."""

@@ -6,7 +6,6 @@ import itertools
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any
 
@@ -18,11 +17,11 @@ from bagfile.storage import AnyPath
 from granular import codecs
 from granular.arguments import whole
 from granular.datasets.format.key_codecs import Decoders
-from granular.datasets.format.manifest import dataset_id, describe_bags
+from granular.datasets.format.manifest import dataset_id
 from granular.datasets.format.opening import Found, find_plain, find_sharded
 from granular.datasets.format.references import REFS
+from granular.datasets.format.root import is_plain
 from granular.datasets.format.shard import Shard
-from granular.datasets.format.shard_folders import is_plain
 from granular.datasets.format.spec import check_keys
 from granular.datasets.read.base import Datapoint, Reader, Run
 from granular.datasets.read.column import Column, as_column
@@ -33,32 +32,24 @@ from granular.datasets.records.stored_dataset import StoredDataset
 from granular.ragged import Ragged
 
 
-@dataclass(frozen=True)
-class ReadOptions:
-    """How the caller asked for a dataset to be read."""
-
-    decoders: Decoders
-    cache_index: bool
-    cache_keys: Iterable[str]
-    parallel: bool
-    pool_name: str | None = None
-
-
 class ShardsReader(Reader):
     """Locates the records of the datapoints that are asked for, and has each column decode them."""
 
-    def __init__(self, found: Found, options: ReadOptions) -> None:
+    _parallel: bool
+    _pool_name: str | None = None
+
+    def __init__(
+        self, found: Found, decoders: Decoders, cache_index: bool, cached: Iterable[str]
+    ) -> None:
         shards, manifest = found
-        self._shards = shards
+        self._shards, self._decoders, self._cache_index = shards, decoders, cache_index
         self._attrs = manifest.attrs if manifest else {}
         self._was_finished = not (manifest and any(manifest.unfinished.values()))
         has_all_shards = manifest and len(shards) >= len(manifest.entries)
         self._finishes = manifest.finishes if manifest and has_all_shards else []
         self._spec = shards[0].spec if shards else {}
-        cached = options.cache_keys
-        names = [cached] if isinstance(cached, str) else list(cached)
-        check_keys([key for key in names if key != REFS and shards], self._spec)
-        self._options = replace(options, cache_keys=tuple(names))
+        self._cached = (cached,) if isinstance(cached, str) else tuple(cached)
+        check_keys([key for key in self._cached if key != REFS and shards], self._spec)
         self._attach(original=True)
 
     def _attach(self, original: bool) -> None:
@@ -67,12 +58,11 @@ class ShardsReader(Reader):
         self._locator = Locator(shards)
         self._references = self._open(REFS, original) if self._locator.has_refs else None
         self.closed = False
-        self._watch = OverwriteWatch(shards, tuple(self._options.cache_keys) if original else ())
+        self._watch = OverwriteWatch(shards, self._cached if original else ())
         self._id = ""
         self._pool: tuple[int, ThreadPoolExecutor] | None = None
-        decoders = self._options.decoders
         self._columns: dict[str, Column] | None = {
-            key: Column(key, type_name, self._open(key, original), decoders)
+            key: Column(key, type_name, self._open(key, original), self._decoders)
             for key, type_name in spec.items()
         }
         self.sliceable = {key for key, column in self._columns.items() if column.sliceable}
@@ -83,10 +73,10 @@ class ShardsReader(Reader):
         )
 
     def _open(self, name: str, original: bool) -> Bags:
-        bags, options = [shard.bags[name] for shard in self._shards], self._options
+        bags = [shard.bags[name] for shard in self._shards]
         # Copies of a local reader share the system's page cache, instead of each holding it all.
-        cached = name in options.cache_keys and (original or not all(bag.local for bag in bags))
-        opened = open_bags(bags, options.cache_index, cached, as_index=name not in self._spec)
+        cached = name in self._cached and (original or not all(bag.local for bag in bags))
+        opened = open_bags(bags, self._cache_index, cached, as_index=name not in self._spec)
         if cached:
             opened.load()
         return opened
@@ -104,7 +94,7 @@ class ShardsReader(Reader):
 
     @property
     def id(self) -> str:
-        self._id = self._id or dataset_id(self._spec, map(describe_bags, self._shards))
+        self._id = self._id or dataset_id(self._spec, map(Shard.describe, self._shards))
         return self._id
 
     @property
@@ -115,17 +105,11 @@ class ShardsReader(Reader):
         earlier = {(length, id) for length, id in self._finishes if id and length <= self._count()}
         return {(self._count(), self.id), *earlier}
 
-    def _shard_key(self, shard: Shard) -> int:
-        """Return the `key` of a shard's run, which must not depend on where the dataset is."""
-        return 0
-
     def growth(self) -> list[Run] | None:
+        # A run's key must not depend on where the dataset is, so a plain dataset's is 0.
+        sharded = isinstance(self, ShardedDatasetReader)
         runs = [
-            Run(
-                self._shard_key(shard),
-                shard.length,
-                shard.length if shard.first is None else shard.first,
-            )
+            Run(int(shard.folder.name) if sharded else 0, shard.length, shard.first_length)
             for shard in self._shards
         ]
         return runs if self._was_finished else None
@@ -148,7 +132,7 @@ class ShardsReader(Reader):
         check_keys([key], self._spec)
         if self.closed:
             raise ValueError(f"This {type(self).__name__} is closed.")
-        return StoredDataset(self._locator, self._options.decoders)
+        return StoredDataset(self._locator, self._decoders)
 
     def available(self, index: int) -> dict[str, bool | range]:
         columns, index = self._open_columns(), one_index(index, self._count())
@@ -171,12 +155,13 @@ class ShardsReader(Reader):
             column = columns[key]
             first, count = spans[key] if spans else (row, 1)
             try:
-                if not column.sequence:
-                    if windows[key] is None:
-                        return column.one(shard, first)
-                    return column.each(shard, np.array([first]), windows[key])[0]
-                numbers, _ = items(np.array([first]), np.array([count]), windows[key])
-                return column.each(shard, numbers)
+                if column.sequence:
+                    numbers, _ = items(np.array([first]), np.array([count]), windows[key])
+                    return column.each(column.bags.take(shard, numbers), shard, numbers, None)
+                if windows[key] is None:
+                    return column.one(shard, first)
+                numbers, take = np.array([first]), column.bags.take
+                return column.each(take(shard, numbers), shard, numbers, windows[key])[0]
             except (CorruptBagError, LimitError) as error:
                 message = f"Datapoint {index}, key {key!r}: {error}"
                 raise type(error)(message) from error.__cause__
@@ -236,39 +221,40 @@ class ShardsReader(Reader):
             fetched = dict(zip(keys, take_together(takes), strict=True))
 
         def read(key: str) -> Any:
-            column, records, (owners, numbers, counts) = columns[key], fetched.get(key), wanted[key]
+            column, (owners, numbers, counts) = columns[key], wanted[key]
+            records = fetched[key] if key in fetched else column.bags.take(owners, numbers)
             if counts is not None:
                 packed = ragged is not None and key in ragged
-                values = (column.batch if packed else column.each)(owners, numbers, None, records)
+                values = (column.batch if packed else column.each)(records, owners, numbers, None)
                 return _sequences(column, values, counts, packed)
             if ragged is None:
-                return column.each(owners, numbers, windows[key], records)
-            return as_column(column.batch(owners, numbers, windows[key], records), key in ragged)
+                return column.each(records, owners, numbers, windows[key])
+            return as_column(column.batch(records, owners, numbers, windows[key]), key in ragged)
 
         return self._for_keys(read, windows)
 
     def _lengths(self, indices: Ints, key: str, whole: bool) -> Ints:
+        column = self._open_columns()[key]
+
+        def measure(rows: slice) -> Ints:
+            shards, located = self._locator.many(indices[rows], [key], self._references)
+            numbers, counts = located[key]
+            return column.lengths(shards, numbers, whole) if counts is None else counts
+
         try:
-            return self._measure(indices, key, whole)
+            return measure(slice(None))
         except (CorruptBagError, LimitError) as error:
             failure = error
-        window = slice(0) if self._open_columns()[key].sequence else None
-        self._name_damage(indices, {key: window}, lambda at: self._measure(indices[at], key, whole))
+        self._name_damage(indices, {key: slice(0) if column.sequence else None}, measure)
         raise failure
-
-    def _measure(self, indices: Ints, key: str, whole: bool) -> Ints:
-        column = self._open_columns()[key]
-        shards, located = self._locator.many(indices, [key], self._references)
-        numbers, counts = located[key]
-        return column.lengths(shards, numbers, whole) if counts is None else counts
 
     def _for_keys(self, read: Callable[[str], Any], keys: dict[str, Window]) -> Datapoint:
         """Call `read` for each key, in threads if the reader is `parallel`."""
-        if not self._options.parallel or len(keys) < 2:
+        if not self._parallel or len(keys) < 2:
             return {key: read(key) for key in keys}
         pool = self._pool
         if pool is None or pool[0] != os.getpid():  # Threads do not survive a fork.
-            name = self._options.pool_name or "granular-reader"
+            name = self._pool_name or "granular-reader"
             pool = self._pool = os.getpid(), ThreadPoolExecutor(min(len(self._spec), 32), name)
         return dict(zip(keys, pool[1].map(read, keys), strict=True))
 
@@ -329,8 +315,8 @@ class DatasetReader(ShardsReader):
         *,
         strict: bool = True,
     ) -> None:
-        options = ReadOptions(decoders, cache_index, cache_keys, parallel, pool_name)
-        super().__init__(find_plain(as_path(directory), strict), options)
+        self._parallel, self._pool_name = parallel, pool_name
+        super().__init__(find_plain(as_path(directory), strict), decoders, cache_index, cache_keys)
 
 
 class ShardedDatasetReader(ShardsReader):
@@ -357,11 +343,8 @@ class ShardedDatasetReader(ShardsReader):
     ) -> None:
         directory = as_path(directory)
         start, step = whole("shardstart", shardstart, 0), whole("shardstep", shardstep, 1)
-        options = ReadOptions(decoders, cache_index, cache_keys, parallel)
-        super().__init__(find_sharded(directory, strict, start, step), options)
-
-    def _shard_key(self, shard: Shard) -> int:
-        return int(shard.folder.name)
+        self._parallel, found = parallel, find_sharded(directory, strict, start, step)
+        super().__init__(found, decoders, cache_index, cache_keys)
 
     @property
     def shards(self) -> int:

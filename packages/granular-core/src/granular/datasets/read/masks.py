@@ -34,23 +34,18 @@ def select(
         if isinstance(choice, bool | np.bool_):
             if choice:
                 windows[key] = None
-        elif isinstance(choice, slice | range) and TypeName(spec[key]).is_sequence:
+            continue
+        sequence = TypeName(spec[key]).is_sequence
+        if isinstance(choice, slice | range) and sequence:
             windows[key] = choice
-        elif (
-            rows is not None
-            and isinstance(choice, np.ndarray)
-            and (TypeName(spec[key]).is_sequence or key in sliceable)
-        ):
+        elif rows is not None and isinstance(choice, np.ndarray) and (sequence or key in sliceable):
             windows[key] = _row_windows(key, choice, rows)
         elif key in sliceable and isinstance(choice, slice | tuple):
             windows[key] = _array_index(key, choice)
         else:
-            allowed = (
-                "True, False, a range or a slice" if TypeName(spec[key]).is_sequence else "a bool"
-            )
-            allowed = (
-                "True, False or an index such as np.s_[2:4, 0]" if key in sliceable else allowed
-            )
+            allowed = "True, False, a range or a slice" if sequence else "a bool"
+            if key in sliceable:
+                allowed = "True, False or an index such as np.s_[2:4, 0]"
             raise TypeError(
                 f"The mask for the key {key!r} of type {spec[key]!r} must be {allowed}, "
                 f"not {choice!r}."
@@ -59,11 +54,8 @@ def select(
 
 
 def _row_windows(key: str, spans: Any, rows: int) -> Ints:
-    if (
-        spans.shape != (rows, 2)
-        or spans.dtype.kind not in "iu"
-        or (spans.astype(np.int64) < 0).any()
-    ):
+    is_table = spans.shape == (rows, 2) and spans.dtype.kind in "iu"
+    if not is_table or (spans.astype(np.int64) < 0).any():
         raise ValueError(
             f"The windows for the key {key!r} must be a ({rows}, 2) array of starts and stops, "
             f"none negative, but got {spans!r:.80}."

@@ -9,7 +9,7 @@ import numpy as np
 
 from bagfile.lowlevel import clip, many_indices
 from granular.datasets.read.column import as_column
-from granular.datasets.read.masks import Mask
+from granular.datasets.read.masks import Mask, of_row
 from granular.ragged import Ragged
 
 # The ids of the readers whose override is running. A `take` from there reads the stored values.
@@ -77,7 +77,7 @@ def _part(value: Any, window: Any, row: int) -> Any:
         return value
     if isinstance(window, range):
         return [value[index] for index in clip(window, len(value))]
-    return value[slice(*window[row].tolist()) if isinstance(window, np.ndarray) else window]
+    return value[of_row(window, row)]
 
 
 def _column(values: list[Any], ragged: bool) -> Any:

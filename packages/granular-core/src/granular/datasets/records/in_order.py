@@ -8,31 +8,31 @@ import numpy as np
 
 from bagfile import CorruptBagError, Ints
 from bagfile.lowlevel import Bag, Fault, scan
+from granular.codecs import TypeName
 from granular.datasets.format.references import REFS
 from granular.datasets.format.shard import Shard
-from granular.datasets.records.locate import Spans, resolve_pieces
+from granular.datasets.records.locate import Spans, locate_rows
 
 # How many bytes of records to hold at once, over all keys.
 BUDGET = 8 << 20
 
 
-def windows(length: int, keys: int) -> Iterator[tuple[int, int]]:
+def windows(length: int, keys: int) -> Iterator[range]:
     """Split a shard's rows into ranges whose references, for all keys, take a few megabytes."""
     step = max(min((1 << 19) // keys, 1 << 16), 64)
-    return ((start, min(start + step, length)) for start in range(0, length, step))
+    return (range(start, min(start + step, length)) for start in range(0, length, step))
 
 
-def locate_rows(shard: Shard, keys: Sequence[str], start: int, stop: int) -> Spans:
+def locate(shard: Shard, keys: Sequence[str], rows: range) -> Spans:
     """Return the spans of some consecutive datapoints, or raise at a damaged reference."""
-    if not shard.refs:
-        return dict.fromkeys(keys, (np.arange(start, stop), np.ones(stop - start, np.int64)))
-    bag, parts = shard.bags[REFS], []
-    file = str(bag.files.data)
-    for row, _, found in resolve_pieces(scan(bag, start, stop, BUDGET), shard.spec, keys, file):
-        if isinstance(found, Fault):
-            raise CorruptBagError(f"A reference in {file} is damaged, at row {row}: {found.reason}")
-        parts.append(found)
-    return {key: (a, b) for key, (a, b) in zip(keys, np.concatenate(parts, 2), strict=True)}
+
+    def refuse(damaged: range, fault: Fault) -> None:
+        where = f"{shard.bags[REFS].files.data} is damaged, at row {damaged.start}"
+        raise CorruptBagError(f"A reference in {where}: {fault.reason}")
+
+    bag = shard.bags[REFS] if shard.refs else None
+    references = (str(bag.files.data), scan(bag, rows.start, rows.stop, BUDGET)) if bag else None
+    return locate_rows(shard.spec, keys, rows, references, refuse)
 
 
 def runs(firsts: Ints, counts: Ints) -> list[tuple[int, int]]:
@@ -53,18 +53,14 @@ def _records(bag: Bag, first: int, stop: int, budget: int) -> Iterator[list[byte
 
 
 def values(
-    bag: Bag | None,
-    spans: tuple[Ints, Ints],
-    sequence: bool,
-    decode: Callable[[bytes], Any] | None,
-    keys: int,
+    bag: Bag | None, type_name: str, spans: Spans, key: str, decode: Callable[[bytes], Any] | None
 ) -> Iterator[Any]:
-    """Yield one key's value for each span, and raise at damage. `keys` keys share the budget."""
-    budget = max(BUDGET // keys, 1 << 14)
-    parts = (part for run in runs(*spans) if bag for part in _records(bag, *run, budget))
+    """Yield one key's value for each of its spans, and raise at damage."""
+    (firsts, counts), budget = spans[key], max(BUDGET // len(spans), 1 << 14)
+    parts = (part for run in runs(firsts, counts) if bag for part in _records(bag, *run, budget))
     items: Iterator[Any] = itertools.chain.from_iterable(parts)
     if decode:
         items = map(decode, items)
-    if sequence:
-        return (list(itertools.islice(items, count)) for count in spans[1].tolist())
+    if TypeName(type_name).is_sequence:
+        return (list(itertools.islice(items, count)) for count in counts.tolist())
     return items

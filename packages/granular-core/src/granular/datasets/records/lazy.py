@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bagfile import CorruptBagError
-from granular.codecs import TypeName
-from granular.codecs.lazy_values import ByteRange, StoredItems, StoredValue, Unwrapper
+from granular.codecs.lazy_values import ByteRange, Unwrapper
 from granular.datasets.format.key_codecs import find_codec
 from granular.datasets.format.references import REFS
 from granular.datasets.format.shard import Shard
@@ -21,9 +20,7 @@ class LazyRecords:
 
     def __init__(self, locator: Locator, decoders: Mapping[str, Any]) -> None:
         self.locator, self.decoders = locator, decoders
-        self._codec = functools.cache(
-            lambda key, early, name: find_codec(key, name, decoders, early)
-        )
+        self._codec = functools.cache(functools.partial(find_codec, decoders=decoders))
         self._shard: Shard | None = None
         self._files = contextlib.ExitStack()
         self._views: dict[str, Any] = {}
@@ -55,19 +52,4 @@ class LazyRecords:
 
     def unwrapper(self, shard: Shard, key: str) -> Unwrapper:
         early = shard.bags[key].leading_zero
-        return Unwrapper(self.decoders, functools.partial(self._codec, key, early))
-
-    def find(self, index: int, key: str) -> StoredValue | StoredItems:
-        number, row, spans = self.locator.one(index, self if self.locator.has_refs else None)
-        shard, type_name = self.locator.shards[number], self.locator.spec[key]
-        first, count = spans[key] if spans else (row, 1)
-        unwrapper = self.unwrapper(shard, key)
-
-        def record(item: int) -> ByteRange:
-            return self.run(shard, key, first + item, first + item + 1)[0]
-
-        if TypeName(type_name).is_sequence:
-            return StoredItems(
-                count, lambda at: unwrapper.value(TypeName(type_name).item, record(at))
-            )
-        return unwrapper.unwrap(type_name, record(0))
+        return Unwrapper(self.decoders, functools.partial(self._codec, key, early=early))

@@ -83,8 +83,8 @@ def measure(records: LazyRecords, key: str, max_rows: int, max_bytes: int) -> Le
     wanted = max(min(max_rows, max_bytes * locator.length // max(cost, 1)), 8)
     found: list[_Length] = []
     sizes: list[int] = []
-    for shard, start, stop in _sample(locator, wanted):
-        firsts, counts = in_order.locate_rows(shard, [key], start, stop)[key]
+    for shard, rows in _sample(locator, wanted):
+        firsts, counts = in_order.locate(shard, [key], rows)[key]
         if sequence:
             found += counts.tolist()
             continue
@@ -117,11 +117,9 @@ def _lengths(
             return
         if data.size <= in_order.BUDGET:  # One read beats many small ones.
             data = ByteRange.held(data.read(0, data.size))
+        unwrap = records.unwrapper(shard, key).unwrap
         for a, b in itertools.pairwise(bounds):
-            yield _peek(
-                records.unwrapper(shard, key).unwrap(type_name, ByteRange(b - a, data.read, a)),
-                measured,
-            )
+            yield _peek(unwrap(type_name, ByteRange(b - a, data.read, a)), measured)
     except (OSError, CorruptBagError):
         raise
     except Exception as error:
@@ -144,7 +142,7 @@ def _peek(value: StoredValue | StoredItems, measured: bool) -> _Length:
     return _len(value.decode()) if content.size <= _MAX_DECODED else _UNKNOWN
 
 
-def _sample(locator: Locator, wanted: int) -> Iterator[tuple[Shard, int, int]]:
+def _sample(locator: Locator, wanted: int) -> Iterator[tuple[Shard, range]]:
     """Yield all datapoints or, if they are too many, a run from each equal part of them."""
     shards, length = locator.shards, locator.length
     places = _PLACES if local_path(shards[0].folder) else _REMOTE_PLACES

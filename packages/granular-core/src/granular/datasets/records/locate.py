@@ -6,7 +6,7 @@ them, the row's record in `refs.bag` holds each key's span: its first record and
 
 import bisect
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Protocol
 
 import numpy as np
@@ -93,34 +93,42 @@ class Locator:
                 spans[key] = firsts, counts if key in self._sequences else None
         return shards, spans
 
-    def runs(self, start: int, stop: int) -> Iterator[tuple[Shard, int, int]]:
+    def runs(self, start: int, stop: int) -> Iterator[tuple[Shard, range]]:
         """Split a range of datapoints into shards, and ranges of their rows."""
         while start < stop:
             number, row, _ = self.one(start, None)
             count = min(stop, self._firsts[number + 1]) - start
-            yield self.shards[number], row, row + count
+            yield self.shards[number], range(row, row + count)
             start += count
 
 
-def resolve_pieces(
-    pieces: Iterable[Piece], spec: Spec, keys: Collection[str], file: str
-) -> Iterator[tuple[int, int, Ints | Fault]]:
-    """Turn a scan of `refs.bag` into ranges of rows, each with its fault or else its spans.
+def locate_rows(
+    spec: Spec,
+    keys: Collection[str],
+    rows: range,
+    references: tuple[str, Iterable[Piece]] | None,
+    on_damage: Callable[[range, Fault], None],
+) -> Spans:
+    """Return the spans of consecutive rows, given the name and a scan of any `refs.bag`.
 
-    The spans are an array of shape `(keys, 2, rows)`.
+    Rows whose references are damaged go to `on_damage`, and get no records.
     """
-    refs = Refs(spec)
+    if references is None:
+        return dict.fromkeys(keys, (np.arange(rows.start, rows.stop), np.ones(len(rows), np.int64)))
+    (file, pieces), refs = references, Refs(spec)
+    spans = np.zeros((len(keys), 2, len(rows)), np.int64)
 
-    def resolve(first: int, records: Records) -> Iterator[tuple[int, int, Ints | Fault]]:
+    def resolve(first: int, stop: int, records: Records | Fault) -> None:
+        if isinstance(records, Fault):
+            return on_damage(range(first, stop), records)
         try:
-            yield first, first + len(records), np.array(refs.parse_many(records, keys))
+            spans[..., first - rows.start : stop - rows.start] = refs.parse_many(records, keys)
         except CorruptBagError as error:
-            if len(records) == 1:
-                yield first, first + 1, Fault(file, f"Record {first} of {file}: {error}.")
-                return
-            half = len(records) // 2  # Narrow it down, so that the other rows are not lost.
-            yield from resolve(first, records[:half])
-            yield from resolve(first + half, records[half:])
+            if not (half := len(records) // 2):
+                return resolve(first, stop, Fault(file, f"Record {first} of {file}: {error}."))
+            resolve(first, first + half, records[:half])  # So that the other rows are not lost.
+            resolve(first + half, stop, records[half:])
 
-    for first, stop, found in pieces:
-        yield from [(first, stop, found)] if isinstance(found, Fault) else resolve(first, found)
+    for piece in pieces:
+        resolve(*piece)
+    return {key: (firsts, counts) for key, (firsts, counts) in zip(keys, spans, strict=True)}

@@ -1,6 +1,5 @@
 """A dataset as it is stored, for tools that show, measure or convert one."""
 
-import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -9,11 +8,11 @@ from bagfile.lowlevel import one_index
 from bagfile.storage import AnyPath
 from granular import codecs
 from granular.codecs import TypeName
-from granular.codecs.lazy_values import StoredItems, StoredValue
+from granular.codecs.lazy_values import ByteRange, StoredItems, StoredValue
 from granular.datasets.format.key_codecs import Decoders, find_codec
 from granular.datasets.format.manifest import UnfinishedError
 from granular.datasets.format.opening import find_plain, find_sharded, unfinished
-from granular.datasets.format.shard_folders import is_plain
+from granular.datasets.format.root import is_plain
 from granular.datasets.format.spec import check_keys
 from granular.datasets.records import in_order
 from granular.datasets.records.lazy import LazyRecords
@@ -39,7 +38,7 @@ class StoredDataset(Closing):
         self.spec, self.length = dict(locator.spec), locator.length
         self.layout = "refs" if locator.has_refs else "columns"
         self.folders = [shard.folder for shard in locator.shards]
-        self._shards = locator.shards
+        self._locator, self._shards = locator, locator.shards
         self._records = LazyRecords(locator, codecs.decoders if decoders is None else decoders)
 
     @classmethod
@@ -63,7 +62,18 @@ class StoredDataset(Closing):
     def find(self, index: int, key: str) -> StoredValue | StoredItems:
         """Locate a key of a datapoint without reading it. Use the result before the next call."""
         check_keys([key], self.spec)
-        return self._records.find(one_index(index, self.length), key)
+        index, name = one_index(index, self.length), TypeName(self.spec[key])
+        records = self._records
+        number, row, spans = self._locator.one(index, records if self._locator.has_refs else None)
+        shard, (first, count) = self._shards[number], spans[key] if spans else (row, 1)
+        unwrapper = records.unwrapper(shard, key)
+
+        def record(item: int) -> ByteRange:
+            return records.run(shard, key, first + item, first + item + 1)[0]
+
+        if name.is_sequence:
+            return StoredItems(count, lambda item: unwrapper.value(name.item, record(item)))
+        return unwrapper.unwrap(self.spec[key], record(0))
 
     def lengths(self, key: str, max_rows: int, max_bytes: int) -> Lengths:
         """Measure a key's values, or a sample if all would take more datapoints or bytes.
@@ -95,12 +105,12 @@ class StoredDataset(Closing):
                 for key in keys
                 if key not in raw
             }
-            for start, stop in in_order.windows(shard.length, len(keys)):
-                spans, columns = in_order.locate_rows(shard, keys, start, stop), []
+            for rows in in_order.windows(shard.length, len(keys)):
+                spans, columns = in_order.locate(shard, keys, rows), []
                 for key in keys:
-                    bag, many = shard.bags[key], TypeName(self.spec[key]).is_sequence
-                    values = in_order.values(bag, spans[key], many, decode.get(key), len(keys))
-                    columns.append(_naming_failures(values, key, index + start))
+                    bag, type_name = shard.bags[key], self.spec[key]
+                    values = in_order.values(bag, type_name, spans, key, decode.get(key))
+                    columns.append(_naming_failures(values, key, index + rows.start))
                 yield from zip(*columns, strict=True)
             index += shard.length
 
@@ -110,15 +120,14 @@ class StoredDataset(Closing):
         self._records.close()
 
 
-def _naming_failures(values: Iterator[Any], key: str, first: int) -> Iterator[Any]:
-    for index in itertools.count(first):
-        try:
-            value = next(values)
-        except StopIteration:
-            return
-        except (OSError, ImportError, MemoryError):
-            raise
-        except Exception as error:
-            kind = LimitError if isinstance(error, LimitError) else CorruptBagError
-            raise kind(f"Datapoint {index}, key {key!r}: {error}") from error
-        yield value
+def _naming_failures(values: Iterator[Any], key: str, index: int) -> Iterator[Any]:
+    """Pass on the values of the datapoints from `index`, and say in an error which one failed."""
+    try:
+        for value in values:
+            yield value
+            index += 1
+    except (OSError, ImportError, MemoryError):
+        raise
+    except Exception as error:
+        kind = LimitError if isinstance(error, LimitError) else CorruptBagError
+        raise kind(f"Datapoint {index}, key {key!r}: {error}") from error

@@ -11,7 +11,8 @@ import numpy as np
 from bagfile import LimitError
 from bagfile.lowlevel import as_bytes, check_size
 from granular import codecs
-from granular.codecs import Codec, TypeName, find_encoder, sequence_items
+from granular.codecs import Codec, TypeName, find_encoder
+from granular.codecs.suffixes import sequence_items
 from granular.datasets.format.spec import Spec, check_keys, check_spec
 from granular.workers import cores
 
@@ -93,7 +94,7 @@ def to_rows(columns: Mapping[str, EncodedColumn], spec: Spec) -> Iterator[tuple[
     return zip(zip(*(columns[key]._records for key in spec), strict=True), sizes, strict=True)
 
 
-def _require_keys(values: Any, spec: Spec, what: str) -> None:
+def _require_keys(values: Any, spec: Spec, what: str = "A datapoint") -> None:
     if not isinstance(values, Mapping):
         raise TypeError(f"{what} must be a dict, not {type(values).__name__}.")
     missing = [key for key in spec if key not in values]
@@ -133,15 +134,13 @@ class RowEncoder:
         self._plan = self._make_plan(lambda codec: codec.encode)
 
     def _make_plan(self, choose: Callable[[Codec], Callable[[Any], Any]]) -> _Plan:
-        return [
-            (key, choose(self._codecs[key]), TypeName(t).is_sequence)
-            for key, t in self.spec.items()
-        ]
+        keys = self.spec.items()
+        return [(key, choose(self._codecs[key]), TypeName(t).is_sequence) for key, t in keys]
 
     def encode(self, datapoint: Mapping[str, Any], plan: _Plan | None = None) -> tuple[Row, int]:
         """Return a datapoint's records, and the bytes that they and their table entries fill."""
         if type(datapoint) is not dict or len(datapoint) != len(self._plan):
-            self._check_keys(datapoint)
+            _require_keys(datapoint, self.spec)
         row: list[Any] = []
         record: Any
         nbytes = 0
@@ -156,13 +155,10 @@ class RowEncoder:
                         record = _checked(record)
                     nbytes += len(record) + 8
             except Exception as error:
-                self._check_keys(datapoint)
+                _require_keys(datapoint, self.spec)
                 self._blame(error, key)
             row.append(record)
         return row, nbytes
-
-    def _check_keys(self, datapoint: Any) -> None:
-        _require_keys(datapoint, self.spec, "A datapoint")
 
     def _blame(self, error: Exception, key: str) -> NoReturn:
         where = f"Cannot encode the key {key!r} as {self.spec[key]!r}"
@@ -214,7 +210,7 @@ class RowEncoder:
 
     def _start(self, datapoint: Mapping[str, Any], plan: _Plan) -> tuple[dict[str, Any], int]:
         """Return each key's records or their futures, and how many there are."""
-        self._check_keys(datapoint)
+        _require_keys(datapoint, self.spec)
         started, count = {}, len(plan)
         for key, start, sequence in plan:
             try:

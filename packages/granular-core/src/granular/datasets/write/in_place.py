@@ -12,13 +12,13 @@ from bagfile.lowlevel import FOLDER_LOCK, confirm_append
 from bagfile.storage import make_folder
 from granular.arguments import whole
 from granular.datasets.format.finish_checks import give_up_import
-from granular.datasets.format.manifest import DatasetRoot, Manifest
+from granular.datasets.format.manifest import Manifest
 from granular.datasets.format.manifest_checks import measure_shard
+from granular.datasets.format.root import DatasetRoot, refuse_plain
 from granular.datasets.format.shard import Shard
-from granular.datasets.format.shard_folders import refuse_plain, shard_numbers
 from granular.datasets.format.spec import read_spec, require_same_spec
 from granular.datasets.write.encoding import Row
-from granular.datasets.write.manifest_writer import ManifestWriter
+from granular.datasets.write.manifest_writer import ManifestWriter, as_json
 from granular.datasets.write.shard_writer import Layout, ShardOptions, ShardWriter, open_shard
 
 
@@ -57,6 +57,8 @@ class ShardSeries:
         attrs: The dataset's attributes, as the writer found them.
     """
 
+    _ends_imports = True  # Whether its clean close finishes a dataset whose import was stopped.
+
     def __init__(
         self, root: DatasetRoot, options: ShardOptions, series: SeriesOptions, append: bool
     ) -> None:
@@ -67,12 +69,14 @@ class ShardSeries:
         self._closed_count = self._closed_length = self._closed_size = 0
         self._measured: dict[int, Shard] = {}  # Closed shards that need no second look.
         self._lost: list[int] = []  # Ours that the manifest lists, but that are gone.
-        self._found_length: int | None = None
         self._inspect(append)
         self._manifest = ManifestWriter(self, root, series.start, series.step, options.checksums)
-        with self._manifest.opening():
+        try:
             self._resume(append)
-        self.attrs, self._found_length = self._manifest.attrs, len(self)
+        except BaseException:
+            self._manifest.release(unchanged=True)
+            raise
+        self.attrs, self._found_length = as_json(self._manifest.attrs), len(self)
 
     def _inspect(self, append: bool) -> None:
         """Look at the folder, before anything is locked or written."""
@@ -80,16 +84,13 @@ class ShardSeries:
 
     def _list_shards(self) -> list[int]:
         """Return the numbers of all writers' shards."""
-        directory = self._root.directory
-        return shard_numbers(directory) if directory.exists() else []
+        return self._root.shard_numbers() if self._root.directory.exists() else []
 
     def _resume(self, append: bool) -> None:
         """Check and count the shards that are ours already, and go on after them."""
         series, directory, present = self._series, self._root.directory, self._list_shards()
         refs = self._dataset_has_refs(present)
-        ours = itertools.takewhile(
-            set(present).__contains__, itertools.count(series.start, series.step)
-        )
+        ours = itertools.takewhile(set(present).__contains__, map(series.number, itertools.count()))
         self._measured = self._manifest.survey(ours, self._options.spec, self._options.repair)
         shards = list(self._measured.values())
         self._refuse_gap(series.number(len(shards)), present)
@@ -258,26 +259,31 @@ class ShardSeries:
             self.closed = True
             return
         with self._mutex:
-            was_closed, self.closed = self.closed, True
-            if was_closed:
+            if self.closed:
                 return
-            with self._manifest.closing(lambda: len(self) == self._found_length):
+            self.closed = True
+            try:
                 if self._series.start == 0 and not self.count and not error:
                     self._open_shard()  # An empty dataset still has a spec.
                 self._close_last_shard()
                 if not error:
                     self._finish(attrs)
+            finally:
+                self._manifest.release(unchanged=len(self) == self._found_length)
 
     def _finish(self, attrs: Mapping[str, Any]) -> None:
         ours = range(self._series.start, self._number, self._series.step)
-        shards = {n: self._measured.get(n) or self._manifest.measure(n) for n in ours}
+        folder, spec = self._manifest.root.folder, self._options.spec
+        shards = {n: self._measured.get(n) or Shard.measure(folder(n), spec, True) for n in ours}
         self._manifest.finish(shards, attrs, set(self._lost).difference(ours))
-        if not self._series.rerunnable:
+        if self._ends_imports and not self._series.rerunnable:
             give_up_import(self._manifest.root)
 
 
 class SingleShard(ShardSeries):
     """A plain dataset, or one shard of a sharded one. It is open from the start, and never full."""
+
+    _ends_imports = False
 
     def _inspect(self, append: bool) -> None:
         """`open_shard` refuses a folder that holds anything else."""
@@ -290,7 +296,3 @@ class SingleShard(ShardSeries):
         shard = self._open_shard()
         # With nothing to decide for a row, it can go straight to the bags.
         self.append, self.flush = shard.append, shard.flush  # type: ignore[method-assign]
-
-    def _finish(self, attrs: Mapping[str, Any]) -> None:
-        number = self._series.start
-        self._manifest.finish({number: self._manifest.measure(number)}, attrs)

@@ -2,26 +2,14 @@
 
 import contextlib
 
-from bagfile import BagLockedError, CorruptBagError, as_path
+from bagfile import BagLockedError, CorruptBagError
 from bagfile.lowlevel import FOLDER_LOCK
 from bagfile.storage import AnyPath, is_file
 from granular.datasets.format.finish_checks import require_finished, why_unfinished
-from granular.datasets.format.manifest import (
-    DatasetRoot,
-    Manifest,
-    ShardEntry,
-    describe_bags,
-    join_parts,
-    read_parts,
-)
-from granular.datasets.format.manifest_checks import measure_shards, require_alike
+from granular.datasets.format.manifest import Manifest, join_parts, read_parts
+from granular.datasets.format.manifest_checks import measure_shards, missing_shards, require_alike
+from granular.datasets.format.root import DatasetRoot
 from granular.datasets.format.shard import Shard
-from granular.datasets.format.shard_folders import (
-    is_plain,
-    missing_shards,
-    require_folder,
-    shard_numbers,
-)
 from granular.datasets.format.spec import SPEC_FILE
 from granular.datasets.write.manifest_writer import mark_specs, replace_parts, with_digests
 
@@ -31,8 +19,7 @@ def index(dataset: AnyPath) -> int:
 
     This refuses a gap, an unfinished dataset, and less than the present manifest says.
     """
-    require_folder(directory := as_path(dataset))
-    root, old = DatasetRoot(directory, not is_plain(directory)), None
+    root, old = DatasetRoot.of(dataset), None
     texts = read_parts(root)
     with contextlib.suppress(CorruptBagError):  # The new one replaces it.
         old = join_parts(root, texts)
@@ -42,9 +29,7 @@ def index(dataset: AnyPath) -> int:
     require_finished(root, old)
     if message := why_unfinished(root, old):
         raise BagLockedError(message)
-    shards = {number: with_digests(shard) for number, shard in _measure(root, old).items()}
-    new = Manifest.of(root, list(shards.values()), old.attrs if old else {})
-    new.entries = {}
+    shards = _measure(root, old)
     for number, shard in shards.items():
         before = old.entries.get(number) if old else None
         if before and shard.length < before.length:
@@ -52,14 +37,13 @@ def index(dataset: AnyPath) -> int:
                 f"{shard.folder} has {shard.length} datapoints, but {root.manifest_file()} lists "
                 f"{before.length}. Restore them or, to accept the loss, delete that file."
             )
-        first = shard.length if shard.first is None else shard.first
-        new.entries[number] = ShardEntry(describe_bags(shard), first, old.serial + 1 if old else 1)
-    same = old and old.finishes and old.id == new.id
-    new.finishes = old.finishes if old and same else [(new.length, new.id)]
+    new = Manifest.of(root, shards, old.serial + 1 if old else 1)
     if old:
-        new.writers, new.serial = new.writers | old.writers, old.serial
+        new.attrs, new.writers, new.serial = old.attrs, new.writers | old.writers, old.serial
+        if old.finishes and old.id == new.id:
+            new.finishes = old.finishes
     if read_parts(root) != texts:
-        raise BagLockedError(f"A writer is adding to {directory}. Wait for it.")
+        raise BagLockedError(f"A writer is adding to {root.directory}. Wait for it.")
     replace_parts(new, texts)
     mark_specs(root, shards.values())
     return len(shards)
@@ -67,7 +51,7 @@ def index(dataset: AnyPath) -> int:
 
 def _measure(root: DatasetRoot, old: Manifest | None) -> dict[int, Shard]:
     directory = root.directory
-    numbers = shard_numbers(directory) if root.sharded else [0]
+    numbers = root.shard_numbers(old.entries if old else ()) if root.sharded else [0]
     if not numbers:
         raise FileNotFoundError(f"{directory} has no shard folders such as 000000. Check the path.")
     if lost := missing_shards(numbers, old):
@@ -82,12 +66,12 @@ def _measure(root: DatasetRoot, old: Manifest | None) -> dict[int, Shard]:
                 f"A writer has not closed {lock.parent}. Wait for it or, if it was killed, run it "
                 "again with append=True."
             )
-    found = measure_shards(root, numbers, old, strict=True, bound=False)
-    for number, shard in found.items():
+    shards = {}
+    for number, shard in measure_shards(root, numbers, old, strict=True, bound=False).items():
         if not shard:
             raise FileNotFoundError(
                 f"{root.folder(number)} has no {SPEC_FILE}. Wait for its writer, or restore it."
             )
-    shards = {number: shard for number, shard in found.items() if shard}
+        shards[number] = shard
     require_alike(list(shards.values()))
-    return shards
+    return {number: with_digests(shard) for number, shard in shards.items()}

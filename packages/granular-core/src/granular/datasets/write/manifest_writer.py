@@ -6,7 +6,7 @@ import json
 import math
 import os
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -24,18 +24,16 @@ from bagfile.storage import (
 from granular.datasets.format.finish_checks import AT_WORK
 from granular.datasets.format.manifest import (
     VERSION,
-    DatasetRoot,
     Manifest,
     ShardEntry,
-    describe_bags,
     join_parts,
     read_manifest,
     read_parts,
     remove_json,
 )
 from granular.datasets.format.manifest_checks import measure_shard
+from granular.datasets.format.root import DatasetRoot
 from granular.datasets.format.shard import Shard
-from granular.datasets.format.shard_folders import shard_numbers
 from granular.datasets.format.spec import (
     SPEC_FILE,
     Mark,
@@ -76,11 +74,10 @@ def with_digests(shard: Shard) -> Shard:
 
 def mark_specs(root: DatasetRoot, shards: Iterable[Shard]) -> None:
     """Let each spec on a local disk say that a manifest lists it, so that losing that one shows."""
-    mark = Mark.SHARD if root.sharded else Mark.PLAIN
     for shard in shards if local_path(root.directory) else ():
-        if read_marked_spec(shard.folder)[1] is not mark:
+        if read_marked_spec(shard.folder)[1] is not root.mark:
             with contextlib.suppress(PermissionError):
-                write_spec(shard.folder, shard.spec, mark)
+                write_spec(shard.folder, shard.spec, root.mark)
                 if root.sharded:  # It was a dataset of its own until now.
                     remove_json(DatasetRoot(shard.folder, False).manifest_file())
 
@@ -95,11 +92,13 @@ def replace_parts(manifest: Manifest, starts: Iterable[int]) -> None:
 class ManifestWriter:
     """Keeps one writer's part of the manifest, and the lock that shows that the writer is alive.
 
-    A writer calls `survey` and `begin` inside `opening`, and `finish` inside `closing`.
+    A writer calls `survey` and `begin` as it opens, and `finish` as it closes. It ends with
+    `release`, whatever has happened.
 
     Attributes:
         root: The dataset. If a path object stands for a local folder, this has that folder.
         found: The whole manifest as the writer found it, or None.
+        mark: The mark for the specs of the writer's shards.
     """
 
     def __init__(
@@ -115,18 +114,22 @@ class ManifestWriter:
         listed = bool(self.found and self.found.entries)
         # Without checksums a new dataset gets only upstream's files, so its part goes at the end.
         self._permanent = checksums or listed or any(mark is not Mark.NONE for mark in marks)
-        storage, local = storage_of(root.directory), None
+        self.mark = root.mark if self._permanent else Mark.NONE
+        storage, local = root.storage, None
         self._has_part = self._permanent or storage.can_remove
         if self._has_part:
             make_folder(root.folder(0))
             if local := storage.local_path_for_writing(root.manifest_file(start)):
                 self.root = DatasetRoot(local.parents[root.sharded], root.sharded)
                 self._lock = storage_of(local).lock(self.root.lock_file(start))
-        self._release = weakref.finalize(owner, self._let_go)
-        if local:
-            with self.opening():
+        self._unlock = weakref.finalize(owner, self._let_go)
+        try:
+            if local:
                 remove_drafts(local.parent, [local.name])
                 self.found = self._read()  # Again, now that no rival can change our part.
+        except BaseException:
+            self._unlock()
+            raise
 
     def _read(self) -> Manifest | None:
         """Return the whole manifest, and remember the bytes of our part for `_swap`."""
@@ -152,25 +155,9 @@ class ManifestWriter:
             self._lock.release(True)
 
     @property
-    def mark(self) -> Mark:
-        """The mark for the specs of the writer's shards."""
-        if not self._permanent:
-            return Mark.NONE
-        return Mark.SHARD if self.root.sharded else Mark.PLAIN
-
-    @property
     def attrs(self) -> dict[str, Any]:
-        """A copy of the attributes that the writer found."""
-        return as_json(self.found.attrs if self.found else {})  # type: ignore[no-any-return]
-
-    @contextlib.contextmanager
-    def opening(self) -> Iterator[None]:
-        """Around the opening of a writer. If that fails, the dataset stays as it was."""
-        try:
-            yield
-        except BaseException:
-            self._abandon(unchanged=True)
-            raise
+        """The attributes that the writer found."""
+        return self.found.attrs if self.found else {}
 
     def survey(self, ours: Iterable[int], spec: Spec, repair: bool) -> dict[int, Shard]:
         """Measure the writer's shards, up to the first that is not there."""
@@ -194,9 +181,7 @@ class ManifestWriter:
                     )
                 raise
 
-        shards = itertools.takewhile(
-            bool, storage_of(root.directory).map_in_order(measure, numbers)
-        )
+        shards = itertools.takewhile(bool, root.storage.map_in_order(measure, numbers))
         own = {number: shard for number, shard in zip(numbers, shards, strict=False) if shard}
         self._unlisted = self._find_unlisted(own)
         return own
@@ -210,18 +195,16 @@ class ManifestWriter:
             return own.get(number) or measure_shard(root, number, found, False, False)
 
         listed = found.entries if found and found.version == VERSION else {}
-        present = shard_numbers(root.directory) if root.sharded and self._permanent else own
+        present = root.shard_numbers() if root.sharded and self._permanent else own
         numbers = [number for number in present if number not in listed]
-        shards = storage_of(root.directory).map_in_order(measure, numbers)
+        shards = root.storage.map_in_order(measure, numbers)
         return {number: shard for number, shard in zip(numbers, shards, strict=True) if shard}
 
     def begin(self, spec: Spec, refs: bool) -> None:
         """Say that the dataset is unfinished, and list the shards that the manifest lacks."""
         found = self.found or Manifest(self.root, spec, refs)
         part = self._our_part_of(found)
-        for number, shard in self._unlisted.items():
-            first = shard.length if shard.first is None else shard.first
-            part.entries[number] = ShardEntry(describe_bags(shard), first, 0)
+        part.entries |= {n: ShardEntry.of(shard, serial=0) for n, shard in self._unlisted.items()}
         whole = replace(found, entries=found.entries | part.entries)
         # Of several founders, one may start when another has closed.
         late = bool(found.absent_writer()) and not found.finishes
@@ -248,18 +231,6 @@ class ManifestWriter:
     def _our_part_of(self, whole: Manifest) -> Manifest:
         own = whole.parts.get(self._start)
         return replace(whole, entries=dict(own.entries) if own else {})
-
-    def measure(self, number: int) -> Shard:
-        """Return a shard that the writer has closed."""
-        return Shard.measure(self.root.folder(number), self._begun.spec, True)
-
-    @contextlib.contextmanager
-    def closing(self, unchanged: Callable[[], bool]) -> Iterator[None]:
-        """Around the closing of a writer. Without `finish`, the dataset is abandoned."""
-        try:
-            yield
-        finally:
-            self._abandon(unchanged())
 
     def finish(
         self, shards: Mapping[int, Shard], attrs: Mapping[str, Any], lost: Collection[int] = ()
@@ -288,7 +259,7 @@ class ManifestWriter:
         part = self._our_part_of(whole)
         part.entries, part.serial = self._begun.entries | part.entries, whole.serial + 1
         for number, shard in shards.items():
-            old, bags = whole.entries.get(number) or part.entries.get(number), describe_bags(shard)
+            old, bags = whole.entries.get(number) or part.entries.get(number), shard.describe()
             first = shard.length if self._is_founder else min(old.first if old else 0, shard.length)
             same = old and (old.bags, old.first) == (bags, first)
             part.entries[number] = old if old and same else ShardEntry(bags, first, part.serial)
@@ -326,8 +297,8 @@ class ManifestWriter:
             finishes = [*earlier, (whole.length, whole.id)]
             replace_parts(replace(whole, finishes=finishes), whole.parts)
 
-    def _abandon(self, unchanged: bool) -> None:
-        """Leave the dataset unfinished or, if nothing was added to it, as it was."""
+    def release(self, unchanged: bool) -> None:
+        """Unlock. Without `finish`, the dataset stays unfinished or, if `unchanged`, as it was."""
         try:
             if unchanged and self._undo is not None and self._pid == os.getpid():
                 with contextlib.suppress(OSError):  # The error that brought us here matters more.
@@ -337,4 +308,4 @@ class ManifestWriter:
                     elif not (self._is_founder and read_spec(self.root.folder(self._start))):
                         remove_json(self.root.manifest_file(self._start), old=self._seen)
         finally:
-            self._release()
+            self._unlock()

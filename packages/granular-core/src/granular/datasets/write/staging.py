@@ -9,16 +9,16 @@ import itertools
 import secrets
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from bagfile import as_path
 from bagfile.lowlevel import FOLDER_LOCK
 from bagfile.storage import AnyPath, is_file, make_folder, read_file, storage_of, sync_folder
 from granular import codecs
-from granular.datasets.format.manifest import DatasetRoot, Manifest
+from granular.datasets.format.manifest import Manifest
 from granular.datasets.format.opening import find_sharded
+from granular.datasets.format.root import DatasetRoot
 from granular.datasets.format.shard import Shard, is_shard_name
-from granular.datasets.format.shard_folders import shard_numbers
 from granular.datasets.format.spec import SPEC_FILE
 from granular.datasets.write.encoding import Encoders, Options, RowEncoder
 from granular.datasets.write.in_place import SeriesOptions
@@ -26,6 +26,7 @@ from granular.datasets.write.shard_writer import Layout, ShardOptions
 from granular.datasets.write.writers import Writer, open_series
 
 _STAGING = "_staging"
+_Move = tuple[AnyPath, AnyPath, int]  # A file's source, target and size.
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,6 @@ class StagedShard:
 
     def __len__(self) -> int:
         return self._shard.length
-
-
-class _Move(NamedTuple):
-    source: AnyPath
-    target: AnyPath
-    size: int
 
 
 class StagedDataset:
@@ -79,7 +74,7 @@ class StagedDataset:
         self._options = ShardOptions(encoder.spec, layout)
         self._series = SeriesOptions(shardlen, shardsize, rerunnable=True)
         self._root, self._job = DatasetRoot(as_path(directory), sharded=True), secrets.token_hex(8)
-        if not storage_of(self._root.directory).can_remove:
+        if not self._root.storage.can_remove:
             raise ValueError(
                 f"Shards cannot be moved through a {type(directory).__name__}. Pass a folder that "
                 "all nodes share, or an s3:// or gs:// URL."
@@ -105,7 +100,7 @@ class StagedDataset:
                 # If that job is still alive, it now has nothing to finish its commit with.
                 storage.remove_folder(self._staging / job.decode())
             if not is_file(last_moved):
-                for number in shard_numbers(root.directory):
+                for number in root.shard_numbers():
                     storage.remove_folder(root.folder(number))
                 storage.remove(self._marker)
 
@@ -137,7 +132,7 @@ class StagedDataset:
                 sizes.pop(name, None)
             return StagedShard(f"{place}/{shard.folder.name}", sizes, shard)
 
-        return storage.map(describe, find_sharded(root.directory, strict=True).shards)
+        return storage.map(describe, find_sharded(root.directory, strict=True)[0])
 
     def commit(self, shards: Iterable[StagedShard]) -> None:
         """Make the dataset of these shards, in this order. Of two jobs, only the first can."""
@@ -147,18 +142,17 @@ class StagedDataset:
             raise ValueError("commit takes shards from this dataset's `write`, each at most once.")
         self._claim()
         folders = [root.folder(number) for number in range(len(staged))]
-        moves = [
-            _Move(self._staging / each._place / name, folder / name, size)
-            for each, folder in zip(staged, folders, strict=True)
-            for name, size in each._sizes.items()
-        ]
-        specs = [move for move in moves if move.target.name == SPEC_FILE]
-        rest = [move for move in moves if move.target.name != SPEC_FILE]
+        specs, bags, others = (list[_Move]() for _ in range(3))
+        for each, folder in zip(staged, folders, strict=True):
+            for name, size in each._sizes.items():
+                has_records = size and name.endswith(".bag")
+                group = specs if name == SPEC_FILE else bags if has_records else others
+                group.append((self._staging / each._place / name, folder / name, size))
         # Readers refuse records without a spec, but would take side files alone for no shard.
-        rest.sort(key=lambda move: not (move.size and move.target.name.endswith(".bag")))
+        rest = bags + others
         for step in rest[:1], rest[1:], specs[1:]:
             self._move(step)
-        Manifest.of(root, [each._shard for each in staged], {}).write()
+        Manifest.of(root, dict(enumerate(each._shard for each in staged))).write()
         for folder in *folders, root.directory:
             sync_folder(folder)
         self._move(specs[:1])  # Until now, readers have refused the dataset.

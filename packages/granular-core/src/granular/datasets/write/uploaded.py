@@ -8,7 +8,8 @@ from typing import Any
 
 from bagfile.lowlevel import FOLDER_LOCK
 from bagfile.storage import AnyPath, Uploader, make_folder, read_file, storage_of
-from granular.datasets.format.manifest import DatasetRoot, Manifest, read_manifest
+from granular.datasets.format.manifest import Manifest, read_manifest
+from granular.datasets.format.root import DatasetRoot
 from granular.datasets.format.shard import Shard, bag_files, is_shard_name, shard_folder
 from granular.datasets.format.spec import SPEC_FILE, Mark, read_marked_spec
 from granular.datasets.write.encoding import Row
@@ -60,14 +61,11 @@ class UploadedDataset:
         self.closed = False
         options = replace(options, mark=Mark.PLAIN if options.checksums else Mark.NONE)
         # The manifest's fields. The uploader keeps `seal`, which must not keep this object alive.
-        self._fields: dict[str, Any] = {"unfinished": {0: True}}
-        fields = self._fields
+        self._fields = fields = dict[str, Any](unfinished={0: True})
 
         def seal(shard: Shard) -> None:
             if options.checksums:
-                replace(
-                    Manifest.of(DatasetRoot(shard.folder, False), [shard], {}), **fields
-                ).write()
+                replace(Manifest.of(DatasetRoot(shard.folder, False), {0: shard}), **fields).write()
 
         self._uploader = uploader = _uploader(self, directory, "dataset", all_or_nothing=True)
         with uploader.taking_up(append, lambda parts: _require_continuable(parts, options)):
@@ -105,7 +103,6 @@ class UploadedDataset:
 def _require_vacant(folder: AnyPath, options: ShardOptions) -> bytes | None:
     """Raise unless a dataset can be written here. Return the lock of an unfinished upload."""
     make_folder(folder)  # This refuses a web server.
-    bags = bag_files(folder, options.spec, options.refs)
     names = {path.name for path in folder.glob("*")}
     if SPEC_FILE in names:
         raise FileExistsError(
@@ -116,7 +113,7 @@ def _require_vacant(folder: AnyPath, options: ShardOptions) -> bytes | None:
         raise FileExistsError(f"{folder} holds a sharded dataset. Use ShardedDatasetWriter.")
     if FOLDER_LOCK in names:
         return read_file(folder / FOLDER_LOCK)
-    for files in bags.values():
+    for files in bag_files(folder, options.spec, options.refs).values():
         if files.data.name in names:
             raise FileExistsError(
                 f"{files.data} exists, but {folder} has no {SPEC_FILE}. Restore that, or write "

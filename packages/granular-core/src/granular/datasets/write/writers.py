@@ -8,8 +8,8 @@ from bagfile import as_path
 from bagfile.storage import AnyPath, storage_of
 from granular import codecs
 from granular.arguments import whole
-from granular.datasets.format.manifest import DatasetRoot
-from granular.datasets.format.shard_folders import root_of
+from granular.datasets.format.manifest import root_of
+from granular.datasets.format.root import DatasetRoot
 from granular.datasets.format.spec import Spec
 from granular.datasets.write.encoding import EncodedColumn, Encoders, Options, RowEncoder, to_rows
 from granular.datasets.write.in_place import SeriesOptions, ShardSeries, SingleShard
