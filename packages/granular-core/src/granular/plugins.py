@@ -9,7 +9,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, Protocol, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import pluggy
 
@@ -35,12 +35,7 @@ class _HookSpecs:
         """Return a list of `Importer`."""
 
 
-class _Named(Protocol):
-    @property
-    def name(self) -> str: ...
-
-
-Item = TypeVar("Item", bound=_Named)
+Item = TypeVar("Item")  # A codec or an importer. Each has a `name`.
 
 
 @dataclass
@@ -110,7 +105,7 @@ class Hook(Generic[Item]):
 
         claims: dict[str, list[str]] = {}
 
-        def add(items: Iterable[Item], package: str, owner: str) -> None:
+        def add(items: Iterable[Any], package: str, owner: str) -> None:
             for item in items:
                 name = item.name
                 if found.usable.get(name) == item:

@@ -53,18 +53,15 @@ def check_codec(
             codec.prepare("decode")
         writer, reader = with_options(codec, options or {}), codec
     with _step(reader, "pickling, which needs functions from the top of a module"):
-        copies: list[Codec] = pickle.loads(pickle.dumps([writer, reader]))
+        copies: tuple[Codec, Codec] = pickle.loads(pickle.dumps((writer, reader)))
     records = []
     for number, value in enumerate(values):
-        for encode, decode in [
-            (writer.encode, reader.decode),
-            (copies[0].encode, copies[1].decode),
-        ]:
+        for encoder, decoder in (writer, reader), copies:
             with _step(reader, f"the round trip of value {number}"):
-                record = encode(value)
+                record = encoder.encode(value)
                 if type(record) is not bytes:
                     raise AssertionError(f"encode returned {type(record).__name__}, not bytes")
-                _expect(decode(record), value, equal or _same)
+                _expect(decoder.decode(record), value, equal or _same)
         records.append(record)
     _check_many(reader, records)
     for number, record in enumerate(records):
@@ -176,24 +173,21 @@ def _damage(record: bytes) -> Iterator[tuple[str, bytes]]:
 
 def _check_damage(codec: Codec, record: bytes, number: int, timeout: float) -> None:
     def attempt(damaged: bytes, done: list[bool]) -> None:
-        with contextlib.suppress(Exception):
-            codec.decode(damaged)
-        if codec.decode_many:
-            with contextlib.suppress(Exception):
-                codec.decode_many(Records.of([damaged, record]))
-        if codec.decode_part:
-            with contextlib.suppress(Exception):
-                codec.decode_part(memoryview(damaged), np.s_[:1])
-        done.append(True)
-
-    def guarded(damaged: bytes, done: list[bool]) -> None:
         with contextlib.suppress(SystemExit):
-            attempt(damaged, done)
+            with contextlib.suppress(Exception):
+                codec.decode(damaged)
+            if codec.decode_many:
+                with contextlib.suppress(Exception):
+                    codec.decode_many(Records.of([damaged, record]))
+            if codec.decode_part:
+                with contextlib.suppress(Exception):
+                    codec.decode_part(memoryview(damaged), np.s_[:1])
+            done.append(True)
 
     for how, damaged in _damage(record):
         done: list[bool] = []
         # A thread cannot be stopped, so one that hangs must not keep the process alive.
-        thread = threading.Thread(target=guarded, args=(damaged, done), daemon=True)
+        thread = threading.Thread(target=attempt, args=(damaged, done), daemon=True)
         thread.start()
         thread.join(timeout)
         if not done:

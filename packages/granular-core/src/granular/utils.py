@@ -1,10 +1,8 @@
-"""The base class of readers and writers, where Granular's users look for it, and two helpers."""
+"""The base class of readers and writers, where Granular's users look for it, and a formatter."""
 
 from typing import Self
 
-from granular.arguments import whole
-
-__all__ = ["Closing", "size_text", "whole"]
+__all__ = ["Closing", "size_text"]
 
 
 class Closing:

@@ -18,7 +18,6 @@ _CONVERT = "Decode other formats, and pass their samples."
 
 
 def check_flac(level: int = 5) -> None:
-    """Check the options of `flac`."""
     check_integer("The FLAC level", level, 0, 8)
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from bagfile import Records
 from granular import Ragged
 from granular.codecs import file_format
 from granular_codecs.checks import unknown_format
@@ -21,8 +22,6 @@ from granular_codecs.image.pixels import (
 
 if TYPE_CHECKING:
     from PIL.ImageFile import ImageFile
-
-    from bagfile import Records
 
 Shape = tuple[int, ...]
 
@@ -49,7 +48,7 @@ def decode_image(record: bytes) -> Pixels:
 
 
 def decode_images(
-    records: "Records", decode: Callable[[bytes], Pixels] = decode_image
+    records: Records, decode: Callable[[bytes], Pixels] = decode_image
 ) -> Pixels | Ragged | list[Any]:
     """Decode images into one array, or a `Ragged`, or a list if their dtypes or ranks differ."""
     files = records.tolist()
@@ -85,11 +84,6 @@ def decode_any(record: bytes) -> Pixels:
     # A PGM has at most 16 bits, which Pillow widens.
     dtype = "u2" if (name, image.mode) == ("pnm", "I") else pixels.dtype.newbyteorder("=")
     return pixels.astype(dtype, copy=False)
-
-
-def decode_many_any(records: "Records") -> Pixels | Ragged | list[Any]:
-    """Decode files of any supported format, as `decode_images` does."""
-    return decode_images(records, decode_any)
 
 
 def _is_exact(image: Any) -> bool:

@@ -18,17 +18,14 @@ _CONVERT = "To convert another format, pass PIL.Image.open(io.BytesIO(data))."
 
 
 def check_jpg(quality: int = 75) -> None:
-    """Check the options of `jpg`."""
     check_integer("JPEG quality", quality, 1, 100)
 
 
 def check_png(level: int = 6) -> None:
-    """Check the options of `png`."""
     check_integer("The PNG level", level, 0, 9)
 
 
 def check_webp(quality: int | None = None, lossless: bool = False) -> None:
-    """Check the options of `webp`."""
     if not isinstance(lossless, bool):
         raise ValueError(f"The option lossless must be True or False, not {lossless!r}.")
     if quality is not None:

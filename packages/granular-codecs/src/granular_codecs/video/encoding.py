@@ -16,7 +16,6 @@ _ALIASES = {encoder: codec for codec, (encoder, _) in _ENCODERS.items()}
 
 
 def check_mp4(fps: float = 20, codec: str = "h264", crf: int | None = None) -> None:
-    """Check the options of `mp4`."""
     if isinstance(fps, bool) or not isinstance(fps, numbers.Real) or not 0.01 <= fps <= 1000:
         raise ValueError(f"A video's fps must be a number from 0.01 to 1000, not {fps!r}.")
     if not isinstance(codec, str) or _ALIASES.get(codec, codec) not in _ENCODERS:
@@ -29,7 +28,6 @@ def check_mp4(fps: float = 20, codec: str = "h264", crf: int | None = None) -> N
 
 
 def check_webm(fps: float = 20, crf: int | None = None) -> None:
-    """Check the options of `webm`."""
     check_mp4(fps, "vp9", crf)
 
 

@@ -13,7 +13,6 @@ _CHUNK_BYTES = 1 << 18
 
 
 def check_zarr(chunks: Sequence[int] | None = None, level: int = 3) -> None:
-    """Check the options of `zarr`."""
     check_integer("The zarr level", level, 1, 22)
     if chunks is not None and not (
         isinstance(chunks, list | tuple)

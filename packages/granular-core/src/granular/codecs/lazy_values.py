@@ -30,13 +30,13 @@ class ByteRange:
     start: int = 0
 
     @classmethod
-    def held(cls, data: bytes) -> Self:
+    def held(cls, data: bytes | memoryview) -> Self:
         """Wrap bytes that are in memory."""
         return cls(len(data), lambda start, stop: data[start:stop])
 
-    def read(self, start: int, stop: int) -> bytes:
-        """Return a range, or as much of it as there is."""
-        stop = min(stop, self.size)
+    def read(self, start: int = 0, stop: int | None = None) -> bytes:
+        """Return a range, or as much of it as there is. By default, return all the bytes."""
+        stop = self.size if stop is None else min(stop, self.size)
         return bytes(self.fetch(self.start + start, self.start + stop)) if start < stop else b""
 
     def file(self) -> io.RawIOBase:
@@ -58,10 +58,14 @@ class _File(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
-        data = self._content.read(self._at, self._at + len(buffer))
-        buffer[: len(data)] = data
+    def read(self, size: int = -1) -> bytes:
+        data = self._content.read(self._at, None if size < 0 else self._at + size)
         self._at += len(data)
+        return data
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
         return len(data)
 
 
@@ -70,7 +74,7 @@ def _inflated(frame: ByteRange) -> ByteRange:
     library = zstd.library()
     size = library.frame_content_size(frame.read(0, 18)) if frame.size else 0
     if size < 0 or max(size, frame.size) <= SMALL:  # The size is -1 if the frame omits it.
-        return ByteRange.held(zstd.decompress(frame.read(0, frame.size)))
+        return ByteRange.held(zstd.decompress(frame.read()))
     stream: Any = None
 
     def fetch(start: int, stop: int) -> bytes:
@@ -160,9 +164,7 @@ class Unwrapper:
             if not start.startswith(PRESENT):
                 raise ValueError("The record is damaged, or was not written as an optional type.")
             return self.value(name, ByteRange(record.size - 1, record.read, 1))
-        return StoredValue(
-            name, record, lambda: self.codec(name).decode(record.read(0, record.size))
-        )
+        return StoredValue(name, record, lambda: self.codec(name).decode(record.read()))
 
 
 def _split(record: ByteRange) -> tuple[int, Callable[[int], ByteRange]]:

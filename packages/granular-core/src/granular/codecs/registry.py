@@ -13,12 +13,11 @@ Role = Literal["encode", "decode"]
 installed_codecs = Hook("codecs", Codec, own=BUILTIN.values())
 """Returns the `Registry` of Granular's own codecs and those of plugins."""
 
-PLUGIN_TYPES = (
+# The types that the package granular-codecs adds, whether or not it is installed.
+_PLUGIN_TYPES = (
     *("jpg", "png", "webp", "mp4", "webm", "wav", "flac", "zarr"),
     *("image", "audio", "video"),
 )
-"""The types that the package granular-codecs adds, whether or not it is installed."""
-
 _INSTALL = "pip install ./packages/granular-codecs"
 # What other libraries call our types.
 _OUR_NAMES = {
@@ -112,7 +111,7 @@ def _not_installed(name: str, role: Role, table: Mapping[str, Function]) -> str:
     if name in found.usable:
         return f"The type {name!r} was deleted from granular.{role}rs, which has {_listing(table)}."
     package = "a plugin that provides it"
-    if name in PLUGIN_TYPES:
+    if name in _PLUGIN_TYPES:
         package = f"the package granular-codecs (from a checkout, run: {_INSTALL})"
     advice = (
         f"No codec is installed for the type {name!r}. Installed: {_listing(table)}. "
@@ -131,12 +130,18 @@ def not_in_table(name: str, role: Role, table: Mapping[str, Function]) -> str:
         return f"{advice}, or pass granular.{role}rs | yours to include the installed codecs."
     if name in found.clashes:
         return f"{advice}. {found.clashes[name]}"
-    if name in PLUGIN_TYPES:
+    if name in _PLUGIN_TYPES:
         advice += "; the package granular-codecs provides it"
     return " ".join([f"{advice}.", *found.failures])
 
 
 def why_no_codec(base: str) -> str:
     """Say in one line that a base type has no codec and, if it is one of ours, how to get it."""
-    advice = f" From a checkout, run: {_INSTALL}" if base in PLUGIN_TYPES else ""
+    advice = f" From a checkout, run: {_INSTALL}" if base in _PLUGIN_TYPES else ""
     return f"No codec is installed for the type {base!r}.{advice}"
+
+
+def absent_codecs() -> dict[str, str]:
+    """Return the types of granular-codecs that no installed package has, and how to get each."""
+    claimed = installed_codecs().packages
+    return {name: why_no_codec(name) for name in _PLUGIN_TYPES if name not in claimed}

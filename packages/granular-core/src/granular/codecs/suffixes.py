@@ -24,6 +24,19 @@ LEVEL_OPTION = "zstd_level"
 MISSING, PRESENT = b"\x00", b"\x01"
 
 
+def _derive(wrapper: Any, suffix: str, many: Any = None, part: Any = None) -> Codec:
+    """Make a codec of a wrapper's methods. Unlike closures, those pickle."""
+    return Derived(
+        wrapper.inner.name + suffix,
+        encode=wrapper.encode,
+        decode=wrapper.decode,
+        decode_many=many,
+        decode_part=wrapper.inner.decode_part and part,
+        releases_gil=wrapper.inner.releases_gil,
+        inner=wrapper.inner,
+    )
+
+
 @dataclass(frozen=True)
 class _Frames:
     inner: Codec
@@ -57,15 +70,7 @@ def compressed(inner: Codec, level: Any) -> Codec:
         )
     zstd.library()
     frames = _Frames(inner, int(level))
-    return Derived(
-        inner.name + COMPRESSED,
-        encode=frames.encode,
-        decode=frames.decode,
-        decode_many=inner.decode_many and frames.decode_many,
-        decode_part=inner.decode_part and frames.decode_part,
-        releases_gil=inner.releases_gil,
-        inner=inner,
-    )
+    return _derive(frames, COMPRESSED, inner.decode_many and frames.decode_many, frames.decode_part)
 
 
 def _content(record: Any) -> Any:
@@ -105,15 +110,7 @@ class _Flagged:
 def optional(inner: Codec) -> Codec:
     """Return a codec that stores None, or what `inner` does."""
     flagged = _Flagged(inner)
-    return Derived(
-        inner.name + OPTIONAL,
-        encode=flagged.encode,
-        decode=flagged.decode,
-        decode_many=flagged.decode_many,
-        decode_part=inner.decode_part and flagged.decode_part,
-        releases_gil=inner.releases_gil,
-        inner=inner,
-    )
+    return _derive(flagged, OPTIONAL, flagged.decode_many, flagged.decode_part)
 
 
 def sequence_items(values: Any) -> Iterator[Any]:
@@ -143,11 +140,4 @@ class _Items:
 
 def listed(inner: Codec) -> Codec:
     """Return a codec that stores a whole sequence in one record, as `T[]?` needs."""
-    items = _Items(inner)
-    return Derived(
-        inner.name + SEQUENCE,
-        encode=items.encode,
-        decode=items.decode,
-        releases_gil=inner.releases_gil,
-        inner=inner,
-    )
+    return _derive(_Items(inner), SEQUENCE)

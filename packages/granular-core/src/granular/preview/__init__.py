@@ -3,16 +3,7 @@
 This knows codecs but not datasets, so that a reader can show itself in a notebook.
 """
 
-from granular.preview.cells import MAX_DECODED, describe, describe_fully, error_text
+from granular.preview.cells import MAX_DECODED, describe, describe_value, error_text
 from granular.preview.media import convert_media, media_kind
-from granular.preview.notebook import notebook_table
 
-__all__ = [
-    "MAX_DECODED",
-    "convert_media",
-    "describe",
-    "describe_fully",
-    "error_text",
-    "media_kind",
-    "notebook_table",
-]
+__all__ = ["MAX_DECODED", "convert_media", "describe", "describe_value", "error_text", "media_kind"]

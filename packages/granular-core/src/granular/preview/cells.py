@@ -62,7 +62,7 @@ def describe(find: Callable[[], StoredValue | StoredItems], items: slice = slice
     try:
         found = find()
         if isinstance(found, StoredValue):
-            return of_stored(found, BRIEF)
+            return describe_value(found)
     except Exception as error:
         return {"kind": "error", "text": error_text(error)}
     cells, budget = [], BRIEF.whole
@@ -74,13 +74,9 @@ def describe(find: Callable[[], StoredValue | StoredItems], items: slice = slice
     return {"kind": "sequence", "length": found.length, "items": cells}
 
 
-def describe_fully(value: StoredValue) -> Cell:
-    """Describe one value or item, with up to a million characters or 10,000 numbers."""
-    return of_stored(value, FULL)
-
-
-def of_stored(value: StoredValue, detail: Detail) -> Cell:
-    """Describe one value or item, and read no more of it than `detail` allows."""
+def describe_value(value: StoredValue, fully: bool = False) -> Cell:
+    """Describe one value or item: in brief, or with up to a million characters."""
+    detail = FULL if fully else BRIEF
     if (content := value.content) is None:
         return {"kind": "missing"}
     if kind := media_kind(value):

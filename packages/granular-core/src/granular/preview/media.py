@@ -23,7 +23,7 @@ def convert_media(value: StoredValue, side: int | None = None) -> bytes:
     has_own_codec = value.base != "bytes" and value.base in codecs.decoders
     name = kind if kind and not has_own_codec else value.base  # The kinds are types too.
     codec = codecs.find_decoder(name, codecs.decoders)
-    record = value.content.read(0, value.content.size) if value.content else b""
+    record = value.content.read() if value.content else b""
     if kind == "audio":
         sound = codec.decode(record)
         if sound["samples"].dtype == np.float64:  # Browsers play at most 32 bits.

@@ -2,10 +2,9 @@
 
 import base64
 import html
-from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any
 
-from granular.codecs import StoredItems, StoredValue
+from granular.codecs import StoredValue
 from granular.preview import cells
 from granular.preview.media import convert_media
 
@@ -14,18 +13,7 @@ ROWS, KEYS, ITEMS, CHARACTERS, SIDE = 5, 12, 4, 120, 96
 _CELL = "text-align:left;vertical-align:top;max-width:26em;overflow-wrap:break-word"
 
 
-class _Stored(Protocol):
-    def find(self, index: int, key: str) -> StoredValue | StoredItems: ...
-
-
-class _Reader(Protocol):
-    @property
-    def spec(self) -> dict[str, str]: ...
-    def __len__(self) -> int: ...
-    def stored(self, key: str) -> AbstractContextManager[_Stored]: ...
-
-
-def notebook_table(reader: _Reader) -> str:
+def notebook_table(reader: Any) -> str:
     """Return HTML for the first keys of a reader's first datapoints."""
     spec, rows = dict(list(reader.spec.items())[:KEYS]), range(min(len(reader), ROWS))
     head = "".join(
@@ -58,7 +46,7 @@ def _faint(text: str) -> str:
     return f'<small style="opacity:0.7;font-weight:normal">{_text(text)}</small>'
 
 
-def _datapoint(stored: _Stored, key: str, index: int) -> str:
+def _datapoint(stored: Any, key: str, index: int) -> str:
     try:
         found = stored.find(index, key)
         if isinstance(found, StoredValue):
@@ -71,7 +59,7 @@ def _datapoint(stored: _Stored, key: str, index: int) -> str:
 
 
 def _value(value: StoredValue) -> str:
-    cell = cells.of_stored(value, cells.BRIEF)
+    cell = cells.describe_value(value)
     if cell["kind"] == "missing":
         return f"<i>{_faint('missing')}</i>"
     if cell["kind"] == "image" and (thumbnail := _thumbnail(value)):

@@ -9,8 +9,7 @@ from bagfile.storage import AnyPath
 from granular import codecs
 from granular.datasets import Decoders, StagedDataset
 from granular.ray import blocks
-from granular.ray.sink import datasink
-from granular.ray.source import Source, datasource
+from granular.ray.tasks import Source, datasink, datasource
 
 __all__ = ["read", "transform", "write"]
 

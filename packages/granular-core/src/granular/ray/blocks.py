@@ -5,6 +5,7 @@ dicts up with None and casts arrays. So we choose, and keep as Python objects wh
 hold exactly.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -76,10 +77,8 @@ class ColumnType:
             # Among numbers, Ray's NumPy batches would turn None into NaN.
             if set(map(type, items)) <= ({kind, type(None)} if kind in (str, bytes) else {kind}):
                 arrow = pa.type_for_alias(alias)
-                try:
+                with contextlib.suppress(OverflowError):
                     return pa.array(values, pa.list_(arrow) if self.sequence else arrow)
-                except OverflowError:
-                    pass
         return as_objects(values)
 
 

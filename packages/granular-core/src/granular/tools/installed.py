@@ -5,18 +5,16 @@ from functools import partial
 from typing import Any
 
 from bagfile import zstd
-from granular.codecs import PLUGIN_TYPES, Codec, installed_codecs, why_no_codec
+from granular.codecs import Codec, absent_codecs, installed_codecs
 from granular.importing import installed_importers
 from granular.plugins import Registry
 
 
 def codecs() -> dict[str, list[dict[str, Any]]]:
     """Return the `types` and the `importers`, each with its name, package and any problem."""
-    types = installed_codecs()
-    rows = _rows(types, _prepare)
+    rows = _rows(installed_codecs(), _prepare)
     rows.append(_row("+zstd", "granular-core", _problem(zstd.library)))
-    absent = [name for name in PLUGIN_TYPES if name not in types.packages]
-    rows += [_row(name, "granular-codecs", why_no_codec(name)) for name in absent]
+    rows += [_row(name, "granular-codecs", advice) for name, advice in absent_codecs().items()]
     return {"types": rows, "importers": _rows(installed_importers(), _load)}
 
 

@@ -50,23 +50,26 @@ class RefusedError(Exception):
 
 @dataclass(frozen=True)
 class Reply:
-    """The answer to a request. Its body is read only as it is sent."""
+    """The answer to a request. Its body is read only as it is sent.
+
+    If `open_range` is set, ranges may be asked for, and one with no end gets so many bytes. A
+    player asks for all the rest of a file, and would hold one of the browser's six connections.
+    """
 
     body: ByteRange
     content_type: str
     status: HTTPStatus = HTTPStatus.OK
     headers: Mapping[str, str] = field(default_factory=dict)
+    open_range: int | None = None
 
     @classmethod
     def json(cls, value: Any, status: HTTPStatus = HTTPStatus.OK) -> Self:
         return cls(ByteRange.held(json.dumps(value).encode()), "application/json", status)
 
-    def ranged(self, header: str, most: int) -> Self:
-        """Keep only what a `Range` header asks for, if it asks for one range.
-
-        A range with no end gets at most `most` bytes. A player asks for all the rest of a file,
-        which would hold one of the browser's six connections for as long as it plays.
-        """
+    def ranged(self, header: str) -> Self:
+        """Keep only what a `Range` header asks for, if it asks for one range."""
+        if (most := self.open_range) is None:
+            return self
         size, headers = self.body.size, {**self.headers, "Accept-Ranges": "bytes"}
         first, last = match.groups() if (match := _RANGE.fullmatch(header)) else ("", "")
         if first:
@@ -76,32 +79,16 @@ class Reply:
         else:
             return replace(self, headers=headers)
         if start < stop:
-            body, status = (
-                ByteRange(stop - start, self.body.read, start),
-                HTTPStatus.PARTIAL_CONTENT,
-            )
-            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
+            body = ByteRange(stop - start, self.body.read, start)
+            status, span = HTTPStatus.PARTIAL_CONTENT, f"{start}-{stop - 1}"
         else:
-            body, status = _EMPTY, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE
-            headers["Content-Range"] = f"bytes */{size}"
+            body, status, span = _EMPTY, HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE, "*"
+        headers["Content-Range"] = f"bytes {span}/{size}"
         return replace(self, body=body, status=status, headers=headers)
 
 
-@dataclass(frozen=True)
-class Request:
-    """A request that was admitted.
-
-    Attributes:
-        route: The path after the secret and its slash.
-        query: The parameters in the address.
-        range: The `Range` header, or nothing.
-        resources: What is entered here stays open until the reply has been sent.
-    """
-
-    route: str
-    query: Mapping[str, str]
-    range: str
-    resources: contextlib.ExitStack
+# Takes the path after the secret, the query, and a stack that stays open until the reply is sent.
+Answer = Callable[[str, Mapping[str, str], contextlib.ExitStack], Reply]
 
 
 class Server(socketserver.TCPServer):
@@ -111,7 +98,7 @@ class Server(socketserver.TCPServer):
     allow_reuse_address = os.name != "nt"
     request_queue_size = 64
 
-    def __init__(self, port: int, answer: Callable[[Request], Reply]) -> None:
+    def __init__(self, port: int, answer: Answer) -> None:
         self.answer = answer
         # Every user of the machine can reach the port. The page's own addresses are relative.
         self.secret = secrets.token_urlsafe(24)
@@ -218,10 +205,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if not (has_secret and slash):  # Without the slash, relative addresses lose the secret.
             moved = {"Location": f"/{self.server.secret}/"}
             return Reply(_EMPTY, "text/plain", HTTPStatus.TEMPORARY_REDIRECT, moved)
-        parameters = dict(urllib.parse.parse_qsl(query))
-        return self.server.answer(
-            Request(route, parameters, self.headers.get("Range", ""), resources)
-        )
+        reply = self.server.answer(route, dict(urllib.parse.parse_qsl(query)), resources)
+        return reply.ranged(self.headers.get("Range", ""))
 
     def _send(self, reply: Reply) -> None:
         first = reply.body.read(0, _PIECE)  # Damage here can still get a status.

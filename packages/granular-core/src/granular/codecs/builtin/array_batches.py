@@ -10,12 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bagfile import Records
+from bagfile import Ints, Records
 from granular.codecs.builtin.arrays import header as make_header
 from granular.codecs.builtin.arrays import read_header
 from granular.ragged import Ragged
-
-Ints = NDArray[np.int64]
 
 
 class _Field:

@@ -3,6 +3,7 @@
 import operator
 import reprlib
 import struct
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -38,43 +39,34 @@ def _item(value: Any) -> Any:
     return value.item() if getattr(value.dtype, "kind", "f") in "biuf" else value
 
 
-def _fixed(records: Records, dtype: str) -> NDArray[Any] | None:
+def _words(dtype: str, records: Records) -> NDArray[Any] | None:
+    """Read records of 8 bytes each as one array."""
     if records.width() != 8:
         return None
     return records.words().view(f"<{dtype}").astype(dtype, copy=False)
 
 
 def encode_bytes(value: Any) -> bytes:
-    """Store bytes as they are."""
     if not isinstance(value, (bytes, bytearray, memoryview)):
         raise _refuse("bytes", "bytes, a bytearray or a memoryview", value)
     return bytes(value)
 
 
 def decode_bytes(record: bytes) -> bytes:
-    """Return the record."""
     return bytes(record)
 
 
-def decode_many_bytes(records: Records) -> list[bytes]:
-    """Return the records as a list."""
-    return records.tolist()
-
-
 def encode_utf8(value: Any) -> bytes:
-    """Store a string as UTF-8."""
     if not isinstance(value, str):
         raise _refuse("utf8", "a str", value)
     return value.encode()
 
 
 def decode_utf8(record: bytes) -> str:
-    """Read UTF-8."""
     return str(record, "utf-8")
 
 
 def decode_many_utf8(records: Records) -> list[str]:
-    """Read a list of strings."""
     return list(map(bytes.decode, records.tolist()))
 
 
@@ -140,15 +132,9 @@ def encode_i64(value: Any) -> bytes:
 
 
 def decode_i64(record: bytes) -> int:
-    """Read 8 bytes, signed."""
     if len(record) != 8:
         raise _wrong_size("i64", 8, record)
     return _from_bytes(record, "little", signed=True)
-
-
-def decode_many_i64(records: Records) -> NDArray[np.int64] | None:
-    """Read an int64 array."""
-    return _fixed(records, "i8")
 
 
 def encode_u64(value: Any) -> bytes:
@@ -157,15 +143,9 @@ def encode_u64(value: Any) -> bytes:
 
 
 def decode_u64(record: bytes) -> int:
-    """Read 8 bytes, unsigned."""
     if len(record) != 8:
         raise _wrong_size("u64", 8, record)
     return _from_bytes(record, "little")
-
-
-def decode_many_u64(records: Records) -> NDArray[np.uint64] | None:
-    """Read a uint64 array."""
-    return _fixed(records, "u8")
 
 
 def encode_float(value: Any) -> bytes:
@@ -181,16 +161,10 @@ def encode_float(value: Any) -> bytes:
 
 
 def decode_float(record: bytes) -> float:
-    """Read a little-endian double."""
     if len(record) != 8:
         raise _wrong_size("float", 8, record)
     value: float = _FLOAT.unpack(record)[0]
     return value
-
-
-def decode_many_float(records: Records) -> NDArray[np.float64] | None:
-    """Read a float64 array."""
-    return _fixed(records, "f8")
 
 
 def encode_bool(value: Any) -> bytes:
@@ -202,7 +176,6 @@ def encode_bool(value: Any) -> bytes:
 
 
 def decode_bool(record: bytes) -> bool:
-    """Read one byte, 1 or 0."""
     if len(record) != 1:
         raise _wrong_size("bool", 1, record)
     if record[0] > 1:
@@ -214,7 +187,6 @@ def decode_bool(record: bytes) -> bool:
 
 
 def decode_many_bool(records: Records) -> NDArray[np.bool_] | None:
-    """Read a bool array."""
     if records.width() != 1:
         return None
     flags = records.buffer[records.starts]
@@ -222,11 +194,11 @@ def decode_many_bool(records: Records) -> NDArray[np.bool_] | None:
 
 
 CODECS = [
-    Codec("bytes", encode=encode_bytes, decode=decode_bytes, decode_many=decode_many_bytes),
+    Codec("bytes", encode=encode_bytes, decode=decode_bytes, decode_many=Records.tolist),
     Codec("utf8", encode=encode_utf8, decode=decode_utf8, decode_many=decode_many_utf8),
     Codec("int", encode=encode_int, decode=decode_int, decode_many=decode_many_int),
-    Codec("i64", encode=encode_i64, decode=decode_i64, decode_many=decode_many_i64),
-    Codec("u64", encode=encode_u64, decode=decode_u64, decode_many=decode_many_u64),
-    Codec("float", encode=encode_float, decode=decode_float, decode_many=decode_many_float),
+    Codec("i64", encode=encode_i64, decode=decode_i64, decode_many=partial(_words, "i8")),
+    Codec("u64", encode=encode_u64, decode=decode_u64, decode_many=partial(_words, "u8")),
+    Codec("float", encode=encode_float, decode=decode_float, decode_many=partial(_words, "f8")),
     Codec("bool", encode=encode_bool, decode=decode_bool, decode_many=decode_many_bool),
 ]

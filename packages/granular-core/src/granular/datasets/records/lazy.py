@@ -47,8 +47,7 @@ class LazyRecords:
 
     def read(self, shard: int, row: int) -> bytes:
         """Return one record of `refs.bag`, for the locator."""
-        record, _ = self.run(self.locator.shards[shard], REFS, row, row + 1)
-        return record.read(0, record.size)
+        return self.run(self.locator.shards[shard], REFS, row, row + 1)[0].read()
 
     def unwrapper(self, shard: Shard, key: str) -> Unwrapper:
         early = shard.bags[key].leading_zero

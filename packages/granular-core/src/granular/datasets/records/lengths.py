@@ -112,11 +112,11 @@ def _lengths(
     try:
         if quick:
             decode = find_codec(key, type_name, table, bag.leading_zero).decode
-            whole = data.read(0, data.size)
+            whole = data.read()
             yield from (_len(decode(whole[a:b])) for a, b in itertools.pairwise(bounds))
             return
         if data.size <= in_order.BUDGET:  # One read beats many small ones.
-            data = ByteRange.held(data.read(0, data.size))
+            data = ByteRange.held(data.read())
         unwrap = records.unwrapper(shard, key).unwrap
         for a, b in itertools.pairwise(bounds):
             yield _peek(unwrap(type_name, ByteRange(b - a, data.read, a)), measured)

@@ -1,1 +1,1 @@
-"""`export`, and a module for each file format that it writes."""
+"""`export`, and the modules that Parquet needs beyond JSON Lines."""

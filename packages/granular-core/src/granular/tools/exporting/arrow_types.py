@@ -17,6 +17,7 @@ _KINDS = {bool: "bool", int: "int", float: "float", str: "text", bytes: "bytes"}
 _ARROW = {"bool": pa.bool_(), "float": pa.float64(), "text": pa.string(), "bytes": pa.binary()}
 _KINDS |= {bytearray: "bytes", list: "list", tuple: "list", dict: "dict", np.ndarray: "array"}
 _FILE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+_ANY_ARRAY = pa.struct({"dtype": pa.string(), "shape": pa.list_(pa.int64()), "data": pa.binary()})
 _TIMES = {f"{k}64[{u}]" for k in ("datetime", "timedelta") for u in ("ms", "us", "ns")}
 _TIMES.add("datetime64[D]")
 
@@ -82,9 +83,7 @@ class ArrowType:
             pairs = zip(self._axes, sizes, strict=False)
             same_rank = len(sizes) == len(self._axes)
             self._axes = [a if a == b else -1 for a, b in pairs] if same_rank else None
-        self._dtypes.add(
-            array.dtype if array.dtype.kind not in "US" else np.dtype(array.dtype.kind)
-        )
+        self._dtypes.add(np.dtype(array.dtype.kind) if array.dtype.kind in "US" else array.dtype)
         if not array.size:
             self._empty_from = min(self._empty_from, sizes.index(0))
         if array.dtype.kind in "iu" and array.size and array.itemsize == 8:
@@ -165,11 +164,8 @@ class ArrowType:
     def _arrays(self, values: list[Any], missing: Any) -> Any:
         dtype, axes = self._dtype, self._axes
         if dtype is None or axes is None:
-            kind = pa.struct(
-                {"dtype": pa.string(), "shape": pa.list_(pa.int64()), "data": pa.binary()}
-            )
             forms = [None if v is None else (v.dtype.str, v.shape, v.tobytes()) for v in values]
-            return pa.array(forms, kind)
+            return pa.array(forms, _ANY_ARRAY)
         blank = np.zeros([0, *(max(size, 0) for size in axes[1:])] if axes else [], dtype)
         arrays = [blank if value is None else value for value in values]
         flat = np.concatenate([np.zeros(0, dtype), *(array.reshape(-1) for array in arrays)])
@@ -177,9 +173,8 @@ class ArrowType:
         items = flat.tolist() if dtype.kind in "US" else flat
         mask = None if axes else missing.to_numpy(zero_copy_only=False)
         built = pa.array(items, pa.from_numpy_dtype(dtype), mask=mask)
-        sizes = np.array([array.shape for array in arrays], np.int64).reshape(
-            len(arrays), len(axes)
-        )
+        shapes = [array.shape for array in arrays]
+        sizes = np.array(shapes, np.int64).reshape(len(arrays), len(axes))
         for axis in range(len(axes) - 1, 0, -1):
             if axes[axis] > 0:
                 built = pa.FixedSizeListArray.from_arrays(built, axes[axis])

@@ -2,15 +2,15 @@
 
 import contextlib
 import gzip
+import json
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, Literal
 
 from bagfile import as_path, require
 from bagfile.storage import AnyPath, local_path, storage_of
 from granular.datasets import UnfinishedError, unfinished
-from granular.tools.exporting.jsonl import write_lines
 from granular.tools.exporting.source import Source
-from granular.tools.plain_values import Progress
+from granular.tools.plain_values import Progress, jsonable
 
 Format = Literal["jsonl", "parquet"]
 
@@ -52,7 +52,7 @@ def export(
             f"Cannot tell the format of {path or target}. End its name in .jsonl, .jsonl.gz or "
             ".parquet, or set --format to jsonl or parquet."
         )
-    write = write_lines
+    write = _write_lines
     if format == "parquet":
         require("pyarrow.parquet", "export Parquet")
         from granular.tools.exporting.parquet import write_table as write
@@ -65,6 +65,17 @@ def export(
             file = stack.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0))
         write(source, file)
     return source.length
+
+
+def _write_lines(source: Source, file: IO[bytes]) -> None:
+    # Non-ASCII text is escaped only for a terminal, where some of it would be obeyed.
+    ascii = getattr(file, "isatty", bool)()
+    encode = json.JSONEncoder(ensure_ascii=ascii, check_circular=False).encode
+    for line in map(encode, source.apply(dict.fromkeys(source.spec, jsonable))):
+        if not line.isascii():  # Some readers take these for the end of a line.
+            for mark in "\x85\u2028\u2029":
+                line = line.replace(mark, f"\\u{ord(mark):04x}")
+        file.write(f"{line}\n".encode(errors="backslashreplace"))
 
 
 def _require_free(path: AnyPath, overwrite: bool) -> None:

@@ -11,7 +11,7 @@ from pyarrow import parquet
 from granular.codecs import TypeName
 from granular.datasets import missing_codec
 from granular.tools.exporting.arrow_types import ArrowType
-from granular.tools.exporting.source import Source, not_plain
+from granular.tools.exporting.source import Source
 from granular.tools.plain_values import Media
 
 # About how much memory the values of one row group take.
@@ -37,12 +37,8 @@ def write_table(source: Source, file: IO[bytes]) -> None:
         else:
             unknown.append(key)
     turns = 1 + bool(unknown)
-    for index, row in enumerate(source.read(unknown, 0, turns) if unknown else ()):
-        for key, value in zip(unknown, row, strict=True):
-            try:
-                columns[key].add(value)
-            except TypeError as error:
-                raise not_plain(index, key, error) from None
+    for _ in source.apply({key: columns[key].add for key in unknown}, turns):
+        pass
     for key, column in columns.items():
         for place in column.settle():
             warnings.warn(
@@ -56,9 +52,8 @@ def write_table(source: Source, file: IO[bytes]) -> None:
     with parquet.ParquetWriter(file, schema) as writer:
         for group in _groups(source.read(list(columns), turns - 1, turns)):
             pairs = zip(columns.values(), zip(*group, strict=True), strict=True)
-            writer.write_table(
-                pa.table([column.build(part) for column, part in pairs], schema=schema)
-            )
+            arrays = [column.build(part) for column, part in pairs]
+            writer.write_table(pa.table(arrays, schema=schema))
 
 
 def _groups(rows: Iterator[tuple[Any, ...]]) -> Iterator[list[tuple[Any, ...]]]:

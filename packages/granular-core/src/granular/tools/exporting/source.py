@@ -1,6 +1,6 @@
 """The datapoints to export, as the writer of each format reads them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from bagfile.storage import AnyPath
@@ -27,10 +27,18 @@ class Source:
             if self._progress:
                 self._progress((turn * self.length + done) // turns, self.length)
 
-
-def not_plain(index: int, key: str, error: TypeError) -> ValueError:
-    """Return the error for a value that only its plugin understands."""
-    return ValueError(
-        f"Cannot export datapoint {index}, key {key!r}: {error}. Export that key's stored bytes "
-        "with --raw, or leave it out with --keys."
-    )
+    def apply(
+        self, functions: Mapping[str, Callable[[Any], Any]], turns: int = 1
+    ) -> Iterator[dict[str, Any]]:
+        """Yield each datapoint, with a function applied to each key. This is the first pass."""
+        for index, row in enumerate(self.read(list(functions), 0, turns)):
+            results = {}
+            for (key, function), value in zip(functions.items(), row, strict=True):
+                try:
+                    results[key] = function(value)
+                except TypeError as error:  # Only its plugin understands the value.
+                    raise ValueError(
+                        f"Cannot export datapoint {index}, key {key!r}: {error}. Export that "
+                        "key's stored bytes with --raw, or leave it out with --keys."
+                    ) from None
+            yield results

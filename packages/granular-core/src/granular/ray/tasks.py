@@ -1,17 +1,17 @@
-"""Read a dataset in Ray's tasks."""
+"""Read a dataset in Ray's tasks, and write shards there."""
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from bagfile.storage import AnyPath
 from granular.codecs import TypeName
-from granular.datasets import Decoders, Reader, check_keys
+from granular.datasets import Decoders, Reader, StagedDataset, check_keys
 from granular.datasets import open as open_dataset
-from granular.ray.blocks import ColumnType
+from granular.ray.blocks import ColumnType, rows
 
 _SAMPLES = 8
 # The most that a task decodes at once. Ray joins such pieces into blocks of its target size.
@@ -123,3 +123,23 @@ def datasource(source: Source) -> Any:
             return tasks
 
     return GranularDatasource()
+
+
+def datasink(staged: StagedDataset, spec: Mapping[str, str]) -> Any:
+    """Return Ray's view of a dataset. The class is made here, so that importing us needs no Ray."""
+    from ray.data import Datasink
+
+    class GranularDatasink(Datasink):  # type: ignore[misc]
+        def write(self, blocks: Iterable[Any], ctx: Any) -> tuple[int, list[Any]]:
+            return ctx.task_idx, staged.write(row for block in blocks for row in rows(block, spec))
+
+        def on_write_complete(self, write_result: Any) -> None:
+            by_task = sorted(write_result.write_returns, key=lambda result: result[0])
+            shards = [shard for _, written in by_task for shard in written]
+            if (stored := sum(map(len, shards))) != write_result.num_rows:
+                raise RuntimeError(
+                    f"Ray counted {write_result.num_rows} rows, but its tasks stored {stored}."
+                )
+            staged.commit(shards)
+
+    return GranularDatasink()
