@@ -10,7 +10,6 @@ from typing import Any
 
 from bagfile.lowlevel import FOLDER_LOCK, confirm_append
 from bagfile.storage import make_folder
-from granular.arguments import whole
 from granular.datasets.format.finish_checks import give_up_import
 from granular.datasets.format.manifest import Manifest
 from granular.datasets.format.manifest_checks import measure_shard
@@ -22,34 +21,6 @@ from granular.datasets.write.manifest_writer import ManifestWriter, as_json
 from granular.datasets.write.shard_writer import Layout, ShardOptions, ShardWriter, open_shard
 
 
-class SeriesOptions:
-    """Which shards a writer fills, and how full.
-
-    Attributes:
-        rerunnable: The writer belongs to a job that makes its datapoints again after a kill. So it
-            leaves none in a spool, takes none from one, and leaves an import's journal alone.
-    """
-
-    def __init__(
-        self,
-        shardlen: int | None = None,
-        shardsize: int | None = None,
-        start: int = 0,
-        step: int = 1,
-        rerunnable: bool = False,
-    ) -> None:
-        self.shardlen = math.inf if shardlen is None else whole("shardlen", shardlen, 1, None)
-        self.shardsize = math.inf if shardsize is None else whole("shardsize", shardsize, 1, None)
-        self.start, self.step, self.rerunnable = start, step, rerunnable
-
-    def number(self, position: int) -> int:
-        """Return the number of the writer's shard at this position among its own."""
-        return self.start + self.step * position
-
-    def is_full(self, length: int, size: int) -> bool:
-        return length >= self.shardlen or size >= self.shardsize
-
-
 class ShardSeries:
     """One writer's shards: those that it found, those that it has filled, and the open one.
 
@@ -59,18 +30,15 @@ class ShardSeries:
 
     _ends_imports = True  # Whether its clean close finishes a dataset whose import was stopped.
 
-    def __init__(
-        self, root: DatasetRoot, options: ShardOptions, series: SeriesOptions, append: bool
-    ) -> None:
-        self.closed = False
-        self._root, self._options, self._series = root, options, series
+    def __init__(self, root: DatasetRoot, options: ShardOptions, append: bool) -> None:
+        self.closed, self._root, self._options = False, root, options
         self._mutex, self._pid = threading.RLock(), os.getpid()
         self._open: ShardWriter | None = None
         self._closed_count = self._closed_length = self._closed_size = 0
         self._measured: dict[int, Shard] = {}  # Closed shards that need no second look.
         self._lost: list[int] = []  # Ours that the manifest lists, but that are gone.
         self._inspect(append)
-        self._manifest = ManifestWriter(self, root, series.start, series.step, options.checksums)
+        self._manifest = ManifestWriter(self, root, options.start, options.step, options.checksums)
         try:
             self._resume(append)
         except BaseException:
@@ -88,15 +56,15 @@ class ShardSeries:
 
     def _resume(self, append: bool) -> None:
         """Check and count the shards that are ours already, and go on after them."""
-        series, directory, present = self._series, self._root.directory, self._list_shards()
+        options, directory, present = self._options, self._root.directory, self._list_shards()
         refs = self._dataset_has_refs(present)
-        ours = itertools.takewhile(set(present).__contains__, map(series.number, itertools.count()))
-        self._measured = self._manifest.survey(ours, self._options.spec, self._options.repair)
+        ours = itertools.takewhile(set(present).__contains__, options.numbers())
+        self._measured = self._manifest.survey(ours, options.spec, options.repair)
         shards = list(self._measured.values())
-        self._refuse_gap(series.number(len(shards)), present)
+        self._refuse_gap(options.numbers()[len(shards)], present)
         confirm_append(directory, sum(shard.length for shard in shards), append)
         found = self._manifest.found
-        if found and series.step > 1 and (found.finishes or found.version == 1):
+        if found and options.step > 1 and (found.finishes or found.version == 1):
             confirm_append(directory, found.length, append)
         self._begin(refs)
         self._continue_after(shards, append)
@@ -107,7 +75,7 @@ class ShardSeries:
             if spec := read_spec(folder):
                 return self._options.refs_in(folder, spec)
         found = self._manifest.found
-        if found and found.unfinished.keys() - {self._series.start}:
+        if found and found.unfinished.keys() - {self._options.start}:
             directory = str(self._root.directory)
             require_same_spec(self._options.spec, found.spec, "your spec", directory)
         return self._options.refs
@@ -118,7 +86,7 @@ class ShardSeries:
         found = self._manifest.found or Manifest(self._root, self._options.spec, False)
         # A writer with a step of 1 ends where another has started.
         ends = [start for start, step in found.writers if start > missing and step == 1]
-        ours = range(missing, min(ends, default=1 << 62), self._series.step)
+        ours = range(missing, min(ends, default=1 << 62), self._options.step)
         self._lost = [number for number in found.entries if number in ours]
         if later := [number for number in present if number in ours[1:]]:
             raise FileExistsError(
@@ -144,7 +112,7 @@ class ShardSeries:
         # A killed writer's last shard is opened even if full, so that closing it seals it.
         reopen = shards and (
             self._options.repair
-            or not self._series.is_full(shards[-1].length, shards[-1].size)
+            or not self._options.is_full(shards[-1].length, shards[-1].size)
             or (shards[-1].folder / FOLDER_LOCK).exists()
         )
         for shard in shards[:-1] if reopen else shards:
@@ -157,14 +125,14 @@ class ShardSeries:
     @property
     def _number(self) -> int:
         """The number of the shard that is open, or else of the next."""
-        return self._series.number(self._closed_count)
+        return self._options.numbers()[self._closed_count]
 
     @property
     def next_number(self) -> int:
         """The number of the shard that the next row goes to."""
         shard = self._open
-        full = shard is not None and self._series.is_full(len(shard), shard.size)
-        return self._number + (self._series.step if full else 0)
+        full = shard is not None and self._options.is_full(len(shard), shard.size)
+        return self._number + (self._options.step if full else 0)
 
     @property
     def count(self) -> int:
@@ -198,8 +166,8 @@ class ShardSeries:
                     # A first record can add to the size as it is flushed. Shards must end at the
                     # same rows, wherever a run was interrupted.
                     shard.flush()
-                room = self._series.shardsize - shard.size
-                places, extra = self._series.shardlen - len(shard), shard.reference_bytes
+                room = self._options.max_size - shard.size
+                places, extra = self._options.max_length - len(shard), shard.reference_bytes
                 while room > 0 and places > 0 and (pair := next(rows, None)):
                     shard.append(pair[0], pair[1], False)
                     room, places = room - pair[1] - extra, places - 1
@@ -232,8 +200,8 @@ class ShardSeries:
 
     def _close_if_full(self) -> None:
         if (shard := self._open) is not None:
-            by_size = self._series.shardsize < math.inf  # Adding the size up takes time.
-            if self._series.is_full(len(shard), shard.size if by_size else 0):
+            by_size = self._options.max_size < math.inf  # Adding the size up takes time.
+            if self._options.is_full(len(shard), shard.size if by_size else 0):
                 shard.flush()  # If the disk is full, the rows stay here for another try.
                 self._close_shard()
 
@@ -263,7 +231,7 @@ class ShardSeries:
                 return
             self.closed = True
             try:
-                if self._series.start == 0 and not self.count and not error:
+                if self._options.start == 0 and not self.count and not error:
                     self._open_shard()  # An empty dataset still has a spec.
                 self._close_last_shard()
                 if not error:
@@ -272,11 +240,11 @@ class ShardSeries:
                 self._manifest.release(unchanged=len(self) == self._found_length)
 
     def _finish(self, attrs: Mapping[str, Any]) -> None:
-        ours = range(self._series.start, self._number, self._series.step)
+        ours = self._options.numbers()[: self._closed_count]
         folder, spec = self._manifest.root.folder, self._options.spec
         shards = {n: self._measured.get(n) or Shard.measure(folder(n), spec, True) for n in ours}
         self._manifest.finish(shards, attrs, set(self._lost).difference(ours))
-        if self._ends_imports and not self._series.rerunnable:
+        if self._ends_imports and not self._options.rerunnable:
             give_up_import(self._manifest.root)
 
 

@@ -13,7 +13,6 @@ from granular.datasets.format.finish_checks import IMPORT_FILE
 from granular.datasets.format.shard import shard_folder
 from granular.datasets.format.spec import SPEC_FILE, read_json
 from granular.datasets.write.encoding import RowEncoder
-from granular.datasets.write.in_place import SeriesOptions
 from granular.datasets.write.shard_writer import ShardOptions
 from granular.datasets.write.writers import Writer, open_series
 
@@ -111,8 +110,9 @@ class ImportJournal:
             shardlen, shardsize: What fills a shard.
         """
         encoder, folder, plan = RowEncoder(spec, None, None), self._folder, plan or {}
-        options = ShardOptions(encoder.spec)
-        series = SeriesOptions(shardlen, shardsize, rerunnable=True)
+        options = ShardOptions(
+            encoder.spec, shardlen=shardlen, shardsize=shardsize, rerunnable=True
+        )
         _allow_open_files(len(spec))
         if not self._is_ours:
             self.read()  # Refuse other data before anything is put among it.
@@ -124,7 +124,7 @@ class ImportJournal:
         try:
             if not self.read():  # Another run may have begun since the caller looked.
                 self._write(EarlierRun(dict(plan), length, finished=False))
-            with Writer(encoder, open_series(self._directory, options, series, True), {}) as writer:
+            with Writer(encoder, open_series(self._directory, options, True), {}) as writer:
                 yield writer
                 if len(writer) != length:
                     raise ValueError(

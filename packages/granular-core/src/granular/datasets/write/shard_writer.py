@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from bagfile.storage import (
     storage_of,
     sync_folder,
 )
+from granular.arguments import whole
 from granular.codecs import TypeName
 from granular.datasets.format.references import REFS, Refs
 from granular.datasets.format.shard import Shard, bag_files, has_refs, is_shard_name, shard_folder
@@ -32,17 +34,31 @@ from granular.datasets.write.encoding import Row
 Layout = Literal["columns", "refs"]
 
 
-@dataclass(frozen=True)
+@dataclass
 class ShardOptions:
-    """What all of a writer's shards have in common. Making one refuses a layout that cannot be."""
+    """What shards a writer makes, and how full. Making one refuses a layout that cannot be.
+
+    Attributes:
+        rerunnable: The writer belongs to a job that makes its datapoints again after a kill. So it
+            leaves none in a spool, takes none from one, and leaves an import's journal alone.
+    """
 
     spec: Spec
     layout: Layout | None = None
     checksums: bool = True
     repair: bool = False
+    shardlen: int | None = None
+    shardsize: int | None = None
+    start: int = 0
+    step: int = 1
+    rerunnable: bool = False
     mark: Mark = Mark.NONE
 
     def __post_init__(self) -> None:
+        self.max_length, self.max_size = (
+            math.inf if limit is None else whole(name, limit, 1, None)
+            for name, limit in [("shardlen", self.shardlen), ("shardsize", self.shardsize)]
+        )
         sequences = [key for key, type_name in self.spec.items() if TypeName(type_name).is_sequence]
         if self.layout not in (None, "columns", "refs"):
             raise ValueError(f"layout must be 'columns', 'refs' or None, not {self.layout!r}.")
@@ -58,6 +74,13 @@ class ShardOptions:
     def refs(self) -> bool:
         """Whether a new dataset gets references."""
         return self.layout == "refs" or any(TypeName(t).is_sequence for t in self.spec.values())
+
+    def numbers(self) -> range:
+        """Return the numbers of the writer's shards, in the order in which it fills them."""
+        return range(self.start, 1 << 63, self.step)
+
+    def is_full(self, length: int, size: int) -> bool:
+        return length >= self.max_length or size >= self.max_size
 
     def refs_in(self, folder: AnyPath, found: Spec) -> bool:
         """Tell whether a folder has references, after checking that a writer can continue it."""
@@ -153,8 +176,8 @@ def open_shard(folder: AnyPath, options: ShardOptions) -> ShardWriter:
             require_same_spec(spec, found, "your spec", str(folder))
         else:
             write_spec(folder, spec, options.mark, like)
-            if parent := getattr(folder, "parent", None):
-                sync_folder(parent)
+            if local:
+                sync_folder(folder.parent)
         remove_drafts(folder, [SPEC_FILE])
     except BaseException:
         writer.close()

@@ -21,7 +21,6 @@ from granular.datasets.format.root import DatasetRoot
 from granular.datasets.format.shard import Shard, is_shard_name
 from granular.datasets.format.spec import SPEC_FILE
 from granular.datasets.write.encoding import Encoders, Options, RowEncoder
-from granular.datasets.write.in_place import SeriesOptions
 from granular.datasets.write.shard_writer import Layout, ShardOptions
 from granular.datasets.write.writers import Writer, open_series
 
@@ -71,8 +70,9 @@ class StagedDataset:
         encoder = RowEncoder(spec, encoders, options, encoded)
         # Each task looks its codecs up again, since those need not pickle.
         self._encoding = encoder.spec, encoders, options, encoder.encoded
-        self._options = ShardOptions(encoder.spec, layout)
-        self._series = SeriesOptions(shardlen, shardsize, rerunnable=True)
+        self._options = ShardOptions(
+            encoder.spec, layout, shardlen=shardlen, shardsize=shardsize, rerunnable=True
+        )
         self._root, self._job = DatasetRoot(as_path(directory), sharded=True), secrets.token_hex(8)
         if not self._root.storage.can_remove:
             raise ValueError(
@@ -121,7 +121,7 @@ class StagedDataset:
     def _stage(self, datapoints: Iterable[Mapping[str, Any]]) -> list[StagedShard]:
         place, encoder = f"{self._job}/{secrets.token_hex(8)}", RowEncoder(*self._encoding)
         root, storage = DatasetRoot(self._staging / place, sharded=True), storage_of(self._folder)
-        output = open_series(root.directory, self._options, self._series, append=False)
+        output = open_series(root.directory, self._options, append=False)
         with Writer(encoder, output, {}) as writer:
             for datapoint in datapoints:
                 writer.append(datapoint, flush=False)

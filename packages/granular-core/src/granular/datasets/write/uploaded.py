@@ -133,9 +133,9 @@ class UploadedSeries(ShardSeries):
 
     def _inspect(self, append: bool) -> None:
         """Tell whole shards from unfinished uploads, with one listing."""
-        directory, series = self._root.directory, self._series
+        directory, options = self._root.directory, self._options
         make_folder(directory)  # This refuses a web server.
-        role = Uploader.SCRATCH if series.rerunnable else f"step{series.step}.{series.start}"
+        role = Uploader.SCRATCH if options.rerunnable else f"step{options.step}.{options.start}"
         self._uploader = _uploader(self, directory, role, all_or_nothing=False)
         if not append:  # Say now what earlier writers have left, since the dataset may be refused.
             with self._uploader.taking_up(append):
@@ -150,8 +150,7 @@ class UploadedSeries(ShardSeries):
             if name and is_shard_name(folder):
                 files[int(folder)].add(name)
         self._whole = sorted(number for number in files if SPEC_FILE in files[number])
-        ours = range(series.start, max(files, default=0) + 1, series.step)
-        unfinished = [n for n in files if n in ours and SPEC_FILE not in files[n]]
+        unfinished = [n for n in files if n in options.numbers() and SPEC_FILE not in files[n]]
         for number in unfinished:
             held = files[number]
             if FOLDER_LOCK not in held and any(name.endswith(".bag") for name in held):
@@ -176,7 +175,7 @@ class UploadedSeries(ShardSeries):
         self._untraced = shards[-1:]  # The shard that ours follow, until the spool says so.
 
         def check(parts: list[pathlib.Path]) -> None:
-            numbers = [self._series.number(len(shards) + at) for at in range(len(parts))]
+            numbers = list(self._options.numbers()[len(shards) : len(shards) + len(parts)])
             traces = (_trace(parts[0].parent, shard) for shard in shards[-1:])
             follows = [int(part.name) for part in parts] == numbers and all(
                 read_file(path) == text for path, text in traces

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from bagfile import as_path
@@ -12,7 +13,7 @@ from granular.datasets.format.manifest import root_of
 from granular.datasets.format.root import DatasetRoot
 from granular.datasets.format.spec import Spec
 from granular.datasets.write.encoding import EncodedColumn, Encoders, Options, RowEncoder, to_rows
-from granular.datasets.write.in_place import SeriesOptions, ShardSeries, SingleShard
+from granular.datasets.write.in_place import ShardSeries, SingleShard
 from granular.datasets.write.manifest_writer import as_json
 from granular.datasets.write.shard_writer import Layout, ShardOptions
 from granular.datasets.write.uploaded import UploadedDataset, UploadedSeries
@@ -21,18 +22,16 @@ from granular.utils import Closing
 Output = ShardSeries | UploadedDataset
 
 
-def open_series(
-    directory: AnyPath, options: ShardOptions, series: SeriesOptions, append: bool
-) -> ShardSeries:
+def open_series(directory: AnyPath, options: ShardOptions, append: bool) -> ShardSeries:
     """Return the output of a sharded dataset."""
     kind = ShardSeries if storage_of(directory).writes_in_place else UploadedSeries
-    return kind(DatasetRoot(directory, sharded=True), options, series, append)
+    return kind(DatasetRoot(directory, sharded=True), options, append)
 
 
 def _open_plain(directory: AnyPath, options: ShardOptions, append: bool) -> Output:
     root, number = root_of(directory)
     if storage_of(directory).writes_in_place:
-        return SingleShard(root, options, SeriesOptions(start=number), append)
+        return SingleShard(root, replace(options, start=number), append)
     if root.sharded:
         raise ValueError(
             f"{directory} would be a shard that the manifest of {root.directory} lacks. "
@@ -190,9 +189,9 @@ class ShardedDatasetWriter(Writer):
     ) -> None:
         new_attrs, encoder = as_json(dict(attrs or {})), RowEncoder(spec, encoders, options)
         start, step = whole("shardstart", shardstart, 0), whole("shardstep", shardstep, 1)
-        series = SeriesOptions(shardlen, shardsize, start, step)
-        shard = ShardOptions(encoder.spec, layout, checksums, repair)
-        super().__init__(encoder, open_series(as_path(directory), shard, series, append), new_attrs)
+        spec = encoder.spec
+        shard = ShardOptions(spec, layout, checksums, repair, shardlen, shardsize, start, step)
+        super().__init__(encoder, open_series(as_path(directory), shard, append), new_attrs)
 
     @property
     def shards(self) -> int:
