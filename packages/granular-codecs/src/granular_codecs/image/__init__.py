@@ -17,6 +17,6 @@ CODECS = [
         "image",
         encode=encoding.encode_any,
         decode=decoding.decode_any,
-        decode_many=partial(decoding.decode_images, decode=decoding.decode_any),
+        decode_many=decoding.decode_many_any,
     ),
 ]

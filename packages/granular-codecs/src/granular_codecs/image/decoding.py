@@ -86,6 +86,10 @@ def decode_any(record: bytes) -> Pixels:
     return pixels.astype(dtype, copy=False)
 
 
+def decode_many_any(records: Records) -> Pixels | Ragged | list[Any]:
+    return decode_images(records, decode_any)
+
+
 def _is_exact(image: Any) -> bool:
     """Tell whether Pillow's mode for an image that is not loaded yet holds the file's values."""
     if image.format == "PPM":

@@ -21,6 +21,6 @@ CODECS = [
         "video",
         encode=encoding.encode_any,
         decode=decoding.decode_any,
-        decode_part=partial(decoding.decode_part_video, allowed=decoding.ANY),
+        decode_part=decoding.decode_part_any,
     ),
 ]

@@ -67,6 +67,11 @@ def decode_any(record: bytes) -> Pixels:
     return decode_video(record, ANY)
 
 
+def decode_part_any(record: memoryview, index: Any) -> Any:
+    """Return `decode_any(record)[index]`, keeping no other frames."""
+    return decode_part_video(record, index, ANY)
+
+
 def check_video(file: bytes, allowed: Allowed = WEB) -> None:
     """Raise whatever decoding would, while holding one frame at a time."""
     _decode(file, allowed, slice(0), to_the_end=True)

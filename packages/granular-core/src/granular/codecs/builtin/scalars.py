@@ -3,7 +3,6 @@
 import operator
 import reprlib
 import struct
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -39,7 +38,7 @@ def _item(value: Any) -> Any:
     return value.item() if getattr(value.dtype, "kind", "f") in "biuf" else value
 
 
-def _words(dtype: str, records: Records) -> NDArray[Any] | None:
+def _words(records: Records, dtype: str) -> NDArray[Any] | None:
     """Read records of 8 bytes each as one array."""
     if records.width() != 8:
         return None
@@ -137,6 +136,10 @@ def decode_i64(record: bytes) -> int:
     return _from_bytes(record, "little", signed=True)
 
 
+def decode_many_i64(records: Records) -> NDArray[np.int64] | None:
+    return _words(records, "i8")
+
+
 def encode_u64(value: Any) -> bytes:
     """Store an integer in 8 bytes, unsigned."""
     return encode_int(value if type(value) is int else _integer("u64", value), 8, False)
@@ -146,6 +149,10 @@ def decode_u64(record: bytes) -> int:
     if len(record) != 8:
         raise _wrong_size("u64", 8, record)
     return _from_bytes(record, "little")
+
+
+def decode_many_u64(records: Records) -> NDArray[np.uint64] | None:
+    return _words(records, "u8")
 
 
 def encode_float(value: Any) -> bytes:
@@ -165,6 +172,10 @@ def decode_float(record: bytes) -> float:
         raise _wrong_size("float", 8, record)
     value: float = _FLOAT.unpack(record)[0]
     return value
+
+
+def decode_many_float(records: Records) -> NDArray[np.float64] | None:
+    return _words(records, "f8")
 
 
 def encode_bool(value: Any) -> bytes:
@@ -197,8 +208,8 @@ CODECS = [
     Codec("bytes", encode=encode_bytes, decode=decode_bytes, decode_many=Records.tolist),
     Codec("utf8", encode=encode_utf8, decode=decode_utf8, decode_many=decode_many_utf8),
     Codec("int", encode=encode_int, decode=decode_int, decode_many=decode_many_int),
-    Codec("i64", encode=encode_i64, decode=decode_i64, decode_many=partial(_words, "i8")),
-    Codec("u64", encode=encode_u64, decode=decode_u64, decode_many=partial(_words, "u8")),
-    Codec("float", encode=encode_float, decode=decode_float, decode_many=partial(_words, "f8")),
+    Codec("i64", encode=encode_i64, decode=decode_i64, decode_many=decode_many_i64),
+    Codec("u64", encode=encode_u64, decode=decode_u64, decode_many=decode_many_u64),
+    Codec("float", encode=encode_float, decode=decode_float, decode_many=decode_many_float),
     Codec("bool", encode=encode_bool, decode=decode_bool, decode_many=decode_many_bool),
 ]
