@@ -19,6 +19,5 @@ from bagfile.read.bags import Bags, take_together
 from bagfile.read.opening import open_bags
 from bagfile.read.snapshot import Bag
 from bagfile.storage.filesystem import copy_access
-from bagfile.write.appender import Tip
-from bagfile.write.group import GroupWriter, by_column
+from bagfile.write.group import GroupWriter
 from bagfile.writer import as_bytes, confirm_append

@@ -167,9 +167,7 @@ def _for_writing(path: AnyPath) -> AnyPath:
 
 
 def _open_group(version: int | None, checksums: bool, repair: bool, files: BagFiles) -> GroupWriter:
-    return GroupWriter(
-        [files], _VERSIONS[version], lambda rows, _: [rows], checksums=checksums, repair=repair
-    )
+    return GroupWriter([files], _VERSIONS[version], checksums=checksums, repair=repair)
 
 
 def _plan_upload(path: AnyPath, idx_path: AnyPath) -> tuple[AnyPath, bytes | None, str | None]:

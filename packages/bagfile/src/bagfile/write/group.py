@@ -1,6 +1,7 @@
 """Append rows to several bags so that each row is committed in all of them or in none."""
 
 import contextlib
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -21,13 +22,13 @@ BUFFER_BYTES = 1 << 18
 # A writer syncs after this much, which bounds what has to be checked after a crash.
 SYNC_BYTES = 1 << 30
 
-# Turns rows into each bag's new records, given each bag's committed end.
-Split = Callable[[list[Any], list[Tip]], Sequence[Sequence[bytes]]]
 
-
-def by_column(rows: list[Any], _: list[Tip]) -> Sequence[Sequence[bytes]]:
-    """Split rows that have one record for each bag."""
-    return list(zip(*rows, strict=True))
+def _by_bag(rows: list[Any]) -> Sequence[Sequence[bytes]]:
+    """Turn rows into each bag's new records."""
+    if type(rows[0]) is bytes:
+        return [rows]
+    columns = zip(*rows, strict=True)
+    return [[*itertools.chain(*each)] if type(each[0]) is list else each for each in columns]
 
 
 def _refuse_leftovers(bag: OpenBag | None, records: int) -> None:
@@ -58,10 +59,12 @@ after_fork(_disown)
 class GroupWriter:
     """The write protocol: all data, then all indexes, then all checksum slots.
 
+    A row has an item for each bag: a record or, if not `aligned`, maybe a list of records. The
+    rows of a lone bag may instead be its records themselves.
+
     Args:
         files: The bags. They share one lock.
         layout: The layout to leave them in. None keeps that of a bag that exists.
-        split: Turns the rows that were appended into records.
         aligned: Whether each row has one record in each bag, so that the shortest gives the
             length. If not, the last bag has one record a row, and is committed last.
         must_exist: Refuse to create a bag.
@@ -75,7 +78,6 @@ class GroupWriter:
         self,
         files: Sequence[BagFiles],
         layout: Layout | None,
-        split: Split,
         *,
         aligned: bool = True,
         must_exist: bool = False,
@@ -90,7 +92,7 @@ class GroupWriter:
         self.closed = self.inherited = False
         self._finalizer: weakref.finalize[..., object] | None = None
         self.mutex = threading.RLock()
-        self._split, self._like = split, like
+        self._like = like
         self._unsynced = 0
         self._aligned = aligned
         self._bags: list[Appender] = []
@@ -179,9 +181,8 @@ class GroupWriter:
             self._bags.append(appender)
             self.tips.append(appender.open(bag, count, checksums))
         self.committed = counts[-1]
-        rows_are_records = self._split is by_column and single_row.AVAILABLE
         local = [bag for bag in self._bags if isinstance(bag, LocalAppender)]
-        self._single_row_bags = local if rows_are_records else []
+        self._single_row_bags = local if self._aligned and single_row.AVAILABLE else []
         self._drop_leftovers()
 
     def __len__(self) -> int:
@@ -209,7 +210,8 @@ class GroupWriter:
             if self._unsynced > SYNC_BYTES:
                 self._sync()
             index = self.committed + len(self.rows)
-            if flush and self._single_row_bags and not (self.rows or self._torn):
+            alone = flush and not (self.rows or self._torn)
+            if alone and self._single_row_bags and type(row) is not bytes:
                 self._torn = True
                 if moved := single_row.commit_row(self._single_row_bags, self.tips, row):
                     self.tips, self.committed, self._torn = moved, index + 1, False
@@ -248,7 +250,7 @@ class GroupWriter:
         if not (count := len(rows)):
             return
         was_torn, self._torn = self._torn, True
-        moved = self._write(self._split(rows, self.tips), was_torn)
+        moved = self._write(_by_bag(rows), was_torn)
         # No call comes between these lines, so Ctrl-C cannot either.
         self.tips, self.committed, self._torn = moved, moved[-1][0], was_torn
         self._unsynced += BUFFER_BYTES - self.room

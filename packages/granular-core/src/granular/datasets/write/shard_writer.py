@@ -1,13 +1,12 @@
 """Write the bags of one shard, or of a plain dataset."""
 
 import functools
-import itertools
 import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from bagfile import CorruptBagError
-from bagfile.lowlevel import SALVAGE, Bag, GroupWriter, by_column, copy_access
+from bagfile.lowlevel import SALVAGE, Bag, GroupWriter, copy_access
 from bagfile.storage import (
     AnyPath,
     file_size,
@@ -109,13 +108,7 @@ class ShardWriter(GroupWriter):
     def __init__(self, folder: AnyPath, spec: Spec, refs: bool = False, **options: Any) -> None:
         self.folder = folder
         files = list(bag_files(folder, spec, refs).values())
-        split = _join_lists if refs else by_column
-        super().__init__(files, "tail" if refs else "idx", split, aligned=not refs, **options)
-
-
-def _join_lists(rows: list[Row], _: object) -> list[list[bytes]]:
-    columns: Any = zip(*rows, strict=True)
-    return [[*itertools.chain(*c)] if type(c[0]) is list else c for c in columns]
+        super().__init__(files, "tail" if refs else "idx", aligned=not refs, **options)
 
 
 class _ReferencingWriter(ShardWriter):
