@@ -5,9 +5,11 @@ this reads only the one form that we write: format 3, plain numbers, a regular g
 """
 
 import contextlib
+import io
 import itertools
 import json
 import math
+import operator
 import struct
 import zipfile
 from collections.abc import Iterator
@@ -18,7 +20,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bagfile import limits, zstd
-from granular.codecs import ByteRange
 from granular_codecs.checks import is_integer, require_all
 
 DTYPES = (
@@ -63,6 +64,25 @@ def decode_part_zarr(record: memoryview, index: Any) -> Any:
     return block[
         tuple(i if i is ... else slice(None) if isinstance(i, slice) else 0 for i in items)
     ]
+
+
+class _View(io.RawIOBase):
+    """A record as a file. `BytesIO` would copy it, and `ByteRange.file` is slower."""
+
+    def __init__(self, record: memoryview) -> None:
+        self._record, self._at = record, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = max(offset + (0, self._at, len(self._record))[whence], 0)
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._record[self._at : None if size < 0 else self._at + size].tobytes()
+        self._at += len(data)
+        return data
 
 
 def _unreadable(fault: object) -> ValueError:
@@ -124,7 +144,7 @@ class _Array:
     def open(cls, record: memoryview) -> "_Array":
         prepare("decode")
         with _parsing():
-            archive = zipfile.ZipFile(ByteRange.held(record).file())
+            archive = zipfile.ZipFile(_View(record))
             if archive.getinfo(METADATA).file_size > _MAX_METADATA:
                 raise ValueError(f"{METADATA} is too long")
             meta = json.loads(_member(archive, METADATA))
@@ -143,11 +163,13 @@ class _Array:
         out = np.empty([len(pick) for pick in picks], self.dtype)
         if out.size:
             for pieces in itertools.product(*map(_pieces, picks, self.chunks)):
-                place, source, target = (tuple(piece[n] for piece in pieces) for n in range(3))
+                place, source, target = (
+                    tuple(map(operator.itemgetter(n), pieces)) for n in range(3)
+                )
                 out[target] = self._chunk(place)[source]
         return out
 
-    def _chunk(self, place: tuple[Any, ...]) -> NDArray[Any]:
+    def _chunk(self, place: tuple[int, ...]) -> NDArray[Any]:
         name = "/".join(["c", *map(str, place)])
         size = math.prod(self.chunks) * self.dtype.itemsize
         zstandard = zstd.library()

@@ -30,7 +30,7 @@ class ByteRange:
     start: int = 0
 
     @classmethod
-    def held(cls, data: bytes | memoryview) -> Self:
+    def held(cls, data: bytes) -> Self:
         """Wrap bytes that are in memory."""
         return cls(len(data), lambda start, stop: data[start:stop])
 
@@ -58,14 +58,10 @@ class _File(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def read(self, size: int = -1) -> bytes:
-        data = self._content.read(self._at, None if size < 0 else self._at + size)
-        self._at += len(data)
-        return data
-
     def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
+        data = self._content.read(self._at, self._at + len(buffer))
         buffer[: len(data)] = data
+        self._at += len(data)
         return len(data)
 
 

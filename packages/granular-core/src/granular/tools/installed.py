@@ -1,7 +1,6 @@
 """List the types and import formats that can be used here."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from bagfile import zstd
@@ -37,14 +36,14 @@ def _load(importer: Any) -> None:
 def _rows(found: Registry[Any], check: Callable[[Any], None]) -> list[dict[str, Any]]:
     rows = []
     for name, packages in found.packages.items():
-        problem = found.clashes.get(name) or _problem(partial(check, found.usable[name]))
+        problem = found.clashes.get(name) or _problem(check, found.usable[name])
         rows.append(_row(name, ", ".join(packages), problem))
     return rows
 
 
-def _problem(check: Callable[[], object]) -> str | None:
+def _problem(check: Callable[..., object], *arguments: Any) -> str | None:
     try:
-        check()
+        check(*arguments)
     except Exception as error:  # One broken plugin must not hide the others.
         return str(error) or type(error).__name__
     return None

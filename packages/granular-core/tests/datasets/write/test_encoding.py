@@ -132,3 +132,19 @@ def test_a_column_takes_records_but_checks_and_copies_them(tmp_path, monkeypatch
     monkeypatch.setenv("GRANULAR_MAX_RECORD_BYTES", "100000")
     with pytest.raises(granular.LimitError):
         EncodedColumn("bytes", [bytes(100_001)])
+
+
+def test_an_encoder_may_reuse_its_buffer(tmp_path):
+    buffer = bytearray(1)
+
+    def encode(value):
+        buffer[0] = value
+        return buffer
+
+    spec, encoders = {"one": "u8", "many": "u8[]"}, {"u8": encode}
+    with granular.DatasetWriter(tmp_path / "data", spec, encoders) as writer:
+        writer.append({"one": 1, "many": [2, 3]})
+        values = {"one": [4, 5], "many": [[6, 7], []]}
+        writer.extend_encoded({k: EncodedColumn(spec[k], values[k], encoders) for k in spec})
+    found = granular.open(tmp_path / "data", {"u8": ord})[:]
+    assert found == {"one": [1, 4, 5], "many": [[2, 3], [6, 7], []]}

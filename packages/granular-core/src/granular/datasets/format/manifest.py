@@ -246,6 +246,7 @@ def read_manifest(root: DatasetRoot) -> Manifest | None:
 
 def root_of(folder: AnyPath) -> tuple[DatasetRoot, int]:
     """Return the sharded dataset that a folder is in and its number, or else itself and 0."""
+    # Path objects need not have a `parent`.
     named = is_shard_name(folder.name) and hasattr(folder, "parent")
     if named and read_marked_spec(folder)[1] is not Mark.PLAIN:
         with contextlib.suppress(CorruptBagError):

@@ -65,11 +65,11 @@ class EncodedColumn:
         self._type_name = type_name
         self._records: list[Any]
         if TypeName(type_name).is_sequence:
-            self._records = [_all_checked(map(encode, sequence_items(value))) for value in values]
+            self._records = [_checked(map(encode, sequence_items(value))) for value in values]
             sizes = (sum(map(len, items)) + 8 * len(items) for items in self._records)
             self._sizes = np.fromiter(sizes, np.int64, len(self))
         else:
-            self._records = _all_checked(map(encode, values))
+            self._records = _checked(map(encode, values))
             self._sizes = np.fromiter(map(len, self._records), np.int64, len(self)) + 8
 
     def __len__(self) -> int:
@@ -147,12 +147,12 @@ class RowEncoder:
         for key, encode, sequence in plan or self._plan:
             try:
                 if sequence:
-                    record = [_checked(encode(item)) for item in _items(datapoint[key])]
+                    record = _checked(map(encode, _items(datapoint[key])), "this datapoint")
                     nbytes += sum(map(len, record)) + 8 * len(record)
                 else:
                     record = encode(datapoint[key])
                     if type(record) is not bytes or len(record) > _SMALL_RECORD:
-                        record = _checked(record)
+                        (record,) = _checked([record], "this datapoint")
                     nbytes += len(record) + 8
             except Exception as error:
                 _require_keys(datapoint, self.spec)
@@ -260,19 +260,11 @@ def _snapshot(value: Any) -> Any:
     raise _UnknownKindError
 
 
-def _checked(record: Any) -> bytes:
-    checked = as_bytes(record)
-    check_size(len(checked), "this datapoint")
-    return checked
-
-
-def _all_checked(records: Iterable[Any]) -> list[bytes]:
-    """Do the same for many, with no Python for each record if they are bytes."""
-    checked = list(records)
-    if set(map(type, checked)) != {bytes}:
-        checked = list(map(as_bytes, checked))
-    if (size := max(map(len, checked), default=0)) > _SMALL_RECORD:
-        check_size(size, "this value")
+def _checked(records: Iterable[Any], what: str = "this value") -> list[bytes]:
+    """Return records as bytes within the size limit. An encoder may reuse its buffer."""
+    checked = [record if type(record) is bytes else as_bytes(record) for record in records]
+    if checked and (size := max(map(len, checked))) > _SMALL_RECORD:
+        check_size(size, what)
     return checked
 
 
