@@ -1,5 +1,6 @@
 """Join the values of disjoint sets of examples into one value."""
 
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -8,17 +9,18 @@ from torch import Tensor
 
 from matchbox import private
 from matchbox.errors import user_line
-from matchbox.masked import MaskedBatch, unused, wrap
+from matchbox.masked import MaskedBatch, pack, unused, wrap
 from matchbox.masked.axes import make_dynamic
-from matchbox.masked.gathering import take
+from matchbox.masked.gathering import reread, take
 from matchbox.masked.packing import shared
 from matchbox.state.lanes import ACTIVE, Lanes
 from matchbox.tracking import identity, provenance, strides, twins
 from matchbox.values.base import rebuild, unpack
-from matchbox.values.grouped import Grouped, Parts
-from matchbox.values.layout import Layout, spans
+from matchbox.values.columns import column
+from matchbox.values.grouped import Grouped, Parts, key_of, partition
+from matchbox.values.layout import Layout, index_tensor, spans
 from matchbox.values.lists import UnevenList, entries_of
-from matchbox.values.number import DTYPES, Number, number
+from matchbox.values.number import DTYPES, Number, is_host, number
 
 
 class _Unset:
@@ -49,6 +51,8 @@ def merge(parts: Parts, copy: bool = False) -> Any:
         return first
     if _are_alike_batches(parts):
         return _merge_alike(parts, copy)
+    if not copy and (joined := _merge_columns(parts)) is not UNSET:
+        return joined
     present: list[tuple[Lanes, Any]] = []
     for lanes, value in parts:
         if isinstance(value, (MaskedBatch, Number, Grouped)):
@@ -76,10 +80,45 @@ def merge(parts: Parts, copy: bool = False) -> Any:
     return Grouped(groups)
 
 
+def merge_column(values: list[Any], lanes: Lanes, from_sizes: bool = False) -> Any:
+    """One value from that of each lane. An item may be per-example itself, and hold more lanes."""
+    kinds = set(map(type, values))
+    if is_host(kinds):
+        tuples = [kind for kind in kinds if issubclass(kind, tuple)]
+        inner = chain.from_iterable(x for x in values if type(x) in tuples)
+        if not tuples or is_host(set(map(type, inner))):
+            return number(values, lanes, from_sizes)
+    return merge(partition(values, lanes))
+
+
+def _merge_columns(parts: Parts) -> Any:
+    """The merged value, if some part is a column and the others can join it. Otherwise `UNSET`."""
+    if not any(type(value) is Grouped and value._has_only_a_column() for _, value in parts):
+        return UNSET
+    found: dict[int, Any] = {}
+    for lanes, value in parts:
+        if type(value) in (Number, Grouped):
+            own = None if lanes - value._lanes else column(value, lanes)
+        else:
+            own = [value] * lanes.count if is_host({type(value)}) and value is not UNSET else None
+        if own is None:
+            return UNSET
+        found.update(zip(lanes.ids.tolist(), own, strict=True))
+    lanes = _union(parts)
+    return merge_column([found[lane] for lane in lanes.ids.tolist()], lanes)
+
+
+def _union(parts: Parts) -> Lanes:
+    lanes, running = Lanes.union(part for part, _ in parts), ACTIVE.get()
+    return running if running is not None and running == lanes else lanes  # It has cached maps.
+
+
 def _are_alike_batches(parts: Parts) -> bool:
     """A quick test for the usual case, in which there is nothing to sort out."""
     for lanes, x in parts:
-        if type(x) is not MaskedBatch or not lanes.bits or lanes.bits & ~x._layout.lanes.bits:
+        if type(x) is not MaskedBatch or not lanes.bits:
+            return False
+        if lanes.owning(held := x._layout.lanes).bits & ~held.bits:
             return False
     with private.unobserved():
         kinds = {(x._rank, x._rows.dtype, x._rows.device, x._rows.layout) for _, x in parts}
@@ -102,14 +141,12 @@ def _kind(value: Any, copy: bool) -> Any:
         return dict, tuple(value)
     if isinstance(value, (str, bytes, torch.device)):
         return type(value), value
-    return id(value)
+    return key_of(value)
 
 
 def _merge_alike(parts: Parts, copy: bool) -> Any:
     first = parts[0][1]
-    lanes = Lanes.union(part for part, _ in parts)
-    if (running := ACTIVE.get()) is not None and running == lanes:
-        lanes = running  # That object has the cached index maps.
+    lanes = _union(parts)
     exact = not isinstance(first, (MaskedBatch, Number)) or first._lanes == lanes
     if exact and all(value is first for _, value in parts):
         return first
@@ -128,17 +165,17 @@ def _merge_alike(parts: Parts, copy: bool) -> Any:
             provenance.mark(merged)
         return merged
 
-    def column(key: Any) -> Any:
+    def item(key: Any) -> Any:
         return merge([(part, value[key]) for part, value in parts], copy)
 
     if isinstance(first, dict):
-        return {key: column(key) for key in first}
+        return {key: item(key) for key in first}
     if isinstance(first, list) and any(
         isinstance(value, UnevenList) or len(value) != len(first) for _, value in parts
     ):
         return UnevenList([e for part, value in parts for e in entries_of(value, part)], lanes)
     if isinstance(first, (tuple, list)):
-        joined = rebuild(first, [column(index) for index in range(len(first))])
+        joined = rebuild(first, [item(index) for index in range(len(first))])
         if not copy and joined:
             identity.link_tuples(joined, parts)
         return joined
@@ -151,6 +188,8 @@ def _is_from_sizes(parts: Parts, lanes: Lanes) -> bool:
 
 def merge_tensors(parts: Parts, lanes: Lanes) -> MaskedBatch:
     """Merge tensors of one rank with one concatenation and one gather."""
+    if len(parts) == lanes.count and all(type(x) is Tensor for _, x in parts):
+        return pack([x for _, x in sorted(parts, key=lambda part: part[0].bits)], lanes)
     batches = [shared(value, part) for part, value in parts]
     if len({(x._axes, x._rows.shape[1:]) for x in batches}) > 1:
         uneven = [
@@ -165,7 +204,7 @@ def merge_tensors(parts: Parts, lanes: Lanes) -> MaskedBatch:
     for (part, _), x in zip(parts, batches, strict=True):
         own = x._layout
         positions = own.lanes.positions(part)
-        if part.count < own.lanes.count:
+        if part.owning(own.lanes).count < own.lanes.count:
             unused.watch(x._rows)
         starts[part.ids] = offset + (own.starts[positions] if axes else positions)
         for merged, size in zip(sizes, own.sizes, strict=True):
@@ -173,5 +212,8 @@ def merge_tensors(parts: Parts, lanes: Lanes) -> MaskedBatch:
         offset += own.total if axes else own.lanes.count
     layout = Layout.of(lanes, [size[lanes.ids] for size in sizes])
     index = spans(starts[lanes.ids], layout.counts) if axes else starts[lanes.ids]
-    rows = unused.joined(torch.cat([x._rows for x in batches]), [part for part, _ in parts])
+    rows = torch.cat([x._rows for x in batches])
+    rows = unused.joined(rows, [part for part, _ in parts], [x._lanes for x in batches])
+    if lanes.cohort.fork is not None:  # Several items may have their owner's value.
+        return wrap(reread(rows, index_tensor(index, rows.device)), layout, axes)
     return wrap(take(rows, index), layout, axes)

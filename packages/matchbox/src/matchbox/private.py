@@ -46,6 +46,7 @@ age: Any = operator.methodcaller("_sequence_nr")  # Of an autograd node. A later
 MODULE_CALL = "_call_impl"  # The method under `__call__`, with or without `compile()`.
 INITIALISE_LAZY: Any = torch.nn.modules.lazy.LazyModuleMixin._infer_parameters
 NO_CHANGE = nullcontext()
+STOP_RECOMPUTING: Any = torch.utils.checkpoint._StopRecomputationError
 DYNAMO = "torch._dynamo"
 _COMPILE_THEMSELVES = ("torch._higher_order_ops", "torch.nn.attention")
 _RELAYS = (PACKAGE, torch.overrides.__file__, torch.utils._device.__file__)  # They pass an op on.
@@ -159,6 +160,34 @@ def moves_without_gradient(frame: types.FrameType) -> bool:
     if group is None or "nesterov" not in group:  # Only SGD can do without a state.
         return group is not None
     return bool(group["momentum"] or group["weight_decay"])
+
+
+@contextmanager
+def timing_kernels(wanted: bool) -> Iterator[list[float]]:
+    """After the block, the list has the seconds of each outermost op."""
+    seconds: list[float] = []
+    autograd: Any = torch.autograd
+    if not wanted or autograd._profiler_enabled():
+        yield seconds
+        return
+    # The newer profiler takes a tenth of a second to start, and logs to the terminal.
+    profiler: Any = torch._C._profiler
+    config = profiler.ProfilerConfig(
+        profiler.ProfilerState.CPU, *[False] * 5, profiler._ExperimentalConfig()
+    )
+    autograd._enable_profiler_legacy(config)
+    try:
+        yield seconds
+    finally:
+        threads = autograd._disable_profiler_legacy()
+    for events in threads:
+        running = []
+        for event in events:
+            if event.kind() == "push" and event.name().startswith("aten::"):
+                running.append(event)
+            elif event.kind() == "pop" and running and event.handle() == running[-1].handle():
+                start = running.pop()
+                seconds += [] if running else [start.cpu_elapsed_us(event) / 1e6]
 
 
 def is_in_place(op: Any) -> bool:

@@ -13,6 +13,7 @@ call: Callable[..., Any]  # Calls a function as rewritten code would.
 rewritten: Callable[[FunctionType], Callable[..., Any]]  # Gives a function's rewritten form.
 resume: Callable[..., Any]  # Runs a function on some lanes, even after their call has ended.
 merge: Callable[..., Any]  # Joins the values of disjoint sets of examples.
+merge_column: Callable[..., Any]  # Joins a list that has a value for each example.
 read_flag: Callable[..., Any]  # Gives each example's `requires_grad`, `grad` or the like.
 set_gradient: Callable[[Any, Any], None]  # Assigns `grad` for the running examples.
 deep_copy: Callable[..., Any]  # Copies a batch, with the aliases among those copied together.

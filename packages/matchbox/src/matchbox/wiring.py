@@ -5,7 +5,7 @@ from matchbox.dispatch.autograd import flags
 from matchbox.dispatch.router import dispatch
 from matchbox.entry import decorated_calls
 from matchbox.flow.calls.routing import call
-from matchbox.merge import merge
+from matchbox.merge import merge, merge_column
 from matchbox.mutation.writes import refresh_view
 from matchbox.tracking.twins import deep_copy
 
@@ -15,6 +15,7 @@ upcalls.connect(
     rewritten=decorated_calls.rewritten_or_watched,
     resume=decorated_calls.resume,
     merge=merge,
+    merge_column=merge_column,
     read_flag=flags.read,
     set_gradient=flags.set_gradient,
     deep_copy=deep_copy,

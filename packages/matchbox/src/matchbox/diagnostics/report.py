@@ -1,10 +1,12 @@
-"""Tell the user which ops ran once for each example."""
+"""Tell the user why a program is slow, line by line."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
+from matchbox import private
 from matchbox.errors import refusal, user_line
 
 
@@ -19,25 +21,90 @@ class Fallback:
     seconds: float = 0.0
 
 
+@dataclass
+class Split:
+    """A line of the user's code that ran once for each group of examples with the same value."""
+
+    where: str
+    calls: int = 0
+    groups: int = 0  # Of all the calls together.
+
+
+@dataclass
+class Loop:
+    """A loop, comprehension or recursion at one line of the user's code."""
+
+    where: str
+    reason: str = ""  # Why its steps ran one after another, if some did.
+    steps: int = 0  # Those that ran so.
+    examples: int = 0  # The running examples of all those steps together.
+    forks: int = 0  # How often the items of many steps ran at once.
+    items: int = 0  # Of all the forks together.
+
+    def __str__(self) -> str:
+        parts = []
+        if self.forks:
+            parts.append(f"ran {self.items} items in {_count(self.forks, 'fork')}")
+        if self.steps:
+            running = f"{self.examples / self.steps:.1f} examples running on average"
+            parts.append(f"ran {_count(self.steps, 'step')} in lockstep, with {running}")
+        because = f": {self.reason}" if self.reason else ""
+        return f"{self.where}: the loop {' and '.join(parts) or 'ran in lockstep'}{because}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 class Report:
-    """What `explain` collects. Print it, or read `fallbacks`."""
+    """What `explain` collects. Print it, or read its parts."""
 
     def __init__(self, strict: bool) -> None:
         self._strict = strict
         self._found: dict[tuple[str, str, str], Fallback] = {}
+        self._splits: dict[str, Split] = {}
+        self._loops: dict[str, Loop] = {}
+        self._python_share: float | None = None
 
     @property
     def fallbacks(self) -> list[Fallback]:
         """The ops that fell back, slowest first."""
         return sorted(self._found.values(), key=lambda entry: -entry.seconds)
 
+    @property
+    def splits(self) -> list[Split]:
+        """The lines that ran once for each group, those with the most groups first."""
+        return sorted(self._splits.values(), key=lambda entry: -entry.groups)
+
+    @property
+    def loops(self) -> list[Loop]:
+        """The loops, those with the most steps in lockstep first."""
+        found = [loop for loop in self._loops.values() if loop.steps or loop.forks or loop.reason]
+        return sorted(found, key=lambda entry: -entry.steps)
+
+    @property
+    def python_share(self) -> float | None:
+        """The share of the block's time that was spent outside PyTorch's kernels.
+
+        It is None with `strict`, within another profiler, and until the block has ended.
+        """
+        return self._python_share
+
     def __str__(self) -> str:
         lines = [
             f"{f.where}: {f.op} ran per example ({f.reason}): "
-            f"{f.calls} call{'s' * (f.calls != 1)}, {f.seconds * 1e3:.1f} ms"
+            f"{_count(f.calls, 'call')}, {f.seconds * 1e3:.1f} ms"
             for f in self.fallbacks
+        ] or ["Every op ran batched."]
+        lines += [
+            f"{s.where}: ran once for each of {s.groups / s.calls:.1f} groups on average: "
+            f"{_count(s.calls, 'call')}"
+            for s in self.splits
         ]
-        return "\n".join(lines) or "Every op ran batched."
+        lines += map(str, self.loops)
+        if self.python_share is not None:
+            lines.append(f"Python took {self.python_share:.0%} of the time.")
+        return "\n".join(lines)
 
 
 _REPORTS: ContextVar[tuple[Report, ...]] = ContextVar("matchbox.reports", default=())
@@ -45,14 +112,21 @@ _REPORTS: ContextVar[tuple[Report, ...]] = ContextVar("matchbox.reports", defaul
 
 @contextmanager
 def explain(*, strict: bool = False) -> Iterator[Report]:
-    """List the ops that run once for each example, with their lines and forward time.
+    """Collect what makes the batched code in the block slow, with its lines.
 
-    Such ops are exact, only slow. With `strict=True` the first one raises `BatchError`.
+    The report has the ops that run once for each example, the lines that run once for each group,
+    the loops whose steps run one after another, and Python's share of the time. All of these are
+    exact, only slow. With `strict=True` the first such op raises `BatchError`.
     """
     report = Report(strict)
     token = _REPORTS.set((*_REPORTS.get(), report))
     try:
-        yield report
+        with private.timing_kernels(not strict) as kernels:
+            start = time.perf_counter()
+            yield report
+            seconds = time.perf_counter() - start
+        if kernels:
+            report._python_share = max(0.0, 1 - sum(kernels) / seconds)
     finally:
         _REPORTS.reset(token)
 
@@ -68,3 +142,17 @@ def record(op: str, reason: str, seconds: float) -> None:
         entry = report._found.setdefault(key, Fallback(*key))
         entry.calls += 1
         entry.seconds += seconds
+
+
+def record_split(groups: int) -> None:
+    for report in _REPORTS.get() if groups > 1 else ():
+        entry = report._splits.setdefault(where := user_line(), Split(where))
+        entry.calls += 1
+        entry.groups += groups
+
+
+def loops() -> list[Loop]:
+    """Each report's entry for the loop at the user's line."""
+    reports = _REPORTS.get()
+    where = user_line() if reports else ""
+    return [report._loops.setdefault(where, Loop(where)) for report in reports]

@@ -20,6 +20,7 @@ from matchbox.mutation.writes import targets, write
 from matchbox.rules.table import op_name
 from matchbox.state.lanes import Lanes, running
 from matchbox.state.raising import abandon_one, go_on, in_parts
+from matchbox.state.speculation import forbid
 from matchbox.tracking import aliases, strides, twins
 from matchbox.values.base import PerExample, leaves, pick, rebuild, substitute, unpack
 from matchbox.values.grouped import Grouped
@@ -40,6 +41,7 @@ def per_example(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes, rea
         )
     if not lanes:
         raise refusal(f"{name} needs an example, but the batch is empty. Skip empty batches.")
+    forbid(f"runs {name} once for each example")
     start = time.perf_counter()
     inputs = {id(x): x for x in leaves((args, kwargs)) if isinstance(x, PerExample)}
     batches = {key: x for key, x in inputs.items() if isinstance(x, MaskedBatch)}
@@ -164,6 +166,7 @@ def _through(source: Tensor, func: Any, args: tuple[Any, ...], kwargs: Any) -> A
 def per_group(call: Callable[..., Any], value: Any, grouped: Grouped, lanes: Lanes) -> Any:
     """Run `call(value)` once for each group of `varied`, which is somewhere inside `value`."""
     groups = grouped._within(lanes)
+    report.record_split(len(groups))
     calls = [(part, partial(call, _replace(value, grouped, own))) for part, own in groups]
     return merge(in_parts(calls, lanes))
 

@@ -36,6 +36,7 @@ def prepare(func: Any, args: Any, written: list[Any]) -> None:
     """Make batches of the plain tensors that an op writes to."""
     identity.forget_tuples()
     for tensor in written:
+        plain.require_own_tensor(tensor)
         if isinstance(tensor, Tensor) and not isinstance(tensor, PerExample):
             plain.prepare_write(tensor, func, args)
 

@@ -19,9 +19,12 @@ from matchbox.rules.create.draws import is_random
 from matchbox.rules.index.keys import is_basic
 from matchbox.rules.table import COMPOSITES, VIEWS
 from matchbox.state.lanes import ACTIVE, Lanes, forget_narrowed, running
+from matchbox.state.speculation import forbid
 from matchbox.tracking import ownership, provenance
 from matchbox.tracking.provenance import MARK, SOURCES
+from matchbox.values import columns
 from matchbox.values.base import is_constant, lanes_for, leaves
+from matchbox.values.columns import DECLINED
 from matchbox.values.grouped import Grouped
 from matchbox.values.number import Number
 
@@ -46,6 +49,8 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         ):
             return result
         return _route(func, args, kwargs)
+    if Grouped in map(type, args) and (result := columns.operate(func, args)) is not DECLINED:
+        return result
     sources = provenance.sources_of_result(func, args, kwargs)
     if sources is not None and is_random(func, args, kwargs):
         sources |= {provenance.DRAWN}
@@ -82,6 +87,8 @@ def _run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], lanes: Lanes)
     if written := writes.targets(func, args, kwargs):
         return in_place.run(func, args, kwargs, lanes, written)
     if kwargs:
+        if kwargs.get("generator") is not None:
+            forbid("draws from a generator of its own")
         if not args and func in VIEWS and "input" in kwargs:  # A view's parent comes first.
             kwargs = dict(kwargs)
             args = (kwargs.pop("input"),)
@@ -141,6 +148,7 @@ def _run_reshaper(func: Any, args: Any, kwargs: Any, lanes: Lanes) -> Any:
 
 
 def _run_pass(func: Any, args: Any, kwargs: Any, lanes: Lanes) -> Any:
+    forbid("starts or watches a backward pass")
     forget_narrowed()  # A backward pass frees their part of the graph.
     if func is not Tensor.register_hook and lanes.count != lanes.total:
         kwargs = {**kwargs, "retain_graph": True}  # The other examples share its nodes.

@@ -12,6 +12,7 @@ from matchbox.masked import MaskedBatch, unused, wrap
 from matchbox.rules.table import op_name
 from matchbox.state.call import entered
 from matchbox.state.lanes import Lanes, running
+from matchbox.state.speculation import forbid
 from matchbox.values.base import find, leaves, narrow, substitute
 from matchbox.values.layout import Layout
 from matchbox.values.number import Number, number
@@ -64,6 +65,7 @@ def _relabelled(value: Any, lanes: Lanes) -> Any:
 
 def run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], lanes: Lanes) -> Any:
     """The result of the user's rule for `op`, or `NotImplemented`."""
+    forbid("runs a rule of yours")
     whole = lanes if lanes.count == lanes.total else Lanes.all(lanes.count)
     args, kwargs = substitute(narrow((args, kwargs), lanes), lambda x: _relabelled(x, whole))
     with entered(scope=None), running(None), unused.unlabelled():

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from matchbox import upcalls
-from matchbox.merge import merge
+from matchbox.merge import merge_column
 from matchbox.state.lanes import Lanes
 from matchbox.values.base import PerExample
 from matchbox.values.grouped import Grouped
@@ -31,7 +31,7 @@ def each(values: Iterable[Any]) -> Any:
         raise ValueError("each needs a value for at least one example.")
     upcalls.install_patches()
     lanes = Lanes.all(len(values))
-    merged = merge(list(zip(lanes.singles(), values, strict=True)))
+    merged = merge_column(values, lanes, from_sizes=True)
     return merged if isinstance(merged, PerExample) else Grouped([(lanes, merged)])
 
 

@@ -187,7 +187,7 @@ def _left_behind(value: Any) -> Any:
 def _per_example(scope: ownership.Scope, lanes: Lanes) -> Iterator[None]:
     """Run decorated code on `lanes`."""
     watched = private.mode_is_on(PerExampleMode)
-    with entered(scope=scope, decorated=True):
+    with entered(scope=scope, decorated=True, speculation=None, lockstep=set()):
         try:
             with running(lanes), private.NO_CHANGE if watched else PerExampleMode():
                 yield
@@ -200,7 +200,8 @@ def resume(lanes: Lanes, func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call a function on some lanes as decorated code would, even after their call has ended."""
     scope = ownership.current()
     inside = scope is not None and scope.receiver is None and private.mode_is_on(PerExampleMode)
-    with running(lanes) if inside else _per_example(ownership.Scope(), lanes):
+    context = running(lanes) if inside else _per_example(ownership.Scope(), lanes)
+    with context, entered(lockstep=None):  # A checkpoint must run the same ops when it runs again.
         return func(*args, **kwargs)
 
 

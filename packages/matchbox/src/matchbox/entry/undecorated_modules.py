@@ -30,8 +30,9 @@ from matchbox.flow.effects.sharing import bystanders, merge_assigned
 from matchbox.flow.expressions.attributes import keep_first_draw
 from matchbox.masked import MaskedBatch
 from matchbox.outside import assignments, journal, places, seeds
-from matchbox.state.call import entered
+from matchbox.state.call import CALL, entered
 from matchbox.state.lanes import Lanes
+from matchbox.state.speculation import forbid
 from matchbox.tracking import ownership
 from matchbox.values.base import PerExample, differs, fields_of, find
 
@@ -55,6 +56,8 @@ def call_back(call: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> 
     ours = ours and not private.has_hooks(module) and not unrewritten.needs_watching()
     if ours and _is_users(module) and private.modes_are_on() and private.mode_is_on(PerExampleMode):
         return call_module(module, *args, **kwargs)
+    if CALL.get().speculation is not None and (_is_users(module) or private.has_hooks(module)):
+        forbid("has PyTorch call a module of yours")
     return call(module, *args, **kwargs)
 
 

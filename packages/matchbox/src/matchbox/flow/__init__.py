@@ -3,6 +3,7 @@
 Each folder may import those above it in this list:
 
     effects/      Changes that only some examples make to something that all of them share.
+    forks/        Running the items of a loop at once, with a lane for each.
     containers/   Iterators, lists, dicts and sets whose items differ between examples.
     expressions/  Operators, attributes, subscripts, conditions and comprehensions.
     statements/   `if`, loops, `try`, `with`, `match`, and assignments to outer variables.
@@ -30,6 +31,7 @@ from matchbox.flow.expressions.subscripts import subscript
 from matchbox.flow.libraries.builtins import class_of
 from matchbox.flow.statements import patterns, variables
 from matchbox.flow.statements.branches import branch
+from matchbox.flow.statements.deferral import ForkedLoop, Hoisting, Siblings, emit
 from matchbox.flow.statements.exceptions import TryExcept, TryFinally, to_raise
 from matchbox.flow.statements.frame import Frame
 from matchbox.flow.statements.loops import Loop

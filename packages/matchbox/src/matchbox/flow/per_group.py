@@ -1,19 +1,22 @@
 """Run a piece of Python once for each example, or once for each group with the same value."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from matchbox import upcalls
+from matchbox.diagnostics import report
 from matchbox.dispatch.fallback import per_group
 from matchbox.errors import refusal
 from matchbox.masked import MaskedBatch
 from matchbox.merge import merge
 from matchbox.outside import journal
-from matchbox.state.lanes import ACTIVE, Lanes
-from matchbox.state.raising import in_parts
+from matchbox.state.call import CALL
+from matchbox.state.lanes import ACTIVE, Lanes, among
+from matchbox.state.raising import attempt, go_on, in_parts
+from matchbox.state.speculation import forbid
 from matchbox.values.base import PerExample, lanes_for, substitute
-from matchbox.values.grouped import Grouped
+from matchbox.values.grouped import Grouped, partition
 from matchbox.values.lists import Entries, UnevenList
 from matchbox.values.number import Number
 
@@ -29,6 +32,7 @@ def active() -> Lanes:
 def for_each(func: Callable[[], Any], lanes: Lanes | None = None) -> Any:
     """Call `func` with each example running alone, so that Python finds one value everywhere."""
     lanes = lanes or active()
+    report.record_split(lanes.count)
     return merge(in_parts([(lane, func) for lane in lanes.singles()], lanes))
 
 
@@ -64,9 +68,9 @@ def by_group(value: Any, func: Any, args: tuple[Any, ...] | None = None) -> Any:
     if not isinstance(value, Grouped):
         numbers = value.item() if isinstance(value, MaskedBatch) else value
         values = numbers.examples() if isinstance(numbers, PerExample) else [numbers] * lanes.count
-        grouped = Grouped.of(list(zip(lanes.singles(), values, strict=True)))
-        if not isinstance(grouped, Grouped):
-            grouped = Grouped([(lanes, grouped)])
+        grouped = Grouped(partition(values, lanes))
+    if (speculation := CALL.get().speculation) is not None and speculation.uniform:
+        forbid("does something different for each item")
     journal.split(lanes, value)
     given = substitute(args or (value,), lambda leaf: grouped if leaf is value else leaf)
     return per_group(lambda own: func(*own), given, grouped, lanes)
@@ -83,11 +87,6 @@ def call_by_group(value: Any, func: Any, args: tuple[Any, ...], kwargs: dict[str
     return by_group(value, run)
 
 
-def among(entries: Entries, lanes: Lanes) -> Entries:
-    """The entries, cut down to the examples in `lanes`."""
-    return [(part & lanes, value) for part, value in entries if part.bits & lanes.bits]
-
-
 def except_for(entries: Entries, lanes: Lanes) -> Entries:
     """The entries, with the examples in `lanes` taken out."""
     return [
@@ -95,3 +94,13 @@ def except_for(entries: Entries, lanes: Lanes) -> Entries:
         for part, value in entries
         if part.bits & ~lanes.bits
     ]
+
+
+def fold(combine: Callable[[Any, Any], Any], items: Iterable[tuple[Lanes, Any]], start: Any) -> Any:
+    """`functools.reduce`, where each item is that of some examples."""
+    lanes = active()
+    totals = [(lanes, start)]
+    for part, item in items:
+        part, total = attempt(part, combine, merge(among(totals, part)), item)
+        totals = [*except_for(totals, part), (part, total)]
+    return merge(among(totals, go_on(lanes)))

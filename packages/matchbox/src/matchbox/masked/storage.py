@@ -8,10 +8,14 @@ from torch import Tensor
 from matchbox import private
 from matchbox.errors import refusal
 from matchbox.masked import unused
+from matchbox.masked.gathering import reread
 from matchbox.state.lanes import ACTIVE, Lanes
+from matchbox.state.speculation import forbid
 from matchbox.values.base import PerExampleTensor
-from matchbox.values.layout import Layout, Size, logical_order
+from matchbox.values.layout import Layout, Size, index_tensor, logical_order
 from matchbox.values.number import from_size, shape_of
+
+_MOST_LENT = 2**22  # Elements.
 
 
 class _Fetched:
@@ -87,6 +91,8 @@ class PackedRows(PerExampleTensor):
         return self if self._layout.lanes.are(lanes) else self._with_rows(*self._gather(lanes))
 
     def _gather(self, lanes: Lanes) -> tuple[Tensor, Layout]:
+        if lanes.cohort.fork is not self._layout.lanes.cohort.fork:
+            return self._lend(lanes)
         if tracked := self._rows.requires_grad:
             unused.watch(self._rows)
         layout, key = self._layout, (lanes.bits, lanes.total)
@@ -96,6 +102,20 @@ class PackedRows(PerExampleTensor):
             vars(rows)["_from_sizes"] = vars(self._rows)["_from_sizes"]
         layout = layout.narrow(lanes)
         if tracked:
+            unused.label(rows, layout)
+        return rows, layout
+
+    def _lend(self, items: Lanes) -> tuple[Tensor, Layout]:
+        """`_gather` for the lanes of a fork: each item gets a copy of its owner's rows."""
+        own, layout = self._layout, self._layout.narrow(items)
+        with private.unobserved():
+            size = layout.total * self._rows.shape[1:].numel()
+            if size > max(_MOST_LENT, 2 * self._rows.numel()):
+                forbid("would copy a large tensor for each item")
+            index = index_tensor(own.rows_of(items), self._rows.device)
+            rows = reread(unused.lent(self._rows, own.lanes, items), index)
+            if "_from_sizes" in vars(self._rows):
+                vars(rows)["_from_sizes"] = vars(self._rows)["_from_sizes"]
             unused.label(rows, layout)
         return rows, layout
 

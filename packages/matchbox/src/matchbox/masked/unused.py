@@ -69,13 +69,27 @@ def routed(result: Tensor, route: Route) -> Tensor:
     return result
 
 
-def joined(result: Tensor, parts: Sequence[Lanes] | Lanes) -> Tensor:
-    """`routed` for a `cat` or `stack` of a tensor for each part, or for each lane."""
+def joined(result: Tensor, parts: Sequence[Lanes] | Lanes, holders: Sequence[Lanes] = ()) -> Tensor:
+    """`routed` for a `cat` or `stack` of a tensor for each part, or for each lane.
+
+    `holders` are the lanes of those tensors, which may come from around the running fork.
+    """
 
     def route(bits: int) -> Iterable[int]:
-        return [bits & part.bits for part in (parts.singles() if type(parts) is Lanes else parts)]  # type: ignore[union-attr]
+        own = parts.singles() if isinstance(parts, Lanes) else parts
+        pairs = zip(own, holders or own, strict=True)
+        return [part.some(bits & part.bits).owning(holder).bits for part, holder in pairs]
 
     return routed(result, route)
+
+
+def lent(rows: Tensor, holders: Lanes, items: Lanes) -> Tensor:
+    """The rows of `holders`, for an op that reads them on behalf of their `items` in a fork."""
+    if not rows.requires_grad or not torch.is_grad_enabled():
+        return rows
+    if items.owning(holders).count < holders.count:
+        watch(rows)
+    return joined(rows.view_as(rows), [items], [holders])
 
 
 def moving(result: Tensor) -> Tensor:

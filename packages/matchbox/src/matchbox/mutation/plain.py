@@ -11,13 +11,23 @@ from matchbox.masked import MaskedBatch
 from matchbox.masked.packing import shared
 from matchbox.outside import assignments, journal
 from matchbox.rules.table import named, op_name
+from matchbox.state.call import CALL
 from matchbox.state.lanes import ACTIVE, Lanes, diverged
+from matchbox.state.speculation import require_own
 from matchbox.tracking import aliases, identity, ownership, strides, twins
+from matchbox.tracking.aliases import root_of
 from matchbox.tracking.provenance import comes_from, is_drawn, is_from_sizes
 from matchbox.values.base import lanes_for
 
 SETTINGS = {"__set__", "requires_grad_", "register_hook", "zero_"}
 _RANDOM_FILLS = set(named("normal_ uniform_ bernoulli_ exponential_ random_"))
+
+
+def require_own_tensor(tensor: Any) -> None:
+    """Before a write to a tensor, or a change of its flags. See `matchbox.state.speculation`."""
+    lanes = ACTIVE.get()
+    if lanes is not None and CALL.get().speculation is not None:
+        require_own(None if twins.is_from_around(root_of(tensor), lanes) else lanes, tensor)
 
 
 def make_batch(tensor: Tensor, name: str = "An in-place op") -> MaskedBatch:
@@ -100,6 +110,7 @@ def shared_gradient() -> Exception:
 
 def check_setting(func: Any, args: Any, kwargs: Any, scope: ownership.Scope, lanes: Lanes) -> None:
     """Check an op that changes a plain tensor other than by a write to its elements."""
+    require_own_tensor(args[0])
     tensor, name, value = args[0], op_name(func), (*args[1:], *kwargs.values(), True)[0]
     if name in ("grad", "zero_"):  # An earlier look at the gradient was in order to clear it.
         found = scope.gradients.items()
@@ -150,6 +161,8 @@ def _has_copies(tensor: Tensor) -> bool:
 
 def can_write(tensors: list[Tensor], name: str, scope: ownership.Scope, lanes: Lanes) -> bool:
     """Whether shared values can go into plain tensors as they are, with none becoming a batch."""
+    for x in tensors:
+        require_own_tensor(x)
     identity.forget_tuples()
     if any(twins.has_only_twins(x) and _has_copies(x) for x in tensors):
         return False

@@ -24,6 +24,7 @@ from matchbox.rules.index.keys import is_basic
 from matchbox.rules.index.selections import Selection, at_positions
 from matchbox.rules.table import DECLINING, RULES, op_name
 from matchbox.state.lanes import Lanes, running
+from matchbox.state.speculation import forbid
 from matchbox.tracking import aliases, ownership, provenance, twins
 from matchbox.values.base import leaves, narrow
 from matchbox.values.layout import same_size
@@ -44,6 +45,9 @@ def targets(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[An
         # A module's statistics are shared on purpose. Those that an example made are its own.
         scope = ownership.current()
         stats = [*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")]
+        updates = kwargs.get("use_input_stats") and any(x is not None for x in stats)
+        if kwargs.get("training") or updates:
+            forbid("pools or updates statistics")
         return [x for x in stats if isinstance(x, MaskedBatch) or (scope and scope.made(x))]
     if _writes_by_name(getattr(func, "__name__", "")):
         return list(leaves(args[0] if args else kwargs.get("tensor")))  # nn.init passes tensor=.

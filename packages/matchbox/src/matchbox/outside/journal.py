@@ -22,6 +22,7 @@ from matchbox.outside.caches import is_tensor
 from matchbox.outside.places import EVERYONE, NUMBERS, WHOLE, Change, Place, follows, held, place_of
 from matchbox.state.call import CALL, entered
 from matchbox.state.lanes import ACTIVE, Lanes
+from matchbox.state.speculation import require_own
 from matchbox.tracking import ownership
 from matchbox.tracking.provenance import comes_from, is_from_sizes
 from matchbox.values.base import PerExample, contents, differs, own_fields
@@ -34,14 +35,19 @@ def _has_shape(x: Tensor, shape: tuple[int, ...]) -> bool:
     return not differs(x.shape) and x.shape == shape
 
 
-def _running() -> int:
+def _examples() -> Lanes | None:
     lanes = ACTIVE.get()
+    return lanes if lanes is None or lanes.cohort.fork is None else lanes.owning()
+
+
+def _running() -> int:
+    lanes = _examples()
     return EVERYONE if lanes is None or lanes.count == lanes.total else lanes.bits
 
 
 def _joined(bits: int) -> int:
     """`bits` with the running examples."""
-    lanes = ACTIVE.get()
+    lanes = _examples()
     if lanes is None or lanes.count == lanes.total:
         return EVERYONE
     bits |= lanes.bits
@@ -54,6 +60,7 @@ class Journal:
     def __init__(self, passed: list[Any], cohort: Any = None) -> None:
         self.passed = passed  # The caller gave these, and takes care of whose they are.
         self.reads: dict[Place, int] = {}  # Who has read a place since the latest write to it.
+        self.columns: list[tuple[list[Any], list[Any], Lanes]] = []  # Reads not yet entered there.
         self.reread: set[Place] = set()
         self.recent: set[Place] = set()  # Those read since the examples' contents last split them.
         self.changes: dict[Place, Change] = {}
@@ -64,6 +71,7 @@ class Journal:
         self.closed = False
 
     def change(self, owner: Any, key: Any, store: Any) -> Change | None:
+        require_own(ownership.makers(owner), owner)
         if ownership.makers(owner) is not None or not (key is WHOLE or follows(owner, key, store)):
             return None
         _, key = place = place_of(owner, key)
@@ -73,10 +81,23 @@ class Journal:
         return self._updated(place)
 
     def _updated(self, place: Place) -> Change:
+        self.enter_columns()
         change, reads = self.changes[place], self.reads
         readers = reads.get((place[0], _END), 0) if place[1] is WHOLE else reads.pop(place, 0)
         change.early |= (readers | reads.get((place[0], WHOLE), 0)) & ~change.writers
         return change
+
+    def enter_columns(self) -> None:
+        """Most calls change nothing outside, and so never need this."""
+        columns, self.columns = self.columns, []
+        for owners, keys, lanes in columns:
+            examples = lanes.owning()
+            for owner, key, lane in zip(owners, keys, lanes.owners(examples).tolist(), strict=True):
+                whole = type(key) is slice or (type(key) is int and key < 0)
+                place = id(owner), WHOLE if whole and not isinstance(owner, dict) else key
+                bits = self.reads.get(place, 0) | 1 << lane
+                self.reads[place] = EVERYONE if bits == (1 << examples.total) - 1 else bits
+                self.recent.add(place)
 
     def bookmark(self) -> Callable[[], None]:
         """A function that takes the record back to what it is now."""
@@ -133,8 +154,9 @@ class Journal:
         """Tidy up, and give the refusal if there is one. `finish` makes a value fit to be kept."""
         self.closed = True
         if not self.changes and not self.undo:
-            self.passed = []
+            self.passed, self.columns = [], []
             return None
+        self.enter_columns()
         self._drop_the_dead()
         for place, change in self.changes.items():
             owner = self.owners[place[0]]
@@ -243,6 +265,12 @@ def read(owner: Any, key: Any = WHOLE) -> None:
     journal.recent.add(place)
 
 
+def read_columns(owners: list[Any], keys: list[Any], lanes: Lanes) -> None:
+    """`read`, where each lane has an owner and a key of its own."""
+    if (journal := current()) is not None:
+        journal.columns.append((owners, keys, lanes))
+
+
 def split(lanes: Lanes, condition: Any) -> None:
     """Note that a value sends the examples different ways."""
     lanes.cohort.split_by_sizes = is_from_sizes(condition)
@@ -251,7 +279,8 @@ def split(lanes: Lanes, condition: Any) -> None:
 
 
 def have_read(owner: Any, key: Any) -> bool:
-    journal = current()
+    if (journal := current()) is not None:
+        journal.enter_columns()
     return journal is not None and _running() & ~journal.reads.get((id(owner), key), 0) == 0
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import gast
 
 from matchbox.rewrite.captures import LATEST, captured, detach, enclosed
+from matchbox.rewrite.deferral import is_emit, is_heavy
 from matchbox.rewrite.syntax import BUILTINS, FLOW, Node, expression, loaded, statements, walk
 
 _NEED_THEIR_FRAME = {"locals", "globals", "vars", "dir", "eval", "exec", "breakpoint"}
@@ -66,6 +67,13 @@ def _is_starred(target: Node) -> bool:
     return nested or isinstance(target, gast.Starred)
 
 
+def _may_fork(comprehension: Node) -> bool:
+    """Not if closures share its variable, or if there is next to nothing to do for an item."""
+    first, *rest = comprehension.generators
+    shared = LATEST in loaded([clause.target for clause in comprehension.generators])
+    return not shared and is_heavy([comprehension.elt, first.ifs, rest])
+
+
 def _operator(node: Node) -> str:
     """Its name in the module `operator`."""
     name = type(node.op).__name__
@@ -87,6 +95,7 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
         self._doubtful = doubtful  # Variables that may be read before they are assigned.
         self._free = free  # Those of enclosing functions, which may be too.
         self._callees: set[Node] = set()
+        self.made_early: dict[Node, str] = {}  # Calls, each with the template that has its result.
 
     def visit_ClassDef(self, node: Node) -> Node:
         return node
@@ -140,6 +149,12 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
         return call
 
     def visit_Call(self, node: Node) -> Node:
+        if node in self.made_early:
+            template = self.made_early.pop(node)
+            return expression(template, node, CALL=self.visit(node))
+        if is_emit(node):
+            node.args[1] = self.visit(node.args[1])
+            return node
         name = node.func.id if isinstance(node.func, gast.Name) else None
         self._callees.add(node.func)
         self.generic_visit(node)
@@ -155,6 +170,8 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
         if name == "eval" and has_one_argument and not node.keywords:
             scopes = f"{BUILTINS}.globals(), {FLOW}.variables.user_locals({BUILTINS}.locals())"
             node.args += expression(scopes, node).elts
+        if name in ("eval", "exec", "breakpoint"):
+            node.func = expression(f"{FLOW}.variables.unguarded(A)", node, A=node.func)
         if name not in _NEED_THEIR_FRAME and name != "super" and not _is_cell(node):
             starred = _has_star(node.args)
             node.args = [
@@ -270,8 +287,10 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
             return expression(f"{FLOW}.LocalList(A)", node, A=self.generic_visit(node))
         if names := captured(node):
             return self._with_captures(node, names)
-        entries = self._entries(self.generic_visit(node))
-        return expression(f"{FLOW}.comprehensions.list_comprehension(lambda: A)", node, A=entries)
+        first, forks = node.generators[0], _may_fork(node)
+        source, first.iter = self.visit(first.iter), expression("_mb_source", node)
+        template = f"{FLOW}.comprehensions.list_comprehension(A, lambda _mb_source: B, {forks})"
+        return expression(template, node, A=source, B=self._entries(self.generic_visit(node)))
 
     def _with_captures(self, node: Node, names: set[str]) -> Node:
         iterable = self.visit(detach(node, names))
@@ -298,13 +317,12 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
             return self.generic_visit(node)
         if names := captured(node):
             return self._with_captures(node, names)
-        first, *rest = node.generators
+        (first, *rest), forks = node.generators, _may_fork(node)
         element = gast.copy_location(gast.GeneratorExp(node.elt, rest), node) if rest else node.elt
         source, first.iter = self.visit(first.iter), expression("(_mb_item,)", node)
         step = self.generic_visit(gast.copy_location(gast.ListComp(element, [first]), node))
-        template = (
-            f"{FLOW}.comprehensions.generator_expression(A, lambda _mb_item: B, {bool(rest)})"
-        )
+        flags = f"{bool(rest)}, {forks}"
+        template = f"{FLOW}.comprehensions.generator_expression(A, lambda _mb_item: B, {flags})"
         return expression(template, node, A=source, B=self._entries(step))
 
     def visit_Attribute(self, node: Node) -> Node:

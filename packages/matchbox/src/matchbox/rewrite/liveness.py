@@ -22,6 +22,10 @@ class Liveness:
     def __init__(self, function: Node) -> None:
         self.at_join: dict[Node, Names] = {}
         self.at_head: dict[Node, Names] = {}
+        self.before: dict[
+            Node, Names
+        ] = {}  # These two are for any statement, and leave out the next.
+        self.after: dict[Node, Names] = {}
         self.captured: set[str] = set()
         for node in walk(function.body):
             if isinstance(node, (*FUNCTIONS, gast.ClassDef, gast.GeneratorExp)):
@@ -33,7 +37,8 @@ class Liveness:
 
     def _block(self, body: list[Node], live: Names, targets: Targets) -> Names:
         for node in reversed(body):
-            live = self._statement(node, live, targets)
+            self.after[node] = live
+            self.before[node] = live = self._statement(node, live, targets)
         return live
 
     def _statement(self, node: Node, live: Names, targets: Targets) -> Names:

@@ -13,12 +13,14 @@ Where a `try` may catch an error, in this function or a caller, each block that 
 examples are parked is *guarded*: an error in it parks the examples that raised, like a jump.
 """
 
+import copy
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import gast
 
+from matchbox.rewrite import deferral, siblings
 from matchbox.rewrite.expressions import Expressions, pattern
 from matchbox.rewrite.liveness import Liveness
 from matchbox.rewrite.lowering import lower
@@ -32,6 +34,7 @@ from matchbox.rewrite.syntax import (
     Unsupported,
     contains,
     expression,
+    loaded,
     parameters,
     statements,
     stored,
@@ -88,6 +91,15 @@ finally:
 """
 
 
+_RETRIED = """
+while {name}.again():
+    try:
+        BODY
+    except BaseException as _mb_error:
+        {state} = {name}.undo(_mb_error)
+"""
+
+
 class _Loop(NamedTuple):
     name: str
     at_join: str
@@ -116,16 +128,30 @@ class _Rewriter:
         self._liveness = Liveness(function)
         self._numbers = itertools.count(1)
         self._enclosing: list[_Loop | _Finally] = []
+        self._choices: set[Node] = set()  # Our own `if`s, on which all examples agree.
         nodes = list(walk(function.body))
         self._declared = [n for n in nodes if isinstance(n, (gast.Global, gast.Nonlocal))]
         # With no paths to join, a function needs no frame, and a call of it costs little.
         compound = (*_FORKS, gast.With, gast.Delete, gast.Raise)
         self._straight = not self._cells and not any(isinstance(n, compound) for n in nodes)
+        self._straight &= not any(siblings.groups(function.body, function))
         self._outer = {name for node in self._declared for name in node.names}
         self._unset = (stored(function.body) | self._cells) - parameters(function) - self._outer
         deleted = stored([n for n in nodes if isinstance(n, gast.Delete)]) - self._outer
         doubtful = set() if self._straight else self._unset & self._liveness.at_entry | deleted
         self._expressions = Expressions(doubtful, free)
+        self._doubtful = doubtful | free
+        # Work can be moved only if all uses of its variables can be seen.
+        is_open = self._cells or loaded(function.body) & {"locals", "vars", "eval", "exec"}
+        self._movable = set() if is_open else self._unset | parameters(function)
+        self._plans = {
+            n: deferral.plan(n, function, self._liveness, self._movable)
+            for n in nodes
+            if isinstance(n, (gast.For, gast.While))
+        }
+        self._reasons = {
+            n: deferral.why_in_order(n, own, self._liveness) for n, own in self._plans.items()
+        }
         self._captured = self._state(function.body, frozenset(self._liveness.captured))
 
     def function(self) -> list[Node]:
@@ -154,14 +180,45 @@ class _Rewriter:
     def _block(self, body: list[Node]) -> list[Node]:
         """Each run of statements after a possible jump is guarded, side by side, not nested."""
         runs: list[list[Node]] = [[]]
-        for node in body:
-            jumps = contains(node, (*_JUMPS, *_FORKS) if self._guarded else _JUMPS)
-            runs[-1] += self._statement(node)
+        groups = {own.start: own for own in siblings.groups(body, self._function)}
+        at = 0
+        while at < len(body):
+            group = groups.get(at) if self._movable else None
+            own = body[at : group.stop if group else at + 1]
+            jumps = contains(own, (*_JUMPS, *_FORKS) if self._guarded else _JUMPS)
+            runs[-1] += self._siblings(own, group.calls) if group else self._statement(own[0])
+            at += len(own)
             if jumps:
                 runs.append([])
         for run in filter(None, runs[1:]):
             runs[0] += statements(f"if {FRAME}.live:\n    BODY", run[0], BODY=run)
         return runs[0]
+
+    def _siblings(self, body: list[Node], calls: list[siblings.Call]) -> list[Node]:
+        name, node, last = self._fresh(), body[0], body[-1]
+        state = self._state(body, self._liveness.before[node])
+        announced = [self._visit(siblings.announced(x, at, name)) for at, x in enumerate(calls)]
+        for at, call in enumerate(calls):
+            is_last = call is calls[-1] and not call.tests
+            result = f"{name}.result({at}, {is_last}) if {name}.on else CALL"
+            self._expressions.made_early[call.node] = result
+        after = []
+        if isinstance(last, gast.Return):  # It must not leave the attempt behind.
+            body = body[:-1] + statements(f"{name}_result = A", last, A=last.value)
+            after = self._statement(statements(f"return {name}_result", last)[0])
+        template = f"""
+if {name}.on:
+    {name}_calls = {name}.calls
+    ANNOUNCED
+    {name}.run({siblings.keywords(calls[0].node)})
+BODY
+{name}.finish()
+"""
+        holes = {"ANNOUNCED": [gast.copy_location(gast.Expr(x), node) for x in announced]}
+        holes["BODY"] = [done for own in body for done in self._statement(own)]
+        start = f"{name} = {FLOW}.Siblings({FRAME}, lambda: None)\n{name}.keep({state})"
+        retried = start + _RETRIED.format(name=name, state=state)
+        return statements(retried, node, BODY=statements(template, node, **holes)) + after
 
     def _guard(self, body: list[Node]) -> list[Node]:
         return self._guarding(self._block(body))
@@ -237,6 +294,9 @@ class _Rewriter:
         return statements(template, node, VALUE=value)
 
     def _if(self, node: Node) -> list[Node]:
+        if node in self._choices:
+            node.orelse = self._block(node.orelse)
+            return [node]
         name, state = self._fresh(), self._state(node, self._liveness.at_join[node])
         template = f"""
 {name} = {FLOW}.branch({FRAME}, TEST, {state})
@@ -252,7 +312,12 @@ if {name}.otherwise:
 
     def _for(self, node: Node) -> list[Node]:
         named = isinstance(node.iter, (gast.Name, gast.Attribute, gast.Subscript))
-        holes = {"ITERABLE": self._visit(node.iter), "TARGET": self._visit(node.target)}
+        if plan := self._plans.pop(node, None):
+            return self._forked(node, plan, named) if plan.is_whole else self._hoisted(node, plan)
+        return self._stepped(node, self._visit(node.iter), named)
+
+    def _stepped(self, node: Node, iterable: Node, named: bool) -> list[Node]:
+        holes = {"ITERABLE": iterable, "TARGET": self._visit(node.target)}
         shape = pattern(holes["TARGET"])
         item = (
             f"{FLOW}.unpacking.unpack_for({{name}}.item(), {shape})" if shape else "{name}.item()"
@@ -260,7 +325,60 @@ if {name}.otherwise:
         header = f"while {{name}}.step({{state}}):\n    TARGET = {item}\n"
         return self._loop(node, f"ITERABLE, {named}", header, holes)
 
+    def _definition(self, name: str, inputs: list[str], body: list[Node], outputs: int) -> Node:
+        """A rewritten function for some work, which sees the variables that do not change."""
+        given = ", ".join([*(f"_mb_out{at}" for at in range(outputs)), *inputs])
+        (function,) = statements(f"def {name}({given}):\n    BODY", body[0], BODY=body)
+        function.name = self._function.name  # By which a recursion is known.
+        rewrite_function(function, False, self._doubtful - stored(body) - set(inputs))
+        function.name = name
+        return function
+
+    def _sinks(self, plan: deferral.Plan) -> tuple[str, str]:
+        """The source of the last arguments of `ForkedLoop` and `Hoisting`, and of the sums."""
+        sums = [name for name, kind in plan.sinks.items() if kind[0] in "+-"]
+        given = f"{tuple(plan.sinks.values())}, ({', '.join(plan.sinks)}, _mb_alone)"
+        return given, "(" + "".join(f"{name}, " for name in sums) + ")"
+
+    def _forked(self, node: Node, plan: deferral.Plan, named: bool) -> list[Node]:
+        name, (sinks, sums) = self._fresh(), self._sinks(plan)
+        body = statements("TARGET = _mb_item", node, TARGET=copy.deepcopy(node.target))
+        body += deferral.body_of(node.body, plan.sinks, [*plan.sinks])
+        template = f"""
+_mb_alone = []
+{name} = {FLOW}.ForkedLoop(ITERABLE, {name}_body, {sinks})
+{sums} = {name}.totals
+"""
+        start = statements(template, node, ITERABLE=self._visit(node.iter))
+        function = self._definition(f"{name}_body", ["_mb_item"], body, len(plan.sinks))
+        return [function, *start, *self._stepped(node, expression(f"{name}.rest()", node), named)]
+
+    def _hoisted(self, node: Node, plan: deferral.Plan) -> list[Node]:
+        if len(self._enclosing) > 2:  # Python limits how deep blocks nest.
+            return self._statement(node)
+        name, (sinks, sums) = self._fresh(), self._sinks(plan)
+        live = self._liveness.at_head[node] | self._liveness.at_join[node]
+        functions, works, state = [], "", self._state(node, live)
+        for at, work in reversed(list(enumerate(plan.works))):
+            own = node.body[work.start : work.stop]
+            body = deferral.body_of(own, plan.sinks, work.sinks)
+            facts = tuple(map([*plan.sinks].index, work.sinks)), deferral.is_heavy(body)
+            works = f"({name}_{at}, *{(*facts, deferral.has_closures(body))}), {works}"
+            functions.append(self._definition(f"{name}_{at}", work.inputs, body, len(work.sinks)))
+            inputs = "".join(f"{variable}, " for variable in work.inputs)
+            template = f"if {name}.on:\n    {name}.defer({at}, ({inputs}))\nelse:\n    BODY"
+            (choice,) = node.body[work.start : work.stop] = statements(template, own[0], BODY=own)
+            self._choices.add(choice)
+        body = self._statement(node) + statements(f"{sums} = {name}.finish({sums})", node)
+        start = f"_mb_alone = []\n{name} = {FLOW}.Hoisting({FRAME}, ({works}), {sinks})\n"
+        start += f"{name}.keep({state})"
+        return functions + statements(
+            start + _RETRIED.format(name=name, state=state), node, BODY=body
+        )
+
     def _while(self, node: Node) -> list[Node]:
+        if plan := self._plans.pop(node, None):
+            return self._hoisted(node, plan)
         header = f"while {FRAME}.live and {{name}}.test(TEST, {{state}}):\n"
         return self._loop(node, "", header, {"TEST": self._expressions.condition(node.test)})
 
@@ -275,7 +393,7 @@ if {name}.otherwise:
             body += statements(f"{head} = {name}.rejoin({head})", node)
         template = header.format(name=name, state=state) + "    BODY"
         loop = self._guarding(statements(template, node, BODY=body, **holes))
-        template = f"{name} = {FLOW}.Loop({FRAME}, {start})\nLOOP\n"
+        template = f"{name} = {FLOW}.Loop({FRAME}, {self._reasons[node]!r}, {start})\nLOOP\n"
         if node.orelse:
             template += f"{state} = {name}.finish({state})\nif {FRAME}.live:\n    OTHERWISE\n"
         template += f"{state} = {name}.join({state})" + f"\n{name}.end()" * bool(start)

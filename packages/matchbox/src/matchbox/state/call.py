@@ -18,6 +18,8 @@ class CallState:
     guests: Any = None  # `lanes.Guests`: the batches that the outermost call may use.
     pending: Any = None  # `changes.PendingChanges` of a running constructor, property or manager.
     catcher: Any = None  # `raising.Catcher`: the `try` that takes the errors of some examples.
+    speculation: Any = None  # `speculation.Speculation`: the attempt that the code is part of.
+    lockstep: Any = None  # The loops whose attempt has failed in this call. None forbids attempts.
     narrowed: Any = None  # `lanes.Narrowed`: the rows that were gathered for the running examples.
 
     def but(self, **changes: Any) -> "CallState":

@@ -1,6 +1,6 @@
 """Sets of examples, and the set that the running code applies to."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from matchbox import upcalls
 from matchbox.errors import mark_partial, refusal
 from matchbox.state.call import CALL, OUTSIDE
+from matchbox.state.speculation import forbid
 
 Ints = NDArray[np.int64]
 T = TypeVar("T")
+_MOST_SINGLES = 4096
 
 
 class lazy(Generic[T]):
@@ -30,9 +32,26 @@ class lazy(Generic[T]):
         return value
 
 
+class Fork:
+    """A lane for each item of some examples, so that their items run as one batch.
+
+    Its lanes have numbers of their own. Values from around it serve them too, by their owners.
+    """
+
+    def __init__(self, parent: "Lanes", owners: Ints) -> None:
+        self.parent = parent
+        self.owners = owners  # For each lane, the number of the parent's lane that has its item.
+
+    def lanes(self) -> "Lanes":
+        lanes = Lanes.all(len(self.owners))
+        lanes.cohort.fork = self
+        return lanes
+
+
 class Cohort:
     """The examples of one batch as it was built. What is computed from it has the same cohort."""
 
+    fork: Fork | None = None  # Set if these are no examples, but their items.
     call: object = None  # Stands for the latest call that it took part in. See `Guests`.
     looks = 0  # How often the user has looked at it whole, as with `data` or `batch_sum()`.
     asked: frozenset[int] = frozenset()  # The sizes that `maxsize` has told the user.
@@ -112,7 +131,8 @@ class Lanes:
         return np.unpackbits(packed, bitorder="little").nonzero()[0]
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Lanes) and self.bits == other.bits and self.total == other.total
+        same = isinstance(other, Lanes) and self.bits == other.bits and self.total == other.total
+        return same and self.cohort.fork is other.cohort.fork  # type: ignore[attr-defined]
 
     def __hash__(self) -> int:
         return hash(self.bits)
@@ -121,13 +141,60 @@ class Lanes:
         return self.bits != 0
 
     def __and__(self, other: "Lanes") -> "Lanes":
+        if self.cohort.fork is not other.cohort.fork:
+            inner, outer = (self, other) if self._is_within(other) else (other, self)
+            return inner.where(outer._flags[inner.owners(outer)])
         bits = self.bits & other.bits
         if bits == other.bits:  # Reuse an object where possible, for its caches.
             return other
         return self if bits == self.bits else other.some(bits)
 
     def __sub__(self, other: "Lanes") -> "Lanes":
+        if self.cohort.fork is not other.cohort.fork:
+            self.owners(other)  # Raises unless these lie within.
+            other = self & other
         return self.some(self.bits & ~other.bits)
+
+    def _is_within(self, other: "Lanes") -> bool:
+        fork = self.cohort.fork
+        while fork is not None and fork is not other.cohort.fork:
+            fork = fork.parent.cohort.fork
+        return fork is other.cohort.fork
+
+    @lazy
+    def _flags(self) -> NDArray[np.bool_]:
+        flags = np.zeros(self.total, np.bool_)
+        flags[self.ids] = True
+        return flags
+
+    def owners(self, outer: "Lanes") -> Ints:
+        """For each lane, the lane that it is an item of, numbered as those of `outer` are."""
+        ids, fork = self.ids, self.cohort.fork
+        while fork is not outer.cohort.fork:
+            if fork is None:
+                raise refusal("This value was made for one item of a loop, and has outlived it.")
+            ids, fork = fork.owners[ids], fork.parent.cohort.fork
+        return ids
+
+    def owning(self, outer: "Lanes | None" = None) -> "Lanes":
+        """The lanes that these are items of: those of `outer`'s fork, or else the examples."""
+        lanes, wanted = self, None if outer is None else outer.cohort.fork
+        while lanes.cohort.fork is not wanted:
+            lanes = lanes._parents
+        return lanes
+
+    @lazy
+    def _parents(self) -> "Lanes":
+        fork = self.cohort.fork
+        if fork is None:
+            raise refusal("This value was made for one item of a loop, and has outlived it.")
+        return fork.parent.having(fork.owners[self.ids]) & fork.parent
+
+    def having(self, ids: Any) -> "Lanes":
+        """The lanes of the same batch that have these numbers, which may repeat."""
+        flags = np.zeros(self.total, np.bool_)
+        flags[ids] = True
+        return self.some(int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little"))
 
     def where(self, keep: NDArray[np.bool_]) -> "Lanes":
         """The lanes whose flag is set, given one flag for each lane."""
@@ -136,21 +203,22 @@ class Lanes:
             return self
         if not len(ids):
             return self.some(0)
-        flags = np.zeros(self.total, np.bool_)
-        flags[ids] = True
-        bits = int.from_bytes(np.packbits(flags, bitorder="little").tobytes(), "little")
-        lanes = self.some(bits)
+        lanes = self.having(ids)
         lanes.__dict__["ids"] = ids
         return lanes
 
     def singles(self) -> list["Lanes"]:
+        if self.total > _MOST_SINGLES:  # Each takes a bit for every lane.
+            forbid("works on one item at a time", forks_only=True)
         return [self.some(1 << lane) for lane in self.ids.tolist()]
 
     def require(self, part: "Lanes") -> None:
         """Raise unless a value with these lanes can be used by every lane of `part`."""
-        if part.cohort is not self.cohort and (guests := CALL.get().guests) is not None:
-            guests.admit(self.cohort)
-            guests.admit(part.cohort)
+        if part.cohort is not self.cohort:
+            part = part.owning(self)
+            if part.cohort is not self.cohort and (guests := CALL.get().guests) is not None:
+                guests.admit(self.cohort)
+                guests.admit(part.cohort)
         if part.total != self.total:
             raise refusal(
                 f"A batch of {self.total} examples meets a batch of {part.total}. "
@@ -165,9 +233,10 @@ class Lanes:
 
     def are(self, part: "Lanes") -> bool:
         """`require`, and whether there are no other lanes."""
-        if part is not self:
-            self.require(part)
-        return part.bits == self.bits
+        if part is self:
+            return True
+        self.require(part)
+        return part.bits == self.bits and part.cohort.fork is self.cohort.fork
 
     def __reduce__(self) -> Any:
         return Lanes, (self.bits, self.total)
@@ -177,9 +246,10 @@ class Lanes:
         Lanes.__init__(self, saved["bits"], saved["total"])
 
     def positions(self, part: "Lanes") -> Ints:
-        """Where each lane of `part` lies among these."""
+        """Where each lane of `part`, or its owner, lies among these."""
         self.require(part)
-        return part.ids if self.count == self.total else self.ids.searchsorted(part.ids)
+        ids = part.ids if part.cohort is self.cohort else part.owners(self)
+        return ids if self.count == self.total else self.ids.searchsorted(ids)
 
 
 # None outside `@batch`, where an op applies to all the examples of its operands.
@@ -215,6 +285,15 @@ def running(lanes: Lanes | None) -> Iterator[None]:
         ACTIVE.reset(token)
         CALL.reset(state)
         forget_narrowed()
+
+
+def among(entries: Sequence[tuple[Lanes, T]], lanes: Lanes) -> list[tuple[Lanes, T]]:
+    """The entries, cut down to the examples in `lanes`."""
+    if entries and entries[0][0].cohort.fork is not lanes.cohort.fork:
+        bits = lanes.owning(entries[0][0]).bits
+    else:
+        bits = lanes.bits
+    return [(part & lanes, value) for part, value in entries if part.bits & bits]
 
 
 def forget_narrowed() -> None:

@@ -43,6 +43,8 @@ def adopt(view: Any, origin: Any) -> None:
         note_copy(view, private.storage_id(parent))
         follow(view, parent)
         return
+    if parent._layout.lanes.cohort.fork is not view._layout.lanes.cohort.fork:
+        return  # Nothing can write to the parent until the fork, and this view with it, has ended.
     if parent._views is None:
         parent._views = []
     _remember(parent._views, view)

@@ -11,8 +11,10 @@ from typing import Any
 
 from torch import Tensor
 
+from matchbox.errors import refusal
 from matchbox.masked import MaskedBatch
-from matchbox.state.lanes import Lanes
+from matchbox.state.lanes import ACTIVE, Lanes
+from matchbox.state.speculation import forbid
 from matchbox.tracking import aliases, ownership, twins
 from matchbox.values.grouped import Parts
 from matchbox.values.number import Number
@@ -51,6 +53,7 @@ def forget_tuples() -> None:
 def copies(x: Any) -> Iterator[tuple[Any, int]]:
     """Each live object that is `x` for some examples, with their bits. The oldest comes first."""
     scope = ownership.current()
+    _require_known(x)
     if isinstance(x, tuple) and scope is not None and id(x) in scope.tuples:
         forget_tuples()
         for joined in scope.tuples[id(x)][1]:
@@ -68,6 +71,19 @@ def copies(x: Any) -> Iterator[tuple[Any, int]]:
                     yield twin, theirs & bits
 
 
+def _require_known(x: Any) -> None:
+    """A fork does not keep track of which object each of its values stands for."""
+    lanes, root = ACTIVE.get(), aliases.root_of(x)
+    is_tensor = isinstance(x, Tensor) and not isinstance(x, Number)
+    if lanes and (isinstance(x, tuple) or (is_tensor and twins.is_from_around(root, lanes))):
+        forbid("asks which object a value is", forks_only=True)
+    if is_tensor and twins.loans_of(root):
+        raise refusal(
+            "This tensor comes from a recursion that ran for many nodes at once, and may be one of "
+            "its inputs. Which one is not known. Return a clone() from the recursive function."
+        )
+
+
 def originals(x: Any, lanes: Lanes) -> list[tuple[Lanes, Any]]:
     """For each example, the oldest live object that is `x`."""
     found, left = [], lanes.bits
@@ -82,6 +98,8 @@ def originals(x: Any, lanes: Lanes) -> list[tuple[Lanes, Any]]:
 def same(left: Any, right: Any) -> int:
     """The bits of the examples for which `left is right`."""
     found = _ALL if left is right else 0
+    if not found:
+        _require_known(right)
     for copy, bits in () if found else copies(left):
         found |= bits if copy is right else 0
     return found

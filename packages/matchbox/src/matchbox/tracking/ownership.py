@@ -11,8 +11,12 @@ from matchbox import private
 from matchbox.masked import MaskedBatch
 from matchbox.state.call import CALL
 from matchbox.state.lanes import ACTIVE, Lanes
+from matchbox.state.speculation import require_own
 from matchbox.values.base import PerExample, fields_of, leaves
+from matchbox.values.columns import ATOMS
 from matchbox.values.grouped import Grouped
+
+_CONTAINERS = (tuple, list, dict, set, deque)
 
 
 class Origin(NamedTuple):
@@ -121,19 +125,32 @@ def makers(value: Any) -> Lanes | None:
     return scope.objects.get(id(_memory(value)), (None, None))[1] if scope else None
 
 
+def require_own_object(value: Any) -> None:
+    """Before a change to an object. See `matchbox.state.speculation`."""
+    if CALL.get().speculation is not None:
+        is_ours = isinstance(value, _CONTAINERS) and hasattr(value, "_held")
+        require_own(value._held if is_ours else makers(value), value)
+
+
 def _private_objects(arguments: Any) -> dict[int, tuple[Any, Lanes]]:
     """The containers and objects that only one example's arguments lead to."""
-    found: dict[int, tuple[Any, Lanes]] = {}
-    waiting = [group for x in leaves(arguments) if type(x) is Grouped for group in x._groups]
+    found: dict[int, tuple[Any, Lanes | None]] = {}  # With None, several examples have it.
+    given = [x for x in leaves(arguments) if type(x) is Grouped]
+    waiting = [(x, lane) for x in given for lane in x._lanes.singles()]
     while waiting:
-        lanes, x = waiting.pop()
-        fields = None if isinstance(x, PerExample) else fields_of(x)
-        if type(x) is Grouped:
-            waiting += x._within(lanes & x._lanes)
-        elif fields is not None or type(x) in (tuple, list, dict, set, deque):
-            before = found.get(id(x), (x, lanes - lanes))[1]
-            if before.count < 2 and lanes - before:
-                found[id(x)] = x, Lanes.union([before, lanes])
-                inner = x if fields is None else fields
-                waiting += [(lanes, y) for y in (inner.values() if type(inner) is dict else inner)]
-    return {key: entry for key, entry in found.items() if entry[1].count == 1}
+        x, lane = waiting.pop()
+        kind: type = type(x)
+        if kind in ATOMS:
+            continue
+        if kind is Grouped:
+            if lane.bits & x._lanes.bits:
+                waiting.append(((x._column(lane) or [x._within(lane)[0][1]])[0], lane))
+            continue
+        inner: Any = (
+            x if kind in _CONTAINERS else None if isinstance(x, PerExample) else fields_of(x)
+        )
+        before = found.get(id(x), (x, lane))[1]
+        if inner is not None and before is not None and (id(x) not in found or before != lane):
+            found[id(x)] = x, lane if before is lane else None
+            waiting += [(y, lane) for y in (inner.values() if type(inner) is dict else inner)]
+    return {key: (x, lane) for key, (x, lane) in found.items() if lane is not None}

@@ -14,6 +14,7 @@ from matchbox import private
 from matchbox.masked import MaskedBatch
 from matchbox.tracking import ownership
 from matchbox.values.base import PerExample, leaves
+from matchbox.values.grouped import Grouped
 from matchbox.values.lists import UnevenList
 from matchbox.values.number import Number
 
@@ -42,6 +43,10 @@ def _is_marked(value: PerExample, or_draws: bool) -> bool:
         return sources is not None and (or_draws or DRAWN not in sources)
     if isinstance(value, Number):
         return value._from_sizes
+    if isinstance(value, UnevenList) and value._packed is not None:
+        return is_from_sizes(value._packed.value, or_draws)
+    if isinstance(value, Grouped) and value._has_only_a_column():
+        return False
     parts = value._entries if isinstance(value, UnevenList) else value._groups  # type: ignore[attr-defined]
     return is_from_sizes([own for _, own in parts], or_draws)
 

@@ -14,11 +14,12 @@ from torch import Tensor
 
 from matchbox import private
 from matchbox.masked import MaskedBatch, wrap
-from matchbox.state.lanes import Lanes, running
+from matchbox.state.lanes import Lanes, among, running
 from matchbox.values.base import PerExample, is_constant, rebuild, unpack
 from matchbox.values.grouped import Parts
 
 _GIVEN = object()  # Stands for the op of a plain tensor, whose strides are there to see.
+_OF_ITEM = object()
 _DEEPEST = 1000  # Longer recipes are given up, so that a loop does not pile them up.
 
 
@@ -70,7 +71,7 @@ class Recipe:
         self.item: int | None = None
         self.dense = func is None  # Whether it surely has no gaps and no overlaps.
         self.needs: list[Recipe] = []  # Those among the arguments.
-        self.found: dict[int, Any] = {}  # The strides of the examples for which it has run.
+        self.found: dict[Lanes, Any] = {}  # The strides of the examples for which it has run.
 
 
 UNKNOWN = Recipe(None)
@@ -162,16 +163,22 @@ def state_of(x: MaskedBatch) -> tuple[Recipe | None, bool]:
 
 
 def _choice(parts: Parts) -> Recipe:
-    options: list[tuple[int, Recipe]] = []
+    options: list[tuple[Lanes, Recipe]] = []
     for lanes, x in parts:
         own = recipe_of(x)
-        for bits, option in own.args if own.func is _choice else [(-1, own)]:
-            if bits & lanes.bits:
-                options.append((bits & lanes.bits, option if option.depth < _DEEPEST else UNKNOWN))
+        for part, option in among(own.args, lanes) if own.func is _choice else [(lanes, own)]:
+            options.append((part, option if option.depth < _DEEPEST else UNKNOWN))
     recipe = Recipe(None, _choice, *options)
     recipe.depth = 1 + max((own.depth for _, own in options), default=0)
     recipe.dense = all(own.dense for _, own in options)
     return recipe
+
+
+def of_items(recipe: Recipe, items: Lanes, owners: Lanes) -> Recipe:
+    """For the tensor that each of `owners` gets from its one item among `items`, in a fork."""
+    result = Recipe(None, _OF_ITEM, recipe, items, owners)
+    result.depth, result.dense = min(recipe.depth + 1, _DEEPEST), recipe.dense
+    return result
 
 
 def recipe_of(x: Any) -> Recipe:
@@ -271,11 +278,11 @@ def _solve(recipes: list[Recipe], lane: Lanes) -> None:
         if ready:
             with contextlib.suppress(Unknown):  # It may not be needed after all.
                 _Blanks(lane).make(recipe)
-            recipe.found.setdefault(lane.bits, None)
-        elif recipe not in seen and lane.bits not in recipe.found:
+            recipe.found.setdefault(lane, None)
+        elif recipe not in seen and lane not in recipe.found:
             seen.add(recipe)
             if recipe.func is _choice:
-                waiting += [(own, False) for bits, own in recipe.args if bits & lane.bits]
+                waiting += [(own, False) for _, own in among(recipe.args, lane)]
             elif recipe.needs:
                 waiting += [] if recipe.view else [(recipe, True)]
                 waiting += [(own, False) for own in recipe.needs]
@@ -303,15 +310,20 @@ class _Blanks:
         if recipe.func is _GIVEN:
             return _strided(*recipe.args)
         if recipe.func is _choice:
-            options = (own for bits, own in recipe.args if bits & self._lane.bits)
+            options = (own for _, own in among(recipe.args, self._lane))
             return self.make(next(options, UNKNOWN))
+        if recipe.func is _OF_ITEM:
+            inner, items, owners = recipe.args
+            item = items & self._lane.owning(owners)
+            _solve([inner], item)
+            return _Blanks(item).make(inner)
         layout, axes, (_, *shape), dtype = recipe.form
         for axis, size in zip(axes, layout.sizes, strict=True):
             shape.insert(axis, int(size[layout.lanes.positions(self._lane)[0]]))
         if recipe.func is None or (not recipe.view and len(shape) - shape.count(1) < 2):
             return torch.empty(shape, dtype=dtype, device="cpu")
-        if self._lane.bits in recipe.found:
-            if (stride := recipe.found[self._lane.bits]) is None:
+        if self._lane in recipe.found:
+            if (stride := recipe.found[self._lane]) is None:
                 raise Unknown
             return _strided(shape, stride, dtype)
         result: object = self._call(recipe)
@@ -319,7 +331,7 @@ class _Blanks:
             raise Unknown  # The shape depends on values.
         if recipe.view:
             return result
-        recipe.found[self._lane.bits] = result.stride()
+        recipe.found[self._lane] = result.stride()
         return _strided(shape, result.stride(), dtype)
 
     def _call(self, recipe: Recipe) -> Any:

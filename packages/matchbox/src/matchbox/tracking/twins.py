@@ -14,6 +14,7 @@ from torch import Tensor
 
 from matchbox import private
 from matchbox.masked import MaskedBatch, wrap
+from matchbox.state.lanes import Lanes
 from matchbox.tracking import ownership
 from matchbox.tracking.aliases import adopt, note_copy, root_of
 from matchbox.tracking.ownership import Scope
@@ -42,6 +43,47 @@ class Family:
         batch._twins.append((self, bits, role))
         if self.memory is not None and self.memory[0]() is not None:
             note_copy(batch, self.memory[1])
+
+
+class Loan(Family):
+    """The batches of a fork that stand for `lenders`, or for views of them, in an unknown way.
+
+    None of them can be written to.
+    """
+
+    __slots__ = ("lenders",)
+    _twins = None
+
+    def __init__(self, lenders: list[Tensor]) -> None:
+        super().__init__()
+        self.members.append((weakref.ref(self), -1, object()))
+        self.lenders = lenders
+
+    def cover(self, batch: MaskedBatch, bits: int = -1) -> MaskedBatch:
+        batch._twins = batch._twins or []
+        self.admit(batch, bits, None)
+        return batch
+
+    def freeze(self, lender: Tensor) -> None:
+        """Refuse writes to a lender for as long as a batch of this loan is alive."""
+        if isinstance(lender, MaskedBatch):
+            family = Family(lender, -1)
+            family.members.append((weakref.ref(self), -1, object()))
+            lender._twins = [*(lender._twins or ()), (family, -1, None)]
+        else:
+            note_copy(self, private.storage_id(lender))  # type: ignore[arg-type]
+
+
+def is_from_around(root: Tensor, lanes: Lanes) -> bool:
+    """Whether `lanes` are items of a fork, and a tensor that is no view predates that."""
+    if isinstance(root, MaskedBatch):
+        return root._layout.lanes.cohort.fork is not lanes.cohort.fork
+    scope = ownership.current()
+    return lanes.cohort.fork is not None and not (scope and scope.made(root))
+
+
+def loans_of(root: Tensor) -> list[Loan]:
+    return [family for family, _, _ in getattr(root, "_twins", None) or () if type(family) is Loan]
 
 
 def _family_of(plain: Tensor) -> tuple[Family, Any]:
@@ -144,9 +186,13 @@ def released(plain: Tensor) -> Iterator[None]:
 
 
 def link_twins(merged: MaskedBatch, parts: Parts) -> None:
-    merged._twins = []
+    merged._twins, lenders, lent = [], [], 0
     for lanes, value in parts:
         root, left = root_of(value), lanes.bits
+        if is_from_around(root, lanes):
+            lenders.append(root)
+            lent |= left
+            continue
         view = None if root is value else weakref.ref(value)  # A view's own role.
         if not isinstance(root, MaskedBatch):
             family, role = _family_of(root)
@@ -160,6 +206,8 @@ def link_twins(merged: MaskedBatch, parts: Parts) -> None:
             family = Family(root, left)
             family.admit(merged, left, view)
             root._twins = [*(root._twins or ()), (family, left, None)]
+    if lenders:
+        Loan(lenders).cover(merged, lent)
 
 
 def deep_copy(x: MaskedBatch, memo: dict[Any, Any]) -> MaskedBatch:

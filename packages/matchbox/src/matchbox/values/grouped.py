@@ -2,11 +2,14 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import BuiltinMethodType, MethodType
 from typing import Any
+
+from torch import Tensor
 
 from matchbox import upcalls
 from matchbox.errors import disagreement
-from matchbox.state.lanes import ACTIVE, Lanes
+from matchbox.state.lanes import ACTIVE, Lanes, among
 from matchbox.values.base import SHOWN_CLASS, PerExample, unpack
 
 Parts = Sequence[tuple[Lanes, Any]]
@@ -14,10 +17,41 @@ OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshif
 _BY_VALUE = (bool, int, float, complex, str, bytes)
 
 
-class Grouped(PerExample):
-    """Strings, modules, `None` against a tensor... Whatever uses one runs once for each group."""
+def key_of(value: Any) -> Any:
+    """Equal for values that nothing tells apart."""
+    kind = type(value)
+    if kind in _BY_VALUE:
+        return kind, repr(value) if kind in (float, complex) else value
+    if kind is MethodType:  # Each look-up makes a new one.
+        return id(value.__self__), id(value.__func__)
+    return value if kind is BuiltinMethodType else id(value)
 
-    __slots__ = ("_groups", "_held")
+
+def partition(values: list[Any], lanes: Lanes, key: Callable[[Any], Any] = key_of) -> Any:
+    """From a value for each lane, `(lanes, value)` for each distinct one."""
+    found: dict[Any, tuple[list[int], Any]] = {}
+    for lane, value in zip(lanes.ids.tolist(), values, strict=True):
+        if (group := found.get(name := key(value))) is None:
+            found[name] = [lane], value
+        else:
+            group[0].append(lane)
+    if len(found) == 1:
+        return [(lanes, values[0])]
+    return [
+        (lanes.having(ids) if len(ids) > 8 else lanes.some(sum([1 << i for i in ids])), value)
+        for ids, value in found.values()
+    ]
+
+
+class Grouped(PerExample):
+    """Strings, trees, `None` against a tensor... Whatever uses one runs once for each group.
+
+    If it holds no tensors, it also has a *column* of each example's value, on which `columns` does
+    the simplest things in one pass. Each form is made from the other on demand.
+    """
+
+    __slots__ = ("_groups", "_held", "_values")
+    _values: list[Any] | None
     __class__ = SHOWN_CLASS
     __array_ufunc__ = None  # NumPy must defer to our reflected operators.
 
@@ -26,12 +60,22 @@ class Grouped(PerExample):
         self._held = Lanes.union(lanes for lanes, _ in groups)
 
     @classmethod
+    def of_column(cls, values: list[Any], lanes: Lanes) -> Any:
+        """From a value for each lane. If all have one value, return it as it is."""
+        first = values[0]
+        key = key_of(first)
+        if all(value is first or key_of(value) == key for value in values):
+            return first
+        self = cls.__new__(cls)
+        self._values, self._held = values, lanes
+        return self
+
+    @classmethod
     def of(cls, parts: Parts) -> Any:
         """Group equal values. If there is only one, return it as it is."""
         groups: dict[Any, tuple[list[Lanes], Any]] = {}
         for lanes, value in parts:
-            key = (type(value), repr(value)) if type(value) in _BY_VALUE else id(value)
-            groups.setdefault(key, ([], value))[0].append(lanes)
+            groups.setdefault(key_of(value), ([], value))[0].append(lanes)
         if len(groups) == 1:
             return parts[0][1]
         return cls([(Lanes.union(lanes), value) for lanes, value in groups.values()])
@@ -43,24 +87,60 @@ class Grouped(PerExample):
     @property
     def _kind(self) -> type:
         """The running examples' class, unless C code would then read this object as one of its."""
-        lanes = ACTIVE.get() or self._held
-        kinds = {type(value) for part, value in self._groups if part.bits & lanes.bits}
+        lanes = (ACTIVE.get() or self._held) & self._held
+        values = self._column(lanes) or [value for _, value in among(self._groups, lanes)]
+        kinds = set(map(type, values))
         kind = kinds.pop() if len(kinds) == 1 else Grouped
         native = any(base.__module__.startswith(("torch._C", "numpy")) for base in kind.__mro__)
         return Grouped if native or kind.__module__ == "torch" else kind
 
     def _within(self, lanes: Lanes) -> list[tuple[Lanes, Any]]:
         self._held.require(lanes)
-        return [(part & lanes, value) for part, value in self._groups if part.bits & lanes.bits]
+        return among(self._groups, lanes)
+
+    def _column(self, lanes: Lanes) -> list[Any] | None:
+        """Each lane's value, unless there are tensors among them. Do not change the list."""
+        values = self._values
+        if values is None or self._held.are(lanes):
+            return values
+        return [values[at] for at in self._held.positions(lanes).tolist()]
+
+    def _make_column(self) -> list[Any] | None:
+        values: dict[int, Any] = {}
+        for lanes, value in self._groups:
+            if getattr(type(value), "_is_number", False):
+                values.update(zip(lanes.ids.tolist(), unpack(value, lanes), strict=True))
+            elif issubclass(type(value), (PerExample, Tensor)):
+                return None
+            else:
+                values.update(dict.fromkeys(lanes.ids.tolist(), value))
+        return [values[lane] for lane in self._held.ids.tolist()]
 
     def _narrow(self, lanes: Lanes) -> Any:
+        if lanes and self._has_only_a_column():
+            return (
+                self if self._held.are(lanes) else upcalls.merge_column(self._column(lanes), lanes)
+            )
         groups = self._within(lanes)
         if len(groups) != 1:
             return Grouped(groups)
         value = groups[0][1]
         return value._narrow(lanes) if isinstance(value, PerExample) else value
 
+    def _has_only_a_column(self) -> bool:
+        try:
+            object.__getattribute__(self, "_groups")
+        except AttributeError:
+            return True
+        return False
+
     def _unpack(self) -> list[Any]:
+        if self._has_only_a_column():
+            values = self._values or []
+            if not any(
+                issubclass(kind, (tuple, list, dict, slice)) for kind in set(map(type, values))
+            ):
+                return list(values)
         found: dict[int, Any] = {}
         for lanes, value in self._groups:
             found.update(zip(lanes.ids.tolist(), unpack(value, lanes), strict=True))
@@ -77,6 +157,14 @@ class Grouped(PerExample):
         return upcalls.dispatch(func, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
+        if name == "_values":
+            self._values = self._make_column()
+            return self._values
+        if name == "_groups":
+            self._groups = groups = partition(self._values or [], self._held)
+            if sum(type(x) in (int, float) for _, x in groups) > 2:
+                self._groups = upcalls.merge(groups)._groups  # Numbers of one type are one group.
+            return self._groups
         if name.startswith("__") and name != "__name__":
             raise AttributeError(name)
         return upcalls.dispatch(getattr, (self, name), {})
@@ -91,6 +179,10 @@ class Grouped(PerExample):
         return len(self._single())
 
     def __iter__(self) -> Iterator[Any]:
+        lanes = ACTIVE.get()
+        rows = self._column(lanes) if lanes else None
+        if rows and set(map(type, rows)) <= {tuple, list} and len(set(map(len, rows))) == 1:
+            return iter([upcalls.merge_column(list(own), lanes) for own in zip(*rows, strict=True)])
         items: Iterable[Any] = upcalls.dispatch(tuple, (self,), {})
         return iter(items._single() if isinstance(items, Grouped) else items)
 

@@ -5,16 +5,24 @@ import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
 from matchbox import private, upcalls
 from matchbox.errors import disagreement, mark_partial
-from matchbox.state.lanes import ACTIVE, Ints, Lanes
+from matchbox.state.lanes import ACTIVE, Ints, Lanes, among
 from matchbox.state.raising import abandon, go_on
-from matchbox.values.base import SHOWN_CLASS, PerExample, PerExampleTensor, lanes_for, unpack
+from matchbox.state.speculation import require_own
+from matchbox.values.base import (
+    SHOWN_CLASS,
+    PerExample,
+    PerExampleTensor,
+    is_constant,
+    lanes_for,
+    unpack,
+)
 from matchbox.values.grouped import Grouped
 from matchbox.values.number import Number, number
 from matchbox.values.uneven_iteration import Entries as Entries
@@ -38,6 +46,18 @@ def unreadable() -> Any:
     return private.placeholder(_Unreadable, torch.float32)
 
 
+class Packed(Protocol):
+    """The items of lists as a fork has made them: all in one value, with a lane for each."""
+
+    value: Any
+    counts: Ints  # The length of each example's list.
+
+    def entries(self) -> Entries: ...
+
+    def in_order(self) -> Any:
+        """The value's rows or numbers, ordered by example and then by position."""
+
+
 class UnevenList(PerExample, list[Any]):
     """What `x.unbind(1)` returns, and what a list becomes when only some examples append.
 
@@ -48,6 +68,8 @@ class UnevenList(PerExample, list[Any]):
 
     __class__ = SHOWN_CLASS
     _kind: type = list  # What each example has: `unbind` gives tuples.
+
+    _packed: Packed | None = None  # A third form, which lasts until an item is looked at.
 
     def __init__(self, entries: Entries, lanes: Lanes) -> None:
         self._become(entries, lanes)
@@ -60,6 +82,8 @@ class UnevenList(PerExample, list[Any]):
 
     @property
     def _entries(self) -> Entries:
+        if self._packed is not None:
+            self._log, self._packed = self._packed.entries(), None
         if self._log is None:
             self._log = regroup(self._own or {}, self._held)
         return self._log
@@ -72,6 +96,9 @@ class UnevenList(PerExample, list[Any]):
             for part, value in self._entries:
                 for lane in part.ids.tolist():
                     self._own[lane].append(value)
+        if lanes.cohort.fork is not self._held.cohort.fork:
+            owners = lanes.owners(self._held).tolist()
+            return dict(zip(lanes.ids.tolist(), map(self._own.__getitem__, owners), strict=True))
         return self._own
 
     def _as(self, kind: type) -> "UnevenList":
@@ -84,7 +111,7 @@ class UnevenList(PerExample, list[Any]):
 
     def _within(self, lanes: Lanes) -> Entries:
         self._held.require(lanes)
-        return [(lanes & part, value) for part, value in self._entries if part.bits & lanes.bits]
+        return among(self._entries, lanes)
 
     def _narrow(self, lanes: Lanes) -> "UnevenList":
         return (
@@ -108,6 +135,8 @@ class UnevenList(PerExample, list[Any]):
         return range(items[0], items[-1] + step, step) if items else range(0)
 
     def _lengths(self, lanes: Lanes) -> Ints:
+        if self._packed is not None:
+            return self._packed.counts[self._held.positions(lanes)]
         lists = self._lists(lanes)
         return np.array([len(lists[lane]) for lane in lanes.ids.tolist()], np.int64)
 
@@ -117,6 +146,11 @@ class UnevenList(PerExample, list[Any]):
 
     def _aligned(self, lanes: Lanes, reverse: bool = False) -> Entries:
         """One entry for each position, holding the examples that are long enough."""
+        if self._log is None and self._packed is None:
+            lists = self._lists(lanes)
+            return by_position(
+                [lists[i][:: -1 if reverse else 1] for i in lanes.ids.tolist()], lanes
+            )
         entries = self._within(lanes)[:: -1 if reverse else 1]
         bits = [part.bits for part, _ in entries]
         if not any(later & ~earlier for earlier, later in zip(bits, bits[1:], strict=False)):  # noqa: RUF007
@@ -153,17 +187,16 @@ class UnevenList(PerExample, list[Any]):
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, slice):
             lanes, places = self._locate(index)
-            return upcalls.merge(grouped([(lane, own[at]) for lane, own, at in places], lanes))
+            return upcalls.merge_column([own[at] for _, own, at in places], lanes)
         lanes = lanes_for(self)
-        lists, pairs = (
-            self._lists(lanes),
-            zip(lanes.ids.tolist(), unpack(index, lanes), strict=True),
-        )
+        slices = [index] * lanes.count if is_constant(index) else unpack(index, lanes)
+        lists, pairs = self._lists(lanes), zip(lanes.ids.tolist(), slices, strict=True)
         return from_lists({lane: lists[lane][own] for lane, own in pairs}, lanes)._as(self._kind)
 
     def _edit(self) -> Lanes:
         if self._kind is not list:
             raise TypeError(f"A {self._kind.__name__} cannot be changed.")
+        require_own(self._held, self)
         lanes = lanes_for(self)
         self._held.require(lanes)
         self._edits += 1
@@ -179,11 +212,11 @@ class UnevenList(PerExample, list[Any]):
         self._edit()
         lanes, places = self._locate(index)
         self._log = None
-        return upcalls.merge(grouped([(lane, own.pop(at)) for lane, own, at in places], lanes))
+        return upcalls.merge_column([own.pop(at) for _, own, at in places], lanes)
 
     def _add(self, lanes: Lanes, item: Any) -> None:
-        if self._log is not None:
-            self._log.append((lanes, item))
+        if self._log is not None or self._packed is not None:
+            self._entries.append((lanes, item))
         if self._own is not None:
             for lane in lanes.ids.tolist():
                 self._own[lane].append(item)
@@ -276,6 +309,27 @@ def regroup(lists: Lists, lanes: Lanes) -> Entries:
                 if not rests[lane]:
                     del rests[lane]
     return entries
+
+
+def by_position(rows: list[Any], lanes: Lanes) -> Entries:
+    """From a sequence for each lane, an entry for each position."""
+    entries: Entries = []
+    ends = set(map(len, rows))
+    for at in range(max(ends, default=0)):
+        if at in ends:
+            lanes = lanes.where(np.array([len(row) > at for row in rows]))
+            rows = [row for row in rows if len(row) > at]
+        entries.append((lanes, upcalls.merge_column([row[at] for row in rows], lanes)))
+    return entries
+
+
+def from_packed(packed: Packed, lanes: Lanes) -> list[Any]:
+    """As `sequence`. Lists of different lengths stay packed, since many are only stacked."""
+    if (packed.counts == packed.counts[0]).all():
+        return sequence(packed.entries(), lanes)
+    items = UnevenList([], lanes)
+    items._log, items._packed = None, packed
+    return items
 
 
 def from_lists(lists: Lists, lanes: Lanes) -> UnevenList:

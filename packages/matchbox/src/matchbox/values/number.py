@@ -26,6 +26,7 @@ class Number(PerExampleTensor):
     """
 
     __class__ = SHOWN_CLASS
+    _is_number = True
     _numbers: list[Any]
     _held: Lanes
     _from_sizes: bool  # See `matchbox.tracking.provenance`.
@@ -105,12 +106,21 @@ def number(values: list[Any], lanes: Lanes, from_sizes: bool = False) -> Any:
     """One value for each lane: a plain number if they agree."""
     kinds = set(map(type, values)) or {int}
     if len(kinds) > 1 or not kinds <= DTYPES.keys():
-        return Grouped.of(list(zip(lanes.singles(), values, strict=True)))
+        return Grouped.of_column(values, lanes) if is_host(kinds) else _of_singles(values, lanes)
     if values and _all_equal(values):
         return values[0]
     result = private.placeholder(Number, DTYPES[kinds.pop()])
     result._numbers, result._held, result._from_sizes = values, lanes, from_sizes
     return result
+
+
+def is_host(kinds: set[type]) -> bool:
+    """Whether values of these types can stand in a column."""
+    return not any(issubclass(kind, (torch.Tensor, PerExample)) for kind in kinds)
+
+
+def _of_singles(values: list[Any], lanes: Lanes) -> Any:
+    return Grouped.of(list(zip(lanes.singles(), values, strict=True)))
 
 
 def as_size(value: Any) -> Size:

@@ -18,6 +18,7 @@ from matchbox.merge import merge, merge_tensors
 from matchbox.mutation import writes
 from matchbox.rules.operands.broadcasting import same_shape, sizes_of
 from matchbox.state.lanes import Lanes, running
+from matchbox.state.speculation import forbid
 from matchbox.tracking import identity, strides
 from matchbox.values.base import PerExample, lanes_for, narrow
 
@@ -164,6 +165,7 @@ def read(x: MaskedBatch, name: str, reader: FrameType) -> Any:
         if name == "grad":
             _check_optimizer(x, value, reader)
         return value
+    forbid(f"reads {name}", forks_only=True)
     lanes = lanes_for(x)
     if lanes.total != x._lanes.total or not (lanes := lanes & x._lanes):
         return whole(x)

@@ -26,6 +26,7 @@ from matchbox.flow.effects.changes import PendingChanges
 from matchbox.flow.effects.reachable import Reachable
 from matchbox.flow.per_group import active, for_each
 from matchbox.state.lanes import Lanes, running
+from matchbox.state.speculation import forbid
 from matchbox.tracking import ownership
 from matchbox.values.base import PerExample, differs, fields_of, leaves
 from matchbox.values.grouped import Grouped
@@ -37,6 +38,7 @@ _RESOURCES = {"acquire", "open", "print", "set_grad_enabled", "__enter__"}
 
 def call_generator(func: FunctionType, /, *args: Any, **kwargs: Any) -> Stream:
     """Choose between one generator for all examples and one for each."""
+    forbid("runs a generator function")
     pure = not _has_effects(func, [*args, *kwargs.values()], set())
     given = (args, kwargs, list(closed_over(func)))
     if pure and (differs(given) or any(isinstance(x, Stream) for x in leaves(given))):

@@ -7,16 +7,18 @@ from typing import Any
 
 from matchbox import upcalls
 from matchbox.flow.bytecode import MUTATORS
-from matchbox.flow.calls.tables import DECLINED, IN_C
+from matchbox.flow.calls.on_columns import call_split
+from matchbox.flow.calls.tables import IN_C
 from matchbox.flow.containers.iterators import Stream, to_list
 from matchbox.flow.containers.local import DictView, localize
 from matchbox.flow.containers.tensor_keys import with_unified_keys
 from matchbox.flow.effects import changes, unrewritten
 from matchbox.flow.effects.sharing import bystanders, shared_change
-from matchbox.flow.per_group import by_group, call_by_group, for_each, own
+from matchbox.flow.per_group import by_group, for_each, own
 from matchbox.flow.user_code import special_methods
 from matchbox.outside import journal
 from matchbox.values.base import find
+from matchbox.values.columns import DECLINED
 from matchbox.values.number import Number
 
 KEY_METHODS = {
@@ -46,7 +48,7 @@ def call_unknown(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     is_class = isinstance(func, type)
     for value in args:
         if isinstance(value, Number) and (not is_class or func.__module__ == "builtins"):
-            return call_by_group(value, func, args, kwargs)
+            return call_split(value, func, args, kwargs)
     if unrewritten.needs_watching():
         calls_back = any(type(x) is FunctionType or special_methods(type(x)) for x in args)
         if calls_back or (is_class and special_methods(func) is not None):
@@ -58,7 +60,7 @@ def call_on_contents(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call C code that looks at the values inside its arguments, or inside its own container."""
     for value in args:
         if isinstance(value, Number):
-            return call_by_group(value, func, args, kwargs)
+            return call_split(value, func, args, kwargs)
     owner = getattr(func, "__self__", None)
     given = [to_list(x) if isinstance(x, (Stream, DictView)) else x for x in args]
     if isinstance(owner, (set, frozenset)) or func is frozenset:

@@ -14,11 +14,15 @@ from matchbox.flow.calls.classes import construct, is_plain_class
 from matchbox.flow.calls.functions import is_rewritable, stand_in
 from matchbox.flow.calls.modules import call_module
 from matchbox.flow.calls.native import call_native, call_torch, only_stores
-from matchbox.flow.calls.tables import DECLINED, FIRST, IN_C
-from matchbox.flow.per_group import call_by_group
+from matchbox.flow.calls.on_columns import call_split
+from matchbox.flow.calls.purity import require_pure
+from matchbox.flow.calls.tables import FIRST, IN_C
+from matchbox.flow.per_group import active
 from matchbox.merge import UNSET
 from matchbox.outside import journal
 from matchbox.state.call import CALL
+from matchbox.values import columns
+from matchbox.values.columns import DECLINED
 from matchbox.values.grouped import Grouped
 from matchbox.values.lists import LocalList, UnevenList
 from matchbox.values.number import Number
@@ -33,15 +37,18 @@ _MODULE_CALL = torch.nn.Module.__call__
 
 def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`func(*args, **kwargs)`, as each running example would do it."""
-    if CALL.get().scope is None:  # A container has outlived the call that made it.
+    state = CALL.get()
+    if state.scope is None:  # A container has outlived the call that made it.
         return func(*args, **kwargs)
+    if state.speculation is not None:
+        require_pure(func, args)
     values = (func, *args, *kwargs.values())
     usual = _UNUSUAL.isdisjoint(map(type, values))
     for value in () if usual else values:
         if value is UNSET:
             UNSET.fail()
-        if type(value) is Grouped and (value is func or not _takes_groups(func)):
-            return call_by_group(value, func, args, kwargs)
+        if type(value) is Grouped and (value is func or not _takes_groups(func, value)):
+            return call_split(value, func, args, kwargs)
     kind = type(func)
     if kind.__call__ is _MODULE_CALL:
         usual = type(getattr(func, "training", None)) is bool and not private.has_hooks(func)
@@ -61,20 +68,34 @@ def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _call_other(func, args, kwargs)
 
 
-def _takes_groups(func: Any) -> bool:
+def _takes_groups(func: Any, value: Grouped) -> bool:
     """Whether `func` is better called once than for each group of an argument."""
     if only_stores(func) or func is map or func is zip or func is enumerate:
         return True
+    if func is list or func is tuple:
+        return columns.SEQUENCES.issuperset(map(type, value._column(active()) or [None]))
+    if type(func).__call__ is _MODULE_CALL and not private.has_hooks(func):
+        func = func.forward
     function = getattr(func, "__func__", func) if type(func) is MethodType else func
     if type(function) is not FunctionType:
         return False
-    # In a recursion over each example's own tree, the examples then go down together.
     inner = getattr(function, "__wrapped__", function)  # It may have the decorator.
-    code = getattr(inner, "__code__", function.__code__)
+    if type(inner) is not FunctionType or "super" in (code := inner.__code__).co_names:
+        return False
+    # In a recursion over each example's own tree, the examples go down together in any case.
     recursive = code.co_name in code.co_names or code.co_name in code.co_freevars
-    if not recursive or "super" in code.co_names or type(inner) is not FunctionType:
+    if not recursive and not _is_data(value):
         return False
     return is_rewritable(inner) and type(upcalls.rewritten(inner)) is FunctionType
+
+
+def _is_data(value: Grouped) -> bool:
+    """Whether these are strings, trees and the like, and not tensors, modules or managers."""
+    own = value._column(active()) if not active() - value._lanes else None
+    bases = {base for kind in set(map(type, own or ())) for base in kind.__mro__[:-1]}
+    return own is not None and not any(
+        {"__call__", "__enter__"} & vars(base).keys() for base in bases
+    )
 
 
 def _call_other(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

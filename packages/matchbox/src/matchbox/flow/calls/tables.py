@@ -11,10 +11,10 @@ from collections.abc import Callable, Container, Iterable
 from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple, TypeVar
 
+from matchbox.values.columns import DECLINED
+
 H = TypeVar("H", bound=Callable[..., Any])  # A handler.
 Test = Callable[[Any], bool]
-
-DECLINED: Any = object()  # A handler returns this to pass the call on to the next one.
 
 
 class _Entry(NamedTuple):

@@ -1,5 +1,6 @@
 """Streams: iterators that keep a position for each example, and compute items only on demand."""
 
+import copy
 import functools
 import operator
 import weakref
@@ -12,18 +13,21 @@ import numpy as np
 from matchbox import upcalls
 from matchbox.errors import disagreement, refusal
 from matchbox.flow.effects import changes, unrewritten
-from matchbox.flow.per_group import active, among
+from matchbox.flow.forks.running import LISTED, forked
+from matchbox.flow.per_group import active
 from matchbox.flow.user_code import users_method
 from matchbox.masked import MaskedBatch
 from matchbox.merge import merge
-from matchbox.outside import journal
+from matchbox.outside import journal, places
 from matchbox.state.call import CALL
-from matchbox.state.lanes import ACTIVE, Lanes, running
+from matchbox.state.lanes import ACTIVE, Lanes, among, running
 from matchbox.state.raising import attempt, catch, go_on, raise_in, survivors
+from matchbox.state.speculation import forbid
 from matchbox.tracking import ownership
 from matchbox.values.base import PerExample, unpack
+from matchbox.values.columns import SEQUENCES
 from matchbox.values.grouped import Grouped
-from matchbox.values.lists import Entries, LocalList, UnevenList, sequence
+from matchbox.values.lists import Entries, LocalList, UnevenList, entries_of, from_lists, sequence
 from matchbox.values.number import Number
 
 Pulled = tuple[Lanes, Any]
@@ -38,7 +42,27 @@ class Stream:
     _kind: type = type(iter(()))  # The type that the user's code sees.
 
     def __init__(self) -> None:
-        self._held, self._decorated = active(), CALL.get().decorated
+        state = CALL.get()
+        self._held, self._decorated, self._attempt = active(), state.decorated, state.speculation
+
+    def _require(self, lanes: Lanes) -> None:
+        """Before `lanes` advance it."""
+        if self._attempt is not CALL.get().speculation:
+            forbid("advances an iterator")
+        self._held.require(lanes)
+
+    def _copy(self) -> "Stream | None":
+        """A stream with the same items to come, if reading those has no effect."""
+        return None
+
+    def _peek(self, lanes: Lanes) -> Any:
+        """The items to come, as an iterable, if there is a way to tell without advancing."""
+        copied = None if "pull" in vars(self) else self._copy()
+        return copied and sequence(copied._drain(lanes), lanes)
+
+    def _forked(self, start: Any = LISTED) -> list[Any] | None:
+        """All the remaining items of the running examples, if a fork can make them."""
+        return None
 
     def shown_as(self, kind: type) -> "Stream":
         self._kind = kind
@@ -56,6 +80,8 @@ class Stream:
 
     def _drain(self, lanes: Lanes) -> Entries:
         """All the remaining items of `lanes`, at once."""
+        if lanes == active() and (items := self._forked()) is not None:
+            return entries_of(items, lanes)
         return list(self._each(lanes))
 
     def __iter__(self) -> "Stream":
@@ -75,8 +101,9 @@ class Stream:
 
     def close(self) -> None:
         """As for a generator: the running examples get no more items."""
+        self._require(active())
         self.pull = functools.partial(_pull_unless, active(), self.pull)  # type: ignore[method-assign]
-        for name in ("_each", "_drain"):
+        for name in ("_each", "_drain", "_forked"):
             setattr(self, name, functools.partial(getattr(Stream, name), self))
 
 
@@ -104,8 +131,13 @@ class _Indexed(Stream):
     def _item(self, position: int, lanes: Lanes) -> Pulled:
         raise NotImplementedError
 
+    def _copy(self) -> Stream | None:
+        copied = copy.copy(self)
+        copied._at = dict(self._at)
+        return copied
+
     def pull(self, lanes: Lanes) -> Pulled:
-        self._held.require(lanes)
+        self._require(lanes)
         at = self._at
         asked = [(p, bits & lanes.bits) for p, bits in at.items() if bits & lanes.bits]
         parts = [
@@ -124,11 +156,11 @@ class _Indexed(Stream):
 class _ListIterator(_Indexed):
     """Over a list, which may change, or become uneven, while it is read."""
 
-    def __init__(self, items: list[Any]) -> None:
+    def __init__(self, items: Any) -> None:
         super().__init__()
         self._items = items
         self._aligned: Entries | None = None
-        self._edits = getattr(items, "_edits", None)
+        self._edits = items._edits if isinstance(items, UnevenList) else None
 
     def _item(self, position: int, lanes: Lanes) -> Pulled:
         items = self._items
@@ -147,8 +179,29 @@ class _ListIterator(_Indexed):
     def _drain(self, lanes: Lanes) -> Entries:
         if not isinstance(self._items, UnevenList) or self._at.get(0, 0) & lanes.bits != lanes.bits:
             return super()._drain(lanes)
+        self._require(lanes)
         self._at[0] &= ~lanes.bits
         return self._items._within(lanes)
+
+    def _peek(self, lanes: Lanes) -> Any:
+        self._require(lanes)
+        is_new = (
+            type(self) is not Reversed and self._at == {0: lanes.bits} and "pull" not in vars(self)
+        )
+        return self._items if is_new else super()._peek(lanes)
+
+
+class _ColumnIterator(_ListIterator):
+    """Over a list, tuple or string that each example has its own of."""
+
+    def _item(self, position: int, lanes: Lanes) -> Pulled:
+        lanes, lengths = attempt(lanes, upcalls.call, len, self._items)
+        lanes = lanes.where(np.array(unpack(lengths, lanes)) > position)
+        return (
+            attempt(lanes, upcalls.call, operator.getitem, self._items, position)
+            if lanes
+            else (lanes, None)
+        )
 
 
 class Reversed(_ListIterator):
@@ -207,6 +260,9 @@ class SharedIterator(_Indexed):
         item = self._kept[position]
         return (lanes - lanes if item is END else lanes), item
 
+    def _copy(self) -> None:
+        return None
+
     def _step(self) -> Any:
         if type(self._source) is GeneratorType and unrewritten.needs_watching():
             return unrewritten.run(next, (self._source, END), {}, once=True)
@@ -241,7 +297,7 @@ class SeparateIterators(Stream):
         self._kind = type(self._sources[go_on(self._held).singles()[0]])
 
     def pull(self, lanes: Lanes) -> Pulled:
-        self._held.require(lanes)
+        self._require(lanes)
         parts = [
             attempt(lane, self._advance, next, self._sources[lane], END) for lane in lanes.singles()
         ]
@@ -273,7 +329,7 @@ class _GroupedIterator(Stream):
         go_on(self._held)
 
     def pull(self, lanes: Lanes) -> Pulled:
-        self._held.require(lanes)
+        self._require(lanes)
         return _merge_items([own.pull(part) for part, own in among(self._groups, lanes)], lanes)
 
     def _drain(self, lanes: Lanes) -> Entries:
@@ -283,9 +339,24 @@ class _GroupedIterator(Stream):
 class Mapped(Stream):
     """`func` of each item. If `sifts`, `func` gives `[(lanes, result)]`, or `[]` to drop it."""
 
-    def __init__(self, source: Stream, func: Callable[[Any], Any], sifts: bool = False) -> None:
+    def __init__(
+        self, source: Stream, func: Callable[[Any], Any], sifts: bool = False, code: Any = None
+    ) -> None:
+        """`code` is the user's function that does the work, if a fork may be worth it."""
         super().__init__()
-        self._source, self._func, self._sifts = source, func, sifts
+        self._source, self._func, self._sifts, self._code = source, func, sifts, code
+
+    def _forked(self, start: Any = LISTED) -> list[Any] | None:
+        def body(item: Any) -> list[Entries]:
+            return [self._func(item) if self._sifts else [(active(), self._func(item))]]
+
+        if self._code is None:
+            return None
+        self._require(active())
+        if (lists := forked(self._source, body, self._code, [start])) is None:
+            return None
+        self._source.close()
+        return lists[0]
 
     def _apply(self, part: Lanes, item: Any) -> Entries:
         part, result = attempt(part, self._func, item)
@@ -346,6 +417,18 @@ class Zipped(Stream):
     def __init__(self, *iterables: Any, strict: bool = False) -> None:
         super().__init__()
         self._sources, self._strict = list(map(stream, iterables)), strict
+        # Another name for a source would show whether it has been advanced.
+        self._has_own_sources = not any(
+            hasattr(type(x), "__next__") for x in iterables if type(x) is not Counting
+        )
+
+    def _copy(self) -> Stream | None:
+        sources = [source._copy() for source in self._sources]
+        if not self._has_own_sources or self._strict or None in sources:
+            return None
+        copied: Any = copy.copy(self)
+        copied._sources = sources
+        return copied  # type: ignore[no-any-return]
 
     def pull(self, lanes: Lanes) -> Pulled:
         row: list[Any] = []
@@ -372,8 +455,10 @@ def stream(iterable: Any) -> Stream:
         iterable = iterable.unbind(0)
     if isinstance(iterable, (UnevenList, LocalList)) or type(iterable) in (list, tuple):
         return _ListIterator(iterable)
+    if type(iterable) is range:
+        return _ListIterator(iterable).shown_as(type(iter(range(0))))
     if isinstance(iterable, Grouped):
-        return _GroupedIterator(iterable)
+        return (_GroupedIterator if _sequences(iterable) is None else _ColumnIterator)(iterable)
     if hasattr(type(iterable), "_stream"):
         return iterable._stream()  # type: ignore[no-any-return]
     method = users_method(iterable, "__iter__")
@@ -383,9 +468,16 @@ def stream(iterable: Any) -> Stream:
     source = iter(iterable)
     if source is not iterable:
         return SharedIterator(source)
+    forbid("advances an iterator")
     return _ADOPTED.setdefault(ownership.current(), {}).setdefault(
         id(source), SharedIterator(source)
     )
+
+
+def _sequences(value: Grouped) -> list[Any] | None:
+    """The running examples' own lists, tuples or strings."""
+    rows = value._column(active())
+    return rows if rows is not None and SEQUENCES.issuperset(map(type, rows)) else None
 
 
 def _is_local_iterator(iterator: Any) -> bool:
@@ -397,6 +489,7 @@ def needs_stream(value: Any) -> bool:
     if isinstance(value, (PerExample, Stream, LocalList)) or hasattr(type(value), "_stream"):
         return True
     if hasattr(type(value), "__next__"):
+        forbid("advances an iterator")
         return id(value) in _ADOPTED.get(ownership.current() or Stream, ()) or _is_local_iterator(
             value
         )
@@ -408,6 +501,11 @@ def to_list(iterable: Any) -> list[Any]:
     if type(iterable) in (list, tuple, LocalList) or not needs_stream(iterable):
         return LocalList(changes.check_read(iterable))
     lanes = active()
+    if type(iterable) is Grouped and (rows := _sequences(iterable)) is not None:
+        journal.read_columns(rows, [places.WHOLE] * len(rows), lanes)
+        return from_lists(dict(zip(lanes.ids.tolist(), map(list, rows), strict=True)), lanes)
+    if isinstance(iterable, Stream) and (items := iterable._forked()) is not None:
+        return items
     source = iterable if hasattr(type(iterable), "_drain") else stream(iterable)
     return list_of_entries(source._drain(lanes), lanes)
 

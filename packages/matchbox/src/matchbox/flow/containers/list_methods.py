@@ -17,9 +17,10 @@ from matchbox.flow.per_group import active, for_each, own, running_lane
 from matchbox.masked import MaskedBatch
 from matchbox.state.lanes import ACTIVE, Lanes
 from matchbox.state.raising import attempt, go_on, survivors
+from matchbox.state.speculation import require_own
 from matchbox.values.base import PerExample, find, lanes_for, leaves, unpack
 from matchbox.values.grouped import Grouped
-from matchbox.values.lists import Lists, LocalList, UnevenList, entries_of, from_lists, sequence
+from matchbox.values.lists import Lists, LocalList, UnevenList, entries_of, from_lists
 from matchbox.values.number import Number
 
 
@@ -36,6 +37,7 @@ def edit(items: Any, func: Callable[..., Any], *args: Any) -> Any:
 
 
 def _make_uneven(items: Any) -> None:
+    require_own(items._held, items)
     held = visible_to(items._held, active())
     entries = [(held, item) for item in items]
     items.__class__ = UnevenList
@@ -108,7 +110,10 @@ def sort(iterable: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any
         results[lane] = [lists[lane][index] for index in order]
 
     for_each(arrange)
-    return sequence(from_lists(results, active())._entries, active())
+    first, *rest = results.values()
+    if all(len(own) == len(first) and all(map(operator.is_, own, first)) for own in rest):
+        return LocalList(first)
+    return from_lists(results, active())
 
 
 def _has_objects(items: Any) -> bool:
@@ -186,6 +191,7 @@ def _mutator(name: str) -> Callable[..., Any]:
     native = getattr(list, name)
 
     def method(self: Any, *args: Any) -> Any:
+        require_own(self._held, self)
         lanes = ACTIVE.get()
         if lanes is not None and name in ("extend", "__iadd__"):
             args = (to_list(*args),)

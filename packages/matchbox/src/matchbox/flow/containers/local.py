@@ -27,10 +27,11 @@ from matchbox.flow.containers.iterators import (
 )
 from matchbox.flow.containers.tensor_keys import as_key, with_unified_keys
 from matchbox.flow.effects.sharing import shared_change, visible_to
-from matchbox.flow.per_group import among, by_group, for_each, own
+from matchbox.flow.per_group import by_group, for_each, own
 from matchbox.merge import merge
-from matchbox.state.lanes import ACTIVE, Lanes
+from matchbox.state.lanes import ACTIVE, Lanes, among
 from matchbox.state.raising import attempt, go_on, in_parts
+from matchbox.state.speculation import require_own
 from matchbox.values.base import PerExample, find, lanes_for, leaves, unpack
 from matchbox.values.grouped import Grouped
 from matchbox.values.lists import Entries, LocalList, UnevenList, unreadable
@@ -149,6 +150,14 @@ class UnevenContainer(PerExample):
         lanes = lanes_for(self)
         groups = self._separate(lanes) if changes else self._within(lanes)
         return merge(in_parts([(part, partial(func, mine)) for part, mine in groups], lanes))
+
+    def _column(self, lanes: Lanes) -> list[Any]:
+        """Each lane's ordinary container."""
+        self._held.require(lanes)
+        found: dict[int, Any] = {}
+        for part, mine in self._groups:
+            found.update(dict.fromkeys(part.ids.tolist(), mine))
+        return list(map(found.__getitem__, lanes.owners(self._held).tolist()))
 
     def _length(self) -> Any:
         return self._run(False, len)
@@ -408,6 +417,8 @@ def _method(name: str) -> Callable[..., Any]:
 def _apply(self: Any, name: str, lanes: Lanes, args: tuple[Any, ...], kwargs: Any) -> Any:
     """Run Python's own method, after making the container uneven if the examples need their own."""
     native, changes, alone = getattr(self._kind, name), name in _CHANGE, _compares(self, name, args)
+    if changes:
+        require_own(self._held, self)
     if changes and isinstance(self, LocalContainer):
         others = self._holders(lanes) - lanes
         if others and name == "__setitem__" and isinstance(self, dict) and args[0] in self:

@@ -21,7 +21,8 @@ from matchbox.values.lists import LocalList
 
 def visible_to(held: Lanes | None, lanes: Lanes) -> Lanes:
     """The examples that can see a container which `held` made: all, if it predates this batch."""
-    return held if held is not None and held.total == lanes.total else lanes.everyone()
+    same = held is not None and held.total == lanes.total and held.cohort.fork is lanes.cohort.fork
+    return held if held is not None and same else lanes.everyone()
 
 
 def bystanders(container: Any) -> Lanes | None:
@@ -29,6 +30,7 @@ def bystanders(container: Any) -> Lanes | None:
 
     None if there are none, or if the change is noted as pending, to be settled later.
     """
+    ownership.require_own_object(container)
     lanes, pending = ACTIVE.get(), CALL.get().pending
     if lanes is None or (lanes.count == lanes.total and (pending is None or not changes.settled())):
         return None

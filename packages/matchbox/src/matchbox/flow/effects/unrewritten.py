@@ -12,8 +12,9 @@ from matchbox.flow.effects.changes import PendingChanges
 from matchbox.flow.effects.reachable import Reachable
 from matchbox.flow.per_group import active, by_group
 from matchbox.merge import UNSET
-from matchbox.state.call import entered
+from matchbox.state.call import CALL, entered
 from matchbox.state.lanes import ACTIVE, Lanes
+from matchbox.state.speculation import forbid
 from matchbox.tracking import ownership
 from matchbox.values.base import find, unpack
 from matchbox.values.grouped import Grouped
@@ -23,11 +24,14 @@ from matchbox.values.number import Number
 def needs_watching() -> bool:
     """False if all examples are running, and no earlier change has told them apart."""
     lanes = ACTIVE.get()
-    return lanes is not None and (lanes.count != lanes.total or changes.settled() is not None)
+    if lanes is None or lanes.count != lanes.total:
+        return lanes is not None
+    return changes.settled() is not None or CALL.get().speculation is not None
 
 
 def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`run`, with the arguments of an ordinary call."""
+    forbid("runs code that cannot be rewritten")
     return run(func, args, kwargs)
 
 
@@ -53,6 +57,7 @@ def run(
     reach = Reachable((func, *args, *kwargs.values(), *roots), inert)
     if not reach.codes:
         return func(*args, **kwargs)
+    forbid("runs code that cannot be rewritten")
 
     def again(given: tuple[Any, ...], named: dict[str, Any]) -> Any:
         return run(func, given, named, roots=roots, stores=stores)

@@ -4,6 +4,7 @@ An attribute that only some examples have holds a per-example value that lacks t
 """
 
 import functools
+import operator
 from types import FunctionType
 from typing import Any
 
@@ -26,13 +27,14 @@ from matchbox.flow.expressions.operators import SIMPLE, augment
 from matchbox.flow.per_group import active, by_group
 from matchbox.flow.user_code import users_method
 from matchbox.masked import MaskedBatch
-from matchbox.merge import UNSET, merge
+from matchbox.merge import UNSET, merge, merge_column
 from matchbox.outside import journal, places
 from matchbox.state.call import CALL
 from matchbox.state.lanes import ACTIVE, Lanes, diverged
 from matchbox.state.raising import attempt, catch, go_on, raise_in
 from matchbox.tracking import ownership
 from matchbox.tracking.provenance import is_drawn, is_from_sizes, keep_first
+from matchbox.values import columns
 from matchbox.values.base import PerExample, differs, fields_of
 from matchbox.values.grouped import Grouped
 from matchbox.values.lists import UnevenList
@@ -63,11 +65,48 @@ def attribute(target: Any, name: str) -> Any:
     if type(target) not in SIMPLE:
         journal.read(target, name)
     if type(target) is Grouped:
+        if (value := _of_column(target, name)) is not columns.DECLINED:
+            return value
         if any(_is_computed(mine, name) for _, mine in target._groups):
             return by_group(target, lambda mine: attribute(mine, name))
     elif type(target) not in SIMPLE and _is_computed(target, name):
         return _computed(target, name)
     return getattr(target, name)
+
+
+def _of_column(target: Grouped, name: str) -> Any:
+    lanes = active()
+    owners = target._column(lanes)
+    samples = dict(zip(map(type, owners), owners, strict=True)) if owners else {}
+    if not owners or any(_is_computed(own, name) for own in samples.values()):
+        return columns.DECLINED
+    values = columns.results(operator.attrgetter(name), (target,), lanes, None)
+    if values is columns.DECLINED:
+        return values
+    journal.read_columns(owners, [name] * len(owners), lanes)
+    return merge_column(values, lanes)
+
+
+def _set_in_column(target: Grouped, name: str, value: Any) -> bool:
+    """Set an ordinary attribute of objects that each belong to one example, if these are such."""
+    lanes, state = active(), CALL.get()
+    owners = target._column(lanes)
+    if owners is None or state.speculation or state.pending or changes.settled():
+        return False
+    kinds: set[Any] = set(map(type, owners))
+    for kind in kinds:
+        if kind.__setattr__ is not object.__setattr__ or hasattr(
+            getattr(kind, name, None), "__set__"
+        ):
+            return False
+    for lane, owner in zip(lanes.ids.tolist(), owners, strict=True):
+        made = ownership.makers(owner)
+        if made is None or made.bits != 1 << lane or not hasattr(owner, "__dict__"):
+            return False
+    own = columns.column(value, lanes) if type(value) in (Number, Grouped) else None
+    for owner, mine in zip(owners, own or [value] * len(owners), strict=True):
+        setattr(owner, name, mine)
+    return True
 
 
 def _is_computed(target: Any, name: str) -> bool:
@@ -80,6 +119,8 @@ def _is_computed(target: Any, name: str) -> bool:
 
 def _computed(target: Any, name: str) -> Any:
     found = getattr(type(target), name)
+    if type(found) is not property and name not in getattr(target, "__dict__", ()):
+        ownership.require_own_object(target)  # It may keep what it computes.
     if type(found) is functools.cached_property and is_per_example(target):
         return _cached(target, name, found.func)
     if getter := _accessor(target, name, "fget"):
@@ -166,8 +207,10 @@ def keep_first_draw(
 def set_attribute(target: Any, name: str, value: Any, store: Any = setattr) -> None:
     """`target.name = value`, for the running examples alone."""
     if isinstance(target, Grouped):
-        by_group(target, lambda mine: set_attribute(mine, name, value, store))
+        if store is not setattr or not _set_in_column(target, name, value):
+            by_group(target, lambda mine: set_attribute(mine, name, value, store))
         return
+    ownership.require_own_object(target)
     if isinstance(target, nn.Module):
         keep_first_draw(target, name, value)
     if isinstance(target, Tensor) and name in ("grad", "requires_grad") and diverged():
@@ -200,6 +243,7 @@ def delete_attribute(target: Any, name: str) -> None:
     if isinstance(target, Grouped):
         by_group(target, delete_attribute, (target, name))
         return
+    ownership.require_own_object(target)
     if assign_pending(target, name, lambda: delattr(target, name)):
         return
     others = _others_with_attribute(target, name)
@@ -234,6 +278,9 @@ def is_present(value: Any) -> Any:
     lanes = ACTIVE.get()
     if lanes and type(value) in MAY_LACK_EXAMPLES:
         held = value._lanes
+        if held.cohort.fork is not lanes.cohort.fork:
+            held.require(lanes)
+            return True
         if held.total == lanes.total and lanes.bits & ~held.bits:
             return number(np.isin(lanes.ids, held.ids).tolist(), lanes, is_from_sizes(value))
     return value is not UNSET

@@ -14,19 +14,23 @@ from matchbox.flow.containers.iterators import Mapped, Stream, stream
 from matchbox.flow.containers.local import DictView, UnevenContainer
 from matchbox.flow.containers.tensor_keys import as_key, with_unified_keys
 from matchbox.flow.effects import changes
-from matchbox.flow.expressions.attributes import is_present
+from matchbox.flow.expressions.attributes import MAY_LACK_EXAMPLES, is_present
 from matchbox.flow.expressions.conditions import any_or_all, both, either, negate
 from matchbox.flow.expressions.operators import operate
+from matchbox.flow.expressions.subscripts import look_up
 from matchbox.flow.per_group import active, by_group, for_each, own
 from matchbox.flow.user_code import users_method
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET
 from matchbox.mutation.copies import identical, may_be_identical
 from matchbox.outside import journal
+from matchbox.state.speculation import forbid
 from matchbox.tracking import identity
+from matchbox.values import columns
 from matchbox.values.base import differs, find, lanes_for, leaves
+from matchbox.values.columns import DECLINED
 from matchbox.values.grouped import Grouped
-from matchbox.values.lists import UnevenList
+from matchbox.values.lists import LocalList, UnevenList
 from matchbox.values.number import Number, compute, number
 
 _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -53,6 +57,13 @@ def compare(left: Any, name: str, right: Any, rest: Callable[[Any], Any] | None 
 def _compare(left: Any, name: str, right: Any) -> Any:
     if left is UNSET or right is UNSET:
         UNSET.fail()
+    is_column = Grouped in (type(left), type(right)) or (type(left) is Number and "In" in name)
+    if (
+        is_column
+        and not changes.settled()
+        and (result := _on_columns(left, name, right)) is not DECLINED
+    ):
+        return result
     if isinstance(left, Grouped):
         return by_group(left, lambda own: _compare(own, name, right))
     if isinstance(right, Grouped):
@@ -79,9 +90,36 @@ def _compare(left: Any, name: str, right: Any) -> Any:
     return operate(op, left, right)
 
 
+def _on_columns(left: Any, name: str, right: Any) -> Any:
+    if name in ("Is", "IsNot"):  # Other objects may stand for each other.
+        op = operator.is_ if name == "Is" else operator.is_not
+        return columns.apply(op, (left, right), None) if right is None else DECLINED
+    if name in _COMPARISONS:
+        return columns.apply(_COMPARISONS[name], (left, right), columns.ATOMS)
+    lanes, is_in = active(), name == "In"
+    items, containers = columns.column(left, lanes), columns.column(right, lanes)
+    if items is None or containers is None or not columns.ATOMS.issuperset(map(type, items)):
+        return DECLINED
+    kinds = set(map(type, containers))
+    if kinds <= {str, set, frozenset, range} or (
+        type(right) in (tuple, LocalList) and columns.ATOMS.issuperset(map(type, right))
+    ):
+        return columns.apply(lambda item, own: (item in own) is is_in, (left, right))
+    # Another example may have added the key, with a value that lacks this one.
+    if kinds == {dict} and MAY_LACK_EXAMPLES.isdisjoint(
+        map(type, map(dict.get, containers, items))
+    ):
+        return look_up(lambda own, key: (key in own) is is_in, [containers, items])
+    return DECLINED
+
+
 def _identical(op: Callable[[Any, Any], bool], left: Any, right: Any) -> Any:
     """`is` or `is not`."""
-    if type(left) is MaskedBatch and right is None and left._lanes.total == active().total:
+    if (
+        type(left) is MaskedBatch
+        and right is None
+        and (left._lanes.total == active().total or active().cohort.fork)
+    ):
         left._lanes.require(active())  # An attribute that only some examples have.
     numbers = isinstance(left, Number) or isinstance(right, Number)
     if numbers and not isinstance(left, MaskedBatch) and not isinstance(right, MaskedBatch):
@@ -111,6 +149,8 @@ def _differs(value: Any) -> bool:
 
 def contains(container: Any, item: Any) -> Any:
     """`item in container`."""
+    if hasattr(type(container), "__next__") and not isinstance(container, Stream):
+        forbid("advances an iterator")
     if method := users_method(container, "__contains__"):
         return negate(negate(upcalls.call(method, container, item)))
     item = as_key(changes.check_read(container, item), item)

@@ -1,7 +1,7 @@
 """Comprehensions and generator expressions. The rewriter turns `[a for x in b if c]` into
 
 list_comprehension(
-    lambda: [element(lambda: a) for x in for_clause(lambda: b) if if_clause(lambda: c)]
+    b, lambda b: [element(lambda: a) for x in for_clause(lambda: b) if if_clause(lambda: c)], True
 )
 """
 
@@ -21,6 +21,7 @@ from matchbox.flow.containers.iterators import (
 )
 from matchbox.flow.expressions.conditions import Thunk, passing
 from matchbox.flow.expressions.unpacking import unpack_for
+from matchbox.flow.forks.running import forked
 from matchbox.flow.per_group import active, except_for
 from matchbox.state.call import CALL
 from matchbox.state.lanes import ACTIVE, Lanes
@@ -77,13 +78,25 @@ def _run(comprehension: Callable[..., Entries], *args: Any) -> Entries:
         ACTIVE.set(lanes)
 
 
-def list_comprehension(comprehension: Callable[[], Entries]) -> list[Any]:
-    return list_of_entries(_run(comprehension), active())
+def list_comprehension(iterable: Any, run: Callable[[Any], Entries], forks: bool) -> list[Any]:
+    """`run` takes the first iterable. It `forks` if there is work to do for each item."""
+    if forks and (lists := forked(iterable, lambda item: [_run(run, (item,))], run)) is not None:
+        if isinstance(iterable, Stream):
+            iterable.close()
+        return lists[0]
+    return list_of_entries(_run(run, iterable), active())
 
 
-def generator_expression(iterable: Any, step: Callable[[Any], Entries], nested: bool) -> Stream:
+def generator_expression(
+    iterable: Any, step: Callable[[Any], Entries], nested: bool, forks: bool
+) -> Stream:
     """`step` makes the entries for one item. They are generators in turn if `nested`."""
-    items = Mapped(stream(iterable), lambda item: _run(step, item), sifts=True)
+    items = Mapped(
+        stream(iterable),
+        lambda item: _run(step, item),
+        True,
+        step if forks and not nested else None,
+    )
     return (Chained(items) if nested else items).shown_as(GeneratorType)
 
 

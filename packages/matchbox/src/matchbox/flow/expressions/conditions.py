@@ -15,10 +15,11 @@ from matchbox.flow.per_group import active, by_group
 from matchbox.flow.user_code import users_method
 from matchbox.masked import MaskedBatch
 from matchbox.merge import merge
-from matchbox.outside import journal
-from matchbox.state.lanes import Lanes, running
+from matchbox.outside import journal, places
+from matchbox.state.lanes import ACTIVE, Lanes, running
 from matchbox.state.raising import attempt, go_on
 from matchbox.values.base import PerExample, lanes_for, unpack
+from matchbox.values.columns import BUILTIN
 from matchbox.values.grouped import Grouped
 from matchbox.values.lists import UnevenList
 from matchbox.values.number import Number, number
@@ -31,6 +32,8 @@ def _truth(value: Any) -> Any:
     if type(value) is bool or isinstance(value, Tensor):
         return value
     if type(value) is Grouped:
+        if (flags := _truth_of_column(value)) is not None:
+            return flags
         if all(mine is None or isinstance(mine, (int, str, Tensor)) for _, mine in value._groups):
             return value
         return by_group(value, lambda own: negate(negate(own)))
@@ -39,6 +42,19 @@ def _truth(value: Any) -> Any:
     name = "__bool__" if hasattr(type(value), "__bool__") else "__len__"
     method = users_method(value, name)
     return upcalls.call(method, value) if method else changes.check_read(value)
+
+
+def _truth_of_column(value: Grouped) -> Any:
+    lanes = ACTIVE.get()
+    own = value._column(lanes) if lanes and not changes.settled() else None
+    if lanes is None or own is None:
+        return None
+    kinds = set(map(type, own))
+    if any(hasattr(kind, "__bool__") or hasattr(kind, "__len__") for kind in kinds - BUILTIN):
+        return None
+    if not kinds.isdisjoint(journal.CONTAINERS):
+        journal.read_columns(own, [places.WHOLE] * len(own), lanes)
+    return number(list(map(bool, own)), lanes)
 
 
 def _lanes_where(condition: Any, lanes: Lanes) -> Lanes:

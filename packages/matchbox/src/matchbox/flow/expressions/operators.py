@@ -15,12 +15,14 @@ from matchbox.flow.effects.sharing import bystanders, shared_change
 from matchbox.flow.per_group import by_group
 from matchbox.flow.user_code import special_methods, users_method
 from matchbox.masked import MaskedBatch
+from matchbox.values import columns
 from matchbox.values.base import find
 from matchbox.values.grouped import OPERATORS, Grouped
 from matchbox.values.number import Number, Shape
 
 SIMPLE = frozenset({MaskedBatch, Number, int, float})
 _OPERANDS = SIMPLE | {bool, torch.Tensor, torch.nn.Parameter}
+_FROZEN = columns.ATOMS | {tuple}
 IN_PLACE_OPERATORS = [getattr(operator, f"i{name}") for name in OPERATORS]
 
 
@@ -37,6 +39,9 @@ def unary(op: Any, value: Any) -> Any:
 
 def _apply(op: Any, *operands: Any) -> Any:
     """An operator on operands that may have the user's special methods."""
+    differ = Grouped in map(type, operands) and not changes.settled()
+    if differ and (result := columns.operate(op, operands)) is not columns.DECLINED:
+        return result
     for value in operands:
         kinds = [type(own) for _, own in value._groups] if type(value) is Grouped else [type(value)]
         if any(map(special_methods, kinds)):
@@ -63,6 +68,11 @@ def add(left: Any, right: Any) -> Any:
 def in_place(op: Any, left: Any, right: Any) -> Any:
     """`left += right` and its like, which may change `left` in place."""
     if type(left) is Grouped:
+        if (
+            op is not operator.imod
+            and (result := columns.apply(op, (left, right), _FROZEN)) is not columns.DECLINED
+        ):
+            return result
         return by_group(left, lambda mine: in_place(op, mine, right))
     if op is operator.iadd and type(left) in (tuple, torch.Size):
         return add(left, right)

@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,23 +11,29 @@ from torch import Tensor, nn
 
 from matchbox import upcalls
 from matchbox.errors import refusal
-from matchbox.flow.containers.local import TRACKED, LocalDict
+from matchbox.flow.containers.local import TRACKED, LocalDict, UnevenContainer
 from matchbox.flow.containers.tensor_keys import as_key
 from matchbox.flow.effects import changes
 from matchbox.flow.effects.sharing import bystanders, merge_assigned, shared_change
 from matchbox.flow.expressions.attributes import MAY_LACK_EXAMPLES, narrow_number, require_present
 from matchbox.flow.expressions.operators import augment
-from matchbox.flow.per_group import by_group, for_each, own
+from matchbox.flow.per_group import active, by_group, for_each, own
 from matchbox.flow.user_code import users_method
 from matchbox.masked import MaskedBatch
+from matchbox.merge import merge_column
 from matchbox.outside import caches, journal, places
+from matchbox.state.lanes import ACTIVE
 from matchbox.tracking import ownership
+from matchbox.values import columns
 from matchbox.values.base import find, lanes_for, leaves, unpack
+from matchbox.values.columns import DECLINED
 from matchbox.values.grouped import Grouped
 from matchbox.values.lists import LocalList, UnevenList
 from matchbox.values.number import Number, Shape
 
 _PLAIN = frozenset({tuple, list, dict, torch.Size, Shape, LocalList, UnevenList, LocalDict})
+_INDEXED = columns.SEQUENCES | {dict, LocalDict}
+_KEYS = columns.ATOMS | {tuple, slice}
 _BY_POSITION = (
     list,
     tuple,
@@ -84,6 +90,9 @@ def get_item(target: Any, key: Any) -> Any:
             lanes = lanes_for(key)
             return UnevenList([(lanes, item) for item in target], lanes)[key]
         splitter = _deciding_value(target, key := as_key(target, key))
+        differs = splitter is not None or isinstance(target, UnevenContainer)
+        if differs and (value := _of_column(target, key)) is not DECLINED:
+            return value
         if splitter is not None:
             return _split(get_item, target, key, splitter)
     if type(target) not in _PLAIN:
@@ -100,6 +109,41 @@ def get_item(target: Any, key: Any) -> Any:
     if type(target) is np.ndarray and target.dtype != object:
         ownership.note_arrays(value, target)
     return LocalList(value) if type(key) is slice and type(target) in (list, LocalList) else value
+
+
+def _of_column(target: Any, key: Any) -> Any:
+    if (lanes := ACTIVE.get()) is None:
+        return DECLINED
+    keys = columns.column(key, lanes)
+    differs = isinstance(target, UnevenContainer) or type(target) is Grouped
+    owners = target._column(lanes) if differs else [target] * lanes.count
+    if keys is None or owners is None or not _INDEXED.issuperset(map(type, owners)):
+        return DECLINED
+    if not _KEYS.issuperset(map(type, keys)) or any(
+        isinstance(x, Tensor) and type(x) is not Number for x in leaves(key)
+    ):
+        return DECLINED
+    return look_up(operator.getitem, (owners, keys), not isinstance(target, TRACKED))
+
+
+def look_up(func: Callable[..., Any], given: Sequence[list[Any]], is_shared: bool = True) -> Any:
+    """`func` of each lane's container, key and so on. Containers from outside are `is_shared`."""
+    lanes, (owners, keys, *_) = active(), given
+    try:
+        values = list(map(func, *given))
+    except Exception:
+        return DECLINED
+    if changes.settled() or (
+        is_shared
+        and not MAY_LACK_EXAMPLES.isdisjoint(map(type, values))
+        and dict in map(type, owners)
+    ):
+        return DECLINED
+    if is_shared and not {list, dict}.isdisjoint(map(type, owners)):
+        journal.read_columns(owners, keys, lanes)
+    if type(keys[0]) is slice:
+        values = [LocalList(x) if type(x) is list else x for x in values]
+    return merge_column(values, lanes)
 
 
 def _split(func: Any, target: Any, key: Any, splitter: Any) -> Any:

@@ -5,7 +5,6 @@ import heapq
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -13,31 +12,24 @@ from matchbox import upcalls
 from matchbox.flow.calls.native import call_native
 from matchbox.flow.calls.tables import IN_C, IN_PYTHON
 from matchbox.flow.containers import list_methods
-from matchbox.flow.containers.iterators import Pulled, SharedIterator, needs_stream, stream
+from matchbox.flow.containers.iterators import SharedIterator, Stream, needs_stream, stream
 from matchbox.flow.expressions.conditions import any_or_all, choose, passing
 from matchbox.flow.expressions.operators import add
-from matchbox.flow.per_group import active, among, except_for, for_each, own
+from matchbox.flow.per_group import active, except_for, fold, for_each, own
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
-from matchbox.state.lanes import Lanes
+from matchbox.state.lanes import Lanes, among
 from matchbox.state.raising import attempt, go_on, raise_in
 from matchbox.values.base import find
 from matchbox.values.lists import Entries, UnevenList
 from matchbox.values.number import DTYPES, Number, compute
 
 
-def _fold(combine: Callable[[Any, Any], Any], items: Iterable[Pulled], start: Any) -> Any:
-    lanes = active()
-    totals = [(lanes, start)]
-    for part, item in items:
-        part, total = attempt(part, combine, merge(among(totals, part)), item)
-        totals = [*except_for(totals, part), (part, total)]
-    return merge(among(totals, go_on(lanes)))
-
-
 @IN_C.instead_of(sum)
 def _sum(iterable: Any, /, start: Any = 0) -> Any:
     """`sum`."""
+    if isinstance(iterable, Stream) and (terms := iterable._forked(start)) is not None:
+        return _sum(terms, start)
     if not needs_stream(iterable) or (
         isinstance(iterable, list) and type(iterable) is not UnevenList
     ):
@@ -49,12 +41,12 @@ def _sum(iterable: Any, /, start: Any = 0) -> Any:
             items = itertools.chain([(part, item)], items)
             break
         numbers.append(item)  # Python's own `sum` rounds less than `+` does.
-    return _fold(add, items, sum(numbers, start))
+    return fold(add, items, sum(numbers, start))
 
 
 @IN_C.instead_of(math.prod)
 def _product(iterable: Any, /, *, start: Any = 1) -> Any:
-    return _fold(operator.mul, stream(iterable)._each(active()), start)
+    return fold(operator.mul, stream(iterable)._each(active()), start)
 
 
 @IN_C.instead_of(functools.reduce)
@@ -65,7 +57,7 @@ def _reduce(func: Any, iterable: Any, initial: Any = UNSET) -> Any:
         if empty := go_on(lanes) - part:
             raise_in(empty, TypeError("reduce() of empty iterable with no initial value"))
             go_on(lanes)
-    return _fold(functools.partial(upcalls.call, func), items._each(active()), initial)
+    return fold(functools.partial(upcalls.call, func), items._each(active()), initial)
 
 
 @IN_C.function(min, max)

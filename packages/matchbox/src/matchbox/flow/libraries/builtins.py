@@ -1,6 +1,8 @@
 """The builtins that convert, measure or inspect one value, and the functions of `operator`."""
 
+import abc
 import operator
+import sys
 from collections.abc import Callable
 from functools import partial
 from types import MethodWrapperType
@@ -9,7 +11,7 @@ from typing import Any
 import torch
 
 from matchbox import upcalls
-from matchbox.flow.calls.tables import DECLINED, FIRST, IN_C
+from matchbox.flow.calls.tables import FIRST, IN_C
 from matchbox.flow.containers.iterators import Stream, to_list
 from matchbox.flow.containers.local import DictView, LocalContainer, UnevenContainer, localize
 from matchbox.flow.expressions.attributes import (
@@ -32,6 +34,7 @@ from matchbox.masked import MaskedBatch
 from matchbox.merge import merge
 from matchbox.tracking import identity
 from matchbox.values.base import PerExample
+from matchbox.values.columns import DECLINED
 from matchbox.values.grouped import Grouped
 from matchbox.values.lists import LocalList, UnevenList
 from matchbox.values.number import Number, Shape, compute
@@ -65,9 +68,21 @@ def _bool(value: Any = False) -> Any:
 @IN_C.instead_of(isinstance)
 def _isinstance(value: Any, kinds: Any) -> Any:
     if isinstance(value, MaskedBatch):
+        if not _names_a_subclass(kinds):
+            return issubclass(torch.Tensor, kinds)
         return _of_originals(lambda x: isinstance(x, kinds), value)
     kind = _type(value)
     return DECLINED if kind is DECLINED else issubclass(kind, kinds)
+
+
+def _names_a_subclass(kinds: Any) -> bool:
+    """Whether the answer may depend on which kind of tensor a batch stands for."""
+    if isinstance(kinds, tuple):
+        return any(map(_names_a_subclass, kinds))
+    is_plain = type(kinds) in (type, abc.ABCMeta) or kinds is torch.Tensor
+    return not is_plain or (
+        kinds is not torch.Tensor and kinds.__module__ not in sys.stdlib_module_names
+    )
 
 
 @IN_C.instead_of(type)

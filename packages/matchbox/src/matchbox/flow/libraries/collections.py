@@ -27,7 +27,7 @@ from matchbox.flow.calls.native import (
     check_unshared,
     only_stores,
 )
-from matchbox.flow.calls.tables import DECLINED, FIRST, IN_C, IN_PYTHON
+from matchbox.flow.calls.tables import FIRST, IN_C, IN_PYTHON
 from matchbox.flow.containers import list_methods
 from matchbox.flow.containers.iterators import Mapped, as_tuple, needs_stream, stream, to_list
 from matchbox.flow.containers.local import (
@@ -47,6 +47,7 @@ from matchbox.flow.expressions.subscripts import get_item, set_item
 from matchbox.outside import journal
 from matchbox.tracking import ownership
 from matchbox.values.base import find
+from matchbox.values.columns import DECLINED
 from matchbox.values.grouped import Grouped
 from matchbox.values.lists import LocalList, UnevenList
 

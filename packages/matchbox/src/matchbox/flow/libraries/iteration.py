@@ -11,7 +11,7 @@ import numpy as np
 from matchbox import upcalls
 from matchbox.flow.calls.generators import iterate_separately
 from matchbox.flow.calls.native import check_unshared
-from matchbox.flow.calls.tables import DECLINED, IN_C
+from matchbox.flow.calls.tables import IN_C
 from matchbox.flow.containers.iterators import (
     Chained,
     Counting,
@@ -32,6 +32,7 @@ from matchbox.masked import MaskedBatch
 from matchbox.merge import merge
 from matchbox.state.raising import go_on, raise_in
 from matchbox.values.base import PerExample, differs, find
+from matchbox.values.columns import DECLINED
 from matchbox.values.lists import LocalList, UnevenList
 from matchbox.values.number import Number, as_size, compute
 
@@ -113,7 +114,10 @@ def _next(items: Any, *default: Any) -> Any:
 
 @IN_C.instead_of(map)
 def _map(func: Any, *iterables: Any, **options: Any) -> Any:
-    return Mapped(Zipped(*iterables, **options), lambda row: upcalls.call(func, *row)).shown_as(map)
+    if len(iterables) == 1 and not options:
+        return Mapped(stream(iterables[0]), partial(upcalls.call, func), code=func).shown_as(map)
+    rows = Zipped(*iterables, **options)
+    return Mapped(rows, lambda row: upcalls.call(func, *row), code=func).shown_as(map)
 
 
 @IN_C.instead_of(filter)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from matchbox.errors import refusal
-from matchbox.flow.calls.tables import DECLINED, FIRST, IN_PYTHON
+from matchbox.flow.calls.tables import FIRST, IN_PYTHON
 from matchbox.flow.containers import list_methods
 from matchbox.flow.effects.sharing import bystanders
 from matchbox.flow.expressions.attributes import narrow_number
@@ -17,6 +17,7 @@ from matchbox.outside import seeds
 from matchbox.state.lanes import diverged, running
 from matchbox.tracking import ownership
 from matchbox.values.base import find
+from matchbox.values.columns import DECLINED
 from matchbox.values.lists import LocalList, UnevenList
 
 _GENERATORS = (torch.Generator, *seeds.FOREIGN)

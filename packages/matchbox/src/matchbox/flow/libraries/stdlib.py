@@ -11,12 +11,14 @@ from typing import Any
 from matchbox.diagnostics import tracebacks
 from matchbox.errors import from_user
 from matchbox.flow.calls.native import call_on_contents
-from matchbox.flow.calls.tables import DECLINED, FIRST, IN_C, IN_PYTHON
+from matchbox.flow.calls.on_columns import call_split
+from matchbox.flow.calls.tables import FIRST, IN_C, IN_PYTHON
 from matchbox.flow.containers.iterators import Stream, to_list
 from matchbox.flow.expressions.strings import render
-from matchbox.flow.per_group import by_group, call_by_group
+from matchbox.flow.per_group import by_group
 from matchbox.masked import MaskedBatch
 from matchbox.state.lanes import leave_call
+from matchbox.values.columns import DECLINED
 from matchbox.values.number import Number
 
 # With these, asyncio copies the context for code that runs after the call has ended.
@@ -29,7 +31,7 @@ _LEVELS = ("debug", "info", "warning", "error", "exception", "critical", "log")
 def _math(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     for value in args:
         if isinstance(value, (Number, MaskedBatch)):
-            return call_by_group(value, func, args, kwargs)
+            return call_split(value, func, args, kwargs)
     return call_on_contents(func, *args, **kwargs)
 
 

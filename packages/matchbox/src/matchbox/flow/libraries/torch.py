@@ -15,7 +15,7 @@ from matchbox.dispatch.fallback import per_example
 from matchbox.errors import refusal
 from matchbox.flow.calls.functions import batched
 from matchbox.flow.calls.native import call_torch
-from matchbox.flow.calls.tables import DECLINED, IN_C, IN_PYTHON, home
+from matchbox.flow.calls.tables import IN_C, IN_PYTHON, home
 from matchbox.flow.containers.iterators import as_tuple, to_list
 from matchbox.flow.effects import unrewritten
 from matchbox.flow.effects.sharing import bystanders, shared_change
@@ -25,6 +25,7 @@ from matchbox.outside import seeds
 from matchbox.state.lanes import deferred, diverged, running
 from matchbox.tracking import ownership
 from matchbox.values.base import PerExample, find, leaves, narrow, unpack
+from matchbox.values.columns import DECLINED
 from matchbox.values.lists import UnevenList
 from matchbox.values.number import Number, Shape
 

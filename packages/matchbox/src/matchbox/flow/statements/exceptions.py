@@ -11,6 +11,7 @@ from matchbox.merge import UNSET
 from matchbox.state.call import CALL
 from matchbox.state.lanes import ACTIVE, Lanes
 from matchbox.state.raising import Catcher, Gone, abandon, survivors
+from matchbox.state.speculation import forbid
 from matchbox.values.base import unpack
 from matchbox.values.grouped import Grouped
 
@@ -95,6 +96,7 @@ class TryExcept(_TryBody):
         return bool(self._groups)
 
     def resume(self, state: State) -> State:
+        forbid("handles an exception")  # The attempt itself may have caused it.
         self.reason, parked = self._groups.pop(next(iter(self._groups)))
         self._frame.doubt(self.reason)
         return self._frame.join(parked, state, self.lanes)

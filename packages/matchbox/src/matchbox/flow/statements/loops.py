@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from types import GeneratorType
 from typing import Any
 
+from matchbox.diagnostics import report
 from matchbox.errors import refusal
 from matchbox.flow.containers.iterators import (
     Pulled,
@@ -35,8 +36,12 @@ def _pulls(items: Stream) -> Iterator[Pulled]:
 class Loop:
     """A `for` or `while` that sheds examples as they finish."""
 
-    def __init__(self, frame: Frame, iterable: Any = (), named: bool = False) -> None:
-        """The iterable is `named` if it is no temporary, and so can be reached after the loop."""
+    def __init__(self, frame: Frame, why: str, iterable: Any = (), named: bool = False) -> None:
+        """`why` says, for `explain`, what the rewriter found to keep the steps in order.
+
+        The iterable is `named` if it is no temporary, and so can be reached after the loop.
+        """
+        self._reported, self._why = report.loops(), why
         self._source: Stream | None = None  # Kept until all examples have finished and joined.
         if not isinstance(iterable, (list, MaskedBatch)) and needs_stream(iterable):
             self._source = stream(iterable)
@@ -77,6 +82,8 @@ class Loop:
         staying = verdict(condition)
         if isinstance(staying, bool):
             self._pass = active()
+            if staying and self._reported:
+                self._report()
             return staying
         return self._keep(staying, active(), state)
 
@@ -87,7 +94,15 @@ class Loop:
             self._finished.append((lanes - staying, stow(state)))
         ACTIVE.set(staying)
         self._pass = staying
+        if self._reported:
+            self._report()
         return True
+
+    def _report(self) -> None:
+        for entry in self._reported:
+            entry.reason = entry.reason or self._why
+            entry.steps += 1
+            entry.examples += self._pass.count
 
     def drop(self) -> None:
         self._items, self._source = iter(()), None

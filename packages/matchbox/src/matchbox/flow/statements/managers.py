@@ -3,6 +3,8 @@
 import contextlib
 from typing import Any
 
+import torch
+
 from matchbox.errors import refusal
 from matchbox.flow.effects import unrewritten
 from matchbox.flow.effects.changes import PendingChanges
@@ -13,6 +15,7 @@ from matchbox.flow.user_code import users_method
 from matchbox.state.call import CALL
 from matchbox.state.lanes import running
 from matchbox.state.raising import survivors
+from matchbox.state.speculation import forbid
 from matchbox.values.grouped import Grouped
 
 
@@ -27,6 +30,8 @@ class WithBlock:
     def watch(self, manager: Any) -> Any:
         """What the `with` statement enters in place of `manager`."""
         kind = type(manager)
+        if kind not in (torch.no_grad, torch.enable_grad):
+            forbid(f"enters a {kind.__name__}")
         # PyTorch's grad modes and autocast neither read an error nor suppress it.
         if kind is contextlib.nullcontext or kind.__module__.startswith("torch."):
             return manager

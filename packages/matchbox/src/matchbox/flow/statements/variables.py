@@ -17,6 +17,7 @@ from matchbox.outside import assignments, caches, journal
 from matchbox.state.call import CALL
 from matchbox.state.lanes import diverged
 from matchbox.state.raising import abandon, attempt, go_on
+from matchbox.state.speculation import forbid, require_own
 from matchbox.tracking import ownership
 from matchbox.tracking.provenance import is_from_sizes
 from matchbox.values.number import Number
@@ -44,6 +45,12 @@ def user_locals(found: dict[str, Any]) -> Any:
     return result
 
 
+def unguarded(function: Any) -> Any:
+    """`eval` and its like, which run in the caller's frame and so not through `call`."""
+    forbid("runs code that cannot be rewritten")
+    return function
+
+
 def declare_cells(variables: Callable[[], Any]) -> None:
     """Record that the variables in a lambda's closure were made by the running examples."""
     scope = ownership.current()
@@ -54,6 +61,7 @@ def declare_cells(variables: Callable[[], Any]) -> None:
 
 def before_global(variables: dict[str, Any], name: str) -> None:
     """Before a statement that assigns a global."""
+    forbid(f"assigns the global {name}")
     record = journal.current()
     change = record.change(variables, name, None) if record else None
     if change and CALL.get().pending is None and diverged():
@@ -102,6 +110,7 @@ class Cell:
     def assign(self, value: Any) -> Any:
         scope, merged = ownership.current(), value
         known = scope.cells.get(id(self._cell)) if scope else None
+        require_own(known and known[1], self._cell)
         if known is None:
             check_rebinding(name := self._read.__code__.co_freevars[0], self._cell)
             if assignments.have_read(name):

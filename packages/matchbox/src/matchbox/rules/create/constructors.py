@@ -14,10 +14,11 @@ from matchbox.rules.elementwise.pointwise import unary
 from matchbox.rules.operands.broadcasting import as_batch, expanded
 from matchbox.rules.operands.promotion import as_value, is_scalar, stand_in
 from matchbox.rules.table import decline_if, rule, unwrap, varies
-from matchbox.state.lanes import Lanes
+from matchbox.state.lanes import Ints, Lanes
 from matchbox.values.base import find, lanes_for, leaves, substitute, unpack
 from matchbox.values.layout import Layout, Size, index_tensor
-from matchbox.values.number import Number, number
+from matchbox.values.lists import UnevenList
+from matchbox.values.number import DTYPES, Number, number
 
 
 def _per_example(value: Any, lanes: Lanes) -> Any:
@@ -120,6 +121,8 @@ def tensor(op: Any, data: Any, *args: Any, **options: Any) -> Any:
     if isinstance(data, MaskedBatch):
         rows = op(data._rows, *args, **options)
         return data if rows is data._rows else like(data, rows)
+    if (found := _uneven_numbers(data, lanes)) is not None:
+        return wrap(op(found[0], *args, **options), Layout.of(lanes, [found[1]]), (0,))
     entries = list(leaves(data))
     decline_if(not all(is_scalar(x) or isinstance(x, (bool, int, float)) for x in entries))
     devices = [x.device for x in entries if isinstance(x, MaskedBatch)]
@@ -133,6 +136,20 @@ def tensor(op: Any, data: Any, *args: Any, **options: Any) -> Any:
     ]
     rows = torch.stack(columns, 1).view(lanes.count, *one.shape).detach()
     return wrap(rows.requires_grad_(one.requires_grad), Layout.of(lanes))
+
+
+def _uneven_numbers(data: Any, lanes: Lanes) -> tuple[list[Any], Ints] | None:
+    """If `data` is a list of numbers of one type: those of all examples, and how many each has."""
+    if not isinstance(data, UnevenList):
+        return None
+    if data._packed is not None and type(data._packed.value) is Number:
+        numbers, counts = data._packed.in_order(), data._packed.counts
+    else:
+        numbers, counts = [x for own in data._unpack() for x in own], data._lengths(lanes)
+    kinds = set(map(type, numbers))  # An empty list would have the default dtype.
+    return (
+        (numbers, counts) if len(kinds) == 1 and kinds <= DTYPES.keys() and counts.all() else None
+    )
 
 
 @rule("new_tensor", wide=True)

@@ -102,6 +102,9 @@ def pick(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
             return getitem(x, *args)
         return LOCATORS[op](x, lanes_for((args, kwargs)), *args, **kwargs).read(x)
     lanes = lanes_for(x)
+    if lanes.cohort.fork is not x._layout.lanes.cohort.fork:  # Items read their owner's rows.
+        selection = locate(op, x, lanes, *args, **kwargs)._replace(repeats=True)
+        return selection.read(unused.lent(x._rows, x._lanes, lanes))
     selection = among_all(LOCATORS[op], x, lanes, args, kwargs, widen=True)
     if stepping.is_step(x, selection):
         return stepping.read(x, selection)

@@ -86,6 +86,10 @@ def _joined(parts: Sequence[Layout], which: int, lanes: Lanes) -> tuple[Layout, 
 @rule(torch.stack)
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     lanes = lanes_for(tensors)
+    packed = tensors._packed if isinstance(tensors, UnevenList) else None
+    if packed and type(x := packed.value) is MaskedBatch and not x._axes and packed.counts.all():
+        axes = (normal_dim(dim, x._rank + 1),)
+        return wrap(packed.in_order(), Layout.of(lanes, [packed.counts]), axes)
     first, *_ = batches = _batches(tensors, lanes)
     dim = normal_dim(dim, first._rank + 1)
     if any(x._rank != first._rank for x in batches):

@@ -1,0 +1,77 @@
+"""Calls that have no effect and are given plain Python values: one pass over their columns."""
+
+import math
+import operator
+from types import BuiltinMethodType, MethodType
+from typing import Any
+
+from torch import nn
+
+from matchbox import upcalls
+from matchbox.flow.calls.functions import is_rewritable
+from matchbox.flow.expressions.subscripts import get_item, look_up
+from matchbox.flow.per_group import active, call_by_group
+from matchbox.merge import merge_column
+from matchbox.values import columns
+from matchbox.values.columns import ATOMS, DECLINED
+from matchbox.values.grouped import Grouped
+from matchbox.values.number import Number
+
+# These look no further than the values that they are given.
+_ON_ATOMS = {ord, chr, int, float, bool, str, abs, round, divmod, pow, min, max, repr}
+_ON_ATOMS |= {function for function in vars(math).values() if callable(function)}
+_LOOKED_UP = ATOMS | {Number, Grouped}
+_TEXT = ATOMS | {tuple}  # As for `startswith`.
+
+
+def call_split(value: Any, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make a call in which `value`, which is `func` or an argument, differs between examples."""
+    if value is func and (result := _call_method(func, args, kwargs)) is not DECLINED:
+        return result
+    if not kwargs and (result := _on_columns(func, args)) is not DECLINED:
+        return result
+    return call_by_group(value, func, args, kwargs)
+
+
+def _on_columns(func: Any, args: tuple[Any, ...]) -> Any:
+    if func is len:
+        return columns.apply(func, args)
+    if func is operator.getitem and len(args) == 2:
+        return get_item(*args)
+    if func is isinstance and len(args) == 2 and _are_plain_classes(args[1]):
+        return columns.apply(lambda value: isinstance(value, args[1]), args[:1], None)
+    if func is type and len(args) == 1:  # Our own containers must show as Python's.
+        return columns.apply(lambda value: getattr(type(value), "_kind", type(value)), args, None)
+    if type(func) in (type, BuiltinMethodType) and func in _ON_ATOMS:
+        return columns.apply(func, args, ATOMS)
+    lanes = active()
+    methods = columns.column(func, lanes) if type(func) in (Grouped, BuiltinMethodType) else None
+    if methods is None or set(map(type, methods)) != {BuiltinMethodType}:
+        return DECLINED
+    kinds = {(type(method.__self__), method.__name__) for method in methods}
+    if all(owner is str and not name.startswith("format") for owner, name in kinds):
+        return columns.apply(operator.call, (func, *args), _TEXT | {BuiltinMethodType})
+    if kinds == {(dict, "get")} and 0 < len(args) < 3:
+        given = [columns.column(x, lanes) if type(x) in _LOOKED_UP else None for x in args]
+        if None not in given and ATOMS.issuperset(map(type, given[0] or ())):
+            return look_up(dict.get, [[method.__self__ for method in methods], *given])  # type: ignore[list-item]
+    return DECLINED
+
+
+def _are_plain_classes(kinds: Any) -> bool:
+    return type(kinds) is type or (type(kinds) is tuple and all(map(_are_plain_classes, kinds)))
+
+
+def _call_method(methods: Grouped, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Each example calls a method of its own object. Those of one class go in together."""
+    lanes = active()
+    bound = methods._column(lanes) if type(methods) is Grouped else None
+    if bound is None or set(map(type, bound)) != {MethodType}:
+        return DECLINED
+    owners, functions = [x.__self__ for x in bound], [x.__func__ for x in bound]
+    if any(issubclass(kind, (nn.Module, type, tuple)) for kind in set(map(type, owners))):
+        return DECLINED
+    if not all(hasattr(own, "__code__") and is_rewritable(own) for own in set(functions)):
+        return DECLINED
+    owner = merge_column(owners, lanes)
+    return upcalls.call(merge_column(functions, lanes), owner, *args, **kwargs)

@@ -1,0 +1,120 @@
+"""Run a loop's body once, on the items of all examples."""
+
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from matchbox.diagnostics import report
+from matchbox.flow.forks import attempts, items
+from matchbox.flow.forks.attempts import Attempt
+from matchbox.flow.forks.results import Results
+from matchbox.flow.per_group import active
+from matchbox.masked import MaskedBatch
+from matchbox.state.call import CALL
+from matchbox.state.lanes import Fork, Lanes
+from matchbox.values.base import PerExample
+from matchbox.values.grouped import Grouped
+from matchbox.values.lists import Entries, entries_of, sequence
+from matchbox.values.number import Number
+from matchbox.values.uneven_iteration import closed_over
+
+LISTED = object()  # For an output that is no sum.
+_SUMMED = (torch.float32, torch.float64)  # Halves must round after each term, as the loop's do.
+
+
+def site_of(function: Any) -> int:
+    """What stands for a loop: the code of its body."""
+    code: CodeType | type = getattr(function, "__code__", type(function))
+    return id(code)
+
+
+def forked(
+    iterable: Any,
+    body: Callable[[Any], Sequence[Entries]],
+    source: Any,
+    starts: Sequence[Any] = (LISTED,),
+    siblings: bool = False,
+) -> list[list[Any]] | None:
+    """The lists that `body` makes from the items. None if the loop must run in order after all.
+
+    Args:
+        body: From an item to the entries that it adds to each output.
+        source: The function that the user's code for one item lies in.
+        starts: For each output that is only added up, what it is added to. Some of its terms may
+            then be added up already.
+        siblings: Whether the items are the calls of a recursion.
+    """
+    site, outer = site_of(source), CALL.get().speculation
+    if outer is not None and outer.fork is not None:
+        outer.reached.add(site)
+    if not attempts.is_allowed(site):
+        return None
+    lanes, outputs = active(), list[list[list[Any]]]()
+    for chunk in items.plan(iterable, lanes, _captures(source), siblings):
+        own = Fork(lanes, chunk.owners).lanes()
+        attempt = Attempt(site, own)
+        attempt.speculation.uniform = chunk.uniform
+        try:
+            made = [[entry for entry in found if entry[0]] for found in body(chunk.build(own))]
+            results = Results(attempt, own, chunk.places)
+            attempt.commit()
+            # In lockstep, the results of a recursion could not be written to either.
+            recursive = siblings or site in attempt.speculation.reached
+            summed = [_are_terms(found, start) for found, start in zip(made, starts, strict=True)]
+            listed = [
+                x for found, sums in zip(made, summed, strict=True) if not sums for x in found
+            ]
+            results.admit(listed, recursive or lanes.cohort.fork is not None)
+            outputs.append(
+                [
+                    sequence([results.total(x, part) for part, x in found], lanes)
+                    if sums
+                    else results.as_list(found)
+                    for found, sums in zip(made, summed, strict=True)
+                ]
+            )
+        except BaseException as error:
+            if not attempt.fail(error):
+                raise
+            return None
+        for entry in report.loops():
+            entry.forks += 1
+            entry.items += own.count
+    if len(outputs) < 2:
+        return outputs[0] if outputs else None
+    return [_joined(lists, lanes) for lists in zip(*outputs, strict=True)]
+
+
+def _joined(lists: Sequence[list[Any]], lanes: Lanes) -> list[Any]:
+    return sequence([entry for own in lists for entry in entries_of(own, lanes)], lanes)
+
+
+def _captures(function: Any) -> bool:
+    """Whether a function's closure has something that may differ between examples."""
+    if not hasattr(function, "__closure__"):
+        return False
+    return any(
+        isinstance(x, PerExample) or (hasattr(type(x), "_kind") and not isinstance(x, type))
+        for x in closed_over(function)
+    )
+
+
+def _are_terms(entries: Entries, start: Any) -> bool:
+    """Whether adding these up among themselves first changes nothing but the rounding."""
+    if start is LISTED or not all(type(x) is MaskedBatch and not x._axes for _, x in entries):
+        return False
+    return all(x.dtype in _SUMMED and can_take(start, x.dtype) for _, x in entries) and (
+        len({x.dtype for _, x in entries}) < 2
+    )
+
+
+def can_take(start: Any, dtype: torch.dtype) -> bool:
+    """Whether a sum that begins with `start` has the dtype of its terms."""
+    if type(start) is Grouped:
+        return all(can_take(own, dtype) for _, own in start._groups)
+    if type(start) in (int, float, Number):
+        return True
+    return isinstance(start, Tensor) and start.dtype is dtype
