@@ -202,10 +202,20 @@ def test_a_spool_that_someone_else_could_have_made_is_ignored(
     assert (numbers(bucket), numbers(spool / "dataset", strict=False)) == ([], [0, 1, 2])
 
 
-def test_an_import_takes_up_no_rows_of_another_source(bucket, proxy, s3, tmp_path, spools):
+def test_an_import_takes_up_no_rows_of_another_source(
+    bucket, proxy, s3, tmp_path, spools, monkeypatch
+):
+    def refuse_the_bag_last(request):
+        """A file that was still on its way at the refusal could arrive in the emptied bucket."""
+        if request.method != "PUT" or not request.path.endswith(".bag"):
+            return None
+        stored = {Path(r.path).name for r in proxy.requests if (r.method, r.status) == ("PUT", 200)}
+        return "forbid" if {"n.idx", "n.bag.sum", "import.json"} <= stored else "throttle"
+
+    monkeypatch.setenv("GRANULAR_ATTEMPTS", "100")
     (tmp_path / "old.csv").write_text("n\n0\n1\n")
     (tmp_path / "new.csv").write_text("n\n7\n8\n9\n")
-    proxy.fault = lambda r: "forbid" if r.method == "PUT" and r.path.endswith(".bag") else None
+    proxy.fault = refuse_the_bag_last
     with pytest.raises(PermissionError):
         granular.tools.import_data(tmp_path / "old.csv", bucket, workers=0)
     proxy.reset()
