@@ -116,9 +116,11 @@ NOT_EMPTY = [
 
 READS_VALUES = [
     lambda x: torch.where(x > 0), lambda v: v[0, 0].item(), lambda x: x.cpu(),
+    lambda x: x.tolist(), lambda v: v.tolist(), lambda x: x.sum().tolist(),
+    lambda x: (x @ x.mT).tolist(), lambda v: v[:, :0].tolist(), lambda x: (x > 0).tolist(),
 ]
 
 NO_RULE = [
-    lambda x: x.tolist(), lambda x: x.detach().numpy(), lambda x, y, t: torch.add(x, y, alpha=t),
+    lambda x: x.detach().numpy(), lambda x, y, t: torch.add(x, y, alpha=t),
     lambda ids: torch.isin(ids, ids[:, :1]),
 ]

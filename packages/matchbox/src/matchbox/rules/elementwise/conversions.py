@@ -2,13 +2,17 @@
 
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from matchbox.masked import MaskedBatch
 from matchbox.masked.packing import like
 from matchbox.rules.elementwise.pointwise import unary
 from matchbox.rules.table import UncoveredError, decline_if, rule, varies
+from matchbox.state.call import CALL
+from matchbox.state.lanes import Lanes
 from matchbox.values.layout import Size
+from matchbox.values.lists import LocalList, UnevenList
 from matchbox.values.number import Number, as_size, number
 
 
@@ -37,6 +41,34 @@ def item(x: MaskedBatch, /) -> Any:
     if (x._layout.counts != 1).any():
         raise UncoveredError
     return number(x._rows.detach().reshape(x._lanes.count).tolist(), x._lanes)
+
+
+@rule("tolist")
+def tolist(x: MaskedBatch, /) -> Any:
+    decline_if(not x._lanes)
+    host = like(x, x._rows.detach().cpu())
+    own = [example.tolist() for example in host._unpack()] if x._axes else host._rows.tolist()
+    return _nested(own, x._lanes, x._rank)
+
+
+def _nested(own: list[Any], lanes: Lanes, depth: int) -> Any:
+    """From each lane's nested lists, one nest with a per-example number at each position."""
+    if not depth:
+        return number(own, lanes)
+    entries, part, ends = [], lanes, set(map(len, own))
+    for at in range(max(ends)):
+        if at in ends:
+            part = part.where(np.array([len(items) > at for items in own]))
+            own = [items for items in own if len(items) > at]
+        entries.append((part, _nested([items[at] for items in own], part, depth - 1)))
+    if len(ends) > 1:
+        return UnevenList(entries, lanes)
+    items = [value for _, value in entries]
+    if not CALL.get().decorated:
+        return items
+    local = LocalList(items)
+    local._held = lanes  # Only these examples have it, so it stays even when they all append.
+    return local
 
 
 def host_value(value: Any) -> Any:
