@@ -8,6 +8,7 @@ from matchbox.decorator import batch, source
 from matchbox.diagnostics.report import explain
 from matchbox.dispatch.user_rules import rule
 from matchbox.entry.arguments import each
+from matchbox.entry.mapping import map
 from matchbox.errors import BatchError
 from matchbox.masked import MaskedBatch
 from matchbox.masked.packed import PackedBatch
@@ -20,6 +21,7 @@ __all__ = [
     "data",
     "each",
     "explain",
+    "map",
     "rule",
     "source",
     "testing",

@@ -121,7 +121,7 @@ def makers(value: Any) -> Lanes | None:
     scope = current()
     if scope is not None and scope.given:
         given, scope.given = scope.given, None
-        scope.objects |= _private_objects(given)
+        scope.objects |= private_objects(given)
     return scope.objects.get(id(_memory(value)), (None, None))[1] if scope else None
 
 
@@ -132,7 +132,7 @@ def require_own_object(value: Any) -> None:
         require_own(value._held if is_ours else makers(value), value)
 
 
-def _private_objects(arguments: Any) -> dict[int, tuple[Any, Lanes]]:
+def private_objects(arguments: Any) -> dict[int, tuple[Any, Lanes]]:
     """The containers and objects that only one example's arguments lead to."""
     found: dict[int, tuple[Any, Lanes | None]] = {}  # With None, several examples have it.
     given = [x for x in leaves(arguments) if type(x) is Grouped]
