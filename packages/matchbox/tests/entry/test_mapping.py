@@ -166,6 +166,24 @@ def test_arrays_stay_arrays(convert):
     check(lambda x: convert(x) + 1, [np.ones(2), np.ones(3)[::2], np.ones(())[None]])
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_arrays_of_any_shape_become_one_batch(seed):
+    def scale(x):
+        y = torch.as_tensor(x, dtype=torch.float32)
+        y *= 2
+        return y, torch.from_numpy(x), torch.tensor(x).add_(1)
+
+    rng = np.random.default_rng(seed)
+    uneven = rng.random(seed % 4) < 0.6
+    shapes = [[rng.integers(4) if varies else 2 for varies in uneven] for _ in range(4)]
+    check(scale, [rng.integers(9, size=shape) for shape in shapes])
+
+
+def test_a_write_through_a_tensor_to_an_examples_array_is_refused():
+    with pytest.raises(BatchError, match="in place"):
+        matchbox.map(lambda x: torch.from_numpy(x).add_(1), [np.ones(1), np.ones(2)])
+
+
 def test_dicts_that_differ_in_keys_or_their_order():
     a, b = tensors(2, 3)
     check(lambda e: (list(e), e.get("y"), e["x"]), [{"x": a, "y": 1}, {"x": b}], sources=[a, b])
@@ -248,6 +266,29 @@ def test_a_module_keeps_its_class_and_runs_its_hooks():
     assert (type(model), type(model.layer), "forward" in vars(model)) == (Halver, nn.Linear, False)
     check(matchbox.batch(model.forward), xs, [1, 2, 1], sources=xs)
     check(matchbox.batch(model), xs, sources=xs)
+
+
+class Reader(nn.Module):
+    def forward(self, word, calls):
+        calls.append(1)
+        return len(word)
+
+
+def test_the_function_is_entered_once_for_all_examples():
+    def read(word, calls):
+        return Reader().forward(word, calls)
+
+    for function in (
+        read,
+        matchbox.batch(read),
+        Reader(),
+        Reader().forward,
+        matchbox.batch(Reader()),
+    ):
+        calls = []
+        assert matchbox.map(function, ["a", "bc"], [calls] * 2) == [1, 2]
+        assert matchbox.map(functools.partial(function, calls=calls), ["a", "bc"]) == [1, 2]
+        assert len(calls) == 2
 
 
 def test_no_examples_make_no_call():

@@ -2,6 +2,7 @@
 
 import builtins
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from itertools import zip_longest
 from typing import Any, TypeVar
 
@@ -101,7 +102,8 @@ class _MappedCall:
         # The function may switch gradients on, and only ordinary tensors count their writes.
         with torch.inference_mode(False), torch.enable_grad():
             arguments = [self._join(column) for column in zip(*rows, strict=True)]
-        result = enter(self._call, self._lanes, *arguments)
+        # A library's method would be called once for each distinct argument, but a function is not.
+        result = enter(lambda *given: self._call(given), self._lanes, *arguments)
         if any(_state(x) != before for x, before in self._tensors):
             raise BatchError(
                 "The function changes an example's tensor in place, but matchbox.map gave it a "
@@ -135,9 +137,14 @@ class _MappedCall:
         self._tensors.append((x, _state(x)))
         return x
 
-    def _call(self, *arguments: Any) -> Any:
+    def _call(self, arguments: Sequence[Any]) -> Any:
         self._scope: Any = ownership.current()
-        return batched(self._function)(*builtins.map(self._localize, arguments))
+        function, given = self._function, list(builtins.map(self._localize, arguments))
+        options: dict[str, Any] = {}
+        while isinstance(function, partial) and type(function).__call__ is partial.__call__:
+            given, options = [*function.args, *given], function.keywords | options
+            function = function.func
+        return batched(function)(*given, **options)
 
     def _localize(self, value: Any) -> Any:
         """Let the examples change their dicts of batches as if each had made its own."""

@@ -40,7 +40,7 @@ class Separator:
     def settle_examples(self) -> None:
         """Replace the batches that the call has left in the examples, as by `node.state = h`."""
         for holder, lanes in self._given.values():
-            fields = holder if isinstance(holder, (dict, list, deque)) else fields_of(holder)
+            fields: Any = holder if isinstance(holder, (dict, list, deque)) else fields_of(holder)
             if fields is None:
                 continue
             for key, item in list(fields.items() if type(fields) is dict else enumerate(fields)):

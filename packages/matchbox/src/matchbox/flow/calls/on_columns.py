@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from matchbox import upcalls
+from matchbox.flow.calls import arrays
 from matchbox.flow.calls.functions import is_rewritable
 from matchbox.flow.expressions.subscripts import get_item, look_up
 from matchbox.flow.per_group import active, call_by_group
@@ -30,7 +31,8 @@ def call_split(value: Any, func: Any, args: tuple[Any, ...], kwargs: dict[str, A
         return result
     if not kwargs and (result := _on_columns(func, args)) is not DECLINED:
         return result
-    return call_by_group(value, func, args, kwargs)
+    result = arrays.as_batch(func, args, kwargs)
+    return call_by_group(value, func, args, kwargs) if result is DECLINED else result
 
 
 def _on_columns(func: Any, args: tuple[Any, ...]) -> Any:
