@@ -33,7 +33,7 @@ EXTRAS = {
 }
 BENCHMARKS = ["storage", "rows", "tokens", "images", "transform", "scale"]
 BENCHMARKS += ["importing", "remote", "remote_writing"]
-BENCHMARKS += ["batching", "bert", "convolution", "control"]
+BENCHMARKS += ["batching", "bert", "convolution", "control", "dynamic"]
 THOROUGH = ["test_op_db.py", "test_random_programs.py"]
 UPSTREAM = ["0.21.0", "0.24.2"]
 # Compiling all of torch takes longer than compiling what is imported, as long as that is kept.
@@ -221,15 +221,17 @@ def cuda(session):
 def benchmarks(session):
     """Print our speed as ratios to peers. Name some files of benchmarks/ to run only those.
 
-    With --page, run them all, and write the results into docs/benchmarks.md and its plots.
+    With --page, also write the results into docs/benchmarks.md and its plots.
     """
     python = develop(session)
     install_peers(python)
     python("-m", "pip", "install", *PINNED, *group("benchmarks", "cloud"), silent=True)
     offline = runpy.run_path(str(ROOT / "benchmarks" / "offline.py"))["OFFLINE"]
-    names = [*BENCHMARKS, "page"] if "--page" in session.posargs else session.posargs
+    names = [name for name in session.posargs if name != "--page"]
     for name in names or BENCHMARKS:
         python(f"benchmarks/{name}.py", env=offline)
+    if "--page" in session.posargs:
+        python("benchmarks/page.py", *names, env=offline)
 
 
 @nox.session(python=False)

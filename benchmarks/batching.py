@@ -43,13 +43,14 @@ class Workload(NamedTuple):
         runs = {name: functools.partial(self.step, name) for name in self.contenders}
         return race(runs, self.rounds)
 
-    def peak_bytes(self, name: str) -> int:
-        """The most memory that a step's tensors hold at once, from the allocator's own events."""
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
-            self.step(name)
-        events = [e for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"]
-        events.sort(key=lambda event: event.start_ns())
-        return max(itertools.accumulate(event.nbytes() for event in events))
+
+def peak_tensor_bytes(run: Callable[[], object]) -> int:
+    """The most memory that a call's tensors hold at once, from the allocator's own events."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+        run()
+    events = [e for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
 
 
 def make_examples(count: int, median: int, width: int) -> list[Tensor]:
@@ -137,7 +138,8 @@ def workloads(names: list[str]) -> Iterator[Workload]:
 
 def memory() -> None:
     for workload in workloads(["narrow", "wide", "lstm"]):
-        ours, padded = (workload.peak_bytes(name) / 2**20 for name in ("matchbox", "padded"))
+        steps = (functools.partial(workload.step, name) for name in ("matchbox", "padded"))
+        ours, padded = map(peak_tensor_bytes, steps)
         figure(f"Peak memory: {workload.title}", ours / padded, "of padding's", at_most=1)
 
 

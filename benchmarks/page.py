@@ -1,11 +1,13 @@
-"""Write the results of a whole run into docs/benchmarks.md, and draw its plots.
+"""Write the results of a run into docs/benchmarks.md, and draw its plots.
 
 The page marks each table's place with `<!-- results: NAME ... -->` and `<!-- end -->`, where the
 names are those of scripts in this folder.
+Given some names, only their tables and plots are written.
 """
 
 import json
 import re
+import sys
 from pathlib import Path
 
 from plot import draw
@@ -42,6 +44,8 @@ def race_row(result):
 def figure_row(result):
     value, most = result["value"], result["at_most"]
     target = "" if most is None else verdict(f"At most {number(most)}", value <= most)
+    if (least := result.get("at_least")) is not None:
+        target = verdict(f"At least {number(least)}", value >= least)
     return result["title"], f"{number(value)} {result['unit']}".rstrip(), target
 
 
@@ -61,9 +65,23 @@ def tables(marker):
     return "\n".join([marker[1], *filter(None, both), "<!-- end -->"])
 
 
-if __name__ == "__main__":
+def main():
+    def is_wanted(names):
+        given = set(sys.argv[1:] or names).intersection(names)
+        if given and given != set(names):
+            sys.exit(f"These share a table or a plot, so name them all: {' '.join(names)}.")
+        return bool(given)
+
+    plots = {plot: PLOTS[plot] for plot in PLOTS if is_wanted(PLOTS[plot][1])}
     page = DOCS / "benchmarks.md"
     marked = re.compile(r"(<!-- results: ([\w ]+) -->\n).*?<!-- end -->", re.DOTALL)
-    page.write_text(marked.sub(tables, page.read_text("utf-8")), "utf-8")
-    for plot, (ours, names) in PLOTS.items():
+    text = page.read_text("utf-8")
+    page.write_text(
+        marked.sub(lambda m: tables(m) if is_wanted(m[2].split()) else m[0], text), "utf-8"
+    )
+    for plot, (ours, names) in plots.items():
         draw([each for each in load(names) if each.get("targets")], ours, DOCS / f"{plot}.svg")
+
+
+if __name__ == "__main__":
+    main()

@@ -65,13 +65,21 @@ def report(
     _keep({"title": title, "ours": shown(seconds[ours]), "ratios": ratios, "targets": goals})
 
 
-def figure(title: str, value: float, unit: str = "", at_most: float | None = None) -> None:
+def figure(
+    title: str,
+    value: float,
+    unit: str = "",
+    at_most: float | None = None,
+    at_least: float | None = None,
+) -> None:
     """Record a figure that is no race, such as an amount of memory."""
     verdict = ""
     if at_most is not None:
         verdict = f"; at most {at_most:g} is {'met' if value <= at_most else 'missed'}"
+    if at_least is not None:
+        verdict = f"; at least {at_least:g} is {'met' if value >= at_least else 'missed'}"
     print(f"{title}: {value:,.2f} {unit}".rstrip() + verdict, flush=True)
-    _keep({"title": title, "value": value, "unit": unit, "at_most": at_most})
+    _keep({"title": title, "value": value, "unit": unit, "at_most": at_most, "at_least": at_least})
 
 
 _results: list[dict] = []
