@@ -14,7 +14,7 @@ from matchbox.masked.axes import make_dynamic
 from matchbox.masked.gathering import reread, take
 from matchbox.masked.packing import shared
 from matchbox.state.lanes import ACTIVE, Lanes
-from matchbox.tracking import identity, provenance, strides, twins
+from matchbox.tracking import aliases, identity, provenance, strides, twins
 from matchbox.values.base import rebuild, unpack
 from matchbox.values.columns import column
 from matchbox.values.grouped import Grouped, Parts, key_of, partition
@@ -88,7 +88,49 @@ def merge_column(values: list[Any], lanes: Lanes, from_sizes: bool = False) -> A
         inner = chain.from_iterable(x for x in values if type(x) in tuples)
         if not tuples or is_host(set(map(type, inner))):
             return number(values, lanes, from_sizes)
+    elif kinds == {MaskedBatch} and lanes.cohort.fork is not None:
+        with private.unobserved(), torch.enable_grad():
+            if (lent := _lend_column(values, lanes)) is not None:
+                return lent
     return merge(partition(values, lanes))
+
+
+def _lend_column(values: list[MaskedBatch], items: Lanes) -> MaskedBatch | None:
+    """For the items of a fork that each pick one of many batches from around it, as from a chart.
+
+    It makes no set of lanes for each batch.
+    """
+    numbers: dict[int, int] = {}
+    picks = np.array([numbers.setdefault(id(x), len(numbers)) for x in values])
+    batches = list({id(x): x for x in values}.values())
+    holders = [x._layout.lanes for x in batches]
+    forms = {(x._rows.shape[1:], x._rows.dtype, x._rows.device, x._lanes.cohort) for x in batches}
+    is_odd = any(x._axes or x._permuted or provenance.MARK in vars(x._rows) for x in batches)
+    if len(batches) < 3 or len(forms) > 1 or is_odd or holders[0].cohort is items.cohort:
+        return None
+    Lanes.union(holders).require(items)
+    counts, width = np.array([own.count for own in holders]), holders[0].total
+    held = np.concatenate([own.ids for own in holders]) + width * np.arange(len(counts)).repeat(
+        counts
+    )
+    wanted = picks * width + items.owners(holders[0])
+    index = held.searchsorted(wanted).clip(max=len(held) - 1)
+    if (held[index] != wanted).any():
+        return None
+    is_read = np.bincount(index, minlength=len(held)) > 0
+    for at in np.flatnonzero(~np.logical_and.reduceat(is_read, counts.cumsum() - counts)).tolist():
+        unused.watch(batches[at]._rows)
+
+    def route(bits: int) -> list[int]:
+        return [
+            (items.where(picks == at) & items.some(bits & items.bits)).owning(own).bits
+            for at, own in enumerate(holders)
+        ]
+
+    rows = unused.routed(torch.cat([x._rows for x in batches]), route)
+    lent = wrap(reread(rows, index_tensor(index, rows.device)), Layout.of(items))
+    lent._recipe = None if all(map(strides.is_contiguous, batches)) else strides.UNKNOWN
+    return twins.Loan(list(map(aliases.root_of, batches))).cover(lent)
 
 
 def _merge_columns(parts: Parts) -> Any:

@@ -116,7 +116,11 @@ def _sinks(loop: Node, local: set[str]) -> dict[str, str]:
         own = sum(1 + (kind in "+-") for feed in feeds if feed.name == name)
         if kind == "store":
             read = [x for x in nodes if type(x) is gast.Subscript and type(x.ctx) is gast.Load]
-            own += sum(getattr(x.value, "id", None) == name for x in read)
+            reads = sum(getattr(x.value, "id", None) == name for x in read)
+            inner = [x.body for x in walk(loop.body) if isinstance(x, _LOOPS)]
+            if reads and any(feed.name == name for feed in _feeds(inner)):
+                continue  # In a chart, only the steps of the innermost loop are independent.
+            own += reads
         if not others and uses == own and name in local:
             found[name] = kind
     return found

@@ -29,10 +29,11 @@ from matchbox.flow.containers.tensor_keys import as_key, with_unified_keys
 from matchbox.flow.effects.sharing import shared_change, visible_to
 from matchbox.flow.per_group import by_group, for_each, own
 from matchbox.merge import merge
-from matchbox.state.lanes import ACTIVE, Lanes, among
+from matchbox.state.lanes import ACTIVE, Lanes, among, running
 from matchbox.state.raising import attempt, go_on, in_parts
 from matchbox.state.speculation import require_own
 from matchbox.values.base import PerExample, find, lanes_for, leaves, unpack
+from matchbox.values.columns import ATOMS
 from matchbox.values.grouped import Grouped
 from matchbox.values.lists import Entries, LocalList, UnevenList, unreadable
 from matchbox.values.number import Number
@@ -414,11 +415,24 @@ def _method(name: str) -> Callable[..., Any]:
     return method
 
 
+def _is_plain_key(key: Any) -> bool:
+    return type(key) in ATOMS or (type(key) is tuple and ATOMS.issuperset(map(type, key)))
+
+
 def _apply(self: Any, name: str, lanes: Lanes, args: tuple[Any, ...], kwargs: Any) -> Any:
     """Run Python's own method, after making the container uneven if the examples need their own."""
     native, changes, alone = getattr(self._kind, name), name in _CHANGE, _compares(self, name, args)
     if changes:
         require_own(self._held, self)
+    if (
+        name == "__setitem__"
+        and self._kind is dict
+        and type(self) is not LocalDict
+        and _is_plain_key(args[0])
+    ):
+        for _, mine in self._separate(lanes):
+            mine[args[0]] = args[1]
+        return None
     if changes and isinstance(self, LocalContainer):
         others = self._holders(lanes) - lanes
         if others and name == "__setitem__" and isinstance(self, dict) and args[0] in self:
@@ -536,5 +550,11 @@ def make_dict(*parts: Any) -> Any:
     """A display or a comprehension. Each part is a mapping or a sequence of pairs."""
     container = LocalDict()
     for part in parts:
-        container.update(part)
+        entries = part._entries if type(part) is UnevenList else []
+        if entries and all(type(pair) is tuple and _is_plain_key(pair[0]) for _, pair in entries):
+            for lanes, pair in among(entries, lanes_for(part)):  # Equal keys then share a dict.
+                with running(lanes):
+                    container[pair[0]] = pair[1]
+        else:
+            container.update(part)
     return container

@@ -12,7 +12,7 @@ from matchbox import upcalls
 from matchbox.dispatch import arithmetic
 from matchbox.flow.containers.iterators import Mapped, Stream, stream
 from matchbox.flow.containers.local import DictView, UnevenContainer
-from matchbox.flow.containers.tensor_keys import as_key, with_unified_keys
+from matchbox.flow.containers.tensor_keys import HASHED, as_key, with_unified_keys
 from matchbox.flow.effects import changes
 from matchbox.flow.expressions.attributes import MAY_LACK_EXAMPLES, is_present
 from matchbox.flow.expressions.conditions import any_or_all, both, either, negate
@@ -155,6 +155,10 @@ def contains(container: Any, item: Any) -> Any:
         return negate(negate(upcalls.call(method, container, item)))
     item = as_key(changes.check_read(container, item), item)
     if isinstance(container, UnevenContainer):
+        if isinstance(container, HASHED) and _is_made_of_numbers(item):
+            lanes = lanes_for(container)
+            keys = columns.column(item, lanes) or []
+            return number(list(map(operator.contains, container._column(lanes), keys)), lanes)
         return container.__contains__(item)  # type: ignore[operator]
     if isinstance(container, (dict, set, frozenset)):
         for leaf in leaves(item):
@@ -172,6 +176,11 @@ def contains(container: Any, item: Any) -> Any:
     if _differs(container) or _differs(item):
         return for_each(lambda: own(item) in own(container))
     return item in container
+
+
+def _is_made_of_numbers(key: Any) -> bool:
+    parts = key if type(key) is tuple else (key,)
+    return all(type(x) is Number or type(x) in columns.ATOMS for x in parts)
 
 
 def _matches(item: Any, x: Any) -> Any:
