@@ -1,6 +1,5 @@
 """Join the values of disjoint sets of examples into one value."""
 
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -81,18 +80,31 @@ def merge(parts: Parts, copy: bool = False) -> Any:
 
 
 def merge_column(values: list[Any], lanes: Lanes, from_sizes: bool = False) -> Any:
-    """One value from that of each lane. An item may be per-example itself, and hold more lanes."""
+    """One value from that of each lane. An item may be per-example itself, and hold more lanes.
+
+    `from_sizes` says whether sizes alone have decided which lane has which.
+    """
     kinds = set(map(type, values))
-    if is_host(kinds):
-        tuples = [kind for kind in kinds if issubclass(kind, tuple)]
-        inner = chain.from_iterable(x for x in values if type(x) in tuples)
-        if not tuples or is_host(set(map(type, inner))):
-            return number(values, lanes, from_sizes)
-    elif kinds == {MaskedBatch} and lanes.cohort.fork is not None:
+    if is_host(kinds) and not (
+        any(issubclass(kind, tuple) for kind in kinds) and _is_state(values)
+    ):
+        return number(values, lanes, from_sizes)
+    if kinds == {MaskedBatch} and lanes.cohort.fork is not None:
         with private.unobserved(), torch.enable_grad():
             if (lent := _lend_column(values, lanes)) is not None:
                 return lent
-    return merge(partition(values, lanes))
+    cohort = lanes.cohort
+    before, cohort.split_by_sizes = cohort.split_by_sizes, from_sizes
+    try:
+        return merge(partition(values, lanes))
+    finally:
+        cohort.split_by_sizes = before
+
+
+def _is_state(values: list[Any]) -> bool:
+    """Whether tuples hold only tensors, as an LSTM's state does, and so may go into an op whole."""
+    first = next(x for x in values if isinstance(x, tuple))
+    return bool(first) and all(issubclass(type(x), Tensor) for x in first)
 
 
 def _lend_column(values: list[MaskedBatch], items: Lanes) -> MaskedBatch | None:
@@ -106,7 +118,7 @@ def _lend_column(values: list[MaskedBatch], items: Lanes) -> MaskedBatch | None:
     holders = [x._layout.lanes for x in batches]
     forms = {(x._rows.shape[1:], x._rows.dtype, x._rows.device, x._lanes.cohort) for x in batches}
     is_odd = any(x._axes or x._permuted or provenance.MARK in vars(x._rows) for x in batches)
-    if len(batches) < 3 or len(forms) > 1 or is_odd or holders[0].cohort is items.cohort:
+    if len(batches) < 2 or len(forms) > 1 or is_odd or holders[0].cohort is items.cohort:
         return None
     Lanes.union(holders).require(items)
     counts, width = np.array([own.count for own in holders]), holders[0].total
@@ -130,6 +142,7 @@ def _lend_column(values: list[MaskedBatch], items: Lanes) -> MaskedBatch | None:
     rows = unused.routed(torch.cat([x._rows for x in batches]), route)
     lent = wrap(reread(rows, index_tensor(index, rows.device)), Layout.of(items))
     lent._recipe = None if all(map(strides.is_contiguous, batches)) else strides.UNKNOWN
+    vars(lent)[twins.PICKED] = lambda: values
     return twins.Loan(list(map(aliases.root_of, batches))).cover(lent)
 
 

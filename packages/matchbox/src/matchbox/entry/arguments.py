@@ -31,7 +31,7 @@ def each(values: Iterable[Any]) -> Any:
         raise ValueError("each needs a value for at least one example.")
     upcalls.install_patches()
     lanes = Lanes.all(len(values))
-    merged = merge_column(values, lanes, from_sizes=True)
+    merged = merge_column(values, lanes, from_sizes=type(values[0]) is int)  # They may be lengths.
     return merged if isinstance(merged, PerExample) else Grouped([(lanes, merged)])
 
 

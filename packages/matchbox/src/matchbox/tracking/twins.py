@@ -5,6 +5,7 @@ is refused while both are alive.
 """
 
 import copy
+import functools
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,9 @@ from matchbox.tracking import ownership
 from matchbox.tracking.aliases import adopt, note_copy, root_of
 from matchbox.tracking.ownership import Scope
 from matchbox.values.grouped import Parts
+
+# On a batch of a fork that is, for each lane, an object from around it: a function that lists those.
+PICKED = "_picked"
 
 
 class Family:
@@ -208,6 +212,18 @@ def link_twins(merged: MaskedBatch, parts: Parts) -> None:
             root._twins = [*(root._twins or ()), (family, left, None)]
     if lenders:
         Loan(lenders).cover(merged, lent)
+    if len(lenders) == len(parts) and all(_is_older_view(x, part) for part, x in parts):
+        vars(merged)[PICKED] = functools.partial(_by_lane, parts)
+
+
+def _is_older_view(view: Tensor, items: Lanes) -> bool:
+    """Whether a tensor from around a fork, or a view of one, can be used after the fork."""
+    return not isinstance(view, MaskedBatch) or view._lanes.cohort.fork is not items.cohort.fork
+
+
+def _by_lane(parts: Parts) -> list[Any]:
+    found = {lane: value for lanes, value in parts for lane in lanes.ids.tolist()}
+    return [found[lane] for lane in sorted(found)]
 
 
 def deep_copy(x: MaskedBatch, memo: dict[Any, Any]) -> MaskedBatch:

@@ -73,6 +73,15 @@ def results(func: Callable[..., Any], args: Any, lanes: Lanes, kinds: Any = BUIL
         return DECLINED
 
 
+def own_lists(values: list[Any]) -> list[Any]:
+    """Take over the lists among these, which are new. Each is one lane's, so none has `_held`."""
+    values = [LocalList(x) if type(x) is list else x for x in values]
+    for x in values:
+        if type(x) is LocalList:
+            x._held = None
+    return values
+
+
 def apply(func: Callable[..., Any], args: Any, kinds: Any = BUILTIN) -> Any:
     """`results` for the running examples, as one value. A list among them must be a new one."""
     lanes = ACTIVE.get()
@@ -81,8 +90,8 @@ def apply(func: Callable[..., Any], args: Any, kinds: Any = BUILTIN) -> Any:
     made = set(map(type, found))
     if not made.isdisjoint((dict, set)):
         return DECLINED  # The general way makes containers that know their examples.
-    if list in made:
-        found = [LocalList(x) if type(x) is list else x for x in found]
+    if not made.isdisjoint((list, LocalList)):
+        found = own_lists(found)
     sizes = func is len or all(
         x._from_sizes if type(x) is Number else type(x) in ATOMS for x in args
     )

@@ -187,7 +187,7 @@ class UnevenList(PerExample, list[Any]):
     def __getitem__(self, index: Any) -> Any:
         if not isinstance(index, slice):
             lanes, places = self._locate(index)
-            return upcalls.merge_column([own[at] for _, own, at in places], lanes)
+            return _picked([own[at] for _, own, at in places], lanes)
         lanes = lanes_for(self)
         slices = [index] * lanes.count if is_constant(index) else unpack(index, lanes)
         lists, pairs = self._lists(lanes), zip(lanes.ids.tolist(), slices, strict=True)
@@ -212,7 +212,7 @@ class UnevenList(PerExample, list[Any]):
         self._edit()
         lanes, places = self._locate(index)
         self._log = None
-        return upcalls.merge_column([own.pop(at) for _, own, at in places], lanes)
+        return _picked([own.pop(at) for _, own, at in places], lanes)
 
     def _add(self, lanes: Lanes, item: Any) -> None:
         if self._log is not None or self._packed is not None:
@@ -286,6 +286,10 @@ class UnevenList(PerExample, list[Any]):
         return f"PerExample(lists of lengths {self._lengths(self._held).tolist()})"
 
 
+def _picked(items: list[Any], lanes: Lanes) -> Any:
+    return upcalls.merge_column(items, lanes, lanes.cohort.split_by_sizes)
+
+
 def grouped(items: Iterable[tuple[int, Any]], lanes: Lanes) -> Entries:
     """From an item for each of some lanes, an entry for each distinct object."""
     found: dict[int, list[Any]] = {}
@@ -297,6 +301,8 @@ def grouped(items: Iterable[tuple[int, Any]], lanes: Lanes) -> Entries:
 def regroup(lists: Lists, lanes: Lanes) -> Entries:
     """Few entries for these lists. An item waits, if it can, for all the lists that hold it."""
     left = Counter(map(id, itertools.chain.from_iterable(lists.values())))
+    if len(left) > 8 and 2 * len(left) > left.total():  # Most items are one example's own.
+        return by_position([lists[lane] for lane in lanes.ids.tolist()], lanes)
     rests = {lane: own[::-1] for lane, own in lists.items() if own}
     entries = []
     while rests:

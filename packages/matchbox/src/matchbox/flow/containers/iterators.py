@@ -504,6 +504,9 @@ def to_list(iterable: Any) -> list[Any]:
     if type(iterable) is Grouped and (rows := _sequences(iterable)) is not None:
         journal.read_columns(rows, [places.WHOLE] * len(rows), lanes)
         return from_lists(dict(zip(lanes.ids.tolist(), map(list, rows), strict=True)), lanes)
+    if type(iterable) is UnevenList and iterable._log is None and iterable._packed is None:
+        lists = iterable._lists(lanes)
+        return from_lists({lane: lists[lane].copy() for lane in lanes.ids.tolist()}, lanes)
     if isinstance(iterable, Stream) and (items := iterable._forked()) is not None:
         return items
     source = iterable if hasattr(type(iterable), "_drain") else stream(iterable)

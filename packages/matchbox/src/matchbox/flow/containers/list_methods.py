@@ -5,6 +5,7 @@ Where the examples' lists differ, Python's own method runs on each example's lis
 
 import operator
 from collections.abc import Callable
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -13,14 +14,16 @@ from torch import Tensor
 from matchbox import upcalls
 from matchbox.flow.containers.iterators import to_list
 from matchbox.flow.effects.sharing import visible_to
+from matchbox.flow.forks.running import forked
 from matchbox.flow.per_group import active, for_each, own, running_lane
 from matchbox.masked import MaskedBatch
 from matchbox.state.lanes import ACTIVE, Lanes
 from matchbox.state.raising import attempt, go_on, survivors
 from matchbox.state.speculation import require_own
 from matchbox.values.base import PerExample, find, lanes_for, leaves, unpack
+from matchbox.values.columns import ATOMS
 from matchbox.values.grouped import Grouped
-from matchbox.values.lists import Lists, LocalList, UnevenList, entries_of, from_lists
+from matchbox.values.lists import Entries, Lists, LocalList, UnevenList, entries_of, from_lists
 from matchbox.values.number import Number
 
 
@@ -76,25 +79,49 @@ def _column(key: Any, lanes: Lanes, as_numbers: bool) -> list[Any]:
     return [key] * lanes.count
 
 
-def _ranked(items: list[Any], key: Any) -> tuple[Lists, Lists]:
-    """Each example's items and their keys. `key` runs once for each position, not each example."""
-    lanes = active()
-    entries = entries_of(items, lanes)
-    keyed = entries
-    if key is not None:
-        aligned = items._aligned(lanes) if isinstance(items, UnevenList) else entries
-        keyed = []
-        for part, item in aligned:
-            if part := survivors(part):
-                keyed.append(attempt(part, upcalls.call, key, item))
+def _by_example(keyed: Entries, lanes: Lanes) -> Lists:
     as_numbers = _compare_as_numbers([value for _, value in keyed])
     keys: Lists = {lane: [] for lane in lanes.ids.tolist()}
     for part, value in keyed:
         if part:
             for lane, mine in zip(part.ids.tolist(), _column(value, part, as_numbers), strict=True):
                 keys[lane].append(mine)
+    return keys
+
+
+def _keys(items: UnevenList, key: Any, lanes: Lanes) -> Lists:
+    """`key` runs once for all items if it can, or else once for each position."""
+    if key is None:
+        own = items._lists(lanes) if items._log is None and items._packed is None else None
+        return own if own is not None and _are_atoms(own) else _by_example(items._entries, lanes)
+    if (found := forked(items, lambda item: [[(active(), upcalls.call(key, item))]], key)) is None:
+        keyed = []
+        for part, item in items._aligned(lanes):
+            if part := survivors(part):
+                keyed.append(attempt(part, upcalls.call, key, item))
+        return _by_example(keyed, lanes)
+    packed = getattr(found[0], "_packed", None)
+    if packed is None or type(packed.value) is not Number:
+        return _keys(_uneven(found[0], lanes), None, lanes)
+    numbers, counts = iter(packed.in_order()), packed.counts.tolist()
+    return {i: list(islice(numbers, n)) for i, n in zip(lanes.ids.tolist(), counts, strict=True)}
+
+
+def _are_atoms(lists: Lists) -> bool:
+    return ATOMS.issuperset(map(type, chain.from_iterable(lists.values())))
+
+
+def _uneven(items: list[Any], lanes: Lanes) -> UnevenList:
+    return items if type(items) is UnevenList else UnevenList(entries_of(items, lanes), lanes)
+
+
+def _ranked(items: list[Any], key: Any) -> tuple[Lists, Lists]:
+    """Each example's items and their keys."""
+    lanes = active()
+    uneven = _uneven(items, lanes)
+    keys = _keys(uneven, key, lanes)
     go_on(lanes)
-    return UnevenList(entries, lanes)._lists(lanes), keys
+    return uneven._lists(lanes), keys
 
 
 def sort(iterable: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any]:
@@ -104,12 +131,16 @@ def sort(iterable: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any
         return LocalList(sorted(items, reverse=reverse))
     (lists, keys), results = _ranked(items, key), {}
 
-    def arrange() -> None:
-        lane = running_lane()
+    def arrange(lane: int) -> None:
         order = sorted(range(len(keys[lane])), key=keys[lane].__getitem__, reverse=bool(reverse))
         results[lane] = [lists[lane][index] for index in order]
 
-    for_each(arrange)
+    kinds = set(map(type, chain.from_iterable(keys.values())))
+    if type(reverse) is bool and (kinds <= {int, float} or kinds == {str}):  # Nothing can raise.
+        for lane in active().ids.tolist():
+            arrange(lane)
+    else:
+        for_each(lambda: arrange(running_lane()))
     first, *rest = results.values()
     if all(len(own) == len(first) and all(map(operator.is_, own, first)) for own in rest):
         return LocalList(first)

@@ -24,6 +24,7 @@ from matchbox.merge import merge_column
 from matchbox.outside import caches, journal, places
 from matchbox.state.lanes import ACTIVE
 from matchbox.tracking import ownership
+from matchbox.tracking.provenance import is_from_sizes
 from matchbox.values import columns
 from matchbox.values.base import find, lanes_for, leaves, unpack
 from matchbox.values.columns import DECLINED
@@ -123,10 +124,16 @@ def _of_column(target: Any, key: Any) -> Any:
         isinstance(x, Tensor) and type(x) is not Number for x in leaves(key)
     ):
         return DECLINED
-    return look_up(operator.getitem, (owners, keys), not isinstance(target, TRACKED))
+    from_sizes = not differs and is_from_sizes(key)
+    return look_up(operator.getitem, (owners, keys), not isinstance(target, TRACKED), from_sizes)
 
 
-def look_up(func: Callable[..., Any], given: Sequence[list[Any]], is_shared: bool = True) -> Any:
+def look_up(
+    func: Callable[..., Any],
+    given: Sequence[list[Any]],
+    is_shared: bool = True,
+    from_sizes: bool = False,
+) -> Any:
     """`func` of each lane's container, key and so on. Containers from outside are `is_shared`."""
     lanes, (owners, keys, *_) = active(), given
     try:
@@ -142,8 +149,8 @@ def look_up(func: Callable[..., Any], given: Sequence[list[Any]], is_shared: boo
     if is_shared and not {list, dict}.isdisjoint(map(type, owners)):
         journal.read_columns(owners, keys, lanes)
     if type(keys[0]) is slice:
-        values = [LocalList(x) if type(x) is list else x for x in values]
-    return merge_column(values, lanes)
+        values = columns.own_lists(values)
+    return merge_column(values, lanes, from_sizes)
 
 
 def _split(func: Any, target: Any, key: Any, splitter: Any) -> Any:

@@ -48,11 +48,7 @@ def plan(iterable: Any, lanes: Lanes, captures: bool, siblings: bool = False) ->
         if (whole := _of_rows(iterable, lanes, most)) is not None:
             return whole
         kind = type(iterable := iterable.unbind(0))
-    if kind is Grouped:
-        rows = iterable._column(lanes)
-        if rows is None or not columns.SEQUENCES.issuperset(map(type, rows)):
-            return []
-        journal.read_columns(rows, [places.WHOLE] * len(rows), lanes)
+    if (rows := _rows_of(iterable, lanes)) is not None:
         counts = np.array(list(map(len, rows)))
         if counts.sum() <= most:
             flat = list(itertools.chain.from_iterable(rows))
@@ -61,8 +57,7 @@ def plan(iterable: Any, lanes: Lanes, captures: bool, siblings: bool = False) ->
             return _by_example(counts, lanes, lambda items: merge_column(flat, items))
         entries = by_position(rows, lanes)
     elif kind is UnevenList:
-        is_in_order = iterable._log is not None or iterable._packed is not None
-        entries = iterable._within(lanes) if is_in_order else iterable._aligned(lanes)
+        entries = iterable._within(lanes)
     elif kind in (LocalList, list, tuple, range):
         if kind is list:
             journal.read(iterable)
@@ -79,6 +74,17 @@ def plan(iterable: Any, lanes: Lanes, captures: bool, siblings: bool = False) ->
     if len(entries) < 2 or not pays:
         return []
     return [_by_place(chunk, uniform) for chunk in _chunks(entries, most)]
+
+
+def _rows_of(iterable: Any, lanes: Lanes) -> list[Any] | None:
+    """Each lane's own sequence, if those are at hand."""
+    if type(iterable) is UnevenList and iterable._log is None and iterable._packed is None:
+        return list(map(iterable._lists(lanes).__getitem__, lanes.ids.tolist()))
+    rows = iterable._column(lanes) if type(iterable) is Grouped else None
+    if rows is None or not columns.SEQUENCES.issuperset(map(type, rows)):
+        return None
+    journal.read_columns(rows, [places.WHOLE] * len(rows), lanes)
+    return rows  # type: ignore[no-any-return]
 
 
 def _by_example(counts: Ints, lanes: Lanes, build: Callable[[Lanes], Any]) -> list[Items]:

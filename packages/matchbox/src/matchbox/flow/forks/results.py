@@ -17,11 +17,19 @@ from matchbox.masked.packing import shared
 from matchbox.merge import merge, merge_column
 from matchbox.state.lanes import ACTIVE, Ints, Lanes
 from matchbox.tracking import aliases, ownership, provenance, strides, twins
-from matchbox.values.base import PerExample, fields_of, find, rebuild, unpack
+from matchbox.values.base import PerExample, fields_of, find, leaves, rebuild, unpack
 from matchbox.values.columns import ATOMS
 from matchbox.values.grouped import Grouped
 from matchbox.values.layout import Layout, index_tensor, spans
-from matchbox.values.lists import Entries, LocalList, UnevenList, from_packed, sequence
+from matchbox.values.lists import (
+    Entries,
+    Lists,
+    LocalList,
+    UnevenList,
+    from_lists,
+    from_packed,
+    sequence,
+)
 from matchbox.values.number import Number, Shape, number, shape_of
 
 _IMMUTABLE = ATOMS | {complex, range, type, torch.dtype, torch.device, nn.Parameter}
@@ -47,6 +55,7 @@ class Results:
         self._seen: dict[
             int, tuple[Any, set[int]]
         ] = {}  # Each with the lanes that it was seen for.
+        self._columns: dict[tuple[int, int], tuple[Any, list[Any] | None]] = {}
         self._loans: dict[int, twins.Loan] = {}
 
     def admit(self, entries: Entries, may_borrow: bool) -> None:
@@ -94,13 +103,17 @@ class Results:
         return found is not None and found._lanes.cohort.fork is self.fork
 
     def _is_kept(self, value: Any) -> bool:
-        """Whether a Python value can leave the fork as it is."""
+        """Whether a value can leave the fork as it is."""
         kind = type(value)
         if kind in _IMMUTABLE:
             return True
-        if issubclass(kind, tuple):
-            return all(map(self._is_kept, value))
-        if issubclass(kind, (PerExample, Tensor)) or self._is_new(value):
+        if issubclass(kind, tuple) or (kind is LocalList and value._held is None):
+            return _IMMUTABLE.issuperset(map(type, value)) or all(map(self._is_kept, value))
+        if issubclass(kind, PerExample):
+            return value._lanes.cohort.fork is not self.fork
+        if issubclass(kind, Tensor):
+            return not self._scope.made(value)
+        if self._is_new(value):
             return False
         is_data = fields_of(value) is not None or hasattr(kind, "__slots__")
         return isinstance(value, (list, dict, set, frozenset, nn.Module)) or (
@@ -108,10 +121,19 @@ class Results:
         )
 
     def _kept_column(self, value: Any, lanes: Lanes) -> list[Any] | None:
-        if type(value) is Number:
+        """Each lane's value, if all of them can leave the fork as they are."""
+        key, kind = (id(value), lanes.bits), type(value)
+        if kind is Number:
             return unpack(value, lanes)
-        own = value._column(lanes) if type(value) is Grouped else None
-        return own if own is not None and all(map(self._is_kept, own)) else None
+        if key not in self._columns:
+            own = value._column(lanes) if kind is Grouped else None
+            if kind is MaskedBatch and twins.PICKED in vars(value):
+                picked = vars(value)[twins.PICKED]()
+                own = [picked[at] for at in value._lanes.positions(lanes).tolist()]
+            elif own is not None and not all(map(self._is_kept, own)):
+                own = None
+            self._columns[key] = value, own
+        return self._columns[key][1]
 
     def _parts(self, value: Any, lanes: Lanes) -> Entries:
         """What a value holds, each with the lanes that have it."""
@@ -161,9 +183,39 @@ class Results:
     def as_list(self, entries: Entries) -> list[Any]:
         """For each example, the entries of its first item, then those of its second, and so on."""
         parent = self.fork.parent
-        if len(entries) == 1 and not self._loans and _is_flat(entries[0][1]):
+        if len(entries) == 1 and not self._loans and self._is_flat(entries[0][1]):
             return from_packed(_Packed(self, *entries[0]), parent)
-        return sequence(self.in_places(entries), parent)
+        if not any(type(x) is Grouped for _, value in entries for x in leaves(value)):
+            return sequence(self.in_places(entries), parent)
+        by_item: list[list[Any]] = [[] for _ in self.fork.owners]
+        for lanes, value in entries:
+            for lane, own in zip(lanes.ids.tolist(), self._by_lane(value, lanes), strict=True):
+                by_item[lane].append(own)
+        lists: Lists = {lane: [] for lane in parent.ids.tolist()}
+        for owner, own in zip(self.fork.owners.tolist(), by_item, strict=True):
+            lists[owner] += own
+        return from_lists(lists, parent)
+
+    def _by_lane(self, value: Any, lanes: Lanes) -> list[Any]:
+        if (own := self._kept_column(value, lanes)) is not None:
+            return own
+        if self._is_kept(value):
+            return [value] * lanes.count
+        if type(value) is tuple:
+            return list(zip(*[self._by_lane(item, lanes) for item in value], strict=True))
+        own = [None] * lanes.count
+        for step, piece in zip(self._steps_of(lanes), self._pieces(value, lanes), strict=True):
+            for at in step.positions.tolist():
+                own[at] = piece
+        return own
+
+    def _is_flat(self, value: Any) -> bool:
+        """Whether a value can be split later, under whatever code is running then."""
+        if type(value) is tuple:
+            return all(map(self._is_flat, value))
+        if type(value) is MaskedBatch:  # Another's tensor may be written to before that.
+            return not self._is_kept(value) and twins.PICKED not in vars(value)
+        return type(value) is Number or type(value) in ATOMS
 
     def in_places(self, entries: Entries) -> Entries:
         by_place = self._by_place(entries)
@@ -290,13 +342,6 @@ def _strides_of(x: Tensor) -> tuple[strides.Recipe | None, bool]:
     if isinstance(x, MaskedBatch):
         return strides.state_of(x)
     return (None, False) if x.is_contiguous() else (strides.recipe_of(x), True)
-
-
-def _is_flat(value: Any) -> bool:
-    """Whether a value can be split later, under whatever code is running then."""
-    if type(value) is tuple:
-        return all(map(_is_flat, value))
-    return type(value) in (MaskedBatch, Number) or type(value) in ATOMS
 
 
 def _is_record(value: Any) -> bool:

@@ -153,10 +153,10 @@ def _adds_alike(start: Any, terms: Entries) -> bool:
 def _extend(target: Any, items: list[Any], lanes: Lanes) -> None:
     ownership.require_own_object(target)
     is_empty = type(target) is LocalList and not target and visible_to(target._held, lanes) == lanes
-    if is_empty and type(items) is UnevenList and items._packed is not None:
+    if is_empty and type(items) is UnevenList:  # It takes over whichever form they have.
         target.__class__ = UnevenList
         target._become([], lanes)
-        target._log, target._packed = None, items._packed
+        target._log, target._own, target._packed = items._log, items._own, items._packed
     else:
         target.extend(items)
 
