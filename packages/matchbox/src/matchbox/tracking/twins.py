@@ -21,7 +21,7 @@ from matchbox.tracking.aliases import adopt, note_copy, root_of
 from matchbox.tracking.ownership import Scope
 from matchbox.values.grouped import Parts
 
-# On a batch of a fork that is, for each lane, an object from around it: a function that lists those.
+# On a batch that is, for each item of a fork, an object from around it: a function that lists them.
 PICKED = "_picked"
 
 

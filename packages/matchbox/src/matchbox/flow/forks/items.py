@@ -84,7 +84,7 @@ def _rows_of(iterable: Any, lanes: Lanes) -> list[Any] | None:
     if rows is None or not columns.SEQUENCES.issuperset(map(type, rows)):
         return None
     journal.read_columns(rows, [places.WHOLE] * len(rows), lanes)
-    return rows  # type: ignore[no-any-return]
+    return rows
 
 
 def _by_example(counts: Ints, lanes: Lanes, build: Callable[[Lanes], Any]) -> list[Items]:
