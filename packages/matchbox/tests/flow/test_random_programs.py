@@ -3,6 +3,7 @@
 `PROGRAMS=0:20000` in the environment runs that range of seeds. A failure shows its program.
 """
 
+import contextlib
 import os
 import random
 import re
@@ -19,6 +20,7 @@ CHUNK = 20
 
 PRELUDE = """
 import math
+import random
 import types
 
 import torch
@@ -69,6 +71,36 @@ def checked(v):
         if value > 0.71:
             raise ValueError("large")
     return v * 2
+
+
+class Node:
+    def __init__(self, size):
+        self.word, self.weight = "abcde"[size % 3 :][: size % 4], size / 7
+        cuts = [(size - 1) // 3, (size - 1) // 2 - (size - 1) // 3, size - 1 - (size - 1) // 2]
+        self.children = [Node(cut) for cut in cuts if cut]
+
+
+TREES = [Node(size) for size in (1, 9, 4, 6, 13)]
+
+
+def climb(node, v):
+    states = [climb(child, v * node.weight) for child in node.children]
+    return (sum(states, v) + len(node.word)).sin() if states else v
+
+
+def spell(word, v):
+    for letter in word:
+        v = (v + ord(letter)).sin()
+    return v
+
+
+def descend(node, v, log):
+    if len(node.children) < 2:
+        if node.word == "b":
+            log.append(len(log))
+        return spell(node.word, v)
+    left = descend(node.children[0], v, log)
+    return (left - descend(node.children[-1], v.cos(), log)).tanh()
 """
 START = """
 a, b, y = x.sum(1).tanh(), x[:, 0], x.flip(1)
@@ -139,11 +171,33 @@ PATTERNS = {
     "(N, last)": "(0, None); (n, None) if C; (_, torch.Tensor() as a); (1 | 2, _)",
 }
 
+# Loops over `i` and `v` whose work feeds a sum, a list or a dict, so that it may fork or be hoisted.
+HEADS = """for i, v in enumerate(S.unbind(1)):; for v in S[0][:, None]:; for i in range(N % 4 + 2):
+    for i, v in zip(numbers + [2, 3], L[:]):; for i in range(5):; for v in L[:]:
+    for node in TREES[N % 5].children:; for i in map(ord, TREES[N % 5].word):"""
+FEEDS = """total = total + V; total = total + V.sin() + u; less -= V.sum(); outs.append(V * u)
+    outs.append(V); count += N; count += F; table[i + len(node.word)] = V.sin(); outs.append(u.flip(1))
+    pairs.append((N, node.word * (i % 3), V.cos())); pairs.append((F, [N], u)); less -= u.norm()"""
+STEPS = """u = V; u = (u + V).tanh(); u = climb(node, V); u = spell(node.word, V); u = x[:, i % x.size(1)]
+    u = V.clone(); u = descend(node, V, numbers); h = (h + V).tanh(); h = (h * v).sin(); u = h * 2
+    u = V + torch.rand(2) * 0; u = V + torch.rand(2, generator=own); u = V * dice.random()
+    u = V.log() if v.min() > 0.013 else V; u = V * table.get(1, b); u = V * len(outs)
+    u = sum([w * u for w in L], V).tanh(); u = torch.stack([(v * j).sin() for j in range(i % 3 + 2)]).mean(0)
+    u = V + 0#u *= 0.5; u = v.clone()#u[:, 0] += N; u = V if v is b else a; u = sum(w.sin() * v for w in L) + V"""
+FORKS = """items = [climb(node, V) for node in TREES[N % 5].children]; a = climb(TREES[N % 5], V)
+    items = [(v * V).tanh() for v in S[0][:, None] if C]; b = descend(TREES[N % 5], V, numbers)
+    items = list(map(lambda v: (v + V).sin(), L)); a = sum((v * V).sin() for v in L) + V
+    items = [spell(node.word, V) for node in TREES[N % 5].children]; a = fold(S)
+    numbers = [1, *[(i * N + len(L)) % 7 for i in range(N % 5)]]; items = [V for i in range(N % 5)]
+    other = {i: (V * i).sin() for i in range(N % 5)}; other = [[v * i, {'n': N}] for v in L for i in (1, 2)]
+    items = [v.log() for v in L]#items = [v for v in items if not v.isnan().any()]"""
+
 
 def options(text):
     return [option.strip() for option in re.split("[;\n]", text) if option.strip()]
 
 
+ITEMS = {"V": ["v", "v", "u"], "N": ["i"], "F": ["node.weight"], "C": ["v.sum() > 0.013", "i % 2"]}
 LEAVES = {kind: options(text.split("\n")[0]) for kind, text in GRAMMAR.items()}
 FORMS = {kind: options(text) for kind, text in GRAMMAR.items()}
 
@@ -152,6 +206,7 @@ class Writer:
     def __init__(self, seed):
         self.rng = random.Random(seed)
         self.counters = 0
+        self.items = {}  # More leaves, within a loop that has them.
         self.carries = seed % 5 == 0  # Whether an example may see what the one before has kept.
 
     def fill(self, text, depth=2, assigns=True):
@@ -161,6 +216,8 @@ class Writer:
 
         def expression(match):
             forms = (FORMS if depth and self.rng.random() < 0.6 else LEAVES)[match[0]]
+            if match[0] in self.items and self.rng.random() < 0.4:
+                forms = self.items[match[0]]
             form = self.rng.choice([form for form in forms if assigns or ":=" not in form])
             filled = self.fill(form, depth - 1, assigns)
             return f"({filled})" if " " in form or form[0].isdigit() else filled
@@ -251,6 +308,58 @@ class Writer:
             return ["with torch.no_grad():", self.fill("    other = V.tanh()", assigns=False)]
         return ["with torch.enable_grad():", *self.block(depth, where)]
 
+    def forking(self, where):
+        """A comprehension or a recursion, or a loop that feeds some sinks."""
+        if self.rng.random() < 0.35:
+            return self.fill(self.rng.choice(options(FORKS)), assigns=False).split("#")
+        head = self.fill(self.rng.choice(options(HEADS)), assigns=False)
+        lines = [
+            "i, v, node, h = 1, a, TREES[k % 5], b",
+            "outs, pairs, table, count = [], [], {}, 0",
+        ]
+        lines += ["total, less = self.experts[0].bias[None], 0", head, "    u = v"]
+        lines[:0] = ["own, dice = torch.Generator().manual_seed(k), random.Random(k)"]
+        self.items = ITEMS
+        for _ in range(self.rng.randint(1, 4)):
+            kind = self.rng.choice([STEPS, STEPS, FEEDS, FEEDS, FEEDS, None])
+            if kind is None:
+                own = self.statements(0, where | {"break", "continue"})[:2]
+                own = own if len(own) < 2 or not own[1].startswith("if") else own[:1]
+            else:
+                own = self.fill(self.rng.choice(options(kind)), 1, assigns=False).split("#")
+            if self.rng.random() < 0.2:
+                own = [self.fill("if C:", 1, assigns=False), *(f"    {line}" for line in own)]
+            lines += [f"    {line}" for line in own]
+        lines += [self.fill("    " + self.rng.choice(options(FEEDS)), 1, assigns=False)]
+        self.items = {}
+        return [
+            *lines,
+            "a, items, f = (total + h + less).tanh(), outs[:4], count % 1",
+            "other = table, sorted(pairs, key=lambda pair: round(pair[0] + 0.013, 1))",
+        ]
+
+    def forking_program(self):
+        lines = []
+        for _ in range(2):
+            lines += self.statements(0, set())
+            own = self.forking({"raise"} if (tries := self.rng.random() < 0.3) else set())
+            if tries:
+                own = ["try:", *(f"    {line}" for line in own)]
+                own += [
+                    "except (LookupError, ArithmeticError, ValueError, AssertionError) as error:"
+                ]
+                own += ["    word = type(error).__name__"]
+            elif self.rng.random() < 0.2:
+                own = [self.fill("if C:"), *(f"    {line}" for line in own)]
+            lines += own
+        lines = [line.replace("inner(", "abs(") for line in lines]
+        return self.model([*lines, "return a, b, f, word, other, items, numbers, acc, box.n"])
+
+    def model(self, body):
+        start = START if self.carries else START + "self.kept = None"
+        head = "class Model(Base):\n    def forward(self, x):\n"
+        return head + "".join(f"        {line}\n" for line in [*start.strip().split("\n"), *body])
+
     def program(self):
         result = f"return {', '.join(self.rng.sample(RESULTS.split(), 4))}"
         inner = ["def inner(v):", "    nonlocal a, b, x, y, n, k, f, word, last, other, items, acc"]
@@ -260,10 +369,7 @@ class Writer:
         inner += [self.fill("    return (v + V).tanh()")]
         body = self.statements(2, {result}) + self.statements(1, {result})
         needed = any("inner(" in line for line in body)
-        start = START if self.carries else START + "self.kept = None"
-        lines = [*start.strip().split("\n"), *inner * needed, *body, result]
-        head = "class Model(Base):\n    def forward(self, x):\n"
-        return head + "".join(f"        {line}\n" for line in lines)
+        return self.model([*inner * needed, *body, result])
 
 
 @pytest.fixture(scope="module")
@@ -294,11 +400,12 @@ def check(cls, batches, compiles, carries):
 @pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("first", SEEDS[::CHUNK])
-def test_random_programs(make, prelude, tmp_path, first):
+@pytest.mark.parametrize("kind", ["program", "forking_program"])
+def test_random_programs(make, prelude, tmp_path, first, kind):
     failures = []
     for seed in range(first, min(first + CHUNK, SEEDS.stop)):
         writer, path = Writer(seed), tmp_path / f"program{seed}.py"
-        path.write_text(source := writer.program())
+        path.write_text(source := getattr(writer, kind)())
         torch.manual_seed(seed)
         names = dict(prelude)
         exec(compile(source, str(path), "exec"), names)
@@ -311,3 +418,16 @@ def test_random_programs(make, prelude, tmp_path, first):
             failures.append(error)
     if failures:
         raise ExceptionGroup("These programs disagree with the loop.", failures)
+
+
+def test_the_programs_do_fork_and_give_up(make, prelude, tmp_path):
+    loops = []
+    for seed in range(1, 15):
+        (path := tmp_path / f"program{seed}.py").write_text(Writer(seed).forking_program())
+        model = matchbox.batch(runpy.run_path(str(path), dict(prelude))["Model"]())
+        with matchbox.explain() as report, contextlib.suppress(matchbox.BatchError):
+            model(make((5, 2, 4), 2))
+        loops += report.loops
+    assert any(loop.forks and not loop.steps for loop in loops)
+    assert any(loop.forks and "from the one before" in loop.reason for loop in loops)
+    assert any("outlives one step" in loop.reason for loop in loops)
