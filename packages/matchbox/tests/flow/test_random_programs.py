@@ -171,25 +171,28 @@ PATTERNS = {
     "(N, last)": "(0, None); (n, None) if C; (_, torch.Tensor() as a); (1 | 2, _)",
 }
 
-# Loops over `i` and `v` whose work feeds a sum, a list or a dict, so that it may fork or be hoisted.
-HEADS = """for i, v in enumerate(S.unbind(1)):; for v in S[0][:, None]:; for i in range(N % 4 + 2):
-    for i, v in zip(numbers + [2, 3], L[:]):; for i in range(5):; for v in L[:]:
-    for node in TREES[N % 5].children:; for i in map(ord, TREES[N % 5].word):"""
+# Loops over `i` and `v` whose work feeds a sum, a list or a dict, and so may fork or be hoisted.
+HEADS = """for i, v in enumerate(S.unbind(1)):; for v in S[0][:, None]:
+    for i in range(N % 4 + 2):; for i, v in zip(numbers + [2, 3], L[:]):; for i in range(7):
+    for v in L[:]:; for node in TREES[N % 5].children:; for i in map(ord, TREES[N % 5].word):"""
 FEEDS = """total = total + V; total = total + V.sin() + u; less -= V.sum(); outs.append(V * u)
-    outs.append(V); count += N; count += F; table[i + len(node.word)] = V.sin(); outs.append(u.flip(1))
-    pairs.append((N, node.word * (i % 3), V.cos())); pairs.append((F, [N], u)); less -= u.norm()"""
-STEPS = """u = V; u = (u + V).tanh(); u = climb(node, V); u = spell(node.word, V); u = x[:, i % x.size(1)]
-    u = V.clone(); u = descend(node, V, numbers); h = (h + V).tanh(); h = (h * v).sin(); u = h * 2
-    u = V + torch.rand(2) * 0; u = V + torch.rand(2, generator=own); u = V * dice.random()
-    u = V.log() if v.min() > 0.013 else V; u = V * table.get(1, b); u = V * len(outs)
-    u = sum([w * u for w in L], V).tanh(); u = torch.stack([(v * j).sin() for j in range(i % 3 + 2)]).mean(0)
-    u = V + 0#u *= 0.5; u = v.clone()#u[:, 0] += N; u = V if v is b else a; u = sum(w.sin() * v for w in L) + V"""
+    outs.append(V); count += N; count += F; table[i + len(node.word)] = V.sin()
+    outs.append(u.flip(1)); pairs.append((N, node.word * (i % 3), V.cos()))
+    pairs.append((F, [N], u)); less -= u.norm()"""
+STEPS = """u = V; u = (u + V).tanh(); u = climb(node, V); u = spell(node.word, V)
+    u = x[:, i % x.size(1)]; u = V.clone(); u = descend(node, V, numbers); h = (h + V).tanh()
+    h = (h * v).sin(); u = h * 2; u = V + torch.rand(2) * 0; u = V + torch.rand(2, generator=own)
+    u = V * dice.random(); u = V.log() if v.min() > 0.013 else V; u = V * table.get(1, b)
+    u = V * len(outs); u = sum([w * u for w in L], V).tanh()
+    u = torch.stack([(v * j).sin() for j in range(i % 3 + 2)]).mean(0); u = V + 0#u *= 0.5
+    u = v.clone()#u[:, 0] += N; u = V if v is b else a; u = sum(w.sin() * v for w in L) + V"""
 FORKS = """items = [climb(node, V) for node in TREES[N % 5].children]; a = climb(TREES[N % 5], V)
     items = [(v * V).tanh() for v in S[0][:, None] if C]; b = descend(TREES[N % 5], V, numbers)
     items = list(map(lambda v: (v + V).sin(), L)); a = sum((v * V).sin() for v in L) + V
     items = [spell(node.word, V) for node in TREES[N % 5].children]; a = fold(S)
-    numbers = [1, *[(i * N + len(L)) % 7 for i in range(N % 5)]]; items = [V for i in range(N % 5)]
-    other = {i: (V * i).sin() for i in range(N % 5)}; other = [[v * i, {'n': N}] for v in L for i in (1, 2)]
+    numbers = [1, *[(i * N + len(L)) % 7 for i in range(N % 5)]]
+    items = [V for i in range(N % 5)]; other = {i: (V * i).sin() for i in range(N % 5)}
+    other = [[v * i, {'n': N}] for v in L for i in (1, 2)]
     items = [v.log() for v in L]#items = [v for v in items if not v.isnan().any()]"""
 
 

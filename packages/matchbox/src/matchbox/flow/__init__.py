@@ -25,7 +25,14 @@ from matchbox.flow.effects.changes import check_read
 from matchbox.flow.expressions import attributes, comprehensions, strings, unpacking
 from matchbox.flow.expressions.attributes import attribute
 from matchbox.flow.expressions.comparisons import compare
-from matchbox.flow.expressions.conditions import both, choose, either, negate, short_circuit
+from matchbox.flow.expressions.conditions import (
+    both,
+    choose,
+    either,
+    negate,
+    short_circuit,
+    test_generator,
+)
 from matchbox.flow.expressions.operators import add, augment, operate, unary
 from matchbox.flow.expressions.subscripts import subscript
 from matchbox.flow.libraries.builtins import class_of

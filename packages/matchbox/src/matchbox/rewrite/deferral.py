@@ -126,14 +126,18 @@ def _sinks(loop: Node, local: set[str]) -> dict[str, str]:
     return found
 
 
-def is_heavy(node: Node) -> bool:
-    """Whether code does enough to be worth a fork."""
+def weight(node: Node) -> int:
+    """About how many ops code has. A call, which may lead to many, counts for several."""
     nodes = list(walk(node))
     ops = sum(
         isinstance(x, (gast.BinOp, gast.Subscript, gast.Compare, gast.UnaryOp)) for x in nodes
     )
-    calls = any(isinstance(x, gast.Call) and not is_emit(x) for x in nodes)
-    return calls or ops > 1 or has_closures(node)
+    return ops + 4 * sum(isinstance(x, (gast.Call, *_CLOSURES)) and not is_emit(x) for x in nodes)
+
+
+def is_heavy(node: Node) -> bool:
+    """Whether code does enough to be worth a fork."""
+    return weight(node) > 1
 
 
 def has_closures(node: Node) -> bool:
@@ -145,9 +149,7 @@ def _closed_over(function: Node, skipped: list[Node]) -> set[str]:
     names, inside = set[str](), {id(x) for x in walk(skipped, ())}
     for node in walk(function.body, _CLOSURES):
         if isinstance(node, _CLOSURES) and id(node) not in inside:
-            own = parameters(node) if isinstance(node, FUNCTIONS) else set()
-            targets = [clause.target for clause in getattr(node, "generators", ())]
-            names |= loaded(node) - own - stored(targets)
+            names |= loaded(node) - (parameters(node) if isinstance(node, FUNCTIONS) else set())
     return names
 
 

@@ -1,12 +1,22 @@
 """Rewrite the expressions that Python gives a type no way to override."""
 
+from collections.abc import Container
 from typing import Any
 
 import gast
 
 from matchbox.rewrite.captures import LATEST, captured, detach, enclosed
-from matchbox.rewrite.deferral import is_emit, is_heavy
-from matchbox.rewrite.syntax import BUILTINS, FLOW, Node, expression, loaded, statements, walk
+from matchbox.rewrite.deferral import is_emit, weight
+from matchbox.rewrite.syntax import (
+    BUILTINS,
+    FLOW,
+    Node,
+    expression,
+    loaded,
+    statements,
+    stored,
+    walk,
+)
 
 _NEED_THEIR_FRAME = {"locals", "globals", "vars", "dir", "eval", "exec", "breakpoint"}
 _LISTINGS = {"locals", "vars", "dir"}
@@ -53,11 +63,11 @@ def _joined(kind: str, items: list[Node], at: Node) -> Node:
     return call
 
 
-def pattern(target: Node) -> Any:
+def pattern(target: Node, unread: Container[str] = ()) -> Any:
     """The nesting of a target, for `unpack_for`. Each star is removed from the target."""
     if not isinstance(target, (gast.Tuple, gast.List)):
-        return None
-    shape = tuple("*" if isinstance(x, gast.Starred) else pattern(x) for x in target.elts)
+        return 0 if getattr(target, "id", "") in unread else None
+    shape = tuple("*" if isinstance(x, gast.Starred) else pattern(x, unread) for x in target.elts)
     target.elts = [x.value if isinstance(x, gast.Starred) else x for x in target.elts]
     return shape
 
@@ -67,11 +77,11 @@ def _is_starred(target: Node) -> bool:
     return nested or isinstance(target, gast.Starred)
 
 
-def _may_fork(comprehension: Node) -> bool:
-    """Not if closures share its variable, or if there is next to nothing to do for an item."""
+def _weight(comprehension: Node) -> int:
+    """That of the work for an item. It is 0 if closures share the variable, which bars a fork."""
     first, *rest = comprehension.generators
     shared = LATEST in loaded([clause.target for clause in comprehension.generators])
-    return not shared and is_heavy([comprehension.elt, first.ifs, rest])
+    return 0 if shared else weight([comprehension.elt, first.ifs, rest])
 
 
 def _operator(node: Node) -> str:
@@ -156,8 +166,13 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
             node.args[1] = self.visit(node.args[1])
             return node
         name = node.func.id if isinstance(node.func, gast.Name) else None
+        is_test = name in ("any", "all") and [*map(type, node.args + node.keywords)] == [
+            gast.GeneratorExp
+        ]
         self._callees.add(node.func)
         self.generic_visit(node)
+        if is_test:
+            return expression(f"{FLOW}.test_generator(F, A)", node, F=node.func, A=node.args[0])
         has_one_argument = len(node.args) == 1 and not _has_star(node.args)
         if name in ("vars", "dir") and has_one_argument:
             node.args = [expression(f"{FLOW}.attributes.check_attributes(A)", node, A=node.args[0])]
@@ -287,9 +302,9 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
             return expression(f"{FLOW}.LocalList(A)", node, A=self.generic_visit(node))
         if names := captured(node):
             return self._with_captures(node, names)
-        first, forks = node.generators[0], _may_fork(node)
+        first, work = node.generators[0], _weight(node)
         source, first.iter = self.visit(first.iter), expression("_mb_source", node)
-        template = f"{FLOW}.comprehensions.list_comprehension(A, lambda _mb_source: B, {forks})"
+        template = f"{FLOW}.comprehensions.list_comprehension(A, lambda _mb_source: B, {work})"
         return expression(template, node, A=source, B=self._entries(self.generic_visit(node)))
 
     def _with_captures(self, node: Node, names: set[str]) -> Node:
@@ -298,9 +313,12 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
 
     def _entries(self, node: Node) -> Node:
         """A list comprehension that gives each item with the examples that have it."""
+        unread = stored([clause.target for clause in node.generators])
+        unread -= loaded(list(gast.iter_child_nodes(node)))
         node.elt = expression(f"{FLOW}.comprehensions.element(lambda: A)", node.elt, A=node.elt)
         for clause in node.generators:
-            shape = pattern(clause.target) if _is_starred(clause.target) else None
+            skips = isinstance(clause.target, gast.Tuple) and stored(clause.target) & unread
+            shape = pattern(clause.target, unread) if skips or _is_starred(clause.target) else None
             template = f"{FLOW}.comprehensions.for_clause(lambda: A, {shape})"
             clause.iter = expression(template, clause.iter, A=clause.iter)
             clause.ifs = [
@@ -317,11 +335,11 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
             return self.generic_visit(node)
         if names := captured(node):
             return self._with_captures(node, names)
-        (first, *rest), forks = node.generators, _may_fork(node)
+        (first, *rest), work = node.generators, _weight(node)
         element = gast.copy_location(gast.GeneratorExp(node.elt, rest), node) if rest else node.elt
         source, first.iter = self.visit(first.iter), expression("(_mb_item,)", node)
         step = self.generic_visit(gast.copy_location(gast.ListComp(element, [first]), node))
-        flags = f"{bool(rest)}, {forks}"
+        flags = f"{bool(rest)}, {work}"
         template = f"{FLOW}.comprehensions.generator_expression(A, lambda _mb_item: B, {flags})"
         return expression(template, node, A=source, B=self._entries(step))
 

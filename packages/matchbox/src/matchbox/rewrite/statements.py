@@ -346,7 +346,7 @@ if {name}.otherwise:
         body += deferral.body_of(node.body, plan.sinks, [*plan.sinks])
         template = f"""
 _mb_alone = []
-{name} = {FLOW}.ForkedLoop(ITERABLE, {name}_body, {sinks})
+{name} = {FLOW}.ForkedLoop(ITERABLE, {name}_body, {deferral.weight(body)}, {sinks})
 {sums} = {name}.totals
 """
         start = statements(template, node, ITERABLE=self._visit(node.iter))
@@ -362,7 +362,7 @@ _mb_alone = []
         for at, work in reversed(list(enumerate(plan.works))):
             own = node.body[work.start : work.stop]
             body = deferral.body_of(own, plan.sinks, work.sinks)
-            facts = tuple(map([*plan.sinks].index, work.sinks)), deferral.is_heavy(body)
+            facts = tuple(map([*plan.sinks].index, work.sinks)), deferral.weight(body)
             works = f"({name}_{at}, *{(*facts, deferral.has_closures(body))}), {works}"
             functions.append(self._definition(f"{name}_{at}", work.inputs, body, len(work.sinks)))
             inputs = "".join(f"{variable}, " for variable in work.inputs)

@@ -80,10 +80,16 @@ def contains(node: Node, kinds: Any, stop: tuple[type, ...] = SCOPES) -> bool:
 
 
 def loaded(node: Node) -> set[str]:
-    """The names that may be read, here or in nested scopes."""
+    """The variables of this scope or an outer one that may be read, here or in nested scopes."""
     names = set()
-    for child in walk(node, ()):
-        if isinstance(child, gast.Name) and isinstance(child.ctx, (gast.Load, gast.Del)):
+    for child in walk(node, (gast.Lambda, *COMPREHENSIONS)):
+        if isinstance(child, gast.Lambda):
+            names |= loaded(child.args) | (loaded(child.body) - parameters(child))
+        elif isinstance(child, COMPREHENSIONS):
+            inside = loaded(list(gast.iter_child_nodes(child)))
+            own = stored([clause.target for clause in child.generators])
+            names |= loaded(child.generators[0].iter) | (inside - own)
+        elif isinstance(child, gast.Name) and isinstance(child.ctx, (gast.Load, gast.Del)):
             names.add(child.id)
         elif isinstance(child, gast.AugAssign) and isinstance(child.target, gast.Name):
             names.add(child.target.id)

@@ -24,7 +24,7 @@ from matchbox.values.base import (
     unpack,
 )
 from matchbox.values.grouped import Grouped
-from matchbox.values.number import Number, number
+from matchbox.values.number import DTYPES, Number, number
 from matchbox.values.uneven_iteration import Entries as Entries
 from matchbox.values.uneven_iteration import Uneven
 
@@ -54,8 +54,11 @@ class Packed(Protocol):
 
     def entries(self) -> Entries: ...
 
+    def numbers(self) -> list[list[Any]] | None:
+        """Each example's list, if the items are Python's numbers."""
+
     def in_order(self) -> Any:
-        """The value's rows or numbers, ordered by example and then by position."""
+        """The rows of a batch, ordered by example and then by position."""
 
 
 class UnevenList(PerExample, list[Any]):
@@ -101,6 +104,10 @@ class UnevenList(PerExample, list[Any]):
             return dict(zip(lanes.ids.tolist(), map(self._own.__getitem__, owners), strict=True))
         return self._own
 
+    def _is_by_example(self) -> bool:
+        """Whether each example's own list is the only form so far."""
+        return self._log is None and self._packed is None
+
     def _as(self, kind: type) -> "UnevenList":
         self._kind = kind
         return self
@@ -121,6 +128,10 @@ class UnevenList(PerExample, list[Any]):
         )
 
     def _unpack(self) -> list[Any]:
+        if self._is_by_example():
+            own = list(map(self._lists(self._held).__getitem__, self._held.ids.tolist()))
+            if set(map(type, itertools.chain.from_iterable(own))) <= {str, *DTYPES}:
+                return list(map(self._build, own))
         lists: dict[int, list[Any]] = {lane: [] for lane in self._held.ids.tolist()}
         for lanes, value in self._entries:
             for lane, item in zip(lanes.ids.tolist(), unpack(value, lanes), strict=True):
@@ -146,7 +157,7 @@ class UnevenList(PerExample, list[Any]):
 
     def _aligned(self, lanes: Lanes, reverse: bool = False) -> Entries:
         """One entry for each position, holding the examples that are long enough."""
-        if self._log is None and self._packed is None:
+        if self._is_by_example():
             lists = self._lists(lanes)
             return by_position(
                 [lists[i][:: -1 if reverse else 1] for i in lanes.ids.tolist()], lanes
@@ -329,10 +340,15 @@ def by_position(rows: list[Any], lanes: Lanes) -> Entries:
     return entries
 
 
-def from_packed(packed: Packed, lanes: Lanes) -> list[Any]:
-    """As `sequence`. Lists of different lengths stay packed, since many are only stacked."""
-    if (packed.counts == packed.counts[0]).all():
-        return sequence(packed.entries(), lanes)
+def evened(items: list[Any], lanes: Lanes) -> list[Any]:
+    """A fork's list as an ordinary one if all examples have as many items, as in lockstep."""
+    packed = items._packed if type(items) is UnevenList else None
+    is_even = packed is not None and (packed.counts == packed.counts[0]).all()
+    return sequence(entries_of(items, lanes), lanes) if is_even else items
+
+
+def from_packed(packed: Packed, lanes: Lanes) -> UnevenList:
+    """Lists that stay packed for now, since many are only stacked or added up."""
     items = UnevenList([], lanes)
     items._log, items._packed = None, packed
     return items

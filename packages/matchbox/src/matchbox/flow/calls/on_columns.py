@@ -5,23 +5,28 @@ import operator
 from types import BuiltinMethodType, MethodType
 from typing import Any
 
+import torch
 from torch import nn
 
 from matchbox import upcalls
 from matchbox.flow.calls import arrays
 from matchbox.flow.calls.functions import is_rewritable
+from matchbox.flow.containers.iterators import to_list
 from matchbox.flow.expressions.subscripts import get_item, look_up
 from matchbox.flow.per_group import active, call_by_group
 from matchbox.merge import merge_column
 from matchbox.values import columns
 from matchbox.values.columns import ATOMS, DECLINED
 from matchbox.values.grouped import Grouped
+from matchbox.values.lists import LocalList
 from matchbox.values.number import Number
 
 # These look no further than the values that they are given.
 _ON_ATOMS = {ord, chr, int, float, bool, str, abs, round, divmod, pow, min, max, repr}
 _ON_ATOMS |= {function for function in vars(math).values() if callable(function)}
 _LOOKED_UP = ATOMS | {Number, Grouped}
+_READ_A_LIST = (torch.tensor, torch.as_tensor, torch.stack, torch.cat)
+_LISTS = {list, tuple, LocalList}
 _TEXT = ATOMS | {tuple}  # As for `startswith`.
 
 
@@ -29,6 +34,9 @@ def call_split(value: Any, func: Any, args: tuple[Any, ...], kwargs: dict[str, A
     """Make a call in which `value`, which is `func` or an argument, differs between examples."""
     if value is func and (result := _call_method(func, args, kwargs)) is not DECLINED:
         return result
+    is_read = args and value is args[0] and any(func is op for op in _READ_A_LIST)
+    if is_read and set(map(type, columns.column(value, active()) or [None])) <= _LISTS:
+        return upcalls.call(func, to_list(value), *args[1:], **kwargs)
     if not kwargs and (result := _on_columns(func, args)) is not DECLINED:
         return result
     result = arrays.as_batch(func, args, kwargs)

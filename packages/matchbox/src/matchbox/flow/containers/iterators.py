@@ -13,7 +13,7 @@ import numpy as np
 from matchbox import upcalls
 from matchbox.errors import disagreement, refusal
 from matchbox.flow.effects import changes, unrewritten
-from matchbox.flow.forks.running import LISTED, forked
+from matchbox.flow.forks.running import CALL_WEIGHT, LISTED, forked
 from matchbox.flow.per_group import active
 from matchbox.flow.user_code import users_method
 from matchbox.masked import MaskedBatch
@@ -27,7 +27,15 @@ from matchbox.tracking import ownership
 from matchbox.values.base import PerExample, unpack
 from matchbox.values.columns import SEQUENCES
 from matchbox.values.grouped import Grouped
-from matchbox.values.lists import Entries, LocalList, UnevenList, entries_of, from_lists, sequence
+from matchbox.values.lists import (
+    Entries,
+    LocalList,
+    UnevenList,
+    entries_of,
+    evened,
+    from_lists,
+    sequence,
+)
 from matchbox.values.number import Number
 
 Pulled = tuple[Lanes, Any]
@@ -339,24 +347,42 @@ class _GroupedIterator(Stream):
 class Mapped(Stream):
     """`func` of each item. If `sifts`, `func` gives `[(lanes, result)]`, or `[]` to drop it."""
 
+    _has_own_source = False
+
     def __init__(
-        self, source: Stream, func: Callable[[Any], Any], sifts: bool = False, code: Any = None
+        self,
+        source: Stream,
+        func: Callable[[Any], Any],
+        sifts: bool = False,
+        code: Any = None,
+        weight: int = CALL_WEIGHT,
     ) -> None:
-        """`code` is the user's function that does the work, if a fork may be worth it."""
+        """`code` is the user's function that does the work, if it may fork. See `forked`."""
         super().__init__()
         self._source, self._func, self._sifts, self._code = source, func, sifts, code
+        self._weight = weight
+
+    def _is_of_objects(self) -> bool:
+        """Whether it reads each example's own sequence, through an iterator that has no name."""
+        items = getattr(self._source, "_items", None) if self._has_own_source else None
+        return type(items) is Grouped or (type(items) is UnevenList and items._is_by_example())
 
     def _forked(self, start: Any = LISTED) -> list[Any] | None:
+        if (items := self._ahead(start)) is not None:
+            self._source.close()
+        return items
+
+    def _ahead(self, start: Any = LISTED) -> list[Any] | None:
+        """`_forked`, but without advancing."""
+
         def body(item: Any) -> list[Entries]:
             return [self._func(item) if self._sifts else [(active(), self._func(item))]]
 
         if self._code is None:
             return None
         self._require(active())
-        if (lists := forked(self._source, body, self._code, [start])) is None:
-            return None
-        self._source.close()
-        return lists[0]
+        lists = forked(self._source, body, self._code, self._weight, [start])
+        return lists and lists[0]
 
     def _apply(self, part: Lanes, item: Any) -> Entries:
         part, result = attempt(part, self._func, item)
@@ -504,11 +530,11 @@ def to_list(iterable: Any) -> list[Any]:
     if type(iterable) is Grouped and (rows := _sequences(iterable)) is not None:
         journal.read_columns(rows, [places.WHOLE] * len(rows), lanes)
         return from_lists(dict(zip(lanes.ids.tolist(), map(list, rows), strict=True)), lanes)
-    if type(iterable) is UnevenList and iterable._log is None and iterable._packed is None:
+    if type(iterable) is UnevenList and iterable._is_by_example():
         lists = iterable._lists(lanes)
         return from_lists({lane: lists[lane].copy() for lane in lanes.ids.tolist()}, lanes)
     if isinstance(iterable, Stream) and (items := iterable._forked()) is not None:
-        return items
+        return evened(items, lanes)
     source = iterable if hasattr(type(iterable), "_drain") else stream(iterable)
     return list_of_entries(source._drain(lanes), lanes)
 

@@ -5,7 +5,7 @@ Where the examples' lists differ, Python's own method runs on each example's lis
 
 import operator
 from collections.abc import Callable
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 import torch
@@ -92,7 +92,7 @@ def _by_example(keyed: Entries, lanes: Lanes) -> Lists:
 def _keys(items: UnevenList, key: Any, lanes: Lanes) -> Lists:
     """`key` runs once for all items if it can, or else once for each position."""
     if key is None:
-        own = items._lists(lanes) if items._log is None and items._packed is None else None
+        own = items._lists(lanes) if items._is_by_example() else None
         return own if own is not None and _are_atoms(own) else _by_example(items._entries, lanes)
     if (found := forked(items, lambda item: [[(active(), upcalls.call(key, item))]], key)) is None:
         keyed = []
@@ -101,10 +101,9 @@ def _keys(items: UnevenList, key: Any, lanes: Lanes) -> Lists:
                 keyed.append(attempt(part, upcalls.call, key, item))
         return _by_example(keyed, lanes)
     packed = getattr(found[0], "_packed", None)
-    if packed is None or type(packed.value) is not Number:
+    if packed is None or (numbers := packed.numbers()) is None:
         return _keys(_uneven(found[0], lanes), None, lanes)
-    numbers, counts = iter(packed.in_order()), packed.counts.tolist()
-    return {i: list(islice(numbers, n)) for i, n in zip(lanes.ids.tolist(), counts, strict=True)}
+    return dict(zip(lanes.ids.tolist(), numbers, strict=True))
 
 
 def _are_atoms(lists: Lists) -> bool:

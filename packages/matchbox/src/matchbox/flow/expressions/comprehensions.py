@@ -1,7 +1,7 @@
 """Comprehensions and generator expressions. The rewriter turns `[a for x in b if c]` into
 
 list_comprehension(
-    b, lambda b: [element(lambda: a) for x in for_clause(lambda: b) if if_clause(lambda: c)], True
+    b, lambda b: [element(lambda: a) for x in for_clause(lambda: b) if if_clause(lambda: c)], 1
 )
 """
 
@@ -27,14 +27,20 @@ from matchbox.state.call import CALL
 from matchbox.state.lanes import ACTIVE, Lanes
 from matchbox.state.raising import attempt, survivors
 from matchbox.values.grouped import Grouped
-from matchbox.values.lists import Entries
+from matchbox.values.lists import Entries, evened
 
 
 def for_clause(iterable: Thunk, shape: Any = None) -> Iterator[Any]:
     """The `for` of a comprehension: sets the running examples for each item."""
     lanes = active()
     left, source = attempt(lanes, iterable)
-    if left and shape is None and (isinstance(source, list) or not needs_stream(source)):
+    if left and type(source) is tuple and len(source) == 1:  # The item of a generator or a fork.
+        if (entry := attempt(left, unpack_for, source[0], shape) if shape else (left, source[0]))[
+            0
+        ]:
+            ACTIVE.set(entry[0])
+            yield entry[1]
+    elif left and shape is None and (isinstance(source, list) or not needs_stream(source)):
         for part, item in positions(source, left):
             if part := survivors(part):
                 ACTIVE.set(part)
@@ -78,25 +84,27 @@ def _run(comprehension: Callable[..., Entries], *args: Any) -> Entries:
         ACTIVE.set(lanes)
 
 
-def list_comprehension(iterable: Any, run: Callable[[Any], Entries], forks: bool) -> list[Any]:
-    """`run` takes the first iterable. It `forks` if there is work to do for each item."""
-    if forks and (lists := forked(iterable, lambda item: [_run(run, (item,))], run)) is not None:
+def list_comprehension(iterable: Any, run: Callable[[Any], Entries], weight: int) -> list[Any]:
+    """`run` takes the first iterable. `weight` is about how many ops it has for an item."""
+    if (lists := forked(iterable, lambda item: [_run(run, (item,))], run, weight)) is not None:
         if isinstance(iterable, Stream):
             iterable.close()
-        return lists[0]
+        return evened(lists[0], active())
     return list_of_entries(_run(run, iterable), active())
 
 
 def generator_expression(
-    iterable: Any, step: Callable[[Any], Entries], nested: bool, forks: bool
+    iterable: Any, step: Callable[[Any], Entries], nested: bool, weight: int
 ) -> Stream:
     """`step` makes the entries for one item. They are generators in turn if `nested`."""
     items = Mapped(
         stream(iterable),
         lambda item: _run(step, item),
         True,
-        step if forks and not nested else None,
+        None if nested else step,
+        weight,
     )
+    items._has_own_source = not hasattr(type(iterable), "__next__")
     return (Chained(items) if nested else items).shown_as(GeneratorType)
 
 

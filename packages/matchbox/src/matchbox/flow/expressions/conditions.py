@@ -8,7 +8,7 @@ from torch import Tensor
 
 from matchbox import private, upcalls
 from matchbox.errors import refusal
-from matchbox.flow.containers.iterators import stream
+from matchbox.flow.containers.iterators import Mapped, stream
 from matchbox.flow.containers.local import UnevenContainer
 from matchbox.flow.effects import changes, modes
 from matchbox.flow.per_group import active, by_group
@@ -156,10 +156,26 @@ def negate(value: Any) -> Any:
     return number(flags, lanes, lanes.cohort.split_by_sizes)
 
 
-def any_or_all(stop_at: bool, iterable: Any) -> Any:
-    """`any` or `all`. An example reads no further than the item that settles its answer."""
+def test_generator(func: Any, generator: Any) -> Any:
+    """A call of `any` or `all`, or of whatever has their name, with a generator expression."""
+    if func is any or func is all:
+        return any_or_all(func is any, generator, is_temporary=True)
+    return upcalls.call(func, generator)
+
+
+def any_or_all(stop_at: bool, iterable: Any, is_temporary: bool = False) -> Any:
+    """`any` or `all`. An example reads no further than the item that settles its answer.
+
+    Only if the iterable `is_temporary` can nothing tell how far that was.
+    """
     lanes = left = active()
     items, settled = stream(iterable), 0
+    # To test all of Python's own values at once costs less than stopping early saves.
+    if is_temporary and isinstance(items, Mapped) and items._is_of_objects():
+        packed = getattr(found := items._ahead(), "_packed", None)
+        if packed is not None and (flags := packed.numbers()) is not None:
+            return number([stop_at == (stop_at in map(bool, own)) for own in flags], lanes)
+        items = items if found is None else stream(found)
     while left:
         left, item = items.pull(left)
         if left:

@@ -13,7 +13,10 @@ from matchbox.flow.containers.iterators import (
     to_list,
 )
 from matchbox.flow.per_group import active, by_group
+from matchbox.merge import merge_column
+from matchbox.state.lanes import ACTIVE
 from matchbox.state.raising import go_on, raise_in
+from matchbox.values.grouped import Grouped
 from matchbox.values.lists import LocalList, UnevenList, entries_of
 
 
@@ -36,8 +39,23 @@ def call_starred(func: Any, args: Any, /, **kwargs: Any) -> Any:
 
 
 def unpack_for(value: Any, shape: Any) -> Any:
-    """What an assignment unpacks. `shape` has the target's nesting, and "*" for a starred name."""
-    if shape is None or (not any(shape) and (type(value) is tuple or not needs_stream(value))):
+    """What an assignment unpacks. `shape` has the target's nesting.
+
+    In it, a name is None, "*" if it is starred, and 0 if nothing reads it.
+    """
+    if type(value) is Grouped and shape and "*" not in shape and (lanes := ACTIVE.get()):
+        rows = value._column(lanes)
+        if rows and set(map(type, rows)) == {tuple} and set(map(len, rows)) == {len(shape)}:
+            fields = zip(shape, zip(*rows, strict=True), strict=True)
+            return [
+                None if x == 0 else unpack_for(merge_column(list(own), lanes), x)
+                for x, own in fields
+            ]
+    if (
+        shape is None
+        or shape == 0
+        or (not any(shape) and (type(value) is tuple or not needs_stream(value)))
+    ):
         return value
     starred = "*" in shape
     if isinstance(value, Iterator) and not starred:  # Python reads one item more, and no further.

@@ -20,7 +20,7 @@ from matchbox.values.grouped import Grouped
 from matchbox.values.layout import Layout, spans
 from matchbox.values.lists import Entries, LocalList, UnevenList, by_position
 
-_FEWEST_SHARED = 4  # Items that every example has. For fewer, a fork costs more than it saves.
+_FORK_WEIGHT = 16  # A fork costs about as much as this many ops.
 _LARGE = 2**17  # Elements in one step. Beside such kernels, Python's time does not count.
 _MOST = 2**16  # Lanes in one fork.
 _MOST_WITHOUT_GRAD = 8  # Items of an example at once. With gradients, all are kept in any case.
@@ -35,7 +35,9 @@ class Items(NamedTuple):
     uniform: bool = False  # Whether at each place all examples have the same item.
 
 
-def plan(iterable: Any, lanes: Lanes, captures: bool, siblings: bool = False) -> list[Items]:
+def plan(
+    iterable: Any, lanes: Lanes, captures: bool, weight: int, siblings: bool = False
+) -> list[Items]:
     """The forks that cover an iterable, or none if they would not pay. It is not advanced.
 
     `captures` says whether the loop's body has per-example values other than its item.
@@ -61,7 +63,7 @@ def plan(iterable: Any, lanes: Lanes, captures: bool, siblings: bool = False) ->
     elif kind in (LocalList, list, tuple, range):
         if kind is list:
             journal.read(iterable)
-        if not _FEWEST_SHARED <= len(iterable) <= _MOST:
+        if (len(iterable) - 1) * weight < _FORK_WEIGHT or len(iterable) > _MOST:
             return []
         entries = [(lanes, item) for item in iterable]
     else:
@@ -78,7 +80,7 @@ def plan(iterable: Any, lanes: Lanes, captures: bool, siblings: bool = False) ->
 
 def _rows_of(iterable: Any, lanes: Lanes) -> list[Any] | None:
     """Each lane's own sequence, if those are at hand."""
-    if type(iterable) is UnevenList and iterable._log is None and iterable._packed is None:
+    if type(iterable) is UnevenList and iterable._is_by_example():
         return list(map(iterable._lists(lanes).__getitem__, lanes.ids.tolist()))
     rows = iterable._column(lanes) if type(iterable) is Grouped else None
     if rows is None or not columns.SEQUENCES.issuperset(map(type, rows)):

@@ -30,7 +30,7 @@ from matchbox.values.lists import (
     from_packed,
     sequence,
 )
-from matchbox.values.number import Number, Shape, number, shape_of
+from matchbox.values.number import DTYPES, Number, Shape, number, shape_of
 
 _IMMUTABLE = ATOMS | {complex, range, type, torch.dtype, torch.device, nn.Parameter}
 
@@ -180,12 +180,15 @@ class Results:
             if rows.layout is not torch.strided or (is_own and rows.requires_grad and rows.is_leaf):
                 self._attempt.give_up("its result is sparse, or a leaf that requires a gradient")
 
-    def as_list(self, entries: Entries) -> list[Any]:
-        """For each example, the entries of its first item, then those of its second, and so on."""
+    def as_list(self, entries: Entries, by_place: bool) -> list[Any]:
+        """For each example, the entries of its first item, then those of its second, and so on.
+
+        With `by_place`, each entry of the list is that of one place.
+        """
         parent = self.fork.parent
         if len(entries) == 1 and not self._loans and self._is_flat(entries[0][1]):
             return from_packed(_Packed(self, *entries[0]), parent)
-        if not any(type(x) is Grouped for _, value in entries for x in leaves(value)):
+        if by_place or not any(type(x) is Grouped for _, value in entries for x in leaves(value)):
             return sequence(self.in_places(entries), parent)
         by_item: list[list[Any]] = [[] for _ in self.fork.owners]
         for lanes, value in entries:
@@ -316,10 +319,16 @@ class _Packed:
     def entries(self) -> Entries:
         return self.results.in_places([(self.lanes, self.value)])
 
-    def in_order(self) -> Any:
+    def numbers(self) -> list[list[Any]] | None:
+        if type(self.value) is not Number and type(self.value) not in DTYPES:
+            return None
+        lists: list[list[Any]] = [[] for _ in self.counts]
+        for at, own in zip(self._owners.tolist(), unpack(self.value, self.lanes), strict=True):
+            lists[at].append(own)
+        return lists
+
+    def in_order(self) -> Tensor:
         order = self._owners.argsort(kind="stable")
-        if type(self.value) is Number:
-            return list(map(unpack(self.value, self.lanes).__getitem__, order.tolist()))
         rows = _reordered(self.value._narrow(self.lanes), order)
         return unused.routed(rows.clone(), _route(self.lanes, slice(None), self._parent))
 

@@ -21,6 +21,7 @@ from matchbox.values.lists import Entries, entries_of, sequence
 from matchbox.values.number import Number
 from matchbox.values.uneven_iteration import closed_over
 
+CALL_WEIGHT = 4
 LISTED = object()  # For an output that is no sum.
 _SUMMED = (torch.float32, torch.float64)  # Halves must round after each term, as the loop's do.
 
@@ -35,6 +36,7 @@ def forked(
     iterable: Any,
     body: Callable[[Any], Sequence[Entries]],
     source: Any,
+    weight: int = CALL_WEIGHT,
     starts: Sequence[Any] = (LISTED,),
     siblings: bool = False,
 ) -> list[list[Any]] | None:
@@ -43,6 +45,7 @@ def forked(
     Args:
         body: From an item to the entries that it adds to each output.
         source: The function that the user's code for one item lies in.
+        weight: About how many ops that code has.
         starts: For each output that is only added up, what it is added to. Some of its terms may
             then be added up already.
         siblings: Whether the items are the calls of a recursion.
@@ -50,10 +53,10 @@ def forked(
     site, outer = site_of(source), CALL.get().speculation
     if outer is not None and outer.fork is not None:
         outer.reached.add(site)
-    if not attempts.is_allowed(site):
+    if weight < 2 or not attempts.is_allowed(site):
         return None
     lanes, outputs = active(), list[list[list[Any]]]()
-    for chunk in items.plan(iterable, lanes, _captures(source), siblings):
+    for chunk in items.plan(iterable, lanes, _captures(source), weight, siblings):
         own = Fork(lanes, chunk.owners).lanes()
         attempt = Attempt(site, own)
         attempt.speculation.uniform = chunk.uniform
@@ -72,7 +75,7 @@ def forked(
                 [
                     sequence([results.total(x, part) for part, x in found], lanes)
                     if sums
-                    else results.as_list(found)
+                    else results.as_list(found, by_place=siblings)
                     for found, sums in zip(made, summed, strict=True)
                 ]
             )

@@ -30,7 +30,7 @@ from matchbox.state.speculation import forbid
 from matchbox.tracking import aliases, ownership, twins
 from matchbox.values.base import leaves
 from matchbox.values.columns import ATOMS
-from matchbox.values.lists import Entries, LocalList, UnevenList, entries_of, sequence
+from matchbox.values.lists import Entries, LocalList, UnevenList, entries_of, evened, sequence
 from matchbox.values.number import Number
 
 _SUMS: dict[str, Callable[[Any, Any], Any]] = {
@@ -73,8 +73,9 @@ class _Sinks:
                     forbid("adds in place what does not have the form of the sum")
                 totals.append(fold(_SUMS[kind], terms, value))
             elif kind == "store":
-                for part, (key, _) in entries_of(output, lanes):
+                for part, pair in entries_of(output, lanes):
                     ACTIVE.set(part)
+                    key, _ = pair
                     if contains(value, key) is not False:  # The loop may have read the old item.
                         forbid("replaces an item of a dict")
                 ACTIVE.set(lanes)
@@ -86,7 +87,7 @@ class _Sinks:
             if kind == "emit":
                 value += entries_of(output, lanes)
             elif kind == "append":
-                _extend(value, output, lanes)
+                _extend(value, evened(output, lanes), lanes)
             elif kind == "store":
                 for part, pair in entries_of(output, lanes):
                     ACTIVE.set(part)
@@ -171,13 +172,20 @@ class ForkedLoop:
     """A `for` whose steps do not depend on each other. If it can, it runs as it is made."""
 
     def __init__(
-        self, iterable: Any, body: Callable[..., None], kinds: Sequence[str], sinks: State
+        self,
+        iterable: Any,
+        body: Callable[..., None],
+        weight: int,
+        kinds: Sequence[str],
+        sinks: State,
     ) -> None:
         own = _Sinks(kinds, sinks)
         self._rest, self.totals = iterable, own.unchanged()
         if not own.can_wait:
             return
-        outputs = forked(iterable, lambda x: _outputs(body, len(kinds), x), body, own.starts)
+        outputs = forked(
+            iterable, lambda x: _outputs(body, len(kinds), x), body, weight, own.starts
+        )
         if outputs is None:
             return
         attempt = Attempt(site_of(body))
@@ -253,7 +261,7 @@ class Work(NamedTuple):
 
     body: Callable[..., None]
     sinks: tuple[int, ...]  # Which of the loop's sinks they feed.
-    is_heavy: bool
+    weight: int
     has_closures: bool  # If one outlives its step, it must see the loop's own variables.
 
 
@@ -274,7 +282,7 @@ class Hoisting(Retried):
         work, steps = self._works[index], self._steps[index]
         if any(hasattr(type(x), "__next__") for x in leaves(inputs)):
             forbid("keeps an iterator")
-        if steps is None and work.is_heavy:
+        if steps is None and work.weight > 1:
             self._steps[index] = []
         # The first step runs at once, so that work with an effect gives the attempt up early.
         if steps is None and not work.has_closures:
@@ -300,7 +308,9 @@ class Hoisting(Retried):
 
         own = [self._outputs[sink] for sink in work.sinks]
         starts = [self._sinks.starts[sink] for sink in work.sinks]
-        if (lists := forked(UnevenList(steps, lanes), body, work.body, starts)) is not None:
+        if (
+            lists := forked(UnevenList(steps, lanes), body, work.body, work.weight, starts)
+        ) is not None:
             for output, items in zip(own, lists, strict=True):
                 output += entries_of(items, lanes)
             return

@@ -142,10 +142,8 @@ def _uneven_numbers(data: Any, lanes: Lanes) -> tuple[list[Any], Ints] | None:
     """If `data` is a list of numbers of one type: those of all examples, and how many each has."""
     if not isinstance(data, UnevenList):
         return None
-    if data._packed is not None and type(data._packed.value) is Number:
-        numbers, counts = data._packed.in_order(), data._packed.counts
-    else:
-        numbers, counts = [x for own in data._unpack() for x in own], data._lengths(lanes)
+    lists = (data._packed and data._packed.numbers()) or data._unpack()
+    numbers, counts = [x for own in lists for x in own], data._lengths(lanes)
     kinds = set(map(type, numbers))  # An empty list would have the default dtype.
     return (
         (numbers, counts) if len(kinds) == 1 and kinds <= DTYPES.keys() and counts.all() else None
