@@ -148,7 +148,7 @@ def _lend_column(values: list[MaskedBatch], items: Lanes) -> MaskedBatch | None:
 
 def _merge_columns(parts: Parts) -> Any:
     """The merged value, if some part is a column and the others can join it. Otherwise `UNSET`."""
-    if not any(type(value) is Grouped and value._has_only_a_column() for _, value in parts):
+    if not any(type(value) is Grouped and value._is_column for _, value in parts):
         return UNSET
     found: dict[int, Any] = {}
     for lanes, value in parts:

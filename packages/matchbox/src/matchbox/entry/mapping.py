@@ -131,7 +131,7 @@ class _MappedCall:
             joined = {key: self._join([x[key] for x in values], depth + 1) for key in first}
             self._originals[id(joined)] = values
             return joined
-        return merge_column(list(values), self._lanes, from_sizes=True)
+        return merge_column(list(values), self._lanes, from_sizes=type(first) is int)
 
     def _watch(self, x: Tensor) -> Tensor:
         self._tensors.append((x, _state(x)))

@@ -267,7 +267,7 @@ def read(owner: Any, key: Any = WHOLE) -> None:
 
 def read_columns(owners: list[Any], keys: list[Any], lanes: Lanes) -> None:
     """`read`, where each lane has an owner and a key of its own."""
-    if (journal := current()) is not None:
+    if owners and (journal := current()) is not None:
         journal.columns.append((owners, keys, lanes))
 
 

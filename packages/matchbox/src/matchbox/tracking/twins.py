@@ -90,9 +90,9 @@ def loans_of(root: Tensor) -> list[Loan]:
     return [family for family, _, _ in getattr(root, "_twins", None) or () if type(family) is Loan]
 
 
-def _family_of(plain: Tensor) -> tuple[Family, Any]:
+def _family_of(plain: Tensor, scope: Scope) -> tuple[Family, Any]:
     """The one family of all plain tensors with this memory, and the role of this one."""
-    scope, key = ownership.current() or Scope(), private.storage_id(plain)
+    key = private.storage_id(plain)
     family = scope.families.get(key)
     if family is None or family.memory[0]() is None:
         family = scope.families[key] = Family()
@@ -176,7 +176,7 @@ def released(plain: Tensor) -> Iterator[None]:
     if scope is None or not has_only_twins(plain):
         yield
         return
-    (family, role), key = _family_of(plain), private.storage_id(plain)
+    (family, role), key = _family_of(plain, scope), private.storage_id(plain)
     copies = scope.copied.pop(key, [])
     family.members = [member for member in family.members if member[0]() is not plain]
     try:
@@ -190,7 +190,7 @@ def released(plain: Tensor) -> Iterator[None]:
 
 
 def link_twins(merged: MaskedBatch, parts: Parts) -> None:
-    merged._twins, lenders, lent = [], [], 0
+    merged._twins, lenders, lent, scope = [], [], 0, ownership.current()
     for lanes, value in parts:
         root, left = root_of(value), lanes.bits
         if is_from_around(root, lanes):
@@ -199,7 +199,7 @@ def link_twins(merged: MaskedBatch, parts: Parts) -> None:
             continue
         view = None if root is value else weakref.ref(value)  # A view's own role.
         if not isinstance(root, MaskedBatch):
-            family, role = _family_of(root)
+            family, role = _family_of(root, scope := scope or Scope())
             family.admit(merged, left, view or role)
             continue
         for family, bits, role in root._twins or ():

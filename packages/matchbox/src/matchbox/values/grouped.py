@@ -50,8 +50,9 @@ class Grouped(PerExample):
     the simplest things in one pass. Each form is made from the other on demand.
     """
 
-    __slots__ = ("_groups", "_held", "_values")
+    __slots__ = ("_groups", "_held", "_is_column", "_values")
     _values: list[Any] | None
+    _is_column: bool  # Whether that is the form that it was made in.
     __class__ = SHOWN_CLASS
     __array_ufunc__ = None  # NumPy must defer to our reflected operators.
 
@@ -67,7 +68,7 @@ class Grouped(PerExample):
         if all(value is first or key_of(value) == key for value in values):
             return first
         self = cls.__new__(cls)
-        self._values, self._held = values, lanes
+        self._values, self._held, self._is_column = values, lanes, True
         return self
 
     @classmethod
@@ -117,7 +118,7 @@ class Grouped(PerExample):
         return [values[lane] for lane in self._held.ids.tolist()]
 
     def _narrow(self, lanes: Lanes) -> Any:
-        if lanes and self._has_only_a_column():
+        if lanes and self._is_column:
             return (
                 self if self._held.are(lanes) else upcalls.merge_column(self._column(lanes), lanes)
             )
@@ -127,15 +128,8 @@ class Grouped(PerExample):
         value = groups[0][1]
         return value._narrow(lanes) if isinstance(value, PerExample) else value
 
-    def _has_only_a_column(self) -> bool:
-        try:
-            object.__getattribute__(self, "_groups")
-        except AttributeError:
-            return True
-        return False
-
     def _unpack(self) -> list[Any]:
-        if self._has_only_a_column():
+        if self._is_column:
             values = self._values or []
             if not any(
                 issubclass(kind, (tuple, list, dict, slice)) for kind in set(map(type, values))
@@ -157,6 +151,8 @@ class Grouped(PerExample):
         return upcalls.dispatch(func, args, kwargs or {})
 
     def __getattr__(self, name: str) -> Any:
+        if name == "_is_column":
+            return False
         if name == "_values":
             self._values = self._make_column()
             return self._values

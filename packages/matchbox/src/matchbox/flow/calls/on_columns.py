@@ -2,6 +2,7 @@
 
 import math
 import operator
+from itertools import chain
 from types import BuiltinMethodType, MethodType
 from typing import Any
 
@@ -12,9 +13,11 @@ from matchbox import upcalls
 from matchbox.flow.calls import arrays
 from matchbox.flow.calls.functions import is_rewritable
 from matchbox.flow.containers.iterators import to_list
+from matchbox.flow.effects import changes
 from matchbox.flow.expressions.subscripts import get_item, look_up
 from matchbox.flow.per_group import active, call_by_group
 from matchbox.merge import merge_column
+from matchbox.outside import journal, places
 from matchbox.values import columns
 from matchbox.values.columns import ATOMS, DECLINED
 from matchbox.values.grouped import Grouped
@@ -26,6 +29,7 @@ _ON_ATOMS = {ord, chr, int, float, bool, str, abs, round, divmod, pow, min, max,
 _ON_ATOMS |= {function for function in vars(math).values() if callable(function)}
 _LOOKED_UP = ATOMS | {Number, Grouped}
 _READ_A_LIST = (torch.tensor, torch.as_tensor, torch.stack, torch.cat)
+_AGGREGATES = (sum, min, max, sorted, any, all)
 _LISTS = {list, tuple, LocalList}
 _TEXT = ATOMS | {tuple}  # As for `startswith`.
 
@@ -34,17 +38,24 @@ def call_split(value: Any, func: Any, args: tuple[Any, ...], kwargs: dict[str, A
     """Make a call in which `value`, which is `func` or an argument, differs between examples."""
     if value is func and (result := _call_method(func, args, kwargs)) is not DECLINED:
         return result
-    is_read = args and value is args[0] and any(func is op for op in _READ_A_LIST)
-    if is_read and set(map(type, columns.column(value, active()) or [None])) <= _LISTS:
-        return upcalls.call(func, to_list(value), *args[1:], **kwargs)
     if not kwargs and (result := _on_columns(func, args)) is not DECLINED:
         return result
+    is_read = args and value is args[0] and any(func is op for op in _READ_A_LIST)
+    is_read = is_read or (
+        len(args) == 1 and value is args[0] and any(func is op for op in _AGGREGATES)
+    )
+    if is_read and set(map(type, columns.column(value, active()) or [None])) <= _LISTS:
+        return upcalls.call(func, to_list(value), *args[1:], **kwargs)
     result = arrays.as_batch(func, args, kwargs)
     return call_by_group(value, func, args, kwargs) if result is DECLINED else result
 
 
 def _on_columns(func: Any, args: tuple[Any, ...]) -> Any:
-    if func is len:
+    if changes.settled():  # Only some examples may see what is in a container.
+        return DECLINED
+    if func is len and len(args) == 1:
+        rows = columns.column(args[0], lanes := active()) or []
+        journal.read_columns(rows, [places.WHOLE] * len(rows), lanes)
         return columns.apply(func, args)
     if func is operator.getitem and len(args) == 2:
         return get_item(*args)
@@ -52,9 +63,16 @@ def _on_columns(func: Any, args: tuple[Any, ...]) -> Any:
         return columns.apply(lambda value: isinstance(value, args[1]), args[:1], None)
     if func is type and len(args) == 1:  # Our own containers must show as Python's.
         return columns.apply(lambda value: getattr(type(value), "_kind", type(value)), args, None)
+    lanes = active()
+    if len(args) == 1 and any(func is op for op in _AGGREGATES):
+        rows = columns.column(args[0], lanes) or [None]
+        is_plain = columns.SEQUENCES.issuperset(map(type, rows))
+        if not is_plain or not ATOMS.issuperset(map(type, chain.from_iterable(rows))):
+            return DECLINED
+        journal.read_columns(rows, [places.WHOLE] * len(rows), lanes)
+        return columns.apply(func, args)
     if type(func) in (type, BuiltinMethodType) and func in _ON_ATOMS:
         return columns.apply(func, args, ATOMS)
-    lanes = active()
     methods = columns.column(func, lanes) if type(func) in (Grouped, BuiltinMethodType) else None
     if methods is None or set(map(type, methods)) != {BuiltinMethodType}:
         return DECLINED

@@ -17,9 +17,11 @@ from matchbox.flow.effects.sharing import visible_to
 from matchbox.flow.forks.running import forked
 from matchbox.flow.per_group import active, for_each, own, running_lane
 from matchbox.masked import MaskedBatch
+from matchbox.merge import merge_column
 from matchbox.state.lanes import ACTIVE, Lanes
 from matchbox.state.raising import attempt, go_on, survivors
 from matchbox.state.speculation import require_own
+from matchbox.tracking.provenance import is_from_sizes
 from matchbox.values.base import PerExample, find, lanes_for, leaves, unpack
 from matchbox.values.columns import ATOMS
 from matchbox.values.grouped import Grouped
@@ -92,6 +94,12 @@ def _by_example(keyed: Entries, lanes: Lanes) -> Lists:
 def _keys(items: UnevenList, key: Any, lanes: Lanes) -> Lists:
     """`key` runs once for all items if it can, or else once for each position."""
     if key is None:
+        if (
+            items._packed is not None
+            and items._held.are(lanes)
+            and (numbers := items._packed.numbers()) is not None
+        ):
+            return dict(zip(lanes.ids.tolist(), numbers, strict=True))
         own = items._lists(lanes) if items._is_by_example() else None
         return own if own is not None and _are_atoms(own) else _by_example(items._entries, lanes)
     if (found := forked(items, lambda item: [[(active(), upcalls.call(key, item))]], key)) is None:
@@ -100,14 +108,17 @@ def _keys(items: UnevenList, key: Any, lanes: Lanes) -> Lists:
             if part := survivors(part):
                 keyed.append(attempt(part, upcalls.call, key, item))
         return _by_example(keyed, lanes)
-    packed = getattr(found[0], "_packed", None)
-    if packed is None or (numbers := packed.numbers()) is None:
-        return _keys(_uneven(found[0], lanes), None, lanes)
-    return dict(zip(lanes.ids.tolist(), numbers, strict=True))
+    return _keys(_uneven(found[0], lanes), None, lanes)
 
 
 def _are_atoms(lists: Lists) -> bool:
     return ATOMS.issuperset(map(type, chain.from_iterable(lists.values())))
+
+
+def _compare_plainly(keys: Lists) -> bool:
+    """Whether no comparison can raise, or needs to know whose example is running."""
+    kinds = set(map(type, chain.from_iterable(keys.values())))
+    return kinds <= {int, float} or kinds == {str}
 
 
 def _uneven(items: list[Any], lanes: Lanes) -> UnevenList:
@@ -134,8 +145,7 @@ def sort(iterable: Any, /, *, key: Any = None, reverse: Any = False) -> list[Any
         order = sorted(range(len(keys[lane])), key=keys[lane].__getitem__, reverse=bool(reverse))
         results[lane] = [lists[lane][index] for index in order]
 
-    kinds = set(map(type, chain.from_iterable(keys.values())))
-    if type(reverse) is bool and (kinds <= {int, float} or kinds == {str}):  # Nothing can raise.
+    if type(reverse) is bool and _compare_plainly(keys):
         for lane in active().ids.tolist():
             arrange(lane)
     else:
@@ -160,13 +170,18 @@ def extreme(pick: Any, *args: Any, key: Any = None, **options: Any) -> Any:
         return pick(items, **options)
     lists, keys = _ranked(items, key)
 
-    def choose() -> Any:
-        mine = keys[running_lane()]
-        if not mine:
+    def choose(lane: int) -> Any:
+        if not (mine := keys[lane]):
             return pick(mine, **options)
-        return lists[running_lane()][pick(range(len(mine)), key=mine.__getitem__)]
+        return lists[lane][pick(range(len(mine)), key=mine.__getitem__)]
 
-    return for_each(choose)
+    lanes = active()
+    if _compare_plainly(keys) and (
+        options.keys() == {"default"} or (not options and all(keys.values()))
+    ):
+        from_sizes = key is None and is_from_sizes((items, options))
+        return merge_column(list(map(choose, lanes.ids.tolist())), lanes, from_sizes)
+    return for_each(lambda: choose(running_lane()))
 
 
 def _sort(self: list[Any], /, **options: Any) -> None:

@@ -1,0 +1,452 @@
+"""Items that run at once give what they give in order, and so do those that may not."""
+
+import dataclasses
+import random
+from collections import namedtuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import matchbox
+from matchbox import BatchError
+from matchbox.testing import assert_matches_loop
+
+W = nn.Parameter(torch.randn(4, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0)))
+State = namedtuple("State", "h c")
+
+
+@dataclasses.dataclass
+class Node:
+    word: str
+    children: list
+
+    def height(self):
+        return 1 + max([child.height() for child in self.children], default=0)
+
+
+@dataclasses.dataclass
+class Scored:
+    vector: torch.Tensor
+    size: int
+
+
+def grow(rng, size):
+    cut = rng.randint(0, size - 1)
+    word = "".join(rng.choices("abc", k=rng.randint(0, 4)))
+    return Node(word, [grow(rng, own) for own in (cut, size - 1 - cut) if own])
+
+
+@pytest.fixture
+def trees():
+    rng = random.Random(0)
+    return matchbox.each([grow(rng, size) for size in (9, 1, 20, 4, 14, 7)])
+
+
+def report_of(function, *args):
+    batched = matchbox.batch(function)
+    assert_matches_loop(batched, *args, parameters=[W])
+    with matchbox.explain() as report:
+        batched(*args)
+    return report
+
+
+def forks(function, *args):
+    return sum(loop.forks for loop in report_of(function, *args).loops)
+
+
+def reasons(function, *args):
+    return " ".join(loop.reason for loop in report_of(function, *args).loops)
+
+
+def spell(word):
+    h = W[0].tanh()
+    for letter in word:
+        h = (h @ W + ord(letter)).sin()
+    return h
+
+
+def by_comprehension(node):
+    return sum([by_comprehension(child) @ W for child in node.children], spell(node.word)).tanh()
+
+
+def by_generator(node):
+    return (spell(node.word) + sum(by_generator(child) @ W for child in node.children)).tanh()
+
+
+def by_map(node):
+    return torch.stack([spell(node.word), *map(by_map, node.children)]).mean(0) @ W
+
+
+def by_loop(node):
+    total, count = spell(node.word), 1
+    for child in node.children:
+        if not child.word:
+            continue
+        total = total + by_loop(child) @ W
+        count += 1
+    return total / count
+
+
+def by_siblings(node):
+    if len(node.children) < 2:
+        return spell(node.word)
+    return (by_siblings(node.children[0]) @ W - by_siblings(node.children[1])).tanh()
+
+
+def by_statements(node, scale=1.0):
+    left = by_statements(node.children[0], scale=0.5) if node.children else W[1]
+    right = by_statements(node.children[1], scale=2.0) if len(node.children) > 1 else W[2]
+    return (scale * left * right + spell(node.word)).sin()
+
+
+def with_records(node):
+    below = [with_records(child) for child in node.children]
+    h = sum([own.h.vector * own.h.size + own.c["c"] for own in below], spell(node.word)).sin()
+    return State(Scored(h, 1 + len(below)), {"c": h.cos()})
+
+
+def to_a_leaf(node):
+    if not node.children:
+        return W[len(node.word) % 4]
+    return torch.stack([to_a_leaf(child) for child in node.children]).sum(0).tanh()
+
+
+RECURSIONS = [
+    by_comprehension,
+    by_generator,
+    by_map,
+    by_loop,
+    by_siblings,
+    by_statements,
+    to_a_leaf,
+]
+
+
+@pytest.mark.parametrize("function", [*RECURSIONS, lambda node: with_records(node).h.vector])
+def test_a_recursion_runs_once_for_each_depth(trees, function):
+    deepest = max(tree.height() for tree in trees.examples())
+    report = report_of(function, trees)
+    assert not report.fallbacks
+    assert 0 < max(loop.forks for loop in report.loops) < deepest
+    assert not any(
+        "outlives" in loop.reason or "another name" in loop.reason for loop in report.loops
+    )
+
+
+def test_methods_of_objects_are_entered_together(trees):
+    report = report_of(lambda node: node.height(), trees)
+    assert not report.splits
+    assert report.loops[0].forks
+
+
+def test_a_sum_and_a_list_wait_for_the_end_of_a_loop(x):
+    def tag(x):
+        h, loss, scores = x.new_zeros(4), 0, []
+        for step in x[0]:
+            h = (h @ W + step).tanh()
+            if h[0] > 0.9:
+                break
+            loss += F.cross_entropy(h @ W, step.argmax())
+            scores.append((h @ W).softmax(0))
+        return h, loss, scores
+
+    (loop,) = report_of(tag, x).loops
+    assert loop.forks == 2
+    assert loop.reason == "each step needs h from the one before"
+
+
+def test_a_chart_forks_where_its_cells_are_independent(x):
+    def inside(x):
+        n = x.size(1)
+        chart = {(i, i + 1): x[0, i] for i in range(n)}
+        for size in range(2, n + 1):
+            for i in range(n - size + 1):
+                splits = [chart[i, k] * chart[k, i + size] for k in range(i + 1, i + size)]
+                chart[i, i + size] = (torch.stack(splits).sum(0) @ W).tanh()
+        return chart[0, n]
+
+    def neighbours(x):
+        table = {0: x[0, 0]}
+        for i in range(1, x.size(1)):
+            table[i] = (table[i - 1] @ W).tanh()
+        return table[x.size(1) - 1]
+
+    def replaced(x):
+        table = {i: x[0, i].sin() for i in range(x.size(1))}
+        for i in range(1, x.size(1)):
+            table[i] = (table[i - 1] @ W).tanh()
+        return table[x.size(1) - 1]
+
+    assert forks(inside, x) > 4
+    assert not forks(neighbours, x)
+    assert "replaces an item" in reasons(replaced, x)
+
+
+def test_a_search_keeps_its_hypotheses_by_example(x):
+    def search(x):
+        beam = [(0.0, [], x[0, 0])]
+        for _ in range(x.size(1)):
+            found = []
+            for score, tokens, h in beam:
+                if tokens and tokens[-1] == 0:
+                    found.append((score, tokens, h))
+                    continue
+                h = (h @ W).tanh()
+                gains, choices = h.log_softmax(0).topk(3)
+                for gain, choice in zip(gains.tolist(), choices.tolist(), strict=True):
+                    found.append((score + gain, [*tokens, choice], h))
+            beam = sorted(found, key=lambda own: -own[0] / len(own[1]))[:3]
+            if all(tokens[-1] == 0 for _, tokens, _ in beam):
+                break
+        return torch.tensor(beam[0][1]), beam[0][2]
+
+    assert forks(search, x) > 3
+
+
+def appends(x):
+    seen = []
+
+    def visit(step):
+        seen.append(step.sum())
+        return step * len(seen)
+
+    return [visit(step) for step in x[0]]
+
+
+def counts(x):
+    calls = 0
+
+    def visit(step):
+        nonlocal calls
+        calls += 1
+        return step * calls
+
+    return [visit(step) for step in x[0]]
+
+
+def sets_an_attribute(x):
+    state = Scored(x[0, 0], 0)
+
+    def visit(step):
+        state.vector = (state.vector + step).sin()
+        return state.vector * 2
+
+    return [visit(step) for step in x[0]]
+
+
+def writes_a_tensor(x):
+    total = x.new_zeros(4)
+    return [total.add_(step).sin().detach() for step in x[0].detach()]
+
+
+def writes_its_item(x):
+    y = x[0].detach().clone()
+    return [step.mul_(2).sum() for step in y], y
+
+
+def advances_an_iterator(x):
+    weights = iter([*range(1, x.size(1) + 1)])
+    return [step * next(weights) for step in x[0]]
+
+
+def draws_in_order(x):
+    dice = random.Random(x.size(1))
+    return [step * dice.random() for step in x[0]]
+
+
+def draws_from_a_generator(x):
+    generator = torch.Generator().manual_seed(x.size(1))
+    return [step + torch.rand(4, generator=generator) for step in x[0]]
+
+
+def reads_its_list_by_another_name(x):
+    outputs = []
+    same = outputs
+    for step in x[0]:
+        outputs.append(step.sin() * len(same))
+    return outputs
+
+
+def reads_its_sum_by_another_name(x):
+    total = x.new_zeros(4)
+    same = total
+    for step in x[0].detach():
+        total += (step * same.sum()).cos()
+    return total
+
+
+def writes_what_it_has_used(x):
+    h, total = x.new_zeros(4), 0
+    for step in x[0].detach():
+        h += step
+        total = total + (h * step).sin()
+    return total
+
+
+def keeps_a_closure(x):
+    h, later = x[0, 0], []
+    for step in x[0]:
+        h = h + step
+        later.append(lambda: h.sin())  # noqa: B023
+    return [own() for own in later]
+
+
+def writes_through_a_result(x):
+    y = x[0].detach().clone()
+    rows = [y[i].view(2, 2) for i in range(len(y))]
+    rows[0] += 1
+    y *= 2
+    return y, rows
+
+
+def asks_for_identity(x):
+    rows = [step.sin() for step in x[0]]
+    best = rows[-1]
+    return [step * 2 if step is best else -step for step in rows]
+
+
+def keeps_identity(x):
+    rows = [step.sin() for step in x[0]]
+    kept = [row for row in rows if row.sum() > 0]
+    return [any(row is own for own in kept) for row in rows]
+
+
+def gives_each_item_its_own_list(x):
+    lists = [[step.sum().item(), 1] for step in x[0]]
+    lists[0].append(2)
+    return lists
+
+
+def raises_for_its_earliest_item(x):
+    def check(step):
+        if step[0] > 0.5:
+            raise KeyError(round(step[1].item(), 3))
+        if step[0] < -0.5:
+            raise IndexError(round(step[2].item(), 3))
+        return step.sin()
+
+    try:
+        return [check(step) for step in x[0]]
+    except LookupError as error:
+        return type(error).__name__, error.args[0]
+
+
+def stops_before_a_bad_step(x):
+    h, total = x[0, 0], 0
+    for i in range(10):
+        if i == x.size(1):
+            break
+        h = h.sin()
+        total = total + (x[0, i] * h).sum()
+    return total
+
+
+def adds_floats_in_order(x):
+    total = 1e16
+    for step in x[0]:
+        total += abs(step[0].item()) % 1
+    return total - 1e16
+
+
+ORDERED = [appends, counts, sets_an_attribute, writes_a_tensor, writes_its_item]
+ORDERED += [advances_an_iterator, draws_in_order, draws_from_a_generator, keeps_a_closure]
+ORDERED += [reads_its_list_by_another_name, reads_its_sum_by_another_name, writes_what_it_has_used]
+ORDERED += [writes_through_a_result, asks_for_identity, keeps_identity, adds_floats_in_order]
+ORDERED += [gives_each_item_its_own_list, raises_for_its_earliest_item, stops_before_a_bad_step]
+
+
+@pytest.mark.parametrize("function", ORDERED)
+@pytest.mark.parametrize("lengths", [(3, 1, 6, 2, 6, 4), (7, 7), (8,)])
+def test_what_depends_on_the_order_has_the_loops_result(make, function, lengths):
+    assert_matches_loop(matchbox.batch(function), make(lengths, 4))
+
+
+def test_an_effect_outside_happens_once_for_each_step(make, capsys):
+    @matchbox.batch
+    def noisy(x):
+        return [print("step") or step.sin() for step in x[0]]
+
+    noisy(make((3, 5), 4))
+    assert capsys.readouterr().out == "step\n" * 5
+
+
+def test_a_batch_norm_pools_one_step_at_a_time(make):
+    x, norm = make((5, 5, 5), 4), nn.BatchNorm1d(4, dtype=torch.float64)
+    with matchbox.explain() as report:
+        matchbox.batch(lambda x: [norm(step[None]) for step in x[0]])(x)
+    assert norm.num_batches_tracked == 5
+    assert not report.loops[0].forks
+
+
+def test_each_item_draws_for_itself(make):
+    x = make((3, 5, 4), 4)
+    function = matchbox.batch(lambda x: torch.stack([torch.rand(()) + 0 * v[0] for v in x[0]]))
+    torch.manual_seed(0)
+    draws = torch.cat(function(x).examples())
+    assert len(draws.unique()) == 12
+    torch.manual_seed(0)
+    assert torch.equal(torch.cat(function(x).examples()), draws)
+
+
+def test_items_that_are_not_used_add_nothing_to_a_gradient(x):
+    def roots(x):
+        found = [(step @ W).sqrt() for step in x[0]]
+        sound = [own for own in found if not own.isnan().any()]
+        return sum(sound, x[0, 0])
+
+    assert forks(roots, x)
+
+
+def test_strides_of_a_result_are_the_loops(x):
+    def turned(x):
+        found = [(step[:, None] * step).T for step in x[0]]
+        flat = found[-1].reshape(-1)
+        flat += 1
+        return found[-1], found[0].is_contiguous()
+
+    assert forks(turned, x)
+
+
+def test_a_leaf_that_a_recursion_hands_up_cannot_be_written_to(trees, x):
+    def pick(node, y):
+        below = [pick(child, y) for child in node.children]
+        if node.word == "write" or not below:
+            return y[0]
+        return below[0] + 1
+
+    @matchbox.batch
+    def write(node, x):
+        y = x[0].detach().clone()
+        below = [pick(child, y) for child in node.children]
+        y += 1
+        return below
+
+    try:
+        assert_matches_loop(write, trees, x)
+    except BatchError as error:
+        assert "in place" in str(error)
+
+
+def test_without_gradients_a_fork_takes_a_few_steps_at_a_time(make):
+    x = make((300, 280, 7), 4)
+    with torch.no_grad(), matchbox.explain() as report:
+        result = matchbox.batch(lambda x: torch.stack([(v @ W).sin() for v in x[0]]))(x)
+    assert report.loops[0].forks > 1
+    torch.testing.assert_close(result.examples(), [(own[0] @ W).sin() for own in x.examples()])
+
+
+def test_the_report_names_lines_reasons_and_pythons_share(x):
+    def run(x):
+        h = x[0, 0]
+        for step in x[0]:
+            h = [torch.sin, torch.cos][int(step[0] > 0)](h)
+        return h
+
+    report = report_of(run, x)
+    (loop,), (split, *_) = report.loops, report.splits
+    assert (loop.steps, loop.examples) == (6, 22)
+    assert f"{loop.where}: the loop ran 6 steps in lockstep, with 3.7 examples" in str(report)
+    assert int(split.where.rpartition(":")[2]) == int(loop.where.rpartition(":")[2]) + 1
+    assert 0 < report.python_share < 1
