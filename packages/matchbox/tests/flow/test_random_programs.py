@@ -323,6 +323,9 @@ class Writer:
         lines += ["total, less = self.experts[0].bias[None], 0", head, "    u = v"]
         lines[:0] = ["own, dice = torch.Generator().manual_seed(k), random.Random(k)"]
         self.items = ITEMS
+        if self.rng.random() < 0.5:
+            lines += ["    h = (h + v).tanh()", "    u = h"]
+            lines += [self.fill("    if C:", 0), "        break"] * (self.rng.random() < 0.3)
         for _ in range(self.rng.randint(1, 4)):
             kind = self.rng.choice([STEPS, STEPS, FEEDS, FEEDS, FEEDS, None])
             if kind is None:
