@@ -1,5 +1,6 @@
-"""The three worked examples, with few steps and no fallback."""
+"""The worked examples, with few steps and no fallback."""
 
+import asyncio
 import random
 import re
 import runpy
@@ -12,7 +13,7 @@ from PIL import Image
 
 import matchbox
 
-TRANSLATE, CLASSIFY, STOP_EPISODES, EPISODES = range(4)
+TRANSLATE, CLASSIFY, STOP_EPISODES, EPISODES, TREES = range(5)
 
 
 @pytest.fixture
@@ -93,3 +94,18 @@ def test_episodes_resume_in_the_middle_of_an_epoch(example):
     assert "Recognised" not in example(STOP_EPISODES, *options)
     resumed = example(EPISODES, *options).splitlines()
     assert (resumed[1], resumed[-1]) == ("Resuming at epoch 7.41", unbroken)
+
+
+def test_a_tree_lstm_names_the_functions_of_other_files(example):
+    output = example(TREES, asyncio.__path__[0], "--classes=4", "--epochs=10")
+    ours, _, commonest = map(float, re.findall(r"^  (\S+)  ", output, re.MULTILINE))
+    assert ours > commonest + 0.15
+    assert "equals the loop's" in output
+
+
+def test_the_trees_need_enough_source(example, tmp_path):
+    (tmp_path / "one.py").write_text("def get_one():\n    return 1\n")
+    (tmp_path / "old.py").write_text("print 'Python 2'\n")
+    for folder in tmp_path, tmp_path / "missing":
+        with pytest.raises(SystemExit, match="too few files"):
+            example(TREES, folder)
