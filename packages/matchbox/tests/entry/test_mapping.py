@@ -204,6 +204,15 @@ def test_changes_to_a_dict_reach_the_example():
     assert all(example["kept"] is x for example, x in zip(examples, xs, strict=True))
 
 
+def test_one_value_in_two_places():
+    xs = tensors(1, 2)
+    assert matchbox.map(lambda x, y: x is y, xs, xs) == [True, True]
+    examples = [{"x": x, "n": 0} for x in xs]
+    check(lambda a, b: a["x"] @ b["x"].T, examples, examples[::-1], sources=xs)
+    with pytest.raises(BatchError, match="several places"):
+        matchbox.map(lambda a, b: (a.pop("n"), len(b)), examples, examples)
+
+
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize("examples", [[[1.0], [2.0, 3.0]], [[1.0], [2.0]]])
 def test_a_write_to_an_examples_tensor_is_refused(examples, mode):

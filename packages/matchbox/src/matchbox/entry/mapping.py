@@ -2,7 +2,7 @@
 
 import builtins
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import zip_longest
 from typing import Any, TypeVar
 
@@ -95,6 +95,7 @@ class _MappedCall:
     def __init__(self, function: Callable[..., Any], lanes: Lanes) -> None:
         self._function, self._lanes = function, lanes
         self._tensors: list[tuple[Tensor, Any]] = []  # Each with its state before the call.
+        self._packed: dict[tuple[int, ...], Tensor] = {}  # By ids, so that `x is y` holds.
         self._originals: dict[int, Sequence[dict[Any, Any]]] = {}  # By id of a dict of batches.
         self._records: list[tuple[Any, dict[Any, Any], Sequence[dict[Any, Any]]]] = []
 
@@ -123,7 +124,9 @@ class _MappedCall:
             if all(x is first for x in values):
                 return self._watch(first)
             if _can_pack(values):
-                return self._watch(pack(values, self._lanes))
+                if (ids := tuple(builtins.map(id, values))) not in self._packed:
+                    self._packed[ids] = self._watch(pack(values, self._lanes))
+                return self._packed[ids]
         elif len(kinds) == 1 and _holds_tensors(first, depth) and _are_like_records(values):
             if type(first) is not dict:
                 items = zip(*values, strict=True)
@@ -158,6 +161,11 @@ class _MappedCall:
                 return rebuild(value, items_now)
         return value
 
+    @cached_property
+    def _shares_a_dict(self) -> bool:
+        ids = [id(x) for originals in self._originals.values() for x in originals]
+        return len(set(ids)) < len(ids)
+
     def _update(
         self, separator: Separator, local: Any, before: dict[Any, Any], originals: Sequence[Any]
     ) -> None:
@@ -170,6 +178,11 @@ class _MappedCall:
             changed = {key: x for key, x in items if x is not before.get(key, _MISSING)}
             if not changed and list(dict.keys(after)) == list(before):
                 continue
+            if self._shares_a_dict:
+                raise BatchError(
+                    "The function changes an example's dict, but matchbox.map was given a dict in "
+                    "several places. Change a copy: example = dict(example)."
+                )
             for lane in lanes.ids.tolist():
                 original = originals[lane]
                 now = original | {key: separator.own(x, lane) for key, x in changed.items()}
