@@ -41,6 +41,7 @@ tracks_tangents = torch._C._is_fwd_grad_enabled
 DispatchMode: Any = torch.utils._python_dispatch.TorchDispatchMode
 running_node: Any = torch._C._current_autograd_node
 running_pass = torch._C._current_graph_task_id
+will_run = torch._C._will_engine_execute_node  # Whether the running pass needs a node.
 after_pass: Any = torch.autograd.Variable._execution_engine.queue_callback
 age: Any = operator.methodcaller("_sequence_nr")  # Of an autograd node. A later one's is greater.
 MODULE_CALL = "_call_impl"  # The method under `__call__`, with or without `compile()`.
@@ -82,6 +83,17 @@ def storage_id(tensor: Tensor) -> int:
 
 def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
+
+
+def base(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
+
+
+def packs_saved_tensors() -> bool:
+    """Whether hooks see what autograd saves, as in a checkpoint."""
+    functions: Any = torch._C._autograd
+    return functions._top_saved_tensors_default_hooks(True) is not None
 
 
 def is_view_of(view: Tensor, tensor: Tensor) -> bool:
@@ -265,6 +277,12 @@ def is_saved(module: torch.nn.Module, name: Any) -> bool:
     own = vars(module)
     buffer = name in own.get("_buffers", ()) and name not in own["_non_persistent_buffers_set"]
     return buffer or name in own.get("_parameters", ())
+
+
+def own_parameters(module: torch.nn.Module, names: Sequence[str]) -> list[Any] | None:
+    """The parameters with these names, unless one is computed, as by a parametrization."""
+    own = module._parameters
+    return [own[name] for name in names] if all(map(own.__contains__, names)) else None
 
 
 def is_table_holder(module: torch.nn.Module) -> bool:

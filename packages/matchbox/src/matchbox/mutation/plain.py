@@ -111,6 +111,7 @@ def shared_gradient() -> Exception:
 def check_setting(func: Any, args: Any, kwargs: Any, scope: ownership.Scope, lanes: Lanes) -> None:
     """Check an op that changes a plain tensor other than by a write to its elements."""
     require_own_tensor(args[0])
+    scope.projections.clear()
     tensor, name, value = args[0], op_name(func), (*args[1:], *kwargs.values(), True)[0]
     if name in ("grad", "zero_"):  # An earlier look at the gradient was in order to clear it.
         found = scope.gradients.items()
@@ -164,6 +165,7 @@ def can_write(tensors: list[Tensor], name: str, scope: ownership.Scope, lanes: L
     for x in tensors:
         require_own_tensor(x)
     identity.forget_tuples()
+    scope.projections.clear()  # No version shows a write through `.data`.
     if any(twins.has_only_twins(x) and _has_copies(x) for x in tensors):
         return False
     for x in tensors:

@@ -54,6 +54,7 @@ class Scope:
         self.copied: dict[int, list[weakref.ref[MaskedBatch]]] = {}  # Batches that alias it.
         self.seeded: dict[Any, Any] = {}  # See `matchbox.outside.seeds`.
         self.gradients: dict[int, Tensor] = {}  # The gradients of plain tensors that it has read.
+        self.projections: dict[Any, Any] = {}  # See `matchbox.rules.nn.projections`.
         self.has_run_backward = False
         self.receiver: Any = None  # Set if this is no decorated call, but one of a module.
         self.tuples: dict[int, tuple[Any, list[dict[int, int]]]] = {}  # See `identity`.

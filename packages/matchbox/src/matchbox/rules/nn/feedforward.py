@@ -8,11 +8,13 @@ from torch import Tensor
 
 from matchbox.masked import MaskedBatch
 from matchbox.masked.axes import make_static, normal_dim, row_dim, store_as
-from matchbox.masked.packing import like
+from matchbox.masked.packing import like, narrowed
 from matchbox.rules.linalg.products import matmul
+from matchbox.rules.nn.projections import may_gain, project, projection
 from matchbox.rules.operands.broadcasting import as_batch, broadcast, same_shape, sizes_of
 from matchbox.rules.shape.dimensions import transpose
 from matchbox.rules.table import UncoveredError, decline_if, rule, varies
+from matchbox.values.base import lanes_for
 
 
 def probe(x: Tensor | None, *shape: int) -> Any:
@@ -31,7 +33,16 @@ def _with_static_end(x: MaskedBatch) -> MaskedBatch:
     return make_static(x, x.dim() - 1)
 
 
-@rule(F.linear)
+@rule(F.linear, wide=True)
+def _linear(input: Any, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if type(input) is MaskedBatch:
+        lanes, record = lanes_for(input), may_gain(input, weight) and projection(weight, bias)
+        if record and input._rank and input._rank - 1 not in input._axes:
+            return project(input, lanes, record)
+        input = narrowed(input, lanes)
+    return linear(input, weight, bias)
+
+
 def linear(input: Any, weight: Tensor, bias: Tensor | None = None) -> Any:
     if varies(weight, bias):
         return _own_linear(input, weight, bias)

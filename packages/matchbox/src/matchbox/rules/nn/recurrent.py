@@ -8,29 +8,101 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from matchbox.masked import MaskedBatch
+from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.axes import store_as
-from matchbox.masked.packing import like
+from matchbox.masked.packing import like, narrowed, narrowed_rows
+from matchbox.rules.nn.projections import is_wide, may_gain, projection
 from matchbox.rules.operands.broadcasting import as_batch
 from matchbox.rules.operands.promotion import autocasting
 from matchbox.rules.operands.reordering import Reordering
 from matchbox.rules.table import UncoveredError, decline_if, rule, varies
-from matchbox.state.lanes import Ints
-from matchbox.values.layout import same_size
+from matchbox.state.lanes import Ints, Lanes
+from matchbox.values.base import lanes_for
+from matchbox.values.layout import Layout, same_size
 
 # Here PyTorch's packed kernel slices its input at each step, and so has a quadratic backward pass.
 STEPWISE_DEVICES = {"cpu"}
 _PLAIN = {Tensor, torch.nn.Parameter, type(None)}
+_GATES_AND_STATES = {torch.gru_cell: (3, 1), torch.lstm_cell: (4, 2)}
 
 
-@rule("rnn_tanh_cell rnn_relu_cell gru_cell lstm_cell", with_op=True)
+def usual_step(op: Any, x: MaskedBatch, state: Any, weights: Sequence[Any], lanes: Lanes) -> Any:
+    """A cell on vectors, with or without a leading 1, for some of their examples. Or else None."""
+    states = [state] if op is not torch.lstm_cell else state if type(state) is tuple else ()
+    if not states or not 0 < x._rank < 3 or not _PLAIN.issuperset(map(type, weights)):
+        return None
+    for h in (x, *states):
+        if type(h) is not MaskedBatch or h._axes or h._permuted or h._rank != x._rank:
+            return None
+        if h._rank == 2 and h._rows.size(1) != 1:
+            return None
+    old = [_matrix(narrowed_rows(h, lanes)[0]) for h in states]
+    new: Any = _from_projections(op, x, old, lanes, *weights)
+    if new is None:
+        rows = _matrix(narrowed_rows(x, lanes)[0])
+        new = op(rows, old, *weights) if op is torch.lstm_cell else [op(rows, *old, *weights)]
+    layout = Layout.of(lanes)
+    new = [wrap(h if x._rank == 1 else h.unsqueeze(1), layout) for h in new]
+    return tuple(new) if op is torch.lstm_cell else new[0]
+
+
+def _matrix(rows: Tensor) -> Tensor:
+    return rows if rows.dim() == 2 else rows.squeeze(1)
+
+
+def _from_projections(
+    op: Any, x: MaskedBatch, old: list[Tensor], lanes: Lanes, *weights: Any
+) -> list[Tensor] | None:
+    """The next state, if it pays to take the cell apart."""
+    w_input, w_state, b_input, b_state = weights
+    if not (may_gain(x, w_input) or is_wide(w_state)):
+        return None
+    first, second = projection(w_input, b_input), projection(w_state, b_state)
+    if first is None or second is None:
+        return None
+    # What the cell would check, and its parts would broadcast or promote.
+    (count, states), (height, width) = _GATES_AND_STATES.get(op, (1, 1)), w_state.shape
+    if len(old) != states or not w_input.size(0) == height == count * width:
+        return None
+    if any(h.size(1) != width or h.dtype is not w_input.dtype for h in old):
+        return None
+    if (again := first.again(x, lanes)) is not None:
+        gates = _matrix(again._rows)
+    elif is_wide(w_input) or is_wide(w_state):
+        gates = first(_matrix(narrowed_rows(x, lanes)[0]))
+    else:
+        return None
+    own = second(old[0])
+    return [_gru(gates, own, *old)] if op is torch.gru_cell else _activate(op, gates + own, *old)
+
+
+def _gru(gates: Tensor, own: Tensor, h: Tensor) -> Tensor:
+    """The next state, from the projections of the input and of the state."""
+    sizes = [2 * h.size(-1), h.size(-1)]
+    gate, new = gates.split_with_sizes(sizes, -1)
+    own_gate, own_new = own.split_with_sizes(sizes, -1)
+    reset, keep = (gate + own_gate).sigmoid_().chunk(2, -1)
+    new = new.addcmul(reset, own_new).tanh_()
+    return new.addcmul(keep, h - new)
+
+
+def _activate(op: Any, gates: Tensor, h: Tensor, c: Tensor | None = None) -> list[Tensor]:
+    """The next state of any other kind of cell, from the sum of the two projections."""
+    if c is None:
+        return [gates.tanh() if op in (torch.rnn_tanh, torch.rnn_tanh_cell) else gates.relu()]
+    admit, keep, new, show = gates.chunk(4, -1)
+    c = (keep.sigmoid() * c).addcmul(admit.sigmoid(), new.tanh())
+    return [show.sigmoid() * c.tanh(), c]
+
+
+@rule("rnn_tanh_cell rnn_relu_cell gru_cell lstm_cell", with_op=True, wide=True)
 def cell(op: Any, x: Tensor, /, state: Any, *weights: Tensor | None) -> Any:
     single = isinstance(state, Tensor)
-    if type(x) is type(state) is MaskedBatch and x._rank == state._rank == 2:  # The usual step.
-        rows, old = x._rows, state._rows
-        static = not x._axes and not state._axes and rows.size(1) == old.size(1) == 1
-        if static and _PLAIN.issuperset(map(type, weights)):
-            return like(x, op(rows.squeeze(1), old.squeeze(1), *weights).unsqueeze(1))
+    if type(x) is MaskedBatch:
+        lanes, usual = lanes_for(x), x._rank == 2 and len(weights) == 4
+        if usual and (result := usual_step(op, x, state, weights, lanes)) is not None:
+            return result
+        x = narrowed(x, lanes)
     inputs = list(map(as_batch, (x, state) if single else (x, *state)))
     if any(tensor._axes for tensor in inputs):
         inputs = [store_as(tensor, [0]) for tensor in inputs]
@@ -184,15 +256,6 @@ class _Recurrence(NamedTuple):
     def step(self, gates: Tensor, h: Tensor, c: Any = None) -> list[Tensor]:
         if self.op is torch.gru:
             own = h.bmm(self.weight) if self.bias is None else self.bias.baddbmm(h, self.weight)
-            sizes = [2 * h.size(2), h.size(2)]
-            (gate, new), (own_gate, own_new) = (x.split_with_sizes(sizes, 2) for x in (gates, own))
-            reset, keep = (gate + own_gate).sigmoid().chunk(2, 2)
-            new = new.addcmul(reset, own_new).tanh()
-            return [new.addcmul(keep, h - new)]
-        gates = gates.baddbmm(h, self.weight)
-        if c is None:
-            return [gates.tanh() if self.op is torch.rnn_tanh else gates.relu()]
-        admit, keep, new, show = gates.chunk(4, 2)
-        c = (keep.sigmoid() * c).addcmul(admit.sigmoid(), new.tanh())
-        h = show.sigmoid() * c.tanh()
-        return [h if self.projection is None else h.bmm(self.projection), c]
+            return [_gru(gates, own, h)]
+        h, *rest = _activate(self.op, gates.baddbmm(h, self.weight), h, c)
+        return [h if self.projection is None else h.bmm(self.projection), *rest]
