@@ -7,7 +7,7 @@ import torch
 
 import matchbox
 from matchbox import MaskedBatch
-from matchbox.dispatch import arithmetic
+from matchbox.dispatch import plans
 from matchbox.rules.table import COMPOSITES, RULES, op_name
 from matchbox.testing import assert_matches_loop
 from matchbox.tracking import strides
@@ -35,6 +35,26 @@ def test_case(make, case, device):
         except Exception as error:
             error.add_note(f"In {function.__name__}, with the lengths {LENGTHS[lengths]}.")
             raise
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore")
+@each_group
+def test_rules_do_without_plans(make, group, monkeypatch):
+    """A plan takes the usual calls of many ops, but their rules still serve other rules."""
+    run, planned = plans.run, []
+
+    def declining(*call):
+        planned.append(run(*call) is not None)
+
+    monkeypatch.setattr(plans, "run", declining)
+    for case in CASES:
+        if case.group == group and case.kind in ("ANY_LENGTH", "NOT_EMPTY", "READS_VALUES"):
+            args, parameters = prepare(case, make, "uneven", "cpu")
+            planned.clear()
+            evaluate(*args)
+            if any(planned) and case.code not in NEED_TORCH_2_13:
+                assert_matches_loop(evaluate, *args, parameters=parameters, strict=True)
 
 
 @pytest.mark.exhaustive
@@ -106,7 +126,7 @@ def test_every_rule_has_a_case(make, monkeypatch):
 
         return run
 
-    monkeypatch.setattr(arithmetic, "run", lambda *_: None)
+    monkeypatch.setattr(plans, "run", lambda *_: None)
     for table in (RULES, COMPOSITES):
         for op, rule in list(table.items()):
             monkeypatch.setitem(table, op, watched(op, rule))

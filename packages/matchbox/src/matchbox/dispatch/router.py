@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from matchbox import private
-from matchbox.dispatch import arithmetic, in_place, user_rules
+from matchbox.dispatch import in_place, plans, user_rules
 from matchbox.dispatch.autograd.passes import PASSES
 from matchbox.dispatch.fallback import per_example, per_group
+from matchbox.dispatch.planners import PLANNERS
 from matchbox.dispatch.rule_call import SIMPLE, try_rule
 from matchbox.errors import refusal
 from matchbox.masked import MaskedBatch
@@ -40,14 +41,11 @@ _GETITEM = Tensor.__getitem__
 
 @private.never_compiled
 def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    planned = func in PLANNERS and func not in user_rules.USER_RULES
+    if planned and (result := plans.run(func, args, kwargs)) is not None:
+        return result
     first = args[0] if args else None
     if type(first) is MaskedBatch and func not in SOURCES and not hasattr(first._rows, MARK):
-        if (
-            func in arithmetic.OPS
-            and not kwargs
-            and (result := arithmetic.run(func, args)) is not None
-        ):
-            return result
         return _route(func, args, kwargs)
     if Grouped in map(type, args) and (result := columns.operate(func, args)) is not DECLINED:
         return result

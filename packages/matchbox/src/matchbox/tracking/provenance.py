@@ -20,6 +20,7 @@ from matchbox.values.number import Number
 
 MARK = "_from_sizes"
 DRAWN, POOLED = -1, -2  # Sources: a draw, and a plain tensor that may hold all examples.
+_UNMARKED = frozenset({Tensor, torch.nn.Parameter, int, float, bool, type(None)})
 _NEW = "new_zeros new_ones new_empty new_full new_tensor new"
 _LIKE = "zeros_like ones_like empty_like full_like"
 # These read no values of their first argument, and the next read only those.
@@ -34,11 +35,19 @@ SOURCES = _TEMPLATES | _EXTENTS  # The ops that can give the mark though their i
 
 def is_from_sizes(value: Any, or_draws: bool = False) -> bool:
     """Whether every per-example value in a nest follows from sizes."""
+    kind = type(value)
+    if kind is tuple or kind is list:
+        for item in value:
+            if type(item) not in _UNMARKED and not is_from_sizes(item, or_draws):
+                return False
+        return True
+    if kind is MaskedBatch or kind is Number:
+        return _is_marked(value, or_draws)
     return all(_is_marked(x, or_draws) for x in leaves(value) if isinstance(x, PerExample))
 
 
 def _is_marked(value: PerExample, or_draws: bool) -> bool:
-    if isinstance(value, MaskedBatch):
+    if type(value) is MaskedBatch:
         sources = vars(value._rows).get(MARK)
         return sources is not None and (or_draws or DRAWN not in sources)
     if isinstance(value, Number):
@@ -100,4 +109,5 @@ def sources_of_result(func: Any, args: Any, kwargs: dict[str, Any]) -> frozenset
     if whole and args[0].dtype in (torch.int64, torch.int32):
         return frozenset()
     read = args[1:] if func in _OVERWRITING else args[:1] if func in _CONVERSIONS else args
-    return sources_of((read, kwargs)) if is_from_sizes((read, kwargs), True) else None
+    read = (read, kwargs) if kwargs else read
+    return sources_of(read) if is_from_sizes(read, True) else None

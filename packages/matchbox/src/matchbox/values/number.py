@@ -30,6 +30,7 @@ class Number(PerExampleTensor):
     _numbers: list[Any]
     _held: Lanes
     _from_sizes: bool  # See `matchbox.tracking.provenance`.
+    _recent: tuple[Any, Any] = None, None  # The latest lanes that `_own` was given, and its result.
 
     @property
     def _lanes(self) -> Lanes:
@@ -38,8 +39,17 @@ class Number(PerExampleTensor):
     def _narrow(self, lanes: Lanes) -> Any:
         if self._held.are(lanes):
             return self
-        own = [self._numbers[i] for i in self._held.positions(lanes).tolist()]
-        return number(own, lanes, self._from_sizes)
+        return number(self._own(lanes), lanes, self._from_sizes)
+
+    def _own(self, lanes: Lanes) -> list[Any]:
+        """The number of each lane. Do not change the list."""
+        if self._held is lanes or self._held.are(lanes):
+            return self._numbers
+        recent, own = self._recent
+        if recent is not lanes:
+            own = list(map(self._numbers.__getitem__, self._held.positions(lanes).tolist()))
+            self._recent = lanes, own
+        return own  # type: ignore[no-any-return]
 
     def _unpack(self) -> list[Any]:
         return list(self._numbers)
@@ -97,7 +107,7 @@ class Number(PerExampleTensor):
 
 def _all_equal(values: list[Any]) -> bool:
     first = values[0]
-    if values.count(first) != len(values):
+    if (first != values[-1] and first is not values[-1]) or values.count(first) != len(values):
         return False
     return first != 0 or type(first) is not float or len(set(map(repr, values))) == 1  # -0.0
 
@@ -107,9 +117,13 @@ def number(values: list[Any], lanes: Lanes, from_sizes: bool = False) -> Any:
     kinds = set(map(type, values)) or {int}
     if len(kinds) > 1 or not kinds <= DTYPES.keys():
         return Grouped.of_column(values, lanes) if is_host(kinds) else _of_singles(values, lanes)
+    return _of_kind(kinds.pop(), values, lanes, from_sizes)
+
+
+def _of_kind(kind: type, values: list[Any], lanes: Lanes, from_sizes: bool) -> Any:
     if values and _all_equal(values):
         return values[0]
-    result = private.placeholder(Number, DTYPES[kinds.pop()])
+    result = private.placeholder(Number, DTYPES[kind])
     result._numbers, result._held, result._from_sizes = values, lanes, from_sizes
     return result
 
@@ -157,9 +171,7 @@ def _is_from_sizes(value: Any) -> bool:
 
 def _column(value: Any, lanes: Lanes) -> list[Any]:
     if type(value) is Number:
-        if value._held is lanes:
-            return value._numbers
-        value = value._narrow(lanes)
+        return value._own(lanes)
     return [value] * lanes.count if type(value) in DTYPES else unpack(value, lanes)
 
 
@@ -173,7 +185,10 @@ def _arithmetic(op: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
         results = None
     if results is None:
         return compute(op, left, right)
-    return number(results, lanes, _is_from_sizes(left) and _is_from_sizes(right))
+    from_sizes = _is_from_sizes(left) and _is_from_sizes(right)
+    if op is operator.pow or not results:  # Only a power's type depends on the values.
+        return number(results, lanes, from_sizes)
+    return _of_kind(type(results[0]), results, lanes, from_sizes)
 
 
 def _binary(op: Callable[[Any, Any], Any], flipped: bool) -> Callable[..., Any]:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from matchbox import upcalls
-from matchbox.dispatch import arithmetic
+from matchbox.dispatch import plans
 from matchbox.flow.containers.iterators import Mapped, Stream, stream
 from matchbox.flow.containers.local import DictView, UnevenContainer
 from matchbox.flow.containers.tensor_keys import HASHED, as_key, with_unified_keys
@@ -48,7 +48,7 @@ def compare(left: Any, name: str, right: Any, rest: Callable[[Any], Any] | None 
     """One link of a comparison. `rest` takes `right`, and does the later links of a chain."""
     op = _COMPARISONS.get(name)
     if op and type(left) in _PLAIN_OPERANDS and type(right) in _PLAIN_OPERANDS:
-        result = arithmetic.operate(op, left, right)
+        result = plans.operate(op, left, right)
     else:
         result = _compare(left, name, right)
     return result if rest is None else both(result, lambda: rest(right))

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from matchbox import upcalls
-from matchbox.dispatch import arithmetic
+from matchbox.dispatch import plans
 from matchbox.flow.containers.local import TRACKED
 from matchbox.flow.effects import changes, unrewritten
 from matchbox.flow.effects.sharing import bystanders, shared_change
@@ -29,7 +29,7 @@ IN_PLACE_OPERATORS = [getattr(operator, f"i{name}") for name in OPERATORS]
 def operate(op: Any, left: Any, right: Any) -> Any:
     """`left * right` and its like."""
     if type(left) in _OPERANDS and type(right) in _OPERANDS:
-        return arithmetic.operate(op, left, right)
+        return plans.operate(op, left, right)
     return _apply(op, left, right)
 
 
@@ -57,7 +57,7 @@ def _apply(op: Any, *operands: Any) -> Any:
 def add(left: Any, right: Any) -> Any:
     """`left + right`. On either side, a `torch.Size` would refuse sizes that differ."""
     if type(left) in _OPERANDS and type(right) in _OPERANDS:
-        return arithmetic.operate(operator.add, left, right)
+        return plans.operate(operator.add, left, right)
     if type(left) is torch.Size and find(right) is not None:
         return Shape(left) + right
     if type(right) is torch.Size and find(left) is not None:

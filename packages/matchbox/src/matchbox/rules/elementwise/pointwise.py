@@ -45,7 +45,7 @@ NARY = """add sub subtract rsub mul multiply div divide true_divide floor_divide
     bitwise_right_shift addcmul addcdiv lerp clamp_min clamp_max"""
 SPECIAL = sorted(set(torch.special.__all__) - {"softmax", "log_softmax", "logsumexp"})
 _ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()  # noqa: SIM905
-_OPERATORS = [f"__{name}__" for name in [*_ARITHMETIC, "eq", "ne", "lt", "le", "gt", "ge"]]
+OPERATORS = [f"__{name}__" for name in [*_ARITHMETIC, "eq", "ne", "lt", "le", "gt", "ge"]]
 _REFLECTED = [f"__r{name}__" for name in [*_ARITHMETIC, "div"]]
 
 # Beside half-precision values, these read a second, scalar operand in float32.
@@ -67,9 +67,9 @@ def unary(op: Any, /, input: MaskedBatch, *args: Any, **kwargs: Any) -> Any:
 
 @rule(
     NARY,
-    *_OPERATORS,
+    *OPERATORS,
     *_REFLECTED,
-    *(getattr(operator, name) for name in _OPERATORS),
+    *(getattr(operator, name) for name in OPERATORS),
     *(getattr(torch.special, name) for name in SPECIAL),
     with_op=True,
 )

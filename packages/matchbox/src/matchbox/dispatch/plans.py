@@ -1,0 +1,129 @@
+"""Run an op by a cached plan, if it needs nothing but its operands' rows as they lie.
+
+A plan depends only on the op and on its operands' *forms*: their kinds, ranks, dynamic dimensions
+and dtypes. So it serves every step of a loop, whichever examples are running. Whatever has no plan,
+or fails in one, is left to the op's rule.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from matchbox import private
+from matchbox.dispatch.planners import BY_VALUE, PLANNERS, SEQUENCES
+from matchbox.dispatch.user_rules import USER_RULES
+from matchbox.masked import MaskedBatch, wrap
+from matchbox.masked.packing import narrowed_rows
+from matchbox.mutation import copies, writes
+from matchbox.rules.table import DECLINING
+from matchbox.state.lanes import ACTIVE
+from matchbox.tracking import provenance
+from matchbox.tracking.provenance import MARK
+from matchbox.values.base import rebuild
+from matchbox.values.number import Number, number
+
+_CONSTANTS = frozenset({int, float, bool, str, type(None), torch.dtype})
+_FAILURES = (*DECLINING, OverflowError)
+_MOST_PLANS = 4096
+_NONE: dict[str, Any] = {}
+_Parameter = torch.nn.Parameter
+_unobserved, _tracks_tangents = private.unobserved, private.tracks_tangents
+
+# By op and forms: the kernel, the result's dynamic dimensions, and whether to note its strides.
+_PLANS: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+
+
+def operate(op: Any, left: Any, right: Any) -> Any:
+    """`op(left, right)` in rewritten code, which need not go through PyTorch to reach our mode."""
+    if type(left) is MaskedBatch or type(right) is MaskedBatch:
+        direct = op in PLANNERS and not USER_RULES and private.mode_count() == 1
+        if direct and (result := run(op, (left, right), _NONE)) is not None:
+            return result
+    return op(left, right)
+
+
+def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The result of an op of `PLANNERS`, or None to leave it to its rule.
+
+    Most ops of a small step come through here, so it is one function, with few calls.
+    """
+    if not _tracks_tangents() and private.missed_custom_function():
+        return None
+    lanes, layout, marked = ACTIVE.get(), None, True
+    key, operands = [func], []
+    try:
+        with _unobserved():
+            for x in (*args[0], *args[1:]) if type(args[0]) in SEQUENCES else args:
+                kind = type(x)
+                if kind is MaskedBatch:
+                    rows, own, axes = x._rows, x._layout, x._axes
+                    marked = marked and hasattr(rows, MARK)
+                    if own.lanes is not lanes:
+                        lanes = own.lanes.everyone() if lanes is None else lanes
+                        rows, own = narrowed_rows(x, lanes)
+                    if layout is None:
+                        layout = own
+                    elif own is not layout and not own.matches(layout):
+                        return None
+                    key += axes, x._rank, rows.dtype, x._permuted
+                    x = rows
+                elif kind in _CONSTANTS:
+                    key += (kind, x) if func in BY_VALUE else (kind,)
+                elif kind is Tensor or kind is _Parameter:
+                    key += Tensor, x.ndim, x.dtype, x.is_contiguous()
+                elif kind is Number:
+                    lanes = x._held.everyone() if lanes is None else lanes
+                    marked, x = marked and x._from_sizes, x._own(lanes)
+                    key += Number, type(x[0])
+                elif kind is tuple and {int}.issuperset(map(type, x)):
+                    key += tuple, x
+                else:
+                    return None
+                operands.append(x)
+            if kwargs:
+                kinds = tuple(map(type, kwargs.values()))
+                if not _CONSTANTS.issuperset(kinds):
+                    return None
+                key += *kwargs, *kwargs.values(), kinds
+            if layout is None:
+                return None
+            key += len(args), type(args[0])
+            kernel, axes, notes = _PLANS.get(name := tuple(key)) or _plan(name, args, kwargs)
+            if kernel is None:
+                return None
+            out = kernel(*operands)
+            if type(out) is Tensor:
+                if out is operands[0]:  # The rule returns the batch itself.
+                    return None
+                result = wrap(out, layout, axes)
+            elif type(out) is list:
+                result = number(out, layout.lanes)
+            else:
+                result = rebuild(out, [wrap(rows, layout, axes) for rows in out])
+    except _FAILURES:
+        return None
+    if notes:
+        copies.note(result, func, args, kwargs)
+    if marked:
+        provenance.mark(result, provenance.sources_of(args))
+    return result
+
+
+def _plan(key: tuple[Any, ...], args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    func = key[0]
+    notes = func not in copies.CONTIGUOUS and copies.has_permuted(args, kwargs)
+    # Recipes for strides know PyTorch's own names for operators best.
+    skip = writes.targets(func, args, kwargs) or (notes and _is_operator(func))
+    try:
+        found = None if skip else PLANNERS[func](func, *args, **kwargs)
+    except DECLINING:
+        found = None
+    if len(_PLANS) >= _MOST_PLANS:
+        _PLANS.clear()
+    plan = _PLANS[key] = (*found, notes) if found else (None, (), False)
+    return plan
+
+
+def _is_operator(func: Any) -> bool:
+    return getattr(func, "__module__", None) == "_operator"
