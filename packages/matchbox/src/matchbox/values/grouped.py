@@ -158,8 +158,11 @@ class Grouped(PerExample):
             return self._values
         if name == "_groups":
             self._groups = groups = partition(self._values or [], self._held)
-            if sum(type(x) in (int, float) for _, x in groups) > 2:
-                self._groups = upcalls.merge(groups)._groups  # Numbers of one type are one group.
+            numbers = [group for group in groups if type(group[1]) in (int, float)]
+            if len(numbers) > 2:  # Those of one type are one group.
+                joined = upcalls.merge(numbers)
+                own = joined._groups if type(joined) is Grouped else [(joined._lanes, joined)]
+                self._groups = [*own, *(x for x in groups if type(x[1]) not in (int, float))]
             return self._groups
         if name.startswith("__") and name != "__name__":
             raise AttributeError(name)
