@@ -75,7 +75,7 @@ def check(function, *columns, sources=()):
 def partly_set(x):
     result = SimpleNamespace(total=x.sum())
     if len(x) > 2:
-        result.last = x[2]
+        result.last, result.long = x[2], True
     return result
 
 

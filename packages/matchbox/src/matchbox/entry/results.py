@@ -7,7 +7,7 @@ import numpy as np
 from matchbox.flow.containers.local import LocalContainer, UnevenContainer, plain_copy, refill
 from matchbox.flow.effects import changes
 from matchbox.merge import UNSET, merge
-from matchbox.values.base import fields_of, rebuild
+from matchbox.values.base import PerExample, fields_of, rebuild
 from matchbox.values.grouped import Grouped
 from matchbox.values.lists import LocalList, UnevenList
 
@@ -49,7 +49,11 @@ class _Exporter:
             alone = len(groups) == groups[0][0].total
             if alone and all(_same_array(groups[0][1], x) for _, x in groups):
                 return groups[0][1]  # Each example had its own only in case it wrote to it.
-            return merge([(lanes, self.convert(own)) for lanes, own in groups], copy=True)
+            merged = merge([(lanes, self.convert(own)) for lanes, own in groups], copy=True)
+            is_partial = value._lanes.count < value._lanes.total  # Only some examples set it.
+            if is_partial and not issubclass(type(merged), PerExample):
+                return Grouped([(value._lanes, merged)])
+            return merged
         if isinstance(value, UnevenList):
             entries = [(lanes, self.convert(item)) for lanes, item in value._entries]
             return UnevenList(entries, value._lanes)._as(value._kind)
