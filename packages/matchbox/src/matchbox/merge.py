@@ -96,7 +96,7 @@ def merge_column(values: list[Any], lanes: Lanes, from_sizes: bool = False) -> A
     cohort = lanes.cohort
     before, cohort.split_by_sizes = cohort.split_by_sizes, from_sizes
     try:
-        return merge(partition(values, lanes))
+        return merge(partition(values, lanes, id if kinds == {MaskedBatch} else key_of))
     finally:
         cohort.split_by_sizes = before
 

@@ -1,5 +1,6 @@
 """Tell the user why a program is slow, line by line."""
 
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from matchbox import private
-from matchbox.errors import refusal, user_line
+from matchbox.errors import PACKAGE, is_library, refusal, user_line
 
 
 @dataclass
@@ -152,7 +153,10 @@ def record_split(groups: int) -> None:
 
 
 def loops() -> list[Loop]:
-    """Each report's entry for the loop at the user's line."""
-    reports = _REPORTS.get()
+    """Each report's entry for the loop at the user's line. One within PyTorch has none."""
+    reports, frame = _REPORTS.get(), sys._getframe()
+    while reports and frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
+        frame = frame.f_back
+    reports = () if reports and is_library(frame.f_code.co_filename) else reports
     where = user_line() if reports else ""
     return [report._loops.setdefault(where, Loop(where)) for report in reports]

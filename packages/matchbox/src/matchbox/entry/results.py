@@ -61,6 +61,7 @@ class _Exporter:
             for index, (lanes, own) in enumerate(value._groups):
                 items = own.values() if isinstance(own, dict) else own
                 value._groups[index] = lanes, refill(own, [self.convert(item) for item in items])
+            vars(value).pop("_by_lane", None)
         if type(value) is LocalList or isinstance(value, LocalContainer):
             result = list(value) if type(value) is LocalList else plain_copy(value)
             self._done[id(value)] = value, result

@@ -54,6 +54,8 @@ def _is_marked(value: PerExample, or_draws: bool) -> bool:
         return value._from_sizes
     if isinstance(value, UnevenList) and value._packed is not None:
         return is_from_sizes(value._packed.value, or_draws)
+    if isinstance(value, UnevenList) and value._is_by_example():
+        return is_from_sizes(value._own, or_draws)
     if isinstance(value, Grouped) and value._is_column:
         return False
     parts = value._entries if isinstance(value, UnevenList) else value._groups  # type: ignore[attr-defined]

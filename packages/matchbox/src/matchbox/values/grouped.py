@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import BuiltinMethodType, MethodType
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from matchbox import upcalls
@@ -37,10 +38,12 @@ def partition(values: list[Any], lanes: Lanes, key: Callable[[Any], Any] = key_o
             group[0].append(lane)
     if len(found) == 1:
         return [(lanes, values[0])]
-    return [
-        (lanes.having(ids) if len(ids) > 8 else lanes.some(sum([1 << i for i in ids])), value)
-        for ids, value in found.values()
-    ]
+    parts = []
+    for ids, value in found.values():
+        part = lanes.having(ids) if len(ids) > 32 else lanes.some(sum([1 << i for i in ids]))
+        vars(part)["ids"] = np.array(ids)
+        parts.append((part, value))
+    return parts
 
 
 class Grouped(PerExample):

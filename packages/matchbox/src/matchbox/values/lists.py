@@ -1,5 +1,6 @@
 """Lists whose length differs between examples."""
 
+import contextlib
 import itertools
 import operator
 from collections import Counter
@@ -157,25 +158,15 @@ class UnevenList(PerExample, list[Any]):
 
     def _aligned(self, lanes: Lanes, reverse: bool = False) -> Entries:
         """One entry for each position, holding the examples that are long enough."""
-        if self._is_by_example():
-            lists = self._lists(lanes)
-            return by_position(
-                [lists[i][:: -1 if reverse else 1] for i in lanes.ids.tolist()], lanes
-            )
-        entries = self._within(lanes)[:: -1 if reverse else 1]
-        bits = [part.bits for part, _ in entries]
-        if not any(later & ~earlier for earlier, later in zip(bits, bits[1:], strict=False)):  # noqa: RUF007
-            return entries
-        slots: list[Entries] = []
-        seen = np.zeros(lanes.total, np.int64)
-        for part, value in entries:
-            positions = seen[part.ids]
-            for position in np.unique(positions).tolist():
-                if position == len(slots):
-                    slots.append([])
-                slots[position].append((part.where(positions == position), value))
-            seen[part.ids] += 1
-        return [(Lanes.union(part for part, _ in slot), upcalls.merge(slot)) for slot in slots]
+        order, from_sizes = -1 if reverse else 1, False
+        if not self._is_by_example():
+            entries = self._within(lanes)[::order]
+            bits = [part.bits for part, _ in entries]
+            if not any(later & ~earlier for earlier, later in itertools.pairwise(bits)):
+                return entries
+            from_sizes = lanes.cohort.split_by_sizes
+        lists = self._lists(lanes)
+        return by_position([lists[i][::order] for i in lanes.ids.tolist()], lanes, from_sizes)
 
     def _locate(self, index: Any) -> tuple[Lanes, list[tuple[int, list[Any], int]]]:
         """The examples that have an item `index`, and for each its lane, list and position."""
@@ -196,6 +187,11 @@ class UnevenList(PerExample, list[Any]):
         return lanes, places
 
     def __getitem__(self, index: Any) -> Any:
+        if type(index) is int:  # The usual case, without the search for examples that raise.
+            lists = self._lists(lanes := lanes_for(self))
+            with contextlib.suppress(IndexError):
+                items = [lists[lane][index] for lane in lanes.ids.tolist()]
+                return _picked(items, lanes)
         if not isinstance(index, slice):
             lanes, places = self._locate(index)
             return _picked([own[at] for _, own, at in places], lanes)
@@ -328,7 +324,7 @@ def regroup(lists: Lists, lanes: Lanes) -> Entries:
     return entries
 
 
-def by_position(rows: list[Any], lanes: Lanes) -> Entries:
+def by_position(rows: list[Any], lanes: Lanes, from_sizes: bool = False) -> Entries:
     """From a sequence for each lane, an entry for each position."""
     entries: Entries = []
     ends = set(map(len, rows))
@@ -336,7 +332,7 @@ def by_position(rows: list[Any], lanes: Lanes) -> Entries:
         if at in ends:
             lanes = lanes.where(np.array([len(row) > at for row in rows]))
             rows = [row for row in rows if len(row) > at]
-        entries.append((lanes, upcalls.merge_column([row[at] for row in rows], lanes)))
+        entries.append((lanes, upcalls.merge_column([row[at] for row in rows], lanes, from_sizes)))
     return entries
 
 

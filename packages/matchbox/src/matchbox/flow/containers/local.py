@@ -155,9 +155,10 @@ class UnevenContainer(PerExample):
     def _column(self, lanes: Lanes) -> list[Any]:
         """Each lane's ordinary container."""
         self._held.require(lanes)
-        found: dict[int, Any] = {}
-        for part, mine in self._groups:
-            found.update(dict.fromkeys(part.ids.tolist(), mine))
+        count, found = vars(self).get("_by_lane", (0, {}))
+        if count != len(self._groups):  # Groups only ever split.
+            found = {lane: mine for part, mine in self._groups for lane in part.ids.tolist()}
+            vars(self)["_by_lane"] = len(self._groups), found
         return list(map(found.__getitem__, lanes.owners(self._held).tolist()))
 
     def _length(self) -> Any:
