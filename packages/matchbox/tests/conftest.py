@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from matchbox import MaskedBatch
+from matchbox.rules.index import stepping
 from matchbox.rules.operands import finite
 
 
@@ -36,6 +37,12 @@ def x(make):
 def unchecked(monkeypatch):
     """Rules go on when they meet inf or NaN, as they do on a GPU."""
     monkeypatch.setattr(finite, "_CHECKED_DEVICES", set())
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Small batches are read step by step in the way that large ones are."""
+    monkeypatch.setattr(stepping, "FEW", 0)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -36,6 +36,12 @@ SAVE_INPUTS: Any = getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)  # B
 # The ops that `torch.set_default_device` and `with torch.device(...)` apply to.
 CONSTRUCTORS: set[Any] = torch.utils._device._device_constructors()
 IS_LEFT_ALIGNED: Any = torch._nested_tensor_from_mask_left_aligned
+# What `torch.distributions` checks its arguments with, and the reduction that each stands for.
+CHECKS = {
+    getattr(space, f"_is_{name}_true"): getattr(torch, name)
+    for name in ("all", "any")
+    for space in (torch, Tensor)
+}
 # False inside the `forward` of an `autograd.Function`, and in inference mode.
 tracks_tangents = torch._C._is_fwd_grad_enabled
 DispatchMode: Any = torch.utils._python_dispatch.TorchDispatchMode
@@ -95,6 +101,11 @@ def packs_saved_tensors() -> bool:
     """Whether hooks see what autograd saves, as in a checkpoint."""
     functions: Any = torch._C._autograd
     return functions._top_saved_tensors_default_hooks(True) is not None
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    base = tensor._base
+    return tensor if base is None else base
 
 
 def is_view_of(view: Tensor, tensor: Tensor) -> bool:

@@ -12,6 +12,8 @@ from matchbox.testing import assert_matches_loop
 from matchbox.tracking import twins
 from matchbox.values.layout import Layout
 
+pytestmark = pytest.mark.usefixtures("as_if_large")
+
 
 def accumulate_what_a_list_holds(x):
     h, states = x.new_zeros(1, 4), []

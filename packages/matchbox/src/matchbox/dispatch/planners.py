@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from matchbox import private
 from matchbox.masked import MaskedBatch
 from matchbox.masked.axes import distinct_dims, normal_dim, row_dim
 from matchbox.rules.elementwise.pointwise import NARY, OPERATORS, UNARY
@@ -194,6 +195,13 @@ def _reduction(op: Any, x: MaskedBatch, /, dim: Any = None, keepdim: bool = Fals
     decline_if(dim is None and op.__name__ not in ("sum", "mean", "any"))
     dims, axes = _reduced(x, dim, keepdim)
     return lambda rows, *_: op(rows, dims, keepdim), axes
+
+
+@_planner(*private.CHECKS)
+def _check(op: Any, x: MaskedBatch, /) -> Plan:
+    (dims, _), reduce = _reduced(x, None, False), private.CHECKS[op]
+    decline_if(x.dtype != torch.bool)
+    return lambda rows: reduce(rows, dims), ()
 
 
 @_planner("max min argmax argmin", by_value=True)

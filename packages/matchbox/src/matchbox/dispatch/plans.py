@@ -43,6 +43,18 @@ def operate(op: Any, left: Any, right: Any) -> Any:
     return op(left, right)
 
 
+def call(func: Any, args: tuple[Any, ...]) -> Any:
+    """The same for `func(*args)`, where `func` is a function or bound method of PyTorch's, in C."""
+    op, operands = func, args
+    if type(owner := func.__self__) is MaskedBatch:
+        op, operands = getattr(Tensor, func.__name__, None), (owner, *args)
+    if op in PLANNERS and operands and type(operands[0]) is MaskedBatch:
+        direct = not USER_RULES and private.mode_count() == 1
+        if direct and (result := run(op, operands, _NONE)) is not None:
+            return result
+    return func(*args)
+
+
 def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The result of an op of `PLANNERS`, or None to leave it to its rule.
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from matchbox import private
-from matchbox.dispatch import in_place, plans, user_rules
+from matchbox.dispatch import in_place, plans, subscripts, user_rules
 from matchbox.dispatch.autograd.passes import PASSES
 from matchbox.dispatch.fallback import per_example, per_group
 from matchbox.dispatch.planners import PLANNERS
@@ -37,13 +37,15 @@ _RESHAPERS = {
 _OWN_FORMAT = {Tensor.contiguous, Tensor.is_contiguous}
 _PLAIN = {Tensor, torch.nn.Parameter}
 _GETITEM = Tensor.__getitem__
+_SHORT = frozenset({*PLANNERS, _GETITEM})
 
 
 @private.never_compiled
 def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    planned = func in PLANNERS and func not in user_rules.USER_RULES
-    if planned and (result := plans.run(func, args, kwargs)) is not None:
-        return result
+    if func in _SHORT and func not in user_rules.USER_RULES:
+        result = subscripts.run(*args) if func is _GETITEM else plans.run(func, args, kwargs)
+        if result is not None:
+            return result
     first = args[0] if args else None
     if type(first) is MaskedBatch and func not in SOURCES and not hasattr(first._rows, MARK):
         return _route(func, args, kwargs)

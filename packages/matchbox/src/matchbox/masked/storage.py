@@ -44,7 +44,7 @@ class PackedRows(PerExampleTensor):
     def _wrap(cls, rows: Tensor, layout: Layout, axes: tuple[int, ...] = ()) -> Self:
         batch = private.placeholder(cls, rows.dtype)
         batch._rows, batch._layout, batch._axes = rows, layout, axes
-        batch._rank = rows.dim() - 1 + len(axes)
+        batch._rank = rows.ndim - 1 + len(axes)
         if rows.requires_grad:
             unused.label(rows, layout)
         return batch

@@ -90,19 +90,25 @@ def link_views(result: Any, func: Any, args: tuple[Any, ...], kwargs: Any, lanes
     if kwargs or not is_constant(args[1:]):
         args, kwargs = (args[0], *aliases.frozen(args[1:])), aliases.frozen(kwargs)
     if isinstance(result, MaskedBatch):
-        _link(result, func, args, kwargs)
-        if result._layout.lanes.count > lanes.count:
-            vars(result)["_made_for"] = lanes  # It holds the others too, to save a gather.
-        if func in _NEVER_COPY:
-            _check_view(result, lanes)
+        link_one(result, func, args, kwargs, lanes)
         return
     items = [value for _, value in result._entries] if isinstance(result, UnevenList) else result
-    for index, item in enumerate(items):
-        if func.__name__ == "unbind":  # Replaying one step must not make them all.
-            dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
+    if func.__name__ == "unbind":  # Replaying one step must not make them all.
+        dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
+        for index, item in enumerate(items):
             aliases.link_view(item, torch.select, (args[0], dim, index), {})
-        else:
+    else:
+        for index, item in enumerate(items):
             aliases.link_view(item, func, args, kwargs, index)
+
+
+def link_one(view: MaskedBatch, func: Any, args: Any, kwargs: Any, lanes: Lanes) -> None:
+    """`link_views` for one result, and arguments that nothing will change."""
+    _link(view, func, args, kwargs)
+    if view._layout.lanes.count > lanes.count:
+        vars(view)["_made_for"] = lanes  # It holds the others too, to save a gather.
+    if func in _NEVER_COPY:
+        _check_view(view, lanes)
 
 
 def _link(view: MaskedBatch, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -112,7 +118,7 @@ def _link(view: MaskedBatch, func: Any, args: tuple[Any, ...], kwargs: dict[str,
     if func in MAY_COPY and "_is_gradient" in vars(aliases.root_of(args[0])):
         with private.unobserved():
             view._rows = rows.clone()
-    elif rows is getattr(args[0], "_rows", None):
+    elif type(args[0]) is MaskedBatch and rows is args[0]._rows:
         with private.unobserved():
             if rows.requires_grad:  # A node of its own, for hooks and `retain_grad`.
                 view._rows = rows.view_as(rows)

@@ -3,6 +3,7 @@
 A view knows the op that made it from its parent, so a write to either can reach the other.
 """
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,9 +17,11 @@ from matchbox.tracking import ownership, strides
 from matchbox.tracking.ownership import Origin
 from matchbox.values.base import PerExample, rebuild
 
+_origin = functools.partial(tuple.__new__, Origin)  # Without the Python of `Origin(...)`.
+
 
 def _remember(refs: list[Any], batch: MaskedBatch) -> None:
-    if len(refs).bit_count() == 1:  # At powers of two, so the cost stays linear.
+    if len(refs) > 4 and len(refs).bit_count() == 1:  # At powers of two, so the cost stays linear.
         refs[:] = [ref for ref in refs if ref() is not None]
     refs.append(weakref.ref(batch))
 
@@ -33,13 +36,13 @@ def note_copy(batch: MaskedBatch, storage: int) -> None:
 def link_view(
     view: MaskedBatch, func: Any, args: tuple[Any, ...], kwargs: Any, item: int | None = None
 ) -> None:
-    adopt(view, Origin(args[0], func, args[1:], kwargs, item, torch.is_grad_enabled()))
+    adopt(view, _origin((args[0], func, args[1:], kwargs, item, torch.is_grad_enabled())))
 
 
 def adopt(view: Any, origin: Any) -> None:
     view._origin, parent = origin, origin.parent
     strides.note_view(view)
-    if not isinstance(parent, MaskedBatch):
+    if type(parent) is not MaskedBatch:
         note_copy(view, private.storage_id(parent))
         follow(view, parent)
         return

@@ -51,7 +51,7 @@ def size_key(size: Size | None) -> Any:
 
 def spans(starts: Ints, counts: Ints) -> Ints:
     """Join `arange(start, start + count)` for each pair."""
-    shifts = np.repeat(starts - (counts.cumsum() - counts), counts)
+    shifts = (starts - (counts.cumsum() - counts)).repeat(counts)
     return shifts + np.arange(len(shifts))  # type: ignore[no-any-return]
 
 
@@ -101,17 +101,17 @@ class Layout:
     @lazy
     def box(self) -> tuple[int, ...] | None:
         """The sizes, if there are examples and all agree on them."""
-        if not self.lanes or any((size != size[0]).any() for size in self.sizes):
+        if not self.lanes or any(least != greatest for least, greatest in self.ranges):
             return None
-        return tuple(int(size[0]) for size in self.sizes)
+        return tuple(least for least, _ in self.ranges)
 
     @lazy
     def counts(self) -> Ints:
         """The number of rows of each example."""
-        counts = np.ones(self.lanes.count, np.int64)
-        for size in self.sizes:
+        counts = self.sizes[0] if self.sizes else np.ones(self.lanes.count, np.int64)
+        for size in self.sizes[1:]:
             counts = counts * size
-        return counts
+        return counts.astype(np.int64, copy=False)
 
     @lazy
     def starts(self) -> Ints:
@@ -124,7 +124,7 @@ class Layout:
     @lazy
     def owners(self) -> Ints:
         """The example of each row."""
-        return np.repeat(np.arange(self.lanes.count), self.counts)
+        return np.arange(self.lanes.count).repeat(self.counts)
 
     @lazy
     def coords(self) -> list[Ints]:

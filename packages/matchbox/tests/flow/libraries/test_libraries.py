@@ -101,6 +101,20 @@ DISTRIBUTIONS = {
 }
 
 
+@pytest.mark.parametrize("name", ["normal", "categorical", "bernoulli"])
+@pytest.mark.parametrize("ragged", [False, True])
+def test_distributions_check_their_arguments_with_no_fallback(x, name, ragged):
+    @matchbox.batch
+    def score(x):
+        distribution = DISTRIBUTIONS[name](x if ragged else x[0, 0])
+        return distribution.log_prob(distribution.sample()) + distribution.entropy()
+
+    with matchbox.explain(strict=True):
+        score(x)
+    with pytest.raises(ValueError, match="to satisfy the constraint"):
+        score(x.masked_fill(x.sum() > 0, torch.nan))
+
+
 @pytest.mark.parametrize("name", DISTRIBUTIONS)
 def test_distributions_over_a_dynamic_dimension(x, name):
     build = DISTRIBUTIONS[name]

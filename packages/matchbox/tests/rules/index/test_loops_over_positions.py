@@ -11,6 +11,8 @@ from matchbox import MaskedBatch
 from matchbox.mutation import writes
 from matchbox.testing import assert_matches_loop
 
+pytestmark = pytest.mark.usefixtures("as_if_large")
+
 READS = [
     "x[:, t]",
     "x[0, t]",

@@ -14,6 +14,8 @@ INPUTS = {
 
 # fmt: off
 ANY_LENGTH = [
+    lambda x: torch._is_all_true(x > -1), lambda v: (v > 0)._is_any_true(),
+    lambda v: torch._is_all_true(v.sum() > 0),
     lambda x: x.sum(), lambda x: x.sum(1), lambda x: x.sum(-1),
     lambda x: x.sum((1, 2), keepdim=True), lambda m: m.sum(1), lambda m: m.sum(2),
     lambda ids: ids.sum(), lambda x: torch.sum(input=x, axis=1, keepdims=True),

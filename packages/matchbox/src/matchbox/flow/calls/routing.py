@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from matchbox import private, upcalls
+from matchbox.dispatch import plans
 from matchbox.flow.calls.classes import construct, is_plain_class
 from matchbox.flow.calls.functions import is_rewritable, stand_in
 from matchbox.flow.calls.modules import call_module
@@ -64,6 +65,8 @@ def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     elif kind is BuiltinFunctionType and (
         issubclass(type(func.__self__), torch.Tensor) or func.__module__ in _TORCH_OPS
     ):
+        if usual and not kwargs:
+            return plans.call(func, args)
         return func(*args, **kwargs) if usual else call_torch(func, *args, **kwargs)
     return _call_other(func, args, kwargs)
 

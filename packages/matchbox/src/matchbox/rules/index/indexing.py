@@ -26,6 +26,7 @@ from matchbox.rules.index.keys import (
     sliced,
     to_size,
 )
+from matchbox.rules.index.scalars import at_scalars
 from matchbox.rules.index.selections import WHOLE, Run, Selection, along, fitted
 from matchbox.rules.operands.broadcasting import as_batch, same_shape, sizes_of
 from matchbox.rules.table import UncoveredError, decline_if, named, rule
@@ -33,6 +34,10 @@ from matchbox.state.lanes import Lanes
 from matchbox.values.base import is_constant, lanes_for
 from matchbox.values.layout import Layout, index_tensor
 from matchbox.values.number import Number
+
+
+def _by_key(x: Tensor, lanes: Lanes, key: Any) -> Selection:
+    return selected(x, key, lanes)
 
 
 def _by_position(x: Tensor, lanes: Lanes, dim: int, index: Any) -> Selection:
@@ -53,7 +58,7 @@ def _by_run(x: Tensor, lanes: Lanes, dim: int, start: Any, length: Any) -> Selec
 
 # For each op that picks by position: what it picks, given `(x, lanes, *arguments)`.
 LOCATORS: dict[Any, Callable[..., Selection]] = {}
-LOCATORS[Tensor.__getitem__] = lambda x, lanes, key: selected(x, key, lanes)
+LOCATORS[Tensor.__getitem__] = _by_key
 LOCATORS |= dict.fromkeys(named("select"), _by_position) | dict.fromkeys(named("narrow"), _by_run)
 
 
@@ -74,6 +79,8 @@ def among_all(
 
     With `widen`, the selection is for all of them if it then needs no gather.
     """
+    if find is _by_key and (direct := at_scalars(x, args[0], lanes)):
+        return direct
     if not isinstance(x, MaskedBatch) or x._layout.lanes.are(lanes):
         selection = find(x, lanes, *args, **kwargs)
     else:
@@ -95,22 +102,38 @@ def among_all(
 
 @rule(*LOCATORS, with_op=True, view=True, wide=True)
 def pick(op: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(x, Number):
-        raise UncoveredError
-    if not isinstance(x, MaskedBatch):
+    if type(x) is not MaskedBatch:
+        decline_if(type(x) is Number)
         if op is Tensor.__getitem__:
             return getitem(x, *args)
         return LOCATORS[op](x, lanes_for((args, kwargs)), *args, **kwargs).read(x)
     lanes = lanes_for(x)
-    if lanes.cohort.fork is not x._layout.lanes.cohort.fork:  # Items read their owner's rows.
-        selection = locate(op, x, lanes, *args, **kwargs)._replace(repeats=True)
-        return selection.read(unused.lent(x._rows, x._lanes, lanes))
-    selection = among_all(LOCATORS[op], x, lanes, args, kwargs, widen=True)
+    widen = lanes.cohort.fork is x._layout.lanes.cohort.fork
+    return read(x, among_all(LOCATORS[op], x, lanes, args, kwargs, widen), lanes)
+
+
+def read(x: MaskedBatch, selection: Selection, lanes: Lanes) -> MaskedBatch:
+    """A selection that `among_all` has made for these lanes."""
+    held = x._layout.lanes
+    if lanes.cohort.fork is not held.cohort.fork:  # Items read their owner's rows.
+        return selection._replace(repeats=True).read(unused.lent(x._rows, held, lanes))
     if stepping.is_step(x, selection):
         return stepping.read(x, selection)
-    if selection.layout.lanes.count < x._layout.lanes.count:
+    if selection.layout.lanes.count < held.count:
         unused.watch(x._rows)
     return selection.read(x)
+
+
+def window(x: MaskedBatch, key: tuple[Any, ...], lanes: Lanes) -> MaskedBatch | None:
+    """`x[key]` for all the examples of a static batch, and a constant basic key. Not for a step."""
+    held = x._layout.lanes
+    if x._axes or held.cohort.fork is not lanes.cohort.fork:
+        return None
+    if held is not lanes:
+        held.require(lanes)
+    rows = x._rows
+    part = rows[WHOLE, *key]
+    return None if stepping.is_part(rows, part.numel()) else wrap(part, x._layout)
 
 
 def getitem(x: Tensor, key: Any) -> Any:
@@ -119,7 +142,8 @@ def getitem(x: Tensor, key: Any) -> Any:
         return selected(x, key, x._layout.lanes).read(x)
     if isinstance(key, MaskedBatch) and key.dtype in INTEGERS:
         return like(key, repeatable(x)[key._rows].to(x.dtype))
-    return selected(x, key, lanes_for(key)).read(x)
+    lanes = lanes_for(key)
+    return (at_scalars(x, key, lanes) or selected(x, key, lanes)).read(x)
 
 
 def as_source(value: Any, x: Tensor) -> Tensor:

@@ -21,13 +21,15 @@ _SEQUENCES = (list, tuple, range, np.ndarray)
 def is_basic(key: Any) -> bool:
     """Whether indexing with this key gives a view."""
     for item in key if isinstance(key, tuple) else (key,):
-        if isinstance(item, Number):
+        if (kind := type(item)) is int or kind is slice or item is None:
+            continue
+        if kind is Number:
             if bool in map(type, item._numbers[:1]):
                 return False
         elif isinstance(item, Tensor):
             if item.dim() or item.dtype in (torch.bool, torch.uint8):
                 return False
-        elif type(item) is not slice and isinstance(item, (bool, *_SEQUENCES)):
+        elif isinstance(item, (bool, *_SEQUENCES)):
             return False
     return True
 

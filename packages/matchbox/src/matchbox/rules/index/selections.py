@@ -64,7 +64,7 @@ class Selection(NamedTuple):
         return view if self.picked == front else view.movedim(self.picked, front)
 
     def read(self, x: Tensor) -> MaskedBatch:
-        if isinstance(x, MaskedBatch):
+        if type(x) is MaskedBatch:
             x = x._rows
         elif not self.indices:
             x = shared(x, self.layout.lanes)._rows

@@ -17,13 +17,19 @@ from matchbox.masked import MaskedBatch, unused, wrap
 from matchbox.rules.index import windows
 from matchbox.rules.index.selections import Selection
 
+FEW = 2**16  # Up to this many elements, a whole gradient costs less than the Python here.
 _SPARE = "_spare"  # Marks a gradient that only the write which gets it can see.
 
 
 def is_step(x: MaskedBatch, selection: Selection) -> bool:
     """Whether a selection is small. Sizes alone decide, since a checkpoint must choose the same."""
-    static = math.prod(size for size in selection.sizes if isinstance(size, int))
-    return 4 * selection.layout.total * static <= x._rows.numel()
+    static = math.prod([size for size in selection.sizes if type(size) is int])
+    return is_part(x._rows, selection.layout.total * static)
+
+
+def is_part(rows: Tensor, count: int) -> bool:
+    """`is_step` for a selection of so many elements."""
+    return 4 * count <= rows.numel() and private.base_of(rows).numel() > FEW
 
 
 def read(x: MaskedBatch, selection: Selection) -> MaskedBatch:

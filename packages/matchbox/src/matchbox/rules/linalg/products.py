@@ -14,6 +14,7 @@ from matchbox.masked import MaskedBatch
 from matchbox.masked.axes import normal_dim
 from matchbox.masked.packing import like
 from matchbox.rules.linalg.contraction import Labels, contract, from_end
+from matchbox.rules.linalg.vectors import times_vector
 from matchbox.rules.operands.broadcasting import broadcast, expanded, on_rows, sizes_of
 from matchbox.rules.operands.finite import require_finite
 from matchbox.rules.operands.promotion import autocasting
@@ -84,6 +85,8 @@ def matmul(a: Any, b: Any) -> Any:
         raise ValueError("A 0-d tensor has no matrix product.")
     if _is_rows_times_shared(a, b):
         return like(a, (a._rows.flatten(0, -2) @ b).unflatten(0, a._rows.shape[:-1]))
+    if (small := times_vector(a, b)) is not None:
+        return small
     rows, columns = ["row"] * (a.dim() > 1), ["column"] * (b.dim() > 1)
     left, right = [*from_end(a.dim() - 2), *rows, "inner"], [*from_end(b.dim() - 2), "inner"]
     out = [*from_end(max(a.dim(), b.dim()) - 2), *rows, *columns]

@@ -26,6 +26,8 @@ def group_by_size(boxes: Ints, weights: Ints, allowance: float, share: float = 0
     """
     volumes = boxes.prod(1)
     order = np.argsort(-volumes, kind="stable")
+    if weights.sum() * boxes.max(0, initial=0).prod() - weights @ volumes <= allowance:
+        return [order]
     cuts: list[int] = []
     box, count, real = [0] * boxes.shape[1], 0, 0
     columns = (column[order].tolist() for column in (boxes, weights, weights * volumes))
@@ -35,6 +37,11 @@ def group_by_size(boxes: Ints, weights: Ints, allowance: float, share: float = 0
             cuts.append(index)
             box, count, real = own, weight, volume
     return np.split(order, cuts)
+
+
+def is_cheap(padding: int, device: torch.device) -> bool:
+    """Whether so many elements of padding cost less than a second group."""
+    return padding <= _GROUP_COST.get(device.type, _ACCELERATOR_GROUP_COST)
 
 
 def cat_rows(parts: Sequence[Tensor]) -> Tensor:

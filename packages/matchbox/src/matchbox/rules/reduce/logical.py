@@ -27,6 +27,12 @@ def any_or_all(op: Any, x: MaskedBatch, dim: Any = None, keepdim: bool = False) 
     return reduced(x, dim, keepdim, lambda t, dims: op(t, dims, True), op.__name__ == "all")
 
 
+@rule(*private.CHECKS, with_op=True)
+def check(op: Any, x: MaskedBatch, /) -> Any:
+    decline_if(x.dtype != torch.bool)
+    return any_or_all(private.CHECKS[op], x)
+
+
 @rule("equal")
 def equal(input: Tensor, other: Tensor) -> Any:
     lanes, one, two = lanes_for((input, other)), sizes_of(input), sizes_of(other)

@@ -15,7 +15,7 @@ from torch import Tensor
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.axes import normal_dim, reorder, row_dim
 from matchbox.masked.gathering import reread
-from matchbox.rules.operands.size_groups import SizeGroups, cat_rows
+from matchbox.rules.operands.size_groups import SizeGroups, cat_rows, is_cheap
 from matchbox.state.lanes import Ints
 from matchbox.values.base import rebuild
 from matchbox.values.layout import Layout, index_tensor, spans
@@ -127,7 +127,13 @@ class Segments:
 
     def _plan(self, keys: Ints | None) -> Any:
         """Each group's examples and shape, each row's slot, and each segment's place among them."""
-        counts, device = self.outer.counts, self.rows.device
+        layout, device = self.layout, self.rows.device
+        if keys is None and len(layout.sizes) == 1:  # A loop may come here at each step.
+            count, longest = len(self.lengths), layout.ranges[0][1]
+            if is_cheap((count * longest - layout.total) * self.rows.shape[1:].numel(), device):
+                slots = np.flatnonzero(np.arange(longest) < self.lengths[:, None])
+                return [np.arange(count)], [(count, longest)], index_tensor(slots, device), None
+        counts = self.outer.counts
         if keys is None:
             width = math.prod(self.rows.shape[1:]) * self.outer.total // len(self.lengths)
             members = SizeGroups.of(self.layout.lanes, [self.lengths], width, device).members
