@@ -14,7 +14,9 @@ from torch import nn
 from matchbox import private
 from matchbox.dispatch.autograd import functions
 from matchbox.entry import compilers, undecorated_modules
+from matchbox.masked import MaskedBatch
 from matchbox.state.lanes import ACTIVE
+from matchbox.state.speculation import forbid
 from matchbox.values.base import PerExample
 
 _LOCK = threading.Lock()
@@ -68,6 +70,26 @@ def _around_register_parameter(original: Callable[..., None]) -> Callable[..., N
     return register
 
 
+def _around_variable(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The `Variable` of older programs detaches its argument where no subclass or mode sees it."""
+
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        data: Any = args[0] if args else kwargs.get("data")
+        made = ACTIVE.get() is not None and type(data) in (torch.Tensor, nn.Parameter)
+        if type(data) is not MaskedBatch and not made:
+            return original(cls, *args, **kwargs)
+        with private.unobserved():  # A blank stands in, for the checks and warnings.
+            blank = torch.empty(0, dtype=data.dtype, device="cpu")
+            options = kwargs if args else {**kwargs, "data": blank}
+            flag = original(cls, *([blank, *args[1:]] if args else []), **options).requires_grad
+        if not flag:
+            return data.detach()
+        forbid("makes a leaf")
+        return data.detach().requires_grad_()
+
+    return new
+
+
 _METHODS = {
     private.MODULE_CALL: _around_call,
     "__setattr__": _around_setattr,
@@ -88,4 +110,6 @@ def install() -> None:
             original = getattr(nn.Module, name)
             method = private.never_compiled(around(original), callees=False)
             setattr(nn.Module, name, functools.update_wrapper(method, original))
+        variable: Any = torch.autograd.Variable
+        variable.__new__ = staticmethod(private.never_compiled(_around_variable(variable.__new__)))
         _started = True

@@ -4,6 +4,7 @@ import functools
 import inspect
 import operator
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -57,6 +58,7 @@ STOP_RECOMPUTING: Any = torch.utils.checkpoint._StopRecomputationError
 DYNAMO = "torch._dynamo"
 _COMPILE_THEMSELVES = ("torch._higher_order_ops", "torch.nn.attention")
 _RELAYS = (PACKAGE, torch.overrides.__file__, torch.utils._device.__file__)  # They pass an op on.
+_VMAP_LOCK = threading.RLock()
 _INTERCEPTED = ContextVar("matchbox.intercepted", default=False)
 
 
@@ -216,6 +218,35 @@ def timing_kernels(wanted: bool) -> Iterator[list[float]]:
 
 def is_in_place(op: Any) -> bool:
     return bool(op._schema.is_mutable)
+
+
+@functools.cache
+def is_functional(name: str) -> bool:
+    """Whether ATen has an op of this name, which only computes new tensors of known shapes."""
+    packet: Any = getattr(torch.ops.aten, name, None)
+    tags = torch.Tag
+    unfit = {tags.nondeterministic_seeded, tags.dynamic_output_shape, tags.data_dependent_output}
+    for overload in [getattr(packet, each) for each in packet.overloads()] if packet else ():
+        arguments = overload._schema.arguments
+        if unfit & {*overload.tags} or any(x.alias_info and not x.is_out for x in arguments):
+            return False
+    return packet is not None
+
+
+def vmap(function: Callable[[list[Tensor]], list[Tensor]], stacks: list[Tensor]) -> list[Tensor]:
+    """`torch.vmap`, which raises where that would loop, and compiles nothing on first use."""
+    functorch: Any = torch._C._functorch
+    count = stacks[0].size(0)
+    with _VMAP_LOCK:  # The switch is the process's.
+        may_loop = functorch._is_vmap_fallback_enabled()
+        level = functorch._vmap_increment_nesting(count, "error")
+        try:
+            functorch._set_vmap_fallback_enabled(False)
+            results = function([functorch._add_batch_dim(x, 0, level) for x in stacks])
+            return [functorch._remove_batch_dim(x, level, count, 0) for x in results]
+        finally:
+            functorch._set_vmap_fallback_enabled(may_loop)
+            functorch._vmap_decrement_nesting()
 
 
 def registered_op(op: Any) -> Any:

@@ -15,6 +15,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import matchbox
+from matchbox.dispatch import by_shape
 from matchbox.masked import pack
 from matchbox.state.lanes import Lanes
 from matchbox.testing import assert_matches_loop
@@ -179,11 +180,14 @@ def compare(op, variant, sample, rng, shrink):
         shapes = [[getattr(x, "shape", x) for x in own] for own in zip(*columns, strict=True)]
         error.add_note(f"{variant} on {sample.summary()}\nas {shapes}")
         raise
+    if any(entry.each == "shape" for entry in report.fallbacks):
+        return "ran for each shape"
     return "fell back" if report.fallbacks else "batched"
 
 
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.full_name)
-def test_op(op, record_property):
+def test_op(op, record_property, monkeypatch):
+    monkeypatch.setattr(by_shape, "GROUP_COST", 0)
     rng, outcomes = random.Random(op.full_name), collections.Counter()
     dtypes = [dtype for dtype in DTYPES if dtype in op.supported_dtypes("cpu")]
     variants = [v for v in (op.op, op.method_variant, op.inplace_variant) if v is not None]
@@ -198,7 +202,8 @@ def test_op(op, record_property):
             for index in range(rounds):
                 variant = rng.choice(variants) if index else op.op
                 outcome = compare(op, variant, sample, rng, shrink=True)
-                if outcome.startswith("raised"):  # The cut broke it, so try equal sizes too.
+                # If the cut broke it, or left `vmap` single examples, try equal sizes too.
+                if outcome.startswith(("raised", "ran for")):
                     outcomes[compare(op, variant, sample, rng, shrink=False)] += 1
                 outcomes[outcome] += 1
     record_property("outcomes", dict(outcomes))

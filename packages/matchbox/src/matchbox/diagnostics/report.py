@@ -13,11 +13,12 @@ from matchbox.errors import PACKAGE, is_library, refusal, user_line
 
 @dataclass
 class Fallback:
-    """An op at one line of the user's code that ran once for each example."""
+    """An op at one line of the user's code that ran once for each example, or for each shape."""
 
     op: str
     where: str
     reason: str
+    each: str = "example"  # Or "shape", if the examples of one shape ran together, under `vmap`.
     calls: int = 0
     seconds: float = 0.0
 
@@ -62,7 +63,7 @@ class Report:
 
     def __init__(self, strict: bool) -> None:
         self._strict = strict
-        self._found: dict[tuple[str, str, str], Fallback] = {}
+        self._found: dict[tuple[str, str, str, str], Fallback] = {}
         self._splits: dict[str, Split] = {}
         self._loops: dict[str, Loop] = {}
         self._python_share: float | None = None
@@ -93,7 +94,7 @@ class Report:
 
     def __str__(self) -> str:
         lines = [
-            f"{f.where}: {f.op} ran per example ({f.reason}): "
+            f"{f.where}: {f.op} ran per {f.each} ({f.reason}): "
             f"{_count(f.calls, 'call')}, {f.seconds * 1e3:.1f} ms"
             for f in self.fallbacks
         ] or ["Every op ran batched."]
@@ -132,14 +133,14 @@ def explain(*, strict: bool = False) -> Iterator[Report]:
         _REPORTS.reset(token)
 
 
-def record(op: str, reason: str, seconds: float) -> None:
+def record(op: str, reason: str, seconds: float, each: str = "example") -> None:
     for report in _REPORTS.get():
         if report._strict:
             raise refusal(
-                f"{op} ran once for each example ({reason}), which strict=True forbids. "
+                f"{op} ran once for each {each} ({reason}), which strict=True forbids. "
                 "Use an op that has a rule, or leave strict off."
             )
-        key = (op, user_line(), reason)
+        key = (op, user_line(), reason, each)
         entry = report._found.setdefault(key, Fallback(*key))
         entry.calls += 1
         entry.seconds += seconds

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from matchbox import private
 from matchbox.diagnostics import report
+from matchbox.dispatch import by_shape
 from matchbox.errors import refusal, user_line
 from matchbox.masked import MaskedBatch, pack
 from matchbox.merge import merge
 from matchbox.mutation import copies
-from matchbox.mutation.writes import targets, write
+from matchbox.mutation.writes import resize, targets, write
 from matchbox.rules.table import op_name
 from matchbox.state.lanes import Lanes, running
 from matchbox.state.raising import abandon_one, go_on, in_parts
@@ -30,6 +31,15 @@ from matchbox.values.lists import UnevenList
 _NO_MEANING = {"register_post_accumulate_grad_hook", "data_ptr", "__set__"}
 _NO_MEANING |= {"untyped_storage", "storage", "share_memory_", "set_", "detach_", "__dlpack__"}
 _NO_MEANING |= {"as_strided", "as_strided_", "stride", "storage_offset", "__delete__", "resize_"}
+
+
+def fall_back(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes, reason: str) -> Any:
+    """Run an op that writes to no argument: on all examples of one shape at once, if it can."""
+    start = time.perf_counter()
+    if not lanes or (result := by_shape.run(func, args, kwargs, lanes)) is None:
+        return per_example(func, args, kwargs, lanes, reason)
+    report.record(op_name(func), reason, time.perf_counter() - start, each="shape")
+    return result
 
 
 def per_example(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes, reason: str) -> Any:
@@ -67,7 +77,9 @@ def per_example(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes, rea
     report.record(name, reason, time.perf_counter() - start)
     declared = {id(x) for x in targets(func, args, kwargs)}
     for key, x in batches.items():
-        if key in declared or any(private.version(e) != before[key] for e in columns[key]):
+        if key in declared and "out" in kwargs and _is_resized(x, columns[key], lanes):
+            resize(x, columns[key], lanes)
+        elif key in declared or any(private.version(e) != before[key] for e in columns[key]):
             write(x, pack(columns[key], lanes, x._axes if columns[key][0].dim() == x.dim() else ()))
     for key, x in batches.items():
         if all(result is own for result, own in zip(results, columns[key], strict=True)):
@@ -79,6 +91,11 @@ def per_example(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes, rea
             for array, lane in zip(results, lanes.singles(), strict=True):
                 twins.link_array(array, args[0], lane.bits)
     return merged
+
+
+def _is_resized(x: MaskedBatch, examples: list[Tensor], lanes: Lanes) -> bool:
+    with private.unobserved():
+        return any(a.shape != b.shape for a, b in zip(unpack(x, lanes), examples, strict=True))
 
 
 def _combine(results: list[Any], lanes: Lanes) -> Any:

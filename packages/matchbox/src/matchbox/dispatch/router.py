@@ -10,7 +10,7 @@ from torch import Tensor
 from matchbox import private
 from matchbox.dispatch import in_place, plans, subscripts, user_rules
 from matchbox.dispatch.autograd.passes import PASSES
-from matchbox.dispatch.fallback import per_example, per_group
+from matchbox.dispatch.fallback import fall_back, per_example, per_group
 from matchbox.dispatch.planners import PLANNERS
 from matchbox.dispatch.rule_call import SIMPLE, try_rule
 from matchbox.errors import refusal
@@ -104,7 +104,7 @@ def _run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], lanes: Lanes)
             return result
     result, reason = try_rule(func, args, kwargs, lanes)
     if reason:
-        return per_example(func, args, kwargs, lanes, reason)
+        return fall_back(func, args, kwargs, lanes, reason)
     if func not in VIEWS or (func is _GETITEM and not is_basic(args[1])):
         copies.note(result, func, args, kwargs)
     elif result is not args[0]:

@@ -77,8 +77,8 @@ def new(self: PackedRows, *args: Any, **kwargs: Any) -> Any:
     """PyTorch's legacy constructor. `x.new(n)` is plain, since tables for all start that way."""
     if len(args) == 1 and type(args[0]) in (int, BatchSize):
         return self._rows.new(*args, **kwargs)
-    if args and not kwargs and all(type(size) in (int, Number) for size in args):
-        return self.new_empty(args)
+    if not kwargs and all(type(size) in (int, Number) for size in args):
+        return self.new_empty(args or (0,))
     return Tensor.new(self, *args, **kwargs)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from matchbox import private, upcalls
 from matchbox.errors import refusal
-from matchbox.masked import MaskedBatch, unused, wrap
+from matchbox.masked import MaskedBatch, pack, unused, wrap
 from matchbox.masked.axes import store_as
 from matchbox.masked.packing import like, shared
 from matchbox.merge import merge_tensors
@@ -25,7 +25,7 @@ from matchbox.rules.index.selections import Selection, at_positions
 from matchbox.rules.table import DECLINING, RULES, op_name
 from matchbox.state.lanes import Lanes, running
 from matchbox.state.speculation import forbid
-from matchbox.tracking import aliases, ownership, provenance, twins
+from matchbox.tracking import aliases, ownership, provenance, strides, twins
 from matchbox.values.base import leaves, narrow
 from matchbox.values.layout import same_size
 
@@ -172,6 +172,29 @@ def reshape_in_place(x: MaskedBatch, lanes: Lanes, view: Callable[[MaskedBatch],
     x._rows, x._layout, x._axes, x._rank = new._rows, new._layout, new._axes, new._rank
     aliases.adopt(x, new._origin)
     return x
+
+
+def resize(x: MaskedBatch, examples: list[Tensor], lanes: Lanes) -> None:
+    """Give `x` the results of an op that had it as `out=`, though they have other shapes."""
+    _check_twins(x, lanes)
+    loosen(x)
+    if x._origin is not None or aliases.views_of(x) or vars(x).get("_expired") or keeps_rows(x):
+        raise refusal(
+            "out= would resize a tensor that shares its memory with a view or with autograd. Use "
+            "the op's result instead."
+        )
+    others = x._lanes - lanes
+    if len({e.dim() for e in examples} | ({x.dim()} if others else set())) > 1:
+        raise refusal("out= would get a rank that differs between examples. Use the op's result.")
+    with private.unobserved():
+        new = pack(examples, lanes)
+        strides.note_examples(new, examples)
+        if others:
+            parts = [(lanes, new), (others, x)]
+            new = strides.inherit(merge_tensors(parts, x._lanes), parts)
+    x._rows, x._layout, x._axes, x._rank = new._rows, new._layout, new._axes, new._rank
+    x._recipe, x._permuted = new._recipe, new._permuted
+    vars(x).pop("_numbers", None)
 
 
 def _check_views(x: MaskedBatch, lanes: Lanes) -> None:

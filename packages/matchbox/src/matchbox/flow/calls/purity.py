@@ -31,6 +31,7 @@ _HARMLESS |= {sum, tuple, type, zip, Counter, OrderedDict, defaultdict, deque, i
 _HARMLESS |= {functools.reduce, operator.getitem, operator.add, operator.mul, operator.index}
 _HARMLESS |= {torch.Size, torch.Tensor, torch.device, torch.finfo, torch.iinfo}
 _HARMLESS |= {torch.no_grad, torch.enable_grad, torch.LongTensor, torch.FloatTensor}
+_HARMLESS |= {torch.autograd.Variable}
 _HARMLESS |= {function for function in vars(math).values() if callable(function)}
 _READ_ONLY = (str, bytes, int, float, tuple, range, frozenset, list, dict, set, deque)
 _OPS_IN_C = {"torch", *(f"torch._C._{name}" for name in ("nn", "linalg", "special", "fft"))}

@@ -23,7 +23,7 @@ from matchbox.values.lists import Entries, UnevenList
 from matchbox.values.number import Number, as_size
 
 
-def _rows_by_label(x: MaskedBatch, labels: Ints, count: int) -> list[Tensor]:
+def rows_by_label(x: MaskedBatch, labels: Ints, count: int) -> list[Tensor]:
     """The rows with each label. One gather and one split keep the backward pass linear.
 
     Neither saves a tensor, so there can be a backward pass for each piece, as in the loop.
@@ -51,7 +51,7 @@ def unbind(x: MaskedBatch, dim: int = 0) -> Any:
     axes = tuple(axis - (axis > dim) for axis in x._axes if axis != dim)
     ends = {0, *lengths.tolist()}
     entries = []
-    for step, rows in enumerate(_rows_by_label(x, positions, lengths.max(initial=0))):
+    for step, rows in enumerate(rows_by_label(x, positions, lengths.max(initial=0))):
         if step in ends:
             alive = lengths > step
             layout = Layout.of(x._lanes.where(alive), [size[alive] for size in others])
@@ -69,7 +69,7 @@ def _cut(x: MaskedBatch, dim: int, lengths: Ints, counts: Any) -> Any:
     line = Layout.of(x._lanes, [sizes[which]])
     labels = labels[line.locate(x._layout.owners, [x._layout.coords[which]])]
     entries = []
-    for piece, rows in enumerate(_rows_by_label(x, labels, most)):
+    for piece, rows in enumerate(rows_by_label(x, labels, most)):
         alive = np.full(len(lengths), counts) > piece
         sizes[which] = lengths[:, piece]
         layout = Layout.of(x._lanes.where(alive), [size[alive] for size in sizes])
