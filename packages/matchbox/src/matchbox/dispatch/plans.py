@@ -16,6 +16,7 @@ from matchbox.dispatch.user_rules import USER_RULES
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.packing import narrowed_rows
 from matchbox.mutation import copies, writes
+from matchbox.rules.nn.projections import may_gain
 from matchbox.rules.table import DECLINING
 from matchbox.state.lanes import ACTIVE
 from matchbox.tracking import provenance
@@ -27,7 +28,7 @@ _CONSTANTS = frozenset({int, float, bool, str, type(None), torch.dtype})
 _FAILURES = (*DECLINING, OverflowError)
 _MOST_PLANS = 4096
 _NONE: dict[str, Any] = {}
-_Parameter = torch.nn.Parameter
+_Parameter, _LINEAR = torch.nn.Parameter, torch.nn.functional.linear
 _unobserved, _tracks_tangents = private.unobserved, private.tracks_tangents
 
 # By op and forms: the kernel, the result's dynamic dimensions, and whether to note its strides.
@@ -66,6 +67,8 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     key, operands = [func], []
     try:
         with _unobserved():
+            if func is _LINEAR and type(args[0]) is MaskedBatch and may_gain(args[0], args[1]):
+                return None
             for x in (*args[0], *args[1:]) if type(args[0]) in SEQUENCES else args:
                 kind = type(x)
                 if kind is MaskedBatch:

@@ -31,6 +31,8 @@ _DTYPES = (torch.float32, torch.float64)
 
 def may_gain(x: MaskedBatch, weight: Tensor) -> bool:
     """A quick test that spares most products the cost of a `projection`."""
+    if weight.numel() < _REUSED or not weight.is_cpu:
+        return False
     notes = vars(x)
     is_known, notes["_was_projected"] = "_was_projected" in notes, True
     return is_known or is_wide(weight)
@@ -42,7 +44,7 @@ def is_wide(weight: Tensor) -> bool:
 
 def projection(weight: Any, bias: Any) -> "Projection | None":
     """The running call's record of these parameters, unless PyTorch's own op should run."""
-    if type(weight) is not torch.nn.Parameter or weight.numel() < _REUSED or not weight.is_cpu:
+    if type(weight) is not torch.nn.Parameter or not weight.is_cpu:
         return None
     state = CALL.get()  # Only a decorated call sees every write to a plain tensor.
     if not state.decorated or state.scope is None or weight.dtype not in _DTYPES:
