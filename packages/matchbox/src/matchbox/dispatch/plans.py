@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from matchbox import private
+from matchbox.dispatch import user_rules
 from matchbox.dispatch.planners import BY_VALUE, PLANNERS, SEQUENCES
-from matchbox.dispatch.user_rules import USER_RULES
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.packing import narrowed_rows
 from matchbox.mutation import copies, writes
@@ -38,7 +38,7 @@ _PLANS: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 def operate(op: Any, left: Any, right: Any) -> Any:
     """`op(left, right)` in rewritten code, which need not go through PyTorch to reach our mode."""
     if type(left) is MaskedBatch or type(right) is MaskedBatch:
-        direct = op in PLANNERS and not USER_RULES and private.mode_count() == 1
+        direct = op in PLANNERS and not user_rules.USER_RULES and private.mode_count() == 1
         if direct and (result := run(op, (left, right), _NONE)) is not None:
             return result
     return op(left, right)
@@ -50,7 +50,7 @@ def call(func: Any, args: tuple[Any, ...]) -> Any:
     if type(owner := func.__self__) is MaskedBatch:
         op, operands = getattr(Tensor, func.__name__, None), (owner, *args)
     if op in PLANNERS and operands and type(operands[0]) is MaskedBatch:
-        direct = not USER_RULES and private.mode_count() == 1
+        direct = not user_rules.USER_RULES and private.mode_count() == 1
         if direct and (result := run(op, operands, _NONE)) is not None:
             return result
     return func(*args)

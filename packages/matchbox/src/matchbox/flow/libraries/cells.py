@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from matchbox import private
-from matchbox.dispatch.user_rules import USER_RULES
+from matchbox.dispatch import user_rules
 from matchbox.flow.calls.tables import IN_PYTHON
 from matchbox.flow.per_group import active
 from matchbox.masked import MaskedBatch
@@ -23,7 +23,9 @@ _WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 def _cell(forward: Any, module: Any, /, *args: Any, **kwargs: Any) -> Any:
     if len(args) == 2 and not kwargs and type(x := args[0]) is MaskedBatch:
         op = _GATED.get(forward) or _SIMPLE.get(module.nonlinearity)
-        watched = USER_RULES or private.mode_count() != 1 or not private.tracks_tangents()
+        watched = (
+            user_rules.USER_RULES or private.mode_count() != 1 or not private.tracks_tangents()
+        )
         weights = private.own_parameters(module, _WEIGHTS)
         if op and weights and not watched and MARK not in vars(x._rows):
             try:
