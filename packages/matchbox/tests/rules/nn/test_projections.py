@@ -1,6 +1,7 @@
 """Products that a loop repeats give the loop's answer, whatever happens between its steps."""
 
 import gc
+import random
 import weakref
 
 import pytest
@@ -69,6 +70,17 @@ def test_cells(x, kind, wide, vectors, same_input, monkeypatch):
         return state
 
     check(run, cell, x)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(nn.GRU, {}), (nn.GRU, {"bias": False}), (nn.RNN, {}), (nn.LSTM, {"proj_size": 2})],
+)
+@pytest.mark.parametrize("both_ways", [False, True])
+def test_fused_layers(x, kind, options, both_ways, products):
+    model = kind(4, 3, 2, batch_first=True, bidirectional=both_ways, **options).double()
+    assert_matches_loop(model, x, strict=True)
+    assert products
 
 
 @pytest.mark.parametrize("sizes", [(3, 4), (4, 1), (4, 3)])
@@ -268,6 +280,54 @@ def test_what_an_example_never_uses_may_be_infinite(make, layer, same_input, com
         return h
 
     check(run, layer, make((9, 2, 6, 7), 4))
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_a_fused_layers_unused_result_may_be_nan(x, kind):
+    model = kind(4, 4, batch_first=True).double()
+
+    def run(x):
+        used = x.size(1) % 2 == 0
+        out = model(x + (0.0 if used else torch.nan))[0]
+        return out if used else x
+
+    check(run, model, x)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_random_loops(make, layer, seed):
+    rng = random.Random(seed)
+    cell, actions = nn.GRUCell(4, 4).double(), rng.choices(range(9), k=4)
+
+    def run(x):
+        x = x * 1
+        fixed, h = x[:, 0].cos(), x[:, -1].sin()
+        for t, step in enumerate(x.unbind(1)):
+            for action in actions:
+                if action == 0:
+                    h = cell(step, h)
+                elif action == 1:
+                    h = cell(fixed, h)
+                elif action == 2:
+                    h = (h + layer(step)).tanh()
+                elif action == 3:
+                    h = h * layer(x).mean(1)
+                elif action == 4 and h.sum() > 0:
+                    h = layer(fixed).sub_(h).sin()
+                elif action == 5 and t == 4:
+                    fixed.mul_(0.5 + h.detach().mean())
+                elif action == 6:
+                    h = h + torch.stack([layer(fixed) * row for row in x[0]]).mean(0)
+                elif action == 7 and h[0, 0] > 0:
+                    with torch.no_grad():
+                        scale = layer(fixed)
+                    h = h * scale
+            if 8 in actions and t > 2 and step[0, 0] > 0.8:
+                break
+        return h
+
+    with torch.set_grad_enabled(5 not in actions):  # The write would spoil what autograd saved.
+        check(run, nn.ModuleList([layer, cell]), make(tuple(rng.choices(range(1, 12), k=5)), 4))
 
 
 def test_a_result_goes_with_its_input(x, layer, monkeypatch):

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn import Parameter
 
 from matchbox import private
 from matchbox.masked import MaskedBatch, unused, wrap
@@ -24,7 +25,7 @@ from matchbox.state.lanes import Lanes
 from matchbox.values.layout import index_tensor
 
 _REUSED = 2**14  # The least elements of a weight, for which it pays to reuse a product.
-_WIDE = 2**17  # The same, to join the products of several steps.
+_WIDE = 2**18  # The same, to join the products of several steps.
 _MANY = 256  # With so many rows, a product runs at full speed.
 _DTYPES = (torch.float32, torch.float64)
 
@@ -42,16 +43,22 @@ def is_wide(weight: Tensor) -> bool:
     return weight.numel() >= _WIDE
 
 
+def can_project(weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether a `Projection` gives what `F.linear` would."""
+    if not weight.is_cpu or weight.dtype not in _DTYPES or torch.is_autocast_enabled("cpu"):
+        return False
+    if bias is not None and bias.dtype is not weight.dtype:
+        return False
+    # A checkpoint must save the same tensors when it runs again.
+    return not (private.has_tangents() or private.packs_saved_tensors())
+
+
 def projection(weight: Any, bias: Any) -> "Projection | None":
     """The running call's record of these parameters, unless PyTorch's own op should run."""
-    if type(weight) is not torch.nn.Parameter or not weight.is_cpu:
-        return None
     state = CALL.get()  # Only a decorated call sees every write to a plain tensor.
-    if not state.decorated or state.scope is None or weight.dtype not in _DTYPES:
+    if not state.decorated or state.scope is None or type(weight) is not Parameter:
         return None
-    if torch.is_autocast_enabled("cpu") or private.has_tangents() or private.packs_saved_tensors():
-        return None  # A checkpoint must save the same tensors when it runs again.
-    if bias is not None and (type(bias) is not torch.nn.Parameter or bias.dtype != weight.dtype):
+    if not (bias is None or type(bias) is Parameter) or not can_project(weight, bias):
         return None
     stamp = _stamp(weight), bias is None or _stamp(bias), torch.is_grad_enabled()
     found: Projection | None = state.scope.projections.get(key := (id(weight), id(bias)))
@@ -69,7 +76,7 @@ def _stamp(x: Tensor) -> tuple[int, bool]:
 class Projection:
     """`F.linear` with one weight and bias, for as long as they and the grad mode stay the same."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, stamp: Any) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, stamp: Any = None) -> None:
         self.weight, self.bias, self.stamp = weight, bias, stamp
         self._is_used = False
         self._token: Tensor | None = None

@@ -1,7 +1,7 @@
 """Recurrent cells, and the fused layers, which stop at the end of each example."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.axes import store_as
 from matchbox.masked.packing import like, narrowed, narrowed_rows
-from matchbox.rules.nn.projections import is_wide, may_gain, projection
+from matchbox.rules.nn.projections import Projection, can_project, is_wide, may_gain, projection
 from matchbox.rules.operands.broadcasting import as_batch
 from matchbox.rules.operands.promotion import autocasting
 from matchbox.rules.operands.reordering import Reordering
@@ -217,12 +217,7 @@ def _stepwise(
         rows = F.dropout(rows, dropout, train) if layer else rows
         inputs = [rows, schedule.mirror(rows)] if bidirectional else [rows]
         gates = torch.stack(list(map(F.linear, inputs, w_input, b_input)))
-        recurrence = _Recurrence(
-            op,
-            torch.stack(list(w_state)).mT,
-            None if b_state is None else torch.stack(list(b_state)).unsqueeze(1),
-            torch.stack(list(rest[0])).mT if rest else None,
-        )
+        recurrence = _Recurrence(op, w_state, b_state, rest[0] if rest else None)
         state = [h[:, layer * ways : (layer + 1) * ways].transpose(0, 1) for h in states]
         out, final = recurrence.run(gates.split_with_sizes(schedule.running.tolist(), 1), state)
         rows, *backward = out.unbind(0)
@@ -232,13 +227,18 @@ def _stepwise(
     return [rows, *map(torch.cat, zip(*finals, strict=True))]
 
 
-class _Recurrence(NamedTuple):
-    """One layer's recurrent weights. These and all tensors here have the direction first."""
+class _Recurrence:
+    """One layer's recurrent weights. All tensors here have the direction first."""
 
-    op: Any
-    weight: Tensor
-    bias: Tensor | None
-    projection: Tensor | None
+    def __init__(self, op: Any, weights: Sequence[Tensor], biases: Any, narrowing: Any) -> None:
+        self._op, self._wide = op, list[Projection]()
+        pairs = list(zip(weights, biases or [None] * len(weights), strict=True))
+        if all(is_wide(weight) and can_project(weight, bias) for weight, bias in pairs):
+            self._wide = [Projection(weight, bias) for weight, bias in pairs]
+        else:
+            self._weight = torch.stack(list(weights)).mT
+            self._bias = torch.stack(list(biases)).unsqueeze(1) if biases else None
+        self._narrowing = torch.stack(list(narrowing)).mT if narrowing else None
 
     def run(self, steps: Sequence[Tensor], state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         outputs, finished = [], []
@@ -254,8 +254,15 @@ class _Recurrence(NamedTuple):
         return torch.cat(outputs, 1), finals
 
     def step(self, gates: Tensor, h: Tensor, c: Any = None) -> list[Tensor]:
-        if self.op is torch.gru:
-            own = h.bmm(self.weight) if self.bias is None else self.bias.baddbmm(h, self.weight)
-            return [_gru(gates, own, h)]
-        h, *rest = _activate(self.op, gates.baddbmm(h, self.weight), h, c)
-        return [h if self.projection is None else h.bmm(self.projection), *rest]
+        if self._op is torch.gru:
+            return [_gru(gates, self._product(h, None), h)]
+        h, *rest = _activate(self._op, self._product(h, gates), h, c)
+        return [h if self._narrowing is None else h.bmm(self._narrowing), *rest]
+
+    def _product(self, h: Tensor, offset: Tensor | None) -> Tensor:
+        """The state's part of the gates. Only a GRU has a bias here, and only others an offset."""
+        if self._wide:
+            own = torch.stack([wide(x) for wide, x in zip(self._wide, h.unbind(0), strict=True)])
+            return own if offset is None else own + offset
+        offset = self._bias if offset is None else offset
+        return h.bmm(self._weight) if offset is None else offset.baddbmm(h, self._weight)
