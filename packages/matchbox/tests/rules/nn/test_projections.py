@@ -211,7 +211,13 @@ def second_order(total, layer):
     sum(gradient.square().sum() for gradient in gradients).backward()
 
 
-@pytest.mark.parametrize("backward", [after_another_pass, second_order])
+def with_other_data(total, layer):
+    layer.weight.data = -layer.weight.data
+    total.backward()
+    layer.weight.data = -layer.weight.data
+
+
+@pytest.mark.parametrize("backward", [after_another_pass, second_order, with_other_data])
 @pytest.mark.parametrize("same_input", [False, True])
 def test_several_passes(x, layer, backward, same_input):
     @matchbox.batch

@@ -79,7 +79,7 @@ class Projection:
     def __init__(self, weight: Tensor, bias: Tensor | None, stamp: Any = None) -> None:
         self.weight, self.bias, self.stamp = weight, bias, stamp
         self._is_used = False
-        self._token: Tensor | None = None
+        self._token: tuple[Tensor, Tensor] | None = None
         self._repeated: _Repeated | None = None
         self._run: _Run | None = None
 
@@ -123,8 +123,10 @@ class Projection:
         if not torch.is_grad_enabled():
             return F.linear(rows, weight, bias) if values is None else values
         if self._token is None:
-            self._token = unused.moving(_open(weight, bias))
-        return unused.moving(_step(self._token, rows, (weight, bias, values, lasting)))
+            # Steps save a view, which keeps its values if `weight.data` is assigned.
+            self._token = unused.moving(_open(weight, bias)), weight.view_as(weight)
+        token, view = self._token
+        return unused.moving(_step(token, rows, (view, bias, values, lasting)))
 
     def _read_ahead(self, rows: Tensor) -> Tensor | None:
         """The values, if the rows follow those of the last step in a larger tensor."""
