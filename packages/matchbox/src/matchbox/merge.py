@@ -118,7 +118,8 @@ def _lend_column(values: list[MaskedBatch], items: Lanes) -> MaskedBatch | None:
     holders = [x._layout.lanes for x in batches]
     forms = {(x._rows.shape[1:], x._rows.dtype, x._rows.device, x._lanes.cohort) for x in batches}
     is_odd = any(x._axes or x._permuted or provenance.MARK in vars(x._rows) for x in batches)
-    if len(batches) < 2 or len(forms) > 1 or is_odd or holders[0].cohort is items.cohort:
+    is_odd = is_odd or any(x._lanes.cohort.fork is items.cohort.fork for x in batches)
+    if len(batches) < 2 or len(forms) > 1 or is_odd:
         return None
     Lanes.union(holders).require(items)
     counts, width = np.array([own.count for own in holders]), holders[0].total
@@ -142,8 +143,10 @@ def _lend_column(values: list[MaskedBatch], items: Lanes) -> MaskedBatch | None:
     rows = unused.routed(torch.cat([x._rows for x in batches]), route)
     lent = wrap(reread(rows, index_tensor(index, rows.device)), Layout.of(items))
     lent._recipe = None if all(map(strides.is_contiguous, batches)) else strides.UNKNOWN
-    vars(lent)[twins.PICKED] = lambda: values
-    return twins.Loan(list(map(aliases.root_of, batches))).cover(lent)
+    lenders = list(map(aliases.root_of, batches))
+    return twins.Loan(lenders, lambda: dict(zip(items.ids.tolist(), values, strict=True))).cover(
+        lent
+    )
 
 
 def _merge_columns(parts: Parts) -> Any:
@@ -215,6 +218,8 @@ def _merge_alike(parts: Parts, copy: bool) -> Any:
         with private.unobserved(), torch.enable_grad():
             merged = merge_tensors(parts, lanes)
             twins.link_twins(merged, parts)
+            if any(unused.BYPASSED in vars(x) for _, x in parts):
+                vars(merged)[unused.BYPASSED] = True
             strides.inherit(merged, parts)
         if _is_from_sizes(parts, lanes):
             provenance.mark(merged)

@@ -155,9 +155,12 @@ def record_split(groups: int) -> None:
 
 def loops() -> list[Loop]:
     """Each report's entry for the loop at the user's line. One within PyTorch has none."""
-    reports, frame = _REPORTS.get(), sys._getframe()
-    while reports and frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
+    if not (reports := _REPORTS.get()):
+        return []
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(PACKAGE):
         frame = frame.f_back
-    reports = () if reports and is_library(frame.f_code.co_filename) else reports
-    where = user_line() if reports else ""
+    if is_library(frame.f_code.co_filename):
+        return []
+    where = user_line()
     return [report._loops.setdefault(where, Loop(where)) for report in reports]

@@ -183,6 +183,7 @@ class MaskedBatch(PackedRows):
 
     def retain_grad(self) -> None:
         """Keep each example's gradient in `grad`, though it is no leaf."""
+        unused.require_whole_gradient(self)
         self._rows.retain_grad()
         unused.follow(self._rows)
 

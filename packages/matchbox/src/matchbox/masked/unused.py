@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.utils.hooks import unserializable_hook
 
 from matchbox import private
+from matchbox.errors import refusal
 from matchbox.masked.absorbing import has_nan, rerun_absorbing
 from matchbox.state.lanes import Lanes
 from matchbox.values.layout import Layout, index_tensor
@@ -34,6 +35,8 @@ _ALL = -1
 # A node's `metadata` has these keys, and the layout of each output that holds a batch's rows.
 _ROUTE, _USERS, _EXIT, _WATCHED, _CHECKED = "route", "users", "exit", "watched", "checked"
 _MOVES, _REQUIRED, _LEAVES, _FOLLOWED = "moves", "required", "leaves", "followed"
+_RENUMBERS = "renumbers"
+BYPASSED = "_bypassed"  # On a copy of a fork's result, past which gradients may reach that.
 CONSTANT = "_constant_for"  # On a leaf: the bits of the examples that require no gradient.
 _LABELLING = ContextVar("matchbox.labelling", default=True)
 
@@ -62,10 +65,10 @@ def unlabelled() -> Iterator[None]:
         _LABELLING.reset(token)
 
 
-def routed(result: Tensor, route: Route) -> Tensor:
+def routed(result: Tensor, route: Route, renumbers: bool = True) -> Tensor:
     """Record which examples of its inputs an op's result holds."""
     if (notes := _notes(result)) is not None:
-        notes[_ROUTE] = route
+        notes[_ROUTE], notes[_RENUMBERS] = route, renumbers
     return result
 
 
@@ -80,7 +83,8 @@ def joined(result: Tensor, parts: Sequence[Lanes] | Lanes, holders: Sequence[Lan
         pairs = zip(own, holders or own, strict=True)
         return [part.some(bits & part.bits).owning(holder).bits for part, holder in pairs]
 
-    return routed(result, route)
+    first = parts if isinstance(parts, Lanes) else parts[0]
+    return routed(result, route, first.cohort.fork is not None)
 
 
 def lent(rows: Tensor, holders: Lanes, items: Lanes) -> Tensor:
@@ -235,6 +239,10 @@ def requiring(rows: Tensor, bits: int) -> int:
         root: Any = rows.grad_fn
         if root is None:
             return bits & ~vars(rows).get(CONSTANT, 0) if rows.requires_grad else 0
+    return _requiring(root, bits)
+
+
+def _requiring(root: Any, bits: int) -> int:
     found, seen, waiting = 0, dict[Any, int](), [(root, bits)]
     while waiting and found != bits:
         node, own = waiting.pop()
@@ -244,11 +252,27 @@ def requiring(rows: Tensor, bits: int) -> int:
         if not edges and hasattr(node, "variable"):
             own &= ~vars(node.variable).get(CONSTANT, 0)
         found |= own & (notes.get(_REQUIRED, 0) if edges and _EXIT not in notes else _ALL)
-        if own := own & ~found:
+        own &= ~found
+        while own and notes.get(_RENUMBERS):  # Above it, the bits are those of other lanes.
+            own ^= (bit := own & -own)
+            above = zip(edges, notes[_ROUTE](bit), strict=True)
+            if any(x is not None and part and _requiring(x, part) for (x, _), part in above):
+                found |= bit
+        if own:
             routes = zip(edges, _routes(notes, (own, own), len(edges)), strict=True)
             waiting += [(child, part) for (child, _), (part, _) in routes if child is not None]
     root.metadata[_REQUIRED] = root.metadata.get(_REQUIRED, 0) | found
     return found
+
+
+def require_whole_gradient(x: Tensor) -> None:
+    """Before the user asks for the gradient of a batch, or watches it."""
+    if BYPASSED in vars(x):
+        raise refusal(
+            "This tensor comes from a loop whose steps ran at once, and only a part of its "
+            "gradient passes through it. Call retain_grad() on it inside the loop, which keeps "
+            "the steps in order."
+        )
 
 
 def require(rows: Tensor, bits: int) -> None:

@@ -77,10 +77,13 @@ def _require_known(x: Any) -> None:
     is_tensor = isinstance(x, Tensor) and not isinstance(x, Number)
     if lanes and (isinstance(x, tuple) or (is_tensor and twins.is_from_around(root, lanes))):
         forbid("asks which object a value is", forks_only=True)
-    if is_tensor and twins.loans_of(root):
+    loans = twins.loans_of(root) if is_tensor else []
+    if loans:
+        forbid("asks which object a value is", forks_only=True)
+    if any(loan.hides_identity for loan in loans):
         raise refusal(
-            "This tensor comes from a recursion that ran for many nodes at once, and may be one of "
-            "its inputs. Which one is not known. Return a clone() from the recursive function."
+            "This tensor comes from a recursion that ran for many nodes at once, and may also be "
+            "another of its results. Return a clone() from the recursive function."
         )
 
 

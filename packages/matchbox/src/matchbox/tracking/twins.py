@@ -7,7 +7,7 @@ is refused while both are alive.
 import copy
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,9 +20,6 @@ from matchbox.tracking import ownership
 from matchbox.tracking.aliases import adopt, note_copy, root_of
 from matchbox.tracking.ownership import Scope
 from matchbox.values.grouped import Parts
-
-# On a batch that is, for each item of a fork, an object from around it: a function that lists them.
-PICKED = "_picked"
 
 
 class Family:
@@ -50,18 +47,21 @@ class Family:
 
 
 class Loan(Family):
-    """The batches of a fork that stand for `lenders`, or for views of them, in an unknown way.
+    """The batches of a fork that stand for `lenders`, or for views of them. None takes a write.
 
-    None of them can be written to.
+    If they are the very objects, `picks` gives the one that each lane has.
     """
 
-    __slots__ = ("lenders",)
+    __slots__ = ("hides_identity", "lenders", "picks")
     _twins = None
 
-    def __init__(self, lenders: list[Tensor]) -> None:
+    def __init__(
+        self, lenders: list[Tensor], picks: Callable[[], dict[int, Tensor]] | None = None
+    ) -> None:
         super().__init__()
         self.members.append((weakref.ref(self), -1, object()))
-        self.lenders = lenders
+        self.lenders, self.picks = lenders, picks
+        self.hides_identity = False  # Whether two of the batches may be one object in the loop.
 
     def cover(self, batch: MaskedBatch, bits: int = -1) -> MaskedBatch:
         batch._twins = batch._twins or []
@@ -190,12 +190,13 @@ def released(plain: Tensor) -> Iterator[None]:
 
 
 def link_twins(merged: MaskedBatch, parts: Parts) -> None:
-    merged._twins, lenders, lent, scope = [], [], 0, ownership.current()
+    merged._twins, scope = [], ownership.current()
+    older, viewed = list[tuple[Lanes, Tensor]](), list[tuple[Lanes, Tensor]]()
     for lanes, value in parts:
         root, left = root_of(value), lanes.bits
         if is_from_around(root, lanes):
-            lenders.append(root)
-            lent |= left
+            is_new = type(value) is MaskedBatch and value._lanes.cohort.fork is lanes.cohort.fork
+            (viewed if is_new else older).append((lanes, value))
             continue
         view = None if root is value else weakref.ref(value)  # A view's own role.
         if not isinstance(root, MaskedBatch):
@@ -210,20 +211,24 @@ def link_twins(merged: MaskedBatch, parts: Parts) -> None:
             family = Family(root, left)
             family.admit(merged, left, view)
             root._twins = [*(root._twins or ()), (family, left, None)]
-    if lenders:
-        Loan(lenders).cover(merged, lent)
-    if len(lenders) == len(parts) and all(_is_older_view(x, part) for part, x in parts):
-        vars(merged)[PICKED] = functools.partial(_by_lane, parts)
+    for own, picks in (older, functools.partial(_by_lane, older)), (viewed, None):
+        if own:
+            bits = Lanes.union(lanes for lanes, _ in own).bits
+            Loan([root_of(x) for _, x in own], picks).cover(merged, bits)
 
 
-def _is_older_view(view: Tensor, items: Lanes) -> bool:
-    """Whether a tensor from around a fork, or a view of one, can be used after the fork."""
-    return not isinstance(view, MaskedBatch) or view._lanes.cohort.fork is not items.cohort.fork
+def _by_lane(parts: Parts) -> dict[int, Tensor]:
+    return {lane: value for lanes, value in parts for lane in lanes.ids.tolist()}
 
 
-def _by_lane(parts: Parts) -> list[Any]:
-    found = {lane: value for lanes, value in parts for lane in lanes.ids.tolist()}
-    return [found[lane] for lane in sorted(found)]
+def picks_of(x: MaskedBatch) -> dict[int, Tensor]:
+    """The lanes of a fork for which `x` is an object from around it, each with that object."""
+    found: dict[int, Tensor] = {}
+    for family, bits, role in x._twins or ():
+        if type(family) is Loan and family.picks is not None and role is None:
+            own, lanes = family.picks(), x._lanes.some(bits & x._lanes.bits) & x._lanes
+            found.update((lane, own[lane]) for lane in lanes.ids.tolist())
+    return found
 
 
 def deep_copy(x: MaskedBatch, memo: dict[Any, Any]) -> MaskedBatch:

@@ -85,6 +85,7 @@ def backward(lanes: Lanes, tensors: Any, grad_tensors: Any = None, **options: An
     if options.get("inputs") is not None:
         inputs = _as_list(options["inputs"])
         for x in inputs:
+            unused.require_whole_gradient(x)
             if isinstance(x, MaskedBatch) and x._rows.requires_grad:
                 unused.follow(x._rows)
         options["inputs"] = bare(inputs)
@@ -105,6 +106,8 @@ def grad(lanes: Lanes, outputs: Any, inputs: Any, grad_outputs: Any = None, **op
             "sum, pass loss.batch_sum(). For each example's own, take it with respect to a batch."
         )
     roots, seeds = _seeds(outputs, grad_outputs, lanes)
+    for x in inputs:
+        unused.require_whole_gradient(x)
     books = [unused.follow(x._rows) if x.requires_grad else None for x in inputs]
     found = torch.autograd.grad(roots, bare(inputs), seeds, **options)
     found = narrow(dressed(found, [Form.of(x) for x in inputs]), lanes)
@@ -141,6 +144,7 @@ def register_hook(lanes: Lanes, x: Any, hook: Callable[..., Any]) -> Any:
     """The hook runs once, on the batch of gradients."""
     if not isinstance(x, MaskedBatch):
         raise refusal("register_hook must be called on a tensor.")
+    unused.require_whole_gradient(x)
     form, book = Form(x._layout, x._axes), unused.follow(x._rows)
     run = deferred(_run_on, lanes)
 

@@ -1,5 +1,6 @@
 """Calls of functions and classes that are written in C, and so read values directly."""
 
+import sys
 from collections import deque
 from functools import partial
 from types import BuiltinFunctionType, FunctionType, MethodType
@@ -7,7 +8,7 @@ from typing import Any
 
 from matchbox import upcalls
 from matchbox.flow.bytecode import MUTATORS
-from matchbox.flow.calls.on_columns import call_split
+from matchbox.flow.calls.on_columns import call_split, is_opaque
 from matchbox.flow.calls.tables import IN_C
 from matchbox.flow.containers.iterators import Stream, to_list
 from matchbox.flow.containers.local import DictView, localize
@@ -17,6 +18,7 @@ from matchbox.flow.effects.sharing import bystanders, shared_change
 from matchbox.flow.per_group import by_group, for_each, own
 from matchbox.flow.user_code import special_methods
 from matchbox.outside import journal
+from matchbox.tracking import ownership
 from matchbox.values.base import find
 from matchbox.values.columns import DECLINED
 from matchbox.values.number import Number
@@ -53,7 +55,11 @@ def call_unknown(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         calls_back = any(type(x) is FunctionType or special_methods(type(x)) for x in args)
         if calls_back or (is_class and special_methods(func) is not None):
             return unrewritten.run(func, args, kwargs, roots=[type(func).__call__])
-    return func(*args, **kwargs)
+    result = func(*args, **kwargs)
+    fresh = object()
+    if is_opaque(result) and sys.getrefcount(result) == sys.getrefcount(fresh):
+        ownership.note_object(result)
+    return result
 
 
 def call_on_contents(func: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -3,13 +3,14 @@
 import math
 import operator
 from itertools import chain
-from types import BuiltinMethodType, MethodType
+from types import BuiltinMethodType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
 from matchbox import upcalls
+from matchbox.errors import refusal
 from matchbox.flow.calls import arrays
 from matchbox.flow.calls.functions import is_rewritable
 from matchbox.flow.containers.iterators import to_list
@@ -18,6 +19,7 @@ from matchbox.flow.expressions.subscripts import get_item, look_up
 from matchbox.flow.per_group import active, call_by_group
 from matchbox.merge import merge_column
 from matchbox.outside import journal, places
+from matchbox.tracking import ownership
 from matchbox.values import columns
 from matchbox.values.columns import ATOMS, DECLINED
 from matchbox.values.grouped import Grouped
@@ -30,12 +32,18 @@ _ON_ATOMS |= {function for function in vars(math).values() if callable(function)
 _LOOKED_UP = ATOMS | {Number, Grouped}
 _READ_A_LIST = (torch.tensor, torch.as_tensor, torch.stack, torch.cat)
 _AGGREGATES = (sum, min, max, sorted, any, all)
+_NOT_OPAQUE = {"builtins", "torch", "numpy", "matchbox", "random", "itertools", "struct", "re"}
 _LISTS = {list, tuple, LocalList}
 _TEXT = ATOMS | {tuple}  # As for `startswith`.
 
 
 def call_split(value: Any, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Make a call in which `value`, which is `func` or an argument, differs between examples."""
+    if type(value) is Grouped and value._is_column and type(own := value._here()) is not Grouped:
+        given = [own if x is value else x for x in (func, *args)]  # As after a test of its type.
+        return upcalls.call(
+            *given, **{name: own if x is value else x for name, x in kwargs.items()}
+        )
     if value is func and (result := _call_method(func, args, kwargs)) is not DECLINED:
         return result
     if not kwargs and (result := _on_columns(func, args)) is not DECLINED:
@@ -46,8 +54,21 @@ def call_split(value: Any, func: Any, args: tuple[Any, ...], kwargs: dict[str, A
     )
     if is_read and set(map(type, columns.column(value, active()) or [None])) <= _LISTS:
         return upcalls.call(func, to_list(value), *args[1:], **kwargs)
+    owner = func.__self__ if type(func) is BuiltinMethodType else None
+    if is_opaque(owner) and (made := ownership.makers(owner)) is not None and made.count > 1:
+        raise refusal(
+            f"The examples made one {type(owner).__name__} together, and call {func.__name__}() "
+            "on it with different values. Make it in a function that gets those values."
+        )
     result = arrays.as_batch(func, args, kwargs)
     return call_by_group(value, func, args, kwargs) if result is DECLINED else result
+
+
+def is_opaque(value: Any) -> bool:
+    """Whether this may be an object with a state that only C code knows, as a hash or a file is."""
+    kind: Any = type(value)
+    is_identity = kind.__hash__ is object.__hash__ and value is not None and kind is not ModuleType
+    return is_identity and kind.__module__.lstrip("_").partition(".")[0] not in _NOT_OPAQUE
 
 
 def _on_columns(func: Any, args: tuple[Any, ...]) -> Any:

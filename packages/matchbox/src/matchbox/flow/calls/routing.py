@@ -1,9 +1,11 @@
 """`call`, through which every call in rewritten code goes. The usual ones need no table."""
 
 import array
+import functools
 import random
+import sys
 from collections import deque
-from types import BuiltinFunctionType, FunctionType, MethodType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,7 @@ from matchbox.flow.calls.on_columns import call_split
 from matchbox.flow.calls.purity import require_pure
 from matchbox.flow.calls.tables import FIRST, IN_C
 from matchbox.flow.per_group import active
+from matchbox.flow.user_code import users_method
 from matchbox.merge import UNSET
 from matchbox.outside import journal
 from matchbox.state.call import CALL
@@ -33,6 +36,7 @@ _STATEFUL = (random.Random, list, dict, set, bytearray, deque, np.ndarray, array
 # Arguments of these types need a look before the call.
 _UNUSUAL = frozenset({type(UNSET), Grouped, Number, np.ndarray, *journal.CONTAINERS})
 _TORCH_OPS = frozenset({torch.add.__module__, torch.nn.functional.linear.__module__})
+_MAKE_OBJECTS = sys.stdlib_module_names - {"math", "collections", "itertools", "random", "heapq"}
 _MODULE_CALL = torch.nn.Module.__call__
 
 
@@ -79,6 +83,12 @@ def _takes_groups(func: Any, value: Grouped) -> bool:
         return columns.SEQUENCES.issuperset(map(type, value._column(active()) or [None]))
     if type(func).__call__ is _MODULE_CALL and not private.has_hooks(func):
         func = func.forward
+    elif type(func) is functools.partial:
+        return _takes_groups(func.func, value)
+    elif not isinstance(func, (type, torch.nn.Module)) and (
+        method := users_method(func, "__call__")
+    ):
+        func = method
     function = getattr(func, "__func__", func) if type(func) is MethodType else func
     if type(function) is not FunctionType:
         return False
@@ -87,9 +97,20 @@ def _takes_groups(func: Any, value: Grouped) -> bool:
         return False
     # In a recursion over each example's own tree, the examples go down together in any case.
     recursive = code.co_name in code.co_names or code.co_name in code.co_freevars
-    if not recursive and not _is_data(value):
+    if not recursive and not (_is_data(value) and not _names_a_library(inner)):
         return False
     return is_rewritable(inner) and type(upcalls.rewritten(inner)) is FunctionType
+
+
+def _names_a_library(function: FunctionType) -> bool:
+    """Whether a function may make an object that each example needs its own of, such as a hash."""
+    for name in function.__code__.co_names:
+        found = function.__globals__.get(name)
+        if type(found) is ModuleType or isinstance(found, (type, BuiltinFunctionType)):
+            home = (found.__name__ if type(found) is ModuleType else found.__module__) or ""
+            if home.partition(".")[0] in _MAKE_OBJECTS:
+                return True
+    return not {"open", "bytearray"}.isdisjoint(function.__code__.co_names)
 
 
 def _is_data(value: Grouped) -> bool:

@@ -25,13 +25,14 @@ from matchbox.flow.effects.sharing import (
 )
 from matchbox.flow.expressions.operators import SIMPLE, augment
 from matchbox.flow.per_group import active, by_group
-from matchbox.flow.user_code import users_method
+from matchbox.flow.user_code import special_methods, users_method
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge, merge_column
 from matchbox.outside import journal, places
 from matchbox.state.call import CALL
 from matchbox.state.lanes import ACTIVE, Lanes, diverged
 from matchbox.state.raising import attempt, catch, go_on, raise_in
+from matchbox.state.speculation import forbid
 from matchbox.tracking import ownership
 from matchbox.tracking.provenance import is_drawn, is_from_sizes, keep_first
 from matchbox.values import columns
@@ -64,21 +65,27 @@ def attribute(target: Any, name: str) -> Any:
     """`target.name`."""
     if type(target) not in SIMPLE:
         journal.read(target, name)
+        if CALL.get().speculation is not None and _has_hook(target):
+            forbid("reads an attribute through a method of yours")
     if type(target) is Grouped:
         if (value := _of_column(target, name)) is not columns.DECLINED:
             return value
-        if any(_is_computed(mine, name) for _, mine in target._groups):
+        if any(_is_computed(mine, name) or _has_hook(mine) for _, mine in target._groups):
             return by_group(target, lambda mine: attribute(mine, name))
     elif type(target) not in SIMPLE and _is_computed(target, name):
         return _computed(target, name)
     return getattr(target, name)
 
 
+def _has_hook(target: Any) -> bool:
+    return not {"__getattr__", "__getattribute__"}.isdisjoint(special_methods(type(target)) or ())
+
+
 def _of_column(target: Grouped, name: str) -> Any:
     lanes = active()
     owners = target._column(lanes)
     samples = dict(zip(map(type, owners), owners, strict=True)) if owners else {}
-    if not owners or any(_is_computed(own, name) for own in samples.values()):
+    if not owners or any(_is_computed(own, name) or _has_hook(own) for own in samples.values()):
         return columns.DECLINED
     values = columns.results(operator.attrgetter(name), (target,), lanes, None)
     if values is columns.DECLINED:

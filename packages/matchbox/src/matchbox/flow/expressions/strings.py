@@ -9,10 +9,12 @@ from matchbox import upcalls
 from matchbox.flow.effects import changes
 from matchbox.flow.expressions.operators import operate
 from matchbox.flow.per_group import active, by_group
-from matchbox.flow.user_code import users_method
+from matchbox.flow.user_code import special_methods, users_method
 from matchbox.merge import UNSET, merge
+from matchbox.state.call import CALL
 from matchbox.state.raising import in_parts
-from matchbox.values.base import differs, own_fields, unpack
+from matchbox.state.speculation import forbid
+from matchbox.values.base import differs, leaves, own_fields, unpack
 from matchbox.values.grouped import Grouped
 
 _CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
@@ -22,6 +24,8 @@ def render(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function that makes text, on the values that each example would have in a loop."""
     if any(changes.check_read(arg) is UNSET for arg in args):
         UNSET.fail()
+    if CALL.get().speculation is not None and any(map(special_methods, map(type, leaves(args)))):
+        forbid("formats an object of yours")
     if not differs((args, kwargs)):
         return func(*args, **kwargs)
     lanes = active()

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from itertools import chain
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from matchbox.masked.packing import shared
 from matchbox.merge import merge, merge_column
 from matchbox.state.lanes import ACTIVE, Ints, Lanes
 from matchbox.tracking import aliases, ownership, provenance, strides, twins
-from matchbox.values.base import PerExample, fields_of, find, leaves, rebuild, unpack
+from matchbox.values.base import PerExample, fields_of, leaves, rebuild, unpack
 from matchbox.values.columns import ATOMS
 from matchbox.values.grouped import Grouped
 from matchbox.values.layout import Layout, index_tensor, spans
@@ -56,13 +57,14 @@ class Results:
             int, tuple[Any, set[int]]
         ] = {}  # Each with the lanes that it was seen for.
         self._columns: dict[tuple[int, int], tuple[Any, list[Any] | None]] = {}
+        self._has_other_ways = False  # Whether gradients may reach a result past its pieces.
         self._loans: dict[int, twins.Loan] = {}
 
-    def admit(self, entries: Entries, may_borrow: bool) -> None:
+    def admit(self, entries: Entries, may_borrow: bool, sums: int) -> None:
         """Give up unless copies can stand for these values.
 
         If `may_borrow`, they may stand for a tensor that has another name too. Then neither can
-        be written to.
+        be written to. `sums` is the number of further results, which are only added up.
         """
         self._scope.tuples.clear()  # They would keep dead tensors alive.
         for lanes, value in entries:
@@ -71,22 +73,32 @@ class Results:
         roots = [id(aliases.root_of(x)) for x, _ in tensors]
         with private.unobserved():
             for (x, uses), key in zip(tensors, roots, strict=True):
-                lenders = self._lenders(root := aliases.root_of(x))
-                has_twins = next(twins.live_twins(root, -1), None) is not None
-                if lenders or has_twins or uses > 1 or roots.count(key) > 1:
+                lenders = self._lenders(x)
+                is_shared = uses > 1 or roots.count(key) > 1 or _has_twins(x)
+                if lenders or is_shared:
                     if not may_borrow:
                         self._attempt.give_up("its result is a tensor that has another name too")
-                    self._loans[id(x)] = self._borrow(lenders)
+                    self._loans[id(x)] = self._borrow(lenders, is_shared or _hides_identity(x))
+            self._has_other_ways = sums + sum(_requires_grad(x) for x, _ in tensors) > 1
 
-    def _lenders(self, root: Tensor) -> list[Tensor]:
+    def _lenders(self, x: Tensor) -> list[Tensor]:
+        """The tensors from around the fork that `x` may be a view of."""
+        root = aliases.root_of(x)
         if not isinstance(root, MaskedBatch):
             return [] if self._scope.made(root) else [root]
         if root._lanes.cohort.fork is not self.fork:
             return [root]
-        return list({id(x): x for loan in twins.loans_of(root) for x in loan.lenders}.values())
+        loans = [
+            family
+            for family, _, role in root._twins or ()
+            if type(family) is twins.Loan
+            and (not family.picks or role is not None or x is not root)
+        ]
+        return list({id(x): x for loan in loans for x in loan.lenders}.values())
 
-    def _borrow(self, lenders: list[Tensor]) -> twins.Loan:
+    def _borrow(self, lenders: list[Tensor], hides_identity: bool) -> twins.Loan:
         loan = twins.Loan([x for x in lenders if twins.is_from_around(x, self.fork.parent)])
+        loan.hides_identity = hides_identity
         for lender in lenders:
             loan.freeze(lender)
         return loan
@@ -95,30 +107,52 @@ class Results:
         """Whether the fork has made a container or an object, so that each item needs its own."""
         if isinstance(value, (list, dict, set, deque)) and hasattr(value, "_held"):
             return value._held is not None and value._held.cohort.fork is self.fork
-        is_plain = type(value) in (list, dict) and self._holds_own(value)
+        is_plain = type(value) in (list, dict) and self._holds_own([value])
         return is_plain or id(value) in self._scope.objects
 
-    def _holds_own(self, value: Any) -> bool:
-        found = find(value)
-        return found is not None and found._lanes.cohort.fork is self.fork
+    def _holds_own(self, containers: list[Any]) -> bool:
+        # Only the top level, since a list of the user's may lead to a whole tree of them.
+        items = chain.from_iterable(x.values() if isinstance(x, dict) else x for x in containers)
+        found = [x for x in items if type(x) not in _IMMUTABLE and issubclass(type(x), PerExample)]
+        return any(x._lanes.cohort.fork is self.fork for x in found)
 
     def _is_kept(self, value: Any) -> bool:
-        """Whether a value can leave the fork as it is."""
+        """Whether a value that several lanes have can leave the fork as it is."""
         kind = type(value)
-        if kind in _IMMUTABLE:
-            return True
-        if issubclass(kind, tuple) or (kind is LocalList and value._held is None):
-            return _IMMUTABLE.issuperset(map(type, value)) or all(map(self._is_kept, value))
         if issubclass(kind, PerExample):
-            return value._lanes.cohort.fork is not self.fork
+            return bool(value._lanes.cohort.fork is not self.fork)
+        return kind in _IMMUTABLE or self._are_kept([value, value])
+
+    def _are_kept(self, values: list[Any]) -> bool:
+        """The same for one value of each lane. It goes level by level, as lists may be long."""
+        while kinds := set(map(type, values)) - _IMMUTABLE:
+            inner: list[Any] = []
+            for kind in kinds:
+                own: list[Any] = [x for x in values if type(x) is kind]
+                if kind is LocalList:
+                    inner += chain.from_iterable(x for x in own if x._held is None)
+                if issubclass(kind, tuple):
+                    inner += chain.from_iterable(own)
+                elif not self._are_older(kind, own):
+                    return False
+            values = inner
+        return True
+
+    def _are_older(self, kind: type, values: list[Any]) -> bool:
+        """Whether values of one type predate the fork, or else were made for one lane each."""
+        if issubclass(kind, PerExample):
+            return all(x._lanes.cohort.fork is not self.fork for x in values)
         if issubclass(kind, Tensor):
-            return not self._scope.made(value)
-        if self._is_new(value):
-            return False
-        is_data = fields_of(value) is not None or hasattr(kind, "__slots__")
-        return isinstance(value, (list, dict, set, frozenset, nn.Module)) or (
-            is_data and kind is not MethodType and not kind.__module__.startswith("matchbox.")
-        )
+            return not any(map(self._scope.made, values))
+        if issubclass(kind, (list, dict, set, deque)):
+            if hasattr(kind, "_kind"):
+                return not any(x._held and x._held.cohort.fork is self.fork for x in values)
+            # Nothing tells who made one of Python's own. If lanes share it, they all may have.
+            return len(set(map(id, values))) == len(values) and not self._holds_own(values)
+        is_data = fields_of(values[0]) is not None or hasattr(kind, "__slots__")
+        is_data = is_data and kind is not MethodType and not kind.__module__.startswith("matchbox.")
+        is_known = is_data or issubclass(kind, (frozenset, nn.Module, np.ndarray))
+        return is_known and self._scope.objects.keys().isdisjoint(map(id, values))
 
     def _kept_column(self, value: Any, lanes: Lanes) -> list[Any] | None:
         """Each lane's value, if all of them can leave the fork as they are."""
@@ -127,10 +161,10 @@ class Results:
             return unpack(value, lanes)
         if key not in self._columns:
             own = value._column(lanes) if kind is Grouped else None
-            if kind is MaskedBatch and twins.PICKED in vars(value):
-                picked = vars(value)[twins.PICKED]()
-                own = [picked[at] for at in value._lanes.positions(lanes).tolist()]
-            elif own is not None and not all(map(self._is_kept, own)):
+            if kind is MaskedBatch and value._twins and (picks := twins.picks_of(value)):
+                own = list(map(picks.get, lanes.ids.tolist()))
+                own = None if any(x is None for x in own) else own
+            elif own is not None and not self._are_kept(own):
                 own = None
             self._columns[key] = value, own
         return self._columns[key][1]
@@ -176,7 +210,7 @@ class Results:
             x._lanes.require(lanes)
         with private.unobserved():
             rows = x._rows if isinstance(x, MaskedBatch) else x
-            is_own = not self._lenders(aliases.root_of(x))
+            is_own = not self._lenders(x)
             if rows.layout is not torch.strided or (is_own and rows.requires_grad and rows.is_leaf):
                 self._attempt.give_up("its result is sparse, or a leaf that requires a gradient")
 
@@ -217,7 +251,7 @@ class Results:
         if type(value) is tuple:
             return all(map(self._is_flat, value))
         if type(value) is MaskedBatch:  # Another's tensor may be written to before that.
-            return not self._is_kept(value) and twins.PICKED not in vars(value)
+            return not self._is_kept(value) and not twins.loans_of(value)
         return type(value) is Number or type(value) in ATOMS
 
     def in_places(self, entries: Entries) -> Entries:
@@ -260,8 +294,11 @@ class Results:
             return [value] * len(steps)
         if isinstance(value, Tensor):
             with private.unobserved(), torch.enable_grad():
-                return self._split_tensor(value, lanes, steps)
-        by_place, pieces, outer = self._by_place(self._parts(value, lanes)), [], ACTIVE.get()
+                pieces = self._split_tensor(value, lanes, steps)
+            picks = twins.picks_of(value) if type(value) is MaskedBatch and value._twins else {}
+            return [_with_picks(*pair, picks, lanes) for pair in zip(pieces, steps, strict=True)]
+        by_place, outer = self._by_place(self._parts(value, lanes)), ACTIVE.get()
+        pieces = []
         try:
             for step in steps:
                 ACTIVE.set(step.owners)  # What is made now belongs to them.
@@ -291,6 +328,8 @@ class Results:
                 piece._permuted = permuted
             if sources is not None:
                 provenance.mark(piece, sources)
+            if self._has_other_ways:
+                vars(piece)[unused.BYPASSED] = True
             pieces.append(piece if loan is None else loan.cover(piece))
         return pieces
 
@@ -328,9 +367,34 @@ class _Packed:
         return lists
 
     def in_order(self) -> Tensor:
-        order = self._owners.argsort(kind="stable")
+        order, self.results._has_other_ways = self._owners.argsort(kind="stable"), True
         rows = _reordered(self.value._narrow(self.lanes), order)
         return unused.routed(rows.clone(), _route(self.lanes, slice(None), self._parent))
+
+
+def _with_picks(piece: MaskedBatch, step: _Step, picks: dict[int, Tensor], lanes: Lanes) -> Any:
+    """A piece, in which those items that are objects from around the fork are these again."""
+    own = [picks.get(lane, piece) for lane in lanes.ids[step.positions].tolist()] if picks else []
+    return merge_column(own, step.owners) if any(x is not piece for x in own) else piece
+
+
+def _has_twins(x: Tensor) -> bool:
+    """Whether another live tensor of the fork shares its memory for some items."""
+    for family, bits, _ in getattr(root := aliases.root_of(x), "_twins", None) or ():
+        others = [] if getattr(family, "picks", None) else family.members
+        for ref, theirs, _ in others:
+            twin = ref() if theirs & bits else None
+            if twin is not None and twin is not root and not (twin is family and family.lenders):
+                return True
+    return False
+
+
+def _hides_identity(x: Tensor) -> bool:
+    return any(loan.hides_identity for loan in twins.loans_of(aliases.root_of(x)))
+
+
+def _requires_grad(x: Tensor) -> bool:
+    return (x._rows if isinstance(x, MaskedBatch) else x).requires_grad
 
 
 def _route(lanes: Lanes, positions: Any, owners: Lanes) -> Callable[[int], list[int]]:

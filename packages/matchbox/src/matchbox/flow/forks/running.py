@@ -22,7 +22,7 @@ from matchbox.values.number import Number
 from matchbox.values.uneven_iteration import closed_over
 
 CALL_WEIGHT = 4
-LISTED = object()  # For an output that is no sum.
+LISTED, STORED = object(), object()  # For the outputs that go into a list and into a dict.
 _SUMMED = (torch.float32, torch.float64)  # Halves must round after each term, as the loop's do.
 
 
@@ -70,13 +70,13 @@ def forked(
             listed = [
                 x for found, sums in zip(made, summed, strict=True) if not sums for x in found
             ]
-            results.admit(listed, recursive or lanes.cohort.fork is not None)
+            results.admit(listed, recursive or lanes.cohort.fork is not None, sum(summed))
             outputs.append(
                 [
                     sequence([results.total(x, part) for part, x in found], lanes)
                     if sums
-                    else results.as_list(found, by_place=siblings)
-                    for found, sums in zip(made, summed, strict=True)
+                    else results.as_list(found, by_place=siblings or start is STORED)
+                    for found, sums, start in zip(made, summed, starts, strict=True)
                 ]
             )
         except BaseException as error:
@@ -107,7 +107,12 @@ def _captures(function: Any) -> bool:
 
 def _are_terms(entries: Entries, start: Any) -> bool:
     """Whether adding these up among themselves first changes nothing but the rounding."""
-    if start is LISTED or not all(type(x) is MaskedBatch and not x._axes for _, x in entries):
+    if (
+        start is LISTED
+        or start is STORED
+        or not entries
+        or not all(type(x) is MaskedBatch and not x._axes for _, x in entries)
+    ):
         return False
     return all(x.dtype in _SUMMED and can_take(start, x.dtype) for _, x in entries) and (
         len({x.dtype for _, x in entries}) < 2

@@ -21,7 +21,7 @@ from matchbox.flow.expressions.operators import add, operate
 from matchbox.flow.expressions.subscripts import set_item
 from matchbox.flow.forks import attempts
 from matchbox.flow.forks.attempts import Attempt
-from matchbox.flow.forks.running import LISTED, forked, site_of
+from matchbox.flow.forks.running import LISTED, STORED, forked, site_of
 from matchbox.flow.per_group import active, fold
 from matchbox.flow.statements.frame import Frame, State
 from matchbox.masked import MaskedBatch
@@ -33,6 +33,7 @@ from matchbox.values.columns import ATOMS
 from matchbox.values.lists import Entries, LocalList, UnevenList, entries_of, evened, sequence
 from matchbox.values.number import Number
 
+_MOST_WAITING = 256  # Steps. Only an error in their work may be what ends the loop.
 _SUMS: dict[str, Callable[[Any, Any], Any]] = {
     "+": add,
     "+=": add,
@@ -60,7 +61,8 @@ class _Sinks:
             for kind, value, count in zip(kinds, values, counts, strict=False)
         )
         self.starts = [
-            x if kind in _SUMS else LISTED for kind, x in zip(kinds, values, strict=False)
+            x if kind in _SUMS else STORED if kind == "store" else LISTED
+            for kind, x in zip(kinds, values, strict=False)
         ]
 
     def totals(self, outputs: list[list[Any]]) -> State:
@@ -288,7 +290,12 @@ class Hoisting(Retried):
         if steps is None and not work.has_closures:
             work.body(*[self._outputs[sink] for sink in work.sinks], *inputs)
         else:
-            self._steps[index].append((active(), inputs))  # type: ignore[union-attr]
+            waiting: Any = self._steps[index]
+            waiting.append((lanes := active(), inputs))
+            if len(waiting) == _MOST_WAITING:
+                self._steps[index] = []
+                self._run(work, waiting, Lanes.union(part for part, _ in waiting))
+                ACTIVE.set(lanes)
 
     def finish(self, totals: State = ()) -> State:
         if not self.on:
@@ -306,6 +313,7 @@ class Hoisting(Retried):
         def body(inputs: State) -> list[Entries]:
             return _outputs(work.body, len(work.sinks), *inputs)
 
+        ACTIVE.set(lanes)
         own = [self._outputs[sink] for sink in work.sinks]
         starts = [self._sinks.starts[sink] for sink in work.sinks]
         if (
