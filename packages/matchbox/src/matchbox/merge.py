@@ -274,6 +274,9 @@ def merge_tensors(parts: Parts, lanes: Lanes) -> MaskedBatch:
     index = spans(starts[lanes.ids], layout.counts) if axes else starts[lanes.ids]
     rows = torch.cat([x._rows for x in batches])
     rows = unused.joined(rows, [part for part, _ in parts], [x._lanes for x in batches])
-    if lanes.cohort.fork is not None:  # Several items may have their owner's value.
-        return wrap(reread(rows, index_tensor(index, rows.device)), layout, axes)
-    return wrap(take(rows, index), layout, axes)
+    # In a fork, several items may have their owner's value.
+    taken = (
+        reread(rows, index_tensor(index, rows.device)) if lanes.cohort.fork else take(rows, index)
+    )
+    unused.copied(taken, rows, lambda: index, [x._rows.size(0) for x in batches])
+    return wrap(taken, layout, axes)

@@ -15,7 +15,8 @@ from matchbox.values.base import PerExampleTensor
 from matchbox.values.layout import Layout, Size, index_tensor, logical_order
 from matchbox.values.number import from_size, shape_of
 
-_MOST_LENT = 2**22  # Elements.
+_LARGE = 2**16  # Elements. To copy as many for each step takes longer than Python does.
+_MOST_LENT = 2**24
 
 
 class _Fetched:
@@ -110,7 +111,7 @@ class PackedRows(PerExampleTensor):
         own, layout = self._layout, self._layout.narrow(items)
         with private.unobserved():
             size = layout.total * self._rows.shape[1:].numel()
-            if size > max(_MOST_LENT, 2 * self._rows.numel()):
+            if size > 2 * (whole := self._rows.numel()) and (whole > _LARGE or size > _MOST_LENT):
                 forbid("would copy a large tensor for each item")
             index = index_tensor(own.rows_of(items), self._rows.device)
             rows = reread(unused.lent(self._rows, own.lanes, items), index)

@@ -35,7 +35,7 @@ _ALL = -1
 # A node's `metadata` has these keys, and the layout of each output that holds a batch's rows.
 _ROUTE, _USERS, _EXIT, _WATCHED, _CHECKED = "route", "users", "exit", "watched", "checked"
 _MOVES, _REQUIRED, _LEAVES, _FOLLOWED = "moves", "required", "leaves", "followed"
-_RENUMBERS = "renumbers"
+_RENUMBERS, _COPY = "renumbers", "copy"
 BYPASSED = "_bypassed"  # On a copy of a fork's result, past which gradients may reach that.
 CONSTANT = "_constant_for"  # On a leaf: the bits of the examples that require no gradient.
 _LABELLING = ContextVar("matchbox.labelling", default=True)
@@ -94,6 +94,25 @@ def lent(rows: Tensor, holders: Lanes, items: Lanes) -> Tensor:
     if items.owning(holders).count < holders.count:
         watch(rows)
     return joined(rows.view_as(rows), [items], [holders])
+
+
+def copied(
+    result: Tensor, source: Tensor, index: Callable[[], Any], counts: Sequence[int] = ()
+) -> None:
+    """Record that `result` is `source[index()]`, and in the loop would be those very tensors.
+
+    With `counts`, `source` is the `cat` of tensors with so many rows, and those are meant.
+    """
+    if (notes := _notes(result)) is not None and (node := source.grad_fn) is not None:
+        notes[_COPY] = node, None if counts else source.output_nr, index, counts or [len(source)]
+
+
+def originals(node: Any) -> tuple[Sequence[tuple[Any, int]], Sequence[int], Any] | None:
+    """For the node of a `copied` result: the edges to its sources, their rows, and the index."""
+    if node is None or _COPY not in node.metadata:
+        return None
+    source, output, index, counts = node.metadata[_COPY]
+    return source.next_functions if output is None else [(source, output)], counts, index()
 
 
 def moving(result: Tensor) -> Tensor:

@@ -105,6 +105,7 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
         self._doubtful = doubtful  # Variables that may be read before they are assigned.
         self._free = free  # Those of enclosing functions, which may be too.
         self._callees: set[Node] = set()
+        self.may_fork = True
         self.made_early: dict[Node, str] = {}  # Calls, each with the template that has its result.
 
     def visit_ClassDef(self, node: Node) -> Node:
@@ -302,7 +303,7 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
             return expression(f"{FLOW}.LocalList(A)", node, A=self.generic_visit(node))
         if names := captured(node):
             return self._with_captures(node, names)
-        first, work = node.generators[0], _weight(node)
+        first, work = node.generators[0], _weight(node) * self.may_fork
         source, first.iter = self.visit(first.iter), expression("_mb_source", node)
         template = f"{FLOW}.comprehensions.list_comprehension(A, lambda _mb_source: B, {work})"
         return expression(template, node, A=source, B=self._entries(self.generic_visit(node)))
@@ -335,7 +336,7 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
             return self.generic_visit(node)
         if names := captured(node):
             return self._with_captures(node, names)
-        (first, *rest), work = node.generators, _weight(node)
+        (first, *rest), work = node.generators, _weight(node) * self.may_fork
         element = gast.copy_location(gast.GeneratorExp(node.elt, rest), node) if rest else node.elt
         source, first.iter = self.visit(first.iter), expression("(_mb_item,)", node)
         step = self.generic_visit(gast.copy_location(gast.ListComp(element, [first]), node))

@@ -15,6 +15,7 @@ from matchbox.rewrite.syntax import (
     expression,
     loaded,
     stored,
+    walk,
 )
 
 _SIMPLE = (gast.Assign, gast.AugAssign, gast.Expr, gast.Return)
@@ -42,6 +43,16 @@ def _is_recursive(node: Node, function: Node) -> bool:
         return is_self and getattr(callee, "attr", function.name) == function.name
     is_super = isinstance(getattr(callee, "value", None), gast.Call)
     return not is_super and getattr(callee, "attr", getattr(callee, "id", None)) == function.name
+
+
+def has_a_cache(function: Node) -> bool:
+    """Whether a function calls itself, and stores into a container or object from outside it."""
+    nodes, own = list(walk(function.body)), stored(function.body)
+    targets = [x for x in nodes if isinstance(x, (gast.Subscript, gast.Attribute))]
+    stores = any(
+        type(x.ctx) is gast.Store and getattr(x.value, "id", None) not in own for x in targets
+    )
+    return stores and any(isinstance(x, gast.Call) and _is_recursive(x, function) for x in nodes)
 
 
 def _calls(node: Node, function: Node, tests: list[tuple[Node, bool]]) -> Iterator[Call]:

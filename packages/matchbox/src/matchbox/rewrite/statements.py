@@ -43,6 +43,7 @@ from matchbox.rewrite.syntax import (
 
 _JUMPS = (gast.Break, gast.Continue, gast.Return)
 _FORKS = (gast.If, gast.For, gast.While, *TRIES)
+_GRADIENTS = ("retain_grad", "register_hook")
 _READERS = ("exception", "exc_info", "format_exc", "print_exc")  # Of the error being handled.
 _FUNCTION = f"""
 {FRAME} = {FLOW}.Frame()
@@ -143,7 +144,10 @@ class _Rewriter:
         self._doubtful = doubtful | free
         # Work can be moved only if all uses of its variables can be seen.
         is_open = self._cells or loaded(function.body) & {"locals", "vars", "eval", "exec"}
-        self._movable = set() if is_open else self._unset | parameters(function)
+        # The gradient of a tensor that a fork hands back may be only a part of the loop's.
+        asks = any(getattr(n, "attr", getattr(n, "id", None)) in _GRADIENTS for n in nodes)
+        self._expressions.may_fork = may_fork = not asks and not siblings.has_a_cache(function)
+        self._movable = set() if is_open or not may_fork else self._unset | parameters(function)
         self._plans = {
             n: deferral.plan(n, function, self._liveness, self._movable)
             for n in nodes

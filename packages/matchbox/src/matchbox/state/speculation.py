@@ -20,11 +20,18 @@ class Abort(BaseException):
 class Speculation:
     """One attempt. In a `fork`, an item may change what it has made. Otherwise nothing may."""
 
-    def __init__(self, fork: Any, outer: "Speculation | None") -> None:
-        self.fork = fork
+    def __init__(self, site: Any, fork: Any, outer: "Speculation | None") -> None:
+        self.site, self.fork, self.outer = site, fork, outer
         self.reason = ""  # Why it was given up. It stays, even if something swallows the `Abort`.
         self.uniform = False  # Whether all examples have the same items, as with `range(8)`.
         self.reached: set[Any] = set() if outer is None else outer.reached  # Loops within it.
+
+    def first_of_its_site(self) -> "Speculation | None":
+        """In a recursion, the outermost attempt around this one that is for the same loop."""
+        first, outer = None, self.outer
+        while outer is not None:
+            first, outer = outer if outer.site == self.site else first, outer.outer
+        return first
 
 
 def forbid(reason: str, forks_only: bool = False) -> None:

@@ -1,6 +1,7 @@
 """Items that run at once give what they give in order, and so do those that may not."""
 
 import dataclasses
+import hashlib
 import random
 from collections import namedtuple
 
@@ -450,3 +451,148 @@ def test_the_report_names_lines_reasons_and_pythons_share(x):
     assert f"{loop.where}: the loop ran 6 steps in lockstep, with 3.7 examples" in str(report)
     assert int(split.where.rpartition(":")[2]) == int(loop.where.rpartition(":")[2]) + 1
     assert 0 < report.python_share < 1
+
+
+def test_a_result_has_the_gradient_that_passes_it_by(x):
+    def forked(x):
+        states, total = [], 0
+        for step in x[0]:
+            h = (step @ W).tanh()
+            states.append(h)
+            total = total + h.square().sum()
+        return torch.autograd.grad(total + torch.stack(states).sin().sum(), [states[0], states[-1]])
+
+    def merged(x):
+        h, total = x[0, 0] @ W, 0
+        for step in x[0]:
+            h = (h @ W + step).tanh()
+            total = total + (h @ W).square().sum()
+        return torch.autograd.grad(total, h, create_graph=True)
+
+    assert forks(forked, x)
+    assert forks(merged, x)
+
+
+def test_a_hook_sees_a_whole_gradient_or_is_refused(x):
+    def states(x):
+        found = [(step @ W).tanh() for step in x[0]]
+        return torch.stack(found).sum(), found[0]
+
+    def watched(x):
+        found = [(step @ W).tanh() for step in x[0]]
+        total = torch.stack(found).sum()
+        found[0].register_hook(lambda gradient: 2 * gradient)
+        return total
+
+    assert_matches_loop(matchbox.batch(watched), x, parameters=[W])
+    with pytest.raises(BatchError, match="only a part of its gradient"):
+        matchbox.batch(states)(x)[1].retain_grad()
+
+
+def with_flags(x):
+    found = [step @ W if step[0] > 0 else step.detach() * 2 for step in x[0]]
+    return [own.requires_grad for own in found]
+
+
+def with_plain_lists(x):
+    found = [(torch.zeros(2).tolist(), torch.zeros(2).numpy(), step.sin()) for step in x[0]]
+    found[0][0][0] = found[0][1][0] = 7
+    return [float(own[0][0] + own[1][0]) for own in found]
+
+
+def with_keys_that_differ(x):
+    table = {}
+    for step in x[0]:
+        table["abcd"[step.argmax()]] = step @ W
+    return table
+
+
+def with_an_input_handed_up(x):
+    def descend(y, depth):
+        if depth == 0 or y.sum() > 0.5:
+            return y
+        left, right = descend(y.sin(), depth - 1), descend(y, depth - 1)
+        return right if left.sum() > 0 else left * 2
+
+    y = x[0, 0].detach().clone()
+    found = descend(y, 3)
+    y += 1
+    return found, found is y
+
+
+def ending_by_an_error(x):
+    i, total = 0, 0
+    try:
+        while i != -1:
+            total += x[0, i].sum() * 2
+            i = i * 1 + 2
+    except IndexError:
+        return i
+
+
+def with_a_hash(x):
+    def digest(word):
+        state = hashlib.sha256()
+        state.update(word.encode())
+        return state.hexdigest()
+
+    return digest("abcd"[x[0, 0].argmax()])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        with_flags,
+        with_plain_lists,
+        with_keys_that_differ,
+        with_an_input_handed_up,
+        ending_by_an_error,
+        with_a_hash,
+    ],
+)
+def test_what_leaves_a_fork_is_what_the_loop_has(x, function):
+    assert_matches_loop(matchbox.batch(function), x, parameters=[W])
+
+
+def test_one_opaque_object_takes_no_differing_values():
+    @matchbox.batch
+    def digest(word):
+        state = hashlib.sha256()
+        state.update(word.encode())
+        return state.hexdigest()
+
+    with pytest.raises(BatchError, match="made one HASH together"):
+        digest(matchbox.each(["a", "b"]))
+
+
+def test_a_recursion_that_a_cache_or_a_test_cuts_short_ends():
+    def fibonacci(n, known):
+        if n not in known:
+            known[n] = n if n < 2 else fibonacci(n - 1, known) + fibonacci(n - 2, known)
+        return known[n]
+
+    def remembered(n, known):
+        return known[n] if n in known else known.setdefault(n, paths(n, known))
+
+    def paths(n, known):
+        return sum(remembered(own, known) for own in range(max(n - 3, 0), n)) or 1
+
+    def splits(text):
+        return not text or any(
+            text.startswith(w) and splits(text[len(w) :]) for w in words[text[0]]
+        )
+
+    words = {"a": ["a", "aa", "aaa"], "b": ["b", "bb"]}
+    assert_matches_loop(matchbox.batch(lambda n: fibonacci(n, {})), matchbox.each([40, 35]))
+    assert_matches_loop(matchbox.batch(lambda n: paths(n, {})), matchbox.each([26, 24]))
+    assert_matches_loop(matchbox.batch(splits), matchbox.each(["a" * 45, "b" * 40]))
+
+
+def test_a_first_look_in_inference_mode_keeps_the_gradient(x):
+    def look(x):
+        found = [(step @ W).sin() for step in x[0]]
+        with torch.inference_mode():
+            seen = found[0].sum().item()
+        return found[0] * seen
+
+    assert forks(look, x)

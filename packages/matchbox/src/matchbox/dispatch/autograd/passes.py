@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from matchbox.dispatch.autograd import flags, shared_gradients
+from matchbox import private
+from matchbox.dispatch.autograd import copies, flags, shared_gradients
 from matchbox.errors import refusal
 from matchbox.masked import MaskedBatch, unused, wrap
 from matchbox.mutation.plain import shared_gradient
@@ -106,10 +107,9 @@ def grad(lanes: Lanes, outputs: Any, inputs: Any, grad_outputs: Any = None, **op
             "sum, pass loss.batch_sum(). For each example's own, take it with respect to a batch."
         )
     roots, seeds = _seeds(outputs, grad_outputs, lanes)
-    for x in inputs:
-        unused.require_whole_gradient(x)
     books = [unused.follow(x._rows) if x.requires_grad else None for x in inputs]
-    found = torch.autograd.grad(roots, bare(inputs), seeds, **options)
+    with private.unobserved():
+        found: Any = copies.gradients(roots, bare(inputs), seeds, **options)
     found = narrow(dressed(found, [Form.of(x) for x in inputs]), lanes)
     return _without_unused(found, books, lanes, options)
 

@@ -21,7 +21,7 @@ from matchbox.flow.calls.on_columns import call_split
 from matchbox.flow.calls.purity import require_pure
 from matchbox.flow.calls.tables import FIRST, IN_C
 from matchbox.flow.per_group import active
-from matchbox.flow.user_code import users_method
+from matchbox.flow.user_code import is_installed, users_method
 from matchbox.merge import UNSET
 from matchbox.outside import journal
 from matchbox.state.call import CALL
@@ -36,7 +36,7 @@ _STATEFUL = (random.Random, list, dict, set, bytearray, deque, np.ndarray, array
 # Arguments of these types need a look before the call.
 _UNUSUAL = frozenset({type(UNSET), Grouped, Number, np.ndarray, *journal.CONTAINERS})
 _TORCH_OPS = frozenset({torch.add.__module__, torch.nn.functional.linear.__module__})
-_MAKE_OBJECTS = sys.stdlib_module_names - {"math", "collections", "itertools", "random", "heapq"}
+_KNOWN = {"torch", "matchbox", "numpy", "math", "collections", "itertools", "random", "heapq", "re"}
 _MODULE_CALL = torch.nn.Module.__call__
 
 
@@ -102,15 +102,29 @@ def _takes_groups(func: Any, value: Grouped) -> bool:
     return is_rewritable(inner) and type(upcalls.rewritten(inner)) is FunctionType
 
 
-def _names_a_library(function: FunctionType) -> bool:
+def _names_a_library(function: FunctionType, deep: bool = True) -> bool:
     """Whether a function may make an object that each example needs its own of, such as a hash."""
-    for name in function.__code__.co_names:
+    code = function.__code__
+    for name in code.co_names:
         found = function.__globals__.get(name)
-        if type(found) is ModuleType or isinstance(found, (type, BuiltinFunctionType)):
-            home = (found.__name__ if type(found) is ModuleType else found.__module__) or ""
-            if home.partition(".")[0] in _MAKE_OBJECTS:
-                return True
-    return not {"open", "bytearray"}.isdisjoint(function.__code__.co_names)
+        init = vars(found).get("__init__") if isinstance(found, type) and deep else None
+        if type(init) is FunctionType and is_rewritable(init) and _names_a_library(init, False):
+            return True
+        if isinstance(found, (type, BuiltinFunctionType)):
+            found = sys.modules.get(found.__module__ or "")
+        elif found is None and name in code.co_varnames and name in sys.stdlib_module_names:
+            return True  # It is imported there.
+        if type(found) is ModuleType and not _is_known(found):
+            return True
+    return not {"open", "bytearray"}.isdisjoint(code.co_names)
+
+
+def _is_known(module: ModuleType) -> bool:
+    """Whether it is the user's, or one whose objects keep the examples apart."""
+    name, file = module.__name__.partition(".")[0], getattr(module, "__file__", None)
+    return name in _KNOWN or (
+        not is_installed(file) if file else name not in sys.stdlib_module_names
+    )
 
 
 def _is_data(value: Grouped) -> bool:

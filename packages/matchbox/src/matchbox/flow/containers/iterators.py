@@ -363,8 +363,9 @@ class Mapped(Stream):
         self._weight = weight
 
     def _is_of_objects(self) -> bool:
-        """Whether it reads each example's own sequence, through an iterator that has no name."""
-        items = getattr(self._source, "_items", None) if self._has_own_source else None
+        """Whether it calls nothing, and is alone in reading each example's own sequence."""
+        is_light = self._has_own_source and self._weight < CALL_WEIGHT
+        items = getattr(self._source, "_items", None) if is_light else None
         return type(items) is Grouped or (type(items) is UnevenList and items._is_by_example())
 
     def _forked(self, start: Any = LISTED) -> list[Any] | None:

@@ -33,7 +33,7 @@ class Attempt:
     def __init__(self, site: Any, items: Lanes | None = None) -> None:
         self._site, self._lanes, self._modes = site, active(), modes.current()
         self._outer = outer = CALL.get()
-        self.speculation = Speculation(items and items.cohort.fork, outer.speculation)
+        self.speculation = Speculation(site, items and items.cohort.fork, outer.speculation)
         state = outer.but(speculation=self.speculation, catcher=None, pending=None)
         if items is not None:  # All that exists so far is from outside this scope.
             state.scope, state.narrowed = Scope(), Narrowed()
@@ -66,14 +66,19 @@ class Attempt:
             or type(error) is private.STOP_RECOMPUTING
         ):
             return False
-        reason = self.speculation.reason
-        if not reason and not isinstance(error, BatchError):
-            # In order, this would be raised again. The fault may lie with the attempt around it.
-            if self._outer.speculation is not None:
-                return False
-            reason = f"it raised {type(error).__name__}"
+        reason, outer = self.speculation.reason, self._outer.speculation
+        # The fault may lie with an attempt around this one, and in order it would only recur.
+        if not reason and not isinstance(error, BatchError) and outer is not None:
+            return False
+        reason = reason or (
+            str(error) if isinstance(error, BatchError) else f"it raised {type(error).__name__}"
+        )
+        # A recursion is given up as a whole, or each level would run it again.
+        if (first := self.speculation.first_of_its_site()) is not None:
+            first.reason = first.reason or reason
+            raise Abort
         if self._site not in self._outer.lockstep:
             self._outer.lockstep.add(self._site)
             for entry in report.loops():
-                entry.reason = reason or str(error)
+                entry.reason = reason
         return True

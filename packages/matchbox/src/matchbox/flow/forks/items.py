@@ -21,7 +21,7 @@ from matchbox.values.layout import Layout, spans
 from matchbox.values.lists import Entries, LocalList, UnevenList, by_position
 
 _FORK_WEIGHT = 16  # A fork costs about as much as this many ops.
-_LARGE = 2**17  # Elements in one step. Beside such kernels, Python's time does not count.
+LARGE = 2**17  # Elements in one step. Beside such kernels, Python's time does not count.
 _MOST = 2**16  # Lanes in one fork.
 _MOST_WITHOUT_GRAD = 8  # Items of an example at once. With gradients, all are kept in any case.
 
@@ -130,7 +130,7 @@ def _are_alike(entries: Entries, uniform: bool, any_size: bool) -> bool:
                 for y in (x, other):
                     if type(y) is MaskedBatch and not any_size:
                         form = y._axes, y._rows.shape[1:], y._rows.dtype
-                        if forms.setdefault(at, form) != form or y._rows.numel() > _LARGE:
+                        if forms.setdefault(at, form) != form or y._rows.numel() > LARGE:
                             return False
                     elif _is_code(type(y)) or _is_shared(y, uniform):
                         return False
@@ -142,7 +142,7 @@ def _is_shared(x: Any, uniform: bool) -> bool:
     if isinstance(x, PerExample):
         return False
     if isinstance(x, Tensor):
-        return uniform or x.numel() > _LARGE // 64
+        return uniform or x.numel() > LARGE // 64
     return uniform and type(x) not in (int, float)
 
 

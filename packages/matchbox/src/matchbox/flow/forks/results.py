@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from types import MethodType
 from typing import Any, NamedTuple
@@ -149,9 +150,11 @@ class Results:
                 return not any(x._held and x._held.cohort.fork is self.fork for x in values)
             # Nothing tells who made one of Python's own. If lanes share it, they all may have.
             return len(set(map(id, values))) == len(values) and not self._holds_own(values)
+        if issubclass(kind, np.ndarray):
+            return len(set(map(id, values))) == len(values)
         is_data = fields_of(values[0]) is not None or hasattr(kind, "__slots__")
         is_data = is_data and kind is not MethodType and not kind.__module__.startswith("matchbox.")
-        is_known = is_data or issubclass(kind, (frozenset, nn.Module, np.ndarray))
+        is_known = is_data or issubclass(kind, (frozenset, nn.Module))
         return is_known and self._scope.objects.keys().isdisjoint(map(id, values))
 
     def _kept_column(self, value: Any, lanes: Lanes) -> list[Any] | None:
@@ -293,7 +296,7 @@ class Results:
         if self._is_kept(value):
             return [value] * len(steps)
         if isinstance(value, Tensor):
-            with private.unobserved(), torch.enable_grad():
+            with private.unobserved(), torch.inference_mode(False), torch.enable_grad():
                 pieces = self._split_tensor(value, lanes, steps)
             picks = twins.picks_of(value) if type(value) is MaskedBatch and value._twins else {}
             return [_with_picks(*pair, picks, lanes) for pair in zip(pieces, steps, strict=True)]
@@ -322,6 +325,7 @@ class Results:
             # A copy, so that it can be written to, and a node that knows which items it holds.
             route = _route(lanes, step.positions, step.owners)
             piece = wrap(unused.routed(part.clone(), route), own, x._axes)
+            unused.copied(piece._rows, x._rows, partial(_rows_at, layout, x._axes, step.positions))
             if recipe is not None:
                 items = lanes.having(lanes.ids[step.positions])
                 piece._recipe = strides.of_items(recipe, items, step.owners)
@@ -407,8 +411,11 @@ def _route(lanes: Lanes, positions: Any, owners: Lanes) -> Callable[[int], list[
 def _reordered(x: MaskedBatch, order: Ints) -> Tensor:
     if (order[1:] > order[:-1]).all():
         return x._rows
-    layout = x._layout
-    return take(x._rows, spans(layout.starts[order], layout.counts[order]) if x._axes else order)
+    return take(x._rows, _rows_at(x._layout, x._axes, order))
+
+
+def _rows_at(layout: Layout, axes: tuple[int, ...], positions: Ints) -> Ints:
+    return spans(layout.starts[positions], layout.counts[positions]) if axes else positions
 
 
 def _strides_of(x: Tensor) -> tuple[strides.Recipe | None, bool]:

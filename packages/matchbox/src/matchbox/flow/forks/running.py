@@ -23,6 +23,7 @@ from matchbox.values.uneven_iteration import closed_over
 
 CALL_WEIGHT = 4
 LISTED, STORED = object(), object()  # For the outputs that go into a list and into a dict.
+_WIDEST = 2**15
 _SUMMED = (torch.float32, torch.float64)  # Halves must round after each term, as the loop's do.
 
 
@@ -61,6 +62,9 @@ def forked(
         attempt = Attempt(site, own)
         attempt.speculation.uniform = chunk.uniform
         try:
+            # It may be meant to be cut short by a cache, which is filled only on the way back.
+            if own.count > _WIDEST and attempt.speculation.first_of_its_site():
+                attempt.give_up("the recursion has too many calls at one depth")
             made = [[entry for entry in found if entry[0]] for found in body(chunk.build(own))]
             results = Results(attempt, own, chunk.places)
             attempt.commit()

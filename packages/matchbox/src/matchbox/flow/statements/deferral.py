@@ -21,6 +21,7 @@ from matchbox.flow.expressions.operators import add, operate
 from matchbox.flow.expressions.subscripts import set_item
 from matchbox.flow.forks import attempts
 from matchbox.flow.forks.attempts import Attempt
+from matchbox.flow.forks.items import LARGE
 from matchbox.flow.forks.running import LISTED, STORED, forked, site_of
 from matchbox.flow.per_group import active, fold
 from matchbox.flow.statements.frame import Frame, State
@@ -34,6 +35,7 @@ from matchbox.values.lists import Entries, LocalList, UnevenList, entries_of, ev
 from matchbox.values.number import Number
 
 _MOST_WAITING = 256  # Steps. Only an error in their work may be what ends the loop.
+_MOST_KEPT = 2**21  # Elements of their inputs.
 _SUMS: dict[str, Callable[[Any, Any], Any]] = {
     "+": add,
     "+=": add,
@@ -292,7 +294,9 @@ class Hoisting(Retried):
         else:
             waiting: Any = self._steps[index]
             waiting.append((lanes := active(), inputs))
-            if len(waiting) == _MOST_WAITING:
+            with private.unobserved():
+                size = sum(x._rows.numel() for x in leaves(inputs) if type(x) is MaskedBatch)
+            if len(waiting) == _MOST_WAITING or size > LARGE or size * len(waiting) > _MOST_KEPT:
                 self._steps[index] = []
                 self._run(work, waiting, Lanes.union(part for part, _ in waiting))
                 ACTIVE.set(lanes)
