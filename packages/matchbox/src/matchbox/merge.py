@@ -142,6 +142,7 @@ def _lend_column(values: list[MaskedBatch], items: Lanes) -> MaskedBatch | None:
 
     rows = unused.routed(torch.cat([x._rows for x in batches]), route)
     lent = wrap(reread(rows, index_tensor(index, rows.device)), Layout.of(items))
+    unused.copied(lent._rows, rows, lambda: index, counts.tolist())
     lent._recipe = None if all(map(strides.is_contiguous, batches)) else strides.UNKNOWN
     lenders = list(map(aliases.root_of, batches))
     return twins.Loan(lenders, lambda: dict(zip(items.ids.tolist(), values, strict=True))).cover(

@@ -311,7 +311,7 @@ class Results:
         return pieces
 
     def _split_tensor(self, value: Tensor, lanes: Lanes, steps: list[_Step]) -> list[MaskedBatch]:
-        x = shared(value, lanes)._narrow(lanes)
+        x = (whole := shared(value, lanes))._narrow(lanes)
         layout, loan = x._layout, self._loans.get(id(value))
         recipe, permuted = _strides_of(value)
         sources = vars(x._rows).get(provenance.MARK) if type(value) is MaskedBatch else frozenset()
@@ -325,7 +325,7 @@ class Results:
             # A copy, so that it can be written to, and a node that knows which items it holds.
             route = _route(lanes, step.positions, step.owners)
             piece = wrap(unused.routed(part.clone(), route), own, x._axes)
-            unused.copied(piece._rows, x._rows, partial(_rows_at, layout, x._axes, step.positions))
+            unused.copied(piece._rows, whole._rows, partial(_rows_of, whole._layout, lanes, step))
             if recipe is not None:
                 items = lanes.having(lanes.ids[step.positions])
                 piece._recipe = strides.of_items(recipe, items, step.owners)
@@ -411,11 +411,12 @@ def _route(lanes: Lanes, positions: Any, owners: Lanes) -> Callable[[int], list[
 def _reordered(x: MaskedBatch, order: Ints) -> Tensor:
     if (order[1:] > order[:-1]).all():
         return x._rows
-    return take(x._rows, _rows_at(x._layout, x._axes, order))
+    layout = x._layout
+    return take(x._rows, spans(layout.starts[order], layout.counts[order]) if x._axes else order)
 
 
-def _rows_at(layout: Layout, axes: tuple[int, ...], positions: Ints) -> Ints:
-    return spans(layout.starts[positions], layout.counts[positions]) if axes else positions
+def _rows_of(layout: Layout, lanes: Lanes, step: _Step) -> Ints:
+    return layout.rows_of(lanes.having(lanes.ids[step.positions]))
 
 
 def _strides_of(x: Tensor) -> tuple[strides.Recipe | None, bool]:
