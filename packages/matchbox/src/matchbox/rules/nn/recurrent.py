@@ -215,8 +215,12 @@ def _stepwise(
         if b_state is not None and op is not torch.gru:  # Only a GRU gates its second bias.
             b_input, b_state = [a + b for a, b in zip(b_input, b_state, strict=True)], None
         rows = F.dropout(rows, dropout, train) if layer else rows
-        inputs = [rows, schedule.mirror(rows)] if bidirectional else [rows]
-        gates = torch.stack(list(map(F.linear, inputs, w_input, b_input)))
+        if bidirectional:  # The inputs are narrower than the gates, and so quicker to stack.
+            inputs, both = torch.stack([rows, schedule.mirror(rows)]), torch.stack(list(w_input)).mT
+            offsets = torch.stack(list(b_input)).unsqueeze(1) if has_biases else None
+            gates = inputs.bmm(both) if offsets is None else offsets.baddbmm(inputs, both)
+        else:
+            gates = F.linear(rows, w_input[0], b_input[0]).unsqueeze(0)
         recurrence = _Recurrence(op, w_state, b_state, rest[0] if rest else None)
         state = [h[:, layer * ways : (layer + 1) * ways].transpose(0, 1) for h in states]
         out, final = recurrence.run(gates.split_with_sizes(schedule.running.tolist(), 1), state)
