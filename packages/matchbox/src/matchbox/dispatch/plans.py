@@ -22,9 +22,11 @@ from matchbox.state.lanes import ACTIVE
 from matchbox.tracking import provenance
 from matchbox.tracking.provenance import MARK
 from matchbox.values.base import rebuild
-from matchbox.values.number import Number, number
+from matchbox.values.layout import Layout
+from matchbox.values.number import ARITHMETIC, Number, arithmetic, number
 
 _CONSTANTS = frozenset({int, float, bool, str, type(None), torch.dtype})
+_NUMBERS = {(Number, Number), (Number, int), (Number, float), (int, Number), (float, Number)}
 _FAILURES = (*DECLINING, OverflowError)
 _MOST_PLANS = 4096
 _NONE: dict[str, Any] = {}
@@ -41,6 +43,8 @@ def operate(op: Any, left: Any, right: Any) -> Any:
         direct = op in PLANNERS and not user_rules.USER_RULES and private.mode_count() == 1
         if direct and (result := run(op, (left, right), _NONE)) is not None:
             return result
+    elif op in ARITHMETIC and (type(left), type(right)) in _NUMBERS:
+        return arithmetic(op, left, right)
     return op(left, right)
 
 
@@ -77,6 +81,8 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
                     if own.lanes is not lanes:
                         lanes = own.lanes.everyone() if lanes is None else lanes
                         rows, own = narrowed_rows(x, lanes)
+                        if not axes and own.lanes is not lanes and not own.lanes.folded:
+                            own = Layout.of(lanes)  # So the next op knows it at a glance.
                     if layout is None:
                         layout = own
                     elif own is not layout and not own.matches(layout):

@@ -4,12 +4,13 @@ The loop's backward pass never visits them. Ours visits the op for all its examp
 a gradient of zero for those that dropped out, and zero times an infinite derivative is NaN.
 
 The forward pass only labels autograd's nodes. If the backward pass finds an example without a
-gradient where a batch was narrowed, the nodes above check their results. Only if one finds NaN or
-nothing but zeros is the graph walked, to learn which examples use each node.
+gradient where a batch was narrowed, the nodes above check their results. Only if one finds NaN, or
+zeros that no example may use, is the whole graph walked, to learn which examples use each node.
 """
 
 import functools
 import heapq
+import math
 import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,7 +25,7 @@ from torch.utils.hooks import unserializable_hook
 
 from matchbox import private
 from matchbox.errors import refusal
-from matchbox.masked.absorbing import has_nan, rerun_absorbing
+from matchbox.masked.absorbing import Gradients, has_nan, rerun_absorbing
 from matchbox.state.lanes import Lanes
 from matchbox.values.layout import Layout, index_tensor
 
@@ -312,23 +313,59 @@ def leaves(rows: Tensor) -> int:
     return int((_notes(rows) or {}).get(_LEAVES, 0))
 
 
+class _Walk:
+    """Spreads the exits' users up the graph. Latest first, so a node is usually seen once."""
+
+    def __init__(self) -> None:
+        self.usage: dict[Any, tuple[int, int]] = {}  # By node: who uses it, and whom it holds.
+        self._waiting: list[tuple[int, int, Any]] = []
+        self._queued: set[Any] = set()
+
+    def start(self, node: Any, bits: int) -> None:
+        self.usage[node] = bits, bits
+        heapq.heappush(self._waiting, (-private.age(node), id(node), node))
+
+    def go_on(self, oldest: int = 0) -> Iterator[tuple[Any, dict[Any, Any], int]]:
+        """Visit the nodes down to an age. Yields those with idle examples, and their users."""
+        usage, waiting, queued = self.usage, self._waiting, self._queued
+        while waiting and -waiting[0][0] >= oldest:
+            node = heapq.heappop(waiting)[2]
+            queued.discard(node)
+            state, notes, edges = usage[node], node.metadata, node.next_functions
+            if notes and (held := _labelled(notes)) is not None:
+                state = usage[node] = state[0] & held & notes.get(_USERS, _ALL), held
+            if state[0] != state[1] and edges:
+                yield node, notes, state[0]
+            for (child, _), own in zip(edges, _routes(notes, state, len(edges)), strict=True):
+                if child is None:
+                    continue
+                if (old := usage.get(child)) is not None:
+                    own = old[0] | own[0], old[1] | own[1]
+                if own != old and _EXIT not in child.metadata:  # An exit speaks for itself.
+                    usage[child] = own
+                    if child not in queued:
+                        queued.add(child)
+                        heapq.heappush(waiting, (-private.age(child), id(child), child))
+
+
 class _Pass:
     """What is known during one backward pass."""
 
     def __init__(self) -> None:
-        self.usage: dict[Any, tuple[int, int]] = {}  # By node: who uses it, and whom it holds.
-        self._exits: list[tuple[Any, int]] = []
+        self._whole, self._recent = _Walk(), _Walk()  # The second stops at the running node.
+        self.usage = self._whole.usage
         self._walking = False
         self.suspects: set[Any] = set()
         self._spared: list[Any] | None = []  # Nodes that can pass a NaN on, but cannot make one.
 
     def clear(self) -> None:
-        self.usage.clear()
+        self._whole, self._recent, self.usage = _Walk(), _Walk(), {}
         self.suspects.clear()
 
     def start(self, bits: int, walk: bool) -> None:
         """These examples use the exit that is running."""
-        self._exits.append((private.running_node(), bits))
+        for each in (self._whole, self._recent):
+            each.start(private.running_node(), bits)
         if walk or self._walking:
             self.walk()
 
@@ -346,39 +383,31 @@ class _Pass:
                     if _WATCHED not in (above := child.metadata) and _EXIT not in above:
                         waiting.append(child)
 
-    def has_walked(self, results: Sequence[Tensor | None]) -> bool:
+    def has_walked(self, results: Gradients, gradients: Gradients) -> bool:
         """Walk, unless a node's results would be the same whoever used it."""
-        if not self._walking and any(map(_needs_users, results)):
-            self.walk()
+        if not self._walking:
+            sums = list(map(_magnitude, results))
+            if any(map(math.isnan, sums)) or (0 in sums and not self._is_used(gradients)):
+                self.walk()
         return self._walking
 
+    def _is_used(self, gradients: Gradients) -> bool:
+        """Whether some example surely uses every input of the running node, so zeros may stay."""
+        node = private.running_node()
+        if _ROUTE in node.metadata:
+            return False
+        if any(gradient is not None and _magnitude(gradient) > 0 for gradient in gradients):
+            return True
+        for _ in self._recent.go_on(private.age(node)):
+            pass
+        return self._recent.usage.get(node, (0, 0))[0] != 0
+
     def walk(self) -> None:
-        """Spread the exits' users up the graph. Latest first, so a node is usually seen once."""
-        usage, self._walking = self.usage, True
-        waiting: list[tuple[int, int, Any]] = []
-        queued = set()
-        while self._exits:
-            node, bits = self._exits.pop()
-            usage[node] = bits, bits
-            heapq.heappush(waiting, (-private.age(node), id(node), node))
-        while waiting:
-            node = heapq.heappop(waiting)[2]
-            queued.discard(node)
-            state, notes, edges = usage[node], node.metadata, node.next_functions
-            if notes and (held := _labelled(notes)) is not None:
-                state = usage[node] = state[0] & held & notes.get(_USERS, _ALL), held
-            if state[0] != state[1] and edges and _CHECKED not in notes:
-                self._check(node, notes, state[0])
-            for (child, _), own in zip(edges, _routes(notes, state, len(edges)), strict=True):
-                if child is None:
-                    continue
-                if (old := usage.get(child)) is not None:
-                    own = old[0] | own[0], old[1] | own[1]
-                if own != old and _EXIT not in child.metadata:  # An exit speaks for itself.
-                    usage[child] = own
-                    if child not in queued:
-                        queued.add(child)
-                        heapq.heappush(waiting, (-private.age(child), id(child), child))
+        """Learn who uses each node, and have those with idle examples check their results."""
+        self._walking = True
+        for node, notes, users in self._whole.go_on():
+            if _CHECKED not in notes:
+                self._check(node, notes, users)
 
     def _check(self, node: Any, notes: dict[Any, Any], users: int) -> None:
         if self._spared is not None and users and _moves(node, notes):
@@ -453,19 +482,18 @@ def _may_have_idle(gradient: Tensor) -> bool:
     return 0 in first.tolist() if size and size[0] < 256 else not first.all()
 
 
-def _needs_users(result: Tensor | None) -> bool:
-    if result is None or result.is_meta:
-        return False
-    return (
-        result.requires_grad
-        or result.layout is not torch.strided
-        or not abs(result.sum().item()) > 0
-    )
+def _magnitude(gradient: Tensor | None) -> float:
+    """0 if a gradient may be all zeros, and NaN if it may need mending in any other way."""
+    if gradient is None or gradient.is_meta:
+        return 1
+    if gradient.requires_grad or gradient.layout is not torch.strided:
+        return math.nan
+    return abs(gradient.sum().item())
 
 
 def _drop_idle(results: Sequence[Tensor | None], gradients: Sequence[Tensor | None]) -> Any:
     """A node's results as if it held only the examples that use it. No finite value changes."""
-    if not (current := _pass()).has_walked(results):
+    if not (current := _pass()).has_walked(results, gradients):
         return None
     state = current.usage.get(node := private.running_node())
     if state is None or state[0] == state[1]:

@@ -1,8 +1,9 @@
 """Python numbers that differ between examples: sizes, counters and the results of `.item()`."""
 
+import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,15 @@ import torch
 
 from matchbox import private, upcalls
 from matchbox.errors import disagreement
-from matchbox.state.lanes import Lanes
+from matchbox.state.lanes import ACTIVE, Lanes
 from matchbox.state.raising import abandon_one, go_on
 from matchbox.values.base import SHOWN_CLASS, PerExample, PerExampleTensor, lanes_for, unpack
 from matchbox.values.grouped import OPERATORS, Grouped
 from matchbox.values.layout import Size
 
 DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_COMPARISONS = operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge
+ARITHMETIC = frozenset({*_COMPARISONS, *(getattr(operator, f"__{name}__") for name in OPERATORS)})
 
 
 class Number(PerExampleTensor):
@@ -155,12 +158,14 @@ def from_size(size: Size, lanes: Lanes) -> Any:
 def compute(func: Callable[..., Any], *args: Any) -> Any:
     """Apply a Python function to each example's numbers."""
     lanes = lanes_for(args)
-    results = []
-    for index, own in enumerate(zip(*(_column(arg, lanes) for arg in args), strict=True)):
+    calls = map(func, *[_column(arg, lanes) for arg in args])
+    results: list[Any] = []
+    for failed in itertools.count():
         try:
-            results.append(func(*own))
+            results.extend(calls)  # After an error the results so far stay, and `calls` goes on.
+            break
         except Exception as error:
-            if not abandon_one(error, lanes, index):
+            if not abandon_one(error, lanes, len(results) + failed):
                 raise
     return number(results, go_on(lanes), all(map(_is_from_sizes, args)))
 
@@ -175,17 +180,23 @@ def _column(value: Any, lanes: Lanes) -> list[Any]:
     return [value] * lanes.count if type(value) in DTYPES else unpack(value, lanes)
 
 
-def _arithmetic(op: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+def arithmetic(op: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
     """`compute` for an operator, which has no side effect and so can be tried for all at once."""
-    lanes = lanes_for((left, right))
-    columns = _column(left, lanes), _column(right, lanes)
+    lanes, from_sizes, columns = ACTIVE.get(), True, list[Iterable[Any]]()
+    if lanes is None:
+        lanes = lanes_for((left, right))
+    for value in (left, right):
+        if type(value) is Number:
+            from_sizes = from_sizes and value._from_sizes
+            columns.append(value._numbers if value._held is lanes else value._own(lanes))
+        else:
+            columns.append(itertools.repeat(value))
     try:
         results = list(map(op, *columns))
     except (ArithmeticError, TypeError, ValueError):
         results = None
     if results is None:
         return compute(op, left, right)
-    from_sizes = _is_from_sizes(left) and _is_from_sizes(right)
     if op is operator.pow or not results:  # Only a power's type depends on the values.
         return number(results, lanes, from_sizes)
     return _of_kind(type(results[0]), results, lanes, from_sizes)
@@ -195,7 +206,7 @@ def _binary(op: Callable[[Any, Any], Any], flipped: bool) -> Callable[..., Any]:
     def method(self: Number, other: Any) -> Any:
         args = (other, self) if flipped else (self, other)
         if type(other) is Number or type(other) in DTYPES:
-            return _arithmetic(op, *args)
+            return arithmetic(op, *args)
         if isinstance(other, Grouped):
             return NotImplemented
         if isinstance(other, (str, bytes, tuple, list)):
@@ -214,7 +225,7 @@ for _name in OPERATORS:
     setattr(Number, f"__{_name}__", _binary(_op, False))
     setattr(Number, f"__i{_name}__", _binary(_op, False))  # Numbers are immutable.
     setattr(Number, f"__r{_name}__", _binary(_op, True))
-for _op in (operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge):
+for _op in _COMPARISONS:
     setattr(Number, f"__{_op.__name__}__", _binary(_op, False))
 for _op in (operator.neg, operator.pos, operator.invert, abs, round, math.floor, math.ceil):
     setattr(Number, f"__{_op.__name__}__", _unary(_op))

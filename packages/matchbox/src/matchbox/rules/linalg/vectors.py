@@ -34,12 +34,17 @@ def times_vector(a: Tensor, b: Tensor) -> MaskedBatch | None:
     return None
 
 
+def _needs_no_padding(x: MaskedBatch) -> bool:
+    """Whether the lengths are equal, and the rows are enough to pay for the general way."""
+    return x._rows.numel() > _MOST_ELEMENTS // 8 and x._layout.box is not None
+
+
 def _scores(matrix: MaskedBatch, vector: MaskedBatch, outer: int) -> MaskedBatch | None:
     """The inner product of each row with its example's vector, which may have a 1 at `outer`."""
     rows, layout, own = matrix._rows, matrix._layout, vector._rows
     if vector._rank > 1:
         own = own.squeeze(outer)
-    if own.shape[1:] != rows.shape[1:] or layout.box is not None:
+    if own.shape[1:] != rows.shape[1:] or _needs_no_padding(matrix):
         return None
     scores = (rows * own.index_select(0, layout.owner_index(rows.device))).sum(-1)
     if vector._rank == 1:
@@ -50,7 +55,9 @@ def _scores(matrix: MaskedBatch, vector: MaskedBatch, outer: int) -> MaskedBatch
 def _weighted_sum(a: MaskedBatch, b: MaskedBatch) -> MaskedBatch | None:
     """For a dynamic inner dimension. The rows end with the outer ones, if there are such."""
     left, right, layout = a._rows, b._rows, a._layout
-    if not layout.matches(b._layout) or layout.box is not None or layout.ranges[0][1] > _LONGEST:
+    if not layout.matches(b._layout) or layout.ranges[0][1] > _LONGEST:
+        return None
+    if _needs_no_padding(a) or _needs_no_padding(b):
         return None
     if min(a._rank, b._rank) > 1 and 1 not in (left.size(-1), right.size(-1)):
         return None
