@@ -3,12 +3,14 @@
 Loops index at every step. The usual route would look through the key five times.
 """
 
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from matchbox import private
+from matchbox.dispatch import positions, user_rules
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.packing import narrowed_rows
 from matchbox.mutation import copies
@@ -24,6 +26,27 @@ from matchbox.values.number import Number
 _GETITEM = Tensor.__getitem__
 _TENSORS = frozenset({MaskedBatch, Tensor, torch.nn.Parameter})
 _BOUNDS = frozenset({int, type(None)})
+
+
+class Indexed:
+    """A batch that rewritten code indexes. A read need not go through PyTorch to reach our mode."""
+
+    __slots__ = ("_batch",)
+
+    def __init__(self, batch: MaskedBatch) -> None:
+        self._batch = batch
+
+    def __getitem__(self, key: Any) -> Any:
+        direct = not user_rules.USER_RULES and private.mode_count() == 1
+        if direct and (view := run(self._batch, key)) is not None:
+            return view
+        return self._batch[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._batch[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        operator.delitem(self._batch, key)  # type: ignore[call-overload]
 
 
 def run(x: Any, key: Any) -> MaskedBatch | None:
@@ -52,7 +75,9 @@ def run(x: Any, key: Any) -> MaskedBatch | None:
                     return None
                 items.append(item)
             own = tuple(items)
-            view = indexing.window(x, own, lanes) if constant and is_batch else None
+            view = None
+            if constant and is_batch:
+                view = (positions.read if x._axes else indexing.window)(x, own, lanes)
             if view is None:
                 if (selection := at_scalars(x, own, lanes)) is None:
                     return None

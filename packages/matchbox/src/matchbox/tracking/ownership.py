@@ -55,6 +55,7 @@ class Scope:
         self.seeded: dict[Any, Any] = {}  # See `matchbox.outside.seeds`.
         self.gradients: dict[int, Tensor] = {}  # The gradients of plain tensors that it has read.
         self.projections: dict[Any, Any] = {}  # See `matchbox.rules.nn.projections`.
+        self.reads: dict[int, Any] = {}  # See `matchbox.dispatch.positions`.
         self.has_run_backward = False
         self.receiver: Any = None  # Set if this is no decorated call, but one of a module.
         self.tuples: dict[int, tuple[Any, list[dict[int, int]]]] = {}  # See `identity`.

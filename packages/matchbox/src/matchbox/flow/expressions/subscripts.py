@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from matchbox import upcalls
+from matchbox.dispatch.subscripts import Indexed
 from matchbox.errors import refusal
 from matchbox.flow.containers.local import TRACKED, LocalDict, UnevenContainer
 from matchbox.flow.containers.tensor_keys import as_key
@@ -212,4 +213,6 @@ def set_item(target: Any, key: Any, value: Any) -> None:
 
 def subscript(target: Any, augmenting: bool = False) -> Any:
     """What rewritten code indexes in place of `target`. `augmenting` is for `a[i] += b`."""
+    if type(target) is MaskedBatch:
+        return Indexed(target)
     return target if isinstance(target, Tensor) else _Subscript(target, augmenting)

@@ -127,7 +127,7 @@ def read(x: MaskedBatch, selection: Selection, lanes: Lanes) -> MaskedBatch:
 def window(x: MaskedBatch, key: tuple[Any, ...], lanes: Lanes) -> MaskedBatch | None:
     """`x[key]` for all the examples of a static batch, and a constant basic key. Not for a step."""
     held = x._layout.lanes
-    if x._axes or held.cohort.fork is not lanes.cohort.fork:
+    if held.cohort.fork is not lanes.cohort.fork:
         return None
     if held is not lanes:
         held.require(lanes)
