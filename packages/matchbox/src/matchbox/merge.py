@@ -112,14 +112,16 @@ def _lend_column(values: list[MaskedBatch], items: Lanes) -> MaskedBatch | None:
 
     It makes no set of lanes for each batch.
     """
-    numbers: dict[int, int] = {}
-    picks = np.array([numbers.setdefault(id(x), len(numbers)) for x in values])
-    batches = list({id(x): x for x in values}.values())
-    holders = [x._layout.lanes for x in batches]
-    forms = {(x._rows.shape[1:], x._rows.dtype, x._rows.device, x._lanes.cohort) for x in batches}
-    is_odd = any(x._axes or x._permuted or provenance.MARK in vars(x._rows) for x in batches)
-    is_odd = is_odd or any(x._lanes.cohort.fork is items.cohort.fork for x in batches)
-    if len(batches) < 2 or len(forms) > 1 or is_odd:
+    names = np.fromiter(map(id, values), np.uintp, len(values))
+    _, firsts, picks = np.unique(names, return_index=True, return_inverse=True)
+    picks, firsts = firsts.argsort().argsort()[picks], np.sort(firsts)  # Not in the order of ids.
+    batches = [values[at] for at in firsts.tolist()]
+    tensors, holders = [x._rows for x in batches], [x._layout.lanes for x in batches]
+    forms = {(x.shape[1:], x.dtype, x.device, provenance.MARK in x.__dict__) for x in tensors}
+    cohort, *others = {own.cohort for own in holders}
+    if len(batches) < 2 or len(forms) > 1 or forms.pop()[3] or others:
+        return None
+    if cohort.fork is items.cohort.fork or any(x._axes or x._permuted for x in batches):
         return None
     Lanes.union(holders).require(items)
     counts, width = np.array([own.count for own in holders]), holders[0].total
@@ -132,7 +134,7 @@ def _lend_column(values: list[MaskedBatch], items: Lanes) -> MaskedBatch | None:
         return None
     is_read = np.bincount(index, minlength=len(held)) > 0
     for at in np.flatnonzero(~np.logical_and.reduceat(is_read, counts.cumsum() - counts)).tolist():
-        unused.watch(batches[at]._rows)
+        unused.watch(tensors[at])
 
     def route(bits: int) -> list[int]:
         return [
@@ -140,7 +142,7 @@ def _lend_column(values: list[MaskedBatch], items: Lanes) -> MaskedBatch | None:
             for at, own in enumerate(holders)
         ]
 
-    rows = unused.routed(torch.cat([x._rows for x in batches]), route)
+    rows = unused.routed(torch.cat(tensors), route)
     lent = wrap(reread(rows, index_tensor(index, rows.device)), Layout.of(items))
     unused.copied(lent._rows, rows, lambda: index, counts.tolist())
     lent._recipe = None if all(map(strides.is_contiguous, batches)) else strides.UNKNOWN

@@ -23,6 +23,7 @@ ATOMS = frozenset({*DTYPES, str, bytes, type(None)})
 # Python's own operators on these run none of the user's code.
 SEQUENCES = frozenset({str, tuple, list, LocalList, range})
 BUILTIN = ATOMS | SEQUENCES | {slice, dict, set, frozenset}
+_LISTS = {list, LocalList}
 _NAMES = [*OPERATORS, "eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"]
 _OPS = frozenset(getattr(operator, f"__{name}__") for name in _NAMES) - {operator.mod}
 
@@ -58,7 +59,7 @@ def results(func: Callable[..., Any], args: Any, lanes: Lanes, kinds: Any = BUIL
 
     The arguments' types must be among `kinds`, or with None be any that a column can hold.
     """
-    columns = []
+    columns, seen = [], []
     for arg in args:
         own = column(arg, lanes)
         if own is None:
@@ -67,6 +68,9 @@ def results(func: Callable[..., Any], args: Any, lanes: Lanes, kinds: Any = BUIL
         if not (is_host(found) if kinds is None else found <= kinds):
             return DECLINED
         columns.append(own)
+        seen.append(found)
+    if func is operator.add and all(own <= _LISTS for own in seen):
+        func = list.__add__  # Without the detour through `LocalList`.
     try:
         return list(map(func, *columns))
     except Exception:
@@ -75,11 +79,16 @@ def results(func: Callable[..., Any], args: Any, lanes: Lanes, kinds: Any = BUIL
 
 def own_lists(values: list[Any]) -> list[Any]:
     """Take over the lists among these, which are new. Each is one lane's, so none has `_held`."""
-    values = [LocalList(x) if type(x) is list else x for x in values]
+    taken = []
     for x in values:
-        if type(x) is LocalList:
+        if type(x) is list:
+            own = list.__new__(LocalList)
+            list.extend(own, x)
+            x = own
+        elif type(x) is LocalList:
             x._held = None
-    return values
+        taken.append(x)
+    return taken
 
 
 def apply(func: Callable[..., Any], args: Any, kinds: Any = BUILTIN) -> Any:

@@ -73,6 +73,7 @@ class UnevenList(PerExample, list[Any]):
     __class__ = SHOWN_CLASS
     _kind: type = list  # What each example has: `unbind` gives tuples.
 
+    _held: Lanes
     _packed: Packed | None = None  # A third form, which lasts until an item is looked at.
 
     def __init__(self, entries: Entries, lanes: Lanes) -> None:
@@ -339,6 +340,8 @@ def by_position(rows: list[Any], lanes: Lanes, from_sizes: bool = False) -> Entr
 def evened(items: list[Any], lanes: Lanes) -> list[Any]:
     """A fork's list as an ordinary one if all examples have as many items, as in lockstep."""
     packed = items._packed if type(items) is UnevenList else None
+    if lanes.cohort.fork is not None:  # It is evened when it leaves that fork.
+        return items
     is_even = packed is not None and (packed.counts == packed.counts[0]).all()
     return sequence(entries_of(items, lanes), lanes) if is_even else items
 
@@ -379,6 +382,7 @@ class LocalList(list[Any]):
     """A list made under `@batch`. It becomes uneven if only some of its examples change it."""
 
     _kind = list
+    _held: Lanes | None = None
 
     def __init__(self, items: Iterable[Any] = ()) -> None:
         super().__init__(items)

@@ -31,9 +31,10 @@ from matchbox.flow.user_code import users_method
 from matchbox.masked import MaskedBatch
 from matchbox.merge import merge
 from matchbox.state.raising import go_on, raise_in
+from matchbox.values import columns
 from matchbox.values.base import PerExample, differs, find
 from matchbox.values.columns import DECLINED
-from matchbox.values.lists import LocalList, UnevenList
+from matchbox.values.lists import LocalList, UnevenList, from_lists
 from matchbox.values.number import Number, as_size, compute
 
 _CALL_BACK = {itertools.accumulate, itertools.dropwhile, itertools.filterfalse, itertools.groupby}
@@ -49,6 +50,16 @@ def _range(*bounds: Any) -> Any:
     numbers = [x._here() if isinstance(x, Number) else x for x in numbers]
     if find(numbers) is None:
         return range(*numbers)
+    if (
+        lanes.cohort.fork is not None
+        and len(numbers) > 1
+        and find([numbers[0], *numbers[2:]]) is not None
+    ):
+        ranges = columns.results(range, numbers, lanes)  # No place has one item for all examples.
+        if ranges is not DECLINED and sum(map(len, ranges)) < 2**20:
+            return from_lists(
+                dict(zip(lanes.ids.tolist(), map(list, ranges), strict=True)), lanes
+            )._as(range)
     lengths = np.broadcast_to(as_size(compute(lambda *b: len(range(*b)), *numbers)), lanes.count)
     start, _, step = [0, *numbers, 1] if len(numbers) == 1 else [*numbers, 1][:3]
     ends, entries = {0, *lengths.tolist()}, []
