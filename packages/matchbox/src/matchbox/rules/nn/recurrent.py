@@ -211,7 +211,7 @@ def _stepwise(
     for layer in range(depth):
         own: Sequence[Any] = weights[layer * ways * each : (layer + 1) * ways * each]
         w_input, w_state, *rest = (own[index::each] for index in range(each))
-        b_input: Sequence[Any]
+        b_input: Any
         b_input, b_state = (rest.pop(0), rest.pop(0)) if has_biases else ([None] * ways, None)
         if b_state is not None and op is not torch.gru:  # Only a GRU gates its second bias.
             b_input, b_state = [a + b for a, b in zip(b_input, b_state, strict=True)], None
