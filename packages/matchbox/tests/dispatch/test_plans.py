@@ -30,6 +30,7 @@ def operand(rng):
             lambda: matchbox.each([values(shape, dtype) for _ in range(3)]),
             lambda: matchbox.each([values(shape, dtype) for _ in range(3)]),
             lambda: matchbox.each([values((n, 3), dtype) for n in (3, 1, 3)]),
+            lambda: matchbox.each([values((n, 3), dtype) for n in (2, 0, 1)]),  # Three rows too.
             lambda: matchbox.each(rng.choice([[1, 2, 3], [0.5, 2.0, 1e300], [True, False, True]])),
             lambda: values(shape, dtype),
             lambda: rng.choice([2, 0.5, True]),
@@ -51,6 +52,11 @@ def test_operators_broadcast_and_promote_as_in_the_loop(seed):
     for _ in range(100):
         running = matchbox.each([True, rng.random() < 0.5, True])
         assert_matches_loop(attempt, rng.choice(OPERATORS), running, operand(rng), operand(rng))
+
+
+def test_a_number_reaches_its_own_rows_though_there_are_as_many_rows_as_examples(make):
+    scale = matchbox.batch(lambda x, rate: rate * x)
+    assert_matches_loop(scale, make((2, 0, 1), 3), matchbox.each([2, 3, 4]), strict=True)
 
 
 @pytest.mark.parametrize("few", [0, stepping.FEW])

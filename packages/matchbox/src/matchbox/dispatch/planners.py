@@ -3,6 +3,7 @@
 A planner takes the op and its arguments. It may look only at their forms, at keywords and, with
 `by_value`, at constants. It declines as a rule does. Its kernel takes the positional arguments,
 with rows for a batch, a list for a per-example number, and a list's items in place of the list.
+Beside a ragged batch, a number or a static batch is repeated for each of its example's rows.
 """
 
 import operator
@@ -76,10 +77,12 @@ def _nary(op: Any, /, *operands: Any, **options: Any) -> Plan:
     decline_if(not SEQUENCES.isdisjoint(map(type, operands)))
     batches = [x for x in operands if type(x) is MaskedBatch]
     tensors = [x for x in operands if type(x) is MaskedBatch or type(x) in _PLAIN]
-    rank, axes = max(x.dim() for x in tensors), batches[0]._axes
-    if axes:
-        decline_if(any(x._axes != axes or x._rank != rank for x in batches))
-        decline_if(any(x.dim() >= rank - axes[-1] for x in tensors if type(x) in _PLAIN))
+    rank, axes = max(x.dim() for x in tensors), max(x._axes for x in batches)
+    for x in tensors if axes else ():
+        if type(x) is MaskedBatch and x._axes:
+            decline_if(x._axes != axes or x._rank != rank)
+        else:
+            decline_if(x.dim() >= rank - axes[-1])
     dtypes = {x.dtype for x in tensors}
     scalars = any(not x._rank for x in batches) and (rank or len(dtypes) > 1)
     dtype = None
@@ -154,7 +157,7 @@ def _matmul(op: Any, a: MaskedBatch, b: Any, /) -> Plan:
     product: Callable[[Tensor, Tensor], Tensor] = torch.matmul
     if type(b) is not MaskedBatch:
         decline_if(a._rank - 1 in a._axes or b.dim() > 2)
-    elif a._axes or (a._rank != b._rank and max(a._rank, b._rank) > 2):
+    elif a._axes or b._axes or (a._rank != b._rank and max(a._rank, b._rank) > 2):
         raise UncoveredError
     elif min(a._rank, b._rank) == 1:
         product = _WITH_VECTORS[a._rank, b._rank]
@@ -267,7 +270,7 @@ def _reduction_of(options: dict[str, Any]) -> Any:
 def _classification_loss(op: Any, x: MaskedBatch, y: MaskedBatch, /, **options: Any) -> Plan:
     _require_batch(x)
     _require_batch(y)
-    decline_if(x._axes or x._rank > 2 or x._rank != y._rank + 1)
+    decline_if(x._axes or y._axes or x._rank > 2 or x._rank != y._rank + 1)
     decline_if(x.dtype not in _FLOATS or y.dtype != torch.int64)
     reduction, several = _reduction_of(options), x._rank == 2
 
@@ -290,7 +293,7 @@ def _classification_loss(op: Any, x: MaskedBatch, y: MaskedBatch, /, **options: 
 def _elementwise_loss(op: Any, x: MaskedBatch, y: MaskedBatch, /, **options: Any) -> Plan:
     _require_batch(x)
     _require_batch(y)
-    decline_if(x._axes or x.dtype not in _FLOATS or x.dtype != y.dtype)
+    decline_if(x._axes or y._axes or x.dtype not in _FLOATS or x.dtype != y.dtype)
     reduction, dims = _reduction_of(options), list(range(1, x._rank + 1))
 
     def kernel(rows: Tensor, targets: Tensor) -> Any:

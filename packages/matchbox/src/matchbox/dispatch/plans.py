@@ -7,6 +7,7 @@ or fails in one, is left to the op's rule.
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from matchbox import private
 from matchbox.dispatch import user_rules
 from matchbox.dispatch.planners import BY_VALUE, PLANNERS, SEQUENCES
 from matchbox.masked import MaskedBatch, wrap
+from matchbox.masked.gathering import reread
 from matchbox.masked.packing import narrowed_rows
 from matchbox.mutation import copies, writes
 from matchbox.rules.nn.projections import may_gain
@@ -28,12 +30,14 @@ from matchbox.values.number import ARITHMETIC, Number, arithmetic, number
 _CONSTANTS = frozenset({int, float, bool, str, type(None), torch.dtype})
 _NUMBERS = {(Number, Number), (Number, int), (Number, float), (int, Number), (float, Number)}
 _FAILURES = (*DECLINING, OverflowError)
+_ONE_FOR_EACH = {(Number, ()), (MaskedBatch, ())}
 _MOST_PLANS = 4096
 _NONE: dict[str, Any] = {}
 _Parameter, _LINEAR = torch.nn.Parameter, torch.nn.functional.linear
 _unobserved, _tracks_tangents = private.unobserved, private.tracks_tangents
 
-# By op and forms: the kernel, the result's dynamic dimensions, and whether to note its strides.
+# By op and forms: the kernel, the result's dynamic dimensions, the operands that are repeated for
+# each row, and whether to note the result's strides.
 _PLANS: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
 
@@ -83,9 +87,9 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
                         rows, own = narrowed_rows(x, lanes)
                         if not axes and own.lanes is not lanes and not own.lanes.folded:
                             own = Layout.of(lanes)  # So the next op knows it at a glance.
-                    if layout is None:
+                    if layout is None or (axes and not layout.sizes):
                         layout = own
-                    elif own is not layout and not own.matches(layout):
+                    elif axes and own is not layout and not own.matches(layout):
                         return None
                     key += axes, x._rank, rows.dtype, x._permuted
                     x = rows
@@ -110,9 +114,13 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             if layout is None:
                 return None
             key += len(args), type(args[0])
-            kernel, axes, notes = _PLANS.get(name := tuple(key)) or _plan(name, args, kwargs)
+            kernel, axes, spread, notes = _PLANS.get(name := tuple(key)) or _plan(
+                name, args, kwargs
+            )
             if kernel is None:
                 return None
+            for at in spread:
+                operands[at] = _for_each_row(operands[at], layout)
             out = kernel(*operands)
             if type(out) is Tensor:
                 if out is operands[0]:  # The rule returns the batch itself.
@@ -142,8 +150,19 @@ def _plan(key: tuple[Any, ...], args: Any, kwargs: dict[str, Any]) -> tuple[Any,
         found = None
     if len(_PLANS) >= _MOST_PLANS:
         _PLANS.clear()
-    plan = _PLANS[key] = (*found, notes) if found else (None, (), False)
+    kernel, axes = found or (None, ())
+    forms = [(type(x), x._axes if type(x) is MaskedBatch else ()) for x in args]
+    is_ragged = any(own for _, own in forms)
+    spread = [at for at, form in enumerate(forms) if is_ragged and form in _ONE_FOR_EACH]
+    plan = _PLANS[key] = kernel, axes, spread, notes
     return plan
+
+
+def _for_each_row(values: Any, layout: Layout) -> Any:
+    """From a number or a row for each example, one for each row of a ragged operand."""
+    if type(values) is list:
+        return np.array(values, np.float64 if type(values[0]) is float else np.int64)[layout.owners]
+    return reread(values, layout.owner_index(values.device))
 
 
 def _is_operator(func: Any) -> bool:
