@@ -12,7 +12,7 @@ from matchbox.masked import MaskedBatch, pack, unused, wrap
 from matchbox.masked.axes import make_dynamic
 from matchbox.masked.gathering import reread, take
 from matchbox.masked.packing import shared
-from matchbox.state.lanes import ACTIVE, Lanes
+from matchbox.state.lanes import ACTIVE, Ints, Lanes
 from matchbox.tracking import aliases, identity, provenance, strides, twins
 from matchbox.values.base import rebuild, unpack
 from matchbox.values.columns import column
@@ -20,6 +20,8 @@ from matchbox.values.grouped import Grouped, Parts, key_of, partition
 from matchbox.values.layout import Layout, index_tensor, spans
 from matchbox.values.lists import UnevenList, entries_of
 from matchbox.values.number import DTYPES, Number, is_host, number
+
+_MOST_FLAGS = 2**14
 
 
 class _Unset:
@@ -179,7 +181,8 @@ def _are_alike_batches(parts: Parts) -> bool:
     for lanes, x in parts:
         if type(x) is not MaskedBatch or not lanes.bits:
             return False
-        if lanes.owning(held := x._layout.lanes).bits & ~held.bits:
+        held = x._layout.lanes
+        if (lanes if lanes.cohort is held.cohort else lanes.owning(held)).bits & ~held.bits:
             return False
     with private.unobserved():
         kinds = {(x._rank, x._rows.dtype, x._rows.device, x._rows.layout) for _, x in parts}
@@ -261,25 +264,51 @@ def merge_tensors(parts: Parts, lanes: Lanes) -> MaskedBatch:
             if not all(isinstance(size, int) and size == sizes[0] for size in sizes)
         ]
         batches = [make_dynamic(x, uneven) for x in batches]
-    axes, offset = batches[0]._axes, 0
-    starts = np.empty(lanes.total, np.int64)
-    sizes = [np.empty(lanes.total, np.int64) for _ in axes]
-    for (part, _), x in zip(parts, batches, strict=True):
-        own = x._layout
-        positions = own.lanes.positions(part)
-        if part.owning(own.lanes).count < own.lanes.count:
+    axes, holders = batches[0]._axes, [x._layout.lanes for x in batches]
+    for (part, _), held, x in zip(parts, holders, batches, strict=True):
+        if (part if part.cohort is held.cohort else part.owning(held)).count < held.count:
             unused.watch(x._rows)
-        starts[part.ids] = offset + (own.starts[positions] if axes else positions)
-        for merged, size in zip(sizes, own.sizes, strict=True):
-            merged[part.ids] = size[positions]
-        offset += own.total if axes else own.lanes.count
-    layout = Layout.of(lanes, [size[lanes.ids] for size in sizes])
-    index = spans(starts[lanes.ids], layout.counts) if axes else starts[lanes.ids]
+    index = None if axes else _static_index([part for part, _ in parts], holders)
+    layout, index = (
+        (Layout.of(lanes), index) if index is not None else _index(parts, batches, lanes)
+    )
     rows = torch.cat([x._rows for x in batches])
-    rows = unused.joined(rows, [part for part, _ in parts], [x._lanes for x in batches])
+    rows = unused.joined(rows, [part for part, _ in parts], holders)
     # In a fork, several items may have their owner's value.
     taken = (
         reread(rows, index_tensor(index, rows.device)) if lanes.cohort.fork else take(rows, index)
     )
     unused.copied(taken, rows, lambda: index, [x._rows.size(0) for x in batches])
     return wrap(taken, layout, axes)
+
+
+def _static_index(parts: list[Lanes], holders: list[Lanes]) -> Ints | None:
+    """`_index` in a few passes over a table of flags, where each example has one row."""
+    fork, width = parts[0].cohort.fork, -(-parts[0].total // 8)
+    if len(parts) < 3 or len(parts) * width > _MOST_FLAGS // 8:
+        return None
+    for part, held in zip(parts, holders, strict=True):
+        if held.cohort.fork is not fork:
+            return None
+        held.require(part)
+    packed = b"".join([lanes.bits.to_bytes(width, "little") for lanes in (*parts, *holders)])
+    flags = np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little")
+    wanted, held_flags = flags.reshape(2, len(parts), -1)
+    rows = held_flags.cumsum(dtype=np.int64).reshape(wanted.shape)
+    return rows.T[wanted.T.view(np.bool_)] - 1  # type: ignore[no-any-return]
+
+
+def _index(parts: Parts, batches: list[MaskedBatch], lanes: Lanes) -> tuple[Layout, Ints]:
+    """The merged layout, and where its rows lie among those of all the batches."""
+    axes, offset = batches[0]._axes, 0
+    starts = np.empty(lanes.total, np.int64)
+    sizes = [np.empty(lanes.total, np.int64) for _ in axes]
+    for (part, _), x in zip(parts, batches, strict=True):
+        own = x._layout
+        positions = own.lanes.positions(part)
+        starts[part.ids] = offset + (own.starts[positions] if axes else positions)
+        for merged, size in zip(sizes, own.sizes, strict=True):
+            merged[part.ids] = size[positions]
+        offset += own.total if axes else own.lanes.count
+    layout = Layout.of(lanes, [size[lanes.ids] for size in sizes])
+    return layout, spans(starts[lanes.ids], layout.counts) if axes else starts[lanes.ids]

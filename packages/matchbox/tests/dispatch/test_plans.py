@@ -68,16 +68,18 @@ def test_keys_of_integers_read_as_in_the_loop(seed, few, monkeypatch):
     def item():
         own = [rng.randint(-3, 2) + 2 * (rng.random() < 0.05) for _ in range(3)]
         each = [own, list(map(torch.tensor, own))]
-        return rng.choice([own[0], *map(matchbox.each, each * 2), slice(None), slice(1, 3), None])
+        return rng.choice(
+            [own[0], *map(matchbox.each, each * 2), slice(None), slice(1, 3), None, ...]
+        )
 
-    for _ in range(60):
-        shapes, ragged = [[3, 4, 3] for _ in range(3)], rng.randrange(5)
-        for extra, shape in enumerate(shapes if ragged < 3 else ()):
-            shape[ragged] += extra
+    for _ in range(80):
+        ragged = [rng.random() < 0.3 for _ in range(3)]
+        shapes = [[3 + extra * flag for flag in ragged] for extra in range(3)]
         x = [torch.randn(shape, dtype=torch.float64) for shape in shapes]
         shared = [x[0].requires_grad_()] if rng.random() < 0.25 else []
         running = matchbox.each([True, rng.random() < 0.5, True])
-        key = [item() for _ in range(rng.randint(1, 3))]
+        key = [item() for _ in range(rng.randint(1, 4))]
+        key = key[:1] if sum(x is ... for x in key) > 1 else key
         given = shared[0] if shared else matchbox.each(x)
         assert_matches_loop(
             attempt, lambda x, *key: x[key], running, given, *key, parameters=shared

@@ -20,6 +20,7 @@ from matchbox import private
 from matchbox.masked import MaskedBatch
 from matchbox.masked.axes import distinct_dims, normal_dim, row_dim
 from matchbox.rules.elementwise.pointwise import NARY, OPERATORS, UNARY
+from matchbox.rules.operands.finite import require_finite
 from matchbox.rules.operands.promotion import autocasting, common_dtype
 from matchbox.rules.table import UncoveredError, decline_if, named
 from matchbox.values.layout import index_tensor
@@ -212,6 +213,18 @@ def _extreme(op: Any, x: MaskedBatch, /, dim: Any = None, keepdim: bool = False)
     decline_if(type(dim) is not int and (dim is not None or "arg" not in op.__name__))
     (along,), axes = _reduced(x, dim, keepdim)
     return lambda rows, *_: op(rows, along, keepdim), axes
+
+
+@_planner("prod", by_value=True)
+def _product(op: Any, x: MaskedBatch, /, dim: Any = None, keepdim: bool = False) -> Plan:
+    decline_if(type(dim) is tuple)
+    (along,), axes = _reduced(x, dim, keepdim)
+
+    def kernel(rows: Tensor, *_: Any) -> Any:
+        out = op(rows, along, keepdim)
+        return require_finite(out) if out.requires_grad else out  # As in its rule.
+
+    return kernel, axes
 
 
 @_planner(torch.norm, Tensor.norm, by_value=True)

@@ -35,10 +35,10 @@ class _Reads:
 
 def read(x: MaskedBatch, key: tuple[Any, ...], lanes: Lanes) -> MaskedBatch | None:
     """`x[key]` for a constant key, if it names a position that just the running examples have."""
-    rows, layout, scope = x._rows, x._layout, ownership.current()
     axis = x._axes[0]
     if len(x._axes) > 1 or axis >= len(key) or type(position := key[axis]) is not int:
         return None
+    rows, layout, scope = x._rows, x._layout, ownership.current()
     if scope is None or layout.lanes.cohort.fork is not lanes.cohort.fork or not _may_keep(rows):
         return None
     if None in key[:axis] or ... in key[:axis]:

@@ -77,7 +77,8 @@ def run(x: Any, key: Any) -> MaskedBatch | None:
             own = tuple(items)
             view = None
             if constant and is_batch:
-                view = (positions.read if x._axes else indexing.window)(x, own, lanes)
+                view = positions.read(x, own, lanes) if x._axes else None
+                view = indexing.window(x, own, lanes) if view is None else view
             if view is None:
                 if (selection := at_scalars(x, own, lanes)) is None:
                     return None

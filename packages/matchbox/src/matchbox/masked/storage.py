@@ -74,9 +74,10 @@ class PackedRows(PerExampleTensor):
         return int(self.dim() > 0 and 0 not in self._axes and self._rows.size(1) == 1)
 
     def _sizes(self) -> list[Size]:
-        sizes: list[Size] = list(self._rows.shape[1:])
-        for axis, size in zip(self._axes, self._layout.sizes, strict=True):
-            sizes.insert(axis, size)
+        sizes: list[Size] = list(self._rows.shape)
+        del sizes[0]  # Slicing a `torch.Size` is slow.
+        for at, axis in enumerate(self._axes):
+            sizes.insert(axis, self._layout.sizes[at])
         return sizes
 
     @property

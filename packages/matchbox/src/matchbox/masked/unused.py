@@ -81,8 +81,12 @@ def joined(result: Tensor, parts: Sequence[Lanes] | Lanes, holders: Sequence[Lan
 
     def route(bits: int) -> Iterable[int]:
         own = parts.singles() if isinstance(parts, Lanes) else parts
-        pairs = zip(own, holders or own, strict=True)
-        return [part.some(bits & part.bits).owning(holder).bits for part, holder in pairs]
+        return [
+            bits & part.bits
+            if part.cohort.fork is holder.cohort.fork
+            else part.some(bits & part.bits).owning(holder).bits
+            for part, holder in zip(own, holders or own, strict=True)
+        ]
 
     first = parts if isinstance(parts, Lanes) else parts[0]
     return routed(result, route, first.cohort.fork is not None)
@@ -130,10 +134,11 @@ def suspect_idle() -> None:
 
 def watch(rows: Tensor) -> None:
     """Record that something is about to use the rows of some examples only."""
-    if (notes := _notes(rows)) is not None and _WATCHED not in notes:
+    with private.unobserved():
+        node: Any = rows.grad_fn
+    if node is not None and _WATCHED not in (notes := node.metadata) and _LABELLING.get():
         notes[_WATCHED] = True
-        with private.unobserved():
-            rows.grad_fn.register_prehook(_look_for_idle)  # type: ignore[union-attr]
+        node.register_prehook(_look_for_idle)
 
 
 def leave(rows: Tensor, bits: int = _ALL) -> Tensor:
@@ -387,20 +392,21 @@ class _Pass:
         """Walk, unless a node's results would be the same whoever used it."""
         if not self._walking:
             sums = list(map(_magnitude, results))
-            if any(map(math.isnan, sums)) or (0 in sums and not self._is_used(gradients)):
+            if any(map(math.isnan, sums)) or (0 in sums and not self._are_used(sums, gradients)):
                 self.walk()
         return self._walking
 
-    def _is_used(self, gradients: Gradients) -> bool:
-        """Whether some example surely uses every input of the running node, so zeros may stay."""
+    def _are_used(self, sums: list[float], gradients: Gradients) -> bool:
+        """Whether an example surely uses each input of the running node that may have got zeros."""
         node = private.running_node()
-        if _ROUTE in node.metadata:
-            return False
-        if any(gradient is not None and _magnitude(gradient) > 0 for gradient in gradients):
+        if _ROUTE not in node.metadata and any(
+            x is not None and _magnitude(x) > 0 for x in gradients
+        ):
             return True
         for _ in self._recent.go_on(private.age(node)):
             pass
-        return self._recent.usage.get(node, (0, 0))[0] != 0
+        routes = _routes(node.metadata, self._recent.usage.get(node, (0, 0)), len(sums))
+        return all(total or users for total, (users, _) in zip(sums, routes, strict=True))
 
     def walk(self) -> None:
         """Learn who uses each node, and have those with idle examples check their results."""

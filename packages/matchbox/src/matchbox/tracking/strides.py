@@ -99,8 +99,15 @@ def is_contiguous(x: Any) -> bool:
             return not x._permuted and (x._recipe is None or _is_blank(x._recipe))
         if origin.func is Tensor.contiguous and not origin.kwargs:
             return True
-        x = origin.parent if origin.func in _KEEP_CONTIGUOUS else None
+        x = origin.parent if origin.func in _KEEP_CONTIGUOUS or _is_item(origin) else None
     return False
+
+
+def _is_item(origin: Any) -> bool:
+    """Whether a view is `x[i]`, or one of the items that iterating over `x` gives."""
+    if origin.func is torch.select:
+        return bool(origin.args) and type(origin.args[0]) is int and origin.args[0] == 0
+    return origin.func is Tensor.__getitem__ and type(origin.args[0]) is int
 
 
 def _is_blank(recipe: Recipe) -> bool:

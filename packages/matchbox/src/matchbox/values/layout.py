@@ -41,7 +41,7 @@ def index_tensor(array: Any, device: torch.device, dtype: Any = None) -> torch.T
 def same_size(a: Size, b: Size) -> bool:
     if isinstance(a, int) and isinstance(b, int):
         return a == b
-    return a is b or bool((np.asarray(a) == b).all())
+    return a is b or not np.count_nonzero(a != b)
 
 
 def size_key(size: Size | None) -> Any:
@@ -85,7 +85,7 @@ class Layout:
             if lanes.static is None:
                 lanes.static = cls(lanes, ())
             return lanes.static  # type: ignore[no-any-return]
-        key = tuple(size.tobytes() for size in sizes)
+        key = tuple([size.tobytes() for size in sizes])
         return _recall(lanes.cache, key, lambda: cls(lanes, sizes), _LANES_LIMIT)
 
     @lazy

@@ -125,15 +125,37 @@ def read(x: MaskedBatch, selection: Selection, lanes: Lanes) -> MaskedBatch:
 
 
 def window(x: MaskedBatch, key: tuple[Any, ...], lanes: Lanes) -> MaskedBatch | None:
-    """`x[key]` for all the examples of a static batch, and a constant basic key. Not for a step."""
+    """`x[key]` for all the examples and a constant basic key, if no row moves. Not for a step."""
     held = x._layout.lanes
     if held.cohort.fork is not lanes.cohort.fork:
         return None
     if held is not lanes:
         held.require(lanes)
-    rows = x._rows
-    part = rows[WHOLE, *key]
-    return None if stepping.is_part(rows, part.numel()) else wrap(part, x._layout)
+    rows, found = x._rows, _static_part(x, key) if x._axes else (key, ())
+    if found is None:
+        return None
+    part = rows[WHOLE, *found[0]]
+    return None if stepping.is_part(rows, part.numel()) else wrap(part, x._layout, found[1])
+
+
+def _static_part(x: MaskedBatch, key: tuple[Any, ...]) -> tuple[Any, tuple[int, ...]] | None:
+    """The key for a row, and the result's dynamic dimensions, if those are taken whole."""
+    spare = x._rank - len(key) + key.count(None)
+    if ... in key:
+        at = key.index(...)
+        key, spare = (*key[:at], *[WHOLE] * (spare + 1), *key[at + 1 :]), min(spare + 1, 0)
+    if spare < 0 or ... in key:
+        return None
+    static, axes, dim, out = [], [], 0, 0
+    for item in (*key, *[WHOLE] * spare):
+        if item is None or dim not in x._axes:
+            static.append(item)
+        elif item == WHOLE:
+            axes.append(out)
+        else:
+            return None
+        dim, out = dim + (item is not None), out + (type(item) is not int)
+    return static, tuple(axes)
 
 
 def getitem(x: Tensor, key: Any) -> Any:

@@ -56,6 +56,11 @@ def to_size(size: Any) -> Size:
     return size if isinstance(size, np.ndarray) else int(size)
 
 
+def _any(flags: Any) -> bool:
+    """`np.any`, in a fifth of the time."""
+    return flags if type(flags) is bool else bool(np.count_nonzero(flags))
+
+
 def position(index: Any, size: Size, device: torch.device) -> Run | Index:
     if isinstance(index, Tensor) and not isinstance(index, Number):
         if index.dim() or index.dtype not in INTEGERS:
@@ -64,24 +69,26 @@ def position(index: Any, size: Size, device: torch.device) -> Run | Index:
             return Index(_on_device(index, device))
         index = int(index)
     index = as_size(index)
-    if np.any((index < -size) | (index >= size)):
+    if _any((index < -size) | (index >= size)):
         raise IndexError("An index is out of range.")
     return Run(to_size(index + size * (index < 0)), None)
 
 
 def sliced(cut: slice, size: Size) -> Any:
     step = 1 if cut.step is None else host_bound(cut.step)
-    if np.any(step < 1):
+    if _any(step < 1):
         raise ValueError("The step must be positive.")
 
     def bound(given: Any, default: Size) -> Size:
         if given is None:
             return default
+        if type(given) is int and type(size) is not int:
+            return np.minimum(size, given) if given >= 0 else np.maximum(size + given, 0)
         given = host_bound(given)
         return to_size(np.minimum(np.maximum(given + size * (given < 0), 0), size))
 
     start, stop = bound(cut.start, 0), bound(cut.stop, size)
-    length = to_size(np.maximum(-((start - stop) // step), 0))
+    length = to_size(np.maximum(stop - start if cut.step is None else -((start - stop) // step), 0))
     return WHOLE if same_size(length, size) else Run(start, length, step)
 
 
@@ -89,6 +96,11 @@ def coordinates(x: Tensor, device: torch.device) -> list[Tensor]:
     """Where `x` is nonzero, with one tensor for each dimension. It reads `x` from its device."""
     if not isinstance(x, MaskedBatch):
         return [index.to(device) for index in x.nonzero(as_tuple=True)]
+    if x._rank == len(x._axes) == 1:
+        own, rest = x._layout, x._rows.detach().bool().cpu().numpy().nonzero()[0]
+        owners = own.owners[rest]
+        layout = Layout.of(own.lanes, [np.bincount(owners, minlength=own.lanes.count)])
+        return [wrap(index_tensor(rest - own.starts[owners], device), layout, (0,))]
     flat = flat_layout(x)
     rest = np.flatnonzero(flat_values(x).detach().bool().cpu().numpy())
     found = np.diff(rest.searchsorted(flat.starts), append=len(rest))

@@ -41,7 +41,7 @@ def in_range(index: MaskedBatch, size: Size, negative: bool, beyond: int) -> Mas
     """
     rows = index._rows.long()
     bound = per_row(size, index._layout, rows)
-    if rows.is_cpu and rows.numel() and int(rows.min()) >= 0 > int((rows - bound).max()):
+    if rows.is_cpu and _all_below(rows.numpy(), bound if type(bound) is int else bound.numpy()):
         return index if rows is index._rows else like(index, rows)
     if negative:
         rows = torch.where(rows < 0, rows + bound, rows)
@@ -51,6 +51,10 @@ def in_range(index: MaskedBatch, size: Size, negative: bool, beyond: int) -> Mas
     elif bad.any():
         raise IndexError("An index is out of range.")
     return like(index, rows)
+
+
+def _all_below(positions: Any, bound: Any) -> bool:
+    return not np.count_nonzero((positions < 0) | (positions >= bound))
 
 
 def row_index(x: MaskedBatch, out: Layout, base: Tensor, given: dict[int, Tensor]) -> Tensor:

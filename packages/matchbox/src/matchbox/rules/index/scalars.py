@@ -20,11 +20,11 @@ def at_scalars(x: Any, key: Any, lanes: Lanes) -> Selection | None:
     """What `lanes` read among all the rows of `x`, or None if the key is of another kind."""
     items, is_batch = key if type(key) is tuple else (key,), type(x) is MaskedBatch
     rows, axes, sizes = (x._rows, x._axes, x._sizes()) if is_batch else (x, (), list(x.shape))
-    if len(items) > len(sizes) or len(axes) > 1 or (axes and axes[0] >= len(items)):
+    if len(items) > len(sizes) or (axes and axes[-1] >= len(items)):
         return None
     basic: list[Any] = [WHOLE] * is_batch
     picked, indices, kept = [0] * is_batch, list[Tensor](), list[Any]()
-    along, checked, device = None, True, rows.device
+    along, checked, device = list[Any](), True, rows.device
     for dim, item in enumerate(items):
         kind, size = type(item), sizes[dim]
         if kind is slice and dim not in axes and item.start is item.stop is item.step is None:
@@ -42,7 +42,7 @@ def at_scalars(x: Any, key: Any, lanes: Lanes) -> Selection | None:
         if dim in axes:
             if kind is not Number and not rows.is_cpu:  # There, it is cached or checked in place.
                 return None
-            along = item.numpy() if kind is MaskedBatch else item
+            along.append(item.numpy() if kind is MaskedBatch else item)
         elif kind is int:
             basic.append(_within(item, size, size))
         else:
@@ -53,12 +53,15 @@ def at_scalars(x: Any, key: Any, lanes: Lanes) -> Selection | None:
             indices.append(
                 index_tensor(_within(item, size, size), device) if kind is Number else item
             )
-    if along is None and not indices:
+    if not along and not indices:
         return None
     layout = Layout.of(lanes)
     if axes:
-        starts, lengths, least = layout.memo(("extents", x._layout), lambda: _extents(x, lanes))
-        indices.insert(0, index_tensor(starts + _within(along, lengths, least), device))
+        starts, extents = layout.memo(("extents", x._layout), lambda: _extents(x, lanes))
+        offset = _within(along[0], *extents[0])
+        for position, (size, least) in zip(along[1:], extents[1:], strict=True):
+            offset = offset * size + _within(position, size, least)
+        indices.insert(0, index_tensor(starts + offset, device))
     elif is_batch:
         own = x._layout
         make = lambda: index_tensor(own.lanes.positions(lanes), device)  # noqa: E731
@@ -69,12 +72,12 @@ def at_scalars(x: Any, key: Any, lanes: Lanes) -> Selection | None:
     return Selection(tuple(basic), *chosen, (), checked, layout, (), sizes, not is_batch)
 
 
-def _extents(x: MaskedBatch, lanes: Lanes) -> tuple[Ints, Ints, int]:
-    """Where the rows of each lane start, how many it has, and the least of those counts."""
+def _extents(x: MaskedBatch, lanes: Lanes) -> tuple[Ints, list[tuple[Ints, int]]]:
+    """Where the rows of each lane start, and each dynamic dimension's sizes with their least."""
     layout = x._layout
     positions = layout.lanes.positions(lanes)
-    lengths = layout.sizes[0][positions]
-    return layout.starts[positions], lengths, int(lengths.min()) if lanes.count else 0
+    sizes = [size[positions] for size in layout.sizes]
+    return layout.starts[positions], [(size, min(size.tolist(), default=0)) for size in sizes]
 
 
 def _within(index: Any, size: Any, least: int) -> Any:

@@ -17,7 +17,7 @@ from matchbox.masked.packing import like, shared, split_sizes
 from matchbox.rules.index.positions import each_row, in_range, per_row, row_index
 from matchbox.rules.operands.broadcasting import broadcast_sizes, expanded, rows_in, sizes_of
 from matchbox.state.lanes import Ints, Lanes
-from matchbox.values.layout import Layout, Size, index_tensor, size_key
+from matchbox.values.layout import Layout, Size, index_tensor, size_key, spans
 
 WHOLE = slice(None)
 
@@ -146,13 +146,23 @@ def _basic_index(entry: Any, size: int) -> Any:
 
 
 def _look_up(x: MaskedBatch, entries: Sequence[Any]) -> Selection | None:
-    """The short way for `x[ids]`: a batch of positions along the only dynamic dimension."""
+    """The short way for `x[ids]` or `x[a:b]`, along the only dynamic dimension."""
     if len(x._axes) != 1 or len(entries) != x._rank:
         return None
     (dim,), entry = x._axes, entries[x._axes[0]]
-    if type(entry) is not Index or sum(e is not WHOLE for e in entries) != 1:
+    if entry is None or entry is WHOLE or sum([e is not WHOLE for e in entries]) != 1:
         return None
-    index, sizes, source = entry.tensor, x._sizes(), x._layout
+    sizes, source = x._sizes(), x._layout
+    if type(entry) is Run:
+        start, length, step, each, cyclic = entry
+        if length is None or type(step) is not int or step != 1 or each is not None or cyclic:
+            return None
+        sizes[dim] = length = np.full(source.lanes.count, length)
+        rows = index_tensor(spans(source.starts + start, length), x._rows.device)
+        return Selection(
+            (), (0,), (rows,), (), True, Layout.of(source.lanes, [length]), (dim,), sizes, False
+        )
+    index = entry.tensor
     if not isinstance(index, MaskedBatch):
         return None
     if not entry.trusted:
