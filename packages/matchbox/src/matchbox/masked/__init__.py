@@ -1,5 +1,6 @@
 """The batch type: examples of different sizes, stored without padding."""
 
+import operator
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -252,7 +253,7 @@ class MaskedBatch(PackedRows):
 
 
 def _from_rows(name: str) -> property:
-    return property(lambda self: getattr(self._rows, name), doc=f"Any example's `{name}`.")
+    return property(operator.attrgetter(f"_rows.{name}"), doc=f"Any example's `{name}`.")
 
 
 _AS_THE_ROWS = """dtype device layout element_size get_device is_floating_point is_complex

@@ -17,6 +17,7 @@ from matchbox.masked.packing import like
 from matchbox.values.layout import Layout, index_tensor
 from matchbox.values.number import Number
 
+_has_autocast = functools.cache(torch.amp.is_autocast_available)
 _HALF_MAX = torch.finfo(torch.float16).max
 
 
@@ -35,7 +36,7 @@ def stand_in(x: Any) -> Any:
 
 
 def autocasting(device: str) -> bool:
-    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return _has_autocast(device) and torch.is_autocast_enabled(device)
 
 
 def empty_stand_in(x: Any) -> Any:

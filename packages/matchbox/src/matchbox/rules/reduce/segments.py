@@ -50,6 +50,8 @@ class Segments:
     names a dynamic dimension. Otherwise a segment is one row.
     """
 
+    lengths: Ints
+
     def __init__(self, x: MaskedBatch, dim: Any) -> None:
         dims = dims_of(x, dim)
         self.dims, self.axes, self.rank = dims, x._axes, x._rank
@@ -58,13 +60,16 @@ class Segments:
         self.rows, self.layout, self.outer = x._rows, x._layout, x._layout
         if not x._rank:
             self.rows, self.static = x._rows.unsqueeze(1), [1]
-        if self.ragged:
+        if self.ragged and len(x._axes) == 1:  # The usual case, in a third of the time.
+            self.order, self.outer, self.lengths = [0], Layout.of(x._lanes), x._layout.sizes[0]
+            self.even = x._layout.box if x._lanes else (1,)
+        elif self.ragged:
             kept = [i for i, axis in enumerate(x._axes) if axis not in dims]
             self.order = [*kept, *(i for i in range(len(x._axes)) if i not in kept)]
             self.rows, self.layout = reorder(x._rows, x._layout, self.order)
             self.outer = Layout.of(x._lanes, self.layout.sizes[: len(kept)])
             along = self.layout.sizes[len(kept) :]
-            self.lengths: Ints = functools.reduce(np.multiply, along)  # For each example.
+            self.lengths = functools.reduce(np.multiply, along)  # For each example.
             # The one length, if all agree. Any will do for a batch of no examples.
             self.even = Layout.of(x._lanes, [self.lengths]).box if x._lanes else (1,)
 
