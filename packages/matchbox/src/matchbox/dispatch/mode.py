@@ -19,6 +19,7 @@ from matchbox.state.call import CALL
 from matchbox.state.lanes import ACTIVE, Lanes, running
 from matchbox.tracking import aliases, ownership, provenance, strides
 from matchbox.values.base import PerExample, find, leaves
+from matchbox.values.number import Number
 
 _NONE = frozenset[int]()
 _GRAD: Any = Tensor.grad
@@ -33,7 +34,7 @@ class PerExampleMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         for arg in args:
-            if type(arg) is MaskedBatch:
+            if type(arg) is MaskedBatch or type(arg) is Number:
                 return dispatch(func, args, kwargs)
         if func.__name__ == "__get__" and func not in VIEWS and not isinstance(args[0], PerExample):
             return plain.gradient(args[0]) if func.__self__ is _GRAD else func(*args)

@@ -85,7 +85,7 @@ def _within(index: Any, size: Any, least: int) -> Any:
     if type(index) is int:
         if -least <= index < least:
             return index if index >= 0 else index + size
-    elif not len(index) or index.astype(np.uint64).max() < least:  # A negative one is then huge.
+    elif not np.count_nonzero(index.astype(np.uint64) >= least):  # A negative one is then huge.
         return index
     elif ((-size <= index) & (index < size)).all():
         return index + size * (index < 0)
