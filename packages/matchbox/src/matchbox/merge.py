@@ -91,6 +91,12 @@ def merge_column(values: list[Any], lanes: Lanes, from_sizes: bool = False) -> A
         any(issubclass(kind, tuple) for kind in kinds) and _is_state(values)
     ):
         return number(values, lanes, from_sizes)
+    if lanes.cohort.fork is not None and kinds == {tuple} and len(set(map(len, values))) == 1:
+        return tuple(merge_column(list(own), lanes) for own in zip(*values, strict=True))
+    if lanes.cohort.fork is not None and kinds == {Tensor}:
+        with private.unobserved(), torch.enable_grad():
+            if (lent := _lend_tensors(values, lanes)) is not None:
+                return lent
     if kinds == {MaskedBatch} and lanes.cohort.fork is not None:
         with private.unobserved(), torch.enable_grad():
             if (lent := _lend_column(values, lanes)) is not None:
@@ -107,6 +113,24 @@ def _is_state(values: list[Any]) -> bool:
     """Whether tuples hold only tensors, as an LSTM's state does, and so may go into an op whole."""
     first = next(x for x in values if isinstance(x, tuple))
     return bool(first) and all(issubclass(type(x), Tensor) for x in first)
+
+
+def _lend_tensors(values: list[Tensor], items: Lanes) -> MaskedBatch | None:
+    """For the items of a fork that each have a tensor of their own from around it."""
+    forms = {
+        (x.dim(), x.dtype, x.device, x.layout is torch.strided and x.is_contiguous())
+        for x in values
+    }
+    if len(forms) > 1 or not forms.pop()[3] or 2 * len(set(map(id, values))) <= len(values) + 1:
+        return None
+    if not all(twins.is_from_around(x, items) for x in values):
+        return None
+    lent = pack(values, items)
+    if any(unused.BYPASSED in x.__dict__ for x in values):
+        vars(lent)[unused.BYPASSED] = True
+    return twins.Loan(values, lambda: dict(zip(items.ids.tolist(), values, strict=True))).cover(
+        lent
+    )
 
 
 def _lend_column(values: list[MaskedBatch], items: Lanes) -> MaskedBatch | None:
@@ -255,7 +279,9 @@ def _is_from_sizes(parts: Parts, lanes: Lanes) -> bool:
 def merge_tensors(parts: Parts, lanes: Lanes) -> MaskedBatch:
     """Merge tensors of one rank with one concatenation and one gather."""
     if len(parts) == lanes.count and all(type(x) is Tensor for _, x in parts):
-        return pack([x for _, x in sorted(parts, key=lambda part: part[0].bits)], lanes)
+        packed = pack([x for _, x in sorted(parts, key=lambda part: part[0].bits)], lanes)
+        unused.copied_plain(packed._rows, [x for _, x in parts])
+        return packed
     batches = [shared(value, part) for part, value in parts]
     if len({(x._axes, x._rows.shape[1:]) for x in batches}) > 1:
         uneven = [
@@ -279,6 +305,7 @@ def merge_tensors(parts: Parts, lanes: Lanes) -> MaskedBatch:
         reread(rows, index_tensor(index, rows.device)) if lanes.cohort.fork else take(rows, index)
     )
     unused.copied(taken, rows, lambda: index, [x._rows.size(0) for x in batches])
+    unused.copied_plain(taken, [x for _, x in parts])
     return wrap(taken, layout, axes)
 
 

@@ -436,4 +436,4 @@ def test_the_programs_do_fork_and_give_up(make, prelude, tmp_path):
         loops += report.loops
     assert any(loop.forks and not loop.steps for loop in loops)
     assert any(loop.forks and "from the one before" in loop.reason for loop in loops)
-    assert any("outlives one step" in loop.reason for loop in loops)
+    assert any(re.search("outlives one step|other steps|beyond its step", x.reason) for x in loops)

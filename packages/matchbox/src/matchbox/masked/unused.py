@@ -36,7 +36,7 @@ _ALL = -1
 # A node's `metadata` has these keys, and the layout of each output that holds a batch's rows.
 _ROUTE, _USERS, _EXIT, _WATCHED, _CHECKED = "route", "users", "exit", "watched", "checked"
 _MOVES, _REQUIRED, _LEAVES, _FOLLOWED = "moves", "required", "leaves", "followed"
-_RENUMBERS, _COPY = "renumbers", "copy"
+_RENUMBERS, _COPY, _PLAIN = "renumbers", "copy", "plain"
 BYPASSED = "_bypassed"  # On a copy of a fork's result, past which gradients may reach that.
 CONSTANT = "_constant_for"  # On a leaf: the bits of the examples that require no gradient.
 _LABELLING = ContextVar("matchbox.labelling", default=True)
@@ -110,6 +110,18 @@ def copied(
     """
     if (notes := _notes(result)) is not None and (node := source.grad_fn) is not None:
         notes[_COPY] = node, None if counts else source.output_nr, index, counts or [len(source)]
+
+
+def copied_plain(result: Tensor, values: Sequence[Any]) -> None:
+    """Record that for some examples `result` would be one of the plain tensors in `values`."""
+    plain = [x for x in values if type(x) in (Tensor, torch.nn.Parameter) and x.requires_grad]
+    if plain and (notes := _notes(result)) is not None:
+        notes[_PLAIN] = [(x.grad_fn or id(x), x.output_nr) for x in plain]
+
+
+def plain_originals(node: Any) -> list[tuple[Any, int]]:
+    """The edges to those of `copied_plain`. A leaf has its id in the place of a node."""
+    return [] if node is None else list(node.metadata.get(_PLAIN, ()))
 
 
 def originals(node: Any) -> tuple[Sequence[tuple[Any, int]], Sequence[int], Any] | None:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import gast
 
 from matchbox.rewrite.liveness import Liveness
+from matchbox.rewrite.siblings import recurses
 from matchbox.rewrite.syntax import (
     FLOW,
     FUNCTIONS,
@@ -183,7 +184,7 @@ def plan(loop: Node, function: Node, liveness: Liveness, local: set[str]) -> Pla
         is_heavy_enough = any(is_heavy(body_of(own, sinks, [*sinks])) for own in moved)
         return is_heavy_enough and not _closed_over(function, moved) & (changed | sinks.keys())
 
-    if not sinks or not changed <= local:
+    if not (sinks or recurses(body, function)) or not changed <= local:
         return None
     if isinstance(loop, gast.For) and is_closed(0, len(body)):
         targets = stored(loop.target)

@@ -45,14 +45,18 @@ def _is_recursive(node: Node, function: Node) -> bool:
     return not is_super and getattr(callee, "attr", getattr(callee, "id", None)) == function.name
 
 
+def recurses(node: Node, function: Node) -> bool:
+    return any(isinstance(x, gast.Call) and _is_recursive(x, function) for x in walk(node))
+
+
 def has_a_cache(function: Node) -> bool:
-    """Whether a function calls itself, and stores into a container or object from outside it."""
+    """Whether a function calls itself, and stores into a container from outside it."""
     nodes, own = list(walk(function.body)), stored(function.body)
-    targets = [x for x in nodes if isinstance(x, (gast.Subscript, gast.Attribute))]
+    targets = [x for x in nodes if isinstance(x, gast.Subscript)]
     stores = any(
         type(x.ctx) is gast.Store and getattr(x.value, "id", None) not in own for x in targets
     )
-    return stores and any(isinstance(x, gast.Call) and _is_recursive(x, function) for x in nodes)
+    return stores and recurses(function.body, function)
 
 
 def _calls(node: Node, function: Node, tests: list[tuple[Node, bool]]) -> Iterator[Call]:

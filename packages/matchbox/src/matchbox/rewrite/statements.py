@@ -341,7 +341,7 @@ if {name}.otherwise:
     def _sinks(self, plan: deferral.Plan) -> tuple[str, str]:
         """The source of the last arguments of `ForkedLoop` and `Hoisting`, and of the sums."""
         sums = [name for name, kind in plan.sinks.items() if kind[0] in "+-"]
-        given = f"{tuple(plan.sinks.values())}, ({', '.join(plan.sinks)}, _mb_alone)"
+        given = f"{tuple(plan.sinks.values())}, ({', '.join([*plan.sinks, '_mb_alone'])},)"
         return given, "(" + "".join(f"{name}, " for name in sums) + ")"
 
     def _forked(self, node: Node, plan: deferral.Plan, named: bool) -> list[Node]:

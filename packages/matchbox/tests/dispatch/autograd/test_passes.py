@@ -306,3 +306,19 @@ def test_views_whose_ranks_differ_follow_writes(x):
 @pytest.mark.parametrize("transform", [torch.vmap, torch.func.grad, torch.func.jacrev])
 def test_transforms_of_torch_func_run_for_each_example(x, transform):
     assert_matches_loop(matchbox.batch(lambda x: transform(lambda v: v.sin().sum())(x)), x)
+
+
+def test_grad_of_a_value_that_is_a_plain_tensor_for_some_examples():
+    start = torch.ones(1, 3, requires_grad=True)
+
+    @matchbox.batch
+    def slope(x, again):
+        first = start * 2
+        h = first if x.size(1) > 2 else x.sum(1) * start
+        return torch.autograd.grad((h.sin() + (first if again else 0)).sum(), h)[0]
+
+    x = matchbox.MaskedBatch.fromlist([torch.ones(1, n, 3) for n in (2, 4, 3)])
+    expected = [slope(own, False) for own in x.examples()]
+    torch.testing.assert_close(slope(x, False).examples(), expected)
+    with pytest.raises(matchbox.BatchError, match="under another name"):
+        slope(x, True)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from matchbox import private
+from matchbox.errors import refusal
 from matchbox.masked import unused
 from matchbox.masked.gathering import take
 
@@ -29,9 +30,27 @@ def sources(rows: Sequence[Tensor]) -> list[Edge]:
     return sorted(found, key=lambda edge: -private.age(edge[0]))
 
 
+def _require_no_bypass(roots: Sequence[Tensor], nodes: list[Any]) -> None:
+    """A plain tensor's gradient is a sum over the examples, so it cannot complete a copy's."""
+    plain = {edge for node in nodes for edge in unused.plain_originals(node)}
+    seen, waiting = set(nodes), [(x.grad_fn, x.output_nr) for x in roots] if plain else []
+    while waiting:
+        node, output = waiting.pop()
+        if (id(node.variable) if hasattr(node, "variable") else node, output) in plain:
+            raise refusal(
+                "For some examples this input of torch.autograd.grad is a plain tensor that the "
+                "output also uses under another name, so a part of its gradient would be missed. "
+                "Make it each example's own first, as by adding 0 * x.sum() of a batch x."
+            )
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += node.next_functions
+
+
 def gradients(roots: Any, rows: list[Tensor], seeds: Any, **options: Any) -> list[Tensor | None]:
     """`torch.autograd.grad`, for rows that may be copies."""
     edges = sources(rows)
+    _require_no_bypass(roots, [*(x.grad_fn for x in rows), *(node for node, _ in edges)])
     if not edges:
         return list(torch.autograd.grad(roots, rows, seeds, **options))
     lenient = {**options, "allow_unused": True, "materialize_grads": False}

@@ -107,6 +107,9 @@ def grad(lanes: Lanes, outputs: Any, inputs: Any, grad_outputs: Any = None, **op
             "sum, pass loss.batch_sum(). For each example's own, take it with respect to a batch."
         )
     roots, seeds = _seeds(outputs, grad_outputs, lanes)
+    for x in inputs:
+        if unused.originals(x._rows.grad_fn) is None:
+            unused.require_whole_gradient(x)
     books = [unused.follow(x._rows) if x.requires_grad else None for x in inputs]
     with private.unobserved():
         found: Any = copies.gradients(roots, bare(inputs), seeds, **options)

@@ -20,6 +20,7 @@ from matchbox.flow.calls.native import call_native, call_torch, only_stores
 from matchbox.flow.calls.on_columns import call_split
 from matchbox.flow.calls.purity import require_pure
 from matchbox.flow.calls.tables import FIRST, IN_C
+from matchbox.flow.forks import effects
 from matchbox.flow.per_group import active
 from matchbox.flow.user_code import is_installed, users_method
 from matchbox.merge import UNSET
@@ -140,7 +141,8 @@ def _call_other(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     """Call anything but a Python function, a usual method or module, or an op of PyTorch's."""
     owner: Any = getattr(func, "__self__", None)
     if type(owner) in (LocalList, UnevenList) and func.__name__ == "append":  # Usual in a loop.
-        return owner.append(*args, **kwargs)
+        is_noted = len(args) == 1 and not kwargs and effects.append(owner, args[0])
+        return None if is_noted else owner.append(*args, **kwargs)
     if func in IN_C:
         return call_native(func, *args, **kwargs)
     if (result := FIRST.run(func, args, kwargs)) is not DECLINED:

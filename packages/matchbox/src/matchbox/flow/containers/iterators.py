@@ -369,11 +369,11 @@ class Mapped(Stream):
         return type(items) is Grouped or (type(items) is UnevenList and items._is_by_example())
 
     def _forked(self, start: Any = LISTED) -> list[Any] | None:
-        if (items := self._ahead(start)) is not None:
+        if (items := self._ahead(start, is_lazy=start is not LISTED)) is not None:
             self._source.close()
         return items
 
-    def _ahead(self, start: Any = LISTED) -> list[Any] | None:
+    def _ahead(self, start: Any = LISTED, is_lazy: bool = True) -> list[Any] | None:
         """`_forked`, but without advancing."""
 
         def body(item: Any) -> list[Entries]:
@@ -382,7 +382,7 @@ class Mapped(Stream):
         if self._code is None:
             return None
         self._require(active())
-        lists = forked(self._source, body, self._code, self._weight, [start])
+        lists = forked(self._source, body, self._code, self._weight, [start], is_lazy=is_lazy)
         return lists and lists[0]
 
     def _apply(self, part: Lanes, item: Any) -> Entries:

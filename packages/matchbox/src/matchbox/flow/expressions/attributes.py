@@ -24,6 +24,7 @@ from matchbox.flow.effects.sharing import (
     shared_change,
 )
 from matchbox.flow.expressions.operators import SIMPLE, augment
+from matchbox.flow.forks import effects
 from matchbox.flow.per_group import active, by_group
 from matchbox.flow.user_code import special_methods, users_method
 from matchbox.masked import MaskedBatch
@@ -32,7 +33,7 @@ from matchbox.outside import journal, places
 from matchbox.state.call import CALL
 from matchbox.state.lanes import ACTIVE, Lanes, diverged
 from matchbox.state.raising import attempt, catch, go_on, raise_in
-from matchbox.state.speculation import forbid
+from matchbox.state.speculation import forbid, note_read
 from matchbox.tracking import ownership
 from matchbox.tracking.provenance import is_drawn, is_from_sizes, keep_first
 from matchbox.values import columns
@@ -65,8 +66,8 @@ def attribute(target: Any, name: str) -> Any:
     """`target.name`."""
     if type(target) not in SIMPLE:
         journal.read(target, name)
-        if CALL.get().speculation is not None and _has_hook(target):
-            forbid("reads an attribute through a method of yours")
+        if CALL.get().speculation is not None:
+            _note_read(target, name)
     if type(target) is Grouped:
         if (value := _of_column(target, name)) is not columns.DECLINED:
             return value
@@ -75,6 +76,12 @@ def attribute(target: Any, name: str) -> Any:
     elif type(target) not in SIMPLE and _is_computed(target, name):
         return _computed(target, name)
     return getattr(target, name)
+
+
+def _note_read(target: Any, name: str) -> None:
+    if _has_hook(target):
+        forbid("reads an attribute through a method of yours")
+    note_read((target,), name, ACTIVE.get())
 
 
 def _has_hook(target: Any) -> bool:
@@ -87,6 +94,7 @@ def _of_column(target: Grouped, name: str) -> Any:
     samples = dict(zip(map(type, owners), owners, strict=True)) if owners else {}
     if not owners or any(_is_computed(own, name) or _has_hook(own) for own in samples.values()):
         return columns.DECLINED
+    note_read(owners, name, lanes)
     values = columns.results(operator.attrgetter(name), (target,), lanes, None)
     if values is columns.DECLINED:
         return values
@@ -213,6 +221,8 @@ def keep_first_draw(
 
 def set_attribute(target: Any, name: str, value: Any, store: Any = setattr) -> None:
     """`target.name = value`, for the running examples alone."""
+    if store is setattr and effects.store(target, name, value):
+        return
     if isinstance(target, Grouped):
         if store is not setattr or not _set_in_column(target, name, value):
             by_group(target, lambda mine: set_attribute(mine, name, value, store))
@@ -274,6 +284,7 @@ def attribute_or_unset(target: Any, name: str) -> Any:
     """An attribute, as a value that lacks the examples which have none."""
     if _accessor(target, name, "fget") is None:
         journal.read(target, name)
+        note_read((target,), name, ACTIVE.get())
         return getattr(target, name, UNSET)
     lanes = active()
     found = catch(AttributeError, lanes, attribute, target, name)
@@ -306,6 +317,7 @@ def require_present(value: Any, error: Exception | None = None) -> Any:
 
 def check_attributes(target: Any) -> Any:
     """Return an object for `vars` or `dir`, if all running examples have the same attributes."""
+    forbid("looks at all the attributes of an object")
     for name, value in (fields_of(target) or {}).items():
         if isinstance(value, PerExample) and has_attribute(target, name) is not True:
             raise refusal(

@@ -7,6 +7,7 @@ from matchbox import private
 from matchbox.diagnostics import report
 from matchbox.errors import BatchError
 from matchbox.flow.effects import modes
+from matchbox.flow.forks import effects
 from matchbox.flow.per_group import active
 from matchbox.state.call import CALL
 from matchbox.state.lanes import ACTIVE, Lanes, Narrowed
@@ -33,6 +34,7 @@ class Attempt:
     def __init__(self, site: Any, items: Lanes | None = None) -> None:
         self._site, self._lanes, self._modes = site, active(), modes.current()
         self._outer = outer = CALL.get()
+        self._own = items or self._lanes
         self.speculation = Speculation(site, items and items.cohort.fork, outer.speculation)
         state = outer.but(speculation=self.speculation, catcher=None, pending=None)
         if items is not None:  # All that exists so far is from outside this scope.
@@ -45,6 +47,8 @@ class Attempt:
         """Go back to the code around. If this raises, call `fail`."""
         if self.speculation.reason:
             self.give_up("")
+        if self.speculation.effects and effects.is_disputed(self.speculation, self._own):
+            self.give_up("a step reads or sets an attribute that another step sets")
         modes.require(self._modes)
         self._leave()
 
@@ -59,6 +63,8 @@ class Attempt:
     def fail(self, error: BaseException) -> bool:
         """Go back as if nothing had run. False if the error must go on all the same."""
         self._leave()
+        if (made := self.speculation.effects) is not None:
+            made.undo()
         with contextlib.suppress(BatchError):
             modes.require(self._modes)  # It puts them back.
         if (
@@ -66,6 +72,8 @@ class Attempt:
             or type(error) is private.STOP_RECOMPUTING
         ):
             return False
+        if made is not None and made.wanted is not None:
+            return True
         reason, outer = self.speculation.reason, self._outer.speculation
         # The fault may lie with an attempt around this one, and in order it would only recur.
         if not reason and not isinstance(error, BatchError) and outer is not None:

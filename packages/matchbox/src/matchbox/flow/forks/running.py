@@ -10,6 +10,7 @@ from torch import Tensor
 from matchbox.diagnostics import report
 from matchbox.flow.forks import attempts, items
 from matchbox.flow.forks.attempts import Attempt
+from matchbox.flow.forks.effects import Effects, Withheld
 from matchbox.flow.forks.results import Results
 from matchbox.flow.per_group import active
 from matchbox.masked import MaskedBatch
@@ -40,6 +41,8 @@ def forked(
     weight: int = CALL_WEIGHT,
     starts: Sequence[Any] = (LISTED,),
     siblings: bool = False,
+    check: Callable[[list[list[Any]]], bool] | None = None,
+    is_lazy: bool = False,
 ) -> list[list[Any]] | None:
     """The lists that `body` makes from the items. None if the loop must run in order after all.
 
@@ -50,49 +53,97 @@ def forked(
         starts: For each output that is only added up, what it is added to. Some of its terms may
             then be added up already.
         siblings: Whether the items are the calls of a recursion.
+        check: Gets the lists, and says whether the fork can stand.
+        is_lazy: Whether the loop's reader would run between one item and the next.
     """
     site, outer = site_of(source), CALL.get().speculation
     if outer is not None and outer.fork is not None:
         outer.reached.add(site)
     if weight < 2 or not attempts.is_allowed(site):
         return None
-    lanes, outputs = active(), list[list[list[Any]]]()
-    for chunk in items.plan(iterable, lanes, _captures(source), weight, siblings):
-        own = Fork(lanes, chunk.owners).lanes()
-        attempt = Attempt(site, own)
-        attempt.speculation.uniform = chunk.uniform
-        try:
-            # It may be meant to be cut short by a cache, which is filled only on the way back.
-            if own.count > _WIDEST and attempt.speculation.first_of_its_site():
-                attempt.give_up("the recursion has too many calls at one depth")
-            made = [[entry for entry in found if entry[0]] for found in body(chunk.build(own))]
-            results = Results(attempt, own, chunk.places)
-            attempt.commit()
-            # In lockstep, the results of a recursion could not be written to either.
-            recursive = siblings or site in attempt.speculation.reached
-            summed = [_are_terms(found, start) for found, start in zip(made, starts, strict=True)]
-            listed = [
-                x for found, sums in zip(made, summed, strict=True) if not sums for x in found
-            ]
-            results.admit(listed, recursive or lanes.cohort.fork is not None, sum(summed))
-            outputs.append(
-                [
-                    sequence([results.total(x, part) for part, x in found], lanes)
-                    if sums
-                    else results.as_list(found, by_place=siblings or start is STORED)
-                    for found, sums, start in zip(made, summed, starts, strict=True)
-                ]
-            )
-        except BaseException as error:
-            if not attempt.fail(error):
-                raise
+    lanes = active()
+    if not (chunks := items.plan(iterable, lanes, _captures(source), weight, siblings)):
+        return None
+    done, outputs = Effects(), list[list[list[Any]]]()
+    listed = getattr(iterable, "_items", None) if hasattr(type(iterable), "_peek") else iterable
+
+    def may_change(made: list[list[Any]]) -> bool:
+        """Whether neither the iterable nor the reader could have seen a change come about."""
+        return listed is not None and (not is_lazy or _is_plain_sum(made[0], starts[0]))
+
+    try:
+        while len(outputs) < len(chunks):
+            made = _run(chunks[len(outputs)], body, site, starts, siblings, done, may_change)
+            if made is not None:
+                outputs.append(made)
+            elif (wanted := done.wanted) is None or wanted is listed:
+                return None
+            else:
+                done.withheld[id(wanted)], done.wanted = Withheld(wanted), None
+        lists = outputs[0]
+        if len(outputs) > 1:
+            lists = [_joined(own, lanes) for own in zip(*outputs, strict=True)]
+        if check is not None and not check(lists):
             return None
-        for entry in report.loops():
-            entry.forks += 1
-            entry.items += own.count
-    if len(outputs) < 2:
-        return outputs[0] if outputs else None
-    return [_joined(lists, lanes) for lists in zip(*outputs, strict=True)]
+        done.keep(lanes)
+    finally:
+        done.undo()
+    for entry in report.loops():
+        entry.forks += len(chunks)
+        entry.items += sum(len(chunk.owners) for chunk in chunks)
+    return lists
+
+
+def _run(
+    chunk: items.Items,
+    body: Any,
+    site: int,
+    starts: Sequence[Any],
+    siblings: bool,
+    done: Effects,
+    may_change: Callable[[list[list[Any]]], bool],
+) -> list[list[Any]] | None:
+    """One attempt. It adds its effects to `done`, or says there which list it wants withheld."""
+    lanes = active()
+    own = (fork := Fork(lanes, chunk.owners)).lanes()
+    attempt = Attempt(site, own)
+    speculation = attempt.speculation
+    speculation.uniform = chunk.uniform
+    try:
+        # It may be meant to be cut short by a cache, which is filled only on the way back.
+        if own.count > _WIDEST and speculation.first_of_its_site():
+            attempt.give_up("the recursion has too many calls at one depth")
+        made = [[entry for entry in found if entry[0]] for found in body(chunk.build(own))]
+        results = Results(attempt, own, chunk.places)
+        attempt.commit()
+        # In lockstep, the results of a recursion could not be written to either.
+        recursive = siblings or site in speculation.reached
+        summed = [_are_terms(found, start) for found, start in zip(made, starts, strict=True)]
+        listed = [x for found, sums in zip(made, summed, strict=True) if not sums for x in found]
+        results.admit(listed, recursive or lanes.cohort.fork is not None, sum(summed))
+        lists = [
+            sequence([results.total(x, part) for part, x in found], lanes)
+            if sums
+            else results.as_list(found, by_place=siblings or start is STORED)
+            for found, sums, start in zip(made, summed, starts, strict=True)
+        ]
+        changes = speculation.effects
+        if changes and (changes.stores or changes.appends) and not may_change(lists):
+            attempt.give_up("it changes something while an iterator is being read")
+    except BaseException as error:
+        if not attempt.fail(error):
+            raise
+        done.wanted = speculation.effects and speculation.effects.wanted
+        return None
+    if speculation.effects is not None:
+        done.take(speculation.effects, fork)
+    return lists
+
+
+def _is_plain_sum(terms: list[Any], start: Any) -> bool:
+    """Whether adding them up runs none of the user's code, and raises nothing that is caught."""
+    values = [start, *(x for _, x in entries_of(terms, active()))]
+    return CALL.get().catcher is None and all(isinstance(x, (Tensor, int, float)) for x in values)
 
 
 def _joined(lists: Sequence[list[Any]], lanes: Lanes) -> list[Any]:

@@ -8,6 +8,7 @@ for all the steps at once.
 import operator
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -185,25 +186,28 @@ class ForkedLoop:
     ) -> None:
         own = _Sinks(kinds, sinks)
         self._rest, self.totals = iterable, own.unchanged()
-        if not own.can_wait:
-            return
-        outputs = forked(
-            iterable, lambda x: _outputs(body, len(kinds), x), body, weight, own.starts
+
+        def check(outputs: list[list[Any]]) -> bool:
+            attempt = Attempt(site_of(body))
+            try:
+                totals = own.totals(outputs)
+                attempt.commit()
+            except BaseException as error:
+                if not attempt.fail(error):
+                    raise
+                return False
+            self.totals = totals
+            return True
+
+        run = partial(_outputs, body, len(kinds))
+        outputs = (
+            forked(iterable, run, body, weight, own.starts, check=check) if own.can_wait else None
         )
-        if outputs is None:
-            return
-        attempt = Attempt(site_of(body))
-        try:
-            totals = own.totals(outputs)
-            attempt.commit()
-        except BaseException as error:
-            if not attempt.fail(error):
-                raise
-            return
-        if hasattr(type(iterable), "_peek"):
-            iterable.close()
-        own.store(outputs)
-        self._rest, self.totals = (), totals
+        if outputs is not None:
+            if hasattr(type(iterable), "_peek"):
+                iterable.close()
+            own.store(outputs)
+            self._rest = ()
 
     def rest(self) -> Any:
         """What is left for the ordinary loop."""
@@ -236,12 +240,15 @@ class Retried:
         again, self._again = self._again, False
         if again and self.on:
             self._attempt = Attempt(self._site)
+            self._attempt.speculation.hoists = type(self) is Hoisting
         return again
 
     def finish(self) -> Any:
         if self.on:
             self._attempt.commit()
             self._end()
+            if (made := self._attempt.speculation.effects) is not None:
+                made.keep(active())
 
     def _end(self) -> State:
         state, self._state, self.on = self._state, (), False
