@@ -116,7 +116,7 @@ _REPORTS: ContextVar[tuple[Report, ...]] = ContextVar("matchbox.reports", defaul
 def explain(*, strict: bool = False) -> Iterator[Report]:
     """Collect what makes the batched code in the block slow, with its lines.
 
-    The report has the ops that run once for each example, the lines that run once for each group,
+    The report has the ops that fall back, the lines that run once for each group,
     the loops whose steps run one after another, and Python's share of the time. All of these are
     exact, only slow. With `strict=True` the first such op raises `BatchError`.
     """

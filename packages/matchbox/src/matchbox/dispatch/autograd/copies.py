@@ -33,7 +33,8 @@ def sources(rows: Sequence[Tensor]) -> list[Edge]:
 def _require_no_bypass(roots: Sequence[Tensor], nodes: list[Any]) -> None:
     """A plain tensor's gradient is a sum over the examples, so it cannot complete a copy's."""
     plain = {edge for node in nodes for edge in unused.plain_originals(node)}
-    seen, waiting = set(nodes), [(x.grad_fn, x.output_nr) for x in roots] if plain else []
+    seen = set(nodes)
+    waiting: list[Edge] = [(x.grad_fn, x.output_nr) for x in roots] if plain else []
     while waiting:
         node, output = waiting.pop()
         if (id(node.variable) if hasattr(node, "variable") else node, output) in plain:
