@@ -30,7 +30,9 @@ TARGETS = {
     "inside": {"loop": 5},
     "beam_search": {"loop": 2},
 }
-MEDIAN = 7
+MEDIAN = 7  # Of those.
+TUNED_ON = ["parser", "alignment", "suppression", "episode"]
+HELD_OUT = ["module_network", "pointer_tour", "viterbi", "molecules"]
 
 
 def contenders(program: Program) -> dict[str, Callable[[], object]]:
@@ -73,7 +75,8 @@ def against_the_loop(name: str) -> float:
     runs = contenders(program)
     check(program, runs)
     seconds = race({peer: functools.partial(step, program, run) for peer, run in runs.items()}, 11)
-    report(f"`{name}`: {program.title}", seconds, "matchbox", targets=TARGETS[name])
+    targets = TARGETS.get(name, {"loop": 1})
+    report(f"`{name}`: {program.title}", seconds, "matchbox", targets=targets)
     return seconds["loop"] / seconds["matchbox"]
 
 
@@ -115,7 +118,7 @@ def growth(name: str, unit: str) -> None:
 
 
 def main() -> None:
-    known = [*TARGETS, "growth"]
+    known = [*TARGETS, *TUNED_ON, *HELD_OUT, "growth"]
     names = sys.argv[1:] or known
     if not set(names) <= set(known):
         sys.exit(f"Pick workloads from: {' '.join(known)}.")
@@ -123,6 +126,9 @@ def main() -> None:
     if len(speeds) == len(TARGETS):
         title = "The median speed of the eight programs"
         figure(title, statistics.median(speeds), "times the loop's", at_least=MEDIAN)
+    for name in [*TUNED_ON, *HELD_OUT]:
+        if name in names:
+            against_the_loop(name)
     if "growth" in names:
         growth("tree_lstm", "node")
         growth("char_tagger", "letter")

@@ -280,3 +280,238 @@ def adaptive_ode(count=64, width=32, tolerance=1e-3):
     examples = [(torch.randn(width).double(), random.uniform(0.5, 4)) for _ in range(count)]
     title = f"An adaptive ODE solver from {count} states, width {width}"
     return Program(title, solve, examples, parameters(field))
+
+
+def parser(count=64, width=64, words=1000):
+    embed, score, join = (
+        nn.Embedding(words, width),
+        nn.Linear(3 * width, 3),
+        nn.Linear(2 * width, width),
+    )
+    empty = nn.Parameter(torch.randn(width))
+
+    def loss(tokens, actions):
+        buffer, stack, total = list(embed(tokens))[::-1], [], 0
+        for action in actions:
+            top = stack[-1] if stack else empty
+            second = stack[-2] if len(stack) > 1 else empty
+            ahead = buffer[-1] if buffer else empty
+            total = total - score(torch.cat([top, second, ahead])).log_softmax(0)[action]
+            if action == 0:
+                stack.append(buffer.pop())
+            else:
+                right, left = stack.pop(), stack.pop()
+                head, child = (left, right) if action == 1 else (right, left)
+                stack.append(join(torch.cat([head, child])).tanh())
+        return total
+
+    def random_actions(n):
+        out, depth, left = [], 0, n
+        while left or depth > 1:
+            if left and (depth < 2 or random.random() < 0.5):
+                out.append(0)
+                depth += 1
+                left -= 1
+            else:
+                out.append(random.choice([1, 2]))
+                depth -= 1
+        return out
+
+    title = f"A shift-reduce parser on {count} sentences, width {width}"
+    return Program(
+        title,
+        loss,
+        [(torch.randint(words, (n,)), random_actions(n)) for n in lengths(count, 18, 50)],
+        [*parameters(embed, score, join), empty],
+    )
+
+
+def alignment(count=32, width=16):
+    project = nn.Linear(width, width)
+
+    def distance(a, b):
+        cost = torch.cdist(project(a), project(b))
+        n, m = cost.shape
+        table = {}
+        for i in range(n):
+            for j in range(m):
+                before = [table[p] for p in ((i - 1, j), (i, j - 1), (i - 1, j - 1)) if p in table]
+                table[i, j] = cost[i, j] - (torch.stack(before).neg().logsumexp(0) if before else 0)
+        return table[n - 1, m - 1]
+
+    title = f"A soft alignment table for {count} pairs of sequences"
+    return Program(
+        title,
+        distance,
+        [
+            (torch.randn(n, width), torch.randn(m, width))
+            for n, m in zip(lengths(count, 10, 20), lengths(count, 10, 20))
+        ],
+        parameters(project),
+    )
+
+
+def suppression(count=32):
+    def iou(box, boxes):
+        low, high = torch.maximum(box[:2], boxes[:, :2]), torch.minimum(box[2:], boxes[:, 2:])
+        both = (high - low).clamp(min=0).prod(1)
+        return both / ((box[2:] - box[:2]).prod() + (boxes[:, 2:] - boxes[:, :2]).prod(1) - both)
+
+    def keep(boxes, scores):
+        order, kept = scores.argsort(descending=True), []
+        while len(order) > 0:
+            best, order = order[0], order[1:]
+            kept.append(best)
+            order = order[iou(boxes[best], boxes[order]) < 0.3]
+        return boxes[torch.stack(kept)]
+
+    def random_boxes(n):
+        low = torch.rand(n, 2)
+        return torch.cat([low, low + 0.2 + 0.3 * torch.rand(n, 2)], 1)
+
+    title = f"Non-maximum suppression on {count} sets of boxes, forward only"
+    return Program(
+        title, keep, [(random_boxes(n), torch.rand(n)) for n in lengths(count, 40, 120)], []
+    )
+
+
+class Cart:
+    def __init__(self, angle):
+        self.angle, self.speed, self.time = angle, 0.0, 0
+
+    def observe(self):
+        return [self.angle, self.speed, math.sin(self.angle), self.time / 50]
+
+    def step(self, action):
+        force = 0.3 if action == 1 else -0.3
+        self.speed += 0.05 * (math.sin(self.angle) * 4 + force)
+        self.angle += 0.05 * self.speed
+        self.time += 1
+        return self.observe(), 1.0, abs(self.angle) > 0.8 or self.time >= 60
+
+
+def episode(count=64, width=64):
+    policy = nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, 2))
+
+    def play(angle):
+        cart = Cart(angle)
+        seen, done, logs, rewards = cart.observe(), False, [], []
+        while not done:
+            scores = policy(torch.tensor(seen)).log_softmax(0)
+            action = scores.argmax().item()
+            seen, reward, done = cart.step(action)
+            logs.append(scores[action])
+            rewards.append(reward)
+        total, loss = 0, 0
+        for log, reward in zip(reversed(logs), reversed(rewards)):
+            total = reward + 0.9 * total
+            loss = loss - log * total
+        return loss
+
+    title = f"{count} episodes of a policy against a Python environment"
+    return Program(
+        title, play, [(random.uniform(-0.3, 0.3),) for _ in range(count)], parameters(policy)
+    )
+
+
+def module_network(count=64, width=64, concepts=40):
+    """Each question is a program in postfix, whose operators are small networks over a scene."""
+    concept = nn.Embedding(concepts, width)
+    relate, answer = nn.Linear(width, width), nn.Linear(width, 10)
+
+    def loss(scene, program, label):
+        stack = []
+        for operator, argument in program:
+            if operator == "find":
+                stack.append(torch.sigmoid(scene @ concept.weight[argument]))
+            elif operator == "relate":
+                source = stack.pop() @ scene / len(scene)
+                stack.append(torch.sigmoid(scene @ (relate(source) * concept.weight[argument])))
+            elif operator == "and":
+                stack.append(torch.minimum(stack.pop(), stack.pop()))
+            else:
+                stack.append(1 - stack.pop())
+        return F.cross_entropy(answer(stack.pop() @ scene), label)
+
+    def question(depth):
+        operator = random.choice(["relate", "relate", "and", "not"]) if depth else "find"
+        below = [random.randrange(depth) for _ in range(2 if operator == "and" else min(depth, 1))]
+        steps = [step for own in below for step in question(own)]
+        return [*steps, (operator, random.randrange(concepts))]
+
+    examples = [
+        (torch.randn(n, width) / 4, question(6), torch.randint(10, ()))
+        for n in lengths(count, 8, 20)
+    ]
+    title = f"A neural module network on {count} questions, width {width}"
+    return Program(title, loss, examples, parameters(concept, relate, answer))
+
+
+def pointer_tour(count=64, width=64):
+    """A pointer network visits each city once, and is trained by the tour's length."""
+    embed, cell = nn.Linear(2, width), nn.GRUCell(width, width)
+
+    def loss(cities):
+        keys = embed(cities)
+        h, visited = keys.mean(0), torch.zeros(len(cities), dtype=torch.bool)
+        tour, likelihood = [], 0
+        while not visited.all():
+            scores = (keys @ h).masked_fill(visited, -math.inf).log_softmax(0)
+            city = scores.argmax()
+            likelihood = likelihood + scores[city]
+            visited = visited.clone()
+            visited[city] = True
+            tour.append(cities[city])
+            h = cell(keys[city], h)
+        path = torch.stack(tour)
+        return (path - path.roll(1, 0)).norm(dim=1).sum() * likelihood / len(cities)
+
+    examples = [(torch.rand(n, 2),) for n in lengths(count, 15, 40)]
+    title = f"A pointer network's tours of {count} sets of cities, width {width}"
+    return Program(title, loss, examples, parameters(embed, cell))
+
+
+def viterbi(count=64, tags=16):
+    transitions = torch.randn(tags, tags)
+
+    def decode(emissions):
+        scores, pointers = emissions[0], []
+        for emission in emissions[1:]:
+            scores, best = (scores[:, None] + transitions).max(0)
+            scores = scores + emission
+            pointers.append(best)
+        path = [scores.argmax().item()]
+        for best in reversed(pointers):
+            path.append(best[path[-1]].item())
+        return torch.tensor(path[::-1])
+
+    examples = [(torch.randn(n, tags),) for n in lengths(count, 20, 60)]
+    title = f"Viterbi decoding with a backtrace on {count} sentences, forward only"
+    return Program(title, decode, examples, [])
+
+
+def molecules(count=64, width=64, elements=10, rounds=3):
+    """Message passing over a molecule's bonds, which are Python's lists."""
+    embed, cell = nn.Embedding(elements, width), nn.GRUCell(width, width)
+    message, read = nn.Linear(width, width), nn.Linear(width, 1)
+
+    def predict(atoms, neighbours):
+        states = [embed.weight[atom] for atom in atoms]
+        for _ in range(rounds):
+            states = [
+                cell(sum(message(states[other]).relu() for other in around), state)
+                for state, around in zip(states, neighbours, strict=True)
+            ]
+        return read(torch.stack(states).mean(0))[0]
+
+    def molecule(n):
+        neighbours = [[] for _ in range(n)]
+        for atom in range(1, n):
+            other = random.randrange(max(0, atom - 3), atom)
+            neighbours[atom].append(other)
+            neighbours[other].append(atom)
+        return [random.randrange(elements) for _ in range(n)], neighbours
+
+    examples = [molecule(n) for n in lengths(count, 15, 40)]
+    title = f"Message passing on {count} molecules, width {width}"
+    return Program(title, predict, examples, parameters(embed, cell, message, read))

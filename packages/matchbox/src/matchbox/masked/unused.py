@@ -290,6 +290,10 @@ def _requiring(root: Any, bits: int) -> int:
             own &= ~vars(node.variable).get(CONSTANT, 0)
         found |= own & (notes.get(_REQUIRED, 0) if edges and _EXIT not in notes else _ALL)
         own &= ~found
+        if own and notes.get(_RENUMBERS):  # Usually all that went into these requires a gradient.
+            above = zip(edges, notes[_ROUTE](own), strict=True)
+            if all(not part or (x and _requiring(x, part) == part) for (x, _), part in above):
+                found, own = found | own, 0
         while own and notes.get(_RENUMBERS):  # Above it, the bits are those of other lanes.
             own ^= (bit := own & -own)
             above = zip(edges, notes[_ROUTE](bit), strict=True)

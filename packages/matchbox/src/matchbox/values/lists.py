@@ -58,6 +58,9 @@ class Packed(Protocol):
     def numbers(self) -> list[list[Any]] | None:
         """Each example's list, if the items are Python's numbers."""
 
+    def as_items(self, lanes: Lanes, most: int) -> Any:
+        """The plan of a fork over the items as they lie, or None."""
+
     def in_order(self) -> Any:
         """The rows of a batch, ordered by example and then by position."""
 
@@ -97,8 +100,9 @@ class UnevenList(PerExample, list[Any]):
         """The lists of at least `lanes`."""
         self._held.require(lanes)
         if self._own is None:
+            entries = self._entries  # This may give an attempt up.
             self._own = {lane: [] for lane in self._held.ids.tolist()}
-            for part, value in self._entries:
+            for part, value in entries:
                 for lane in part.ids.tolist():
                     self._own[lane].append(value)
         if lanes.cohort.fork is not self._held.cohort.fork:

@@ -106,6 +106,17 @@ def counts_its_list(tree):
     return visit(tree), found
 
 
+def reads_its_lists_end(tree):
+    found = [W[0, 0] * 1]
+
+    def visit(node):
+        h = cell(node, [visit(child) for child in node.children])
+        found.append(h.sum())
+        return h + found[-2]
+
+    return visit(tree), found
+
+
 def gives_up_late(tree):
     found = []
 
@@ -177,7 +188,14 @@ def test_it_forks(function):
 
 @pytest.mark.parametrize(
     "function",
-    [reads_a_sibling, peeks_at_a_sibling, writes_its_parent, counts_its_list, gives_up_late],
+    [
+        reads_a_sibling,
+        peeks_at_a_sibling,
+        writes_its_parent,
+        counts_its_list,
+        reads_its_lists_end,
+        gives_up_late,
+    ],
 )
 def test_it_stays_in_order_where_a_node_could_tell(function):
     assert any(loop.reason for loop in run(function).loops)

@@ -185,6 +185,45 @@ def test_a_chart_forks_where_its_cells_are_independent(x):
     assert "replaces an item" in reasons(replaced, x)
 
 
+def over_results(x):
+    states = [((row @ W).tanh(), row.sum().item(), "a") for row in x[0]]
+    return sum((h @ W).sin() * size * len(tag) for h, size, tag in states), states
+
+
+def over_some_results(x):
+    roots = [(row @ W).abs().sqrt() for row in x[0].relu() if row[0] >= 0]
+    return torch.stack([(own @ W).sin() if own.sum() > 2 else W[0] * 1 for own in roots])
+
+
+def finds_a_result(x):
+    states = [((row @ W).tanh(), 1) for row in x[0]]
+    first = [(own[0] @ W).sin() * (own is states[0]) for own in states]
+    rows = [(row @ W).tanh() for row in x[0]]
+    return first, [(own @ W).sin() * (own is rows[0]) for own in rows]
+
+
+def writes_a_result_that_it_handed_on(x):
+    rows = [(row @ W) + 1 for row in x[0]]
+    pairs = [(own, (own + 1).neg() + 2) for own in rows]
+    rows[0].add_(1)
+    return pairs
+
+
+@pytest.mark.parametrize(
+    "function", [over_results, over_some_results, finds_a_result, writes_a_result_that_it_handed_on]
+)
+def test_a_fork_takes_the_results_of_another_as_they_lie(make, function):
+    assert forks(function, make((5, 2, 4), 4)) > (function in (over_results, over_some_results))
+
+
+def test_requires_grad_through_forks(trees):
+    def encode(node, leaf):
+        below = [encode(child, leaf).tanh() * 2 for child in node.children]
+        return sum(below) if below else leaf * 1 if node.word else torch.ones(4, dtype=W.dtype)
+
+    assert forks(lambda tree: encode(tree, W[0]).requires_grad, trees)
+
+
 def test_a_search_keeps_its_hypotheses_by_example(x):
     def search(x):
         beam = [(0.0, [], x[0, 0])]

@@ -50,6 +50,9 @@ def plan(
         if (whole := _of_rows(iterable, lanes, most)) is not None:
             return whole
         kind = type(iterable := iterable.unbind(0))
+    packed = iterable._packed if kind is UnevenList and not siblings else None
+    if packed and (own := packed.as_items(lanes, most)) is not None:
+        return [own]
     if (rows := _rows_of(iterable, lanes)) is not None:
         counts = np.array(list(map(len, rows)))
         if counts.sum() <= most:

@@ -13,11 +13,14 @@ from torch import Tensor, nn
 
 from matchbox import private
 from matchbox.flow.forks.attempts import Attempt
+from matchbox.flow.forks.items import LARGE, Items
+from matchbox.flow.per_group import active
 from matchbox.masked import MaskedBatch, unused, wrap
 from matchbox.masked.gathering import take
 from matchbox.masked.packing import shared
-from matchbox.merge import merge, merge_column
+from matchbox.merge import UNSET, merge, merge_column
 from matchbox.state.lanes import ACTIVE, Ints, Lanes
+from matchbox.state.speculation import forbid
 from matchbox.tracking import aliases, ownership, provenance, strides, twins
 from matchbox.values.base import PerExample, fields_of, leaves, rebuild, unpack
 from matchbox.values.columns import ATOMS
@@ -60,6 +63,7 @@ class Results:
         self._columns: dict[tuple[int, int], tuple[Any, list[Any] | None]] = {}
         self._has_other_ways = False  # Whether gradients may reach a result past its pieces.
         self._loans: dict[int, twins.Loan] = {}
+        self.is_lent = False  # Whether another fork has taken the results as its items, unsplit.
 
     def admit(self, entries: Entries, may_borrow: bool, sums: int) -> None:
         """Give up unless copies can stand for these values.
@@ -312,7 +316,11 @@ class Results:
 
     def _split_tensor(self, value: Tensor, lanes: Lanes, steps: list[_Step]) -> list[MaskedBatch]:
         x = (whole := shared(value, lanes))._narrow(lanes)
-        layout, loan = x._layout, self._loans.get(id(value))
+        lent = (own for own in twins.live_twins(value, -1) if type(own) is twins.Loan)
+        layout, loan = (
+            x._layout,
+            self._loans.get(id(value)) or (next(lent, None) if self.is_lent else None),
+        )
         recipe, permuted = _strides_of(value)
         sources = vars(x._rows).get(provenance.MARK) if type(value) is MaskedBatch else frozenset()
         unused.watch(x._rows)
@@ -357,9 +365,12 @@ class _Packed:
         self.results, self.lanes, self.value = results, lanes, value
         self._parent = results.fork.parent
         self._owners = self._parent.positions(lanes)
+        self._items: Lanes | None = None  # Those of the latest fork over this list.
         self.counts = np.bincount(self._owners, minlength=self._parent.count)
 
     def entries(self) -> Entries:
+        if self._items and type(self.value) is tuple and active()._is_within(self._items):
+            forbid("reads the list that it loops over")  # Its tuple would be another object.
         return self.results.in_places([(self.lanes, self.value)])
 
     def numbers(self) -> list[list[Any]] | None:
@@ -369,6 +380,40 @@ class _Packed:
         for at, own in zip(self._owners.tolist(), unpack(self.value, self.lanes), strict=True):
             lists[at].append(own)
         return lists
+
+    def as_items(self, lanes: Lanes, most: int) -> Items | None:
+        """The plan of a fork over this list, in which each item keeps its row."""
+        with private.unobserved():
+            are_small = all(
+                not x._axes and strides.is_contiguous(x) and x._rows.numel() <= LARGE * 8
+                for x in leaves(self.value)
+                if type(x) is MaskedBatch
+            )
+        is_whole = lanes == self._parent and self.lanes.count <= most
+        if not (are_small and is_whole and self.counts.max() > 1):
+            return None
+        ids = self.lanes.ids
+        return Items(self.results.fork.owners[ids], self.results._places[ids], self._lend)
+
+    def _lend(self, items: Lanes, value: Any = UNSET) -> Any:
+        value, lanes, self._items = self.value if value is UNSET else value, self.lanes, items
+        if type(value) is tuple:
+            return tuple(self._lend(items, own) for own in value)
+        if type(value) is not MaskedBatch:
+            sizes = type(value) is Number and value._from_sizes
+            return number(unpack(value, lanes), items, sizes) if type(value) is Number else value
+        self.results.is_lent = self.results._has_other_ways = True
+        with private.unobserved(), torch.enable_grad():
+            rows = value._narrow(lanes)._rows
+            rows = unused.routed(
+                rows.view_as(rows),
+                lambda bits: [lanes.having(lanes.ids[items.some(bits & items.bits).ids]).bits],
+            )
+            item = wrap(rows, Layout.of(items))
+            provenance.mark(item, vars(value._rows).get(provenance.MARK))
+        loan = twins.Loan([aliases.root_of(value)])
+        loan.hides_identity = True
+        return loan.cover(item)
 
     def in_order(self) -> Tensor:
         order, self.results._has_other_ways = self._owners.argsort(kind="stable"), True
