@@ -9,6 +9,7 @@ from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from matchbox import private, upcalls
 from matchbox.entry.decorated_calls import refusing_unsupported, target_of, wrap
@@ -139,17 +140,24 @@ def _batch_class(cls: Any) -> Any:
     return cls
 
 
+def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if is_dynamo_compiling():
+        return function(*args, **kwargs)
+    return upcalls.call(function, *args, **kwargs)
+
+
 def _when_inside(getter: FunctionType) -> Any:
     """A class's property is batched only within a call, as it may look across examples outside."""
-    return functools.wraps(getter)(lambda self: upcalls.call(getter, self))
+    return functools.wraps(getter)(lambda self: _call(getter, self))
 
 
 def _inherit(cls: Any, name: str, inherited: Any) -> Any:
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         # A subclass may put another base next. With slots, a dataclass is a copy of `cls`.
         found = getattr(super(cls, self), name) if isinstance(self, cls) else None
-        return upcalls.call(found or MethodType(inherited, self), *args, **kwargs)
+        return _call(found or MethodType(inherited, self), *args, **kwargs)
 
+    method.__code__ = method.__code__.replace()  # Dynamo keeps only a few graphs for one code.
     wrapper = functools.update_wrapper(wrap(method), inherited)
     wrapper.__module__ = cls.__module__
     wrapper.__qualname__ = method.__qualname__ = f"{cls.__qualname__}.{name}"

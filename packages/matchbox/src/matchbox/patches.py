@@ -1,6 +1,6 @@
 """What is put around parts of PyTorch when the first batch is built.
 
-Dynamo traces the methods of `nn.Module` for plain tensors too, so it may read this file alone.
+Dynamo traces the methods of `nn.Module` for plain tensors too, so it reads this file.
 """
 
 import functools
@@ -105,7 +105,7 @@ def install() -> None:
         if _started:
             return
         functions.intercept()
-        compilers.intercept(traced=__name__)
+        compilers.intercept()
         for name, around in _METHODS.items():
             original = getattr(nn.Module, name)
             method = private.never_compiled(around(original), callees=False)

@@ -1,5 +1,6 @@
 """`torch.compile` and TorchScript give the loop's result, however they are spelt."""
 
+import functools
 import subprocess
 import sys
 
@@ -145,6 +146,40 @@ def test_plain_tensors_are_still_compiled_whole(x, graphs):
         exported = torch.export.export(net[0], (example,), strict=strict).module()
         torch.testing.assert_close(exported(example), net[0](example))
     torch.testing.assert_close(torch.fx.symbolic_trace(net[0])(example), net[0](example))
+
+
+@matchbox.batch
+class Whole(Net):
+    @property
+    def scale(self):
+        return 2
+
+    def forward(self, x):
+        return super().forward(x) * self.scale
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: matchbox.batch(lambda x: wave(x)),
+        lambda: matchbox.batch(wave),
+        lambda: matchbox.batch(functools.partial(torch.add, other=2)),
+        lambda: matchbox.batch(nn.Tanh().forward),
+        lambda: matchbox.batch(nn.Linear(4, 2).double()),
+        lambda: matchbox.batch(Net(matchbox.batch(wave))),
+        lambda: Whole(wave),
+    ],
+)
+def test_the_decorator_does_not_hinder_plain_tensors(x, graphs, build):
+    decorated, example = build(), x.examples()[0]
+    outer, expected = Net(decorated), decorated(example)
+    compiled = torch.compile(decorated, backend=graphs, fullgraph=True)
+    torch.testing.assert_close(compiled(example), expected)
+    assert len(graphs) == 1
+    for module in [outer, decorated][: 1 + isinstance(decorated, nn.Module)]:
+        for strict in False, True:
+            exported = torch.export.export(module, (example,), strict=strict).module()
+            torch.testing.assert_close(exported(example), module(example))
 
 
 def test_many_kinds_of_module_each_get_a_graph(x, graphs):

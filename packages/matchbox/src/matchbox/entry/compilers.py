@@ -5,9 +5,10 @@ sizes of an empty placeholder.
 """
 
 import importlib.machinery
+import os
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,6 +24,8 @@ from matchbox.values.base import PerExample, differs, find, lanes_for, leaves
 from matchbox.values.number import Number
 
 _BATCHLESS = BatchlessTypes()
+# These lie between a caller and the user's code, so Dynamo must read them for plain tensors.
+_TRACED = ("matchbox.patches", "matchbox.decorator", "matchbox.entry.decorated_calls")
 _PLAIN = frozenset({Tensor, int, float, bool, str, type(None)})
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")  # Updated as by the loop.
 
@@ -47,15 +50,23 @@ class _AfterImport:
         return spec
 
 
-def intercept(traced: str) -> None:
-    """Step in before both compilers. Dynamo may still trace the module of ours that is named."""
+def _hidden(package: str, path: str) -> Iterator[str]:
+    for module in pkgutil.iter_modules([path]):
+        name = f"{package}.{module.name}"
+        if any(traced.startswith(f"{name}.") for traced in _TRACED):
+            yield from _hidden(name, os.path.join(path, module.name))
+        elif name not in _TRACED:
+            yield name
+
+
+def intercept() -> None:
+    """Step in before both compilers."""
     private.intercept_scripts(_run_script, _check_assignment)
-    ours = [f"matchbox.{module.name}" for module in pkgutil.iter_modules([PACKAGE])]
 
     def guard() -> None:
         private.intercept_compiled_calls(_meets_a_batch)
         # For a batch that is no argument, but made by the compiled code or found in an object.
-        private.hide_from_dynamo({MaskedBatch, Number}, [name for name in ours if name != traced])
+        private.hide_from_dynamo({MaskedBatch, Number}, list(_hidden("matchbox", PACKAGE)))
 
     if private.DYNAMO in sys.modules:
         guard()

@@ -10,6 +10,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from matchbox import private
 from matchbox.diagnostics import tracebacks
@@ -39,6 +40,8 @@ def wrap(target: Callable[..., Any]) -> Any:
 
     # cloudpickle copies the globals that this names, so `CALL` is reached through its module.
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():  # If it meets a batch, it gives up, and this runs as written.
+            return target(*args, **kwargs)
         try:
             for value in (*args, *kwargs.values()) if kwargs else args:
                 if type(value) not in batchless and not (
@@ -58,7 +61,7 @@ def wrap(target: Callable[..., Any]) -> Any:
     return wrapper
 
 
-_WRAPPER = wrap(len).__code__
+_WRAPPER = private.never_compiled(wrap(len), callees=False).__code__
 _TARGET = _WRAPPER.co_freevars.index("target")
 
 
@@ -69,6 +72,7 @@ def target_of(function: Any) -> Any:
     return None
 
 
+@private.never_compiled
 def _route(target: Any, values: list[Any], batchless: BatchlessTypes) -> Any:
     """What a decorated function runs: `target` itself, its stand-in, or a new call by `enter`."""
     scope, lanes = ownership.current(), ACTIVE.get()
@@ -209,6 +213,7 @@ def _name(target: Any) -> str:
     return getattr(target, "__qualname__", type(target).__name__)
 
 
+@private.never_compiled
 def _annotate(error: BaseException, target: Any, values: list[Any]) -> None:
     if isinstance(error, BatchError) and first_batch(values, BatchlessTypes()) is None:
         tracebacks.add_note(
