@@ -9,6 +9,7 @@ from matchbox.diagnostics.report import explain
 from matchbox.dispatch.user_rules import rule
 from matchbox.entry.arguments import each
 from matchbox.entry.mapping import map
+from matchbox.entry.per_example import per_example
 from matchbox.errors import BatchError
 from matchbox.masked import MaskedBatch
 from matchbox.masked.packed import PackedBatch
@@ -22,6 +23,7 @@ __all__ = [
     "each",
     "explain",
     "map",
+    "per_example",
     "rule",
     "source",
     "testing",

@@ -16,6 +16,9 @@ _LIBRARIES = tuple(
     os.path.dirname(path) + os.sep for path in (__file__, torch.__file__, numpy.__file__)
 )
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
+RUN_ALONE = (
+    "To run a function once for each example, call matchbox.per_example(function) in its place."
+)
 
 
 class BatchError(RuntimeError):
@@ -58,8 +61,8 @@ def disagreement(what: str) -> BatchError:
     return refusal(
         f"{what} differs between examples, but Python needs one value here. It may differ "
         "in an if, for or while statement, an index or a call, in a function that has the "
-        "decorator @matchbox.batch. To look at each example, use .examples(). For one number, "
-        "such as a loss to print, call .batch_mean() on the tensor."
+        f"decorator @matchbox.batch. {RUN_ALONE} To look at each example, use .examples(). For one "
+        "number, such as a loss to print, call .batch_mean() on the tensor."
     )
 
 

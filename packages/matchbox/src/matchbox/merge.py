@@ -221,7 +221,7 @@ def _kind(value: Any, copy: bool) -> Any:
         return type(value)
     if isinstance(value, Tensor) and value.layout is torch.strided:
         return value.dim(), value.dtype, value.device
-    if isinstance(value, tuple):
+    if isinstance(value, tuple) and not getattr(value, "__dict__", None):
         return tuple if isinstance(value, torch.Size) else type(value), len(value)
     if copy and isinstance(value, list):
         return list

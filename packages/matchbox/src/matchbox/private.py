@@ -261,6 +261,28 @@ def mode_is_on(kind: type) -> bool:
     return False
 
 
+@contextmanager
+def without_mode(kind: type) -> Iterator[None]:
+    """Run a block with the modes of one kind off, and all others as they are."""
+    stack = [torch._C._pop_torch_function_stack() for _ in range(mode_count())][::-1]
+    try:
+        for mode in stack:
+            if not isinstance(mode, kind):
+                torch._C._push_on_torch_function_stack(mode)
+        yield
+    finally:
+        for _ in range(mode_count()):
+            torch._C._pop_torch_function_stack()
+        for mode in stack:
+            torch._C._push_on_torch_function_stack(mode)
+
+
+def owns_its_memory(tensor: Tensor) -> bool:
+    """Whether a tensor is neither a view of another nor a leaf that is being trained."""
+    with unobserved():
+        return tensor._base is None and not (tensor.is_leaf and tensor.requires_grad)
+
+
 def variables_of(function: Any) -> Mapping[str, Any]:
     """The local variables of a function of PyTorch's, if it has called the running op itself."""
     frame = sys._getframe(1)

@@ -13,7 +13,7 @@ from torch import Tensor
 from matchbox import private
 from matchbox.diagnostics import report
 from matchbox.dispatch import by_shape
-from matchbox.errors import refusal, user_line
+from matchbox.errors import RUN_ALONE, refusal, user_line
 from matchbox.masked import MaskedBatch, pack
 from matchbox.merge import merge
 from matchbox.mutation import copies
@@ -47,7 +47,7 @@ def per_example(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes, rea
     if getattr(func, "__name__", None) in _NO_MEANING:
         raise refusal(
             f"{name} depends on a tensor's identity or memory, which examples in a batch do not "
-            "have. Use it on the plain tensors that the batch was built from."
+            f"have. Use it on the plain tensors that the batch was built from. {RUN_ALONE}"
         )
     if not lanes:
         raise refusal(f"{name} needs an example, but the batch is empty. Skip empty batches.")

@@ -42,7 +42,7 @@ from matchbox.flow.statements.deferral import ForkedLoop, Hoisting, Siblings, em
 from matchbox.flow.statements.exceptions import TryExcept, TryFinally, to_raise
 from matchbox.flow.statements.frame import Frame
 from matchbox.flow.statements.loops import Loop
-from matchbox.flow.statements.managers import WithBlock
+from matchbox.flow.statements.managers import Managers, WithBlock
 from matchbox.flow.statements.variables import Cell, require_bound
 from matchbox.merge import UNSET
 from matchbox.values.lists import LocalList

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from matchbox import private, upcalls
-from matchbox.errors import disagreement, refusal
+from matchbox.errors import RUN_ALONE, disagreement, refusal
 from matchbox.masked import batch_methods, building, conveniences, formats, printing, unused
 from matchbox.masked.padded_sizes import batch_size
 from matchbox.masked.storage import PackedRows
@@ -216,7 +216,9 @@ class MaskedBatch(PackedRows):
         return id(self)
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
-        raise refusal("A batch is not one array. Convert its .data, or each of its .examples().")
+        raise refusal(
+            f"A batch is not one array. Convert its .data, or each of its .examples(). {RUN_ALONE}"
+        )
 
     def __format__(self, spec: str) -> str:
         return str(self._single(lambda x: format(x, spec))) if spec else repr(self)

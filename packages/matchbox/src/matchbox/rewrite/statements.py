@@ -90,8 +90,13 @@ finally:
         FINAL
         {{name}}.finish()
 """
-
-
+_EACH_MANAGER = f"""
+{{name}} = {FLOW}.Managers({FRAME}, MANAGER, {{state}})
+while {{name}}.waiting:
+    {{state}} = {{name}}.switch({{state}})
+    BODY
+{{state}} = {{name}}.join({{state}})
+"""
 _RETRIED = """
 while {name}.again():
     try:
@@ -189,7 +194,7 @@ class _Rewriter:
         while at < len(body):
             group = groups.get(at) if self._movable else None
             own = body[at : group.stop if group else at + 1]
-            jumps = contains(own, (*_JUMPS, *_FORKS) if self._guarded else _JUMPS)
+            jumps = contains(own, (*_JUMPS, *_FORKS, gast.With) if self._guarded else _JUMPS)
             runs[-1] += self._siblings(own, group.calls) if group else self._statement(own[0])
             at += len(own)
             if jumps:
@@ -405,7 +410,10 @@ _mb_alone = []
 
     def _with(self, node: Node) -> list[Node]:
         name = self._fresh()
+        groups, state = self._fresh(), self._state(node, self._liveness.at_join[node])
         node.items = [self._visit(item) for item in node.items]
+        first = node.items[0].context_expr
+        node.items[0].context_expr = expression(f"{groups}.manager()", node)
         for item in node.items:
             item.context_expr = expression(f"{name}.watch(A)", node, A=item.context_expr)
         node.items.append(gast.withitem(expression(name, node), None))
@@ -418,7 +426,9 @@ _mb_alone = []
             template = f"{inner} = None\n{template}\nif {inner}:\n    ONWARD"
         else:
             node.body = self._block(node.body)
-        return statements(template, node, WITH=[node], ONWARD=onward)
+        block = self._guarding(statements(template, node, WITH=[node], ONWARD=onward))
+        template = _EACH_MANAGER.format(name=groups, state=state)
+        return statements(template, node, MANAGER=first, BODY=block)
 
     def _try(self, node: Node) -> list[Node]:
         state = self._state(node, self._liveness.at_join[node])

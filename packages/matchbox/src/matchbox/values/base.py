@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from matchbox import upcalls
-from matchbox.errors import is_library, refusal
+from matchbox.errors import RUN_ALONE, is_library, refusal
 from matchbox.state.lanes import ACTIVE, Lanes
 
 _CONSTANTS = frozenset({int, type(None), type(...), torch.Size})
@@ -85,8 +85,7 @@ class PerExampleTensor(PerExample, torch.Tensor):
     ) -> Any:
         raise refusal(
             f"PyTorch read a per-example value directly, in {func}, where matchbox cannot step "
-            "in. Decorate this function with @matchbox.batch, or call the op on each of "
-            ".examples()."
+            f"in. Decorate this function with @matchbox.batch. {RUN_ALONE}"
         )
 
 

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, GeneratorType
 from typing import Any
 
-from matchbox.errors import is_library, refusal
+from matchbox.errors import RUN_ALONE, is_library, refusal
 from matchbox.state.lanes import ACTIVE, Lanes, running
 
 Entries = list[tuple[Lanes, Any]]  # Values, each with the examples that have it.
@@ -34,7 +34,7 @@ class Uneven(Iterator[Any]):
                 "of them to the end of the longest. Write a for loop or a list comprehension in a "
                 "function that has the decorator @matchbox.batch, or give "
                 "matchbox.functional.stack a generator expression that assigns no outer variable. "
-                "To look at each example, use .examples()."
+                f"{RUN_ALONE} To look at each example, use .examples()."
             )
         if self.position == len(self.entries) or not lanes & self.entries[self.position][0]:
             raise StopIteration

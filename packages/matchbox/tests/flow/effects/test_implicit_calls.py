@@ -316,13 +316,13 @@ def test_a_change_that_all_would_see_is_refused(x, create, change):
     assert torch.is_grad_enabled()
 
 
-def test_a_manager_that_differs_is_refused(x):
+def test_a_second_manager_that_differs_is_refused(x):
     @matchbox.batch
     def f(x):
-        with torch.no_grad() if long(x) else contextlib.nullcontext():
+        with torch.enable_grad(), torch.no_grad() if long(x) else contextlib.nullcontext():
             return x + 1
 
-    with pytest.raises(BatchError, match="with statement in each branch"):
+    with pytest.raises(BatchError, match="with statement of its own"):
         f(x)
 
 

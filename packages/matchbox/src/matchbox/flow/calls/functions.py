@@ -17,6 +17,7 @@ from torch import nn
 
 from matchbox import upcalls
 from matchbox.errors import is_library
+from matchbox.flow.calls.foreign import call_python, is_foreign_function
 from matchbox.flow.calls.generators import call_generator
 from matchbox.flow.calls.tables import IN_PYTHON, home
 
@@ -51,6 +52,8 @@ def _choose(function: FunctionType) -> MakeStandIn | None:
     code = function.__code__
     if code.co_flags & inspect.CO_GENERATOR and not is_library(code.co_filename):
         return partial(partial, call_generator)
+    if is_foreign_function(function):
+        return partial(partial, call_python)
     if is_rewritable(function):
         return upcalls.rewritten
     for handler, when, takes_callable in IN_PYTHON.entries(function):

@@ -80,6 +80,8 @@ def _takes_groups(func: Any, value: Grouped) -> bool:
     """Whether `func` is better called once than for each group of an argument."""
     if only_stores(func) or func is map or func is zip or func is enumerate:
         return True
+    if hasattr(type(getattr(func, "__func__", func)), "_takes_groups"):
+        return True
     if func is list or func is tuple:
         return columns.SEQUENCES.issuperset(map(type, value._column(active()) or [None]))
     if type(func).__call__ is _MODULE_CALL and not private.has_hooks(func):

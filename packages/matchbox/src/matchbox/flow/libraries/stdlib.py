@@ -1,5 +1,6 @@
 """The modules of the standard library that need only a handler or two."""
 
+import contextlib
 import contextvars
 import enum
 import json
@@ -18,7 +19,9 @@ from matchbox.flow.expressions.strings import render
 from matchbox.flow.per_group import by_group
 from matchbox.masked import MaskedBatch
 from matchbox.state.lanes import leave_call
+from matchbox.values.base import leaves
 from matchbox.values.columns import DECLINED
+from matchbox.values.grouped import Grouped
 from matchbox.values.number import Number
 
 # With these, asyncio copies the context for code that runs after the call has ended.
@@ -40,6 +43,15 @@ def _math(func: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _on_real_numbers(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
     given = (to_list(x) if isinstance(x, Stream) else x for x in args)
     return render(function, *given, **kwargs)
+
+
+@IN_PYTHON.function(contextlib.contextmanager(lambda: iter([None])))
+def _make_manager(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    """Its generator is not rewritten, so each group with the same settings gets one of its own."""
+    for value in leaves((args, kwargs)):
+        if type(value) is Grouped:
+            return by_group(value, lambda a, k: _make_manager(function, *a, **k), (args, kwargs))
+    return function(*args, **kwargs)
 
 
 @FIRST.instance(enum.EnumType)

@@ -9,7 +9,7 @@ import weakref
 from typing import Any
 
 from matchbox import private
-from matchbox.errors import is_partial, mark_partial, refusal
+from matchbox.errors import RUN_ALONE, is_partial, mark_partial, refusal
 from matchbox.flow.effects import changes, modes
 from matchbox.flow.per_group import active
 from matchbox.masked import MaskedBatch, wrap
@@ -119,7 +119,7 @@ class Frame:
             raise refusal(
                 f"This would handle {type(error).__name__} for all examples, though only some "
                 "may have raised it, in a place that the others cannot go on from. Move the try "
-                "closer to what raises, or test for the case with an if statement."
+                f"closer to what raises, or test for the case with an if statement. {RUN_ALONE}"
             ) from error
 
 

@@ -1,22 +1,62 @@
-"""`with`. A context manager is entered once and exited once, for all the running examples."""
+"""`with`. A context manager is entered once and exited once, for all examples that have it."""
 
 import contextlib
 from typing import Any
 
 import torch
 
+from matchbox.diagnostics import report
 from matchbox.errors import refusal
-from matchbox.flow.effects import unrewritten
+from matchbox.flow.effects import modes, unrewritten
 from matchbox.flow.effects.changes import PendingChanges
 from matchbox.flow.expressions.attributes import is_per_example
 from matchbox.flow.per_group import active
-from matchbox.flow.statements.frame import Frame
+from matchbox.flow.statements.frame import Frame, Parked, State, fetch, stow
 from matchbox.flow.user_code import users_method
+from matchbox.outside import journal
 from matchbox.state.call import CALL
 from matchbox.state.lanes import running
 from matchbox.state.raising import survivors
 from matchbox.state.speculation import forbid
 from matchbox.values.grouped import Grouped
+
+
+class Managers:
+    """Runs a `with` statement once for each group of examples with the same first manager."""
+
+    def __init__(self, frame: Frame, manager: Any, state: State) -> None:
+        self._frame, self._lanes = frame, active()
+        self.waiting = [(self._lanes, manager)]
+        self._is_split = type(manager) is Grouped
+        if self._is_split:
+            forbid("enters a context manager that differs")
+            self.waiting = manager._within(self._lanes)[::-1]
+            self._before, self._modes = stow(state), modes.current()
+            self._parked: Parked = []
+            self._has_started = False
+            report.record_split(len(self.waiting))
+            journal.split(self._lanes, manager)
+
+    def switch(self, state: State) -> State:
+        """Go on to the next group."""
+        if not self._is_split:
+            return state
+        if self._has_started:
+            modes.require(self._modes)
+            self._frame.park(self._parked, state)
+        self._has_started, lanes = True, self.waiting[-1][0]
+        self._frame.resume(lanes)
+        return fetch(self._before, lanes)
+
+    def manager(self) -> Any:
+        return self.waiting.pop()[1]
+
+    def join(self, state: State) -> State:
+        if not self._is_split:
+            return state
+        modes.require(self._modes)
+        self._before = ()
+        return self._frame.join(self._parked, state, self._lanes)
 
 
 class WithBlock:
@@ -56,8 +96,8 @@ class _WatchedManager:
     def __init__(self, manager: Any) -> None:
         if type(manager) is Grouped and type(manager := manager._here()) is Grouped:
             raise refusal(
-                "The context manager differs between examples. Put a with statement in each "
-                "branch of an if statement instead."
+                "The context manager differs between examples, which only the first one of a with "
+                "statement may. Give it a with statement of its own."
             )
         if not hasattr(type(manager), "__enter__") or not hasattr(type(manager), "__exit__"):
             raise TypeError(f"{type(manager).__name__!r} object is not a context manager")
