@@ -331,8 +331,10 @@ if {name}.otherwise:
         item = (
             f"{FLOW}.unpacking.unpack_for({{name}}.item(), {shape})" if shape else "{name}.item()"
         )
-        header = f"while {{name}}.step({{state}}):\n    TARGET = {item}\n"
-        return self._loop(node, f"ITERABLE, {named}", header, holes)
+        header, first = "while {name}.step({state}):\n", f"TARGET = {item}"
+        if "reversed" in loaded(node.iter):
+            return self._loop(node, f"ITERABLE, {named}", header, holes, first)
+        return self._loop(node, f"ITERABLE, {named}", f"{header}    {first}\n", holes)
 
     def _definition(self, name: str, inputs: list[str], body: list[Node], outputs: int) -> Node:
         """A rewritten function for some work, which sees the variables that do not change."""
@@ -391,18 +393,25 @@ _mb_alone = []
         header = f"while {FRAME}.live and {{name}}.test(TEST, {{state}}):\n"
         return self._loop(node, "", header, {"TEST": self._expressions.condition(node.test)})
 
-    def _loop(self, node: Node, start: str, header: str, holes: dict[str, Any]) -> list[Node]:
+    def _loop(
+        self, node: Node, start: str, header: str, holes: dict[str, Any], staggered: str = ""
+    ) -> list[Node]:
+        """If examples may begin at different steps, `staggered` assigns the loop's target."""
         name, state = self._fresh(), self._state(node, self._liveness.at_join[node])
         head = self._state(node, self._liveness.at_head[node])
         skips = contains(node.body, gast.Continue)
         self._enclosing.append(_Loop(name, state, head))
-        body = self._guard(node.body) if skips else self._block(node.body)
+        body = self._guard(node.body) if skips and not staggered else self._block(node.body)
         self._enclosing.pop()
-        if skips:
+        if staggered:
+            template = f"if {FRAME}.live:\n    {staggered.format(name=name)}\n    BODY"
+            body = self._guarding(statements(template, node, BODY=body, **holes))
+        if skips or staggered:
             body += statements(f"{head} = {name}.rejoin({head})", node)
         template = header.format(name=name, state=state) + "    BODY"
         loop = self._guarding(statements(template, node, BODY=body, **holes))
-        template = f"{name} = {FLOW}.Loop({FRAME}, {self._reasons[node]!r}, {start})\nLOOP\n"
+        template = f"{name} = {FLOW}.Loop({FRAME}, {self._reasons[node]!r}, {start})\n"
+        template += f"{name}.stagger({head})\n" * bool(staggered) + "LOOP\n"
         if node.orelse:
             template += f"{state} = {name}.finish({state})\nif {FRAME}.live:\n    OTHERWISE\n"
         template += f"{state} = {name}.join({state})" + f"\n{name}.end()" * bool(start)

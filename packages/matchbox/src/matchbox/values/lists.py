@@ -47,6 +47,9 @@ def unreadable() -> Any:
     return private.placeholder(_Unreadable, torch.float32)
 
 
+_LOOK_BACK = 256
+
+
 class Packed(Protocol):
     """The items of lists as a fork has made them: all in one value, with a lane for each."""
 
@@ -165,9 +168,7 @@ class UnevenList(PerExample, list[Any]):
         """One entry for each position, holding the examples that are long enough."""
         order, from_sizes = -1 if reverse else 1, False
         if not self._is_by_example():
-            entries = self._within(lanes)[::order]
-            bits = [part.bits for part, _ in entries]
-            if not any(later & ~earlier for earlier, later in itertools.pairwise(bits)):
+            if are_positions(entries := self._within(lanes)[::order]):
                 return entries
             from_sizes = lanes.cohort.split_by_sizes
         lists = self._lists(lanes)
@@ -191,9 +192,23 @@ class UnevenList(PerExample, list[Any]):
             return go_on(lanes), list(itertools.compress(places, map(operator.not_, bad)))
         return lanes, places
 
+    def _last(self, lanes: Lanes) -> Entries:
+        """Each example's last item, if a few entries have them all. That needs no list for each."""
+        found, left, log = [], lanes.bits, self._log
+        if log and lanes.cohort is self._held.cohort:
+            for part, value in itertools.islice(reversed(log), _LOOK_BACK):
+                if bits := part.bits & left:
+                    found.append((lanes if bits == lanes.bits else lanes.some(bits), value))
+                    if not (left := left & ~bits):
+                        return found
+        return []
+
     def __getitem__(self, index: Any) -> Any:
         if type(index) is int:  # The usual case, without the search for examples that raise.
-            lists = self._lists(lanes := lanes_for(self))
+            lanes = lanes_for(self)
+            if index == -1 and (last := self._last(lanes)):
+                return upcalls.merge(last)
+            lists = self._lists(lanes)
             with contextlib.suppress(IndexError):
                 items = [lists[lane][index] for lane in lanes.ids.tolist()]
                 return _picked(items, lanes)
@@ -201,6 +216,8 @@ class UnevenList(PerExample, list[Any]):
             lanes, places = self._locate(index)
             return _picked([own[at] for _, own, at in places], lanes)
         lanes = lanes_for(self)
+        if is_constant(index) and index == slice(None, None, -1) and not self._is_by_example():
+            return UnevenList(self._within(lanes)[::-1], lanes)._as(self._kind)
         slices = [index] * lanes.count if is_constant(index) else unpack(index, lanes)
         lists, pairs = self._lists(lanes), zip(lanes.ids.tolist(), slices, strict=True)
         return from_lists({lane: lists[lane][own] for lane, own in pairs}, lanes)._as(self._kind)
@@ -296,6 +313,12 @@ class UnevenList(PerExample, list[Any]):
 
     def __repr__(self) -> str:
         return f"PerExample(lists of lengths {self._lengths(self._held).tolist()})"
+
+
+def are_positions(entries: Entries) -> bool:
+    """Whether each entry has one position in all its lists, since no example skips one."""
+    bits = [part.bits for part, _ in entries]
+    return not any(later & ~earlier for earlier, later in itertools.pairwise(bits))
 
 
 def _picked(items: list[Any], lanes: Lanes) -> Any:

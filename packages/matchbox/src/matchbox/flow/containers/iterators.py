@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import operator
 import weakref
 from collections.abc import Callable, Generator, Iterator
@@ -31,6 +32,7 @@ from matchbox.values.lists import (
     Entries,
     LocalList,
     UnevenList,
+    are_positions,
     entries_of,
     evened,
     from_lists,
@@ -71,6 +73,10 @@ class Stream:
     def _forked(self, start: Any = LISTED) -> list[Any] | None:
         """All the remaining items of the running examples, if a fork can make them."""
         return None
+
+    def delays(self) -> dict[int, int]:
+        """The bits of the examples that would meet the others' items after so many steps."""
+        return {}
 
     def shown_as(self, kind: type) -> "Stream":
         self._kind = kind
@@ -213,11 +219,23 @@ class _ColumnIterator(_ListIterator):
 
 
 class Reversed(_ListIterator):
+    """If the lists were built in lockstep, positions count from the end of the longest."""
+
     def __init__(self, items: list[Any]) -> None:
         super().__init__(items)
-        self._length = upcalls.call(len, items)
-        if isinstance(items, UnevenList):
-            self._aligned = items._aligned(self._held, reverse=True)
+        self._length, lanes = upcalls.call(len, items), self._held
+        if not isinstance(items, UnevenList):
+            return
+        if items._is_by_example() or not are_positions(entries := items._within(lanes)):
+            self._aligned = items._aligned(lanes, reverse=True)
+            return
+        self._aligned, self._length = entries[::-1], len(entries)
+        bits = [0, *(part.bits for part, _ in self._aligned), lanes.bits]
+        starts = enumerate(itertools.pairwise(bits))
+        self._at = {at: now & ~before for at, (before, now) in starts if now != before}
+
+    def delays(self) -> dict[int, int]:
+        return dict(self._at)
 
     def _item(self, position: int, lanes: Lanes) -> Pulled:
         items = self._items
@@ -230,7 +248,17 @@ class Reversed(_ListIterator):
         lanes = lanes.where((wanted >= 0) & (wanted < items._lengths(lanes)))
         return attempt(lanes, items.__getitem__, index) if lanes else (lanes, None)
 
-    _drain = Stream._drain
+    def _drain(self, lanes: Lanes) -> Entries:
+        is_whole = self._aligned is not None and self._items._edits == self._edits
+        if not is_whole or len(self._at) < 2:
+            return Stream._drain(self, lanes)
+        self._require(lanes)
+        entries, bits = [], 0
+        for position, (part, item) in enumerate(self._aligned or ()):
+            bits |= self._at.get(position, 0) & lanes.bits
+            entries += [(part & lanes.some(bits), item)] if part.bits & bits else []
+        self._at = {at: left for at, own in self._at.items() if (left := own & ~lanes.bits)}
+        return entries
 
 
 class Counting(_Indexed):
@@ -456,6 +484,10 @@ class Zipped(Stream):
         copied: Any = copy.copy(self)
         copied._sources = sources
         return copied  # type: ignore[no-any-return]
+
+    def delays(self) -> dict[int, int]:
+        first, *rest = [source.delays() for source in self._sources] or [{}]
+        return first if all(own == first for own in rest) else {}
 
     def pull(self, lanes: Lanes) -> Pulled:
         row: list[Any] = []

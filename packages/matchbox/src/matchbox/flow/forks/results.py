@@ -316,7 +316,8 @@ class Results:
 
     def _split_tensor(self, value: Tensor, lanes: Lanes, steps: list[_Step]) -> list[MaskedBatch]:
         x = (whole := shared(value, lanes))._narrow(lanes)
-        lent = (own for own in twins.live_twins(value, -1) if type(own) is twins.Loan)
+        others: Any = twins.live_twins(value, -1)
+        lent = (own for own in others if type(own) is twins.Loan)
         layout, loan = (
             x._layout,
             self._loans.get(id(value)) or (next(lent, None) if self.is_lent else None),

@@ -20,7 +20,7 @@ from matchbox.flow.per_group import active
 from matchbox.flow.statements.frame import Frame, Parked, State, stow
 from matchbox.masked import MaskedBatch
 from matchbox.state.lanes import ACTIVE, Lanes, diverged
-from matchbox.state.raising import go_on
+from matchbox.state.raising import Gone, go_on
 
 
 def _pulls(items: Stream) -> Iterator[Pulled]:
@@ -59,6 +59,17 @@ class Loop:
         self._broken: Parked = []
         self._skipping: Parked = []
         self._pass, self._modes = self._lanes, modes.current()
+        self._late: list[tuple[int, Lanes, State]] | None = None  # The last is the next to begin.
+        self._steps = 0
+
+    def stagger(self, state: State) -> None:
+        """Have shorter examples begin later, if all then get one item, which needs no merge."""
+        delays, lanes = self._source.delays() if self._source else {}, self._lanes
+        starts = sorted((at, bits & lanes.bits) for at, bits in delays.items() if bits & lanes.bits)
+        if len(starts) > 1:
+            (self._steps, first), kept = starts[0], stow(state)
+            self._late = [(at, lanes.some(bits), kept) for at, bits in starts[:0:-1]]
+            ACTIVE.set(lanes.some(first))
 
     def step(self, state: State) -> bool:
         """Move a `for` to its next item, if any example has one."""
@@ -69,9 +80,19 @@ class Loop:
                 "Only some examples advance this iterator, but all of them share it. "
                 "Loop over a list of its items instead."
             )
-        having, self._item = next(self._items, (None, None))
+        try:
+            having, self._item = next(self._items, (None, None))
+        except Gone:
+            if not self._late:
+                raise
+            self._frame.live = False
+            return True
         lanes = active()
-        return having is not None and self._keep(lanes & having, lanes, state)
+        if having is not None and self._keep(lanes & having, lanes, state):
+            return True
+        if self._late:  # A pass in which no example runs, and at whose end the next ones begin.
+            self._frame.park(self._finished, state)
+        return bool(self._late)
 
     def item(self) -> Any:
         item, self._item = self._item, None
@@ -123,6 +144,14 @@ class Loop:
 
     def rejoin(self, state: State) -> State:
         """The end of the body, where `continue` leads."""
+        self._steps += 1
+        if self._late and (
+            self._late[-1][0] <= self._steps or not (self._frame.live or self._skipping)
+        ):
+            self._steps, lanes, kept = self._late.pop()
+            self._skipping.append((lanes, kept))
+            self._pass = Lanes.union([self._pass, lanes])
+            self._items = _pulls(self._source)  # type: ignore[arg-type]
         return self._frame.join(self._skipping, state, self._pass)
 
     def finish(self, state: State) -> State:
@@ -132,6 +161,6 @@ class Loop:
     def join(self, state: State) -> State:
         self._broken += self._finished
         self._finished.clear()
-        if self._pass.count < self._lanes.count:
+        if self._pass.count < self._lanes.count or self._late is not None:
             modes.require(self._modes)
         return self._frame.join(self._broken, state, self._lanes)
