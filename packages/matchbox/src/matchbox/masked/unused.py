@@ -36,7 +36,7 @@ _ALL = -1
 # A node's `metadata` has these keys, and the layout of each output that holds a batch's rows.
 _ROUTE, _USERS, _EXIT, _WATCHED, _CHECKED = "route", "users", "exit", "watched", "checked"
 _MOVES, _REQUIRED, _LEAVES, _FOLLOWED = "moves", "required", "leaves", "followed"
-_RENUMBERS, _COPY, _PLAIN = "renumbers", "copy", "plain"
+_RENUMBERS, _COPY, _PLAIN, _WHOLE = "renumbers", "copy", "plain", "whole"
 BYPASSED = "_bypassed"  # On a copy of a fork's result, past which gradients may reach that.
 CONSTANT = "_constant_for"  # On a leaf: the bits of the examples that require no gradient.
 _LABELLING = ContextVar("matchbox.labelling", default=True)
@@ -314,6 +314,34 @@ def require_whole_gradient(x: Tensor) -> None:
             "gradient passes through it. Call retain_grad() on it inside the loop, which keeps "
             "the steps in order."
         )
+    with private.unobserved():
+        node: Any = getattr(x, "_rows", x).grad_fn
+    if _merged_from(node) is not None and _WHOLE not in node.metadata:
+        node.metadata[_WHOLE] = node.register_prehook(_require_no_bypass) is not None
+
+
+def _merged_from(node: Any) -> Any:
+    """The node of the `cat` that a merge has copied its rows from."""
+    source, output, *_ = (node and node.metadata.get(_COPY)) or (None, None)
+    return source if output is None else None
+
+
+def _require_no_bypass(gradients: Sequence[Tensor | None]) -> None:
+    """In the loop, a merged value is one of its sources, and has the gradient of all their uses."""
+    consumers, waiting = _pass().consumers(), [(private.running_node(), _ALL)]
+    while waiting:
+        node, bits = waiting.pop()
+        if (joint := _merged_from(node)) is None:
+            continue
+        for edge, own in zip(joint.next_functions, joint.metadata[_ROUTE](bits), strict=True):
+            others = consumers.get(edge, ()) if edge[0] is not None else ()
+            if any(other is not joint and users & own for other, users in others):
+                raise refusal(
+                    "A hook or retain_grad() would miss a part of this tensor's gradient: a branch "
+                    "or loop chose it among tensors that are also used under other names. Call it "
+                    "where each of those is made, or on a clone() of this one."
+                )
+            waiting += [(edge[0], own)] if own else []
 
 
 def require(rows: Tensor, bits: int) -> None:
@@ -376,12 +404,27 @@ class _Pass:
         self._whole, self._recent = _Walk(), _Walk()  # The second stops at the running node.
         self.usage = self._whole.usage
         self._walking = False
+        self._consumers: tuple[int, dict[Any, list[tuple[Any, int]]]] = 0, {}
         self.suspects: set[Any] = set()
         self._spared: list[Any] | None = []  # Nodes that can pass a NaN on, but cannot make one.
 
     def clear(self) -> None:
         self._whole, self._recent, self.usage = _Walk(), _Walk(), {}
+        self._consumers = 0, {}
         self.suspects.clear()
+
+    def consumers(self) -> dict[Any, list[tuple[Any, int]]]:
+        """For each edge of the graph, the nodes that have it, and for which examples."""
+        self.walk()
+        if self._consumers[0] != len(self.usage):
+            found: dict[Any, list[tuple[Any, int]]] = {}
+            self._consumers = len(self.usage), found
+            for node, state in self.usage.items():
+                edges = node.next_functions
+                routes = _routes(node.metadata, state, len(edges))
+                for edge, (users, _) in zip(edges, routes, strict=True):
+                    found.setdefault(edge, []).append((node, users))
+        return self._consumers[1]
 
     def start(self, bits: int, walk: bool) -> None:
         """These examples use the exit that is running."""

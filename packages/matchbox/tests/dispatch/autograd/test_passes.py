@@ -322,3 +322,21 @@ def test_grad_of_a_value_that_is_a_plain_tensor_for_some_examples():
     torch.testing.assert_close(slope(x, False).examples(), expected)
     with pytest.raises(matchbox.BatchError, match="under another name"):
         slope(x, True)
+
+
+@pytest.mark.parametrize("again", [None, "first", "second"])
+def test_a_hook_on_a_chosen_value_sees_its_whole_gradient_or_raises(make, again):
+    def step(x):
+        first = h = x.sum(1) * 2
+        for row in x.unbind(1)[2:]:
+            h = (h + row).tanh()
+        second = h
+        h = h if x.size(1) % 2 else h.sin()
+        h.register_hook(unit)
+        return h.square() + (first if again == "first" else second if again else 0)
+
+    if again is None:
+        assert_matches_loop(matchbox.batch(step), make((1, 4, 5, 2), 3))
+    else:
+        with pytest.raises(BatchError, match="would miss a part"):
+            assert_matches_loop(matchbox.batch(step), make((1, 4, 5, 2), 3))
