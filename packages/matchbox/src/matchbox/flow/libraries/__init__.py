@@ -3,5 +3,5 @@
 Importing this package enters them all in `flow.calls.tables`.
 """
 
-from matchbox.flow.libraries import aggregates, builtins, cells, collections  # noqa: F401, I001
+from matchbox.flow.libraries import aggregates, builtins, cells, collections, flex  # noqa: F401, I001
 from matchbox.flow.libraries import functools, iteration, numpy, random, stdlib, torch  # noqa: F401
