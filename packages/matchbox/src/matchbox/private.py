@@ -37,6 +37,7 @@ SAVE_INPUTS: Any = getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)  # B
 # The ops that `torch.set_default_device` and `with torch.device(...)` apply to.
 CONSTRUCTORS: set[Any] = torch.utils._device._device_constructors()
 IS_LEFT_ALIGNED: Any = torch._nested_tensor_from_mask_left_aligned
+GROUPED_MM: Any = torch._grouped_mm  # What `F.grouped_mm` calls.
 # What `torch.distributions` checks its arguments with, and the reduction that each stands for.
 CHECKS = {
     getattr(space, f"_is_{name}_true"): getattr(torch, name)
@@ -119,11 +120,15 @@ def is_view_of(view: Tensor, tensor: Tensor) -> bool:
 
 def are_sole_owners(family: list[Any]) -> bool:
     """Whether no other view and no autograd graph refers to a tensor, its views or their memory."""
-    storage = family[0].untyped_storage()  # This object is one more user of the memory.
-    users = torch._C._storage_Use_Count(storage._cdata)
     views = sum(view._base is family[0] for view in family[1:])
     held = sum(member._use_count() - 1 for member in family)
-    return bool(users <= len(family) + 1 and held == views)
+    return bool(held == views and are_all_views(family))
+
+
+def are_all_views(family: list[Any]) -> bool:
+    """Whether no other tensor shares the memory of these."""
+    storage = family[0].untyped_storage()  # This object is one more user of the memory.
+    return bool(torch._C._storage_Use_Count(storage._cdata) <= len(family) + 1)
 
 
 def saved(kind: type) -> set[str]:

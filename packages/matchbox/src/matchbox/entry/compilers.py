@@ -129,6 +129,8 @@ def _stamp(value: Any) -> Any:
 
 
 def _check_assignment(module: nn.Module, name: str, value: Any) -> None:
+    for leaf in leaves(value) if ownership.current() else ():
+        ownership.note_stored(leaf)
     unchanged = _stamp(getattr(module, name, None)) == _stamp(value) if diverged() else True
     if find(value) is not None or not unchanged:
         raise refusal(

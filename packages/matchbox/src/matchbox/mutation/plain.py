@@ -113,6 +113,8 @@ def check_setting(func: Any, args: Any, kwargs: Any, scope: ownership.Scope, lan
     require_own_tensor(args[0])
     scope.projections.clear()
     tensor, name, value = args[0], op_name(func), (*args[1:], *kwargs.values(), True)[0]
+    if name == "grad":
+        ownership.note_stored(value)
     if name in ("grad", "zero_"):  # An earlier look at the gradient was in order to clear it.
         found = scope.gradients.items()
         scope.gradients = {key: x for key, x in found if key != id(tensor) and x is not tensor}
@@ -140,17 +142,27 @@ def _swap(tensor: Tensor, scope: ownership.Scope) -> bool:
         if member is not None and private.storage_id(member) == storage:
             family.append((member, *scope.tensors[key][1:]))
     root, lanes, origin = family[0]
-    if origin is not None or not private.are_sole_owners([member for member, *_ in family]):
+    members = [member for member, *_ in family]
+    if origin is not None or not (private.are_sole_owners(members) or _only_saved(members)):
         return False
     with torch.enable_grad():
         batches = {id(root): strides.inherit(shared(root.clone(), lanes), [(lanes, root)])}
         batches |= {id(view): shared(view.clone(), own) for view, own, _ in family[1:]}
     for member, *_ in reversed(family):  # Views first, since they hold on to their base.
-        del scope.tensors[id(member)]  # Swapping refuses tensors with weak references.
-        torch.utils.swap_tensors(member, batches.pop(id(member)))  # type: ignore[no-untyped-call]
+        del scope.tensors[id(member)]
+        private.swap(member, batches.pop(id(member)))
     for view, _, origin in family[1:]:
         aliases.adopt(view, origin)
     return True
+
+
+def _only_saved(family: list[Tensor]) -> bool:
+    """Whether only autograd's saved values may refer to these. They can keep the old memory.
+
+    After the write, the loop has no backward pass through such a value.
+    """
+    constant = not any(x.requires_grad or ownership.STORED in vars(x) for x in family)
+    return constant and private.are_all_views(family)
 
 
 def _has_copies(tensor: Tensor) -> bool:

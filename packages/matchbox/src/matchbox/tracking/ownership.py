@@ -16,6 +16,7 @@ from matchbox.values.base import PerExample, fields_of, leaves
 from matchbox.values.columns import ATOMS
 from matchbox.values.grouped import Grouped
 
+STORED = "_is_stored"
 _CONTAINERS = (tuple, list, dict, set, deque)
 
 
@@ -125,6 +126,12 @@ def makers(value: Any) -> Lanes | None:
         given, scope.given = scope.given, None
         scope.objects |= private_objects(given)
     return scope.objects.get(id(_memory(value)), (None, None))[1] if scope else None
+
+
+def note_stored(value: Any) -> None:
+    """Record that PyTorch keeps a plain tensor where it can be read again, as in a `grad`."""
+    if type(value) is Tensor:
+        vars(value)[STORED] = True
 
 
 def require_own_object(value: Any) -> None:

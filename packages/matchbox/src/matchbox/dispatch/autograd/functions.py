@@ -1,5 +1,7 @@
 """`autograd.Function`s, which bypass the dispatcher: the user's, and three of PyTorch's own."""
 
+import operator
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +12,13 @@ from matchbox.dispatch import user_rules
 from matchbox.dispatch.autograd import shared_gradients
 from matchbox.dispatch.autograd.passes import Form, bare, dressed, replaced
 from matchbox.dispatch.fallback import per_example
+from matchbox.errors import refusal
 from matchbox.masked import MaskedBatch, unused
 from matchbox.masked.packing import shared
+from matchbox.rules.table import op_name
 from matchbox.state.lanes import Lanes, deferred
-from matchbox.values.base import PerExample, find, lanes_for, leaves, narrow
+from matchbox.tracking import ownership
+from matchbox.values.base import PerExample, contents, fields_of, find, lanes_for, leaves, narrow
 from matchbox.values.grouped import Grouped
 from matchbox.values.number import Number
 
@@ -135,7 +140,39 @@ def _apply_custom_function(apply: Any, args: tuple[Any, ...], kwargs: dict[str, 
         if result is not NotImplemented:
             return result
     with private.unobserved():
-        return per_example(apply, args, kwargs, lanes, "it is an autograd.Function")
+        run = _guarded(apply, (args, kwargs))
+        return per_example(run, args, kwargs, lanes, "it is an autograd.Function")
+
+
+def _guarded(apply: Any, given: Any) -> Any:
+    """`apply`, which may not change an object that each example has its own of in the loop."""
+    others = [x for x in contents(given) if not isinstance(x, Tensor)]
+    if not any(hasattr(x, "_held") or ownership.makers(x) for x in others):
+        return apply
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        before = _state((args, kwargs))
+        result = apply(*args, **kwargs)
+        after = _state((args, kwargs))
+        if len(before) != len(after) or not all(map(operator.is_, before, after)):
+            raise refusal(
+                f"{run.__name__} runs once for each example, but changes a list or an object "
+                "that it is given, which all of them share. Have it return the new values."
+            )
+        return result
+
+    run.__name__ = op_name(apply)
+    return run
+
+
+def _state(given: Any) -> list[Any]:
+    """What the containers and objects in a nest hold."""
+    found = []
+    for x in contents(given):
+        if not isinstance(x, PerExample) and x is not given:
+            items = x if isinstance(x, (list, dict, set, deque)) else fields_of(x) or ()
+            found += [x, *items, *(items.values() if isinstance(items, dict) else ())]
+    return found
 
 
 def intercept() -> None:

@@ -1,10 +1,12 @@
 """Calls of classes that are written in Python."""
 
 import dataclasses
+from collections import UserDict
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from matchbox import upcalls
+from matchbox.flow.containers.local import localize
 from matchbox.flow.effects.sharing import call_and_settle
 from matchbox.flow.user_code import users_method
 from matchbox.tracking import ownership
@@ -40,6 +42,8 @@ def construct(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
                 instance.__init__(*args, **kwargs)
             return instance
     call_and_settle(instance.__init__, *args, **kwargs)
+    if fresh and cls.__init__ is UserDict.__init__:  # Its dict keeps the examples apart.
+        instance.data = localize(instance.data)
     return instance
 
 

@@ -1,7 +1,7 @@
 """`container[key]`, when the key differs between examples or only some of them assign."""
 
 import operator
-from collections import Counter, deque
+from collections import Counter, UserDict, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -186,6 +186,9 @@ def set_item(target: Any, key: Any, value: Any) -> None:
         return
     if not isinstance(target, (dict, list)) and (method := users_method(target, "__setitem__")):
         upcalls.call(method, target, key, value)
+        return
+    if isinstance(target, UserDict) and isinstance(target.data, TRACKED):
+        set_item(target.data, key, value)
         return
     if isinstance(target, np.ndarray) and find(value) is not None:
         value, *rest = unpack(value, lanes_for(value))
