@@ -13,11 +13,11 @@ FAMILIES = {
     "Elementwise, dtypes and devices": "rules.elementwise",
     "Constructors and random draws": "rules.create",
     "Reductions, scans and sorting": "rules.reduce",
-    "Products, norms and distances": "rules.linalg",
+    "Products, norms, distances and matrices": "rules.linalg",
     "Shapes and views": "rules.shape mutation",
     "Joins, splits, flips and repeats": "rules.rearrange",
     "Indexing, gathers and scatters": "rules.index",
-    "Convolution, pooling and resampling": "rules.spatial",
+    "Convolution, pooling, resampling and Fourier transforms": "rules.spatial",
     "Layers, attention and losses": "rules.nn",
     "Autograd": "dispatch.autograd",
 }
@@ -51,6 +51,7 @@ def page():
     for op, rule in (table.RULES | table.COMPOSITES | PASSES).items():
         folder = next(folder for folder in folders_of(rule) if folder in headings)
         name = table.op_name(op).removeprefix("special_").replace("linalg_", "linalg.")
+        name = "grouped_mm" if name == "_grouped_mm" else name.replace("fft_", "fft.")
         if not name.startswith("_") and name not in ("and_", "or_"):
             found[headings[folder]].add(name)
     rows = [f"| {name} | `{'`, `'.join(sorted(found[name]))}` |\n" for name in FAMILIES]

@@ -19,7 +19,7 @@ def x(make):
 
 
 def square(x):
-    return x[0].mT @ x[0] + torch.eye(4, dtype=x.dtype)
+    return x[0] @ x[0].mT + torch.eye(x.size(1), dtype=x.dtype)
 
 
 def check(function, *args):
@@ -32,16 +32,15 @@ def check(function, *args):
 @pytest.mark.parametrize(
     "op",
     [
-        lambda x: torch.fft.rfft(x),
-        lambda x: torch.fft.rfft(x, dim=1),
-        lambda x: torch.fft.ifft(x.sum(1), n=x.size(1)),
-        lambda x: torch.linalg.solve(square(x), WEIGHT),
-        lambda x: torch.linalg.solve(square(x), x[0].mT),
+        lambda x: torch.trapezoid(x),
+        lambda x: torch.fft.rfft2(square(x)),
+        lambda x: torch.linalg.vander(x.sum(1), N=x.size(1)),
+        lambda x: torch.linalg.solve(square(x), x[0] @ WEIGHT),
         lambda x: torch.linalg.slogdet(square(x)).logabsdet,
         lambda x: torch.kron(x @ x.mT, WEIGHT),
         lambda x: square(x).inverse().is_contiguous(),
-        lambda x: torch.fft.rfft(x.mT).is_contiguous(),
-        lambda x: torch.fft.rfft(x).add_(1),
+        lambda x: torch.fft.rfft2(square(x).mT).is_contiguous(),
+        lambda x: torch.trapezoid(x).add_(1),
     ],
 )
 def test_ops_run_for_each_shape(x, op):
@@ -52,9 +51,9 @@ def test_ops_run_for_each_shape(x, op):
     "op",
     [
         lambda x: torch.kron(x.sum(), WEIGHT.detach().float()),  # Promotion.
-        lambda x: torch.unique(x.detach()),
+        lambda x: torch.unique(x.detach(), sorted=False),
         lambda x: torch.linalg.eigh(square(x)).eigenvalues,
-        lambda x: torch.histc(x.detach(), 3),  # `vmap` would loop.
+        lambda x: torch.histogram(x.detach(), 3),  # `vmap` would loop.
         lambda x: torch.kron(x[:, :0], x),
     ],
 )
@@ -63,7 +62,7 @@ def test_others_run_for_each_example(x, op):
 
 
 def test_few_examples_of_each_shape_run_alone(make):
-    assert check(lambda x: torch.fft.rfft(x), make((1, 2, 3, 3), 4)) == {"example"}
+    assert check(lambda x: torch.trapezoid(x), make((1, 2, 3, 3), 4)) == {"example"}
 
 
 def test_a_result_that_is_a_view_stays_one(x):
@@ -85,7 +84,7 @@ def test_only_the_examples_with_an_error_go_to_its_handler(x):
         try:
             return torch.linalg.cholesky(square(x) * x[0, 0, 0].sign())
         except RuntimeError:
-            return x.new_zeros(4, 4)
+            return x.new_zeros(2, 2)
 
     assert "example" in check(factor, x)
 
@@ -93,7 +92,7 @@ def test_only_the_examples_with_an_error_go_to_its_handler(x):
 def test_an_unused_result_stays_out_of_the_gradient(x):
     def run(x):
         used = x[0, 0, 0] > 0
-        value = torch.linalg.slogdet(square(x) * used * WEIGHT.exp())[1]
+        value = torch.linalg.slogdet(square(x) * used * WEIGHT[0, 0].exp())[1]
         return value if used else x.sum()
 
     assert check(run, x) == {"shape"}
@@ -101,19 +100,19 @@ def test_an_unused_result_stays_out_of_the_gradient(x):
 
 def test_a_fork_goes_on(make):
     def run(x):
-        return torch.stack([torch.fft.rfft(step).abs() for step in x[0]])
+        return torch.stack([torch.trapezoid(step).abs() for step in x[0]])
 
     x = make((2, 5, 3), 4)
     assert check(run, x) == {"shape"}
     with matchbox.explain() as report:
         matchbox.batch(run)(x)
     assert [entry.calls for entry in report.fallbacks] == [1]
-    assert "fft_rfft ran per shape (it has no rule)" in str(report)
+    assert "trapezoid ran per shape (it has no rule)" in str(report)
 
 
 def test_strict_refuses_it(x):
     with pytest.raises(matchbox.BatchError, match="for each shape"), matchbox.explain(strict=True):
-        torch.fft.rfft(x)
+        torch.trapezoid(x)
 
 
 def test_a_value_out_of_range_raises_as_in_the_loop(x):
@@ -122,6 +121,6 @@ def test_a_value_out_of_range_raises_as_in_the_loop(x):
 
 
 def test_the_users_vmap_may_still_loop(x):
-    torch.histc(x, 3)
+    torch.histogram(x, 3)
     with warnings.catch_warnings(action="ignore"):
         assert torch.vmap(lambda row: torch.histc(row, 3))(torch.ones(2, 4)).shape == (2, 3)

@@ -163,3 +163,31 @@ def test_a_cache_that_the_caller_passes_along(build, make, device):
     for chunk in chunks:
         expected = list(map(step, chunk.examples(), caches))
         torch.testing.assert_close(step(chunk, cache).examples(), expected, **CLOSE)
+
+
+EXPERTS = {"num_key_value_heads": 2, "num_local_experts": 4}
+LINEAR = {"linear_key_head_dim": 4, "linear_value_head_dim": 4, "head_dim": 4}
+LINEAR |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "num_key_value_heads": 2}
+# One of each kind that benchmarks/zoo.py has found to need something of its own.
+UNUSUAL = {
+    "MixtralModel": EXPERTS,  # `grouped_mm` and `histc`.
+    "FNetModel": {},  # A Fourier transform, and `in`.
+    "LongformerModel": {"attention_window": 4},  # `as_strided`.
+    "Qwen3_5TextModel": {**LINEAR, "layer_types": ["linear_attention", "full_attention"]},
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_unusual_models(make, device, name):
+    cls = getattr(hf, name)
+    model = cls(cls.config_class(**SMALL, **UNUSUAL[name], initializer_range=0.2))
+    model, x = model.to(device).eval(), make((5, 2, 9), high=30).to(device)
+    run = matchbox.batch(lambda x: model(x)[0])
+    assert_matches_loop(run, x, parameters=model.parameters(), strict=True, rtol=1e-3, atol=1e-4)
+
+
+def test_rwkv_writes_its_state_in_place(make, device):
+    model = hf.RwkvModel(hf.RwkvConfig(**SMALL)).to(device, torch.float64).eval()
+    run, x = matchbox.batch(lambda x: model(x).state), make((5, 1, 3), high=30).to(device)
+    own = zip(*(state.examples() for state in run(x)), strict=True)
+    torch.testing.assert_close(list(own), list(map(run, x.examples())), **CLOSE)

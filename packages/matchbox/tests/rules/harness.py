@@ -60,6 +60,9 @@ NEED_TORCH_2_13 = {
     "sdpa(grid, grid, grid)": "zero heads crash the process",
 }
 
+# On a GPU these fall back, since the kernels for a batch choose other signs.
+RULE_ON_CPU_ONLY = ("linalg.eigh(", "linalg.qr(", "linalg.svd(")
+
 
 class Expression(NamedTuple):
     """What a lambda stands for. A file that generates cases lists these instead."""

@@ -26,7 +26,8 @@ def test_case(make, case, device):
     for function, lengths in [*runs, (harness.evaluate_for_some, "uneven")]:
         (expression, *rest), parameters = prepare(case, make, lengths, device)
         expression = outlined(expression) if case.kind == "RANDOM" else expression
-        strict = case.kind != "NO_RULE"
+        declines = device != "cpu" and case.code.startswith(harness.RULE_ON_CPU_ONLY)
+        strict = case.kind != "NO_RULE" and not declines
         try:
             with contextlib.nullcontext() if device == "cpu" else torch.device(device):
                 assert_matches_loop(

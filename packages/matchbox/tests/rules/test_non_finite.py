@@ -19,6 +19,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 POISONS = [[inf], [-inf], [nan], [inf, -inf], [inf, 0, 0], [nan, 0, 0], [-inf] * 6]
 # The gradient at NaN depends on whether a vector or a scalar instruction meets the element.
 NO_ONE_ANSWER_FOR_NAN = ("elu", "relu6", "hardtanh", "hardswish")
+# The loop's backward pass raises at a matrix that is not finite.
+NO_GRADIENT = ("linalg.cond",)
 # Only the examples are poisoned here.
 FINITE_PARAMETERS = (
     "F.batch_norm(x.mT",  # PyTorch's formula depends on the strides.
@@ -39,6 +41,8 @@ def mismatch(make, case, seed):
     torch.manual_seed(seed)
     values = POISONS[seed % len(POISONS)]
     if nan in values and any(name in case.code for name in NO_ONE_ANSWER_FOR_NAN):
+        return None
+    if any(name in case.code for name in NO_GRADIENT):
         return None
     lengths = "empty" if seed % 5 == 4 and case.kind == "ANY_LENGTH" else "uneven"
     (expression, inputs, anchor), parameters = prepare(case, make, lengths, "cpu")

@@ -25,10 +25,12 @@ def check(decorate, device):
 
 
 def test_an_op_with_no_rule_is_exact_and_named_with_its_line(x, decorate):
-    spectrum = decorate(lambda x: torch.fft.rfft(x, dim=1).abs())
-    assert_matches_loop(spectrum, x)
-    with pytest.raises(BatchError, match=r"test_padding_faults.py:\d+: fft_rfft ran once for each"):
-        assert_matches_loop(spectrum, x, strict=True)
+    area = decorate(lambda x: torch.trapezoid(x, dim=1))
+    assert_matches_loop(area, x)
+    with pytest.raises(
+        BatchError, match=r"test_padding_faults.py:\d+: trapezoid ran once for each"
+    ):
+        assert_matches_loop(area, x, strict=True)
 
 
 def test_any_number_of_dimensions_may_vary(make, check):

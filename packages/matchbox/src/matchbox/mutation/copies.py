@@ -14,7 +14,7 @@ from matchbox.masked import MaskedBatch
 from matchbox.masked.packing import like
 from matchbox.rules.elementwise.pointwise import NARY, UNARY
 from matchbox.rules.index.windows import MAY_COPY, OVERLAPPING
-from matchbox.rules.table import RULES, VIEWS, WIDE, named, op_name, rule
+from matchbox.rules.table import RESTRIDING, RULES, VIEWS, WIDE, named, op_name, rule
 from matchbox.state.lanes import Lanes
 from matchbox.state.raising import go_on, is_handled, raise_in
 from matchbox.tracking import aliases, strides
@@ -31,7 +31,7 @@ CONTIGUOUS = set(
         cross_entropy new_zeros new_ones new_empty new_full new_tensor"""
     )
 )
-_PERMUTING = set(
+_PERMUTING = RESTRIDING | set(
     named(
         """einsum scaled_dot_product_attention multi_head_attention_forward lstm gru rnn_tanh
         rnn_relu nonzero argwhere rot90"""

@@ -386,6 +386,8 @@ def _remade(view: MaskedBatch, lanes: Lanes) -> MaskedBatch:
     if isinstance(source, MaskedBatch):
         source = source._narrow(lanes)
         source = like(source, source._rows)
+        if view._origin.func in windows.BY_STRIDES:
+            source._recipe, source._permuted = strides.state_of(view._origin.parent)
     return shared(_replay(view._origin, source, lanes), lanes)
 
 

@@ -23,6 +23,7 @@ RULES: dict[Any, Rule] = {}
 COMPOSITES: dict[Any, Rule] = {}
 VIEWS: set[Any] = set()
 WIDE: set[Any] = set()
+RESTRIDING: set[Any] = set()
 DECLINING = (TypeError, ValueError, IndexError, AttributeError, RuntimeError)
 
 _NUMPY_NAMES = {"axis": "dim", "axis0": "dim0", "axis1": "dim1", "keepdims": "keepdim"}
@@ -43,6 +44,7 @@ def rule(
     view: bool = False,
     wide: bool = False,
     composite: bool = False,
+    restrides: bool = False,
 ) -> Callable[[R], R]:
     """Register a rule for ops, or for strings of their names.
 
@@ -51,6 +53,7 @@ def rule(
         view: The result shares memory with the first argument.
         wide: The first argument arrives with all the examples that it holds, running or not.
         composite: The rule takes the running lanes first, and its ops are dispatched as a user's.
+        restrides: The loop's result may not be contiguous, even if the arguments are.
     """
 
     def register(function: R) -> R:
@@ -64,6 +67,8 @@ def rule(
                     VIEWS.add(op)
                 if wide:
                     WIDE.add(op)
+                if restrides:
+                    RESTRIDING.add(op)
         return function
 
     return register

@@ -352,9 +352,12 @@ class _Blanks:
 
         args = _mapped(recipe.args, filled)
         kwargs = {name: _mapped(value, filled) for name, value in recipe.kwargs.items()}
-        for byte in (0, 1):  # Zeros are good positions, but bad divisors.
+        # Zeros are good positions, but bad divisors. Neither they nor ones have an inverse.
+        for byte, identity in (0, False), (1, False), (0, True):
             for blank in () if recipe.view else blanks:
                 blank.untyped_storage().fill_(byte)  # type: ignore[attr-defined]
+                if identity and blank.dim() > 1:
+                    blank.diagonal(0, -2, -1).fill_(1)
             try:
                 with torch.random.fork_rng([], enabled=not recipe.view):
                     result = recipe.func(*args, **kwargs)

@@ -519,3 +519,17 @@ def test_only_all_examples_can_send_to_a_generator(x):
     assert_matches_loop(run, x, 0)
     with pytest.raises(BatchError, match="Only some examples send"):
         run(x, 2)
+
+
+def test_some_examples_add_a_key_to_their_own_user_dict(x):
+    @matchbox.batch
+    def run(x):
+        found = collections.UserDict()
+        if x.size(1) > 2:
+            found["long"] = x.sum()
+        else:
+            found["short"] = x.mean()
+        found["size"] = len(found)
+        return found["size"], found["long"] if x.size(1) > 2 else found["short"], "long" in found
+
+    assert_matches_loop(run, x)

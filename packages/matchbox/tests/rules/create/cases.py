@@ -5,6 +5,7 @@ import torch.nn.functional as F
 
 # fmt: off
 ANY_LENGTH = [
+    lambda t: torch.arange(t, -t, -1.0, dtype=torch.int64),
     lambda t: torch.arange(t), lambda s, t: torch.arange(s, s + t),
     lambda t: torch.arange(t, 0, -2), lambda t: torch.zeros(1, t, 2),
     lambda s: torch.arange(0, 9, s + 1),

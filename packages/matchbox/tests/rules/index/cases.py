@@ -53,6 +53,9 @@ ANY_LENGTH = [
 ]
 
 NOT_EMPTY = [
+    lambda x: x.stride(2),
+    lambda x, t: x[0].contiguous().as_strided((2 * t - 1, 4), (2, 1)),
+    lambda x: torch.as_strided(x, x.mT.shape, x.mT.stride()),
     lambda x: x[:, -1], lambda x: x[:, 0], lambda x, t: x[:, t - 1], lambda m: m[:, -1],
     lambda m: m[:, :, 0], lambda x, t: x.select(1, t // 2), lambda x, last: x[:, last],
     lambda w, last: w[last % 4], lambda x, last: x[:, last[None]], lambda x: x[:, [0, -1]],

@@ -12,6 +12,11 @@ INPUTS = {
 }
 
 
+def ends(ids):
+    """Where the runs of three experts end."""
+    return (ids[0, :, None] <= torch.tensor([0, 1, 3])).sum(0, dtype=torch.int32)
+
+
 # fmt: off
 ANY_LENGTH = [
     lambda z, x: torch.bmm(mat2=z.mT, input=x), lambda m, z, x: m.baddbmm(batch2=z.mT, batch1=x),
@@ -67,6 +72,10 @@ NOT_EMPTY = [
     lambda a, m, b: torch.addmv(a, m[0], b), lambda x, y: F.pairwise_distance(x.mT, y.mT, eps=0.1),
     lambda m, b: F.pairwise_distance(m, b, torch.inf, keepdim=True),
     lambda x: (x.norm(torch.inf, 1), x.norm(-1, 1)),
+]
+
+READS_VALUES = [
+    lambda x, cube, ids: F.grouped_mm(x[0].detach().float(), cube.detach().float(), offs=ends(ids)),
 ]
 
 NO_RULE = [

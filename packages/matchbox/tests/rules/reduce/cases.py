@@ -14,6 +14,13 @@ INPUTS = {
 
 # fmt: off
 ANY_LENGTH = [
+    lambda x: torch.histc(x.detach(), 4, -1, 1), lambda ids: ids.float().histc(4, min=0, max=3),
+    lambda x, z: torch.searchsorted(x[0, :, 0].sort().values, z),
+    lambda ids, s: torch.searchsorted(ids[0].cumsum(0), torch.arange(s), right=True),
+    lambda x, y: torch.searchsorted(x.sort().values, y[..., :3], side="right", out_int32=True),
+    lambda x, z: torch.searchsorted(x.mT, z.mT), lambda ids: torch.searchsorted(ids[0], 2),
+    lambda ids, x, t: (torch.bucketize(x, ids[0].cumsum(0)), torch.bucketize(t, ids[0])),
+    lambda w, x: torch.searchsorted(w, x[0].T),
     lambda x: torch._is_all_true(x > -1), lambda v: (v > 0)._is_any_true(),
     lambda v: torch._is_all_true(v.sum() > 0),
     lambda x: x.sum(), lambda x: x.sum(1), lambda x: x.sum(-1),
@@ -55,6 +62,12 @@ NOT_EMPTY = [
 ]
 
 READS_VALUES = [
+    lambda ids: (ids.__contains__(2), ids[:, 1:].__contains__(ids[0, 0])),
+    lambda x: x.detach().histc(5), lambda ids: ids.unique() + 1,
+    lambda tied: torch.unique(tied.detach(), return_inverse=True, return_counts=True),
+    lambda tied: tied.detach()[:, :, 0].unique(dim=1, return_inverse=True, return_counts=True),
+    lambda ids: ids.unique_consecutive(return_inverse=True, return_counts=True),
+    lambda tied: torch.unique_consecutive(tied.detach()[0, :, 0] > 0, dim=0),
     lambda x: x.quantile(0.3, 1), lambda x, w: x.quantile(w[0].sigmoid(), keepdim=True),
     lambda holes: holes.nanquantile(0.5), lambda ids: ids[0].bincount(),
     lambda ids, x: ids[0].bincount(x[0, :, 0].detach(), minlength=2),

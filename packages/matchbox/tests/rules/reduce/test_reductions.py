@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import matchbox
 from matchbox import MaskedBatch, private
 from matchbox.testing import assert_matches_loop
 
@@ -95,3 +96,25 @@ def test_autocast_gives_the_loops_dtypes(make, device):
 def test_only_all_may_be_a_transformers_question(x, monkeypatch):
     monkeypatch.setattr(private, "is_detecting_causality", lambda: pytest.fail("It was asked."))
     assert_matches_loop(lambda x: (x[0] > 0).any(), x, strict=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("bins", [3, 7, 10, 64])
+def test_histc_rounds_a_value_on_an_edge_as_the_kernel_does(dtype, bins):
+    for low, high in (0, bins - 1), (-0.3, 1.1), (0.1, 0.7):
+        edges = torch.linspace(low, high, bins + 1, dtype=dtype)
+        near = [edges, edges.nextafter(edges + 1)[1:], edges.nextafter(edges - 1)[2:]]
+        x = MaskedBatch.fromlist([own[None] for own in (*near, torch.arange(bins, dtype=dtype))])
+        for ends in (low, high), ():
+            assert_matches_loop(lambda x, e=ends: x.detach().histc(bins, *e), x, strict=True)
+
+
+def test_in_searches_all_examples_at_once(make):
+    @matchbox.batch
+    def search(ids):
+        return 2 in ids, ids.size(1) in torch.arange(3), ids[0, 0] not in ids[:, [0, -1]][:, 1:]
+
+    with matchbox.explain() as report:
+        assert_matches_loop(search, make((3, 1, 6, 2), high=4))
+    assert not report.fallbacks
+    assert not report.splits

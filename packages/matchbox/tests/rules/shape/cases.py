@@ -3,6 +3,10 @@
 import torch
 
 # fmt: off
+READS_VALUES = [
+    lambda x, t: x.reshape(torch.tensor(t), 4),
+]
+
 ANY_LENGTH = [
     lambda x: x.transpose(0, 1), lambda x: x.transpose(1, 2), lambda m: m.transpose(1, 2),
     lambda m: m.mT, lambda x: x.permute(2, 0, 1), lambda x: x[0].T, lambda x: x.movedim(1, -1),

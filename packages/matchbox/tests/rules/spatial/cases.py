@@ -37,6 +37,12 @@ ANY_LENGTH = [
 ]
 
 NOT_EMPTY = [
+    lambda image: F.fold(F.unfold(image, 2).sin(), image.shape[2:], 2),
+    lambda image: F.fold(
+        F.unfold(image[0], (3, 2), (1, 2), 1, 2), image.shape[2:], (3, 2), (1, 2), 1, 2
+    ),
+    lambda clips: F.fold(clips[..., :4], 3, 2),
+    lambda signal: F.fold(signal, (2, signal.size(2) + 1), 2),
     lambda signal, k1, b: F.conv1d(signal, k1, b),
     lambda signal, k1, b: F.conv1d(signal, k1, b, 2, 4),
     lambda signal, k1: F.conv1d(signal[0], k1, None, 5),

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections import deque
+from collections import UserDict, deque
 from collections.abc import Callable, ValuesView
 from typing import Any
 
@@ -153,6 +153,10 @@ def contains(container: Any, item: Any) -> Any:
         forbid("advances an iterator")
     if method := users_method(container, "__contains__"):
         return negate(negate(upcalls.call(method, container, item)))
+    if isinstance(container, UserDict) and isinstance(container.data, UnevenContainer):
+        container = container.data
+    if isinstance(container, Tensor) and not isinstance(container, Number):
+        return container.__contains__(item)  # The operator would ask for one bool.
     item = as_key(changes.check_read(container, item), item)
     if isinstance(container, UnevenContainer):
         if isinstance(container, HASHED) and _is_made_of_numbers(item):

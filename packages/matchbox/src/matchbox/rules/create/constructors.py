@@ -195,7 +195,12 @@ def arange(*bounds: Any, dtype: Any = None, **options: Any) -> Any:
     start, end, step = read(*bounds, **given)
     whole = all(bound.dtype.kind == "i" for bound in (start, end, step))
     dtype = dtype or (torch.int64 if whole else torch.get_default_dtype())
-    decline_if(not (dtype.is_floating_point or (whole and dtype in (torch.int32, torch.int64))))
+    if dtype in (torch.int32, torch.int64) and not whole:  # As in arange(0, n, 1.0, dtype=int64).
+        decline_if(
+            any(((bound % 1 != 0) | (abs(bound) > 2**31)).any() for bound in (start, end, step))
+        )
+        (start, end, step), whole = (bound.astype(np.int64) for bound in (start, end, step)), True
+    decline_if(not (dtype.is_floating_point or dtype in (torch.int32, torch.int64)))
     towards_end = (np.sign(end - start) * step >= 0) & (step != 0)
     decline_if(not np.all(np.isfinite(start + end + step) & towards_end))
     counts = -((start - end) // step) if whole else np.ceil((end - start) / step).astype(np.int64)

@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -205,20 +204,3 @@ def isin(elements: MaskedBatch, test_elements: Any, *, invert: bool = False) -> 
     if varies(test_elements) or (not elements.dim() and _dtypes_differ((elements, test_elements))):
         raise UncoveredError
     return like(elements, torch.isin(elements._rows, test_elements, invert=invert))
-
-
-@rule(torch.bucketize)
-def bucketize(input: MaskedBatch, boundaries: Tensor, **options: Any) -> Any:
-    return _search(lambda rows: torch.bucketize(rows, boundaries, **options), input, boundaries)
-
-
-@rule(torch.searchsorted)
-def searchsorted(sorted_sequence: Tensor, input: MaskedBatch, **options: Any) -> Any:
-    decline_if(varies(*options.values()))
-    return _search(partial(torch.searchsorted, sorted_sequence, **options), input, sorted_sequence)
-
-
-def _search(search: Any, x: Any, boundaries: Tensor) -> Any:
-    decline_if(varies(boundaries) or boundaries.dim() != 1)
-    x = promote([x, boundaries], [boundaries, x])[0]
-    return like(x, search(x._rows.contiguous()))

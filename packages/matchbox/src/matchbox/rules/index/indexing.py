@@ -17,7 +17,6 @@ from matchbox.rules.index.keys import (
     INTEGERS,
     check_mask,
     coordinates,
-    host_bound,
     is_basic,
     is_mask,
     items_of,
@@ -29,6 +28,7 @@ from matchbox.rules.index.keys import (
 from matchbox.rules.index.scalars import at_scalars
 from matchbox.rules.index.selections import WHOLE, Run, Selection, along, fitted
 from matchbox.rules.operands.broadcasting import as_batch, same_shape, sizes_of
+from matchbox.rules.operands.sizes import host_bound
 from matchbox.rules.table import UncoveredError, decline_if, named, rule
 from matchbox.state.lanes import Lanes
 from matchbox.values.base import is_constant, lanes_for

@@ -10,6 +10,7 @@ from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.packing import flat_layout, flat_values
 from matchbox.rules.index.selections import WHOLE, Index, Run, Selection, cached_selection, choose
 from matchbox.rules.operands.broadcasting import on_rows, sizes_of
+from matchbox.rules.operands.sizes import host_bound
 from matchbox.state.lanes import Lanes
 from matchbox.values.layout import Layout, Size, index_tensor, same_size
 from matchbox.values.number import Number, as_size
@@ -36,19 +37,6 @@ def is_basic(key: Any) -> bool:
 
 def is_mask(item: Any) -> bool:
     return isinstance(item, Tensor) and item.dtype == torch.bool
-
-
-def host_bound(value: Any) -> Size:
-    """A size or a bound. It decides a shape, so a tensor must be read from its device."""
-    if not isinstance(value, Tensor) or isinstance(value, Number):
-        return as_size(value)
-    if value.dtype not in INTEGERS:
-        raise TypeError("A size is not an integer.")
-    if not isinstance(value, MaskedBatch):
-        return int(value)
-    if (value._layout.counts != 1).any():
-        raise ValueError("A size has several elements.")
-    return value._rows.reshape(value._lanes.count).cpu().numpy().astype(np.int64)
 
 
 def to_size(size: Any) -> Size:

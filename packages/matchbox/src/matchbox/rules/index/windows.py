@@ -16,7 +16,8 @@ from matchbox.rules.table import VIEWS, named
 from matchbox.tracking import aliases, strides
 
 MAY_COPY = {*named("reshape reshape_as flatten ravel contiguous"), Tensor.to}
-OVERLAPPING = set(named("expand expand_as broadcast_to unfold"))
+BY_STRIDES = set(named("as_strided"))  # What they show depends on their parent's strides.
+OVERLAPPING = {*named("expand expand_as broadcast_to unfold"), *BY_STRIDES}
 _NO_WINDOWS = {*OVERLAPPING, *named("detach")}
 _TURNS = {*named("transpose swapaxes swapdims permute movedim t unsqueeze"), Tensor.mT.__get__}  # type: ignore[attr-defined]
 _SQUEEZE = set(named("squeeze"))

@@ -50,6 +50,12 @@ class Reordering:
         """New row `i` is old row `order[i]`."""
         return cls.into(order, len(order), device).inverse
 
+    @classmethod
+    def on_device(cls, order: Tensor) -> "Reordering":
+        """`sorting`, for an order that the host does not know."""
+        places = torch.arange(len(order), device=order.device)
+        return cls(_Gather(order), _Gather(torch.empty_like(order).scatter_(0, order, places)))
+
     @property
     def inverse(self) -> "Reordering":
         return Reordering(self.back, self.there)

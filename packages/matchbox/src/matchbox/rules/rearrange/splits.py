@@ -10,10 +10,10 @@ from matchbox.masked import MaskedBatch, unused, wrap
 from matchbox.masked.axes import make_dynamic, normal_dim, row_dim
 from matchbox.masked.packing import like
 from matchbox.rules.index.indexing import getitem
-from matchbox.rules.index.keys import host_bound
 from matchbox.rules.index.selections import WHOLE
 from matchbox.rules.operands.broadcasting import as_batch
 from matchbox.rules.operands.reordering import Reordering
+from matchbox.rules.operands.sizes import host_bound
 from matchbox.rules.shape.dimensions import without
 from matchbox.rules.table import decline_if, rule
 from matchbox.state.lanes import Ints

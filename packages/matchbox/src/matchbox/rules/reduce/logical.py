@@ -10,6 +10,7 @@ from matchbox import private
 from matchbox.masked import MaskedBatch
 from matchbox.masked.packing import like, shared
 from matchbox.rules.elementwise.conversions import item
+from matchbox.rules.elementwise.pointwise import nary
 from matchbox.rules.operands.broadcasting import sizes_of, stretch
 from matchbox.rules.reduce.segments import reduced
 from matchbox.rules.table import decline_if, rule, varies
@@ -53,6 +54,12 @@ def allclose(input: Tensor, other: Tensor, *args: Any, **kwargs: Any) -> Any:
     decline_if(input.dtype != other.dtype or varies(*args, *kwargs.values()))
     close = stretch(lambda a, b: a.isclose(b, *args, **kwargs), (input, other), any_rank=True)
     return item(any_or_all(torch.all, close))
+
+
+@rule(Tensor.__contains__)
+def contains(x: Tensor, element: Any, /) -> Any:
+    decline_if(not isinstance(element, (Tensor, int, float)) or isinstance(x, Number))
+    return item(any_or_all(torch.any, nary(torch.eq, x, element)))
 
 
 @rule("is_nonzero")

@@ -35,7 +35,7 @@ def dims_of(x: MaskedBatch, dim: Any) -> list[int]:
     return dims if x._rank else []
 
 
-def each_result(result: Any, change: Callable[[Tensor], Any]) -> Any:
+def each_result(result: Any, change: Callable[[Any], Any]) -> Any:
     """Change an op's result, or each of its results."""
     if isinstance(result, tuple):
         return rebuild(result, [change(item) for item in result])

@@ -16,7 +16,7 @@ from matchbox.rules.reduce.segments import Segments, dims_of, each_result, joine
 from matchbox.rules.shape.dimensions import movedim
 from matchbox.rules.shape.reshapes import flatten, reshaped
 from matchbox.rules.table import decline_if, rule, varies
-from matchbox.values.layout import Layout, index_tensor, spans
+from matchbox.values.layout import Layout, Size, index_tensor, spans
 from matchbox.values.number import as_size
 
 
@@ -66,7 +66,7 @@ def kthvalue(x: MaskedBatch, k: Any, dim: int = -1, keepdim: bool = False) -> An
     segments = Segments(x if isinstance(k, int) else make_dynamic(x, dims_of(x, [dim])), [dim])
     if not segments.ragged:
         return segments.result(segments.rows.kthvalue(k, segments.static[0], True), keepdim)
-    results = _with_counts(segments, k, lambda t, k: t.kthvalue(k, 1, True))[0]
+    results = _with_counts(segments, as_size(k), lambda t, k: t.kthvalue(k, 1, True))
     rows = joined(results, lambda parts: rows_at(torch.cat(parts), segments.places).squeeze(1))
     return segments.result(rows, keepdim)
 
@@ -88,14 +88,12 @@ def quantile(
     return reshaped(out, [*out._sizes(), *[1] * x.dim()]) if keepdim and dim is None else out
 
 
-def _with_counts(
-    segments: Segments, k: Any, op: Callable[[Tensor, int], Any]
-) -> tuple[list[Any], Any]:
+def _with_counts(segments: Segments, k: Size, op: Callable[[Tensor, int], Any]) -> list[Any]:
     """Run `op(group, k)` on groups of one length and one `k`."""
-    counts = np.full(len(segments.lengths), as_size(k))
+    counts = np.full(len(segments.lengths), k)
     pieces = segments.pad(None, counts)
     pairs = zip(pieces, segments.members, strict=True)
-    return [op(piece, int(counts[members[0]])) for piece, members in pairs], counts
+    return [op(piece, int(counts[members[0]])) for piece, members in pairs]
 
 
 def keep_k(x: MaskedBatch, k: Any, dim: int, op: Callable[[Tensor, int, int], Any]) -> Any:
@@ -103,16 +101,21 @@ def keep_k(x: MaskedBatch, k: Any, dim: int, op: Callable[[Tensor, int, int], An
     segments = Segments(make_dynamic(x, dims_of(x, [dim])) if varies(k) else x, [dim])
     if not segments.ragged:
         return each_result(op(segments.rows, as_size(k), segments.static[0]), segments.restore)  # type: ignore[arg-type]
-    results, counts = _with_counts(segments, k, lambda t, k: op(t, k, 1))
+    out = resized_lines(segments, as_size(k), as_size(k), lambda t, k: op(t, k, 1))
+    return out if varies(k) else each_result(out, lambda own: make_static(own, segments.dims[0]))
+
+
+def resized_lines(segments: Segments, k: Size, new: Size, op: Callable[[Tensor, int], Any]) -> Any:
+    """Run `op(group, k)` on groups of one length and one `k`. It gives lines of `new` elements."""
+    results = _with_counts(segments, k, op)
     outer, examples = segments.outer, np.concatenate(segments.members)
-    layout = Layout.of(x._lanes, [*outer.sizes, counts])
+    layout = Layout.of(outer.lanes, [*outer.sizes, np.full(outer.lanes.count, new)])
     places = spans(layout.starts[examples], layout.counts[examples])
-    order = index_tensor(np.argsort(places), x.device)
+    order = index_tensor(np.argsort(places), segments.rows.device)
 
     def join(parts: Any) -> MaskedBatch:
         rows = rows_at(torch.cat([part.flatten(0, 1) for part in parts]), order)
-        out = segments.restore(rows, layout)
-        return out if varies(k) else make_static(out, segments.dims[0])
+        return segments.restore(rows, layout)
 
     return joined(results, join)
 

@@ -1,4 +1,4 @@
-"""Sums, products, means, variances and counts."""
+"""Sums, products, means and variances."""
 
 from typing import Any
 
@@ -10,7 +10,6 @@ from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.axes import make_dynamic
 from matchbox.masked.gathering import HALVES, take
 from matchbox.masked.packing import like
-from matchbox.rules.operands.broadcasting import as_batch, same_shape, sizes_of
 from matchbox.rules.operands.finite import require_finite
 from matchbox.rules.reduce.segments import Segments, reduced
 from matchbox.rules.shape.reshapes import flatten
@@ -125,18 +124,3 @@ def trace(input: MaskedBatch) -> Any:
     diagonal = Layout.of(x._lanes, [np.minimum(*x._layout.sizes)])
     rows = take(x._rows, x._layout.locate(diagonal.owners, diagonal.coords * 2))
     return total(wrap(rows, diagonal, (0,)), dtype=dtype)
-
-
-@rule("bincount")
-def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
-    decline_if(input.dim() != 1 or input.dtype != torch.int64 or type(minlength) is not int)
-    x = make_dynamic(as_batch(input), [0])
-    if weights is not None:
-        decline_if(not same_shape(sizes_of(weights), x._sizes()) or not x._layout.counts.all())
-        weights = make_dynamic(as_batch(weights), [0])._rows
-    values, sizes = x._rows.cpu().numpy(), np.full(x._lanes.count, minlength)
-    decline_if(min(values.min(initial=0), minlength) < 0)
-    np.maximum.at(sizes, x._layout.owners, values + 1)
-    layout = Layout.of(x._lanes, [sizes])
-    bins = torch.from_numpy(layout.starts[x._layout.owners] + values).to(x.device)
-    return wrap(bins.bincount(weights, layout.total), layout, (0,))

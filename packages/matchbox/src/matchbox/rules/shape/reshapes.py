@@ -12,9 +12,10 @@ from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.axes import normal_dim, store_as
 from matchbox.masked.packing import flat_values, from_flat, like, numel
 from matchbox.rules.operands.broadcasting import as_batch, sizes_of
+from matchbox.rules.operands.sizes import host_bound
 from matchbox.rules.table import UncoveredError, decline_if, rule, unwrap
 from matchbox.values.layout import Size, same_size
-from matchbox.values.number import Number, as_size
+from matchbox.values.number import Number
 
 
 def sizes_for(x: Tensor, given: Sequence[Any]) -> list[Size]:
@@ -27,7 +28,7 @@ def sizes_for(x: Tensor, given: Sequence[Any]) -> list[Size]:
         if type(size) is Number and size._numbers in known and type(size._numbers[0]) is int:
             sizes[dim] = x._layout.sizes[known.index(size._numbers)]  # type: ignore[attr-defined]
         else:
-            sizes[dim] = as_size(size)
+            sizes[dim] = host_bound(size)
     return sizes
 
 
