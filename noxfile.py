@@ -204,6 +204,20 @@ def thorough(session):
 
 
 @nox.session(python=False)
+def zoo(session):
+    """Check Matchbox against the loop on all base models of transformers, or on those named.
+
+    With --page, also write the results into docs/benchmarks.md.
+    """
+    python = develop(session)
+    offline = runpy.run_path(str(ROOT / "benchmarks" / "offline.py"))["OFFLINE"]
+    names = [name for name in session.posargs if name != "--page"]
+    python("benchmarks/zoo.py", *names, env=offline)
+    if "--page" in session.posargs:
+        python("benchmarks/page.py", "zoo", env=offline)
+
+
+@nox.session(python=False)
 def cuda(session):
     """Run the tests that need a CUDA device."""
     python = develop(session)
