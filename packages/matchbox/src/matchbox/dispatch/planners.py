@@ -151,6 +151,11 @@ def _embedding(op: Any, ids: MaskedBatch, weight: Tensor, /, **options: Any) -> 
     return _bound(op, options), ids._axes
 
 
+def _rows_times(rows: Tensor, shared: Tensor) -> Tensor:
+    """One product. `matmul` makes one for each row if a dimension of size 1 has an odd stride."""
+    return (rows.flatten(0, -2) @ shared).unflatten(0, rows.shape[:-1])  # type: ignore[no-any-return,no-untyped-call]
+
+
 @_planner("matmul __matmul__", operator.matmul)
 def _matmul(op: Any, a: MaskedBatch, b: Any, /) -> Plan:
     decline_if(type(a) is not MaskedBatch or type(b) not in (MaskedBatch, *_PLAIN))
@@ -158,6 +163,7 @@ def _matmul(op: Any, a: MaskedBatch, b: Any, /) -> Plan:
     product: Callable[[Tensor, Tensor], Tensor] = torch.matmul
     if type(b) is not MaskedBatch:
         decline_if(a._rank - 1 in a._axes or b.dim() > 2)
+        product = _rows_times
     elif a._axes or b._axes or (a._rank != b._rank and max(a._rank, b._rank) > 2):
         raise UncoveredError
     elif min(a._rank, b._rank) == 1:
