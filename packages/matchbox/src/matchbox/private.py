@@ -54,6 +54,7 @@ after_pass: Any = torch.autograd.Variable._execution_engine.queue_callback
 age: Any = operator.methodcaller("_sequence_nr")  # Of an autograd node. A later one's is greater.
 MODULE_CALL = "_call_impl"  # The method under `__call__`, with or without `compile()`.
 INITIALISE_LAZY: Any = torch.nn.modules.lazy.LazyModuleMixin._infer_parameters
+FLASH_ATTENTION: Any = torch.ops.aten._flash_attention_forward.default
 NO_CHANGE = nullcontext()
 STOP_RECOMPUTING: Any = torch.utils.checkpoint._StopRecomputationError
 DYNAMO = "torch._dynamo"
@@ -280,6 +281,35 @@ def without_mode(kind: type) -> Iterator[None]:
             torch._C._pop_torch_function_stack()
         for mode in stack:
             torch._C._push_on_torch_function_stack(mode)
+
+
+def flash_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_offsets: Tensor,
+    key_offsets: Tensor,
+    most_queries: int,
+    most_keys: int,
+    dropout: float,
+    scale: float | None,
+    window: Any,
+) -> Tensor:
+    """The op under `varlen_attn`, which itself has no dropout, nor grouped queries in torch 2.11.
+
+    A query sees `window[0]` keys before its own and `window[1]` after it. None is no limit.
+    """
+    causal = window == (None, 0)
+    left, right = (None, None) if causal else window
+    operands = q, k, v, query_offsets, key_offsets, most_queries, most_keys
+    options = {"scale": scale, "window_size_left": left, "window_size_right": right}
+    return FLASH_ATTENTION(*operands, dropout, causal, False, **options)[0]  # type: ignore[no-any-return]
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether NumPy can see a tensor's values, as it cannot under `vmap` or a dispatch mode."""
+    is_plain = type(tensor) is Tensor and tensor.is_cpu and torch._C._has_storage(tensor)
+    return is_plain and not torch._C._len_torch_dispatch_stack() and not tensor.requires_grad
 
 
 def owns_its_memory(tensor: Tensor) -> bool:

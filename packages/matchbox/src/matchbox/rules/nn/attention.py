@@ -128,10 +128,9 @@ def attention(
     # A subclass of mask, such as `CausalBias`, has its own meaning and no values.
     decline_if(attn_mask is not None and (is_causal or type(attn_mask) not in _MASKS))
     task = Attention(query, key, value, attn_mask, enable_gqa)
-    if attn_mask is None and not dropout_p:
-        out = varlen.attend(task.q, task.k, task.v, is_causal, scale)
-        if out is not None:
-            return out
+    out = varlen.attend(task.q, task.k, task.v, is_causal, scale, dropout_p, attn_mask)
+    if out is not None:
+        return out
     # Where a finite mask hides a whole row, the fused kernels' gradient is not the plain
     # formula's. So with a float mask they run only if they would for one example.
     either = attn_mask is None or attn_mask.dtype == torch.bool

@@ -1,29 +1,26 @@
 """Attention on packed rows, with no padding, by PyTorch's variable-length flash kernel."""
 
-import importlib
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from matchbox import private
 from matchbox.masked import MaskedBatch
 from matchbox.masked.gathering import HALVES
 from matchbox.masked.packing import like
+from matchbox.rules.nn.bands import Window, window_of
 from matchbox.rules.operands.promotion import autocasting
 
 _ALIGNMENT = 8  # The kernel loads 16 bytes at a time.
 
 
-def kernel() -> Any:
-    """Imported on first use, since the import registers operators with PyTorch."""
-    return importlib.import_module("torch.nn.attention.varlen").varlen_attn
-
-
-def runs_flash(q: Tensor, k: Tensor, v: Tensor) -> bool:
+def runs_flash(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> bool:
     """Whether the device and the user's `sdpa_kernel` allow it, for `[rows, heads, width]`."""
     dense = [x.transpose(0, 1).unsqueeze(0) for x in (q, k, v)]
-    params = torch.backends.cuda.SDPAParams(*dense, None, 0.0, False, False)  # type: ignore[arg-type,call-arg]
+    grouped = q.size(1) != k.size(1)
+    params = torch.backends.cuda.SDPAParams(*dense, None, dropout, False, grouped)  # type: ignore[arg-type,call-arg]
     return torch.backends.cuda.can_use_flash_attention(params)
 
 
@@ -31,8 +28,16 @@ def has_flash(device: torch.device) -> bool:
     return device.type == "cuda" and not torch.version.hip
 
 
-def attend(q: Any, k: Any, v: Any, causal: bool, scale: float | None) -> Any:
-    """Attention with no mask and no dropout, or None where the kernel cannot give it.
+def attend(
+    q: Any,
+    k: Any,
+    v: Any,
+    causal: bool,
+    scale: float | None,
+    dropout: float = 0.0,
+    mask: Any = None,
+) -> Any:
+    """Attention with no mask or a sliding window, or None where the kernel cannot give it.
 
     The tensors have one rank, and `k` and `v` have as many heads as `q` or a divisor of that.
     """
@@ -49,27 +54,24 @@ def attend(q: Any, k: Any, v: Any, causal: bool, scale: float | None) -> Any:
         return None  # The kernel aligns the last query and key, where PyTorch aligns the first.
     shape, width = q._rows.shape, q._rows.size(-1)
     (dtype, *others) = {_dtype(x) for x in (q, k, v)}
-    if others or dtype not in HALVES or width % _ALIGNMENT:
+    if others or dtype not in HALVES or width % _ALIGNMENT or not 0 <= dropout < 1:
         return None
     if k._rows.shape != v._rows.shape or k._rows.shape[1:-2] != shape[1:-2] or not shape.numel():
         return None
     if len(shape) > 2 and shape[-2] % k._rows.size(-2):
         return None
-    heads = shape[1:-1].numel()
-    rows = [_operand(x._rows.to(dtype), heads) for x in (q, k, v)]
-    if not runs_flash(*rows):
+    longest = int(queries.max()), int(keys.max())
+    query, key, value = (_operand(x._rows.to(dtype)) for x in (q, k, v))
+    if longest[0] == 1:  # With grouped queries, the kernel would take a route meant for inference.
+        key, value = (x.repeat_interleave(query.size(1) // x.size(1), 1) for x in (key, value))
+    if not runs_flash(query, key, value, dropout):
         return None
-    # These are the arguments that release 2.11 has. Later ones only add to them.
-    out = kernel()(
-        *rows,
-        _offsets(q),
-        _offsets(k),
-        int(queries.max()),
-        int(keys.max()),
-        scale=scale,
-        window_size=(-1, 0) if causal else (-1, -1),
-    )
-    return like(q, out.view(shape))
+    window: Window | None = (None, 0 if causal else None)
+    if mask is not None and (window := window_of(mask, queries, keys)) is None:
+        return None
+    offsets = _offsets(q), _offsets(k)
+    out = private.flash_attention(query, key, value, *offsets, *longest, dropout, scale, window)
+    return like(q, out.reshape(shape))
 
 
 def _dtype(x: Tensor) -> torch.dtype:
@@ -78,12 +80,10 @@ def _dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(x.device.type) if cast else x.dtype
 
 
-def _operand(rows: Tensor, heads: int) -> Tensor:
-    """`[rows, heads, width]`, copied only if heads must be repeated or memory realigned."""
+def _operand(rows: Tensor) -> Tensor:
+    """`[rows, heads, width]`, copied only if its memory must be realigned."""
     width = rows.size(-1)
     rows = rows.reshape(len(rows), -1, width)
-    if rows.size(1) != heads:
-        rows = rows.repeat_interleave(heads // rows.size(1), 1)
     step, *inner = rows.stride()
     aligned = step > 0 and not step % _ALIGNMENT and not rows.storage_offset() % _ALIGNMENT
     if aligned and inner == [width, 1]:
