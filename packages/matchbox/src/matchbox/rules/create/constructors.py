@@ -205,7 +205,12 @@ def arange(*bounds: Any, dtype: Any = None, **options: Any) -> Any:
     decline_if(not np.all(np.isfinite(start + end + step) & towards_end))
     counts = -((start - end) // step) if whole else np.ceil((end - start) / step).astype(np.int64)
     out, owners, positions = _empty_vectors(counts, lanes, {"dtype": dtype, **options})
-    return _written(out, start[owners] + positions * step[owners])
+
+    def upload() -> Tensor:
+        return index_tensor(start[owners] + positions * step[owners], out.device, dtype)
+
+    key = "arange", out.device, dtype, *((x.dtype, x.tobytes()) for x in (start, step))
+    return _written(out, out._layout.keep(key, upload))
 
 
 @rule(torch.linspace, torch.logspace, with_op=True)

@@ -85,11 +85,14 @@ def rows_in(x: Tensor, layout: Layout, axes: tuple[int, ...], rank: int) -> Tens
         return rows
     if not own.sizes:
         return reread(rows, layout.owner_index(rows.device))
-    coords = [
-        layout.coords[axes.index(axis + shift)] * (size != 1)[layout.owners]
-        for axis, size in zip(x._axes, own.sizes, strict=True)
-    ]
-    return reread(rows, index_tensor(own.locate(layout.owners, coords), rows.device))
+    places = [axes.index(axis + shift) for axis in x._axes]
+
+    def locate() -> Tensor:
+        pairs = zip(places, own.sizes, strict=True)
+        coords = [layout.coords[at] * (size != 1)[layout.owners] for at, size in pairs]
+        return index_tensor(own.locate(layout.owners, coords), rows.device)
+
+    return reread(rows, layout.memo(("stretch", own, rows.device, *places), locate))
 
 
 def expanded(x: Tensor, sizes: Sequence[Size], lanes: Lanes) -> MaskedBatch:

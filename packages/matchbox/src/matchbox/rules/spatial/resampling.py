@@ -6,7 +6,7 @@ Both work on one dimension at a time. `taps.py` says which positions each new on
 import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,19 +28,35 @@ from matchbox.values.layout import Layout, Size, index_tensor
 from matchbox.values.number import as_size
 
 
-def _taps_of(
-    rows: Tensor, old: Layout, dim: int, size: Ints, find: Callable[..., Any]
-) -> tuple[Tensor, Any, Layout]:
-    """Resize one dimension: the rows of each position's taps, their weights, and the layout."""
+class _Taps(NamedTuple):
+    """For each position of `layout`, the rows that it reads."""
+
+    layout: Layout
+    sources: Tensor
+    weights: Tensor | None = None
+    unused: Tensor | None = None
+
+
+def _taps_of(rows: Tensor, old: Layout, dim: int, size: Ints, find: Callable[..., Any]) -> _Taps:
+    """Resize one dimension."""
     new = Layout.of(old.lanes, [*old.sizes[:dim], size, *old.sizes[dim + 1 :]])
-    line = Layout.of(old.lanes, [size])
-    own = line.owners[:, None]
-    positions, weights = find(line.coords[0][:, None], old.sizes[dim][own], size[own])
-    entries = line.starts[new.owners] + new.coords[dim]
-    coords = [coord[:, None] for coord in new.coords]
-    coords[dim] = positions[entries]
-    sources = old.locate(new.owners[:, None], coords)
-    return index_tensor(sources, rows.device), None if weights is None else weights[entries], new
+    device, dtype = rows.device, torch.promote_types(rows.dtype, torch.float32)
+
+    def plan() -> _Taps:
+        line = Layout.of(old.lanes, [size])
+        own = line.owners[:, None]
+        positions, weights = find(line.coords[0][:, None], old.sizes[dim][own], size[own])
+        entries = line.starts[new.owners] + new.coords[dim]
+        coords = [coord[:, None] for coord in new.coords]
+        coords[dim] = positions[entries]
+        sources = index_tensor(old.locate(new.owners[:, None], coords), device)
+        if weights is None:
+            return _Taps(new, sources)
+        unused = np.isnan(weights := weights[entries, :, None])
+        factors = index_tensor(np.nan_to_num(weights), device, dtype)
+        return _Taps(new, sources, factors, index_tensor(unused, device) if unused.any() else None)
+
+    return old.memo(("taps", new, dim, find, device, dtype), plan)
 
 
 def _gather(rows: Tensor, sources: Tensor) -> Tensor:
@@ -50,18 +66,15 @@ def _gather(rows: Tensor, sources: Tensor) -> Tensor:
 def _blend(images: Images, sizes: Sequence[Size], finders: Sequence[Any], dtype: Any) -> Any:
     rows, layout = images.rows, images.layout
     for dim in reversed(range(len(sizes))):
-        sources, weights, layout = _taps_of(
-            rows, layout, dim, images.each(sizes[dim]), finders[dim]
-        )
+        size = images.each(sizes[dim])
+        layout, sources, weights, unused = _taps_of(rows, layout, dim, size, finders[dim])
         if weights is None:
             rows = reread(rows, sources.flatten())
             continue
         rows = rows.to(torch.promote_types(dtype, torch.float32))
-        read, unused = _gather(rows, sources), np.isnan(weights)[..., None]
-        factors = index_tensor(np.nan_to_num(weights)[..., None], rows.device, rows.dtype)
-        if unused.any():
-            read = read.masked_fill(index_tensor(unused, rows.device), 0)
-        rows = require_finite((read * factors).sum(1))
+        read = _gather(rows, sources)
+        read = read if unused is None else read.masked_fill(unused, 0)
+        rows = require_finite((read * weights.to(rows.dtype)).sum(1))
     return images.batch(rows.to(dtype), sizes)
 
 
@@ -135,7 +148,7 @@ def _max_of_taps(op: Any, sizes: Sequence[Size], images: Images) -> Any:
     chosen = torch.arange(len(rows), device=rows.device)[:, None].expand_as(rows)
     # The last dimension first, so that the first maximum or the last NaN wins, as in PyTorch.
     for dim in reversed(range(rank)):
-        sources, _, layout = _taps_of(rows, layout, dim, images.each(sizes[dim]), taps.area)
+        layout, sources, *_ = _taps_of(rows, layout, dim, images.each(sizes[dim]), taps.area)
         best, tap = F.adaptive_max_pool1d_with_indices(_gather(rows, sources).mT, [1])
         rows, chosen = best[..., 0], chosen.gather(0, sources.gather(1, tap[..., 0]))
     dtype = (sample[0] if isinstance(sample, tuple) else sample).dtype

@@ -6,7 +6,7 @@ A weight of zero still spreads inf and NaN, so the taps are exactly those that P
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ class UnclearError(ValueError):
     """Only PyTorch's own kernel can tell the answer."""
 
 
+@lru_cache(64, typed=True)  # The same function each time, since plans are kept under it.
 def finder(
     mode: str, factor: float | None, align_corners: bool | None, antialias: bool, precision: Any
 ) -> Callable[[Ints, Ints, Ints], Taps]:
