@@ -4,10 +4,11 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from matchbox.masked.storage import Batch, PackedRows
-from matchbox.values.layout import Layout, index_tensor
+from matchbox.values.layout import Layout, has_large_blocks, index_tensor
 
 
 def normal_dim(dim: int, rank: int) -> int:
@@ -33,10 +34,17 @@ def reorder(rows: Tensor, layout: Layout, order: Sequence[int]) -> tuple[Tensor,
     if list(order) == sorted(order):
         return rows, layout
 
+    long = [i for i in order if layout.ranges[i][1] > 1]
+    if long != sorted(long) and has_large_blocks(layout, rows.device):
+        blocks = zip(rows.split_with_sizes(layout.counts.tolist()), *layout.lists, strict=True)
+        static, dims = rows.shape[1:], [*order, len(order)]
+        moved = [x.reshape(*sizes, static.numel()).permute(dims).flatten() for x, *sizes in blocks]
+        out = Layout.of(layout.lanes, [layout.sizes[i] for i in order])
+        return torch.cat(moved).view(rows.shape), out
+
     def plan() -> tuple[Layout, Tensor | None]:
         out = Layout.of(layout.lanes, [layout.sizes[i] for i in order])
-        moved = [i for i in order if layout.ranges[i][1] > 1]
-        if moved == sorted(moved):
+        if long == sorted(long):
             return out, None
         index = layout.locate(out.owners, [out.coords[i] for i in np.argsort(order)])
         return out, index_tensor(index, rows.device)

@@ -162,8 +162,10 @@ def unpack(value: Any, lanes: Lanes) -> list[Any]:
         if isinstance(value, PerExample):
             return value._examples(lanes)
     columns = {id(x): unpack(x, lanes) for x in leaves(value) if isinstance(x, PerExample)}
+    if not columns:
+        return [value] * lanes.count
     is_flat = isinstance(value, list) or type(value) is tuple
-    if columns and is_flat and all(id(x) in columns or type(x) in (int, float) for x in value):
+    if is_flat and all(id(x) in columns or type(x) in (int, float) for x in value):
         rows = zip(*[columns.get(id(x)) or [x] * lanes.count for x in value], strict=True)
         return list(map(list, rows) if isinstance(value, list) else rows)
     return [pick(value, columns, index) for index in range(lanes.count)]

@@ -13,6 +13,7 @@ T = TypeVar("T")
 _CPU = torch.device("cpu")
 _LANES_LIMIT = 96  # Layouts and plans, together.
 _LAYOUT_LIMIT = 32
+_BLOCK_ROWS = 1024  # An index for so many rows costs more than a copy's call.
 
 
 def _recall(cache: dict[Any, Any], key: Any, make: Callable[[], T], limit: int) -> T:
@@ -64,6 +65,11 @@ def logical_order(axes: Sequence[int], rank: int) -> list[int]:
     """The inverse of `stored_order`."""
     order = stored_order(axes, rank)
     return [order.index(dim) for dim in range(rank)]
+
+
+def has_large_blocks(layout: "Layout", device: torch.device) -> bool:
+    """Whether a copy for each example moves the rows sooner than one gather for all."""
+    return device.type == "cpu" and layout.total > _BLOCK_ROWS * layout.lanes.count
 
 
 class Layout:

@@ -14,7 +14,7 @@ from matchbox.rules.index import stepping
 from matchbox.rules.index.indexing import among_all, as_source, getitem
 from matchbox.rules.index.keys import INTEGERS
 from matchbox.rules.index.positions import in_range, per_row, row_index
-from matchbox.rules.index.selections import Index, along, fitted
+from matchbox.rules.index.selections import Index, Selection, along, fitted
 from matchbox.rules.operands.broadcasting import (
     as_batch,
     broadcast_sizes,
@@ -106,6 +106,22 @@ def gather(x: Tensor, dim: int, index: Tensor) -> Any:
         # No copy for each example.
         return like(index, reread(x.movedim(dim, 0), index._rows, torch.gather))
     at, rows, (base, stored) = _index_on_rows(dim, x, index)
+    if at == 0 and base._rows.shape[1:].numel() == 1 == rows.shape[1:].numel():
+        few = Selection(
+            (),
+            (0,),
+            (rows.flatten(),),
+            (),
+            True,
+            stored._layout,
+            stored._axes,
+            stored._sizes(),
+            False,
+        )
+        if base._rows.is_cpu and stepping.is_step(
+            base, few
+        ):  # Several such reads share one gradient.
+            return store_as(stepping.read(base, few), _axes(index))
     return store_as(like(stored, base._rows.gather(at, rows)), _axes(index))
 
 

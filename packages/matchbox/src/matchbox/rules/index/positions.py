@@ -54,7 +54,9 @@ def in_range(index: MaskedBatch, size: Size, negative: bool, beyond: int) -> Mas
 
 
 def _all_below(positions: Any, bound: Any) -> bool:
-    return not np.count_nonzero((positions < 0) | (positions >= bound))
+    """One pass, since a negative number is huge when it is read as unsigned."""
+    limit = bound if type(bound) is int else bound.view(np.uint64)
+    return not np.count_nonzero(positions.view(np.uint64) >= limit)
 
 
 def row_index(x: MaskedBatch, out: Layout, base: Tensor, given: dict[int, Tensor]) -> Tensor:

@@ -10,21 +10,28 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from matchbox.masked import MaskedBatch, wrap
-from matchbox.masked.axes import normal_dim, row_dim
+from matchbox.masked.axes import normal_dim, row_dim, store_as
 from matchbox.masked.packing import like, split_sizes
 from matchbox.rules.linalg.contraction import fit_labels, from_end
-from matchbox.rules.operands.broadcasting import broadcast, broadcast_sizes, expanded, sizes_of
+from matchbox.rules.linalg.distances import FEW_POINTS, euclidean
+from matchbox.rules.operands.broadcasting import (
+    as_batch,
+    broadcast,
+    broadcast_sizes,
+    expanded,
+    sizes_of,
+)
 from matchbox.rules.operands.finite import require_finite
+from matchbox.rules.operands.promotion import autocasting
 from matchbox.rules.operands.size_groups import SizeGroups
 from matchbox.rules.reduce.segments import Segments, dims_of
 from matchbox.rules.table import decline_if, rule, varies
 from matchbox.values.base import lanes_for
-from matchbox.values.layout import same_size
+from matchbox.values.layout import has_large_blocks, same_size
 from matchbox.values.number import Number
 
 _AUTOMATIC = "use_mm_for_euclid_dist_if_necessary"
 _SUBTRACTING = "donot_use_mm_for_euclid_dist"
-_FEW_POINTS = 25  # Up to here PyTorch subtracts. Its matrix product misses a distance of zero.
 
 
 @rule(torch.linalg.vector_norm)
@@ -94,8 +101,16 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _AUTOMATIC
     left, right = [*from_end(x1.dim() - 2), "i", "c"], [*from_end(x2.dim() - 2), "j", "c"]
     (a, b), sizes = fit_labels([(x1, left), (x2, right)])
     out = [sizes[label] for label in (*from_end(max(a.dim(), b.dim()) - 2), "i", "j")]
+    layout, axes, static = split_sizes(out, lanes)
+    is_usual = p == 2 and compute_mode == _AUTOMATIC and isinstance(sizes["c"], int)
+    if is_usual and axes == (len(out) - 2, len(out) - 1) and set(static) <= {1}:
+        is_wide = a.dtype == b.dtype and a.dtype in (torch.float32, torch.float64)
+        if is_wide and has_large_blocks(layout, a.device) and not autocasting("cpu"):
+            points = (store_as(as_batch(x), [x.dim() - 2])._rows.flatten(1) for x in (a, b))
+            rows = euclidean(*map(require_finite, points), layout)
+            return wrap(rows.view(-1, *static), layout, axes)
     groups = SizeGroups.of(lanes, [*out, sizes["c"]], 1 / 4, a.device)
-    few = np.broadcast_to(np.maximum(out[-2], out[-1]) <= _FEW_POINTS, lanes.count)
+    few = np.broadcast_to(np.maximum(out[-2], out[-1]) <= FEW_POINTS, lanes.count)
     pieces = []
     for members, *pair in zip(groups.members, groups.pad(a, 0), groups.pad(b, 0), strict=True):
         exact = compute_mode == _AUTOMATIC and few[members].any()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from matchbox import private
 from matchbox.state.lanes import Ints
-from matchbox.values.layout import index_tensor
+from matchbox.values.layout import Layout, index_tensor
 
 
 class _Gather(NamedTuple):
@@ -27,10 +27,39 @@ class _Gather(NamedTuple):
         return rows if self.holes is None else rows.index_fill_(0, self.holes, fill)
 
 
-class Reordering:
-    """A gather and the one that undoes it."""
+class _Copies(NamedTuple):
+    """Each example's rows are a box among the old rows, and one among the `count` new rows."""
 
-    def __init__(self, there: _Gather, back: _Gather) -> None:
+    sizes: list[list[int]]
+    sources: list[tuple[list[int], int]]  # The strides and the offset of each box, in rows.
+    targets: list[tuple[list[int], int]]
+    total: int
+    has_holes: bool
+
+    def __call__(self, rows: Tensor, fill: Any) -> Tensor:
+        rows, static = rows.contiguous(), rows.shape[1:]
+        shape, width, first = (self.total, *static), static.numel(), rows.storage_offset()
+        out = rows.new_full(shape, fill) if self.has_holes else rows.new_empty(shape)
+
+        def box(x: Tensor, sizes: list[int], strides: list[int], start: int, shift: int) -> Tensor:
+            steps = [stride * width for stride in strides]
+            return x.as_strided((*sizes, width), (*steps, 1), shift + start * width)
+
+        for sizes, source, target in zip(self.sizes, self.sources, self.targets, strict=True):
+            box(out, sizes, *target, 0).copy_(box(rows, sizes, *source, int(first)))
+        return out
+
+
+def _places(corners: Ints, boxes: Ints) -> list[tuple[list[int], int]]:
+    strides = np.ones_like(boxes)
+    strides[:, :-1] = boxes[:, :0:-1].cumprod(1)[:, ::-1]
+    return list(zip(strides.tolist(), corners.tolist(), strict=True))
+
+
+class Reordering:
+    """A move of rows and the one that undoes it."""
+
+    def __init__(self, there: _Gather | _Copies, back: _Gather | _Copies) -> None:
         self.there, self.back = there, back
 
     @classmethod
@@ -44,6 +73,14 @@ class Reordering:
             sources[empty], holes = 0, index_tensor(empty, device)
         there = _Gather(index_tensor(sources, device), holes)
         return cls(there, _Gather(index_tensor(slots, device)))
+
+    @classmethod
+    def of_blocks(cls, layout: Layout, corners: Ints, boxes: Ints, count: int) -> "Reordering":
+        """Example `i` goes to row `corners[i]` of `count`, where the sizes are `boxes[i]`."""
+        sizes = np.stack(layout.sizes, 1)
+        packed, padded = _places(layout.starts, sizes), _places(corners, boxes)
+        there = _Copies(sizes.tolist(), packed, padded, count, count > layout.total)
+        return cls(there, _Copies(there.sizes, padded, packed, layout.total, False))
 
     @classmethod
     def sorting(cls, order: Ints, device: torch.device) -> "Reordering":

@@ -12,11 +12,20 @@ from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.packing import split_sizes
 from matchbox.rules.operands.reordering import Reordering
 from matchbox.state.lanes import Ints, Lanes, lazy
-from matchbox.values.layout import Layout, Size, index_tensor, logical_order, spans, stored_order
+from matchbox.values.layout import (
+    Layout,
+    Size,
+    has_large_blocks,
+    index_tensor,
+    logical_order,
+    spans,
+    stored_order,
+)
 
 # How many elements of padding cost as much as running one more group.
 _GROUP_COST = {"cpu": 30_000}
 _ACCELERATOR_GROUP_COST = 8_000_000
+_MOSTLY_ALONE = 1 / 3  # Groups for each example.
 
 
 def group_by_size(boxes: Ints, weights: Ints, allowance: float, share: float = 0) -> list[Ints]:
@@ -58,6 +67,8 @@ def to_rectangles(layout: Layout, shapes: Ints, places: Ints, device: torch.devi
     volumes, boxes = shapes.prod(1), shapes[rectangle, 1:]
     corners = (strip * boxes[:, 0] + start) * boxes[:, 1:].prod(1)
     corners += (volumes.cumsum() - volumes)[rectangle]
+    if len(layout.sizes) > 1 and has_large_blocks(layout, device):
+        return Reordering.of_blocks(layout, corners, boxes, int(volumes.sum()))
     # Whole lines stay together, so only the last step is as long as the rows.
     lines = Layout.of(layout.lanes, layout.sizes[:-1])
     offsets: Size = 0
@@ -113,6 +124,9 @@ class SizeGroups:
         allowance = _GROUP_COST.get(device, _ACCELERATOR_GROUP_COST) / max(unit, 1)
         table = np.stack(list(sizes), 1) if sizes else np.ones((lanes.count, 1), np.int64)
         self.members = group_by_size(table, np.ones(lanes.count, np.int64), allowance)
+        if len(self.members) > max(2, lanes.count * _MOSTLY_ALONE):
+            # Alone and in their own order, the examples need no padding and no row has to move.
+            self.members = list(np.arange(lanes.count)[:, None])
 
     @classmethod
     def of(cls, lanes: Lanes, sizes: Sequence[Size], unit: float, device: Any) -> "SizeGroups":

@@ -5,15 +5,21 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from matchbox import private
 from matchbox.masked import MaskedBatch
+from matchbox.masked.axes import normal_dim
 from matchbox.rules.elementwise.pointwise import nary
+from matchbox.rules.index.gathers import gather
+from matchbox.rules.operands.size_groups import SizeGroups
 from matchbox.rules.reduce.segments import Segments
+from matchbox.rules.shape.dimensions import squeeze
 from matchbox.rules.shape.reshapes import flatten, reshaped
-from matchbox.rules.table import UncoveredError, rule
-from matchbox.values.layout import spans
+from matchbox.rules.table import UncoveredError, decline_if, rule
+from matchbox.values.layout import has_large_blocks, spans
 
 _SCATTER_WIDTH = 32  # From this many elements in a row, scattering on the CPU beats padding.
 
@@ -100,6 +106,29 @@ def _position(segments: Segments, name: str) -> Tensor:
         return segments.reduce(lambda t, dims: getattr(t, name)(dims[0], True).indices, fill)  # type: ignore[no-any-return]
 
 
+def _position_in_blocks(x: MaskedBatch, dim: int, name: str) -> MaskedBatch:
+    """`_position` for large examples with several dynamic dimensions, which are not transposed."""
+    sizes = x._sizes()
+    decline_if(not np.all(sizes[dim]))
+    groups = SizeGroups.of(x._lanes, sizes, 1, x.device)
+    with torch.no_grad():
+        pieces = groups.pad(x, last_in_order(x.dtype, name == "max"))
+        found = [_first_extreme(piece.detach(), dim + 1, name) for piece in pieces]
+    return groups.unpad(found, [*sizes[:dim], 1, *sizes[dim + 1 :]])
+
+
+def _first_extreme(x: Tensor, dim: int, name: str) -> Tensor:
+    """`argmax` or `argmin`. Along the last dimension, NumPy's is ten times as fast."""
+    if x.dtype in (torch.float32, torch.float64) and private.is_readable(x):
+        return torch.from_numpy(getattr(x.numpy(), f"arg{name}")(dim, keepdims=True))
+    return getattr(x, name)(dim, True).indices  # type: ignore[no-any-return]
+
+
+def _is_in_blocks(x: MaskedBatch, dim: int) -> bool:
+    several = len(x._axes) > 1 and normal_dim(dim, x._rank) in x._axes
+    return several and has_large_blocks(x._layout, x.device)
+
+
 @rule("amax amin", with_op=True)
 def amax(op: Any, x: MaskedBatch, dim: Any = None, keepdim: bool = False) -> Any:
     segments = Segments(x, dim)
@@ -123,6 +152,11 @@ def maximum(op: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
         return nary(getattr(torch, f"{name}imum"), x, *args, **kwargs)
 
     def along(dim: int, keepdim: bool = False) -> Any:
+        if _is_in_blocks(x, dim) and type(keepdim) is bool:
+            index = _position_in_blocks(x, dim := dim % x._rank, name)
+            pair = gather(x, dim, index), index
+            kept = pair if keepdim else [squeeze(own, dim) for own in pair]
+            return getattr(torch.return_types, name)(kept)
         segments = Segments(x, [dim])
         if not segments.ragged:
             return segments.result(op(segments.rows, segments.static[0], True), keepdim)
@@ -138,6 +172,9 @@ def argmax(op: Any, x: MaskedBatch, dim: Any = None, keepdim: bool = False) -> A
     if dim is None:
         position = argmax(op, flatten(x), 0)
         return reshaped(position, [1] * x.dim()) if keepdim is True else position
+    if _is_in_blocks(x, dim) and x.dtype != torch.bool and type(keepdim) is bool:
+        index = _position_in_blocks(x, dim % x._rank, op.__name__[3:])
+        return index if keepdim else squeeze(index, dim)
     segments = Segments(x, [dim])
     if not segments.ragged:
         return segments.result(op(segments.rows, segments.static[0], True), keepdim)
