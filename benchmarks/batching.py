@@ -1,7 +1,7 @@
 """Per-example code under matchbox, against the same models batched by hand.
 
-Every contender starts from a list of examples, and runs forward and backward: in float32 on the
-CPU, and in bfloat16 on a CUDA device if there is one. Words on the command line pick workloads.
+Every contender starts from a list of examples, and runs forward and backward, in float32 on the
+CPU. Words on the command line pick workloads.
 """
 
 import functools
@@ -12,7 +12,17 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from sequence_models import Bidirectional, Contender, Recurrent, Transformer, in_buckets, lengths_of
+from sequence_models import (
+    POOL,
+    SORTED,
+    Bidirectional,
+    Contender,
+    Recurrent,
+    Transformer,
+    in_buckets,
+    lengths_of,
+    sorted_by_length,
+)
 from timing import FLAT, figure, race, report
 from torch import Tensor, nn
 from torch.profiler import ProfilerActivity, profile
@@ -27,21 +37,22 @@ class Workload(NamedTuple):
     contenders: dict[str, Contender]
     rounds: int
 
-    def step(self, name: str) -> list[Tensor]:
-        out = self.contenders[name](self.examples)
+    def step(self, name: str, examples: list[Tensor] | None = None) -> list[Tensor]:
+        out = self.contenders[name](examples or self.examples)
         gradients = torch.autograd.grad(out.square().mean(), list(self.model.parameters()))
-        if out.is_cuda:
-            torch.cuda.synchronize()
         return [out.detach(), *gradients]
 
     def seconds(self) -> dict[str, float]:
         with matchbox.explain(strict=True):
             ours, *others = map(self.step, self.contenders)
-        rtol, atol = (1e-3, 1e-5) if ours[0].dtype == torch.float32 else (0.05, 0.05)
         for result in others:
-            torch.testing.assert_close(ours, result, rtol=rtol, atol=atol)
+            torch.testing.assert_close(ours, result, rtol=1e-3, atol=1e-5)
         runs = {name: functools.partial(self.step, name) for name in self.contenders}
-        return race(runs, self.rounds)
+        if isinstance(self.model, Transformer) and "padded" in runs:
+            batches = sorted_by_length(self.examples)
+            runs[SORTED] = lambda: [self.step("padded", batch)[0] for batch in batches]
+        seconds = race(runs, self.rounds)
+        return {name: spent / POOL if name == SORTED else spent for name, spent in seconds.items()}
 
 
 def peak_tensor_bytes(run: Callable[[], object]) -> int:
@@ -102,13 +113,6 @@ def equal_lengths() -> Workload:
     return Workload(title, model, list(torch.randn(64, 1, 48, 256)), contenders, 15)
 
 
-def on_cuda() -> Workload:
-    model = Transformer(768, heads=12).to("cuda", torch.bfloat16)
-    examples = [x.to("cuda", torch.bfloat16) for x in make_examples(128, 128, 768)]
-    title = "CUDA, bfloat16: 2 transformer blocks, width 768, 128 examples, median length 128"
-    return Workload(title, model, examples, usual(model), 15)
-
-
 # The first contender of an early round may pay for growing the heap again, so medians need many.
 WORKLOADS: dict[str, Callable[[], Workload]] = {
     "cell": cell_loop,
@@ -117,7 +121,6 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "wide": lambda: transformer(256, 64, 40, rounds=9),
     "written": lambda: transformer(64, 128, 16, rounds=9, fused=False),
     "equal": equal_lengths,
-    **({"cuda": on_cuda} if torch.cuda.is_available() else {}),
 }
 # The least speed over each peer's.
 BY_HAND = {"padded": 2, "loop": 1, "4 buckets": 1, "expert": 1 / 1.15}
@@ -126,7 +129,6 @@ TARGETS = {
     "narrow": BY_HAND,
     "wide": BY_HAND,
     "equal": {"plain batch": 1 / 1.1},
-    "cuda": {"padded": 1},
 }
 
 

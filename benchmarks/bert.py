@@ -5,6 +5,7 @@ import os
 import numpy as np
 import torch
 from offline import OFFLINE
+from sequence_models import POOL, SORTED, sorted_by_length
 from timing import race, report
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -47,17 +48,20 @@ def measure() -> tuple[str, dict[str, float]]:
     }
     target = torch.randn(len(examples), config.hidden_size)
 
-    def step(name: str) -> list[Tensor]:
-        out = forwards[name]()
+    def backward(out: Tensor) -> list[Tensor]:
         return [out, *torch.autograd.grad((out * target).mean(), list(model.parameters()))]
 
     with matchbox.explain(strict=True):
-        expected = step("loop")
+        expected = backward(forwards["loop"]())
         for name in forwards:
-            torch.testing.assert_close(step(name), expected, rtol=1e-3, atol=1e-5)
+            torch.testing.assert_close(backward(forwards[name]()), expected, rtol=1e-3, atol=1e-5)
     real = lengths.mean() / lengths.max()
     title = f"BERT, 4 layers of width 256, 64 examples, median length 24 ({real:.0%} real)"
-    return title, race({name: lambda name=name: step(name) for name in forwards}, rounds=5)
+    runs = {name: lambda run=run: backward(run()) for name, run in forwards.items()}
+    batches = sorted_by_length(examples)
+    runs[SORTED] = lambda: [backward(padded(batch))[0] for batch in batches]
+    seconds = race(runs, rounds=5)
+    return title, seconds | {SORTED: seconds[SORTED] / POOL}
 
 
 if __name__ == "__main__":

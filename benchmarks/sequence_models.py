@@ -11,6 +11,7 @@ import matchbox
 
 # Takes examples of shape (1, length, width), and returns one row for each.
 Contender = Callable[[list[Tensor]], Tensor]
+POOL, SORTED = 16, "length-sorted"
 
 
 def lengths_of(examples: list[Tensor]) -> Tensor:
@@ -21,6 +22,15 @@ def pad(examples: list[Tensor]) -> tuple[Tensor, Tensor]:
     data = pad_sequence([x[0] for x in examples], batch_first=True)
     mask = torch.arange(data.size(1)) < lengths_of(examples)[:, None]
     return data, mask.to(data.device, non_blocking=True)
+
+
+def sorted_by_length(examples: list[Tensor]) -> list[list[Tensor]]:
+    """Batches of this size, from a data set of `POOL` such batches that was sorted by length.
+
+    Each has little padding. Together they hold `POOL` times the work of `examples`.
+    """
+    pool = sorted(examples * POOL, key=lambda x: x.size(1))
+    return [pool[start : start + len(examples)] for start in range(0, len(pool), len(examples))]
 
 
 def in_buckets(padded: Contender, examples: list[Tensor]) -> Tensor:
