@@ -16,6 +16,7 @@ from matchbox.entry.decorated_calls import refusing_unsupported, target_of, wrap
 from matchbox.errors import is_library
 from matchbox.flow.calls.functions import is_lazy, is_rewritable, rewrap
 from matchbox.flow.libraries.functools import CACHED
+from matchbox.flow.user_code import is_installed
 from matchbox.rewrite import prepare, source_of
 
 T = TypeVar("T")
@@ -28,7 +29,8 @@ def batch(target: T) -> T:
 
     `target` is a function, method, property or other callable; a class, whose own methods and
     `forward` are then decorated; or a module, whose `forward` is decorated in place. The
-    functions and modules that it calls need no decorator.
+    functions and modules that it calls need no decorator. A module's `generate` is decorated
+    too, if it comes from an installed library such as transformers.
 
     The result is used as `target` was. If an argument is or holds a batch, it gives what a loop
     over the examples would give, or raises `BatchError`. Otherwise `target` runs unchanged.
@@ -137,7 +139,17 @@ def _batch_class(cls: Any) -> Any:
     plain = isinstance(inherited, FunctionType) and target_of(inherited) is None
     if plain and inherited is not nn.Module.forward and not is_lazy(inherited):
         setattr(cls, name, _inherit(cls, name, inherited))
+    _batch_generate(cls)
     return cls
+
+
+def _batch_generate(cls: Any) -> None:
+    """A library's `generate` is a second way into its model, and users cannot decorate it."""
+    method = inspect.getattr_static(cls, "generate", None)
+    if issubclass(cls, nn.Module) and type(method) is FunctionType and "generate" not in vars(cls):
+        is_plain = target_of(method) is None and not is_lazy(method)
+        if is_plain and is_installed(inspect.unwrap(method).__code__.co_filename):
+            cls.generate = _inherit(cls, "generate", method)
 
 
 def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -216,6 +228,7 @@ def _subclass(cls: Any) -> Any:
         meta = type(type(cls).__name__, (type(cls),), {"mro": _mixed_in})
         known = meta(cls.__name__, (cls,), names)
         known.forward = _inherit(known, "forward", cls.forward)
+        _batch_generate(known)
         if getattr(cls, "cls_to_become", None):  # A lazy module changes its class when it runs.
             known.cls_to_become = _subclass(cls.cls_to_become)
         _SUBCLASSES[cls] = known

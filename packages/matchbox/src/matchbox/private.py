@@ -60,6 +60,7 @@ STOP_RECOMPUTING: Any = torch.utils.checkpoint._StopRecomputationError
 DYNAMO = "torch._dynamo"
 _COMPILE_THEMSELVES = ("torch._higher_order_ops", "torch.nn.attention")
 _RELAYS = (PACKAGE, torch.overrides.__file__, torch.utils._device.__file__)  # They pass an op on.
+_MODULES = torch.nn.modules.module
 _VMAP_LOCK = threading.RLock()
 _INTERCEPTED = ContextVar("matchbox.intercepted", default=False)
 
@@ -385,6 +386,15 @@ def own_parameters(module: torch.nn.Module, names: Sequence[str]) -> list[Any] |
     return [own[name] for name in names] if all(map(own.__contains__, names)) else None
 
 
+def member(module: torch.nn.Module, name: str) -> Any:
+    """`getattr` for what is usually a parameter. Python would first raise an error and catch it."""
+    own = module.__dict__
+    usual = type(module).__module__.startswith("torch.nn.modules.") and name not in own
+    return (
+        own["_parameters"][name] if usual and name in own["_parameters"] else getattr(module, name)
+    )
+
+
 def is_table_holder(module: torch.nn.Module) -> bool:
     """Whether a module has buffers, but neither parameters nor modules."""
     return bool(module._buffers) and not module._parameters and not module._modules
@@ -416,6 +426,22 @@ def swap(a: Any, b: Any) -> None:
     torch._C._swap_tensor_impl(a, b)
 
 
+def only_runs_forward(module: torch.nn.Module) -> bool:
+    """A quick test that a module has no hooks, keeps no table and has one mode for all examples."""
+    own, shared = module.__dict__, _MODULES
+    return type(own.get("training")) is bool and not (
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or (own["_buffers"] and is_table_holder(module))
+        or shared._global_forward_hooks
+        or shared._global_forward_pre_hooks
+        or shared._global_backward_hooks
+        or shared._global_backward_pre_hooks
+    )
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling a module does more than call its `forward`."""
     return bool(
@@ -428,7 +454,7 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 
 def _has_global_hooks() -> bool:
-    shared = torch.nn.modules.module
+    shared = _MODULES
     return bool(
         shared._global_forward_hooks
         or shared._global_forward_pre_hooks

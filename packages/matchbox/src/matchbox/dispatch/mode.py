@@ -23,6 +23,7 @@ from matchbox.values.number import Number
 
 _NONE = frozenset[int]()
 _GRAD: Any = Tensor.grad
+_DEEP_COPY = Tensor.__deepcopy__
 
 
 class PerExampleMode(TorchFunctionMode):
@@ -38,7 +39,8 @@ class PerExampleMode(TorchFunctionMode):
                 return dispatch(func, args, kwargs)
         if func.__name__ == "__get__" and func not in VIEWS and not isinstance(args[0], PerExample):
             return plain.gradient(args[0]) if func.__self__ is _GRAD else func(*args)
-        if find((args, kwargs)) is not None:
+        # The memo of a deep copy is no operand, though it may hold batches.
+        if func is not _DEEP_COPY and find((args, kwargs)) is not None:
             return dispatch(func, args, kwargs)
         lanes, scope = ACTIVE.get(), CALL.get().scope
         if lanes is None or scope is None:
@@ -70,7 +72,7 @@ def run_plain(func: Any, args: Any, kwargs: Any, scope: ownership.Scope, lanes: 
             args = args[0], shared_gradients.watched_hook(args[1], lasts=args[0].is_leaf)
     result = func(*args, **kwargs)
     if not written:
-        _record(scope, result, func, args, kwargs, lanes)
+        _record(scope, result, func, args[:1] if func is _DEEP_COPY else args, kwargs, lanes)
     return result
 
 

@@ -144,6 +144,20 @@ def _linear(op: Any, x: MaskedBatch, weight: Tensor, bias: Tensor | None = None,
     return op if x._rows.dim() == 2 else flattened, x._axes
 
 
+@_planner(Tensor.to)
+def _conversion(op: Any, x: MaskedBatch, /, *targets: Any, **options: Any) -> Plan:
+    _require_batch(x)
+    decline_if(not {torch.dtype, torch.device}.issuperset(map(type, (*targets, *options.values()))))
+    return _bound(op, options), x._axes
+
+
+@_planner(torch.layer_norm, by_value=True)
+def _layer_norm(op: Any, x: MaskedBatch, shape: tuple[int, ...], /, *rest: Any) -> Plan:
+    _require_batch(x, *rest)
+    decline_if(type(shape) is not tuple or not 0 < len(shape) < x._rank - max(x._axes, default=-1))
+    return op, x._axes
+
+
 @_planner(F.embedding)
 def _embedding(op: Any, ids: MaskedBatch, weight: Tensor, /, **options: Any) -> Plan:
     _require_batch(ids, weight)

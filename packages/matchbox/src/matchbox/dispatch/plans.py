@@ -5,6 +5,7 @@ and dtypes. So it serves every step of a loop, whichever examples are running. W
 or fails in one, is left to the op's rule.
 """
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,13 @@ import torch
 from torch import Tensor
 
 from matchbox import private
-from matchbox.dispatch import user_rules
 from matchbox.dispatch.planners import BY_VALUE, PLANNERS, SEQUENCES
+from matchbox.dispatch.user_rules import USER_RULES
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.gathering import reread
 from matchbox.masked.packing import narrowed_rows
 from matchbox.mutation import copies, writes
-from matchbox.rules.nn.projections import may_gain
+from matchbox.rules.nn.projections import PROJECTED, may_gain
 from matchbox.rules.table import DECLINING
 from matchbox.state.lanes import ACTIVE
 from matchbox.tracking import provenance
@@ -27,24 +28,26 @@ from matchbox.values.base import rebuild
 from matchbox.values.layout import Layout
 from matchbox.values.number import ARITHMETIC, Number, arithmetic, number
 
-_CONSTANTS = frozenset({int, float, bool, str, type(None), torch.dtype})
+_CONSTANTS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device})
 _NUMBERS = {(Number, Number), (Number, int), (Number, float), (int, Number), (float, Number)}
 _FAILURES = (*DECLINING, OverflowError)
 _ONE_FOR_EACH = {(Number, ()), (MaskedBatch, ())}
+_METHODS = {operator.add: Tensor.add, operator.sub: Tensor.sub, operator.mul: Tensor.mul}
 _MOST_PLANS = 4096
 _NONE: dict[str, Any] = {}
-_Parameter, _LINEAR = torch.nn.Parameter, torch.nn.functional.linear
+_Parameter, _LINEAR, _CAT = torch.nn.Parameter, torch.nn.functional.linear, torch.cat
+_mode_count = private.mode_count
 _unobserved, _tracks_tangents = private.unobserved, private.tracks_tangents
 
 # By op and forms: the kernel, the result's dynamic dimensions, the operands that are repeated for
-# each row, and whether to note the result's strides.
+# each row, and the op under whose name to note the result's strides, if they need it.
 _PLANS: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
 
 def operate(op: Any, left: Any, right: Any) -> Any:
     """`op(left, right)` in rewritten code, which need not go through PyTorch to reach our mode."""
     if type(left) is MaskedBatch or type(right) is MaskedBatch:
-        direct = op in PLANNERS and not user_rules.USER_RULES and private.mode_count() == 1
+        direct = op in PLANNERS and not USER_RULES and _mode_count() == 1
         if direct and (result := run(op, (left, right), _NONE)) is not None:
             return result
     elif op in ARITHMETIC and (type(left), type(right)) in _NUMBERS:
@@ -52,22 +55,11 @@ def operate(op: Any, left: Any, right: Any) -> Any:
     return op(left, right)
 
 
-def call(func: Any, args: tuple[Any, ...]) -> Any:
-    """The same for `func(*args)`, where `func` is a function or bound method of PyTorch's, in C."""
-    op, operands = func, args
-    if type(owner := func.__self__) is MaskedBatch:
-        op, operands = getattr(Tensor, func.__name__, None), (owner, *args)
-    if op in PLANNERS and operands and type(operands[0]) is MaskedBatch:
-        direct = not user_rules.USER_RULES and private.mode_count() == 1
-        if direct and (result := run(op, operands, _NONE)) is not None:
-            return result
-    return func(*args)
-
-
-def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def run(func: Any, args: Any, kwargs: dict[str, Any], parsed: bool = True) -> Any:
     """The result of an op of `PLANNERS`, or None to leave it to its rule.
 
-    Most ops of a small step come through here, so it is one function, with few calls.
+    Unless PyTorch has `parsed` the arguments, only a plan that exists is used. Most ops of a small
+    step come through here, so it is one function, with few calls.
     """
     if not _tracks_tangents() and private.missed_custom_function():
         return None
@@ -80,7 +72,10 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             for x in (*args[0], *args[1:]) if type(args[0]) in SEQUENCES else args:
                 kind = type(x)
                 if kind is MaskedBatch:
-                    rows, own, axes = x._rows, x._layout, x._axes
+                    own, axes = x._layout, x._axes
+                    if axes and func is _CAT and _is_along(x, args, kwargs):
+                        return None  # Before the rows are read, since a cache has none ready.
+                    rows = x._rows
                     marked = marked and hasattr(rows, MARK)
                     if own.lanes is not lanes:
                         lanes = own.lanes.everyone() if lanes is None else lanes
@@ -114,25 +109,32 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             if layout is None:
                 return None
             key += len(args), type(args[0])
-            kernel, axes, spread, notes = _PLANS.get(name := tuple(key)) or _plan(
-                name, args, kwargs
-            )
+            if (plan := _PLANS.get(name := tuple(key))) is None:
+                if not parsed:
+                    if func is _LINEAR:  # PyTorch brings the call back, and that is no second use.
+                        vars(args[0]).pop(PROJECTED, None)
+                    return None
+                plan = _plan(name, args, kwargs)
+            kernel, axes, spread, noted_as = plan
             if kernel is None:
                 return None
             for at in spread:
                 operands[at] = _for_each_row(operands[at], layout)
             out = kernel(*operands)
             if type(out) is Tensor:
-                if out is operands[0]:  # The rule returns the batch itself.
-                    return None
+                if out is operands[0]:  # As from `x.float()`.
+                    return args[0] if type(args[0]) is MaskedBatch else None
                 result = wrap(out, layout, axes)
+                if noted_as:
+                    copies.note_output(result, noted_as, args, kwargs, None)
+                    noted_as = None
             elif type(out) is list:
                 result = number(out, layout.lanes)
             else:
                 result = rebuild(out, [wrap(rows, layout, axes) for rows in out])
     except _FAILURES:
         return None
-    if notes:
+    if noted_as:
         copies.note(result, func, args, kwargs)
     if marked:
         provenance.mark(result, provenance.sources_of(args))
@@ -143,7 +145,10 @@ def _plan(key: tuple[Any, ...], args: Any, kwargs: dict[str, Any]) -> tuple[Any,
     func = key[0]
     notes = func not in copies.CONTIGUOUS and copies.has_permuted(args, kwargs)
     # Recipes for strides know PyTorch's own names for operators best.
-    skip = writes.targets(func, args, kwargs) or (notes and _is_operator(func))
+    noted_as = func
+    if _is_operator(func):
+        noted_as = _METHODS.get(func) if type(args[0]) is MaskedBatch else None
+    skip = writes.targets(func, args, kwargs) or (notes and noted_as is None)
     try:
         found = None if skip else PLANNERS[func](func, *args, **kwargs)
     except DECLINING:
@@ -154,8 +159,14 @@ def _plan(key: tuple[Any, ...], args: Any, kwargs: dict[str, Any]) -> tuple[Any,
     forms = [(type(x), x._axes if type(x) is MaskedBatch else ()) for x in args]
     is_ragged = any(own for _, own in forms)
     spread = [at for at, form in enumerate(forms) if is_ragged and form in _ONE_FOR_EACH]
-    plan = _PLANS[key] = kernel, axes, spread, notes
+    plan = _PLANS[key] = kernel, axes, spread, noted_as if notes else None
     return plan
+
+
+def _is_along(x: MaskedBatch, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a `cat` runs along a dynamic dimension of `x`."""
+    dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
+    return type(dim) is int and dim % x._rank in x._axes
 
 
 def _for_each_row(values: Any, layout: Layout) -> Any:

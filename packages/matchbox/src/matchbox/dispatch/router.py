@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from matchbox import private
-from matchbox.dispatch import in_place, plans, subscripts, user_rules
+from matchbox.dispatch import direct, in_place, plans, subscripts, user_rules
 from matchbox.dispatch.autograd.passes import PASSES
 from matchbox.dispatch.fallback import fall_back, per_example, per_group
 from matchbox.dispatch.planners import PLANNERS
@@ -46,6 +46,9 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = subscripts.run(*args) if func is _GETITEM else plans.run(func, args, kwargs)
         if result is not None:
             return result
+    is_direct = func in direct.OPS and not user_rules.USER_RULES
+    if is_direct and (result := direct.run(func, args, kwargs)) is not None:
+        return result
     first = args[0] if args else None
     if type(first) is MaskedBatch and func not in SOURCES and not hasattr(first._rows, MARK):
         return _route(func, args, kwargs)

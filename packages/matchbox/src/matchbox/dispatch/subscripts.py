@@ -3,7 +3,6 @@
 Loops index at every step. The usual route would look through the key five times.
 """
 
-import operator
 from typing import Any
 
 import torch
@@ -28,25 +27,10 @@ _TENSORS = frozenset({MaskedBatch, Tensor, torch.nn.Parameter})
 _BOUNDS = frozenset({int, type(None)})
 
 
-class Indexed:
-    """A batch that rewritten code indexes. A read need not go through PyTorch to reach our mode."""
-
-    __slots__ = ("_batch",)
-
-    def __init__(self, batch: MaskedBatch) -> None:
-        self._batch = batch
-
-    def __getitem__(self, key: Any) -> Any:
-        direct = not user_rules.USER_RULES and private.mode_count() == 1
-        if direct and (view := run(self._batch, key)) is not None:
-            return view
-        return self._batch[key]
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self._batch[key] = value
-
-    def __delitem__(self, key: Any) -> None:
-        operator.delitem(self._batch, key)  # type: ignore[call-overload]
+def read_batch(x: MaskedBatch, key: Any) -> Any:
+    """`x[key]` in rewritten code, which need not go through PyTorch to reach our mode."""
+    direct = not user_rules.USER_RULES and private.mode_count() == 1
+    return view if direct and (view := run(x, key)) is not None else x[key]
 
 
 def run(x: Any, key: Any) -> MaskedBatch | None:

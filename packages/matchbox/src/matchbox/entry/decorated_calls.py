@@ -20,7 +20,7 @@ from matchbox.entry.results import export
 from matchbox.errors import BatchError, is_library, refusal
 from matchbox.flow.calls.functions import batched, set_stand_in
 from matchbox.flow.containers.local import LocalContainer
-from matchbox.flow.effects import changes, unrewritten
+from matchbox.flow.effects import changes, parts, unrewritten
 from matchbox.outside import journal
 from matchbox.rewrite import Unsupported, rewritten
 from matchbox.state import call
@@ -109,7 +109,7 @@ def enter(target: Any, lanes: Lanes, /, *args: Any, **kwargs: Any) -> Any:
         receiver.witness.look()
     try:
         with _per_example(scope, lanes):
-            return run_journaled(target, lanes, args, kwargs, rewrite=True)
+            return _with_room(target, lanes, args, kwargs)
     except BaseException as error:
         if tracebacks.was_interrupted(error):  # It may have struck within the code that tidies up.
             tracebacks.release_frames(error)
@@ -130,6 +130,16 @@ def enter(target: Any, lanes: Lanes, /, *args: Any, **kwargs: Any) -> Any:
         scope.has_ended = True
         if receiver:
             receiver.witness.look(excused=True)
+
+
+def _with_room(target: Any, lanes: Lanes, args: Any, kwargs: Any) -> Any:
+    return run_journaled(target, lanes, args, kwargs, rewrite=True)
+
+
+# CPython keeps frames in chunks of 16 KB, and maps and unmaps one whenever the depth crosses an
+# edge. In a deep model that can take a fifth of the time. A frame of just over 128 KB gets a chunk
+# of twice that size, and the calls below it use the rest.
+_with_room.__code__ = _with_room.__code__.replace(co_stacksize=2**14)
 
 
 def run_journaled(target: Any, lanes: Lanes, args: Any, kwargs: Any, rewrite: bool = False) -> Any:
@@ -196,6 +206,7 @@ def _per_example(scope: ownership.Scope, lanes: Lanes) -> Iterator[None]:
             with running(lanes), private.NO_CHANGE if watched else PerExampleMode():
                 yield
         finally:
+            parts.end_call()
             changes.end_call()
 
 

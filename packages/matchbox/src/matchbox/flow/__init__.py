@@ -19,12 +19,11 @@ from sys import exception
 
 from matchbox.flow import libraries
 from matchbox.flow.calls.routing import call
-from matchbox.flow.containers.iterators import to_list
-from matchbox.flow.containers.local import LocalDict, make_dict, make_set, set_operand
+from matchbox.flow.containers.local import local_dict, make_dict, make_set, set_operand
 from matchbox.flow.effects.changes import check_read
 from matchbox.flow.expressions import attributes, comprehensions, strings, unpacking
 from matchbox.flow.expressions.attributes import attribute
-from matchbox.flow.expressions.comparisons import compare
+from matchbox.flow.expressions.comparisons import compare, is_none
 from matchbox.flow.expressions.conditions import (
     both,
     choose,
@@ -34,13 +33,13 @@ from matchbox.flow.expressions.conditions import (
     test_generator,
 )
 from matchbox.flow.expressions.operators import add, augment, operate, unary
-from matchbox.flow.expressions.subscripts import subscript
+from matchbox.flow.expressions.subscripts import item, subscript
 from matchbox.flow.libraries.builtins import class_of
 from matchbox.flow.statements import patterns, variables
 from matchbox.flow.statements.branches import branch
 from matchbox.flow.statements.deferral import ForkedLoop, Hoisting, Siblings, emit
 from matchbox.flow.statements.exceptions import TryExcept, TryFinally, to_raise
-from matchbox.flow.statements.frame import Frame
+from matchbox.flow.statements.frame import IDLE
 from matchbox.flow.statements.loops import Loop
 from matchbox.flow.statements.managers import Managers, WithBlock
 from matchbox.flow.statements.variables import Cell, require_bound

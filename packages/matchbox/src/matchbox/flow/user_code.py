@@ -2,15 +2,43 @@
 
 import sys
 import weakref
+from collections import deque
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+from torch import Tensor
+
 from matchbox.errors import is_library
+from matchbox.values.base import PerExample
 
 CALL_METHODS = frozenset({"__call__", "forward", "_forward_hooks", "_forward_pre_hooks"})
 CONSTRUCTORS = frozenset({"__init__", "__new__", "__post_init__"})
 HEAP_TYPE = 1 << 9  # The flag of a class that a class statement made.
+_MOST_FACTS = 1024
 _SPECIAL: "weakref.WeakKeyDictionary[type, frozenset[str] | None]" = weakref.WeakKeyDictionary()
+
+
+class Facts(dict[Any, bool]):
+    """The answers of a test of classes, by key. They are dropped in time, so a class can die."""
+
+    def __init__(self, test: Callable[[Any], bool]) -> None:
+        self._test = test
+
+    def __missing__(self, key: Any) -> bool:
+        if len(self) >= _MOST_FACTS:
+            self.clear()
+        answer = self[key] = self._test(key)
+        return answer
+
+
+def _is_ordinary(kind: type) -> bool:
+    is_ours = any(str(base.__module__).startswith("matchbox.") for base in kind.__mro__)
+    return not is_ours and not issubclass(kind, (PerExample, Tensor, tuple, list, dict, set, deque))
+
+
+# Whether a class's instances are the same object to every example, and are no containers.
+IS_ORDINARY = Facts(_is_ordinary)
 
 
 def is_installed(filename: str) -> bool:

@@ -1,6 +1,5 @@
 """The batch type: examples of different sizes, stored without padding."""
 
-import operator
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -255,7 +254,11 @@ class MaskedBatch(PackedRows):
 
 
 def _from_rows(name: str) -> property:
-    return property(operator.attrgetter(f"_rows.{name}"), doc=f"Any example's `{name}`.")
+    def read(x: MaskedBatch) -> Any:
+        with private.unobserved():
+            return getattr(x._sample(), name)
+
+    return property(read, doc=f"Any example's `{name}`.")
 
 
 _AS_THE_ROWS = """dtype device layout element_size get_device is_floating_point is_complex

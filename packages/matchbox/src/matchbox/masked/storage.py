@@ -1,8 +1,11 @@
 """How a batch is stored: the rows of all its examples, one after another."""
 
 import math
+import operator
+from bisect import bisect_left
 from typing import Any, Self, TypeVar
 
+import torch
 from torch import Tensor
 
 from matchbox import private
@@ -13,7 +16,7 @@ from matchbox.state.lanes import ACTIVE, Lanes
 from matchbox.state.speculation import forbid
 from matchbox.values.base import PerExampleTensor
 from matchbox.values.layout import Layout, Size, index_tensor, logical_order
-from matchbox.values.number import from_size, shape_of
+from matchbox.values.number import Shape, from_size
 
 _LARGE = 2**16  # Elements. To copy as many for each step takes longer than Python does.
 _MOST_LENT = 2**24
@@ -39,13 +42,14 @@ class PackedRows(PerExampleTensor):
     _twins: Any = None
     _recipe: Any = None  # These two are kept by `matchbox.tracking.strides`.
     _permuted = False
+    _blank: Any = None  # Rows for no example, in a batch of `growing`.
     _node: Any = None  # Shown as `grad_fn` while PyTorch sets up a module's backward hooks.
 
     @classmethod
     def _wrap(cls, rows: Tensor, layout: Layout, axes: tuple[int, ...] = ()) -> Self:
         batch = private.placeholder(cls, rows.dtype)
-        batch._rows, batch._layout, batch._axes = rows, layout, axes
-        batch._rank = rows.ndim - 1 + len(axes)
+        rank = rows.ndim - 1 + len(axes)
+        batch.__dict__ = {"_rows": rows, "_layout": layout, "_axes": axes, "_rank": rank}
         if rows.requires_grad:
             unused.label(rows, layout)
         return batch
@@ -69,6 +73,10 @@ class PackedRows(PerExampleTensor):
             )
         self._lanes.require(self._lanes.everyone())
         self._lanes.cohort.looks += 1
+
+    def _sample(self) -> Tensor:
+        """A tensor with the dtype, device and static sizes of the rows, which it does not fetch."""
+        return self._rows if self._blank is None or "_rows" in self.__dict__ else self._blank
 
     def _skip(self) -> int:
         return int(self.dim() > 0 and 0 not in self._axes and self._rows.size(1) == 1)
@@ -147,20 +155,28 @@ class PackedRows(PerExampleTensor):
     def size(self, dim: int | None = None) -> Any:
         """An example's shape, or one size. A size that differs is each example's own number."""
         with private.unobserved():
-            if not self._axes and type(dim) is int and -self._rank <= dim < self._rank:
-                return self._rows.size(dim + (dim >= 0))
-            sizes = self._sizes()
+            _, *sizes = (self._rows if self._blank is None else self._sample()).shape
         if dim is not None:
-            if not -len(sizes) <= dim < len(sizes):
-                raise IndexError(f"Dimension {dim} is out of range for rank {len(sizes)}.")
-            return self._own(sizes[dim])
-        return shape_of([self._own(size) for size in sizes])
+            if not -self._rank <= dim < self._rank:
+                raise IndexError(f"Dimension {dim} is out of range for rank {self._rank}.")
+            dim = operator.index(dim) % self._rank
+            at = bisect_left(self._axes, dim)
+            return self._own(at) if dim in self._axes else sizes[dim - at]
+        kind: Any = torch.Size
+        for at, axis in enumerate(self._axes):
+            sizes.insert(axis, own := self._own(at))
+            kind = kind if type(own) is int else Shape
+        return kind(sizes)
 
-    def _own(self, size: Size) -> Any:
-        lanes = ACTIVE.get()
-        if lanes is None or isinstance(size, int):
-            return from_size(size, self._lanes)
-        return from_size(size[self._lanes.positions(lanes)], lanes)
+    def _own(self, which: int) -> Any:
+        """Each running example's size in one of the dynamic dimensions."""
+        lanes, layout = ACTIVE.get(), self._layout
+        if lanes is not None and lanes is not layout.lanes:
+            return from_size(layout.sizes[which][layout.lanes.positions(lanes)], lanes)
+        notes = layout.__dict__
+        if "numbers" not in notes:
+            notes["numbers"] = [from_size(size, layout.lanes) for size in layout.sizes]
+        return notes["numbers"][which]
 
     def numel(self) -> Any:
         """Each example's own number of elements. `batch_numel()` counts those of all."""

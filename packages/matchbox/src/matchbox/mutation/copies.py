@@ -23,6 +23,7 @@ from matchbox.values.lists import UnevenList
 from matchbox.values.number import number
 
 _MAY_RETURN = {Tensor.contiguous, Tensor.to, *named("flatten")}
+_NO_TENSORS = frozenset({int, float, bool, type(None)})
 _NEVER_COPY = {Tensor.view, Tensor.view_as}
 # The results of these are contiguous whatever the arguments. Those of the next may never be.
 CONTIGUOUS = set(
@@ -54,13 +55,17 @@ def note(result: Any, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 def has_permuted(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     for arg in (*args, *kwargs.values()) if kwargs else args:
         kind = type(arg)
-        if arg._permuted if kind is MaskedBatch else kind is not int and strides.is_permuted(arg):
+        if (
+            arg._permuted
+            if kind is MaskedBatch
+            else kind not in _NO_TENSORS and strides.is_permuted(arg)
+        ):
             return True
     return False
 
 
 def note_output(x: MaskedBatch, func: Any, args: Any, kwargs: Any, item: int | None) -> None:
-    if x._rows.is_cpu:  # The user's own code must not run again.
+    if x._sample().is_cpu:  # The user's own code must not run again.
         known = func in RULES or torch.overrides.resolve_name(func)
     else:
         known = func in _PORTABLE or (func in RULES and op_name(func).startswith("__"))
@@ -115,7 +120,7 @@ def _link(view: MaskedBatch, func: Any, args: tuple[Any, ...], kwargs: dict[str,
     """`aliases.link_view` for a rule's result, which may have its input's rows."""
     rows = view._rows
     # A backward pass adds to a gradient's rows in place, which a copy must not see.
-    if func in MAY_COPY and "_is_gradient" in vars(aliases.root_of(args[0])):
+    if func in MAY_COPY and "_is_gradient" in aliases.root_of(args[0]).__dict__:
         with private.unobserved():
             view._rows = rows.clone()
     elif type(args[0]) is MaskedBatch and rows is args[0]._rows:

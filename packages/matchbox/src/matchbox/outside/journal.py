@@ -63,6 +63,8 @@ class Journal:
         self.columns: list[tuple[list[Any], list[Any], Lanes]] = []  # Reads not yet entered there.
         self.reread: set[Place] = set()
         self.recent: set[Place] = set()  # Those read since the examples' contents last split them.
+        # Ordinary attributes whose reading would add nothing to those three, with the owner's type.
+        self.known: dict[Place, type] = {}
         self.changes: dict[Place, Change] = {}
         self.owners: dict[int, Any] = {}
         self.undo: list[Callable[[], None]] = []  # For tables that were filled in place.
@@ -82,6 +84,7 @@ class Journal:
 
     def _updated(self, place: Place) -> Change:
         self.enter_columns()
+        self.known.pop(place, None)
         change, reads = self.changes[place], self.reads
         readers = reads.get((place[0], _END), 0) if place[1] is WHOLE else reads.pop(place, 0)
         change.early |= (readers | reads.get((place[0], WHOLE), 0)) & ~change.writers
@@ -106,7 +109,7 @@ class Journal:
 
         def go_back() -> None:
             self.changes = {place: copy.copy(change) for place, change in changes.items()}
-            self.reads, self.reread = dict(reads), set(reread)
+            self.reads, self.reread, self.known = dict(reads), set(reread), {}
             while len(self.undo) > lent:
                 self.undo.pop()()
 
@@ -261,8 +264,21 @@ def read(owner: Any, key: Any = WHOLE) -> None:
             read(owner, _END)
     if before := journal.reads.get(place, 0):
         journal.reread.add(place)
-    journal.reads[place] = _joined(before)
+    if before != EVERYONE:
+        journal.reads[place] = _joined(before)
     journal.recent.add(place)
+
+
+def know(owner: Any, name: str) -> None:
+    """After `read` of an attribute that is no property, so that later reads can skip both."""
+    journal, place = CALL.get().journal, (id(owner), name)
+    if journal is not None and place in journal.reread and journal.reads.get(place) == EVERYONE:
+        journal.known[place] = type(owner)
+
+
+def forget_known() -> None:
+    if (journal := current()) is not None:
+        journal.known.clear()
 
 
 def read_columns(owners: list[Any], keys: list[Any], lanes: Lanes) -> None:
@@ -276,6 +292,7 @@ def split(lanes: Lanes, condition: Any) -> None:
     lanes.cohort.split_by_sizes = is_from_sizes(condition)
     if not lanes.cohort.split_by_sizes and (journal := CALL.get().journal):
         journal.recent.clear()
+        journal.known.clear()
 
 
 def have_read(owner: Any, key: Any) -> bool:

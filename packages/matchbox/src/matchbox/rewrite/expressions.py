@@ -55,12 +55,25 @@ def _has_star(items: list[Node]) -> bool:
 
 def _joined(kind: str, items: list[Node], at: Node) -> Node:
     """A display with stars in it. Each iterable is read before the next item is computed."""
+    if kind == "tuple" and len(items) == 1:
+        return expression(f"{FLOW}.unpacking.starred(A)", at, A=items[0].value)
     call = expression(f"{FLOW}.unpacking.join_starred({kind!r})", at)
     for item in items:
         starred = isinstance(item, gast.Starred)
-        template = f"{FLOW}.to_list(A)" if starred else "(A,)"
+        template = f"{FLOW}.unpacking.items_of(A)" if starred else "(A,)"
+        item = _key(item, at)
         call.args.append(expression(template, at, A=item.value if starred else item))
     return call
+
+
+def _key(key: Node, at: Node) -> Node:
+    """What stands between brackets, as an ordinary expression."""
+    if isinstance(key, gast.Tuple):
+        key.elts = [_key(item, at) for item in key.elts]
+    if not isinstance(key, gast.Slice):
+        return key
+    a, b, c = (part or expression("None", at) for part in (key.lower, key.upper, key.step))
+    return expression(f"{BUILTINS}.slice(A, B, C)", at, A=a, B=b, C=c)
 
 
 def pattern(target: Node, unread: Container[str] = ()) -> Any:
@@ -254,6 +267,10 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
         self.generic_visit(node)
         if not _deferrable(node.comparators[1:]):
             return node
+        (op, *more), right = node.ops, node.comparators[0]
+        is_none = isinstance(right, gast.Constant) and right.value is None
+        if is_none and not more and isinstance(op, (gast.Is, gast.IsNot)):
+            return expression(f"{FLOW}.is_none(A, {isinstance(op, gast.Is)})", node, A=node.left)
         result = None
         for index in reversed(range(len(node.ops))):
             rest = "" if result is None else ", lambda _mb_left: REST"
@@ -283,7 +300,7 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
     def visit_Dict(self, node: Node) -> Node:
         self.generic_visit(node)
         if all(isinstance(key, gast.Constant) for key in node.keys):
-            return expression(f"{FLOW}.LocalDict(A)", node, A=node)
+            return expression(f"{FLOW}.local_dict(A)", node, A=node)
         call = expression(f"{FLOW}.make_dict()", node)
         for key, value in zip(node.keys, node.values, strict=True):
             call.args.append(expression("((A, B),)", node, A=key, B=value) if key else value)
@@ -358,8 +375,11 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
 
     def visit_Subscript(self, node: Node) -> Node:
         self.generic_visit(node)
-        if getattr(node.value, "id", None) != LATEST:
-            node.value = expression(f"{FLOW}.subscript(A)", node, A=node.value)
+        if getattr(node.value, "id", None) == LATEST:
+            return node
+        if isinstance(node.ctx, gast.Load):
+            return expression(f"{FLOW}.item(A, B)", node, A=node.value, B=_key(node.slice, node))
+        node.value = expression(f"{FLOW}.subscript(A)", node, A=node.value)
         return node
 
     def visit_AugAssign(self, node: Node) -> Node:

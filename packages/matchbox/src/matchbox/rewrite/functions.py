@@ -17,7 +17,7 @@ from matchbox.rewrite.sources import compiled, definition, keep_source, quiet, r
 from matchbox.rewrite.statements import rewrite_function
 from matchbox.rewrite.syntax import FLOW, FRAME, Unsupported
 
-_FLOW_CELL = CellType(flow)
+_ONLY_FLOW = (CellType(flow),)
 # By the id of the original code, which is slow to hash and may equal code in another file.
 _CACHE: dict[tuple[int, bool], "_Compiled | Unsupported"] = {}
 _LOCK = threading.RLock()  # In some releases of Python, two threads cannot parse at once.
@@ -50,9 +50,13 @@ def rewritten(function: FunctionType, guarded: bool = False) -> FunctionType:
             known = _CACHE.get(key) or _rewrite(function, guarded)
     if isinstance(known, Unsupported):
         raise Unsupported(str(known), known.line)
-    cells = (*(function.__closure__ or ()), _FLOW_CELL)
-    closure = tuple([cells[index] for index in known.cells])
-    result = FunctionType(known.code, function.__globals__, None, function.__defaults__, closure)
+    (code, order), cells = known, function.__closure__
+    closure = (
+        _ONLY_FLOW[: len(order)]
+        if cells is None
+        else tuple(map((cells + _ONLY_FLOW).__getitem__, order))
+    )
+    result = FunctionType(code, function.__globals__, None, function.__defaults__, closure)
     result.__kwdefaults__ = function.__kwdefaults__
     return result
 

@@ -1,13 +1,18 @@
 """Rewrite a function's statements. They stay inline, so frames and line numbers are the user's.
 
-    if test:                _mb_1 = _mb_flow.branch(_mb_frame, test, (y,))
-        y = f(y)            if _mb_1.then:
-    else:            ->         y = f(y)
-        y = g(y)            (y,) = _mb_1.switch((y,))
-                            if _mb_1.otherwise:
+    if test:                _mb_1 = test
+        y = f(y)            if _mb_1 is not True and _mb_1 is not False:
+    else:            ->         _mb_frame, _mb_1 = _mb_flow.branch(_mb_frame, _mb_1, (y,))
+        y = g(y)            if _mb_1:
+                                y = f(y)
+                            if _mb_1 is not True:
+                                if _mb_1:
+                                    (y,) = _mb_1.switch((y,))
                                 y = g(y)
-                            (y,) = _mb_1.join((y,))
+                                if _mb_1:
+                                    (y,) = _mb_1.join((y,))
 
+So an `if` on which the examples agree makes no call, and the function needs no `Frame` yet.
 A jump parks the running examples, and what follows it is guarded by `if _mb_frame.live`.
 Where a `try` may catch an error, in this function or a caller, each block that runs while other
 examples are parked is *guarded*: an error in it parks the examples that raised, like a jump.
@@ -43,17 +48,29 @@ from matchbox.rewrite.syntax import (
 
 _JUMPS = (gast.Break, gast.Continue, gast.Return)
 _FORKS = (gast.If, gast.For, gast.While, *TRIES)
+_NEED_A_FRAME = (gast.For, gast.While, gast.With, gast.Raise, *TRIES)
 _GRADIENTS = ("retain_grad", "register_hook")
 _READERS = ("exception", "exc_info", "format_exc", "print_exc")  # Of the error being handled.
 _FUNCTION = f"""
-{FRAME} = {FLOW}.Frame()
+{FRAME} = _mb_idle = {FLOW}.IDLE
 try:
     BODY
 except BaseException as _mb_error:
-    {FRAME}.fail(_mb_error)
+    if {FRAME} is not _mb_idle:
+        {FRAME}.fail(_mb_error)
     raise
 finally:
-    {{captured}} = {FRAME}.close({{captured}})
+    if {FRAME} is not _mb_idle:
+        {{captured}} = {FRAME}.close({{captured}})
+"""
+_START = f"{FRAME} = {FRAME}.started()"
+_RETURN = f"""
+_mb_result = VALUE
+if {FRAME} is _mb_idle and _mb_result is not {FLOW}.UNSET:
+    return _mb_result
+{_START}
+if {FRAME}.leave(_mb_result, {{captured}}):
+    return {FRAME}.result()
 """
 _GLOBAL = f"{FLOW}.variables.{{when}}_global({BUILTINS}.globals(), {{name!r}})\n"
 _GUARDED = f"""
@@ -123,7 +140,7 @@ def rewrite_function(function: Node, guarded: bool, free: set[str]) -> None:
     """Replace the body of a function's tree. It is `guarded` if a caller may catch its errors."""
     function.body = _Rewriter(function, guarded, free).function()
     if named := function.args.kwarg:  # The dict is new, so it belongs to the running examples.
-        function.body[:0] = statements(f"{named.id} = {FLOW}.LocalDict({named.id})", function)
+        function.body[:0] = statements(f"{named.id} = {FLOW}.local_dict({named.id})", function)
 
 
 class _Rewriter:
@@ -225,7 +242,7 @@ BODY
 """
         holes = {"ANNOUNCED": [gast.copy_location(gast.Expr(x), node) for x in announced]}
         holes["BODY"] = [done for own in body for done in self._statement(own)]
-        start = f"{name} = {FLOW}.Siblings({FRAME}, lambda: None)\n{name}.keep({state})"
+        start = f"{_START}\n{name} = {FLOW}.Siblings({FRAME}, lambda: None)\n{name}.keep({state})"
         retried = start + _RETRIED.format(name=name, state=state)
         return statements(retried, node, BODY=statements(template, node, **holes)) + after
 
@@ -245,6 +262,8 @@ BODY
             statements("".join(_GLOBAL.format(when=when, name=name) for name in names), node)
             for when in ("before", "after")
         )
+        if isinstance(node, _NEED_A_FRAME) and not self._straight:
+            before += statements(_START, node)
         method = getattr(self, f"_{type(node).__name__.lower()}", None)
         return before + (method(node) if method else [self._visit(node)]) + after
 
@@ -299,8 +318,7 @@ BODY
                 return statements(f"{target.name}.leave({target.at_join})", node)
             if kind == "continue":
                 return statements(f"{target.name}.skip({target.at_head})", node)
-        template = f"if {FRAME}.leave(VALUE, {self._captured}):\n    return {FRAME}.result()"
-        return statements(template, node, VALUE=value)
+        return statements(_RETURN.format(captured=self._captured), node, VALUE=value)
 
     def _if(self, node: Node) -> list[Node]:
         if node in self._choices:
@@ -308,13 +326,17 @@ BODY
             return [node]
         name, state = self._fresh(), self._state(node, self._liveness.at_join[node])
         template = f"""
-{name} = {FLOW}.branch({FRAME}, TEST, {state})
-if {name}.then:
+{name} = TEST
+if {name} is not True and {name} is not False:
+    {FRAME}, {name} = {FLOW}.branch({FRAME}, {name}, {state})
+if {name}:
     THEN
-{state} = {name}.switch({state})
-if {name}.otherwise:
+if {name} is not True:
+    if {name}:
+        {state} = {name}.switch({state})
     OTHERWISE
-{state} = {name}.join({state})
+    if {name}:
+        {state} = {name}.join({state})
 """
         test, then = self._expressions.condition(node.test), self._guard(node.body)
         return statements(template, node, TEST=test, THEN=then, OTHERWISE=self._guard(node.orelse))

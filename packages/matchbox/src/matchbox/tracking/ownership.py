@@ -57,6 +57,9 @@ class Scope:
         self.gradients: dict[int, Tensor] = {}  # The gradients of plain tensors that it has read.
         self.projections: dict[Any, Any] = {}  # See `matchbox.rules.nn.projections`.
         self.reads: dict[int, Any] = {}  # See `matchbox.dispatch.positions`.
+        self.padded: dict[int, Any] = {}  # See `matchbox.rules.nn.decoding`.
+        self.parted: list[tuple[Any, str]] = []  # See `matchbox.flow.effects.parts`.
+        self.stand_ins: dict[Any, Any] = {}  # See `matchbox.flow.calls.functions`.
         self.has_run_backward = False
         self.receiver: Any = None  # Set if this is no decorated call, but one of a module.
         self.tuples: dict[int, tuple[Any, list[dict[int, int]]]] = {}  # See `identity`.

@@ -48,7 +48,7 @@ def is_from_sizes(value: Any, or_draws: bool = False) -> bool:
 
 def _is_marked(value: PerExample, or_draws: bool) -> bool:
     if type(value) is MaskedBatch:
-        sources = vars(value._rows).get(MARK)
+        sources = vars(value._sample()).get(MARK)
         return sources is not None and (or_draws or DRAWN not in sources)
     if isinstance(value, Number):
         return value._from_sizes

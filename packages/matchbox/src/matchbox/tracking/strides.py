@@ -6,7 +6,7 @@ values. Only when the strides matter does it run, on blanks, so the answer is Py
 
 import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,12 +14,15 @@ from torch import Tensor
 
 from matchbox import private
 from matchbox.masked import MaskedBatch, wrap
-from matchbox.state.lanes import Lanes, among, running
+from matchbox.state.lanes import Lanes, among, lazy, running
 from matchbox.values.base import PerExample, is_constant, rebuild, unpack
 from matchbox.values.grouped import Parts
+from matchbox.values.number import Number, Shape
 
 _GIVEN = object()  # Stands for the op of a plain tensor, whose strides are there to see.
 _OF_ITEM = object()
+_KEPT = frozenset({int, float, bool, type(None), type(...), Number, Shape, torch.Size})
+_SIZES = (torch.int64, torch.int32)
 _DEEPEST = 1000  # Longer recipes are given up, so that a loop does not pile them up.
 
 
@@ -49,29 +52,23 @@ class Recipe:
     Recipes stand for the tensors among the arguments. A view's first argument is its parent.
     """
 
-    __slots__ = (
-        "args",
-        "dense",
-        "depth",
-        "form",
-        "found",
-        "func",
-        "item",
-        "kwargs",
-        "needs",
-        "view",
-    )
+    form: Any = None  # All that the tensor is but its values.
+    kwargs: dict[str, Any] = {}  # noqa: RUF012 (It is replaced, never changed.)
+    item: int | None = None
+    needs: Sequence["Recipe"] = ()  # The recipes among the arguments.
+    depth, view = 0, False
 
-    def __init__(self, x: Tensor | None, func: Any = None, *args: Any) -> None:
-        self.form: Any = None  # All that `x` is but its values.
-        if isinstance(x, MaskedBatch):
-            self.form = x._layout, x._axes, x._rows.shape, x._rows.dtype
-        self.func, self.args, self.depth, self.view = func, args, 0, False
-        self.kwargs: dict[str, Any] = {}
-        self.item: int | None = None
+    def __init__(self, x: Any, func: Any = None, *args: Any) -> None:
+        if type(x) is MaskedBatch:
+            rows = x._rows if x._blank is None else x._sample()
+            self.form = x._layout, x._axes, rows.shape, rows.dtype
+        self.func, self.args = func, args
         self.dense = func is None  # Whether it surely has no gaps and no overlaps.
-        self.needs: list[Recipe] = []  # Those among the arguments.
-        self.found: dict[Lanes, Any] = {}  # The strides of the examples for which it has run.
+
+    @lazy
+    def found(self) -> dict[Lanes, Any]:
+        """The strides of the examples for which it has run."""
+        return {}
 
 
 UNKNOWN = Recipe(None)
@@ -84,8 +81,10 @@ class Unknown(Exception):
 
 def is_permuted(x: Any) -> bool:
     """Whether the dimensions may lie in memory in another order. Most ops pass that on."""
+    if type(x) is MaskedBatch:
+        return x._permuted
     if isinstance(x, PerExample):
-        return type(x) is MaskedBatch and x._permuted
+        return False
     if isinstance(x, Tensor):
         return x.layout is torch.strided and not x.is_contiguous()
     return type(x) in (tuple, list) and any(map(is_permuted, x))
@@ -93,7 +92,7 @@ def is_permuted(x: Any) -> bool:
 
 def is_contiguous(x: Any) -> bool:
     """Whether a batch is contiguous in the loop, as far as a glance tells."""
-    while isinstance(x, MaskedBatch):
+    while type(x) is MaskedBatch:
         origin = x._origin
         if origin is None:
             return not x._permuted and (x._recipe is None or _is_blank(x._recipe))
@@ -125,12 +124,12 @@ def note_view(view: MaskedBatch) -> None:
 
 def note(x: MaskedBatch, func: Any, args: Any, kwargs: Any, item: int | None = None) -> None:
     """Record the op that made `x`, which is no view. With no `func`, the strides are unknown."""
-    static = x._rows.shape[1:]
-    if len(x._axes) + len(static) - static.count(1) > 1:  # Or else there is only one order.
-        if func in _POINTWISE and not kwargs and _has_form_of(x, args[0]):
-            own = recipe_of(args[0])
+    shape = x._sample().shape
+    if x._rank - shape.count(1) + (shape[0] == 1) > 1:  # Or else there is only one order.
+        if func in _POINTWISE and not kwargs and type(first := args[0]) is MaskedBatch:
+            own = first._recipe or recipe_of(first)
             # The strides of dimensions of size 1 may change, which only an image can show.
-            if own.dense and (x._rank < 4 or own.depth > 16):
+            if own.dense and (x._rank < 4 or own.depth > 16) and _has_form_of(x, first):
                 x._recipe, x._permuted = (None, False) if _is_blank(own) else (own, True)
                 return
         x._recipe = UNKNOWN if func is None else _called(x, func, args, kwargs, item)
@@ -189,49 +188,76 @@ def of_items(recipe: Recipe, items: Lanes, owners: Lanes) -> Recipe:
 
 
 def recipe_of(x: Any) -> Recipe:
-    if not isinstance(x, MaskedBatch):
+    if type(x) is not MaskedBatch:
         recipe = Recipe(None, _GIVEN, x.shape, x.stride(), x.dtype)
         return recipe if x.layout is torch.strided else UNKNOWN
     views = []
-    while isinstance(x, MaskedBatch) and x._recipe is None and x._origin is not None:
+    while type(x) is MaskedBatch and x._recipe is None:
+        if x._origin is None:
+            x._recipe = UNKNOWN if x._permuted else Recipe(x)
+            break
         views.append(x)
-        x = x._origin.parent
-    if isinstance(x, MaskedBatch) and x._recipe is None:
-        x._recipe = UNKNOWN if x._permuted else Recipe(x)
-    for view in reversed(views):  # Not by recursion, since `x = x[:, 1:]` makes long chains.
-        parent, func, args, kwargs, item, _ = view._origin
-        view._recipe = _called(view, func, (parent, *args), kwargs, item, view=True)
-        x = view
-    return x._recipe if isinstance(x, MaskedBatch) else recipe_of(x)
+        x = x._origin[0]
+    while views:  # Not by recursion, since `x = x[:, 1:]` makes long chains.
+        x = views.pop()
+        parent, func, args, kwargs, item, _ = x._origin
+        x._recipe = _called(x, func, (parent, *args), kwargs, item, True)
+    return x._recipe  # type: ignore[no-any-return]
 
 
 def _called(
     x: MaskedBatch, func: Any, args: Any, kwargs: Any, item: int | None, view: bool = False
 ) -> Recipe:
-    recipe = Recipe(x, func)
-
-    def blank(value: Any) -> Any:
-        if isinstance(value, PerExample) and not isinstance(value, MaskedBatch):
-            return value
-        if not isinstance(value, Tensor):
-            return None if isinstance(value, torch.Generator) else value
-        if not value.dim() and value.dtype in (torch.int64, torch.int32):  # It may be a size.
-            if isinstance(value, MaskedBatch):
-                return wrap(value._rows, value._layout)
-            return value.clone()
-        ordinary = not view and is_contiguous(value) and not is_permuted(value)
-        own = Recipe(value) if ordinary else recipe_of(value)
-        recipe.depth = max(recipe.depth, own.depth + (not view))
-        recipe.needs.append(own)
-        return own
-
-    recipe.args = _mapped(args, blank)
-    recipe.kwargs = {name: _mapped(value, blank) for name, value in kwargs.items()}
-    recipe.item, recipe.view = item, view
-    recipe.dense = func in _POINTWISE or (func in _TURN and recipe.needs[0].dense)
-    if recipe.depth < _DEEPEST:
+    needs: list[Recipe] = []
+    recipe, depth = Recipe(x, func), 0
+    recipe.args = tuple(_blanked(args, needs, view))
+    if kwargs:
+        recipe.kwargs = dict(zip(kwargs, _blanked(kwargs.values(), needs, view), strict=True))
+    for own in needs:
+        if own.depth >= depth:
+            depth = own.depth + (not view)
+    recipe.needs, recipe.depth, recipe.item, recipe.view = needs, depth, item, view
+    recipe.dense = func in _POINTWISE or (func in _TURN and needs[0].dense)
+    if depth < _DEEPEST:
         return recipe
     return Recipe(x) if func is Tensor.contiguous and not kwargs else UNKNOWN
+
+
+def _blanked(values: Any, needs: list[Recipe], view: bool) -> list[Any]:
+    """Arguments, with a recipe in place of each tensor. Those are also added to `needs`."""
+    found = []
+    for value in values:
+        kind = type(value)
+        if kind in _KEPT or (kind is slice and is_constant(value)):
+            pass
+        elif kind is MaskedBatch and (value._rank or value._rows.dtype not in _SIZES):
+            if view or value._permuted or not is_contiguous(value):
+                value = value._recipe or recipe_of(value)
+            else:
+                value = Recipe(value)
+            needs.append(value)
+        elif kind is tuple:
+            value = tuple(_blanked(value, needs, view))
+        else:
+            value = _blank(value, needs, view)
+        found.append(value)
+    return found
+
+
+def _blank(value: Any, needs: list[Recipe], view: bool) -> Any:
+    """The same for one of the rarer kinds of argument."""
+    if isinstance(value, PerExample):  # A batch here may be a size.
+        return wrap(value._rows, value._layout) if type(value) is MaskedBatch else value
+    if isinstance(value, (tuple, list)):
+        return rebuild(value, _blanked(value, needs, view))
+    if type(value) is slice:
+        return slice(*_blanked((value.start, value.stop, value.step), needs, view))
+    if not isinstance(value, Tensor):
+        return None if isinstance(value, torch.Generator) else value
+    if not value.dim() and value.dtype in _SIZES:
+        return value.clone()
+    needs.append(recipe_of(value))
+    return needs[-1]
 
 
 def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:

@@ -14,6 +14,9 @@ from matchbox.errors import RUN_ALONE, is_library, refusal
 from matchbox.state.lanes import ACTIVE, Lanes
 
 _CONSTANTS = frozenset({int, type(None), type(...), torch.Size})
+_FLAT = frozenset(
+    {int, float, bool, str, type(None), torch.Tensor, torch.nn.Parameter, torch.dtype}
+)
 _NOT_DATA = sys.stdlib_module_names | {"matchbox", "torch", "numpy"}
 
 
@@ -106,7 +109,10 @@ def leaves(value: Any) -> Iterator[Any]:
         yield value
     elif isinstance(value, (tuple, list)):
         for item in value:
-            yield from leaves(item)
+            if type(item) in _FLAT:
+                yield item
+            else:
+                yield from leaves(item)
     elif isinstance(value, dict):
         for item in value.values():
             yield from leaves(item)
@@ -128,9 +134,17 @@ def is_constant(value: Any) -> bool:
 
 def find(value: Any) -> PerExample | None:
     """The first per-example value in a nest of arguments."""
-    for leaf in leaves(value):
-        if isinstance(leaf, PerExample):
-            return leaf
+    if isinstance(value, PerExample):
+        return value
+    if isinstance(value, dict):
+        value = value.values()
+    elif type(value) is slice:
+        value = value.start, value.stop, value.step
+    elif not isinstance(value, (tuple, list)):
+        return None
+    for item in value:
+        if type(item) not in _FLAT and (found := find(item)) is not None:
+            return found
     return None
 
 
@@ -202,7 +216,7 @@ def contents(value: Any) -> Iterator[Any]:
 
 def differs(value: Any) -> bool:
     """Whether a per-example value is among the `contents`."""
-    return any(isinstance(item, PerExample) for item in contents(value))
+    return type(value) not in _FLAT and any(isinstance(x, PerExample) for x in contents(value))
 
 
 def own_fields(value: Any, lane: Lanes, copies: dict[int, Any] | None = None) -> Any:

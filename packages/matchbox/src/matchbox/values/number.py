@@ -18,6 +18,7 @@ from matchbox.values.grouped import OPERATORS, Grouped
 from matchbox.values.layout import Size
 
 DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_INT = frozenset({int})
 _COMPARISONS = operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge
 ARITHMETIC = frozenset({*_COMPARISONS, *(getattr(operator, f"__{name}__") for name in OPERATORS)})
 
@@ -241,8 +242,8 @@ class Shape(tuple[Any, ...]):
     __class__ = SHOWN_CLASS
 
     def __getitem__(self, index: Any) -> Any:
-        item = super().__getitem__(index)
-        return shape_of(item) if isinstance(index, slice) else item
+        item = tuple.__getitem__(self, index)
+        return shape_of(item) if type(index) is slice else item
 
     def __add__(self, other: Any) -> Any:
         return shape_of((*self, *other)) if isinstance(other, tuple) else NotImplemented
@@ -254,5 +255,8 @@ class Shape(tuple[Any, ...]):
         return math.prod(self)
 
 
+TUPLES = frozenset({tuple, torch.Size, Shape})
+
+
 def shape_of(sizes: Sequence[Any]) -> Any:
-    return torch.Size(sizes) if all(type(size) is int for size in sizes) else Shape(sizes)
+    return torch.Size(sizes) if _INT.issuperset(map(type, sizes)) else Shape(sizes)

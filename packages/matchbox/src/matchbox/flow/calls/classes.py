@@ -1,7 +1,7 @@
 """Calls of classes that are written in Python."""
 
 import dataclasses
-from collections import UserDict
+from collections import UserDict, deque
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -10,6 +10,8 @@ from matchbox.flow.containers.local import localize
 from matchbox.flow.effects.sharing import call_and_settle
 from matchbox.flow.user_code import users_method
 from matchbox.tracking import ownership
+
+_ALLOCATORS = [kind.__new__ for kind in (object, list, dict, set, deque)]
 
 
 def is_plain_class(cls: Any) -> bool:
@@ -20,13 +22,18 @@ def is_plain_class(cls: Any) -> bool:
     return bare or type(cls.__init__) is FunctionType
 
 
+def makes_new_objects(cls: Any) -> bool:
+    """Whether each call gives a new instance. Another `__new__` may hand out a shared one."""
+    return type(cls).__call__ is type.__call__ and cls.__new__ in _ALLOCATORS
+
+
 def construct(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`cls(*args, **kwargs)`. The instance belongs to the running examples."""
     instance = cls.__new__(cls, *args, **kwargs)
     if not isinstance(instance, cls):
         return instance
-    fresh = cls.__new__ is object.__new__  # Another `__new__` may hand out a shared instance.
-    if fresh:
+    fresh = cls.__new__ is object.__new__
+    if makes_new_objects(cls):
         ownership.note_object(instance)
     code = getattr(cls.__init__, "__code__", None)
     if code and code.co_filename == "<string>" and dataclasses.is_dataclass(cls):

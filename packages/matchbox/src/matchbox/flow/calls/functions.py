@@ -20,6 +20,8 @@ from matchbox.errors import is_library
 from matchbox.flow.calls.foreign import call_python, is_foreign_function
 from matchbox.flow.calls.generators import call_generator
 from matchbox.flow.calls.tables import IN_PYTHON, home
+from matchbox.state.call import CallState
+from matchbox.state.lanes import ACTIVE
 
 MakeStandIn = Callable[[Any], Callable[..., Any]]  # From a function to what runs in its place.
 
@@ -33,6 +35,14 @@ def stand_in(function: FunctionType) -> Callable[..., Any]:
     """What a call of `function` runs under `batch`."""
     make = _CHOICES.get(id(function.__code__), _choose_once)
     return function if make is None else make(function)
+
+
+def kept_stand_in(function: FunctionType, state: CallState) -> Callable[..., Any]:
+    """`stand_in`, which the running call keeps if the function is not one that code makes anew."""
+    found = stand_in(function)
+    if "<" not in function.__qualname__ and ACTIVE.get() is not None:
+        state.scope.stand_ins[function, state.catcher is None] = found
+    return found
 
 
 def set_stand_in(make: MakeStandIn | None, *functions: Any) -> None:

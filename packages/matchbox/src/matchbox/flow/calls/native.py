@@ -8,6 +8,7 @@ from typing import Any
 
 from matchbox import upcalls
 from matchbox.flow.bytecode import MUTATORS
+from matchbox.flow.calls.classes import makes_new_objects
 from matchbox.flow.calls.on_columns import call_split, is_opaque
 from matchbox.flow.calls.tables import IN_C
 from matchbox.flow.containers.iterators import Stream, to_list
@@ -57,7 +58,8 @@ def call_unknown(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
             return unrewritten.run(func, args, kwargs, roots=[type(func).__call__])
     result = func(*args, **kwargs)
     fresh = object()
-    if is_opaque(result) and sys.getrefcount(result) == sys.getrefcount(fresh):
+    is_new = is_class and makes_new_objects(func) and isinstance(result, (list, dict, set, deque))
+    if is_new or (is_opaque(result) and sys.getrefcount(result) == sys.getrefcount(fresh)):
         ownership.note_object(result)
     return result
 

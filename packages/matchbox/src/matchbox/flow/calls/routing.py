@@ -10,22 +10,27 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from matchbox import private, upcalls
-from matchbox.dispatch import plans
+from matchbox.dispatch import direct
 from matchbox.flow.calls.classes import construct, is_plain_class
-from matchbox.flow.calls.functions import is_rewritable, stand_in
+from matchbox.flow.calls.functions import is_rewritable, kept_stand_in, stand_in
 from matchbox.flow.calls.modules import call_module
-from matchbox.flow.calls.native import call_native, call_torch, only_stores
+from matchbox.flow.calls.native import call_native, call_torch, call_unknown, only_stores
 from matchbox.flow.calls.on_columns import call_split
 from matchbox.flow.calls.purity import require_pure
 from matchbox.flow.calls.tables import FIRST, IN_C
+from matchbox.flow.containers.local import LocalDict
+from matchbox.flow.effects import changes, unrewritten
 from matchbox.flow.forks import effects
 from matchbox.flow.per_group import active
-from matchbox.flow.user_code import is_installed, users_method
+from matchbox.flow.user_code import Facts, is_installed, users_method
+from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET
 from matchbox.outside import journal
 from matchbox.state.call import CALL
+from matchbox.state.lanes import ACTIVE
 from matchbox.values import columns
 from matchbox.values.columns import DECLINED
 from matchbox.values.grouped import Grouped
@@ -34,6 +39,8 @@ from matchbox.values.number import Number
 
 # Even the Python methods of these types are looked up in `FIRST`.
 _STATEFUL = (random.Random, list, dict, set, bytearray, deque, np.ndarray, array.array)
+_IS_STATEFUL = Facts(lambda kind: issubclass(kind, _STATEFUL))
+_INSPECTORS = frozenset({isinstance, getattr, hasattr, len, id})
 # Arguments of these types need a look before the call.
 _UNUSUAL = frozenset({type(UNSET), Grouped, Number, np.ndarray, *journal.CONTAINERS})
 _TORCH_OPS = frozenset({torch.add.__module__, torch.nn.functional.linear.__module__})
@@ -48,32 +55,60 @@ def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
         return func(*args, **kwargs)
     if state.speculation is not None:
         require_pure(func, args)
-    values = (func, *args, *kwargs.values())
-    usual = _UNUSUAL.isdisjoint(map(type, values))
-    for value in () if usual else values:
+    kind = type(func)
+    usual = kind not in _UNUSUAL
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if type(value) in _UNUSUAL:
+            usual = False
+    for value in () if usual else (func, *args, *kwargs.values()):
         if value is UNSET:
             UNSET.fail()
         if type(value) is Grouped and (value is func or not _takes_groups(func, value)):
             return call_split(value, func, args, kwargs)
-    kind = type(func)
-    if kind.__call__ is _MODULE_CALL:
-        usual = type(getattr(func, "training", None)) is bool and not private.has_hooks(func)
-        usual = usual and not private.is_table_holder(func)
-        if not usual or type(forward := func.forward) is not MethodType:
-            return call_module(func, *args, **kwargs)
-        func, kind = forward, MethodType  # The arguments need no second look.
-    if kind is MethodType:
-        if type(func.__func__) is FunctionType and not isinstance(func.__self__, _STATEFUL):
-            return stand_in(func.__func__)(func.__self__, *args, **kwargs)
-    elif kind is FunctionType:
-        return stand_in(func)(*args, **kwargs)
-    elif kind is BuiltinFunctionType and (
-        issubclass(type(func.__self__), torch.Tensor) or func.__module__ in _TORCH_OPS
-    ):
-        if usual and not kwargs:
-            return plans.call(func, args)
-        return func(*args, **kwargs) if usual else call_torch(func, *args, **kwargs)
-    return _call_other(func, args, kwargs)
+    if kind is BuiltinFunctionType:
+        owner = type(func.__self__)
+        if owner is MaskedBatch or func.__module__ in _TORCH_OPS or issubclass(owner, Tensor):
+            if not usual and not _is_parsable(args, kwargs):
+                return call_torch(func, *args, **kwargs)
+            result = direct.call(func, args, kwargs)
+            return func(*args, **kwargs) if result is None else result
+        if usual and not kwargs and state.scope.settled is None:
+            if func in _INSPECTORS:
+                return _inspect(func, args)
+            if owner is LocalDict and func.__name__ == "get" and args and type(args[0]) is str:
+                return func(*args)
+        return _call_other(func, args, kwargs)
+    if kind is not FunctionType:
+        if kind is not MethodType and kind.__call__ is _MODULE_CALL:
+            usual = private.only_runs_forward(func)
+            if not usual or type(forward := func.forward) is not MethodType:
+                return call_module(func, *args, **kwargs)
+            func, kind = forward, MethodType  # The arguments need no second look.
+        is_python = kind is MethodType and type(func.__func__) is FunctionType
+        if not is_python or _IS_STATEFUL[type(func.__self__)]:
+            return _call_other(func, args, kwargs)
+        func, args = func.__func__, (func.__self__, *args)
+    run = state.scope.stand_ins.get((func, state.catcher is None))
+    if run is None or ACTIVE.get() is None:
+        run = kept_stand_in(func, state)
+    return run(*args, **kwargs)
+
+
+def _is_parsable(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the only unusual arguments of an op are sizes or other numbers."""
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        kind = type(value)
+        if kind in _UNUSUAL and (kind is not Number or type(value._numbers[0]) is bool):
+            return False
+    return not changes.settled()
+
+
+def _inspect(func: Any, args: tuple[Any, ...]) -> Any:
+    """Call one of `_INSPECTORS`, which library code does all the time."""
+    result = IN_C.handler_of(func)(*args)
+    if result is not DECLINED:
+        return result
+    return call_unknown(func, args, {}) if unrewritten.needs_watching() else func(*args)
 
 
 def _takes_groups(func: Any, value: Grouped) -> bool:

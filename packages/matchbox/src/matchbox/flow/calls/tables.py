@@ -15,6 +15,7 @@ from matchbox.values.columns import DECLINED
 
 H = TypeVar("H", bound=Callable[..., Any])  # A handler.
 Test = Callable[[Any], bool]
+_MOST_KEPT = 512
 
 
 class _Entry(NamedTuple):
@@ -35,46 +36,54 @@ class CallTable:
         self._by_type: dict[type, list[_Entry]] = {}
         self._by_owner: dict[type, list[_Entry]] = {}
         self._by_module: dict[str, list[_Entry]] = {}
+        self._shared: dict[Any, list[_Entry]] = {}  # Entries by a callable's type, owner and home.
         self._prefixes: list[str] = []  # Each is ahead of those that it starts with.
 
     def function(self, *functions: Any) -> Callable[[H], H]:
         """Handle these functions or classes. One in Python stands for all with the same code."""
-        return _adder(self._by_identity, map(_identity, functions))
+        return self._adder(self._by_identity, map(_identity, functions))
 
     def instead_of(self, *functions: Any) -> Callable[[H], H]:
         """As `function`, for a handler that takes only the call's arguments."""
-        return _adder(self._by_identity, map(_identity, functions), takes_callable=False)
+        return self._adder(self._by_identity, map(_identity, functions), takes_callable=False)
 
     def instance(self, *kinds: type, when: Test | None = None) -> Callable[[H], H]:
         """Handle the callables that are instances of these types."""
-        return _adder(self._by_type, kinds, when)
+        return self._adder(self._by_type, kinds, when)
 
     def method(self, *owners: type, names: Container[str] = ()) -> Callable[[H], H]:
         """Handle the bound methods of these types' instances: those in `names`, or else all."""
-        return _adder(self._by_owner, owners, (lambda f: f.__name__ in names) if names else None)
+        return self._adder(
+            self._by_owner, owners, (lambda f: f.__name__ in names) if names else None
+        )
 
     def module(self, *prefixes: str, when: Test | None = None) -> Callable[[H], H]:
         """Handle the callables whose `home` starts with one of these."""
         self._prefixes = sorted({*self._prefixes, *prefixes}, reverse=True)
-        return _adder(self._by_module, prefixes, when)
+        return self._adder(self._by_module, prefixes, when)
 
     def __contains__(self, func: Any) -> bool:
         """Whether this very callable has an entry."""
         return _identity(func) in self._by_identity
 
+    def handler_of(self, func: Any) -> Callable[..., Any]:
+        """The handler that `instead_of` was given for a builtin."""
+        return self._by_identity[_identity(func)][0].handler
+
     def entries(self, func: Any) -> list[_Entry]:
-        found = [*self._by_identity.get(_identity(func), ())]
-        for kind in type(func).__mro__:
-            if kind in self._by_type:
-                found += self._by_type[kind]
-        for kind in type(getattr(func, "__self__", None)).__mro__:
-            if kind in self._by_owner:
-                found += self._by_owner[kind]
-        module = home(func)
-        for prefix in self._prefixes:
-            if module.startswith(prefix):
-                found += self._by_module[prefix]
-        return found
+        key = type(func), type(getattr(func, "__self__", None)), home(func)
+        if (found := self._shared.get(key)) is None:
+            if len(self._shared) >= _MOST_KEPT:  # So that classes can die.
+                self._shared.clear()
+            found = self._shared[key] = self._entries_for(*key)
+        own = self._by_identity.get(_identity(func))
+        return found if own is None else own + found
+
+    def _entries_for(self, kind: type, owner: type, module: str) -> list[_Entry]:
+        lists = [self._by_type.get(base, []) for base in kind.__mro__]
+        lists += [self._by_owner.get(base, []) for base in owner.__mro__]
+        lists += [self._by_module[start] for start in self._prefixes if module.startswith(start)]
+        return [entry for entries in lists for entry in entries]
 
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result of the first handler that takes the call, or `DECLINED`."""
@@ -85,20 +94,21 @@ class CallTable:
                     return result
         return DECLINED
 
+    def _adder(
+        self,
+        index: dict[Any, list[_Entry]],
+        keys: Iterable[Any],
+        when: Test | None = None,
+        takes_callable: bool = True,
+    ) -> Callable[[H], H]:
+        def add(handler: H) -> H:
+            for key in keys:
+                index.setdefault(key, []).append(_Entry(handler, when, takes_callable))
+                index[key].sort(key=lambda entry: entry.when is None)
+            self._shared.clear()
+            return handler
 
-def _adder(
-    index: dict[Any, list[_Entry]],
-    keys: Iterable[Any],
-    when: Test | None = None,
-    takes_callable: bool = True,
-) -> Callable[[H], H]:
-    def add(handler: H) -> H:
-        for key in keys:
-            index.setdefault(key, []).append(_Entry(handler, when, takes_callable))
-            index[key].sort(key=lambda entry: entry.when is None)
-        return handler
-
-    return add
+        return add
 
 
 def _identity(func: Any) -> Any:

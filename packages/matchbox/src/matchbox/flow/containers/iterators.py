@@ -10,6 +10,7 @@ from types import GeneratorType
 from typing import Any
 
 import numpy as np
+import torch
 
 from matchbox import upcalls
 from matchbox.errors import disagreement, refusal
@@ -44,6 +45,7 @@ Pulled = tuple[Lanes, Any]
 END = object()
 # For each decorated call, the streams that have taken over an ordinary iterator, by its id.
 _ADOPTED: "weakref.WeakKeyDictionary[Any, dict[int, SharedIterator]]" = weakref.WeakKeyDictionary()
+_MODULE_FILE = torch.nn.modules.module.__file__
 
 
 class Stream:
@@ -300,8 +302,11 @@ class SharedIterator(_Indexed):
         return None
 
     def _step(self) -> Any:
-        if type(self._source) is GeneratorType and unrewritten.needs_watching():
-            return unrewritten.run(next, (self._source, END), {}, once=True)
+        source = self._source
+        # A walk over a module's parameters changes nothing, and to find that out would take long.
+        may_change = type(source) is GeneratorType and source.gi_code.co_filename != _MODULE_FILE
+        if may_change and unrewritten.needs_watching():
+            return unrewritten.run(next, (source, END), {}, once=True)
         return next(self._source, END)
 
     def _as_generator(self) -> Any:

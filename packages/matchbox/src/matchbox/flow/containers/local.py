@@ -526,6 +526,8 @@ def make_container(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A call of one of the containers' types."""
     if kind is deque:
         return _make_deque(*args, **kwargs)
+    if kind is dict and not args:
+        return local_dict(kwargs)
     container = LOCAL[kind](*args[:1]) if kind is defaultdict else LOCAL[kind]()
     args = args[1:] if kind is defaultdict else args
     if len(args) > 1 or (kwargs and kind is set):
@@ -541,6 +543,14 @@ def _make_deque(iterable: Any = (), maxlen: Any = None) -> Any:
     container = LOCAL[deque]((), maxlen)
     container.extend(iterable)
     return container
+
+
+def local_dict(items: dict[Any, Any]) -> Any:
+    """`LocalDict(items)`, in fewer steps. Each call of a function with `**kwargs` makes one."""
+    result: Any = dict.__new__(LocalDict)
+    dict.update(result, items)
+    result._held, result._filled = ACTIVE.get(), True
+    return result
 
 
 def make_set(items: Any) -> Any:

@@ -23,9 +23,8 @@ from matchbox.errors import BatchError, is_library, refusal
 from matchbox.flow.effects import slots
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET, merge
-from matchbox.state.call import entered
+from matchbox.state.call import CALL, entered
 from matchbox.state.lanes import ACTIVE, Lanes
-from matchbox.tracking import ownership
 from matchbox.values.base import PerExample, differs, fields_of, unpack
 from matchbox.values.grouped import Grouped
 from matchbox.values.lists import Entries, UnevenList
@@ -75,7 +74,7 @@ class SettledChanges:
 
 def settled(make: bool = False) -> Any:
     """The running call's settled changes. None until there is one, unless `make` is set."""
-    scope = ownership.current()
+    scope = CALL.get().scope
     if make and scope is not None and scope.settled is None:
         scope.settled = SettledChanges()
     return None if scope is None else scope.settled
@@ -216,7 +215,7 @@ def check_read(value: Any, key: Any = _WHOLE, readers: set[Author] | None = None
     A marked container may still be read by the functions that changed it, as a cache is. `readers`
     are the functions that read, by default the running one.
     """
-    scope = ownership.current()
+    scope = CALL.get().scope
     known = scope and scope.settled
     if not known or (container := slots.container_of(value)) is None or not (lanes := ACTIVE.get()):
         return value

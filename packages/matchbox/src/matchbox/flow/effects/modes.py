@@ -5,11 +5,11 @@ import torch
 from matchbox.errors import refusal
 
 Modes = tuple[bool, torch.dtype, bool, bool]
+_grad, _dtype, _autocast = torch.is_grad_enabled, torch.get_default_dtype, torch.is_autocast_enabled
 
 
 def current() -> Modes:
-    autocast = torch.is_autocast_enabled
-    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast("cpu"), autocast("cuda")
+    return _grad(), _dtype(), _autocast("cpu"), _autocast("cuda")
 
 
 def require(*allowed: Modes) -> None:

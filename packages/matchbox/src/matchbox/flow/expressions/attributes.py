@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from matchbox import private, upcalls
 from matchbox.dispatch.autograd import clearing
 from matchbox.errors import is_library, is_partial, refusal
-from matchbox.flow.effects import changes, unrewritten
+from matchbox.flow.effects import changes, parts, unrewritten
 from matchbox.flow.effects.sharing import (
     assign_pending,
     bystanders,
@@ -50,7 +50,7 @@ def is_per_example(target: Any) -> bool:
     if unrewritten.needs_watching() or ownership.makers(target) is not None:
         return True
     held = target if isinstance(target, tuple) else getattr(target, "__dict__", {}).values()
-    return any(isinstance(x, PerExample) for x in held)
+    return any(issubclass(kind, PerExample) for kind in set(map(type, held)))
 
 
 def _accessor(target: Any, name: str, kind: str) -> FunctionType | None:
@@ -64,17 +64,29 @@ def _accessor(target: Any, name: str, kind: str) -> FunctionType | None:
 
 def attribute(target: Any, name: str) -> Any:
     """`target.name`."""
-    if type(target) not in SIMPLE:
+    kind = type(target)
+    if kind in SIMPLE:
+        return getattr(target, name)
+    state = CALL.get()
+    record = state.journal
+    if record is None or state.speculation or record.known.get((id(target), name)) is not kind:
         journal.read(target, name)
-        if CALL.get().speculation is not None:
+        if state.speculation is not None:
             _note_read(target, name)
-    if type(target) is Grouped:
-        if (value := _of_column(target, name)) is not columns.DECLINED:
-            return value
-        if any(_is_computed(mine, name) or _has_hook(mine) for _, mine in target._groups):
-            return by_group(target, lambda mine: attribute(mine, name))
-    elif type(target) not in SIMPLE and _is_computed(target, name):
-        return _computed(target, name)
+        if kind is Grouped:
+            return _of_groups(target, name)
+        if _is_computed(target, name):
+            return _computed(target, name)
+        journal.know(target, name)
+    value = getattr(target, name)
+    return parts.read(target, name, value) if type(value) is Grouped else value
+
+
+def _of_groups(target: Grouped, name: str) -> Any:
+    if (value := _of_column(target, name)) is not columns.DECLINED:
+        return value
+    if any(_is_computed(mine, name) or _has_hook(mine) for _, mine in target._groups):
+        return by_group(target, lambda mine: attribute(mine, name))
     return getattr(target, name)
 
 
@@ -223,6 +235,9 @@ def set_attribute(target: Any, name: str, value: Any, store: Any = setattr) -> N
     """`target.name = value`, for the running examples alone."""
     if store is setattr and effects.store(target, name, value):
         return
+    if isinstance(target, (type, FunctionType)) and (scope := ownership.current()):
+        scope.stand_ins.clear()  # A function may get other defaults, and a class a property.
+        journal.forget_known()
     if isinstance(target, Grouped):
         if store is not setattr or not _set_in_column(target, name, value):
             by_group(target, lambda mine: set_attribute(mine, name, value, store))
@@ -240,12 +255,14 @@ def set_attribute(target: Any, name: str, value: Any, store: Any = setattr) -> N
     if direct and not isinstance(target, nn.Module) and (setter := _accessor(target, name, "fset")):
         call_and_settle(setter, target, value)
         return
-    if differs(value) or CALL.get().pending is None:  # A pending plain value is settled.
+    if CALL.get().pending is None or differs(value):  # A pending plain value is settled.
         journal.write(target, name, value, store)
     store = _watched_store(target, name, store)
     if assign_pending(target, name, lambda: store(target, name, narrow_number(value))):
         return
     others = _others_with_attribute(target, name)
+    if others and store is setattr and parts.assign(target, name, value, others):
+        return
     value = (
         merge_assigned(others, getattr(target, name, UNSET), value)
         if others
@@ -282,10 +299,18 @@ def has_attribute(target: Any, name: str) -> Any:
 
 def attribute_or_unset(target: Any, name: str) -> Any:
     """An attribute, as a value that lacks the examples which have none."""
+    record, kind = CALL.get().journal, type(target)
+    is_known = record is not None and record.known.get((id(target), name)) is kind
+    if is_known and CALL.get().speculation is None:
+        value = getattr(target, name, UNSET)
+        return parts.read(target, name, value) if type(value) is Grouped else value
     if _accessor(target, name, "fget") is None:
         journal.read(target, name)
         note_read((target,), name, ACTIVE.get())
-        return getattr(target, name, UNSET)
+        if kind is not Grouped and not _is_computed(target, name):
+            journal.know(target, name)
+        value = getattr(target, name, UNSET)
+        return parts.read(target, name, value) if type(value) is Grouped else value
     lanes = active()
     found = catch(AttributeError, lanes, attribute, target, name)
     return merge([part for part in (found, (go_on(lanes) - found[0], UNSET)) if part[0]])
@@ -295,7 +320,8 @@ def is_present(value: Any) -> Any:
     """For each example, whether it has this value."""
     lanes = ACTIVE.get()
     if lanes and type(value) in MAY_LACK_EXAMPLES:
-        held = value._lanes
+        if (held := value._lanes) is lanes:
+            return True
         if held.cohort.fork is not lanes.cohort.fork:
             held.require(lanes)
             return True

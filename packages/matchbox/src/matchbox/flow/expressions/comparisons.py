@@ -1,17 +1,20 @@
 """`==`, `<`, `is`, `in` and their like."""
 
+import enum
 import functools
 import operator
 from collections import UserDict, deque
 from collections.abc import Callable, ValuesView
+from types import FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from matchbox import upcalls
 from matchbox.dispatch import plans
 from matchbox.flow.containers.iterators import Mapped, Stream, stream
-from matchbox.flow.containers.local import DictView, UnevenContainer
+from matchbox.flow.containers.local import DictView, LocalDict, UnevenContainer
 from matchbox.flow.containers.tensor_keys import HASHED, as_key, with_unified_keys
 from matchbox.flow.effects import changes
 from matchbox.flow.expressions.attributes import MAY_LACK_EXAMPLES, is_present
@@ -19,7 +22,7 @@ from matchbox.flow.expressions.conditions import any_or_all, both, either, negat
 from matchbox.flow.expressions.operators import operate
 from matchbox.flow.expressions.subscripts import look_up
 from matchbox.flow.per_group import active, by_group, for_each, own
-from matchbox.flow.user_code import users_method
+from matchbox.flow.user_code import IS_ORDINARY, Facts, special_methods, users_method
 from matchbox.masked import MaskedBatch
 from matchbox.merge import UNSET
 from matchbox.mutation.copies import identical, may_be_identical
@@ -28,7 +31,7 @@ from matchbox.state.speculation import forbid
 from matchbox.tracking import identity
 from matchbox.values import columns
 from matchbox.values.base import differs, find, lanes_for, leaves
-from matchbox.values.columns import DECLINED
+from matchbox.values.columns import ATOMS, DECLINED
 from matchbox.values.grouped import Grouped
 from matchbox.values.lists import LocalList, UnevenList
 from matchbox.values.number import Number, compute, number
@@ -42,19 +45,47 @@ _COMPARISONS: dict[str, Callable[[Any, Any], Any]] = {
     "GtE": operator.ge,
 }
 _PLAIN_OPERANDS = frozenset({MaskedBatch, Tensor, Number, int, float, bool, str})
+_UNDECIDED = frozenset({MaskedBatch, Number, Grouped, type(UNSET)})
+
+
+def _is_constant(kind: type) -> bool:
+    """Whether comparing its instances looks at no per-example value and runs no user's code."""
+    if issubclass(kind, enum.Enum):
+        return not special_methods(kind) and type(kind.__eq__) is not FunctionType
+    return kind in ATOMS or kind in (torch.dtype, torch.device)
+
+
+_IS_CONSTANT = Facts(_is_constant)
 
 
 def compare(left: Any, name: str, right: Any, rest: Callable[[Any], Any] | None = None) -> Any:
     """One link of a comparison. `rest` takes `right`, and does the later links of a chain."""
-    op = _COMPARISONS.get(name)
-    if op and type(left) in _PLAIN_OPERANDS and type(right) in _PLAIN_OPERANDS:
+    op, kind, other = _COMPARISONS.get(name), type(left), type(right)
+    if op and kind in ATOMS and other in ATOMS:
+        result = op(left, right)
+    elif op and kind in _PLAIN_OPERANDS and other in _PLAIN_OPERANDS:
         result = plans.operate(op, left, right)
+    elif not op and kind is str and other is LocalDict and "In" in name and not changes.settled():
+        result = (left in right) is (name == "In")
+    elif op and _IS_CONSTANT[kind] and _IS_CONSTANT[other]:
+        result = op(left, right)
     else:
         result = _compare(left, name, right)
     return result if rest is None else both(result, lambda: rest(right))
 
 
+def is_none(value: Any, wanted: bool) -> Any:
+    """`value is None` if `wanted`, or else `value is not None`."""
+    if value is None:
+        return wanted
+    if type(value) in _UNDECIDED:
+        return _compare(value, "Is" if wanted else "IsNot", None)
+    return not wanted
+
+
 def _compare(left: Any, name: str, right: Any) -> Any:
+    if IS_ORDINARY[type(left)] and IS_ORDINARY[type(right)] and name in ("Is", "IsNot"):
+        return (left is right) is (name == "Is")
     if left is UNSET or right is UNSET:
         UNSET.fail()
     is_column = Grouped in (type(left), type(right)) or (type(left) is Number and "In" in name)
@@ -149,6 +180,10 @@ def _differs(value: Any) -> bool:
 
 def contains(container: Any, item: Any) -> Any:
     """`item in container`."""
+    if _IS_CONSTANT[type(item)] and type(container) in (tuple, list, LocalList):
+        kinds = set(map(type, container))
+        if all(map(_IS_CONSTANT.__getitem__, kinds)) and not changes.settled():
+            return item in container
     if hasattr(type(container), "__next__") and not isinstance(container, Stream):
         forbid("advances an iterator")
     if method := users_method(container, "__contains__"):

@@ -19,7 +19,7 @@ from matchbox.outside import journal, places
 from matchbox.state.lanes import ACTIVE, Lanes, running
 from matchbox.state.raising import attempt, go_on
 from matchbox.values.base import PerExample, lanes_for, unpack
-from matchbox.values.columns import BUILTIN
+from matchbox.values.columns import ATOMS, BUILTIN
 from matchbox.values.grouped import Grouped
 from matchbox.values.lists import UnevenList
 from matchbox.values.number import Number, number
@@ -88,6 +88,8 @@ def verdict(condition: Any) -> bool | Lanes:
     """A bool if the running examples agree on a condition, or else those for which it holds."""
     if type(condition) is bool or type(condition) is Lanes:  # The latter from `short_circuit`.
         return condition
+    if type(condition) in ATOMS:
+        return bool(condition)
     if not isinstance(condition := _truth(condition), PerExample):
         if type(condition) in journal.CONTAINERS:
             journal.read(condition)
@@ -111,7 +113,7 @@ def passing(condition: Any) -> Lanes:
 
 def choose(condition: Any, then: Thunk, otherwise: Thunk) -> Any:
     """`then() if condition else otherwise()`."""
-    taken = verdict(condition)
+    taken = condition if type(condition) is bool else verdict(condition)
     if isinstance(taken, bool):
         return then() if taken else otherwise()
     lanes, before = lanes_for(condition), modes.current()
@@ -126,17 +128,21 @@ def choose(condition: Any, then: Thunk, otherwise: Thunk) -> Any:
 
 def both(left: Any, right: Thunk) -> Any:
     """`left and right()`."""
+    if type(left) is bool:
+        return left and right()
     return choose(left, right, lambda: left)
 
 
 def either(left: Any, right: Thunk) -> Any:
     """`left or right()`."""
+    if type(left) is bool:
+        return left or right()
     return choose(left, lambda: left, right)
 
 
 def short_circuit(stop_at: bool, left: Any, right: Thunk) -> Any:
     """`or` if `stop_at` is true, else `and`, as the test of a statement. It gives a `verdict`."""
-    taken = verdict(left)
+    taken = left if type(left) is bool else verdict(left)
     if isinstance(taken, bool):
         return stop_at if taken is stop_at else right()
     lanes, before = active(), modes.current()
@@ -148,7 +154,7 @@ def short_circuit(stop_at: bool, left: Any, right: Thunk) -> Any:
 
 def negate(value: Any) -> Any:
     """`not value`."""
-    taken = verdict(value)
+    taken = value if type(value) is bool else verdict(value)
     if isinstance(taken, bool):
         return not taken
     lanes = lanes_for(value)

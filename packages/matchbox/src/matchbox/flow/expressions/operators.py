@@ -34,6 +34,8 @@ def operate(op: Any, left: Any, right: Any) -> Any:
 
 
 def unary(op: Any, value: Any) -> Any:
+    if op is operator.neg and type(value) is MaskedBatch:
+        return upcalls.call(value.neg)
     return op(value) if type(value) in _OPERANDS else _apply(op, value)
 
 

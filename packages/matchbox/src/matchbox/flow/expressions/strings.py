@@ -15,6 +15,7 @@ from matchbox.state.call import CALL
 from matchbox.state.raising import in_parts
 from matchbox.state.speculation import forbid
 from matchbox.values.base import differs, leaves, own_fields, unpack
+from matchbox.values.columns import ATOMS
 from matchbox.values.grouped import Grouped
 
 _CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
@@ -22,6 +23,8 @@ _CONVERSIONS = {ord("s"): str, ord("r"): repr, ord("a"): ascii}
 
 def render(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function that makes text, on the values that each example would have in a loop."""
+    if not kwargs and ATOMS.issuperset(map(type, args)):
+        return func(*args)
     if any(changes.check_read(arg) is UNSET for arg in args):
         UNSET.fail()
     if CALL.get().speculation is not None and any(map(special_methods, map(type, leaves(args)))):
@@ -53,6 +56,8 @@ def to_text(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 def format_field(value: Any, conversion: int, spec: Any) -> Any:
     """One `{}` of an f-string."""
+    if type(value) in ATOMS and conversion == -1 and type(spec) is str:
+        return format(value, spec)
     if conversion != -1:
         value = to_text(_CONVERSIONS[conversion], value)
     elif type(spec) is str and not spec and _inherits(value, "__format__"):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from matchbox import upcalls
-from matchbox.dispatch.subscripts import Indexed
+from matchbox.dispatch.subscripts import read_batch
 from matchbox.errors import refusal
 from matchbox.flow.containers.local import TRACKED, LocalDict, UnevenContainer
 from matchbox.flow.containers.tensor_keys import as_key
@@ -27,11 +27,11 @@ from matchbox.state.lanes import ACTIVE
 from matchbox.tracking import ownership
 from matchbox.tracking.provenance import is_from_sizes
 from matchbox.values import columns
-from matchbox.values.base import find, lanes_for, leaves, unpack
+from matchbox.values.base import find, is_constant, lanes_for, leaves, unpack
 from matchbox.values.columns import DECLINED
 from matchbox.values.grouped import Grouped
 from matchbox.values.lists import LocalList, UnevenList
-from matchbox.values.number import Number, Shape
+from matchbox.values.number import TUPLES, Number, Shape
 
 _PLAIN = frozenset({tuple, list, dict, torch.Size, Shape, LocalList, UnevenList, LocalDict})
 _INDEXED = columns.SEQUENCES | {dict, LocalDict}
@@ -90,7 +90,7 @@ def get_item(target: Any, key: Any) -> Any:
     if type(key) is not int or isinstance(target, Grouped):
         if type(target) is LocalList and isinstance(key, slice) and find(key) is not None:
             lanes = lanes_for(key)
-            return UnevenList([(lanes, item) for item in target], lanes)[key]
+            return UnevenList([(lanes, x) for x in target], lanes)[key]
         splitter = _deciding_value(target, key := as_key(target, key))
         differs = splitter is not None or isinstance(target, UnevenContainer)
         if differs and (value := _of_column(target, key)) is not DECLINED:
@@ -214,8 +214,16 @@ def set_item(target: Any, key: Any, value: Any) -> None:
     )
 
 
+def item(target: Any, key: Any) -> Any:
+    """`target[key]`."""
+    kind = type(target)
+    if kind is MaskedBatch:
+        return read_batch(target, key)
+    if kind in TUPLES and (type(key) is int or is_constant(key)):
+        return target[key]
+    return target[key] if isinstance(target, Tensor) else get_item(target, key)
+
+
 def subscript(target: Any, augmenting: bool = False) -> Any:
-    """What rewritten code indexes in place of `target`. `augmenting` is for `a[i] += b`."""
-    if type(target) is MaskedBatch:
-        return Indexed(target)
+    """Stands for `target` in an assignment to an item. `augmenting` is for `a[i] += b`."""
     return target if isinstance(target, Tensor) else _Subscript(target, augmenting)

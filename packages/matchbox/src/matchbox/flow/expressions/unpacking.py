@@ -18,6 +18,17 @@ from matchbox.state.lanes import ACTIVE
 from matchbox.state.raising import go_on, raise_in
 from matchbox.values.grouped import Grouped
 from matchbox.values.lists import LocalList, UnevenList, entries_of
+from matchbox.values.number import TUPLES
+
+
+def items_of(iterable: Any) -> Any:
+    """What a star reads."""
+    return iterable if type(iterable) in TUPLES else to_list(iterable)
+
+
+def starred(iterable: Any) -> Any:
+    """`(*iterable,)`."""
+    return iterable if type(iterable) is tuple else join_starred("tuple", items_of(iterable))
 
 
 def join_starred(kind: str, *parts: Any) -> Any:
@@ -43,6 +54,8 @@ def unpack_for(value: Any, shape: Any) -> Any:
 
     In it, a name is None, "*" if it is starred, and 0 if nothing reads it.
     """
+    if type(value) in TUPLES and shape and not any(shape):
+        return value
     if type(value) is Grouped and shape and "*" not in shape and (lanes := ACTIVE.get()):
         rows = value._column(lanes)
         if rows and set(map(type, rows)) == {tuple} and set(map(len, rows)) == {len(shape)}:

@@ -4,7 +4,6 @@ import abc
 import operator
 import sys
 from collections.abc import Callable
-from functools import partial
 from types import MethodWrapperType
 from typing import Any
 
@@ -27,9 +26,9 @@ from matchbox.flow.expressions.comparisons import contains
 from matchbox.flow.expressions.conditions import choose, negate
 from matchbox.flow.expressions.operators import IN_PLACE_OPERATORS, in_place
 from matchbox.flow.expressions.strings import render, to_text
-from matchbox.flow.expressions.subscripts import delete_item, set_item, subscript
+from matchbox.flow.expressions.subscripts import delete_item, item, set_item
 from matchbox.flow.per_group import active, by_group
-from matchbox.flow.user_code import users_method
+from matchbox.flow.user_code import IS_ORDINARY, users_method
 from matchbox.masked import MaskedBatch
 from matchbox.merge import merge
 from matchbox.tracking import identity
@@ -87,6 +86,8 @@ def _names_a_subclass(kinds: Any) -> bool:
 
 @IN_C.instead_of(type)
 def _type(value: Any, *rest: Any) -> Any:
+    if IS_ORDINARY[type(value)]:
+        return DECLINED
     if isinstance(value, MaskedBatch):
         return _of_originals(lambda x: torch.Tensor if type(x) is MaskedBatch else type(x), value)
     if isinstance(
@@ -110,6 +111,11 @@ def _of_originals(func: Callable[[Any], Any], value: Any) -> Any:
     return merge([(part, func(x)) for part, x in identity.originals(value, active())])
 
 
+@IN_C.instead_of(id)
+def _id(value: Any) -> Any:
+    return id(value) if IS_ORDINARY[type(value)] else _of_originals(id, value)
+
+
 @IN_C.instead_of(getattr)
 def _getattr(target: Any, name: str, *default: Any) -> Any:
     if name == "__class__":
@@ -119,7 +125,9 @@ def _getattr(target: Any, name: str, *default: Any) -> Any:
     if isinstance(target, (Number, UnevenList)) and not has_attribute(target, name):
         return default[0]
     value = attribute_or_unset(target, name)
-    return choose(is_present(value), lambda: value, lambda: default[0])
+    if type(present := is_present(value)) is bool:
+        return value if present else default[0]
+    return choose(present, lambda: value, lambda: default[0])
 
 
 @FIRST.function(object.__setattr__)
@@ -139,11 +147,10 @@ def _string_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 IN_C.instead_of(print)(print)  # Once, and not for each group.
-IN_C.instead_of(id)(partial(_of_originals, id))
 IN_C.instead_of(hasattr)(has_attribute)
 IN_C.instead_of(setattr)(set_attribute)
 IN_C.instead_of(delattr)(delete_attribute)
-IN_C.instead_of(operator.getitem)(lambda target, key: subscript(target)[key])
+IN_C.instead_of(operator.getitem)(item)
 IN_C.instead_of(operator.setitem)(set_item)
 IN_C.instead_of(operator.delitem)(delete_item)
 IN_C.instead_of(operator.contains)(contains)

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import copy
 import enum
 import json
 import logging
@@ -11,6 +12,7 @@ from typing import Any
 
 from matchbox.diagnostics import tracebacks
 from matchbox.errors import from_user
+from matchbox.flow.calls.classes import makes_new_objects
 from matchbox.flow.calls.native import call_on_contents
 from matchbox.flow.calls.on_columns import call_split
 from matchbox.flow.calls.tables import FIRST, IN_C, IN_PYTHON
@@ -18,7 +20,8 @@ from matchbox.flow.containers.iterators import Stream, to_list
 from matchbox.flow.expressions.strings import render
 from matchbox.flow.per_group import by_group
 from matchbox.masked import MaskedBatch
-from matchbox.state.lanes import leave_call
+from matchbox.state.lanes import diverged, leave_call
+from matchbox.tracking import ownership
 from matchbox.values.base import leaves
 from matchbox.values.columns import DECLINED
 from matchbox.values.grouped import Grouped
@@ -52,6 +55,20 @@ def _make_manager(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
         if type(value) is Grouped:
             return by_group(value, lambda a, k: _make_manager(function, *a, **k), (args, kwargs))
     return function(*args, **kwargs)
+
+
+@IN_PYTHON.function(copy.deepcopy)
+def _deep_copy(function: FunctionType, /, x: Any, memo: Any = None, *rest: Any) -> Any:
+    """What is copied in a branch belongs to its examples, so they may change it."""
+    if memo is not None or not diverged():
+        return function(x, memo, *rest)
+    made: dict[Any, Any] = {}
+    result = function(x, made)
+    for own in made.values():
+        if makes_new_objects(type(own)) and not hasattr(type(own), "__deepcopy__"):
+            ownership.note_object(own)
+    made.pop(id(made), []).clear()  # It keeps the originals alive.
+    return result
 
 
 @FIRST.instance(enum.EnumType)

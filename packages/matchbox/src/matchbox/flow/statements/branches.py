@@ -9,27 +9,10 @@ from matchbox.flow.statements.frame import Frame, Parked, State, fetch, stow
 from matchbox.state.lanes import Lanes
 
 
-class Branch:
-    """An `if` on which the examples agree."""
-
-    def __init__(self, then: bool, otherwise: bool) -> None:
-        self.then, self.otherwise = then, otherwise
-
-    def switch(self, state: State) -> State:
-        return state
-
-    def join(self, state: State) -> State:
-        return state
-
-
-_TAKEN, _SKIPPED = Branch(True, False), Branch(False, True)
-
-
-class _SplitBranch(Branch):
+class _SplitBranch:
     """An `if` whose arms both run, each on its own examples."""
 
     def __init__(self, frame: Frame, lanes: Lanes, taken: Lanes, state: State) -> None:
-        super().__init__(True, True)
         self._frame, self._lanes, self._rest = frame, lanes, lanes - taken
         self._before = stow(state)
         self._parked: Parked = []
@@ -52,9 +35,10 @@ class _SplitBranch(Branch):
         return self._frame.join(self._parked, state, self._lanes)
 
 
-def branch(frame: Frame, condition: Any, state: State) -> Branch:
+def branch(frame: Any, condition: Any, state: State) -> tuple[Frame, bool | _SplitBranch]:
     """Start an `if`. If the examples disagree, those of its first arm are left running."""
-    taken = condition if type(condition) is bool else verdict(condition)
+    taken = verdict(condition)
     if isinstance(taken, bool):
-        return _TAKEN if taken else _SKIPPED
-    return _SplitBranch(frame, active(), taken, state)
+        return frame, taken
+    frame = frame.started()
+    return frame, _SplitBranch(frame, active(), taken, state)

@@ -29,13 +29,17 @@ class Frame:
 
     def __init__(self) -> None:
         self.live = True
-        self._entry = active()
-        self._left = self._entry.count
+        lanes = ACTIVE.get()
+        self._entry = lanes = active() if lanes is None else lanes
+        self._left = lanes.count
         self._returned: list[tuple[Lanes, Any]] = []
         self._captured: Parked = []
         self._modes = [modes.current()]  # And those of the first return, which may be in a `with`.
         self._caught: BaseException | None = None
         self.loops: list[Any] = []  # The `Loop`s under way that read a stream.
+
+    def started(self) -> "Frame":
+        return self
 
     def release(self, depth: int) -> None:
         """Let go of the iterators of loops that have ended, so that a generator cleans up now."""
@@ -68,7 +72,7 @@ class Frame:
         """`return value`. True if no example is left anywhere in the function."""
         if value is UNSET:
             UNSET.fail()
-        lanes = active()
+        lanes = self._entry if ACTIVE.get() is self._entry else active()
         self._returned.append((lanes, value))
         self._left -= lanes.count
         if self._left and len(self._returned) == 1:
@@ -90,7 +94,8 @@ class Frame:
             captured = self.join(self._captured, captured, self._entry)
         if self.loops:
             self.release(0)
-        ACTIVE.set(survivors(self._entry))
+        if ACTIVE.get() is not (lanes := survivors(self._entry)):
+            ACTIVE.set(lanes)
         self._caught = None  # Its traceback holds the frame that holds this object.
         if len(self._returned) > 1:
             modes.require(*self._modes)
@@ -121,6 +126,22 @@ class Frame:
                 "may have raised it, in a place that the others cannot go on from. Move the try "
                 f"closer to what raises, or test for the case with an if statement. {RUN_ALONE}"
             ) from error
+
+
+class _Idle:
+    """Stands for the frame until the function comes to a statement at which examples may wait."""
+
+    __slots__ = ()
+    live = True
+
+    def started(self) -> Frame:
+        return Frame()
+
+    def drop(self, error: BaseException) -> bool:
+        return False
+
+
+IDLE = _Idle()
 
 
 class _Stowed:

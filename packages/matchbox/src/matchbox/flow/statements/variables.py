@@ -8,7 +8,7 @@ from matchbox.errors import user_line
 from matchbox.flow.containers.local import LocalDict
 from matchbox.flow.effects import slots
 from matchbox.flow.effects.sharing import bystanders, check_rebinding, merge_assigned
-from matchbox.flow.expressions.attributes import is_present
+from matchbox.flow.expressions.attributes import MAY_LACK_EXAMPLES, is_present
 from matchbox.flow.expressions.conditions import passing
 from matchbox.flow.expressions.operators import augment
 from matchbox.flow.per_group import active
@@ -25,7 +25,7 @@ from matchbox.values.number import Number
 
 def require_bound(value: Any, name: str, free: bool = False) -> Any:
     """The value of a variable that may not have been assigned."""
-    if is_present(value) is not True:
+    if (type(value) in MAY_LACK_EXAMPLES or value is UNSET) and is_present(value) is not True:
         lanes, kind = active(), NameError if free else UnboundLocalError
         error = kind(f"{user_line()}: {name} is used before it has a value.")
         if value is UNSET:

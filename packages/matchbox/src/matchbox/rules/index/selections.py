@@ -159,6 +159,9 @@ def _look_up(x: MaskedBatch, entries: Sequence[Any]) -> Selection | None:
             return None
         sizes[dim] = length = np.full(source.lanes.count, length)
         rows = index_tensor(spans(source.starts + start, length), x._rows.device)
+        if set(length.tolist()) == {1}:  # As from `x[:, -1:]`. A decoder's step is then static.
+            basic, sizes[dim] = (*[WHOLE] * (dim + 1), None), 1
+            return Selection(basic, (0,), (rows,), (), True, Layout.of(source.lanes), (), sizes)
         return Selection(
             (), (0,), (rows,), (), True, Layout.of(source.lanes, [length]), (dim,), sizes, False
         )

@@ -1,5 +1,6 @@
 """Scaled dot-product attention, with one fused kernel for each group of similar lengths."""
 
+import operator
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -8,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from matchbox.masked import MaskedBatch
+from matchbox import private
+from matchbox.masked import MaskedBatch, growing
 from matchbox.rules.linalg.contraction import Term, fit_labels, from_end
-from matchbox.rules.nn import varlen
+from matchbox.rules.nn import decoding, varlen
 from matchbox.rules.operands.broadcasting import broadcast_sizes, same_shape, sizes_of
 from matchbox.rules.operands.finite import require_finite
 from matchbox.rules.operands.size_groups import SizeGroups
@@ -49,10 +51,43 @@ class Attention:
             raise ValueError("An example has queries but no keys.")
         if np.ptp(self.width):
             raise ValueError("The scale differs between examples.")
+        self.fused = _fusable(q, k, v, mask, grouped)
+        self.is_even = all(isinstance(s, int) or not np.ptp(s) for s in (*self.out, self.keys))
+        self._notes: dict[Any, Any] = {}  # Shared with the copies that `of` makes.
+
+    @classmethod
+    def of(cls, q: Any, k: Any, v: Any, mask: Any, grouped: bool) -> "Attention":
+        """The same, but the layers of a model check and plan for their sizes only once."""
+        given = q, k, v, mask
+        if type(q) is not MaskedBatch or any(type(x) not in _MASKS for x in (k, v)):
+            return cls(q, k, v, mask, grouped)
+        key = "attention", grouped, q.device, *map(_form, given)
+        known: dict[str, Any] = q._layout.memo(key, dict)
+        if not known:
+            task = cls(q, k, v, mask, grouped)
+            if all(map(operator.is_, given, (task.q, task.k, task.v, task.mask))):
+                known.update(vars(task), q=None, k=None, v=None, mask=None)
+            return task
+        task = cls.__new__(cls)
+        vars(task).update(known, q=q, k=k, v=v, mask=mask)
+        return task
 
     def groups(self) -> SizeGroups:
-        scores, unit = [*self.outer, self.queries, self.keys], 1 + int(np.max(self.width)) / 32
-        return SizeGroups.of(self.lanes, scores, unit, self.q.device)
+        if "groups" not in self._notes:
+            scores = [*self.outer, self.queries, self.keys]
+            unit = 1 + int(np.max(self.width)) / 32
+            self._notes["groups"] = SizeGroups.of(self.lanes, scores, unit, self.q.device)
+        return self._notes["groups"]  # type: ignore[no-any-return]
+
+    def _real_keys(self, groups: SizeGroups, causal: bool) -> Any:
+        if (groups, causal) not in self._notes:
+            # Under a causal mask, a real query may never look as far as the padding.
+            hidden = causal and np.all(self.queries <= self.keys)
+            keys = self.keys if isinstance(self.keys, int) else np.maximum(self.keys, 1)
+            nothing = [None] * len(groups.members)
+            found = nothing if hidden else groups.real_positions(keys, self.q.device)
+            self._notes[groups, causal] = found
+        return self._notes[groups, causal]
 
     def padded(self, groups: SizeGroups, causal: bool) -> Iterator[tuple[Any, ...]]:
         """Each group's queries, keys, values, a mask that hides the padding, and `is_causal`."""
@@ -61,10 +96,7 @@ class Attention:
         # The mask lets a query of padding see the real keys, so that its softmax is finite.
         mask = self.mask
         columns.append(nothing if mask is None else groups.pad(mask, mask.dtype == torch.bool))
-        # Under a causal mask, a real query may never look as far as the padding.
-        hidden = causal and np.all(self.queries <= self.keys)
-        keys = self.keys if isinstance(self.keys, int) else np.maximum(self.keys, 1)
-        columns.append(nothing if hidden else groups.real_positions(keys, self.q.device))
+        columns.append(self._real_keys(groups, causal))
         for members, q, k, v, mask, real in zip(groups.members, *columns, strict=True):
             if len(q) != len(members):  # Shared queries still get each example's own dropout.
                 q = q.expand(len(members), *q.shape[1:])
@@ -75,6 +107,12 @@ class Attention:
             if causal:
                 real = real & real.new_ones(q.size(-2), k.size(-2)).tril()
             yield q, k, v, _restricted(mask, real), False
+
+
+def _form(x: Any) -> Any:
+    if type(x) is MaskedBatch:
+        return x._layout, x._axes, x._rows.shape
+    return None if x is None else x.shape
 
 
 def _check_sizes(q: Any, k: Any, v: Any, mask: Tensor | None, grouped: bool) -> None:
@@ -127,17 +165,23 @@ def attention(
     decline_if(varies(dropout_p, is_causal, scale, enable_gqa))
     # A subclass of mask, such as `CausalBias`, has its own meaning and no values.
     decline_if(attn_mask is not None and (is_causal or type(attn_mask) not in _MASKS))
-    task = Attention(query, key, value, attn_mask, enable_gqa)
+    for x in key, value:
+        if type(x) is MaskedBatch:
+            x.__dict__[growing.ATTENDED] = True
+    if not (dropout_p or is_causal or private.has_tangents()):
+        out = decoding.attend(query, key, value, attn_mask, scale, enable_gqa)
+        if out is not None:
+            return out
+    task = Attention.of(query, key, value, attn_mask, enable_gqa)
     out = varlen.attend(task.q, task.k, task.v, is_causal, scale, dropout_p, attn_mask)
     if out is not None:
         return out
     # Where a finite mask hides a whole row, the fused kernels' gradient is not the plain
     # formula's. So with a float mask they run only if they would for one example.
     either = attn_mask is None or attn_mask.dtype == torch.bool
-    fused = _fusable(query, key, value, attn_mask, enable_gqa)
-    fusable = either or fused
+    fusable = either or task.fused
     # Unless the loop's own kernel runs on the loop's sizes, NaN would land elsewhere.
-    exact = fused and all(isinstance(s, int) or not np.ptp(s) for s in (*task.out, task.keys))
+    exact = task.fused and task.is_even
     if not exact:  # A kernel may turn scores of NaN into zeros, so its result is not enough.
         require_finite(query), require_finite(key)
     groups, pieces = task.groups(), []

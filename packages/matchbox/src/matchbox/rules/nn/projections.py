@@ -24,6 +24,7 @@ from matchbox.state.call import CALL
 from matchbox.state.lanes import Lanes
 from matchbox.values.layout import index_tensor
 
+PROJECTED = "_projected_by"  # On a batch: the ids of the weights that it has met.
 _REUSED = 2**14  # The least elements of a weight, for which it pays to reuse a product.
 _WIDE = 2**18  # The same, to join the products of several steps.
 _MANY = 256  # With so many rows, a product runs at full speed.
@@ -34,9 +35,15 @@ def may_gain(x: MaskedBatch, weight: Tensor) -> bool:
     """A quick test that spares most products the cost of a `projection`."""
     if weight.numel() < _REUSED or not weight.is_cpu:
         return False
-    notes = vars(x)
-    is_known, notes["_was_projected"] = "_was_projected" in notes, True
-    return is_known or is_wide(weight)
+    seen = x.__dict__.setdefault(PROJECTED, set())
+    is_known = id(weight) in seen
+    seen.add(id(weight))
+    # Without gradients, only rows that are a part of a larger tensor can be projected ahead.
+    return is_known or (is_wide(weight) and (torch.is_grad_enabled() or _is_part(x._rows)))
+
+
+def _is_part(rows: Tensor) -> bool:
+    return private.base_of(rows).numel() > rows.numel()
 
 
 def is_wide(weight: Tensor) -> bool:

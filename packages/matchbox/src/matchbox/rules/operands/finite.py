@@ -20,7 +20,7 @@ def require_finite(x: T) -> T:
     """`x` itself. If it holds inf or NaN, the rule declines."""
     rows = x._rows if isinstance(x, MaskedBatch) else x
     if rows.device.type in _CHECKED_DEVICES:
-        rows = rows.detach()
+        rows = rows.detach() if rows.requires_grad else rows
         # A sum is several times quicker than `isfinite`, but may overflow.
         if not cmath.isfinite(rows.sum().item()) and not rows.isfinite().all():
             raise ValueError("It met inf or NaN.")

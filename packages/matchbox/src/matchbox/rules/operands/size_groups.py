@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -78,6 +79,13 @@ def to_rectangles(layout: Layout, shapes: Ints, places: Ints, device: torch.devi
     return Reordering.into(cells, volumes.sum(), device)
 
 
+@lru_cache(256)
+def _orders(axes: tuple[int, ...], rank: int) -> list[tuple[int, ...]]:
+    """The permutations of a rectangle from the stored order of dimensions, and back to it."""
+    orders = logical_order(axes, rank), stored_order(axes, rank)
+    return [(0, *(1 + dim for dim in order)) for order in orders]
+
+
 class _Plan:
     """Where the rows of one layout lie in the groups' rectangles."""
 
@@ -148,14 +156,16 @@ class SizeGroups:
         """
         if not isinstance(x, MaskedBatch):
             return [x.unsqueeze(0)] * len(self.members)
-        plan, rows, static = self._plan(x._layout, x.device), x._rows, x._rows.shape[1:]
-        rows = rows if plan.ready else plan.reordering(rows, fill)
-        order = [0, *(1 + dim for dim in logical_order(x._axes, x.dim()))]
-        pieces = rows.split_with_sizes(plan.slots) if len(plan.slots) > 1 else [rows]
-        return [
-            piece.view(*shape, *static).permute(order)
-            for piece, shape in zip(pieces, plan.shapes, strict=True)
-        ]
+        rows = x._rows
+        plan, (_, *static) = self._plan(x._layout, rows.device), rows.shape
+        rows, order = (
+            rows if plan.ready else plan.reordering(rows, fill),
+            _orders(x._axes, x._rank)[0],
+        )
+        if len(plan.slots) == 1:
+            return [rows.view(*plan.shapes[0], *static).permute(order)]
+        pairs = zip(rows.split_with_sizes(plan.slots), plan.shapes, strict=True)
+        return [piece.view(*shape, *static).permute(order) for piece, shape in pairs]
 
     def real_positions(self, size: Size, device: torch.device) -> Sequence[Tensor | None]:
         """For each group, `[examples, padded size]`: false at padding. None if it has none."""
@@ -166,7 +176,7 @@ class SizeGroups:
     def unpad(self, pieces: Sequence[Tensor], sizes: Sequence[Size]) -> MaskedBatch:
         """The inverse of `pad`, for examples of these sizes."""
         layout, axes, _ = split_sizes(sizes, self.lanes)
-        order = [0, *(1 + dim for dim in stored_order(axes, len(sizes)))]
+        order = _orders(axes, len(sizes))[1]
         rows = cat_rows([piece.permute(order).flatten(0, len(axes)) for piece in pieces])
         plan = self._plan(layout, rows.device)
         if len(rows) != sum(plan.slots):

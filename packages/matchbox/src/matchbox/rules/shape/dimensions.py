@@ -48,9 +48,26 @@ def permute(x: MaskedBatch, *order: Any, dims: Any = None) -> Any:
 
 @rule("transpose swapaxes swapdims", view=True)
 def transpose(x: MaskedBatch, dim0: int, dim1: int) -> MaskedBatch:
-    dims = list(range(x._rank))
+    if len(x._axes) < 2 and type(dim0) is type(dim1) is int:
+        kernel, dims, axes = _transposition(x._axes, x._rank, dim0, dim1)
+        return wrap(x._rows if kernel is None else kernel(x._rows, *dims), x._layout, axes)
+    return _permuted(x, _swapped(x._rank, dim0, dim1))
+
+
+def _swapped(rank: int, dim0: int, dim1: int) -> tuple[int, ...]:
+    dims = list(range(rank))
     dims[dim0], dims[dim1] = dims[dim1], dims[dim0]
-    return _permuted(x, dims)
+    return tuple(dims)
+
+
+@lru_cache(1024)
+def _transposition(axes: tuple[int, ...], rank: int, dim0: int, dim1: int) -> tuple[Any, Any, Any]:
+    """The op on the rows, if one is needed, its arguments and the new dynamic dimensions."""
+    static, _, axes = _permutation(axes, _swapped(rank, dim0, dim1))
+    moved = [dim for dim, old in enumerate(static or ()) if dim != old]
+    if len(moved) == 2:
+        return Tensor.transpose, moved, axes
+    return Tensor.permute if static else None, static, axes
 
 
 @rule("movedim moveaxis", view=True)

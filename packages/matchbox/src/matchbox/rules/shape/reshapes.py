@@ -17,6 +17,8 @@ from matchbox.rules.table import UncoveredError, decline_if, rule, unwrap
 from matchbox.values.layout import Size, same_size
 from matchbox.values.number import Number
 
+_INT = frozenset({int})
+
 
 def sizes_for(x: Tensor, given: Sequence[Any]) -> list[Size]:
     """Sizes as the user gave them. One that `x` has is its own array, so `is` can compare it."""
@@ -98,7 +100,10 @@ def _regrouping(axes: tuple[int, ...], static: tuple[int, ...], new: tuple[Any, 
 
 def _regrouped(x: MaskedBatch, given: Sequence[Any]) -> MaskedBatch | None:
     """The reshapes that every layer makes, such as splitting heads, with little host time."""
-    layout, rows, new = x._layout, x._rows, list(given)
+    layout, rows = x._layout, x._rows
+    if not x._axes and _INT.issuperset(map(type, given)) and layout.lanes.count and 0 not in given:
+        return wrap(rows.reshape(layout.lanes.count, *given), layout)
+    new = list(given)
     lists = iter(layout.lists)
     for dim, size in enumerate(given):
         if type(size) is Number and size._numbers == next(lists, None):
@@ -118,7 +123,7 @@ def reshape(
     x: Tensor, /, *given: Any, shape: Any = None, size: Any = None, dtype: Any = None
 ) -> Any:
     given = unwrap(given or (shape if shape is not None else size if dtype is None else dtype,))
-    x = as_batch(x)
+    x = x if type(x) is MaskedBatch else as_batch(x)
     if not given or type(given[0]) is not torch.dtype:
         out = _regrouped(x, given)
         return reshaped(x, sizes_for(x, given)) if out is None else out
