@@ -20,7 +20,7 @@ SIZES = {
     r"(.*_)?(heads|n_head)|num_query_groups": 4,
     r"qk_head_dim": 16,
     r".*head_?(dim|size)|d_kv|d_head|dim_head|mamba_d_head|kv_channels|rotary_dim": 8,
-    r"(.*_)?(layers?|depth)|num_blocks|num_layers_per_stack": 2,
+    r"(?!num_feat_extract)(.*_)?(layers?|depth)|num_blocks|num_layers_per_stack": 2,
     r".*(sliding_window|sliding_window_size|chunk_size|chunk_length|block_size)": 4,
     r"attention_window(_size)?|local_attention|local_radius|index_topk|num_global_tokens": 4,
     r".*(state_size|d_state|_rank|_lowrank)": 8,
@@ -39,12 +39,14 @@ UNSET |= {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1
 SETTINGS = {
     "bailing_hybrid": {"n_group": 2, "num_group": 2},
     "bamba": {"attn_layer_indices": [1]},
+    "bit": {"num_groups": 2},
     "esm": {"pad_token_id": 0, "mask_token_id": 2},
+    "gemma3n_text": {"num_kv_shared_layers": 0},
     "glm5_next_text": {"index_kpool": 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 4},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    "hrm_text": {"use_cache": False},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "kolibri1_1": {"head_dim": 16},
     "layoutlmv3": {"coordinate_size": 4, "shape_size": 8},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "lilt": {"hidden_size": 48},
@@ -54,10 +56,14 @@ SETTINGS = {
     "neomme": {"head_dim": 16},
     "recurrent_gemma": {"num_hidden_layers": 3},
     "reformer": {"axial_pos_embds_dim": [16, 16], "hash_seed": 0, "num_buckets": 2},
+    "donut-swin": {"window_size": 2},
+    "swin": {"window_size": 2},
     "xlstm": {"qk_dim_factor": 1.0, "hidden_size": 64, "embedding_dim": 64},
     "xmod": {"default_language": "en_XX"},
-    "zamba2": {"n_mamba_heads": 8, "layers_block_type": ["mamba", "hybrid"]},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"], "attention_hidden_size": 64},
 }
+for _name in "cosmos3_edge glm4v glm_image glm_ocr hy_v4_vl qwen2_5_vl qwen2_vl".split():  # noqa: SIM905
+    SETTINGS[f"{_name}_text"] = {"rope_parameters": {"rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
 INPUTS = {"input_ids": "text", "pixel_values": "images", "input_values": "audio"}
 
 

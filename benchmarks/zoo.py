@@ -62,11 +62,8 @@ def greatest_gradient(model, outputs):
         sum(out.sum() for out in outputs if out.requires_grad).backward()
     except Exception:
         return None
-    return max(
-        p.grad.nan_to_num(0, 0, 0).norm(torch.inf).item()
-        for p in model.parameters()
-        if p.grad is not None
-    )
+    found = [p.grad.flatten() for p in model.parameters() if p.grad is not None]
+    return torch.cat(found).nan_to_num(0, 0, 0).abs().max().item()
 
 
 def compare(model, kind, examples, expected, gradient):
