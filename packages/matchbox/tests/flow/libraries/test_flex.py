@@ -104,3 +104,22 @@ def test_a_value_that_a_function_finds_in_an_object_is_refused(x):
 def test_bad_arguments_raise_the_loops_error(x):
     with pytest.raises(NotImplementedError, match="4D"):
         matchbox.batch(lambda x: flex_attention(x[0], x[0], x[0]))(x)
+
+
+def test_compiled_in_a_branch_with_a_result_that_some_never_use(x):
+    compiled = torch.compile(flex_attention)
+
+    def flex(x):
+        if x.size(2) == 1:
+            return x
+        out = compiled(x / (6 - x.size(2)), x, x, alibi)
+        return out if x.size(2) == 3 else x
+
+    def plain(x):
+        bias = -SLOPES[0, :, None, None] * distances(x)
+        return (x @ x.mT / 6 + bias).softmax(-1) @ x if x.size(2) == 3 else x
+
+    def either(x):
+        return matchbox.batch(flex)(x) if isinstance(x, matchbox.MaskedBatch) else plain(x)
+
+    assert_matches_loop(either, x)

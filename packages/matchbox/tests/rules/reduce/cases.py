@@ -63,7 +63,7 @@ NOT_EMPTY = [
 
 READS_VALUES = [
     lambda ids: (ids.__contains__(2), ids[:, 1:].__contains__(ids[0, 0])),
-    lambda x: x.detach().histc(5), lambda ids: ids.unique() + 1,
+    lambda x: x.detach().histc(5), lambda ids: ids.double().histc(3), lambda ids: ids.unique() + 1,
     lambda tied: torch.unique(tied.detach(), return_inverse=True, return_counts=True),
     lambda tied: tied.detach()[:, :, 0].unique(dim=1, return_inverse=True, return_counts=True),
     lambda ids: ids.unique_consecutive(return_inverse=True, return_counts=True),

@@ -42,7 +42,7 @@ def histc(input: MaskedBatch, bins: int = 100, min: Any = 0, max: Any = 0) -> An
     whole = values.is_cuda and values.dtype in (torch.int32, torch.int64)
     decline_if(not (whole or values.dtype in (torch.float32, torch.float64)))
     decline_if(type(bins) is not int or bins < 1 or not -np.inf < min <= max < np.inf)
-    decline_if(whole and not (type(min) is type(max) is int and min < max))
+    decline_if(whole and not (type(min) is type(max) is int))
     owners, dtype = layout.owner_index(values.device), values.dtype
     if whole:
         values = values.long()
@@ -54,6 +54,8 @@ def histc(input: MaskedBatch, bins: int = 100, min: Any = 0, max: Any = 0) -> An
             reduced(x, 0, False, lambda t, dims, op=op: op(t, dims, True), None)._rows
             for op in (torch.amin, torch.amax)
         )
+        spare = (low == high).to(low.dtype)
+        low, high = low - spare, high + spare
         decline_if(not ((high - low).isfinite() & (low < high)).all())
         low, high = low[owners], high[owners]
     # These are the kernel's own steps, so a value on an edge is rounded into the same bin.
