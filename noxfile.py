@@ -34,7 +34,7 @@ EXTRAS = {
 BENCHMARKS = ["storage", "rows", "tokens", "images", "transform", "scale"]
 BENCHMARKS += ["importing", "remote", "remote_writing"]
 BENCHMARKS += ["batching", "bert", "convolution", "graphs", "control", "dynamic"]
-THOROUGH = ["test_op_db.py", "test_random_programs.py"]
+THOROUGH = ["test_op_db.py", "test_random_programs.py", "test_compiled.py", "test_random_graphs.py"]
 UPSTREAM = ["0.21.0", "0.24.2"]
 # Compiling all of torch takes longer than compiling what is imported, as long as that is kept.
 PINNED = ["--no-compile", "-c", "constraints.txt"]
@@ -197,9 +197,12 @@ def fuzz(session):
 
 @nox.session(python=False)
 def thorough(session):
-    """Check Matchbox against the loop on all of PyTorch's op samples and 20,000 random programs."""
+    """Check Matchbox against the loop on all of PyTorch's op samples and 20,000 random programs.
+
+    Every rule's cases and 300 more random programs also run under torch.compile.
+    """
     tests = [str(path) for name in THOROUGH for path in ROOT.glob(f"packages/matchbox/**/{name}")]
-    env = {"OP_DB": "all", "PROGRAMS": "0:20000"}
+    env = {"OP_DB": "all", "PROGRAMS": "0:20000", "COMPILED": "all", "GRAPHS": "0:300"}
     develop(session)("-m", "pytest", "-q", *PARALLEL, *tests, *session.posargs, env=env)
 
 

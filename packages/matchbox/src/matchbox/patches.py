@@ -110,6 +110,7 @@ def install() -> None:
             original = getattr(nn.Module, name)
             method = private.never_compiled(around(original), callees=False)
             setattr(nn.Module, name, functools.update_wrapper(method, original))
+        private.rebind_compiled_calls()
         variable: Any = torch.autograd.Variable
         variable.__new__ = staticmethod(private.never_compiled(_around_variable(variable.__new__)))
         _started = True

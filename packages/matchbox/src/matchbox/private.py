@@ -1,16 +1,19 @@
 """Every use of PyTorch's private names, so that a new release has one file to break."""
 
 import functools
+import gc
 import inspect
 import operator
+import os
 import sys
 import threading
 import types
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.utils._device
@@ -18,7 +21,7 @@ import torch.utils._python_dispatch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from matchbox.errors import PACKAGE, refusal
+from matchbox.errors import PACKAGE, is_library, refusal
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -59,6 +62,13 @@ NO_CHANGE = nullcontext()
 STOP_RECOMPUTING: Any = torch.utils.checkpoint._StopRecomputationError
 DYNAMO = "torch._dynamo"
 _COMPILE_THEMSELVES = ("torch._higher_order_ops", "torch.nn.attention")
+_PUT_OFF = ("force_eager", "eager_then", "aot_eager_then")
+_DYNAMOS_WRAPPER = os.path.join("_dynamo", "external_utils.py")
+SET_GRAD, LOG_USAGE = torch._C._set_grad_enabled, torch._C._log_api_usage_once
+ENTER_AUTOCAST: Any = torch.amp.autocast_mode._enter_autocast
+EXIT_AUTOCAST: Any = torch.amp.autocast_mode._exit_autocast
+function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
+contiguous_strides: Any = torch._prims_common.make_contiguous_strides_for
 _RELAYS = (PACKAGE, torch.overrides.__file__, torch.utils._device.__file__)  # They pass an op on.
 _MODULES = torch.nn.modules.module
 _VMAP_LOCK = threading.RLock()
@@ -427,7 +437,7 @@ def swap(a: Any, b: Any) -> None:
 
 
 def only_runs_forward(module: torch.nn.Module) -> bool:
-    """A quick test that a module has no hooks, keeps no table and has one mode for all examples."""
+    """A quick test that a module has no hooks, table or graph, and one mode for all examples."""
     own, shared = module.__dict__, _MODULES
     return type(own.get("training")) is bool and not (
         own["_forward_hooks"]
@@ -435,6 +445,7 @@ def only_runs_forward(module: torch.nn.Module) -> bool:
         or own["_backward_hooks"]
         or own["_backward_pre_hooks"]
         or (own["_buffers"] and is_table_holder(module))
+        or "_compiled_call_impl" in own
         or shared._global_forward_hooks
         or shared._global_forward_pre_hooks
         or shared._global_backward_hooks
@@ -566,27 +577,75 @@ def intercept_scripts(handler: Callable[..., Any], check: Callable[..., None]) -
     intercept(torch._C.ScriptMethod)
 
 
-def intercept_compiled_calls(runs_eagerly: Callable[[Any, Any], bool]) -> None:
-    """Have a function from `torch.compile` run as written, if `runs_eagerly(args, kwargs)`.
+def intercept_compiled_calls(take_over: Callable[..., Callable[[], None] | None]) -> None:
+    """Before a function from `torch.compile` runs, call `take_over(backend, target, args, kwargs)`.
 
-    Such functions may exist already, so this replaces a name that they look up at each call.
+    If that returns a function, the target runs as written, and the function is called after it.
+    Compiled functions may exist already, so this replaces a name that they look up at each call.
     """
     owner: Any = sys.modules[DYNAMO].eval_frame
     choose = owner._callback_from_stance
 
     def callback_for(callback: Any) -> Any:
         own = sys._getframe(1).f_locals if callback else {}
-        if "args" not in own or not runs_eagerly(own["args"], own["kwargs"]):
-            return choose(callback)
         # `torch.cond` and its like compile to find the closures that need a gradient.
-        if (getattr(own["fn"], "__module__", None) or "").startswith(_COMPILE_THEMSELVES):
+        home = getattr(own.get("fn"), "__module__", None) or ""
+        if "args" not in own or home.startswith(_COMPILE_THEMSELVES):
             return choose(callback)
+        end = take_over(_backend(callback), compiled_target(own["fn"]), own["args"], own["kwargs"])
+        if end is None:
+            return choose(callback)
+        own["cleanups"].append(end)
         if own.get("fullgraph_count_enabled"):  # It would complain that nothing was compiled.
             owner.set_fullgraph_compiled_frame_count(-1)
             owner.set_fullgraph_compiled_frame_count(1)
         return None
 
     owner._callback_from_stance = callback_for
+
+
+def _backend(callback: Any) -> Any:
+    """The caller's backend with its mode and options, unless a stance has compiling put off."""
+    stance = sys.modules[DYNAMO].eval_frame._stance
+    if not callback or stance.backend is not None or stance.stance.startswith(_PUT_OFF):
+        return None
+    while hasattr(callback, "_torchdynamo_orig_backend"):
+        callback = callback._torchdynamo_orig_backend
+    return callback
+
+
+def compiled_with(function: Any) -> Any:
+    """The backend, if this is a function from `torch.compile`."""
+    code = function.__code__ if type(function) is types.FunctionType else None
+    if code is None or code.co_name != "compile_wrapper" or "callback" not in code.co_freevars:
+        return None
+    return _backend(function.__closure__[code.co_freevars.index("callback")].cell_contents)
+
+
+def compiled_target(function: Any) -> Any:
+    """What the user gave to `torch.compile`, from what Dynamo has made of it."""
+    while type(function) is types.FunctionType and hasattr(function, "__wrapped__"):
+        if not function.__code__.co_filename.endswith(_DYNAMOS_WRAPPER):
+            break
+        function = function.__wrapped__
+    owner = getattr(function, "__self__", None)
+    is_call = getattr(function, "__name__", "") in ("_wrapped_call_impl", MODULE_CALL)
+    return owner if is_call and isinstance(owner, torch.nn.Module) else function
+
+
+def rebind_compiled_calls() -> None:
+    """`module.compile()` keeps the method as it was before our wrapper. Give it the new one."""
+    for module in gc.get_objects() if DYNAMO in sys.modules else ():
+        is_module = issubclass(type(module), torch.nn.Module)
+        compiled = vars(module).get("_compiled_call_impl") if is_module else None
+        for cell in getattr(compiled, "__closure__", None) or ():
+            if cell.cell_contents is getattr(compiled, "__wrapped__", ...):
+                cell.cell_contents = compiled.__wrapped__ = module._call_impl  # type: ignore[union-attr]
+
+
+def compiled_call_of(module: torch.nn.Module) -> Any:
+    """What `module.compile()` has made, if it was called."""
+    return module._compiled_call_impl
 
 
 def hide_from_dynamo(classes: set[type], modules: list[str]) -> None:
@@ -614,3 +673,247 @@ def never_compiled(function: F, callees: bool = True) -> F:
     if callees:
         function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return function
+
+
+def set_function_modes(modes: list[Any]) -> None:
+    for _ in range(mode_count()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def is_ordinary_autograd() -> bool:
+    """Whether no checkpoint, custom function, transform or dispatch mode is around the caller."""
+    functions: Any = torch._C
+    if packs_saved_tensors() or has_tangents() or functions._are_functorch_transforms_active():
+        return False
+    is_watched = functions._len_torch_dispatch_stack()
+    return not is_watched and (tracks_tangents() or torch.is_inference_mode_enabled())
+
+
+def compile_with(function: Any, backend: Any) -> Any:
+    """`torch.compile`, as one graph in which only `with_dynamic_sizes` makes a size symbolic.
+
+    Dynamo keeps its graphs, and whether to skip a function, with the code. So this copies that.
+    """
+    copy = types.FunctionType(function.__code__.replace(), dict(function.__globals__))
+    return sys.modules[DYNAMO].optimize(backend, nopython=True, dynamic=False)(copy)
+
+
+@contextmanager
+def with_dynamic_sizes(marks: Sequence[tuple[Tensor, Sequence[int]]]) -> Iterator[None]:
+    """Around a call of what `compile_with` made. The marks do not stay on the tensors.
+
+    Nor does the backward pass overwrite what it saved, since a pass in a branch keeps the graph.
+    """
+    dynamo: Any = sys.modules[DYNAMO]
+    config = sys.modules["torch._functorch.config"]
+    donates, before = config.donated_buffer, [set(vars(x)) for x, _ in marks]
+    # Since torch 2.13, nothing is compiled within a call that has run its one whole graph.
+    set_count = getattr(dynamo.eval_frame, "set_fullgraph_compiled_frame_count", int)
+    count = set_count(-1)
+    try:
+        config.donated_buffer = False  # type: ignore[attr-defined]
+        for x, dims in marks:
+            dynamo.maybe_mark_dynamic(x, list(dims))
+        yield
+    finally:
+        set_count(-1), set_count(count)
+        config.donated_buffer = donates  # type: ignore[attr-defined]
+        for (x, _), names in zip(marks, before, strict=True):
+            for name in vars(x).keys() - names:
+                del vars(x)[name]
+
+
+def allow_more_passes(result: Tensor) -> None:
+    """A graph that was compiled with no donated buffers still has to be told that it has none."""
+    facts = getattr(function_of(result.grad_fn), "metadata", None)
+    if facts is not None and facts.bw_donated_idxs is None:
+        facts.bw_donated_idxs = []
+
+
+def is_graph_break(error: BaseException) -> bool:
+    errors = sys.modules[DYNAMO].exc
+    return isinstance(error, (errors.Unsupported, errors.UserError))
+
+
+def place_of_break(error: Any) -> str:
+    frames = [x for x in getattr(error, "real_stack", None) or () if not is_library(x.filename)]
+    return f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+
+
+class Captured(NamedTuple):
+    """What Dynamo knows of a call beyond its graph."""
+
+    changed: list[str]  # The objects from before the call that it changes.
+    draws: bool  # Whether it draws from Python's `random`.
+    codes: list[types.CodeType]
+    sources: set[tuple[str, Any, str]]  # An expression, its key in its owner, and the owner's.
+    scope: tuple[Any, Any]  # The globals and locals of those expressions.
+
+
+def captured() -> Captured:
+    """For a backend that Dynamo is calling."""
+    dynamo: Any = sys.modules[DYNAMO]
+    output = dynamo.symbolic_convert.InstructionTranslator.current_tx().output
+    effects, sources = output.side_effects, set[tuple[str, Any, str]]()
+    changed = []
+    for own in effects._get_modified_vars():
+        if type(own.mutation_type).__name__.endswith("Existing"):
+            stores = effects.store_attr_mutations.get(own, {})
+            names = [name for name, new in stores.items() if not _is_put_back(own, name, new)]
+            is_container = isinstance(getattr(own, "value", None), (list, dict, set, deque))
+            changed += [_described(own, names)] if names or is_container or not stores else []
+    changed += ["a hook"] * bool(effects.tensor_hooks or output.backward_state)
+    for guard in output.guards:
+        source = guard.originating_source
+        for absent in (getattr(guard.create_fn, "keywords", None) or {}).values():
+            sources |= {("None", absent, source.name)} if type(absent) is str else set()
+        while hasattr(source, "base"):
+            key = getattr(source, "member", None) or getattr(source, "index", None)
+            sources.add((source.name, key if type(key) in (str, int) else None, source.base.name))
+            source = source.base
+    scope = output.global_scope, output.local_scope
+    return Captured(changed, bool(output.random_calls), output.traced_code, sources, scope)
+
+
+def _is_put_back(owner: Any, name: str, new: Any) -> bool:
+    """Whether an attribute ends as it began. If so, Dynamo is made to guard how it began."""
+    dynamo: Any = sys.modules[DYNAMO]
+    old = getattr(getattr(owner, "value", None), "__dict__", {}).get(name, ...)
+    if type(old) not in (bool, type(None)) or not isinstance(
+        new, dynamo.variables.ConstantVariable
+    ):
+        return False
+    source = dynamo.source.AttrSource(owner.source, name)
+    dynamo.guards.install_guard(source.make_guard(dynamo.guards.GuardBuilder.CONSTANT_MATCH))
+    return new.value is old
+
+
+def _described(variable: Any, attributes: Any) -> str:
+    value = getattr(variable, "value", None)
+    kind = (
+        type(variable).__name__.removesuffix("Variable") if value is None else type(value).__name__
+    )
+    return "".join(f"{name!r} of " for name in list(attributes)[:1]) + f"a {kind}"
+
+
+def guarded_value(name: str, globals_: Any, locals_: Any) -> Any:
+    names = sys.modules[DYNAMO].guards._get_closure_vars()
+    return eval(name, {"G": globals_, "L": locals_}, names)
+
+
+def example_value(node: Any) -> Any:
+    return node.meta.get("example_value")
+
+
+def _shapes() -> Any:
+    return sys.modules["torch.fx.experimental.symbolic_shapes"]
+
+
+def expression(size: Any) -> Any:
+    """A symbolic number as a constant, or else as Python code for `formula_names`."""
+    if not hasattr(size, "node"):
+        return size
+    found = size.node.expr
+    if found.free_symbols:
+        return str(found) if found.is_Symbol else _shapes().PythonPrinter().doprint(found)
+    return size.node.pytype(found)
+
+
+def formula_names() -> dict[str, Any]:
+    return dict(_shapes().SYMPY_INTERP)
+
+
+def symbol_of(size: Any) -> str | None:
+    """The name that an input's size was given, whatever it has been found equal to since."""
+    return str(size.node._expr) if hasattr(size, "node") and size.node._expr.is_Symbol else None
+
+
+def hint(value: Any) -> Any:
+    """A number of the type that a symbolic one has. Anything else stays as it is."""
+    return value.node.pytype(1) if hasattr(value, "node") else value
+
+
+def symbols_in(value: Any) -> set[str]:
+    return set(map(str, value.node._expr.free_symbols)) if hasattr(value, "node") else set()
+
+
+def assumed_symbols(fake: Any) -> set[str]:
+    """Those of which Dynamo has assumed something. The value of an integer tensor may be one."""
+    environment = fake.fake_mode.shape_env
+    guarded = [x for guard in environment.guards for x in guard.expr.free_symbols]
+    return set(map(str, [*guarded, *environment.replacements]))
+
+
+def guard_on(sizes: Sequence[Any]) -> Callable[[Sequence[int]], bool]:
+    """A test of all that has been assumed of the inputs' symbolic sizes."""
+    symbolic = [size for size in sizes if hasattr(size, "node")]
+    if not symbolic:
+        return lambda values: list(values) == list(sizes)
+    environment = symbolic[0].node.shape_env
+    code = environment.produce_guards_expression(sizes, ignore_static=False) or "True"
+    compiled = compile(code, "<guards>", "eval")
+    return lambda values: bool(environment.evaluate_guards_expression(compiled, values))
+
+
+def is_surely_contiguous(fake: Tensor) -> bool:
+    step = 1
+    for size, stride in zip(fake.shape[::-1], fake.stride()[::-1], strict=True):
+        if expression(size) != 1 and expression(stride) != expression(step):
+            return False
+        step = step * size
+    return True
+
+
+def is_plain_fake(value: Any) -> bool:
+    is_fake = type(value) is torch._subclasses.FakeTensor
+    return is_fake and value.layout is torch.strided and not (value.is_conj() or value.is_neg())
+
+
+@contextmanager
+def faking(fakes: Sequence[Any]) -> Iterator[None]:
+    """Run ops on Dynamo's fake tensors. A dispatch mode then sees composite ops whole."""
+    functions: Any = torch._C
+    mode = next(x.fake_mode for x in fakes if hasattr(x, "fake_mode"))
+    caches = torch.is_autocast_cache_enabled()  # A cached cast would be missing from the trace.
+    try:
+        torch.set_autocast_cache_enabled(False)
+        with mode, functions._AutoDispatchBelowADInplaceOrView():
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(caches)
+
+
+def untraced() -> Any:
+    """Within a dispatch mode that has entered itself again, leave it."""
+    return torch.utils._python_dispatch._pop_mode_temporarily()
+
+
+def with_symbolic_kernels() -> Any:
+    """Some of ATen's shape functions take symbolic sizes only in their Python form."""
+    return sys.modules["torch._dispatch.python"].enable_python_dispatcher()
+
+
+def parameters(op: Any) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def with_defaults(op: Any, args: Sequence[Any]) -> tuple[Any, ...]:
+    rest = op._schema.arguments[len(args) :]
+    return (*args, *(argument.default_value for argument in rest if not argument.kwarg_only))
+
+
+def written_by(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    given = dict(zip(parameters(op), args, strict=False), **kwargs)
+    return [
+        given.get(x.name) for x in op._schema.arguments if x.alias_info and x.alias_info.is_write
+    ]
+
+
+def out_of_place(op: Any) -> Any:
+    """The op of ATen's that returns what this one writes to its first argument."""
+    name = op.overloadpacket.__name__
+    pure = {"__iand__": "bitwise_and", "__ior__": "bitwise_or"}.get(name, name[:-1])
+    packet = getattr(torch.ops.aten, pure, None) if name.endswith("_") else None
+    return getattr(packet, op._overloadname, None) if op.namespace == "aten" else None

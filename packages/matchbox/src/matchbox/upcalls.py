@@ -18,6 +18,7 @@ read_flag: Callable[..., Any]  # Gives each example's `requires_grad`, `grad` or
 set_gradient: Callable[[Any, Any], None]  # Assigns `grad` for the running examples.
 deep_copy: Callable[..., Any]  # Copies a batch, with the aliases among those copied together.
 refresh_view: Callable[[Any], None]  # Recomputes a view from its parent.
+compiler: Callable[..., Any]  # Makes the `compiler` of a `CallState`.
 install_patches: Callable[[], None]  # Called whenever a user builds a batch.
 
 

@@ -3,7 +3,7 @@
 from matchbox import patches, upcalls
 from matchbox.dispatch.autograd import flags
 from matchbox.dispatch.router import dispatch
-from matchbox.entry import decorated_calls
+from matchbox.entry import compiled_calls, decorated_calls
 from matchbox.flow.calls.routing import call
 from matchbox.merge import merge, merge_column
 from matchbox.mutation.writes import refresh_view
@@ -20,5 +20,6 @@ upcalls.connect(
     set_gradient=flags.set_gradient,
     deep_copy=deep_copy,
     refresh_view=refresh_view,
+    compiler=compiled_calls.Compiler,
     install_patches=patches.install,
 )

@@ -81,7 +81,7 @@ def test_functions(x, options, graphs):
     assert_as_written(compiled(matchbox.batch(compiled(gate))), gate, x)
     assert_as_written(matchbox.batch(lambda x: inner(x)), gate, x)
     assert_as_written(matchbox.batch(lambda x: torch.compiler.disable(gate)(x)), gate, x)
-    assert not graphs
+    assert not graphs  # Each of these has no decorator or branches on a value.
 
 
 @pytest.mark.parametrize("compiled", [torch.compile, in_place])
@@ -98,7 +98,7 @@ def test_modules(x, options, graphs, compiled):
         assert_as_written(
             spell(net), lambda x, net=net: net.function(net.layer(x)), x, [*net.parameters()]
         )
-    assert not graphs
+    assert len(graphs) == 1
 
 
 def test_hooks_of_a_compiled_module_run_once(x, graphs):
@@ -138,8 +138,9 @@ def test_plain_tensors_are_still_compiled_whole(x, graphs):
     compiled = torch.compile(net, backend=graphs, fullgraph=True)
     example = x.examples()[0]
     for given in example, x, example:
+        graphs.clear()
         compiled(given)
-    assert len(graphs) == 1
+    assert not graphs
     expected = net(example)
     torch.testing.assert_close(compiled(example), expected)
     for strict in False, True:
@@ -203,8 +204,12 @@ for step in {order!r}.split(", "):
         assert ("torch._dynamo" in sys.modules) == ("f" in globals())
     else:
         f = early(lambda x: x.sin().cos(), backend="eager", fullgraph=True)
+        graphs, model = [], torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Tanh())
+        model.compile(backend=lambda graph, inputs: graphs.append(graph) or graph, fullgraph=True)
 if "x" in globals():
     y = f(x)
+    model(x)
+    assert len(graphs) == 1
 else:
     y = early(lambda e: matchbox.MaskedBatch.fromlist(e).sin().cos(), backend="eager")(examples)
 torch.testing.assert_close(y.examples(), [e.sin().cos() for e in examples])

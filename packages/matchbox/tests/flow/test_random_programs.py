@@ -17,6 +17,7 @@ from matchbox.testing import assert_matches_loop
 
 SEEDS = range(*map(int, os.environ.get("PROGRAMS", "0:300").split(":")))
 CHUNK = 20
+COMPILES = 10 if os.environ.get("COMPILED") == "all" else 50  # One program in so many.
 
 PRELUDE = """
 import math
@@ -418,7 +419,12 @@ def test_random_programs(make, prelude, tmp_path, first, kind):
         rng = writer.rng
         lengths = [tuple(rng.randint(1, 5) for _ in range(rng.randint(2, 6))) for _ in range(2)]
         try:
-            check(names["Model"], [make(own, 2) for own in lengths], seed % 2, writer.carries)
+            check(
+                names["Model"],
+                [make(own, 2) for own in lengths],
+                seed % COMPILES == 1,
+                writer.carries,
+            )
         except Exception as error:
             error.add_note(f"Seed {seed}:\n{source}")
             failures.append(error)

@@ -54,6 +54,16 @@ class Loop:
         return f"{self.where}: the loop {' and '.join(parts) or 'ran in lockstep'}{because}"
 
 
+@dataclass
+class Uncompiled:
+    """A function, a module or an op that ran by the eager rules, though under `torch.compile`."""
+
+    name: str
+    where: str
+    reason: str
+    calls: int = 0
+
+
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 
@@ -66,6 +76,7 @@ class Report:
         self._found: dict[tuple[str, str, str, str], Fallback] = {}
         self._splits: dict[str, Split] = {}
         self._loops: dict[str, Loop] = {}
+        self._uncompiled: dict[tuple[str, str, str], Uncompiled] = {}
         self._python_share: float | None = None
 
     @property
@@ -83,6 +94,11 @@ class Report:
         """The loops, those with the most steps in lockstep first."""
         found = [loop for loop in self._loops.values() if loop.steps or loop.forks or loop.reason]
         return sorted(found, key=lambda entry: -entry.steps)
+
+    @property
+    def uncompiled(self) -> list[Uncompiled]:
+        """What `torch.compile` was asked to compile and did not, in the order of first calls."""
+        return list(self._uncompiled.values())
 
     @property
     def python_share(self) -> float | None:
@@ -104,6 +120,10 @@ class Report:
             for s in self.splits
         ]
         lines += map(str, self.loops)
+        lines += [
+            f"{u.where}: {u.name} ran uncompiled ({u.reason}): {_count(u.calls, 'call')}"
+            for u in self.uncompiled
+        ]
         if self.python_share is not None:
             lines.append(f"Python took {self.python_share:.0%} of the time.")
         return "\n".join(lines)
@@ -117,8 +137,9 @@ def explain(*, strict: bool = False) -> Iterator[Report]:
     """Collect what makes the batched code in the block slow, with its lines.
 
     The report has the ops that fall back, the lines that run once for each group,
-    the loops whose steps run one after another, and Python's share of the time. All of these are
-    exact, only slow. With `strict=True` the first such op raises `BatchError`.
+    the loops whose steps run one after another, what `torch.compile` leaves uncompiled, and
+    Python's share of the time. All of these are exact, only slow.
+    With `strict=True` the first such op raises `BatchError`.
     """
     report = Report(strict)
     token = _REPORTS.set((*_REPORTS.get(), report))
@@ -151,6 +172,12 @@ def record_split(groups: int) -> None:
         entry = report._splits.setdefault(where := user_line(), Split(where))
         entry.calls += 1
         entry.groups += groups
+
+
+def record_uncompiled(name: str, reason: str, where: str) -> None:
+    for report in _REPORTS.get():
+        key = name, where, reason
+        report._uncompiled.setdefault(key, Uncompiled(*key)).calls += 1
 
 
 def loops() -> list[Loop]:

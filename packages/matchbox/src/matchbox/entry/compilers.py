@@ -1,7 +1,7 @@
 """`torch.compile` and TorchScript. Neither can read a batch, so both are kept away from one.
 
-Dynamo would reuse what it compiled of our frames for other ops, and TorchScript would see the
-sizes of an empty placeholder.
+Dynamo would reuse what it compiled of our frames for other ops, so it is switched off, and
+`compiled_calls` shows it plain stand-ins. TorchScript would see the sizes of an empty placeholder.
 """
 
 import importlib.machinery
@@ -9,15 +9,21 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
 
 from matchbox import private
+from matchbox.diagnostics import report
 from matchbox.dispatch.fallback import per_example
 from matchbox.entry.arguments import BatchlessTypes, first_batch
-from matchbox.errors import PACKAGE, refusal
+from matchbox.entry.compiled_calls import Compiler
+from matchbox.entry.decorated_calls import target_of
+from matchbox.errors import PACKAGE, refusal, user_line
 from matchbox.masked import MaskedBatch
+from matchbox.state.call import CALL
 from matchbox.state.lanes import ACTIVE, Lanes, diverged
 from matchbox.tracking import ownership
 from matchbox.values.base import PerExample, differs, find, lanes_for, leaves
@@ -25,7 +31,12 @@ from matchbox.values.number import Number
 
 _BATCHLESS = BatchlessTypes()
 # These lie between a caller and the user's code, so Dynamo must read them for plain tensors.
-_TRACED = ("matchbox.patches", "matchbox.decorator", "matchbox.entry.decorated_calls")
+_TRACED = (
+    "matchbox.patches",
+    "matchbox.decorator",
+    "matchbox.entry.decorated_calls",
+    "matchbox.lowering.step",
+)
 _PLAIN = frozenset({Tensor, int, float, bool, str, type(None)})
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")  # Updated as by the loop.
 
@@ -64,7 +75,7 @@ def intercept() -> None:
     private.intercept_scripts(_run_script, _check_assignment)
 
     def guard() -> None:
-        private.intercept_compiled_calls(_meets_a_batch)
+        private.intercept_compiled_calls(_take_over)
         # For a batch that is no argument, but made by the compiled code or found in an object.
         private.hide_from_dynamo({MaskedBatch, Number}, list(_hidden("matchbox", PACKAGE)))
 
@@ -74,9 +85,14 @@ def intercept() -> None:
         sys.meta_path.insert(0, _AfterImport(private.DYNAMO, guard))
 
 
-def _meets_a_batch(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    inside = ownership.current() is not None
-    return inside or first_batch([*args, *kwargs.values()], _BATCHLESS) is not None
+def _take_over(backend: Any, target: Any, args: Any, kwargs: Any) -> Callable[[], None] | None:
+    """If a compiled function meets a batch, set the compiler. Returns what ends that."""
+    if ownership.current() is None and first_batch([*args, *kwargs.values()], _BATCHLESS) is None:
+        return None
+    if backend is not None and type(target) is FunctionType and target_of(target) is None:
+        reason = "it has no @matchbox.batch, so only what it calls can be compiled"
+        report.record_uncompiled(target.__name__, reason, user_line())
+    return partial(CALL.reset, CALL.set(CALL.get().but(compiler=Compiler(backend, target))))
 
 
 def _run_script(script: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -154,7 +154,7 @@ def run_journaled(target: Any, lanes: Lanes, args: Any, kwargs: Any, rewrite: bo
             if error := record.forget_tables():
                 raise error
             record.cohort = lanes.cohort
-        return export(batched(target)(*args, **kwargs)) if rewrite else target(*args, **kwargs)
+        return export(_run(target, args, kwargs)) if rewrite else target(*args, **kwargs)
     given = _given(target, args, kwargs)
     guests = Guests([lanes.cohort, *_cohorts(given)], lambda: _cohorts(contents(given)))
     record = journal.Journal(given, lanes.cohort)
@@ -173,6 +173,11 @@ def run_journaled(target: Any, lanes: Lanes, args: Any, kwargs: Any, rewrite: bo
     if fault is not None:
         raise fault
     return result
+
+
+def _run(target: Any, args: Any, kwargs: Any) -> Any:
+    run, compiler = batched(target), CALL.get().compiler
+    return run(*args, **kwargs) if compiler is None else compiler(target, args, kwargs, run)
 
 
 def _given(target: Any, args: Any, kwargs: Any) -> list[Any]:

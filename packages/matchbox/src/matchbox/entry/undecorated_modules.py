@@ -43,6 +43,9 @@ _PLANS: dict[int, dict[Any, list[Any] | None]] = {}
 
 def route(call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
     """Make a module's call outside decorated code. `call` is PyTorch's own way to make it."""
+    compiler = CALL.get().compiler
+    if compiler is not None and compiler.passed is not module and not _is_decorated(module):
+        return compiler(module, args, kwargs, lambda *a, **k: route(call, module, a, k))
     found = _batch_for(module, args, kwargs)
     if found is None or not found._lanes:
         return call(module, *args, **kwargs)
@@ -71,6 +74,10 @@ def _batch_for(module: nn.Module, args: Any, kwargs: Any) -> PerExample | None:
     if found is None and not any(isinstance(x, Tensor) for x in given):
         return first_batch([fields_of(x) for x in given], _BATCHLESS)
     return found
+
+
+def _is_decorated(module: nn.Module) -> bool:
+    return target_of(getattr(module.forward, "__func__", module.forward)) is not None
 
 
 def _is_users(module: nn.Module) -> bool:

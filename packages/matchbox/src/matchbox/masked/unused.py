@@ -37,6 +37,7 @@ _ALL = -1
 _ROUTE, _USERS, _EXIT, _WATCHED, _CHECKED = "route", "users", "exit", "watched", "checked"
 _MOVES, _REQUIRED, _LEAVES, _FOLLOWED = "moves", "required", "leaves", "followed"
 _RENUMBERS, _COPY, _PLAIN, _WHOLE = "renumbers", "copy", "plain", "whole"
+_OPAQUE = "opaque"
 BYPASSED = "_bypassed"  # On a copy of a fork's result, past which gradients may reach that.
 CONSTANT = "_constant_for"  # On a leaf: the bits of the examples that require no gradient.
 _LABELLING = ContextVar("matchbox.labelling", default=True)
@@ -137,6 +138,12 @@ def moving(result: Tensor) -> Tensor:
     if (node := result.grad_fn) is not None:
         node.metadata[_MOVES] = True  # type: ignore[index]
     return result
+
+
+def opaque(result: Tensor) -> None:
+    """Record that the result may come from a compiled graph, whose gradient cannot be mended."""
+    if private.function_of(node := result.grad_fn) is not None:
+        node.metadata[_OPAQUE] = True  # type: ignore[union-attr,index]
 
 
 def suspect_idle() -> None:
@@ -575,6 +582,12 @@ def _drop_idle(results: Sequence[Tensor | None], gradients: Sequence[Tensor | No
             layout = child.metadata.get(output)
             if layout is not None and layout.total == result.size(0):
                 mended[at] = _without_idle(result, layout, users)
+            elif wrong and _OPAQUE in node.metadata:
+                if not any(x is not None and not x.isfinite().all() for x in gradients):
+                    raise refusal(
+                        "A compiled graph's gradient is NaN, perhaps only because of examples that "
+                        "do not use its result. Call it for the others alone, or uncompiled."
+                    )
             elif wrong and _MOVES not in node.metadata:
                 again = again or rerun_absorbing(node, gradients, results)
                 mended[at] = again[at]

@@ -61,6 +61,7 @@ class Journal:
         self.passed = passed  # The caller gave these, and takes care of whose they are.
         self.reads: dict[Place, int] = {}  # Who has read a place since the latest write to it.
         self.columns: list[tuple[list[Any], list[Any], Lanes]] = []  # Reads not yet entered there.
+        self.unseen: dict[Any, tuple[Callable[[Any, Any], bool], int]] = {}  # See `read_unseen`.
         self.reread: set[Place] = set()
         self.recent: set[Place] = set()  # Those read since the examples' contents last split them.
         # Ordinary attributes whose reading would add nothing to those three, with the owner's type.
@@ -87,6 +88,9 @@ class Journal:
         self.known.pop(place, None)
         change, reads = self.changes[place], self.reads
         readers = reads.get((place[0], _END), 0) if place[1] is WHOLE else reads.pop(place, 0)
+        for has_read, bits in self.unseen.values():
+            if bits & ~change.writers and has_read(self.owners[place[0]], place[1]):
+                readers |= bits
         change.early |= (readers | reads.get((place[0], WHOLE), 0)) & ~change.writers
         return change
 
@@ -157,7 +161,7 @@ class Journal:
         """Tidy up, and give the refusal if there is one. `finish` makes a value fit to be kept."""
         self.closed = True
         if not self.changes and not self.undo:
-            self.passed, self.columns = [], []
+            self.passed, self.columns, self.unseen = [], [], {}
             return None
         self.enter_columns()
         self._drop_the_dead()
@@ -176,7 +180,7 @@ class Journal:
                 errors.append(BatchError(f"{change.line}: {fault}"))
             elif (kept := finish(value)) is not value:
                 change.put(owner, kept)
-        self.changes, self.owners, self.passed = {}, {}, []
+        self.changes, self.owners, self.passed, self.unseen = {}, {}, [], {}
         return errors[0] if errors else None
 
     def _drop_the_dead(self) -> None:
@@ -285,6 +289,12 @@ def read_columns(owners: list[Any], keys: list[Any], lanes: Lanes) -> None:
     """`read`, where each lane has an owner and a key of its own."""
     if owners and (journal := current()) is not None:
         journal.columns.append((owners, keys, lanes))
+
+
+def read_unseen(name: Any, has_read: Callable[[Any, Any], bool]) -> None:
+    """`read`, for compiled code. `has_read(owner, key)` is asked only of places that change."""
+    if (journal := current()) is not None:
+        journal.unseen[name] = has_read, _joined(journal.unseen.get(name, (None, 0))[1])
 
 
 def split(lanes: Lanes, condition: Any) -> None:

@@ -21,6 +21,7 @@ class CallState:
     speculation: Any = None  # `speculation.Speculation`: the attempt that the code is part of.
     lockstep: Any = None  # The loops whose attempt has failed in this call. None forbids attempts.
     narrowed: Any = None  # `lanes.Narrowed`: the rows that were gathered for the running examples.
+    compiler: Any = None  # `compiled_calls.Compiler`: set under `torch.compile`.
 
     def but(self, **changes: Any) -> "CallState":
         state = CallState()

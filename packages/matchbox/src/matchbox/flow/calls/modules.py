@@ -12,6 +12,7 @@ from matchbox.flow.effects.changes import PendingChanges
 from matchbox.flow.per_group import active, by_group
 from matchbox.masked import MaskedBatch
 from matchbox.outside import journal
+from matchbox.state.call import CALL
 from matchbox.state.lanes import running
 from matchbox.values.base import leaves
 from matchbox.values.grouped import Grouped
@@ -22,6 +23,12 @@ _MODULE_CALL = torch.nn.Module.__call__
 
 
 def call_module(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    compiler = CALL.get().compiler
+    if compiler is None or compiler.passed is not module:
+        if compiled := private.compiled_call_of(module):
+            return upcalls.call(compiled, *args, **kwargs)
+        if compiler is not None:
+            return compiler(module, args, kwargs, functools.partial(call_module, module))
     flag = getattr(module, "training", None)  # Frozen TorchScript has none.
     if type(flag) is Number and type(flag._here()) is Number:  # After `eval()` in a branch.
         return by_group(flag, lambda _: call_module(module, *args, **kwargs))

@@ -80,7 +80,7 @@ def call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _call_other(func, args, kwargs)
     if kind is not FunctionType:
         if kind is not MethodType and kind.__call__ is _MODULE_CALL:
-            usual = private.only_runs_forward(func)
+            usual = state.compiler is None and private.only_runs_forward(func)
             if not usual or type(forward := func.forward) is not MethodType:
                 return call_module(func, *args, **kwargs)
             func, kind = forward, MethodType  # The arguments need no second look.

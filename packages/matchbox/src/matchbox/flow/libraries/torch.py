@@ -63,12 +63,15 @@ def _is_tensor(func: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @IN_PYTHON.module(f"{private.DYNAMO}.")
-def _uncompiled(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
-    """Call what `torch.compile` or `torch.compiler.disable` was given, so that it is rewritten."""
+def _compiled(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    """Call what `torch.compile` or `torch.compiler.disable` was given, as a graph or rewritten."""
     if function.__qualname__ == "OptimizedModule.__call__":
         return upcalls.call(nn.Module.__call__, *args, **kwargs)
-    inner = batched(function.__wrapped__) if hasattr(function, "__wrapped__") else function
-    return inner(*args, **kwargs)
+    if not hasattr(function, "__wrapped__"):
+        return function(*args, **kwargs)
+    inner = private.compiled_target(function.__wrapped__)
+    compiler = upcalls.compiler(private.compiled_with(function), inner)
+    return compiler(inner, args, kwargs, batched(inner))
 
 
 @IN_PYTHON.module(*_TRANSFORMS)
