@@ -294,6 +294,19 @@ def without_mode(kind: type) -> Iterator[None]:
             torch._C._push_on_torch_function_stack(mode)
 
 
+def own_function(name: str) -> Any:
+    """`torch.<name>` as PyTorch made it, if there is one. torch_geometric replaces some."""
+    found = getattr(torch, name, None)
+    if type(found) is types.FunctionType:
+        home = str(found.__globals__.get("__name__"))
+        if home.partition(".")[0] != "torch":
+            return getattr(torch._C._VariableFunctions, name, found)
+    return found
+
+
+SELECT = own_function("select")
+
+
 def flash_attention(
     q: Tensor,
     k: Tensor,

@@ -228,3 +228,14 @@ def test_an_array_that_is_gone_stops_no_write(x):
 def test_an_array_from_a_batch_cannot_take_a_write_that_the_batch_would_miss(make):
     with pytest.raises(ValueError, match="read-only"):
         make((2,), 4).numpy()[:] = 3
+
+
+def test_out_of_the_right_shape_is_one_op(make):
+    @matchbox.batch
+    def offsets(counts):
+        out = counts.new_zeros(1, counts.size(1) + 1)
+        if counts.size(1) != 2:
+            assert torch.cumsum(counts, 1, out=(tail := out[:, 1:])) is tail
+        return out, torch.add(counts, 1, out=torch.empty_like(counts))
+
+    assert_matches_loop(offsets, make((3, 1, 2, 5), high=9), strict=True)

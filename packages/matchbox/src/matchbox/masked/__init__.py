@@ -273,7 +273,8 @@ wrap = MaskedBatch._wrap
 def pack(examples: Sequence[Tensor], lanes: Lanes, axes: tuple[int, ...] = ()) -> MaskedBatch:
     """Pack tensors of one rank. `axes` and every dimension whose size differs become dynamic."""
     rank = examples[0].dim()
-    shapes = np.array([x.shape for x in examples], np.int64).reshape(len(examples), rank)
+    shapes = np.array([size for x in examples for size in x.shape], np.int64)
+    shapes = shapes.reshape(len(examples), rank)
     axes = tuple(sorted({*axes, *(shapes != shapes[0]).any(0).nonzero()[0].tolist()}))
     if not axes:
         return wrap(unused.joined(torch.stack(list(examples)), lanes), Layout.of(lanes))

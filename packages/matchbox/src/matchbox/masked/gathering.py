@@ -25,7 +25,9 @@ def repeatable(rows: Tensor) -> Tensor:
     return rows.float() if narrow else rows
 
 
-def reread(rows: Tensor, index: Tensor, read: Callable[..., Tensor] = torch.index_select) -> Tensor:
+def reread(
+    rows: Tensor, index: Tensor, read: Callable[..., Tensor] = Tensor.index_select
+) -> Tensor:
     """`read(rows, 0, index)`, for an index that may name a row many times."""
     wide = repeatable(rows)
     return read(rows, 0, index) if wide is rows else read(wide, 0, index).to(rows.dtype)

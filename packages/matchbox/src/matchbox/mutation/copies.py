@@ -19,6 +19,7 @@ from matchbox.state.lanes import Lanes
 from matchbox.state.raising import go_on, is_handled, raise_in
 from matchbox.tracking import aliases, strides
 from matchbox.values.base import is_constant, lanes_for
+from matchbox.values.layout import same_size
 from matchbox.values.lists import UnevenList
 from matchbox.values.number import number
 
@@ -101,7 +102,7 @@ def link_views(result: Any, func: Any, args: tuple[Any, ...], kwargs: Any, lanes
     if func.__name__ == "unbind":  # Replaying one step must not make them all.
         dim = args[1] if len(args) > 1 else kwargs.get("dim", 0)
         for index, item in enumerate(items):
-            aliases.link_view(item, torch.select, (args[0], dim, index), {})
+            aliases.link_view(item, private.SELECT, (args[0], dim, index), {})
     else:
         for index, item in enumerate(items):
             aliases.link_view(item, func, args, kwargs, index)
@@ -138,6 +139,9 @@ def _check_view(view: MaskedBatch, lanes: Lanes) -> None:
     """
     parent = view._origin.parent
     if strides.is_contiguous(parent) or not is_handled() or view.dtype != parent.dtype:
+        return
+    old, new = ([n for n in x._sizes() if np.any(n != 1)] for x in (parent, view))
+    if len(old) == len(new) and all(map(same_size, old, new)):  # Any strides allow that.
         return
     if part := view._layout.memo(
         ("unviewable", strides.signature(view)), lambda: _unviewable(view)

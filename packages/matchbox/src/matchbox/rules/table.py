@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from matchbox import private
 from matchbox.values.base import PerExample
 
 Rule = Callable[..., Any]
@@ -34,7 +35,8 @@ def named(names: str) -> Iterator[Any]:
     for name in names.split():
         spaces = (Tensor,) if name.startswith("__") else (torch, Tensor, torch.nn.functional)
         for space in spaces:
-            if callable(op := getattr(space, name, None)):
+            op = private.own_function(name) if space is torch else getattr(space, name, None)
+            if callable(op):
                 yield op
 
 

@@ -104,7 +104,7 @@ def is_contiguous(x: Any) -> bool:
 
 def _is_item(origin: Any) -> bool:
     """Whether a view is `x[i]`, or one of the items that iterating over `x` gives."""
-    if origin.func is torch.select:
+    if origin.func is private.SELECT:
         return bool(origin.args) and type(origin.args[0]) is int and origin.args[0] == 0
     return origin.func is Tensor.__getitem__ and type(origin.args[0]) is int
 

@@ -16,7 +16,7 @@ _LAYOUT_LIMIT = 32
 _BLOCK_ROWS = 1024  # An index for so many rows costs more than a copy's call.
 
 
-def _recall(cache: dict[Any, Any], key: Any, make: Callable[[], T], limit: int) -> T:
+def recall(cache: dict[Any, Any], key: Any, make: Callable[[], T], limit: int) -> T:
     """Look up or make a value. A loop that makes one a step pushes out only the idle ones."""
     found: T | None = cache.pop(key, None)
     if found is None:
@@ -92,7 +92,7 @@ class Layout:
                 lanes.static = cls(lanes, ())
             return lanes.static  # type: ignore[no-any-return]
         key = tuple([size.tobytes() for size in sizes])
-        return _recall(lanes.cache, key, lambda: cls(lanes, sizes), _LANES_LIMIT)
+        return recall(lanes.cache, key, lambda: cls(lanes, sizes), _LANES_LIMIT)
 
     @lazy
     def lists(self) -> list[list[int]]:
@@ -160,11 +160,11 @@ class Layout:
 
         The lanes keep it. If layouts did, a loop that grows a tensor would chain them all together.
         """
-        return _recall(self.lanes.cache, (self, key), make, _LANES_LIMIT)
+        return recall(self.lanes.cache, (self, key), make, _LANES_LIMIT)
 
     def keep(self, key: Any, make: Callable[[], T]) -> T:
         """A cached value that lives as long as this layout. `memo` says what may not."""
-        return _recall(self._cache, key, make, _LAYOUT_LIMIT)
+        return recall(self._cache, key, make, _LAYOUT_LIMIT)
 
     def index(self, key: Any, device: torch.device, make: Callable[[], Any]) -> torch.Tensor:
         """A cached index map."""

@@ -13,7 +13,7 @@ from matchbox.masked.packing import flat_layout, flat_values, from_flat, like, n
 from matchbox.rules.index import stepping
 from matchbox.rules.index.indexing import among_all, as_source, getitem
 from matchbox.rules.index.keys import INTEGERS
-from matchbox.rules.index.positions import in_range, per_row, row_index
+from matchbox.rules.index.positions import in_range, per_row, row_index, rows_along
 from matchbox.rules.index.selections import Index, Selection, along, fitted
 from matchbox.rules.operands.broadcasting import (
     as_batch,
@@ -59,6 +59,8 @@ def _index_on_rows(dim: int, *tensors: Tensor) -> tuple[int, Tensor, list[Masked
     # An index that was expanded over the features stays so, which spares work here and later.
     whole = index._rows
     once = whole[(slice(None), *(slice(None if step else 1) for step in whole.stride()[1:]))]
+    if len(x._axes) == 1:
+        return 0, rows_along(x._layout, like(index, once), False).expand_as(whole), batches
     positions = in_range(like(index, once), x._sizes()[dim], False, x._layout.total)._rows
     base = _corner(x, index._layout, x._axes.index(dim))
     return 0, row_index(x, index._layout, base, {dim: positions}).expand_as(whole), batches

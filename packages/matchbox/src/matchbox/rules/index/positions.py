@@ -6,10 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from matchbox import private
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.packing import like, numel
 from matchbox.state.lanes import Lanes
-from matchbox.values.layout import Layout, Size, size_key
+from matchbox.tracking import ownership
+from matchbox.values.layout import Layout, Size, recall, size_key
+
+_MANY, _MOST_KEPT = 1024, 4
 
 
 def aranges(length: Size, lanes: Lanes, device: torch.device, start: Size = 0) -> MaskedBatch:
@@ -57,6 +61,27 @@ def _all_below(positions: Any, bound: Any) -> bool:
     """One pass, since a negative number is huge when it is read as unsigned."""
     limit = bound if type(bound) is int else bound.view(np.uint64)
     return not np.count_nonzero(positions.view(np.uint64) >= limit)
+
+
+def rows_along(source: Layout, index: MaskedBatch, negative: bool) -> Tensor:
+    """The rows at these positions of a layout's only dynamic dimension.
+
+    A graph's layers use the same edges many times, so the call keeps its latest results.
+    """
+    given, scope = index._rows, ownership.current()
+
+    def locate() -> Tensor:
+        rows = in_range(index, source.sizes[0], negative, source.total)._rows
+        return rows + per_row(source.starts, index._layout, rows)  # type: ignore[no-any-return]
+
+    is_vector = _MANY <= given.size(0) == given.numel()
+    if scope is None or not is_vector or given.is_inference() or torch.is_inference_mode_enabled():
+        return locate()
+    memory = private.storage_id(given), given.storage_offset(), given.stride(0), given.dtype
+    key = *memory, private.version(given), index._layout, source, negative
+    # It holds the index too, so that no other tensor gets the same id.
+    _, rows = recall(scope.positions, key, lambda: (given, locate()), _MOST_KEPT)
+    return rows.view(given.shape)
 
 
 def row_index(x: MaskedBatch, out: Layout, base: Tensor, given: dict[int, Tensor]) -> Tensor:

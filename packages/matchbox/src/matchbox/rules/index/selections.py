@@ -14,7 +14,7 @@ from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.axes import store_as
 from matchbox.masked.gathering import repeatable
 from matchbox.masked.packing import like, shared, split_sizes
-from matchbox.rules.index.positions import each_row, in_range, per_row, row_index
+from matchbox.rules.index.positions import each_row, in_range, per_row, row_index, rows_along
 from matchbox.rules.operands.broadcasting import broadcast_sizes, expanded, rows_in, sizes_of
 from matchbox.state.lanes import Ints, Lanes
 from matchbox.values.layout import Layout, Size, index_tensor, size_key, spans
@@ -168,12 +168,13 @@ def _look_up(x: MaskedBatch, entries: Sequence[Any]) -> Selection | None:
     index = entry.tensor
     if not isinstance(index, MaskedBatch):
         return None
-    if not entry.trusted:
-        index = in_range(index, sizes[dim], entry.negative, source.total)
     rows, layout = index._rows, index._layout
+    if entry.trusted:
+        rows = rows + per_row(source.starts, layout, rows)
+    else:
+        rows = rows_along(source, index, entry.negative)
     sizes[dim : dim + 1] = index._sizes()
     placed = tuple(range(dim + 1, dim + rows.dim())) if dim else ()
-    rows = rows + per_row(source.starts, layout, rows)
     axes = tuple(dim + axis for axis in index._axes)
     return Selection((), (0,), (rows,), placed, True, layout, axes, sizes)
 
