@@ -31,7 +31,7 @@ unobserved: Any = torch._C.DisableTorchFunction
 mode_count = torch._C._len_torch_function_stack
 modes_are_on = torch._C._is_torch_function_mode_enabled
 _CPU, _STRIDED = torch.device("cpu"), torch.strided
-_make_wrapper: Any = Tensor._make_wrapper_subclass
+make_wrapper: Any = Tensor._make_wrapper_subclass
 # Custom functions of PyTorch's own that must see all examples at once.
 MODULE_HOOK_POINT: Any = torch.nn.modules._functions.BackwardHookFunction
 CHECKPOINT: Any = torch.utils.checkpoint.CheckpointFunction
@@ -78,7 +78,7 @@ _INTERCEPTED = ContextVar("matchbox.intercepted", default=False)
 def placeholder(cls: type[T], dtype: torch.dtype) -> T:
     """A 0-d instance of a Tensor subclass with no storage, so there is no value to misread."""
     # Keywords would make this call a third slower.
-    return _make_wrapper(cls, (), None, None, None, dtype, _STRIDED, _CPU)  # type: ignore[no-any-return]
+    return make_wrapper(cls, (), None, None, None, dtype, _STRIDED, _CPU)  # type: ignore[no-any-return]
 
 
 def version(tensor: Tensor) -> int:

@@ -40,7 +40,7 @@ def run(x: Any, key: Any) -> MaskedBatch | None:
         return None
     if not private.tracks_tangents() and private.missed_custom_function():
         return None
-    items, constant = [], True
+    items, constant, has_int = [], True, False
     try:
         with private.unobserved():
             marked = not is_batch or hasattr(x._rows, MARK)
@@ -55,13 +55,15 @@ def run(x: Any, key: Any) -> MaskedBatch | None:
                 elif kind is MaskedBatch and not item._rank and item._rows.dtype in INTEGERS:
                     marked, constant = marked and hasattr(item._rows, MARK), False
                     item = wrap(*narrowed_rows(item, lanes))  # No later write moves the view.
-                elif kind is not int and item is not None and item is not ...:
+                elif kind is int:
+                    has_int = True
+                elif item is not None and item is not ...:
                     return None
                 items.append(item)
             own = tuple(items)
             view = None
             if constant and is_batch:
-                view = positions.read(x, own, lanes) if x._axes else None
+                view = positions.read(x, own, lanes) if x._axes and has_int else None
                 view = indexing.window(x, own, lanes) if view is None else view
             if view is None:
                 if (selection := at_scalars(x, own, lanes)) is None:

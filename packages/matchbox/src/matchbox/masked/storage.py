@@ -20,6 +20,8 @@ from matchbox.values.number import Shape, from_size
 
 _LARGE = 2**16  # Elements. To copy as many for each step takes longer than Python does.
 _MOST_LENT = 2**24
+# `private.placeholder`, for the one place where its call would count.
+_make, _STRIDED, _CPU = private.make_wrapper, torch.strided, torch.device("cpu")
 
 
 class _Fetched:
@@ -47,7 +49,7 @@ class PackedRows(PerExampleTensor):
 
     @classmethod
     def _wrap(cls, rows: Tensor, layout: Layout, axes: tuple[int, ...] = ()) -> Self:
-        batch = private.placeholder(cls, rows.dtype)
+        batch: Self = _make(cls, (), None, None, None, rows.dtype, _STRIDED, _CPU)
         rank = rows.ndim - 1 + len(axes)
         batch.__dict__ = {"_rows": rows, "_layout": layout, "_axes": axes, "_rank": rank}
         if rows.requires_grad:

@@ -66,6 +66,7 @@ class Journal:
         self.recent: set[Place] = set()  # Those read since the examples' contents last split them.
         # Ordinary attributes whose reading would add nothing to those three, with the owner's type.
         self.known: dict[Place, type] = {}
+        self.stored: set[tuple[type, str]] = set()  # The attributes that are no properties.
         self.changes: dict[Place, Change] = {}
         self.owners: dict[int, Any] = {}
         self.undo: list[Callable[[], None]] = []  # For tables that were filled in place.
@@ -257,10 +258,13 @@ def module_fault(module: nn.Module, name: Any, persistent: bool | None = None) -
     return None
 
 
-def read(owner: Any, key: Any = WHOLE) -> None:
-    """Note that the running examples look at an attribute, an item, or a whole container."""
+def read(owner: Any, key: Any = WHOLE) -> bool:
+    """Note that the running examples look at an attribute, an item, or a whole container.
+
+    True if all have done so before, so that one more look adds nothing to the record.
+    """
     if (journal := CALL.get().journal) is None or journal.closed:
-        return
+        return False
     place = id(owner), key
     if type(key) is int and (place := place_of(owner, key))[1] != key:
         grown = journal.changes.get((id(owner), WHOLE))
@@ -269,20 +273,17 @@ def read(owner: Any, key: Any = WHOLE) -> None:
     if before := journal.reads.get(place, 0):
         journal.reread.add(place)
     if before != EVERYONE:
-        journal.reads[place] = _joined(before)
+        lanes = ACTIVE.get()
+        is_all = lanes is None or (lanes.count == lanes.total and lanes.cohort.fork is None)
+        journal.reads[place] = EVERYONE if is_all else _joined(before)
     journal.recent.add(place)
-
-
-def know(owner: Any, name: str) -> None:
-    """After `read` of an attribute that is no property, so that later reads can skip both."""
-    journal, place = CALL.get().journal, (id(owner), name)
-    if journal is not None and place in journal.reread and journal.reads.get(place) == EVERYONE:
-        journal.known[place] = type(owner)
+    return bool(before == EVERYONE)
 
 
 def forget_known() -> None:
     if (journal := current()) is not None:
         journal.known.clear()
+        journal.stored.clear()
 
 
 def read_columns(owners: list[Any], keys: list[Any], lanes: Lanes) -> None:

@@ -49,8 +49,9 @@ def adopt(view: Any, origin: Any) -> None:
     if parent._layout.lanes.cohort.fork is not view._layout.lanes.cohort.fork:
         return  # Nothing can write to the parent until the fork, and this view with it, has ended.
     if parent._views is None:
-        parent._views = []
-    _remember(parent._views, view)
+        parent._views = [weakref.ref(view)]
+    else:
+        _remember(parent._views, view)
     if parent._plain is not None:
         follow(view, parent._plain)
 

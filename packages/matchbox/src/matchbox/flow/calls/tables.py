@@ -8,7 +8,7 @@ To support a new builtin or library call, add one entry to the table for its kin
 """
 
 from collections.abc import Callable, Container, Iterable
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple, TypeVar
 
 from matchbox.values.columns import DECLINED
@@ -36,7 +36,7 @@ class CallTable:
         self._by_type: dict[type, list[_Entry]] = {}
         self._by_owner: dict[type, list[_Entry]] = {}
         self._by_module: dict[str, list[_Entry]] = {}
-        self._shared: dict[Any, list[_Entry]] = {}  # Entries by a callable's type, owner and home.
+        self._found: dict[Any, list[_Entry]] = {}  # The results of `_applicable`.
         self._prefixes: list[str] = []  # Each is ahead of those that it starts with.
 
     def function(self, *functions: Any) -> Callable[[H], H]:
@@ -71,27 +71,38 @@ class CallTable:
         return self._by_identity[_identity(func)][0].handler
 
     def entries(self, func: Any) -> list[_Entry]:
-        key = type(func), type(getattr(func, "__self__", None)), home(func)
-        if (found := self._shared.get(key)) is None:
-            if len(self._shared) >= _MOST_KEPT:  # So that classes can die.
-                self._shared.clear()
-            found = self._shared[key] = self._entries_for(*key)
-        own = self._by_identity.get(_identity(func))
-        return found if own is None else own + found
-
-    def _entries_for(self, kind: type, owner: type, module: str) -> list[_Entry]:
-        lists = [self._by_type.get(base, []) for base in kind.__mro__]
+        lists = [self._by_identity.get(_identity(func), [])]
+        lists += [self._by_type.get(base, []) for base in type(func).__mro__]
+        owner, module = type(getattr(func, "__self__", None)), home(func)
         lists += [self._by_owner.get(base, []) for base in owner.__mro__]
         lists += [self._by_module[start] for start in self._prefixes if module.startswith(start)]
         return [entry for entries in lists for entry in entries]
 
+    def _applicable(self, func: Any, key: Any) -> list[_Entry]:
+        found = [entry for entry in self.entries(func) if entry.when is None or entry.when(func)]
+        if key is not None:
+            if len(self._found) >= _MOST_KEPT:  # So that classes can die.
+                self._found.clear()
+            self._found[key] = found
+        return found
+
     def run(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result of the first handler that takes the call, or `DECLINED`."""
-        for handler, when, takes_callable in self.entries(func):
-            if when is None or when(func):
-                given = (func, *args) if takes_callable else args
-                if (result := handler(*given, **kwargs)) is not DECLINED:
-                    return result
+        kind, key = type(func), None  # One key stands for callables that no test tells apart.
+        if kind is BuiltinFunctionType:
+            owner = type(func.__self__)
+            is_method = func.__module__ is None and not issubclass(owner, type)
+            key = (owner, func.__name__) if is_method and func.__self__ is not None else func
+        elif kind is type:
+            key = func
+        elif kind is MethodType and isinstance(func.__self__, (list, dict, set)):
+            key = type(func.__self__), func.__func__
+        if (entries := self._found.get(key)) is None:
+            entries = self._applicable(func, key)
+        for handler, _, takes_callable in entries:
+            given = (func, *args) if takes_callable else args
+            if (result := handler(*given, **kwargs)) is not DECLINED:
+                return result
         return DECLINED
 
     def _adder(
@@ -105,7 +116,7 @@ class CallTable:
             for key in keys:
                 index.setdefault(key, []).append(_Entry(handler, when, takes_callable))
                 index[key].sort(key=lambda entry: entry.when is None)
-            self._shared.clear()
+            self._found.clear()
             return handler
 
         return add

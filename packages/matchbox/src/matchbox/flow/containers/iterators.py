@@ -155,6 +155,13 @@ class _Indexed(Stream):
     def pull(self, lanes: Lanes) -> Pulled:
         self._require(lanes)
         at = self._at
+        if len(at) == 1 and at[position := next(iter(at))] == lanes.bits:  # All are in step.
+            part, item = self._item(position, lanes)
+            at.pop(position, None)
+            if not part.bits:
+                return part, None
+            at[position + 1] = at.get(position + 1, 0) | part.bits
+            return part, item
         asked = [(p, bits & lanes.bits) for p, bits in at.items() if bits & lanes.bits]
         parts = [
             self._item(p, lanes if bits == lanes.bits else lanes.some(bits)) for p, bits in asked

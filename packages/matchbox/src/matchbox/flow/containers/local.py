@@ -29,6 +29,7 @@ from matchbox.flow.containers.tensor_keys import as_key, with_unified_keys
 from matchbox.flow.effects.sharing import shared_change, visible_to
 from matchbox.flow.per_group import by_group, for_each, own
 from matchbox.merge import merge
+from matchbox.state.call import CALL
 from matchbox.state.lanes import ACTIVE, Lanes, among, running
 from matchbox.state.raising import attempt, go_on, in_parts
 from matchbox.state.speculation import require_own
@@ -390,6 +391,9 @@ def _method(name: str) -> Callable[..., Any]:
     """The method `name` of both kinds of container. It first makes its key one for all."""
 
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_usual = type(self) is LocalDict and name in _KEYED and args and type(args[0]) is str
+        if is_usual and self._held is ACTIVE.get() and CALL.get().speculation is None:
+            return getattr(dict, name)(self, *args, **kwargs)
         lanes = lanes_for(self) if isinstance(self, UnevenContainer) else ACTIVE.get()
         if lanes is None or not (isinstance(self, UnevenContainer) or self._filled):
             return getattr(self._kind, name)(self, *args, **kwargs)

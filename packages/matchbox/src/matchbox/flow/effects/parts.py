@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from matchbox import private
+from matchbox.flow.user_code import IS_ORDINARY, Facts
 from matchbox.masked import MaskedBatch, growing
 from matchbox.merge import merge
 from matchbox.state.call import CALL
@@ -18,6 +19,17 @@ from matchbox.state.lanes import ACTIVE, Lanes
 from matchbox.tracking import ownership
 from matchbox.tracking.provenance import MARK
 from matchbox.values.grouped import Grouped
+
+
+def _is_plain(attribute: tuple[Any, str]) -> bool:
+    kind, name = attribute
+    is_computed = hasattr(getattr(kind, name, None), "__set__")
+    is_usual = kind.__setattr__ is object.__setattr__ and IS_ORDINARY[kind]
+    return is_usual and bool(kind.__weakrefoffset__) and not is_computed
+
+
+# By class and name: whether an assignment only changes the instance's dict.
+IS_PLAIN = Facts(_is_plain)
 
 
 class _Parts(list[tuple[Lanes, Any]]):
@@ -29,7 +41,7 @@ def assign(target: Any, name: str, new: Any, others: Lanes) -> bool:
     state, lanes, fields = CALL.get(), ACTIVE.get(), getattr(target, "__dict__", {})
     if type(new) is not MaskedBatch or lanes is None or new._layout.lanes != lanes:
         return False
-    if torch.is_grad_enabled() or state.speculation or not _is_plain(type(target), name):
+    if torch.is_grad_enabled() or state.speculation or not IS_PLAIN[type(target), name]:
         return False
     if ownership.makers(target) is None:
         return False
@@ -50,12 +62,6 @@ def assign(target: Any, name: str, new: Any, others: Lanes) -> bool:
     fields[name] = Grouped(kept)
     _let_go(kept)
     return True
-
-
-def _is_plain(kind: Any, name: str) -> bool:
-    """Whether an assignment only changes the instance's dict, and weak references are allowed."""
-    is_computed = hasattr(getattr(kind, name, None), "__set__")
-    return kind.__setattr__ is object.__setattr__ and kind.__weakrefoffset__ and not is_computed
 
 
 def _let_go(parts: _Parts) -> None:

@@ -70,14 +70,18 @@ def attribute(target: Any, name: str) -> Any:
     state = CALL.get()
     record = state.journal
     if record is None or state.speculation or record.known.get((id(target), name)) is not kind:
-        journal.read(target, name)
+        is_known = journal.read(target, name)
         if state.speculation is not None:
             _note_read(target, name)
         if kind is Grouped:
             return _of_groups(target, name)
-        if _is_computed(target, name):
-            return _computed(target, name)
-        journal.know(target, name)
+        if record is None or (kind, name) not in record.stored:
+            if _is_computed(target, name):
+                return _computed(target, name)
+            if record is not None and not record.closed:
+                record.stored.add((kind, name))
+        if is_known:
+            record.known[id(target), name] = kind
     value = getattr(target, name)
     return parts.read(target, name, value) if type(value) is Grouped else value
 
@@ -233,11 +237,17 @@ def keep_first_draw(
 
 def set_attribute(target: Any, name: str, value: Any, store: Any = setattr) -> None:
     """`target.name = value`, for the running examples alone."""
+    state = CALL.get()
+    made = state.scope and state.speculation is None and state.scope.objects.get(id(target))
+    if made and made[1] is ACTIVE.get() and store is setattr and parts.IS_PLAIN[type(target), name]:
+        setattr(target, name, narrow_number(value))  # No other example can see the object.
+        return
     if store is setattr and effects.store(target, name, value):
         return
     if isinstance(target, (type, FunctionType)) and (scope := ownership.current()):
         scope.stand_ins.clear()  # A function may get other defaults, and a class a property.
         journal.forget_known()
+        parts.IS_PLAIN.clear()
     if isinstance(target, Grouped):
         if store is not setattr or not _set_in_column(target, name, value):
             by_group(target, lambda mine: set_attribute(mine, name, value, store))
@@ -305,10 +315,10 @@ def attribute_or_unset(target: Any, name: str) -> Any:
         value = getattr(target, name, UNSET)
         return parts.read(target, name, value) if type(value) is Grouped else value
     if _accessor(target, name, "fget") is None:
-        journal.read(target, name)
+        is_known = journal.read(target, name)
         note_read((target,), name, ACTIVE.get())
-        if kind is not Grouped and not _is_computed(target, name):
-            journal.know(target, name)
+        if is_known and kind is not Grouped and not _is_computed(target, name):
+            record.known[id(target), name] = kind
         value = getattr(target, name, UNSET)
         return parts.read(target, name, value) if type(value) is Grouped else value
     lanes = active()

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from matchbox import upcalls
-from matchbox.dispatch import plans
+from matchbox.dispatch import direct, plans
 from matchbox.flow.containers.local import TRACKED
 from matchbox.flow.effects import changes, unrewritten
 from matchbox.flow.effects.sharing import bystanders, shared_change
@@ -35,7 +35,8 @@ def operate(op: Any, left: Any, right: Any) -> Any:
 
 def unary(op: Any, value: Any) -> Any:
     if op is operator.neg and type(value) is MaskedBatch:
-        return upcalls.call(value.neg)
+        result = direct.call(value.neg, (), {})
+        return value.neg() if result is None else result
     return op(value) if type(value) in _OPERANDS else _apply(op, value)
 
 

@@ -31,7 +31,8 @@ from matchbox.flow.per_group import active, by_group
 from matchbox.flow.user_code import IS_ORDINARY, users_method
 from matchbox.masked import MaskedBatch
 from matchbox.merge import merge
-from matchbox.tracking import identity
+from matchbox.tracking import identity, twins
+from matchbox.tracking.aliases import root_of
 from matchbox.values.base import PerExample
 from matchbox.values.columns import DECLINED
 from matchbox.values.grouped import Grouped
@@ -108,6 +109,9 @@ def class_of(value: Any) -> Any:
 
 def _of_originals(func: Callable[[Any], Any], value: Any) -> Any:
     """A joined value may be a parameter for some examples, or an object that has another name."""
+    is_alone = type(value) is MaskedBatch and not twins.families_of(root := root_of(value))
+    if is_alone and active().cohort.fork is None and not twins.loans_of(root):
+        return func(value)
     return merge([(part, func(x)) for part, x in identity.originals(value, active())])
 
 

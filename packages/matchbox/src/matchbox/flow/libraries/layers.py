@@ -6,15 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from matchbox import private
-from matchbox.dispatch import direct
+from matchbox import private, upcalls
+from matchbox.dispatch import direct, plans
 from matchbox.flow.calls.functions import set_stand_in
-from matchbox.flow.calls.tables import home
+from matchbox.flow.calls.tables import IN_PYTHON, home
 from matchbox.masked import MaskedBatch
 from matchbox.state.lanes import ACTIVE
 
 # Some libraries replace these functions, and then the layers must call theirs.
 _LINEAR, _LAYER_NORM, _DROPOUT = F.linear, F.layer_norm, F.dropout
+_SEQUENTIAL: Any = nn.Sequential.forward
 
 
 def _linear(self: Any, input: Any) -> Any:
@@ -42,6 +43,22 @@ def _dropout(self: Any, input: Any) -> Any:
     return F.dropout(input, self.p, self.training, self.inplace)
 
 
-for _kind, _forward in (nn.Linear, _linear), (nn.LayerNorm, _layer_norm), (nn.Dropout, _dropout):
+def _sequential(self: Any, input: Any) -> Any:
+    if type(self).__iter__ is not nn.Sequential.__iter__:
+        return upcalls.rewritten(_SEQUENTIAL)(self, input)
+    for module in self:
+        input = upcalls.call(module, input)
+    return input
+
+
+def _activation(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    is_usual = len(args) == 1 and not kwargs and type(args[0]) is MaskedBatch and direct.is_open()
+    result = plans.run(function, args, kwargs) if is_usual else None
+    return function(*args, **kwargs) if result is None else result
+
+
+IN_PYTHON.function(F.relu, F.silu)(_activation)
+_LAYERS: dict[Any, Any] = {nn.Linear: _linear, nn.LayerNorm: _layer_norm, nn.Dropout: _dropout}
+for _kind, _forward in {**_LAYERS, nn.Sequential: _sequential}.items():
     if home(_kind.forward) == f"{_kind.__module__}.":  # It has not been replaced.
         set_stand_in(lambda _, forward=_forward: forward, _kind.forward)  # type: ignore[misc]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from matchbox import private
 from matchbox.masked import MaskedBatch, growing
+from matchbox.masked.packing import like
 from matchbox.rules.linalg.contraction import Term, fit_labels, from_end
 from matchbox.rules.nn import decoding, varlen
 from matchbox.rules.operands.broadcasting import broadcast_sizes, same_shape, sizes_of
@@ -98,7 +99,7 @@ class Attention:
         columns.append(nothing if mask is None else groups.pad(mask, mask.dtype == torch.bool))
         columns.append(self._real_keys(groups, causal))
         for members, q, k, v, mask, real in zip(groups.members, *columns, strict=True):
-            if len(q) != len(members):  # Shared queries still get each example's own dropout.
+            if q.size(0) != len(members):  # Shared queries still get each example's own dropout.
                 q = q.expand(len(members), *q.shape[1:])
             if real is None:
                 yield q, k, v, mask, causal
@@ -165,6 +166,13 @@ def attention(
     decline_if(varies(dropout_p, is_causal, scale, enable_gqa))
     # A subclass of mask, such as `CausalBias`, has its own meaning and no values.
     decline_if(attn_mask is not None and (is_causal or type(attn_mask) not in _MASKS))
+    if _are_static(query, key, value, attn_mask):
+        given: Any = query, key, value, attn_mask
+        q, k, v, mask = (x._rows.flatten(0, 1) if type(x) is MaskedBatch else x for x in given)
+        out = F.scaled_dot_product_attention(
+            q, k, v, mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+        return like(given[0], out.view(*given[0]._rows.shape[:4], out.size(3)))
     for x in key, value:
         if type(x) is MaskedBatch:
             x.__dict__[growing.ATTENDED] = True
@@ -200,6 +208,16 @@ def attention(
         )
         pieces.append((out if exact else require_finite(out)).view(*outer, *out.shape[-2:]))
     return groups.unpad(pieces, task.out)
+
+
+def _are_static(q: Any, k: Any, v: Any, mask: Any) -> bool:
+    """Whether the rows are the kernel's operands already, with the examples as its batch."""
+    for x in (q, k, v, mask) if type(mask) is MaskedBatch else (q, k, v):
+        if type(x) is not MaskedBatch or x._axes or x._rank != 4:
+            return False
+        if x._rows.size(1) != q._rows.size(1) or not x._rows.numel():
+            return False
+    return mask is None or type(mask) is MaskedBatch or (mask.dim() == 4 and mask.size(0) == 1)
 
 
 def _fusable(q: Tensor, k: Tensor, v: Tensor, mask: Any, grouped: bool) -> bool:

@@ -13,6 +13,8 @@ from matchbox import private
 from matchbox.state.lanes import Ints
 from matchbox.values.layout import Layout, index_tensor
 
+_SMALL = 2**14  # Elements. Below that, Python in the backward pass costs more than a scatter.
+
 
 class _Gather(NamedTuple):
     """New row `i` is old row `sources[i]`, except at `holes`."""
@@ -101,6 +103,17 @@ class Reordering:
         if not (rows.requires_grad and torch.is_grad_enabled()):
             return self.there(rows, fill)
         return _apply(rows, self, fill)
+
+    def for_one_pass(self, rows: Tensor, fill: Any = 0) -> Tensor:
+        """The same beside a kernel, whose graph a backward pass frees in any case."""
+        there, back = self.there, self.back
+        is_small = 0 < rows.numel() < _SMALL and rows.is_cpu
+        if not (is_small and isinstance(there, _Gather) and isinstance(back, _Gather)):
+            return self(rows, fill)
+        if there.holes is None:
+            return rows.index_select(0, there.sources)
+        out = rows.new_full((there.sources.size(0), *rows.shape[1:]), fill)
+        return out.index_copy_(0, back.sources, rows)
 
 
 class _Reorder(torch.autograd.Function):

@@ -129,6 +129,7 @@ class SizeGroups:
     def __init__(self, lanes: Lanes, sizes: Sequence[Ints], unit: float, device: str) -> None:
         self.lanes = lanes
         self._plans: dict[tuple[Layout, torch.device], _Plan] = {}
+        self._unpadded: Any = (None,)
         allowance = _GROUP_COST.get(device, _ACCELERATOR_GROUP_COST) / max(unit, 1)
         table = np.stack(list(sizes), 1) if sizes else np.ones((lanes.count, 1), np.int64)
         self.members = group_by_size(table, np.ones(lanes.count, np.int64), allowance)
@@ -159,7 +160,7 @@ class SizeGroups:
         rows = x._rows
         plan, (_, *static) = self._plan(x._layout, rows.device), rows.shape
         rows, order = (
-            rows if plan.ready else plan.reordering(rows, fill),
+            rows if plan.ready else plan.reordering.for_one_pass(rows, fill),
             _orders(x._axes, x._rank)[0],
         )
         if len(plan.slots) == 1:
@@ -175,10 +176,14 @@ class SizeGroups:
 
     def unpad(self, pieces: Sequence[Tensor], sizes: Sequence[Size]) -> MaskedBatch:
         """The inverse of `pad`, for examples of these sizes."""
-        layout, axes, _ = split_sizes(sizes, self.lanes)
+        if self._unpadded[0] is not sizes:  # Layers that share a plan also share that list.
+            self._unpadded = sizes, *split_sizes(sizes, self.lanes)[:2]
+        _, layout, axes = self._unpadded
         order = _orders(axes, len(sizes))[1]
         rows = cat_rows([piece.permute(order).flatten(0, len(axes)) for piece in pieces])
         plan = self._plan(layout, rows.device)
-        if len(rows) != sum(plan.slots):
+        if rows.size(0) != sum(plan.slots):
             raise ValueError("The pieces do not have the padded shapes of these sizes.")
-        return wrap(rows if plan.ready else plan.reordering.inverse(rows), layout, axes)
+        return wrap(
+            rows if plan.ready else plan.reordering.inverse.for_one_pass(rows), layout, axes
+        )
