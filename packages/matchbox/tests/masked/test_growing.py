@@ -115,5 +115,23 @@ def test_a_key_that_is_not_finite_stays_with_its_example(make, bad):
         assert_matches_loop(run, make(2, (3, 1, 5), 3), matchbox.each([1.0, bad, 2.0]))
 
 
+@pytest.mark.parametrize("kind", [torch.bool, torch.float64])
+def test_an_encoders_keys_are_read_again_after_a_write(make, kind):
+    @matchbox.batch
+    def run(memory, steps):
+        keys, new = memory * 1, memory[:, :, -1:]
+        mask = keys[:, :1, None, :, 0]
+        mask = (mask > 0) | (mask == mask.max()) if kind is torch.bool else mask * 1
+        for step in range(steps):
+            new = F.scaled_dot_product_attention(new, keys, memory, mask)
+            if step == 2:
+                keys *= -1
+        return new
+
+    with torch.no_grad():
+        given = make(2, (3, 1, 5, 5), 3), matchbox.each([2, 4, 6, 8])
+        assert_matches_loop(run, *given, strict=True)
+
+
 def test_gradients_pass_through_a_cache(make):
     assert_matches_loop(decode, make(2, (3, 1, 5), 3), ("step",) * 4, matchbox.each([4, 2, 3]))

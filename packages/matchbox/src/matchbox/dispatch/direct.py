@@ -16,6 +16,7 @@ from matchbox.dispatch.planners import PLANNERS, SEQUENCES
 from matchbox.dispatch.user_rules import USER_RULES
 from matchbox.errors import BatchError
 from matchbox.masked import MaskedBatch, growing
+from matchbox.masked.packing import narrowed
 from matchbox.mutation import copies
 from matchbox.rules.table import DECLINING, RULES, VIEWS, named
 from matchbox.state.call import CALL
@@ -32,6 +33,7 @@ _CONSTANTS = frozenset({int, float, bool, str, type(None), torch.dtype})
 _SPECIAL_KEYWORDS = frozenset({"out", "generator", "memory_format", "input"})
 _Parameter, _CAT = torch.nn.Parameter, torch.cat
 _METHODS = {op.__name__: op for op in (*PLANNERS, *OPS) if type(op) is MethodDescriptorType}
+_ATTENTION = torch.nn.functional.scaled_dot_product_attention
 _MOST_SIGNATURES = 4096
 _PARSED: set[tuple[Any, ...]] = set()
 _unobserved, _mode_count = private.unobserved, private.mode_count
@@ -61,6 +63,8 @@ def run(func: Any, args: Any, kwargs: dict[str, Any], parsed: bool = True) -> An
         return None
     if func is _CAT and (result := _grown(lanes, args, kwargs)) is not None:
         return result
+    if func is _ATTENTION and len(args) > 2 and type(args[1]) is type(args[2]) is MaskedBatch:
+        args = _with_running_keys(args, lanes)
     tensors: list[Any] = []
     signature, values = [func], args
     if kwargs:
@@ -106,6 +110,16 @@ def run(func: Any, args: Any, kwargs: dict[str, Any], parsed: bool = True) -> An
         if sources is not None and (Number not in signature or is_from_sizes(values, True)):
             mark(result, sources)
     return result
+
+
+def _with_running_keys(args: Any, lanes: Lanes) -> Any:
+    """An encoder's keys and values still hold the examples that have finished."""
+    q, k, v, *rest = args
+    held = k._layout.lanes
+    if held is lanes or held is not v._layout.lanes or held.cohort is not lanes.cohort:
+        return args
+    with _unobserved():
+        return q, narrowed(k, lanes), narrowed(v, lanes), *rest
 
 
 def _grown(lanes: Lanes, args: Any, kwargs: dict[str, Any]) -> MaskedBatch | None:

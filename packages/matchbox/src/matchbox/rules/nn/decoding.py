@@ -31,26 +31,29 @@ def attend(q: Any, k: Any, v: Any, mask: Any, scale: float | None, grouped: bool
     if mask is not None and (bias := _with_mask(bias, mask, layout, q._rows)) is None:
         return None
     (keys, key_end), (values, value_end) = _buffer(k), _buffer(v)
-    require_finite(q._rows)  # As in the rule for any attention, and for the same reason.
-    if keys.finite < key_end:
-        require_finite(keys.flat.narrow(2, keys.finite, key_end - keys.finite))
-        keys.finite = key_end
+    is_padded = layout.box is None  # Or else this is the loop's own kernel on its own sizes.
+    if is_padded:  # As in the rule for any attention, and for the same reason.
+        require_finite(q._rows)
+        if keys.finite < key_end:
+            require_finite(keys.flat.narrow(2, keys.finite, key_end - keys.finite))
+            keys.finite = key_end
     out = F.scaled_dot_product_attention(
         q._rows.flatten(0, 1),
         keys.flat.narrow(2, key_end - longest, longest),
         values.flat.narrow(2, value_end - longest, longest),
-        bias,
+        bias if is_padded or mask is not None else None,
         scale=scale,
         enable_gqa=grouped,
     )
-    return wrap(require_finite(out).view(count, n, heads, length, out.size(3)), q._layout)
+    out = require_finite(out) if is_padded else out
+    return wrap(out.view(count, n, heads, length, out.size(3)), q._layout)
 
 
 def _fits(x: MaskedBatch, layout: Layout) -> bool:
     is_alike = x._layout is layout or x._layout.matches(layout)
     if growing.buffer_of(x) is not None:
         return is_alike
-    return is_alike and growing.suits(x) and not x._rows.requires_grad and layout.box is None
+    return is_alike and growing.suits(x) and not x._rows.requires_grad
 
 
 def _buffer(x: MaskedBatch) -> tuple[Buffer, int]:
