@@ -13,6 +13,7 @@ from matchbox.masked.packing import flat_layout, flat_values, from_flat, like, n
 from matchbox.rules.index import stepping
 from matchbox.rules.index.indexing import among_all, as_source, getitem
 from matchbox.rules.index.keys import INTEGERS
+from matchbox.rules.index.messages import Edges
 from matchbox.rules.index.positions import in_range, per_row, row_index, rows_along
 from matchbox.rules.index.selections import Index, Selection, along, fitted
 from matchbox.rules.operands.broadcasting import (
@@ -127,6 +128,21 @@ def gather(x: Tensor, dim: int, index: Tensor) -> Any:
     return store_as(like(stored, base._rows.gather(at, rows)), _axes(index))
 
 
+def _along_edges(
+    name: str, rows: Tensor, index: Tensor, messages: Tensor, *args: Any, **kwargs: Any
+) -> Tensor | None:
+    """The op `name` along the rows, if `messages.py` has a quicker way to it."""
+    fits = rows.shape[1:] == messages.shape[1:] and rows.dtype == messages.dtype and rows.is_cpu
+    if not fits or (edges := Edges.of(index, messages)) is None or len(index) != len(messages):
+        return None
+    if name in ("scatter_add", "index_add") and not args and not kwargs:
+        return edges.add_up(messages).add_(rows)
+    include_self, how = kwargs.pop("include_self", True), [*args, *kwargs.values()]
+    if name == "scatter_reduce" and how == ["amax"] and type(include_self) is bool:
+        return edges.maxima(rows, messages, include_self)
+    return None
+
+
 @rule("scatter scatter_add scatter_reduce", with_op=True)
 def scatter(
     op: Any, x: Tensor, dim: int, index: Tensor, src: Any = None, *args: Any, **kwargs: Any
@@ -141,6 +157,10 @@ def scatter(
         src = source._rows
         if not source._layout.matches(stored._layout):
             src = src.index_select(0, _corner(source, stored._layout))
+        if at == 0 and rows.shape == src.shape:
+            out = _along_edges(op.__name__, base._rows, rows, src, *args, **kwargs)
+            if out is not None:
+                return store_as(like(base, out), _axes(x))
     return store_as(like(base, op(base._rows, at, rows, src, *args, **kwargs)), _axes(x))
 
 
@@ -202,7 +222,11 @@ def index_add(
         at, (index,) = 0, along(base, {dim: Index(index, negative=False)}, base._lanes).indices
     else:
         at = row_dim(base, dim)
-    rows = op(base._rows, at, index, store_as(source, base._axes)._rows, *args, **kwargs)
+    messages, rows = store_as(source, base._axes)._rows, None
+    if at == 0:
+        rows = _along_edges(op.__name__, base._rows, index, messages, *args, **kwargs)
+    if rows is None:
+        rows = op(base._rows, at, index, messages, *args, **kwargs)
     return store_as(like(base, rows), _axes(x))
 
 

@@ -1,5 +1,6 @@
 """Tensors of positions: making them, checking them, and turning them into rows."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 from matchbox import private
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.packing import like, numel
+from matchbox.rules.index.messages import Edges
 from matchbox.state.lanes import Lanes
 from matchbox.tracking import ownership
 from matchbox.values.layout import Layout, Size, recall, size_key
@@ -77,10 +79,17 @@ def rows_along(source: Layout, index: MaskedBatch, negative: bool) -> Tensor:
     is_vector = _MANY <= given.size(0) == given.numel()
     if scope is None or not is_vector or given.is_inference() or torch.is_inference_mode_enabled():
         return locate()
+    if negative and given.is_cpu:  # Usually none is, and then all ops share one result.
+        with contextlib.suppress(IndexError):
+            return rows_along(source, index, False)
     memory = private.storage_id(given), given.storage_offset(), given.stride(0), given.dtype
     key = *memory, private.version(given), index._layout, source, negative
-    # It holds the index too, so that no other tensor gets the same id.
-    _, rows = recall(scope.positions, key, lambda: (given, locate()), _MOST_KEPT)
+
+    def keep() -> tuple[Tensor, Tensor]:
+        Edges(rows := locate(), source.total).mark(rows)
+        return given, rows  # While it holds the index, no other tensor can get that id.
+
+    _, rows = recall(scope.positions, key, keep, _MOST_KEPT)
     return rows.view(given.shape)
 
 

@@ -14,6 +14,7 @@ from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.axes import store_as
 from matchbox.masked.gathering import repeatable
 from matchbox.masked.packing import like, shared, split_sizes
+from matchbox.rules.index.messages import Edges
 from matchbox.rules.index.positions import each_row, in_range, per_row, row_index, rows_along
 from matchbox.rules.operands.broadcasting import broadcast_sizes, expanded, rows_in, sizes_of
 from matchbox.state.lanes import Ints, Lanes
@@ -76,7 +77,8 @@ class Selection(NamedTuple):
         if len(self.indices) == 1 and self.checked:  # Its backward pass is the faster one.
             (index,) = self.indices
             if index.dim() == 1:
-                rows = rows.index_select(0, index)
+                edges = Edges.of(index, rows) if rows.requires_grad else None
+                rows = edges.gather(rows) if edges else rows.index_select(0, index)
             else:
                 rows = rows.index_select(0, index.flatten()).view(*index.shape, *rows.shape[1:])
         elif self.indices:
