@@ -63,13 +63,13 @@ def run(func: Any, args: Any, kwargs: dict[str, Any], parsed: bool = True) -> An
     """
     if not _tracks_tangents() and private.missed_custom_function():
         return None
-    lanes, layout, marked = ACTIVE.get(), None, True
-    key, operands = [func], []
+    lanes, layout, marked, first = ACTIVE.get(), None, True, type(args[0]) if args else None
+    key, operands = [func, len(args), first], []
     try:
         with _unobserved():
-            if func is _LINEAR and type(args[0]) is MaskedBatch and may_gain(args[0], args[1]):
+            if func is _LINEAR and first is MaskedBatch and may_gain(args[0], args[1]):
                 return None
-            for x in (*args[0], *args[1:]) if type(args[0]) in SEQUENCES else args:
+            for x in (*args[0], *args[1:]) if first in SEQUENCES else args:
                 kind = type(x)
                 if kind is MaskedBatch:
                     own, axes = x._layout, x._axes
@@ -108,7 +108,6 @@ def run(func: Any, args: Any, kwargs: dict[str, Any], parsed: bool = True) -> An
                 key += *kwargs, *kwargs.values(), kinds
             if layout is None:
                 return None
-            key += len(args), type(args[0])
             if (plan := _PLANS.get(name := tuple(key))) is None:
                 if not parsed:
                     if func is _LINEAR:  # PyTorch brings the call back, and that is no second use.
@@ -123,7 +122,7 @@ def run(func: Any, args: Any, kwargs: dict[str, Any], parsed: bool = True) -> An
             out = kernel(*operands)
             if type(out) is Tensor:
                 if out is operands[0]:  # As from `x.float()`.
-                    return args[0] if type(args[0]) is MaskedBatch else None
+                    return args[0] if first is MaskedBatch else None
                 result = wrap(out, layout, axes)
                 if noted_as:
                     copies.note_output(result, noted_as, args, kwargs, None)

@@ -27,8 +27,19 @@ def _batches(tensors: Sequence[Tensor], lanes: Lanes) -> list[MaskedBatch]:
 
 @rule(torch.cat, torch.concat, torch.concatenate)
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
+    if not isinstance(tensors, UnevenList) and len(tensors) == 2 and _is_start(*tensors):
+        x: Any = tensors[1]
+        normal_dim(dim, x._rank)
+        return like(x, x._rows.clone(memory_format=torch.contiguous_format))
     lanes = lanes_for(tensors)
     return _cat(_batches(tensors, lanes), dim, lanes)
+
+
+def _is_start(first: Any, x: Any) -> bool:
+    """Whether a batch is added to `torch.tensor([])`, with which a cache starts."""
+    if type(first) is not Tensor or type(x) is not MaskedBatch or first.shape != (0,):
+        return False
+    return first.dtype == x.dtype and first.device == x.device and not first.requires_grad
 
 
 def _cat(batches: list[MaskedBatch], dim: int, lanes: Lanes) -> Any:
