@@ -63,6 +63,11 @@ STOP_RECOMPUTING: Any = torch.utils.checkpoint._StopRecomputationError
 DYNAMO = "torch._dynamo"
 _COMPILE_THEMSELVES = ("torch._higher_order_ops", "torch.nn.attention")
 _PUT_OFF = ("force_eager", "eager_then", "aot_eager_then")
+_SWITCHED_OFF = (
+    ("torch._functorch.config", "donated_buffer"),  # A backward pass in a branch keeps the graph.
+    (f"{DYNAMO}.config", "optimize_ddp"),  # It would hand the backend pieces of a graph.
+    (f"{DYNAMO}.config", "skip_nnmodule_hook_guards"),  # A new hook would not run.
+)
 _DYNAMOS_WRAPPER = os.path.join("_dynamo", "external_utils.py")
 SET_GRAD, LOG_USAGE = torch._C._set_grad_enabled, torch._C._log_api_usage_once
 ENTER_AUTOCAST: Any = torch.amp.autocast_mode._enter_autocast
@@ -715,24 +720,24 @@ def compile_with(function: Any, backend: Any) -> Any:
 
 @contextmanager
 def with_dynamic_sizes(marks: Sequence[tuple[Tensor, Sequence[int]]]) -> Iterator[None]:
-    """Around a call of what `compile_with` made. The marks do not stay on the tensors.
-
-    Nor does the backward pass overwrite what it saved, since a pass in a branch keeps the graph.
-    """
+    """Around a call of what `compile_with` made. Neither marks nor settings outlast it."""
     dynamo: Any = sys.modules[DYNAMO]
-    config = sys.modules["torch._functorch.config"]
-    donates, before = config.donated_buffer, [set(vars(x)) for x, _ in marks]
+    settings = [(sys.modules[home], name) for home, name in _SWITCHED_OFF]
+    changed = [(config, name, old) for config, name in settings if (old := getattr(config, name))]
     # Since torch 2.13, nothing is compiled within a call that has run its one whole graph.
     set_count = getattr(dynamo.eval_frame, "set_fullgraph_compiled_frame_count", int)
-    count = set_count(-1)
+    count, before = set_count(-1), [set(vars(x)) for x, _ in marks]
     try:
-        config.donated_buffer = False  # type: ignore[attr-defined]
+        for config, name, _ in changed:
+            setattr(config, name, False)
         for x, dims in marks:
-            dynamo.maybe_mark_dynamic(x, list(dims))
+            for dim in dims:
+                dynamo.maybe_mark_dynamic(x, dim)
         yield
     finally:
         set_count(-1), set_count(count)
-        config.donated_buffer = donates  # type: ignore[attr-defined]
+        for config, name, old in changed:
+            setattr(config, name, old)
         for (x, _), names in zip(marks, before, strict=True):
             for name in vars(x).keys() - names:
                 del vars(x)[name]
@@ -747,7 +752,7 @@ def allow_more_passes(result: Tensor) -> None:
 
 def is_graph_break(error: BaseException) -> bool:
     errors = sys.modules[DYNAMO].exc
-    return isinstance(error, (errors.Unsupported, errors.UserError))
+    return isinstance(error, (errors.Unsupported, errors.UserError, errors.TorchRuntimeError))
 
 
 def place_of_break(error: Any) -> str:
@@ -853,10 +858,11 @@ def symbols_in(value: Any) -> set[str]:
 
 
 def assumed_symbols(fake: Any) -> set[str]:
-    """Those of which Dynamo has assumed something. The value of an integer tensor may be one."""
+    """Those that Dynamo has assumed something of, or has made up for a value of a tensor."""
     environment = fake.fake_mode.shape_env
     guarded = [x for guard in environment.guards for x in guard.expr.free_symbols]
-    return set(map(str, [*guarded, *environment.replacements]))
+    unknown = [x for x in environment.var_to_range if str(x).startswith(("u", "zu"))]
+    return set(map(str, [*guarded, *unknown, *environment.replacements]))
 
 
 def guard_on(sizes: Sequence[Any]) -> Callable[[Sequence[int]], bool]:

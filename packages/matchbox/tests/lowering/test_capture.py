@@ -1,5 +1,6 @@
 """A graph runs only for the examples and the state that it holds for."""
 
+import collections
 import dataclasses
 import random
 
@@ -10,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import matchbox
 from matchbox import BatchError
+
+Pair = collections.namedtuple("Pair", "hidden count")
 
 
 @dataclasses.dataclass
@@ -103,6 +106,8 @@ def test_a_change_of_state_is_seen(make, check):
     for block.scale in 1, 2, 1:
         assert not check(block, x, compiled=compiled)
     assert len(check.graphs) == 2
+    block.layer.register_forward_hook(lambda module, args, out: -out)
+    assert not check(block, x, compiled=compiled)
 
 
 def test_a_plain_argument_may_change_its_size(make, check):
@@ -126,6 +131,31 @@ def test_effects_run_uncompiled(make, check):
         check.compile(norm)(make(4, (3, 5)))
     assert "a buffer" in report.uncompiled[0].reason and norm.num_batches_tracked == 1
     assert len(state.last.examples()) == 2 and not check.graphs
+
+
+def test_nothing_is_read_from_a_stand_in(make, check):
+    x = make((3, 5, 4), 4)
+    assert not check(lambda x: (x.mT, x.mT.sin(), x.size(1), x.shape[1], x.numel()), x)
+    check(lambda x: (x.shape, x.size()[1:]), x)
+
+
+def test_containers_among_the_arguments(make, check):
+    def inner(given, log):
+        log += log[:1] * given["repeats"]
+        return given, given["pair"].hidden * log[-1]
+
+    def function(x, run, repeats):
+        given, log = {"pair": Pair(x, 1), "repeats": repeats}, [x]
+        same, y = run(given, log)
+        return same is given, y, len(log)
+
+    x, compiled = make((3, 5), 4), check.compile(inner)
+    outer = matchbox.batch(lambda x, repeats: function(x, compiled, repeats))
+    assert not check(lambda x, n: function(x, inner, n), (x, 0), compiled=outer)
+    assert (
+        "changes a list"
+        in check(lambda x, n: function(x, inner, n), (x, 1), compiled=outer)["inner"]
+    )
 
 
 def test_no_value_of_a_stand_in_is_read(make, check):

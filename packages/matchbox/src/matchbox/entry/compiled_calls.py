@@ -21,8 +21,9 @@ from matchbox.entry.decorated_calls import enter
 from matchbox.errors import is_library, user_line
 from matchbox.flow.calls.modules import call_module
 from matchbox.flow.containers.local import LOCAL
-from matchbox.lowering.capture import Attempt, FixedLength, capturer
-from matchbox.lowering.graphs import Uncompiled
+from matchbox.lowering.capture import Attempt, capturer
+from matchbox.lowering.graphs import Lasting, Uncompiled
+from matchbox.lowering.step import AS_IT_IS, STAND_IN
 from matchbox.masked import MaskedBatch
 from matchbox.outside import journal
 from matchbox.rules.operands.broadcasting import sizes_of
@@ -30,10 +31,11 @@ from matchbox.rules.table import op_name
 from matchbox.state.call import CALL, entered
 from matchbox.state.lanes import ACTIVE, Lanes, running
 from matchbox.tracking import strides
-from matchbox.values.base import PerExample, lanes_for, leaves, rebuild
+from matchbox.values.base import PerExample, lanes_for, leaves
 from matchbox.values.lists import LocalList
 
 _MOST_GRAPHS = 4  # For one batch.
+_CONTAINERS = {tuple: tuple, list: list, LocalList: list, dict: dict, LOCAL[dict]: dict}
 _BACKENDS: list["_Backend"] = []
 
 
@@ -150,7 +152,7 @@ def _serve(backend: Any, target: Any, run: Callable[..., Any], args: Any, kwargs
     """The call's result or a `_Failure`. Examples that no graph holds for are left to `run`."""
     lanes, given = lanes_for(None), list(leaves((args, kwargs)))
     tensors = list({id(x): x for x in given if type(x) in (MaskedBatch, Tensor)}.values())
-    if reason := _obstacle(given, [x for x in tensors if type(x) is MaskedBatch]):
+    if reason := _obstacle(given, [x for x in tensors if type(x) is MaskedBatch], lanes):
         return _Failure(reason)
     known = next((own for own in _BACKENDS if own.backend == backend), None)
     if known is None:
@@ -207,12 +209,14 @@ def _serve(backend: Any, target: Any, run: Callable[..., Any], args: Any, kwargs
     return joined(parts)
 
 
-def _obstacle(given: list[Any], batches: list[MaskedBatch]) -> str | None:
+def _obstacle(given: list[Any], batches: list[MaskedBatch], lanes: Lanes) -> str | None:
     """Why no graph can be tried for these arguments, or at this point of the program."""
     if any(issubclass(type(x), PerExample) and type(x) is not MaskedBatch for x in given):
         return "it is given a per-example value that is not a tensor"
     if not batches:
         return "no batch is among its arguments, or in a tuple, list or dict among them"
+    if any(x._lanes.cohort is lanes.cohort and lanes - x._lanes for x in batches):
+        return "some examples lack one of its arguments"
     if any(map(strides.is_permuted, batches)):
         return "it is given a transposed batch. Pass x.contiguous()"
     families = [key for x in batches for key in {id(own[0]) for own in x._twins or ()}]
@@ -232,34 +236,34 @@ def _sizes(x: Any, dim: int, lanes: Lanes) -> Any:
 
 
 def _call(attempt: Attempt, capture: Any, target: Any, args: Any, kwargs: Any) -> Any:
-    stand_ins = {id(x): own for x, own in zip(attempt.batches, attempt.stand_ins, strict=True)}
-    originals = {id(own): x for x, own in zip(attempt.batches, attempt.stand_ins, strict=True)}
+    numbers = {id(x): at for at, x in enumerate(attempt.batches)}
+    containers = []
 
-    def plain(value: Any) -> Any:
+    def described(value: Any) -> tuple[Any, Any]:
         """Any other container keeps its batches, and Dynamo gives up if it reads one."""
-        kind = type(value)
-        if id(value) not in stand_ins:
-            if kind in (dict, LOCAL[dict]):
-                own: Any = {key: plain(item) for key, item in value.items()}
-            elif kind in (tuple, list, LocalList) or hasattr(kind, "_make"):
-                own = rebuild(value, [plain(item) for item in value])
-            else:
-                return value
-            if kind in (dict, list) and stand_ins.keys().isdisjoint(map(id, leaves(value))):
-                return value
-            stand_ins[id(value)], originals[id(own)] = own, value
-        return stand_ins[id(value)]
+        kind = _CONTAINERS.get(type(value), hasattr(type(value), "_make") and type(value))
+        if id(value) in numbers:
+            return STAND_IN, numbers[id(value)]
+        is_local = kind in (list, dict) and kind is not type(value)
+        if not kind or (not is_local and numbers.keys().isdisjoint(map(id, leaves(value)))):
+            return AS_IT_IS, value
+        contents = tuple(named(value) if kind is dict else map(described, value))
+        containers.extend([value] if kind in (list, dict) else [])
+        return kind, contents
 
-    holder = [attempt.run(capture, target, plain(args), plain(kwargs))]
+    def named(values: Any) -> tuple[Any, ...]:
+        return tuple((key, described(item)) for key, item in values.items())
+
+    holder = list(attempt.run(capture, target, tuple(map(described, args)), named(kwargs)))
     with running(attempt.served):
-        return adopted(holder, originals)
+        return adopted(holder, containers)
 
 
 def _diagnosis(error: BaseException) -> tuple[str, bool]:
     """Why an attempt failed, and whether the next would only take as long to fail again."""
     cause = getattr(error, "inner_exception", error)
     if isinstance(cause, Uncompiled):
-        return str(cause), cause is not error or isinstance(cause, FixedLength)
+        return str(cause), cause is not error or isinstance(cause, Lasting)
     headline = str(cause).strip().partition("\n")[0]
     if cause is error and private.is_graph_break(error):
         return f"Dynamo cannot capture it{private.place_of_break(error)}: {headline}", True

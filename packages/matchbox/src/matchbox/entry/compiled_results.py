@@ -9,20 +9,23 @@ from typing import Any
 from torch import Tensor
 
 from matchbox.flow.containers.local import localize
-from matchbox.lowering.graphs import Uncompiled
+from matchbox.lowering.graphs import Lasting
 from matchbox.merge import merge
 from matchbox.tracking import ownership
 from matchbox.values.base import PerExample, differs, fields_of, rebuild
+from matchbox.values.columns import ATOMS
 from matchbox.values.grouped import Parts
 
 
-def adopted(holder: list[Any], originals: dict[int, Any]) -> Any:
-    """The result that only `holder` refers to, with `originals` in place of their stand-ins.
+def adopted(holder: list[Any], containers: list[Any]) -> Any:
+    """The result, from the only list that has what `step` returned. It had copies of `containers`.
 
-    Its new containers and objects come to belong to the running examples.
+    The result's new containers and objects come to belong to the running examples.
     """
-    new, leaks = _new_objects(holder, originals)
-    done = dict(originals)
+    done = {id(own): given for own, given in zip(holder[1], containers, strict=True)}
+    if not all(_is_unchanged(*pair) for pair in zip(holder[1], containers, strict=True)):
+        raise Lasting("it changes a list or a dict that it is given")
+    new = _new_objects(holder)
     kept = []  # So that no id is used again.
 
     def convert(value: Any) -> Any:
@@ -43,11 +46,15 @@ def adopted(holder: list[Any], originals: dict[int, Any]) -> Any:
             ownership.note_object(value)
         return done[key]
 
-    holder[0] = convert(holder[0])
-    done.clear(), kept.clear()  # type: ignore[func-returns-value]
-    if leaks and _new_objects(holder, originals)[1]:
-        raise Uncompiled("it returns its argument inside a function or an object of a library's")
-    return holder[0]
+    return convert(holder[0])
+
+
+def _is_unchanged(own: Any, given: Any) -> bool:
+    if isinstance(own, dict) and isinstance(given, dict):
+        return _is_unchanged([*own.items()], [*given.items()])
+    if isinstance(own, (tuple, list)) and isinstance(given, (tuple, list)):
+        return len(own) == len(given) and all(map(_is_unchanged, own, given))
+    return own is given or (type(own) is type(given) and type(own) in ATOMS and own == given)
 
 
 def _tables(value: Any) -> list[dict[Any, Any]]:
@@ -55,24 +62,22 @@ def _tables(value: Any) -> list[dict[Any, Any]]:
     return [value] * isinstance(value, dict) + ([] if fields is None else [fields])
 
 
-def _new_objects(holder: list[Any], originals: dict[int, Any]) -> tuple[set[int], bool]:
-    """Those that only `holder` leads to, and whether a stand-in is in one of them."""
-    new, counts, waiting, leaks = set[int](), Counter[int](), [holder], False
+def _new_objects(holder: list[Any]) -> set[int]:
+    """The ids of those that only `holder` leads to."""
+    new, counts, waiting = set[int](), Counter[int](), [holder]
     while waiting:
         children = gc.get_referents(waiting.pop())
         while children:
             child = children.pop()
-            if id(child) in originals:
-                leaks = True
-            elif not issubclass(type(child), (Tensor, int, float)):
+            if not issubclass(type(child), (Tensor, int, float)):
                 counts[id(child)] += 1
                 alone = object()
                 if sys.getrefcount(child) - sys.getrefcount(alone) == counts[id(child)]:
                     if type(child) is str:  # Dynamo's code has formatted the whole batch.
-                        raise Uncompiled("it returns a string of a tensor or a size")
+                        raise Lasting("it returns a string of a tensor or a size")
                     new.add(id(child))
                     waiting.append(child)
-    return new, leaks
+    return new
 
 
 def joined(parts: Parts, done: dict[Any, Any] | None = None) -> Any:

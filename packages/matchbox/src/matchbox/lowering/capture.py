@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from matchbox import private
 from matchbox.errors import is_library
-from matchbox.lowering.graphs import Graph, Uncompiled, Var
+from matchbox.lowering.graphs import Graph, Lasting, Uncompiled, Var
 from matchbox.lowering.isolation import Context
 from matchbox.lowering.programs import Program
 from matchbox.lowering.reads import Reads
@@ -35,10 +35,6 @@ _SEES_AUTOGRAD = frozenset({"grad", "grad_fn", "is_leaf", "retains_grad"})
 _SEES_BATCHES = frozenset(
     name for name in vars(MaskedBatch) if name[0] != "_" and not hasattr(Tensor, name)
 ) - {"mask", "dims", "lengths", "offsets"}
-
-
-class FixedLength(Uncompiled):
-    """A graph holds for one length alone, so each new length would need a capture of its own."""
 
 
 def capturer(backend: Any, reset: Callable[[], None]) -> Callable[..., Any]:
@@ -63,13 +59,13 @@ class Attempt:
     ) -> None:
         self.batches, self.axes, self.sizes, self.lanes = batches, axes, sizes, lanes
         self.served = lanes  # Those that the graph holds for.
+        self.has_run = False
         self.stand_ins: list[Tensor] = []
         longest = iter(sizes[sizes.sum(1).argmax()].tolist())
         with private.unobserved():
             for x, own in zip(batches, axes, strict=True):
                 shape = [next(longest) if d in own else s for d, s in enumerate(sizes_of(x))]
                 blank = torch.empty(shape, dtype=x.dtype, device=x.device)  # type: ignore[arg-type]
-                blank = blank if shape else blank.zero_()  # Dynamo reads a scalar's value.
                 self.stand_ins.append(blank.requires_grad_(getattr(x, "_rows", x).requires_grad))
 
     def run(self, capture: Any, function: Any, args: Any, kwargs: Any) -> Any:
@@ -80,6 +76,10 @@ class Attempt:
         try:
             with Context.plain().entered(), private.with_dynamic_sizes(dynamic):
                 return capture(tuple(self.stand_ins), function, args, kwargs)
+        except Exception as error:
+            if self.has_run:
+                raise Lasting(f"Dynamo cannot build its result from batches: {error}") from error
+            raise
         finally:
             _ATTEMPT.reset(token)
 
@@ -171,7 +171,8 @@ class _Captured:
             if self._program.draws and attempt.context.state.scope.seeded:
                 raise Uncompiled("it draws from a generator that each example has seeded")
             journal.read_unseen(*self._reads.of(attempt.given))
-            return self._program(given, sizes)
+            outputs, attempt.has_run = self._program(given, sizes), True
+        return outputs
 
 
 def _are_fixed(sizes: list[Any]) -> list[bool]:
@@ -180,7 +181,7 @@ def _are_fixed(sizes: list[Any]) -> list[bool]:
 
 def _check_fixed(attempt: Attempt, fixed: list[bool]) -> None:
     if np.ptp(attempt.sizes[:, fixed], 0).any():
-        raise FixedLength("its code needs a length as a constant, as a loop over it does")
+        raise Lasting("its code needs a length as a constant, as a loop over it does")
 
 
 def _has_mixed_flags(x: Tensor) -> bool:

@@ -202,12 +202,9 @@ def _triangle(op: Any, x: Tensor, diagonal: Any) -> Any:
     return torch.where(kept, x, x.new_zeros(()))
 
 
-@_decomposes("sum.default mean.default max.default min.default any.default all.default")
+@_decomposes("sum.default mean.default any.default all.default")
 def _of_all(op: Any, x: Tensor, **options: Any) -> Any:
-    name = op.overloadpacket.__name__
-    if name in ("max", "min") and not x.is_floating_point():
-        return NotImplemented  # A table's size may be read from this, which eager rules follow.
-    reduce = getattr(torch, f"a{name}" if name in ("max", "min") else name)
+    reduce = getattr(torch, op.overloadpacket.__name__)
     return reduce(x if x.dim() else x[None], list(range(x.dim() or 1)), **options)
 
 
@@ -230,10 +227,10 @@ def _extreme(op: Any, x: Tensor, dim: int | None, keepdim: bool) -> Any:
     """The first of those that tie, or the first NaN."""
     if dim is None or not x.is_floating_point() or not _is_along(x, dim):
         return NotImplemented
-    dim, own = dim % x.dim(), x.detach() if "max" in op.__name__ else -x.detach()
+    dim, own = dim % x.dim(), (x if "max" in op.__name__ else -x).detach()
     hits = (own == own.amax(dim, True)) | own.isnan()
     places = _positions(x, x.size(dim), x.dim() - 1 - dim).float()
-    index = torch.where(hits, places, math.inf).amin(dim, True).long()
+    index = -torch.where(hits, -places, -math.inf).detach().amax(dim, True).long()
     found = [y if keepdim else y.squeeze(dim) for y in (x.gather(dim, index), index)]
     return found[1] if op.__name__.startswith("arg") else found
 

@@ -17,6 +17,10 @@ class Uncompiled(Exception):
     """The call must run uncompiled. The message completes "because"."""
 
 
+class Lasting(Uncompiled):
+    """No guard remembers this, and to find it out again would take a capture or a whole run."""
+
+
 class Formula(str):
     """Among arguments, a number that follows from the lengths."""
 

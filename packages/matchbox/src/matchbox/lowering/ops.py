@@ -100,6 +100,7 @@ def _same(region: Region, op: Any, out: Var, x: Var, **options: Any) -> Parts:
 
 @_lowers("detach")
 def _detach(region: Region, op: Any, out: Var, x: Var) -> Parts:
+    region.constants.add(out)
     return [part.detach() for part in region.of(x)]
 
 
@@ -280,6 +281,7 @@ def _reduce(
     parts, moved = [part.to(out.dtype).to(dtype) for part in region.of(x)], [1 + d for d in dims]
     decline_if(dtype is torch.bool)
     if len(x.axes) > 1:
+        decline_if(not adds and x not in region.constants)  # Padding could tie, and take a share.
         for dim in set(dims) & set(x.axes):
             pairs = zip(parts, region.real(x, dim), strict=True)
             parts = [torch.where(real, part, neutral) for part, real in pairs]
@@ -295,7 +297,8 @@ def _reduce(
     if adds:
         return [rows.new_zeros(shape).index_add(0, owners, rows).to(out.dtype)]
     owners = owners[(_ALL, *[None] * out.rank)].expand_as(rows)
-    return [rows.new_full(shape, neutral).scatter_reduce(0, owners, rows, "amax").to(out.dtype)]
+    blank = rows.new_full(shape, math.nan)  # Any other value could tie too.
+    return [blank.scatter_reduce(0, owners, rows, "amax", include_self=False).to(out.dtype)]
 
 
 @_lowers("cumsum")
@@ -364,7 +367,9 @@ def _attention(
                 masks[group] = real if given is None else real & given
         causal = False
     if is_ragged and q.device.type == "cpu":  # See `matchbox.rules.operands.finite`.
-        region.must_be_finite += [region.rows(x) for x in (q, k, v)]
+        rows = [region.rows(x).detach() for x in (q, k, v)]
+        is_alike = q.shape == k.shape == v.shape and q.varies == k.varies == v.varies
+        region.must_be_finite += [rows[0] + rows[1] + rows[2]] if is_alike else rows
     parts = [
         region.call(F.scaled_dot_product_attention, *own, dropout, causal, **options)
         for own in zip(queries, operand(k), operand(v), masks, strict=True)

@@ -41,7 +41,8 @@ class Program:
             if outputs := [x for x in made if x in needed]:
                 stages.append(_Compiled(region, outputs, backend))
             for stage in reversed(stages):
-                if not needed.isdisjoint(stage.made):
+                # An unused op may still raise, and a handler may be waiting for that.
+                if any(x in needed or x.varies for x in stage.made):
                     self._stages.insert(0, (stage, set(stage.reads) - needed))
                     needed |= set(stage.reads)
 

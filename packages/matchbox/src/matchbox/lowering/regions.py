@@ -35,6 +35,7 @@ class Region:
         self.groups = range(group_count)
         self.parts: dict[Var, Parts] = {}
         self.inputs: dict[fx.Node, Var | Map] = {}
+        self.constants: set[Var] = set()  # Some of those that take no gradient.
         self.must_be_finite: list[Any] = []
         self._graph = fx.Graph()
         self._tracer = fx.proxy.GraphAppendingTracer(self._graph)

@@ -45,11 +45,11 @@ def trace(module: fx.GraphModule, varying: list[bool]) -> Graph:
     inputs = [tracer.admit(*pair) for pair in zip(fakes, varying, strict=True)]
     shapes = [x.fake.shape for x in inputs if x and x.varies]
     tracer.symbols = {name for size in leaves(shapes) for name in private.symbols_in(size)}
+    if not private.assumed_symbols(fakes[varying.index(True)]) <= tracer.symbols:
+        raise Uncompiled("it reads a tensor's value, or makes a shape that depends on values")
     with private.faking(fakes):
         for node in nodes[len(varying) : -1]:
             tracer.visit(node)
-    if not private.assumed_symbols(fakes[varying.index(True)]) <= tracer.symbols:
-        raise Uncompiled("it reads a tensor's value")
     if tracer.grad != torch.is_grad_enabled() or tracer.autocasts:
         raise Uncompiled("it leaves gradients or autocast switched")
     outputs = mapped(nodes[-1].args[0], lambda x: tracer.name(tracer.value(x)))
@@ -126,6 +126,8 @@ class _Tracer(private.DispatchMode):  # type: ignore[misc]
             if not private.symbols_in(expected) <= self.symbols:
                 raise Uncompiled(f"{_where(node)} reads a tensor's value")
             self.values[node] = expected
+        elif function is aten.alias.default and private.storage_id(args[0]) in self._outside:
+            self.values[node] = args[0]  # See `step`.
         elif function is operator.getitem and not isinstance(args[0], Tensor):
             self.values[node] = args[0][args[1]]
         elif function is not private.LOG_USAGE:
@@ -207,6 +209,9 @@ class _Tracer(private.DispatchMode):  # type: ignore[misc]
     def _write(self, op: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
         if torch.Tag.inplace_view in op.tags:
             raise Uncompiled(f"{self.calls[-1].where} changes a tensor's shape in place")
+        if op is aten.fill_.Tensor and args[0].dtype != args[1].dtype:
+            # Dynamo spells `torch.full(size, tensor)` so, and loses the tensor's dtype.
+            raise Uncompiled(f"{self.calls[-1].where} fills a tensor with one of another dtype")
         pure = private.out_of_place(op)
         is_given = any(written[0] is var.fake for var in self.calls[-1].reads)
         is_alone = len(set(map(id, self._fakes[private.storage_id(written[0])]))) == 1
