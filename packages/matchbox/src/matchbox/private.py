@@ -67,6 +67,7 @@ _SWITCHED_OFF = (
     ("torch._functorch.config", "donated_buffer"),  # A backward pass in a branch keeps the graph.
     (f"{DYNAMO}.config", "optimize_ddp"),  # It would hand the backend pieces of a graph.
     (f"{DYNAMO}.config", "skip_nnmodule_hook_guards"),  # A new hook would not run.
+    ("torch.backends.mha", "_is_fastpath_enabled"),  # It would hide a whole layer in one op.
 )
 _DYNAMOS_WRAPPER = os.path.join("_dynamo", "external_utils.py")
 SET_GRAD, LOG_USAGE = torch._C._set_grad_enabled, torch._C._log_api_usage_once
@@ -750,14 +751,13 @@ def allow_more_passes(result: Tensor) -> None:
         facts.bw_donated_idxs = []
 
 
-def is_graph_break(error: BaseException) -> bool:
-    errors = sys.modules[DYNAMO].exc
-    return isinstance(error, (errors.Unsupported, errors.UserError, errors.TorchRuntimeError))
-
-
-def place_of_break(error: Any) -> str:
+def describe_break(error: Any) -> str:
+    """Where and why Dynamo has given up."""
+    if isinstance(error, sys.modules[DYNAMO].exc.FailOnRecompileLimitHit):
+        return "it has reached its limit of graphs for one function"
     frames = [x for x in getattr(error, "real_stack", None) or () if not is_library(x.filename)]
-    return f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
+    place = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
+    return place + str(error).strip().partition("\n")[0]
 
 
 class Captured(NamedTuple):

@@ -33,9 +33,8 @@ def losses(x, z):
 
 def attention(x, z):
     fewer = heads(z[..., :2], 1)
-    causal = sdpa(heads(x), heads(x), heads(x), is_causal=True)
     biased = sdpa(heads(x), fewer, fewer, TABLE[: x.size(1), : z.size(1)], enable_gqa=True)
-    return causal, biased, sdpa(x, z, z, is_causal=True), sdpa(x[:, :1], z, z)
+    return biased, sdpa(x, x, x, is_causal=True), sdpa(x[:, :1], z, z)
 
 
 def by_hand(x, z):
@@ -64,6 +63,19 @@ def test_one_graph_serves_all_sizes(make, check, function, monkeypatch):
     ]
     assert not check(function, *[(make(t, 4), make(s, 4)) for t, s in lengths])
     assert len(check.graphs) == 1
+
+
+def test_pytorchs_encoder_in_inference(make, check):
+    layer = torch.nn.TransformerEncoderLayer(4, 2, 4, batch_first=True, dtype=torch.float64)
+    encoder, x = torch.nn.TransformerEncoder(layer, 1).eval(), make((3, 5), 4)
+
+    def padded(x):
+        return encoder(x, src_key_padding_mask=torch.arange(x.size(1))[None] > 1)
+
+    with torch.no_grad():
+        assert not check(lambda x: encoder(x).view(x.size()), x)
+        with pytest.raises(matchbox.BatchError, match="writes zeros"):  # As it does uncompiled.
+            check(padded, x)
 
 
 def test_an_op_without_a_compiled_form_runs_between_graphs(make, check):

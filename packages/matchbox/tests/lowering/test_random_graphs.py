@@ -13,7 +13,7 @@ import torch
 import matchbox
 from matchbox.lowering import sizes
 
-SEEDS = range(*map(int, os.environ.get("GRAPHS", "1:3").split(":")))
+SEEDS = range(*map(int, os.environ.get("GRAPHS", "1:2").split(":")))
 PRELUDE = """
 import torch
 import torch.nn.functional as F

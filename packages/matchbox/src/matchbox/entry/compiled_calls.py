@@ -265,6 +265,4 @@ def _diagnosis(error: BaseException) -> tuple[str, bool]:
     if isinstance(cause, Uncompiled):
         return str(cause), cause is not error or isinstance(cause, Lasting)
     headline = str(cause).strip().partition("\n")[0]
-    if cause is error and private.is_graph_break(error):
-        return f"Dynamo cannot capture it{private.place_of_break(error)}: {headline}", True
     return f"compiling or running it raised {type(cause).__name__}: {headline}", True

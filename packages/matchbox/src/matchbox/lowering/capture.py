@@ -29,6 +29,7 @@ from matchbox.tracking import strides
 from matchbox.values.base import leaves
 
 _ATTEMPT: contextvars.ContextVar["Attempt"] = contextvars.ContextVar("matchbox.attempt")
+_ENCODER = torch.nn.TransformerEncoder.forward.__code__
 # A stand-in would answer for itself where the code uses one of these names.
 _SEES_STRIDES = frozenset({"is_contiguous", "stride", "storage_offset"})
 _SEES_AUTOGRAD = frozenset({"grad", "grad_fn", "is_leaf", "retains_grad"})
@@ -59,7 +60,7 @@ class Attempt:
     ) -> None:
         self.batches, self.axes, self.sizes, self.lanes = batches, axes, sizes, lanes
         self.served = lanes  # Those that the graph holds for.
-        self.has_run = False
+        self.is_captured = self.has_run = False
         self.stand_ins: list[Tensor] = []
         longest = iter(sizes[sizes.sum(1).argmax()].tolist())
         with private.unobserved():
@@ -79,7 +80,9 @@ class Attempt:
         except Exception as error:
             if self.has_run:
                 raise Lasting(f"Dynamo cannot build its result from batches: {error}") from error
-            raise
+            if self.is_captured or hasattr(error, "inner_exception"):  # The second is a backend's.
+                raise
+            raise Lasting(f"Dynamo cannot capture it: {private.describe_break(error)}") from error
         finally:
             _ATTEMPT.reset(token)
 
@@ -97,6 +100,7 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], backend: Any) -> Cal
         kind, reason = type(error), str(error)
 
     def refuse(*args: Any) -> Any:
+        _ATTEMPT.get().is_captured = True
         raise kind(reason)
 
     return refuse
@@ -116,6 +120,8 @@ class _Captured:
         }
         if not own.isdisjoint(_SEES_AUTOGRAD):
             raise Uncompiled("it reads a gradient, or asks which op has made a tensor")
+        if _ENCODER in facts.codes and any(map(_infers_with_padding, module.graph.nodes)):
+            raise Uncompiled("uncompiled, a TransformerEncoder may give zeros at the padding")
         if "numpy" in own:
             raise Uncompiled("it uses NumPy")
         self._sees_strides, self._sees_flags = (
@@ -155,6 +161,7 @@ class _Captured:
 
     def run(self, *inputs: Any) -> list[Any]:
         attempt = _ATTEMPT.get()
+        attempt.is_captured = True
         _check_fixed(attempt, self._fixed)
         if self._sees_strides and not all(map(strides.is_contiguous, attempt.batches)):
             raise Uncompiled("it reads the strides of a view")
@@ -173,6 +180,10 @@ class _Captured:
             journal.read_unseen(*self._reads.of(attempt.given))
             outputs, attempt.has_run = self._program(given, sizes), True
         return outputs
+
+
+def _infers_with_padding(node: fx.Node) -> bool:
+    return node.kwargs.get("key_padding_mask") is not None and not node.kwargs.get("training")
 
 
 def _are_fixed(sizes: list[Any]) -> list[bool]:

@@ -306,7 +306,7 @@ def _nll_loss(op: Any, x: Tensor, target: Tensor, weight: Any, reduction: int, i
     losses = torch.where(kept, losses if weight is None else losses * shares, 0)
     if reduction != _NONE:
         losses = losses.sum() / shares.sum() if reduction == _MEAN else losses.sum()
-    return losses.to(x.dtype)
+    return losses.to(x.dtype).contiguous()
 
 
 @_decomposes("mse_loss smooth_l1_loss huber_loss")

@@ -33,6 +33,7 @@ aten = torch.ops.aten
 _HOMES = re.compile(r"(torch(\.(_C\..*|_jit_internal|_ops.*|_tensor|[a-z].*))?|_operator|builtins)")
 # Their effect is on the tensor as an object, which no op of ATen's shows.
 _SETTINGS = frozenset({"requires_grad_", "detach_", "retain_grad", "register_hook", "backward"})
+_READ_VALUES = (aten.nll_loss, aten.nll_loss_nd)  # Their fake form does, for a scalar target.
 _NORMS = (aten.batch_norm, aten.instance_norm)  # They update statistics without declaring it.
 
 
@@ -122,8 +123,13 @@ class _Tracer(private.DispatchMode):  # type: ignore[misc]
             self.autocasts, self.values[node] = (*self.autocasts, args), None
         elif function is private.EXIT_AUTOCAST:
             self.autocasts = self.autocasts[:-1]
-        elif isinstance(expected, SYMBOLIC):
-            if not private.symbols_in(expected) <= self.symbols:
+        elif isinstance(expected, torch.Size) or any(
+            isinstance(x, SYMBOLIC) for x in leaves(expected)
+        ):
+            if not all(
+                not isinstance(x, Tensor) and private.symbols_in(x) <= self.symbols
+                for x in leaves(expected)
+            ):
                 raise Uncompiled(f"{_where(node)} reads a tensor's value")
             self.values[node] = expected
         elif function is aten.alias.default and private.storage_id(args[0]) in self._outside:
@@ -191,6 +197,8 @@ class _Tracer(private.DispatchMode):  # type: ignore[misc]
                 result = op.decompose(*args, **kwargs)
                 if result is not NotImplemented:
                     return result
+        if result is not NotImplemented and op.overloadpacket in _READ_VALUES:
+            return result
         with private.with_symbolic_kernels():
             real = op(*args, **kwargs)
         if result is NotImplemented:
