@@ -239,3 +239,16 @@ def test_out_of_the_right_shape_is_one_op(make):
         return out, torch.add(counts, 1, out=torch.empty_like(counts))
 
     assert_matches_loop(offsets, make((3, 1, 2, 5), high=9), strict=True)
+
+
+def test_a_new_tensor_may_get_the_address_of_one_that_was_merged(x):
+    @matchbox.batch
+    def fill(x):
+        kept = [torch.ones(4) if x.size(1) % 2 else torch.zeros(4) for _ in range(2)]
+        for _ in range(20):
+            kept.append(torch.ones(4) if x.size(1) % 2 else torch.zeros(4))
+            kept.append(torch.zeros(4))
+            kept[-1][0] = x.size(1)
+        return torch.stack(kept)
+
+    assert_matches_loop(fill, x)

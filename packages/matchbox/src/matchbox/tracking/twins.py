@@ -96,7 +96,8 @@ def _family_of(plain: Tensor, scope: Scope) -> tuple[Family, Any]:
     family = scope.families.get(key)
     if family is None or family.memory[0]() is None:
         family = scope.families[key] = Family()
-        family.memory = weakref.ref(plain.untyped_storage()), key
+        copied = scope.copied  # New memory may get this id, and has no copies.
+        family.memory = weakref.ref(plain.untyped_storage(), lambda _: copied.pop(key, None)), key
     for ref, _, role in family.members:
         if ref() is plain:
             return family, role
