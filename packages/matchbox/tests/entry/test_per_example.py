@@ -73,6 +73,12 @@ def with_a_changed_result(x):
     return x
 
 
+def with_a_changed_list(x):
+    steps = per_example(lambda x: [x.sum()] * x.size(1))(x)
+    steps.append(x.mean())
+    return torch.stack(steps)
+
+
 def with_an_error_for_some(x):
     try:
         return per_example(lambda x: x[0, 3] * 2)(x)
@@ -87,7 +93,7 @@ def with_an_unused_result(x):
 
 PROGRAMS = [above_median, in_a_branch, in_a_comprehension, on_an_uneven_list, with_a_closure]
 PROGRAMS += [with_changed_arguments, with_a_buffer, with_a_changed_result]
-PROGRAMS += [with_an_error_for_some, with_an_unused_result]
+PROGRAMS += [with_an_error_for_some, with_an_unused_result, with_a_changed_list]
 
 
 @pytest.mark.parametrize("program", PROGRAMS)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from matchbox import private
-from matchbox.errors import refusal
+from matchbox.errors import RUN_ALONE, refusal
 from matchbox.masked import MaskedBatch
 from matchbox.masked.packing import shared
 from matchbox.outside import assignments, journal
@@ -122,7 +122,8 @@ def check_setting(func: Any, args: Any, kwargs: Any, scope: ownership.Scope, lan
     if name != "zero_" and not same and not is_own(tensor, scope, lanes):
         raise refusal(
             f"Only some examples reach this {name} of a plain tensor, but all of them share it. "
-            "Do it outside the branch, or on a copy that is made there, such as w.detach()."
+            "Do it outside the branch, or on a copy that is made there, such as w.detach(). "
+            f"{RUN_ALONE}"
         )
 
 

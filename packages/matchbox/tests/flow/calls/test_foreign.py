@@ -22,6 +22,7 @@ def scipy():
     import scipy.optimize
     import scipy.sparse.csgraph
     import scipy.spatial
+    import scipy.special
 
     return scipy
 
@@ -75,8 +76,19 @@ def changes_a_result(scipy, x):
     return torch.from_numpy(smooth)
 
 
+def fills_a_new_matrix(scipy, x):
+    matrix = scipy.sparse.eye(3).tolil()
+    matrix.setdiag(x[0, 0, :3].tolist(), k=x.size(1) % 2)
+    return matrix.toarray()
+
+
+def a_ufunc_gives_a_tensor(scipy, x):
+    return scipy.special.erf(x.detach()).flip(1)
+
+
 PROGRAMS = [matching, matching_in_a_branch, neighbours, components, callback_with_a_closure]
-PROGRAMS += [fills_a_buffer, raises_for_some, changes_a_result]
+PROGRAMS += [fills_a_buffer, raises_for_some, changes_a_result, fills_a_new_matrix]
+PROGRAMS += [a_ufunc_gives_a_tensor]
 
 
 @pytest.mark.parametrize("program", PROGRAMS)
@@ -104,6 +116,37 @@ def test_each_example_calls_once_and_in_order(scipy, x):
     run = matchbox.batch(lambda x: scipy.ndimage.generic_filter(x[0, :, 0], record, 1))
     run(x)
     assert seen == torch.cat(x.examples(), 1)[0, :, 0].tolist()
+
+
+def test_an_array_that_all_examples_agree_on_stays_plain(scipy, x):
+    @matchbox.batch
+    def smooth(x):
+        weights = torch.from_numpy(scipy.ndimage.gaussian_filter(np.eye(4), 1))
+        return torch.conv1d(x.mT, weights[..., None])
+
+    assert_matches_loop(smooth, x, strict=True)
+
+
+def test_each_example_draws_its_own_unless_all_have_seeded(scipy, x):
+    @matchbox.batch
+    def draw(x, seeded):
+        if seeded:
+            np.random.seed(0)
+        return x[0, 0, 0] * 0 + float(scipy.stats.norm.rvs())
+
+    pytest.importorskip("scipy.stats")
+    assert len(set(draw(x, False).data.tolist())) == 6
+    assert_matches_loop(draw, x, True)
+
+
+def test_pillow(make):
+    image = pytest.importorskip("PIL.Image")
+
+    @matchbox.batch
+    def shrink(x):
+        return torch.tensor(np.array(image.fromarray(x[0].byte().numpy()).resize((2, 2))))
+
+    assert_matches_loop(shrink, make((3, 5, 4), 4, high=255))
 
 
 def test_explain_names_the_call(scipy, x):

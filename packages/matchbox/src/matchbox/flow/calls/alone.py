@@ -62,7 +62,8 @@ def call_alone(
         check(result)
         example.write_back()
         fresh = object()
-        return example.adopt(result, sys.getrefcount(result) == sys.getrefcount(fresh))
+        is_new = sys.getrefcount(result) == sys.getrefcount(fresh)
+        return example.adopt(result, is_new)
 
     results = in_parts([(lane, run) for lane in lanes.singles()], lanes)
     cohort = lanes.cohort

@@ -36,10 +36,12 @@ from matchbox.flow.containers.iterators import Stream
 from matchbox.flow.containers.local import DictView
 from matchbox.flow.per_group import active
 from matchbox.flow.user_code import HEAP_TYPE, is_installed
+from matchbox.outside import seeds
 from matchbox.state.lanes import ACTIVE
 from matchbox.tracking import ownership
 from matchbox.values.base import PerExample, fields_of, leaves
 from matchbox.values.columns import ATOMS, DECLINED
+from matchbox.values.grouped import Grouped
 
 _HANDLED = sys.stdlib_module_names | {"matchbox", "numpy", "torch", "__main__"}
 # The parts of Python's own library that compute with what they are given, and have no handler.
@@ -56,18 +58,26 @@ def is_foreign_function(function: FunctionType) -> bool:
     return _is_foreign_package(home(function).partition(".")[0])
 
 
-@functools.cache
+def leads_to_foreign_code(function: FunctionType) -> bool:
+    """Whether a function only prepares for its package's compiled code, as Pillow's do."""
+    return _imports(home(function).partition(".")[0]) is not None
+
+
 def _is_foreign_package(package: str) -> bool:
-    if package in _HANDLED:
-        return package in _ALSO_FOREIGN
+    return package in _ALSO_FOREIGN or "numpy" in (_imports(package) or ())
+
+
+@functools.cache
+def _imports(package: str) -> set[str] | None:
+    """What an installed package imports, if it has compiled code and makes no use of PyTorch."""
     loaded = [x for name, x in sys.modules.copy().items() if name.partition(".")[0] == package]
-    files = [str(_names(module).get("__file__")) for module in loaded]
+    files = [] if package in _HANDLED else [str(_names(x).get("__file__")) for x in loaded]
     if not any(file.endswith(tuple(EXTENSION_SUFFIXES)) and is_installed(file) for file in files):
-        return False
+        return None
     values = [value for module in loaded for value in list(_names(module).values())]
     imported = {str(_names(value).get("__name__")).partition(".")[0] for value in values}
     uses_torch = "torch" in imported or any(x is Tensor or x is nn.Module for x in values)
-    return "numpy" in imported and not uses_torch
+    return None if uses_torch else imported
 
 
 def _names(module: Any) -> dict[str, Any]:
@@ -133,14 +143,17 @@ def call_python(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
     owner = args[0] if args and function.__code__.co_varnames[:1] == ("self",) else None
     inner = inspect.unwrap(function)  # The package may only have lent a decorator.
     is_foreign = type(inner) is not FunctionType or is_foreign_function(inner)
-    if is_foreign and (result := _call(function, owner, args, kwargs)) is not DECLINED:
+    # It may draw, or make an object with a state. But after a seed, all examples draw the same.
+    scope = ownership.current()
+    always = scope is not None and not any(map(seeds.is_seeded, scope.seeded))
+    if is_foreign and (result := _call(function, owner, args, kwargs, always)) is not DECLINED:
         return result
     own = function if is_library(function.__code__.co_filename) else upcalls.rewritten(function)
     return own(*args, **kwargs)
 
 
 def _call(func: Any, owner: Any, args: Any, kwargs: Any, always: bool = False) -> Any:
-    """Declines a call that is the same for several examples."""
+    """Unless `always`, it declines a call that is the same for several examples."""
     if (lanes := ACTIVE.get()) is None:
         return DECLINED
     given = [*args, *kwargs.values()]
@@ -154,7 +167,20 @@ def _call(func: Any, owner: Any, args: Any, kwargs: Any, always: bool = False) -
     watch.finish()
     if differs and lanes.count > 1:
         report.record(watch.name, "it cannot take a batch", time.perf_counter() - start)
-    return result
+    return result if differs else _as_one(result)
+
+
+def _as_one(result: Any) -> Any:
+    """One array in place of equal ones, so that a window or a filter stays a plain tensor."""
+    arrays = result._column(active()) if type(result) is Grouped else None
+    if not arrays or any(type(x) is not np.ndarray or x.dtype.hasobject for x in arrays):
+        return result
+    if len({(x.dtype, x.strides, fingerprint(x)) for x in arrays}) > 1:
+        return result
+    if any(ownership.makers(x) is None for x in arrays):  # They are views of an older one.
+        return result
+    ownership.note_object(one := arrays[0].copy("K"))
+    return one
 
 
 def _differs(values: list[Any], depth: int = _SEARCH_DEPTH) -> bool:

@@ -15,6 +15,7 @@ from torch import Tensor
 from matchbox import private, upcalls
 from matchbox.dispatch import direct
 from matchbox.flow.calls.classes import construct, is_plain_class
+from matchbox.flow.calls.foreign import leads_to_foreign_code
 from matchbox.flow.calls.functions import is_rewritable, kept_stand_in, stand_in
 from matchbox.flow.calls.modules import call_module
 from matchbox.flow.calls.native import call_native, call_torch, call_unknown, only_stores
@@ -132,6 +133,8 @@ def _takes_groups(func: Any, value: Grouped) -> bool:
         return False
     inner = getattr(function, "__wrapped__", function)  # It may have the decorator.
     if type(inner) is not FunctionType or "super" in (code := inner.__code__).co_names:
+        return False
+    if leads_to_foreign_code(inner) and np.ndarray in map(type, value._values or ()):
         return False
     # In a recursion over each example's own tree, the examples go down together in any case.
     recursive = code.co_name in code.co_names or code.co_name in code.co_freevars

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from matchbox.errors import refusal
+from matchbox.errors import RUN_ALONE, refusal
 from matchbox.flow.effects import changes, slots
 from matchbox.flow.effects.changes import PendingChanges
 from matchbox.flow.per_group import active
@@ -48,7 +48,7 @@ def shared_change(action: str, container: Any) -> Exception:
     return refusal(
         f"Only some examples {action} this {type(container).__name__}, but all of them share it. "
         "Make it, or a copy such as list(items) or dict(items), under @matchbox.batch, or change "
-        "it outside the branch or loop."
+        f"it outside the branch or loop. {RUN_ALONE}"
     )
 
 

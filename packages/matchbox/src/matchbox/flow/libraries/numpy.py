@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from matchbox.flow.calls.alone import call_alone
 from matchbox.flow.calls.native import check_reads
 from matchbox.flow.calls.tables import FIRST, IN_PYTHON
 from matchbox.flow.effects.sharing import bystanders, shared_change
@@ -29,6 +30,9 @@ _GENERATORS = (np.random.RandomState, np.random.Generator)
 @FIRST.module("numpy.")
 def _call_native(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     check_reads(func, args)
+    is_ufunc = isinstance(func, np.ufunc) and len(args) == func.nin and "out" not in kwargs
+    if is_ufunc and MaskedBatch in map(type, args):  # Of a tensor, it gives a tensor.
+        return call_alone(func, args, kwargs)
     return _call_numpy(func, *args, **kwargs)
 
 
