@@ -190,13 +190,13 @@ def test_bad_input(build, message):
 def test_explain_lists_fallbacks_with_their_lines(x):
     with matchbox.explain() as report:
         for _ in range(2):
-            torch.linalg.svdvals(x + 1)
+            torch.trapezoid(x + 1)
     (entry,) = report.fallbacks
-    assert (entry.op, entry.calls, entry.reason) == ("linalg_svdvals", 2, "it has no rule")
+    assert (entry.op, entry.calls, entry.reason) == ("trapezoid", 2, "it has no rule")
     assert "test_batch.py:" in entry.where
     assert entry.where in str(report)
-    with pytest.raises(BatchError, match="svdvals"), matchbox.explain(strict=True):
-        torch.linalg.svdvals(x)
+    with pytest.raises(BatchError, match="trapezoid"), matchbox.explain(strict=True):
+        torch.trapezoid(x)
 
 
 @pytest.mark.parametrize(

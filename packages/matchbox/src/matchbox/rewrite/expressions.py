@@ -189,7 +189,9 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
             return expression(f"{FLOW}.test_generator(F, A)", node, F=node.func, A=node.args[0])
         has_one_argument = len(node.args) == 1 and not _has_star(node.args)
         if name in ("vars", "dir") and has_one_argument:
-            node.args = [expression(f"{FLOW}.attributes.check_attributes(A)", node, A=node.args[0])]
+            node.args = [node.func, *node.args]
+            node.func = expression(f"{FLOW}.attributes.list_attributes", node)
+            return node
         if name in _LISTINGS and not node.args:
             if name == "dir":
                 node.func = expression(f"{BUILTINS}.locals", node)
@@ -368,7 +370,8 @@ class Expressions(gast.NodeTransformer):  # type: ignore[misc]
         elif node.attr == "__class__":
             return expression(f"{FLOW}.class_of(A)", node, A=node.value)
         elif node.attr == "__dict__":
-            node.value = expression(f"{FLOW}.attributes.check_attributes(A)", node, A=node.value)
+            template = f"{FLOW}.attributes.list_attributes({FLOW}.attributes.DICT_OF, A)"
+            return expression(template, node, A=node.value)
         elif node not in self._callees and node.attr[:2] != "__" and not _is_ours(node):
             return expression(f"{FLOW}.attribute(A, {node.attr!r})", node, A=node.value)
         return node

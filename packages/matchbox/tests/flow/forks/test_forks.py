@@ -635,3 +635,10 @@ def test_a_first_look_in_inference_mode_keeps_the_gradient(x):
         return found[0] * seen
 
     assert forks(look, x)
+
+
+def test_each_object_lists_its_own_attributes(trees):
+    def listed(node):
+        return vars(node)["word"], node.__dict__["word"], "word" in dir(node), sorted(vars(node))
+
+    report_of(lambda tree: [listed(node) for node in [tree, *tree.children]], trees)

@@ -91,14 +91,15 @@ def test_functions_that_read_the_examples_own_values(x):
     assert_equals_definition(flex, bias, x)
 
 
-def test_a_value_that_a_function_finds_in_an_object_is_refused(x):
+def test_a_function_finds_an_examples_values_in_an_object(x):
     @matchbox.batch
-    def attend(x):
-        held = types.SimpleNamespace(scale=x.sum())
-        return flex_attention(x, x, x, lambda s, b, h, q, k: s * held.scale)
+    def attend(x, flex):
+        held = types.SimpleNamespace(scale=x.sum().detach(), length=x.size(2))
+        if flex:
+            return flex_attention(x, x, x, lambda s, b, h, q, k: s * held.scale / held.length)
+        return (x @ x.mT / 2 * held.scale / held.length).softmax(-1) @ x
 
-    with pytest.raises(matchbox.BatchError, match="read a per-example value directly"):
-        attend(x)
+    torch.testing.assert_close(attend(x, True).examples(), attend(x, False).examples())
 
 
 def test_bad_arguments_raise_the_loops_error(x):

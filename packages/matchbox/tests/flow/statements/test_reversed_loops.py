@@ -1,5 +1,7 @@
 """In a loop over `reversed`, shorter examples begin later, so that all have the same item."""
 
+import copy
+
 import pytest
 import torch
 
@@ -113,3 +115,12 @@ def test_all_running_examples_are_at_one_position(capsys):
 
     positions(matchbox.MaskedBatch.fromlist([torch.ones(1, n) for n in (1, 3, 2)]))
     assert capsys.readouterr().out.split() == ["2", "1", "0"]
+
+
+def test_a_copy_of_an_iterator_keeps_its_own_place(make):
+    def twice(x):
+        items = reversed(x.unbind(1))
+        other = copy.copy(items)
+        return next(items), list(items), list(other)
+
+    assert_matches_loop(matchbox.batch(twice), make((5, 2, 4), 3))

@@ -1,6 +1,5 @@
 """Streams: iterators that keep a position for each example, and compute items only on demand."""
 
-import copy
 import functools
 import itertools
 import operator
@@ -100,6 +99,13 @@ class Stream:
             return entries_of(items, lanes)
         return list(self._each(lanes))
 
+    def __copy__(self) -> "Stream":
+        if "pull" in vars(self) or not isinstance(self, _Indexed) or not (copied := self._copy()):
+            raise refusal(
+                "This iterator cannot be copied. Make a list of it, or use itertools.tee."
+            )
+        return copied
+
     def __iter__(self) -> "Stream":
         return self
 
@@ -121,6 +127,12 @@ class Stream:
         self.pull = functools.partial(_pull_unless, active(), self.pull)  # type: ignore[method-assign]
         for name in ("_each", "_drain", "_forked"):
             setattr(self, name, functools.partial(getattr(Stream, name), self))
+
+
+def _twin(stream: Stream) -> Any:
+    twin = object.__new__(type(stream))
+    vars(twin).update(vars(stream))
+    return twin
 
 
 def _pull_unless(closed: Lanes, pull: Callable[[Lanes], Pulled], lanes: Lanes) -> Pulled:
@@ -148,7 +160,7 @@ class _Indexed(Stream):
         raise NotImplementedError
 
     def _copy(self) -> Stream | None:
-        copied = copy.copy(self)
+        copied: _Indexed = _twin(self)
         copied._at = dict(self._at)
         return copied
 
@@ -493,7 +505,7 @@ class Zipped(Stream):
         sources = [source._copy() for source in self._sources]
         if not self._has_own_sources or self._strict or None in sources:
             return None
-        copied: Any = copy.copy(self)
+        copied = _twin(self)
         copied._sources = sources
         return copied  # type: ignore[no-any-return]
 

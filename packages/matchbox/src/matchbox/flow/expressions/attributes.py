@@ -351,13 +351,18 @@ def require_present(value: Any, error: Exception | None = None) -> Any:
     return value
 
 
-def check_attributes(target: Any) -> Any:
-    """Return an object for `vars` or `dir`, if all running examples have the same attributes."""
+DICT_OF = operator.attrgetter("__dict__")
+
+
+def list_attributes(func: Any, target: Any, **options: Any) -> Any:
+    """`vars`, `dir` or `DICT_OF`, if the examples that share an object agree on its attributes."""
     forbid("looks at all the attributes of an object")
+    if type(target) is Grouped:
+        return by_group(target, lambda own: list_attributes(func, own, **options))
     for name, value in (fields_of(target) or {}).items():
         if isinstance(value, PerExample) and has_attribute(target, name) is not True:
             raise refusal(
                 f"Only some examples have the attribute {name}. Test it with hasattr, or give it "
                 "a value for all of them, such as None, before the branch or loop."
             )
-    return target
+    return func(target) if func is DICT_OF else upcalls.call(func, target, **options)

@@ -1,10 +1,11 @@
 """`flex_attention`, which is no op: it compiles itself, and calls functions of the user's."""
 
+import copy
 import inspect
 import math
 import operator
 from functools import partial
-from types import CellType, FunctionType, SimpleNamespace
+from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from matchbox.masked.packing import flat_values, from_flat, shared
 from matchbox.rules.operands.promotion import autocasting
 from matchbox.state.lanes import running
 from matchbox.state.speculation import forbid
-from matchbox.values.base import PerExample, leaves, narrow, rebuild, unpack
+from matchbox.values.base import PerExample, fields_of, leaves, narrow, rebuild, unpack
 from matchbox.values.layout import Layout
 from matchbox.values.number import Number
 
@@ -121,7 +122,7 @@ def _captures(value: Any) -> bool:
 
 
 def _own(value: Any, change: Any = None, seen: tuple[Any, ...] = ()) -> Any:
-    """The one running example's version of a nest, down into the closures of its functions."""
+    """The one running example's version of a nest, down into its objects and closures."""
     if isinstance(value, PerExample):
         if change:
             return change(value)
@@ -140,6 +141,12 @@ def _own(value: Any, change: Any = None, seen: tuple[Any, ...] = ()) -> Any:
         return dict(zip(value, new, strict=True)) if (new := each(value.values())) else value
     if type(value) is partial and (new := each((value.func, value.args, value.keywords))):
         return partial(new[0], *new[1], **new[2])
+    if type(value) is MethodType and (new := each((value.__func__, value.__self__))):
+        return MethodType(*new)
+    is_function = isinstance(value, (FunctionType, MethodType, partial))
+    if not is_function and (fields := fields_of(value)) and (new := each(fields.values())):
+        value = copy.copy(value)
+        vars(value).update(zip(fields, new, strict=True))
     if type(value) is FunctionType:
         held = [slots.get(cell, "cell_contents") for cell in value.__closure__ or ()]
         if new := each((value.__defaults__, value.__kwdefaults__, *held)):

@@ -19,6 +19,7 @@ from matchbox.flow.expressions.conditions import verdict
 from matchbox.flow.per_group import active
 from matchbox.flow.statements.frame import Frame, Parked, State, stow
 from matchbox.masked import MaskedBatch
+from matchbox.state.call import CALL
 from matchbox.state.lanes import ACTIVE, Lanes, diverged
 from matchbox.state.raising import Gone, go_on
 
@@ -66,7 +67,8 @@ class Loop:
         """Have shorter examples begin later, if all then get one item, which needs no merge."""
         delays, lanes = self._source.delays() if self._source else {}, self._lanes
         starts = sorted((at, bits & lanes.bits) for at, bits in delays.items() if bits & lanes.bits)
-        if len(starts) > 1:
+        scope = CALL.get().scope  # A seeded generator has the loop's numbers while all draw.
+        if len(starts) > 1 and not (scope and scope.seeded):
             (self._steps, first), kept = starts[0], stow(state)
             self._late = [(at, lanes.some(bits), kept) for at, bits in starts[:0:-1]]
             ACTIVE.set(lanes.some(first))

@@ -157,6 +157,8 @@ def stretch(
     sizes = broadcast_sizes(shapes)
     layout, axes, _ = split_sizes(sizes, lanes_for(operands))
     batches = [x for x in operands if isinstance(x, MaskedBatch)]
+    if not batches:  # A number that differs elsewhere is the same for all the running examples.
+        return shared(call(op, operands, names), layout.lanes)
     if any_rank and axes and all(x._layout.box is not None for x in batches):
         own = [_boxed(x, axes, len(sizes)) if isinstance(x, Tensor) else x for x in operands]
         return wrap(call(op, own, names).flatten(0, len(axes)), layout, axes)
