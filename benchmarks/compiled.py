@@ -1,7 +1,5 @@
 """The steps of narrow.py under torch.compile, against padding that is compiled too."""
 
-import sys
-
 import torch
 import torch.nn.functional as F
 from timing import race, report
@@ -38,9 +36,8 @@ def llama():
     return model, loss, masked_loss
 
 
-def contenders(build) -> dict:
-    model, loss, masked_loss = build()
-    examples = uneven_tokens(16, 12)
+def contenders(model, loss, masked_loss, count: int) -> dict:
+    examples = uneven_tokens(count, 12)
     eager, ours = matchbox.batch(loss), torch.compile(matchbox.batch(loss))
     theirs = torch.compile(masked_loss, fullgraph=True)
 
@@ -77,6 +74,9 @@ def contenders(build) -> dict:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     for name, build in ("BERT", bert), ("Llama", llama):
-        if name in sys.argv[1:] or not sys.argv[1:]:
-            title = f"Compiled {name} step, 12 layers of width 16, 16 examples, median length 12"
-            report(title, race(contenders(build), rounds=31), "matchbox", targets={"padded": 1})
+        parts = build()
+        for count, targets in (16, {"padded": 1}), (64, {}):  # The second reuses the graphs.
+            title = (
+                f"Compiled {name} step, 12 layers of width 16, {count} examples, median length 12"
+            )
+            report(title, race(contenders(*parts, count), rounds=31), "matchbox", targets=targets)
