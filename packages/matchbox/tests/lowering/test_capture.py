@@ -195,6 +195,26 @@ def test_state_that_a_graph_reads_is_not_carried_unseen(make, check):
     assert len(check.graphs) == 2
 
 
+def test_a_table_from_a_compiled_module_may_be_cached(make, check):
+    class Table(nn.Module):
+        def forward(self, x):
+            return x.new_ones(x.size(1), 1) * torch.arange(x.size(1))[:, None].sin()
+
+    class Caching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.make, self.table = Table(), torch.zeros(0, 1)
+
+        def forward(self, x):
+            if x.size(1) > len(self.table):
+                self.table = self.make(x)
+            return x + self.table[: x.size(1)]
+
+    compiled = check.compile(matchbox.batch(Caching()))
+    check(Caching(), make((3, 5), 4), make((7, 6, 8), 4), compiled=compiled)
+    assert check.graphs
+
+
 def test_per_example_state_is_not_taken_for_one_object(make, check):
     def function(x, run):
         state.bias = None if x.size(1) > 3 else "some"

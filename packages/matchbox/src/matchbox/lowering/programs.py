@@ -20,7 +20,7 @@ from matchbox.masked import MaskedBatch, unused, wrap
 from matchbox.masked.axes import store_as
 from matchbox.masked.packing import narrowed, shared
 from matchbox.rules.table import UncoveredError, op_name
-from matchbox.tracking import strides
+from matchbox.tracking import provenance, strides
 from matchbox.values.base import leaves
 from matchbox.values.layout import index_tensor
 
@@ -33,6 +33,7 @@ class Program:
     def __init__(self, graph: Graph, backend: Any, group_count: int) -> None:
         self._inputs, self._outputs = graph.inputs, mapped(graph.outputs, settled)
         self.group_count, self.draws = group_count, graph.draws
+        self._origins = _origins(graph)
         levels = _partition(graph, group_count)
         needed = {x for x in leaves(self._outputs) if type(x) is Var}
         self._stages: list[tuple[Callable[[Values, Sizes], None], set[Var]]] = []
@@ -48,10 +49,16 @@ class Program:
 
     def __call__(self, given: Iterable[Any], sizes: Sizes) -> list[Any]:
         values = {var: x for var, x in zip(self._inputs, given, strict=True) if var}
+        marks = {}
+        for out, (varying, plain) in self._origins.items():
+            if provenance.is_from_sizes([values[x] for x in varying]):
+                marks[out] = provenance.sources_of([values[x] for x in (*varying, *plain)])
         for stage, last_reads in self._stages:
             stage(values, sizes)
             for var in last_reads:
                 del values[var]
+        for out, sources in marks.items():
+            provenance.mark(values[out], sources)
         return _filled(self._outputs, values, sizes)  # type: ignore[no-any-return]
 
 
@@ -60,6 +67,30 @@ def _filled(nest: Any, values: Values, sizes: Sizes) -> Any:
         return values[x] if type(x) is Var else sizes.number(x) if type(x) is Formula else x
 
     return mapped(nest, fill)
+
+
+def _origins(graph: Graph) -> dict[Var, tuple[list[Var], list[Var]]]:
+    """For each output, the batches and the plain inputs whose values it may have read.
+
+    If it follows from sizes alone, as a table of positions does, the caller may cache it.
+    """
+    found = {x: frozenset([x]) for x in graph.inputs if x}
+    for call in () if graph.draws else graph.calls:
+        is_blank = op_name(call.function).startswith("new_") or op_name(call.function).endswith(
+            "_like"
+        )
+        reads = (
+            []
+            if is_blank and Var not in map(type, leaves((call.args[1:], call.kwargs)))
+            else call.reads
+        )
+        found |= dict.fromkeys(call.made, frozenset().union(*(found[x] for x in reads)))
+    outputs = [x for x in leaves(graph.outputs) if type(x) is Var and x in found]
+    return {
+        out: ([x for x in found[out] if x.varies], [x for x in found[out] if not x.varies])
+        for out in outputs
+        if out.varies and out not in graph.inputs
+    }
 
 
 def _partition(graph: Graph, group_count: int) -> list[tuple[list[Call], Region, list[Var]]]:
