@@ -3,6 +3,8 @@
 import copy
 import dataclasses
 import pickle
+import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -190,3 +192,86 @@ def test_errors_name_it(x):
 def test_takes_only_a_function():
     with pytest.raises(TypeError, match="takes a function"):
         per_example(3)
+
+
+class Slotted:
+    __slots__ = ("count",)
+
+
+def writes_a_buffer(x):
+    buffer = bytearray(4)
+    struct.pack_into("i", buffer, 0, x.size(1))
+
+
+def compresses(x):
+    stream = zlib.compressobj()
+    return stream.compress(b"a" * x.size(1))
+
+
+def writes_a_slot(x):
+    box = Slotted()
+    per_example(lambda x: setattr(box, "count", x.size(1)))(x)
+
+
+def reads_half_an_iterator(x):
+    per_example(lambda x, items: next(items))(x, iter([1, 2]))
+
+
+def hooks_a_copy(x):
+    per_example(lambda y: y.register_hook(torch.neg) and None)(x * 1)
+
+
+def takes_a_gradient_between_copies(x):
+    per_example(lambda a, b: torch.autograd.grad((a * b).sum(), a))(x, x * 2)
+
+
+def writes_what_a_result_holds(x):
+    y = x * 1
+    read = per_example(lambda y: lambda: y * 2)(y)
+    y += 1
+    return read()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        writes_a_buffer,
+        compresses,
+        writes_a_slot,
+        reads_half_an_iterator,
+        hooks_a_copy,
+        takes_a_gradient_between_copies,
+        writes_what_a_result_holds,
+    ],
+)
+def test_what_a_copy_cannot_pass_on_is_refused(make, function):
+    x = make((3, 1, 4), 2).requires_grad_()
+    function(x.examples()[0])
+    with pytest.raises(BatchError):
+        matchbox.batch(function)(x)
+
+
+def test_changes_before_an_error_are_kept(make):
+    def add(x, items):
+        items.append(x.size(1))
+        if x.size(1) > 2:
+            raise KeyError
+
+    def collect(x):
+        items = []
+        try:
+            per_example(add)(x, items)
+        except KeyError:
+            items.append(None)
+        return items
+
+    assert_matches_loop(matchbox.batch(collect), make((3, 1, 4), 2))
+
+
+def test_an_array_is_scaled_in_place_by_each_examples_number(make):
+    def scale(x):
+        array = alias = np.ones(2)
+        array *= x.size(1)
+        return alias.tolist()
+
+    assert_matches_loop(matchbox.batch(scale), make((3, 1, 4), 2))

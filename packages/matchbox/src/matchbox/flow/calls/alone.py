@@ -7,6 +7,7 @@ changed in the original, for that example alone.
 import copy
 import operator
 import sys
+import weakref
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +21,7 @@ from torch import Tensor
 from matchbox import private, upcalls
 from matchbox.dispatch.mode import PerExampleMode
 from matchbox.errors import refusal
-from matchbox.flow.containers.iterators import Stream, to_list
+from matchbox.flow.containers.iterators import Counting, Stream, to_list
 from matchbox.flow.containers.local import (
     TRACKED,
     DictView,
@@ -38,7 +39,7 @@ from matchbox.state.lanes import ACTIVE, Lanes
 from matchbox.state.raising import in_parts
 from matchbox.state.speculation import forbid
 from matchbox.tracking import aliases, ownership, twins
-from matchbox.values.base import PerExample, fields_of, rebuild, unpack
+from matchbox.values.base import PerExample, fields_of, leaves, rebuild, unpack
 from matchbox.values.columns import ATOMS
 from matchbox.values.lists import UnevenList
 
@@ -55,17 +56,29 @@ def call_alone(
     """`func(*args, **kwargs)` for each running example in turn. `check` sees each one's result."""
     forbid("runs a function once for each example")
     lanes, tensors, shared = active(), dict[int, Any](), dict[int, Any]()
+    copies: list[tuple[Any, Any]] = []
 
     def run() -> Any:
         example = _Example(lanes, tensors, shared)
-        result = _outside(*map(example.own, (func, args, tuple(kwargs.items()))))
+        given = list(map(example.own, (func, args, tuple(kwargs.items()))))
+        try:
+            result = _outside(example.watching_gradients(), *given)
+        except Exception:
+            example.write_back()
+            raise
         check(result)
         example.write_back()
+        example.require_iterators_read()
+        copies.extend(example.memory())
         fresh = object()
         is_new = sys.getrefcount(result) == sys.getrefcount(fresh)
         return example.adopt(result, is_new)
 
     results = in_parts([(lane, run) for lane in lanes.singles()], lanes)
+    tensors.clear()
+    for ref, original in copies:
+        if (kept := ref()) is not None:
+            _freeze(original, kept)
     cohort = lanes.cohort
     before, cohort.split_by_sizes = cohort.split_by_sizes, False
     try:
@@ -74,11 +87,21 @@ def call_alone(
         cohort.split_by_sizes = before
 
 
-def _outside(func: Any, args: Any, named: Any) -> Any:
+def _freeze(original: Any, kept: Any) -> None:
+    """Something holds on to a copy, and would miss a write to the original."""
+    if isinstance(original, np.ndarray):
+        original.flags.writeable = False
+    else:
+        with private.unobserved():
+            vars(kept)["_loan"] = loan = twins.Loan([])
+            loan.freeze(aliases.root_of(original))
+
+
+def _outside(watch: Any, func: Any, args: Any, named: Any) -> Any:
     """Call `func` as if no decorated call were running."""
     state, lanes = CALL.set(OUTSIDE), ACTIVE.set(None)
     try:
-        with private.without_mode(PerExampleMode):
+        with private.without_mode(PerExampleMode), watch:
             return func(*args, **dict(named))
     finally:
         ACTIVE.reset(lanes)
@@ -155,6 +178,38 @@ def fingerprint(x: Any) -> Any:
         return version, dense.view(-1).view(torch.uint8).cpu().numpy().tobytes()
 
 
+def _settings(x: Any) -> Any:
+    """What a function may change in a tensor besides its values."""
+    if not isinstance(x, Tensor):
+        return None
+    with private.unobserved():
+        return x.is_leaf and x.requires_grad, private.is_hooked(x), [*vars(x)]
+
+
+def _saved_form(value: Any) -> list[Any]:
+    """The state of an object that has no attributes to copy, as `copy` would ask for it."""
+    try:
+        form = value.__reduce_ex__(4)
+    except TypeError:
+        raise _unwritable(value) from None
+    return [x if type(x) in ATOMS else id(x) for x in leaves(form)]
+
+
+class _NoGradientsFor(torch.overrides.TorchFunctionMode):
+    """The copy of a tensor does not depend on that of another, as the originals may."""
+
+    def __init__(self, copies: set[int]) -> None:
+        self._copies = copies
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.autograd.grad and not self._copies.isdisjoint(map(id, leaves(args[1]))):
+            raise refusal(
+                "This function runs once for each example, on copies, and takes a gradient for "
+                "one of several tensors that it was given. Compute the others inside it."
+            )
+        return func(*args, **kwargs or {})
+
+
 class _Example:
     """The running example's copies. The two tables serve all of `lanes`, and are keyed by id."""
 
@@ -166,6 +221,9 @@ class _Example:
             int, tuple[Any, Any]
         ] = {}  # By the original: itself and what stands for it.
         self._copies: dict[int, tuple[Any, Any, Any]] = {}  # By the copy: it, original and state.
+        self._settings: dict[int, Any] = {}  # By the copy of a tensor.
+        self._opaque: list[tuple[Any, Any]] = []  # Objects that cannot be copied, with their state.
+        self._iterators: list[Any] = []
         self._seen: set[int] = set()  # The containers of the result that have been adopted.
 
     def own(self, value: Any, depth: int = 0) -> Any:
@@ -192,7 +250,10 @@ class _Example:
         if issubclass(kind, PerExample):
             return self.own(value._here(), depth)
         if issubclass(kind, Stream):
-            return iter(self.own(to_list(value), depth))
+            if kind is Counting:
+                raise _unwritable(value)
+            self._iterators.append(items := iter(self.own(to_list(value), depth)))
+            return items
         if issubclass(kind, Tensor):
             scope = ownership.current()
             made = scope.tensors.get(id(value)) if scope else None
@@ -215,6 +276,9 @@ class _Example:
         if not ATOMS.issuperset(map(type, parts)):
             mine = [self.own(part, depth + 1) for part in parts]
         is_open = isinstance(value, (*_CONTAINERS, CellType)) or fields_of(value) is not None
+        if is_joint and not is_open and not parts:
+            self._opaque.append((value, _saved_form(value)))
+            return value
         if not (is_joint and is_open) and is_same_state(parts, mine):
             self._shared[id(value)] = value
             return value
@@ -231,12 +295,35 @@ class _Example:
 
     def _keep(self, original: Any, own: Any) -> Any:
         state = fingerprint(own) if isinstance(own, (Tensor, np.ndarray)) else _state(own)
-        self._copies[id(own)] = own, original, state
+        self._copies[id(own)], self._settings[id(own)] = (own, original, state), _settings(own)
         return own
+
+    def memory(self) -> list[tuple[Any, Any]]:
+        """Each copy of a tensor or an array, held weakly, with its original."""
+        pairs = [pair[:2] for pair in self._copies.values()]
+        return [(weakref.ref(own), x) for own, x in pairs if isinstance(own, (Tensor, np.ndarray))]
+
+    def watching_gradients(self) -> Any:
+        with private.unobserved():
+            copies = [own for own, _, _ in self._copies.values() if isinstance(own, Tensor)]
+            tracked = {id(own) for own in copies if own.requires_grad}
+        return _NoGradientsFor(tracked) if len(tracked) > 1 else private.NO_CHANGE
+
+    def require_iterators_read(self) -> None:
+        if any(map(operator.length_hint, self._iterators)):
+            raise refusal(
+                "This function runs once for each example, on copies, and reads only a part of an "
+                "iterator that it was given. Pass it a list."
+            )
 
     def write_back(self) -> None:
         """Make the changes that the function made to the copies, as rewritten code would."""
+        for value, before in self._opaque:
+            if _saved_form(value) != before:
+                raise _unwritable(value)
         for own, original, before in self._copies.values():
+            if _settings(own) != self._settings[id(own)]:
+                raise _unwritable(original)
             if isinstance(own, (Tensor, np.ndarray)):
                 if fingerprint(own) != before:
                     self._write_memory(own, original)
@@ -270,7 +357,7 @@ class _Example:
     def adopt(self, value: Any, is_new: bool = False) -> Any:
         """A value of the function's, with originals in place of copies, as the example's own."""
         kind = type(value)
-        if kind in ATOMS or id(value) in self._shared:
+        if kind in ATOMS or id(value) in self._shared or any(value is x for x, _ in self._opaque):
             return value
         if id(value) in self._copies:
             return self._copies[id(value)][1]

@@ -96,9 +96,9 @@ def _is_foreign(func: Any) -> bool:
             return False
         package = str(func.__module__).partition(".")[0]
         return _is_foreign_package(package) or _is_compiled(func, "__new__", "__init__")
-    if kind is BuiltinFunctionType and func.__module__ is not None:
+    if issubclass(kind, BuiltinFunctionType) and func.__module__ is not None:
         return _is_third_party(func.__module__)
-    if kind is BuiltinFunctionType:  # It may have been reached by `super()`.
+    if issubclass(kind, BuiltinFunctionType):  # It may have been reached by `super()`.
         owner = func.__self__ if isinstance(func.__self__, type) else type(func.__self__)
         return any(_is_compiled(base, func.__name__) for base in owner.__mro__[:-1])
     if kind in (MethodDescriptorType, MethodWrapperType, WrapperDescriptorType):
@@ -129,7 +129,7 @@ def _call_native(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     # An instance may take on a state later, so each example makes its own.
     makes_object = isinstance(func, type) and not hasattr(func, "__exit__")
     owner = getattr(func, "__self__", None) if hasattr(type(func), "__self__") else None
-    is_method = type(func) is not BuiltinFunctionType or func.__module__ is None
+    is_method = not isinstance(func, BuiltinFunctionType) or func.__module__ is None
     return _call(func, owner if is_method else None, args, kwargs, makes_object)
 
 

@@ -54,7 +54,7 @@ def call_split(value: Any, func: Any, args: tuple[Any, ...], kwargs: dict[str, A
     )
     if is_read and set(map(type, columns.column(value, active()) or [None])) <= _LISTS:
         return upcalls.call(func, to_list(value), *args[1:], **kwargs)
-    owner = func.__self__ if type(func) is BuiltinMethodType else None
+    owner = func.__self__ if issubclass(type(func), BuiltinMethodType) else None
     if is_opaque(owner) and (made := ownership.makers(owner)) is not None and made.count > 1:
         raise refusal(
             f"The examples made one {type(owner).__name__} together, and call {func.__name__}() "

@@ -87,6 +87,9 @@ def in_place(op: Any, left: Any, right: Any) -> Any:
     if mutable and not isinstance(left, TRACKED):
         if bystanders(left):
             raise shared_change("change", left)
+        if isinstance(left, np.ndarray) and type(right) in (Number, Grouped):
+            # NumPy would leave it to the number, which makes a new array.
+            return by_group(right, lambda own: in_place(op, left, own))
         if op is operator.iadd and isinstance(left, list):
             upcalls.call(left.extend, right)  # Python would let our lists' `__radd__` make a copy.
             return left
