@@ -66,7 +66,7 @@ def contenders(model, loss, masked_loss, count: int) -> dict:
             torch.testing.assert_close(step(forward), expected, rtol=1e-3, atol=1e-5)
     assert not found.uncompiled, str(found)
     with torch.compiler.set_stance("fail_on_recompile"), matchbox.explain() as found:
-        ours(matchbox.MaskedBatch.fromlist(uneven_tokens(11, 17))).batch_mean().backward()
+        ours(matchbox.MaskedBatch.fromlist(uneven_tokens(50, 17))).batch_mean().backward()
     assert not found.uncompiled, str(found)
     return {name: lambda forward=forward: step(forward) for name, forward in forwards.items()}
 

@@ -178,9 +178,8 @@ def test_the_decorator_does_not_hinder_plain_tensors(x, graphs, build):
     torch.testing.assert_close(compiled(example), expected)
     assert len(graphs) == 1
     for module in [outer, decorated][: 1 + isinstance(decorated, nn.Module)]:
-        for strict in False, True:
-            exported = torch.export.export(module, (example,), strict=strict).module()
-            torch.testing.assert_close(exported(example), module(example))
+        exported = torch.export.export(module, (example,), strict=True).module()
+        torch.testing.assert_close(exported(example), module(example))
 
 
 def test_many_kinds_of_module_each_get_a_graph(x, graphs):

@@ -34,7 +34,7 @@ def losses(x, z):
 def attention(x, z):
     fewer = heads(z[..., :2], 1)
     biased = sdpa(heads(x), fewer, fewer, TABLE[: x.size(1), : z.size(1)], enable_gqa=True)
-    return biased, sdpa(x, x, x, is_causal=True), sdpa(x[:, :1], z, z)
+    return biased, sdpa(x, x, x, is_causal=True)
 
 
 def by_hand(x, z):

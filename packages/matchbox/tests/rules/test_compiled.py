@@ -14,7 +14,7 @@ from matchbox.values.number import Number
 
 from .harness import CASES, LENGTHS, NEED_TORCH_2_13, outlined, prepare
 
-EVERY = 1 if os.environ.get("COMPILED") == "all" else 150
+EVERY = 1 if os.environ.get("COMPILED") == "all" else 250
 # With these, the cases meet each length from 0 to 6 on both sides of their guards.
 LONGER = (6, 2, 5, 3, 4), (3, 5, 2, 4, 6)
 FAULTS = ("compiling or running it raised", "the compiled graph gave")

@@ -154,14 +154,15 @@ class Region:
         return [self.members(like)[group].size(0), *sizes]
 
     def finish(self, outputs: Sequence[Var]) -> tuple[fx.GraphModule, list[Var | Map]]:
-        """The graph, and what to give it. It returns the outputs' rows and then a sum to check."""
+        """The graph, and what to give it. It returns the outputs' rows and then one to check."""
         # A compiler drops the copy, unless the rows would share memory with an input.
         dense = torch.contiguous_format
         rows = [
             self.rows(x).clone(memory_format=dense) if x.varies else self.rows(x) for x in outputs
         ]
-        sums = [x.detach().sum(dtype=torch.float32) for x in self.must_be_finite]
-        rows += [sum(sums[1:], sums[0])] if sums else []
+        # Not a sum, for which Inductor would compile again once it is long.
+        peaks = [x.abs().amax().float() for x in self.must_be_finite]
+        rows += [sum(peaks[1:], peaks[0])] if peaks else []
         self._graph.output(tuple(x.node for x in rows))
         for node in reversed(self._graph.nodes):
             if not node.users and node.op != "output":
