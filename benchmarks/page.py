@@ -16,7 +16,7 @@ from timing import RESULTS
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 PLOTS = {
     "loading": ("Granular", ["rows", "tokens", "images", "transform"]),
-    "batching": ("Matchbox", ["batching", "bert", "convolution", "control"]),
+    "batching": ("Matchbox", ["batching", "bert", "convolution", "graphs", "control"]),
 }
 
 
