@@ -12,7 +12,7 @@ from matchbox.testing import assert_matches_loop
         lambda x: torch.max(input=x, axis=1, keepdims=True),
         lambda x: torch.prod(input=x, axis=1),
         lambda x: torch.cat(tensors=[x, x], axis=1),
-        lambda x: torch.select(input=x, axis=1, index=0),
+        lambda x: torch.narrow(input=x, axis=1, start=0, length=1),
         lambda x: torch.reshape(input=x, shape=(-1,)),
         lambda x: torch.broadcast_to(input=x, size=(2, -1, -1)),
         lambda x: torch.cosine_similarity(x, x.cos(), axis=1),

@@ -103,7 +103,9 @@ DISTRIBUTIONS = {
 
 @pytest.mark.parametrize("name", ["normal", "categorical", "bernoulli"])
 @pytest.mark.parametrize("ragged", [False, True])
-def test_distributions_check_their_arguments_with_no_fallback(x, name, ragged):
+def test_distributions_check_their_arguments_with_no_fallback(x, name, ragged, monkeypatch):
+    monkeypatch.setattr(D.Distribution, "_validate_args", True)  # Any compiling switches it off.
+
     @matchbox.batch
     def score(x):
         distribution = DISTRIBUTIONS[name](x if ragged else x[0, 0])
