@@ -113,8 +113,7 @@ def train(args, device):
         batch=args.budget,  # So that only the budget ends a batch.
         ragged=["tokens"],
         plan=granular.Bucket("tokens", budget=args.budget),
-        shard_id=rank,
-        num_shards=ranks,
+        shard_id="auto",
     )
     stateful = {"model": model, "optimizer": optimizer, "loader": loader}
     checkpoint, done = args.folder / "checkpoint.pt", 0
@@ -134,7 +133,7 @@ def train(args, device):
     # A rank whose lines are all short gives the other layer no gradient, and must not wait for one.
     parallel = DistributedDataParallel(SummedLoss(model), find_unused_parameters=True)
     with loader:
-        batches = matchbox.data.batches(loader, device, keep_empty=True)
+        batches = iter(matchbox.data.batches(loader, device, keep_empty=True))
         while parts := [b["tokens"] for b in itertools.islice(batches, args.parts // ranks)]:
             report = step(parallel, optimizer, parts, device)
             done += 1

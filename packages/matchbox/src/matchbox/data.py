@@ -18,6 +18,100 @@ from matchbox.values.layout import Layout, Size
 __all__ = ["MaskedBatchField", "batches", "collate"]
 
 Move = Callable[[torch.Tensor], torch.Tensor]
+_Stream = tuple[Iterator[Any], Move, bool]  # The last says whether other ranks take each step too.
+_END: Any = object()
+
+
+class Batches:
+    """What `batches` returns: a loader's dicts as batches, for any number of loops."""
+
+    def __init__(
+        self, loader: Any, device: torch.device | str | None = None, *, keep_empty: bool = False
+    ) -> None:
+        upcalls.install_patches()
+        self.loader, self.device, self.keep_empty = loader, device, keep_empty
+        self._stream: _Stream | None = None  # What `next()` reads.
+        self._ended = False  # Whether the latest loop has met the loader's end.
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        """Begin a loop over the loader. The iterator stays at its end once it is there."""
+        self._stream = self._begin()
+        return self._converted(*self._stream)
+
+    def __next__(self) -> dict[str, Any]:
+        if self._stream is None:
+            self._stream = self._begin()
+        return next(self._converted(*self._stream))
+
+    def __len__(self) -> int:
+        """The loader's length, which counts empty batches too."""
+        return len(self.loader)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_stream": None}
+
+    @property
+    def sampler(self) -> Any:
+        """The sampler of a `DataLoader`, which trainers tell the epoch."""
+        return self.loader.sampler
+
+    def set_epoch(self, epoch: int) -> None:
+        """Pass the epoch on to the loader or, for a `DataLoader`, to its sampler or dataset."""
+        self._stream, self._ended = None, False
+        inner = [
+            getattr(self.loader, name, None) for name in ("sampler", "batch_sampler", "dataset")
+        ]
+        inner.append(getattr(inner[1], "sampler", None))
+        for part in [self.loader] if hasattr(self.loader, "set_epoch") else inner:
+            if part is not None and hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+
+    def _begin(self) -> _Stream:
+        spread = getattr(self.loader, "spread_last_batches", None)
+        in_step = bool(not self.keep_empty and _has_ranks() and spread and spread())
+        self._ended = False
+        return iter(self.loader), _mover(self.device), in_step
+
+    def _converted(
+        self, items: Iterator[Any], move: Move, in_step: bool
+    ) -> Iterator[dict[str, Any]]:
+        # A `for` would call iter() again, which for Granular's loader can start another pass.
+        while (item := next(items, _END)) is not _END:
+            if not isinstance(item, Mapping):
+                raise TypeError(
+                    f"The loader must yield dicts, but yielded a {type(item).__name__}."
+                )
+            known: dict[int, Lanes] = {}  # By number of rows.
+            batch = _convert(item, "batch", known, move)
+            if self.keep_empty or set(known) != {0}:
+                yield batch
+            elif in_step:
+                raise ValueError(
+                    "This rank has no examples for a step that the other ranks take, and they "
+                    "could wait for it for ever. Use a larger batch or fewer ranks, or pass "
+                    "keep_empty=True and handle a batch_size of 0."
+                )
+        self._ended = True
+
+
+class ResumableBatches(Batches):
+    """The batches of a loader that has a state. Trainers tell it by these two methods."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the loader's state after the last batch that was yielded."""
+        state: dict[str, Any] = self.loader.state_dict()
+        ended = self._ended and getattr(self.loader, "at_end", False)
+        return state | {"ended": True} if ended else state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a state. If it was saved after a loop's end, the next loop is a new pass."""
+        self.loader.load_state_dict(state_dict)
+        self._stream, self._ended = None, False
+        if hasattr(self.loader, "next_pass") and state_dict.get("ended"):
+            self.loader.next_pass()
 
 
 def batches(
@@ -25,29 +119,31 @@ def batches(
     device: torch.device | str | None = None,
     *,
     keep_empty: bool = False,
-) -> Iterator[dict[str, Any]]:
-    """Yield a loader's dicts with each array as a `MaskedBatch`, on `device` if one is given.
+) -> Any:
+    """Wrap a loader so that each array in its dicts is a `MaskedBatch`, on `device` if given.
+
+    Each loop over the result is a loop over the loader. It also has `next()` and `set_epoch`, and
+    `len`, `state_dict` and `load_state_dict` if the loader does, so trainers take it as it is.
 
     A value may be a NumPy array or tensor with a leading batch axis, a ragged array (flat
     `values`, and `shapes` with a line for each row), or a dict of such. A row of shape `s` becomes
     an example of shape `(1, *s)`. Lists, arrays of strings and NumPy's masked arrays pass through.
 
-    A dict with no examples is skipped, unless `keep_empty`: ranks that communicate at every step
-    need it to stay in step.
+    A dict with no examples is skipped, unless `keep_empty`. In a process group that would put the
+    ranks out of step, so a sharded Granular loader is told to spread its last batches instead.
 
     On the CPU the batch shares the loader's memory, unless that is read-only. Copies to a CUDA
     device overlap the work that is queued there. No batch is read early, so the loader's saved
     state is always that of the last one yielded.
     """
-    upcalls.install_patches()
-    move = _mover(device)
-    for item in loader:
-        if not isinstance(item, Mapping):
-            raise TypeError(f"The loader must yield dicts, but yielded a {type(item).__name__}.")
-        known: dict[int, Lanes] = {}  # By number of rows.
-        batch = _convert(item, "batch", known, move)
-        if keep_empty or set(known) != {0}:
-            yield batch
+    kind = ResumableBatches if hasattr(loader, "load_state_dict") else Batches
+    return kind(loader, device, keep_empty=keep_empty)
+
+
+def _has_ranks() -> bool:
+    distributed = torch.distributed
+    started = distributed.is_available() and distributed.is_initialized()
+    return started and distributed.get_world_size() > 1
 
 
 def _mover(device: torch.device | str | None) -> Move:

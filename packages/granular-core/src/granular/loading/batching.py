@@ -145,7 +145,7 @@ class Batcher:
         fetched = Fetched(table, count, error, transform_seconds=seconds)
         for row, problem in skipped.items():
             fetched.skipped.setdefault(_batch_of(row, edges), []).append(problem)
-        if self.plan or self.transform or skipped:
+        if job.planned or self.transform or skipped:
             kept = np.ones(len(steps), bool)
             kept[list(skipped)] = False
             self._make_batches(job, fetched, edges, kept)

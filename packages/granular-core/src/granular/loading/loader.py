@@ -6,15 +6,17 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NoReturn, Self
+from typing import Any, Literal, NoReturn, Self
 
 from granular.arguments import whole
 from granular.introspection import module_variables
+from granular.loading import lightning
 from granular.loading.batching import Batcher, BatchTransform, split_columns
 from granular.loading.consumers import Consumers
 from granular.loading.planned_schedule import PlannedSchedule
 from granular.loading.plans import Bucket, Pack
 from granular.loading.prefetch import Executor, Prefetcher
+from granular.loading.ranks import Share
 from granular.loading.schedule import Schedule
 from granular.loading.seeding import Seeder, on_main_thread
 from granular.sources.base import as_source
@@ -36,8 +38,9 @@ class Loader:
         prefetch: How many fetches of one or more batches to queue beyond one for each worker.
         workers: The most threads or processes to use. With 0, all work happens in `next()`.
         recycle_after: Accepted from upstream Granular's callers. Batches stay valid regardless.
-        shard_id: This rank's number, below `num_shards`.
-        num_shards: How many ranks share the stream.
+        shard_id: This rank's number, below `num_shards`, or `"auto"` to take both from PyTorch's
+            process group. In a group of several ranks, pass this or `num_shards=1`.
+        num_shards: How many ranks share the stream, by default one.
         mp: A `multiprocessing` context to start worker processes with.
         ragged: Keys whose shape varies, to come as `Ragged`. Name a nested key `outer/inner`.
         executor: Where the work runs. Batches are the same for all four choices.
@@ -57,8 +60,8 @@ class Loader:
         prefetch: int = 8,
         workers: int = 32,
         recycle_after: int | bool = False,
-        shard_id: int = 0,
-        num_shards: int = 1,
+        shard_id: int | Literal["auto"] | None = None,
+        num_shards: int | None = None,
         mp: Any = None,
         *,
         ragged: Iterable[str] = (),
@@ -73,10 +76,8 @@ class Loader:
                 "Loader's third argument is prefetch, not a list of functions. Wrap the source "
                 "instead: sources.Transform(sources.Epochs(reader, shuffle=True, seed=0), fn)."
             )
-        batch, num_shards = whole("batch", batch, 1), whole("num_shards", num_shards, 1)
-        shard_id = whole("shard_id", shard_id, 0)
-        if shard_id >= num_shards:
-            raise ValueError(f"shard_id must be below num_shards={num_shards}, not {shard_id}.")
+        batch, self._share = whole("batch", batch, 1), Share(shard_id, num_shards)
+        shard_id, num_shards = self._share.current()
         if recycle_after not in (None, False, True):
             whole("recycle_after", recycle_after, 0)
         if mp is not None and not hasattr(mp, "Process"):
@@ -155,6 +156,14 @@ class Loader:
                 self._prefetcher.stop()  # As at any end of a pass: new workers see new variables.
             self._move(self._schedule, self._schedule.seek(step))
 
+    @property
+    def at_end(self) -> bool:
+        """Whether the current pass has no batch left."""
+        with self._consumers.lock:
+            if self._ready:
+                return False
+            return not self._schedule.remaining(self._position, 1) and self._schedule.error is None
+
     def __len__(self) -> int:
         """Count this shard's batches in a whole pass, wherever the loader is now."""
         if (end := self._schedule.source._end) is None:
@@ -163,6 +172,7 @@ class Loader:
                 f"Epochs. {_NO_DATASET}"
             )
         with self._consumers.lock:
+            self._take_share()
             return self._schedule.total(end)
 
     def __getitem__(self, index: object) -> NoReturn:
@@ -190,9 +200,7 @@ class Loader:
 
     def save(self) -> dict[str, Any]:
         """Return the position, as a dict that JSON can hold. It is the same on all shards."""
-        with self._consumers.lock:
-            keys = [seeder.save() for seeder in self._prefetcher.batcher.seeders]
-            return self._schedule.save(self._position) | ({"generators": keys} if any(keys) else {})
+        return self._save(0)
 
     def load(self, state: Mapping[str, Any]) -> None:
         """Continue from a saved position, with any workers, shards and (unless bucketed) batch.
@@ -202,6 +210,7 @@ class Loader:
         if not isinstance(state, Mapping) or "step" not in state:
             raise ValueError(f"load() needs a dict with a 'step', as from save(), not {state!r}.")
         with self._consumers.lock:
+            self._take_share()
             schedule = self._schedule.in_pass(whole("pass", state.get("pass", 0), 0))
             position = schedule.load(state)
             seeders = self._prefetcher.batcher.seeders
@@ -216,9 +225,36 @@ class Loader:
         with self._consumers.lock:
             self._start_next_pass()
 
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of a pass, counted from 0, unless you have just loaded a state within it.
+
+        A loader that never ends has no passes, and goes on from where it is.
+        """
+        epoch = whole("epoch", epoch, 0)
+        with self._consumers.lock:
+            if self._schedule.source._end is None:
+                return
+            schedule = self._schedule.in_pass(epoch)
+            if schedule is not self._schedule or self._position != self._sought or self._finished:
+                self._move(schedule, schedule.seek(0))
+
+    def spread_last_batches(self) -> bool:
+        """From now on, give a rank whose last batch would be empty half of another batch.
+
+        Call it on all ranks. Each example still comes once, and a batch stays empty only if the
+        last two steps have fewer examples than batches. Returns whether ranks share the stream.
+        """
+        with self._consumers.lock:
+            self._take_share()
+            schedule = self._schedule
+            if not schedule.spreads and schedule.num_shards > 1:
+                self._stop()
+                schedule.spreads, schedule.origin = True, self._position
+            return schedule.num_shards > 1
+
     def state_dict(self) -> dict[str, Any]:
         """Return `save()`, under the name that PyTorch's checkpointing looks for."""
-        return self.save()
+        return self._save(lightning.is_amid_batch(self))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Call `load()`, under the name that PyTorch's checkpointing looks for."""
@@ -227,6 +263,8 @@ class Loader:
     def __iter__(self) -> Self:
         """Return the loader, to go on from where it is or, if it has run out, in a new pass."""
         with self._consumers.lock:
+            self._take_share()
+            lightning.begin_loop(self)
             if not self._prefetcher.closed and self._has_run_out():
                 if not self._consumers.may_restart():
                     return self
@@ -271,6 +309,7 @@ class Loader:
         # method of an object that holds the loader.
         return vars(self) | {
             "_prefetcher": copy.copy(self._prefetcher),
+            "_share": copy.copy(self._share),
             "_consumers": Consumers(),
             "_ready": deque(),
             "_damage": {},
@@ -299,6 +338,23 @@ class Loader:
     def _delivered(self) -> int:
         return self._fetched_batches - len(self._ready)
 
+    def _save(self, back: int) -> dict[str, Any]:
+        """Return the state from `back` batches ago, which may be 0 or 1."""
+        with self._consumers.lock:
+            keys = [seeder.save() for seeder in self._prefetcher.batcher.seeders]
+            position = max(self._position - back * self._schedule.stride, self._sought)
+            return self._schedule.save(position) | ({"generators": keys} if any(keys) else {})
+
+    def _take_share(self) -> None:
+        """Follow a process group that was made after the loader."""
+        schedule, share = self._schedule, self._share.current()
+        if share != (schedule.shard_id, schedule.num_shards):
+            self._stop()
+            schedule.shard_id, schedule.num_shards = share
+            schedule.origin = self._position
+            self._prefetcher.batcher = copy.copy(self._prefetcher.batcher)
+            self._prefetcher.batcher.num_shards = schedule.num_shards
+
     def _refuse_flaws(self) -> None:
         if self._flaw:
             raise ValueError(self._flaw)
@@ -308,7 +364,7 @@ class Loader:
         # same. After loading a state that is at the end, one loop must still meet it.
         if self._finished or self._ready or self._position == self._sought:
             return self._finished
-        return not self._schedule.remaining(self._position, 1) and self._schedule.error is None
+        return self.at_end
 
     def _start_next_pass(self) -> None:
         if self._schedule.source._end is None:
@@ -343,8 +399,9 @@ class Loader:
         if self._error is not None:
             raise self._error
         self._refuse_flaws()
+        self._take_share()
         schedule, position = self._schedule, self._fetched_until
-        schedule.forget(position)
+        schedule.forget(position - schedule.stride)  # Spreading needs the turn before.
         fetched = self._prefetcher.fetch(position)
         if fetched is None:
             if schedule.error is not None:

@@ -13,7 +13,7 @@ from bagfile import CorruptBagError, StoreError
 from granular.arguments import whole
 from granular.datasets import Reader
 from granular.loading.plans import Plan
-from granular.loading.schedule import NOTHING, Job, PlannedBatch, Schedule
+from granular.loading.schedule import NOTHING, PlannedBatch, Schedule
 from granular.loading.seeding import Seeder, restoring
 from granular.sources.base import Route, Source, blame
 from granular.sources.order import Steps, derive, sorted_permutation
@@ -43,6 +43,8 @@ class PlannedSchedule(Schedule):
     Every shard works out all groups, from stored lengths alone, and takes its turn at them.
     """
 
+    _has_plan = True
+
     def __init__(
         self,
         source: Source,
@@ -53,10 +55,9 @@ class PlannedSchedule(Schedule):
         skip_damaged: bool,
         seeder: Seeder | None,
     ) -> None:
-        self.groups_per_batch = batch if plan._packed else 1
-        super().__init__(source, self.groups_per_batch, shard_id, num_shards)
+        super().__init__(source, batch if plan._packed else 1, shard_id, num_shards)
         self.plan, self.batch, self.skip_damaged = plan, batch, skip_damaged
-        self.num_shards, self.seeder = num_shards, seeder
+        self.seeder = seeder
         self.order += f" in {plan._order(batch)}"
         self.windows: tuple[_Window, ...] = (_Window(0, 0, 0, 0),)
         self.groups_in_pass: dict[int, int] = {}  # For the passes that `total` has counted.
@@ -83,14 +84,15 @@ class PlannedSchedule(Schedule):
     def seek(self, step: int) -> int:
         step = super().seek(step)
         self.windows, self.error = (_Window(step, step, 0, 0),), None
+        self.origin = 0
         return 0
 
-    def save(self, position: int) -> dict[str, Any]:
+    def _state(self, position: int) -> dict[str, Any]:
         window = self._window_at(position)
         done = position - window.first
         # Only once a window has begun must its groups stay as they are.
         cursor = {"stop": window.stop, "done": done, "digest": window.digest() if done else ""}
-        return {**super().save(position), "cursor": cursor}
+        return {**super()._state(position), "cursor": cursor}
 
     def _resume(self, state: Mapping[str, Any]) -> int:
         if "cursor" not in state and "fingerprint" not in state:
@@ -114,7 +116,7 @@ class PlannedSchedule(Schedule):
                 f"The state is at group {done} of steps {start} to {stop}, but they make "
                 f"{window.last} groups. Use the data of the saved run."
             )
-        self.windows, self.error = (window,), None
+        self.windows, self.error, self.origin = (window,), None, done
         return done
 
     def remaining(self, position: int, most: int) -> int:
@@ -130,22 +132,17 @@ class PlannedSchedule(Schedule):
                 return max(0, (last.last - position) // self.stride)
         return max(0, min(most, -((position - last.last) // self.stride)))
 
-    def job(self, position: int, count: int) -> Job:
-        planned, first = [], position + self.offset
-        windows = [window for window in self.windows if window.last > first]
-        for low in range(first, first + count * self.stride, self.stride):
-            parts = []
-            for window in windows:
-                if window.first < low + self.groups_per_batch and low < window.last:
-                    offset = low - window.first
-                    edges = window.edges[max(offset, 0) : offset + self.groups_per_batch + 1]
-                    rows = slice(edges[0], edges[-1])
-                    counts = edges[1:] - edges[:-1]
-                    parts.append(PlannedBatch(window.steps[rows], window.lengths[rows], counts))
-            joined = map(np.concatenate, zip(*parts, strict=True))
-            planned.append(parts[0] if len(parts) == 1 else PlannedBatch(*joined))
-        first_step = int(planned[0].steps[0]) if len(planned[0].steps) else position
-        return Job(position, count, self.stride, first_step, planned)
+    def _batch_at(self, start: int) -> PlannedBatch:
+        parts = []
+        for window in self.windows:
+            if window.first < start + self.width and start < window.last:
+                offset = start - window.first
+                edges = window.edges[max(offset, 0) : offset + self.width + 1]
+                rows = slice(edges[0], edges[-1])
+                counts = edges[1:] - edges[:-1]
+                parts.append(PlannedBatch(window.steps[rows], window.lengths[rows], counts))
+        joined = map(np.concatenate, zip(*parts, strict=True))
+        return parts[0] if len(parts) == 1 else PlannedBatch(*joined)
 
     def stop(self) -> None:
         self.error = None

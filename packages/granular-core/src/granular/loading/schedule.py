@@ -1,7 +1,8 @@
 """Which steps of the source go into which of a shard's batches.
 
 A position counts what all shards have delivered: steps of the source or, under a plan, groups
-since the last seek. Only the loader's own process has the schedule. Workers get its jobs.
+since the last seek. A turn is one batch of every shard. Only the loader's own process has the
+schedule. Workers get its jobs.
 """
 
 import copy
@@ -31,6 +32,18 @@ class PlannedBatch(NamedTuple):
         counts = np.bincount(groups[kept], minlength=len(self.counts)).astype(np.int64)
         return PlannedBatch(self.steps[kept], self.lengths[kept], counts)
 
+    def halves(self) -> tuple["PlannedBatch", "PlannedBatch"]:
+        """Split the batch between its groups or, if it has only one, between its examples."""
+        counts, size = self.counts, len(self.steps)
+        if len(counts) == 1:
+            counts = np.array([size - size // 2, size // 2])
+        first, second = np.array_split(counts, 2)
+        cut = first.sum()
+        return (
+            PlannedBatch(self.steps[:cut], self.lengths[:cut], first),
+            PlannedBatch(self.steps[cut:], self.lengths[cut:], second),
+        )
+
 
 class Job(NamedTuple):
     """A run of one shard's batches, the first of which is due at `position`."""
@@ -39,7 +52,7 @@ class Job(NamedTuple):
     size: int  # How many batches.
     stride: int  # How far one batch of every shard moves the position.
     first_step: int
-    planned: list[PlannedBatch] | None = None  # Without a plan, a batch's steps are consecutive.
+    planned: list[PlannedBatch] | None = None  # Without these, a batch's steps are consecutive.
 
     def steps(self, batch: int, end: int | None) -> tuple[Steps, Steps]:
         """Return the steps, and where among them each batch starts and the last one stops."""
@@ -66,11 +79,20 @@ class Schedule:
     reads_ahead = False  # Whether planning may use a thread to read ahead.
     pass_number = 0
     shift = 0  # How many steps the earlier passes took.
+    _has_plan = False
+    spreads = False  # Whether a shard whose last batch is empty takes half of another batch.
+    origin = 0  # The position of the first turn that this schedule may deal anew.
 
-    def __init__(self, source: Source, batch: int, shard_id: int, num_shards: int) -> None:
+    def __init__(self, source: Source, width: int, shard_id: int, num_shards: int) -> None:
         self.source = self._first = source
         self.order = source._order()
-        self.stride, self.offset = batch * num_shards, batch * shard_id
+        self.width = width  # How many positions one batch takes.
+        self.shard_id, self.num_shards = shard_id, num_shards
+
+    @property
+    def stride(self) -> int:
+        """How far a turn moves the position."""
+        return self.width * self.num_shards
 
     def in_pass(self, number: int) -> Self:
         """Return the schedule of a pass: this one, or else a new one that has yet to seek."""
@@ -93,7 +115,37 @@ class Schedule:
 
     def job(self, position: int, count: int) -> Job:
         """Return the job for so many of the batches that `remaining` has counted."""
-        return Job(position, count, self.stride, position + self.offset)
+        first, spread = position + self.shard_id * self.width, self._spread(position, count)
+        if not spread and not self._has_plan:
+            return Job(position, count, self.stride, first)
+        starts = range(first, first + count * self.stride, self.stride)
+        planned = [spread.get(start) or self._batch_at(start) for start in starts]
+        first_step = int(planned[0].steps[0]) if len(planned[0].steps) else position
+        return Job(position, count, self.stride, first_step, planned)
+
+    def _batch_at(self, start: int) -> PlannedBatch:
+        """Return the batch that begins at a position."""
+        steps = np.arange(start, self.step_at(start + self.width), dtype=np.int64)
+        return PlannedBatch(steps, np.zeros_like(steps), np.array([len(steps)]))
+
+    def _spread(self, position: int, count: int) -> dict[int, PlannedBatch]:
+        """If so many turns reach the last two, return the batches that spreading changes there."""
+        if not self.spreads or self.num_shards == 1:
+            return {}
+        left = self.remaining(position, count + 2)
+        if not 0 < left < count + 2 or self.error is not None:
+            return {}
+        last = position + (left - 1) * self.stride
+        starts = range(max(self.origin, last - self.stride), last + self.stride, self.width)
+        batches, changed = {start: self._batch_at(start) for start in starts}, set[int]()
+        for empty in [start for start in starts if not len(batches[start].steps)]:
+            sizes = {start: len(batch.steps) for start, batch in batches.items()}
+            donors = [(start >= last, size, start) for start, size in sizes.items() if size > 1]
+            if donors:
+                *_, donor = max(donors)
+                batches[donor], batches[empty] = batches[donor].halves()
+                changed |= {donor, empty}
+        return {start: batches[start] for start in changed}
 
     def forget(self, position: int) -> None:
         """Free what only earlier positions need."""
@@ -114,9 +166,17 @@ class Schedule:
         step, end = whole("step", step, 0), self.source._end
         if end is not None and step > end:
             raise ValueError(f"Cannot go to step {step}: the source ends after {end} steps.")
+        self.origin = step
         return step
 
     def save(self, position: int) -> dict[str, Any]:
+        """Return the state for a position."""
+        if any(start < position for start in self._spread(position, 0)):
+            # The turn before has left examples to this one, and no step number can say which.
+            return self._state(position - self.stride) | {"spread": [self.width, self.num_shards]}
+        return self._state(position)
+
+    def _state(self, position: int) -> dict[str, Any]:
         later = {"pass": self.pass_number} if self.pass_number else {}
         ids = [reader.id for reader in self._readers()]
         data = {"datasets": ids} if ids else {}
@@ -143,7 +203,18 @@ class Schedule:
                     "orders differ here, and the rest of this epoch would repeat some items and "
                     "miss others. To go on regardless, set loader.consumed = state['step']."
                 )
-        return self._resume(state)
+        if "spread" not in state:
+            return self._resume(state)
+        if list(state["spread"]) != [self.width, self.num_shards]:
+            raise ValueError(
+                "The state is from just before the last batch of a pass, which was spread over "
+                f"{state['spread'][1]} ranks. Resume with as many ranks and the same batch size, "
+                "or delete the state's key 'spread' to repeat one step."
+            )
+        position = self._resume(state)
+        self.spreads = True
+        self.remaining(position, 2)  # Plans both turns.
+        return position + self.stride
 
     def _readers(self) -> list[Reader]:
         leaves = (part for part in self.source._walk(deep=True) if isinstance(part, Leaf))
