@@ -28,6 +28,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Inside this context neither the mode nor a subclass sees an op.
 unobserved: Any = torch._C.DisableTorchFunction
+observed: Any = torch._C._EnableTorchFunction
+without_autocast: Any = torch._C._DisableAutocast
 mode_count = torch._C._len_torch_function_stack
 modes_are_on = torch._C._is_torch_function_mode_enabled
 _CPU, _STRIDED = torch.device("cpu"), torch.strided
@@ -154,6 +156,36 @@ def saved(kind: type) -> set[str]:
     return {
         name.removeprefix("_raw_saved_") for name in dir(kind) if name.startswith("_raw_saved_")
     }
+
+
+def saved_value(node: Any, name: str) -> Any:
+    """What an autograd node has kept of its op's argument of this name."""
+    value = getattr(node, f"_saved_{name}")
+    return value - 2**64 if type(value) is int and value >= 2**63 else value  # It comes unsigned.
+
+
+def output_of(node: Any, output: int) -> Any:
+    """The `shape` and `dtype` of one result of the op that made a node."""
+    return node._input_metadata[output]
+
+
+def output_count(node: Any) -> int:
+    return len(node._input_metadata)
+
+
+def can_run_node(node: Any) -> bool:
+    """Whether `run_node` gives all that a backward pass would."""
+    function = function_of(node)
+    is_usual = function not in (CHECKPOINT, MODULE_HOOK_POINT) and output_count(node) == 1
+    return function is None or is_usual
+
+
+@functools.cache
+def is_pointwise(name: str) -> bool:
+    """Whether ATen has an elementwise op of this name, and no reduction."""
+    packet: Any = getattr(torch.ops.aten, name, None)
+    own = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    return any(torch.Tag.pointwise in x.tags for x in own) and name not in ("max", "min")
 
 
 def run_node(node: Any, gradients: Sequence[Tensor | None]) -> Sequence[Tensor | None]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from matchbox import private
 from matchbox.dispatch import direct, in_place, plans, subscripts, user_rules
+from matchbox.dispatch.autograd import replays
 from matchbox.dispatch.autograd.passes import PASSES
 from matchbox.dispatch.fallback import fall_back, per_example, per_group
 from matchbox.dispatch.planners import PLANNERS
@@ -108,6 +109,8 @@ def _run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], lanes: Lanes)
     result, reason = try_rule(func, args, kwargs, lanes)
     if reason:
         return fall_back(func, args, kwargs, lanes, reason)
+    if func in replays.OPS:
+        replays.note(result, func, args, kwargs, lanes)
     if func not in VIEWS or (func is _GETITEM and not is_basic(args[1])):
         copies.note(result, func, args, kwargs)
     elif result is not args[0]:

@@ -13,12 +13,23 @@ from matchbox.masked.gathering import reread
 from matchbox.masked.storage import Batch, PackedRows
 from matchbox.state.lanes import Ints, Lanes
 from matchbox.values.base import PerExample
-from matchbox.values.layout import Layout, index_tensor, spans
+from matchbox.values.layout import Layout, index_tensor, logical_order, spans
 
 
-def batch_sum(self: PackedRows) -> Tensor:
-    """The sum of all elements of all examples, as a plain scalar."""
-    return self._across("batch_sum()").sum()
+def batch_sum(self: PackedRows, keep_shape: bool = False) -> Tensor:
+    """The sum of all elements of all examples, as a plain scalar.
+
+    With `keep_shape`, examples of one shape are added element by element, as gradients are.
+    """
+    rows = self._across("batch_sum()")
+    if not keep_shape:
+        return rows.sum()
+    if not self._axes:
+        return rows.sum(0)
+    if (box := self._layout.box) is None:
+        raise ValueError("batch_sum(keep_shape=True) needs examples that all have one shape.")
+    total = rows.reshape(self.batch_size, *box, *rows.shape[1:]).sum(0)
+    return total.permute(logical_order(self._axes, self.dim()))
 
 
 def batch_numel(self: PackedRows) -> int:

@@ -26,7 +26,7 @@ from torch.utils.hooks import unserializable_hook
 from matchbox import private
 from matchbox.errors import refusal
 from matchbox.masked.absorbing import Gradients, has_nan, rerun_absorbing
-from matchbox.state.lanes import Lanes
+from matchbox.state.lanes import ACTIVE, Lanes
 from matchbox.values.layout import Layout, index_tensor
 
 # From the bits of a node's examples to those of each of its inputs.
@@ -37,7 +37,7 @@ _ALL = -1
 _ROUTE, _USERS, _EXIT, _WATCHED, _CHECKED = "route", "users", "exit", "watched", "checked"
 _MOVES, _REQUIRED, _LEAVES, _FOLLOWED = "moves", "required", "leaves", "followed"
 _RENUMBERS, _COPY, _PLAIN, _WHOLE = "renumbers", "copy", "plain", "whole"
-_OPAQUE = "opaque"
+_OPAQUE, _ACROSS, POOLED = "opaque", "across", "pooled"
 BYPASSED = "_bypassed"  # On a copy of a fork's result, past which gradients may reach that.
 CONSTANT = "_constant_for"  # On a leaf: the bits of the examples that require no gradient.
 _LABELLING = ContextVar("matchbox.labelling", default=True)
@@ -71,6 +71,7 @@ def routed(result: Tensor, route: Route, renumbers: bool = True) -> Tensor:
     """Record which examples of its inputs an op's result holds."""
     if (notes := _notes(result)) is not None:
         notes[_ROUTE], notes[_RENUMBERS] = route, renumbers
+        notes[_ACROSS] = renumbers and ACTIVE.get() is None
     return result
 
 
@@ -146,6 +147,43 @@ def opaque(result: Tensor) -> None:
         node.metadata[_OPAQUE] = True  # type: ignore[union-attr,index]
 
 
+def pooled(result: Tensor) -> Tensor:
+    """Record that each example's part of a result depends on the other examples."""
+    if (node := result.grad_fn) is not None:
+        node.metadata[POOLED] = True  # type: ignore[index]
+    return result
+
+
+def is_across(node: Any) -> bool:
+    """Whether code that sees all examples has taken a node's rows, and so may have mixed them."""
+    return bool(node.metadata.get(_ACROSS))
+
+
+def labels(node: Any) -> dict[int, Layout]:
+    """The layouts of those of a node's outputs that are a batch's rows."""
+    return {key: layout for key, layout in node.metadata.items() if type(key) is int}
+
+
+def holds_examples(node: Any) -> bool:
+    return any(type(key) is int or key is _ROUTE for key in node.metadata)
+
+
+def examples_by_input(node: Any) -> list[int] | None:
+    """For a node that joins the values of several sets of examples: the bits of each set."""
+    notes = node.metadata
+    return list(notes[_ROUTE](_ALL)) if _ROUTE in notes and not notes[_RENUMBERS] else None
+
+
+def usage(roots: Iterable[Any], bits: int) -> dict[Any, int]:
+    """The lanes that use each node, if these examples start a backward pass from those nodes."""
+    walk = _Walk(through_exits=True)
+    for root in roots:
+        walk.start(root, bits)
+    for _ in walk.go_on():
+        pass
+    return {node: users for node, (users, _) in walk.usage.items()}
+
+
 def suspect_idle() -> None:
     """For a running node, which has found that some examples gave it no gradient."""
     _pass().walk()
@@ -188,7 +226,7 @@ def _exit(tensor: Tensor, start: Callable[[Any], None]) -> None:
             start(gradients)
 
     if (notes := _notes(tensor)) is not None:
-        notes[_EXIT] = True
+        notes[_EXIT], notes[_ACROSS] = True, ACTIVE.get() is None
         with private.unobserved():
             tensor.grad_fn.register_prehook(hook)  # type: ignore[union-attr]
 
@@ -372,7 +410,8 @@ def leaves(rows: Tensor) -> int:
 class _Walk:
     """Spreads the exits' users up the graph. Latest first, so a node is usually seen once."""
 
-    def __init__(self) -> None:
+    def __init__(self, through_exits: bool = False) -> None:
+        self._through_exits = through_exits
         self.usage: dict[Any, tuple[int, int]] = {}  # By node: who uses it, and whom it holds.
         self._waiting: list[tuple[int, int, Any]] = []
         self._queued: set[Any] = set()
@@ -397,7 +436,8 @@ class _Walk:
                     continue
                 if (old := usage.get(child)) is not None:
                     own = old[0] | own[0], old[1] | own[1]
-                if own != old and _EXIT not in child.metadata:  # An exit speaks for itself.
+                # In a backward pass, an exit speaks for itself.
+                if own != old and (_EXIT not in child.metadata or self._through_exits):
                     usage[child] = own
                     if child not in queued:
                         queued.add(child)
@@ -598,7 +638,12 @@ def _without_idle(rows: Tensor, layout: Layout, users: int) -> Tensor:
     idle = np.array([not users >> lane & 1 for lane in layout.lanes.ids.tolist()])[layout.owners]
     flags = index_tensor(idle, rows.device).view(-1, *[1] * (rows.dim() - 1))
     rows = rows.masked_fill(flags & (rows.isnan() | (rows == 0)), 0)
-    if (node := rows.grad_fn) is not None:  # Those examples are idle in a second derivative too.
+    used_by(rows, layout, users)
+    return rows
+
+
+def used_by(rows: Tensor, layout: Layout, users: int) -> None:
+    """For rows that a backward pass has made: idle examples are idle in a second derivative too."""
+    if (node := rows.grad_fn) is not None:
         node.metadata.update({0: layout, _USERS: users})  # type: ignore[attr-defined]
         node.register_prehook(lambda _: _pass().walk())
-    return rows

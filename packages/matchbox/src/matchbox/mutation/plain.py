@@ -104,7 +104,8 @@ def gradient(tensor: Tensor) -> Tensor | None:
 def shared_gradient() -> Exception:
     return refusal(
         "The .grad of a plain tensor holds the sum over all examples, and not this example's own. "
-        "Read it, clip it or step the optimizer outside the decorated call."
+        "For that, use torch.autograd.grad(loss, parameters). Or read it, clip it or step the "
+        "optimizer outside the decorated call."
     )
 
 

@@ -61,6 +61,7 @@ class Scope:
         self.parted: list[tuple[Any, str]] = []  # See `matchbox.flow.effects.parts`.
         self.stand_ins: dict[Any, Any] = {}  # See `matchbox.flow.calls.functions`.
         self.positions: dict[Any, Any] = {}  # See `matchbox.rules.index.positions`.
+        self.replays: Any = None  # See `matchbox.dispatch.autograd.replays`.
         self.has_run_backward = False
         self.receiver: Any = None  # Set if this is no decorated call, but one of a module.
         self.tuples: dict[int, tuple[Any, list[dict[int, int]]]] = {}  # See `identity`.

@@ -176,10 +176,9 @@ def test_gradient_inside_a_branch(x):
     assert_matches_loop(f, x, strict=True)
 
 
-def test_gradient_with_respect_to_a_shared_tensor_is_refused(x):
-    weight = torch.ones(4, requires_grad=True)
-    with pytest.raises(BatchError, match="batch_sum"):
-        torch.autograd.grad((x * weight).sum(), weight)
+def test_gradient_of_a_shared_tensor_needs_no_decorator(x):
+    weight = torch.ones(4, dtype=x.dtype, requires_grad=True)
+    assert_matches_loop(lambda x: torch.autograd.grad((x * weight).sum(), weight), x, strict=True)
 
 
 @either_way

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from matchbox import private
-from matchbox.dispatch.autograd import copies, flags, shared_gradients
+from matchbox.dispatch.autograd import copies, flags, own_gradients, shared_gradients
 from matchbox.errors import refusal
 from matchbox.masked import MaskedBatch, unused, wrap
+from matchbox.masked.packing import shared
 from matchbox.mutation.plain import shared_gradient
 from matchbox.state.lanes import ACTIVE, Lanes, deferred, running
 from matchbox.state.raising import go_on, raise_in
@@ -100,21 +101,39 @@ def backward_method(lanes: Lanes, x: Tensor, gradient: Any = None, **options: An
 
 
 def grad(lanes: Lanes, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:
-    """Examples do not depend on each other, so one pass gives each its own gradient."""
-    if not all(isinstance(x, MaskedBatch) for x in inputs) or options.get("is_grads_batched"):
+    """Each example's own gradient, of batches and of the tensors that all examples share."""
+    if options.get("is_grads_batched") or not all(isinstance(x, Tensor) for x in inputs):
         raise refusal(
-            "torch.autograd.grad would add up the examples' gradients of a plain tensor. For that "
-            "sum, pass loss.batch_sum(). For each example's own, take it with respect to a batch."
+            "On a batch, torch.autograd.grad takes neither is_grads_batched nor edges as inputs. "
+            "Use torch.func.jacrev or torch.autograd.functional.jacobian."
         )
+    batches = [x for x in inputs if isinstance(x, MaskedBatch)]
+    plain = [x for x in inputs if not isinstance(x, MaskedBatch)]
+    found: dict[int, tuple[Any, int]] = {}
+    if plain:
+        with private.unobserved(), torch.enable_grad():
+            outputs = [shared(x, lanes)._narrow(lanes) for x in _as_list(outputs)]
+            _, seeds = _seeds(outputs, grad_outputs, lanes)
+        own = own_gradients.gradients(lanes, outputs, seeds, plain, options)
+        found.update(zip(map(id, plain), own, strict=True))
+    if batches:
+        own = _of_batches(lanes, outputs, batches, grad_outputs, options)
+        found.update(zip(map(id, batches), own, strict=True))
+    return _without_unused([found[id(x)] for x in inputs], lanes, options)
+
+
+def _of_batches(
+    lanes: Lanes, outputs: Any, inputs: list[MaskedBatch], grad_outputs: Any, options: Any
+) -> list[tuple[Any, int]]:
+    """Examples do not depend on each other, so one pass gives each its own gradient."""
     roots, seeds = _seeds(outputs, grad_outputs, lanes)
     for x in inputs:
         if unused.originals(x._rows.grad_fn) is None:
             unused.require_whole_gradient(x)
     books = [unused.follow(x._rows) if x.requires_grad else None for x in inputs]
-    with private.unobserved():
-        found: Any = copies.gradients(roots, bare(inputs), seeds, **options)
+    found: Any = copies.gradients(roots, bare(inputs), seeds, **options)
     found = narrow(dressed(found, [Form.of(x) for x in inputs]), lanes)
-    return _without_unused(found, books, lanes, options)
+    return [(x, book.latest if book else 0) for x, book in zip(found, books, strict=True)]
 
 
 def replaced(old: MaskedBatch | None, new: Any, lanes: Lanes) -> Any:
@@ -129,12 +148,12 @@ def _run_on(users: Lanes, hook: Callable[..., Any], gradient: MaskedBatch) -> An
         return hook(gradient)
 
 
-def _without_unused(found: Any, books: list[Any], lanes: Lanes, options: Any) -> tuple[Any, ...]:
+def _without_unused(found: list[tuple[Any, int]], lanes: Lanes, options: Any) -> tuple[Any, ...]:
     """The results of `torch.autograd.grad`, for which the loop may have None or an error."""
     results = []
-    for gradient, book in zip(found, books, strict=True):
+    for gradient, users in found:
         kept = gradient is None or options.get("materialize_grads")
-        lacking = lanes.some(0) if kept else flags.idle(gradient, book.latest, lanes)
+        lacking = lanes.some(0) if kept else flags.idle(gradient, users, lanes)
         if lacking and not options.get("allow_unused"):
             message = "appears to not have been used in the graph. Set allow_unused=True"
             raise_in(lacking, RuntimeError(f"For example {lacking.ids[0]}, an input {message}."))

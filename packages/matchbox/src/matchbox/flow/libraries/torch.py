@@ -1,6 +1,7 @@
 """The parts of PyTorch that are not ops, so that the dispatcher never sees them."""
 
 import inspect
+import time
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -8,11 +9,13 @@ from typing import Any
 import numpy as np
 import torch.utils.checkpoint
 from torch import nn
+from torch.autograd import functional
 
 from matchbox import private, upcalls
+from matchbox.diagnostics import report
 from matchbox.dispatch.autograd import clearing
-from matchbox.dispatch.fallback import per_example
 from matchbox.errors import refusal
+from matchbox.flow.calls.alone import call_alone
 from matchbox.flow.calls.functions import batched
 from matchbox.flow.calls.native import call_torch
 from matchbox.flow.calls.tables import IN_C, IN_PYTHON, home
@@ -32,6 +35,9 @@ from matchbox.values.number import Number, Shape
 _CHECKPOINT = torch.utils.checkpoint.checkpoint
 # `vmap`, `grad`, `jacrev` and the like wrap tensors in a way that no subclass sees.
 _TRANSFORMS = [home(inspect.unwrap(function)) for function in (torch.vmap, torch.func.jacrev)]
+# These only make the function that does the work.
+_FACTORIES = {"vmap", "grad", "grad_and_value", "jacrev", "jacfwd", "hessian", "functionalize"}
+_FUNCTIONAL = [getattr(functional, name) for name in functional.__all__]
 
 
 _STACKS = (torch.nn.Transformer, torch.nn.TransformerEncoder, torch.nn.TransformerDecoder)
@@ -75,10 +81,15 @@ def _compiled(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @IN_PYTHON.module(*_TRANSFORMS)
+@IN_PYTHON.function(*_FUNCTIONAL)
 def _transform(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
-    if find((args, kwargs)) is None:
+    """The function that is transformed may hold batches too, as a closure does."""
+    if function.__code__.co_qualname in _FACTORIES and function not in _FUNCTIONAL:
         return function(*args, **kwargs)
-    return per_example(function, args, kwargs, active(), "it is a transform of torch.func")
+    start = time.perf_counter()
+    result = call_alone(function, args, kwargs)
+    report.record(function.__name__, "it transforms a function", time.perf_counter() - start)
+    return result
 
 
 @IN_PYTHON.function(vars(MaskedBatch)["fromlist"].__func__, MaskedBatch.__init__)

@@ -74,7 +74,7 @@ def _pair(a: Tensor, left: Labels, b: Tensor, right: Labels, out: Labels) -> Ten
     return contract([(a, left), (b, right)], out)
 
 
-def _is_rows_times_shared(a: Tensor, b: Tensor) -> bool:
+def is_rows_times_shared(a: Tensor, b: Tensor) -> bool:
     """Whether `a @ b` is the rows of `a` times one shared matrix or vector."""
     has_static_end = isinstance(a, MaskedBatch) and a.dim() - 1 not in a._axes
     return has_static_end and not varies(b) and b.dim() <= 2
@@ -83,7 +83,7 @@ def _is_rows_times_shared(a: Tensor, b: Tensor) -> bool:
 def matmul(a: Any, b: Any) -> Any:
     if not a.dim() or not b.dim():
         raise ValueError("A 0-d tensor has no matrix product.")
-    if _is_rows_times_shared(a, b):
+    if is_rows_times_shared(a, b):
         return like(a, (a._rows.flatten(0, -2) @ b).unflatten(0, a._rows.shape[:-1]))
     if (small := times_vector(a, b)) is not None:
         return small
@@ -125,7 +125,7 @@ def add_matmul(op: Any, *args: Tensor, beta: Any = 1, alpha: Any = 1, **named: T
     input, a, b = _in_order(args, named)
     _check_ranks(op, a, b)
     decline_if(isinstance(beta, Tensor) or isinstance(alpha, Tensor) or alpha == 0)
-    if b.dim() == 2 and _is_rows_times_shared(a, b) and not varies(input) and input.dim() < 2:
+    if b.dim() == 2 and is_rows_times_shared(a, b) and not varies(input) and input.dim() < 2:
         rows = torch.addmm(input, a._rows.flatten(0, -2), b, beta=beta, alpha=alpha)
         return like(a, rows.view(*a._rows.shape[:-1], rows.size(-1)))
     decline_if(not (input.is_floating_point() or input.is_complex()))

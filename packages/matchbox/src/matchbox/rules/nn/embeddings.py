@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from matchbox.masked import MaskedBatch, wrap
-from matchbox.masked.axes import make_dynamic
+from matchbox.masked.axes import make_dynamic, make_static
 from matchbox.masked.packing import like, split_sizes
 from matchbox.rules.operands.broadcasting import as_batch, same_shape, sizes_of
 from matchbox.rules.table import decline_if, rule, varies
+from matchbox.values.layout import index_tensor
 
 
 def _frequencies(ids: MaskedBatch, limit: int) -> Tensor:
@@ -26,7 +27,12 @@ def _frequencies(ids: MaskedBatch, limit: int) -> Tensor:
 def embedding(
     input: MaskedBatch, weight: Tensor, *, scale_grad_by_freq: bool = False, **options: Any
 ) -> Any:
-    decline_if(varies(weight, scale_grad_by_freq, *options.values()))
+    decline_if(varies(scale_grad_by_freq, *options.values()))
+    if varies(weight):
+        decline_if(
+            scale_grad_by_freq or options.get("max_norm") is not None or options.get("sparse")
+        )
+        return _in_own_tables(as_batch(input), as_batch(weight), options.get("padding_idx"))
     decline_if(scale_grad_by_freq and options.get("sparse"))
     rows = F.embedding(input._rows, weight, **options)
     if scale_grad_by_freq and rows.requires_grad:
@@ -34,6 +40,21 @@ def embedding(
         rows.register_hook(lambda grad: grad / counts)  # type: ignore[no-untyped-call]
         rows = rows.clone()  # The result's own gradient is not scaled.
     return like(input, rows)
+
+
+def _in_own_tables(ids: MaskedBatch, tables: MaskedBatch, padding: int | None) -> MaskedBatch:
+    decline_if(tables.dim() != 2 or ids.dtype not in (torch.int32, torch.int64))
+    tables = make_static(tables, 1)
+    heights = np.broadcast_to(tables._sizes()[0], ids._lanes.count)
+    decline_if(padding is not None and not -heights.min() <= padding < heights.min())
+    places = np.stack([heights.cumsum() - heights, heights])[:, ids._layout.owners]
+    start, height = index_tensor(places, ids.device).view(2, -1, *[1] * (ids._rows.dim() - 1))
+    # An id that is out of range must fail, and not reach a neighbour's table.
+    index = (ids._rows + start).masked_fill_((ids._rows < 0) | (ids._rows >= height), -1)
+    rows = F.embedding(index, tables._rows.flatten(0, -2))
+    if padding is not None and rows.requires_grad:
+        rows = rows.where((ids._rows != padding % height).unsqueeze(-1), rows.detach())
+    return like(ids, rows)
 
 
 @rule(F.embedding_bag)

@@ -33,7 +33,7 @@ from matchbox.values.number import from_size
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> MaskedBatch:
-    out = linear(x, weight, bias) if isinstance(x, MaskedBatch) else F.linear(x, weight, bias)
+    out = linear(x, weight, bias) if varies(x, weight, bias) else F.linear(x, weight, bias)
     return as_batch(out)
 
 
@@ -62,11 +62,12 @@ def multi_head_attention(
     attn_mask: Tensor | None,
     **options: Any,
 ) -> Any:
-    lanes = lanes_for((query, key, value, key_padding_mask, attn_mask))
+    lanes = lanes_for((query, key, value, key_padding_mask, attn_mask, in_weight, out_weight))
     if key_padding_mask is not None and not options["training"]:
         _check_encoder(lanes)
-    settings = (width, heads, in_weight, in_bias, bias_k, bias_v, add_zero_attn, dropout_p)
-    decline_if(varies(*settings, out_weight, out_bias, *options.values()) or width % heads)
+    settings = [value for name, value in options.items() if not name.endswith("_proj_weight")]
+    decline_if(varies(width, heads, bias_k, bias_v, add_zero_attn, dropout_p, *settings))
+    decline_if(width % heads)
     decline_if(options["static_k"] is not None or options["static_v"] is not None)
     causal, need_weights, rank = options["is_causal"], options["need_weights"], query.dim()
     if rank not in (2, 3) or (causal and attn_mask is None) or (bias_k is None) != (bias_v is None):
@@ -115,9 +116,13 @@ def _project(q: Tensor, k: Tensor, v: Tensor, weight: Any, bias: Any, options: A
     elif q is k is v:
         return chunk(_linear(q, weight, bias), 3, -1)
     else:
-        weights = weight.chunk(3)
-    biases = [None] * 3 if bias is None else bias.chunk(3)
+        weights = _thirds(weight)
+    biases = [None] * 3 if bias is None else _thirds(bias)
     return [_linear(*args) for args in zip((q, k, v), weights, biases, strict=True)]
+
+
+def _thirds(x: Tensor) -> Any:
+    return chunk(x, 3, 0) if isinstance(x, MaskedBatch) else x.chunk(3)
 
 
 def _four_dimensional(x: Any) -> Any:

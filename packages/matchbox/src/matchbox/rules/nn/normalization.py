@@ -10,12 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from matchbox.errors import refusal
-from matchbox.masked import MaskedBatch
+from matchbox.masked import MaskedBatch, unused
 from matchbox.masked.axes import make_static
 from matchbox.masked.packing import like, numel
 from matchbox.rules.nn.feedforward import channels_second, probe
 from matchbox.rules.operands.broadcasting import as_batch, broadcast, same_shape, sizes_of
 from matchbox.rules.operands.finite import require_finite
+from matchbox.rules.operands.promotion import autocasting
 from matchbox.rules.reduce.sums import mean
 from matchbox.rules.shape.reshapes import reshaped
 from matchbox.rules.spatial.images import Images, as_rows, ends_static
@@ -39,10 +40,12 @@ def _scaled(x: MaskedBatch, dims: Sequence[int], eps: float) -> tuple[MaskedBatc
     return broadcast(torch.mul, (x, like(square, (square._rows + eps).rsqrt())), {}), square
 
 
-def _affine(x: MaskedBatch, weight: Any, bias: Any, dtype: torch.dtype) -> MaskedBatch:
+def _affine(
+    x: MaskedBatch, weight: Any, bias: Any, dtype: torch.dtype, check: bool = True
+) -> MaskedBatch:
     for op, operand in ((torch.mul, weight), (torch.add, bias)):
         x = x if operand is None else broadcast(op, (x, operand), {})
-    return like(x, require_finite(x._rows).to(dtype))
+    return like(x, (require_finite(x._rows) if check else x._rows).to(dtype))
 
 
 def _over_last(op: Any, x: Tensor, shape: Any, operands: Sequence[Any], eps: Any) -> Any:
@@ -64,6 +67,11 @@ def _over_last(op: Any, x: Tensor, shape: Any, operands: Sequence[Any], eps: Any
     if not dtype.is_floating_point:
         raise UncoveredError
     x = _wide(x)
+    if (
+        ends_static(x, len(sizes)) and not varies(*shape) and eps
+    ):  # Only the weights are each one's own.
+        weight, bias = (*operands, None)[:2]
+        return _affine(like(x, op(x._rows, shape, eps=eps)), weight, bias, dtype)
     if op is F.layer_norm:
         return _affine(_scaled(_centred(x, dims)[0], dims, eps)[0], *operands, dtype)  # type: ignore[call-arg]
     eps = torch.finfo(x.dtype).eps if eps is None else eps
@@ -90,7 +98,18 @@ def rms_norm(
 
 
 def _by_channel(x: MaskedBatch, values: Tensor | None) -> Tensor | None:
+    if isinstance(values, MaskedBatch):
+        return reshaped(values, [*values._sizes(), *[1] * (x.dim() - 2)])
     return None if values is None else values.view(-1, *[1] * (x.dim() - 2))
+
+
+def _with_own_weights(normalise: Any, input: Tensor, weight: Any, bias: Any) -> MaskedBatch:
+    """A norm over channels, whose weight or bias is each example's own."""
+    x, given = as_batch(input), [t for t in (weight, bias) if t is not None]
+    decline_if(not all(same_shape(sizes_of(t), x._sizes()[1:2]) for t in given))
+    decline_if(any(t.dtype != x.dtype for t in given) and not autocasting(x.device.type))
+    out = normalise(x)  # It may update running statistics, so nothing may decline after it.
+    return _affine(_wide(out), _by_channel(x, weight), _by_channel(x, bias), out.dtype, False)
 
 
 @rule("group_norm")
@@ -102,7 +121,9 @@ def group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Any:
-    decline_if(varies(num_groups, weight, bias, eps) or input.dim() < 2 or num_groups < 1)
+    decline_if(varies(num_groups, eps) or input.dim() < 2 or num_groups < 1)
+    if varies(weight, bias):
+        return _with_own_weights(lambda x: group_norm(x, num_groups, eps=eps), input, weight, bias)
     x = make_static(input, 1)
     count, channels, *rest = x._sizes()
     decline_if(np.any(count * (channels // num_groups) * numel(rest) < 2))
@@ -134,7 +155,12 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Any:
-    decline_if(varies(running_mean, running_var, weight, bias))
+    decline_if(varies(running_mean, running_var))
+    if varies(weight, bias):  # Then each example has a model, and so statistics, of its own.
+        decline_if(varies(training, momentum, eps))
+        options = running_mean, running_var, None, None, training, momentum, eps
+        normalise = _each_batch_norm if training else batch_norm
+        return _with_own_weights(lambda x: normalise(x, *options), input, weight, bias)
     try:
         if varies(training, momentum, eps):
             raise ValueError("training, momentum and eps must be the same for all examples")
@@ -142,7 +168,8 @@ def batch_norm(
             raise ValueError("The input has no dimension for channels")
         x = make_static(input, 1)
         tensors = (channels_second(x), running_mean, running_var, weight, bias)
-        return like(x, F.batch_norm(*tensors, training, momentum, eps).reshape(x._rows.shape))
+        rows = F.batch_norm(*tensors, training, momentum, eps).reshape(x._rows.shape)
+        return like(x, unused.pooled(rows) if training and x._lanes.count > 1 else rows)
     except (TypeError, ValueError, IndexError, RuntimeError) as error:
         if training is False or isinstance(error, torch.OutOfMemoryError):
             raise
@@ -151,6 +178,22 @@ def batch_norm(
             f"batch_norm in training pools the positions of all running examples, and cannot "
             f"here: {str(error).rstrip('.')}. Change its arguments, or use eval() or GroupNorm."
         ) from error
+
+
+def _each_batch_norm(x: MaskedBatch, running_mean: Any, running_var: Any, *options: Any) -> Any:
+    *_, momentum, eps = options
+    x = make_static(x, 1)
+    count, channels, *rest = x._sizes()
+    positions = np.broadcast_to(count * numel(rest), x._lanes.count)
+    decline_if(positions.min() < 2 or eps <= 0 or (running_mean is None) != (running_var is None))
+    decline_if(any(t is not None and t.shape != (channels,) for t in (running_mean, running_var)))
+    dims = [0, *range(2, x.dim())]
+    centred, centre = _centred(_wide(x), dims)
+    out, variance = _scaled(centred, dims, eps)
+    out = _affine(out, None, None, x.dtype)
+    _track(running_mean, centre, momentum, 1)
+    _track(running_var, variance, momentum, positions / (positions - 1))
+    return out
 
 
 @rule(torch.batch_norm)
@@ -182,7 +225,10 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Any:
-    decline_if(varies(running_mean, running_var, weight, bias, use_input_stats, momentum, eps))
+    decline_if(varies(running_mean, running_var, use_input_stats, momentum, eps))
+    if varies(weight, bias):
+        options = running_mean, running_var, None, None, use_input_stats, momentum, eps
+        return _with_own_weights(lambda x: instance_norm(x, *options), input, weight, bias)
     x = make_static(input, 1)
     count, channels, *rest = x._sizes()
     decline_if(not np.all(count) or np.any(numel(rest) < 1 + use_input_stats))

@@ -258,7 +258,7 @@ class _Step(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
         if gradient is None:
             return None, None, None
-        rows, weight = [_unchanged(*x) for x in ctx.kept] if ctx.kept else ctx.saved_tensors
+        rows, weight = saved_by(ctx)
         gradient, token = gradient.to_dense(), ctx.token
         if token is not None and private.will_run(token):
             if (key := private.running_pass()) not in token.sums:
@@ -281,6 +281,15 @@ class _Take(torch.autograd.Function):
         if gradient is None:
             return None, None
         return gradient.new_zeros(ctx.shape).index_copy_(0, ctx.index, gradient.to_dense()), None
+
+
+def is_step(node: Any) -> bool:
+    return private.function_of(node) is _Step
+
+
+def saved_by(step: Any) -> Any:
+    """The rows and the weight that the node of a step has kept."""
+    return [_unchanged(*x) for x in step.kept] if step.kept else step.saved_tensors
 
 
 def _unchanged(x: Tensor | None, version: int) -> Tensor | None:

@@ -12,13 +12,16 @@ from torch import Tensor
 
 from matchbox.masked import MaskedBatch
 from matchbox.masked.axes import make_static
+from matchbox.rules.operands.broadcasting import as_batch
 from matchbox.rules.operands.finite import require_finite
+from matchbox.rules.operands.size_groups import SizeGroups
 from matchbox.rules.spatial.canvases import Pitch, Resize, lay_out
 from matchbox.rules.spatial.checks import checked_rank, per_dim
 from matchbox.rules.spatial.images import Images, as_rows, ends_static, run_on_rows
 from matchbox.rules.spatial.pad import pad
 from matchbox.rules.table import decline_if, rule, varies
 from matchbox.state.lanes import Ints
+from matchbox.values.base import find
 from matchbox.values.layout import Size
 from matchbox.values.number import as_size
 
@@ -33,13 +36,25 @@ _STRIP_DEVICES = {"cpu"}
 def _input(op: Any, x: MaskedBatch, weight: Tensor, bias: Tensor | None) -> tuple[MaskedBatch, int]:
     """The input with static channels, and the number of spatial dimensions."""
     rank = checked_rank(op, x)
-    if varies(weight, bias) or weight.dim() != rank + 2 or not weight.numel():
-        raise ValueError(f"The weight and bias must be shared, for {rank} dimensions.")
+    if weight.dim() != rank + 2 or not weight.numel():
+        raise ValueError(f"The weight must be one for {rank} dimensions.")
     return make_static(x, x.dim() - rank - 1), rank
 
 
 def _extents(weight: Tensor, dilation: Sequence[int]) -> list[int]:
     return [d * (k - 1) + 1 for k, d in zip(weight.shape[2:], dilation, strict=True)]
+
+
+def _added(padding: Any, extents: list[int]) -> list[int]:
+    """By how much the padding makes each dimension longer."""
+    if isinstance(padding, str):
+        return [extent - 1 if padding == "same" else 0 for extent in extents]
+    return [2 * amount for amount in per_dim(padding, len(extents))]
+
+
+def _slid(sizes: Sequence[Size], added: Any, extents: Any, stride: Any) -> list[Size]:
+    terms = zip(sizes, added, extents, stride, strict=True)
+    return [(size + more - extent) // step + 1 for size, more, extent, step in terms]
 
 
 def _call(op: Any, weight: Tensor, bias: Tensor | None, options: dict[str, Any], x: Tensor) -> Any:
@@ -96,6 +111,37 @@ def _slide(
     return images.batch(unpad(results), sizes)
 
 
+def _with_own_weights(op: Any, input: Tensor, weight: Tensor, bias: Any, **options: Any) -> Any:
+    """Examples of like sizes are padded with zeros, and become the groups of one convolution."""
+    x, weight, bias = (t if t is None else as_batch(t) for t in (input, weight, bias))
+    rank = checked_rank(op, x)
+    decline_if(weight._axes or weight.dim() != rank + 2 or find(options) is not None)
+    decline_if(bias is not None and (bias._axes or bias.dim() != 1))
+    x, groups = make_static(x, x.dim() - rank - 1), options.pop("groups")
+    outer, old = x._sizes()[: -rank - 1], x._sizes()[-rank:]
+    stride, dilation = (per_dim(options[name], rank) for name in ("stride", "dilation"))
+    extents, padding = _extents(weight, dilation), options["padding"]
+    decline_if(min(stride) < 1)
+    if "output_padding" in options:
+        more = per_dim(options["output_padding"], rank)
+        terms = zip(old, stride, extents, per_dim(padding, rank), more, strict=True)
+        new = [(n - 1) * step + extent - 2 * less + add for n, step, extent, less, add in terms]
+    else:
+        new = _slid(old, _added(padding, extents), extents, stride)
+    decline_if(any(np.any(size < 1) for size in (*outer, *old, *new)))
+    unit = weight._rows.shape[1:].numel() / _MOVE_COST
+    parts, pieces = SizeGroups.of(x._lanes, [*outer, *old], unit, x.device), []
+    biases = [None] * len(parts.members) if bias is None else parts.pad(bias, 0)
+    for images, kernels, offsets in zip(parts.pad(x, 0), parts.pad(weight, 0), biases, strict=True):
+        # [examples, *outer, channels, *sizes] -> [*outer, examples * channels, *sizes]
+        many, images = len(images), images.movedim(0, len(outer)).flatten(len(outer), -rank - 1)
+        offsets = None if offsets is None else offsets.flatten()
+        dense = (t.reshape(-1).view(t.shape) for t in (images, kernels.flatten(0, 1)))
+        out = op(*dense, offsets, groups=many * groups, **options)
+        pieces.append(require_finite(out).unflatten(len(outer), (many, -1)).movedim(len(outer), 0))
+    return parts.unpad(pieces, [*outer, pieces[0].size(-rank - 1), *new])
+
+
 @rule("conv1d conv2d conv3d", with_op=True)
 def convolve(
     op: Any,
@@ -107,24 +153,20 @@ def convolve(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Any:
+    if varies(weight, bias):
+        settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+        return _with_own_weights(op, input, weight, bias, **settings)
     x, rank = _input(op, input, weight, bias)
     stride, dilation = per_dim(stride, rank), per_dim(dilation, rank)
     extents = _extents(weight, dilation)
-    if isinstance(padding, str):
-        added = [extent - 1 if padding == "same" else 0 for extent in extents]
-    else:
-        padding = per_dim(padding, rank)
-        added = [2 * amount for amount in padding]
+    padding = padding if isinstance(padding, str) else per_dim(padding, rank)
+    added = _added(padding, extents)
     (groups,) = per_dim(groups, 1)
     options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     if ends_static(x, rank):
         return run_on_rows(partial(_call, op, weight, bias, options), x, rank)
     decline_if(min(*stride, *dilation) < 1 or min(added) < 0)
-
-    def resize(sizes: Sequence[Size]) -> list[Size]:
-        terms = zip(sizes, added, extents, stride, strict=True)
-        return [(size + more - extent) // step + 1 for size, more, extent, step in terms]
-
+    resize = partial(_slid, added=added, extents=extents, stride=stride)
     images = Images(x, rank)
     sizes = resize(images.sizes)
     decline_if(any(np.any(size < 1) for size in sizes))
@@ -155,6 +197,9 @@ def convolve_transposed(
     groups: int = 1,
     dilation: Any = 1,
 ) -> Any:
+    if varies(weight, bias):
+        settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+        return _with_own_weights(op, input, weight, bias, output_padding=output_padding, **settings)
     x, rank = _input(op, input, weight, bias)
     if isinstance(output_padding, (tuple, list)) and varies(*output_padding):
         # A module's `output_size` leads here. Make the most that any example wants, and crop.
