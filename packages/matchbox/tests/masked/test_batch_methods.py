@@ -124,3 +124,10 @@ def test_micro_batches_add_up_to_the_whole(x):
         sides = total, layer(x).square().batch_mean(per)
         assert_close(*sides)
         assert_close(*(torch.autograd.grad(s, layer.weight, retain_graph=True) for s in sides))
+
+
+def test_a_sum_that_keeps_the_shape(make):
+    for x in (make((2, 2, 2), 3).sum(1), make(3, (2, 2, 2))):
+        torch.testing.assert_close(x.batch_sum(keep_shape=True), sum(x.examples()))
+    with pytest.raises(ValueError, match="one shape"):
+        make((2, 3), 3).batch_sum(keep_shape=True)

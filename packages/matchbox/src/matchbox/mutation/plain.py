@@ -8,7 +8,7 @@ from torch import Tensor
 from matchbox import private
 from matchbox.errors import RUN_ALONE, refusal
 from matchbox.masked import MaskedBatch
-from matchbox.masked.packing import shared
+from matchbox.masked.packing import like, shared
 from matchbox.outside import assignments, journal
 from matchbox.rules.table import named, op_name
 from matchbox.state.call import CALL
@@ -148,8 +148,11 @@ def _swap(tensor: Tensor, scope: ownership.Scope) -> bool:
     if origin is not None or not (private.are_sole_owners(members) or _only_saved(members)):
         return False
     with torch.enable_grad():
-        batches = {id(root): strides.inherit(shared(root.clone(), lanes), [(lanes, root)])}
-        batches |= {id(view): shared(view.clone(), own) for view, own, _ in family[1:]}
+        own = shared(root.clone(), lanes)
+        if root.is_leaf and root.requires_grad:  # Each example's is a leaf too.
+            own = like(own, own._rows.detach().clone().requires_grad_())
+        batches = {id(root): strides.inherit(own, [(lanes, root)])}
+        batches |= {id(view): shared(view.clone(), held) for view, held, _ in family[1:]}
     for member, *_ in reversed(family):  # Views first, since they hold on to their base.
         del scope.tensors[id(member)]
         private.swap(member, batches.pop(id(member)))

@@ -217,7 +217,7 @@ def test_the_gradients_have_gradients(x, name):
         assert_matches_loop(function, x, parameters=model.parameters())
 
 
-@pytest.mark.parametrize("name", ["wide", "tied", "conv1d", "branches", "gru_cell", "items"])
+@pytest.mark.parametrize("name", sorted(MODELS.keys() - {"distances", "bag", "by_frequency"}))
 def test_each_examples_own_hessian_vector_product(x, name):
     parameters = list((model := MODELS[name]()).parameters())
 
@@ -227,7 +227,8 @@ def test_each_examples_own_hessian_vector_product(x, name):
         first = torch.autograd.grad(loss, parameters, create_graph=True, materialize_grads=True)
         return torch.autograd.grad(sum(g.sum() for g in first), parameters, materialize_grads=True)
 
-    check(product, x)
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        print(name, check(product, x))
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -297,6 +298,56 @@ def test_in_a_branch_with_batches_seeds_and_inputs_that_are_no_leaves(x):
         return torch.autograd.grad(h.sum(), [model.a.bias] * 2)
 
     assert_matches_loop(gradients, x.detach(), strict=True)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_descent_on_a_leaf_that_the_call_makes(x, in_place):
+    @matchbox.batch
+    def fit(x):
+        w = torch.zeros(4, dtype=x.dtype, requires_grad=True)
+        for _ in range(x.size(1)):
+            (gradient,) = torch.autograd.grad((x @ w - 1).square().mean(), w)
+            if in_place:
+                with torch.no_grad():
+                    w -= 0.1 * gradient
+            else:
+                w = w - 0.1 * gradient
+        return w.detach()
+
+    assert_matches_loop(fit, x, strict=True)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Older versions take no dict.")
+def test_inputs_by_name(x):
+    model = MODELS["linear"]()
+
+    @matchbox.batch
+    def gradients(x):
+        return torch.autograd.grad(model(x).sin().sum(), dict(model.named_parameters()))
+
+    assert_matches_loop(gradients, x, strict=True)
+
+
+def test_examples_that_were_reordered_after_the_layer(x):
+    model = MODELS["linear"]()
+
+    @matchbox.batch
+    def gradient(h):
+        return torch.autograd.grad(h.sin().sum(), model.a.weight, retain_graph=True)
+
+    check(gradient, model(x).batch_select([5, 0, 0, 2, 1, 3]))
+
+
+def test_dropout_has_the_mask_of_the_forward_pass(x):
+    model = MODELS["linear"]()
+
+    @matchbox.batch
+    def gradient(x):
+        out = F.dropout(model(x))
+        return torch.autograd.grad(out.sum(), model.a.bias)[0], (out != 0).sum((0, 1)) * 2.0
+
+    found, expected = gradient(x)
+    assert_close(found.data, expected.data.double())
 
 
 def test_a_hook_on_a_parameter_gets_each_examples_gradient(x):
@@ -377,3 +428,13 @@ def test_transforms_of_a_closure(x, name):
         return TRANSFORMS[name](loss, weight), TRANSFORMS[name](loss, x[0, 0])
 
     assert_matches_loop(transformed, x, parameters=model.parameters())
+
+
+@pytest.mark.parametrize("name", ["jvp", "hvp", "vhp"])
+def test_products_with_a_batch_stay_batched(x, name):
+    @matchbox.batch
+    def product(x):
+        transform = getattr(torch.autograd.functional, name)
+        return transform(lambda v: v.sin().sum() if x.size(1) > 2 else v.exp().sum(), x, x.cos())
+
+    assert_matches_loop(product, x, strict=True)

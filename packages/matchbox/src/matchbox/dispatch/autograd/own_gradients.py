@@ -145,16 +145,19 @@ class _Graph:
         counts: Any = size if held.count == 1 else splits.row_counts(site.among, size)
         places = self._places[held.owners(self.lanes)].repeat(counts)
         users = site.users if held.cohort.fork is None else self._usage.get(site.node, 0)
-        if (idle := _idle(held, users)) is None:
-            return places, *terms.rows
-        rows = [_tamed(x, idle.repeat(counts)) for x in terms.rows]
-        for x in rows if held.cohort.fork is None else ():
-            unused.used_by(x, site.among, users)
+        idle = _idle(held, users)
+        rows = [x if idle is None else _tamed(x, idle.repeat(counts)) for x in terms.rows]
+        if torch.is_grad_enabled() and held.cohort.fork is None:  # For a second derivative.
+            rows = [x.view_as(x) for x in rows]
+            for x in rows:
+                unused.label(x, site.among)
+                if idle is not None:
+                    unused.used_by(x, site.among, users)
         return places, *rows
 
 
 def _size(edge: Edge) -> int:
-    return math.prod(private.output_of(*edge).shape)  # type: ignore[no-any-return]
+    return math.prod(private.output_of(*edge).shape)
 
 
 def _idle(lanes: Lanes, users: int) -> Any:
@@ -245,7 +248,7 @@ def _in_turn(
     return _stacked(list(inputs), passes)
 
 
-def _stacked(edges: Sequence[Edge], passes: list[Sequence[Tensor | None]]) -> dict[Edge, Tensor]:
+def _stacked(edges: Sequence[Edge], passes: Sequence[Sequence[Tensor | None]]) -> dict[Edge, Tensor]:
     found = {}
     for edge, column in zip(edges, zip(*passes, strict=True), strict=True):
         if (like := next((x for x in column if x is not None), None)) is not None:

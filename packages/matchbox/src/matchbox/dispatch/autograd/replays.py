@@ -77,8 +77,8 @@ def note(result: Any, func: Any, args: Any, kwargs: Any, lanes: Lanes) -> None:
         if state.scope.replays is None:
             state.scope.replays = weakref.WeakKeyDictionary()
         for position, x in enumerate(leaves(result)):
-            if (node := x._rows.grad_fn) is not None:
-                node.metadata[_REPLAY] = key = _Result(position, x)
+            if type(x) is MaskedBatch and (node := x._rows.grad_fn) is not None:
+                node.metadata[_REPLAY] = key = _Result(position, x)  # type: ignore[index]
                 state.scope.replays[key] = record
 
 
@@ -98,7 +98,7 @@ def links(node: Any) -> list[Link] | None:
     func, call, versions, lanes, dtype = scope.replays[key]
     if versions != _versions(call):
         return None
-    given = {id(x): x for x in leaves(call) if isinstance(x, Tensor) and _rows(x).requires_grad}
+    given: dict[int, Any] = {id(x): x for x in leaves(call) if isinstance(x, Tensor) and _rows(x).requires_grad}
     weights, found = [x for x in given.values() if _rows(x) is x], list[Any]()
 
     def split(at: int, gradients: Any) -> Terms | None:

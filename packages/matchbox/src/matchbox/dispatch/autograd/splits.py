@@ -100,7 +100,7 @@ def _summed(rows: Tensor, shape: torch.Size) -> Terms:
 
 def _weight(edge: Edge, operand: Callable[[], Tensor], wanted: Container[Edge]) -> Link:
     """For the matrix on the right of a product. Each `linear` transposes its weight anew."""
-    if _kind(type(edge[0])) == "T" and edge not in wanted:
+    if _kind(edge[0]) == "T" and edge not in wanted:
         return Link(edge[0].next_functions[0], None, lambda g: Terms(_products, (g[0], operand())))
     return Link(edge, None, lambda g: Terms(_products, (operand(), g[0].reshape(len(g[0]), -1))))
 
@@ -110,7 +110,7 @@ def _product(node: Any, owner: Layout, wanted: Container[Edge]) -> list[Link] | 
     if bias and (private.saved_value(node, "alpha"), private.saved_value(node, "beta")) != (1, 1):
         return None
     operand = functools.partial(private.saved_value, node, "mat1" if bias else "self")
-    weight = _weight(right, operand, wanted if _kind(type(node)) != "Mv" else {right})
+    weight = _weight(right, operand, wanted if _kind(node) != "Mv" else {right})
     offsets = [_broadcast(node, edge, owner, lambda g: g[0]) for edge in bias]
     return [Link(left, owner), weight, *offsets]
 
@@ -138,7 +138,7 @@ def _broadcast(node: Any, edge: Edge, owner: Layout, unsummed: Callable[[Any], T
 
 def _elementwise(node: Any, owner: Layout, wanted: Container[Edge]) -> list[Link]:
     def unsummed(at: int, gradients: Gradients) -> Any:
-        is_expansion = _kind(type(node)) == "Expand"
+        is_expansion = _kind(node) == "Expand"
         return gradients[0] if is_expansion else private.run_node(node, gradients)[at]
 
     edges = enumerate(node.next_functions)
@@ -149,7 +149,7 @@ def _norm(node: Any, owner: Layout, wanted: Container[Edge]) -> list[Link] | Non
     shape = torch.Size(private.saved_value(node, "normalized_shape"))
     if len(shape) == len(private.output_of(node, 0).shape):
         return None
-    centres, dims = _kind(type(node)) == "NativeLayerNorm", list(range(-len(shape), 0))
+    centres, dims = _kind(node) == "NativeLayerNorm", list(range(-len(shape), 0))
 
     def of_weight(gradients: Any) -> Terms:
         x = _wide(private.saved_value(node, "input"))
@@ -187,7 +187,7 @@ def _index_select(node: Any, owner: Layout, wanted: Container[Edge]) -> list[Lin
 
 def _index(node: Any, owner: Layout, wanted: Container[Edge]) -> list[Link] | None:
     def split(gradients: Any) -> Terms:
-        indices = torch.broadcast_tensors(*private.saved_value(node, "indices"))
+        indices = torch.broadcast_tensors(*private.saved_value(node, "indices"))  # type: ignore[no-untyped-call]
         shape, ids = private.output_of(*node.next_functions[0]).shape, torch.zeros_like(indices[0])
         for index, size in zip(indices, shape, strict=False):
             ids = ids * size + index % size
@@ -217,32 +217,36 @@ _RULES: dict[str, Callable[..., list[Link] | None]] = {
 }
 
 
-@functools.cache
-def _kind(cls: Any) -> str:
-    """The op in the name of one of PyTorch's own classes of nodes."""
-    found = re.fullmatch(r"(\w+)Backward\d+", cls.__name__)
-    return found[1] if found else ""
+def _kind(node: Any) -> str:
+    return _describe(type(node).__name__)[0]
+
+
+def _rule(node: Any) -> Any:
+    return _describe(type(node).__name__)[1]
 
 
 @functools.cache
-def _rule(cls: Any) -> Any:
-    name = re.sub(r"(?<!^)(?=[A-Z])", "_", kind := _kind(cls)).lower()
-    return _RULES.get(kind) or (_elementwise if name and private.is_pointwise(name) else None)
+def _describe(name: str) -> tuple[str, Any]:
+    """The op in the name of one of PyTorch's own classes of nodes, and its rule."""
+    if (found := re.fullmatch(r"(\w+)Backward\d+", name)) is None:
+        return "", None
+    is_pointwise = private.is_pointwise(re.sub(r"(?<!^)(?=[A-Z])", "_", found[1]).lower())
+    return found[1], _RULES.get(found[1], _elementwise if is_pointwise else None)
 
 
 def can_vmap(node: Any) -> bool:
     """Only for the usual ops, since `vmap` gets the gradient of `cdist` wrong."""
-    kind = _kind(type(node))
-    is_usual = kind in _IN_ORDER or kind in _USUAL.split() or _rule(type(node)) is not None
+    kind = _kind(node)
+    is_usual = kind in _IN_ORDER or kind in _USUAL.split() or _rule(node) is not None
     return is_usual or not node.next_functions
 
 
 def links(node: Any, owner: Layout | None, wanted: Container[Edge], lanes: Lanes) -> list[Link]:
     """The edges of a node whose gradient has this owner. None of `wanted` is skipped."""
     edges, found = node.next_functions, None
-    if owner is not None and _kind(type(node)) in _IN_ORDER:
+    if owner is not None and _kind(node) in _IN_ORDER:
         found = [Link(edges[0], owner)]
-    elif owner is not None and (rule := _step if projections.is_step(node) else _rule(type(node))):
+    elif owner is not None and (rule := _step if projections.is_step(node) else _rule(node)):
         out = private.output_of(node, 0)
         if out.shape and not out.dtype.is_complex and row_counts(owner, out.shape[0]) is not None:
             found = rule(node, owner, wanted)

@@ -135,7 +135,7 @@ def _call_native(func: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @IN_C.function(bytes, array.array)
 def _make_buffer(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return _call(kind, None, args, kwargs) if _differs([*args]) else DECLINED
+    return _call(kind, None, args, kwargs) if reaches_batch([*args]) else DECLINED
 
 
 def call_python(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
@@ -157,7 +157,7 @@ def _call(func: Any, owner: Any, args: Any, kwargs: Any, always: bool = False) -
     if (lanes := ACTIVE.get()) is None:
         return DECLINED
     given = [*args, *kwargs.values()]
-    differs = _differs([func, *given])
+    differs = reaches_batch([func, *given])
     watch = _Watch(getattr(func, "__name__", type(func).__name__), owner, given, differs)
     if not (differs or always or lanes.count == 1):
         return DECLINED
@@ -183,12 +183,13 @@ def _as_one(result: Any) -> Any:
     return one
 
 
-def _differs(values: list[Any], depth: int = _SEARCH_DEPTH) -> bool:
+def reaches_batch(values: list[Any], depth: int = _SEARCH_DEPTH) -> bool:
+    """Whether a function that is given these could find a per-example value."""
     for value in () if ATOMS.issuperset(map(type, values)) else values:
         if issubclass(type(value), (PerExample, Stream)):
             return True
         parts = list(upcalls.call(list, value)) if type(value) is DictView else parts_of(value)
-        if depth and _differs(parts, depth - 1):
+        if depth and reaches_batch(parts, depth - 1):
             return True
     return False
 

@@ -16,10 +16,12 @@ from matchbox.diagnostics import report
 from matchbox.dispatch.autograd import clearing
 from matchbox.errors import refusal
 from matchbox.flow.calls.alone import call_alone
+from matchbox.flow.calls.foreign import reaches_batch
 from matchbox.flow.calls.functions import batched
 from matchbox.flow.calls.native import call_torch
 from matchbox.flow.calls.tables import IN_C, IN_PYTHON, home
 from matchbox.flow.containers.iterators import as_tuple, to_list
+from matchbox.flow.containers.local import LocalDict, localize
 from matchbox.flow.effects import unrewritten
 from matchbox.flow.effects.sharing import bystanders, shared_change
 from matchbox.flow.per_group import active, by_group
@@ -37,7 +39,6 @@ _CHECKPOINT = torch.utils.checkpoint.checkpoint
 _TRANSFORMS = [home(inspect.unwrap(function)) for function in (torch.vmap, torch.func.jacrev)]
 # These only make the function that does the work.
 _FACTORIES = {"vmap", "grad", "grad_and_value", "jacrev", "jacfwd", "hessian", "functionalize"}
-_FUNCTIONAL = [getattr(functional, name) for name in functional.__all__]
 
 
 _STACKS = (torch.nn.Transformer, torch.nn.TransformerEncoder, torch.nn.TransformerDecoder)
@@ -81,15 +82,38 @@ def _compiled(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @IN_PYTHON.module(*_TRANSFORMS)
-@IN_PYTHON.function(*_FUNCTIONAL)
 def _transform(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
-    """The function that is transformed may hold batches too, as a closure does."""
-    if function.__code__.co_qualname in _FACTORIES and function not in _FUNCTIONAL:
+    if function.__code__.co_qualname in _FACTORIES:
         return function(*args, **kwargs)
+    return _for_each_example(function, args, kwargs)
+
+
+def _for_each_example(transform: FunctionType, args: Any, kwargs: Any) -> Any:
+    """The function that is transformed may hold batches too, as a closure does."""
     start = time.perf_counter()
-    result = call_alone(function, args, kwargs)
-    report.record(function.__name__, "it transforms a function", time.perf_counter() - start)
+    result = call_alone(transform, args, kwargs)
+    report.record(transform.__name__, "it transforms a function", time.perf_counter() - start)
     return result
+
+
+@IN_PYTHON.function(*(getattr(functional, name) for name in functional.__all__))
+def _derivative(
+    function: FunctionType, /, func: Any, inputs: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """A product with a vector needs only `autograd.grad`. A whole matrix needs plain sizes."""
+    is_product = function not in (functional.jacobian, functional.hessian)
+    is_batched = is_product and all(isinstance(x, MaskedBatch) for x in leaves(inputs))
+    if is_batched or not reaches_batch([func, inputs, args, kwargs]):
+        return function(batched(func), inputs, *args, **kwargs)
+    return _for_each_example(function, (func, inputs, *args), kwargs)
+
+
+@IN_PYTHON.function(torch.autograd.grad)
+def _grad(grad: FunctionType, /, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    if type(inputs) is not LocalDict:
+        return grad(outputs, inputs, *args, **kwargs)
+    found = grad(outputs, list(inputs.values()), *args, **kwargs)  # It takes only a real dict.
+    return localize(dict(zip(inputs, found, strict=True)))
 
 
 @IN_PYTHON.function(vars(MaskedBatch)["fromlist"].__func__, MaskedBatch.__init__)

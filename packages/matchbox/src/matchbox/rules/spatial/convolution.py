@@ -111,9 +111,9 @@ def _slide(
     return images.batch(unpad(results), sizes)
 
 
-def _with_own_weights(op: Any, input: Tensor, weight: Tensor, bias: Any, **options: Any) -> Any:
+def _with_own_weights(op: Any, input: Tensor, weight: Any, bias: Any, **options: Any) -> Any:
     """Examples of like sizes are padded with zeros, and become the groups of one convolution."""
-    x, weight, bias = (t if t is None else as_batch(t) for t in (input, weight, bias))
+    x, weight, bias = as_batch(input), as_batch(weight), None if bias is None else as_batch(bias)
     rank = checked_rank(op, x)
     decline_if(weight._axes or weight.dim() != rank + 2 or find(options) is not None)
     decline_if(bias is not None and (bias._axes or bias.dim() != 1))
