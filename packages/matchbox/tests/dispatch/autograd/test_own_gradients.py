@@ -217,7 +217,9 @@ def test_the_gradients_have_gradients(x, name):
         assert_matches_loop(function, x, parameters=model.parameters())
 
 
-@pytest.mark.parametrize("name", sorted(MODELS.keys() - {"distances", "bag", "by_frequency"}))
+@pytest.mark.parametrize(
+    "name", ["tied", "conv1d", "transformer", "branches", "gru_cell", "items", "lstm"]
+)
 def test_each_examples_own_hessian_vector_product(x, name):
     parameters = list((model := MODELS[name]()).parameters())
 
@@ -228,7 +230,8 @@ def test_each_examples_own_hessian_vector_product(x, name):
         return torch.autograd.grad(sum(g.sum() for g in first), parameters, materialize_grads=True)
 
     with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
-        print(name, check(product, x))
+        fallbacks = check(product, x)
+    assert not fallbacks or name in ("gru_cell", "items", "lstm")
 
 
 @pytest.mark.parametrize("name", LAYERS)

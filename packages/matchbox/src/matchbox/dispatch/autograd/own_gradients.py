@@ -50,6 +50,7 @@ class _Graph:
     def __init__(self, roots: list[Any], wanted: set[Edge], lanes: Lanes) -> None:
         self.lanes, self._wanted = lanes, wanted
         self.sites: list[_Use] = []  # The edges from nodes with rows to those that are shared.
+        self.held: dict[Edge, Layout] = {}  # The edges to a batch's rows.
         self.shared: set[Any] = set()
         self.users: dict[Edge, int] = defaultdict(int)
         self._places = np.full(lanes.total, -1)
@@ -108,6 +109,7 @@ class _Graph:
                 if use.link.edge in self._wanted:
                     self.users[use.link.edge] |= use.users
             if labels:
+                self.held |= {(node, output): layout for output, layout in labels.items()}
                 users = self._users(node, next(iter(labels.values())).lanes)
             is_split = all(x.link.split or x.node in self.shared for x in own)
             if (
@@ -248,7 +250,9 @@ def _in_turn(
     return _stacked(list(inputs), passes)
 
 
-def _stacked(edges: Sequence[Edge], passes: Sequence[Sequence[Tensor | None]]) -> dict[Edge, Tensor]:
+def _stacked(
+    edges: Sequence[Edge], passes: Sequence[Sequence[Tensor | None]]
+) -> dict[Edge, Tensor]:
     found = {}
     for edge, column in zip(edges, zip(*passes, strict=True), strict=True):
         if (like := next((x for x in column if x is not None), None)) is not None:
@@ -263,9 +267,14 @@ def _in_one_pass(
     sites = graph.sites
     nodes = {x.node: [(x.node, n) for n in range(private.output_count(x.node))] for x in sites}
     edges = [edge for own in nodes.values() for edge in own]
+    held = graph.held if torch.is_grad_enabled() else {}
+    edges = list({*edges, *held})
     with torch.enable_grad():
         roots = list(map(unused.leave, roots))
     arrived = dict(zip(edges, _backward(roots, edges, seeds), strict=True))
+    for edge, layout in held.items():  # So that a second derivative can be split too.
+        if (rows := arrived[edge]) is not None and rows.grad_fn and not layout.lanes.cohort.fork:
+            unused.label(rows, layout)
     terms: dict[tuple[Any, ...], list[Any]] = defaultdict(list)
     users: dict[Edge, int] = defaultdict(int)
     with private.without_autocast():

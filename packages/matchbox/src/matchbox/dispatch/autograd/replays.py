@@ -98,7 +98,9 @@ def links(node: Any) -> list[Link] | None:
     func, call, versions, lanes, dtype = scope.replays[key]
     if versions != _versions(call):
         return None
-    given: dict[int, Any] = {id(x): x for x in leaves(call) if isinstance(x, Tensor) and _rows(x).requires_grad}
+    given: dict[int, Any] = {
+        id(x): x for x in leaves(call) if isinstance(x, Tensor) and _rows(x).requires_grad
+    }
     weights, found = [x for x in given.values() if _rows(x) is x], list[Any]()
 
     def split(at: int, gradients: Any) -> Terms | None:

@@ -165,6 +165,25 @@ def _norm(node: Any, owner: Layout, wanted: Container[Edge]) -> list[Link] | Non
     return [Link(x, owner), Link(weight, None, of_weight), *offsets]
 
 
+def _norm_gradient(node: Any, owner: Layout, wanted: Container[Edge]) -> list[Link] | None:
+    """The input's gradient is a symmetric map of the weight times the result's gradient."""
+    shape = torch.Size(private.saved_value(node, "normalized_shape"))
+    if len(shape) == len(private.output_of(node, 0).shape):
+        return None
+
+    def of_weight(gradients: Any) -> Terms:
+        names = "grad_out", "input", "mean", "rstd"
+        first, x, *statistics = (_wide(private.saved_value(node, name)) for name in names)
+        mapped = torch.ops.aten.native_layer_norm_backward(
+            _wide(gradients[0]), x, shape, *statistics, None, None, [True, False, False]
+        )
+        return _summed(first * mapped[0], shape)
+
+    first, x, _, _, weight, bias = node.next_functions
+    weights = Link(weight, None, of_weight), Link(bias, None, lambda g: None)
+    return [Link(first, owner), Link(x, owner), *weights]
+
+
 def _embedding(node: Any, owner: Layout, wanted: Container[Edge]) -> list[Link] | None:
     if private.saved_value(node, "scale_grad_by_freq") or len(private.output_of(node, 0).shape) < 2:
         return None
@@ -210,6 +229,7 @@ _RULES: dict[str, Callable[..., list[Link] | None]] = {
     **dict.fromkeys(("Addmm", "Mm", "Mv"), _product),
     **dict.fromkeys(("NativeLayerNorm", "FusedRmsNorm"), _norm),
     **dict.fromkeys(_PIECES.split(), _pieces),
+    "NativeLayerNormBackward": _norm_gradient,
     "Embedding": _embedding,
     "Index": _index,
     "IndexSelect": _index_select,
