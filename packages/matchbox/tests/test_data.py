@@ -79,3 +79,32 @@ def test_bad_input():
         next(batches([np.zeros(2)]))
     with pytest.raises(ValueError, match=r"batch\['x'\]"):
         convert(SimpleNamespace(values=np.zeros(3), shapes=np.array([[2]])))
+
+
+def rows(stream):
+    return [batch["x"].data.tolist() for batch in stream]
+
+
+def test_batches_can_be_iterated_again_but_an_iterator_cannot():
+    again = batches([{"x": np.array([i])} for i in range(3)])
+    assert len(again) == 3 and rows(again) == rows(again) == [[0], [1], [2]]
+    assert next(again, None) is None
+    once = iter(again)
+    assert rows(once) and not rows(once)
+    assert not hasattr(again, "state_dict")  # Or a trainer would think that it can resume.
+
+
+def test_batches_of_a_generator_have_no_length():
+    stream = batches({"x": np.array([i])} for i in range(3))
+    assert stream and next(stream)["x"].data.tolist() == [0] and rows(stream) == [[1], [2]]
+    with pytest.raises(TypeError):
+        len(stream)
+
+
+def test_the_epoch_reaches_a_sampler():
+    data = [{"x": i} for i in range(8)]
+    sampler = torch.utils.data.DistributedSampler(data, num_replicas=1, rank=0)
+    stream = batches(torch.utils.data.DataLoader(data, 8, sampler=sampler))
+    first = rows(stream)
+    stream.set_epoch(1)
+    assert first != rows(stream) == [list(sampler)]

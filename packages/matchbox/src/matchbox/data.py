@@ -53,10 +53,19 @@ class Batches:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_stream": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        upcalls.install_patches()  # This may be a rank's new process.
+        vars(self).update(state)
+
     @property
     def sampler(self) -> Any:
         """The sampler of a `DataLoader`, which trainers tell the epoch."""
         return self.loader.sampler
+
+    @property
+    def batch_sampler(self) -> Any:
+        """Its batch sampler, which trainers expect beside a sampler."""
+        return self.loader.batch_sampler
 
     def set_epoch(self, epoch: int) -> None:
         """Pass the epoch on to the loader or, for a `DataLoader`, to its sampler or dataset."""

@@ -1,6 +1,6 @@
 """Connects each of `upcalls` to the layer that serves it."""
 
-from matchbox import patches, upcalls
+from matchbox import trainers, upcalls
 from matchbox.dispatch.autograd import flags
 from matchbox.dispatch.router import dispatch
 from matchbox.entry import compiled_calls, decorated_calls
@@ -21,5 +21,5 @@ upcalls.connect(
     deep_copy=deep_copy,
     refresh_view=refresh_view,
     compiler=compiled_calls.Compiler,
-    install_patches=patches.install,
+    install_patches=trainers.install,
 )

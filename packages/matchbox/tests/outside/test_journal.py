@@ -639,15 +639,10 @@ def test_an_error_leaves_no_table_behind(x):
 
 
 @pytest.mark.parametrize("name", ["Accuracy", "AUROC"])
-def test_a_metric_is_refused(name):
+def test_a_metric_is_refused_under_the_decorator(name):
     torchmetrics = pytest.importorskip("torchmetrics")
     scores = MaskedBatch.fromlist([torch.rand(1, n) for n in (3, 5)])
     labels = MaskedBatch.fromlist([torch.arange(n)[None] % 2 for n in (3, 5)])
-    uses = [
-        lambda metric: (metric.update(scores, labels), metric.compute()),
-        lambda metric: metric(scores, labels),
-        lambda metric: (matchbox.batch(metric.update)(scores, labels), metric.compute()),
-    ]
-    for use in uses:
-        with pytest.raises(BatchError):
-            use(getattr(torchmetrics, name)("binary"))
+    metric = getattr(torchmetrics, name)("binary")
+    with pytest.raises(BatchError):
+        matchbox.batch(metric.update)(scores, labels), metric.compute()

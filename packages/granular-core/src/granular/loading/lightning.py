@@ -62,7 +62,7 @@ def _load_left_state(loop: Any, index: int) -> None:
     """Load the state from the end of an epoch, which Lightning saves but does not restore."""
     states, loaders = loop._combined_loader_states_to_load, loop._combined_loader.flattened
     stateful = [each for each in loaders if hasattr(each, "load_state_dict")]
-    if loop.is_resuming and len(states) == len(stateful):
+    if len(states) == len(stateful) and loop.is_resuming:
         loaders[index].load_state_dict(states[stateful.index(loaders[index])])
 
 

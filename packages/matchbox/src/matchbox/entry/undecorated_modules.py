@@ -65,7 +65,7 @@ def call_back(call: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> 
 
 
 def _batch_for(module: nn.Module, args: Any, kwargs: Any) -> PerExample | None:
-    if not _is_users(module):
+    if not _is_users(module) or _is_for_whole_batches(module):
         return None
     if args and type(args[0]) is MaskedBatch:
         return args[0]
@@ -74,6 +74,14 @@ def _batch_for(module: nn.Module, args: Any, kwargs: Any) -> PerExample | None:
     if found is None and not any(isinstance(x, Tensor) for x in given):
         return first_batch([fields_of(x) for x in given], _BATCHLESS)
     return found
+
+
+def _is_for_whole_batches(module: nn.Module) -> bool:
+    """Whether this is a metric of torchmetrics, or a step that Lightning passes through DDP."""
+    if hasattr(type(module), "add_state") or hasattr(type(module), "add_metrics"):
+        return True
+    forward = vars(module).get("forward")
+    return getattr(forward, "__qualname__", "").startswith("_ForwardRedirection.")
 
 
 def _is_decorated(module: nn.Module) -> bool:

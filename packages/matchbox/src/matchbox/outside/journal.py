@@ -248,7 +248,7 @@ def module_fault(module: nn.Module, name: Any, persistent: bool | None = None) -
     if hasattr(type(module), "add_state"):
         return (
             f"The metric {type(module).__name__} would keep each example apart, and not pool "
-            "them. Give it plain tensors, such as x.values or torch.cat(x.examples())."
+            "them. Update it outside the function that has @matchbox.batch."
         )
     if private.is_saved(module, name) if persistent is None else persistent:
         return (

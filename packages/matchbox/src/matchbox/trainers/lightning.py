@@ -1,0 +1,68 @@
+"""Has Lightning count a batch's examples, log their values, and see a wrapped `DataLoader`."""
+
+import copy
+import importlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from matchbox.data import Batches
+from matchbox.masked import MaskedBatch
+from matchbox.trainers.wrapping import around
+from matchbox.values.base import PerExample, leaves
+
+
+def adapt(lightning: Any) -> None:
+    connectors = f"{lightning.__name__}.trainer.connectors"
+    results = importlib.import_module(f"{connectors}.logger_connector.result")
+    data = importlib.import_module(f"{connectors}.data_connector")
+    around(lightning.LightningModule, "log", _log)
+    around(results._ResultCollection, "_extract_batch_size", _weight)
+    around(data._DataConnector, "_prepare_dataloader", _prepare)
+
+
+def _log(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    """Reduce a value that each example has, as Lightning then reduces those of the batches."""
+    if not any(isinstance(x, PerExample) for x in (*args, *kwargs.values())):
+        return original(*args, **kwargs)
+    call = inspect.signature(original).bind(*args, **kwargs)
+    call.apply_defaults()
+    given = call.arguments
+    examples = [torch.as_tensor(x) for x in given["value"].examples()]
+    if any(x.numel() != 1 for x in examples):
+        raise ValueError(
+            f"self.log({given['name']!r}, ...) needs one number for each example. Log "
+            "value.mean(), or for the mean of all elements value.batch_mean(per='element') with "
+            "batch_size=value.batch_numel()."
+        )
+    if examples:
+        values = torch.cat([x.reshape(1) for x in examples])
+        name = getattr(given["reduce_fx"], "__name__", given["reduce_fx"]).lower()
+        reduce = {"sum": torch.sum, "max": torch.max, "min": torch.min}.get(name, torch.mean)
+        given["value"] = reduce(values if values.is_floating_point() else values.float())
+    else:
+        given["value"] = 0.0
+    if given["batch_size"] is None:
+        given["batch_size"] = len(examples)
+    return original(*call.args, **call.kwargs)
+
+
+def _weight(original: Callable[..., Any], results: Any, value: Any, size: Any, meta: Any) -> Any:
+    """Return a logged value's weight in the epoch's mean: by default, the number of examples."""
+    batch = next((x for x in leaves(results.batch) if isinstance(x, MaskedBatch)), None)
+    if batch is None:
+        return original(results, value, size, meta)
+    # Lightning averages the ranks' total weights, and would round the average of integers down.
+    return 1.0 * (batch.batch_size if size is None else size)
+
+
+def _prepare(original: Callable[..., Any], connector: Any, loader: Any, **options: Any) -> Any:
+    """Give a `DataLoader` inside `batches` the sampler that shares it among the ranks."""
+    if not isinstance(loader, Batches):
+        return original(connector, loader, **options)
+    if (inner := original(connector, loader.loader, **options)) is not loader.loader:
+        loader = copy.copy(loader)
+        loader.loader = inner
+    return loader
