@@ -144,6 +144,21 @@ def test_a_run_that_has_stopped_can_be_saved_and_extended(make, epochs, stop, tm
     assert rest == whole[stop:]
 
 
+@pytest.mark.parametrize("save", ["step", "epoch"])
+def test_a_module_that_asks_for_the_number_of_steps_resumes(save, tmp_path):
+    class Scheduled(Module):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches == 8
+            return super().configure_optimizers()
+
+    whole, saving = Scheduled(), ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, **SAVES[save])
+    trainer(saving, max_epochs=2).fit(whole, batches())
+    for step in {"step": [3, 4, 5], "epoch": [4]}[save]:
+        rest = Scheduled()
+        trainer(max_epochs=2).fit(rest, batches(), ckpt_path=tmp_path / f"step={step}.ckpt")
+        assert rest.trained == whole.trained[step:]
+
+
 @pytest.mark.parametrize("step", [2, 3, 4])
 def test_a_step_that_raised_is_taken_again(step, tmp_path):
     saving = lightning.pytorch.callbacks.OnExceptionCheckpoint(tmp_path, "last")

@@ -4,8 +4,10 @@ Lightning takes every iterable to start anew in each loop, and to have the same 
 It has no hook that says what a loop is for, so the loader finds the loop on the stack.
 """
 
+import functools
 import inspect
 import sys
+from types import FrameType
 from typing import Any
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
@@ -13,9 +15,10 @@ _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 def begin_loop(loader: Any) -> None:
     """If Lightning is starting a loop over the loader, move the loader to where that must begin."""
-    loop, index = _calling_loop(loader)
-    if loop is None:
+    frame, index = _calling_loop(loader)
+    if frame is None:
         return
+    loop = frame.f_locals["self"]
     loader.spread_last_batches()
     if not hasattr(loop, "epoch_loop") or loop.trainer.overfit_batches:
         loader.consumed = 0  # The sanity check, for one, stops in the middle.
@@ -23,6 +26,8 @@ def begin_loop(loader: Any) -> None:
     # Lightning reads ahead to find the end of a loader that has no length, and a checkpoint would
     # then be a batch too far. Such a loader has no end.
     loop._data_fetcher.prefetch_batches = 0
+    if frame.f_back and frame.f_back.f_code.co_name == "estimated_stepping_batches":
+        loop.run = functools.partial(_set_up_again, loop)
     _load_left_state(loop, index)
     if loader._schedule.source._end is not None:
         _begin_epoch(loop, loader)
@@ -31,15 +36,15 @@ def begin_loop(loader: Any) -> None:
 
 def is_amid_batch(loader: Any) -> bool:
     """Say whether Lightning is saving during a training step, which a resumed run takes again."""
-    loop, _ = _calling_loop(loader)
-    if not hasattr(loop, "epoch_loop"):
+    frame, _ = _calling_loop(loader)
+    if frame is None:
         return False
-    progress = loop.epoch_loop.batch_progress.current
+    progress = frame.f_locals["self"].epoch_loop.batch_progress.current
     return bool(progress.ready > progress.processed)
 
 
-def _calling_loop(loader: Any) -> tuple[Any, int]:
-    """Return the loop that calls the loader, if any, and the loader's place among its loaders."""
+def _calling_loop(loader: Any) -> tuple[FrameType | None, int]:
+    """Return the frame of the loop that calls the loader, and the loader's place among its own."""
     frame = inspect.currentframe() if any(name in sys.modules for name in _PACKAGES) else None
     while frame and not frame.f_globals.get("__name__", "").startswith(_PACKAGES):
         frame = frame.f_back
@@ -53,9 +58,17 @@ def _calling_loop(loader: Any) -> tuple[Any, int]:
         if type(loop).__name__ in ("_FitLoop", "_EvaluationLoop", "_PredictionLoop"):
             for index, each in enumerate(loop._combined_loader.flattened):
                 if each is loader or getattr(each, "loader", None) is loader:
-                    return loop, index
+                    return frame, index
             break
     return None, 0
+
+
+def _set_up_again(loop: Any) -> None:
+    """Run a loop whose loaders were set up before the checkpoint was read, and would not get it."""
+    del loop.run
+    if loop._combined_loader_states_to_load:
+        loop._combined_loader = None
+    loop.run()
 
 
 def _load_left_state(loop: Any, index: int) -> None:
@@ -71,11 +84,11 @@ def _begin_epoch(loop: Any, loader: Any) -> None:
     progress, epoch = loop.epoch_loop.batch_progress, loop.epoch_progress.current.processed
     # If it was saved right after an epoch's last batch, Lightning goes straight to the next one.
     skips_rest = progress.is_last_batch and progress.total.completed < progress.total.processed
-    if loop.restarting and not skips_rest:
+    if loop.restarting and progress.total.ready and not skips_rest:
         return
     state = loader.save()
     begun = state["step"] or state.get("cursor", {}).get("done")
-    if not epoch and not loop.restarting:
+    if not progress.total.ready:
         loader.set_epoch(state.get("pass", 0) + loader.at_end)  # Takes back a look at a batch.
     elif begun:
         loader.next_pass()

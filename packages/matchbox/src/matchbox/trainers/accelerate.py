@@ -112,7 +112,7 @@ def _gather(each_tensor: Any, original: Callable[..., Any], accelerator: Any, te
     return each_tensor(_join_ranks, tensor, error_on_other_type=True)
 
 
-def _join_ranks(x: Tensor) -> Tensor:
+def _join_ranks(x: Tensor) -> Any:
     if isinstance(x, PerExample) and not isinstance(x, MaskedBatch):
         raise TypeError("To gather a number for each example, pass torch.tensor(x.examples()).")
     parts: list[Any] = [None] * torch.distributed.get_world_size()
@@ -125,7 +125,7 @@ def _join_ranks(x: Tensor) -> Tensor:
             f"The ranks' tensors have the shapes {[tuple(part.shape) for part in parts]}, and only "
             "the first size may differ. Gather the batch itself, not its padded data."
         )
-    return torch.cat(torch.atleast_1d(parts)).to(x.device)
+    return (torch.cat if x.dim() else torch.stack)(parts).to(x.device)
 
 
 def _gather_for_metrics(

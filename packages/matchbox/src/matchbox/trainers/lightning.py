@@ -40,7 +40,7 @@ def _log(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     if examples:
         values = torch.cat([x.reshape(1) for x in examples])
         name = getattr(given["reduce_fx"], "__name__", given["reduce_fx"]).lower()
-        reduce = {"sum": torch.sum, "max": torch.max, "min": torch.min}.get(name, torch.mean)
+        reduce = getattr(torch, name if name in ("sum", "max", "min") else "mean")
         given["value"] = reduce(values if values.is_floating_point() else values.float())
     else:
         given["value"] = 0.0
@@ -58,11 +58,13 @@ def _weight(original: Callable[..., Any], results: Any, value: Any, size: Any, m
     return 1.0 * (batch.batch_size if size is None else size)
 
 
-def _prepare(original: Callable[..., Any], connector: Any, loader: Any, **options: Any) -> Any:
+def _prepare(
+    original: Callable[..., Any], connector: Any, loader: Any, *args: Any, **kwargs: Any
+) -> Any:
     """Give a `DataLoader` inside `batches` the sampler that shares it among the ranks."""
     if not isinstance(loader, Batches):
-        return original(connector, loader, **options)
-    if (inner := original(connector, loader.loader, **options)) is not loader.loader:
+        return original(connector, loader, *args, **kwargs)
+    if (inner := original(connector, loader.loader, *args, **kwargs)) is not loader.loader:
         loader = copy.copy(loader)
         loader.loader = inner
     return loader

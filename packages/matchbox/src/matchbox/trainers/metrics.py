@@ -53,8 +53,8 @@ def _plain_calls(given: Any) -> list[Any]:
     def can_join(x: Any) -> bool:
         return isinstance(x, MaskedBatch) and len({e.shape[1:] for e in examples[id(x)]}) == 1
 
-    def join(x: PerExample) -> torch.Tensor:
-        return torch.cat(torch.atleast_1d(examples[id(x)]))
+    def join(x: MaskedBatch) -> torch.Tensor:
+        return (torch.cat if x.dim() else torch.stack)(examples[id(x)])
 
     def example(index: int) -> Any:
         return substitute(given, lambda x: examples[id(x)][index])
