@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torchmetrics
 from torch import nn
@@ -126,10 +127,14 @@ def with_accelerate(ranks, kind="granular", dies_at=None, resumes=False):
     next(iter(validation))
     gathered = {"ids": [], "plain": [], "x": []}
     for batch in validation:
-        both = accelerator.gather_for_metrics({"id": batch["id"].sum(), "x": batch["x"]})
+        x = accelerator.pad_across_processes(batch["x"], dim=1)
+        both = accelerator.gather_for_metrics({"id": batch["id"].sum(), "x": x})
         gathered["ids"] += both["id"].data.tolist()
         gathered["x"] += both["x"].examples()
         gathered["plain"] += accelerator.gather_for_metrics(batch["id"].data).tolist()
+    if ranks > 1:
+        with pytest.raises(matchbox.BatchError, match="batch_sum"):
+            accelerator.reduce(batch["id"])
     weight = accelerator.unwrap_model(model).weight.detach()
     return {"trained": trained, "synced": synced, "weight": weight, **gathered}
 

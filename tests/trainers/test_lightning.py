@@ -181,6 +181,9 @@ def test_logged_values_count_each_example_once(kind):
             )
             with pytest.raises(ValueError, match="one number for each example"):
                 self.log("all", batch["x"])
+            with pytest.raises(matchbox.BatchError, match="batch_sum"):
+                self.all_gather(own)
+            assert self.all_gather(own.batch_sum()) == own.batch_sum()
 
     plain = torch.utils.data.DataLoader(ROWS, 4, collate_fn=matchbox.data.collate)
     (logged,) = trainer().validate(

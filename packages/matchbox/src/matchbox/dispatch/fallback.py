@@ -35,6 +35,11 @@ _NO_MEANING |= {"as_strided", "as_strided_", "stride", "storage_offset", "__dele
 
 def fall_back(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes, reason: str) -> Any:
     """Run an op that writes to no argument: on all examples of one shape at once, if it can."""
+    if getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
+        raise refusal(
+            f"{func.__name__} would run once for each example, and the ranks' examples do not "
+            "pair up. Give it a plain tensor, such as x.batch_sum()."
+        )
     start = time.perf_counter()
     if not lanes or (result := by_shape.run(func, args, kwargs, lanes)) is None:
         return per_example(func, args, kwargs, lanes, reason)

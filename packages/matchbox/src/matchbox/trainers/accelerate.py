@@ -18,6 +18,7 @@ def adapt(accelerate: Any) -> None:
     accelerator, each_tensor = accelerate.Accelerator, accelerate.utils.recursively_apply
     around(accelerator, "_prepare_one", _prepare_one)
     around(accelerator, "prepare_data_loader", _prepare_data_loader)
+    around(accelerator, "pad_across_processes", functools.partial(_pad, each_tensor))
     around(accelerator, "gather", functools.partial(_gather, each_tensor))
     around(accelerator, "gather_for_metrics", functools.partial(_gather_for_metrics, each_tensor))
 
@@ -102,6 +103,24 @@ def _prepare_data_loader(
     if given not in accelerator._dataloaders:
         accelerator._dataloaders.append(given)  # For `save_state` and `load_state`.
     return given
+
+
+def _pad(
+    each_tensor: Any,
+    original: Callable[..., Any],
+    accelerator: Any,
+    tensor: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Pad only plain tensors, since batches are gathered as they are."""
+
+    def pad(x: Tensor) -> Any:
+        return x if isinstance(x, PerExample) else original(accelerator, x, *args, **kwargs)
+
+    if find(tensor) is None:
+        return pad(tensor)
+    return each_tensor(pad, tensor, error_on_other_type=True)
 
 
 def _gather(each_tensor: Any, original: Callable[..., Any], accelerator: Any, tensor: Any) -> Any:

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from matchbox.data import Batches
+from matchbox.errors import refusal
 from matchbox.masked import MaskedBatch
 from matchbox.trainers.wrapping import around
-from matchbox.values.base import PerExample, leaves
+from matchbox.values.base import PerExample, find, leaves
 
 
 def adapt(lightning: Any) -> None:
@@ -19,6 +20,7 @@ def adapt(lightning: Any) -> None:
     results = importlib.import_module(f"{connectors}.logger_connector.result")
     data = importlib.import_module(f"{connectors}.data_connector")
     around(lightning.LightningModule, "log", _log)
+    around(lightning.LightningModule, "all_gather", _all_gather)
     around(results._ResultCollection, "_extract_batch_size", _weight)
     around(data._DataConnector, "_prepare_dataloader", _prepare)
 
@@ -47,6 +49,17 @@ def _log(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     if given["batch_size"] is None:
         given["batch_size"] = len(examples)
     return original(*call.args, **call.kwargs)
+
+
+def _all_gather(
+    original: Callable[..., Any], module: Any, data: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if find(data) is not None:
+        raise refusal(
+            "self.all_gather needs a tensor of one shape on all ranks, which a batch is not. Give "
+            "it a plain tensor, such as x.batch_sum(), or use a metric of torchmetrics."
+        )
+    return original(module, data, *args, **kwargs)
 
 
 def _weight(original: Callable[..., Any], results: Any, value: Any, size: Any, meta: Any) -> Any:
