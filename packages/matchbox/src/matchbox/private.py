@@ -108,7 +108,13 @@ def storage_id(tensor: Tensor) -> int:
     """A number that tensors have in common exactly when they share memory."""
     if tensor.layout is not torch.strided:
         return id(tensor)
-    return int(tensor.untyped_storage()._cdata)
+    try:
+        return int(tensor.untyped_storage()._cdata)
+    except NotImplementedError:
+        functorch: Any = torch._C._functorch
+        if not functorch.is_functorch_wrapped_tensor(tensor):
+            raise
+        return storage_id(functorch.get_unwrapped(tensor))
 
 
 def is_view(tensor: Tensor) -> bool:

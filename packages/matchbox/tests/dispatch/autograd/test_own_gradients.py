@@ -144,6 +144,7 @@ LAYERS = {
 BATCHED = LAYERS | {
     "masked": lambda: Model(lambda m, x: F.linear(x, m.w * (m.w > 0)) @ m.w.exp(), w=(4, 4)),
     "weight_norm": lambda: layer(nn.utils.parametrizations.weight_norm(linear())),
+    "by_frequency": lambda: layer(nn.Embedding(4, 3, scale_grad_by_freq=True), ids),
     "straight_through": lambda: Model(lambda m, x: x @ Sign.apply(m.w), w=(4, 2)),
     "vector": lambda: Model(lambda m, x: x @ m.w / m.s + m.s, w=(4,), s=()),
     "decay": lambda: Model(lambda m, x: m.a(x).sum() + m.a.weight.square().sum(), a=linear()),
@@ -177,7 +178,6 @@ OTHERS = {
     "per_example": lambda: Model(lambda m, x: matchbox.per_example(m.a)(x), a=linear()),
 }
 IN_TURN = {
-    "by_frequency": lambda: layer(nn.Embedding(4, 3, scale_grad_by_freq=True), ids),
     "distances": lambda: Model(lambda m, x: torch.cdist(m.a(x), m.w), a=linear(), w=(1, 3, 4)),
     "complex": lambda: Model(lambda m, x: (x * (m.w * 1j).exp()).imag, w=(4,)),
 }
@@ -204,8 +204,8 @@ def check(function, x, **tolerances):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_each_example_gets_its_own_gradient(x, name):
-    fallbacks = check(gradients_of(MODELS[name]()), x)
+def test_each_example_gets_its_own_gradient(x, name, device):
+    fallbacks = check(gradients_of(MODELS[name]().to(device)), x.to(device))
     assert not fallbacks if name in BATCHED else name in IN_TURN or "grad" not in fallbacks
 
 

@@ -108,15 +108,9 @@ class _Graph:
                 users |= use.users
                 if use.link.edge in self._wanted:
                     self.users[use.link.edge] |= use.users
-            if labels:
-                self.held |= {(node, output): layout for output, layout in labels.items()}
-                users = self._users(node, next(iter(labels.values())).lanes)
-            is_split = all(x.link.split or x.node in self.shared for x in own)
-            if (
-                is_split
-                and (owner is None or node in self._ends)
-                and self._may_be_shared(node, own)
-            ):
+            for output, layout in labels.items():
+                self.held[node, output], users = layout, self._users(node, layout.lanes)
+            if (owner is None or node in self._ends) and self._is_shared(node, own):
                 self.shared.add(node)
                 self.sites += [x for x in own if x.node not in self.shared]
                 links = [Link(edge) for edge in node.next_functions]
@@ -129,10 +123,12 @@ class _Graph:
                     bits = users & among.lanes.owning().bits if among else users
                     uses[link.edge[0]].append(_Use(node, link, among, bits))
 
-    def _may_be_shared(self, node: Any, uses: list[_Use]) -> bool:
+    def _is_shared(self, node: Any, uses: list[_Use]) -> bool:
         """One that is larger than all the inputs likely holds rows. A copy for each is too much."""
-        sizes = (_size(x.link.edge) for x in uses if x.node not in self.shared)
-        return node not in self._has_rows and max(sizes, default=0) <= self._most
+        return node not in self._has_rows and all(
+            x.node in self.shared or (x.link.split and _size(x.link.edge) <= self._most)
+            for x in uses
+        )
 
     def _users(self, node: Any, held: Lanes) -> int:
         bits = self._usage.get(node, 0)
@@ -304,7 +300,7 @@ def _total(add: Any, group: list[Any], lanes: Lanes, like: Any) -> Tensor:
     """All the uses of a weight, such as the steps of a loop, are added up in one kernel."""
     places, *columns = zip(*group, strict=True)
     owners, rows = np.concatenate(places), [torch.cat(x) if len(x) > 1 else x[0] for x in columns]
-    if len(owners) and (owners[0] < 0 or (np.diff(owners) < 0).any()):
+    if len(owners) and (owners[0] < 0 or (owners[1:] < owners[:-1]).any()):
         order = owners.argsort(kind="stable")[np.count_nonzero(owners < 0) :]
         owners, rows = owners[order], [take(x, order) for x in rows]
     return add(owners, lanes, torch.Size(like.shape), *rows).to(like.dtype)  # type: ignore[no-any-return]

@@ -60,7 +60,7 @@ def _wide(x: Tensor) -> Tensor:
 
 
 def sums(owners: Ints, lanes: Lanes, shape: torch.Size, rows: Tensor) -> Tensor:
-    if len(owners) != lanes.count or (np.diff(owners) != 1).any():
+    if len(owners) != lanes.count or (owners[1:] == owners[:-1]).any():
         rows = _wide(rows)
         zeros = rows.new_zeros(lanes.count, *rows.shape[1:])
         rows = zeros.index_add_(0, index_tensor(owners, rows.device), rows)
@@ -70,7 +70,7 @@ def sums(owners: Ints, lanes: Lanes, shape: torch.Size, rows: Tensor) -> Tensor:
 def _products(owners: Ints, lanes: Lanes, shape: torch.Size, a: Tensor, b: Tensor) -> Tensor:
     counts = np.bincount(owners, minlength=lanes.count)
     is_plain = a.is_cpu and not torch.is_grad_enabled()
-    if not np.ptp(counts):
+    if (counts == counts[0]).all():
         a, b = (x.reshape(lanes.count, counts[0], x.size(1)) for x in (a, b))
         out = a.mT @ b
     elif is_plain and (shape.numel() >= _SMALL_PRODUCT or lanes.count <= _FEW_PRODUCTS):
@@ -87,7 +87,7 @@ def _products(owners: Ints, lanes: Lanes, shape: torch.Size, a: Tensor, b: Tenso
 
 def _look_ups(owners: Ints, lanes: Lanes, shape: torch.Size, ids: Tensor, rows: Tensor) -> Tensor:
     height = shape.numel() // max(rows.shape[1:].numel(), 1)
-    rows, places = _wide(rows), index_tensor(owners * height, rows.device) + ids
+    rows, places = _wide(rows), index_tensor(owners * height, rows.device) + ids.to(rows.device)
     zeros = rows.new_zeros(lanes.count * height, *rows.shape[1:])
     return zeros.index_add_(0, places, rows).view(lanes.count, *shape)
 
