@@ -51,6 +51,7 @@ CHECKS = {
 }
 # False inside the `forward` of an `autograd.Function`, and in inference mode.
 tracks_tangents = torch._C._is_fwd_grad_enabled
+is_transforming = torch._C._are_functorch_transforms_active  # Under `torch.func`.
 DispatchMode: Any = torch.utils._python_dispatch.TorchDispatchMode
 running_node: Any = torch._C._current_autograd_node
 running_pass = torch._C._current_graph_task_id
@@ -100,8 +101,27 @@ def is_hooked(tensor: Tensor) -> bool:
 
 
 def has_tangents() -> bool:
-    """Whether forward-mode autograd is in use."""
-    return torch.autograd.forward_ad._current_level >= 0
+    """Whether forward mode or `torch.func` is in use. Our own autograd functions serve neither."""
+    return torch.autograd.forward_ad._current_level >= 0 or is_transforming()
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """What lies under the wrappers of `torch.func`, with a dimension more for each `vmap`."""
+    functorch: Any = torch._C._functorch
+    while functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def to_numpy(tensor: Tensor) -> Any:
+    """The values on the host, even under `torch.func.grad`."""
+    if not is_transforming():
+        return tensor.cpu().numpy()
+    values = unwrapped(tensor)
+    if values.dim() != tensor.dim():
+        raise refusal("Under vmap, a condition cannot depend on what is mapped. Use torch.where.")
+    with torch._C._DisableFuncTorch():
+        return values.cpu().numpy()
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -111,10 +131,7 @@ def storage_id(tensor: Tensor) -> int:
     try:
         return int(tensor.untyped_storage()._cdata)
     except NotImplementedError:
-        functorch: Any = torch._C._functorch
-        if not functorch.is_functorch_wrapped_tensor(tensor):
-            raise
-        return storage_id(functorch.get_unwrapped(tensor))
+        return int(unwrapped(tensor).untyped_storage()._cdata)
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -742,7 +759,7 @@ def set_function_modes(modes: list[Any]) -> None:
 def is_ordinary_autograd() -> bool:
     """Whether no checkpoint, custom function, transform or dispatch mode is around the caller."""
     functions: Any = torch._C
-    if packs_saved_tensors() or has_tangents() or functions._are_functorch_transforms_active():
+    if packs_saved_tensors() or has_tangents():
         return False
     is_watched = functions._len_torch_dispatch_stack()
     return not is_watched and (tracks_tangents() or torch.is_inference_mode_enabled())

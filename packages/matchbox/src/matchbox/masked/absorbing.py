@@ -12,18 +12,24 @@ import torch
 from torch import Tensor
 
 from matchbox import private
+from matchbox.errors import refusal
 
 Gradients = Sequence[Tensor | None]
 
 
 def has_nan(tensor: Tensor) -> bool:
     """True for infinities of both signs too. A sum is several times quicker than `isnan`."""
-    total = tensor.detach().sum().item()
+    total = private.unwrapped(tensor).detach().sum().item()
     return total != total
 
 
 def rerun_absorbing(node: Any, gradients: Gradients, results: Gradients) -> Gradients:
     """The `results` that `node` gave for `gradients`, without the NaN that their zeros made."""
+    if private.is_transforming():
+        raise refusal(
+            "A gradient is NaN, perhaps only because of examples that do not use a result. Under "
+            "torch.func that cannot be mended. Use torch.autograd.grad."
+        )
     with private.unpacking_again(), _Absorbing(gradients):
         again = private.run_node(node, gradients)
     return [

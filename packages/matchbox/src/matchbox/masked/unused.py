@@ -586,7 +586,7 @@ def _look_for_idle(gradients: Sequence[Tensor | None]) -> None:
 
 
 def _may_have_idle(gradient: Tensor) -> bool:
-    if not gradient.is_cpu or gradient.layout is not torch.strided:
+    if not gradient.is_cpu or gradient.layout is not torch.strided or private.is_transforming():
         return True
     if not gradient.numel():
         return False
@@ -600,7 +600,7 @@ def _magnitude(gradient: Tensor | None) -> float:
         return 1
     if gradient.requires_grad or gradient.layout is not torch.strided:
         return math.nan
-    return abs(gradient.sum().item())
+    return abs(private.unwrapped(gradient).sum().item())
 
 
 def _drop_idle(results: Sequence[Tensor | None], gradients: Sequence[Tensor | None]) -> Any:
@@ -615,7 +615,7 @@ def _drop_idle(results: Sequence[Tensor | None], gradients: Sequence[Tensor | No
         result, (child, output) = results[at], edges[at]
         if result is None or users == held or result.is_meta:
             continue
-        if not users and (result.is_sparse or not result.nan_to_num().any()):
+        if not users and (result.is_sparse or not private.unwrapped(result).nan_to_num().any()):
             mended[at] = None  # Not zeros, which an optimiser would take a step for.
         elif (wrong := has_nan(result)) or result.requires_grad:
             current.check_all()

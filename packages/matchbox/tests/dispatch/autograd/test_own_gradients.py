@@ -441,3 +441,30 @@ def test_products_with_a_batch_stay_batched(x, name):
         return transform(lambda v: v.sin().sum() if x.size(1) > 2 else v.exp().sum(), x, x.cos())
 
     assert_matches_loop(product, x, strict=True)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:There is a performance drop")
+@pytest.mark.parametrize("name", ["tied", "branches", "gru_cell", "written", "conv1d"])
+def test_transforms_around_a_decorated_call(x, name):
+    model = MODELS[name]()
+    weights = {key: w.detach() for key, w in model.named_parameters()}
+
+    @matchbox.batch
+    def loss(x, weights):
+        return functional_call(model, weights, (x,)).sin().sum()
+
+    for transform in (
+        lambda f: torch.func.grad(f)(weights),
+        lambda f: torch.func.jacrev(f)(weights),
+        lambda f: torch.func.jvp(f, (weights,), (weights,)),
+        lambda f: torch.vmap(f)({key: torch.stack([w, -w]) for key, w in weights.items()}),
+    ):
+        expected = transform(lambda w: sum(loss(example, w) for example in x.examples()))
+        assert_close(transform(lambda w: loss(x, w).batch_sum()), expected)
+
+
+def test_a_nan_that_a_transform_cannot_mend_is_refused(x):
+    model = MODELS["dropped"]()
+    loss = matchbox.batch(lambda x, weights: functional_call(model, weights, (x,)).sum())
+    with pytest.raises(BatchError, match="cannot be mended"):
+        torch.func.grad(lambda w: loss(x, w).batch_sum())(dict(model.named_parameters()))

@@ -77,7 +77,7 @@ def _lanes_where(condition: Any, lanes: Lanes) -> Lanes:
                 raise refusal(
                     "A condition must have one element for each example. Use .any() or .all()."
                 )
-            return lanes.where(x._rows.bool().cpu().numpy().reshape(-1))
+            return lanes.where(private.to_numpy(x._rows.bool()).reshape(-1))
     if isinstance(condition, Number):
         numbers = unpack(condition, lanes)
         return lanes if all(numbers) else lanes.where(np.array(list(map(bool, numbers))))

@@ -76,6 +76,7 @@ def _is_private(x: MaskedBatch) -> bool:
     rows: Tensor = x._rows
     return (
         alone
+        and not private.is_transforming()
         and rows.is_contiguous()
         and rows.is_inference() == torch.is_inference_mode_enabled()
         and rows.untyped_storage().resizable()

@@ -100,7 +100,7 @@ class Reordering:
         return Reordering(self.back, self.there)
 
     def __call__(self, rows: Tensor, fill: Any = 0) -> Tensor:
-        if not (rows.requires_grad and torch.is_grad_enabled()):
+        if not (rows.requires_grad and torch.is_grad_enabled()) or private.is_transforming():
             return self.there(rows, fill)
         return _apply(rows, self, fill)
 
