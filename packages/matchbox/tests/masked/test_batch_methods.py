@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.testing import assert_close
 
 import matchbox
@@ -131,3 +132,40 @@ def test_a_sum_that_keeps_the_shape(make):
         torch.testing.assert_close(x.batch_sum(keep_shape=True), sum(x.examples()))
     with pytest.raises(ValueError, match="one shape"):
         make((2, 3), 3).batch_sum(keep_shape=True)
+
+
+@pytest.mark.parametrize("form", ["counts", "list", "tensor", "mask", "mask per element"])
+def test_weights_give_the_mean_over_labels_though_an_example_has_none(form):
+    layer = torch.nn.Linear(4, 3)
+    labels = [torch.tensor([own]) for own in ([0, -100, 2], [-100, -100], [1], [2, 2, 0, 1])]
+    inputs = [torch.randn(1, own.size(1), 4) for own in labels]
+    expected = F.cross_entropy(layer(torch.cat(inputs, 1)).mT, torch.cat(labels, 1))
+    x, y = MaskedBatch.fromlist(inputs), MaskedBatch.fromlist(labels)
+    counts = (y != -100).sum()
+    if form.startswith("mask"):
+        losses = F.cross_entropy(layer(x).mT, y, reduction="none")
+        found = losses.batch_mean("element" if "per" in form else None, weights=y != -100)
+    else:
+        losses = F.cross_entropy(layer(x).mT, y, reduction="sum") / counts  # One is 0 / 0.
+        weights = {"counts": counts, "list": counts.data.tolist(), "tensor": counts.data}[form]
+        found = losses.batch_mean(weights=weights)
+    assert_close(found, expected)
+    assert_close(*(torch.autograd.grad(loss, layer.weight) for loss in (found, expected)))
+
+
+def test_weights_for_examples_and_for_elements():
+    x = MaskedBatch.fromlist([torch.tensor([[1.0, 3.0]]), torch.tensor([[8.0]])])
+    assert x.batch_mean(weights=[3, 1]) == (3 * 2 + 8) / 4
+    assert x.batch_mean("element", weights=[1, 2]) == (1 + 3 + 2 * 8) / 4
+    assert x.batch_mean(weights=x.size(1)) == x.batch_mean("element")
+    assert x.batch_mean(weights=x.size(0)) == x.batch_mean()
+    assert x.batch_mean("example", weights=x > 2) == (3 + 8) / 2
+    assert x.where(x > 2, torch.nan).batch_mean(weights=x > 2) == (3 + 8) / 2
+    scale = torch.ones((), requires_grad=True)
+    nothing = (x * scale).batch_mean(weights=x > 9)
+    nothing.backward()
+    assert (nothing.item(), scale.grad) == (0, None)
+    with pytest.raises(ValueError, match="there are 2 examples"):
+        x.batch_mean(weights=[1, 2, 3])
+    with pytest.raises(ValueError, match="weights have rank 2"):
+        x[..., None].batch_mean(weights=x)

@@ -38,17 +38,59 @@ def batch_numel(self: PackedRows) -> int:
     return self._rows.numel()
 
 
-def batch_mean(self: PackedRows, per: str = "example") -> Tensor:
+def batch_mean(self: PackedRows, per: str | None = None, *, weights: Any = None) -> Tensor:
     """A mean across the batch, as a plain scalar.
 
-    With `per="example"` it is the mean of the examples' own means, so each example counts
-    the same. With `per="element"` each element does, so long examples count more.
+    With `per="example"`, the default, it is the mean of the examples' own means, so each example
+    counts the same. With `per="element"` each element does, so long examples count more.
+
+    `weights` has one number for each example, as a batch, a list, an array or a tensor. Or it is
+    a batch with a weight for each element, such as `labels != -100`, and then `per` is "element"
+    by default. Whatever has a weight of 0 is left out, even if it is NaN. If all weights are 0,
+    so is the mean.
     """
     self._check_across("batch_mean()")
-    if per in ("element", "example"):
-        terms: Any = self if per == "element" else self.mean()
-        return unused.leave(terms._rows).mean()
-    raise ValueError(f"batch_mean takes per='example' or per='element', not {per!r}.")
+    if per not in (None, "element", "example"):
+        raise ValueError(f"batch_mean takes per='example' or per='element', not {per!r}.")
+    x: Any = self
+    if weights is None:
+        return unused.leave((x if per == "element" else x.mean())._rows).mean()
+    if not (x.is_floating_point() or x.is_complex()):
+        raise TypeError(f"batch_mean needs floats, not {x.dtype}. Call float() first.")
+    weights = _as_weights(weights, x).to(x.device, torch.promote_types(x.dtype, torch.float32))
+    if not weights.dim() and per != "element":
+        x = x.mean()
+    weights = weights.expand_as(x)
+    counted = (weights != 0).any()
+    x, weights = x.batch_select(counted), weights.batch_select(counted)
+    if not x.batch_size:
+        return x.batch_sum()  # type: ignore[no-any-return]
+    terms = x.where(weights != 0, 0) * weights
+    if per == "example" and x.dim():
+        return (terms.sum() / weights.sum()).batch_mean().to(x.dtype)  # type: ignore[no-any-return]
+    return (terms.batch_sum() / weights.batch_sum()).to(x.dtype)  # type: ignore[no-any-return]
+
+
+def _as_weights(weights: Any, x: Any) -> Any:
+    """A batch of scalars, or else one of the rank of `x`."""
+    if isinstance(weights, PackedRows):
+        own: Any = weights
+        if own.dim() <= 1 and all(np.all(size == 1) for size in own._sizes()):
+            return own.reshape(())
+        if own.dim() == x.dim():
+            return own
+        raise ValueError(
+            f"The weights have rank {own.dim()}, but the examples have rank {x.dim()}. Give each "
+            "example one weight, or weights of its own rank."
+        )
+    values = weights.examples() if isinstance(weights, PerExample) else weights
+    rows = values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, np.float64))
+    if rows.shape not in ((), (x.batch_size,)):  # One stands for all, as a size that they share.
+        raise ValueError(
+            f"The weights have shape {tuple(rows.shape)}, but there are {x.batch_size} examples. "
+            "Give one for each example, or a batch with one for each element."
+        )
+    return x._wrap(rows.expand(x.batch_size).contiguous(), Layout.of(x._lanes))
 
 
 def batch_cat(self: Batch, *others: Batch) -> Batch:
