@@ -37,6 +37,7 @@ make_wrapper: Any = Tensor._make_wrapper_subclass
 # Custom functions of PyTorch's own that must see all examples at once.
 MODULE_HOOK_POINT: Any = torch.nn.modules._functions.BackwardHookFunction
 CHECKPOINT: Any = torch.utils.checkpoint.CheckpointFunction
+SYNC_BATCH_NORM: Any = torch.nn.modules._functions.SyncBatchNorm
 DDP_SINK: Any = torch.nn.parallel.distributed._DDPSink
 SAVE_INPUTS: Any = getattr(torch.utils.checkpoint, "_NoopSaveInputs", None)  # Before torch 2.13.
 # The ops that `torch.set_default_device` and `with torch.device(...)` apply to.
@@ -608,6 +609,12 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tenso
 def missed_custom_function() -> bool:
     """Whether the `forward` of an `autograd.Function` is running that was not intercepted."""
     return not (tracks_tangents() or torch.is_inference_mode_enabled() or _INTERCEPTED.get())
+
+
+def is_fsdp_hook_point(function: type) -> bool:
+    """Whether this is FSDP2's `autograd.Function`. Importing FSDP would take a second."""
+    is_fsdp = function.__module__.startswith("torch.distributed.fsdp")
+    return is_fsdp and function.__name__ == "RegisterPostBackwardFunction"
 
 
 def intercept_ddp_outputs(reveal: Callable[[Any], Any]) -> None:

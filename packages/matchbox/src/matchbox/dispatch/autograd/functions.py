@@ -1,10 +1,11 @@
-"""`autograd.Function`s, which bypass the dispatcher: the user's, and three of PyTorch's own."""
+"""`autograd.Function`s, which bypass the dispatcher: the user's, and some of PyTorch's own."""
 
 import operator
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from matchbox import private
@@ -14,9 +15,12 @@ from matchbox.dispatch.autograd.passes import Form, bare, dressed, replaced
 from matchbox.dispatch.fallback import per_example
 from matchbox.errors import refusal
 from matchbox.masked import MaskedBatch, unused
-from matchbox.masked.packing import shared
+from matchbox.masked.axes import make_static
+from matchbox.masked.packing import like, shared
+from matchbox.rules.nn.feedforward import channels_second
 from matchbox.rules.table import op_name
 from matchbox.state.lanes import Lanes, deferred
+from matchbox.state.speculation import forbid
 from matchbox.tracking import ownership
 from matchbox.values.base import PerExample, contents, fields_of, find, lanes_for, leaves, narrow
 from matchbox.values.grouped import Grouped
@@ -101,18 +105,30 @@ def _graph_ends(output: Any) -> Any:
     return output.examples() if isinstance(output, PerExample) else output
 
 
-def _ddp_sink(apply: Any, lanes: Lanes, model: Any, *outputs: Any) -> Any:
-    """The identity that `DistributedDataParallel` puts after a model."""
+def _parallel_hook_point(apply: Any, lanes: Lanes, model: Any, *outputs: Any) -> Any:
+    """The identity that DDP puts after a model, and FSDP before one, to reduce its gradients."""
     others = [isinstance(x, PerExample) and not isinstance(x, MaskedBatch) for x in outputs]
     shown = [None if other else x for x, other in zip(outputs, others, strict=True)]
     results = dressed(apply(model, *bare(shown)), [Form.of(x) for x in shown])
     return tuple(x if other else y for x, y, other in zip(outputs, results, others, strict=True))
 
 
+def _sync_batch_norm(apply: Any, lanes: Lanes, input: Any, *options: Any) -> Any:
+    """One call on the real positions. A call for each example would leave other ranks waiting."""
+    forbid("shares statistics with other ranks")
+    with private.unobserved():
+        x = narrow(input, lanes)
+        if find(options) is not None or not isinstance(x, MaskedBatch) or np.ptp(x._sizes()[1]):
+            raise refusal("SyncBatchNorm needs the same channels and weights in all examples.")
+        x = make_static(x, 1)
+        return like(x, apply(channels_second(x), *options).reshape(x._rows.shape))
+
+
 _WHOLE_BATCH: dict[Any, Any] = {
     private.MODULE_HOOK_POINT: _module_hook_point,
     private.CHECKPOINT: _reentrant_checkpoint,
-    private.DDP_SINK: _ddp_sink,
+    private.DDP_SINK: _parallel_hook_point,
+    private.SYNC_BATCH_NORM: _sync_batch_norm,
 }
 
 
@@ -135,6 +151,8 @@ def _apply_custom_function(apply: Any, args: tuple[Any, ...], kwargs: dict[str, 
         return apply(*args, **kwargs)
     if function in _WHOLE_BATCH:
         return _WHOLE_BATCH[function](apply, lanes, *args)
+    if private.is_fsdp_hook_point(function):
+        return _parallel_hook_point(apply, lanes, *args)
     if function in user_rules.USER_RULES:
         result = user_rules.run(function, args, kwargs, lanes)
         if result is not NotImplemented:
