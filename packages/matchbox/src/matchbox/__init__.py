@@ -31,6 +31,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("functional", "test_utils"):  # Only on request, since they extend torch.Tensor.
+    # Only on request, since they extend torch.Tensor or need another library.
+    if name in ("functional", "hf", "test_utils"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

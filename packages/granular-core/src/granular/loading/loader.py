@@ -141,6 +141,16 @@ class Loader:
         return self._prefetcher.executor
 
     @property
+    def batch(self) -> int:
+        """The `batch` that the loader was made with."""
+        return self._prefetcher.batcher.batch
+
+    @property
+    def num_shards(self) -> int:
+        """How many ranks share the stream."""
+        return self._share.current()[1]
+
+    @property
     def consumed(self) -> int:
         """How many steps all shards together have delivered in this pass. Assign to it to seek.
 

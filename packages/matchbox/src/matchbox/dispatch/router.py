@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from matchbox import private
-from matchbox.dispatch import direct, in_place, plans, subscripts, user_rules
+from matchbox.dispatch import direct, in_place, plans, pooled_losses, subscripts, user_rules
 from matchbox.dispatch.autograd import replays
 from matchbox.dispatch.autograd.passes import PASSES
 from matchbox.dispatch.fallback import fall_back, per_example, per_group
@@ -43,6 +43,8 @@ _SHORT = frozenset({*PLANNERS, _GETITEM})
 
 @private.never_compiled
 def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if func in pooled_losses.OPS and (result := pooled_losses.run(func, args, kwargs)) is not None:
+        return result
     if func in _SHORT and func not in user_rules.USER_RULES:
         result = subscripts.run(*args) if func is _GETITEM else plans.run(func, args, kwargs)
         if result is not None:
