@@ -37,7 +37,7 @@ _ALL = -1
 _ROUTE, _USERS, _EXIT, _WATCHED, _CHECKED = "route", "users", "exit", "watched", "checked"
 _MOVES, _REQUIRED, _LEAVES, _FOLLOWED = "moves", "required", "leaves", "followed"
 _RENUMBERS, _COPY, _PLAIN, _WHOLE = "renumbers", "copy", "plain", "whole"
-_OPAQUE, _ACROSS, POOLED = "opaque", "across", "pooled"
+_OPAQUE, _ACROSS, _POOLED = "opaque", "across", "pooled"
 BYPASSED = "_bypassed"  # On a copy of a fork's result, past which gradients may reach that.
 CONSTANT = "_constant_for"  # On a leaf: the bits of the examples that require no gradient.
 _LABELLING = ContextVar("matchbox.labelling", default=True)
@@ -150,8 +150,12 @@ def opaque(result: Tensor) -> None:
 def pooled(result: Tensor) -> Tensor:
     """Record that each example's part of a result depends on the other examples."""
     if (node := result.grad_fn) is not None:
-        node.metadata[POOLED] = True  # type: ignore[index]
+        node.metadata[_POOLED] = True  # type: ignore[index]
     return result
+
+
+def is_pooled(node: Any) -> bool:
+    return _POOLED in node.metadata or private.function_of(node) is private.SYNC_BATCH_NORM
 
 
 def is_across(node: Any) -> bool:

@@ -60,7 +60,7 @@ class _Graph:
         self._needed: set[Any] = set()
         self._has_rows: set[Any] = set()  # It or a node that it was computed from holds a batch.
         order = self._survey(roots)
-        if any(unused.POOLED in node.metadata for node in order) and lanes.total > 1:
+        if any(map(unused.is_pooled, order)) and lanes.total > 1:
             raise refusal(
                 "BatchNorm in training pools all examples, so none has a gradient of its own. "
                 "Use GroupNorm or LayerNorm, or put that layer in eval() mode."
