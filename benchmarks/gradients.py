@@ -44,15 +44,24 @@ def contenders(width: int, lengths: np.ndarray) -> dict[str, Callable[[], list[T
     labels = torch.randint(CLASSES, (len(examples), 1))
 
     @matchbox.batch
-    def clipped(tokens: Tensor, label: Tensor) -> list[Tensor]:
+    def measured(tokens: Tensor, label: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
         gradients = torch.autograd.grad(F.cross_entropy(model(tokens), label), parameters)
         norm = torch.stack([g.norm() for g in gradients]).norm()
-        scale = (BOUND / norm).clamp(max=1)
+        return gradients, (BOUND / norm).clamp(max=1)
+
+    @matchbox.batch
+    def clipped(tokens: Tensor, label: Tensor) -> list[Tensor]:
+        gradients, scale = measured(tokens, label)
         return [g * scale for g in gradients]
 
     def batched() -> list[Tensor]:
         batches = map(matchbox.MaskedBatch.fromlist, (examples, labels))
         return [g.batch_sum(keep_shape=True) for g in clipped(*batches)]
+
+    def in_the_sum() -> list[Tensor]:
+        """As the padded peers do, with no scaled copy of the gradients."""
+        gradients, scale = measured(*map(matchbox.MaskedBatch.fromlist, (examples, labels)))
+        return [g.batch_sum(keep_shape=True, scales=scale) for g in gradients]
 
     def loop() -> list[Tensor]:
         totals = [torch.zeros_like(w) for w in parameters]
@@ -80,7 +89,8 @@ def contenders(width: int, lengths: np.ndarray) -> dict[str, Callable[[], list[T
 
     everyone = list(range(len(examples)))
     return {
-        "matchbox": batched,
+        "matchbox": in_the_sum,
+        "matchbox with scaled copies": batched,
         "loop": loop,
         "padded vmap": partial(padded, unfused, everyone),
         "padded vmap, fused attention": partial(padded, model, everyone),

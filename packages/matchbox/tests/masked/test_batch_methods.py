@@ -130,6 +130,11 @@ def test_micro_batches_add_up_to_the_whole(x):
 def test_a_sum_that_keeps_the_shape(make):
     for x in (make((2, 2, 2), 3).sum(1), make(3, (2, 2, 2))):
         torch.testing.assert_close(x.batch_sum(keep_shape=True), sum(x.examples()))
+        scaled = sum(own * own.max() for own in x.examples())
+        torch.testing.assert_close(x.batch_sum(keep_shape=True, scales=x.max()), scaled)
+        torch.testing.assert_close(x.batch_sum(scales=x.max()), scaled.sum())
+        with pytest.raises(ValueError, match="one number"):
+            x.batch_sum(scales=x)
     with pytest.raises(ValueError, match="one shape"):
         make((2, 3), 3).batch_sum(keep_shape=True)
 

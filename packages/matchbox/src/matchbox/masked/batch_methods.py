@@ -16,16 +16,25 @@ from matchbox.values.base import PerExample
 from matchbox.values.layout import Layout, index_tensor, logical_order, spans
 
 
-def batch_sum(self: PackedRows, keep_shape: bool = False) -> Tensor:
+def batch_sum(self: PackedRows, keep_shape: bool = False, *, scales: Any = None) -> Tensor:
     """The sum of all elements of all examples, as a plain scalar.
 
     With `keep_shape`, examples of one shape are added element by element, as gradients are.
+    `scales` is a batch with one number for each example, which that example is multiplied by.
     """
-    rows = self._across("batch_sum()")
+    rows, factors = self._across("batch_sum()"), None
+    if scales is not None:
+        own = scales._across("batch_sum()") if isinstance(scales, PackedRows) else None
+        if own is None or own.numel() != self.batch_size or (scales._layout.counts != 1).any():
+            raise ValueError("scales must be a batch with one number for each example.")
+        dtype = torch.promote_types(rows.dtype, own.dtype)
+        rows, factors = rows.to(dtype), own.reshape(-1).to(dtype)[self._layout.owners]
+    if factors is not None and (self._axes or not keep_shape):
+        rows, factors = rows * factors.view(-1, *[1] * (rows.dim() - 1)), None
     if not keep_shape:
         return rows.sum()
-    if not self._axes:
-        return rows.sum(0)
+    if not self._axes:  # A product saves the scaled copy, which takes longer than the sum.
+        return rows.sum(0) if factors is None else torch.tensordot(factors, rows, 1)
     if (box := self._layout.box) is None:
         raise ValueError("batch_sum(keep_shape=True) needs examples that all have one shape.")
     total = rows.reshape(self.batch_size, *box, *rows.shape[1:]).sum(0)
