@@ -77,6 +77,7 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_resumed_run_sees_the_examples_of_an_unbroken_one(kind, data, tmp_path):
     options = {"max_steps": 10, "gradient_accumulation_steps": 2}
+    options["restore_callback_states_from_checkpoint"] = kind == "batches"
     whole, broken, resumed = (
         trainer_of(tmp_path / name, KINDS[kind](data), **options) for name in "abb"
     )

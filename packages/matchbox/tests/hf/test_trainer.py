@@ -216,10 +216,11 @@ def test_a_step_without_labels_adds_nothing(task, tmp_path):
     assert np.isfinite(history(trainer)).all()
 
 
-@pytest.mark.parametrize("task", ["tags", "causal", "seq2seq"])
+@pytest.mark.parametrize("task", ["tags", "causal", "seq2seq", "several labels"])
 def test_a_collator_of_the_users_is_honoured(task, tmp_path):
     model, rows = build(task)
-    trainers = both(tmp_path, model, rows, data_collator=lambda rows: pad(rows, width=12))
+    width = 9 if task == "several labels" else 12  # There, the labels look like those of tokens.
+    trainers = both(tmp_path, model, rows, data_collator=lambda rows: pad(rows, width))
     assert_predict_alike(*assert_train_alike(trainers), rows)
 
 

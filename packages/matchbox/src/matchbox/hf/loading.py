@@ -35,6 +35,7 @@ class TrainingBatches:
     def __init__(self, loader: Any, collate: Callable[[Any], Any], trainer: Any) -> None:
         self.loader, self.collate, self.trainer = loader, collate, trainer
         self.skipped = 0  # How many of the next epoch's batches came before the checkpoint.
+        self.has_begun = False
         loader.set_epoch(0)
         try:
             self.length: int | None = len(loader)
@@ -49,7 +50,7 @@ class TrainingBatches:
     def __iter__(self) -> Iterator[Any]:
         state, skipped, self.skipped = self.trainer.state, self.skipped, 0
         states = state.stateful_callbacks
-        if state.global_step and not hasattr(self, "stream"):
+        if state.global_step and not self.has_begun:
             if self.trainer.args.ignore_data_skip:
                 states.pop(_STATE, None)
             elif _STATE not in states:
@@ -57,14 +58,14 @@ class TrainingBatches:
                     "The checkpoint is from a run without a Granular Loader, so it has no position "
                     "for one. Pass ignore_data_skip=True to read the loader from its start."
                 )
-        self.stream = batches(self.loader)
+        stream, self.has_begun = batches(self.loader), True
         for _ in itertools.count() if self.length is None else range(skipped, self.length):
             # They differ after resuming, and if the loader has served an evaluation too.
             if _STATE in states and states[_STATE] != self.loader.state_dict():
-                self.stream.load_state_dict(states[_STATE])
-            if (batch := next(self.stream, None)) is None:
+                stream.load_state_dict(states[_STATE])
+            if (batch := next(stream, None)) is None:
                 self.loader.next_pass()
-                batch = next(self.stream)
+                batch = next(stream)
             states[_STATE] = self.loader.state_dict()
             yield self.collate(_rows(batch))
 

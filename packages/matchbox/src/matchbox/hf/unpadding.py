@@ -103,10 +103,9 @@ class Forward:
     def _is_under_mask(self, name: str, x: Tensor, mask: Tensor) -> bool:
         if x.shape[:2] != mask.shape or name.startswith("decoder_"):
             return False
-        if name.endswith("labels"):
-            decodes = getattr(getattr(self.model, "config", None), "is_encoder_decoder", False)
-            if decodes or x.is_floating_point():
-                return False
+        decodes = getattr(getattr(self.model, "config", None), "is_encoder_decoder", False)
+        if decodes and name.endswith("labels"):
+            return False
         known = [
             next((sizes[:, 0] for held, sizes in self.collated.values() if held is own), None)
             for own in (x, mask)
