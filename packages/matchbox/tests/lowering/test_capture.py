@@ -303,3 +303,25 @@ def test_a_stance_or_a_failing_backend_leaves_the_call_uncompiled(make, check):
         assert not check(block, x, compiled=check.compile(block))
     found = check(block, x, compiled=torch.compile(block, backend=failing))
     assert "No kernels today" in found["Block"] and not check.graphs
+
+
+@pytest.mark.parametrize(
+    "idle",
+    [
+        nn.Dropout().eval(),
+        nn.Dropout(0),
+        nn.Dropout1d().eval(),
+        nn.AlphaDropout().eval(),
+        torch.Tensor.contiguous,
+        lambda x: x.to(x),
+        lambda x: torch.dropout(x, 0.5, False),
+    ],
+)
+def test_an_op_that_returns_its_argument_shares_a_later_write(make, check, idle):
+    def function(x):
+        y = x.sin()
+        z = idle(y)
+        z += x
+        return y + z
+
+    check(function, make((3, 5, 2), 4))

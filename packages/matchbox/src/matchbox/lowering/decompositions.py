@@ -87,11 +87,6 @@ def _promoted(op: Any, a: Any, b: Any, *rest: Any, **options: Any) -> Any:
     return out if own is dtype else out.to(dtype)
 
 
-@_decomposes("dropout")
-def _dropout(op: Any, x: Tensor, p: float, train: bool) -> Any:
-    return NotImplemented if train and p else x
-
-
 @_decomposes("copy.default")
 def _copy(op: Any, x: Tensor, source: Tensor, non_blocking: bool) -> Any:
     fits = isinstance(source, Tensor) and source.dim() <= x.dim()

@@ -186,6 +186,8 @@ class _Tracer(private.DispatchMode):  # type: ignore[misc]
         if torch.Tag.data_dependent_output in op.tags:
             raise Uncompiled(f"{self.calls[-1].where} reads a tensor's value")
         args = private.with_defaults(op, args)
+        if op is aten.dropout.default and not (args[1] and args[2]):
+            return args[0]  # As the real kernel does. The fake one makes a copy.
         if op.overloadpacket in _NORMS and args[5] and args[3] is not None:
             raise Uncompiled(f"{self.calls[-1].where} updates running statistics")
         written = [x for x in leaves(private.written_by(op, args, kwargs)) if x is not None]
