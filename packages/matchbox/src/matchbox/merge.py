@@ -1,5 +1,6 @@
 """Join the values of disjoint sets of examples into one value."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from matchbox.masked.gathering import reread, take
 from matchbox.masked.packing import shared
 from matchbox.state.lanes import ACTIVE, Ints, Lanes
 from matchbox.tracking import aliases, identity, provenance, strides, twins
-from matchbox.values.base import rebuild, unpack
+from matchbox.values.base import rebuild
 from matchbox.values.columns import column
 from matchbox.values.grouped import Grouped, Parts, key_of, partition
 from matchbox.values.layout import Layout, index_tensor, spans
@@ -50,6 +51,8 @@ def merge(parts: Parts, copy: bool = False) -> Any:
     first = parts[0][1]
     if all(value is first for _, value in parts):
         return first
+    if _are_alike_numbers(parts):
+        return _merge_numbers(parts)
     if _are_alike_batches(parts):
         return _merge_alike(parts, copy)
     if not copy and (joined := _merge_columns(parts)) is not UNSET:
@@ -200,6 +203,28 @@ def _union(parts: Parts) -> Lanes:
     return running if running is not None and running == lanes else lanes  # It has cached maps.
 
 
+def _are_alike_numbers(parts: Parts) -> bool:
+    """As `_are_alike_batches`, for counters and indices."""
+    kinds = set()
+    for lanes, x in parts:
+        kind = type(x)
+        if kind is Number and lanes.cohort is x._held.cohort and not lanes.bits & ~x._held.bits:
+            kind = x._kind
+        if kind not in DTYPES or not lanes.bits:
+            return False
+        kinds.add(kind)
+    return len(kinds) == 1
+
+
+def _merge_numbers(parts: Parts) -> Any:
+    lanes, found = _union(parts), dict[int, Any]()
+    for part, value in parts:
+        own = value._own(part) if type(value) is Number else itertools.repeat(value)
+        found.update(zip(part.ids.tolist(), own, strict=False))
+    values = list(map(found.__getitem__, sorted(found)))
+    return number(values, lanes, _is_from_sizes(parts, lanes))
+
+
 def _are_alike_batches(parts: Parts) -> bool:
     """A quick test for the usual case, in which there is nothing to sort out."""
     for lanes, x in parts:
@@ -239,10 +264,7 @@ def _merge_alike(parts: Parts, copy: bool) -> Any:
     if exact and all(value is first for _, value in parts):
         return first
     if isinstance(first, Number) or type(first) in DTYPES:
-        values = np.empty(lanes.total, object)
-        for part, value in parts:
-            values[part.ids] = unpack(value, part) if isinstance(value, Number) else value
-        return number(values[lanes.ids].tolist(), lanes, _is_from_sizes(parts, lanes))
+        return _merge_numbers(parts)
     if isinstance(first, Tensor):
         # A merge is not an op of the user's, so their `no_grad` must not cut the graph.
         with private.unobserved(), torch.enable_grad():

@@ -125,7 +125,7 @@ class Layout:
 
     @lazy
     def total(self) -> int:
-        return int(self.counts.sum())
+        return int(self.counts.sum()) if self.sizes else self.lanes.count
 
     @lazy
     def owners(self) -> Ints:

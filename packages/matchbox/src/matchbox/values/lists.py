@@ -143,7 +143,8 @@ class UnevenList(PerExample, list[Any]):
                 return list(map(self._build, own))
         lists: dict[int, list[Any]] = {lane: [] for lane in self._held.ids.tolist()}
         for lanes, value in self._entries:
-            for lane, item in zip(lanes.ids.tolist(), unpack(value, lanes), strict=True):
+            own = value._own(lanes) if type(value) is Number else unpack(value, lanes)
+            for lane, item in zip(lanes.ids.tolist(), own, strict=True):
                 lists[lane].append(item)
         return list(map(self._build, lists.values()))
 

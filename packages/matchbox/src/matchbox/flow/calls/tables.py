@@ -7,6 +7,7 @@ To support a new builtin or library call, add one entry to the table for its kin
         return value._length() if isinstance(value, UnevenList) else DECLINED
 """
 
+from abc import ABCMeta
 from collections.abc import Callable, Container, Iterable
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any, NamedTuple, TypeVar
@@ -93,7 +94,7 @@ class CallTable:
             owner = type(func.__self__)
             is_method = func.__module__ is None and not issubclass(owner, type)
             key = (owner, func.__name__) if is_method and func.__self__ is not None else func
-        elif kind is type:
+        elif kind is type or kind is ABCMeta:
             key = func
         elif kind is MethodType and isinstance(func.__self__, (list, dict, set)):
             key = type(func.__self__), func.__func__

@@ -143,7 +143,7 @@ def _uneven_numbers(data: Any, lanes: Lanes) -> tuple[list[Any], Ints] | None:
     if not isinstance(data, UnevenList):
         return None
     lists = (data._packed and data._packed.numbers()) or data._unpack()
-    numbers, counts = [x for own in lists for x in own], data._lengths(lanes)
+    numbers, counts = [x for own in lists for x in own], np.array(list(map(len, lists)), np.int64)
     kinds = set(map(type, numbers))  # An empty list would have the default dtype.
     return (
         (numbers, counts) if len(kinds) == 1 and kinds <= DTYPES.keys() and counts.all() else None
