@@ -12,8 +12,10 @@ from matchbox.rules.index.selections import WHOLE, Index, Run, Selection, cached
 from matchbox.rules.operands.broadcasting import on_rows, sizes_of
 from matchbox.rules.operands.sizes import host_bound
 from matchbox.state.lanes import Lanes
+from matchbox.values.base import unpack
 from matchbox.values.layout import Layout, Size, index_tensor, same_size
-from matchbox.values.number import Number, as_size
+from matchbox.values.lists import UnevenList
+from matchbox.values.number import DTYPES, Number, as_size
 
 INTEGERS = (torch.int64, torch.int32)
 _SEQUENCES = (list, tuple, range, np.ndarray)
@@ -112,6 +114,14 @@ def _on_device(index: Tensor, device: torch.device) -> Any:
 def _from_sequence(items: Any, lanes: Lanes) -> Tensor:
     if isinstance(items, np.ndarray):
         return torch.from_numpy(items.copy())
+    if type(items) is UnevenList:
+        lists = unpack(items, lanes)
+        flat = [item for own in lists for item in own]
+        kinds = set(map(type, flat))
+        if not (kinds <= {int} or (kinds == {bool} and all(lists))):  # An empty list is no mask.
+            raise TypeError("A list must hold only integers or only bools.")
+        layout = Layout.of(lanes, [np.array(list(map(len, lists)), np.int64)])
+        return wrap(torch.tensor(flat, dtype=DTYPES[bool if bool in kinds else int]), layout, (0,))
     if any(isinstance(item, Number) for item in items):
         columns = [np.full(lanes.count, as_size(item)) for item in items]
         return wrap(torch.from_numpy(np.stack(columns, 1)), Layout.of(lanes))
@@ -128,7 +138,12 @@ def _only_numbers(items: Any) -> bool:
 
 def items_of(key: Any, rank: int, lanes: Lanes) -> list[Any]:
     """The key's items, with tensors for lists and with a slice for every dimension left out."""
-    if isinstance(key, (list, range)) and not all(np.isscalar(i) or type(i) is Number for i in key):
+    if type(key) is UnevenList:
+        if key._kind is tuple:
+            raise TypeError("The number of indices differs between examples.")
+    elif isinstance(key, (list, range)) and not all(
+        np.isscalar(i) or type(i) is Number for i in key
+    ):
         raise TypeError("PyTorch may read this list as a tuple.")
     items: list[Any] = []
     spare, gap = rank, None
