@@ -47,6 +47,17 @@ def test_an_assistant_model(prompts, device):
     check(llama(device), prompts, assistant_model=llama(device, layers=1))
 
 
+def test_an_assistant_whose_threshold_adapts(prompts, device):
+    pytest.importorskip("sklearn")  # With it, transformers fits a threshold for each prompt.
+    model, assistant = llama(device, layers=1), llama(device, layers=1)
+    assistant.load_state_dict(model.state_dict())
+    assistant.lm_head.weight.data[4:8] *= -1  # So that some drafts are right, and some wrong.
+    options = {"max_new_tokens": 14, "eos_token_id": [], "assistant_model": assistant}
+    generate, prompts = matchbox.batch(model).generate, prompts.examples()[:2]
+    actual = generate(matchbox.MaskedBatch.fromlist(prompts), **options).examples()
+    torch.testing.assert_close(actual, [generate(x, **options) for x in prompts])
+
+
 def test_an_encoder_and_a_decoder(prompts, device):
     sizes = {"d_kv": 4, "d_ff": 16, "num_layers": 2, "initializer_factor": 3.0}
     config = hf.T5Config(**SMALL, **sizes, decoder_start_token_id=0, eos_token_id=[1, 2, 3])
