@@ -33,13 +33,19 @@ _NO_MEANING |= {"untyped_storage", "storage", "share_memory_", "set_", "detach_"
 _NO_MEANING |= {"as_strided", "as_strided_", "stride", "storage_offset", "__delete__", "resize_"}
 
 
-def fall_back(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes, reason: str) -> Any:
-    """Run an op that writes to no argument: on all examples of one shape at once, if it can."""
-    if getattr(func, "__module__", None) == "torch.distributed.distributed_c10d":
+def refuse_collective(func: Any) -> None:
+    """Raise if a function or an `autograd.Function` talks to other ranks."""
+    home = getattr(func, "__module__", None) or ""  # That of an operator has its namespace.
+    if home.startswith("torch.") and ("c10d" in home or home.startswith("torch.distributed.nn.")):
         raise refusal(
             f"{func.__name__} would run once for each example, and the ranks' examples do not "
             "pair up. Give it a plain tensor, such as x.batch_sum()."
         )
+
+
+def fall_back(func: Any, args: tuple[Any, ...], kwargs: Any, lanes: Lanes, reason: str) -> Any:
+    """Run an op that writes to no argument: on all examples of one shape at once, if it can."""
+    refuse_collective(func)
     start = time.perf_counter()
     if not lanes or (result := by_shape.run(func, args, kwargs, lanes)) is None:
         return per_example(func, args, kwargs, lanes, reason)

@@ -12,7 +12,7 @@ from matchbox import private
 from matchbox.dispatch import user_rules
 from matchbox.dispatch.autograd import shared_gradients
 from matchbox.dispatch.autograd.passes import Form, bare, dressed, replaced
-from matchbox.dispatch.fallback import per_example
+from matchbox.dispatch.fallback import per_example, refuse_collective
 from matchbox.errors import refusal
 from matchbox.masked import MaskedBatch, unused
 from matchbox.masked.axes import make_static
@@ -157,6 +157,7 @@ def _apply_custom_function(apply: Any, args: tuple[Any, ...], kwargs: dict[str, 
         result = user_rules.run(function, args, kwargs, lanes)
         if result is not NotImplemented:
             return result
+    refuse_collective(function)
     with private.unobserved():
         run = _guarded(apply, (args, kwargs))
         return per_example(run, args, kwargs, lanes, "it is an autograd.Function")
