@@ -34,8 +34,7 @@ EXTRAS = {
 BENCHMARKS = ["storage", "rows", "tokens", "images", "transform", "scale"]
 BENCHMARKS += ["importing", "remote", "remote_writing"]
 BENCHMARKS += ["batching", "bert", "convolution", "graphs", "control", "dynamic"]
-BENCHMARKS += ["narrow", "generation"]
-BENCHMARKS += ["compiled"]
+BENCHMARKS += ["narrow", "generation", "compiled", "finetuning", "gradients"]
 THOROUGH = ["test_op_db.py", "test_random_programs.py", "test_compiled.py", "test_random_graphs.py"]
 UPSTREAM = ["0.21.0", "0.24.2"]
 # Compiling all of torch takes longer than compiling what is imported, as long as that is kept.

@@ -33,6 +33,7 @@ MODULES = {
     "granular.utils": [],
     "matchbox": [],
     "matchbox.data": [],
+    "matchbox.hf": [],
     "matchbox.testing": [],
     "matchbox.functional": [],
     "matchbox.test_utils": [],
