@@ -119,7 +119,18 @@ def sync_batch_norm_pools_the_real_positions_of_all_ranks(rank):
             dist.all_reduce(grad)
         assert_close(found, torch.autograd.grad(whole.sin().sum(), list(plain.parameters())))
         assert_close(synced[1].running_var, plain[1].running_var)
-    matchbox.testing.assert_matches_loop(synced.eval(), MaskedBatch.fromlist(ranks[1]), strict=True)
+
+    @matchbox.batch
+    def own_gradients(x):
+        return torch.autograd.grad(synced(x).sin().sum(), list(synced.parameters()))
+
+    # Even for one example, which is pooled with those of the other rank.
+    for examples in (ranks[rank], ranks[rank][:1]):
+        with pytest.raises(matchbox.BatchError, match="pools all examples"):
+            own_gradients(MaskedBatch.fromlist(examples))
+    synced.eval()
+    matchbox.testing.assert_matches_loop(own_gradients, MaskedBatch.fromlist(ranks[rank]))
+    matchbox.testing.assert_matches_loop(synced, MaskedBatch.fromlist(ranks[1]), strict=True)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")

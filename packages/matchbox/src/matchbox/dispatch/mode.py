@@ -69,7 +69,7 @@ def run_plain(func: Any, args: Any, kwargs: Any, scope: ownership.Scope, lanes: 
     if func.__name__ in plain.SETTINGS:
         plain.check_setting(func, args, kwargs, scope, lanes)
         if func is Tensor.register_hook and shared_gradients.sharers():
-            args = args[0], shared_gradients.watched_hook(args[1], lasts=args[0].is_leaf)
+            args = args[0], shared_gradients.hook_for(args[0], args[1])
     result = func(*args, **kwargs)
     if not written:
         _record(scope, result, func, args[:1] if func is _DEEP_COPY else args, kwargs, lanes)

@@ -294,9 +294,13 @@ def follow(rows: Tensor) -> _Book:
     with private.unobserved():
         if (book := _book(rows)) is None:
             rows.register_hook(unserializable_hook(book := _Book(rows)))  # type: ignore[no-untyped-call]
-            if rows.grad_fn is not None:
-                rows.grad_fn.metadata[_FOLLOWED] = True  # type: ignore[index]
+            mark_followed(rows)
     return book
+
+
+def mark_followed(tensor: Tensor) -> None:
+    if tensor.grad_fn is not None:
+        tensor.grad_fn.metadata[_FOLLOWED] = True  # type: ignore[index]
 
 
 def is_followed(node: Any) -> bool:

@@ -1,5 +1,7 @@
 """`torch.autograd.grad` of shared tensors gives each example's own gradient."""
 
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import matchbox
 from matchbox import BatchError, MaskedBatch
+from matchbox.dispatch.autograd import replays
 from matchbox.rules.nn import projections
 from matchbox.testing import assert_matches_loop
 
@@ -107,6 +110,21 @@ def dropped(m, x):
     return m.a(x) if x.size(1) == 2 else wild
 
 
+def reversed_gradient(h):
+    h.register_hook(lambda g: -2 * g)
+    return h
+
+
+def frozen(model, *names):
+    for name in names:
+        model.get_parameter(name).requires_grad_(False)
+    return model
+
+
+def recurrent(module, before=lambda x: x):
+    return Model(lambda m, x: (out := m.a(before(x)))[0].sum() * out[1][-1], a=module)
+
+
 def encoder():
     return nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True)
 
@@ -129,6 +147,7 @@ LAYERS = {
     ),
     "batch_norm": lambda: layer(nn.BatchNorm1d(4).eval(), lambda x: x.mT),
     "conv1d": lambda: layer(nn.Conv1d(4, 6, 3, 2, 2, groups=2), lambda x: x.mT),
+    "strided_conv": lambda: layer(nn.Conv2d(4, 2, (2, 3), (2, 1), (2, 1), (2, 1)), image),
     "pointwise": lambda: layer(nn.Conv1d(4, 2, 1), lambda x: x.mT),
     "conv2d": lambda: layer(nn.Conv2d(4, 2, 3, padding="same", dilation=2), image),
     "unbatched_conv": lambda: layer(nn.Conv1d(4, 2, 2, padding=1), lambda x: x[0].mT),
@@ -163,13 +182,32 @@ BATCHED = LAYERS | {
     "items": lambda: Model(items, a=linear(), w=(4,)),
     "written": lambda: Model(written, a=linear(), w=(4,)),
     "dropped": lambda: Model(dropped, a=linear()),
+    "filled": lambda: Model(
+        lambda m, x: x.masked_fill(x > 0, m.s) + x.copysign(m.w) * m.w, s=(), w=(4,)
+    ),
+    "hooked_linear": lambda: Model(
+        lambda m, x: reversed_gradient(m.b(m.a(x[0]))), a=linear(), b=linear()
+    ),
+    "hooked_norm": lambda: Model(
+        lambda m, x: reversed_gradient(m.b(m.a(x))), a=linear(), b=nn.LayerNorm(4)
+    ),
+    "hooked_conv": lambda: Model(
+        lambda m, x: reversed_gradient(m.b(m.a(x).mT)), a=linear(), b=nn.Conv1d(4, 2, 3, 1, 1)
+    ),
+    "hooked_weight": lambda: Model(lambda m, x: x @ reversed_gradient(m.w.t()), w=(2, 4)),
+    "lstm": lambda: recurrent(nn.LSTM(4, 3, 2, batch_first=True, bidirectional=True)),
+    "projected_lstm": lambda: recurrent(nn.LSTM(4, 3, 2, False, proj_size=2), lambda x: x[0]),
+    "gru": lambda: recurrent(nn.GRU(4, 3, 2, bidirectional=True), lambda x: x * x.mT[:, :1].mT),
+    "rnn": lambda: recurrent(nn.RNN(4, 3), lambda x: torch.cat([x, -x]).transpose(0, 1)),
     "checkpoint": lambda: Model(lambda m, x: checkpoint(m.a, x, use_reentrant=False), a=encoder()),
 }
 # Some op of these runs once for each example, but the whole backward pass does not.
 OTHERS = {
-    "lstm": lambda: Model(
-        lambda m, x: (out := m.a(x))[0].sum() * out[1][1],
-        a=nn.LSTM(4, 3, 2, batch_first=True, bidirectional=True),
+    "first_state": lambda: Model(
+        lambda m, x: m.a(m.b(x), (m.w, m.w * 2))[0],
+        a=nn.LSTM(4, 4, batch_first=True),
+        b=linear(),
+        w=(1, 1, 4),
     ),
     "prelu": lambda: layer(nn.PReLU(4), lambda x: x.mT),
     "bilinear": lambda: Model(lambda m, x: m.a(x, x), a=nn.Bilinear(4, 4, 2)),
@@ -185,10 +223,12 @@ MODELS = BATCHED | OTHERS | IN_TURN
 
 
 def gradients_of(model, **options):
+    parameters = [p for p in model.parameters() if p.requires_grad]
+
     @matchbox.batch
     def gradients(x):
         loss = model(x).sin().sum()
-        return torch.autograd.grad(loss, list(model.parameters()), allow_unused=True, **options)
+        return torch.autograd.grad(loss, parameters, allow_unused=True, **options)
 
     return gradients
 
@@ -209,7 +249,7 @@ def test_each_example_gets_its_own_gradient(x, name, device):
     assert not fallbacks if name in BATCHED else name in IN_TURN or "grad" not in fallbacks
 
 
-@pytest.mark.parametrize("name", sorted(MODELS.keys() - {"distances", "bag", "by_frequency"}))
+@pytest.mark.parametrize("name", sorted(MODELS.keys() - {"distances", "bag"}))
 def test_the_gradients_have_gradients(x, name):
     model = MODELS[name]()
     with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
@@ -218,7 +258,18 @@ def test_the_gradients_have_gradients(x, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["tied", "conv1d", "transformer", "branches", "gru_cell", "items", "lstm"]
+    "name",
+    [
+        "tied",
+        "conv1d",
+        "transformer",
+        "branches",
+        "by_frequency",
+        "gru_cell",
+        "items",
+        "lstm",
+        "first_state",
+    ],
 )
 def test_each_examples_own_hessian_vector_product(x, name):
     parameters = list((model := MODELS[name]()).parameters())
@@ -231,7 +282,7 @@ def test_each_examples_own_hessian_vector_product(x, name):
 
     with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
         fallbacks = check(product, x)
-    assert not fallbacks or name in ("gru_cell", "items", "lstm")
+    assert not fallbacks or name in ("gru_cell", "items", "lstm", "first_state")
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -260,7 +311,7 @@ def test_autocast(x, name):
     assert not check(function, x.float(), rtol=0.1, atol=0.15)
 
 
-@pytest.mark.parametrize("name", ["halting", "gru_cell", "lstm_cell"])
+@pytest.mark.parametrize("name", ["halting", "gru_cell", "lstm_cell", "lstm", "gru"])
 def test_weights_whose_products_are_joined(x, name, monkeypatch):
     monkeypatch.setattr(projections, "_REUSED", 0)
     monkeypatch.setattr(projections, "_WIDE", 0)
@@ -271,6 +322,45 @@ def test_weights_whose_products_are_joined(x, name, monkeypatch):
 @pytest.mark.parametrize("name", ["wide", "tied", "vector", "positions", "layer_norm", "branches"])
 def test_any_lengths(make, name, lengths):
     assert not check(gradients_of(MODELS[name]()), make(lengths, 4))
+
+
+@pytest.mark.parametrize(
+    ("name", "parts"),
+    [
+        ("gru", "weight_ih_l0 bias_ih_l0 weight_hh_l0_reverse"),
+        ("lstm", "weight_hh_l0 bias_ih_l1"),
+        ("strided_conv", "weight"),
+        ("strided_conv", "bias"),
+    ],
+)
+def test_frozen_parameters(make, name, parts):
+    model = frozen(MODELS[name](), *(f"a.{part}" for part in parts.split()))
+    for lengths in (LENGTHS, (3, 3)):
+        assert not check(gradients_of(model), make(lengths, 4).detach())
+
+
+def test_operands_are_kept_only_where_own_gradients_are_expected(x, monkeypatch):
+    monkeypatch.setattr(replays, "_was_asked", False)
+    model, kept = MODELS["conv1d"](), []
+
+    def loss(x):
+        h = x + 1
+        rows, out = weakref.ref(h._rows), model(h).sum()
+        del h
+        kept.append(rows() is not None)
+        return out
+
+    def gradient_of(loss):
+        return torch.autograd.grad(loss, model.a.weight)
+
+    matchbox.batch(loss)(x.detach())
+    with matchbox.explain(strict=True):
+        matchbox.batch(lambda x: torch.autograd.grad(loss(x), model.a.weight))(x.detach())
+    assert kept == [False, True]
+
+    monkeypatch.setattr(replays, "_was_asked", False)
+    unforeseen = matchbox.batch(lambda x: gradient_of(model(x).sin().sum()))
+    assert [check(unforeseen, x) for _ in range(2)] == [{"grad"}, set()]
 
 
 def test_an_input_that_some_examples_do_not_use(x):

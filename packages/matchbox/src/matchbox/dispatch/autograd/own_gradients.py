@@ -6,6 +6,7 @@ those nodes' results by example, and the parts go through the shared rest of the
 """
 
 import contextlib
+import functools
 import math
 import time
 from collections import Counter, defaultdict
@@ -47,8 +48,9 @@ class _Use(NamedTuple):
 class _Graph:
     """The nodes between the roots and the wanted edges, and where each gradient can be split."""
 
-    def __init__(self, roots: list[Any], wanted: set[Edge], lanes: Lanes) -> None:
+    def __init__(self, roots: list[Any], wanted: set[Edge], lanes: Lanes, replay: bool) -> None:
         self.lanes, self._wanted = lanes, wanted
+        self._replayed: dict[Any, list[Link]] = {}
         self.sites: list[_Use] = []  # The edges from nodes with rows to those that are shared.
         self.held: dict[Edge, Layout] = {}  # The edges to a batch's rows.
         self.shared: set[Any] = set()
@@ -59,8 +61,8 @@ class _Graph:
         self._ends = {node for node, _ in wanted}
         self._needed: set[Any] = set()
         self._has_rows: set[Any] = set()  # It or a node that it was computed from holds a batch.
-        order = self._survey(roots)
-        if any(map(unused.is_pooled, order)) and lanes.total > 1:
+        order = self._survey(roots, replay)
+        if any(map(unused.is_pooled, order)):
             raise refusal(
                 "BatchNorm in training pools all examples, so none has a gradient of its own. "
                 "Use GroupNorm or LayerNorm, or put that layer in eval() mode."
@@ -72,13 +74,27 @@ class _Graph:
         with private.observed():  # A checkpoint may run again when a rule reads what is saved.
             self._trace(roots, order)
 
-    def _survey(self, roots: list[Any]) -> list[Any]:
+    def counts_twice(self) -> bool:
+        """A second derivative may have a site within a replayed op, whose result reaches it too."""
+        within: set[Any] = set()
+        for node, links in self._replayed.items():
+            ends, waiting = {None, *(link.edge[0] for link in links)}, [node]
+            while waiting:
+                found = {x for x, _ in waiting.pop().next_functions} - ends - within
+                within |= found
+                waiting += found
+        return not within.isdisjoint(x.node for x in self.sites)
+
+    def _survey(self, roots: list[Any], replay: bool) -> list[Any]:
         """The nodes that lead to a wanted edge, each ahead of those that it has an edge to."""
         children: dict[Any, list[Any]] = {}
         parents, waiting = Counter[Any](), list(roots)
         while waiting:
             if (node := waiting.pop()) not in children:
-                own = children[node] = [x for x, _ in node.next_functions if x is not None]
+                edges = node.next_functions
+                if replay and (links := replays.links(node)) and unused.labels(node):
+                    self._replayed[node], edges = links, [link.edge for link in links]
+                own = children[node] = [x for x, _ in edges if x is not None]
                 parents.update(own)
                 waiting += own
         order = [root for root in roots if not parents[root]]
@@ -115,7 +131,7 @@ class _Graph:
                 self.sites += [x for x in own if x.node not in self.shared]
                 links = [Link(edge) for edge in node.next_functions]
             else:
-                replayed = replays.links(node) if owner is not None else None
+                replayed = self._replayed.get(node)
                 links = replayed or splits.links(node, owner, self._wanted, self.lanes)
             for link in links:
                 if link.edge[0] in self._needed:
@@ -186,6 +202,7 @@ def gradients(
     options: dict[str, Any],
 ) -> list[tuple[Any, int]]:
     """For each input, a batch of gradients or None, and the bits of the examples that use it."""
+    replays.expect()
     with private.unobserved(), torch.set_grad_enabled(bool(options.get("create_graph"))):
         roots, layouts = [x._rows for x in outputs], [x._layout for x in outputs]
         if not all(x.requires_grad for x in (*roots, *inputs)):
@@ -193,7 +210,9 @@ def gradients(
         with torch.enable_grad():  # Each root gets a node that nothing else has an edge to.
             roots = [wrap(x._rows.view_as(x._rows), x._layout)._rows for x in outputs]
         edges = [get_gradient_edge(x)[:2] for x in inputs]
-        graph = _Graph([root.grad_fn for root in roots], set(edges), lanes)
+        starts = [root.grad_fn for root in roots]
+        if (graph := _Graph(starts, set(edges), lanes, True)).counts_twice():
+            graph = _Graph(starts, set(edges), lanes, False)
         used = {edge: x for edge, x in zip(edges, inputs, strict=True) if edge in graph.users}
         # A hook must get all of one example's gradient at once.
         together = {e for e, x in used.items() if e[0] in graph.shared and not private.is_hooked(x)}
@@ -267,7 +286,12 @@ def _in_one_pass(
     edges = list({*edges, *held})
     with torch.enable_grad():
         roots = list(map(unused.leave, roots))
-    arrived = dict(zip(edges, _backward(roots, edges, seeds), strict=True))
+    hooked: dict[Edge, Any] = {}  # For a node that runs, autograd reports what precedes its hooks.
+    with contextlib.ExitStack() as stack:
+        for node, outputs in nodes.items():
+            record = functools.partial(_record, hooked, outputs)
+            stack.callback(node.register_prehook(record).remove)
+        arrived = dict(zip(edges, _backward(roots, edges, seeds), strict=True)) | hooked
     for edge, layout in held.items():  # So that a second derivative can be split too.
         if (rows := arrived[edge]) is not None and rows.grad_fn and not layout.lanes.cohort.fork:
             unused.label(rows, layout)
@@ -283,6 +307,7 @@ def _in_one_pass(
                     key = site.link.edge, own.add, *(x.dtype for x in own.rows)
                     terms[key].append(graph.rows(site, own))
                     users[site.link.edge] |= site.users
+        hooked.clear()
         del arrived, given
         parts: dict[Edge, Tensor] = {}
         while terms:
@@ -290,6 +315,10 @@ def _in_one_pass(
             with unused.unlabelled():
                 _add(parts, edge, _total(add, group, graph.lanes, private.output_of(*edge)))
         return _carried(parts, users, wanted, graph)
+
+
+def _record(found: dict[Edge, Any], edges: list[Edge], gradients: Any) -> None:
+    found.update(zip(edges, gradients, strict=True))
 
 
 def _add(totals: dict[Edge, Tensor], edge: Edge, rows: Tensor) -> None:

@@ -1,10 +1,12 @@
 """Split a weight's gradient by example, by running its op again with a copy for each example.
 
 This serves the ops whose rules lay the rows out in ways that `splits` cannot follow. Their operands
-are kept until the decorated call ends, or their result's graph goes.
+are kept until the decorated call ends, or their result's graph goes. That takes memory, so it is
+done only where such gradients are expected.
 """
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +16,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from matchbox import private
-from matchbox.dispatch.autograd import flags
+from matchbox.dispatch.autograd import flags, formulas, splits
 from matchbox.dispatch.autograd.splits import Link, Terms, sums
 from matchbox.masked import MaskedBatch, wrap
 from matchbox.masked.packing import shared
@@ -25,12 +27,13 @@ from matchbox.state.lanes import Lanes, running
 from matchbox.values.base import PerExample, leaves, rebuild
 from matchbox.values.layout import Layout
 
-_RECURRENT = {torch.rnn_tanh, torch.rnn_relu, torch.gru, torch.lstm}
 _LAYERS = """conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d group_norm
     instance_norm batch_norm prelu bilinear embedding_bag einsum tensordot"""
 _PRODUCTS = set(named("matmul __matmul__ mm bmm mv addmm baddbmm"))
-OPS = frozenset({*named(_LAYERS), *_RECURRENT, *_PRODUCTS})
+OPS = frozenset({*named(_LAYERS), *formulas.RECURRENT, *_PRODUCTS})
+_NORMS = set(named("group_norm instance_norm"))
 _REPLAY = "replay"
+_was_asked = False
 
 
 class _Result:
@@ -52,17 +55,38 @@ def _rows(x: Tensor) -> Tensor:
     return x._rows if isinstance(x, MaskedBatch) else x
 
 
+def expect() -> None:
+    """From now on, keep operands in every call."""
+    global _was_asked
+    _was_asked = True
+
+
+def _is_expected() -> bool:
+    """Whether own gradients have been taken before, or a running function names `autograd.grad`."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and not _was_asked:
+        if "grad" in (names := frame.f_code.co_names):
+            names += frame.f_code.co_consts  # Rewritten code has attributes among those.
+            is_qualified = any(type(x) is str and x == "autograd" for x in names)
+            if is_qualified or frame.f_globals.get("grad") is torch.autograd.grad:
+                return True
+        frame = frame.f_back
+    return _was_asked
+
+
 def note(result: Any, func: Any, args: Any, kwargs: Any, lanes: Lanes) -> None:
     """Keep the operands of one of `OPS`, if it has weights and would give the same again."""
     state = CALL.get()
     if not (state.decorated and torch.is_grad_enabled()) or lanes.cohort.fork is not None:
         return
-    drops_out = func in _RECURRENT and args[5] and args[6]
+    drops_out = func in formulas.RECURRENT and args[5] and args[6]
     if drops_out or kwargs.get("max_norm") is not None or kwargs.get("sparse"):
         return
     with private.unobserved():
         if func in _PRODUCTS and len(args) > 1 and is_rows_times_shared(*args[-2:]):
             return  # `splits` has a rule.
+        if not _is_expected() or (func in _NORMS and splits.is_elementwise(result._rows.grad_fn)):
+            return
         given = [x for x in leaves((args, kwargs)) if isinstance(x, (Tensor, PerExample))]
         plain = [x for x in given if not isinstance(x, PerExample)]
         if not any(x.requires_grad for x in plain) or private.packs_saved_tensors():
@@ -121,6 +145,11 @@ def _replay(
     func: Any, call: Any, weights: list[Tensor], lanes: Lanes, dtype: Any, at: int, gradient: Any
 ) -> Any:
     create_graph = torch.is_grad_enabled()
+    if not (create_graph or dtype) and (formula := formulas.FORMULAS.get(func)):
+        with running(lanes):
+            found = formula(func, at, gradient, lanes, *call[0], **call[1])
+        if found is not None:
+            return [formulas.total(found, x) for x in weights]
     cast = torch.autocast(weights[0].device.type, dtype) if dtype else private.NO_CHANGE
     with torch.enable_grad():
         own = {id(x): shared(x, lanes) for x in weights}

@@ -60,6 +60,12 @@ def watch_function(function: type, result: Any) -> None:
             private.around_backward(node, functools.partial(_run, function, name))
 
 
+def hook_for(tensor: Tensor, hook: Callable[..., Any]) -> Callable[..., Any]:
+    """What to register on a plain tensor, in place of the user's hook."""
+    unused.mark_followed(tensor)
+    return watched_hook(hook, lasts=tensor.is_leaf)
+
+
 def watched_hook(hook: Callable[..., Any], lasts: bool = False) -> Callable[..., Any]:
     """A hook that `lasts`, as a parameter's does, may later run in passes that have no batch."""
 

@@ -67,7 +67,7 @@ def sums(owners: Ints, lanes: Lanes, shape: torch.Size, rows: Tensor) -> Tensor:
     return rows.reshape(lanes.count, *shape)
 
 
-def _products(owners: Ints, lanes: Lanes, shape: torch.Size, a: Tensor, b: Tensor) -> Tensor:
+def products(owners: Ints, lanes: Lanes, shape: torch.Size, a: Tensor, b: Tensor) -> Tensor:
     counts = np.bincount(owners, minlength=lanes.count)
     is_plain = a.is_cpu and not torch.is_grad_enabled()
     if (counts == counts[0]).all():
@@ -100,9 +100,9 @@ def _summed(rows: Tensor, shape: torch.Size) -> Terms:
 
 def _weight(edge: Edge, operand: Callable[[], Tensor], wanted: Container[Edge]) -> Link:
     """For the matrix on the right of a product. Each `linear` transposes its weight anew."""
-    if _kind(edge[0]) == "T" and edge not in wanted:
-        return Link(edge[0].next_functions[0], None, lambda g: Terms(_products, (g[0], operand())))
-    return Link(edge, None, lambda g: Terms(_products, (operand(), g[0].reshape(len(g[0]), -1))))
+    if _kind(edge[0]) == "T" and edge not in wanted and not unused.is_followed(edge[0]):
+        return Link(edge[0].next_functions[0], None, lambda g: Terms(products, (g[0], operand())))
+    return Link(edge, None, lambda g: Terms(products, (operand(), g[0].reshape(len(g[0]), -1))))
 
 
 def _product(node: Any, owner: Layout, wanted: Container[Edge]) -> list[Link] | None:
@@ -122,7 +122,7 @@ def _step(node: Any, owner: Layout, wanted: Container[Edge]) -> list[Link] | Non
     weight, *bias = token.next_functions
     return [
         Link(rows, owner),
-        Link(weight, None, lambda g: Terms(_products, (g[0], projections.saved_by(node)[0]))),
+        Link(weight, None, lambda g: Terms(products, (g[0], projections.saved_by(node)[0]))),
         *(Link(edge, None, lambda g: Terms(sums, (g[0],))) for edge in bias),
     ]
 
@@ -139,10 +139,21 @@ def _broadcast(node: Any, edge: Edge, owner: Layout, unsummed: Callable[[Any], T
 def _elementwise(node: Any, owner: Layout, wanted: Container[Edge]) -> list[Link]:
     def unsummed(at: int, gradients: Gradients) -> Any:
         is_expansion = _kind(node) == "Expand"
-        return gradients[0] if is_expansion else private.run_node(node, gradients)[at]
+        own = gradients[0] if is_expansion else private.run_node(node, gradients)[at]
+        return own.expand_as(gradients[0])  # type: ignore[union-attr,arg-type]  # It may be zeros.
 
     edges = enumerate(node.next_functions)
     return [_broadcast(node, edge, owner, functools.partial(unsummed, at)) for at, edge in edges]
+
+
+def _masked_fill(node: Any, owner: Layout, wanted: Container[Edge]) -> list[Link]:
+    """Unlike other elementwise nodes, it adds up the gradient of its value itself."""
+
+    def part(is_value: bool, gradients: Any) -> Any:
+        return gradients[0].masked_fill(private.saved_value(node, "mask") != is_value, 0)
+
+    edges = enumerate(node.next_functions)
+    return [_broadcast(node, edge, owner, functools.partial(part, at == 1)) for at, edge in edges]
 
 
 def _norm(node: Any, owner: Layout, wanted: Container[Edge]) -> list[Link] | None:
@@ -234,6 +245,7 @@ _RULES: dict[str, Callable[..., list[Link] | None]] = {
     "Index": _index,
     "IndexSelect": _index_select,
     "Expand": _elementwise,
+    "MaskedFill": _masked_fill,
 }
 
 
@@ -252,6 +264,10 @@ def _describe(name: str) -> tuple[str, Any]:
         return "", None
     is_pointwise = private.is_pointwise(re.sub(r"(?<!^)(?=[A-Z])", "_", found[1]).lower())
     return found[1], _RULES.get(found[1], _elementwise if is_pointwise else None)
+
+
+def is_elementwise(node: Any) -> bool:
+    return _rule(node) is _elementwise
 
 
 def can_vmap(node: Any) -> bool:

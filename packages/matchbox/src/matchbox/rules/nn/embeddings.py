@@ -23,6 +23,13 @@ def _frequencies(ids: MaskedBatch, limit: int) -> Tensor:
     return torch.searchsorted(ordered, keys, right=True) - torch.searchsorted(ordered, keys)
 
 
+def _divided(gradient: Tensor, counts: Tensor) -> Tensor:
+    """PyTorch's second derivative takes no account of the frequencies, so ours must not."""
+    gradient = gradient.clone()
+    gradient.detach().div_(counts)
+    return gradient
+
+
 @rule(F.embedding)
 def embedding(
     input: MaskedBatch, weight: Tensor, *, scale_grad_by_freq: bool = False, **options: Any
@@ -37,7 +44,7 @@ def embedding(
     rows = F.embedding(input._rows, weight, **options)
     if scale_grad_by_freq and rows.requires_grad:
         counts = _frequencies(input, len(weight))[..., None]
-        rows.register_hook(lambda grad: grad / counts)  # type: ignore[no-untyped-call]
+        rows.register_hook(lambda grad: _divided(grad, counts))  # type: ignore[no-untyped-call]
         rows = rows.clone()  # The result's own gradient is not scaled.
     return like(input, rows)
 

@@ -1,6 +1,8 @@
 """Recurrent cells, and the fused layers, which stop at the end of each example."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -134,13 +136,27 @@ class _Schedule:
         starts, place = self.running.cumsum() - self.running, order.argsort()[sequence]
         slots, mirror = starts[step] + place, np.empty_like(step)
         mirror[slots] = starts[lengths[sequence] - 1 - step] + place
-        self.rows = Reordering.into(slots, len(slots), x.device)
+        self.slots, self.rows = slots, Reordering.into(slots, len(slots), x.device)
         self.states = Reordering.sorting(order, x.device)
         self.mirror = Reordering.sorting(mirror, x.device)  # Reverses each sequence.
 
 
+class Tape:
+    """Records the operand and the result of each product, for the examples' own gradients."""
+
+    def __init__(self) -> None:
+        # By layer, and by the weight's place among those of one direction. The steps are in order.
+        self.products: dict[tuple[int, int], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        self.owners: Any = None  # The example of each row, once the steps are joined.
+
+    def record(self, layer: int, at: int, operand: Tensor, result: Tensor) -> None:
+        self.products[layer, at].append((operand, result))
+
+
 @rule(torch.rnn_tanh, torch.rnn_relu, torch.gru, torch.lstm, with_op=True)
-def fused_layers(op: Any, input: Tensor, hx: Any, weights: Sequence[Tensor], *options: Any) -> Any:
+def fused_layers(
+    op: Any, input: Tensor, hx: Any, weights: Sequence[Tensor], *options: Any, tape: Any = None
+) -> Any:
     has_biases, depth, _, _, bidirectional, batch_first = options
     # The form for a `PackedSequence` has its weights in the place of `has_biases`.
     decline_if(type(has_biases) is not bool or varies(*weights, *options) or input.dim() != 3)
@@ -161,7 +177,7 @@ def fused_layers(op: Any, input: Tensor, hx: Any, weights: Sequence[Tensor], *op
     def dense(data: Tensor, states: list[Tensor]) -> Any:
         return op(data, _as_argument(states), weights, *options[:-1], True)
 
-    if not axes and not np.ptp(lengths):
+    if not axes and not np.ptp(lengths) and tape is None:
         data = x._rows.view(lanes.count, lengths[0], *x._rows.shape[1:]).transpose(1, 2)
         out, *finals = dense(data.flatten(0, 1), states)
         out = out.unflatten(0, (lanes.count, inner)).transpose(1, 2)
@@ -170,11 +186,14 @@ def fused_layers(op: Any, input: Tensor, hx: Any, weights: Sequence[Tensor], *op
         key = ("schedule", time, None if axes else inner, x.device)
         schedule = x._layout.keep(key, lambda: _Schedule(x, time, lengths))
         data, states = schedule.rows(rows), [schedule.states(h) for h in states]
-        if x.device.type in STEPWISE_DEVICES:
+        if tape is not None:
+            tape.owners = np.repeat(np.arange(lanes.count), steps * inner)[schedule.slots.argsort()]
+            results = _stepwise(op, data, states, weights, schedule, tape, *options[:-1])
+        elif x.device.type in STEPWISE_DEVICES:
             with torch.no_grad():  # One step checks the arguments, and shows autocast's dtypes.
                 first = _as_argument([h[:1] for h in states])
                 probes = op(data[:1, None], first, weights, *options)
-            results = _stepwise(op, data, states, weights, schedule, *options[:-1])
+            results = _stepwise(op, data, states, weights, schedule, None, *options[:-1])
             if autocasting(x.device.type):
                 results = [y.to(probe.dtype) for y, probe in zip(results, probes, strict=True)]
         else:
@@ -199,6 +218,7 @@ def _stepwise(
     states: list[Tensor],
     weights: Sequence[Tensor],
     schedule: _Schedule,
+    tape: Tape | None,
     has_biases: bool,
     depth: int,
     dropout: float,
@@ -222,7 +242,10 @@ def _stepwise(
             gates = inputs.bmm(both) if offsets is None else offsets.baddbmm(inputs, both)
         else:
             gates = F.linear(rows, w_input[0], b_input[0]).unsqueeze(0)
-        recurrence = _Recurrence(op, w_state, b_state, rest[0] if rest else None)
+        record = None if tape is None else partial(tape.record, layer)
+        if record:
+            record(0, inputs if bidirectional else rows.unsqueeze(0), gates)
+        recurrence = _Recurrence(op, w_state, b_state, rest[0] if rest else None, record)
         state = [h[:, layer * ways : (layer + 1) * ways].transpose(0, 1) for h in states]
         out, final = recurrence.run(gates.split_with_sizes(schedule.running.tolist(), 1), state)
         rows, *backward = out.unbind(0)
@@ -235,8 +258,8 @@ def _stepwise(
 class _Recurrence:
     """One layer's recurrent weights. All tensors here have the direction first."""
 
-    def __init__(self, op: Any, weights: Sequence[Tensor], biases: Any, narrowing: Any) -> None:
-        self._op, self._wide = op, list[Projection]()
+    def __init__(self, op: Any, weights: Any, biases: Any, narrowing: Any, record: Any) -> None:
+        self._op, self._wide, self._record = op, list[Projection](), record
         pairs = list(zip(weights, biases or [None] * len(weights), strict=True))
         if all(is_wide(weight) and can_project(weight, bias) for weight, bias in pairs):
             self._wide = [Projection(weight, bias) for weight, bias in pairs]
@@ -259,10 +282,18 @@ class _Recurrence:
         return torch.cat(outputs, 1), finals
 
     def step(self, gates: Tensor, h: Tensor, c: Any = None) -> list[Tensor]:
+        own = self._product(h, None if self._op is torch.gru else gates)
+        if self._record:
+            self._record(1, h, own)
         if self._op is torch.gru:
-            return [_gru(gates, self._product(h, None), h)]
-        h, *rest = _activate(self._op, self._product(h, gates), h, c)
-        return [h if self._narrowing is None else h.bmm(self._narrowing), *rest]
+            return [_gru(gates, own, h)]
+        h, *rest = _activate(self._op, own, h, c)
+        if self._narrowing is None:
+            return [h, *rest]
+        narrow = h.bmm(self._narrowing)
+        if self._record:
+            self._record(-1, h, narrow)
+        return [narrow, *rest]
 
     def _product(self, h: Tensor, offset: Tensor | None) -> Tensor:
         """The state's part of the gates. Only a GRU has a bias here, and only others an offset."""
