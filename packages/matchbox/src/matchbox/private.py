@@ -59,6 +59,7 @@ running_pass = torch._C._current_graph_task_id
 will_run = torch._C._will_engine_execute_node  # Whether the running pass needs a node.
 after_pass: Any = torch.autograd.Variable._execution_engine.queue_callback
 age: Any = operator.methodcaller("_sequence_nr")  # Of an autograd node. A later one's is greater.
+next_age: Callable[[], int] = torch._C._autograd._get_sequence_nr
 MODULE_CALL = "_call_impl"  # The method under `__call__`, with or without `compile()`.
 INITIALISE_LAZY: Any = torch.nn.modules.lazy.LazyModuleMixin._infer_parameters
 FLASH_ATTENTION: Any = torch.ops.aten._flash_attention_forward.default

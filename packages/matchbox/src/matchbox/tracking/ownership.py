@@ -46,6 +46,7 @@ class Scope:
         # Of a decorated call. A copy of the context may reach another thread, or outlive the call.
         self.thread: int | None = None
         self.has_ended = False
+        self.first_age = private.next_age()  # Autograd's older nodes come from outside.
         self.tensors: dict[int, MadeTensor] = {}  # By id, of live tensors, oldest first.
         self.cells: dict[int, tuple[Any, Lanes]] = {}  # Variables that inner scopes assign.
         self.objects: dict[int, tuple[Any, Lanes]] = {}  # Who made an instance or an array.

@@ -449,6 +449,19 @@ def test_a_hook_on_a_parameter_gets_each_examples_gradient(x):
     check(gradients_of(model), x)
 
 
+@pytest.mark.parametrize("decorate", [matchbox.batch, lambda function: function])
+def test_a_hook_on_a_weight_that_was_transposed_before_the_call(x, decorate):
+    weight = MODELS["linear"]().a.weight
+    transposed = weight.t()
+    transposed.register_hook(lambda g: g.clamp(-0.1, 0.1))
+
+    def gradient(x):
+        return torch.autograd.grad((x @ transposed).sin().sum(), weight, retain_graph=True)[0]
+
+    found = decorate(gradient)(x).examples()
+    torch.testing.assert_close(found, [gradient(own) for own in x.examples()])
+
+
 def test_a_plain_tensor_that_comes_from_all_examples(x):
     model = MODELS["linear"]()
     centre = model(x).batch_mean(per="element")

@@ -20,6 +20,7 @@ from matchbox.masked import unused, wrap
 from matchbox.masked.absorbing import Gradients
 from matchbox.rules.linalg.contraction import contract
 from matchbox.rules.nn import projections
+from matchbox.state.call import CALL
 from matchbox.state.lanes import Ints, Lanes
 from matchbox.values.layout import Layout, index_tensor
 
@@ -98,9 +99,16 @@ def _summed(rows: Tensor, shape: torch.Size) -> Terms:
     return Terms(sums, (rows.sum_to_size(len(rows), *own[1:]).reshape(len(rows), shape.numel()),))
 
 
+def _has_no_hook(node: Any) -> bool:
+    """A node does not show its tensor's hooks, and only those under the decorator are seen."""
+    state = CALL.get()
+    is_seen = state.decorated and private.age(node) >= state.scope.first_age
+    return bool(is_seen) and not unused.is_followed(node)
+
+
 def _weight(edge: Edge, operand: Callable[[], Tensor], wanted: Container[Edge]) -> Link:
     """For the matrix on the right of a product. Each `linear` transposes its weight anew."""
-    if _kind(edge[0]) == "T" and edge not in wanted and not unused.is_followed(edge[0]):
+    if _kind(edge[0]) == "T" and edge not in wanted and _has_no_hook(edge[0]):
         return Link(edge[0].next_functions[0], None, lambda g: Terms(products, (g[0], operand())))
     return Link(edge, None, lambda g: Terms(products, (operand(), g[0].reshape(len(g[0]), -1))))
 
