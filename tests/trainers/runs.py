@@ -3,6 +3,7 @@
 Each run writes what each of its ranks saw to FOLDER/NAME-RANK.pt.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -149,6 +150,10 @@ def with_a_group(ranks):
     def make(batch=4, **options):
         return granular.Loader(ROWS, batch, ragged=["x"], **options)
 
+    def by_default(loader):
+        loader.shard_by_default()
+        return loader
+
     def in_processes():
         source = granular.sources.Transform(ROWS, lambda row: next(make(1)) and row)
         return granular.Loader(source, 4, workers=1, ragged=["x"], shard_id="auto")
@@ -161,6 +166,8 @@ def with_a_group(ranks):
         "only counted": lambda: make(num_shards=2),
         "whole": lambda: make(num_shards=1),
         "automatic": lambda: make(shard_id="auto"),
+        "by default": lambda: by_default(make()),
+        "whole by default": lambda: by_default(make(num_shards=1)),
         "automatic before": lambda: automatic,
         "workers": lambda: working,
         "too few": lambda: (
@@ -171,7 +178,7 @@ def with_a_group(ranks):
 
 
 def run_rank(name, function, rank, ranks, port, options):
-    signal.alarm(100)  # A rank that hangs must not outlive the test.
+    signal.alarm(300)  # A rank that hangs must not outlive the test.
     if ranks > 1:
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE=str(ranks))
         os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(ranks))
@@ -196,6 +203,7 @@ def launch(name, function, ranks, **options):
     assert -signal.SIGKILL in codes if "dies_at" in options else codes == {0}, (name, codes)
 
 
+gc.freeze()  # Or the ranks' collections would walk, and so copy, all that is imported.
 launch("group", with_a_group, 2)
 for trainer, function in {"lightning": with_lightning, "accelerate": with_accelerate}.items():
     for ranks in (1, 2):

@@ -54,11 +54,23 @@ def test_each_loop_starts_anew_unless_the_loader_is_endless(accelerator):
     looked_at = batches()
     next(looked_at)
     finite, endless = accelerator.prepare(looked_at, batches(None))
-    assert len(ids(finite)) == 3
+    assert ids(finite) == ids(batches())  # As on a rank that had no look.
     next(iter(finite))
     assert len(ids(finite)) == 3
     assert ids(next(iter(endless)) for _ in range(2)) == ids(batches())[:2]
     assert not accelerator.gradient_state.in_dataloader
+
+
+def test_the_last_sound_batch_ends_an_accumulation(accelerator):
+    def read(row):
+        if row["id"] >= 8:
+            raise granular.CorruptBagError("damaged")
+        return row
+
+    source = granular.sources.Transform(ROWS, read)
+    loader = granular.Loader(source, 4, workers=0, ragged=["x"], skip_damaged=True)
+    train = accelerator.prepare(matchbox.data.batches(loader))
+    assert [accelerator.gradient_state.end_of_dataloader for _ in train] == [False, True]
 
 
 def test_batches_go_to_the_accelerators_device(accelerator):

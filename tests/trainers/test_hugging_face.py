@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import gc
 import multiprocessing
 import os
 import signal
@@ -20,9 +21,19 @@ import matchbox.hf
 from granular import Bucket, Loader, Pack
 from granular.sources import Epochs
 
+pytestmark = pytest.mark.timeout(600)  # For starting ranks, and for the imports of a first test.
+
 COUNT = 25
 RAGGED = ["input_ids", "labels"]
 SIZES = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """The Trainer collects garbage as it starts, which would walk all that is imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +62,8 @@ def trainer_of(folder, train=None, evaluation=None, **options):
     torch.manual_seed(0)
     model = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=COUNT, num_hidden_layers=1, **SIZES))
     quiet = {"report_to": "none", "disable_tqdm": True, "use_cpu": True}
-    args = hf.TrainingArguments(str(folder), **{"save_steps": 2} | quiet | options)
+    saving = "steps" if "save_steps" in options else "no"
+    args = hf.TrainingArguments(str(folder), save_strategy=saving, **quiet, **options)
     trainer = Recording(model, args, None, train, evaluation)
     trainer.seen = []
     return trainer
@@ -78,9 +90,8 @@ KINDS = {
 def test_a_resumed_run_sees_the_examples_of_an_unbroken_one(kind, data, tmp_path):
     options = {"max_steps": 10, "gradient_accumulation_steps": 2}
     options["restore_callback_states_from_checkpoint"] = kind == "batches"
-    whole, broken, resumed = (
-        trainer_of(tmp_path / name, KINDS[kind](data), **options) for name in "abb"
-    )
+    whole, resumed = (trainer_of(tmp_path, KINDS[kind](data), **options) for _ in range(2))
+    broken = trainer_of(tmp_path, KINDS[kind](data), save_steps=2, **options)
     whole.train()
     broken.kill = 3 if kind == "loader" else 6, interrupt
     with pytest.raises(KeyboardInterrupt):
@@ -92,6 +103,24 @@ def test_a_resumed_run_sees_the_examples_of_an_unbroken_one(kind, data, tmp_path
     assert 0 < len(resumed.seen) < len(whole.seen)
     assert resumed.seen == whole.seen[-len(resumed.seen) :]
     assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
+
+
+def test_each_epoch_is_one_pass_though_they_differ_in_length(data, tmp_path):
+    def loader():
+        return shuffled(data, 1, 9, plan=Bucket("input_ids", budget=20, window=5))
+
+    plain = loader()
+    passes = [[[int(x[0]) for x in batch["input_ids"]] for batch in plain] for _ in range(3)]
+    assert len({len(each) for each in passes}) > 1
+    first, second, third = passes
+    whole = trainer_of(tmp_path, loader(), num_train_epochs=2.5, save_steps=len(first + second))
+    whole.train()
+    assert whole.seen == first + second + third[: (len(third) + 1) // 2]
+    ends = [f"checkpoint-{len(steps)}" for steps in (first + second, whole.seen)]
+    for name, rest in zip(ends, [whole.seen[len(first + second) :], []], strict=True):
+        resumed = trainer_of(tmp_path, loader(), num_train_epochs=2.5)
+        resumed.train(str(tmp_path / name))
+        assert resumed.seen == rest
 
 
 def test_evaluating_on_the_training_loader_does_not_move_it(data, tmp_path):
@@ -106,13 +135,19 @@ def test_evaluating_on_the_training_loader_does_not_move_it(data, tmp_path):
 
 
 def test_what_a_loader_cannot_honour_is_refused(data, tmp_path):
-    with pytest.raises(ValueError, match="per_device_train_batch_size=3 has no effect"):
-        trainer_of(tmp_path, shuffled(data), per_device_train_batch_size=3).train()
+    for option in (
+        {"per_device_train_batch_size": 3},
+        {"dataloader_drop_last": True},
+        {"train_sampling_strategy": "group_by_length"},
+        {"accelerator_config": {"split_batches": True}},
+    ):
+        with pytest.raises(ValueError, match="has no effect on a Granular Loader"):
+            trainer_of(tmp_path, shuffled(data), **option).get_train_dataloader()
     with pytest.raises(ValueError, match="for evaluation must end"):
         trainer_of(tmp_path).evaluate(shuffled(data, None))
     with pytest.raises(ValueError, match="packed row"):
         trainer_of(tmp_path, Loader(granular.open(data), 2, plan=Pack(RAGGED, 16))).train()
-    trainer_of(tmp_path, granular.open(data), max_steps=2).train()
+    trainer_of(tmp_path, granular.open(data), max_steps=2, save_steps=2).train()
     with pytest.raises(ValueError, match="ignore_data_skip"):
         trainer_of(tmp_path, shuffled(data)).train(resume_from_checkpoint=True)
 
@@ -157,14 +192,15 @@ def test_the_losses_of_sentence_transformers(tmp_path):
 
 def one_rank(rank, run, data, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
-    store, patience = (folder / f"{run}.store").as_uri(), datetime.timedelta(seconds=100)
+    store, patience = (folder / f"{run}.store").as_uri(), datetime.timedelta(seconds=300)
     torch.distributed.init_process_group("gloo", store, patience, world_size=2, rank=rank)
-    output = folder / ("whole" if run == "whole" else "broken")
-    trainer = trainer_of(output, shuffled(data, shard_id="auto"), num_train_epochs=2)
+    share = {"shard_id": "auto"} if run == "broken" else {}  # The Trainer's default.
+    saving = {"save_steps": 6} if run == "broken" else {}
+    trainer = trainer_of(folder, shuffled(data, **share), num_train_epochs=2, **saving)
     if run == "broken":
         trainer.kill = 7, lambda: os.kill(os.getpid(), signal.SIGKILL)
     trainer.train(resume_from_checkpoint=run == "resumed")
-    found = trainer.predict(Loader(granular.open(data), 4, ragged=RAGGED, shard_id="auto"))
+    found = trainer.predict(Loader(granular.open(data), 4, ragged=RAGGED, **share))
     assert found.label_ids[:, 0].tolist() == list(range(COUNT))
     torch.save((trainer.seen, trainer.model.state_dict()), folder / f"{run}{rank}")
 
@@ -186,6 +222,8 @@ def test_two_ranks_share_a_loader_and_resume_after_a_kill(data, tmp_path):
 
 if __name__ == "__main__":
     fork, paths = multiprocessing.get_context("fork"), [Path(path) for path in sys.argv[1:]]
+    assert hf.LlamaForCausalLM  # Imported once, for all ranks.
+    gc.freeze()
     for run, code in ("whole", 0), ("broken", -signal.SIGKILL), ("resumed", 0):
         ranks = [fork.Process(target=one_rank, args=(rank, run, *paths)) for rank in (0, 1)]
         for process in ranks:

@@ -97,11 +97,42 @@ def test_limited_epochs_shuffle_anew_and_validate_on_the_same_batches():
     assert module.validated == [module.trained[0] + module.trained[1]] * 4
 
 
-def test_a_loader_that_is_made_anew_for_each_epoch_shuffles_anew():
-    module = Module()
-    module.train_dataloader = batches
-    trainer(max_epochs=3, reload_dataloaders_every_n_epochs=1).fit(module)
-    assert module.trained == flat(passes(loader(), 3))
+@pytest.mark.parametrize("epochs", [1, None])
+def test_a_loader_that_is_made_anew_for_each_epoch_goes_on(epochs):
+    module, options = Module(), {"max_epochs": 3, "limit_train_batches": 4}
+    module.train_dataloader = lambda: batches(epochs=epochs)
+    trainer(reload_dataloaders_every_n_epochs=1, **options).fit(module)
+    assert module.trained == fit(batches(epochs=epochs), **options).trained
+
+
+def test_the_training_loader_may_validate_only_between_its_passes():
+    both = batches()
+    assert fit(both, both, max_epochs=2).trained == flat(passes(loader(), 2))
+    for both in batches(), loader(epochs=None):
+        with pytest.raises(ValueError, match="second Loader"):
+            fit(both, both, max_steps=4, val_check_interval=2)
+
+
+@pytest.mark.parametrize("lost", [{4, 5, 6, 7}, {12, 13}, {8, 9, 10, 11, 12, 13}])
+def test_an_epoch_whose_batches_are_damaged_ends_as_usual(lost):
+    def read(row):
+        if row["id"] in lost:
+            raise granular.CorruptBagError("damaged")
+        return row
+
+    class Scheduled(Module):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+    source = granular.sources.Transform(ROWS, read)
+    train = granular.Loader(source, 4, workers=0, ragged=["x"], skip_damaged=True)
+    module, fitting = Scheduled(), trainer(max_epochs=2, accumulate_grad_batches=4)
+    fitting.fit(module, matchbox.data.batches(train), batches())
+    assert flat(module.trained) == [i for i in range(14) if i not in lost] * 2
+    assert len(module.validated[1:]) == fitting.global_step == 2
+    assert fitting.optimizers[0].param_groups[0]["lr"] == 0.1 / 4
+    assert train.stats()["skipped"] == 2 * len(lost)
 
 
 RUNS = {

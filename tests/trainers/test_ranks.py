@@ -36,11 +36,12 @@ def seen(tmp_path):
 
 
 def check_loaders_in_a_group(first, second):
-    for name in ("automatic", "automatic before", "workers"):
+    for name in ("automatic", "automatic before", "by default", "workers"):
         assert first[name] == [IDS[:4], IDS[8:12], [16]]
         assert second[name] == [IDS[4:8], IDS[12:16], []]
     for rank in (first, second):
         assert [i for batch in rank["whole"] for i in batch] == IDS
+        assert rank["whole by default"] == rank["whole"]
         for name in ("untold", "untold before", "only counted"):
             assert 'shard_id="auto"' in rank[name] and "num_shards=1" in rank[name]
     assert "keep_empty=True" in second["too few"]

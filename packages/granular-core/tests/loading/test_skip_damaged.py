@@ -52,6 +52,22 @@ def test_damaged_records_are_skipped_and_counted(damaged, executor, caplog):
     assert "x.bag" in caplog.text
 
 
+@pytest.mark.parametrize("executor", ["inline", "thread"])
+@pytest.mark.parametrize("plan", [None, Bucket("x", window=2)])
+def test_looking_for_sound_examples_changes_no_batch_or_state(damaged, plan, executor):
+    reader, sound = damaged
+    lost = sorted(set(range(40)) - set(sound))
+    source = granular.sources.Subset(reader, [sound[0], *lost, sound[1], *lost])
+    options = {"ragged": ["x"], "plan": plan, "executor": executor, "skip_damaged": True}
+    plain, looking = (Loader(source, 1, **options) for _ in range(2))
+    steps = [(batch["id"].tolist(), plain.save()) for batch in plain]
+    for number, (ids, state) in enumerate(steps, 1):
+        assert next(looking)["id"].tolist() == ids
+        assert looking.has_examples_left() == any(later for later, _ in steps[number:])
+        assert looking.save() == state
+    assert looking.stats()["skipped"] == 2 * len(lost)
+
+
 @pytest.mark.parametrize("plan", [Bucket("x", budget=9000), Pack("x", 7000)])
 def test_damaged_records_are_skipped_under_a_plan(damaged, plan):
     reader, sound = damaged

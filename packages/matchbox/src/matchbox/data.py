@@ -78,6 +78,12 @@ class Batches:
             if part is not None and hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
 
+    def _is_spent(self) -> bool:
+        """Whether the loader says that its pass has no batch left that a loop would get."""
+        if self.keep_empty or not hasattr(self.loader, "has_examples_left"):
+            return bool(getattr(self.loader, "at_end", False))
+        return not self.loader.has_examples_left()
+
     def _begin(self) -> _Stream:
         spread = getattr(self.loader, "spread_last_batches", None)
         in_step = bool(not self.keep_empty and _has_ranks() and spread and spread())
@@ -100,8 +106,9 @@ class Batches:
             elif in_step:
                 raise ValueError(
                     "This rank has no examples for a step that the other ranks take, and they "
-                    "could wait for it for ever. Use a larger batch or fewer ranks, or pass "
-                    "keep_empty=True and handle a batch_size of 0."
+                    "could wait for it for ever. Too few examples are left, or all in the batch "
+                    "are damaged. Use a larger batch or fewer ranks, or pass keep_empty=True and "
+                    "handle a batch_size of 0."
                 )
         self._ended = True
 

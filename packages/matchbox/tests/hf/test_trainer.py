@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import gc
 import os
 import subprocess
 import sys
@@ -18,6 +19,7 @@ import matchbox
 
 hf = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
+pytestmark = pytest.mark.timeout(600)  # For starting ranks, and for the imports of a first test.
 
 SMALL = {
     "vocab_size": 30,
@@ -32,6 +34,14 @@ BERT = SMALL | {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 T5 = {"vocab_size": 30, "d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 1, "num_heads": 2}
 GPT2 = SMALL | {"bos_token_id": 1, "eos_token_id": 2, "resid_pdrop": 0.0, "embd_pdrop": 0.0}
 CLOSE = {"rtol": 2e-4, "atol": 2e-5}
+
+
+@pytest.fixture(autouse=True)
+def _quick_collections():
+    """The Trainer collects garbage as it starts, which would walk all that is imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def some(rng, labels):
@@ -288,6 +298,7 @@ def test_a_model_of_ones_own_has_its_losses_reduced_over_the_batch(tmp_path):
     [
         (lambda logits, labels: logits.square().mean(), "part of its loss by hand"),
         (lambda x, _: F.cross_entropy(x[:, 0] @ x[:, 0].T, torch.arange(len(x))), "in-batch"),
+        (lambda x, y: F.cross_entropy(x.mT, y, reduction="sum") / len(y), "size of the batch"),
     ],
 )
 def test_a_loss_that_would_differ_from_the_padded_one_is_refused(loss, message, tmp_path):
@@ -296,6 +307,15 @@ def test_a_loss_that_would_differ_from_the_padded_one_is_refused(loss, message, 
     with pytest.raises(matchbox.BatchError, match=message):
         trainer.train()
     assert "forward" not in vars(trainer.model)
+
+
+@pytest.mark.parametrize("extra", [lambda x: 3 * torch.randn_like(x), lambda x: x.sum().item()])
+def test_a_summed_loss_may_be_noisy_or_for_one_example(extra, tmp_path):
+    rows = [{"tokens": row["input_ids"], "labels": row["labels"]} for row in build("tags")[1]]
+    model = Tagger(lambda x, y: F.cross_entropy((x + extra(x)).mT, y, reduction="sum"))
+    trainer = matchbox.hf.Trainer(model, arguments(tmp_path), train_dataset=rows)
+    assert trainer.train().training_loss > 0
+    assert model.embed.training
 
 
 def test_images_of_different_sizes(tmp_path):
@@ -409,7 +429,7 @@ def test_a_run_that_is_killed_as_it_saves_resumes_as_if_unbroken(order, tmp_path
 
 def on_two_ranks(rank, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
-    store, patience = f"file://{folder}/store", datetime.timedelta(seconds=100)
+    store, patience = f"file://{folder}/store", datetime.timedelta(seconds=300)
     torch.distributed.init_process_group("gloo", store, patience, world_size=2, rank=rank)
     for task, accumulated in ("causal", 2), ("masked", 1), ("classes", 2), ("seq2seq", 1):
         model, rows = build(task, count=19)
@@ -436,5 +456,7 @@ def test_two_ranks_are_as_the_stock_trainers(tmp_path):
 
 
 if __name__ == "__main__":
-    assert matchbox.hf.Trainer  # Imported once, for both ranks.
+    assert matchbox.hf.Trainer  # This and the models are imported once, for both ranks.
+    assert all(getattr(hf, name) for name, *_ in TASKS.values())
+    gc.freeze()
     torch.multiprocessing.start_processes(on_two_ranks, sys.argv[1:], 2, start_method="fork")

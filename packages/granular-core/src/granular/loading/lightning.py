@@ -4,6 +4,7 @@ Lightning takes every iterable to start anew in each loop, and to have the same 
 It has no hook that says what a loop is for, so the loader finds the loop on the stack.
 """
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -21,6 +22,7 @@ def begin_loop(loader: Any) -> None:
     loop = frame.f_locals["self"]
     loader.spread_last_batches()
     if not hasattr(loop, "epoch_loop") or loop.trainer.overfit_batches:
+        _refuse_moving_training(loop.trainer, loader)
         loader.consumed = 0  # The sanity check, for one, stops in the middle.
         return
     # Lightning reads ahead to find the end of a loader that has no length, and a checkpoint would
@@ -32,6 +34,8 @@ def begin_loop(loader: Any) -> None:
     if loader._schedule.source._end is not None:
         _begin_epoch(loop, loader)
         _update_length(loop, index, len(loader))
+    else:
+        _take_over(loop, index, loader)
 
 
 def is_amid_batch(loader: Any) -> bool:
@@ -57,10 +61,41 @@ def _calling_loop(loader: Any) -> tuple[FrameType | None, int]:
         loop: Any = frame.f_locals.get("self")
         if type(loop).__name__ in ("_FitLoop", "_EvaluationLoop", "_PredictionLoop"):
             for index, each in enumerate(loop._combined_loader.flattened):
-                if each is loader or getattr(each, "loader", None) is loader:
+                if _holds(each, loader):
                     return frame, index
             break
     return None, 0
+
+
+def _holds(given: Any, loader: Any) -> bool:
+    return given is loader or getattr(given, "loader", None) is loader
+
+
+def _refuse_moving_training(trainer: Any, loader: Any) -> None:
+    """Refuse to validate on the training loader, unless its pass is over."""
+    if trainer.state.fn != "fit" or not trainer.validating or trainer.overfit_batches:
+        return
+    loop = trainer.fit_loop
+    is_over = loop.epoch_loop.batch_progress.is_last_batch and loader._schedule.source._end
+    if not is_over and any(_holds(each, loader) for each in loop._combined_loader.flattened):
+        raise ValueError(
+            "Validation would move the loader that training is in the middle of, so training "
+            "would repeat some examples and miss others. Make a second Loader for validation."
+        )
+
+
+def _take_over(loop: Any, index: int, loader: Any) -> None:
+    """Have an endless loader that was made anew for this epoch go on where the last one stopped."""
+    latest = vars(loop).setdefault("_granular_loaders", {})
+    before, latest[index] = latest.get(index, loader), loader
+    if before is not loader and not _has_begun(loader):
+        with contextlib.suppress(ValueError):  # It has other data or another order.
+            loader.load(before.save())
+
+
+def _has_begun(loader: Any) -> bool:
+    state = loader.save()
+    return bool(state["step"] or state.get("cursor", {}).get("done"))
 
 
 def _set_up_again(loop: Any) -> None:
@@ -87,10 +122,9 @@ def _begin_epoch(loop: Any, loader: Any) -> None:
     if loop.restarting and progress.total.ready and not skips_rest:
         return
     state = loader.save()
-    begun = state["step"] or state.get("cursor", {}).get("done")
     if not progress.total.ready:
         loader.set_epoch(state.get("pass", 0) + loader.at_end)  # Takes back a look at a batch.
-    elif begun:
+    elif _has_begun(loader):
         loader.next_pass()
     elif "pass" not in state:  # A new loader, as `reload_dataloaders_every_n_epochs` makes them.
         loader.set_epoch(epoch)

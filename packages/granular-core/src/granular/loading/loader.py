@@ -5,7 +5,7 @@ import copy
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any, Literal, NoReturn, Self
 
 from granular.arguments import whole
@@ -174,6 +174,30 @@ class Loader:
                 return False
             return not self._schedule.remaining(self._position, 1) and self._schedule.error is None
 
+    def has_examples_left(self) -> bool:
+        """Say whether the pass has more to give than batches that `skip_damaged` has emptied.
+
+        To find out, a loader that skips damage waits for its next batches. With several shards
+        this is `not at_end`, so that all agree.
+        """
+        with self._consumers.lock:
+            schedule = self._schedule
+            if not self._prefetcher.batcher.reader.skip_damaged or schedule.num_shards > 1:
+                return not self.at_end
+            while not any(map(_has_rows, self._ready)):
+                if self._error is not None:
+                    return True
+                if not schedule.remaining(self._fetched_until, 1):
+                    for position in list(self._damage):  # The caller may never take these.
+                        self._report(self._damage.pop(position))
+                    return schedule.error is not None
+                try:
+                    self._refill()
+                except BaseException:
+                    self._stop()
+                    raise
+            return True
+
     def __len__(self) -> int:
         """Count this shard's batches in a whole pass, wherever the loader is now."""
         if (end := self._schedule.source._end) is None:
@@ -247,6 +271,15 @@ class Loader:
             schedule = self._schedule.in_pass(epoch)
             if schedule is not self._schedule or self._position != self._sought or self._finished:
                 self._move(schedule, schedule.seek(0))
+
+    def shard_by_default(self) -> None:
+        """Act as with `shard_id="auto"`, unless the loader was given `shard_id` or `num_shards`.
+
+        This is for a trainer that knows that each of its ranks needs a share.
+        """
+        with self._consumers.lock:
+            self._share.default_to_automatic()
+            self._take_share()
 
     def spread_last_batches(self) -> bool:
         """From now on, give a rank whose last batch would be empty half of another batch.
@@ -357,6 +390,7 @@ class Loader:
 
     def _take_share(self) -> None:
         """Follow a process group that was made after the loader."""
+        self._share.refuse_guess()
         schedule, share = self._schedule, self._share.current()
         if share != (schedule.shard_id, schedule.num_shards):
             self._stop()
@@ -411,7 +445,7 @@ class Loader:
         self._refuse_flaws()
         self._take_share()
         schedule, position = self._schedule, self._fetched_until
-        schedule.forget(position - schedule.stride)  # Spreading needs the turn before.
+        schedule.forget(self._position - schedule.stride)  # Spreading needs the turn before.
         fetched = self._prefetcher.fetch(position)
         if fetched is None:
             if schedule.error is not None:
@@ -454,3 +488,9 @@ class Loader:
         self._drop_ready()
         self._schedule.stop()
         self._prefetcher.stop()
+
+
+def _has_rows(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return any(map(_has_rows, value.values()))
+    return isinstance(value, Sized) and getattr(value, "ndim", 1) > 0 and len(value) > 0

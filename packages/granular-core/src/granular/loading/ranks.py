@@ -31,18 +31,25 @@ class Share:
         self._given = shard_id is not None or num_shards == 1
         self._latest = number, count
 
+    def default_to_automatic(self) -> None:
+        if not self._given and self._latest == (0, 1):
+            self._automatic = True
+
     def current(self) -> tuple[int, int]:
-        """Return the shard's number and the number of shards, or refuse to guess them."""
+        """Return the shard's number and the number of shards."""
         if self._automatic:
             # The share stays as it was in a worker process, and after the group's end.
             self._latest = _process_group() or _launcher() or self._latest
-        elif not self._given and (group := _process_group()) and group[1] > 1:
+        return self._latest
+
+    def refuse_guess(self) -> None:
+        """This waits for the loader's first use, since a trainer may yet tell it its share."""
+        if not (self._automatic or self._given) and (group := _process_group()) and group[1] > 1:
             raise ValueError(
                 f"This process is one of {group[1]} ranks, and the loader would give them all the "
                 'same rows. Pass shard_id="auto" to give each rank its own share, or '
                 "num_shards=1 if this rank should read everything."
             )
-        return self._latest
 
 
 def _process_group() -> tuple[int, int] | None:

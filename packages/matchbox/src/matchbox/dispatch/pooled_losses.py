@@ -28,27 +28,32 @@ OPS = {
     F.binary_cross_entropy_with_logits,
     F.kl_div,
 }
-_POOLING = ContextVar("matchbox.pooling", default=False)
+_POOLING: ContextVar[set[str] | None] = ContextVar("matchbox.pooling", default=None)
 
 
 @contextlib.contextmanager
-def pooling(on: bool = True) -> Iterator[None]:
-    """Here a loss that all examples reach is one plain scalar, unless its reduction is "none"."""
-    token = _POOLING.set(on)
+def pooling(on: bool = True) -> Iterator[set[str]]:
+    """Here a loss that all examples reach is one plain scalar, unless its reduction is "none".
+
+    Yields a set that collects the reductions of those losses.
+    """
+    reductions: set[str] = set()
+    token = _POOLING.set(reductions if on else None)
     try:
-        yield
+        yield reductions
     finally:
         _POOLING.reset(token)
 
 
 def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """The result of an op of `OPS`, or None to leave it to the router."""
-    lanes = ACTIVE.get()
-    if lanes is None or not _POOLING.get() or not _can_pool(func, kwargs):
+    lanes, reductions = ACTIVE.get(), _POOLING.get()
+    if lanes is None or reductions is None or not _can_pool(func, kwargs):
         return None
     forbid("reduces a loss over the batch")
     if lanes.count < lanes.total:
         return None
+    reductions.add(kwargs["reduction"])
     with pooling(False), entered(scope=None), running(None):
         loss = _pooled(func, *narrow((args, kwargs), lanes))
     if scope := CALL.get().scope:  # So that the model may add to it in place.

@@ -1,6 +1,7 @@
 """Granular's loaders and other streams, in the forms that the Trainer can share and resume."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -13,10 +14,11 @@ from matchbox.masked import MaskedBatch
 _STATE = "granular.Loader"  # Among the states of the callbacks, in a checkpoint.
 
 
-def loader_of(dataset: Any) -> Any:
-    """The Granular loader that `dataset` is or wraps, or None."""
+def shared_loader(dataset: Any) -> Any:
+    """The Granular loader that `dataset` is or wraps, told to take its rank's share, or None."""
     loader = dataset.loader if isinstance(dataset, Batches) else dataset
-    if hasattr(loader, "spread_last_batches"):
+    if hasattr(loader, "shard_by_default"):
+        loader.shard_by_default()
         return loader
     if isinstance(dataset, Batches | torch.utils.data.DataLoader):
         raise TypeError(
@@ -28,8 +30,7 @@ def loader_of(dataset: Any) -> Any:
 class TrainingBatches:
     """A loader's batches as one stream, whose position is kept in the Trainer's state.
 
-    The Trainer takes all epochs to be as long as the first. Under a plan the passes differ a
-    little, so an epoch begins where the last one stopped, and no batch is left out.
+    Each epoch has the length of a pass. Under a plan, the passes differ a little.
     """
 
     def __init__(self, loader: Any, collate: Callable[[Any], Any], trainer: Any) -> None:
@@ -47,6 +48,24 @@ class TrainingBatches:
             raise TypeError("The loader never ends.")
         return self.length
 
+    def begin(self, epoch: int) -> int:
+        """Take the length of an epoch, and return how many optimizer steps it has."""
+        self.loader.set_epoch(epoch)
+        self.length = len(self.loader)
+        return math.ceil(self.length / int(self.trainer.args.gradient_accumulation_steps))
+
+    def total_steps(self, epochs: float) -> int:
+        """Count the optimizer steps of a run, whose last epoch may be a fraction."""
+        *whole, last = [self.begin(epoch) for epoch in range(max(1, math.ceil(epochs)))]
+        return sum(whole) + math.ceil(epochs * last) - len(whole) * last
+
+    def locate(self, step: int) -> tuple[int, int]:
+        """Return the epoch of an optimizer step, and its number within that epoch."""
+        epoch = 0
+        while step >= (steps := self.begin(epoch)):
+            epoch, step = epoch + 1, step - steps
+        return epoch, step
+
     def __iter__(self) -> Iterator[Any]:
         state, skipped, self.skipped = self.trainer.state, self.skipped, 0
         states = state.stateful_callbacks
@@ -56,7 +75,7 @@ class TrainingBatches:
             elif _STATE not in states:
                 raise ValueError(
                     "The checkpoint is from a run without a Granular Loader, so it has no position "
-                    "for one. Pass ignore_data_skip=True to read the loader from its start."
+                    "for one. Pass ignore_data_skip=True to begin the epoch again."
                 )
         stream, self.has_begun = batches(self.loader), True
         for _ in itertools.count() if self.length is None else range(skipped, self.length):

@@ -41,6 +41,8 @@ class Trainer(transformers.Trainer):
     Raises `ValueError`, with the argument's name, for one that it cannot honour.
     """
 
+    _passes: loading.TrainingBatches | None = None  # If the epochs are the passes of a loader.
+
     @functools.wraps(transformers.Trainer.__init__, assigned=())  # type: ignore[misc]
     def __init__(
         self,
@@ -52,6 +54,7 @@ class Trainer(transformers.Trainer):
     ) -> None:
         self._refuse_arguments(args)
         data_collator = None if data_collator is collate else data_collator
+        loading.shared_loader(rest[0] if rest else named.get("train_dataset"))  # Before its `len`.
         super().__init__(model, args, data_collator, *rest, **named)
         if self.is_deepspeed_enabled or self.is_fsdp_enabled or self.args.n_gpu > 1:
             raise ValueError(
@@ -95,7 +98,7 @@ class Trainer(transformers.Trainer):
         is_training: bool = False,
         dataloader_key: str | None = None,
     ) -> Any:
-        if (loader := loading.loader_of(dataset)) is not None:
+        if (loader := loading.shared_loader(dataset)) is not None:
             if is_training:
                 return self._batches_of(loader)
             dataset = loading.all_rows(loader)
@@ -110,16 +113,43 @@ class Trainer(transformers.Trainer):
         return is_stream and self.args.world_size > 1 and isinstance(self.data_collator, Collator)
 
     def _batches_of(self, loader: Any) -> loading.TrainingBatches:
-        for name in _LOADING:
-            value = getattr(self.args, name)
+        given = {name: getattr(self.args, name) for name in _LOADING}
+        for name, value in (given | {"split_batches": self.accelerator.split_batches}).items():
             is_its_size = name == "per_device_train_batch_size" and value == loader.batch
-            if value != getattr(transformers.TrainingArguments, name) and not is_its_size:
+            if value != getattr(transformers.TrainingArguments, name, False) and not is_its_size:
                 raise ValueError(
                     f"{name}={value!r} has no effect on a Granular Loader, which makes its "
                     "own batches. Unset it, or pass the reader in place of the Loader."
                 )
         collator = self._get_collator_with_removed_columns(self.data_collator, "training")
         return loading.TrainingBatches(loader, collator, self)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        """Count the run's epochs and steps. A Granular loader's epochs may differ in length."""
+        epochs, *others, steps = super().set_initial_training_values(args, dataloader)
+        is_finite = isinstance(dataloader, loading.TrainingBatches) and dataloader.length
+        self._passes = dataloader if is_finite else None
+        if is_finite and args.max_steps > 0:
+            epochs = steps  # As many as it takes.
+        elif is_finite:
+            steps = dataloader.total_steps(args.num_train_epochs)
+        return epochs, *others, steps
+
+    def _init_training_state(self, max_steps: int, *args: Any, **kwargs: Any) -> Any:
+        found = super()._init_training_state(max_steps, *args, **kwargs)
+        if self._passes is None:
+            return found
+        if self.state.global_step >= max_steps:
+            return self.state.num_train_epochs, 0
+        epoch, steps = self._passes.locate(self.state.global_step)
+        done = 0 if self.args.ignore_data_skip else steps * self.args.gradient_accumulation_steps
+        return epoch, done
+
+    def _run_epoch(self, *args: Any, **given: Any) -> None:
+        if self._passes is not None:
+            given["num_update_steps_per_epoch"] = self._passes.begin(given["epoch"])
+            given["steps_in_epoch"] = len(self._passes)
+        super()._run_epoch(*args, **given)  # type: ignore[no-untyped-call]
 
     def _get_train_sampler(self, train_dataset: Any = None) -> Any:
         sampler = super()._get_train_sampler(train_dataset)

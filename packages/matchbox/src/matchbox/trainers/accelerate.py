@@ -34,11 +34,17 @@ class PreparedBatches(ResumableBatches):
         super().__init__(given.loader, device, keep_empty=given.keep_empty)
         self.use_stateful_dataloader = isinstance(given, ResumableBatches)
         self._gradient_state = gradient_state
-        _leave_pass(given)
+        if given._stream is not None and hasattr(self.loader, "next_pass"):
+            # Take back a look at the data, which perhaps only this rank had.
+            with contextlib.suppress(TypeError):  # An endless loader goes on.
+                len(self.loader)
+                self.loader.consumed = 0
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         """Begin a loop. As with a `DataLoader`, one that follows a `break` starts anew."""
-        _leave_pass(self)
+        if self._stream is not None and hasattr(self.loader, "next_pass"):
+            with contextlib.suppress(ValueError):  # An endless loader goes on.
+                self.loader.next_pass()
         return self._announced(super().__iter__())
 
     @property
@@ -53,21 +59,12 @@ class PreparedBatches(ResumableBatches):
         self._gradient_state._add_dataloader(self)
         try:
             for count, batch in enumerate(stream, 1):
-                at_end = getattr(self.loader, "at_end", None)
-                if at_end is None and isinstance(self.loader, Sized):
-                    at_end = count == len(self.loader)
-                self.end_of_dataloader = bool(at_end)
+                counts = isinstance(self.loader, Sized) and not hasattr(self.loader, "at_end")
+                self.end_of_dataloader = count == len(self) if counts else self._is_spent()
                 yield batch
         finally:
             self.end_of_dataloader = False
             self._gradient_state._remove_dataloader(self)
-
-
-def _leave_pass(given: Batches) -> None:
-    """Move on to the next pass if a loop has begun on this one."""
-    if given._stream is not None and hasattr(given.loader, "next_pass"):
-        with contextlib.suppress(ValueError):  # An endless loader goes on.
-            given.loader.next_pass()
 
 
 def _prepare_one(

@@ -1,4 +1,4 @@
-"""Has Lightning count a batch's examples, log their values, and see a wrapped `DataLoader`."""
+"""Has Lightning count a batch's examples, log them, end epochs, and see a wrapped DataLoader."""
 
 import copy
 import importlib
@@ -19,10 +19,36 @@ def adapt(lightning: Any) -> None:
     connectors = f"{lightning.__name__}.trainer.connectors"
     results = importlib.import_module(f"{connectors}.logger_connector.result")
     data = importlib.import_module(f"{connectors}.data_connector")
+    loops = importlib.import_module(f"{lightning.__name__}.loops")
+    around(loops.fetchers._DataFetcher, "__next__", _fetch)
+    around(loops._TrainingEpochLoop, "_should_check_val_fx", _validates)
     around(lightning.LightningModule, "log", _log)
     around(lightning.LightningModule, "all_gather", _all_gather)
     around(results._ResultCollection, "_extract_batch_size", _weight)
     around(data._DataConnector, "_prepare_dataloader", _prepare)
+
+
+def _fetch(original: Callable[..., Any], fetcher: Any) -> Any:
+    """Say which batch is an epoch's last, which comes early if empty batches were skipped."""
+    fetched, loaders = original(fetcher), fetcher.combined_loader
+    if not fetcher.done and loaders._mode != "sequential" and _are_batches(loaders):
+        fetcher.done = all(each._is_spent() for each in loaders.flattened)
+    return fetched
+
+
+def _validates(original: Callable[..., bool], loop: Any, fetcher: Any) -> bool:
+    """Validate at the end of an epoch that skipped batches, if that was still to come."""
+    if original(loop, fetcher):
+        return True
+    if not (fetcher.done and fetcher.length and _are_batches(fetcher.combined_loader)):
+        return False
+    trainer, every = loop.trainer, loop.trainer.val_check_batch
+    by_epoch = isinstance(trainer.val_check_interval, float) and loop._should_check_val_epoch()
+    return bool(by_epoch and fetcher.length // every > (loop.batch_idx + 1) // every)
+
+
+def _are_batches(loaders: Any) -> bool:
+    return all(isinstance(each, Batches) for each in loaders.flattened)
 
 
 def _log(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
