@@ -3,6 +3,7 @@
 Ours runs with its defaults: checksums on, and a sync to disk on closing, which neither peer does.
 """
 
+import functools
 import importlib.util
 import itertools
 import random
@@ -16,6 +17,7 @@ import numpy as np
 from timing import race, report
 
 import granular
+from bagfile import Records
 
 
 def upstream(version):
@@ -32,6 +34,13 @@ def write_ours(path, records):
     with granular.BagWriter(path) as writer:
         for record in records:
             writer.append(record, flush=False)
+    return path
+
+
+def write_batches(path, batches):
+    with granular.BagWriter(path) as writer:
+        for batch in batches:
+            writer.append_batch(batch)
     return path
 
 
@@ -80,6 +89,14 @@ def record_files(folder, count, size, reads):
         writers = {"ours": lambda path: write_ours(path, records)}
         writers["bagz"] = lambda path: write_bagz(path, records)
         report(f"Write {title}", race_writers(folder, writers, 5), "ours", count, {"bagz": 1})
+        # bagz takes one record at a time, so it does the same work in each of these races.
+        lists = [records[start : start + 10_000] for start in range(0, count, 10_000)]
+        for form, batches in ("lists", lists), ("buffers", [*map(Records.of, lists)]):
+            if granular.BagReader(write_batches(folder / f"{form}.bag", batches))[:] != records:
+                raise SystemExit("The batches were not stored as they are.")
+            writers["ours"] = functools.partial(write_batches, batches=batches)
+            seconds = race_writers(folder, writers, 5)
+            report(f"Write {title} in batches, from {form}", seconds, "ours", count, {"bagz": 3})
     ours = granular.BagReader(write_ours(folder / f"ours{size}.bag", records))
     options = bagz.Reader.Options(limits_storage=bagz.LimitsStorage.IN_MEMORY, max_parallelism=1)
     theirs = bagz.Reader(write_bagz(folder / f"theirs{size}.bag", records), options)

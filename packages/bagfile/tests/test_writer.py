@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from bagfile import BagLockedError, BagReader, BagWriter
+from bagfile import BagLockedError, BagReader, BagWriter, Records
 
 
 def test_length_size_and_flushing(tmp_path):
@@ -166,3 +166,22 @@ def test_a_refused_append_leaves_a_sealed_bag_untouched(tmp_path):
     with pytest.raises(FileExistsError, match="1 records"):
         BagWriter(tmp_path / "x.bag", append=False)
     assert files() == before
+
+
+@pytest.mark.parametrize("name", ["x.bag", "x.bagz"])
+def test_batches_write_the_bytes_that_append_does(tmp_path, name):
+    if name.endswith("z"):
+        pytest.importorskip("zstandard")
+    records = [bytes([size % 256]) * size for size in (0, 5000, 1, 0, 9000, 3, 4)]
+    with BagWriter(tmp_path / "singly" / name) as writer:
+        for record in records:
+            writer.append(record)
+    with BagWriter(tmp_path / "batched" / name) as writer:
+        writer.append(records[0], flush=False)
+        assert writer.append_batch([]) == 1
+        assert writer.append_batch([records[1], bytearray(records[2])]) == 1
+        with pytest.raises(TypeError, match="must be bytes"):
+            writer.append_batch([b"a", "b"])
+        assert writer.append_batch(Records.of(records[:2:-1])[::-1]) == 3
+    for path in (tmp_path / "singly").iterdir():
+        assert (tmp_path / "batched" / path.name).read_bytes() == path.read_bytes()

@@ -20,4 +20,4 @@ from bagfile.read.opening import open_bags
 from bagfile.read.snapshot import Bag
 from bagfile.storage.filesystem import copy_access
 from bagfile.write.group import GroupWriter
-from bagfile.writer import as_bytes, confirm_append
+from bagfile.writer import as_bytes, as_records, confirm_append

@@ -1,5 +1,6 @@
 """A batch of records, as spans of one buffer."""
 
+import io
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -62,8 +63,25 @@ class Records:
     @classmethod
     def of(cls, records: Sequence[bytes | memoryview]) -> Self:
         """Gather separate records into one buffer."""
-        sizes = np.fromiter(map(len, records), np.int64, len(records))
-        return cls(join_padded(records), np.cumsum(sizes) - sizes, sizes)
+        if len(records) < 1024:
+            sizes = np.fromiter(map(len, records), np.int64, len(records))
+            return cls(join_padded(records), np.cumsum(sizes) - sizes, sizes)
+        # `bytes.join` is slow for many parts, and this measures them in the same pass.
+        file = io.BytesIO()
+        sizes = np.fromiter(map(file.write, records), np.int64, len(records))
+        file.write(bytes(8))
+        return cls(np.frombuffer(file.getvalue(), np.uint8), np.cumsum(sizes) - sizes, sizes)
+
+    @classmethod
+    def cut(cls, data: NDArray[Any], sizes: int | Ints) -> Self:
+        """Copy an array's bytes, in C order, as records of these sizes or all of one size."""
+        buffer = np.empty(data.nbytes + 8, np.uint8)
+        np.ndarray(data.shape, data.dtype, buffer)[...], buffer[-8:] = data, 0
+        if isinstance(sizes, int):
+            sizes = np.full(data.nbytes // sizes, sizes, np.int64)
+        if sizes.sum() != data.nbytes or sizes.min(initial=0) < 0:
+            raise ValueError(f"The sizes must be 0 or more, and add up to {data.nbytes} bytes.")
+        return cls(buffer, np.cumsum(sizes) - sizes, sizes)
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -146,6 +164,21 @@ class Records:
                     return None
             out[number * step :][:step] = np.ndarray(len(rows), out.dtype, rows, skip, size)
         return out.view(np.uint8).reshape(len(self), -1)
+
+    def behind(self, heads: "Records") -> "Records":
+        """Copy the records, each with the same record of `heads` before it."""
+        buffer = np.concatenate([heads.buffer, self.end_to_end(), np.zeros(8, np.uint8)])
+        starts = np.cumsum(self.sizes) - self.sizes + len(heads.buffer)
+        starts, sizes = np.stack([heads.starts, starts], 1), np.stack([heads.sizes, self.sizes], 1)
+        pieces = Records(buffer, starts.ravel(), sizes.ravel())
+        return Records.cut(pieces.join(), heads.sizes + self.sizes)
+
+    def end_to_end(self) -> Bytes:
+        """Like `join`, but give a view of the buffer if the records already lie that way."""
+        ends = self.starts + self.sizes
+        if len(ends) and (ends[:-1] == self.starts[1:]).all():
+            return self.buffer[self.starts[0] : ends[-1]]
+        return self.join()
 
     def join(self) -> Bytes:
         """Copy all the records, end to end, into one writable array."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Self
 
@@ -11,6 +12,7 @@ from bagfile.format.layout import OpenBag
 from bagfile.format.names import BagFiles, Layout, is_bagz
 from bagfile.format.view import check_size
 from bagfile.paths import as_path, is_path_object
+from bagfile.records import Records
 from bagfile.storage import AnyPath, is_file, make_folder, read_file, storage_of
 from bagfile.write.group import GroupWriter
 
@@ -31,6 +33,15 @@ def as_bytes(value: object) -> bytes:
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
     raise TypeError(f"A record must be bytes, not {type(value).__name__}. Encode it first.")
+
+
+def as_records(values: Iterable[object]) -> Records:
+    """Gather bytes-like values into one buffer."""
+    if isinstance(values, Records):
+        return values
+    if type(values) is list and set(map(type, values)) <= {bytes}:
+        return Records.of(values)
+    return Records.of([*map(as_bytes, values)])
 
 
 class BagWriter:
@@ -137,6 +148,17 @@ class BagWriter:
         index = group.committed + len(rows)
         rows.append(value)
         return index
+
+    def append_batch(self, values: Iterable[bytes | bytearray | memoryview] | Records) -> int:
+        """Add many records, flush, and return the first one's index. If this raises, none is added.
+
+        A `Records` is written with no work for each record, and so is the fastest.
+        """
+        records = as_records(values)
+        if not self._ready:
+            records = Records.of([each and zstd.compress(each) for each in records.tolist()])
+        check_size(int(records.sizes.max(initial=0)), self._path)
+        return self._group.append_batch([records])
 
     def flush(self, sync: bool = False) -> None:
         """Make the records survive this process and, with `sync`, a loss of power."""

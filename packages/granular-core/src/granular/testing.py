@@ -30,6 +30,7 @@ def check_codec(
 
     Each value must encode to `bytes` and read back, also through a pickled copy of the codec.
     `decode_many` and `decode_part` must agree with `decode`, and return memory of their own.
+    `encode_many` must agree with `encode`.
     A damaged record may raise an `Exception` or give a value, but must not hang.
 
     >>> check_codec("utf8", ["", "hello"])
@@ -63,6 +64,7 @@ def check_codec(
                     raise AssertionError(f"encode returned {type(record).__name__}, not bytes")
                 _expect(decoder.decode(record), value, equal or _same)
         records.append(record)
+    _check_encode_many(writer, list(values))
     _check_many(reader, records)
     for number, record in enumerate(records):
         _check_part(reader, record, number)
@@ -114,6 +116,23 @@ def _same_row(value: Any, row: Any) -> bool:
 def _check_own(value: Any, buffer: Any) -> None:
     if isinstance(value, np.ndarray | memoryview) and np.may_share_memory(value, buffer):
         raise AssertionError("the result shares memory with the record, so copy it")
+
+
+def _check_encode_many(codec: Codec, values: list[Any]) -> None:
+    """Try the values as a list, and in the form that `decode_many` gives."""
+    if codec.encode_many is None:
+        return
+    columns: list[Any] = [values, *([value] for value in values)]
+    if codec.decode_many:
+        columns.append(codec.decode_many(Records.of([*map(codec.encode, values)])))
+    for column in columns:
+        found = None
+        with contextlib.suppress(Exception):  # A writer then encodes them singly.
+            found = None if column is None else codec.encode_many(column)
+        if found is not None:
+            with _step(codec, f"encode_many of {_show(column)}"):
+                if found.tolist() != [*map(codec.encode, column)]:
+                    raise AssertionError("its records differ from those of encode")
 
 
 def _check_many(codec: Codec, records: list[bytes]) -> None:

@@ -14,11 +14,14 @@ from bagfile.format.checksums import BLOCK, DATA, TABLE
 from bagfile.format.layout import OpenBag
 from bagfile.format.names import BagFiles, Layout
 from bagfile.format.view import Stream
+from bagfile.records import Records
 from bagfile.storage.files import Buffer
 from bagfile.storage.outputs import Output
 
 STEP = 1 << 22
 ENTRY = struct.Struct("<Q")
+# The records that one write adds to a bag.
+Batch = Sequence[bytes] | Records
 
 
 class Tip(NamedTuple):
@@ -30,8 +33,11 @@ class Tip(NamedTuple):
     table_tail: bytes = b""
 
 
-def pack(tip: Tip, records: Sequence[bytes]) -> tuple[bytes, bytes]:
+def pack(tip: Tip, records: Batch) -> tuple[Buffer, bytes]:
     """Return the data and the table entries that add `records` at `tip`."""
+    if isinstance(records, Records):
+        table = (records.sizes.cumsum() + tip.nbytes).astype("<u8").tobytes()
+        return records.end_to_end().data, table
     data = b"".join(records)
     if len(records) == 1:
         return data, ENTRY.pack(tip.nbytes + len(data))
@@ -68,10 +74,10 @@ class Appender(abc.ABC):
         """Tell whether an unfinished write left data or entries after the tip that could go."""
         return False
 
-    def drop_leftovers(self, tip: Tip, unless: Sequence[bytes] | None = None) -> None:  # noqa: B027
+    def drop_leftovers(self, tip: Tip, unless: Batch | None = None) -> None:  # noqa: B027
         """Remove everything after the tip, `unless` writing these records would only repeat it."""
 
-    def write_data(self, tip: Tip, records: Sequence[bytes]) -> tuple[Tip, bytes]:
+    def write_data(self, tip: Tip, records: Batch) -> tuple[Tip, bytes]:
         """Write all that precedes the commit. Return the next tip and the table entries."""
         count, nbytes, data_tail, table_tail = tip
         data, table = pack(tip, records)

@@ -9,11 +9,12 @@ from typing import Any
 
 from bagfile.format.layout import OpenBag
 from bagfile.format.names import BagFiles, Layout
+from bagfile.records import Records
 from bagfile.storage import AnyPath, file_size, remove_drafts, sync_folder
 from bagfile.storage.concurrency import after_fork
 from bagfile.storage.locks import FileLock
 from bagfile.write import single_row
-from bagfile.write.appender import Appender, Tip
+from bagfile.write.appender import Appender, Batch, Tip
 from bagfile.write.local import LocalAppender
 from bagfile.write.stream import StreamAppender
 
@@ -229,6 +230,19 @@ class GroupWriter:
                     raise
             return index
 
+    def append_batch(self, columns: Sequence[Records]) -> int:
+        """Commit rows, given each bag's records, and return the index of the first.
+
+        If a write fails, none is added.
+        """
+        with self.mutex:
+            self.flush(sync=self._unsynced > SYNC_BYTES)
+            index = self.committed
+            if len(columns[-1]):
+                self._unsynced += sum(int(each.sizes.sum()) + 8 * len(each) for each in columns)
+                self._commit_columns(columns, 0)
+            return index
+
     def flush(self, sync: bool = False) -> None:
         """Commit the rows, so that they survive this process and, with `sync`, the machine."""
         with self.mutex:
@@ -246,16 +260,18 @@ class GroupWriter:
         self._unsynced = 0
 
     def _commit(self) -> None:
-        rows = self.rows[:]
-        if not (count := len(rows)):
-            return
+        if rows := self.rows[:]:
+            self._commit_columns(_by_bag(rows), len(rows))
+
+    def _commit_columns(self, columns: Sequence[Batch], waiting: int) -> None:
+        """Commit each bag's new records, which are those of so many `waiting` rows."""
         was_torn, self._torn = self._torn, True
-        moved = self._write(_by_bag(rows), was_torn)
+        moved = self._write(columns, was_torn)
         # No call comes between these lines, so Ctrl-C cannot either.
         self.tips, self.committed, self._torn = moved, moved[-1][0], was_torn
         self._unsynced += BUFFER_BYTES - self.room
         self.room = BUFFER_BYTES
-        del self.rows[:count]
+        del self.rows[:waiting]
         try:
             for bag, tip in zip(self._bags, moved, strict=True):
                 bag.write_slot(tip)
@@ -264,7 +280,7 @@ class GroupWriter:
         except OSError:
             pass  # The rows are stored. The next flush writes a slot again, and `close` reports.
 
-    def _write(self, columns: Sequence[Sequence[bytes]], torn: bool) -> list[Tip]:
+    def _write(self, columns: Sequence[Batch], torn: bool) -> list[Tip]:
         """Write the data and then the indexes, and return the new tips."""
         bags, tips = self._bags, self.tips
         if torn:

@@ -8,15 +8,16 @@ import contextlib
 import errno
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from bagfile.format import checksums
 from bagfile.format.layout import OpenBag
 from bagfile.format.names import BagFiles, Layout
 from bagfile.storage import AnyPath, file_size, sync_folder, write_file
+from bagfile.storage.files import Buffer
 from bagfile.storage.filesystem import replacing
 from bagfile.storage.outputs import LocalOutput
-from bagfile.write.appender import STEP, Appender, Tip, chunks, pack
+from bagfile.write.appender import STEP, Appender, Batch, Tip, chunks, pack
 
 
 def _pieces(output: LocalOutput, size: int) -> Iterator[bytes]:
@@ -96,14 +97,14 @@ class LocalAppender(Appender):
     def has_leftovers(self, tip: Tip) -> bool:
         return self.data.size > tip.nbytes or self.index.size // 8 > tip.records
 
-    def _leftovers_match(self, tip: Tip, data: bytes, table: bytes) -> bool:
+    def _leftovers_match(self, tip: Tip, data: Buffer, table: bytes) -> bool:
         """Tell whether writing these at the tip would change none of the leftovers."""
         entries = self.index.read(8 * tip.records, 8 * tip.records + len(table))
-        return table.startswith(entries[: len(entries) // 8 * 8]) and data.startswith(
+        return table.startswith(entries[: len(entries) // 8 * 8]) and bytes(data).startswith(
             self.data.read(tip.nbytes, tip.nbytes + len(data))
         )
 
-    def drop_leftovers(self, tip: Tip, unless: Sequence[bytes] | None = None) -> None:
+    def drop_leftovers(self, tip: Tip, unless: Batch | None = None) -> None:
         # Dropping may copy the bag, which a full disk would refuse on every retry.
         if unless is not None and (
             not self.has_leftovers(tip) or self._leftovers_match(tip, *pack(tip, unless))

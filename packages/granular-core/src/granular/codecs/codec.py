@@ -25,6 +25,9 @@ class Codec:
         name: The type's name in a spec.
         encode: Turns a value into `bytes`, and raises if it would not read back.
         decode: Turns those `bytes` into the value.
+        encode_many: Optionally encodes a list, an array or a `Ragged` of one or more values at
+            once, as `Records`. Record `j` must equal `encode` of item `j`. If it returns None or
+            raises, each value goes to `encode`, as they do for a key that has options.
         decode_many: Optionally decodes one or more records at once, into a fresh, writable,
             C-contiguous array with a leading batch axis, a `Ragged` or a list. Item `j` must
             equal `decode` of record `j`. If it returns None, each record goes to `decode`.
@@ -42,6 +45,7 @@ class Codec:
     _: KW_ONLY
     encode: Callable[[Any], bytes]
     decode: Callable[[bytes], Any]
+    encode_many: Callable[[Any], Records | None] | None = None
     decode_many: Callable[[Records], NDArray[Any] | Ragged | list[Any] | None] | None = None
     decode_part: Callable[[memoryview, Any], Any] | None = None
     check_options: Callable[..., object] | None = None
@@ -54,7 +58,7 @@ class Codec:
                 f"Cannot name a codec {self.name!r}. Start with a-z or '_', and go on with "
                 "letters, digits, '_', '.' or '-'."
             )
-        optional = ("decode_many", "decode_part", "check_options", "prepare")
+        optional = ("encode_many", "decode_many", "decode_part", "check_options", "prepare")
         for role in ("encode", "decode", *optional):
             function = getattr(self, role)
             if not callable(function) and (role not in optional or function is not None):

@@ -103,7 +103,8 @@ def with_options(codec: Codec, options: Mapping[str, Any], under_zstd: bool = Fa
             )
     if codec.check_options:
         codec.check_options(**options)
-    return dataclasses.replace(codec, encode=functools.partial(codec.encode, **options))
+    encode = functools.partial(codec.encode, **options)
+    return dataclasses.replace(codec, encode=encode, encode_many=None)
 
 
 def _keywords(function: Callable[..., Any], skip: int) -> list[str] | None:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgpack
+import numpy as np
 
 from bagfile import Records, zstd
 from bagfile.lowlevel import as_bytes
@@ -30,6 +31,7 @@ def _derive(wrapper: Any, suffix: str, many: Any = None, part: Any = None) -> Co
         wrapper.inner.name + suffix,
         encode=wrapper.encode,
         decode=wrapper.decode,
+        encode_many=wrapper.inner.encode_many and getattr(wrapper, "encode_many", None),
         decode_many=many,
         decode_part=wrapper.inner.decode_part and part,
         releases_gil=wrapper.inner.releases_gil,
@@ -91,6 +93,19 @@ class _Flagged:
 
     def encode(self, value: Any) -> bytes:
         return MISSING if value is None else PRESENT + as_bytes(self.inner.encode(value))
+
+    def encode_many(self, values: Any) -> Records | None:
+        present = np.ones(len(values), bool)
+        if isinstance(values, list):
+            present = np.array([value is not None for value in values])
+            values = [value for value in values if value is not None]
+        found = self.inner.encode_many(values) if self.inner.encode_many and len(values) else None
+        if found is None:
+            return None
+        sizes = np.zeros(len(present), np.int64)
+        sizes[present] = found.sizes
+        contents = Records.cut(found.end_to_end(), sizes)
+        return contents.behind(Records.cut(present, 1))
 
     def decode(self, record: bytes) -> Any:
         content = _content(record)

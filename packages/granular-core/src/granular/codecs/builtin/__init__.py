@@ -9,6 +9,7 @@ _CODECS = [
         "array",
         encode=arrays.encode_array,
         decode=arrays.decode_array,
+        encode_many=array_batches.encode_many_array,
         decode_many=array_batches.decode_many_array,
         decode_part=arrays.decode_part_array,
     ),

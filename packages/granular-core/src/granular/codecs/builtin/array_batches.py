@@ -47,6 +47,23 @@ _DIMENSION = _Field(dict.fromkeys(range(0x80), 0) | {0xCC: 1, 0xCD: 2, 0xCE: 4})
 _BIN_SIZE = _Field({0xC4: 1, 0xC5: 2, 0xC6: 4})
 
 
+def encode_many_array(values: Any) -> Records | None:
+    """Store the rows of an array or a `Ragged`, making each distinct header once."""
+    if isinstance(values, np.ndarray) and values.ndim > 1:
+        head = np.frombuffer(make_header(values.dtype, values.shape[1:]), np.uint8)
+        data = np.ascontiguousarray(values).reshape(len(values), -1).view(np.uint8)
+        rows = np.hstack([np.broadcast_to(head, (len(values), len(head))), data])
+        return Records.cut(rows, rows.shape[1])
+    if not isinstance(values, Ragged) or values.values.nbytes > 2048 * len(values):
+        return None  # Long rows are as quick one at a time, with fewer copies.
+    if values.shapes.shape[1] != 1:
+        return None
+    lengths, which = np.unique(values.shapes[:, 0], return_inverse=True)
+    heads = Records.of([make_header(values.dtype, (length,)) for length in lengths.tolist()])
+    sizes = values.shapes[:, 0] * values.dtype.itemsize
+    return Records.cut(values.values, sizes).behind(heads[which])
+
+
 def decode_many_array(records: Records) -> NDArray[Any] | Ragged | None:
     """Read arrays of one shape as one array, and those of one dtype and rank as a `Ragged`."""
     start, size = int(records.starts[0]), int(records.sizes[0])

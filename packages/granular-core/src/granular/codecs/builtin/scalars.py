@@ -3,12 +3,14 @@
 import operator
 import reprlib
 import struct
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bagfile import Records
+from bagfile.lowlevel import as_records
 from granular.codecs.codec import Codec
 
 _FLOAT = struct.Struct("<d")
@@ -45,10 +47,41 @@ def _words(records: Records, dtype: str) -> NDArray[Any] | None:
     return records.words().view(f"<{dtype}").astype(dtype, copy=False)
 
 
+def _column(values: Any, kind: type, dtype: str) -> NDArray[Any] | None:
+    """Return an array, or a list of one Python type, as a dtype that holds it exactly."""
+    if isinstance(values, list):
+        return np.array(values, dtype) if set(map(type, values)) == {kind} else None
+    if not isinstance(values, np.ndarray) or values.ndim != 1:
+        return None
+    alike = values.dtype.kind in {int: "iu", float: "f", bool: "b"}[kind]
+    return values.astype(dtype) if alike and np.can_cast(values.dtype, dtype) else None
+
+
+@dataclass(frozen=True)
+class _FixedWidth:
+    """The `encode_many` of a type whose records are the items of an array."""
+
+    kind: type
+    dtype: str
+
+    def __call__(self, values: Any) -> Records | None:
+        if self.dtype == "<u8" and isinstance(values, list) and min(values) < 0:
+            return None  # NumPy 1 would wrap it around.
+        if (column := _column(values, self.kind, self.dtype)) is None:
+            return None
+        if self.kind is bool:  # Its bytes can be other than 0 and 1.
+            column = column.view(np.uint8) > 0
+        return Records.cut(column, column.itemsize)
+
+
 def encode_bytes(value: Any) -> bytes:
     if not isinstance(value, (bytes, bytearray, memoryview)):
         raise _refuse("bytes", "bytes, a bytearray or a memoryview", value)
     return bytes(value)
+
+
+def encode_many_bytes(values: Any) -> Records | None:
+    return as_records(values) if isinstance(values, list) else None
 
 
 def decode_bytes(record: bytes) -> bytes:
@@ -59,6 +92,10 @@ def encode_utf8(value: Any) -> bytes:
     if not isinstance(value, str):
         raise _refuse("utf8", "a str", value)
     return value.encode()
+
+
+def encode_many_utf8(values: Any) -> Records:
+    return Records.of([*map(str.encode, values)])
 
 
 def decode_utf8(record: bytes) -> str:
@@ -98,6 +135,16 @@ def encode_int(
             f"byte{'s' * (size != 1)}. The type 'int' stores any integer."
         ) from None
     return record
+
+
+def encode_many_int(values: Any) -> Records | None:
+    """Store integers that fit int64, each in the fewest bytes."""
+    if (column := _column(values, int, "<i8")) is None:
+        return None
+    limits = 1 << np.arange(7, 63, 8, dtype=np.int64)
+    sizes = limits.searchsorted(column ^ (column >> 63), "right").astype(np.int64) + 1
+    kept = np.arange(8) < sizes[:, None]
+    return Records.cut(column.view(np.uint8).reshape(-1, 8)[kept], sizes)
 
 
 def decode_int(
@@ -204,12 +251,18 @@ def decode_many_bool(records: Records) -> NDArray[np.bool_] | None:
     return flags.view(np.bool_) if flags.max() <= 1 else None
 
 
+def _codec(name: str, encode: Any, decode: Any, encode_many: Any, decode_many: Any) -> Codec:
+    return Codec(
+        name, encode=encode, decode=decode, encode_many=encode_many, decode_many=decode_many
+    )
+
+
 CODECS = [
-    Codec("bytes", encode=encode_bytes, decode=decode_bytes, decode_many=Records.tolist),
-    Codec("utf8", encode=encode_utf8, decode=decode_utf8, decode_many=decode_many_utf8),
-    Codec("int", encode=encode_int, decode=decode_int, decode_many=decode_many_int),
-    Codec("i64", encode=encode_i64, decode=decode_i64, decode_many=decode_many_i64),
-    Codec("u64", encode=encode_u64, decode=decode_u64, decode_many=decode_many_u64),
-    Codec("float", encode=encode_float, decode=decode_float, decode_many=decode_many_float),
-    Codec("bool", encode=encode_bool, decode=decode_bool, decode_many=decode_many_bool),
+    _codec("bytes", encode_bytes, decode_bytes, encode_many_bytes, Records.tolist),
+    _codec("utf8", encode_utf8, decode_utf8, encode_many_utf8, decode_many_utf8),
+    _codec("int", encode_int, decode_int, encode_many_int, decode_many_int),
+    _codec("i64", encode_i64, decode_i64, _FixedWidth(int, "<i8"), decode_many_i64),
+    _codec("u64", encode_u64, decode_u64, _FixedWidth(int, "<u8"), decode_many_u64),
+    _codec("float", encode_float, decode_float, _FixedWidth(float, "<f8"), decode_many_float),
+    _codec("bool", encode_bool, decode_bool, _FixedWidth(bool, "?"), decode_many_bool),
 ]

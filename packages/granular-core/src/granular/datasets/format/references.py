@@ -39,8 +39,8 @@ class Refs:
         self.width = self._struct.size
         self._offsets = np.cumsum([len(marker) + 4 for marker in self._markers]) - 4
         template = np.frombuffer(b"".join(marker + bytes(4) for marker in self._markers), np.uint8)
-        numeric = (self._offsets[:, None] + np.arange(4)).ravel()
-        self._marker_at = np.setdiff1d(np.arange(self.width), numeric)
+        self._number_at = (self._offsets[:, None] + np.arange(4)).ravel()
+        self._marker_at = np.setdiff1d(np.arange(self.width), self._number_at)
         self._marker_bytes = template[self._marker_at]
 
     def pack(self, numbers: list[int]) -> bytes:
@@ -52,6 +52,17 @@ class Refs:
         except struct.error:  # A number needs more than 32 bits.
             keys = zip(self._places, self.sequences, strict=True)
             return bytes(msgpack.packb([numbers[i : i + 2] if s else numbers[i] for i, s in keys]))
+
+    def pack_many(self, spans: Iterable[tuple[Ints, Ints]]) -> Records:
+        """Return many references, given each key's first records and numbers of records."""
+        pairs = zip(spans, self.sequences, strict=True)
+        numbers = np.stack([part for span, many in pairs for part in span[: 1 + many]], 1)
+        if numbers.max(initial=0) >> 32:
+            return Records.of([*map(self.pack, numbers.tolist())])
+        rows = np.empty((len(numbers), self.width), np.uint8)
+        rows[:, self._marker_at] = self._marker_bytes
+        rows[:, self._number_at] = numbers.astype(">u4").view(np.uint8)
+        return Records.cut(rows, self.width)
 
     def parse(self, record: bytes | memoryview) -> list[tuple[int, int]]:
         """Return each key's first record and number of records."""

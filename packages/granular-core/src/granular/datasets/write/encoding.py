@@ -1,19 +1,22 @@
 """Turn datapoints into the records of each key."""
 
 import collections
+import contextlib
+import itertools
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NoReturn
 
 import numpy as np
 
-from bagfile import LimitError
-from bagfile.lowlevel import as_bytes, check_size
+from bagfile import Ints, LimitError, Records
+from bagfile.lowlevel import as_bytes, as_records, check_size
 from granular import codecs
 from granular.codecs import Codec, TypeName, find_encoder
 from granular.codecs.suffixes import sequence_items
 from granular.datasets.format.spec import Spec, check_keys, check_spec
+from granular.ragged import Ragged
 from granular.workers import cores
 
 Encoders = Mapping[str, Any] | None
@@ -23,7 +26,7 @@ Row = Sequence[Any]
 # Each key, its encoder, and whether it is a sequence.
 _Plan = list[tuple[str, Callable[[Any], Any], bool]]
 
-_RAW = Codec("bytes", encode=as_bytes, decode=bytes)
+_RAW = Codec("bytes", encode=as_bytes, decode=bytes, encode_many=as_records)
 # `check_size` passes any record up to this size, so those are spared the call.
 _SMALL_RECORD = 65536
 
@@ -49,7 +52,8 @@ class EncodedColumn:
 
     Args:
         type_name: The key's type in the spec.
-        values: The key's value in each datapoint.
+        values: The key's value in each datapoint, such as a column of `reader.take`. Unless the
+            type is a sequence, a `bagfile.Records` is taken as the stored records themselves.
         encoders: As for `DatasetWriter`. None takes values that are records already.
         options: The encoder's options.
     """
@@ -57,27 +61,84 @@ class EncodedColumn:
     def __init__(
         self,
         type_name: str,
-        values: Iterable[Any],
+        values: Iterable[Any] | Records,
         encoders: Encoders = codecs.encoders,
         options: Mapping[str, Any] | None = None,
     ) -> None:
-        encode = _find_codec(type_name, encoders, options).encode
         self._type_name = type_name
-        self._records: list[Any]
-        if TypeName(type_name).is_sequence:
-            self._records = [_checked(map(encode, sequence_items(value))) for value in values]
-            sizes = (sum(map(len, items)) + 8 * len(items) for items in self._records)
-            self._sizes = np.fromiter(sizes, np.int64, len(self))
-        else:
-            self._records = _checked(map(encode, values))
-            self._sizes = np.fromiter(map(len, self._records), np.int64, len(self)) + 8
+        self._column = _encode_column(type_name, _find_codec(type_name, encoders, options), values)
 
     def __len__(self) -> int:
-        return len(self._records)
+        return len(self._column)
 
 
-def to_rows(columns: Mapping[str, EncodedColumn], spec: Spec) -> Iterator[tuple[Row, int]]:
-    """Check columns against a spec, and return each datapoint's records with their size."""
+class ColumnRecords:
+    """One key's records for a run of datapoints, and where those of each start."""
+
+    def __init__(self, records: Records, counts: Ints | None = None) -> None:
+        self.records = records
+        # Only a sequence needs them. The last is the number of records.
+        self._edges = None if counts is None else np.concatenate([[0], np.cumsum(counts)])
+
+    def __len__(self) -> int:
+        return len(self.records) if self._edges is None else len(self._edges) - 1
+
+    @property
+    def edges(self) -> Ints:
+        return np.arange(len(self) + 1) if self._edges is None else self._edges
+
+    def part(self, start: int, stop: int) -> "ColumnRecords":
+        if self._edges is None:
+            return ColumnRecords(self.records[start:stop])
+        edges = self._edges[start : stop + 1]
+        return ColumnRecords(self.records[edges[0] : edges[-1]], np.diff(edges))
+
+    def offsets(self) -> Ints:
+        """Return the bytes of records and table entries before each datapoint, and in all."""
+        offsets: Ints = np.concatenate([[0], np.cumsum(self.records.sizes + 8)])[self.edges]
+        return offsets
+
+
+def _encode_column(type_name: str, codec: Codec, values: Any) -> ColumnRecords:
+    if not TypeName(type_name).is_sequence:
+        column = ColumnRecords(_encode_values(codec, values))
+    elif type(values) is np.ndarray and values.ndim == 2:
+        counts = np.full(len(values), values.shape[1], np.int64)
+        column = ColumnRecords(_encode_values(codec, values.reshape(-1)), counts)
+    elif isinstance(values, Ragged) and values.shapes.shape[1] == 1:
+        column = ColumnRecords(_encode_values(codec, values.values), values.shapes[:, 0])
+    elif type(values) is list and set(map(type, values)) <= {list, tuple}:
+        counts = np.fromiter(map(len, values), np.int64, len(values))
+        items = [*itertools.chain.from_iterable(values)]
+        column = ColumnRecords(_encode_values(codec, items), counts)
+    else:
+        rows = [_checked(map(codec.encode, sequence_items(v))) for v in sequence_items(values)]
+        return _encode_column(type_name, _RAW, rows)
+    check_size(int(column.records.sizes.max(initial=0)), "this value")
+    return column
+
+
+def _encode_values(codec: Codec, values: Any) -> Records:
+    if isinstance(values, Records):
+        return values
+    if codec.encode_many and type(values) in (list, np.ndarray, Ragged):
+        # If it fails, encoding singly raises the error of the value to blame.
+        with contextlib.suppress(Exception):
+            found = codec.encode_many(values) if len(values) else None
+            if isinstance(found, Records) and len(found) == len(values):
+                return found
+    return Records.of(_checked(map(codec.encode, sequence_items(values))))
+
+
+def _of_one_length(columns: Mapping[str, ColumnRecords]) -> list[ColumnRecords]:
+    lengths = {key: len(column) for key, column in columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"The columns must have one length, but have {lengths}.")
+    return list(columns.values())
+
+
+def check_encoded(columns: Mapping[str, EncodedColumn], spec: Spec) -> list[ColumnRecords]:
+    """Check columns against a spec, and return their records in its order."""
     _require_keys(columns, spec, "The columns")
     for key, column in columns.items():
         if not isinstance(column, EncodedColumn):
@@ -87,11 +148,7 @@ def to_rows(columns: Mapping[str, EncodedColumn], spec: Spec) -> Iterator[tuple[
                 f"The key {key!r} has the type {spec[key]!r}, but its column was encoded as "
                 f"{column._type_name!r}."
             )
-    lengths = {key: len(column) for key, column in columns.items()}
-    if len(set(lengths.values())) > 1:
-        raise ValueError(f"The columns must have one length, but have {lengths}.")
-    sizes = np.sum([column._sizes for column in columns.values()], axis=0).tolist()
-    return zip(zip(*(columns[key]._records for key in spec), strict=True), sizes, strict=True)
+    return _of_one_length({key: columns[key]._column for key in spec})
 
 
 def _require_keys(values: Any, spec: Spec, what: str = "A datapoint") -> None:
@@ -159,6 +216,17 @@ class RowEncoder:
                 self._blame(error, key)
             row.append(record)
         return row, nbytes
+
+    def encode_batch(self, columns: Mapping[str, Any]) -> list[ColumnRecords]:
+        """Return the records of each key, in the spec's order."""
+        _require_keys(columns, self.spec, "A batch")
+        encoded = {}
+        for key, type_name in self.spec.items():
+            try:
+                encoded[key] = _encode_column(type_name, self._codecs[key], columns[key])
+            except Exception as error:
+                self._blame(error, key)
+        return _of_one_length(encoded)
 
     def _blame(self, error: Exception, key: str) -> NoReturn:
         where = f"Cannot encode the key {key!r} as {self.spec[key]!r}"

@@ -1,12 +1,15 @@
 """Outputs that write shards where readers will find them, as a disk allows."""
 
+import bisect
 import itertools
 import math
 import os
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from bagfile.lowlevel import FOLDER_LOCK, confirm_append
 from bagfile.storage import make_folder
@@ -16,7 +19,7 @@ from granular.datasets.format.manifest_checks import measure_shard
 from granular.datasets.format.root import DatasetRoot, refuse_plain
 from granular.datasets.format.shard import Shard
 from granular.datasets.format.spec import read_spec, require_same_spec
-from granular.datasets.write.encoding import Row
+from granular.datasets.write.encoding import ColumnRecords, Row
 from granular.datasets.write.manifest_writer import ManifestWriter, as_json
 from granular.datasets.write.shard_writer import Layout, ShardOptions, ShardWriter, open_shard
 
@@ -155,22 +158,30 @@ class ShardSeries:
             shard = self._open if self._open is not None else self._open_new_shard()
             return self._closed_length + shard.append(row, nbytes, flush)
 
-    def extend(self, rows: Iterator[tuple[Row, int]]) -> None:
-        """Add rows with their sizes, and ask whether the shard is full only where it may be."""
+    def append_columns(self, columns: Sequence[ColumnRecords]) -> int:
+        """Commit datapoints, ending shards where `append` would. Return the index of the first."""
         with self._mutex:
-            for row, nbytes in rows:
-                self.append(row, nbytes, False)
-                shard = self._open
-                assert shard is not None
-                if len(shard) == 1:
-                    # A first record can add to the size as it is flushed. Shards must end at the
-                    # same rows, wherever a run was interrupted.
-                    shard.flush()
-                room = self._options.max_size - shard.size
-                places, extra = self._options.max_length - len(shard), shard.reference_bytes
-                while room > 0 and places > 0 and (pair := next(rows, None)):
-                    shard.append(pair[0], pair[1], False)
-                    room, places = room - pair[1] - extra, places - 1
+            self.flush(False)
+            index, start, count, options = len(self), 0, len(columns[0]), self._options
+            by_size = options.max_size < math.inf
+            offsets = np.sum([column.offsets() for column in columns], 0) if by_size else None
+            while start < count:
+                self._close_if_full()
+                shard = self._open if self._open is not None else self._open_new_shard()
+                stop = int(min(count, start + options.max_length - len(shard)))
+                if offsets is not None:
+                    # Each bag's table may yet gain a leading zero, so near the end go singly.
+                    room = options.max_size - shard.size - 8 * len(columns)
+                    extra = shard.reference_bytes
+                    fitting = bisect.bisect_left(
+                        range(start, stop),
+                        room + offsets[start] + extra * start,
+                        key=lambda row: offsets[row] + extra * row,
+                    )
+                    stop = start + max(fitting, 1)
+                shard.append_columns([column.part(start, stop) for column in columns])
+                start = stop
+            return index
 
     def flush(self, sync: bool) -> None:
         with self._mutex:

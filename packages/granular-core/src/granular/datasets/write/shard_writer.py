@@ -2,8 +2,11 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
+
+import numpy as np
 
 from bagfile import CorruptBagError
 from bagfile.lowlevel import SALVAGE, Bag, GroupWriter, copy_access
@@ -28,7 +31,7 @@ from granular.datasets.format.spec import (
     require_same_spec,
     write_spec,
 )
-from granular.datasets.write.encoding import Row
+from granular.datasets.write.encoding import ColumnRecords, Row
 
 Layout = Literal["columns", "refs"]
 
@@ -110,6 +113,10 @@ class ShardWriter(GroupWriter):
         files = list(bag_files(folder, spec, refs).values())
         super().__init__(files, "tail" if refs else "idx", aligned=not refs, **options)
 
+    def append_columns(self, columns: Sequence[ColumnRecords]) -> int:
+        """Commit datapoints, and return the index of the first."""
+        return self.append_batch([column.records for column in columns])
+
 
 class _ReferencingWriter(ShardWriter):
     """A datapoint has any number of records in each bag, and a reference to them in the last."""
@@ -119,23 +126,33 @@ class _ReferencingWriter(ShardWriter):
         self._references = Refs(spec)
         self._sequences = self._references.sequences
         self.reference_bytes = self._references.width + 8
-        # Where in each bag the next even and the next odd datapoint starts. Each datapoint sets
-        # the one for its successor, so nothing needs to be undone if it fails to be added.
-        self._starts = [[tip.records for tip in self.tips[:-1]]] * 2
+        # Where in each bag a datapoint starts, by its index. A write keeps its own entry beside
+        # that of its successor, so nothing needs to be undone if it fails.
+        self._starts = {len(self): [tip.records for tip in self.tips[:-1]]}
+
+    def append_columns(self, columns: Sequence[ColumnRecords]) -> int:
+        with self.mutex:
+            index = len(self)
+            starts = self._starts[index]
+            edges = [column.edges + start for column, start in zip(columns, starts, strict=True)]
+            self._starts = {index: starts, index + len(columns[0]): [int(e[-1]) for e in edges]}
+            references = self._references.pack_many((each[:-1], np.diff(each)) for each in edges)
+            return self.append_batch([*(column.records for column in columns), references])
 
     def append(self, row: Row, nbytes: int, flush: bool) -> int:
         with self.mutex:
-            parity = (self.committed + len(self.rows)) % 2
+            index = self.committed + len(self.rows)
+            starts = self._starts[index]
             numbers: list[int] = []
             ends = []
-            for sequence, value, start in zip(self._sequences, row, self._starts[parity]):  # noqa: B905
+            for sequence, value, start in zip(self._sequences, row, starts):  # noqa: B905
                 if sequence:
                     numbers += start, len(value)
                     ends.append(start + len(value))
                 else:
                     numbers.append(start)
                     ends.append(start + 1)
-            self._starts[1 - parity] = ends
+            self._starts = {index: starts, index + 1: ends}
             row = (*row, self._references.pack(numbers))
             return GroupWriter.append(self, row, nbytes + self.reference_bytes, flush)
 

@@ -2,7 +2,7 @@
 
 import collections
 import pathlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +12,6 @@ from granular.datasets.format.manifest import Manifest, read_manifest
 from granular.datasets.format.root import DatasetRoot
 from granular.datasets.format.shard import Shard, bag_files, is_shard_name, shard_folder
 from granular.datasets.format.spec import SPEC_FILE, Mark, read_marked_spec
-from granular.datasets.write.encoding import Row
 from granular.datasets.write.in_place import ShardSeries
 from granular.datasets.write.manifest_writer import as_json, with_digests
 from granular.datasets.write.shard_writer import ShardOptions, ShardWriter, open_shard
@@ -73,7 +72,7 @@ class UploadedDataset:
             self._shard = _open_in_spool(uploader, "dataset", directory, stale_lock, options, seal)
             earlier = read_manifest(DatasetRoot(self._shard.folder, False))  # If its upload failed.
         fields["attrs"] = self.attrs = earlier.attrs if earlier else {}
-        self.append = self._shard.append
+        self.append, self.append_columns = self._shard.append, self._shard.append_columns
 
     @property
     def size(self) -> int:
@@ -81,10 +80,6 @@ class UploadedDataset:
 
     def __len__(self) -> int:
         return len(self._shard)
-
-    def extend(self, rows: Iterator[tuple[Row, int]]) -> None:
-        for row, nbytes in rows:
-            self.append(row, nbytes, False)
 
     def flush(self, sync: bool) -> None:
         if sync:

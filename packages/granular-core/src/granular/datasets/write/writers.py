@@ -12,7 +12,13 @@ from granular.arguments import whole
 from granular.datasets.format.manifest import root_of
 from granular.datasets.format.root import DatasetRoot
 from granular.datasets.format.spec import Spec
-from granular.datasets.write.encoding import EncodedColumn, Encoders, Options, RowEncoder, to_rows
+from granular.datasets.write.encoding import (
+    EncodedColumn,
+    Encoders,
+    Options,
+    RowEncoder,
+    check_encoded,
+)
 from granular.datasets.write.in_place import ShardSeries, SingleShard
 from granular.datasets.write.manifest_writer import as_json
 from granular.datasets.write.shard_writer import Layout, ShardOptions
@@ -92,12 +98,17 @@ class Writer(Closing):
                 self._add(row, nbytes, False)
         self.flush()
 
-    def extend_encoded(self, columns: Mapping[str, EncodedColumn]) -> None:
-        """Append datapoints that were encoded elsewhere, given a column for each key.
+    def append_batch(self, columns: Mapping[str, Any]) -> int:
+        """Add datapoints that are given as columns, flush, and return the index of the first.
 
-        As with `flush=False`, the last of them may wait in memory.
+        A column is a list, an array or a `Ragged`, as `reader.take` gives them. The files are
+        those that `append` would write. If a value is refused, none of the batch is added.
         """
-        self._output.extend(to_rows(columns, self._encoder.spec))
+        return self._output.append_columns(self._encoder.encode_batch(columns))
+
+    def extend_encoded(self, columns: Mapping[str, EncodedColumn]) -> None:
+        """Append datapoints that were encoded elsewhere, given a column for each key, and flush."""
+        self._output.append_columns(check_encoded(columns, self._encoder.spec))
 
     def flush(self, sync: bool = False) -> None:
         """Make the datapoints survive this process and, with `sync`, a loss of power."""
