@@ -148,3 +148,14 @@ def _is_nfs(device: int) -> bool:
             mount[2] == name and mount[mount.index("-") + 1] in ("nfs", "nfs4") for mount in mounts
         )
     return False
+
+
+def exchange(one: pathlib.Path, other: pathlib.Path) -> bool:
+    """Swap two names in one step. Return False if that fails, as it does other than on Linux."""
+    if sys.platform != "linux":
+        return False
+    import ctypes
+
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    here, swap = -100, 2  # AT_FDCWD and RENAME_EXCHANGE.
+    return rename is not None and rename(here, bytes(one), here, bytes(other), swap) == 0

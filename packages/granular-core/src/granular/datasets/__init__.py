@@ -2,7 +2,8 @@
 
 `StoredDataset` gives a dataset's records, in parts or in order, and `DatasetAudit` checks one that
 may be damaged. `EncodedColumn`, `ImportJournal` and `StagedDataset` are for jobs that write in
-parallel. Our own tools, viewer, importers and Ray jobs use nothing else.
+parallel, and `ColumnChange` for those that change columns. Our own tools, viewer, importers and
+Ray jobs use nothing else.
 """
 
 from granular.datasets.audit.dataset_audit import DatasetAudit
@@ -14,6 +15,7 @@ from granular.datasets.format.spec import check_keys
 from granular.datasets.read.base import Reader, Run
 from granular.datasets.read.dataset_readers import open
 from granular.datasets.records.stored_dataset import StoredDataset
+from granular.datasets.write.column_change import ColumnChange
 from granular.datasets.write.encoding import EncodedColumn
 from granular.datasets.write.indexing import index
 from granular.datasets.write.journal import ImportJournal
@@ -21,6 +23,7 @@ from granular.datasets.write.staging import StagedDataset
 from granular.datasets.write.writers import DatasetWriter, ShardedDatasetWriter
 
 __all__ = [
+    "ColumnChange",
     "Damage",
     "DatasetAudit",
     "DatasetWriter",

@@ -9,16 +9,21 @@ the same order on every machine and in every release.
 #   transforming.Wrapper  changes each datapoint of one source
 #   combining.Combiner    deals the steps to several sources
 from granular.sources.combining import Concat, Interleave, Mix
+from granular.sources.filtering import Filter
 from granular.sources.sampling import Epochs, Sample, Subset, Truncate
+from granular.sources.scanning import Piece, Scan
 from granular.sources.splitting import split
 from granular.sources.transforming import Select, Transform, Window
 
 __all__ = [
     "Concat",
     "Epochs",
+    "Filter",
     "Interleave",
     "Mix",
+    "Piece",
     "Sample",
+    "Scan",
     "Select",
     "Subset",
     "Transform",

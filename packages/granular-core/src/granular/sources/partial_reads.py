@@ -96,6 +96,23 @@ def read_one(reader: Reader, indices: Steps, selections: Selections, place: int)
     return point | {key: point[key][slices[key]] for key in whole}
 
 
+def read_records(
+    reader: Reader, indices: Steps, selections: Selections
+) -> dict[str, tuple[str, list[Any]] | None]:
+    """Return the type and the stored records of each selected key, or None if it must be cut."""
+    keys, windows = _resolve(reader, indices, selections, slice(None))
+    found: dict[str, tuple[str, list[Any]] | None] = dict.fromkeys(keys)
+    for key in keys:
+        type_name, cut, spans = reader.spec[key], windows.get(key), None
+        if cut and TypeName(type_name).is_sequence:
+            spans = np.stack([cut.starts, cut.starts + cut.sizes], 1)
+        elif cut:
+            continue
+        if (records := reader.records(indices, key, spans)) is not None:
+            found[key] = type_name, records
+    return found
+
+
 def read_columns(
     reader: Reader, indices: Steps, selections: Selections, part: slice, ragged: Collection[str]
 ) -> dict[str, Any]:

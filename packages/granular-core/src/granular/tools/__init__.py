@@ -1,4 +1,4 @@
-"""The functions behind the `granular` command. None of them prints.
+"""Whole jobs on datasets, such as those of the `granular` command. None of them prints.
 
 Long work takes `progress`, a function that is called with what is done and the total, if known.
 """
@@ -11,22 +11,30 @@ if TYPE_CHECKING:
     from granular.datasets import index as index
     from granular.importing.engine import Imported as Imported
     from granular.importing.engine import import_data as import_data
+    from granular.tools.columns import add_columns as add_columns
+    from granular.tools.columns import drop_columns as drop_columns
+    from granular.tools.columns import rename_columns as rename_columns
     from granular.tools.describing import info as info
     from granular.tools.describing import show as show
     from granular.tools.exporting.export import export as export
     from granular.tools.installed import codecs as codecs
     from granular.tools.plain_values import jsonable as jsonable
+    from granular.tools.saving import save as save
     from granular.tools.verifying import verify as verify
     from granular.viewer import view as view
 
 _HOMES = {
     "Imported": "granular.importing.engine",
+    "add_columns": "granular.tools.columns",
     "codecs": "granular.tools.installed",
+    "drop_columns": "granular.tools.columns",
     "export": "granular.tools.exporting.export",
     "import_data": "granular.importing.engine",
     "index": "granular.datasets",
     "info": "granular.tools.describing",
     "jsonable": "granular.tools.plain_values",
+    "rename_columns": "granular.tools.columns",
+    "save": "granular.tools.saving",
     "show": "granular.tools.describing",
     "verify": "granular.tools.verifying",
     "view": "granular.viewer",

@@ -60,3 +60,19 @@ def test_closing_a_join_leaves_its_parts_and_copies_open(parts, plain):
 def test_join_needs_equal_lengths(parts):
     with pytest.raises(ValueError, match=r"\[11, 4\]"):
         granular.join(parts[0], parts[0] / "000000")
+
+
+@pytest.mark.parametrize(
+    ("type_name", "make"),
+    [("int", int), ("utf8", str), ("array", lambda n: np.array([n, np.nan][: 1 + n % 2]))],
+)
+def test_matching_on_a_key(tmp_path, type_name, make):
+    ids = [*range(5000)]
+    for name, order in ("a", ids), ("b", ids), ("c", [*ids[:-2], 4999, 4998]):
+        with granular.DatasetWriter(tmp_path / name, {"id": type_name, name: "int"}) as writer:
+            writer.append_batch({"id": [*map(make, order)], name: order})
+    assert granular.join(tmp_path / "a", tmp_path / "b", on="id")[7, ("a", "b")] == {"a": 7, "b": 7}
+    with pytest.raises(ValueError, match=r"datapoint 4998 .* dataset 2"):
+        granular.join(tmp_path / "a", tmp_path / "b", tmp_path / "c", on="id")
+    with pytest.raises(KeyError, match="Dataset 1 of the join has no key 'a'"):
+        granular.join(tmp_path / "a", tmp_path / "b", on=["id", "a"])

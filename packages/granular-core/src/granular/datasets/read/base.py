@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from bagfile import Ints
+from bagfile import Ints, require
 from bagfile.lowlevel import is_single, many_indices, one_index
 from granular.datasets.format.spec import Spec, check_keys
 from granular.datasets.read import overrides
@@ -186,6 +186,38 @@ class Reader(Closing, abc.ABC):
             return np.array([len(self[index][key]) for index in numbers], np.int64)
         check_keys([key], self._spec)
         return self._lengths(many_indices(indices, self._count()), key, whole=False)
+
+    def records(
+        self, indices: Sequence[int] | Ints | slice, key: str, windows: Ints | None = None
+    ) -> list[Any] | None:
+        """Return a key's stored bytes for each index, or for a sequence a list of them.
+
+        This gives None if a writer could not store them as they are: those of an early release's
+        encoding, or of a subclass with its own `__getitem__`.
+
+        Args:
+            windows: For a sequence, a line `[start, stop)` for each index.
+        """
+        if self.overridden:
+            return None
+        numbers = many_indices(indices, self._count())
+        mask = {key: True if windows is None else windows}
+        return self._records(numbers, key, select(mask, self._spec, set(), len(numbers))[key])
+
+    def _records(self, indices: Ints, key: str, window: Window) -> list[Any] | None:
+        return None
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """Give all datapoints to pyarrow, DuckDB or Polars, a batch at a time."""
+        require("pyarrow", "read a dataset as an Arrow stream")
+        from granular.datasets.read.arrow_stream import stream
+
+        if self.overridden or self.custom_decoders:
+            raise TypeError(
+                "An Arrow stream has the types of the spec, which your own decoders or __getitem__ "
+                "may not keep. Open the dataset with granular.open(path)."
+            )
+        return stream(self).__arrow_c_stream__(requested_schema)
 
     def checked_lengths(self, indices: Ints, key: str) -> Ints:
         """Like `lengths`, but damage anywhere in a value raises in a store, as it does on disk."""

@@ -233,6 +233,25 @@ class ShardsReader(Reader):
 
         return self._for_keys(read, windows)
 
+    def _records(self, indices: Ints, key: str, window: Window) -> list[Any] | None:
+        column, name = self._open_columns()[key], codecs.TypeName(self._spec[key])
+        changed_since = name.base in ("int", "array", "jpeg", "arraytree") or "(" in name
+        if changed_since and any(bag.leading_zero for bag in column.bags.bags):
+            return None
+        try:
+            shards, located = self._locator.many(indices, [key], self._references)
+            numbers, counts = located[key]
+            if counts is None:
+                return column.bags.take(shards, numbers).tolist()
+            numbers, counts = items(numbers, counts, window)
+            owners = shards if isinstance(shards, int) else np.repeat(shards, counts)
+            return list(
+                _sequences(column, column.bags.take(owners, numbers).tolist(), counts, False)
+            )
+        except (CorruptBagError, LimitError):
+            self._many(indices, {key: window}, None)  # This names the datapoint.
+            raise
+
     def _lengths(self, indices: Ints, key: str, whole: bool) -> Ints:
         column = self._open_columns()[key]
 

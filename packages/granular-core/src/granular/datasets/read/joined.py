@@ -1,10 +1,12 @@
 """Read several datasets of one length as one, side by side."""
 
 import collections
+import contextlib
 import itertools
 from collections.abc import Iterable
 from typing import Any, Self
 
+import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 from bagfile import Ints
@@ -116,6 +118,11 @@ class JoinedReader(Reader):
 
         return self._gather(read, windows)
 
+    def _records(self, indices: Ints, key: str, window: Window) -> list[Any] | None:
+        found = self._gather(lambda part, _: {key: part.records(indices, key, window)}, {key: None})
+        records: list[Any] | None = found[key]
+        return records
+
     def _lengths(self, indices: Ints, key: str, whole: bool) -> Ints:
         if self._owners[key].overridden:
             return self._owners[key].lengths(indices, key)
@@ -149,11 +156,46 @@ def _by_row(
     return overrides.columns(part, points, windows, ragged)
 
 
-def join(first: Reader | AnyPath, *others: Reader | AnyPath) -> Reader:
+def _require_match(parts: list[Reader], key: str) -> None:
+    """Refuse parts that lack a key, or that differ in it at some datapoint."""
+    for number, part in enumerate(parts):
+        if key not in part.spec:
+            raise KeyError(f"Dataset {number} of the join has no key {key!r}: {list(part.spec)}.")
+    for start in range(0, len(parts[0]), 4096):
+        first, *others = (part.take(slice(start, start + 4096), [key])[key] for part in parts)
+        for number, other in enumerate(others, 1):
+            if _equal(first, other):
+                continue
+            row = next(row for row in range(len(first)) if not _equal(first[row], other[row]))
+            raise ValueError(
+                f"Cannot join on {key!r}: datapoint {start + row} has {first[row]!s:.60} in "
+                f"dataset 0, but {other[row]!s:.60} in dataset {number}. Write both in one order."
+            )
+
+
+def _equal(one: Any, other: Any) -> bool:
+    one, other = (v.tolist() if isinstance(v, np.ndarray | np.generic) else v for v in (one, other))
+    with contextlib.suppress(ValueError):  # They hold arrays.
+        if one == other:
+            return True
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(_equal, one, other))
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(_equal(one[key], other[key]) for key in one)
+    return bool(one != one and other != other)  # Both are NaN.
+
+
+def join(
+    first: Reader | AnyPath, *others: Reader | AnyPath, on: str | Iterable[str] = ()
+) -> Reader:
     """Read datasets, given as readers or paths, side by side. A later one's keys win.
 
     To add or replace a column, write it as a dataset of its own, with a datapoint for each of
     the first one's and in the same order. Nothing is rewritten, and a replaced key is not read.
+
+    Args:
+        on: Keys, such as an id, that all must have. They are read now, and datasets that differ in
+            them at any datapoint are refused.
     """
     given = first, *others
     parts = [each if isinstance(each, Reader) else dataset_readers.open(each) for each in given]
@@ -162,4 +204,6 @@ def join(first: Reader | AnyPath, *others: Reader | AnyPath) -> Reader:
             f"Joined datasets must have one length, but these have {[*map(len, parts)]} "
             "datapoints. Append the missing ones to the shorter."
         )
+    for key in [on] if isinstance(on, str) else on:
+        _require_match(parts, key)
     return JoinedReader(parts, [p for p, each in zip(parts, given, strict=True) if p is not each])

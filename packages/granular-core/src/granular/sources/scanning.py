@@ -1,0 +1,128 @@
+"""Read a finite source from start to end, a batch at a time."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from granular.datasets import Reader
+from granular.sources.base import Route, as_source
+from granular.sources.partial_reads import read_records
+from granular.sources.sampling import Sampler
+
+# About how many stored bytes make a batch. Decoded, they can be many times as much.
+BATCH_BYTES = 1 << 20
+
+
+class Piece:
+    """The datapoints of a batch that come from one reader, sequence or function.
+
+    Attributes:
+        rows: Where in the batch each belongs.
+    """
+
+    def __init__(self, route: Route) -> None:
+        self._route, self.rows = route, route.rows.tolist()
+
+    def _read(self) -> list[Any]:
+        """Return the datapoints before any transform."""
+        route, leaf = self._route, self._route.leaf
+        if not leaf.fresh or any(each.size is not None for each, _ in route.selections):
+            return [route.read(place) for place in range(len(self.rows))]
+        keys = tuple(leaf.data.spec)
+        for selection, _ in route.selections:
+            selection.check(keys)
+            keys = selection.keys
+        columns = leaf.data[route.indices, keys]
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+    @functools.cached_property
+    def datapoints(self) -> list[Any]:
+        """The datapoints, as indexing the source gives them."""
+        points = self._read()
+        for function, steps in self._route.transforms:
+            points = [function(*pair) for pair in zip(points, steps.tolist(), strict=True)]
+        return points
+
+    def stored(self) -> dict[str, tuple[str, list[Any]] | None]:
+        """Return each key's stored type and `reader.records`, or None if it has none.
+
+        A record is None where a transform has changed the value. Nothing is decoded unless there
+        is a transform.
+        """
+        route, found = self._route, {}
+        if route.leaf.fresh:
+            found = read_records(route.leaf.data, route.indices, route.selections)
+            if not route.transforms:
+                return found
+        points = self.datapoints
+        for point in points:
+            if not isinstance(point, Mapping):
+                raise TypeError(f"A datapoint must be a dict, not {type(point).__name__}.")
+            if point.keys() != points[0].keys():
+                raise ValueError(
+                    f"Datapoints must have the same keys, but one has {list(points[0])} and "
+                    f"another {list(point)}. Give a missing value as None."
+                )
+        found = {key: found.get(key) for key in points[0]}
+        # Read again, since a transform may change a value in place.
+        for place, before in enumerate(self._read() if any(found.values()) else ()):
+            for key, stored in found.items():
+                if stored and not _same(before[key], points[place][key]):
+                    stored[1][place] = None
+        return found
+
+
+def _same(old: Any, new: Any) -> bool:
+    if type(old) is not type(new):
+        return False
+    if isinstance(old, np.ndarray):
+        return (old.dtype, old.shape, old.tobytes()) == (new.dtype, new.shape, new.tobytes())
+    if isinstance(old, dict):
+        return list(old) == list(new) and _same([*old.values()], [*new.values()])
+    if isinstance(old, list | tuple):
+        return len(old) == len(new) and all(map(_same, old, new))
+    return repr(old) == repr(new) if isinstance(old, float) else (old == new) is True
+
+
+class Scan:
+    """Iterates over a source that has a length, for tools. Each batch is a list of `Piece`s.
+
+    Attributes:
+        attrs: The attributes of the readers below, without any on which they disagree.
+        spec: The spec of the reader, if the source only chooses among its datapoints, or None.
+    """
+
+    def __init__(self, source: Any) -> None:
+        self._source = source = as_source(source)
+        if source._length is None:
+            raise TypeError(
+                f"This {type(source).__name__} never ends. Use the data below it, or a Subset."
+            )
+        if source._refusal:
+            raise ValueError(source._refusal)
+        leaves = source._leaves()
+        readers = [leaf.data for leaf in leaves if isinstance(leaf.data, Reader)]
+        each = [reader.attrs for reader in readers]
+        self.attrs = {
+            name: value
+            for attrs in each
+            for name, value in attrs.items()
+            if all(_same(value, other.get(name, value)) for other in each)
+        }
+        self.spec = None
+        others = (part for part in source._walk() if not isinstance(part, Sampler))
+        if list(others) == leaves[:1] and leaves[0].fresh:
+            self.spec = readers[0].spec
+        self._step = min(
+            [1024, *(max(BATCH_BYTES * len(r) // r.size, 1) for r in readers if len(r) and r.size)]
+        )
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __iter__(self) -> Iterator[list[Piece]]:
+        for start in range(0, len(self), self._step):
+            steps = np.arange(start, min(start + self._step, len(self)))
+            yield [Piece(route) for route in self._source._routes(steps, steps - start)]

@@ -1,0 +1,124 @@
+"""Store a view of datasets, or any other finite source, as a dataset."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from bagfile.storage import AnyPath
+from granular import codecs
+from granular.codecs import TypeName
+from granular.datasets import DatasetWriter, ShardedDatasetWriter
+from granular.sources import Piece, Scan
+from granular.tools.column_types import ColumnType
+from granular.tools.plain_values import Progress
+
+_Batch = list[tuple[Piece, dict[str, tuple[str, list[Any]] | None]]]
+
+
+def save(
+    source: Any,
+    dataset: AnyPath,
+    *,
+    spec: Mapping[str, str] | None = None,
+    attrs: Mapping[str, Any] | None = None,
+    shardlen: int | None = None,
+    shardsize: int | None = None,
+    progress: Progress = None,
+) -> int:
+    """Write a reader, a source with a length or a list of dicts, and return the number of rows.
+
+    A value that no transform has changed is copied as it is stored, so media lose nothing.
+
+    Args:
+        spec: The types of some keys. Another key keeps its stored type if its first values are
+            unchanged, and otherwise gets one that fits those.
+        attrs: Attributes to store beside those of the source's readers.
+        shardlen: The number of datapoints that fills a shard. By default there are no shards.
+        shardsize: The number of bytes that fills a shard.
+        progress: Called with the rows done, and their total.
+    """
+    scan, given = Scan(source), dict(spec or {})
+    batches = ([(piece, piece.stored()) for piece in pieces] for pieces in scan)
+    first = list(itertools.islice(batches, 1))
+    if first:
+        types = _choose_types(first[0], given)
+    elif known := (scan.spec or {}) | given:
+        types = {key: ColumnType(name) for key, name in known.items()}
+    else:
+        raise ValueError("The source is empty, so it does not show its types. Pass spec=.")
+    options: dict[str, Any] = {"attrs": scan.attrs | dict(attrs or {})}
+    sharded = shardlen is not None or shardsize is not None
+    if sharded:
+        options |= {"shardlen": shardlen, "shardsize": shardsize}
+    names = {key: kind.name for key, kind in types.items()}
+    try:
+        writer = (ShardedDatasetWriter if sharded else DatasetWriter)(
+            dataset, names, None, **options
+        )
+    except FileExistsError as error:
+        raise FileExistsError(
+            f"{dataset} holds data. Delete it, or choose another path."
+        ) from error
+    with writer:
+        for batch in itertools.chain(first, batches):
+            for _, stored in batch:
+                if stored.keys() != types.keys():
+                    raise ValueError(
+                        f"The first datapoints have the keys {list(types)}, but a later one has "
+                        f"{list(stored)}. Give all the same keys, with Select or Transform."
+                    )
+            writer.append_batch({k: _records(batch, k, t, k in given) for k, t in types.items()})
+            if progress:
+                progress(len(writer), len(scan))
+    return len(scan)
+
+
+def _choose_types(batch: _Batch, given: dict[str, str]) -> dict[str, ColumnType]:
+    keys, types = list(batch[0][1]), {}
+    if unknown := [key for key in given if key not in keys]:
+        raise ValueError(f"spec has the key {unknown[0]!r}, but the source has only {keys}.")
+    for key in keys:
+        stored = [found.get(key) for _, found in batch]
+        names = {each[0] if each and None not in each[1] else None for each in stored}
+        if len(names) == 1 and (name := names.pop()) and given.get(key, name) == name:
+            types[key] = ColumnType(name)
+        else:
+            values = [p[key] for piece, found in batch if key in found for p in piece.datapoints]
+            types[key] = ColumnType.of(values, given.get(key))
+    return types
+
+
+def _records(batch: _Batch, key: str, kind: ColumnType, given: bool) -> list[Any]:
+    """Return a key's records: the stored ones where those will do, and otherwise new ones."""
+    records: list[Any] = [None] * sum(len(piece.rows) for piece, _ in batch)
+    name = TypeName(kind.name)
+    for piece, found in batch:
+        stored = found[key]
+        own = stored[1] if stored and stored[0] == name else [None] * len(piece.rows)
+        if changed := [place for place, record in enumerate(own) if record is None]:
+            if name.media and not given:
+                raise ValueError(
+                    f"The first values of the key {key!r} were copied as {name!r}, but a later one "
+                    f"would be encoded, which may lose detail. To allow that, pass "
+                    f"spec={{{key!r}: {name!r}}}."
+                )
+            values = [piece.datapoints[place][key] for place in changed]
+            try:
+                for place, record in zip(changed, _encode(name, kind.convert(values)), strict=True):
+                    own[place] = record
+            except (TypeError, ValueError, OverflowError) as error:
+                raise ValueError(
+                    f"Cannot store the key {key!r} as {name!r}. Give its type in spec=. {error}"
+                ) from error
+        for row, record in zip(piece.rows, own, strict=True):
+            records[row] = record
+    return records
+
+
+def _encode(name: TypeName, values: Any) -> list[Any]:
+    encode = codecs.find_encoder(name.item, codecs.encoders).encode
+    if not name.is_sequence:
+        return [*map(encode, values)]
+    if any(isinstance(value, str | bytes | Mapping) for value in values):
+        raise TypeError("Expected a sequence, but got text, bytes or a dict.")
+    return [[*map(encode, value)] for value in values]
