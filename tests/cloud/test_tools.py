@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import granular
-from granular import tools
+from granular import sources, tools
 from granular_cli import main
 
 ROWS = [{"n": i, "words": ["a"] * i} for i in range(6)]
@@ -70,3 +70,13 @@ def test_an_import_to_a_bucket_prints_no_credentials(bucket, tmp_path, capsys):
         assert main([*words, "--workers", "0"]) == 0
         text = "".join(capsys.readouterr())
         assert f"{bucket}/d" in text and "hush" not in text
+
+
+@pytest.mark.parametrize("shardlen", [None, 2])
+def test_a_view_is_saved_from_a_bucket_to_a_bucket(url, bucket, shardlen):
+    tools.index(url)
+    view = sources.Filter(granular.open(url), lambda row: row["n"] % 2, keys="n")
+    assert tools.save(view, f"{bucket}/odd", shardlen=shardlen) == 3
+    assert list(granular.open(f"{bucket}/odd")) == ROWS[1::2]
+    with pytest.raises(ValueError, match="not on a local disk"):
+        tools.drop_columns(url, "n")

@@ -1,5 +1,7 @@
 """Choose the type of a column that a user's function has made, from its first values."""
 
+import array
+import contextlib
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -78,10 +80,7 @@ class ColumnType:
         """Return a column as the codec takes it."""
         if self.dtype is None or _kind(values) != "list":
             return values
-        items = _items(values)
-        found = np.array(items) if items else np.zeros(0, self.dtype)
-        flat = found.astype(self.dtype) if found.dtype.kind in "biuf" else None
-        if flat is None or flat.ndim != 1 or not _exact(items, found, flat):
+        if (flat := _flatten(values, self.dtype)) is None:
             raise ValueError(
                 f"Its first lists became arrays of {self.dtype}, which does not hold those of a "
                 "later batch. Give arrays of the dtype that you want."
@@ -94,8 +93,19 @@ class ColumnType:
         return [None if each is None else next(rows) for each in values]
 
 
-def _exact(items: list[Any], found: Any, flat: Any) -> bool:
-    if found.dtype == flat.dtype and flat.dtype.kind != "f":
-        return True
-    # NumPy rounds a large integer that stands among floats.
-    return all(old == new or old != old for old, new in zip(items, flat.tolist(), strict=True))
+def _flatten(lists: Any, dtype: str) -> Any:
+    """Join lists of numbers into one array, or return None if that would change a number."""
+    if dtype == "int64":  # This is quicker than NumPy, and takes only integers that fit.
+        with contextlib.suppress(TypeError, OverflowError):
+            integers = array.array("q")
+            for each in filter(None, lists):
+                integers.fromlist(each)
+            return np.array(integers, dtype)
+    items = _items(lists)
+    if items and _kind(items) not in _DTYPES:
+        return None
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        flat = np.array(items, dtype)
+        if all(old == new or old != old for old, new in zip(items, flat.tolist(), strict=True)):
+            return flat
+    return None
