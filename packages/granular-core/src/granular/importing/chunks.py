@@ -1,11 +1,11 @@
 """Read an importer's chunk as columns, and check what it gave. Both passes start here."""
 
 import reprlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-from granular.importing.importer import Chunk, ColumnName, Table
+from granular.importing.importer import Chunk, ColumnName, Skipped, Table
 
 MAX_COLUMNS = 10_000
 
@@ -21,6 +21,7 @@ class Contents(NamedTuple):
     columns: dict[ColumnName, Sequence[Any]]
     ignored: Sequence[ColumnName]
     notes: Mapping[str, str]
+    broken: Mapping[int, Skipped]
 
 
 def read_columns(
@@ -29,11 +30,14 @@ def read_columns(
     """Read a chunk, whether it gives rows or columns. The texts in `missing` become None."""
     try:
         table = chunk.read()
-        rows = [] if isinstance(table, Mapping) else list(table)
+        rows: list[Any] = [] if isinstance(table, Mapping) else list(table)
     except Exception as error:
         if chunk.origin not in str(error):  # A plugin's error may not say where it was.
             error.add_note(f"(while reading {chunk.origin})")
         raise
+    broken = {at: row for at, row in enumerate(rows) if type(row) is Skipped}
+    for at in broken:
+        rows[at] = {}
     names = dict.fromkeys(table if isinstance(table, Mapping) else chain.from_iterable(rows))
     for name in names:
         if not isinstance(name[0] if isinstance(name, tuple) else name, str):
@@ -51,8 +55,19 @@ def read_columns(
     for name, values in columns.items() if missing else ():
         columns[name] = [None if type(v) is str and v in missing else v for v in values]
     ignored = [name for name in names if name not in columns][:50]
-    notes = table.notes if isinstance(table, Table) else {}
-    return Contents(lengths.pop(), columns, ignored, notes)
+    notes, broken = (table.notes, table.broken) if isinstance(table, Table) else ({}, broken)
+    return Contents(lengths.pop(), columns, ignored, notes, broken)
+
+
+def without_rows(contents: Contents, rows: Collection[int]) -> tuple[Contents, list[int]]:
+    """Leave out some rows. Also return the place that each of the others had."""
+    kept = sorted(set(range(contents.length)).difference(rows))
+    if rows:
+        columns: dict[ColumnName, Sequence[Any]] = {
+            name: [values[row] for row in kept] for name, values in contents.columns.items()
+        }
+        contents = contents._replace(length=len(kept), columns=columns)
+    return contents, kept
 
 
 def require_few_columns(count: int, origin: str) -> None:

@@ -25,7 +25,8 @@ def converter(column: ColumnPlan, text: bool, decimal_comma: bool) -> Converter 
     """Return the function for a column's values, or None if they need none."""
     base = column.plain_type
     parse = _parser(base, column.forced, decimal_comma)
-    array = functools.partial(_to_array, dtype=column.dtype, rank=column.rank, check=column.forced)
+    empty = (0, *column.inner) if column.inner else (0,) * column.rank
+    array = functools.partial(_to_array, dtype=column.dtype, empty=empty, check=column.forced)
     if not column.forced:
         return parse if text else array if column.dtype else None
     if base == "utf8":
@@ -86,12 +87,12 @@ def _int_if_whole(value: Any) -> Any:
     return int(value) if whole else value
 
 
-def _to_array(value: Any, dtype: str | None, rank: int, check: bool) -> Any:
+def _to_array(value: Any, dtype: str | None, empty: tuple[int, ...], check: bool) -> Any:
     """Return a list as an array. With `check`, it is not yet known to fit the dtype."""
     if type(value) is list and not value:
-        return np.empty((0,) * rank, dtype or "int64")
-    if not check:
-        return np.array(value, dtype) if type(value) is list else value
+        return np.empty(empty, dtype or "int64")
+    if not check and type(value) is list:
+        return np.array(value, dtype)
     if type(value) is list:
         items, classes, _ = flatten(value)
         if Decimal in classes:
@@ -102,7 +103,7 @@ def _to_array(value: Any, dtype: str | None, rank: int, check: bool) -> Any:
             value = np.array(value, dtype)
         else:
             raise ValueError("It is not a list of numbers that one array holds.")
-    if dtype is None or not isinstance(value, np.ndarray):
+    if dtype is None or not isinstance(value, np.ndarray) or value.dtype == dtype:
         return value
     with np.errstate(all="ignore"):
         cast = value.astype(dtype)

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 import xxhash
 
 from bagfile.storage import AnyPath, local_path, storage_of
+from granular.importing import leftovers
 from granular.importing.formats import installed_importers
+from granular.importing.formats._file_names import MEDIA, extension
 from granular.importing.importer import File, Importer, Skipped
 
 _CLUTTER = {"__macosx", "thumbs.db", "desktop.ini"}
@@ -20,6 +22,7 @@ class Source(NamedTuple):
     importer: Importer
     files: list[File]
     others: list[Skipped]
+    media: list[File]  # Those of the others that rows may name, and that are otherwise unused.
 
 
 class _Candidate(NamedTuple):
@@ -75,7 +78,9 @@ def _format_error(problem: str) -> ValueError:
     return ValueError(" ".join([advice, *found.clashes.values(), *found.failures]))
 
 
-def find_source(sources: Sequence[AnyPath], format_name: str | None, dataset: AnyPath) -> Source:
+def find_source(
+    sources: Sequence[AnyPath], format_name: str | None, dataset: AnyPath, skip_unused: bool
+) -> Source:
     """Return what to import. The folder of the dataset itself is passed over."""
     installed = installed_importers().usable
     if format_name is not None and format_name not in installed:
@@ -100,7 +105,12 @@ def find_source(sources: Sequence[AnyPath], format_name: str | None, dataset: An
         candidates += inside
     for importer in importers:
         _add_companions(importer, candidates)
-    importer = _choose_importer(candidates, ", ".join(map(str, sources[:3])))
+    leftovers.refuse_known_traps([file for file, _ in candidates])
+    try:
+        importer = _choose_importer(candidates, ", ".join(map(str, sources[:3])))
+    except ValueError:
+        leftovers.refuse_pointers([file for file, _ in candidates[:100]], loose=False)
+        raise
     for file, claims in named:
         if importer not in claims:
             raise _format_error(
@@ -111,9 +121,23 @@ def find_source(sources: Sequence[AnyPath], format_name: str | None, dataset: An
     for path in filter(None, (local_path(file.path) for file in files)):
         if path.exists() and not (path.is_file() or path.is_dir()):
             raise ValueError(f"{path} cannot be read twice. Save it to a file first.")
-    reason = f"not {importer.name}"
-    others = [Skipped(file.name, reason) for file, claims in candidates if importer not in claims]
-    return Source(importer, files, others)
+    leftovers.refuse_pointers(files, importer.loose)
+    others = [file for file, claims in candidates if importer not in claims]
+    masks = leftovers.find_masks(files) if importer.name == "images" else []
+    media = []
+    if not skip_unused:
+        # A user who names a format has chosen against the others of its sort. Text may be labels.
+        rivals = [each for each in installed.values() if each.loose == importer.loose]
+        rivals = [each for each in rivals if format_name and each.name != "text"]
+        unused = [file for file in others if not any(each.claims(file.path) for each in rivals)]
+        if any(option.name == "media_root" for option in importer.options):
+            media = [file for file in unused if extension(file.name) in MEDIA]
+            unused = [file for file in unused if extension(file.name) not in MEDIA]
+        leftovers.refuse_unused_data([*masks, *unused], importer.name)
+    skipped = [Skipped(file.name, f"not {importer.name}") for file in others]
+    skipped += [Skipped(file.name, "a mask") for file in masks]
+    left_out = set(map(id, masks))
+    return Source(importer, [file for file in files if id(file) not in left_out], skipped, media)
 
 
 def _add_companions(importer: Importer, candidates: Sequence[_Candidate]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from granular.codecs import encoders
 from granular.datasets import EncodedColumn
 from granular.importing import naming
-from granular.importing.chunks import media_type, read_columns, short_repr
+from granular.importing.chunks import media_type, read_columns, short_repr, without_rows
 from granular.importing.coercion import converter
 from granular.importing.importer import Chunk
 from granular.importing.plan import ColumnPlan, ImportOptions
@@ -26,11 +26,13 @@ def encode_chunk(
     The chunk has `length` rows besides the `broken` ones, and the first `written` are stored.
     """
     wanted = {column.name for column in columns}
-    found, table, _, _ = read_columns(chunk, wanted.__contains__, options.missing)
+    contents = read_columns(chunk, wanted.__contains__, options.missing)
+    if not contents.broken.keys() <= set(broken):
+        raise ValueError(f"{chunk.origin} has changed. Delete the dataset, and import it again.")
     if broken:
-        kept, where = sorted(set(range(found)).difference(broken)), chunk.where
-        table = {name: [values[row] for row in kept] for name, values in table.items()}
-        chunk, found = replace(chunk, locate=lambda row: where(kept[row])), len(kept)
+        (contents, kept), where = without_rows(contents, broken), chunk.where
+        chunk = replace(chunk, locate=lambda row: where(kept[row]))
+    found, table = contents.length, contents.columns
     if found != length:
         raise ValueError(
             f"{chunk.where(0)} starts {found:,} rows where {length:,} were counted. If the file "

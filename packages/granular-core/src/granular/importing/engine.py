@@ -15,11 +15,12 @@ from bagfile.storage import AnyPath
 from granular.codecs import TypeName, encoders, find_encoder
 from granular.datasets import ImportJournal
 from granular.datasets import open as open_dataset
-from granular.importing import naming
+from granular.importing import leftovers, naming
 from granular.importing.discovery import Source, find_source, fingerprint, modification_stamp
 from granular.importing.encode import encode_chunk
 from granular.importing.importer import Chunk, Importer, Skipped
 from granular.importing.plan import ImportOptions, Plan, split_dtype
+from granular.importing.splits import chunks_with_splits
 from granular.importing.survey import Survey, survey_chunk
 from granular.importing.workers import Task, Workers
 
@@ -66,6 +67,7 @@ def import_data(
     missing: Sequence[str] = (),
     decimal_comma: bool = False,
     skip_broken: bool = False,
+    skip_unused: bool = False,
     shardlen: int | None = None,
     shardsize: int | None = None,
     workers: int | None = None,
@@ -85,8 +87,10 @@ def import_data(
         keys: The columns or keys to import. By default all.
         missing: Texts that stand for a missing value, such as `"NA"`.
         decimal_comma: Read the text `1,5` as a number, and `1.5` as text.
-        skip_broken: Leave out, and count, each datapoint with an image, sound or video that does
-            not decode. Otherwise the first one stops the import, before anything is written.
+        skip_broken: Leave out, and count, each row of text that cannot be read and each datapoint
+            whose media does not decode. Otherwise the first one stops the import.
+        skip_unused: Leave out, and count, the files of a folder that may hold data but that the
+            importer does not take. Otherwise they stop the import.
         shardlen: The number of datapoints that fills a shard.
         shardsize: The number of bytes that fills a shard. With neither, 1 GiB does.
         workers: The number of processes. By default one for each core, once the work proves long.
@@ -111,9 +115,9 @@ def import_data(
             raise TypeError(f"types[{key!r}] must be a name such as 'float', not {type_name!r}.")
     _require_codecs(split_dtype(type_name)[0] for type_name in asked.types.values())
 
-    found = find_source(paths, format, dataset)
+    found = find_source(paths, format, dataset, bool(skip_unused))
     options = _format_options(found.importer, options)
-    split = functools.partial(found.importer.split, found.files, **options)
+    split = functools.partial(chunks_with_splits, found.importer, found.files, options)
     stamp = modification_stamp(found.files)
     request = _request(found, asked, options, shards)
     journal = ImportJournal(dataset, request)
@@ -124,7 +128,9 @@ def import_data(
         else:
             plan = _first_pass(split(), found, asked, pool, progress)
         spec = {column.key: column.type for column in plan.columns}
-        renamed = {c.key: naming.spelling(c.name) for c in plan.columns if c.key != c.name}
+        renamed = {
+            c.key: naming.spelling(c.name) for c in plan.columns if c.key != naming.spelling(c.name)
+        }
         report = plan.notes, plan.skipped, plan.skipped_count
         result = Imported(found.importer.name, spec, plan.length, 0, renamed, *report)
         _require_codecs(spec.values())
@@ -135,8 +141,10 @@ def import_data(
         if earlier and earlier.finished:
             _require_length(dataset, len(open_dataset(dataset, None)), plan.length)
             return result
-        summary = vars(replace(plan, counts=[]))
-        with journal.writing(spec, plan.length, vars(plan), summary=summary, **shards) as writer:
+        summary = replace(plan, counts=[], attrs={}).to_journal()
+        stored = plan.to_journal()
+        with journal.writing(spec, plan.length, stored, summary=summary, **shards) as writer:
+            writer.attrs |= plan.attrs
             done = len(writer)
             for _, columns in pool.map(_second_pass(split(), plan, asked, done)):
                 writer.extend_encoded(columns)
@@ -181,6 +189,9 @@ def _first_pass(
         more = f" and {len(rest):,} more" if rest else ""
         why = "".join(f" Skipped {what}: {reason}." for what, reason in plan.skipped[-3:])
         raise ValueError(f"Found no data in {first.path}{more}.{why}")
+    has_media = any(TypeName(c.type).media or c.type.startswith("bytes") for c in plan.columns)
+    if options.keys is None and not has_media:
+        leftovers.refuse_unused_data(source.media, source.importer.name)
     return plan
 
 
@@ -189,10 +200,14 @@ def _second_pass(
 ) -> Iterator[Task]:
     """Yield the work of encoding each chunk that has rows past the first `written`."""
     encode = functools.partial(encode_chunk, columns=plan.columns, options=options)
-    counts = iter(plan.counts)
+    counts, keys = iter(plan.counts), {column.name: column.key for column in plan.columns}
     for number, chunk in enumerate(item for item in stream if isinstance(item, Chunk)):
         if (length := next(counts, None)) is None:
             raise ValueError(f"{chunk.origin} has grown. Delete the dataset, and start again.")
+        for name in chunk.class_names.keys() & keys:
+            names = list(chunk.class_names[name])
+            if plan.attrs.get("class_names", {}).get(keys[name], [])[: len(names)] != names:
+                raise ValueError("The classes have changed. Delete the dataset, and start again.")
         if written < length:
             broken = plan.broken.get(str(number), [])
             yield chunk, functools.partial(encode, length=length, broken=broken, written=written)

@@ -37,9 +37,11 @@ class Table(dict[ColumnName, Sequence[Any]]):
 
     Attributes:
         notes: Sentences, by topic. Of all chunks, the first note on each topic is shown.
+        broken: For each row that cannot be read, where it is and why. Its values are ignored.
     """
 
     notes: dict[str, str] = field(default_factory=dict)
+    broken: dict[int, Skipped] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,8 @@ class Chunk:
 
     Attributes:
         read: Returns the rows, as dicts or as one dict of equally long lists, maybe in another
-            process. None, or an absent key, is a missing value.
+            process. None, or an absent key, is a missing value. A `Skipped` in place of a dict is
+            a broken row, which stops the import unless the user skips such rows.
         origin: The file, for messages.
         start: The number of the first row in that file, for messages.
         locate: Optionally says where row `i` of this chunk is, as in "a.csv, line 7".
@@ -56,9 +59,15 @@ class Chunk:
         length: The number of rows. Give it only if `types` has every column, with a `?` where
             values are missing. Unless it has media, the chunk is then read only once.
         text: Whether the values are text that may spell numbers or booleans, as in CSV.
+        point_may_group: Whether such text may have points between thousands, as in `1.234`.
+        class_names: For each column of labels, the classes' names in the order of their numbers.
+        source_types: For each column whose values our types hold in a wider form, Arrow's name
+            of the type that an export should give back, such as `int32`.
+        attrs: Attributes for the dataset, of JSON's types. The first chunk to name one sets it.
+        exact: Whether to keep `types` even for values so uneven that they would get a `?`.
     """
 
-    read: Callable[[], Iterable[Mapping[Any, Any]] | Mapping[Any, Sequence[Any]]]
+    read: Callable[[], Iterable[Mapping[Any, Any] | Skipped] | Mapping[Any, Sequence[Any]]]
     origin: str
     _: KW_ONLY
     start: int = 1
@@ -66,6 +75,11 @@ class Chunk:
     types: Mapping[Any, str] = field(default_factory=dict)
     length: int | None = None
     text: bool = False
+    point_may_group: bool = False
+    class_names: Mapping[Any, Sequence[str]] = field(default_factory=dict)
+    source_types: Mapping[Any, str] = field(default_factory=dict)
+    attrs: Mapping[str, Any] = field(default_factory=dict)
+    exact: bool = False
 
     def where(self, row: int) -> str:
         """Say where one of this chunk's rows came from."""
@@ -96,7 +110,9 @@ class Importer:
             file and folder, and a folder that it claims is not searched further.
         split: Takes a list of `File`, and as keywords the options that the user gave. Yields each
             `Chunk` in order, and a `Skipped` for what it leaves out. It is called twice, and
-            again after a kill, and must yield the same each time.
+            again after a kill, and must yield the same each time. If the files' names show
+            splits, and the importer is not `loose` and has no `companions`, it gets one split's
+            files at a time, and the import adds the column `split`.
         options: The keywords of `split`.
         loose: Whether each file is one datapoint, as an image is. Such files also lie beside
             data of other formats, so a folder has this format only if most of its files do.

@@ -47,6 +47,7 @@ class ColumnPlan(NamedTuple):
     forced: bool = False  # The user chose the type, so values may need converting, or not fit.
     dtype: str | None = None  # With `rank`: the array that a list becomes.
     rank: int = 1
+    inner: Sequence[int] = ()  # The sizes after the first axis, for a list that is empty.
 
     @property
     def plain_type(self) -> TypeName:
@@ -69,8 +70,14 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     skipped_count: int = 0
-    # The rows with broken media, under their chunk's number, which JSON needs as text.
+    # The broken rows, under their chunk's number, which JSON needs as text.
     broken: dict[str, list[int]] = field(default_factory=dict)
+    attrs: dict[str, Any] = field(default_factory=dict)  # The dataset's.
+
+    def to_journal(self) -> dict[str, Any]:
+        """Return the fields as JSON values, without those that few imports use."""
+        stored = vars(self) | {"columns": [c if c.inner else c[:-1] for c in self.columns]}
+        return {name: value for name, value in stored.items() if value or name != "attrs"}
 
     @classmethod
     def from_journal(cls, stored: Mapping[str, Any], dataset: AnyPath) -> Self:

@@ -1,17 +1,32 @@
 """The first pass: look at every row, and plan the keys and types that hold all of them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
 
 from granular.codecs import encoders, find_encoder
 from granular.importing import naming
-from granular.importing.chunks import media_type, read_columns, require_few_columns, short_repr
+from granular.importing.chunks import (
+    media_type,
+    read_columns,
+    require_few_columns,
+    short_repr,
+    without_rows,
+)
 from granular.importing.encode import encode_column
 from granular.importing.importer import Chunk, ColumnName, Skipped
 from granular.importing.inference import from_text, from_values
-from granular.importing.inference.decide import ColumnFacts, Example, float_notes, plan_column
-from granular.importing.inference.kinds import Kind, Value
+from granular.importing.inference.decide import (
+    ColumnFacts,
+    Example,
+    float_notes,
+    plan_column,
+    refuse_thousands,
+)
+from granular.importing.inference.kinds import Kind, ListOf, Value
+from granular.importing.inference.layout import Layout, inner_shape
 from granular.importing.plan import MAX_LISTED, ColumnPlan, ImportOptions, Plan, split_dtype
 
 
@@ -24,7 +39,8 @@ class ChunkSurvey:
     kinds: dict[ColumnName, dict[Kind, tuple[int, str]]]
     ignored: Sequence[ColumnName]  # Columns that `--keys` leaves out.
     notes: Mapping[str, str] = field(default_factory=dict)
-    broken: dict[int, str] = field(default_factory=dict)  # Why each such row's media is.
+    broken: dict[int, Skipped] = field(default_factory=dict)
+    layouts: dict[ColumnName, Layout] = field(default_factory=dict)
 
 
 def survey_chunk(chunk: Chunk, options: ImportOptions) -> ChunkSurvey:
@@ -38,7 +54,18 @@ def survey_chunk(chunk: Chunk, options: ImportOptions) -> ChunkSurvey:
         ignored = [name for name in chunk.types if name not in declared]
         return ChunkSurvey(chunk.length, {name: {} for name in declared}, ignored)
     contents = read_columns(chunk, wanted, options.missing)
-    survey = ChunkSurvey(contents.length, {}, contents.ignored, contents.notes)
+    broken = dict(contents.broken)
+    if broken and not options.skip_broken:
+        where, reason = broken[min(broken)]
+        raise ValueError(f"{where}: {reason}. To leave such rows out, pass --skip-broken.")
+    for name, values in contents.columns.items():
+        found = _find_broken_media(chunk, name, values, options)
+        if options.skip_broken and not chunk.text and name not in chunk.types:
+            found |= _find_broken_text(name, values)
+        broken |= {row: Skipped(chunk.where(row), reason) for row, reason in found.items()}
+    (contents, kept), locate = without_rows(contents, broken), chunk.where
+    chunk = replace(chunk, locate=lambda row: locate(kept[row]))
+    survey = ChunkSurvey(contents.length, {}, contents.ignored, contents.notes, broken)
     for name in contents.columns | declared:
         values = contents.columns.get(name, [None] * contents.length)
         first_rows: Mapping[Kind, int]
@@ -49,11 +76,38 @@ def survey_chunk(chunk: Chunk, options: ImportOptions) -> ChunkSurvey:
             first_rows = from_text.find_kinds(values, options.decimal_comma)
         else:
             first_rows = from_values.find_kinds(values)
-        survey.kinds[name] = {k: (row, short_repr(values[row])) for k, row in first_rows.items()}
+        survey.kinds[name] = {k: (kept[r], short_repr(values[r])) for k, r in first_rows.items()}
+        survey.layouts[name] = _find_layout(chunk.types.get(name, ""), first_rows, values)
         _try_encoding(chunk, name, values, options)
-        survey.broken |= _find_broken_media(chunk, name, values, options)
-    survey.length -= len(survey.broken)
     return survey
+
+
+def _find_layout(declared: str, kinds: Mapping[Kind, int], values: Sequence[Any]) -> Layout:
+    """Look at the values, unless their type or their kinds already tell their form."""
+    nested = kinds.keys() & {Value.NESTED, Value.TREE, Value.NDARRAY}
+    if nested or declared.startswith(("msgpack", "tree", "array", "int")):
+        layout = Layout.of(values)
+        arrays = (value for value in values if type(value) is np.ndarray and value.ndim > 1)
+        layout.add_shapes({array.shape[1:] for array in arrays})
+        return layout
+    layout = Layout()
+    if any(isinstance(kind, ListOf) and kind.rank > 1 for kind in kinds):
+        layout.add_shapes({inner_shape(value) for value in values if type(value) is list and value})
+    return layout
+
+
+def _find_broken_text(name: ColumnName, values: Sequence[Any]) -> dict[int, str]:
+    """Return the rows that have half of a surrogate pair, as of an emoji that was cut in two."""
+
+    def is_broken(value: Any) -> bool:
+        if isinstance(value, dict):
+            return any(map(is_broken, value.items()))
+        if isinstance(value, list | tuple):
+            return any(map(is_broken, value))
+        return isinstance(value, str) and not from_values.fits_utf8([value])
+
+    reason = f"column {naming.spelling(name)!r}: it has half of a surrogate pair"
+    return {row: reason for row, value in enumerate(values) if is_broken(value)}
 
 
 def _try_encoding(
@@ -102,15 +156,18 @@ class Survey:
         self._columns: dict[ColumnName, ColumnFacts] = {}
         self._ignored: dict[ColumnName, None] = {}
         self._notes: dict[str, str] = {}
+        self._point_may_group = False
 
     def add(self, chunk: Chunk, found: ChunkSurvey) -> None:
         """Count the next chunk."""
         plan = self.plan
-        for row, reason in sorted(found.broken.items()):
+        for row, skipped in sorted(found.broken.items()):
             plan.broken.setdefault(str(len(plan.counts)), []).append(row)
-            plan.skip(Skipped(chunk.where(row), reason))
+            plan.skip(skipped)
         plan.counts.append(found.length)
         plan.length += found.length
+        plan.attrs = {**chunk.attrs, **plan.attrs}
+        self._point_may_group |= chunk.point_may_group
         for topic, note in found.notes.items():
             self._notes.setdefault(topic, note)
         if len(self._ignored) < MAX_LISTED:
@@ -118,6 +175,12 @@ class Survey:
         for name, kinds in found.kinds.items():
             facts = self._columns.setdefault(name, ColumnFacts())
             facts.rows += found.length
+            if name in found.layouts and not (chunk.exact and name in chunk.types):
+                facts.layout.merge(found.layouts[name])
+            if name in chunk.class_names:
+                facts.add_class_names(name, chunk.class_names[name], chunk.origin)
+            if found.length and (name in chunk.types or kinds.keys() - {Value.MISSING}):
+                facts.source_types.add(chunk.source_types.get(name))
             if name in chunk.types:
                 facts.declared_types.setdefault(chunk.types[name], chunk.origin)
             for kind, (row, value) in kinds.items():
@@ -142,5 +205,21 @@ class Survey:
             facts.has_missing |= facts.rows < plan.length
             chosen = options.types[forced[name]] if name in forced else None
             plan.columns.append(plan_column(name, key, facts, chosen, plan.notes))
-        plan.notes += float_notes(plan.columns, columns, other_delimiter="delimiter" in self._notes)
+        refuse_thousands(plan.columns, columns, self._point_may_group)
+        plan.notes += float_notes(plan.columns, columns)
+        plan.attrs.pop("column_order", None)
+        plan.attrs |= self._attrs()
         return plan
+
+    def _attrs(self) -> dict[str, Any]:
+        """Return what a spec cannot say: the classes' names, narrow types, the columns' order."""
+        facts = {column.key: self._columns[column.name] for column in self.plan.columns}
+        types = {c.key: facts[c.key].source_types for c in self.plan.columns if not c.forced}
+        attrs = {
+            "class_names": {
+                key: each.class_names for key, each in facts.items() if each.class_names
+            },
+            "source_types": {k: n for k, ns in types.items() if len(ns) == 1 for n in ns if n},
+            "column_order": list(facts) if list(facts) != sorted(facts) else None,
+        }
+        return {name: value for name, value in attrs.items() if value}

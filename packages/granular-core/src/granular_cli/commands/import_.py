@@ -52,7 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--keys", metavar="KEY,...", type=_keys, action="extend", help="import only these")
     add("--missing", metavar="TEXT", action="append", help="text that marks a missing value")
     add("--decimal-comma", action="store_true", help="read 1,5 as a number")
-    add("--skip-broken", action="store_true", help="leave out datapoints whose media is broken")
+    add("--skip-broken", action="store_true", help="leave out broken rows and media")
+    add("--skip-unused", action="store_true", help="leave out files that the format does not take")
     add("--shard-len", metavar="N", type=int, help="the datapoints that fill a shard")
     add("--shard-size", metavar="SIZE", type=_size, help="the bytes that do (default: 1GiB)")
     add("--workers", metavar="N", type=int, help="processes (default: one for each core)")
@@ -112,6 +113,7 @@ def run(args: argparse.Namespace) -> None:
             missing=args.missing or (),
             decimal_comma=args.decimal_comma,
             skip_broken=args.skip_broken,
+            skip_unused=args.skip_unused,
             shardlen=args.shard_len,
             shardsize=args.shard_size,
             workers=args.workers,

@@ -126,7 +126,8 @@ def test_every_type_keeps_its_values(name, nulls, tmp_path):
     arrays = {key: pa.array(case[1] + nulls + case[1], case[0]) for key, case in CASES.items()}
     WRITERS[name](pa.table(arrays), tmp_path / name)
     spec, columns = load(tmp_path / name)
-    assert spec == {key: case[2] + "?" * len(nulls) for key, case in CASES.items()}
+    uneven = CASES if nulls else ("holes", "struct", "map")
+    assert spec == {key: case[2] + "?" * (key in uneven) for key, case in CASES.items()}
     for key, (_, given, _, *read) in CASES.items():
         values = read[0] if read else given
         assert exact(columns[key]) == exact(values + nulls + values), key
@@ -147,7 +148,10 @@ def test_export_gives_the_values_back(tmp_path):
             wanted = [*read[0], None] if is_text else table[key].to_pylist()
             if key == "struct":
                 wanted[0]["day"] = "1970-01-02"
-            assert back[key].to_pylist() == wanted, key
+            if key in ("decimal", "zoned", "naive", "date"):
+                assert back[key].equals(table[key]), key
+            else:
+                assert back[key].to_pylist() == wanted, key
             assert key == "binary" or [line[key] for line in lines] == wanted, key
     assert exact(load(tmp_path / "back.parquet")[1]) == exact(granular.open(tmp_path / "data")[:])
 
@@ -182,7 +186,7 @@ def test_a_late_hole_in_a_list_widens_the_column(tmp_path):
     table = pa.table({"a": [[1], [None]], "b": [[[1]], [[None]]]})
     parquet.write_table(table, tmp_path / "a.parquet", row_group_size=1)
     spec, columns = load(tmp_path / "a.parquet")
-    assert spec == {"a": "tree", "b": "tree[]"}
+    assert spec == {"a": "tree?", "b": "tree[]?"}
     assert exact(columns) == exact({"a": [np.array([1]), [None]], "b": [[np.array([1])], [[None]]]})
 
 
@@ -230,14 +234,14 @@ def test_partitions_and_splits_in_names_become_columns(tmp_path):
     assert load(tmp_path / "plain")[1] == {"year": [9, 9], "split": ["train", "val"]}
 
 
-def test_times_and_decimals_are_noted_and_cast_back(tmp_path):
+def test_times_and_decimals_are_noted_and_exported_as_they_were(tmp_path):
     keys = "date", "decimal", "naive", "zoned"
     table = pa.table({key: pa.array(CASES[key][1], CASES[key][0]) for key in keys})
     parquet.write_table(table, tmp_path / "a.parquet")
     notes = import_data(tmp_path / "a.parquet", tmp_path / "data").notes
     assert len(notes) == 4 and notes[2].startswith("'naive' is timestamp[us]. It is kept")
     export(tmp_path / "data", tmp_path / "back.parquet")
-    assert parquet.read_table(tmp_path / "back.parquet").cast(table.schema).equals(table)
+    assert parquet.read_table(tmp_path / "back.parquet").equals(table)
 
 
 def test_the_index_that_pandas_keeps_in_its_metadata(tmp_path):

@@ -104,8 +104,10 @@ def test_quotes_in_tsv_are_text_if_one_is_stray(load_text, monkeypatch, block):
     "text",
     ["Go.\tGeh.\nHi.\tHallo!", "a\tspam\nb\tspam", "a\t1\nb\t2", "T\t\t\na\tb\t\n1\t2\t3\n4\t5\t6"],
 )
-def test_a_header_that_looks_like_data_gets_a_note(load_text, text):
-    assert "--header 0" in load_text(text, "a.tsv")[0].notes[0]
+def test_a_header_that_looks_like_data_is_refused(load_text, text):
+    with pytest.raises(ValueError, match="--header 0"):
+        load_text(text, "a.tsv")
+    assert load_text(text, "a.tsv", header=0)[0].length == text.count("\n") + 1
 
 
 def test_commas_do_not_split_prose_in_tsv(load_text):

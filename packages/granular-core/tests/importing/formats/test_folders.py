@@ -86,26 +86,35 @@ def test_a_table_of_metadata(load, picture, make, format, tmp_path):
 
 def test_only_a_table_that_names_files_is_joined(load, picture, make, tmp_path):
     files = {f"{name}.png": picture("PNG") for name in "abc"} | {"metadata.csv": b'a|"One\nb|2'}
-    result, reader = load(make(tmp_path / "in", files))
+    result, reader = load(make(tmp_path / "in", files), skip_unused=True)
     assert len(reader) == 3 and result.skipped == [("metadata.csv", "not images")]
     make(tmp_path / "in", {"metadata.jsonl": b'{"file_name": "b.png", "n": 1}'})
-    assert load(tmp_path / "in")[1][:]["n"] == [1, None, None]
+    assert load(tmp_path / "in", skip_unused=True)[1][:]["n"] == [1, None, None]
 
 
 @pytest.mark.parametrize(
     ("names", "columns"),
     [
         ("a b", {}),
-        ("cat/a", {"label": [0], "label_name": ["cat"]}),
-        ("a cat/b", {"label": [None, 0], "label_name": [None, "cat"]}),
+        ("cat/a", {}),
+        ("a cat/b dog/b", {"label": [None, 0, 1], "label_name": [None, "cat", "dog"]}),
+        ("2/a 10/a", {"label": [2, 10], "label_name": ["2", "10"]}),
+        ("bus/a car/a train/a", {"label": [0, 1, 2], "label_name": ["bus", "car", "train"]}),
+        ("a test/x/a train/x/a", {"split": [None, "test", "train"]}),
+        ("train2017/a val2017/a", {"split": ["train2017", "val2017"]}),
+        ("test_1 train_1", {"split": ["test", "train"]}),
+        (
+            "x/test/a y/train/a",
+            {"split": ["test", "train"], "label": [0, 1], "label_name": ["x", "y"]},
+        ),
         ("all/cat/a all/dog/a", {"label": [0, 1], "label_name": ["cat", "dog"]}),
         ("test/a train/a", {"split": ["test", "train"]}),
         (
-            "test/a train/cat/a val/cat/a",
+            "test/a train/cat/a val/dog/a",
             {
                 "split": ["test", "train", "val"],
-                "label": [None, 0, 0],
-                "label_name": [None, "cat", "cat"],
+                "label": [None, 0, 1],
+                "label_name": [None, "cat", "dog"],
             },
         ),
     ],

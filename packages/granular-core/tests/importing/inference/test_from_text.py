@@ -7,7 +7,7 @@ from granular.tools import import_data
 
 CELLS = [
     ("1 -2 0", "int", [1, -2, 0]),
-    ("12345678901234567890 1", "int", [12345678901234567890, 1]),
+    ("12345678901234567890 1", "int?", [12345678901234567890, 1]),
     ("1 2.5 1e-05 .5 1e5", "float", [1.0, 2.5, 1e-5, 0.5, 1e5]),
     ("1.50 2.5 3", "float", [1.5, 2.5, 3.0]),
     ("0.5 inf 1.000000000000000056e-01", "float", [0.5, float("inf"), 0.1]),
@@ -67,7 +67,7 @@ def test_dropped_zeros_get_a_note(load_text):
 
 
 @pytest.mark.parametrize(
-    "name, text, noted",
+    "name, text, refused",
     [
         ("a.csv", "n;x\n12;a\n1.234;b\n", True),
         ("a.tsv", "n\tx\n12\t0,5\n1.234\t2,25\n", True),
@@ -75,10 +75,13 @@ def test_dropped_zeros_get_a_note(load_text):
         ("a.csv", "n;x\n12;a\n0.234;b\n", False),
     ],
 )
-def test_a_point_that_may_mark_thousands_gets_a_note(tmp_path, name, text, noted):
+def test_a_point_that_may_mark_thousands_is_refused(tmp_path, name, text, refused):
     (tmp_path / name).write_text(text)
-    found = import_data(tmp_path / name, tmp_path / "out")
-    assert any("'1.234'" in note and "thousands" in note for note in found.notes) == noted
+    if refused:
+        with pytest.raises(ValueError, match=r"line 3.*'1\.234'.*thousands.*--type n=float"):
+            import_data(tmp_path / name, tmp_path / "out")
+    found = import_data(tmp_path / name, tmp_path / "out", types={"n": "float"} if refused else {})
+    assert found.spec["n"] == "float"
     import_data(tmp_path / name, tmp_path / "commas", decimal_comma=True)
     assert granular.open(tmp_path / "commas")[0]["n"] == "12"
 

@@ -1,5 +1,6 @@
 """What the name of a file or folder says about its content."""
 
+import re
 from collections.abc import Container
 
 from bagfile.storage import AnyPath, local_path
@@ -11,8 +12,24 @@ _EXTENSIONS = {
 }
 MEDIA = {extension: name for name, known in _EXTENSIONS.items() for extension in known.split()}
 """The type for a file with each extension. The type itself goes by the file's bytes."""
-SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "testing", "eval"}
-"""The names of folders and files that make the key `split`."""
+_ABOUT_DATA = re.compile(
+    r"""
+    (readme|licen[cs]e|copying|copyright|notice|citation|changelog|changes|authors|contributing
+        |datasheet|terms)([-_. ][-\w. ]*)?(?<!\.jsonl)(?<!\.csv)(?<!\.tsv)(?<!\.json)(?<!\.xml)
+        (?<!\.gz)(?<!\.zip)
+    | (dataset_infos?|dataset-metadata|datapackage|croissant|config|info|state|.*_stats
+        |.*\.granular)\.json
+    | _(success|metadata|common_metadata|(started|committed)_.*)
+    | (md5|sha[0-9]*|check)sums?(\.txt)? | requirements\.txt | makefile
+    | .*\.(py|pyc|sh|ipynb|bib|cff|log|lock|md5|sha[0-9]+|crc|tar\.idx)
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+def is_about_data(name: str) -> bool:
+    """Tell whether a file only comes with data, as a README, licence, script or checksum does."""
+    return bool(_ABOUT_DATA.fullmatch(name.rpartition("/")[2]))
 
 
 def extension(name: str) -> str:

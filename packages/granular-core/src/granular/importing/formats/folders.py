@@ -11,9 +11,11 @@ from bagfile import limits
 from bagfile.storage import file_size
 from granular.importing.formats import arrow, csv, jsonl
 from granular.importing.formats._binary_files import in_chunks
-from granular.importing.formats._file_names import MEDIA, SPLITS, extension, has_extension
+from granular.importing.formats._classes import find_labels
+from granular.importing.formats._file_names import MEDIA, extension, has_extension, is_about_data
+from granular.importing.formats._splits import find_splits
 from granular.importing.formats._text_files import ENCODING, decode_text
-from granular.importing.importer import Chunk, ColumnName, File, Importer, Skipped
+from granular.importing.importer import Chunk, ColumnName, File, Importer, Skipped, Table
 
 _KINDS = MEDIA | {"txt": "text"}
 _CHUNK_FILES = 256
@@ -64,28 +66,6 @@ def _companions(kind: str, files: list[File], others: list[File]) -> list[File]:
     return [*tables, *(file for file in texts if _stem(file) in stems)]
 
 
-def _labels(folders: set[str]) -> dict[str, dict[str, Any]]:
-    """Return the columns that each folder gives its files."""
-    parts = {f: unicodedata.normalize("NFC", f).split("/") if f else [] for f in folders}
-    columns: dict[str, dict[str, Any]] = {folder: {} for folder in folders}
-    split = False
-    while parts and all(parts.values()):
-        tops = {rest[0] for rest in parts.values()}
-        if not split and {top.lower() for top in tops} <= SPLITS:
-            split = True
-            for folder, rest in parts.items():
-                columns[folder]["split"] = rest[0]
-        elif len(tops) > 1 or all(len(rest) == 1 for rest in parts.values()):
-            break
-        parts = {folder: rest[1:] for folder, rest in parts.items()}
-    names = sorted({rest[0] for rest in parts.values() if rest})
-    numbers = {name: number for number, name in enumerate(names)}
-    for folder, rest in parts.items() if names else ():
-        name = rest[0] if rest else None
-        columns[folder] |= {"label": numbers[name] if name else None, "label_name": name}
-    return columns
-
-
 def _names_files(table: File) -> bool:
     """Tell whether a table has the column `file_name`. LJSpeech's `metadata.csv` does not."""
     with table.path.open("rb") as handle:
@@ -94,49 +74,103 @@ def _names_files(table: File) -> bool:
         return _FILE_NAME.encode() in (start + handle.read()).replace(b"\0", b"")  # Or UTF-16.
 
 
-def _rows_with_files(table: File, part: Chunk, files: Mapping[str, File]) -> Iterator[_Row]:
-    """Yield a table's rows with their files. Only a file that the source has can be named."""
+def _rows_with_files(
+    table: File, part: Chunk, files: Mapping[str, File], is_media: dict[str, bool]
+) -> Iterator[_Row]:
+    """Yield a table's rows with their files. Only a file that the source has can be named.
+
+    A column such as `mask_file_name` holds more files if its first value names one.
+    """
     rows: Any = part.read()
+    broken = list(rows.broken.values()) if isinstance(rows, Table) else []
     if isinstance(rows, Mapping):
         rows = [dict(zip(rows, row, strict=True)) for row in zip(*rows.values(), strict=True)]
-    for number, row in enumerate(rows):
-        name, where = row.pop(_FILE_NAME, None), part.where(number)
-        file = files.get(_normal_path(table.path.parent, name)) if isinstance(name, str) else None
-        if file is None:
+    for where, reason in broken + [row for row in rows if isinstance(row, Skipped)]:
+        raise ValueError(f"{where}: {reason}.")
+
+    def find(name: Any) -> File | None:
+        return files.get(_normal_path(table.path.parent, name)) if isinstance(name, str) else None
+
+    def require(where: str, column: str, name: Any) -> File:
+        if (file := find(name)) is None:
             raise ValueError(
-                f"{where} has the {_FILE_NAME} {name!r}, which is not among the files to import. "
+                f"{where} has the {column} {name!r}, which is not among the files to import. "
                 "Add the file or remove the row, or import the table alone with --format."
             )
+        return file
+
+    for number, row in enumerate(rows):
+        where = part.where(number)
+        file = require(where, _FILE_NAME, row.pop(_FILE_NAME, None))
+        for column in [c for c in row if isinstance(c, str) and c.endswith(f"_{_FILE_NAME}")]:
+            if not (name := row[column]):
+                del row[column]
+            elif is_media.setdefault(column, find(name) is not None):
+                del row[column]
+                row[column.removesuffix(f"_{_FILE_NAME}"), 1] = require(where, column, name)
         yield _Row(f"{file.name} ({where})", file, row)
 
 
 def _split(kind: str, files: Sequence[File], encoding: str = "utf-8") -> Iterator[Chunk | Skipped]:
     captions = {_stem(file): file for file in files if _is_caption(kind, file)}
     own = [file for file in files if not (_is_table(file) or _is_caption(kind, file))]
+    if (
+        kind == "text"
+        and all(_folder(file) or is_about_data(file.name) for file in own)
+        and any(map(_folder, own))
+    ):
+        yield from (Skipped(file.name, "not data") for file in own if not _folder(file))
+        own = list(filter(_folder, own))
     tables = list(filter(_is_table, files))
-    labels = _labels(set(map(_folder, own)))
+    folders = {_folder(file): file for file in own}
+    labels, classes = find_labels(folders, lambda name: _KINDS.get(extension(name)) == kind)
+    splits = {}  # By the files' own names, as in `train_001.jpg`, if their folders give none.
+    if not any("split" in columns for columns in labels.values()):
+        found = find_splits([file.path.name for file in own])
+        splits = (
+            {id(f): {"split": s} for f, s in zip(own, found, strict=True)} if all(found) else {}
+        )
     if tables:  # As in Hugging Face's datasets, they take the place of the folders' labels.
         labels = {f: {k: v for k, v in c.items() if k == "split"} for f, c in labels.items()}
+    class_names = {"label": classes} if classes and not tables else {}
     # The survey sees which values are missing, as no chunk states its length.
     types: dict[ColumnName, str] = {kind: "utf8" if kind == "text" else kind, "path": "utf8"}
+    types |= {"split": "utf8"} if splits else {}
     types |= {"text": "utf8"} if captions else {}
     types |= {key: "int" if key == "label" else "utf8" for c in labels.values() for key in c}
+
+    is_media: dict[str, bool] = {}
 
     def chunks(rows: list[_Row], part: Chunk | None = None) -> Iterator[Chunk]:
         declared = part.types if part else {}
         known = types | {_table_column(name, types): declared[name] for name in declared}
-        known.pop(_FILE_NAME, None)
+        known = {n: t for n, t in known.items() if n != _FILE_NAME and not is_media.get(str(n))}
+        known |= {
+            n: types[kind] for r in rows for n, v in r.metadata.items() if isinstance(v, File)
+        }
         for run in in_chunks(rows, _checked_size, _CHUNK_FILES):
             values = [
                 {kind: row.file, "path": row.file.name}
                 | ({"text": captions.get(_stem(row.file))} if captions else {})
                 | labels[_folder(row.file)]
+                | splits.get(id(row.file), {})
                 | {_table_column(name, types): value for name, value in row.metadata.items()}
                 for row in run
             ]
-            read, locate = partial(_read, values, encoding), [row.where for row in run].__getitem__
+            read, locate = (
+                partial(_read, values, encoding, kind),
+                [row.where for row in run].__getitem__,
+            )
             text = part is not None and part.text
-            yield Chunk(read, run[0].where, locate=locate, types=known, text=text)
+            yield Chunk(
+                read,
+                run[0].where,
+                locate=locate,
+                types=known,
+                text=text,
+                point_may_group=part is not None and part.point_may_group,
+                class_names=class_names,
+            )
 
     places = {_normal_path(file.path): file for file in own} if tables else {}
     named = set()
@@ -147,8 +181,9 @@ def _split(kind: str, files: Sequence[File], encoding: str = "utf-8") -> Iterato
             if isinstance(part, Skipped):
                 yield part
                 continue
-            rows = list(_rows_with_files(table, part, places))
-            named |= {id(row.file) for row in rows}
+            rows = list(_rows_with_files(table, part, places, is_media))
+            for row in rows:
+                named |= {id(v) for v in (row.file, *row.metadata.values()) if isinstance(v, File)}
             yield from chunks(rows, part)
     yield from chunks([_Row(file.name, file, {}) for file in own if id(file) not in named])
 
@@ -166,13 +201,15 @@ def _checked_size(row: _Row) -> int:
     return size
 
 
-def _read(rows: list[dict[ColumnName, Any]], encoding: str) -> Iterator[dict[ColumnName, Any]]:
+def _read(
+    rows: list[dict[ColumnName, Any]], encoding: str, kind: str
+) -> Iterator[dict[ColumnName, Any]]:
     """Yield the rows, with each file's content in its place."""
 
     def content(name: ColumnName, file: File) -> bytes | str:
         with file.path.open("rb") as handle:
             data: bytes = handle.read()
-        if name == "text":
+        if "text" in (name, kind):
             return decode_text(data, encoding, file.name).replace("\r\n", "\n")
         return data
 

@@ -1,22 +1,29 @@
-"""JSON objects: one on each line, or all in one array."""
+"""JSON objects: one on each line, or all in one array, which an object may wrap."""
 
 import contextlib
 import functools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TextIO
 
-from bagfile.storage import AnyPath
+from bagfile.storage import AnyPath, file_size
 from granular.importing.formats import _text_files
+from granular.importing.formats._binary_files import reading
+from granular.importing.formats._exported import SIDECAR, as_exported
+from granular.importing.formats._file_names import is_about_data
 from granular.importing.formats._text_files import ENCODING, open_text, read_block, read_line
-from granular.importing.importer import Chunk, File, Importer
+from granular.importing.importer import Chunk, File, Importer, Option, Skipped
 from granular.importing.lossless import parse_json
 
 _BLANK = " \t\ufeff"  # Joining files with `cat` leaves byte-order marks inside.
 _ARRAY = re.compile(r"\s*\[(?=\s*[{\]])\s*")
 _AFTER_ITEM = re.compile(r"\s*(?:(\])|,\s*(?=\S))")
+_MEMBER = re.compile(r'\s*[{,]\s*("(?:[^"\\]|\\.)*")\s*:\s*')
+_WRAPPED = re.compile(r'\s*\{.*?"\s*:\s*\[\s*\{', re.DOTALL)
+_ROWS = re.compile(r"\s*(?:\[\s*\{|\{.*\}[ \t]*\n\s*\{)")
+_LONG_LINE = 1 << 23
 _skip_item = json.JSONDecoder(parse_float=len, parse_int=len).raw_decode
 
 
@@ -35,20 +42,22 @@ class _Lines:
     def texts(self) -> list[str]:
         return [line for line in self.text.split("\n") if line.strip(_BLANK)]
 
-    def read(self) -> list[dict[str, Any]]:
-        rows: list[dict[str, Any]] = []
+    def read(self) -> list[dict[str, Any] | Skipped]:
+        rows: list[dict[str, Any] | Skipped] = []
         for text in self.texts():
             try:
                 if type(row := parse_json(text)) is not dict:
                     raise ValueError("Each datapoint must be one JSON object")
             except json.JSONDecodeError as error:
-                hint = "Each line must be one JSON object"
-                if "\0" in text:
-                    hint = "If the file is UTF-16, pass --encoding utf-16-le or utf-16-be"
                 where = f"{self.locate(len(rows))}, character {error.colno}"
-                raise ValueError(f"{where}: {_fault(error)}. {hint}.") from None
+                if "\0" in text and self.first == 1 and not rows:
+                    raise ValueError(
+                        f"{where}: {_fault(error)}. If the file is UTF-16, pass --encoding "
+                        "utf-16-le or utf-16-be."
+                    ) from None
+                row = Skipped(where, f"{_fault(error)}. Each line must be one JSON object")
             except (ValueError, RecursionError) as error:
-                raise ValueError(f"{self.locate(len(rows))}: {_fault(error)}.") from None
+                row = Skipped(self.locate(len(rows)), _fault(error))
             rows.append(row)
         return rows
 
@@ -83,8 +92,11 @@ def _lines(file: File, stream: TextIO, text: str) -> Iterator[_Lines]:
         line, text = line + text.count("\n"), read_block(stream, file)
 
 
-def _items(file: File, stream: TextIO, text: str, at: int) -> Iterator[_Lines]:
-    """Cut an array, whose first item is at this place in the text, between its items."""
+def _items(file: File, stream: TextIO, text: str, at: int) -> Generator[_Lines, None, str]:
+    """Cut an array, whose first item is at this place in the text, between its items.
+
+    Return the text that was read past its end.
+    """
     line, number, closed = 1, 1, text.startswith("]", at)
     at += closed
     while not closed:
@@ -107,17 +119,108 @@ def _items(file: File, stream: TextIO, text: str, at: int) -> Iterator[_Lines]:
                 line += text.count("\n", 0, place)
                 raise ValueError(f"{file.name}, line {line}, item {number}: {fault}. Repair it.")
             line, text, at = line + text.count("\n", 0, at), text[at:] + more, 0
-    if (text[at:] + read_block(stream, file)).strip():
+    return text[at:]
+
+
+def _array(file: File, stream: TextIO, text: str, at: int) -> Iterator[_Lines]:
+    rest = yield from _items(file, stream, text, at)
+    if (rest + read_block(stream, file)).strip():
         raise ValueError(f"{file.name} goes on after its array. Put one object on each line.")
 
 
-def _split(files: Sequence[File], encoding: str = "utf-8") -> Iterator[Chunk]:
+def _wrapped(
+    file: File, stream: TextIO, text: str, field: str | None
+) -> Iterator[_Lines | Skipped]:
+    """Cut the array that is this field of the file's one object, and name its other fields."""
+    at, found, arrays = 0, False, []
+    while True:
+        text += stream.read(max(_text_files.BLOCK - len(text) + at, 0))
+        if not (member := _MEMBER.match(text, at)):
+            break
+        name, at = json.loads(member[1]), member.end()
+        if array := _ARRAY.match(text, at):
+            arrays.append(name)
+            parts = _items(file, stream, text, array.end())
+            text, at = (yield from parts) if name == field else _exhaust(parts), 0
+            found |= name == field
+        else:
+            text, at = _past_value(file, stream, text, at)
+        if name != field:
+            yield Skipped(f"{name!r} in {file.name}", "not the field of the rows")
+    if not found:
+        raise ValueError(
+            f"{file.name} is one JSON object. Name the field that holds its rows with --field: "
+            f"its lists of objects are {arrays}. If it is itself a row, end its name in .jsonl."
+        )
+    if (text[at:] + read_block(stream, file)).strip() != "}":
+        raise ValueError(f"{file.name} is cut short, or goes on after its object. Repair it.")
+
+
+def _exhaust(parts: Generator[_Lines, None, str]) -> str:
+    try:
+        while True:
+            next(parts)
+    except StopIteration as stop:
+        return str(stop.value)
+
+
+def _past_value(file: File, stream: TextIO, text: str, at: int) -> tuple[str, int]:
+    """Return the text, extended as needed, and the end of the value that starts here."""
+    while True:
+        try:
+            return text, _skip_item(text, at)[1]
+        except (ValueError, RecursionError) as error:
+            if len(text) > _text_files.MAX_ROW or not (more := stream.read(len(text))):
+                raise ValueError(f"{file.name}: {_fault(error)}. Repair it.") from None
+            text += more
+
+
+def _split(
+    files: Sequence[File], encoding: str = "utf-8", field: str | None = None
+) -> Iterator[Chunk | Skipped]:
     for file in files:
+        description = _description(file)
         with open_text(file, encoding, None) as stream:
             text = stream.read(_text_files.BLOCK)
-            array = _ARRAY.match(text)
-            parts = _items(file, stream, text, array.end()) if array else _lines(file, stream, text)
-            yield from (Chunk(part.read, file.name, locate=part.locate) for part in parts)
+            parts: Iterator[_Lines | Skipped]
+            if array := _ARRAY.match(text):
+                parts = _array(file, stream, text, array.end())
+            elif field is not None:
+                parts = _wrapped(file, stream, text, field)
+            else:
+                if _text_files.suffix(file.path) == "json":
+                    text += stream.readline(_LONG_LINE) + stream.read(100)
+                is_wrapped = _text_files.suffix(file.path) == "json" and _is_wrapped(text)
+                parts = (
+                    _wrapped(file, stream, text, None) if is_wrapped else _lines(file, stream, text)
+                )
+            for part in parts:
+                if isinstance(part, Skipped):
+                    yield part
+                    continue
+                chunk = Chunk(part.read, file.name, locate=part.locate)
+                yield as_exported(chunk, description) if description else chunk
+
+
+def _description(file: File) -> Any:
+    """Return what `granular export` left beside this file, if anything."""
+    try:
+        with (file.path.parent / (file.path.name + SIDECAR)).open("rb") as handle:
+            content = handle.read()
+    except (FileNotFoundError, PermissionError, AttributeError):  # Not every path has a parent.
+        return None
+    with reading(file.name + SIDECAR, "JSON"):
+        size = (found := json.loads(content))["size"]
+    if size != file_size(file.path):
+        raise ValueError(
+            f"{file.name} has changed since it was exported, so the types in {file.name}{SIDECAR} "
+            "may not hold. Delete that file to have them inferred."
+        )
+    return found
+
+
+def _is_wrapped(start: str) -> bool:
+    return not _ROWS.match(start) and bool(_WRAPPED.match(start))
 
 
 def _claims(path: AnyPath) -> bool:
@@ -128,9 +231,10 @@ def _claims(path: AnyPath) -> bool:
         contextlib.suppress(OSError, ValueError),
         open_text(File(path, path.name), "latin-1", None) as stream,
     ):
-        start = stream.readline(16 * _text_files.BLOCK) + stream.read(100)
-        return bool(re.match(r"(?:\xef\xbb\xbf)?\s*(?:\[\s*\{|\{.*\}[ \t]*\n\s*\{)", start))
+        start = (stream.readline(_LONG_LINE) + stream.read(1 << 16)).removeprefix("\xef\xbb\xbf")
+        return bool(_ROWS.match(start)) or (_is_wrapped(start) and not is_about_data(path.name))
     return False
 
 
-JSONL = Importer("jsonl", claims=_claims, split=_split, options=[ENCODING])
+_FIELD = Option("field", "the field that holds the rows, if a file is one JSON object")
+JSONL = Importer("jsonl", claims=_claims, split=_split, options=[ENCODING, _FIELD])

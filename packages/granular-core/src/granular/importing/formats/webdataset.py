@@ -19,15 +19,19 @@ from bagfile import limits
 from bagfile.storage import AnyPath
 from granular.codecs import BUILTIN
 from granular.importing.formats._binary_files import SourceError, in_chunks, reading
-from granular.importing.formats._file_names import MEDIA, extension
+from granular.importing.formats._file_names import MEDIA, extension, is_about_data
 from granular.importing.formats._text_files import ENCODING, decode_text
-from granular.importing.importer import Chunk, File, Importer, Skipped
+from granular.importing.importer import Chunk, File, Importer, Option, Skipped
 from granular.importing.lossless import parse_json
 
 Sample = tuple[str, dict[str, bytes]]  # Its key, and the content of each field.
 
 _KEY = "__key__"
-_NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
+# A member's key and field, by the dot at which the key ends.
+_NAMES = {
+    "first": re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL),
+    "last": re.compile(r"(.+)\.([^./]*)", re.DOTALL),
+}
 _NOT_DATA = re.compile(r"^__[^/]*__($|/)|(^|/)(\.[^/]*$|__MACOSX/|(?i:thumbs\.db|desktop\.ini)$)")
 _COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip, b"BZh": bz2, b"\xfd7z": lzma}
 _REMEMBERED = 50_000  # Samples in which to notice that a tar is not sorted.
@@ -58,7 +62,7 @@ class _Header(tarfile.TarInfo):
             raise tarfile.ReadError(f"{error} at byte {tar.offset}") from None
 
 
-def _members(file: File, skipped: Counter[str]) -> Iterator[tuple[str, str, bytes]]:
+def _members(file: File, skipped: Counter[str], dot: str) -> Iterator[tuple[str, str, bytes]]:
     """Yield the key, the field and the content of each member that is part of a sample."""
     with reading(file.name, "a tar file"), contextlib.ExitStack() as stack:
         stream = stack.enter_context(file.path.open("rb"))
@@ -81,19 +85,54 @@ def _members(file: File, skipped: Counter[str]) -> Iterator[tuple[str, str, byte
                     f"{file.name}: {member.name} is a hard link, without content of its own. "
                     "Pack the files again with tar --hard-dereference."
                 )
+            elif _is_readme(member.name):
+                skipped["a README or licence"] += 1
             elif not member.isreg():
-                skipped["links or devices"] += 1
-            elif not (match := _NAME.fullmatch(member.name)):
-                skipped["no extension"] += 1
+                raise SourceError(
+                    f"{file.name}: {member.name} is a link or a device, without content of its "
+                    "own. Pack the files again with tar --dereference."
+                )
+            elif not (match := _NAMES[dot].fullmatch(member.name)):
+                if member.size:
+                    raise SourceError(
+                        f"{file.name}: {member.name} has no extension to name its key. Pack the "
+                        "files again with one, or without this file."
+                    )
+                skipped["empty, and no extension"] += 1
             else:
                 limits.check("record_bytes", member.size, f"{file.name}: {member.name}'s size")
                 yield match[1], match[2].lower(), tar.extractfile(member).read()
 
 
-def _samples(file: File, skipped: Counter[str]) -> Iterator[Sample]:
+def _is_readme(name: str) -> bool:
+    stem, _, ending = name.rpartition("/")[2].partition(".")
+    return ending in ("", "md", "txt") and stem.isupper() and is_about_data(name)
+
+
+def _refuse_dotted_stems(file: File, samples: Iterator[Sample]) -> Iterator[Sample]:
+    """Pass on the samples, unless their fields look like the ends of names, as `25.png` does."""
+    counts, examples = Counter[str](), dict[str, str]()
+    for key, fields in samples:
+        yield key, fields
+        for field in fields if all("." in field for field in fields) else ():
+            counts[field] += 1
+            examples.setdefault(field, key)
+        if len(counts) > 1000:
+            break
+    for field, count in counts.items():
+        compressed = field.count(".") == 1 and extension(field) in ("gz", "bz2", "xz", "zst")
+        if len(counts) > 1000 or (not compressed and (count == 1 or field[0].isdigit())):
+            raise SourceError(
+                f"{file.name}: {examples[field]}.{field} has several dots. Pass --key-dot last if "
+                f"its name is a sample's, or --key-dot first if {field!r} is a key, as WebDataset "
+                "has it."
+            )
+
+
+def _samples(file: File, skipped: Counter[str], dot: str) -> Iterator[Sample]:
     earlier: OrderedDict[str, tuple[str, ...]] = OrderedDict()
     current, fields = "", dict[str, bytes]()
-    for key, field, content in _members(file, skipped):
+    for key, field, content in _members(file, skipped, dot):
         if key != current and fields:
             yield current, fields
             earlier[current], fields = tuple(fields), {}
@@ -167,10 +206,17 @@ def _chunk(origin: str, samples: list[Sample], encoding: str) -> Chunk:
     return Chunk(partial(_read, origin, samples, encoding), origin, locate=locate, types=types)
 
 
-def _split(files: Sequence[File], encoding: str = "utf-8") -> Iterator[Chunk | Skipped]:
+def _split(
+    files: Sequence[File], encoding: str = "utf-8", key_dot: str | None = None
+) -> Iterator[Chunk | Skipped]:
+    if key_dot not in (None, *_NAMES):
+        raise ValueError(f"--key-dot must be first or last, not {key_dot!r}.")
     for file in files:
         skipped = Counter[str]()
-        for run in in_chunks(_samples(file, skipped), lambda s: sum(map(len, s[1].values()))):
+        samples = _samples(file, skipped, key_dot or "first")
+        if key_dot is None:
+            samples = _refuse_dotted_stems(file, samples)
+        for run in in_chunks(samples, lambda s: sum(map(len, s[1].values()))):
             yield _chunk(file.name, run, encoding)
         for reason, count in skipped.items():
             yield Skipped(f"{count} member{'s' if count > 1 else ''} of {file.name}", reason)
@@ -180,4 +226,5 @@ def _claims(path: AnyPath) -> bool:
     return bool(path.name.lower().endswith((".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")))
 
 
-WEBDATASET = Importer("webdataset", claims=_claims, split=_split, options=[ENCODING])
+_KEY_DOT = Option("key_dot", "the dot that ends a sample's name: first or last (default: first)")
+WEBDATASET = Importer("webdataset", claims=_claims, split=_split, options=[ENCODING, _KEY_DOT])

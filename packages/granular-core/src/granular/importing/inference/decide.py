@@ -1,7 +1,7 @@
 """Decide a column's type from all that was seen of it, and tell the user what may surprise."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,12 +9,13 @@ from granular.importing import naming
 from granular.importing.importer import ColumnName
 from granular.importing.inference import from_text, from_values
 from granular.importing.inference.kinds import Cell, Kind, ListOf, Value
+from granular.importing.inference.layout import Layout
 from granular.importing.plan import ColumnPlan, split_dtype
 
 # These match an example's value, which is in quotes.
 _DECIMAL_COMMA = re.compile(r"'-?[0-9]+,[0-9]+'")
 _GROUPED = re.compile(r"'-?[1-9][0-9]{0,2}(?:[.,][0-9]{3})+(?:[.,][0-9]+)?'")
-_THOUSANDS = re.compile(r"'-?[1-9][0-9]{0,2}\.[0-9]{3}'")
+_PAST_INT64 = {Cell.PAST_INT64, Value.UNSIGNED, Value.HUGE_INT, ListOf(Value.HUGE_INT)}
 
 # Where files declare different types for a column: each type that holds several others.
 _WIDER = {
@@ -42,6 +43,20 @@ class ColumnFacts:
     has_missing: bool = False
     kinds: dict[Kind, Example] = field(default_factory=dict)
     declared_types: dict[str, str] = field(default_factory=dict)  # Each with its first file.
+    layout: Layout = field(default_factory=Layout)
+    source_types: set[str | None] = field(default_factory=set)
+    class_names: list[str] = field(default_factory=list)
+
+    def add_class_names(self, name: ColumnName, names: Sequence[str], origin: str) -> None:
+        """Keep a file's names of classes, unless a number would then stand for two classes."""
+        for label, (ours, theirs) in enumerate(zip(self.class_names, names, strict=False)):
+            if ours != theirs:
+                raise ValueError(
+                    f"In the column {naming.spelling(name)!r}, the label {label} is {theirs!r} in "
+                    f"{origin}, but {ours!r} in an earlier file. Import the files apart, or leave "
+                    "that column out with --keys."
+                )
+        self.class_names += names[len(self.class_names) :]
 
     @property
     def is_blank(self) -> bool:
@@ -57,7 +72,9 @@ def plan_column(
     if chosen:
         type_name, dtype = split_dtype(chosen)
     elif declared:
-        type_name = _widen(name, key, declared)
+        # A file whose lists hold only nulls declares no type.
+        nulls = {"tree": ""} if Value.NESTED in kinds and "array" in declared else {}
+        type_name = _widen(name, key, declared | nulls)
     elif all(isinstance(kind, Cell) for kind in kinds):
         type_name = _infer_from_text(key, kinds, notes)
     else:
@@ -65,12 +82,35 @@ def plan_column(
     column = ColumnPlan(name, key, type_name, bool(chosen), dtype)
     if type_name.startswith("array") and not declared and (form := from_values.array_form(kinds)):
         column = column._replace(dtype=dtype or form.dtype, rank=form.rank)
+    elif type_name.rstrip("?") == "array" and not facts.layout.uneven:
+        shared = facts.layout.shared_array()
+        if shared and (kinds or facts.layout.varies):  # Files differ in dtype, or some have none.
+            column = column._replace(dtype=dtype or shared.dtype, rank=shared.rank)
+    if column.rank > 1 and Value.EMPTY_LIST in kinds:
+        column = column._replace(inner=facts.layout.inner or ())
     optional = (
         facts.has_missing
+        or (not chosen and _needs_list(column, facts))
         or any(each.endswith("?") for each in declared)
         or (Cell.BLANK in kinds and not column.holds_text)
     )
     return column._replace(type=type_name.removesuffix("?") + "?") if optional else column
+
+
+def _needs_list(column: ColumnPlan, facts: ColumnFacts) -> bool:
+    """Tell whether no batch could stack the values. Those of an optional type come as a list."""
+    if column.type.startswith("int") and facts.kinds.keys() & _PAST_INT64:
+        return True
+    if column.type.startswith(("msgpack", "tree")):
+        nested = {Value.NESTED, Value.TREE, Value.EMPTY_LIST}
+        unseen = facts.kinds.keys() - nested  # The layout may not have looked at these.
+        if unseen or (
+            Value.EMPTY_LIST in facts.kinds
+            and not column.type.endswith("[]")
+            and facts.layout.has_dicts
+        ):
+            return True
+    return facts.layout.uneven if column.dtype else facts.layout.varies
 
 
 def _widen(name: ColumnName, key: str, declared: Mapping[str, str]) -> str:
@@ -115,7 +155,7 @@ def _infer_from_values(
         where, value = next(kinds[kind] for kind in from_values.BEYOND_MSGPACK if kind in kinds)
         why = (
             "has half of a surrogate pair, which UTF-8 cannot hold. Repair it, or leave it out "
-            "with --keys"
+            "with --keys, or pass --skip-broken to leave such rows out"
             if re.search(r"\\ud[89a-f]", value)
             else "does not fit one type with the rest of the column without a change. Pass "
             f"--type {key}=utf8 to keep the column as JSON text, or another type to round it"
@@ -133,25 +173,41 @@ def _infer_from_values(
     return type_name
 
 
+def _inferred_floats(
+    columns: Iterable[ColumnPlan], facts: Mapping[ColumnName, ColumnFacts]
+) -> dict[str, dict[Kind, Example]]:
+    return {
+        c.key: facts[c.name].kinds for c in columns if not c.forced and c.type.startswith("float")
+    }
+
+
 def float_notes(
-    columns: Iterable[ColumnPlan], facts: Mapping[ColumnName, ColumnFacts], other_delimiter: bool
+    columns: Iterable[ColumnPlan], facts: Mapping[ColumnName, ColumnFacts]
 ) -> Iterator[str]:
     """Name the cells that became floats, but may have meant something else."""
-    inferred = (column for column in columns if not column.forced)
-    floats = {c.key: facts[c.name].kinds for c in inferred if c.type.startswith("float")}
+    floats = _inferred_floats(columns, facts)
     if padded := [key for key, kinds in floats.items() if Cell.PADDED in kinds]:
         where, value = floats[padded[0]][Cell.PADDED]
         yield (
             f"Floats drop trailing zeros, as of {value} at {where}. If one of "
             f"{padded!r:.200} holds codes or versions, pass --type KEY=utf8."
         )
+
+
+def refuse_thousands(
+    columns: Iterable[ColumnPlan], facts: Mapping[ColumnName, ColumnFacts], point_may_group: bool
+) -> None:
+    """Refuse a column in which each point may as well lie between thousands."""
+    floats = _inferred_floats(columns, facts)
     # Where a comma marks the decimals, a point marks the thousands.
     examples = filter(None, (column.kinds.get(Cell.NUMBER_LIKE) for column in facts.values()))
-    if other_delimiter or any(_DECIMAL_COMMA.fullmatch(example.value) for example in examples):
+    if point_may_group or any(_DECIMAL_COMMA.fullmatch(example.value) for example in examples):
         for key, kinds in floats.items():
-            where, value = kinds.get(Cell.FLOAT, ("", ""))
-            if _THOUSANDS.fullmatch(value):
-                yield (
-                    f"{key!r} is read with decimal points, as in {value} at {where}. If those mark "
-                    "thousands, pass --decimal-comma, which keeps such cells as text."
+            # With --decimal-comma, the example has a comma, and the user has said what that is.
+            where, value = kinds.get(Cell.GROUPED, ("", ""))
+            if "." in value and Cell.FRACTION not in kinds:
+                raise ValueError(
+                    f"{where}, column {key!r}: the point in {value} may mark decimals or "
+                    f"thousands. For decimals, pass --type {key}=float. For thousands, save the "
+                    f"file without them, or keep the text with --type {key}=utf8."
                 )

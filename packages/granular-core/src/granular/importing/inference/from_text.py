@@ -15,6 +15,8 @@ _NUMBER_LIKE = re.compile(r"\s*[+-]?[0-9.,]*[0-9][0-9.,]*(?:[eE][+-]?[0-9]+)?\s*
 # Whole columns of the commonest cells, joined by line breaks.
 _SMALL_INTS = re.compile(r"(?:(?:0|-?[1-9][0-9]{0,14})\n)*+")
 _DECIMALS = re.compile(r"(?:-?(?:0|[1-9][0-9]{0,14})\.[0-9]++\n)*+")
+_GROUPED = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}")
+_NOT_GROUPED = re.compile(rf"^(?!{_GROUPED.pattern}$).", re.MULTILINE)
 _PADDED = re.compile(r"0\n(?<!\.0\n)")
 
 
@@ -54,9 +56,9 @@ def _representatives(cells: list[str], decimal_comma: bool) -> list[str]:
         return cells[:1]
     if not _DECIMALS.fullmatch(joined):
         return cells
-    # Take the first cell, the first that ends in a zero, and any with many digits.
-    padded = _PADDED.search(joined)
-    firsts = {0, joined.count("\n", 0, padded.start()) if padded else 0}
+    # Take the first cell, the first that ends in a zero, the first fraction, and any long ones.
+    matches = filter(None, (_PADDED.search(joined), _NOT_GROUPED.search(joined)))
+    firsts = {0, *(joined.count("\n", 0, match.start()) for match in matches)}
     longs = [at for at, cell in enumerate(cells) if len(cell) > 18 and _has_many_digits(cell)]
     return [cells[at] for at in sorted(firsts.union(longs))]
 
@@ -67,7 +69,9 @@ def _has_many_digits(cell: str) -> bool:
 
 def _kinds(cell: str) -> list[Cell]:
     if _INT.fullmatch(cell):
-        return [Cell.INT if len(cell) < 16 or abs(int(cell)) <= MAX_EXACT_INT else Cell.BIG_INT]
+        if len(cell) < 16 or abs(int(cell)) <= MAX_EXACT_INT:
+            return [Cell.INT]
+        return [Cell.BIG_INT] if -(2**63) <= int(cell) < 2**63 else [Cell.BIG_INT, Cell.PAST_INT64]
     if cell in _BOOLEANS:
         return [Cell.BOOL]
     if _DOUBTFUL.fullmatch(cell):
@@ -78,13 +82,14 @@ def _kinds(cell: str) -> list[Cell]:
             if type(parse_number(cell)) is not float:
                 return [Cell.LONG_FLOAT]
             padded = not exponent and len(fraction) > 1 and fraction[-1] == "0"
-            return [Cell.FLOAT, Cell.PADDED] if padded else [Cell.FLOAT]
+            kinds = [Cell.FLOAT, Cell.GROUPED if _GROUPED.fullmatch(cell) else Cell.FRACTION]
+            return [*kinds, Cell.PADDED] if padded else kinds
     return [Cell.NUMBER_LIKE if len(cell) < 60 and _NUMBER_LIKE.fullmatch(cell) else Cell.WORD]
 
 
 def choose_type(kinds: Collection[Kind]) -> tuple[str, Cell | None]:
     """Return the type for these kinds of cell, and the kind that keeps numbers as text, if any."""
-    found = set(kinds) - {Cell.BLANK, Cell.PADDED}
+    found = set(kinds) - {Cell.BLANK, Cell.PADDED, Cell.GROUPED, Cell.FRACTION, Cell.PAST_INT64}
     if found == {Cell.BOOL}:
         return "bool", None
     if found and found <= {Cell.INT, Cell.BIG_INT}:

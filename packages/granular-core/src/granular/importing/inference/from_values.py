@@ -23,7 +23,7 @@ _BY_CLASS: dict[type, Value] = {
 # Each type for single values, with the kinds that it holds.
 _SCALAR_TYPES = {
     "bool": {Value.BOOL},
-    "int": {Value.INT, Value.BIG_INT, Value.HUGE_INT},
+    "int": {Value.INT, Value.BIG_INT, Value.UNSIGNED, Value.HUGE_INT},
     "float": {Value.INT, Value.FLOAT},
     "utf8": {Value.STR},
     "bytes": {Value.BYTES},
@@ -83,7 +83,7 @@ def _kind(value: Any) -> Kind:
     if type(value) in _BY_CLASS:
         return _BY_CLASS[type(value)]
     if type(value) is int:  # msgpack also holds unsigned integers of 64 bits.
-        return Value.BIG_INT if 2**63 <= value < 2**64 else _int_kind([value])
+        return Value.UNSIGNED if 2**63 <= value < 2**64 else _int_kind([value])
     if isinstance(value, str):
         return Value.STR if value.isascii() or fits_utf8([value]) else Value.UNFIT
     if type(value) is list and (kind := list_kind(value)):

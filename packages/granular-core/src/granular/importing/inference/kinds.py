@@ -15,6 +15,7 @@ class Value(_Kind):
     BOOL = auto()
     INT = auto()  # A double holds it too.
     BIG_INT = auto()  # It needs 64 bits.
+    UNSIGNED = auto()  # It needs 64 bits without a sign.
     HUGE_INT = auto()  # It needs more.
     FLOAT = auto()
     STR = auto()
@@ -40,7 +41,10 @@ class Cell(_Kind):
     BOOL = auto()
     INT = auto()  # A double holds it too.
     BIG_INT = auto()
+    PAST_INT64 = auto()  # It is also a BIG_INT.
     FLOAT = auto()
+    GROUPED = auto()  # `1.234`, which is also a FLOAT, and in some countries an integer.
+    FRACTION = auto()  # Any other FLOAT.
     PADDED = auto()  # `1.50`, which is also a FLOAT, and would lose its zero.
     DOUBTFUL = auto()  # `nan`, `1e5`: a float beside floats, but elsewhere as likely a name or id.
     LONG_FLOAT = auto()  # It has more digits than a double.

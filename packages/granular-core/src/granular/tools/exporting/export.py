@@ -1,14 +1,17 @@
 """Write a dataset as JSON Lines or Parquet."""
 
 import contextlib
+import functools
 import gzip
 import json
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, Literal
 
 from bagfile import as_path, require
-from bagfile.storage import AnyPath, local_path, storage_of
+from bagfile.storage import AnyPath, file_size, local_path, storage_of
 from granular.datasets import UnfinishedError, unfinished
+from granular.importing.formats._exported import SIDECAR
+from granular.tools.exporting.description import Description
 from granular.tools.exporting.source import Source
 from granular.tools.plain_values import Progress, jsonable
 
@@ -32,7 +35,8 @@ def export(
 ) -> int:
     """Write a dataset as one JSON Lines or Parquet file, and return its number of rows.
 
-    An unfinished dataset is refused, as the file would pass for all of it.
+    An unfinished dataset is refused, as the file would pass for all of it. Where JSON cannot
+    show the types, they are written to a second file, whose name adds `.granular.json`.
 
     Args:
         target: A path, which gets the file once it is whole, or an open binary file.
@@ -59,19 +63,36 @@ def export(
     if reason := unfinished(dataset, at_work=True):
         raise UnfinishedError(reason)
     source = Source(dataset, keys, raw, progress)
+    description = Description(source)
     with contextlib.ExitStack() as stack:
         file: Any = target if is_open else stack.enter_context(_whole_file(path, overwrite))
         if format == "jsonl" and name.endswith(".gz"):
             file = stack.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0))
-        write(source, file)
+        write(source, description, file)
+    if format == "jsonl" and not is_open:
+        _write_sidecar(path, description)
     return source.length
 
 
-def _write_lines(source: Source, file: IO[bytes]) -> None:
+def _write_sidecar(path: AnyPath, description: Description) -> None:
+    """Put the description beside a JSON Lines file, with the size by which an import knows it."""
+    if not hasattr(path, "parent"):
+        return
+    sidecar = path.parent / (path.name + SIDECAR)
+    if description.is_needed or sidecar.exists():
+        with storage_of(sidecar).new_file(sidecar) as file:
+            file.write(json.dumps({"size": file_size(path), **description.as_json()}).encode())
+
+
+def _write_lines(source: Source, description: Description, file: IO[bytes]) -> None:
+    def plain(key: str, value: Any) -> Any:
+        description.add(key, value)
+        return jsonable(value)
+
     # Non-ASCII text is escaped only for a terminal, where some of it would be obeyed.
     ascii = getattr(file, "isatty", bool)()
     encode = json.JSONEncoder(ensure_ascii=ascii, check_circular=False).encode
-    for line in map(encode, source.apply(dict.fromkeys(source.spec, jsonable))):
+    for line in map(encode, source.apply({k: functools.partial(plain, k) for k in source.spec})):
         if not line.isascii():  # Some readers take these for the end of a line.
             for mark in "\x85\u2028\u2029":
                 line = line.replace(mark, f"\\u{ord(mark):04x}")

@@ -1,16 +1,22 @@
 """Write datapoints as a Parquet file, a row group at a time. This module needs pyarrow."""
 
+import contextlib
+import functools
 import json
+import re
 import warnings
 from collections.abc import Iterator
 from typing import IO, Any
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
 from granular.codecs import TypeName
 from granular.datasets import missing_codec
+from granular.importing.formats._exported import METADATA_KEY
 from granular.tools.exporting.arrow_types import ArrowType
+from granular.tools.exporting.description import Description
 from granular.tools.exporting.source import Source
 from granular.tools.plain_values import Media
 
@@ -21,7 +27,7 @@ _TYPICAL: dict[str, Any] = {"i64": 0, "u64": 2**63, "float": 0.0, "bool": True, 
 _TYPICAL["bytes"] = b""
 
 
-def write_table(source: Source, file: IO[bytes]) -> None:
+def write_table(source: Source, description: Description, file: IO[bytes]) -> None:
     """Write all rows. A Parquet file has one schema, so some keys are first read to find it."""
     columns = {key: ArrowType() for key in source.spec}
     unknown = []
@@ -36,24 +42,68 @@ def write_table(source: Source, file: IO[bytes]) -> None:
             columns[key].add(value)
         else:
             unknown.append(key)
-    turns = 1 + bool(unknown)
-    for _ in source.apply({key: columns[key].add for key in unknown}, turns):
+    narrow = _source_types(source)
+    turns = 1 + bool(unknown or narrow)
+
+    def look(key: str, value: Any) -> None:
+        columns[key].add(value)
+        description.add(key, value)
+
+    for _ in source.apply({key: functools.partial(look, key) for key in unknown}, turns):
         pass
     for key, column in columns.items():
         for place in column.settle():
+            description.mark(key, place, "json")
             warnings.warn(
                 f"No one Parquet type holds the values of {key + place!r}, so they are written "
                 "as JSON text.",
                 stacklevel=3,
             )
     features = {key: feature for key, column in columns.items() if (feature := column.feature())}
-    metadata = {"huggingface": json.dumps({"info": {"features": features}})} if features else None
-    schema = pa.schema({key: column.build([]).type for key, column in columns.items()}, metadata)
+    keys = list(narrow)
+    for group in _groups(source.read(keys, 0, turns)) if narrow else ():
+        for key, part in zip(keys, zip(*group, strict=True), strict=True):
+            if key in narrow and not _fits(columns[key].build(part), narrow[key]):
+                del narrow[key]  # Other values were added after the import.
+    types = {key: column.build([]).type for key, column in columns.items()} | narrow
+    described = description.as_json() | {"stored": {key: str(kind) for key, kind in types.items()}}
+    metadata = {METADATA_KEY: json.dumps(described)}
+    if features:
+        metadata["huggingface"] = json.dumps({"info": {"features": features}})
+    schema = pa.schema(types, metadata)
     with parquet.ParquetWriter(file, schema) as writer:
         for group in _groups(source.read(list(columns), turns - 1, turns)):
             pairs = zip(columns.values(), zip(*group, strict=True), strict=True)
             arrays = [column.build(part) for column, part in pairs]
-            writer.write_table(pa.table(arrays, schema=schema))
+            writer.write_table(pa.table(arrays, names=list(columns)).cast(schema))
+
+
+def _source_types(source: Source) -> dict[str, Any]:
+    """Return the Arrow types that keys had before an import widened them, or made them text."""
+    names, types = source.attrs.get("source_types"), {}
+    for key, name in names.items() if isinstance(names, dict) else ():
+        if key not in source.spec or key in source.raw:
+            continue
+        if zoned := re.fullmatch(r"timestamp\[(\w+), tz=(.+)\]", str(name)):
+            types[key] = pa.timestamp(*zoned.groups())
+        elif decimal := re.fullmatch(r"(decimal\d+)\((\d+), (-?\d+)\)", str(name)):
+            types[key] = getattr(pa, decimal[1])(int(decimal[2]), int(decimal[3]))
+        else:
+            with contextlib.suppress(ValueError):
+                types[key] = pa.type_for_alias(str(name))
+    return types
+
+
+def _fits(array: Any, kind: Any) -> bool:
+    """Tell whether a type holds these values. Arrow checks all casts but those between floats."""
+    try:
+        cast = array.cast(kind)
+    except pa.ArrowException:
+        return False
+    if not pa.types.is_floating(kind):
+        return True
+    before, after = (each.to_numpy(zero_copy_only=False) for each in (array, cast))
+    return bool(np.array_equal(before, after, equal_nan=True))
 
 
 def _groups(rows: Iterator[tuple[Any, ...]]) -> Iterator[list[tuple[Any, ...]]]:

@@ -1,5 +1,7 @@
 """Parquet, Arrow and Feather files, and the folders that Hugging Face's `save_to_disk` writes."""
 
+import contextlib
+import itertools
 import json
 import pathlib
 import re
@@ -9,13 +11,13 @@ from typing import Any
 from urllib.parse import unquote
 
 from bagfile import limits, require
-from bagfile.storage import AnyPath, local_path
+from bagfile.storage import AnyPath, local_path, storage_of
 from granular.importing.formats._binary_files import SourceError, reading
-from granular.importing.formats._file_names import SPLITS, has_child, has_extension
+from granular.importing.formats._file_names import has_child, has_extension
 from granular.importing.importer import Chunk, File, Importer, Option, Skipped
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
-_HUB_SHARD = re.compile(r"([^/]+)-\d{5}-of-\d{5}[^/]*$")
+_LOGS = {"_delta_log": "Delta", ".hoodie": "Hudi"}
 
 
 def _is_hugging_face_folder(path: AnyPath) -> bool:
@@ -36,19 +38,27 @@ def _listed_files(folder: File, index: str, key: str) -> list[File]:
     return [File(folder.path / name, f"{folder.name}/{name}") for name in names]
 
 
-def _refuse_delta(file: File) -> None:
-    folders = path.parents[: file.name.count("/") + 1] if (path := local_path(file.path)) else ()
-    if table := next((f for f in folders if (f / "_delta_log").is_dir()), None):
-        raise SourceError(
-            f"{table} is a Delta table, whose files also hold rows that were deleted or replaced. "
-            "Save it as plain Parquet first."
-        )
+def _refuse_logged_tables(files: Sequence[File]) -> None:
+    """Refuse the files of a table whose log says which of them count."""
+    folders = {}
+    for file in files:
+        path = local.absolute() if (local := local_path(file.path)) else file.path
+        depth = file.name.count("/") + 1
+        while hasattr(path, "parent") and (depth > 0 or "=" in path.name):  # Past partitions too.
+            path, depth = path.parent, depth - 1
+            folders[str(path)] = path
+    for folder, (log, kind) in itertools.product(folders.values(), _LOGS.items()):
+        with contextlib.suppress(PermissionError):  # A bucket may not let us list.
+            if storage_of(folder).is_folder(folder / log):
+                raise SourceError(
+                    f"{folder} is a {kind} table, whose files also hold rows that were deleted or "
+                    "replaced. Save it as plain Parquet first."
+                )
 
 
 def _tables(file: File) -> Iterator[tuple[File, dict[str, Any]]]:
     """Yield each file of rows, with the constant columns that its path gives, as `year=2020`."""
     if not _is_hugging_face_folder(file.path):
-        _refuse_delta(file)
         pairs = (part.partition("=") for part in file.name.split("/")[:-1])
         texts = {unquote(key): unquote(text) for key, equals, text in pairs if equals}
         yield file, {key: None if text == _HIVE_NULL else text for key, text in texts.items()}
@@ -83,30 +93,20 @@ def _fetch(origin: str, bases: list[pathlib.Path], roots: list[pathlib.Path], na
     )
 
 
-def _split_of(name: str) -> str | None:
-    if match := _HUB_SHARD.search(name):
-        return match[1]
-    parts = name.rpartition(".")[0].split("/")
-    return next((part for part in parts if part.lower() in SPLITS), None)
-
-
 def _finish_constants(tables: list[tuple[File, dict[str, Any]]]) -> None:
-    """Make a partition an integer if it is one in every file, and add `split` if splits differ."""
+    """Make a partition an integer if it is one in every file."""
     for key in {key for _, constants in tables for key in constants} - {"split"}:
         places = [constants for _, constants in tables if constants.get(key) is not None]
         if all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", place[key]) for place in places):
             for place in places:
                 place[key] = int(place[key])
-    splits = [_split_of(file.name) for file, _ in tables]
-    if all(splits) and len(set(splits)) > 1:
-        for (_, constants), split in zip(tables, splits, strict=True):
-            constants.setdefault("split", split)
 
 
 def _split(files: Sequence[File], media_root: Any = None) -> Iterator[Chunk | Skipped]:
     require("pyarrow", "import Parquet or Arrow")
     from granular.importing.formats.arrow.columns import read_chunks
 
+    _refuse_logged_tables(files)
     asked = [] if media_root is None else [pathlib.Path(media_root).absolute()]
     tables: list[tuple[File, dict[str, Any]]] = []
     for file in files:

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from granular.importing.formats._binary_files import reading
+from granular.importing.formats._exported import METADATA_KEY, as_exported
 from granular.importing.formats.arrow import conversion
 from granular.importing.formats.arrow.batches import read_batches
 from granular.importing.formats.arrow.conversion import Fetch, LazyColumn, convert, decoded
@@ -26,18 +27,71 @@ def read_chunks(file: File, constants: dict[str, Any], fetch: Fetch) -> Iterator
             types = {name: c.type for name, c in _columns(batch, constants, fetch).items()}
             known = {name: kind for name, kind in types.items() if kind.removesuffix("?")}
             read = partial(_read, file.name, _pack(batch), constants, fetch)
-            # Without a length, the survey reads it: for the notes, and to find a bad path.
+            # Without a length, the survey reads it: for notes, bad paths and uneven values.
             typed = start > 1 and known == types
-            sure = typed and not any(map(conversion.has_paths, batch.columns))
+            nested = any(kind.startswith(("msgpack", "tree", "array[]")) for kind in known.values())
+            sure = typed and not nested and not any(map(conversion.has_paths, batch.columns))
             length = len(batch) if sure else None
-            yield Chunk(read, file.name, start=start, types=known, length=length)
+            chunk = Chunk(
+                read,
+                file.name,
+                start=start,
+                types=known,
+                length=length,
+                class_names=_class_names(batch),
+                source_types=_source_types(batch),
+            )
+            description = _description(batch)
+            yield as_exported(chunk, description) if description else chunk
             start += len(batch)
+
+
+def _description(batch: Any) -> dict[str, Any] | None:
+    """Return what `granular export` said of the columns that no other program has retyped."""
+    if not (text := (batch.schema.metadata or {}).get(METADATA_KEY.encode())):
+        return None
+    found: dict[str, Any] = json.loads(text)
+
+    def spelled(kind: Any) -> str:
+        return str(kind).replace("<element: ", "<item: ")  # Parquet renames the items of lists.
+
+    same = {f.name for f in batch.schema if spelled(f.type) == spelled(found["stored"].get(f.name))}
+    return found | {"spec": {key: name for key, name in found["spec"].items() if key in same}}
+
+
+def _features(batch: Any) -> dict[str, Any]:
+    described = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}"))
+    return described.get("info", {}).get("features") or {}
+
+
+def _class_names(batch: Any) -> dict[str, list[str]]:
+    """Return the names of each column of Hugging Face's labels, or of lists of them."""
+    found = {}
+    for name, described in _features(batch).items():
+        feature = described
+        while isinstance(feature, list) or (
+            conversion.feature_class(feature) and "feature" in feature
+        ):
+            feature = feature[0] if isinstance(feature, list) else feature["feature"]
+        if conversion.feature_class(feature) == "ClassLabel":
+            found[name] = feature["names"]
+    return found
+
+
+def _source_types(batch: Any) -> dict[str, str]:
+    """Return the types of the columns that are stored as wider numbers, or as text."""
+    tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_date
+    return {
+        field.name: str(field.type)
+        for field in batch.schema
+        if any(test(field.type) for test in (*tests, pa.types.is_timestamp))
+        and field.type not in (pa.int64(), pa.uint64(), pa.float64())
+    }
 
 
 def _columns(batch: Any, constants: dict[str, Any], fetch: Fetch) -> dict[ColumnName, LazyColumn]:
     """Return a batch's columns, and then those that its features and its path add."""
-    described = json.loads((batch.schema.metadata or {}).get(b"huggingface", "{}"))
-    features = described.get("info", {}).get("features") or {}
+    features = _features(batch)
     columns, added = [], []
     for name, array in zip(batch.schema.names, map(decoded, batch.columns), strict=True):
         feature: Any = features.get(name)
@@ -75,7 +129,7 @@ def _read(origin: str, packed: Any, constants: dict[str, Any], fetch: Fetch) -> 
         name, kind = field.name, field.type
         is_time = pa.types.is_temporal(kind) and not pa.types.is_interval(kind)
         if is_time or pa.types.is_decimal(kind):
-            table.notes[name] = f"{name!r} is {kind}. It is kept, and exported, as exact text."
+            table.notes[name] = f"{name!r} is {kind}. It is kept as exact text."
         elif "pandas.period" in f"{kind} {field.metadata}":  # pandas may not be imported.
             table.notes[name] = (
                 f"{name!r} has pandas periods. Each is kept as its number since 1970."

@@ -13,6 +13,8 @@ from granular.importing.formats.csv import sniffing
 from granular.importing.formats.csv.rows import QUOTE_ADVICE, Dialect, Rows
 from granular.importing.importer import Chunk, ColumnName, File, Importer, Option, Skipped, distinct
 
+_MAX_CELLS = 200_000
+
 
 def _count_lines(text: str) -> int:
     return text.count("\n") + ("\r" in text and len(re.findall("\r(?!\n)", text)))
@@ -95,6 +97,15 @@ class _Splitter:
                 return
         raise ValueError(f"{self._where(opened)}: a quote is never closed. {QUOTE_ADVICE}")
 
+    def _refuse_wide_header(self, delimiter: str | None) -> None:
+        """Stop before sniffing, which takes long for a row of very many cells."""
+        first = self.text.partition("\n")[0].partition("\r")[0]
+        if '"' not in first and max(map(first.count, delimiter or ",;\t|")) >= _MAX_CELLS:
+            raise ValueError(
+                f"The first row of {self.file.name} has more than {_MAX_CELLS:,} cells. Save fewer "
+                "columns, or put them into one array."
+            )
+
     def _find_dialect(self, usual: str, delimiter: str | None, header: int | None) -> None:
         """Take the user's delimiter, or that of Excel's `sep=;` line, or else the best guess."""
         if hint := re.match(r'"?sep=([^\r\n])"?[,;\t]*(?=[\r\n])', self.text, re.IGNORECASE):
@@ -116,7 +127,14 @@ class _Splitter:
     def _find_top(self, rows: list[sniffing.Row], header: int | None) -> list[sniffing.Row]:
         """Return the first rows of the table, from its header on."""
         if not header:
-            return rows[sniffing.find_header(rows) if header is None else 0 :]
+            at = sniffing.find_header(rows) if header is None else 0
+            if at and sniffing.may_be_header(rows[at - 1], rows[at:]):
+                title, top = rows[at - 1].line, rows[at].line
+                raise ValueError(
+                    f"{self.file.name}, line {title} may be a title, or a header that names only "
+                    f"one column. Pass --header {top} if it is a title, or else --header {title}."
+                )
+            return rows[at:]
         table = sniffing.sample(_drop_lines(self.text, header - 1), self.dialect, header)
         if not table or table[0].line != header:
             raise ValueError(
@@ -134,9 +152,9 @@ class _Splitter:
                 f"has them too. To keep them, pass --header {top.line}."
             )
         if header is None and sniffing.is_odd_header(table):
-            self.notes["header"] = (
-                f"{name}, line {top.line} is the header, though it looks like data or a title. "
-                "Pass --header with another line, or --header 0 if there is none."
+            raise ValueError(
+                f"{name}, line {top.line} looks more like data or a title than a header. If it is "
+                f"the header, pass --header {top.line}. If there is none, pass --header 0."
             )
         self._skip_to(top.line)
         self._finish_row()
@@ -151,6 +169,7 @@ class _Splitter:
     ) -> Iterator[Chunk | Skipped]:
         """Yield what is skipped above the header, and then the rows."""
         name = self.file.name
+        self._refuse_wide_header(delimiter)
         self._find_dialect(usual, delimiter, header)
         if not (rows := sniffing.sample(self.text, self.dialect)):
             if any(block.strip() for block in iter(lambda: read_block(self.stream, self.file), "")):
@@ -165,7 +184,13 @@ class _Splitter:
         names = self._read_header(table, header)
         while True:
             part = Rows(name, self.line, self.text, self.dialect, names, dict(self.notes))
-            yield Chunk(part.read, name, locate=part.locate, text=True)
+            yield Chunk(
+                part.read,
+                name,
+                locate=part.locate,
+                text=True,
+                point_may_group=self.dialect.delimiter not in (",", usual),
+            )
             self.line += _count_lines(self.text)
             self.text = read_block(self.stream, self.file)
             if not self.text:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from granular.importing.formats._text_files import MAX_ROW
-from granular.importing.importer import ColumnName, Table
+from granular.importing.importer import ColumnName, Skipped, Table
 
 QUOTE_ADVICE = "Repair it or, if quotes are plain text in this file, pass --quote none."
 
@@ -93,18 +93,20 @@ class Rows:
                 f"{self.name}, line {line}: a quote is out of place ({error}). {QUOTE_ADVICE}"
             ) from None
 
-    def _kept(self, text: str, notes: dict[str, str]) -> Iterator[tuple[int, list[str]]]:
+    def _kept(self, text: str, table: Table) -> Iterator[tuple[int, list[str]]]:
         """Yield the line and cells of each datapoint. The usual row needs no call of `_fit`."""
         width = len(self.header)
         start = self.header[0] if width > 1 else None
+        row = 0
         for line, cells in self.numbered(text):
             usual = len(cells) == width and cells[0].strip(_BLANK) and cells[0] != start
-            if usual or self._fit(line, cells, notes):
+            if usual or self._fit(line, cells, table, row):
                 yield line, cells
+                row += 1
 
-    def _fit(self, line: int, cells: list[str], notes: dict[str, str]) -> bool:
+    def _fit(self, line: int, cells: list[str], table: Table, row: int) -> bool:
         """Give a row the header's width, or return False if it is no datapoint."""
-        where, width = f"{self.name}, line {line}", len(self.header)
+        where, width, notes = f"{self.name}, line {line}", len(self.header), table.notes
         filled = [bool(cell.strip(_BLANK)) for cell in cells]
         if not any(filled) and not (width == 1 == len(cells)):
             if len(cells) > 1 or width == 1:
@@ -115,13 +117,19 @@ class Rows:
             return False
         if any(filled[width:]):
             single = width == 1 and self.dialect.delimiter != "\t"
-            hint = " If the file has one column, pass --delimiter tab." if single else ""
-            raise ValueError(
-                f"{where} has {len(cells)} cells, but the header has {width}. Put quotes around a "
-                f"cell that holds {self.dialect.delimiter!r}, or see --delimiter and --header."
-                + hint
+            hint = ". If the file has one column, pass --delimiter tab" if single else ""
+            table.broken[row] = Skipped(
+                where,
+                f"it has {len(cells)} cells, but the header has {width}. Put quotes around a cell "
+                f"that holds {self.dialect.delimiter!r}, or see --delimiter and --header{hint}",
             )
-        if len(cells) < width:
+        elif len(cells) < width and line == self._unended_line:
+            table.broken[row] = Skipped(
+                where,
+                f"the file ends after {len(cells)} of this row's {width} cells, as if it was cut "
+                "short. If the row is whole, add a line break after it",
+            )
+        elif len(cells) < width:
             notes.setdefault("short", f"Short rows end in missing values, as at {where}.")
         cells[:] = cells[:width] + [""] * (width - len(cells))
         return True
@@ -130,7 +138,7 @@ class Rows:
         """Return the columns, with None for an empty cell and an empty string for `""`."""
         table = Table(notes=dict(self.notes))
         text, marks = self.dialect.mark_empty(self.text)
-        rows = [cells for _, cells in self._kept(text, table.notes)]
+        rows = [cells for _, cells in self._kept(text, table)]
         columns = zip(*rows, strict=True) if rows else [()] * len(self.header)
         quote = self.dialect.quote
         for name, cells in zip(self.header, columns, strict=True):
@@ -143,8 +151,15 @@ class Rows:
         return table
 
     @functools.cached_property
+    def _unended_line(self) -> int | None:
+        """The line on which the last row starts, if no line break follows that row."""
+        if self.text.endswith(("\n", "\r")):
+            return None
+        return max(line for line, _ in self.numbered(self.text))
+
+    @functools.cached_property
     def _lines(self) -> list[int]:
-        return [line for line, _ in self._kept(self.text, {})] or [self.first]
+        return [line for line, _ in self._kept(self.text, Table())] or [self.first]
 
     def locate(self, row: int) -> str:
         """Say where a row starts."""

@@ -71,12 +71,39 @@ def _repeats_first_row(table: list[Row]) -> bool:
     return any(cell in _column(rows, at) for at, cell in enumerate(table[0].cells))
 
 
+def _is_like_its_column(table: list[Row], at: int) -> bool:
+    """Tell whether the first row's cell is a number, or has digits just where those below do."""
+    cell, below = table[0].cells[at], _column(table[1:], at)
+    if _YEAR.fullmatch(cell):  # As in `land,2020,2021`.
+        return bool(below) and all(map(_YEAR.fullmatch, below))
+    if _NUMBER.fullmatch(cell):
+        return True
+    forms = {re.sub("[0-9]+", "0", each) for each in (cell, *below)}
+    return bool(below) and len(forms) == 1 and "0" in forms.pop()
+
+
 def is_odd_header(table: list[Row]) -> bool:
     """Tell whether the first row has numbers, sentences, few names, or values from below."""
     top = table[0]
+    if not top.cells[0].strip() and all(cell.strip() for cell in top.cells[1:]):
+        # pandas leaves the cell over its index empty, and numbers the columns that have no name.
+        numbers = [cell for cell in top.cells if _NUMBER.fullmatch(cell)]
+        if len(_column(table[1:], 0)) == len(table) - 1 and all(map(str.isdigit, numbers)):
+            return False
+    if top.extent == 1 < _usual_width([row.extent for row in table]) and len(top.cells) > 1:
+        return True
+    if _has_words_over_numbers(table):
+        return False
     sentences = all(cell.endswith((".", "!", "?")) for cell in top.cells)
-    few = 2 * top.extent <= _usual_width([row.extent for row in table])
-    return bool(top.numbers) or sentences or few or _repeats_first_row(table)
+    repeats = _repeats_first_row(table)
+    return sentences or repeats or any(_is_like_its_column(table, at) for at in range(top.extent))
+
+
+def may_be_header(title: Row, table: list[Row]) -> bool:
+    """Tell whether nothing but its empty cells speaks for a title, as in `name,` over `ann,x`."""
+    top = table[0]
+    evidence = top.after_blank or top.numbers > 1 or _has_words_over_numbers(table)
+    return len(title.cells) == len(top.cells) and not evidence
 
 
 def find_header(rows: list[Row]) -> int:
