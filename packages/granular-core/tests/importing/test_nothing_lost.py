@@ -50,7 +50,9 @@ def test_splits_that_are_imported_apart_agree_on_classes(load, make, tmp_path):
         assert reader.attrs["class_names"] == {"label": ["ant", "cat", "dog"]}
 
 
-@pytest.mark.parametrize("name", ["b.jsonl.lz4", "b.json", "labels.xml", "b.zip", "x/a.txt"])
+@pytest.mark.parametrize(
+    "name", ["b.jsonl.lz4", "b.json", "labels.xml", "notice.zip", "license_plates.txt"]
+)
 def test_data_that_would_be_left_out_stops_the_import(load, make, tmp_path, name):
     clutter = dict.fromkeys(["README.md", "LICENSE", "load.py", "_SUCCESS", "paper.pdf"], b"x")
     source = make(tmp_path / "in", {"a.jsonl": ROW} | clutter)

@@ -60,9 +60,13 @@ def find_masks(files: Sequence[File]) -> list[File]:
         return []  # That table says what each file is.
     beside_images = any(_IMAGE_FOLDER.search(file.name) for file in files)
     stems = {posixpath.splitext(file.name)[0] for file in files}
+    names = {posixpath.basename(stem) for stem in stems if not _MASK_FOLDER.search(stem)}
 
     def is_mask(name: str) -> bool:
-        if _MASK_FOLDER.search(name) or (beside_images and _MAYBE_MASK_FOLDER.search(name)):
+        own = posixpath.basename(posixpath.splitext(name)[0])
+        if _MASK_FOLDER.search(name) and (beside_images or _MASK_ENDING.sub("", own) in names):
+            return True
+        if beside_images and _MAYBE_MASK_FOLDER.search(name):
             return True
         stem, found = _MASK_ENDING.subn("", posixpath.splitext(name)[0])
         return bool(found) and stem in stems

@@ -25,13 +25,18 @@ def as_exported(chunk: Chunk, description: Mapping[str, Any]) -> Chunk:
     """Return a chunk that gives the exported dataset's values, types and attributes."""
     spec, attrs = description["spec"], description["attrs"]
     forms = {key: description["forms"].get(key, {}) for key in spec}
-    classes = attrs.get("class_names")
+    classes, sources = (
+        value if isinstance(value := attrs.get(name), dict) else {}
+        for name in ("class_names", "source_types")
+    )
+    retyped = {key: name for key, name in chunk.source_types.items() if key not in spec}
     return replace(
         chunk,
         read=partial(_read, chunk.read, forms),
         types={**chunk.types, **spec},
         length=None,
-        class_names=classes if isinstance(classes, dict) else {},
+        class_names=classes,
+        source_types=sources | retyped,
         attrs=attrs,
         exact=True,
     )

@@ -14,9 +14,9 @@ MEDIA = {extension: name for name, known in _EXTENSIONS.items() for extension in
 """The type for a file with each extension. The type itself goes by the file's bytes."""
 _ABOUT_DATA = re.compile(
     r"""
-    (readme|licen[cs]e|copying|copyright|notice|citation|changelog|changes|authors|contributing
-        |datasheet|terms)([-_. ][-\w. ]*)?(?<!\.jsonl)(?<!\.csv)(?<!\.tsv)(?<!\.json)(?<!\.xml)
-        (?<!\.gz)(?<!\.zip)
+    ( readme([-_. ][-\w ]*)? | licen[cs]e | copying | copyright | notice | citation | changelog
+    | authors | contributing | datasheet | (?-i:(LICEN[CS]E|COPYING|NOTICE|TERMS)[-_.A-Z0-9]*)
+    )(\.(md|txt|rst|html|pdf))?(?<!\.csv)(?<!\.tsv)(?<!\.json)(?<!\.jsonl)
     | (dataset_infos?|dataset-metadata|datapackage|croissant|config|info|state|.*_stats
         |.*\.granular)\.json
     | _(success|metadata|common_metadata|(started|committed)_.*)
