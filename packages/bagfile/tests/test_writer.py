@@ -182,6 +182,10 @@ def test_batches_write_the_bytes_that_append_does(tmp_path, name):
         assert writer.append_batch([records[1], bytearray(records[2])]) == 1
         with pytest.raises(TypeError, match="must be bytes"):
             writer.append_batch([b"a", "b"])
+        short = Records.of([b"a"])
+        if name == "x.bag":
+            with pytest.raises(ValueError, match="outside their buffer"):
+                writer.append_batch(Records(short.buffer, short.starts, short.sizes + 2000))
         assert writer.append_batch(Records.of(records[:2:-1])[::-1]) == 3
     for path in (tmp_path / "singly").iterdir():
         assert (tmp_path / "batched" / path.name).read_bytes() == path.read_bytes()

@@ -216,3 +216,11 @@ def test_what_cannot_be_changed(tmp_path):
     with pytest.raises(granular.BagLockedError):
         tools.add_columns(path, lambda _: write(path, shardlen=7, append=True))
     assert len(granular.open(path)) == len(ROWS)
+
+
+def test_a_tensor_of_scores_gives_floats(tmp_path):
+    torch = pytest.importorskip("torch")
+    write(path := tmp_path / "data")
+    weight = torch.tensor(0.5, requires_grad=True)
+    added = tools.add_columns(path, lambda batch: {"score": torch.tensor(batch["n"]) * weight})
+    assert added == {"score": "float"} and granular.open(path)[3]["score"] == 1.5

@@ -36,8 +36,10 @@ class Tip(NamedTuple):
 def pack(tip: Tip, records: Batch) -> tuple[Buffer, bytes]:
     """Return the data and the table entries that add `records` at `tip`."""
     if isinstance(records, Records):
-        table = (records.sizes.cumsum() + tip.nbytes).astype("<u8").tobytes()
-        return records.end_to_end().data, table
+        joined, table = records.end_to_end(), records.sizes.cumsum()
+        if len(table) and (table[-1] != len(joined) or records.sizes.min() < 0):
+            raise ValueError("Some of the Records lie outside their buffer. Check their sizes.")
+        return joined.data, (table + tip.nbytes).astype("<u8").tobytes()
     data = b"".join(records)
     if len(records) == 1:
         return data, ENTRY.pack(tip.nbytes + len(data))

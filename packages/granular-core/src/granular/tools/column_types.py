@@ -28,6 +28,8 @@ def as_column(key: str, values: Any) -> Any:
     """Return a column as a list, an array or a `Ragged`."""
     if hasattr(values, "to_pylist"):  # Through NumPy, Arrow's nulls would become NaN.
         return values.to_pylist()
+    if hasattr(values, "detach"):  # A tensor of numbers would otherwise give arrays of rank 0.
+        values = values.detach().cpu().numpy()
     if isinstance(values, Ragged) or (isinstance(values, np.ndarray) and values.ndim):
         return values
     single = isinstance(values, str | bytes | Mapping) or getattr(values, "ndim", 1) == 0
