@@ -68,6 +68,7 @@ def test_a_file_is_replaced_only_if_asked_and_only_by_a_whole_one(tmp_path, name
         ("utf8?[]?", [None, [], ["a", None]], "list<element: string>"),
         ("msgpack", [{"a": [1, 0.5]}, None, {"a": None}], "struct<a: list<element: double>>"),
         ("float", [], "double"),
+        ("msgpack", [[None, None], [None]], "list<element: null>"),
     ],
 )
 def test_parquet_types(pq, tmp_path, type_name, values, arrow):
@@ -132,3 +133,10 @@ def test_what_is_replaced_keeps_its_mode(tmp_path):
     tools.verify(dataset, copy_to=folder)
     assert file.read_text() == '{"v": 1}\n' and len(granular.open(folder)) == 1
     assert [path.stat().st_mode & 0o777 for path in (file, folder)] == [0o600, 0o700]
+
+
+def test_views_are_exported(tmp_path):
+    reader = granular.open(store(tmp_path, "int", [5, 6, 7]))
+    assert tools.export(reader, tmp_path / "all.jsonl") == 3
+    assert tools.export(granular.sources.Subset(reader, [2, 0]), tmp_path / "x.jsonl") == 2
+    assert (tmp_path / "x.jsonl").read_text() == '{"v": 7}\n{"v": 5}\n'

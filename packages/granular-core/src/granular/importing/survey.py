@@ -23,7 +23,7 @@ from granular.importing.inference.decide import (
     Example,
     float_notes,
     plan_column,
-    refuse_thousands,
+    refuse_doubtful_floats,
 )
 from granular.importing.inference.kinds import Kind, ListOf, Value
 from granular.importing.inference.layout import Layout, inner_shape
@@ -205,7 +205,7 @@ class Survey:
             facts.has_missing |= facts.rows < plan.length
             chosen = options.types[forced[name]] if name in forced else None
             plan.columns.append(plan_column(name, key, facts, chosen, plan.notes))
-        refuse_thousands(plan.columns, columns, self._point_may_group)
+        refuse_doubtful_floats(plan.columns, columns, self._point_may_group)
         plan.notes += float_notes(plan.columns, columns)
         plan.attrs.pop("column_order", None)
         plan.attrs |= self._attrs()

@@ -82,3 +82,10 @@ def test_zarr_refusals(load, group, tmp_path):
         (source / "x" / name).write_bytes(content)
         with pytest.raises(ValueError, match=r"a\.zarr: cannot read it as Zarr"):
             load(source, array=["x"])
+
+
+def test_attributes_are_kept(load, group, tmp_path):
+    source = group(tmp_path / "a.zarr", 3, {"x": np.arange(2)})
+    root = pytest.importorskip("zarr").open_group(source, mode="a")
+    root.attrs["fps"], root["x"].attrs["unit"] = 30, "m"
+    assert load(source)[1].attrs == {"a.zarr": {"fps": 30}, "a.zarr/x": {"unit": "m"}}

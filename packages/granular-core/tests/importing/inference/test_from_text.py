@@ -60,7 +60,9 @@ def test_numbers_that_stay_text_come_with_a_remedy(load_text):
 
 def test_dropped_zeros_get_a_note(load_text):
     text = "version,size\n1.9,1.0\n1.10,2.5\n"
-    [note] = load_text(text)[0].notes
+    with pytest.raises(ValueError, match=r"line 3, column 'version': '1\.10'.*version=utf8"):
+        load_text(text)
+    [note] = load_text(text.replace("1.9", "1.95"))[0].notes
     assert "'1.10' at a.csv, line 3. If one of ['version']" in note
     found, columns = load_text(text, types={"version": "utf8"})
     assert (columns["version"], found.notes) == (["1.9", "1.10"], [])

@@ -35,7 +35,7 @@ def as_exported(chunk: Chunk, description: Mapping[str, Any]) -> Chunk:
         read=partial(_read, chunk.read, forms),
         types={**chunk.types, **spec},
         length=None,
-        class_names=classes,
+        class_names={key: names for key, names in classes.items() if isinstance(names, list)},
         source_types=sources | retyped,
         attrs=attrs,
         exact=True,

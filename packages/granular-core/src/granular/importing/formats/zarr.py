@@ -12,6 +12,7 @@ import operator
 import os
 import zipfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -209,8 +210,11 @@ def _split_store(
 ) -> Iterator[Chunk | Skipped]:
     """Pick the arrays that have a value for each row or episode, and yield their chunks."""
     found = _find_nodes(file)
-    if any(node.get("attributes") for node in found.values()):
-        yield Skipped(f"the attributes in {file.name}", "not part of a row")
+    attrs = {
+        f"{file.name}/{name}".rstrip("/"): node["attributes"]
+        for name, node in found.items()
+        if node.get("attributes")
+    }
     found = {name: node for name, node in found.items() if "shape" in node}
     listing = ", ".join(f"{name} {tuple(node['shape'])}" for name, node in found.items()) or "none"
     episode_ends = episode_ends or (_ENDS if _ENDS in found else None)
@@ -237,7 +241,8 @@ def _split_store(
             f"{file.name} needs arrays of {expected}, but has: {listing}. Name those to import "
             "with --array, or the ends of episodes with --episode-ends."
         )
-    yield from _chunks(file, nodes, steps, None if rows else ends)
+    for chunk in _chunks(file, nodes, steps, None if rows else ends):
+        yield replace(chunk, attrs=attrs)
 
 
 def _split(

@@ -194,11 +194,18 @@ def float_notes(
         )
 
 
-def refuse_thousands(
+def refuse_doubtful_floats(
     columns: Iterable[ColumnPlan], facts: Mapping[ColumnName, ColumnFacts], point_may_group: bool
 ) -> None:
-    """Refuse a column in which each point may as well lie between thousands."""
+    """Refuse a column in which each point may as well lie between thousands or in a version."""
     floats = _inferred_floats(columns, facts)
+    for key, kinds in floats.items():
+        if Cell.VERSION in kinds:
+            where, value = kinds[Cell.VERSION]
+            raise ValueError(
+                f"{where}, column {key!r}: {value} may be a version or a code, which would change "
+                f"as a number. Pass --type {key}=utf8 to keep it, or --type {key}=float."
+            )
     # Where a comma marks the decimals, a point marks the thousands.
     examples = filter(None, (column.kinds.get(Cell.NUMBER_LIKE) for column in facts.values()))
     if point_may_group or any(_DECIMAL_COMMA.fullmatch(example.value) for example in examples):

@@ -42,6 +42,9 @@ def find_kinds(cells: Sequence[str | None], decimal_comma: bool) -> dict[Kind, i
         if words > 3:
             examples[Cell.MANY_WORDS] = cell
             break
+    for cell in unique if Cell.PADDED in examples else ():
+        if cell.endswith(".10") and (cell[:-1] in unique or f"{cell[:-2]}9" in unique):
+            examples.setdefault(Cell.VERSION, cell)
     return {kind: cells.index(cell) for kind, cell in examples.items()}
 
 
@@ -89,7 +92,14 @@ def _kinds(cell: str) -> list[Cell]:
 
 def choose_type(kinds: Collection[Kind]) -> tuple[str, Cell | None]:
     """Return the type for these kinds of cell, and the kind that keeps numbers as text, if any."""
-    found = set(kinds) - {Cell.BLANK, Cell.PADDED, Cell.GROUPED, Cell.FRACTION, Cell.PAST_INT64}
+    found = set(kinds) - {
+        Cell.BLANK,
+        Cell.PADDED,
+        Cell.VERSION,
+        Cell.GROUPED,
+        Cell.FRACTION,
+        Cell.PAST_INT64,
+    }
     if found == {Cell.BOOL}:
         return "bool", None
     if found and found <= {Cell.INT, Cell.BIG_INT}:

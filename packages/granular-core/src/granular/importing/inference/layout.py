@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 _SCALARS = {bool: "bool", int: "int64", float: "float64"}
+_HUGE = "past int64"  # In place of a dtype.
 _EMPTY, _LIST, _OBJECT = "an empty list", "another list", "another object"
 
 
@@ -48,10 +49,9 @@ class Layout:
                 self._add((*place, key), item)
         elif isinstance(value, list | tuple) and not value:
             form = _EMPTY
-        elif type(value) is int and not -(2**63) <= value < 2**63:
-            form, self.uneven = _OBJECT, True
         elif found := _as_array(value):
             form = Numbers(found[0], len(found[1]))
+            self.uneven |= form.dtype == _HUGE
         else:
             form = _LIST if isinstance(value, list | tuple) else _OBJECT
         if form not in (seen := self.forms.setdefault(place, set())):
@@ -114,13 +114,15 @@ def _as_array(value: Any) -> tuple[str, tuple[int, ...]] | None:
     """Return the dtype and shape that a batch would give a value, if any."""
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.name, value.shape
+    if type(value) is int and not -(2**63) <= value < 2**63:
+        return _HUGE, ()
     if type(value) in _SCALARS:
         return _SCALARS[type(value)], ()
     if not isinstance(value, list | tuple) or not value:
         return None
     classes = set(map(type, value))
     if int in classes and any(type(n) is int and not -(2**63) <= n < 2**63 for n in value):
-        return None
+        return _HUGE, (len(value),)
     if classes == {int, float}:
         return "float64", (len(value),)
     items = set(map(_as_array, value[:1] if classes <= _SCALARS.keys() else value))

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gzip
 import json
+import tempfile
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, Literal
 
@@ -14,6 +15,7 @@ from granular.importing.formats._exported import SIDECAR
 from granular.tools.exporting.description import Description
 from granular.tools.exporting.source import Source
 from granular.tools.plain_values import Progress, jsonable
+from granular.tools.saving import save
 
 Format = Literal["jsonl", "parquet"]
 
@@ -24,7 +26,7 @@ _SUFFIXES: dict[str, Format] = {
 
 
 def export(
-    dataset: AnyPath,
+    dataset: Any,
     target: AnyPath | IO[bytes],
     *,
     format: Format | None = None,
@@ -39,6 +41,7 @@ def export(
     show the types, they are written to a second file, whose name adds `.granular.json`.
 
     Args:
+        dataset: A path, or a reader or other view, which is first saved to a temporary folder.
         target: A path, which gets the file once it is whole, or an open binary file.
         format: `"jsonl"` or `"parquet"`. By default the path's suffix tells. JSON Lines under a
             name that ends in `.gz` are gzipped.
@@ -60,11 +63,20 @@ def export(
     if format == "parquet":
         require("pyarrow.parquet", "export Parquet")
         from granular.tools.exporting.parquet import write_table as write
-    if reason := unfinished(dataset, at_work=True):
-        raise UnfinishedError(reason)
-    source = Source(dataset, keys, raw, progress)
-    description = Description(source)
     with contextlib.ExitStack() as stack:
+        if not (
+            isinstance(dataset, str)
+            or hasattr(dataset, "__truediv__")
+            or hasattr(dataset, "__fspath__")
+        ):
+            if not is_open:
+                _require_free(path, overwrite)
+            view, dataset = dataset, stack.enter_context(tempfile.TemporaryDirectory())
+            save(view, dataset)  # Parquet needs two passes, which a transform may not repeat.
+        if reason := unfinished(dataset, at_work=True):
+            raise UnfinishedError(reason)
+        source = stack.enter_context(contextlib.closing(Source(dataset, keys, raw, progress)))
+        description = Description(source)
         file: Any = target if is_open else stack.enter_context(_whole_file(path, overwrite))
         if format == "jsonl" and name.endswith(".gz"):
             file = stack.enter_context(gzip.GzipFile("", "wb", 6, file, mtime=0))

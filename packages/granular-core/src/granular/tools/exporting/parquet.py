@@ -73,9 +73,10 @@ def write_table(source: Source, description: Description, file: IO[bytes]) -> No
     schema = pa.schema(types, metadata)
     with parquet.ParquetWriter(file, schema) as writer:
         for group in _groups(source.read(list(columns), turns - 1, turns)):
-            pairs = zip(columns.values(), zip(*group, strict=True), strict=True)
-            arrays = [column.build(part) for column, part in pairs]
-            writer.write_table(pa.table(arrays, names=list(columns)).cast(schema))
+            parts = dict(zip(columns, zip(*group, strict=True), strict=True))
+            arrays = {key: column.build(parts[key]) for key, column in columns.items()}
+            arrays |= {key: arrays[key].cast(kind) for key, kind in narrow.items()}
+            writer.write_table(pa.table(arrays, schema=schema))
 
 
 def _source_types(source: Source) -> dict[str, Any]:
@@ -91,7 +92,18 @@ def _source_types(source: Source) -> dict[str, Any]:
         else:
             with contextlib.suppress(ValueError):
                 types[key] = pa.type_for_alias(str(name))
-    return types
+
+    def imported_as(kind: Any) -> str:
+        return (
+            "int"
+            if pa.types.is_integer(kind)
+            else "float"
+            if pa.types.is_floating(kind)
+            else "utf8"
+        )
+
+    # A key may have been replaced since.
+    return {k: kind for k, kind in types.items() if source.spec[k].rstrip("?") == imported_as(kind)}
 
 
 def _fits(array: Any, kind: Any) -> bool:

@@ -33,6 +33,10 @@ class Source:
         }
         self._decoders = plain_decoders(spec, [key for key in self.spec if key not in self.raw])
 
+    def close(self) -> None:
+        """Let go of the dataset's files."""
+        self._stored.close()
+
     def read(self, keys: Sequence[str], turn: int = 0, turns: int = 1) -> Iterator[tuple[Any, ...]]:
         """Yield some keys' values for each datapoint. This is pass number `turn` of `turns`."""
         for count, row in enumerate(self._stored.scan(keys, self._decoders, self.raw), 1):
