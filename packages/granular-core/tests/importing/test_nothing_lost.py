@@ -171,3 +171,12 @@ def test_lists_whose_type_differs_between_files_load(load, tmp_path):
         pq.write_table(pa.table({"x": pa.array([value], pa.list_(kind))}), source / f"{at}.parquet")
     with granular.Loader(load(source)[1], 4, ragged=["x"], workers=0) as loader:
         assert next(loader)["x"].values.tolist() == [1, 2**40, 0.5]
+
+
+def test_signed_and_unsigned_files_load_together(load, tmp_path):
+    pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    (source := tmp_path / "in").mkdir()
+    pq.write_table(pa.table({"x": [-1]}), source / "0.parquet")
+    pq.write_table(pa.table({"x": pa.array([2**63], pa.uint64())}), source / "1.parquet")
+    with granular.Loader(load(source)[1], 2, workers=0) as loader:
+        assert next(loader)["x"] == [-1, 2**63]

@@ -99,7 +99,8 @@ def plan_column(
 
 def _needs_list(column: ColumnPlan, facts: ColumnFacts) -> bool:
     """Tell whether no batch could stack the values. Those of an optional type come as a list."""
-    if column.type.startswith("int") and facts.kinds.keys() & _PAST_INT64:
+    unsigned = any(name.startswith("u64") for name in facts.declared_types)  # In only some files.
+    if column.type.startswith("int") and (unsigned or facts.kinds.keys() & _PAST_INT64):
         return True
     if column.type.startswith(("msgpack", "tree")):
         nested = {Value.NESTED, Value.TREE, Value.EMPTY_LIST}
