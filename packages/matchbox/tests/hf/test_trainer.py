@@ -309,6 +309,45 @@ def test_a_loss_that_would_differ_from_the_padded_one_is_refused(loss, message, 
     assert "forward" not in vars(trainer.model)
 
 
+class Mixing(Tagger):
+    def __init__(self, mix):
+        super().__init__(lambda logits, labels: F.cross_entropy(logits.mT, labels))
+        self.mix = mix
+
+    def forward(self, tokens, labels):
+        x = self.embed(tokens)
+        logits = self.mix(x) if self.training else x
+        return {"loss": self.loss(logits, labels), "logits": logits}
+
+
+def mixing_trainer(mix, folder):
+    rows = [{"tokens": row["input_ids"], "labels": row["labels"]} for row in build("tags")[1]]
+    args = arguments(folder, per_device_train_batch_size=len(rows))
+    return matchbox.hf.Trainer(Mixing(mix), args, train_dataset=rows)
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda x: x - x.mean(0),
+        lambda x: x.lerp(x[torch.randperm(len(x))], np.random.uniform(0.3, 0.7)),
+        lambda x: x + x.roll(1, 0),
+    ],
+)
+def test_a_model_that_mixes_examples_is_refused(mix, tmp_path):
+    with pytest.raises(matchbox.BatchError, match="mixes the examples"):
+        mixing_trainer(mix, tmp_path).train()
+
+
+def test_noise_and_batch_norm_are_no_mixing(tmp_path):
+    class Noisy(nn.BatchNorm1d):
+        def forward(self, x):
+            return F.dropout(super().forward(x.mT).mT) * np.random.uniform()
+
+    trainer = mixing_trainer(Noisy(30), tmp_path)
+    assert trainer.train().global_step == trainer.model.mix.num_batches_tracked
+
+
 @pytest.mark.parametrize("extra", [lambda x: 3 * torch.randn_like(x), lambda x: x.sum().item()])
 def test_a_summed_loss_may_be_noisy_or_for_one_example(extra, tmp_path):
     rows = [{"tokens": row["input_ids"], "labels": row["labels"]} for row in build("tags")[1]]

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import weakref
 from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -15,12 +14,11 @@ from torch import Tensor, nn
 from matchbox.decorator import batch
 from matchbox.dispatch.pooled_losses import pooling
 from matchbox.errors import refusal
+from matchbox.hf import trials
 from matchbox.hf.collating import IGNORED
 from matchbox.masked import MaskedBatch
 from matchbox.state.lanes import ACTIVE, Ints
 from matchbox.values.base import PerExample
-
-_CHECKED: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 @contextlib.contextmanager
@@ -76,8 +74,10 @@ class Forward:
         with pooling() as reductions:
             outputs = call(self.batched, given)
         self._check_loss(outputs)
-        if "sum" in reductions and not _is_trusted(self.model):
-            self._check_divisor(call, given)
+        padded = functools.partial(call, self.padded)
+        if "sum" in reductions:
+            trials.check_divisor(self.model, padded, functools.partial(call, self.batched), given)
+        trials.check_independence(self.model, padded, given | rows)
         if self.only_loss and isinstance(outputs, Mapping) and "loss" in outputs:
             return {"loss": outputs["loss"]}
         return _pad(outputs, lengths, width)
@@ -122,70 +122,13 @@ class Forward:
         return known[0] is None or known[1] is None or np.array_equal(known[0], known[1])
 
     def _check_loss(self, outputs: Any) -> None:
-        if isinstance(_loss(outputs), PerExample):
+        if isinstance(trials.loss_of(outputs), PerExample):
             raise refusal(
                 f"{type(self.model).__name__} computes a part of its loss by hand, as with "
                 "output_router_logits=True, so Matchbox cannot tell how much each example counts. "
                 "Use the losses of torch.nn with reduction='mean' or 'sum', or compute the loss "
                 "outside the model, such as in the Trainer's compute_loss_func."
             )
-
-    def _check_divisor(self, call: Any, given: dict[str, Any]) -> None:
-        """Refuse a model that divides a summed loss by the batch's size, which it sees as 1.
-
-        Nothing shows that division. But two copies of an example have no padding, so the model
-        must give them the loss that it gives without Matchbox.
-        """
-        pair = {
-            name: torch.cat(x.examples()[:1] * 2)
-            for name, x in given.items()
-            if isinstance(x, MaskedBatch)
-        }
-        apart = {name: MaskedBatch.fromlist(x.clone().chunk(2)) for name, x in pair.items()}
-        expected = None
-        with _trial(self.model), contextlib.suppress(Exception):  # It may take one example only.
-            expected = _loss(call(self.padded, given | pair))
-        if expected is not None:
-            if not expected.abs() > 0:  # The example has no label, so try with the next batch.
-                return
-            with _trial(self.model), pooling():
-                found = _loss(call(self.batched, given | apart))
-            if not torch.isclose(found.float(), expected.float(), rtol=0.02):  # Allows for bf16.
-                raise refusal(
-                    f"{type(self.model).__name__} seems to divide a summed loss by the size of the "
-                    "batch, but here each example is alone, and that size is 1. Use "
-                    "reduction='mean', or compute the loss outside the model, such as in the "
-                    "Trainer's compute_loss_func."
-                )
-        _CHECKED.add(self.model)
-
-
-def _is_trusted(model: Any) -> bool:
-    """The models of transformers divide their sums by a count that the Trainer gives them."""
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return model in _CHECKED or type(inner).__module__.startswith("transformers.")
-
-
-@contextlib.contextmanager
-def _trial(model: nn.Module) -> Iterator[None]:
-    """Run a model without dropout, and leave its statistics and the generators as they are."""
-    modes = {module: module.training for module in model.modules()}
-    devices = {x.device for x in model.parameters() if x.is_cuda}
-    try:
-        for module in modes:
-            module.training = False
-        with torch.no_grad(), torch.random.fork_rng(devices):
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
-
-
-def _loss(outputs: Any) -> Any:
-    if isinstance(outputs, Mapping):
-        return outputs.get("loss")
-    first = outputs[0] if isinstance(outputs, tuple | list) and outputs else None
-    return first if isinstance(first, Tensor) and not first.dim() else None
 
 
 def _are_rows(rows: dict[str, Tensor], given: dict[str, Any]) -> bool:
