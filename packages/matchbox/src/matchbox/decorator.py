@@ -166,8 +166,9 @@ def _when_inside(getter: FunctionType) -> Any:
 def _inherit(cls: Any, name: str, inherited: Any) -> Any:
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         # A subclass may put another base next. With slots, a dataclass is a copy of `cls`.
-        found = getattr(super(cls, self), name) if isinstance(self, cls) else None
-        return _call(found or MethodType(inherited, self), *args, **kwargs)
+        if isinstance(self, cls):
+            return _call(getattr(super(cls, self), name), *args, **kwargs)
+        return _call(MethodType(inherited, self), *args, **kwargs)
 
     method.__code__ = method.__code__.replace()  # Dynamo keeps only a few graphs for one code.
     wrapper = functools.update_wrapper(wrap(method), inherited)

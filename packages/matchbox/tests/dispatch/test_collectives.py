@@ -32,5 +32,5 @@ def group():
 @pytest.mark.parametrize("decorate", [lambda f: f, matchbox.batch])
 @pytest.mark.parametrize("collective", COLLECTIVES)
 def test_it_is_refused(make, collective, decorate):
-    with pytest.raises(matchbox.BatchError, match="do not pair up"):
+    with pytest.raises(matchbox.BatchError, match=r"do not pair up|directly, in c10d"):
         decorate(collective)(make((3, 2), 4).sum(1))

@@ -9,7 +9,7 @@ from matchbox.rules.operands import size_groups
 from matchbox.testing import assert_matches_loop
 from matchbox.values import layout
 
-from .harness import CASES, evaluate, evaluate_for_some, prepare
+from .harness import CASES, NEED_TORCH_2_13, evaluate, evaluate_for_some, prepare
 
 WITH_BLOCKS = [
     case
@@ -27,6 +27,8 @@ def _as_if_blocks_were_large(request, monkeypatch, as_if_large):
 
 def test_the_cases_with_two_dynamic_dimensions(make):
     for case in WITH_BLOCKS:
+        if case.code in NEED_TORCH_2_13 and torch.__version__ < "2.13":
+            continue
         runs = [(evaluate_for_some, "uneven"), (evaluate, "empty")]
         for function, lengths in runs[: 1 + (case.kind == "ANY_LENGTH")]:
             args, parameters = prepare(case, make, lengths, "cpu")

@@ -9,6 +9,7 @@ and from then on the module runs as if it were decorated.
 
 import functools
 import threading
+import traceback
 import weakref
 from collections.abc import Callable
 from types import FunctionType
@@ -169,6 +170,7 @@ def _rehearse(kind: Any, call: Any, receiver: Receiver, args: Any, kwargs: Any) 
         if not (receiver.has_drawn() or witness.look() != unseen) or not undo():
             raise
         fault = error
+        traceback.clear_frames(error.__traceback__)  # In torch 2.11, they hold a checkpoint open.
     else:
         whole, seeding = receiver.has_looked_across(), snapshot.may_seed()
         needed = (witness.look() != unseen and not whole) or (seeding and receiver.has_split)
