@@ -32,7 +32,7 @@ EXTRAS = {
     "granular-codecs": "[all]",
 }
 BENCHMARKS = ["storage", "rows", "tokens", "images", "transform", "scale"]
-BENCHMARKS += ["importing", "remote", "remote_writing"]
+BENCHMARKS += ["importing", "preparing", "remote", "remote_writing"]
 BENCHMARKS += ["batching", "bert", "convolution", "graphs", "control", "dynamic"]
 BENCHMARKS += ["narrow", "generation", "compiled", "finetuning", "gradients"]
 THOROUGH = ["test_op_db.py", "test_random_programs.py", "test_compiled.py", "test_random_graphs.py"]
