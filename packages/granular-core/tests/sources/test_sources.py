@@ -24,9 +24,12 @@ def test_public_names():
     assert sources.__all__ == [
         "Concat",
         "Epochs",
+        "Filter",
         "Interleave",
         "Mix",
+        "Piece",
         "Sample",
+        "Scan",
         "Select",
         "Subset",
         "Transform",
