@@ -4,18 +4,17 @@ Under Matchbox each example is alone, so such a model would give other results, 
 """
 
 import contextlib
-import random
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from matchbox.dispatch.pooled_losses import pooling
 from matchbox.errors import refusal
 from matchbox.masked import MaskedBatch
+from matchbox.outside import seeds
 from matchbox.values.base import leaves
 
 Run = Callable[[dict[str, Any]], Any]  # From a model's arguments to its outputs.
@@ -107,7 +106,7 @@ def _trial(model: nn.Module, evaluated: Any) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     buffers = [(own, name, x) for own in modes for name, x in own.named_buffers(recurse=False)]
     devices = {x.device for x in model.parameters() if x.is_cuda}
-    states = random.getstate(), np.random.get_state()
+    states = {generator: seeds.save(generator) for generator in seeds.shared()}
     try:
         for module in modes:
             module.training &= not isinstance(module, evaluated)
@@ -116,8 +115,8 @@ def _trial(model: nn.Module, evaluated: Any) -> Iterator[None]:
         with torch.no_grad(), torch.random.fork_rng(devices):
             yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+        for generator, state in states.items():
+            seeds.load(generator, state)
         for module, name, x in buffers:
             setattr(module, name, x)
         for module, mode in modes.items():
