@@ -58,6 +58,12 @@ def test_draws(zeros, draw):
     assert not torch.overrides.has_torch_function((torch.ones(1),))
 
 
+@pytest.mark.parametrize("name", ["add_state", "add_metrics"])
+def test_a_module_with_the_methods_of_a_metric_draws_for_each_example(zeros, name):
+    lookalike = type("Lookalike", (Calling,), {name: lambda self: None})
+    assert count(lookalike(lambda x: x + torch.rand(64))(zeros)) == 3
+
+
 def test_in_a_hook_of_one_of_pytorchs_modules(zeros):
     layer = nn.Tanh()
     layer.register_forward_hook(lambda module, inputs, output: output + torch.randn(64))

@@ -8,6 +8,7 @@ and from then on the module runs as if it were decorated.
 """
 
 import functools
+import sys
 import threading
 import traceback
 import weakref
@@ -79,7 +80,10 @@ def _batch_for(module: nn.Module, args: Any, kwargs: Any) -> PerExample | None:
 
 def _is_for_whole_batches(module: nn.Module) -> bool:
     """Whether this is a metric of torchmetrics, or a step that Lightning passes through DDP."""
-    if hasattr(type(module), "add_state") or hasattr(type(module), "add_metrics"):
+    metrics: Any = sys.modules.get("torchmetrics")  # It may be in the middle of its import.
+    if hasattr(metrics, "MetricCollection") and isinstance(
+        module, (metrics.Metric, metrics.MetricCollection)
+    ):
         return True
     forward = vars(module).get("forward")
     return getattr(forward, "__qualname__", "").startswith("_ForwardRedirection.")
