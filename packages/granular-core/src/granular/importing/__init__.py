@@ -17,6 +17,7 @@ from granular.importing.importer import (
     Option,
     Skipped,
     Table,
+    Unused,
     distinct,
 )
 from granular.importing.lossless import parse_json
@@ -29,6 +30,7 @@ __all__ = [
     "Option",
     "Skipped",
     "Table",
+    "Unused",
     "distinct",
     "installed_importers",
     "parse_json",

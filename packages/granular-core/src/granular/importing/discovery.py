@@ -3,6 +3,8 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import xxhash
@@ -137,6 +139,8 @@ def find_source(
     skipped = [Skipped(file.name, f"not {importer.name}") for file in others]
     skipped += [Skipped(file.name, "a mask") for file in masks]
     left_out = set(map(id, masks))
+    if not skip_unused:
+        importer = replace(importer, split=partial(leftovers.refusing_unused, importer.split))
     return Source(importer, [file for file in files if id(file) not in left_out], skipped, media)
 
 

@@ -31,6 +31,12 @@ class Skipped(NamedTuple):
     reason: str
 
 
+class Unused(Skipped):
+    """Data that an importer cannot place. It stops the import, unless the user skips such data."""
+
+    __slots__ = ()
+
+
 @dataclass(eq=False, repr=False)
 class Table(dict[ColumnName, Sequence[Any]]):
     """A dict of columns that a chunk's `read` can return, to give the user notes as well.
@@ -117,7 +123,8 @@ class Importer:
         loose: Whether each file is one datapoint, as an image is. Such files also lie beside
             data of other formats, so a folder has this format only if most of its files do.
         companions: Given the files that it claims and all the others, returns those others that
-            describe them, as captions do. They count as its own, and `split` gets them too.
+            describe them, as captions do. They count as its own, and `split` gets them too. An
+            importer that finds some, and is not `loose`, goes before all other formats.
     """
 
     name: str

@@ -2,11 +2,12 @@
 
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from bagfile.storage import file_size, local_path
 from granular.importing.formats._file_names import extension, is_about_data
-from granular.importing.importer import File
+from granular.importing.importer import Chunk, File, Skipped, Unused
 
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _JOURNAL = "000000/import.json"
@@ -95,6 +96,19 @@ def refuse_unused_data(others: Sequence[File], format_name: str) -> None:
             f"{first.name} may hold data, but would be left out of this import of {format_name}"
             f"{more}.{advice} To import without such files, pass --skip-unused."
         )
+
+
+def refusing_unused(
+    split: Callable[..., Iterable[Chunk | Skipped]], /, *args: Any, **options: Any
+) -> Iterator[Chunk | Skipped]:
+    """Yield what an importer's `split` does, until it would leave out data."""
+    for item in split(*args, **options):
+        if isinstance(item, Unused):
+            raise ValueError(
+                f"{item.what} would be left out: {item.reason}. To import without such data, pass "
+                "--skip-unused."
+            )
+        yield item
 
 
 def _has_content(file: File) -> bool:
