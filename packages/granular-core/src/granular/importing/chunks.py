@@ -1,7 +1,10 @@
 """Read an importer's chunk as columns, and check what it gave. Both passes start here."""
 
+import copy
 import reprlib
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -59,6 +62,23 @@ def read_columns(
     return Contents(lengths.pop(), columns, ignored, notes, broken)
 
 
+def read_table(chunk: Chunk) -> tuple[int, Table]:
+    """Return the number of a chunk's rows, and all of its columns."""
+    contents = read_columns(chunk, lambda name: True, ())
+    table = Table(dict(contents.notes), dict(contents.broken))
+    table.update(contents.columns)
+    return contents.length, table
+
+
+def chunk_of_rows(chunk: Chunk, table: Table, rows: Sequence[int]) -> Chunk:
+    """Return a chunk that holds some rows of `table`, which was read from `chunk`."""
+    broken = {at: table.broken[row] for at, row in enumerate(rows) if row in table.broken}
+    part = Table(table.notes, broken)
+    part.update({name: [values[row] for row in rows] for name, values in table.items()})
+    places = [chunk.where(row) for row in rows] or [chunk.origin]
+    return replace(chunk, read=partial(copy.copy, part), locate=places.__getitem__, length=None)
+
+
 def without_rows(contents: Contents, rows: Collection[int]) -> tuple[Contents, list[int]]:
     """Leave out some rows. Also return the place that each of the others had."""
     kept = sorted(set(range(contents.length)).difference(rows))
@@ -79,7 +99,7 @@ def require_few_columns(count: int, origin: str) -> None:
         )
 
 
-def media_type(chunk: Chunk, name: ColumnName) -> str | None:
-    """Return a column's type, without suffixes, if it holds media files to store as they are."""
-    base = chunk.types.get(name, "").rstrip("?[]")
+def media_type(type_name: str) -> str | None:
+    """Return a type without its suffixes, if it holds media files to store as they are."""
+    base = type_name.rstrip("?[]")
     return base if base in ("image", "audio", "video") else None

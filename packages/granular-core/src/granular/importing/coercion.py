@@ -36,7 +36,7 @@ def converter(column: ColumnPlan, text: bool, decimal_comma: bool) -> Converter 
     if parse:
         other = _without_decimals if base == "float" else _int_if_whole
         return lambda value: parse(value) if isinstance(value, str) else other(value)
-    if base not in ("array", "msgpack", "tree") and not base.is_sequence:
+    if base.media or (base not in ("array", "msgpack", "tree") and not base.is_sequence):
         return None
     finish = array if base == "array" else _without_decimals
     return (lambda cell: finish(_parse_json(cell))) if text else finish

@@ -81,9 +81,16 @@ def _format_error(problem: str) -> ValueError:
 
 
 def find_source(
-    sources: Sequence[AnyPath], format_name: str | None, dataset: AnyPath, skip_unused: bool
+    sources: Sequence[AnyPath],
+    format_name: str | None,
+    dataset: AnyPath,
+    skip_unused: bool,
+    names_media: bool = False,
 ) -> Source:
-    """Return what to import. The folder of the dataset itself is passed over."""
+    """Return what to import. The folder of the dataset itself is passed over.
+
+    With `names_media`, the rows of a table name media files, which are then no datapoints.
+    """
     installed = installed_importers().usable
     if format_name is not None and format_name not in installed:
         raise _format_error(f"No importer is installed for the format {format_name!r}.")
@@ -107,6 +114,8 @@ def find_source(
         candidates += inside
     for importer in importers:
         _add_companions(importer, candidates)
+    if names_media and any(claims and not claims[0].loose for _, claims in candidates):
+        candidates = [each for each in candidates if extension(each.file.name) not in MEDIA]
     leftovers.refuse_known_traps([file for file, _ in candidates])
     try:
         importer = _choose_importer(candidates, ", ".join(map(str, sources[:3])))
@@ -184,15 +193,18 @@ def _files_below(path: AnyPath) -> Iterator[AnyPath]:
         yield path
 
 
-def fingerprint(files: Sequence[File]) -> str:
-    """Hash the files' names and contents. Journals store this, so it must not change."""
-    digest = xxhash.xxh3_128()
+def fingerprint(files: Sequence[File]) -> tuple[str, list[str]]:
+    """Hash the files' names and contents, and each one's content. Journals store these."""
+    digest, each = xxhash.xxh3_128(), []
     for file in files:
+        own = xxhash.xxh3_64()
         for path in _files_below(file.path):
             digest.update(f"{file.name}\0{path.name}\0".encode(errors="surrogatepass"))
             for piece in storage_of(path).identify(path):
                 digest.update(piece)
-    return digest.hexdigest()
+                own.update(piece)
+        each.append(own.hexdigest())
+    return digest.hexdigest(), each
 
 
 def modification_stamp(files: Sequence[File]) -> int:

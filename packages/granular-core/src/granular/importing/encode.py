@@ -51,7 +51,7 @@ def encode_column(
     """Return the records for a column's values, which start at the chunk's row `first`."""
     convert = converter(column, chunk.text, options.decimal_comma)
     table: Mapping[str, Any] = encoders
-    if not column.forced and (media := media_type(chunk, column.name)):
+    if media := media_type(column.type if column.forced else chunk.types.get(column.name, "")):
         # The first pass has checked these files, so they are not decoded again.
         table = {**table, media: lambda v: v if type(v) is bytes else encoders[media](v)}
     blank_is_missing = chunk.text and not column.holds_text

@@ -15,10 +15,12 @@ from bagfile.storage import AnyPath
 from granular.codecs import TypeName, encoders, find_encoder
 from granular.datasets import ImportJournal
 from granular.datasets import open as open_dataset
-from granular.importing import leftovers, naming
+from granular.importing import leftovers, memory, naming
+from granular.importing.appending import Addition, Entry, find_addition, fit_plan
 from granular.importing.discovery import Source, find_source, fingerprint, modification_stamp
 from granular.importing.encode import encode_chunk
 from granular.importing.importer import Chunk, Importer, Skipped
+from granular.importing.named_files import media_types, reading_named_files
 from granular.importing.plan import ImportOptions, Plan, split_dtype
 from granular.importing.splits import chunks_with_splits
 from granular.importing.survey import Survey, survey_chunk
@@ -36,7 +38,7 @@ class Imported:
     Attributes:
         format: The importer's name.
         spec: The type of each key, in the order of the source's columns.
-        length: The number of datapoints in the source.
+        length: The number of datapoints in the source or, with `append`, in its new files.
         written: How many of them this call wrote. The rest were there already.
         renamed: For each key that is not its column's name, that name.
         notes: What to check, such as why a column of numbers stayed text.
@@ -58,7 +60,7 @@ class Imported:
 
 
 def import_data(
-    source: AnyPath | Sequence[AnyPath],
+    source: Any,
     dataset: AnyPath,
     *,
     format: str | None = None,
@@ -68,6 +70,8 @@ def import_data(
     decimal_comma: bool = False,
     skip_broken: bool = False,
     skip_unused: bool = False,
+    media_root: AnyPath | None = None,
+    append: bool = False,
     shardlen: int | None = None,
     shardsize: int | None = None,
     workers: int | None = None,
@@ -79,11 +83,12 @@ def import_data(
     """Make a sharded dataset of files. After a kill, the same call goes on where it stopped.
 
     Args:
-        source: A file or folder, or a list of them.
+        source: A file or folder, or a list of them. Or data in memory: a DataFrame, an Arrow table
+            or stream, a Hugging Face dataset, a dict of columns, or an iterable of dicts.
         dataset: A folder that is new, empty, or from this same import.
         format: An importer's name, if the files' names do not show it.
         types: Types to use instead of the inferred ones, by column or key. A `?` is added where
-            values are missing.
+            values are missing. With a type of media, a text stands for the file that it names.
         keys: The columns or keys to import. By default all.
         missing: Texts that stand for a missing value, such as `"NA"`.
         decimal_comma: Read the text `1,5` as a number, and `1.5` as text.
@@ -91,6 +96,8 @@ def import_data(
             whose media does not decode. Otherwise the first one stops the import.
         skip_unused: Leave out, and count, the files of a folder that may hold data but that the
             importer does not take. Otherwise they stop the import.
+        media_root: A folder of the media files that rows name, besides the source's own.
+        append: If `dataset` is a finished import, add the files that it does not hold yet.
         shardlen: The number of datapoints that fills a shard.
         shardsize: The number of bytes that fills a shard. With neither, 1 GiB does.
         workers: The number of processes. By default one for each core, once the work proves long.
@@ -99,64 +106,144 @@ def import_data(
         progress: Called with the rows done, and their total once the first pass has found it.
         options: The importer's own, such as `encoding`.
     """
-    paths = [as_path(s) for s in (source if isinstance(source, list | tuple) else [source])]
-    dataset = as_path(dataset)
+    is_data, source = memory.in_memory(source)
+    paths, dataset = [] if is_data else list(map(as_path, source)), as_path(dataset)
     keys, missing = None if keys is None else _words(keys), _words(missing)
     asked = ImportOptions(keys, dict(types or {}), missing, bool(decimal_comma), bool(skip_broken))
-    if shardlen is None and shardsize is None:
-        shardsize = SHARD_BYTES
-    shardlen, shardsize = _count("shardlen", shardlen, 1), _count("shardsize", shardsize, 1)
-    shards: dict[str, Any] = {"shardlen": shardlen, "shardsize": shardsize}
+    shards = {
+        "shardlen": _count("shardlen", shardlen, 1),
+        "shardsize": _count("shardsize", shardsize, 1),
+    }
     workers = _count("workers", workers, 0)
-    if not paths or keys == ():
-        raise ValueError(f"There is nothing to import: {'keys' if paths else 'source'} is empty.")
+    if not (paths or is_data) or keys == ():
+        empty = "keys" if keys == () else "source"
+        raise ValueError(f"There is nothing to import: {empty} is empty.")
+    if is_data and format:
+        raise ValueError(f"Data in memory has no format. Leave out format={format!r}.")
     for key, type_name in asked.types.items():
         if not isinstance(type_name, str):
             raise TypeError(f"types[{key!r}] must be a name such as 'float', not {type_name!r}.")
     _require_codecs(split_dtype(type_name)[0] for type_name in asked.types.values())
+    if append:  # How the first files were read holds for the new ones too.
+        before = ImportJournal(dataset, {}).history().request
+        asked = asked._replace(
+            keys=keys or before.get("keys"),
+            types=before.get("types", {}) | dict(asked.types),
+            missing=missing or before.get("missing", ()),
+            decimal_comma=asked.decimal_comma or before.get("decimal_comma", False),
+        )
+        shards = shards if any(shards.values()) else {name: before.get(name) for name in shards}
+    if not any(shards.values()):
+        shards["shardsize"] = SHARD_BYTES
 
-    found = find_source(paths, format, dataset, bool(skip_unused))
-    options = _format_options(found.importer, options)
-    split = functools.partial(chunks_with_splits, found.importer, found.files, options)
-    stamp = modification_stamp(found.files)
-    request = _request(found, asked, options, shards)
-    journal = ImportJournal(dataset, request)
-    earlier = None if dry_run else journal.read()
-    with contextlib.closing(Workers(workers)) as pool:
-        if earlier:
+    with contextlib.ExitStack() as stack:
+        if is_data:
+            found = stack.enter_context(memory.spooled(source))
+        else:
+            names_media = bool(media_types(asked.types))
+            found = find_source(paths, format, dataset, bool(skip_unused), names_media)
+        options = _format_options(found.importer, options)
+        pool = stack.enter_context(contextlib.closing(Workers(workers)))
+        job = _Job(dataset, asked, options, media_root, shards, pool, dry_run, planned, progress)
+        stamp, (whole, contents) = modification_stamp(found.files), fingerprint(found.files)
+        entries = list(map(Entry.of, found.files, contents))
+
+        def changed() -> bool:
+            touched = modification_stamp(found.files) != stamp
+            return touched and fingerprint(found.files)[0] != whole
+
+        _, finished, stopped = ImportJournal(dataset, {}).history() if append else (0, [], None)
+        if not finished:
+            return job.run(Addition(found, entries, whole), changed)
+        addition = find_addition(found, entries, finished, stopped, dataset)
+        if not (addition.entries or stopped):
+            with open_dataset(dataset, None) as reader:
+                return Imported(found.importer.name, reader.spec, 0, 0, {}, [], [], 0)
+        result = job.run(addition, changed)
+        if addition.more and not dry_run:
+            addition = find_addition(found, entries, [*finished, stopped], None, dataset)
+            rest = job.run(addition, changed)
+            length, written = result.length + rest.length, result.written + rest.written
+            return replace(rest, length=length, written=written)
+        return result
+
+
+@dataclass
+class _Job:
+    """The arguments of `import_data`, once they are checked."""
+
+    dataset: AnyPath
+    asked: ImportOptions
+    options: dict[str, Any]
+    media_root: AnyPath | None
+    shards: dict[str, Any]
+    pool: Workers
+    dry_run: bool
+    planned: Callable[[Imported], None] | None
+    progress: Progress | None
+
+    def run(self, addition: Addition, changed: Callable[[], bool]) -> Imported:
+        """Import some files, or go on with them. `changed` tells whether they have changed."""
+        found, dataset, asked, appends = (
+            addition.source,
+            self.dataset,
+            self.asked,
+            bool(addition.earlier),
+        )
+        root = None if self.media_root is None else as_path(self.media_root)
+        importer = reading_named_files(found.importer, media_types(asked.types), root)
+        given = self.options | ({} if root is None else {"media_root": self.media_root})
+        takes_root = any(option.name == "media_root" for option in importer.options)
+        options = given if takes_root else self.options
+        split = functools.partial(
+            chunks_with_splits, importer, found.files, options, addition.earlier
+        )
+        request = _request(importer.name, addition.fingerprint, asked, given, self.shards)
+        journal = ImportJournal(dataset, request, appends)
+        if earlier := None if self.dry_run else journal.read():
             plan = Plan.from_journal(earlier.plan, dataset)
         else:
-            plan = _first_pass(split(), found, asked, pool, progress)
-        spec = {column.key: column.type for column in plan.columns}
+            survey = _first_pass(split(), found, asked, self.pool, self.progress)
+            plan = survey.plan
+            if appends:
+                fit_plan(plan, survey.columns, dataset)
+        spec, end = {column.key: column.type for column in plan.columns}, plan.start + plan.length
         renamed = {
             c.key: naming.spelling(c.name) for c in plan.columns if c.key != naming.spelling(c.name)
         }
         report = plan.notes, plan.skipped, plan.skipped_count
-        result = Imported(found.importer.name, spec, plan.length, 0, renamed, *report)
+        result = Imported(importer.name, spec, plan.length, 0, renamed, *report)
         _require_codecs(spec.values())
-        if planned:
-            planned(result)
-        if dry_run:
+        if self.planned:
+            self.planned(result)
+        if self.dry_run:
             return result
         if earlier and earlier.finished:
-            _require_length(dataset, len(open_dataset(dataset, None)), plan.length)
+            _require_length(dataset, len(open_dataset(dataset, None)), end)
             return result
         summary = replace(plan, counts=[], attrs={}).to_journal()
-        stored = plan.to_journal()
-        with journal.writing(spec, plan.length, stored, summary=summary, **shards) as writer:
+        with journal.writing(
+            spec,
+            end,
+            plan.to_journal(),
+            summary=summary,
+            inputs=addition.entries,
+            start=plan.start,
+            **self.shards,
+        ) as writer:
             writer.attrs |= plan.attrs
-            done = len(writer)
-            for _, columns in pool.map(_second_pass(split(), plan, asked, done)):
+            done = len(writer) - plan.start
+            for _, columns in self.pool.map(_second_pass(split(), plan, asked, done)):
                 writer.extend_encoded(columns)
-                if progress:
-                    progress(len(writer), plan.length)
-            _require_length(dataset, len(writer), plan.length)
-            touched = modification_stamp(found.files) != stamp
-            if touched and fingerprint(found.files) != request["source"]:
-                raise ValueError(
-                    f"The source changed while it was read. Delete {dataset}, and import it again."
-                )
-    return replace(result, written=plan.length - done)
+                if self.progress:
+                    self.progress(len(writer) - plan.start, plan.length)
+            _require_length(dataset, len(writer), end)
+            if changed():
+                remedy = f"Delete {dataset}, and import it again"
+                if appends:
+                    remedy = f"Only the first {plan.start:,} datapoints of {dataset} are sure"
+                raise ValueError(f"The source changed while it was read. {remedy}.")
+        return replace(result, written=plan.length - done)
 
 
 def _first_pass(
@@ -165,8 +252,8 @@ def _first_pass(
     options: ImportOptions,
     pool: Workers,
     progress: Progress | None,
-) -> Plan:
-    """Survey every chunk, and return the plan."""
+) -> Survey:
+    """Survey every chunk, and finish the plan."""
     survey, work = Survey(options), functools.partial(survey_chunk, options=options)
 
     def tasks() -> Iterator[Task]:
@@ -192,7 +279,7 @@ def _first_pass(
     has_media = any(TypeName(c.type).media or c.type.startswith("bytes") for c in plan.columns)
     if options.keys is None and not has_media:
         leftovers.refuse_unused_data(source.media, source.importer.name)
-    return plan
+    return survey
 
 
 def _second_pass(
@@ -215,15 +302,19 @@ def _second_pass(
 
 
 def _request(
-    source: Source, asked: ImportOptions, options: Mapping[str, Any], shards: Mapping[str, Any]
+    format_name: str,
+    source: str,
+    asked: ImportOptions,
+    options: Mapping[str, Any],
+    shards: Mapping[str, Any],
 ) -> Any:
     """Describe this import as the journal stores it. Only an equal request may continue it."""
     request = {
         **asked._asdict(),
         "keys": asked.keys and sorted(set(asked.keys)),
         "missing": sorted(asked.missing),
-        "format": source.importer.name,
-        "source": fingerprint(source.files),
+        "format": format_name,
+        "source": source,
         "options": options,
         **shards,
     }

@@ -73,11 +73,14 @@ class Plan:
     # The broken rows, under their chunk's number, which JSON needs as text.
     broken: dict[str, list[int]] = field(default_factory=dict)
     attrs: dict[str, Any] = field(default_factory=dict)  # The dataset's.
+    start: int = 0  # The datapoints that the dataset had before, if these are appended.
 
     def to_journal(self) -> dict[str, Any]:
         """Return the fields as JSON values, without those that few imports use."""
         stored = vars(self) | {"columns": [c if c.inner else c[:-1] for c in self.columns]}
-        return {name: value for name, value in stored.items() if value or name != "attrs"}
+        return {
+            name: value for name, value in stored.items() if value or name not in ("attrs", "start")
+        }
 
     @classmethod
     def from_journal(cls, stored: Mapping[str, Any], dataset: AnyPath) -> Self:

@@ -7,17 +7,25 @@ from functools import partial
 from typing import Any
 
 from bagfile.storage import local_path
-from granular.importing.formats._splits import find_splits
+from granular.importing.formats._row_paths import source_folder
+from granular.importing.formats._splits import find_splits, split_words
 from granular.importing.importer import Chunk, File, Importer, Skipped, Table
 
 _COLUMN = ("split", 0)  # No source has this name, so its own `split` stays, and keeps that key.
 
 
 def chunks_with_splits(
-    importer: Importer, files: Sequence[File], options: Mapping[str, Any]
+    importer: Importer,
+    files: Sequence[File],
+    options: Mapping[str, Any],
+    earlier: Sequence[str] = (),
 ) -> Iterator[Chunk | Skipped]:
-    """Yield the importer's chunks. One that relates files to each other finds splits itself."""
-    splits = [] if importer.loose or importer.companions else find_splits(_paths(files))
+    """Yield the importer's chunks. One that relates files to each other finds splits itself.
+
+    `earlier` has the `split_name` of each file that the dataset holds already.
+    """
+    names = [*earlier, *map(split_name, files)] if earlier else _paths(files)
+    splits = [] if importer.loose or importer.companions else find_splits(names)[len(earlier) :]
     if not any(splits):
         yield from importer.split(list(files), **options)
         return
@@ -28,6 +36,11 @@ def chunks_with_splits(
                 yield replace(item, read=read, types={**item.types, _COLUMN: "utf8"})
             else:
                 yield item
+
+
+def split_name(file: File) -> str:
+    """Return as much of a file's path as can tell its split from those of files given later."""
+    return file.name if split_words(file.name) else f"{source_folder(file).name}/{file.name}"
 
 
 def _paths(files: Sequence[File]) -> list[str]:

@@ -27,6 +27,7 @@ from granular.importing.inference.decide import (
 )
 from granular.importing.inference.kinds import Kind, ListOf, Value
 from granular.importing.inference.layout import Layout, inner_shape
+from granular.importing.named_files import media_types
 from granular.importing.plan import MAX_LISTED, ColumnPlan, ImportOptions, Plan, split_dtype
 
 
@@ -50,7 +51,7 @@ def survey_chunk(chunk: Chunk, options: ImportOptions) -> ChunkSurvey:
         return options.keys is None or naming.may_become(name, options.keys)
 
     declared = dict.fromkeys(filter(wanted, chunk.types))
-    if chunk.length is not None and not any(media_type(chunk, name) for name in declared):
+    if chunk.length is not None and not any(media_type(chunk.types[name]) for name in declared):
         ignored = [name for name in chunk.types if name not in declared]
         return ChunkSurvey(chunk.length, {name: {} for name in declared}, ignored)
     contents = read_columns(chunk, wanted, options.missing)
@@ -72,7 +73,7 @@ def survey_chunk(chunk: Chunk, options: ImportOptions) -> ChunkSurvey:
         if name in declared:
             gaps = [row for row, value in enumerate(values) if value is None]
             first_rows = {Value.MISSING: gaps[0]} if gaps else {}
-        elif chunk.text:
+        elif chunk.text and not (media_types(options.types) and _has_files(values)):
             first_rows = from_text.find_kinds(values, options.decimal_comma)
         else:
             first_rows = from_values.find_kinds(values)
@@ -80,6 +81,10 @@ def survey_chunk(chunk: Chunk, options: ImportOptions) -> ChunkSurvey:
         survey.layouts[name] = _find_layout(chunk.types.get(name, ""), first_rows, values)
         _try_encoding(chunk, name, values, options)
     return survey
+
+
+def _has_files(values: Sequence[Any]) -> bool:
+    return not {bytes, list}.isdisjoint(map(type, values))
 
 
 def _find_layout(declared: str, kinds: Mapping[Kind, int], values: Sequence[Any]) -> Layout:
@@ -126,10 +131,10 @@ def _find_broken_media(
     chunk: Chunk, name: ColumnName, values: Sequence[Any], options: ImportOptions
 ) -> dict[int, str]:
     """Decode a column's media files, if it has any, and return why each row that fails does so."""
-    if not (media := media_type(chunk, name)):
+    words = naming.spelling(name), naming.to_keys([name])[name]
+    chosen = next((options.types[word] for word in words if word in options.types), None)
+    if not (media := media_type(chosen or chunk.types.get(name, ""))):
         return {}
-    if isinstance(name, str) and {name, *naming.to_keys([name]).values()} & options.types.keys():
-        return {}  # The user's type decides what is sound.
     check = find_encoder(media, encoders).encode  # Given a file's bytes, it decodes them.
     broken = {}
     for row, value in enumerate(values):
@@ -153,7 +158,7 @@ class Survey:
     def __init__(self, options: ImportOptions) -> None:
         self.plan = Plan()
         self._options = options
-        self._columns: dict[ColumnName, ColumnFacts] = {}
+        self.columns: dict[ColumnName, ColumnFacts] = {}
         self._ignored: dict[ColumnName, None] = {}
         self._notes: dict[str, str] = {}
         self._point_may_group = False
@@ -173,7 +178,7 @@ class Survey:
         if len(self._ignored) < MAX_LISTED:
             self._ignored |= dict.fromkeys(found.ignored)
         for name, kinds in found.kinds.items():
-            facts = self._columns.setdefault(name, ColumnFacts())
+            facts = self.columns.setdefault(name, ColumnFacts())
             facts.rows += found.length
             if name in found.layouts and not (chunk.exact and name in chunk.types):
                 facts.layout.merge(found.layouts[name])
@@ -188,11 +193,11 @@ class Survey:
                     facts.has_missing = True
                 elif kind not in facts.kinds:
                     facts.kinds[kind] = Example(chunk.where(row), value)
-        require_few_columns(len(self._columns), chunk.origin)
+        require_few_columns(len(self.columns), chunk.origin)
 
     def finish(self) -> Plan:
         """Decide each key and its type."""
-        plan, options, columns = self.plan, self._options, self._columns
+        plan, options, columns = self.plan, self._options, self.columns
         plan.notes = list(self._notes.values())
         # Spreadsheets save columns that were once touched, with no name and no value.
         keys = naming.to_keys(n for n in columns if naming.spelling(n) or not columns[n].is_blank)
@@ -213,7 +218,7 @@ class Survey:
 
     def _attrs(self) -> dict[str, Any]:
         """Return what a spec cannot say: the classes' names, narrow types, the columns' order."""
-        facts = {column.key: self._columns[column.name] for column in self.plan.columns}
+        facts = {column.key: self.columns[column.name] for column in self.plan.columns}
         types = {c.key: facts[c.key].source_types for c in self.plan.columns if not c.forced}
         attrs = {
             "class_names": {

@@ -54,6 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--decimal-comma", action="store_true", help="read 1,5 as a number")
     add("--skip-broken", action="store_true", help="leave out broken rows and media")
     add("--skip-unused", action="store_true", help="leave out files that the format does not take")
+    add("--media-root", metavar="DIR", help="the folder of the media files that rows name")
+    add("--append", action="store_true", help="add new files to the finished import in DST")
     add("--shard-len", metavar="N", type=int, help="the datapoints that fill a shard")
     add("--shard-size", metavar="SIZE", type=_size, help="the bytes that do (default: 1GiB)")
     add("--workers", metavar="N", type=int, help="processes (default: one for each core)")
@@ -114,6 +116,8 @@ def run(args: argparse.Namespace) -> None:
             decimal_comma=args.decimal_comma,
             skip_broken=args.skip_broken,
             skip_unused=args.skip_unused,
+            media_root=args.media_root,
+            append=args.append,
             shardlen=args.shard_len,
             shardsize=args.shard_size,
             workers=args.workers,
@@ -125,7 +129,7 @@ def run(args: argparse.Namespace) -> None:
     dataset = terminal.without_secrets(args.dataset)
     if args.dry_run:
         say("Wrote nothing.")
-    elif done.length and not done.written:
+    elif (done.length or args.append) and not done.written:
         say(f"{dataset} already has them all.")
     else:
         before = done.length - done.written

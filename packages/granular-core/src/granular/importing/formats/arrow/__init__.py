@@ -3,17 +3,17 @@
 import contextlib
 import itertools
 import json
-import pathlib
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
-from bagfile import limits, require
+from bagfile import as_path, require
 from bagfile.storage import AnyPath, local_path, storage_of
 from granular.importing.formats._binary_files import SourceError, reading
 from granular.importing.formats._file_names import has_child, has_extension
+from granular.importing.formats._row_paths import Folders, source_folder
 from granular.importing.importer import Chunk, File, Importer, Option, Skipped
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -70,29 +70,6 @@ def _tables(file: File) -> Iterator[tuple[File, dict[str, Any]]]:
         yield from ((table, {}) for table in _listed_files(file, "state.json", "_data_files"))
 
 
-def _root(file: File) -> pathlib.Path | None:
-    """Return the folder that the user gave, or that of the file that they gave."""
-    if not (path := local_path(file.path)):
-        return None
-    depth = file.name.count("/")
-    return path if not depth and path.is_dir() else path.parents[depth]
-
-
-def _fetch(origin: str, bases: list[pathlib.Path], roots: list[pathlib.Path], name: str) -> bytes:
-    """Read a file that a row only names. The name is data, so it must stay within `roots`."""
-    places = [(base / name).resolve() for base in bases]
-    allowed = [p for p in places if any(p.is_relative_to(root.resolve()) for root in roots)]
-    for path in allowed:
-        if path.is_file():
-            limits.check("record_bytes", path.stat().st_size, f"The size of {path}")
-            return path.read_bytes()
-    fault = "is not there" if allowed else "is outside the source's folder"
-    raise SourceError(
-        f"{origin} has only the path {name!r} for a file, which {fault}. Give the folder that "
-        "holds such files with --media-root."
-    )
-
-
 def _finish_constants(tables: list[tuple[File, dict[str, Any]]]) -> None:
     """Make a partition an integer if it is one in every file."""
     for key in {key for _, constants in tables for key in constants} - {"split"}:
@@ -107,19 +84,18 @@ def _split(files: Sequence[File], media_root: Any = None) -> Iterator[Chunk | Sk
     from granular.importing.formats.arrow.columns import read_chunks
 
     _refuse_logged_tables(files)
-    asked = [] if media_root is None else [pathlib.Path(media_root).absolute()]
+    asked = [] if media_root is None else [as_path(media_root)]
     tables: list[tuple[File, dict[str, Any]]] = []
     for file in files:
         if "_temporary" in file.name.split("/"):
             yield Skipped(file.name, "left by a Spark job that did not finish")
         else:
             tables += _tables(file)
-    roots = [*asked, *dict.fromkeys(filter(None, map(_root, files)))]
+    roots = [*asked, *{str(root): root for root in map(source_folder, files)}.values()]
     _finish_constants(tables)
     for file, constants in tables:
-        beside = [path.parent] if (path := local_path(file.path)) else []
-        fetch = partial(_fetch, file.name, [*asked, *beside, *roots], roots)
-        yield from read_chunks(file, constants, fetch)
+        folders = Folders([*asked, file.path.parent, *roots], roots)
+        yield from read_chunks(file, constants, partial(folders.read, origin=file.name))
 
 
 def _claims_arrow(path: AnyPath) -> bool:
