@@ -15,6 +15,7 @@ import granular
 import granular.ray
 from bagfile import as_path
 from bagfile.storage import storage_of
+from granular import tools
 from granular.datasets import StagedDataset
 
 pytestmark = pytest.mark.usefixtures("short_pauses")
@@ -281,3 +282,39 @@ def test_a_missing_ray_names_its_install_command(ray, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray.data", None)
     with pytest.raises(ImportError, match=r'Run: pip install "ray\[data\]"'):
         granular.ray.read("data")
+
+
+@pytest.mark.usefixtures("spools")
+def test_columns_are_added_by_actors_that_may_die_and_go_on_after_a_failure(ray, target, tmp_path):
+    counting(target, 40)
+    log, driver = str(tmp_path / "log"), os.getpid()
+    for flag in "die", "fail":
+        (tmp_path / flag).touch()
+
+    def function(batch):
+        first = int(batch["n"][0])
+        assert os.getpid() != driver
+        if first == 8 and (tmp_path / "die").exists():
+            (tmp_path / "die").unlink()
+            os._exit(1)
+        if first == 32 and (tmp_path / "fail").exists():
+            raise ZeroDivisionError
+        with open(log, "a") as file:
+            print(first, file=file)
+        return {"tokens": [[n] * (n % 3) for n in batch["n"].tolist()]}
+
+    with pytest.raises(ZeroDivisionError):
+        tools.add_columns(target, function, batch_size=4, ray=True)
+    assert granular.open(target).spec == SPEC
+    (tmp_path / "fail").unlink()
+    (tmp_path / "log").unlink()
+    # The cluster has room for only two of these workers.
+    assert tools.add_columns(target, function, batch_size=4, workers=3, ray={"num_cpus": 1})
+    assert sorted(map(int, (tmp_path / "log").read_text().split())) == [0, 28, 32, 36]
+    found = [each.tolist() for each in granular.open(target)[:]["tokens"]]
+    assert found == [[n] * (n % 3) for n in range(40)]
+
+
+def test_a_worker_that_no_node_could_run_is_refused(ray, tmp_path):
+    with pytest.raises(ValueError, match="needs 1 of 'GPU'"):
+        tools.add_columns(counting(tmp_path / "d", 3), dict, ray={"num_gpus": 1})

@@ -78,5 +78,3 @@ def test_a_view_is_saved_from_a_bucket_to_a_bucket(url, bucket, shardlen):
     view = sources.Filter(granular.open(url), lambda row: row["n"] % 2, keys="n")
     assert tools.save(view, f"{bucket}/odd", shardlen=shardlen) == 3
     assert list(granular.open(f"{bucket}/odd")) == ROWS[1::2]
-    with pytest.raises(ValueError, match="not on a local disk"):
-        tools.drop_columns(url, "n")

@@ -18,6 +18,6 @@ from bagfile.read.audit import Audit, Fault, Piece, audit, scan
 from bagfile.read.bags import Bags, take_together
 from bagfile.read.opening import open_bags
 from bagfile.read.snapshot import Bag
-from bagfile.storage.filesystem import copy_access, exchange
+from bagfile.storage.filesystem import copy_access, exchange, is_private
 from bagfile.write.group import GroupWriter
 from bagfile.writer import as_bytes, as_records, confirm_append

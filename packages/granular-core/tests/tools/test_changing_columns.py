@@ -10,7 +10,7 @@ import pytest
 
 import granular
 from granular import sources, tools
-from granular.datasets.write import column_change
+from granular.datasets.write.columns import on_disk
 
 ROWS = [{"n": n, "text": "x" * (n % 4), "words": ["w"] * (n % 3)} for n in range(23)]
 SPEC = {"n": "int", "text": "utf8", "words": "utf8[]"}
@@ -100,7 +100,7 @@ tools.add_columns(sys.argv[1], function, batch_size=5, workers=0)
 """
 
 
-@pytest.mark.parametrize(("factor", "computed"), [(2, "0 15 20"), (3, "0 5 10 15 20")])
+@pytest.mark.parametrize(("factor", "computed"), [(2, "0 10 15 20"), (3, "0 5 10 15 20")])
 def test_a_killed_job_goes_on_unless_the_function_has_changed(tmp_path, factor, computed):
     rows = write(path := tmp_path / "data", shardlen=6)
 
@@ -122,7 +122,7 @@ def test_without_links_or_an_exchange(tmp_path, monkeypatch):
 
     rows = write(path := tmp_path / "data", SPEC)
     monkeypatch.setattr(os, "link", refuse)
-    monkeypatch.setattr(column_change, "exchange", lambda *_: False)
+    monkeypatch.setattr(on_disk, "exchange", lambda *_: False)
     path.rename(tmp_path / ".data.granular-last")  # As a kill between the renames leaves it.
     tools.add_columns(path, double)
     assert list(granular.open(path)) == [row | {"double": 2 * row["n"]} for row in rows]
@@ -224,3 +224,47 @@ def test_a_tensor_of_scores_gives_floats(tmp_path):
     weight = torch.tensor(0.5, requires_grad=True)
     added = tools.add_columns(path, lambda batch: {"score": torch.tensor(batch["n"]) * weight})
     assert added == {"score": "float"} and granular.open(path)[3]["score"] == 1.5
+
+
+ATTRS = {
+    "class_names": {"n": ["a", "b"]},
+    "source_types": {"n": "int32", "text": "large_string"},
+    "column_order": ["text", "n"],
+    "by": "me",
+}
+
+
+def test_attributes_follow_their_keys(tmp_path):
+    write(path := tmp_path / "data", attrs=ATTRS)
+    tools.add_columns(path, double)
+    tools.rename_columns(path, {"n": "text", "text": "z"})
+    assert granular.open(path).attrs == {
+        "class_names": {"text": ["a", "b"]},
+        "source_types": {"text": "int32", "z": "large_string"},
+        "column_order": ["z", "text", "double"],
+        "by": "me",
+    }
+    tools.drop_columns(path, "z")
+    tools.add_columns(path, lambda batch: {"text": batch["text"] / 2}, overwrite=True)
+    assert granular.open(path).attrs == {"column_order": ["text", "double"], "by": "me"}
+
+
+def test_attributes_of_a_join_and_of_a_saved_view(tmp_path):
+    write(tmp_path / "a", attrs=ATTRS)
+    write(tmp_path / "b", ("n", "words"), attrs={"source_types": {"words": "list<string>"}})
+    assert granular.join(tmp_path / "a", tmp_path / "b").attrs == {
+        "source_types": {"text": "large_string", "words": "list<string>"},
+        "column_order": ["text", "n", "words"],
+        "by": "me",
+    }
+    reader = granular.open(tmp_path / "a")
+    tools.save(sources.Select(reader, "n"), tmp_path / "selected")
+    only_n = {"source_types": {"n": "int32"}, "column_order": ["n"]}
+    assert granular.open(tmp_path / "selected").attrs == ATTRS | only_n
+    merged = sources.Transform(reader, lambda row: row | {"n": min(row["n"], 21)})
+    tools.save(merged, tmp_path / "merged", attrs={"by": "you"})
+    assert granular.open(tmp_path / "merged").attrs == {
+        "source_types": {"text": "large_string"},
+        "column_order": ["text", "n"],
+        "by": "you",
+    }

@@ -8,6 +8,7 @@ Ray jobs use nothing else.
 
 from granular.datasets.audit.dataset_audit import DatasetAudit
 from granular.datasets.audit.report import Damage, Report
+from granular.datasets.format.key_attrs import attrs_of_keys
 from granular.datasets.format.key_codecs import Decoders, missing_codec
 from granular.datasets.format.manifest import UnfinishedError
 from granular.datasets.format.opening import unfinished
@@ -15,7 +16,7 @@ from granular.datasets.format.spec import check_keys
 from granular.datasets.read.base import Reader, Run
 from granular.datasets.read.dataset_readers import open
 from granular.datasets.records.stored_dataset import StoredDataset
-from granular.datasets.write.column_change import ColumnChange
+from granular.datasets.write.columns.change import ColumnChange
 from granular.datasets.write.encoding import EncodedColumn
 from granular.datasets.write.indexing import index
 from granular.datasets.write.journal import ImportJournal
@@ -37,6 +38,7 @@ __all__ = [
     "StagedDataset",
     "StoredDataset",
     "UnfinishedError",
+    "attrs_of_keys",
     "check_keys",
     "index",
     "missing_codec",

@@ -4,30 +4,50 @@ import collections
 import contextlib
 import dataclasses
 import functools
-import inspect
-import pickle
+import math
 import time
 import uuid
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
-from xxhash import xxh3_128_hexdigest
 
 from bagfile.storage import AnyPath
 from granular import datasets
 from granular.datasets import ColumnChange, EncodedColumn, Reader, check_keys
+from granular.ray.actors import Actors
 from granular.tools.column_types import ColumnType, as_column
 from granular.tools.plain_values import Progress
-from granular.workers import Future, Pool, cores
+from granular.workers import Future, Pool, cores, files_read
+from granular.workers import fingerprint as fingerprint_of
 
 # About how many stored bytes make a batch, unless 1,000 datapoints have fewer.
 BATCH_BYTES = 4 << 20
 # Processes take time to start, so they are for work that would take longer than this.
 WORTH_PROCESSES_SECONDS = 3.0
+# About how many stored batches a call computes again, at most, before it goes on from them.
+MAX_COMPARED = 16
 
 Function = Callable[[dict[str, Any]], Mapping[str, Any]]
 Encoded = dict[str, EncodedColumn]
+
+
+class _Task(NamedTuple):
+    """A range of datapoints, and the types of their new columns once those are known."""
+
+    rows: range
+    types: dict[str, ColumnType] | None
+
+
+class _Result(NamedTuple):
+    """A batch's new columns. The first also tells their types, and which files it has read."""
+
+    encoded: Encoded
+    types: dict[str, ColumnType]
+    files: list[str]
+
+
+Run = Callable[[Sequence[_Task]], Generator[_Result, None, None]]
 
 
 @dataclasses.dataclass
@@ -37,14 +57,22 @@ class _Job:
     reader: Reader
     function: Function
     keys: list[str]
+    spec: Mapping[str, str]
     options: Mapping[str, Mapping[str, Any]]
-    types: dict[str, ColumnType] = dataclasses.field(default_factory=dict)
 
-    def __call__(self, rows: range) -> Encoded:
-        return self.encode(self.compute(rows), rows)
-
-    def compute(self, rows: range) -> dict[str, Any]:
+    def __call__(self, task: _Task) -> _Result:
+        rows, types = task
         batch = self.reader.take(rows, self.keys)
+        if types:
+            return _Result(self.encode(self.compute(batch, rows), rows, types), types, [])
+        with files_read() as files:
+            columns = self.compute(batch, rows)
+        if unknown := [key for key in [*self.spec, *self.options] if key not in columns]:
+            raise ValueError(f"The function gave no key {unknown[0]!r}, but only {list(columns)}.")
+        types = {key: ColumnType.of(values, self.spec.get(key)) for key, values in columns.items()}
+        return _Result(self.encode(columns, rows, types), types, files)
+
+    def compute(self, batch: dict[str, Any], rows: range) -> dict[str, Any]:
         try:
             result = self.function(batch)
         except Exception as error:
@@ -61,15 +89,15 @@ class _Job:
                 )
         return columns
 
-    def encode(self, columns: dict[str, Any], rows: range) -> Encoded:
+    def encode(self, columns: dict[str, Any], rows: range, types: dict[str, ColumnType]) -> Encoded:
         where = f"datapoints {rows[0]} to {rows[-1]}"
-        if columns.keys() != self.types.keys():
+        if columns.keys() != types.keys():
             raise ValueError(
                 f"The function gave the keys {list(columns)} for {where}, but "
-                f"{list(self.types)} for the first."
+                f"{list(types)} for the first."
             )
         encoded = {}
-        for key, kind in self.types.items():
+        for key, kind in types.items():
             try:
                 values = kind.convert(columns[key])
                 encoded[key] = EncodedColumn(kind.name, values, options=self.options.get(key))
@@ -91,10 +119,11 @@ def add_columns(
     overwrite: bool = False,
     batch_size: int | None = None,
     workers: int | None = None,
+    ray: bool | Mapping[str, Any] = False,
     fingerprint: str | None = None,
     progress: Progress = None,
 ) -> dict[str, str]:
-    """Add the columns that a function computes to a local dataset, and return their types.
+    """Add the columns that a function computes to a dataset, and return their types.
 
     The dataset changes in one step at the end, and no other column is rewritten. If the call
     is stopped, the same call goes on from where it was.
@@ -108,94 +137,116 @@ def add_columns(
         batch_size: How many datapoints the function gets. By default 1,000, or fewer large ones.
         workers: The number of processes: with 0 none, and by default one for each core if the
             work is long and the function can be pickled.
+        ray: Run the function on a Ray cluster, by default in as many workers as fit. A dict gives
+            the options of their actors, such as `{"num_gpus": 1}`.
         fingerprint: A text that names this version of the function. A stopped call's work is
-            kept if the text is the same. By default it follows from the function's code, what
-            it holds, and its result for the first batch.
+            kept if the text is the same. By default it follows from the code and the values that
+            the function uses, and some of the stored batches are computed again to compare.
         progress: Called with the rows done, and their total.
     """
     if (workers is not None and workers < 0) or (batch_size is not None and batch_size < 1):
         raise ValueError("workers must be 0 or more, and batch_size 1 or more.")
-    pickled = _hash(function)
-    with ColumnChange(dataset) as change, datasets.open(change.directory) as reader:
+    on_ray = isinstance(ray, Mapping) or ray
+    if on_ray and workers == 0:
+        raise ValueError("On Ray, workers must be 1 or more.")
+    keys = keys if keys is None or isinstance(keys, str) else list(keys)
+    code = fingerprint if fingerprint is not None else fingerprint_of(function) or uuid.uuid4().hex
+    request = repr([code, keys, spec, options])
+    with ColumnChange(dataset, request) as change, contextlib.ExitStack() as stack:
+        if change.recovered:
+            return change.recovered
+        reader = stack.enter_context(datasets.open(change.directory))
         if not (length := len(reader)):
             raise ValueError(f"{dataset} has no datapoints to compute a column from.")
         size = batch_size or min(max(BATCH_BYTES * length // reader.size, 1), 1000)
         batches = [range(start, min(start + size, length)) for start in range(0, length, size)]
         wanted = check_keys(reader.spec if keys is None else keys, reader.spec)
-        job, given = _Job(reader, function, wanted, options or {}), spec or {}
-        columns = job.compute(batches[0])
-        if unknown := [key for key in [*given, *job.options] if key not in columns]:
-            raise ValueError(f"The function gave no key {unknown[0]!r}, but only {list(columns)}.")
-        if (taken := [key for key in columns if key in change.spec]) and not overwrite:
+        job = _Job(reader, function, wanted, spec or {}, options or {})
+        run: Run = functools.partial(_run, job, workers=0)
+        if on_ray:
+            actors = Actors(job, workers, ray if isinstance(ray, Mapping) else {})
+            run = stack.enter_context(actors).map
+        [(first, types, files)] = run([_Task(batches[0], None)])
+        if (taken := [key for key in types if key in change.spec]) and not overwrite:
             raise ValueError(
                 f"{dataset} has the key {taken[0]!r} already. Return only new keys, or pass "
                 "overwrite=True to replace it."
             )
-        job.types = {key: ColumnType.of(values, given.get(key)) for key, values in columns.items()}
-        added = {key: kind.name for key, kind in job.types.items()}
-        first = job.encode(columns, batches[0])
-        if fingerprint is None:
-            fingerprint = (pickled or uuid.uuid4().hex) + xxh3_128_hexdigest(pickle.dumps(first))
-        done = change.begin(added, repr([fingerprint, wanted, size, job.types, job.options]))
+        added = {key: kind.name for key, kind in types.items()}
+        tasks = [_Task(rows, types) for rows in batches]
+        name = repr([request, size, types, files if fingerprint is None else None])
+        done = change.begin(added, name)
+        if done and fingerprint is None:
+            state, stored = fingerprint_of(function), tasks[1 : math.ceil(done / size)]
+            if not (change.matches(first, 0) and _gives_the_same(change, run, stored)):
+                done = change.begin(added, name, fresh=True)
+                if fingerprint_of(function) != state:  # It has now seen rows out of turn.
+                    raise ValueError(
+                        "The function keeps state between batches, so it cannot go on from where "
+                        "it was stopped. Those rows are deleted now: run the program again."
+                    )
         change.extend_encoded(first, 0)
         done = max(done, len(batches[0]))
         if progress:
             progress(done, length)
-        rest = batches[done // size :] if done < length else []
-        with contextlib.closing(_run(job, rest, workers if pickled else workers or 0)) as results:
-            for rows, encoded in results:
-                change.extend_encoded(encoded, rows.start)
-                if progress:
-                    progress(rows.stop, length)
-        reader.close()
+        rest = tasks[done // size :] if done < length else []
+        results = run(rest) if on_ray else _run(job, rest, workers)
+        for (rows, _), result in zip(
+            rest, stack.enter_context(contextlib.closing(results)), strict=True
+        ):
+            change.extend_encoded(result.encoded, rows.start)
+            if progress:
+                progress(rows.stop, length)
+        stack.close()
         change.commit({key: key for key in change.spec if key not in added})
     return added
 
 
-def _hash(function: Any) -> str | None:
-    """Hash what a function is and holds, or return None if it cannot be pickled."""
+def _gives_the_same(change: ColumnChange, run: Run, stored: Sequence[_Task]) -> bool:
+    """Compute the last stored batch again, and a few before it, and compare."""
+    sample = stored[:: -max(len(stored) // MAX_COMPARED, 16)]
+    with contextlib.closing(run(sample)) as results:
+        pairs = zip(sample, results, strict=True)
+        return all(change.matches(result.encoded, rows.start) for (rows, _), result in pairs)
+
+
+def _can_pickle(function: Function) -> bool:
     try:
-        content = cloudpickle.dumps(function)
+        cloudpickle.dumps(function)
     except Exception:
-        return None
-    while isinstance(function, functools.partial):
-        function = function.func
-    # What can be imported is pickled as its name alone.
-    module = inspect.getmodule(function)
-    with contextlib.suppress(OSError, TypeError):
-        if module and module.__name__ != "__main__":
-            content += inspect.getsource(module).encode()
-    return xxh3_128_hexdigest(content)
+        return False
+    return True
 
 
-def _run(
-    job: _Job, batches: Sequence[range], workers: int | None
-) -> Generator[tuple[range, Encoded], None, None]:
-    """Yield each batch with its result, in order, holding few results at a time."""
+def _run(job: _Job, tasks: Sequence[_Task], workers: int | None) -> Generator[_Result, None, None]:
+    """Yield the results in order, holding few of them at a time."""
     done, started = 0, time.monotonic()
-    while not workers and done < len(batches):
-        yield batches[done], job(batches[done])
+    while not workers and done < len(tasks):
+        yield job(tasks[done])
         done, spent = done + 1, time.monotonic() - started
-        is_long = spent > 0.2 and spent / done * (len(batches) - done) > WORTH_PROCESSES_SECONDS
-        if workers is None and is_long and cores() > 1:
-            workers = cores()
-    if not workers or done == len(batches):
+        is_long = spent > 0.2 and spent / done * (len(tasks) - done) > WORTH_PROCESSES_SECONDS
+        if workers is None and is_long:
+            workers = cores() if cores() > 1 and _can_pickle(job.function) else 0
+    if not workers or done == len(tasks):
         return
     pool = Pool(job, "add_columns", processes=True, user_code=[job.function])
     with contextlib.closing(pool):
-        pool.grow(min(workers, len(batches) - done))
-        ahead: collections.deque[Future[range, Encoded]] = collections.deque()
-        for rows in batches[done:]:
-            ahead.append(pool.submit(rows))
+        pool.grow(min(workers, len(tasks) - done))
+        ahead: collections.deque[Future[_Task, _Result]] = collections.deque()
+        for task in tasks[done:]:
+            ahead.append(pool.submit(task))
             if len(ahead) > 2 * workers:
-                yield ahead[0].job, ahead.popleft().result()
+                yield ahead.popleft().result()
         while ahead:
-            yield ahead[0].job, ahead.popleft().result()
+            yield ahead.popleft().result()
 
 
 def drop_columns(dataset: AnyPath, keys: str | Iterable[str]) -> None:
-    """Delete some keys of a local dataset, in one step. No other column is rewritten."""
-    with ColumnChange(dataset) as change:
+    """Delete some keys of a dataset, in one step. No other column is rewritten."""
+    keys = [keys] if isinstance(keys, str) else list(keys)
+    with ColumnChange(dataset, f"drop {sorted(keys)}") as change:
+        if change.recovered is not None:
+            return
         dropped = check_keys(keys, change.spec)
         if not (kept := {key: key for key in change.spec if key not in dropped}):
             raise ValueError(f"A dataset needs a key. To delete all of {dataset}, delete it.")
@@ -203,8 +254,10 @@ def drop_columns(dataset: AnyPath, keys: str | Iterable[str]) -> None:
 
 
 def rename_columns(dataset: AnyPath, names: Mapping[str, str]) -> None:
-    """Rename keys of a local dataset in one step, given a dict from old name to new name."""
-    with ColumnChange(dataset) as change:
+    """Rename keys of a dataset in one step, given a dict from old name to new name."""
+    with ColumnChange(dataset, f"rename {sorted(names.items())}") as change:
+        if change.recovered is not None:
+            return
         check_keys(names, change.spec)
         kept: dict[str, str] = {}
         for key in change.spec:

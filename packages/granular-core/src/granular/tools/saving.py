@@ -7,7 +7,7 @@ from typing import Any
 from bagfile.storage import AnyPath
 from granular import codecs
 from granular.codecs import TypeName
-from granular.datasets import DatasetWriter, ShardedDatasetWriter
+from granular.datasets import DatasetWriter, ShardedDatasetWriter, attrs_of_keys
 from granular.sources import Piece, Scan
 from granular.tools.column_types import ColumnType
 from granular.tools.plain_values import Progress
@@ -46,7 +46,7 @@ def save(
         types = {key: ColumnType(name) for key, name in known.items()}
     else:
         raise ValueError("The source is empty, so it does not show its types. Pass spec=.")
-    options: dict[str, Any] = {"attrs": scan.attrs | dict(attrs or {})}
+    options: dict[str, Any] = {"attrs": attrs}
     sharded = shardlen is not None or shardsize is not None
     if sharded:
         options |= {"shardlen": shardlen, "shardsize": shardsize}
@@ -59,9 +59,11 @@ def save(
         raise FileExistsError(
             f"{dataset} holds data. Delete it, or choose another path."
         ) from error
+    changed: set[str] = set()
     with writer:
         for batch in itertools.chain(first, batches):
             for _, stored in batch:
+                changed |= {key for key, each in stored.items() if not each or None in each[1]}
                 if stored.keys() != types.keys():
                     raise ValueError(
                         f"The first datapoints have the keys {list(types)}, but a later one has "
@@ -70,6 +72,12 @@ def save(
             writer.append_batch({k: _records(batch, k, t, k in given) for k, t in types.items()})
             if progress:
                 progress(len(writer), len(scan))
+        kept = {key: key for key in types if key not in changed}
+        inherited = attrs_of_keys(scan.attrs, kept, [key for key in types if key in changed])
+        if isinstance(narrow := inherited.get("source_types"), dict):
+            for key in given:  # The type that was asked for now counts.
+                narrow.pop(key, None)
+        writer.attrs = inherited | dict(attrs or {})
     return len(scan)
 
 

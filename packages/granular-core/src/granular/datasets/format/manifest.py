@@ -21,6 +21,8 @@ from granular.datasets.format.shard import Shard, bag_files, is_shard_name
 from granular.datasets.format.spec import SPEC_FILE, Mark, Spec, parse_spec, read_marked_spec
 
 VERSION = 2
+# While columns change in a bucket, a plan that starts like this stands in for the manifest.
+PLAN_START = b'{"version": "changing"'
 ACCEPT = "To accept the files as they are, run `granular index`."
 _PART = re.compile(r"shards\.([1-9][0-9]*)\.json")
 _BAG_TYPES = [int, int, str, bool, str], [int, int, str, bool, type(None)]
@@ -152,6 +154,11 @@ def remove_json(path: AnyPath, old: bytes | None = None) -> None:
 
 
 def _parse(root: DatasetRoot, path: AnyPath, text: bytes) -> Manifest | None:
+    if text.startswith(PLAN_START):
+        raise UnfinishedError(
+            f"The columns of {root.directory} are being changed. Wait for that or, if it was "
+            "stopped, run the same call again to finish it."
+        )
     try:
         if not (found := json.loads(text or b"{}")):
             return None

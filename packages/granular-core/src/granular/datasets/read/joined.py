@@ -11,6 +11,7 @@ from xxhash import xxh3_128_hexdigest
 
 from bagfile import Ints
 from bagfile.storage import AnyPath, concurrently
+from granular.datasets.format.key_attrs import joined_attrs
 from granular.datasets.format.spec import check_keys
 from granular.datasets.read import dataset_readers, overrides
 from granular.datasets.read.base import Datapoint, Reader, Run
@@ -43,7 +44,7 @@ class JoinedReader(Reader):
 
     @property
     def attrs(self) -> dict[str, Any]:
-        return {name: value for part in self._parts for name, value in part.attrs.items()}
+        return joined_attrs([(part.attrs, part.spec) for part in self._parts])
 
     def versions(self) -> set[tuple[int, str]]:
         known: list[dict[int, list[str]]] = [collections.defaultdict(list) for _ in self._parts]

@@ -1,12 +1,10 @@
 """Write the manifest of a dataset's files as they are."""
 
-import contextlib
-
 from bagfile import BagLockedError, CorruptBagError
 from bagfile.lowlevel import FOLDER_LOCK
 from bagfile.storage import AnyPath, is_file
 from granular.datasets.format.finish_checks import require_finished, why_unfinished
-from granular.datasets.format.manifest import Manifest, join_parts, read_parts
+from granular.datasets.format.manifest import Manifest, UnfinishedError, join_parts, read_parts
 from granular.datasets.format.manifest_checks import measure_shards, missing_shards, require_alike
 from granular.datasets.format.root import DatasetRoot
 from granular.datasets.format.shard import Shard
@@ -21,8 +19,12 @@ def index(dataset: AnyPath) -> int:
     """
     root, old = DatasetRoot.of(dataset), None
     texts = read_parts(root)
-    with contextlib.suppress(CorruptBagError):  # The new one replaces it.
+    try:
         old = join_parts(root, texts)
+    except UnfinishedError:
+        raise
+    except CorruptBagError:
+        pass  # The new one replaces it.
     if old:  # Whoever runs this says that no more writers are to come.
         while absent := old.absent_writer():
             old.writers = {writer for writer in old.writers if writer[1] != absent[1]}
