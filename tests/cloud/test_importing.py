@@ -1,9 +1,15 @@
 """Import from a bucket into a bucket."""
 
 import gzip
+import io
+import json
+import tarfile
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import zstandard
 
 import granular
 from granular.importing.formats import _text_files
@@ -42,3 +48,43 @@ def test_a_folder_in_a_bucket_has_its_captions_and_metadata(bucket, s3):
     import_data(f"{bucket}/in", f"{bucket}/out")
     found = granular.open(f"{bucket}/out")[0, ("path", "text", "n")]
     assert found == {"path": "x/a.png", "text": "A dot.", "n": 1}
+
+
+def test_corpora_in_a_bucket_import_as_on_a_disk(bucket, s3, tmp_path):
+    def parquet(**columns):
+        pq.write_table(pa.table(columns), file := io.BytesIO())
+        return file.getvalue()
+
+    sound = granular.encoders["flac"]({"samples": np.zeros(80, np.int16), "rate": 8000})
+    frames = np.random.default_rng(0).integers(0, 256, (1, 16, 16, 3), np.uint8)
+    info = {"codebase_version": "v3.0", "fps": 20, "features": {"top": {"dtype": "video"}}}
+    place = {"chunk_index": 0, "file_index": 0, "from_timestamp": 0.0, "to_timestamp": 0.05}
+    coco = {"images": [{"id": 1, "file_name": "a.png"}]}
+    coco["annotations"] = [{"image_id": 1, "bbox": [1, 2, 3, 4]}]
+    with tarfile.open(fileobj=(tar := io.BytesIO()), mode="w") as archive:
+        archive.addfile(tarfile.TarInfo("a.txt"), io.BytesIO())
+    corpora = {
+        "librispeech": {"dev/1/2/1-2-0.flac": sound, "dev/1/2/1-2.trans.txt": b"1-2-0 HI"},
+        "coco": {
+            "val/a.png": granular.encoders["png"](frames[0]),
+            "annotations/instances_val.json": json.dumps(coco).encode(),
+        },
+        "lerobot": {
+            "meta/info.json": json.dumps(info | {"video_path": "{video_key}.mp4"}).encode(),
+            "meta/episodes/0.parquet": parquet(
+                episode_index=[0], length=[1], **{f"videos/top/{k}": [v] for k, v in place.items()}
+            ),
+            "data/0.parquet": parquet(episode_index=[0], action=[0.5]),
+            "top.mp4": granular.encoders["mp4"](frames),
+        },
+        "webdataset": {"a.tar.zst": zstandard.compress(tar.getvalue())},
+    }
+    for format, files in corpora.items():
+        for name, content in files.items():
+            s3.pipe(f"{bucket}/{format}/{name}", content)
+            (tmp_path / format / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / format / name).write_bytes(content)
+        found = import_data(f"{bucket}/{format}", tmp_path / f"{format}-a", workers=1)
+        import_data(tmp_path / format, tmp_path / f"{format}-b", workers=0)
+        remote, local = (granular.open(tmp_path / f"{format}-{end}") for end in "ab")
+        assert (found.format, len(remote), remote.id) == (format, 1, local.id)

@@ -12,10 +12,8 @@ import xxhash
 from bagfile.storage import AnyPath, local_path, storage_of
 from granular.importing import leftovers
 from granular.importing.formats import installed_importers
-from granular.importing.formats._file_names import MEDIA, extension
+from granular.importing.formats._file_names import MEDIA, extension, is_clutter
 from granular.importing.importer import File, Importer, Skipped
-
-_CLUTTER = {"__macosx", "thumbs.db", "desktop.ini"}
 
 
 class Source(NamedTuple):
@@ -57,7 +55,7 @@ def _walk(
     """Yield what is below a folder, each with the importers that claim it."""
     avoid = avoid | {_real_path(folder)}  # A link may lead back up.
     for path in _children(folder):
-        if path.name.startswith((".", "~$")) or path.name.lower() in _CLUTTER:
+        if is_clutter(path.name):
             continue
         file = File(path, prefix + path.name)
         claims = [importer for importer in importers if importer.claims(path)]
@@ -114,9 +112,9 @@ def find_source(
         candidates += inside
     for importer in importers:
         _add_companions(importer, candidates)
-    if names_media and any(claims and not claims[0].loose for _, claims in candidates):
+    if names_media and any(claims and _sort(claims[0]) == "table" for _, claims in candidates):
         candidates = [each for each in candidates if extension(each.file.name) not in MEDIA]
-    leftovers.refuse_known_traps([file for file, _ in candidates])
+    leftovers.refuse_known_traps([file for file, _ in candidates], format_name)
     try:
         importer = _choose_importer(candidates, ", ".join(map(str, sources[:3])))
     except ValueError:
@@ -138,7 +136,7 @@ def find_source(
     media = []
     if not skip_unused:
         # A user who names a format has chosen against the others of its sort. Text may be labels.
-        rivals = [each for each in installed.values() if each.loose == importer.loose]
+        rivals = [each for each in installed.values() if _sort(each) == _sort(importer)]
         rivals = [each for each in rivals if format_name and each.name != "text"]
         unused = [file for file in others if not any(each.claims(file.path) for each in rivals)]
         if any(option.name == "media_root" for option in importer.options):
@@ -153,6 +151,10 @@ def find_source(
     return Source(importer, [file for file in files if id(file) not in left_out], skipped, media)
 
 
+def _sort(importer: Importer) -> str:
+    return "loose" if importer.loose else "corpus" if importer.companions else "table"
+
+
 def _add_companions(importer: Importer, candidates: Sequence[_Candidate]) -> None:
     """Give an importer the files that describe its own, so that they pass for no table."""
     if importer.companions and (own := [file for file, claims in candidates if importer in claims]):
@@ -161,6 +163,8 @@ def _add_companions(importer: Importer, candidates: Sequence[_Candidate]) -> Non
         for file, claims in candidates:
             if str(file.path) in wanted:
                 claims[:] = [importer, *(other for other in claims if other.loose)]
+            elif not wanted and _sort(importer) == "corpus" and importer in claims and claims[1:]:
+                claims.remove(importer)  # Annotations without their images are a mere table.
 
 
 def _choose_importer(candidates: Sequence[_Candidate], source: str) -> Importer:
@@ -173,10 +177,12 @@ def _choose_importer(candidates: Sequence[_Candidate], source: str) -> Importer:
     if not files:
         problem = f"Cannot tell the format of {source}. Pass --format."
         raise _format_error(problem) if candidates else ValueError(f"{source} has no files.")
+    corpora = [name for name in files if _sort(importers[name]) == "corpus"]
     # A table beside one README is a table. Images beside one table are images.
     best = max(files, key=lambda name: (len(files[name]) - 2 * importers[name].loose, name))
-    tables = [name for name in files if not importers[name].loose]
-    if importers[best].loose and all(len(files[best]) > len(files[name]) for name in tables):
+    tables = corpora or [name for name in files if not importers[name].loose]
+    most = all(len(files[best]) > len(files[name]) for name in tables)
+    if importers[best].loose and most and not corpora:
         return importers[best]
     if len(tables) > 1:
         seen = " and ".join(f"{name} ({files[name][0].name})" for name in tables)

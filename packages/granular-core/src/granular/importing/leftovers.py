@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from bagfile.storage import file_size, local_path
+from granular.importing.formats import lerobot
 from granular.importing.formats._file_names import extension, is_about_data
 from granular.importing.importer import Chunk, File, Skipped, Unused
 
@@ -20,7 +21,7 @@ _IMAGE_FOLDER = re.compile(r"(?:^|/)(?:(?:jpeg)?images?|imgs?|rgb|inputs?)/", re
 _MASK_ENDING = re.compile(r"[-_. ](?:mask|seg|segmentation|label|gt|depth)$", re.IGNORECASE)
 
 
-def refuse_known_traps(files: Sequence[File]) -> None:
+def refuse_known_traps(files: Sequence[File], format_name: str | None) -> None:
     """Refuse the layouts whose tables would import well, and give a wrong dataset."""
     for file in files:
         parts = file.name.split("/")
@@ -29,10 +30,10 @@ def refuse_known_traps(files: Sequence[File]) -> None:
                 f"{file.name} is the log of a Delta table, whose files also hold rows that were "
                 "deleted or replaced. Save it as plain Parquet first."
             )
-        if parts[-2:] == ["meta", "info.json"] and b"codebase_version" in _start(file, 1 << 16):
+        if format_name not in (None, "lerobot") and lerobot.claims(file.path):
             raise ValueError(
-                f"{file.name} describes a LeRobot dataset, whose tables and videos no importer "
-                "joins. To import the steps without the videos, name its folder data/."
+                f"{file.name} describes a LeRobot dataset, whose files {format_name} would mix up. "
+                "Leave out --format. To import only the steps, name its folder data/."
             )
 
 

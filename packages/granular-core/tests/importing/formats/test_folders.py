@@ -1,6 +1,7 @@
 """Folders of media or text, with their labels, captions and tables of metadata."""
 
 import io
+import json
 import os
 
 import numpy as np
@@ -144,3 +145,48 @@ def test_folders_of_audio_and_video(load, make, tmp_path):
     for kind, files in ("audio", sounds), ("video", clips):
         result, reader = load(make(tmp_path / kind, files))
         assert result.spec[kind] == kind and reader[:][kind] == list(files.values())
+
+
+def test_a_table_names_files_of_any_kind(load, picture, make, tmp_path):
+    soundfile = pytest.importorskip("soundfile")
+    soundfile.write(sound := io.BytesIO(), np.zeros(80), 8000, format="WAV")
+    files = dict.fromkeys(["1.png", "2.png", "3.png"], picture("PNG")) | {"notes.pdf": b"x"}
+    files |= {"a.wav": sound.getvalue(), "t/a.txt": b"Hi.", "a.mid": b"MThd"}
+    row = {"cover_file_names": ["1.png", "2.png", "3.png"], "file_name": "a.wav"}
+    row |= {"lyrics_file_name": "t/a.txt", "score_file_name": "a.mid", "old_file_name": "x.wav"}
+    source = make(tmp_path / "in", files | {"metadata.jsonl": json.dumps(row).encode()})
+    found, reader = load(source)
+    assert (found.format, found.spec["cover"], len(reader)) == ("audio", "image[]", 1)
+    assert reader[0] == {
+        "audio": files["a.wav"],
+        "cover": [picture("PNG")] * 3,
+        "path": "a.wav",
+        "lyrics": "Hi.",
+        "score": b"MThd",
+        "old_file_name": "x.wav",
+    }
+    with pytest.raises(ValueError, match=r"4\.png would be left out.*--skip-unused"):
+        load(make(source, {"4.png": picture("PNG")}))
+
+
+def test_a_table_of_pairs_needs_no_file_name(load, picture, make, tmp_path):
+    files = {"a.png": picture("PNG"), "b.gif": picture("GIF")}
+    table = {"metadata.csv": b"input_file_name,output_file_name\na.png,b.gif\n"}
+    assert list(load(make(tmp_path / "in", files | table))[1]) == [
+        {"input": picture("PNG"), "output": picture("GIF"), "path": "a.png"}
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("csv", b"file_name,n\na.txt,1\nc.txt,x,y\ngone.txt,x\nb.txt,2\n"),
+        ("jsonl", b'{"file_name":"a.txt","n":1}\n{"f\n{"n":"x"}\n{"file_name":"b.txt","n":2}\n'),
+    ],
+)
+def test_broken_rows_of_a_table_can_be_skipped(load, make, tmp_path, name, text):
+    source = make(tmp_path / "in", {"a.txt": b"A", "b.txt": b"B", f"metadata.{name}": text})
+    with pytest.raises(ValueError, match=rf"metadata\.{name}, line [23].*--skip-broken"):
+        load(source)
+    found, reader = load(source, skip_broken=True)
+    assert (reader[:]["n"], found.spec["n"], found.skipped_count) == ([1, 2], "int", 2)

@@ -101,3 +101,25 @@ def test_pickles_in_a_tar_stay_bytes(load, pack, tmp_path):
     files = {"a.npy": objects.getvalue(), "a.pkl": pickle.dumps(1), "a.pth": b"PK"}
     _, reader = load(pack(tmp_path / "a.tar", files.items()))
     assert reader[0] == {"__key__": "a"} | {name[2:]: data for name, data in files.items()}
+
+
+@pytest.mark.parametrize("suffix", ["bz2", "xz", "zst"])
+def test_compressed_shards_are_whole_or_refused(load, pack, tmp_path, suffix):
+    library = pytest.importorskip({"xz": "lzma", "zst": "zstandard"}.get(suffix, suffix))
+    members = [("a.txt", b"A" * 700), ("README", b"x" * 2000), ("b" * 200 + ".txt", b"B")]
+    tar = pack(tmp_path / "a.tar", members).read_bytes()
+    content = library.compress(tar[:900]) + library.compress(tar[900:])
+    (source := tmp_path / f"a.tar.{suffix}").write_bytes(content)
+    assert load(source)[1][:]["txt"] == ["A" * 700, "B"]
+    source.write_bytes(content[:-3])
+    with pytest.raises(ValueError, match="cut short"):
+        load(source)
+
+
+@pytest.mark.parametrize(("name", "flag"), [("b.json", "broken"), ("__meta__/b.json", "unused")])
+def test_members_are_left_out_only_on_request(load, pack, tmp_path, name, flag):
+    source = pack(tmp_path / "a.tar", [("a.json", b"1"), (name, b"{")])
+    with pytest.raises(ValueError, match=f"--skip-{flag}"):
+        load(source)
+    found, reader = load(source, **{f"skip_{flag}": True})
+    assert (reader[:]["json"], found.skipped_count) == ([1], 1)

@@ -25,7 +25,7 @@ def test_zarr_rows(load, group, format, tmp_path):
         assert result.spec == {"obs_image": "array", "id": "u64", "name": "utf8", "day": "array"}
         for name, values in arrays.items():
             assert np.array_equal(np.array(reader[:][name.replace("/", "_")], values.dtype), values)
-        assert result.skipped[0].what == f"version in {path.name}"
+        assert (result.skipped, reader.attrs[f"{path.name}/version"]) == ([], 1)
 
 
 @pytest.mark.parametrize("format", [2, 3])
@@ -89,3 +89,16 @@ def test_attributes_are_kept(load, group, tmp_path):
     root = pytest.importorskip("zarr").open_group(source, mode="a")
     root.attrs["fps"], root["x"].attrs["unit"] = 30, "m"
     assert load(source)[1].attrs == {"a.zarr": {"fps": 30}, "a.zarr/x": {"unit": "m"}}
+
+
+def test_arrays_outside_the_rows_are_attributes_or_refused(load, group, make, tmp_path):
+    arrays = {"data/x": np.arange(5), "meta/episode_ends": np.array([2, 5]), "meta/K": np.eye(3)}
+    source = group(tmp_path / "a", 3, arrays | {"meta/task": np.array([7, 8])})
+    assert load(source)[1].attrs["a/meta/K"] == np.eye(3).tolist()
+    attrs = load(source, rows=True)[1].attrs
+    assert (attrs["a/meta/task"], attrs["a/meta/episode_ends"]) == ([7, 8], [2, 5])
+    large = group(tmp_path / "b", 3, arrays | {"meta/map": np.zeros((400, 400))})
+    for path, name in (large, "meta/map"), (make(source, {"labels.csv": b"a"}), "labels.csv"):
+        with pytest.raises(ValueError, match=f"{name} would be left out.*--skip-unused"):
+            load(path)
+        assert load(path, skip_unused=True)[0].skipped_count == 1

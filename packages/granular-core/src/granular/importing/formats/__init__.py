@@ -10,12 +10,23 @@ from granular.plugins import Hook
 
 
 def _own_importers() -> list[Importer]:
-    from granular.importing.formats import arrow, csv, folders, jsonl, webdataset, zarr
+    from granular.importing.formats import (
+        arrow,
+        coco,
+        csv,
+        folders,
+        jsonl,
+        lerobot,
+        librispeech,
+        webdataset,
+        zarr,
+    )
 
     return [
         *(arrow.PARQUET, arrow.ARROW),
         *(csv.CSV, csv.TSV),
         *(folders.IMAGES, folders.AUDIO, folders.VIDEO, folders.TEXT),
+        *(coco.COCO, lerobot.LEROBOT, librispeech.LIBRISPEECH),
         jsonl.JSONL,
         webdataset.WEBDATASET,
         zarr.ZARR,

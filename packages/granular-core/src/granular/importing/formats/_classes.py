@@ -10,7 +10,7 @@ from bagfile.storage import AnyPath, local_path, storage_of
 from granular.importing.formats._splits import is_split, split_words, without_split
 from granular.importing.importer import File
 
-_MAX_NAMES = 100_000  # Past this, folders' numbers are ids, too sparse for a list of names.
+_MAX_NAMES = 100_000  # Past this, labels are ids, too sparse for a list of names.
 
 Wanted = Callable[[str], bool]  # Tells the name of a file that would be imported.
 
@@ -44,9 +44,13 @@ def find_labels(
     for folder, rest in parts.items():
         name = rest[0] if rest else None
         columns[folder] |= {"label": numbers[name] if name else None, "label_name": name}
-    by_label = {number: name for name, number in numbers.items()}
-    count = max(by_label) + 1 if max(by_label) < max(_MAX_NAMES, len(names)) else 0
-    return columns, [by_label.get(label, str(label)) for label in range(count)]
+    return columns, names_by_label({number: name for name, number in numbers.items()})
+
+
+def names_by_label(names: Mapping[int, str]) -> list[str]:
+    """Return a list of the classes' names, in which a label with no class has its number."""
+    count = max(names) + 1 if max(names) < max(_MAX_NAMES, len(names)) else 0
+    return [names.get(label, str(label)) for label in range(count)]
 
 
 def _composed(name: str) -> str:

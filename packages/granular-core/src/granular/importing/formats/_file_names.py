@@ -1,6 +1,8 @@
 """What the name of a file or folder says about its content."""
 
+import posixpath
 import re
+import unicodedata
 from collections.abc import Container
 
 from bagfile.storage import AnyPath, local_path
@@ -30,6 +32,20 @@ _ABOUT_DATA = re.compile(
 def is_about_data(name: str) -> bool:
     """Tell whether a file only comes with data, as a README, licence, script or checksum does."""
     return bool(_ABOUT_DATA.fullmatch(name.rpartition("/")[2]))
+
+
+def is_clutter(name: str) -> bool:
+    """Tell whether a file or folder is hidden, or one that an operating system leaves around."""
+    return name.startswith((".", "~$")) or name.lower() in ("__macosx", "thumbs.db", "desktop.ini")
+
+
+def normal_path(path: AnyPath, *below: str) -> str:
+    """Spell a path so that two spellings of one file are equal."""
+    local = None if isinstance(path, str) else local_path(path)
+    parts = [str(local.absolute() if local else path), *below]
+    joined = posixpath.join(*(part.replace("\\", "/") for part in parts))
+    # macOS may spell an accent apart from its letter.
+    return unicodedata.normalize("NFC", posixpath.normpath(joined))
 
 
 def extension(name: str) -> str:

@@ -21,7 +21,7 @@ MAX_ROW = 1 << 27  # In characters. It bounds memory when a line or a quote neve
 ENCODING = Option("encoding", "the text's encoding, such as cp1252 or utf-16 (default: utf-8)")
 
 
-class _ZstdFile(io.RawIOBase):
+class ZstdFile(io.RawIOBase):
     """Reads all frames of a file. zstandard's own reader takes a cut file for a shorter one."""
 
     def __init__(self, file: Any) -> None:
@@ -57,7 +57,7 @@ _COMPRESSIONS: dict[str, tuple[str, Any]] = {
     "gz": ("gzip", gzip.open),
     "bz2": ("bzip2", bz2.open),
     "xz": ("xz", lzma.open),
-    **dict.fromkeys(["zst", "zstd"], ("Zstandard", lambda raw: io.BufferedReader(_ZstdFile(raw)))),
+    **dict.fromkeys(["zst", "zstd"], ("Zstandard", lambda raw: io.BufferedReader(ZstdFile(raw)))),
 }
 
 

@@ -1,119 +1,153 @@
 """Folders of images, audio, video or text: a datapoint for each file, labelled by its subfolder."""
 
 import posixpath
-import re
-import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from bagfile import limits
-from bagfile.storage import file_size
-from granular.importing.formats import arrow, csv, jsonl
-from granular.importing.formats._binary_files import in_chunks
+from granular.importing.formats import _metadata
 from granular.importing.formats._classes import find_labels
-from granular.importing.formats._file_names import MEDIA, extension, has_extension, is_about_data
+from granular.importing.formats._file_names import (
+    MEDIA,
+    extension,
+    has_extension,
+    is_about_data,
+    normal_path,
+)
+from granular.importing.formats._file_rows import Row, file_chunks, files_of, read_bytes
+from granular.importing.formats._metadata import FILE_NAME, Values, file_key, is_table
 from granular.importing.formats._splits import find_splits
 from granular.importing.formats._text_files import ENCODING, decode_text
-from granular.importing.importer import Chunk, ColumnName, File, Importer, Skipped, Table
+from granular.importing.importer import Chunk, ColumnName, File, Importer, Skipped, Unused
 
 _KINDS = MEDIA | {"txt": "text"}
-_CHUNK_FILES = 256
-# Hugging Face's metadata tables, and the column that names each row's file.
-_TABLES = {
-    "metadata.csv": csv.CSV,
-    "metadata.jsonl": jsonl.JSONL,
-    "metadata.parquet": arrow.PARQUET,
-}
-_FILE_NAME = "file_name"
 
 
-class _Row(NamedTuple):
-    """A datapoint before its files are read."""
-
-    where: str
-    file: File
-    metadata: Mapping[ColumnName, Any]
+def _kind(file: File) -> str | None:
+    return _KINDS.get(extension(file.name))
 
 
-def _normal_path(path: Any, *below: str) -> str:
-    """Spell a path so that two spellings of one file are equal."""
-    joined = posixpath.join(str(path), *below).replace("\\", "/")
-    # macOS may spell an accent apart from its letter.
-    return unicodedata.normalize("NFC", posixpath.normpath(joined))
+def _type(kind: str | None) -> str:
+    return "utf8" if kind == "text" else kind or "bytes"
 
 
 def _stem(file: File) -> str:
-    return posixpath.splitext(_normal_path(file.path))[0]
+    return posixpath.splitext(normal_path(file.path))[0]
 
 
 def _folder(file: File) -> str:
     return file.name.rpartition("/")[0]
 
 
-def _is_table(file: File) -> bool:
-    return file.path.name.lower() in _TABLES
-
-
-def _is_caption(kind: str, file: File) -> bool:
-    return kind != "text" and extension(file.name) == "txt"
-
-
 def _companions(kind: str, files: list[File], others: list[File]) -> list[File]:
-    texts = [file for file in others if _is_caption(kind, file)]
+    tables, extensions = [], set[str]()
+    for table in filter(is_table, others):
+        # LJSpeech's `metadata.csv` names no files. Another may be about files of another kind.
+        if _metadata.mentions(table, FILE_NAME):
+            named = _metadata.named_extensions(table)
+            if not named or _KINDS.get(named[0], kind) == kind:
+                tables.append(table)
+                extensions |= (
+                    {*named, *MEDIA} if _metadata.mentions(table, f"_{FILE_NAME}") else set()
+                )
+    more = [f for f in others if extension(f.name) in extensions and not is_about_data(f.name)]
+    return [*tables, *more, *_captions(kind, files, others).values()]
+
+
+def _captions(kind: str, files: Sequence[File], others: Sequence[File]) -> dict[str, File]:
+    """Return the texts that are named like one of the files, by that name."""
+    texts = {_stem(file): file for file in others if _kind(file) == "text" != kind}
     stems = set(map(_stem, files)) if texts else ()
-    tables = [file for file in others if _is_table(file) and _names_files(file)]
-    return [*tables, *(file for file in texts if _stem(file) in stems)]
+    return {stem: file for stem, file in texts.items() if stem in stems}
 
 
-def _names_files(table: File) -> bool:
-    """Tell whether a table has the column `file_name`. LJSpeech's `metadata.csv` does not."""
-    with table.path.open("rb") as handle:
-        start = handle.read(1 << 20)
-        handle.seek(max(file_size(table.path) - (1 << 20), 0))  # Parquet has its names there.
-        return _FILE_NAME.encode() in (start + handle.read()).replace(b"\0", b"")  # Or UTF-16.
+class _Folder:
+    """What the names of a source's files say of each: its split, class and caption."""
+
+    def __init__(
+        self, kind: str, own: list[File], captions: dict[str, File], has_tables: bool
+    ) -> None:
+        folders = {_folder(file): file for file in own}
+        labels, classes = find_labels(folders, lambda name: _KINDS.get(extension(name)) == kind)
+        self._splits = {}  # By the files' names, as in `train_001.jpg`, if their folders give none.
+        has_splits = any("split" in columns for columns in labels.values())
+        if not has_splits and all(found := find_splits([file.path.name for file in own])):
+            self._splits = {id(f): {"split": s} for f, s in zip(own, found, strict=True)}
+        if has_tables:  # As in Hugging Face's datasets, they take the place of the folders' labels.
+            labels = {f: {k: v for k, v in c.items() if k == "split"} for f, c in labels.items()}
+        self._labels, self._captions = labels, captions
+        self.class_names = {"label": classes} if classes and not has_tables else {}
+        # The survey sees which values are missing, as no chunk states its length.
+        self.types: dict[ColumnName, str] = {"path": "utf8"}
+        self.types |= {"split": "utf8"} if self._splits else {}
+        self.types |= {"text": "utf8"} if captions else {}
+        self.types |= {k: "int" if k == "label" else "utf8" for c in labels.values() for k in c}
+
+    def values(self, file: File) -> Values:
+        """Return a file's values."""
+        values: dict[Any, Any] = {"path": file.name}
+        values |= {"text": self._captions.get(_stem(file))} if self._captions else {}
+        return values | self._labels.get(_folder(file), {}) | self._splits.get(id(file), {})
 
 
-def _rows_with_files(
-    table: File, part: Chunk, files: Mapping[str, File], is_media: dict[str, bool]
-) -> Iterator[_Row]:
-    """Yield a table's rows with their files. Only a file that the source has can be named.
+def _content(encoding: str, all_text: bool, file: File) -> bytes | str:
+    if not all_text and _kind(file) != "text":
+        return read_bytes(file)
+    return decode_text(read_bytes(file), encoding, file.name).replace("\r\n", "\n")
 
-    A column such as `mask_file_name` holds more files if its first value names one.
-    """
-    rows: Any = part.read()
-    broken = list(rows.broken.values()) if isinstance(rows, Table) else []
-    if isinstance(rows, Mapping):
-        rows = [dict(zip(rows, row, strict=True)) for row in zip(*rows.values(), strict=True)]
-    for where, reason in broken + [row for row in rows if isinstance(row, Skipped)]:
-        raise ValueError(f"{where}: {reason}.")
 
-    def find(name: Any) -> File | None:
-        return files.get(_normal_path(table.path.parent, name)) if isinstance(name, str) else None
+def _table_chunks(
+    kind: str, folder: _Folder, join: _metadata.Join, table: File, part: Chunk, content: Any
+) -> Iterator[Chunk]:
+    """Yield the datapoints for one chunk of a metadata table."""
 
-    def require(where: str, column: str, name: Any) -> File:
-        if (file := find(name)) is None:
-            raise ValueError(
-                f"{where} has the {column} {name!r}, which is not among the files to import. "
-                "Add the file or remove the row, or import the table alone with --format."
-            )
-        return file
+    def rename(column: ColumnName) -> ColumnName:
+        """Keep a table's columns apart from ours. `distinct` never gives the number 1."""
+        if join.is_files.get(column):
+            return (key, 1) if (key := file_key(column)) else kind
+        return (
+            (column, 1) if isinstance(column, str) and column in (kind, *folder.types) else column
+        )
 
-    for number, row in enumerate(rows):
+    found, notes = _metadata.table_rows(part)
+    rows: list[tuple[str, Row]] = []
+    types: dict[ColumnName, str] = {}
+    for number, row in enumerate(found):
         where = part.where(number)
-        file = require(where, _FILE_NAME, row.pop(_FILE_NAME, None))
-        for column in [c for c in row if isinstance(c, str) and c.endswith(f"_{_FILE_NAME}")]:
-            if not (name := row[column]):
-                del row[column]
-            elif is_media.setdefault(column, find(name) is not None):
-                del row[column]
-                row[column.removesuffix(f"_{_FILE_NAME}"), 1] = require(where, column, name)
-        yield _Row(f"{file.name} ({where})", file, row)
+        joined = row if isinstance(row, Skipped) else join(table, where, row)
+        if isinstance(joined, Skipped):
+            rows.append((where, joined))
+            continue
+        file, values = joined[0], {rename(column): value for column, value in joined[1].items()}
+        for name, value in values.items():
+            for each in files_of(value):
+                own = _type(_kind(each)) + "[]" * isinstance(value, list)
+                if types.setdefault(name, own) != own:
+                    raise ValueError(
+                        f"{where} names {each.name} in a column of {types[name]} files. Give each "
+                        "kind of file a column of its own."
+                    )
+        first = {kind: values[kind]} if kind in values else {}
+        rows.append((f"{file.name} ({where})", first | folder.values(file) | values))
+    declared = {rename(n): name for n, name in part.types.items() if not join.is_files.get(n)}
+    return file_chunks(
+        rows,
+        content,
+        notes,
+        types={n: t for n, t in declared.items() if n != FILE_NAME} | folder.types | types,
+        text=part.text,
+        point_may_group=part.point_may_group,
+        class_names={rename(name): names for name, names in part.class_names.items()},
+        source_types={rename(name): source for name, source in part.source_types.items()},
+    )
 
 
 def _split(kind: str, files: Sequence[File], encoding: str = "utf-8") -> Iterator[Chunk | Skipped]:
-    captions = {_stem(file): file for file in files if _is_caption(kind, file)}
-    own = [file for file in files if not (_is_table(file) or _is_caption(kind, file))]
+    tables = list(filter(is_table, files))
+    rest = [file for file in files if not is_table(file)]
+    own = [file for file in rest if _kind(file) == kind]
+    if not tables:  # With --format, a file may have any extension.
+        own = [file for file in rest if kind == "text" or _kind(file) != "text"]
     if (
         kind == "text"
         and all(_folder(file) or is_about_data(file.name) for file in own)
@@ -121,100 +155,23 @@ def _split(kind: str, files: Sequence[File], encoding: str = "utf-8") -> Iterato
     ):
         yield from (Skipped(file.name, "not data") for file in own if not _folder(file))
         own = list(filter(_folder, own))
-    tables = list(filter(_is_table, files))
-    folders = {_folder(file): file for file in own}
-    labels, classes = find_labels(folders, lambda name: _KINDS.get(extension(name)) == kind)
-    splits = {}  # By the files' own names, as in `train_001.jpg`, if their folders give none.
-    if not any("split" in columns for columns in labels.values()):
-        found = find_splits([file.path.name for file in own])
-        splits = (
-            {id(f): {"split": s} for f, s in zip(own, found, strict=True)} if all(found) else {}
-        )
-    if tables:  # As in Hugging Face's datasets, they take the place of the folders' labels.
-        labels = {f: {k: v for k, v in c.items() if k == "split"} for f, c in labels.items()}
-    class_names = {"label": classes} if classes and not tables else {}
-    # The survey sees which values are missing, as no chunk states its length.
-    types: dict[ColumnName, str] = {kind: "utf8" if kind == "text" else kind, "path": "utf8"}
-    types |= {"split": "utf8"} if splits else {}
-    types |= {"text": "utf8"} if captions else {}
-    types |= {key: "int" if key == "label" else "utf8" for c in labels.values() for key in c}
-
-    is_media: dict[str, bool] = {}
-
-    def chunks(rows: list[_Row], part: Chunk | None = None) -> Iterator[Chunk]:
-        declared = part.types if part else {}
-        known = types | {_table_column(name, types): declared[name] for name in declared}
-        known = {n: t for n, t in known.items() if n != _FILE_NAME and not is_media.get(str(n))}
-        known |= {
-            n: types[kind] for r in rows for n, v in r.metadata.items() if isinstance(v, File)
-        }
-        for run in in_chunks(rows, _checked_size, _CHUNK_FILES):
-            values = [
-                {kind: row.file, "path": row.file.name}
-                | ({"text": captions.get(_stem(row.file))} if captions else {})
-                | labels[_folder(row.file)]
-                | splits.get(id(row.file), {})
-                | {_table_column(name, types): value for name, value in row.metadata.items()}
-                for row in run
-            ]
-            read, locate = (
-                partial(_read, values, encoding, kind),
-                [row.where for row in run].__getitem__,
-            )
-            text = part is not None and part.text
-            yield Chunk(
-                read,
-                run[0].where,
-                locate=locate,
-                types=known,
-                text=text,
-                point_may_group=part is not None and part.point_may_group,
-                class_names=class_names,
-            )
-
-    places = {_normal_path(file.path): file for file in own} if tables else {}
-    named = set()
+    captions = _captions(kind, own, rest)
+    folder = _Folder(kind, own, captions, bool(tables))
+    join = _metadata.Join(rest if tables else [])
+    content = partial(_content, encoding, kind == "text" and not tables)
     for table in tables:
-        importer = _TABLES[table.path.name.lower()]
-        options = {"encoding": encoding} if ENCODING in importer.options else {}
-        for part in importer.split([table], **options):
+        for part in _metadata.parts(table, encoding):
             if isinstance(part, Skipped):
                 yield part
-                continue
-            rows = list(_rows_with_files(table, part, places, is_media))
-            for row in rows:
-                named |= {id(v) for v in (row.file, *row.metadata.values()) if isinstance(v, File)}
-            yield from chunks(rows, part)
-    yield from chunks([_Row(file.name, file, {}) for file in own if id(file) not in named])
-
-
-def _table_column(name: ColumnName, taken: Mapping[ColumnName, str]) -> ColumnName:
-    """Rename a table's column that clashes with one of ours. `distinct` never gives number 1."""
-    return (name, 1) if isinstance(name, str) and name in taken else name
-
-
-def _checked_size(row: _Row) -> int:
-    if re.search("[\ud800-\udfff]", row.file.name):
-        raise ValueError(f"The name {row.file.name!a} is not UTF-8 text. Rename the file.")
-    size = file_size(row.file.path)
-    limits.check("record_bytes", size, f"The size of {row.file.name}")
-    return size
-
-
-def _read(
-    rows: list[dict[ColumnName, Any]], encoding: str, kind: str
-) -> Iterator[dict[ColumnName, Any]]:
-    """Yield the rows, with each file's content in its place."""
-
-    def content(name: ColumnName, file: File) -> bytes | str:
-        with file.path.open("rb") as handle:
-            data: bytes = handle.read()
-        if "text" in (name, kind):
-            return decode_text(data, encoding, file.name).replace("\r\n", "\n")
-        return data
-
-    for row in rows:
-        yield {name: content(name, v) if isinstance(v, File) else v for name, v in row.items()}
+            else:
+                yield from _table_chunks(kind, folder, join, table, part, content)
+    taken = join.named | set(map(id, [*own, *captions.values()]))
+    for file in rest:
+        if id(file) not in taken and not is_about_data(file.name):
+            yield Unused(file.name, "no row names it")
+    rows = ((f.name, {kind: f} | folder.values(f)) for f in own if id(f) not in join.named)
+    types = {kind: _type(kind)} | folder.types
+    yield from file_chunks(rows, content, types=types, class_names=folder.class_names)
 
 
 def _importer(name: str, kind: str) -> Importer:

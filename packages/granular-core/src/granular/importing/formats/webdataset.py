@@ -20,8 +20,9 @@ from bagfile.storage import AnyPath
 from granular.codecs import BUILTIN
 from granular.importing.formats._binary_files import SourceError, in_chunks, reading
 from granular.importing.formats._file_names import MEDIA, extension, is_about_data
-from granular.importing.formats._text_files import ENCODING, decode_text
-from granular.importing.importer import Chunk, File, Importer, Option, Skipped
+from granular.importing.formats._text_files import ENCODING, ZstdFile, decode_text
+from granular.importing.formats.librispeech import TRANSCRIPTS
+from granular.importing.importer import Chunk, File, Importer, Option, Skipped, Unused
 from granular.importing.lossless import parse_json
 
 Sample = tuple[str, dict[str, bytes]]  # Its key, and the content of each field.
@@ -32,8 +33,16 @@ _NAMES = {
     "first": re.compile(r"((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL),
     "last": re.compile(r"(.+)\.([^./]*)", re.DOTALL),
 }
-_NOT_DATA = re.compile(r"^__[^/]*__($|/)|(^|/)(\.[^/]*$|__MACOSX/|(?i:thumbs\.db|desktop\.ini)$)")
-_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip, b"BZh": bz2, b"\xfd7z": lzma}
+_SUFFIX = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
+_METADATA = re.compile(r"__[^/]*__($|/)")  # WebDataset keeps such names for what is no sample.
+_NOT_DATA = re.compile(r"(^|/)(\.[^/]*$|__MACOSX/|(?i:thumbs\.db|desktop\.ini)$)")
+_COMPRESSIONS: dict[bytes, Any] = {
+    rb"\x1f\x8b\x08": gzip.open,
+    rb"BZh": bz2.open,
+    rb"\xfd7z": lzma.open,
+    # pzstd starts with a frame that is to be skipped.
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda raw: _Forward(ZstdFile(raw)),
+}
 _REMEMBERED = 50_000  # Samples in which to notice that a tar is not sorted.
 _TYPES = {
     **MEDIA,
@@ -62,14 +71,37 @@ class _Header(tarfile.TarInfo):
             raise tarfile.ReadError(f"{error} at byte {tar.offset}") from None
 
 
-def _members(file: File, skipped: Counter[str], dot: str) -> Iterator[tuple[str, str, bytes]]:
+class _Forward(io.BufferedReader):
+    """Lets `tarfile` seek ahead in a stream that can only be read."""
+
+    _at = 0
+
+    def read(self, size: int | None = -1) -> bytes:
+        self._at += len(data := super().read(size))
+        return data
+
+    def tell(self) -> int:
+        return self._at
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        if whence or offset < self._at:
+            raise io.UnsupportedOperation("it cannot be read backwards")
+        while self._at < offset and self.read(min(offset - self._at, 1 << 20)):
+            pass
+        return self._at
+
+
+def _members(file: File, skipped: Counter[Any], dot: str) -> Iterator[tuple[str, str, bytes]]:
     """Yield the key, the field and the content of each member that is part of a sample."""
     with reading(file.name, "a tar file"), contextlib.ExitStack() as stack:
         stream = stack.enter_context(file.path.open("rb"))
         start = stream.read(262)
         stream.seek(0)
-        if start[:3] in _COMPRESSIONS and start[257:] != b"ustar":
-            stream = stack.enter_context(_COMPRESSIONS[start[:3]].open(stream))
+        if isinstance(stream, io.RawIOBase):  # Each read of a URL is a request.
+            stream = io.BufferedReader(stream, 1 << 22)
+        for magic, decompress in _COMPRESSIONS.items():
+            if re.match(magic, start) and start[257:] != b"ustar":
+                stream = stack.enter_context(decompress(stream))
         # Reading past the zeros finds tars that were joined, and reaches gzip's checksum.
         tar: Any = stack.enter_context(
             tarfile.TarFile(fileobj=stream, tarinfo=_Header, ignore_zeros=True, encoding="utf-8")
@@ -79,14 +111,21 @@ def _members(file: File, skipped: Counter[str], dot: str) -> Iterator[tuple[str,
             if member.isdir():
                 continue
             if _NOT_DATA.search(member.name):
-                skipped["hidden or metadata"] += 1
+                skipped[Skipped, "hidden"] += 1
+            elif _METADATA.match(member.name):
+                skipped[Unused, "a name like __meta__ is no sample's"] += 1
+            elif TRANSCRIPTS.search(member.name) or member.name.endswith("meta/info.json"):
+                raise SourceError(
+                    f"{file.name} is no WebDataset shard, as {member.name} describes other files. "
+                    "Unpack it, and import the folder."
+                )
             elif member.islnk():
                 raise SourceError(
                     f"{file.name}: {member.name} is a hard link, without content of its own. "
                     "Pack the files again with tar --hard-dereference."
                 )
             elif _is_readme(member.name):
-                skipped["a README or licence"] += 1
+                skipped[Skipped, "a README or licence"] += 1
             elif not member.isreg():
                 raise SourceError(
                     f"{file.name}: {member.name} is a link or a device, without content of its "
@@ -98,7 +137,7 @@ def _members(file: File, skipped: Counter[str], dot: str) -> Iterator[tuple[str,
                         f"{file.name}: {member.name} has no extension to name its key. Pack the "
                         "files again with one, or without this file."
                     )
-                skipped["empty, and no extension"] += 1
+                skipped[Skipped, "empty, and no extension"] += 1
             else:
                 limits.check("record_bytes", member.size, f"{file.name}: {member.name}'s size")
                 yield match[1], match[2].lower(), tar.extractfile(member).read()
@@ -129,7 +168,7 @@ def _refuse_dotted_stems(file: File, samples: Iterator[Sample]) -> Iterator[Samp
             )
 
 
-def _samples(file: File, skipped: Counter[str], dot: str) -> Iterator[Sample]:
+def _samples(file: File, skipped: Counter[Any], dot: str) -> Iterator[Sample]:
     earlier: OrderedDict[str, tuple[str, ...]] = OrderedDict()
     current, fields = "", dict[str, bytes]()
     for key, field, content in _members(file, skipped, dot):
@@ -178,19 +217,23 @@ def _value(field: str, name: str, content: bytes) -> Any:
     return int(content) if name == "int" else content
 
 
-def _read(origin: str, samples: list[Sample], encoding: str) -> Iterator[dict[str, Any]]:
-    for key, fields in samples:
-        row: dict[str, Any] = {_KEY: key}
-        for field, content in fields.items():
-            member = f"{key}.{field} in {origin}"
-            if (name := _type(field, content)) == "utf8":
-                row[field] = decode_text(content, encoding, member)
-                continue
-            try:
-                row[field] = _value(field, name, content)
-            except Exception as error:
-                raise SourceError(f"Cannot read {member}: {error}. Repair or remove it.") from None
-        yield row
+def _row(origin: str, sample: Sample, encoding: str) -> dict[str, Any] | Skipped:
+    key, fields = sample
+    row: dict[str, Any] = {_KEY: key}
+    for field, content in fields.items():
+        member = f"{key}.{field} in {origin}"
+        if (name := _type(field, content)) == "utf8":
+            row[field] = decode_text(content, encoding, member)
+            continue
+        try:
+            row[field] = _value(field, name, content)
+        except Exception as error:
+            return Skipped(member, f"it cannot be read ({str(error).rstrip('.')})")
+    return row
+
+
+def _read(origin: str, samples: list[Sample], encoding: str) -> list[dict[str, Any] | Skipped]:
+    return [_row(origin, sample, encoding) for sample in samples]
 
 
 def _locate(origin: str, keys: list[str], row: int) -> str:
@@ -212,18 +255,18 @@ def _split(
     if key_dot not in (None, *_NAMES):
         raise ValueError(f"--key-dot must be first or last, not {key_dot!r}.")
     for file in files:
-        skipped = Counter[str]()
+        skipped = Counter[tuple[type[Skipped], str]]()
         samples = _samples(file, skipped, key_dot or "first")
         if key_dot is None:
             samples = _refuse_dotted_stems(file, samples)
         for run in in_chunks(samples, lambda s: sum(map(len, s[1].values()))):
             yield _chunk(file.name, run, encoding)
-        for reason, count in skipped.items():
-            yield Skipped(f"{count} member{'s' if count > 1 else ''} of {file.name}", reason)
+        for (sort, reason), count in skipped.items():
+            yield sort(f"{count} member{'s' if count > 1 else ''} of {file.name}", reason)
 
 
 def _claims(path: AnyPath) -> bool:
-    return bool(path.name.lower().endswith((".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")))
+    return bool(_SUFFIX.search(path.name))
 
 
 _KEY_DOT = Option("key_dot", "the dot that ends a sample's name: first or last (default: first)")

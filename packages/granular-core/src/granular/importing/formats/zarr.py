@@ -21,11 +21,12 @@ import numpy as np
 from bagfile import limits, require
 from bagfile.storage import AnyPath, local_path
 from granular.importing.formats._binary_files import CHUNK_BYTES, CHUNK_ROWS, SourceError, reading
-from granular.importing.formats._file_names import extension, has_child
-from granular.importing.importer import Chunk, File, Importer, Option, Skipped
+from granular.importing.formats._file_names import extension, has_child, is_about_data, is_clutter
+from granular.importing.importer import Chunk, File, Importer, Option, Skipped, Unused
 
 _ENDS = "meta/episode_ends"
 _TYPES = {"b": "bool", "i": "int", "u": "int", "f": "float", "U": "utf8", "S": "bytes"}
+_MAX_ATTRIBUTE = 100_000  # In values. Every reader of the dataset loads its attributes.
 _MARKERS = ("zarr.json", ".zarray", ".zgroup")
 _SAFE_CODECS = {
     *("bytes", "transpose", "sharding_indexed", "vlen-bytes", "vlen-utf8"),
@@ -61,8 +62,13 @@ def _codecs(listed: Any) -> Iterator[str]:
         yield str(listed)
 
 
-def _nodes(folder: Any, name: str, above: tuple[Any, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Yield each node's path and metadata. zarr's own walk passes over what it cannot open."""
+def _nodes(
+    folder: Any, name: str, strays: list[str], above: tuple[Any, ...] = ()
+) -> Iterator[tuple[str, Any]]:
+    """Yield each node's path and metadata, and list the files of no array in `strays`.
+
+    zarr's own walk passes over what it cannot open.
+    """
     marker = next((m for m in _MARKERS if (folder / m).exists()), None)
     metadata = json.loads((folder / marker).read_bytes()) if marker else {}
     if (folder / ".zattrs").exists():
@@ -73,8 +79,13 @@ def _nodes(folder: Any, name: str, above: tuple[Any, ...] = ()) -> Iterator[tupl
     real = os.path.realpath(str(folder))  # A link may lead back up.
     if "shape" not in metadata and real not in above:
         for child in sorted(folder.iterdir(), key=lambda child: child.name):
-            if child.is_dir() and child.name != "__MACOSX" and not child.name.startswith("."):
-                yield from _nodes(child, f"{name}/{child.name}".lstrip("/"), (*above, real))
+            path = f"{name}/{child.name}".lstrip("/")
+            if is_clutter(child.name) or child.name in _MARKERS:
+                continue
+            if child.is_dir():
+                yield from _nodes(child, path, strays, (*above, real))
+            elif not is_about_data(child.name):
+                strays.append(path)
 
 
 @contextlib.contextmanager
@@ -101,7 +112,7 @@ def _array(zarr: Any, store: Any, node: dict[str, Any]) -> Any:
     return zarr.Array.from_dict(zarr.storage.StorePath(store, node.pop("path")), node)
 
 
-def _find_nodes(file: File) -> dict[str, Any]:
+def _find_nodes(file: File, strays: list[str]) -> dict[str, Any]:
     """Return the metadata of each group and array, by its path below the top one."""
     root: Any = local_path(file.path)
     if root is None:
@@ -109,7 +120,7 @@ def _find_nodes(file: File) -> dict[str, Any]:
     with reading(file.name, "Zarr"), contextlib.ExitStack() as stack:
         if not root.is_dir():
             root = zipfile.Path(stack.enter_context(zipfile.ZipFile(root)))
-        nodes = {path: node | {"path": path} for path, node in _nodes(root, "") if node}
+        nodes = {path: node | {"path": path} for path, node in _nodes(root, "", strays) if node}
     # A zipped folder has its own name in front of every path.
     top = next((f"{path}/" for path, node in nodes.items() if "shape" not in node), "/")
     return {path.removeprefix(top): node for path, node in nodes.items()}
@@ -165,6 +176,18 @@ def _ends(file: File, name: str, node: Any) -> Any:
     )
 
 
+def _attribute(file: File, name: str, node: Any) -> Any:
+    """Return an array as lists of numbers or text, or None if it is too large or of others."""
+    if math.prod(node["shape"]) > _MAX_ATTRIBUTE:
+        return None
+    with _opened(file, {name: node}) as arrays:
+        array = arrays[name]
+        size = max(array.size, math.prod(array.chunks)) * array.dtype.itemsize
+        limits.check("decoded_bytes", size, f"{file.name}: the size of {name}")
+        is_plain = array.dtype.kind in "biuUT" or array.dtype.char in "efd"
+        return np.asarray(array[...]).tolist() if is_plain else None
+
+
 def _keys(names: list[str]) -> dict[str, str]:
     """Name each array by its path, without the groups that all of them are in."""
     paths = [name.split("/") for name in names]
@@ -209,7 +232,10 @@ def _split_store(
     file: File, episode_ends: str | None, rows: bool, wanted: Sequence[str]
 ) -> Iterator[Chunk | Skipped]:
     """Pick the arrays that have a value for each row or episode, and yield their chunks."""
-    found = _find_nodes(file)
+    strays: list[str] = []
+    found = _find_nodes(file, strays)
+    for stray in () if wanted else strays:
+        yield Unused(f"{file.name}/{stray}", "it is part of no array")
     attrs = {
         f"{file.name}/{name}".rstrip("/"): node["attributes"]
         for name, node in found.items()
@@ -223,6 +249,7 @@ def _split_store(
             raise SourceError(f"{file.name} has no array {name!r}. Its arrays are: {listing}.")
     ends = _ends(file, episode_ends, found[episode_ends]) if episode_ends else None
     nodes, steps = {}, []
+    others = [episode_ends] if episode_ends and rows and not wanted else []
     for name in dict.fromkeys(wanted) or [name for name in found if name != episode_ends]:
         shape = found[name]["shape"][:1]
         aside = not shape or (ends is not None and name.startswith("meta/"))
@@ -233,7 +260,7 @@ def _split_store(
             nodes[name] = found[name]
             steps.append(name)
         if name not in nodes:
-            yield Skipped(f"{name} in {file.name}", "not a value for each datapoint")
+            others.append(name)
     lengths = {nodes[name]["shape"][0] for name in steps}
     if len(lengths) != 1 or (ends is not None and lengths != {ends[-1]}):
         expected = "one length" if ends is None else f"the {ends[-1]} rows that its episodes have"
@@ -241,8 +268,17 @@ def _split_store(
             f"{file.name} needs arrays of {expected}, but has: {listing}. Name those to import "
             "with --array, or the ends of episodes with --episode-ends."
         )
+    for name in others:
+        path = f"{file.name}/{name}"
+        if (value := _attribute(file, name, found[name])) is None:
+            reason = "it has no value for each datapoint, and attrs hold only small, plain arrays"
+            yield Unused(path, reason)
+        else:
+            attrs |= {f"{path}/attrs": attrs[path]} if path in attrs else {}
+            attrs[path] = value
     for chunk in _chunks(file, nodes, steps, None if rows else ends):
         yield replace(chunk, attrs=attrs)
+        attrs = {}  # They may be too large to send to a worker with each chunk.
 
 
 def _split(
