@@ -135,43 +135,6 @@ def test_json_lines_come_back_from_both_formats(tmp_path):
     assert pq.read_table(tmp_path / "out.parquet").to_pylist() == ROWS
 
 
-EVERY_TYPE = {
-    "int": [2**70, -1],
-    "i64": [0, 1],
-    "u64?": [2**64 - 1, 0],
-    "float": [float("nan"), 1.0],
-    "bool[]": [[True], []],
-    "int[]": [[1, 2], []],
-    "float?[]": [[None, float("inf")], []],
-    "utf8?": ["NaN", None],
-    "bytes": [b"\xff", b""],
-    "msgpack": [{"a": [1, 2], "b": b"x", "c": 1}, {"a": [], "b": b"", "c": "1"}],
-    "msgpack?": [{1: b"a", 2: None}, "x"],
-    "tree": [{"x": np.ones(2, "i2"), "y": [1]}, {"x": np.ones(0, "i2"), "y": [2]}],
-    "array": [np.ones((1, 2), "f4"), np.full((2, 3), np.nan, "f4")],
-    "array?": [np.ones((0, 4), "u1"), np.ones((1, 4), "u1")],
-    "array[]": [[np.array(0.1, "f2")], []],
-    "array[]?": [[np.array([1j], "c8")], None],
-    "array?[]": [[np.array(["2024-05-01"], "M8[D]")], [None]],
-}
-
-
-@pytest.mark.filterwarnings("ignore:No one Parquet type")
-@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "a.jsonl.gz"])
-def test_a_dataset_comes_back_from_its_export(tmp_path, name):
-    if name.endswith("parquet"):
-        pytest.importorskip("pyarrow")
-    spec = {f"k{at}": kind for at, kind in enumerate(EVERY_TYPE)}
-    attrs = {"class_names": {"k1": ["a", "b"]}, "by": "me"}
-    with granular.DatasetWriter(tmp_path / "a", spec, attrs=attrs) as writer:
-        writer.extend({key: EVERY_TYPE[kind][n] for key, kind in spec.items()} for n in range(2))
-    export(tmp_path / "a", tmp_path / "files" / name)
-    import_data(tmp_path / "files", tmp_path / "b", workers=0)
-    first, second = granular.open(tmp_path / "a"), granular.open(tmp_path / "b")
-    assert (second.spec, second.attrs) == (spec, attrs)
-    assert [repr(second[:][key]) for key in spec] == [repr(first[:][key]) for key in spec]
-
-
 def test_a_table_keeps_its_order_and_widths_until_a_value_does_not_fit(tmp_path):
     pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     table = pa.table({"z": np.float32([0.1]), "a": np.int8([1]), "m": np.float16([2])})

@@ -115,7 +115,8 @@ def test_arrays_keep_their_dtype_and_shape(pq, tmp_path, dtype, shapes, arrow):
 
 
 def test_a_late_value_widens_the_row_groups_before_it(pq, tmp_path, monkeypatch):
-    monkeypatch.setattr("granular.tools.exporting.parquet.GROUP_BYTES", 1 << 14)
+    monkeypatch.setattr("granular.tools.exporting.parquet.GROUP_BYTES", 1 << 13)
+    monkeypatch.setattr("granular.interchange.batches.BATCH_BYTES", 1 << 12)
     with granular.DatasetWriter(tmp_path / "d", {"n": "int", "x": "bytes"}) as writer:
         writer.extend({"n": 2**63 * (i == 39), "x": bytes(1000)} for i in range(40))
     tools.export(tmp_path / "d", tmp_path / "x.parquet")

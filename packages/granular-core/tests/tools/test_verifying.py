@@ -206,6 +206,7 @@ def test_memory_does_not_follow_the_dataset(tmp_path, monkeypatch, work):
         importlib.import_module("pyarrow").array([b""])  # It imports pandas, if that is there.
         monkeypatch.setattr("granular.tools.exporting.parquet.GROUP_BYTES", 1 << 18)
     monkeypatch.setattr("granular.datasets.records.in_order.BUDGET", 1 << 18)
+    monkeypatch.setattr("granular.interchange.batches.BATCH_BYTES", 1 << 18)
     with granular.DatasetWriter(tmp_path / "d", {"x": "bytes"}) as writer:
         writer.extend({"x": bytes(1 << 16)} for _ in range(256))
     tracemalloc.start()

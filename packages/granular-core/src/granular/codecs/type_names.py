@@ -4,6 +4,8 @@ import re
 from typing import Self
 
 SEQUENCE, OPTIONAL, COMPRESSED = "[]", "?", "+zstd"
+# The types that early releases had under another name.
+RENAMED = {"jpeg": "jpg", "arraytree": "tree"}
 
 _SUFFIX = re.compile(r"\[\]|\?|\+zstd")
 _SUFFIXES = re.compile(f"(?:{_SUFFIX.pattern})*\\Z")

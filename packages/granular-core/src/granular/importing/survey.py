@@ -180,7 +180,9 @@ class Survey:
         for name, kinds in found.kinds.items():
             facts = self.columns.setdefault(name, ColumnFacts())
             facts.rows += found.length
-            if name in found.layouts and not (chunk.exact and name in chunk.types):
+            if chunk.exact and name in chunk.types:
+                facts.exact_rows += found.length
+            elif name in found.layouts:
                 facts.layout.merge(found.layouts[name])
             if name in chunk.class_names:
                 facts.add_class_names(name, chunk.class_names[name], chunk.origin)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from granular.datasets import index as index
     from granular.importing.engine import Imported as Imported
     from granular.importing.engine import import_data as import_data
+    from granular.interchange.json_forms import jsonable as jsonable
     from granular.tools.columns import add_columns as add_columns
     from granular.tools.columns import drop_columns as drop_columns
     from granular.tools.columns import rename_columns as rename_columns
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
     from granular.tools.describing import show as show
     from granular.tools.exporting.export import export as export
     from granular.tools.installed import codecs as codecs
-    from granular.tools.plain_values import jsonable as jsonable
     from granular.tools.saving import save as save
     from granular.tools.verifying import verify as verify
     from granular.viewer import view as view
@@ -32,7 +32,7 @@ _HOMES = {
     "import_data": "granular.importing.engine",
     "index": "granular.datasets",
     "info": "granular.tools.describing",
-    "jsonable": "granular.tools.plain_values",
+    "jsonable": "granular.interchange.json_forms",
     "rename_columns": "granular.tools.columns",
     "save": "granular.tools.saving",
     "show": "granular.tools.describing",

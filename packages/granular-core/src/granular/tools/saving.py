@@ -1,7 +1,7 @@
 """Store a view of datasets, or any other finite source, as a dataset."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from bagfile.storage import AnyPath
@@ -37,48 +37,72 @@ def save(
         shardsize: The number of bytes that fills a shard.
         progress: Called with the rows done, and their total.
     """
-    scan, given = Scan(source), dict(spec or {})
-    batches = ([(piece, piece.stored()) for piece in pieces] for pieces in scan)
-    first = list(itertools.islice(batches, 1))
-    if first:
-        types = _choose_types(first[0], given)
-    elif known := (scan.spec or {}) | given:
-        types = {key: ColumnType(name) for key, name in known.items()}
-    else:
-        raise ValueError("The source is empty, so it does not show its types. Pass spec=.")
+    encoded = EncodedSource(source, spec)
     options: dict[str, Any] = {"attrs": attrs}
     sharded = shardlen is not None or shardsize is not None
     if sharded:
         options |= {"shardlen": shardlen, "shardsize": shardsize}
-    names = {key: kind.name for key, kind in types.items()}
     try:
         writer = (ShardedDatasetWriter if sharded else DatasetWriter)(
-            dataset, names, None, **options
+            dataset, encoded.spec, None, **options
         )
     except FileExistsError as error:
         raise FileExistsError(
             f"{dataset} holds data. Delete it, or choose another path."
         ) from error
-    changed: set[str] = set()
     with writer:
-        for batch in itertools.chain(first, batches):
+        for columns in encoded.batches(encoded.spec):
+            writer.append_batch(columns)
+            if progress:
+                progress(len(writer), len(encoded))
+        writer.attrs = encoded.attrs | dict(attrs or {})
+    return len(encoded)
+
+
+class EncodedSource:
+    """A finite source as records, with the types that `spec` or else its first batch gives."""
+
+    def __init__(self, source: Any, spec: Mapping[str, str] | None = None) -> None:
+        self._scan, self._given = Scan(source), dict(spec or {})
+        rest = self._read()
+        if first := list(itertools.islice(rest, 1)):
+            self._types = _choose_types(first[0], self._given)
+        elif known := (self._scan.spec or {}) | self._given:
+            self._types = {key: ColumnType(name) for key, name in known.items()}
+        else:
+            raise ValueError("The source is empty, so it does not show its types. Pass spec=.")
+        self._begun: Iterator[_Batch] | None = itertools.chain(first, rest)
+        self.spec = {key: kind.name for key, kind in self._types.items()}
+        self._changed: set[str] = set()
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """The source's attributes, without those of keys whose values have been changed so far."""
+        kept = {key: key for key in self.spec if key not in self._changed}
+        attrs = attrs_of_keys(self._scan.attrs, kept, [k for k in self.spec if k not in kept])
+        if isinstance(narrow := attrs.get("source_types"), dict):
+            for key in self._given:  # The type that was asked for now counts.
+                narrow.pop(key, None)
+        return attrs
+
+    def __len__(self) -> int:
+        return len(self._scan)
+
+    def _read(self) -> Iterator[_Batch]:
+        return ([(piece, piece.stored()) for piece in pieces] for pieces in self._scan)
+
+    def batches(self, keys: Iterable[str]) -> Iterator[dict[str, list[Any]]]:
+        """Yield the records of some keys. Each call after the first reads the source again."""
+        batches, self._begun, types = self._begun or self._read(), None, self._types
+        for batch in batches:
             for _, stored in batch:
-                changed |= {key for key, each in stored.items() if not each or None in each[1]}
                 if stored.keys() != types.keys():
                     raise ValueError(
                         f"The first datapoints have the keys {list(types)}, but a later one has "
                         f"{list(stored)}. Give all the same keys, with Select or Transform."
                     )
-            writer.append_batch({k: _records(batch, k, t, k in given) for k, t in types.items()})
-            if progress:
-                progress(len(writer), len(scan))
-        kept = {key: key for key in types if key not in changed}
-        inherited = attrs_of_keys(scan.attrs, kept, [key for key in types if key in changed])
-        if isinstance(narrow := inherited.get("source_types"), dict):
-            for key in given:  # The type that was asked for now counts.
-                narrow.pop(key, None)
-        writer.attrs = inherited | dict(attrs or {})
-    return len(scan)
+                self._changed |= {k for k, each in stored.items() if not each or None in each[1]}
+            yield {key: _records(batch, key, types[key], key in self._given) for key in keys}
 
 
 def _choose_types(batch: _Batch, given: dict[str, str]) -> dict[str, ColumnType]:

@@ -1,5 +1,7 @@
 """Readers as Arrow streams."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -9,7 +11,7 @@ pa = pytest.importorskip("pyarrow")
 
 
 def stream(path, monkeypatch, type_name, values, batch_bytes):
-    monkeypatch.setattr("granular.datasets.read.arrow_stream.BATCH_BYTES", batch_bytes)
+    monkeypatch.setattr("granular.interchange.batches.BATCH_BYTES", batch_bytes)
     with granular.DatasetWriter(path, {"a": type_name}) as writer:
         writer.append_batch({"a": values})
     table = pa.table(granular.open(path))
@@ -29,6 +31,7 @@ def plain(value):
     [
         ("int", []),
         ("int", [1, -(2**63)]),
+        ("int", [1, 2**70]),
         ("u64", [2**64 - 1]),
         ("float?", [None, 0.1]),
         ("bool", [True, False]),
@@ -50,9 +53,19 @@ def test_values_arrive_unchanged(tmp_path, monkeypatch, type_name, values, batch
     assert column.to_pylist() == plain(values)
 
 
-def test_a_late_field_is_not_dropped(tmp_path, monkeypatch):
-    column = stream(tmp_path, monkeypatch, "tree", [{"x": 1}, {"y": 2}], 1)
-    assert column.to_pylist() == [{"x": 1, "y": None}, {"x": None, "y": 2}]
+@pytest.mark.parametrize("batch_bytes", [1, 1 << 20])
+@pytest.mark.parametrize(
+    ("type_name", "values"),
+    [
+        ("tree", [{"x": 1}, {"y": 2}]),
+        ("msgpack", [1, "a"]),
+        ("msgpack", [2**60 + 1, 0.5]),
+        ("int", [1, 10**50]),
+    ],
+)
+def test_values_of_no_one_type_are_json_text(tmp_path, monkeypatch, type_name, values, batch_bytes):
+    column = stream(tmp_path, monkeypatch, type_name, values, batch_bytes)
+    assert [*map(json.loads, column.to_pylist())] == values
 
 
 def test_media_are_the_bytes_of_their_files(tmp_path):
@@ -61,17 +74,7 @@ def test_media_are_the_bytes_of_their_files(tmp_path):
     assert pa.table(granular.open(tmp_path, None)).to_pydict() == {"a": [None, b"file"]}
 
 
-@pytest.mark.parametrize("batch_bytes", [1, 1 << 20])
-@pytest.mark.parametrize(
-    ("type_name", "values"),
-    [
-        ("int", [1, 2**70]),
-        ("array", [np.ones(1, "f4"), np.ones(1, "f8")]),
-        ("array", [np.ones(1), np.ones((1, 1))]),
-        ("msgpack", [1, "a"]),
-        ("msgpack", [2**60 + 1, 0.5]),
-    ],
-)
-def test_what_no_type_holds_is_refused(tmp_path, monkeypatch, type_name, values, batch_bytes):
-    with pytest.raises(ValueError, match="key 'a'"):
-        stream(tmp_path, monkeypatch, type_name, values, batch_bytes)
+@pytest.mark.parametrize("late", [np.ones(1, "f4"), np.ones((1, 1))])
+def test_arrays_that_differ_from_the_first_are_refused(tmp_path, monkeypatch, late):
+    with pytest.raises(ValueError, match="key 'a' differ in dtype or rank"):
+        stream(tmp_path, monkeypatch, "array", [np.ones(1), late], 1)

@@ -148,7 +148,7 @@ def test_export_gives_the_values_back(tmp_path):
             wanted = [*read[0], None] if is_text else table[key].to_pylist()
             if key == "struct":
                 wanted[0]["day"] = "1970-01-02"
-            if key in ("decimal", "zoned", "naive", "date"):
+            if key in ("decimal", "zoned", "local_mean", "naive", "date", "time", "duration"):
                 assert back[key].equals(table[key]), key
             else:
                 assert back[key].to_pylist() == wanted, key

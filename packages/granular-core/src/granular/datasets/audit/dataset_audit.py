@@ -11,7 +11,7 @@ from granular.codecs import TypeName
 from granular.datasets.audit.check_files import AuditedFolder, check_files
 from granular.datasets.audit.check_records import RecordChecker
 from granular.datasets.audit.report import Damage, Report
-from granular.datasets.format.key_codecs import Decoders, try_codec
+from granular.datasets.format.key_codecs import Decoders, try_codec, upgrader
 from granular.datasets.format.spec import Spec
 from granular.datasets.records import in_order
 from granular.datasets.records.locate import Spans
@@ -98,10 +98,7 @@ def _early_codec(folder: AuditedFolder, key: str) -> codecs.Codec | None:
 
 def _converter(folder: AuditedFolder, key: str) -> Callable[[bytes], bytes] | None:
     """Early integers and arrays have other bytes than ours, and would be misread among them."""
-    early = _early_codec(folder, key)
-    if early is None or early.name not in ("int", "array"):
-        return None
-    return lambda record: early.encode(early.decode(record))
+    return upgrader(key, folder.spec[key]) if _early_codec(folder, key) else None
 
 
 def _datapoints(folder: AuditedFolder, spans: Spans) -> Iterator[dict[str, Any]]:

@@ -14,11 +14,11 @@ from bagfile import Records
 from granular import codecs
 from granular.codecs import Codec, TypeName, find_decoder
 from granular.codecs.registry import why_no_codec
+from granular.codecs.type_names import RENAMED
 
 Decoders = Mapping[str, Any] | None
 """From type name to a function that takes bytes. None leaves all records undecoded."""
 
-_RENAMED = {"jpeg": "jpg", "arraytree": "tree"}
 _WITH_ARGUMENTS = re.compile(r"(\w+)\((.*)\)")
 _RAW = Codec("bytes", encode=bytes, decode=bytes, decode_many=Records.tolist)
 
@@ -60,7 +60,7 @@ def find_old_decoder(key: str, type_name: str, table: Mapping[str, Any]) -> Code
         if type_name not in table:
             # Release 0.7.0 looked codecs up by key.
             by_key = key in table and table[key] is not codecs.decoders.get(key)
-            type_name = key if by_key else _RENAMED.get(type_name, type_name)
+            type_name = key if by_key else RENAMED.get(type_name, type_name)
     codec = find_decoder(type_name, table)
     if not codec.installed:
         return _only(codec, lambda record: codec.decode(record, *arguments))  # type: ignore[call-arg,unused-ignore]
@@ -77,6 +77,14 @@ def find_old_decoder(key: str, type_name: str, table: Mapping[str, Any]) -> Code
             decode_part=lambda record, index: _any_array(codec, bytes(record))[index],
         )
     return codec
+
+
+def upgrader(key: str, type_name: str) -> Callable[[bytes], bytes] | None:
+    """Return what gives an early record today's encoding, or None if it has that already."""
+    early = try_codec(key, type_name, codecs.decoders, early=True)
+    if isinstance(early, str) or early.name not in ("int", "array"):
+        return None
+    return lambda record: early.encode(early.decode(record))
 
 
 def _only(codec: Codec, decode: Callable[[bytes], Any]) -> Codec:

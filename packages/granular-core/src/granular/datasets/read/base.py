@@ -8,7 +8,7 @@ import contextlib
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -18,7 +18,12 @@ from granular.datasets.format.spec import Spec, check_keys
 from granular.datasets.read import overrides
 from granular.datasets.read.masks import Mask, Window, select
 from granular.datasets.records.stored_dataset import StoredDataset
+from granular.interchange.batches import Batch
+from granular.interchange.table import Table, in_column_order
 from granular.utils import Closing
+
+if TYPE_CHECKING:
+    from granular.interchange.arrow_stream import ArrowStream
 
 Datapoint = dict[str, Any]
 
@@ -207,17 +212,37 @@ class Reader(Closing, abc.ABC):
     def _records(self, indices: Ints, key: str, window: Window) -> list[Any] | None:
         return None
 
-    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
-        """Give all datapoints to pyarrow, DuckDB or Polars, a batch at a time."""
+    @abc.abstractmethod
+    def record_batches(self, keys: Iterable[str]) -> Iterator[Batch]:
+        """Yield the stored records of some keys for all datapoints in order, in bounded memory.
+
+        A batch maps each key to a column with its `records` and, for a sequence, their `counts`.
+        """
+
+    def arrow(self, keys: Iterable[str] | None = None) -> "ArrowStream":
+        """Return some keys, or all, as a table for pyarrow, DuckDB or Polars. No other is read.
+
+        The result can be queried any number of times. It has a `schema`, and iterating over it
+        gives pyarrow's record batches.
+        """
         require("pyarrow", "read a dataset as an Arrow stream")
-        from granular.datasets.read.arrow_stream import stream
+        from granular.interchange.arrow_stream import ArrowStream
 
         if self.overridden or self.custom_decoders:
             raise TypeError(
                 "An Arrow stream has the types of the spec, which your own decoders or __getitem__ "
                 "may not keep. Open the dataset with granular.open(path)."
             )
-        return stream(self).__arrow_c_stream__(requested_schema)
+        spec = self._spec
+        keys = in_column_order(spec, self.attrs) if keys is None else check_keys(keys, spec)
+        if spec and not keys:
+            raise ValueError(f"Name at least one of the keys {list(spec)}.")
+        table = Table({key: spec[key] for key in keys}, self.record_batches)
+        return ArrowStream(table, vars(self).setdefault("_arrow_layouts", {}))
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """Give all datapoints to pyarrow, DuckDB or Polars, a batch at a time."""
+        return self.arrow().__arrow_c_stream__(requested_schema)
 
     def checked_lengths(self, indices: Ints, key: str) -> Ints:
         """Like `lengths`, but damage anywhere in a value raises in a store, as it does on disk."""

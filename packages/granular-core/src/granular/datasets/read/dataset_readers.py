@@ -4,7 +4,7 @@ import contextlib
 import copy
 import itertools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 from typing import Any
@@ -27,8 +27,10 @@ from granular.datasets.read.base import Datapoint, Reader, Run
 from granular.datasets.read.column import Column, as_column
 from granular.datasets.read.masks import Window, items, of_row
 from granular.datasets.read.overwrite_watch import OverwriteWatch
+from granular.datasets.records import in_order
 from granular.datasets.records.locate import Locator, ShardNumbers
 from granular.datasets.records.stored_dataset import StoredDataset
+from granular.interchange.batches import Batch
 from granular.ragged import Ragged
 
 
@@ -251,6 +253,14 @@ class ShardsReader(Reader):
         except (CorruptBagError, LimitError):
             self._many(indices, {key: window}, None)  # This names the datapoint.
             raise
+
+    def record_batches(self, keys: Iterable[str]) -> Iterator[Batch]:
+        keys, index = check_keys(keys, self._spec), 0
+        for shard in self._shards:
+            for batch in in_order.shard_batches(shard, keys, index):
+                self._open_columns()  # The reader may have been closed, or its files overwritten.
+                yield batch
+            index += shard.length
 
     def _lengths(self, indices: Ints, key: str, whole: bool) -> Ints:
         column = self._open_columns()[key]

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +17,7 @@ from granular.datasets.read import dataset_readers, overrides
 from granular.datasets.read.base import Datapoint, Reader, Run
 from granular.datasets.read.masks import Window
 from granular.datasets.records.stored_dataset import StoredDataset
+from granular.interchange.batches import Batch, side_by_side
 
 
 def _joined_id(ids: Iterable[str]) -> str:
@@ -123,6 +124,14 @@ class JoinedReader(Reader):
         found = self._gather(lambda part, _: {key: part.records(indices, key, window)}, {key: None})
         records: list[Any] | None = found[key]
         return records
+
+    def record_batches(self, keys: Iterable[str]) -> Iterator[Batch]:
+        if self.closed:
+            raise ValueError("This joined reader is closed.")
+        owned: dict[int, list[str]] = {}
+        for key in check_keys(keys, self._spec):
+            owned.setdefault(id(self._owners[key]), []).append(key)
+        return side_by_side([self._owners[own[0]].record_batches(own) for own in owned.values()])
 
     def _lengths(self, indices: Ints, key: str, whole: bool) -> Ints:
         if self._owners[key].overridden:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from bagfile import CorruptBagError, LimitError, as_path
+from bagfile import as_path
 from bagfile.lowlevel import one_index
 from bagfile.storage import AnyPath
 from granular import codecs
@@ -105,29 +105,11 @@ class StoredDataset(Closing):
                 for key in keys
                 if key not in raw
             }
-            for rows in in_order.windows(shard.length, len(keys)):
-                spans, columns = in_order.locate(shard, keys, rows), []
-                for key in keys:
-                    bag, type_name = shard.bags[key], self.spec[key]
-                    values = in_order.values(bag, type_name, spans, key, decode.get(key))
-                    columns.append(_naming_failures(values, key, index + rows.start))
-                yield from zip(*columns, strict=True)
+            for batch in in_order.shard_batches(shard, keys, index):
+                yield from zip(*(batch[key].each(decode.get(key)) for key in keys), strict=True)
             index += shard.length
 
     def close(self) -> None:
         """Close the files that `find` and `lengths` have opened."""
         super().close()
         self._records.close()
-
-
-def _naming_failures(values: Iterator[Any], key: str, index: int) -> Iterator[Any]:
-    """Pass on the values of the datapoints from `index`, and say in an error which one failed."""
-    try:
-        for value in values:
-            yield value
-            index += 1
-    except (OSError, ImportError, MemoryError):
-        raise
-    except Exception as error:
-        kind = LimitError if isinstance(error, LimitError) else CorruptBagError
-        raise kind(f"Datapoint {index}, key {key!r}: {error}") from error

@@ -1,38 +1,39 @@
 """Undo what `granular export` had to change, by the description that it leaves with its file.
 
-A description has the dataset's `spec` and `attrs`, and `forms`: for each key, the kinds of value
-that were at each place within it. A place is spelled as in `.boxes[]`.
+A description has the dataset's `spec` and `attrs`. That of JSON Lines has each key's `places`, and
+that of Parquet its `layouts` and `stored` Arrow types. `granular.interchange` defines those.
 """
 
-import base64
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-
+from granular.codecs import TypeName
+from granular.datasets import missing_codec
+from granular.importing.formats._binary_files import reading
 from granular.importing.importer import Chunk, Skipped, Table
+from granular.interchange.json_forms import Places
 
 METADATA_KEY = "granular"  # Where a Parquet file has its description.
 SIDECAR = ".granular.json"  # What the name of a JSON Lines file's description adds to its own.
 
-Forms = Mapping[str, list[str]]
-
 
 def as_exported(chunk: Chunk, description: Mapping[str, Any]) -> Chunk:
-    """Return a chunk that gives the exported dataset's values, types and attributes."""
-    spec, attrs = description["spec"], description["attrs"]
-    forms = {key: description["forms"].get(key, {}) for key in spec}
+    """Return a chunk that gives the exported dataset's types, attributes and JSON values."""
+    attrs = description["attrs"]
+    spec = {key: _storable(key, TypeName(name)) for key, name in description["spec"].items()}
     classes, sources = (
         value if isinstance(value := attrs.get(name), dict) else {}
         for name in ("class_names", "source_types")
     )
     retyped = {key: name for key, name in chunk.source_types.items() if key not in spec}
+    read = chunk.read
+    if "places" in description:
+        read = partial(_read_json, read, chunk.origin, description["places"])
     return replace(
         chunk,
-        read=partial(_read, chunk.read, forms),
+        read=read,
         types={**chunk.types, **spec},
         length=None,
         class_names={key: names for key, names in classes.items() if isinstance(names, list)},
@@ -42,73 +43,25 @@ def as_exported(chunk: Chunk, description: Mapping[str, Any]) -> Chunk:
     )
 
 
-def _read(read: Callable[[], Any], forms: Mapping[str, Forms]) -> Any:
-    def restored(key: Any, value: Any) -> Any:
-        return _restore(value, forms[key], "") if key in forms else value
+def _storable(key: str, name: TypeName) -> str:
+    """Return a type or, if its plugin is not installed here, one that holds the same values."""
+    if name.media or not missing_codec(key, name.base):
+        return str(name)
+    return str(name.with_base("tree"))
 
+
+def _read_json(read: Callable[[], Any], origin: str, described: Mapping[str, Any]) -> Any:
+    readers = {key: Places.from_json(places).read for key, places in described.items()}
     rows = read()
-    if isinstance(rows, Mapping):
+    with reading(origin, "the export that its description is of"):
+        if not isinstance(rows, Mapping):
+            return [
+                row
+                if isinstance(row, Skipped)
+                else row | {key: readers[key](row[key]) for key in row.keys() & readers}
+                for row in rows
+            ]
         table = Table()
-        table.update({key: [restored(key, value) for value in rows[key]] for key in rows})
+        table.update(rows)
+        table.update({key: [*map(readers[key], rows[key])] for key in rows.keys() & readers})
         return table
-    return [
-        row if isinstance(row, Skipped) else {key: restored(key, row[key]) for key in row}
-        for row in rows
-    ]
-
-
-def _restore(value: Any, forms: Forms, place: str) -> Any:
-    if value is None:
-        return None
-    kinds = forms.get(place, [])
-    if "json" in kinds and (value := json.loads(value)) is None:
-        return None
-    arrays = [kind.split(" ")[1:] for kind in kinds if kind.startswith("array ")]
-    if isinstance(value, np.ndarray):
-        if arrays:
-            return value
-        value = value.tolist()
-    if arrays and len(arrays) == len(set(kinds) - {"json"}):
-        return _array(value, arrays)
-    if isinstance(value, list):
-        return [_restore(item, forms, f"{place}[]") for item in value]
-    if isinstance(value, dict):
-        if "bytes" in kinds and "base64" in value and value.keys() <= {"base64", "type"}:
-            return base64.b64decode(value["base64"])
-        if "pairs" in kinds and value.keys() == {"pairs"}:
-            return {
-                _restore(key, forms, f"{place}<>"): _restore(item, forms, f"{place}[]")
-                for key, item in value["pairs"]
-            }
-        return {key: _restore(item, forms, f"{place}.{key}") for key, item in value.items()}
-    if isinstance(value, str) and "str" not in kinds:
-        if "not finite" in kinds and value in ("NaN", "Infinity", "-Infinity"):
-            return float(value)
-        if "int" in kinds and value.lstrip("-").isdigit():  # Parquet held it as a decimal.
-            return int(value)
-    return value
-
-
-def _array(value: Any, forms: list[list[str]]) -> Any:
-    """Make an array of lists. Each form is a dtype and, for an empty array, its shape."""
-    dtypes = {form[0] for form in forms}
-    dtype = np.dtype(dtypes.pop()) if len(dtypes) == 1 else None
-
-    def plain(item: Any) -> Any:
-        if isinstance(item, list):
-            return list(map(plain, item))
-        if isinstance(item, dict) and "base64" in item:
-            return base64.b64decode(item["base64"])
-        if isinstance(item, dict):
-            return complex(float(item["real"]), float(item["imag"]))
-        if isinstance(item, str) and dtype and dtype.kind == "m" and " " in item:
-            return int(item.split()[0])
-        return item
-
-    array = np.array(plain(value), dtype)
-    if not array.size:  # Lists do not show the sizes that follow a 0.
-        shapes = (tuple(map(int, form[1:])) for form in forms)
-        return array.reshape(
-            next((s for s in shapes if s[: array.ndim] == array.shape), array.shape)
-        )
-    return array

@@ -180,6 +180,10 @@ def _split(
 ) -> Iterator[Chunk | Skipped]:
     for file in files:
         description = _description(file)
+        if description and not description["length"]:
+            nothing = functools.partial(dict.fromkeys, description["spec"], ())
+            yield as_exported(Chunk(nothing, file.name), description)
+            continue
         with open_text(file, encoding, None) as stream:
             text = stream.read(_text_files.BLOCK)
             parts: Iterator[_Lines | Skipped]

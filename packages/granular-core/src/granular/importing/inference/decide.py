@@ -40,6 +40,7 @@ class ColumnFacts:
     """What the first pass saw of one column, in all chunks."""
 
     rows: int = 0  # Of the chunks that have the column.
+    exact_rows: int = 0  # Of those whose type is to be kept just as it is.
     has_missing: bool = False
     kinds: dict[Kind, Example] = field(default_factory=dict)
     declared_types: dict[str, str] = field(default_factory=dict)  # Each with its first file.
@@ -71,6 +72,11 @@ def plan_column(
     kinds, declared, dtype = facts.kinds, facts.declared_types, None
     if chosen:
         type_name, dtype = split_dtype(chosen)
+    elif len(declared) == 1 and facts.exact_rows == facts.rows > 0:
+        [type_name] = declared
+        plain = type_name.replace("+zstd", "")
+        needs_flag = facts.has_missing and not (plain.endswith("?") or plain in ("msgpack", "tree"))
+        return ColumnPlan(name, key, type_name + "?" * needs_flag)
     elif declared:
         # A file whose lists hold only nulls declares no type.
         nulls = {"tree": ""} if Value.NESTED in kinds and "array" in declared else {}

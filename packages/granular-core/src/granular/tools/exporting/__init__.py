@@ -1,1 +1,1 @@
-"""`export`, and the modules that Parquet needs beyond JSON Lines."""
+"""`export`, with what it reads and a module for each format."""

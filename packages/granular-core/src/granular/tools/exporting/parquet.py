@@ -1,146 +1,161 @@
-"""Write datapoints as a Parquet file, a row group at a time. This module needs pyarrow."""
+"""Write datapoints as a Parquet file, a row group at a time. This module needs pyarrow.
+
+A file has one schema, which some types leave to their values. The first batches choose it. Only
+if a later one does not fit are the rest looked at, and the file begun again.
+"""
 
 import contextlib
-import functools
+import itertools
 import json
-import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
 from granular.codecs import TypeName
-from granular.datasets import missing_codec
 from granular.importing.formats._exported import METADATA_KEY
-from granular.tools.exporting.arrow_types import ArrowType
-from granular.tools.exporting.description import Description
+from granular.interchange import batches
+from granular.interchange.arrow_columns import ArrowColumn
+from granular.interchange.arrow_values import build
+from granular.interchange.batches import Batch, RecordColumn
+from granular.interchange.layouts import Layout, json_places
 from granular.tools.exporting.source import Source
-from granular.tools.plain_values import Media
+from granular.tools.exporting.source_types import narrowed, source_type
 
-# About how much memory the values of one row group take.
+# About how much memory the arrays of one row group take.
 GROUP_BYTES = 32 << 20
-# A value that stands for all those of its type. Other types need a look at every value.
-_TYPICAL: dict[str, Any] = {"i64": 0, "u64": 2**63, "float": 0.0, "bool": True, "utf8": ""}
-_TYPICAL["bytes"] = b""
+# How Hugging Face's `datasets` stores an image, a sound or a video.
+_FILE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+_UNSTEADY = (
+    "The source had to be read twice, and the two reads differed in {}. Store it with tools.save, "
+    "and export that dataset."
+)
 
 
-def write_table(source: Source, description: Description, file: IO[bytes]) -> None:
-    """Write all rows. A Parquet file has one schema, so some keys are first read to find it."""
-    columns = {key: ArrowType() for key in source.spec}
-    unknown = []
-    for key, text in source.spec.items():
-        name = TypeName(text)
-        value = Media(b"", name.base) if name.media else _TYPICAL.get(name.base)
-        if key in source.raw:
-            columns[key].add([b""] if name.is_sequence else b"")
-        elif value is not None and not missing_codec(key, name):
-            for _ in range(name.count("[]?") + name.is_sequence):
-                value = [value]
-            columns[key].add(value)
+class _MisfitError(ValueError):
+    """A batch does not fit the schema with which the file was begun."""
+
+
+class _Column:
+    """One key as Parquet has it: media are files, and an imported column has its old type."""
+
+    def __init__(self, key: str, name: TypeName, source_name: Any) -> None:
+        self._column, self._media = ArrowColumn(key, name), name.media
+        self._narrow = source_type(source_name, name)
+        self.is_known = self._column.is_known and self._narrow is None
+
+    @property
+    def layout(self) -> Layout:
+        """The layout of all that has been read."""
+        if self._narrow is not None:
+            return ["source", str(self._narrow)]
+        return self._column.nested(["file"] if self._media else self._column.layout)
+
+    def feature(self) -> Any:
+        """Return what tells Hugging Face's `datasets` that these are media, if they are."""
+        feature: Any = self._media and {"_type": self._media.title()}
+        layout = self.layout
+        while feature and layout[0] == "list":
+            feature, layout = [feature], layout[1]
+        return feature
+
+    def survey(self, records: RecordColumn) -> None:
+        """Widen the layout to hold some records."""
+        if self._narrow is not None:
+            self.array(records)
+        elif not self.is_known:
+            self._column.read(records)
+
+    def array(self, records: RecordColumn | None = None) -> Any:
+        """Return some records, or none, as an array. The layout widens to hold them."""
+        column = self._column
+        if records is None:
+            array = build(column.nested(column.layout), [])
         else:
-            unknown.append(key)
-    narrow = _source_types(source)
-    turns = 1 + bool(unknown or narrow)
+            array = column.read(records).array(column.layout)
+        if self._narrow is not None:
+            if (narrow := narrowed(array, self._narrow)) is not None:
+                return narrow
+            self._narrow = None  # Other values were added after the import.
+        return _as_files(array) if self._media else array
 
-    def look(key: str, value: Any) -> None:
-        columns[key].add(value)
-        description.add(key, value)
 
-    for _ in source.apply({key: functools.partial(look, key) for key in unknown}, turns):
-        pass
-    for key, column in columns.items():
-        for place in column.settle():
-            description.mark(key, place, "json")
+def _as_files(array: Any) -> Any:
+    if pa.types.is_list(array.type):
+        return pa.ListArray.from_arrays(
+            array.offsets, _as_files(array.values), mask=array.is_null()
+        )
+    parts = [array, pa.nulls(len(array), pa.string())]
+    return pa.StructArray.from_arrays(parts, fields=list(_FILE), mask=array.is_null())
+
+
+def write_table(
+    source: Source,
+    new_file: Callable[[], contextlib.AbstractContextManager[IO[bytes]]],
+    may_restart: bool,
+) -> None:
+    """Write all rows. Unless it `may_restart`, the schema is settled before a file is opened."""
+    names = source.attrs.get("source_types")
+    names = names if isinstance(names, dict) else {}
+    columns = {key: _Column(key, name, names.get(key)) for key, name in source.table.types.items()}
+
+    def survey(batch: Batch) -> Batch:
+        for key, records in batch.items():
+            columns[key].survey(records)
+        return batch
+
+    if may_restart:
+        rest, first, size = source.batches(), [], 0
+        while size < batches.BATCH_BYTES and (batch := next(rest, None)):
+            first.append(survey(batch))
+            size += sum(records.nbytes for records in batch.values())
+        with contextlib.suppress(_MisfitError):
+            with new_file() as file:
+                _write(source, columns, itertools.chain(_draining(first), rest), file)
+            return
+    for batch in source.look_ahead([key for key in columns if not columns[key].is_known]):
+        survey(batch)
+    with new_file() as file:
+        _write(source, columns, source.batches(), file)
+
+
+def _draining(held: list[Batch]) -> Iterator[Batch]:
+    while held:
+        yield held.pop(0)
+
+
+def _write(
+    source: Source, columns: dict[str, _Column], stream: Iterator[Batch], file: IO[bytes]
+) -> None:
+    types = {key: column.array().type for key, column in columns.items()}
+    layouts = {key: column.layout for key, column in columns.items()}
+    stored = {key: str(kind) for key, kind in types.items()}
+    description = source.description() | {"layouts": layouts, "stored": stored}
+    metadata = {METADATA_KEY: json.dumps(description)}
+    if features := {key: found for key, column in columns.items() if (found := column.feature())}:
+        metadata["huggingface"] = json.dumps({"info": {"features": features}})
+    schema = pa.schema(types, metadata)
+    with parquet.ParquetWriter(file, schema, write_page_checksum=True) as writer:
+        group, size = [], 0
+        for batch in stream:
+            arrays = [column.array(batch[key]) for key, column in columns.items()]
+            if key := next((key for key in columns if columns[key].layout != layouts[key]), None):
+                raise _MisfitError(_UNSTEADY.format(f"the values of the key {key!r}"))
+            group.append(pa.record_batch(arrays, schema=schema))
+            size += group[-1].nbytes
+            if size >= GROUP_BYTES:
+                writer.write_table(pa.Table.from_batches(group))
+                group, size = [], 0
+        if json.dumps(source.attrs) != json.dumps(description["attrs"]):
+            raise _MisfitError(_UNSTEADY.format("which keys it changes"))
+        if group:
+            writer.write_table(pa.Table.from_batches(group))
+    for key, layout in layouts.items():
+        for place in json_places(layout):
             warnings.warn(
                 f"No one Parquet type holds the values of {key + place!r}, so they are written "
                 "as JSON text.",
-                stacklevel=3,
+                stacklevel=4,
             )
-    features = {key: feature for key, column in columns.items() if (feature := column.feature())}
-    keys = list(narrow)
-    for group in _groups(source.read(keys, 0, turns)) if narrow else ():
-        for key, part in zip(keys, zip(*group, strict=True), strict=True):
-            if key in narrow and not _fits(columns[key].build(part), narrow[key]):
-                del narrow[key]  # Other values were added after the import.
-    types = {key: column.build([]).type for key, column in columns.items()} | narrow
-    described = description.as_json() | {"stored": {key: str(kind) for key, kind in types.items()}}
-    metadata = {METADATA_KEY: json.dumps(described)}
-    if features:
-        metadata["huggingface"] = json.dumps({"info": {"features": features}})
-    schema = pa.schema(types, metadata)
-    with parquet.ParquetWriter(file, schema) as writer:
-        for group in _groups(source.read(list(columns), turns - 1, turns)):
-            parts = dict(zip(columns, zip(*group, strict=True), strict=True))
-            arrays = {key: column.build(parts[key]) for key, column in columns.items()}
-            arrays |= {key: arrays[key].cast(kind) for key, kind in narrow.items()}
-            writer.write_table(pa.table(arrays, schema=schema))
-
-
-def _source_types(source: Source) -> dict[str, Any]:
-    """Return the Arrow types that keys had before an import widened them, or made them text."""
-    names, types = source.attrs.get("source_types"), {}
-    for key, name in names.items() if isinstance(names, dict) else ():
-        if key not in source.spec or key in source.raw:
-            continue
-        if zoned := re.fullmatch(r"timestamp\[(\w+), tz=(.+)\]", str(name)):
-            types[key] = pa.timestamp(*zoned.groups())
-        elif decimal := re.fullmatch(r"(decimal\d+)\((\d+), (-?\d+)\)", str(name)):
-            types[key] = getattr(pa, decimal[1])(int(decimal[2]), int(decimal[3]))
-        else:
-            with contextlib.suppress(ValueError):
-                types[key] = pa.type_for_alias(str(name))
-
-    def imported_as(kind: Any) -> str:
-        return (
-            "int"
-            if pa.types.is_integer(kind)
-            else "float"
-            if pa.types.is_floating(kind)
-            else "utf8"
-        )
-
-    # A key may have been replaced since.
-    return {k: kind for k, kind in types.items() if source.spec[k].rstrip("?") == imported_as(kind)}
-
-
-def _fits(array: Any, kind: Any) -> bool:
-    """Tell whether a type holds these values. Arrow checks all casts but those between floats."""
-    try:
-        cast = array.cast(kind)
-    except pa.ArrowException:
-        return False
-    if not pa.types.is_floating(kind):
-        return True
-    before, after = (each.to_numpy(zero_copy_only=False) for each in (array, cast))
-    return bool(np.array_equal(before, after, equal_nan=True))
-
-
-def _groups(rows: Iterator[tuple[Any, ...]]) -> Iterator[list[tuple[Any, ...]]]:
-    group, weight = [], 0
-    for row in rows:
-        group.append(row)
-        weight += _weight(row)
-        if weight >= GROUP_BYTES:
-            yield group
-            group.clear()
-            weight = 0
-    if group:
-        yield group
-
-
-def _weight(values: Any) -> int:
-    """Estimate the memory of some values."""
-    total = 48 * len(values) + 56
-    for value in values:
-        if type(value) in (int, float):
-            continue
-        if isinstance(value, str | bytes):
-            total += len(value)
-        elif isinstance(value, list | tuple | dict):
-            total += _weight(value.values() if isinstance(value, dict) else value)
-        else:
-            total += getattr(value, "nbytes", 0)
-    return total

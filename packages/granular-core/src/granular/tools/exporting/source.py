@@ -1,63 +1,87 @@
 """The datapoints to export, as the writer of each format reads them."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from bagfile.storage import AnyPath
-from granular.datasets import StoredDataset
+from granular.codecs import TypeName
+from granular.datasets import Reader, StoredDataset, UnfinishedError, attrs_of_keys, unfinished
 from granular.datasets import open as open_dataset
-from granular.tools.plain_values import Progress, choose_keys, plain_decoders
+from granular.interchange.batches import Batch, RecordColumn, length_of
+from granular.interchange.table import Table, in_column_order
+from granular.tools.plain_values import Progress, choose_keys
+from granular.tools.saving import EncodedSource
 
 
 class Source:
-    """Some keys of a dataset, which can be read more than once. Those in `raw` stay bytes."""
+    """Some keys of a dataset or view, which can be read more than once.
+
+    Attributes:
+        table: The keys, in the order in which they are written, and their types.
+    """
 
     def __init__(
-        self, dataset: AnyPath, keys: Iterable[str] | None, raw: Iterable[str], progress: Progress
+        self, data: Any, keys: Iterable[str] | None, raw: Iterable[str], progress: Progress
     ) -> None:
-        self._stored, self._progress = StoredDataset.open(dataset), progress
-        self._done = 0
-        spec, self.length = self._stored.spec, self._stored.length
-        self.raw = choose_keys(spec, raw) if raw else []
-        with open_dataset(dataset, None) as reader:
-            self.attrs = reader.attrs
-        # A spec is sorted, so an import keeps the order of its source among the attributes.
-        order = self.attrs.get("column_order")
-        first = (
-            [key for key in order if isinstance(key, str) and key in spec]
-            if isinstance(order, list)
-            else []
+        self._progress, self._done = progress, 0
+        self._opened = contextlib.ExitStack()
+        if isinstance(data, str) or hasattr(data, "__truediv__") or hasattr(data, "__fspath__"):
+            data = self._opened.enter_context(_open(data))
+        is_stored = isinstance(data, Reader) and not (data.overridden or data.custom_decoders)
+        self._data = data = data if is_stored else EncodedSource(data)
+        self.length, spec = len(data), data.spec
+        chosen = choose_keys({key: spec[key] for key in in_column_order(spec, data.attrs)}, keys)
+        raw = choose_keys(spec, raw) if raw else []
+        read = data.record_batches if is_stored else self._read_view
+        self.table = Table({key: spec[key] for key in chosen}, read, raw)
+        self._kept = {key: key for key in chosen if key not in raw}
+
+    @property
+    def attrs(self) -> dict[str, Any]:
+        """The attributes. A view loses those of a key once a transform is seen to change it."""
+        attrs: dict[str, Any] = self._data.attrs
+        return (
+            attrs if len(self._kept) == len(self._data.spec) else attrs_of_keys(attrs, self._kept)
         )
-        self.spec = {
-            key: spec[key] for key in choose_keys({k: spec[k] for k in (*first, *spec)}, keys)
-        }
-        self._decoders = plain_decoders(spec, [key for key in self.spec if key not in self.raw])
 
     def close(self) -> None:
-        """Let go of the dataset's files."""
-        self._stored.close()
+        """Let go of a dataset that was given as a path."""
+        self._opened.close()
 
-    def read(self, keys: Sequence[str], turn: int = 0, turns: int = 1) -> Iterator[tuple[Any, ...]]:
-        """Yield some keys' values for each datapoint. This is pass number `turn` of `turns`."""
-        for count, row in enumerate(self._stored.scan(keys, self._decoders, self.raw), 1):
-            yield row
-            done = (turn * self.length + count) // turns
-            if self._progress and done >= self._done:  # A pass may be made in two parts.
+    def _read_view(self, keys: Iterable[str]) -> Iterator[Batch]:
+        first, spec = 0, self._data.spec
+        for columns in self._data.batches(keys):
+            batch = {
+                key: RecordColumn.of(key, first, rows, TypeName(spec[key]).is_sequence)
+                for key, rows in columns.items()
+            }
+            first += length_of(batch)
+            yield batch
+
+    def batches(self) -> Iterator[Batch]:
+        """Yield all datapoints. In a second pass, progress goes on once that passes the first."""
+        done = 0
+        for batch in self.table.batches(list(self.table.spec)):
+            done += length_of(batch)
+            yield batch
+            if self._progress and done > self._done:
                 self._done = done
                 self._progress(done, self.length)
 
-    def apply(
-        self, functions: Mapping[str, Callable[[Any], Any]], turns: int = 1
-    ) -> Iterator[dict[str, Any]]:
-        """Yield each datapoint, with a function applied to each key. This is the first pass."""
-        for index, row in enumerate(self.read(list(functions), 0, turns)):
-            results = {}
-            for (key, function), value in zip(functions.items(), row, strict=True):
-                try:
-                    results[key] = function(value)
-                except TypeError as error:  # Only its plugin understands the value.
-                    raise ValueError(
-                        f"Cannot export datapoint {index}, key {key!r}: {error}. Export that "
-                        "key's stored bytes with --raw, or leave it out with --keys."
-                    ) from None
-            yield results
+    def look_ahead(self, keys: list[str]) -> Iterator[Batch]:
+        """Yield all datapoints with these keys, after which the attributes are final."""
+        is_open = isinstance(self._data, EncodedSource) and self.attrs
+        return self.table.batches(keys or (list(self.table.spec)[:1] if is_open else []))
+
+    def description(self) -> dict[str, Any]:
+        """Return what an import needs of either format, to give the same dataset back."""
+        return {"spec": self.table.spec, "attrs": self.attrs}
+
+
+def _open(path: Any) -> Reader:
+    if reason := unfinished(path, at_work=True):
+        raise UnfinishedError(reason)
+    reader = open_dataset(path, None, cache_index=False)
+    if not reader.spec:
+        StoredDataset.open(path).close()  # It says why this is no dataset.
+    return reader

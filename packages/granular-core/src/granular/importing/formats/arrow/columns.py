@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from granular.importing.formats._binary_files import reading
-from granular.importing.formats._exported import METADATA_KEY, as_exported
 from granular.importing.formats.arrow import conversion
 from granular.importing.formats.arrow.batches import read_batches
 from granular.importing.formats.arrow.conversion import Fetch, LazyColumn, convert, decoded
+from granular.importing.formats.arrow.exported import with_description
 from granular.importing.importer import Chunk, ColumnName, File, Table, distinct
 
 _FORMAT = "Parquet or Arrow"
@@ -26,7 +26,8 @@ def read_chunks(file: File, constants: dict[str, Any], fetch: Fetch) -> Iterator
         for batch in read_batches(file.path):
             types = {name: c.type for name, c in _columns(batch, constants, fetch).items()}
             known = {name: kind for name, kind in types.items() if kind.removesuffix("?")}
-            read = partial(_read, file.name, _pack(batch), constants, fetch)
+            packed = _pack(batch)
+            read = partial(_read, file.name, packed, constants, fetch)
             # Without a length, the survey reads it: for notes, bad paths and uneven values.
             typed = start > 1 and known == types
             nested = any(kind.startswith(("msgpack", "tree", "array[]")) for kind in known.values())
@@ -41,22 +42,8 @@ def read_chunks(file: File, constants: dict[str, Any], fetch: Fetch) -> Iterator
                 class_names=_class_names(batch),
                 source_types=_source_types(batch),
             )
-            description = _description(batch)
-            yield as_exported(chunk, description) if description else chunk
+            yield with_description(chunk, batch, partial(_unpack, packed))
             start += len(batch)
-
-
-def _description(batch: Any) -> dict[str, Any] | None:
-    """Return what `granular export` said of the columns that no other program has retyped."""
-    if not (text := (batch.schema.metadata or {}).get(METADATA_KEY.encode())):
-        return None
-    found: dict[str, Any] = json.loads(text)
-
-    def spelled(kind: Any) -> str:
-        return str(kind).replace("<element: ", "<item: ")  # Parquet renames the items of lists.
-
-    same = {f.name for f in batch.schema if spelled(f.type) == spelled(found["stored"].get(f.name))}
-    return found | {"spec": {key: name for key, name in found["spec"].items() if key in same}}
 
 
 def _features(batch: Any) -> dict[str, Any]:
@@ -84,7 +71,10 @@ def _source_types(batch: Any) -> dict[str, str]:
     return {
         field.name: str(field.type)
         for field in batch.schema
-        if any(test(field.type) for test in (*tests, pa.types.is_timestamp))
+        if any(
+            test(field.type)
+            for test in (*tests, pa.types.is_timestamp, pa.types.is_time, pa.types.is_duration)
+        )
         and field.type not in (pa.int64(), pa.uint64(), pa.float64())
     }
 
@@ -122,9 +112,13 @@ def _pack(batch: Any) -> Any:
     return sink.getvalue()
 
 
+def _unpack(packed: Any) -> Any:
+    return pa.ipc.open_stream(packed).read_next_batch()
+
+
 def _read(origin: str, packed: Any, constants: dict[str, Any], fetch: Fetch) -> Table:
     """Return a packed batch's columns, with a note on each whose values take another form."""
-    batch, table = pa.ipc.open_stream(packed).read_next_batch(), Table()
+    batch, table = _unpack(packed), Table()
     for field in batch.schema:
         name, kind = field.name, field.type
         is_time = pa.types.is_temporal(kind) and not pa.types.is_interval(kind)

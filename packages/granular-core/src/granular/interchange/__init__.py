@@ -1,0 +1,1 @@
+"""Stored values as Arrow arrays or as JSON, and back. Only the `arrow_` modules need pyarrow."""
