@@ -124,6 +124,7 @@ def test_splits_stay_apart(tmp_path):
 
 
 def test_new_pictures_keep_their_classes(tmp_path, make, picture):
+    tmp_path /= "below"  # A folder named `test_...` would pass for a split, and lend its classes.
     png, out = picture("PNG"), tmp_path / "out"
     append(make(tmp_path / "s", {"cat/1.png": png, "dog/1.png": png}), out)
     assert append(make(tmp_path / "s", {"dog/2.png": png, "elk/1.png": png}), out).written == 2

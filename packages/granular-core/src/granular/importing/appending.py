@@ -15,7 +15,6 @@ from granular.datasets import open as open_dataset
 from granular.importing import naming
 from granular.importing.chunks import chunk_of_rows, read_table
 from granular.importing.discovery import Source
-from granular.importing.formats import folders
 from granular.importing.importer import Chunk, ColumnName, File, Importer, Skipped
 from granular.importing.inference import from_values
 from granular.importing.inference.decide import ColumnFacts
@@ -103,13 +102,19 @@ def find_addition(
     begun = find_held(entries, [Entry(*each) for each in stopped]) if stopped else is_new
     taken = [new and now for new, now in zip(is_new, begun, strict=True)]
     kept = zip(source.files, taken, is_new, is_own, strict=True)
-    if importer in (folders.IMAGES, folders.AUDIO, folders.VIDEO, folders.TEXT):
+    if importer.name in ("images", "audio", "video", "text"):
         # A file's label depends on the other files, so the importer must see them all.
         names = {file.name for file, take in zip(source.files, taken, strict=True) if take}
         importer = _only_rows_of(names, importer)
         files = [file for file, take, new, own in kept if take or not (new and own)]
     else:
-        files = [file for file, take, _, own in kept if take or not own]
+        # A corpus's recordings or images would be left over without the files that describe them.
+        old = set() if importer.loose else {(entry.place, entry.content) for entry in held}
+        files = [
+            file
+            for (file, take, _, own), entry in zip(kept, entries, strict=True)
+            if take or not (own or (entry.place, entry.content) in old)
+        ]
     source = source._replace(importer=importer, files=files)
     added = [entry for entry, take in zip(entries, taken, strict=True) if take]
     identity = [len(finished), *sorted((entry.name, entry.content) for entry in added)]

@@ -115,6 +115,7 @@ def test_fields_of_any_form_are_kept(load, make, pictures, tmp_path):
         ({"val.json": coco(["a.jpg", "c.jpg"], [])}, "'c.jpg', which is not among", "skip_broken"),
         ({"val.json": coco(["a.jpg", "../outside.jpg"], [])}, "not among", "skip_broken"),
         ({"val.json": coco(["a.jpg"], [BOX | {"image_id": 9}])}, "the id 9", "skip_broken"),
+        ({"val.json": coco(["a.jpg"], [BOX | {"bbox": ["1"] * 4}])}, "its bbox", "skip_broken"),
         ({"train.json": coco(["a.jpg"], [])}, "fits the annotations of both", None),
         ({"old_val.json": coco(["a.jpg"], [])}, "both give the instances", None),
         ({"x.json": coco(["a.jpg"], [], [{"id": 3, "name": "bus"}])}, "3 is 'bus'", None),
@@ -137,3 +138,12 @@ def test_one_file_can_be_chosen_or_read_as_a_table(load, make, pictures, tmp_pat
     source = make(tmp_path / "in", files)
     assert import_data([source / "a.json", source / "val"], tmp_path / "out").format == "coco"
     assert load(source / "a.json", field="annotations")[1][0]["id"] == 7
+
+
+def test_another_split_can_be_appended(make, pictures, tmp_path):
+    for split, annotations in ("val", [BOX]), ("train", [BOX, BOX]), ("test", []):
+        files = pictures(f"{split}/a.jpg") | {f"{split}.json": coco(["a.jpg"], annotations)}
+        import_data(make(tmp_path / "in", files), tmp_path / "out", append=True)
+    columns = granular.open(tmp_path / "out")[:]
+    assert columns["split"] == ["val", "train", "test"]
+    assert [boxes.shape for boxes in columns["bbox"]] == [(1, 4), (2, 4), (0, 4)]

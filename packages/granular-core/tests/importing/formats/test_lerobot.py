@@ -134,6 +134,9 @@ def test_episodes_have_their_steps_and_frames(make, tmp_path, version, codec):
     assert reader[:]["split"] == ["train", "train", "test"] and reader[1]["tasks"] == TASKS
     assert reader.attrs["fps"] == FPS and reader.attrs["meta/stats.json"]["action"]["std"][1] == 1
     assert np.array_equal(reader[1, {TOP: np.s_[2:4]}][TOP], frames[7:9])
+    uneven = [key for key, name in reader.spec.items() if name in ("array", "video")]
+    with granular.Loader(reader, 3, ragged=uneven) as loader:
+        assert next(loader)[TOP].shapes[:, 0].tolist() == LENGTHS
     keys = [TOP, "action", "frame_index", "task"]
     with granular.Loader(sources.Window(sources.Select(reader, keys), keys, 3), 3) as loader:
         batch = next(loader)

@@ -43,6 +43,8 @@ def test_recordings_have_their_transcripts(load, make, files, tmp_path):
     assert batch["split"] == ["dev-clean", "dev-clean", "train-clean-100"]
     assert batch["speaker_id"].tolist() == [84, 84, 60] and batch["chapter_id"][2] == 7
     assert batch["audio"]["samples"].shape[:2] == (3, 160)
+    with granular.Loader(reader, 3, ragged=["audio/samples"]) as loader:
+        assert next(loader)["audio"]["samples"].shapes[:, 0].tolist() == [160] * 3
     assert reader.attrs["speakers"]["60"]["name"] == "|A|Name"
     assert reader.attrs["books"] == files["BOOKS.TXT"].decode()
     assert load(tmp_path / "LibriSpeech" / "dev-clean")[1][:]["split"] == ["dev-clean"] * 2
@@ -68,3 +70,10 @@ def test_a_recording_and_its_transcript_need_each_other(
 def test_the_archive_is_no_webdataset(load, pack, files, tmp_path):
     with pytest.raises(ValueError, match="Unpack it"):
         load(pack(tmp_path / "dev-clean.tar", sorted(files.items())))
+
+
+def test_another_subset_can_be_appended(make, files, tmp_path):
+    first = {name: content for name, content in files.items() if not name.startswith("train")}
+    import_data(make(tmp_path / "in", first), tmp_path / "out")
+    import_data(make(tmp_path / "in", files), tmp_path / "out", append=True)
+    assert granular.open(tmp_path / "out")[:]["text"] == ["ONE", "IT'S TWO", "NA"]

@@ -161,7 +161,7 @@ def _split(files: Sequence[File], encoding: str = "utf-8") -> Iterator[Chunk | S
     types |= {column.key: column.type for column in columns}
     types |= {key_of(task, "mask"): "image" for point in points for task in point.masks}
     rows = itertools.chain(
-        ((orphan.what, orphan) for source in sources for orphan in source.orphans),
+        ((each.what, each) for source in sources for each in source.broken),
         ((point.image.name, point.broken or _row(point, types)) for point in points),
     )
     attrs = {source.file.name: source.rest for source in sources if source.rest}

@@ -41,7 +41,7 @@ class AnnotationFile:
     Attributes:
         count: The number of annotations.
         forms: How many of them have each form of value, by field.
-        orphans: The annotations of images that the file does not list.
+        broken: The annotations that are unsound, or of images that the file does not list.
         rest: Its other fields, such as `licenses` and `categories`.
     """
 
@@ -53,7 +53,7 @@ class AnnotationFile:
     entries: list[Entry] = field(default_factory=list)
     count: int = 0
     forms: dict[str, Counter[Form]] = field(default_factory=dict)
-    orphans: list[Skipped] = field(default_factory=list)
+    broken: list[Skipped] = field(default_factory=list)
 
     def pack(self, annotations: list[dict[str, Any]]) -> bytes:
         """Count an image's annotations, and return them as msgpack."""
@@ -95,7 +95,10 @@ def _records(file: File, content: Any, name: str, *needed: str) -> list[dict[str
         for key in needed:
             kind = str if key == "file_name" else str | int
             if not isinstance(record, dict) or not isinstance(record.get(key), kind):
-                raise SourceError(f"{file.name}: item {number} of {name!r} has no {key}. Add it.")
+                wanted = "text" if kind is str else "text or an integer"
+                raise SourceError(
+                    f"{file.name}: item {number} of {name!r} needs {wanted} as {key}."
+                )
     return records
 
 
@@ -122,9 +125,12 @@ def read_annotations(file: File, encoding: str) -> AnnotationFile:
             raise SourceError(f"{file.name} has two images with the id {twice!r}. Change one.")
         masks = {}
         for number, annotation in enumerate(annotations, 1):
-            if (image_id := annotation.pop("image_id")) not in groups:
-                reason = f"the file has no image with the id {image_id!r}"
-                source.orphans.append(Skipped(f"{file.name}, annotation {number}", reason))
+            image_id = annotation.pop("image_id")
+            where, box = f"{file.name}, annotation {number}", annotation.get("bbox") or []
+            if image_id not in groups:
+                source.broken.append(Skipped(where, f"no image has the id {image_id!r}"))
+            elif type(box) is not list or not set(map(type, box)) <= {int, float}:
+                source.broken.append(Skipped(where, f"its bbox {box!r:.60} is no list of numbers"))
             elif "segments_info" in annotation:
                 if image_id in masks:
                     raise SourceError(f"{file.name} has two masks of the image {image_id!r}.")

@@ -27,6 +27,12 @@ class Column(NamedTuple):
         return key_of(self.task, self.field)
 
 
+_BOXES = [
+    Column(INSTANCES, "bbox", "array?", "float64", (4,)),
+    Column(INSTANCES, "category_id", "array?", "int64"),
+]
+
+
 def key_of(task: str, field: str) -> str:
     """Name a field: `bbox` for instances, `stuff_bbox` for another task, or just `captions`."""
     if task == INSTANCES:
@@ -42,6 +48,8 @@ def find_columns(sources: Sequence[AnnotationFile]) -> list[Column]:
         counts[source.task] += source.count
         for field, found in source.forms.items():
             forms.setdefault((source.task, field), Counter()).update(found)
+    if not counts[INSTANCES] and any(s.task == INSTANCES for s in sources):  # All are background.
+        return [*_BOXES, *find_columns([s for s in sources if s.task != INSTANCES])]
     return [
         _column(task, field, list(found) if found.total() == counts[task] else [])
         for (task, field), found in forms.items()

@@ -80,6 +80,8 @@ def _cut(clip: Clip, start: float, stop: float) -> bytes:
                 packets.pop()
             if not packets:
                 raise ClipError(f"{clip.file.name} has no frames from {start:g} s to {stop:g} s")
+            if any(packet.is_corrupt for packet in packets):
+                raise ClipError(f"{clip.file.name} is damaged or was cut short")
             first = min(packet.pts for packet in packets if packet.pts >= low)
             if not packets[0].is_keyframe or packets[0].pts > first:
                 raise ClipError(f"{inexact} no key frame comes before them")

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from bagfile.storage import file_size
 from granular.codecs import BUILTIN
 from granular.importing.formats._binary_files import SourceError, reading
 from granular.importing.formats._file_names import extension
@@ -14,6 +15,8 @@ from granular.importing.importer import File, Unused
 INFO = "meta/info.json"
 _EPISODES = re.compile(r"meta/episodes(\.jsonl|/.*\.parquet)")
 _STATS = "meta/episodes_stats.jsonl"
+_TASKS = "meta/tasks.jsonl", "meta/tasks.parquet"
+_MAX_ATTRIBUTE = 1 << 24  # In bytes. Every reader of the dataset loads its attributes.
 # These only say where an episode lies in the files.
 _PLACES = re.compile(r"(data|videos|meta)/.*|dataset_(from|to)_index|episode_index")
 
@@ -38,11 +41,12 @@ class Meta:
     Attributes:
         data: The files of steps.
         attrs: The content of the files that are not about single episodes.
-        unused: The files that belong to no episode.
+        unused: The files that have no place in the dataset.
     """
 
     def __init__(self, files: Mapping[str, File]) -> None:
         self.files, self.attrs = files, dict[str, Any]()
+        self.unused: list[Unused] = []
         self.tasks, self.episodes = dict[int, str](), dict[int, Episode]()
         with reading(files[INFO].name, "LeRobot's metadata"):
             self._info = info = json.loads(read_bytes(files[INFO]))
@@ -67,8 +71,10 @@ class Meta:
                         self._add_episode(file, row | BUILTIN["msgpack"].decode(extra))
                 elif not name.startswith("meta/"):
                     others[name] = file
-                elif name != _STATS:
+                elif name in _TASKS or (name != _STATS and file_size(file.path) <= _MAX_ATTRIBUTE):
                     self._add_attribute(name, file)
+                elif name != _STATS:
+                    self.unused.append(Unused(file.name, "it is too large for the attributes"))
         if not any(map(_EPISODES.fullmatch, files)):
             raise SourceError(
                 f"{files[INFO].name} describes a LeRobot dataset, but neither episodes.jsonl nor "
@@ -77,7 +83,7 @@ class Meta:
         data = {n for n in others if n.startswith(folder) and extension(n) == "parquet"}
         used = data | {name for each in self.episodes.values() for name, _ in each.videos.values()}
         self.data = [file for name, file in others.items() if name in data]
-        self.unused = [
+        self.unused += [
             Unused(file.name, "it belongs to no episode")
             for name, file in others.items()
             if name not in used
@@ -86,7 +92,7 @@ class Meta:
     def _add_attribute(self, name: str, file: File) -> None:
         content = json.loads(read_bytes(file)) if extension(name) == "json" else list(_rows(file))
         self.attrs[file.name] = content
-        for row in content if name in ("meta/tasks.jsonl", "meta/tasks.parquet") else ():
+        for row in content if name in _TASKS else ():
             # Version 3 has the text as pandas's index, at first with no name.
             self.tasks[row["task_index"]] = row["task" if "task" in row else "__index_level_0__"]
 
