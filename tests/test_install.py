@@ -25,8 +25,6 @@ EXTRAS = {
         "granular.DatasetWriter('a', {'x': 'utf8+zstd'})": "zstandard",
         "granular.DatasetWriter('a', {'x': 'jpg'})": "granular-codecs",
         "granular.open('http://127.0.0.1:9/data')": "obstore",
-        "granular.tools.import_data('rows.parquet', 'a')": "pyarrow",
-        "granular.tools.export('data', 'a.parquet')": "pyarrow",
         "granular.tools.import_data('group.zarr', 'a')": "zarr",
         "granular.ray.read('data')": "ray",
     },
@@ -95,7 +93,6 @@ def test_each_storage_package_works_alone_and_names_its_extras(wheels, pinned, b
     for name, uses in EXTRAS.items():
         pip(python, *pinned, wheels[name])
         (folder := tmp_path / name).mkdir()
-        (folder / "rows.parquet").write_bytes(b"PAR1")
         (folder / "group.zarr").mkdir()
         (folder / "group.zarr" / ".zgroup").write_text('{"zarr_format": 2}')
         run = functools.partial(subprocess.run, cwd=folder, capture_output=True, text=True)

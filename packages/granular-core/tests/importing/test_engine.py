@@ -131,6 +131,24 @@ def test_more_keys_than_the_usual_allowance_of_files(tmp_path):
     assert granular.open(tmp_path / "out")[0]["k99"] == 99
 
 
+@pytest.mark.parametrize("short", [False, True])
+def test_an_import_that_an_earlier_release_cut_otherwise(tmp_path, monkeypatch, short):
+    source, out = tmp_path / "a.csv", tmp_path / "out"
+    source.write_text("n,x\n" + "".join(f"{n},a\n" for n in range(100)) + "100\n" * short)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(_text_files, "BLOCK", 50)
+        import_data(source, out, keep_rows=["short"], progress=lambda _, n: n and n / 0)
+    journal = json.loads((path := out / "000000" / "import.json").read_text())
+    del journal["plan"]["cuts"], journal["request"]["options"]["keep_rows"]
+    path.write_text(json.dumps(journal))
+    if short:
+        with pytest.raises(ValueError, match=r"Another release.*Delete that folder"):
+            import_data(source, out)
+    else:
+        assert 0 < import_data(source, out).written < 100
+        assert granular.open(out)[:]["n"] == list(range(100))
+
+
 def test_a_damaged_plan_is_named(write_rows, tmp_path):
     write_rows(source := tmp_path / "a.jsonl", 1)
     import_data(source, tmp_path / "out")

@@ -1,16 +1,23 @@
 """The second pass: turn a chunk's values into records, as the plan says."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import pyarrow as pa
+
+from bagfile import LimitError
 from granular.codecs import encoders
 from granular.datasets import EncodedColumn
 from granular.importing import naming
-from granular.importing.chunks import media_type, read_columns, short_repr, without_rows
+from granular.importing.chunks import as_cells, media_type, read_columns, short_repr, without_rows
 from granular.importing.coercion import converter
+from granular.importing.formats._columns import Column, array_of
 from granular.importing.importer import Chunk
 from granular.importing.plan import ColumnPlan, ImportOptions
+from granular.importing.records import array_records
+from granular.importing.workers import Outcome
 
 
 def encode_chunk(
@@ -20,8 +27,8 @@ def encode_chunk(
     length: int,
     broken: Sequence[int],
     written: int,
-) -> dict[str, EncodedColumn]:
-    """Return each key's records.
+) -> Outcome:
+    """Return an `EncodedColumn` for each key.
 
     The chunk has `length` rows besides the `broken` ones, and the first `written` are stored.
     """
@@ -40,15 +47,22 @@ def encode_chunk(
         )
     encoded = {}
     for column in columns:
-        values = table.pop(column.name, [None] * length)
-        encoded[column.key] = encode_column(chunk, column, values[written:], options, written)
-    return encoded
+        values = table[column.name] if column.name in table else Column.of(pa.nulls(length))
+        values = values[written:] if written else values
+        encoded[column.key] = encode_column(chunk, column, values, options, written)
+    return Outcome(encoded, contents.in_python)
 
 
 def encode_column(
     chunk: Chunk, column: ColumnPlan, values: Sequence[Any], options: ImportOptions, first: int = 0
 ) -> EncodedColumn:
     """Return the records for a column's values, which start at the chunk's row `first`."""
+    is_text = chunk.text and column.name not in chunk.types
+    if (array := as_cells(values) if is_text else array_of(values)) is not None:
+        records = array_records(array, column, is_text, options.decimal_comma)
+        with contextlib.suppress(LimitError):  # The value to blame is found below.
+            if records is not None:
+                return EncodedColumn(column.type, records)
     convert = converter(column, chunk.text, options.decimal_comma)
     table: Mapping[str, Any] = encoders
     if media := media_type(column.type if column.forced else chunk.types.get(column.name, "")):
@@ -70,6 +84,7 @@ def encode_column(
             return error
         return None
 
+    values = list(values)
     try:
         return encode(values)
     except (MemoryError, ImportError):

@@ -21,7 +21,7 @@ from granular.importing.discovery import Source, find_source, fingerprint, modif
 from granular.importing.encode import encode_chunk
 from granular.importing.importer import Chunk, Importer, Skipped
 from granular.importing.named_files import media_types, reading_named_files
-from granular.importing.plan import ImportOptions, Plan, split_dtype
+from granular.importing.plan import CUTS, ImportOptions, Plan, split_dtype
 from granular.importing.splits import chunks_with_splits
 from granular.importing.survey import Survey, survey_chunk
 from granular.importing.workers import Task, Workers
@@ -100,7 +100,7 @@ def import_data(
         append: If `dataset` is a finished import, add the files that it does not hold yet.
         shardlen: The number of datapoints that fills a shard.
         shardsize: The number of bytes that fills a shard. With neither, 1 GiB does.
-        workers: The number of processes. By default one for each core, once the work proves long.
+        workers: The number of threads or processes. By default one for each core.
         dry_run: Find the spec, and write nothing.
         planned: Called with the findings, before anything is written.
         progress: Called with the rows done, and their total once the first pass has found it.
@@ -202,6 +202,8 @@ class _Job:
         journal = ImportJournal(dataset, request, appends)
         if earlier := None if self.dry_run else journal.read():
             plan = Plan.from_journal(earlier.plan, dataset)
+            if plan.cuts != CUTS and not earlier.finished:
+                plan = self._counted_again(plan, split(), found)
         else:
             survey = _first_pass(split(), found, asked, self.pool, self.progress)
             plan = survey.plan
@@ -221,7 +223,7 @@ class _Job:
         if earlier and earlier.finished:
             _require_length(dataset, len(open_dataset(dataset, None)), end)
             return result
-        summary = replace(plan, counts=[], attrs={}).to_journal()
+        summary = replace(plan, counts=[], attrs={}, cuts=0).to_journal()
         with journal.writing(
             spec,
             end,
@@ -244,6 +246,19 @@ class _Job:
                     remedy = f"Only the first {plan.start:,} datapoints of {dataset} are sure"
                 raise ValueError(f"The source changed while it was read. {remedy}.")
         return replace(result, written=plan.length - done)
+
+    def _counted_again(self, plan: Plan, stream: Iterable[Chunk | Skipped], source: Source) -> Plan:
+        """Fit the plan of another release to the chunks of this one."""
+        try:
+            now = _first_pass(stream, source, self.asked, self.pool, self.progress).plan
+            if now.length != plan.length:
+                raise ValueError(f"It finds {now.length:,} rows, and not {plan.length:,}.")
+        except ValueError as error:
+            raise ValueError(
+                f"Another release began the import in {self.dataset}, and this one reads its "
+                f"source otherwise. Delete that folder, and import again. {error}"
+            ) from None
+        return replace(plan, counts=now.counts, broken=now.broken)
 
 
 def _first_pass(

@@ -55,9 +55,10 @@ class Chunk:
     """A run of rows, of a few megabytes where the format allows. It must pickle.
 
     Attributes:
-        read: Returns the rows, as dicts or as one dict of equally long lists, maybe in another
-            process. None, or an absent key, is a missing value. A `Skipped` in place of a dict is
-            a broken row, which stops the import unless the user skips such rows.
+        read: Returns the rows, as dicts, as one dict of equally long lists, or as an Arrow table
+            or batch, maybe in another process. None, or an absent key, is a missing value. A
+            `Skipped` in place of a dict is a broken row, which stops the import unless the user
+            skips such rows.
         origin: The file, for messages.
         start: The number of the first row in that file, for messages.
         locate: Optionally says where row `i` of this chunk is, as in "a.csv, line 7".
@@ -71,6 +72,8 @@ class Chunk:
             of the type that an export should give back, such as `int32`.
         attrs: Attributes for the dataset, of JSON's types. The first chunk to name one sets it.
         exact: Whether to keep `types` even for values so uneven that they would get a `?`.
+        threads: Whether `read` may run on a thread, beside those of other chunks. That pays if it
+            leaves its work to Arrow.
     """
 
     read: Callable[[], Iterable[Mapping[Any, Any] | Skipped] | Mapping[Any, Sequence[Any]]]
@@ -86,6 +89,7 @@ class Chunk:
     source_types: Mapping[Any, str] = field(default_factory=dict)
     attrs: Mapping[str, Any] = field(default_factory=dict)
     exact: bool = False
+    threads: bool = False
 
     def where(self, row: int) -> str:
         """Say where one of this chunk's rows came from."""

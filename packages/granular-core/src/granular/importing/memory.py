@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from bagfile import require
+import pyarrow as pa
+
 from granular.importing.chunks import read_table, short_repr
 from granular.importing.discovery import Source
 from granular.importing.formats import arrow
@@ -54,9 +55,6 @@ def _is_a(value: Any, module: str, *names: str) -> bool:
 @contextlib.contextmanager
 def spooled(data: Any) -> Iterator[Source]:
     """Give a source of files that hold the data, and delete them afterwards."""
-    require("pyarrow", "import a table from memory")
-    import pyarrow as pa
-
     has_splits = _is_a(data, "datasets", "DatasetDict", "IterableDatasetDict")
     with tempfile.TemporaryDirectory(prefix="granular-import-") as temporary:
         (folder := Path(temporary, "memory")).mkdir()  # A random name might pass for a split's.
@@ -80,8 +78,6 @@ def _batches(data: Any) -> tuple[Any, list[str]]:
 
     Arrow would change uneven Python values, so those are left for our own inference.
     """
-    import pyarrow as pa
-
     stream = pa.RecordBatchReader
     if _is_a(data, "pandas", "DataFrame"):
         return _from_pandas(data)
@@ -101,8 +97,6 @@ def _batches(data: Any) -> tuple[Any, list[str]]:
 
 
 def _from_pandas(frame: Any) -> tuple[Any, list[str]]:
-    import pyarrow as pa
-
     pandas, frame, pickled = sys.modules["pandas"], frame.rename(columns=str), []
     if frame.columns.has_duplicates:
         twice = frame.columns[frame.columns.duplicated()][0]

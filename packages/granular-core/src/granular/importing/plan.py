@@ -13,6 +13,7 @@ from granular.codecs import TypeName
 from granular.importing.importer import ColumnName, Skipped
 
 MAX_LISTED = 100
+CUTS = 1  # Raise it when an importer of ours cuts its files into other chunks than before.
 
 
 class ImportOptions(NamedTuple):
@@ -74,12 +75,15 @@ class Plan:
     broken: dict[str, list[int]] = field(default_factory=dict)
     attrs: dict[str, Any] = field(default_factory=dict)  # The dataset's.
     start: int = 0  # The datapoints that the dataset had before, if these are appended.
+    cuts: int = 0  # The `CUTS` of the release that made `counts`.
 
     def to_journal(self) -> dict[str, Any]:
         """Return the fields as JSON values, without those that few imports use."""
         stored = vars(self) | {"columns": [c if c.inner else c[:-1] for c in self.columns]}
         return {
-            name: value for name, value in stored.items() if value or name not in ("attrs", "start")
+            name: value
+            for name, value in stored.items()
+            if value or name not in ("attrs", "start", "cuts")
         }
 
     @classmethod

@@ -6,7 +6,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import pyarrow as pa
+
 from bagfile.storage import local_path
+from granular.importing.chunks import read_rows
+from granular.importing.formats._columns import Column
 from granular.importing.formats._row_paths import source_folder
 from granular.importing.formats._splits import find_splits, split_words
 from granular.importing.importer import Chunk, File, Importer, Skipped, Table
@@ -32,7 +36,7 @@ def chunks_with_splits(
     for split, run in itertools.groupby(zip(files, splits, strict=True), lambda pair: pair[1]):
         for item in importer.split([file for file, _ in run], **options):
             if isinstance(item, Chunk) and split:
-                read = partial(_read, item.read, split)
+                read = partial(_read, item.read, item.origin, split)
                 yield replace(item, read=read, types={**item.types, _COLUMN: "utf8"})
             else:
                 yield item
@@ -55,11 +59,11 @@ def _paths(files: Sequence[File]) -> list[str]:
     return ["/".join(each[start:]) for each in parts]
 
 
-def _read(read: Callable[[], Any], split: str) -> Any:
-    rows = read()
+def _read(read: Callable[[], Any], origin: str, split: str) -> Any:
+    rows = read_rows(read, origin)
     if not isinstance(rows, Mapping):
         return [row if isinstance(row, Skipped) else {**row, _COLUMN: split} for row in rows]
     table = replace(rows) if isinstance(rows, Table) else Table()
     table.update(rows)
-    table[_COLUMN] = [split] * max(map(len, rows.values()), default=0)
+    table[_COLUMN] = Column.of(pa.repeat(split, max(map(len, rows.values()), default=0)))
     return table

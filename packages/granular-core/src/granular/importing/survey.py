@@ -9,6 +9,7 @@ import numpy as np
 from granular.codecs import encoders, find_encoder
 from granular.importing import naming
 from granular.importing.chunks import (
+    as_cells,
     media_type,
     read_columns,
     require_few_columns,
@@ -16,19 +17,19 @@ from granular.importing.chunks import (
     without_rows,
 )
 from granular.importing.encode import encode_column
+from granular.importing.formats._columns import Column, array_of, numbers
 from granular.importing.importer import Chunk, ColumnName, Skipped
 from granular.importing.inference import from_text, from_values
 from granular.importing.inference.decide import (
     ColumnFacts,
     Example,
-    float_notes,
     plan_column,
     refuse_doubtful_floats,
 )
 from granular.importing.inference.kinds import Kind, ListOf, Value
 from granular.importing.inference.layout import Layout, inner_shape
-from granular.importing.named_files import media_types
-from granular.importing.plan import MAX_LISTED, ColumnPlan, ImportOptions, Plan, split_dtype
+from granular.importing.plan import CUTS, MAX_LISTED, ColumnPlan, ImportOptions, Plan, split_dtype
+from granular.importing.workers import Outcome
 
 
 @dataclass
@@ -39,13 +40,14 @@ class ChunkSurvey:
     # For each column and each kind of value in it: the first such row, and that value's repr.
     kinds: dict[ColumnName, dict[Kind, tuple[int, str]]]
     ignored: Sequence[ColumnName]  # Columns that `--keys` leaves out.
+    types: Mapping[ColumnName, str]  # Those that the chunk, or its Arrow table, declares.
     notes: Mapping[str, str] = field(default_factory=dict)
     broken: dict[int, Skipped] = field(default_factory=dict)
     layouts: dict[ColumnName, Layout] = field(default_factory=dict)
 
 
-def survey_chunk(chunk: Chunk, options: ImportOptions) -> ChunkSurvey:
-    """Find the kinds of value in each column, and raise what storing them would raise."""
+def survey_chunk(chunk: Chunk, options: ImportOptions) -> Outcome:
+    """Return a `ChunkSurvey` of each column's kinds of value, or raise what storing them would."""
 
     def wanted(name: ColumnName) -> bool:
         return options.keys is None or naming.may_become(name, options.keys)
@@ -53,42 +55,60 @@ def survey_chunk(chunk: Chunk, options: ImportOptions) -> ChunkSurvey:
     declared = dict.fromkeys(filter(wanted, chunk.types))
     if chunk.length is not None and not any(media_type(chunk.types[name]) for name in declared):
         ignored = [name for name in chunk.types if name not in declared]
-        return ChunkSurvey(chunk.length, {name: {} for name in declared}, ignored)
+        found = ChunkSurvey(chunk.length, {name: {} for name in declared}, ignored, chunk.types)
+        return Outcome(found, in_python=False)
     contents = read_columns(chunk, wanted, options.missing)
+    own = {
+        n: c.type
+        for n, c in contents.columns.items()
+        if isinstance(c, Column) and c.type.strip("?")
+    }
+    chunk = replace(chunk, types={**({} if chunk.text else own), **chunk.types})
     broken = dict(contents.broken)
     if broken and not options.skip_broken:
         where, reason = broken[min(broken)]
         raise ValueError(f"{where}: {reason}. To leave such rows out, pass --skip-broken.")
     for name, values in contents.columns.items():
-        found = _find_broken_media(chunk, name, values, options)
+        reasons = _find_broken_media(chunk, name, values, options)
         if options.skip_broken and not chunk.text and name not in chunk.types:
-            found |= _find_broken_text(name, values)
-        broken |= {row: Skipped(chunk.where(row), reason) for row, reason in found.items()}
+            reasons |= _find_broken_text(name, values) if array_of(values) is None else {}
+        broken |= {row: Skipped(chunk.where(row), reason) for row, reason in reasons.items()}
     (contents, kept), locate = without_rows(contents, broken), chunk.where
     chunk = replace(chunk, locate=lambda row: locate(kept[row]))
-    survey = ChunkSurvey(contents.length, {}, contents.ignored, contents.notes, broken)
+    survey = ChunkSurvey(contents.length, {}, contents.ignored, chunk.types, contents.notes, broken)
     for name in contents.columns | declared:
-        values = contents.columns.get(name, [None] * contents.length)
+        values = contents.columns[name] if name in contents.columns else [None] * contents.length
         first_rows: Mapping[Kind, int]
-        if name in declared:
-            gaps = [row for row, value in enumerate(values) if value is None]
-            first_rows = {Value.MISSING: gaps[0]} if gaps else {}
-        elif chunk.text and not (media_types(options.types) and _has_files(values)):
-            first_rows = from_text.find_kinds(values, options.decimal_comma)
+        if name in chunk.types:
+            first_rows = _find_gap(values)
+        elif chunk.text and (cells := as_cells(values)) is not None:
+            first_rows = from_text.find_kinds(cells, options.decimal_comma)
         else:
             first_rows = from_values.find_kinds(values)
-        survey.kinds[name] = {k: (kept[r], short_repr(values[r])) for k, r in first_rows.items()}
+        survey.kinds[name] = {k: (kept[r], _shown(values, r)) for k, r in first_rows.items()}
         survey.layouts[name] = _find_layout(chunk.types.get(name, ""), first_rows, values)
         _try_encoding(chunk, name, values, options)
-    return survey
+    return Outcome(survey, contents.in_python)
 
 
-def _has_files(values: Sequence[Any]) -> bool:
-    return not {bytes, list}.isdisjoint(map(type, values))
+def _find_gap(values: Sequence[Any]) -> dict[Kind, int]:
+    if (array := array_of(values)) is not None:
+        gaps: Any = np.flatnonzero(numbers(array.is_null()))
+    else:
+        gaps = [row for row, value in enumerate(values) if value is None]
+    return {Value.MISSING: int(gaps[0])} if len(gaps) else {}
+
+
+def _shown(values: Sequence[Any], row: int) -> str:
+    array = array_of(values)
+    return short_repr(values[row] if array is None else array[row].as_py())
 
 
 def _find_layout(declared: str, kinds: Mapping[Kind, int], values: Sequence[Any]) -> Layout:
     """Look at the values, unless their type or their kinds already tell their form."""
+    if (array := array_of(values)) is not None:  # All of its lists are of one form.
+        is_filled = declared.startswith("array") and array.null_count < len(array)
+        return Layout.of([numbers(array.flatten())] if is_filled and array.type.num_fields else [])
     nested = kinds.keys() & {Value.NESTED, Value.TREE, Value.NDARRAY}
     if nested or declared.startswith(("msgpack", "tree", "array", "int")):
         layout = Layout.of(values)
@@ -156,7 +176,7 @@ class Survey:
     """Adds up the surveys of all chunks, in order, into `plan`."""
 
     def __init__(self, options: ImportOptions) -> None:
-        self.plan = Plan()
+        self.plan = Plan(cuts=CUTS)
         self._options = options
         self.columns: dict[ColumnName, ColumnFacts] = {}
         self._ignored: dict[ColumnName, None] = {}
@@ -180,16 +200,16 @@ class Survey:
         for name, kinds in found.kinds.items():
             facts = self.columns.setdefault(name, ColumnFacts())
             facts.rows += found.length
-            if chunk.exact and name in chunk.types:
+            if chunk.exact and name in found.types:
                 facts.exact_rows += found.length
             elif name in found.layouts:
                 facts.layout.merge(found.layouts[name])
             if name in chunk.class_names:
                 facts.add_class_names(name, chunk.class_names[name], chunk.origin)
-            if found.length and (name in chunk.types or kinds.keys() - {Value.MISSING}):
+            if found.length and (name in found.types or kinds.keys() - {Value.MISSING}):
                 facts.source_types.add(chunk.source_types.get(name))
-            if name in chunk.types:
-                facts.declared_types.setdefault(chunk.types[name], chunk.origin)
+            if name in found.types:
+                facts.declared_types.setdefault(found.types[name], chunk.origin)
             for kind, (row, value) in kinds.items():
                 if kind is Value.MISSING:
                     facts.has_missing = True
@@ -213,7 +233,6 @@ class Survey:
             chosen = options.types[forced[name]] if name in forced else None
             plan.columns.append(plan_column(name, key, facts, chosen, plan.notes))
         refuse_doubtful_floats(plan.columns, columns, self._point_may_group)
-        plan.notes += float_notes(plan.columns, columns)
         plan.attrs.pop("column_order", None)
         plan.attrs |= self._attrs()
         return plan

@@ -6,13 +6,12 @@ import json
 from decimal import Decimal
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from pyarrow import feather, parquet
 
 import granular
 from granular.tools import export, import_data
-
-pa = pytest.importorskip("pyarrow")
-feather, parquet = pytest.importorskip("pyarrow.feather"), pytest.importorskip("pyarrow.parquet")
 
 ZONED = 1_700_000_000_123_456_789
 F32 = pa.float32()
@@ -205,11 +204,11 @@ def test_sparks_timestamps_neither_wrap_nor_lose_digits(value, unit, text, tmp_p
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_large_batch_is_cut_up_and_a_cut_file_is_named(name, tmp_path):
-    from granular.importing.formats.arrow.batches import read_batches
+    from granular.importing.formats.arrow.batches import read_pieces
 
     table = pa.table({"n": range(300), "same": [bytes(100_000)] * 300})
     WRITERS[name](table, path := tmp_path / name)
-    batches = list(read_batches(path))
+    batches = [piece.load() for piece in read_pieces(path, name)]
     assert max(batch.nbytes for batch in batches) < 9e6
     assert pa.Table.from_batches(batches).equals(table)
     (cut := tmp_path / f"cut-{name}").write_bytes(path.read_bytes()[:-100])
@@ -251,6 +250,54 @@ def test_the_index_that_pandas_keeps_in_its_metadata(tmp_path):
     frame.to_feather(tmp_path / "a.feather", chunksize=16)
     for name in "a.parquet", "a.feather":
         assert load(tmp_path / name)[1] == frame.reset_index().to_dict("list")
+
+
+def test_periods_are_kept_as_pandas_spells_them(tmp_path):
+    pd = pytest.importorskip("pandas")
+    frame = pd.DataFrame({"at": pd.PeriodIndex(["2020Q1", None, "2021Q3"], freq="Q")})
+    frame.to_parquet(tmp_path / "a.parquet")
+    assert load(tmp_path / "a.parquet") == ({"at": "utf8?"}, {"at": ["2020Q1", None, "2021Q3"]})
+
+
+@pytest.mark.parametrize("workers", [0, 3])
+@pytest.mark.parametrize("statistics", [True, False])
+def test_late_gaps_are_found_with_or_without_statistics(tmp_path, statistics, workers):
+    count = 150_000
+    columns = {
+        "n": [*range(count - 1), None],
+        "text": [str(n) for n in range(count)],
+        "tokens": [[n] * (n % 3 + 1) for n in range(count)],
+    }
+    options = {"row_group_size": 140_000, "write_statistics": statistics}
+    parquet.write_table(pa.table(columns), source := tmp_path / "a.parquet", **options)
+
+    def interrupt(done, total):
+        if total and done > 1000:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        import_data(source, tmp_path / "out", workers=workers, progress=interrupt)
+    found = import_data(source, tmp_path / "out", workers=workers)
+    assert 0 < found.written < count
+    assert found.spec == {"n": "int?", "text": "utf8", "tokens": "array"}
+    assert pa.table(granular.open(tmp_path / "out")).to_pydict() == columns
+
+
+def test_large_integers_beside_lists_of_floats_stay_as_they_are(tmp_path):
+    (source := tmp_path / "in").mkdir()
+    files = [[1]] * 500 + [[2**53 + 1]], [[0.5]]
+    for at, lists in enumerate(files):
+        parquet.write_table(pa.table({"x": lists}), source / f"{at}.parquet", row_group_size=100)
+    assert import_data(source, tmp_path / "out").spec == {"x": "array?"}
+    with granular.Loader(granular.open(tmp_path / "out"), 502, workers=0) as loader:
+        assert [row.tolist() for row in next(loader)["x"]] == files[0] + files[1]
+
+
+def test_text_that_is_not_utf8_is_refused(tmp_path):
+    texts = pa.array([b"a"] * 500 + [b"\xff"]).view(pa.string())
+    parquet.write_table(pa.table({"x": texts}), tmp_path / "a.parquet")
+    with pytest.raises(ValueError, match=r"a\.parquet: cannot read it.*utf-8"):
+        load(tmp_path / "a.parquet")
 
 
 def test_a_delta_table_is_refused(tmp_path):

@@ -24,12 +24,15 @@ SAVED = {
     "title in the table's width": "Iris, by size, 2024\n\n" + CLEAN,
     "title over each group": "Sizes,,Words\n" + CLEAN,
     "joined files": CLEAN.replace("\n3,", "\nid,Sepal Length,größe\n3,"),
+    "joined with marks": CLEAN.replace("\n3,", "\n\ufeffid,Sepal Length,größe\n3,"),
+    "unused header cells": CLEAN.replace("größe", "größe,,"),
     "remarks": "# from the lab\nExported,2024-01-02\n\n" + CLEAN,
     "unused columns": 'id,Sepal Length,größe,,\n1,5.1,"a\nb",,\n2,4.9,"x, y",,\n3,,z,,\n',
     "trailing delimiter": 'id,Sepal Length,größe\n1,5.1,"a\nb",\n2,4.9,"x, y",\n3,,z,\n',
     "all quoted": '"id","Sepal Length","größe"\n"1","5.1","a\nb"\n"2","4.9","x, y"\n"3","","z"\n',
     "spaces": 'id, Sepal Length, größe\n1, 5.1, "a\nb"\n2, 4.9, "x, y"\n3, , z\n',
 }
+SHORT = {"keep_rows": ["short"]}
 EXPECTED = {"id": [1, 2, 3], "Sepal Length": [5.1, 4.9, None], "größe": ["a\nb", "x, y", "z"]}
 
 
@@ -55,13 +58,17 @@ def test_encodings_are_never_guessed(load_text):
         ("all tags\na|b\nc|b\n", {}, {"all tags": ["a|b", "c|b"]}),
         ("tags\na;b\nc;d\n", {"delimiter": ","}, {"tags": ["a;b", "c;d"]}),
         (",0\na,x\nb,y\n", {}, {"column": ["a", "b"], "0": ["x", "y"]}),
-        ("a,b,c\n\nx,y\nu,v\n", {}, {"a": ["x", "u"], "b": ["y", "v"], "c": [None, None]}),
+        ("a,b,c\n\nx,y\nu,v\n", SHORT, {"a": ["x", "u"], "b": ["y", "v"], "c": [None, None]}),
         ("a,b,,\nx,y,,z\nu,v,,w\n", {}, {"a": ["x", "u"], "b": ["y", "v"], "column": ["z", "w"]}),
         ("GDP,,\nland,2020,2021\nx,1,2\n", {}, {"land": ["x"], "2020": [1], "2021": [2]}),
         ("Towns\nname,land\nUlm,DE\n", {}, {"name": ["Ulm"], "land": ["DE"]}),
         ('"a\r\nb",c\r1,2\r', {}, {"a__b": [1], "c": [2]}),
         ('x\n""\n\n1\n', {}, {"x": [None, 1]}),
-        ("a,b,c\n1,2\n3\n4,5,6\n", {}, {"a": [1, 3, 4], "b": [2, None, 5], "c": [None, None, 6]}),
+        (
+            "a,b,c\n1,2\n3\n4,5,6\n",
+            SHORT,
+            {"a": [1, 3, 4], "b": [2, None, 5], "c": [None, None, 6]},
+        ),
         (",a\n0,x\n", {}, {"column": [0], "a": ["x"]}),
         ("a,b\n", {}, {"a": [], "b": []}),
         ("name,2020\nx,1\n", {}, {"name": ["x"], "2020": [1]}),
@@ -78,10 +85,45 @@ def test_shapes_of_table(load_text, text, options, columns):
     assert load_text(text, **options)[1] == columns
 
 
-def test_doubtful_rows_get_a_note(load_text):
-    notes = load_text('a\tb\n1\t"x\n2\ty"\n3\n\t\n', "a.tsv")[0].notes
-    assert [note.split(", line ")[1][0] for note in notes] == ["2", "4", "5"]
-    assert "--quote none" in notes[0]
+@pytest.mark.parametrize(
+    ("kind", "line", "text"),
+    [
+        ("short", 3, "a,b,c\n1,2,x\n3,y\n4,5,z\n"),
+        ("header", 3, "word,meaning\nHaus,house\nword,meaning\nMaus,mouse\n"),
+        ("totals", 5, "item,count\npen,1\nink,2\n\nTotal:,3\n,\n"),
+        ("totals", 4, "id,item,price\r\n1,pen,1.50\r\n2,ink,2.25\r\nTOTAL,,3.75"),
+        ("units", 2, "name,mass,size\n,kg,m\na,1,2\nb,3,4\n"),
+        ("units", 4, "name,mass\na,1\nb,2\nunit,(kg)\n"),
+    ],
+)
+def test_a_row_that_may_be_no_data_needs_a_choice(load_text, kind, line, text):
+    with pytest.raises(ValueError, match=f"line {line}: .*--keep-rows {kind}.*--skip-broken"):
+        load_text(text)
+    assert load_text(text, keep_rows=[kind])[0].length == 3
+    found, _ = load_text(text, skip_broken=True)
+    assert (found.length, found.skipped[0].what) == (2, f"a.csv, line {line}")
+
+
+@pytest.mark.parametrize(
+    "text", ["a,b\nx,NA\ny,1\nz,2\n", "a,b\ntotal,1\nx,2\ntotal,3\n", "a,b\nx,1\ny,2\nz,many\n"]
+)
+def test_rows_like_those_are_data(load_text, text):
+    assert load_text(text)[0].length == 3
+
+
+def test_a_misplaced_quote_is_skipped_if_its_row_ends_with_its_line(load_text):
+    found, columns = load_text('a,b\n1,"x" y\n2,"z\n"\n3,""w\n4,v\n', skip_broken=True)
+    assert (columns, found.skipped_count) == ({"a": [2, 4], "b": ["z\n", "v"]}, 2)
+    with pytest.raises(ValueError, match="line 2: a quote is out of place"):
+        load_text('a,b\n1,"x\n2,"y"\n', skip_broken=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "cell"),
+    [('"a"\t"b"\n1\t"x"\n', "x"), ('a\tb\n1\t"x ""y"""\n', 'x "y"'), ('a\tb\n1\t"x, y"\n', "x, y")],
+)
+def test_quotes_in_tsv_enclose_cells_if_a_program_wrote_them(load_text, text, cell):
+    assert load_text(text, "a.tsv")[1] == {"a": [1], "b": [cell]}
 
 
 @pytest.mark.parametrize("block", [10, 1000])
@@ -92,12 +134,13 @@ def test_quotes_in_tsv_are_text_if_one_is_stray(load_text, monkeypatch, block):
     found, columns = load_text(start + stray + enclosed, "a.tsv")
     assert columns["de"] == ["Guten Tag.", '"Hallo", bitte.', '"Ade."']
     assert "line 3 has a stray" in found.notes[0]
-    found, columns = load_text(start + enclosed, "a.tsv")
-    assert columns["de"] == ["Guten Tag.", "Ade."]
-    assert "--quote none" in found.notes[0]
+    for text in start + enclosed, 'a\tb\n1\t"x\n2\ty"\n':
+        with pytest.raises(ValueError, match=r"may enclose a cell.*--quote none"):
+            load_text(text, "a.tsv")
+    assert load_text(start + enclosed, "a.tsv", quote='"')[1]["de"] == ["Guten Tag.", "Ade."]
     if block == 10:  # By then, rows were read the other way.
         with pytest.raises(ValueError, match="line 4 has a stray quote"):
-            load_text(start + enclosed + stray, "a.tsv")
+            load_text(start + enclosed.replace("bye", '""bye""') + stray, "a.tsv")
 
 
 @pytest.mark.parametrize(

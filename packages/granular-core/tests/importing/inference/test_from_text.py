@@ -58,14 +58,17 @@ def test_numbers_that_stay_text_come_with_a_remedy(load_text):
     assert load_text("a;b\n1;1.234\n2;2,5\n", decimal_comma=True)[1]["b"] == ["1.234", "2,5"]
 
 
-def test_dropped_zeros_get_a_note(load_text):
-    text = "version,size\n1.9,1.0\n1.10,2.5\n"
-    with pytest.raises(ValueError, match=r"line 3, column 'version': '1\.10'.*version=utf8"):
+@pytest.mark.parametrize(("one", "other"), [("1.9", "1.10"), ("3.8", "3.10"), ("250.0", "250.00")])
+def test_a_zero_that_may_matter_needs_a_choice(load_text, one, other):
+    text = f"version,size\n{one},1.0\n{other},2.5\n"
+    with pytest.raises(ValueError, match=rf"line 3, column 'version': '{other}'.*version=utf8"):
         load_text(text)
-    [note] = load_text(text.replace("1.9", "1.95"))[0].notes
-    assert "'1.10' at a.csv, line 3. If one of ['version']" in note
-    found, columns = load_text(text, types={"version": "utf8"})
-    assert (columns["version"], found.notes) == (["1.9", "1.10"], [])
+    assert load_text(text, types={"version": "utf8"})[1]["version"] == [one, other]
+
+
+def test_prices_are_floats(load_text):
+    found, columns = load_text("price\n1.50\n2.25\n1.10\n3\n")
+    assert (columns["price"], found.notes) == ([1.5, 2.25, 1.1, 3.0], [])
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
-from bagfile import Ints, require
+from bagfile import Ints
 from bagfile.lowlevel import is_single, many_indices, one_index
 from granular.datasets.format.spec import Spec, check_keys
 from granular.datasets.read import overrides
@@ -225,7 +225,6 @@ class Reader(Closing, abc.ABC):
         The result can be queried any number of times. It has a `schema`, and iterating over it
         gives pyarrow's record batches.
         """
-        require("pyarrow", "read a dataset as an Arrow stream")
         from granular.interchange.arrow_stream import ArrowStream
 
         if self.overridden or self.custom_decoders:

@@ -6,17 +6,20 @@ import contextlib
 import gzip
 import io
 import lzma
+import re
 import zlib
 from collections.abc import Iterator
 from typing import Any, TextIO
+
+import numpy as np
 
 from bagfile import require
 from bagfile.storage import AnyPath
 from granular.importing.formats._file_names import extension
 from granular.importing.importer import File, Option
 
-BLOCK = 1 << 19
-MAX_ROW = 1 << 27  # In characters. It bounds memory when a line or a quote never ends.
+BLOCK = 1 << 22
+MAX_ROW = 1 << 27  # In bytes. It bounds memory when a line or a quote never ends.
 
 ENCODING = Option("encoding", "the text's encoding, such as cp1252 or utf-16 (default: utf-8)")
 
@@ -98,13 +101,7 @@ def open_text(file: File, encoding: str, newline: str | None) -> Iterator[TextIO
                 stream, "utf-8-sig" if name == "utf-8" else name, newline=newline
             )
         except UnicodeError as error:
-            near = ""
-            if isinstance(error, UnicodeDecodeError):
-                near = f", near {error.object[max(error.start - 20, 0) : error.end + 10]!r}"
-            raise ValueError(
-                f"{file.name} is not {encoding} text{near}. Pass its encoding with --encoding, "
-                "such as cp1252 or utf-16."
-            ) from None
+            raise _not_text(file.name, encoding, error) from None
         except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
             # A decompressor's OSError is bare, unlike those of a disk or a store.
             other = isinstance(error, OSError) and type(error) not in (OSError, gzip.BadGzipFile)
@@ -113,14 +110,75 @@ def open_text(file: File, encoding: str, newline: str | None) -> Iterator[TextIO
             raise ValueError(f"{file.name} is not a whole {compression} file: {error}.") from None
 
 
-def read_block(stream: TextIO, file: File) -> str:
+def _not_text(origin: str, encoding: str, error: UnicodeError) -> ValueError:
+    near = ""
+    if isinstance(error, UnicodeDecodeError):
+        near = f", near {error.object[max(error.start - 20, 0) : error.end + 10]!r}"
+    return ValueError(
+        f"{origin} is not {encoding} text{near}. Pass its encoding with --encoding, such as "
+        "cp1252 or utf-16."
+    )
+
+
+class _Utf8File(io.RawIOBase):
+    """Reads a text stream as UTF-8."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._output = stream, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._output = self._output or memoryview(self._stream.read(len(buffer)).encode())
+        size = min(len(buffer), len(self._output))
+        buffer[:size], self._output = self._output[:size], self._output[size:]
+        return size
+
+
+@contextlib.contextmanager
+def open_utf8(file: File, encoding: str) -> Iterator[io.BufferedReader]:
+    """Open a text file as the bytes of UTF-8, past any byte-order mark. See `decoded`."""
+    with open_text(file, encoding, "") as text:
+        raw: Any = text.buffer if text.encoding == "utf-8-sig" else _Utf8File(text)
+        stream = io.BufferedReader(raw, 1 << 16)
+        while stream.peek().startswith(codecs.BOM_UTF8):
+            stream.read(len(codecs.BOM_UTF8))
+        yield stream
+
+
+def decoded(data: bytes, origin: str) -> str:
+    """Return the text of bytes from `open_utf8`, which does not check them."""
+    try:
+        return data.decode()
+    except UnicodeError as error:
+        raise _not_text(origin, "utf-8", error) from None
+
+
+def read_block(stream: io.BufferedReader, file: File) -> bytes:
     """Return the next lines, or nothing at the end."""
     return stream.read(BLOCK) + read_line(stream, file)
 
 
-def read_line(stream: TextIO, file: File) -> str:
-    """Return the rest of the line."""
-    line = stream.readline(MAX_ROW)
-    if len(line) == MAX_ROW:
-        raise ValueError(f"{file.name} has a line of more than {MAX_ROW:,} characters.")
-    return line
+def read_line(stream: io.BufferedReader, file: File) -> bytes:
+    """Return the rest of the line, with its LF, CRLF or CR."""
+    line = bytearray()
+    while ahead := stream.peek():
+        end = re.search(rb"[\r\n]", ahead)
+        line += stream.read(end.end() if end else len(ahead))
+        if len(line) >= MAX_ROW:
+            raise ValueError(f"{file.name} has a line of more than {MAX_ROW:,} bytes.")
+        if end:
+            line += stream.read(end[0] == b"\r" and stream.peek().startswith(b"\n"))
+            break
+    return bytes(line)
+
+
+def count_lines(data: bytes) -> int:
+    """Count the line breaks."""
+    letters = np.frombuffer(data, np.uint8)
+    count = np.count_nonzero(letters == ord("\n"))
+    if b"\r" in data:
+        after = np.flatnonzero(letters == ord("\r")) + 1
+        count += np.count_nonzero(letters.take(after, mode="clip") != ord("\n"))
+    return int(count)

@@ -1,20 +1,32 @@
 """JSON objects: one on each line, or all in one array, which an object may wrap."""
 
 import contextlib
+import dataclasses
 import functools
+import io
+import itertools
 import json
 import re
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TextIO
+from typing import Any, Self, TextIO
 
 from bagfile.storage import AnyPath, file_size
 from granular.importing.formats import _text_files
 from granular.importing.formats._binary_files import reading
+from granular.importing.formats._columns import Column
 from granular.importing.formats._exported import SIDECAR, as_exported
 from granular.importing.formats._file_names import is_about_data
-from granular.importing.formats._text_files import ENCODING, open_text, read_block, read_line
-from granular.importing.importer import Chunk, File, Importer, Option, Skipped
+from granular.importing.formats._json_columns import parse_columns
+from granular.importing.formats._text_files import (
+    ENCODING,
+    count_lines,
+    decoded,
+    open_text,
+    open_utf8,
+    read_block,
+)
+from granular.importing.importer import Chunk, File, Importer, Option, Skipped, Table
 from granular.importing.lossless import parse_json
 
 _BLANK = " \t\ufeff"  # Joining files with `cat` leaves byte-order marks inside.
@@ -37,14 +49,35 @@ class _Lines:
 
     name: str
     first: int
-    text: str
+    data: bytes
+    _numbers: list[int] = dataclasses.field(default_factory=list, init=False)
 
-    def texts(self) -> list[str]:
-        return [line for line in self.text.split("\n") if line.strip(_BLANK)]
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        """Yield the number and text of each line that is not blank."""
+        for number, line in enumerate(io.BytesIO(self.data), self.first):
+            if (text := decoded(line, self.name).removesuffix("\n")).strip(_BLANK):
+                yield number, text
 
-    def read(self) -> list[dict[str, Any] | Skipped]:
+    def read(self) -> Table | list[dict[str, Any] | Skipped]:
+        """Return columns from Arrow's parser where that reads them exactly, or else rows."""
+        if not (arrays := parse_columns(self.data)):
+            return self._rows()
+        rows, table = functools.cache(self._rows), Table()
+
+        def values(name: str) -> list[Any]:
+            return [row.get(name) for row in rows()]  # type: ignore[union-attr]
+
+        for name, array in arrays.items():
+            # Only Python's parser tells `1` from `1.0`.
+            make = (
+                functools.partial(values, name) if "double" in str(array.type) else array.to_pylist
+            )
+            table[name] = Column(len(array), make, array)
+        return table
+
+    def _rows(self) -> list[dict[str, Any] | Skipped]:
         rows: list[dict[str, Any] | Skipped] = []
-        for text in self.texts():
+        for _, text in self._lines():
             try:
                 if type(row := parse_json(text)) is not dict:
                     raise ValueError("Each datapoint must be one JSON object")
@@ -61,35 +94,37 @@ class _Lines:
             rows.append(row)
         return rows
 
-    @functools.cached_property
-    def _numbers(self) -> list[int]:
-        lines = enumerate(self.text.split("\n"), self.first)
-        return [at for at, line in lines if line.strip(_BLANK)] or [self.first]
-
     def locate(self, row: int) -> str:
-        return f"{self.name}, line {self._numbers[row]}"
+        if row >= len(self._numbers):  # Most questions are about the first rows.
+            self._numbers = [number for number, _ in itertools.islice(self._lines(), 2 * row + 1)]
+        return f"{self.name}, line {(self._numbers or [self.first])[row]}"
 
 
 @dataclass
 class _Items(_Lines):
-    """Part of an array, with the place of each item in the text and the number of the first."""
+    """Items of an array, one on each line, with their own lines and the number of the first."""
 
-    spans: list[tuple[int, int]]
+    lines: list[int]
     number: int
 
-    def texts(self) -> list[str]:
-        return [self.text[start:end] for start, end in self.spans]
+    @classmethod
+    def of(cls, name: str, line: int, text: str, spans: list[tuple[int, int]], number: int) -> Self:
+        gaps = itertools.pairwise([0, *(start for start, _ in spans)])
+        lines = itertools.accumulate((text.count("\n", *gap) for gap in gaps), initial=line)
+        items = "\n".join(text[start:end].replace("\n", " ") for start, end in spans)
+        return cls(name, line, items.encode(), list(lines)[1:], number)
 
     def locate(self, row: int) -> str:
-        line = self.first + self.text.count("\n", 0, self.spans[row][0])
-        return f"{self.name}, line {line}, item {self.number + row}"
+        return f"{self.name}, line {self.lines[row]}, item {self.number + row}"
 
 
-def _lines(file: File, stream: TextIO, text: str) -> Iterator[_Lines]:
-    line, text = 1, text + read_line(stream, file)
-    while text:
-        yield _Lines(file.name, line, text)
-        line, text = line + text.count("\n"), read_block(stream, file)
+def _lines(file: File, stream: io.BufferedReader) -> Iterator[_Lines]:
+    line = 1
+    while data := read_block(stream, file):
+        if b"\r" in data:
+            data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        yield _Lines(file.name, line, data)
+        line += count_lines(data)
 
 
 def _items(file: File, stream: TextIO, text: str, at: int) -> Generator[_Lines, None, str]:
@@ -111,7 +146,7 @@ def _items(file: File, stream: TextIO, text: str, at: int) -> Generator[_Lines, 
         except (ValueError, RecursionError) as error:  # Perhaps only the end of this text.
             fault, place = _fault(error), getattr(error, "pos", at)
         if spans:
-            yield _Items(file.name, line, text[:at], spans, number)
+            yield _Items.of(file.name, line, text, spans, number)
             number += len(spans)
         if not closed:
             more = stream.read(max(_text_files.BLOCK, len(text) - at))
@@ -124,7 +159,7 @@ def _items(file: File, stream: TextIO, text: str, at: int) -> Generator[_Lines, 
 
 def _array(file: File, stream: TextIO, text: str, at: int) -> Iterator[_Lines]:
     rest = yield from _items(file, stream, text, at)
-    if (rest + read_block(stream, file)).strip():
+    if (rest + stream.read(_LONG_LINE)).strip():
         raise ValueError(f"{file.name} goes on after its array. Put one object on each line.")
 
 
@@ -152,7 +187,7 @@ def _wrapped(
             f"{file.name} is one JSON object. Name the field that holds its rows with --field: "
             f"its lists of objects are {arrays}. If it is itself a row, end its name in .jsonl."
         )
-    if (text[at:] + read_block(stream, file)).strip() != "}":
+    if (text[at:] + stream.read(_LONG_LINE)).strip() != "}":
         raise ValueError(f"{file.name} is cut short, or goes on after its object. Repair it.")
 
 
@@ -184,26 +219,29 @@ def _split(
             nothing = functools.partial(dict.fromkeys, description["spec"], ())
             yield as_exported(Chunk(nothing, file.name), description)
             continue
-        with open_text(file, encoding, None) as stream:
-            text = stream.read(_text_files.BLOCK)
-            parts: Iterator[_Lines | Skipped]
-            if array := _ARRAY.match(text):
-                parts = _array(file, stream, text, array.end())
-            elif field is not None:
-                parts = _wrapped(file, stream, text, field)
-            else:
-                if _text_files.suffix(file.path) == "json":
-                    text += stream.readline(_LONG_LINE) + stream.read(100)
-                is_wrapped = _text_files.suffix(file.path) == "json" and _is_wrapped(text)
-                parts = (
-                    _wrapped(file, stream, text, None) if is_wrapped else _lines(file, stream, text)
-                )
-            for part in parts:
-                if isinstance(part, Skipped):
-                    yield part
-                    continue
-                chunk = Chunk(part.read, file.name, locate=part.locate)
-                yield as_exported(chunk, description) if description else chunk
+        for part in _parts(file, encoding, field):
+            if isinstance(part, Skipped):
+                yield part
+                continue
+            chunk = Chunk(part.read, file.name, locate=part.locate, threads=True)
+            yield as_exported(chunk, description) if description else chunk
+
+
+def _parts(file: File, encoding: str, field: str | None) -> Iterator[_Lines | Skipped]:
+    is_wrapped = field is not None
+    if not is_wrapped and _text_files.suffix(file.path) == "json":
+        with open_text(file, encoding, None) as start:
+            is_wrapped = _is_wrapped(start.readline(_LONG_LINE) + start.read(1 << 19))
+    with open_utf8(file, encoding) as raw:
+        if not (is_wrapped or _ARRAY.match(raw.peek().decode("latin-1"))):
+            yield from _lines(file, raw)
+            return
+        stream = io.TextIOWrapper(raw, "utf-8")
+        text = stream.read(max(_text_files.BLOCK, len(raw.peek())))
+        if array := _ARRAY.match(text):
+            yield from _array(file, stream, text, array.end())
+        else:
+            yield from _wrapped(file, stream, text, field)
 
 
 def _description(file: File) -> Any:

@@ -1,7 +1,7 @@
 """Decide a column's type from all that was seen of it, and tell the user what may surprise."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -180,32 +180,12 @@ def _infer_from_values(
     return type_name
 
 
-def _inferred_floats(
-    columns: Iterable[ColumnPlan], facts: Mapping[ColumnName, ColumnFacts]
-) -> dict[str, dict[Kind, Example]]:
-    return {
-        c.key: facts[c.name].kinds for c in columns if not c.forced and c.type.startswith("float")
-    }
-
-
-def float_notes(
-    columns: Iterable[ColumnPlan], facts: Mapping[ColumnName, ColumnFacts]
-) -> Iterator[str]:
-    """Name the cells that became floats, but may have meant something else."""
-    floats = _inferred_floats(columns, facts)
-    if padded := [key for key, kinds in floats.items() if Cell.PADDED in kinds]:
-        where, value = floats[padded[0]][Cell.PADDED]
-        yield (
-            f"Floats drop trailing zeros, as of {value} at {where}. If one of "
-            f"{padded!r:.200} holds codes or versions, pass --type KEY=utf8."
-        )
-
-
 def refuse_doubtful_floats(
     columns: Iterable[ColumnPlan], facts: Mapping[ColumnName, ColumnFacts], point_may_group: bool
 ) -> None:
     """Refuse a column in which each point may as well lie between thousands or in a version."""
-    floats = _inferred_floats(columns, facts)
+    inferred = (c for c in columns if not c.forced and c.type.startswith("float"))
+    floats = {column.key: facts[column.name].kinds for column in inferred}
     for key, kinds in floats.items():
         if Cell.VERSION in kinds:
             where, value = kinds[Cell.VERSION]

@@ -1,9 +1,15 @@
 """Infer a type from text that may spell numbers or booleans, as the cells of a CSV file do."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from bagfile import Ints
+from granular.importing.formats._columns import bytes_and_edges, from_bytes, from_integers, numbers
 from granular.importing.inference.kinds import Cell, Kind, Value
 from granular.importing.lossless import MAX_EXACT_INT, parse_number
 
@@ -12,12 +18,15 @@ _INT = re.compile(r"0|-?[1-9][0-9]{0,3999}")  # Python converts at most 4,300 di
 _FLOAT = re.compile(r"-?(?:0|[1-9][0-9]*|(?=\.))(?:\.([0-9]+))?([eE][+-]?[0-9]{1,4})?")
 _DOUBTFUL = re.compile(r"-0|nan|NaN|-?(?:inf|Inf|Infinity)|-?[1-9][0-9]{0,14}[eE][0-9]{1,2}")
 _NUMBER_LIKE = re.compile(r"\s*[+-]?[0-9.,]*[0-9][0-9.,]*(?:[eE][+-]?[0-9]+)?\s*")
-# Whole columns of the commonest cells, joined by line breaks.
-_SMALL_INTS = re.compile(r"(?:(?:0|-?[1-9][0-9]{0,14})\n)*+")
-_DECIMALS = re.compile(r"(?:-?(?:0|[1-9][0-9]{0,14})\.[0-9]++\n)*+")
 _GROUPED = re.compile(r"-?[1-9][0-9]{0,2}\.[0-9]{3}")
-_NOT_GROUPED = re.compile(rf"^(?!{_GROUPED.pattern}$).", re.MULTILINE)
-_PADDED = re.compile(r"0\n(?<!\.0\n)")
+# The shapes whose digits decide their kind: near 2**53 or 2**63, or perhaps more than a double has.
+_BORDERLINE = re.compile(
+    r"-?(?:9[0-9]{15}|9[0-9]{18})$|-?(?=.*[.eE])(?:[0-9]{16}|[0.]*+(?:\.?[0-9]){18}|.*[eE].?[0-9]{3})"
+)
+_LEADING_ZEROS = 8  # How many of them a shape keeps.
+_FEW_WORDS = 3
+# These say more about a cell that also has another kind.
+_REMARKS = {Cell.PADDED, Cell.VERSION, Cell.GROUPED, Cell.FRACTION, Cell.PAST_INT64}
 
 
 def with_decimal_point(cell: str) -> str:
@@ -25,49 +34,89 @@ def with_decimal_point(cell: str) -> str:
     return cell.replace(".", "'").replace(",", ".")
 
 
-def find_kinds(cells: Sequence[str | None], decimal_comma: bool) -> dict[Kind, int]:
-    """Return the first row of each kind of cell."""
-    unique: dict[Any, None] = dict.fromkeys(cells)
-    examples: dict[Kind, str | None] = {}
-    for kind, empty in (Value.MISSING, None), (Cell.BLANK, ""):
-        if empty in unique:
-            examples[kind] = empty
-            del unique[empty]
-    words = 0
-    for cell in _representatives(list(unique), decimal_comma):
-        kinds = _kinds(with_decimal_point(cell) if decimal_comma else cell)
-        for kind in kinds:
-            examples.setdefault(kind, cell)
-        words += kinds[0] is Cell.WORD
-        if words > 3:
-            examples[Cell.MANY_WORDS] = cell
-            break
-    for cell in unique if Cell.PADDED in examples else ():
-        if cell.endswith(".10") and (cell[:-1] in unique or f"{cell[:-2]}9" in unique):
-            examples.setdefault(Cell.VERSION, cell)
-    return {kind: cells.index(cell) for kind, cell in examples.items()}
+def with_decimal_points(cells: Any) -> Any:
+    """Do the same for an Arrow array."""
+    return pc.replace_substring(pc.replace_substring(cells, ".", "'"), ",", ".")
 
 
-def _representatives(cells: list[str], decimal_comma: bool) -> list[str]:
-    """Return cells that include the first of each kind. For plain numbers, those are few."""
-    joined = "\n".join(cells) + "\n"
+def find_kinds(cells: Any, decimal_comma: bool) -> dict[Kind, int]:
+    """Return the first row of each kind of cell in an Arrow array of strings."""
+    found: dict[Kind, int] = {}
+    rows = np.flatnonzero(present := numbers(cells.is_valid()))
+    if cells.null_count:
+        found[Value.MISSING], cells = int(present.argmin()), cells.drop_null()
+    if len(blanks := np.flatnonzero(numbers(pc.binary_length(cells)) == 0)):
+        found[Cell.BLANK] = int(rows[blanks[0]])
     if decimal_comma:
-        joined = with_decimal_point(joined)
-    if joined.count("\n") != len(cells):
-        return cells
-    if _SMALL_INTS.fullmatch(joined):
-        return cells[:1]
-    if not _DECIMALS.fullmatch(joined):
-        return cells
-    # Take the first cell, the first that ends in a zero, the first fraction, and any long ones.
-    matches = filter(None, (_PADDED.search(joined), _NOT_GROUPED.search(joined)))
-    firsts = {0, *(joined.count("\n", 0, match.start()) for match in matches)}
-    longs = [at for at, cell in enumerate(cells) if len(cell) > 18 and _has_many_digits(cell)]
-    return [cells[at] for at in sorted(firsts.union(longs))]
+        cells = with_decimal_points(cells)
+    words = set()
+    for at, cell in _examples(cells):
+        for kind in (kinds := _kinds(cell) if cell else []):
+            found.setdefault(kind, int(rows[at]))
+        if kinds == [Cell.WORD]:
+            words.add(cell)
+            if len(words) > _FEW_WORDS:
+                return found | {Cell.MANY_WORDS: int(rows[at])}
+    if Cell.PADDED in found and (version := _first_version(cells)) is not None:
+        found[Cell.VERSION] = int(rows[version])
+    return found
 
 
-def _has_many_digits(cell: str) -> bool:
-    return len(cell) > 200 or len(cell.replace(".", "").replace(",", "").strip("-0")) > 17
+def _examples(cells: Any) -> Iterator[tuple[int, str]]:
+    """Yield some cells with their places, in order, and among them the first of each kind."""
+    yield from enumerate(cells[: _FEW_WORDS + 1].to_pylist())  # For prose, these are enough.
+    if not len(cells):
+        return
+    shapes = _shapes(cells).dictionary_encode()
+    which = numbers(shapes.indices)
+    chosen = np.zeros(len(cells), bool)
+    chosen[_firsts(which)] = True
+    is_number = r"^(?:-?[0-9]*\.?[0-9]+(?:[eE][+-]?[0-9]+)?)?$"
+    singly = ~numbers(pc.match_substring_regex(shapes.dictionary, is_number))
+    for at in np.flatnonzero(~singly).tolist():
+        singly[at] = bool(_BORDERLINE.match(shapes.dictionary[at].as_py()))
+    places = np.flatnonzero(chosen | singly[which])
+    distinct = cells.take(from_integers(places)).dictionary_encode()
+    places = places[_firsts(numbers(distinct.indices))]
+    for start in range(0, len(places), 256):
+        part = slice(start, start + 256)
+        yield from zip(places[part].tolist(), distinct.dictionary[part].to_pylist(), strict=True)
+
+
+def _firsts(codes: Any) -> Ints:
+    """Return where each code first occurs, of codes that are numbered in that order."""
+    return np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
+
+
+def _shapes(cells: Any) -> Any:
+    """Write 1 for each digit that tells nothing of a cell's kind, so that few shapes are left."""
+    content, edges = bytes_and_edges(cells)
+    shapes = content - (content - ord("0") < 10) * (content - ord("1"))
+    filled = edges[1:] > edges[:-1]
+    at, last = edges[:-1][filled], edges[1:][filled] - 1
+    shapes[last[content[last] == ord("0")]] = ord("0")
+    for _ in range(_LEADING_ZEROS):
+        letters = content[at]
+        shapes[at[letters == ord("9")]] = ord("9")
+        shapes[at[zeros := letters == ord("0")]] = ord("0")
+        more = (zeros | (letters == ord("-")) | (letters == ord("."))) & (at < last)
+        at, last = at[more] + 1, last[more]
+    return from_bytes(shapes, edges, pa.large_string())
+
+
+def _first_version(cells: Any) -> int | None:
+    """Find `2.10` beside a cell such as `2.9`, or `2.50` beside `2.5`. No fixed format has both."""
+    points = numbers(pc.find_substring(cells, "."))
+    decimals = (numbers(pc.binary_length(cells)) - points)[points >= 0]
+    if decimals.min() == decimals.max():
+        return None
+    places = np.flatnonzero(numbers(pc.ends_with(cells, "0")) & (points >= 0))
+    short = cells.filter(pc.match_substring_regex(cells, r"\.[0-9]$"))
+    padded = cells.take(from_integers(places))
+    shorter = pc.utf8_slice_codeunits(padded, 0, -1)
+    tenth = pc.replace_substring_regex(short, r"[0-9]$", "10")
+    doubtful = numbers(pc.is_in(shorter, cells)) | numbers(pc.is_in(padded, tenth))
+    return int(places[doubtful.argmax()]) if doubtful.any() else None
 
 
 def _kinds(cell: str) -> list[Cell]:
@@ -92,14 +141,7 @@ def _kinds(cell: str) -> list[Cell]:
 
 def choose_type(kinds: Collection[Kind]) -> tuple[str, Cell | None]:
     """Return the type for these kinds of cell, and the kind that keeps numbers as text, if any."""
-    found = set(kinds) - {
-        Cell.BLANK,
-        Cell.PADDED,
-        Cell.VERSION,
-        Cell.GROUPED,
-        Cell.FRACTION,
-        Cell.PAST_INT64,
-    }
+    found = set(kinds) - _REMARKS - {Cell.BLANK}
     if found == {Cell.BOOL}:
         return "bool", None
     if found and found <= {Cell.INT, Cell.BIG_INT}:
@@ -110,3 +152,9 @@ def choose_type(kinds: Collection[Kind]) -> tuple[str, Cell | None]:
         return "utf8", None
     suspects = Cell.WORD, Cell.NUMBER_LIKE, Cell.BOOL, Cell.LONG_FLOAT, Cell.BIG_INT, Cell.DOUBTFUL
     return "utf8", next(kind for kind in suspects if kind in found)
+
+
+def fits(kinds: Collection[Kind], type_name: str) -> bool:
+    """Tell whether cells of these kinds are all plainly of a type of numbers or booleans."""
+    held = {"bool": {Cell.BOOL}, "float": {Cell.INT, Cell.FLOAT}}
+    return set(kinds) - _REMARKS <= held.get(type_name, {Cell.INT, Cell.BIG_INT})

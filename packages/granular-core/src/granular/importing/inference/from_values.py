@@ -6,8 +6,11 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from granular.codecs import BUILTIN
+from granular.importing.formats._columns import TEXT, array_of, numbers
 from granular.importing.inference.kinds import Kind, ListOf, Value
 from granular.importing.lossless import MAX_EXACT_INT
 
@@ -20,6 +23,8 @@ _BY_CLASS: dict[type, Value] = {
     np.ndarray: Value.NDARRAY,
     Decimal: Value.UNFIT,  # A number that a double would change.
 }
+_ARROW_KINDS = {pa.bool_(): Value.BOOL, pa.int64(): Value.INT, pa.float64(): Value.FLOAT}
+_ARROW_KINDS |= dict.fromkeys(TEXT, Value.STR)
 # Each type for single values, with the kinds that it holds.
 _SCALAR_TYPES = {
     "bool": {Value.BOOL},
@@ -42,6 +47,8 @@ class ArrayForm(NamedTuple):
 
 def find_kinds(values: Sequence[Any]) -> dict[Kind, int]:
     """Return the first row of each kind of value."""
+    if (array := array_of(values)) is not None:
+        return _array_kinds(array)
     if _all_alike(values):
         values = values[:1]
     found: dict[Kind, int] = {}
@@ -49,6 +56,31 @@ def find_kinds(values: Sequence[Any]) -> dict[Kind, int]:
         if (kind := _BY_CLASS.get(type(value)) or _kind(value)) not in found:
             found[kind] = row
     return found
+
+
+def _array_kinds(array: Any) -> dict[Kind, int]:
+    """Do the same for a plain Arrow array that was read from JSON."""
+    present = numbers(array.is_valid())
+    rows: dict[Kind, Any] = {Value.MISSING: ~present}
+    if isinstance(array.type, pa.ListType):
+        sizes, items = numbers(pc.list_value_length(array)) * present, array.flatten()
+        rows[Value.EMPTY_LIST] = present & (sizes == 0)
+        large = np.zeros(len(array), bool)
+        large[np.cumsum(sizes).searchsorted(_large_integers(items), "right")] = True
+        rows[ListOf(_ARROW_KINDS[items.type])] = (sizes > 0) & ~large
+        rows[ListOf(Value.BIG_INT)] = large
+    elif array.null_count < len(array):
+        large = np.zeros(len(array), bool)
+        large[_large_integers(array)] = True
+        rows[_ARROW_KINDS[array.type]], rows[Value.BIG_INT] = present & ~large, present & large
+    firsts = {kind: int(mask.argmax()) for kind, mask in rows.items() if mask.any()}
+    return dict(sorted(firsts.items(), key=lambda pair: pair[1]))
+
+
+def _large_integers(array: Any) -> Any:
+    """Return the places of the integers that a double may not hold."""
+    found = numbers(array) if array.type == pa.int64() else np.empty(0)
+    return np.flatnonzero((found > MAX_EXACT_INT) | (found < -MAX_EXACT_INT))
 
 
 def _all_alike(values: Sequence[Any]) -> bool:

@@ -46,7 +46,7 @@ class Cell(_Kind):
     GROUPED = auto()  # `1.234`, which is also a FLOAT, and in some countries an integer.
     FRACTION = auto()  # Any other FLOAT.
     PADDED = auto()  # `1.50`, which is also a FLOAT, and would lose its zero.
-    VERSION = auto()  # `1.10` beside `1.9` or `1.1`, which is also PADDED.
+    VERSION = auto()  # `1.10` beside `1.9`, or `1.50` beside `1.5`, which is also PADDED.
     DOUBTFUL = auto()  # `nan`, `1e5`: a float beside floats, but elsewhere as likely a name or id.
     LONG_FLOAT = auto()  # It has more digits than a double.
     NUMBER_LIKE = auto()  # `007`, `+1`, `1,5`: as a number, it would change.

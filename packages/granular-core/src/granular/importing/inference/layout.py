@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from granular.importing.lossless import MAX_EXACT_INT
+
 _SCALARS = {bool: "bool", int: "int64", float: "float64"}
 _HUGE = "past int64"  # In place of a dtype.
 _EMPTY, _LIST, _OBJECT = "an empty list", "another list", "another object"
@@ -20,17 +22,19 @@ class Numbers(NamedTuple):
 
 @dataclass
 class Layout:
-    """The forms of a column's values. Lengths may differ, since a `Ragged` holds those.
+    """The forms of a column's values. Only a whole value's length may differ, for a `Ragged`.
 
     Attributes:
         forms: What was seen at each place within the values, until they proved uneven.
         uneven: Whether no one dtype and rank could hold some place.
         inner: The arrays' sizes after the first axis, with 0 for those that vary.
+        large: Whether some array has an integer that a double may not hold.
     """
 
     forms: dict[tuple[Any, ...], set[Any]] = field(default_factory=dict)
     uneven: bool = False
     inner: tuple[int, ...] | None = None
+    large: bool = False
 
     @classmethod
     def of(cls, values: Iterable[Any]) -> Self:
@@ -50,8 +54,10 @@ class Layout:
         elif isinstance(value, list | tuple) and not value:
             form = _EMPTY
         elif found := _as_array(value):
-            form = Numbers(found[0], len(found[1]))
-            self.uneven |= form.dtype == _HUGE
+            form = found if place else Numbers(found[0], len(found[1]))
+            self.uneven |= found[0] == _HUGE
+            if type(value) is np.ndarray and found[0] == "int64" and value.size:
+                self.large |= max(int(value.max()), -int(value.min())) > MAX_EXACT_INT
         else:
             form = _LIST if isinstance(value, list | tuple) else _OBJECT
         if form not in (seen := self.forms.setdefault(place, set())):
@@ -68,6 +74,7 @@ class Layout:
         """Count another chunk. Arrays whose dtype differs only between chunks can share one."""
         self.add_shapes([] if other.inner is None else [other.inner])
         self.uneven |= other.uneven
+        self.large |= other.large
         for place, forms in () if self.uneven else other.forms.items():
             seen = self.forms.setdefault(place, set())
             seen |= forms
@@ -88,7 +95,7 @@ class Layout:
         shared = np.result_type(*dtypes).name
         if len(dtypes) > 1 and ("bool" in dtypes or ("uint64" in dtypes and shared != "uint64")):
             return None
-        return Numbers(shared, ranks.pop())
+        return None if self.large and "float" in shared else Numbers(shared, ranks.pop())
 
     @property
     def has_dicts(self) -> bool:

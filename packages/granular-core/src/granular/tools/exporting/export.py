@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, Literal
 
-from bagfile import as_path, require
+from bagfile import as_path
 from bagfile.storage import AnyPath, file_size, local_path, storage_of
 from granular.importing.formats._exported import SIDECAR
 from granular.tools.exporting.json_lines import write_lines
@@ -56,8 +56,6 @@ def export(
             f"Cannot tell the format of {path or target}. End its name in .jsonl, .jsonl.gz or "
             ".parquet, or set --format to jsonl or parquet."
         )
-    if format == "parquet":
-        require("pyarrow.parquet", "export Parquet")
     if not is_open:
         _require_free(path, overwrite)
     new_file: Any = functools.partial(_whole_file, path, overwrite)

@@ -1,4 +1,4 @@
-"""Write datapoints as a Parquet file, a row group at a time. This module needs pyarrow.
+"""Write datapoints as a Parquet file, a row group at a time.
 
 A file has one schema, which some types leave to their values. The first batches choose it. Only
 if a later one does not fit are the rest looked at, and the file begun again.

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
-from bagfile import as_path, require
+from bagfile import as_path
 from bagfile.storage import AnyPath, local_path, storage_of
 from granular.importing.formats._binary_files import SourceError, reading
 from granular.importing.formats._file_names import has_child, has_extension
@@ -80,7 +80,6 @@ def _finish_constants(tables: list[tuple[File, dict[str, Any]]]) -> None:
 
 
 def _split(files: Sequence[File], media_root: Any = None) -> Iterator[Chunk | Skipped]:
-    require("pyarrow", "import Parquet or Arrow")
     from granular.importing.formats.arrow.columns import read_chunks
 
     _refuse_logged_tables(files)

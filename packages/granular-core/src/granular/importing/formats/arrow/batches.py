@@ -1,9 +1,12 @@
-"""Read Parquet and Arrow files as record batches of a few megabytes. This module needs pyarrow."""
+"""Read Parquet and Arrow files in pieces of a few megabytes."""
 
+import collections
 import contextlib
 import json
 import mmap
-from collections.abc import Iterator
+import threading
+import weakref
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,63 +14,159 @@ import pyarrow as pa
 from pyarrow import feather, parquet
 
 from bagfile.storage import AnyPath, local_path
-from granular.importing.formats._binary_files import CHUNK_BYTES, CHUNK_ROWS
+from granular.importing.formats._binary_files import CHUNK_BYTES, CHUNK_ROWS, reading
+from granular.importing.formats._columns import is_number
+
+FORMAT = "Parquet or Arrow"
+_PROBES = 2  # So many pieces of a Parquet file are read at once, to learn the size of a row.
 
 
-def read_batches(path: AnyPath) -> Iterator[Any]:
-    """Yield at least one batch from a file of any of the formats, which its first bytes tell."""
-    done, length = 0, None
-    for batch in _stored(path):
-        # pandas keeps an index of even steps only in its metadata.
-        described = json.loads((batch.schema.metadata or {}).get(b"pandas", "{}"))
-        for index in described.get("index_columns", []):
+class Piece:
+    """Some rows of a file. Those of a flat Parquet table are decoded only if they are asked for.
+
+    Attributes:
+        statistics: For such rows, those of each column in their row group, or None.
+    """
+
+    def __init__(self, batch: Any, length: int = 0, group: "_RowGroup | None" = None) -> None:
+        self.batch, self._group = batch, group
+        self.length = length if batch is None else len(batch)
+        self.statistics = group.statistics if group else None
+
+    def load(self) -> Any:
+        """Return the rows as a record batch."""
+        if self._group:
+            self._group.read_up_to(self)
+        return self.batch
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Copy the rows. Pickling a slice would take all of its parent along."""
+        batch, sink = self.load(), pa.BufferOutputStream()
+        arrays = [
+            a.dictionary_decode() if pa.types.is_dictionary(a.type) else a for a in batch.columns
+        ]
+        batch = pa.record_batch(arrays, batch.schema.names, metadata=batch.schema.metadata)
+        with pa.ipc.new_stream(sink, batch.schema) as writer:
+            writer.write_batch(batch)
+        return _unpickle, (sink.getvalue(),)
+
+
+def _unpickle(packed: Any) -> Piece:
+    return Piece(pa.ipc.open_stream(packed).read_next_batch())
+
+
+class _RowGroup:
+    """Decodes a row group from its start, for pieces that any thread may ask for in any order."""
+
+    def __init__(self, path: AnyPath, origin: str, metadata: Any, number: int, unit: str) -> None:
+        group = metadata.row_group(number)
+        self.statistics = [group.column(at).statistics for at in range(group.num_columns)]
+        self._origin, self._lock = origin, threading.Lock()
+        # Rows are dropped as soon as nobody holds their piece.
+        self._waiting: collections.deque[tuple[weakref.ref[Piece], int]] = collections.deque()
+        self._reader = _read_group(path, metadata, number, unit)
+        self._failure: BaseException | None = None
+        next(self._reader)
+
+    def next_piece(self, length: int) -> Piece:
+        piece = Piece(None, length, self)
+        self._waiting.append((weakref.ref(piece), length))
+        return piece
+
+    def read_up_to(self, wanted: Piece) -> None:
+        with self._lock:
+            while wanted.batch is None:
+                if self._failure:
+                    raise self._failure
+                reference, length = self._waiting.popleft()
+                try:
+                    with reading(self._origin, FORMAT):
+                        batch = without_views(self._reader.send(length))
+                except BaseException as error:
+                    self._failure = error
+                    raise
+                if piece := reference():
+                    piece.batch = batch
+
+
+def _read_group(path: AnyPath, metadata: Any, number: int, unit: str) -> Generator[Any, int, None]:
+    """Answer each number that is sent with so many rows. The file is open only in between."""
+    length, left = (yield None), metadata.row_group(number).num_rows
+    with path.open("rb") as handle:
+        file = _open_parquet(handle, unit, metadata)
+        batches = file.iter_batches(length, [number], use_threads=False)
+        while True:
+            parts = [next(batches)]
+            while sum(map(len, parts)) < length:
+                parts.append(next(batches))
+            batch = pa.concat_batches(parts) if parts[1:] else parts[0]
+            if not (left := left - length):
+                break
+            length = yield batch
+            file.reader.set_batch_size(length)
+    del file, batches
+    yield batch
+
+
+def read_pieces(path: AnyPath, origin: str) -> Iterator[Piece]:
+    """Yield at least one piece of a file of any of the formats, which its first bytes tell."""
+    done, length, indexes = 0, None, None
+    for piece in _stored(path, origin):
+        if indexes is None:  # pandas keeps an index of even steps only in its metadata.
+            described = json.loads((piece.load().schema.metadata or {}).get(b"pandas", "{}"))
+            indexes = described.get("index_columns", [])
+        for index in indexes:
             if isinstance(index, dict) and index["name"] is not None:
                 numbers = range(index["start"], index["stop"], index["step"])
-                length = length or sum(map(len, _stored(path)))
+                length = length or sum(each.length for each in _stored(path, origin))
                 if len(numbers) == length:  # A part of a table has the metadata of the whole.
-                    column = pa.array(numbers[done : done + len(batch)], pa.int64())
-                    batch = batch.append_column(str(index["name"]), column)
-        done += len(batch)
-        yield batch
+                    column = pa.array(numbers[done : done + piece.length], pa.int64())
+                    piece = Piece(piece.load().append_column(str(index["name"]), column))
+        done += piece.length
+        yield piece
 
 
-def _stored(path: AnyPath) -> Iterator[Any]:
+def _stored(path: AnyPath, origin: str) -> Iterator[Piece]:
     with path.open("rb") as handle:
         start = handle.read(6)
         handle.seek(0)
         if start[:3] == b"PAR":
-            batches = _parquet(handle)
+            yield from _parquet(handle, path, origin)
         elif start[:4] == b"FEA1":
-            batches = _feather(handle)
+            yield from _feather(handle)
         else:
-            batches = _ipc(handle, start == b"ARROW1", local_path(path))
-        for batch in batches:
-            yield from _pieces(batch)
+            yield from _ipc(handle, start == b"ARROW1", local_path(path))
 
 
-def _pieces(batch: Any) -> Iterator[Any]:
+def _pieces(batch: Any) -> Iterator[Piece]:
     if len(batch) <= CHUNK_ROWS:
-        schema = pa.schema(map(_without_views, batch.schema), batch.schema.metadata)
-        if schema != batch.schema:
-            batch.validate(full=True)
-            batch = batch.cast(schema)
+        batch = without_views(batch)
     if len(batch) > 1 and (len(batch) > CHUNK_ROWS or _size(batch) > 2 * CHUNK_BYTES):
         yield from _pieces(batch.slice(0, len(batch) // 2))
         yield from _pieces(batch.slice(len(batch) // 2))
     else:
-        yield batch
+        yield Piece(batch)
 
 
-def _without_views(field: Any) -> Any:
+def without_views(batch: Any) -> Any:
+    """Return a batch with plain strings in place of views."""
+    schema = pa.schema(map(_field_without_views, batch.schema), batch.schema.metadata)
+    if schema == batch.schema:
+        return batch
+    batch.validate(full=True)
+    return batch.cast(schema)
+
+
+def _field_without_views(field: Any) -> Any:
     """Replace the strings that Polars writes, of which a slice keeps all and few kernels work."""
     kind = field.type
-    children = [_without_views(kind.field(i)) for i in range(kind.num_fields)]
+    children = [_field_without_views(kind.field(i)) for i in range(kind.num_fields)]
     if pa.types.is_string_view(kind):
         kind = pa.large_string()
     elif pa.types.is_binary_view(kind):
         kind = pa.large_binary()
     elif pa.types.is_dictionary(kind):
-        values = _without_views(pa.field("", kind.value_type)).type
+        values = _field_without_views(pa.field("", kind.value_type)).type
         kind = pa.dictionary(kind.index_type, values, kind.ordered)
     elif pa.types.is_struct(kind):
         kind = pa.struct(children)
@@ -92,10 +191,11 @@ def _empty(schema: Any) -> Any:
     return pa.RecordBatch.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
 
 
-def _open_parquet(handle: Any, unit: str) -> Any:
+def _open_parquet(handle: Any, unit: str, metadata: Any = None) -> Any:
     # With a buffer, a row group is read page by page.
     return parquet.ParquetFile(
         handle,
+        metadata=metadata,
         buffer_size=1 << 18,
         pre_buffer=False,
         page_checksum_verification=True,
@@ -116,30 +216,44 @@ def _fits_nanoseconds(handle: Any, file: Any) -> bool:
     return True
 
 
-def _parquet(handle: Any) -> Iterator[Any]:
+def _is_flat(kind: Any) -> bool:
+    """Tell whether a type has single values, or lists of numbers."""
+    if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        return is_number(kind.value_type)
+    return not (kind.num_fields or isinstance(kind, pa.BaseExtensionType))
+
+
+def _parquet(handle: Any, path: AnyPath, origin: str) -> Iterator[Piece]:
     file = _open_parquet(handle, "ns")
-    if not _fits_nanoseconds(handle, file):
-        file = _open_parquet(handle, "us")
-    if not file.metadata.num_rows:
-        yield _empty(file.schema_arrow)
+    unit, metadata = "ns" if _fits_nanoseconds(handle, file) else "us", file.metadata
+    if not metadata.num_rows:
+        yield from _pieces(_empty(_open_parquet(handle, unit).schema_arrow))
+    is_flat = all(map(_is_flat, file.schema_arrow.types))
     # Repeated values take no room in the file, so only reading tells how large the rows are.
-    rows = 16
-    for number in range(file.num_row_groups):
-        group = file.metadata.row_group(number)
-        most = min(CHUNK_ROWS, CHUNK_BYTES * group.num_rows // max(group.total_byte_size, 1)) or 1
-        for batch in file.iter_batches(min(rows, most), [number], use_threads=False):
-            yield batch
-            rows = min(16 * rows, most, CHUNK_BYTES * len(batch) // max(_size(batch), 1)) or 1
-            file.reader.set_batch_size(rows)
+    rows, count = 16, 0
+    for number in range(metadata.num_row_groups):
+        stored, group = metadata.row_group(number), _RowGroup(path, origin, metadata, number, unit)
+        left = stored.num_rows
+        most = CHUNK_BYTES * left // max(stored.total_byte_size, 1)
+        while left:
+            piece = group.next_piece(min(rows, most, left, CHUNK_ROWS * (4 if is_flat else 1)) or 1)
+            left, count = left - piece.length, count + 1
+            if is_flat and count > _PROBES:
+                yield piece
+                continue
+            fitting = CHUNK_BYTES * piece.length // max(_size(piece.load()), 1)
+            rows = fitting if is_flat and count == _PROBES else min(16 * rows, fitting)
+            yield from _pieces(piece.load())
 
 
-def _feather(handle: Any) -> Iterator[Any]:
+def _feather(handle: Any) -> Iterator[Piece]:
     table = feather.read_table(handle)
     table.validate(full=True)
-    yield from table.to_batches() or [_empty(table.schema)]
+    for batch in table.to_batches() or [_empty(table.schema)]:
+        yield from _pieces(batch)
 
 
-def _ipc(handle: Any, indexed: bool, local: Path | None) -> Iterator[Any]:
+def _ipc(handle: Any, indexed: bool, local: Path | None) -> Iterator[Piece]:
     # A file may be one batch. Mapped, only the part in use takes memory.
     mapped = mmap.mmap(handle.fileno(), 0, access=mmap.ACCESS_READ) if local else None
     source = handle if mapped is None else pa.BufferReader(pa.py_buffer(mapped))
@@ -149,10 +263,10 @@ def _ipc(handle: Any, indexed: bool, local: Path | None) -> Iterator[Any]:
     for batch in batches:
         batch.validate()
         for piece in _pieces(batch):
-            piece.validate(full=True)  # Damaged offsets would crash the process.
+            piece.batch.validate(full=True)  # Damaged offsets would crash the process.
             yield piece
             empty = False
             with contextlib.suppress(AttributeError):  # Not mapped, or on Windows.
                 mapped.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]
     if empty:
-        yield _empty(reader.schema)
+        yield from _pieces(_empty(reader.schema))

@@ -1,6 +1,7 @@
-"""Our type, and Python's values, for each type of Arrow array. This module needs pyarrow."""
+"""Our type, and Python's values, for each type of Arrow array."""
 
 import itertools
+import json
 from collections.abc import Callable
 from decimal import Decimal
 from functools import partial
@@ -11,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
+from bagfile import require
 from granular.codecs import build_array
 
 _MEDIA = {"Image": "image", "Audio": "audio", "Video": "video", "Pdf": "bytes", "Nifti": "bytes"}
@@ -51,6 +53,28 @@ def is_media(array: Any, feature: Any) -> bool:
     return feature_class(feature) in _MEDIA and types.is_struct(array.type)
 
 
+def period_feature(field: Any) -> dict[str, str] | None:
+    """Describe a column of pandas' periods as if it were a feature. pandas may not be imported."""
+    if getattr(field.type, "extension_name", "") == "pandas.period":
+        return {"_type": "Period", "freq": field.type.freq}
+    if (field.metadata or {}).get(b"ARROW:extension:name") == b"pandas.period":
+        return {"_type": "Period", **json.loads(field.metadata[b"ARROW:extension:metadata"])}
+    return None
+
+
+def is_period(feature: Any) -> bool:
+    """Tell whether `period_feature` gave this."""
+    return feature_class(feature) == "Period"
+
+
+def _periods(array: Any, frequency: str) -> LazyColumn:
+    def values() -> list[str]:
+        pandas = require("pandas", "import a column of periods")
+        return [str(pandas.Period(ordinal=n, freq=frequency)) for n in array.to_pylist()]
+
+    return LazyColumn("utf8", values)
+
+
 def has_paths(array: Any) -> bool:
     """Tell whether some media in this array, at any depth, have a path and no bytes."""
     if isinstance(array.type, _LISTS | pa.FixedSizeListType):
@@ -72,6 +96,8 @@ def convert(array: Any, feature: Any, fetch: Fetch) -> LazyColumn:
         if array.type.extension_name == "arrow.bool8":
             return convert(array.storage.cast(pa.bool_()), None, fetch)
         return convert(array.storage, feature, fetch)
+    if is_period(feature):
+        return _optional(array, partial(_periods, frequency=feature["freq"]))
     if array.type == pa.null():
         return LazyColumn("", array.to_pylist)
     if name := _scalar_type(array.type):

@@ -1,4 +1,4 @@
-"""Read the columns of a Parquet file that `granular export` wrote. This module needs pyarrow."""
+"""Read the columns of a Parquet file that `granular export` wrote."""
 
 import contextlib
 import json

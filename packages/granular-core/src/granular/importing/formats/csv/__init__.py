@@ -2,26 +2,30 @@
 
 import functools
 import io
-import itertools
 import re
 from collections.abc import Iterator, Sequence
-from typing import TextIO
 
 from granular.importing.formats import _text_files
-from granular.importing.formats._text_files import ENCODING, open_text, read_block, read_line
+from granular.importing.formats._text_files import (
+    ENCODING,
+    count_lines,
+    decoded,
+    open_utf8,
+    read_block,
+    read_line,
+)
 from granular.importing.formats.csv import sniffing
-from granular.importing.formats.csv.rows import QUOTE_ADVICE, Dialect, Rows
-from granular.importing.importer import Chunk, ColumnName, File, Importer, Option, Skipped, distinct
+from granular.importing.formats.csv.dialect import QUOTE_ADVICE, Dialect
+from granular.importing.formats.csv.rows import DOUBTFUL, Header, Rows
+from granular.importing.importer import Chunk, File, Importer, Option, Skipped
 
 _MAX_CELLS = 200_000
+_FIRST_BLOCK = 1 << 19  # It is decoded several times, to find the layout.
+_LAST_ROWS = 3  # How many may be totals or units.
 
 
-def _count_lines(text: str) -> int:
-    return text.count("\n") + ("\r" in text and len(re.findall("\r(?!\n)", text)))
-
-
-def _drop_lines(text: str, count: int) -> str:
-    return "".join(itertools.islice(io.StringIO(text, newline=""), count, None))
+def _drop_lines(data: bytes, count: int) -> bytes:
+    return b"".join(data.splitlines(keepends=True)[count:]) if count else data
 
 
 def _character(option: str, value: str) -> str:
@@ -32,24 +36,30 @@ def _character(option: str, value: str) -> str:
 
 
 class _Splitter:
-    """Cuts one open file into chunks. `text` holds the next lines, from number `line` on."""
+    """Cuts one open file into chunks. `data` holds the next lines, from number `line` on."""
 
     dialect: Dialect
 
-    def __init__(self, file: File, stream: TextIO, quote: str | None) -> None:
+    def __init__(self, file: File, stream: io.BufferedReader, quote: str | None) -> None:
         self.file, self.stream, self.quote = file, stream, quote
-        self.line, self.text = 1, read_block(stream, file).removeprefix("\ufeff")
+        self.line = 1
+        self.data = stream.read(min(_FIRST_BLOCK, _text_files.BLOCK)) + read_line(stream, file)
         self.notes: dict[str, str] = {}
+        self.quotes_enclose = False  # In a TSV file, once that is known.
         if "\0" in self.text[:4]:
             raise ValueError(
                 f"{file.name} is not text. If it is UTF-16, pass --encoding utf-16-le or -be."
             )
 
+    @property
+    def text(self) -> str:
+        return decoded(self.data, self.file.name)
+
     def _where(self, place: int) -> str:
-        return f"{self.file.name}, line {self.line + _count_lines(self.text[:place])}"
+        return f"{self.file.name}, line {self.line + count_lines(self.text[:place].encode())}"
 
     def _skip_to(self, line: int) -> None:
-        self.line, self.text = line, _drop_lines(self.text, line - self.line)
+        self.line, self.data = line, _drop_lines(self.data, line - self.line)
 
     def _dialect(self, delimiter: str) -> Dialect:
         dialect = Dialect(delimiter, '"' if self.quote is None else self.quote)
@@ -59,20 +69,23 @@ class _Splitter:
 
     def _is_unsure(self, dialect: Dialect) -> bool:
         """Some programs quote the cells of a TSV file, and others write quotes as plain text."""
-        return self.quote is None and dialect.delimiter == "\t" and '"' in self.text
+        return self.quote is None and dialect.delimiter == "\t" and b'"' in self.data
 
     def _settle_quotes(self) -> None:
         """Decide at a TSV file's first quotes whether they are text, and hold the rest to that."""
         if not self._is_unsure(self.dialect):
             return
         self.dialect = self.dialect._replace(quote='"')
-        if (stray := self.dialect.stray_quote(self.text)) is None:
-            self.notes.setdefault(
-                "quoted",
-                f"Quotes enclose cells, as at {self._where(self.text.index(self.dialect.quote))}, "
-                "and are removed. If they are part of the text, pass --quote none.",
-            )
-        elif "quoted" in self.notes:
+        is_regular = self.dialect.count_quotes(self.data) is not None
+        if is_regular or (stray := self.dialect.stray_quote(self.text)) is None:
+            if not (self.quotes_enclose or sniffing.quotes_enclose(self.text, self.dialect)):
+                raise ValueError(
+                    f"{self._where(self.text.index(self.dialect.quote))}: the quotes may enclose "
+                    "a cell, or be part of its text. Pass --quote none to keep them, or "
+                    "--quote '\"' to remove them."
+                )
+            self.quotes_enclose = True
+        elif self.quotes_enclose:
             raise ValueError(
                 f"{self._where(stray)} has a stray quote, but earlier quotes enclose cells. "
                 "Pass --quote none if they are all plain text, or else --quote '\"'."
@@ -87,15 +100,17 @@ class _Splitter:
     def _finish_row(self) -> None:
         """Extend the text until it does not end inside quotes."""
         self._settle_quotes()
-        if (opened := self.dialect.open_quote(self.text)) is None:
+        quotes = self.dialect.count_quotes(self.data)
+        if self.dialect.open_quote(self.text) is None if quotes is None else quotes % 2 == 0:
             return
-        more = io.StringIO(newline="")
+        more, name = io.BytesIO(), self.file.name
         while more.tell() < _text_files.MAX_ROW and (rest := read_line(self.stream, self.file)):
             more.write(rest)
-            if self.dialect.open_quote(f"{self.dialect.quote} {rest}") is None:
-                self.text += more.getvalue()
+            if self.dialect.open_quote(f"{self.dialect.quote} {decoded(rest, name)}") is None:
+                self.data += more.getvalue()
                 return
-        raise ValueError(f"{self._where(opened)}: a quote is never closed. {QUOTE_ADVICE}")
+        opened = self.dialect.open_quote(self.text) or 0
+        raise ValueError(f"{self._where(opened)}: a quote is never closed. {QUOTE_ADVICE}.")
 
     def _refuse_wide_header(self, delimiter: str | None) -> None:
         """Stop before sniffing, which takes long for a row of very many cells."""
@@ -109,12 +124,12 @@ class _Splitter:
     def _find_dialect(self, usual: str, delimiter: str | None, header: int | None) -> None:
         """Take the user's delimiter, or that of Excel's `sep=;` line, or else the best guess."""
         if hint := re.match(r'"?sep=([^\r\n])"?[,;\t]*(?=[\r\n])', self.text, re.IGNORECASE):
-            delimiter, self.text = delimiter or hint[1], self.text[hint.end() :]
+            delimiter, self.data = delimiter or hint[1], self.text[hint.end() :].encode()
         if delimiter:
             self.dialect = self._dialect(delimiter)
         else:
             dialects = [self._dialect(each) for each in dict.fromkeys(usual + "\t;,|")]
-            text = _drop_lines(self.text, (header or 1) - 1)
+            text = _drop_lines(self.data, (header or 1) - 1).decode()
             self.dialect = sniffing.find_dialect(self.file.name, text, dialects, header is None)
             if self.dialect.delimiter != usual:
                 self.notes["delimiter"] = (
@@ -135,21 +150,21 @@ class _Splitter:
                     f"one column. Pass --header {top} if it is a title, or else --header {title}."
                 )
             return rows[at:]
-        table = sniffing.sample(_drop_lines(self.text, header - 1), self.dialect, header)
+        table = sniffing.sample(_drop_lines(self.data, header - 1).decode(), self.dialect, header)
         if not table or table[0].line != header:
             raise ValueError(
                 f"--header names line {header}, but {self.file.name} has no row there."
             )
         return table
 
-    def _read_header(self, table: list[sniffing.Row], header: int | None) -> list[ColumnName]:
+    def _read_header(self, table: list[sniffing.Row], header: int | None) -> list[str]:
         """Return the columns' names, and move on to the first row of data."""
         name, top = self.file.name, table[0]
         if header is None and top.extent > 1 and all(cell[:1] == " " for cell in top.cells[1:]):
             self.dialect = self.dialect._replace(spaces=True)
             self.notes["spaces"] = (
-                f"Spaces after {self.dialect.delimiter!r} are removed, since the header of {name} "
-                f"has them too. To keep them, pass --header {top.line}."
+                f"The cells of {name} are split at {self.dialect.delimiter + ' '!r}, as its header "
+                f"is. If the spaces belong to the cells, pass --header {top.line}."
             )
         if header is None and sniffing.is_odd_header(table):
             raise ValueError(
@@ -157,22 +172,54 @@ class _Splitter:
                 f"the header, pass --header {top.line}. If there is none, pass --header 0."
             )
         self._skip_to(top.line)
+        # A program that quotes the header quotes the cells too.
+        quoted = re.match(rb'(?:(?:"[^"\t\r\n]*")?\t)*"[^"\t\r\n]*"[\r\n]', self.data)
+        self.quotes_enclose = bool(quoted and header != 0 and self.dialect.quote)
         self._finish_row()
         if header == 0:
             return [f"column_{at + 1}" for at in range(len(top.cells))]
-        _, names = next(Rows(name, self.line, "", self.dialect, [], {}).numbered(self.text))
-        self._skip_to(self.line + 1 + sum(map(_count_lines, names)))
-        return distinct(names)
+        _, names = next(
+            Rows(name, self.line, self.data, self.dialect, Header([])).numbered(self.text)
+        )
+        if names is None:
+            raise ValueError(f"{self._where(0)}: a quote is out of place. {QUOTE_ADVICE}.")
+        self._skip_to(self.line + 1 + count_lines(" ".join(names).encode()))
+        return names
+
+    def _doubtful_rows(self, body: list[sniffing.Row], end: int) -> dict[int, str]:
+        """Find totals and units: below the header, and in a last chunk above the line `end`."""
+        found = {}
+        has_first = body and self.line <= body[0].line <= end
+        if has_first and sniffing.doubtful_kind(body[0], body) == "units":
+            found[body[0].line] = "units"
+        if not self.stream.peek().strip(b' \t\r\n"' + self.dialect.delimiter.encode()):
+            cut = len(self.data) > _FIRST_BLOCK
+            lines = self.data[-_FIRST_BLOCK:].splitlines(keepends=True)[cut:][-100:]
+            tail = b"".join(lines)
+            text, first = decoded(tail, self.file.name), end - count_lines(tail)
+            rows = [
+                row
+                for at, line in enumerate(io.StringIO(text, newline=""), first)
+                for row in sniffing.sample(line, self.dialect, at)
+            ]
+            for row in reversed(rows[-_LAST_ROWS:]):
+                body = [each for each in body if each.line < row.line]
+                if not (kind := sniffing.doubtful_kind(row, body)):
+                    break
+                found[row.line] = kind
+        return found
 
     def chunks(
-        self, usual: str, delimiter: str | None, header: int | None
+        self, usual: str, delimiter: str | None, header: int | None, kept: frozenset[str]
     ) -> Iterator[Chunk | Skipped]:
         """Yield what is skipped above the header, and then the rows."""
         name = self.file.name
         self._refuse_wide_header(delimiter)
         self._find_dialect(usual, delimiter, header)
         if not (rows := sniffing.sample(self.text, self.dialect)):
-            if any(block.strip() for block in iter(lambda: read_block(self.stream, self.file), "")):
+            if any(
+                block.strip() for block in iter(lambda: read_block(self.stream, self.file), b"")
+            ):
                 raise ValueError(f"{name} starts with too many blank rows. Remove them.")
             yield Skipped(name, "it is empty")
             return
@@ -182,18 +229,21 @@ class _Splitter:
             remedy = f". If that is the header, pass --header {rows[0].line}" if not header else ""
             yield Skipped(f"{name}, above line {table[0].line}", f"a title, {title[:60]!r}{remedy}")
         names = self._read_header(table, header)
+        top = Header(names, header != 0 and sniffing.has_words_over_numbers(table), kept)
         while True:
-            part = Rows(name, self.line, self.text, self.dialect, names, dict(self.notes))
+            end = self.line + count_lines(self.data)
+            doubtful = self._doubtful_rows(table[header != 0 :], end)
+            part = Rows(name, self.line, self.data, self.dialect, top, dict(self.notes), doubtful)
             yield Chunk(
                 part.read,
                 name,
                 locate=part.locate,
                 text=True,
                 point_may_group=self.dialect.delimiter not in (",", usual),
+                threads=True,
             )
-            self.line += _count_lines(self.text)
-            self.text = read_block(self.stream, self.file)
-            if not self.text:
+            self.line, self.data = end, read_block(self.stream, self.file)
+            if not self.data:
                 return
             self._finish_row()
 
@@ -205,7 +255,11 @@ def _split(
     delimiter: str | None = None,
     quote: str | None = None,
     header: int | None = None,
+    keep_rows: Sequence[str] = (),
 ) -> Iterator[Chunk | Skipped]:
+    kept = frozenset([keep_rows] if isinstance(keep_rows, str) else keep_rows)
+    if unknown := kept - DOUBTFUL.keys():
+        raise ValueError(f"--keep-rows takes {', '.join(DOUBTFUL)}, not {min(unknown)!r}.")
     if header is not None and (type(header) is not int or header < 0):
         raise ValueError(f"--header must be a line's number, or 0 for none, not {header!r}.")
     if delimiter is not None:
@@ -213,15 +267,18 @@ def _split(
     if quote is not None:
         quote = "" if quote == "none" else _character("quote", quote)
     for file in files:
-        with open_text(file, encoding, "") as stream:
-            yield from _Splitter(file, stream, quote).chunks(usual, delimiter, header)
+        with open_utf8(file, encoding) as stream:
+            yield from _Splitter(file, stream, quote).chunks(usual, delimiter, header, kept)
 
 
 _OPTIONS = [
     ENCODING,
     Option("delimiter", "the character between cells, or 'tab' (default: from the first lines)"),
-    Option("quote", "the character around cells, or 'none' (default: \", unless a TSV has strays)"),
+    Option(
+        "quote", "the character around cells, or 'none' (default: \"; in a TSV, if it is clear)"
+    ),
     Option("header", "the header's line, or 0 if there is none (default: below any title)", int),
+    Option("keep_rows", f"read such rows as data: {', '.join(DOUBTFUL)}; may be repeated", list),
 ]
 
 CSV = Importer(

@@ -1,16 +1,21 @@
-"""Find the delimiter and the header in the first lines of a CSV file."""
+"""Find the delimiter, the header and the rows that are no data, from a few lines of a CSV file."""
 
 import collections
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from granular.importing.formats.csv.rows import Dialect
+from granular.importing.formats.csv.dialect import Dialect
 
 _SAMPLE_ROWS = 200
 _TITLE_ROWS = 20
 _NUMBER = re.compile(r"\s*[+-]?[0-9]*[.,]?[0-9]+(?:[eE][+-]?[0-9]+)?\s*")
 _YEAR = re.compile(r"\s*(?:19|20)[0-9]{2}\s*")
+_TOTAL = re.compile(
+    r"(?:grand |sub-?)?total[se]?|totaal|sum|summe|suma|(?:ins)?gesamt|average|mean|итого|合[计計]",
+    re.IGNORECASE,
+)
+_MISSING = re.compile(r"n/?a|nan|null|none|#.*|[-?.]+", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -57,7 +62,7 @@ def _column(rows: list[Row], at: int) -> list[str]:
     return [row.cells[at] for row in rows if at < row.extent and row.cells[at].strip()]
 
 
-def _has_words_over_numbers(table: list[Row]) -> bool:
+def has_words_over_numbers(table: list[Row]) -> bool:
     """Tell whether the first row has only words, over at least one column of numbers."""
     columns = (_column(table[1:], at) for at in range(table[0].extent))
     return not table[0].numbers and any(
@@ -92,17 +97,47 @@ def is_odd_header(table: list[Row]) -> bool:
             return False
     if top.extent == 1 < _usual_width([row.extent for row in table]) and len(top.cells) > 1:
         return True
-    if _has_words_over_numbers(table):
+    if has_words_over_numbers(table):
         return False
     sentences = all(cell.endswith((".", "!", "?")) for cell in top.cells)
     repeats = _repeats_first_row(table)
     return sentences or repeats or any(_is_like_its_column(table, at) for at in range(top.extent))
 
 
+def doubtful_kind(row: Row, body: list[Row]) -> str | None:
+    """Tell whether a row at either end of a table has its `"totals"` or its `"units"`."""
+    body = [other for other in body if other.line != row.line]
+    filled = {at: cell.strip() for at, cell in enumerate(row.cells) if cell.strip()}
+    words = {at: cell for at, cell in filled.items() if not re.search("[0-9]", cell[:2])}
+    if not body or any(row.cells[at] in _column(body, at) for at in words):
+        return None
+    if len(words) == 1 < len(filled) and _TOTAL.fullmatch(words.get(min(filled), "").rstrip(":")):
+        return "totals"
+    columns = {at: _column(body, at) for at in filled}
+    numeric = [at for at, cells in columns.items() if cells and all(map(_NUMBER.fullmatch, cells))]
+    if words != filled or not numeric or any(_MISSING.fullmatch(words[at]) for at in numeric):
+        return None
+    # One word among numbers is more often a value, unless it stands alone or in brackets.
+    alone = len(filled) == 1 < len(row.cells) and all(other.extent > 1 for other in body)
+    return "units" if len(numeric) > 1 or alone or words[numeric[0]][0] in "([" else None
+
+
+def quotes_enclose(text: str, dialect: Dialect) -> bool:
+    """Tell whether a program has quoted a TSV file's cells, though the text could have quotes."""
+    lines = [line.split("\t") for line in re.split("[\r\n]+", text) if line]
+    cells = (cell for line in lines for cell in line)
+    widths = {len(row) for row in dialect.reader(text, strict=False) if row}
+    return (
+        '""' in text
+        or len(widths) < len(set(map(len, lines)))  # Quotes hold tabs or line breaks.
+        or all(cell.startswith('"') == ("," in cell) for cell in cells)  # As Excel does.
+    )
+
+
 def may_be_header(title: Row, table: list[Row]) -> bool:
     """Tell whether nothing but its empty cells speaks for a title, as in `name,` over `ann,x`."""
     top = table[0]
-    evidence = top.after_blank or top.numbers > 1 or _has_words_over_numbers(table)
+    evidence = top.after_blank or top.numbers > 1 or has_words_over_numbers(table)
     return len(title.cells) == len(top.cells) and not evidence
 
 
@@ -128,7 +163,7 @@ def _is_title(row: Row, table: list[Row]) -> bool:
 
     A wrong yes loses a row, while a wrong no mostly ends in an error about the row's width.
     """
-    header, typed = table[0], _has_words_over_numbers(table)
+    header, typed = table[0], has_words_over_numbers(table)
     filled = sum(1 for cell in row.cells if cell.strip())
     if header.numbers == header.extent or (_repeats_first_row(table) and not typed):
         return False
@@ -161,7 +196,7 @@ def find_dialect(name: str, text: str, dialects: Sequence[Dialect], titles: bool
         even = sum(len(row.cells) == width or row.extent == width for row in table)
         if dialect != usual and (at or usual.delimiter == "\t"):
             # This may be one column of text that has the character in it.
-            typed = _has_words_over_numbers(table)
+            typed = has_words_over_numbers(table)
             if even < max(2, 0.9 * len(table)) or (table[0].spaced and not typed):
                 continue
             plain = all(len(row.cells) == 1 for row in rows[:at])

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from bagfile import require
 from bagfile.storage import AnyPath
 from granular.importing.formats._file_names import MEDIA, extension, normal_path
 from granular.importing.formats._file_rows import checked_size
@@ -98,7 +97,6 @@ def _chunks(meta: Meta, constants: dict[str, Any]) -> Iterator[Chunk | Skipped]:
 
 
 def _split(files: Sequence[File]) -> Iterator[Chunk | Skipped]:
-    require("pyarrow", "import LeRobot datasets")
     roots = _by_root([file for file in files if claims(file.path)], files)
     if not roots:
         raise ValueError(f"Found no {INFO}. Name the folder that holds meta/ and data/.")

@@ -1,4 +1,4 @@
-"""Read the Parquet files of steps, and make each episode's values. This module needs pyarrow."""
+"""Read the Parquet files of steps, and make each episode's values."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

@@ -1,0 +1,106 @@
+"""A column that stays in Arrow's buffers until someone asks for its Python values."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from bagfile import Ints
+
+TEXT = (pa.string(), pa.large_string())
+
+
+class Column(Sequence[Any]):
+    """A sequence whose values are made on first use. Work that can use `array` never makes them.
+
+    Attributes:
+        array: The values as a plain Arrow array (see `is_plain`), or None. Integers of JSON that
+            lie among floats are floats here.
+        type: Our type for the values, if the source declares one.
+    """
+
+    def __init__(
+        self, length: int, values: Callable[[], list[Any]], array: Any = None, type: str = ""
+    ) -> None:
+        self.array, self.type = array, type
+        self._length, self._make = length, values
+        self._values: list[Any] | None = None
+
+    @classmethod
+    def of(cls, array: Any, type: str = "") -> "Column":
+        """Wrap a plain array of single values."""
+        return cls(len(array), array.to_pylist, array, type)
+
+    @property
+    def made(self) -> bool:
+        """Whether the Python values have been asked for."""
+        return self._values is not None
+
+    def tolist(self) -> list[Any]:
+        """Return the Python values."""
+        if self._values is None:
+            self._values = self._make()
+        return self._values
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.tolist()[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.tolist())
+
+
+def array_of(values: Sequence[Any]) -> Any:
+    """Return a column's plain Arrow array, or None if it has none."""
+    return values.array if isinstance(values, Column) else None
+
+
+def is_number(kind: Any) -> bool:
+    """Tell whether an Arrow type has integers, floats or booleans."""
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_())
+
+
+def is_plain(array: Any) -> bool:
+    """Tell whether an array has text, bytes or numbers, or lists of numbers that lack none."""
+    if isinstance(array.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
+        return is_number(array.type.value_type) and not array.flatten().null_count
+    return is_number(array.type) or array.type in (*TEXT, pa.binary(), pa.large_binary(), pa.null())
+
+
+# The rest go between Arrow and NumPy. Arrow's own functions for that import pandas, which is slow.
+
+
+def numbers(array: Any) -> NDArray[Any]:
+    """View an array of numbers or booleans. Where one is missing, any value may stand."""
+    if array.type == pa.bool_():
+        return numbers(array.cast(pa.uint8())).view(bool)
+    letter = "f" if pa.types.is_floating(array.type) else str(array.type)[0]
+    dtype = np.dtype(f"{letter}{array.type.byte_width}")
+    data = array.buffers()[1] or b""
+    return np.frombuffer(data, dtype, len(array), array.offset * dtype.itemsize * bool(len(array)))
+
+
+def bytes_and_edges(array: Any) -> tuple[NDArray[np.uint8], Ints]:
+    """View the bytes of an array of text. Value `i` lies from edge `i` to the next."""
+    if not len(array):
+        return np.empty(0, np.uint8), np.zeros(1, np.int64)
+    _, offsets, data = array.buffers()
+    width = 8 if array.type in (pa.large_string(), pa.large_binary()) else 4
+    edges = np.frombuffer(offsets, f"i{width}", len(array) + 1, array.offset * width)
+    content = np.frombuffer(data or b"", np.uint8)[edges[0] : edges[-1]]
+    return content, edges.astype(np.int64) - edges[0]
+
+
+def from_bytes(content: Any, edges: Ints, kind: Any) -> Any:
+    """Undo `bytes_and_edges`, for a large string or large binary type. Nothing is checked."""
+    return pa.Array.from_buffers(kind, len(edges) - 1, [None, *map(pa.py_buffer, (edges, content))])
+
+
+def from_integers(values: Ints) -> Any:
+    """Return an Arrow array of these integers, such as the rows to take of another."""
+    values = np.ascontiguousarray(values, np.int64)
+    return pa.Array.from_buffers(pa.int64(), len(values), [None, pa.py_buffer(values)])
