@@ -39,6 +39,7 @@ class _Splitter:
     """Cuts one open file into chunks. `data` holds the next lines, from number `line` on."""
 
     dialect: Dialect
+    width: int
 
     def __init__(self, file: File, stream: io.BufferedReader, quote: str | None) -> None:
         self.file, self.stream, self.quote = file, stream, quote
@@ -78,7 +79,9 @@ class _Splitter:
         self.dialect = self.dialect._replace(quote='"')
         is_regular = self.dialect.count_quotes(self.data) is not None
         if is_regular or (stray := self.dialect.stray_quote(self.text)) is None:
-            if not (self.quotes_enclose or sniffing.quotes_enclose(self.text, self.dialect)):
+            if not (
+                self.quotes_enclose or sniffing.quotes_enclose(self.text, self.dialect, self.width)
+            ):
                 raise ValueError(
                     f"{self._where(self.text.index(self.dialect.quote))}: the quotes may enclose "
                     "a cell, or be part of its text. Pass --quote none to keep them, or "
@@ -172,6 +175,7 @@ class _Splitter:
                 f"the header, pass --header {top.line}. If there is none, pass --header 0."
             )
         self._skip_to(top.line)
+        self.width = len(top.cells)
         # A program that quotes the header quotes the cells too.
         quoted = re.match(rb'(?:(?:"[^"\t\r\n]*")?\t)*"[^"\t\r\n]*"[\r\n]', self.data)
         self.quotes_enclose = bool(quoted and header != 0 and self.dialect.quote)

@@ -122,14 +122,14 @@ def doubtful_kind(row: Row, body: list[Row]) -> str | None:
     return "units" if len(numeric) > 1 or alone or words[numeric[0]][0] in "([" else None
 
 
-def quotes_enclose(text: str, dialect: Dialect) -> bool:
+def quotes_enclose(text: str, dialect: Dialect, width: int) -> bool:
     """Tell whether a program has quoted a TSV file's cells, though the text could have quotes."""
     lines = [line.split("\t") for line in re.split("[\r\n]+", text) if line]
     cells = (cell for line in lines for cell in line)
     widths = {len(row) for row in dialect.reader(text, strict=False) if row}
     return (
         '""' in text
-        or len(widths) < len(set(map(len, lines)))  # Quotes hold tabs or line breaks.
+        or widths == {width} != set(map(len, lines))  # Quotes hold tabs or line breaks.
         or all(cell.startswith('"') == ("," in cell) for cell in cells)  # As Excel does.
     )
 
