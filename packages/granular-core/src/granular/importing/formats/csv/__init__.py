@@ -46,7 +46,7 @@ class _Splitter:
         self.line = 1
         self.data = stream.read(min(_FIRST_BLOCK, _text_files.BLOCK)) + read_line(stream, file)
         self.notes: dict[str, str] = {}
-        self.quotes_enclose = False  # In a TSV file, once that is known.
+        self.quoted = False  # Whether the quotes of a TSV file are known to enclose cells.
         if "\0" in self.text[:4]:
             raise ValueError(
                 f"{file.name} is not text. If it is UTF-16, pass --encoding utf-16-le or -be."
@@ -72,23 +72,23 @@ class _Splitter:
         """Some programs quote the cells of a TSV file, and others write quotes as plain text."""
         return self.quote is None and dialect.delimiter == "\t" and b'"' in self.data
 
-    def _settle_quotes(self) -> None:
-        """Decide at a TSV file's first quotes whether they are text, and hold the rest to that."""
+    def _finish_block(self) -> None:
+        """Make the lines whole rows. The first quotes of a TSV file decide what its quotes are."""
         if not self._is_unsure(self.dialect):
+            self._finish_row()
             return
         self.dialect = self.dialect._replace(quote='"')
         is_regular = self.dialect.count_quotes(self.data) is not None
         if is_regular or (stray := self.dialect.stray_quote(self.text)) is None:
-            if not (
-                self.quotes_enclose or sniffing.quotes_enclose(self.text, self.dialect, self.width)
-            ):
+            self._finish_row()
+            if not (self.quoted or sniffing.quotes_enclose(self.text, self.dialect, self.width)):
                 raise ValueError(
                     f"{self._where(self.text.index(self.dialect.quote))}: the quotes may enclose "
                     "a cell, or be part of its text. Pass --quote none to keep them, or "
                     "--quote '\"' to remove them."
                 )
-            self.quotes_enclose = True
-        elif self.quotes_enclose:
+            self.quoted = True
+        elif self.quoted:
             raise ValueError(
                 f"{self._where(stray)} has a stray quote, but earlier quotes enclose cells. "
                 "Pass --quote none if they are all plain text, or else --quote '\"'."
@@ -101,8 +101,7 @@ class _Splitter:
             )
 
     def _finish_row(self) -> None:
-        """Extend the text until it does not end inside quotes."""
-        self._settle_quotes()
+        """Extend the lines until they do not end inside quotes."""
         quotes = self.dialect.count_quotes(self.data)
         if self.dialect.open_quote(self.text) is None if quotes is None else quotes % 2 == 0:
             return
@@ -178,8 +177,8 @@ class _Splitter:
         self.width = len(top.cells)
         # A program that quotes the header quotes the cells too.
         quoted = re.match(rb'(?:(?:"[^"\t\r\n]*")?\t)*"[^"\t\r\n]*"[\r\n]', self.data)
-        self.quotes_enclose = bool(quoted and header != 0 and self.dialect.quote)
-        self._finish_row()
+        self.quoted = bool(quoted and header != 0 and self.dialect.quote)
+        self._finish_block()
         if header == 0:
             return [f"column_{at + 1}" for at in range(len(top.cells))]
         _, names = next(
@@ -249,7 +248,7 @@ class _Splitter:
             self.line, self.data = end, read_block(self.stream, self.file)
             if not self.data:
                 return
-            self._finish_row()
+            self._finish_block()
 
 
 def _split(
