@@ -129,7 +129,8 @@ def _only_rows_of(names: set[str], importer: Importer) -> Importer:
                 yield item
                 continue
             _, table = read_table(item)
-            if rows := [row for row, path in enumerate(table["path"]) if path in names]:
+            new = (row for row, path in enumerate(table["path"]) if path in names)
+            if rows := sorted({*new, *table.broken}):
                 yield chunk_of_rows(item, table, rows)
 
     return replace(importer, split=split)

@@ -190,3 +190,22 @@ def test_broken_rows_of_a_table_can_be_skipped(load, make, tmp_path, name, text)
         load(source)
     found, reader = load(source, skip_broken=True)
     assert (reader[:]["n"], found.spec["n"], found.skipped_count) == ([1, 2], "int", 2)
+
+
+def test_a_missing_first_mask_does_not_make_its_column_text(load, make, picture, tmp_path):
+    files = dict.fromkeys(["a.png", "b.png", "m.png"], picture("PNG"))
+    table = b"file_name,mask_file_name,old_file_name\na.png,gone.png,a.png\nb.png,m.png,x.png\n"
+    source = make(tmp_path / "in", files | {"metadata.csv": table})
+    with pytest.raises(ValueError, match=r"line 2: .*'gone\.png'.*--skip-broken"):
+        load(source)
+    assert list(load(source, skip_broken=True)[1]) == [
+        {"image": picture("PNG"), "mask": picture("PNG"), "path": "b.png", "old_file_name": "x.png"}
+    ]
+
+
+def test_an_append_stops_at_a_broken_row(make, tmp_path):
+    files = {"1/a.txt": b"A", "1/metadata.csv": b"file_name,n\na.txt,1\n"}
+    import_data(make(tmp_path / "in", files), tmp_path / "out")
+    files = {"2/b.txt": b"B", "2/metadata.csv": b"file_name,n\nb.txt,2\ngone.txt,3\n"}
+    with pytest.raises(ValueError, match=r"gone\.txt"):
+        import_data(make(tmp_path / "in", files), tmp_path / "out", append=True)

@@ -7,7 +7,6 @@ from typing import Any
 from bagfile.storage import file_size
 from granular.importing.formats import arrow, csv, jsonl
 from granular.importing.formats._file_names import extension, normal_path
-from granular.importing.formats._file_rows import files_of
 from granular.importing.formats._text_files import ENCODING
 from granular.importing.importer import Chunk, ColumnName, File, Skipped, Table
 
@@ -85,7 +84,7 @@ class Join:
     """Puts files in the place of their names. Only a file that the source has can be named.
 
     Attributes:
-        is_files: For each column such as `mask_file_name`, whether its first value names a file.
+        is_files: For each column such as `mask_file_name`, whether it names files or is mere text.
         named: The `id` of each file that a row has named.
     """
 
@@ -94,21 +93,49 @@ class Join:
         self.is_files: dict[ColumnName, bool] = {}
         self.named: set[int] = set()
 
-    def __call__(self, table: File, where: str, row: Values) -> tuple[File, Values] | Skipped:
-        """Return the file that a row is about, and its values."""
-        columns = _file_columns(row) or [FILE_NAME]
-        if not row.get(main := columns[0]):
+    def __call__(
+        self, table: File, rows: list[Values | Skipped], part: Chunk
+    ) -> list[tuple[File, Values] | Skipped]:
+        """Return, for each row of a chunk, the file that it is about and its values."""
+        home = normal_path(table.path, "..")
+        found = [{} if isinstance(row, Skipped) else self._find(home, row) for row in rows]
+        naming: dict[ColumnName, bool] = {}
+        for columns in filter(None, found):
+            main, own = next(iter(columns.items()))
+            for column, files in columns.items():
+                # A column of former names may well repeat the row's own.
+                if files and not naming.get(column):
+                    naming[column] = column == main or (any(files) and files != own)
+        for column, is_files in naming.items():
+            if is_files and not self.is_files.get(column, True):
+                raise ValueError(
+                    f"{part.where(0)}: from here on, the column {column!r} names files, but those "
+                    "of the earlier rows are missing. Add them, or remove those rows."
+                )
+            self.is_files.setdefault(column, is_files)
+        return [
+            row if isinstance(row, Skipped) else self._joined(part.where(at), row, files)
+            for at, (row, files) in enumerate(zip(rows, found, strict=True))
+        ]
+
+    def _find(self, home: str, row: Values) -> dict[ColumnName, list[Any]]:
+        return {
+            column: [self._files.get(normal_path(home, name)) for name in _names(row[column])]
+            for column in _file_columns(row)
+        }
+
+    def _joined(
+        self, where: str, row: Values, found: dict[ColumnName, list[Any]]
+    ) -> tuple[File, Values] | Skipped:
+        if not found.get(main := next(iter(found), FILE_NAME)):
             return Skipped(where, f"it has no {main}")
-        values = {name: value for name, value in row.items() if value or name not in columns}
-        home, missing = normal_path(table.path, ".."), []
-        for column in filter(values.__contains__, columns):
-            names = _names(row[column])
-            files = [self._files.get(normal_path(home, name)) for name in names]
-            if self.is_files.setdefault(column, column == main or any(files)):
-                self.named.update(map(id, filter(None, files)))
-                values[column] = files if isinstance(row[column], list) else files[0]
-                missing += [(column, n) for n, file in zip(names, files, strict=True) if not file]
-        for column, name in missing:
-            reason = f"it has the {column} {name!r}, which is not among the files to import"
-            return Skipped(where, reason)
-        return files_of(values[main])[0], values
+        values = {name: value for name, value in row.items() if found.get(name) != []}
+        found = {name: files for name, files in found.items() if files and self.is_files[name]}
+        self.named.update(id(file) for files in found.values() for file in files)
+        for column, files in found.items():
+            if None in files:
+                name = _names(row[column])[files.index(None)]
+                reason = f"it has the {column} {name!r}, which is not among the files to import"
+                return Skipped(where, reason)
+            values[column] = files if isinstance(row[column], list) else files[0]
+        return found[main][0], values

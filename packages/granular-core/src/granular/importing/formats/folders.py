@@ -47,9 +47,8 @@ def _companions(kind: str, files: list[File], others: list[File]) -> list[File]:
             named = _metadata.named_extensions(table)
             if not named or _KINDS.get(named[0], kind) == kind:
                 tables.append(table)
-                extensions |= (
-                    {*named, *MEDIA} if _metadata.mentions(table, f"_{FILE_NAME}") else set()
-                )
+                if _metadata.mentions(table, f"_{FILE_NAME}"):
+                    extensions |= {*named, *MEDIA}
     more = [f for f in others if extension(f.name) in extensions and not is_about_data(f.name)]
     return [*tables, *more, *_captions(kind, files, others).values()]
 
@@ -105,16 +104,14 @@ def _table_chunks(
         """Keep a table's columns apart from ours. `distinct` never gives the number 1."""
         if join.is_files.get(column):
             return (key, 1) if (key := file_key(column)) else kind
-        return (
-            (column, 1) if isinstance(column, str) and column in (kind, *folder.types) else column
-        )
+        is_ours = column == kind or column in folder.types
+        return (column, 1) if is_ours and isinstance(column, str) else column
 
     found, notes = _metadata.table_rows(part)
     rows: list[tuple[str, Row]] = []
     types: dict[ColumnName, str] = {}
-    for number, row in enumerate(found):
+    for number, joined in enumerate(join(table, found, part)):
         where = part.where(number)
-        joined = row if isinstance(row, Skipped) else join(table, where, row)
         if isinstance(joined, Skipped):
             rows.append((where, joined))
             continue

@@ -73,7 +73,7 @@ def _episode(meta: Meta, file: File, index: int, steps: Any, constants: dict[str
             checked_size(video)
         row[key], types[key] = Clip(video, length, span, meta.fps), "video"
     if "task_index" in row and "task" not in row and meta.tasks:
-        numbers = list(steps["task_index"].to_pylist())
+        numbers = steps["task_index"].to_pylist()
         numbers = [n[0] if isinstance(n, list) and len(n) == 1 else n for n in numbers]
         if unknown := [number for number in numbers if number not in meta.tasks]:
             return _broken(where, f"meta/ has no task {unknown[0]}")
@@ -107,9 +107,8 @@ def _split(files: Sequence[File]) -> Iterator[Chunk | Skipped]:
     attrs |= {"fps": metas[0].fps} if len({meta.fps for meta in metas}) == 1 else {}
     for meta in metas:
         folder = meta.files[INFO].name.removesuffix(INFO).rstrip("/")
-        for item in _chunks(
-            meta, {"fps": float(meta.fps)} | ({"path": folder} if metas[1:] else {})
-        ):
+        constants = {"fps": float(meta.fps)} | ({"path": folder} if metas[1:] else {})
+        for item in _chunks(meta, constants):
             if isinstance(item, Chunk) and attrs:  # They are too large to send with each chunk.
                 item, attrs = replace(item, attrs=attrs), {}
             yield item
