@@ -114,11 +114,6 @@ def _members(file: File, skipped: Counter[Any], dot: str) -> Iterator[tuple[str,
                 skipped[Skipped, "hidden"] += 1
             elif _METADATA.match(member.name):
                 skipped[Unused, "a name like __meta__ is no sample's"] += 1
-            elif TRANSCRIPTS.search(member.name) or member.name.endswith("meta/info.json"):
-                raise SourceError(
-                    f"{file.name} is no WebDataset shard, as {member.name} describes other files. "
-                    "Unpack it, and import the folder."
-                )
             elif member.islnk():
                 raise SourceError(
                     f"{file.name}: {member.name} is a hard link, without content of its own. "
@@ -140,7 +135,19 @@ def _members(file: File, skipped: Counter[Any], dot: str) -> Iterator[tuple[str,
                 skipped[Skipped, "empty, and no extension"] += 1
             else:
                 limits.check("record_bytes", member.size, f"{file.name}: {member.name}'s size")
-                yield match[1], match[2].lower(), tar.extractfile(member).read()
+                content = tar.extractfile(member).read()
+                _refuse_corpus(file, member.name, content)
+                yield match[1], match[2].lower(), content
+
+
+def _refuse_corpus(file: File, name: str, content: bytes) -> None:
+    """Refuse an archive of LibriSpeech or LeRobot, whose files would each pass for a sample."""
+    is_lerobot = name.endswith("meta/info.json") and b'"codebase_version"' in content
+    if is_lerobot or TRANSCRIPTS.fullmatch(name.rpartition("/")[2]):
+        raise SourceError(
+            f"{file.name} is no WebDataset shard, as {name} describes other files. Unpack it, and "
+            "import the folder."
+        )
 
 
 def _is_readme(name: str) -> bool:
