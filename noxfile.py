@@ -37,6 +37,7 @@ BENCHMARKS += ["batching", "bert", "convolution", "graphs", "control", "dynamic"
 BENCHMARKS += ["narrow", "generation", "compiled", "finetuning", "gradients"]
 THOROUGH = ["test_op_db.py", "test_random_programs.py", "test_compiled.py", "test_random_graphs.py"]
 UPSTREAM = ["0.21.0", "0.24.2"]
+LITDATA = "litdata==0.2.78"
 # Compiling all of torch takes longer than compiling what is imported, as long as that is kept.
 PINNED = ["--no-compile", "-c", "constraints.txt"]
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -214,6 +215,9 @@ def zoo(session):
     With --page, also write the results into docs/benchmarks.md.
     """
     python = develop(session)
+    # It requires torchvision, which it can do without, and which need not suit our torch.
+    if not (folder := ROOT / ".nox" / "litdata").exists():
+        python("-m", "pip", "install", "--no-deps", f"--target={folder}", LITDATA, silent=True)
     offline = runpy.run_path(str(ROOT / "benchmarks" / "offline.py"))["OFFLINE"]
     names = [name for name in session.posargs if name != "--page"]
     python("benchmarks/zoo.py", *names, env=offline)

@@ -1,4 +1,4 @@
-"""Shuffled 224 x 224 JPEGs, against spdl with bagz, torch's DataLoader and upstream Granular.
+"""Shuffled 224 x 224 JPEGs, against spdl, torch's DataLoader, Lance, LitData and upstream Granular.
 
 Every peer decodes with simplejpeg, as we do, and must give Pillow's pixels.
 """
@@ -11,6 +11,7 @@ import warnings
 
 import loading
 import numpy as np
+import pyarrow as pa
 import simplejpeg
 from loading import CORES, Contender, compare, fastest, publish, require, shuffled
 from PIL import Image
@@ -50,6 +51,16 @@ def decode_into(images, files):
 
 def load(reader, indices):
     return decode_into(np.empty((len(indices), *SHAPE), np.uint8), reader.read_indices(indices))
+
+
+def collate(files, batch):
+    for start in range(0, len(files), batch):
+        part = files[start : start + batch]
+        yield {"image": decode_into(np.empty((len(part), *SHAPE), np.uint8), part)}
+
+
+def collate_table(table, batch):
+    return collate(table["image"].to_pylist(), batch)
 
 
 def tuned_spdl(reader):
@@ -100,9 +111,9 @@ def tuned_torch(reader, transform=None):
     kinds = {"the default collate": (Rows(), None), "decoding in place": (Batches(), lambda x: x)}
     loaders = {
         f"{name}, num_workers={workers}": torch.utils.data.DataLoader(
-            rows, BATCH, True, num_workers=workers, collate_fn=collate, persistent_workers=True
+            rows, BATCH, True, num_workers=workers, collate_fn=join, persistent_workers=True
         )
-        for name, (rows, collate) in kinds.items()
+        for name, (rows, join) in kinds.items()
         for workers in (CORES, 2 * CORES)
     }
     settings = {name: Contender(functools.partial(epoch, each)) for name, each in loaders.items()}
@@ -136,6 +147,10 @@ def images(folder, count=5000):
         "granular": Contender(functools.partial(loading.our_epoch, ours, BATCH)),
         "spdl + bagz": tuned_spdl(theirs),
         "torch DataLoader": tuned_torch(theirs),
+        "LitData": loading.tuned_litdata(folder / "litdata", files, collate, BATCH, reads=[1]),
+        "Lance": loading.tuned_lance(
+            folder / "lance", pa.table({"image": files}), collate_table, BATCH, reads=[1, 4]
+        ),
         "upstream Granular": loading.tuned_upstream(
             folder / "ours", BATCH, jpg=simplejpeg.decode_jpeg
         ),

@@ -1,19 +1,24 @@
-"""What the loader benchmarks share: the stopwatch, the search for settings, and two peers.
+"""What the loader benchmarks share: the stopwatch, the search for settings, and four peers.
 
 Our loader runs with its defaults, checksums on, and is built anew for each epoch, on a reader that
 stays open and so checks each block once. A peer gets the settings that a trial finds fastest.
 Contenders take turns, and a figure is a median.
 """
 
+import collections
 import functools
 import itertools
 import json
+import math
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -173,3 +178,83 @@ def tuned_upstream(path, batch, **decoders):
     counts = sorted({1, CORES, 2 * CORES})
     settings = {f"workers={n}": Contender(functools.partial(epoch, n), 0.7) for n in counts}
     return fastest("upstream", settings, 1)
+
+
+def tuned_lance(path, table, collate, batch, reads=(16, 256)):
+    """Lance's `take` of several batches at a time, on threads that work ahead.
+
+    `collate` cuts an Arrow table into batches. The epoch takes an optional order.
+    """
+    import lance
+    import pyarrow as pa
+
+    warnings.filterwarnings("ignore", "lance is not fork-safe")  # No child process uses it.
+
+    def write(encoding):
+        hints = {
+            "lance-encoding:structural-encoding": encoding,
+            "lance-encoding:compression": "none",
+        }
+        schema = pa.schema([field.with_metadata(hints) for field in table.schema])
+        data = pa.Table.from_arrays(table.columns, schema=schema) if encoding else table
+        return lance.write_dataset(data, f"{path}-{encoding}")
+
+    def epoch(dataset, batches, threads, order=None):
+        def read(indices):
+            return list(collate(dataset.take(pa.array(indices)).combine_chunks(), batch))
+
+        ahead = collections.deque()
+        with ThreadPoolExecutor(threads) as pool:
+            for indices in shuffled(len(table), batch * batches, order):
+                ahead.append(pool.submit(read, indices))
+                if len(ahead) > threads:
+                    yield from ahead.popleft().result()
+            while ahead:
+                yield from ahead.popleft().result()
+
+    datasets = {"its default encoding": write(""), "fullzip": write("fullzip")}
+    settings = {
+        f"{name}, {batches} batches a read, {threads} threads": Contender(
+            functools.partial(epoch, dataset, batches, threads)
+        )
+        for name, dataset in datasets.items()
+        for batches, threads in itertools.product(reads, (CORES, 2 * CORES))
+    }
+    return fastest("pylance", settings, 1)
+
+
+def tuned_litdata(path, records, collate, batch, reads=(1, 16)):
+    """LitData's own loader on raw records, with workers that outlive an epoch.
+
+    It shuffles only the order of its chunks and within each, and each worker ends on a short batch.
+    """
+    sys.path.append(str(Path(__file__).resolve().parents[1] / ".nox" / "litdata"))
+    import litdata
+    from litdata.streaming import Cache
+
+    if not path.exists():
+        path.mkdir()
+        cache = Cache(str(path), chunk_size=math.ceil(len(records) / (4 * CORES)))
+        for index, record in enumerate(records):
+            cache[index] = record
+        cache.done()
+        cache.merge()
+
+    def epoch(loader):
+        for batches in loader:
+            yield from batches
+
+    kinds = {"no workers": (0, "process"), "threads": (CORES, "thread")}
+    kinds["processes"] = CORES, "process"
+    settings = {}
+    for (name, (workers, backend)), batches in itertools.product(kinds.items(), reads):
+        loader = litdata.StreamingDataLoader(
+            litdata.StreamingDataset(str(path), shuffle=True),
+            batch_size=batch * batches,
+            collate_fn=lambda records: list(collate(records, batch)),
+            num_workers=workers,
+            backend=backend,
+            persistent_workers=workers > 0,
+        )
+        settings[f"{name}, {batches} batches a read"] = Contender(functools.partial(epoch, loader))
+    return fastest("litdata", settings)

@@ -52,7 +52,7 @@ def main(folder, count=30_000):
     reset()
     if ours()[-1]["input_ids"].tolist() != theirs()[-1]["input_ids"]:
         raise SystemExit("The results differ.")
-    seconds = race({"ours": ours, "datasets.map": theirs}, 3, reset)
+    seconds = race({"ours": ours, "datasets.map": theirs}, 7, reset)
     report(f"Tokenise {count:,} texts into a new column", seconds, "ours", count, {"datasets": 1})
 
 

@@ -1,6 +1,6 @@
-"""Shuffled small rows, against bagz, Grain with ArrayRecord, Hugging Face and upstream Granular.
+"""Shuffled small rows, against bagz, Lance, LitData, Grain, Hugging Face and upstream Granular.
 
-bagz and ArrayRecord keep all of a row in one raw record, so that a collate is one join.
+bagz, LitData and ArrayRecord keep all of a row in one raw record, so that a collate is one join.
 """
 
 import functools
@@ -8,6 +8,7 @@ import itertools
 
 import loading
 import numpy as np
+import pyarrow as pa
 from loading import CORES, Contender, compare, fastest, publish, require, shuffled
 
 ROW = np.dtype([("label", "<i8"), ("vector", "<f4", 32)])
@@ -35,6 +36,16 @@ def split(labels, vectors, batch=BATCH):
 def collate(records, batch=BATCH):
     rows = np.frombuffer(b"".join(records), ROW)
     return split(rows["label"], rows["vector"], batch)  # Read-only, strided views: the least work.
+
+
+def as_table(rows):
+    vectors = pa.FixedSizeListArray.from_arrays(rows["vector"].ravel(), 32)
+    return pa.table({"label": rows["label"], "vector": vectors})
+
+
+def collate_table(table, batch=BATCH):
+    vectors = table["vector"].chunk(0).flatten().to_numpy().reshape(-1, 32)
+    return split(table["label"].to_numpy(), vectors, batch)
 
 
 def tuned_grain(path, records):
@@ -81,11 +92,9 @@ def tuned_grain(path, records):
 
 def tuned_datasets(path, rows):
     import datasets
-    import pyarrow as pa
 
     datasets.disable_progress_bars()
-    vectors = pa.FixedSizeListArray.from_arrays(rows["vector"].ravel(), 32)
-    datasets.Dataset(pa.table({"label": rows["label"], "vector": vectors})).save_to_disk(path)
+    datasets.Dataset(as_table(rows)).save_to_disk(path)
     data = datasets.load_from_disk(path)
 
     def iterate():
@@ -94,9 +103,7 @@ def tuned_datasets(path, rows):
     def index(batches):
         tables = data.with_format("arrow")
         for indices in shuffled(len(data), BATCH * batches):
-            table = tables[indices.tolist()].combine_chunks()
-            vectors = table["vector"].chunk(0).flatten().to_numpy().reshape(-1, 32)
-            yield from split(table["label"].to_numpy(), vectors)
+            yield from collate_table(tables[indices.tolist()].combine_chunks())
 
     settings = {"shuffle().iter(), NumPy format": Contender(iterate, 0.5)}
     for batches in (1, 4, 16):
@@ -111,7 +118,8 @@ def check(name, contender, rows):
         require(np.array_equal(batch["vector"], rows["vector"][batch["label"]]), name)
         seen.append(batch["label"].tolist())
     labels = list(itertools.chain(*seen))
-    require({len(batch) for batch in seen[:-1]} == {BATCH} and labels != sorted(labels), name)
+    uneven = sum(len(batch) != BATCH for batch in seen)  # Each worker may end on a short one.
+    require(uneven <= CORES and labels != sorted(labels), name)
     require(
         len(set(labels)) == len(labels) and (contender.seconds or len(labels) == len(rows)), name
     )
@@ -132,6 +140,8 @@ def small_rows(folder, count=500_000):
         "upstream Granular": loading.tuned_upstream(folder / "rows1", BATCH),
         "Hugging Face datasets": tuned_datasets(folder / "arrow", rows),
         "Grain + ArrayRecord": tuned_grain(folder / "rows.array_record", records),
+        "LitData": loading.tuned_litdata(folder / "litdata", records, collate, BATCH),
+        "Lance": loading.tuned_lance(folder / "lance", as_table(rows), collate_table, BATCH),
     }
     for name, contender in (contenders | slow).items():
         check(name, contender, rows)

@@ -6,6 +6,7 @@ Ours runs with its defaults: checksums on, and a sync to disk on closing, which 
 import functools
 import importlib.util
 import itertools
+import os
 import random
 import shutil
 import sys
@@ -51,6 +52,19 @@ def write_bagz(path, records):
     return path
 
 
+def write_plainly(path, chunks):
+    """Put the bytes on the disk with no table and no checksums: the most that a sync allows."""
+    with open(path, "wb", buffering=0) as file:
+        for chunk in chunks:
+            file.write(chunk)
+        os.fsync(file.fileno())
+
+
+def write_bagz_and_sync(path, records):
+    with open(write_bagz(path, records), "rb+") as file:
+        os.fsync(file.fileno())
+
+
 def race_writers(folder, writers, rounds):
     """Time writers on new paths. Deleting the last files is not timed."""
     numbers = itertools.count()
@@ -91,6 +105,9 @@ def record_files(folder, count, size, reads):
         report(f"Write {title}", race_writers(folder, writers, 5), "ours", count, {"bagz": 1})
         # bagz takes one record at a time, so it does the same work in each of these races.
         lists = [records[start : start + 10_000] for start in range(0, count, 10_000)]
+        writers["bagz, then fsync"] = lambda path: write_bagz_and_sync(path, records)
+        chunks = [*map(b"".join, lists)]
+        writers["a plain file, then fsync"] = lambda path: write_plainly(path, chunks)
         for form, batches in ("lists", lists), ("buffers", [*map(Records.of, lists)]):
             if granular.BagReader(write_batches(folder / f"{form}.bag", batches))[:] != records:
                 raise SystemExit("The batches were not stored as they are.")
@@ -141,7 +158,7 @@ def datasets(folder, count=50_000):
         for name in writers:
             written = granular.open(writers[name](folder / f"{title} {flush} {name}"))
             np.testing.assert_equal(written[-1], data[-1])
-        seconds = race_writers(folder, writers, 3)
+        seconds = race_writers(folder, writers, 7)
         targets = dict.fromkeys(list(libraries)[1:], 1 if flush else 3)
         name = f"Write {count:,} {title} as a dataset, flush={flush}"
         report(name, seconds, "ours", count, targets)

@@ -1,7 +1,11 @@
-"""Shuffled rows of tokens, of log-normal length, against bagz with hand-written collates."""
+"""Shuffled rows of tokens, of log-normal length, against bagz, Lance and LitData.
+
+Each peer has hand-written collates.
+"""
 
 import loading
 import numpy as np
+import pyarrow as pa
 from loading import Contender, compare, our_epoch, publish, require
 
 BATCH = 64
@@ -23,6 +27,33 @@ def collate_flat(records, batch):
         yield values[edges[number] : edges[number + 1]], lengths[start : start + batch]
 
 
+def table_flat(table, batch):
+    lists = table["tokens"].chunk(0)
+    values, edges = lists.values.to_numpy(), lists.offsets.to_numpy()
+    lengths = np.diff(edges)
+    for start in range(0, len(lists), batch):
+        stop = min(start + batch, len(lists))
+        yield values[edges[start] : edges[stop]], lengths[start:stop]
+
+
+def table_padded(table, batch):
+    for values, lengths in table_flat(table, batch):
+        filled = np.arange(lengths.max(), dtype=np.int32) < lengths[:, None]
+        padded = np.zeros(filled.shape, np.int32)
+        padded[filled] = values
+        yield padded
+
+
+def check_unordered(name, contender, records):
+    """Check a peer that has an order of its own. No token is zero."""
+    seen = []
+    for batch in contender.epoch():
+        if isinstance(batch, np.ndarray):
+            batch = batch[batch > 0], (batch > 0).sum(1)
+        seen += [row.tobytes() for row in np.split(batch[0], batch[1].cumsum()[:-1])]
+    require(seen != records and sorted(seen) == sorted(records), name)
+
+
 def make_rows(count):
     rng = np.random.default_rng(0)
     lengths = np.clip(rng.lognormal(np.log(100), 0.7, count), 1, 1024).astype(int)
@@ -31,9 +62,16 @@ def make_rows(count):
 
 def tokens(folder, count=200_000):
     rows = make_rows(count)
-    files = loading.write_bagz(folder / "tokens", [row.tobytes() for row in rows])
-    flat = loading.tuned_bagz(files, collate_flat, BATCH)
-    padded = loading.tuned_bagz(files, collate_padded, BATCH)
+    records = [row.tobytes() for row in rows]
+    files, table = loading.write_bagz(folder / "tokens", records), pa.table({"tokens": rows})
+    peers = {}
+    for form, collate, collate_table in (
+        ("unpadded", collate_flat, table_flat),
+        ("padded", collate_padded, table_padded),
+    ):
+        peers[f"bagz, {form}"] = loading.tuned_bagz(files, collate, BATCH)
+        peers[f"LitData, {form}"] = loading.tuned_litdata(folder / "lit", records, collate, BATCH)
+        peers[f"Lance, {form}"] = loading.tuned_lance(folder / form, table, collate_table, BATCH)
     points = ({"tokens": row} for row in rows)
     reader = loading.write_ours(folder / "tokens", {"tokens": "array"}, points)
 
@@ -44,23 +82,23 @@ def tokens(folder, count=200_000):
         return (batch.padded(0) for batch in our_ragged())
 
     order = next(our_epoch([{"index": index} for index in range(count)], count))["index"]
-    for ours, (values, lengths) in zip(our_ragged(), flat.epoch(order), strict=True):
-        same = np.array_equal(ours.values, values) and np.array_equal(ours.shapes[:, 0], lengths)
-        require(same, "granular or bagz")
-    for ours, theirs in zip(our_padded(), padded.epoch(order), strict=True):
-        require(np.array_equal(ours, theirs), "granular or bagz")
+    for name, peer in peers.items():
+        if name.startswith("LitData"):
+            check_unordered(name, peer, records)
+        elif name.endswith("unpadded"):
+            for ours, (values, lengths) in zip(our_ragged(), peer.epoch(order), strict=True):
+                require(np.array_equal(ours.values, values), f"granular or {name}")
+                require(np.array_equal(ours.shapes[:, 0], lengths), f"granular or {name}")
+        else:
+            for ours, theirs in zip(our_padded(), peer.epoch(order), strict=True):
+                require(np.array_equal(ours, theirs), f"granular or {name}")
 
-    contenders = {
-        "Ragged": Contender(our_ragged),
-        "bagz, unpadded": flat,
-        "padded": Contender(our_padded),
-        "bagz, padded": padded,
-    }
+    contenders = {"Ragged": Contender(our_ragged), "padded": Contender(our_padded), **peers}
     seconds = {name: pace.whole for name, pace in compare(contenders, 9).items()}
-    peers = {name: spent for name, spent in seconds.items() if "bagz" in name}
-    publish("Tokens, as Ragged", {"granular": seconds["Ragged"], **peers}, BATCH, 1.5)
-    del peers["bagz, unpadded"]
-    publish("Tokens, padded", {"granular": seconds["padded"], **peers}, BATCH, 1)
+    theirs = {name: seconds[name] for name in peers}
+    publish("Tokens, as Ragged", {"granular": seconds["Ragged"], **theirs}, BATCH, 1.5)
+    theirs = {name: spent for name, spent in theirs.items() if name.endswith(", padded")}
+    publish("Tokens, padded", {"granular": seconds["padded"], **theirs}, BATCH, 1)
 
 
 if __name__ == "__main__":
