@@ -1,6 +1,8 @@
 """The worked examples, with few steps and no fallback."""
 
 import asyncio
+import gzip
+import json
 import random
 import re
 import runpy
@@ -11,9 +13,10 @@ import pytest
 import torch
 from PIL import Image
 
+import granular
 import matchbox
 
-TRANSLATE, CLASSIFY, STOP_EPISODES, EPISODES, TREES = range(5)
+TRANSLATE, CLASSIFY, STOP_EPISODES, EPISODES, TREES, PREPARE = range(6)
 
 
 @pytest.fixture
@@ -109,3 +112,23 @@ def test_the_trees_need_enough_source(example, tmp_path):
     for folder in tmp_path, tmp_path / "missing":
         with pytest.raises(SystemExit, match="too few files"):
             example(TREES, folder)
+
+
+def test_prepared_batches_hold_each_long_enough_text_once(example, tmp_path):
+    rng = random.Random(0)
+    texts = [" ".join(rng.choices(["één", "two", "3"], k=rng.randrange(60))) for _ in range(300)]
+    for part in range(2):
+        with gzip.open(tmp_path / f"{part}.jsonl.gz", "wt") as file:
+            for text in [*texts[part * 150 :][:150], None]:
+                print(json.dumps({"body": text, "n": part}), file=file)
+    options = "--key=body", "--length=48", f"--output={tmp_path / 'out'}"
+    output = example(PREPARE, *sorted(tmp_path.glob("*.gz")), *options)
+    kept = [text for text in texts if len(text.split()) >= 8]
+    assert granular.open(tmp_path / "out" / "clean")[:]["body"] == kept
+    assert sum(map(int, re.findall(r": (\d+) texts in", output))) == len(kept)
+    start = re.search(r"starts with: '([^']*)", output)[1]
+    assert start and any(start in text for text in kept)
+
+
+def test_preparing_finds_its_own_texts(example):
+    assert float(re.search(r"Training: .* (\S+)% full", example(PREPARE))[1]) > 98
