@@ -51,6 +51,10 @@ def test_a_history_of_changes(bucket, s3, proxy, spools, keys, options):
     rows = [row | {"double": 2 * row["n"]} for row in rows]
     check()
     tools.add_columns(url, lambda batch: {"letters": [*map(list, batch["text"])]})
+    tools.add_columns(url, lambda batch: {"empty": [b""] * len(batch["n"])})
+    tools.rename_columns(url, {"empty": "void"})
+    assert granular.open(url)[:]["void"] == [b""] * len(rows)
+    tools.drop_columns(url, "void")
     tools.rename_columns(url, {"text": "double", "double": "text"})
     rows = [
         row | {"letters": list(row["text"]), "text": row["double"], "double": row["text"]}

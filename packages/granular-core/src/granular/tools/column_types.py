@@ -67,7 +67,7 @@ class ColumnType:
         name, dtype = _kind(values), None
         if name == "list":
             items = _items(values)
-            name, whole = _kind(items), all(item is not None for item in items)
+            name, whole = _kind(items), type(None) not in set(map(type, items))
             if name in _DTYPES and whole:
                 name, dtype = "array", _DTYPES[name]
             else:
@@ -82,13 +82,13 @@ class ColumnType:
         """Return a column as the codec takes it."""
         if self.dtype is None or _kind(values) != "list":
             return values
-        if (flat := _flatten(values, self.dtype)) is None:
+        lists = [each for each in values if each is not None]
+        if (flat := _flatten(lists, self.dtype)) is None:
             raise ValueError(
                 f"Its first lists became arrays of {self.dtype}, which does not hold those of a "
                 "later batch. Give arrays of the dtype that you want."
             )
-        lengths = np.array([len(each) for each in values if each is not None], np.int64)
-        arrays = Ragged(flat, lengths[:, None])
+        arrays = Ragged(flat, np.fromiter(map(len, lists), np.int64, len(lists))[:, None])
         if len(arrays) == len(values):
             return arrays
         rows = iter(arrays)
@@ -97,10 +97,11 @@ class ColumnType:
 
 def _flatten(lists: Any, dtype: str) -> Any:
     """Join lists of numbers into one array, or return None if that would change a number."""
-    if dtype == "int64":  # This is quicker than NumPy, and takes only integers that fit.
+    # `array` takes only integers that fit, and is quicker than NumPy, most of all without a sign.
+    for code in "Iq" if dtype == "int64" else "":
         with contextlib.suppress(TypeError, OverflowError):
-            integers = array.array("q")
-            for each in filter(None, lists):
+            integers = array.array(code)
+            for each in lists:
                 integers.fromlist(each)
             return np.array(integers, dtype)
     items = _items(lists)

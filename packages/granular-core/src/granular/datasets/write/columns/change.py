@@ -101,16 +101,14 @@ class ColumnChange(Closing):
         """Close the parts that are complete, and open the first that is not."""
         while (at := len(self._parts)) < len(self._shards):
             length = self._shards[at].length
-            if self._writer is not None:
-                self._done = self._ends[at] - length + len(self._writer)
-                if len(self._writer) < length:
-                    return
-                self._close_writer()
-            if part := self._draft.finished(at, self._added, length):
-                self._parts.append(part)
-                self._done = self._ends[at]
-            else:
+            if self._writer is None and not self._draft.has_part(at, self._added, length):
                 self._writer = open_shard(self._draft.folder(at), self._part_options)
+            if self._writer is not None and len(self._writer) < length:
+                self._done = self._ends[at] - length + len(self._writer)
+                return
+            self._close_writer()
+            self._parts.append(self._draft.part(at, self._added))
+            self._done = self._ends[at]
 
     def _close_writer(self) -> None:
         writer, self._writer = self._writer, None

@@ -110,13 +110,15 @@ class Draft(abc.ABC):
         """Return where the part of the shard at this position is written."""
         return self._work / str(at)
 
-    def finished(self, at: int, spec: Spec, length: int) -> Shard | None:
-        """Return a part that is closed and has all its rows, once it is safely stored."""
+    def has_part(self, at: int, spec: Spec, length: int) -> bool:
+        """Tell whether an earlier run has closed this part with all its rows."""
         folder = self.folder(at)
-        if read_spec(folder) and not (folder / FOLDER_LOCK).exists():
-            part = Shard.measure(folder, spec, strict=True)
-            return part if part.length == length else None
-        return None
+        is_closed = bool(read_spec(folder)) and not (folder / FOLDER_LOCK).exists()
+        return is_closed and Shard.measure(folder, spec, strict=True).length == length
+
+    def part(self, at: int, spec: Spec) -> Shard:
+        """Return a part that is closed, once it is where it can wait for the commit."""
+        return Shard.measure(self.folder(at), spec, strict=True)
 
     @abc.abstractmethod
     def commit(

@@ -28,7 +28,7 @@ from granular.datasets.write.columns.draft import Draft, MakeManifest, NextShard
 from granular.datasets.write.manifest_writer import with_digests
 
 _HIDDEN = ".granular-columns"
-_PART_MANIFEST = "manifest.json"
+_PLAIN_MANIFEST = "manifest.json"
 
 
 class StoreDraft(Draft):
@@ -62,28 +62,26 @@ class StoreDraft(Draft):
         self._uploaded: dict[int, AnyPath] = {}
         names = self._storage.sizes_below(self._job)
         for folder, _, name in (name.partition("/") for name in sorted(names)):
-            if name == _PART_MANIFEST and fresh:
+            if name == _PLAIN_MANIFEST and fresh:
                 self._storage.remove(self._job / folder / name)
-            elif name == _PART_MANIFEST:
+            elif name == _PLAIN_MANIFEST:
                 self._uploaded[int(folder.partition("-")[0])] = self._job / folder
 
-    def finished(self, at: int, spec: Spec, length: int) -> Shard | None:
-        if at not in self._uploaded:
-            if not (part := super().finished(at, spec, length)):
-                return None
-            # Each upload has a folder of its own, so that those of two runs never mix.
-            target = self._job / f"{at}-{secrets.token_hex(8)}"
-            manifest = Manifest.of(DatasetRoot(target, False), {0: with_digests(part)})
-            self._upload(part.folder, target)
-            self._storage.write_file(target / _PART_MANIFEST, [manifest.text()])
-            self._uploaded[at] = target
-            part.folder.rename(gone := self._work / f"gone-{target.name}")
-            remove(gone)
-            return manifest.shard(0)
-        found = read_manifest(DatasetRoot(self._uploaded[at], False))
-        if not found:
+    def has_part(self, at: int, spec: Spec, length: int) -> bool:
+        return at in self._uploaded or super().has_part(at, spec, length)
+
+    def part(self, at: int, spec: Spec) -> Shard:
+        if at in self._uploaded:
+            if manifest := read_manifest(DatasetRoot(self._uploaded[at], False)):
+                return manifest.shard(0)
             raise self._lost_race()
-        return found.shard(0)
+        # Each upload has a folder of its own, so that those of two runs never mix.
+        part, target = super().part(at, spec), self._job / f"{at}-{secrets.token_hex(8)}"
+        manifest = Manifest.of(DatasetRoot(target, False), {0: with_digests(part)})
+        self._upload(part.folder, target)
+        self._storage.write_file(target / _PLAIN_MANIFEST, [manifest.text()])
+        remove(part.folder.rename(self._work / target.name))  # A kill leaves no half of a part.
+        return manifest.shard(0)
 
     def _upload(self, folder: pathlib.Path, target: AnyPath) -> None:
         self._storage.map(lambda path: (target / path.name).put(path), list(folder.iterdir()))
@@ -121,7 +119,8 @@ class StoreDraft(Draft):
         stale = [root.manifest_file(start) for start in parts if start]
         for shard in shards.values():
             old = shard.old
-            stale += [old.folder / _PART_MANIFEST] * root.sharded  # It may have been a dataset.
+            if root.sharded:  # It may have been a dataset of its own.
+                stale.append(old.folder / _PLAIN_MANIFEST)
             for name in old.bags:
                 if not _stays(shard, name):
                     stale += files_of(old.folder, name)
@@ -157,8 +156,8 @@ class StoreDraft(Draft):
                     continue
                 if origin is old:  # A move that is repeated must find the same bytes.
                     self._storage.move([(source, stage / target.name, size)])
-                copy = stage / target.name if origin is old else source
-                moves.append((self._name(copy), self._name(target), size))
+                    source = stage / target.name
+                moves.append((self._name(source), self._name(target), size))
         with tempfile.TemporaryDirectory() as temporary:
             folder = pathlib.Path(temporary)
             if shard.options.refs:
@@ -167,8 +166,8 @@ class StoreDraft(Draft):
             write_spec(folder, spec, self.root.mark)
             self._upload(folder, stage)
             for path in folder.iterdir():
-                names = (self._name(each / path.name) for each in (stage, old.folder))
-                moves.append((next(names), next(names), path.stat().st_size))
+                source, target = stage / path.name, old.folder / path.name
+                moves.append((self._name(source), self._name(target), path.stat().st_size))
         return with_digests(Shard(old.folder, spec, shard.options.refs, bags, old.first)), moves
 
     def _carry_out(self, plan: dict[str, Any], text: bytes) -> None:
