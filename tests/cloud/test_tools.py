@@ -1,6 +1,7 @@
 import io
 import json
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -40,6 +41,14 @@ def test_the_tools_read_and_write_a_bucket(url, bucket, s3, tmp_path, capsys):
     (damage,) = json.loads(out)["damage"]
     assert damage["file"] == f"{url}/000001/n.bag" and "secret" not in out + err
     assert list(granular.open(f"{bucket}/copy")) == ROWS[:3]
+
+
+def test_a_bucket_is_queried_through_arrow(url):
+    duckdb, polars = pytest.importorskip("duckdb"), pytest.importorskip("polars")
+    tools.index(url)
+    reader = granular.open(url)
+    assert pa.table(reader).to_pylist() == polars.DataFrame(reader).to_dicts() == ROWS
+    assert duckdb.from_arrow(reader.arrow(["n"])).fetchall() == [(row["n"],) for row in ROWS]
 
 
 def test_every_command_over_plain_http(url, bucket, proxy, s3, tmp_path, capsys):

@@ -1,5 +1,6 @@
 """Random datasets of every type come back from an export just as they were."""
 
+import functools
 import importlib.util
 import math
 import random
@@ -136,7 +137,7 @@ def comes_back(folder, name, spec, rows, attrs=None, decoders=granular.decoders,
     with kind(folder / "first", spec, attrs=attrs, **options) as writer:
         writer.extend(rows)
     assert tools.export(folder / "first", folder / "files" / name) == len(rows)
-    tools.import_data(folder / "files" / name, folder / "second", workers=0)
+    tools.import_data(folder / "files", folder / "second", workers=0)
     with granular.open(folder / "second", decoders) as reader:
         assert (reader.spec, reader.attrs, len(reader)) == (spec, attrs or {}, len(rows))
         for key in spec:
@@ -172,6 +173,7 @@ def test_random_datasets(tmp_path, monkeypatch, name, seed):
         ("int", [1, 2**70]),
         ("float", [1.0, 2.0]),
         ("utf8", []),
+        ("tree", [functools.reduce(lambda inner, _: {"a": [inner]}, range(40), b"deep")]),
         ("tree", [{f"k{n}": [b"x", np.ones(1, "f2"), math.nan][n % 3]} for n in range(2500)]),
         ("tree", [{"a": 1, "b": 2}, {"b": 3, "a": 4}]),
         ("tree", [[1, 0.5], [2.5]]),
@@ -187,6 +189,12 @@ def test_values_that_look_alike(tmp_path, name, kind, values):
 
 
 @FORMATS
+def test_keys_that_an_import_would_rename(tmp_path, name):
+    spec = {" a ": "int", "a": "utf8", "refs": "float", "split": "bool"}
+    comes_back(tmp_path, name, spec, [{" a ": 1, "a": "b", "refs": math.inf, "split": True}])
+
+
+@FORMATS
 def test_media_and_the_types_of_plugins(tmp_path, name):
     for module in "granular_codecs", "PIL", "av", "soundfile", "zarr":
         pytest.importorskip(module)
@@ -199,8 +207,16 @@ def test_media_and_the_types_of_plugins(tmp_path, name):
     files = {kind: granular.encoders[kind](value) for kind, value in values.items()}
     files |= {"image": files["png"], "audio": files["flac"], "video": files["mp4"]}
     spec = {kind: kind for kind in files} | {"a": "jpg?", "b": "png?[]", "c": "wav[]?", "z": "zarr"}
+    spec["d"] = "png[]?[]"
     rows = [
-        files | {"a": files["jpg"], "b": [None, files["png"]], "c": None, "z": pixels},
-        files | {"a": None, "b": [], "c": [files["wav"]], "z": pixels[:1, :3]},
+        files
+        | {
+            "a": files["jpg"],
+            "b": [None, files["png"]],
+            "c": None,
+            "d": [None, [files["png"]]],
+            "z": pixels,
+        },
+        files | {"a": None, "b": [], "d": [[]], "c": [files["wav"]], "z": pixels[:1, :3]},
     ]
     comes_back(tmp_path, name, spec, rows, None, granular.decoders | dict.fromkeys(files, bytes))

@@ -1,5 +1,7 @@
+import contextlib
 import gzip
 import io
+import itertools
 import json
 import os
 from decimal import Decimal
@@ -141,3 +143,103 @@ def test_views_are_exported(tmp_path):
     assert tools.export(reader, tmp_path / "all.jsonl") == 3
     assert tools.export(granular.sources.Subset(reader, [2, 0]), tmp_path / "x.jsonl") == 2
     assert (tmp_path / "x.jsonl").read_text() == '{"v": 7}\n{"v": 5}\n'
+
+
+@pytest.fixture
+def small_batches(monkeypatch):
+    monkeypatch.setattr("granular.interchange.batches.BATCH_BYTES", 256)
+    monkeypatch.setattr("granular.sources.scanning.BATCH_BYTES", 64)
+
+
+def test_a_view_is_streamed_in_one_pass(pq, tmp_path, small_batches):
+    file, sizes = io.BytesIO(), []
+
+    def double(row):
+        sizes.append(file.tell())
+        return {"v": row["v"], "pair": np.full(2, row["v"])}
+
+    view = granular.sources.Transform(granular.open(store(tmp_path, "int", range(100))), double)
+    tools.export(view, file, format="jsonl")
+    assert len(sizes) == 100 and sizes[-1] > file.tell() / 2
+    tools.export(view, tmp_path / "x.parquet")
+    assert len(sizes) == 200
+    rows = [{"v": n, "pair": [n, n]} for n in range(100)]
+    assert pq.read_table(tmp_path / "x.parquet").to_pylist() == rows
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+def test_a_late_change_in_a_view(pq, tmp_path, small_batches, is_open):
+    attrs = {"class_names": {"v": ["a"], "w": ["b"]}}
+    with granular.DatasetWriter(tmp_path / "d", {"v": "i64", "w": "i64"}, attrs=attrs) as writer:
+        writer.extend({"v": n, "w": 0} for n in range(100))
+    reader, path = granular.open(tmp_path / "d"), tmp_path / "x.parquet"
+    view = granular.sources.Transform(reader, lambda row: row | {"v": min(row["v"], 98)})
+    with path.open("wb") if is_open else contextlib.nullcontext(path) as target:
+        tools.export(view, target, format="parquet")
+    tools.import_data(path, tmp_path / "back", workers=0)
+    back = granular.open(tmp_path / "back")
+    assert back[:]["v"] == [*range(99), 98] and back.attrs == {"class_names": {"w": ["b"]}}
+
+
+def test_a_view_that_never_settles_is_refused(pq, tmp_path, small_batches):
+    calls = itertools.count()
+    reader = granular.open(store(tmp_path, "int", range(100)))
+    view = granular.sources.Transform(reader, lambda _: {"v": 10 ** (next(calls) // 90 * 30)})
+    with pytest.raises(ValueError, match=r"differed in the values of the key 'v'.*tools\.save"):
+        tools.export(view, tmp_path / "x.parquet")
+    assert os.listdir(tmp_path) == ["d"]
+
+
+def test_a_view_reads_only_its_keys_and_takes_their_types(tmp_path):
+    with granular.DatasetWriter(tmp_path / "d", {"n": "int", "x": "bytes"}) as writer:
+        writer.extend({"n": n, "x": b"abc"} for n in range(2))
+    (tmp_path / "d/x.bag").write_bytes(b"broken")
+    view = granular.sources.Subset(granular.open(tmp_path / "d"), [1])
+    tools.export(view, tmp_path / "x.jsonl", keys=["n"], spec={"n": "float"})
+    assert (tmp_path / "x.jsonl").read_text() == '{"n": 1.0}\n'
+
+
+@pytest.mark.parametrize("type_name", ["bytes", "bytes[]", "bytes+zstd?"])
+def test_a_run_of_large_values_does_not_fill_the_memory(tmp_path, monkeypatch, type_name):
+    if "zstd" in type_name:
+        pytest.importorskip("zstandard")
+    monkeypatch.setattr("granular.interchange.batches.BATCH_BYTES", 1 << 18)
+    values = [b""] * 20_000 + [bytes(1 << 16)] * 200
+    dataset = store(tmp_path, type_name, [[v, v] for v in values] if "[]" in type_name else values)
+    pytest.importorskip("pyarrow")
+    batches = list(granular.open(dataset).arrow())
+    assert sum(map(len, batches)) == len(values) and max(b.nbytes for b in batches) < 1 << 20
+
+
+def test_times_get_their_types_back_until_a_value_is_spelled_otherwise(pq, tmp_path):
+    import pyarrow as pa
+    from pyarrow import feather
+
+    kinds = [pa.time32("s"), pa.time64("us"), pa.duration("s"), pa.duration("ns"), pa.date64()]
+    kinds += [pa.timestamp("s"), pa.timestamp("s", "America/St_Johns"), pa.timestamp("us", "UTC")]
+    numbers = {"t": [0, 86399, None], "d": [0, -86_400_000, None]}
+    table = pa.table({f"k{n}": pa.array(numbers[str(k)[0]], k) for n, k in enumerate(kinds)})
+    feather.write_feather(table, tmp_path / "a.feather")
+    spec = tools.import_data(tmp_path / "a.feather", tmp_path / "d", workers=0).spec
+    for name in "same", "longer":
+        tools.export(tmp_path / "d", tmp_path / f"{name}.parquet")
+        tools.import_data(tmp_path / f"{name}.parquet", tmp_path / name, workers=0)
+        first, second = granular.open(tmp_path / "d"), granular.open(tmp_path / name)
+        assert (second[:], second.attrs) == (first[:], first.attrs)
+        with granular.ShardedDatasetWriter(tmp_path / "d", spec, append=True) as writer:
+            writer.append(dict.fromkeys(spec, "2024-05-01T10:00") | {"k0": "10:00", "k2": "5"})
+    assert pq.read_table(tmp_path / "same.parquet").to_pylist() == table.to_pylist()
+    assert set(pq.read_schema(tmp_path / "longer.parquet").types) == {pa.string()}
+
+
+@pytest.mark.parametrize("name", ["x.jsonl", "x.parquet"])
+def test_an_early_release_and_a_missing_codec(pq, tmp_path, name):
+    (tmp_path / "d").mkdir()
+    (tmp_path / "d/spec.json").write_text('{"n": "int(1)", "x": "unheard"}')
+    for key, record in ("n", bytes([200])), ("x", b"abc"), ("refs", b"\x92\x00\x00"):
+        table = np.array([0, len(record)], "<u8").tobytes()
+        (tmp_path / f"d/{key}.bag").write_bytes(record + table)
+    with pytest.warns(UserWarning, match="'x' is given as stored bytes"):
+        tools.export(tmp_path / "d", tmp_path / name)
+    assert tools.import_data(tmp_path / name, tmp_path / "b").spec == {"n": "int", "x": "bytes"}
+    assert list(granular.open(tmp_path / "b")) == [{"n": 200, "x": b"abc"}]

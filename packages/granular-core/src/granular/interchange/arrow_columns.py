@@ -101,11 +101,12 @@ class ArrowColumn:
 
     def _decode(self, records: Records) -> Any:
         if self._base in ("utf8", "bytes"):
-            data = records.end_to_end() if len(records) else b""
+            data = records.end_to_end() if len(records) else np.zeros(0, np.uint8)
             buffers = [None, offsets_of(records.sizes).buffers()[1], pa.py_buffer(data)]
             kind = pa.string() if self._base == "utf8" else pa.binary()
             array = pa.Array.from_buffers(kind, len(records), buffers)
-            array.validate(full=True)
+            if self._base == "utf8" and data.max(initial=0) > 127:
+                array.validate(full=True)
             return array
         many = self._codec.decode_many if self._base and len(records) else None
         if (values := many(records) if many else None) is None:

@@ -30,13 +30,24 @@ _TYPES = {
 _dumps = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
+def _array(values: Any, kind: Any) -> Any:
+    """Do what `pa.array` does. For numbers, spare it the import of pandas, which is slow."""
+    if not len(values):
+        return pa.nulls(0, kind)
+    if not isinstance(values, np.ndarray) or values.dtype.kind not in "biuf":
+        return pa.array(values, kind)
+    is_bool = values.dtype.kind == "b"
+    data = np.packbits(values, bitorder="little") if is_bool else np.ascontiguousarray(values)
+    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(data)])
+
+
 def offsets_of(lengths: Any) -> Any:
     """Return Arrow's offsets for values of these lengths."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
     if offsets[-1] >= 2**31:
         raise OverflowError("a value has over 2 GiB, or over 2**31 items")
-    return pa.array(offsets.astype(np.int32))
+    return _array(offsets.astype(np.int32), pa.int32())
 
 
 def lists_of(lengths: Any, items: Any) -> Any:
@@ -48,7 +59,10 @@ def with_nulls(array: Any, present: Any) -> Any:
     """Spread an array over the rows that are `present`, with nulls in the others."""
     if len(array) == len(present):
         return array
-    return array.take(pa.array(np.cumsum(present) - 1, mask=~present))
+    buffers = np.packbits(present, bitorder="little"), np.cumsum(present, dtype=np.int64) - 1
+    return array.take(
+        pa.Array.from_buffers(pa.int64(), len(present), [*map(pa.py_buffer, buffers)])
+    )
 
 
 def build(layout: Layout, values: Any) -> Any:
@@ -57,7 +71,7 @@ def build(layout: Layout, values: Any) -> Any:
     if kind == "null":
         return pa.nulls(len(values))
     if layout[-1] in tuple(_TYPES):
-        return pa.array(values, _TYPES[layout[-1]])
+        return _array(values, _TYPES[layout[-1]])
     if isinstance(values, list) and type(None) in map(type, values):
         present = np.array([value is not None for value in values])
         return with_nulls(build(layout, [*itertools.compress(values, present)]), present)
@@ -89,7 +103,7 @@ def _build_arrays(name: str, axes: Sequence[int], values: Any) -> Any:
         shapes = np.array([v.shape for v in values], np.int64).reshape(len(values), len(axes))
     # From NumPy, Arrow would cut a string at its first NUL.
     items = flat.tolist() if dtype.kind in "US" else flat.astype(dtype, copy=False)
-    built = pa.array(items, pa.from_numpy_dtype(dtype))
+    built = _array(items, pa.from_numpy_dtype(dtype))
     for axis, size in reversed([*enumerate(axes)]):
         if size > 0:
             built = pa.FixedSizeListArray.from_arrays(built, size)
@@ -117,8 +131,6 @@ def restore(layout: Layout, array: Any) -> list[Any]:
         fields = dict(layout[1])
         columns = (restore(field, array.field(name)) for name, field in fields.items())
         return [dict(zip(fields, row, strict=True)) for row in zip(*columns, strict=True)]
-    if kind == "file":
-        return list(array.field("bytes").to_pylist())
     values = array.to_pylist()
     if kind == "number":
         return [int(value) if value.is_integer() else value for value in values]

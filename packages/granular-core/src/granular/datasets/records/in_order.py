@@ -49,8 +49,9 @@ def runs(firsts: Ints, counts: Ints) -> list[tuple[int, int]]:
 
 def _pieces(bag: Bag | None, firsts: Ints, counts: Ints, budget: int) -> Iterator[Records]:
     """Yield the records of some spans, in pieces of about `budget` bytes, and raise at damage."""
-    for first, stop in runs(firsts, counts) if bag else ():
-        assert bag
+    if bag is None:
+        return
+    for first, stop in runs(firsts, counts):
         for start, _, found in scan(bag, first, min(stop, bag.records), budget):
             if isinstance(found, Fault):
                 raise CorruptBagError(f"Cannot read record {start}: {found.reason}")

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import gzip
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any, Literal
 
 from bagfile import as_path
@@ -29,6 +29,7 @@ def export(
     format: Format | None = None,
     keys: Iterable[str] | None = None,
     raw: Iterable[str] = (),
+    spec: Mapping[str, str] | None = None,
     overwrite: bool = False,
     progress: Progress = None,
 ) -> int:
@@ -44,6 +45,7 @@ def export(
             name that ends in `.gz` are gzipped.
         keys: The keys to write, in order. By default all.
         raw: Keys to write as their stored bytes, undecoded.
+        spec: The types of some keys, as for `save`, where a view's first values do not show them.
         overwrite: Replace a file that exists.
         progress: Called with the rows done, and their total.
     """
@@ -62,7 +64,7 @@ def export(
     if is_open:
         new_file = functools.partial(contextlib.nullcontext, target)
     with contextlib.ExitStack() as stack:
-        source = stack.enter_context(contextlib.closing(Source(dataset, keys, raw, progress)))
+        source = stack.enter_context(contextlib.closing(Source(dataset, keys, raw, spec, progress)))
         if format == "parquet":
             from granular.tools.exporting.parquet import write_table
 

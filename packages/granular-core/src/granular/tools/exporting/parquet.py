@@ -9,6 +9,7 @@ import itertools
 import json
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 import pyarrow as pa
@@ -137,7 +138,8 @@ def _write(
     if features := {key: found for key, column in columns.items() if (found := column.feature())}:
         metadata["huggingface"] = json.dumps({"info": {"features": features}})
     schema = pa.schema(types, metadata)
-    with parquet.ParquetWriter(file, schema, write_page_checksum=True) as writer:
+
+    def groups() -> Iterator[Any]:
         group, size = [], 0
         for batch in stream:
             arrays = [column.array(batch[key]) for key, column in columns.items()]
@@ -146,12 +148,23 @@ def _write(
             group.append(pa.record_batch(arrays, schema=schema))
             size += group[-1].nbytes
             if size >= GROUP_BYTES:
-                writer.write_table(pa.Table.from_batches(group))
+                yield pa.Table.from_batches(group)
                 group, size = [], 0
         if json.dumps(source.attrs) != json.dumps(description["attrs"]):
             raise _MisfitError(_UNSTEADY.format("which keys it changes"))
         if group:
-            writer.write_table(pa.Table.from_batches(group))
+            yield pa.Table.from_batches(group)
+
+    # A thread compresses and writes one group, without the GIL, while the next is read.
+    with (
+        parquet.ParquetWriter(file, schema, write_page_checksum=True) as writer,
+        ThreadPoolExecutor(1, "granular-export") as thread,
+    ):
+        writing = thread.submit(bool)
+        for table in groups():
+            writing.result()
+            writing = thread.submit(writer.write_table, table)
+        writing.result()
     for key, layout in layouts.items():
         for place in json_places(layout):
             warnings.warn(

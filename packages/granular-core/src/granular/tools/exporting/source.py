@@ -1,14 +1,16 @@
 """The datapoints to export, as the writer of each format reads them."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from granular import codecs
 from granular.codecs import TypeName
 from granular.datasets import Reader, StoredDataset, UnfinishedError, attrs_of_keys, unfinished
 from granular.datasets import open as open_dataset
 from granular.interchange.batches import Batch, RecordColumn, length_of
 from granular.interchange.table import Table, in_column_order
+from granular.sources import Scan, Select
 from granular.tools.plain_values import Progress, choose_keys
 from granular.tools.saving import EncodedSource
 
@@ -21,18 +23,26 @@ class Source:
     """
 
     def __init__(
-        self, data: Any, keys: Iterable[str] | None, raw: Iterable[str], progress: Progress
+        self,
+        data: Any,
+        keys: Iterable[str] | None,
+        raw: Iterable[str],
+        types: Mapping[str, str] | None,
+        progress: Progress,
     ) -> None:
         self._progress, self._done = progress, 0
         self._opened = contextlib.ExitStack()
         if isinstance(data, str) or hasattr(data, "__truediv__") or hasattr(data, "__fspath__"):
-            data = self._opened.enter_context(_open(data))
-        is_stored = isinstance(data, Reader) and not (data.overridden or data.custom_decoders)
-        self._data = data = data if is_stored else EncodedSource(data)
-        self.length, spec = len(data), data.spec
+            data = self._opened.enter_context(_open(data, codecs.decoders if types else None))
+        if types or not isinstance(data, Reader) or data.overridden or data.custom_decoders:
+            if keys is not None and len(Scan(data)):  # So that no other key is read.
+                keys = [keys] if isinstance(keys, str) else list(keys)
+                data = Select(data, keys)
+            data = EncodedSource(data, types)
+        self._data, self.length, spec = data, len(data), data.spec
         chosen = choose_keys({key: spec[key] for key in in_column_order(spec, data.attrs)}, keys)
         raw = choose_keys(spec, raw) if raw else []
-        read = data.record_batches if is_stored else self._read_view
+        read = data.record_batches if isinstance(data, Reader) else self._read_view
         self.table = Table({key: spec[key] for key in chosen}, read, raw)
         self._kept = {key: key for key in chosen if key not in raw}
 
@@ -78,10 +88,10 @@ class Source:
         return {"spec": self.table.spec, "attrs": self.attrs}
 
 
-def _open(path: Any) -> Reader:
+def _open(path: Any, decoders: Any) -> Reader:
     if reason := unfinished(path, at_work=True):
         raise UnfinishedError(reason)
-    reader = open_dataset(path, None, cache_index=False)
+    reader = open_dataset(path, decoders, cache_index=False)
     if not reader.spec:
         StoredDataset.open(path).close()  # It says why this is no dataset.
     return reader

@@ -10,6 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from granular.codecs import TypeName
 from granular.importing.formats._binary_files import reading
 from granular.importing.formats._exported import METADATA_KEY, as_exported
 from granular.importing.formats.arrow.conversion import convert
@@ -52,6 +53,8 @@ def with_description(chunk: Chunk, batch: Any, unpack: Callable[[], Any]) -> Chu
 
     def is_plain(key: str) -> bool:
         layout = found["layouts"][key]
+        if TypeName(spec[key]).media:  # Hugging Face's features describe those.
+            return True
         if layout[0] == "source":
             return bool(layout[1] == stored[key])
         return layout in (_PLAIN_VECTORS if spec[key] in ("array", "array?") else _PLAIN)
