@@ -12,7 +12,6 @@ from pathlib import Path
 
 import datasets
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import parquet
 from timing import FLAT, figure, race, report
@@ -66,7 +65,8 @@ def compare(folder, kind, columns):
     if not parquet.read_table(ours).equals(parquet.read_table(theirs)):
         raise SystemExit("The results differ.")
     report(f"Export {count:,} rows of {kind} to Parquet", seconds, "granular", count, {"data": 0.7})
-    figure("Its file, over the peer's", ours.stat().st_size / theirs.stat().st_size, "times as big")
+    ratio = ours.stat().st_size / theirs.stat().st_size
+    figure(f"The Parquet file of {kind}, against the peer's", ratio, "times as big")
 
 
 def peak_memory(dataset, file):
@@ -83,17 +83,18 @@ def peak_memory(dataset, file):
 
 def query(path):
     def count(keys, condition):
-        batches = granular.open(path).arrow(keys)
-        return lambda: sum(pc.sum(condition(batch)).as_py() for batch in batches)
+        return sum(pc.sum(condition(batch)).as_py() for batch in granular.open(path).arrow(keys))
 
-    for title, run in {
+    queries = {
         "filter by two numbers": lambda: count(
-            ["label", "score"], lambda b: pc.and_(pc.equal(b[0], 3), pc.less(b[1], 0.1))
-        )(),
-        "search in the text": lambda: count(["text"], lambda b: pc.match_substring(b[0], "jade"))(),
-        "read all keys": lambda: pa.table(granular.open(path)),
-    }.items():
-        figure(f"A million reviews through Arrow: {title}", race({"": run}, 3)[""], "s")
+            ["label", "score"], lambda b: pc.and_(pc.equal(b["label"], 3), pc.less(b["score"], 0.1))
+        ),
+        "search in the text": lambda: count(["text"], lambda b: pc.match_substring(b[0], "jade")),
+        "scan all keys": lambda: sum(map(len, granular.open(path).arrow())),
+        "the first batch": lambda: next(iter(granular.open(path).arrow())),
+    }
+    for title, seconds in race(queries, 3).items():
+        figure(f"A million reviews through Arrow: {title}", seconds, "s")
 
 
 def main(folder, count=250_000):

@@ -8,6 +8,7 @@ import random
 import msgpack
 import numpy as np
 import pytest
+from pyarrow import parquet
 
 import granular
 from granular import tools
@@ -131,8 +132,6 @@ def exactly(value):
 
 def comes_back(folder, name, spec, rows, attrs=None, decoders=granular.decoders, **options):
     """Store rows, export them and import the file. Compare the result with the rows."""
-    if name.endswith("parquet"):
-        pytest.importorskip("pyarrow")
     kind = granular.ShardedDatasetWriter if options else granular.DatasetWriter
     with kind(folder / "first", spec, attrs=attrs, **options) as writer:
         writer.extend(rows)
@@ -220,3 +219,25 @@ def test_media_and_the_types_of_plugins(tmp_path, name):
         files | {"a": None, "b": [], "d": [[]], "c": [files["wav"]], "z": pixels[:1, :3]},
     ]
     comes_back(tmp_path, name, spec, rows, None, granular.decoders | dict.fromkeys(files, bytes))
+
+
+def test_a_file_that_another_program_has_edited(tmp_path):
+    spec = {"a": "i64", "b": "i64", "c": "array", "d": "i64"}
+    rows = [dict.fromkeys("abd", n) | {"c": np.ones((n, 2), "u1")} for n in range(3)]
+    comes_back(tmp_path, "a.parquet", spec, rows)
+    table = parquet.read_table(tmp_path / "files/a.parquet").slice(1).drop_columns("d")
+    table = table.set_column(0, "a", [[1, None]]).set_column(1, "b", [["x", "y"]])
+    parquet.write_table(table, tmp_path / "b.parquet", row_group_size=1)
+    found = tools.import_data(tmp_path / "b.parquet", tmp_path / "third", workers=0)
+    assert found.spec == {"a": "i64?", "b": "utf8", "c": "array"}
+    assert exactly(granular.open(tmp_path / "third")[1]) == exactly(
+        {"a": None, "b": "y", "c": rows[2]["c"]}
+    )
+
+
+def test_the_values_of_a_plugin_that_is_not_installed(tmp_path):
+    comes_back(tmp_path, "a.jsonl", {"v": "array?"}, [{"v": np.ones(2, "f2")}])
+    sidecar = tmp_path / "files/a.jsonl.granular.json"
+    sidecar.write_text(sidecar.read_text().replace('"array?"', '"unheard?"'))
+    assert tools.import_data(tmp_path / "files", tmp_path / "third").spec == {"v": "tree?"}
+    assert exactly(granular.open(tmp_path / "third")[0]) == exactly({"v": np.ones(2, "f2")})

@@ -206,7 +206,6 @@ def test_a_run_of_large_values_does_not_fill_the_memory(tmp_path, monkeypatch, t
     monkeypatch.setattr("granular.interchange.batches.BATCH_BYTES", 1 << 18)
     values = [b""] * 20_000 + [bytes(1 << 16)] * 200
     dataset = store(tmp_path, type_name, [[v, v] for v in values] if "[]" in type_name else values)
-    pytest.importorskip("pyarrow")
     batches = list(granular.open(dataset).arrow())
     assert sum(map(len, batches)) == len(values) and max(b.nbytes for b in batches) < 1 << 20
 

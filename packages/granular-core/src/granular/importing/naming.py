@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from granular.importing.importer import ColumnName
 
@@ -50,6 +50,13 @@ def to_keys(names: Iterable[ColumnName]) -> dict[ColumnName, str]:
             keys[name] = f"{_cut(stem, _MAX_KEY_BYTES - 1 - len(str(number)))}_{number}"
         taken.add(_folded(keys[name]))
     return keys
+
+
+def are_keys(names: Collection[ColumnName], has_sequence: bool) -> bool:
+    """Tell whether a dataset can have these names as they are, though `to_keys` would tidy some."""
+    texts = [name for name in names if isinstance(name, str) and not _UNFIT.search(name)]
+    fitting = {_folded(name) for name in texts if 0 < len(name.encode()) <= _MAX_KEY_BYTES}
+    return len(fitting) == len(names) and not (has_sequence and _RESERVED_KEY in fitting)
 
 
 def may_become(name: ColumnName, wanted: Iterable[str]) -> bool:

@@ -223,6 +223,10 @@ class Survey:
         plan.notes = list(self._notes.values())
         # Spreadsheets save columns that were once touched, with no name and no value.
         keys = naming.to_keys(n for n in columns if naming.spelling(n) or not columns[n].is_blank)
+        types = [*options.types.values(), *(t for c in columns.values() for t in c.declared_types)]
+        is_export = all(facts.exact_rows == facts.rows > 0 for facts in columns.values())
+        if is_export and naming.are_keys(keys, any(name.endswith("[]") for name in types)):
+            keys = {name: naming.spelling(name) for name in keys}
         if options.keys is not None:
             picked = naming.look_up(options.keys, keys, self._ignored, "--keys")
             keys = {name: key for name, key in keys.items() if name in picked}

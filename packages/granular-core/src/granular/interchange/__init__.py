@@ -1,1 +1,1 @@
-"""Stored values as Arrow arrays or as JSON, and back. Only the `arrow_` modules need pyarrow."""
+"""Stored values as Arrow arrays or as JSON, and back. Only the `arrow_` modules load pyarrow."""

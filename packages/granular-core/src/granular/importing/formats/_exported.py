@@ -28,6 +28,8 @@ def as_exported(chunk: Chunk, description: Mapping[str, Any]) -> Chunk:
         for name in ("class_names", "source_types")
     )
     retyped = {key: name for key, name in chunk.source_types.items() if key not in spec}
+    # Only reading them shows whether a type without a `?` can hold the values that are missing.
+    has_new_gaps = any(chunk.types.get(k, "?")[-1] == "?" != name[-1] for k, name in spec.items())
     read = chunk.read
     if "places" in description:
         read = partial(_read_json, read, chunk.origin, description["places"])
@@ -35,7 +37,7 @@ def as_exported(chunk: Chunk, description: Mapping[str, Any]) -> Chunk:
         chunk,
         read=read,
         types={**chunk.types, **spec},
-        length=None,
+        length=None if has_new_gaps else chunk.length,
         class_names={key: names for key, names in classes.items() if isinstance(names, list)},
         source_types=sources | retyped,
         attrs=attrs,

@@ -53,5 +53,7 @@ def write_lines(source: Source, file: IO[bytes]) -> tuple[dict[str, Any], bool]:
                     line = line.replace(mark, f"\\u{ord(mark):04x}")
             file.write(f"{line}\n".encode(errors="backslashreplace"))
     described = {key: found.as_json() for key, found in places.items()}
+    # Finite floats are never tagged, so an import need not look at each.
+    described = {k: found for k, found in described.items() if found or types[k].base != "float"}
     is_needed = not is_plain or any(described.values()) or source.attrs.keys() - {"column_order"}
     return source.description() | {"length": source.length, "places": described}, bool(is_needed)
