@@ -65,8 +65,9 @@ class ArrowColumn:
     def read(self, column: RecordColumn, survey: bool = True) -> "Decoded":
         """Decode some records and, with `survey`, widen the layout to hold them."""
         try:
-            wrappers, records = self._unwrap(column)
-            values = self._decode(records)
+            with _naming(self.key):
+                wrappers, records = self._unwrap(column)
+                values = self._decode(records)
         except Exception:
             # Decoding singly names the datapoint.
             for _ in column.each(codecs.find_decoder(self._name.item, codecs.decoders).decode):

@@ -114,17 +114,12 @@ def write_table(
             size += sum(records.nbytes for records in batch.values())
         with contextlib.suppress(_MisfitError):
             with new_file() as file:
-                _write(source, columns, itertools.chain(_draining(first), rest), file)
+                _write(source, columns, itertools.chain(first, rest), file)
             return
     for batch in source.look_ahead([key for key in columns if not columns[key].is_known]):
         survey(batch)
     with new_file() as file:
         _write(source, columns, source.batches(), file)
-
-
-def _draining(held: list[Batch]) -> Iterator[Batch]:
-    while held:
-        yield held.pop(0)
 
 
 def _write(

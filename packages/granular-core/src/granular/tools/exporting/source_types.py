@@ -31,7 +31,9 @@ def narrowed(array: Any, kind: Any) -> Any:
         if pa.types.is_string(array.type):
             narrow = _parse(array, kind)
             return _storable(narrow) if as_imported(narrow) == array.to_pylist() else None
-        narrow = array.cast(kind)  # Arrow checks all casts but those between floats.
+        narrow = array.cast(kind)
+        if not pa.types.is_floating(kind):  # Arrow checks all casts but those between floats.
+            return narrow
         before, after = (each.to_numpy(zero_copy_only=False) for each in (array, narrow))
         return narrow if np.array_equal(before, after, equal_nan=True) else None
     return None
