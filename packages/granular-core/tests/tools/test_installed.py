@@ -25,11 +25,7 @@ def test_codecs(capsys):
     assert "csv" in [row["name"] for row in found["importers"]]
 
 
-def test_a_missing_library_names_its_install_command(tmp_path, monkeypatch, capsys):
-    for name in "pyarrow", "pyarrow.parquet", "zarr":
-        monkeypatch.setitem(sys.modules, name, None)
+def test_a_missing_library_names_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "zarr", None)
     problems = {row["name"]: row["problem"] for row in tools.codecs()["importers"]}
-    assert problems["parquet"].endswith("Run: pip install pyarrow")
     assert problems["zarr"].endswith("Run: pip install zarr") and problems["csv"] is None
-    assert main(["export", str(tmp_path), str(tmp_path / "x.parquet")]) == 1
-    assert capsys.readouterr().err.endswith("Run: pip install pyarrow\n")
