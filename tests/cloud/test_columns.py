@@ -70,17 +70,19 @@ def test_a_history_of_changes(bucket, s3, proxy, spools, keys, options):
     assert {each.method for each in proxy.requests if "/n." in each.path} <= {"GET", "HEAD"}
 
 
-@pytest.mark.parametrize(("same_machine", "computed"), [(True, "0 8 10"), (False, "0 4 6 8 10")])
+@pytest.mark.parametrize(
+    ("same_machine", "computed"), [(True, "0 1 9 10 11"), (False, "0 1 5 6 7 8 9 10 11")]
+)
 def test_a_stopped_call_goes_on(bucket, spools, monkeypatch, capsys, same_machine, computed):
     rows = write(url := f"{bucket}/d", shardlen=6)
     with monkeypatch.context() as patch, pytest.raises(InterruptedError):
         patch.setenv("STOP_AT", "10")
-        tools.add_columns(url, double, batch_size=2)
+        tools.add_columns(url, double, batch_size=1)
     assert list(granular.open(url)) == rows and tools.verify(url).ok
     for folder in () if same_machine else spools.iterdir():
         folder.rename(spools.parent / "lost")
     capsys.readouterr()
-    tools.add_columns(url, double, batch_size=2)
+    tools.add_columns(url, double, batch_size=1)
     assert capsys.readouterr().out.split() == computed.split()
     assert granular.open(url)[:]["double"] == [2 * row["n"] for row in rows]
 

@@ -310,7 +310,7 @@ def test_columns_are_added_by_actors_that_may_die_and_go_on_after_a_failure(ray,
     (tmp_path / "log").unlink()
     # The cluster has room for only two of these workers.
     assert tools.add_columns(target, function, batch_size=4, workers=3, ray={"num_cpus": 1})
-    assert sorted(map(int, (tmp_path / "log").read_text().split())) == [0, 28, 32, 36]
+    assert sorted(map(int, (tmp_path / "log").read_text().split())) == [0, 4, 28, 32, 36]
     found = [each.tolist() for each in granular.open(target)[:]["tokens"]]
     assert found == [[n] * (n % 3) for n in range(40)]
 

@@ -96,11 +96,13 @@ def function(batch):
     return {"m": [[str(n * FACTOR)] for n in batch["n"]]}
 
 FACTOR = int(sys.argv[2])
-tools.add_columns(sys.argv[1], function, batch_size=5, workers=0)
+tools.add_columns(sys.argv[1], function, batch_size=3, workers=0)
 """
 
 
-@pytest.mark.parametrize(("factor", "computed"), [(2, "0 10 15 20"), (3, "0 5 10 15 20")])
+@pytest.mark.parametrize(
+    ("factor", "computed"), [(2, "0 3 12 15 18 21"), (3, "0 3 6 9 12 15 18 21")]
+)
 def test_a_killed_job_goes_on_unless_the_function_has_changed(tmp_path, factor, computed):
     rows = write(path := tmp_path / "data", shardlen=6)
 

@@ -10,7 +10,7 @@ import granular
 from granular import tools
 from granular.workers import fingerprint
 
-# Whatever is changed below alters only row 3, which no comparison of batches would look at.
+# Whatever is changed below alters only row 5, which no comparison of batches would look at.
 FILES = {
     "main.py": """
 import sys
@@ -42,8 +42,8 @@ class Job:
             print(batch["n"][0], flush=True)
         if batch["n"][0] == 8 and os.environ["KILL"]:
             os._exit(9)
-        three = SETTING * self.factor * self.table * helper.one() * late.ONE * len(STOP_WORDS) // 4
-        return {"m": [three if n == 3 else 0 for n in batch["n"]]}
+        value = SETTING * self.factor * self.table * helper.one() * late.ONE * len(STOP_WORDS) // 4
+        return {"m": [value if n == 5 else 0 for n in batch["n"]]}
 """,
     "helper.py": "import functools\n@functools.cache\ndef one(): return 1",
     "late.py": "ONE = 1",
@@ -69,9 +69,9 @@ def test_a_change_to_what_the_function_uses_starts_it_over(tmp_path, changed):
 
     assert run("yes", None).returncode == 9
     result = run("", changed)
-    computed = [0, 2, 4, 6, 8, 10] if changed else [0, 6, 8, 10]
+    computed = [0, 2, 4, 6, 8, 10] if changed else [0, 2, 6, 8, 10]
     assert [*map(int, result.stdout.split())] == computed, result.stderr
-    assert granular.open(tmp_path / "data")[3]["m"] == (2 if changed else 1)
+    assert granular.open(tmp_path / "data")[5]["m"] == (2 if changed else 1)
 
 
 def scaled(batch):
@@ -116,6 +116,48 @@ def test_a_function_that_counts_never_skips_rows(tmp_path, monkeypatch):
         run()
     run()
     assert granular.open(path)[:]["total"] == [n // 2 * 2 + 2 for n in range(12)]
+
+
+def test_a_function_that_finds_duplicates_sees_every_row(tmp_path, monkeypatch):
+    path = write(tmp_path / "data")
+
+    def run():
+        seen = set()
+
+        def is_repeat(text):
+            return text in seen or bool(seen.add(text))
+
+        def function(batch):
+            if str(batch["n"][0]) == os.environ["STOP_AT"]:
+                raise InterruptedError
+            return {"repeat": [is_repeat(f"{4 if n == 11 else n:40}") for n in batch["n"]]}
+
+        tools.add_columns(path, function, batch_size=2, workers=0)
+
+    monkeypatch.setenv("STOP_AT", "8")
+    with pytest.raises(InterruptedError):
+        run()
+    monkeypatch.setenv("STOP_AT", "")
+    run()
+    assert granular.open(path)[:]["repeat"] == [False] * 11 + [True]
+
+
+def test_a_function_that_sets_itself_up_goes_on_in_the_same_process(tmp_path, monkeypatch, capsys):
+    path, settings = write(tmp_path / "data"), {}
+
+    def function(batch):
+        settings["truncation"] = True
+        print(batch["n"][0])
+        return scaled(batch)
+
+    monkeypatch.setenv("FACTOR", "2")
+    monkeypatch.setenv("STOP_AT", "8")
+    with pytest.raises(InterruptedError):
+        tools.add_columns(path, function, batch_size=2)
+    monkeypatch.setenv("STOP_AT", "")
+    capsys.readouterr()
+    tools.add_columns(path, function, batch_size=2)
+    assert capsys.readouterr().out.split() == ["0", "2", "6", "8", "10"]
 
 
 def test_a_model_is_known_by_its_weights():

@@ -73,12 +73,16 @@ class _Hasher(pickle.Pickler):
     """Pickles into a hash, so that equal code and values give the same in any process."""
 
     def __init__(self) -> None:
-        self.hash = xxh3_128()
-        super().__init__(types.SimpleNamespace(write=self.hash.update), 5)
+        self.hash, self.size = xxh3_128(), 0
+        super().__init__(types.SimpleNamespace(write=self._take), 5)
+
+    def _take(self, data: Any) -> None:
+        self.hash.update(data)
+        self.size += memoryview(data).nbytes
 
     def persistent_id(self, value: Any) -> Any:
         if type(value) in (set, frozenset):  # Their order differs between processes.
-            return sorted(repr(item) if type(item) is str else _hash(item) for item in value)
+            return sorted(repr(item) if type(item) is str else _hash(item)[0] for item in value)
         return None
 
     def reducer_override(self, value: Any) -> Any:
@@ -87,14 +91,14 @@ class _Hasher(pickle.Pickler):
         return NotImplemented if state is None else (object, (), [state])
 
 
-def _hash(value: Any) -> str:
+def _hash(value: Any) -> tuple[str, int]:
     hasher = _Hasher()
     hasher.dump(value)
-    return hasher.hash.hexdigest()
+    return hasher.hash.hexdigest(), hasher.size
 
 
-def fingerprint(function: Any) -> str | None:
-    """Hash a function with all that it can reach, or return None if some of that is opaque.
+def fingerprint(function: Any) -> tuple[str, int] | None:
+    """Return the hash and the size of all that a function can reach, or None if some is opaque.
 
     That is the code of the user's own functions and classes, the variables that this code names,
     the objects that those hold, and the versions of the libraries that they come from.

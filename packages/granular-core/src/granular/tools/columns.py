@@ -27,6 +27,8 @@ BATCH_BYTES = 4 << 20
 WORTH_PROCESSES_SECONDS = 3.0
 # About how many stored batches a call computes again, at most, before it goes on from them.
 MAX_COMPARED = 16
+# What a function holds may grow by this much in a batch, as a count or a log of its calls does.
+MAX_GROWTH_BYTES = 32
 
 Function = Callable[[dict[str, Any]], Mapping[str, Any]]
 Encoded = dict[str, EncodedColumn]
@@ -151,8 +153,8 @@ def add_columns(
         raise ValueError("On Ray, workers must be 1 or more.")
     keys = keys if keys is None or isinstance(keys, str) else list(keys)
     code = fingerprint if fingerprint is not None else fingerprint_of(function) or uuid.uuid4().hex
-    request = repr([code, keys, spec, options])
-    with ColumnChange(dataset, request) as change, contextlib.ExitStack() as stack:
+    request = [keys, spec, options]
+    with ColumnChange(dataset, repr([code, request])) as change, contextlib.ExitStack() as stack:
         if change.recovered:
             return change.recovered
         reader = stack.enter_context(datasets.open(change.directory))
@@ -174,26 +176,28 @@ def add_columns(
             )
         added = {key: kind.name for key, kind in types.items()}
         tasks = [_Task(rows, types) for rows in batches]
-        name = repr([request, size, types, files if fingerprint is None else None])
-        done = change.begin(added, name)
-        if done and fingerprint is None:
-            state, stored = fingerprint_of(function), tasks[1 : math.ceil(done / size)]
-            if not (change.matches(first, 0) and _gives_the_same(change, run, stored)):
-                done = change.begin(added, name, fresh=True)
-                if fingerprint_of(function) != state:  # It has now seen rows out of turn.
-                    raise ValueError(
-                        "The function keeps state between batches, so it cannot go on from where "
-                        "it was stopped. Those rows are deleted now: run the program again."
-                    )
-        change.extend_encoded(first, 0)
-        done = max(done, len(batches[0]))
+        head = [first]
+        if fingerprint is not None:
+            done = change.begin(added, repr([code, request, size, types]))
+        else:
+            # Looked at again, since a first call may set the function up, as it does a tokeniser.
+            state = fingerprint_of(function)
+            name = repr([state or code, files, request, size, types])
+            if done := change.begin(added, name):
+                stored = tasks[: math.ceil(done / size)]
+                head += (result.encoded for result in run(stored[1:2]))
+                if not _can_go_on(change, run, function, state, stored, head):
+                    change.discard()
+                    done = 0
+        for rows, encoded in zip(batches, head, strict=False):
+            change.extend_encoded(encoded, rows.start)
+            done = max(done, rows.stop)
         if progress:
             progress(done, length)
         rest = tasks[done // size :] if done < length else []
         results = run(rest) if on_ray else _run(job, rest, workers)
-        for (rows, _), result in zip(
-            rest, stack.enter_context(contextlib.closing(results)), strict=True
-        ):
+        stack.callback(results.close)
+        for (rows, _), result in zip(rest, results, strict=True):
             change.extend_encoded(result.encoded, rows.start)
             if progress:
                 progress(rows.stop, length)
@@ -202,12 +206,38 @@ def add_columns(
     return added
 
 
-def _gives_the_same(change: ColumnChange, run: Run, stored: Sequence[_Task]) -> bool:
-    """Compute the last stored batch again, and a few before it, and compare."""
-    sample = stored[:: -max(len(stored) // MAX_COMPARED, 16)]
-    with contextlib.closing(run(sample)) as results:
-        pairs = zip(sample, results, strict=True)
-        return all(change.matches(result.encoded, rows.start) for (rows, _), result in pairs)
+def _can_go_on(
+    change: ColumnChange,
+    run: Run,
+    function: Function,
+    before: tuple[str, int] | None,
+    stored: Sequence[_Task],
+    head: Sequence[Encoded],
+) -> bool:
+    """Tell whether a function would give the stored batches, of which it has just made the `head`.
+
+    Args:
+        before: Its fingerprint after the first batch.
+    """
+
+    def agree(tasks: Sequence[_Task], found: Iterable[Encoded]) -> bool:
+        pairs = zip(tasks, found, strict=False)
+        return all(change.matches(encoded, task.rows.start) for task, encoded in pairs)
+
+    state = fingerprint_of(function)
+    # One that gathers what it sees, as to find duplicates, has to see every batch.
+    if not (before and state) or state[1] > before[1] + MAX_GROWTH_BYTES or not agree(stored, head):
+        return False
+    sample = stored[: len(head) - 1 : -max(len(stored) // MAX_COMPARED, 16)]
+    if agree(sample, [result.encoded for result in run(sample)]):
+        return True
+    if fingerprint_of(function) != state:  # It has now seen batches out of turn.
+        change.discard()
+        raise ValueError(
+            "The function keeps state between batches, so it cannot go on from where it was "
+            "stopped. Those rows are deleted now: run the program again."
+        )
+    return False
 
 
 def _can_pickle(function: Function) -> bool:

@@ -82,20 +82,27 @@ class ColumnChange(Closing):
     def _options(self, spec: Spec) -> ShardOptions:
         return ShardOptions(check_spec(spec), "refs" if self._shards[0].refs else None)
 
-    def begin(self, spec: Mapping[str, str], job: str, *, fresh: bool = False) -> int:
+    def begin(self, spec: Mapping[str, str], job: str) -> int:
         """Start on columns of this spec, and return how many of their rows are there already.
 
-        Rows are kept from an earlier run only if it had the same dataset, spec and `job` text,
-        and never with `fresh`.
+        Rows are kept from an earlier run only if it had the same dataset, spec and `job` text.
         """
-        self._close_writer()
-        self._added, self._parts = check_spec(spec), []
+        self._added = check_spec(spec)
         whole = self._options(self.spec | self._added)
         self._part_options = ShardOptions(self._added, "refs" if whole.refs else None, repair=True)
-        name = repr([job, self._added, [shard.describe() for shard in self._shards]])
-        self._draft.begin(name.encode(), fresh)
-        self._advance()
+        self._job = repr([job, self._added, [shard.describe() for shard in self._shards]]).encode()
+        self._start(fresh=False)
         return self._done
+
+    def discard(self) -> None:
+        """Delete the rows of the new columns so far, to start again from the first."""
+        self._start(fresh=True)
+
+    def _start(self, fresh: bool) -> None:
+        self._close_writer()
+        self._parts = []
+        self._draft.begin(self._job, fresh)
+        self._advance()
 
     def _advance(self) -> None:
         """Close the parts that are complete, and open the first that is not."""
