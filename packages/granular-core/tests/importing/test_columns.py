@@ -69,6 +69,7 @@ def both_ways(source, monkeypatch, switch_off, **options):
 
 @pytest.fixture(autouse=True)
 def no_processes(monkeypatch):
+    """They take long to start, and would not see the patches."""
     monkeypatch.setattr("granular.importing.workers.Workers._counted", lambda _, c, o: (c, o.value))
 
 

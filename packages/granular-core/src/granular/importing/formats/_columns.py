@@ -71,6 +71,20 @@ def is_plain(array: Any) -> bool:
     return is_number(array.type) or array.type in (*TEXT, pa.binary(), pa.large_binary(), pa.null())
 
 
+def is_sound(array: Any) -> bool:
+    """Check that text is UTF-8, which Arrow's readers of Parquet and JSON do not."""
+    try:
+        array.validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def one_array(column: Any) -> Any:
+    """Return a column of an Arrow table as one array, copying only if it is in several."""
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
 # The rest go between Arrow and NumPy. Arrow's own functions for that import pandas, which is slow.
 
 

@@ -4,16 +4,19 @@ Left to itself, Arrow makes times of strings and floats of huge integers. So it 
 column's type, as the first lines show it, and fails on a line that differs.
 """
 
+import functools
 import io
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
+import xxhash
 
-from granular.importing.formats._columns import from_bytes, numbers
+from granular.importing.formats._columns import from_bytes, is_sound, numbers, one_array
 from granular.importing.lossless import parse_json
 
 _SAMPLES = (8, 64, 512, 4096)  # The lines that each attempt takes the types from.
@@ -34,11 +37,36 @@ _ODD_FLOAT = (
 )
 
 
+# The checks cost as much as parsing, so an import's second pass is spared them. This has the
+# schema that read each block exactly, by the block's hash.
+_checked: dict[bytes, Any] = {}
+_MAX_CHECKED = 1 << 14
+
+
 def parse_columns(data: bytes) -> dict[str, Any] | None:
     """Return a plain array for each key, or None if the lines need Python's parser."""
-    if not (count := _count_objects(data)):
-        return None
-    lines, tried = filter(bytes.strip, io.BytesIO(data)), None
+    if (schema := _checked.get(digest := xxhash.xxh3_128_digest(data))) is not None:
+        return _parse(data, schema)
+    if count := _count_objects(data):
+        for schema in _schemas(data):
+            if arrays := _parse(data, schema):
+                if not _are_exact(data, arrays, count):
+                    break
+                if len(_checked) < _MAX_CHECKED:
+                    _checked[digest] = _shared(schema)
+                return arrays
+    return None
+
+
+@functools.lru_cache(64)
+def _shared(schema: Any) -> Any:
+    """Return an equal schema that is in memory already, if there is one."""
+    return schema
+
+
+def _schemas(data: bytes) -> Iterator[Any]:
+    """Yield the types of the first lines, and then of more and more of them."""
+    lines, last = filter(bytes.strip, io.BytesIO(data)), None
     classes: dict[str, set[Any]] = {}
     for size in _SAMPLES:
         try:
@@ -46,14 +74,11 @@ def parse_columns(data: bytes) -> dict[str, Any] | None:
                 _add_classes(parse_json(line.decode().rstrip("\n")), classes)
             schema = pa.schema([(key, _arrow_type(seen)) for key, seen in classes.items()])
         except (ValueError, RecursionError, KeyError):
-            return None
+            return
         if len(schema) > _MAX_KEYS:
-            return None
-        if schema != tried and (table := _parse(data, schema)) is not None:
-            arrays = {key: table[key].combine_chunks() for key in classes}
-            return arrays if len(table) == count and _are_exact(data, arrays) else None
-        tried = schema
-    return None
+            return
+        if schema != last:
+            yield (last := schema)
 
 
 def _count_objects(data: bytes) -> int:
@@ -84,22 +109,23 @@ def _arrow_type(classes: set[Any]) -> Any:
     return _TYPES[frozenset(classes)]
 
 
-def _parse(data: bytes, schema: Any) -> Any:
+def _parse(data: bytes, schema: Any) -> dict[str, Any] | None:
     try:
         table = pyarrow.json.read_json(
             pa.BufferReader(data),
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
             pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
         )
-        table.validate(full=True)  # The parser does not check for UTF-8.
     except (pa.ArrowInvalid, UnicodeError):
         return None
-    return table
+    return {key: one_array(table[key]) for key in schema.names}
 
 
-def _are_exact(data: bytes, arrays: dict[str, Any]) -> bool:
+def _are_exact(data: bytes, arrays: dict[str, Any], count: int) -> bool:
     has_floats = False
     for array in arrays.values():
+        if len(array) != count or not is_sound(array):
+            return False
         items = array.flatten() if array.type.num_fields else array.drop_null()
         if items.null_count:
             return False

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from granular.importing.formats._binary_files import reading
-from granular.importing.formats._columns import Column, is_plain, numbers
+from granular.importing.formats._columns import Column, is_plain, is_sound, numbers, one_array
 from granular.importing.formats.arrow import conversion
 from granular.importing.formats.arrow.batches import FORMAT, Piece, read_pieces, without_views
 from granular.importing.formats.arrow.conversion import Fetch, convert, decoded, is_period
@@ -139,18 +139,9 @@ def _columns(
     found = {}
     for name, (_, array, feature) in zip(distinct(c[0] for c in columns), columns, strict=True):
         type_name, values = convert(array, feature, fetch)
-        plain = array if is_plain(array) and not is_period(feature) and _is_sound(array) else None
+        plain = array if is_plain(array) and not is_period(feature) and is_sound(array) else None
         found[name] = Column(len(batch), partial(_values, origin, values), plain, type_name)
     return found
-
-
-def _is_sound(array: Any) -> bool:
-    """Check for UTF-8, as Parquet's reader does not. Python's values then name the fault."""
-    try:
-        array.validate(full=True)
-    except pa.ArrowInvalid:
-        return False
-    return True
 
 
 def _values(origin: str, values: Callable[[], list[Any]]) -> list[Any]:
@@ -181,5 +172,5 @@ def from_arrow(origin: str, data: Any) -> Table:
         raise ValueError(f"it has only the path {path!r} for a file")
 
     table = pa.table(data)
-    batch = pa.record_batch([c.combine_chunks() for c in table.columns], schema=table.schema)
+    batch = pa.record_batch(list(map(one_array, table.columns)), schema=table.schema)
     return as_table(origin, without_views(batch), {}, refuse)

@@ -40,6 +40,7 @@ class _Splitter:
 
     dialect: Dialect
     width: int
+    regular: bool  # As for `Rows`.
 
     def __init__(self, file: File, stream: io.BufferedReader, quote: str | None) -> None:
         self.file, self.stream, self.quote = file, stream, quote
@@ -95,6 +96,7 @@ class _Splitter:
             )
         else:
             self.quote, self.dialect = "", self.dialect._replace(quote="")
+            self._finish_row()
             self.notes["unquoted"] = (
                 f"Quotes are kept as text, since {self._where(stray)} has a stray one. "
                 "If others enclose cells, pass --quote '\"'."
@@ -103,6 +105,7 @@ class _Splitter:
     def _finish_row(self) -> None:
         """Extend the lines until they do not end inside quotes."""
         quotes = self.dialect.count_quotes(self.data)
+        self.regular = quotes is not None
         if self.dialect.open_quote(self.text) is None if quotes is None else quotes % 2 == 0:
             return
         more, name = io.BytesIO(), self.file.name
@@ -110,6 +113,7 @@ class _Splitter:
             more.write(rest)
             if self.dialect.open_quote(f"{self.dialect.quote} {decoded(rest, name)}") is None:
                 self.data += more.getvalue()
+                self.regular = self.dialect.count_quotes(self.data) is not None
                 return
         opened = self.dialect.open_quote(self.text) or 0
         raise ValueError(f"{self._where(opened)}: a quote is never closed. {QUOTE_ADVICE}.")
@@ -236,7 +240,16 @@ class _Splitter:
         while True:
             end = self.line + count_lines(self.data)
             doubtful = self._doubtful_rows(table[header != 0 :], end)
-            part = Rows(name, self.line, self.data, self.dialect, top, dict(self.notes), doubtful)
+            part = Rows(
+                name,
+                self.line,
+                self.data,
+                self.dialect,
+                top,
+                self.regular,
+                dict(self.notes),
+                doubtful,
+            )
             yield Chunk(
                 part.read,
                 name,

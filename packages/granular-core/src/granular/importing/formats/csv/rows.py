@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from granular.importing.formats._columns import Column
+from granular.importing.formats._columns import Column, one_array
 from granular.importing.formats._text_files import decoded
 from granular.importing.formats.csv.dialect import EMPTY, QUOTE_ADVICE, Dialect
 from granular.importing.importer import Skipped, Table, distinct
@@ -50,6 +50,7 @@ class Rows:
     """Whole rows of the file `name`, from the line `first` on.
 
     Attributes:
+        regular: Whether each quote is where a writer of CSV puts one.
         doubtful: The kind of each row that is known to be doubtful, by its line.
     """
 
@@ -58,6 +59,7 @@ class Rows:
     data: bytes
     dialect: Dialect
     header: Header
+    regular: bool = False
     notes: Mapping[str, str] = field(default_factory=dict)
     doubtful: Mapping[int, str] = field(default_factory=dict)
     _lines: list[int] = field(default_factory=list, init=False)
@@ -77,8 +79,7 @@ class Rows:
 
     def _usual_columns(self) -> list[Column] | None:
         data, (delimiter, quote, _), names = self.data, self.dialect, self.header.names
-        quotes = self.dialect.count_quotes(data)
-        if self.doubtful or quotes is None or quotes % 2 or data.startswith(codecs.BOM_UTF8):
+        if self.doubtful or not self.regular or data.startswith(codecs.BOM_UTF8):
             return None
         numbers = list(map(str, range(len(names))))
         try:
@@ -99,7 +100,7 @@ class Rows:
             )
         except ValueError:
             return None
-        arrays = [c.chunk(0) if c.num_chunks == 1 else c.combine_chunks() for c in table.columns]
+        arrays = list(map(one_array, table.columns))
         is_blank = functools.partial(pc.match_substring_regex, pattern="^[ \t]*$")
         is_name = (functools.partial(pc.ends_with, pattern=name) for name in names)
         if len(names) > 1 and (
