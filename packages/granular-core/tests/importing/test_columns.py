@@ -39,6 +39,7 @@ def test_the_kinds_of_a_column_are_those_of_its_cells():
     for _ in range(300):
         cells = [rng.choice([*edges, "NaN", "true", "+1", "NA"]) for _ in range(rng.randint(0, 5))]
         cells += [c for c in (number_like(rng) for _ in range(60)) if c.strip("-")[:1].isdigit()]
+        cells = rng.choice([cells, cells, [digits(rng) for _ in range(3)]])
         rng.shuffle(cells)
         expected = {}
         for row, cell in enumerate(cells):

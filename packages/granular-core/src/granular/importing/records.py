@@ -16,6 +16,7 @@ from granular.importing.formats._columns import (
     from_integers,
     is_number,
     numbers,
+    presence,
 )
 from granular.importing.inference import from_text
 from granular.importing.plan import ColumnPlan
@@ -36,7 +37,7 @@ def array_records(array: Any, column: ColumnPlan, text: bool, comma: bool) -> Re
     With `text`, its strings may spell numbers, which have decimal commas if `comma` is true.
     """
     base, optional = column.type.removesuffix("?"), column.type.endswith("?")
-    if not len(present := numbers(array.is_valid())):
+    if not len(present := presence(array)):
         return None
     if array.null_count:
         array = array.drop_null()

@@ -17,7 +17,7 @@ from granular.importing.chunks import (
     without_rows,
 )
 from granular.importing.encode import encode_column
-from granular.importing.formats._columns import Column, array_of, numbers
+from granular.importing.formats._columns import Column, array_of, numbers, presence
 from granular.importing.importer import Chunk, ColumnName, Skipped
 from granular.importing.inference import from_text, from_values
 from granular.importing.inference.decide import (
@@ -93,7 +93,7 @@ def survey_chunk(chunk: Chunk, options: ImportOptions) -> Outcome:
 
 def _find_gap(values: Sequence[Any]) -> dict[Kind, int]:
     if (array := array_of(values)) is not None:
-        gaps: Any = np.flatnonzero(numbers(array.is_null()))
+        gaps: Any = np.flatnonzero(~presence(array))
     else:
         gaps = [row for row, value in enumerate(values) if value is None]
     return {Value.MISSING: int(gaps[0])} if len(gaps) else {}

@@ -11,6 +11,8 @@ import pytest
 from pyarrow import feather, parquet
 
 import granular
+from granular.importing.formats.arrow import conversion
+from granular.importing.formats.arrow.batches import read_pieces
 from granular.tools import export, import_data
 
 ZONED = 1_700_000_000_123_456_789
@@ -204,8 +206,6 @@ def test_sparks_timestamps_neither_wrap_nor_lose_digits(value, unit, text, tmp_p
 
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_large_batch_is_cut_up_and_a_cut_file_is_named(name, tmp_path):
-    from granular.importing.formats.arrow.batches import read_pieces
-
     table = pa.table({"n": range(300), "same": [bytes(100_000)] * 300})
     WRITERS[name](table, path := tmp_path / name)
     batches = [piece.load() for piece in read_pieces(path, name)]
@@ -250,6 +250,19 @@ def test_the_index_that_pandas_keeps_in_its_metadata(tmp_path):
     frame.to_feather(tmp_path / "a.feather", chunksize=16)
     for name in "a.parquet", "a.feather":
         assert load(tmp_path / name)[1] == frame.reset_index().to_dict("list")
+
+
+@pytest.mark.parametrize("far", [1, 10**4])
+@pytest.mark.parametrize("zone", [None, "UTC"])
+def test_arrow_spells_times_as_numpy_does(zone, far):
+    counts = np.random.default_rng(0).integers(-(10**9), 10**9, 500) * far
+    arrays = [
+        pa.array([*counts.tolist(), None], pa.timestamp(u, zone)) for u in ("s", "ms", "us", "ns")
+    ]
+    for array in *arrays, pa.array((counts // 10**5).astype(np.int32), pa.date32()):
+        plain = conversion.plain_array(array, None)
+        if far == 1 or plain is not None:
+            assert plain.to_pylist() == conversion.convert(array, None, None).values()
 
 
 def test_periods_are_kept_as_pandas_spells_them(tmp_path):

@@ -10,28 +10,38 @@ from numpy.typing import NDArray
 from bagfile import Ints
 
 TEXT = (pa.string(), pa.large_string())
+_DTYPES = {pa.from_numpy_dtype(dtype): dtype for dtype in map(np.dtype, "?bBhHiIqQefd")}
 
 
 class Column(Sequence[Any]):
     """A sequence whose values are made on first use. Work that can use `array` never makes them.
 
-    Attributes:
-        array: The values as a plain Arrow array (see `is_plain`), or None. Integers of JSON that
-            lie among floats are floats here.
+    Args:
+        values: Makes the Python values.
+        array: Makes `array`.
         type: Our type for the values, if the source declares one.
     """
 
     def __init__(
-        self, length: int, values: Callable[[], list[Any]], array: Any = None, type: str = ""
+        self, length: int, values: Callable[[], list[Any]], array: Callable[[], Any], type: str = ""
     ) -> None:
-        self.array, self.type = array, type
-        self._length, self._make = length, values
+        self.type, self._length, self._make, self._make_array = type, length, values, array
         self._values: list[Any] | None = None
+        self._arrays: list[Any] = []
 
     @classmethod
     def of(cls, array: Any, type: str = "") -> "Column":
         """Wrap a plain array of single values."""
-        return cls(len(array), array.to_pylist, array, type)
+        return cls(len(array), array.to_pylist, lambda: array, type)
+
+    @property
+    def array(self) -> Any:
+        """The values as a plain Arrow array (see `is_plain`), or None.
+
+        Integers of JSON that lie among floats are floats here.
+        """
+        self._arrays = self._arrays or [self._make_array()]  # `cached_property` locks all columns.
+        return self._arrays[0]
 
     @property
     def made(self) -> bool:
@@ -61,7 +71,7 @@ def array_of(values: Sequence[Any]) -> Any:
 
 def is_number(kind: Any) -> bool:
     """Tell whether an Arrow type has integers, floats or booleans."""
-    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_())
+    return not isinstance(kind, pa.BaseExtensionType) and kind in _DTYPES  # Those may not hash.
 
 
 def is_plain(array: Any) -> bool:
@@ -90,12 +100,23 @@ def one_array(column: Any) -> Any:
 
 def numbers(array: Any) -> NDArray[Any]:
     """View an array of numbers or booleans. Where one is missing, any value may stand."""
-    if array.type == pa.bool_():
-        return numbers(array.cast(pa.uint8())).view(bool)
-    letter = "f" if pa.types.is_floating(array.type) else str(array.type)[0]
-    dtype = np.dtype(f"{letter}{array.type.byte_width}")
-    data = array.buffers()[1] or b""
+    dtype, data = _DTYPES[array.type], array.buffers()[1] or b""
+    if dtype.kind == "b":
+        return _bits(data, array)
     return np.frombuffer(data, dtype, len(array), array.offset * dtype.itemsize * bool(len(array)))
+
+
+def presence(array: Any) -> NDArray[np.bool_]:
+    """Tell for each value of a plain array whether it is there."""
+    if array.null_count in (0, len(array)):
+        return np.full(len(array), not array.null_count)
+    return _bits(array.buffers()[0], array)
+
+
+def _bits(data: Any, array: Any) -> NDArray[np.bool_]:
+    start, stop = array.offset, array.offset + len(array)
+    packed = np.frombuffer(data, np.uint8)[start // 8 : (stop + 7) // 8]
+    return np.unpackbits(packed, bitorder="little")[start % 8 :][: len(array)].view(bool)
 
 
 def bytes_and_edges(array: Any) -> tuple[NDArray[np.uint8], Ints]:

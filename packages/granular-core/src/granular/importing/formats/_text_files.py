@@ -155,9 +155,9 @@ def decoded(data: bytes, origin: str) -> str:
         raise _not_text(origin, "utf-8", error) from None
 
 
-def read_block(stream: io.BufferedReader, file: File) -> bytes:
-    """Return the next lines, or nothing at the end."""
-    return stream.read(BLOCK) + read_line(stream, file)
+def read_block(stream: io.BufferedReader, file: File, columns: int = 0) -> bytes:
+    """Return the next lines, or nothing at the end. Each column has a fixed cost in each block."""
+    return stream.read(BLOCK * min(1 + columns // 200, 4)) + read_line(stream, file)
 
 
 def read_line(stream: io.BufferedReader, file: File) -> bytes:

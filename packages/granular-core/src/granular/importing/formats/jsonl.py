@@ -72,7 +72,7 @@ class _Lines:
             make = (
                 functools.partial(values, name) if "double" in str(array.type) else array.to_pylist
             )
-            table[name] = Column(len(array), make, array)
+            table[name] = Column(len(array), make, functools.partial(arrays.get, name))
         return table
 
     def _rows(self) -> list[dict[str, Any] | Skipped]:

@@ -9,7 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from bagfile import Ints
-from granular.importing.formats._columns import bytes_and_edges, from_bytes, from_integers, numbers
+from granular.importing.formats._columns import (
+    bytes_and_edges,
+    from_bytes,
+    from_integers,
+    numbers,
+    presence,
+)
 from granular.importing.inference.kinds import Cell, Kind, Value
 from granular.importing.lossless import MAX_EXACT_INT, parse_number
 
@@ -25,6 +31,7 @@ _BORDERLINE = re.compile(
 )
 _LEADING_ZEROS = 8  # How many of them a shape keeps.
 _FEW_WORDS = 3
+_LONGEST = 60  # A longer cell of digits and marks is a word.
 # These say more about a cell that also has another kind.
 _REMARKS = {Cell.PADDED, Cell.VERSION, Cell.GROUPED, Cell.FRACTION, Cell.PAST_INT64}
 
@@ -42,13 +49,16 @@ def with_decimal_points(cells: Any) -> Any:
 def find_kinds(cells: Any, decimal_comma: bool) -> dict[Kind, int]:
     """Return the first row of each kind of cell in an Arrow array of strings."""
     found: dict[Kind, int] = {}
-    rows = np.flatnonzero(present := numbers(cells.is_valid()))
+    rows = np.flatnonzero(present := presence(cells))
     if cells.null_count:
         found[Value.MISSING], cells = int(present.argmin()), cells.drop_null()
-    if len(blanks := np.flatnonzero(numbers(pc.binary_length(cells)) == 0)):
-        found[Cell.BLANK] = int(rows[blanks[0]])
     if decimal_comma:
         cells = with_decimal_points(cells)
+    content, edges = bytes_and_edges(cells)
+    if len(blanks := np.flatnonzero(edges[1:] == edges[:-1])):
+        found[Cell.BLANK] = int(rows[blanks[0]])
+    elif len(rows) and _are_counts(content, edges):
+        return found | {Cell.INT: int(rows[0])}
     words = set()
     for at, cell in _examples(cells):
         for kind in (kinds := _kinds(cell) if cell else []):
@@ -62,6 +72,14 @@ def find_kinds(cells: Any, decimal_comma: bool) -> dict[Kind, int]:
     return found
 
 
+def _are_counts(content: Any, edges: Ints) -> bool:
+    """Recognize the commonest column in few steps: short integers with no sign or leading zero."""
+    sizes = edges[1:] - edges[:-1]
+    if sizes.max() > 15 or content.min() < ord("0") or content.max() > ord("9"):
+        return False
+    return not ((content[edges[:-1]] == ord("0")) & (sizes > 1)).any()
+
+
 def _examples(cells: Any) -> Iterator[tuple[int, str]]:
     """Yield some cells with their places, in order, and among them the first of each kind."""
     yield from enumerate(cells[: _FEW_WORDS + 1].to_pylist())  # For prose, these are enough.
@@ -71,16 +89,23 @@ def _examples(cells: Any) -> Iterator[tuple[int, str]]:
     which = numbers(shapes.indices)
     chosen = np.zeros(len(cells), bool)
     chosen[_firsts(which)] = True
-    is_number = r"^(?:-?[0-9]*\.?[0-9]+(?:[eE][+-]?[0-9]+)?)?$"
-    singly = ~numbers(pc.match_substring_regex(shapes.dictionary, is_number))
-    for at in np.flatnonzero(~singly).tolist():
-        singly[at] = bool(_BORDERLINE.match(shapes.dictionary[at].as_py()))
+    starts = pc.utf8_slice_codeunits(shapes.dictionary, 0, _LONGEST)  # A cell may be a book.
+    singly = np.array([not _is_telling(shape) for shape in starts.to_pylist()])
     places = np.flatnonzero(chosen | singly[which])
     distinct = cells.take(from_integers(places)).dictionary_encode()
     places = places[_firsts(numbers(distinct.indices))]
     for start in range(0, len(places), 256):
         part = slice(start, start + 256)
         yield from zip(places[part].tolist(), distinct.dictionary[part].to_pylist(), strict=True)
+
+
+def _is_telling(shape: str) -> bool:
+    """Tell whether all cells of a shape are numbers of the same kinds."""
+    return (
+        bool(_NUMBER_LIKE.fullmatch(shape))
+        and len(shape) < _LONGEST
+        and not _BORDERLINE.match(shape)
+    )
 
 
 def _firsts(codes: Any) -> Ints:
@@ -100,6 +125,8 @@ def _shapes(cells: Any) -> Any:
         shapes[at[letters == ord("9")]] = ord("9")
         shapes[at[zeros := letters == ord("0")]] = ord("0")
         more = (zeros | (letters == ord("-")) | (letters == ord("."))) & (at < last)
+        if not more.any():
+            break
         at, last = at[more] + 1, last[more]
     return from_bytes(shapes, edges, pa.large_string())
 
@@ -136,7 +163,9 @@ def _kinds(cell: str) -> list[Cell]:
             padded = not exponent and len(fraction) > 1 and fraction[-1] == "0"
             kinds = [Cell.FLOAT, Cell.GROUPED if _GROUPED.fullmatch(cell) else Cell.FRACTION]
             return [*kinds, Cell.PADDED] if padded else kinds
-    return [Cell.NUMBER_LIKE if len(cell) < 60 and _NUMBER_LIKE.fullmatch(cell) else Cell.WORD]
+    return [
+        Cell.NUMBER_LIKE if len(cell) < _LONGEST and _NUMBER_LIKE.fullmatch(cell) else Cell.WORD
+    ]
 
 
 def choose_type(kinds: Collection[Kind]) -> tuple[str, Cell | None]:

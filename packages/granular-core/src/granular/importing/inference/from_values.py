@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from granular.codecs import BUILTIN
-from granular.importing.formats._columns import TEXT, array_of, numbers
+from granular.importing.formats._columns import TEXT, array_of, numbers, presence
 from granular.importing.inference.kinds import Kind, ListOf, Value
 from granular.importing.lossless import MAX_EXACT_INT
 
@@ -60,7 +60,7 @@ def find_kinds(values: Sequence[Any]) -> dict[Kind, int]:
 
 def _array_kinds(array: Any) -> dict[Kind, int]:
     """Do the same for a plain Arrow array that was read from JSON."""
-    present = numbers(array.is_valid())
+    present = presence(array)
     rows: dict[Kind, Any] = {Value.MISSING: ~present}
     if isinstance(array.type, pa.ListType):
         sizes, items = numbers(pc.list_value_length(array)) * present, array.flatten()

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from granular.importing.formats._binary_files import reading
-from granular.importing.formats._columns import Column, is_plain, is_sound, numbers, one_array
+from granular.importing.formats._columns import Column, numbers, one_array
 from granular.importing.formats.arrow import conversion
 from granular.importing.formats.arrow.batches import FORMAT, Piece, read_pieces, without_views
-from granular.importing.formats.arrow.conversion import Fetch, convert, decoded, is_period
+from granular.importing.formats.arrow.conversion import Fetch, convert, decoded
 from granular.importing.formats.arrow.exported import with_description
 from granular.importing.importer import Chunk, ColumnName, File, Table, distinct
 
@@ -139,7 +139,7 @@ def _columns(
     found = {}
     for name, (_, array, feature) in zip(distinct(c[0] for c in columns), columns, strict=True):
         type_name, values = convert(array, feature, fetch)
-        plain = array if is_plain(array) and not is_period(feature) and is_sound(array) else None
+        plain = partial(conversion.plain_array, array, feature)
         found[name] = Column(len(batch), partial(_values, origin, values), plain, type_name)
     return found
 

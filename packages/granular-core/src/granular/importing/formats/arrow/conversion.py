@@ -14,6 +14,7 @@ from pyarrow import types
 
 from bagfile import require
 from granular.codecs import build_array
+from granular.importing.formats._columns import is_plain, is_sound
 
 _MEDIA = {"Image": "image", "Audio": "audio", "Video": "video", "Pdf": "bytes", "Nifti": "bytes"}
 _DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
@@ -62,11 +63,6 @@ def period_feature(field: Any) -> dict[str, str] | None:
     return None
 
 
-def is_period(feature: Any) -> bool:
-    """Tell whether `period_feature` gave this."""
-    return feature_class(feature) == "Period"
-
-
 def _periods(array: Any, frequency: str) -> LazyColumn:
     def values() -> list[str]:
         pandas = require("pandas", "import a column of periods")
@@ -96,13 +92,32 @@ def convert(array: Any, feature: Any, fetch: Fetch) -> LazyColumn:
         if array.type.extension_name == "arrow.bool8":
             return convert(array.storage.cast(pa.bool_()), None, fetch)
         return convert(array.storage, feature, fetch)
-    if is_period(feature):
+    if feature_class(feature) == "Period":
         return _optional(array, partial(_periods, frequency=feature["freq"]))
     if array.type == pa.null():
         return LazyColumn("", array.to_pylist)
     if name := _scalar_type(array.type):
         return LazyColumn(name + "?" * (array.null_count > 0), array.to_pylist)
     return _optional(array, partial(_present, feature=feature, fetch=fetch))
+
+
+def plain_array(array: Any, feature: Any) -> Any:
+    """Return the values of `convert` as a plain array, or None if only Python can make them."""
+    kind = array.type
+    if kind == pa.date32() or (types.is_timestamp(kind) and kind.tz in (None, "UTC")):
+        clocks = array if kind == pa.date32() else array.cast(pa.timestamp(kind.unit))
+        text = clocks.cast(pa.large_string())
+        if pc.match_substring_regex(text, "^[0-9]{4}-").false_count:  # Far years are spelled apart.
+            return None
+        if kind == pa.date32():
+            return text
+        text = pc.binary_replace_slice(text, 10, 11, "T")
+        return pc.binary_replace_slice(text, 99, 99, "+00:00") if kind.tz else text
+    return (
+        array
+        if is_plain(array) and feature_class(feature) != "Period" and is_sound(array)
+        else None
+    )
 
 
 def _scalar_type(kind: Any) -> str | None:

@@ -258,7 +258,7 @@ class _Splitter:
                 point_may_group=self.dialect.delimiter not in (",", usual),
                 threads=True,
             )
-            self.line, self.data = end, read_block(self.stream, self.file)
+            self.line, self.data = end, read_block(self.stream, self.file, self.width)
             if not self.data:
                 return
             self._finish_block()

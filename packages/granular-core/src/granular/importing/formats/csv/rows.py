@@ -8,7 +8,7 @@ import codecs
 import csv
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from granular.importing.formats._columns import Column, one_array
-from granular.importing.formats._text_files import decoded
+from granular.importing.formats._text_files import count_lines, decoded
 from granular.importing.formats.csv.dialect import EMPTY, QUOTE_ADVICE, Dialect
 from granular.importing.importer import Skipped, Table, distinct
 
@@ -62,7 +62,8 @@ class Rows:
     regular: bool = False
     notes: Mapping[str, str] = field(default_factory=dict)
     doubtful: Mapping[int, str] = field(default_factory=dict)
-    _lines: list[int] = field(default_factory=list, init=False)
+    _lines: Sequence[int] = field(default=(), init=False)
+    _usual_count: int = field(default=0, init=False)  # The rows that Arrow has read here, if any.
 
     def read(self) -> Table:
         """Return the columns, with None for an empty cell and an empty string for `""`."""
@@ -73,6 +74,8 @@ class Rows:
 
     def locate(self, row: int) -> str:
         """Say where a row starts."""
+        if not self._lines and self._usual_count == count_lines(self.data.rstrip(b"\r\n")) + 1:
+            self._lines = range(self.first, self.first + self._usual_count)
         if row >= len(self._lines):  # Most questions are about the first rows.
             self._lines = [line for line, _ in itertools.islice(self._kept({}), 2 * row + 1)]
         return f"{self.name}, line {(self._lines or [self.first])[row]}"
@@ -107,6 +110,7 @@ class Rows:
             _has_row(arrays, [is_blank] * len(names)) or _has_row(arrays, is_name)
         ):
             return None
+        self._usual_count = len(table)
         return list(map(Column.of, arrays))
 
     def _columns(self, broken: dict[int, Skipped]) -> list[Any]:

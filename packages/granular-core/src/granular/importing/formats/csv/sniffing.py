@@ -109,7 +109,11 @@ def doubtful_kind(row: Row, body: list[Row]) -> str | None:
     body = [other for other in body if other.line != row.line]
     filled = {at: cell.strip() for at, cell in enumerate(row.cells) if cell.strip()}
     words = {at: cell for at, cell in filled.items() if not re.search("[0-9]", cell[:2])}
-    if not body or any(row.cells[at] in _column(body, at) for at in words):
+    if (
+        not body
+        or len(words) not in (1, len(filled))
+        or any(row.cells[at] in _column(body, at) for at in words)
+    ):
         return None
     if len(words) == 1 < len(filled) and _TOTAL.fullmatch(words.get(min(filled), "").rstrip(":")):
         return "totals"
