@@ -242,3 +242,12 @@ def test_an_early_release_and_a_missing_codec(pq, tmp_path, name):
         tools.export(tmp_path / "d", tmp_path / name)
     assert tools.import_data(tmp_path / name, tmp_path / "b").spec == {"n": "int", "x": "bytes"}
     assert list(granular.open(tmp_path / "b")) == [{"n": 200, "x": b"abc"}]
+
+
+def test_only_values_that_repeat_get_a_dictionary(tmp_path):
+    rows = [{"id": str(n), "label": n % 2, "tokens": np.arange(3)} for n in range(100)]
+    tools.export(rows, tmp_path / "x.parquet")
+    group = (
+        pytest.importorskip("pyarrow.parquet").read_metadata(tmp_path / "x.parquet").row_group(0)
+    )
+    assert [group.column(n).has_dictionary_page for n in range(3)] == [False, True, True]

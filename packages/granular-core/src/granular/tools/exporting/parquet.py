@@ -27,6 +27,7 @@ from granular.tools.exporting.source_types import narrowed, source_type
 
 # About how much memory the arrays of one row group take.
 GROUP_BYTES = 32 << 20
+_SAMPLE_ROWS = 8192
 # How Hugging Face's `datasets` stores an image, a sound or a video.
 _FILE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 _UNSTEADY = (
@@ -150,16 +151,7 @@ def _write(
         if group:
             yield pa.Table.from_batches(group)
 
-    # A thread compresses and writes one group, without the GIL, while the next is read.
-    with (
-        parquet.ParquetWriter(file, schema, write_page_checksum=True) as writer,
-        ThreadPoolExecutor(1, "granular-export") as thread,
-    ):
-        writing = thread.submit(bool)
-        for table in groups():
-            writing.result()
-            writing = thread.submit(writer.write_table, table)
-        writing.result()
+    _write_groups(file, schema, groups())
     for key, layout in layouts.items():
         for place in json_places(layout):
             warnings.warn(
@@ -167,3 +159,33 @@ def _write(
                 "as JSON text.",
                 stacklevel=4,
             )
+
+
+def _write_groups(file: IO[bytes], schema: Any, groups: Iterator[Any]) -> None:
+    table = next(groups, None)
+    repeating = table is not None and _repeating(table.slice(0, _SAMPLE_ROWS))
+    # A thread compresses and writes one group, without the GIL, while the next is read.
+    with (
+        parquet.ParquetWriter(
+            file, schema, use_dictionary=repeating, write_page_checksum=True
+        ) as writer,
+        ThreadPoolExecutor(1, "granular-export") as thread,
+    ):
+        while table is not None:
+            writing = thread.submit(writer.write_table, table)
+            table = next(groups, None)
+            writing.result()
+
+
+def _repeating(sample: Any) -> list[str]:
+    """Return the Parquet columns that may gain from a dictionary. Ids and documents lose time."""
+    flat = pa.string(), pa.binary(), pa.int64(), pa.float64()
+    distinct = {
+        name
+        for name, column in zip(sample.schema.names, sample.columns, strict=True)
+        if column.type in flat and len(column.unique()) > 0.99 * len(column)
+    }
+    sink = pa.BufferOutputStream()  # Only a file tells the names of nested columns.
+    parquet.ParquetWriter(sink, sample.schema.remove_metadata()).close()
+    leaves = parquet.read_metadata(pa.BufferReader(sink.getvalue())).schema
+    return [leaf.path for leaf in leaves if leaf.path not in distinct]
