@@ -36,6 +36,14 @@ class Codec:
             The result must share no memory with the record.
         check_options: Declares, as its keyword arguments, the options that a writer may pass
             to `encode`, and raises for bad values. Without it, the type has no options.
+        with_options: Declares, as its keyword arguments, the options that a reader may pass.
+            It raises for bad values, and returns the codec that decodes, slices and measures with
+            them. It never gets None for an option.
+        file_options: Optionally returns the reading options that describe a record as it is, such
+            as its channels, from its header. Their values are strings or numbers.
+        common_options: Takes a list of two or more different results of `file_options`, and
+            returns the options with which all those files read alike and lose nothing. An import
+            stores them as the key's defaults.
         prepare: Optionally called with "encode" as a writer opens and "decode" as a reader does,
             to raise `ImportError` early if a library is missing.
         releases_gil: Whether decoding mostly runs without the GIL, so that threads speed it up.
@@ -49,6 +57,9 @@ class Codec:
     decode_many: Callable[[Records], NDArray[Any] | Ragged | list[Any] | None] | None = None
     decode_part: Callable[[memoryview, Any], Any] | None = None
     check_options: Callable[..., object] | None = None
+    with_options: "Callable[..., Codec] | None" = None
+    file_options: Callable[[bytes], dict[str, Any]] | None = None
+    common_options: Callable[[list[dict[str, Any]]], dict[str, Any]] | None = None
     prepare: Callable[[Literal["encode", "decode"]], object] | None = None
     releases_gil: bool = False
 
@@ -58,7 +69,9 @@ class Codec:
                 f"Cannot name a codec {self.name!r}. Start with a-z or '_', and go on with "
                 "letters, digits, '_', '.' or '-'."
             )
+        optional: tuple[str, ...]
         optional = ("encode_many", "decode_many", "decode_part", "check_options", "prepare")
+        optional += ("with_options", "file_options", "common_options")
         for role in ("encode", "decode", *optional):
             function = getattr(self, role)
             if not callable(function) and (role not in optional or function is not None):

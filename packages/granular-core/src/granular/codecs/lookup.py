@@ -25,19 +25,25 @@ def find_encoder(
 
     An unknown option or a bad value raises `ValueError`. For the rest, see `find_decoder`.
     """
-    if options is not None and not isinstance(options, Mapping):
-        raise TypeError(f"The options for the type {type_name!r} must be a dict, not {options!r}.")
-    return _build(type_name, table, "encode", dict(options or {}))
+    return _build(type_name, table, "encode", _as_dict(type_name, options))
 
 
-def find_decoder(type_name: str, table: Mapping[str, Function]) -> Codec:
-    """Return a codec whose `decode` is `table[type_name]`.
+def find_decoder(
+    type_name: str, table: Mapping[str, Function], options: Mapping[str, Any] | None = None
+) -> Codec:
+    """Return a codec whose `decode` is `table[type_name]`, with a reader's `options` applied.
 
     If that function is an installed codec's own, the result is that codec, fast path included.
     A type that is not in the table raises an error that is a `KeyError` and a `ValueError`,
     unless it is one that is, followed by `+zstd` or `?`. A missing library raises `ImportError`.
     """
-    return _build(type_name, table, "decode", {})
+    return _build(type_name, table, "decode", _as_dict(type_name, options))
+
+
+def _as_dict(type_name: str, options: Mapping[str, Any] | None) -> dict[str, Any]:
+    if options is not None and not isinstance(options, Mapping):
+        raise TypeError(f"The options for the type {type_name!r} must be a dict, not {options!r}.")
+    return dict(options or {})
 
 
 def _build(
@@ -49,14 +55,17 @@ def _build(
 ) -> Codec:
     """Take the suffixes off a type, last first, unless the table has the name with them."""
     if name.endswith(COMPRESSED) and not under_zstd and name not in table:
-        level = options.pop(suffixes.LEVEL_OPTION, 3)
+        level = options.pop(suffixes.LEVEL_OPTION, 3) if role == "encode" else 3
         codec = _build(name.removesuffix(COMPRESSED), table, role, options, under_zstd=True)
         return suffixes.compressed(codec, level)
     if name.endswith(OPTIONAL) and not name.endswith(2 * OPTIONAL) and name not in table:
         inner = name.removesuffix(OPTIONAL)
         codec = _build(inner.removesuffix(SEQUENCE), table, role, options, under_zstd)
         return suffixes.optional(suffixes.listed(codec) if inner.endswith(SEQUENCE) else codec)
-    return with_options(_find(name, table, role), options, under_zstd)
+    codec = _find(name, table, role)
+    return (
+        with_options(codec, options, under_zstd) if role == "encode" else _reading(codec, options)
+    )
 
 
 def _find(name: str, table: Mapping[str, Function], role: Role) -> Codec:
@@ -105,6 +114,28 @@ def with_options(codec: Codec, options: Mapping[str, Any], under_zstd: bool = Fa
         codec.check_options(**options)
     encode = functools.partial(codec.encode, **options)
     return dataclasses.replace(codec, encode=encode, encode_many=None)
+
+
+def _reading(codec: Codec, options: Mapping[str, Any]) -> Codec:
+    """Check a reader's options, and return the codec that decodes with them. None unsets one."""
+    if not options:
+        return codec
+    if codec.installed:
+        names = _keywords(codec.with_options, skip=0) if codec.with_options else []
+    else:
+        names = _keywords(codec.decode, skip=1)
+    for name in options:
+        if names is not None and name not in names:
+            raise ValueError(
+                f"The type {codec.name!r} has no option {name!r} for reading. "
+                + (f"Its options are: {', '.join(sorted(names))}." if names else "It has none.")
+            )
+    given = {name: value for name, value in options.items() if value is not None}
+    if not given:
+        return codec
+    if codec.with_options:
+        return codec.with_options(**given)
+    return dataclasses.replace(codec, decode=functools.partial(codec.decode, **given))
 
 
 def _keywords(function: Callable[..., Any], skip: int) -> list[str] | None:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import hashlib
+import json
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -74,6 +75,9 @@ class PlannedSchedule(Schedule):
                     f"{name} needs the stored lengths of {plan._key!r}, but the dataset has the "
                     f"keys {list(data.spec)}."
                 )
+            if isinstance(data, Reader) and (options := data.options.get(plan._key)):
+                # They may change the lengths, and so the groups.
+                self.order += f" decoded with {json.dumps(options, sort_keys=True, default=str)}"
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"ahead": None}  # A copy reads those lengths again.

@@ -3,15 +3,16 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+DECODE_OPTIONS = "decode_options"
 # Each is a dict by key, and says what that key's values mean.
-_BY_KEY = "class_names", "source_types"
+_BY_KEY = "class_names", "source_types", DECODE_OPTIONS
 _ORDER = "column_order"
 
 
 def attrs_of_keys(
     attrs: Mapping[str, Any], kept: Mapping[str, str], others: Iterable[str] = ()
 ) -> dict[str, Any]:
-    """Return attributes with `class_names`, `source_types` and `column_order` for other keys.
+    """Return attributes in which those that describe keys, such as `class_names`, fit others.
 
     Args:
         kept: For each key whose values are unchanged, from its new name to its old one.

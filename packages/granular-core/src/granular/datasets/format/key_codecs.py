@@ -18,17 +18,23 @@ from granular.codecs.type_names import RENAMED
 
 Decoders = Mapping[str, Any] | None
 """From type name to a function that takes bytes. None leaves all records undecoded."""
+Options = Mapping[str, Any] | None
+"""From the name of an option for reading to its value."""
 
 _WITH_ARGUMENTS = re.compile(r"(\w+)\((.*)\)")
 _RAW = Codec("bytes", encode=bytes, decode=bytes, decode_many=Records.tolist)
 
 
-def find_codec(key: str, type_name: str, decoders: Decoders, early: bool) -> Codec:
+def find_codec(
+    key: str, type_name: str, decoders: Decoders, early: bool, options: Options = None
+) -> Codec:
     """Return the codec for a bag. An `early` bag, from before Granular 0.20, has a leading zero."""
     if decoders is None:
         return _RAW
     item = TypeName(type_name).item
-    return find_old_decoder(key, item, decoders) if early else find_decoder(item, decoders)
+    if early:
+        return find_old_decoder(key, item, decoders, options)
+    return find_decoder(item, decoders, options)
 
 
 def try_codec(key: str, type_name: str, decoders: Mapping[str, Any], early: bool) -> Codec | str:
@@ -51,7 +57,9 @@ def missing_codec(key: str, type_name: str) -> str | None:
     return None
 
 
-def find_old_decoder(key: str, type_name: str, table: Mapping[str, Any]) -> Codec:
+def find_old_decoder(
+    key: str, type_name: str, table: Mapping[str, Any], options: Options = None
+) -> Codec:
     """Return the codec for a bag whose table starts with a zero, as all did before 0.20."""
     arguments: list[str] = []
     if type_name not in table:
@@ -61,7 +69,7 @@ def find_old_decoder(key: str, type_name: str, table: Mapping[str, Any]) -> Code
             # Release 0.7.0 looked codecs up by key.
             by_key = key in table and table[key] is not codecs.decoders.get(key)
             type_name = key if by_key else RENAMED.get(type_name, type_name)
-    codec = find_decoder(type_name, table)
+    codec = find_decoder(type_name, table, options)
     if not codec.installed:
         return _only(codec, lambda record: codec.decode(record, *arguments))  # type: ignore[call-arg,unused-ignore]
     if codec.name == "int":

@@ -57,6 +57,7 @@ class Reader(Closing, abc.ABC):
     """
 
     _spec: Spec
+    _options: dict[str, dict[str, Any]]
     sliceable: set[str]
     remote = False
     quick_once_cached = False
@@ -90,6 +91,15 @@ class Reader(Closing, abc.ABC):
     @abc.abstractmethod
     def attrs(self) -> dict[str, Any]:
         """The attributes that the writer gave, such as class names."""
+
+    @property
+    def options(self) -> dict[str, dict[str, Any]]:
+        """The options for decoding that it was opened with, by key."""
+        return copy.deepcopy(self._options)
+
+    @abc.abstractmethod
+    def decode_options(self, key: str) -> dict[str, Any]:
+        """Return how a key is decoded: the dataset's defaults, with the reader's options on top."""
 
     @abc.abstractmethod
     def versions(self) -> set[tuple[int, str]]:
@@ -198,12 +208,13 @@ class Reader(Closing, abc.ABC):
         """Return a key's stored bytes for each index, or for a sequence a list of them.
 
         This gives None if a writer could not store them as they are: those of an early release's
-        encoding, or of a subclass with its own `__getitem__`.
+        encoding, of a key that was opened with options, or of a subclass with its own
+        `__getitem__`.
 
         Args:
             windows: For a sequence, a line `[start, stop)` for each index.
         """
-        if self.overridden:
+        if self.overridden or key in self._options:
             return None
         numbers = many_indices(indices, self._count())
         mask = {key: True if windows is None else windows}
@@ -236,6 +247,11 @@ class Reader(Closing, abc.ABC):
         keys = in_column_order(spec, self.attrs) if keys is None else check_keys(keys, spec)
         if spec and not keys:
             raise ValueError(f"Name at least one of the keys {list(spec)}.")
+        if changed := [key for key in keys if key in self._options]:
+            raise TypeError(
+                f"An Arrow stream holds the key {changed[0]!r} as it is stored, so its options "
+                "would not apply. Open the dataset without them, or leave the key out."
+            )
         table = Table({key: spec[key] for key in keys}, self.record_batches)
         return ArrowStream(table, vars(self).setdefault("_arrow_layouts", {}))
 

@@ -12,7 +12,7 @@ from granular.codecs import TypeName
 from granular.codecs.builtin.array_batches import first_dimensions
 from granular.codecs.builtin.arrays import decode_array
 from granular.codecs.builtin.scalars import decode_bytes
-from granular.datasets.format.key_codecs import Decoders, find_codec
+from granular.datasets.format.key_codecs import Decoders, Options, find_codec
 from granular.datasets.read.masks import Window, of_row
 from granular.datasets.records.locate import ShardNumbers
 from granular.ragged import Ragged
@@ -26,14 +26,16 @@ _HEADED = bytes, decode_bytes, decode_array
 class Column:
     """The bags of one key, one for each shard, with their codec."""
 
-    def __init__(self, key: str, type_name: str, bags: Bags, decoders: Decoders) -> None:
+    def __init__(
+        self, key: str, type_name: str, bags: Bags, decoders: Decoders, options: Options
+    ) -> None:
         self.key = key
         self.sequence = TypeName(type_name).is_sequence
         self.bags = bags
         eras = {bag.leading_zero for bag in bags.bags}
         try:
-            codecs = {early: find_codec(key, type_name, decoders, early) for early in eras}
-        except KeyError as error:
+            codecs = {early: find_codec(key, type_name, decoders, early, options) for early in eras}
+        except (KeyError, ValueError) as error:
             error.args = (f"Cannot read the key {key!r}. {error.args[0]}",)
             raise
         self.codecs = [codecs[bag.leading_zero] for bag in bags.bags]

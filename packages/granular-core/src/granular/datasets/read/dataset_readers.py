@@ -26,6 +26,7 @@ from granular.datasets.format.spec import check_keys
 from granular.datasets.read.base import Datapoint, Reader, Run
 from granular.datasets.read.column import Column, as_column
 from granular.datasets.read.masks import Window, items, of_row
+from granular.datasets.read.options import KeyOptions, given_options, stored_options
 from granular.datasets.read.overwrite_watch import OverwriteWatch
 from granular.datasets.records import in_order
 from granular.datasets.records.locate import Locator, ShardNumbers
@@ -41,7 +42,12 @@ class ShardsReader(Reader):
     _pool_name: str | None = None
 
     def __init__(
-        self, found: Found, decoders: Decoders, cache_index: bool, cached: Iterable[str]
+        self,
+        found: Found,
+        decoders: Decoders,
+        cache_index: bool,
+        cached: Iterable[str],
+        options: KeyOptions | None,
     ) -> None:
         shards, manifest = found
         self._shards, self._decoders, self._cache_index = shards, decoders, cache_index
@@ -52,6 +58,7 @@ class ShardsReader(Reader):
         self._spec = shards[0].spec if shards else {}
         self._cached = (cached,) if isinstance(cached, str) else tuple(cached)
         check_keys([key for key in self._cached if key != REFS and shards], self._spec)
+        self._options = given_options(options, self._spec, decoders)
         self._attach(original=True)
 
     def _attach(self, original: bool) -> None:
@@ -64,7 +71,9 @@ class ShardsReader(Reader):
         self._id = ""
         self._pool: tuple[int, ThreadPoolExecutor] | None = None
         self._columns: dict[str, Column] | None = {
-            key: Column(key, type_name, self._open(key, original), self._decoders)
+            key: Column(
+                key, type_name, self._open(key, original), self._decoders, self.decode_options(key)
+            )
             for key, type_name in spec.items()
         }
         self.sliceable = {key for key, column in self._columns.items() if column.sliceable}
@@ -102,6 +111,11 @@ class ShardsReader(Reader):
     @property
     def attrs(self) -> dict[str, Any]:
         return copy.deepcopy(self._attrs)
+
+    def decode_options(self, key: str) -> dict[str, Any]:
+        check_keys([key], self._spec)
+        stored = stored_options(self._attrs, key, self._spec[key], self._decoders)
+        return copy.deepcopy(stored | self._options.get(key, {}))
 
     def versions(self) -> set[tuple[int, str]]:
         earlier = {(length, id) for length, id in self._finishes if id and length <= self._count()}
@@ -329,6 +343,8 @@ class DatasetReader(ShardsReader):
         cache_keys: Keys to read into memory now.
         parallel: Read and decode a datapoint's keys in threads.
         pool_name: The name of those threads.
+        options: For each key, how to decode it, as in `{"image": {"mode": "RGB"}}`. They override
+            the defaults in the attribute `decode_options`, and None unsets one of those.
         strict: Refuse a dataset that is unfinished, or whose files are cut short or do not belong
             together. False reads what is there.
     """
@@ -342,10 +358,13 @@ class DatasetReader(ShardsReader):
         parallel: bool = False,
         pool_name: str | None = None,
         *,
+        options: KeyOptions | None = None,
         strict: bool = True,
     ) -> None:
         self._parallel, self._pool_name = parallel, pool_name
-        super().__init__(find_plain(as_path(directory), strict), decoders, cache_index, cache_keys)
+        super().__init__(
+            find_plain(as_path(directory), strict), decoders, cache_index, cache_keys, options
+        )
 
 
 class ShardedDatasetReader(ShardsReader):
@@ -368,12 +387,13 @@ class ShardedDatasetReader(ShardsReader):
         shardstart: int = 0,
         shardstep: int = 1,
         *,
+        options: KeyOptions | None = None,
         strict: bool = True,
     ) -> None:
         directory = as_path(directory)
         start, step = whole("shardstart", shardstart, 0), whole("shardstep", shardstep, 1)
         self._parallel, found = parallel, find_sharded(directory, strict, start, step)
-        super().__init__(found, decoders, cache_index, cache_keys)
+        super().__init__(found, decoders, cache_index, cache_keys, options)
 
     @property
     def shards(self) -> int:
@@ -388,9 +408,12 @@ def open(
     cache_index: bool = True,
     cache_keys: Iterable[str] = (),
     parallel: bool = False,
+    options: KeyOptions | None = None,
     strict: bool = True,
 ) -> DatasetReader | ShardedDatasetReader:
     """Open a dataset for reading, sharded or not. The arguments are those of `DatasetReader`."""
     directory = as_path(directory)
     kind = DatasetReader if is_plain(directory) else ShardedDatasetReader
-    return kind(directory, decoders, cache_index, cache_keys, parallel, strict=strict)
+    return kind(
+        directory, decoders, cache_index, cache_keys, parallel, options=options, strict=strict
+    )

@@ -34,6 +34,7 @@ class JoinedReader(Reader):
         self._owners = dict(sorted(owners.items()))
         self._spec = {key: part.spec[key] for key, part in self._owners.items()}
         self.sliceable = {key for key, part in owners.items() if key in part.sliceable}
+        self._options = {k: part._options[k] for k, part in owners.items() if k in part._options}
         self.remote = any(part.remote for part in owners.values())
         self.quick_once_cached = self.remote and all(
             part.quick_once_cached or not part.releases_gil for part in owners.values()
@@ -46,6 +47,10 @@ class JoinedReader(Reader):
     @property
     def attrs(self) -> dict[str, Any]:
         return joined_attrs([(part.attrs, part.spec) for part in self._parts])
+
+    def decode_options(self, key: str) -> dict[str, Any]:
+        check_keys([key], self._spec)
+        return self._owners[key].decode_options(key)
 
     def versions(self) -> set[tuple[int, str]]:
         known: list[dict[int, list[str]]] = [collections.defaultdict(list) for _ in self._parts]

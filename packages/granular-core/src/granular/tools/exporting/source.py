@@ -34,7 +34,7 @@ class Source:
         self._opened = contextlib.ExitStack()
         if isinstance(data, str) or hasattr(data, "__truediv__") or hasattr(data, "__fspath__"):
             data = self._opened.enter_context(_open(data, codecs.decoders if types else None))
-        if types or not isinstance(data, Reader) or data.overridden or data.custom_decoders:
+        if types or not _reads_as_stored(data):
             if keys is not None and len(Scan(data)):  # So that no other key is read.
                 keys = [keys] if isinstance(keys, str) else list(keys)
                 data = Select(data, keys)
@@ -86,6 +86,12 @@ class Source:
     def description(self) -> dict[str, Any]:
         """Return what an import needs of either format, to give the same dataset back."""
         return {"spec": self.table.spec, "attrs": self.attrs}
+
+
+def _reads_as_stored(data: Any) -> bool:
+    return isinstance(data, Reader) and not (
+        data.overridden or data.custom_decoders or data.options
+    )
 
 
 def _open(path: Any, decoders: Any) -> Reader:
