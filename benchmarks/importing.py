@@ -2,9 +2,9 @@
 
     python benchmarks/importing.py [--sizes 200,1000] [--rounds 3] [--formats jsonl,csv,text,tokens]
 
-Each run is a new process, timed from when its libraries are loaded. Memory is the largest sum,
-over it and its workers, of what they hold apart from files' pages, sampled 20 times a second. The
-peers run only on the smallest size, where our rows are also compared with Lance's.
+Each run is a whole process, and is also timed from when its libraries are loaded. Memory is the
+largest sum, over it and its workers, of what they hold apart from files' pages, sampled 20 times a
+second. The peers run only on the smallest size, where our rows are also compared with Lance's.
 """
 
 import argparse
@@ -41,7 +41,7 @@ FORMATS = {
 PROGRAMS = {
     "granular": ("from granular.tools import import_data", "import_data(source, output)"),
     "pyarrow with Lance": (
-        "import lance, pandas, pyarrow.csv, pyarrow.dataset, pyarrow.json, pyarrow.parquet",
+        "import lance, pyarrow.csv, pyarrow.dataset, pyarrow.json, pyarrow.parquet",
         "read = dict(json=pyarrow.json.read_json, csv=pyarrow.csv.read_csv)\n"
         "lance.write_dataset(read.get(kind, pyarrow.parquet.read_table)(source), output)",
     ),
@@ -105,13 +105,14 @@ def write_source(path: Path, part: pa.Table, repeats: int) -> None:
         file.writelines([body] * (repeats - 1))
 
 
-def measure(name: str, source: Path, output: Path) -> tuple[float, int]:
-    """Run a contender, and return its seconds and peak bytes."""
+def measure(name: str, source: Path, output: Path) -> tuple[float, float, int]:
+    """Run a contender. Return its seconds in all, those after loading, and its peak bytes."""
     shutil.rmtree(output, ignore_errors=True)
     env = os.environ | OFFLINE | {"HF_HOME": str(output), "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
     env.pop("OMP_NUM_THREADS", None)  # It would limit pyarrow's threads.
     kind, peak = source.suffix[1:].removesuffix("l"), 0
     command = [sys.executable, "-c", TIMED.format(*PROGRAMS[name]), source, output, kind]
+    start = time.perf_counter()
     child = psutil.Popen(command, env=env, stdout=subprocess.PIPE)
     while child.poll() is None:
         with contextlib.suppress(psutil.Error):
@@ -120,7 +121,7 @@ def measure(name: str, source: Path, output: Path) -> tuple[float, int]:
         time.sleep(0.05)
     if child.returncode:
         sys.exit(f"{name} failed on {source.name}.")
-    return float(child.communicate()[0]), peak
+    return time.perf_counter() - start, float(child.communicate()[0]), peak
 
 
 def require_agreement(ours: Path, theirs: Path) -> None:
@@ -143,10 +144,11 @@ def compare(folder: Path, kind: str, part: pa.Table, megabytes: float, rounds: i
     if rounds:
         require_agreement(folder / names[0], folder / names[1])
     source.unlink()
-    seconds = {name: statistics.median(run[name][0] for run in runs) for name in names}
-    peaks = {name: max(run[name][1] for run in runs) for name in names}
     title = f"Import {megabytes:,g} MB of {label}"
-    report(f"{title}, in rows", seconds, "granular", len(part) * repeats, targets if rounds else {})
+    for at, how in enumerate(["in rows", "with the libraries loaded"][: 2 if rounds else 1]):
+        seconds = {name: statistics.median(run[name][at] for run in runs) for name in names}
+        report(f"{title}, {how}", seconds, "granular", len(part) * repeats, rounds and targets)
+    peaks = {name: max(run[name][2] for run in runs) for name in names}
     for name, peak in peaks.items():
         figure(f"{title}: the peak memory of {name}", peak / 1e6, "MB")
     return peaks["granular"]

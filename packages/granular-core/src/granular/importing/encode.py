@@ -1,6 +1,7 @@
 """The second pass: turn a chunk's values into records, as the plan says."""
 
 import contextlib
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,8 @@ from granular.importing.importer import Chunk
 from granular.importing.plan import ColumnPlan, ImportOptions
 from granular.importing.records import array_records
 from granular.importing.workers import Outcome
+
+_ONE_THREAD = threading.Lock()  # A plugin's codec may not be safe on several.
 
 
 def encode_chunk(
@@ -75,7 +78,8 @@ def encode_column(
             values = [value or None for value in values]
         if convert:
             values = [None if value is None else convert(value) for value in values]
-        return EncodedColumn(column.type, values, table)
+        with _ONE_THREAD:
+            return EncodedColumn(column.type, values, table)
 
     def fault(values: Sequence[Any]) -> Exception | None:
         try:

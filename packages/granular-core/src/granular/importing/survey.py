@@ -53,7 +53,9 @@ def survey_chunk(chunk: Chunk, options: ImportOptions) -> Outcome:
         return options.keys is None or naming.may_become(name, options.keys)
 
     declared = dict.fromkeys(filter(wanted, chunk.types))
-    if chunk.length is not None and not any(media_type(chunk.types[name]) for name in declared):
+    types = [chunk.types[name] for name in declared]
+    may_gain_gaps = options.missing and any(each.startswith("utf8") for each in types)
+    if chunk.length is not None and not (may_gain_gaps or any(map(media_type, types))):
         ignored = [name for name in chunk.types if name not in declared]
         found = ChunkSurvey(chunk.length, {name: {} for name in declared}, ignored, chunk.types)
         return Outcome(found, in_python=False)

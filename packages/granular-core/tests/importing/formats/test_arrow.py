@@ -306,6 +306,12 @@ def test_large_integers_beside_lists_of_floats_stay_as_they_are(tmp_path):
         assert [row.tolist() for row in next(loader)["x"]] == files[0] + files[1]
 
 
+def test_a_late_text_that_stands_for_a_missing_value(tmp_path):
+    parquet.write_table(pa.table({"x": ["a"] * 500 + ["NA"]}), tmp_path / "a.parquet")
+    spec, columns = load(tmp_path / "a.parquet", missing=["NA"])
+    assert (spec, columns["x"][-2:]) == ({"x": "utf8?"}, ["a", None])
+
+
 def test_text_that_is_not_utf8_is_refused(tmp_path):
     texts = pa.array([b"a"] * 500 + [b"\xff"]).view(pa.string())
     parquet.write_table(pa.table({"x": texts}), tmp_path / "a.parquet")

@@ -17,6 +17,7 @@ import pyarrow.json
 import xxhash
 
 from granular.importing.formats._columns import from_bytes, is_sound, numbers, one_array
+from granular.importing.formats._text_files import find_all
 from granular.importing.lossless import parse_json
 
 _SAMPLES = (8, 64, 512, 4096)  # The lines that each attempt takes the types from.
@@ -84,7 +85,7 @@ def _schemas(data: bytes) -> Iterator[Any]:
 def _count_objects(data: bytes) -> int:
     """Count the lines, if each is empty or lies within braces. No object then spans two."""
     letters = np.frombuffer(data, np.uint8)
-    breaks = np.flatnonzero(letters == ord("\n"))
+    breaks = find_all(data, "\n")
     starts, ends = np.append(0, breaks + 1), np.append(breaks, len(data))
     starts, ends = starts[starts < ends], ends[starts < ends]
     within = (letters[starts] == ord("{")).all() and (letters[ends - 1] == ord("}")).all()

@@ -13,7 +13,7 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from bagfile import require
+from bagfile import Ints, require
 from bagfile.storage import AnyPath
 from granular.importing.formats._file_names import extension
 from granular.importing.importer import File, Option
@@ -174,11 +174,19 @@ def read_line(stream: io.BufferedReader, file: File) -> bytes:
     return bytes(line)
 
 
+def find_all(data: bytes, letter: str) -> Ints:
+    """Return each place of an ASCII character. Short steps stay in the processor's cache."""
+    letters, step = np.frombuffer(data, np.uint8), 1 << 18
+    starts = range(0, len(data) or 1, step)
+    return np.concatenate(
+        [np.flatnonzero(letters[at : at + step] == ord(letter)) + at for at in starts]
+    )
+
+
 def count_lines(data: bytes) -> int:
     """Count the line breaks."""
-    letters = np.frombuffer(data, np.uint8)
-    count = np.count_nonzero(letters == ord("\n"))
+    count = len(find_all(data, "\n"))
     if b"\r" in data:
-        after = np.flatnonzero(letters == ord("\r")) + 1
-        count += np.count_nonzero(letters.take(after, mode="clip") != ord("\n"))
-    return int(count)
+        after = np.frombuffer(data, np.uint8).take(find_all(data, "\r") + 1, mode="clip")
+        count += int(np.count_nonzero(after != ord("\n")))
+    return count

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from granular.importing.formats._text_files import MAX_ROW
+from granular.importing.formats._text_files import MAX_ROW, find_all
 
 QUOTE_ADVICE = "Repair it or, if quotes are plain text in this file, pass --quote none"
 
@@ -42,7 +42,7 @@ class Dialect(NamedTuple):
             return 0
         letters, is_edge = np.frombuffer(data, np.uint8), np.zeros(256, bool)
         is_edge[list(f"{self.delimiter}{self.quote}\r\n".encode())] = True
-        places = np.flatnonzero(letters == ord(self.quote))
+        places = find_all(data, self.quote)
         outside = np.concatenate([places[::2] - 1, places[1::2] + 1])
         return len(places) if is_edge[letters.take(outside, mode="clip")].all() else None
 

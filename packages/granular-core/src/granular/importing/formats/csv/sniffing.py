@@ -15,7 +15,7 @@ _TOTAL = re.compile(
     r"(?:grand |sub-?)?total[se]?|totaal|sum|summe|suma|(?:ins)?gesamt|average|mean|итого|合[计計]",
     re.IGNORECASE,
 )
-_MISSING = re.compile(r"n/?a|nan|null|none|#.*|[-?.]+", re.IGNORECASE)
+_MISSING = re.compile(r"n/?a|nan|null|none|unknown|missing|-?inf|#.*|[-?.]+", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -118,7 +118,9 @@ def doubtful_kind(row: Row, body: list[Row]) -> str | None:
     if len(words) == 1 < len(filled) and _TOTAL.fullmatch(words.get(min(filled), "").rstrip(":")):
         return "totals"
     columns = {at: _column(body, at) for at in filled}
-    numeric = [at for at, cells in columns.items() if cells and all(map(_NUMBER.fullmatch, cells))]
+    numeric = [
+        at for at, cells in columns.items() if cells[1:] and all(map(_NUMBER.fullmatch, cells))
+    ]
     if words != filled or not numeric or any(_MISSING.fullmatch(words[at]) for at in numeric):
         return None
     # One word among numbers is more often a value, unless it stands alone or in brackets.
