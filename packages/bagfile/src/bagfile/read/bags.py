@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from bagfile.format.checksums import Read, read_from
 from bagfile.read.snapshot import Bag
 from bagfile.records import Ints, Records
 
@@ -40,6 +41,10 @@ class Bags(abc.ABC):
         """Return the first `size` bytes of some records, or more, and their whole sizes."""
         whole = self.take(bags, records)
         return whole, whole.sizes
+
+    def parts(self, bags: Ints, records: Ints) -> list[tuple[int, Read]]:
+        """Return each record's size, and a function that fetches and checks a range of it."""
+        return [(len(view), read_from(view)) for view in self.take(bags, records)]
 
     def rows_in(self, nbytes: int) -> int:
         """Return how many records to `take` at a time, to stay within about so much memory."""

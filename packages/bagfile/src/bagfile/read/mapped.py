@@ -13,7 +13,7 @@ import numpy as np
 from bagfile.errors import CorruptBagError
 from bagfile.format.checksums import BLOCK, Read, read_from
 from bagfile.format.layout import OpenBag
-from bagfile.format.view import GROUP, View, check_size
+from bagfile.format.view import GROUP, Stream, View, check_size
 from bagfile.read.arena import ALIGN, Arena, CannotMapError, aligned
 from bagfile.read.bags import Bags
 from bagfile.read.snapshot import Bag
@@ -168,6 +168,25 @@ class MappedBags(Bags):
             if self.spans.find(b"\0", start >> SPAN_BITS, (stop >> SPAN_BITS) + 1) < 0:
                 return self.memory[start:stop]
         return super().read(bag, record)
+
+    def parts(self, bags: Ints, records: Ints) -> list[tuple[int, Read]]:
+        if self._instead:
+            return self._instead.parts(bags, records)
+        try:
+            return list(map(self._part, bags.tolist(), records.tolist()))
+        except CannotMapError:
+            if not self._otherwise:
+                raise
+            self._instead = self._otherwise(self.bags)
+            return self._instead.parts(bags, records)
+
+    def _part(self, bag: int, record: int) -> tuple[int, Read]:
+        at, end = self.place(bag).view.bounds(record, record + 1).tolist()
+        data = self._data(bag)
+        return end - at, lambda start, stop: data.read(at + start, at + stop)
+
+    def _data(self, bag: int) -> Stream:
+        return self.place(bag).view.data
 
     def take(self, bags: Ints | int, records: Ints) -> Records:
         if not self._all_groups:

@@ -126,6 +126,9 @@ class PagedBags(MappedBags):
             self._in_parts[number] = True
         return view, table_at
 
+    def _data(self, bag: int) -> Stream:
+        return self._direct.get(bag) or super()._data(bag)
+
     def _checked(self, starts: Ints, sizes: Ints, bags: Ints | int, records: Ints) -> Records:
         absent = self._in_parts[bags] & self._doubtful(
             starts >> SPAN_BITS, (starts + sizes - 1) >> SPAN_BITS, sizes

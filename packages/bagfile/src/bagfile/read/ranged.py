@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from bagfile.format.checksums import read_from
+from bagfile.format.checksums import Read, read_from
 from bagfile.format.layout import OpenBag
 from bagfile.format.view import Stream, View
 from bagfile.read.bags import Bags
@@ -108,6 +108,16 @@ class RangedBags(Bags):
 
     def read(self, bag: int, record: int) -> bytes:
         return self._read(bag, record, record + 1)[1].tobytes()
+
+    def parts(self, bags: Ints, records: Ints) -> list[tuple[int, Read]]:
+        return list(map(self._part, bags.tolist(), records.tolist()))
+
+    def _part(self, bag: int, record: int) -> tuple[int, Read]:
+        def use(work: Callable[[View], T]) -> T:
+            return self._files.use(bag, lambda files: work(self._view(bag, files)))
+
+        at, end = use(lambda view: view.bounds(record, record + 1)).tolist()
+        return end - at, lambda start, stop: use(lambda view: view.data.read(at + start, at + stop))
 
     def take(self, bags: Ints | int, records: Ints) -> Records:
         owners = np.broadcast_to(bags, records.shape)

@@ -7,8 +7,9 @@ reading all of it.
 
 from granular.codecs.builtin import BUILTIN
 from granular.codecs.builtin.arrays import build_array
-from granular.codecs.codec import Codec
-from granular.codecs.lazy_values import ByteRange, StoredItems, StoredValue
+from granular.codecs.byte_range import ByteRange
+from granular.codecs.codec import Codec, Header
+from granular.codecs.lazy_values import StoredItems, StoredValue
 from granular.codecs.lookup import find_decoder, find_encoder
 from granular.codecs.registry import absent_codecs, decoders, encoders, installed_codecs
 from granular.codecs.signatures import file_format, media_type
@@ -18,6 +19,7 @@ __all__ = [
     "BUILTIN",
     "ByteRange",
     "Codec",
+    "Header",
     "StoredItems",
     "StoredValue",
     "TypeName",

@@ -8,10 +8,33 @@ from typing import Any, Literal
 from numpy.typing import NDArray
 
 from bagfile import Records
+from granular.codecs.byte_range import ByteRange
 from granular.ragged import Ragged
 
 # Brackets, parentheses and the like are kept for the syntax of a spec.
 _NAME = re.compile(r"[a-z_][\w.-]*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Header:
+    """What a codec's `measure` learns of a record without decoding it.
+
+    A subclass can keep whatever `decode_slice` needs, such as a table of key frames. Readers cache
+    it and threads share it, so it must hold no open file and no reference to the record.
+
+    Attributes:
+        length: The `len` of the decoded value, or of a sound's samples.
+        area: An image's decoded height times its width, by which `Bucket` goes.
+    """
+
+    length: int
+    _: KW_ONLY
+    area: int | None = None
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that a subclass's tables take, which counts against the reader's cache."""
+        return 0
 
 
 @dataclass(frozen=True)
@@ -34,6 +57,9 @@ class Codec:
         decode_part: Optionally returns `decode(record)[index]` with less work, given a
             `memoryview` of the record and a slice, or a tuple of ints, slices and `...`.
             The result must share no memory with the record.
+        measure: Optionally returns a record's `Header`, given its bytes as a `ByteRange`.
+        decode_slice: Optionally returns what `decode_part` would, given a `ByteRange`, the
+            `Header` from `measure`, and the index. Only the bytes that it reads are fetched.
         check_options: Declares, as its keyword arguments, the options that a writer may pass
             to `encode`, and raises for bad values. Without it, the type has no options.
         with_options: Declares, as its keyword arguments, the options that a reader may pass.
@@ -56,6 +82,8 @@ class Codec:
     encode_many: Callable[[Any], Records | None] | None = None
     decode_many: Callable[[Records], NDArray[Any] | Ragged | list[Any] | None] | None = None
     decode_part: Callable[[memoryview, Any], Any] | None = None
+    measure: Callable[[ByteRange], Header | None] | None = None
+    decode_slice: Callable[[ByteRange, Any, Any], Any] | None = None
     check_options: Callable[..., object] | None = None
     with_options: "Callable[..., Codec] | None" = None
     file_options: Callable[[bytes], dict[str, Any]] | None = None
@@ -70,12 +98,21 @@ class Codec:
                 "letters, digits, '_', '.' or '-'."
             )
         optional: tuple[str, ...]
-        optional = ("encode_many", "decode_many", "decode_part", "check_options", "prepare")
+        optional: tuple[str, ...] = (
+            "encode_many",
+            "decode_many",
+            "decode_part",
+            "check_options",
+            "prepare",
+        )
         optional += ("with_options", "file_options", "common_options")
+        optional += ("measure", "decode_slice")
         for role in ("encode", "decode", *optional):
             function = getattr(self, role)
             if not callable(function) and (role not in optional or function is not None):
                 raise TypeError(f"Codec {self.name!r}: {role} must be callable, not {function!r}.")
+        if self.decode_slice and not self.measure:
+            raise TypeError(f"Codec {self.name!r}: decode_slice needs a measure, for its header.")
 
     @property
     def installed(self) -> bool:

@@ -5,13 +5,14 @@ import json
 import zipfile
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
 
 from bagfile import limits, zstd
 from granular.codecs.builtin import arrays
+from granular.codecs.byte_range import ByteRange
 from granular.codecs.codec import Codec
 from granular.codecs.suffixes import MISSING, PRESENT
 from granular.codecs.type_names import COMPRESSED, OPTIONAL, SEQUENCE, TypeName
@@ -19,50 +20,6 @@ from granular.codecs.type_names import COMPRESSED, OPTIONAL, SEQUENCE, TypeName
 # A record of up to this size is quicker to decode than to read in parts.
 SMALL = 1 << 16
 _BIN_WIDTHS = {b"\xc4": 1, b"\xc5": 2, b"\xc6": 4}
-
-
-@dataclass(slots=True)
-class ByteRange:
-    """`size` stored bytes. They are fetched, and compared with their checksums, only when read."""
-
-    size: int
-    fetch: Callable[[int, int], bytes | memoryview]
-    start: int = 0
-
-    @classmethod
-    def held(cls, data: bytes) -> Self:
-        """Wrap bytes that are in memory."""
-        return cls(len(data), lambda start, stop: data[start:stop])
-
-    def read(self, start: int = 0, stop: int | None = None) -> bytes:
-        """Return a range, or as much of it as there is. By default, return all the bytes."""
-        stop = self.size if stop is None else min(stop, self.size)
-        return bytes(self.fetch(self.start + start, self.start + stop)) if start < stop else b""
-
-    def file(self) -> io.RawIOBase:
-        """Return the bytes as a file."""
-        return _File(self)
-
-
-class _File(io.RawIOBase):
-    def __init__(self, content: ByteRange) -> None:
-        self._content, self._at = content, 0
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = max(offset + (0, self._at, self._content.size)[whence], 0)
-        return self._at
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._content.read(self._at, self._at + len(buffer))
-        buffer[: len(data)] = data
-        self._at += len(data)
-        return len(data)
 
 
 def _inflated(frame: ByteRange) -> ByteRange:

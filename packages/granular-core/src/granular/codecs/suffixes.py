@@ -18,7 +18,8 @@ import numpy as np
 
 from bagfile import Records, zstd
 from bagfile.lowlevel import as_bytes
-from granular.codecs.codec import Codec, Derived
+from granular.codecs.byte_range import ByteRange
+from granular.codecs.codec import Codec, Derived, Header
 from granular.codecs.type_names import COMPRESSED, OPTIONAL, SEQUENCE
 
 LEVEL_OPTION = "zstd_level"
@@ -34,6 +35,8 @@ def _derive(wrapper: Any, suffix: str, many: Any = None, part: Any = None) -> Co
         encode_many=wrapper.inner.encode_many and getattr(wrapper, "encode_many", None),
         decode_many=many,
         decode_part=wrapper.inner.decode_part and part,
+        measure=wrapper.inner.measure and getattr(wrapper, "measure", None),
+        decode_slice=wrapper.inner.decode_slice and getattr(wrapper, "decode_slice", None),
         releases_gil=wrapper.inner.releases_gil,
         inner=wrapper.inner,
     )
@@ -61,6 +64,14 @@ class _Frames:
         if self.inner.decode_part is None:
             return self.inner.decode(record)[index]
         return self.inner.decode_part(memoryview(record), index)
+
+    def measure(self, frame: ByteRange) -> Header | None:
+        record = ByteRange.held(zstd.decompress(frame.read()))
+        return self.inner.measure(record) if self.inner.measure else None
+
+    def decode_slice(self, frame: ByteRange, header: Header, index: Any) -> Any:
+        record = ByteRange.held(zstd.decompress(frame.read()))
+        return self.inner.decode_slice and self.inner.decode_slice(record, header, index)
 
 
 def compressed(inner: Codec, level: Any) -> Codec:
@@ -120,6 +131,15 @@ class _Flagged:
         if content is None or self.inner.decode_part is None:
             return None
         return self.inner.decode_part(content, index)
+
+    def measure(self, record: ByteRange) -> Header | None:
+        if _content(record.read(0, 2)) is None or self.inner.measure is None:
+            return None
+        return self.inner.measure(ByteRange(record.size - 1, record.read, 1))
+
+    def decode_slice(self, record: ByteRange, header: Header, index: Any) -> Any:
+        content = ByteRange(record.size - 1, record.read, 1)  # Only a value has a header.
+        return self.inner.decode_slice and self.inner.decode_slice(content, header, index)
 
 
 def optional(inner: Codec) -> Codec:

@@ -13,13 +13,14 @@ import functools
 import operator
 import pickle
 import types
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, SupportsIndex
 
 import numpy as np
 
 from bagfile.lowlevel import one_index
 from granular.datasets import Reader
+from granular.datasets.read.masks import length_of, sound_key
 from granular.sources.order import Steps, groups, hashed
 from granular.sources.partial_reads import Selection, read_columns, read_one
 
@@ -56,27 +57,30 @@ class Route(NamedTuple):
         """Return some of the items of a columnar leaf as columns, before their transforms."""
         return read_columns(self.leaf.data, self.indices, self.selections, part, ragged)
 
-    def lengths(self, key: str, part: slice, checked: bool) -> Steps:
+    def lengths(self, key: str, part: slice, checked: bool, area: bool = False) -> Steps:
         """Return the stored lengths of a key in some of the items, or those of its windows.
 
-        With `checked`, damage anywhere in a value raises, for a store as for a local disk.
+        With `checked`, damage anywhere in a value raises, for a store as for a local disk. With
+        `area`, a stored image counts its pixels.
         """
         data, indices = self.leaf.data, self.indices[part]
         if not self.leaf.fresh:
             at = data.__getitem__ if type(data) in (list, tuple) else self.leaf._at
-            values = [at(index)[key] for index in indices.tolist()]
-            if any(issubclass(kind, Mapping) for kind in set(map(type, values))):
-                raise TypeError(
-                    f"The key {key!r} holds a dict. Name one of sequences, arrays or text."
+            points = map(at, indices.tolist())
+            try:
+                found = np.array(
+                    [length_of(p[sound_key(key, p) if "/" in key else key]) for p in points],
+                    np.int64,
                 )
-            found = np.array(list(map(len, values)), np.int64)
+            except TypeError as error:
+                raise TypeError(f"The key {key!r} has no length. {error}") from error
         elif checked and self.leaf.remote:
-            found = data.checked_lengths(indices, key)
+            found = data.checked_lengths(indices, key, area=area)
         else:
-            found = data.lengths(indices, key)
+            found = data.lengths(indices, key, area=area)
         for stage, _ in (*self.selections, *self.transforms):
-            if isinstance(stage, Selection) and stage.size is not None and key in stage.keys:
-                found = np.minimum(found, stage.size)
+            if isinstance(stage, Selection) and stage.shortens(key):
+                found = np.minimum(found, stage.size or 0)
         return found
 
 

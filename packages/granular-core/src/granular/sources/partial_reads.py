@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bagfile.storage import concurrently
 from granular.codecs import TypeName
 from granular.datasets import Reader
+from granular.datasets.read.masks import cut, length_of, sound_key
 from granular.sources.order import Steps
 
 WORTH_SKIPPING = 4  # An array at least so many times as long as its window is decoded in part.
@@ -21,12 +21,19 @@ class Selection:
     keys: tuple[str, ...]
     size: int | None = None
 
-    def check(self, present: Collection[str]) -> None:
-        """Refuse keys that the datapoint lacks."""
-        for key in self.keys:
+    def check(self, present: Collection[str]) -> list[str]:
+        """Return the keys as the datapoint names them, and refuse those that it lacks."""
+        keys = [key if self.size is None else sound_key(key, present) for key in self.keys]
+        for key in keys:
             if key not in present:
                 owner = "Select" if self.size is None else "Window"
                 raise KeyError(f"{owner} names the key {key!r}, but the keys are {list(present)}.")
+        return keys
+
+    def shortens(self, key: str) -> bool:
+        """Tell whether this cuts a key to a window, under either of a sound's names."""
+        names = {key, key.removesuffix("/samples"), f"{key}/samples"}
+        return self.size is not None and not names.isdisjoint(self.keys)
 
     def place(self, lengths: list[Steps], draws: Any) -> tuple[Steps, Steps]:
         """Return the starts and sizes of windows, from each key's lengths and uint64 hashes."""
@@ -43,12 +50,12 @@ class Selection:
         """Apply this to a datapoint that is in memory."""
         if not isinstance(point, Mapping):
             raise TypeError(f"Select and Window need dicts, but got {type(point).__name__}.")
-        self.check(point)
+        keys = self.check(point)
         if self.size is None:
             return {key: point[key] for key in self.keys}
-        lengths = [np.array([len(point[key])]) for key in self.keys]
+        lengths = [np.array([length_of(point[key])]) for key in keys]
         start = int(self.place(lengths, np.array([draw], np.uint64))[0][0])
-        return {**point, **{key: point[key][start : start + self.size] for key in self.keys}}
+        return {**point, **{key: cut(point[key], slice(start, start + self.size)) for key in keys}}
 
 
 # Selections to apply, innermost first. Each comes with a hash for each item, to place its window.
@@ -70,16 +77,16 @@ def _resolve(
     keys = list(reader.spec)
     windows: dict[str, _Windows] = {}
     for selection, draws in selections:
-        selection.check(keys)
+        named = selection.check(keys)
         if selection.size is None:
-            keys = list(selection.keys)
+            keys = named
             continue
-        for key in selection.keys:
+        for key in named:
             if key not in windows:
                 stored = reader.lengths(indices[part], key)
                 windows[key] = _Windows(np.zeros_like(stored), stored, stored)
-        starts, sizes = selection.place([windows[key].sizes for key in selection.keys], draws[part])
-        for key in selection.keys:
+        starts, sizes = selection.place([windows[key].sizes for key in named], draws[part])
+        for key in named:
             windows[key] = _Windows(windows[key].starts + starts, sizes, windows[key].stored)
     return keys, {key: found for key, found in windows.items() if key in keys}
 
@@ -93,7 +100,7 @@ def read_one(reader: Reader, indices: Steps, selections: Selections, place: int)
     ]
     mask = {key: key in whole or slices.get(key, True) for key in keys}
     point: dict[str, Any] = reader[int(indices[place]), mask]
-    return point | {key: point[key][slices[key]] for key in whole}
+    return point | {key: cut(point[key], slices[key]) for key in whole}
 
 
 def read_records(
@@ -103,10 +110,10 @@ def read_records(
     keys, windows = _resolve(reader, indices, selections, slice(None))
     found: dict[str, tuple[str, list[Any]] | None] = dict.fromkeys(keys)
     for key in keys:
-        type_name, cut, spans = reader.spec[key], windows.get(key), None
-        if cut and TypeName(type_name).is_sequence:
-            spans = np.stack([cut.starts, cut.starts + cut.sizes], 1)
-        elif cut:
+        type_name, window, spans = reader.spec[key], windows.get(key), None
+        if window and TypeName(type_name).is_sequence:
+            spans = np.stack([window.starts, window.starts + window.sizes], 1)
+        elif window:
             continue
         if (records := reader.records(indices, key, spans)) is not None:
             found[key] = type_name, records
@@ -119,19 +126,16 @@ def read_columns(
     """Return what is selected of the datapoints at `indices[part]`, as columns."""
     keys, windows = _resolve(reader, indices, selections, part)
     mask: dict[str, Any] = dict.fromkeys(keys, True)
-    unsliced = {}  # The windows of keys that `take` cannot slice, as they are no sequences.
+    unsliced = {}  # The windows of keys that are read whole, and cut afterwards.
     for key, (starts, sizes, stored) in windows.items():
-        if TypeName(reader.spec[key]).is_sequence:
+        name = TypeName(reader.spec[key])
+        # A batch of whole arrays is decoded at once, which is quicker unless they are long.
+        short = name.base == "array" and stored.sum() < WORTH_SKIPPING * sizes.sum()
+        if name.is_sequence or (key in reader.sliceable and not short):
             mask[key] = np.stack([starts, starts + sizes], 1)
         elif (sizes < stored).any():
-            unsliced[key] = list(map(slice, starts.tolist(), (starts + sizes).tolist()))
-            mask[key] = key not in reader.sliceable or stored.sum() < WORTH_SKIPPING * sizes.sum()
+            unsliced[key] = map(slice, starts.tolist(), (starts + sizes).tolist())
     table = reader.take(indices[part], mask, ragged=[key for key in ragged if key in keys])
     for key, slices in unsliced.items():
-        if key in table:
-            table[key] = [value[window] for value, window in zip(table[key], slices, strict=True)]
-        else:
-            wanted = zip(indices[part].tolist(), [{key: window} for window in slices], strict=True)
-            each = concurrently if reader.remote else map
-            table[key] = [point[key] for point in each(reader.__getitem__, wanted)]
-    return {key: table[key] for key in keys}
+        table[key] = list(map(cut, table[key], slices))
+    return table

@@ -13,6 +13,7 @@ from bagfile.cloud.client.scheduler import Rounds, run_together
 from bagfile.cloud.read.cache_entries import CacheEntries
 from bagfile.cloud.read.objects import RemoteBag
 from bagfile.cloud.read.pages import GAP, PageSet, merge, pages
+from bagfile.cloud.read.read_ahead import ReadAhead
 from bagfile.errors import CorruptBagError
 from bagfile.format.checksums import BLOCK, DATA, TABLE, Read
 from bagfile.format.view import GROUP, check_size
@@ -93,7 +94,22 @@ class RemoteBags(Bags):
     def heads(self, bags: Ints | int, records: Ints, size: int) -> tuple[Records, Ints]:
         if self._entries:  # The rest is probably needed soon, and then costs no second request.
             return super().heads(bags, records, size)
-        return run_together([self._checked(np.broadcast_to(bags, records.shape), records, size)])[0]
+        return self._cut(np.broadcast_to(bags, records.shape), records, 0, size)
+
+    def parts(self, bags: Ints, records: Ints) -> list[tuple[int, Read]]:
+        if self._entries:  # Whole records are cached, so that later reads need no request.
+            return super().parts(bags, records)
+
+        def fetch(row: slice, start: int, stop: int) -> memoryview:
+            return next(iter(self._cut(bags[row], records[row], start, stop)[0]))
+
+        return [
+            (size, ReadAhead(functools.partial(fetch, slice(row, row + 1)), size))
+            for row, size in enumerate(self._cut(bags, records, 0, 0)[1].tolist())
+        ]
+
+    def _cut(self, owners: Ints, records: Ints, start: int, stop: int) -> tuple[Records, Ints]:
+        return run_together([self._checked(owners, records, (start, stop))])[0]
 
     def rounds(self, bags: Ints | int, records: Ints) -> Rounds[Records]:
         """Do what `take` does, in rounds of requests that `run_together` makes."""
@@ -111,13 +127,13 @@ class RemoteBags(Bags):
         return (yield from self._checked(owners, records, None))[0]
 
     def _checked(
-        self, owners: Ints, records: Ints, most: int | None
+        self, owners: Ints, records: Ints, cut: tuple[int, int] | None
     ) -> Rounds[tuple[Records, Ints]]:
         """Report damage only after ruling out a changed object, or a fault on the way."""
         doubted = set()
         while True:
             try:
-                return (yield from self._fetch(owners, records, most))
+                return (yield from self._fetch(owners, records, cut))
             except _Damage as damage:
                 number, which, fault = damage.number, damage.which, damage.fault
             if number in doubted or fault in self._confirmed:
@@ -147,9 +163,9 @@ class RemoteBags(Bags):
                 self._opened.setdefault(number, opened)
 
     def _fetch(
-        self, owners: Ints, records: Ints, most: int | None = None
+        self, owners: Ints, records: Ints, cut: tuple[int, int] | None = None
     ) -> Rounds[tuple[Records, Ints]]:
-        """Return some records, cut to `most` bytes, and their whole sizes."""
+        """Return some records, or the range `cut` of each, and their whole sizes."""
         order = np.lexsort((records, owners))
         owners, records = owners[order], records[order]
         places = {int(owners[rows.start]): rows for rows in _runs(owners)}
@@ -158,9 +174,9 @@ class RemoteBags(Bags):
         held = PageSet(self._keep, self._fits)
         starts, stops = yield from _locate(opened, places, records, held)
         whole = stops - starts
-        if most is not None:
-            stops = np.minimum(stops, starts + most)
-        if len(whole) and most is None:
+        if cut:
+            starts, stops = np.minimum(stops, starts + cut[0]), np.minimum(stops, starts + cut[1])
+        elif len(whole):
             check_size(int(whole.max()), self.bags[owners[whole.argmax()]].files.data)
         buffer, offsets = yield from self._data(opened, places, records, starts, stops, held)
         back = order.argsort()

@@ -96,7 +96,9 @@ def upgrader(key: str, type_name: str) -> Callable[[bytes], bytes] | None:
 
 
 def _only(codec: Codec, decode: Callable[[bytes], Any]) -> Codec:
-    return replace(codec, decode=decode, decode_many=None, decode_part=None)
+    return replace(
+        codec, decode=decode, decode_many=None, decode_part=None, measure=None, decode_slice=None
+    )
 
 
 def _array(data: bytes, dtype_name: str, sizes: Any) -> Any:

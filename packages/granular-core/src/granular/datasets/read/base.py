@@ -14,9 +14,10 @@ import numpy as np
 
 from bagfile import Ints
 from bagfile.lowlevel import is_single, many_indices, one_index
+from granular.codecs import TypeName
 from granular.datasets.format.spec import Spec, check_keys
 from granular.datasets.read import overrides
-from granular.datasets.read.masks import Mask, Window, select
+from granular.datasets.read.masks import Mask, Window, length_of, select, sound_key
 from granular.datasets.records.stored_dataset import StoredDataset
 from granular.interchange.batches import Batch
 from granular.interchange.table import Table, in_column_order
@@ -131,7 +132,8 @@ class Reader(Closing, abc.ABC):
         """Return `reader[i]` as a dict, and a slice, range or list of indices as a dict of lists.
 
         `reader[i, mask]` reads only some keys. The mask is a tuple of keys, or a dict from key
-        to True, False or a part: a range or slice of a sequence, or an index into an array.
+        to True, False or a part: a range or slice of a sequence, or an index into an array, a
+        video's frames or a sound's samples.
         """
         mask = None
         if isinstance(index, tuple):
@@ -172,8 +174,8 @@ class Reader(Closing, abc.ABC):
         in shape and dtype, come as one array. Arrays and sequences named in `ragged` come as a
         `Ragged`, if they agree in dtype and rank. Any other column is a list.
 
-        Here a mask may also give each row a window of its own into a sequence, or into an array's
-        first dimension: an integer array with a line `[start, stop)` for each index.
+        Here a mask may also give each row a window of its own into a sequence, or into the first
+        dimension of those: an integer array with a line `[start, stop)` for each index.
         """
         overridden = self.overridden
         numbers = many_indices(indices, len(self) if overridden else self._count())
@@ -191,16 +193,25 @@ class Reader(Closing, abc.ABC):
         rows = zip(*columns.values(), strict=True)
         return [dict(zip(columns, row, strict=True)) for row in rows]
 
-    def lengths(self, indices: Sequence[int] | Ints | slice, key: str) -> Ints:
-        """Return `len(reader[i][key])` for each index.
+    def lengths(
+        self, indices: Sequence[int] | Ints | slice, key: str, *, area: bool = False
+    ) -> Ints:
+        """Return `len(reader[i][key])` for each index, or the number of a sound's samples.
 
-        The values are not decoded if they are sequences, or of the types `array` or `bytes`.
+        Sequences, arrays, bytes and media are measured without being decoded.
+
+        Args:
+            area: Count an image's pixels and not its rows, as `Bucket` does.
         """
+        key = sound_key(key, self._spec)
         if self.overridden:
-            numbers = many_indices(indices, len(self)).tolist()
-            return np.array([len(self[index][key]) for index in numbers], np.int64)
+            values = (self[index][key] for index in many_indices(indices, len(self)).tolist())
+            image = area and TypeName(self._spec.get(key, "bytes")).media == "image"
+            if image and not TypeName(self._spec[key]).is_sequence:
+                return np.array([np.prod(np.shape(value)[:2]) for value in values], np.int64)
+            return np.array(list(map(length_of, values)), np.int64)
         check_keys([key], self._spec)
-        return self._lengths(many_indices(indices, self._count()), key, whole=False)
+        return self._lengths(many_indices(indices, self._count()), key, False, area)
 
     def records(
         self, indices: Sequence[int] | Ints | slice, key: str, windows: Ints | None = None
@@ -259,16 +270,16 @@ class Reader(Closing, abc.ABC):
         """Give all datapoints to pyarrow, DuckDB or Polars, a batch at a time."""
         return self.arrow().__arrow_c_stream__(requested_schema)
 
-    def checked_lengths(self, indices: Ints, key: str) -> Ints:
+    def checked_lengths(self, indices: Ints, key: str, *, area: bool = False) -> Ints:
         """Like `lengths`, but damage anywhere in a value raises in a store, as it does on disk."""
-        return self._lengths(indices, key, whole=True)
+        return self._lengths(indices, sound_key(key, self._spec), True, area)
 
     @abc.abstractmethod
     def stored(self, key: str) -> StoredDataset:
         """Return the files in which this reader finds a key, to look at its records undecoded."""
 
     @abc.abstractmethod
-    def _lengths(self, indices: Ints, key: str, whole: bool) -> Ints:
+    def _lengths(self, indices: Ints, key: str, whole: bool, area: bool) -> Ints:
         """Measure one key. With `whole`, fetch and check all of each value, even from a store."""
 
     @abc.abstractmethod

@@ -1,19 +1,21 @@
 """One key of a dataset across its shards: from record numbers to values."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from bagfile import CorruptBagError, Ints, LimitError, Records
 from bagfile.lowlevel import Bags
-from granular.codecs import TypeName
+from bagfile.storage import concurrently
+from granular.codecs import Codec, Header, TypeName
 from granular.codecs.builtin.array_batches import first_dimensions
 from granular.codecs.builtin.arrays import decode_array
 from granular.codecs.builtin.scalars import decode_bytes
 from granular.datasets.format.key_codecs import Decoders, Options, find_codec
-from granular.datasets.read.masks import Window, of_row
+from granular.datasets.read.masks import Window, length_of, of_row
+from granular.datasets.read.seeking import Content, Headers
 from granular.datasets.records.locate import ShardNumbers
 from granular.ragged import Ragged
 
@@ -39,7 +41,12 @@ class Column:
             error.args = (f"Cannot read the key {key!r}. {error.args[0]}",)
             raise
         self.codecs = [codecs[bag.leading_zero] for bag in bags.bags]
-        self.sliceable = not self.sequence and all(c.decode_part for c in codecs.values())
+        self.sliceable = not self.sequence and all(
+            codec.decode_part or codec.decode_slice for codec in codecs.values()
+        )
+        # Whether a part is read by `slices`, without fetching the whole record.
+        self.seeks = self.sliceable and all(codec.decode_slice for codec in codecs.values())
+        self._headers = Headers() if all(codec.measure for codec in codecs.values()) else None
         # Shards from early releases of Granular may need another decoder than the rest.
         self._mixed = len({codec.decode for codec in codecs.values()}) > 1
         self._headed = not self._mixed and self.codecs[0].decode in _HEADED
@@ -77,13 +84,71 @@ class Column:
             with contextlib.suppress(Exception):
                 if (values := codec.decode_many(records)) is not None:
                     return values
-        values = self.each(records, shards, numbers, part)
-        if codec.installed and _agree(values) and len({value.shape for value in values}) == 1:
+        return self.stacked(self.each(records, shards, numbers, part))
+
+    def stacked(self, values: list[Any]) -> Any:
+        """Return values as one array if they are arrays of one dtype and shape."""
+        if (
+            self.codecs[0].installed
+            and _agree(values)
+            and len({value.shape for value in values}) == 1
+        ):
             return np.stack(values, dtype=values[0].dtype)
         return values
 
-    def lengths(self, shards: ShardNumbers, numbers: Ints, whole: bool) -> Ints:
-        """Return the `len` of some values, from their headers where the type allows."""
+    def slices(self, shards: ShardNumbers, numbers: Ints, part: Window) -> list[Any]:
+        """Decode a part of each record, and fetch only the bytes that the codec asks for."""
+
+        def decode(row: int, codec: Codec, content: Content, header: Header | None) -> Any:
+            if header is None or codec.decode_slice is None:
+                return None
+            return codec.decode_slice(content, header, of_row(part, row))
+
+        return self._seek(np.broadcast_to(shards, numbers.shape), numbers, decode)
+
+    def _seek(
+        self, owners: Ints, numbers: Ints, work: Callable[[int, Codec, Content, Header | None], Any]
+    ) -> list[Any]:
+        """Call `work` with each record's row, codec, bytes and header. In a store they overlap."""
+        parts, headers = dict(enumerate(self.bags.parts(owners, numbers))), self._headers
+
+        def run(row: int) -> Any:
+            place = shard, record = int(owners[row]), int(numbers[row])
+            codec, header = self.codecs[shard], headers and headers.get(place)
+            content = Content(*parts.pop(row), self.bags.bags[shard].files.data)
+            try:
+                if not header and headers and codec.measure:
+                    header = codec.measure(content)
+                    if header and not content.fault:
+                        headers.add(place, header)
+                found = work(row, codec, content, header)
+            except Exception as error:
+                if not content.fault:
+                    self._blame(error, shard, record, callers=isinstance(error, IndexError))
+            if content.fault:
+                raise content.fault
+            return found
+
+        return list((map if self.bags.cached else concurrently)(run, range(len(numbers))))
+
+    def _from_codec(self, owners: Ints, numbers: Ints, headers: Headers, area: bool) -> Ints:
+        found = list(map(headers.get, zip(owners.tolist(), numbers.tolist(), strict=True)))
+        if new := [row for row, header in enumerate(found) if header is None]:
+            measured = self._seek(owners[new], numbers[new], lambda *given: given[-1])
+            for row, header in zip(new, measured, strict=True):
+                found[row] = header or self._no_length(None)
+        return np.array([(area and h.area) or h.length for h in found if h], np.int64)
+
+    def lengths(self, shards: ShardNumbers, numbers: Ints, whole: bool, area: bool) -> Ints:
+        """Return the lengths of some values, from their headers where the type allows."""
+        if headers := self._headers:
+            owners, step = (
+                np.broadcast_to(shards, numbers.shape),
+                min(self.bags.rows_in(1 << 30), 1024),
+            )
+            runs = [slice(first, first + step) for first in range(0, len(numbers) or 1, step)]
+            found = [self._from_codec(owners[run], numbers[run], headers, area) for run in runs]
+            return np.concatenate(found)
         if not self.bags.remote:
             return self._measure(shards, numbers, whole=True)
         owners, step = np.broadcast_to(shards, numbers.shape), self.bags.rows_in(64 << 20)
@@ -110,14 +175,17 @@ class Column:
                 value = self.codecs[owners[row]].decode(view.tobytes())
             except Exception as error:
                 self._blame(error, owners[row], int(numbers[row]))
-            sized = hasattr(value, "__len__") and getattr(value, "ndim", 1) != 0
-            if not sized or isinstance(value, Mapping):
-                raise TypeError(
-                    f"The key {self.key!r} has no length: it holds {value!r:.60}. Name a key that "
-                    "holds sequences, arrays or text, or add one with granular.join."
-                )
-            lengths[row] = len(value)
+            try:
+                lengths[row] = length_of(value)
+            except TypeError:
+                self._no_length(value)
         return lengths
+
+    def _no_length(self, value: Any) -> NoReturn:
+        raise TypeError(
+            f"The key {self.key!r} has no length: it holds {value!r:.60}. Name a key that holds "
+            "sequences, arrays, sounds or text, or add one with granular.join."
+        ) from None
 
     def no_values(self) -> Any:
         """Return an empty batch with the dtype of the first stored value, if that gives one."""

@@ -176,6 +176,8 @@ class ShardsReader(Reader):
                     return column.each(column.bags.take(shard, numbers), shard, numbers, None)
                 if windows[key] is None:
                     return column.one(shard, first)
+                if column.seeks:
+                    return column.slices(shard, np.array([first]), windows[key])[0]
                 numbers, take = np.array([first]), column.bags.take
                 return column.each(take(shard, numbers), shard, numbers, windows[key])[0]
             except (CorruptBagError, LimitError) as error:
@@ -233,11 +235,15 @@ class ShardsReader(Reader):
         fetched: dict[str, Records] = {}
         if self.remote:  # All keys' requests go out together.
             keys = [key for key in windows if columns[key].bags.remote]
+            keys = [key for key in keys if windows[key] is None or not columns[key].seeks]
             takes = [(columns[key].bags, *wanted[key][:2]) for key in keys]
             fetched = dict(zip(keys, take_together(takes), strict=True))
 
         def read(key: str) -> Any:
             column, (owners, numbers, counts) = columns[key], wanted[key]
+            if column.seeks and windows[key] is not None:
+                parts = column.slices(owners, numbers, windows[key])
+                return parts if ragged is None else as_column(column.stacked(parts), key in ragged)
             records = fetched[key] if key in fetched else column.bags.take(owners, numbers)
             if counts is not None:
                 packed = ragged is not None and key in ragged
@@ -276,19 +282,21 @@ class ShardsReader(Reader):
                 yield batch
             index += shard.length
 
-    def _lengths(self, indices: Ints, key: str, whole: bool) -> Ints:
+    def _lengths(self, indices: Ints, key: str, whole: bool, area: bool) -> Ints:
         column = self._open_columns()[key]
 
         def measure(rows: slice) -> Ints:
             shards, located = self._locator.many(indices[rows], [key], self._references)
             numbers, counts = located[key]
-            return column.lengths(shards, numbers, whole) if counts is None else counts
+            return column.lengths(shards, numbers, whole, area) if counts is None else counts
 
         try:
             return measure(slice(None))
         except (CorruptBagError, LimitError) as error:
             failure = error
-        self._name_damage(indices, {key: slice(0) if column.sequence else None}, measure)
+        self._name_damage(
+            indices, {key: slice(0) if column.sequence or column.seeks else None}, measure
+        )
         raise failure
 
     def _for_keys(self, read: Callable[[str], Any], keys: dict[str, Window]) -> Datapoint:

@@ -138,10 +138,12 @@ class JoinedReader(Reader):
             owned.setdefault(id(self._owners[key]), []).append(key)
         return side_by_side([self._owners[own[0]].record_batches(own) for own in owned.values()])
 
-    def _lengths(self, indices: Ints, key: str, whole: bool) -> Ints:
+    def _lengths(self, indices: Ints, key: str, whole: bool, area: bool) -> Ints:
         if self._owners[key].overridden:
-            return self._owners[key].lengths(indices, key)
-        found = self._gather(lambda part, _: {key: part._lengths(indices, key, whole)}, {key: None})
+            return self._owners[key].lengths(indices, key, area=area)
+        found = self._gather(
+            lambda part, _: {key: part._lengths(indices, key, whole, area)}, {key: None}
+        )
         lengths: Ints = found[key]
         return lengths
 

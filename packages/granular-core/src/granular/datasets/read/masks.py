@@ -1,6 +1,6 @@
 """Masks, which say what keys of a datapoint to read and what window of each value."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,28 @@ Mask = Mapping[str, Any] | Iterable[str] | None
 Window = Any
 
 
+def sound_key(key: str, keys: Container[str]) -> str:
+    """Return `audio` for `audio/samples`, as `ragged=` names a sound. Other keys stay."""
+    sound = key.removesuffix("/samples") if isinstance(key, str) else key
+    return sound if sound != key and key not in keys and sound in keys else key
+
+
+def length_of(value: Any) -> int:
+    """Return a value's `len`, or the number of a sound's samples. Other dicts have no length."""
+    if isinstance(value, Mapping):
+        if "samples" not in value:
+            raise TypeError("It holds a dict. Name a key of sequences, arrays, sounds or text.")
+        return len(value["samples"])
+    return len(value)
+
+
+def cut(value: Any, index: Any) -> Any:
+    """Return `value[index]`, or a sound with those of its samples."""
+    if isinstance(value, Mapping) and "samples" in value:
+        return {**value, "samples": value["samples"][index]}
+    return value[index]
+
+
 def select(
     mask: Mask, spec: Spec, sliceable: set[str], rows: int | None = None
 ) -> dict[str, Window]:
@@ -26,6 +48,8 @@ def select(
         raise TypeError(
             f"Select with a tuple of keys, or a dict from key to True or a range; got {mask!r}."
         )
+    if isinstance(mask, Mapping) and not mask.keys() <= spec.keys():
+        mask = {sound_key(key, spec): choice for key, choice in mask.items()}
     keys = check_keys(mask, spec)
     if not isinstance(mask, Mapping):
         return dict.fromkeys(keys)

@@ -9,7 +9,7 @@ import numpy as np
 
 from bagfile.lowlevel import clip, many_indices
 from granular.datasets.read.column import as_column
-from granular.datasets.read.masks import Mask, of_row
+from granular.datasets.read.masks import Mask, cut, of_row, sound_key
 from granular.ragged import Ragged
 
 # The ids of the readers whose override is running. A `take` from there reads the stored values.
@@ -59,6 +59,7 @@ def columns(
     if not isinstance(mask, Mapping):
         wanted = keys if mask is None else [mask] if isinstance(mask, str) else mask
         mask = dict.fromkeys(wanted, True)
+    mask = {sound_key(key, keys): window for key, window in mask.items()}
     for key in (*mask, *(ragged or ())):
         if points and key not in keys:
             raise KeyError(f"{type(reader).__name__} gives no key {key!r}. Its keys are {keys}.")
@@ -77,7 +78,7 @@ def _part(value: Any, window: Any, row: int) -> Any:
         return value
     if isinstance(window, range):
         return [value[index] for index in clip(window, len(value))]
-    return value[of_row(window, row)]
+    return cut(value, of_row(window, row))
 
 
 def _column(values: list[Any], ragged: bool) -> Any:

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from bagfile import CorruptBagError
-from granular.codecs.lazy_values import ByteRange, Unwrapper
+from granular.codecs import ByteRange
+from granular.codecs.lazy_values import Unwrapper
 from granular.datasets.format.key_codecs import find_codec
 from granular.datasets.format.references import REFS
 from granular.datasets.format.shard import Shard

@@ -10,8 +10,8 @@ import numpy as np
 
 from bagfile import CorruptBagError, Ints
 from bagfile.storage import local_path
-from granular.codecs import TypeName
-from granular.codecs.lazy_values import SMALL, ByteRange, StoredItems, StoredValue
+from granular.codecs import ByteRange, TypeName
+from granular.codecs.lazy_values import SMALL, StoredItems, StoredValue
 from granular.datasets.format.key_codecs import find_codec, missing_codec
 from granular.datasets.format.shard import Shard
 from granular.datasets.records import in_order

@@ -7,8 +7,8 @@ from bagfile import as_path
 from bagfile.lowlevel import one_index
 from bagfile.storage import AnyPath
 from granular import codecs
-from granular.codecs import TypeName
-from granular.codecs.lazy_values import ByteRange, StoredItems, StoredValue
+from granular.codecs import ByteRange, TypeName
+from granular.codecs.lazy_values import StoredItems, StoredValue
 from granular.datasets.format.key_codecs import Decoders, find_codec
 from granular.datasets.format.manifest import UnfinishedError
 from granular.datasets.format.opening import find_plain, find_sharded, unfinished
