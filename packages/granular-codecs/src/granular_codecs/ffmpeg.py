@@ -1,11 +1,10 @@
 """Open a video or audio file with FFmpeg, so that it reads only that file, and only if whole."""
 
 import contextlib
-import io
 from collections.abc import Container, Iterator
 from typing import Any
 
-from granular.codecs import file_format
+from granular.codecs import ByteRange, file_format
 from granular_codecs.checks import unknown_format, unreadable
 
 _EBML = b"\x1a\x45\xdf\xa3"
@@ -17,13 +16,14 @@ class UnreadableError(Exception):
 
 
 @contextlib.contextmanager
-def open_container(file: bytes, formats: Container[str], wanted: str) -> Iterator[Any]:
+def open_container(file: bytes | ByteRange, formats: Container[str], wanted: str) -> Iterator[Any]:
     """Open a file of one of some `formats`, and report its faults as `ValueError`."""
     import av
 
-    name = file_format(file)
+    content = file if isinstance(file, ByteRange) else ByteRange.held(file)
+    name = file_format(start := content.read(0, 16))
     if name is None or name not in formats:
-        raise unknown_format(wanted, file)
+        raise unknown_format(wanted, start)
     # Left to guess the format, FFmpeg would follow a playlist to other files and to URLs.
     # It would also decode some frames of every stream, before we could check their codec or size.
     options = {"protocol_whitelist": "none", "codec_whitelist": "none"}
@@ -31,45 +31,45 @@ def open_container(file: bytes, formats: Container[str], wanted: str) -> Iterato
     lenient: Any = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
     try:
         # FFmpeg would read a cut file as a shorter one.
-        if name in _STATED_SIZE and _STATED_SIZE[name](file) > len(file):
+        if name in _STATED_SIZE and _STATED_SIZE[name](content) > content.size:
             raise UnreadableError("it was cut short")
-        with av.open(io.BytesIO(file), "r", name, options, **lenient) as container:
+        with av.open(content.file(), "r", name, options, **lenient) as container:
             yield container
     except (av.FFmpegError, OSError, UnreadableError) as error:
         raise unreadable(wanted, error) from None
 
 
-def _avi_end(file: bytes) -> int:
+def _avi_end(file: ByteRange) -> int:
     at = 0
-    while file[at : at + 4] == b"RIFF":
-        size = int.from_bytes(file[at + 4 : at + 8], "little")
+    while (head := file.read(at, at + 8))[:4] == b"RIFF":
+        size = int.from_bytes(head[4:], "little")
         if size == 2**32 - 1:  # Written to a pipe.
             break
         at += 8 + size
     return at
 
 
-def _mp4_end(file: bytes) -> int:
+def _mp4_end(file: ByteRange) -> int:
     at = 0
-    while at + 8 <= len(file):
-        size = int.from_bytes(file[at : at + 4])
+    while len(head := file.read(at, at + 16)) >= 8:
+        size = int.from_bytes(head[:4])
         if size == 1:
-            size = int.from_bytes(file[at + 8 : at + 16])
+            size = int.from_bytes(head[8:])
         # Size 0 runs to the end, and some cameras append data that is no box at all.
-        if size < 8 or not file[at + 4 : at + 8].isalnum():
+        if size < 8 or not head[4:8].isalnum():
             break
         at += size
     return at
 
 
-def _webm_end(file: bytes) -> int:
+def _webm_end(file: ByteRange) -> int:
     at = 0
     for name in (_EBML, _SEGMENT):
-        if file[at : at + 4] != name or at + 4 >= len(file):
+        if (head := file.read(at, at + 13))[:4] != name or len(head) < 5:
             break
-        width = 9 - file[at + 4].bit_length()  # The leading zeros tell how long the size is.
+        width = 9 - head[4].bit_length()  # The leading zeros tell how long the size is.
         unknown = (1 << 7 * width) - 1
-        size = int.from_bytes(file[at + 4 : at + 4 + width]) & unknown
+        size = int.from_bytes(head[4 : 4 + width]) & unknown
         if size == unknown:  # A live recording.
             break
         at += 4 + width + size

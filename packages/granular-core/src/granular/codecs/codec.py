@@ -98,15 +98,14 @@ class Codec:
                 "letters, digits, '_', '.' or '-'."
             )
         optional: tuple[str, ...]
-        optional: tuple[str, ...] = (
+        optional = (
             "encode_many",
             "decode_many",
             "decode_part",
             "check_options",
             "prepare",
         )
-        optional += ("with_options", "file_options", "common_options")
-        optional += ("measure", "decode_slice")
+        optional += ("with_options", "file_options", "common_options", "measure", "decode_slice")
         for role in ("encode", "decode", *optional):
             function = getattr(self, role)
             if not callable(function) and (role not in optional or function is not None):

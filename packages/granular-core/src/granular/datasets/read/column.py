@@ -114,7 +114,7 @@ class Column:
 
         def run(row: int) -> Any:
             place = shard, record = int(owners[row]), int(numbers[row])
-            codec, header = self.codecs[shard], headers and headers.get(place)
+            codec, header = self.codecs[shard], headers.get(place) if headers else None
             content = Content(*parts.pop(row), self.bags.bags[shard].files.data)
             try:
                 if not header and headers and codec.measure:
