@@ -28,11 +28,11 @@ PACKAGES = {
 }
 EXTRAS = {
     "bagfile": "[cloud,zstd]",
-    "granular-core": "[arrow,cloud,zarr,zstd]",
+    "granular-core": "[cloud,zarr,zstd]",
     "granular-codecs": "[all]",
 }
 BENCHMARKS = ["storage", "rows", "tokens", "images", "transform", "scale"]
-BENCHMARKS += ["importing", "preparing", "remote", "remote_writing"]
+BENCHMARKS += ["importing", "exporting", "preparing", "remote", "remote_writing"]
 BENCHMARKS += ["batching", "bert", "convolution", "graphs", "control", "dynamic"]
 BENCHMARKS += ["narrow", "generation", "compiled", "finetuning", "gradients"]
 THOROUGH = ["test_op_db.py", "test_random_programs.py", "test_compiled.py", "test_random_graphs.py"]

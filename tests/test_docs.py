@@ -16,7 +16,7 @@ import granular
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [
     *sorted(ROOT.glob("*.md")),
-    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("docs/**/*.md")),
     *ROOT.glob("packages/*/README.md"),
 ]
 # The code on these needs a server or Ray, so the tests in tests/cloud/ run it.
