@@ -1,4 +1,4 @@
-"""Write operators.md, beside this file, from Matchbox's table of rules."""
+"""Write reference/operators.md from Matchbox's table of rules."""
 
 import collections
 import functools
@@ -59,4 +59,4 @@ def page():
 
 
 if __name__ == "__main__":
-    Path(__file__).with_suffix(".md").write_text(page(), "utf-8")
+    (Path(__file__).parent / "reference" / "operators.md").write_text(page(), "utf-8")
