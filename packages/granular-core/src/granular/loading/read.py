@@ -59,7 +59,7 @@ class StepReader:
 
         def take(route: Route) -> dict[str, Any]:
             spec = route.leaf.data.spec
-            sequences = [key for key in fields if TypeName(spec[key]).is_sequence]
+            sequences = [key for key in fields if TypeName(spec.get(key, "")).is_sequence]
             ragged = [key for key in fields if isinstance(fields[key], Uneven)]
             even = [key for key in sequences if type(fields[key]) is Dense]
             table = route.take(ragged=ragged + even)

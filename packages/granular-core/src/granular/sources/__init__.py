@@ -14,6 +14,7 @@ from granular.sources.sampling import Epochs, Sample, Subset, Truncate
 from granular.sources.scanning import Piece, Scan
 from granular.sources.splitting import split
 from granular.sources.transforming import Select, Transform, Window
+from granular.sources.windows import Windows
 
 __all__ = [
     "Concat",
@@ -29,5 +30,6 @@ __all__ = [
     "Transform",
     "Truncate",
     "Window",
+    "Windows",
     "split",
 ]

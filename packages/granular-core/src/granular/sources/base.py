@@ -22,7 +22,7 @@ from bagfile.lowlevel import one_index
 from granular.datasets import Reader
 from granular.datasets.read.masks import length_of, sound_key
 from granular.sources.order import Steps, groups, hashed
-from granular.sources.partial_reads import Selection, read_columns, read_one
+from granular.sources.partial_reads import Offsets, Selection, read_columns, read_one
 
 
 def blame(cause: Exception, step: int, what: str = "The source failed") -> Exception:
@@ -44,13 +44,22 @@ class Route(NamedTuple):
     # What to keep of each item before that, innermost first, with a hash for each item.
     selections: tuple[tuple[Selection, Steps], ...] = ()
 
+    def then(self, stage: Any, values: Steps) -> "Route":
+        """Add a transform or a selection. `values` has its argument for each item."""
+        before_reading = isinstance(stage, Selection) and not self.transforms
+        if before_reading and stage.size is not None:  # Picked items are no run to cut again.
+            before_reading = not any(isinstance(each, Offsets) for each, _ in self.selections)
+        if before_reading:
+            return self._replace(selections=(*self.selections, (stage, values)))
+        return self._replace(transforms=(*self.transforms, (stage, values)))
+
     def read(self, place: int) -> Any:
         """Return one of the items, before its transforms."""
         if self.selections and self.leaf.columnar:
             return read_one(self.leaf.data, self.indices, self.selections, place)
         value = self.leaf._at(int(self.indices[place]))
         for selection, draws in self.selections:
-            value = selection(value, int(draws[place]))
+            value = selection(value, draws[place].tolist())
         return value
 
     def take(self, part: slice = slice(None), ragged: Collection[str] = ()) -> dict[str, Any]:
@@ -79,9 +88,27 @@ class Route(NamedTuple):
         else:
             found = data.lengths(indices, key, area=area)
         for stage, _ in (*self.selections, *self.transforms):
-            if isinstance(stage, Selection) and stage.shortens(key):
-                found = np.minimum(found, stage.size or 0)
+            if isinstance(stage, Selection):
+                found = stage.shortened(key, found)
         return found
+
+
+def staged(routes: list[Route], rows: Steps, stage: Any, values: Steps) -> list[Route]:
+    """Add a transform or a selection to a request's routes, with its argument for each row."""
+    return [
+        route.then(stage, values if len(routes) == 1 else values[rows.searchsorted(route.rows)])
+        for route in routes
+    ]
+
+
+def read_step(source: "Source", step: int, trail: "Trail | None") -> Any:
+    """Return a source's datapoint by way of its routes, so that no more is read than it keeps."""
+    trail = trail and trail._replace(step=np.array([trail.step], np.int64))
+    (route,) = source._routes(np.array([step], np.int64), np.zeros(1, np.int64), trail)
+    value = route.read(0)
+    for fn, steps in route.transforms:
+        value = fn(value, steps[0].tolist())
+    return value
 
 
 class Trail(NamedTuple):
@@ -116,6 +143,7 @@ class Source:
     _runs_user_code = False
     _code: Any = None  # What of the user's this part holds: a function, or data.
     _varies_by_epoch = False  # Whether an item comes out differently in each outer epoch.
+    _added_keys: tuple[str, ...] = ()  # Keys that it gives beside the stored ones.
     _shuffles = False  # Whether its order differs from that of upstream Granular.
     _flaw: str | None = None  # Why a new run should not use it.
     _shift = 0  # How many steps a loader's earlier passes took.

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from granular.arguments import key_names, whole
-from granular.sources.base import Leaf, Override, Route, Source, Trail, as_source
+from granular.sources.base import Leaf, Override, Route, Source, Trail, as_source, read_step, staged
 from granular.sources.lending import Lender
 from granular.sources.order import Steps, derive, hashed
 from granular.sources.partial_reads import Selection
@@ -17,7 +17,7 @@ from granular.sources.partial_reads import Selection
 class Wrapper(Source):
     """Changes each datapoint of another source, and has the same steps.
 
-    A subclass implements `_at`, and `_routes` with `_staged`. If it draws random numbers, it calls
+    A subclass implements `_at`, and `_routes` with `staged`. If it draws random numbers, it calls
     `_take_seed` and extends `_order`.
     """
 
@@ -51,17 +51,6 @@ class Wrapper(Source):
         # Branches count from 1, and a batch transform's seed ends in 0, 1.
         return (*trail.suffix, 0, self._layer + 1) if self._layer else trail.suffix
 
-    def _staged(self, routes: list[Route], rows: Steps, stage: Any, values: Steps) -> list[Route]:
-        """Add a transform or a selection to routes. `values` has its argument for each row."""
-        staged = []
-        for route in routes:
-            own = values if len(route.rows) == len(rows) else values[rows.searchsorted(route.rows)]
-            if isinstance(stage, Selection) and not route.transforms:
-                staged.append(route._replace(selections=(*route.selections, (stage, own))))
-            else:
-                staged.append(route._replace(transforms=(*route.transforms, (stage, own))))
-        return staged
-
     def _in_pass(self, number: int, span: int, total: int) -> Self:
         inner = self._inner[0]._in_pass(number, span, total)
         return self._but(_shift=number * total, _inner=(inner,))
@@ -80,17 +69,13 @@ class _Selecting(Wrapper):
         super().__init__(source)
         inner, self._selection = self._inner[0], selection
         if not inner._has_user_code():
+            added = [key for part in inner._walk() for key in part._added_keys]
             for leaf in inner._leaves():
                 if leaf.columnar:
-                    selection.check(leaf.data.spec)
+                    selection.check([*leaf.data.spec, *added])
 
     def _at(self, step: int, trail: Trail | None = None) -> Any:
-        trail = trail and trail._replace(step=np.array([trail.step], np.int64))
-        (route,) = self._routes(np.array([step], np.int64), np.zeros(1, np.int64), trail)
-        value = route.read(0)
-        for fn, steps in route.transforms:
-            value = fn(value, int(steps[0]))
-        return value
+        return read_step(self, step, trail)
 
     def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
         way = trail or Trail(steps)
@@ -98,9 +83,7 @@ class _Selecting(Wrapper):
         if self._selection.size is not None:
             key = derive("window", self._seed, *self._suffix(way)) ^ self._outer_epoch ^ way.epoch
             outer = hashed(key, (outer + self._shift).astype(np.uint64))
-        return self._staged(
-            self._inner[0]._routes(steps, rows, trail), rows, self._selection, outer
-        )
+        return staged(self._inner[0]._routes(steps, rows, trail), rows, self._selection, outer)
 
 
 class Select(_Selecting):
@@ -168,7 +151,7 @@ class Transform(Wrapper):
     def _routes(self, steps: Steps, rows: Steps, trail: Trail | None = None) -> list[Route]:
         way = trail or Trail(steps)
         apply = functools.partial(self._apply, self._suffix(way))
-        return self._staged(self._inner[0]._routes(steps, rows, trail), rows, apply, way.step)
+        return staged(self._inner[0]._routes(steps, rows, trail), rows, apply, way.step)
 
     def _order(self, bounded: bool = False) -> str:
         inner = super()._order(bounded)
