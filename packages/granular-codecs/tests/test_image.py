@@ -52,7 +52,7 @@ def check(file, expected):
 def test_found_through_the_entry_point(name):
     codec = find_decoder(name, decoders)
     assert codec.name == name and codec.installed and codec.releases_gil
-    assert pickle.loads(pickle.dumps(codec)) == codec
+    assert pickle.loads(pickle.dumps(codec)).decode is codec.decode
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (9, 17), (1, 1, 3), (2, 3, 3), (33, 18, 3)])

@@ -12,7 +12,7 @@ import granular
 from granular.tools import import_data
 
 PIXELS = np.arange(36, dtype=np.uint8).reshape(3, 4, 3)
-RAW = granular.decoders | dict.fromkeys(["image", "audio", "video"], bytes)
+RAW = granular.decoders | dict.fromkeys(["image", "mask", "audio", "video"], bytes)
 
 
 @pytest.fixture

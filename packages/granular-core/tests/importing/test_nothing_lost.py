@@ -66,12 +66,10 @@ def test_data_that_would_be_left_out_stops_the_import(load, make, tmp_path, name
 @pytest.mark.parametrize("mask", ["masks/a.png", "images/a_mask.png"])
 def test_masks_are_no_datapoints(load, make, picture, tmp_path, mask):
     source = make(tmp_path / "in", {"images/a.png": picture("PNG"), mask: picture("GIF")})
-    with pytest.raises(ValueError, match="mask_file_name"):
-        load(source)
+    paired = [{"image": picture("PNG"), "mask": picture("GIF"), "path": "images/a.png"}]
+    assert list(load(source)[1]) == paired
     make(source, {"metadata.csv": f"file_name,mask_file_name\nimages/a.png,{mask}\n".encode()})
-    assert list(load(source)[1]) == [
-        {"image": picture("PNG"), "mask": picture("GIF"), "path": "images/a.png"}
-    ]
+    assert list(load(source)[1]) == paired
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from granular.importing.formats import _text_files
 from granular.tools import export, import_data
 
 PIXELS = np.arange(36, dtype=np.uint8).reshape(3, 4, 3)
-RAW = granular.decoders | dict.fromkeys(["image", "audio", "video"], bytes)
+RAW = granular.decoders | dict.fromkeys(["image", "mask", "audio", "video"], bytes)
 
 
 def random_rows(rng, nested):

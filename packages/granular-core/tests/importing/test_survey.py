@@ -9,7 +9,7 @@ import pytest
 import granular
 from granular.tools import export, import_data
 
-RAW = granular.decoders | dict.fromkeys(["image", "audio", "video"], bytes)
+RAW = granular.decoders | dict.fromkeys(["image", "mask", "audio", "video"], bytes)
 
 
 def lines(*values):

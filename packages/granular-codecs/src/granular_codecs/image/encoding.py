@@ -93,6 +93,22 @@ def encode_any(value: Any) -> bytes:
     return checked_file(value, decode_any) if isinstance(value, FILES) else encode_png(value)
 
 
+def encode_mask(value: Any) -> bytes:
+    """Store a mask as `image` would, but keep the numbers of a Pillow image with a palette."""
+    from PIL import Image
+
+    if isinstance(value, Image.Image):
+        check_pixels(value.height, value.width)
+        value = to_pixels(value, indexed=True)
+    dtype = np.asarray(value).dtype if hasattr(value, "__array__") else np.dtype(np.uint8)
+    if dtype.str[1:] not in ("b1", "u1", "u2"):
+        raise ValueError(
+            f"The type 'mask' stores bool, uint8 or uint16, but got {dtype}. Convert it, as in "
+            "mask.astype(np.uint8), or use the type 'array'."
+        )
+    return encode_any(value)
+
+
 def _declare_alpha(file: bytes, height: int, width: int) -> bytes:
     """Keep the fourth channel of an opaque image, which libwebp marks as having three."""
     if file[12:16] == b"VP8L":

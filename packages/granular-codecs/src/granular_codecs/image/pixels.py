@@ -19,7 +19,8 @@ Pixels = NDArray[Any]
 _FLAWS = (OSError, EOFError, SyntaxError, ValueError, TypeError, OverflowError, struct.error)
 _ORIENTATION_TAG = 0x0112
 # For each EXIF orientation: whether to swap rows with columns, then the step along each.
-_TURNS = {
+TURNS = {
+    1: (False, 1, 1),
     2: (False, 1, -1),
     3: (False, -1, -1),
     4: (False, -1, 1),
@@ -50,26 +51,35 @@ def pillow_errors(wanted: str) -> Iterator[None]:
         raise unreadable(wanted, error) from None
 
 
-def is_upright(image: "Image") -> bool:
-    """Tell whether the image is shown the way that it is stored."""
+def orientation(image: "Image") -> int:
+    """Return the EXIF orientation, which is 1 if the image is shown the way that it is stored."""
     try:
-        return image.getexif().get(_ORIENTATION_TAG) not in _TURNS
+        found = image.getexif().get(_ORIENTATION_TAG)
     except (SyntaxError, ValueError, struct.error):
-        return True  # Viewers, too, ignore metadata that they cannot read.
+        return 1  # Viewers, too, ignore metadata that they cannot read.
+    return int(found) if found in TURNS else 1
 
 
-def upright(pixels: Pixels, image: "Image") -> Pixels:
-    """Turn an image's stored pixels the way that a viewer would."""
-    if is_upright(image):
+def turned(pixels: Pixels, orientation: int) -> Pixels:
+    """Turn stored pixels the way that a viewer would."""
+    if orientation == 1:
         return pixels
-    swap, rows, columns = _TURNS[image.getexif()[_ORIENTATION_TAG]]
+    swap, rows, columns = TURNS[orientation]
     return (pixels.swapaxes(0, 1) if swap else pixels)[::rows, ::columns].copy()
 
 
-def to_pixels(image: "Image") -> Pixels:
-    """Return upright grey or RGB pixels, with alpha if the image has it, in a writable array."""
+def stored_pixels(image: "Image", indexed: bool = False) -> Pixels:
+    """Return grey or RGB pixels, with any alpha, or if `indexed` a palette image's numbers."""
+    if indexed and image.mode in ("P", "PA"):
+        return np.array(image.getchannel(0))
     if image.mode == "1":
-        return upright(np.array(image.convert("L")) > 0, image)  # Pillow's own True is 255.
+        return np.array(image.convert("L")) > 0  # Pillow's own True is 255.
     if image.mode in ("L", "LA", "RGB", "RGBA", "I", "F") or image.mode.startswith("I;16"):
-        return upright(np.array(image), image)
-    return upright(np.array(image.convert("RGBA" if image.has_transparency_data else "RGB")), image)
+        return np.array(image)
+    return np.array(image.convert("RGBA" if image.has_transparency_data else "RGB"))
+
+
+def to_pixels(image: "Image", indexed: bool = False) -> Pixels:
+    """Return the stored pixels upright, in a writable array."""
+    # In this order, since Pillow turns a TIFF as it loads it, and then drops the orientation.
+    return turned(stored_pixels(image, indexed), orientation(image))

@@ -16,7 +16,7 @@ installed_codecs = Hook("codecs", Codec, own=BUILTIN.values())
 # The types that the package granular-codecs adds, whether or not it is installed.
 _PLUGIN_TYPES = (
     *("jpg", "png", "webp", "mp4", "webm", "wav", "flac", "zarr"),
-    *("image", "audio", "video"),
+    *("image", "mask", "audio", "video"),
 )
 _INSTALL = "pip install ./packages/granular-codecs"
 # What other libraries call our types.

@@ -10,7 +10,7 @@ RENAMED = {"jpeg": "jpg", "arraytree": "tree"}
 _SUFFIX = re.compile(r"\[\]|\?|\+zstd")
 _SUFFIXES = re.compile(f"(?:{_SUFFIX.pattern})*\\Z")
 _MEDIA = {
-    **dict.fromkeys(["image", "jpg", "jpeg", "png", "webp"], "image"),
+    **dict.fromkeys(["image", "mask", "jpg", "jpeg", "png", "webp"], "image"),
     **dict.fromkeys(["audio", "wav", "flac"], "audio"),
     **dict.fromkeys(["video", "mp4", "webm"], "video"),
 }

@@ -8,7 +8,7 @@ Ray jobs use nothing else.
 
 from granular.datasets.audit.dataset_audit import DatasetAudit
 from granular.datasets.audit.report import Damage, Report
-from granular.datasets.format.key_attrs import attrs_of_keys
+from granular.datasets.format.key_attrs import DECODE_OPTIONS, attrs_of_keys
 from granular.datasets.format.key_codecs import Decoders, missing_codec
 from granular.datasets.format.manifest import UnfinishedError
 from granular.datasets.format.opening import unfinished
@@ -24,6 +24,7 @@ from granular.datasets.write.staging import StagedDataset
 from granular.datasets.write.writers import DatasetWriter, ShardedDatasetWriter
 
 __all__ = [
+    "DECODE_OPTIONS",
     "ColumnChange",
     "Damage",
     "DatasetAudit",

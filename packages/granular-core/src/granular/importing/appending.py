@@ -1,6 +1,7 @@
 """Add to a finished import: find which files are new, and fit their columns to the stored ones."""
 
 import collections
+import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -11,10 +12,12 @@ import xxhash
 
 from bagfile.storage import AnyPath
 from granular.codecs import TypeName
+from granular.datasets import DECODE_OPTIONS
 from granular.datasets import open as open_dataset
-from granular.importing import naming
+from granular.importing import decode_options, naming
 from granular.importing.chunks import chunk_of_rows, read_table
 from granular.importing.discovery import Source
+from granular.importing.formats._masks import find_masks, pair_masks
 from granular.importing.importer import Chunk, ColumnName, File, Importer, Skipped
 from granular.importing.inference import from_values
 from granular.importing.inference.decide import ColumnFacts
@@ -101,6 +104,8 @@ def find_addition(
             )
     begun = find_held(entries, [Entry(*each) for each in stopped]) if stopped else is_new
     taken = [new and now for new, now in zip(is_new, begun, strict=True)]
+    if importer.name == "images":
+        _refuse_late_masks(source.files, is_new, dataset)
     kept = zip(source.files, taken, is_new, is_own, strict=True)
     if importer.name in ("images", "audio", "video", "text"):
         # A file's label depends on the other files, so the importer must see them all.
@@ -120,6 +125,17 @@ def find_addition(
     identity = [len(finished), *sorted((entry.name, entry.content) for entry in added)]
     digest = xxhash.xxh3_128_hexdigest(json.dumps(identity).encode())
     return Addition(source, added, digest, [entry.name for entry in held], taken != is_new)
+
+
+def _refuse_late_masks(files: Sequence[File], is_new: Sequence[bool], dataset: AnyPath) -> None:
+    new = set(map(id, itertools.compress(files, is_new)))
+    for image, masks in pair_masks(files, find_masks(files)).items():
+        for mask in masks.values():
+            if id(mask) in new and image not in new:
+                raise ValueError(
+                    f"{mask.name} is a new mask of an image that {dataset} holds already. To add "
+                    f"it, {_ANEW}."
+                )
 
 
 def _only_rows_of(names: set[str], importer: Importer) -> Importer:
@@ -146,7 +162,7 @@ def fit_plan(plan: Plan, facts: Mapping[ColumnName, ColumnFacts], dataset: AnyPa
                 f"The new files have the column {extra[0]!r}, which {dataset} lacks. Leave it out "
                 f"with --keys, or {_ANEW}."
             )
-        plan.columns = []
+        plan.columns, options = [], {}
         for key in dict.fromkeys([*columns, *spec]):
             stored = TypeName(spec[key])
             if key not in columns and not stored.endswith("?"):
@@ -162,7 +178,15 @@ def fit_plan(plan: Plan, facts: Mapping[ColumnName, ColumnFacts], dataset: AnyPa
             if not (fitted := _fit(column, seen, stored, sample)):
                 raise ValueError(_misfit(column, seen, stored, sample, dataset))
             plan.columns.append(fitted)
+            if seen.forms and TypeName(column.type).base == stored.base:
+                options[key] = decode_options.options_after_append(reader, key, seen.forms)
+    for key, alone in plan.attrs.pop(DECODE_OPTIONS, {}).items():
+        plan.notes = [note for note in plan.notes if note != decode_options.note(key, alone)]
     plan.attrs = _joined_attrs(attrs, plan.attrs, dataset)
+    before = attrs.get(DECODE_OPTIONS, {})
+    if changed := {key: own for key, own in options.items() if own != before.get(key, {})}:
+        plan.attrs[DECODE_OPTIONS] = before | changed
+        plan.notes += [decode_options.note(key, own) for key, own in changed.items() if own]
     plan.notes = [note for note in plan.notes if " stays text, " not in note]
 
 
@@ -202,6 +226,8 @@ def _fit(
     if own == wanted and sample is not None and not stored.endswith("?"):
         (layout := Layout.of([sample])).merge(facts.layout)  # A batch must still stack them.
         return None if layout.varies else fitted
+    if not column.forced and own.base == "mask" and own.with_base("image") == wanted:
+        return fitted  # The dataset is from before such columns were masks.
     as_floats = inferred and wanted == "float" and kinds <= _EXACT_AS_FLOATS and own == "int"
     return fitted if own == wanted or as_floats else None
 

@@ -136,4 +136,4 @@ def require_few_columns(count: int, origin: str) -> None:
 def media_type(type_name: str) -> str | None:
     """Return a type without its suffixes, if it holds media files to store as they are."""
     base = type_name.rstrip("?[]")
-    return base if base in ("image", "audio", "video") else None
+    return base if base in ("image", "mask", "audio", "video") else None

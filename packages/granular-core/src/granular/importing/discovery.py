@@ -13,6 +13,7 @@ from bagfile.storage import AnyPath, local_path, storage_of
 from granular.importing import leftovers
 from granular.importing.formats import installed_importers
 from granular.importing.formats._file_names import MEDIA, extension, is_clutter
+from granular.importing.formats._masks import find_masks, pair_masks
 from granular.importing.importer import File, Importer, Skipped
 
 
@@ -132,7 +133,9 @@ def find_source(
             raise ValueError(f"{path} cannot be read twice. Save it to a file first.")
     leftovers.refuse_pointers(files, importer.loose)
     others = [file for file, claims in candidates if importer not in claims]
-    masks = leftovers.find_masks(files) if importer.name == "images" else []
+    masks = find_masks(files) if importer.name == "images" else []
+    paired = {id(mask) for own in pair_masks(files, masks).values() for mask in own.values()}
+    masks = [mask for mask in masks if id(mask) not in paired]
     media = []
     if not skip_unused:
         # A user who names a format has chosen against the others of its sort. Text may be labels.
@@ -144,7 +147,7 @@ def find_source(
             unused = [file for file in unused if extension(file.name) not in MEDIA]
         leftovers.refuse_unused_data([*masks, *unused], importer.name)
     skipped = [Skipped(file.name, f"not {importer.name}") for file in others]
-    skipped += [Skipped(file.name, "a mask") for file in masks]
+    skipped += [Skipped(file.name, "a mask of no single image") for file in masks]
     left_out = set(map(id, masks))
     if not skip_unused:
         importer = replace(importer, split=partial(leftovers.refusing_unused, importer.split))

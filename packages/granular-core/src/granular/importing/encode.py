@@ -68,7 +68,8 @@ def encode_column(
                 return EncodedColumn(column.type, records)
     convert = converter(column, chunk.text, options.decimal_comma)
     table: Mapping[str, Any] = encoders
-    if media := media_type(column.type if column.forced else chunk.types.get(column.name, "")):
+    checked = column.forced or media_type(chunk.types.get(column.name, ""))
+    if checked and (media := media_type(column.type)):
         # The first pass has checked these files, so they are not decoded again.
         table = {**table, media: lambda v: v if type(v) is bytes else encoders[media](v)}
     blank_is_missing = chunk.text and not column.holds_text

@@ -1,7 +1,5 @@
 """Refuse a source whose files are not what they seem, or hold data that would be left behind."""
 
-import posixpath
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,12 +11,6 @@ from granular.importing.importer import Chunk, File, Skipped, Unused
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 _JOURNAL = "000000/import.json"
 _DOCUMENTS, _FEW = {"md", "rst", "pdf", "html"}, 3  # More than a few of them are a corpus.
-_MASKS = r"masks|labels|annotations?|segmentations?(?:class|object)?|trimaps|gt|ground_?truths?"
-_MASK_FOLDER = re.compile(rf"(?:^|/)(?:{_MASKS})/", re.IGNORECASE)
-# These may be classes too, so they are masks only beside a folder such as `images`.
-_MAYBE_MASK_FOLDER = re.compile(r"(?:^|/)(?:mask|label|segs?|depths?|targets?)/", re.IGNORECASE)
-_IMAGE_FOLDER = re.compile(r"(?:^|/)(?:(?:jpeg)?images?|imgs?|rgb|inputs?)/", re.IGNORECASE)
-_MASK_ENDING = re.compile(r"[-_. ](?:mask|seg|segmentation|label|gt|depth)$", re.IGNORECASE)
 
 
 def refuse_known_traps(files: Sequence[File], format_name: str | None) -> None:
@@ -54,27 +46,6 @@ def _start(file: File, size: int) -> bytes:
             return bytes(handle.read(size))
     except OSError:  # It is a folder, or its importer will report this.
         return b""
-
-
-def find_masks(files: Sequence[File]) -> list[File]:
-    """Return the images that annotate others, and so are neither datapoints nor a class."""
-    if any(file.path.name.lower().startswith("metadata.") for file in files):
-        return []  # That table says what each file is.
-    beside_images = any(_IMAGE_FOLDER.search(file.name) for file in files)
-    stems = {posixpath.splitext(file.name)[0] for file in files}
-    names = {posixpath.basename(stem) for stem in stems if not _MASK_FOLDER.search(stem)}
-
-    def is_mask(name: str) -> bool:
-        own = posixpath.basename(posixpath.splitext(name)[0])
-        if _MASK_FOLDER.search(name) and (beside_images or _MASK_ENDING.sub("", own) in names):
-            return True
-        if beside_images and _MAYBE_MASK_FOLDER.search(name):
-            return True
-        stem, found = _MASK_ENDING.subn("", posixpath.splitext(name)[0])
-        return bool(found) and stem in stems
-
-    masks = [file for file in files if extension(file.name) != "txt" and is_mask(file.name)]
-    return masks if len(masks) < len(files) else []
 
 
 def refuse_unused_data(others: Sequence[File], format_name: str) -> None:

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from granular.codecs import encoders, find_encoder
-from granular.importing import naming
+from granular.codecs import TypeName, encoders, find_encoder
+from granular.datasets import DECODE_OPTIONS
+from granular.importing import decode_options, naming
 from granular.importing.chunks import (
     as_cells,
     media_type,
@@ -18,6 +19,7 @@ from granular.importing.chunks import (
 )
 from granular.importing.encode import encode_column
 from granular.importing.formats._columns import Column, array_of, numbers, presence
+from granular.importing.formats._masks import names_a_mask
 from granular.importing.importer import Chunk, ColumnName, Skipped
 from granular.importing.inference import from_text, from_values
 from granular.importing.inference.decide import (
@@ -44,6 +46,7 @@ class ChunkSurvey:
     notes: Mapping[str, str] = field(default_factory=dict)
     broken: dict[int, Skipped] = field(default_factory=dict)
     layouts: dict[ColumnName, Layout] = field(default_factory=dict)
+    forms: dict[ColumnName, set[decode_options.Form]] = field(default_factory=dict)
 
 
 def survey_chunk(chunk: Chunk, options: ImportOptions) -> Outcome:
@@ -66,6 +69,8 @@ def survey_chunk(chunk: Chunk, options: ImportOptions) -> Outcome:
         if isinstance(c, Column) and c.type.strip("?")
     }
     chunk = replace(chunk, types={**({} if chunk.text else own), **chunk.types})
+    if not chunk.exact:
+        chunk = replace(chunk, types={n: _by_name(n, kind) for n, kind in chunk.types.items()})
     broken = dict(contents.broken)
     if broken and not options.skip_broken:
         where, reason = broken[min(broken)]
@@ -90,7 +95,22 @@ def survey_chunk(chunk: Chunk, options: ImportOptions) -> Outcome:
         survey.kinds[name] = {k: (kept[r], _shown(values, r)) for k, r in first_rows.items()}
         survey.layouts[name] = _find_layout(chunk.types.get(name, ""), first_rows, values)
         _try_encoding(chunk, name, values, options)
+        if TypeName(type_name := _stated_type(chunk, name, options)).media:
+            survey.forms[name] = decode_options.find_forms(type_name, values)
     return Outcome(survey, contents.in_python)
+
+
+def _by_name(name: ColumnName, type_name: str) -> str:
+    """Return the type of a column, which is `mask` for images whose name says so."""
+    is_mask = TypeName(type_name).base == "image" and names_a_mask(naming.spelling(name))
+    return str(TypeName(type_name).with_base("mask")) if is_mask else type_name
+
+
+def _stated_type(chunk: Chunk, name: ColumnName, options: ImportOptions) -> str:
+    """Return the type that the user chose, or else the one that the chunk declares, if any."""
+    words = (naming.spelling(name), naming.to_keys([name])[name]) if options.types else ()
+    chosen = next((options.types[word] for word in words if word in options.types), None)
+    return chosen or chunk.types.get(name, "")
 
 
 def _find_gap(values: Sequence[Any]) -> dict[Kind, int]:
@@ -153,9 +173,7 @@ def _find_broken_media(
     chunk: Chunk, name: ColumnName, values: Sequence[Any], options: ImportOptions
 ) -> dict[int, str]:
     """Decode a column's media files, if it has any, and return why each row that fails does so."""
-    words = naming.spelling(name), naming.to_keys([name])[name]
-    chosen = next((options.types[word] for word in words if word in options.types), None)
-    if not (media := media_type(chosen or chunk.types.get(name, ""))):
+    if not (media := media_type(_stated_type(chunk, name, options))):
         return {}
     check = find_encoder(media, encoders).encode  # Given a file's bytes, it decodes them.
     broken = {}
@@ -202,6 +220,7 @@ class Survey:
         for name, kinds in found.kinds.items():
             facts = self.columns.setdefault(name, ColumnFacts())
             facts.rows += found.length
+            facts.forms |= found.forms.get(name, set())
             if chunk.exact and name in found.types:
                 facts.exact_rows += found.length
             elif name in found.layouts:
@@ -241,7 +260,23 @@ class Survey:
         refuse_doubtful_floats(plan.columns, columns, self._point_may_group)
         plan.attrs.pop("column_order", None)
         plan.attrs |= self._attrs()
+        self._add_decode_options()
         return plan
+
+    def _add_decode_options(self) -> None:
+        """Have each column of unlike media read alike. An export's reads as its dataset did."""
+        plan = self.plan
+        for column in plan.columns:
+            facts = self.columns[column.name]
+            if facts.exact_rows == facts.rows and not column.forced:
+                continue
+            stored = dict(plan.attrs.pop(DECODE_OPTIONS, {}))
+            stored.pop(column.key, None)
+            if options := decode_options.common_options(column.type, facts.forms):
+                stored[column.key] = options
+                plan.notes.append(decode_options.note(column.key, options))
+            if stored:
+                plan.attrs[DECODE_OPTIONS] = stored
 
     def _attrs(self) -> dict[str, Any]:
         """Return what a spec cannot say: the classes' names, narrow types, the columns' order."""

@@ -82,7 +82,8 @@ def describe_value(value: StoredValue, fully: bool = False) -> Cell:
     if kind := media_kind(value):
         if kind == "image" and content.size > 32 * detail.whole:  # A browser fetches it whole.
             return {"kind": "large", "title": kind, "note": size_text(content.size), "more": True}
-        return {"kind": kind, "note": size_text(content.size)}
+        cell: Cell = {"kind": kind, "note": size_text(content.size)}
+        return cell | {"convert": True} if value.base == "mask" else cell
     size = content.size
     if value.base == "zarr" and (header := value.array_header()):  # It is compressed.
         size = max(size, math.prod(header.shape) * header.dtype.itemsize)

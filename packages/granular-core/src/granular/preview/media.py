@@ -1,5 +1,7 @@
 """Tell which values a browser may show, and convert those that it cannot."""
 
+from typing import Any
+
 import numpy as np
 
 from granular import codecs
@@ -35,7 +37,17 @@ def convert_media(value: StoredValue, side: int | None = None) -> bytes:
         pixels = codec.decode(record)
     step = -(-max(pixels.shape[:2]) // side) if side else 1
     pixels = pixels[::step, ::step]
+    if value.base == "mask" and pixels.ndim == 2 and pixels.dtype.kind in "iu":
+        pixels = _class_colours(pixels)
     if pixels.dtype not in (np.bool_, np.uint8, np.uint16):  # Spread their range over the greys.
         pixels = np.nan_to_num(pixels.astype(np.float64), posinf=0, neginf=0)
         pixels = np.interp(pixels, (pixels.min(), pixels.max()), (0, 255)).astype(np.uint8)
     return codecs.find_encoder("png", codecs.encoders).encode(pixels)
+
+
+def _class_colours(numbers: Any) -> Any:
+    """Return Pascal VOC's colours, in which a number's lowest bits are the channels' highest."""
+    numbers, colours = numbers.astype(np.uint32), np.zeros((*numbers.shape, 3), np.uint8)
+    for bit in range(24):
+        colours[..., bit % 3] |= ((numbers >> bit & 1) << 7 - bit // 3).astype(np.uint8)
+    return colours

@@ -44,7 +44,7 @@ def test_all_tasks_and_splits(make, pictures, tmp_path):
     files |= pictures("annotations/panoptic_val2017/1.png")
     files |= {f"annotations/{name}.json": content for name, content in annotations.items()}
     found = import_data(make(tmp_path / "in", files), tmp_path / "out", workers=1)
-    reader = granular.open(tmp_path / "out", granular.decoders | {"image": bytes})
+    reader = granular.open(tmp_path / "out", granular.decoders | {"image": bytes, "mask": bytes})
     assert (found.format, found.skipped, len(reader)) == ("coco", [], 5)
     rows = {(row["split"], row["image_id"]): row for row in reader}
     assert all(row["image"] == files[row["path"]] and row["width"] == 4 for row in reader)

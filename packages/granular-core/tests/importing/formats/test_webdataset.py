@@ -29,7 +29,7 @@ def test_tars_from_webdataset_read_as_it_reads_them(load, tmp_path):
     assert result.spec == {
         "__key__": "utf8",
         "jpg": "image",
-        "seg.png": "image",
+        "seg.png": "mask",
         "cls": "int",
         "pyd": "bytes",
         "npy": "array",

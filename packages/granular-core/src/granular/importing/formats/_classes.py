@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from bagfile.storage import AnyPath, local_path, storage_of
+from granular.importing.formats._masks import holds_images
 from granular.importing.formats._splits import is_split, split_words, without_split
 from granular.importing.importer import File
 
@@ -36,7 +37,8 @@ def find_labels(
         for rest in filled:  # This folder only wraps the others.
             del rest[0]
     names = {rest[0] for rest in filled}
-    if first := next((folder for folder, rest in parts.items() if rest), None):
+    first = next((folder for folder, rest in parts.items() if rest), None)
+    if first and not all(map(holds_images, names)):  # Its `masks` would pass for a class.
         names |= _classes_of_other_splits(folders[first], len(parts[first]), names, wanted)
     if len(names) < 2:
         return columns, []

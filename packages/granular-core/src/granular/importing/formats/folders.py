@@ -15,6 +15,7 @@ from granular.importing.formats._file_names import (
     normal_path,
 )
 from granular.importing.formats._file_rows import Row, file_chunks, files_of, read_bytes
+from granular.importing.formats._masks import find_masks, pair_masks
 from granular.importing.formats._metadata import FILE_NAME, Values, file_key, is_table
 from granular.importing.formats._splits import find_splits
 from granular.importing.formats._text_files import ENCODING, decode_text
@@ -152,6 +153,9 @@ def _split(kind: str, files: Sequence[File], encoding: str = "utf-8") -> Iterato
     ):
         yield from (Skipped(file.name, "not data") for file in own if not _folder(file))
         own = list(filter(_folder, own))
+    masks = pair_masks(own, find_masks(files)) if kind == "image" else {}
+    paired = {id(mask) for each in masks.values() for mask in each.values()}
+    own = [file for file in own if id(file) not in paired]
     captions = _captions(kind, own, rest)
     folder = _Folder(kind, own, captions, bool(tables))
     join = _metadata.Join(rest if tables else [])
@@ -162,12 +166,17 @@ def _split(kind: str, files: Sequence[File], encoding: str = "utf-8") -> Iterato
                 yield part
             else:
                 yield from _table_chunks(kind, folder, join, table, part, content)
-    taken = join.named | set(map(id, [*own, *captions.values()]))
+    taken = join.named | paired | set(map(id, [*own, *captions.values()]))
     for file in rest:
         if id(file) not in taken and not is_about_data(file.name):
             yield Unused(file.name, "no row names it")
-    rows = ((f.name, {kind: f} | folder.values(f)) for f in own if id(f) not in join.named)
-    types = {kind: _type(kind)} | folder.types
+    rows = (
+        (file.name, {kind: file} | masks.get(id(file), {}) | folder.values(file))
+        for file in own
+        if id(file) not in join.named
+    )
+    keys = [kind, *sorted({key for each in masks.values() for key in each})]
+    types = dict.fromkeys(keys, _type(kind)) | folder.types
     yield from file_chunks(rows, content, types=types, class_names=folder.class_names)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from granular.importing import naming
+from granular.importing.decode_options import Form
 from granular.importing.importer import ColumnName
 from granular.importing.inference import from_text, from_values
 from granular.importing.inference.kinds import Cell, Kind, ListOf, Value
@@ -22,6 +23,7 @@ _WIDER = {
     "int": {"int", "i64", "u64"},
     "float": {"int", "i64", "u64", "float"},
     "image": {"image", "jpg", "png", "webp"},
+    "mask": {"mask", "image", "png"},
     "audio": {"audio", "wav", "flac"},
     "video": {"video", "mp4", "webm"},
     "tree": {"tree", "msgpack", "array"},
@@ -47,6 +49,7 @@ class ColumnFacts:
     layout: Layout = field(default_factory=Layout)
     source_types: set[str | None] = field(default_factory=set)
     class_names: list[str] = field(default_factory=list)
+    forms: set[Form] = field(default_factory=set)  # Of its media files.
 
     def add_class_names(self, name: ColumnName, names: Sequence[str], origin: str) -> None:
         """Keep a file's names of classes, unless a number would then stand for two classes."""

@@ -102,9 +102,13 @@ function player(cell, place, name, full) {
   }
 
   // Only the browser knows what it can show, so the stored bytes come first.
-  show(cell.kind, "file", () => {
+  // A mask is always converted, since its small numbers would all look black.
+  if (cell.convert) convert("A colour for each number.");
+  else show(cell.kind, "file", () => convert("Converted."));
+
+  function convert(what) {
     const still = cell.kind === "video";
-    const remark = still ? "First frame only: this browser cannot play it." : "Converted.";
+    const remark = still ? "First frame only: this browser cannot play it." : what;
     note.append(make("span", "remark", remark), link(make("a", "", "Download"), place, name));
     show(still ? "image" : cell.kind, "converted", () =>
       request(address("converted", place)).then(
@@ -112,7 +116,7 @@ function player(cell, place, name, full) {
         (error) => fail(`Cannot show it. ${error.message}`),
       ),
     );
-  });
+  }
   return box;
 }
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import posixpath
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -24,6 +26,7 @@ _SIGNS = (
     (r'"images"\s*:\s*\[\s*\{', r'"file_name"\s*:', r'"id"\s*:'),
     (r'"annotations"\s*:\s*\[\s*\{', r'"image_id"\s*:', r'"(bbox|caption|segmentation)"\s*:'),
 )
+_PIXEL_MAPS = re.compile(r"(?:^|/)stuff[^/]*(?:pixel|thing)maps[^/]*/")
 _TYPES = {"image": "image", "path": "utf8"}
 
 
@@ -105,6 +108,23 @@ def _refuse_shared_images(points: Sequence[_Datapoint]) -> None:
                 )
 
 
+def _add_pixel_maps(points: Sequence[_Datapoint], pictures: Sequence[File]) -> None:
+    """Give each image its map of COCO-Stuff. No annotation names those, but their folder does."""
+    maps: dict[str, list[File]] = {}
+    for file in pictures:
+        if _PIXEL_MAPS.search(file.name):
+            maps.setdefault(_stem(file), []).append(file)
+    images = Counter(map(_stem, {p.image.name: p.image for p in points}.values())) if maps else {}
+    for point in points if maps else ():
+        own = maps.get(stem := _stem(point.image), [])
+        if len(own) == images[stem] == 1 and own[0] is not point.image:
+            point.masks.setdefault("stuff", own[0])
+
+
+def _stem(file: File) -> str:
+    return posixpath.splitext(posixpath.basename(file.name))[0]
+
+
 def _class_names(sources: Sequence[AnnotationFile]) -> dict[str, list[str]]:
     """Return each task's names of categories, by their ids."""
     tasks: dict[str, dict[Any, str]] = {}
@@ -151,6 +171,7 @@ def _split(files: Sequence[File], encoding: str = "utf-8") -> Iterator[Chunk | S
             sources.append(source)
     points = list(joined.values())
     _refuse_shared_images(points)
+    _add_pixel_maps(points, pictures)
     named = {id(file) for point in points for file in (point.image, *point.masks.values())}
     for file in pictures:
         if id(file) not in named:
