@@ -11,12 +11,17 @@ import pytest
 
 import granular
 from granular import formats
-from granular.codecs import decoders, encoders, find_decoder, find_encoder
+from granular.codecs import ByteRange, decoders, encoders, find_decoder, find_encoder
 from granular.testing import check_codec
 
 SAMPLES = Path(__file__).resolve().parents[3].parent / "shared" / "data" / "upstream"
-decode, part = decoders["mp4"], find_decoder("mp4", decoders).decode_part
+decode = decoders["mp4"]
 both = pytest.mark.parametrize("name", ["mp4", "webm"])
+
+
+def part(file, index):
+    codec, content = find_decoder("mp4", decoders), ByteRange.held(file)
+    return codec.decode_slice(content, codec.measure(content), index)
 
 
 def clip(frames=6, height=16, width=24):
@@ -167,9 +172,9 @@ def test_frames_that_an_edit_list_hides_are_left_out():
     frames = decode(file)
     assert close(clip(10)[3:], frames)
     for index in np.s_[5:, 6:9, 8:, -2:]:
-        np.testing.assert_array_equal(part(memoryview(file), index), frames[index], strict=True)
+        np.testing.assert_array_equal(part(file, index), frames[index], strict=True)
     with pytest.raises(IndexError, match="size 7"):
-        part(memoryview(file), (7,))
+        part(file, (7,))
 
 
 @pytest.mark.parametrize("degrees", [0, 90, 180, 270])
@@ -195,12 +200,16 @@ def test_a_cut_file_is_never_a_shorter_clip(tmp_path):
         for size in range(len(file)):
             with pytest.raises(ValueError, match="damaged"):
                 decode(file[:size])
+            with pytest.raises(ValueError, match="damaged"):
+                part(file[:size], slice(1))
     at = streamable.index(b"mdat")
     open_ended = streamable[: at - 4] + bytes(4) + streamable[at:]
     assert close(clip(), decode(open_ended))
     for size in range(at, len(open_ended)):
         with pytest.raises(ValueError, match="damaged"):
             decode(open_ended[:size])
+        with pytest.raises(ValueError, match="damaged"):
+            part(open_ended[:size], slice(1))
     with pytest.raises(ValueError, match="cut short"):
         encoders["mp4"](streamable[:-1])
 
@@ -226,6 +235,9 @@ def test_the_pixel_limit_counts_every_frame(name, monkeypatch):
     monkeypatch.setenv("GRANULAR_MAX_PIXELS", str(6 * 16 * 24))
     assert close(clip(), decode(file))
     granular.limits.pixels -= 1
+    with pytest.raises(granular.LimitError, match=r"limits\.pixels"):
+        decode(file)
+    granular.limits.pixels = 16 * 24 - 1
     for function, value in [(decode, file), (encoders[name], file), (encoders[name], clip())]:
         with pytest.raises(granular.LimitError, match=r"limits\.pixels"):
             function(value)

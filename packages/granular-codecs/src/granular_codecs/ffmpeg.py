@@ -1,7 +1,7 @@
 """Open a video or audio file with FFmpeg, so that it reads only that file, and only if whole."""
 
 import contextlib
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from granular.codecs import ByteRange, file_format
@@ -16,7 +16,12 @@ class UnreadableError(Exception):
 
 
 @contextlib.contextmanager
-def open_container(file: bytes | ByteRange, formats: Container[str], wanted: str) -> Iterator[Any]:
+def open_container(
+    file: bytes | ByteRange,
+    formats: Container[str],
+    wanted: str,
+    options: Mapping[str, str] | None = None,
+) -> Iterator[Any]:
     """Open a file of one of some `formats`, and report its faults as `ValueError`."""
     import av
 
@@ -26,7 +31,7 @@ def open_container(file: bytes | ByteRange, formats: Container[str], wanted: str
         raise unknown_format(wanted, start)
     # Left to guess the format, FFmpeg would follow a playlist to other files and to URLs.
     # It would also decode some frames of every stream, before we could check their codec or size.
-    options = {"protocol_whitelist": "none", "codec_whitelist": "none"}
+    options = {**(options or {}), "protocol_whitelist": "none", "codec_whitelist": "none"}
     # Tags need not be UTF-8. From PyAV 19 they never raise, and this argument is gone.
     lenient: Any = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
     try:
@@ -49,17 +54,23 @@ def _avi_end(file: ByteRange) -> int:
     return at
 
 
-def _mp4_end(file: ByteRange) -> int:
-    at = 0
-    while len(head := file.read(at, at + 16)) >= 8:
-        size = int.from_bytes(head[:4])
+def mp4_boxes(
+    file: ByteRange, at: int = 0, stop: int | None = None
+) -> Iterator[tuple[bytes, int, int]]:
+    """Yield the name of each box in a range of an MP4, and where its content starts and stops."""
+    stop = file.size if stop is None else stop
+    while len(head := file.read(at, min(at + 16, stop))) >= 8:
+        size, skip = int.from_bytes(head[:4]) or stop - at, 8  # Size 0 runs to the end.
         if size == 1:
-            size = int.from_bytes(head[8:])
-        # Size 0 runs to the end, and some cameras append data that is no box at all.
-        if size < 8 or not head[4:8].isalnum():
+            size, skip = int.from_bytes(head[8:]), 16
+        if size < skip or not head[4:8].isalnum():  # Some cameras append data that is no box.
             break
+        yield head[4:8], at + skip, at + size
         at += size
-    return at
+
+
+def _mp4_end(file: ByteRange) -> int:
+    return max((stop for _, _, stop in mp4_boxes(file)), default=0)
 
 
 def _webm_end(file: ByteRange) -> int:

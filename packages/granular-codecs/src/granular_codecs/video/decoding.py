@@ -1,165 +1,148 @@
-"""Read video files.
+"""Decode a video file, or a slice of one, with a reader's options."""
 
-This uses PyAV directly. imageio does not tell the size of a clip ahead of decoding it, or whether
-a frame is damaged.
-"""
-
-import struct
+import contextlib
+import itertools
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from bagfile import limits
-from granular_codecs.checks import require_all
-from granular_codecs.ffmpeg import UnreadableError, open_container
-
-Pixels = NDArray[Any]
-
-
-class Allowed(NamedTuple):
-    """The containers and the codecs that a type hands to FFmpeg."""
-
-    names: str
-    formats: tuple[str, ...]
-    codecs: tuple[str, ...]
-
-
-WEB = Allowed("MP4 or WebM", ("mp4", "webm"), ("h264", "hevc", "mpeg4", "vp8", "vp9", "av1"))
-ANY = Allowed(
-    "MP4, MOV, WebM, MKV or AVI",
-    (*WEB.formats, "mov", "avi"),
-    (*WEB.codecs, "mpeg2video", "msmpeg4v3", "mjpeg", "prores", "ffv1"),
+from granular.codecs import ByteRange
+from granular_codecs.checks import is_integer, unreadable
+from granular_codecs.ffmpeg import open_container
+from granular_codecs.video import index, seeking
+from granular_codecs.video.index import VideoHeader
+from granular_codecs.video.packets import (
+    ANY,
+    WEB,
+    Allowed,
+    configure,
+    decode_all,
+    demux,
+    prepare,
+    video_stream,
 )
+from granular_codecs.video.pixels import Layout, Pixels, Size
 
 
-def prepare(role: str) -> None:
-    """Import the libraries that writing or reading needs, or say how to get them."""
-    require_all(
-        "the types 'mp4', 'webm' and 'video'", "av", *(["imageio"] if role == "encode" else [])
-    )
+@dataclass(frozen=True)
+class Decoder:
+    """Gives every `stride`-th frame, upright and scaled to `size`, as uint8 of (T, H, W, 3)."""
+
+    allowed: Allowed
+    size: Size = None
+    stride: int = 1
+
+    def measure(self, content: ByteRange) -> VideoHeader:
+        prepare("decode")
+        return index.measure(content, self.allowed, self.stride)
+
+    def decode(self, record: bytes) -> Pixels:
+        prepare("decode")
+        with open_container(bytes(record), self.allowed.formats, self.allowed.names) as container:
+            stream = video_stream(container, self.allowed)
+            packets = list(demux(container, stream))
+            most = -(-sum(not packet.is_discard for packet in packets) // self.stride)
+            frames = decode_all(stream, packets)
+            layout = Layout.of(first := next(frames))
+            out, count = layout.allocate(most, self.size), 0
+            for frame in itertools.islice(itertools.chain([first], frames), 0, None, self.stride):
+                layout.convert(frame, out[count])
+                count += 1
+        return out if count == most else out[:count].copy()
+
+    def decode_slice(self, content: ByteRange, header: VideoHeader, where: Any) -> Any:
+        items = where if isinstance(where, tuple) else (where,)
+        # An ellipsis stands for the frames too, unless four indices follow it.
+        if len(items) == 5 and items[0] is ...:
+            items = items[1:]
+        first, rest = (
+            (slice(None), items) if not items or items[0] is ... else (items[0], items[1:])
+        )
+        np.broadcast_to(False, header.length)[first]  # Refuses what NumPy would, in its words.
+        picked = range(0, header.length * self.stride, self.stride)[first]
+        if isinstance(picked, int):
+            return self._frames(content, header, range(picked, picked + 1))[0, *rest].copy()
+        frames = self._frames(content, header, picked)
+        return frames[:, *rest].copy() if rest else frames
+
+    def check(self, file: bytes) -> None:
+        """Raise whatever decoding would, while holding one frame at a time."""
+        content = ByteRange.held(file)
+        stated, count, layout = self.measure(content).length, 0, None
+        with self._from_start(content) as frames:
+            for frame in frames:
+                layout = layout or Layout.of(frame)
+                layout.check(frame)
+                count += 1
+        if count != stated:
+            raise ValueError(
+                f"The video lists {stated} frames, but {count} can be decoded, so its slices would "
+                "be misplaced. Encode it again, as with `ffmpeg -i old.mp4 new.mp4`."
+            )
+
+    @contextlib.contextmanager
+    def _from_start(self, content: ByteRange) -> Iterator[Iterator[Any]]:
+        with open_container(content, self.allowed.formats, self.allowed.names) as container:
+            stream = video_stream(container, self.allowed)
+            yield decode_all(stream, demux(container, stream))
+
+    def _layout(self, content: ByteRange, header: VideoHeader) -> Layout:
+        """Decode the first frame, which decides the size and rotation of all."""
+        import av
+
+        # Another thread may have taken the decoder.
+        with contextlib.suppress(IndexError, av.FFmpegError):
+            if header.table:
+                decoder = configure(header.decoding.unused.pop(), strict=True)
+                (packet,) = seeking.read_packets(content, header.table, 0, 1)
+                return Layout.of([*decoder.decode(packet), *decoder.decode(None)][0])
+        with self._from_start(content) as frames:
+            return Layout.of(next(frames))
+
+    def _frames(self, content: ByteRange, header: VideoHeader, wanted: range) -> Pixels:
+        table, decoding = header.table, header.decoding
+        layout = decoding.layout = decoding.layout or self._layout(content, header)
+        out = layout.allocate(len(wanted), self.size)
+
+        def deliver(number: int, frame: Any) -> None:
+            layout.convert(frame, out[wanted.index(number)])
+
+        rising = np.array(sorted(wanted))
+        if not wanted or (table and seeking.seek(content, table, decoding, rising, deliver)):
+            return out
+        with self._from_start(content) as frames:
+            for number, frame in enumerate(frames):
+                if number in wanted:
+                    deliver(number, frame)
+                if number == rising[-1]:
+                    return out
+        raise unreadable(self.allowed.names, f"it lists frame {rising[-1]}, but ends before it")
 
 
-def decode_video(record: bytes, allowed: Allowed = WEB) -> Pixels:
-    """Decode a video file to upright uint8 RGB frames of shape (T, H, W, 3)."""
-    return _decode(bytes(record), allowed, slice(None))
+def with_options(allowed: Allowed, size: Any, stride: Any) -> Decoder:
+    """Check a reader's options, and return their decoder."""
+    if not is_integer(stride, 1, 2**31):
+        raise ValueError(f"A video's stride must be an integer of at least 1, not {stride!r}.")
+    if is_integer(size, 1, 16384):
+        size = int(size)
+    elif size is not None:
+        pair = isinstance(size, tuple | list) and len(size) == 2
+        if not (pair and all(is_integer(side, 1, 16384) for side in size)):
+            raise ValueError(
+                "A video's size must be (height, width), or the length of its shorter side, in "
+                f"integers from 1 to 16384, not {size!r}."
+            )
+        size = int(size[0]), int(size[1])
+    return Decoder(allowed, size, int(stride))
 
 
-def decode_part_video(record: memoryview, index: Any, allowed: Allowed = WEB) -> Any:
-    """Return `decode_video(record)[index]`, keeping no other frames and decoding no later ones."""
-    first, *rest = index if isinstance(index, tuple) and index else (index,)
-    if isinstance(first, slice):
-        bounds = [n for n in (first.start, first.stop, first.step) if n is not None]
-        if min(bounds, default=0) >= 0:
-            frames = _decode(bytes(record), allowed, first)
-            return frames[:, *rest].copy() if rest else frames
-    elif type(first) is int and first >= 0:
-        frames = _decode(bytes(record), allowed, slice(first, first + 1))
-        if len(frames):
-            return frames[0, *rest].copy()
-    # Only decoding tells where the end is, as a file may hide some of its frames.
-    return decode_video(bytes(record), allowed)[index].copy()
+def decode_video(record: bytes) -> Pixels:
+    """Decode an MP4 or WebM file to upright uint8 RGB frames of shape (T, H, W, 3)."""
+    return Decoder(WEB).decode(record)
 
 
 def decode_any(record: bytes) -> Pixels:
     """Decode a file as `decode_video` does, with more formats and codecs."""
-    return decode_video(record, ANY)
-
-
-def decode_part_any(record: memoryview, index: Any) -> Any:
-    """Return `decode_any(record)[index]`, keeping no other frames."""
-    return decode_part_video(record, index, ANY)
-
-
-def check_video(file: bytes, allowed: Allowed = WEB) -> None:
-    """Raise whatever decoding would, while holding one frame at a time."""
-    _decode(file, allowed, slice(0), to_the_end=True)
-
-
-def _decode(file: bytes, allowed: Allowed, wanted: slice, to_the_end: bool = False) -> Pixels:
-    prepare("decode")
-    with open_container(file, allowed.formats, allowed.names) as container:
-        packets = _packets(container, allowed.codecs)
-        stream = container.streams.video[0]
-        keep = range(len(packets))[wanted]
-        last = keep[-1] if keep else 0
-        context = stream.codec_context
-        limits.check("pixels", len(packets) * context.width * context.height, "A video's pixels")
-        out, count = None, 0
-        for number, frame in enumerate(_frames(stream, packets)):
-            if out is None:
-                # The first frame may be larger than the headers said.
-                pixels = len(packets) * frame.width * frame.height
-                limits.check("pixels", pixels, "A video's pixels")
-                convert = _converter(frame)
-                out = np.empty((len(keep), *convert(frame).shape), np.uint8)
-            if number in keep:
-                out[count] = convert(frame)
-                count += 1
-            if number == last < len(packets) - 1 and not to_the_end:
-                break
-        if out is None:
-            raise UnreadableError("it has no frames")
-    return out if count == len(out) else out[:count].copy()
-
-
-def _packets(container: Any, codecs: tuple[str, ...]) -> list[Any]:
-    """Return the first video stream's packets, each of which gives at most one frame."""
-    if not container.streams.video or container.streams.video[0].codec_context is None:
-        raise UnreadableError("it has no video stream that FFmpeg knows")
-    stream = container.streams.video[0]
-    if (name := stream.codec_context.codec.canonical_name) not in codecs:
-        raise ValueError(f"Cannot read video in {name}. Convert it to one of {', '.join(codecs)}.")
-    packets: list[Any] = []
-    size = 0
-    for packet in container.demux(stream):
-        size += packet.size
-        # An MP4's table can name the same bytes many times over.
-        if packet.is_corrupt or size > 2 * container.size:
-            raise UnreadableError(f"packet {len(packets)} is unsound")
-        if packet.size:
-            packets.append(packet)
-    # Only an MP4 states its number of frames, and its index has those that its edit list keeps.
-    if stream.frames and len(packets) < len(stream.index_entries):
-        raise UnreadableError(f"it has {len(packets)} of its {stream.frames} frames")
-    return packets
-
-
-def _frames(stream: Any, packets: list[Any]) -> Iterator[Any]:
-    decoder = stream.codec_context
-    decoder.thread_count = 1  # A loader decodes many clips at once.
-    # A frame can claim any size. FFmpeg's count includes the padding of each row.
-    most = min(limits.pixels + (1 << 20), 2**31 - 1)
-    decoder.options = {"err_detect": "explode", "max_pixels": str(most)}
-    size, count = None, 0
-    for packet in [*packets, None]:
-        for frame in decoder.decode(packet):
-            if frame.is_corrupt or count == len(packets):
-                raise UnreadableError(f"frame {count} is unsound")
-            size = size or (frame.height, frame.width)
-            if (frame.height, frame.width) != size:
-                raise ValueError(
-                    f"Frame {count} has the size {frame.height, frame.width}, but the first has "
-                    f"{size}. Scale the video to one size."
-                )
-            count += 1
-            yield frame
-
-
-def _converter(first: Any) -> Any:
-    """Return a function from a frame to its pixels, turned the way that a player would."""
-    from av.video.reformatter import VideoReformatter
-
-    # PyAV's shared one keeps threads, which a forked process would wait on for ever.
-    reformatter = VideoReformatter()
-    matrix = first.side_data.get("DISPLAYMATRIX")
-    a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix)) if matrix else (1, 0, 0, 0, 1)
-    swap = abs(b) > abs(a)
-    columns, rows = (-1 if n < 0 else 1 for n in ((c, b) if swap else (a, d)))
-
-    def convert(frame: Any) -> Any:
-        pixels = reformatter.reformat(frame, format="rgb24").to_ndarray()
-        return (pixels.swapaxes(0, 1) if swap else pixels)[::rows, ::columns]
-
-    return convert
+    return Decoder(ANY).decode(record)

@@ -8,7 +8,9 @@ import numpy as np
 
 from bagfile import limits
 from granular_codecs.checks import FILES, as_array, check_integer, checked_file
-from granular_codecs.video.decoding import ANY, Pixels, check_video, prepare
+from granular_codecs.video.decoding import Decoder
+from granular_codecs.video.packets import ANY, WEB, prepare
+from granular_codecs.video.pixels import Pixels
 
 # For each codec: FFmpeg's encoder, and the largest constant rate factor.
 _ENCODERS = {"h264": ("libx264", 51), "vp9": ("libvpx-vp9", 63), "mpeg4": ("mpeg4", None)}
@@ -46,13 +48,13 @@ def encode_webm(value: Any, fps: float = 20, crf: int | None = None) -> bytes:
 def encode_any(value: Any, fps: float = 20, codec: str = "h264", crf: int | None = None) -> bytes:
     """Keep a video file as it is, or compress frames as `mp4` does."""
     if isinstance(value, FILES):
-        return checked_file(value, functools.partial(check_video, allowed=ANY))
+        return checked_file(value, Decoder(ANY).check)
     return encode_mp4(value, fps, codec, crf)
 
 
 def _encode(value: Any, container: str, fps: float, codec: str, crf: int | None) -> bytes:
     if isinstance(value, FILES):
-        return checked_file(value, check_video, container, "Decode it, and pass its frames.")
+        return checked_file(value, Decoder(WEB).check, container, "Decode it, and pass its frames.")
     frames = _frames(value, container)
     prepare("encode")
     import av
@@ -76,7 +78,7 @@ def _frames(value: Any, name: str) -> Pixels:
             f"The type {name!r} stores uint8 of shape (T, H, W, 3) with at least one pixel, but "
             f"got {frames.dtype} of shape {frames.shape}. Convert it, or use the type 'zarr'."
         )
-    limits.check("pixels", frames.size // 3, "A video's pixels")
+    limits.check("pixels", frames[0].size // 3, "The pixels of a video's frame")
     return frames
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from granular import codecs
-from granular.codecs import StoredValue, TypeName, media_type
+from granular.codecs import ByteRange, StoredValue, TypeName, media_type
 
 
 def media_kind(value: StoredValue) -> str | None:
@@ -25,16 +25,16 @@ def convert_media(value: StoredValue, side: int | None = None) -> bytes:
     has_own_codec = value.base != "bytes" and value.base in codecs.decoders
     name = kind if kind and not has_own_codec else value.base  # The kinds are types too.
     codec = codecs.find_decoder(name, codecs.decoders)
-    record = value.content.read() if value.content else b""
+    content = value.content or ByteRange.held(b"")
     if kind == "audio":
-        sound = codec.decode(record)
+        sound = codec.decode(content.read())
         if sound["samples"].dtype == np.float64:  # Browsers play at most 32 bits.
             sound["samples"] = sound["samples"].astype(np.float32)
         return codecs.find_encoder("wav", codecs.encoders).encode(sound)
-    if kind == "video" and codec.decode_part:
-        pixels = codec.decode_part(memoryview(record), slice(1))[0]
+    if kind == "video" and codec.measure and codec.decode_slice:
+        pixels = codec.decode_slice(content, codec.measure(content), slice(1))[0]
     else:
-        pixels = codec.decode(record)
+        pixels = codec.decode(content.read())
     step = -(-max(pixels.shape[:2]) // side) if side else 1
     pixels = pixels[::step, ::step]
     if value.base == "mask" and pixels.ndim == 2 and pixels.dtype.kind in "iu":
