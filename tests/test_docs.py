@@ -43,7 +43,9 @@ def test_each_page_with_other_code_has_a_test_that_reads_it():
 
 def test_the_table_of_rules_is_current():
     page = runpy.run_path(str(ROOT / "docs" / "operators.py"))["page"]()
-    assert page == (ROOT / "docs/reference/operators.md").read_text("utf-8"), "Run docs/operators.py."
+    assert page == (ROOT / "docs/reference/operators.md").read_text("utf-8"), (
+        "Run docs/operators.py."
+    )
 
 
 def test_the_public_names_and_their_reference_are_current():

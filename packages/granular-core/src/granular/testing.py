@@ -1,6 +1,7 @@
 """A check for the authors of codecs to run in their own tests."""
 
 import contextlib
+import operator
 import pickle
 import random
 import reprlib
@@ -11,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from bagfile import Records
-from granular.codecs import Codec, decoders, encoders, find_decoder, find_encoder
+from granular.codecs import ByteRange, Codec, decoders, encoders, find_decoder, find_encoder
 from granular.codecs.lookup import with_options
+from granular.datasets.read.masks import cut, length_of
 from granular.ragged import Ragged
 
 __all__ = ["check_codec"]
@@ -30,7 +32,7 @@ def check_codec(
 
     Each value must encode to `bytes` and read back, also through a pickled copy of the codec.
     `decode_many` and `decode_part` must agree with `decode`, and return memory of their own.
-    `encode_many` must agree with `encode`.
+    So must `measure` and `decode_slice`. `encode_many` must agree with `encode`.
     A damaged record may raise an `Exception` or give a value, but must not hang.
 
     >>> check_codec("utf8", ["", "hello"])
@@ -169,14 +171,20 @@ def _indices(value: Any) -> list[Any]:
 
 
 def _check_part(codec: Codec, record: bytes, number: int) -> None:
-    if codec.decode_part is None:
-        return
-    value = codec.decode(record)
-    for index in _indices(value):
-        with _step(codec, f"decode_part of value {number} at {index}"):
-            part = codec.decode_part(memoryview(record), index)
-            _expect(part, value[index], _same)
-            _check_own(part, memoryview(record))
+    value, content, header = codec.decode(record), ByteRange.held(record), None
+    if codec.measure and value is not None:
+        with _step(codec, f"measure of value {number}"):
+            header = codec.measure(content)
+            _expect(header and header.length, length_of(value), operator.eq)
+    for index in _indices(value) if codec.decode_part or codec.decode_slice else ():
+        if codec.decode_part:
+            with _step(codec, f"decode_part of value {number} at {index}"):
+                part = codec.decode_part(memoryview(record), index)
+                _expect(part, value[index], _same)
+                _check_own(part, memoryview(record))
+        if codec.decode_slice and header:
+            with _step(codec, f"decode_slice of value {number} at {index}"):
+                _expect(codec.decode_slice(content, header, index), cut(value, index), _same)
 
 
 def _damage(record: bytes) -> Iterator[tuple[str, bytes]]:
@@ -201,6 +209,10 @@ def _check_damage(codec: Codec, record: bytes, number: int, timeout: float) -> N
             if codec.decode_part:
                 with contextlib.suppress(Exception):
                     codec.decode_part(memoryview(damaged), np.s_[:1])
+            with contextlib.suppress(Exception):
+                header = codec.measure and codec.measure(ByteRange.held(damaged))
+                if header and codec.decode_slice:
+                    codec.decode_slice(ByteRange.held(damaged), header, np.s_[:1])
             done.append(True)
 
     for how, damaged in _damage(record):

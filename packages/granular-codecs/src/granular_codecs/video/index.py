@@ -70,7 +70,7 @@ class VideoHeader(Header):
 
     @property
     def nbytes(self) -> int:
-        return 4096 + sum(column.nbytes for column in (self.table or ())[:-1])  # type: ignore[union-attr]
+        return 4096 + sum(column.nbytes for column in (self.table or ())[:-1])
 
 
 class _Packets(NamedTuple):

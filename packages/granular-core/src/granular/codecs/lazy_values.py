@@ -1,5 +1,6 @@
 """Look into a record without reading all of it, since it may be gigabytes."""
 
+import functools
 import io
 import json
 import zipfile
@@ -13,7 +14,7 @@ import numpy as np
 from bagfile import limits, zstd
 from granular.codecs.builtin import arrays
 from granular.codecs.byte_range import ByteRange
-from granular.codecs.codec import Codec
+from granular.codecs.codec import Codec, Header
 from granular.codecs.suffixes import MISSING, PRESENT
 from granular.codecs.type_names import COMPRESSED, OPTIONAL, SEQUENCE, TypeName
 
@@ -61,11 +62,31 @@ class StoredValue:
         base: The type, without `[]`, `?` or `+zstd`.
         content: The bytes that the base type's codec takes, or None for a missing value.
         decode: Reads and decodes all of it.
+        codec: Finds the base type's codec, or raises as `find_decoder` does.
     """
 
     base: str
     content: ByteRange | None
     decode: Callable[[], Any]
+    codec: Callable[[], Codec] | None = None
+
+    def header(self, most: int) -> Header | None:
+        """Return what its codec measures, unless that fails or reads more than `most` bytes."""
+        if not (self.codec and (content := self.content)):
+            return None
+
+        def fetch(start: int, stop: int) -> bytes:
+            nonlocal most
+            if (most := most - (stop - start)) < 0:
+                raise ValueError("The header is too large.")
+            return content.read(start, stop)
+
+        try:
+            measure = self.codec().measure
+            header = measure(ByteRange(content.size, fetch)) if measure else None
+        except (KeyError, ImportError, ValueError):
+            return None
+        return header if most >= 0 else None
 
     def array_header(self) -> ArrayHeader | None:
         """Return the `dtype`, `shape` and `start` of an `array` or `zarr`, if its header tells."""
@@ -117,7 +138,8 @@ class Unwrapper:
             if not start.startswith(PRESENT):
                 raise ValueError("The record is damaged, or was not written as an optional type.")
             return self.value(name, ByteRange(record.size - 1, record.read, 1))
-        return StoredValue(name, record, lambda: self.codec(name).decode(record.read()))
+        codec = functools.partial(self.codec, name)
+        return StoredValue(name, record, lambda: codec().decode(record.read()), codec)
 
 
 def _split(record: ByteRange) -> tuple[int, Callable[[int], ByteRange]]:

@@ -24,6 +24,10 @@ _PLACES, _REMOTE_PLACES = 256, 8
 _MAX_DECODED = 16 << 20
 _NUMBERS = {"int", "i64", "u64", "float", "bool"}
 _UNITS = {"utf8": "characters", "array": "rows", "zarr": "rows", "bytes": "bytes"}
+_DECODED = "characters", "rows"
+_MEDIA_UNITS = {"audio": "samples", "video": "frames"}
+# About what it costs to measure a sound or a video, in bytes read, and the most that it may.
+_HEADER_COST, _MAX_HEADER = 128 << 10, 8 << 20
 _STORED = "stored bytes"
 # A length, None for a missing value, or else one of the two marks below.
 _Length = int | None
@@ -72,6 +76,9 @@ def measure(records: LazyRecords, key: str, max_rows: int, max_bytes: int) -> Le
     base, sequence = type_name.base, type_name.is_sequence
     optional = not sequence and "?" in type_name
     unit = "items" if "[]" in type_name else "" if base in _NUMBERS else _UNITS.get(base, _STORED)
+    media = unit == _STORED and type_name.media in _MEDIA_UNITS and not missing_codec(key, base)
+    if media:
+        unit = _MEDIA_UNITS[type_name.media or ""]
     compressed = "+zstd" in type_name
     if compressed and not sequence and missing_codec(key, "bytes+zstd"):
         unit, optional = _STORED, False
@@ -80,6 +87,8 @@ def measure(records: LazyRecords, key: str, max_rows: int, max_bytes: int) -> Le
     reads = optional or not (sequence or unit == _STORED or type_name == "bytes")
     cost = sum(shard.bags[key].nbytes for shard in locator.shards) if reads else 0
     cost *= 8 if compressed else 1  # They grow as they are decoded.
+    if media:  # In a store, each header also takes some round trips.
+        cost = locator.length * _HEADER_COST * (1 if local_path(locator.shards[0].folder) else 16)
     wanted = max(min(max_rows, max_bytes * locator.length // max(cost, 1)), 8)
     found: list[_Length] = []
     sizes: list[int] = []
@@ -105,21 +114,24 @@ def _lengths(
     """Measure some records: by decoding them if they are small, or else by their headers."""
     bag, type_name = shard.bags[key], shard.spec[key]
     base = TypeName(type_name).base
-    measured = unit in ("characters", "rows")
+    measured = unit in _DECODED
     table = records.decoders if measured else {base: lambda record, *_: record}
     # A small record that is compressed may unpack to any size.
     quick = data.size <= in_order.BUDGET and base != "zarr" and "+zstd" not in type_name
+    media = unit in _MEDIA_UNITS.values()
     try:
-        if quick:
+        if quick and not media:
             decode = find_codec(key, type_name, table, bag.leading_zero).decode
             whole = data.read()
             yield from (_len(decode(whole[a:b])) for a, b in itertools.pairwise(bounds))
             return
-        if data.size <= in_order.BUDGET:  # One read beats many small ones.
+        if data.size <= (
+            _HEADER_COST * len(bounds) if media else in_order.BUDGET
+        ):  # One read beats many small ones.
             data = ByteRange.held(data.read())
         unwrap = records.unwrapper(shard, key).unwrap
         for a, b in itertools.pairwise(bounds):
-            yield _peek(unwrap(type_name, ByteRange(b - a, data.read, a)), measured)
+            yield _peek(unwrap(type_name, ByteRange(b - a, data.read, a)), unit)
     except (OSError, CorruptBagError):
         raise
     except Exception as error:
@@ -132,10 +144,13 @@ def _len(value: Any) -> _Length:
     return None if value is None else len(value) if getattr(value, "ndim", 1) else _SCALAR
 
 
-def _peek(value: StoredValue | StoredItems, measured: bool) -> _Length:
+def _peek(value: StoredValue | StoredItems, unit: str) -> _Length:
     if isinstance(value, StoredItems):
         return value.length
-    if (content := value.content) is None or not measured:
+    if value.content and unit in _MEDIA_UNITS.values():
+        found = value.header(_MAX_HEADER)
+        return found.length if found else _UNKNOWN
+    if (content := value.content) is None or unit not in _DECODED:
         return content.size if content else None
     if (value.base == "zarr" or content.size > SMALL) and (header := value.array_header()):
         return next(iter(header.shape), _SCALAR)
