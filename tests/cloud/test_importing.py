@@ -3,6 +3,8 @@
 import gzip
 import io
 import json
+import subprocess
+import sys
 import tarfile
 
 import numpy as np
@@ -88,3 +90,23 @@ def test_corpora_in_a_bucket_import_as_on_a_disk(bucket, s3, tmp_path):
         import_data(tmp_path / format, tmp_path / f"{format}-b", workers=0)
         remote, local = (granular.open(tmp_path / f"{format}-{end}") for end in "ab")
         assert (found.format, len(remote), remote.id) == (format, 1, local.id)
+
+
+def test_an_append_in_a_bucket_goes_on_after_a_kill(bucket, s3):
+    def add(name, numbers):
+        s3.pipe(f"{bucket}/in/{name}.jsonl", b"".join(b'{"n": %d}\n' % n for n in numbers))
+
+    script = (
+        "import os, sys, granular\n"
+        "def kill(done, total): total and done > 3 and os.kill(os.getpid(), 9)\n"
+        "granular.tools.import_data(*sys.argv[1:], append=True, workers=0, progress=kill)"
+    )
+    places = f"{bucket}/in", f"{bucket}/out"
+    add("a", range(3))
+    import_data(*places, shardlen=2, workers=0)
+    granular.tools.add_columns(places[1], lambda batch: {"m": batch["n"]}, spec={"m": "int?"})
+    add("b", range(3, 8)), add("c", range(8, 10))
+    assert subprocess.run([sys.executable, "-c", script, *places], check=False).returncode == -9
+    add("d", [10])
+    import_data(*places, append=True, workers=0)
+    assert granular.open(places[1])[:] == {"m": [0, 1, 2] + [None] * 8, "n": list(range(11))}

@@ -1,3 +1,4 @@
+import gzip
 import json
 import random
 
@@ -89,6 +90,7 @@ def test_new_values_take_the_stored_type(tmp_path, old, new):
         ({"x": "a"}, {"x": 1}, "is utf8"),
         ({"x": 1}, {"x": None}, "is int"),
         ({"x": [1]}, {"x": [0.5]}, "of int64"),
+        ({"x": [1]}, {"x": [True]}, "of bool"),
         ({"x": [0.5]}, {"x": [2**60 + 1]}, "of float64"),
         ({"x": [1]}, {"x": [[1]]}, "1 axes"),
         ({"x": {"a": 1}}, {"x": {"b": 1}}, "another form"),
@@ -174,3 +176,72 @@ def test_rows_that_another_writer_adds_meanwhile_displace_none(tmp_path):
         append(lines(tmp_path / "b.jsonl", [{"n": 3}]), out, planned=intrude)
     append(tmp_path / "b.jsonl", out)
     assert granular.open(out)[:] == {"n": [1, 2, 3]}
+
+
+@pytest.mark.parametrize("options", [{"types": {"s": "float?"}}, {"keys": ["x", "s"]}])
+def test_new_files_may_lack_a_column_that_earlier_options_name(tmp_path, options):
+    append(lines(tmp_path / "a.jsonl", [{"x": 1, "s": 0.5}, {"x": 2}]), tmp_path / "out", **options)
+    append(lines(tmp_path / "b.jsonl", [{"x": 3}]), tmp_path / "out")
+    assert granular.open(tmp_path / "out")[:] == {"s": [0.5, None, None], "x": [1, 2, 3]}
+
+
+def test_like_names_keep_their_keys(tmp_path):
+    append(lines(tmp_path / "a.jsonl", [{"a/b": 1, "a:b": 10}]), tmp_path / "out")
+    append(lines(tmp_path / "b.jsonl", [{"a:b": 20, "a/b": 2}]), tmp_path / "out")
+    assert granular.open(tmp_path / "out")[:] == {"a_b": [1, 2], "a_b_2": [10, 20]}
+
+
+def test_an_empty_file_adds_nothing_until_it_is_filled(tmp_path):
+    for name, rows in ("a", [{"n": 1}]), ("b", []), ("b", [{"n": 2}]):
+        source = lines(tmp_path / f"logs/{name}.jsonl", rows).parent
+        assert append(source, tmp_path / "out").written == len(rows)
+
+
+@pytest.mark.parametrize("how", ["renamed", "compressed", "moved and grown"])
+def test_an_imported_file_is_never_taken_for_a_new_one(tmp_path, how):
+    lines(tmp_path / "logs/0.jsonl", [{"n": 0}])
+    append(logs := (file := lines(tmp_path / "logs/a.jsonl", [{"n": 1}])).parent, tmp_path / "out")
+    if how == "renamed":
+        file.rename(logs / "a.1.jsonl")
+    elif how == "compressed":
+        (logs / "a.jsonl.gz").write_bytes(gzip.compress(file.read_bytes()))
+        file.unlink()
+    else:
+        lines(file, [{"n": 1}, {"n": 2}])
+        logs = logs.rename(tmp_path / "moved")
+    with pytest.raises(ValueError, match=r"has changed since|has the content of a\.jsonl"):
+        append(logs, tmp_path / "out")
+
+
+def test_a_folder_of_another_split_is_not_merged(tmp_path, make):
+    source = make(tmp_path / "s", {"train/a.txt": b"A.", "val/b.txt": b"B."})
+    append(source / "train", tmp_path / "out")
+    with pytest.raises(ValueError, match="would tell 'val'"):
+        append(source / "val", tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"a.txt": b"Late."},
+        {"metadata.csv": b"file_name,y\na.png,5\nb.png,2\n"},
+        {"metadata.csv": b"file_name,y\na.png,1.5\na.png,1.5\nb.png,2\n"},
+    ],
+)
+def test_news_about_an_old_picture_is_not_dropped(tmp_path, make, picture, more):
+    files = {"a.png": picture("PNG"), "metadata.csv": b"file_name,y\na.png,1.5\n"}
+    append(make(tmp_path / "s", files), out := tmp_path / "out")
+    files |= {"b.png": picture("PNG"), "metadata.csv": b"file_name,y\nb.png,2\na.png,1.50\n"}
+    assert append(make(tmp_path / "s", files), out).written == 1
+    with pytest.raises(ValueError, match=r"caption or metadata of a\.png"):
+        append(make(tmp_path / "s", more), out)
+
+
+def test_exports_keep_their_arrays_and_attributes(tmp_path):
+    for n, name in enumerate(["a.parquet", "b.jsonl", "c.parquet"]):
+        granular.tools.save([{"x": np.full(2, n, "f4")}], tmp_path / str(n), attrs={"v": n % 2})
+        granular.tools.export(tmp_path / str(n), tmp_path / name)
+        append(tmp_path / name, tmp_path / "out")
+    reader = granular.open(tmp_path / "out")
+    assert repr(reader[:]["x"]) == repr([np.full(2, n, "f4") for n in range(3)])
+    assert reader.attrs == {"v": 0, "v_2": 1}

@@ -1,4 +1,6 @@
+import datetime
 import tempfile
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -110,3 +112,42 @@ def test_bad_data_is_named(load, data, words):
 def test_paths_may_come_from_a_generator(load, tmp_path):
     (tmp_path / "a.csv").write_text("n\n1\n")
     assert load(tmp_path.glob("*.csv"))[:] == {"n": [1]}
+
+
+def test_objects_import_as_a_typed_column_of_them_does(load, tmp_path):
+    moment = datetime.datetime(2020, 1, 2, 3, 4, 5)
+    row = {"at": moment, "day": moment.date(), "time": moment.time(), "price": Decimal("1.50")}
+    row["span"] = datetime.timedelta(1, 2, 3)
+    import_data(pa.Table.from_pylist([row]), tmp_path / "typed", workers=0)
+    typed = granular.open(tmp_path / "typed")[0]
+    assert load([row | {"inner": row}])[0] == typed | {"inner": typed}
+
+
+def test_pandas_columns_that_arrow_would_change(load):
+    pandas = pytest.importorskip("pandas")
+    days = pandas.Series([datetime.date(2020, 1, 1), datetime.datetime(2020, 1, 1, 5)])
+    found = load(pandas.DataFrame({"day": days, "time": datetime.time(1, tzinfo=datetime.UTC)}))
+    assert found[1] == {"day": "2020-01-01T05:00:00.000000", "time": "01:00:00.000000+00:00"}
+
+
+def test_equal_tensors_are_the_same_data(load):
+    torch = pytest.importorskip("torch")
+    for _ in range(2):
+        reader = load({"x": torch.ones(3, 2), "y": torch.arange(3)}, append=True)
+    assert (reader.spec, reader[:]["y"]) == ({"x": "array", "y": "int"}, [0, 1, 2])
+
+
+def test_names_of_media_start_from_the_current_folder(load, tmp_path, monkeypatch, picture):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.png").write_bytes(picture("PNG"))
+    rows = [{"x": "a.png"}, {"x": tmp_path / "a.png"}, {"x": "NA"}]
+    found = load(rows, types={"x": "image"}, missing=["NA"])[:]["x"]
+    assert np.array_equal(found[0], found[1]) and found[2] is None
+
+
+def test_what_is_no_table_is_named(load):
+    for data in [(1, 2)], np.ones((2, 2)), pa.chunked_array([[1]]), object():
+        with pytest.raises(TypeError, match="an iterable of dicts"):
+            load(data)
+    with pytest.raises(TypeError, match=r"tools\.save"):
+        load(load(COLUMNS))

@@ -241,3 +241,15 @@ def test_the_values_of_a_plugin_that_is_not_installed(tmp_path):
     sidecar.write_text(sidecar.read_text().replace('"array?"', '"unheard?"'))
     assert tools.import_data(tmp_path / "files", tmp_path / "third").spec == {"v": "tree?"}
     assert exactly(granular.open(tmp_path / "third")[0]) == exactly({"v": np.ones(2, "f2")})
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [('"spec"', '"x"'), ('"size"', '"x"'), ('"array?"', "1"), ('"means"', '"in"'), ("}", "")],
+)
+def test_a_damaged_description_is_named(tmp_path, old, new):
+    comes_back(tmp_path, "a.jsonl", {"v": "array?"}, [{"v": np.ones(2, "f2")}])
+    sidecar = tmp_path / "files/a.jsonl.granular.json"
+    sidecar.write_text(sidecar.read_text().replace(old, new))
+    with pytest.raises(ValueError, match=r"granular\.json is damaged .* delete that file"):
+        tools.import_data(tmp_path / "files", tmp_path / "third")

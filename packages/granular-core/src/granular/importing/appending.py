@@ -3,6 +3,7 @@
 import collections
 import itertools
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,17 +17,20 @@ from granular.datasets import DECODE_OPTIONS
 from granular.datasets import open as open_dataset
 from granular.importing import decode_options, naming
 from granular.importing.chunks import chunk_of_rows, read_table
+from granular.importing.coercion import converter
 from granular.importing.discovery import Source
 from granular.importing.formats._masks import find_masks, pair_masks
-from granular.importing.importer import Chunk, ColumnName, File, Importer, Skipped
+from granular.importing.formats._splits import find_splits, split_words
+from granular.importing.importer import Chunk, ColumnName, File, Importer, Skipped, Table
 from granular.importing.inference import from_values
 from granular.importing.inference.decide import ColumnFacts
 from granular.importing.inference.kinds import Cell, ListOf, Value
 from granular.importing.inference.layout import Layout
-from granular.importing.plan import ColumnPlan, Plan
+from granular.importing.plan import ColumnPlan, ImportOptions, Plan, merge_attrs
 from granular.importing.splits import split_name
 
 _ANEW = "import all the files into a new folder"
+_SCALARS = "utf8", "int", "i64", "u64", "float", "bool"
 _EXACT_AS_FLOATS = {Cell.INT, Cell.BLANK, Value.INT}
 
 
@@ -40,8 +44,11 @@ class Entry(NamedTuple):
     @classmethod
     def of(cls, file: File, content: str) -> "Entry":
         """Describe a file, given a hash of its content."""
-        place = xxhash.xxh3_64_hexdigest(str(file.path).encode(errors="surrogatepass"))
-        return cls(split_name(file), place, content)
+        return cls(split_name(file), _place(file.path), content)
+
+
+def _place(path: AnyPath) -> str:
+    return xxhash.xxh3_64_hexdigest(str(path).encode(errors="surrogatepass"))
 
 
 def find_held(entries: Sequence[Entry], held: Sequence[Entry]) -> list[bool]:
@@ -85,6 +92,7 @@ def find_addition(
     finished: Sequence[Any],
     stopped: Any,
     dataset: AnyPath,
+    asked: ImportOptions,
 ) -> Addition:
     """Leave out of a source what the dataset holds, by the entries of its journal's history."""
     if None in finished:
@@ -94,23 +102,22 @@ def find_addition(
         )
     held = [Entry(*each) for run in finished for each in run]
     is_new = [not old for old in find_held(entries, held)]
-    importer, places = source.importer, {entry.place for entry in held}
+    importer = source.importer
     is_own = [not importer.companions or importer.claims(file.path) for file in source.files]
-    for file, entry, new, own in zip(source.files, entries, is_new, is_own, strict=True):
-        if new and own and entry.place in places:
-            raise ValueError(
-                f"{file.path} has changed since it was imported into {dataset}. If it has only new "
-                f"rows now, give it a new name. Otherwise, {_ANEW}."
-            )
+    own_files = itertools.compress(zip(source.files, entries, is_new, strict=True), is_own)
+    _refuse_repeats(list(own_files), held, dataset)
     begun = find_held(entries, [Entry(*each) for each in stopped]) if stopped else is_new
     taken = [new and now for new, now in zip(is_new, begun, strict=True)]
     if importer.name == "images":
         _refuse_late_masks(source.files, is_new, dataset)
     kept = zip(source.files, taken, is_new, is_own, strict=True)
     if importer.name in ("images", "audio", "video", "text"):
+        _refuse_other_splits(held, list(itertools.compress(entries, taken)), source, dataset)
         # A file's label depends on the other files, so the importer must see them all.
         names = {file.name for file, take in zip(source.files, taken, strict=True) if take}
-        importer = _only_rows_of(names, importer)
+        is_told = any(take and not own for take, own in zip(taken, is_own, strict=True))
+        stored = _StoredRows(dataset, asked) if is_told and not stopped else None
+        importer = _only_rows_of(names, importer, stored)
         files = [file for file, take, new, own in kept if take or not (new and own)]
     else:
         # A corpus's recordings or images would be left over without the files that describe them.
@@ -138,29 +145,123 @@ def _refuse_late_masks(files: Sequence[File], is_new: Sequence[bool], dataset: A
                 )
 
 
-def _only_rows_of(names: set[str], importer: Importer) -> Importer:
+def _refuse_repeats(
+    files: Sequence[tuple[File, Entry, bool]], held: Sequence[Entry], dataset: AnyPath
+) -> None:
+    """Refuse a file that seems new, but is one that was imported and then changed or renamed."""
+    places, copies = {entry.place for entry in held}, collections.defaultdict(list)
+    for entry in held:
+        copies[entry.content].append(entry)
+    moved: set[str] = set()  # In a folder that was moved, only its name tells a changed file.
+    if any(not new and entry.place not in places for _, entry, new in files):
+        moved = {name for each in held for name in (each.name, each.name.partition("/")[2])}
+        moved -= {file.name for file, _, new in files if not new}
+    for file, entry, _ in filter(lambda each: each[2], files):
+        folder, plain = file.path.parent, re.sub(r"\.(gz|bz2|xz|zst)$", "", file.path.name)
+        if entry.place in places or _place(folder / plain) in places or file.name in moved:
+            raise ValueError(
+                f"{file.path} has changed since it was imported into {dataset}. If it has only new "
+                f"rows now, give it a new name. Otherwise, {_ANEW}."
+            )
+        for copy in copies.get(entry.content, ()):
+            old = folder / copy.name.rpartition("/")[2]
+            if _place(old) == copy.place and not old.exists():
+                raise ValueError(
+                    f"{file.path} has the content of {old.name}, which {dataset} holds. If it was "
+                    "renamed, name it back. To add it all the same, move it to another folder."
+                )
+
+
+def _refuse_other_splits(
+    held: Sequence[Entry], added: Sequence[Entry], source: Source, dataset: AnyPath
+) -> None:
+    """Refuse `val/` after `train/`. Imported on its own, such a folder gives no key `split`."""
+    old, new = ({each.name.partition("/")[0] for each in run} for run in (held, added))
+    has_none = not any(split_words(file.name.rpartition("/")[0]) for file in source.files)
+    if has_none and len(old) == len(new) == 1 and all(find_splits([*old, *new])):
+        raise ValueError(
+            f"{dataset} has the split {old.pop()!r}, and no key that would tell {new.pop()!r} "
+            f"from it. To get one, {_ANEW}."
+        )
+
+
+def _only_rows_of(names: set[str], importer: Importer, stored: "_StoredRows | None") -> Importer:
     def split(files: Sequence[File], **options: Any) -> Iterator[Chunk | Skipped]:
+        nonlocal stored
         for item in importer.split(files, **options):
             if isinstance(item, Skipped):
                 yield item
                 continue
-            _, table = read_table(item)
-            new = (row for row, path in enumerate(table["path"]) if path in names)
-            if rows := sorted({*new, *table.broken}):
-                yield chunk_of_rows(item, table, rows)
+            length, table = read_table(item)
+            rows = {*table.broken, *(at for at, path in enumerate(table["path"]) if path in names)}
+            if stored:
+                stored.require(item, table, [at for at in range(length) if at not in rows])
+            if rows:
+                yield chunk_of_rows(item, table, sorted(rows))
+        stored = None  # The second pass need not compare again.
 
     return replace(importer, split=split)
+
+
+class _StoredRows:
+    """Notices where a new caption or metadata table contradicts the datapoints of old files."""
+
+    def __init__(self, dataset: AnyPath, asked: ImportOptions) -> None:
+        self._dataset, self._asked = dataset, asked
+        self._rows: dict[str, list[dict[str, Any]]] = {}
+        with open_dataset(dataset) as reader:
+            self._plans = {k: ColumnPlan(k, k, name, True) for k, name in reader.spec.items()}
+            keys = [key for key, each in self._plans.items() if each.plain_type in _SCALARS]
+            for index in range(len(reader) if "path" in keys else 0):
+                row = reader[index, keys]
+                self._rows.setdefault(row["path"], []).append(row)
+
+    def require(self, chunk: Chunk, table: Table, rows: Sequence[int]) -> None:
+        """Refuse any of these rows for which no stored datapoint is left that equals it."""
+        keys = naming.to_keys(table)
+        for at in rows:
+            if (stored := self._rows.get(path := table["path"][at])) is None:
+                continue  # It was left out as broken.
+            values = {key: table[name][at] for name, key in keys.items()}
+            equal = (each for each in stored if self._equal(each, values, chunk.text))
+            if (found := next(equal, None)) is None:
+                raise ValueError(
+                    f"{chunk.where(at)}: the caption or metadata of {path} is not what "
+                    f"{self._dataset} holds, and stored datapoints do not change. To take it in, "
+                    f"{_ANEW}."
+                )
+            stored.remove(found)
+
+    def _equal(self, stored: Mapping[str, Any], values: Mapping[str, Any], text: bool) -> bool:
+        asked = self._asked
+        for key, value in values.items():
+            if value is None or (isinstance(value, str) and value in ("", *asked.missing)):
+                if stored.get(key) not in (None, ""):
+                    return False
+            elif key in stored and key != "label":  # Labels are compared by their names.
+                try:
+                    value = (converter(self._plans[key], text, asked.decimal_comma) or str)(value)
+                except (TypeError, ValueError):
+                    return False
+                if value != stored[key] and str(value) != str(stored[key]):  # NaN equals itself.
+                    return False
+            elif key not in self._plans and asked.keys is None:
+                return False
+        return True
 
 
 def fit_plan(plan: Plan, facts: Mapping[ColumnName, ColumnFacts], dataset: AnyPath) -> None:
     """Give a plan the dataset's types and attributes, unless some value would not fit them."""
     with open_dataset(dataset) as reader:
         spec, attrs, plan.start = reader.spec, dict(reader.attrs), len(reader)
+        if not plan.length:  # As when a day's file is empty.
+            plan.columns = [ColumnPlan(key, key, name) for key, name in spec.items()]
+            return
         columns = {column.key: column for column in plan.columns}
         if extra := [key for key in columns if key not in spec]:
             raise ValueError(
                 f"The new files have the column {extra[0]!r}, which {dataset} lacks. Leave it out "
-                f"with --keys, or {_ANEW}."
+                f"with --keys, or {_ANEW}. If you renamed its key, rename it back while you append."
             )
         plan.columns, options = [], {}
         for key in dict.fromkeys([*columns, *spec]):
@@ -168,7 +269,8 @@ def fit_plan(plan: Plan, facts: Mapping[ColumnName, ColumnFacts], dataset: AnyPa
             if key not in columns and not stored.endswith("?"):
                 raise ValueError(
                     f"The new files lack the column {key!r}, in which {dataset} allows no missing "
-                    f"values. Add it, or {_ANEW}."
+                    f"values. Add it to them, or {_ANEW}. If add_columns made it, drop it while "
+                    "you append."
                 )
             column = columns.get(key, ColumnPlan((key, -1), key, stored))
             sample = (
@@ -182,6 +284,10 @@ def fit_plan(plan: Plan, facts: Mapping[ColumnName, ColumnFacts], dataset: AnyPa
                 options[key] = decode_options.options_after_append(reader, key, seen.forms)
     for key, alone in plan.attrs.pop(DECODE_OPTIONS, {}).items():
         plan.notes = [note for note in plan.notes if note != decode_options.note(key, alone)]
+    rates = attrs.get("fps"), plan.attrs.get("fps")
+    if "fps" in spec and rates[0] != rates[1]:  # Only the key can tell each episode's rate now.
+        for each in attrs, plan.attrs:
+            each.pop("fps", None)
     plan.attrs = _joined_attrs(attrs, plan.attrs, dataset)
     before = attrs.get(DECODE_OPTIONS, {})
     if changed := {key: own for key, own in options.items() if own != before.get(key, {})}:
@@ -215,6 +321,7 @@ def _fit(
                 return fitted if stored.endswith("?") else None
             small = inferred and kinds <= {Value.EMPTY_LIST, ListOf(Value.INT, found.rank)}
             exact = found.dtype != "int64" or sample.dtype.kind != "f" or small
+            exact &= (found.dtype == "bool") == (sample.dtype == bool)
             if not (np.can_cast(found.dtype or "", sample.dtype) and exact):
                 return None
         return fitted._replace(dtype=sample.dtype.name, rank=sample.ndim, inner=sample.shape[1:])
@@ -235,8 +342,10 @@ def _fit(
 def _misfit(
     column: ColumnPlan, facts: ColumnFacts, stored: str, sample: Any, dataset: AnyPath
 ) -> str:
+    remedy = f"--type {column.key}={stored}"
     found = f"{column.type} of {column.dtype}" if column.dtype else column.type
     if isinstance(sample, np.ndarray):
+        remedy = remedy.replace("=array", f"=array:{sample.dtype}")
         stored = f"{stored} of {sample.dtype} with {sample.ndim} axes"
     elif found == stored:
         found = f"{found} of another form"
@@ -244,8 +353,7 @@ def _misfit(
     example = "".join(f" (see {value} at {where})" for where, value in last)
     return (
         f"The column {naming.spelling(column.name)!r} is {stored} in {dataset}, but {found} in "
-        f"the new files{example}. If its values fit, pass --type {column.key}=TYPE. Otherwise, "
-        f"{_ANEW}."
+        f"the new files{example}. If its values fit, pass {remedy}. Otherwise, {_ANEW}."
     )
 
 
@@ -261,6 +369,6 @@ def _joined_attrs(old: dict[str, Any], new: Mapping[str, Any], dataset: AnyPath)
         classes[key] = max(classes.get(key, []), names, key=len)
     # An export narrows a column again only if all of its files were narrow.
     narrow = dict(old.get("source_types", {}).items() & new.get("source_types", {}).items())
-    joined = {name: value for name, value in new.items() if name != "column_order"} | old
+    joined = merge_attrs(old, {name: new[name] for name in new if name != "column_order"})
     own = {"class_names": classes, "source_types": dict(sorted(narrow.items()))}
     return joined | {name: value for name, value in own.items() if name in joined}

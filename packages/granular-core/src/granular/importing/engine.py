@@ -23,7 +23,7 @@ from granular.importing.importer import Chunk, Importer, Skipped
 from granular.importing.named_files import media_types, reading_named_files
 from granular.importing.plan import CUTS, ImportOptions, Plan, split_dtype
 from granular.importing.splits import chunks_with_splits
-from granular.importing.survey import Survey, survey_chunk
+from granular.importing.survey import Earlier, Survey, survey_chunk
 from granular.importing.workers import Task, Workers
 
 SHARD_BYTES = 1 << 30
@@ -124,8 +124,9 @@ def import_data(
         if not isinstance(type_name, str):
             raise TypeError(f"types[{key!r}] must be a name such as 'float', not {type_name!r}.")
     _require_codecs(split_dtype(type_name)[0] for type_name in asked.types.values())
-    if append:  # How the first files were read holds for the new ones too.
-        before = ImportJournal(dataset, {}).history().request
+    history = ImportJournal(dataset, {}).history() if append else None
+    if history:  # How the first files were read holds for the new ones too.
+        before = history.request
         asked = asked._replace(
             keys=keys or before.get("keys"),
             types=before.get("types", {}) | dict(asked.types),
@@ -139,6 +140,8 @@ def import_data(
     with contextlib.ExitStack() as stack:
         if is_data:
             found = stack.enter_context(memory.spooled(source))
+            if media_root is None and media_types(asked.types):
+                media_root = "."
         else:
             names_media = bool(media_types(asked.types))
             found = find_source(paths, format, dataset, bool(skip_unused), names_media)
@@ -152,16 +155,18 @@ def import_data(
             touched = modification_stamp(found.files) != stamp
             return touched and fingerprint(found.files)[0] != whole
 
-        _, finished, stopped = ImportJournal(dataset, {}).history() if append else (0, [], None)
-        if not finished:
+        if not (history and history.finished):
             return job.run(Addition(found, entries, whole), changed)
-        addition = find_addition(found, entries, finished, stopped, dataset)
+        before, plan, finished, stopped = history
+        known = {column.name: column.key for column in Plan.from_journal(plan, dataset).columns}
+        job.earlier = Earlier([*(before["keys"] or ()), *before["types"]], known)
+        addition = find_addition(found, entries, finished, stopped, dataset, asked)
         if not (addition.entries or stopped):
             with open_dataset(dataset, None) as reader:
                 return Imported(found.importer.name, reader.spec, 0, 0, {}, [], [], 0)
         result = job.run(addition, changed)
         if addition.more and not dry_run:
-            addition = find_addition(found, entries, [*finished, stopped], None, dataset)
+            addition = find_addition(found, entries, [*finished, stopped], None, dataset, asked)
             rest = job.run(addition, changed)
             length, written = result.length + rest.length, result.written + rest.written
             return replace(rest, length=length, written=written)
@@ -181,17 +186,14 @@ class _Job:
     dry_run: bool
     planned: Callable[[Imported], None] | None
     progress: Progress | None
+    earlier: Earlier | None = None
 
     def run(self, addition: Addition, changed: Callable[[], bool]) -> Imported:
         """Import some files, or go on with them. `changed` tells whether they have changed."""
-        found, dataset, asked, appends = (
-            addition.source,
-            self.dataset,
-            self.asked,
-            bool(addition.earlier),
-        )
+        found, dataset, asked = addition.source, self.dataset, self.asked
+        appends = bool(addition.earlier)
         root = None if self.media_root is None else as_path(self.media_root)
-        importer = reading_named_files(found.importer, media_types(asked.types), root)
+        importer = reading_named_files(found.importer, asked, root)
         given = self.options | ({} if root is None else {"media_root": self.media_root})
         takes_root = any(option.name == "media_root" for option in importer.options)
         options = given if takes_root else self.options
@@ -205,7 +207,7 @@ class _Job:
             if plan.cuts != CUTS and not earlier.finished:
                 plan = self._counted_again(plan, split(), found)
         else:
-            survey = _first_pass(split(), found, asked, self.pool, self.progress)
+            survey = _first_pass(split(), found, asked, self.pool, self.progress, self.earlier)
             plan = survey.plan
             if appends:
                 fit_plan(plan, survey.columns, dataset)
@@ -218,7 +220,7 @@ class _Job:
         _require_codecs(spec.values())
         if self.planned:
             self.planned(result)
-        if self.dry_run:
+        if self.dry_run or (appends and not plan.length):
             return result
         if earlier and earlier.finished:
             _require_length(dataset, len(open_dataset(dataset, None)), end)
@@ -233,7 +235,7 @@ class _Job:
             start=plan.start,
             **self.shards,
         ) as writer:
-            writer.attrs |= plan.attrs
+            writer.attrs = dict(plan.attrs)
             done = len(writer) - plan.start
             for _, columns in self.pool.map(_second_pass(split(), plan, asked, done)):
                 writer.extend_encoded(columns)
@@ -250,7 +252,9 @@ class _Job:
     def _counted_again(self, plan: Plan, stream: Iterable[Chunk | Skipped], source: Source) -> Plan:
         """Fit the plan of another release to the chunks of this one."""
         try:
-            now = _first_pass(stream, source, self.asked, self.pool, self.progress).plan
+            now = _first_pass(
+                stream, source, self.asked, self.pool, self.progress, self.earlier
+            ).plan
             if now.length != plan.length:
                 raise ValueError(f"It finds {now.length:,} rows, and not {plan.length:,}.")
         except ValueError as error:
@@ -267,9 +271,10 @@ def _first_pass(
     options: ImportOptions,
     pool: Workers,
     progress: Progress | None,
+    earlier: Earlier | None,
 ) -> Survey:
     """Survey every chunk, and finish the plan."""
-    survey, work = Survey(options), functools.partial(survey_chunk, options=options)
+    survey, work = Survey(options, earlier), functools.partial(survey_chunk, options=options)
 
     def tasks() -> Iterator[Task]:
         for item in itertools.chain(source.others, stream):
@@ -286,7 +291,7 @@ def _first_pass(
         if progress:
             progress(survey.plan.length, None)
     plan = survey.finish()
-    if not plan.columns:
+    if not plan.columns and (plan.length or not earlier):
         first, *rest = source.files
         more = f" and {len(rest):,} more" if rest else ""
         why = "".join(f" Skipped {what}: {reason}." for what, reason in plan.skipped[-3:])

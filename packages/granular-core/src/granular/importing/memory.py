@@ -5,46 +5,64 @@ fingerprint, so that such an import can be resumed and appended to like any othe
 """
 
 import contextlib
+import datetime
+import decimal
 import io
 import itertools
+import os
 import pickle
 import sys
 import tempfile
+import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 from urllib.parse import unquote
 
+import numpy as np
 import pyarrow as pa
 
+from granular.datasets import Reader
 from granular.importing.chunks import read_table, short_repr
 from granular.importing.discovery import Source
 from granular.importing.formats import arrow
 from granular.importing.formats._binary_files import in_chunks
+from granular.importing.formats.arrow.exported import as_imported
 from granular.importing.importer import Chunk, ColumnName, File, Skipped, Table
+from granular.importing.inference.from_values import fits_utf8
 
 _NAME = "the table"
 _ROWS = "\0rows"  # The one column of a file of whole rows.
 _BATCH_ROWS = 1000
-# What pandas calls the columns of objects that Arrow holds unchanged.
-_UNIFORM = {"string", "bytes", "boolean", "decimal", "date", "time", "empty"}
 
 
 def in_memory(source: Any) -> tuple[bool, Any]:
     """Tell data from paths. Also return the source, with any item that had to be looked at."""
+    if isinstance(source, Reader):  # As an Arrow stream, it would lose its types and attributes.
+        raise TypeError("To copy a dataset or a view of it, use tools.save.")
     if hasattr(source, "__arrow_c_stream__") or isinstance(source, Mapping):
         return True, source
     if _is_a(source, "datasets", "Dataset", "IterableDataset"):
         return True, source
     if isinstance(source, str | bytes) or hasattr(source, "open"):
         return False, [source]
-    if not isinstance(source, Iterable):
-        return False, [source]
-    items = iter(source)
+    items = iter(source if isinstance(source, Iterable) else [source])
     first = list(itertools.islice(items, 1))
-    return any(isinstance(item, Mapping) for item in first), itertools.chain(first, items)
+    is_data = any(isinstance(item, Mapping) for item in first)
+    if not (is_data or all(isinstance(p, str | os.PathLike) or hasattr(p, "open") for p in first)):
+        raise _no_table(
+            type(source).__name__ + f" of {type(first[0]).__name__}" * (first[0] is not source)
+        )
+    return is_data, itertools.chain(first, items)
+
+
+def _no_table(what: str) -> TypeError:
+    return TypeError(
+        f"Cannot import {what}. Give paths, a DataFrame, an Arrow table or stream, a Hugging Face "
+        "dataset, a dict of columns, or an iterable of dicts. For a source, use tools.save."
+    )
 
 
 def _is_a(value: Any, module: str, *names: str) -> bool:
@@ -88,7 +106,10 @@ def _batches(data: Any) -> tuple[Any, list[str]]:
             typed = (table.select(schema.names).cast(schema) for table in tables)
             return stream.from_batches(schema, (b for t in typed for b in t.to_batches())), []
     elif hasattr(data, "__arrow_c_stream__"):
-        return stream.from_stream(data), []
+        try:
+            return stream.from_stream(data), []
+        except pa.ArrowInvalid as error:  # A single column is a stream too.
+            raise _no_table(f"this {type(data).__name__} ({error})") from None
     elif isinstance(data, Mapping):
         data = _rows_of_columns(data)
     schema = pa.schema({_ROWS: pa.large_binary()})
@@ -97,16 +118,31 @@ def _batches(data: Any) -> tuple[Any, list[str]]:
 
 
 def _from_pandas(frame: Any) -> tuple[Any, list[str]]:
-    pandas, frame, pickled = sys.modules["pandas"], frame.rename(columns=str), []
+    frame, pickled = frame.rename(columns=str), []
     if frame.columns.has_duplicates:
         twice = frame.columns[frame.columns.duplicated()][0]
         raise ValueError(f"The DataFrame has two columns named {twice!r}. Rename one of them.")
-    for name in frame.columns[frame.dtypes == "object"]:
-        if pandas.api.types.infer_dtype(frame[name], skipna=True) not in _UNIFORM:
+    for name in frame.columns:
+        if not _suits_arrow(frame[name]):
             pairs = zip(frame[name], frame[name].isna(), strict=True)
             frame[name] = [_pickled(None if gap else value, name) for value, gap in pairs]
             pickled.append(name)
     return pa.Table.from_pandas(frame).to_reader(), pickled
+
+
+def _suits_arrow(column: Any) -> bool:
+    """Tell whether Arrow holds a column of pandas unchanged."""
+    if column.dtype != "object":
+        return column.dtype.kind != "c" and not str(column.dtype).startswith("Sparse")
+    values = column.dropna()
+    classes = set(map(type, values))
+    if classes == {str}:
+        return fits_utf8(values.tolist())
+    if classes == {datetime.time}:
+        return not any(value.tzinfo for value in values)
+    if classes == {decimal.Decimal}:
+        return all(value.is_finite() for value in values)
+    return classes in (set(), {bytes}, {bool}, {datetime.date})
 
 
 def _rows_of_columns(columns: Mapping[Any, Any]) -> Iterator[dict[Any, Any]]:
@@ -127,9 +163,35 @@ def _pickled_row(index: int, row: Any) -> bytes:
     return _pickled(dict(row), f"row {index + 1}")
 
 
+class _Pickler(pickle.Pickler):
+    """Turns objects, at any depth, into the values that a typed column of them would give."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if _is_a(value, "pandas.api.typing", "NaTType", "NAType"):
+            return type(None), ()
+        if isinstance(value, np.datetime64):
+            return (type(None), ()) if np.isnat(value) else (str, (str(value),))
+        if isinstance(value, datetime.datetime | datetime.time):
+            unit = "nanoseconds" if getattr(value, "nanosecond", 0) else "microseconds"
+            return str, (value.isoformat(timespec=unit),)
+        if isinstance(value, datetime.timedelta):
+            unit = "ns" if getattr(value, "nanoseconds", 0) else "us"
+            return str, (*as_imported(pa.array([value], pa.duration(unit))),)
+        if isinstance(value, datetime.date | decimal.Decimal | uuid.UUID | PurePath):
+            return str, (str(value),)
+        if _is_a(value, "PIL.Image", "Image"):
+            if value.mode not in ("L", "RGB", "RGBA"):
+                raise TypeError(f"an image of the mode {value.mode} must be converted to RGB")
+            return np.asarray, (np.asarray(value),)
+        if _is_a(value, "torch", "Tensor"):
+            array = value.numpy(force=True)
+            return (np.asarray, (array,)) if array.ndim else (type(array.item()), (array.item(),))
+        return NotImplemented
+
+
 def _pickled(value: Any, where: str) -> bytes:
     """Pickle the caller's own value. Only this import reads it, and no dataset holds it."""
-    pickler = pickle.Pickler(out := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    pickler = _Pickler(out := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
     pickler.fast = True  # Equal values then give equal bytes, for the fingerprint.
     try:
         pickler.dump(value)

@@ -13,6 +13,7 @@ from granular.importing.formats._binary_files import in_chunks
 from granular.importing.formats._row_paths import Folders, source_folder
 from granular.importing.importer import Chunk, ColumnName, File, Importer, Skipped, Table
 from granular.importing.lossless import parse_json
+from granular.importing.plan import ImportOptions
 
 _CHUNK_FILES = 256
 
@@ -23,10 +24,10 @@ def media_types(types: Mapping[str, str]) -> dict[str, str]:
 
 
 def reading_named_files(
-    importer: Importer, types: Mapping[str, str], media_root: AnyPath | None
+    importer: Importer, given: ImportOptions, media_root: AnyPath | None
 ) -> Importer:
-    """Return an importer that gives files in place of their names in the columns of `types`."""
-    asked = [] if media_root is None else [media_root]
+    """Return an importer that gives files in place of their names in the columns typed as media."""
+    types, asked = media_types(given.types), [] if media_root is None else [media_root]
 
     def split(files: Sequence[File], **options: Any) -> Iterator[Chunk | Skipped]:
         roots = [*asked, *{str(root): root for root in map(source_folder, files)}.values()]
@@ -42,12 +43,15 @@ def reading_named_files(
                     continue
                 file = by_name.get(item.origin)
                 bases = [file.path.parent, source_folder(file)] if file else roots
-                yield from _chunks_with_files(item, types, Folders([*asked, *bases], roots))
+                folders = Folders([*asked, *bases], roots)
+                yield from _chunks_with_files(item, types, folders, given.missing)
 
     return replace(importer, split=split) if types else importer
 
 
-def _chunks_with_files(chunk: Chunk, types: Mapping[str, str], folders: Folders) -> Iterator[Chunk]:
+def _chunks_with_files(
+    chunk: Chunk, types: Mapping[str, str], folders: Folders, missing: Sequence[str]
+) -> Iterator[Chunk]:
     """Cut a chunk anew, since its files are far larger than their names."""
     length, table = read_table(chunk)
     sizes = [0] * length
@@ -57,7 +61,7 @@ def _chunks_with_files(chunk: Chunk, types: Mapping[str, str], folders: Folders)
             return [find(row, item) for item in value]
         if not isinstance(value, str):
             return value
-        if file := folders.find(value) if value else None:
+        if file := folders.find(value) if value and value not in missing else None:
             sizes[row] += file_size(file.path)
         return file
 
@@ -67,7 +71,7 @@ def _chunks_with_files(chunk: Chunk, types: Mapping[str, str], folders: Folders)
         table[name] = values = list(table[name])
         for row, value in enumerate(values):
             try:
-                is_json = value and chunk.text and "[]" in type_name
+                is_json = chunk.text and value not in (None, "", *missing) and "[]" in type_name
                 values[row] = find(row, parse_json(value) if is_json else value)
             except ValueError as error:
                 values[row] = None

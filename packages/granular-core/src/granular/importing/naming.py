@@ -69,12 +69,16 @@ def may_become(name: ColumnName, wanted: Iterable[str]) -> bool:
 
 
 def look_up(
-    words: Iterable[str], keys: Mapping[ColumnName, str], ignored: Iterable[ColumnName], option: str
+    words: Iterable[str],
+    keys: Mapping[ColumnName, str],
+    ignored: Iterable[ColumnName],
+    option: str,
+    optional: Collection[str] = (),
 ) -> dict[ColumnName, str]:
     """Return the column that the user means by each word: a name in the source, or a key."""
     meanings = {key: name for name, key in keys.items()} | {name: name for name in keys}
     for word in words:
-        if word not in meanings:
+        if word not in meanings and word not in optional:
             known = [*keys.values(), *map(spelling, ignored)]
             raise ValueError(f"{option} names {word!r}, but the columns are {known!r:.1000}.")
-    return {meanings[word]: word for word in words}
+    return {meanings[word]: word for word in words if word in meanings}

@@ -1,5 +1,7 @@
 """What the user asks for, and what the first pass decides. The journal stores both, by field."""
 
+import itertools
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,9 +12,11 @@ import numpy as np
 from bagfile import CorruptBagError
 from bagfile.storage import AnyPath
 from granular.codecs import TypeName
+from granular.datasets import DECODE_OPTIONS
 from granular.importing.importer import ColumnName, Skipped
 
 MAX_LISTED = 100
+_OF_KEYS = "class_names", "source_types", "column_order", DECODE_OPTIONS  # Joined key by key.
 CUTS = 1  # Raise it when an importer of ours cuts its files into other chunks than before.
 
 
@@ -37,6 +41,24 @@ def split_dtype(type_name: str) -> tuple[str, str | None]:
     except TypeError:
         pass
     raise ValueError(f"In {type_name!r}, name a dtype of numbers, such as int32 or float32.")
+
+
+def merge_attrs(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """Join attributes. Another value for a name that is taken gets `_2`, `_3` and so on."""
+    joined = dict(old)
+    for name, value in new.items():
+        if name in _OF_KEYS:
+            joined.setdefault(name, value)
+            continue
+        for each in itertools.chain([name], (f"{name}_{n}" for n in itertools.count(2))):
+            # By their text, so that NaN equals itself.
+            if (kept := joined.setdefault(each, value)) is value or _text(kept) == _text(value):
+                break
+    return joined
+
+
+def _text(value: Any) -> str:
+    return json.dumps(value, sort_keys=True, default=repr)
 
 
 class ColumnPlan(NamedTuple):

@@ -1,8 +1,8 @@
 """The first pass: look at every row, and plan the keys and types that hold all of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,7 +30,15 @@ from granular.importing.inference.decide import (
 )
 from granular.importing.inference.kinds import Kind, ListOf, Value
 from granular.importing.inference.layout import Layout, inner_shape
-from granular.importing.plan import CUTS, MAX_LISTED, ColumnPlan, ImportOptions, Plan, split_dtype
+from granular.importing.plan import (
+    CUTS,
+    MAX_LISTED,
+    ColumnPlan,
+    ImportOptions,
+    Plan,
+    merge_attrs,
+    split_dtype,
+)
 from granular.importing.workers import Outcome
 
 
@@ -192,10 +200,18 @@ def _find_broken_media(
     return broken
 
 
+class Earlier(NamedTuple):
+    """What the import that is appended to has settled."""
+
+    words: Collection[str]  # Those of its `--keys` and `--type`, which new files need not have.
+    keys: Mapping[ColumnName, str]
+
+
 class Survey:
     """Adds up the surveys of all chunks, in order, into `plan`."""
 
-    def __init__(self, options: ImportOptions) -> None:
+    def __init__(self, options: ImportOptions, earlier: Earlier | None = None) -> None:
+        self._earlier = earlier
         self.plan = Plan(cuts=CUTS)
         self._options = options
         self.columns: dict[ColumnName, ColumnFacts] = {}
@@ -211,7 +227,7 @@ class Survey:
             plan.skip(skipped)
         plan.counts.append(found.length)
         plan.length += found.length
-        plan.attrs = {**chunk.attrs, **plan.attrs}
+        plan.attrs = merge_attrs(plan.attrs, chunk.attrs)
         self._point_may_group |= chunk.point_may_group
         for topic, note in found.notes.items():
             self._notes.setdefault(topic, note)
@@ -223,7 +239,7 @@ class Survey:
             facts.forms |= found.forms.get(name, set())
             if chunk.exact and name in found.types:
                 facts.exact_rows += found.length
-            elif name in found.layouts:
+            if name in found.layouts:
                 facts.layout.merge(found.layouts[name])
             if name in chunk.class_names:
                 facts.add_class_names(name, chunk.class_names[name], chunk.origin)
@@ -248,10 +264,14 @@ class Survey:
         is_export = all(facts.exact_rows == facts.rows > 0 for facts in columns.values())
         if is_export and naming.are_keys(keys, any(name.endswith("[]") for name in types)):
             keys = {name: naming.spelling(name) for name in keys}
+        inherited, known = self._earlier or ((), {})
+        # Which of two like names gets `_2` depends on their order, and on both being there.
+        if len(set((same := {n: known.get(n, k) for n, k in keys.items()}).values())) == len(keys):
+            keys = same
         if options.keys is not None:
-            picked = naming.look_up(options.keys, keys, self._ignored, "--keys")
+            picked = naming.look_up(options.keys, keys, self._ignored, "--keys", inherited)
             keys = {name: key for name, key in keys.items() if name in picked}
-        forced = naming.look_up(options.types, keys, (), "--type")
+        forced = naming.look_up(options.types, keys, (), "--type", inherited)
         for name, key in keys.items():
             facts = columns[name]
             facts.has_missing |= facts.rows < plan.length

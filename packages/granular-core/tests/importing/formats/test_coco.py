@@ -1,5 +1,6 @@
 """COCO's annotation files, as COCO and labelling tools publish them."""
 
+import io
 import json
 
 import pytest
@@ -147,3 +148,34 @@ def test_another_split_can_be_appended(make, pictures, tmp_path):
     columns = granular.open(tmp_path / "out")[:]
     assert columns["split"] == ["val", "train", "test"]
     assert [boxes.shape for boxes in columns["bbox"]] == [(1, 4), (2, 4), (0, 4)]
+
+
+@pytest.mark.parametrize(
+    ("turn", "size", "choice", "is_turned"),
+    [
+        (6, (16, 8), None, False),
+        (6, (8, 16), None, True),
+        (6, (8, 16), "ignore", True),
+        (3, (16, 8), None, None),
+        (8, (None, None), None, None),
+        (3, (16, 8), "ignore", False),
+        (3, (16, 8), "apply", True),
+    ],
+)
+def test_photos_decode_as_they_were_annotated(load, make, tmp_path, turn, size, choice, is_turned):
+    pytest.importorskip("granular_codecs")
+    pillow = pytest.importorskip("PIL.Image")
+    image, exif = pillow.linear_gradient("L").resize((16, 8)), pillow.Exif()
+    image.save(plain := io.BytesIO(), "JPEG")
+    exif[0x0112] = turn
+    image.save(photo := io.BytesIO(), "JPEG", exif=exif)
+    record = {"id": 1, "file_name": "a.jpg", "width": size[0], "height": size[1]}
+    table = json.dumps({"images": [record], "annotations": [BOX]}).encode()
+    source = make(tmp_path / "in", {"a.jpg": photo.getvalue(), "x.json": table})
+    if is_turned is None:
+        with pytest.raises(ValueError, match=r"a\.jpg.*--orientation apply"):
+            load(source)
+        return
+    import_data(source, tmp_path / "turned", workers=0, orientation=choice)
+    expected = granular.decoders["image"]((photo if is_turned else plain).getvalue())
+    assert granular.open(tmp_path / "turned")[0]["image"].tolist() == expected.tolist()

@@ -222,3 +222,14 @@ def test_several_datasets_and_an_import_that_goes_on(load, make, tmp_path):
     resumed, whole = granular.open(tmp_path / "out"), load(source)[1]
     assert (resumed.id, resumed.attrs) == (whole.id, whole.attrs)
     assert resumed[:]["path"] == list("aaabbb")
+
+
+def test_a_dataset_of_another_rate_can_be_appended(make, tmp_path):
+    files = corpus("v2.1")
+    for name, fps in ("a", FPS), ("b", 10):
+        info = json.dumps(json.loads(files["meta/info.json"]) | {"fps": fps}).encode()
+        source = make(tmp_path / name, files | {"meta/info.json": info})
+        import_data(source, tmp_path / "out", workers=0, append=True)
+    reader = granular.open(tmp_path / "out")
+    assert reader.take(range(6), ["fps"])["fps"].tolist() == [FPS] * 3 + [10] * 3
+    assert "fps" not in reader.attrs and reader.attrs["meta/info.json_2"]["fps"] == 10

@@ -33,9 +33,10 @@ class EarlierRun(NamedTuple):
 
 
 class History(NamedTuple):
-    """The last job's request, the `inputs` of each finished job, and those of a stopped one."""
+    """The last job's request and plan, and the `inputs` of each finished job and a stopped one."""
 
     request: dict[str, Any]
+    plan: dict[str, Any]
     finished: list[Any]
     stopped: Any
 
@@ -78,11 +79,11 @@ class ImportJournal:
 
     def history(self) -> History:
         """Return what the jobs that wrote here were given, whatever their requests."""
-        found = self._load() or {"request": {}, "run": -1, "finished": True}
+        found = self._load() or {"request": {}, "plan": {}, "run": -1, "finished": True}
         paths = (self._folder / _INPUTS.format(run) for run in range(found.get("run", 0) + 1))
         inputs = list(map(read_json, paths))
         stopped = None if found["finished"] else inputs.pop()
-        return History(found["request"], inputs, stopped)
+        return History(found["request"], found["plan"], inputs, stopped)
 
     def _load(self) -> dict[str, Any] | None:
         directory, path = self._directory, self._folder / IMPORT_FILE

@@ -4,6 +4,7 @@ A description has the dataset's `spec` and `attrs`. That of JSON Lines has each 
 that of Parquet its `layouts` and `stored` Arrow types. `granular.interchange` defines those.
 """
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -11,12 +12,33 @@ from typing import Any
 
 from granular.codecs import TypeName
 from granular.datasets import missing_codec
-from granular.importing.formats._binary_files import reading
+from granular.importing.formats._binary_files import SourceError, reading
 from granular.importing.importer import Chunk, Skipped, Table
 from granular.interchange.json_forms import Places
 
 METADATA_KEY = "granular"  # Where a Parquet file has its description.
 SIDECAR = ".granular.json"  # What the name of a JSON Lines file's description adds to its own.
+_FIELDS = {"size": int} | dict.fromkeys(["spec", "attrs", "places", "layouts", "stored"], dict)
+
+
+def parse_description(text: bytes, where: str, remedy: str, *fields: str) -> dict[str, Any]:
+    """Return a description, once it is seen to have the right form, and these further fields."""
+    try:
+        found: dict[str, Any] = json.loads(text)
+        for name in "spec", "attrs", *fields:
+            if not isinstance(found, dict) or not isinstance(found.get(name), _FIELDS[name]):
+                raise ValueError(f"its field {name!r} is missing or wrong")
+        for key, name in found["spec"].items():
+            if not isinstance(name, str):
+                raise ValueError(f"the type of {key!r} is no text")
+            _storable(key, TypeName(name))
+            if "layouts" in fields and not (found["layouts"].get(key) and key in found["stored"]):
+                raise ValueError(f"it has no layout of {key!r}")
+        for places in found.get("places", {}).values():
+            Places.from_json(places)
+    except (ValueError, TypeError, AttributeError, LookupError, RecursionError) as error:
+        raise SourceError(f"{where} is damaged ({str(error).rstrip('.')}). {remedy}") from None
+    return found
 
 
 def as_exported(chunk: Chunk, description: Mapping[str, Any]) -> Chunk:
@@ -39,7 +61,7 @@ def as_exported(chunk: Chunk, description: Mapping[str, Any]) -> Chunk:
         types={**chunk.types, **spec},
         length=None if has_new_gaps else chunk.length,
         class_names={key: names for key, names in classes.items() if isinstance(names, list)},
-        source_types=sources | retyped,
+        source_types={k: name for k, name in sources.items() if isinstance(name, str)} | retyped,
         attrs=attrs,
         exact=True,
     )

@@ -13,9 +13,8 @@ from typing import Any, Self, TextIO
 
 from bagfile.storage import AnyPath, file_size
 from granular.importing.formats import _text_files
-from granular.importing.formats._binary_files import reading
 from granular.importing.formats._columns import Column
-from granular.importing.formats._exported import SIDECAR, as_exported
+from granular.importing.formats._exported import SIDECAR, as_exported, parse_description
 from granular.importing.formats._file_names import is_about_data
 from granular.importing.formats._json_columns import parse_columns
 from granular.importing.formats._text_files import (
@@ -251,9 +250,9 @@ def _description(file: File) -> Any:
             content = handle.read()
     except (FileNotFoundError, PermissionError, AttributeError):  # Not every path has a parent.
         return None
-    with reading(file.name + SIDECAR, "JSON"):
-        size = (found := json.loads(content))["size"]
-    if size != file_size(file.path):
+    remedy = "Export again, or delete that file to have the types inferred."
+    found = parse_description(content, file.name + SIDECAR, remedy, "size", "places")
+    if found["size"] != file_size(file.path):
         raise ValueError(
             f"{file.name} has changed since it was exported, so the types in {file.name}{SIDECAR} "
             "may not hold. Delete that file to have them inferred."

@@ -1,7 +1,6 @@
 """Read the columns of a Parquet file that `granular export` wrote."""
 
 import contextlib
-import json
 import re
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,7 +11,7 @@ import pyarrow as pa
 
 from granular.codecs import TypeName
 from granular.importing.formats._binary_files import reading
-from granular.importing.formats._exported import METADATA_KEY, as_exported
+from granular.importing.formats._exported import METADATA_KEY, as_exported, parse_description
 from granular.importing.formats.arrow.conversion import convert
 from granular.importing.importer import Chunk
 from granular.interchange.arrow_values import restore
@@ -44,9 +43,11 @@ def with_description(chunk: Chunk, batch: Any, unpack: Callable[[], Any]) -> Chu
 
     `unpack` gives the batch again, maybe in another process.
     """
-    found = json.loads((batch.schema.metadata or {}).get(METADATA_KEY.encode(), "{}"))
-    if "layouts" not in found:
+    text = (batch.schema.metadata or {}).get(METADATA_KEY.encode(), b"")
+    if b'"layouts"' not in text:
         return chunk
+    where = f"The metadata {METADATA_KEY!r} of {chunk.origin}"
+    found = parse_description(text, where, "Export again, or remove it.", "layouts", "stored")
     stored = found["stored"]
     same = [f.name for f in batch.schema if _spelled(f.type) == _spelled(stored.get(f.name))]
     spec = {key: found["spec"][key] for key in same}

@@ -5,7 +5,7 @@ import itertools
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -19,6 +19,7 @@ from granular.importing.formats._text_files import ENCODING, open_text, suffix
 from granular.importing.formats.coco.annotations import AnnotationFile, Entry, read_annotations
 from granular.importing.formats.coco.columns import Column, find_columns, key_of, unpack
 from granular.importing.formats.coco.images import Images
+from granular.importing.formats.coco.orientation import ORIENTATION, as_annotated
 from granular.importing.importer import Chunk, ColumnName, File, Importer, Skipped, Unused
 
 # Either list may come first, and be too long to read past.
@@ -28,6 +29,7 @@ _SIGNS = (
 )
 _PIXEL_MAPS = re.compile(r"(?:^|/)stuff[^/]*(?:pixel|thing)maps[^/]*/")
 _TYPES = {"image": "image", "path": "utf8"}
+_SHAPES = "bbox", "segmentation", "keypoints", "mask"
 
 
 @dataclass
@@ -158,7 +160,11 @@ def _row(point: _Datapoint, types: Mapping[str, str]) -> dict[ColumnName, Any]:
     return row | {key_of(task, "mask"): mask for task, mask in point.masks.items()}
 
 
-def _split(files: Sequence[File], encoding: str = "utf-8") -> Iterator[Chunk | Skipped]:
+def _split(
+    files: Sequence[File], encoding: str = "utf-8", orientation: str | None = None
+) -> Iterator[Chunk | Skipped]:
+    if orientation not in (None, "apply", "ignore"):
+        raise ValueError(f"--orientation must be 'apply' or 'ignore', not {orientation!r}.")
     pictures = list(filter(_is_image, files))
     images, sources = Images(pictures), []
     joined: dict[tuple[Any, ...], _Datapoint] = {}
@@ -188,15 +194,27 @@ def _split(files: Sequence[File], encoding: str = "utf-8") -> Iterator[Chunk | S
     attrs = {source.file.name: source.rest for source in sources if source.rest}
     class_names = _class_names(sources)
     for chunk in file_chunks(rows, types=types):
-        read = partial(_read, chunk.read, columns)
+        read = partial(_read, chunk.read, columns, orientation)
         yield replace(chunk, read=read, attrs=attrs, class_names=class_names)
 
 
-def _read(read: Any, columns: Sequence[Column]) -> Any:
+def _read(read: Any, columns: Sequence[Column], orientation: str | None) -> Any:
     table = read()
     for name in [name for name in table if isinstance(name, tuple) and name[1] == 0]:
         table |= unpack(table.pop(name), [each for each in columns if each.task == name[0]])
+    shapes = [table[name] for name in table if isinstance(name, str) and name.endswith(_SHAPES)]
+    for at, image in enumerate(table.get("image", ())):
+        width, height = (table[name][at] if name in table else None for name in ("width", "height"))
+        has_shapes = any(isinstance(each[at], Sized) and len(each[at]) for each in shapes)
+        try:
+            table["image"][at] = image and as_annotated(
+                image, (width, height), has_shapes, orientation
+            )
+        except ValueError as error:
+            table.broken[at] = Skipped(table["path"][at], str(error))
     return table
 
 
-COCO = Importer("coco", claims=_claims, split=_split, options=[ENCODING], companions=_companions)
+COCO = Importer(
+    "coco", claims=_claims, split=_split, options=[ENCODING, ORIENTATION], companions=_companions
+)
