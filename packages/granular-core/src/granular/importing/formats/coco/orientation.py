@@ -21,7 +21,7 @@ def _turn_and_size(content: bytes) -> tuple[int, tuple[int, int]]:
         if image.format == "PNG" and b"eXIf" not in content and not image.info:
             return 1, image.size  # To look further, Pillow would decode it.
         turn = image.getexif().get(_TAG)
-        return turn if turn in range(2, 9) else 1, image.size
+        return turn if isinstance(turn, int) and 2 <= turn <= 8 else 1, image.size
     return 0, (0, 0)
 
 
