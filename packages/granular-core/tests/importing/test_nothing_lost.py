@@ -180,3 +180,14 @@ def test_signed_and_unsigned_files_load_together(load, tmp_path):
     pq.write_table(pa.table({"x": pa.array([2**63], pa.uint64())}), source / "1.parquet")
     with granular.Loader(load(source)[1], 2, workers=0) as loader:
         assert next(loader)["x"] == [-1, 2**63]
+
+
+@pytest.mark.parametrize(("ending", "library"), [("gz", "gzip"), ("bz2", "bz2"), ("xz", "lzma")])
+def test_a_damaged_later_stream_is_not_the_end_of_a_file(load, make, tmp_path, ending, library):
+    """Parallel compressors write a file as many streams."""
+    compress, name = pytest.importorskip(library).compress, f"a.jsonl.{ending}"
+    first, second = compress(b'{"n": 1}\n' * 20_000) + bytes(4), compress(b'{"n": 2}\n')
+    assert load(make(tmp_path / "in", {name: first + second}))[1][-2:] == {"n": [1, 2]}
+    for damaged in second[:-5], second[:14] + bytes(8) + second[22:], b"?" + second[1:]:
+        with pytest.raises(ValueError, match="is not a whole"):
+            load(make(tmp_path / "in", {name: first + damaged}))

@@ -8,7 +8,7 @@ import io
 import lzma
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 import numpy as np
@@ -55,11 +55,41 @@ class ZstdFile(io.RawIOBase):
         return size
 
 
+class _StreamsFile(io.RawIOBase):
+    """Reads all streams of a bzip2 or xz file. Python's readers stop quietly at a damaged one."""
+
+    def __init__(self, decompressor: Callable[[], Any], file: Any) -> None:
+        self._start, self._file, self._input = decompressor, file, b""
+        self._stream: Any = None
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while True:
+            data = b""
+            if not self._stream or self._stream.needs_input:
+                data, self._input = self._input or self._file.read(1 << 16), b""
+                if not data and self._stream:
+                    raise EOFError("it ends within a stream")
+                if not data:
+                    return 0
+            if not self._stream and not (data := data.lstrip(b"\0")):  # Zeros may pad a stream.
+                continue
+            self._stream = self._stream or self._start()
+            output = self._stream.decompress(data, len(buffer))
+            if self._stream.eof:
+                self._input, self._stream = self._stream.unused_data, None
+            if output:
+                buffer[: len(output)] = output
+                return len(output)
+
+
 # For each extension: the format's name, and what opens a file of it.
 _COMPRESSIONS: dict[str, tuple[str, Any]] = {
     "gz": ("gzip", gzip.open),
-    "bz2": ("bzip2", bz2.open),
-    "xz": ("xz", lzma.open),
+    "bz2": ("bzip2", lambda raw: io.BufferedReader(_StreamsFile(bz2.BZ2Decompressor, raw))),
+    "xz": ("xz", lambda raw: io.BufferedReader(_StreamsFile(lzma.LZMADecompressor, raw))),
     **dict.fromkeys(["zst", "zstd"], ("Zstandard", lambda raw: io.BufferedReader(ZstdFile(raw)))),
 }
 
