@@ -284,9 +284,8 @@ def fit_plan(plan: Plan, facts: Mapping[ColumnName, ColumnFacts], dataset: AnyPa
                 options[key] = decode_options.options_after_append(reader, key, seen.forms)
     for key, alone in plan.attrs.pop(DECODE_OPTIONS, {}).items():
         plan.notes = [note for note in plan.notes if note != decode_options.note(key, alone)]
-    rates = attrs.get("fps"), plan.attrs.get("fps")
-    if "fps" in spec and rates[0] != rates[1]:  # Only the key can tell each episode's rate now.
-        for each in attrs, plan.attrs:
+    if {"episode_index", "fps"} <= spec.keys() and attrs.get("fps") != plan.attrs.get("fps"):
+        for each in attrs, plan.attrs:  # Only the key can tell each episode's rate now.
             each.pop("fps", None)
     plan.attrs = _joined_attrs(attrs, plan.attrs, dataset)
     before = attrs.get(DECODE_OPTIONS, {})
