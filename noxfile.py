@@ -14,7 +14,7 @@ from packaging.version import Version
 
 ROOT = Path(__file__).resolve().parent
 CHECK = runpy.run_path(str(ROOT / "run.py"))["CHECK"]
-nox.options.sessions = [name for pair in CHECK for names in pair for name in names.split()]
+nox.options.sessions = [name for stage in CHECK for names in stage for name in names.split()]
 nox.options.default_venv_backend = "venv"
 
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
@@ -42,31 +42,38 @@ LITDATA = "litdata==0.2.78"
 PINNED = ["--no-compile", "-c", "constraints.txt"]
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 PARALLEL = ["-n", "auto", "--maxprocesses=4", "--dist=worksteal"]
+ONCE = ["-p", "tests.once"] if "PASSED_TESTS" in os.environ else []  # As `run.py check` asks.
 
 
 def group(*names):
     return nox.project.dependency_groups(PROJECT, *names)
 
 
-def develop(session):
-    """Return a function that runs Python with all packages, editable, and all tools.
+def environment(session, name, packages, tools):
+    """Return a function that runs Python in `.nox/NAME`, with some packages, editable, and tools.
 
-    The sessions share this environment, because each copy of torch can fill gigabytes.
+    It is installed anew only when a list of dependencies has changed.
     """
-    folder = ROOT / ".nox" / "dev"
+    folder = ROOT / ".nox" / name
     python = str(folder / ("Scripts" if os.name == "nt" else "bin") / "python")
     inputs = [ROOT / "constraints.txt", ROOT / "pyproject.toml"]
     inputs += [ROOT / "packages" / name / "pyproject.toml" for name in PACKAGES]
     state = hashlib.sha256(repr([ROOT, sys.version, *map(Path.read_bytes, inputs)]).encode())
     stamp = folder / state.hexdigest()
     if not stamp.exists():
-        session.log("Installing the packages, torch and the tools. This happens once.")
-        editable = [f"--editable=packages/{name}{EXTRAS.get(name, '')}" for name in PACKAGES]
-        install = [python, "-m", "pip", "install", *PINNED, *editable, *group("dev")]
+        session.log(f"Installing the packages and torch into {folder}. This happens once.")
+        editable = [f"--editable=packages/{package}" for package in packages]
+        install = [python, "-m", "pip", "install", *PINNED, *editable, *tools]
         session.run(sys.executable, "-m", "venv", "--clear", str(folder), external=True)
         session.run(*install, external=True, silent=True)
         stamp.touch()
     return lambda *args, **options: session.run(python, *args, external=True, **options)
+
+
+def develop(session):
+    """Most sessions share one environment, because each copy of torch can fill gigabytes."""
+    packages = [name + EXTRAS.get(name, "") for name in PACKAGES]
+    return environment(session, "dev", packages, group("dev"))
 
 
 def install_peers(python):
@@ -80,8 +87,8 @@ def install_peers(python):
 
 @nox.session(python=False)
 def demo(session):
-    """Store text, load it, and train a model that is written for one example."""
-    python = develop(session)
+    """Store text, load it, and train models that are written for one example."""
+    python = environment(session, "demo", ["bagfile", "granular-core", "matchbox"], [])
     with session.chdir(session.invoked_from):  # Where the user's relative path starts.
         python(str(ROOT / "examples" / "demo.py"), *session.posargs)
 
@@ -116,7 +123,8 @@ def workflows(session):
 def run_alone(session, name, *pip_options):
     paths = [f"packages/{each}{EXTRAS.get(each, '')}" for each in (*PACKAGES[name], name)]
     session.install(*pip_options, *paths, *group("test"))
-    session.run("pytest", "-q", *PARALLEL, f"packages/{name}", *session.posargs)
+    options = [*PARALLEL, *ONCE, "-m", "not (cloud or exhaustive)"]
+    session.run("python", "-m", "pytest", "-q", *options, f"packages/{name}", *session.posargs)
 
 
 @nox.session
@@ -166,9 +174,26 @@ def newest(session, name):
 
 @nox.session(python=False)
 def tests(session):
-    """Test all packages together, the docs and the demo, with branch coverage."""
+    """Test all packages together, the docs and the demo. Outside `check`, also report coverage."""
     marks = "not (install or peers or cloud or exhaustive)"
-    develop(session)("-m", "pytest", "-q", *PARALLEL, "--cov", "-m", marks, *session.posargs)
+    develop(session)(
+        "-m", "pytest", "-q", *PARALLEL, *(ONCE or ["--cov"]), "-m", marks, *session.posargs
+    )
+
+
+@nox.session(python=False)
+def sweeps(session):
+    """Run the long tests, which put every rule of Matchbox through one trial after another."""
+    develop(session)("-m", "pytest", "-q", *PARALLEL, "-m", "exhaustive", *session.posargs)
+
+
+@nox.session
+def docs(session):
+    """Build the manual as a site in site/. With `serve`, show it in a browser instead."""
+    session.install(*PINNED, *group("docs"))
+    session.run(
+        "mkdocs", *(session.posargs if "serve" in session.posargs else ["build"]), "--strict"
+    )
 
 
 @nox.session(python=False)

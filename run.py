@@ -15,9 +15,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent
 NOX_ENV = ROOT / ".nox" / "nox"
-# Installing and type checking use one core, so each line's two lists of sessions run side by side.
-# The first line makes the environment that both lists of the second use.
-CHECK = [("lint types tests", "package"), ("peers cloud cuda", "wheels workflows")]
+# Installing and type checking use one core, so each stage's two lists of sessions run side by side.
+# The first stage makes the environment that both lists of the second use.
+CHECK = [("package", "lint types docs workflows"), ("tests peers cloud cuda", "wheels")]
 
 
 def side_by_side(shown, later):
@@ -46,8 +46,11 @@ def main():
         sys.exit(failed)
     if sys.argv[1] != "check":
         sys.exit(subprocess.call([*nox, "-s", sys.argv[1], *rest]))
-    pairs = [[[*nox, "-s", *names.split(), *rest] for names in pair] for pair in CHECK]
-    sys.exit(max(abs(side_by_side(*pair)) for pair in pairs))
+    stages = [[[*nox, "-s", *names.split(), *rest] for names in stage] for stage in CHECK]
+    passed = ROOT / ".nox" / "passed.txt"  # See tests/once.py.
+    passed.write_text("")
+    os.environ["PASSED_TESTS"] = str(passed)
+    sys.exit(max(abs(side_by_side(*stage)) for stage in stages))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Write reference.md from the docstrings of the public names, and public.txt from their signatures.
+"""Write reference/api.md from the public names' docstrings, and public.txt from their signatures.
 
 Run it after changing either. A line that changes or leaves public.txt is a break for users.
 """
@@ -38,7 +38,7 @@ MODULES = {
     "matchbox.functional": [],
     "matchbox.test_utils": [],
 }
-HEAD = """# Reference
+HEAD = """# Python API
 
 Every public name, with its docstring. Modules that are not listed are internal.
 `docs/reference.py` writes this page.
@@ -162,9 +162,9 @@ def files():
             shown = f"`{name.rpartition('.')[2]}{call}`\n\n" if call else ""
             parts.append(f"{'#' * level} {name}\n\n{shown}{markdown(doc)}\n")
     public = "".join(f"{entry.name}{entry.signature}\n" for entry in found)
-    return {"reference.md": "\n".join(parts), "public.txt": public}
+    return {"reference/api.md": "\n".join(parts), "public.txt": public}
 
 
 if __name__ == "__main__":
     for name, text in files().items():
-        Path(__file__).with_name(name).write_text(text, "utf-8")
+        (Path(__file__).parent / name).write_text(text, "utf-8")

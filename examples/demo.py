@@ -1,9 +1,12 @@
 """Store lines of text, load them shuffled and ragged, and train a model written for one line.
 
 The model predicts each byte of a line from those before it. Nothing in it pads or masks.
+At the end, a recursive model runs on a batch of syntax trees, which nobody would batch by hand.
 """
 
 import argparse
+import ast
+import inspect
 import math
 import os
 import statistics
@@ -21,6 +24,7 @@ import granular
 import matchbox
 
 BATCH = 128
+MAX_NODES = 100
 MAX_LINES = 200_000
 MAX_LINE_LENGTH = 256  # Longer lines are cut into pieces.
 
@@ -44,6 +48,21 @@ class LineModel(nn.Module):
             states.append(h)
         logits = self.predict(torch.stack(states, 1))
         return F.cross_entropy(logits[0], line[0, 1:], reduction="sum")
+
+
+class TreeModel(nn.Module):
+    def __init__(self, kinds, width=64):
+        super().__init__()
+        self.embed = nn.Embedding(kinds, width)
+        self.cell = nn.GRUCell(width, width)
+
+    def forward(self, tree):
+        kind, children = tree
+        states = [self.forward(child) for child in children]
+        h = self.embed.weight[kind]
+        for state in states:
+            h = self.cell(state, h)
+        return h
 
 
 def padded_by_hand(model, lines):
@@ -126,21 +145,45 @@ def train(model, batches, held_out, steps):
     print(f"  The held-out loss went from {losses[0]:.3f} to {losses[-1]:.3f} bits a byte.")
 
 
-def compare(model, batches, rounds):
-    """Time the three ways on the same batches, and check that they give the same numbers."""
+def compare_on_lines(model, batches, rounds):
     ways = {
         "Matchbox": lambda lines, _: torch.stack(model(lines).examples()),
         "loop": lambda _, examples: torch.stack([model(line) for line in examples]),
         "hand padding": lambda _, examples: padded_by_hand(model, examples),
     }
+    lines = [next(batches)["line"] for _ in range(rounds)]
+    compare(model, ways, [(batch, batch.examples()) for batch in lines])
+
+
+def compare_on_trees(rounds):
+    kinds = {}
+
+    def to_tree(node):
+        kind = kinds.setdefault(type(node), len(kinds))
+        return kind, [to_tree(child) for child in ast.iter_child_nodes(node)]
+
+    nodes = ast.walk(ast.parse(inspect.getsource(argparse)))
+    functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
+    trees = [to_tree(node) for node in functions if len(list(ast.walk(node))) <= MAX_NODES]
+    print(f"Running this recursion on the syntax trees of {len(trees)} functions at once\n")
+    print(inspect.getsource(TreeModel.forward))
+    model = TreeModel(len(kinds))
+    ways = {
+        "Matchbox": lambda: torch.stack(matchbox.map(model, trees)),
+        "loop": lambda: torch.stack([model(tree) for tree in trees]),
+    }
+    compare(model, ways, [()] * min(rounds, 3))
+
+
+def compare(model, ways, rounds):
+    """Time each way on the arguments of each round, and check that all give the same numbers."""
     seconds = {name: [] for name in ways}
     worst = 0.0
-    for _ in range(rounds):
-        lines = next(batches)["line"]
-        examples, results = lines.examples(), {}
+    for arguments in rounds:
+        results = {}
         for name, way in ways.items():
             start = time.perf_counter()
-            losses = way(lines, examples)
+            losses = way(*arguments)
             gradients = torch.autograd.grad(losses.sum(), list(model.parameters()))
             seconds[name].append(time.perf_counter() - start)
             results[name] = [losses.detach(), *gradients]
@@ -149,7 +192,7 @@ def compare(model, batches, rounds):
                 worst = max(worst, ((found - looped).abs().max() / looped.abs().max()).item())
     if not worst < 1e-3:
         sys.exit(f"The batched and looped results differ, by {worst:.1e} of their scale.")
-    print(f"  Batched and looped losses and gradients agree, to {worst:.1e} of their scale.")
+    print(f"  Batched and looped results and gradients agree, to {worst:.1e} of their scale.")
     ours = statistics.median(seconds["Matchbox"])
     for name, times in seconds.items():
         median = statistics.median(times)
@@ -187,7 +230,8 @@ def main():
         print(f"Training on shuffled batches of {BATCH} lines")
         train(model, batches, held_out, args.steps)
         print("Comparing a forward and backward pass with a loop and with hand padding")
-        compare(model, batches, args.rounds)
+        compare_on_lines(model, batches, args.rounds)
+    compare_on_trees(args.rounds)
 
 
 if __name__ == "__main__":

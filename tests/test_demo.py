@@ -25,6 +25,7 @@ def test_the_loss_falls_and_the_results_agree(demo, tmp_path):
     assert last < first - 2
     for phrase in "270 lines", "photo.jpg", "gradients agree", "hand padding":
         assert phrase in result.stdout
+    assert "gradients agree" in result.stdout.partition("syntax trees")[2]
 
 
 def test_a_folder_without_text_is_refused(demo, tmp_path):

@@ -24,6 +24,16 @@ jobs:
       - run: python -m pip install -c constraints.txt nox
       - run: nox
 
+  sweeps:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: python -m pip install -c constraints.txt nox
+      - run: nox -s sweeps
+
   bounds:
     strategy:
       fail-fast: false
