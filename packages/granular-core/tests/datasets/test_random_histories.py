@@ -95,7 +95,7 @@ class History(RuleBasedStateMachine):
             shutil.rmtree(self.root)
 
 
-TestHistory = pytest.mark.exhaustive(History.TestCase)
+TestHistory = History.TestCase
 TestHistory.settings = settings(
     max_examples=40, stateful_step_count=20, deadline=None, derandomize=True, database=None
 )

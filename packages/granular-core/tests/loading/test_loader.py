@@ -52,7 +52,6 @@ chains = st.recursive(
 )
 
 
-@pytest.mark.exhaustive
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(
     source=chains,

@@ -113,14 +113,12 @@ def legs(executors, shards):
     return st.lists(leg, min_size=1, max_size=3)
 
 
-@pytest.mark.exhaustive
 @settings(max_examples=100, deadline=None, derandomize=True)
 @given(recipes, plans, st.integers(1, 5), legs(st.sampled_from(["inline", "thread"]), 4))
 def test_one_stream(reader, recipe, plan, batch, legs):
     check(reader, recipe, plan, batch, legs)
 
 
-@pytest.mark.exhaustive
 @pytest.mark.parametrize("plan", [None, Bucket("t", budget=12, window=9), Pack("t", 11, window=8)])
 @settings(max_examples=2, deadline=None, derandomize=True)
 @given(recipe=recipes, workers=st.integers(1, 2), before=legs(st.just("inline"), 3))
@@ -129,7 +127,6 @@ def test_one_stream_through_processes(reader, plan, recipe, workers, before):
     check(reader, endless, plan, 3, [*before, ("process", workers, 1, 9), ("thread", 2, 2, 3)])
 
 
-@pytest.mark.exhaustive
 @pytest.mark.parametrize("executor", ["inline", "thread"])
 @pytest.mark.parametrize("plan", [None, Bucket("t")])
 def test_memory_is_flat(monkeypatch, executor, plan):

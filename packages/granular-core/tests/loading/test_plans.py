@@ -42,7 +42,6 @@ def tokens():
     return Epochs([{"t": rows[size]} for size in sizes], epochs=1), sum(sizes)
 
 
-@pytest.mark.exhaustive
 def test_bucketing_fills_padded_batches(tokens):
     source, total = tokens
     columns = [batch["t"].shapes for batch in load(source, Bucket("t"), 64)]
@@ -51,7 +50,6 @@ def test_bucketing_fills_padded_batches(tokens):
     assert total / sum(64 * shapes.max() for shapes in columns) >= 0.9
 
 
-@pytest.mark.exhaustive
 def test_packing_fills_rows(tokens):
     source, total = tokens
     used = room = 0

@@ -38,7 +38,6 @@ class Picky(Exception):
         super().__init__(f"{one} and {two}")
 
 
-@pytest.mark.exhaustive
 def test_a_script_needs_no_main_guard_and_may_use_lambdas_and_its_own_modules(tmp_path):
     (tmp_path / "helper.py").write_text("def double(x):\n    return 2 * x\n")
     (tmp_path / "train.py").write_text(

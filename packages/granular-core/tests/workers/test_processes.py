@@ -18,7 +18,6 @@ import pytest
 from granular.loader import Loader
 from granular.sources import Transform
 
-pytestmark = pytest.mark.exhaustive
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc and sends signals")
 
 

@@ -404,7 +404,6 @@ def check(cls, batches, compiles, carries):
             return
 
 
-@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("first", SEEDS[::CHUNK])
 @pytest.mark.parametrize("kind", ["program", "forking_program"])

@@ -17,7 +17,6 @@ from . import harness
 from .harness import CASES, LENGTHS, NEED_TORCH_2_13, each_group, evaluate, outlined, prepare
 
 
-@pytest.mark.exhaustive
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_case(make, case, device):
     if case.code in NEED_TORCH_2_13 and torch.__version__ < "2.13":

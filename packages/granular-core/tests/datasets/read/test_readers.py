@@ -83,7 +83,6 @@ def test_a_reader_does_not_mix_old_data_with_a_rewrite(tmp_path, write):
         reader[0]
 
 
-@pytest.mark.exhaustive
 @pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits")
 def test_two_thousand_shards_with_few_open_files(tmp_path, write):
     source = write(tmp_path / "one", SPEC, numbers(2))

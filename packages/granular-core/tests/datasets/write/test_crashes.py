@@ -16,7 +16,6 @@ import pytest
 import granular
 
 pytestmark = [
-    pytest.mark.exhaustive,
     pytest.mark.timeout(600),
     pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork"),
     pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning"),
