@@ -35,6 +35,11 @@ from granular.sources import Epochs
 os.environ.update(OFFLINE)
 
 UPSTREAM = "0.24.2"
+LITDATA_WORKERS = {
+    "no workers": (0, "process"),
+    "threads": (CORES, "thread"),
+    "processes": (CORES, "process"),
+}
 
 
 class Contender(NamedTuple):
@@ -223,18 +228,22 @@ def tuned_lance(path, table, collate, batch, reads=(16, 256)):
     return fastest("pylance", settings, 1)
 
 
+def import_litdata():
+    sys.path.append(str(Path(__file__).resolve().parents[1] / ".nox" / "litdata"))
+    import litdata
+
+    return litdata
+
+
 def tuned_litdata(path, records, collate, batch, reads=(1, 16)):
     """LitData's own loader on raw records, with workers that outlive an epoch.
 
     It shuffles only the order of its chunks and within each, and each worker ends on a short batch.
     """
-    sys.path.append(str(Path(__file__).resolve().parents[1] / ".nox" / "litdata"))
-    import litdata
-    from litdata.streaming import Cache
-
+    litdata = import_litdata()
     if not path.exists():
         path.mkdir()
-        cache = Cache(str(path), chunk_size=math.ceil(len(records) / (4 * CORES)))
+        cache = litdata.streaming.Cache(str(path), chunk_size=math.ceil(len(records) / (4 * CORES)))
         for index, record in enumerate(records):
             cache[index] = record
         cache.done()
@@ -244,10 +253,8 @@ def tuned_litdata(path, records, collate, batch, reads=(1, 16)):
         for batches in loader:
             yield from batches
 
-    kinds = {"no workers": (0, "process"), "threads": (CORES, "thread")}
-    kinds["processes"] = CORES, "process"
     settings = {}
-    for (name, (workers, backend)), batches in itertools.product(kinds.items(), reads):
+    for (name, (workers, backend)), batches in itertools.product(LITDATA_WORKERS.items(), reads):
         loader = litdata.StreamingDataLoader(
             litdata.StreamingDataset(str(path), shuffle=True),
             batch_size=batch * batches,
