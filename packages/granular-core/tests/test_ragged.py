@@ -119,3 +119,39 @@ def test_no_rows():
 def test_bad_input(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    ("options", "shape"),
+    [
+        ({"multiple": 4}, (8, 3, 2)),
+        ({"multiple": 5}, (5, 3, 2)),
+        ({"multiple": (4, 2)}, (8, 4, 2)),
+        ({"length": 7}, (7, 3, 2)),
+        ({"length": (None, 6)}, (5, 6, 2)),
+        ({"length": 9, "multiple": [4, 4]}, (12, 4, 2)),
+    ],
+)
+@pytest.mark.parametrize("width", [1, 3])
+def test_padding_to_a_multiple_or_a_length(options, shape, width):
+    rows = [np.arange(30).reshape(5, 3, 2), np.arange(4 * width).reshape(2, width, 2)]
+    expected = np.full((2, *shape), -1)
+    expected[0, :5, :3], expected[1, :2, :width] = rows
+    assert np.array_equal(Ragged.fromlist(rows).padded(-1, **options), expected)
+
+
+def test_a_batch_without_rows_has_the_length_too():
+    assert Ragged.fromlist([np.arange(3)])[:0].padded(length=8).shape == (0, 8)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"length": 4}, r"Row 1 has shape \(5,\), which does not fit length=4"),
+        ({"multiple": 0}, "multiple must be at least 1"),
+        ({"multiple": (2, 2)}, "the rows have 1 dimensions"),
+    ],
+)
+def test_padding_never_cuts_a_row(options, message):
+    with pytest.raises(ValueError, match=message):
+        Ragged.fromlist([np.arange(3), np.arange(5)]).padded(**options)

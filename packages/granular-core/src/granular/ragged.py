@@ -8,6 +8,10 @@ from typing import Any, Self, SupportsIndex, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from granular.arguments import whole
+
+Sizes = int | Sequence[int | None] | None
+
 
 class Ragged:
     """Arrays of one dtype and rank but different shapes, stored without padding.
@@ -115,9 +119,21 @@ class Ragged:
             parts.append(part)
         return parts
 
-    def padded(self, fill: Any = 0) -> NDArray[Any]:
-        """Return one array as large as the largest row in each dimension, with `fill` around."""
+    def padded(
+        self, fill: Any = 0, *, multiple: Sizes = None, length: Sizes = None
+    ) -> NDArray[Any]:
+        """Return one array as large as the largest row in each dimension, with `fill` around.
+
+        A number applies to the rows' first dimension. A tuple applies to the first few, as in
+        `multiple=(32, 32)` for images, and None in it leaves a dimension alone.
+
+        Args:
+            multiple: Round the size up to a multiple of this, so that few shapes occur.
+            length: Pad to this size instead of the largest row's. A larger row is a `ValueError`.
+        """
         dtype, size = self.dtype, self.shapes.max(0, initial=0).tolist()
+        if multiple is not None or length is not None:
+            size = self._enlarged(size, multiple, length)
         if type(fill) is int and not fill and dtype.kind in "biufc":
             out = np.zeros((len(self.shapes), *size), dtype)
         elif not _holds(dtype, fill):
@@ -136,10 +152,31 @@ class Ragged:
                 out[index, ...][tuple(slice(length) for length in row.shape)] = row
         return out
 
+    def _enlarged(self, size: list[int], multiple: Sizes, length: Sizes) -> list[int]:
+        for axis, wanted in _by_axis("length", length, len(size), 0):
+            if size[axis] > wanted:
+                row = int(self.shapes[:, axis].argmax())
+                raise ValueError(
+                    f"Row {row} has shape {self[row].shape}, which does not fit length={length}. "
+                    "Pad to more, or crop the rows first, as sources.Window does."
+                )
+            size[axis] = wanted
+        for axis, unit in _by_axis("multiple", multiple, len(size), 1):
+            size[axis] += -size[axis] % unit
+        return size
+
     def __repr__(self) -> str:
         return f"Ragged({len(self)} rows, {self.dtype}, shapes={self.shapes[:4].tolist()}" + (
             "...)" if len(self) > 4 else ")"
         )
+
+
+def _by_axis(name: str, sizes: Sizes, rank: int, least: int) -> list[tuple[int, int]]:
+    """Return the axes that an argument of `padded` gives a number for, with those numbers."""
+    each = sizes if isinstance(sizes, Sequence) else [] if sizes is None else [sizes]
+    if len(each) > rank:
+        raise ValueError(f"Cannot pad with {name}={sizes!r}: the rows have {rank} dimensions.")
+    return [(axis, whole(name, n, least)) for axis, n in enumerate(each) if n is not None]
 
 
 def _holds(dtype: np.dtype[Any], fill: Any) -> bool:

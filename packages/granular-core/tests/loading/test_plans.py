@@ -177,7 +177,9 @@ def test_an_overlong_example_is_an_error_after_the_windows_before_it(plan, execu
     data = examples([10] * 40 + [31] + [10] * 9)
     loader, seen = load(data, plan, executor=executor), []
     for _ in range(2):
-        with pytest.raises(ValueError, match=r"step 40, key 't' has length 31.*Window"):
+        with pytest.raises(
+            ValueError, match=r"step 40, key 't' has length 31.*(Window|split=True)"
+        ):
             seen.extend(n for batch in loader for n in batch["id"].tolist())
     assert sorted(seen) == list(range(32))
     loader.consumed = loader.save()["cursor"]["stop"]
@@ -229,7 +231,14 @@ def test_golden_orders(plan, first, digest, groups):
         (lambda: Bucket("t", budget=0), ValueError, "budget must be at least 1"),
         (lambda: Pack("t", 8, window=0), ValueError, "window must be at least 1"),
         (lambda: load(DATA.__getitem__, PLANS[0]), TypeError, "needs stored lengths"),
-        (lambda: next(load(DATA, Bucket("id"))), RuntimeError, "step 0: TypeError"),
+        (lambda: Bucket("t", budget=float("nan")), TypeError, "budget must be an integer"),
+        (lambda: Pack("t", 8, split=1), TypeError, "split must be True or False"),
+        (lambda: Pack("t", 8, fill={"u": 1}), ValueError, r"fill names \['u'\]"),
+        (lambda: load(DATA, Pack("t", 8, fill={"t": 0.5})), ValueError, "key 't': Cannot pad"),
+        (lambda: Loader(DATA, 2, drop_last=1), TypeError, "drop_last must be True or False"),
+        (lambda: next(Loader([{"n": None}], 1, plan=Bucket("n"))), RuntimeError, "has no length"),
+        (lambda: next(Loader([{"n": -1}], 1, plan=Bucket("n"))), RuntimeError, "step 0.*holds -1"),
+        (lambda: next(Loader([{"n": np.nan}], 1, plan=Bucket("n"))), RuntimeError, "holds nan"),
         (lambda: next(Loader([{"t": {"a": 1}}], 1, plan=PLANS[0])), RuntimeError, "holds a dict"),
         (lambda: load(DATA, Pack("id", 8)), ValueError, "array or a list of numbers"),
         (lambda: load(DATA, Pack("t", 8, fill=0.5)), ValueError, "Cannot pad int64"),
@@ -279,3 +288,40 @@ def test_a_window_that_has_changed_is_not_resumed(plan):
     with pytest.raises(ValueError, match=r"other groups.*consumed = 0.*consumed = 16"):
         other.load(loader.save())
     assert sorted(n for batch in ids(other) for n in batch) == list(range(50))
+
+
+@pytest.mark.parametrize("kind", [None, "int", "i64", "u64", "int?", "float"])
+@pytest.mark.parametrize("budget", [None, 30])
+def test_a_number_is_its_own_length(tmp_path, write, kind, budget):
+    rows = [{"id": p["id"], "n": (float if kind == "float" else int)(len(p["t"]))} for p in DATA]
+    source = granular.open(write(tmp_path / "d", {"id": "int", "n": kind}, rows)) if kind else rows
+    loader = Loader(source, 4, plan=Bucket("n", budget=budget, window=16))
+    assert ids(loader) == ids(load(DATA, Bucket("t", budget=budget, window=16)))
+
+
+def test_a_budget_of_seconds_counts_fractions():
+    rows = [{"id": n, "seconds": 0.25 if n % 2 else 0.75} for n in range(26)]
+    batches = list(Loader(rows, 64, plan=Bucket("seconds", budget=2.5)))
+    assert sorted(len(batch["id"]) for batch in batches) == [1, 3, 3, 3, 3, 3, 10]
+    assert max(len(batch["id"]) * batch["seconds"].max() for batch in batches) == 2.5
+
+
+@pytest.mark.parametrize("key", ["audio", "audio/samples"])
+def test_a_budget_counts_a_sounds_samples(key):
+    sounds = [{"id": p["id"], "audio": {"samples": p["t"], "rate": 8000}} for p in DATA]
+    options = {"ragged": ["audio/samples"], "plan": Bucket(key, budget=30, window=16), "workers": 0}
+    assert ids(Loader(sounds, 4, **options)) == ids(load(DATA, PLANS[1]))
+
+    def slower(point):
+        return {**point, "audio": {"samples": point["audio"]["samples"].repeat(2), "rate": 8000}}
+
+    with pytest.raises(ValueError, match="must not lengthen"):
+        list(Loader(Transform(sounds, slower), 4, **options))
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_each_key_may_have_its_own_fill(split):
+    rows = [{"t": [1, 2], "labels": [3, 4], "weights": [0.5, 1.0]}]
+    plan = Pack(["t", "labels", "weights"], 3, split=split, fill={"t": 9, "labels": -100})
+    batch = next(Loader(rows, 1, plan=plan))
+    assert [batch[key].tolist() for key in rows[0]] == [[[1, 2, 9]], [[3, 4, -100]], [[0.5, 1, 0]]]

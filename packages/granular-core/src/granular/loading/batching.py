@@ -15,7 +15,7 @@ import numpy as np
 from bagfile.storage import requests_made
 from granular.loading.plans import Plan
 from granular.loading.read import StepReader
-from granular.loading.schedule import Job
+from granular.loading.schedule import Job, PlannedBatch
 from granular.loading.seeding import Seeder, restoring
 from granular.loading.spec_inference import infer_fields
 from granular.ragged import Ragged
@@ -99,6 +99,8 @@ class Batcher:
         self.spec = plan._spec(self.root) if plan and source._end != 0 else self.root.spec()
         self.reader = StepReader(source, self.root, seeder, skip_damaged)
         self.remote = self.reader.remote
+        # What is left to do to each batch as it is delivered.
+        self.complete = plan._complete if plan and plan._packed and not transform else None
 
     @property
     def seeders(self) -> list[Seeder]:
@@ -140,6 +142,8 @@ class Batcher:
     def _read(self, job: Job, steps: Steps, edges: Steps) -> tuple[Fetched, int]:
         """Return the batches as a batch transform gets them, and about how many bytes they took."""
         routes = self.source._routes(steps, np.arange(len(steps))) if len(steps) else []
+        if self.plan and job.planned:
+            routes = self.plan._narrow(routes, job.planned)
         table, rows, error, skipped, seconds = self.reader(routes, steps, self.shift)
         count = job.size if error is None else _batch_of(rows, edges)
         fetched = Fetched(table, count, error, transform_seconds=seconds)
@@ -155,20 +159,31 @@ class Batcher:
 
     def _make_batches(self, job: Job, fetched: Fetched, edges: Steps, kept: Any) -> None:
         """Replace the columns by batches, which may differ in size."""
-        table, fetched.columns, fetched.batches = fetched.columns, {}, []
+        table, fetched.columns = fetched.columns, {}
         bounds = np.concatenate([[0], kept.cumsum()])[edges] if fetched.skipped else edges
-        for number, rows in enumerate(itertools.pairwise(bounds[: fetched.count + 1].tolist())):
-            batch = _rows_of(table, slice(*rows))
-            if self.plan and job.planned:
-                planned = job.planned[number]
-                if number in fetched.skipped:
-                    planned = planned.keeping(kept[edges[number] : edges[number + 1]])
-                try:
-                    batch = self.plan._finish(batch, planned, self.root)
-                except ValueError as error:
-                    fetched.count, fetched.error = number, error
-                    break
-            fetched.batches.append(batch)
+        arranged = {}
+        if self.plan and job.planned and fetched.count:
+            planned = job.planned[: fetched.count]
+            for number in fetched.skipped.keys() & range(fetched.count):
+                planned[number] = planned[number].keeping(kept[edges[number] : edges[number + 1]])
+            arranged = self._arrange(self.plan, table, planned, bounds, fetched)
+        rows = itertools.pairwise(bounds[: fetched.count + 1].tolist())
+        rest = {key: column for key, column in table.items() if key not in arranged}
+        keys = dict.fromkeys(table)  # So that they keep their order.
+        fetched.batches = [keys | _rows_of(rest, slice(*each)) for each in rows]
+        for key, parts in arranged.items():
+            for batch, part in zip(fetched.batches, parts, strict=True):
+                batch[key] = part
+
+    def _arrange(
+        self, plan: Plan, table: Any, planned: list[PlannedBatch], bounds: Steps, fetched: Fetched
+    ) -> dict[Any, list[Any]]:
+        """Have the plan arrange all batches at once, up to any that it finds a fault in."""
+        table = _rows_of(table, slice(bounds[fetched.count]))
+        if fault := plan._fault(table, PlannedBatch.joined(planned), self.root):
+            fetched.count, fetched.error = _batch_of(fault[0], bounds), fault[1]
+            table = _rows_of(table, slice(bounds[fetched.count]))
+        return plan._arrange(table, planned[: fetched.count], self.root) if fetched.count else {}
 
     def _transform(
         self, transform: BatchTransform, job: Job, fetched: Fetched, steps: Steps, edges: Steps
@@ -180,7 +195,7 @@ class Batcher:
                 step = (self.source._end or 0) if empty else int(steps[edges[number]])
                 reread = functools.partial(self._reread, job, number)
                 try:
-                    batches[number] = transform(batch, step + self.shift, reread)
+                    batches[number] = transform(self._whole(batch), step + self.shift, reread)
                 except Exception as cause:
                     culprit = "batch_transform failed on the batch that starts"
                     fetched.count, fetched.error = number, blame(cause, step, culprit)
@@ -194,7 +209,10 @@ class Batcher:
         fetched, _ = self._read(single, *single.steps(self.batch, self.source._end))
         if not fetched.batches:
             raise fetched.error or ValueError("The job has no batch.")
-        return fetched.batches[0]
+        return self._whole(fetched.batches[0])
+
+    def _whole(self, batch: dict[Any, Any]) -> dict[Any, Any]:
+        return self.plan._complete(batch) if self.plan else batch
 
 
 def _own_lists(column: Any, lend: Callable[[Any], Any]) -> Any:

@@ -13,8 +13,9 @@ from granular.introspection import module_variables
 from granular.loading import lightning
 from granular.loading.batching import Batcher, BatchTransform, split_columns
 from granular.loading.consumers import Consumers
+from granular.loading.packing import Pack
 from granular.loading.planned_schedule import PlannedSchedule
-from granular.loading.plans import Bucket, Pack
+from granular.loading.plans import Bucket
 from granular.loading.prefetch import Executor, Prefetcher
 from granular.loading.ranks import Share
 from granular.loading.schedule import Schedule
@@ -51,6 +52,7 @@ class Loader:
         batch_transform: A function that the workers apply to each whole batch. It gets `seed` if
             it takes one.
         skip_damaged: Whether to leave out, and count, datapoints that raise `CorruptBagError`.
+        drop_last: Whether to end a pass when too little is left to give each shard a full batch.
     """
 
     def __init__(
@@ -70,6 +72,7 @@ class Loader:
         plan: Bucket | Pack | None = None,
         batch_transform: Callable[..., Any] | None = None,
         skip_damaged: bool = False,
+        drop_last: bool = False,
     ) -> None:
         if isinstance(prefetch, list | tuple):
             raise TypeError(
@@ -86,8 +89,9 @@ class Loader:
             raise TypeError(f"plan must be like Bucket(key) or Pack(key, length), not {plan!r}.")
         if batch_transform is not None and not callable(batch_transform):
             raise TypeError(f"batch_transform must be a function, not {batch_transform!r}.")
-        if not isinstance(skip_damaged, bool):
-            raise TypeError(f"skip_damaged must be True or False, not {skip_damaged!r}.")
+        for name, flag in ("skip_damaged", skip_damaged), ("drop_last", drop_last):
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name} must be True or False, not {flag!r}.")
         prefetch, workers = whole("prefetch", prefetch, 0), whole("workers", workers, 0)
         chain = as_source(source)
         seeder = None
@@ -101,9 +105,11 @@ class Loader:
         if batch_transform is not None:
             transform = BatchTransform(batch_transform, chain, seed_globals)
         schedule = (
-            PlannedSchedule(chain, plan, batch, shard_id, num_shards, skip_damaged, seeder)
+            PlannedSchedule(
+                chain, plan, batch, shard_id, num_shards, drop_last, skip_damaged, seeder
+            )
             if plan
-            else Schedule(chain, batch, shard_id, num_shards)
+            else Schedule(chain, batch, shard_id, num_shards, drop_last)
         )
         # The batcher runs the user's code on step 0, which may set up the user's modules.
         in_processes = workers and executor in ("auto", "process") and seeder
@@ -336,8 +342,10 @@ class Loader:
                         batch = self._ready.popleft()
                     except IndexError:  # Another thread took it.
                         continue
-                    self._consumers.join(quick=not self._prefetcher.batcher.reader.skip_damaged)
-                    return batch
+                    batcher = self._prefetcher.batcher
+                    complete = batcher.complete
+                    self._consumers.join(quick=not (batcher.reader.skip_damaged or complete))
+                    return complete(batch) if complete else batch
             except BaseException:
                 self._stop()  # Also for Ctrl-C: the next call starts afresh at the same step.
                 raise

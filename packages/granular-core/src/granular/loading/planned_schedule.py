@@ -13,6 +13,7 @@ import numpy as np
 from bagfile import CorruptBagError, StoreError
 from granular.arguments import whole
 from granular.datasets import Reader
+from granular.datasets.read.masks import sound_key
 from granular.loading.plans import Plan
 from granular.loading.schedule import NOTHING, PlannedBatch, Schedule
 from granular.loading.seeding import Seeder, restoring
@@ -21,21 +22,33 @@ from granular.sources.order import Steps, derive, sorted_permutation
 from granular.workers import Future, Pool
 
 
+class _Carry(NamedTuple):
+    """The last examples before a window, which were too few to fill a group and so join it."""
+
+    lengths: Steps = NOTHING
+    skip: int = 0  # How many items of the first are in earlier groups.
+
+
 class _Window(NamedTuple):
-    """The groups that a plan has made of the steps from `start` to `stop`."""
+    """The groups that a plan has made of a carry and the steps from `start` to `stop`."""
 
     start: int
     stop: int
     first: int  # The position of its first group.
     last: int  # The position after its last group.
-    steps: Steps = NOTHING  # Group after group.
-    lengths: Steps = NOTHING
-    edges: Steps = NOTHING  # Where in `steps` each group starts, and where the last one stops.
+    carry: _Carry = _Carry()
+    rest: _Carry = _Carry()  # The next window's carry.
+    groups: PlannedBatch = PlannedBatch()
+    edges: Steps = NOTHING  # Where among the examples each group starts, and the last one stops.
 
-    def digest(self) -> str:
-        """Hash the groups. Saved states hold this."""
-        data = np.concatenate([self.edges, self.steps]).astype("<i8").tobytes()
-        return hashlib.blake2b(data, digest_size=8).hexdigest()
+    def digest(self, done: int) -> str:
+        """Hash what must stay as it is once so many groups are done. Saved states hold this."""
+        parts = [self.carry.lengths.astype("<f8")]
+        if done:
+            steps, _, _, spans = self.groups
+            parts += [a.astype("<i8") for a in (self.edges, steps, spans) if a is not None]
+        data = b"".join(part.tobytes() for part in parts)
+        return hashlib.blake2b(data, digest_size=8).hexdigest() if data else ""
 
 
 class PlannedSchedule(Schedule):
@@ -53,10 +66,12 @@ class PlannedSchedule(Schedule):
         batch: int,
         shard_id: int,
         num_shards: int,
+        drop_last: bool,
         skip_damaged: bool,
         seeder: Seeder | None,
     ) -> None:
-        super().__init__(source, batch if plan._packed else 1, shard_id, num_shards)
+        super().__init__(source, batch if plan._packed else 1, shard_id, num_shards, drop_last)
+        plan = plan._with_full_batches() if drop_last else plan
         self.plan, self.batch, self.skip_damaged = plan, batch, skip_damaged
         self.seeder = seeder
         self.order += f" in {plan._order(batch)}"
@@ -70,12 +85,15 @@ class PlannedSchedule(Schedule):
                     f"{name} needs stored lengths, so the source must draw on readers or lists, "
                     f"not on a {type(data).__name__}. Put your code in a Transform over one."
                 )
-            if isinstance(data, Reader) and not data.overridden and plan._key not in data.spec:
+            if not isinstance(data, Reader):
+                continue
+            key = sound_key(plan._key, data.spec)
+            if not data.overridden and key not in data.spec:
                 raise KeyError(
                     f"{name} needs the stored lengths of {plan._key!r}, but the dataset has the "
                     f"keys {list(data.spec)}."
                 )
-            if isinstance(data, Reader) and (options := data.options.get(plan._key)):
+            if options := data.options.get(key):
                 # They may change the lengths, and so the groups.
                 self.order += f" decoded with {json.dumps(options, sort_keys=True, default=str)}"
 
@@ -86,36 +104,42 @@ class PlannedSchedule(Schedule):
         return self._window_at(position).start
 
     def seek(self, step: int) -> int:
-        step = super().seek(step)
+        step = self._checked(step)
         self.windows, self.error = (_Window(step, step, 0, 0),), None
         self.origin = 0
         return 0
 
     def _state(self, position: int) -> dict[str, Any]:
         window = self._window_at(position)
-        done = position - window.first
-        # Only once a window has begun must its groups stay as they are.
-        cursor = {"stop": window.stop, "done": done, "digest": window.digest() if done else ""}
+        done, (lengths, skip) = position - window.first, window.carry
+        # A window may grow as it is planned, and some shards have planned further than others.
+        stop = window.stop if done else self._end_of(window.start)
+        cursor: dict[str, Any] = {"stop": stop, "done": done, "digest": window.digest(done)}
+        if len(lengths):
+            cursor["carry"] = [len(lengths), skip]
         return {**super()._state(position), "cursor": cursor}
 
     def _resume(self, state: Mapping[str, Any]) -> int:
         if "cursor" not in state and "fingerprint" not in state:
             return self.seek(state["step"])
         cursor = state.get("cursor")
-        if not isinstance(cursor, Mapping) or {*cursor} != {"stop", "done", "digest"}:
+        if not isinstance(cursor, Mapping) or {*cursor} - {"carry"} != {"stop", "done", "digest"}:
             raise ValueError(f"The state's cursor is {cursor!r}. Load the whole dict from save().")
-        start = whole("step", state["step"], 0)
+        start = self._checked(state["step"])
         stop, done = whole("stop", cursor["stop"], start), whole("done", cursor["done"], 0)
-        if not done:
-            return self.seek(start)
-        window = self._plan(start, super().seek(stop), 0)
-        if window.digest() != cursor["digest"]:
+        count, skip = (whole("carry", number, 0) for number in cursor.get("carry", (0, 0)))
+        carry = _Carry(self._measure((self._checked(start - count), start)), skip)
+        window = _Window(start, start, 0, 0, carry, carry)
+        if done:
+            window = self._plan(window, self._checked(stop))
+        if window.digest(done) != cursor["digest"]:
             raise ValueError(
-                f"Steps {start} to {stop} make other groups than when the state was saved, so "
-                "their lengths have changed or can no longer be read. To repeat that window, set "
-                f"loader.consumed = {start}; to give up its rest, set loader.consumed = {stop}."
+                f"Steps {start - count} to {stop} make other groups than when the state was saved, "
+                "so their lengths have changed or can no longer be read. To repeat that window, "
+                f"set loader.consumed = {start - count}; to give up its rest, set "
+                f"loader.consumed = {stop}."
             )
-        if done >= window.last:
+        if done and done >= window.last:
             raise ValueError(
                 f"The state is at group {done} of steps {start} to {stop}, but they make "
                 f"{window.last} groups. Use the data of the saved run."
@@ -125,7 +149,7 @@ class PlannedSchedule(Schedule):
 
     def remaining(self, position: int, most: int) -> int:
         last = self.windows[-1]
-        while last.last < position + most * self.stride and last.stop != self.source._end:
+        while last.last < position + most * self.stride and not self._ends_pass(last):
             if self.error is None:
                 try:
                     last = self._after(last)
@@ -134,7 +158,7 @@ class PlannedSchedule(Schedule):
                     self.error = error
             if self.error is not None:
                 return max(0, (last.last - position) // self.stride)
-        return max(0, min(most, -((position - last.last) // self.stride)))
+        return min(most, self._turns(last.last - position))
 
     def _batch_at(self, start: int) -> PlannedBatch:
         parts = []
@@ -142,11 +166,9 @@ class PlannedSchedule(Schedule):
             if window.first < start + self.width and start < window.last:
                 offset = start - window.first
                 edges = window.edges[max(offset, 0) : offset + self.width + 1]
-                rows = slice(edges[0], edges[-1])
-                counts = edges[1:] - edges[:-1]
-                parts.append(PlannedBatch(window.steps[rows], window.lengths[rows], counts))
-        joined = map(np.concatenate, zip(*parts, strict=True))
-        return parts[0] if len(parts) == 1 else PlannedBatch(*joined)
+                examples = slice(edges[0], edges[-1])
+                parts.append(window.groups.regrouped(examples, edges[1:] - edges[:-1]))
+        return parts[0] if len(parts) == 1 else PlannedBatch.joined(parts)
 
     def stop(self) -> None:
         self.error = None
@@ -161,21 +183,26 @@ class PlannedSchedule(Schedule):
     def total(self, end: int) -> int:
         if self.pass_number not in self.groups_in_pass:
             window = _Window(0, 0, 0, 0)
-            while window.stop < end:
+            while not self._ends_pass(window):
                 window = self._after(window)
             self.groups_in_pass[self.pass_number] = window.last
-        return -(-self.groups_in_pass[self.pass_number] // self.stride)
+        return self._turns(self.groups_in_pass[self.pass_number])
 
     def _window_at(self, position: int) -> _Window:
         """Return a position's window, without groups if it has not been planned yet."""
         for window in self.windows:
-            if position < window.last:
+            if position < window.last or window.first == window.last == position:
                 return window
-        start = self.windows[-1].stop
-        return _Window(start, self._end_of(start), position, position)
+        last = self.windows[-1]
+        return _Window(last.stop, last.stop, position, position, last.rest)
+
+    def _ends_pass(self, window: _Window) -> bool:
+        """Say whether no group follows a window's. A plan that packs gives its rest a last row."""
+        has_more = self.plan._packed and len(window.rest.lengths)
+        return window.stop == self.source._end and not has_more
 
     def _after(self, window: _Window) -> _Window:
-        return self._plan(window.stop, self._end_of(window.stop), window.last)
+        return self._plan(window, self._end_of(window.stop))
 
     def _end_of(self, start: int) -> int:
         """Return where the window that starts at a step stops."""
@@ -208,39 +235,53 @@ class PlannedSchedule(Schedule):
                 self.ahead = pool, pool.submit((stop, self._end_of(stop)))
         return lengths
 
-    def _plan(self, start: int, stop: int, first: int) -> _Window:
-        started, plan = time.perf_counter(), self.plan
-        steps = np.arange(start, stop, dtype=np.int64)
-        lengths = self._lengths(start, stop)
-        if plan._limit and len(odd := np.flatnonzero(lengths > plan._limit)):
-            raise ValueError(
-                f"At step {start + int(odd[0])}, key {plan._key!r} has length {lengths[odd[0]]}, "
-                f"but {type(plan).__name__} has room for {plan._limit}. Give it more, crop with "
-                f"sources.Window(source, {plan._key!r}, {plan._limit}), or leave long examples "
-                "out with sources.Subset."
-            )
-        order, sizes = plan._group(lengths, self.batch)
+    def _plan(self, before: _Window, stop: int) -> _Window:
+        """Plan the window that follows another. If it is too short for a group, it grows."""
+        started, plan, start, carry = time.perf_counter(), self.plan, before.stop, before.rest
+        lengths, measured = carry.lengths, start
+        while True:
+            lengths = np.concatenate([lengths, self._lengths(measured, stop)])
+            self._refuse_long(lengths, stop)
+            groups = plan._group(lengths, carry.skip, self.batch, stop == self.source._end)
+            if len(groups.sizes) or stop == self.source._end:
+                break
+            measured, stop = stop, self._end_of(stop)
+        examples, sizes, spans, left, skip = groups
         turns = sorted_permutation(derive("plan", plan._seed, start + self.shift), len(sizes))
         edges = np.concatenate([[0], sizes[turns].cumsum()])
         shifts = (sizes.cumsum() - sizes)[turns] - edges[:-1]
-        order = order[np.arange(len(order)) + shifts.repeat(sizes[turns])]
+        order = np.arange(len(examples)) + shifts.repeat(sizes[turns])
+        planned = PlannedBatch(examples + stop - len(lengths), lengths[examples], sizes, spans)
+        planned = planned.regrouped(order, sizes[turns])
+        rest, first = _Carry(lengths[len(lengths) - left :], skip), before.last
         self.seconds += time.perf_counter() - started
-        return _Window(start, stop, first, first + len(sizes), steps[order], lengths[order], edges)
+        return _Window(start, stop, first, first + len(sizes), carry, rest, planned, edges)
+
+    def _refuse_long(self, lengths: Steps, stop: int) -> None:
+        plan = self.plan
+        if plan._limit and len(odd := np.flatnonzero(lengths > plan._limit)):
+            raise ValueError(
+                f"At step {stop - len(lengths) + int(odd[0])}, key {plan._key!r} has length "
+                f"{lengths[odd[0]]}, but {type(plan).__name__} has room for {plan._limit}. "
+                f"{plan._remedy()}"
+            )
 
     def _measure(self, window: tuple[int, int]) -> Steps:
         """Read the stored length of each step of a window."""
         steps = np.arange(*window, dtype=np.int64)
         lengths = np.zeros_like(steps)
-        for route in self.source._routes(steps, np.arange(len(steps))):
+        for route in self.source._routes(steps, np.arange(len(steps))) if len(steps) else ():
             with restoring(self.seeder if route.leaf._runs_user_code else None):
-                lengths[route.rows] = self._part(window, route, 0, len(route.rows))
+                found = self._part(window, route, 0, len(route.rows))
+            lengths = lengths.astype(np.result_type(lengths, found), copy=False)  # As for seconds.
+            lengths[route.rows] = found
         return lengths
 
     def _part(self, window: tuple[int, int], route: Route, low: int, high: int) -> Steps:
         """Measure some of a route's items at once or, to seed them or find a fault, by halves."""
 
         def measure(again: bool) -> Steps:
-            return route.lengths(self.plan._key, slice(low, high), checked=self.skip_damaged)
+            return self.plan._measure(route, slice(low, high), self.skip_damaged)
 
         step, single = window[0] + int(route.rows[low]), high - low == 1
         try:

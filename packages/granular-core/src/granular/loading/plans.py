@@ -1,193 +1,175 @@
-"""Ways to group the examples in a window of the stream by their lengths.
+"""What a plan does, and `Bucket`: grouping the examples in a window of the stream by length.
 
 Saved states point into these groups, so no result here may ever change.
 """
 
-import bisect
-from collections.abc import Iterable
-from typing import Any
+import copy
+import math
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from granular.arguments import key_names, whole
-from granular.loading.collate import Nested, Uneven
+from granular.arguments import LARGEST, key_names, whole
+from granular.datasets.read.masks import sound_key
+from granular.loading.collate import Nested
 from granular.loading.schedule import PlannedBatch
 from granular.ragged import Ragged
+from granular.sources.base import Route
 from granular.sources.order import Steps
 
-ADDED = ("segment_ids", "positions", "segment_counts")
+# The place of an example that does not suit the plan, and the error to raise for it.
+Fault = tuple[int, ValueError]
+
+
+class Groups(NamedTuple):
+    """What a plan makes of a window. Its last examples may be left for the next window."""
+
+    examples: Steps  # Their places in the window, group after group.
+    sizes: Steps  # How many each group has.
+    spans: Steps | None = None  # If examples are cut: each piece's start and stop.
+    left: int = 0  # How many examples are left.
+    skip: int = 0  # How many items of the first of those are in the groups.
 
 
 class Plan:
     """Sorts a window's examples into groups, each of which is a batch or a row of one."""
 
     _key: str  # Whose lengths decide.
-    _limit: int | None  # The longest that an example may be.
+    _limit: float | None = None  # The longest that an example may be.
     _packed: tuple[str, ...] = ()  # If there are any, a group is a row.
 
     def __init__(self, window: int, seed: int) -> None:
         self._window = whole("window", window, 1)
         self._seed = whole("seed", seed, 0, None)
 
+    def _with_full_batches(self) -> Self:
+        """Return the plan for a loader that has `drop_last`."""
+        return self
+
     def _span(self, batch: int) -> int:
         """Return how many steps a window has."""
         return self._window
 
-    def _group(self, lengths: Steps, batch: int) -> tuple[Steps, Steps]:
-        """Return the examples, group after group, and the size of each group."""
+    def _measure(self, route: Route, part: slice, checked: bool) -> Steps:
+        """Return the lengths of some of a route's items."""
+        return route.lengths(self._key, part, checked)
+
+    def _group(self, lengths: Steps, skip: int, batch: int, last: bool) -> Groups:
+        """Group a window whose first `skip` items are done. With no groups, the window grows."""
         raise NotImplementedError
 
     def _order(self, batch: int) -> str:
         """Describe all that decides the groups. Saved states hold a hash of this text."""
         raise NotImplementedError
 
+    def _remedy(self) -> str:
+        """Say what to do about an example that is longer than the limit."""
+        raise NotImplementedError
+
     def _spec(self, root: Nested) -> dict[Any, Any]:
         """Return the spec of the batches, or refuse datapoints that do not suit the plan."""
         return dict(root.spec())
 
-    def _finish(self, batch: dict[Any, Any], planned: PlannedBatch, root: Nested) -> dict[Any, Any]:
-        """Return the batch to deliver, given the columns of its examples."""
+    def _narrow(self, routes: list[Route], planned: list[PlannedBatch]) -> list[Route]:
+        """Return routes that give only what these batches hold of each example."""
+        return routes
+
+    def _fault(self, table: dict[Any, Any], planned: PlannedBatch, root: Nested) -> Fault | None:
+        """Find the first example in some columns that is not as it was planned."""
         raise NotImplementedError
 
-    def _check_growth(self, found: Steps, planned: PlannedBatch) -> None:
-        steps, stored, _ = planned
-        if len(odd := np.flatnonzero(found > stored)):
-            raise ValueError(
-                f"At step {steps[odd[0]]}, key {self._key!r} has length {found[odd[0]]}, but "
-                f"{type(self).__name__} planned for its stored length, {stored[odd[0]]}. A "
-                "Transform must not lengthen it: store it at its full length."
-            )
+    def _arrange(
+        self, table: dict[Any, Any], planned: list[PlannedBatch], root: Nested
+    ) -> dict[Any, list[Any]]:
+        """Return each batch's value for the keys that have no entry for each example."""
+        return {}
+
+    def _complete(self, batch: dict[Any, Any]) -> dict[Any, Any]:
+        """Expand what `_arrange` has left in a compact form, just before the batch is used."""
+        return batch
+
+    def _growth(self, found: Steps, planned: PlannedBatch) -> Fault | None:
+        for place in np.flatnonzero(found > planned.lengths)[:1].tolist():
+            problem = self._lengthened(found[place], planned.lengths[place])
+            return place, ValueError(f"At step {planned.steps[place]}, key {self._key!r} {problem}")
+        return None
+
+    def _lengthened(self, found: int, stored: int) -> str:
+        return (
+            f"has length {found}, but {type(self).__name__} planned for its stored length, "
+            f"{stored}. A Transform must not lengthen it: store it at its full length."
+        )
 
 
 class Bucket(Plan):
     """Batch examples of like length, as in `Loader(source, 64, plan=Bucket("tokens"))`.
 
     Args:
-        key: The key whose stored length decides.
+        key: The key whose stored length decides. That of a sound is its samples, of a video its
+            frames, and of an image its pixels. A number, such as a duration, is its own length.
         budget: The most that a batch's rows times its longest length may be. The loader's
             `batch` is then an upper bound on the rows.
         window: How many consecutive steps of the source are sorted together.
         seed: Decides the order of a window's batches.
     """
 
+    _full = False  # Whether examples that would make a short batch wait for the next window.
+
     def __init__(
-        self, key: str, *, budget: int | None = None, window: int = 8192, seed: int = 0
+        self, key: str, *, budget: float | None = None, window: int = 8192, seed: int = 0
     ) -> None:
         super().__init__(window, seed)
         if not isinstance(key, str):
             raise TypeError(f"Bucket needs the name of one key, but got {key!r}.")
         (self._key,) = key_names("Bucket", key)
-        self._limit = None if budget is None else whole("budget", budget, 1)
+        if isinstance(budget, float | np.floating) and 0 < budget < math.inf:
+            self._limit = float(budget) if budget % 1 else int(budget)
+        elif budget is not None:
+            self._limit = whole("budget", budget, 1)
+
+    def _with_full_batches(self) -> Self:
+        plan = copy.copy(self)
+        plan._full = not self._limit
+        return plan
 
     def _span(self, batch: int) -> int:
         return self._window if self._limit else -(-self._window // batch) * batch
 
-    def _group(self, lengths: Steps, batch: int) -> tuple[Steps, Steps]:
-        order = np.argsort(-lengths, kind="stable")
+    def _measure(self, route: Route, part: slice, checked: bool) -> Steps:
+        found = route.lengths(self._key, part, checked, sizes=True)
+        for odd in found[~((found >= 0) & (found <= LARGEST))]:
+            raise ValueError(f"The key {self._key!r} holds {odd}, which cannot be a length.")
+        return found if found.dtype.kind == "f" else found.astype(np.int64, copy=False)
+
+    def _group(self, lengths: Steps, skip: int, batch: int, last: bool) -> Groups:
+        left = len(lengths) % batch if self._full else 0
+        order = np.argsort(-lengths[: len(lengths) - left], kind="stable")
         falling, sizes, done = lengths[order], [], 0
         while done < len(order):
-            room = self._limit // max(int(falling[done]), 1) if self._limit else batch
-            sizes.append(min(room, batch, len(order) - done))
+            room = self._limit // (falling[done].item() or 1) if self._limit else batch
+            sizes.append(int(min(max(room, 1), batch, len(order) - done)))
             done += sizes[-1]
-        return order, np.array(sizes, np.int64)
+        return Groups(order, np.array(sizes, np.int64), left=left)
 
     def _order(self, batch: int) -> str:
         return (
             f"Bucket({self._key!r}, batch={batch}, budget={self._limit}, "
             f"window={self._span(batch)}, seed={self._seed})"
-        )
+        ) + (" with drop_last" if self._full else "")
 
-    def _finish(self, batch: dict[Any, Any], planned: PlannedBatch, root: Nested) -> dict[Any, Any]:
-        if self._limit and (column := batch.get(self._key)) is not None:
-            if isinstance(column, Ragged) and column.shapes.shape[1]:
-                self._check_growth(column.shapes[:, 0], planned)
-            elif isinstance(column, list | np.ndarray):
-                found = [len(value) if hasattr(value, "__len__") else 0 for value in column]
-                self._check_growth(np.array(found, np.int64), planned)
-        return batch
-
-
-class Pack(Plan):
-    """Pack whole examples into rows of one length, as in `plan=Pack("tokens", 1024)`.
-
-    Batches gain `segment_ids` (from 1 in each row, and 0 for padding), `positions` (from 0 in each
-    example) and `segment_counts` (the examples in each row). Keys that are not packed have one
-    entry for each example, row after row.
-
-    Args:
-        keys: The key to pack, or several that have one length in each example.
-        length: The length of a row.
-        fill: What pads the packed keys.
-        window: How many consecutive steps of the source are packed together.
-        seed: Decides the order of a window's rows.
-    """
-
-    def __init__(
-        self,
-        keys: str | Iterable[str],
-        length: int,
-        *,
-        fill: Any = 0,
-        window: int = 8192,
-        seed: int = 0,
-    ) -> None:
-        super().__init__(window, seed)
-        self._packed = key_names("Pack", keys)
-        self._key = self._packed[0]
-        self._limit = self._length = whole("length", length, 1)
-        self._fill = fill
-
-    def _group(self, lengths: Steps, batch: int) -> tuple[Steps, Steps]:
-        # First fit, decreasing: each row takes the longest example that fits, until none does.
-        rising = np.argsort(-lengths, kind="stable")[::-1]
-        examples, left = rising.tolist(), lengths[rising].tolist()
-        order, edges = [], [0]
-        while left:
-            room = self._length
-            while place := bisect.bisect_right(left, room):
-                room -= left.pop(place - 1)
-                order.append(examples.pop(place - 1))
-            edges.append(len(order))
-        return np.array(order, np.int64), np.diff(edges)
-
-    def _order(self, batch: int) -> str:
+    def _remedy(self) -> str:
         return (
-            f"Pack({self._key!r}, length={self._length}, window={self._window}, seed={self._seed})"
+            "The budget has the unit of the lengths, so for a sound it is seconds times the rate. "
+            "Raise it, crop with sources.Window, or leave long examples out with sources.Subset."
         )
 
-    def _spec(self, root: Nested) -> dict[Any, Any]:
-        spec = super()._spec(root)
-        if clashes := [key for key in ADDED if key in spec]:
-            raise ValueError(
-                f"Pack adds the keys {clashes}, but the datapoints have them. Leave them out with "
-                "sources.Select, or rename them in a Transform."
-            )
-        for key in self._packed:
-            field = root.fields.get(key)
-            if not isinstance(field, Uneven) or not field.shape:
-                raise ValueError(f"Pack needs an array or a list of numbers under the key {key!r}.")
-            Ragged(np.empty(0, field.dtype), [[0]]).padded(self._fill)  # Refuses an unfit fill.
-            spec[key] = field.dtype, (self._length, *field.shape[1:])
-        shapes = (self._length,), (self._length,), ()
-        return spec | {k: (np.dtype(np.int64), s) for k, s in zip(ADDED, shapes, strict=True)}
-
-    def _finish(self, batch: dict[Any, Any], planned: PlannedBatch, root: Nested) -> dict[Any, Any]:
-        found, (steps, _, counts) = batch[self._key].shapes[:, 0], planned
-        self._check_growth(found, planned)
-        ends, firsts = np.concatenate([[0], found.cumsum()]), counts.cumsum() - counts
-        used = np.arange(self._length) < (ends[firsts + counts] - ends[firsts])[:, None]
-        for key in self._packed:
-            column, inner = batch[key], root.fields[key].shape[1:]  # type: ignore[attr-defined]
-            unlike = (column.shapes[:, 1:] != np.array(inner, np.int64)).any(1) & (found > 0)
-            if len(odd := np.flatnonzero(unlike | (column.shapes[:, 0] != found))):
-                raise ValueError(
-                    f"At step {steps[odd[0]]}, key {key!r} has shape {column[odd[0]].shape}, but "
-                    f"Pack needs {(int(found[odd[0]]), *inner)}. Pack only keys that are as long "
-                    f"as {self._key!r}, and that vary in their first dimension alone."
-                )
-            batch[key] = np.full((*used.shape, *inner), self._fill, column.dtype)
-            batch[key][used] = column.values.reshape(ends[-1], *inner)
-        segments, positions = np.zeros(used.shape, np.int64), np.zeros(used.shape, np.int64)
-        segments[used] = np.repeat(np.arange(1, len(found) + 1) - firsts.repeat(counts), found)
-        positions[used] = np.arange(ends[-1]) - ends[:-1].repeat(found)
-        return batch | dict(zip(ADDED, (segments, positions, counts), strict=True))
+    def _fault(self, table: dict[Any, Any], planned: PlannedBatch, root: Nested) -> Fault | None:
+        column = table.get(sound_key(self._key, table)) if self._limit else None
+        if isinstance(column, dict):
+            column = column.get("samples")
+        if isinstance(column, Ragged) and column.shapes.shape[1]:
+            return self._growth(column.shapes[:, 0], planned)
+        if isinstance(column, list | np.ndarray):
+            found = [len(value) if hasattr(value, "__len__") else 0 for value in column]
+            return self._growth(np.array(found, np.int64), planned)
+        return None

@@ -6,7 +6,7 @@ schedule. Workers get its jobs.
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -25,12 +25,28 @@ class PlannedBatch(NamedTuple):
     steps: Steps = NOTHING
     lengths: Steps = NOTHING
     counts: Steps = NOTHING
+    spans: Steps | None = None  # If the plan cuts examples: each piece's start and stop.
+
+    @classmethod
+    def joined(cls, parts: Sequence["PlannedBatch"]) -> "PlannedBatch":
+        """Return the groups of several batches, one after another."""
+        parts = [part for part in parts if len(part.counts)]
+        if len(parts) < 2:
+            return parts[0] if parts else cls()
+        steps, lengths, counts, spans = zip(*parts, strict=True)
+        cut = None if spans[0] is None else np.concatenate(spans)
+        return cls(np.concatenate(steps), np.concatenate(lengths), np.concatenate(counts), cut)
+
+    def regrouped(self, examples: Any, counts: Steps) -> "PlannedBatch":
+        """Return the examples at an index, in groups of these sizes."""
+        spans = None if self.spans is None else self.spans[examples]
+        return PlannedBatch(self.steps[examples], self.lengths[examples], counts, spans)
 
     def keeping(self, kept: Any) -> "PlannedBatch":
         """Return what is left when only the examples in a mask are kept."""
         groups = np.arange(len(self.counts)).repeat(self.counts)
         counts = np.bincount(groups[kept], minlength=len(self.counts)).astype(np.int64)
-        return PlannedBatch(self.steps[kept], self.lengths[kept], counts)
+        return self.regrouped(kept, counts)
 
     def halves(self) -> tuple["PlannedBatch", "PlannedBatch"]:
         """Split the batch between its groups or, if it has only one, between its examples."""
@@ -39,10 +55,7 @@ class PlannedBatch(NamedTuple):
             counts = np.array([size - size // 2, size // 2])
         first, second = np.array_split(counts, 2)
         cut = first.sum()
-        return (
-            PlannedBatch(self.steps[:cut], self.lengths[:cut], first),
-            PlannedBatch(self.steps[cut:], self.lengths[cut:], second),
-        )
+        return self.regrouped(slice(cut), first), self.regrouped(slice(cut, None), second)
 
 
 class Job(NamedTuple):
@@ -83,11 +96,13 @@ class Schedule:
     spreads = False  # Whether a shard whose last batch is empty takes half of another batch.
     origin = 0  # The position of the first turn that this schedule may deal anew.
 
-    def __init__(self, source: Source, width: int, shard_id: int, num_shards: int) -> None:
+    def __init__(
+        self, source: Source, width: int, shard_id: int, num_shards: int, drop_last: bool
+    ) -> None:
         self.source = self._first = source
         self.order = source._order()
         self.width = width  # How many positions one batch takes.
-        self.shard_id, self.num_shards = shard_id, num_shards
+        self.shard_id, self.num_shards, self.drop_last = shard_id, num_shards, drop_last
 
     @property
     def stride(self) -> int:
@@ -111,7 +126,12 @@ class Schedule:
     def remaining(self, position: int, most: int) -> int:
         """Count the batches from a position to the end, up to `most`."""
         end = self.source._end
-        return most if end is None else max(0, min(most, -((position - end) // self.stride)))
+        return most if end is None else min(most, self._turns(end - position))
+
+    def _turns(self, positions: int) -> int:
+        """Count the turns that deliver the last so many positions of a pass."""
+        turns, rest = divmod(max(positions, 0), self.stride)
+        return turns + 1 if rest and not self.drop_last else turns
 
     def job(self, position: int, count: int) -> Job:
         """Return the job for so many of the batches that `remaining` has counted."""
@@ -155,7 +175,7 @@ class Schedule:
 
     def total(self, end: int) -> int:
         """Count the batches in a whole pass over a source that has this end."""
-        return -(-end // self.stride)
+        return self._turns(end)
 
     def step_at(self, position: int) -> int:
         """Return the step that a saved state gives for a position."""
@@ -163,10 +183,13 @@ class Schedule:
 
     def seek(self, step: int) -> int:
         """Start afresh at a step, and return its position."""
+        self.origin = self._checked(step)
+        return self.origin
+
+    def _checked(self, step: int) -> int:
         step, end = whole("step", step, 0), self.source._end
         if end is not None and step > end:
             raise ValueError(f"Cannot go to step {step}: the source ends after {end} steps.")
-        self.origin = step
         return step
 
     def save(self, position: int) -> dict[str, Any]:

@@ -13,16 +13,19 @@ import functools
 import operator
 import pickle
 import types
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self, SupportsIndex
 
 import numpy as np
 
 from bagfile.lowlevel import one_index
+from granular.codecs import TypeName
 from granular.datasets import Reader
 from granular.datasets.read.masks import length_of, sound_key
 from granular.sources.order import Steps, groups, hashed
 from granular.sources.partial_reads import Offsets, Selection, read_columns, read_one
+
+_NUMBERS = int, float, np.integer, np.floating
 
 
 def blame(cause: Exception, step: int, what: str = "The source failed") -> Exception:
@@ -66,27 +69,25 @@ class Route(NamedTuple):
         """Return some of the items of a columnar leaf as columns, before their transforms."""
         return read_columns(self.leaf.data, self.indices, self.selections, part, ragged)
 
-    def lengths(self, key: str, part: slice, checked: bool, area: bool = False) -> Steps:
+    def lengths(self, key: str, part: slice, checked: bool, sizes: bool = False) -> Steps:
         """Return the stored lengths of a key in some of the items, or those of its windows.
 
         With `checked`, damage anywhere in a value raises, for a store as for a local disk. With
-        `area`, a stored image counts its pixels.
+        `sizes`, a stored image counts its pixels, and a number is its own length.
         """
         data, indices = self.leaf.data, self.indices[part]
         if not self.leaf.fresh:
             at = data.__getitem__ if type(data) in (list, tuple) else self.leaf._at
             points = map(at, indices.tolist())
-            try:
-                found = np.array(
-                    [length_of(p[sound_key(key, p) if "/" in key else key]) for p in points],
-                    np.int64,
-                )
-            except TypeError as error:
-                raise TypeError(f"The key {key!r} has no length. {error}") from error
+            values = (point[sound_key(key, point) if "/" in key else key] for point in points)
+            found = _measured(key, values, sizes)
+        elif sizes and _holds_numbers(data.spec.get(key)):
+            column = data.take(indices, [key])[key]
+            found = column if isinstance(column, np.ndarray) else _measured(key, column, sizes)
         elif checked and self.leaf.remote:
-            found = data.checked_lengths(indices, key, area=area)
+            found = data.checked_lengths(indices, key, area=sizes)
         else:
-            found = data.lengths(indices, key, area=area)
+            found = data.lengths(indices, key, area=sizes)
         for stage, _ in (*self.selections, *self.transforms):
             if isinstance(stage, Selection):
                 found = stage.shortened(key, found)
@@ -109,6 +110,22 @@ def read_step(source: "Source", step: int, trail: "Trail | None") -> Any:
     for fn, steps in route.transforms:
         value = fn(value, steps[0].tolist())
     return value
+
+
+def _holds_numbers(type_name: str | None) -> bool:
+    name = TypeName(type_name or "bytes")
+    return name.base in ("int", "i64", "u64", "float") and not name.is_sequence
+
+
+def _measured(key: str, values: Iterable[Any], sizes: bool) -> Steps:
+    """Return the lengths of values in memory. With `sizes`, a number is its own length."""
+    found = []
+    for value in values:
+        try:
+            found.append(value if sizes and isinstance(value, _NUMBERS) else length_of(value))
+        except TypeError as error:
+            raise TypeError(f"The key {key!r} has no length. {error}") from error
+    return np.array(found, None if found else np.int64)
 
 
 class Trail(NamedTuple):

@@ -41,6 +41,10 @@ class Selection:
         """Return the lengths that a key has after this, given those before."""
         return np.minimum(lengths, self.size or 0) if self.shortens(key) else lengths
 
+    def measure(self, reader: Reader, indices: Steps, key: str, draws: Any) -> Steps:
+        """Return the stored lengths of a key. A subclass may know them without a read."""
+        return reader.lengths(indices, key)
+
     def place(self, lengths: list[Steps], draws: Any) -> tuple[Steps, Steps]:
         """Return the starts and sizes of windows, from each key's lengths and uint64 hashes."""
         for key, other in zip(self.keys, lengths, strict=True):
@@ -60,8 +64,8 @@ class Selection:
         if self.size is None:
             return {key: point[key] for key in self.keys}
         lengths = [np.array([length_of(point[key])]) for key in keys]
-        start = int(self.place(lengths, np.array([draw], np.uint64))[0][0])
-        return {**point, **{key: cut(point[key], slice(start, start + self.size)) for key in keys}}
+        start, size = (int(each[0]) for each in self.place(lengths, np.array([draw], np.uint64)))
+        return {**point, **{key: cut(point[key], slice(start, start + size)) for key in keys}}
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,7 +160,7 @@ def _resolve(
             continue
         for key in named:
             if key not in windows:
-                stored = reader.lengths(indices[part], key)
+                stored = selection.measure(reader, indices[part], key, draws[part])
                 windows[key] = _Windows(np.zeros_like(stored), stored, stored)
         starts, sizes = selection.place([windows[key].sizes for key in named], draws[part])
         for key in named:
@@ -238,8 +242,9 @@ def read_columns(
         if key in ready:
             continue
         name, (starts, sizes, stored, _) = TypeName(reader.spec[key]), window
-        # A batch of whole arrays is decoded at once, which is quicker unless they are long.
-        short = name.base == "array" and stored.sum() < WORTH_SKIPPING * sizes.sum()
+        # A plain array on a disk is cut in place. Others are quicker whole, unless they are long.
+        whole = name.base == "array" and (reader.remote or name != "array")
+        short = whole and stored.sum() < WORTH_SKIPPING * sizes.sum()
         if name.is_sequence or (key in reader.sliceable and not short):
             mask[key] = window.spans()
         elif (sizes < stored).any():

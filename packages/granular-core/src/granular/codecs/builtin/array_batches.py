@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bagfile import Ints, Records
+from granular.codecs.builtin.arrays import Layout, read_header
 from granular.codecs.builtin.arrays import header as make_header
-from granular.codecs.builtin.arrays import read_header
 from granular.ragged import Ragged
 
 
@@ -66,22 +66,38 @@ def encode_many_array(values: Any) -> Records | None:
 
 def decode_many_array(records: Records) -> NDArray[Any] | Ragged | None:
     """Read arrays of one shape as one array, and those of one dtype and rank as a `Ragged`."""
-    start, size = int(records.starts[0]), int(records.sizes[0])
-    first = read_header(records.buffer.data[start : start + size])
-    if first is None:
+    if (first := _first_layout(records)) is None:
         return None
     dtype, shape, header = first
     if (data := records.after(header)) is not None:
         return np.ndarray((len(records), *shape), dtype, data)
     if len(shape) == 1 and (vectors := _vectors(records, dtype)) is not None:
         return vectors
-    prefix = header[: len(dtype.str) + 3]
-    # A rank of 16 or more is stored in another form.
-    if not 0 < len(shape) < 16 or records.sizes.min() < len(prefix):
+    if (found := _locate(records, first)) is None:
         return None
-    if not _all_start_with(records, prefix):
+    shapes, contents = found
+    if (shapes == shapes[0]).all():
+        return None  # One shape, but spelt in different ways by some other writer.
+    return Ragged(contents.join().view(dtype), shapes)
+
+
+def slice_many_array(records: Records, spans: Ints) -> NDArray[Any] | Ragged | None:
+    """Read `array[start:stop]` of each, for a line of `spans`, and copy no more than that."""
+    if (first := _first_layout(records)) is None or (found := _locate(records, first)) is None:
         return None
-    return _uneven(_after(records, len(prefix)), dtype, len(shape))
+    dtype, (shapes, data) = first[0], found
+    width = dtype.itemsize * shapes[:, 1:].prod(1)
+    starts, stops = np.minimum(spans.T, shapes[:, 0])
+    shapes[:, 0] = np.maximum(stops - starts, 0)
+    parts = Records(data.buffer, data.starts + starts * width, shapes[:, 0] * width)
+    values = parts.join().view(dtype)
+    even = (shapes == shapes[0]).all()
+    return values.reshape(len(shapes), *shapes[0]) if even else Ragged(values, shapes)
+
+
+def _first_layout(records: Records) -> Layout | None:
+    start, size = int(records.starts[0]), int(records.sizes[0])
+    return read_header(records.buffer.data[start : start + size])
 
 
 @functools.lru_cache(16)
@@ -134,8 +150,16 @@ def _all_start_with(records: Records, prefix: bytes) -> bool:
     return True
 
 
-def _uneven(rest: Records, dtype: np.dtype[Any], rank: int) -> Ragged | None:
-    """Read what follows the dtype and rank: each dimension, the size of the data, the data."""
+def _locate(records: Records, first: Layout) -> tuple[Ints, Records] | None:
+    """Return the shapes and the data of arrays that all have the dtype and rank of the first."""
+    dtype, rank = first[0], len(first[1])
+    prefix = first[2][: len(dtype.str) + 3]
+    # A rank of 16 or more is stored in another form.
+    if not 0 < rank < 16 or records.sizes.min() < len(prefix):
+        return None
+    if not _all_start_with(records, prefix):
+        return None
+    rest = _after(records, len(prefix))  # Each dimension, the size of the data, and the data.
     shapes = np.empty((len(rest), rank), np.int64)
     # In floats a product cannot wrap around, and is exact for any size that a bin can have.
     needed = np.full(len(rest), float(dtype.itemsize))
@@ -152,9 +176,7 @@ def _uneven(rest: Records, dtype: np.dtype[Any], rank: int) -> Ragged | None:
     # NumPy refuses an empty array too, if its other dimensions multiply to too much.
     if rank > 1 and np.maximum(shapes[sizes == 0], 1.0).prod(1).max(initial=0) > 2**31:
         return None
-    if (shapes == shapes[0]).all():
-        return None  # One shape, but spelt in different ways by some other writer.
-    return Ragged(data.join().view(dtype), shapes)
+    return shapes, data
 
 
 def first_dimensions(records: Records) -> Ints | None:

@@ -10,7 +10,7 @@ from bagfile import CorruptBagError, Ints, LimitError, Records
 from bagfile.lowlevel import Bags
 from bagfile.storage import concurrently
 from granular.codecs import Codec, Header, TypeName
-from granular.codecs.builtin.array_batches import first_dimensions
+from granular.codecs.builtin.array_batches import first_dimensions, slice_many_array
 from granular.codecs.builtin.arrays import decode_array
 from granular.codecs.builtin.scalars import decode_bytes
 from granular.datasets.format.key_codecs import Decoders, Options, find_codec
@@ -83,6 +83,11 @@ class Column:
             # If it fails, decoding singly finds the record to blame.
             with contextlib.suppress(Exception):
                 if (values := codec.decode_many(records)) is not None:
+                    return values
+        arrays = self._headed and codec.decode is decode_array and len(records)
+        if arrays and isinstance(part, np.ndarray):
+            with contextlib.suppress(Exception):
+                if (values := slice_many_array(records, part)) is not None:
                     return values
         return self.stacked(self.each(records, shards, numbers, part))
 
