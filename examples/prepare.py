@@ -40,9 +40,9 @@ def prepare(files, folder, args):
 
 
 def packed(part, length):
-    """Load one epoch. A text that is longer than a row gives a random window of that length."""
-    source = sources.Window(sources.Epochs(part, epochs=1), "tokens", length)
-    return granular.Loader(source, 8, plan=granular.Pack("tokens", length))
+    """Load one epoch. A text that does not fit in the rest of a row goes on in another."""
+    plan = granular.Pack("tokens", length, split=True)
+    return granular.Loader(sources.Epochs(part, epochs=1), 8, plan=plan)
 
 
 def write_docstrings(path):
@@ -68,14 +68,13 @@ def main():
         files = args.files or write_docstrings(Path(temporary, "docstrings.jsonl.gz"))
         tokenizer, parts = prepare(files, args.output or Path(temporary), args)
         for name, part in zip(["Training", "Held out"], parts, strict=True):
-            texts = filled = places = 0
+            filled = places = 0
             with packed(part, args.length) as loader:
                 for batch in loader:
-                    texts += batch["segment_counts"].sum()
                     filled += (batch["segment_ids"] > 0).sum()
                     places += batch["tokens"].size
             rows = places // args.length
-            print(f"{name}: {texts:,} texts in {rows:,} rows, {filled / places:.1%} full")
+            print(f"{name}: {filled:,} tokens in {rows:,} rows, {filled / places:.1%} full")
         first = batch["tokens"][0][batch["segment_ids"][0] == 1]
         print(f"The last batch starts with: {tokenizer.decode(first)!r:.200}")
 

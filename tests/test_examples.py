@@ -114,7 +114,7 @@ def test_the_trees_need_enough_source(example, tmp_path):
             example(TREES, folder)
 
 
-def test_prepared_batches_hold_each_long_enough_text_once(example, tmp_path):
+def test_prepared_batches_hold_all_tokens_of_the_long_enough_texts(example, tmp_path):
     rng = random.Random(0)
     texts = [" ".join(rng.choices(["één", "two", "3"], k=rng.randrange(60))) for _ in range(300)]
     for part in range(2):
@@ -125,7 +125,9 @@ def test_prepared_batches_hold_each_long_enough_text_once(example, tmp_path):
     output = example(PREPARE, *sorted(tmp_path.glob("*.gz")), *options)
     kept = [text for text in texts if len(text.split()) >= 8]
     assert granular.open(tmp_path / "out" / "clean")[:]["body"] == kept
-    assert sum(map(int, re.findall(r": (\d+) texts in", output))) == len(kept)
+    stored = granular.open(tmp_path / "out" / "clean").lengths(slice(None), "tokens")
+    delivered = re.findall(r": (\d+) tokens in", output.replace(",", ""))
+    assert sum(map(int, delivered)) == stored.sum() and stored.max() > 48
     start = re.search(r"starts with: '([^']*)", output)[1]
     assert start and any(start in text for text in kept)
 

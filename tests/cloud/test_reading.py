@@ -460,3 +460,38 @@ while True:
             child.communicate()
     assert granular.open(bucket)[:] == granular.open(folder)[:]
     assert 1 << 19 < sum(path.stat().st_size for path in cache.iterdir()) <= 1 << 20
+
+
+@pytest.fixture(scope="module")
+def books(tmp_path_factory, s3):
+    folder = tmp_path_factory.mktemp("books") / "data"
+    with granular.DatasetWriter(folder, {"tokens": "array"}) as writer:
+        for size in 5, 500_000, 0, 300_000:
+            writer.append({"tokens": np.arange(2 * size, dtype=np.int32).reshape(-1, 2)})
+    s3.mkdir("books")
+    return granular.open(folder), upload(s3, folder, "s3://books/d")
+
+
+def test_a_packed_row_fetches_only_its_part_of_a_long_document(books, proxy):
+    plan = granular.Pack("tokens", 64, split=True)
+    local, remote = (
+        granular.Loader(reader, 4, plan=plan, workers=0)
+        for reader in (books[0], granular.open(books[1]))
+    )
+    proxy.reset()
+    assert plain(next(remote)) == plain(next(local))
+    assert 0 < sum(request.received for request in proxy.requests) < 400_000
+
+
+def test_parts_of_large_arrays_equal_local_ones(books, proxy):
+    local, remote = books[0], granular.open(books[1])
+    for index in (
+        np.s_[3:9],
+        np.s_[-7::2, 1],
+        np.s_[9:3],
+        np.s_[8:2:-1],
+        np.s_[4, :],
+        np.s_[:3, ...],
+    ):
+        mask = {"tokens": index}
+        assert plain(remote[[0, 1, 3], mask]) == plain(local[[0, 1, 3], mask])

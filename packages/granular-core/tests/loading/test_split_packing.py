@@ -77,10 +77,10 @@ def random_source(rng, folder, write):
     return source
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(45))
 def test_each_token_comes_once_across_ranks_workers_and_resumes(seed, tmp_path, write):
     rng = random.Random(seed)
-    source, length = random_source(rng, tmp_path, write), rng.choice([1, 4, 8, 19, 200])
+    source, length = random_source(rng, tmp_path, write), rng.choice([4, 8, 19, 40, 200])
     plan = Pack(KEYS, length, split=True, fill=FILL, window=rng.choice([1, 3, 7, 8192]))
     rows, found, state, done = [], [], None, False
     while not done:

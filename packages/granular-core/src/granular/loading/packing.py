@@ -5,6 +5,7 @@ Saved states point into these rows, so no result here may ever change.
 
 import bisect
 import itertools
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -142,36 +143,37 @@ class Pack(Plan):
         sizes, edges = table[self._key].shapes[:, 0], _edges(counts)
         offsets = _edges(sizes)
         used = np.diff(offsets[edges])
-        columns, full = {}, offsets[-1] == len(counts) * length
-        mask = None if full else np.arange(length) < used[:, None]
+        columns = {}
         for key, fill in self._fills.items():
             values, inner = table[key].values, _inner_shape(root, key)
-            if full:
-                columns[key] = values.reshape(len(counts), length, *inner)
-            else:
-                columns[key] = np.full((len(counts), length, *inner), fill, values.dtype)
-                columns[key][mask] = values.reshape(offsets[-1], *inner)
+            if offsets[-1] < len(counts) * length:
+                width = math.prod(inner)
+                values = Ragged(values, used[:, None] * width).padded(fill, length=length * width)
+            columns[key] = values.reshape(len(counts), length, *inner)
 
-        firsts = edges[:-1].repeat(counts)
-        # NumPy repeats and subtracts narrow integers several times as fast.
-        starts = (offsets[:-1] - offsets[firsts]).astype(np.min_scalar_type(-length - 1))
-        examples = np.arange(1, len(sizes) + 1) - firsts, starts, sizes
-        padding: tuple[Any, ...] = 0, length, length - used
-        runs = [np.insert(a, edges[1:], b) for a, b in zip(examples, padding, strict=True)]
+        row = np.arange(len(counts)).repeat(counts)
+        places, firsts = np.arange(len(sizes)) + row, edges[row]  # Padding follows each row.
+        total, narrow = len(sizes) + len(counts), np.min_scalar_type(-length - 1)
+        ids, starts = np.zeros(total, np.int64), np.full(total, length, narrow)
+        spans = (length - used).repeat(counts + 1)
+        ids[places], spans[places] = places - row - firsts + 1, sizes
+        starts[places] = offsets[:-1] - offsets[firsts]
 
         rows = _edges(np.array([len(batch.counts) for batch in planned]))
         by_row, by_run = _slices(rows), _slices(rows + edges[rows])
         return {key: [column[part] for part in by_row] for key, column in columns.items()} | {
-            "segment_ids": [_Runs(runs[0][part], runs[1][part], runs[2][part]) for part in by_run],
+            "segment_ids": [_Runs(ids[part], starts[part], spans[part]) for part in by_run],
             "positions": [None] * len(planned),
             "segment_counts": [counts[part] for part in by_row],
         }
 
     def _complete(self, batch: dict[Any, Any]) -> dict[Any, Any]:
         (ids, starts, sizes), length = batch["segment_ids"], self._length
+        # The starts are narrow integers, which NumPy repeats and subtracts several times as fast.
         positions = starts.repeat(sizes).reshape(-1, length)
         np.subtract(np.arange(length, dtype=starts.dtype), positions, out=positions)
-        positions *= positions > 0
+        if sizes @ (ids == 0):
+            positions *= positions > 0
         batch["segment_ids"] = ids.repeat(sizes).reshape(-1, length)
         batch["positions"] = positions.astype(np.int64)
         return batch
@@ -186,7 +188,12 @@ class _Pieces(Selection):
     spans: Steps
 
     def measure(self, reader: Reader, indices: Steps, key: str, draws: Any) -> Steps:
-        return self.lengths[draws] if key == self.keys[0] else reader.lengths(indices, key)
+        if key != self.keys[0]:
+            return reader.lengths(indices, key)
+        lengths = self.lengths[draws]
+        if len(empty := np.flatnonzero(lengths == 0)):  # Damage may hide one, and must be counted.
+            lengths[empty] = reader.checked_lengths(indices[empty], key)
+        return lengths
 
     def place(self, lengths: list[Steps], draws: Any) -> tuple[Steps, Steps]:
         found, stored = lengths[0], self.lengths[draws]
@@ -196,7 +203,7 @@ class _Pieces(Selection):
         for key, other in zip(self.keys[1:], lengths[1:], strict=True):
             for odd in np.flatnonzero(other != found):
                 raise Mismatch(key, self.plan._unlike(f"({other[odd]},)", f"({found[odd]},)"))
-        starts, stops = np.minimum(self.spans[draws].T, found)
+        starts, stops = np.minimum(self.spans.take(draws, 0).T, found)
         return starts, stops - starts
 
 

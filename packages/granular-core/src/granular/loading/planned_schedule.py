@@ -251,8 +251,9 @@ class PlannedSchedule(Schedule):
         edges = np.concatenate([[0], sizes[turns].cumsum()])
         shifts = (sizes.cumsum() - sizes)[turns] - edges[:-1]
         order = np.arange(len(examples)) + shifts.repeat(sizes[turns])
-        planned = PlannedBatch(examples + stop - len(lengths), lengths[examples], sizes, spans)
-        planned = planned.regrouped(order, sizes[turns])
+        examples, spans = examples[order], None if spans is None else spans.take(order, 0)
+        steps = examples + (stop - len(lengths))
+        planned = PlannedBatch(steps, lengths[examples], sizes[turns], spans)
         rest, first = _Carry(lengths[len(lengths) - left :], skip), before.last
         self.seconds += time.perf_counter() - started
         return _Window(start, stop, first, first + len(sizes), carry, rest, planned, edges)

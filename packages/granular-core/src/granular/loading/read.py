@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bagfile import CorruptBagError, StoreError
+from bagfile import CorruptBagError, Records, StoreError
 from bagfile.storage import concurrently
 from granular.codecs import TypeName
 from granular.loading.collate import Dense, Field, Nested, Nullable, Uneven, explain
@@ -130,16 +130,27 @@ def _join(field: Field, columns: list[Any], routes: list[Route], rows: int) -> A
         for route, column in zip(routes, columns, strict=True):
             out[route.rows] = column
         return out
+    if fit and isinstance(columns[0], Ragged):
+        return _reordered(columns, np.concatenate([route.rows for route in routes]).argsort())
     values: list[Any] = [None] * rows
     for route, column in zip(routes, columns, strict=True):
         for row, value in zip(route.rows.tolist(), column, strict=True):
             values[row] = value
     if fit:
-        return Ragged.fromlist(values) if isinstance(columns[0], Ragged) else values
+        return values
     put, finish = field.builder(rows)
     for row, value in enumerate(values):
         put(row, value)
     return finish(rows)
+
+
+def _reordered(columns: list[Ragged], order: Steps) -> Ragged:
+    """Return the rows of several columns of one dtype and rank, in an order."""
+    dtype, shapes = columns[0].dtype, np.concatenate([column.shapes for column in columns])
+    parts = [np.ascontiguousarray(column.values).view(np.uint8) for column in columns]
+    sizes = shapes.prod(1) * dtype.itemsize
+    rows = Records(np.concatenate([*parts, np.zeros(8, np.uint8)]), sizes.cumsum() - sizes, sizes)
+    return Ragged(rows[order].join().view(dtype), shapes[order])
 
 
 class _RouteRows:

@@ -1,6 +1,7 @@
 """One key of a dataset across its shards: from record numbers to values."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -11,6 +12,7 @@ from bagfile.lowlevel import Bags
 from bagfile.storage import concurrently
 from granular.codecs import Codec, Header, TypeName
 from granular.codecs.builtin.array_batches import first_dimensions, slice_many_array
+from granular.codecs.builtin.array_seeking import decode_slice_array, measure_array
 from granular.codecs.builtin.arrays import decode_array
 from granular.codecs.builtin.scalars import decode_bytes
 from granular.datasets.format.key_codecs import Decoders, Options, find_codec
@@ -21,6 +23,8 @@ from granular.ragged import Ragged
 
 # How many bytes of an array in a store are fetched to learn its length.
 HEAD_BYTES = 16 << 10
+# Smaller arrays in a store are fetched whole, which takes one round trip fewer than seeking.
+SEEK_BYTES = 256 << 10
 # The decoders for which a record's size or first bytes tell the value's length.
 _HEADED = bytes, decode_bytes, decode_array
 
@@ -44,12 +48,23 @@ class Column:
         self.sliceable = not self.sequence and all(
             codec.decode_part or codec.decode_slice for codec in codecs.values()
         )
-        # Whether a part is read by `slices`, without fetching the whole record.
-        self.seeks = self.sliceable and all(codec.decode_slice for codec in codecs.values())
+        self.always_seeks = self.sliceable and all(codec.decode_slice for codec in codecs.values())
         self._headers = Headers() if all(codec.measure for codec in codecs.values()) else None
         # Shards from early releases of Granular may need another decoder than the rest.
         self._mixed = len({codec.decode for codec in codecs.values()}) > 1
         self._headed = not self._mixed and self.codecs[0].decode in _HEADED
+        self._arrays = self._headed and self.codecs[0].decode is decode_array
+        if self._arrays and not bags.cached:
+            seeking = dataclasses.replace(
+                self.codecs[0], measure=measure_array, decode_slice=decode_slice_array
+            )
+            self.codecs, self._headers = [seeking] * len(self.codecs), Headers()
+
+    def seeks(self, shards: ShardNumbers, numbers: Ints) -> bool:
+        """Say whether parts of these records are read by `slices`, and not fetched whole."""
+        if self._arrays and self._headers and len(numbers):
+            return bool(self.bags.heads(shards, numbers, 0)[1].mean() > SEEK_BYTES)
+        return self.always_seeks
 
     def one(self, shard: int, record: int) -> Any:
         data = self.bags.read(shard, record)
@@ -84,8 +99,7 @@ class Column:
             with contextlib.suppress(Exception):
                 if (values := codec.decode_many(records)) is not None:
                     return values
-        arrays = self._headed and codec.decode is decode_array and len(records)
-        if arrays and isinstance(part, np.ndarray):
+        if self._arrays and len(records) and isinstance(part, np.ndarray):
             with contextlib.suppress(Exception):
                 if (values := slice_many_array(records, part)) is not None:
                     return values
@@ -146,7 +160,7 @@ class Column:
 
     def lengths(self, shards: ShardNumbers, numbers: Ints, whole: bool, area: bool) -> Ints:
         """Return the lengths of some values, from their headers where the type allows."""
-        if headers := self._headers:
+        if (headers := self._headers) and not self._arrays:
             owners, step = (
                 np.broadcast_to(shards, numbers.shape),
                 min(self.bags.rows_in(1 << 30), 1024),
@@ -162,8 +176,7 @@ class Column:
         return np.concatenate([self._measure(*part, whole) for part in parts])
 
     def _from_headers(self, heads: Records, sizes: Ints) -> Ints | None:
-        arrays = len(sizes) and self.codecs[0].decode is decode_array
-        return first_dimensions(heads) if arrays else sizes
+        return first_dimensions(heads) if self._arrays and len(sizes) else sizes
 
     def _measure(self, shards: ShardNumbers, numbers: Ints, whole: bool) -> Ints:
         if self._headed and not whole:

@@ -176,9 +176,9 @@ class ShardsReader(Reader):
                     return column.each(column.bags.take(shard, numbers), shard, numbers, None)
                 if windows[key] is None:
                     return column.one(shard, first)
-                if column.seeks:
-                    return column.slices(shard, np.array([first]), windows[key])[0]
                 numbers, take = np.array([first]), column.bags.take
+                if column.seeks(shard, numbers):
+                    return column.slices(shard, numbers, windows[key])[0]
                 return column.each(take(shard, numbers), shard, numbers, windows[key])[0]
             except (CorruptBagError, LimitError) as error:
                 message = f"Datapoint {index}, key {key!r}: {error}"
@@ -233,15 +233,15 @@ class ShardsReader(Reader):
                 owners = shards if isinstance(shards, int) else np.repeat(shards, counts)
             wanted[key] = owners, numbers, counts
         fetched: dict[str, Records] = {}
+        sought = [k for k in wanted if windows[k] is not None and columns[k].seeks(*wanted[k][:2])]
         if self.remote:  # All keys' requests go out together.
-            keys = [key for key in windows if columns[key].bags.remote]
-            keys = [key for key in keys if windows[key] is None or not columns[key].seeks]
+            keys = [key for key in windows if columns[key].bags.remote and key not in sought]
             takes = [(columns[key].bags, *wanted[key][:2]) for key in keys]
             fetched = dict(zip(keys, take_together(takes), strict=True))
 
         def read(key: str) -> Any:
             column, (owners, numbers, counts) = columns[key], wanted[key]
-            if column.seeks and windows[key] is not None:
+            if key in sought:
                 parts = column.slices(owners, numbers, windows[key])
                 return parts if ragged is None else as_column(column.stacked(parts), key in ragged)
             records = fetched[key] if key in fetched else column.bags.take(owners, numbers)
@@ -295,7 +295,7 @@ class ShardsReader(Reader):
         except (CorruptBagError, LimitError) as error:
             failure = error
         self._name_damage(
-            indices, {key: slice(0) if column.sequence or column.seeks else None}, measure
+            indices, {key: slice(0) if column.sequence or column.always_seeks else None}, measure
         )
         raise failure
 
