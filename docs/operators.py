@@ -24,14 +24,13 @@ FAMILIES = {
 HEAD = """\
 # Ops that have a rule
 
-These ops run once for a whole batch. A name stands for the function, the method, the operator, the
-in-place form and the modules that call it. Any other op, or one whose arguments its rule does not
-cover, [falls back](batching.md#speed-rules-and-the-fallback), with the same result.
+This page lists the ops that run once for a whole batch. Each name stands for the function, the
+method, the operator, the in-place form and the modules that call the op. Any other op
+[falls back](speed.md#rules-and-the-fallback), which gives the same result more slowly, and so does
+a call with arguments that the op's rule does not cover. To find the fallbacks in a model, see
+[Find what is slow](../guides/models.md#find-what-is-slow).
 
-`python docs/operators.py` writes this page from the table of rules.
-
-| Family | Ops |
-|---|---|
+<!-- `python docs/operators.py` writes this page from the table of rules. -->
 """
 
 
@@ -54,8 +53,8 @@ def page():
         name = "grouped_mm" if name == "_grouped_mm" else name.replace("fft_", "fft.")
         if not name.startswith("_") and name not in ("and_", "or_"):
             found[headings[folder]].add(name)
-    rows = [f"| {name} | `{'`, `'.join(sorted(found[name]))}` |\n" for name in FAMILIES]
-    return HEAD + "".join(rows)
+    sections = [f"\n## {name}\n\n`{'`, `'.join(sorted(found[name]))}`\n" for name in FAMILIES]
+    return HEAD + "".join(sections)
 
 
 if __name__ == "__main__":
