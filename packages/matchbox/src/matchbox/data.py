@@ -138,19 +138,22 @@ def batches(
 ) -> Any:
     """Wrap a loader so that each array in its dicts is a `MaskedBatch`, on `device` if given.
 
-    Each loop over the result is a loop over the loader. It also has `next()` and `set_epoch`, and
-    `len`, `state_dict` and `load_state_dict` if the loader does, so trainers take it as it is.
+    Each loop over the wrapper is a loop over the loader. The wrapper also supports `next()` and
+    `set_epoch`, and has `len`, `state_dict` and `load_state_dict` if the loader does. Trainers
+    therefore take it in place of a `DataLoader`.
 
-    A value may be a NumPy array or tensor with a leading batch axis, a ragged array (flat
-    `values`, and `shapes` with a line for each row), or a dict of such. A row of shape `s` becomes
-    an example of shape `(1, *s)`. Lists, arrays of strings and NumPy's masked arrays pass through.
+    The wrapper converts NumPy arrays and tensors whose first axis is the batch, ragged arrays, and
+    nested dicts of these. A ragged array has flat `values`, and `shapes` that lists each example's
+    sizes. An item of shape `s` becomes an example of shape `(1, *s)`. Lists, arrays of strings and
+    NumPy's masked arrays stay as they are.
 
-    A dict with no examples is skipped, unless `keep_empty`. In a process group that would put the
-    ranks out of step, so a sharded Granular loader is told to spread its last batches instead.
+    A dict with no examples is skipped, unless `keep_empty` is true. In a process group, skipping
+    would put the ranks out of step, so a sharded Granular loader instead spreads its last examples
+    over all ranks.
 
-    On the CPU the batch shares the loader's memory, unless that is read-only. Copies to a CUDA
-    device overlap the work that is queued there. No batch is read early, so the loader's saved
-    state is always that of the last one yielded.
+    On the CPU, a batch shares the loader's memory unless that memory is read-only. Copies to a CUDA
+    device overlap the work that is queued there. The wrapper reads nothing ahead, so the loader's
+    saved state is always the state after the latest batch that you received.
     """
     kind = ResumableBatches if hasattr(loader, "load_state_dict") else Batches
     return kind(loader, device, keep_empty=keep_empty)
@@ -183,9 +186,10 @@ def _mover(device: torch.device | str | None) -> Move:
 def collate(samples: Sequence[Any]) -> Any:
     """Batch samples of different sizes without padding: a `collate_fn` for torch's `DataLoader`.
 
-    Numbers, and arrays and tensors of shape `s`, become a `MaskedBatch` of examples of shape
-    `(1, *s)`. So do lists of numbers or of like arrays, unless all are empty. Dicts and tuples keep
-    their form, and anything else comes as a list.
+    Numbers, arrays and tensors become a `MaskedBatch`, in which a sample of shape `s` is an example
+    of shape `(1, *s)`. A list of numbers, or of arrays with the same shape, is treated as an array,
+    unless that list is empty in every sample. Dicts and tuples keep their structure. Any other
+    values are collected in a list.
     """
     if not len(samples):
         raise ValueError("collate needs at least one sample.")

@@ -22,7 +22,10 @@ RUN_ALONE = (
 
 
 class BatchError(RuntimeError):
-    """Matchbox cannot give the answer that a loop over the examples would give."""
+    """Raised where Matchbox cannot give the answer that a loop over the examples would give.
+
+    The message names the line of your code and a remedy.
+    """
 
 
 @functools.cache

@@ -86,7 +86,7 @@ def contiguous(input: Tensor) -> Tensor:
 
 
 def maxsize(input: Tensor, dim: int | None = None) -> Any:
-    """The padded shape or size. A plain tensor's is its own."""
+    """Return the padded shape of a batch, or the shape of a tensor. `dim` selects one size."""
     if isinstance(input, MaskedBatch):
         return input.maxsize(dim)
     return input.size() if dim is None else input.size(dim)

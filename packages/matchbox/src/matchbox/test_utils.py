@@ -16,9 +16,9 @@ __all__ = ["mb_assert", "mb_assert_allclose", "mb_rand", "mb_test"]
 
 
 def mb_rand(batch_size: int, *sizes: tuple[Any, ...]) -> tuple[list[Tensor], MaskedBatch]:
-    """Uniform random examples, and their batch.
+    """Return a list of uniformly random examples, and the batch of those examples.
 
-    Each of `sizes` is `(dynamic, size)`, or `()`, which is ignored. In a dynamic dimension each
+    Each of `sizes` is `(dynamic, size)`, or `()`, which is ignored. In a dynamic dimension, each
     example has between 1 and `size` entries.
     """
     dims = [pair for pair in sizes if pair != ()]
@@ -30,7 +30,10 @@ def mb_rand(batch_size: int, *sizes: tuple[Any, ...]) -> tuple[list[Tensor], Mas
 
 
 def mb_assert_allclose(examples: Any, batch: Any) -> None:
-    """Compare a result for each example with a batch, or with a tuple, list or dict of batches."""
+    """Assert that a list of results, one for each example, is close to `batch`.
+
+    `batch` may also be a tuple, list or dict of batches.
+    """
     if find(batch) is not None:
         batch = unpack(batch, lanes_for(batch))
     elif isinstance(batch, Tensor) and not isinstance(examples, Tensor):
@@ -47,9 +50,10 @@ def mb_assert(
     batch_args: Sequence[Any],
     batch_size: int,
 ) -> None:
-    """Compare `function(*batch_args)` with a loop.
+    """Assert that `function(*batch_args)` equals a loop over the examples.
 
-    A list in `example_args` has an item for each example. Anything else is given to all.
+    The loop takes its arguments from `example_args`. A list there has one item for each example,
+    and any other argument is given to every example.
     """
     looped = [
         function(*(arg[index] if isinstance(arg, list) else arg for arg in example_args))
@@ -59,10 +63,10 @@ def mb_assert(
 
 
 def mb_test(function: Callable[..., Any], *specs: int | tuple[Any, ...]) -> None:
-    """`mb_assert` on random arguments.
+    """Run `mb_assert` on random arguments.
 
-    A spec is the arguments of `mb_rand`, the shape of a plain tensor, or the position of an
-    earlier argument to pass again.
+    Each spec describes one argument. It is a tuple of arguments for `mb_rand`, the shape of an
+    ordinary tensor, or the position of an earlier argument to pass again.
     """
     pairs: list[tuple[Any, Any]] = []
     for spec in specs:

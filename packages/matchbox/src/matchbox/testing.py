@@ -24,10 +24,12 @@ def assert_matches_loop(
 ) -> None:
     """Raise `AssertionError` unless `function(*args)` equals a loop over the examples.
 
-    Compares shapes, dtypes and values, and the gradients of the floating-point batches in
-    `args` and of `parameters`. Those default to the parameters of `function`, if it is a module
-    or a module's method. With `strict`, an op that falls back is an error. Tolerances are those
-    of `torch.testing.assert_close`. Neither `args` nor any `.grad` is changed.
+    It compares the results' shapes, dtypes and values. It also compares the gradients of
+    `parameters`, and of the floating-point batches in `args`. If `function` is a module or a
+    module's method, `parameters` defaults to that module's parameters.
+
+    With `strict=True`, an op that falls back is an error. `rtol` and `atol` work as in
+    `torch.testing.assert_close`. The check changes neither `args` nor any `.grad`.
     """
     first = find(args)
     if first is None:

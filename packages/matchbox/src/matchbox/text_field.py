@@ -104,7 +104,10 @@ class MaskedBatchField:
         self.batch_first, self.is_target = batch_first, is_target
 
     def preprocess(self, x: Any) -> Any:
-        """One example's text as tokens: split, lowered, without stop words, then preprocessed."""
+        """Turn one example's text into a list of tokens.
+
+        The steps are `tokenize`, `lower`, `stop_words` and `preprocessing`, in that order.
+        """
         if self.sequential:
             x = list(self.tokenize(x.rstrip("\n")) if isinstance(x, str) else x)
         if self.lower:
@@ -133,9 +136,10 @@ class MaskedBatchField:
             self.vocab.stoi.unknown = self.vocab.stoi.get(self.unk_token)
 
     def process(self, batch: Iterable[Any], device: Any = None, train: bool = True) -> MaskedBatch:
-        """Preprocessed examples as a batch of shape `(1, length)`, or `(1,)` if not sequential.
+        """Turn a list of preprocessed examples into a batch.
 
-        Older callers pass -1 as `device` for the CPU, and `train`, which PyTorch no longer needs.
+        Each example has the shape `(1, length)`, or `(1,)` if the field is not sequential. For
+        older programs, `device=-1` means the CPU, and `train` is accepted and ignored.
         """
         if self.use_vocab and not hasattr(self, "vocab"):
             raise ValueError("The field has no vocabulary yet. Call build_vocab() first.")

@@ -134,12 +134,16 @@ _REPORTS: ContextVar[tuple[Report, ...]] = ContextVar("matchbox.reports", defaul
 
 @contextmanager
 def explain(*, strict: bool = False) -> Iterator[Report]:
-    """Collect what makes the batched code in the block slow, with its lines.
+    """Find out what makes the batched code in a `with` block slow, and at which lines.
 
-    The report has the ops that fall back, the lines that run once for each group,
-    the loops whose steps run one after another, what `torch.compile` leaves uncompiled, and
-    Python's share of the time. All of these are exact, only slow.
-    With `strict=True` the first such op raises `BatchError`.
+    The `with` statement gives a report. Print the report, or read its attributes. `fallbacks` lists
+    the ops that ran once for each example or shape. `splits` lists the lines that ran once for each
+    group of examples with the same value. `loops` says whether each loop's steps ran together or
+    one after another. `uncompiled` lists what `torch.compile` did not compile. `python_share` is
+    the share of the time that was spent outside PyTorch's kernels.
+
+    Everything in the report still gives the right answer. With `strict=True`, the first op that
+    falls back raises `BatchError` instead.
     """
     report = Report(strict)
     token = _REPORTS.set((*_REPORTS.get(), report))

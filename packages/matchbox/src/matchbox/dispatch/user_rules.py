@@ -23,11 +23,14 @@ USER_RULES: dict[Any, Callable[..., Any]] = {}
 
 
 def rule(*ops: Any) -> Callable[[R], R]:
-    """Register a batched form of PyTorch functions, custom ops or `autograd.Function` classes.
+    """Register the decorated function as the way to run `ops` on a whole batch.
 
-    The rule gets the op's arguments, where each batch holds just the running examples, and may
-    use `data`, `mask`, `values` and the like. It returns new batches of as many examples, or
-    `NotImplemented` to leave the call to Matchbox. It must not write to its arguments.
+    Each of `ops` is a PyTorch function or method, a custom op or a subclass of `autograd.Function`.
+    The rule gets the op's arguments, and may read its batches through `data`, `mask`, `values` and
+    `offsets`. In a branch, these batches hold only the examples that took the branch.
+
+    The rule returns new batches with the same number of examples, or `NotImplemented` to leave the
+    call to Matchbox. It must not write to its arguments.
     """
     for op in ops:
         if not _is_dispatched(op):

@@ -19,9 +19,9 @@ _SURELY_ACYCLIC = 4
 def each(values: Iterable[Any]) -> Any:
     """Give each example a Python value of its own: a number, a string, a tree or any object.
 
-    Pass the result to a function that has `@matchbox.batch`, where it is that example's value.
-    `values` has one item for each example, in the order of the batches that go with it.
-    Raises `ValueError` if it is empty.
+    `values` has one item for each example, in the same order as the examples of the batches that
+    you pass with it. Pass the result to a function that has `@matchbox.batch`. Inside the function,
+    each example sees its own item. Raises `ValueError` if `values` is empty.
 
     >>> each(["a", "bc"]).examples()
     ['a', 'bc']

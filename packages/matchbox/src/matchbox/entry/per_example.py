@@ -18,12 +18,13 @@ T = TypeVar("T")
 def per_example(function: Callable[..., T]) -> Callable[..., T]:
     """Return a version of `function` that runs once for each example, as ordinary Python.
 
-    Use it for code that cannot take a batch. Each run gets one example's plain tensors, numbers
-    and lists, in the order of the examples, and the results are joined. Gradients flow through it.
-    With no batch, and outside `@batch`, it simply calls `function`.
+    Use it for code that cannot take a batch. The runs happen in the order of the examples, and each
+    run gets one example's ordinary tensors, numbers and lists. The results are joined, and
+    gradients flow through them. Outside `@batch`, a call with no batch among its arguments simply
+    calls `function`.
 
-    What `function` does to an object from outside the call, it does once for each example, and
-    the object ends as the last example leaves it.
+    If `function` changes an object from outside the call, the change happens once for each example,
+    and the object stays as the last example left it.
 
     >>> import torch
     >>> from matchbox import MaskedBatch

@@ -32,13 +32,14 @@ _LOADING = (
 
 
 class Trainer(transformers.Trainer):
-    """`transformers.Trainer`, with the same arguments and losses, that computes on no padding.
+    """A `transformers.Trainer` that runs the model without padding.
 
-    A dataset's rows may have any sizes, and need no `data_collator`. The dataset may also be a
-    Granular reader or `Loader`. The model is not changed, so its checkpoints load anywhere.
-    `compute_loss`, `compute_loss_func` and `compute_metrics` get padded tensors, as usual.
+    It takes the same arguments and gives the same losses. A dataset's rows may have any sizes, and
+    need no `data_collator`. The dataset may also be a Granular reader or `Loader`. The model is not
+    changed, so its checkpoints load anywhere. `compute_loss`, `compute_loss_func` and
+    `compute_metrics` get padded tensors, as usual.
 
-    Raises `ValueError`, with the argument's name, for one that it cannot honour.
+    If an argument is not supported, it raises a `ValueError` that names the argument.
     """
 
     _passes: loading.TrainingBatches | None = None  # If the epochs are the passes of a loader.
@@ -157,14 +158,14 @@ class Trainer(transformers.Trainer):
         return loading.ReseededEachEpoch(sampler, self) if is_unseeded else sampler
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        """The rest of an epoch. A Granular loader goes there without reading what came before."""
+        """Return the rest of an epoch. A Granular loader skips the earlier batches unread."""
         if not isinstance(dataloader, loading.TrainingBatches):
             return super().get_resumed_dataloader(dataloader, num_batches)
         dataloader.skipped = num_batches
         return dataloader
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """Train. `resume_from_checkpoint=True` passes over a checkpoint that a kill cut short."""
+        """Train the model. `resume_from_checkpoint=True` skips an unfinished checkpoint."""
         if resume_from_checkpoint is True:
             resume_from_checkpoint = _last_whole_checkpoint(self.args.output_dir) or True
         return super().train(resume_from_checkpoint, *args, **kwargs)
@@ -198,7 +199,7 @@ class Trainer(transformers.Trainer):
             yield forward, inputs
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        """Take one batch forward and backward."""
+        """Run the forward and backward passes for one batch."""
         if num_items_in_batch is not None:  # A step with no label has a loss of 0, not 0 / 0.
             count = torch.as_tensor(num_items_in_batch)
             num_items_in_batch = count.where(count != 0, 1)
@@ -213,7 +214,7 @@ class Trainer(transformers.Trainer):
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        """The loss of the padded batch. An override gets padded inputs and outputs too."""
+        """Return the batch's loss. If you override this, you get padded inputs and outputs."""
         with self._unpadded(inputs) as (forward, inputs):
             forward.only_loss = not (
                 return_outputs or self.compute_loss_func or self.label_smoother

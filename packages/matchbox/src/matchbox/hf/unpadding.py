@@ -23,11 +23,12 @@ from matchbox.values.base import PerExample
 
 @contextlib.contextmanager
 def unpadded(model: nn.Module) -> Iterator[None]:
-    """Within this block, `model` skips the padding at the end of each row of its `attention_mask`.
+    """Make `model` skip the padding at the end of each row of its `attention_mask`.
 
-    It still takes and returns padded tensors, so the code that calls it needs no change, and may
-    compare the examples with each other. Its outputs are -100 at the positions that it skipped.
-    Its loss is that of the padded batch.
+    Inside the `with` block, the model still takes and returns padded tensors. The code that calls
+    it therefore needs no change, and may compare the examples with each other. The outputs are -100
+    at the skipped positions. The model's loss is reduced over the whole batch, as it is with
+    padding.
     """
     with Forward.of(model):
         yield

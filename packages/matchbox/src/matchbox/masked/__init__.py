@@ -30,10 +30,13 @@ def _flag(name: str, doc: str | None, setter: Any = None) -> property:
 class MaskedBatch(PackedRows):
     """A batch of tensors that differ in size, which model code sees as one example.
 
-    `x.size(0)` is 1, `x.size(1)` is each example's own length, and `x.sum()` is a scalar for
-    each example. Build one with `fromlist`, or from padded `data` of shape `(batch, *sizes)`,
-    a `mask` that is nonzero at real positions and has size 1 in static dimensions, and `dims`,
-    which has one bool for each dimension after the first, true where sizes vary.
+    `x.size(0)` is 1, `x.size(1)` is each example's own length, and `x.sum()` is a scalar for each
+    example. A dimension whose size may differ between examples is *dynamic*, and the other
+    dimensions are *static*.
+
+    The usual way to build a batch is `fromlist`. The constructor takes padded `data` of shape
+    `(batch, *sizes)`. `mask` is nonzero at the real positions, and has size 1 in static dimensions.
+    `dims` has one bool for each dimension after the first, true if that dimension is dynamic.
 
     >>> x = MaskedBatch.fromlist([torch.ones(1, 3), torch.ones(1, 1)])
     >>> x.sum(1).examples()
@@ -61,16 +64,17 @@ class MaskedBatch(PackedRows):
     new = conveniences.new
 
     requires_grad: Any = _flag("requires_grad", None, lambda x, value: x.requires_grad_(value))
-    is_leaf: Any = _flag("is_leaf", "Whether no op made the example.")
+    is_leaf: Any = _flag("is_leaf", "Whether each example is a leaf of autograd's graph.")
     grad_fn: Any = _flag(
         "grad_fn",
-        "The autograd node that made the examples: one for all but those that are leaves.",
+        "The autograd node that computed the batch. The examples that are not leaves share it.",
     )
     grad: Any = _flag(
         "grad",
-        """The gradient, after `requires_grad_()` or `retain_grad()`. Writes to it reach autograd's.
+        """Each example's gradient, after `requires_grad_()` or `retain_grad()`.
 
-        It is `None` for an example that took no part in a backward pass.
+        It is `None` for an example that took no part in a backward pass. Writing to it changes the
+        gradient that autograd keeps, as on a tensor.
         """,
         lambda x, value: upcalls.set_gradient(x, value),
     )
@@ -86,10 +90,10 @@ class MaskedBatch(PackedRows):
     def fromlist(
         cls, examples: Iterable[Tensor], dims: Sequence[bool] | None = None
     ) -> "MaskedBatch":
-        """Copy tensors of shape `(1, *sizes)`, and of one rank, dtype and device, into a batch.
+        """Copy tensors of shape `(1, *sizes)` into a batch. Rank, dtype and device must agree.
 
-        `dims` has a bool for each of `sizes`: whether it may differ between examples. By default
-        it is true for those that do.
+        `dims` has one bool for each of `sizes`, true if that size may differ between examples. By
+        default it is true for the sizes that differ among `examples`.
         """
         upcalls.install_patches()
         examples = list(examples)
@@ -104,9 +108,10 @@ class MaskedBatch(PackedRows):
 
     @property
     def data(self) -> Tensor:
-        """The examples padded with zeros. Under `@batch` it is `detach()`, as for any tensor.
+        """A copy of the examples in one ordinary tensor, padded with zeros.
 
-        The batch dimension replaces the examples' leading 1, or comes first if they have none.
+        The batch dimension replaces the examples' leading 1, or comes first if they have no leading
+        1. Under `@batch`, `x.data` is `x.detach()`, as on any tensor.
         """
         if ACTIVE.get() is not None:
             return self.detach()
@@ -125,7 +130,7 @@ class MaskedBatch(PackedRows):
 
     @property
     def mask(self) -> Tensor:
-        """True at the real positions of `data`, with size 1 in static dimensions."""
+        """Bools that are true at the real positions of `data`. Static dimensions have size 1."""
         lanes, sizes = self._layout.lanes, self._padded_sizes()
         lanes.cohort.looks += 1
         mask = np.zeros((lanes.total, *(sizes[axis] for axis in self._axes)), np.bool_)
@@ -134,10 +139,10 @@ class MaskedBatch(PackedRows):
         return torch.from_numpy(mask).view(lanes.total, *shape[self._skip() :]).to(self.device)
 
     def maxsize(self, dim: int | None = None) -> Any:
-        """The shape of `data`, or its size in one dimension, in ints.
+        """Return the shape of the padded `data`, or its size in dimension `dim`, as ints.
 
-        Under `@batch`, and after `join_dims(0, ...)`, a static dimension 0 of any size counts as
-        part of the batch dimension, so `dim` means what it means to one example.
+        Under `@batch`, and after `join_dims(0, ...)`, `dim` numbers the dimensions as one example
+        does. A static dimension 0 of any size then counts as part of the batch dimension.
         """
         sizes, cohort = self._padded_sizes(), self._lanes.cohort
         shape = [batch_size(self._lanes.total, cohort), *sizes[self._skip() :]]
@@ -160,7 +165,7 @@ class MaskedBatch(PackedRows):
         return [s if isinstance(s, int) else int(s.max(initial=0)) for s in self._sizes()]
 
     def requires_grad_(self, requires_grad: bool = True) -> "MaskedBatch":
-        """Have autograd record ops on the examples, or stop it. Returns this batch."""
+        """Set whether autograd records ops on the examples, and return this batch."""
         lanes, was = self._running(), self._rows.requires_grad
         others = self._lanes - lanes
         if not requires_grad and others and unused.requiring(self._rows, others.bits):
@@ -182,7 +187,7 @@ class MaskedBatch(PackedRows):
         return self
 
     def retain_grad(self) -> None:
-        """Keep each example's gradient in `grad`, though it is no leaf."""
+        """Keep each example's gradient in `grad`, even though the batch is not a leaf."""
         unused.require_whole_gradient(self)
         self._rows.retain_grad()
         unused.follow(self._rows)
@@ -227,7 +232,7 @@ class MaskedBatch(PackedRows):
             return printing.describe(self)
 
     def pin_memory(self, *args: Any, **kwargs: Any) -> "MaskedBatch":
-        """The batch in page-locked memory, from which copies to a GPU need not wait."""
+        """Return the batch in page-locked memory, which allows asynchronous copies to a GPU."""
         with private.unobserved():
             rows = self._rows.pin_memory(*args, **kwargs)
             return self if rows is self._rows else wrap(rows, self._layout, self._axes)

@@ -17,10 +17,11 @@ from matchbox.values.layout import Layout, index_tensor, logical_order, spans
 
 
 def batch_sum(self: PackedRows, keep_shape: bool = False, *, scales: Any = None) -> Tensor:
-    """The sum of all elements of all examples, as a plain scalar.
+    """Return the sum of all elements of all examples, as an ordinary scalar tensor.
 
-    With `keep_shape`, examples of one shape are added element by element, as gradients are.
-    `scales` is a batch with one number for each example, which that example is multiplied by.
+    With `keep_shape=True`, the examples must have the same shape, and are added up element by
+    element. This is how to add up per-example gradients. If you give `scales`, a batch with one
+    number for each example, each example is first multiplied by its number.
     """
     rows, factors = self._across("batch_sum()"), None
     if scales is not None:
@@ -42,21 +43,22 @@ def batch_sum(self: PackedRows, keep_shape: bool = False, *, scales: Any = None)
 
 
 def batch_numel(self: PackedRows) -> int:
-    """The number of elements of all examples: what to divide `batch_sum()` by."""
+    """Return the number of elements of all examples together, not counting any padding."""
     self._check_across("batch_numel()")
     return self._rows.numel()
 
 
 def batch_mean(self: PackedRows, per: str | None = None, *, weights: Any = None) -> Tensor:
-    """A mean across the batch, as a plain scalar.
+    """Return a mean over the whole batch, as an ordinary scalar tensor.
 
-    With `per="example"`, the default, it is the mean of the examples' own means, so each example
-    counts the same. With `per="element"` each element does, so long examples count more.
+    With `per="example"`, the default, the result is the mean of the examples' own means, so each
+    example counts the same. With `per="element"`, each element counts the same, so long examples
+    count more.
 
-    `weights` has one number for each example, as a batch, a list, an array or a tensor. Or it is
-    a batch with a weight for each element, such as `labels != -100`, and then `per` is "element"
-    by default. Whatever has a weight of 0 is left out, even if it is NaN. If all weights are 0,
-    so is the mean.
+    `weights` may have one number for each example, as a batch, a list, an array or a tensor. It may
+    also be a batch with a weight for each element, such as `labels != -100`, and then the default
+    for `per` is "element". An element or example with a weight of 0 is left out, even if it is NaN.
+    If all weights are 0, the mean is 0.
     """
     self._check_across("batch_mean()")
     if per not in (None, "element", "example"):
@@ -103,7 +105,10 @@ def _as_weights(weights: Any, x: Any) -> Any:
 
 
 def batch_cat(self: Batch, *others: Batch) -> Batch:
-    """A new batch of these examples, then those of `others`. Any of their sizes may differ."""
+    """Return a new batch of these examples, followed by the examples of the `others`.
+
+    Rank, dtype and device must agree. Any size may differ.
+    """
     parts = [self, *others]
     for index, x in enumerate(parts):
         if not isinstance(x, PackedRows):
@@ -134,10 +139,10 @@ def batch_cat(self: Batch, *others: Batch) -> Batch:
 
 
 def batch_select(self: Batch, index: Any) -> Batch:
-    """A new batch of some of the examples.
+    """Return a new batch of some of the examples.
 
-    `index` is a position, a slice, positions (which may be negative or repeat), a bool for each
-    example, or a per-example condition such as `x.size(1) > 2`.
+    `index` is a position, a slice, a list of positions, a mask with a bool for each example, or a
+    condition such as `x.size(1) > 2`. Positions may be negative or repeated.
     """
     self._check_across("batch_select()")
     layout, chosen = self._layout, _positions(index, self.batch_size)

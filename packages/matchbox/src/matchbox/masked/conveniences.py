@@ -15,17 +15,17 @@ from matchbox.values.number import Number
 
 
 def batch_zeros(self: Tensor, *sizes: Any) -> Tensor:
-    """Zeros of shape `(1, *sizes)` for each example; with no sizes, of its own shape."""
+    """Return zeros of shape `(1, *sizes)` for each example, by default of the example's shape."""
     return self.new_zeros((1, *sizes)) if sizes else torch.zeros_like(self)
 
 
 def batch_ones(self: Tensor, *sizes: Any) -> Tensor:
-    """Ones of shape `(1, *sizes)` for each example; with no sizes, of its own shape."""
+    """Return ones of shape `(1, *sizes)` for each example, by default of the example's shape."""
     return self.new_ones((1, *sizes)) if sizes else torch.ones_like(self)
 
 
 def batch_empty(self: Tensor, *sizes: Any) -> Tensor:
-    """Undefined values of shape `(1, *sizes)` for each example; with no sizes, of its shape."""
+    """Like `batch_zeros`, but the values are not initialised."""
     return self.new_empty((1, *sizes)) if sizes else torch.empty_like(self)
 
 
@@ -45,7 +45,10 @@ def join_dims(self: Tensor, dim1: int, dim2: int) -> Tensor:
 
 
 def causal_mask(self: Tensor, in_dim: int, out_dim: int) -> Tensor:
-    """Give no weight in a later softmax to entries further along `in_dim` than along `out_dim`."""
+    """Mask attention scores, so that a later softmax gives no weight to future positions.
+
+    An entry is masked if its position along `in_dim` is greater than its position along `out_dim`.
+    """
     in_dim, out_dim = _pair(self, in_dim, out_dim)
     dims = sorted((in_dim, out_dim))
     later = self.new_ones([self.size(dim) for dim in dims], dtype=torch.bool)
@@ -74,7 +77,11 @@ def size_as_tensor(self: Tensor, dim: int) -> Tensor:
 
 
 def new(self: PackedRows, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch's legacy constructor. `x.new(n)` is plain, since tables for all start that way."""
+    """PyTorch's legacy constructor, for programs that were written for salesforce/matchbox.
+
+    `x.new(n)` returns an ordinary vector that all examples share, because those programs build
+    tables such as position encodings in it.
+    """
     if len(args) == 1 and type(args[0]) in (int, BatchSize):
         return self._rows.new(*args, **kwargs)
     if not kwargs and all(type(size) in (int, Number) for size in args):

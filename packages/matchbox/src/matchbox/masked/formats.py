@@ -41,9 +41,10 @@ def _along(x: PackedRows, name: str, dim: int = 1) -> tuple[Tensor, Layout]:
 
 
 def values(self: PackedRows) -> Any:
-    """The examples joined along dimension 1, of shape `(total length, *sizes)`.
+    """The examples joined end to end, in a tensor of shape `(total length, *sizes)`.
 
-    Under `@batch` it is the method that any tensor has.
+    The examples must have the shape `(1, length, *sizes)`. The result is usually not a copy, so do
+    not write to it. Under `@batch`, `values` is the method that any tensor has.
     """
     if ACTIVE.get() is not None:
         return super(PackedRows, self).values
@@ -51,12 +52,12 @@ def values(self: PackedRows) -> Any:
 
 
 def lengths(self: PackedRows) -> Tensor:
-    """Each example's number of rows in `values`, on the CPU."""
+    """Each example's length, as an int64 tensor on the CPU."""
     return torch.from_numpy(_along(self, "lengths")[1].counts.copy())
 
 
 def offsets(self: PackedRows) -> Tensor:
-    """Where each example starts in `values`, and then where the last ends, on the CPU."""
+    """Where each example starts in `values`, followed by the total length, on the CPU."""
     return torch.from_numpy(_offsets(_along(self, "offsets")[1]))
 
 
@@ -67,7 +68,7 @@ def _offsets(layout: Layout) -> Ints:
 def to_padded(
     self: PackedRows, batch_first: bool = True, padding_value: float = 0
 ) -> tuple[Tensor, Tensor]:
-    """Data of shape `(batch, longest, *sizes)` and the lengths, as `pad_packed_sequence` gives."""
+    """Return the padded data and the lengths, as `pad_packed_sequence` does."""
     rows, layout = _along(self, "to_padded()")
     order = 1 if batch_first else -1
     shape = (self.batch_size, int(layout.counts.max(initial=0)))[::order]
@@ -77,7 +78,7 @@ def to_padded(
 
 
 def to_packed_sequence(self: PackedRows) -> PackedSequence:
-    """The examples as PyTorch's recurrent modules take them. They need not be sorted."""
+    """Return a `PackedSequence` for PyTorch's recurrent modules. The examples need no sorting."""
     rows, layout = _along(self, "to_packed_sequence()")
     if not self.batch_size or not layout.counts.all():
         raise ValueError(
@@ -92,7 +93,10 @@ def to_packed_sequence(self: PackedRows) -> PackedSequence:
 
 
 def to_nested(self: PackedRows, dim: int | None = None) -> Tensor:
-    """A nested tensor that is jagged in `dim`: by default the dynamic dimension, or else 1."""
+    """Return a nested tensor that is jagged in `dim`.
+
+    The default for `dim` is the dynamic dimension, or 1 if there is none.
+    """
     dim = (*self._axes, 1)[0] if dim is None else normal_dim(dim, self.dim())
     if dim == 0 and self._skip():
         raise ValueError("Dimension 0 is the batch, and cannot be the jagged one.")

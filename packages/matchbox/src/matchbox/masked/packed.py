@@ -25,11 +25,11 @@ class _EveryBatch(type(Tensor)):  # type: ignore[misc]
 
 
 class PackedBatch(MaskedBatch, metaclass=_EveryBatch):
-    """A batch of sequences that lie one after another in `values`, which is not copied.
+    """A batch of sequences that lie end to end in `values`, which is not copied.
 
-    Example `i` is `values[None, offsets[i] : offsets[i + 1]]`. Give `offsets` or `lengths`.
-    There is one type of batch, so the result is a `MaskedBatch`, and every batch is an instance
-    of both classes and has the names of both.
+    Give either `offsets` or `lengths`. Example `i` is `values[None, offsets[i] : offsets[i + 1]]`.
+    There is only one type of batch: every batch is an instance of both `PackedBatch` and
+    `MaskedBatch`, and has the attributes and methods of both.
 
     >>> x = PackedBatch(torch.arange(5), lengths=[2, 3])
     >>> y = x.cumsum(1)
@@ -64,7 +64,7 @@ class PackedBatch(MaskedBatch, metaclass=_EveryBatch):
 
     @staticmethod
     def from_padded(data: Tensor, lengths: Any, batch_first: bool = True) -> MaskedBatch:
-        """Pack `data` of shape `(batch, steps, *sizes)`. The padding may hold anything."""
+        """Build a batch from `data` of shape `(batch, steps, *sizes)`. The padding is ignored."""
         data = plain(data, "data", 2)
         data = data if batch_first else data.transpose(0, 1)
         lengths = integers(lengths, "lengths", data.size(1))
@@ -78,7 +78,7 @@ class PackedBatch(MaskedBatch, metaclass=_EveryBatch):
 
     @staticmethod
     def from_packed_sequence(sequence: PackedSequence) -> MaskedBatch:
-        """The sequences in their original order, whether or not they were sorted for packing."""
+        """Build a batch from a `PackedSequence`, with the sequences in their original order."""
         if not isinstance(sequence, PackedSequence):
             raise TypeError(f"Expected a PackedSequence, not a {type(sequence).__name__}.")
         data = plain(sequence.data, "data", 1)
@@ -99,7 +99,7 @@ class PackedBatch(MaskedBatch, metaclass=_EveryBatch):
 
     @staticmethod
     def from_nested(nested: Tensor) -> MaskedBatch:
-        """The components of a nested tensor. A jagged one is copied only if it has holes."""
+        """Build a batch from a nested tensor. A jagged tensor is copied only if it has holes."""
         if not isinstance(nested, Tensor) or not nested.is_nested:
             raise TypeError(f"Expected a nested tensor, not a {type(nested).__name__}.")
         if nested.layout is not torch.jagged:

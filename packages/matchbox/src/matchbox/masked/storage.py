@@ -151,11 +151,15 @@ class PackedRows(PerExampleTensor):
     # Model code asks for these all the time, so they skip dispatch.
 
     def dim(self) -> int:
-        """The rank of an example."""
+        """The number of dimensions of an example, including its leading 1."""
         return self._rank
 
     def size(self, dim: int | None = None) -> Any:
-        """An example's shape, or one size. A size that differs is each example's own number."""
+        """An example's shape. `size(dim)` gives the size of one dimension.
+
+        A size on which all examples agree is an `int`. A size that differs acts as each example's
+        own number, and its `examples()` lists those numbers.
+        """
         with private.unobserved():
             _, *sizes = (self._rows if self._blank is None else self._sample()).shape
         if dim is not None:
