@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import granular
-from granular.codecs import decoders, encoders, find_encoder
+from granular.codecs import ByteRange, decoders, encoders, find_decoder, find_encoder
 from granular.testing import check_codec
 
 decode = decoders["wav"]
@@ -27,6 +27,15 @@ def foreign(samples, **options):
     file = io.BytesIO()
     soundfile.write(file, samples, 8000, **options)
     return file.getvalue()
+
+
+def assert_reads_as(file, samples):
+    codec, content = find_decoder("audio", decoders), ByteRange.held(encoders["audio"](file))
+    np.testing.assert_array_equal(codec.decode(file)["samples"], samples, strict=True)
+    header = codec.measure(content)
+    assert header.length == len(samples)
+    end = codec.decode_slice(content, header, slice(-5, None))
+    np.testing.assert_array_equal(end["samples"], samples[-5:])
 
 
 @both
@@ -85,14 +94,45 @@ def test_files_are_kept_and_read_at_full_scale(name, subtype, dtype):
         encoders["wav" if name == "flac" else "flac"](file)
 
 
-def test_files_written_to_a_pipe():
-    value = sound(20)
+@pytest.mark.parametrize(
+    "stated",
+    # Many programs; ffmpeg; sox; sox at 6 bytes a sample; arecord; lame; GStreamer.
+    [0, 2**32 - 1, 0x7FFFF000, 0x7FFFEFFC, 2**31, 2**31 - 1, 0x7FFF0000],
+)
+@pytest.mark.parametrize("silent", [False, True])
+def test_a_wav_written_to_a_pipe_is_read_to_its_end(stated, silent):
+    value = sound(20, 3)
+    value["samples"] *= not silent
     file = encoders["wav"](value)
-    piped = file[:4] + b"\xff" * 4 + file[8:40] + b"\xff" * 4 + file[44:]
-    np.testing.assert_array_equal(decode(piped)["samples"], value["samples"])
-    file = encoders["flac"](value)
-    with pytest.raises(ValueError, match="does not state its length"):
-        encoders["flac"](file[:22] + bytes(4) + file[26:])
+    sizes = [min(size, 2**32 - 1).to_bytes(4, "little") for size in (stated + 36, stated)]
+    assert_reads_as(file[:4] + sizes[0] + file[8:40] + sizes[1] + file[44:], value["samples"])
+
+
+def test_an_empty_wav_with_tags_has_no_samples():
+    file = encoders["wav"](sound(0)) + b"LIST\5\0\0\0INFOa\0"
+    assert_reads_as(file, sound(0)["samples"])
+
+
+@pytest.mark.parametrize("stated", [0, 0x7F000008])  # ffmpeg and sox.
+def test_an_aiff_written_to_a_pipe_is_read_to_its_end(stated):
+    samples = sound(20)["samples"]
+    file = foreign(samples, format="AIFF")
+    at = file.index(b"SSND") + 4
+    assert_reads_as(file[:at] + stated.to_bytes(4) + file[at + 4 :], samples)
+
+
+@pytest.mark.parametrize("stated", [0, 2**36 - 1, 0x7FFFF000 // 4])
+@pytest.mark.parametrize("length", [1, 4096, 9000])
+def test_a_flac_written_to_a_pipe_is_read_to_its_end(stated, length):
+    samples = sound(length, 2)["samples"]
+    file = foreign(samples, format="FLAC")
+    fields = int.from_bytes(file[18:26]) >> 36 << 36 | stated
+    piped = file[:12] + bytes(6) + fields.to_bytes(8) + bytes(16) + file[42:]
+    assert_reads_as(piped, samples)
+    assert_reads_as(piped + b"TAG" + bytes(125), samples)
+    for cut in piped[:-1], piped[:-7], piped + b"\xff\xf8\xc4":
+        with pytest.raises(ValueError, match="cut short"):
+            encoders["flac"](cut)
 
 
 def test_other_formats_are_not_read():

@@ -1,113 +1,141 @@
-"""Read audio files, with libsndfile or FFmpeg.
+"""Measure, slice and decode an audio file, in the form that a reader asks for."""
 
-FFmpeg reads MP3, as libsndfile stops early in one of varying bit rate that states no length.
-"""
-
-import io
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from bagfile import limits
-from granular.codecs import file_format
-from granular_codecs.audio.truncation import check_wav, is_cut_short
-from granular_codecs.checks import require_all, unknown_format, unreadable
-from granular_codecs.ffmpeg import open_container
+from granular.codecs import ByteRange, Header, file_format
+from granular_codecs.audio import packets
+from granular_codecs.audio.converting import AS_STORED, Options, convert, resampled_length
+from granular_codecs.audio.flac import Flac
+from granular_codecs.audio.ogg import Ogg
+from granular_codecs.audio.pcm import Pcm
+from granular_codecs.audio.track import NAMES, Form, Samples, Track, part_of
+from granular_codecs.checks import unknown_format, unreadable
 
-_NAMES, _ALL_NAMES = "WAV or FLAC", "WAV, FLAC, AIFF, Ogg, MP3, M4A or WebM"
-_FFMPEG_FORMATS, _FFMPEG_CODECS = ("mp3", "mp4", "webm"), ("mp3", "aac", "opus", "vorbis")
-# The dtype that holds each kind of sample without loss.
-_DTYPES = {
-    **dict.fromkeys(["PCM_S8", "PCM_U8", "PCM_16", "ULAW", "ALAW"], "int16"),
-    **dict.fromkeys(["PCM_24", "PCM_32"], "int32"),
-    "FLOAT": "float32",
-    "DOUBLE": "float64",
+Sound = dict[str, Any]
+
+_TRACKS: dict[str, Callable[[ByteRange], Track]] = {
+    "wav": functools.partial(Pcm, name="WAV"),
+    "aiff": functools.partial(Pcm, name="AIFF"),
+    "flac": Flac,
+    "ogg": Ogg,
+    **dict.fromkeys(packets.FORMATS, packets.Packets),
 }
-_ALL_DTYPES = _DTYPES | dict.fromkeys(["VORBIS", "OPUS"], "float32")
-# The length of a FLAC, if it was written to a pipe.
-_UNKNOWN_LENGTH = 2**63 - 1
 
 
-def prepare(_role: str) -> None:
-    """Import soundfile, or say how to get it."""
-    require_all("the types 'wav', 'flac' and 'audio'", "soundfile")
+@dataclass(frozen=True)
+class SoundHeader(Header):
+    """A parsed file, the form that it is read in, and the offset where it starts after any tags."""
+
+    track: Track
+    form: Form
+    start: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.track.nbytes
 
 
-def decode_audio(record: bytes) -> dict[str, Any]:
+def decode_audio(record: bytes, options: Options = AS_STORED) -> Sound:
     """Decode a WAV or FLAC file to `{"samples": array of shape (N,) or (N, C), "rate": int}`."""
-    record = bytes(record)
-    # For what it does not recognise, libsndfile looks for a resource fork on the disk.
     if file_format(record) not in ("wav", "flac"):
-        raise unknown_format(_NAMES, record)
-    return _read_with_libsndfile(record, _NAMES, _DTYPES)
+        raise unknown_format("WAV or FLAC", bytes(record[:16]))
+    return decode_any(record, options)
 
 
-def decode_any(record: bytes) -> dict[str, Any]:
+def decode_any(record: bytes, options: Options = AS_STORED) -> Sound:
     """Decode a file as `decode_audio` does, or an AIFF, Ogg, MP3, M4A or WebM file."""
-    file = _without_id3(bytes(record))
-    name = file_format(file)
-    if is_cut_short(file, name, tag_bytes=len(record) - len(file)):
-        raise unreadable(_ALL_NAMES, "it was cut short")
-    if name in ("wav", "flac", "aiff", "ogg"):
-        return _read_with_libsndfile(file, _ALL_NAMES, _ALL_DTYPES)
-    if name in _FFMPEG_FORMATS:
-        return _read_with_ffmpeg(file)
-    raise unknown_format(_ALL_NAMES, file)
+    file, name = _find(ByteRange.held(record))
+    if name in packets.FORMATS:
+        stored, old = packets.decode(file)
+    else:
+        track = _TRACKS[name](file)
+        stored, old = track.read(file, 0, track.length), track.form
+    new = options.target(old)
+    length = resampled_length(len(stored), old, new)
+    return _sound(convert(lambda a, b: stored[a:b], len(stored), old, new, 0, length), new)
 
 
-def _without_id3(file: bytes) -> bytes:
+def measure(content: ByteRange, options: Options = AS_STORED) -> SoundHeader:
+    """Count the samples that a whole decode would give."""
+    file, name = _find(content)
+    track = _TRACKS[name](file)
+    new = options.target(track.form)
+    length = resampled_length(track.length, track.form, new)
+    return SoundHeader(length, track, new, content.size - file.size)
+
+
+def decode_slice(content: ByteRange, header: Any, index: Any) -> Sound:
+    """Return a sound with `samples[index]` of those that a whole decode would give."""
+    track, new = header.track, header.form
+    start, stop, within = _span(index, header.length, new.channels)
+    file = part_of(content, header.start, content.size) if header.start else content
+    read = functools.partial(track.read, file)
+    sound = _sound(convert(read, track.length, track.form, new, start, stop), new)
+    if within:
+        sound["samples"] = sound["samples"][within].copy()
+    return sound
+
+
+def file_options(record: bytes) -> dict[str, Any]:
+    """Describe a file's samples, for `common_options`."""
+    file, name = _find(ByteRange.held(record))
+    form = packets.first_form(file) if name in packets.FORMATS else _TRACKS[name](file).form
+    return {"channels": form.channels, "dtype": form.dtype, "bits": form.bits}
+
+
+def check_file(record: bytes) -> None:
+    """Refuse a file that would not decode. It may be of any length, as no samples are kept."""
+    file, name = _find(ByteRange.held(record))
+    _TRACKS[name](file).check(file)
+
+
+def _find(content: ByteRange) -> tuple[ByteRange, str]:
+    """Return the file without its leading tags, and the name of its format."""
+    at = _after_id3(content)
+    file = part_of(content, at, content.size) if at else content
+    name = file_format(start := file.read(0, 16))
+    # For what it does not recognise, libsndfile would look for a resource fork on the disk.
+    if name is None or name not in _TRACKS:
+        raise unknown_format(NAMES, start)
+    if name == "mp3" and packets.is_cut_mp3(file, tag_bytes=at):
+        raise unreadable("MP3", "it was cut short")
+    return file, name
+
+
+def _sound(samples: Samples, form: Form) -> Sound:
+    return {"samples": samples[:, 0] if form.channels == 1 else samples, "rate": form.rate}
+
+
+def _span(index: Any, length: int, channels: int) -> tuple[int, int, tuple[Any, ...]]:
+    """Return the run of samples that an index touches, and the index within it, if it needs one."""
+    if isinstance(index, slice) and index.step in (None, 1):
+        start, stop, _ = index.indices(length)
+        return start, max(start, stop), ()
+    shape = (length,) if channels == 1 else (length, channels)
+    np.broadcast_to(0, shape)[index]  # Raises for a bad index.
+    parts = list(index) if isinstance(index, tuple) else [index]
+    if parts and parts[0] is ... and len(parts) > len(shape):  # It stands for no axis.
+        parts = parts[1:]
+    if not parts or parts[0] is ...:
+        return 0, length, tuple(parts)
+    rows = range(length)[parts[0]]
+    if isinstance(rows, int):
+        return rows, rows + 1, (0, *parts[1:])
+    start, stop = (min(rows[0], rows[-1]), max(rows[0], rows[-1]) + 1) if rows else (0, 0)
+    return start, stop, (slice(None, None, rows.step), *parts[1:])
+
+
+def _after_id3(file: ByteRange) -> int:
+    """Return the offset after any ID3 tags, and any zeros that pad them."""
     at = 0
-    while file[at : at + 3] == b"ID3" and len(file) >= at + 10:
-        size = sum(byte << 7 * place for place, byte in enumerate(file[at + 9 : at + 5 : -1]))
-        at += size + (20 if file[at + 5] & 0x10 else 10)  # With or without a footer.
-    return file[at:].lstrip(b"\0") if at else file
-
-
-def _read_with_libsndfile(file: bytes, wanted: str, dtypes: Mapping[str, str]) -> dict[str, Any]:
-    """Decode a file of a known format with libsndfile, if its samples are among `dtypes`."""
-    prepare("decode")
-    import soundfile
-
-    if file_format(file) == "wav":
-        check_wav(file)
-    try:
-        with soundfile.SoundFile(io.BytesIO(file)) as sound:
-            if sound.subtype not in dtypes:
-                raise ValueError(f"Cannot read samples in {sound.subtype}. Convert them to PCM.")
-            if sound.frames == _UNKNOWN_LENGTH:
-                raise ValueError("The file does not state its length. Encode it again, to a file.")
-            dtype = dtypes[sound.subtype]
-            size = sound.frames * sound.channels * np.dtype(dtype).itemsize
-            limits.check("decoded_bytes", size, "The size of a sound's samples")
-            samples = sound.read(sound.frames, dtype)
-            if len(samples) != sound.frames:
-                raise unreadable(wanted, f"it has {len(samples)} of its {sound.frames} samples")
-            return {"samples": samples, "rate": sound.samplerate}
-    except soundfile.LibsndfileError as error:
-        raise unreadable(wanted, error.error_string.rstrip(".")) from None
-
-
-def _read_with_ffmpeg(file: bytes) -> dict[str, Any]:
-    require_all("the type 'audio' for MP3, M4A and WebM files", "av")
-    parts, forms, size = [], set(), 0
-    with open_container(file, _FFMPEG_FORMATS, _ALL_NAMES) as container:
-        if not container.streams.audio or container.streams.audio[0].codec_context is None:
-            raise unreadable(_ALL_NAMES, "it has no sound that FFmpeg knows")
-        stream = container.streams.audio[0]
-        if (codec := stream.codec_context.codec.canonical_name) not in _FFMPEG_CODECS:
-            raise ValueError(f"Cannot read sound in {codec}. Convert it to FLAC.")
-        for frame in container.decode(stream):
-            channels = frame.layout.nb_channels
-            forms.add((frame.sample_rate, channels))
-            if len(forms) > 1:
-                raise ValueError("The sound changes its rate or channels. Encode it again.")
-            size += 4 * frame.samples * channels
-            limits.check("decoded_bytes", size, "The size of a sound's samples")
-            part = frame.to_ndarray()
-            parts.append(part.T if frame.format.is_planar else part.reshape(-1, channels))
-    if not parts:
-        raise unreadable(_ALL_NAMES, "it has no samples")
-    rate, channels = forms.pop()
-    samples = np.ascontiguousarray(np.concatenate(parts))
-    return {"samples": samples[:, 0] if channels == 1 else samples, "rate": rate}
+    while len(head := file.read(at, at + 10)) == 10 and head.startswith(b"ID3"):
+        size = sum(byte << 7 * place for place, byte in enumerate(head[:5:-1]))
+        at += size + (20 if head[5] & 0x10 else 10)  # With or without a footer.
+    while at and (block := file.read(at, at + 4096)).startswith(b"\0"):
+        at += len(block) - len(block.lstrip(b"\0"))
+    return at

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bagfile import limits
-from granular_codecs.audio.decoding import decode_any, decode_audio, prepare
-from granular_codecs.audio.truncation import wav_chunks
+from granular.codecs import ByteRange
+from granular_codecs.audio.decoding import check_file
+from granular_codecs.audio.pcm import chunks
+from granular_codecs.audio.sndfile import prepare
+from granular_codecs.audio.track import check_size
 from granular_codecs.checks import FILES, as_array, check_integer, checked_file
 
 _SUBTYPES = {"i2": "PCM_16", "i4": "PCM_32", "f4": "FLOAT", "f8": "DOUBLE"}
@@ -24,7 +26,7 @@ def check_flac(level: int = 5) -> None:
 def encode_wav(value: Any) -> bytes:
     """Store `{"samples": array, "rate": int}` without loss, or keep a WAV file as it is."""
     if isinstance(value, FILES):
-        return checked_file(value, decode_audio, "wav", _CONVERT)
+        return checked_file(value, check_file, "wav", _CONVERT)
     samples, rate = _sound(value, "wav", channels=1024)
     if samples.dtype.str[1:] not in _SUBTYPES:
         raise ValueError(
@@ -35,7 +37,7 @@ def encode_wav(value: Any) -> bytes:
         raise ValueError(f"A WAV must be under 4 GiB, not {samples.nbytes} bytes. Split the sound.")
     file = _save(samples, rate, format="WAV", subtype=_SUBTYPES[samples.dtype.str[1:]])
     # libsndfile notes the time beside the peak of float samples. Equal sounds need equal bytes.
-    for name, start, _ in wav_chunks(file):
+    for name, start, _ in chunks(ByteRange.held(file)):
         if name == b"PEAK":
             return file[: start + 4] + bytes(4) + file[start + 8 :]
     return file
@@ -45,7 +47,7 @@ def encode_flac(value: Any, level: int = 5) -> bytes:
     """Compress `{"samples": array, "rate": int}` without loss, or keep a FLAC file as it is."""
     check_flac(level)
     if isinstance(value, FILES):
-        return checked_file(value, decode_audio, "flac", _CONVERT)
+        return checked_file(value, check_file, "flac", _CONVERT)
     samples, rate = _sound(value, "flac", channels=8)
     kind = samples.dtype.str[1:]
     if not samples.size or not (kind == "i2" or (kind == "i4" and not (samples & 255).any())):
@@ -60,7 +62,7 @@ def encode_flac(value: Any, level: int = 5) -> bytes:
 
 def encode_any(value: Any) -> bytes:
     """Keep an audio file as it is, or store a sound without loss, as `wav` does."""
-    return checked_file(value, decode_any) if isinstance(value, FILES) else encode_wav(value)
+    return checked_file(value, check_file) if isinstance(value, FILES) else encode_wav(value)
 
 
 def _sound(value: Any, name: str, channels: int) -> tuple[NDArray[Any], int]:
@@ -76,7 +78,7 @@ def _sound(value: Any, name: str, channels: int) -> tuple[NDArray[Any], int]:
             f"channels, but got {samples.shape}. Transpose or squeeze them."
         )
     check_integer(f"The rate of a {name} sound", value["rate"], 1, 2**31 - 1)
-    limits.check("decoded_bytes", samples.nbytes, "The size of a sound's samples")
+    check_size(samples.size, 1, samples.dtype)
     return np.ascontiguousarray(samples, samples.dtype.newbyteorder("=")), int(value["rate"])
 
 
