@@ -21,8 +21,10 @@ print(*batch["next"], os.getpid() in batch["pid"])
 
 
 def test_the_manuals_plugin_is_found_and_works_in_workers(blocks, tmp_path):
-    (project,) = blocks("docs/codecs.md", "toml")
-    (module,) = [code for code in blocks("docs/codecs.md", "python") if "hookimpl" in code]
+    (project,) = blocks("docs/reference/codecs.md", "toml")
+    (module,) = [
+        code for code in blocks("docs/reference/codecs.md", "python") if "hookimpl" in code
+    ]
     (tmp_path / "plugin").mkdir()
     (tmp_path / "plugin" / "pyproject.toml").write_text(project)
     (tmp_path / "plugin" / "granular_ip.py").write_text(module)

@@ -8,8 +8,8 @@ from granular_cli import main
 
 
 def test_the_commands_on_the_page_print_what_it_shows(blocks, tmp_path, monkeypatch, capsys):
-    (rows,) = blocks("docs/command-line.md", "jsonl")
-    transcript = "".join(blocks("docs/command-line.md", "console"))
+    (rows,) = blocks("docs/reference/command-line.md", "jsonl")
+    transcript = "".join(blocks("docs/reference/command-line.md", "console"))
     monkeypatch.chdir(tmp_path)
     Path("reviews.jsonl").write_text(rows)
     commands = re.findall(r"^\$ (.*)\n((?:[^$\n].*\n|\n)*)", transcript, re.MULTILINE)
@@ -26,7 +26,7 @@ def test_the_commands_on_the_page_print_what_it_shows(blocks, tmp_path, monkeypa
 
 
 def test_the_manual_shows_what_the_command_prints(blocks, tmp_path, monkeypatch, capsys):
-    (transcript,) = blocks("docs/importing.md", "console")
+    (transcript,) = blocks("docs/reference/importing.md", "console")
     parts = re.fullmatch(r"\$ cat (\S+)\n(.*?)\$ granular (.*?)\n(.*)", transcript, re.DOTALL)
     name, table, command, printed = parts.groups()
     monkeypatch.chdir(tmp_path)

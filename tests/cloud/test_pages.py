@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-DOCS = Path(__file__).resolve().parents[2] / "docs"
+DOCS = Path(__file__).resolve().parents[2] / "docs" / "reference"
 PAGES = [page for page in sorted(DOCS.glob("cloud*.md")) if b"```python" in page.read_bytes()]
 
 

@@ -273,7 +273,7 @@ def test_bad_arguments_are_refused_before_any_task(ray, tmp_path):
 def test_the_code_on_the_page_about_ray_runs(root, ray, tmp_path, monkeypatch):
     # In this process, since another driver would need new workers.
     monkeypatch.chdir(tmp_path)
-    page = (root / "docs" / "ray.md").read_text(encoding="utf-8")
+    page = (root / "docs/reference/ray.md").read_text(encoding="utf-8")
     exec("".join(re.findall(r"(?ms)^```python\n(.*?)^```$", page)), {})
     assert len(granular.open("notes")) == 100
 

@@ -1,1 +1,1 @@
-"""The bytes of a bag: its files, layouts and checksums. docs/format.md defines them."""
+"""The bytes of a bag: its files, layouts and checksums. docs/reference/format.md defines them."""

@@ -1,4 +1,4 @@
-"""Read datasets into Ray Data, and write its datasets as shards. See docs/ray.md."""
+"""Read datasets into Ray Data, and write its datasets as shards. See docs/reference/ray.md."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
