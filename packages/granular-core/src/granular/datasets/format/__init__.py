@@ -1,1 +1,1 @@
-"""What a dataset's files hold, and how they are bound together. docs/reference/format.md defines it."""
+"""What a dataset's files hold, and what binds them together. See docs/reference/format.md."""
