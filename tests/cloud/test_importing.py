@@ -110,3 +110,11 @@ def test_an_append_in_a_bucket_goes_on_after_a_kill(bucket, s3):
     add("d", [10])
     import_data(*places, append=True, workers=0)
     assert granular.open(places[1])[:] == {"m": [0, 1, 2] + [None] * 8, "n": list(range(11))}
+
+
+def test_a_copy_in_a_bucket_is_not_appended_to_its_original(bucket, s3, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"n": 1}\n')
+    import_data(tmp_path / "a.jsonl", tmp_path / "out")
+    s3.pipe(f"{bucket}/in/a.jsonl", b'{"n": 1}\n')
+    with pytest.raises(ValueError, match="may be a copy"):
+        import_data(f"{bucket}/in", tmp_path / "out", append=True)

@@ -16,9 +16,10 @@ from granular.codecs import TypeName, encoders, find_encoder
 from granular.datasets import ImportJournal
 from granular.datasets import open as open_dataset
 from granular.importing import leftovers, memory, naming
-from granular.importing.appending import Addition, Entry, find_addition, fit_plan
+from granular.importing.appending import Addition, Entry, find_addition
 from granular.importing.discovery import Source, find_source, fingerprint, modification_stamp
 from granular.importing.encode import encode_chunk
+from granular.importing.fitting import fit_plan
 from granular.importing.importer import Chunk, Importer, Skipped
 from granular.importing.named_files import media_types, reading_named_files
 from granular.importing.plan import CUTS, ImportOptions, Plan, split_dtype
