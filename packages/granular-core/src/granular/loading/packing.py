@@ -4,6 +4,7 @@ Saved states point into these rows, so no result here may ever change.
 """
 
 import bisect
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping
@@ -38,6 +39,7 @@ class _Runs(NamedTuple):
     ids: Steps
     starts: NDArray[Any]  # Within the row. For padding it is the row's length.
     sizes: Steps
+    padded: bool
 
 
 class Pack(Plan):
@@ -139,42 +141,56 @@ class Pack(Plan):
     def _arrange(
         self, table: dict[Any, Any], planned: list[PlannedBatch], root: Nested
     ) -> dict[Any, list[Any]]:
-        counts, length = np.concatenate([batch.counts for batch in planned]), self._length
-        sizes, edges = table[self._key].shapes[:, 0], _edges(counts)
-        offsets = _edges(sizes)
-        used = np.diff(offsets[edges])
-        columns = {}
-        for key, fill in self._fills.items():
-            values, inner = table[key].values, _inner_shape(root, key)
-            if offsets[-1] < len(counts) * length:
-                width = math.prod(inner)
-                values = Ragged(values, used[:, None] * width).padded(fill, length=length * width)
-            columns[key] = values.reshape(len(counts), length, *inner)
-
-        row = np.arange(len(counts)).repeat(counts)
-        places, firsts = np.arange(len(sizes)) + row, edges[row]  # Padding follows each row.
-        total, narrow = len(sizes) + len(counts), np.min_scalar_type(-length - 1)
-        ids, starts = np.zeros(total, np.int64), np.full(total, length, narrow)
-        spans = (length - used).repeat(counts + 1)
-        ids[places], spans[places] = places - row - firsts + 1, sizes
-        starts[places] = offsets[:-1] - offsets[firsts]
-
-        rows = _edges(np.array([len(batch.counts) for batch in planned]))
-        by_row, by_run = _slices(rows), _slices(rows + edges[rows])
+        counts = np.concatenate([batch.counts for batch in planned])
+        sizes, rows = (
+            table[self._key].shapes[:, 0],
+            _edges([len(batch.counts) for batch in planned]),
+        )
+        used = np.diff(_edges(sizes)[_edges(counts)])
+        columns = {key: self._rows(key, table[key].values, used, root) for key in self._packed}
+        by_row = _slices(rows)
         return {key: [column[part] for part in by_row] for key, column in columns.items()} | {
-            "segment_ids": [_Runs(ids[part], starts[part], spans[part]) for part in by_run],
+            "segment_ids": self._runs(sizes, counts, used, rows),
             "positions": [None] * len(planned),
             "segment_counts": [counts[part] for part in by_row],
         }
 
+    def _rows(self, key: str, values: NDArray[Any], used: Steps, root: Nested) -> NDArray[Any]:
+        """Make rows of a key's flat values, given how many items each row has."""
+        inner, length, fill = _inner_shape(root, key), self._length, self._fills[key]
+        width, full = math.prod(inner), int(np.cumprod(used == length).sum())
+        if full < len(used):
+            start = full * length * width
+            rest = Ragged(values[start:], used[full:, None] * width)
+            rows = rest.padded(fill, length=length * width).ravel()
+            values = np.concatenate([values[:start], rows], dtype=values.dtype) if full else rows
+        return values.reshape(len(used), length, *inner)
+
+    def _runs(self, sizes: Steps, counts: Steps, used: Steps, rows: Steps) -> list[_Runs]:
+        """Return each batch's runs, given the row at which each batch starts."""
+        edges, offsets, length = _edges(counts), _edges(sizes), self._length
+        row = np.arange(len(counts)).repeat(counts)
+        firsts, places = edges[row], np.arange(len(sizes)) + row  # Padding follows each row.
+        runs = (length - used).repeat(counts + 1)
+        ids, starts = np.zeros_like(runs), np.full(len(runs), length, self._ramp.dtype)
+        ids[places], runs[places] = np.arange(1, len(sizes) + 1) - firsts, sizes
+        starts[places] = offsets[:-1] - offsets[firsts]
+        padded = np.diff(_edges(length - used)[rows]) > 0
+        parts = zip(_slices(rows + edges[rows]), padded.tolist(), strict=True)
+        return [_Runs(ids[part], starts[part], runs[part], flag) for part, flag in parts]
+
+    @functools.cached_property
+    def _ramp(self) -> NDArray[Any]:
+        """The places in a row, as narrow integers, which NumPy handles several times as fast."""
+        return np.arange(self._length, dtype=np.min_scalar_type(-self._length - 1))
+
     def _complete(self, batch: dict[Any, Any]) -> dict[Any, Any]:
-        (ids, starts, sizes), length = batch["segment_ids"], self._length
-        # The starts are narrow integers, which NumPy repeats and subtracts several times as fast.
-        positions = starts.repeat(sizes).reshape(-1, length)
-        np.subtract(np.arange(length, dtype=starts.dtype), positions, out=positions)
-        if sizes @ (ids == 0):
-            positions *= positions > 0
-        batch["segment_ids"] = ids.repeat(sizes).reshape(-1, length)
+        ids, starts, sizes, padded = batch["segment_ids"]
+        positions = starts.repeat(sizes).reshape(-1, self._length)
+        np.subtract(self._ramp, positions, out=positions)
+        if padded:
+            np.maximum(positions, 0, out=positions)
+        batch["segment_ids"] = ids.repeat(sizes).reshape(-1, self._length)
         batch["positions"] = positions.astype(np.int64)
         return batch
 
@@ -244,9 +260,9 @@ def _inner_shape(root: Nested, key: str) -> tuple[int, ...]:
     return tuple(root.fields[key].shape[1:])  # type: ignore[attr-defined]
 
 
-def _edges(sizes: Steps) -> Steps:
+def _edges(sizes: Steps | list[int]) -> Steps:
     """Return where each of some consecutive runs starts, and where the last one stops."""
-    return np.concatenate([[0], sizes.cumsum()])
+    return np.concatenate([[0], np.cumsum(sizes)])
 
 
 def _slices(edges: Steps) -> list[slice]:

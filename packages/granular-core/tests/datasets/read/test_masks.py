@@ -85,3 +85,18 @@ def test_a_window_for_each_row(anywhere, write, make_datapoints, plain):
         with pytest.raises(ValueError, match=r"'ids' must be a \(30, 2\) array"):
             reader.take(range(30), {"ids": bad})
     assert plain(reader.__getitems__([4, 2])) == plain([data[4], data[2]])
+
+
+@pytest.mark.parametrize("inner", [(), (2,), (0,), (2, 3)])
+@pytest.mark.parametrize("dtype", ["u2", ">f4", "?", "M8[s]"])
+def test_each_row_may_have_its_own_window_into_an_array(tmp_path, write, plain, dtype, inner):
+    rng = np.random.default_rng(0)
+    arrays = [rng.integers(0, 9, (size, *inner)).astype(dtype) for size in (300, 0, 7, 40_000)]
+    reader = granular.open(write(tmp_path / "d", {"x": "array"}, [{"x": x} for x in arrays]))
+    rows = rng.integers(0, 4, 300)
+    spans = rng.integers(0, 12, (300, 2))
+    expected = [arrays[row][start:stop] for row, (start, stop) in zip(rows, spans, strict=True)]
+    assert plain(reader.take(rows, {"x": spans})["x"]) == plain(expected)
+    assert plain(list(reader.take(rows, {"x": spans}, ragged="x")["x"])) == plain(expected)
+    even = reader.take([0, 2], {"x": np.array([[9, 12], [4, 99]])})["x"]
+    assert plain(even) == plain(np.stack([arrays[0][9:12], arrays[2][4:]], dtype=dtype))
