@@ -111,12 +111,12 @@ def tuned(package, kind, paths, actions):
     return fastest(package, settings)
 
 
-def our_epoch(path, seeds=itertools.count()):  # noqa: B008
+def our_epoch(path):
     with granular.open(path) as reader:
         windows = sources.Windows(reader, ["video", "action"], WINDOW)
-        source = sources.Epochs(windows, seed=next(seeds))
-        with granular.Loader(sources.Truncate(source, COUNT), BATCH) as loader:
-            yield from itertools.islice(loader, COUNT // BATCH)
+        chosen = np.random.default_rng().choice(len(windows), COUNT, replace=False)
+        with granular.Loader(sources.Subset(windows, chosen), BATCH) as loader:
+            yield from loader
 
 
 def check(contenders, reader):

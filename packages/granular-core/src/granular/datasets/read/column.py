@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -103,19 +103,12 @@ class Column:
             with contextlib.suppress(Exception):
                 if (values := slice_many_array(records, part)) is not None:
                     return values
-        return self.stacked(self.each(records, shards, numbers, part))
-
-    def stacked(self, values: list[Any]) -> Any:
-        """Return values as one array if they are arrays of one dtype and shape."""
-        if (
-            self.codecs[0].installed
-            and _agree(values)
-            and len({value.shape for value in values}) == 1
-        ):
+        values = self.each(records, shards, numbers, part)
+        if codec.installed and _agree(values) and len({value.shape for value in values}) == 1:
             return np.stack(values, dtype=values[0].dtype)
         return values
 
-    def slices(self, shards: ShardNumbers, numbers: Ints, part: Window) -> list[Any]:
+    def slices(self, shards: ShardNumbers, numbers: Ints, part: Window, stack: bool = False) -> Any:
         """Decode a part of each record, and fetch only the bytes that the codec asks for."""
 
         def decode(row: int, codec: Codec, content: Content, header: Header | None) -> Any:
@@ -123,11 +116,12 @@ class Column:
                 return None
             return codec.decode_slice(content, header, of_row(part, row))
 
-        return self._seek(np.broadcast_to(shards, numbers.shape), numbers, decode)
+        values = self._seek(np.broadcast_to(shards, numbers.shape), numbers, decode)
+        return _stacked(values, len(numbers)) if stack else list(values)
 
     def _seek(
         self, owners: Ints, numbers: Ints, work: Callable[[int, Codec, Content, Header | None], Any]
-    ) -> list[Any]:
+    ) -> Iterator[Any]:
         """Call `work` with each record's row, codec, bytes and header. In a store they overlap."""
         parts, headers = dict(enumerate(self.bags.parts(owners, numbers))), self._headers
 
@@ -148,7 +142,7 @@ class Column:
                 raise content.fault
             return found
 
-        return list((map if self.bags.cached else concurrently)(run, range(len(numbers))))
+        return iter((map if self.bags.cached else concurrently)(run, range(len(numbers))))
 
     def _from_codec(self, owners: Ints, numbers: Ints, headers: Headers, area: bool) -> Ints:
         found = list(map(headers.get, zip(owners.tolist(), numbers.tolist(), strict=True)))
@@ -236,6 +230,20 @@ def as_column(values: Any, ragged: bool) -> Any:
     if isinstance(values, list) and _agree(values):
         return Ragged.fromlist(values)
     return values
+
+
+def _stacked(values: Iterator[Any], count: int) -> Any:
+    """Return one array if the values allow it, or else a list. Each is freed before the next."""
+    out: Any = []
+    for row, value in enumerate(values):
+        if not isinstance(value, np.ndarray):
+            return [*out[:row], value, *values]
+        if not row:
+            out = np.empty((count, *value.shape), value.dtype)
+        if (value.shape, value.dtype) != (out.shape[1:], out.dtype):
+            return [*out[:row], value, *values]
+        out[row] = value
+    return out
 
 
 def _agree(values: Sequence[Any]) -> bool:

@@ -242,8 +242,8 @@ class ShardsReader(Reader):
         def read(key: str) -> Any:
             column, (owners, numbers, counts) = columns[key], wanted[key]
             if key in sought:
-                parts = column.slices(owners, numbers, windows[key])
-                return parts if ragged is None else as_column(column.stacked(parts), key in ragged)
+                parts = column.slices(owners, numbers, windows[key], stack=ragged is not None)
+                return parts if ragged is None else as_column(parts, key in ragged)
             records = fetched[key] if key in fetched else column.bags.take(owners, numbers)
             if counts is not None:
                 packed = ragged is not None and key in ragged
