@@ -1,7 +1,7 @@
 """Shuffled 16-frame windows of MP4 episodes with actions, against PyAV and torchcodec.
 
 The peers read loose files in torch's DataLoader, with workers that outlive an epoch, and may keep
-every file open. We open the dataset anew for each epoch, so our time includes measuring it.
+every file open. Our reader stays open too, and our loader is built anew for each epoch.
 torchcodec takes part if it can be imported: it needs FFmpeg's shared libraries, and its wheels on
 PyPI need a CUDA build of torch.
 """
@@ -111,12 +111,11 @@ def tuned(package, kind, paths, actions):
     return fastest(package, settings)
 
 
-def our_epoch(path):
-    with granular.open(path) as reader:
-        windows = sources.Windows(reader, ["video", "action"], WINDOW)
-        chosen = np.random.default_rng().choice(len(windows), COUNT, replace=False)
-        with granular.Loader(sources.Subset(windows, chosen), BATCH) as loader:
-            yield from loader
+def our_epoch(reader):
+    windows = sources.Windows(reader, ["video", "action"], WINDOW)
+    chosen = np.random.default_rng().choice(len(windows), COUNT, replace=False)
+    with granular.Loader(sources.Subset(windows, chosen), BATCH) as loader:
+        yield from loader
 
 
 def check(contenders, reader):
@@ -137,7 +136,7 @@ def video(folder):
     rows = ({"video": p.read_bytes(), "action": a} for p, a in zip(paths, actions, strict=True))
     reader = loading.write_ours(folder / "ours", {"video": "mp4", "action": "array"}, rows)
     contenders = {
-        "granular": Contender(functools.partial(our_epoch, folder / "ours")),
+        "granular": Contender(functools.partial(our_epoch, reader)),
         "PyAV in a DataLoader": tuned("av", PyAV, paths, actions),
     }
     try:

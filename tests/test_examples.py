@@ -134,3 +134,10 @@ def test_prepared_batches_hold_all_tokens_of_the_long_enough_texts(example, tmp_
 
 def test_preparing_finds_its_own_texts(example):
     assert float(re.search(r"Training: .* (\S+)% full", example(PREPARE))[1]) > 98
+
+
+def test_a_policy_learns_from_windows_of_video(example, commands):
+    scripts = [command[1] for command in commands("docs/examples.md")]
+    output = example(scripts.index("examples/policy.py"), "--episodes=30", "--epochs=2")
+    before, after = map(int, re.findall(r"follows (\d+) of 20", output))
+    assert before < 5 and after > 15

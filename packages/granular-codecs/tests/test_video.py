@@ -95,6 +95,8 @@ def test_options_change_the_file(name):
 
     frames = np.random.default_rng(0).integers(0, 256, (4, 32, 32, 3), np.uint8)
     assert len(encode(crf=5)) > len(encode()) > len(encode(crf=50))
+    with av.open(io.BytesIO(encoders[name](clip(4), gop=2))) as container:
+        assert [frame.key_frame for frame in container.decode()] == [True, False] * 2
     assert describe(encode(fps=12.5))[1] == 12.5
     assert len(decode(encode(fps=1000))) == len(decode(encode(fps=0.01))) == 4
 
@@ -105,6 +107,7 @@ def test_options_change_the_file(name):
         ("mp4", {"fps": 0}),
         ("mp4", {"fps": float("nan")}),
         ("mp4", {"crf": 52}),
+        ("mp4", {"gop": 0}),
         ("mp4", {"codec": "gif"}),
         ("mp4", {"codec": "mpeg4", "crf": 3}),
         ("webm", {"crf": 64}),

@@ -137,7 +137,8 @@ def test_slices_equal_the_whole(kind, monkeypatch):
     np.testing.assert_array_equal(whole, played(file), strict=True)
     header = CODEC.measure(content)
     assert header.length == len(whole) > 30
-    if kind in KINDS:
+    assert CODEC.decode_slice(content, header, slice(0)).shape == whole[:0].shape
+    if kind in KINDS:  # From now on the file is not opened again.
         monkeypatch.delattr(Decoder, "_from_start")
     windows = [slice(at, at + 1 + at % 4) for at in range(len(whole))]
     for index in [*windows, *random_slices(kind, len(whole), 12)]:

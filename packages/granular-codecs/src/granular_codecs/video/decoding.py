@@ -11,19 +11,19 @@ import numpy as np
 from granular.codecs import ByteRange
 from granular_codecs.checks import is_integer, unreadable
 from granular_codecs.ffmpeg import open_container
+from granular_codecs.image.resizing import Size, checked_size
 from granular_codecs.video import index, seeking
 from granular_codecs.video.index import VideoHeader
 from granular_codecs.video.packets import (
     ANY,
     WEB,
     Allowed,
-    configure,
     decode_all,
     demux,
     prepare,
     video_stream,
 )
-from granular_codecs.video.pixels import Layout, Pixels, Size
+from granular_codecs.video.pixels import Layout, Pixels
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Decoder:
     """Gives every `stride`-th frame, upright and scaled to `size`, as uint8 of (T, H, W, 3)."""
 
     allowed: Allowed
-    size: Size = None
+    size: Size | None = None
     stride: int = 1
 
     def measure(self, content: ByteRange) -> VideoHeader:
@@ -92,10 +92,9 @@ class Decoder:
         """Decode the first frame, which decides the size and rotation of all."""
         import av
 
-        # Another thread may have taken the decoder.
-        with contextlib.suppress(IndexError, av.FFmpegError):
-            if header.table:
-                decoder = configure(header.decoding.unused.pop(), strict=True)
+        if header.table and not header.decoding.may_turn:
+            with contextlib.suppress(IndexError, av.FFmpegError):  # The code below words the fault.
+                decoder = header.decoding.decoder(strict=True)
                 (packet,) = seeking.read_packets(content, header.table, 0, 1)
                 return Layout.of([*decoder.decode(packet), *decoder.decode(None)][0])
         with self._from_start(content) as frames:
@@ -125,17 +124,7 @@ def with_options(allowed: Allowed, size: Any, stride: Any) -> Decoder:
     """Check a reader's options, and return their decoder."""
     if not is_integer(stride, 1, 2**31):
         raise ValueError(f"A video's stride must be an integer of at least 1, not {stride!r}.")
-    if is_integer(size, 1, 16384):
-        size = int(size)
-    elif size is not None:
-        pair = isinstance(size, tuple | list) and len(size) == 2
-        if not (pair and all(is_integer(side, 1, 16384) for side in size)):
-            raise ValueError(
-                "A video's size must be (height, width), or the length of its shorter side, in "
-                f"integers from 1 to 16384, not {size!r}."
-            )
-        size = int(size[0]), int(size[1])
-    return Decoder(allowed, size, int(stride))
+    return Decoder(allowed, None if size is None else checked_size(size), int(stride))
 
 
 def decode_video(record: bytes) -> Pixels:

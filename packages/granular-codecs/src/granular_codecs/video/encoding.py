@@ -17,11 +17,15 @@ _ENCODERS = {"h264": ("libx264", 51), "vp9": ("libvpx-vp9", 63), "mpeg4": ("mpeg
 _ALIASES = {encoder: codec for codec, (encoder, _) in _ENCODERS.items()}
 
 
-def check_mp4(fps: float = 20, codec: str = "h264", crf: int | None = None) -> None:
+def check_mp4(
+    fps: float = 20, codec: str = "h264", crf: int | None = None, gop: int | None = None
+) -> None:
     if isinstance(fps, bool) or not isinstance(fps, numbers.Real) or not 0.01 <= fps <= 1000:
         raise ValueError(f"A video's fps must be a number from 0.01 to 1000, not {fps!r}.")
     if not isinstance(codec, str) or _ALIASES.get(codec, codec) not in _ENCODERS:
         raise ValueError(f"An MP4's codec must be one of {', '.join(_ENCODERS)}, not {codec!r}.")
+    if gop is not None:
+        check_integer("A video's gop", gop, 1, 2**30)
     if crf is not None:
         _, highest = _ENCODERS[_ALIASES.get(codec, codec)]
         if highest is None:
@@ -29,30 +33,38 @@ def check_mp4(fps: float = 20, codec: str = "h264", crf: int | None = None) -> N
         check_integer(f"The crf of {codec}", crf, 0, highest)
 
 
-def check_webm(fps: float = 20, crf: int | None = None) -> None:
-    check_mp4(fps, "vp9", crf)
+def check_webm(fps: float = 20, crf: int | None = None, gop: int | None = None) -> None:
+    check_mp4(fps, "vp9", crf, gop)
 
 
-def encode_mp4(value: Any, fps: float = 20, codec: str = "h264", crf: int | None = None) -> bytes:
+def encode_mp4(
+    value: Any, fps: float = 20, codec: str = "h264", crf: int | None = None, gop: int | None = None
+) -> bytes:
     """Compress uint8 frames of shape (T, H, W, 3), or keep an MP4 file as it is."""
-    check_mp4(fps, codec, crf)
-    return _encode(value, "mp4", fps, _ALIASES.get(codec, codec), crf)
+    check_mp4(fps, codec, crf, gop)
+    return _encode(value, "mp4", fps, _ALIASES.get(codec, codec), crf, gop)
 
 
-def encode_webm(value: Any, fps: float = 20, crf: int | None = None) -> bytes:
+def encode_webm(
+    value: Any, fps: float = 20, crf: int | None = None, gop: int | None = None
+) -> bytes:
     """Compress uint8 frames of shape (T, H, W, 3) as VP9, or keep a WebM file as it is."""
-    check_webm(fps, crf)
-    return _encode(value, "webm", fps, "vp9", crf)
+    check_webm(fps, crf, gop)
+    return _encode(value, "webm", fps, "vp9", crf, gop)
 
 
-def encode_any(value: Any, fps: float = 20, codec: str = "h264", crf: int | None = None) -> bytes:
+def encode_any(
+    value: Any, fps: float = 20, codec: str = "h264", crf: int | None = None, gop: int | None = None
+) -> bytes:
     """Keep a video file as it is, or compress frames as `mp4` does."""
     if isinstance(value, FILES):
         return checked_file(value, Decoder(ANY).check)
-    return encode_mp4(value, fps, codec, crf)
+    return encode_mp4(value, fps, codec, crf, gop)
 
 
-def _encode(value: Any, container: str, fps: float, codec: str, crf: int | None) -> bytes:
+def _encode(
+    value: Any, container: str, fps: float, codec: str, crf: int | None, gop: int | None
+) -> bytes:
     if isinstance(value, FILES):
         return checked_file(value, Decoder(WEB).check, container, "Decode it, and pass its frames.")
     frames = _frames(value, container)
@@ -60,7 +72,7 @@ def _encode(value: Any, container: str, fps: float, codec: str, crf: int | None)
     import av
 
     try:
-        return _save(frames, container, float(fps), codec, crf)
+        return _save(frames, container, float(fps), codec, crf, gop)
     except av.FFmpegError as error:
         raise ValueError(
             f"Cannot encode frames of shape {frames.shape} as {codec} ({error}). "
@@ -93,7 +105,9 @@ def _plugin() -> Any:
     return Plugin
 
 
-def _save(frames: Pixels, container: str, fps: float, codec: str, crf: int | None) -> bytes:
+def _save(
+    frames: Pixels, container: str, fps: float, codec: str, crf: int | None, gop: int | None
+) -> bytes:
     import imageio.v3 as iio
 
     _, height, width, _ = frames.shape
@@ -110,6 +124,8 @@ def _save(frames: Pixels, container: str, fps: float, codec: str, crf: int | Non
     writer.init_video_stream(_ENCODERS[codec][0], fps=fps, pixel_format=layout)
     stream = writer._video_stream  # imageio has no way to pass an encoder's options.
     stream.codec_context.thread_count = 1  # Or the bytes depend on the number of cores.
+    if gop is not None:
+        stream.codec_context.gop_size = int(gop)
     if crf is not None:
         stream.codec_context.options = {"crf": str(crf), "b": "0"}
     return bytes(writer.write(frames))

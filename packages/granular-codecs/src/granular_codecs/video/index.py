@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import struct
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import numpy as np
 from bagfile import Ints
 from granular.codecs import ByteRange, Header, file_format
 from granular_codecs.ffmpeg import UnreadableError, mp4_boxes, open_container
-from granular_codecs.video.packets import Allowed, decode_all, demux, video_stream
+from granular_codecs.video.packets import Allowed, configure, decode_all, demux, video_stream
 from granular_codecs.video.pixels import Layout
 
 # The codecs whose frames may be shown in another order than they are decoded.
@@ -20,6 +21,7 @@ _SETTINGS = (
     *("extradata", "codec_tag", "width", "height", "bits_per_coded_sample", "reorder_depth"),
     *("color_range", "colorspace", "color_primaries", "color_trc", "field_order"),
 )
+_IDENTITY = struct.pack(">9i", 1 << 16, 0, 0, 0, 1 << 16, 0, 0, 0, 1 << 30)
 _NO_TIME = -(2**63)
 # An MPEG-4 packet up to this size may be a placeholder that gives no frame.
 _PLACEHOLDER = 8
@@ -51,14 +53,24 @@ class Decoding:
     """How to make a video's decoder.
 
     Attributes:
-        unused: The demuxer's own decoder, until it is taken. Only it applies the file's rotation.
+        may_turn: Whether the container may rotate the frames, which only its own decoder tells.
         layout: That of the first frame, once a slice has needed it.
     """
 
     name: str
     settings: dict[str, Any]
-    unused: list[Any]
+    may_turn: bool
     layout: Layout | None = None
+
+    def decoder(self, strict: bool) -> Any:
+        """Return a new decoder."""
+        import av
+
+        decoder = av.CodecContext.create(self.name, "r")
+        for name, value in self.settings.items():
+            if value:
+                setattr(decoder, name, value)
+        return configure(decoder, strict)
 
 
 @dataclass(frozen=True)
@@ -85,12 +97,13 @@ def measure(content: ByteRange, allowed: Allowed, stride: int) -> VideoHeader:
     """Count a video's frames by its packets or, where those do not tell, by decoding it."""
     name = file_format(content.read(0, 16))
     hollow = name in ("mp4", "mov")
-    file = _without_media(content) if hollow else content
+    file, unturned = _without_media(content) if hollow else (content, 0)
     # A parser would make nothing of a hollow file's packets.
     options = {"fflags": "+noparse+nofillin", "probesize": "32"} if hollow else {}
     with open_container(file, allowed.formats, allowed.names, options) as container:
         stream = video_stream(container, allowed)
         decoder, codec = stream.codec_context, stream.codec_context.codec.canonical_name
+        may_turn = unturned <= len(container.streams)  # The movie has a matrix, as has each track.
         settings = {}
         for setting in _SETTINGS:
             with contextlib.suppress(UnicodeError):  # A tag may be any bytes.
@@ -105,11 +118,14 @@ def measure(content: ByteRange, allowed: Allowed, stride: int) -> VideoHeader:
             frames = sum(1 for _ in decode_all(stream, demux(container, stream)))
     elif codec != "gif" and packets.starts.min() >= 0:  # Each frame of a GIF paints over the last.
         table = _table(packets, codec)
-    return VideoHeader(-(-frames // stride), table, Decoding(decoder.name, settings, [decoder]))
+    return VideoHeader(-(-frames // stride), table, Decoding(decoder.name, settings, may_turn))
 
 
-def _without_media(file: ByteRange) -> ByteRange:
-    """Return an MP4 with zeros for its frames, so that FFmpeg lists them and fetches none."""
+def _without_media(file: ByteRange) -> tuple[ByteRange, int]:
+    """Return an MP4 with zeros for its frames, so that FFmpeg lists them and fetches none.
+
+    Also return how many of its display matrices change nothing.
+    """
     starts, pieces, at = [], [], 0
     for name, start, stop in mp4_boxes(file):
         if name == b"mdat":
@@ -119,15 +135,15 @@ def _without_media(file: ByteRange) -> ByteRange:
     starts.append(at)
     pieces.append(file.read(at))
 
-    def fetch(start: int, stop: int) -> bytes:
+    def fetch(start: int, stop: int) -> memoryview:
         data = bytearray(stop - start)
         for place in range(bisect.bisect(starts, start) - 1, bisect.bisect_left(starts, stop)):
             first = max(starts[place], start)
             piece = pieces[place][first - starts[place] : stop - starts[place]]
             data[first - start : first - start + len(piece)] = piece
-        return data  # type: ignore[return-value]
+        return memoryview(data)
 
-    return ByteRange(file.size, fetch)
+    return ByteRange(file.size, fetch), sum(piece.count(_IDENTITY) for piece in pieces)
 
 
 def _scan(container: Any, stream: Any, content: ByteRange | None, codec: str) -> _Packets:
@@ -135,7 +151,8 @@ def _scan(container: Any, stream: Any, content: ByteRange | None, codec: str) ->
     rows = []
     for packet in demux(container, stream):
         start, size, hidden = packet.pos, packet.size, packet.is_discard
-        if start is None or packet.has_sidedata("new_extradata"):
+        # New parameters, as where two recordings were joined, would be missed by a seek.
+        if start is None or any(x.data_type == "new_extradata" for x in packet.iter_sidedata()):
             start = -1
         elif content:
             data = bytes(packet)

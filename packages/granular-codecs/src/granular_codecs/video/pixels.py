@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bagfile import limits
+from granular_codecs.image.resizing import Size, new_shape
 
 Pixels = NDArray[Any]
-Size = int | tuple[int, int] | None
-"""A height and a width, or the length of the shorter side."""
 
 # Each thread keeps a converter, since setting one up costs as much as several small frames.
 _local = threading.local()
@@ -36,13 +35,10 @@ class Layout(NamedTuple):
         columns, rows = (-1 if n < 0 else 1 for n in ((c, b) if swap else (a, d)))
         return cls(first.height, first.width, swap, rows, columns)
 
-    def allocate(self, count: int, size: Size) -> Pixels:
+    def allocate(self, count: int, size: Size | None) -> Pixels:
         """Return room for so many upright frames, if the limit allows it."""
         height, width = (self.width, self.height) if self.swap else (self.height, self.width)
-        if isinstance(size, int):
-            shorter = min(height, width)
-            size = height * size // shorter, width * size // shorter
-        height, width = size or (height, width)
+        height, width = new_shape(size, height, width)
         limits.check("pixels", count * height * width, f"The pixels of {count:,} video frames")
         return np.empty((count, height, width, 3), np.uint8)
 

@@ -10,7 +10,6 @@ import numpy as np
 from bagfile import Ints
 from granular.codecs import ByteRange
 from granular_codecs.video.index import Decoding, Table
-from granular_codecs.video.packets import configure
 
 # Packets are fetched in pieces of up to this size, unless more than `_GAP` lies between them.
 _PIECE, _GAP = 8 << 20, 1 << 20
@@ -28,12 +27,8 @@ def seek(content: ByteRange, table: Table, decoding: Decoding, wanted: Ints, to:
     jumps = np.flatnonzero(table.keys[keys[1:]] > reached[:-1] + 1) + 1
     run = _by_times if table.ordered else _by_counting
     for first, stop in itertools.pairwise([0, *jumps.tolist(), len(wanted)]):
-        decoder: Any = av.CodecContext.create(decoding.name, "r")
-        for name, value in decoding.settings.items():
-            if value:
-                setattr(decoder, name, value)
         # The frames that an open GOP shows before its key frame lack a reference, and are not used.
-        configure(decoder, strict=False)
+        decoder = decoding.decoder(strict=False)
         with contextlib.suppress(av.FFmpegError):
             if run(content, table, decoder, int(table.keys[keys[first]]), wanted[first:stop], to):
                 continue

@@ -76,7 +76,7 @@ def _root(source: Source, example: Mapping[Any, Any], ragged: Collection[str]) -
         for key, kind in leaf.data.spec.items() if isinstance(leaf.data, Reader) else ():
             if leaf.columnar and kind in ("u64", "u64[]"):
                 unsigned.add(key)
-            if "?" in kind and key not in ragged:
+            if "?" in kind and key not in ragged and f"{key}/samples" not in ragged:
                 optional.add(key)
     fields = {
         key: Nullable(key) if key in optional else _field(value, ragged, unsigned, str(key))
