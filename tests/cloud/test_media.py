@@ -48,7 +48,6 @@ def test_a_window_fetches_few_bytes_in_few_requests(name, size, bucket, proxy, s
         proxy.reset()
         np.testing.assert_array_equal(frames(remote(step)["x"]), frames(local(step)["x"]))
         fetched, count = sum(each.received for each in proxy.requests), len(proxy.requests)
-        print(name, step, len(file), fetched, count)
         # The first window of a record also reads its header.
         assert fetched < (400_000 if step < 2 else 250_000)
         assert count <= (10 if step < 2 else 2 if "mp4" in name else 5)

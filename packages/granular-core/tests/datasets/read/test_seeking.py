@@ -108,7 +108,7 @@ def test_lengths_masks_and_windows(name, key, tmp_path, any_bags):
         assert same(first, 4, np.s_[10:20]) and same(second, 1, np.s_[5:])
 
         def batches(data):
-            plan, source = granular.Bucket("audio"), sources.Window(data, key, 500)
+            plan, source = granular.Bucket(key), sources.Window(data, key, 500)
             loader = granular.Loader(source, 2, ragged=["audio/samples"], plan=plan, workers=0)
             return [[row.tolist() for row in batch["audio"]["samples"]] for batch in loader]
 
