@@ -18,6 +18,7 @@ from granular.loading.planned_schedule import PlannedSchedule
 from granular.loading.plans import Bucket
 from granular.loading.prefetch import Executor, Prefetcher
 from granular.loading.ranks import Share
+from granular.loading.resuming import resume, reweight
 from granular.loading.schedule import Schedule
 from granular.loading.seeding import Seeder, on_main_thread
 from granular.sources.base import as_source
@@ -242,22 +243,30 @@ class Loader:
         """Return the position, as a dict that JSON can hold. It is the same on all shards."""
         return self._save(0)
 
-    def load(self, state: Mapping[str, Any]) -> None:
+    def load(self, state: Mapping[str, Any], *, reweighted: bool = False) -> None:
         """Continue from a saved position, with any workers, shards and (unless bucketed) batch.
 
         Raises ValueError if the state belongs to another order or another dataset.
+
+        Args:
+            reweighted: Whether a `Mix` may have other weights or more sources than in the saved
+                run. Each source then goes on from where it stood.
         """
         if not isinstance(state, Mapping) or "step" not in state:
             raise ValueError(f"load() needs a dict with a 'step', as from save(), not {state!r}.")
         with self._consumers.lock:
             self._take_share()
-            schedule = self._schedule.in_pass(whole("pass", state.get("pass", 0), 0))
-            position = schedule.load(state)
+            try:
+                schedule, position = resume(self._schedule, state)
+                self._flaw = None  # A run that has begun keeps its order.
+            except ValueError:
+                if not reweighted or "fingerprint" not in state:
+                    raise
+                schedule, position = reweight(self._schedule, state)
             seeders = self._prefetcher.batcher.seeders
             for seeder, keys in zip(seeders, state.get("generators", ()), strict=False):
                 if seeder.load(keys):
                     self._prefetcher.stop()  # The workers have the old keys.
-            self._flaw = None  # A run that has begun keeps its order.
             self._move(schedule, position)
 
     def next_pass(self) -> None:

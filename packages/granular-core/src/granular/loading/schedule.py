@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from granular.arguments import whole
-from granular.datasets import Reader
-from granular.sources.base import Leaf, Source
+from granular.sources.base import Source
 from granular.sources.order import Steps, derive
+from granular.sources.reweighting import History
 
 NOTHING = np.zeros(0, np.int64)
 
@@ -84,6 +84,12 @@ class Job(NamedTuple):
         return Job(self.position + skip, 1, self.stride, self.first_step + skip, planned)
 
 
+def fingerprint(order: str, pass_number: int, shift: int) -> str:
+    """Hash the description of an order, for a pass that follows `shift` steps."""
+    # A later pass starts where the earlier ones ended, so their length is part of its order.
+    return f"{derive('order', f'{order} after {shift}' if pass_number else order):016x}"
+
+
 class Schedule:
     """The source's steps as they come, and the saved states that point into them."""
 
@@ -99,7 +105,7 @@ class Schedule:
     def __init__(
         self, source: Source, width: int, shard_id: int, num_shards: int, drop_last: bool
     ) -> None:
-        self.source = self._first = source
+        self.source, self.history = source, History.of(source)
         self.order = source._order()
         self.width = width  # How many positions one batch takes.
         self.shard_id, self.num_shards, self.drop_last = shard_id, num_shards, drop_last
@@ -111,17 +117,16 @@ class Schedule:
 
     def in_pass(self, number: int) -> Self:
         """Return the schedule of a pass: this one, or else a new one that has yet to seek."""
-        if number == self.pass_number:
+        return self.following(self.history.in_pass(number))
+
+    def following(self, history: History) -> Self:
+        """Return the schedule of a history's pass, likewise."""
+        if history is self.history:
             return self
-        later, end = copy.copy(self), self._first._end
-        if end is None:
-            raise ValueError(
-                f"The state is in pass {number}, but this source never ends. Give it the length "
-                "of the saved run."
-            )
-        later.pass_number, later.shift = number, number * end
-        later.source = self._first._in_pass(number, end, end) if number else self._first
-        return later
+        other = copy.copy(self)
+        other.history, other.source = history, history.source
+        other.pass_number, other.shift = history.number, history.shift
+        return other
 
     def remaining(self, position: int, most: int) -> int:
         """Count the batches from a position to the end, up to `most`."""
@@ -201,19 +206,19 @@ class Schedule:
 
     def _state(self, position: int) -> dict[str, Any]:
         later = {"pass": self.pass_number} if self.pass_number else {}
-        ids = [reader.id for reader in self._readers()]
+        ids = [reader.id for reader in self.source._readers()]
         data = {"datasets": ids} if ids else {}
-        return {"step": self.step_at(position), **later, **self._identity(), **data}
+        mix = {"mix": self.history.text} if self.history.text else {}
+        return {"step": self.step_at(position), **later, **self.identity(), **data, **mix}
 
     def load(self, state: Mapping[str, Any]) -> int:
         """Start afresh at a state, if it is of this order, and return its position."""
-        for key, ours in self._identity().items():
+        for key, ours in self.identity().items():
             if state.get(key, ours) != ours:
                 raise ValueError(
                     f"The state belongs to a different order: its {key} is {state[key]!r}, but "
                     f"this loader's is {ours!r}, for {self.order}. Use the seeds, "
-                    "weights, dataset lengths and plan of the saved run. To go on in the new "
-                    "order, set loader.consumed = state['step']."
+                    f"weights, dataset lengths and plan of the saved run. {self._other_way()}"
                 )
         if "datasets" in state:
             self._check_datasets(state["datasets"])
@@ -239,13 +244,21 @@ class Schedule:
         self.remaining(position, 2)  # Plans both turns.
         return position + self.stride
 
-    def _readers(self) -> list[Reader]:
-        leaves = (part for part in self.source._walk(deep=True) if isinstance(part, Leaf))
-        return [leaf.data for leaf in leaves if isinstance(leaf.data, Reader)]
+    def _other_way(self) -> str:
+        """Say how to go on from a state of another order."""
+        if self.history.text:
+            return (
+                "To go on in each source of the Mix from where it stood, with new weights or "
+                "added sources, call loader.load(state, reweighted=True)."
+            )
+        return (
+            "To start the new order at the saved step, which may repeat and miss items, set "
+            "loader.consumed = state['step']."
+        )
 
     def _check_datasets(self, saved: Any) -> None:
         """Refuse other datasets. One that has grown passes if the fingerprint did."""
-        readers = self._readers()
+        readers = self.source._readers()
         if not isinstance(saved, list | tuple) or len(saved) != len(readers):
             problem = f"it has the ids {saved!r}, but this loader has {len(readers)} readers"
         else:
@@ -260,12 +273,11 @@ class Schedule:
                 "run. To go on with this data, set loader.consumed = state['step']."
             )
 
-    def _identity(self) -> dict[str, Any]:
+    def identity(self) -> dict[str, Any]:
         """Return the parts of a state that say which order it belongs to."""
-        # A later pass starts where the earlier ones ended, so their length is part of its order.
-        order = f"{self.order} after {self.shift}" if self.pass_number else self.order
-        fingerprint = f"{derive('order', order):016x}"
-        return {"seed": self.source._first_seed(), "fingerprint": fingerprint}
+        order = f"{self.order} reweighted" if self.history.reweighted else self.order
+        found = fingerprint(order, self.pass_number, self.shift)
+        return {"seed": self.source._first_seed(), "fingerprint": found}
 
     def _resume(self, state: Mapping[str, Any]) -> int:
         if "cursor" in state:

@@ -243,6 +243,10 @@ class Source:
     def _leaves(self) -> "list[Leaf]":
         return [part for part in self._walk() if isinstance(part, Leaf)]
 
+    def _readers(self) -> list[Reader]:
+        leaves = (part for part in self._walk(deep=True) if isinstance(part, Leaf))
+        return [leaf.data for leaf in leaves if isinstance(leaf.data, Reader)]
+
     def _has_user_code(self) -> bool:
         return any(part._runs_user_code for part in self._walk())
 

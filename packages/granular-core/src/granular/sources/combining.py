@@ -9,14 +9,14 @@ import numpy as np
 
 from granular.arguments import whole
 from granular.sources.base import Route, Source, Trail, as_source
-from granular.sources.order import MixOrder, Steps, groups, proportions
+from granular.sources.mean_lengths import mean_length
+from granular.sources.order import MixOrder, Rotation, Steps, groups, proportions
 
 
 class Combiner(Source):
     """Hands each step to one of several sources.
 
-    A subclass implements `_deal`, `_taken` and `_order`, and `_deal_many` unless `_deal` also
-    takes an array of steps.
+    A subclass implements `_deal`, `_deal_many`, `_taken` and `_order`.
     """
 
     def __init__(self, sources: Iterable[Any]) -> None:
@@ -46,7 +46,7 @@ class Combiner(Source):
         raise NotImplementedError
 
     def _deal_many(self, steps: Steps) -> tuple[Steps, Steps]:
-        return self._deal(steps)
+        raise NotImplementedError
 
     def _taken(self, steps: int) -> list[int]:
         """Return how many of the first so many steps each source takes."""
@@ -97,36 +97,54 @@ class Concat(Combiner):
         return f"Concat([{self._orders(True)}], starts={self._starts})"
 
 
-class Interleave(Combiner):
+class Alternation(Combiner):
+    """Reads each source at its own steps 0, 1, 2, ..., until the one that is due has none left."""
+
+    def _take_turns(self, turns: MixOrder | Rotation) -> None:
+        self._turns = turns
+        self._length = self._end = turns.end([source._end for source in self._inner])
+
+    def _deal(self, step: int) -> tuple[int, int]:
+        return self._turns.at(step)
+
+    def _deal_many(self, steps: Steps) -> tuple[Steps, Steps]:
+        return self._turns.many(steps)
+
+    def _taken(self, steps: int) -> list[int]:
+        return self._turns.taken(steps)
+
+
+class Interleave(Alternation):
     """Take one datapoint from each source in turn, until one of them has none left."""
 
     def __init__(self, sources: Iterable[Any]) -> None:
         super().__init__(sources)
-        count = len(self._inner)
-        ends = [s._end * count + turn for turn, s in enumerate(self._inner) if s._end is not None]
-        self._length = self._end = min(ends, default=None)
-
-    def _deal(self, step: Any) -> tuple[Any, Any]:
-        position, source = divmod(step, len(self._inner))
-        return source, position
-
-    def _taken(self, steps: int) -> list[int]:
-        count = len(self._inner)
-        return [-((turn - steps) // count) for turn in range(count)]
+        self._take_turns(Rotation(len(self._inner)))
 
     def _order(self, bounded: bool = False) -> str:
         return f"Interleave([{self._orders(bounded)}])"
 
 
-class Mix(Combiner):
+class Mix(Alternation):
     """Draw from sources at random, in proportion to `weights`, until one has nothing left.
 
     Each source is read at its own steps 0, 1, 2, ..., so none skips or repeats an item.
+
+    Args:
+        by_length: A key, such as `"tokens"`. The weights are then shares of its stored length,
+            and not of the datapoints.
     """
 
     _shuffles = True
 
-    def __init__(self, sources: Iterable[Any], weights: Iterable[float], seed: int = 0) -> None:
+    def __init__(
+        self,
+        sources: Iterable[Any],
+        weights: Iterable[float],
+        seed: int = 0,
+        *,
+        by_length: str | None = None,
+    ) -> None:
         super().__init__(sources)
         shares = proportions("Mix", weights)
         if len(shares) != len(self._inner):
@@ -134,14 +152,26 @@ class Mix(Combiner):
         if not any(shares):
             raise ValueError("Mix needs at least one weight above zero.")
         self._seed = whole("seed", seed, 0, None)
-        self._turns = MixOrder(shares, self._seed)
-        ends = [
-            self._turns.step_of(number, source._end)
-            for number, source in enumerate(self._inner)
-            if shares[number] and source._end is not None
-        ]
-        self._length = self._end = min(ends, default=None)
+        if by_length is not None:
+            shares = self._shares_of_steps(shares, by_length)
+        self._take_turns(MixOrder(shares, self._seed))
         self._warn_of_repeats([number for number, weight in enumerate(shares) if weight])
+
+    def _shares_of_steps(self, shares: list[int], key: str) -> list[int]:
+        """Return the shares of the steps that give the sources these shares of a key's length."""
+        if not isinstance(key, str):
+            raise TypeError(f"by_length must name a key, such as 'tokens', not be {key!r}.")
+        weights = []
+        for number, (source, share) in enumerate(zip(self._inner, shares, strict=True)):
+            try:
+                mean = mean_length(source, key) if share else 1
+            except KeyError as error:
+                error.add_note(f"Mix needs the stored lengths of {key!r} in its source {number}.")
+                raise
+            if mean <= 0:
+                raise ValueError(f"Source {number} of this Mix has no {key!r}. Give it the weight 0.")
+            weights.append(share / mean)
+        return proportions("Mix", weights)
 
     def _warn_of_repeats(self, used: list[int]) -> None:
         owners: dict[Hashable, int] = {}
@@ -157,15 +187,6 @@ class Mix(Combiner):
                     # Loaders refuse it, unless they resume a run that has this order already.
                     warnings.warn(self._flaw, stacklevel=3)
                     return
-
-    def _deal(self, step: int) -> tuple[int, int]:
-        return self._turns.at(step)
-
-    def _deal_many(self, steps: Steps) -> tuple[Steps, Steps]:
-        return self._turns.many(steps)
-
-    def _taken(self, steps: int) -> list[int]:
-        return self._turns.taken(steps)
 
     def _order(self, bounded: bool = False) -> str:
         weights = self._turns.weights

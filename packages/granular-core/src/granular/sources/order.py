@@ -182,6 +182,27 @@ def proportions(owner: str, weights: Iterable[Any]) -> list[int]:
     return [part // divisor for part in parts]
 
 
+class Rotation:
+    """Deals steps to `count` sources in turn. Its methods are those of `MixOrder`."""
+
+    def __init__(self, count: int) -> None:
+        self.weights = [1] * count
+
+    def at(self, step: Any) -> tuple[Any, Any]:
+        position, source = divmod(step, len(self.weights))
+        return source, position
+
+    many = at
+
+    def end(self, ends: Sequence[int | None]) -> int | None:
+        steps = (end * len(ends) + turn for turn, end in enumerate(ends) if end is not None)
+        return min(steps, default=None)
+
+    def taken(self, steps: int) -> list[int]:
+        count = len(self.weights)
+        return [-((turn - steps) // count) for turn in range(count)]
+
+
 class MixOrder:
     """Deals steps to sources by weight, numbering each source's steps 0, 1, 2, ...
 
@@ -208,6 +229,11 @@ class MixOrder:
             dealt, numbered = self._block(block)
             sources[places], positions[places] = dealt[offsets], numbered[offsets]
         return sources, positions
+
+    def end(self, ends: Sequence[int | None]) -> int | None:
+        """Return the first step that finds its source at its end, given the end of each."""
+        used = [(at, end) for at, end in enumerate(ends) if end is not None and self.weights[at]]
+        return min((self.step_of(at, end) for at, end in used), default=None)
 
     def step_of(self, source: int, position: int) -> int:
         """Return the step at which a source of positive weight takes its own `position`."""
