@@ -15,7 +15,11 @@ SPEC = {"part": "int", "id": "int", "tokens": "array"}
 
 def rows(part, count=40, longest=7):
     return [
-        {"part": part, "id": i, "tokens": np.full(1 + (i * 5 + part) % longest, 1000 * part + i + 1)}
+        {
+            "part": part,
+            "id": i,
+            "tokens": np.full(1 + (i * 5 + part) % longest, 1000 * part + i + 1),
+        }
         for i in range(count)
     ]
 
@@ -79,7 +83,11 @@ def test_each_source_goes_on_through_reweightings_and_resumes(seed):
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize(
     "plan",
-    [Bucket("tokens", window=24), Bucket("tokens", budget=12, window=24), Pack("tokens", 9, window=24)],
+    [
+        Bucket("tokens", window=24),
+        Bucket("tokens", budget=12, window=24),
+        Pack("tokens", 9, window=24),
+    ],
     ids=["bucket", "budget", "pack"],
 )
 def test_a_plan_finishes_its_window_and_loses_nothing(plan, seed):

@@ -169,7 +169,9 @@ class Mix(Alternation):
                 error.add_note(f"Mix needs the stored lengths of {key!r} in its source {number}.")
                 raise
             if mean <= 0:
-                raise ValueError(f"Source {number} of this Mix has no {key!r}. Give it the weight 0.")
+                raise ValueError(
+                    f"Source {number} of this Mix has no {key!r}. Give it the weight 0."
+                )
             weights.append(share / mean)
         return proportions("Mix", weights)
 

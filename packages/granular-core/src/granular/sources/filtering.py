@@ -1,13 +1,13 @@
 """The source that keeps the datapoints for which a function is true."""
 
+import array
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from granular.sources.sampling import Subset
-from granular.sources.scanning import Scan
-from granular.sources.transforming import Select
+from granular.sources.scanning import datapoints
 
 
 class Filter(Subset):
@@ -25,15 +25,12 @@ class Filter(Subset):
     ) -> None:
         if not callable(predicate):
             raise TypeError(f"Filter needs a function as its second argument, not {predicate!r}.")
-        scan, start = Scan(source if keys is None else Select(source, keys)), 0
-        kept = np.zeros(len(scan), bool)
-        for pieces in scan:
-            for piece in pieces:
-                for row, datapoint in zip(piece.rows, piece.datapoints, strict=True):
-                    try:
-                        kept[start + row] = bool(predicate(datapoint))
-                    except Exception as error:
-                        error.add_note(f"Raised by Filter's predicate on datapoint {start + row}.")
-                        raise
-            start += sum(len(piece.rows) for piece in pieces)
-        super().__init__(source, np.flatnonzero(kept))
+        kept = array.array("q")
+        for index, datapoint in datapoints(source, keys):
+            try:
+                if predicate(datapoint):
+                    kept.append(index)
+            except Exception as error:
+                error.add_note(f"Raised by Filter's predicate on datapoint {index}.")
+                raise
+        super().__init__(source, np.sort(kept))

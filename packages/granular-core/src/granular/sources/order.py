@@ -33,6 +33,12 @@ def derive(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
+def digest(numbers: NDArray[Any]) -> str:
+    """Return a name for an array of 64-bit numbers, which is the same on every machine."""
+    data = numbers.astype(numbers.dtype.newbyteorder("<")).tobytes()
+    return hashlib.blake2b(data, digest_size=8).hexdigest()
+
+
 def hashed(key: Any, position: Any) -> Any:
     """Hash positions under keys, with SplitMix64. Each is an int or a uint64 array.
 

@@ -99,7 +99,11 @@ class _Dealer:
 
     def end(self, ends: Sequence[int | None]) -> int | None:
         """Return the first step that finds its branch at its end."""
-        return self.turns.end([each.end(ends) for each in self.below]) if self.below else ends[self.tree]
+        return (
+            self.turns.end([each.end(ends) for each in self.below])
+            if self.below
+            else ends[self.tree]
+        )
 
 
 class _Phase(NamedTuple):

@@ -1,15 +1,15 @@
 """Sources that choose which items of another come, and in what order."""
 
 import functools
-import hashlib
 from collections.abc import Hashable
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from granular.arguments import whole
 from granular.sources.base import Route, Source, Trail, as_source
-from granular.sources.order import Shuffle, Steps, derive, hashed
+from granular.sources.order import Shuffle, Steps, derive, digest, hashed
 
 
 class Sampler(Source):
@@ -111,24 +111,58 @@ class Epochs(Sampler):
 
 
 class Sample(Sampler):
-    """Draw one of the first `length` items at each step, with replacement, without end."""
+    """Draw one of the first `length` items at each step, with replacement, without end.
+
+    Args:
+        weights: A number for each item, in proportion to which it is drawn.
+    """
 
     _period = 1
 
-    def __init__(self, source: Any, length: int | None = None, seed: int = 0) -> None:
+    def __init__(
+        self, source: Any, length: int | None = None, seed: int = 0, *, weights: Any = None
+    ) -> None:
         super().__init__(source, length)
         self._seed = whole("seed", seed, 0, None)
         self._key = derive("sample", self._items, self._seed)
+        self._stops = None if weights is None else _stops(weights, self._items)
+        self._name = "" if self._stops is None else f", weights={digest(self._stops)}"
+        if self._name:
+            self._key = derive(self._key, self._name)
 
     def _index(self, step: int) -> int:
+        if self._stops is not None:
+            return int(self._indices(np.array([step]))[0])
         return int(hashed(self._key, step) % self._items)
 
     def _indices(self, steps: Steps) -> Steps:
         hashes = hashed(self._key, steps.astype(np.uint64))
+        if self._stops is not None:
+            fractions = (hashes >> np.uint64(11)) / 2.0**53
+            return self._stops.searchsorted(fractions * self._stops[-1], "right")
         return np.asarray(hashes % np.uint64(self._items), np.int64)
 
     def _order(self, bounded: bool = False) -> str:
-        return f"Sample({self._inner[0]._order(True)}, length={self._items}, seed={self._seed})"
+        inner = self._inner[0]._order(True)
+        return f"Sample({inner}, length={self._items}, seed={self._seed}{self._name})"
+
+
+def _stops(weights: Any, count: int) -> NDArray[np.float64]:
+    """Return where each item's stretch ends, when the weights are laid end to end."""
+    array = np.asarray(weights)
+    if array.dtype.kind not in "biuf" or array.shape != (count,):
+        raise ValueError(
+            f"Sample needs a number for each of its {count} items, but got {array.dtype} of shape "
+            f"{array.shape}. For a stored key, pass reader.take(slice(None), [key])[key]."
+        )
+    array = array.astype(np.float64)
+    if len(odd := np.flatnonzero(~np.isfinite(array) | (array < 0))):
+        raise ValueError(
+            f"Sample needs finite weights of zero or more, but item {odd[0]} has {array[odd[0]]}."
+        )
+    if not array.any():
+        raise ValueError("Sample needs at least one weight above zero.")
+    return np.cumsum(array / array.max())
 
 
 class Truncate(Sampler):
@@ -168,7 +202,7 @@ class Subset(Sampler):
                 )
             bounds = [int(array.min()), int(array.max())] if array.size else []
             self._chosen = array.astype(np.int64)
-            name = hashlib.blake2b(array.astype("<i8").tobytes(), digest_size=8).hexdigest()
+            name = digest(self._chosen)
         for index in bounds:
             if index < 0 or (inner._end is not None and index >= inner._end):
                 limit = "" if inner._end is None else f" and stay below {inner._end}"

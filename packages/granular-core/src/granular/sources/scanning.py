@@ -1,15 +1,17 @@
 """Read a finite source from start to end, a batch at a time."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from granular.datasets import Reader
-from granular.sources.base import Route, as_source
+from granular.sources.base import Leaf, Route, as_source
+from granular.sources.combining import Combiner
 from granular.sources.partial_reads import read_records
 from granular.sources.sampling import Sampler
+from granular.sources.transforming import Select
 
 # About how many stored bytes make a batch. Decoded, they can be many times as much.
 BATCH_BYTES = 1 << 20
@@ -92,6 +94,7 @@ class Scan:
     Attributes:
         attrs: The attributes of the readers below, without any on which they disagree.
         spec: The spec of the reader, if the source only chooses among its datapoints, or None.
+        reader: The one reader whose values the source gives as they are stored, or None.
     """
 
     def __init__(self, source: Any) -> None:
@@ -115,9 +118,17 @@ class Scan:
         others = (part for part in source._walk() if not isinstance(part, Sampler))
         if list(others) == leaves[:1] and leaves[0].fresh:
             self.spec = readers[0].spec
-        self._step = min(
-            [1024, *(max(BATCH_BYTES * len(r) // r.size, 1) for r in readers if len(r) and r.size)]
+        choosing = all(isinstance(p, Sampler | Combiner | Select | Leaf) for p in source._walk())
+        alone = all(leaf.columnar and leaf.data is leaves[0].data for leaf in leaves)
+        self.reader: Reader | None = readers[0] if choosing and alone else None
+        sizes = [reader.size for reader in readers]
+        if isinstance(source, Select) and not source._has_user_code():  # No other key is read.
+            keys = source._selection.keys
+            sizes = [sum(r.stored(k).size(k) for k in keys if k in r.spec) for r in readers]
+        rows = (
+            BATCH_BYTES * len(r) // size for r, size in zip(readers, sizes, strict=True) if size
         )
+        self._step = max(min([1024, *rows]), 1)
 
     def __len__(self) -> int:
         return len(self._source)
@@ -126,3 +137,12 @@ class Scan:
         for start in range(0, len(self), self._step):
             steps = np.arange(start, min(start + self._step, len(self)))
             yield [Piece(route) for route in self._source._routes(steps, steps - start)]
+
+
+def datapoints(source: Any, keys: str | Iterable[str] | None) -> Iterator[tuple[int, Any]]:
+    """Yield each index of a source with its datapoint, or only some keys of that, in any order."""
+    start = 0
+    for pieces in Scan(source if keys is None else Select(source, keys)):
+        for piece in pieces:
+            yield from zip((start + row for row in piece.rows), piece.datapoints, strict=True)
+        start += sum(len(piece.rows) for piece in pieces)

@@ -1,22 +1,27 @@
 """Split a source into parts that keep their items as the dataset grows.
 
 The items that a dataset had when it was first finished are dealt by one shuffle. Later ones are
-dealt in small blocks, each shuffled by itself, so that no append moves an item.
+dealt in small blocks, each shuffled by itself, so that no append moves an item. With a key, a hash
+of an item's group decides instead.
 """
 
 import bisect
 import itertools
-from collections.abc import Iterable
+import json
+import math
+import unicodedata
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from granular.arguments import whole
+from granular.arguments import key_names, whole
 from granular.datasets import Reader, Run
 from granular.sources.base import Leaf, Override, Source, as_source
 from granular.sources.combining import Concat
 from granular.sources.order import Shuffle, Steps, derive, hashed, proportions, sorted_permutation
 from granular.sources.sampling import Sampler, Subset, Truncate
+from granular.sources.scanning import datapoints
 from granular.sources.transforming import Wrapper
 
 # The most items in a block. Like the shuffles, this may never change.
@@ -160,11 +165,57 @@ class _Part(Sampler):
         )
 
 
-def split(source: Any, weights: Iterable[float], seed: int = 0) -> list[Source]:
+class _Groups(Subset):
+    """The items of some groups, in their order."""
+
+
+def _group_name(value: Any, index: int) -> str:
+    """Return a group's name as text, so that it does not matter how the name was stored."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, tuple | list):
+        return json.dumps([_group_name(part, index) for part in value])
+    if isinstance(value, bytes):
+        value = value.decode(errors="backslashreplace")
+    if isinstance(value, str):
+        return unicodedata.normalize("NFC", value)
+    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+        return repr(int(value) if value == int(value) else value)
+    raise ValueError(
+        f"split needs text or a number to name a group, but datapoint {index} has {value!r:.60}. "
+        "Leave out such datapoints with Filter, or pass a function as the key."
+    )
+
+
+def _by_group(source: Source, shares: list[int], seed: int, key: Any) -> list[Source]:
+    """Give each group to the part in whose share of all hashes its own lies."""
+    keys = None if callable(key) else key_names("split", key)
+    # With the same hashes, a split of a part would find them all in one share.
+    depth = sum(isinstance(part, _Groups) for part in source._walk(deep=True))
+    salt, edges = derive("groups", seed, depth, *shares), _edges(shares, 2**64)[1:]
+    owners = np.empty(len(source), np.int32)
+    for index, point in datapoints(source, keys):
+        group = key(point) if keys is None else [point[name] for name in sorted(keys)]
+        name = _group_name(group[0] if keys and len(keys) == 1 else group, index)
+        owners[index] = bisect.bisect_right(edges, derive(salt, ascii(name)))
+    return [_Groups(source, np.flatnonzero(owners == at)) for at in range(len(shares))]
+
+
+def split(
+    source: Any,
+    weights: Iterable[float],
+    seed: int = 0,
+    *,
+    key: str | Iterable[str] | Callable[[Any], Any] | None = None,
+) -> list[Source]:
     """Deal a source's items at random into parts, in proportion to `weights`.
 
     Each item is in exactly one part, and stays there when its dataset is appended to. The parts
     follow from the seed and the source's length, and take no memory.
+
+    Args:
+        key: One or more keys, or a function of the datapoint, that name an item's group, such as
+            its speaker. Whole groups are then dealt, each by its name alone, so the sizes of the
+            parts vary by chance. The source is read once, and the parts hold indices.
 
     >>> [len(part) for part in split(range(50), [0.9, 0.1])]
     [45, 5]
@@ -175,10 +226,13 @@ def split(source: Any, weights: Iterable[float], seed: int = 0) -> list[Source]:
     shares = proportions("split", weights)
     if len(shares) < 2 or not all(shares):
         raise ValueError("split needs two or more weights above zero, as in [0.9, 0.1].")
-    runs, numbers = _growth(inner), range(len(shares))
-    parts = [_Part(inner, runs, seed, shares, at) for at in numbers] if inner._length else []
+    parts: list[Source]
+    if key is None:
+        runs, numbers = _growth(inner), range(len(shares))
+        parts = [_Part(inner, runs, seed, shares, at) for at in numbers] if inner._length else []
+    else:
+        parts = _by_group(inner, shares, seed, key)
     if not all(sizes := [len(part) for part in parts] or [0] * len(shares)):
-        raise ValueError(
-            f"split would make parts of {sizes} items. Give the empty one more weight."
-        )
-    return list(parts)
+        remedy = "more weight" if key is None else "more weight, or choose another seed"
+        raise ValueError(f"split would make parts of {sizes} items. Give the empty one {remedy}.")
+    return parts

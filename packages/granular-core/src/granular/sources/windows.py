@@ -1,6 +1,5 @@
 """The source of every window of every episode."""
 
-import hashlib
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, Self
 
@@ -9,7 +8,7 @@ import numpy as np
 from granular.arguments import LARGEST, key_names, whole
 from granular.datasets.read.masks import length_of
 from granular.sources.base import Route, Source, Trail, as_source, read_step, staged
-from granular.sources.order import Steps, derive
+from granular.sources.order import Steps, derive, digest
 from granular.sources.partial_reads import Offsets
 
 MEASURED_AT_ONCE = 4096
@@ -65,7 +64,7 @@ class Windows(Source):
                 f"A window spans {span} items, but the longest episode has {self._lengths.max()}. "
                 "Choose a smaller size, or pass pad=True."
             )
-        digests = [_digest(own) for own in (self._lengths, *each)]
+        digests = [digest(own) for own in (self._lengths, *each)]
         named = sorted(zip(keys, digests[1:], strict=True))
         self._name = f"{named}, stride={self._stride}, pad={pad}, lengths={digests[0]}"
 
@@ -88,10 +87,6 @@ class Windows(Source):
 
     def _stream_ids(self) -> frozenset[Hashable]:
         return frozenset([(derive("windows", self._name), self._inner[0]._stream_ids())])
-
-
-def _digest(numbers: Steps) -> str:
-    return hashlib.blake2b(numbers.astype("<i8").tobytes(), digest_size=8).hexdigest()
 
 
 def _offsets(keys: tuple[str, ...], size: int, given: Mapping[str, Any]) -> tuple[Steps, ...]:
