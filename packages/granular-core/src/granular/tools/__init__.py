@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from granular.tools.describing import show as show
     from granular.tools.exporting.export import export as export
     from granular.tools.installed import codecs as codecs
+    from granular.tools.key_stats import stats as stats
     from granular.tools.saving import save as save
     from granular.tools.verifying import verify as verify
     from granular.viewer import view as view
@@ -36,6 +37,7 @@ _HOMES = {
     "rename_columns": "granular.tools.columns",
     "save": "granular.tools.saving",
     "show": "granular.tools.describing",
+    "stats": "granular.tools.key_stats",
     "verify": "granular.tools.verifying",
     "view": "granular.viewer",
 }

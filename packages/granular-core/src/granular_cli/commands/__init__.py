@@ -17,6 +17,7 @@ COMMANDS = {
     "import": "make a dataset of files",
     "info": "print a dataset's length, keys and sizes",
     "show": "print one datapoint",
+    "stats": "print and store the statistics of some keys",
     "view": "show a dataset on a page in your browser",
     "verify": "check everything, and copy what is sound",
     "export": "write a dataset as JSON Lines or Parquet",

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 DECODE_OPTIONS = "decode_options"
+KEY_STATS = "key_stats"
 # Each is a dict by key, and says what that key's values mean.
-_BY_KEY = "class_names", "source_types", DECODE_OPTIONS
+_BY_KEY = "class_names", "source_types", DECODE_OPTIONS, KEY_STATS
 _ORDER = "column_order"
 
 

@@ -7,7 +7,7 @@ import abc
 import contextlib
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -101,6 +101,13 @@ class Reader(Closing, abc.ABC):
     @abc.abstractmethod
     def decode_options(self, key: str) -> dict[str, Any]:
         """Return how a key is decoded: the dataset's defaults, with the reader's options on top."""
+
+    @abc.abstractmethod
+    def store_stats(self, stats: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+        """Keep some keys' statistics in the dataset, for `tools.stats`, and return them as kept.
+
+        They are in `attrs["key_stats"]` for as long as the key has the values that it has here.
+        """
 
     @abc.abstractmethod
     def versions(self) -> set[tuple[int, str]]:

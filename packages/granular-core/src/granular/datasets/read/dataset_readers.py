@@ -4,7 +4,7 @@ import contextlib
 import copy
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from time import monotonic
 from typing import Any
@@ -16,6 +16,8 @@ from bagfile.lowlevel import Bags, one_index, open_bags, take_together
 from bagfile.storage import AnyPath
 from granular import codecs
 from granular.arguments import whole
+from granular.datasets.format import key_stats
+from granular.datasets.format.key_attrs import KEY_STATS
 from granular.datasets.format.key_codecs import Decoders
 from granular.datasets.format.manifest import dataset_id
 from granular.datasets.format.opening import Found, find_plain, find_sharded
@@ -59,6 +61,9 @@ class ShardsReader(Reader):
         self._cached = (cached,) if isinstance(cached, str) else tuple(cached)
         check_keys([key for key in self._cached if key != REFS and shards], self._spec)
         self._options = given_options(options, self._spec, decoders)
+        self._root = manifest and manifest.root
+        if manifest:
+            self._attrs = key_stats.without_stale(manifest, shards, self.decode_options)
         self._attach(original=True)
 
     def _attach(self, original: bool) -> None:
@@ -116,6 +121,11 @@ class ShardsReader(Reader):
         check_keys([key], self._spec)
         stored = stored_options(self._attrs, key, self._spec[key], self._decoders)
         return copy.deepcopy(stored | self._options.get(key, {}))
+
+    def store_stats(self, stats: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+        if stored := key_stats.store(self._root, self._shards, stats, self.decode_options):
+            self._attrs = self._attrs | {KEY_STATS: self._attrs.get(KEY_STATS, {}) | stored}
+        return copy.deepcopy(stored)
 
     def versions(self) -> set[tuple[int, str]]:
         earlier = {(length, id) for length, id in self._finishes if id and length <= self._count()}

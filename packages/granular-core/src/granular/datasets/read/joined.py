@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -51,6 +51,9 @@ class JoinedReader(Reader):
     def decode_options(self, key: str) -> dict[str, Any]:
         check_keys([key], self._spec)
         return self._owners[key].decode_options(key)
+
+    def store_stats(self, stats: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+        return {key: self._owners[key].store_stats({key: stats[key]})[key] for key in stats}
 
     def versions(self) -> set[tuple[int, str]]:
         known: list[dict[int, list[str]]] = [collections.defaultdict(list) for _ in self._parts]
