@@ -77,7 +77,9 @@ def test_statistics_last_as_long_as_the_values(tmp_path, write):
     tools.index(path)
     tools.drop_columns(path, ["state"])
     tools.rename_columns(path, {"action": "act"})
-    tools.add_columns(path, lambda batch: {"score": [1.0] * len(batch["score"])}, overwrite=True, workers=0)
+    tools.add_columns(
+        path, lambda batch: {"score": [1.0] * len(batch["score"])}, overwrite=True, workers=0
+    )
     assert stored(path) == {"act": found["action"], "reward": found["reward"]}
 
     reader = granular.open(path)

@@ -31,7 +31,8 @@ class Picks(NamedTuple):
 
     def places(self, rows: Any = slice(None)) -> Steps:
         """Return the items of some rows. Beyond an end of the episode, they repeat that end."""
-        return np.clip(self.steps[rows, None] + self.offsets, 0, self.lengths[rows, None] - 1)
+        places: Steps = self.steps[rows, None] + self.offsets
+        return places.clip(0, self.lengths[rows, None] - 1, out=places)
 
     def mask(self, rows: Any = slice(None)) -> NDArray[np.bool_]:
         """Return whether each item of some rows lies within its episode."""

@@ -139,7 +139,7 @@ class Sample(Sampler):
         hashes = hashed(self._key, steps.astype(np.uint64))
         if self._stops is not None:
             fractions = (hashes >> np.uint64(11)) / 2.0**53
-            return self._stops.searchsorted(fractions * self._stops[-1], "right")
+            return np.asarray(self._stops.searchsorted(fractions * self._stops[-1], "right"))
         return np.asarray(hashes % np.uint64(self._items), np.int64)
 
     def _order(self, bounded: bool = False) -> str:

@@ -61,7 +61,7 @@ class ShardsReader(Reader):
         self._cached = (cached,) if isinstance(cached, str) else tuple(cached)
         check_keys([key for key in self._cached if key != REFS and shards], self._spec)
         self._options = given_options(options, self._spec, decoders)
-        self._root = manifest and manifest.root
+        self._root = manifest.root if manifest else None
         if manifest:
             self._attrs = key_stats.without_stale(manifest, shards, self.decode_options)
         self._attach(original=True)
