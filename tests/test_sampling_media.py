@@ -41,10 +41,8 @@ def test_windows_of_media_equal_those_of_whole_decodes(path):
             for data in (reader, list(reader))
         )
         np.testing.assert_equal(found, expected)
-    assert found["audio"]["samples"].shape == (10, 800, 2) and found["audio_mask"].shape == (
-        10,
-        800,
-    )
+    assert found["audio"]["samples"].shape == (9, 800, 2)
+    assert found["audio_mask"].sum(1).min() == 400
 
 
 def test_each_channel_is_described_exactly(path):

@@ -106,6 +106,25 @@ def test_a_plan_finishes_its_window_and_loses_nothing(plan, seed):
     assert_each_source_went_on(seen, ordered=False)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_each_token_comes_once_when_documents_are_cut(seed):
+    rng, tokens, state = random.Random(seed), [], None
+    plan = Pack("tokens", 9, window=rng.choice([5, 16, 100]), split=True)
+    parts = [sources.Select(stream(part, epochs=1), "tokens") for part in range(3)]
+    # The last three run to their ends, so that every source is used up.
+    random_weights = [[rng.random() + 0.1 for _ in range(count)] for count in (2, 2, 3)]
+    for weights in [*random_weights, [1, 0, 0], [0, 1, 0], [0, 0, 1]]:
+        source, ranks = sources.Mix(parts[: len(weights)], weights), rng.randint(1, 3)
+        loaders = [Loader(source, 2, plan=plan, shard_id=r, num_shards=ranks) for r in range(ranks)]
+        for loader in loaders:
+            loader.load(state or {"step": 0}, reweighted=True)
+        for _ in range(rng.randint(0, 2) if all(weights) else 100):
+            batches = filter(None, [next(loader, None) for loader in loaders])
+            tokens += [token for batch in batches for token in batch["tokens"].flat if token]
+        state = loaders[0].save()
+    assert sorted(tokens) == [t for part in PARTS[:3] for row in part for t in row["tokens"]]
+
+
 def test_the_new_weights_apply_and_a_plain_resume_changes_nothing():
     def mix(*weights):
         return sources.Mix([stream(part) for part in range(len(weights))], weights)
@@ -136,7 +155,7 @@ def test_passes_go_on_too(plan):
     len(new)  # What it has counted must not outlive the order.
     new.load(old.save(), reweighted=True)
     rest = list(new)
-    assert len(new) == 2 + len(rest) or plan
+    assert len(new) == 2 + len(rest)
     batches += [*rest, *new, *itertools.islice(new, 1)]
     last.load(new.save())
     seen = [pair for batch in [*batches, *last, *last] for pair in pairs(batch)]
@@ -223,6 +242,7 @@ def test_the_mean_length_is_exact_for_an_epoch_and_sampled_from_all_of_a_long_on
         return mixed._turns.weights
 
     assert steps(sources.Epochs([{"t": "a"}] * 999 + [{"t": "a" * 1001}])) == [1, 2]
+    assert steps(sources.Epochs([{"t": 0.25}, {"t": 0.75}])) == [2, 1]
     halves = [sources.Truncate([{"t": "a" * n}], 1) for n in (1, 7)]
     huge = sources.Concat([sources.Epochs(half, epochs=10**12) for half in halves])
     first, second = steps(huge)
@@ -234,6 +254,7 @@ def test_lengths_that_cannot_weigh_are_refused():
     for other, error, message in [
         (lambda step: {"t": "a"}, TypeError, "needs stored lengths"),
         (sources.Epochs([{"t": ""}]), ValueError, "Source 1 of this Mix has no 't'"),
+        (sources.Epochs([{"t": np.nan}]), ValueError, "'t' is nan"),
         (sources.Epochs([{"u": "a"}]), KeyError, "in its source 1"),
     ]:
         with pytest.raises(error, match=message):

@@ -48,7 +48,13 @@ def test_the_saved_state_is_frozen():
     inner = [Epochs(data, seed=3), Sample(Truncate(data, 4)), Interleave([data, Epochs(data)])]
     loader = Loader(Transform(Mix(inner, [0.5, 0.25, 0.25]), scramble, 9), 2, workers=0)
     next(loader)
-    assert loader.save() == {"step": 2, "seed": 9, "fingerprint": "2d2c25e48d85ab52"}
+    state = loader.save()
+    assert state.pop("mix") == (
+        '{"branches":[["75cffb758a6fcbd9",[],0],["4d86e6849a818c54",[],0],'
+        '["e37ed5214947fc18",[],0],["e605aefb4895114a",[],0]],"trees":[[0,{"of":[0,1,{"of":[2,3]}],"weights":[2,1,1],'
+        '"seed":0}]],"reweighted":false}'
+    )
+    assert state == {"step": 2, "seed": 9, "fingerprint": "2d2c25e48d85ab52"}
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,7 @@ def test_public_names():
         "Transform",
         "Truncate",
         "Window",
+        "Windows",
         "split",
     ]
 

@@ -76,7 +76,8 @@ class PlannedSchedule(Schedule):
         self.seeder = seeder
         self.order += f" in {plan._order(batch)}"
         self.windows: tuple[_Window, ...] = (_Window(0, 0, 0, 0),)
-        self.groups_in_pass: dict[int, int] = {}  # For the passes that `total` has counted.
+        # For each pass that `total` has counted, by its number and the history of its mix.
+        self.groups_in_pass: dict[tuple[int, str | None], int] = {}
         self.ahead: tuple[Pool[Any, Steps], Future[Any, Steps]] | None = None  # Reads lengths.
         name = type(plan).__name__
         for data in (leaf.data for leaf in source._leaves()):
@@ -131,7 +132,10 @@ class PlannedSchedule(Schedule):
         carry = _Carry(self._measure((self._checked(start - count), start)), skip)
         window = _Window(start, start, 0, 0, carry, carry)
         if done:
-            window = self._plan(window, self._checked(stop))
+            before, window = window, self._plan(window, self._checked(stop))
+            if self.history.reweighted and window.digest(done) != cursor["digest"]:
+                # New weights move the end of a pass, and the last window is grouped differently.
+                window = self._plan(before, stop, was_last=stop != self.source._end)
         if window.digest(done) != cursor["digest"]:
             raise ValueError(
                 f"Steps {start - count} to {stop} make other groups than when the state was saved, "
@@ -181,12 +185,12 @@ class PlannedSchedule(Schedule):
             self.windows = self.windows[1:]
 
     def total(self, end: int) -> int:
-        if self.pass_number not in self.groups_in_pass:
+        if (which := (self.pass_number, self.history.text)) not in self.groups_in_pass:
             window = _Window(0, 0, 0, 0)
             while not self._ends_pass(window):
                 window = self._after(window)
-            self.groups_in_pass[self.pass_number] = window.last
-        return self._turns(self.groups_in_pass[self.pass_number])
+            self.groups_in_pass[which] = window.last
+        return self._turns(self.groups_in_pass[which])
 
     def _window_at(self, position: int) -> _Window:
         """Return a position's window, without groups if it has not been planned yet."""
@@ -235,14 +239,15 @@ class PlannedSchedule(Schedule):
                 self.ahead = pool, pool.submit((stop, self._end_of(stop)))
         return lengths
 
-    def _plan(self, before: _Window, stop: int) -> _Window:
+    def _plan(self, before: _Window, stop: int, was_last: bool | None = None) -> _Window:
         """Plan the window that follows another. If it is too short for a group, it grows."""
         started, plan, start, carry = time.perf_counter(), self.plan, before.stop, before.rest
         lengths, measured = carry.lengths, start
         while True:
             lengths = np.concatenate([lengths, self._lengths(measured, stop)])
             self._refuse_long(lengths, stop)
-            groups = plan._group(lengths, carry.skip, self.batch, stop == self.source._end)
+            is_last = stop == self.source._end if was_last is None else was_last
+            groups = plan._group(lengths, carry.skip, self.batch, is_last)
             if len(groups.sizes) or stop == self.source._end:
                 break
             measured, stop = stop, self._end_of(stop)
