@@ -28,25 +28,13 @@ def number(value):
     return f"{value:,.{0 if value >= 100 or value == int(value) else 1 if value >= 10 else 2}f}"
 
 
-def verdict(target, met):
-    return f"{target}: met" if met else f"{target}: **missed**"
-
-
 def race_row(result):
-    ratios, targets = result["ratios"], result["targets"]
-    against = [f"{number(ratio)}x {peer}" for peer, ratio in ratios.items()]
-    verdicts = [
-        verdict(f"{number(goal)}x {peer}", ratios[peer] >= goal) for peer, goal in targets.items()
-    ]
-    return result["title"], result["ours"], "<br>".join(against), "<br>".join(verdicts)
+    against = [f"{number(ratio)}x {peer}" for peer, ratio in result["ratios"].items()]
+    return result["title"], result["ours"], "<br>".join(against)
 
 
 def figure_row(result):
-    value, most = result["value"], result["at_most"]
-    target = "" if most is None else verdict(f"At most {number(most)}", value <= most)
-    if (least := result.get("at_least")) is not None:
-        target = verdict(f"At least {number(least)}", value >= least)
-    return result["title"], f"{number(value)} {result['unit']}".rstrip(), target
+    return result["title"], f"{number(result['value'])} {result['unit']}".rstrip()
 
 
 def table(header, rows):
@@ -59,8 +47,8 @@ def tables(marker):
     races = [race_row(result) for result in results if "ratios" in result]
     figures = [figure_row(result) for result in results if "value" in result]
     both = (
-        table(["Workload", "Ours", "Our speed", "Target"], races),
-        table(["Measure", "Result", "Target"], figures),
+        table(["Workload", "Ours", "Our speed"], races),
+        table(["Measure", "Result"], figures),
     )
     return "\n".join([marker[1], *filter(None, both), "<!-- end -->"])
 

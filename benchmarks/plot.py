@@ -1,4 +1,4 @@
-"""Draw our speed over each peer's, with the targets."""
+"""Draw our speed over each peer's."""
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -19,12 +19,10 @@ def draw(results, ours, path):
         axes.text(0.51, line, result["title"], **style)
         for peer, ratio in sorted(result["ratios"].items(), key=lambda x: x[1]):
             line += 1
-            labels[line], target = peer, result["targets"].get(peer)
+            labels[line] = peer
             axes.barh(line, ratio - 1, 0.7, left=1, color=AHEAD if ratio >= 1 else BEHIND)
             text = f"{ratio:.2f}" if ratio < 10 else f"{ratio:.0f}"
-            axes.text(1.08 * max(ratio, 1, target or 1), line, f"{text}x", va="center")
-            if target:
-                (mark,) = axes.plot(target, line, "|", color=INK, markersize=13, markeredgewidth=2)
+            axes.text(1.08 * max(ratio, 1), line, f"{text}x", va="center")
         line += 1.3
     most = max(max(result["ratios"].values()) for result in results)
     ticks = [tick for tick in (0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500, 1000) if tick < 2 * most]
@@ -36,5 +34,4 @@ def draw(results, ours, path):
     axes.tick_params("y", length=0)
     axes.axvline(1, color=INK, linewidth=0.6, zorder=0)
     axes.spines[["left", "right", "top"]].set_visible(False)
-    figure.legend([mark], ["Target"], loc="outside lower right", frameon=False)
     figure.savefig(path, metadata={"Date": None, "Creator": None})

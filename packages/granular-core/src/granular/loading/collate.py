@@ -177,7 +177,10 @@ class Dense(Field):
         if resized or (self.shape and is_empty_list(value)):
             remedy = f"Pass ragged=[{self.name!r}] to the Loader, or pad or crop it in a Transform."
         else:
-            remedy = "Convert it to an array of one dtype and rank in a Transform."
+            remedy = (
+                "Convert it to an array of one dtype and rank in a Transform. To get a list of "
+                "such values instead, store the key with a type that ends in '?', as 'msgpack?'."
+            )
         return Mismatch(
             self.name,
             f"is {describe(value, self.unsigned)}, but it was {self.dtype} of shape {self.shape} "
