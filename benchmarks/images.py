@@ -21,15 +21,18 @@ SHAPE = (224, 224, 3)
 BATCH = 64
 
 
-def make_files(count):
-    """Crop a picture that has detail at every scale, like a photograph, and mild colours."""
-    rng = np.random.default_rng(0)
+def make_picture(rng):
+    """Return a picture that has detail at every scale, like a photograph, and mild colours."""
     frequencies = np.hypot(np.fft.fftfreq(1024)[:, None], np.fft.rfftfreq(1024)) + 0.002
     noise = np.fft.rfft2(rng.normal(size=(3, 1024, 1024)))
     fields = np.fft.irfft2(noise / frequencies**1.45).transpose(1, 2, 0)
     fields /= fields.std()
-    picture = np.clip(128 + 50 * fields[..., :1] + 15 * fields, 0, 255).astype(np.uint8)
-    files = []
+    return np.clip(128 + 50 * fields[..., :1] + 15 * fields, 0, 255).astype(np.uint8)
+
+
+def make_files(count):
+    rng = np.random.default_rng(0)
+    picture, files = make_picture(rng), []
     for y, x in zip(*divmod(rng.choice(800**2, count, replace=False), 800), strict=True):
         crop = np.ascontiguousarray(picture[y : y + SHAPE[0], x : x + SHAPE[1]])
         files.append(simplejpeg.encode_jpeg(crop, 85, colorsubsampling="420"))

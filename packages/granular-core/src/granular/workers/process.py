@@ -23,16 +23,24 @@ FORK_SECONDS = 5.0
 
 # A fresh interpreter that, unlike those of multiprocessing, never runs the user's script again.
 BOOT = """\
-import signal, socket, sys
+import gc, signal, socket, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 link, parent, *sys.path[:] = sys.argv[1:]
 del sys.argv[1:]
+gc.disable()  # Imports make many objects, and little garbage.
 from granular.workers.child import serve
+gc.freeze()
+gc.enable()
 serve(socket.socket(fileno=int(link)), int(parent))
 """
 
-# The workers already fill the cores.
-ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+ENVIRONMENT = {
+    # The workers already fill the cores.
+    **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1"),
+    # glibc would give each batch's memory back, and then take a fault on each page of the next.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+}
 
 
 def launcher(function: Any, code: list[Any], name: str, context: Any) -> "Callable[[], Process]":
@@ -154,7 +162,7 @@ class Process:
             [sys.executable, "-P", "-u", "-c", BOOT, str(link.fileno()), str(os.getpid()), *path],
             stdin=subprocess.DEVNULL,
             pass_fds=[link.fileno()],
-            env=ONE_THREAD | dict(os.environ),
+            env=ENVIRONMENT | dict(os.environ),
         )
 
     def _status(self, timeout: float | None) -> int | None:
