@@ -26,7 +26,7 @@ def convert(pixels: Pixels, mode: str) -> Pixels:
     layout, _, deep = mode.partition(";")
     dtype = np.dtype(np.uint16 if deep else np.uint8)
     if pixels.dtype == np.bool_:
-        pixels = pixels.astype(dtype) * dtype.type(np.iinfo(dtype).max)
+        pixels = pixels.astype(dtype) * dtype.type(0xFFFF if deep else 0xFF)
     elif pixels.dtype.kind != "u":
         raise ValueError(
             f"The image holds {pixels.dtype}, which has no fixed value for white. Read it without "

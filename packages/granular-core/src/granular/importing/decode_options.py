@@ -32,14 +32,19 @@ def common_options(type_name: str, forms: set[Form]) -> dict[str, Any]:
     return codec.common_options(sorted((dict(sorted(form)) for form in forms), key=repr))
 
 
+def widened(type_name: str, before: dict[str, Any], forms: set[Form]) -> dict[str, Any]:
+    """Return options that hold all that the earlier ones did, and files of these forms."""
+    if not forms or not all(before.keys() <= dict(form).keys() for form in forms):
+        return before  # The user chose these, and no import.
+    forms = forms | {frozenset(before.items())}
+    return common_options(type_name, forms) if len(forms) > 1 else before
+
+
 def options_after_append(reader: Reader, key: str, forms: set[Form]) -> dict[str, Any]:
     """Return a key's options once files of these forms have joined those that it has."""
     type_name = reader.spec[key]
     if before := reader.decode_options(key):
-        if not all(before.keys() <= dict(form).keys() for form in forms):
-            return before  # The user chose these, and no import.
-        forms = forms | {frozenset(before.items())}
-        return common_options(type_name, forms) if len(forms) > 1 else before
+        return widened(type_name, before, forms)
     old: set[Form] = set()
     plain = TypeName(type_name).without("?", "[]", "+zstd")
     with reader.stored(key) as stored:

@@ -286,17 +286,17 @@ class Survey:
     def _add_decode_options(self) -> None:
         """Have each column of unlike media read alike. An export's reads as its dataset did."""
         plan = self.plan
+        exported, chosen = plan.attrs.pop(DECODE_OPTIONS, {}), {}
         for column in plan.columns:
-            facts = self.columns[column.name]
-            if facts.exact_rows == facts.rows and not column.forced:
-                continue
-            stored = dict(plan.attrs.pop(DECODE_OPTIONS, {}))
-            stored.pop(column.key, None)
-            if options := decode_options.common_options(column.type, facts.forms):
-                stored[column.key] = options
-                plan.notes.append(decode_options.note(column.key, options))
-            if stored:
-                plan.attrs[DECODE_OPTIONS] = stored
+            key, facts = column.key, self.columns[column.name]
+            if column.forced or facts.exact_rows < facts.rows:
+                if options := decode_options.common_options(column.type, facts.forms):
+                    chosen[key] = options
+                    plan.notes.append(decode_options.note(key, options))
+            elif before := exported.get(key):  # The exports of several datasets may differ.
+                chosen[key] = decode_options.widened(column.type, before, facts.forms)
+        if chosen:
+            plan.attrs[DECODE_OPTIONS] = chosen
 
     def _attrs(self) -> dict[str, Any]:
         """Return what a spec cannot say: the classes' names, narrow types, the columns' order."""

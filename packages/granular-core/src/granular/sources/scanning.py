@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from granular.datasets import Reader
+from granular.datasets import DECODE_OPTIONS, Reader
 from granular.sources.base import Leaf, Route, as_source
 from granular.sources.combining import Combiner
 from granular.sources.partial_reads import read_records
@@ -114,6 +114,8 @@ class Scan:
             for name, value in attrs.items()
             if all(_same(value, other.get(name, value)) for other in each)
         }
+        if not all(DECODE_OPTIONS in attrs for attrs in each):  # They may not suit the others.
+            self.attrs.pop(DECODE_OPTIONS, None)
         self.spec = None
         others = (part for part in source._walk() if not isinstance(part, Sampler))
         if list(others) == leaves[:1] and leaves[0].fresh:

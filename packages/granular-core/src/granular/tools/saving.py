@@ -7,7 +7,7 @@ from typing import Any
 from bagfile.storage import AnyPath
 from granular import codecs
 from granular.codecs import TypeName
-from granular.datasets import DatasetWriter, ShardedDatasetWriter, attrs_of_keys
+from granular.datasets import DECODE_OPTIONS, DatasetWriter, ShardedDatasetWriter, attrs_of_keys
 from granular.sources import Piece, Scan
 from granular.tools.column_types import ColumnType
 from granular.tools.plain_values import Progress
@@ -74,6 +74,7 @@ class EncodedSource:
         self._begun: Iterator[_Batch] | None = itertools.chain(first, rest)
         self.spec = {key: kind.name for key, kind in self._types.items()}
         self._changed: set[str] = set()
+        self._retyped: set[str] = set()
 
     @property
     def attrs(self) -> dict[str, Any]:
@@ -83,6 +84,8 @@ class EncodedSource:
         if isinstance(narrow := attrs.get("source_types"), dict):
             for key in self._given:  # The type that was asked for now counts.
                 narrow.pop(key, None)
+        if isinstance(defaults := attrs.get(DECODE_OPTIONS), dict):  # They are of the old type.
+            attrs[DECODE_OPTIONS] = {k: v for k, v in defaults.items() if k not in self._retyped}
         return attrs
 
     def __len__(self) -> int:
@@ -102,6 +105,7 @@ class EncodedSource:
                         f"{list(stored)}. Give all the same keys, with Select or Transform."
                     )
                 self._changed |= {k for k, each in stored.items() if not each or None in each[1]}
+                self._retyped |= {k for k, v in stored.items() if v and v[0] != self.spec[k]}
             yield {key: _records(batch, key, types[key], key in self._given) for key in keys}
 
 

@@ -109,6 +109,15 @@ def test_copies_read_as_their_source_does(tmp_path, stored):
         assert [point["x"].tolist() for point in copy] == [[1, 1, 2, 2], [3, 3]]
 
 
+def test_defaults_do_not_spread_to_other_records(tmp_path):
+    reader = granular.open(write(tmp_path / "a", attrs={"decode_options": TWICE}))
+    other = granular.open(write(tmp_path / "b"))
+    tools.save(granular.sources.Concat([reader, other]), tmp_path / "both")
+    assert granular.open(tmp_path / "both")[3]["x"].tolist() == [3]
+    tools.save(reader, tmp_path / "retyped", spec={"x": "rows?"})
+    assert granular.open(tmp_path / "retyped")[1]["x"].tolist() == [3, 3]
+
+
 def test_an_arrow_stream_refuses_a_key_with_options(tmp_path):
     reader = granular.open(write(tmp_path / "a"), options=TWICE)
     assert reader.arrow(["n"]).schema.names == ["n"]
