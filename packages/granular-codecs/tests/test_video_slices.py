@@ -63,6 +63,7 @@ UNSEEKABLE = {
     "gif": ("gif", "gif", {"layout": "rgb8"}),
     "open GOP in avi": ("avi", "mpeg4", {"options": {"bf": "2"}}),
     "h264, open GOP in avi": ("avi", "libx264", {"options": OPEN_264}),
+    "h264, cut inside an open GOP": ("matroska", "libx264", {"options": OPEN_264, "cut": True}),
     "gradual refresh": ("mp4", "libx264", {"options": {"intra-refresh": "1"}}),
     "cut inside an open GOP": (
         "matroska",

@@ -74,9 +74,12 @@ def configure(decoder: Any, strict: bool) -> Any:
 
 def decode_all(stream: Any, packets: Iterable[Any]) -> Iterator[Any]:
     """Yield the frames of all of a stream's packets, holding one at a time."""
-    decoder = configure(stream.codec_context, strict=True)
-    count = fed = 0
+    decoder, count, fed = stream.codec_context, 0, 0
     for packet in itertools.chain(packets, [None]):
+        if not fed:
+            # H.264 that was cut at an open GOP names frames from before the cut, yet is sound.
+            cut = decoder.name == "h264" and packet is not None and not _has_idr(bytes(packet))
+            configure(decoder, strict=not cut)
         fed += packet is not None
         for frame in decoder.decode(packet):
             if frame.is_corrupt or count == fed:
@@ -85,3 +88,13 @@ def decode_all(stream: Any, packets: Iterable[Any]) -> Iterator[Any]:
             yield frame
     if not count:
         raise UnreadableError("it has no frames")
+
+
+def _has_idr(packet: bytes) -> bool:
+    """Tell whether an H.264 packet has a unit of type 5, which ends all earlier references."""
+    if packet.startswith(b"\0\0\0\1"):  # Its units have start codes, and not sizes.
+        return any(unit and unit[0] & 31 == 5 for unit in packet.split(b"\0\0\1")[1:])
+    at = 0
+    while at + 4 < len(packet) and packet[at + 4] & 31 != 5:
+        at += 4 + int.from_bytes(packet[at : at + 4])
+    return at + 4 < len(packet)

@@ -155,10 +155,8 @@ class Column:
     def lengths(self, shards: ShardNumbers, numbers: Ints, whole: bool, area: bool) -> Ints:
         """Return the lengths of some values, from their headers where the type allows."""
         if (headers := self._headers) and not self._arrays:
-            owners, step = (
-                np.broadcast_to(shards, numbers.shape),
-                min(self.bags.rows_in(1 << 30), 1024),
-            )
+            owners = np.broadcast_to(shards, numbers.shape)
+            step = min(self.bags.rows_in(1 << 30), 1024)  # A disk cache fetches whole records.
             runs = [slice(first, first + step) for first in range(0, len(numbers) or 1, step)]
             found = [self._from_codec(owners[run], numbers[run], headers, area) for run in runs]
             return np.concatenate(found)
