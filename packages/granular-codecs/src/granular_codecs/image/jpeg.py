@@ -37,6 +37,12 @@ def plain_header(file: bytes) -> bytes:
     return b""
 
 
+def channels(file: bytes) -> int | None:
+    """Return how many channels a JPEG stores, unless its header is odd."""
+    frames = (start for marker, start, _ in _segments(file) if marker in _FRAMES)
+    return next((int.from_bytes(file[start + 9 : start + 10]) for start in frames), None)
+
+
 def _shortened(file: bytes, rows: int) -> bytes | None:
     """Return the file with a header that states fewer rows, so that a decoder stops there."""
     starts = {marker: start for marker, start, _ in _segments(file)}

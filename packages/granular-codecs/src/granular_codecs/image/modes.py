@@ -4,14 +4,15 @@ from typing import Any
 
 import numpy as np
 
+from granular_codecs.image import jpeg
 from granular_codecs.image.decoding import decode_any, decode_mask
-from granular_codecs.image.headers import open_image
 from granular_codecs.image.pixels import Pixels
 
 _LAYOUTS = "L", "LA", "RGB", "RGBA"  # By their number of channels.
 MODES = (*_LAYOUTS, *(f"{layout};16" for layout in _LAYOUTS))
 NUMBER_MODES = "L", "I", "panoptic"  # Those in which a mask has one number for each pixel.
 MASK_MODES = (*NUMBER_MODES, "RGB", "RGBA")
+_PNG_MODES = {b"\x08\x00": "L", b"\x08\x02": "RGB"}  # By depth and colour type.
 _LUMA = np.array([19595, 38470, 7471], np.uint32)  # Pillow's weights, in 65,536ths.
 
 
@@ -88,10 +89,11 @@ def _mode_of(pixels: Pixels) -> str:
 
 def image_options(file: bytes) -> dict[str, Any]:
     """Return the mode that a file reads in, and note an alpha channel that holds nothing."""
-    image = open_image(file, any_format=True)
-    deep = image.format == "PNG" and file[24] == 16
-    if image.mode in ("L", "RGB", "CMYK") and not deep:
-        return {"mode": "L" if image.mode == "L" else "RGB"}
+    # The commonest files are told from a few bytes, as an import asks this of every file.
+    if file.startswith(jpeg.START) and (channels := jpeg.channels(file)):
+        return {"mode": "L" if channels == 1 else "RGB"}
+    if file[12:16] == b"IHDR" and file[24:26] in _PNG_MODES:
+        return {"mode": _PNG_MODES[file[24:26]]}
     pixels = decode_any(file)
     mode = _mode_of(pixels)
     return {"mode": mode} | ({"opaque": True} if "A" in mode and _is_opaque(pixels) else {})

@@ -66,7 +66,7 @@ class Codec:
             It raises for bad values, and returns the codec that decodes, slices and measures with
             them. It never gets None for an option.
         file_options: Optionally returns the reading options that describe a record as it is, such
-            as its channels, from its header. Their values are strings or numbers.
+            as its channels. Their values are strings or numbers.
         common_options: Takes a list of two or more different results of `file_options`, and
             returns the options with which all those files read alike and lose nothing. An import
             stores them as the key's defaults.
