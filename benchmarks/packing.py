@@ -1,7 +1,8 @@
 """Shuffled documents, cut and packed into full rows, against LitData's token loader.
 
 LitData cuts its files at fixed places, drops the end of each, and gives only the tokens. We shuffle
-the documents anew in each epoch, deliver every token, and also make segment ids and positions.
+the documents anew in each epoch, and deliver every token. We are timed with only the tokens too,
+and with the segment ids and positions that `Pack` adds by default.
 """
 
 import itertools
@@ -64,17 +65,26 @@ def packing(folder, count=50_000):
     documents = make_documents(count)
     points = ({"tokens": document} for document in documents)
     reader = loading.write_ours(folder / "tokens", {"tokens": "array"}, points)
-    plan = granular.Pack("tokens", LENGTH, split=True)
-    ours = Contender(lambda: (batch["tokens"] for batch in our_epoch(reader, BATCH, plan=plan)))
+
+    def ours(segments):
+        plan = granular.Pack("tokens", LENGTH, split=True, segments=segments)
+        return Contender(lambda: (batch["tokens"] for batch in our_epoch(reader, BATCH, plan=plan)))
+
+    forms = {
+        "Packed tokens with cutting": ours(segments=False),
+        "Packed tokens with cutting, segment ids and positions": ours(segments=True),
+    }
     theirs = tuned_litdata(folder / "lit", documents)
 
     stored = histogram([np.concatenate(documents)])
-    require((histogram(ours.epoch()) == stored).all(), "granular")
+    for contender in forms.values():
+        require((histogram(contender.epoch()) == stored).all(), "granular")
     require(histogram(theirs.epoch()).sum() > 0.99 * stored.sum(), "LitData")
 
-    paces = compare({"granular": ours, "LitData": theirs}, 9)
-    seconds = {name: pace.whole for name, pace in paces.items()}
-    publish("Packed tokens with cutting", seconds, BATCH * LENGTH, 2)
+    paces = compare({**forms, "LitData": theirs}, 9)
+    for title in forms:
+        seconds = {"granular": paces[title].whole, "LitData": paces["LitData"].whole}
+        publish(title, seconds, BATCH * LENGTH, 2)
 
 
 if __name__ == "__main__":

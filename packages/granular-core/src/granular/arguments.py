@@ -23,6 +23,13 @@ def whole(name: str, value: Any, least: int, most: int | None = LARGEST) -> int:
     return number
 
 
+def flag(name: str, value: Any) -> bool:
+    """Return an argument, if it is a bool."""
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return value
+
+
 def key_names(owner: str, keys: str | Iterable[str]) -> tuple[str, ...]:
     """Return an argument as one or more distinct keys. One string is one key."""
     names = tuple(keys) if isinstance(keys, Iterable) and not isinstance(keys, str) else (keys,)

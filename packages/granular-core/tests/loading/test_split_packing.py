@@ -162,6 +162,16 @@ def test_a_batch_transform_gets_whole_batches():
     assert [batch["p"].tolist() for batch in loader] == expected
 
 
+@pytest.mark.parametrize("transform", [None, dict])
+def test_the_segments_can_be_left_out(transform):
+    data = Select(documents([7, 9, 5]), "t")
+    plan = Pack("t", 4, split=True, segments=False)
+    loader = Loader(data, 2, plan=plan, workers=0, batch_transform=transform)
+    expected = [{"t": b["t"].tolist()} for b in Loader(data, 2, plan=Pack("t", 4, split=True))]
+    assert [{key: rows.tolist() for key, rows in batch.items()} for batch in loader] == expected
+    assert loader.spec == {"t": (np.int64, (4,))}
+
+
 def test_a_transform_may_shorten_a_document():
     source = Transform(documents([30, 3]), lambda point: {"t": point["t"][:10] + 1})
     loader = Loader(source, 2, plan=Pack("t", 8, split=True), workers=0)

@@ -100,7 +100,7 @@ class Batcher:
         self.reader = StepReader(source, self.root, seeder, skip_damaged)
         self.remote = self.reader.remote
         # What is left to do to each batch as it is delivered.
-        self.complete = plan._complete if plan and plan._packed and not transform else None
+        self.complete = plan._complete if plan and plan._segments and not transform else None
 
     @property
     def seeders(self) -> list[Seeder]:
@@ -212,7 +212,7 @@ class Batcher:
         return self._whole(fetched.batches[0])
 
     def _whole(self, batch: dict[Any, Any]) -> dict[Any, Any]:
-        return self.plan._complete(batch) if self.plan else batch
+        return self.plan._complete(batch) if self.plan and self.plan._segments else batch
 
 
 def _own_lists(column: Any, lend: Callable[[Any], Any]) -> Any:

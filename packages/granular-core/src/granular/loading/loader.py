@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sized
 from typing import Any, Literal, NoReturn, Self
 
-from granular.arguments import whole
+from granular.arguments import flag, whole
 from granular.introspection import module_variables
 from granular.loading import lightning
 from granular.loading.batching import Batcher, BatchTransform, split_columns
@@ -90,9 +90,7 @@ class Loader:
             raise TypeError(f"plan must be like Bucket(key) or Pack(key, length), not {plan!r}.")
         if batch_transform is not None and not callable(batch_transform):
             raise TypeError(f"batch_transform must be a function, not {batch_transform!r}.")
-        for name, flag in ("skip_damaged", skip_damaged), ("drop_last", drop_last):
-            if not isinstance(flag, bool):
-                raise TypeError(f"{name} must be True or False, not {flag!r}.")
+        skip_damaged, drop_last = flag("skip_damaged", skip_damaged), flag("drop_last", drop_last)
         prefetch, workers = whole("prefetch", prefetch, 0), whole("workers", workers, 0)
         chain = as_source(source)
         seeder = None

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from granular.arguments import key_names, whole
+from granular.arguments import flag, key_names, whole
 from granular.datasets import Reader
 from granular.loading.collate import Mismatch, Nested, Uneven
 from granular.loading.plans import Fault, Groups, Plan
@@ -54,6 +54,7 @@ class Pack(Plan):
         length: The length of a row.
         split: Whether to cut an example where its row ends, and go on in another. Examples may
             then have any length, and only the last row of a pass has padding.
+        segments: Whether to add those three keys. A model that attends across examples needs none.
         fill: What pads the packed keys. A dict gives some of them their own, and the others 0.
         window: How many consecutive steps of the source are packed together.
         seed: Decides the order of a window's rows.
@@ -65,6 +66,7 @@ class Pack(Plan):
         length: int,
         *,
         split: bool = False,
+        segments: bool = True,
         fill: Any = 0,
         window: int = 8192,
         seed: int = 0,
@@ -72,9 +74,8 @@ class Pack(Plan):
         super().__init__(window, seed)
         self._packed = key_names("Pack", keys)
         self._key, self._length = self._packed[0], whole("length", length, 1)
-        if not isinstance(split, bool):
-            raise TypeError(f"split must be True or False, not {split!r}.")
-        self._split, self._limit = split, None if split else self._length
+        self._split, self._segments = flag("split", split), flag("segments", segments)
+        self._limit = None if split else self._length
         fills = fill if isinstance(fill, Mapping) else dict.fromkeys(self._packed, fill)
         if unknown := [key for key in fills if key not in self._packed]:
             raise ValueError(f"fill names {unknown}, but Pack has the keys {list(self._packed)}.")
@@ -95,7 +96,9 @@ class Pack(Plan):
 
     def _spec(self, root: Nested) -> dict[Any, Any]:
         spec = super()._spec(root)
-        if clashes := [key for key in ADDED if key in spec]:
+        shapes = (self._length,), (self._length,), ()
+        added = dict(zip(ADDED, shapes, strict=True)) if self._segments else {}
+        if clashes := [key for key in added if key in spec]:
             raise ValueError(
                 f"Pack adds the keys {clashes}, but the datapoints have them. Leave them out with "
                 "sources.Select, or rename them in a Transform."
@@ -109,8 +112,7 @@ class Pack(Plan):
             except ValueError as error:
                 raise ValueError(f"For the key {key!r}: {error}") from None
             spec[key] = field.dtype, (self._length, *field.shape[1:])
-        shapes = (self._length,), (self._length,), ()
-        return spec | {k: (np.dtype(np.int64), s) for k, s in zip(ADDED, shapes, strict=True)}
+        return spec | {key: (np.dtype(np.int64), shape) for key, shape in added.items()}
 
     def _narrow(self, routes: list[Route], planned: list[PlannedBatch]) -> list[Route]:
         if not self._split or (joined := PlannedBatch.joined(planned)).spans is None:
@@ -149,7 +151,10 @@ class Pack(Plan):
         used = np.diff(_edges(sizes)[_edges(counts)])
         columns = {key: self._rows(key, table[key].values, used, root) for key in self._packed}
         by_row = _slices(rows)
-        return {key: [column[part] for part in by_row] for key, column in columns.items()} | {
+        arranged = {key: [column[part] for part in by_row] for key, column in columns.items()}
+        if not self._segments:
+            return arranged
+        return arranged | {
             "segment_ids": self._runs(sizes, counts, used, rows),
             "positions": [None] * len(planned),
             "segment_counts": [counts[part] for part in by_row],
@@ -177,12 +182,13 @@ class Pack(Plan):
         starts[places] = offsets[:-1] - offsets[firsts]
         padded = np.diff(_edges(length - used)[rows]) > 0
         parts = zip(_slices(rows + edges[rows]), padded.tolist(), strict=True)
-        return [_Runs(ids[part], starts[part], runs[part], flag) for part, flag in parts]
+        return [_Runs(ids[part], starts[part], runs[part], pads) for part, pads in parts]
 
     @functools.cached_property
     def _ramp(self) -> NDArray[Any]:
         """The places in a row, as narrow integers, which NumPy handles several times as fast."""
-        return np.arange(self._length, dtype=np.min_scalar_type(-self._length - 1))
+        narrow: np.dtype[Any] = np.min_scalar_type(-self._length - 1)
+        return np.arange(self._length).astype(narrow)
 
     def _complete(self, batch: dict[Any, Any]) -> dict[Any, Any]:
         ids, starts, sizes, padded = batch["segment_ids"]

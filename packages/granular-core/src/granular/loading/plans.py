@@ -37,6 +37,7 @@ class Plan:
     _key: str  # Whose lengths decide.
     _limit: float | None = None  # The longest that an example may be.
     _packed: tuple[str, ...] = ()  # If there are any, a group is a row.
+    _segments = False  # Whether batches gain segment ids, which `_complete` writes out.
 
     def __init__(self, window: int, seed: int) -> None:
         self._window = whole("window", window, 1)
@@ -86,7 +87,7 @@ class Plan:
 
     def _complete(self, batch: dict[Any, Any]) -> dict[Any, Any]:
         """Expand what `_arrange` has left in a compact form, just before the batch is used."""
-        return batch
+        raise NotImplementedError
 
     def _growth(self, found: Steps, planned: PlannedBatch) -> Fault | None:
         for place in np.flatnonzero(found > planned.lengths)[:1].tolist():
