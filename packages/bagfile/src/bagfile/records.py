@@ -187,7 +187,7 @@ class Records:
             return self.head(width).reshape(-1)
         # Pieces have a fixed cost and are copied twice, so they pay for many small records.
         if len(self) >= 256 and (mean := int(self.sizes.mean())) < 1536:
-            return self._join_in_pieces(max(mean, 1))
+            return self._join_in_pieces(min(max(mean, 1), 640))  # Wider ones run over too far.
         view = self.buffer.data
         return np.frombuffer(bytearray().join([view[a:b] for a, b in self._spans()]), np.uint8)
 

@@ -212,7 +212,7 @@ class _Pieces(Selection):
     def measure(self, reader: Reader, indices: Steps, key: str, draws: Any) -> Steps:
         if key != self.keys[0]:
             return reader.lengths(indices, key)
-        lengths = self.lengths[draws]
+        lengths: Steps = self.lengths[draws]
         if len(empty := np.flatnonzero(lengths == 0)):  # Damage may hide one, and must be counted.
             lengths[empty] = reader.checked_lengths(indices[empty], key)
         return lengths
