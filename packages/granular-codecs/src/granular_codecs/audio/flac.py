@@ -46,7 +46,7 @@ class Flac(Track):
         if bits not in (8, 16, 24) or not rate:
             raise unreadable("FLAC", f"it has {bits} bits at the rate {rate}, not 8, 16 or 24 bits")
         self.form = Form(rate, channels, *(("int32", 24) if bits == 24 else ("int16", 16)))
-        self._sizes, self._fields = head[8:18], fields & ~_MOST_SAMPLES
+        self._sizes, self._fields = head[8:12], fields & ~_MOST_SAMPLES
         self._block = int.from_bytes(head[10:12])
         # All frames start alike, and no encoder makes one much larger than its raw samples.
         self._like = file.read(at, at + _HEADER_BYTES)
@@ -87,23 +87,26 @@ class Flac(Track):
 
     def _decode_few(self, file: ByteRange, low: _Frame, high: _Frame) -> Samples:
         """Decode the frames from `low` up to `high` with FFmpeg, which is the faster."""
-        require_all("slices of FLAC files", "av")
-        import av
-
-        context: Any = av.CodecContext.create("flac", "r")
-        context.extradata, context.thread_count = self._info(0), 1
-        context.options = {"err_detect": "crccheck+explode"}
+        av, idle = _ffmpeg(self._info(0))
+        try:
+            context = idle.pop()
+        except IndexError:
+            context = av.CodecContext.create("flac", "r")
+            context.extradata, context.thread_count = self._info(0), 1
+            context.options = {"err_detect": "crccheck+explode"}
         try:
             frames = context.decode(av.Packet(file.read(low.at, high.at)))
         except av.FFmpegError as error:
             raise unreadable("FLAC", error) from None
+        idle.append(context)
         _, channels, dtype, _ = self.form
         parts = [np.frombuffer(f.planes[0], dtype, f.samples * channels) for f in frames]
         return np.concatenate(parts).reshape(high.start - low.start, channels)
 
     def _info(self, length: int) -> bytes:
         """Return the block that describes the samples, for so many of them and with no MD5."""
-        return self._sizes + (self._fields | min(length, _MOST_SAMPLES)).to_bytes(8) + bytes(16)
+        fields = self._fields | min(length, _MOST_SAMPLES)
+        return self._sizes + bytes(6) + fields.to_bytes(8) + bytes(16)
 
     def _search(
         self, file: ByteRange, known: list[_Frame], sample: int, slack: int = 0
@@ -161,7 +164,7 @@ class Flac(Track):
         if end >= len(head) or not size or _crc(head[: end + 1], 8, 0x07):
             return None
         # Early encoders numbered the samples without saying so, where the sizes of blocks varied.
-        numbered = head[1] & 1 or self._sizes[:2] != self._sizes[2:4]
+        numbered = head[1] & 1 or self._sizes[:2] != self._sizes[2:]
         start = number if numbered else number * self._block
         return _Frame(at, start, start + size)
 
@@ -177,6 +180,15 @@ class Flac(Track):
             if frame.start >= self._first.start and not _crc(tail[frame.at - start :], 16, 0x8005):
                 return frame.stop - self._first.start
         raise unreadable("FLAC", "it was cut short")
+
+
+@functools.lru_cache(16)
+def _ffmpeg(_info: bytes) -> tuple[Any, list[Any]]:
+    """Return PyAV, and the decoders for one kind of file that no thread is using."""
+    require_all("slices of FLAC files", "av")
+    import av
+
+    return av, []
 
 
 def _crc(data: bytes, bits: int, polynomial: int) -> int:
