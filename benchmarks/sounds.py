@@ -18,7 +18,7 @@ from granular import sources
 
 RATE, BATCH = 16000, 32
 WINDOW = 2 * RATE
-FILES, SECONDS, PASSES = 32, 300, 128
+FILES, SECONDS, PASSES = 16, 300, 256
 
 
 def make_sounds():
@@ -26,9 +26,9 @@ def make_sounds():
     rng, length = np.random.default_rng(0), SECONDS * RATE
     frequencies = np.fft.rfftfreq(length, 1 / RATE)
     noise = np.fft.irfft(np.fft.rfft(rng.normal(size=length)) / (1 + (frequencies / 500) ** 2))
-    noise /= noise.std()
+    noise, knots = noise / noise.std(), 4 * SECONDS
     for _ in range(FILES):
-        loudness = np.interp(np.arange(length) * 4 / RATE, range(1200), rng.random(1200) ** 3)
+        loudness = np.interp(np.arange(length) * 4 / RATE, range(knots), rng.random(knots) ** 3)
         yield (np.roll(noise, rng.integers(length)) * (30 + 4000 * loudness)).astype(np.int16)
 
 

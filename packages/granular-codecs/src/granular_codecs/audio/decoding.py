@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from granular.codecs import ByteRange, Header, file_format
-from granular_codecs.audio import packets
+from granular_codecs.audio import ogg, packets
 from granular_codecs.audio.converting import AS_STORED, Options, convert, resampled_length
 from granular_codecs.audio.flac import Flac
-from granular_codecs.audio.ogg import Ogg
 from granular_codecs.audio.pcm import Pcm
 from granular_codecs.audio.track import NAMES, Form, Samples, Track, part_of
 from granular_codecs.checks import unknown_format, unreadable
@@ -22,7 +21,7 @@ _TRACKS: dict[str, Callable[[ByteRange], Track]] = {
     "wav": functools.partial(Pcm, name="WAV"),
     "aiff": functools.partial(Pcm, name="AIFF"),
     "flac": Flac,
-    "ogg": Ogg,
+    "ogg": ogg.Ogg,
     **dict.fromkeys(packets.FORMATS, packets.Packets),
 }
 
@@ -52,6 +51,8 @@ def decode_any(record: bytes, options: Options = AS_STORED) -> Sound:
     file, name = _find(ByteRange.held(record))
     if name in packets.FORMATS:
         stored, old = packets.decode(file)
+    elif name == "ogg":
+        stored, old = ogg.decode(file)
     else:
         track = _TRACKS[name](file)
         stored, old = track.read(file, 0, track.length), track.form

@@ -7,7 +7,7 @@ from typing import Any
 
 from granular.codecs import ByteRange
 from granular_codecs.audio import sndfile
-from granular_codecs.audio.track import Samples, Track
+from granular_codecs.audio.track import Form, Samples, Track, gathered
 from granular_codecs.checks import unreadable
 
 _PAGE_BYTES = 27 + 255 + 255 * 255  # The most that a page takes.
@@ -16,21 +16,27 @@ _PAGE = re.compile(rb"(?s)OggS\0([\0-\7])(.{8})")
 _LAST = 4
 
 
+def decode(file: ByteRange) -> tuple[Samples, Form]:
+    """Decode a whole file, and open it only once, as its header is slow to parse."""
+    _check_pages(file)
+    with sndfile.opened(io.BytesIO(file.read()), "Ogg") as sound:
+        form, length = sndfile.form_of(sound), sound.frames
+        return gathered(sndfile.read_blocks(sound, "Ogg", form, 0, length), length, form), form
+
+
 class Ogg(Track):
-    """libsndfile seeks in Vorbis. Opus is decoded from its start, as its packets build on all
-    those before them.
-    """
+    """Slices of Vorbis seek. Opus builds on all earlier packets, so is decoded from its start."""
 
     def __init__(self, file: ByteRange) -> None:
         with sndfile.opened(_buffered(file), "Ogg") as sound:
             self.form, self.length = sndfile.form_of(sound), sound.frames
             self._seeks = sound.subtype == "VORBIS"
-        if not 0 < self.length < 2**62:  # This is how libsndfile measures some cut files.
-            _check_pages(file)
+
+    def check(self, file: ByteRange) -> None:
+        _check_pages(file)
+        super().check(file)
 
     def blocks(self, file: ByteRange, start: int, stop: int) -> Iterator[Samples]:
-        if stop - start == self.length:
-            _check_pages(file)
         if self._seeks and start and (target := min(start, self._before_last_page(file))) > 0:
             source = _buffered(file)
             with sndfile.opened(source, "Ogg") as sound:

@@ -7,6 +7,8 @@ import struct
 from collections.abc import Iterator
 from typing import Any, Literal
 
+import numpy as np
+
 from granular.codecs import ByteRange
 from granular_codecs.audio import sndfile
 from granular_codecs.audio.track import Form, Samples, Track, part_of
@@ -15,6 +17,7 @@ from granular_codecs.checks import unreadable
 Order = Literal["little", "big"]
 
 _WIDTHS = {"PCM_16": 2, "PCM_24": 3, "PCM_32": 4, "FLOAT": 4, "DOUBLE": 8}  # The rest have 1.
+_PLAIN = "PCM_16", "PCM_32", "FLOAT", "DOUBLE"  # These are stored as NumPy holds them.
 _CHUNK_NAME = re.compile(rb"[A-Za-z_(][ -~]{3}")
 _FORMAT_BYTES = 1024  # More than any chunk needs that describes the samples.
 
@@ -44,7 +47,7 @@ def is_placeholder(size: int, frame_bytes: int) -> bool:
 
 
 class Pcm(Track):
-    """A WAV or AIFF file. libsndfile reads its header, and then any run of it as raw samples."""
+    """A WAV or AIFF file. libsndfile reads its header, and the samples that NumPy cannot."""
 
     def __init__(self, file: ByteRange, name: Literal["WAV", "AIFF"]) -> None:
         self._name = name
@@ -81,6 +84,13 @@ class Pcm(Track):
 
     def blocks(self, file: ByteRange, start: int, stop: int) -> Iterator[Samples]:
         first, last = (self._start + at * self._frame_bytes for at in (start, stop))
+        if self._raw["subtype"] in _PLAIN:
+            dtype = np.dtype(self.form.dtype).newbyteorder(self._raw["endian"].lower())
+            step = self._frame_bytes << 16
+            for at in range(first, last, step):
+                data = file.read(at, min(at + step, last))
+                yield np.frombuffer(data, dtype).reshape(-1, self.form.channels)
+            return
         with sndfile.opened(part_of(file, first, last).file(), self._name, **self._raw) as sound:
             yield from sndfile.read_blocks(sound, self._name, self.form, 0, stop - start)
 

@@ -1,7 +1,7 @@
 """What every format of audio gives: a sound's form and length, and any run of its samples."""
 
 import abc
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,18 +38,23 @@ class Track(abc.ABC):
 
     def read(self, file: ByteRange, start: int, stop: int) -> Samples:
         """Return the samples from `start` to `stop`, in memory of their own."""
-        channels, dtype = self.form.channels, self.form.dtype
-        check_size(stop - start, channels, dtype)
-        samples, at = np.empty((stop - start, channels), dtype), 0
-        for block in self.blocks(file, start, stop) if start < stop else ():
-            samples[at : at + len(block)] = block
-            at += len(block)
-        return samples
+        blocks = self.blocks(file, start, stop) if start < stop else ()
+        return gathered(blocks, stop - start, self.form)
 
     def check(self, file: ByteRange) -> None:
         """Decode all of the file and keep nothing, to refuse one that is damaged."""
         for _ in self.blocks(file, 0, self.length) if self.length else ():
             pass
+
+
+def gathered(blocks: Iterable[Samples], length: int, form: Form) -> Samples:
+    """Copy blocks that have `length` samples in all into one array, if the limit allows it."""
+    check_size(length, form.channels, form.dtype)
+    samples, at = np.empty((length, form.channels), form.dtype), 0
+    for block in blocks:
+        samples[at : at + len(block)] = block
+        at += len(block)
+    return samples
 
 
 def check_size(length: int, channels: int, dtype: DTypeLike) -> None:
