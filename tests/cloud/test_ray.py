@@ -270,12 +270,22 @@ def test_bad_arguments_are_refused_before_any_task(ray, tmp_path):
     assert not out.exists()
 
 
-def test_the_code_on_the_page_about_ray_runs(root, ray, tmp_path, monkeypatch):
+def test_the_code_on_the_page_about_ray_runs(blocks, ray, tmp_path, monkeypatch):
     # In this process, since another driver would need new workers.
     monkeypatch.chdir(tmp_path)
-    page = (root / "docs/reference/ray.md").read_text(encoding="utf-8")
-    exec("".join(re.findall(r"(?ms)^```python\n(.*?)^```$", page)), {})
+    exec("".join(blocks("docs/reference/ray.md", "python")), {})
     assert len(granular.open("notes")) == 100
+
+
+@pytest.mark.usefixtures("spools")
+def test_the_code_in_the_guide_to_clusters_runs(blocks, ray, bucket, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = "".join(blocks("docs/guides/clusters.md", "python"))
+    try:
+        exec(code.replace("s3://my-bucket", bucket), {})
+    finally:
+        del granular.network.cache_dir
+    assert len(granular.open(f"{bucket}/even")) == 50
 
 
 def test_a_missing_ray_names_its_install_command(ray, monkeypatch):

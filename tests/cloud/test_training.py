@@ -96,7 +96,7 @@ def test_a_run_killed_on_two_ranks_and_resumed_on_three_equals_one_on_one(
     commands, data, looped, tmp_path
 ):
     expected, weights = looped
-    two, three = commands("docs/reference/training.md")
+    two, three = commands("docs/guides/clusters.md")
     assert "2" in two and "3" in three
     one = ["1" if word == "2" else word for word in two]
     unbroken, whole = train(one, data, tmp_path / "one")
