@@ -20,7 +20,11 @@ PAGES = [
     *ROOT.glob("packages/*/README.md"),
 ]
 # The code on these needs a server or Ray, so the tests in tests/cloud/ run it.
-CLOUD = [*ROOT.glob("docs/reference/cloud*.md"), ROOT / "docs/reference/ray.md", ROOT / "docs/guides/clusters.md"]
+CLOUD = [
+    *ROOT.glob("docs/reference/cloud*.md"),
+    ROOT / "docs/reference/ray.md",
+    ROOT / "docs/guides/clusters.md",
+]
 RUN = [page for page in PAGES if page not in CLOUD and b"```python" in page.read_bytes()]
 
 

@@ -23,7 +23,9 @@ print(*batch["next"], os.getpid() in batch["pid"])
 def test_the_manuals_plugin_is_found_and_works_in_workers(blocks, tmp_path):
     (project,) = blocks("docs/reference/plugins.md", "toml")
     (module,) = [
-        code for code in blocks("docs/reference/plugins.md", "python") if "def granular_codecs" in code
+        code
+        for code in blocks("docs/reference/plugins.md", "python")
+        if "def granular_codecs" in code
     ]
     (tmp_path / "plugin").mkdir()
     (tmp_path / "plugin" / "pyproject.toml").write_text(project)
