@@ -32,6 +32,7 @@ EXTRAS = {
     "granular-codecs": "[all]",
 }
 BENCHMARKS = ["storage", "rows", "tokens", "images", "transform", "scale"]
+BENCHMARKS += ["packing", "sounds", "video", "crops"]
 BENCHMARKS += ["importing", "exporting", "preparing", "remote", "remote_writing"]
 BENCHMARKS += ["batching", "bert", "convolution", "graphs", "control", "dynamic"]
 BENCHMARKS += ["narrow", "generation", "compiled", "finetuning", "gradients"]
