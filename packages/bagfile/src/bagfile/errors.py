@@ -2,11 +2,11 @@
 
 
 class CorruptBagError(ValueError):
-    """A file is damaged, cut short, or not what its name says."""
+    """A file is damaged or truncated, or is not the file that the reader expected."""
 
 
 class BagLockedError(OSError):
-    """Another writer has the bag or dataset open."""
+    """Another writer already has the bag or dataset open."""
 
 
 class LimitError(ValueError):

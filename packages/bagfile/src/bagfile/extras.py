@@ -5,7 +5,10 @@ from typing import Any
 
 
 def require(module: str, purpose: str, install: str | None = None) -> Any:
-    """Return a module, or say that we cannot `purpose` without it, and what to `install`."""
+    """Import and return an optional module, or raise an `ImportError` that says what to install.
+
+    The message says that we cannot do `purpose` without the module, and names `install`.
+    """
     try:
         return importlib.import_module(module)
     except (ImportError, OSError) as error:  # soundfile raises OSError without libsndfile.

@@ -32,11 +32,11 @@ def is_path_object(path: AnyPath) -> bool:
 
 
 def as_path(path: AnyPath) -> AnyPath:
-    """Return the path to use for a name, a URL or a path object.
+    """Convert a string, a URL or a path object to the path object that readers and writers use.
 
-    A local path becomes absolute, so that it survives `chdir`. A URL becomes a path of its back
-    end, and so does a `UPath` where nothing is lost by that. Other objects stay as they are: an
-    `elements.Path`, for one, can append to an object and has its own credentials.
+    A local path is made absolute, so that it stays valid after `chdir`. A URL becomes a path in its
+    object store. So does a `UPath`, if all its options are supported. Any other object is returned
+    unchanged, because it may have its own credentials or features, as an `elements.Path` does.
     """
     if hasattr(path, "open") and not storage_of(path).local_path(path):
         is_upath = type(path).__module__.startswith("upath.")

@@ -26,21 +26,24 @@ def _as_source(source: AnyPath | bytes) -> AnyPath | bytes:
 
 
 class BagReader:
-    """The records of a bag, as a read-only sequence of `bytes`.
+    """Reads a bag, which is a file of byte records, as a read-only sequence of `bytes`.
 
-    It sees the records that were committed when it was opened. Threads and forks can share
-    it, and it pickles.
+    Index it with an integer, a slice or a list of integers. The reader sees the records that had
+    been flushed when it was opened. Threads and forked processes can share it, and it can be
+    pickled.
 
     Args:
-        source: A path, a URL, a path object of your own, or the bytes of a bag.
-        idx_source: The index, where it is not the `.idx` file beside the bag.
-        cache_index: Keep the table of a bag that is not on a local disk in memory.
-        cache_data: Read the whole bag into memory now.
-        single_file: Expect the table at the end of the bag, and ignore any index file.
-        layout: `"idx"`, `"tail"` or `"tail-zero"`. By default the files tell. Pass `"tail"`
-            for a bag from bagz whose first record is empty.
-        strict: Refuse a bag that is cut short, instead of reading the records that are left.
-        compressed: Whether each record is a Zstandard frame. By default, for a `.bagz` file.
+        source: The bag's path, URL or path object, or its contents as `bytes`.
+        idx_source: The index file, if it is not the `.idx` file beside the bag.
+        cache_index: Whether to keep the index in memory, for a bag that is not on a local disk.
+        cache_data: Whether to read the whole bag into memory now.
+        single_file: Whether to expect the index at the end of the bag, and ignore any index file.
+        bag_source: Another name for `source`.
+        layout: `"idx"`, `"tail"` or `"tail-zero"`. By default it is detected from the files. Pass
+            `"tail"` for a bag from bagz whose first record is empty.
+        strict: Whether to refuse a truncated bag. With False, the remaining records are read.
+        compressed: Whether each record is a Zstandard frame to decompress. By default this is true
+            if the name ends in `.bagz`.
     """
 
     def __init__(
@@ -92,7 +95,7 @@ class BagReader:
 
     @property
     def size(self) -> int:
-        """The bytes of the records and of their table."""
+        """The size in bytes of the records and their index."""
         return self._bag.size
 
     @property
@@ -145,7 +148,7 @@ class BagReader:
             yield from self[first : first + step]
 
     def take(self, indices: slice | Sequence[int] | Ints) -> Records:
-        """Locate and check many records, without making an object for each."""
+        """Return many records as one `Records`, which is faster than a `bytes` object for each."""
         numbers = many_indices(indices, self._bag.records)
         records = self._open_bags().take(0, numbers)
         if self._compressed:
@@ -157,7 +160,7 @@ class BagReader:
         return copy.copy(self)
 
     def close(self) -> None:
-        """Let go of the files. `Records` that were taken stay valid."""
+        """Close the files. Any `Records` that `take` has returned stay valid."""
         self._mapped_length = 0
         for name in "_bags", "_ends", "_memory", "_groups", "_spans":
             if hasattr(self, name):

@@ -47,10 +47,11 @@ def words_at(buffer: Bytes, offsets: Ints) -> NDArray[np.uint64]:
 
 
 class Records:
-    """Many records that have been located and checked, but not yet copied.
+    """A batch of records in one buffer, whose checksums have already been verified.
 
-    Record `i` is `buffer[starts[i] : starts[i] + sizes[i]]`. At least 8 readable bytes follow
-    each record. The methods copy out of the buffer with as little work per record as they can.
+    Record `i` is `buffer[starts[i] : starts[i] + sizes[i]]`. At least 8 readable bytes follow each
+    record. The methods run little or no Python for each record, which makes them useful for a
+    codec's `decode_many`.
     """
 
     __slots__ = ("buffer", "sizes", "starts")
@@ -62,7 +63,7 @@ class Records:
 
     @classmethod
     def of(cls, records: Sequence[bytes | memoryview]) -> Self:
-        """Gather separate records into one buffer."""
+        """Make a `Records` by copying separate byte strings into one buffer."""
         if len(records) < 1024:
             sizes = np.fromiter(map(len, records), np.int64, len(records))
             return cls(join_padded(records), np.cumsum(sizes) - sizes, sizes)
@@ -74,7 +75,10 @@ class Records:
 
     @classmethod
     def cut(cls, data: NDArray[Any], sizes: int | Ints) -> Self:
-        """Copy an array's bytes, in C order, as records of these sizes or all of one size."""
+        """Make records by cutting up a copy of an array's bytes, in C order.
+
+        `sizes` has the size of each record, or is one size for all of them.
+        """
         buffer = np.empty(data.nbytes + 8, np.uint8)
         np.ndarray(data.shape, data.dtype, buffer)[...], buffer[-8:] = data, 0
         if isinstance(sizes, int):
@@ -99,7 +103,7 @@ class Records:
         return Records(self.buffer, self.starts[which], self.sizes[which])
 
     def skip(self, count: int | Ints) -> "Records":
-        """Drop the first `count` bytes of each record: one number, or one for each."""
+        """Return the records without their first `count` bytes. `count` may differ by record."""
         sizes = self.sizes - count
         if len(sizes) and (sizes.min() < 0 or np.min(count) < 0):
             raise ValueError("Cannot skip more bytes than a record has, or fewer than none.")
@@ -112,7 +116,10 @@ class Records:
         return None
 
     def words(self) -> NDArray[np.uint64]:
-        """Read 8 bytes at each record's start, little-endian. Mask those past its end yourself."""
+        """Return the first 8 bytes of each record as a little-endian integer.
+
+        For a shorter record, the integer includes bytes past its end, which you must mask out.
+        """
         return words_at(self.buffer, self.starts)
 
     def head(self, width: int) -> Bytes:
@@ -166,7 +173,7 @@ class Records:
         return out.view(np.uint8).reshape(len(self), -1)
 
     def behind(self, heads: "Records") -> "Records":
-        """Copy the records, each with the same record of `heads` before it."""
+        """Return a copy of the records, with record `i` of `heads` put before record `i`."""
         buffer = np.concatenate([heads.buffer, self.end_to_end(), np.zeros(8, np.uint8)])
         starts = np.cumsum(self.sizes) - self.sizes + len(heads.buffer)
         starts, sizes = np.stack([heads.starts, starts], 1), np.stack([heads.sizes, self.sizes], 1)
@@ -174,7 +181,7 @@ class Records:
         return Records.cut(pieces.join(), heads.sizes + self.sizes)
 
     def end_to_end(self) -> Bytes:
-        """Like `join`, but give a view of the buffer if the records already lie that way."""
+        """Like `join`, but return a view of the buffer if the records are already adjacent."""
         ends = self.starts + self.sizes
         if len(ends) and (ends[:-1] == self.starts[1:]).all():
             return self.buffer[self.starts[0] : ends[-1]]

@@ -40,12 +40,15 @@ class Setting:
 
 
 class Limits:
-    """Assign to a limit to change it for this process and those it starts; `del` resets it.
+    """Limits on the size of one value, which stop a damaged file from using up all memory.
+
+    Assign to an attribute to change that limit for this process and the processes that it starts.
+    `del` restores the default. A value past a limit raises `LimitError`.
 
     Attributes:
-        record_bytes: The size of a stored record. Those up to 64 KiB always pass.
+        record_bytes: The size of a stored record. A record of up to 64 KiB always passes.
         decoded_bytes: The size of a record after decompression.
-        pixels: The pixels of an image, or of all frames of a video.
+        pixels: The pixels of an image, or of all the video frames that one read returns.
         nesting: The depth of lists and dicts in one value.
     """
 
@@ -57,7 +60,10 @@ class Limits:
     nesting = Setting(200)
 
     def check(self, name: str, amount: int, what: str) -> None:
-        """Raise `LimitError` if `amount`, which measures `what`, is past the limit `name`."""
+        """Raise `LimitError` if `amount` exceeds the limit called `name`.
+
+        `what` describes the value for the error message.
+        """
         if amount > (limit := getattr(self, name)):
             raise LimitError(
                 f"{what}: {amount:,} is past the limit {name} of {limit:,}. If the data is sound, "
@@ -66,17 +72,18 @@ class Limits:
 
 
 class Network:
-    """Assign to a setting before the first request; `del` resets it.
+    """Settings for reading from and writing to object stores.
 
-    Each lives in an environment variable, such as `GRANULAR_ATTEMPTS`.
+    Assign to an attribute before the first request. `del` restores the default. You can also set
+    each one with an environment variable, such as `GRANULAR_ATTEMPTS`.
 
     Attributes:
-        attempts: How often a request is made before its passing fault is an error.
-        timeout_seconds: How long a server may be silent.
-        connections: The most requests that a process has in flight.
-        table_bytes: The memory in which a process keeps tables and checksums.
-        cache_dir: A folder in which to keep the records that were fetched, or None.
-        cache_bytes: The most that the folder may hold.
+        attempts: How many times a request is tried before a temporary fault raises an error.
+        timeout_seconds: How long a server may send nothing.
+        connections: How many requests a process may have in flight.
+        table_bytes: How much memory a process uses to cache indexes and checksums.
+        cache_dir: A folder in which to cache the downloaded records, or None for no cache.
+        cache_bytes: The size limit of that folder.
     """
 
     __slots__ = ()

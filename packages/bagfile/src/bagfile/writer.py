@@ -45,20 +45,25 @@ def as_records(values: Iterable[object]) -> Records:
 
 
 class BagWriter:
-    """Appends records to a bag: `x.bag`, its index `x.idx` and its checksums `x.bag.sum`.
+    """Appends byte records to a bag, which is a file from which any record can be read by index.
 
-    A path that ends in `.bagz` gives bagz's compressed file. Only one writer can have a bag
-    open. What it has flushed survives a kill. At a URL, only `close` stores the bag, and a
-    bag that exists is refused. Until then it is on the local disk, where `append=True` finds it.
+    For the path `x.bag`, it also writes the index `x.idx` and the checksums `x.bag.sum`. A path
+    that ends in `.bagz` gives bagz's compressed format. Only one writer can have a bag open at a
+    time. Flushed records are kept even if the process is killed.
+
+    For a bucket's URL, the bag is built on the local disk and uploaded by `close`. After an
+    interruption, `append=True` continues from that local copy. A bag that is already in the bucket
+    is refused.
 
     Args:
-        filepath: A path, a bucket's URL, or a path object of your own. Missing folders are made.
-        idx_path: Where the index goes, if not beside the bag.
-        version: Seal the bag on `close`, by moving the index to its end. 2 gives the file that
-            bagz and Granular 0.21 read, and 1 that of earlier Granular releases.
-        append: Continue a bag that has records. Otherwise such a bag is refused.
-        checksums: Write the checksum file.
-        repair: Drop what another program's interrupted write, or a loss of power, left half done.
+        filepath: A path, a bucket's URL, or a path object. Missing folders are created.
+        idx_path: Where to write the index, if not beside the bag.
+        bag_path: Another name for `filepath`.
+        version: If given, `close` moves the index to the end of the bag. Pass 2 for the format that
+            bagz and Granular 0.21 read, or 1 for that of earlier Granular releases.
+        append: Whether to continue a bag that already has records. Otherwise it is refused.
+        checksums: Whether to write the checksum file.
+        repair: Whether to drop data that another program or a loss of power left half written.
     """
 
     def __init__(
@@ -118,7 +123,7 @@ class BagWriter:
 
     @property
     def size(self) -> int:
-        """The bytes of the records and of their table, with those not yet flushed."""
+        """The size in bytes of the records and their index, including those not yet flushed."""
         return self._group.size
 
     @property
@@ -130,9 +135,9 @@ class BagWriter:
         return len(self._group)
 
     def append(self, value: bytes | bytearray | memoryview, flush: bool = True) -> int:
-        """Add a record and return its index. If this raises, the record was not added.
+        """Add a record and return its index. If this raises an error, the record was not added.
 
-        With `flush=False`, records wait in memory until about 256 KiB of them is there.
+        With `flush=False`, records wait in memory until they add up to about 256 KiB.
         """
         if type(value) is not self._ready:
             value = as_bytes(value)
@@ -150,9 +155,9 @@ class BagWriter:
         return index
 
     def append_batch(self, values: Iterable[bytes | bytearray | memoryview] | Records) -> int:
-        """Add many records, flush, and return the first one's index. If this raises, none is added.
+        """Add a list of records or a `Records`, flush, and return the index of the first record.
 
-        A `Records` is written with no work for each record, and so is the fastest.
+        If this raises an error, none of the records was added. Passing a `Records` is fastest.
         """
         records = as_records(values)
         if not self._ready:
@@ -161,13 +166,16 @@ class BagWriter:
         return self._group.append_batch([records])
 
     def flush(self, sync: bool = False) -> None:
-        """Make the records survive this process and, with `sync`, a loss of power."""
+        """Write the waiting records, so that they are kept even if this process is killed.
+
+        With `sync=True`, also wait for the disk, so that they are kept after a loss of power.
+        """
         if self._uploader and sync:
             self._uploader.sync()
         self._group.flush(sync)
 
     def close(self) -> None:
-        """Flush, sync, and let another writer in. Closing again does nothing."""
+        """Flush, sync to the disk, and release the lock. Closing again does nothing."""
         (self._uploader or self._group).close()
 
     def __enter__(self) -> Self:

@@ -64,7 +64,7 @@ class Bag:
 
     @property
     def size(self) -> int:
-        """The bytes of the records and of their table."""
+        """The size in bytes of the records and their index."""
         return self.nbytes + 8 * (self.records + self.leading_zero)
 
     def prefix(self, records: int) -> Self:

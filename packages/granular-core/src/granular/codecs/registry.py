@@ -37,9 +37,10 @@ class UnknownTypeError(KeyError, ValueError):
 
 
 class CodecFunctions(MutableMapping[str, Function]):
-    """One function of each installed codec, by type name, with the caller's changes on top.
+    """A mapping from type name to the function that encodes, or decodes, values of that type.
 
-    Only the changes are pickled, so another process uses its own installed codecs.
+    It has an entry for each installed codec, and you can add or replace entries as in a dict. Only
+    your changes are pickled, so another process uses its own installed codecs.
     """
 
     def __init__(self, role: Role) -> None:

@@ -81,31 +81,36 @@ def import_data(
     progress: Progress | None = None,
     **options: Any,
 ) -> Imported:
-    """Make a sharded dataset of files. After a kill, the same call goes on where it stopped.
+    """Make a sharded dataset from files or from data in memory, and return a summary.
+
+    The format and the types are detected automatically. If the call is interrupted, the same call
+    continues where it stopped.
 
     Args:
-        source: A file or folder, or a list of them. Or data in memory: a DataFrame, an Arrow table
-            or stream, a Hugging Face dataset, a dict of columns, or an iterable of dicts.
-        dataset: A folder that is new, empty, or from this same import.
-        format: An importer's name, if the files' names do not show it.
-        types: Types to use instead of the inferred ones, by column or key. A `?` is added where
-            values are missing. With a type of media, a text stands for the file that it names.
-        keys: The columns or keys to import. By default all.
-        missing: Texts that stand for a missing value, such as `"NA"`.
-        decimal_comma: Read the text `1,5` as a number, and `1.5` as text.
-        skip_broken: Leave out, and count, each row of text that cannot be read and each datapoint
-            whose media does not decode. Otherwise the first one stops the import.
-        skip_unused: Leave out, and count, the files of a folder that may hold data but that the
-            importer does not take. Otherwise they stop the import.
-        media_root: A folder of the media files that rows name, besides the source's own.
-        append: If `dataset` is a finished import, add the files that it does not hold yet.
-        shardlen: The number of datapoints that fills a shard.
-        shardsize: The number of bytes that fills a shard. With neither, 1 GiB does.
-        workers: The number of threads or processes. By default one for each core.
-        dry_run: Find the spec, and write nothing.
-        planned: Called with the findings, before anything is written.
-        progress: Called with the rows done, and their total once the first pass has found it.
-        options: The importer's own, such as `encoding`.
+        source: A file or folder, or a list of them. It may also be data in memory: a DataFrame, an
+            Arrow table or stream, a Hugging Face dataset, a dict of columns, or an iterable of
+            dicts.
+        dataset: The destination. It must be new or empty, or hold an earlier run of this import.
+        format: The name of the format, if the files' names do not show it.
+        types: Types to use in place of the inferred ones, by column or key. A `?` is added where
+            values are missing. If you give a column of file names a media type, such as `"audio"`,
+            the files themselves are stored.
+        keys: The columns or keys to import. By default all are imported.
+        missing: Strings that stand for a missing value, such as `"NA"`.
+        decimal_comma: Whether to read the text `1,5` as a number, and `1.5` as text.
+        skip_broken: Whether to leave out, and count, rows that cannot be read and datapoints whose
+            media does not decode. Otherwise the first of them stops the import.
+        skip_unused: Whether to leave out, and count, files that may hold data but that the format
+            does not use. Otherwise they stop the import.
+        media_root: Another folder in which to look for the media files that rows name.
+        append: Whether to add the files that a finished import in `dataset` does not hold yet.
+        shardlen: Start a new shard after this many datapoints.
+        shardsize: Start a new shard after this many bytes. Without this or `shardlen`, it is 1 GiB.
+        workers: The number of threads or processes. The default is one for each core.
+        dry_run: Whether to only find the spec, and write nothing.
+        planned: Called with the summary after the first pass, before anything is written.
+        progress: Called with the number of rows done and, after the first pass, the total.
+        options: The options of the format, such as `encoding`.
     """
     is_data, source = memory.in_memory(source)
     paths, dataset = [] if is_data else list(map(as_path, source)), as_path(dataset)

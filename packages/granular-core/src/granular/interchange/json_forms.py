@@ -45,9 +45,10 @@ class Media(bytes):
 
 
 def jsonable(value: Any, lossy: bool = False) -> Any:
-    """Return a value in the types of strict JSON, in the forms that `granular export` writes.
+    """Convert a value to one that standard JSON can hold, in the same way as `granular export`.
 
-    A plugin's own object raises `TypeError` or, if `lossy`, becomes its text.
+    An object that has no JSON form, such as one from a plugin's codec, raises `TypeError`. With
+    `lossy=True`, it becomes its `str` instead.
     """
     if type(value) in _JSON_TYPES:
         return value

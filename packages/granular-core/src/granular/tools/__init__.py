@@ -1,6 +1,7 @@
-"""Whole jobs on datasets, such as those of the `granular` command. None of them prints.
+"""Functions that import, inspect, change and export whole datasets.
 
-Long work takes `progress`, a function that is called with what is done and the total, if known.
+Many are also subcommands of `granular`, but the functions print nothing. Those that can take long
+accept `progress`, a function that is called with the amount done and, if known, the total.
 """
 
 import importlib

@@ -127,24 +127,28 @@ def add_columns(
 ) -> dict[str, str]:
     """Add the columns that a function computes to a dataset, and return their types.
 
-    The dataset changes in one step at the end, and no other column is rewritten. If the call
-    is stopped, the same call goes on from where it was.
+    The dataset changes in one step at the end, and no other column is rewritten. If the call is
+    interrupted, the same call continues where it stopped.
 
     Args:
-        function: Takes a dict of columns, as `reader.take` gives, and returns a dict of new ones.
-        keys: The keys that the function gets. By default all.
-        spec: The types of some new keys. The others' follow from the first batch.
-        options: Each new key's options for its encoder.
-        overwrite: Let a new column replace one that exists.
-        batch_size: How many datapoints the function gets. By default 1,000, or fewer large ones.
-        workers: The number of processes: with 0 none, and by default one for each core if the
-            work is long and the function can be pickled.
-        ray: Run the function on a Ray cluster, by default in as many workers as fit. A dict gives
-            the options of their actors, such as `{"num_gpus": 1}`.
-        fingerprint: A text that names this version of the function. A stopped call's work is
-            kept if the text is the same. By default it follows from the code and the values that
-            the function uses, and some of the stored batches are computed again to compare.
-        progress: Called with the rows done, and their total.
+        dataset: The dataset's path or URL.
+        function: Takes a batch as a dict of columns, as `reader.take` returns it. Returns a dict of
+            new columns, each with one value for each datapoint.
+        keys: The keys that the function gets. By default it gets all keys.
+        spec: The types of some or all new keys. Other types are inferred from the first batch.
+        options: For each new key, how to encode it.
+        overwrite: Whether a new column may replace an existing column.
+        batch_size: How many datapoints the function gets in one call. The default is 1,000, or
+            fewer if they are large.
+        workers: The number of processes, or 0 to work in this process. By default there is one for
+            each core, if the job is long and the function can be pickled.
+        ray: Whether to run the function on a Ray cluster, by default in as many workers as fit. A
+            dict gives the options of their actors, such as `{"num_gpus": 1}`.
+        fingerprint: A string that names this version of the function. The work of an interrupted
+            call is kept only if its fingerprint was the same. By default, the function's code and
+            the values that it uses are hashed, and some stored batches are computed again and
+            compared.
+        progress: Called with the number of rows done and the total.
     """
     if (workers is not None and workers < 0) or (batch_size is not None and batch_size < 1):
         raise ValueError("workers must be 0 or more, and batch_size 1 or more.")

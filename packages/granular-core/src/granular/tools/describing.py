@@ -18,8 +18,9 @@ MAX_BYTES = 32 << 20
 def info(dataset: AnyPath, *, progress: Progress = None) -> dict[str, Any]:
     """Return a dataset's length, shards and size, and each key's type, size and lengths.
 
-    The result has only JSON's types. The lengths of a large key come from a sample, and say so.
-    `unfinished` is None, or says why the dataset is not finished. `progress` counts keys.
+    The result is a dict that can be written as JSON. For a large key, the lengths come from a
+    sample, and the result says so. Its entry `unfinished` is None, or the reason why the dataset is
+    not finished. `progress` is called with the number of keys done and the total.
     """
     directory = as_path(dataset)
     notice = unfinished(directory)
@@ -52,10 +53,10 @@ def info(dataset: AnyPath, *, progress: Progress = None) -> dict[str, Any]:
 
 
 def show(dataset: AnyPath, index: int, *, keys: Iterable[str] | None = None) -> dict[str, Any]:
-    """Return a datapoint. A negative index counts from the end.
+    """Return one datapoint of a dataset. A negative index counts from the end.
 
-    Images, audio and video come as the bytes of their files. So do the records of a type that has
-    no codec here, with a warning.
+    Images, audio and video are returned as the bytes of their files. A value whose codec is not
+    installed is returned as its stored bytes, with a warning.
     """
     notice = unfinished(dataset)
     stored = StoredDataset.open(dataset, strict=not notice)

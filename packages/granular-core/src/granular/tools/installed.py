@@ -10,7 +10,10 @@ from granular.plugins import Registry
 
 
 def codecs() -> dict[str, list[dict[str, Any]]]:
-    """Return the `types` and the `importers`, each with its name, package and any problem."""
+    """Return a dict that lists the installed `types` and `importers`.
+
+    Each entry has a name, a package, and any problem, such as a missing library.
+    """
     rows = _rows(installed_codecs(), _prepare)
     rows.append(_row("+zstd", "granular-core", _problem(zstd.library)))
     rows += [_row(name, "granular-codecs", advice) for name, advice in absent_codecs().items()]

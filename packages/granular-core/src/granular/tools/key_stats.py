@@ -34,19 +34,22 @@ def stats(
     store: bool = True,
     progress: Progress = None,
 ) -> dict[str, dict[str, Any]]:
-    """Return some keys' statistics, and store them in `reader.attrs["key_stats"]`.
+    """Return statistics of some keys' values, and store them in the dataset's attributes.
 
-    Each key gets `count`, `mean`, `std`, `min`, `max` and `quantiles`, with a number for each
-    feature. `missing` counts the missing values, NaNs and infinities, which are left out. A
-    quantile is off by at most the share `rank_error` of the numbers, and the rest is exact.
+    For each key, the result has `count`, `mean`, `std`, `min`, `max` and `quantiles`, with one
+    number for each feature. Missing values, NaNs and infinities are left out, and counted in
+    `missing`. Only the quantiles are approximate: with a `rank_error` of 0.001, the median lies
+    between the true quantiles 0.499 and 0.501.
 
     Args:
         source: A dataset's path, a reader, or a source with a length, such as a part of a split.
-        axis: The dimension that has the features, or None to pool all numbers. By default it is
-            the last, but for the time of a series or a sound, and the width of a grey image.
-        quantiles: Numbers from 0 to 1.
-        store: Whether to store the result. That takes datapoints of one dataset, unchanged.
-        progress: Called with the datapoints done, for all keys together, and their total.
+        axis: The dimension that has the features, or None to pool all numbers. The default is the
+            last dimension. But if that dimension is the time of a series or a sound, or the width
+            of a grey image, all numbers are pooled.
+        quantiles: The quantiles to compute, as numbers from 0 to 1.
+        store: Whether to store the result, where readers find it in `attrs["key_stats"]`. The
+            source must then consist of unchanged datapoints of one dataset.
+        progress: Called with the number of datapoints done, summed over the keys, and the total.
     """
     levels = [float(level) for level in quantiles]
     if not all(0 <= level <= 1 for level in levels):

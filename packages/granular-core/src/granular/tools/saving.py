@@ -25,17 +25,20 @@ def save(
     shardsize: int | None = None,
     progress: Progress = None,
 ) -> int:
-    """Write a reader, a source with a length or a list of dicts, and return the number of rows.
+    """Store a source as a new dataset, and return the number of datapoints.
 
-    A value that no transform has changed is copied as it is stored, so media lose nothing.
+    A value that no transform has changed is copied byte for byte, so media lose no quality.
 
     Args:
-        spec: The types of some keys. Another key keeps its stored type if its first values are
-            unchanged, and otherwise gets one that fits those.
-        attrs: Attributes to store beside those of the source's readers.
-        shardlen: The number of datapoints that fills a shard. By default there are no shards.
-        shardsize: The number of bytes that fills a shard.
-        progress: Called with the rows done, and their total.
+        source: A reader, any source that has a length, or a list of dicts.
+        dataset: The path or URL of the new dataset.
+        spec: The types of some or all keys. Any other key keeps its stored type if its first values
+            are unchanged, and otherwise gets a type that is inferred from them.
+        attrs: Attributes to store in addition to those of the source's datasets.
+        shardlen: Start a new shard after this many datapoints.
+        shardsize: Start a new shard after this many bytes. Without this or `shardlen`, the dataset
+            has no shards.
+        progress: Called with the number of rows done and the total.
     """
     encoded = EncodedSource(source, spec)
     options: dict[str, Any] = {"attrs": attrs}

@@ -16,14 +16,15 @@ def verify(
     decoders: Decoders = codecs.decoders,
     progress: Progress = None,
 ) -> Report:
-    """Check a dataset's manifest, specs, tables, references, checksums and values.
+    """Check all files of a dataset for damage, and return a report.
 
-    Damage does not raise: see `ok` and `damage` in the result.
+    Damage does not raise an error. Look at `ok` and `damage` in the report.
 
     Args:
-        copy_to: A new folder for the datapoints that are sound. Their records are not re-encoded.
-        decoders: As for `granular.open`. With None, values are not decoded.
-        progress: Called with the bytes checked so far, and their total.
+        dataset: The dataset's path or URL.
+        copy_to: A new folder to which the undamaged datapoints are copied, without re-encoding.
+        decoders: The same as for `granular.open`. With None, values are not decoded.
+        progress: Called with the number of bytes checked and the total.
     """
     directory = as_path(dataset)
     target = None if copy_to is None else _new_folder(as_path(copy_to), directory)

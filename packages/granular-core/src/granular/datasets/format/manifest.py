@@ -29,7 +29,7 @@ _BAG_TYPES = [int, int, str, bool, str], [int, int, str, bool, type(None)]
 
 
 class UnfinishedError(CorruptBagError):
-    """A dataset's writer or import has stopped before the end."""
+    """The dataset is incomplete, because its writer or import has not finished."""
 
 
 class ShardEntry(NamedTuple):

@@ -142,5 +142,5 @@ class Shard:
 
     @property
     def size(self) -> int:
-        """The bytes of the records and of their tables."""
+        """The size in bytes of the stored values and their indexes."""
         return sum(bag.size for bag in self.bags.values())

@@ -75,7 +75,7 @@ class Reader(Closing, abc.ABC):
 
     @property
     def overridden(self) -> bool:
-        """Whether datapoints must come from a subclass's `__getitem__`, one at a time."""
+        """Whether a subclass overrides `__getitem__`, so that datapoints must be read singly."""
         return type(self).__getitem__ is not Reader.__getitem__ and not overrides.is_running(self)
 
     @property
@@ -86,41 +86,48 @@ class Reader(Closing, abc.ABC):
     @property
     @abc.abstractmethod
     def id(self) -> str:
-        """A text that follows from the spec and the stored records. Copies have the same."""
+        """A hash of the spec and the stored values. A copy of the dataset has the same id."""
 
     @property
     @abc.abstractmethod
     def attrs(self) -> dict[str, Any]:
-        """The attributes that the writer gave, such as class names."""
+        """The dataset's attributes, such as class names, as a dict."""
 
     @property
     def options(self) -> dict[str, dict[str, Any]]:
-        """The options for decoding that it was opened with, by key."""
+        """The decoding options that this reader was opened with, by key."""
         return copy.deepcopy(self._options)
 
     @abc.abstractmethod
     def decode_options(self, key: str) -> dict[str, Any]:
-        """Return how a key is decoded: the dataset's defaults, with the reader's options on top."""
+        """Return the options for decoding a key: the dataset's defaults, with yours applied."""
 
     @abc.abstractmethod
     def store_stats(self, stats: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-        """Keep some keys' statistics in the dataset, for `tools.stats`, and return them as kept.
+        """Store statistics from `tools.stats` in the dataset, and return them as they were stored.
 
-        They are in `attrs["key_stats"]` for as long as the key has the values that it has here.
+        A key's statistics appear in `attrs["key_stats"]` until the key's values change.
         """
 
     @abc.abstractmethod
     def versions(self) -> set[tuple[int, str]]:
-        """Return the length and id of this version, and of the earlier ones that it starts with."""
+        """Return `(length, id)` for the dataset now, and for its versions before each append.
+
+        An earlier version counts only while the dataset still starts with its datapoints.
+        """
 
     @abc.abstractmethod
     def growth(self) -> list[Run] | None:
-        """Return the datapoints in order, as runs, or None if the dataset was never finished."""
+        """Describe how appends have grown the dataset, so that a loader can resume after them.
+
+        The result covers all datapoints in order, with a `Run` for each stretch that appends extend
+        only at its end, such as a shard. It is None if the dataset was never finished.
+        """
 
     @property
     @abc.abstractmethod
     def size(self) -> int:
-        """The bytes of the records and of their tables."""
+        """The size in bytes of the stored values and their indexes."""
 
     @property
     @abc.abstractmethod
@@ -175,14 +182,20 @@ class Reader(Closing, abc.ABC):
         *,
         ragged: Iterable[str] = (),
     ) -> Datapoint:
-        """Read many datapoints at once, as a dict of columns. This is the fast way to read.
+        """Read many datapoints at once, as a dict of columns. This is the fastest way to read.
 
-        Item `j` of a column is that key of `reader[indices[j]]`. Numbers, and arrays that agree
-        in shape and dtype, come as one array. Arrays and sequences named in `ragged` come as a
-        `Ragged`, if they agree in dtype and rank. Any other column is a list.
+        Item `j` of a column is that key's value in `reader[indices[j]]`. A column of numbers, or of
+        arrays with the same shape and dtype, is one array. Any other column is a list, unless you
+        name it in `ragged`.
 
-        Here a mask may also give each row a window of its own into a sequence, or into the first
-        dimension of those: an integer array with a line `[start, stop)` for each index.
+        Args:
+            indices: The indices of the datapoints, in any order.
+            mask: The keys or parts of values to read, as in `reader[index, mask]`. To read a
+                different range from each datapoint, map a key to an integer array with a row
+                `[start, stop)` for each index. The range applies to a sequence's items, or to a
+                value's first dimension.
+            ragged: Keys of arrays or sequences to return as a `Ragged`, if their values have the
+                same dtype and rank.
         """
         overridden = self.overridden
         numbers = many_indices(indices, len(self) if overridden else self._count())
@@ -223,14 +236,15 @@ class Reader(Closing, abc.ABC):
     def records(
         self, indices: Sequence[int] | Ints | slice, key: str, windows: Ints | None = None
     ) -> list[Any] | None:
-        """Return a key's stored bytes for each index, or for a sequence a list of them.
+        """Return a key's stored bytes for each index. For a sequence, each item is a list of bytes.
 
-        This gives None if a writer could not store them as they are: those of an early release's
-        encoding, of a key that was opened with options, or of a subclass with its own
-        `__getitem__`.
+        The result is None if copying those bytes to a new dataset would not give the values that
+        this reader returns. That is so if they have the encoding of an early release, if the key
+        was opened with options, or if a subclass overrides `__getitem__`.
 
         Args:
-            windows: For a sequence, a line `[start, stop)` for each index.
+            windows: For a sequence, an array with a row `[start, stop)` for each index, which
+                selects the items to read.
         """
         if self.overridden or key in self._options:
             return None
@@ -249,10 +263,10 @@ class Reader(Closing, abc.ABC):
         """
 
     def arrow(self, keys: Iterable[str] | None = None) -> "ArrowStream":
-        """Return some keys, or all, as a table for pyarrow, DuckDB or Polars. No other is read.
+        """Return a table that pyarrow, DuckDB or Polars can query, with the given keys or all keys.
 
-        The result can be queried any number of times. It has a `schema`, and iterating over it
-        gives pyarrow's record batches.
+        The other keys are never read. You can query the result any number of times. It has a
+        `schema`, and iterating over it gives pyarrow record batches.
         """
         from granular.interchange.arrow_stream import ArrowStream
 
@@ -278,12 +292,15 @@ class Reader(Closing, abc.ABC):
         return self.arrow().__arrow_c_stream__(requested_schema)
 
     def checked_lengths(self, indices: Ints, key: str, *, area: bool = False) -> Ints:
-        """Like `lengths`, but damage anywhere in a value raises in a store, as it does on disk."""
+        """Like `lengths`, but always verify the checksums of the whole value.
+
+        In an object store, `lengths` may fetch only the start of a value, and so miss damage.
+        """
         return self._lengths(indices, sound_key(key, self._spec), True, area)
 
     @abc.abstractmethod
     def stored(self, key: str) -> StoredDataset:
-        """Return the files in which this reader finds a key, to look at its records undecoded."""
+        """Return the `StoredDataset` that holds a key, to inspect its bytes without decoding."""
 
     @abc.abstractmethod
     def _lengths(self, indices: Ints, key: str, whole: bool, area: bool) -> Ints:
@@ -291,7 +308,10 @@ class Reader(Closing, abc.ABC):
 
     @abc.abstractmethod
     def available(self, index: int) -> dict[str, bool | range]:
-        """Return a datapoint's fullest mask: the range of each sequence, and True for the rest."""
+        """Return the mask that selects all of a datapoint, for use in `reader[index, mask]`.
+
+        It maps each sequence's key to the range of its items, and every other key to True.
+        """
 
     @abc.abstractmethod
     def _one(self, index: int, windows: dict[str, Window]) -> Datapoint:

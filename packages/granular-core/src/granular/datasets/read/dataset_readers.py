@@ -320,7 +320,7 @@ class ShardsReader(Reader):
         return dict(zip(keys, pool[1].map(read, keys), strict=True))
 
     def close(self) -> None:
-        """Let go of the files and threads. Closing again does nothing."""
+        """Close the files and stop the threads. Closing again does nothing."""
         self.closed = True
         pool, self._pool, self._columns, self._references = self._pool, None, None, None
         if pool and pool[0] == os.getpid():
@@ -351,20 +351,26 @@ def _sequences(column: Column, values: Any, counts: Ints, packed: bool) -> Any:
 
 
 class DatasetReader(ShardsReader):
-    """Reads a dataset in one folder.
+    """Reads a dataset that has no shards. `granular.open` also handles sharded datasets.
+
+    Index it like a list: `reader[i]` is a dict, and `reader[i, ("label",)]` reads only some keys.
+    The reader sees the datapoints that had been flushed when it was opened. Threads and forked
+    processes can share it, and it can be pickled.
 
     Args:
-        directory: A path, a URL, or a path object of your own.
-        decoders: From type name to a function that takes bytes. By default the installed
-            codecs; None gives the bytes.
-        cache_index: Keep the tables of a dataset that is not on a local disk in memory.
-        cache_keys: Keys to read into memory now.
-        parallel: Read and decode a datapoint's keys in threads.
+        directory: The dataset's path, URL or path object.
+        decoders: A dict from type name to a function that decodes bytes. The default is the
+            installed codecs. With None, values are returned as their stored bytes.
+        cache_index: Whether to keep the indexes in memory, for a dataset that is not on a local
+            disk.
+        cache_keys: Keys whose values to read into memory now.
+        parallel: Whether to read and decode the keys of one datapoint on several threads.
         pool_name: The name of those threads.
-        options: For each key, how to decode it, as in `{"image": {"mode": "RGB"}}`. They override
-            the defaults in the attribute `decode_options`, and None unsets one of those.
-        strict: Refuse a dataset that is unfinished, or whose files are cut short or do not belong
-            together. False reads what is there.
+        options: For each key, how to decode it, as in `{"image": {"mode": "RGB"}}`. Each option
+            overrides the dataset's default in the attribute `decode_options`, and None removes that
+            default.
+        strict: Whether to refuse a dataset that is unfinished, or whose files are truncated or do
+            not belong together. With False, the reader reads what is there.
     """
 
     def __init__(
@@ -386,13 +392,15 @@ class DatasetReader(ShardsReader):
 
 
 class ShardedDatasetReader(ShardsReader):
-    """Reads every `shardstep`-th shard from `shardstart`, as one dataset.
+    """Reads the shards of a sharded dataset as one dataset.
+
+    The arguments that are not listed here are those of `DatasetReader`.
 
     Args:
-        strict: Refuse a dataset that is unfinished or lacks a shard, or whose files are cut short
-            or do not belong together. False reads what is there.
-
-    The other arguments are those of `DatasetReader`.
+        shardstart: The number of the first shard to read.
+        shardstep: Read only every `shardstep`-th shard. By default all shards are read.
+        strict: Whether to refuse a dataset that is unfinished or lacks a shard, or whose files are
+            truncated or do not belong together. With False, the reader reads what is there.
     """
 
     def __init__(
@@ -429,7 +437,11 @@ def open(
     options: KeyOptions | None = None,
     strict: bool = True,
 ) -> DatasetReader | ShardedDatasetReader:
-    """Open a dataset for reading, sharded or not. The arguments are those of `DatasetReader`."""
+    """Open a dataset for reading, with or without shards, and return its reader.
+
+    Index the reader like a list: `reader[i]` is a dict with the keys of `reader.spec`. The
+    arguments are those of `DatasetReader`.
+    """
     directory = as_path(directory)
     kind = DatasetReader if is_plain(directory) else ShardedDatasetReader
     return kind(

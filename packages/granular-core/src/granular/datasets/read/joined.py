@@ -208,14 +208,15 @@ def _equal(one: Any, other: Any) -> bool:
 def join(
     first: Reader | AnyPath, *others: Reader | AnyPath, on: str | Iterable[str] = ()
 ) -> Reader:
-    """Read datasets, given as readers or paths, side by side. A later one's keys win.
+    """Return a reader whose datapoint `i` merges datapoint `i` of several datasets.
 
-    To add or replace a column, write it as a dataset of its own, with a datapoint for each of
-    the first one's and in the same order. Nothing is rewritten, and a replaced key is not read.
+    The datasets may be readers or paths, and must have the same length. If two have the same key,
+    the later dataset's values are used. So you can add or replace a column without rewriting
+    anything, by storing it as a separate dataset in the same order.
 
     Args:
-        on: Keys, such as an id, that all must have. They are read now, and datasets that differ in
-            them at any datapoint are refused.
+        on: Keys, such as an id, to check the order with. They are read now, and the join is refused
+            unless all datasets have the same values in them at every index.
     """
     given = first, *others
     parts = [each if isinstance(each, Reader) else dataset_readers.open(each) for each in given]

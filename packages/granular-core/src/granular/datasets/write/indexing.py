@@ -13,9 +13,11 @@ from granular.datasets.write.manifest_writer import mark_specs, replace_parts, w
 
 
 def index(dataset: AnyPath) -> int:
-    """Write a dataset's manifest from its files as they are, and return the number of shards.
+    """Rewrite a dataset's manifest to list its current files, and return the number of shards.
 
-    This refuses a gap, an unfinished dataset, and less than the present manifest says.
+    Use it after changing files on purpose, or on a dataset that has no manifest. It refuses a
+    dataset that is unfinished, has a gap in its shard numbers, or has less data than its current
+    manifest lists.
     """
     root, old = DatasetRoot.of(dataset), None
     texts = read_parts(root)

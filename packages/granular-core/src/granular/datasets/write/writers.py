@@ -64,34 +64,36 @@ class Writer(Closing):
 
     @property
     def size(self) -> int:
-        """The bytes of this writer's records and of their tables, with those not yet flushed."""
+        """The size in bytes of this writer's data and indexes, including what is not flushed."""
         return self._output.size
 
     @property
     def closed(self) -> bool:  # type: ignore[override]
-        """Whether the writer has closed, as it also does when an upload has failed."""
+        """Whether the writer is closed. A writer also closes itself when an upload fails."""
         return self._output.closed
 
     def __len__(self) -> int:
         return len(self._output)
 
     def append(self, value: Mapping[str, Any], flush: bool = True) -> int:
-        """Add a datapoint and return its index. If this raises, it was not added.
+        """Add a datapoint and return its index. If this raises an error, it was not added.
 
-        With `flush=False`, datapoints wait in memory until about 256 KiB of them is there.
+        With `flush=False`, datapoints wait in memory until they add up to about 256 KiB.
         """
         row, nbytes = self._encoder.encode(value)
         return self._add(row, nbytes, flush)
 
     def extend(self, datapoints: Iterable[Mapping[str, Any]], workers: int | None = None) -> None:
-        """Append many datapoints in order, encoding media and compressing on threads, and flush.
+        """Append many datapoints in order, and flush. Media are encoded on several threads.
 
-        If one is refused, those before it were added, and `len(writer)` is its index. Threads
-        read ahead, so go on from that index, and not from where an iterator stands.
+        If a datapoint is refused, the datapoints before it were added, and `len(writer)` is its
+        index. Continue from that index. Your iterator is further ahead, because the threads read
+        ahead.
 
         Args:
-            workers: The number of threads: by default one for each core, and with 0 none. Your
-                own encoders run on them only if you give a number.
+            datapoints: Any iterable of dicts.
+            workers: The number of threads, or 0 for none. The default is one for each core. Your
+                own encoding functions run on the threads only if you pass a number.
         """
         with contextlib.closing(self._encoder.encode_all(datapoints, workers)) as rows:
             for row, nbytes in rows:
@@ -107,11 +109,14 @@ class Writer(Closing):
         return self._output.append_columns(self._encoder.encode_batch(columns))
 
     def extend_encoded(self, columns: Mapping[str, EncodedColumn]) -> None:
-        """Append datapoints that were encoded elsewhere, given a column for each key, and flush."""
+        """Append datapoints that are given as an `EncodedColumn` for each key, and flush."""
         self._output.append_columns(check_encoded(columns, self._encoder.spec))
 
     def flush(self, sync: bool = False) -> None:
-        """Make the datapoints survive this process and, with `sync`, a loss of power."""
+        """Write the waiting datapoints, so that they are kept even if this process is killed.
+
+        With `sync=True`, also wait for the disk, so that they are kept after a loss of power.
+        """
         self._output.flush(sync)
 
     def close(self) -> None:
@@ -124,25 +129,29 @@ class Writer(Closing):
 
 
 class DatasetWriter(Writer):
-    """Appends datapoints to a dataset. What it has flushed survives a kill.
+    """Writes a dataset, one datapoint at a time. A datapoint is a dict with the keys of the spec.
 
-    Only `close`, or the end of a `with` block that did not raise, finishes the dataset.
+    Flushed datapoints are kept even if the process is killed. But `granular.open` refuses the
+    dataset of a writer that ended without `close`, or whose `with` block raised an error.
 
-    At a URL, only `close` stores the dataset, and a dataset that exists is refused. Until then it
-    is on the local disk, where `append=True` finds it after a kill or an exception.
+    For a bucket's URL, the dataset is built on the local disk and uploaded by `close`. After an
+    interruption, `append=True` continues from that local copy. A dataset that is already in the
+    bucket is refused.
 
     Args:
-        directory: A path, a bucket's URL, or a path object of your own. Missing folders are made.
+        directory: A path, a bucket's URL, or a path object. Missing folders are created.
         spec: The type of each key, such as `{"label": "int", "frames": "jpg[]"}`.
-        encoders: From type name to a function that gives bytes. By default the installed
-            codecs; None takes values that are bytes already.
-        options: Each key's options for its encoder, such as `{"frames": {"quality": 90}}`.
-        attrs: Attributes for `reader.attrs`, of JSON's types or arrays.
-        append: Continue a dataset that has datapoints, or finish one whose writer stopped.
+        encoders: A dict from type name to a function that returns bytes. The default is the
+            installed codecs. With None, the values must be bytes already.
+        options: For each key, how to encode it, such as `{"frames": {"quality": 90}}`.
+        attrs: A dict of JSON values or arrays that describes the whole dataset. Readers find it in
+            `reader.attrs`.
+        append: Whether to continue a dataset that already has datapoints, finished or not.
+            Otherwise such a dataset is refused.
         layout: `"refs"`, which Granular 0.21 reads and sequences need, or `"columns"`, which
-            Granular 0.24 reads. By default, columns unless the spec has a sequence.
-        checksums: Write a checksum file beside each bag, and the manifest.
-        repair: Drop what another program's interrupted write, or a loss of power, left half done.
+            Granular 0.24 reads. The default is `"columns"`, unless the spec has a sequence.
+        checksums: Whether to write the checksum files and the manifest.
+        repair: Whether to drop data that another program or a loss of power left half written.
     """
 
     def __init__(
@@ -164,19 +173,22 @@ class DatasetWriter(Writer):
 
 
 class ShardedDatasetWriter(Writer):
-    """Appends datapoints to shard `shardstart`, and moves on by `shardstep` as each fills.
+    """Writes a dataset as numbered subfolders, called shards, starting a new one as each fills.
 
-    Several writers can share a folder, each with its own `shardstart` below a common
-    `shardstep`. A writer that finds shards of its own continues in the last of them.
+    Several writers can share a dataset. Give each its own number as `shardstart`, and the number of
+    writers as `shardstep`. With `append=True`, a writer continues in its last shard.
 
-    At a URL, a shard is uploaded once it is full, or on `flush(sync=True)` or `close`, and
-    a writer that continues starts a new one.
+    For a bucket's URL, a shard is uploaded when it is full, and on `flush(sync=True)` or `close`. A
+    writer that appends there starts a new shard.
+
+    The arguments that are not listed here are those of `DatasetWriter`.
 
     Args:
-        shardlen: The number of datapoints that fills a shard.
-        shardsize: The number of bytes that fills a shard. With neither, there is one shard.
-
-    The other arguments are those of `DatasetWriter`.
+        shardlen: Start a new shard after this many datapoints.
+        shardstart: The number of this writer's first shard.
+        shardstep: The difference between the numbers of this writer's shards.
+        shardsize: Start a new shard after this many bytes. Without this or `shardlen`, the writer
+            makes one shard.
     """
 
     _output: ShardSeries

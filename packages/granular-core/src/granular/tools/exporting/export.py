@@ -33,21 +33,22 @@ def export(
     overwrite: bool = False,
     progress: Progress = None,
 ) -> int:
-    """Write a dataset as one JSON Lines or Parquet file, and return its number of rows.
+    """Write a dataset as one JSON Lines or Parquet file, and return the number of rows.
 
-    An unfinished dataset is refused, as the file would pass for all of it. Where JSON cannot
-    show the types, they are written to a second file, whose name adds `.granular.json`.
+    An unfinished dataset is refused, because the file could be mistaken for all of the data. Types
+    that JSON cannot express are written to a second file, whose name ends in `.granular.json`, so
+    that an import can restore them.
 
     Args:
-        dataset: A path, a reader, or any other view that `save` takes.
-        target: A path, which gets the file once it is whole, or an open binary file.
-        format: `"jsonl"` or `"parquet"`. By default the path's suffix tells. JSON Lines under a
-            name that ends in `.gz` are gzipped.
-        keys: The keys to write, in order. By default all.
-        raw: Keys to write as their stored bytes, undecoded.
-        spec: The types of some keys, as for `save`, where a view's first values do not show them.
-        overwrite: Replace a file that exists.
-        progress: Called with the rows done, and their total.
+        dataset: A path, a reader, or any other source that `save` accepts.
+        target: A path, where the file appears once it is complete, or an open binary file.
+        format: `"jsonl"` or `"parquet"`. By default the path's suffix decides. JSON Lines are
+            gzipped if the name ends in `.gz`.
+        keys: The keys to write, in order. By default all keys are written.
+        raw: Keys to write as their stored bytes, without decoding them.
+        spec: The types of some keys, in place of those that `save` would infer for the source.
+        overwrite: Whether to replace an existing file.
+        progress: Called with the number of rows done and the total.
     """
     is_open = hasattr(target, "write") and not hasattr(target, "exists")
     path: AnyPath = None if is_open else as_path(target)
