@@ -1,6 +1,8 @@
 import http.client
 import json
 
+import numpy as np
+
 import granular
 import granular.tools
 
@@ -20,7 +22,24 @@ def test_the_viewer_reads_a_dataset_in_a_bucket(tmp_path, bucket, s3, proxy):
             return body
 
         assert json.loads(get("/dataset"))["name"] == f"{bucket}/data"
-        cells = json.loads(get("/cells?key=1&row=2000&rows=20"))
+        cells = json.loads(get(f"/cells?key=1&rows={','.join(map(str, range(2000, 2020)))}"))
         assert [cell["items"][1]["text"] for cell in cells] == [str(i) for i in range(2000, 2020)]
         assert get("/file?key=0&row=2999", Range="bytes=-5") == b" 2999"
         connection.close()
+
+
+def test_the_page_finds_things_in_a_bucket(tmp_path, bucket, s3, show, expect):
+    spec = {"image": "png", "label": "int", "words": "utf8[]"}
+    with granular.ShardedDatasetWriter(tmp_path / "data", spec, shardlen=50) as writer:
+        for n in range(150):
+            image = np.zeros((1 + n % 11, 8, 3), np.uint8)
+            writer.append({"image": image, "label": n % 2, "words": ["a", f"word {n}"]})
+    s3.put(str(tmp_path / "data"), f"{bucket}/data", recursive=True)
+    page = show(f"{bucket}/data")
+    page.get_by_label("1: 75 datapoints").click()
+    page.get_by_label("Search all text").fill("WORD 14")
+    expect(page.locator("tbody .index")).to_have_text(["141", "143", "145", "147", "149"])
+    page.get_by_label("Sort by image").click()
+    expect(page.locator("tbody .index")).to_have_text(["143", "145", "147", "149", "141"])
+    expect(page.locator("tbody tr").first).to_contain_text("8 \N{MULTIPLICATION SIGN} 1,")
+    expect(page.locator("tbody tr").first.locator("li")).to_have_text(["a", "word 143"])

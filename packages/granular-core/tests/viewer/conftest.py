@@ -25,8 +25,11 @@ class Client:
     def json(self, path):
         return json.loads(self.get(path).body)
 
+    def cells(self, key, rows, more=""):
+        return self.json(f"/cells?key={key}&rows={','.join(map(str, rows))}{more}")
+
     def cell(self, key=0, row=0, more=""):
-        (cell,) = self.json(f"/cells?key={key}&row={row}{more}")
+        (cell,) = self.cells(key, [row], more)
         return cell
 
 

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -74,6 +75,18 @@ def test_the_command_explains_why_it_cannot_start(tmp_path, write, capsys):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="sends SIGINT")
+def test_the_command_names_its_own_option_and_the_page_learns_of_gaps(
+    tmp_path, write, serve, capsys
+):
+    path = write(tmp_path / "data", {"x": "utf8"}, [{"x": "ab"}] * 9, shardlen=3)
+    shutil.rmtree(path / "000000")
+    assert main(["view", str(path)]) == 1
+    assert capsys.readouterr().err.endswith("that are there, pass --no-strict.\n")
+    os.truncate(path / "000001/x.bag", 3)
+    gaps = serve(path, strict=False).json("/dataset")["gaps"]
+    assert gaps == [{"at": 0, "lost": 3, "shard": 0}, {"at": 1, "lost": 2, "shard": 1}]
+
+
 def test_the_command_shows_what_is_left_until_ctrl_c(tmp_path, write, connect):
     path = write(tmp_path / "data", {"x": "utf8"}, [{"x": "ab"}, {"x": "cd"}])
     os.truncate(path / "x.bag", 3)

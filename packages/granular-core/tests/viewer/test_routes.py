@@ -65,7 +65,8 @@ VALUES = [
     ("utf8", MARKUP, {"kind": "text", "text": MARKUP, "more": False}),
     ("utf8", "é" * 401, {"text": "é" * 400, "more": True, "note": "401 characters"}),
     ("utf8", "a" + "é" * 40_000, {"text": "a" + "é" * 399, "more": True, "note": "80.0 kB"}),
-    ("utf8?", "", {"kind": "text", "text": ""}),
+    ("utf8?", "", {"kind": "text", "blank": "empty"}),
+    ("utf8", " \n\u200b", {"blank": "blank", "note": "3 characters"}),
     ("utf8?", None, {"kind": "missing"}),
     ("utf8[]?", None, {"kind": "missing"}),
     ("utf8[]?", [], {"kind": "sequence", "length": 0}),
@@ -119,7 +120,7 @@ def test_any_part_of_a_sequence_is_found(anywhere, write, serve, kind):
         pytest.importorskip("zstandard")
     rows = [{"x": [f"{i}.{j}" + " " * 300 * (j % 2) for j in range(30 * i)]} for i in range(5)]
     client = serve(write(anywhere, {"x": kind}, rows, shardlen=2))
-    found = client.json("/cells?key=0&row=1&rows=20&item=55&items=10")
+    found = client.cells(0, range(1, 5), "&item=55&items=10")
     assert [cell["length"] for cell in found] == [30, 60, 90, 120]
     assert [[item["text"] for item in cell["items"]] for cell in found] == [
         row["x"][55:65] for row in rows[1:]
@@ -146,7 +147,7 @@ def test_only_what_is_asked_for_is_read(tmp_path, write, serve):
     assert client.json("/dataset")["length"] == 9000
     assert reads.total() < 30_000
     reads.clear()
-    assert len(client.json("/cells?key=2&row=1990&rows=20")) == 20
+    assert len(client.cells(2, range(1990, 2010))) == 20
     assert 10_000 < reads["text.bag"] < 50_000
     assert len(client.cell(0, 2000, "&item=90000")["items"]) == 12
     assert 0 < reads["long.bag"] < 30_000
@@ -161,7 +162,7 @@ def test_a_value_of_a_gigabyte_is_not_read(tmp_path, serve, kind):
     path = Counted(one_record(tmp_path / "data", kind, start, len(start) + 10**9), reads)
     client = serve(path)
     assert client.cell()["kind"] in ("text", "code", "array", "large", "video")
-    assert client.get("/lengths?key=0").status == 200
+    assert client.get("/summary?key=0").status == 200
     assert client.get("/file?key=0&row=0", Range="bytes=900000000-900000009").body == bytes(10)
     assert "Error" not in granular.open(path, None)._repr_html_()
     assert reads.total() < 500_000
@@ -177,8 +178,8 @@ def test_a_billion_datapoints_are_not_read(tmp_path, serve):
     client = serve(Counted(path, reads))
     assert client.cell(0, 10**9 - 1)["text"] == "last"
     assert reads.total() < 100_000
-    found = client.json("/lengths?key=0")
-    assert found["measured"] <= 1000 and found["sampled"]
+    found = client.json("/summary?key=0")
+    assert found["counted"] == 4096
     assert reads.total() < 2_000_000
 
 
@@ -191,27 +192,10 @@ def test_a_small_record_with_large_content_is_not_unpacked(tmp_path, write, serv
         assert client.cell(0)["title"] == "uint8 [30000000]"
         assert client.cell(1)["note"] == "30.0 MB"
         assert client.get("/file?key=1&row=0", Range="bytes=-4").body == b"\1end"
-        assert [client.get(f"/lengths?key={key}").status for key in range(2)] == [200, 200]
+        assert [client.get(f"/summary?key={key}").status for key in range(2)] == [200, 200]
         assert tracemalloc.get_traced_memory()[1] < 10_000_000
     finally:
         tracemalloc.stop()
-
-
-def test_histograms_count_the_lengths(tmp_path, write, serve):
-    sizes = np.random.default_rng(0).integers(3, 90, 205).tolist()
-    spec = {"a": "int[]", "b": "utf8", "c": "array?", "d": "bytes", "e": "float"}
-    rows = [
-        {"a": [0] * n, "b": "é" * n, "c": np.ones((n, 2)), "d": bytes(n), "e": n} for n in sizes
-    ]
-    rows[0]["c"] = None
-    client = serve(write(tmp_path / "data", spec, rows, shardlen=120))
-    for key, unit in enumerate(["items", "characters", "rows", "bytes"]):
-        found, expected = client.json(f"/lengths?key={key}"), sizes[unit == "rows" :]
-        assert (found["unit"], found["min"], found["max"]) == (unit, min(expected), max(expected))
-        counts = [sum(b["low"] <= n <= b["high"] for n in expected) for b in found["bins"]]
-        assert [b["count"] for b in found["bins"]] == counts
-        assert found["measured"] == sum(counts) == len(expected) and not found["sampled"]
-    assert client.json("/lengths?key=4") is None
 
 
 def test_faults_stay_in_their_own_cells(tmp_path, write, serve, damage):
@@ -221,7 +205,7 @@ def test_faults_stay_in_their_own_cells(tmp_path, write, serve, damage):
     damage(path / "a.bag", 9000)
     damage(path / "b.bag", 0)
     client = serve(path)
-    first, second, third = client.json("/cells?key=0&row=0&rows=3")
+    first, second, third = client.cells(0, range(3))
     assert first["kind"] == third["kind"] == "text"
     assert second["kind"] == "error" and "a.bag is damaged" in second["text"]
     assert [item["kind"] for item in client.cell(1)["items"]] == ["error", "text"]
@@ -247,4 +231,4 @@ def test_an_empty_dataset_is_shown(tmp_path, write, serve):
     path = write(tmp_path / "data", {"x": "utf8"}, [])
     assert "0 of 0 datapoints" in granular.open(path)._repr_html_()
     client = serve(path)
-    assert client.json("/dataset")["length"] == 0 and client.json("/lengths?key=0") is None
+    assert client.json("/dataset")["length"] == 0 and client.json("/summary?key=0")["counted"] == 0

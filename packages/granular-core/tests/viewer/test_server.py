@@ -42,11 +42,11 @@ def test_bad_requests_are_refused(tmp_path, write, serve):
         "/": 200,
         "/../routes.py": 404,
         "/cells": 400,
-        "/cells?key=1&row=0": 400,
-        "/cells?key=0&row=1": 400,
-        "/cells?key=0&row=-1": 400,
-        "/cells?key=0&row=0&rows=1000000": 400,
-        "/cells?key=0&row=" + "9" * 5000: 400,
+        "/cells?key=1&rows=0": 400,
+        "/cells?key=0&rows=0,1": 400,
+        "/cells?key=0&rows=-1": 400,
+        "/cells?key=0&rows=0" + ",0" * 100: 400,
+        "/cells?key=0&rows=" + "9" * 5000: 400,
         "/file?key=0&row=0&item=1": 400,
     }.items():
         reply = client.get(path)
@@ -58,10 +58,13 @@ def test_bad_requests_are_refused(tmp_path, write, serve):
 def test_every_route_needs_the_secret(tmp_path, write, serve):
     path = write(tmp_path / "data", {"x": "utf8"}, [{"x": "private"}])
     client, other = serve(path), serve(path)
-    root, routes = client.root, ["", "page.js", "dataset", "cells", "lengths", "value", "file"]
+    root, routes = (
+        client.root,
+        ["", "page.js", "dataset", "cells", "summary", "matches", "value", "file"],
+    )
     assert client.get("").headers["Location"] == f"{root}/"
     for route in routes:
-        reply = client.get(f"/{route}?key=0&row=0")
+        reply = client.get(f"/{route}?key=0&row=0&rows=0")
         assert (reply.status, reply.headers["Referrer-Policy"]) == (200, "no-referrer")
     for client.root in "", "/", other.root, root[:-1], f"{root}x", "/%C3%A9", f"/x/..{root}":
         for route, method in itertools.product([*routes, "converted"], ["GET", "HEAD"]):

@@ -11,7 +11,7 @@ from granular.datasets.audit.report import Damage, Report
 from granular.datasets.format.key_attrs import DECODE_OPTIONS, attrs_of_keys
 from granular.datasets.format.key_codecs import Decoders, missing_codec
 from granular.datasets.format.manifest import UnfinishedError
-from granular.datasets.format.opening import unfinished
+from granular.datasets.format.opening import Gap, gaps, unfinished
 from granular.datasets.format.spec import check_keys
 from granular.datasets.read.base import Reader, Run
 from granular.datasets.read.dataset_readers import open
@@ -31,6 +31,7 @@ __all__ = [
     "DatasetWriter",
     "Decoders",
     "EncodedColumn",
+    "Gap",
     "ImportJournal",
     "Reader",
     "Report",
@@ -41,6 +42,7 @@ __all__ = [
     "UnfinishedError",
     "attrs_of_keys",
     "check_keys",
+    "gaps",
     "index",
     "missing_codec",
     "open",

@@ -1,8 +1,9 @@
 """Describe stored values as cells: plain text, which a page or a notebook lays out.
 
 A cell has a `kind`, and may have a `title`, a `text` and a `note`. `more` says that the text is
-cut, `brief` that parts inside it are cut, and `read` how many bytes it cost. Numbers are given as
-text, as JavaScript would round them.
+cut, `brief` that parts inside it are cut, and `read` how many bytes it cost. `blank` is the word to
+show for a text that would look like nothing. Numbers are given as text, as JavaScript would round
+them.
 """
 
 import codecs
@@ -17,6 +18,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bagfile import CorruptBagError
 from granular.codecs import ByteRange, StoredItems, StoredValue
 from granular.preview.media import media_kind
 from granular.utils import size_text
@@ -47,6 +49,12 @@ MAX_DECODED = 1 << 28
 BRIEF = Detail(whole=1 << 20, head=1 << 16, characters=400, numbers=8)
 FULL = Detail(whole=MAX_DECODED, head=1 << 24, characters=1_000_000, numbers=10_000)
 
+_INVISIBLE = re.compile(r"[\s\xad\u200b-\u200f\u2060]*")
+_SHARED_BLOCK = (
+    "A checksum covers a whole block of the file. All values in this block fail together, "
+    "although some may be intact."
+)
+
 
 def error_text(error: Exception) -> str:
     """Return an error's message, or else its name."""
@@ -64,7 +72,9 @@ def describe(find: Callable[[], StoredValue | StoredItems], items: slice = slice
         if isinstance(found, StoredValue):
             return describe_value(found)
     except Exception as error:
-        return {"kind": "error", "text": error_text(error)}
+        cell = {"kind": "error", "text": error_text(error)}
+        in_block = isinstance(error, CorruptBagError) and "the block at byte" in cell["text"]
+        return cell | {"note": _SHARED_BLOCK} if in_block else cell
     cells, budget = [], BRIEF.whole
     for item in range(found.length)[items]:
         cells.append(describe(partial(found.at, item)))
@@ -97,7 +107,7 @@ def _of_head(value: StoredValue, content: ByteRange, detail: Detail) -> Cell:
     note = {"note": size_text(content.size)}
     if value.base == "utf8":  # The head may end inside a character.
         text = codecs.getincrementaldecoder("utf-8")().decode(content.read(0, detail.head))
-        return _of_value(text, detail) | note
+        return _clipped("text", iter([text]), detail) | note
     if value.base == "bytes":
         return _of_value(content.read(0, detail.head), detail) | note
     if not (header := value.array_header()):
@@ -117,7 +127,11 @@ def _of_value(value: Any, detail: Detail) -> Cell:
         return _of_array(value, value.shape, detail)
     if isinstance(value, str):
         cell = _clipped("text", iter([value]), detail)
-        return cell | {"note": f"{len(value):,} characters"} if cell["more"] else cell
+        if _INVISIBLE.fullmatch(value):
+            cell["blank"] = "blank" if value else "empty"
+        if cell["more"] or cell.get("blank") == "blank":
+            cell["note"] = f"{len(value):,} character{'s' if value[1:] else ''}"
+        return cell
     if isinstance(value, bytes):
         shown = value[: 4 * detail.numbers]
         more, note = len(shown) < len(value), size_text(len(value))

@@ -13,9 +13,9 @@ ROWS, KEYS, ITEMS, CHARACTERS, SIDE = 5, 12, 4, 120, 96
 _CELL = "text-align:left;vertical-align:top;max-width:26em;overflow-wrap:break-word"
 
 
-def notebook_table(reader: Any) -> str:
-    """Return HTML for the first keys of a reader's first datapoints."""
-    spec, rows = dict(list(reader.spec.items())[:KEYS]), range(min(len(reader), ROWS))
+def notebook_table(reader: Any, keys: list[str]) -> str:
+    """Return HTML for the first of these keys in a reader's first datapoints."""
+    spec, rows = {key: reader.spec[key] for key in keys[:KEYS]}, range(min(len(reader), ROWS))
     head = "".join(
         f'<th style="{_CELL}">{_text(key)}<br>{_faint(kind)}</th>' for key, kind in spec.items()
     )
@@ -66,6 +66,8 @@ def _value(value: StoredValue) -> str:
         return f'<img alt="" style="display:inline" src="data:image/png;base64,{thumbnail}">'
     if "text" not in cell:
         return _faint(f"{cell.get('title', cell['kind'])}, {cell['note']}")
+    if blank := cell.get("blank"):
+        return f"<i>{_faint(blank)}</i>"
     text = cell["text"][:CHARACTERS]
     text += "…" if cell["more"] or text != cell["text"] else ""
     title = f"{_faint(cell['title'])} " if "title" in cell else ""

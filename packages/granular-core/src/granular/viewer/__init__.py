@@ -1,15 +1,17 @@
-"""A local web page that shows a dataset. `static/` is the page, and `routes` what it asks for."""
+"""A local web page that shows and searches a dataset.
+
+`static/` is the page, and `routes` what it asks for. A `scan` runs a `query` over the dataset's
+`fields`, and a `summary` counts a field's values for its heading.
+"""
 
 import contextlib
 import errno
 import warnings
-from functools import partial
 
 from bagfile import as_path
 from bagfile.storage import AnyPath, storage_of
 from granular import datasets
 from granular.utils import Closing
-from granular.viewer.routes import answer
 from granular.viewer.server import Server
 
 __all__ = ["Viewer", "view"]
@@ -46,7 +48,10 @@ def view(dataset: AnyPath | datasets.Reader, *, port: int = 0, strict: bool = Tr
     """
     if not 0 <= port <= 65535:
         raise ValueError(f"The port must be from 0 to 65535, not {port}.")
+    from granular.viewer.routes import Routes  # pyarrow takes a while to import.
+
     with contextlib.ExitStack() as resources:
+        gaps: list[datasets.Gap] = []
         if isinstance(dataset, datasets.Reader):
             reader, name, notice = dataset, type(dataset).__name__, None
         else:
@@ -55,10 +60,14 @@ def view(dataset: AnyPath | datasets.Reader, *, port: int = 0, strict: bool = Tr
             # Without decoders, so that a type with no codec fails only its own cells.
             reader = datasets.open(path, None, strict=strict and not notice)
             resources.enter_context(reader)
+            gaps = [] if strict else datasets.gaps(path)
             # A store's path spells its URL without the password or signature that the user gave.
             name = str(path if storage_of(path).remote else dataset)
+        facts = {"name": name, "unfinished": notice, "gaps": [gap._asdict() for gap in gaps]}
+        routes = Routes(reader, facts)
+        resources.callback(routes.close)
         try:
-            server = Server(port, partial(answer, reader, {"name": name, "unfinished": notice}))
+            server = Server(port, routes.answer)
         except OSError as error:
             fault = "it is in use" if error.errno == errno.EADDRINUSE else error.strerror
             raise type(error)(

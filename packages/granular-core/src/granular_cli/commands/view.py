@@ -1,7 +1,6 @@
-"""Show a dataset on a page in your browser, until Ctrl-C.
+"""Show, search and sort a dataset on a page in your browser, until Ctrl-C.
 
-The page is served to this machine only, at an address that holds a secret, and
-reads only what is on screen.
+The page is served to this machine only, at an address that holds a secret.
 
 example:
   granular view data/train --open
@@ -30,7 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Serve the page. Being interrupted is the usual way to end, so it is no failure."""
-    viewer = tools.view(args.dataset, port=args.port, strict=args.strict)
+    try:
+        viewer = tools.view(args.dataset, port=args.port, strict=args.strict)
+    except (OSError, ValueError) as error:
+        if "strict=False" in str(error):  # The remedy is spelled for Python.
+            error.args = (str(error).replace("strict=False", "--no-strict"),)
+        raise
     with viewer, contextlib.suppress(KeyboardInterrupt):
         show_warnings()
         say(f"Viewing at {viewer.url} (Ctrl-C stops)")

@@ -3,9 +3,9 @@
 import contextlib
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from bagfile import CorruptBagError
+from bagfile import CorruptBagError, as_path
 from bagfile.storage import AnyPath, is_file
 from granular.datasets.format.finish_checks import require_finished, why_unfinished
 from granular.datasets.format.manifest import (
@@ -18,11 +18,18 @@ from granular.datasets.format.manifest import (
 from granular.datasets.format.manifest_checks import (
     measure_shard,
     measure_shards,
+    missing_shards,
     require_alike,
     require_complete,
     require_listed_spec,
 )
-from granular.datasets.format.root import DatasetRoot, not_a_folder, refuse_plain, require_folder
+from granular.datasets.format.root import (
+    DatasetRoot,
+    is_plain,
+    not_a_folder,
+    refuse_plain,
+    require_folder,
+)
 from granular.datasets.format.shard import Shard, shard_folder
 from granular.datasets.format.spec import SPEC_FILE, read_spec
 
@@ -42,6 +49,40 @@ def unfinished(dataset: AnyPath, *, at_work: bool = False) -> str | None:
     """
     root = DatasetRoot.of(dataset)
     return why_unfinished(root, read_manifest(root), alive=at_work)
+
+
+class Gap(NamedTuple):
+    """Datapoints that a dataset has lost.
+
+    Attributes:
+        at: How many of the remaining datapoints come before them.
+        lost: How many they are, or None if no manifest says.
+        shard: The number of their shard, or None in a plain dataset.
+    """
+
+    at: int
+    lost: int | None
+    shard: int | None
+
+
+def gaps(dataset: AnyPath) -> list[Gap]:
+    """Return where `strict=False` passes over a shard that is missing or cut short."""
+    directory = as_path(dataset)
+    if plain := is_plain(directory):
+        shards, manifest = find_plain(directory, False)
+        lengths = {root_of(directory)[1]: shards[0].length}
+    else:
+        shards, manifest = find_sharded(directory, False)
+        lengths = {int(shard.folder.name): shard.length for shard in shards}
+    listed = {n: entry.length for n, entry in manifest.entries.items()} if manifest else {}
+    lost = [] if plain else missing_shards(sorted(lengths), manifest)
+    found, at = [], 0
+    for number in sorted([*lengths, *lost]):
+        at += (length := lengths.get(number, 0))
+        count = listed[number] - length if number in listed else None
+        if number in lost if count is None else count > 0:
+            found.append(Gap(at, count, None if plain else number))
+    return found
 
 
 def find_plain(directory: AnyPath, strict: bool) -> Found:

@@ -256,10 +256,13 @@ class Reader(Closing, abc.ABC):
         return None
 
     @abc.abstractmethod
-    def record_batches(self, keys: Iterable[str]) -> Iterator[Batch]:
+    def record_batches(self, keys: Iterable[str], rows: range | None = None) -> Iterator[Batch]:
         """Yield the stored records of some keys for all datapoints in order, in bounded memory.
 
         A batch maps each key to a column with its `records` and, for a sequence, their `counts`.
+
+        Args:
+            rows: Only these datapoints, which must be consecutive.
         """
 
     def arrow(self, keys: Iterable[str] | None = None) -> "ArrowStream":
@@ -333,4 +336,4 @@ class Reader(Closing, abc.ABC):
     def _repr_html_(self) -> str:
         from granular.preview.notebook import notebook_table
 
-        return notebook_table(self)
+        return notebook_table(self, in_column_order(self._spec, self.attrs))

@@ -284,10 +284,13 @@ class ShardsReader(Reader):
             self._many(indices, {key: window}, None)  # This names the datapoint.
             raise
 
-    def record_batches(self, keys: Iterable[str]) -> Iterator[Batch]:
+    def record_batches(self, keys: Iterable[str], rows: range | None = None) -> Iterator[Batch]:
         keys, index = check_keys(keys, self._spec), 0
+        if rows is not None and (rows.step != 1 or rows.start < 0):
+            raise ValueError(f"The rows must be consecutive and not negative, unlike {rows}.")
         for shard in self._shards:
-            for batch in in_order.shard_batches(shard, keys, index):
+            own = None if rows is None else range(rows.start - index, rows.stop - index)
+            for batch in in_order.shard_batches(shard, keys, index, own):
                 self._open_columns()  # The reader may have been closed, or its files overwritten.
                 yield batch
             index += shard.length

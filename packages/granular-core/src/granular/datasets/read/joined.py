@@ -133,13 +133,15 @@ class JoinedReader(Reader):
         records: list[Any] | None = found[key]
         return records
 
-    def record_batches(self, keys: Iterable[str]) -> Iterator[Batch]:
+    def record_batches(self, keys: Iterable[str], rows: range | None = None) -> Iterator[Batch]:
         if self.closed:
             raise ValueError("This joined reader is closed.")
         owned: dict[int, list[str]] = {}
         for key in check_keys(keys, self._spec):
             owned.setdefault(id(self._owners[key]), []).append(key)
-        return side_by_side([self._owners[own[0]].record_batches(own) for own in owned.values()])
+        return side_by_side(
+            [self._owners[own[0]].record_batches(own, rows) for own in owned.values()]
+        )
 
     def _lengths(self, indices: Ints, key: str, whole: bool, area: bool) -> Ints:
         if self._owners[key].overridden:

@@ -74,14 +74,23 @@ def values(
     return items
 
 
-def shard_batches(shard: Shard, keys: Sequence[str], index: int) -> Iterator[Batch]:
-    """Yield a shard's datapoints, of which the first has this index, a few megabytes at a time."""
-    if not keys or not shard.length:
+def shard_batches(
+    shard: Shard, keys: Sequence[str], index: int, only: range | None = None
+) -> Iterator[Batch]:
+    """Yield a shard's datapoints, of which the first has this index, a few megabytes at a time.
+
+    `only` limits them to some rows of the shard, and may reach beyond it at either end.
+    """
+    wanted = range(shard.length)
+    if only is not None:
+        wanted = range(max(only.start, 0), min(only.stop, shard.length))
+    if not keys or not wanted:
         return
     sizes = {key: shard.bags[key].size for key in keys}
     total, storage = sum(sizes.values()) + 1, storage_of(shard.folder)
     most = max(batches.BATCH_BYTES * shard.length // total, 1)
-    for rows in windows(shard.length, len(keys), most):
+    for window in windows(len(wanted), len(keys), most):
+        rows = wanted[window.start : window.stop]
         spans, streams = locate(shard, keys, rows), []
         for key in keys:
             # Most often the rows fit this, and are read at once. It bounds a run of large values.

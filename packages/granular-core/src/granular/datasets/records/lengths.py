@@ -56,19 +56,6 @@ class Lengths:
         points = {name: int(ordered[round(at * (len(ordered) - 1))]) for name, at in shares.items()}
         return {"unit": self.unit, **points, "mean": float(ordered.mean())}
 
-    def histogram(self, most: int) -> dict[str, Any] | None:
-        """Return the spread, with counts in at `most` so many bins."""
-        if not (spread := self.spread()):
-            return None
-        low, high = spread["min"], spread["max"]
-        width = (high - low) // most + 1
-        counts = np.bincount((self.values - low) // width).tolist()
-        bins = [
-            {"low": start, "high": min(start + width - 1, high), "count": count}
-            for start, count in zip(range(low, high + 1, width), counts, strict=True)
-        ]
-        return spread | {"bins": bins, "measured": len(self.values), "sampled": bool(self.sample)}
-
 
 def measure(records: LazyRecords, key: str, max_rows: int, max_bytes: int) -> Lengths:
     """Measure a key, visiting about so many datapoints and reading about so many bytes."""

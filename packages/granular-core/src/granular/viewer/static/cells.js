@@ -1,30 +1,57 @@
 // Lays out the cells that cells.py describes. A place is {key, row}, and {item} in a sequence.
-import { address, byId, counted, get, make, number, request, whenSeen } from "./shared.js";
+import { className } from "./query.js";
+import { address, byId, get, make, number, request, whenSeen } from "./shared.js";
+import { strip } from "./strip.js";
+import { zoomable } from "./zoom.js";
 
-const MORE_ITEMS = 48;
+let searched = null;
 
-export const failure = (error) => ({ kind: "error", text: error.message });
+export const failure = (error) => (error.lost ? { kind: "lost" } : { kind: "error", text: error.message });
 
-export function render(cell, place, name, full = false) {
-  if (cell.kind === "sequence") return strip(cell, place, name);
+// Mark these words in the texts that are laid out from now on.
+export function highlight(words) {
+  searched = words && new RegExp(`(${words.replace(/[\\^$.*+?()[\]{}|/]/g, "\\$&")})`, "iu");
+}
+
+// A strip is one stop for Tab, so the controls of its items are none.
+const control = (element, place, full) => Object.assign(element, "item" in place && !full ? { tabIndex: -1 } : {});
+
+// Whether a text is cut changes with its column's width.
+const cuts = new ResizeObserver((entries) =>
+  requestAnimationFrame(() => {
+    for (const { target } of entries) {
+      target.whenCut(target.scrollHeight > target.clientHeight + 1 || target.scrollWidth > target.clientWidth + 1);
+      if (!target.isConnected) cuts.unobserve(target);
+    }
+  }),
+);
+
+export function render(cell, place, column, full = false) {
+  if (cell.kind === "sequence") return strip(cell, place, (item, at) => render(item, at, column));
   if (cell.kind === "missing") return make("span", "missing", "missing");
-  if (["image", "audio", "video"].includes(cell.kind)) return player(cell, place, name, full);
+  if (cell.kind === "lost") return make("span", "missing", "not loaded");
+  if (["image", "audio", "video"].includes(cell.kind)) return player(cell, place, column, full);
+  const label = cell.kind === "number" && className(column, cell.text);
+  if (label && label !== cell.text) cell = { kind: "label", text: label, note: cell.text };
   const ending = !cell.more ? "" : cell.kind === "array" ? ", …" : "…";
-  const text = cell.text && pour(make("div", "content"), cell.text + ending);
+  const text = cell.text && !cell.blank && pour(make("div", "content"), cell.text + ending);
   const lines = cell.text?.split("\n", 9) ?? [];
   if (text) text.style.setProperty("--length", Math.max(...lines.map((line) => line.length)));
   const note = make("div", "note", cell.note && make("span", "", cell.note));
   const box = make("div", `value ${cell.kind}`, cell.title && make("div", "title", cell.title));
-  box.append(text || (cell.kind === "text" ? make("span", "missing", "empty") : ""), note);
-  const offer = () => {
-    const button = make("button", "link", cell.kind === "large" ? "Load" : "Show all");
-    button.onclick = () => enlarge(place, name);
-    note.append(button);
-  };
+  box.append(text || (cell.blank ? make("span", "missing", cell.blank) : ""), note);
   if (full) {
     if (cell.more) note.append(make("span", "", "Too large to show whole. Download it for the rest."));
-  } else if (cell.more || cell.brief) offer();
-  else if (text) whenSeen(text, () => text.scrollHeight > text.clientHeight + 1 && offer());
+    return box;
+  }
+  const offer = control(make("button", "link", cell.kind === "large" ? "Load" : "Show all"), place);
+  offer.onclick = () => enlarge(place, column);
+  if (cell.more || cell.brief) note.append(offer);
+  else if (text && cell.kind !== "error") {
+    // The button joins the cell only while it is needed.
+    text.whenCut = (cut) => (cut ? offer.isConnected || note.append(offer) : offer.remove());
+    cuts.observe(text);
+  }
   return box;
 }
 
@@ -47,8 +74,10 @@ function visible(text) {
   const code = (character) => `\\u${character.charCodeAt(0).toString(16).padStart(4, "0")}`;
   return text
     .split(/((?:[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\ufeff]|\r(?!\n))+)/)
-    .map((part, at) => (at % 2 ? make("span", "control", part.replace(/[^]/g, code)) : part));
+    .flatMap((part, at) => (at % 2 ? make("span", "control", part.replace(/[^]/g, code)) : marked(part)));
 }
+
+const marked = (text) => (searched ? text.split(searched).map((part, at) => (at % 2 ? make("mark", "", part) : part)) : text);
 
 function link(anchor, place, name) {
   anchor.href = address("file", place);
@@ -56,24 +85,26 @@ function link(anchor, place, name) {
   return anchor;
 }
 
-async function enlarge(place, name) {
+async function enlarge(place, column) {
+  const { name } = column;
   const body = make("div", "", make("span", "note", "Loading…"));
   const item = "item" in place ? `, item ${number(place.item)}` : "";
   byId("detail-title").textContent = `${name}: datapoint ${number(place.row)}${item}`;
   link(byId("download"), place, name);
   byId("detail-body").replaceChildren(body);
   byId("detail").showModal();
-  body.replaceChildren(render(await get("value", place).catch(failure), place, name, true));
+  body.replaceChildren(render(await get("value", place).catch(failure), place, column, true));
 }
 
-function player(cell, place, name, full) {
+function player(cell, place, column, full) {
+  const { name } = column;
+  const download = () => control(link(make("a", "", "Download"), place, name), place, full);
   const facts = make("span", "", cell.note);
   const note = make("div", "note", facts);
   const box = make("div", `value ${cell.kind}`, note);
   const fail = (message) => {
-    const download = link(make("a", "", "Download"), place, name);
     const text = make("div", "content", message);
-    box.replaceWith(make("div", "value error", text, make("div", "note", download)));
+    box.replaceWith(make("div", "value error", text, make("div", "note", download())));
   };
 
   function show(kind, path, onerror) {
@@ -94,11 +125,12 @@ function player(cell, place, name, full) {
     };
     if (kind !== "image") Object.assign(element, { controls: true, preload: "metadata" });
     else element.alt = `${name} of datapoint ${place.row}`;
-    if (kind === "image" && !full) {
+    if (kind === "image" && full) frame = zoomable(element);
+    else if (kind === "image") {
       frame = make("button", "frame", element);
-      frame.onclick = () => enlarge(place, name);
+      frame.onclick = () => enlarge(place, column);
     }
-    box.prepend(whenSeen(frame, () => (element.src = address(path, place))));
+    box.prepend(whenSeen(control(frame, place, full), () => (element.src = address(path, place))));
   }
 
   // Only the browser knows what it can show, so the stored bytes come first.
@@ -109,53 +141,13 @@ function player(cell, place, name, full) {
   function convert(what) {
     const still = cell.kind === "video";
     const remark = still ? "First frame only: this browser cannot play it." : what;
-    note.append(make("span", "remark", remark), link(make("a", "", "Download"), place, name));
+    note.append(make("span", "remark", remark), download());
     show(still ? "image" : cell.kind, "converted", () =>
       request(address("converted", place)).then(
         (response) => response.body.cancel().then(() => fail("This browser cannot show it.")),
         (error) => fail(`Cannot show it. ${error.message}`),
       ),
     );
-  }
-  return box;
-}
-
-function strip(cell, place, name) {
-  const note = make("div", "note", make("span", "", counted(cell.length, "item")));
-  let list = make("ol", "strip");
-  const box = make("div", "value sequence", cell.length && list, note);
-
-  function add(target, first, items) {
-    items.forEach((item, at) => {
-      const entry = make("li", "", render(item, { ...place, item: first + at }, name));
-      entry.dataset.item = first + at;
-      target.append(entry);
-    });
-    if (first + items.length < cell.length) extend(target, first + items.length);
-  }
-
-  function extend(target, item) {
-    const end = whenSeen(make("li", "end", "…"), async () => {
-      const [found] = await get("cells", { ...place, item, items: MORE_ITEMS }).catch((error) => [
-        failure(error),
-      ]);
-      if (!found.items) return end.replaceChildren(render(found, place, name));
-      add(target, item, found.items);
-      end.remove();
-    });
-    target.append(end);
-  }
-
-  add(list, 0, cell.items);
-  if (cell.length > MORE_ITEMS) {
-    const input = Object.assign(make("input"), { type: "number", min: 0, max: cell.length - 1 });
-    input.placeholder = "0";
-    input.onchange = () => {
-      if (!input.reportValidity()) return;
-      list.replaceWith((list = make("ol", "strip")));
-      extend(list, Number(input.value));
-    };
-    note.append(make("label", "", "from ", input));
   }
   return box;
 }
