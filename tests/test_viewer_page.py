@@ -116,7 +116,7 @@ def test_pictures_are_decoded_or_converted_or_explained(tmp_path, show, expect):
     expect(cell(page, "x", 4)).to_contain_text("2 \N{MULTIPLICATION SIGN} 1")
     assert pixel(cell(page, "x", 4).locator("img")) == [255] * 4
     cell(page, "x").locator("img").click()
-    expect(page.locator("dialog")).to_contain_text("30 \N{MULTIPLICATION SIGN} 20")
+    expect(page.locator("#detail")).to_contain_text("30 \N{MULTIPLICATION SIGN} 20")
 
 
 def test_sound_and_video_seek_and_play(tmp_path, show, expect):
