@@ -18,8 +18,9 @@ import granular.tools
 
 COLOURS = {"coral": "#f2766b", "teal": "#2aa79b", "amber": "#f0b03f", "violet": "#8b72e0"}
 SHAPES = {"triangle": 3, "square": 4, "pentagon": 5, "hexagon": 6}
-SPEC = {"caption": "utf8", "frames": "png[]", "image": "png", "info": "msgpack"}
-SPEC |= {"path": "array", "score": "float?", "tone": "wav"}
+SPEC = {"caption": "utf8", "frames": "png[]", "image": "png"}
+SPEC |= {"path": "array", "score": "float?", "tone": "wav", "label": "int"}
+ORDER = ["image", "label", "caption", "score", "frames", "path", "tone"]
 
 
 def draw(colour, sides, angle, width=192):
@@ -37,7 +38,7 @@ def datapoint(rng):
         "caption": f"The {colour} {shape} turns{ending}.",
         "frames": [draw(*look, 12 * step) for step in range(steps)],
         "image": draw(*look, 0, 256),
-        "info": {"shape": shape, "sides": SHAPES[shape], "tags": [colour]},
+        "label": list(SHAPES).index(shape),
         "path": rng.integers(-90, 90, (steps, 2), np.int16),
         "score": round(rng.random(), 2) if rng.random() < 0.7 else None,
         "tone": {"samples": (9000 * np.sin(2764 * times)).astype(np.int16), "rate": 8000},
@@ -48,14 +49,15 @@ def main():
     target, rng = Path(__file__).resolve().with_suffix(".png"), np.random.default_rng(1)
     with tempfile.TemporaryDirectory() as folder, sync_playwright() as playwright:
         os.chdir(folder)
-        with granular.DatasetWriter("data/shapes", SPEC) as writer:
+        attrs = {"class_names": {"label": list(SHAPES)}, "column_order": ORDER}
+        with granular.DatasetWriter("data/shapes", SPEC, attrs=attrs) as writer:
             writer.extend(datapoint(rng) for _ in range(120))
         # Playwright turns Chromium's background networking off.
         path = os.environ.get("CHROMIUM") or shutil.which("chromium")
         browser = playwright.chromium.launch(executable_path=path)
         with granular.tools.view("data/shapes") as viewer:
-            page = browser.new_page(viewport={"width": 1490, "height": 724})
-            page.goto(f"{viewer.url}#41", wait_until="networkidle")
+            page = browser.new_page(viewport={"width": 1560, "height": 724})
+            page.goto(f"{viewer.url}#search=slowly&min.score=0.2&sort=score", wait_until="networkidle")
             shot = Image.open(io.BytesIO(page.screenshot()))
         shot.quantize(method=Image.Quantize.MAXCOVERAGE).save(target, optimize=True)
         os.chdir(target.parent)

@@ -139,10 +139,11 @@ function form(column, found) {
     return (ticked || !given(test).length ? [""] : given(test)).map((value) => {
       const input = Object.assign(make("input"), { name: test, value, autocomplete: "off" });
       if (test.endsWith("length")) input.placeholder = found.unit;
+      else if (["min", "max"].includes(test) && found.tests.includes("has")) input.placeholder = "alphabetically";
       return make("label", "field", make("span", "", TESTS[test]), input);
     });
   });
-  const sorts = { "": query.has("sort") && !sortOf(query, column) ? "As it is" : "Not sorted" };
+  const sorts = { "": query.has("sort") && !sortOf(query, column) ? "Unchanged" : "Not sorted" };
   for (const by of found.orders) {
     const [least, most] = by === "value" ? ["Lowest", "Highest"] : ["Shortest", "Longest"];
     Object.assign(sorts, { [`${by} ascending`]: `${least} first`, [`${by} descending`]: `${most} first` });
