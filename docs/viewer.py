@@ -57,7 +57,9 @@ def main():
         browser = playwright.chromium.launch(executable_path=path)
         with granular.tools.view("data/shapes") as viewer:
             page = browser.new_page(viewport={"width": 1560, "height": 724})
-            page.goto(f"{viewer.url}#search=slowly&min.score=0.2&sort=score", wait_until="networkidle")
+            page.goto(
+                f"{viewer.url}#search=slowly&min.score=0.2&sort=score", wait_until="networkidle"
+            )
             shot = Image.open(io.BytesIO(page.screenshot()))
         shot.quantize(method=Image.Quantize.MAXCOVERAGE).save(target, optimize=True)
         os.chdir(target.parent)

@@ -81,11 +81,11 @@ def browser(request):
     """Each browser, headless: the one on PATH, or the one that CHROMIUM or FIREFOX names."""
     name = request.param
     path = os.environ.get(name.upper()) or shutil.which(name)
+    required = os.environ.get("REQUIRE_BROWSER" if name == "chromium" else "REQUIRE_FIREFOX")
+    stop = pytest.fail if required else pytest.skip
     if not (path and importlib.util.find_spec("playwright")):
-        required = os.environ.get("REQUIRE_BROWSER" if name == "chromium" else "REQUIRE_FIREFOX")
-        stop = pytest.fail if required else pytest.skip
         stop(f"needs Playwright, and {name} on PATH or named by {name.upper()}")
-    from playwright.sync_api import expect, sync_playwright
+    from playwright.sync_api import Error, expect, sync_playwright
 
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
@@ -100,6 +100,10 @@ def browser(request):
                 env={**os.environ, "MOZ_REMOTE_SETTINGS_DEVTOOLS": "1"},
             )
         with contextlib.closing(launched):
+            try:
+                launched.new_context().close()
+            except Error as error:  # Playwright may use a command that a stock Firefox lacks.
+                stop(f"this Playwright cannot drive this {name}: {error}")
             yield launched
 
 

@@ -29,3 +29,10 @@ def test_the_table_needs_no_import_but_granular(tmp_path, write):
         "assert not {'granular.viewer', 'http.server'} & sys.modules.keys()"
     )
     subprocess.run([sys.executable, "-c", script, path], check=True, timeout=60)
+
+
+def test_keys_have_the_order_of_the_source_and_a_blank_text_is_marked(tmp_path, write):
+    attrs = {"column_order": ["zebra", "ant"]}
+    spec, row = {"ant": "utf8", "zebra": "utf8"}, {"ant": "", "zebra": " "}
+    text = granular.open(write(tmp_path / "d", spec, [row], attrs=attrs))._repr_html_()
+    assert text.index("zebra") < text.index("ant<") < text.index("blank") < text.index("empty")

@@ -79,12 +79,14 @@ def test_the_command_names_its_own_option_and_the_page_learns_of_gaps(
     tmp_path, write, serve, capsys
 ):
     path = write(tmp_path / "data", {"x": "utf8"}, [{"x": "ab"}] * 9, shardlen=3)
-    shutil.rmtree(path / "000000")
+    shutil.rmtree(path / "000001")
     assert main(["view", str(path)]) == 1
     assert capsys.readouterr().err.endswith("that are there, pass --no-strict.\n")
-    os.truncate(path / "000001/x.bag", 3)
+    os.truncate(path / "000002/x.bag", 3)
     gaps = serve(path, strict=False).json("/dataset")["gaps"]
-    assert gaps == [{"at": 0, "lost": 3, "shard": 0}, {"at": 1, "lost": 2, "shard": 1}]
+    assert gaps == [{"at": 3, "lost": 3, "shard": 1}, {"at": 4, "lost": 2, "shard": 2}]
+    shutil.rmtree(path / "000000")  # It has the manifest.
+    assert granular.datasets.gaps(path) == [(0, None, 0), (0, None, 1)]
 
 
 def test_the_command_shows_what_is_left_until_ctrl_c(tmp_path, write, connect):

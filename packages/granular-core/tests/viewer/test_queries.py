@@ -189,6 +189,11 @@ def test_a_histogram_holds_any_numbers(tmp_path, write, serve, values):
         )
 
 
+def test_dates_show_their_range(tmp_path, write, serve):
+    client = serve(write(tmp_path / "d", {"x": "utf8"}, [{"x": f"2024-0{n}"} for n in (5, 9, 1)]))
+    assert client.json("/summary?key=0")["span"] == ["2024-01", "2024-09"]
+
+
 def test_a_large_key_is_counted_in_a_sample_from_all_over(tmp_path, write, serve, monkeypatch):
     monkeypatch.setattr(summary, "WHOLE_BYTES", 0)
     client = serve(write(tmp_path / "d", {"x": "int"}, [{"x": n // 5000} for n in range(20_000)]))
@@ -245,6 +250,29 @@ def test_joined_and_compressed_keys_and_those_without_a_codec(tmp_path, write, s
     write(tmp_path / "b", {"c": "mine"}, [{"c": bytes(n % 3)} for n in range(9)], encoders=None)
     client = serve(granular.join(tmp_path / "a", granular.open(tmp_path / "b", {"mine": list})))
     assert matches(client, "search=xxx&minlength.c=1&sort=b") == [8, 7, 5, 4]
+
+
+def test_media_is_measured_as_the_reader_measures_it(tmp_path, write, serve):
+    for module in "granular_codecs", "PIL", "soundfile", "av":
+        pytest.importorskip(module)
+    rows = [
+        {
+            "image": np.zeros((n, 20 - 2 * n, 3), np.uint8),
+            "sound": {"samples": np.zeros(100 * n, np.int16), "rate": 8000},
+            "video": np.zeros((n, 16, 16, 3), np.uint8),
+        }
+        for n in (3, 9, 5)
+    ]
+    spec = {"image": "png?", "sound": "flac?", "video": "mp4?"}
+    client = serve(write(tmp_path / "d", spec, [dict.fromkeys(spec), *rows]))
+    found = [client.json(f"/summary?key={key}") for key in range(3)]
+    assert [(*each["span"], each["unit"], each["missing"]) for each in found] == [
+        ("18", "50", "pixels", 1),
+        ("300", "900", "samples", 1),
+        ("3", "9", "frames", 1),
+    ]
+    assert matches(client, "sort=image") == [2, 1, 3, 0]
+    assert matches(client, "minlength.sound=500&sort=video&order=descending") == [2, 3]
 
 
 def test_batches_of_some_rows(dataset):

@@ -57,6 +57,7 @@ def view(dataset: AnyPath | datasets.Reader, *, port: int = 0, strict: bool = Tr
         else:
             path = as_path(dataset)
             notice = datasets.unfinished(path)  # Asked first, as an import may end meanwhile.
+            notice = notice and notice.replace(", or pass strict=False to read what is there", "")
             # Without decoders, so that a type with no codec fails only its own cells.
             reader = datasets.open(path, None, strict=strict and not notice)
             resources.enter_context(reader)

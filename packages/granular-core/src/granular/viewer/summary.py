@@ -23,7 +23,11 @@ _WHOLE_ROWS, _SAMPLE_ROWS, _SAMPLE_BYTES = 4_000_000, 4096, 8 << 20
 _PROBED_ROWS, _REMOTE_PROBED_ROWS = 1024, 64
 # The number of places at which a sample is taken. Each costs several requests in an object store.
 _PLACES, _REMOTE_PLACES = 128, 8
-_BINS, _FEW, _MAX_CLASSES, _MAX_NAME, _MAX_DAMAGED = 16, 10, 1000, 200, 100
+_BINS = 16
+# Numbers with so few values are classes. So many classes are listed, with names up to this length.
+_FEW, _MAX_CLASSES, _MAX_NAME = 10, 1000, 200
+_MAX_ALIKE = 40  # Texts of one length, up to this, show their range and not their length.
+_MAX_DAMAGED = 100  # After so many, the rest of a run is left out.
 
 
 def summary(field: Field) -> dict[str, Any]:
@@ -53,9 +57,11 @@ def summary(field: Field) -> dict[str, Any]:
     if by_value and (classes := _classes(field, values)):
         return found | classes
     if field.kind == "text" and by_value:
-        if not field.unit:
-            return found | {"span": [str(end) for end in pc.min_max(values).as_py().values()]}
-        values, by_value = pc.utf8_length(values), False
+        lengths = pc.utf8_length(values)
+        shortest, longest = pc.min_max(lengths).as_py().values()
+        if not field.unit or shortest == longest <= _MAX_ALIKE:  # Dates, times or ids.
+            return found | {"span": list(pc.min_max(values).as_py().values())}
+        values, by_value = lengths, False
     return found | _histogram(values, "" if by_value else "length")
 
 

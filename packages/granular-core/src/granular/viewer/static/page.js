@@ -13,12 +13,20 @@ let loaders;
 let query = new URLSearchParams();
 let first = 0;
 let total = 0;
+let loading = 0;
 let leaving = new AbortController();
 let scanning = new AbortController();
 
 function say(id, ...messages) {
   byId(id).textContent = messages.filter((message) => message).join(" ");
   byId(id).hidden = !byId(id).textContent;
+}
+
+// While a new page has no cells, the columns keep their widths, so that the table stays in place.
+function holdWidths(hold) {
+  const headings = [...byId("keys").children];
+  const widths = headings.map((th) => (hold ? `${th.getBoundingClientRect().width}px` : ""));
+  headings.forEach((th, at) => (th.style.minWidth = widths[at]));
 }
 
 // The cells of one key that come into view together are fetched together.
@@ -28,12 +36,15 @@ function loader(column, signal) {
     const cells = [...seen];
     seen = new Map();
     const rows = cells.map(([, row]) => row);
+    loading++;
     const found = await get("cells", { key: column.key, rows }, signal).catch((error) => rows.map(() => failure(error)));
+    loading--;
     if (signal.aborted) return;
     cells.forEach(([td, row], at) => {
       td.append(render(found[at], { key: column.key, row }, column));
       td.className = "";
     });
+    if (!loading) holdWidths(false);
   }
   return (row) => {
     const td = make("td", "pending");
@@ -168,6 +179,7 @@ function show() {
   total = query.size ? 0 : dataset.length;
   if (query.size) first = /^\d{1,15}$/.test(place.at) ? Number(place.at) : 0;
   else first = (total && place.at && parse(place.at)) || 0;
+  if (byId("rows").children.length) holdWidths(true);
   showRows([]);
   main.scrollTop = 0;
   main.ariaBusy = false;
@@ -250,6 +262,7 @@ function listen() {
     });
   }
   addEventListener("hashchange", show);
+  addEventListener("resize", () => holdWidths(false));
   listenToKeys();
 }
 
