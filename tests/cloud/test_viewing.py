@@ -43,3 +43,18 @@ def test_the_page_finds_things_in_a_bucket(tmp_path, bucket, s3, show, expect):
     expect(page.locator("tbody .index")).to_have_text(["143", "145", "147", "149", "141"])
     expect(page.locator("tbody tr").first).to_contain_text("8 \N{MULTIPLICATION SIGN} 1,")
     expect(page.locator("tbody tr").first.locator("li")).to_have_text(["a", "word 143"])
+
+
+def test_large_values_in_a_bucket_are_sorted_by_their_headers(tmp_path, bucket, s3):
+    sizes = [90_000, 50_000, 70_000, 80_000, 60_000]
+    with granular.DatasetWriter(tmp_path / "data", {"x": "array"}) as writer:
+        writer.extend({"x": np.zeros(size, np.uint8)} for size in sizes)
+    s3.put(str(tmp_path / "data"), f"{bucket}/data", recursive=True)
+    with granular.tools.view(f"{bucket}/data") as viewer:
+        _, _, host, secret, _ = viewer.url.split("/")
+        connection, found = http.client.HTTPConnection(host), {"scanned": 0}
+        while found["scanned"] < len(sizes):
+            connection.request("GET", f"/{secret}/matches?query=sort%3Dx")
+            found = json.load(connection.getresponse())
+        connection.close()
+    assert found["rows"] == np.argsort(sizes).tolist()

@@ -252,7 +252,9 @@ def test_joined_and_compressed_keys_and_those_without_a_codec(tmp_path, write, s
     assert matches(client, "search=xxx&minlength.c=1&sort=b") == [8, 7, 5, 4]
 
 
-def test_media_is_measured_as_the_reader_measures_it(tmp_path, write, serve):
+@pytest.mark.parametrize("bulky", [False, True])
+def test_media_is_measured_by_its_headers(anywhere, write, serve, monkeypatch, bulky):
+    monkeypatch.setattr(fields, "_BULKY", 0 if bulky else 1 << 20)
     for module in "granular_codecs", "PIL", "soundfile", "av":
         pytest.importorskip(module)
     rows = [
@@ -264,7 +266,7 @@ def test_media_is_measured_as_the_reader_measures_it(tmp_path, write, serve):
         for n in (3, 9, 5)
     ]
     spec = {"image": "png?", "sound": "flac?", "video": "mp4?"}
-    client = serve(write(tmp_path / "d", spec, [dict.fromkeys(spec), *rows]))
+    client = serve(write(anywhere, spec, [dict.fromkeys(spec), *rows]))
     found = [client.json(f"/summary?key={key}") for key in range(3)]
     assert [(*each["span"], each["unit"], each["missing"]) for each in found] == [
         ("18", "50", "pixels", 1),

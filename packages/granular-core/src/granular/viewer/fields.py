@@ -13,10 +13,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from bagfile import Ints, Records
+from bagfile import Ints, Records, StoreError
 from bagfile.storage import concurrently
 from granular import codecs
-from granular.codecs import StoredItems, StoredValue, TypeName
+from granular.codecs import ByteRange, StoredItems, StoredValue, TypeName
 from granular.datasets import Reader, missing_codec
 from granular.interchange.arrow_columns import ArrowColumn
 from granular.interchange.table import Table
@@ -102,12 +102,13 @@ class Field:
             return "items"
         if self.kind and self.kind != "nested":
             return _UNITS["utf8"] if self.type.base == "utf8" else None
-        if self._measure:
+        if self.measure:
             return _MEDIA_UNITS.get(self.type.media or "", "rows")
         return _UNITS.get(self.type.base, _STORED)
 
     @functools.cached_property
-    def _measure(self) -> Callable[..., Any] | None:
+    def measure(self) -> Callable[..., Any] | None:
+        """The function with which the codec reads a value's header, if it has one."""
         if missing_codec(self.key, self.type.base):
             return None
         try:
@@ -122,7 +123,7 @@ class Field:
         bulky = self.size > _BULKY * len(self.reader) or "+zstd" in self.type
         if aspect is Aspect.PRESENCE or self.listed:
             return bulky
-        return self.type.base != "utf8" and bool(bulky or self._measure or self.type.base == "zarr")
+        return self.type.base != "utf8" and (bulky or self.type.base == "zarr")
 
     def read(
         self, aspect: Aspect, rows: range, test: Callable[[Any], Any] | None = None
@@ -162,6 +163,13 @@ class Field:
                     array = pc.if_else(pc.equal(array, _NIL), None, array)
                 if aspect is Aspect.PRESENCE:
                     yield array
+                elif self.measure and not self.listed:
+                    for start in range(0, len(array), _PROBED_ROWS):
+                        files = array[start : start + _PROBED_ROWS].to_pylist()
+                        found = [
+                            None if f is None else self._measured(ByteRange.held(f)) for f in files
+                        ]
+                        yield pa.array(found, pa.int64())
                 elif self.type.base == "array" and not self.listed:
                     yield _of_arrays(array, _first_axes if aspect is Aspect.LENGTH else _scalars)
                 else:
@@ -186,7 +194,9 @@ class Field:
 
         if not self.reader.remote:
             return visit(rows)
-        return [found[0] for found in concurrently(visit, [range(row, row + 1) for row in rows])]
+        # Neighbours share the requests for their table, and the runs wait side by side.
+        runs = [rows[start : start + 4] for start in range(0, len(rows), 4)]
+        return [length for found in concurrently(visit, runs) for length in found]
 
     def _length(self, value: StoredValue | StoredItems, aspect: Aspect) -> int | None:
         if isinstance(value, StoredItems):
@@ -195,16 +205,22 @@ class Field:
             return None
         if self.kind == "nested" and content.size == 1 and content.read() == _NIL:
             return None
-        if aspect is Aspect.LENGTH and self._measure:
-            try:
-                header = self._measure(content)
-            except OSError as error:  # Media libraries raise these for a malformed file.
-                raise ValueError(error_text(error)) from error
-            return int(header.area or header.length)
+        if aspect is Aspect.LENGTH and self.measure:
+            return self._measured(content)
         if aspect is Aspect.LENGTH and self.unit == "rows":
             shape = found.shape if (found := value.array_header()) else value.decode().shape
             return next(iter(shape), None)
         return content.size
+
+    def _measured(self, content: ByteRange) -> int:
+        assert self.measure
+        try:
+            header = self.measure(content)
+        except StoreError:
+            raise
+        except OSError as error:  # Media libraries raise these for a malformed file.
+            raise ValueError(error_text(error)) from error
+        return int(header.area or header.length)
 
 
 def items_of(array: Any) -> tuple[Any, Ints | None]:

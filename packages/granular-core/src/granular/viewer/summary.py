@@ -20,7 +20,7 @@ from granular.viewer.query import orders_of, tests_of
 # A key with more bytes than this, on a disk or in a store, is counted in a sample.
 WHOLE_BYTES, _REMOTE_WHOLE_BYTES = 64 << 20, 16 << 20
 _WHOLE_ROWS, _SAMPLE_ROWS, _SAMPLE_BYTES = 4_000_000, 4096, 8 << 20
-_PROBED_ROWS, _REMOTE_PROBED_ROWS = 1024, 64
+_PROBED_ROWS, _REMOTE_PROBED_ROWS = 1024, 16
 # The number of places at which a sample is taken. Each costs several requests in an object store.
 _PLACES, _REMOTE_PLACES = 128, 8
 _BINS = 16
@@ -75,6 +75,7 @@ def _sample(field: Field, aspect: Aspect) -> list[range]:
         size = 16 * length if only_counts else field.size * (4 if "+zstd" in field.type else 1)
         fits = size <= (_REMOTE_WHOLE_BYTES if remote else WHOLE_BYTES) and length <= _WHOLE_ROWS
         wanted = length if fits else min(_SAMPLE_ROWS, _SAMPLE_BYTES * length // size)
+        wanted = min(wanted, _PROBED_ROWS) if field.measure and not field.listed else wanted
     if wanted >= length:
         return [range(length)]
     places, dice = min(_REMOTE_PLACES if remote else _PLACES, wanted), random.Random(0)

@@ -3,7 +3,17 @@ import { TESTS, change, className, clearFilters, read, setSort, sortOf } from ".
 import { byId, counted, get, make, number, rove, whenSeen } from "./shared.js";
 
 const SHOWN_CLASSES = 3;
-let counting = Promise.resolve();
+// Two at a time, so that the cells do not wait for a connection, nor all headings for a slow one.
+const waiting = [];
+let counting = 0;
+
+async function queue(job) {
+  waiting.push(job);
+  if (counting === 2) return;
+  counting++;
+  while (waiting.length) await waiting.shift()();
+  counting--;
+}
 
 function summaryOf(column) {
   column.summary ??= get("summary", { key: column.key }).catch((error) => {
@@ -107,8 +117,7 @@ export function heading(column) {
       },
       (error) => error.lost || th.append(make("div", "note", error.message)),
     );
-  // One at a time, so that the cells do not wait for a connection.
-  return whenSeen(th, () => (counting = counting.then(count)));
+  return whenSeen(th, () => queue(count));
 }
 
 function choice(name, text, options, value) {
