@@ -93,6 +93,12 @@ export function strip(cell, place, render) {
   if (length > CHUNK) note.append(make("label", "", "go to ", jump));
 
   list.onscroll = fill;
+  // At an end of the strip, Firefox would hand the wheel on to the table.
+  list.onwheel = (event) => {
+    if (Math.abs(event.deltaX) <= Math.abs(event.deltaY) || list.scrollWidth <= list.clientWidth) return;
+    event.preventDefault();
+    list.scrollLeft += event.deltaX;
+  };
   list.addEventListener("focusin", (event) => {
     const item = event.target.closest("[data-item]")?.dataset.item;
     if (item) select(Number(item));
