@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 DECODE_OPTIONS = "decode_options"
+"""The name of the attribute that holds the default decoding options of each key."""
 KEY_STATS = "key_stats"
 # Each is a dict by key, and says what that key's values mean.
 _BY_KEY = "class_names", "source_types", DECODE_OPTIONS, KEY_STATS
