@@ -56,7 +56,7 @@ def main():
         path = os.environ.get("CHROMIUM") or shutil.which("chromium")
         browser = playwright.chromium.launch(executable_path=path)
         with granular.tools.view("data/shapes") as viewer:
-            page = browser.new_page(viewport={"width": 1560, "height": 724})
+            page = browser.new_page(viewport={"width": 1600, "height": 724})
             page.goto(
                 f"{viewer.url}#search=slowly&min.score=0.2&sort=score", wait_until="networkidle"
             )

@@ -24,8 +24,8 @@ _PROBED_ROWS, _REMOTE_PROBED_ROWS = 1024, 16
 # The number of places at which a sample is taken. Each costs several requests in an object store.
 _PLACES, _REMOTE_PLACES = 128, 8
 _BINS = 16
-# Numbers with so few values are classes. So many classes are listed, with names up to this length.
-_FEW, _MAX_CLASSES, _MAX_NAME = 10, 1000, 200
+# Values that repeat are classes if they are few, or are texts as short as names usually are.
+_FEW, _USUAL_NAME, _MAX_NAME, _MAX_CLASSES = 10, 30, 200, 1000
 _MAX_ALIKE = 40  # Texts of one length, up to this, show their range and not their length.
 _MAX_DAMAGED = 100  # After so many, the rest of a run is left out.
 
@@ -100,7 +100,9 @@ def _classes(field: Field, values: Any) -> dict[str, Any] | None:
     counts = pc.value_counts(values)
     distinct, repeat = counts.field("values"), 2 * len(counts) <= len(values)
     if field.kind == "text":
-        is_class = repeat and pc.max(pc.utf8_length(distinct)).as_py() <= _MAX_NAME
+        lengths = pc.utf8_length(distinct).to_numpy()
+        like_names = len(counts) <= _FEW or lengths.mean() <= _USUAL_NAME
+        is_class = repeat and like_names and lengths.max() <= _MAX_NAME
     else:
         is_class = field.classes or field.kind == "bool" or (repeat and len(counts) <= _FEW)
     if not is_class:
