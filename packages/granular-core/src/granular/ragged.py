@@ -14,10 +14,11 @@ Sizes = int | Sequence[int | None] | None
 
 
 class Ragged:
-    """Arrays of one dtype and rank but different shapes, stored without padding.
+    """Arrays of one dtype and number of dimensions but of different shapes, without padding.
 
-    `values` is flat: each row's elements in C order, row after row. `shapes` is an int64
-    array with one line for each row, and row `i` is `values[offsets[i] : offsets[i + 1]]`.
+    Each array is a row. `values` is a flat array of all the rows' elements in C order, and
+    `shapes[i]` is the shape of row `i`. That row's elements are
+    `values[offsets[i] : offsets[i + 1]]`.
 
     >>> batch = Ragged.fromlist([np.array([1, 2, 3]), np.array([4])])
     >>> batch[1]
@@ -50,7 +51,7 @@ class Ragged:
 
     @classmethod
     def fromlist(cls, rows: Sequence[ArrayLike]) -> Self:
-        """Pack one or more arrays that share a dtype and a rank."""
+        """Make a `Ragged` from one or more arrays of the same dtype and number of dimensions."""
         arrays = [np.asarray(row) for row in rows]
         if not arrays:
             raise ValueError("Ragged.fromlist needs at least one row, to know the dtype and rank.")
@@ -122,10 +123,11 @@ class Ragged:
     def padded(
         self, fill: Any = 0, *, multiple: Sizes = None, length: Sizes = None
     ) -> NDArray[Any]:
-        """Return one array as large as the largest row in each dimension, with `fill` around.
+        """Stack the rows into one array, padding each with `fill` to the largest row's size.
 
-        A number applies to the rows' first dimension. A tuple applies to the first few, as in
-        `multiple=(32, 32)` for images, and None in it leaves a dimension alone.
+        An integer for `multiple` or `length` applies to the rows' first dimension. A tuple applies
+        to their first few dimensions, as in `multiple=(32, 32)` for images. None in the tuple
+        leaves that dimension at the largest row's size.
 
         Args:
             multiple: Round the size up to a multiple of this, so that few shapes occur.

@@ -29,31 +29,36 @@ _NO_DATASET = "Iterate over it in place of torch's DataLoader, not inside one."
 class Loader:
     """An iterator over batches of a source's datapoints, which must be dicts.
 
-    Row `j` of a batch is the source at step `consumed + shard_id * batch + j`. Numbers and arrays
-    come stacked, strings and other objects as lists, and dicts stay nested. Batches are
-    writable, and the loader never touches one again. It ends if its source does, and the next
-    loop over it starts a new pass. Threads may share it.
+    A batch is a dict with the same keys. Numbers and arrays are stacked, strings and other objects
+    come as lists, and nested dicts stay nested. You may change a batch and keep it.
+
+    The loader ends when its source ends. The next loop over it then starts a new pass, in the next
+    epoch's order. Threads may share a loader.
 
     Args:
         source: A reader, a sequence, a function of the step, or one of `granular.sources`.
-        batch: Rows in each of this shard's batches.
-        prefetch: How many fetches of one or more batches to queue beyond one for each worker.
+        batch: How many rows each of this rank's batches has. Row `j` is the source's datapoint at
+            step `consumed + shard_id * batch + j`, unless there is a plan.
+        prefetch: How many tasks to queue in addition to one for each worker. A task is to read
+            one large batch or several small batches.
         workers: The most threads or processes to use. With 0, all work happens in `next()`.
-        recycle_after: Accepted from upstream Granular's callers. Batches stay valid regardless.
-        shard_id: This rank's number, below `num_shards`, or `"auto"` to take both from PyTorch's
-            process group. In a group of several ranks, pass this or `num_shards=1`.
-        num_shards: How many ranks share the stream, by default one.
+        recycle_after: Ignored, and accepted for upstream Granular's sake. Batches stay valid.
+        shard_id: This rank's number, below `num_shards`, or `"auto"` to take both numbers from
+            PyTorch's process group. In a group of several ranks, pass this or `num_shards=1`.
+        num_shards: How many ranks share the batches, by default one.
         mp: A `multiprocessing` context to start worker processes with.
-        ragged: Keys whose shape varies, to come as `Ragged`. Name a nested key `outer/inner`.
-        executor: Where the work runs. Batches are the same for all four choices.
-        seed_globals: Whether to seed Python's, NumPy's and torch's global generators from the
+        ragged: The keys whose shape varies. Each comes as a `Ragged`. Write a nested key as
+            `"outer/inner"`.
+        executor: Where the work runs: `"inline"`, `"thread"` or `"process"`. With `"auto"`, the
+            loader picks the cheapest for the source. The batches are the same with each.
+        seed_globals: Whether to seed Python's, NumPy's and PyTorch's global generators from the
             step before running your code for a datapoint or a batch. Generators that your code
             holds are seeded regardless.
-        plan: A `Bucket` or a `Pack`, to group examples by length instead of taking them in turn.
-        batch_transform: A function that the workers apply to each whole batch. It gets `seed` if
-            it takes one.
+        plan: A `Bucket` or a `Pack`, which groups the datapoints by length.
+        batch_transform: A function that the workers apply to each whole batch. If it has a
+            parameter `seed`, it gets a list for `numpy.random.default_rng`.
         skip_damaged: Whether to leave out, and count, datapoints that raise `CorruptBagError`.
-        drop_last: Whether to end a pass when too little is left to give each shard a full batch.
+        drop_last: Whether to end a pass when too little is left to give each rank a full batch.
     """
 
     def __init__(
@@ -147,19 +152,19 @@ class Loader:
 
     @property
     def batch(self) -> int:
-        """The `batch` that the loader was made with."""
+        """The batch size that the loader was made with."""
         return self._prefetcher.batcher.batch
 
     @property
     def num_shards(self) -> int:
-        """How many ranks share the stream."""
+        """How many ranks share the batches."""
         return self._share.current()[1]
 
     @property
     def consumed(self) -> int:
-        """How many steps all shards together have delivered in this pass. Assign to it to seek.
+        """How many datapoints all ranks together have had in this pass. Assign to it to seek.
 
-        Under a plan, it is the first step of the window that is being delivered.
+        With `Bucket` or `Pack`, it is the first step of the current planning window.
         """
         with self._consumers.lock:
             return self._schedule.step_at(self._position)
@@ -180,10 +185,11 @@ class Loader:
             return not self._schedule.remaining(self._position, 1) and self._schedule.error is None
 
     def has_examples_left(self) -> bool:
-        """Say whether the pass has more to give than batches that `skip_damaged` has emptied.
+        """Say whether any example is left in this pass.
 
-        To find out, a loader that skips damage waits for its next batches. With several shards
-        this is `not at_end`, so that all agree.
+        This differs from `not at_end` only with `skip_damaged`, where all the remaining batches may
+        be empty. To find that out, the loader waits for its next batches. With several ranks, the
+        answer is always `not at_end`, so that the ranks agree.
         """
         with self._consumers.lock:
             schedule = self._schedule
@@ -222,10 +228,10 @@ class Loader:
         return True
 
     def stats(self) -> dict[str, float]:
-        """Return counts and times for this shard, since the loader was made.
+        """Return a dict of counts and times for this rank, since the loader was made.
 
-        `wait_share` is the part of the time from the first batch to the latest that was spent
-        inside `next()`. Near 0, faster loading would not speed up training.
+        Its `wait_share` is the share of the time from the first batch to the latest that was spent
+        inside `next()`. If that is near 0, faster loading would not speed up training.
         """
         elapsed = self._last_time - self._first_time
         return {
@@ -238,17 +244,18 @@ class Loader:
         }
 
     def save(self) -> dict[str, Any]:
-        """Return the position, as a dict that JSON can hold. It is the same on all shards."""
+        """Return the position, as a dict that JSON can hold. It is the same on all ranks."""
         return self._save(0)
 
     def load(self, state: Mapping[str, Any], *, reweighted: bool = False) -> None:
-        """Continue from a saved position, with any workers, shards and (unless bucketed) batch.
+        """Continue from a state that `save` returned, without reading the earlier data.
 
-        Raises ValueError if the state belongs to another order or another dataset.
+        The number of workers and ranks may differ from the saved run. So may the batch size, except
+        with `Bucket`. A state from another order or another dataset raises `ValueError`.
 
         Args:
             reweighted: Whether a `Mix` may have other weights or more sources than in the saved
-                run. Each source then goes on from where it stood.
+                run. Each source then continues from where it stood.
         """
         if not isinstance(state, Mapping) or "step" not in state:
             raise ValueError(f"load() needs a dict with a 'step', as from save(), not {state!r}.")
@@ -268,7 +275,7 @@ class Loader:
             self._move(schedule, position)
 
     def next_pass(self) -> None:
-        """Go to the start of the next pass, for any thread to read."""
+        """Go to the start of the next pass. Any thread may call this, and then read that pass."""
         with self._consumers.lock:
             self._start_next_pass()
 
@@ -297,8 +304,9 @@ class Loader:
     def spread_last_batches(self) -> bool:
         """From now on, give a rank whose last batch would be empty half of another batch.
 
-        Call it on all ranks. Each example still comes once, and a batch stays empty only if the
-        last two steps have fewer examples than batches. Returns whether ranks share the stream.
+        Call it on all ranks, so that each has a loss to compute in the last step. Every example
+        still comes once. A batch stays empty only if the last two steps have fewer examples than
+        batches. Returns whether the loader is one of several ranks.
         """
         with self._consumers.lock:
             self._take_share()

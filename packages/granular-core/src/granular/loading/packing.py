@@ -45,19 +45,22 @@ class _Runs(NamedTuple):
 class Pack(Plan):
     """Pack examples into rows of one length, as in `plan=Pack("tokens", 1024, split=True)`.
 
-    Batches gain `segment_ids` (from 1 in each row, and 0 for padding), `positions` (from 0 in each
-    segment) and `segment_counts` (the segments in each row). A segment is an example, or a piece of
-    one. Keys that are not packed have one entry for each segment, row after row.
+    An example within a row, or a piece of an example, is a segment. Batches gain three keys:
+    `segment_ids` numbers each row's segments from 1 and is 0 for padding, `positions` counts from 0
+    in each segment, and `segment_counts` is each row's number of segments. Keys that are not packed
+    have one entry for each segment, row after row.
 
     Args:
-        keys: The key to pack, or several that have one length in each example.
+        keys: The key to pack, or several keys that have the same length within each example.
         length: The length of a row.
-        split: Whether to cut an example where its row ends, and go on in another. Examples may
-            then have any length, and only the last row of a pass has padding.
-        segments: Whether to add those three keys. A model that attends across examples needs none.
-        fill: What pads the packed keys. A dict gives some of them their own, and the others 0.
-        window: How many consecutive steps of the source are packed together.
-        seed: Decides the order of a window's rows.
+        split: Whether to cut an example where its row ends, and continue it in another row.
+            Examples may then have any length, and only the last row of a pass has padding.
+        segments: Whether to add `segment_ids`, `positions` and `segment_counts`. A model that
+            attends across examples does not need them.
+        fill: The value that pads the packed keys, or a dict with a value for some keys. Keys that
+            the dict leaves out are padded with 0.
+        window: How many consecutive datapoints of the source are packed together.
+        seed: Decides the order in which the rows of those datapoints are delivered.
     """
 
     def __init__(

@@ -103,15 +103,16 @@ class Plan:
 
 
 class Bucket(Plan):
-    """Batch examples of like length, as in `Loader(source, 64, plan=Bucket("tokens"))`.
+    """Batch examples of similar length, as in `Loader(source, 64, plan=Bucket("tokens"))`.
 
     Args:
-        key: The key whose stored length decides. That of a sound is its samples, of a video its
-            frames, and of an image its pixels. A number, such as a duration, is its own length.
-        budget: The most that a batch's rows times its longest length may be. The loader's
-            `batch` is then an upper bound on the rows.
-        window: How many consecutive steps of the source are sorted together.
-        seed: Decides the order of a window's batches.
+        key: The key to sort by. A sound's length is its number of samples, a video's is its number
+            of frames, and an image's is its number of pixels. If the key holds a number, such as a
+            duration, that number is the length.
+        budget: The largest size of a padded batch, which is its number of rows times its longest
+            length. The loader's `batch` is then only an upper bound on the rows.
+        window: How many consecutive datapoints of the source are sorted together.
+        seed: Decides the order in which the batches of those datapoints are delivered.
     """
 
     _full = False  # Whether examples that would make a short batch wait for the next window.

@@ -64,7 +64,7 @@ class Combiner(Source):
 
 
 class Concat(Combiner):
-    """Give all items of one source after another, and end. Each must have a length."""
+    """Give all datapoints of the first source, then of the next. Each must have a length."""
 
     def __init__(self, sources: Iterable[Any]) -> None:
         super().__init__(sources)
@@ -126,13 +126,13 @@ class Interleave(Alternation):
 
 
 class Mix(Alternation):
-    """Draw from sources at random, in proportion to `weights`, until one has nothing left.
+    """Draw from sources at random, in proportion to `weights`, until a source has nothing left.
 
-    Each source is read at its own steps 0, 1, 2, ..., so none skips or repeats an item.
+    A source that is drawn gives its next datapoint, so none is skipped or repeated.
 
     Args:
-        by_length: A key, such as `"tokens"`. The weights are then shares of its stored length,
-            and not of the datapoints.
+        by_length: A key, such as `"tokens"`. The weights are then shares of that key's total
+            stored length, instead of shares of the datapoints.
     """
 
     _shuffles = True

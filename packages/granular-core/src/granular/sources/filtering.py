@@ -11,10 +11,13 @@ from granular.sources.scanning import datapoints
 
 
 class Filter(Subset):
-    """Keep the datapoints for which `predicate` is true, in their order, and end.
+    """Keep the datapoints for which `predicate` is true, in their order.
 
-    It reads the source once, as it is made, and then holds only indices. With `keys`, the
-    predicate gets only those keys, and no other is read for it. The result has all keys.
+    It reads the whole source once, when you make it, and afterwards holds only indices.
+
+    Args:
+        keys: The keys that the predicate needs. Only those are read for it, but the datapoints that
+            are kept have all their keys.
 
     >>> list(Filter(range(10), lambda number: number % 4 == 0))
     [0, 4, 8]

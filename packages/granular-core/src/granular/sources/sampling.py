@@ -72,10 +72,14 @@ class Sampler(Source):
 
 
 class Epochs(Sampler):
-    """Visit each of the first `length` items once an epoch, in a new order each time.
+    """Give each datapoint once in each epoch, in a new order each time.
 
-    `length` defaults to all items. The source ends after `epochs` passes, or never. Shuffling
-    takes constant memory and no time to start, whatever the length.
+    Shuffling takes constant memory and no time to start, however large the source is.
+
+    Args:
+        length: How many of the source's first datapoints to use, by default all of them.
+        shuffle: Whether to shuffle. If not, every epoch is in the source's order.
+        epochs: How many epochs to give before ending. By default there is no end.
     """
 
     def __init__(
@@ -111,10 +115,11 @@ class Epochs(Sampler):
 
 
 class Sample(Sampler):
-    """Draw one of the first `length` items at each step, with replacement, without end.
+    """Draw a random datapoint at each step, with replacement and without end.
 
     Args:
-        weights: A number for each item, in proportion to which it is drawn.
+        length: How many of the source's first datapoints to draw from, by default all of them.
+        weights: A number for each datapoint, in proportion to which it is drawn.
     """
 
     _period = 1
@@ -166,9 +171,12 @@ def _stops(weights: Any, count: int) -> NDArray[np.float64]:
 
 
 class Truncate(Sampler):
-    """Repeat the first `limit` items of a source, or all `length` if there are fewer.
+    """Repeat the first `limit` datapoints of a source, or all of them if there are fewer.
 
-    It never ends, but its `len` is that number of items, so that `Epochs` can shuffle them.
+    It never ends, but its `len` is that number of datapoints, so that `Epochs` can shuffle them.
+
+    Args:
+        length: How many datapoints the source has, by default its `len`.
     """
 
     def __init__(self, source: Any, limit: int, length: int | None = None) -> None:
@@ -182,9 +190,9 @@ class Truncate(Sampler):
 
 
 class Subset(Sampler):
-    """Give the items of a source at `indices`, in that order, and end.
+    """Give the datapoints of a source at `indices`, in that order, and then end.
 
-    The indices may repeat. A `range` takes no memory, however long.
+    The indices may repeat. A `range` takes no memory, however long it is.
     """
 
     def __init__(self, source: Any, indices: Any) -> None:

@@ -18,10 +18,10 @@ BATCH_BYTES = 1 << 20
 
 
 class Piece:
-    """The datapoints of a batch that come from one reader, sequence or function.
+    """The datapoints in one batch of a `Scan` that come from the same reader, list or function.
 
     Attributes:
-        rows: Where in the batch each belongs.
+        rows: The position of each datapoint within the batch.
     """
 
     def __init__(self, route: Route) -> None:
@@ -89,12 +89,14 @@ def _same(old: Any, new: Any) -> bool:
 
 
 class Scan:
-    """Iterates over a source that has a length, for tools. Each batch is a list of `Piece`s.
+    """Read a whole source in batches, for a tool that saves, exports or summarises it.
+
+    The source must have a length. Each batch is a list of `Piece`s.
 
     Attributes:
-        attrs: The attributes of the readers below, without any on which they disagree.
-        spec: The spec of the reader, if the source only chooses among its datapoints, or None.
-        reader: The one reader whose values the source gives as they are stored, or None.
+        attrs: The attributes of the source's readers, except those on which they disagree.
+        spec: The reader's spec, if the source only chooses datapoints of one reader, or else None.
+        reader: The reader, if the source gives one reader's values unchanged, or else None.
     """
 
     def __init__(self, source: Any) -> None:

@@ -207,15 +207,15 @@ def split(
     *,
     key: str | Iterable[str] | Callable[[Any], Any] | None = None,
 ) -> list[Source]:
-    """Deal a source's items at random into parts, in proportion to `weights`.
+    """Divide a source's datapoints at random into parts, in proportion to `weights`.
 
-    Each item is in exactly one part, and stays there when its dataset is appended to. The parts
-    follow from the seed and the source's length, and take no memory.
+    Each datapoint is in exactly one part, and stays there when its dataset is appended to. Without
+    a `key`, the parts follow from the seed and the source's length, and take no memory.
 
     Args:
-        key: One or more keys, or a function of the datapoint, that name an item's group, such as
-            its speaker. Whole groups are then dealt, each by its name alone, so the sizes of the
-            parts vary by chance. The source is read once, and the parts hold indices.
+        key: One or more keys, or a function of the datapoint, that name a datapoint's group, such
+            as its speaker. Each group then goes whole to a part that its name decides, so the sizes
+            of the parts vary by chance. The source is read once, and the parts hold indices.
 
     >>> [len(part) for part in split(range(50), [0.9, 0.1])]
     [45, 5]

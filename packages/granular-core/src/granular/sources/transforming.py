@@ -87,7 +87,7 @@ class _Selecting(Wrapper):
 
 
 class Select(_Selecting):
-    """Keep only some keys of each datapoint. A reader below does not read the others."""
+    """Keep only some keys of each datapoint. The other keys are not read from a dataset."""
 
     def __init__(self, source: Any, keys: str | Iterable[str]) -> None:
         super().__init__(source, Selection(key_names("Select", keys)))
@@ -96,8 +96,9 @@ class Select(_Selecting):
 class Window(_Selecting):
     """Cut `keys` to the same random run of `size` items, such as a clip from an episode.
 
-    All starts are equally likely, and shorter values stay whole. A reader below reads only that
-    run of a sequence. The run moves in each epoch, inside `Epochs` or around it.
+    All starts are equally likely, and values shorter than `size` stay whole. Only the chosen run of
+    a sequence is read from a dataset. The run moves in each epoch, whether this source is inside
+    `Epochs` or around it.
     """
 
     _varies_by_epoch = True
@@ -114,11 +115,13 @@ class Window(_Selecting):
 
 
 class Transform(Wrapper):
-    """Apply `fn` to each datapoint of a source, keeping its length.
+    """Apply `fn` to each datapoint of a source. It may change the datapoint in place.
 
-    If `fn` takes the keyword `seed`, it gets the list `[seed, step]`, ready for
-    `numpy.random.default_rng`. Under a `Mix` or an `Interleave`, the step is theirs, so that no
-    two branches share a seed. Nor do stacked transforms, unless you give them the same one.
+    If `fn` has a parameter `seed`, it gets a list such as `[seed, step]` to pass to
+    `numpy.random.default_rng`. Put the transform outside `Epochs` to get new seeds in each epoch.
+
+    Transforms in different branches of a `Mix` or an `Interleave` never share a seed. Transforms
+    that wrap each other share their seeds only if you give them the same `seed`.
     """
 
     _runs_user_code = True

@@ -15,19 +15,19 @@ MEASURED_AT_ONCE = 4096
 
 
 class Windows(Source):
-    """Give every window of every episode once, in order, and end.
+    """Give every window of every episode once, in order. Each datapoint is an episode.
 
-    `Epochs` over it is therefore uniform over steps, however the episodes differ in length. It
-    measures the episodes as it is made, and a reader below reads only each window's items.
+    With `Epochs` around it, every time step counts equally, however the episodes differ in length.
+    It measures the episodes when you make it. Only each window's items are read from a dataset.
 
     Args:
-        keys: The keys to cut, which have one length in each episode. Other keys stay whole.
-        size: How many items a window has, from its step on.
-        stride: How far apart the windows' steps are.
-        offsets: For some keys, the items to take instead, counted from the step, as in
-            `{"image": [-1, 0], "action": range(16)}`. One number shifts the `size` items.
+        keys: The keys to cut, which have the same length within an episode. Others stay whole.
+        size: How many consecutive items a window has.
+        stride: How far apart the starts of the windows are.
+        offsets: Which items some keys get instead, counted from the window's start, as in
+            `{"image": [-1, 0], "action": range(16)}`. A single number shifts that key's window.
         pad: Whether windows may reach beyond an episode, whose first or last item then repeats.
-            Each key gains a mask such as `action_mask`, which is false there.
+            Each key gains a mask such as `action_mask`, which is false for the repeated items.
 
     >>> [window["t"] for window in Windows([{"t": [0, 1, 2]}, {"t": [7, 8]}], "t", 2)]
     [[0, 1], [1, 2], [7, 8]]
