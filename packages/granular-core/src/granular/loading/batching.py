@@ -15,7 +15,7 @@ import numpy as np
 from bagfile.storage import requests_made
 from granular.loading.plans import Plan
 from granular.loading.read import StepReader
-from granular.loading.schedule import Job, PlannedBatch
+from granular.loading.schedule import Job, PlannedBatches
 from granular.loading.seeding import Seeder, restoring
 from granular.loading.spec_inference import infer_fields
 from granular.ragged import Ragged
@@ -163,27 +163,32 @@ class Batcher:
         bounds = np.concatenate([[0], kept.cumsum()])[edges] if fetched.skipped else edges
         arranged = {}
         if self.plan and job.planned and fetched.count:
-            planned = job.planned[: fetched.count]
-            for number in fetched.skipped.keys() & range(fetched.count):
-                planned[number] = planned[number].keeping(kept[edges[number] : edges[number + 1]])
+            planned = job.planned.part(0, fetched.count)
+            if fetched.skipped:
+                whole = planned.whole.keeping(kept[: edges[fetched.count]])
+                planned = planned._replace(whole=whole)
             arranged = self._arrange(self.plan, table, planned, bounds, fetched)
         rows = itertools.pairwise(bounds[: fetched.count + 1].tolist())
         rest = {key: column for key, column in table.items() if key not in arranged}
         keys = dict.fromkeys(table)  # So that they keep their order.
-        fetched.batches = [keys | _rows_of(rest, slice(*each)) for each in rows]
+        fetched.batches = [
+            keys | _rows_of(rest, slice(*each)) if rest else {**keys} for each in rows
+        ]
         for key, parts in arranged.items():
             for batch, part in zip(fetched.batches, parts, strict=True):
                 batch[key] = part
 
     def _arrange(
-        self, plan: Plan, table: Any, planned: list[PlannedBatch], bounds: Steps, fetched: Fetched
+        self, plan: Plan, table: Any, planned: PlannedBatches, bounds: Steps, fetched: Fetched
     ) -> dict[Any, list[Any]]:
         """Have the plan arrange all batches at once, up to any that it finds a fault in."""
         table = _rows_of(table, slice(bounds[fetched.count]))
-        if fault := plan._fault(table, PlannedBatch.joined(planned), self.root):
+        if fault := plan._fault(table, planned.whole, self.root):
             fetched.count, fetched.error = _batch_of(fault[0], bounds), fault[1]
             table = _rows_of(table, slice(bounds[fetched.count]))
-        return plan._arrange(table, planned[: fetched.count], self.root) if fetched.count else {}
+        return (
+            plan._arrange(table, planned.part(0, fetched.count), self.root) if fetched.count else {}
+        )
 
     def _transform(
         self, transform: BatchTransform, job: Job, fetched: Fetched, steps: Steps, edges: Steps

@@ -18,7 +18,7 @@ from granular.arguments import flag, key_names, whole
 from granular.datasets import Reader
 from granular.loading.collate import Mismatch, Nested, Uneven
 from granular.loading.plans import Fault, Groups, Plan
-from granular.loading.schedule import NOTHING, PlannedBatch
+from granular.loading.schedule import NOTHING, PlannedBatch, PlannedBatches, edges_of
 from granular.ragged import Ragged
 from granular.sources.base import Route
 from granular.sources.order import Steps
@@ -117,8 +117,8 @@ class Pack(Plan):
             spec[key] = field.dtype, (self._length, *field.shape[1:])
         return spec | {key: (np.dtype(np.int64), shape) for key, shape in added.items()}
 
-    def _narrow(self, routes: list[Route], planned: list[PlannedBatch]) -> list[Route]:
-        if not self._split or (joined := PlannedBatch.joined(planned)).spans is None:
+    def _narrow(self, routes: list[Route], planned: PlannedBatches) -> list[Route]:
+        if not self._split or (joined := planned.whole).spans is None:
             return routes
         pieces = _Pieces(
             self._packed, self._length, plan=self, lengths=joined.lengths, spans=joined.spans
@@ -144,14 +144,10 @@ class Pack(Plan):
         )
 
     def _arrange(
-        self, table: dict[Any, Any], planned: list[PlannedBatch], root: Nested
+        self, table: dict[Any, Any], planned: PlannedBatches, root: Nested
     ) -> dict[Any, list[Any]]:
-        counts = np.concatenate([batch.counts for batch in planned])
-        sizes, rows = (
-            table[self._key].shapes[:, 0],
-            _edges([len(batch.counts) for batch in planned]),
-        )
-        used = np.diff(_edges(sizes)[_edges(counts)])
+        counts, rows, sizes = planned.whole.counts, planned.groups, table[self._key].shapes[:, 0]
+        used = np.diff(edges_of(sizes)[edges_of(counts)])
         columns = {key: self._rows(key, table[key].values, used, root) for key in self._packed}
         by_row = _slices(rows)
         arranged = {key: [column[part] for part in by_row] for key, column in columns.items()}
@@ -159,7 +155,7 @@ class Pack(Plan):
             return arranged
         return arranged | {
             "segment_ids": self._runs(sizes, counts, used, rows),
-            "positions": [None] * len(planned),
+            "positions": [None] * len(by_row),
             "segment_counts": [counts[part] for part in by_row],
         }
 
@@ -176,14 +172,14 @@ class Pack(Plan):
 
     def _runs(self, sizes: Steps, counts: Steps, used: Steps, rows: Steps) -> list[_Runs]:
         """Return each batch's runs, given the row at which each batch starts."""
-        edges, offsets, length = _edges(counts), _edges(sizes), self._length
+        edges, offsets, length = edges_of(counts), edges_of(sizes), self._length
         row = np.arange(len(counts)).repeat(counts)
         firsts, places = edges[row], np.arange(len(sizes)) + row  # Padding follows each row.
         runs = (length - used).repeat(counts + 1)
         ids, starts = np.zeros_like(runs), np.full(len(runs), length, self._ramp.dtype)
         ids[places], runs[places] = np.arange(1, len(sizes) + 1) - firsts, sizes
         starts[places] = offsets[:-1] - offsets[firsts]
-        padded = np.diff(_edges(length - used)[rows]) > 0
+        padded = np.diff(edges_of(length - used)[rows]) > 0
         parts = zip(_slices(rows + edges[rows]), padded.tolist(), strict=True)
         return [_Runs(ids[part], starts[part], runs[part], pads) for part, pads in parts]
 
@@ -257,7 +253,7 @@ def _cut(lengths: Steps, skip: int, length: int, last: bool) -> Groups:
     firsts = np.minimum(np.maximum(begins, 0) // length, lasts)
     pieces = np.maximum(np.minimum(lasts + 1, rows) - firsts, 0)
     examples = np.arange(len(lengths)).repeat(pieces)
-    row = np.arange(len(examples)) + (firsts - _edges(pieces)[:-1])[examples]
+    row = np.arange(len(examples)) + (firsts - edges_of(pieces)[:-1])[examples]
     starts = row * length - begins[examples]
     spans = np.stack([np.maximum(starts, 0), np.minimum(starts + length, lengths[examples])], 1)
     left = len(lengths) - int(lasts.searchsorted(rows))
@@ -267,11 +263,6 @@ def _cut(lengths: Steps, skip: int, length: int, last: bool) -> Groups:
 
 def _inner_shape(root: Nested, key: str) -> tuple[int, ...]:
     return tuple(root.fields[key].shape[1:])  # type: ignore[attr-defined]
-
-
-def _edges(sizes: Steps | list[int]) -> Steps:
-    """Return where each of some consecutive runs starts, and where the last one stops."""
-    return np.concatenate([[0], np.cumsum(sizes)])
 
 
 def _slices(edges: Steps) -> list[slice]:

@@ -15,7 +15,7 @@ from granular.arguments import whole
 from granular.datasets import Reader
 from granular.datasets.read.masks import sound_key
 from granular.loading.plans import Plan
-from granular.loading.schedule import NOTHING, PlannedBatch, Schedule
+from granular.loading.schedule import NOTHING, PlannedBatch, PlannedBatches, Schedule, edges_of
 from granular.loading.seeding import Seeder, restoring
 from granular.sources.base import Route, Source, blame
 from granular.sources.order import Steps, derive, sorted_permutation
@@ -165,14 +165,22 @@ class PlannedSchedule(Schedule):
         return min(most, self._turns(last.last - position))
 
     def _batch_at(self, start: int) -> PlannedBatch:
-        parts = []
+        return self._batches_at(range(start, start + 1)).whole
+
+    def _batches_at(self, starts: range) -> PlannedBatches:
+        firsts = np.arange(starts.start, starts.stop, starts.step)
+        positions, parts = (firsts[:, None] + np.arange(self.width)).ravel(), []
         for window in self.windows:
-            if window.first < start + self.width and start < window.last:
-                offset = start - window.first
-                edges = window.edges[max(offset, 0) : offset + self.width + 1]
-                examples = slice(edges[0], edges[-1])
-                parts.append(window.groups.regrouped(examples, edges[1:] - edges[:-1]))
-        return parts[0] if len(parts) == 1 else PlannedBatch.joined(parts)
+            low, high = positions.searchsorted([window.first, window.last])
+            if len(groups := positions[low:high] - window.first):
+                begins, counts = window.edges[groups], window.groups.counts[groups]
+                examples: Any = slice(begins[0], begins[-1] + counts[-1])
+                if self.num_shards > 1:  # The groups of other shards lie between ours.
+                    edges = edges_of(counts)
+                    examples = np.arange(edges[-1]) + (begins - edges[:-1]).repeat(counts)
+                parts.append(window.groups.regrouped(examples, counts))
+        sizes = np.clip(self.windows[-1].last - firsts, 0, self.width)
+        return PlannedBatches(PlannedBatch.joined(parts), edges_of(sizes))
 
     def stop(self) -> None:
         self.error = None
@@ -253,7 +261,7 @@ class PlannedSchedule(Schedule):
             measured, stop = stop, self._end_of(stop)
         examples, sizes, spans, left, skip = groups
         turns = sorted_permutation(derive("plan", plan._seed, start + self.shift), len(sizes))
-        edges = np.concatenate([[0], sizes[turns].cumsum()])
+        edges = edges_of(sizes[turns])
         shifts = (sizes.cumsum() - sizes)[turns] - edges[:-1]
         order = np.arange(len(examples)) + shifts.repeat(sizes[turns])
         examples, spans = examples[order], None if spans is None else spans.take(order, 0)

@@ -12,7 +12,7 @@ import numpy as np
 from granular.arguments import LARGEST, key_names, whole
 from granular.datasets.read.masks import sound_key
 from granular.loading.collate import Nested
-from granular.loading.schedule import PlannedBatch
+from granular.loading.schedule import PlannedBatch, PlannedBatches
 from granular.ragged import Ragged
 from granular.sources.base import Route
 from granular.sources.order import Steps
@@ -71,7 +71,7 @@ class Plan:
         """Return the spec of the batches, or refuse datapoints that do not suit the plan."""
         return dict(root.spec())
 
-    def _narrow(self, routes: list[Route], planned: list[PlannedBatch]) -> list[Route]:
+    def _narrow(self, routes: list[Route], planned: PlannedBatches) -> list[Route]:
         """Return routes that give only what these batches hold of each example."""
         return routes
 
@@ -80,7 +80,7 @@ class Plan:
         raise NotImplementedError
 
     def _arrange(
-        self, table: dict[Any, Any], planned: list[PlannedBatch], root: Nested
+        self, table: dict[Any, Any], planned: PlannedBatches, root: Nested
     ) -> dict[Any, list[Any]]:
         """Return each batch's value for the keys that have no entry for each example."""
         return {}

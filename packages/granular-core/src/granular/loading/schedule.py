@@ -58,6 +58,38 @@ class PlannedBatch(NamedTuple):
         return self.regrouped(slice(cut), first), self.regrouped(slice(cut, None), second)
 
 
+class PlannedBatches(NamedTuple):
+    """Several batches as one, so that no Python runs for each of them."""
+
+    whole: PlannedBatch
+    groups: Steps  # At which of its groups each batch starts, and where the last one stops.
+
+    @classmethod
+    def of(cls, batches: Sequence[PlannedBatch]) -> "PlannedBatches":
+        """Join some batches."""
+        return cls(PlannedBatch.joined(batches), edges_of([len(each.counts) for each in batches]))
+
+    def edges(self) -> Steps:
+        """Return at which example each batch starts, and where the last one stops."""
+        return edges_of(self.whole.counts).take(self.groups)
+
+    def part(self, start: int, stop: int) -> "PlannedBatches":
+        """Return the batches from `start` up to `stop`."""
+        if (start, stop + 1) == (0, len(self.groups)):
+            return self
+        edges, groups = self.edges(), self.groups[start : stop + 1]
+        counts = self.whole.counts[groups[0] : groups[-1]]
+        whole = self.whole.regrouped(slice(edges[start], edges[stop]), counts)
+        return PlannedBatches(whole, groups - groups[0])
+
+
+def edges_of(sizes: Steps | list[int]) -> Steps:
+    """Return where each of some consecutive runs starts, and where the last one stops."""
+    edges = np.zeros(len(sizes) + 1, np.int64)
+    np.add.accumulate(sizes, 0, np.int64, edges[1:])
+    return edges
+
+
 class Job(NamedTuple):
     """A run of one shard's batches, the first of which is due at `position`."""
 
@@ -65,13 +97,12 @@ class Job(NamedTuple):
     size: int  # How many batches.
     stride: int  # How far one batch of every shard moves the position.
     first_step: int
-    planned: list[PlannedBatch] | None = None  # Without these, a batch's steps are consecutive.
+    planned: PlannedBatches | None = None  # Without these, a batch's steps are consecutive.
 
     def steps(self, batch: int, end: int | None) -> tuple[Steps, Steps]:
         """Return the steps, and where among them each batch starts and the last one stops."""
         if self.planned is not None:
-            parts = [planned.steps for planned in self.planned]
-            return np.concatenate(parts), np.cumsum([0, *map(len, parts)])
+            return self.planned.whole.steps, self.planned.edges()
         starts = self.first_step + self.stride * np.arange(self.size, dtype=np.int64)
         steps = (starts[:, None] + np.arange(batch)).ravel()
         if end is not None and int(steps[-1]) >= end:
@@ -80,7 +111,7 @@ class Job(NamedTuple):
 
     def single(self, number: int) -> "Job":
         """Return a job that has the steps of only one of the batches."""
-        planned, skip = self.planned and self.planned[number : number + 1], number * self.stride
+        planned, skip = self.planned and self.planned.part(number, number + 1), number * self.stride
         return Job(self.position + skip, 1, self.stride, self.first_step + skip, planned)
 
 
@@ -144,14 +175,21 @@ class Schedule:
         if not spread and not self._has_plan:
             return Job(position, count, self.stride, first)
         starts = range(first, first + count * self.stride, self.stride)
-        planned = [spread.get(start) or self._batch_at(start) for start in starts]
-        first_step = int(planned[0].steps[0]) if len(planned[0].steps) else position
+        if spread:
+            planned = PlannedBatches.of([spread.get(at) or self._batch_at(at) for at in starts])
+        else:
+            planned = self._batches_at(starts)
+        first_step = int(planned.whole.steps[0]) if planned.edges()[1] else position
         return Job(position, count, self.stride, first_step, planned)
 
     def _batch_at(self, start: int) -> PlannedBatch:
         """Return the batch that begins at a position."""
         steps = np.arange(start, self.step_at(start + self.width), dtype=np.int64)
         return PlannedBatch(steps, np.zeros_like(steps), np.array([len(steps)]))
+
+    def _batches_at(self, starts: range) -> PlannedBatches:
+        """Return the batches that begin at some positions."""
+        return PlannedBatches.of(list(map(self._batch_at, starts)))
 
     def _spread(self, position: int, count: int) -> dict[int, PlannedBatch]:
         """If so many turns reach the last two, return the batches that spreading changes there."""
