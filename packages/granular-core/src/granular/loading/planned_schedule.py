@@ -5,8 +5,9 @@ import copy
 import hashlib
 import json
 import time
+import warnings
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -20,6 +21,14 @@ from granular.loading.seeding import Seeder, restoring
 from granular.sources.base import Route, Source, blame
 from granular.sources.order import Steps, derive, sorted_permutation
 from granular.workers import Future, Pool
+
+# Starts the digest of a run that measures images by area. Early releases counted their rows, and
+# a run goes on as it began.
+_AREA = "area:"
+_IN_PIXELS = (
+    "A budget for images counts pixels, so multiply one that is in rows by the images' width, or "
+    "pass area=False to Bucket."
+)
 
 
 class _Carry(NamedTuple):
@@ -76,8 +85,9 @@ class PlannedSchedule(Schedule):
         self.seeder = seeder
         self.order += f" in {plan._order(batch)}"
         self.windows: tuple[_Window, ...] = (_Window(0, 0, 0, 0),)
-        # For each pass that `total` has counted, by its number and the history of its mix.
-        self.groups_in_pass: dict[tuple[int, str | None], int] = {}
+        # For each pass that `total` has counted, by its number, the history of its mix, and `area`.
+        self.groups_in_pass: dict[tuple[int, str | None, bool], int] = {}
+        self.area = plan._area and any(leaf.has_images(plan._key) for leaf in source._leaves())
         self.ahead: tuple[Pool[Any, Steps], Future[Any, Steps]] | None = None  # Reads lengths.
         name = type(plan).__name__
         for data in (leaf.data for leaf in source._leaves()):
@@ -115,10 +125,19 @@ class PlannedSchedule(Schedule):
         done, (lengths, skip) = position - window.first, window.carry
         # A window may grow as it is planned, and some shards have planned further than others.
         stop = window.stop if done else self._end_of(window.start)
-        cursor: dict[str, Any] = {"stop": stop, "done": done, "digest": window.digest(done)}
+        digest = _AREA * self.area + window.digest(done)
+        cursor: dict[str, Any] = {"stop": stop, "done": done, "digest": digest}
         if len(lengths):
             cursor["carry"] = [len(lengths), skip]
         return {**super()._state(position), "cursor": cursor}
+
+    def measuring_as(self, state: Mapping[str, Any]) -> Self:
+        cursor = state.get("cursor")
+        if not isinstance(cursor, Mapping):
+            return self
+        other = copy.copy(self)
+        other.area = str(cursor.get("digest")).startswith(_AREA)
+        return self if other.area == self.area else other
 
     def _resume(self, state: Mapping[str, Any]) -> int:
         if "cursor" not in state and "fingerprint" not in state:
@@ -131,12 +150,13 @@ class PlannedSchedule(Schedule):
         count, skip = (whole("carry", number, 0) for number in cursor.get("carry", (0, 0)))
         carry = _Carry(self._measure((self._checked(start - count), start)), skip)
         window = _Window(start, start, 0, 0, carry, carry)
+        digest = str(cursor["digest"]).removeprefix(_AREA)
         if done:
             before, window = window, self._plan(window, self._checked(stop))
-            if self.history.reweighted and window.digest(done) != cursor["digest"]:
+            if self.history.reweighted and window.digest(done) != digest:
                 # New weights move the end of a pass, and the last window is grouped differently.
                 window = self._plan(before, stop, was_last=stop != self.source._end)
-        if window.digest(done) != cursor["digest"]:
+        if window.digest(done) != digest:
             raise ValueError(
                 f"Steps {start - count} to {stop} make other groups than when the state was saved, "
                 "so their lengths have changed or can no longer be read. To repeat that window, "
@@ -193,7 +213,7 @@ class PlannedSchedule(Schedule):
             self.windows = self.windows[1:]
 
     def total(self, end: int) -> int:
-        if (which := (self.pass_number, self.history.text)) not in self.groups_in_pass:
+        if (which := (self.pass_number, self.history.text, self.area)) not in self.groups_in_pass:
             window = _Window(0, 0, 0, 0)
             while not self._ends_pass(window):
                 window = self._after(window)
@@ -260,6 +280,8 @@ class PlannedSchedule(Schedule):
                 break
             measured, stop = stop, self._end_of(stop)
         examples, sizes, spans, left, skip = groups
+        if self.area and plan._limit and not start + self.shift:
+            self._doubt_budget(sizes)
         turns = sorted_permutation(derive("plan", plan._seed, start + self.shift), len(sizes))
         edges = edges_of(sizes[turns])
         shifts = (sizes.cumsum() - sizes)[turns] - edges[:-1]
@@ -277,8 +299,21 @@ class PlannedSchedule(Schedule):
             raise ValueError(
                 f"At step {stop - len(lengths) + int(odd[0])}, key {plan._key!r} has length "
                 f"{lengths[odd[0]]}, but {type(plan).__name__} has room for {plan._limit}. "
-                f"{plan._remedy()}"
+                f"{plan._remedy()}" + f" {_IN_PIXELS}" * self.area
             )
+
+    def _doubt_budget(self, sizes: Steps) -> None:
+        """Speak up if a run's first batches of images look as if its budget were in rows."""
+        alone, count = int((sizes == 1).sum()), int(sizes.sum())
+        if self.batch == 1 or alone < 2 or 2 * alone <= count:
+            return
+        problem = (
+            f"With the budget {self.plan._limit}, {alone} of the first {count} images would each "
+            f"be a batch of one. {_IN_PIXELS}"
+        )
+        if alone == count:
+            raise ValueError(f"{problem} For batches of one, pass batch=1.")
+        warnings.warn(problem, stacklevel=1)
 
     def _measure(self, window: tuple[int, int]) -> Steps:
         """Read the stored length of each step of a window."""
@@ -295,7 +330,7 @@ class PlannedSchedule(Schedule):
         """Measure some of a route's items at once or, to seed them or find a fault, by halves."""
 
         def measure(again: bool) -> Steps:
-            return self.plan._measure(route, slice(low, high), self.skip_damaged)
+            return self.plan._measure(route, slice(low, high), self.skip_damaged, self.area)
 
         step, single = window[0] + int(route.rows[low]), high - low == 1
         try:

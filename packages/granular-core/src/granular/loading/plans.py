@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from granular.arguments import LARGEST, key_names, whole
+from granular.arguments import LARGEST, flag, key_names, whole
 from granular.datasets.read.masks import sound_key
 from granular.loading.collate import Nested
 from granular.loading.schedule import PlannedBatch, PlannedBatches
@@ -37,6 +37,7 @@ class Plan:
     _key: str  # Whose lengths decide.
     _limit: float | None = None  # The longest that an example may be.
     _packed: tuple[str, ...] = ()  # If there are any, a group is a row.
+    _area = False  # Whether images count their pixels, and not their rows.
     _segments = False  # Whether batches gain segment ids, which `_complete` writes out.
 
     def __init__(self, window: int, seed: int) -> None:
@@ -51,8 +52,8 @@ class Plan:
         """Return how many steps a window has."""
         return self._window
 
-    def _measure(self, route: Route, part: slice, checked: bool) -> Steps:
-        """Return the lengths of some of a route's items."""
+    def _measure(self, route: Route, part: slice, checked: bool, area: bool) -> Steps:
+        """Return the lengths of some of a route's items. With `area`, images count pixels."""
         return route.lengths(self._key, part, checked)
 
     def _group(self, lengths: Steps, skip: int, batch: int, last: bool) -> Groups:
@@ -105,22 +106,31 @@ class Plan:
 class Bucket(Plan):
     """Batch examples of similar length, as in `Loader(source, 64, plan=Bucket("tokens"))`.
 
-    Args:
-        key: The key to sort by. A sound's length is its number of samples, a video's is its number
-            of frames, and an image's is its number of pixels. If the key holds a number, such as a
-            duration, that number is the length.
-        budget: The largest size of a padded batch, which is its number of rows times its longest
-            length. The loader's `batch` is then only an upper bound on the rows.
-        window: How many consecutive datapoints of the source are sorted together.
-        seed: Decides the order in which the batches of those datapoints are delivered.
-    """
+        Args:
+                key: The key to sort by. A sound's length is its number of samples, a video's is its number
+                of frames, and an image's is its number of pixels. If the key holds a number, such as a
+                duration, that number is the length.
+            budget: The largest size of a padded batch, which is its number of rows times its longest
+                length. The loader's `batch` is then only an upper bound on the rows.
+            window: How many consecutive datapoints of the source are sorted together.
+            seed: Decides the order in which the batches of those datapoints are delivered.
+            area: Whether an image counts its pixels, or else its rows. In a list, `uint8` arrays of
+                shape (H, W) or (H, W, 1 to 4) are taken for images.
+        """
 
     _full = False  # Whether examples that would make a short batch wait for the next window.
 
     def __init__(
-        self, key: str, *, budget: float | None = None, window: int = 8192, seed: int = 0
+        self,
+        key: str,
+        *,
+        budget: float | None = None,
+        window: int = 8192,
+        seed: int = 0,
+        area: bool = True,
     ) -> None:
         super().__init__(window, seed)
+        self._area = flag("area", area)
         if not isinstance(key, str):
             raise TypeError(f"Bucket needs the name of one key, but got {key!r}.")
         (self._key,) = key_names("Bucket", key)
@@ -137,8 +147,9 @@ class Bucket(Plan):
     def _span(self, batch: int) -> int:
         return self._window if self._limit else -(-self._window // batch) * batch
 
-    def _measure(self, route: Route, part: slice, checked: bool) -> Steps:
-        found = route.lengths(self._key, part, checked, sizes=True)
+    def _measure(self, route: Route, part: slice, checked: bool, area: bool) -> Steps:
+        sizes = area or not route.leaf.has_images(self._key)
+        found = route.lengths(self._key, part, checked, sizes)
         for odd in found[~((found >= 0) & (found <= LARGEST))]:
             raise ValueError(f"The key {self._key!r} holds {odd}, which cannot be a length.")
         return found if found.dtype.kind == "f" else found.astype(np.int64, copy=False)

@@ -17,7 +17,7 @@ def resume(schedule: Schedule, state: Mapping[str, Any]) -> tuple[Schedule, int]
     else:
         history = History.of(history.base) if history.reweighted else history
         history = history.in_pass(_pass_of(state))
-    schedule = schedule.following(history)
+    schedule = schedule.following(history).measuring_as(state)
     return schedule, schedule.load(state)
 
 
@@ -30,7 +30,7 @@ def reweight(schedule: Schedule, state: Mapping[str, Any]) -> tuple[Schedule, in
         )
     saved = _saved_mix(state) or _saved_branch(schedule, state)
     history = schedule.history.after(saved, _pass_of(state), _first_untouched(state))
-    schedule = schedule.following(history)
+    schedule = schedule.following(history).measuring_as(state)
     # `after` has compared the branches and their datasets, and a plan compares its groups.
     ours = {key: value for key, value in state.items() if key != "datasets"} | schedule.identity()
     return schedule, schedule.load(ours)

@@ -159,6 +159,10 @@ class Schedule:
         other.pass_number, other.shift = history.number, history.shift
         return other
 
+    def measuring_as(self, state: Mapping[str, Any]) -> Self:
+        """Return the schedule that measures examples as a state's run did, likewise."""
+        return self
+
     def remaining(self, position: int, most: int) -> int:
         """Count the batches from a position to the end, up to `most`."""
         end = self.source._end

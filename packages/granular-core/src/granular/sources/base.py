@@ -13,7 +13,7 @@ import functools
 import operator
 import pickle
 import types
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self, SupportsIndex
 
 import numpy as np
@@ -21,7 +21,7 @@ import numpy as np
 from bagfile.lowlevel import one_index
 from granular.codecs import TypeName
 from granular.datasets import Reader
-from granular.datasets.read.masks import length_of, sound_key
+from granular.datasets.read.masks import area_of, holds_images, is_image, length_of, sound_key
 from granular.sources.order import Steps, groups, hashed
 from granular.sources.partial_reads import Offsets, Selection, read_columns, read_one
 
@@ -73,24 +73,31 @@ class Route(NamedTuple):
         """Return the stored lengths of a key in some of the items, or those of its windows.
 
         With `checked`, damage anywhere in a value raises, for a store as for a local disk. With
-        `sizes`, a stored image counts its pixels, and a number is its own length.
+        `sizes`, an image counts its pixels, and a number is its own length.
         """
         data, indices = self.leaf.data, self.indices[part]
+        stages = [stage for stage, _ in (*self.selections, *self.transforms)]
+        windows = [each for each in stages if isinstance(each, Selection) and each.shortens(key)]
+        area = sizes and self.leaf.has_images(key)
+        if area and windows:  # They cut the rows.
+            whole = self._replace(selections=(), transforms=())
+            rows = np.maximum(whole.lengths(key, part, checked), 1)
+            widths: Steps = whole.lengths(key, part, checked, sizes) // rows
+            return widths * self.lengths(key, part, checked)
         if not self.leaf.fresh:
             at = data.__getitem__ if type(data) in (list, tuple) else self.leaf._at
             points = map(at, indices.tolist())
             values = (point[sound_key(key, point) if "/" in key else key] for point in points)
-            found = _measured(key, values, sizes)
+            found = _measured(key, values, sizes, area)
         elif sizes and _holds_numbers(data.spec.get(key)):
             column = data.take(indices, [key])[key]
             found = column if isinstance(column, np.ndarray) else _measured(key, column, sizes)
         elif checked and self.leaf.remote:
-            found = data.checked_lengths(indices, key, area=sizes)
+            found = data.checked_lengths(indices, key, area=area)
         else:
-            found = data.lengths(indices, key, area=sizes)
-        for stage, _ in (*self.selections, *self.transforms):
-            if isinstance(stage, Selection):
-                found = stage.shortened(key, found)
+            found = data.lengths(indices, key, area=area)
+        for window in windows:
+            found = window.shortened(key, found)
         return found
 
 
@@ -117,12 +124,12 @@ def _holds_numbers(type_name: str | None) -> bool:
     return name.base in ("int", "i64", "u64", "float") and not name.is_sequence
 
 
-def _measured(key: str, values: Iterable[Any], sizes: bool) -> Steps:
+def _measured(key: str, values: Iterable[Any], sizes: bool, area: bool = False) -> Steps:
     """Return the lengths of values in memory. With `sizes`, a number is its own length."""
-    found = []
+    found, measure = [], area_of if area else length_of
     for value in values:
         try:
-            found.append(value if sizes and isinstance(value, _NUMBERS) else length_of(value))
+            found.append(value if sizes and isinstance(value, _NUMBERS) else measure(value))
         except TypeError as error:
             raise TypeError(f"The key {key!r} has no length. {error}") from error
     return np.array(found, None if found else np.int64)
@@ -280,6 +287,16 @@ class Leaf(Source):
         self.types: dict[str, type] = {}  # What a single read gives, for keys of flat columns.
         self._code = None if self.columnar else data
         self._runs_user_code = not (self.columnar or type(data) in (list, tuple, range, np.ndarray))
+
+    def has_images(self, key: str) -> bool:
+        """Tell whether a key holds images, by its stored type or by a list's first datapoint."""
+        data = self.data
+        if isinstance(data, Reader):
+            return holds_images(data.spec.get(key))
+        if isinstance(data, Source):
+            return any(leaf.has_images(key) for leaf in data._leaves())
+        first = data[0] if isinstance(data, list | tuple) and data else None
+        return isinstance(first, Mapping) and is_image(first.get(key))
 
     def _at(self, step: int, trail: Trail | None = None) -> Any:
         return self.data(step) if self.called else self.data[step]

@@ -14,10 +14,17 @@ import numpy as np
 
 from bagfile import Ints
 from bagfile.lowlevel import is_single, many_indices, one_index
-from granular.codecs import TypeName
 from granular.datasets.format.spec import Spec, check_keys
 from granular.datasets.read import overrides
-from granular.datasets.read.masks import Mask, Window, length_of, select, sound_key
+from granular.datasets.read.masks import (
+    Mask,
+    Window,
+    area_of,
+    holds_images,
+    length_of,
+    select,
+    sound_key,
+)
 from granular.datasets.records.stored_dataset import StoredDataset
 from granular.interchange.batches import Batch
 from granular.interchange.table import Table, in_column_order
@@ -224,12 +231,10 @@ class Reader(Closing, abc.ABC):
             area: Count an image's pixels and not its rows, as `Bucket` does.
         """
         key = sound_key(key, self._spec)
+        area = area and holds_images(self._spec.get(key))
         if self.overridden:
             values = (self[index][key] for index in many_indices(indices, len(self)).tolist())
-            image = area and TypeName(self._spec.get(key, "bytes")).media == "image"
-            if image and not TypeName(self._spec[key]).is_sequence:
-                return np.array([np.prod(np.shape(value)[:2]) for value in values], np.int64)
-            return np.array(list(map(length_of, values)), np.int64)
+            return np.array(list(map(area_of if area else length_of, values)), np.int64)
         check_keys([key], self._spec)
         return self._lengths(many_indices(indices, self._count()), key, False, area)
 

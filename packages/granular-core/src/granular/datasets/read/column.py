@@ -16,7 +16,7 @@ from granular.codecs.builtin.array_seeking import decode_slice_array, measure_ar
 from granular.codecs.builtin.arrays import decode_array
 from granular.codecs.builtin.scalars import decode_bytes
 from granular.datasets.format.key_codecs import Decoders, Options, find_codec
-from granular.datasets.read.masks import Window, length_of, of_row
+from granular.datasets.read.masks import Window, area_of, length_of, of_row
 from granular.datasets.read.seeking import Content, Headers
 from granular.datasets.records.locate import ShardNumbers
 from granular.ragged import Ragged
@@ -161,16 +161,16 @@ class Column:
             found = [self._from_codec(owners[run], numbers[run], headers, area) for run in runs]
             return np.concatenate(found)
         if not self.bags.remote:
-            return self._measure(shards, numbers, whole=True)
+            return self._measure(shards, numbers, True, area)
         owners, step = np.broadcast_to(shards, numbers.shape), self.bags.rows_in(64 << 20)
         cuts = range(step, len(numbers), step)  # So that not all of them are in memory at once.
         parts = zip(np.split(owners, cuts), np.split(numbers, cuts), strict=True)
-        return np.concatenate([self._measure(*part, whole) for part in parts])
+        return np.concatenate([self._measure(*part, whole, area) for part in parts])
 
     def _from_headers(self, heads: Records, sizes: Ints) -> Ints | None:
         return first_dimensions(heads) if self._arrays and len(sizes) else sizes
 
-    def _measure(self, shards: ShardNumbers, numbers: Ints, whole: bool) -> Ints:
+    def _measure(self, shards: ShardNumbers, numbers: Ints, whole: bool, area: bool) -> Ints:
         if self._headed and not whole:
             found = self._from_headers(*self.bags.heads(shards, numbers, HEAD_BYTES))
             if found is not None:
@@ -186,7 +186,7 @@ class Column:
             except Exception as error:
                 self._blame(error, owners[row], int(numbers[row]))
             try:
-                lengths[row] = length_of(value)
+                lengths[row] = area_of(value) if area else length_of(value)
             except TypeError:
                 self._no_length(value)
         return lengths

@@ -1,5 +1,6 @@
 """Masks, which say what keys of a datapoint to read and what window of each value."""
 
+import math
 from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
@@ -29,6 +30,26 @@ def length_of(value: Any) -> int:
             raise TypeError("It holds a dict. Name a key of sequences, arrays, sounds or text.")
         return len(value["samples"])
     return len(value)
+
+
+def holds_images(type_name: str | None) -> bool:
+    """Tell whether each value of a type is one image."""
+    name = TypeName(type_name or "bytes")
+    return name.media == "image" and not name.is_sequence
+
+
+def is_image(value: Any) -> bool:
+    """Tell an image in memory: Pillow's, a lazy one, or bytes of shape (H, W) or (H, W, 1 to 4)."""
+    if not isinstance(value, np.ndarray):
+        return hasattr(value, "crop") and hasattr(value, "height")
+    return value.dtype == np.uint8 and (value.ndim == 2 or (value.ndim == 3 and value.shape[2] <= 4))
+
+
+def area_of(image: Any) -> int:
+    """Return how many pixels an image has, or the length of what a user's decoder made of it."""
+    if isinstance(image, np.ndarray):
+        return math.prod(image.shape[:2])
+    return int(image.height * image.width) if is_image(image) else length_of(image)
 
 
 def cut(value: Any, index: Any) -> Any:
