@@ -59,3 +59,17 @@ def test_each_channel_is_described_exactly(path):
     grey = granular.open(path, options={"frames": {"mode": "L"}})
     assert grey.attrs["key_stats"].keys() == found.keys() - {"frames"}
     assert isinstance(tools.stats(grey, "frames")["frames"]["mean"], float)
+
+
+def test_the_type_of_a_key_counts_in_a_window_and_across_datasets(path):
+    reader, keys = granular.open(path), ["grey", "video"]
+    expected = tools.stats(reader, keys, store=False)
+    for source in sources.Concat([reader, granular.open(path)]), sources.Window(reader, "grey", 99):
+        for key, found in tools.stats(source, keys, store=False).items():
+            assert found["mean"] == pytest.approx(expected[key]["mean"])
+
+
+def test_a_stride_that_misaligns_the_keys_has_a_remedy(path):
+    reader = granular.open(path, options={"video": {"stride": 2}})
+    with pytest.raises(ValueError, match=r"cannot align.*use offsets="):
+        sources.Windows(reader, ["video", "action"], 2)

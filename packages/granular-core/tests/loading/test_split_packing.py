@@ -3,12 +3,13 @@
 import itertools
 import json
 import random
+import warnings
 
 import numpy as np
 import pytest
 
 import granular
-from granular import Loader, Pack
+from granular import Bucket, Loader, Pack
 from granular.sources import Epochs, Mix, Select, Transform, Window
 
 KEYS = ["t", "labels", "xy"]
@@ -236,3 +237,19 @@ def test_golden_rows():
         "fingerprint": "0053da17fb6a5703",
         "cursor": {"stop": 18, "done": 1, "digest": "76130bff1e1ed805", "carry": [1, 2]},
     }
+
+
+@pytest.mark.parametrize("plan", [Pack("t", 4, split=True, window=3), Bucket("t", window=3)])
+def test_a_distributed_checkpoint_restores_the_carry(plan, tmp_path):
+    checkpoint = pytest.importorskip("torch.distributed.checkpoint")
+    rows = [{"t": 10 * n + np.arange(3 + n % 4)} for n in range(7)]
+    first, second = (
+        Loader(Epochs(rows), 2, workers=0, ragged=["t"], plan=plan, drop_last=True)
+        for _ in range(2)
+    )
+    while not first.save()["cursor"]["carry"][0]:
+        next(first)
+    with warnings.catch_warnings(action="ignore"):  # That there is no process group.
+        checkpoint.save({"loader": first}, checkpoint_id=tmp_path)
+        checkpoint.load({"loader": second}, checkpoint_id=tmp_path)
+    assert second.save() == first.save()

@@ -78,7 +78,7 @@ class Pack(Plan):
         self._packed = key_names("Pack", keys)
         self._key, self._length = self._packed[0], whole("length", length, 1)
         self._split, self._segments = flag("split", split), flag("segments", segments)
-        self._limit = None if split else self._length
+        self._limit, self._carries = None if split else self._length, self._split
         fills = fill if isinstance(fill, Mapping) else dict.fromkeys(self._packed, fill)
         if unknown := [key for key in fills if key not in self._packed]:
             raise ValueError(f"fill names {unknown}, but Pack has the keys {list(self._packed)}.")

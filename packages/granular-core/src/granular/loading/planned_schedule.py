@@ -87,7 +87,7 @@ class PlannedSchedule(Schedule):
         self.windows: tuple[_Window, ...] = (_Window(0, 0, 0, 0),)
         # For each pass that `total` has counted, by its number, the history of its mix, and `area`.
         self.groups_in_pass: dict[tuple[int, str | None, bool], int] = {}
-        self.area = plan._area and any(leaf.has_images(plan._key) for leaf in source._leaves())
+        self.area = plan._area and any(plan._key in leaf.image_keys for leaf in source._leaves())
         self.ahead: tuple[Pool[Any, Steps], Future[Any, Steps]] | None = None  # Reads lengths.
         name = type(plan).__name__
         for data in (leaf.data for leaf in source._leaves()):
@@ -127,7 +127,7 @@ class PlannedSchedule(Schedule):
         stop = window.stop if done else self._end_of(window.start)
         digest = _AREA * self.area + window.digest(done)
         cursor: dict[str, Any] = {"stop": stop, "done": done, "digest": digest}
-        if len(lengths):
+        if self.plan._carries:  # Even if empty: a checkpointer loads only a new loader's keys.
             cursor["carry"] = [len(lengths), skip]
         return {**super()._state(position), "cursor": cursor}
 

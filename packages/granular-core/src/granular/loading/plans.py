@@ -38,6 +38,7 @@ class Plan:
     _limit: float | None = None  # The longest that an example may be.
     _packed: tuple[str, ...] = ()  # If there are any, a group is a row.
     _area = False  # Whether images count their pixels, and not their rows.
+    _carries = False  # Whether a window's last examples may wait for the next window.
     _segments = False  # Whether batches gain segment ids, which `_complete` writes out.
 
     def __init__(self, window: int, seed: int) -> None:
@@ -106,19 +107,17 @@ class Plan:
 class Bucket(Plan):
     """Batch examples of similar length, as in `Loader(source, 64, plan=Bucket("tokens"))`.
 
-        Args:
-                key: The key to sort by. A sound's length is its number of samples, a video's is its number
-                of frames, and an image's is its number of pixels. If the key holds a number, such as a
-                duration, that number is the length.
-            budget: The largest size of a padded batch, which is its number of rows times its longest
-                length. The loader's `batch` is then only an upper bound on the rows.
-            window: How many consecutive datapoints of the source are sorted together.
-            seed: Decides the order in which the batches of those datapoints are delivered.
-            area: Whether an image counts its pixels, or else its rows. In a list, `uint8` arrays of
-                shape (H, W) or (H, W, 1 to 4) are taken for images.
-        """
-
-    _full = False  # Whether examples that would make a short batch wait for the next window.
+    Args:
+        key: The key to sort by. A sound's length is its number of samples, a video's is its number
+            of frames, and an image's is its number of pixels. If the key holds a number, such as a
+            duration, that number is the length.
+        budget: The largest size of a padded batch, which is its number of rows times its longest
+            length. The loader's `batch` is then only an upper bound on the rows.
+        window: How many consecutive datapoints of the source are sorted together.
+        seed: Decides the order in which the batches of those datapoints are delivered.
+        area: Whether an image's length is its number of pixels, or else of rows. In a list, `uint8`
+            arrays of shape (H, W) or (H, W, 1 to 4) count as images.
+    """
 
     def __init__(
         self,
@@ -141,21 +140,21 @@ class Bucket(Plan):
 
     def _with_full_batches(self) -> Self:
         plan = copy.copy(self)
-        plan._full = not self._limit
+        plan._carries = not self._limit
         return plan
 
     def _span(self, batch: int) -> int:
         return self._window if self._limit else -(-self._window // batch) * batch
 
     def _measure(self, route: Route, part: slice, checked: bool, area: bool) -> Steps:
-        sizes = area or not route.leaf.has_images(self._key)
+        sizes = area or self._key not in route.leaf.image_keys
         found = route.lengths(self._key, part, checked, sizes)
         for odd in found[~((found >= 0) & (found <= LARGEST))]:
             raise ValueError(f"The key {self._key!r} holds {odd}, which cannot be a length.")
         return found if found.dtype.kind == "f" else found.astype(np.int64, copy=False)
 
     def _group(self, lengths: Steps, skip: int, batch: int, last: bool) -> Groups:
-        left = len(lengths) % batch if self._full else 0
+        left = len(lengths) % batch if self._carries else 0
         order = np.argsort(-lengths[: len(lengths) - left], kind="stable")
         falling, sizes, done = lengths[order], [], 0
         while done < len(order):
@@ -168,7 +167,7 @@ class Bucket(Plan):
         return (
             f"Bucket({self._key!r}, batch={batch}, budget={self._limit}, "
             f"window={self._span(batch)}, seed={self._seed})"
-        ) + (" with drop_last" if self._full else "")
+        ) + (" with drop_last" if self._carries else "")
 
     def _remedy(self) -> str:
         return (

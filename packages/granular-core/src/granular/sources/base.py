@@ -78,7 +78,7 @@ class Route(NamedTuple):
         data, indices = self.leaf.data, self.indices[part]
         stages = [stage for stage, _ in (*self.selections, *self.transforms)]
         windows = [each for each in stages if isinstance(each, Selection) and each.shortens(key)]
-        area = sizes and self.leaf.has_images(key)
+        area = sizes and key in self.leaf.image_keys
         if area and windows:  # They cut the rows.
             whole = self._replace(selections=(), transforms=())
             rows = np.maximum(whole.lengths(key, part, checked), 1)
@@ -288,15 +288,16 @@ class Leaf(Source):
         self._code = None if self.columnar else data
         self._runs_user_code = not (self.columnar or type(data) in (list, tuple, range, np.ndarray))
 
-    def has_images(self, key: str) -> bool:
-        """Tell whether a key holds images, by its stored type or by a list's first datapoint."""
+    @functools.cached_property
+    def image_keys(self) -> set[str]:
+        """The keys that hold images, by their stored type or by a list's first datapoint."""
         data = self.data
         if isinstance(data, Reader):
-            return holds_images(data.spec.get(key))
+            return {key for key, name in data.spec.items() if holds_images(name)}
         if isinstance(data, Source):
-            return any(leaf.has_images(key) for leaf in data._leaves())
+            return {key for leaf in data._leaves() for key in leaf.image_keys}
         first = data[0] if isinstance(data, list | tuple) and data else None
-        return isinstance(first, Mapping) and is_image(first.get(key))
+        return {k for k, v in first.items() if is_image(v)} if isinstance(first, Mapping) else set()
 
     def _at(self, step: int, trail: Trail | None = None) -> Any:
         return self.data(step) if self.called else self.data[step]

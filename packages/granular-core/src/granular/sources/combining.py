@@ -166,7 +166,10 @@ class Mix(Alternation):
             try:
                 mean = mean_length(source, key) if share else 1
             except KeyError as error:
-                error.add_note(f"Mix needs the stored lengths of {key!r} in its source {number}.")
+                error.add_note(
+                    f"Mix needs the stored lengths of {key!r} in its source {number}. If a "
+                    "Transform makes that key, name the one that it is made from."
+                )
                 raise
             if mean <= 0:
                 raise ValueError(

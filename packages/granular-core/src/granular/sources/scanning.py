@@ -125,6 +125,7 @@ class Scan:
         choosing = all(isinstance(p, Sampler | Combiner | Select | Leaf) for p in source._walk())
         alone = all(leaf.columnar and leaf.data is leaves[0].data for leaf in leaves)
         self.reader: Reader | None = readers[0] if choosing and alone else None
+        self._stored = [] if source._has_user_code() or len(readers) < len(leaves) else readers
         sizes = [reader.size for reader in readers]
         if isinstance(source, Select) and not source._has_user_code():  # No other key is read.
             keys = source._selection.keys
@@ -133,6 +134,11 @@ class Scan:
             BATCH_BYTES * len(r) // size for r, size in zip(readers, sizes, strict=True) if size
         )
         self._step = max(min([1024, *rows]), 1)
+
+    def stored_type(self, key: str) -> str | None:
+        """Return the type that all of a key's values were stored with, if no code changes them."""
+        names = {reader.spec.get(key) for reader in self._stored}
+        return names.pop() if len(names) == 1 else None
 
     def __len__(self) -> int:
         return len(self._source)

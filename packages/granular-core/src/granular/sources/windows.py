@@ -120,7 +120,8 @@ def _measure(source: Source, selection: Offsets) -> Steps:
                 raise ValueError(
                     f"Windows cannot align {keys[0]!r}, of length {found[0, place]}, with "
                     f"{keys[key]!r}, of length {found[key, place]}, in episode "
-                    f"{route.rows[place]}. Name only keys of one length."
+                    f"{route.rows[place]}. Name only keys of one length. To skip a video's "
+                    "frames, use offsets= in place of the reader's option stride."
                 )
             lengths[route.rows] = found[0]
     return lengths

@@ -75,7 +75,7 @@ def stats(
             if progress:
                 progress(before + done, len(keys) * len(scan))
 
-        kind = TypeName(scan.reader.spec[key] if scan.reader is not None else "")
+        kind = TypeName(scan.stored_type(key) or "")
         try:
             features = _Features(key, kind, axis, _values(source, key, kind, report))
         except _NoVectors:

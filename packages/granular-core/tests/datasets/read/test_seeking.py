@@ -119,7 +119,7 @@ def test_a_missing_value_has_no_length_and_slices_as_none(tmp_path):
     reader = granular.open(write(tmp_path, "raw?", [ROWS[0], {"id": 1, "audio": None}]))
     first, second = reader.take([0, 1], {"audio": slice(3)})["audio"]
     assert same(first, 0, slice(3)) and second is None
-    with pytest.raises(TypeError, match="'audio' has no length: it holds None"):
+    with pytest.raises(TypeError, match=r"'audio' has no length: it holds None.*Filter"):
         reader.lengths([0, 1], "audio")
 
 

@@ -192,9 +192,14 @@ class Column:
         return lengths
 
     def _no_length(self, value: Any) -> NoReturn:
+        remedy = (
+            "Leave out the datapoints that lack a value, with sources.Filter."
+            if value is None
+            else "Name a key that holds sequences, arrays, sounds or text, or add one with "
+            "granular.join."
+        )
         raise TypeError(
-            f"The key {self.key!r} has no length: it holds {value!r:.60}. Name a key that holds "
-            "sequences, arrays, sounds or text, or add one with granular.join."
+            f"The key {self.key!r} has no length: it holds {value!r:.60}. {remedy}"
         ) from None
 
     def no_values(self) -> Any:

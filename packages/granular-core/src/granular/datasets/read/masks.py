@@ -42,7 +42,7 @@ def is_image(value: Any) -> bool:
     """Tell an image in memory: Pillow's, a lazy one, or bytes of shape (H, W) or (H, W, 1 to 4)."""
     if not isinstance(value, np.ndarray):
         return hasattr(value, "crop") and hasattr(value, "height")
-    return value.dtype == np.uint8 and (value.ndim == 2 or (value.ndim == 3 and value.shape[2] <= 4))
+    return value.dtype == np.uint8 and value.ndim in (2, 3) and math.prod(value.shape[2:]) <= 4
 
 
 def area_of(image: Any) -> int:
