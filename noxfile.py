@@ -32,7 +32,7 @@ EXTRAS = {
     "granular-codecs": "[all]",
 }
 BENCHMARKS = ["storage", "rows", "tokens", "images", "transform", "scale"]
-BENCHMARKS += ["packing", "sounds", "video", "crops"]
+BENCHMARKS += ["packing", "sounds", "video", "crops", "viewing"]
 BENCHMARKS += ["importing", "exporting", "preparing", "remote", "remote_writing"]
 BENCHMARKS += ["batching", "bert", "convolution", "graphs", "control", "dynamic"]
 BENCHMARKS += ["narrow", "generation", "compiled", "finetuning", "gradients"]
@@ -184,7 +184,7 @@ def tests(session):
 
 @nox.session(python=False)
 def sweeps(session):
-    """Run the long tests, which put every rule of Matchbox through one trial after another."""
+    """Run the long tests: each trial of every rule of Matchbox, and the viewer in Firefox."""
     develop(session)("-m", "pytest", "-q", *PARALLEL, "-m", "exhaustive", *session.posargs)
 
 

@@ -76,7 +76,7 @@ FIREFOX_PREFERENCES = {
 }
 
 
-@pytest.fixture(scope="module", params=["chromium", "firefox"])
+@pytest.fixture(scope="module", params=["chromium", pytest.param("firefox", marks=pytest.mark.exhaustive)])
 def browser(request):
     """Each browser, headless: the one on PATH, or the one that CHROMIUM or FIREFOX names."""
     name = request.param

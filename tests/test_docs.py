@@ -96,7 +96,7 @@ def test_the_examples_in_docstrings_run():
 def test_the_viewers_command_opens_its_page(commands, tmp_path):
     with granular.DatasetWriter(tmp_path / "data" / "shapes", {"n": "int"}) as writer:
         writer.append({"n": 1})
-    (command,) = commands("docs/viewer.md")
+    (command,) = commands("docs/guides/viewer.md")
     fetch = "import sys, urllib.request; print(urllib.request.urlopen(sys.argv[1]).status)"
     env = os.environ | {"BROWSER": shlex.join([sys.executable, "-c", fetch, "%s"])}
     options = {"cwd": tmp_path, "env": env, "stdout": subprocess.PIPE, "text": True}

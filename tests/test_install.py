@@ -122,7 +122,7 @@ def test_the_readmes_commands(root, commands, install, check):
     assert " ".join(test) in (root / ".ci" / "run").read_text()  # Which is what runs this.
     quick = [sys.executable, *demo[1:], "--steps=2", "--rounds=1"]
     assert "gradients agree" in subprocess.check_output(quick, cwd=root, text=True)
-    assert installing[:2] == ["pip", "install"]
+    assert installing[:2] == ["pip", "install"] and commands("docs/tutorial.md") == [installing]
     install(*installing[2:], cwd=root)
     check()
 
