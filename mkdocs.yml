@@ -1,4 +1,4 @@
-# The manual as a site. `python3 run.py docs` builds it.
+# The manual as a site. `python3 run.py docs` builds it with Zensical.
 site_name: Granular + Matchbox
 use_directory_urls: false
 exclude_docs: |
@@ -7,7 +7,6 @@ exclude_docs: |
   __pycache__/
 
 theme:
-  name: material
   font: false # The site loads nothing from other hosts.
   features: [content.code.copy, navigation.footer, navigation.sections, search.highlight]
 

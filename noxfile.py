@@ -192,9 +192,7 @@ def sweeps(session):
 def docs(session):
     """Build the manual as a site in site/. With `serve`, show it in a browser instead."""
     session.install(*PINNED, *group("docs"))
-    session.run(
-        "mkdocs", *(session.posargs if "serve" in session.posargs else ["build"]), "--strict"
-    )
+    session.run("zensical", *(["serve"] if "serve" in session.posargs else ["build", "--strict"]))
 
 
 @nox.session(python=False)
@@ -241,9 +239,6 @@ def zoo(session):
     With --page, also write the results into docs/benchmarks.md.
     """
     python = develop(session)
-    # It requires torchvision, which it can do without, and which need not suit our torch.
-    if not (folder := ROOT / ".nox" / "litdata").exists():
-        python("-m", "pip", "install", "--no-deps", f"--target={folder}", LITDATA, silent=True)
     offline = runpy.run_path(str(ROOT / "benchmarks" / "offline.py"))["OFFLINE"]
     names = [name for name in session.posargs if name != "--page"]
     python("benchmarks/zoo.py", *names, env=offline)
@@ -274,6 +269,9 @@ def benchmarks(session):
     python = develop(session)
     install_peers(python)
     python("-m", "pip", "install", *PINNED, *group("benchmarks", "cloud"), silent=True)
+    # LitData requires torchvision, which it can do without, and which need not suit our torch.
+    if not (folder := ROOT / ".nox" / "litdata").exists():
+        python("-m", "pip", "install", "--no-deps", f"--target={folder}", LITDATA, silent=True)
     offline = runpy.run_path(str(ROOT / "benchmarks" / "offline.py"))["OFFLINE"]
     names = [name for name in session.posargs if name != "--page"]
     for name in names or BENCHMARKS:

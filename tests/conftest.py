@@ -76,7 +76,9 @@ FIREFOX_PREFERENCES = {
 }
 
 
-@pytest.fixture(scope="module", params=["chromium", pytest.param("firefox", marks=pytest.mark.exhaustive)])
+@pytest.fixture(
+    scope="module", params=["chromium", pytest.param("firefox", marks=pytest.mark.exhaustive)]
+)
 def browser(request):
     """Each browser, headless: the one on PATH, or the one that CHROMIUM or FIREFOX names."""
     name = request.param
