@@ -177,3 +177,17 @@ def test_the_command(tmp_path, write, capsys):
     assert not stored(path)
     main(["stats", path, "v", "--json"])
     assert json.loads(capsys.readouterr().out) == stored(path) != {}
+
+
+@pytest.mark.parametrize("weights", [[1, 1], [3, 1]])
+def test_a_look_at_held_out_data_leaves_the_stored_statistics(tmp_path, weights):
+    with granular.DatasetWriter(tmp_path, {"n": "int"}) as writer:
+        writer.extend({"n": 2**n} for n in range(8))
+    train, held_out = sources.split(granular.open(tmp_path), weights)
+    first = tools.stats(train, "n")
+    assert tools.stats(train, "n") == first
+    with pytest.raises(ValueError, match=r"store=False.*overwrite=True"):
+        tools.stats(held_out, "n")
+    assert granular.open(tmp_path).attrs["key_stats"] == first
+    second = tools.stats(held_out, "n", overwrite=True)
+    assert granular.open(tmp_path).attrs["key_stats"] == second != first

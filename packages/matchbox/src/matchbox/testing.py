@@ -13,6 +13,11 @@ from matchbox.values.base import find, leaves, substitute, unpack
 
 __all__ = ["assert_matches_loop"]
 
+_IN_TRAINING = (
+    "The module is in training mode, where dropout and BatchNorm differ from the loop by design. "
+    "If it has those, call its eval() first."
+)
+
 
 def assert_matches_loop(
     function: Callable[..., Any],
@@ -35,8 +40,8 @@ def assert_matches_loop(
     if first is None:
         raise ValueError("assert_matches_loop needs a MaskedBatch among the arguments.")
     lanes = first._lanes.everyone()
+    module = getattr(function, "__self__", function)
     if parameters is None:
-        module = getattr(function, "__self__", function)
         parameters = module.parameters() if isinstance(module, torch.nn.Module) else ()
     sources = {f"parameter {i}": p for i, p in enumerate(parameters) if p.requires_grad}
     fresh: dict[int, MaskedBatch] = {}
@@ -62,7 +67,12 @@ def assert_matches_loop(
         result = function(*copies(split=False))
     pairs: list[tuple[Tensor, Tensor]] = []
     for index, (actual, expected) in enumerate(zip(unpack(result, lanes), looped, strict=True)):
-        _compare(actual, expected, f"Example {index}: result", pairs, rtol, atol)
+        try:
+            _compare(actual, expected, f"Example {index}: result", pairs, rtol, atol)
+        except AssertionError as error:
+            if isinstance(module, torch.nn.Module) and module.training:
+                error.add_note(_IN_TRAINING)
+            raise
     if sources:
         tensors = list(sources.values())
         gradients = [_gradients([pair[side] for pair in pairs], tensors) for side in (0, 1)]

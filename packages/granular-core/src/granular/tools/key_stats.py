@@ -32,6 +32,7 @@ def stats(
     axis: Axis = "auto",
     quantiles: Iterable[float] = (0.01, 0.5, 0.99),
     store: bool = True,
+    overwrite: bool = False,
     progress: Progress = None,
 ) -> dict[str, dict[str, Any]]:
     """Return statistics of some keys' values, and store them in the dataset's attributes.
@@ -49,6 +50,7 @@ def stats(
         quantiles: The quantiles to compute, as numbers from 0 to 1.
         store: Whether to store the result, where readers find it in `attrs["key_stats"]`. The
             source must then consist of unchanged datapoints of one dataset.
+        overwrite: Whether to replace stored statistics that differ, such as those of another part.
         progress: Called with the number of datapoints done, summed over the keys, and the total.
     """
     levels = [float(level) for level in quantiles]
@@ -58,7 +60,15 @@ def stats(
         raise TypeError(f"axis must be an integer, None or 'auto', not {axis!r}.")
     if isinstance(source, str | os.PathLike) or hasattr(source, "glob"):
         with datasets.open(source) as opened:
-            return stats(opened, keys, axis=axis, quantiles=levels, store=store, progress=progress)
+            return stats(
+                opened,
+                keys,
+                axis=axis,
+                quantiles=levels,
+                store=store,
+                overwrite=overwrite,
+                progress=progress,
+            )
     keys = [keys] if isinstance(keys, str) else list(keys)
     scan = Scan(Select(source, keys))
     if store and scan.reader is None:
@@ -68,7 +78,13 @@ def stats(
         )
     if store and scan.reader is not None:
         scan.reader.store_stats({})  # If that is refused, then before the work.
-    found = {}
+    kept = (
+        scan.reader.attrs.get("key_stats", {})
+        if store and scan.reader is not None and not overwrite
+        else {}
+    )
+    found = {key: {"datapoints": len(scan)} for key in keys}
+    _refuse_replacing(kept, found)
     for number, key in enumerate(keys):
 
         def report(done: int, before: int = number * len(scan)) -> None:
@@ -80,8 +96,21 @@ def stats(
             features = _Features(key, kind, axis, _values(source, key, kind, report))
         except _NoVectors:
             features = _Features(key, kind, None, _values(source, key, kind, report))
-        found[key] = {"datapoints": len(scan), **features.result(levels)}
+        found[key] |= features.result(levels)
+    _refuse_replacing(kept, found)
     return scan.reader.store_stats(found) if store and scan.reader is not None else found
+
+
+def _refuse_replacing(stored: Mapping[str, Any], found: Mapping[str, Any]) -> None:
+    """Keep a look at held-out data from changing the numbers by which a model is normalised."""
+    for key in stored.keys() & found.keys():
+        names = found[key].keys() & {"datapoints", "count", "mean"}
+        if any(stored[key][name] != found[key][name] for name in names):
+            raise ValueError(
+                f"The dataset has other statistics of {key!r}, from {stored[key]['datapoints']:,} "
+                "datapoints. To only look at these, pass store=False (--no-store). To replace "
+                "the stored ones, pass overwrite=True (--overwrite)."
+            )
 
 
 def _values(source: Any, key: str, kind: TypeName, report: Any) -> Iterator[Any]:

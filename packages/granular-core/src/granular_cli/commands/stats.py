@@ -19,12 +19,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("dataset", metavar="DATASET", help="a folder or URL")
     parser.add_argument("keys", metavar="KEY", nargs="+", help="a key that holds numbers")
     parser.add_argument("--no-store", action="store_true", help="leave the dataset as it is")
+    parser.add_argument("--overwrite", action="store_true", help="replace other stored statistics")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(args: argparse.Namespace) -> None:
     with terminal.progress("Reading", "rows") as progress:
-        found = tools.stats(args.dataset, args.keys, store=not args.no_store, progress=progress)
+        found = tools.stats(
+            args.dataset,
+            args.keys,
+            store=not args.no_store,
+            overwrite=args.overwrite,
+            progress=progress,
+        )
     if args.json:
         terminal.say(json.dumps(found))
         return

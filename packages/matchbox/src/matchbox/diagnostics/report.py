@@ -115,7 +115,8 @@ class Report:
             for f in self.fallbacks
         ] or ["Every op ran batched."]
         lines += [
-            f"{s.where}: ran once for each of {s.groups / s.calls:.1f} groups on average: "
+            f"{s.where}: this line ran {s.groups / s.calls:.1f} times a call, once for each group "
+            f"of examples with the same Python value, such as an array, a function or a module: "
             f"{_count(s.calls, 'call')}"
             for s in self.splits
         ]

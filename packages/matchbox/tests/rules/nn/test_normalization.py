@@ -100,3 +100,11 @@ def test_a_batch_norm_module_trains_in_a_branch(make):
     taken = torch.cat(x.examples()[::2], 2)
     torch.testing.assert_close(norm.running_mean, taken.mean((0, 2)))
     assert norm.num_batches_tracked == 1
+
+
+def test_a_check_against_the_loop_names_training_mode():
+    norm = nn.BatchNorm1d(2)
+    x = MaskedBatch.fromlist([torch.randn(1, 2, length) + length for length in (3, 5)])
+    with pytest.raises(AssertionError, match=r"call its eval\(\) first"):
+        matchbox.testing.assert_matches_loop(norm, x)
+    matchbox.testing.assert_matches_loop(norm.eval(), x)
