@@ -56,10 +56,14 @@ def test_an_import_s_types_are_names(tmp_path):
         import_data(tmp_path / "a.csv", tmp_path / "out", types={"a": float})
 
 
-def test_a_missing_column_points_to_join(tmp_path):
+def test_a_missing_column_points_to_join(tmp_path, tmp_path_factory):
     with granular.DatasetWriter(tmp_path, {"sound": "tree"}) as writer:
         writer.extend(SOUNDS)
     with pytest.raises(ValueError, match=r"granular\.join"):
         granular.DatasetWriter(tmp_path, {"sound": "tree", "n": "int"}, append=True)
+    with granular.DatasetWriter(
+        flags := tmp_path_factory.mktemp("flags"), {"flag": "msgpack"}
+    ) as writer:
+        writer.append({"flag": True})
     with pytest.raises(TypeError, match=r"granular\.join"):
-        granular.open(tmp_path).lengths([0], "sound")
+        granular.open(flags).lengths([0], "flag")
