@@ -46,7 +46,8 @@ def test_the_kinds_of_a_column_are_those_of_its_cells():
             for kind in from_text._kinds(cell):
                 expected.setdefault(kind, row)
         found = from_text.find_kinds(pa.array(["0", *cells])[1:], False)
-        found.pop(from_text.Cell.VERSION, None)
+        for of_the_whole_column in from_text.Cell.VERSION, from_text.Cell.POINT_TEN:
+            found.pop(of_the_whole_column, None)
         assert found == expected, cells
 
 

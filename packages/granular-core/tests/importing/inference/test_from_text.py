@@ -66,6 +66,12 @@ def test_a_zero_that_may_matter_needs_a_choice(load_text, one, other):
     assert load_text(text, types={"version": "utf8"})[1]["version"] == [one, other]
 
 
+def test_versions_in_two_files_need_a_choice(tmp_path, make, load):
+    source = make(tmp_path / "s", {"a.csv": b"python\n3.8\n3.9\n", "b.csv": b"python\n3.10\n"})
+    with pytest.raises(ValueError, match=r"b\.csv, line 2.*'3\.10' may be a version"):
+        load(source)
+
+
 def test_prices_are_floats(load_text):
     found, columns = load_text("price\n1.50\n2.25\n1.10\n3\n")
     assert (columns["price"], found.notes) == ([1.5, 2.25, 1.1, 3.0], [])

@@ -183,6 +183,12 @@ def _infer_from_values(
     return type_name
 
 
+def _version_across_chunks(kinds: Mapping[Kind, Example]) -> Example | None:
+    """Notice `3.10` in another chunk or file than `3.8`, by the first cell of each form."""
+    ten, short = kinds.get(Cell.POINT_TEN), kinds.get(Cell.ONE_DECIMAL)
+    return ten if ten and short and ten.value[:-3] == short.value[:-2] else None
+
+
 def refuse_doubtful_floats(
     columns: Iterable[ColumnPlan], facts: Mapping[ColumnName, ColumnFacts], point_may_group: bool
 ) -> None:
@@ -190,8 +196,8 @@ def refuse_doubtful_floats(
     inferred = (c for c in columns if not c.forced and c.type.startswith("float"))
     floats = {column.key: facts[column.name].kinds for column in inferred}
     for key, kinds in floats.items():
-        if Cell.VERSION in kinds:
-            where, value = kinds[Cell.VERSION]
+        if version := kinds.get(Cell.VERSION) or _version_across_chunks(kinds):
+            where, value = version
             raise ValueError(
                 f"{where}, column {key!r}: {value} may be a version or a code, which would change "
                 f"as a number. Pass --type {key}=utf8 to keep it, or --type {key}=float."

@@ -34,6 +34,7 @@ _FEW_WORDS = 3
 _LONGEST = 60  # A longer cell of digits and marks is a word.
 # These say more about a cell that also has another kind.
 _REMARKS = {Cell.PADDED, Cell.VERSION, Cell.GROUPED, Cell.FRACTION, Cell.PAST_INT64}
+_REMARKS |= {Cell.ONE_DECIMAL, Cell.POINT_TEN}
 
 
 def with_decimal_point(cell: str) -> str:
@@ -69,6 +70,8 @@ def find_kinds(cells: Any, decimal_comma: bool) -> dict[Kind, int]:
                 return found | {Cell.MANY_WORDS: int(rows[at])}
     if Cell.PADDED in found and (version := _first_version(cells)) is not None:
         found[Cell.VERSION] = int(rows[version])
+    if Cell.PADDED in found and (tens := numbers(pc.ends_with(cells, ".10"))).any():
+        found[Cell.POINT_TEN] = int(rows[tens.argmax()])
     return found
 
 
@@ -162,6 +165,8 @@ def _kinds(cell: str) -> list[Cell]:
                 return [Cell.LONG_FLOAT]
             padded = not exponent and len(fraction) > 1 and fraction[-1] == "0"
             kinds = [Cell.FLOAT, Cell.GROUPED if _GROUPED.fullmatch(cell) else Cell.FRACTION]
+            if not exponent and len(fraction) == 1:
+                kinds.append(Cell.ONE_DECIMAL)
             return [*kinds, Cell.PADDED] if padded else kinds
     return [
         Cell.NUMBER_LIKE if len(cell) < _LONGEST and _NUMBER_LIKE.fullmatch(cell) else Cell.WORD

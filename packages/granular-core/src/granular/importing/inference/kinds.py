@@ -46,6 +46,8 @@ class Cell(_Kind):
     GROUPED = auto()  # `1.234`, which is also a FLOAT, and in some countries an integer.
     FRACTION = auto()  # Any other FLOAT.
     PADDED = auto()  # `1.50`, which is also a FLOAT, and would lose its zero.
+    ONE_DECIMAL = auto()  # `1.9`, which is also a FLOAT.
+    POINT_TEN = auto()  # `1.10`, which is also PADDED.
     VERSION = auto()  # `1.10` beside `1.9`, or `1.50` beside `1.5`, which is also PADDED.
     DOUBTFUL = auto()  # `nan`, `1e5`: a float beside floats, but elsewhere as likely a name or id.
     LONG_FLOAT = auto()  # It has more digits than a double.
