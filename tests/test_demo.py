@@ -15,6 +15,7 @@ def demo(root):
     return run
 
 
+@pytest.mark.timeout(300)
 def test_the_loss_falls_and_the_results_agree(demo, tmp_path):
     (tmp_path / "deep").mkdir()
     (tmp_path / "deep" / "a.txt").write_text("".join(f"{n} is {n:b}\n" for n in range(300)))

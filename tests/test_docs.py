@@ -32,6 +32,7 @@ def name(page):
     return page.relative_to(ROOT).as_posix()
 
 
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize("page", RUN, ids=name)
 def test_the_code_on_a_page_runs(page, run_page):
     run_page(page)  # Raises if the page, or one of its asserts, does.
