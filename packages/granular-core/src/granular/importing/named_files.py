@@ -10,6 +10,7 @@ from granular.codecs import TypeName
 from granular.importing import naming
 from granular.importing.chunks import chunk_of_rows, read_table
 from granular.importing.formats._binary_files import in_chunks
+from granular.importing.formats._file_rows import read_bytes
 from granular.importing.formats._row_paths import Folders, source_folder
 from granular.importing.importer import Chunk, ColumnName, File, Importer, Skipped, Table
 from granular.importing.lossless import parse_json
@@ -90,6 +91,5 @@ def _read(chunk: Chunk, names: Sequence[ColumnName]) -> Table:
 
 def _with_contents(value: Any) -> Any:
     if isinstance(value, File):
-        with value.path.open("rb") as handle:
-            return handle.read()
+        return read_bytes(value)
     return list(map(_with_contents, value)) if isinstance(value, list) else value

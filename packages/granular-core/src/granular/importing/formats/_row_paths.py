@@ -8,6 +8,7 @@ from pathlib import Path
 from bagfile import limits
 from bagfile.storage import AnyPath, file_size, local_path
 from granular.importing.formats._binary_files import SourceError
+from granular.importing.formats._file_rows import read_bytes
 from granular.importing.importer import File
 
 
@@ -50,8 +51,7 @@ class Folders:
 
     def read(self, name: str, origin: str) -> bytes:
         """Return the content of the file of this name."""
-        with self.find(name, origin).path.open("rb") as handle:
-            return bytes(handle.read())
+        return read_bytes(self.find(name, origin))
 
 
 def _join(base: AnyPath, name: str) -> AnyPath:
