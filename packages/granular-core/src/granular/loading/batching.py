@@ -21,7 +21,7 @@ from granular.loading.spec_inference import infer_fields
 from granular.ragged import Ragged
 from granular.sources.base import Source, blame
 from granular.sources.lending import Lender, copy_new_arrays
-from granular.sources.order import Steps
+from granular.sources.order import Steps, edges_of
 from granular.sources.transforming import takes_seed
 
 # A fetch grows until it meets one of these. Past them it gains little, falls out of the
@@ -160,7 +160,7 @@ class Batcher:
     def _make_batches(self, job: Job, fetched: Fetched, edges: Steps, kept: Any) -> None:
         """Replace the columns by batches, which may differ in size."""
         table, fetched.columns = fetched.columns, {}
-        bounds = np.concatenate([[0], kept.cumsum()])[edges] if fetched.skipped else edges
+        bounds = edges_of(kept)[edges] if fetched.skipped else edges
         arranged = {}
         if self.plan and job.planned and fetched.count:
             planned = job.planned.part(0, fetched.count)

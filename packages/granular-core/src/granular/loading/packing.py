@@ -18,10 +18,10 @@ from granular.arguments import flag, key_names, whole
 from granular.datasets import Reader
 from granular.loading.collate import Mismatch, Nested, Uneven
 from granular.loading.plans import Fault, Groups, Plan
-from granular.loading.schedule import NOTHING, PlannedBatch, PlannedBatches, edges_of
+from granular.loading.schedule import NOTHING, PlannedBatch, PlannedBatches
 from granular.ragged import Ragged
 from granular.sources.base import Route
-from granular.sources.order import Steps
+from granular.sources.order import Steps, edges_of
 from granular.sources.partial_reads import Selection
 
 ADDED = ("segment_ids", "positions", "segment_counts")

@@ -16,10 +16,10 @@ from granular.arguments import whole
 from granular.datasets import Reader
 from granular.datasets.read.masks import sound_key
 from granular.loading.plans import Plan
-from granular.loading.schedule import NOTHING, PlannedBatch, PlannedBatches, Schedule, edges_of
+from granular.loading.schedule import NOTHING, PlannedBatch, PlannedBatches, Schedule
 from granular.loading.seeding import Seeder, restoring
 from granular.sources.base import Route, Source, blame
-from granular.sources.order import Steps, derive, sorted_permutation
+from granular.sources.order import Steps, derive, edges_of, sorted_permutation
 from granular.workers import Future, Pool
 
 # Starts the digest of a run that measures images by area. Early releases counted their rows, and

@@ -13,7 +13,7 @@ import numpy as np
 
 from granular.arguments import whole
 from granular.sources.base import Source
-from granular.sources.order import Steps, derive
+from granular.sources.order import Steps, derive, edges_of
 from granular.sources.reweighting import History
 
 NOTHING = np.zeros(0, np.int64)
@@ -81,13 +81,6 @@ class PlannedBatches(NamedTuple):
         counts = self.whole.counts[groups[0] : groups[-1]]
         whole = self.whole.regrouped(slice(edges[start], edges[stop]), counts)
         return PlannedBatches(whole, groups - groups[0])
-
-
-def edges_of(sizes: Steps | list[int]) -> Steps:
-    """Return where each of some consecutive runs starts, and where the last one stops."""
-    edges = np.zeros(len(sizes) + 1, np.int64)
-    np.add.accumulate(sizes, 0, np.int64, edges[1:])
-    return edges
 
 
 class Job(NamedTuple):

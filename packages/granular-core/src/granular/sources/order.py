@@ -50,6 +50,13 @@ def hashed(key: Any, position: Any) -> Any:
     return x ^ x >> 31
 
 
+def edges_of(sizes: Steps | list[int]) -> Steps:
+    """Return where each of some consecutive runs starts, and where the last one stops."""
+    edges = np.zeros(len(sizes) + 1, np.int64)
+    np.add.accumulate(sizes, 0, np.int64, edges[1:])
+    return edges
+
+
 def _stable_order(labels: Steps) -> Steps:
     low = labels.min()
     narrow = labels.max() - low < 2**16  # NumPy sorts 16-bit integers in linear time.

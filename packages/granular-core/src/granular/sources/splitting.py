@@ -19,7 +19,15 @@ from granular.arguments import key_names, whole
 from granular.datasets import Reader, Run
 from granular.sources.base import Leaf, Override, Source, as_source
 from granular.sources.combining import Concat
-from granular.sources.order import Shuffle, Steps, derive, hashed, proportions, sorted_permutation
+from granular.sources.order import (
+    Shuffle,
+    Steps,
+    derive,
+    edges_of,
+    hashed,
+    proportions,
+    sorted_permutation,
+)
 from granular.sources.sampling import Sampler, Subset, Truncate
 from granular.sources.scanning import datapoints
 from granular.sources.transforming import Wrapper
@@ -95,10 +103,6 @@ def _edges(shares: list[int], count: int) -> list[int]:
     return [(2 * count * part + sums[-1]) // (2 * sums[-1]) for part in sums]
 
 
-def _starts(counts: Steps) -> Steps:
-    return np.concatenate([[0], np.cumsum(counts)]).astype(np.int64)
-
-
 def _pieces(numbers: Steps) -> list[Steps]:
     """Cut an array into pieces for which `_members` needs no more than 8 MB."""
     return [numbers[at : at + 1024] for at in range(0, len(numbers), 1024)]
@@ -110,7 +114,7 @@ class _Part(Sampler):
     def __init__(self, source: Source, runs: list[Run], seed: int, shares: list[int], at: int):
         super().__init__(source, None)
         lengths, firsts = np.array([run[1:] for run in runs], np.int64).T
-        self._seed, self._offsets, self._firsts = seed, _starts(lengths), _starts(firsts)
+        self._seed, self._offsets, self._firsts = seed, edges_of(lengths), edges_of(firsts)
         self._original = int(self._firsts[-1])  # How many items there were before any append.
         self._start, stop = _edges(shares, self._original)[at : at + 2]
         self._early = stop - self._start  # How many of those are ours.
@@ -124,7 +128,7 @@ class _Part(Sampler):
         counts = blocks * (self._share.stop - self._share.start)
         for some in _pieces(np.flatnonzero(rests)):
             counts[some] += (self._members(some, blocks[some]) < rests[some, None]).sum(1)
-        self._later, self._later_at = _starts(counts), self._offsets[:-1] + firsts
+        self._later, self._later_at = edges_of(counts), self._offsets[:-1] + firsts
         self._length = self._end = self._early + int(self._later[-1])
         later = zip(runs, counts.tolist(), strict=True)
         self.runs = [Run(0, self._early, self._early)]

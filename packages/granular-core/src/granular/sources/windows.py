@@ -8,7 +8,7 @@ import numpy as np
 from granular.arguments import LARGEST, key_names, whole
 from granular.datasets.read.masks import length_of
 from granular.sources.base import Route, Source, Trail, as_source, read_step, staged
-from granular.sources.order import Steps, derive, digest
+from granular.sources.order import Steps, derive, digest, edges_of
 from granular.sources.partial_reads import Offsets
 
 MEASURED_AT_ONCE = 4096
@@ -57,7 +57,7 @@ class Windows(Source):
         span = 1 if pad else self._before + 1 + max(0, *(int(own.max()) for own in each))
         self._lengths = _measure(inner, self._selection)
         counts = np.maximum((self._lengths - span) // self._stride + 1, 0)
-        self._firsts = np.concatenate([[0], counts.cumsum()])  # Each episode's first window.
+        self._firsts = edges_of(counts)  # Each episode's first window.
         self._length = self._end = int(self._firsts[-1])
         if len(counts) and not self._length:
             raise ValueError(
